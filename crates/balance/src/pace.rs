@@ -1,0 +1,39 @@
+//! How long a client waits: for a slow answer, and before it joins a crowd.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// How long to wait for a server's answer before also asking others: a few handshakes' time.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    handshake: Duration,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self { handshake: Duration::from_millis(50) }
+    }
+}
+
+impl Patience {
+    /// Under this, a late answer says more about a scheduler than about the server.
+    const MIN: Duration = Duration::from_millis(50);
+    const MAX: Duration = Duration::from_secs(1);
+
+    /// Takes in the time that a successful handshake took.
+    pub fn learn(&mut self, handshake: Duration) {
+        self.handshake = (self.handshake * 7 + handshake.min(Self::MAX)) / 8;
+    }
+
+    /// The wait.
+    pub fn get(self) -> Duration {
+        (self.handshake * 4).clamp(Self::MIN, Self::MAX)
+    }
+}
+
+/// The pause before a session replaces a server that it lost together with `others` sessions of
+/// other processes. With thousands of handshakes in flight, seats would say little about load.
+pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
+    (Duration::from_micros(100) * others).min(Duration::from_secs(1)).mul_f64(rng.f64())
+}

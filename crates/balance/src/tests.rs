@@ -1,0 +1,188 @@
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::{ProptestConfig, Strategy, any, prop_assert, prop_assert_eq, proptest};
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn count(connections: u32, weight: u32) -> Count {
+    Count { connections, weight: NonZeroU32::new(weight).unwrap(), revision: 1 }
+}
+
+fn listings(counts: &[Count]) -> Vec<Listing<usize>> {
+    let listing = |(server, count): (_, &Count)| Listing {
+        incarnation: 1,
+        count: Some(*count),
+        ..Listing::new(server)
+    };
+    counts.iter().enumerate().map(listing).collect()
+}
+
+fn roster(counts: &[Count], now: Instant) -> Roster<usize> {
+    let mut roster = Roster::default();
+    roster.list(listings(counts), now);
+    roster
+}
+
+/// Every server that a pick asks when none takes the session, in order.
+fn asked(roster: &Roster<usize>, rng: &mut Rng) -> Vec<usize> {
+    let mut pick = Pick::default();
+    let servers = |round| match round {
+        Round::Checked { server, .. } => vec![server],
+        Round::Seats(servers) => servers,
+    };
+    std::iter::from_fn(|| pick.next_round(roster, rng)).flat_map(servers).collect()
+}
+
+/// Places one session on servers whose true counts are `truth`.
+fn place(roster: &mut Roster<usize>, truth: &mut [Count], rng: &mut Rng) {
+    let (mut pick, now) = (Pick::default(), Instant::now());
+    let server = loop {
+        match pick.next_round(roster, rng).unwrap() {
+            Round::Checked { server, ceiling } if truth[server].load() <= ceiling => break server,
+            Round::Checked { server, .. } => {
+                roster.heard(&server, truth[server], now);
+                pick.above_ceiling(&server);
+            }
+            Round::Seats(servers) => {
+                let lowest = |a: &usize, b: &usize| truth[*a].load().total_cmp(&truth[*b].load());
+                break servers.into_iter().min_by(lowest).unwrap();
+            }
+        }
+    };
+    truth[server].connections += 1;
+    truth[server].revision += 1;
+    roster.dialing(&server);
+    roster.landed(&server);
+    roster.heard(&server, truth[server], now);
+}
+
+fn spread(counts: &[Count]) -> u32 {
+    let connections = || counts.iter().map(|count| count.connections);
+    connections().max().unwrap() - connections().min().unwrap()
+}
+
+fn counts() -> impl Strategy<Value = Vec<Count>> {
+    vec((0..1000u32, 1..10u32).prop_map(|(connections, weight)| count(connections, weight)), 1..20)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_true_view_proposes_the_least_loaded_and_is_admitted(counts in counts(), seed: u64) {
+        let roster = roster(&counts, Instant::now());
+        let round = Pick::default().next_round(&roster, &mut Rng::with_seed(seed));
+        let Some(Round::Checked { server, ceiling }) = round else { panic!("{round:?}") };
+        prop_assert!(counts.iter().all(|other| counts[server].load() <= other.load()));
+        prop_assert!(counts[server].load() <= ceiling);
+        prop_assert_eq!(ceiling.is_infinite(), counts.len() == 1);
+    }
+
+    #[test]
+    fn each_server_is_asked_once_and_the_avoided_last(
+        avoided in vec(any::<bool>(), 1..20),
+        seed: u64,
+    ) {
+        let now = Instant::now();
+        let mut roster = roster(&vec![count(0, 1); avoided.len()], now);
+        (0..avoided.len()).filter(|i| avoided[*i]).for_each(|i| roster.avoid(&i, now));
+        let mut order = asked(&roster, &mut Rng::with_seed(seed));
+        prop_assert!(order.is_sorted_by_key(|server| avoided[*server]));
+        order.sort_unstable();
+        prop_assert_eq!(order, Vec::from_iter(0..avoided.len()));
+    }
+
+    #[test]
+    fn a_lone_client_stays_level_however_late_the_directory_is(
+        servers in 1..10usize,
+        lag in 0..50usize,
+        seed: u64,
+    ) {
+        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
+        let mut truth = vec![count(30, 1); servers];
+        let (mut roster, mut history) = (roster(&truth, now), Vec::new());
+        for step in 0..100usize {
+            history.push(truth.clone());
+            roster.list(listings(&history[step.saturating_sub(lag)]), now);
+            place(&mut roster, &mut truth, &mut rng);
+            prop_assert!(spread(&truth) <= 1);
+        }
+    }
+}
+
+#[test]
+fn clients_that_share_one_stale_view_do_not_herd() {
+    for seed in 0..5 {
+        let mut rng = Rng::with_seed(seed);
+        let published: Vec<_> = (0..8).map(|connections| count(connections, 1)).collect();
+        let mut truth = published.clone();
+        for _ in 0..2000 {
+            place(&mut roster(&published, Instant::now()), &mut truth, &mut rng);
+        }
+        assert!(spread(&truth) <= 4, "seed {seed}: {truth:?}");
+    }
+}
+
+#[test]
+fn sessions_follow_the_weights() {
+    let mut truth = [count(0, 1), count(0, 2), count(0, 5)];
+    let (mut roster, mut rng) = (roster(&truth, Instant::now()), Rng::with_seed(1));
+    (0..800).for_each(|_| place(&mut roster, &mut truth, &mut rng));
+    assert_eq!(truth.map(|count| count.connections), [100, 200, 500]);
+}
+
+#[test]
+fn a_handshake_that_is_already_published_is_not_counted_twice() {
+    let now = Instant::now();
+    let mut roster = roster(&[count(5, 1)], now);
+    roster.dialing(&0);
+    roster.list(listings(&[Count { revision: 2, ..count(6, 1) }]), now);
+    assert_eq!(roster.others(&0), 5);
+}
+
+#[test]
+fn a_server_that_seems_full_is_still_asked_but_a_draining_one_is_not() {
+    let mut listed = listings(&[count(0, 1), count(1, 1), count(9, 1)]);
+    (listed[0].draining, listed[1].cap) = (true, Some(1));
+    let mut roster = Roster::default();
+    roster.list(listed, Instant::now());
+    assert_eq!(asked(&roster, &mut Rng::with_seed(1)), [2, 1]);
+}
+
+#[test]
+fn an_unlisted_server_is_a_last_resort_until_it_fails_or_time_passes() {
+    let (now, mut rng) = (Instant::now(), Rng::with_seed(1));
+    let counts = [count(9, 1), count(0, 1), count(0, 1)];
+    let mut roster = roster(&counts, now);
+    roster.list(listings(&counts[..1]), now);
+    roster.failed(&1, now);
+    assert_eq!(asked(&roster, &mut rng), [0, 2]);
+    roster.expire(now + 600 * SECOND);
+    assert_eq!(asked(&roster, &mut rng), [0]);
+}
+
+#[test]
+fn an_avoided_server_comes_back_by_answering_or_registering_anew_not_by_waiting() {
+    let (now, mut rng) = (Instant::now(), Rng::with_seed(1));
+    let counts = [count(0, 1), count(9, 1)];
+    let mut roster = roster(&counts, now);
+    roster.avoid(&0, now);
+    roster.list(listings(&counts), now + SECOND);
+    assert_eq!(asked(&roster, &mut rng), [1, 0]);
+    assert_eq!([roster.next_probe(now + SECOND), roster.next_probe(now + SECOND)], [Some(0), None]);
+
+    roster.heard(&0, counts[0], now);
+    assert_eq!(asked(&roster, &mut rng), [0, 1]);
+
+    roster.avoid(&0, now);
+    let mut restarted = listings(&counts);
+    restarted[0].incarnation = 2;
+    assert!(roster.list(restarted, now));
+    assert_eq!(asked(&roster, &mut rng), [0, 1]);
+}

@@ -1,0 +1,271 @@
+//! The bytes of a frame: a four-byte length, a kind, and that kind's fields, all big-endian.
+
+use std::io;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
+use tokio_util::codec::{Decoder, Encoder};
+
+use crate::frame::{Ask, Count, Farewell, Frame, Hello, Reason, SessionId, Status, VERSION};
+
+const MAGIC: u32 = u32::from_be_bytes(*b"ZKLB");
+const LENGTH_BYTES: usize = 4;
+/// The most that stands between a length and a payload: a reply's kind, id and status.
+const MAX_HEAD: usize = 10;
+
+const HELLO: u8 = 1;
+const SEAT: u8 = 2;
+const KEEP: u8 = 3;
+const WELCOME: u8 = 4;
+const REFUSAL: u8 = 5;
+const REQUEST: u8 = 6;
+const REPLY: u8 = 7;
+const PUSH: u8 = 8;
+const PING: u8 = 9;
+const PONG: u8 = 10;
+const GOODBYE: u8 = 11;
+
+// A value's code is its place in its table.
+const REASONS: [Reason; 6] = [
+    Reason::Other,
+    Reason::AboveCeiling,
+    Reason::Full,
+    Reason::Draining,
+    Reason::WrongService,
+    Reason::BadHello,
+];
+const FAREWELLS: [Farewell; 3] = [Farewell::Other, Farewell::Draining, Farewell::Violation];
+const STATUSES: [Status; 3] = [Status::Ok, Status::Failed, Status::Panicked];
+
+/// Why bytes are not a frame.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum FrameError {
+    /// The declared length is past the limit.
+    #[error("a frame of {size} bytes is over the limit of {limit}")]
+    TooLarge {
+        /// The declared length.
+        size: usize,
+        /// The limit on payloads.
+        limit: usize,
+    },
+    /// A hello of a version that this crate does not speak.
+    #[error("protocol version {0} is not supported, only {VERSION}")]
+    Version(u8),
+    /// Anything else that breaks the format.
+    #[error("malformed frame: {0}")]
+    Malformed(&'static str),
+    /// The stream under a `tokio_util` reader or writer failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<TryGetError> for FrameError {
+    fn from(_: TryGetError) -> Self {
+        Self::Malformed("it ends before its last field")
+    }
+}
+
+/// Reads and writes frames. It reserves no memory for a length that is only declared.
+#[derive(Clone, Copy, Debug)]
+pub struct Codec {
+    max_payload: usize,
+}
+
+impl Codec {
+    /// A codec that reads frames with up to `max_payload` bytes of payload.
+    pub fn new(max_payload: usize) -> Self {
+        Self { max_payload }
+    }
+}
+
+impl Decoder for Codec {
+    type Item = Frame;
+    type Error = FrameError;
+
+    fn decode(&mut self, src: &mut BytesMut) -> Result<Option<Frame>, FrameError> {
+        let Some(size) = declared_size(src) else { return Ok(None) };
+        if size > self.max_payload.saturating_add(MAX_HEAD) {
+            return Err(FrameError::TooLarge { size, limit: self.max_payload });
+        }
+        if missing(src) > 0 {
+            return Ok(None);
+        }
+        src.advance(LENGTH_BYTES);
+        parse(src.split_to(size).freeze()).map(Some)
+    }
+}
+
+impl Encoder<Frame> for Codec {
+    type Error = FrameError;
+
+    fn encode(&mut self, frame: Frame, dst: &mut BytesMut) -> Result<(), FrameError> {
+        let payload = put_head(frame, dst);
+        dst.put(payload);
+        Ok(())
+    }
+}
+
+fn declared_size(src: &[u8]) -> Option<usize> {
+    src.first_chunk().map(|length| u32::from_be_bytes(*length) as usize)
+}
+
+/// How many more bytes the frame at the start of `src` is known to need.
+pub(crate) fn missing(src: &[u8]) -> usize {
+    declared_size(src).unwrap_or(0).saturating_add(LENGTH_BYTES).saturating_sub(src.len())
+}
+
+/// Bytes after a frame's last field are ignored, so that later releases can add fields.
+fn parse(mut body: Bytes) -> Result<Frame, FrameError> {
+    Ok(match body.try_get_u8()? {
+        HELLO => Frame::Hello(get_hello(&mut body)?),
+        SEAT => Frame::Seat(get_count(&mut body)?),
+        KEEP => Frame::Keep,
+        WELCOME => {
+            Frame::Welcome { count: get_count(&mut body)?, max_payload: body.try_get_u32()? }
+        }
+        REFUSAL => Frame::Refusal {
+            reason: get_code(&mut body, &REASONS)?.unwrap_or(Reason::Other),
+            count: get_count(&mut body)?,
+            message: get_text(&mut body)?,
+        },
+        REQUEST => Frame::Request { id: body.try_get_u64()?, payload: body },
+        REPLY => Frame::Reply {
+            id: body.try_get_u64()?,
+            status: get_code(&mut body, &STATUSES)?.unwrap_or(Status::Failed),
+            payload: body,
+        },
+        PUSH => Frame::Push(body),
+        PING => Frame::Ping,
+        PONG => Frame::Pong,
+        GOODBYE => Frame::Goodbye {
+            farewell: get_code(&mut body, &FAREWELLS)?.unwrap_or(Farewell::Other),
+            message: get_text(&mut body)?,
+        },
+        _ => return Err(FrameError::Malformed("unknown kind")),
+    })
+}
+
+fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
+    if body.try_get_u32()? != MAGIC {
+        return Err(FrameError::Malformed("the hello lacks the magic \"ZKLB\""));
+    }
+    match body.try_get_u8()? {
+        VERSION => {}
+        other => return Err(FrameError::Version(other)),
+    }
+    let session = SessionId(body.try_get_u128()?.to_be_bytes());
+    let heartbeat = Duration::from_millis(body.try_get_u32()?.into());
+    let ask = match (body.try_get_u8()?, body.try_get_f64()?) {
+        (0, ceiling) if !ceiling.is_nan() => Ask::Session { ceiling },
+        (0, _) => return Err(FrameError::Malformed("the ceiling is not a number")),
+        (1, _) => Ask::Seat,
+        _ => return Err(FrameError::Malformed("the hello asks for neither session nor seat")),
+    };
+    Ok(Hello { session, heartbeat, ask, service: get_text(body)? })
+}
+
+fn get_count(body: &mut Bytes) -> Result<Count, FrameError> {
+    Ok(Count {
+        connections: body.try_get_u32()?,
+        weight: NonZeroU32::new(body.try_get_u32()?).ok_or(FrameError::Malformed("weight 0"))?,
+        revision: body.try_get_u64()?,
+    })
+}
+
+fn get_code<T: Copy>(body: &mut Bytes, table: &[T]) -> Result<Option<T>, FrameError> {
+    Ok(table.get(usize::from(body.try_get_u8()?)).copied())
+}
+
+fn get_text(body: &mut Bytes) -> Result<String, FrameError> {
+    let mut text = vec![0; body.try_get_u16()?.into()];
+    body.try_copy_to_slice(&mut text)?;
+    String::from_utf8(text).map_err(|_| FrameError::Malformed("text is not UTF-8"))
+}
+
+/// Writes all of `frame` but its payload, which it returns for the caller to copy or share.
+pub(crate) fn put_head(frame: Frame, dst: &mut BytesMut) -> Bytes {
+    let start = dst.len();
+    dst.put_u32(0);
+    let mut tail = Bytes::new();
+    match frame {
+        Frame::Hello(hello) => {
+            dst.put_u8(HELLO);
+            put_hello(&hello, dst);
+        }
+        Frame::Seat(count) => {
+            dst.put_u8(SEAT);
+            put_count(count, dst);
+        }
+        Frame::Keep => dst.put_u8(KEEP),
+        Frame::Welcome { count, max_payload } => {
+            dst.put_u8(WELCOME);
+            put_count(count, dst);
+            dst.put_u32(max_payload);
+        }
+        Frame::Refusal { reason, count, message } => {
+            dst.put_slice(&[REFUSAL, code(reason, &REASONS)]);
+            put_count(count, dst);
+            put_text(&message, dst);
+        }
+        Frame::Request { id, payload } => {
+            dst.put_u8(REQUEST);
+            dst.put_u64(id);
+            tail = payload;
+        }
+        Frame::Reply { id, status, payload } => {
+            dst.put_u8(REPLY);
+            dst.put_u64(id);
+            dst.put_u8(code(status, &STATUSES));
+            tail = payload;
+        }
+        Frame::Push(payload) => {
+            dst.put_u8(PUSH);
+            tail = payload;
+        }
+        Frame::Ping => dst.put_u8(PING),
+        Frame::Pong => dst.put_u8(PONG),
+        Frame::Goodbye { farewell, message } => {
+            dst.put_slice(&[GOODBYE, code(farewell, &FAREWELLS)]);
+            put_text(&message, dst);
+        }
+    }
+    // A length that does not fit saturates, and so is refused by the peer rather than misread.
+    let size = u32::try_from(dst.len() - start - LENGTH_BYTES + tail.len()).unwrap_or(u32::MAX);
+    dst[start..start + LENGTH_BYTES].copy_from_slice(&size.to_be_bytes());
+    tail
+}
+
+fn put_hello(hello: &Hello, dst: &mut BytesMut) {
+    dst.put_u32(MAGIC);
+    dst.put_u8(VERSION);
+    dst.put_slice(&hello.session.0);
+    dst.put_u32(hello.heartbeat.as_millis().try_into().unwrap_or(u32::MAX));
+    let (ask, ceiling) = match hello.ask {
+        Ask::Session { ceiling } => (0, ceiling),
+        Ask::Seat => (1, 0.0),
+    };
+    dst.put_u8(ask);
+    dst.put_f64(ceiling);
+    put_text(&hello.service, dst);
+}
+
+fn put_count(count: Count, dst: &mut BytesMut) {
+    dst.put_u32(count.connections);
+    dst.put_u32(count.weight.get());
+    dst.put_u64(count.revision);
+}
+
+fn code<T: PartialEq>(value: T, table: &[T]) -> u8 {
+    table.iter().position(|entry| *entry == value).unwrap_or(0) as u8
+}
+
+fn put_text(text: &str, dst: &mut BytesMut) {
+    let length = text.floor_char_boundary(u16::MAX.into());
+    dst.put_u16(length as u16);
+    dst.put_slice(&text.as_bytes()[..length]);
+}
+
+#[cfg(test)]
+mod tests;

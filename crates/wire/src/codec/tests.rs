@@ -1,0 +1,125 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn count() -> impl Strategy<Value = Count> {
+    any::<(u32, NonZeroU32, u64)>().prop_map(|(connections, weight, revision)| Count {
+        connections,
+        weight,
+        revision,
+    })
+}
+
+fn hello() -> impl Strategy<Value = Hello> {
+    let ask = prop_oneof![
+        select(&[Ask::Seat, Ask::ANY_LOAD, Ask::COUNT]),
+        (0.0..1e9).prop_map(|ceiling| Ask::Session { ceiling }),
+    ];
+    (any::<([u8; 16], u32)>(), ask, ".{0,20}").prop_map(|((id, millis), ask, service)| Hello {
+        session: SessionId(id),
+        heartbeat: Duration::from_millis(millis.into()),
+        ask,
+        service,
+    })
+}
+
+fn frame() -> impl Strategy<Value = Frame> {
+    let payload = || vec(any::<u8>(), 0..200).prop_map(Bytes::from);
+    prop_oneof![
+        select(&[Frame::Keep, Frame::Ping, Frame::Pong]),
+        hello().prop_map(Frame::Hello),
+        count().prop_map(Frame::Seat),
+        payload().prop_map(Frame::Push),
+        (count(), any::<u32>())
+            .prop_map(|(count, max_payload)| Frame::Welcome { count, max_payload }),
+        (select(&REASONS), count(), ".{0,20}")
+            .prop_map(|(reason, count, message)| Frame::Refusal { reason, count, message }),
+        (any::<u64>(), payload()).prop_map(|(id, payload)| Frame::Request { id, payload }),
+        (any::<u64>(), select(&STATUSES), payload())
+            .prop_map(|(id, status, payload)| Frame::Reply { id, status, payload }),
+        (select(&FAREWELLS), ".{0,20}")
+            .prop_map(|(farewell, message)| Frame::Goodbye { farewell, message }),
+    ]
+}
+
+fn encode(frames: impl IntoIterator<Item = Frame>) -> BytesMut {
+    let mut bytes = BytesMut::new();
+    for frame in frames {
+        Codec::new(0).encode(frame, &mut bytes).unwrap();
+    }
+    bytes
+}
+
+fn decode(bytes: &[u8]) -> Result<Option<Frame>, FrameError> {
+    Codec::new(1024).decode(&mut bytes.into())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn frames_survive_however_the_stream_is_cut(frames in vec(frame(), 0..10), step in 1..64usize) {
+        let (mut codec, mut buffer, mut decoded) = (Codec::new(1024), BytesMut::new(), Vec::new());
+        for piece in encode(frames.clone()).chunks(step) {
+            buffer.put(piece);
+            while let Some(frame) = codec.decode(&mut buffer)? {
+                decoded.push(frame);
+            }
+        }
+        prop_assert_eq!(decoded, frames);
+        prop_assert!(buffer.is_empty());
+    }
+
+    #[test]
+    fn a_damaged_frame_is_an_error_or_a_frame_that_round_trips(
+        frame in frame(),
+        damage in vec(any::<(prop::sample::Index, u8)>(), 1..4),
+    ) {
+        let mut bytes = encode([frame]);
+        for (at, byte) in damage {
+            *at.get_mut(&mut bytes) = byte;
+        }
+        if let Ok(Some(frame)) = decode(&bytes) {
+            prop_assert_eq!(decode(&encode([frame.clone()]))?, Some(frame));
+        }
+    }
+}
+
+#[test]
+fn a_hello_has_the_documented_bytes() {
+    let hello = Hello {
+        session: SessionId(*b"0123456789abcdef"),
+        heartbeat: Duration::from_secs(2),
+        ask: Ask::ANY_LOAD,
+        service: "work".into(),
+    };
+    let bytes =
+        b"\0\0\0\x29\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work";
+    assert_eq!(encode([Frame::Hello(hello)]), &bytes[..]);
+}
+
+#[test]
+fn an_http_request_is_refused_at_its_fourth_byte() {
+    assert!(matches!(decode(b"GET "), Err(FrameError::TooLarge { .. })));
+}
+
+#[test]
+fn a_payload_of_exactly_the_limit_fits() {
+    let reply = |size| Frame::Reply { id: 1, status: Status::Ok, payload: vec![0; size].into() };
+    assert_eq!(decode(&encode([reply(1024)])).unwrap(), Some(reply(1024)));
+    assert!(matches!(decode(&encode([reply(1025)])), Err(FrameError::TooLarge { .. })));
+}
+
+#[test]
+fn fields_and_codes_of_later_releases_are_tolerated() {
+    let goodbye = Frame::Goodbye { farewell: Farewell::Other, message: "hi".into() };
+    assert_eq!(decode(b"\0\0\0\x0a\x0b\xee\0\x02himore").unwrap(), Some(goodbye));
+}
+
+#[test]
+fn a_later_version_is_named() {
+    assert!(matches!(decode(b"\0\0\0\x06\x01ZKLB\x07"), Err(FrameError::Version(7))));
+}

@@ -1,0 +1,174 @@
+//! What a client and a server can say to each other.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+/// The version of the protocol that this crate speaks.
+pub const VERSION: u8 = 1;
+
+/// The usual limit, in bytes, on a frame that comes before the welcome.
+pub const MAX_HELLO: usize = 64 * 1024;
+
+/// The heartbeat intervals that a hello may name.
+pub const HEARTBEATS: RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(300);
+
+/// One message of the protocol.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Frame {
+    /// The client's first word.
+    Hello(Hello),
+    /// The server has counted the client in, and waits to hear whether it stays.
+    Seat(Count),
+    /// The client takes its seat.
+    Keep,
+    /// The session is open.
+    Welcome {
+        /// The server's count, this session included.
+        count: Count,
+        /// The largest payload that either side may send, in bytes.
+        max_payload: u32,
+    },
+    /// The server has not counted the client in, and hangs up.
+    Refusal {
+        /// Why, for programs.
+        reason: Reason,
+        /// The server's count.
+        count: Count,
+        /// Why, for people.
+        message: String,
+    },
+    /// Work for the handler.
+    Request {
+        /// The same on every retry.
+        id: u64,
+        /// The application's bytes.
+        payload: Bytes,
+    },
+    /// The end of the oldest unanswered request.
+    Reply {
+        /// The request's id.
+        id: u64,
+        /// How the handler ended.
+        status: Status,
+        /// The application's bytes, or a message if it did not end well.
+        payload: Bytes,
+    },
+    /// Bytes from the server that answer no request.
+    Push(Bytes),
+    /// A sign of life that asks for one in return.
+    Ping,
+    /// A sign of life.
+    Pong,
+    /// The server's last word. Requests that have no reply by now did not run.
+    Goodbye {
+        /// Why, for programs.
+        farewell: Farewell,
+        /// Why, for people.
+        message: String,
+    },
+}
+
+/// Who the client is and what it wants.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hello {
+    /// The same on every server that the session visits.
+    pub session: SessionId,
+    /// How long the client stays quiet before it pings. Travels in whole milliseconds.
+    pub heartbeat: Duration,
+    /// A session, or only a seat.
+    pub ask: Ask,
+    /// The service that the client expects at this address. Empty means any.
+    pub service: String,
+}
+
+/// What a hello asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ask {
+    /// A session, provided that the server's load is at or under the ceiling.
+    Session {
+        /// In connections per weight.
+        ceiling: f64,
+    },
+    /// To be counted in while the client compares servers.
+    Seat,
+}
+
+impl Ask {
+    /// A session at any load.
+    pub const ANY_LOAD: Self = Self::Session { ceiling: f64::INFINITY };
+    /// Only the count: no load is under this ceiling, so the answer is always a refusal.
+    pub const COUNT: Self = Self::Session { ceiling: -1.0 };
+}
+
+/// A server's true count at the moment of its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Count {
+    /// Sessions and seats, including the one that this answer grants.
+    pub connections: u32,
+    /// The server's capacity relative to its peers.
+    pub weight: NonZeroU32,
+    /// Grows with every change of `connections`, so it tells which of two counts is later.
+    pub revision: u64,
+}
+
+/// Why a server refuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// Its load is above the hello's ceiling.
+    AboveCeiling,
+    /// It is at its cap.
+    Full,
+    /// It is stopping.
+    Draining,
+    /// It belongs to another service.
+    WrongService,
+    /// The hello was late, malformed, too large or of an unknown version.
+    BadHello,
+    /// Anything else, including the reasons of later releases.
+    Other,
+}
+
+/// How a handler ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// With a reply.
+    Ok,
+    /// With an error.
+    Failed,
+    /// With a panic, part of the way through.
+    Panicked,
+}
+
+/// Why a server ends a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Farewell {
+    /// It is stopping.
+    Draining,
+    /// The client broke the protocol.
+    Violation,
+    /// Anything else, including the reasons of later releases.
+    Other,
+}
+
+/// Names a session for as long as it lives, on whichever server.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub [u8; 16]);
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+impl fmt::Debug for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

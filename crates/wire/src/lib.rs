@@ -1,0 +1,30 @@
+//! The zklb session protocol, as `docs/protocol.md` specifies it.
+//!
+//! [`Codec`] turns bytes into [`Frame`]s and back. [`Link`] runs it over any stream, and adds
+//! batched writes and heartbeats.
+//!
+//! ```
+//! use zklb_wire::{Frame, Link};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), zklb_wire::LinkError> {
+//! let (near, far) = tokio::io::duplex(1024);
+//! let (mut near, mut far) = (Link::new(near, 1024), Link::new(far, 1024));
+//!
+//! near.send(Frame::Push("news".into())).await?;
+//! assert_eq!(far.recv().await?, Frame::Push("news".into()));
+//! # Ok(()) }
+//! ```
+
+mod codec;
+mod frame;
+mod link;
+mod outbound;
+mod pulse;
+
+pub use codec::{Codec, FrameError};
+pub use frame::{
+    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, Reason, SessionId, Status, VERSION,
+};
+pub use link::{Link, LinkError};
+pub use pulse::Role;

@@ -1,0 +1,225 @@
+//! Frames over a stream. Unlike `Framed`, a link holds no buffer while it is idle.
+
+use std::future::poll_fn;
+use std::io;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, BytesMut};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::time::{Instant, Sleep, sleep_until};
+use tokio_util::codec::Decoder;
+use tokio_util::io::poll_read_buf;
+
+use crate::codec::{Codec, FrameError, missing};
+use crate::frame::Frame;
+use crate::outbound::Outbound;
+use crate::pulse::{Pulse, Role, Traffic, Verdict};
+
+const READ_CHUNK: usize = 16 * 1024;
+const HIGH_WATER: usize = 64 * 1024;
+/// Part of a frame is a sign of life only in steps of this size, so a trickle cannot hold a link.
+const MIN_PROGRESS: usize = 1024;
+
+/// Why a link is over.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LinkError {
+    /// The peer hung up.
+    #[error("connection closed")]
+    Closed,
+    /// The peer has missed three heartbeats.
+    #[error("silent for {0:.1?}")]
+    Silent(Duration),
+    /// The peer has stopped reading.
+    #[error("read nothing for {0:.1?}")]
+    Stalled(Duration),
+    /// The peer sent something that is not a frame.
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    /// The stream failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// One end of a connection.
+///
+/// A handshake uses [`send`](Self::send) and [`recv`](Self::recv). After [`open`](Self::open), the
+/// owner ends each poll of its task with [`upkeep`](Self::upkeep), so that whatever it has
+/// [`queue`](Self::queue)d meanwhile leaves in one write.
+#[derive(Debug)]
+pub struct Link<S> {
+    stream: S,
+    codec: Codec,
+    inbound: BytesMut,
+    outbound: Outbound,
+    written: u64,
+    /// Bytes read since the last sign of life. A whole frame counts as enough.
+    progress: usize,
+    heartbeat: Option<(Pulse, Pin<Box<Sleep>>)>,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
+    /// A link with no heartbeat, which reads frames of up to `max_payload` bytes.
+    pub fn new(stream: S, max_payload: usize) -> Self {
+        Self {
+            stream,
+            codec: Codec::new(max_payload),
+            inbound: BytesMut::new(),
+            outbound: Outbound::default(),
+            written: 0,
+            progress: 0,
+            heartbeat: None,
+        }
+    }
+
+    /// Ends the handshake: starts the heartbeat and sets the session's limit on payloads.
+    pub fn open(&mut self, role: Role, heartbeat: Duration, max_payload: usize) {
+        let pulse = Pulse::new(role, heartbeat, Instant::now());
+        let timer = Box::pin(sleep_until(pulse.deadline()));
+        self.heartbeat = Some((pulse, timer));
+        self.codec = Codec::new(max_payload);
+    }
+
+    /// Adds a frame to the next write, and returns its end as a position in the stream.
+    pub fn queue(&mut self, frame: Frame) -> u64 {
+        self.outbound.push(frame);
+        self.written + self.outbound.remaining() as u64
+    }
+
+    /// The position up to which the stream has taken bytes. No frame that ends later has arrived.
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// Whether so much waits to be written that the owner should queue no more.
+    pub fn is_congested(&self) -> bool {
+        self.outbound.remaining() >= HIGH_WATER
+    }
+
+    /// Writes `frame`, after whatever was queued.
+    pub async fn send(&mut self, frame: Frame) -> Result<(), LinkError> {
+        self.queue(frame);
+        poll_fn(|cx| {
+            self.upkeep(cx, false)?;
+            if self.outbound.has_remaining() { Poll::Pending } else { Poll::Ready(Ok(())) }
+        })
+        .await
+    }
+
+    /// Waits for a frame, keeping the link up meanwhile. Safe to cancel.
+    pub async fn recv(&mut self) -> Result<Frame, LinkError> {
+        poll_fn(|cx| {
+            let frame = self.poll_recv(cx);
+            if frame.is_pending() {
+                self.upkeep(cx, true)?;
+            }
+            frame
+        })
+        .await
+    }
+
+    /// Ends our half of the stream and discards input until the peer ends its own.
+    ///
+    /// Closing with input unread would reset the connection, and a reset can destroy our last
+    /// frames before the peer has read them. The caller bounds the wait.
+    pub async fn linger(mut self) -> io::Result<()> {
+        self.stream.shutdown().await?;
+        tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await.map(drop)
+    }
+
+    /// Reads the next frame that is not a heartbeat.
+    pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
+        loop {
+            let Some(frame) = self.codec.decode(&mut self.inbound)? else {
+                match ready!(self.poll_fill(cx))? {
+                    0 => return Poll::Ready(Err(LinkError::Closed)),
+                    read => self.progress = self.progress.saturating_add(read),
+                }
+                continue;
+            };
+            self.progress = MIN_PROGRESS;
+            if self.inbound.is_empty() {
+                self.inbound = BytesMut::new();
+            }
+            match frame {
+                Frame::Ping if self.heartbeat.is_some() => self.beat(Frame::Pong),
+                Frame::Pong if self.heartbeat.is_some() => {}
+                frame => return Poll::Ready(Ok(frame)),
+            }
+        }
+    }
+
+    /// Writes what it can and keeps the heartbeat. The task is woken when there is more to do.
+    ///
+    /// An owner that has stopped reading passes `listening: false`; the peer's silence then does
+    /// not count against it.
+    pub fn upkeep(&mut self, cx: &mut Context<'_>, listening: bool) -> Result<(), LinkError> {
+        loop {
+            let wrote = self.write(cx)?;
+            let Some((pulse, timer)) = &mut self.heartbeat else { return Ok(()) };
+            let heard = self.progress >= MIN_PROGRESS;
+            if heard {
+                self.progress = 0;
+            }
+            let backlog = self.outbound.has_remaining();
+            let now = Instant::now();
+            pulse.note(Traffic { heard: heard || !listening, wrote, backlog }, now);
+
+            // Traffic only ever postpones the deadline, so the timer is left to fire early.
+            if timer.as_mut().poll(cx).is_pending() {
+                return Ok(());
+            }
+            let verdict = pulse.check(now);
+            timer.as_mut().reset(pulse.deadline());
+            match (verdict, pulse.role) {
+                (Verdict::Wait, _) => {}
+                (Verdict::Beat, Role::Client) => self.beat(Frame::Ping),
+                (Verdict::Beat, Role::Server) => self.beat(Frame::Pong),
+                (Verdict::Silent(time), _) => return Err(LinkError::Silent(time)),
+                (Verdict::Stalled(time), _) => return Err(LinkError::Stalled(time)),
+            }
+        }
+    }
+
+    /// Any frame is a sign of life, so heartbeats never pile up behind others.
+    fn beat(&mut self, frame: Frame) {
+        if !self.outbound.has_remaining() {
+            self.outbound.push(frame);
+        }
+    }
+
+    fn write(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+        let before = self.written;
+        while self.outbound.has_remaining() {
+            match self.outbound.poll_write(Pin::new(&mut self.stream), cx)? {
+                Poll::Ready(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Poll::Ready(count) => self.written += count as u64,
+                Poll::Pending => break,
+            }
+        }
+        Ok(self.written > before)
+    }
+
+    /// Small frames pass through the stack into an allocation of their own size, so a payload that
+    /// the application keeps pins little else. The rest of a large one is read in place, into a
+    /// buffer that grows with what has arrived.
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let stream = Pin::new(&mut self.stream);
+        let missing = missing(&self.inbound);
+        if missing >= READ_CHUNK {
+            self.inbound.reserve(READ_CHUNK);
+            return poll_read_buf(stream, cx, &mut (&mut self.inbound).limit(missing));
+        }
+        let mut stack = [MaybeUninit::uninit(); READ_CHUNK];
+        let mut chunk = ReadBuf::uninit(&mut stack);
+        ready!(stream.poll_read(cx, &mut chunk))?;
+        self.inbound.extend_from_slice(chunk.filled());
+        Poll::Ready(Ok(chunk.filled().len()))
+    }
+}
+
+#[cfg(test)]
+mod tests;
