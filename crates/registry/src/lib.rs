@@ -1,0 +1,31 @@
+//! Who serves a [`Service`], as ZooKeeper knows it.
+//!
+//! A server keeps its [`Record`] in place with a [`Registration`]. A client follows all the records
+//! with a [`Directory`]. Records are in the form that Apache Curator's service discovery reads.
+//!
+//! ```no_run
+//! use zklb_registry::{Directory, Service};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let service = Service::new("127.0.0.1:2181", "work")?;
+//! let directory = Directory::open(&service);
+//! directory.changes().changed().await?;
+//! for entry in directory.snapshot().entries() {
+//!     println!("{} has {} sessions", entry.record.address, entry.record.connections);
+//! }
+//! # Ok(()) }
+//! ```
+
+mod directory;
+mod reader;
+mod record;
+mod registration;
+mod service;
+mod snapshot;
+
+pub use directory::Directory;
+pub use record::{Protocol, Record, RecordError, State};
+pub use registration::Registration;
+pub use service::Service;
+pub use snapshot::{Entry, Snapshot};
+pub use zklb_zk::{Address, ConnectString, Host, NodePath, ParseError};

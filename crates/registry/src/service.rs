@@ -1,0 +1,66 @@
+//! The one description of a service that its servers and its clients share.
+
+use std::time::Duration;
+
+use zklb_zk::{Config, ConnectString, NodePath, ParseError, ZooKeeper};
+
+/// A named set of interchangeable servers, and where in ZooKeeper they register.
+#[derive(Clone, Debug)]
+pub struct Service {
+    zk: Config,
+    registry_path: NodePath,
+    name: String,
+    /// `name`, known to be a valid step of a path.
+    step: NodePath,
+    pub(crate) max_record: usize,
+}
+
+impl Service {
+    /// The service `name` under `/services`, on the ensemble that `connect_string` names.
+    pub fn new(connect_string: &str, name: &str) -> Result<Self, ParseError> {
+        let name = name.trim();
+        Ok(Self {
+            zk: Config::new(connect_string.parse()?),
+            registry_path: "/services".parse()?,
+            name: name.into(),
+            step: NodePath::default().child(name)?,
+            max_record: 64 * 1024,
+        })
+    }
+
+    /// The folder that holds all services. Curator calls it the base path.
+    pub fn registry_path(mut self, path: NodePath) -> Self {
+        self.registry_path = path;
+        self
+    }
+
+    /// How long the record of a dead server lingers. The default is 6 s. Failover does not wait
+    /// for it.
+    pub fn session_timeout(mut self, timeout: Duration) -> Self {
+        self.zk = self.zk.session_timeout(timeout);
+        self
+    }
+
+    /// Readers skip a record of more bytes than this. The default is 64 KiB.
+    pub fn max_record(mut self, bytes: usize) -> Self {
+        self.max_record = bytes;
+        self
+    }
+
+    /// The service's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The ensemble.
+    pub fn ensemble(&self) -> &ConnectString {
+        self.zk.ensemble()
+    }
+
+    /// Opens a session, and names the folder of the records in it.
+    pub(crate) fn open(&self) -> (ZooKeeper, NodePath) {
+        let zk = ZooKeeper::open(self.zk.clone());
+        let folder = zk.resolve(&self.registry_path.join(&self.step));
+        (zk, folder)
+    }
+}

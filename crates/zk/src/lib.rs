@@ -1,0 +1,29 @@
+//! One supervised ZooKeeper session.
+//!
+//! A [`zookeeper_client::Client`] that has expired never reconnects. A [`ZooKeeper`] replaces it,
+//! for as long as it lives, so its users only ever ask for the current one.
+//!
+//! ```no_run
+//! use zklb_zk::{Config, ZooKeeper};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let zk = ZooKeeper::open(Config::new("zk1:2181, zk2:2181/prod".parse()?));
+//! let services = zk.resolve(&"/services".parse()?);
+//! println!("{:?}", zk.connected().await.list_children(services.as_str()).await?);
+//! zk.close().await;
+//! # Ok(()) }
+//! ```
+
+mod address;
+mod connect_string;
+mod path;
+mod retry;
+mod session;
+mod supervisor;
+
+pub use address::{Address, Host, ParseError};
+pub use connect_string::ConnectString;
+pub use path::NodePath;
+pub use retry::{is_transient, pauses};
+pub use session::{Config, ZooKeeper};
+pub use zookeeper_client;

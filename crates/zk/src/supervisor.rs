@@ -1,0 +1,108 @@
+//! The task behind a [`ZooKeeper`](crate::ZooKeeper): connect, follow the state, start over.
+
+use std::time::Duration;
+
+use tokio::net::lookup_host;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+use zookeeper_client::{Client, Error, SessionInfo, SessionState};
+
+use crate::connect_string::ConnectString;
+use crate::retry::pauses;
+use crate::session::Config;
+
+const CLOSE_WAIT: Duration = Duration::from_secs(1);
+
+pub(crate) async fn supervise(
+    config: Config,
+    publish: watch::Sender<Option<Client>>,
+    stop: CancellationToken,
+) {
+    let mut previous = None;
+    while let Some(client) = stop.run_until_cancelled(connect(&config, previous.take())).await {
+        let ended = stop.run_until_cancelled(follow(&client, &publish)).await;
+        publish.send_replace(None);
+        if ended.is_none() {
+            return close(client).await;
+        }
+        previous = Some(client.into_session());
+    }
+}
+
+/// Connects, however long it takes.
+///
+/// A client gives its session up after an outage, but a restarted ensemble revives that session and
+/// its nodes. Resuming `previous` first keeps them ours, where a new session would leave ghosts.
+async fn connect(config: &Config, mut previous: Option<SessionInfo>) -> Client {
+    let Config { ensemble, session_timeout } = config;
+    let (mut pause, mut reported) = (pauses(), false);
+    loop {
+        // One round of the nodes at a time, because the client's own back-off has no cap.
+        let mut connector =
+            Client::connector().with_session_timeout(*session_timeout).with_fail_eagerly();
+        if let Some(session) = &previous {
+            connector = connector.with_session(session.clone());
+        }
+        match connector.connect(&ensemble.for_client()).await {
+            Ok(client) => {
+                let granted = client.session_timeout();
+                if granted != *session_timeout {
+                    warn!(
+                        "ZooKeeper grants a session timeout of {granted:?}, not {session_timeout:?}"
+                    );
+                }
+                info!("connected to ZooKeeper at {ensemble}");
+                return client;
+            }
+            Err(Error::SessionExpired) if previous.take().is_some() => {
+                warn!("the ZooKeeper session has expired; opening a new one");
+                continue;
+            }
+            Err(error) if !reported => {
+                warn!("waiting for ZooKeeper at {ensemble}: {}", explain(error, ensemble).await);
+                reported = true;
+            }
+            Err(_) => {}
+        }
+        sleep(pause()).await;
+    }
+}
+
+async fn explain(error: Error, ensemble: &ConnectString) -> String {
+    if !matches!(error, Error::NoHosts | Error::Timeout) {
+        return error.to_string();
+    }
+    for node in ensemble.nodes() {
+        if lookup_host(node.as_pair()).await.is_err() {
+            return format!("the name {} does not resolve", node.host());
+        }
+    }
+    r#"no node answers; check the address, or start one with "zklb zookeeper""#.into()
+}
+
+/// Publishes `client` whenever it is connected, until it ends.
+async fn follow(client: &Client, publish: &watch::Sender<Option<Client>>) {
+    let mut states = client.state_watcher();
+    let mut state = states.state();
+    while !state.is_terminated() {
+        publish.send_replace((state == SessionState::SyncConnected).then(|| client.clone()));
+        state = states.changed().await;
+        match state {
+            SessionState::SyncConnected => info!("reconnected to ZooKeeper"),
+            SessionState::Disconnected => warn!("lost the connection to ZooKeeper; reconnecting"),
+            _ => {}
+        }
+    }
+}
+
+/// The client has no `close`. It ends its session once its last clone is gone, and a process that
+/// exits before then leaves its nodes behind for a session timeout.
+async fn close(client: Client) {
+    let mut states = client.state_watcher();
+    drop(client);
+    if states.state() == SessionState::SyncConnected {
+        let _ = timeout(CLOSE_WAIT, states.changed()).await;
+    }
+}
