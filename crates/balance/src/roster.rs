@@ -109,8 +109,8 @@ impl<K> Default for Roster<K> {
 }
 
 impl<K: Ord + Clone> Roster<K> {
-    /// Takes in the whole directory. Returns whether it holds a new registration.
-    pub fn list(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant) -> bool {
+    /// Takes in the whole directory.
+    pub fn list(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant) {
         for server in self.servers.values_mut() {
             server.standing = match server.standing {
                 Standing::Listed => Standing::Remembered { until: now + REMEMBER_FOR },
@@ -118,14 +118,12 @@ impl<K: Ord + Clone> Roster<K> {
                 gone => gone,
             };
         }
-        let mut news = false;
         for listing in listings {
             let server = self.servers.entry(listing.server).or_insert_with(|| Server::new(now));
             if server.incarnation != listing.incarnation {
                 server.incarnation = listing.incarnation;
                 server.belief.forget_others();
                 server.trust(now);
-                news = true;
             }
             server.standing = if listing.draining { Standing::Draining } else { Standing::Listed };
             server.cap = listing.cap;
@@ -136,8 +134,6 @@ impl<K: Ord + Clone> Roster<K> {
                 }
             }
         }
-        self.expire(now);
-        news
     }
 
     /// Forgets the servers that have been unlisted and unused for some minutes.

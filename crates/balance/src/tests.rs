@@ -183,6 +183,6 @@ fn an_avoided_server_comes_back_by_answering_or_registering_anew_not_by_waiting(
     roster.avoid(&0, now);
     let mut restarted = listings(&counts);
     restarted[0].incarnation = 2;
-    assert!(roster.list(restarted, now));
+    roster.list(restarted, now);
     assert_eq!(asked(&roster, &mut rng), [0, 1]);
 }

@@ -19,6 +19,8 @@ use crate::outbound::Outbound;
 use crate::pulse::{Pulse, Role, Traffic, Verdict};
 
 const READ_CHUNK: usize = 16 * 1024;
+/// Reads between two upkeeps. A flood must not use up the task's budget before it can write.
+const READS_PER_TURN: u8 = 16;
 const HIGH_WATER: usize = 64 * 1024;
 /// Part of a frame is a sign of life only in steps of this size, so a trickle cannot hold a link.
 const MIN_PROGRESS: usize = 1024;
@@ -56,6 +58,7 @@ pub struct Link<S> {
     inbound: BytesMut,
     outbound: Outbound,
     written: u64,
+    reads: u8,
     /// Bytes read since the last sign of life. A whole frame counts as enough.
     progress: usize,
     heartbeat: Option<(Pulse, Pin<Box<Sleep>>)>,
@@ -70,6 +73,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             inbound: BytesMut::new(),
             outbound: Outbound::default(),
             written: 0,
+            reads: 0,
             progress: 0,
             heartbeat: None,
         }
@@ -130,7 +134,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await.map(drop)
     }
 
-    /// Reads the next frame that is not a heartbeat.
+    /// Reads the next frame that is not a heartbeat. Call [`Self::upkeep`] once it is pending.
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
         loop {
             let Some(frame) = self.codec.decode(&mut self.inbound)? else {
@@ -157,6 +161,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// An owner that has stopped reading passes `listening: false`; the peer's silence then does
     /// not count against it.
     pub fn upkeep(&mut self, cx: &mut Context<'_>, listening: bool) -> Result<(), LinkError> {
+        self.reads = 0;
         loop {
             let wrote = self.write(cx)?;
             let Some((pulse, timer)) = &mut self.heartbeat else { return Ok(()) };
@@ -207,6 +212,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// the application keeps pins little else. The rest of a large one is read in place, into a
     /// buffer that grows with what has arrived.
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        if self.reads == READS_PER_TURN {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        self.reads += 1;
         let stream = Pin::new(&mut self.stream);
         let missing = missing(&self.inbound);
         if missing >= READ_CHUNK {

@@ -1,0 +1,186 @@
+//! The task behind a session: hold a server for as long as it lasts, then find the next.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep};
+use zklb_balance::failover_jitter;
+use zklb_registry::Address;
+use zklb_wire::{Farewell, Frame, LinkError, SessionId};
+use zklb_zk::pauses;
+
+use crate::calls::Calls;
+use crate::dial::Placed;
+use crate::error::{CallError, ConnectError};
+use crate::events::{Event, Loss, Outlet};
+use crate::placer::Placer;
+use crate::session::{Command, Session};
+
+/// A session that keeps losing servers sooner than this backs off between them.
+const SETTLED_AFTER: Duration = Duration::from_secs(1);
+
+pub(crate) struct Driver {
+    id: SessionId,
+    placer: Arc<Placer>,
+    commands: mpsc::UnboundedReceiver<Command>,
+    server: watch::Sender<Option<Address>>,
+    outlet: Outlet,
+    calls: Calls,
+    closing: bool,
+}
+
+impl Driver {
+    /// The task ends when the session is closed, or when it and all its replies are dropped.
+    pub(crate) fn spawn(
+        id: SessionId,
+        placer: Arc<Placer>,
+        placed: Placed,
+        outlet: Outlet,
+    ) -> Session {
+        let (sender, commands) = mpsc::unbounded_channel();
+        let (server, watcher) = watch::channel(Some(placed.claim.server.clone()));
+        let driver =
+            Self { id, placer, commands, server, outlet, calls: Calls::default(), closing: false };
+        tokio::spawn(driver.run(placed));
+        Session::new(id, sender, watcher)
+    }
+
+    async fn run(mut self, mut placed: Placed) -> Option<()> {
+        let (mut pause, mut flapping) = (pauses(), false);
+        loop {
+            let held_since = Instant::now();
+            let cause = poll_fn(|cx| self.poll_hold(cx, &mut placed)).await?;
+            let noticed = Instant::now();
+            let (from, mut delay) = self.leave(placed, &cause);
+
+            let settled = noticed - held_since >= SETTLED_AFTER;
+            if settled {
+                pause = pauses();
+            } else if flapping && cause != Loss::Drained {
+                delay += pause();
+            }
+            flapping = !settled;
+            placed = Box::pin(self.find_server(delay)).await?;
+
+            let to = placed.claim.server.clone();
+            let silence = if let Loss::Silent(silence) = cause { silence } else { Duration::ZERO };
+            self.server.send_replace(Some(to.clone()));
+            self.outlet.emit(Event::Resumed {
+                from,
+                to,
+                cause,
+                after: silence + noticed.elapsed(),
+            });
+        }
+    }
+
+    /// Takes in new calls. Ready when the application is done with the session.
+    fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let Poll::Ready(command) = self.commands.poll_recv(cx) {
+            match command {
+                Some(Command::Call(call)) => self.calls.push(call),
+                Some(Command::Close) => self.closing = true,
+                None => return Poll::Ready(()),
+            }
+        }
+        if self.closing && self.calls.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Ready with the loss of the server, or with `None` when the application is done.
+    fn poll_hold(&mut self, cx: &mut Context<'_>, placed: &mut Placed) -> Poll<Option<Loss>> {
+        let Placed { link, max_payload, .. } = placed;
+        // Reading comes first, so that no request is written to a server already known to be gone.
+        let listening = loop {
+            if self.outlet.poll_room(cx).is_pending() {
+                break false;
+            }
+            let Poll::Ready(frame) = link.poll_recv(cx) else { break true };
+            if let Err(loss) = frame.map_err(loss_from).and_then(|frame| self.receive(frame)) {
+                return Poll::Ready(Some(loss));
+            }
+        };
+        let abandoned = self.poll_done(cx).is_ready();
+        self.calls.send(*max_payload, |frame| link.queue(frame));
+        if abandoned || self.closing && self.calls.is_empty() {
+            return Poll::Ready(None);
+        }
+        match link.upkeep(cx, listening) {
+            Ok(()) => Poll::Pending,
+            Err(error) => Poll::Ready(Some(loss_from(error))),
+        }
+    }
+
+    fn receive(&mut self, frame: Frame) -> Result<(), Loss> {
+        match frame {
+            Frame::Push(payload) => self.outlet.emit(Event::Push(payload)),
+            Frame::Reply { id, status, payload } => {
+                if !self.calls.answer(id, status, payload) {
+                    return Err(Loss::Broken("a reply came out of turn".into()));
+                }
+            }
+            Frame::Goodbye { farewell: Farewell::Draining, .. } => return Err(Loss::Drained),
+            Frame::Goodbye { message, .. } => return Err(Loss::Dismissed(message)),
+            _ => return Err(Loss::Broken("an unexpected frame came".into())),
+        }
+        Ok(())
+    }
+
+    /// Hangs up. Returns the server, and how long to let its other clients go first.
+    fn leave(&mut self, Placed { link, claim, .. }: Placed, cause: &Loss) -> (Address, Duration) {
+        let said_goodbye = matches!(cause, Loss::Drained | Loss::Dismissed(_));
+        self.calls.take_back(if said_goodbye { 0 } else { link.written() });
+
+        let server = claim.server.clone();
+        self.server.send_replace(None);
+        self.outlet.emit(Event::Lost { server: server.clone(), cause: cause.clone() });
+        drop(claim);
+
+        let mut roster = self.placer.view.roster.lock();
+        if !matches!(cause, Loss::Dismissed(_)) {
+            roster.avoid(&server, std::time::Instant::now());
+        }
+        let delay = failover_jitter(roster.others(&server), &mut Rng::new());
+        (server, delay)
+    }
+
+    /// Searches until it succeeds or the application is done. Calls wait for the connect timeout;
+    /// after that they fail at once.
+    async fn find_server(&mut self, delay: Duration) -> Option<Placed> {
+        let (placer, id) = (self.placer.clone(), self.id);
+        let mut search = pin!(async {
+            if !delay.is_zero() {
+                sleep(delay).await;
+            }
+            placer.place(id).await
+        });
+        let mut patience = pin!(sleep(placer.connect_timeout));
+        poll_fn(|cx| {
+            if self.poll_done(cx).is_ready() {
+                return Poll::Ready(None);
+            }
+            if self.outlet.poll_room(cx).is_ready()
+                && let Poll::Ready(placed) = search.as_mut().poll(cx)
+            {
+                return Poll::Ready(Some(placed));
+            }
+            if patience.as_mut().poll(cx).is_ready() {
+                let obstacle = placer.obstacle().unwrap_or(ConnectError::TimedOut);
+                self.calls.fail_waiting(&CallError::Unavailable(obstacle));
+            }
+            self.poll_done(cx).map(|()| None)
+        })
+        .await
+    }
+}
+
+fn loss_from(error: LinkError) -> Loss {
+    match error {
+        LinkError::Silent(silence) => Loss::Silent(silence),
+        other => Loss::Broken(other.to_string()),
+    }
+}

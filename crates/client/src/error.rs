@@ -1,0 +1,75 @@
+use zklb_registry::Address;
+
+/// Why no server took a session.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectError {
+    /// The list of servers has never been read.
+    #[error("no list of servers from ZooKeeper at {ensemble}; check that it runs and lets us read")]
+    NoDirectory {
+        /// The connect string.
+        ensemble: String,
+    },
+    /// The list holds no server that takes sessions.
+    #[error("no servers{detail}")]
+    NoServers {
+        /// Where it looked.
+        detail: String,
+    },
+    /// Every server said that it is at its cap.
+    #[error("all servers full")]
+    AllFull,
+    /// Every server failed or refused.
+    #[error("no server took the session: {}", describe(.causes))]
+    Unavailable {
+        /// What each server did.
+        causes: Vec<(Address, String)>,
+    },
+    /// Servers were asked, but time ran out before any of them answered.
+    #[error("no server answered in time")]
+    TimedOut,
+}
+
+fn describe(causes: &[(Address, String)]) -> String {
+    const SHOWN: usize = 3;
+    let mut parts: Vec<_> =
+        causes.iter().take(SHOWN).map(|(server, cause)| format!("{server}: {cause}")).collect();
+    if causes.len() > SHOWN {
+        parts.push(format!("and {} more", causes.len() - SHOWN));
+    }
+    parts.join("; ")
+}
+
+/// Why a request has no reply. [`Self::may_have_run`] tells whether it is safe to send again.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CallError {
+    /// The handler ran and returned this error.
+    #[error("the handler failed: {0:?}")]
+    Failed(String),
+    /// The handler panicked part of the way through.
+    #[error("the request may have run: the handler panicked")]
+    Panicked,
+    /// A server was lost with the request, and it could not be sent again: it is not idempotent,
+    /// no other server came in time, or it has outlived five servers.
+    #[error("the request may have run: its server was lost before it replied")]
+    Interrupted,
+    /// The session has been without a server for the connect timeout. It keeps looking.
+    #[error("the request did not run: {0}")]
+    Unavailable(ConnectError),
+    /// The payload is over the server's limit.
+    #[error("the request did not run: its {size} bytes are over the server's limit of {limit}")]
+    TooLarge {
+        /// The payload's size.
+        size: usize,
+        /// The server's limit.
+        limit: usize,
+    },
+}
+
+impl CallError {
+    /// Whether a handler may have seen the request. If not, sending it again is always safe.
+    pub fn may_have_run(&self) -> bool {
+        !matches!(self, Self::Unavailable(_) | Self::TooLarge { .. })
+    }
+}

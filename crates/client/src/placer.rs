@@ -1,0 +1,130 @@
+//! Paces a process's searches for servers: few at once, and few at all while they fail.
+
+use std::mem::discriminant;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::warn;
+use zklb_balance::Patience;
+use zklb_registry::Address;
+use zklb_wire::{Ask, Hello, SessionId};
+use zklb_zk::pauses;
+
+use crate::client::Builder;
+use crate::dial::{Answer, Claim, Placed, dial};
+use crate::error::ConnectError;
+use crate::search::Search;
+use crate::view::View;
+
+/// Every seat in flight blurs the counts that the other searches compare.
+const SEARCHES_AT_ONCE: usize = 2;
+/// After a search has failed, the process's other waiting sessions take its word for this long.
+const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
+
+pub(crate) type Dial = BoxFuture<'static, (Address, Answer)>;
+
+pub(crate) struct Placer {
+    pub(crate) view: View,
+    pub(crate) connect_timeout: Duration,
+    heartbeat: Duration,
+    searches: Semaphore,
+    pub(crate) patience: Mutex<Patience>,
+    obstacle: Mutex<Option<(Instant, ConnectError)>>,
+    /// Dials that no session waits for. Their answers still teach the roster.
+    background: Mutex<JoinSet<()>>,
+}
+
+impl Placer {
+    pub(crate) fn new(Builder { servers, heartbeat, connect_timeout }: Builder) -> Self {
+        Self {
+            view: View::new(servers),
+            connect_timeout,
+            heartbeat,
+            searches: Semaphore::new(SEARCHES_AT_ONCE),
+            patience: Mutex::default(),
+            obstacle: Mutex::default(),
+            background: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn obstacle(&self) -> Option<ConnectError> {
+        self.obstacle.lock().clone().map(|(_, error)| error)
+    }
+
+    /// Searches until a server takes the session. Safe to cancel.
+    pub(crate) async fn place(&self, session: SessionId) -> Placed {
+        let (mut pause, mut changes) = (pauses(), self.view.changes());
+        let mut news_at = None;
+        loop {
+            if let Some(placed) = self.attempt(session, news_at).await {
+                return placed;
+            }
+            match &mut changes {
+                Some(changes) => {
+                    let news = timeout(pause(), changes.changed()).await;
+                    news_at = news.is_ok().then(Instant::now);
+                }
+                None => sleep(pause()).await,
+            }
+        }
+    }
+
+    /// One search, unless another has just failed and there has been no news since it began.
+    async fn attempt(&self, session: SessionId, news_at: Option<Instant>) -> Option<Placed> {
+        let turn = self.searches.acquire().await;
+        if let Some((at, _)) = *self.obstacle.lock()
+            && at.elapsed() < SHARE_FAILURE_FOR
+            && news_at.is_none_or(|news| news < at)
+        {
+            return None;
+        }
+        self.view.refresh().await;
+        self.probe();
+
+        let began = Instant::now();
+        let outcome = Search::new(self, session).run(turn).await;
+        let mut obstacle = self.obstacle.lock();
+        match outcome {
+            Ok(placed) => {
+                *obstacle = None;
+                Some(placed)
+            }
+            Err(error) => {
+                let is_new = obstacle
+                    .as_ref()
+                    .is_none_or(|(_, old)| discriminant(old) != discriminant(&error));
+                // The ZooKeeper session reports its own troubles, and every client starts this way.
+                if is_new && !matches!(error, ConnectError::NoDirectory { .. }) {
+                    warn!("{error}; still trying");
+                }
+                *obstacle = Some((began, error));
+                None
+            }
+        }
+    }
+
+    fn probe(&self) {
+        let mut roster = self.view.current();
+        let Some(server) = roster.next_probe(std::time::Instant::now()) else { return };
+        let claim = Claim::new(&self.view.roster, &mut roster, server);
+        drop(roster);
+        self.in_background(self.dial(claim, SessionId([0; 16]), Ask::COUNT));
+    }
+
+    pub(crate) fn dial(&self, claim: Claim, session: SessionId, ask: Ask) -> Dial {
+        let (server, service) = (claim.server.clone(), self.view.service().to_owned());
+        let hello = Hello { session, heartbeat: self.heartbeat, ask, service };
+        dial(claim, hello).map(|answer| (server, answer)).boxed()
+    }
+
+    pub(crate) fn in_background(&self, dial: Dial) {
+        let mut background = self.background.lock();
+        while background.try_join_next().is_some() {}
+        background.spawn(dial.map(drop));
+    }
+}

@@ -1,0 +1,123 @@
+//! One walk through the candidates for one session: the rounds of a [`Pick`], over the network.
+
+use fastrand::Rng;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, timeout_at};
+use zklb_balance::{Pick, Round};
+use zklb_registry::Address;
+use zklb_wire::{Ask, SessionId};
+
+use crate::dial::{Answer, Claim, Placed, Seat};
+use crate::error::ConnectError;
+use crate::placer::{Dial, Placer};
+
+enum Offer {
+    Welcome(Placed),
+    Seat(Seat),
+}
+
+pub(crate) struct Search<'a> {
+    placer: &'a Placer,
+    session: SessionId,
+    pick: Pick<Address>,
+    /// This round's dials, and late ones of earlier rounds.
+    dials: FuturesUnordered<Dial>,
+    /// The servers that would not have the session. `None` stands for "full".
+    refusals: Vec<(Address, Option<String>)>,
+}
+
+impl<'a> Search<'a> {
+    pub(crate) fn new(placer: &'a Placer, session: SessionId) -> Self {
+        let (pick, dials) = (Pick::default(), FuturesUnordered::new());
+        Self { placer, session, pick, dials, refusals: Vec::new() }
+    }
+
+    /// `turn` is the right to dial, and is given up as soon as no new dial will follow.
+    pub(crate) async fn run(mut self, turn: impl Send) -> Result<Placed, ConnectError> {
+        let mut turn = Some(turn);
+        loop {
+            let awaited = self.start_round();
+            if awaited.is_empty() {
+                if self.dials.is_empty() {
+                    return Err(self.failure());
+                }
+                // Only late servers are left. Waiting for them must not hold up other sessions.
+                drop(turn.take());
+            }
+            let Some(offer) = self.best_offer(awaited).await else { continue };
+            drop(turn);
+            self.dials.into_iter().for_each(|late| self.placer.in_background(late));
+            return match offer {
+                Offer::Welcome(placed) => Ok(placed),
+                Offer::Seat(seat) => seat.keep().await,
+            };
+        }
+    }
+
+    /// Dials the next round's servers, and names them.
+    fn start_round(&mut self) -> Vec<Address> {
+        let view = &self.placer.view;
+        let mut roster = view.current();
+        let (servers, ask) = match self.pick.next_round(&roster, &mut Rng::new()) {
+            Some(Round::Checked { server, ceiling }) => (vec![server], Ask::Session { ceiling }),
+            Some(Round::Seats(servers)) => (servers, Ask::Seat),
+            None => return Vec::new(),
+        };
+        for server in &servers {
+            let claim = Claim::new(&view.roster, &mut roster, server.clone());
+            self.dials.push(self.placer.dial(claim, self.session, ask));
+        }
+        servers
+    }
+
+    /// The first welcome, or else the lowest seat once `awaited` have answered or are late. With
+    /// nobody awaited, it takes the next late answer.
+    async fn best_offer(&mut self, mut awaited: Vec<Address>) -> Option<Offer> {
+        let began = Instant::now();
+        let deadline = began + self.placer.patience.lock().get();
+        let mut lowest: Option<Seat> = None;
+        loop {
+            let next = match awaited.is_empty() {
+                true => self.dials.next().await,
+                false => timeout_at(deadline, self.dials.next()).await.ok().flatten(),
+            };
+            let Some((server, answer)) = next else { break };
+            if lowest.is_none() && matches!(answer, Answer::Welcome(_) | Answer::Seat(_)) {
+                self.placer.patience.lock().learn(began.elapsed());
+            }
+            awaited.retain(|other| *other != server);
+            match answer {
+                Answer::Welcome(placed) => return Some(Offer::Welcome(placed)),
+                Answer::Seat(seat) if lowest.as_ref().is_some_and(|low| low.load <= seat.load) => {}
+                Answer::Seat(seat) => lowest = Some(seat),
+                Answer::AboveCeiling => self.pick.above_ceiling(&server),
+                Answer::Full => self.refusals.push((server, None)),
+                Answer::Failed(cause) => self.refusals.push((server, Some(cause))),
+            }
+            if awaited.is_empty() {
+                break;
+            }
+        }
+        for late in awaited {
+            self.placer.view.roster.lock().avoid(&late, std::time::Instant::now());
+        }
+        lowest.map(Offer::Seat)
+    }
+
+    fn failure(mut self) -> ConnectError {
+        // A remembered server that failed has been forgotten, and is not worth reporting.
+        let listed = self.placer.view.sessions_by_server();
+        self.refusals
+            .retain(|(server, cause)| cause.is_none() || listed.iter().any(|(s, _)| s == server));
+        self.refusals.sort();
+        if self.refusals.is_empty() {
+            self.placer.view.why_empty()
+        } else if self.refusals.iter().all(|(_, cause)| cause.is_none()) {
+            ConnectError::AllFull
+        } else {
+            let named = |(server, cause): (_, Option<_>)| (server, cause.unwrap_or("full".into()));
+            ConnectError::Unavailable { causes: self.refusals.into_iter().map(named).collect() }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The roster that a client's sessions share, kept in step with the directory.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
+use zklb_balance::{Count, Listing, Roster};
+use zklb_registry::{Address, Directory, Entry, Protocol, Service, Snapshot, State};
+
+use crate::client::Servers;
+use crate::error::ConnectError;
+
+pub(crate) type SharedRoster = Arc<Mutex<Roster<Address>>>;
+
+struct Registry {
+    service: Service,
+    directory: Directory,
+    /// The snapshot that the roster last took in.
+    listed: Mutex<Arc<Snapshot>>,
+}
+
+pub(crate) struct View {
+    pub(crate) roster: SharedRoster,
+    registry: Option<Registry>,
+}
+
+impl View {
+    pub(crate) fn new(servers: Servers) -> Self {
+        let mut roster = Roster::default();
+        let registry = match servers {
+            Servers::Registered(service) => Some(Registry {
+                directory: Directory::open(&service),
+                service,
+                listed: Mutex::default(),
+            }),
+            Servers::Fixed(addresses) => {
+                roster.list(addresses.into_iter().map(Listing::new), Instant::now());
+                None
+            }
+        };
+        Self { roster: Arc::new(Mutex::new(roster)), registry }
+    }
+
+    /// The name to put in hellos. A fixed list is taken on trust.
+    pub(crate) fn service(&self) -> &str {
+        self.registry.as_ref().map_or("", |registry| registry.service.name())
+    }
+
+    /// The roster, brought up to the directory's latest snapshot.
+    pub(crate) fn current(&self) -> MutexGuard<'_, Roster<Address>> {
+        let (mut roster, now) = (self.roster.lock(), Instant::now());
+        if let Some(Registry { directory, listed, .. }) = &self.registry {
+            let (snapshot, mut listed) = (directory.snapshot(), listed.lock());
+            if !Arc::ptr_eq(&snapshot, &listed) {
+                roster.list(snapshot.entries().iter().filter_map(listing), now);
+                *listed = snapshot;
+            }
+        }
+        roster.expire(now);
+        roster
+    }
+
+    /// Asks for recent counters, and waits for them only briefly.
+    pub(crate) async fn refresh(&self) {
+        if let Some(registry) = &self.registry {
+            registry.directory.refresh().await;
+        }
+    }
+
+    /// Fires when the list of servers is read anew. A fixed list never is.
+    pub(crate) fn changes(&self) -> Option<watch::Receiver<()>> {
+        self.registry.as_ref().map(|registry| registry.directory.changes())
+    }
+
+    /// The error for a pick that found nobody to ask.
+    pub(crate) fn why_empty(&self) -> ConnectError {
+        let Some(Registry { service, directory, .. }) = &self.registry else {
+            return ConnectError::NoServers { detail: " were given".into() };
+        };
+        let snapshot = directory.snapshot();
+        if !snapshot.is_known() {
+            return ConnectError::NoDirectory { ensemble: service.ensemble().to_string() };
+        }
+        let (name, ensemble) = (service.name(), service.ensemble());
+        let foreign = snapshot.entries().iter().filter(|entry| listing(entry).is_none()).count();
+        let detail = match foreign {
+            0 => format!(" of {name:?} are up in ZooKeeper at {ensemble}"),
+            _ => format!(" of {name:?} take framed sessions; {foreign} speak another protocol"),
+        };
+        ConnectError::NoServers { detail }
+    }
+
+    pub(crate) fn sessions_by_server(&self) -> Vec<(Address, u32)> {
+        self.current().sessions().map(|(server, held)| (server.clone(), held)).collect()
+    }
+
+    pub(crate) async fn close(&self) {
+        if let Some(registry) = &self.registry {
+            registry.directory.close().await;
+        }
+    }
+}
+
+fn listing(Entry { created, record, .. }: &Entry) -> Option<Listing<Address>> {
+    let (connections, weight, revision) = (record.connections, record.weight, record.revision);
+    (record.protocol == Protocol::Framed).then(|| Listing {
+        server: record.address.clone(),
+        incarnation: *created,
+        count: Some(Count { connections, weight, revision }),
+        cap: record.max_connections,
+        draining: record.state != State::Up,
+    })
+}

@@ -1,0 +1,175 @@
+//! One open session: requests in, replies and pushes out, and heartbeats throughout.
+
+use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tracing::{debug, warn};
+use zklb_wire::{Farewell, Frame, Link, LinkError, Status};
+
+use crate::handler::{Failure, Handler, Request};
+use crate::inbox::Inbox;
+use crate::session::Mailbox;
+use crate::tally::Counted;
+
+/// Replies that are ready at once are written together, but none waits longer than this.
+const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
+/// How long a client has to hang up after the goodbye.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub(crate) struct Connection {
+    link: Link<TcpStream>,
+    inbox: Inbox,
+    mailbox: Mailbox,
+    counted: Counted,
+    stopping: Pin<Box<WaitForCancellationFutureOwned>>,
+    /// Once set, nothing more is read, and this is said when the inbox is empty.
+    goodbye: Option<(Farewell, String)>,
+    pumped_at: Instant,
+}
+
+impl Connection {
+    pub(crate) fn new(
+        link: Link<TcpStream>,
+        mailbox: Mailbox,
+        counted: Counted,
+        stopping: &CancellationToken,
+    ) -> Box<Self> {
+        // Polling a token takes its lock, so each session has a token of its own.
+        let stopping = Box::pin(stopping.child_token().cancelled_owned());
+        let (inbox, pumped_at) = (Inbox::default(), Instant::now());
+        Box::new(Self { link, inbox, mailbox, counted, stopping, goodbye: None, pumped_at })
+    }
+
+    pub(crate) async fn serve(mut self: Box<Self>, mut handler: impl Handler, grace: Duration) {
+        loop {
+            let request = match poll_fn(|cx| self.poll_request(cx)).await {
+                Ok(Some(request)) => request,
+                Ok(None) => break,
+                Err(error) => return self.lost(&error),
+            };
+            let id = request.id;
+            let mut work =
+                pin!(AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind());
+            let outcome = poll_fn(|cx| match work.as_mut().poll(cx) {
+                Poll::Pending => {
+                    self.pump(cx).map_or_else(|e| Poll::Ready(Err(e)), |()| Poll::Pending)
+                }
+                ready => ready.map(Ok),
+            });
+            match outcome.await {
+                Ok(Ok(result)) => self.reply(id, result),
+                Ok(Err(_panic)) => self.reply_to_panic(id),
+                Err(error) => {
+                    // The session stops counting now, but its work is not cut off half done.
+                    self.lost(&error);
+                    let _ = Box::pin(timeout(grace, work)).await;
+                    return;
+                }
+            }
+        }
+        drop(handler);
+        Box::pin(self.say_goodbye()).await;
+    }
+
+    /// The next request, or `None` when it is time to say goodbye.
+    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Request>, LinkError>> {
+        let batching = !self.inbox.is_empty() && self.pumped_at.elapsed() < MAX_BATCH_DELAY;
+        if !batching || self.link.is_congested() {
+            self.pump(cx)?;
+        }
+        if self.link.is_congested() || self.inbox.is_empty() && self.goodbye.is_none() {
+            return Poll::Pending;
+        }
+        Poll::Ready(Ok(self.inbox.pop()))
+    }
+
+    /// Moves whatever can move in either direction, and has the task woken when more can.
+    fn pump(&mut self, cx: &mut Context<'_>) -> Result<(), LinkError> {
+        self.pumped_at = Instant::now();
+        if self.goodbye.is_none() && self.stopping.as_mut().poll(cx).is_ready() {
+            self.goodbye = Some((Farewell::Draining, "the server is stopping".into()));
+        }
+        while self.is_listening()
+            && let Poll::Ready(frame) = self.link.poll_recv(cx)
+        {
+            let violation = |message| Some((Farewell::Violation, message));
+            match frame {
+                Ok(Frame::Request { id, payload }) => self.inbox.push(Request { id, payload }),
+                Ok(_) => {
+                    self.goodbye = violation("a client may send only requests and pings".into())
+                }
+                Err(LinkError::Frame(error)) => self.goodbye = violation(error.to_string()),
+                Err(error) => return Err(error),
+            }
+        }
+        self.mailbox.wake_on_push(cx);
+        loop {
+            let was_congested = self.link.is_congested();
+            if !was_congested {
+                self.queue_pushes();
+            }
+            self.link.upkeep(cx, self.is_listening())?;
+            if !was_congested || self.link.is_congested() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn is_listening(&self) -> bool {
+        self.goodbye.is_none() && self.inbox.has_room()
+    }
+
+    fn queue_pushes(&mut self) {
+        for push in self.mailbox.take() {
+            self.link.queue(Frame::Push(push));
+        }
+    }
+
+    fn reply(&mut self, id: u64, result: Result<Bytes, Failure>) {
+        let limit = self.mailbox.max_payload();
+        let failed = |mut message: String| {
+            message.truncate(message.floor_char_boundary(limit));
+            (Status::Failed, message.into())
+        };
+        let (status, payload) = match result {
+            Ok(reply) if reply.len() <= limit => (Status::Ok, reply),
+            Ok(reply) => {
+                failed(format!("a reply of {} bytes is over the limit of {limit}", reply.len()))
+            }
+            Err(failure) => failed(failure.to_string()),
+        };
+        self.queue_pushes();
+        self.link.queue(Frame::Reply { id, status, payload });
+    }
+
+    /// The handler's state cannot be trusted any more, so the requests behind this one do not run.
+    fn reply_to_panic(&mut self, id: u64) {
+        warn!("the handler of session {} panicked; closing that session", self.mailbox.session());
+        self.link.queue(Frame::Reply { id, status: Status::Panicked, payload: Bytes::new() });
+        self.inbox = Inbox::default();
+        self.goodbye = Some((Farewell::Other, "the handler panicked".into()));
+    }
+
+    fn lost(self: Box<Self>, error: &LinkError) {
+        debug!("session {} ended: {error}", self.mailbox.session());
+    }
+
+    async fn say_goodbye(mut self: Box<Self>) {
+        self.queue_pushes();
+        let Self { mut link, mailbox, counted, goodbye, .. } = *self;
+        drop((mailbox, counted));
+        if let Some((farewell, message)) = goodbye
+            && link.send(Frame::Goodbye { farewell, message }).await.is_ok()
+        {
+            let _ = timeout(LINGER, link.linger()).await;
+        }
+    }
+}

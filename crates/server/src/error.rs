@@ -1,0 +1,42 @@
+use std::io;
+use std::net::SocketAddr;
+
+use zklb_registry::Host;
+
+/// Why a server cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BindError {
+    /// The address cannot be had.
+    #[error("cannot listen on {address}: {cause}")]
+    Listen {
+        /// The address.
+        address: SocketAddr,
+        /// Why not.
+        cause: io::Error,
+    },
+    /// The advertised host is a wildcard.
+    #[error("cannot advertise {0}, because clients cannot dial a wildcard; name a real address")]
+    Wildcard(Host),
+    /// The process may open too few files to serve anyone.
+    #[error("the limit of {0} open files leaves no room for sessions; raise it with \"ulimit -n\"")]
+    Descriptors(u64),
+}
+
+/// Why a push was not queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PushError {
+    /// The session has left this server.
+    #[error("the session is closed")]
+    Closed,
+    /// The client has not kept up with earlier pushes.
+    #[error("the session's queue of pushes is full")]
+    Full,
+    /// The payload is over the server's limit on frames.
+    #[error("the push is over the limit of {limit} bytes")]
+    TooLarge {
+        /// The limit.
+        limit: usize,
+    },
+}

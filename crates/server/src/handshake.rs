@@ -1,0 +1,118 @@
+//! From an accepted socket to a session, or to a refusal. Nothing is counted before a valid hello.
+
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tracing::debug;
+use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role};
+
+use crate::connection::Connection;
+use crate::handler::Handler;
+use crate::server::Shared;
+use crate::session::Session;
+use crate::tally::Counted;
+
+struct Refusal(Reason, String);
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        let message = match reason {
+            Reason::AboveCeiling => "the load is above the ceiling",
+            Reason::Full => "the server is full",
+            Reason::Draining => "the server is stopping",
+            _ => "the server could not open a session",
+        };
+        Self(reason, message.into())
+    }
+}
+
+impl From<LinkError> for Refusal {
+    fn from(error: LinkError) -> Self {
+        Self(Reason::BadHello, error.to_string())
+    }
+}
+
+/// The whole life of one connection.
+pub(crate) async fn greet<H: Handler>(
+    stream: TcpStream,
+    peer: SocketAddr,
+    shared: Arc<Shared>,
+    new_handler: Arc<impl Fn(Session) -> H>,
+) {
+    // Boxed, so that an idle session does not carry the handshake's state for the rest of its life.
+    if let Some((connection, handler)) = Box::pin(open(stream, peer, &shared, new_handler)).await {
+        connection.serve(handler, shared.settings.drain_timeout).await;
+    }
+}
+
+async fn open<H>(
+    stream: TcpStream,
+    peer: SocketAddr,
+    shared: &Shared,
+    new_handler: Arc<impl Fn(Session) -> H>,
+) -> Option<(Box<Connection>, H)> {
+    let Shared { settings, tally, stopping } = shared;
+    let mut link = Link::new(stream, settings.max_hello);
+    let limit = settings.hello_timeout;
+    let admitted = match stopping
+        .run_until_cancelled(timeout(limit, admit(&mut link, shared)))
+        .await
+    {
+        Some(Ok(admitted)) => admitted,
+        Some(Err(_)) => Err(Refusal(Reason::BadHello, format!("no handshake within {limit:?}"))),
+        None => Err(Reason::Draining.into()),
+    };
+    let opened = admitted.and_then(|(hello, counted, count)| {
+        let (session, mailbox) = Session::new(hello.session, peer, settings.max_frame);
+        let handler = catch_unwind(AssertUnwindSafe(|| new_handler(session)));
+        Ok((hello, counted, count, mailbox, handler.map_err(|_| Reason::Other)?))
+    });
+    match opened {
+        Ok((hello, counted, count, mailbox, handler)) => {
+            link.queue(Frame::Welcome { count, max_payload: settings.max_frame as u32 });
+            link.open(Role::Server, hello.heartbeat, settings.max_frame);
+            Some((Connection::new(link, mailbox, counted, stopping), handler))
+        }
+        Err(Refusal(reason, message)) => {
+            debug!("refusing {peer}: {message}");
+            let refusal = Frame::Refusal { reason, count: tally.count(), message };
+            let _ = timeout(limit, link.send(refusal)).await;
+            None
+        }
+    }
+}
+
+async fn admit(
+    link: &mut Link<TcpStream>,
+    shared: &Shared,
+) -> Result<(Hello, Counted, Count), Refusal> {
+    let Frame::Hello(hello) = link.recv().await? else {
+        return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
+    };
+    vet(&hello, shared.settings.service.as_ref().map(|service| service.name()))?;
+    let (counted, count) = shared.tally.admit(hello.ask)?;
+    if hello.ask != Ask::Seat {
+        return Ok((hello, counted, count));
+    }
+    link.send(Frame::Seat(count)).await?;
+    match link.recv().await? {
+        Frame::Keep => Ok((hello, counted, shared.tally.count())),
+        _ => Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into())),
+    }
+}
+
+fn vet(hello: &Hello, service: Option<&str>) -> Result<(), Refusal> {
+    if !HEARTBEATS.contains(&hello.heartbeat) {
+        return Err(Refusal(Reason::BadHello, format!("the heartbeat must be in {HEARTBEATS:?}")));
+    }
+    // An address that a client remembers may since have passed to another service.
+    match service {
+        Some(ours) if !hello.service.is_empty() && hello.service != ours => {
+            Err(Refusal(Reason::WrongService, format!("this is a server of {ours}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,39 @@
+//! Serves long-lived sessions, and publishes how many it has so that clients can balance them.
+//!
+//! ```no_run
+//! use zklb_server::{Request, Server, Service, stop_signal};
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let service = Service::new("127.0.0.1:2181", "work")?;
+//!     let server = Server::builder().register(service).bind(18080).await?;
+//!     let echo = |request: Request| async { Ok(request.into_payload()) };
+//!     server.serve(move |_session| echo, stop_signal()?).await;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! Each session gets a [`Handler`] of its own, and a [`Session`] through which to push.
+
+mod builder;
+mod connection;
+mod error;
+mod handler;
+mod handshake;
+mod inbox;
+mod route;
+mod server;
+mod session;
+mod signal;
+mod socket;
+mod tally;
+
+pub use builder::Builder;
+pub use bytes::Bytes;
+pub use error::{BindError, PushError};
+pub use handler::{Failure, Handler, Request};
+pub use server::Server;
+pub use session::Session;
+pub use signal::stop_signal;
+pub use zklb_registry::{Address, Host, Service};
+pub use zklb_wire::SessionId;

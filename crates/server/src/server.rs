@@ -1,0 +1,160 @@
+//! A server's life: listen, register, accept, drain, deregister.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+use zklb_registry::{Protocol, Record, Registration, State};
+
+use crate::builder::Builder;
+use crate::error::BindError;
+use crate::handler::Handler;
+use crate::session::Session;
+use crate::socket::{self, Room};
+use crate::tally::{Standing, Tally};
+use crate::{handshake, route};
+
+/// The pause after a failed accept, which is nearly always for want of descriptors or memory.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// What all the connections of a server share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) settings: Builder,
+    pub(crate) tally: Arc<Tally>,
+    pub(crate) stopping: CancellationToken,
+}
+
+/// A server that listens, and is about to [`serve`](Self::serve).
+#[derive(Debug)]
+pub struct Server {
+    listener: TcpListener,
+    local_addr: SocketAddr,
+    room: Room,
+    shared: Shared,
+}
+
+impl Server {
+    /// The default settings.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    pub(crate) async fn bind(settings: Builder, port: u16) -> Result<Self, BindError> {
+        if let Some((host, _)) = settings.advertise.as_ref().filter(|(host, _)| host.is_wildcard())
+        {
+            return Err(BindError::Wildcard(host.clone()));
+        }
+        let room = Room::of_this_process()?;
+        let address = SocketAddr::new(route::listening_ip(&settings).await, port);
+        let failed = |cause| BindError::Listen { address, cause };
+        let listener = socket::listen(address).map_err(failed)?;
+        let local_addr = listener.local_addr().map_err(failed)?;
+
+        let wanted = settings.max_connections.map_or(room.sessions, u32::from);
+        if wanted > room.sessions {
+            warn!("the limit on open files allows {} sessions, not {wanted}", room.sessions);
+        }
+        let tally = Tally::new(wanted.min(room.sessions), settings.weight);
+        let shared = Shared { settings, tally, stopping: CancellationToken::new() };
+        Ok(Self { listener, local_addr, room, shared })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// Registers, and serves each session with a handler from `new_handler`, until `stop` completes.
+    ///
+    /// It then admits nobody, answers the requests that it has accepted, says goodbye to each
+    /// client and deregisters. Clients send the requests that it did not accept elsewhere.
+    pub async fn serve<H: Handler>(
+        self,
+        new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
+        stop: impl Future<Output = ()>,
+    ) {
+        let Self { listener, local_addr, room, shared } = self;
+        let (shared, new_handler) = (Arc::new(shared), Arc::new(new_handler));
+        let (mut connections, mut registration) = (JoinSet::new(), None);
+        info!("listening on {local_addr}");
+
+        let greet =
+            |stream, peer| handshake::greet(stream, peer, shared.clone(), new_handler.clone());
+        tokio::select! {
+            () = stop => {}
+            never = accept(listener, room, &mut connections, greet) => match never {},
+            () = async {
+                registration = register(&shared, local_addr).await;
+                pending().await
+            } => {}
+        }
+
+        info!("stopping, with {} sessions to see off", shared.tally.count().connections);
+        shared.tally.drain();
+        shared.stopping.cancel();
+        let all_done = async { while connections.join_next().await.is_some() {} };
+        if timeout(shared.settings.drain_timeout, all_done).await.is_err() {
+            warn!("cutting {} connections off at the drain timeout", connections.len());
+            connections.abort_all();
+        }
+        if let Some(registration) = registration {
+            registration.withdraw().await;
+        }
+    }
+}
+
+async fn accept<Task: Future<Output = ()> + Send + 'static>(
+    listener: TcpListener,
+    room: Room,
+    connections: &mut JoinSet<()>,
+    greet: impl Fn(TcpStream, SocketAddr) -> Task,
+) -> Infallible {
+    let mut failing = false;
+    loop {
+        tokio::select! {
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept(), if connections.len() < room.sockets => match accepted {
+                Ok((stream, peer)) => {
+                    failing = false;
+                    connections.spawn(greet(stream, peer));
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut failing, true) {
+                        warn!("cannot accept connections for now: {error}");
+                    }
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+async fn register(shared: &Shared, local_addr: SocketAddr) -> Option<Registration> {
+    let service = shared.settings.service.as_ref()?;
+    let address = route::advertised(&shared.settings, service.ensemble(), local_addr).await;
+    if address.host().is_loopback() {
+        info!("advertising {address}, which other machines cannot reach");
+    } else {
+        info!("advertising {address}");
+    }
+    let zone = shared.settings.zone.clone();
+    let describe = move |&Standing { count, cap, draining }: &Standing| {
+        let mut record = Record::new(address.clone(), Protocol::Framed);
+        record.connections = count.connections;
+        record.revision = count.revision;
+        record.weight = count.weight;
+        record.max_connections = Some(cap);
+        record.zone = zone.clone();
+        record.state = if draining { State::Draining } else { State::Up };
+        record
+    };
+    Some(Registration::start(service, shared.tally.subscribe(), describe))
+}

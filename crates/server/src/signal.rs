@@ -1,0 +1,15 @@
+use std::io;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+/// A future that completes at the first SIGINT or SIGTERM after this call.
+pub fn stop_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,51 @@
+//! The listening socket, and how many more the process can afford.
+
+use std::io;
+use std::net::SocketAddr;
+
+use rustix::process::{Resource, getrlimit};
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpListener;
+
+use crate::error::BindError;
+
+/// Descriptors left to ZooKeeper's socket, the resolver and the application.
+const SPARE: u64 = 48;
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // Accepted sockets inherit these two, which saves system calls on each. The second keeps the
+    // kernel from queueing megabytes for a slow reader, and so shows us its progress in small steps.
+    socket.set_tcp_nodelay(true)?;
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(128 * 1024)?;
+    socket.bind(&address.into())?;
+    // The kernel cuts this down to its own limit. A whole server's sessions can arrive at once.
+    socket.listen(u16::MAX.into())?;
+    TcpListener::from_std(socket.into())
+}
+
+/// The process's limit on open files, divided up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Room {
+    /// Sessions, and connections that are shaking hands or being refused.
+    pub(crate) sockets: usize,
+    /// Fewer than `sockets`, so that a full server can still say so.
+    pub(crate) sessions: u32,
+}
+
+impl Room {
+    pub(crate) fn of_this_process() -> Result<Self, BindError> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let sockets = u32::try_from(limit.saturating_sub(SPARE)).unwrap_or(u32::MAX);
+        match sockets - sockets.div_ceil(8).min(256) {
+            0 => Err(BindError::Descriptors(limit)),
+            sessions => Ok(Self { sockets: sockets as usize, sessions }),
+        }
+    }
+}

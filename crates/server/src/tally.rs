@@ -1,0 +1,104 @@
+//! The true count, and the last word on who is admitted.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tokio::sync::watch;
+use zklb_balance::Count;
+use zklb_wire::{Ask, Reason};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Standing {
+    pub(crate) count: Count,
+    pub(crate) cap: u32,
+    pub(crate) draining: bool,
+}
+
+impl Standing {
+    fn decide(&self, ask: Ask) -> Result<(), Reason> {
+        match ask {
+            _ if self.draining => Err(Reason::Draining),
+            _ if self.count.connections >= self.cap => Err(Reason::Full),
+            Ask::Session { ceiling } if self.count.load() > ceiling => Err(Reason::AboveCeiling),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Deciding and counting in are one step under one lock, so the cap is exact. Requests never
+/// touch it.
+#[derive(Debug)]
+pub(crate) struct Tally(watch::Sender<Standing>);
+
+impl Tally {
+    pub(crate) fn new(cap: u32, weight: NonZeroU32) -> Arc<Self> {
+        // Starting from the clock keeps revisions growing across a restart.
+        let revision = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let count = Count { connections: 0, weight, revision };
+        Arc::new(Self(watch::Sender::new(Standing { count, cap, draining: false })))
+    }
+
+    pub(crate) fn admit(self: &Arc<Self>, ask: Ask) -> Result<(Counted, zklb_wire::Count), Reason> {
+        let mut verdict = Err(Reason::Other);
+        self.0.send_if_modified(|standing| {
+            verdict = standing.decide(ask).map(|()| {
+                standing.count.connections += 1;
+                standing.count.revision += 1;
+                on_wire(standing.count)
+            });
+            verdict.is_ok()
+        });
+        verdict.map(|count| (Counted(self.clone()), count))
+    }
+
+    pub(crate) fn count(&self) -> zklb_wire::Count {
+        on_wire(self.0.borrow().count)
+    }
+
+    pub(crate) fn drain(&self) {
+        self.0.send_modify(|standing| standing.draining = true);
+    }
+
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Standing> {
+        self.0.subscribe()
+    }
+}
+
+fn on_wire(Count { connections, weight, revision }: Count) -> zklb_wire::Count {
+    zklb_wire::Count { connections, weight, revision }
+}
+
+/// One session or seat, counted until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Counted(Arc<Tally>);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|standing| {
+            standing.count.connections -= 1;
+            standing.count.revision += 1;
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ceiling_is_on_load_and_the_cap_is_on_sessions_and_seats() {
+        let tally = Tally::new(4, NonZeroU32::new(2).unwrap());
+        let under_one = Ask::Session { ceiling: 1.0 };
+        let _sessions = [(); 3].map(|()| tally.admit(under_one).unwrap());
+        assert_eq!(tally.admit(under_one).unwrap_err(), Reason::AboveCeiling);
+
+        let seat = tally.admit(Ask::Seat).unwrap();
+        assert_eq!(tally.admit(Ask::ANY_LOAD).unwrap_err(), Reason::Full);
+        drop(seat);
+        assert_eq!(tally.admit(Ask::ANY_LOAD).unwrap().1.connections, 4);
+
+        tally.drain();
+        assert_eq!(tally.admit(Ask::Seat).unwrap_err(), Reason::Draining);
+    }
+}
