@@ -1,0 +1,65 @@
+//! The flags that several commands share, and readers for values with units.
+
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use bytesize::ByteSize;
+use humantime::format_duration;
+use zklb_registry::{ConnectString, NodePath, Service};
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "ZooKeeper", about = None, long_about = None)]
+pub(crate) struct ServiceFlags {
+    /// The ensemble: host:port,host:port with an optional /chroot
+    #[arg(long, env = "ZKLB_ZK", value_name = "HOSTS", default_value = "127.0.0.1:2181")]
+    zk: ConnectString,
+
+    /// The service's name
+    #[arg(long, env = "ZKLB_SERVICE", value_name = "NAME", default_value = "work")]
+    service: String,
+
+    /// The folder that holds all services
+    #[arg(long, env = "ZKLB_REGISTRY_PATH", value_name = "PATH", default_value = "/services")]
+    registry_path: NodePath,
+
+    /// How long ZooKeeper keeps the record of a dead process
+    #[arg(long, env = "ZKLB_SESSION_TIMEOUT", value_name = "TIME", default_value = "6s")]
+    #[arg(value_parser = time_in(Duration::from_millis(100)..=Duration::from_hours(24)))]
+    session_timeout: Duration,
+}
+
+impl ServiceFlags {
+    pub(crate) fn service(self) -> anyhow::Result<Service> {
+        let service = Service::new(&self.zk.to_string(), &self.service).context("bad --service")?;
+        Ok(service.registry_path(self.registry_path).session_timeout(self.session_timeout))
+    }
+}
+
+pub(crate) fn time_in(
+    range: RangeInclusive<Duration>,
+) -> impl Fn(&str) -> anyhow::Result<Duration> + Clone {
+    move |text| {
+        let time = humantime::parse_duration(text.trim())
+            .map_err(|_| anyhow!("write a time with its unit, such as 100ms, 2s or 5m"))?;
+        let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
+        ensure!(range.contains(&time), "it must be from {least} to {most}");
+        Ok(time)
+    }
+}
+
+pub(crate) fn time(text: &str) -> anyhow::Result<Duration> {
+    time_in(Duration::from_millis(1)..=Duration::from_hours(24 * 8766))(text)
+}
+
+pub(crate) fn size(text: &str) -> anyhow::Result<usize> {
+    let size: ByteSize =
+        text.trim().parse().map_err(|_| anyhow!("write a size such as 64KiB or 8MiB"))?;
+    ensure!((ByteSize::kib(1)..=ByteSize::gib(1)).contains(&size), "it must be from 1KiB to 1GiB");
+    Ok(size.as_u64() as usize)
+}
+
+pub(crate) fn positive(text: &str) -> anyhow::Result<NonZeroU32> {
+    text.trim().parse().map_err(|_| anyhow!("write a whole number from 1 to {}", u32::MAX))
+}

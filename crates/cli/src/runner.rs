@@ -1,0 +1,131 @@
+//! `client-runner`: a console on one session, or many sessions under load.
+
+mod board;
+mod console;
+pub(crate) mod load;
+mod summary;
+
+use std::future::pending;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::builder::BoolishValueParser;
+use tokio::time::timeout;
+use zklb_client::{Address, Client, ConnectError, Request, Servers};
+use zklb_server::stop_signal;
+use zklb_wire::HEARTBEATS;
+
+use self::load::Plan;
+use crate::flags::{ServiceFlags, positive, size, time, time_in};
+use crate::terminal::say;
+
+/// Holds sessions on the least loaded servers, and fails over
+///
+/// Without --sessions it is a console: each line is a request, and "exit" ends.
+#[derive(Debug, clap::Args)]
+#[command(name = "client-runner", version, allow_negative_numbers = true)]
+pub struct Flags {
+    /// Hold this many sessions, send requests on them, and report
+    #[arg(long, env = "ZKLB_SESSIONS", value_name = "N", value_parser = sessions)]
+    sessions: Option<u32>,
+
+    /// Requests per second on each session; 0 only holds them
+    #[arg(long, env = "ZKLB_RATE", default_value = "1", value_parser = rate, requires = "sessions")]
+    rate: f64,
+
+    /// Stop after this long [default: at SIGINT or SIGTERM]
+    #[arg(long, env = "ZKLB_DURATION", value_name = "TIME", value_parser = time, requires = "sessions")]
+    duration: Option<Duration>,
+
+    /// Print the closing summary as one line of JSON
+    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new(), requires = "sessions")]
+    json: bool,
+
+    /// Do not mark requests idempotent, so none is sent twice
+    #[arg(long, env = "ZKLB_NO_RETRY", value_parser = BoolishValueParser::new())]
+    no_retry: bool,
+
+    /// Use these servers, and no ZooKeeper
+    #[arg(long, env = "ZKLB_SERVERS", value_name = "A:1,B:2", value_parser = servers)]
+    servers: Option<Servers>,
+
+    /// How long a session stays quiet before it pings; three silent intervals mean death
+    #[arg(long, env = "ZKLB_HEARTBEAT", value_name = "TIME", default_value = "2s")]
+    #[arg(value_parser = time_in(HEARTBEATS))]
+    heartbeat: Duration,
+
+    /// How long the console, or a request during a failover, waits for a server
+    #[arg(long, env = "ZKLB_CONNECT_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
+    connect_timeout: Duration,
+
+    /// Skip records larger than this
+    #[arg(long, env = "ZKLB_MAX_RECORD", value_name = "SIZE", default_value = "64KiB", value_parser = size)]
+    max_record: usize,
+
+    #[command(flatten)]
+    service: ServiceFlags,
+}
+
+fn sessions(text: &str) -> anyhow::Result<u32> {
+    let sessions = positive(text).ok().map(NonZeroU32::get).filter(|n| *n <= 1_000_000);
+    sessions.context("write a whole number from 1 to 1000000")
+}
+
+fn rate(text: &str) -> anyhow::Result<f64> {
+    let rate = text.trim().parse().ok().filter(|rate| *rate == 0.0 || (1e-6..=1e6).contains(rate));
+    rate.context("write 0, or a number from 0.000001 to 1000000")
+}
+
+fn servers(text: &str) -> anyhow::Result<Servers> {
+    Ok(Address::list(text, None)?.into())
+}
+
+fn request(payload: impl Into<zklb_client::Bytes>, idempotent: bool) -> Request {
+    if idempotent { Request::idempotent(payload) } else { payload.into().into() }
+}
+
+/// Runs until the input ends, the duration is over or a signal comes.
+pub async fn run(flags: Flags) -> anyhow::Result<()> {
+    let signal = stop_signal()?;
+    let servers = match flags.servers {
+        Some(servers) => servers,
+        None => flags.service.service()?.max_record(flags.max_record).into(),
+    };
+    let client = Client::builder(servers)
+        .heartbeat(flags.heartbeat)
+        .connect_timeout(flags.connect_timeout)
+        .build();
+    let idempotent = !flags.no_retry;
+
+    let outcome = async {
+        let Some(sessions) = flags.sessions else {
+            return console::run(&client, idempotent, signal).await;
+        };
+        let stop = async {
+            tokio::select! {
+                () = signal => {}
+                _ = timeout(flags.duration.unwrap_or(Duration::MAX), pending::<()>()) => {}
+            }
+        };
+        let summary =
+            load::run(&client, Plan { sessions, rate: flags.rate, idempotent }, stop).await?;
+        say(if flags.json { serde_json::to_string(&summary)? } else { summary.to_string() })?;
+        if summary.opened == 0 {
+            return never_connected(&client);
+        }
+        Ok(())
+    };
+    let outcome = outcome.await;
+    client.close().await;
+    outcome
+}
+
+fn never_connected(client: &Client) -> anyhow::Result<()> {
+    match client.obstacle().unwrap_or(ConnectError::TimedOut) {
+        error @ ConnectError::NoDirectory { .. } => {
+            bail!(r#"never got a session: {error}, start one with "zklb zookeeper", or pass --zk"#)
+        }
+        error => bail!("never got a session: {error}"),
+    }
+}

@@ -1,0 +1,105 @@
+//! One session, driven by hand or by a pipe: a line in, its reply out.
+
+use std::io::{self, BufRead, IsTerminal, Read};
+use std::pin::pin;
+use std::thread;
+
+use anyhow::ensure;
+use tokio::sync::mpsc;
+use tracing::{error, info, warn};
+use zklb_client::{Client, Event, Events, Session};
+
+use super::{never_connected, request};
+use crate::terminal::say;
+
+/// No server takes more in one request.
+const MAX_LINE: u64 = 1 << 30;
+
+pub(super) async fn run(
+    client: &Client,
+    idempotent: bool,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let mut stop = pin!(stop);
+    let (session, mut events) = tokio::select! {
+        connected = client.connect_with_events() => match connected {
+            Ok(connected) => connected,
+            Err(_) => return never_connected(client),
+        },
+        () = &mut stop => return never_connected(client),
+    };
+    if let Some(server) = session.server() {
+        info!(r#"connected to {server}; each line is a request, and "exit" ends"#);
+    }
+    tokio::select! {
+        // Pushes that came before a reply are printed before it.
+        biased;
+        () = stop => Ok(()),
+        outcome = narrate(&mut events) => outcome,
+        outcome = converse(&session, idempotent) => outcome,
+    }
+}
+
+async fn converse(session: &Session, idempotent: bool) -> anyhow::Result<()> {
+    let (mut lines, mut failed) = (read_lines(), 0);
+    while let Some(line) = lines.recv().await.transpose()? {
+        if line.trim_ascii() == b"exit" {
+            break;
+        }
+        match session.call(request(line, idempotent)).await {
+            Ok(reply) => show(&reply)?,
+            Err(failure) => {
+                error!("{failure}");
+                failed += 1;
+            }
+        }
+    }
+    ensure!(failed == 0, "{failed} of the requests failed");
+    Ok(())
+}
+
+async fn narrate(events: &mut Events) -> anyhow::Result<()> {
+    while let Some(event) = events.recv().await {
+        match event {
+            Event::Push(payload) => show(&payload)?,
+            Event::Lost { server, cause, .. } => warn!("lost {server}: {cause}"),
+            Event::Resumed { to, after, .. } => info!("resumed on {to} after {after:.1?}"),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// A pipe gets the bytes as they are. A terminal gets text that cannot steer it.
+fn show(payload: &[u8]) -> io::Result<()> {
+    if !io::stdout().is_terminal() {
+        return io::Write::write_all(&mut io::stdout(), &[payload, b"\n"].concat());
+    }
+    let tame = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
+        true => c.escape_debug().to_string(),
+        false => c.to_string(),
+    };
+    say(String::from_utf8_lossy(payload).chars().map(tame).collect::<String>())
+}
+
+/// Reads on a thread of its own, because a read of stdin cannot be cancelled.
+fn read_lines() -> mpsc::Receiver<io::Result<Vec<u8>>> {
+    let (sender, lines) = mpsc::channel(1);
+    let next_line = || {
+        let mut line = Vec::new();
+        match io::stdin().lock().take(MAX_LINE).read_until(b'\n', &mut line)? as u64 {
+            0 => return Ok(None),
+            MAX_LINE => return Err(io::Error::other("a line of the input is over 1 GiB")),
+            _ => {}
+        }
+        line.pop_if(|byte| *byte == b'\n');
+        line.pop_if(|byte| *byte == b'\r');
+        Ok(Some(line))
+    };
+    thread::spawn(move || {
+        while let Some(line) = next_line().transpose()
+            && sender.blocking_send(line).is_ok()
+        {}
+    });
+    lines
+}

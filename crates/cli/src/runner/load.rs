@@ -1,0 +1,146 @@
+//! Many sessions, each sending at a steady rate whether or not its replies keep up.
+//!
+//! The sessions' tasks share the main thread, so their statistics need no lock.
+
+use std::cell::RefCell;
+use std::future::pending;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, interval_at, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+use zklb_client::{Bytes, CallError, Client, Event, Events, Loss, Session};
+
+use super::board::Board;
+use super::request;
+use super::summary::{Stats, Summary};
+use crate::terminal::say;
+
+const PAYLOAD: Bytes = Bytes::from_static(&[b'.'; 64]);
+/// How long outstanding replies get to arrive at the end. The rest count as failed.
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub(crate) sessions: u32,
+    pub(crate) rate: f64,
+    pub(crate) idempotent: bool,
+}
+
+struct Run {
+    client: Client,
+    plan: Plan,
+    stats: RefCell<Stats>,
+    stopping: CancellationToken,
+}
+
+/// Runs `plan` and shows its progress, until `stop` completes.
+pub(crate) async fn run(
+    client: &Client,
+    plan: Plan,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<Summary> {
+    let stats = RefCell::new(Stats::new()?);
+    let run =
+        Rc::new(Run { client: client.clone(), plan, stats, stopping: CancellationToken::new() });
+    let mut sessions = JoinSet::new();
+    for number in 1..=plan.sessions {
+        sessions.spawn_local(run.clone().hold(number));
+    }
+    let mut board = Board::new(client, plan.sessions)?;
+    tokio::select! {
+        () = stop => board.finish()?,
+        Err(error) = board.follow(&run.stats) => return Err(error.into()),
+    }
+    run.stopping.cancel();
+    let _ = timeout(GRACE, sessions.join_all()).await;
+    Ok(run.stats.borrow().summary())
+}
+
+impl Run {
+    async fn hold(self: Rc<Self>, number: u32) {
+        let stopping = self.stopping.child_token();
+        let connect = async {
+            loop {
+                // The client logs why it is still trying.
+                if let Ok(connected) = self.client.connect_with_events().await {
+                    return connected;
+                }
+            }
+        };
+        let Some((session, events)) = stopping.run_until_cancelled(connect).await else { return };
+        self.stats.borrow_mut().opened += 1;
+        tokio::select! {
+            biased;
+            () = self.report(number, events) => {}
+            () = self.send(&session, &stopping) => {}
+        }
+    }
+
+    async fn send(&self, session: &Session, stopping: &CancellationToken) {
+        let mut requests = std::pin::pin!(
+            (self.ticks())
+                .then(|()| async {
+                    (Instant::now(), session.send(request(PAYLOAD, self.plan.idempotent)).await)
+                })
+                .take_until(stopping.cancelled())
+        );
+        let mut replies = FuturesOrdered::new();
+        loop {
+            tokio::select! {
+                Some((sent_at, reply)) = requests.next() => {
+                    self.stats.borrow_mut().sent += 1;
+                    replies.push_back(async move { reply.await.map(|_| sent_at.elapsed()) });
+                }
+                Some(outcome) = replies.next() => self.count(outcome),
+                else => return,
+            }
+        }
+    }
+
+    /// Starts at a random point of the period, so that sessions do not send in step.
+    fn ticks(&self) -> impl futures_util::Stream<Item = ()> {
+        let period = Duration::try_from_secs_f64(self.plan.rate.recip()).ok();
+        let timer = period
+            .map(|period| interval_at(Instant::now() + period.mul_f64(fastrand::f64()), period));
+        futures_util::stream::unfold(timer, |mut timer| async {
+            match &mut timer {
+                Some(timer) => timer.tick().await,
+                None => pending().await,
+            };
+            Some(((), timer))
+        })
+    }
+
+    fn count(&self, outcome: Result<Duration, CallError>) {
+        let mut stats = self.stats.borrow_mut();
+        match outcome {
+            Ok(latency) => stats.answered(latency),
+            Err(error) if stats.failed(&error) => {
+                warn!("{error} (others like it are only counted)")
+            }
+            Err(_) => {}
+        }
+    }
+
+    async fn report(&self, number: u32, mut events: Events) {
+        while let Some(event) = events.recv().await {
+            let Event::Resumed { from, to, cause, after, .. } = event else { continue };
+            let kind = if cause == Loss::Drained {
+                self.stats.borrow_mut().moves += 1;
+                "move"
+            } else {
+                self.stats.borrow_mut().failed_over(after);
+                "failover"
+            };
+            // If stdout is gone, the board finds out and ends the run.
+            let _ = say(format_args!(
+                "{kind}: session {number} from {from} to {to} in {after:.1?} ({cause})"
+            ));
+        }
+    }
+}

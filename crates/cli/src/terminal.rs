@@ -1,0 +1,35 @@
+//! Results go to stdout and logs to stderr, both above the live bars when there are any.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+
+use indicatif::{MultiProgress, ProgressDrawTarget};
+
+/// Draws nothing unless stdout is a terminal.
+pub(crate) static BARS: LazyLock<MultiProgress> =
+    LazyLock::new(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
+
+/// Prints a line of results. It fails when the reader has gone, as `head` does.
+pub(crate) fn say(line: impl Display) -> io::Result<()> {
+    above_bars(|| writeln!(io::stdout(), "{line}"))
+}
+
+/// Suspending takes a lock, through which a full stdout pipe would also block the logs.
+fn above_bars<T>(write: impl FnOnce() -> T) -> T {
+    if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }
+}
+
+pub(crate) struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        // A log that nobody can read is no reason to stop serving.
+        let _ = above_bars(|| io::stderr().write_all(line));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

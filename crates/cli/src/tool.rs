@@ -1,0 +1,27 @@
+//! `zklb`: the operator's tool.
+
+use crate::{demo, zookeeper};
+
+/// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
+#[derive(Debug, clap::Args)]
+#[command(name = "zklb", version, arg_required_else_help = true)]
+pub struct Flags {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Shows sessions spreading over three servers and surviving the death of one
+    Demo,
+    /// Runs a real Apache ZooKeeper on loopback until Ctrl-C; its data is temporary
+    Zookeeper(zookeeper::Flags),
+}
+
+/// Runs the subcommand.
+pub async fn run(flags: Flags) -> anyhow::Result<()> {
+    match flags.command {
+        Command::Demo => demo::run().await,
+        Command::Zookeeper(flags) => zookeeper::run(flags).await,
+    }
+}
