@@ -1,6 +1,5 @@
 //! Paces a process's searches for servers: few at once, and few at all while they fail.
 
-use std::mem::discriminant;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -35,6 +34,7 @@ pub(crate) struct Placer {
     searches: Semaphore,
     pub(crate) patience: Mutex<Patience>,
     obstacle: Mutex<Option<(Instant, ConnectError)>>,
+    reported: Mutex<Option<(Instant, ConnectError)>>,
     /// Dials that no session waits for. Their answers still teach the roster.
     background: Mutex<JoinSet<()>>,
 }
@@ -48,6 +48,7 @@ impl Placer {
             searches: Semaphore::new(SEARCHES_AT_ONCE),
             patience: Mutex::default(),
             obstacle: Mutex::default(),
+            reported: Mutex::default(),
             background: Mutex::default(),
         }
     }
@@ -88,23 +89,21 @@ impl Placer {
 
         let began = Instant::now();
         let outcome = Search::new(self, session).run(turn).await;
-        let mut obstacle = self.obstacle.lock();
-        match outcome {
-            Ok(placed) => {
-                *obstacle = None;
-                Some(placed)
-            }
-            Err(error) => {
-                let is_new = obstacle
-                    .as_ref()
-                    .is_none_or(|(_, old)| discriminant(old) != discriminant(&error));
-                // The ZooKeeper session reports its own troubles, and every client starts this way.
-                if is_new && !matches!(error, ConnectError::NoDirectory { .. }) {
-                    warn!("{error}; still trying");
-                }
-                *obstacle = Some((began, error));
-                None
-            }
+        *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
+        outcome.map_err(|error| self.report(error)).ok()
+    }
+
+    /// Logs a new obstacle within a second, and a lasting one once a minute.
+    fn report(&self, error: ConnectError) {
+        // The ZooKeeper session reports its own troubles, and every client starts this way.
+        if matches!(error, ConnectError::NoDirectory { .. }) {
+            return;
+        }
+        let mut reported = self.reported.lock();
+        let gap = |last: &ConnectError| Duration::from_secs(if *last == error { 60 } else { 1 });
+        if reported.as_ref().is_none_or(|(at, last)| at.elapsed() >= gap(last)) {
+            warn!("{error}; still trying");
+            *reported = Some((Instant::now(), error));
         }
     }
 

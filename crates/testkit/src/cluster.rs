@@ -1,0 +1,142 @@
+//! A real ensemble, and the real binaries pointed at it.
+
+use std::process::Command;
+
+use serde_json::Value;
+use zklb_client::Service;
+use zklb_localzk::{Ensemble, free_port};
+use zklb_zk::zookeeper_client::{self, Error, Stat};
+use zklb_zk::{Config, ZooKeeper};
+
+use crate::process::binary;
+use crate::runner::Runner;
+use crate::wait::{eventually, eventually_eq, in_time};
+use crate::work_server::WorkServer;
+
+/// An ensemble and one service on it.
+pub struct Cluster {
+    /// The nodes, to kill and revive.
+    pub ensemble: Ensemble,
+    /// Unique, so that no client of one test is admitted by a server of another.
+    pub name: String,
+    /// What the binaries get as `--zk`.
+    pub zk: String,
+    /// What the binaries get as `--session-timeout`.
+    pub session_timeout: &'static str,
+    observer: ZooKeeper,
+}
+
+impl Cluster {
+    /// Starts an ensemble of `nodes`.
+    pub async fn start(nodes: usize) -> Self {
+        let ensemble = Ensemble::start(nodes).await.unwrap_or_else(|error| panic!("{error}"));
+        let zk = ensemble.connect_string();
+        let observer = ZooKeeper::open(Config::new(zk.parse().unwrap()));
+        let name = format!("work-{:08x}", fastrand::u32(..));
+        Self { ensemble, name, zk, session_timeout: "6s", observer }
+    }
+
+    /// The service, for the libraries.
+    pub fn service(&self) -> Service {
+        Service::new(&self.zk, &self.name).unwrap()
+    }
+
+    /// The folder of the records.
+    pub fn folder(&self) -> String {
+        format!("/services/{}", self.name)
+    }
+
+    /// A ZooKeeper client of the test's own.
+    pub async fn observer(&self) -> zookeeper_client::Client {
+        in_time("ZooKeeper", self.observer.connected()).await
+    }
+
+    /// A command for a binary, with `flags` and this cluster's settings.
+    pub fn command(&self, name: &str, flags: &str) -> Command {
+        let mut command = binary(name);
+        command.args(flags.split_whitespace()).env("ZKLB_ZK", &self.zk);
+        command.env("ZKLB_SERVICE", &self.name).env("ZKLB_SESSION_TIMEOUT", self.session_timeout);
+        command
+    }
+
+    /// Starts a `work-server` on `port`, and waits only until it listens.
+    pub async fn server_on(&self, port: u16, flags: &str) -> WorkServer {
+        WorkServer::start(self.command("work-server", flags), port).await
+    }
+
+    /// Starts a `work-server`, and waits until it has registered.
+    pub async fn server(&self, flags: &str) -> WorkServer {
+        let server = self.server_on(free_port().unwrap(), flags).await;
+        server.logs("registered as").await;
+        server
+    }
+
+    /// Starts `count` of them.
+    pub async fn servers(&self, count: usize) -> Vec<WorkServer> {
+        let mut servers = Vec::new();
+        for _ in 0..count {
+            servers.push(self.server("").await);
+        }
+        servers
+    }
+
+    /// Starts a `client-runner` that holds `sessions`.
+    pub fn runner(&self, sessions: u32, flags: &str) -> Runner {
+        Runner::start(self.command("client-runner", flags), sessions)
+    }
+
+    /// Every record as plain JSON, read without our own directory, in order of port.
+    pub async fn records(&self) -> Vec<(Value, Stat)> {
+        let read = async || {
+            let (zk, mut records) = (self.observer().await, Vec::<(Value, Stat)>::new());
+            let children = match zk.list_children(&self.folder()).await {
+                Err(Error::NoNode) => Vec::new(),
+                children => children?,
+            };
+            for child in children {
+                let (data, stat) = zk.get_data(&format!("{}/{child}", self.folder())).await?;
+                records.push((serde_json::from_slice(&data).unwrap_or_default(), stat));
+            }
+            records.sort_by_key(|(record, _)| record["port"].as_u64());
+            Ok::<_, Error>(records)
+        };
+        let mut records = None;
+        eventually("the records", async || {
+            records = read().await.ok();
+            records.is_some()
+        })
+        .await;
+        records.unwrap()
+    }
+
+    /// The port and the counter of each record, in order of port.
+    pub async fn published(&self) -> Vec<(u16, u32)> {
+        let number = |value: &Value| value.as_u64().unwrap_or(0);
+        let summarise = |(record, _): &(Value, Stat)| {
+            (number(&record["port"]) as u16, number(&record["zklb"]["connections"]) as u32)
+        };
+        self.records().await.iter().map(summarise).collect()
+    }
+
+    /// Waits until ZooKeeper lists exactly `servers`, with counters that are true and add up to
+    /// `total`. Returns the counts.
+    pub async fn settles(&self, servers: &[WorkServer], total: u32) -> Vec<u32> {
+        let mut counts = Vec::new();
+        eventually_eq("(the true total, what is published wrongly)", (total, None), async || {
+            let mut truth = Vec::new();
+            for server in servers {
+                truth.push((server.port, server.count().await));
+            }
+            counts = truth.iter().map(|(_, count)| *count).collect();
+            truth.sort_unstable();
+            (counts.iter().sum(), Some(self.published().await).filter(|seen| *seen != truth))
+        })
+        .await;
+        counts
+    }
+}
+
+/// Most minus fewest.
+pub fn spread(counts: &[u32]) -> u32 {
+    counts.iter().max().unwrap() - counts.iter().min().unwrap()
+}

@@ -1,0 +1,21 @@
+//! What zklb's tests and benchmarks share. Everything here panics on failure, and says why.
+#![allow(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::unwrap_used)]
+
+mod cluster;
+mod peer;
+mod process;
+#[cfg(target_os = "linux")]
+pub mod procfs;
+mod proxy;
+mod runner;
+mod wait;
+mod work_server;
+
+pub use cluster::{Cluster, spread};
+pub use peer::{hello, shake_hands, true_count};
+pub use process::{Process, binary};
+pub use proxy::{Fault, Proxy};
+pub use runner::Runner;
+pub use rustix::process::Signal;
+pub use wait::{eventually, eventually_eq, in_time};
+pub use work_server::WorkServer;

@@ -1,0 +1,136 @@
+//! A child process whose output is collected, and which cannot outlive its test.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, LazyLock};
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::wait::eventually;
+
+/// Cargo builds no other package's binaries for a test, so they are built here, in its profile.
+static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let mut build = Command::new(env!("CARGO"));
+    build.args(["build", "--quiet", "--workspace", "--bins"]);
+    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
+});
+
+/// A command for one of the workspace's binaries, free of the caller's `ZKLB_*` settings.
+pub fn binary(name: &str) -> Command {
+    let mut command = Command::new(BINARIES.join(name));
+    for (key, _) in
+        std::env::vars_os().filter(|(key, _)| key.to_string_lossy().starts_with("ZKLB_"))
+    {
+        command.env_remove(key);
+    }
+    command
+}
+
+struct Output {
+    text: Arc<Mutex<String>>,
+    reader: JoinHandle<()>,
+}
+
+impl Output {
+    fn collect(pipe: impl Read + Send + 'static) -> Self {
+        let text = Arc::<Mutex<String>>::default();
+        let sink = text.clone();
+        let reader = thread::spawn(move || {
+            for line in BufReader::new(pipe).split(b'\n').map_while(Result::ok) {
+                sink.lock().extend([&String::from_utf8_lossy(&line), "\n"]);
+            }
+        });
+        Self { text, reader }
+    }
+}
+
+/// Killed when dropped. If its test is failing, the end of its output is printed.
+pub struct Process {
+    command: String,
+    child: Child,
+    stdout: Output,
+    stderr: Output,
+}
+
+impl Process {
+    /// Starts `command` with all three standard streams piped.
+    pub fn spawn(command: &mut Command) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap_or_else(|e| panic!("cannot run {command:?}: {e}"));
+        let stdout = Output::collect(child.stdout.take().unwrap());
+        let stderr = Output::collect(child.stderr.take().unwrap());
+        Self { command: format!("{command:?}"), child, stdout, stderr }
+    }
+
+    /// Its process id.
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// Writes to its stdin.
+    pub fn write(&mut self, input: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(input.as_bytes()).unwrap();
+    }
+
+    /// The whole lines that it has printed so far.
+    pub fn stdout(&self) -> String {
+        self.stdout.text.lock().clone()
+    }
+
+    /// The whole lines that it has logged so far.
+    pub fn stderr(&self) -> String {
+        self.stderr.text.lock().clone()
+    }
+
+    /// Waits until it has printed `text`.
+    pub async fn prints(&self, text: &str) {
+        eventually(&format!("{text:?} on stdout"), async || self.stdout().contains(text)).await;
+    }
+
+    /// Waits until it has logged `text`.
+    pub async fn logs(&self, text: &str) {
+        eventually(&format!("{text:?} on stderr"), async || self.stderr().contains(text)).await;
+    }
+
+    /// Whether it has not exited.
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    /// Closes its stdin, and waits for its exit and the end of its output.
+    pub async fn exit(&mut self) -> ExitStatus {
+        drop(self.child.stdin.take());
+        eventually("a process to exit", async || {
+            !self.is_running()
+                && self.stdout.reader.is_finished()
+                && self.stderr.reader.is_finished()
+        })
+        .await;
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if thread::panicking() {
+            eprintln!("--- {}", self.command);
+            for text in [self.stdout(), self.stderr()] {
+                let lines: Vec<_> = text.lines().collect();
+                lines[lines.len().saturating_sub(12)..].iter().for_each(|line| eprintln!("{line}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! What the kernel says of a process, as opposed to what the process says of itself.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
+
+use crate::process::Process;
+
+fn read(process: &Process, file: &str) -> String {
+    fs::read_to_string(format!("/proc/{}/{file}", process.pid())).unwrap()
+}
+
+/// Its resident memory, in bytes.
+pub fn resident(process: &Process) -> usize {
+    let pages: usize = read(process, "statm").split(' ').nth(1).unwrap().parse().unwrap();
+    pages * rustix::param::page_size()
+}
+
+/// The processor time that it has used.
+pub fn cpu_time(process: &Process) -> Duration {
+    let stat = read(process, "stat");
+    let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+    let ticks: u32 = user_and_system.map(|field| field.parse::<u32>().unwrap()).sum();
+    Duration::from_secs(1) * ticks / rustix::param::clock_ticks_per_second() as u32
+}
+
+/// Sets its soft limit on open files, or with `None` puts it back.
+pub fn limit_descriptors(process: &Process, limit: Option<u64>) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let limit = Rlimit { current: limit.or(maximum), maximum };
+    prlimit(Some(process.pid()), Resource::Nofile, limit).unwrap();
+}
+
+/// The established IPv4 connections whose local port is `port`.
+pub fn established(port: u16) -> u32 {
+    let local = format!(":{port:04X}");
+    let is_ours = |row: &&str| {
+        let fields: Vec<_> = row.split_whitespace().take(4).collect();
+        fields[1].ends_with(&local) && fields[3] == "01"
+    };
+    fs::read_to_string("/proc/net/tcp").unwrap().lines().filter(is_ours).count() as u32
+}

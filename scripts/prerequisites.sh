@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: moves to the project's root, and installs what they lack.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+has() { command -v "$1" >/dev/null; }
+
+# apt_install PACKAGE...: installs those that are missing, and says so first.
+apt_install() {
+    local package missing=() as_root=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    if ((EUID != 0)); then
+        has sudo || fail "as root, run: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    echo "Installing with apt-get: ${missing[*]}" >&2
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_java() {
+    "${JAVA_HOME:+$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 && return
+    if has apt-get; then
+        apt_install default-jre-headless
+    elif has brew; then
+        brew_install openjdk
+    else
+        fail "Java is missing; install Java 11 or later, or set JAVA_HOME"
+    fi
+}
+
+brew_install() {
+    brew list "$1" >/dev/null 2>&1 && return
+    echo "Installing with Homebrew: $1" >&2
+    brew install "$1"
+}
+
+need_zookeeper() {
+    need_java
+    if [[ -n ${ZOOKEEPER_HOME:-} ]]; then
+        return
+    elif has apt-get; then
+        apt_install zookeeper
+    elif has brew; then
+        brew_install zookeeper
+    else
+        fail "ZooKeeper is missing; unpack a -bin release from zookeeper.apache.org, and set ZOOKEEPER_HOME to it"
+    fi
+}
+
+has cargo || fail "Rust is missing; install it from https://rustup.rs"

@@ -1,0 +1,44 @@
+//! zklb beside its peers, on loopback. `scripts/bench` runs this; `docs/performance.md` explains it.
+
+mod bare;
+mod counters;
+mod failover;
+mod haproxy;
+mod landing;
+mod memory;
+mod requests;
+mod table;
+
+use std::process::ExitCode;
+
+use failover::Fault;
+
+const CASES: [&str; 6] = ["landing", "counters", "kill", "freeze", "memory", "requests"];
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let mut cases: Vec<_> = arguments.iter().map(String::as_str).collect();
+    if let [bare::SERVE, "--port", port] = cases[..] {
+        bare::serve(port.parse().unwrap()).await;
+    }
+    if let Some(unknown) = cases.iter().find(|case| !CASES.contains(case)) {
+        eprintln!("there is no case {unknown:?}; the cases are {}", CASES.join(", "));
+        return ExitCode::FAILURE;
+    }
+    if cases.is_empty() {
+        cases.extend(CASES);
+    }
+    for case in cases {
+        let table = match case {
+            "landing" => landing::run().await,
+            "counters" => counters::run().await,
+            "kill" => failover::run(Fault::Kill).await,
+            "freeze" => failover::run(Fault::Freeze).await,
+            "memory" => memory::run().await,
+            _ => requests::run().await,
+        };
+        println!("{table}");
+    }
+    ExitCode::SUCCESS
+}

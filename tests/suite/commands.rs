@@ -1,0 +1,151 @@
+//! The three commands as a person at a shell meets them.
+
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+
+use tempfile::TempDir;
+use zklb_localzk::free_port;
+use zklb_testkit::{Cluster, Process, Runner, Signal, WorkServer, binary, eventually};
+
+fn run(line: &str) -> std::process::Command {
+    let mut words = line.split(' ');
+    let mut command = binary(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+#[tokio::test]
+async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = taken.local_addr().unwrap().port();
+    for (line, cause) in [
+        ("work-server --port 70000", "'70000' for '--port"),
+        (&format!("work-server --port {taken}"), "already in use"),
+        ("work-server --prot 1", "similar argument exists: '--port'"),
+        ("work-server --zk a:1,b:x", r#""b:x" needs a port"#),
+        ("work-server --zk=", "names no host"),
+        ("work-server --zk tcp+tls://a:1", "unsupported scheme"),
+        ("work-server --bind 127.0.0.1:80", "with no port"),
+        ("work-server --advertise 0.0.0.0", "wildcard"),
+        ("work-server --max-connections 0", "from 1 to"),
+        ("work-server --weight -1", "from 1 to"),
+        ("work-server --max-frame lots", "such as 64KiB"),
+        ("work-server --service a/b", "bad --service"),
+        ("work-server --registry-path /a/../b", "cannot be the name"),
+        ("work-server --session-timeout 6", "with its unit"),
+        ("client-runner --sessions 0", "from 1 to"),
+        ("client-runner --sessions 1 --rate NaN", "write 0, or a number"),
+        ("client-runner --sessions 1 --rate -1", "write 0, or a number"),
+        ("client-runner --rate 5", "--sessions"),
+        ("client-runner --heartbeat 1ms", "from 10ms to 5m"),
+        ("client-runner --servers localhost", "has no port"),
+        ("zklb nonsense", "unrecognized subcommand"),
+        (&format!("zklb zookeeper --port {taken}"), "already in use"),
+    ] {
+        let mut process = Process::spawn(&mut run(line));
+        assert!(matches!(process.exit().await.code(), Some(1 | 2)), "{line}");
+        let stderr = process.stderr();
+        assert!(stderr.lines().count() == 1 && stderr.contains(cause), "{line}: {stderr}");
+        assert_eq!(process.stdout(), "");
+    }
+}
+
+#[tokio::test]
+async fn every_flag_has_an_environment_variable() {
+    for line in ["work-server --help", "client-runner --help", "zklb zookeeper --help"] {
+        let mut process = Process::spawn(&mut run(line));
+        assert!(process.exit().await.success());
+        let help = process.stdout();
+        let flags = help.lines().filter(|line| line.starts_with("      --")).count();
+        assert!(flags > 0 && flags == help.matches("ZKLB_").count(), "{help}");
+    }
+}
+
+#[tokio::test]
+async fn the_console_echoes_lines_across_a_failover_until_exit() {
+    let cluster = Cluster::start(1).await;
+    let first = cluster.server("").await;
+    let mut console = Process::spawn(&mut cluster.command("client-runner", ""));
+    console.write("one\r\n\nzwölf  \n");
+    console.prints("zwölf").await;
+
+    let _second = cluster.server("").await;
+    drop(first);
+    console.write("two\n exit\r\nnever\n");
+    eventually("the console to end", async || !console.is_running()).await;
+    assert!(console.exit().await.success());
+    assert_eq!(console.stdout(), "one\n\nzwölf  \ntwo\n");
+}
+
+#[tokio::test]
+async fn a_runner_that_never_gets_a_session_fails_and_says_why() {
+    let cluster = Cluster::start(1).await;
+    let nobody = format!("127.0.0.1:{}", free_port().unwrap());
+    for (flags, cause) in [
+        ("--connect-timeout 2s", "no servers of"),
+        ("--sessions 3 --duration 2s", "no servers of"),
+        (&format!("--sessions 3 --duration 1s --zk {nobody}"), "zklb zookeeper"),
+        (&format!("--connect-timeout 1s --servers {nobody}"), "refused"),
+    ] {
+        let mut runner = Process::spawn(&mut cluster.command("client-runner", flags));
+        assert_eq!(runner.exit().await.code(), Some(1), "{flags}");
+        assert!(runner.stderr().lines().last().unwrap().contains(cause), "{flags}");
+    }
+}
+
+#[tokio::test]
+async fn the_json_summary_has_its_fixed_keys_also_after_sigint() {
+    let server = WorkServer::unregistered("").await;
+    let mut runner = Runner::fixed(&server.address().to_string(), 2, "--rate 50");
+    runner.landed().await;
+    runner.signal(Signal::INT);
+    assert!(runner.process.exit().await.success());
+
+    let summary: serde_json::Value = runner.stdout().lines().last().unwrap().parse().unwrap();
+    let keys =
+        |object: &serde_json::Value| Vec::from_iter(object.as_object().unwrap().keys().cloned());
+    assert_eq!(
+        keys(&summary),
+        ["answered", "failed", "failover_ms", "failovers", "latency_us", "moves", "sent"]
+    );
+    assert_eq!(keys(&summary["failover_ms"]), ["max", "p50", "p99"]);
+    assert!(summary["latency_us"]["p50"].as_u64().unwrap() > 0);
+}
+
+#[tokio::test]
+async fn zklb_zookeeper_runs_a_real_one_and_clears_it_away() {
+    let (scratch, port) = (TempDir::new().unwrap(), free_port().unwrap());
+    let mut zookeeper =
+        Process::spawn(run(&format!("zklb zookeeper --port {port}")).env("TMPDIR", scratch.path()));
+    zookeeper.prints(&format!("127.0.0.1:{port}")).await;
+    let server = WorkServer::start(run(&format!("work-server --zk 127.0.0.1:{port}")), 0).await;
+    server.logs("registered as /services/work/").await;
+
+    zookeeper.signal(Signal::TERM);
+    assert!(zookeeper.exit().await.success());
+    assert!(TcpListener::bind(("127.0.0.1", port)).is_ok());
+    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+
+    let mut misled =
+        Process::spawn(run("zklb zookeeper --port 0").env("ZOOKEEPER_HOME", scratch.path()));
+    assert!(!misled.exit().await.success() && misled.stderr().contains("ZOOKEEPER_HOME is"));
+}
+
+#[tokio::test]
+async fn the_demo_shows_a_failover_and_leaves_nothing_behind_even_when_interrupted() {
+    for interrupt_at in [None, Some("Starting Apache ZooKeeper"), Some("24 of 24 sessions")] {
+        let scratch = TempDir::new().unwrap();
+        let mut demo =
+            Process::spawn(run("zklb demo").env("TMPDIR", scratch.path()).process_group(0));
+        if let Some(text) = interrupt_at {
+            demo.prints(text).await;
+            demo.signal(Signal::INT);
+        }
+        assert_eq!(demo.exit().await.success(), interrupt_at.is_none());
+        if interrupt_at.is_none() {
+            assert_eq!(demo.stdout().matches("failover: session").count(), 8);
+        }
+        assert!(rustix::process::test_kill_process_group(demo.pid()).is_err());
+        assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+    }
+}

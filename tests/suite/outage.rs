@@ -1,0 +1,131 @@
+//! ZooKeeper is never on the data path.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use zklb_client::{Client, Session};
+use zklb_localzk::{Mode, Node, free_port};
+use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, eventually_eq};
+
+const SESSION_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Three servers under load from a runner, and a library client that has read the directory.
+struct Scene {
+    cluster: Cluster,
+    servers: Vec<WorkServer>,
+    runner: Runner,
+    client: Client,
+    sessions: Vec<Session>,
+}
+
+impl Scene {
+    async fn set(mut cluster: Cluster) -> Self {
+        cluster.session_timeout = "2s";
+        let servers = cluster.servers(3).await;
+        let runner = cluster.runner(30, "--rate 10");
+        runner.landed().await;
+        let client = Client::new(cluster.service().session_timeout(SESSION_TIMEOUT));
+        eventually_eq("the directory", 3, async || client.sessions_by_server().len()).await;
+        Self { cluster, servers, runner, client, sessions: Vec::new() }
+    }
+
+    async fn new_sessions_open(&mut self) {
+        for _ in 0..6 {
+            let session = self.client.connect().await.unwrap();
+            assert_eq!(session.call("hello").await.unwrap(), "hello");
+            self.sessions.push(session);
+        }
+    }
+
+    async fn failover_and_new_sessions_work(&mut self) {
+        assert!(self.runner.failovers().is_empty());
+        self.servers.pop();
+        self.runner.fails_over(10).await;
+        self.new_sessions_open().await;
+    }
+
+    /// Everything registers again, and the clients hear of a server that joins afterwards.
+    async fn recovers(mut self) {
+        self.cluster.ensemble.revive().await.unwrap();
+        self.servers.push(self.cluster.server("").await);
+        self.cluster.settles(&self.servers, 30 + self.sessions.len() as u32).await;
+        let joined = self.servers.last().unwrap().address();
+        self.runner.prints(&format!("{joined}=0")).await;
+        let is_known = async || self.client.sessions_by_server().contains(&(joined.clone(), 0));
+        eventually("the client to hear of it", is_known).await;
+        self.runner.finish_unharmed().await;
+    }
+}
+
+#[tokio::test]
+async fn the_death_of_zookeepers_leader_fails_nothing() {
+    let mut scene = Scene::set(Cluster::start(3).await).await;
+    let mut killed = 0;
+    for node in scene.cluster.ensemble.nodes_mut() {
+        if killed == 0 && node.mode().await == Some(Mode::Leader) {
+            node.kill();
+            killed += 1;
+        }
+    }
+    assert_eq!(killed, 1);
+    scene.failover_and_new_sessions_work().await;
+    scene.recovers().await;
+}
+
+#[tokio::test]
+async fn a_lost_quorum_fails_nothing() {
+    let mut scene = Scene::set(Cluster::start(3).await).await;
+    scene.cluster.ensemble.nodes_mut()[1..].iter_mut().for_each(Node::kill);
+    sleep(SESSION_TIMEOUT * 2).await;
+    scene.failover_and_new_sessions_work().await;
+    scene.recovers().await;
+}
+
+#[tokio::test]
+async fn five_session_timeouts_without_zookeeper_fail_nothing() {
+    let mut scene = Scene::set(Cluster::start(3).await).await;
+    scene.cluster.ensemble.nodes_mut().iter_mut().for_each(Node::kill);
+    sleep(SESSION_TIMEOUT * 5).await;
+    scene.failover_and_new_sessions_work().await;
+    scene.recovers().await;
+}
+
+#[tokio::test]
+async fn when_every_servers_session_expires_the_empty_list_stops_nothing() {
+    let mut cluster = Cluster::start(1).await;
+    let proxy = Proxy::start(cluster.ensemble.nodes()[0].port()).await;
+    let mut servers = Vec::new();
+    for _ in 0..3 {
+        servers
+            .push(cluster.server(&format!("--zk {} --session-timeout 2s", proxy.address())).await);
+    }
+    cluster.session_timeout = "2s";
+    let runner = cluster.runner(30, "--rate 10");
+    runner.landed().await;
+    let client = Client::new(cluster.service());
+    eventually_eq("the directory", 3, async || client.sessions_by_server().len()).await;
+
+    proxy.set(Fault::BlackHole);
+    eventually_eq("the directory", 0, async || client.sessions_by_server().len()).await;
+    let mut scene = Scene { cluster, servers, runner, client, sessions: Vec::new() };
+    scene.new_sessions_open().await;
+    assert!(scene.runner.failovers().is_empty());
+    proxy.set(Fault::None);
+    scene.recovers().await;
+}
+
+#[tokio::test]
+async fn a_server_that_starts_before_zookeeper_serves_and_registers_later() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.ensemble.nodes_mut()[0].kill();
+    let server = cluster.server_on(free_port().unwrap(), "").await;
+    server.logs(&format!("waiting for ZooKeeper at {}", cluster.zk)).await;
+    let session = Client::new(vec![server.address()]).connect().await.unwrap();
+    assert_eq!(session.call("early").await.unwrap(), "early");
+
+    let waiting = cluster.runner(2, "--rate 0");
+    waiting.logs("waiting for ZooKeeper").await;
+    cluster.ensemble.revive().await.unwrap();
+    waiting.landed().await;
+    cluster.settles(&[server], 3).await;
+}

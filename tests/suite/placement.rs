@@ -1,0 +1,117 @@
+//! Where sessions land.
+
+use std::time::Duration;
+
+use zklb_client::{Client, ConnectError};
+use zklb_localzk::free_port;
+use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, spread};
+
+#[tokio::test]
+async fn two_thousand_sessions_from_sixteen_processes_at_once_land_evenly() {
+    let cluster = Cluster::start(1).await;
+    let servers = cluster.servers(8).await;
+    let runners: Vec<_> = (0..16).map(|_| cluster.runner(125, "--rate 0")).collect();
+    for runner in &runners {
+        runner.landed().await;
+    }
+    let counts = cluster.settles(&servers, 2000).await;
+    assert!(spread(&counts) <= 8, "{counts:?}");
+}
+
+#[tokio::test]
+async fn sessions_from_one_process_are_level_after_every_arrival() {
+    let cluster = Cluster::start(1).await;
+    let servers = cluster.servers(8).await;
+    let (client, mut sessions, mut counts) = (Client::new(cluster.service()), Vec::new(), [0; 8]);
+    for _ in 0..2000 {
+        let session = client.connect().await.unwrap();
+        counts[servers.iter().position(|s| Some(s.address()) == session.server()).unwrap()] += 1;
+        assert!(spread(&counts) <= 1, "{counts:?}");
+        sessions.push(session);
+    }
+    assert_eq!(cluster.settles(&servers, 2000).await, [250; 8]);
+}
+
+#[tokio::test]
+async fn a_new_server_takes_the_new_sessions_until_it_is_level() {
+    let cluster = Cluster::start(1).await;
+    let mut servers = cluster.servers(2).await;
+    let old = cluster.runner(100, "--rate 0");
+    old.landed().await;
+    assert_eq!(cluster.settles(&servers, 100).await, [50, 50]);
+
+    servers.push(cluster.server("").await);
+    let new = cluster.runner(50, "--rate 0");
+    new.landed().await;
+    assert_eq!(cluster.settles(&servers, 150).await, [50, 50, 50]);
+}
+
+#[tokio::test]
+async fn weights_set_the_shares() {
+    let cluster = Cluster::start(1).await;
+    let servers = [cluster.server("").await, cluster.server("--weight 3").await];
+    let runner = cluster.runner(200, "--rate 0");
+    runner.landed().await;
+    assert_eq!(cluster.settles(&servers, 200).await, [50, 150]);
+}
+
+#[tokio::test]
+async fn the_cap_is_exact_and_those_left_out_keep_trying() {
+    let cluster = Cluster::start(1).await;
+    let mut servers = vec![cluster.server("--max-connections 50").await];
+    let runners: Vec<_> = (0..4).map(|_| cluster.runner(50, "--rate 0")).collect();
+    eventually("three runners to be turned away", async || {
+        assert!(servers[0].count().await <= 50);
+        runners.iter().filter(|runner| runner.stderr().contains("all servers full")).count() >= 3
+    })
+    .await;
+    assert_eq!(cluster.settles(&servers, 50).await, [50]);
+
+    let client = Client::builder(cluster.service()).connect_timeout(Duration::from_secs(1)).build();
+    assert_eq!(client.connect().await.unwrap_err(), ConnectError::AllFull);
+
+    servers.push(cluster.server("").await);
+    for runner in &runners {
+        runner.landed().await;
+    }
+    assert_eq!(cluster.settles(&servers, 200).await, [50, 150]);
+}
+
+#[tokio::test]
+async fn a_server_that_answers_late_gets_no_more_than_half() {
+    let cluster = Cluster::start(1).await;
+    let port = free_port().unwrap();
+    let proxy = Proxy::start(port).await;
+    proxy.set(Fault::Late(Duration::from_millis(500)));
+    let slow = cluster.server_on(port, &format!("--advertise {}", proxy.address())).await;
+    slow.logs("registered as").await;
+    let prompt = cluster.server("").await;
+
+    let runner = cluster.runner(100, "--rate 0");
+    runner.landed().await;
+    eventually("abandoned handshakes to end", async || {
+        slow.count().await + prompt.count().await == 100
+    })
+    .await;
+    assert!(slow.count().await <= 50);
+}
+
+#[tokio::test]
+async fn a_fixed_list_balances_and_fails_over_with_no_zookeeper() {
+    let (busy, idle) = (WorkServer::unregistered("").await, WorkServer::unregistered("").await);
+    let direct = Runner::fixed(&busy.address().to_string(), 20, "--rate 0");
+    direct.landed().await;
+
+    let list =
+        format!("{}, {},127.0.0.1:{},", busy.address(), idle.address(), free_port().unwrap());
+    let runner = Runner::fixed(&list, 40, "--rate 20");
+    runner.landed().await;
+    busy.holds(30).await;
+    idle.holds(30).await;
+
+    drop(idle);
+    runner.fails_over(30).await;
+    busy.holds(60).await;
+    assert!(!runner.stderr().contains("ZooKeeper"));
+    runner.finish_unharmed().await;
+}

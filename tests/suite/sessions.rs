@@ -1,0 +1,247 @@
+//! The two libraries against each other, with handlers that `work-server` does not have.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use zklb_client::{Address, CallError, Client, Event, Loss};
+use zklb_server::{Builder, Bytes, Failure, Handler, PushError, Request, Server, Session};
+use zklb_testkit::{eventually, eventually_eq, in_time, true_count};
+
+const HEARTBEAT: Duration = Duration::from_millis(300);
+
+struct Serving {
+    address: Address,
+    stop: CancellationToken,
+    task: JoinHandle<()>,
+}
+
+impl Serving {
+    async fn with<H: Handler>(
+        settings: Builder,
+        new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
+    ) -> Self {
+        let (server, stop) = (settings.bind(0).await.unwrap(), CancellationToken::new());
+        let address = server.local_addr().into();
+        let task = tokio::spawn(server.serve(new_handler, stop.clone().cancelled_owned()));
+        Self { address, stop, task }
+    }
+
+    async fn start<H: Handler>(new_handler: impl Fn(Session) -> H + Send + Sync + 'static) -> Self {
+        Self::with(Server::builder(), new_handler).await
+    }
+
+    fn client(&self) -> Client {
+        Client::builder(vec![self.address.clone()]).heartbeat(HEARTBEAT).build()
+    }
+}
+
+/// Obeys a few commands, and otherwise echoes.
+struct Puppet(Session);
+
+impl Handler for Puppet {
+    async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
+        match &request.payload()[..] {
+            b"fail" => return Err("as asked".into()),
+            b"panic" => panic!("as asked"),
+            b"hang" => pending().await,
+            b"sleep" => sleep(HEARTBEAT * 6).await,
+            b"huge" => return Ok(vec![0; (8 << 20) + 1].into()),
+            b"push" => self.0.push("pushed").await?,
+            b"who" => return Ok(format!("{} {}", self.0.id(), request.id()).into()),
+            _ => {}
+        }
+        Ok(request.into_payload())
+    }
+}
+
+#[tokio::test]
+async fn pipelined_requests_of_every_size_run_in_order() {
+    let counting = |_| {
+        let mut seen = 0u32;
+        move |request: Request| {
+            seen += 1;
+            async move { Ok([&seen.to_be_bytes()[..], request.payload()].concat().into()) }
+        }
+    };
+    let session = Serving::start(counting).await.client().connect().await.unwrap();
+    let (mut rng, mut calls) = (fastrand::Rng::with_seed(1), Vec::new());
+    for n in 1..=5000u32 {
+        let size = if n % 100 == 0 { rng.usize(..300_000) } else { rng.usize(..2000) };
+        let payload = Bytes::from(vec![n as u8; size]);
+        calls.push((n, payload.clone(), session.send(payload).await));
+    }
+    for (n, payload, reply) in calls {
+        assert!(reply.await.unwrap() == [&n.to_be_bytes()[..], &payload].concat(), "request {n}");
+    }
+}
+
+#[tokio::test]
+async fn failures_and_limits_end_one_request_and_not_the_session() {
+    let (session, mut events) =
+        Serving::start(Puppet).await.client().connect_with_events().await.unwrap();
+    let limit = 8 << 20;
+    assert_eq!(session.call(vec![1; limit]).await.unwrap().len(), limit);
+    assert_eq!(
+        session.call(vec![1; limit + 1]).await,
+        Err(CallError::TooLarge { size: limit + 1, limit })
+    );
+    assert_eq!(session.call("fail").await, Err(CallError::Failed("as asked".into())));
+    assert!(session.call("huge").await.unwrap_err().to_string().contains("over the limit"));
+    assert_eq!(session.call("").await.unwrap(), "");
+
+    let last = session.send("push").await;
+    session.close().await;
+    assert_eq!(last.await.unwrap(), "push");
+    assert_eq!(
+        [events.recv().await, events.recv().await],
+        [Some(Event::Push("pushed".into())), None]
+    );
+}
+
+#[tokio::test]
+async fn a_slow_handler_misses_no_heartbeat_even_behind_a_full_pipeline() {
+    let session = Serving::start(Puppet).await.client().connect().await.unwrap();
+    let mut replies = vec![session.send("sleep").await];
+    for _ in 0..1000 {
+        replies.push(session.send(vec![0; 10_000]).await);
+    }
+    assert!(join_all(replies).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+async fn a_panic_costs_one_request_and_the_session_goes_on_under_its_id() {
+    let server = Serving::start(Puppet).await;
+    let (bystander, mut events) = server.client().connect_with_events().await.unwrap();
+    let session = server.client().connect().await.unwrap();
+
+    let poison = session.send(zklb_client::Request::idempotent("panic")).await;
+    let behind = session.send("who").await;
+    assert_eq!(poison.await, Err(CallError::Panicked));
+    assert_eq!(behind.await.unwrap(), format!("{} 2", session.id()));
+    assert_eq!(true_count(server.address.port()).await, 2);
+
+    bystander.close().await;
+    assert_eq!(events.recv().await, None);
+}
+
+#[tokio::test]
+async fn a_panic_while_making_the_handler_is_a_refusal() {
+    let server = Serving::start(|_| -> Puppet { panic!("as asked") }).await;
+    let client = Client::builder(vec![server.address.clone()]).connect_timeout(HEARTBEAT).build();
+    let is_named =
+        async || client.connect().await.unwrap_err().to_string().contains("could not open");
+    eventually("the refusal", is_named).await;
+    eventually_eq("the count", 0, async || true_count(server.address.port()).await).await;
+}
+
+#[tokio::test]
+async fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsewhere() {
+    let (log, mut ran) = mpsc::unbounded_channel();
+    let gate = Arc::new(Semaphore::new(0));
+    let handler = |name: &'static str| {
+        let (log, gate) = (log.clone(), gate.clone());
+        move |request: Request| {
+            log.send((request.id(), name)).unwrap();
+            let gate = gate.clone();
+            async move { Ok(gate.acquire().await.map(|_| Bytes::new())?) }
+        }
+    };
+    let (a, b) = (handler("a"), handler("b"));
+    let mut servers =
+        [Serving::start(move |_| a.clone()).await, Serving::start(move |_| b.clone()).await];
+    let client =
+        Client::new(servers.iter().map(|server| server.address.clone()).collect::<Vec<_>>());
+    let (session, mut events) = client.connect_with_events().await.unwrap();
+    servers.sort_by_key(|server| Some(&server.address) != session.server().as_ref());
+
+    let mut replies = Vec::new();
+    for _ in 0..1000 {
+        replies.push(session.send("once").await);
+    }
+    let (_, first_server) = ran.recv().await.unwrap();
+    servers[0].stop.cancel();
+    gate.add_permits(1);
+    assert!(join_all(replies).await.iter().all(Result::is_ok));
+    in_time("the server to stop", &mut servers[0].task).await.unwrap();
+
+    let rest: Vec<_> = std::iter::from_fn(|| ran.try_recv().ok()).collect();
+    assert!(rest.iter().map(|(id, _)| *id).eq(2..=1000));
+    assert!(rest[0].1 == first_server && rest[998].1 != first_server);
+    assert!(matches!(events.recv().await, Some(Event::Lost { cause: Loss::Drained, .. })));
+}
+
+#[tokio::test]
+async fn a_handler_that_hangs_is_cut_off_at_the_drain_timeout() {
+    let server = Serving::with(Server::builder().drain_timeout(HEARTBEAT), Puppet).await;
+    let session = server.client().connect().await.unwrap();
+    let (before, hung) = (session.send("x").await, session.send("hang").await);
+    before.await.unwrap();
+    server.stop.cancel();
+    in_time("the server to stop", server.task).await.unwrap();
+    assert_eq!(hung.await, Err(CallError::Interrupted));
+}
+
+#[tokio::test]
+async fn work_whose_client_has_gone_is_uncounted_at_once_and_still_finishes() {
+    let (progress, mut steps) = mpsc::unbounded_channel();
+    let gate = Arc::new(Semaphore::new(0));
+    let held = gate.clone();
+    let server = Serving::start(move |_| {
+        let (progress, gate) = (progress.clone(), held.clone());
+        move |_: Request| {
+            let (progress, gate) = (progress.clone(), gate.clone());
+            async move {
+                progress.send("begun")?;
+                let _pass = gate.acquire().await?;
+                Ok(progress.send("finished").map(|()| Bytes::new())?)
+            }
+        }
+    })
+    .await;
+    let session = server.client().connect().await.unwrap();
+    let reply = session.send("work").await;
+    assert_eq!(steps.recv().await, Some("begun"));
+
+    drop((session, reply));
+    eventually_eq("the count", 0, async || true_count(server.address.port()).await).await;
+    gate.add_permits(1);
+    assert_eq!(in_time("the handler", steps.recv()).await, Some("finished"));
+}
+
+#[tokio::test]
+async fn unread_events_push_back_on_the_server_and_lose_nothing() {
+    const PUSHES: u32 = 2000;
+    let pushed = Arc::new(AtomicU32::new(0));
+    let (progress, (handles, mut opened)) = (pushed.clone(), mpsc::unbounded_channel());
+    let server = Serving::start(move |session: Session| {
+        handles.send(session.clone()).unwrap();
+        Puppet(session)
+    })
+    .await;
+    let (session, mut events) =
+        Client::new(vec![server.address.clone()]).connect_with_events().await.unwrap();
+    let handle = opened.recv().await.unwrap();
+    let (pusher, payload) =
+        (handle.clone(), |n: u32| Bytes::from(n.to_be_bytes().repeat(16 * 1024)));
+    tokio::spawn(async move {
+        for n in 0..PUSHES {
+            pusher.push(payload(n)).await.unwrap();
+            progress.fetch_add(1, Ordering::Relaxed);
+        }
+    });
+
+    sleep(Duration::from_secs(1)).await;
+    assert!(pushed.load(Ordering::Relaxed) < PUSHES / 2);
+    for n in 0..PUSHES {
+        assert!(events.recv().await == Some(Event::Push(payload(n))), "push {n}");
+    }
+    session.close().await;
+    eventually_eq("a push", Err(PushError::Closed), async || handle.try_push("late")).await;
+}
