@@ -1,6 +1,8 @@
 //! The programs in `examples/`, run as their headers say.
 
-use zklb_testkit::{Cluster, Process};
+use std::process::Command;
+
+use zklb_testkit::{Cluster, Process, Signal, WorkServer, eventually_eq};
 
 #[tokio::test]
 async fn echo_echoes() {
@@ -25,13 +27,30 @@ async fn chat_pushes_to_the_room_and_rejoins_after_a_crash() {
     let _second_server = chat("serve");
     drop(first_server);
     for (member, joined) in [(&one, "* one joined"), (&two, "* two joined")] {
-        zklb_testkit::eventually_eq("a rejoin", 2, async || {
-            member.stdout().matches(joined).count()
-        })
-        .await;
+        eventually_eq("a rejoin", 2, async || member.stdout().matches(joined).count()).await;
     }
     two.write("still here\n");
     one.prints("two: still here").await;
     assert!(two.exit().await.success());
     one.prints("* two left").await;
+}
+
+#[tokio::test]
+async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_and_fails_over() {
+    let (busy, idle) = (WorkServer::unregistered("").await, WorkServer::unregistered("").await);
+    let _other = zklb_client::Client::new(vec![busy.address()]).connect().await.unwrap();
+    let mut python = Command::new("python3");
+    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/zklb_client.py"));
+    python.args(["--heartbeat", "0.3", &busy.address().to_string(), &idle.address().to_string()]);
+    let mut python = Process::spawn(&mut python);
+    python.write("one\n");
+    python.prints("one").await;
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    assert_eq!(python.stderr().matches("connected to").count(), 1);
+    assert_eq!((busy.count().await, idle.count().await), (1, 1));
+
+    idle.signal(Signal::KILL);
+    python.write("two\n");
+    assert!(python.exit().await.success());
+    assert_eq!(python.stdout(), "one\ntwo\n");
 }

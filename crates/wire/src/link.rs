@@ -173,7 +173,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             let now = Instant::now();
             pulse.note(Traffic { heard: heard || !listening, wrote, backlog }, now);
 
-            // Traffic only ever postpones the deadline, so the timer is left to fire early.
+            // Traffic only ever postpones the deadline, so a busy link lets its timer fire early.
+            // An idle one moves it, which spares the task a second wake-up for each heartbeat.
+            if pulse.deadline() > timer.deadline() + pulse.interval / 2 {
+                timer.as_mut().reset(pulse.deadline());
+            }
             if timer.as_mut().poll(cx).is_pending() {
                 return Ok(());
             }

@@ -37,7 +37,7 @@ pub(crate) enum Verdict {
 #[derive(Debug)]
 pub(crate) struct Pulse {
     pub(crate) role: Role,
-    interval: Duration,
+    pub(crate) interval: Duration,
     heard: Instant,
     spoke: Instant,
     blocked: Option<Instant>,
