@@ -42,11 +42,9 @@ const STATUSES: [Status; 3] = [Status::Ok, Status::Failed, Status::Panicked];
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum FrameError {
-    /// The declared length is past the limit.
-    #[error("a frame of {size} bytes is over the limit of {limit}")]
+    /// The frame is past the limit, or declares that it will be.
+    #[error("a frame's content is over the limit of {limit} bytes")]
     TooLarge {
-        /// The declared length.
-        size: usize,
         /// The limit on payloads.
         limit: usize,
     },
@@ -86,14 +84,21 @@ impl Decoder for Codec {
 
     fn decode(&mut self, src: &mut BytesMut) -> Result<Option<Frame>, FrameError> {
         let Some(size) = declared_size(src) else { return Ok(None) };
-        if size > self.max_payload.saturating_add(MAX_HEAD) {
-            return Err(FrameError::TooLarge { size, limit: self.max_payload });
+        let limit = self.max_payload;
+        if size > limit.saturating_add(MAX_HEAD) {
+            return Err(FrameError::TooLarge { limit });
         }
         if missing(src) > 0 {
             return Ok(None);
         }
         src.advance(LENGTH_BYTES);
-        parse(src.split_to(size).freeze()).map(Some)
+        match parse(src.split_to(size).freeze())? {
+            // These two have shorter heads, so the check of the length leaves them some slack.
+            Frame::Request { payload, .. } | Frame::Push(payload) if payload.len() > limit => {
+                Err(FrameError::TooLarge { limit })
+            }
+            frame => Ok(Some(frame)),
+        }
     }
 }
 

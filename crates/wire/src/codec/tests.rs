@@ -108,9 +108,18 @@ fn an_http_request_is_refused_at_its_fourth_byte() {
 
 #[test]
 fn a_payload_of_exactly_the_limit_fits() {
-    let reply = |size| Frame::Reply { id: 1, status: Status::Ok, payload: vec![0; size].into() };
-    assert_eq!(decode(&encode([reply(1024)])).unwrap(), Some(reply(1024)));
-    assert!(matches!(decode(&encode([reply(1025)])), Err(FrameError::TooLarge { .. })));
+    let carrying = |size| {
+        let payload = Bytes::from(vec![0; size]);
+        [
+            Frame::Request { id: 1, payload: payload.clone() },
+            Frame::Reply { id: 1, status: Status::Ok, payload: payload.clone() },
+            Frame::Push(payload),
+        ]
+    };
+    for (fits, over) in carrying(1024).into_iter().zip(carrying(1025)) {
+        assert_eq!(decode(&encode([fits.clone()])).unwrap(), Some(fits));
+        assert!(matches!(decode(&encode([over])), Err(FrameError::TooLarge { .. })));
+    }
 }
 
 #[test]
