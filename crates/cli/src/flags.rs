@@ -7,14 +7,33 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use humantime::format_duration;
+use zklb_lock::Config;
 use zklb_registry::{ConnectString, NodePath, Service};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "ZooKeeper", about = None, long_about = None)]
-pub(crate) struct ServiceFlags {
+pub(crate) struct ZooKeeperFlags {
     /// The ensemble: host:port,host:port with an optional /chroot
     #[arg(long, env = "ZKLB_ZK", value_name = "HOSTS", default_value = "127.0.0.1:2181")]
     zk: ConnectString,
+
+    /// How long ZooKeeper keeps the nodes of a dead process
+    #[arg(long, env = "ZKLB_SESSION_TIMEOUT", value_name = "TIME", default_value = "6s")]
+    #[arg(value_parser = time_in(Duration::from_millis(100)..=Duration::from_hours(24)))]
+    session_timeout: Duration,
+}
+
+impl ZooKeeperFlags {
+    pub(crate) fn config(&self) -> Config {
+        Config::new(self.zk.clone()).session_timeout(self.session_timeout)
+    }
+}
+
+#[derive(Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub(crate) struct ServiceFlags {
+    #[command(flatten)]
+    zookeeper: ZooKeeperFlags,
 
     /// The service's name
     #[arg(long, env = "ZKLB_SERVICE", value_name = "NAME", default_value = "work")]
@@ -23,17 +42,13 @@ pub(crate) struct ServiceFlags {
     /// The folder that holds all services
     #[arg(long, env = "ZKLB_REGISTRY_PATH", value_name = "PATH", default_value = "/services")]
     registry_path: NodePath,
-
-    /// How long ZooKeeper keeps the record of a dead process
-    #[arg(long, env = "ZKLB_SESSION_TIMEOUT", value_name = "TIME", default_value = "6s")]
-    #[arg(value_parser = time_in(Duration::from_millis(100)..=Duration::from_hours(24)))]
-    session_timeout: Duration,
 }
 
 impl ServiceFlags {
     pub(crate) fn service(self) -> anyhow::Result<Service> {
-        let service = Service::new(&self.zk.to_string(), &self.service).context("bad --service")?;
-        Ok(service.registry_path(self.registry_path).session_timeout(self.session_timeout))
+        let ZooKeeperFlags { zk, session_timeout } = self.zookeeper;
+        let service = Service::new(&zk.to_string(), &self.service).context("bad --service")?;
+        Ok(service.registry_path(self.registry_path).session_timeout(session_timeout))
     }
 }
 

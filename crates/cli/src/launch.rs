@@ -1,16 +1,29 @@
 //! What every command does before and after its own work.
 
+use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches};
 use tokio::task::LocalSet;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::terminal::Log;
+
+/// An exit status other than 1. As the context of an error it gives that error's line its status;
+/// alone, it ends the command in silence.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Status(pub(crate) u8);
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "exit status {}", self.0)
+    }
+}
 
 #[derive(clap::Parser)]
 struct CommandLine<Flags: clap::Args> {
@@ -24,14 +37,24 @@ struct CommandLine<Flags: clap::Args> {
 }
 
 /// Parses the flags and runs `command`. A failure is one line on stderr, and exit status 2 for a
-/// bad command line or 1 for anything else.
+/// bad command line or, as a rule, 1 for anything else. `level` is the default of `--log`.
 pub fn launch<Flags: clap::Args>(
+    level: &'static str,
     command: impl AsyncFnOnce(Flags) -> anyhow::Result<()>,
 ) -> ExitCode {
-    let (line, status) = match <CommandLine<Flags> as clap::Parser>::try_parse() {
+    let interface = CommandLine::<Flags>::command().mut_arg("log", |log| log.default_value(level));
+    let parsed =
+        interface.try_get_matches().and_then(|found| CommandLine::from_arg_matches(&found));
+    let (line, status) = match parsed {
         Ok(CommandLine { flags, log }) => match run(log, command(flags)) {
             Ok(()) => return ExitCode::SUCCESS,
-            Err(error) => (format!("error: {error:#}"), 1),
+            Err(error) => match error.downcast_ref::<Status>() {
+                Some(Status(status)) => match error.chain().nth(1) {
+                    Some(cause) => (format!("error: {cause}"), *status),
+                    None => return ExitCode::from(*status),
+                },
+                None => (format!("error: {error:#}"), 1),
+            },
         },
         Err(help) if !help.use_stderr() => help.exit(),
         Err(help) if help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
@@ -56,12 +79,15 @@ fn run(
         .with(filter)
         .init();
 
-    rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
     let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
     let outcome = LocalSet::new().block_on(&runtime, command);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
+}
+
+pub(crate) fn raise_descriptor_limit() -> anyhow::Result<u64> {
+    rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")
 }
 
 /// The cause and any tip, without the usage text.

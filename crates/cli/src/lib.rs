@@ -3,12 +3,15 @@
 #![doc(hidden)]
 
 mod demo;
+mod elect;
 mod flags;
 mod launch;
+mod lock;
 pub mod runner;
 mod terminal;
 pub mod tool;
 pub mod work_server;
+mod wrapper;
 mod zookeeper;
 
 pub use launch::launch;

@@ -18,6 +18,7 @@ use zklb_wire::HEARTBEATS;
 
 use self::load::Plan;
 use crate::flags::{ServiceFlags, positive, size, time, time_in};
+use crate::launch::raise_descriptor_limit;
 use crate::terminal::say;
 
 /// Holds sessions on the least loaded servers, and fails over
@@ -87,6 +88,7 @@ fn request(payload: impl Into<zklb_client::Bytes>, idempotent: bool) -> Request 
 
 /// Runs until the input ends, the duration is over or a signal comes.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
+    raise_descriptor_limit()?;
     let signal = stop_signal()?;
     let servers = match flags.servers {
         Some(servers) => servers,

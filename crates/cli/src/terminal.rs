@@ -15,6 +15,15 @@ pub(crate) fn say(line: impl Display) -> io::Result<()> {
     above_bars(|| writeln!(io::stdout(), "{line}"))
 }
 
+/// Somebody else's bytes as text, with every control character but those `allowed` spelled out.
+pub(crate) fn tame(bytes: &[u8], allowed: &[char]) -> String {
+    let spell = |c: char| match c.is_control() && !allowed.contains(&c) {
+        true => c.escape_debug().to_string(),
+        false => c.to_string(),
+    };
+    String::from_utf8_lossy(bytes).chars().map(spell).collect()
+}
+
 /// Suspending takes a lock, through which a full stdout pipe would also block the logs.
 fn above_bars<T>(write: impl FnOnce() -> T) -> T {
     if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }

@@ -1,6 +1,6 @@
 //! `zklb`: the operator's tool.
 
-use crate::{demo, zookeeper};
+use crate::{demo, elect, lock, wrapper, zookeeper};
 
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
 #[derive(Debug, clap::Args)]
@@ -16,6 +16,12 @@ enum Command {
     Demo,
     /// Runs a real Apache ZooKeeper on loopback until Ctrl-C; its data is temporary
     Zookeeper(zookeeper::Flags),
+    /// Runs a command while holding a distributed lock
+    Lock(lock::Flags),
+    /// Runs a command while being the elected leader, or prints each leader
+    Elect(elect::Flags),
+    #[command(name = wrapper::TETHER, hide = true)]
+    Tether(wrapper::Tether),
 }
 
 /// Runs the subcommand.
@@ -23,5 +29,8 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     match flags.command {
         Command::Demo => demo::run().await,
         Command::Zookeeper(flags) => zookeeper::run(flags).await,
+        Command::Lock(flags) => lock::run(flags).await,
+        Command::Elect(flags) => elect::run(flags).await,
+        Command::Tether(tether) => Err(tether.exec()),
     }
 }

@@ -5,9 +5,11 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use clap::builder::BoolishValueParser;
 use zklb_server::{Address, Builder, Host, Request, Server, stop_signal};
 
 use crate::flags::{ServiceFlags, positive, size, time};
+use crate::launch::raise_descriptor_limit;
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
 #[derive(Debug, clap::Args)]
@@ -36,6 +38,10 @@ pub struct Flags {
     /// A label for where this server runs, published in its record
     #[arg(long, env = "ZKLB_ZONE", value_parser = zone)]
     zone: Option<String>,
+
+    /// Active/standby: of this service's servers, only the elected one registers and admits
+    #[arg(long, env = "ZKLB_HA", value_parser = BoolishValueParser::new())]
+    ha: bool,
 
     /// How long accepted requests get to finish after SIGTERM or SIGINT
     #[arg(long, env = "ZKLB_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
@@ -73,6 +79,7 @@ impl Flags {
     fn settings(self) -> anyhow::Result<Builder> {
         let mut server = Server::builder()
             .register(self.service.service()?)
+            .ha(self.ha)
             .weight(self.weight)
             .drain_timeout(self.drain_timeout)
             .max_frame(self.max_frame)
@@ -96,6 +103,7 @@ impl Flags {
 
 /// Serves until a signal, and then drains until a second one.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
+    raise_descriptor_limit()?;
     let (stop, first) = (stop_signal()?, stop_signal()?);
     let port = flags.port;
     let server = flags.settings()?.bind(port).await?;

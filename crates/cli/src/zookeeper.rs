@@ -1,17 +1,16 @@
 //! `zklb zookeeper`: a local ensemble to try things against.
 
 use std::convert::Infallible;
-use std::io;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
-use tracing::info;
 use zklb_localzk::{Ensemble, Node};
 use zklb_server::stop_signal;
 
-use crate::terminal::say;
+use crate::terminal::{Log, say};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Flags {
@@ -43,7 +42,7 @@ async fn supervise(Flags { port, nodes }: Flags) -> anyhow::Result<Infallible> {
             port.checked_add(nodes - 1).context("--port leaves no room for the other nodes")?;
         Ensemble::start_on(&Vec::from_iter(port..=last)).await?
     };
-    info!("ZooKeeper is ready; Ctrl-C stops it and removes its data");
+    writeln!(Log, "ZooKeeper is ready; Ctrl-C stops it and removes its data")?;
     say(ensemble.connect_string())?;
     loop {
         sleep(Duration::from_millis(500)).await;

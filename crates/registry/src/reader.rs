@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
-use zklb_zk::zookeeper_client::{Client, Error, MultiReadResult, OneshotWatcher};
-use zklb_zk::{NodePath, ZooKeeper, is_transient, pauses};
+use zklb_zk::zookeeper_client::{Client, Error, MultiReadResult};
+use zklb_zk::{NodePath, ZooKeeper, is_transient, pauses, watch_children};
 
 use crate::directory::Channels;
 use crate::record::Record;
@@ -54,7 +54,8 @@ impl Reader {
         let mut wanted = self.channels.wanted.subscribe();
         loop {
             let listed_at = Instant::now();
-            let (children, watcher) = self.list(client).await?;
+            let (children, watcher) = watch_children(client, &self.folder).await?;
+            let children = HashSet::from_iter(children);
             self.skipped.retain(|id| children.contains(id));
             self.read(client, &children).await?;
             self.channels.listed.send_replace(());
@@ -71,19 +72,6 @@ impl Reader {
                 }
             }
             sleep_until(listed_at + LIST_GAP).await;
-        }
-    }
-
-    /// A client creates nothing. It waits for the first server to make the folder.
-    async fn list(&self, client: &Client) -> Result<(HashSet<String>, OneshotWatcher), Error> {
-        loop {
-            match client.list_and_watch_children(self.folder.as_str()).await {
-                Err(Error::NoNode) => {}
-                listed => return listed.map(|(ids, watcher)| (HashSet::from_iter(ids), watcher)),
-            }
-            if let (None, watcher) = client.check_and_watch_stat(self.folder.as_str()).await? {
-                return Ok((HashSet::new(), watcher));
-            }
         }
     }
 

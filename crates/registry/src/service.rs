@@ -57,6 +57,16 @@ impl Service {
         self.zk.ensemble()
     }
 
+    /// How to open another session on the ensemble.
+    pub fn zookeeper(&self) -> &Config {
+        &self.zk
+    }
+
+    /// Where active/standby servers hold their election.
+    pub fn election_path(&self) -> String {
+        format!("/zklb{}/leader", self.step)
+    }
+
     /// Opens a session, and names the folder of the records in it.
     pub(crate) fn open(&self) -> (ZooKeeper, NodePath) {
         let zk = ZooKeeper::open(self.zk.clone());

@@ -15,6 +15,7 @@ use crate::server::Server;
 #[must_use]
 pub struct Builder {
     pub(crate) service: Option<Service>,
+    pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
     pub(crate) max_connections: Option<NonZeroU32>,
@@ -30,6 +31,7 @@ impl Builder {
     pub(crate) fn new() -> Self {
         Self {
             service: None,
+            ha: false,
             ip: None,
             advertise: None,
             max_connections: None,
@@ -46,6 +48,16 @@ impl Builder {
     /// clients that are given its address find it.
     pub fn register(mut self, service: Service) -> Self {
         self.service = Some(service);
+        self
+    }
+
+    /// Makes the server one of an active/standby group: of those under its service, only the elected
+    /// one registers and admits.
+    ///
+    /// When it loses its lease, as it does in a long ZooKeeper outage, its sessions are cut and their
+    /// handlers dropped at once, and it stands by again. See [`Session::term`](crate::Session::term).
+    pub fn ha(mut self, ha: bool) -> Self {
+        self.ha = ha;
         self
     }
 

@@ -18,6 +18,9 @@ pub enum BindError {
     /// The advertised host is a wildcard.
     #[error("cannot advertise {0}, because clients cannot dial a wildcard; name a real address")]
     Wildcard(Host),
+    /// A standby was asked for, with no service to be elected in.
+    #[error("an active/standby server must be registered under a service")]
+    StandbyWithoutService,
     /// The process may open too few files to serve anyone.
     #[error("the limit of {0} open files leaves no room for sessions; raise it with \"ulimit -n\"")]
     Descriptors(u64),

@@ -14,6 +14,7 @@ use crate::handler::Handler;
 use crate::server::Shared;
 use crate::session::Session;
 use crate::tally::Counted;
+use crate::term::Term;
 
 struct Refusal(Reason, String);
 
@@ -23,6 +24,7 @@ impl From<Reason> for Refusal {
             Reason::AboveCeiling => "the load is above the ceiling",
             Reason::Full => "the server is full",
             Reason::Draining => "the server is stopping",
+            Reason::NotLeader => "the server is not the leader",
             _ => "the server could not open a session",
         };
         Self(reason, message.into())
@@ -42,9 +44,13 @@ pub(crate) async fn greet<H: Handler>(
     shared: Arc<Shared>,
     new_handler: Arc<impl Fn(Session) -> H>,
 ) {
-    // Boxed, so that an idle session does not carry the handshake's state for the rest of its life.
-    if let Some((connection, handler)) = Box::pin(open(stream, peer, &shared, new_handler)).await {
-        connection.serve(handler, shared.settings.drain_timeout).await;
+    // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
+    let opened = Box::pin(open(stream, peer, &shared, new_handler)).await;
+    let Some((connection, handler, term)) = opened else { return };
+    let grace = shared.settings.drain_timeout;
+    match term {
+        None => connection.serve(handler, grace).await,
+        Some(term) => Box::pin(term.confine(connection.serve(handler, grace))).await,
     }
 }
 
@@ -53,8 +59,8 @@ async fn open<H>(
     peer: SocketAddr,
     shared: &Shared,
     new_handler: Arc<impl Fn(Session) -> H>,
-) -> Option<(Box<Connection>, H)> {
-    let Shared { settings, tally, stopping } = shared;
+) -> Option<(Box<Connection>, H, Option<Term>)> {
+    let Shared { settings, tally, stopping, .. } = shared;
     let mut link = Link::new(stream, settings.max_hello);
     let limit = settings.hello_timeout;
     let admitted = match stopping
@@ -66,15 +72,18 @@ async fn open<H>(
         None => Err(Reason::Draining.into()),
     };
     let opened = admitted.and_then(|(hello, counted, count)| {
-        let (session, mailbox) = Session::new(hello.session, peer, settings.max_frame);
-        let handler = catch_unwind(AssertUnwindSafe(|| new_handler(session)));
-        Ok((hello, counted, count, mailbox, handler.map_err(|_| Reason::Other)?))
+        let term = current_term(shared)?;
+        let number = term.as_ref().map(|term| term.leadership.term());
+        let (session, mailbox) = Session::new(hello.session, peer, number, settings.max_frame);
+        let handler =
+            catch_unwind(AssertUnwindSafe(|| new_handler(session))).map_err(|_| Reason::Other)?;
+        link.queue(Frame::Welcome { count, max_payload: settings.max_frame as u32 });
+        link.open(Role::Server, hello.heartbeat, settings.max_frame);
+        Ok((mailbox, counted, handler, term))
     });
     match opened {
-        Ok((hello, counted, count, mailbox, handler)) => {
-            link.queue(Frame::Welcome { count, max_payload: settings.max_frame as u32 });
-            link.open(Role::Server, hello.heartbeat, settings.max_frame);
-            Some((Connection::new(link, mailbox, counted, stopping), handler))
+        Ok((mailbox, counted, handler, term)) => {
+            Some((Connection::new(link, mailbox, counted, stopping), handler, term))
         }
         Err(Refusal(reason, message)) => {
             debug!("refusing {peer}: {message}");
@@ -93,6 +102,7 @@ async fn admit(
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
     vet(&hello, shared.settings.service.as_ref().map(|service| service.name()))?;
+    current_term(shared)?;
     let (counted, count) = shared.tally.admit(hello.ask)?;
     if hello.ask != Ask::Seat {
         return Ok((hello, counted, count));
@@ -102,6 +112,12 @@ async fn admit(
         Frame::Keep => Ok((hello, counted, shared.tally.count())),
         _ => Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into())),
     }
+}
+
+/// `None` on a server that is not active/standby.
+fn current_term(shared: &Shared) -> Result<Option<Term>, Reason> {
+    let leading = || shared.term.lock().clone().filter(|term| term.leadership.is_leader());
+    shared.settings.ha.then(|| leading().ok_or(Reason::NotLeader)).transpose()
 }
 
 fn vet(hello: &Hello, service: Option<&str>) -> Result<(), Refusal> {

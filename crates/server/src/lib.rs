@@ -21,12 +21,14 @@ mod error;
 mod handler;
 mod handshake;
 mod inbox;
+mod presence;
 mod route;
 mod server;
 mod session;
 mod signal;
 mod socket;
 mod tally;
+mod term;
 
 pub use builder::Builder;
 pub use bytes::Bytes;

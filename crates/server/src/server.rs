@@ -1,25 +1,25 @@
 //! A server's life: listen, register, accept, drain, deregister.
 
 use std::convert::Infallible;
-use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use zklb_registry::{Protocol, Record, Registration, State};
 
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handler::Handler;
 use crate::session::Session;
 use crate::socket::{self, Room};
-use crate::tally::{Standing, Tally};
-use crate::{handshake, route};
+use crate::tally::Tally;
+use crate::term::Term;
+use crate::{handshake, presence, route};
 
 /// The pause after a failed accept, which is nearly always for want of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -30,6 +30,8 @@ pub(crate) struct Shared {
     pub(crate) settings: Builder,
     pub(crate) tally: Arc<Tally>,
     pub(crate) stopping: CancellationToken,
+    /// Set while an active/standby server leads.
+    pub(crate) term: Mutex<Option<Term>>,
 }
 
 /// A server that listens, and is about to [`serve`](Self::serve).
@@ -52,6 +54,9 @@ impl Server {
         {
             return Err(BindError::Wildcard(host.clone()));
         }
+        if settings.ha && settings.service.is_none() {
+            return Err(BindError::StandbyWithoutService);
+        }
         let room = Room::of_this_process()?;
         let address = SocketAddr::new(route::listening_ip(&settings).await, port);
         let failed = |cause| BindError::Listen { address, cause };
@@ -63,7 +68,8 @@ impl Server {
             warn!("the limit on open files allows {} sessions, not {wanted}", room.sessions);
         }
         let tally = Tally::new(wanted.min(room.sessions), settings.weight);
-        let shared = Shared { settings, tally, stopping: CancellationToken::new() };
+        let shared =
+            Shared { settings, tally, stopping: CancellationToken::new(), term: Mutex::default() };
         Ok(Self { listener, local_addr, room, shared })
     }
 
@@ -83,31 +89,31 @@ impl Server {
     ) {
         let Self { listener, local_addr, room, shared } = self;
         let (shared, new_handler) = (Arc::new(shared), Arc::new(new_handler));
-        let (mut connections, mut registration) = (JoinSet::new(), None);
+        let (mut connections, drained) = (JoinSet::new(), CancellationToken::new());
         info!("listening on {local_addr}");
 
         let greet =
             |stream, peer| handshake::greet(stream, peer, shared.clone(), new_handler.clone());
-        tokio::select! {
-            () = stop => {}
-            never = accept(listener, room, &mut connections, greet) => match never {},
-            () = async {
-                registration = register(&shared, local_addr).await;
-                pending().await
-            } => {}
-        }
+        let serve = async {
+            tokio::select! {
+                () = stop => {}
+                never = accept(listener, room, &mut connections, greet) => match never {},
+            }
+            drain(&shared, connections).await;
+            drained.cancel();
+        };
+        tokio::join!(serve, presence::keep(&shared, local_addr, &drained));
+    }
+}
 
-        info!("stopping, with {} sessions to see off", shared.tally.count().connections);
-        shared.tally.drain();
-        shared.stopping.cancel();
-        let all_done = async { while connections.join_next().await.is_some() {} };
-        if timeout(shared.settings.drain_timeout, all_done).await.is_err() {
-            warn!("cutting {} connections off at the drain timeout", connections.len());
-            connections.abort_all();
-        }
-        if let Some(registration) = registration {
-            registration.withdraw().await;
-        }
+async fn drain(shared: &Shared, mut connections: JoinSet<()>) {
+    info!("stopping, with {} sessions to see off", shared.tally.count().connections);
+    shared.tally.drain();
+    shared.stopping.cancel();
+    let all_done = async { while connections.join_next().await.is_some() {} };
+    if timeout(shared.settings.drain_timeout, all_done).await.is_err() {
+        warn!("cutting {} connections off at the drain timeout", connections.len());
+        connections.shutdown().await;
     }
 }
 
@@ -135,26 +141,4 @@ async fn accept<Task: Future<Output = ()> + Send + 'static>(
             }
         }
     }
-}
-
-async fn register(shared: &Shared, local_addr: SocketAddr) -> Option<Registration> {
-    let service = shared.settings.service.as_ref()?;
-    let address = route::advertised(&shared.settings, service.ensemble(), local_addr).await;
-    if address.host().is_loopback() {
-        info!("advertising {address}, which other machines cannot reach");
-    } else {
-        info!("advertising {address}");
-    }
-    let zone = shared.settings.zone.clone();
-    let describe = move |&Standing { count, cap, draining }: &Standing| {
-        let mut record = Record::new(address.clone(), Protocol::Framed);
-        record.connections = count.connections;
-        record.revision = count.revision;
-        record.weight = count.weight;
-        record.max_connections = Some(cap);
-        record.zone = zone.clone();
-        record.state = if draining { State::Draining } else { State::Up };
-        record
-    };
-    Some(Registration::start(service, shared.tally.subscribe(), describe))
 }

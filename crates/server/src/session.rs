@@ -24,6 +24,7 @@ const OVERHEAD: usize = 64;
 struct Shared {
     id: SessionId,
     peer: SocketAddr,
+    term: Option<u64>,
     max_payload: usize,
     pushes: Mutex<Vec<Bytes>>,
     room: Semaphore,
@@ -35,9 +36,15 @@ struct Shared {
 pub struct Session(Arc<Shared>);
 
 impl Session {
-    pub(crate) fn new(id: SessionId, peer: SocketAddr, max_payload: usize) -> (Self, Mailbox) {
+    pub(crate) fn new(
+        id: SessionId,
+        peer: SocketAddr,
+        term: Option<u64>,
+        max_payload: usize,
+    ) -> (Self, Mailbox) {
         let (pushes, room) = (Mutex::default(), Semaphore::new(QUEUE_BYTES));
-        let shared = Shared { id, peer, max_payload, pushes, room, connection: AtomicWaker::new() };
+        let shared =
+            Shared { id, peer, term, max_payload, pushes, room, connection: AtomicWaker::new() };
         let shared = Arc::new(shared);
         (Self(shared.clone()), Mailbox(shared))
     }
@@ -52,6 +59,12 @@ impl Session {
     /// The client's address.
     pub fn peer(&self) -> SocketAddr {
         self.0.peer
+    }
+
+    /// On an active/standby server, the term of the leadership that admitted the session. Pass it to
+    /// shared storage as a fencing token, since nothing else can stop a handler that was paused.
+    pub fn term(&self) -> Option<u64> {
+        self.0.term
     }
 
     /// Whether the session has left this server.

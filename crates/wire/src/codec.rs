@@ -27,13 +27,14 @@ const PONG: u8 = 10;
 const GOODBYE: u8 = 11;
 
 // A value's code is its place in its table.
-const REASONS: [Reason; 6] = [
+const REASONS: [Reason; 7] = [
     Reason::Other,
     Reason::AboveCeiling,
     Reason::Full,
     Reason::Draining,
     Reason::WrongService,
     Reason::BadHello,
+    Reason::NotLeader,
 ];
 const FAREWELLS: [Farewell; 3] = [Farewell::Other, Farewell::Draining, Farewell::Violation];
 const STATUSES: [Status; 3] = [Status::Ok, Status::Failed, Status::Panicked];

@@ -130,6 +130,8 @@ pub enum Reason {
     WrongService,
     /// The hello was late, malformed, too large or of an unknown version.
     BadHello,
+    /// It is a standby.
+    NotLeader,
     /// Anything else, including the reasons of later releases.
     Other,
 }

@@ -15,14 +15,19 @@
 //! ```
 
 mod address;
+mod children;
 mod connect_string;
+mod lease;
+mod ledger;
 mod path;
 mod retry;
 mod session;
 mod supervisor;
 
 pub use address::{Address, Host, ParseError};
+pub use children::{children, watch_children};
 pub use connect_string::ConnectString;
+pub use lease::{Lease, barrier};
 pub use path::NodePath;
 pub use retry::{is_transient, pauses};
 pub use session::{Config, ZooKeeper};

@@ -23,6 +23,11 @@ impl NodePath {
         Self(format!("{}{}", self.0, below.0))
     }
 
+    /// The path above this one. The root has none.
+    pub fn parent(&self) -> Option<Self> {
+        self.0.rsplit_once('/').map(|(parent, _)| Self(parent.into()))
+    }
+
     /// The child of this path that is called `name`.
     pub fn child(&self, name: &str) -> Result<Self, ParseError> {
         let forbidden =

@@ -4,12 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use zookeeper_client::Client;
+use zookeeper_client::{Client, Error};
 
 use crate::connect_string::ConnectString;
+use crate::lease::Lease;
+use crate::ledger::Ledger;
 use crate::path::NodePath;
-use crate::supervisor::supervise;
+use crate::retry::{is_transient, pauses};
+use crate::supervisor::Supervisor;
 
 /// How to reach an ensemble.
 #[derive(Clone, Debug)]
@@ -41,23 +45,35 @@ impl Config {
 #[derive(Clone, Debug)]
 pub struct ZooKeeper {
     client: watch::Receiver<Option<Client>>,
-    chroot: NodePath,
+    ledger: watch::Receiver<Ledger>,
+    config: Arc<Config>,
     stop: Arc<DropGuard>,
 }
 
 impl ZooKeeper {
     /// Starts connecting in the background. Needs a tokio runtime.
     pub fn open(config: Config) -> Self {
-        let (publish, client) = watch::channel(None);
-        let (chroot, stop) = (config.ensemble.chroot().clone(), CancellationToken::new());
-        tokio::spawn(supervise(config, publish, stop.clone()));
-        Self { client, chroot, stop: Arc::new(stop.drop_guard()) }
+        Self::start(config, false)
+    }
+
+    /// Like [`Self::open`], and keeps a [`Lease`] at the cost of eight tiny writes per session
+    /// timeout.
+    pub fn open_leased(config: Config) -> Self {
+        Self::start(config, true)
+    }
+
+    fn start(config: Config, leased: bool) -> Self {
+        let (config, stop) = (Arc::new(config), CancellationToken::new());
+        let supervisor = Supervisor::new(config.clone(), leased);
+        let (client, ledger) = (supervisor.client.subscribe(), supervisor.ledger.subscribe());
+        tokio::spawn(supervisor.run(stop.clone()));
+        Self { client, ledger, config, stop: Arc::new(stop.drop_guard()) }
     }
 
     /// `path` below the connect string's chroot. Clients see the whole tree, so a missing chroot is
     /// created like any other missing parent.
     pub fn resolve(&self, path: &NodePath) -> NodePath {
-        self.chroot.join(path)
+        self.config.ensemble.chroot().join(path)
     }
 
     /// The client, if it is connected now.
@@ -75,6 +91,41 @@ impl ZooKeeper {
             Some(client) => client,
             None => std::future::pending().await,
         }
+    }
+
+    /// Runs `operation` on a connected client, and again after every broken connection or session.
+    ///
+    /// An earlier try may have taken effect. After [`Self::close`] it fails with `ClientClosed`.
+    pub async fn retry<T, Attempt: Future<Output = Result<T, Error>>>(
+        &self,
+        mut operation: impl FnMut(Client) -> Attempt,
+    ) -> Result<T, Error> {
+        let mut pause = pauses();
+        let tries = async {
+            loop {
+                match operation(self.connected().await).await {
+                    Err(error) if is_transient(&error) => sleep(pause()).await,
+                    outcome => return outcome,
+                }
+            }
+        };
+        self.stop.token().run_until_cancelled(tries).await.unwrap_or(Err(Error::ClientClosed))
+    }
+
+    /// Waits for a lease on `session`, or returns `None` once that session is over. Only a handle
+    /// from [`Self::open_leased`] grants any.
+    pub async fn lease(&self, session: i64) -> Option<Lease> {
+        Lease::wait(self.ledger.clone(), session).await
+    }
+
+    /// The session timeout that was asked for.
+    pub fn session_timeout(&self) -> Duration {
+        self.config.session_timeout
+    }
+
+    /// The ensemble.
+    pub fn ensemble(&self) -> &ConnectString {
+        &self.config.ensemble
     }
 
     /// Ends the session, which removes its ephemeral nodes at once. Waits up to a second for

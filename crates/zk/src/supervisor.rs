@@ -1,5 +1,6 @@
 //! The task behind a [`ZooKeeper`](crate::ZooKeeper): connect, follow the state, start over.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::lookup_host;
@@ -10,32 +11,53 @@ use tracing::{info, warn};
 use zookeeper_client::{Client, Error, SessionInfo, SessionState};
 
 use crate::connect_string::ConnectString;
+use crate::lease::{now, renew};
+use crate::ledger::{Ledger, Moment};
 use crate::retry::pauses;
 use crate::session::Config;
 
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
 
-pub(crate) async fn supervise(
-    config: Config,
-    publish: watch::Sender<Option<Client>>,
-    stop: CancellationToken,
-) {
-    let mut previous = None;
-    while let Some(client) = stop.run_until_cancelled(connect(&config, previous.take())).await {
-        let ended = stop.run_until_cancelled(follow(&client, &publish)).await;
-        publish.send_replace(None);
-        if ended.is_none() {
-            return close(client).await;
+pub(crate) struct Supervisor {
+    config: Arc<Config>,
+    leased: bool,
+    pub(crate) client: watch::Sender<Option<Client>>,
+    pub(crate) ledger: watch::Sender<Ledger>,
+}
+
+impl Supervisor {
+    pub(crate) fn new(config: Arc<Config>, leased: bool) -> Self {
+        Self { config, leased, client: watch::Sender::default(), ledger: watch::Sender::default() }
+    }
+
+    pub(crate) async fn run(self, stop: CancellationToken) {
+        let mut previous = None;
+        while let Some((client, began)) =
+            stop.run_until_cancelled(connect(&self.config, previous.take())).await
+        {
+            let (session, timeout) = (client.session_id().0, client.session_timeout());
+            self.ledger.send_modify(|ledger| ledger.connected(session, timeout, began));
+            tokio::select! {
+                () = stop.cancelled() => {}
+                () = follow(&client, &self.client) => {}
+                never = renew(&client, &self.ledger), if self.leased => match never {},
+            }
+            // The lease ends before the session's nodes can go.
+            self.ledger.send_modify(Ledger::revoke);
+            self.client.send_replace(None);
+            if stop.is_cancelled() {
+                return close(client).await;
+            }
+            previous = Some(client.into_session());
         }
-        previous = Some(client.into_session());
     }
 }
 
-/// Connects, however long it takes.
+/// Connects, however long it takes, and tells when the successful try began.
 ///
 /// A client gives its session up after an outage, but a restarted ensemble revives that session and
 /// its nodes. Resuming `previous` first keeps them ours, where a new session would leave ghosts.
-async fn connect(config: &Config, mut previous: Option<SessionInfo>) -> Client {
+async fn connect(config: &Config, mut previous: Option<SessionInfo>) -> (Client, Moment) {
     let Config { ensemble, session_timeout } = config;
     let (mut pause, mut reported) = (pauses(), false);
     loop {
@@ -45,6 +67,7 @@ async fn connect(config: &Config, mut previous: Option<SessionInfo>) -> Client {
         if let Some(session) = &previous {
             connector = connector.with_session(session.clone());
         }
+        let began = now();
         match connector.connect(&ensemble.for_client()).await {
             Ok(client) => {
                 let granted = client.session_timeout();
@@ -54,7 +77,7 @@ async fn connect(config: &Config, mut previous: Option<SessionInfo>) -> Client {
                     );
                 }
                 info!("connected to ZooKeeper at {ensemble}");
-                return client;
+                return (client, began);
             }
             Err(Error::SessionExpired) if previous.take().is_some() => {
                 warn!("the ZooKeeper session has expired; opening a new one");

@@ -10,7 +10,7 @@ use tracing::{error, info, warn};
 use zklb_client::{Client, Event, Events, Session};
 
 use super::{never_connected, request};
-use crate::terminal::say;
+use crate::terminal::{say, tame};
 
 /// No server takes more in one request.
 const MAX_LINE: u64 = 1 << 30;
@@ -75,11 +75,7 @@ fn show(payload: &[u8]) -> io::Result<()> {
     if !io::stdout().is_terminal() {
         return io::Write::write_all(&mut io::stdout(), &[payload, b"\n"].concat());
     }
-    let tame = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
-        true => c.escape_debug().to_string(),
-        false => c.to_string(),
-    };
-    say(String::from_utf8_lossy(payload).chars().map(tame).collect::<String>())
+    say(tame(payload, &['\n', '\t']))
 }
 
 /// Reads on a thread of its own, because a read of stdin cannot be cancelled.

@@ -1,0 +1,115 @@
+//! Following an election without standing in it.
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use zklb_lock::Error;
+use zklb_lock::queue::{in_order, resolve, while_reachable};
+use zklb_zk::zookeeper_client::{Client, Error as ZkError, OneshotWatcher, Stat};
+use zklb_zk::{Config, NodePath, ZooKeeper, children, watch_children};
+
+/// Someone who stands in an election.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// What it stands with.
+    pub value: Vec<u8>,
+    /// The term that it has, or will have, as leader.
+    pub term: u64,
+}
+
+impl Candidate {
+    fn new(value: Vec<u8>, stat: &Stat) -> Self {
+        Self { value, term: stat.czxid as u64 }
+    }
+}
+
+/// Reads an election. What it tells may be a little old, so it is no licence to act as leader.
+#[derive(Clone, Debug)]
+pub struct Observer {
+    pub(crate) zk: ZooKeeper,
+    pub(crate) path: NodePath,
+}
+
+impl Observer {
+    /// Observes the election at `path` on a session of its own, which writes nothing. Needs a tokio
+    /// runtime.
+    pub fn open(config: Config, path: &str) -> Result<Self, Error> {
+        let zk = ZooKeeper::open(config);
+        Ok(Self { path: resolve(&zk, path)?, zk })
+    }
+
+    /// The candidates in the order in which they will lead. The first is the leader.
+    pub async fn candidates(&self) -> Result<Vec<Candidate>, Error> {
+        let list = |client: Client| async move {
+            let mut candidates = Vec::new();
+            for name in in_order(&children(&client, &self.path).await?) {
+                match client.get_data(&format!("{}/{name}", self.path)).await {
+                    Ok((value, stat)) => candidates.push(Candidate::new(value, &stat)),
+                    Err(ZkError::NoNode) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            Ok(candidates)
+        };
+        let listed = async { self.zk.retry(list).await.map_err(|error| self.explain(error)) };
+        while_reachable(&self.zk, Some(self.zk.session_timeout()), listed).await
+    }
+
+    /// The leader now, and then each change, with `None` for nobody. A leader that comes and goes
+    /// between two polls is skipped.
+    ///
+    /// If ZooKeeper is not there within a session timeout, the stream ends with an error. Later
+    /// outages only delay it.
+    pub fn leaders(&self) -> BoxStream<'static, Result<Option<Candidate>, Error>> {
+        let next = |(observer, last): (Self, Option<Option<Candidate>>)| async move {
+            let leader = match &last {
+                None => {
+                    while_reachable(&observer.zk, None, observer.leader_other_than(None)).await?
+                }
+                Some(last) => observer.leader_other_than(Some(last)).await?,
+            };
+            Ok(Some((leader.clone(), (observer, Some(leader)))))
+        };
+        stream::try_unfold((self.clone(), None), next).boxed()
+    }
+
+    async fn leader_other_than(
+        &self,
+        last: Option<&Option<Candidate>>,
+    ) -> Result<Option<Candidate>, Error> {
+        let watch = |client: Client| async move {
+            // A new session may be on a node that lags, and would show an earlier leader again.
+            client.sync(self.path.as_str()).await?;
+            loop {
+                match self.watch_leader(&client).await? {
+                    (leader, _) if Some(&leader) != last => return Ok(leader),
+                    (_, watcher) => watcher.changed().await,
+                };
+            }
+        };
+        self.zk.retry(watch).await.map_err(|error| self.explain(error))
+    }
+
+    /// While there is a leader only its node is watched, so other candidates wake no observer.
+    async fn watch_leader(
+        &self,
+        client: &Client,
+    ) -> Result<(Option<Candidate>, OneshotWatcher), ZkError> {
+        loop {
+            let (names, children_watcher) = watch_children(client, &self.path).await?;
+            let Some(first) = in_order(&names).first().copied() else {
+                return Ok((None, children_watcher));
+            };
+            match client.get_and_watch_data(&format!("{}/{first}", self.path)).await {
+                Ok((value, stat, watcher)) => {
+                    return Ok((Some(Candidate::new(value, &stat)), watcher));
+                }
+                Err(ZkError::NoNode) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn explain(&self, error: ZkError) -> Error {
+        Error::from_zookeeper(error, &self.path)
+    }
+}

@@ -1,0 +1,76 @@
+use zklb_zk::zookeeper_client::Error as ZkError;
+use zklb_zk::{ParseError, ZooKeeper};
+
+/// Why a lock was not taken, or a guard could not act.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A path or a connect string is malformed.
+    #[error(transparent)]
+    Parse(#[from] ParseError),
+    /// An argument makes no sense, for this reason.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// ZooKeeper did not answer in time.
+    #[error("no ZooKeeper answers at {ensemble}")]
+    Unreachable {
+        /// The connect string.
+        ensemble: String,
+    },
+    /// An ACL forbids it.
+    #[error("ZooKeeper denies permission for {path}")]
+    Denied {
+        /// The lock's path, or that of a write.
+        path: String,
+    },
+    /// Another library or recipe uses the path, and would not wait for us.
+    #[error("{path} has a contender {node:?} of {theirs}, which would not wait for ours; {advice}")]
+    OtherNaming {
+        /// The lock's path.
+        path: String,
+        /// The contender's node.
+        node: String,
+        /// What made it.
+        theirs: &'static str,
+        /// What to do.
+        advice: &'static str,
+    },
+    /// The path has had 2^31 contenders, and ZooKeeper can no longer put new ones in order.
+    #[error("{path} has run out of sequence numbers; delete it while nobody holds it")]
+    SequenceExhausted {
+        /// The lock's path.
+        path: String,
+    },
+    /// The lock is no longer held. A write that ends this way did not take effect.
+    #[error("the lock is lost")]
+    Lost,
+    /// The lock was lost while a write was unanswered. If it took effect, it did so under the lock.
+    #[error("the lock was lost before ZooKeeper confirmed the write")]
+    Unconfirmed,
+    /// The session has been closed by its owner.
+    #[error("the ZooKeeper session is closed")]
+    Closed,
+    /// ZooKeeper refused for another reason.
+    #[error("ZooKeeper refuses {path}: {reason}")]
+    Refused {
+        /// The lock's path, or that of a write.
+        path: String,
+        /// What ZooKeeper said.
+        reason: String,
+    },
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn from_zookeeper(error: ZkError, path: impl ToString) -> Self {
+        match error {
+            ZkError::ClientClosed => Self::Closed,
+            ZkError::NoAuth | ZkError::AuthFailed => Self::Denied { path: path.to_string() },
+            other => Self::Refused { path: path.to_string(), reason: other.to_string() },
+        }
+    }
+
+    pub(crate) fn unreachable(zk: &ZooKeeper) -> Self {
+        Self::Unreachable { ensemble: zk.ensemble().to_string() }
+    }
+}

@@ -1,0 +1,152 @@
+//! A held lock.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError, MultiWriteError};
+use zklb_zk::{Lease, NodePath, ZooKeeper, is_transient};
+
+use crate::error::Error;
+use crate::queue::{change_of, resolve};
+use crate::ticket::Ticket;
+
+/// A lock that is held for less than this spends no request on watching its own node.
+const WATCH_AFTER: Duration = Duration::from_millis(20);
+/// A request over about 1 MB drops the connection, and fails other calls with it.
+const MAX_WRITE: usize = 1_000_000;
+
+/// A lock or a permit that was granted. Dropping it releases it, in the background.
+///
+/// A guard can be lost while it exists, and is then lost for good. It must still be dropped, because
+/// its node may otherwise keep others waiting.
+#[derive(Debug)]
+#[must_use = "the lock is released when the guard is dropped"]
+pub struct Guard {
+    zk: ZooKeeper,
+    lease: Lease,
+    deleted: CancellationToken,
+    _watch: AbortOnDropHandle<()>,
+    ticket: Ticket,
+}
+
+impl Guard {
+    /// A guard for a ticket whose turn has come, unless its session has ended meanwhile.
+    pub(crate) async fn claim(zk: &ZooKeeper, ticket: Ticket) -> Option<Self> {
+        let (lease, deleted) = (zk.lease(ticket.node.session).await?, CancellationToken::new());
+        let watch = tokio::spawn(watch_own_node(zk.clone(), ticket.path(), deleted.clone()));
+        Some(Self { zk: zk.clone(), lease, deleted, _watch: AbortOnDropHandle::new(watch), ticket })
+    }
+
+    /// The fencing token: greater than that of any earlier holder whom this one excludes.
+    ///
+    /// Send it with every request to the protected resource, and have the resource refuse a token
+    /// lower than one that it has seen. Tokens start over only if ZooKeeper's data is wiped.
+    pub fn token(&self) -> u64 {
+        self.ticket.node.token
+    }
+
+    /// Whether it is still held. Never true once ZooKeeper can admit a successor, unless somebody has
+    /// just deleted the holder's node by hand. It reads a clock, and sends nothing.
+    pub fn is_held(&self) -> bool {
+        self.lease.is_valid() && !self.deleted.is_cancelled()
+    }
+
+    /// Waits until it is no longer held.
+    pub async fn lost(&self) {
+        self.deleted.run_until_cancelled(self.lease.ended()).await;
+    }
+
+    /// How long it is, at least, until a successor can start. When a lease runs out, this is a tenth
+    /// of the session timeout: the time that there is to stop.
+    pub fn margin(&self) -> Duration {
+        if self.deleted.is_cancelled() { Duration::ZERO } else { self.lease.until_expiry() }
+    }
+
+    /// Sets the data of the znode at `path`, or creates it, in one transaction with a check that the
+    /// lock is held. Its parent must exist. No pause of this process can defeat the check.
+    pub async fn write(&self, path: &str, data: &[u8]) -> Result<(), Error> {
+        let (path, own) = (&resolve(&self.zk, path)?, &self.ticket.path());
+        if data.len() + path.as_str().len() + own.len() > MAX_WRITE {
+            return Err(Error::Invalid("ZooKeeper takes at most 1,000,000 bytes in one write"));
+        }
+        let in_doubt = &AtomicBool::new(false);
+        let attempt = |client| async move {
+            let doubted_before = in_doubt.swap(true, Ordering::Relaxed);
+            let outcome = fenced_write(&client, own, path, data).await;
+            in_doubt.store(
+                doubted_before || outcome.as_ref().is_err_and(is_transient),
+                Ordering::Relaxed,
+            );
+            outcome
+        };
+        let written = tokio::select! {
+            biased;
+            () = self.lost() => false,
+            written = self.zk.retry(attempt) => written.map_err(|e| Error::from_zookeeper(e, path))?,
+        };
+        match (written, in_doubt.load(Ordering::Relaxed)) {
+            (true, _) => Ok(()),
+            (false, true) => Err(Error::Unconfirmed),
+            (false, false) => Err(Error::Lost),
+        }
+    }
+
+    /// Releases it, and waits up to a session timeout for ZooKeeper to confirm. The release goes on
+    /// if this fails or is cancelled.
+    pub async fn release(self) -> Result<(), Error> {
+        let Self { zk, ticket, _watch: watch, .. } = self;
+        drop(watch);
+        let Some(removal) = ticket.give_back() else { return Ok(()) };
+        let removed =
+            timeout(zk.session_timeout(), removal).await.map_err(|_| Error::unreachable(&zk))?;
+        removed.unwrap_or(Err(Error::Closed))
+    }
+}
+
+/// Returns false if the node `own` is gone.
+async fn fenced_write(
+    client: &Client,
+    own: &str,
+    path: &NodePath,
+    data: &[u8],
+) -> Result<bool, ZkError> {
+    let mut exists = true;
+    loop {
+        let mut transaction = client.new_multi_writer();
+        transaction.add_check_version(own, -1)?;
+        if exists {
+            transaction.add_set_data(path.as_str(), data, None)?;
+        } else {
+            transaction.add_create(
+                path.as_str(),
+                data,
+                &CreateMode::Persistent.with_acls(Acls::anyone_all()),
+            )?;
+        }
+        exists = match transaction.commit().await {
+            Ok(_) => return Ok(true),
+            Err(MultiWriteError::OperationFailed { index: 0, source: ZkError::NoNode }) => {
+                return Ok(false);
+            }
+            Err(MultiWriteError::OperationFailed { source: ZkError::NoNode, .. }) if exists => {
+                false
+            }
+            Err(MultiWriteError::OperationFailed { source: ZkError::NodeExists, .. }) => true,
+            Err(error) => return Err(error.into()),
+        };
+    }
+}
+
+/// An operator may break a lock by deleting its node.
+async fn watch_own_node(zk: ZooKeeper, path: String, deleted: CancellationToken) {
+    let path = path.as_str();
+    sleep(WATCH_AFTER).await;
+    while change_of(&zk, path).await.is_ok() {
+        if let Ok(None) = zk.retry(|client| async move { client.check_stat(path).await }).await {
+            return deleted.cancel();
+        }
+    }
+}

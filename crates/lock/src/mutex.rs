@@ -1,0 +1,86 @@
+//! The two locks that are a plain queue.
+
+use std::time::Duration;
+
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::name::Kind;
+use crate::queue::Queue;
+
+/// One holder at a time, in order of arrival. It is not reentrant: a holder that locks again waits
+/// for itself.
+///
+/// It shares a path with Curator's `InterProcessMutex`, or with kazoo's `Lock`.
+#[derive(Clone, Debug)]
+pub struct Mutex(pub(crate) Queue);
+
+impl Mutex {
+    /// Waits for the lock. It fails if ZooKeeper is not there within a session timeout; once in the
+    /// queue, it sits out any outage.
+    pub async fn lock(&self) -> Result<Guard, Error> {
+        granted(acquire(&self.0, Kind::Mutex, None).await)
+    }
+
+    /// Takes the lock if nobody holds it or waits for it.
+    pub async fn try_lock(&self) -> Result<Option<Guard>, Error> {
+        self.lock_timeout(Duration::ZERO).await
+    }
+
+    /// Waits at most `timeout` for others. ZooKeeper itself gets a third of a session timeout more.
+    pub async fn lock_timeout(&self, timeout: Duration) -> Result<Option<Guard>, Error> {
+        acquire(&self.0, Kind::Mutex, Some(timeout)).await
+    }
+}
+
+/// Many readers or one writer, in order of arrival, so neither starves. It waits and fails as a
+/// [`Mutex`] does, and a `Mutex` at its path counts as a writer.
+///
+/// It shares a path with Curator's `InterProcessReadWriteLock`, or with kazoo's `ReadLock` and
+/// `WriteLock`.
+#[derive(Clone, Debug)]
+pub struct RwLock(pub(crate) Queue);
+
+impl RwLock {
+    /// Waits for the writers that came first.
+    pub async fn read(&self) -> Result<Guard, Error> {
+        granted(acquire(&self.0, Kind::Read, None).await)
+    }
+
+    /// Reads if no writer holds or waits.
+    pub async fn try_read(&self) -> Result<Option<Guard>, Error> {
+        self.read_timeout(Duration::ZERO).await
+    }
+
+    /// Waits at most `timeout` for writers.
+    pub async fn read_timeout(&self, timeout: Duration) -> Result<Option<Guard>, Error> {
+        acquire(&self.0, Kind::Read, Some(timeout)).await
+    }
+
+    /// Waits for everyone who came first.
+    pub async fn write(&self) -> Result<Guard, Error> {
+        granted(acquire(&self.0, Kind::Write, None).await)
+    }
+
+    /// Writes if nobody holds or waits.
+    pub async fn try_write(&self) -> Result<Option<Guard>, Error> {
+        self.write_timeout(Duration::ZERO).await
+    }
+
+    /// Waits at most `timeout` for others.
+    pub async fn write_timeout(&self, timeout: Duration) -> Result<Option<Guard>, Error> {
+        acquire(&self.0, Kind::Write, Some(timeout)).await
+    }
+}
+
+async fn acquire(
+    queue: &Queue,
+    kind: Kind,
+    patience: Option<Duration>,
+) -> Result<Option<Guard>, Error> {
+    queue.acquire(kind, queue.locks.id.as_bytes(), patience).await
+}
+
+/// A wait with no timeout ends only in a guard or an error.
+pub(crate) fn granted(outcome: Result<Option<Guard>, Error>) -> Result<Guard, Error> {
+    outcome?.ok_or(Error::Closed)
+}

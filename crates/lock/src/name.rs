@@ -1,0 +1,130 @@
+//! The names of contenders' nodes: ours, Curator's and kazoo's.
+
+use uuid::Uuid;
+
+/// "zklb" in hexadecimal. Our unique ids begin with it, so that we know each other's nodes.
+const SIGNATURE: u32 = 0x7a6b_6c62;
+
+/// Whose node names to use. Curator and kazoo do not wait for each other, so no name suits both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Naming {
+    /// Apache Curator's.
+    #[default]
+    Curator,
+    /// Those of kazoo, the Python client.
+    Kazoo,
+}
+
+/// What a node contends for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Mutex,
+    Read,
+    Write,
+    Leadership,
+    Permit,
+}
+
+/// Contenders wait for each other only within one of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recipe {
+    CuratorMutex,
+    CuratorReadWrite,
+    CuratorLatch,
+    Kazoo,
+}
+
+/// What stands before the sequence number, its recipe, and whether it shares.
+const MARKERS: [(&str, Recipe, bool); 6] = [
+    ("lock-", Recipe::CuratorMutex, false),
+    ("__WRIT__", Recipe::CuratorReadWrite, false),
+    ("__READ__", Recipe::CuratorReadWrite, true),
+    ("latch-", Recipe::CuratorLatch, false),
+    ("__lock__", Recipe::Kazoo, false),
+    ("__rlock__", Recipe::Kazoo, true),
+];
+
+/// A node's name up to its sequence number. The reply may be lost after the create commits, so the
+/// name must let us find our node again.
+pub(crate) fn unique_prefix(naming: Naming, kind: Kind) -> String {
+    let id =
+        Uuid::from_u128(u128::from(SIGNATURE) << 96 | Uuid::new_v4().as_u128() & u128::MAX >> 32);
+    match (naming, kind) {
+        (Naming::Curator, Kind::Mutex) => format!("_c_{id}-lock-"),
+        (Naming::Curator, Kind::Read) => format!("_c_{id}-__READ__"),
+        (Naming::Curator, Kind::Write) => format!("_c_{id}-__WRIT__"),
+        (Naming::Curator, Kind::Leadership) => format!("_c_{id}-latch-"),
+        (Naming::Curator, Kind::Permit) => format!("_c_{id}-lease-"),
+        (Naming::Kazoo, Kind::Read) => format!("{}__rlock__", id.simple()),
+        (Naming::Kazoo, Kind::Permit) => format!("{}-", id.simple()),
+        (Naming::Kazoo, _) => format!("{}__lock__", id.simple()),
+    }
+}
+
+/// A node in a queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Contender<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) recipe: Recipe,
+    pub(crate) shares: bool,
+    /// Its place. ZooKeeper's counter stops working at 2^31 - 1; from there on this is `u32::MAX`.
+    pub(crate) sequence: u32,
+}
+
+impl<'a> Contender<'a> {
+    /// `None` for a child that is no contender, such as the folder of another lock.
+    pub(crate) fn parse(name: &'a str) -> Option<Self> {
+        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        MARKERS.iter().find_map(|&(marker, recipe, shares)| {
+            let before = if stem.ends_with(marker) { stem } else { stem.strip_suffix('-')? };
+            let number =
+                name.strip_prefix(before).filter(|n| before.ends_with(marker) && n.len() >= 10)?;
+            let sequence: i32 = number.parse().ok()?;
+            let sequence =
+                if (0..i32::MAX).contains(&sequence) { sequence as u32 } else { u32::MAX };
+            Some(Self { name, recipe, shares, sequence })
+        })
+    }
+
+    pub(crate) fn is_zklb(&self) -> bool {
+        self.name.trim_start_matches("_c_").starts_with(&format!("{SIGNATURE:x}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequence_numbers_are_read_in_every_form_that_zookeeper_writes() {
+        for (name, sequence) in [
+            ("_c_x-lock-0000000007", Some(7)),
+            ("é__rlock__2147483646", Some(2_147_483_646)),
+            ("_c_x-lock-2147483647", Some(u32::MAX)),
+            ("_c_x-lock--2147483648", Some(u32::MAX)),
+            ("x__lock__-000000001", Some(u32::MAX)),
+            ("lock-7", None),
+            ("orders-0000000007", None),
+            ("锁", None),
+            ("", None),
+        ] {
+            assert_eq!(
+                Contender::parse(name).map(|contender| contender.sequence),
+                sequence,
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn our_names_have_the_peers_shapes() {
+        let curator = unique_prefix(Naming::Curator, Kind::Mutex);
+        assert!(curator[3..39].parse::<Uuid>().is_ok() && &curator[39..] == "-lock-");
+        let kazoo = unique_prefix(Naming::Kazoo, Kind::Mutex);
+        assert!(kazoo[..32].parse::<Uuid>().is_ok() && &kazoo[32..] == "__lock__");
+        for prefix in [curator, kazoo] {
+            assert!(Contender::parse(&format!("{prefix}0000000000")).unwrap().is_zklb());
+        }
+    }
+}

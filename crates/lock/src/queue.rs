@@ -1,0 +1,166 @@
+//! The waiting queue under every lock, and under `zklb-election`. Not an API for anyone else.
+
+use std::future::pending;
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use zklb_zk::zookeeper_client::{Client, Error as ZkError};
+use zklb_zk::{NodePath, ZooKeeper, children};
+
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::locks::Locks;
+use crate::name::{Contender, Kind};
+use crate::ticket::{Folder, Ticket};
+use crate::turn::{Turn, turn};
+
+/// The most that a contender's node may hold.
+const MAX_DATA: usize = 64 * 1024;
+
+/// Contenders at one path, served in order of arrival.
+#[derive(Clone, Debug)]
+pub struct Queue {
+    pub(crate) locks: Locks,
+    pub(crate) folder: Folder,
+}
+
+impl Queue {
+    pub fn new(locks: &Locks, path: &str) -> Result<Self, Error> {
+        let path = resolve(&locks.zk, path)?;
+        Ok(Self { locks: locks.clone(), folder: Folder { top: path.clone(), path } })
+    }
+
+    pub fn zookeeper(&self) -> &ZooKeeper {
+        &self.locks.zk
+    }
+
+    pub fn path(&self) -> &NodePath {
+        &self.folder.path
+    }
+
+    /// Waits for leadership, with `value` in our node.
+    pub async fn lead(
+        &self,
+        value: &[u8],
+        patience: Option<Duration>,
+    ) -> Result<Option<Guard>, Error> {
+        self.acquire(Kind::Leadership, value, patience).await
+    }
+
+    /// Waits for others for at most `patience`, or with `None` for as long as it takes.
+    pub(crate) async fn acquire(
+        &self,
+        kind: Kind,
+        data: &[u8],
+        patience: Option<Duration>,
+    ) -> Result<Option<Guard>, Error> {
+        let zk = &self.locks.zk;
+        let mut give_up = pin!(run_out(patience));
+        let acquire = async {
+            while let Some(ticket) = self.reach_front(kind, data, give_up.as_mut()).await? {
+                if let Some(guard) = Guard::claim(zk, ticket).await {
+                    return Ok(Some(guard));
+                }
+            }
+            Ok(None)
+        };
+        while_reachable(zk, patience, acquire).await
+    }
+
+    /// A ticket with nobody ahead of it, or `None` if it has to wait and `give_up` has completed.
+    pub(crate) async fn reach_front(
+        &self,
+        kind: Kind,
+        data: &[u8],
+        mut give_up: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<Option<Ticket>, Error> {
+        let (zk, path) = (&self.locks.zk, &self.folder.path);
+        let mut ticket = self.take_ticket(kind, data).await?;
+        loop {
+            let children = self.children(path).await?;
+            let ahead = match turn(path.as_str(), &children, &ticket.node.name)? {
+                Turn::Ours => return Ok(Some(ticket)),
+                Turn::Behind(ahead) => format!("{path}/{ahead}"),
+                Turn::Missing => {
+                    ticket = self.take_ticket(kind, data).await?;
+                    continue;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = &mut give_up => return Ok(None),
+                changed = change_of(zk, &ahead) => changed.map_err(|error| Error::from_zookeeper(error, &ahead))?,
+            }
+        }
+    }
+
+    pub(crate) async fn children(&self, path: &NodePath) -> Result<Vec<String>, Error> {
+        let list = |client| async move { children(&client, path).await };
+        self.locks.zk.retry(list).await.map_err(|error| Error::from_zookeeper(error, path))
+    }
+
+    pub(crate) async fn take_ticket(&self, kind: Kind, data: &[u8]) -> Result<Ticket, Error> {
+        if data.len() > MAX_DATA {
+            return Err(Error::Invalid("a contender's id or value may be at most 64 KiB"));
+        }
+        Ticket::take(&self.locks.zk, &self.folder, (self.locks.naming, kind), data).await
+    }
+}
+
+/// The path of a queue as the user wrote it, below any chroot.
+pub fn resolve(zk: &ZooKeeper, path: &str) -> Result<NodePath, Error> {
+    let path: NodePath = path.parse()?;
+    path.parent().ok_or(Error::Invalid("the path must be below the root, such as /locks/job"))?;
+    Ok(zk.resolve(&path))
+}
+
+/// The names among `children` that contend, first in line first.
+pub fn in_order(children: &[String]) -> Vec<&str> {
+    let mut contenders: Vec<_> =
+        children.iter().filter_map(|name| Contender::parse(name)).collect();
+    contenders.sort_by_key(|contender| contender.sequence);
+    contenders.iter().map(|contender| contender.name).collect()
+}
+
+/// Bounds the waits for ZooKeeper, as opposed to those for other contenders.
+///
+/// With patience, ZooKeeper gets a third of a session timeout on top. Without, it must be there
+/// within a session timeout, and `work` then sits out any outage.
+pub async fn while_reachable<T>(
+    zk: &ZooKeeper,
+    patience: Option<Duration>,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let unreachable = |_| Error::unreachable(zk);
+    let Some(patience) = patience else {
+        let connected = timeout(zk.session_timeout(), zk.retry(|_| async { Ok(()) }));
+        connected.await.map_err(unreachable)?.map_err(|_| Error::Closed)?;
+        return work.await;
+    };
+    timeout(patience.saturating_add(zk.session_timeout() / 3), work).await.map_err(unreachable)?
+}
+
+/// Completes `patience` after this call.
+pub(crate) fn run_out(patience: Option<Duration>) -> impl Future<Output = ()> {
+    let timer = patience.map(sleep);
+    async {
+        match timer {
+            Some(timer) => timer.await,
+            None => pending().await,
+        }
+    }
+}
+
+/// Waits until the node at `path` changes or is gone, or our session ends.
+pub(crate) async fn change_of(zk: &ZooKeeper, path: &str) -> Result<(), ZkError> {
+    let changed = |client: Client| async move {
+        // Unlike a watch on existence, this leaves none behind when the node has gone already.
+        let (_, _, watcher) = client.get_and_watch_data(path).await?;
+        watcher.changed().await;
+        Ok(())
+    };
+    zk.retry(changed)
+        .await
+        .or_else(|error| if error == ZkError::NoNode { Ok(()) } else { Err(error) })
+}

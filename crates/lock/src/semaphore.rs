@@ -1,0 +1,146 @@
+//! A counting semaphore, laid out as Curator's or kazoo's.
+//!
+//! Waiters queue at a gate. Only the first of them adds its node to the permits' folder and watches
+//! that folder, so a release wakes one waiter however many there are.
+
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use tokio::time::timeout;
+use zklb_zk::watch_children;
+
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::mutex::granted;
+use crate::name::{Kind, Naming};
+use crate::queue::{Queue, run_out, while_reachable};
+use crate::ticket::Folder;
+
+const CURATOR_FOLDERS: [&str; 2] = ["locks", "leases"];
+
+/// At most a set number of holders, admitted in order of arrival. It waits and fails as a
+/// [`Mutex`](crate::Mutex) does.
+///
+/// It shares a path with Curator's `InterProcessSemaphoreV2`, or with kazoo's `Semaphore`.
+#[derive(Clone, Debug)]
+pub struct Semaphore {
+    gate: Queue,
+    holders: Queue,
+    permits: usize,
+}
+
+impl Semaphore {
+    pub(crate) fn new(Queue { locks, folder }: Queue, permits: usize) -> Result<Self, Error> {
+        if permits == 0 {
+            return Err(Error::Invalid("a semaphore needs at least one permit"));
+        }
+        let top = folder.top;
+        let [gate, holders] = match locks.naming {
+            Naming::Curator => CURATOR_FOLDERS.map(|name| top.child(name)),
+            Naming::Kazoo => [format!("{top}-__lock__").parse(), Ok(top.clone())],
+        };
+        let queue =
+            |path| Queue { locks: locks.clone(), folder: Folder { path, top: top.clone() } };
+        Ok(Self { gate: queue(gate?), holders: queue(holders?), permits })
+    }
+
+    /// Waits for a permit.
+    pub async fn acquire(&self) -> Result<Guard, Error> {
+        granted(self.wait(None).await)
+    }
+
+    /// Takes a permit if one is free.
+    pub async fn try_acquire(&self) -> Result<Option<Guard>, Error> {
+        self.wait(Some(Duration::ZERO)).await
+    }
+
+    /// Waits at most `timeout` for a permit.
+    pub async fn acquire_timeout(&self, timeout: Duration) -> Result<Option<Guard>, Error> {
+        self.wait(Some(timeout)).await
+    }
+
+    async fn wait(&self, patience: Option<Duration>) -> Result<Option<Guard>, Error> {
+        let (zk, id) = (self.gate.zookeeper(), self.gate.locks.id.as_bytes());
+        let (at_the_gate, mut give_up) = (run_out(patience), pin!(run_out(patience)));
+        // Others hold the gate for a moment even when permits are free, which is no reason to fail.
+        let mut give_up_at_the_gate = pin!(async {
+            at_the_gate.await;
+            let _ =
+                timeout(zk.session_timeout() / 6, self.until(|names| names.len() >= self.permits))
+                    .await;
+        });
+        let wait = async {
+            self.check_layout().await?;
+            while let Some(gate) =
+                self.gate.reach_front(Kind::Mutex, id, give_up_at_the_gate.as_mut()).await?
+            {
+                let ticket = self.holders.take_ticket(Kind::Permit, id).await?;
+                if ticket.node.session != gate.node.session {
+                    continue;
+                }
+                match self.admitted(&ticket.node.name, give_up.as_mut()).await? {
+                    None => break,
+                    Some(false) => {}
+                    Some(true) => {
+                        if let Some(guard) = Guard::claim(zk, ticket).await {
+                            return Ok(Some(guard));
+                        }
+                    }
+                }
+            }
+            Ok(None)
+        };
+        while_reachable(zk, patience, wait).await
+    }
+
+    /// Whether `ours` came to be within the permits or vanished, or `None` if it was given up.
+    async fn admitted(
+        &self,
+        ours: &String,
+        give_up: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<Option<bool>, Error> {
+        let decided = |names: &[String]| names.len() <= self.permits || !names.contains(ours);
+        let mut names = self.holders.children(self.holders.path()).await?;
+        if !decided(&names) {
+            tokio::select! {
+                biased;
+                () = give_up => return Ok(None),
+                later = self.until(decided) => names = later?,
+            }
+        }
+        Ok(Some(names.contains(ours)))
+    }
+
+    /// Watches the holders until their names satisfy `condition`.
+    async fn until(&self, condition: impl Fn(&[String]) -> bool) -> Result<Vec<String>, Error> {
+        let (path, condition) = (self.holders.path(), &condition);
+        let watch = |client| async move {
+            loop {
+                match watch_children(&client, path).await? {
+                    (names, _) if condition(&names) => return Ok(names),
+                    (_, watcher) => watcher.changed().await,
+                };
+            }
+        };
+        self.gate.zookeeper().retry(watch).await.map_err(|error| Error::from_zookeeper(error, path))
+    }
+
+    /// Curator keeps two folders at the semaphore's path, and kazoo keeps its holders there.
+    async fn check_layout(&self) -> Result<(), Error> {
+        let top = &self.gate.folder.top;
+        let is_curators = |name: &str| CURATOR_FOLDERS.contains(&name);
+        let is_kazoos =
+            |name: &str| name.get(..32).is_some_and(|id| uuid::Uuid::try_parse(id).is_ok());
+        let (is_foreign, theirs, advice): (&(dyn Fn(&str) -> bool + Sync), _, _) =
+            match self.gate.locks.naming {
+                Naming::Curator => (&is_kazoos, "kazoo", "use kazoo's naming, or another path"),
+                Naming::Kazoo => {
+                    (&is_curators, "Curator's semaphore", "use Curator's naming, or another path")
+                }
+            };
+        match self.gate.children(top).await?.into_iter().find(|name| is_foreign(name)) {
+            Some(node) => Err(Error::OtherNaming { path: top.to_string(), node, theirs, advice }),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! One ephemeral node, from before it is asked for until it is known to be gone.
+
+use std::mem;
+
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+use tracing::warn;
+use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError};
+use zklb_zk::{NodePath, ZooKeeper, barrier, children};
+
+use crate::error::Error;
+use crate::name::{Kind, Naming, unique_prefix};
+
+/// The folder of a queue, and the part of its path that exists only for the queue's sake.
+#[derive(Clone, Debug)]
+pub(crate) struct Folder {
+    pub(crate) path: NodePath,
+    /// The path that the user named: `path` or its parent.
+    pub(crate) top: NodePath,
+}
+
+impl Folder {
+    /// ZooKeeper removes an empty container, so a lock per user leaves no trail. kazoo assumes that
+    /// a folder which it has seen stays, so it gets a persistent one.
+    async fn create(&self, client: &Client, naming: Naming) -> Result<(), ZkError> {
+        let persistent = CreateMode::Persistent.with_acls(Acls::anyone_all());
+        if let Some(parent) = self.top.parent().filter(|parent| parent.parent().is_some()) {
+            client.mkdir(parent.as_str(), &persistent).await?;
+        }
+        let container = CreateMode::Container.with_acls(Acls::anyone_all());
+        let options = if naming == Naming::Curator { container } else { persistent };
+        client.mkdir(self.path.as_str(), &options).await
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub(crate) name: String,
+    /// The transaction that created it.
+    pub(crate) token: u64,
+    pub(crate) session: i64,
+}
+
+/// A node that exists. Dropping this removes it.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    pub(crate) node: Node,
+    removal: Removal,
+}
+
+impl Ticket {
+    /// Creates exactly one node, however many replies are lost. If this is dropped, none is left.
+    pub(crate) async fn take(
+        zk: &ZooKeeper,
+        folder: &Folder,
+        (naming, kind): (Naming, Kind),
+        data: &[u8],
+    ) -> Result<Self, Error> {
+        let prefix = &unique_prefix(naming, kind);
+        let (runtime, target) = (Handle::current(), Target::Nothing);
+        let mut removal = Removal { zk: zk.clone(), runtime, folder: folder.path.clone(), target };
+        let attempt = |client: Client| {
+            let earlier = mem::replace(&mut removal.target, Target::Prefix(prefix.clone()));
+            async move {
+                if earlier != Target::Nothing
+                    && let Some(node) = find(&client, &folder.path, prefix).await?
+                {
+                    return Ok(node);
+                }
+                create(&client, folder, naming, prefix, data).await
+            }
+        };
+        let node =
+            zk.retry(attempt).await.map_err(|error| Error::from_zookeeper(error, &folder.top))?;
+        removal.target = Target::Name(node.name.clone());
+        Ok(Self { node, removal })
+    }
+
+    pub(crate) fn path(&self) -> String {
+        format!("{}/{}", self.removal.folder, self.node.name)
+    }
+
+    /// Starts removing the node. That goes on whether or not the handle is awaited.
+    pub(crate) fn give_back(mut self) -> Option<JoinHandle<Result<(), Error>>> {
+        self.removal.start()
+    }
+}
+
+async fn create(
+    client: &Client,
+    folder: &Folder,
+    naming: Naming,
+    prefix: &str,
+    data: &[u8],
+) -> Result<Node, ZkError> {
+    let options = CreateMode::EphemeralSequential.with_acls(Acls::anyone_all());
+    loop {
+        match client.create(&format!("{}/{prefix}", folder.path), data, &options).await {
+            // A container can vanish again before we are in it.
+            Err(ZkError::NoNode) => folder.create(client, naming).await?,
+            Err(error) => return Err(error),
+            Ok((stat, sequence)) => {
+                let name = format!("{prefix}{:010}", sequence.into_i64());
+                return Ok(Node { name, token: stat.czxid as u64, session: stat.ephemeral_owner });
+            }
+        }
+    }
+}
+
+/// The node of a create whose reply never came, if it took effect.
+async fn find(client: &Client, folder: &NodePath, prefix: &str) -> Result<Option<Node>, ZkError> {
+    barrier(client).await?;
+    let children = children(client, folder).await?;
+    let Some(name) = children.into_iter().find(|name| name.starts_with(prefix)) else {
+        return Ok(None);
+    };
+    let stat = client.check_stat(&format!("{folder}/{name}")).await?;
+    Ok(stat.map(|stat| Node { name, token: stat.czxid as u64, session: stat.ephemeral_owner }))
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Target {
+    Nothing,
+    /// A create has been sent, and not answered.
+    Prefix(String),
+    Name(String),
+}
+
+/// Removes its target when dropped, in a task that outlives the caller and any outage.
+#[derive(Debug)]
+struct Removal {
+    zk: ZooKeeper,
+    runtime: Handle,
+    folder: NodePath,
+    target: Target,
+}
+
+impl Removal {
+    fn start(&mut self) -> Option<JoinHandle<Result<(), Error>>> {
+        let (zk, folder) = (self.zk.clone(), self.folder.clone());
+        let target = mem::replace(&mut self.target, Target::Nothing);
+        // A request is sent when it is made, so this one is ahead of whatever the caller does next.
+        let sent = match (&target, zk.current()) {
+            (Target::Nothing, _) => return None,
+            (Target::Name(name), Some(client)) => {
+                Some(client.delete(&format!("{folder}/{name}"), None))
+            }
+            _ => None,
+        };
+        Some(self.runtime.spawn(async move {
+            if let Some(sent) = sent
+                && sent.await.is_ok()
+            {
+                return Ok(());
+            }
+            match zk.retry(|client| remove(client, &folder, &target)).await {
+                Ok(()) | Err(ZkError::NoNode | ZkError::ClientClosed) => Ok(()),
+                Err(error) => {
+                    warn!("cannot remove our node in {folder}: {error}; it stays until the session ends");
+                    Err(Error::from_zookeeper(error, folder))
+                }
+            }
+        }))
+    }
+}
+
+impl Drop for Removal {
+    fn drop(&mut self) {
+        self.start();
+    }
+}
+
+async fn remove(client: Client, folder: &NodePath, target: &Target) -> Result<(), ZkError> {
+    let name = match target {
+        Target::Nothing => None,
+        Target::Prefix(prefix) => find(&client, folder, prefix).await?.map(|node| node.name),
+        Target::Name(name) => Some(name.clone()),
+    };
+    client.delete(&format!("{folder}/{}", name.ok_or(ZkError::NoNode)?), None).await
+}

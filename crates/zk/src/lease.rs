@@ -1,0 +1,93 @@
+//! A proof that a session, and so its ephemeral nodes, cannot have expired.
+//!
+//! The client's own state is no such proof. It still says "connected" when only outbound traffic is
+//! lost or the process has been paused, and it says "expired" long after ZooKeeper has.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use zookeeper_client::{Client, Error};
+
+use crate::ledger::{Ledger, Moment};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+/// Unlike `Instant`, this counts the time for which the machine was suspended.
+pub(crate) fn now() -> Moment {
+    #[cfg(target_os = "linux")]
+    const CLOCK: ClockId = ClockId::Boottime;
+    #[cfg(not(target_os = "linux"))]
+    const CLOCK: ClockId = ClockId::Monotonic;
+    clock_gettime(CLOCK).try_into().unwrap_or_default()
+}
+
+/// An unbroken stretch of time in which one session is known to be alive.
+#[derive(Clone, Debug)]
+pub struct Lease {
+    ledger: watch::Receiver<Ledger>,
+    epoch: u64,
+}
+
+impl Lease {
+    pub(crate) async fn wait(mut ledger: watch::Receiver<Ledger>, session: i64) -> Option<Self> {
+        let decided =
+            |ledger: &Ledger| ledger.session != session || !ledger.time_left(now()).is_zero();
+        let epoch = ledger.wait_for(decided).await.ok().filter(|now| now.session == session)?.epoch;
+        Some(Self { ledger, epoch })
+    }
+
+    /// Whether it still holds. This reads the clock, so it is right even just after a pause. Once
+    /// false, it stays false.
+    pub fn is_valid(&self) -> bool {
+        !self.read(Ledger::time_left).is_zero()
+    }
+
+    /// How long it is, at least, until ZooKeeper can expire the session. When the lease runs out, a
+    /// tenth of the session timeout is left.
+    pub fn until_expiry(&self) -> Duration {
+        self.read(Ledger::until_expiry)
+    }
+
+    /// Waits until it no longer holds.
+    pub async fn ended(&self) {
+        let mut changes = self.ledger.clone();
+        while self.is_valid() {
+            let _ = timeout(self.read(Ledger::time_left), changes.changed()).await;
+        }
+    }
+
+    /// The clock is read under the ledger's lock, so no renewal can undo a lapse that was seen.
+    fn read(&self, remaining: fn(&Ledger, Moment) -> Duration) -> Duration {
+        let ledger = self.ledger.borrow();
+        let current = ledger.epoch == self.epoch && self.ledger.has_changed().is_ok();
+        if current { remaining(&ledger, now()) } else { Duration::ZERO }
+    }
+}
+
+/// Has the quorum commit a transaction that changes nothing. Reads that follow it see every earlier
+/// write of the session, also one that was sent on a connection since lost.
+pub async fn barrier(client: &Client) -> Result<(), Error> {
+    let mut transaction = client.new_multi_writer();
+    transaction.add_check_version("/", -1)?;
+    match transaction.commit().await.map_err(Error::from) {
+        // A refusal is committed too, after the session has been checked.
+        Ok(_) | Err(Error::NoAuth) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+pub(crate) async fn renew(client: &Client, ledger: &watch::Sender<Ledger>) -> Infallible {
+    let pause = ledger.borrow().renewal_pause();
+    loop {
+        let sent = now();
+        if barrier(client).await.is_ok() {
+            ledger.send_modify(|ledger| ledger.committed(sent, now()));
+            sleep(pause).await;
+        } else {
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+}
