@@ -30,7 +30,7 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("work-server --max-connections 0", "from 1 to"),
         ("work-server --weight -1", "from 1 to"),
         ("work-server --max-frame lots", "such as 64KiB"),
-        ("work-server --service a/b", "bad --service"),
+        ("work-server --service a/b", "cannot be the name"),
         ("work-server --registry-path /a/../b", "cannot be the name"),
         ("work-server --session-timeout 6", "with its unit"),
         ("client-runner --sessions 0", "from 1 to"),
@@ -51,13 +51,60 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
 }
 
 #[tokio::test]
+async fn variables_yield_to_flags_and_count_as_unset_when_empty() {
+    let cluster = Cluster::start(1).await;
+    let _server = cluster.server("").await;
+    let mut console = cluster.command("client-runner", &format!("--zk {}", cluster.zk));
+    console.envs([
+        ("ZKLB_SERVERS", "127.0.0.1:1"),
+        ("ZKLB_RATE", "5"),
+        ("ZKLB_SESSIONS", ""),
+        ("ZKLB_NO_RETRY", ""),
+    ]);
+    let mut console = Process::spawn(&mut console);
+    console.write("hello\n");
+    assert!(console.exit().await.success() && console.stdout() == "hello\n");
+
+    let mut misled = Process::spawn(run("client-runner").env("ZKLB_HEARTBEAT", "100"));
+    assert_eq!(misled.exit().await.code(), Some(2));
+    assert!(misled.stderr().contains("(set by ZKLB_HEARTBEAT)"));
+}
+
+#[tokio::test]
+async fn a_log_that_nobody_reads_does_not_stop_a_server() {
+    let (port, nobody) = (free_port().unwrap(), free_port().unwrap());
+    let mut shell = std::process::Command::new("sh");
+    shell
+        .args(["-c", r#"mkfifo log && exec "$@" 2<>log"#, "sh"])
+        .arg(binary("work-server").get_program());
+    shell.args(format!("--log debug --port {port} --zk 127.0.0.1:{nobody}").split(' '));
+    let scratch = TempDir::new().unwrap();
+    let _server = Process::spawn(shell.current_dir(scratch.path()));
+    eventually("the server", async || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok())
+        .await;
+    // Each of these is logged, and together they are several pipes full.
+    for _ in 0..3000 {
+        assert_eq!(zklb_testkit::true_count(port).await, 0);
+    }
+}
+
+#[tokio::test]
 async fn every_flag_has_an_environment_variable() {
-    for line in ["work-server --help", "client-runner --help", "zklb zookeeper --help"] {
+    for line in [
+        "work-server --help",
+        "client-runner --help",
+        "zklb zookeeper --help",
+        "zklb lock --help",
+        "zklb elect --help",
+    ] {
         let mut process = Process::spawn(&mut run(line));
         assert!(process.exit().await.success());
         let help = process.stdout();
         let flags = help.lines().filter(|line| line.starts_with("      --")).count();
-        assert!(flags > 0 && flags == help.matches("ZKLB_").count(), "{help}");
+        assert!(
+            flags > 0 && flags == help.replace("ZKLB_FENCING_TOKEN", "").matches("ZKLB_").count(),
+            "{help}"
+        );
     }
 }
 

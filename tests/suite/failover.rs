@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use zklb_client::{CallError, Client, ConnectError, Request};
-use zklb_testkit::{Cluster, Signal, eventually_eq, in_time};
+use zklb_testkit::{
+    Cluster, Fault, Proxy, Runner, Signal, WorkServer, eventually_eq, in_time, spread,
+};
 
 /// Long enough that any failover which waited for ZooKeeper would time its test out.
 async fn cluster_that_never_notices() -> Cluster {
@@ -98,17 +100,19 @@ async fn a_stopped_server_fails_no_request_and_deregisters() {
 }
 
 #[tokio::test]
-async fn the_sessions_of_a_client_that_vanished_are_reaped_and_uncounted() {
+async fn the_sessions_of_a_client_that_vanished_are_reaped_and_come_back_evenly() {
     let cluster = Cluster::start(1).await;
-    let servers = cluster.servers(2).await;
-    let runner = cluster.runner(20, "--rate 0 --heartbeat 300ms");
+    let servers = cluster.servers(8).await;
+    let runner = cluster.runner(200, "--rate 0 --heartbeat 300ms");
     runner.landed().await;
-    cluster.settles(&servers, 20).await;
+    cluster.settles(&servers, 200).await;
 
     runner.signal(Signal::STOP);
     cluster.settles(&servers, 0).await;
     runner.signal(Signal::CONT);
-    cluster.settles(&servers, 20).await;
+    runner.fails_over(200).await;
+    let counts = cluster.settles(&servers, 200).await;
+    assert!(spread(&counts) <= 8, "{counts:?}");
 }
 
 #[tokio::test]
@@ -132,4 +136,27 @@ async fn with_every_server_stopped_calls_say_so_and_old_addresses_are_left_alone
     }
     let _new = cluster.server("").await;
     eventually_eq("a call", Ok("x".into()), async || session.call("x").await).await;
+}
+
+#[tokio::test]
+async fn standing_in_line_on_a_slow_network_fails_no_request() {
+    let mut servers = vec![WorkServer::unregistered("").await, WorkServer::unregistered("").await];
+    let proxies = [Proxy::start(servers[0].port), Proxy::start(servers[1].port)];
+    proxies.iter().for_each(|proxy| proxy.set(Fault::Late(Duration::from_millis(100))));
+    let list = format!("{},{}", proxies[0].address(), proxies[1].address());
+    let runner = Runner::fixed(&list, 300, "--connect-timeout 500ms");
+    runner.landed().await;
+
+    servers.pop();
+    servers[0].holds(300).await;
+    runner.finish_unharmed().await;
+}
+
+#[tokio::test]
+async fn a_frozen_server_is_not_mistaken_for_a_missing_zookeeper() {
+    let cluster = cluster_that_never_notices().await;
+    let server = cluster.server("").await;
+    server.signal(Signal::STOP);
+    let client = Client::builder(cluster.service()).connect_timeout(Duration::from_secs(3)).build();
+    assert_eq!(client.connect().await.unwrap_err(), ConnectError::TimedOut);
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use zklb_client::{Client, Session};
-use zklb_localzk::{Mode, Node, free_port};
+use zklb_localzk::{Node, free_port};
 use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, eventually_eq};
 
 const SESSION_TIMEOUT: Duration = Duration::from_secs(2);
@@ -60,14 +60,7 @@ impl Scene {
 #[tokio::test]
 async fn the_death_of_zookeepers_leader_fails_nothing() {
     let mut scene = Scene::set(Cluster::start(3).await).await;
-    let mut killed = 0;
-    for node in scene.cluster.ensemble.nodes_mut() {
-        if killed == 0 && node.mode().await == Some(Mode::Leader) {
-            node.kill();
-            killed += 1;
-        }
-    }
-    assert_eq!(killed, 1);
+    scene.cluster.kill_leader().await;
     scene.failover_and_new_sessions_work().await;
     scene.recovers().await;
 }
@@ -93,7 +86,7 @@ async fn five_session_timeouts_without_zookeeper_fail_nothing() {
 #[tokio::test]
 async fn when_every_servers_session_expires_the_empty_list_stops_nothing() {
     let mut cluster = Cluster::start(1).await;
-    let proxy = Proxy::start(cluster.ensemble.nodes()[0].port()).await;
+    let proxy = Proxy::start(cluster.ensemble.nodes()[0].port());
     let mut servers = Vec::new();
     for _ in 0..3 {
         servers

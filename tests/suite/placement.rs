@@ -81,7 +81,7 @@ async fn the_cap_is_exact_and_those_left_out_keep_trying() {
 async fn a_server_that_answers_late_gets_no_more_than_half() {
     let cluster = Cluster::start(1).await;
     let port = free_port().unwrap();
-    let proxy = Proxy::start(port).await;
+    let proxy = Proxy::start(port);
     proxy.set(Fault::Late(Duration::from_millis(500)));
     let slow = cluster.server_on(port, &format!("--advertise {}", proxy.address())).await;
     slow.logs("registered as").await;

@@ -25,7 +25,7 @@ mod pick;
 mod roster;
 
 pub use count::Count;
-pub use pace::{Patience, failover_jitter};
+pub use pace::{Patience, failover_jitter, turn_limit};
 pub use pick::{Pick, Round};
 pub use roster::{Listing, Roster};
 

@@ -37,3 +37,9 @@ impl Patience {
 pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
     (Duration::from_micros(100) * others).min(Duration::from_secs(1)).mul_f64(rng.f64())
 }
+
+/// How long a search may keep the next one waiting, when `waiting` are in line. On a fast network it
+/// ends sooner by itself. On a slow one searches overlap, as far as it takes to keep the line moving.
+pub fn turn_limit(waiting: usize) -> Duration {
+    Duration::from_secs(2).div_f64(waiting.max(8) as f64)
+}

@@ -33,12 +33,13 @@ pub enum Round<K> {
 #[derive(Debug)]
 pub struct Pick<K> {
     begun: bool,
+    proposed: Option<K>,
     asked: BTreeSet<K>,
 }
 
 impl<K> Default for Pick<K> {
     fn default() -> Self {
-        Self { begun: false, asked: BTreeSet::new() }
+        Self { begun: false, proposed: None, asked: BTreeSet::new() }
     }
 }
 
@@ -55,6 +56,7 @@ impl<K: Ord + Clone> Pick<K> {
         if first && best == Rank::Eligible {
             let (server, ceiling) = propose(&candidates, rng)?;
             self.asked.insert(server.clone());
+            self.proposed = Some(server.clone());
             return Some(Round::Checked { server: server.clone(), ceiling });
         }
         let drawn = draw(candidates, rng);
@@ -63,8 +65,9 @@ impl<K: Ord + Clone> Pick<K> {
     }
 
     /// `server` refused the ceiling. It may still have the lowest seat, so it can be drawn again.
-    pub fn above_ceiling(&mut self, server: &K) {
-        self.asked.remove(server);
+    /// Returns false if it was given no ceiling, and so had no business refusing one.
+    pub fn above_ceiling(&mut self, server: &K) -> bool {
+        self.proposed.take_if(|proposed| proposed == server).is_some() && self.asked.remove(server)
     }
 }
 

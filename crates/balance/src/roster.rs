@@ -171,13 +171,21 @@ impl<K: Ord + Clone> Roster<K> {
 
     /// The server itself told its count, so it is also alive.
     pub fn heard(&mut self, server: &K, count: Count, now: Instant) {
+        // The fault may have been on our side. Unless the rest are asked now, the first server to
+        // answer would be the only eligible one, and get every waiting session.
+        if self.servers.get(server).is_some_and(|server| server.avoided) {
+            self.servers
+                .values_mut()
+                .filter(|other| other.avoided)
+                .for_each(|other| other.probe_at = now);
+        }
         self.update(server, |server| {
             server.belief.learn(count);
             server.trust(now);
         });
     }
 
-    /// The server is late or has dropped a session. It is asked last until it is heard again.
+    /// The server is late, silent or stopping. It is asked last until it is heard again.
     pub fn avoid(&mut self, server: &K, now: Instant) {
         self.update(server, |server| {
             if !server.avoided {

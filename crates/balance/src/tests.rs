@@ -186,3 +186,19 @@ fn an_avoided_server_comes_back_by_answering_or_registering_anew_not_by_waiting(
     roster.list(restarted, now);
     assert_eq!(asked(&roster, &mut rng), [0, 1]);
 }
+
+#[test]
+fn when_one_avoided_server_answers_the_others_are_probed_at_once() {
+    let now = Instant::now();
+    let mut roster = roster(&[count(0, 1); 3], now);
+    (0..3).for_each(|server| roster.avoid(&server, now));
+    roster.heard(&1, count(0, 1), now);
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| roster.next_probe(now))), [0, 2]);
+}
+
+#[test]
+fn only_the_proposed_server_is_asked_again_and_only_once() {
+    let mut pick = Pick::default();
+    pick.next_round(&roster(&[count(0, 1), count(5, 1)], Instant::now()), &mut Rng::with_seed(1));
+    assert_eq!([1, 0, 0].map(|server| pick.above_ceiling(&server)), [false, true, false]);
+}

@@ -10,8 +10,8 @@ use zklb_client::{Address, Client, Service};
 use zklb_localzk::{Ensemble, free_port};
 
 use crate::runner::load::{self, Plan};
+use crate::signals::interruption;
 use crate::terminal::say;
-use crate::zookeeper::interruption;
 
 const SERVERS: usize = 3;
 const SESSIONS: u32 = 24;

@@ -7,8 +7,8 @@ use clap::builder::BoolishValueParser;
 use futures_util::{StreamExt, TryStreamExt};
 use tracing::warn;
 use zklb_election::{Election, Leadership, Observer};
-use zklb_server::stop_signal;
 
+use crate::signals;
 use crate::terminal::{say, tame};
 use crate::wrapper::{self, ContenderFlags};
 
@@ -53,7 +53,7 @@ pub(crate) async fn run(Flags { path, watch, command, contender }: Flags) -> any
 }
 
 async fn follow(observer: Observer) -> anyhow::Result<()> {
-    let mut leaders = pin!(observer.leaders().take_until(stop_signal()?));
+    let mut leaders = pin!(observer.leaders().take_until(signals::stop()?));
     while let Some(leader) = leaders.try_next().await? {
         match leader {
             Some(leader) => say(tame(&leader.value, &[]))?,

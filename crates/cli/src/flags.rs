@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
 use humantime::format_duration;
 use zklb_lock::Config;
@@ -36,7 +36,7 @@ pub(crate) struct ServiceFlags {
     zookeeper: ZooKeeperFlags,
 
     /// The service's name
-    #[arg(long, env = "ZKLB_SERVICE", value_name = "NAME", default_value = "work")]
+    #[arg(long, env = "ZKLB_SERVICE", value_name = "NAME", default_value = "work", value_parser = name)]
     service: String,
 
     /// The folder that holds all services
@@ -47,9 +47,14 @@ pub(crate) struct ServiceFlags {
 impl ServiceFlags {
     pub(crate) fn service(self) -> anyhow::Result<Service> {
         let ZooKeeperFlags { zk, session_timeout } = self.zookeeper;
-        let service = Service::new(&zk.to_string(), &self.service).context("bad --service")?;
+        let service = Service::new(&zk.to_string(), &self.service)?;
         Ok(service.registry_path(self.registry_path).session_timeout(session_timeout))
     }
+}
+
+fn name(text: &str) -> anyhow::Result<String> {
+    NodePath::default().child(text.trim())?;
+    Ok(text.into())
 }
 
 pub(crate) fn time_in(

@@ -2,12 +2,14 @@
 //! programs use `zklb-server` and `zklb-client`, as the commands themselves do.
 #![doc(hidden)]
 
+mod command_line;
 mod demo;
 mod elect;
 mod flags;
 mod launch;
 mod lock;
 pub mod runner;
+mod signals;
 mod terminal;
 pub mod tool;
 pub mod work_server;

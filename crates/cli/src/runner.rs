@@ -9,16 +9,17 @@ use std::future::pending;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
 use zklb_client::{Address, Client, ConnectError, Request, Servers};
-use zklb_server::stop_signal;
 use zklb_wire::HEARTBEATS;
 
 use self::load::Plan;
+use crate::command_line::Typed;
 use crate::flags::{ServiceFlags, positive, size, time, time_in};
-use crate::launch::raise_descriptor_limit;
+use crate::launch::{BAD_COMMAND_LINE, raise_descriptor_limit};
+use crate::signals;
 use crate::terminal::say;
 
 /// Holds sessions on the least loaded servers, and fails over
@@ -32,15 +33,15 @@ pub struct Flags {
     sessions: Option<u32>,
 
     /// Requests per second on each session; 0 only holds them
-    #[arg(long, env = "ZKLB_RATE", default_value = "1", value_parser = rate, requires = "sessions")]
+    #[arg(long, env = "ZKLB_RATE", default_value = "1", value_parser = rate)]
     rate: f64,
 
     /// Stop after this long [default: at SIGINT or SIGTERM]
-    #[arg(long, env = "ZKLB_DURATION", value_name = "TIME", value_parser = time, requires = "sessions")]
+    #[arg(long, env = "ZKLB_DURATION", value_name = "TIME", value_parser = time)]
     duration: Option<Duration>,
 
     /// Print the closing summary as one line of JSON
-    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new(), requires = "sessions")]
+    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
 
     /// Do not mark requests idempotent, so none is sent twice
@@ -66,6 +67,9 @@ pub struct Flags {
 
     #[command(flatten)]
     service: ServiceFlags,
+
+    #[command(flatten)]
+    typed: Typed,
 }
 
 fn sessions(text: &str) -> anyhow::Result<u32> {
@@ -88,12 +92,18 @@ fn request(payload: impl Into<zklb_client::Bytes>, idempotent: bool) -> Request 
 
 /// Runs until the input ends, the duration is over or a signal comes.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
+    let needs_sessions =
+        ["rate", "duration", "json"].into_iter().find(|flag| flags.typed.has(flag));
+    if let (Some(flag), None) = (needs_sessions, flags.sessions) {
+        return Err(anyhow!("--{flag} needs --sessions").context(BAD_COMMAND_LINE));
+    }
     raise_descriptor_limit()?;
-    let signal = stop_signal()?;
-    let servers = match flags.servers {
-        Some(servers) => servers,
-        None => flags.service.service()?.max_record(flags.max_record).into(),
-    };
+    let signal = signals::stop()?;
+    let servers =
+        match flags.servers.filter(|_| flags.typed.has("servers") || !flags.typed.has("zk")) {
+            Some(servers) => servers,
+            None => flags.service.service()?.max_record(flags.max_record).into(),
+        };
     let client = Client::builder(servers)
         .heartbeat(flags.heartbeat)
         .connect_timeout(flags.connect_timeout)

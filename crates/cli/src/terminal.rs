@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{MultiProgress, ProgressDrawTarget};
 
@@ -29,12 +30,20 @@ fn above_bars<T>(write: impl FnOnce() -> T) -> T {
     if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }
 }
 
+static MUTED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn mute_log() {
+    MUTED.store(true, Ordering::Relaxed);
+}
+
 pub(crate) struct Log;
 
 impl Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         // A log that nobody can read is no reason to stop serving.
-        let _ = above_bars(|| io::stderr().write_all(line));
+        if !MUTED.load(Ordering::Relaxed) {
+            let _ = above_bars(|| io::stderr().write_all(line));
+        }
         Ok(line.len())
     }
 

@@ -4,12 +4,13 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use clap::builder::BoolishValueParser;
-use zklb_server::{Address, Builder, Host, Request, Server, stop_signal};
+use zklb_server::{Address, Builder, Host, Request, Server};
 
 use crate::flags::{ServiceFlags, positive, size, time};
 use crate::launch::raise_descriptor_limit;
+use crate::signals;
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
 #[derive(Debug, clap::Args)]
@@ -24,7 +25,7 @@ pub struct Flags {
     bind: Option<IpAddr>,
 
     /// What clients should dial, if not the address that is listened on
-    #[arg(long, env = "ZKLB_ADVERTISE", value_name = "HOST[:PORT]", value_parser = Address::split)]
+    #[arg(long, env = "ZKLB_ADVERTISE", value_name = "HOST[:PORT]", value_parser = advertised)]
     advertise: Option<(Host, Option<u16>)>,
 
     /// The exact cap on sessions [default: what the limit on open files allows]
@@ -70,8 +71,14 @@ fn ip(text: &str) -> anyhow::Result<IpAddr> {
         .context("write an IP address with no port, such as 0.0.0.0")
 }
 
+fn advertised(text: &str) -> anyhow::Result<(Host, Option<u16>)> {
+    let (host, port) = Address::split(text)?;
+    ensure!(!host.is_wildcard(), "clients cannot dial a wildcard; name a real address");
+    Ok((host, port))
+}
+
 fn zone(text: &str) -> anyhow::Result<String> {
-    anyhow::ensure!(text.len() <= 255, "it must be at most 255 bytes");
+    ensure!(text.len() <= 255, "it must be at most 255 bytes");
     Ok(text.trim().into())
 }
 
@@ -104,18 +111,9 @@ impl Flags {
 /// Serves until a signal, and then drains until a second one.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
-    let (stop, first) = (stop_signal()?, stop_signal()?);
-    let port = flags.port;
+    let (stop, port) = (signals::stop()?, flags.port);
     let server = flags.settings()?.bind(port).await?;
     let echo = |request: Request| async { Ok(request.into_payload()) };
-    let second_signal = async {
-        first.await;
-        stop_signal()?.await;
-        bail!("stopped by a second signal, before the drain was over")
-    };
-    tokio::select! {
-        // On the runtime's own threads, a new session starts without a hand-over between threads.
-        served = tokio::spawn(server.serve(move |_| echo, stop)) => Ok(served?),
-        outcome = second_signal => outcome,
-    }
+    // On the runtime's own threads, a new session starts without a hand-over between threads.
+    Ok(tokio::spawn(server.serve(move |_| echo, stop)).await?)
 }

@@ -1,15 +1,14 @@
 //! `zklb zookeeper`: a local ensemble to try things against.
 
 use std::convert::Infallible;
-use std::io::{self, Write};
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Context;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
 use zklb_localzk::{Ensemble, Node};
-use zklb_server::stop_signal;
 
+use crate::signals::interruption;
 use crate::terminal::{Log, say};
 
 #[derive(Debug, clap::Args)]
@@ -50,15 +49,4 @@ async fn supervise(Flags { port, nodes }: Flags) -> anyhow::Result<Infallible> {
         let checks = ensemble.nodes_mut().iter_mut().map(Node::check);
         checks.reduce(Result::or).transpose()?;
     }
-}
-
-/// Any signal after which child processes and their files must be cleared away.
-pub(crate) fn interruption() -> io::Result<impl Future<Output = ()>> {
-    let (stop, mut hangup) = (stop_signal()?, signal(SignalKind::hangup())?);
-    Ok(async move {
-        tokio::select! {
-            () = stop => {}
-            _ = hangup.recv() => {}
-        }
-    })
 }

@@ -16,7 +16,7 @@ use zklb_zk::pauses;
 
 use crate::calls::Calls;
 use crate::dial::Placed;
-use crate::error::{CallError, ConnectError};
+use crate::error::CallError;
 use crate::events::{Event, Loss, Outlet};
 use crate::placer::Placer;
 use crate::session::{Command, Session};
@@ -141,15 +141,16 @@ impl Driver {
         drop(claim);
 
         let mut roster = self.placer.view.roster.lock();
-        if !matches!(cause, Loss::Dismissed(_)) {
+        // A closed connection may be our own fault, and a dead server refuses the next dial at once.
+        if matches!(cause, Loss::Silent(_) | Loss::Drained) {
             roster.avoid(&server, std::time::Instant::now());
         }
         let delay = failover_jitter(roster.others(&server), &mut Rng::new());
         (server, delay)
     }
 
-    /// Searches until it succeeds or the application is done. Calls wait for the connect timeout;
-    /// after that they fail at once.
+    /// Searches until it succeeds or the application is done. After the connect timeout, calls fail
+    /// whenever searches do; merely standing in line behind other sessions fails none.
     async fn find_server(&mut self, delay: Duration) -> Option<Placed> {
         let (placer, id) = (self.placer.clone(), self.id);
         let mut search = pin!(async {
@@ -168,8 +169,9 @@ impl Driver {
             {
                 return Poll::Ready(Some(placed));
             }
-            if patience.as_mut().poll(cx).is_ready() {
-                let obstacle = placer.obstacle().unwrap_or(ConnectError::TimedOut);
+            if patience.as_mut().poll(cx).is_ready()
+                && let Some(obstacle) = placer.obstacle()
+            {
                 self.calls.fail_waiting(&CallError::Unavailable(obstacle));
             }
             self.poll_done(cx).map(|()| None)

@@ -1,5 +1,7 @@
 //! Paces a process's searches for servers: few at once, and few at all while they fail.
 
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -9,7 +11,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
-use zklb_balance::Patience;
+use zklb_balance::{Patience, turn_limit};
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, SessionId};
 use zklb_zk::pauses;
@@ -22,16 +24,20 @@ use crate::view::View;
 
 /// Every seat in flight blurs the counts that the other searches compare.
 const SEARCHES_AT_ONCE: usize = 2;
+const PROBES_PER_SEARCH: usize = 3;
 /// After a search has failed, the process's other waiting sessions take its word for this long.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
 
-pub(crate) type Dial = BoxFuture<'static, (Address, Answer)>;
+/// Ends with the server, the time that it took, and its answer.
+pub(crate) type Dial = BoxFuture<'static, (Address, Duration, Answer)>;
 
 pub(crate) struct Placer {
     pub(crate) view: View,
     pub(crate) connect_timeout: Duration,
     heartbeat: Duration,
     searches: Semaphore,
+    /// Cloned by each session that waits for its turn, and so counts them.
+    line: Arc<()>,
     pub(crate) patience: Mutex<Patience>,
     obstacle: Mutex<Option<(Instant, ConnectError)>>,
     reported: Mutex<Option<(Instant, ConnectError)>>,
@@ -46,6 +52,7 @@ impl Placer {
             connect_timeout,
             heartbeat,
             searches: Semaphore::new(SEARCHES_AT_ONCE),
+            line: Arc::default(),
             patience: Mutex::default(),
             obstacle: Mutex::default(),
             reported: Mutex::default(),
@@ -54,7 +61,7 @@ impl Placer {
     }
 
     pub(crate) fn obstacle(&self) -> Option<ConnectError> {
-        self.obstacle.lock().clone().map(|(_, error)| error)
+        self.view.unknown().or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
     }
 
     /// Searches until a server takes the session. Safe to cancel.
@@ -77,7 +84,12 @@ impl Placer {
 
     /// One search, unless another has just failed and there has been no news since it began.
     async fn attempt(&self, session: SessionId, news_at: Option<Instant>) -> Option<Placed> {
+        if self.view.unknown().is_some() {
+            return None;
+        }
+        let in_line = self.line.clone();
         let turn = self.searches.acquire().await;
+        drop(in_line);
         if let Some((at, _)) = *self.obstacle.lock()
             && at.elapsed() < SHARE_FAILURE_FOR
             && news_at.is_none_or(|news| news < at)
@@ -88,17 +100,21 @@ impl Placer {
         self.probe();
 
         let began = Instant::now();
-        let outcome = Search::new(self, session).run(turn).await;
+        let mut search = pin!(Search::new(self, session).run());
+        let in_turn = timeout(turn_limit(Arc::strong_count(&self.line)), &mut search).await;
+        let outcome = match in_turn {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                drop(turn);
+                search.await
+            }
+        };
         *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
         outcome.map_err(|error| self.report(error)).ok()
     }
 
     /// Logs a new obstacle within a second, and a lasting one once a minute.
     fn report(&self, error: ConnectError) {
-        // The ZooKeeper session reports its own troubles, and every client starts this way.
-        if matches!(error, ConnectError::NoDirectory { .. }) {
-            return;
-        }
         let mut reported = self.reported.lock();
         let gap = |last: &ConnectError| Duration::from_secs(if *last == error { 60 } else { 1 });
         if reported.as_ref().is_none_or(|(at, last)| at.elapsed() >= gap(last)) {
@@ -108,17 +124,22 @@ impl Placer {
     }
 
     fn probe(&self) {
-        let mut roster = self.view.current();
-        let Some(server) = roster.next_probe(std::time::Instant::now()) else { return };
-        let claim = Claim::new(&self.view.roster, &mut roster, server);
+        let (mut roster, now) = (self.view.current(), std::time::Instant::now());
+        let claim = || {
+            roster.next_probe(now).map(|server| Claim::new(&self.view.roster, &mut roster, server))
+        };
+        let claims: Vec<_> = std::iter::from_fn(claim).take(PROBES_PER_SEARCH).collect();
         drop(roster);
-        self.in_background(self.dial(claim, SessionId([0; 16]), Ask::COUNT));
+        for claim in claims {
+            self.in_background(self.dial(claim, SessionId([0; 16]), Ask::COUNT));
+        }
     }
 
     pub(crate) fn dial(&self, claim: Claim, session: SessionId, ask: Ask) -> Dial {
         let (server, service) = (claim.server.clone(), self.view.service().to_owned());
         let hello = Hello { session, heartbeat: self.heartbeat, ask, service };
-        dial(claim, hello).map(|answer| (server, answer)).boxed()
+        let began = Instant::now();
+        dial(claim, hello).map(move |answer| (server, began.elapsed(), answer)).boxed()
     }
 
     pub(crate) fn in_background(&self, dial: Dial) {

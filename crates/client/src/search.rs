@@ -33,20 +33,14 @@ impl<'a> Search<'a> {
         Self { placer, session, pick, dials, refusals: Vec::new() }
     }
 
-    /// `turn` is the right to dial, and is given up as soon as no new dial will follow.
-    pub(crate) async fn run(mut self, turn: impl Send) -> Result<Placed, ConnectError> {
-        let mut turn = Some(turn);
+    pub(crate) async fn run(mut self) -> Result<Placed, ConnectError> {
         loop {
+            // With only late servers left, this goes on looking for any that join meanwhile.
             let awaited = self.start_round();
-            if awaited.is_empty() {
-                if self.dials.is_empty() {
-                    return Err(self.failure());
-                }
-                // Only late servers are left. Waiting for them must not hold up other sessions.
-                drop(turn.take());
+            if self.dials.is_empty() {
+                return Err(self.failure());
             }
             let Some(offer) = self.best_offer(awaited).await else { continue };
-            drop(turn);
             self.dials.into_iter().for_each(|late| self.placer.in_background(late));
             return match offer {
                 Offer::Welcome(placed) => Ok(placed),
@@ -71,27 +65,23 @@ impl<'a> Search<'a> {
         servers
     }
 
-    /// The first welcome, or else the lowest seat once `awaited` have answered or are late. With
-    /// nobody awaited, it takes the next late answer.
+    /// The first welcome, or else the lowest seat once `awaited` have answered or are late.
     async fn best_offer(&mut self, mut awaited: Vec<Address>) -> Option<Offer> {
-        let began = Instant::now();
-        let deadline = began + self.placer.patience.lock().get();
+        let deadline = Instant::now() + self.placer.patience.lock().get();
         let mut lowest: Option<Seat> = None;
-        loop {
-            let next = match awaited.is_empty() {
-                true => self.dials.next().await,
-                false => timeout_at(deadline, self.dials.next()).await.ok().flatten(),
-            };
-            let Some((server, answer)) = next else { break };
+        while let Ok(Some((server, took, answer))) = timeout_at(deadline, self.dials.next()).await {
             if lowest.is_none() && matches!(answer, Answer::Welcome(_) | Answer::Seat(_)) {
-                self.placer.patience.lock().learn(began.elapsed());
+                self.placer.patience.lock().learn(took);
             }
             awaited.retain(|other| *other != server);
             match answer {
                 Answer::Welcome(placed) => return Some(Offer::Welcome(placed)),
                 Answer::Seat(seat) if lowest.as_ref().is_some_and(|low| low.load <= seat.load) => {}
                 Answer::Seat(seat) => lowest = Some(seat),
-                Answer::AboveCeiling => self.pick.above_ceiling(&server),
+                Answer::AboveCeiling if self.pick.above_ceiling(&server) => {}
+                Answer::AboveCeiling => {
+                    self.refusals.push((server, Some("it refused a seat".into())))
+                }
                 Answer::Full => self.refusals.push((server, None)),
                 Answer::Failed(cause) => self.refusals.push((server, Some(cause))),
             }

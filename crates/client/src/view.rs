@@ -73,15 +73,19 @@ impl View {
         self.registry.as_ref().map(|registry| registry.directory.changes())
     }
 
+    /// The error for as long as the list of servers has never been read.
+    pub(crate) fn unknown(&self) -> Option<ConnectError> {
+        let Registry { service, directory, .. } = self.registry.as_ref()?;
+        let error = || ConnectError::NoDirectory { ensemble: service.ensemble().to_string() };
+        (!directory.snapshot().is_known()).then(error)
+    }
+
     /// The error for a pick that found nobody to ask.
     pub(crate) fn why_empty(&self) -> ConnectError {
         let Some(Registry { service, directory, .. }) = &self.registry else {
             return ConnectError::NoServers { detail: " were given".into() };
         };
         let snapshot = directory.snapshot();
-        if !snapshot.is_known() {
-            return ConnectError::NoDirectory { ensemble: service.ensemble().to_string() };
-        }
         let (name, ensemble) = (service.name(), service.ensemble());
         let foreign = snapshot.entries().iter().filter(|entry| listing(entry).is_none()).count();
         let detail = match foreign {

@@ -1,7 +1,5 @@
 //! Nodes that know of each other.
 
-use std::fmt::Write;
-
 use tempfile::TempDir;
 
 use crate::error::Error;
@@ -20,20 +18,39 @@ pub struct Ensemble {
 impl Ensemble {
     /// Starts `size` nodes on free ports, and waits until all of them serve.
     pub async fn start(size: usize) -> Result<Self, Error> {
-        Self::start_on(&(0..size).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?).await
+        Self::start_routed(size, |_, port| port).await
     }
 
     /// Starts a node on each of these client ports, and waits until all of them serve.
     pub async fn start_on(ports: &[u16]) -> Result<Self, Error> {
+        Self::launch(ports, |_, port| port).await
+    }
+
+    /// Like [`Self::start`], for testing partitions: when the node at some index follows the leader
+    /// on some port, it dials `route(index, port)` instead.
+    pub async fn start_routed(
+        size: usize,
+        route: impl FnMut(usize, u16) -> u16,
+    ) -> Result<Self, Error> {
+        Self::launch(&(0..size).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?, route).await
+    }
+
+    async fn launch(
+        ports: &[u16],
+        mut route: impl FnMut(usize, u16) -> u16,
+    ) -> Result<Self, Error> {
         let install = Install::find()?;
         let directory = TempDir::with_prefix("zklb-zookeeper-")?;
-        let mut peers = String::new();
-        if ports.len() > 1 {
-            for id in 1..=ports.len() {
-                let _ = writeln!(peers, "server.{id}=127.0.0.1:{}:{}", free_port()?, free_port()?);
-            }
-        }
+        // A lone node runs standalone, with no peers.
+        let peers =
+            ports.iter().filter(|_| ports.len() > 1).map(|_| Ok((free_port()?, free_port()?)));
+        let peers = peers.collect::<Result<Vec<_>, Error>>()?;
         let create = |(id, &port): (usize, &u16)| {
+            let line = |(peer, &(quorum, election)): (usize, _)| {
+                let quorum = if peer == id { quorum } else { route(id - 1, quorum) };
+                format!("server.{peer}=127.0.0.1:{quorum}:{election}\n")
+            };
+            let peers: String = (1..).zip(&peers).map(line).collect();
             let home = directory.path().join(id.to_string());
             Node::create(install.clone(), home, id, ports::check(port)?, &peers)
         };

@@ -75,6 +75,11 @@ impl Node {
         self.port
     }
 
+    /// Its `dataDir`.
+    pub fn data_directory(&self) -> PathBuf {
+        self.directory.join("data")
+    }
+
     /// Starts the process, unless it is running.
     pub fn spawn(&mut self) -> Result<(), Error> {
         if self.process.is_some() {

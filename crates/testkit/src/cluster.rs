@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use zklb_client::Service;
-use zklb_localzk::{Ensemble, free_port};
+use zklb_localzk::{Ensemble, Mode, free_port};
 use zklb_zk::zookeeper_client::{self, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
@@ -29,7 +29,11 @@ pub struct Cluster {
 impl Cluster {
     /// Starts an ensemble of `nodes`.
     pub async fn start(nodes: usize) -> Self {
-        let ensemble = Ensemble::start(nodes).await.unwrap_or_else(|error| panic!("{error}"));
+        Self::on(Ensemble::start(nodes).await.unwrap_or_else(|error| panic!("{error}")))
+    }
+
+    /// Takes an ensemble that runs.
+    pub fn on(ensemble: Ensemble) -> Self {
         let zk = ensemble.connect_string();
         let observer = ZooKeeper::open(Config::new(zk.parse().unwrap()));
         let name = format!("work-{:08x}", fastrand::u32(..));
@@ -107,6 +111,28 @@ impl Cluster {
         })
         .await;
         records.unwrap()
+    }
+
+    /// The children of `path`, or none if it does not exist.
+    pub async fn children(&self, path: &str) -> Vec<String> {
+        let path = &path.parse().unwrap();
+        let list = self.observer.retry(|zk| async move { zklb_zk::children(&zk, path).await });
+        in_time("a list of children", list).await.unwrap()
+    }
+
+    /// Waits until `path` has `count` children.
+    pub async fn has_children(&self, path: &str, count: usize) {
+        eventually_eq(path, count, async || self.children(path).await.len()).await;
+    }
+
+    /// Kills the ensemble's leader.
+    pub async fn kill_leader(&mut self) {
+        for node in self.ensemble.nodes_mut() {
+            if node.ready().await.unwrap() == Mode::Leader {
+                return node.kill();
+            }
+        }
+        panic!("the ensemble has no leader");
     }
 
     /// The port and the counter of each record, in order of port.

@@ -1,8 +1,10 @@
 //! A TCP proxy on loopback that misbehaves on demand.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -20,30 +22,45 @@ pub enum Fault {
     Late(Duration),
     /// It keeps them open and passes nothing on, until the fault changes.
     BlackHole,
+    /// A black hole for what is sent to the target only.
+    LoseRequests,
+    /// A black hole for what the target sends only.
+    LoseReplies,
     /// It closes them.
     Cut,
+    /// It resets them.
+    Reset,
 }
 
 /// Relays its port to a target port, until dropped.
 pub struct Proxy {
     port: u16,
-    fault: watch::Sender<Fault>,
+    /// The last one governs new connections.
+    faults: Arc<Mutex<Vec<watch::Sender<Fault>>>>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Proxy {
     /// Starts relaying to `target` on loopback.
-    pub async fn start(target: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    pub fn start(target: u16) -> Self {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let listener = TcpListener::from_std(listener).unwrap();
         let port = listener.local_addr().unwrap().port();
-        let (fault, faults) = watch::channel(Fault::None);
+        let faults = Arc::new(Mutex::new(vec![watch::Sender::new(Fault::None)]));
+        let current = faults.clone();
         let task = tokio::spawn(async move {
             let mut relays = JoinSet::new();
             while let Ok((near, _)) = listener.accept().await {
-                relays.spawn(relay(near, target, faults.clone()));
+                relays.spawn(relay(near, target, current.lock().last().unwrap().subscribe()));
             }
         });
-        Self { port, fault, _task: AbortOnDropHandle::new(task) }
+        Self { port, faults, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// The port of its listener.
+    pub fn port(&self) -> u16 {
+        self.port
     }
 
     /// `host:port` of its listener.
@@ -53,7 +70,13 @@ impl Proxy {
 
     /// Changes what it does.
     pub fn set(&self, fault: Fault) {
-        self.fault.send_replace(fault);
+        self.faults.lock().last().unwrap().send_replace(fault);
+    }
+
+    /// Leaves its present connections with `fault` for good, and relays new ones faithfully.
+    pub fn abandon(&self, fault: Fault) {
+        self.set(fault);
+        self.faults.lock().push(watch::Sender::new(Fault::None));
     }
 }
 
@@ -68,11 +91,12 @@ async fn relay(
     let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
     let up = pass(from_near, to_far, faults.clone(), false);
     let down = pass(from_far, to_near, faults.clone(), true);
-    tokio::select! {
+    let reset = tokio::select! {
         biased;
-        _ = faults.wait_for(|fault| *fault == Fault::Cut) => Ok(()),
-        outcome = async { tokio::try_join!(up, down) } => outcome.map(drop),
-    }
+        Ok(end) = faults.wait_for(|fault| matches!(fault, Fault::Cut | Fault::Reset)) => *end == Fault::Reset,
+        _ = async { tokio::try_join!(up, down) } => false,
+    };
+    if reset { near.set_zero_linger() } else { Ok(()) }
 }
 
 async fn pass(
@@ -82,9 +106,13 @@ async fn pass(
     from_target: bool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 16 * 1024];
+    let one_way = if from_target { Fault::LoseReplies } else { Fault::LoseRequests };
     loop {
         let count = from.read(&mut buffer).await?;
-        let fault = faults.wait_for(|fault| *fault != Fault::BlackHole).await.map(|fault| *fault);
+        let fault = faults
+            .wait_for(|fault| ![Fault::BlackHole, one_way].contains(fault))
+            .await
+            .map(|fault| *fault);
         if let (Ok(Fault::Late(delay)), true) = (fault, from_target) {
             sleep(delay).await;
         }

@@ -31,30 +31,33 @@ pub(super) async fn run(
     if let Some(server) = session.server() {
         info!(r#"connected to {server}; each line is a request, and "exit" ends"#);
     }
+    let mut unanswered = 0;
     tokio::select! {
         // Pushes that came before a reply are printed before it.
         biased;
-        () = stop => Ok(()),
-        outcome = narrate(&mut events) => outcome,
-        outcome = converse(&session, idempotent) => outcome,
+        () = stop => {}
+        outcome = narrate(&mut events) => outcome?,
+        outcome = converse(&session, idempotent, &mut unanswered) => outcome?,
     }
+    ensure!(unanswered == 0, "{unanswered} of the requests got no reply");
+    Ok(())
 }
 
-async fn converse(session: &Session, idempotent: bool) -> anyhow::Result<()> {
-    let (mut lines, mut failed) = (read_lines(), 0);
+async fn converse(session: &Session, idempotent: bool, unanswered: &mut u64) -> anyhow::Result<()> {
+    let mut lines = read_lines();
     while let Some(line) = lines.recv().await.transpose()? {
         if line.trim_ascii() == b"exit" {
             break;
         }
+        *unanswered += 1;
         match session.call(request(line, idempotent)).await {
-            Ok(reply) => show(&reply)?,
-            Err(failure) => {
-                error!("{failure}");
-                failed += 1;
+            Ok(reply) => {
+                *unanswered -= 1;
+                show(&reply)?;
             }
+            Err(failure) => error!("{failure}"),
         }
     }
-    ensure!(failed == 0, "{failed} of the requests failed");
     Ok(())
 }
 

@@ -1,11 +1,13 @@
 //! The signals that a wrapper passes on.
 
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use rustix::process::Signal;
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use tokio::sync::mpsc;
+
+use crate::signals::is_ignored;
 
 const PASSED_ON: [Signal; 7] = [
     Signal::HUP,
@@ -28,12 +30,8 @@ pub(super) struct Signals(mpsc::Receiver<Caught>);
 impl Signals {
     /// A signal that is ignored now, as under nohup(1), stays ignored for us and for the command.
     pub(super) fn catch() -> io::Result<Self> {
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap_or_default();
-        let ignored = u64::from_str_radix(mask.trim(), 16).unwrap_or(0);
         let wanted =
-            PASSED_ON.map(Signal::as_raw).into_iter().filter(|raw| ignored >> (raw - 1) & 1 == 0);
-
+            PASSED_ON.into_iter().filter(|signal| !is_ignored(*signal)).map(Signal::as_raw);
         let mut origins = SignalsInfo::<WithOrigin>::new(wanted)?;
         let (sender, signals) = mpsc::channel(PASSED_ON.len());
         thread::spawn(move || {

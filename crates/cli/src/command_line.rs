@@ -1,0 +1,93 @@
+//! Reading flags, from the command line and from `ZKLB_*` variables.
+
+use std::env;
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
+use tracing::level_filters::LevelFilter;
+
+#[derive(clap::Parser)]
+pub(crate) struct CommandLine<Flags: clap::Args> {
+    #[command(flatten)]
+    pub(crate) flags: Flags,
+
+    /// How much to log to stderr: off, error, warn, info or debug
+    #[arg(long, env = "ZKLB_LOG", value_name = "LEVEL", default_value = "info", global = true)]
+    #[arg(help_heading = None)]
+    pub(crate) log: LevelFilter,
+}
+
+impl<Flags: clap::Args> CommandLine<Flags> {
+    /// Exits after printing any help. `level` is the default of `--log`, and an error is one line.
+    pub(crate) fn read(level: &'static str) -> Result<Self, String> {
+        let interface = Self::command().mut_arg("log", |log| log.default_value(level));
+        let found = without_empty_variables(interface).try_get_matches();
+        found.and_then(|found| Self::from_arg_matches(&found)).map_err(|error| {
+            if !error.use_stderr()
+                || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+            {
+                error.exit();
+            }
+            in_one_line(&error) + &blame_variable(&error).unwrap_or_default()
+        })
+    }
+}
+
+/// `VARIABLE=` means unset, as templates and compose files write it.
+fn without_empty_variables(command: Command) -> Command {
+    let command = command.mut_args(|flag| match flag.get_env().and_then(env::var_os) {
+        Some(value) if value.is_empty() => flag.env(None),
+        _ => flag,
+    });
+    command.mut_subcommands(without_empty_variables)
+}
+
+/// The cause and any tip, without the usage text.
+fn in_one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let is_cause = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
+    let words = text.lines().take_while(is_cause).flat_map(str::split_whitespace);
+    words.collect::<Vec<_>>().join(" ").replace(" tip:", "; tip:")
+}
+
+/// clap names the flag even when the bad value came from its variable.
+fn blame_variable(error: &clap::Error) -> Option<String> {
+    let flag = error.get(ContextKind::InvalidArg)?.to_string();
+    let name = flag.split(' ').next()?.strip_prefix("--")?.replace('-', "_").to_uppercase();
+    let value = env::var(format!("ZKLB_{name}")).ok()?;
+    (value == error.get(ContextKind::InvalidValue)?.to_string())
+        .then(|| format!(" (set by ZKLB_{name})"))
+}
+
+/// Which flags were typed. An exported variable is meant for many commands, so it must neither
+/// overrule nor clash with what is typed for this one.
+#[derive(Debug, Default)]
+pub(crate) struct Typed(Vec<String>);
+
+impl Typed {
+    pub(crate) fn has(&self, flag: &str) -> bool {
+        self.0.iter().any(|typed| typed == flag)
+    }
+}
+
+impl FromArgMatches for Typed {
+    fn from_arg_matches(found: &ArgMatches) -> Result<Self, clap::Error> {
+        let is_typed = |id: &String| found.value_source(id) == Some(ValueSource::CommandLine);
+        Ok(Self(found.ids().map(ToString::to_string).filter(is_typed).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, found: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(found).map(|typed| *self = typed)
+    }
+}
+
+impl clap::Args for Typed {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
+    }
+}
