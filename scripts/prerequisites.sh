@@ -57,4 +57,9 @@ need_zookeeper() {
     fi
 }
 
+need_curator() {
+    has javac || apt_install default-jdk-headless
+    apt_install libzookeeper-java libcurator-recipes-java libcurator-discovery-java
+}
+
 has cargo || fail "Rust is missing; install it from https://rustup.rs"

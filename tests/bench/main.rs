@@ -6,6 +6,7 @@ mod failover;
 mod haproxy;
 mod landing;
 mod memory;
+mod recipes;
 mod requests;
 mod table;
 
@@ -13,7 +14,7 @@ use std::process::ExitCode;
 
 use failover::Fault;
 
-const CASES: [&str; 6] = ["landing", "counters", "kill", "freeze", "memory", "requests"];
+const CASES: [&str; 7] = ["landing", "counters", "kill", "freeze", "memory", "requests", "recipes"];
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -36,7 +37,8 @@ async fn main() -> ExitCode {
             "kill" => failover::run(Fault::Kill).await,
             "freeze" => failover::run(Fault::Freeze).await,
             "memory" => memory::run().await,
-            _ => requests::run().await,
+            "requests" => requests::run().await,
+            _ => recipes::run().await,
         };
         println!("{table}");
     }

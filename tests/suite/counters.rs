@@ -37,12 +37,7 @@ async fn clients_that_only_hold_sessions_read_nothing() {
         holder.landed().await;
     }
     // ZooKeeper's own count of data and children reads under /services.
-    let reads = async || {
-        let metrics = cluster.ensemble.nodes()[0].ask("mntr").await.unwrap();
-        let line =
-            metrics.lines().find(|line| line.starts_with("zk_cnt_services_read_per_namespace"));
-        line.unwrap().split('\t').nth(1).unwrap().parse::<u64>().unwrap()
-    };
+    let reads = async || cluster.metric("zk_cnt_services_read_per_namespace").await;
     let before = reads().await;
     sleep(Duration::from_secs(3)).await;
     assert_eq!(reads().await, before);

@@ -54,3 +54,29 @@ async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_and_fails_o
     assert!(python.exit().await.success());
     assert_eq!(python.stdout(), "one\ntwo\n");
 }
+
+#[tokio::test]
+async fn copies_of_the_lock_example_lose_no_increment() {
+    let (cluster, scratch) = (Cluster::start(1).await, tempfile::TempDir::new().unwrap());
+    let file = scratch.path().join("count");
+    for mut copy in [(); 10].map(|()| Process::spawn(cluster.command("lock", "").arg(&file))) {
+        assert!(copy.exit().await.success());
+    }
+    assert_eq!(std::fs::read_to_string(file).unwrap(), "10\n");
+}
+
+#[tokio::test]
+async fn the_election_example_hands_over_and_a_paused_leader_knows_that_it_has_lost() {
+    let cluster = Cluster::start(1).await;
+    let one = Process::spawn(&mut cluster.command("election", "one"));
+    one.prints("I lead").await;
+    let two = Process::spawn(&mut cluster.command("election", "two"));
+    two.prints(r#"the leader is "one""#).await;
+
+    one.signal(Signal::STOP);
+    two.prints("I lead").await;
+    one.signal(Signal::CONT);
+    one.prints("I no longer lead").await;
+    two.signal(Signal::INT);
+    eventually_eq("terms of one", 2, async || one.stdout().matches("I lead").count()).await;
+}

@@ -4,14 +4,19 @@
 mod bad_peers;
 mod commands;
 mod counters;
+mod election;
 mod examples;
 mod failover;
+mod lock_faults;
+mod locks;
 mod outage;
 mod placement;
 mod registry;
 mod sessions;
 
 #[cfg(target_os = "linux")]
-mod curator;
+mod peers;
 #[cfg(target_os = "linux")]
 mod resources;
+#[cfg(target_os = "linux")]
+mod wrappers;

@@ -62,6 +62,8 @@ fn blame_variable(error: &clap::Error) -> Option<String> {
 
 /// Which flags were typed. An exported variable is meant for many commands, so it must neither
 /// overrule nor clash with what is typed for this one.
+///
+/// It must be the first field, because the others take their values out of the matches.
 #[derive(Debug, Default)]
 pub(crate) struct Typed(Vec<String>);
 

@@ -28,6 +28,9 @@ use crate::terminal::say;
 #[derive(Debug, clap::Args)]
 #[command(name = "client-runner", version, allow_negative_numbers = true)]
 pub struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
     /// Hold this many sessions, send requests on them, and report
     #[arg(long, env = "ZKLB_SESSIONS", value_name = "N", value_parser = sessions)]
     sessions: Option<u32>,
@@ -67,9 +70,6 @@ pub struct Flags {
 
     #[command(flatten)]
     service: ServiceFlags,
-
-    #[command(flatten)]
-    typed: Typed,
 }
 
 fn sessions(text: &str) -> anyhow::Result<u32> {

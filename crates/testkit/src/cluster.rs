@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 use zklb_client::Service;
 use zklb_localzk::{Ensemble, Mode, free_port};
+use zklb_lock::Locks;
 use zklb_zk::zookeeper_client::{self, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
@@ -43,6 +44,18 @@ impl Cluster {
     /// The service, for the libraries.
     pub fn service(&self) -> Service {
         Service::new(&self.zk, &self.name).unwrap()
+    }
+
+    /// A new session for locks.
+    pub fn locks(&self) -> Locks {
+        Locks::new(&self.zk).unwrap()
+    }
+
+    /// A whole number from the first node's `mntr`.
+    pub async fn metric(&self, name: &str) -> u64 {
+        let metrics = self.ensemble.nodes()[0].ask("mntr").await.unwrap();
+        let value = metrics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('\t'));
+        value.unwrap_or_else(|| panic!("ZooKeeper has no metric {name}")).parse().unwrap()
     }
 
     /// The folder of the records.

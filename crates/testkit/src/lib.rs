@@ -2,6 +2,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::unwrap_used)]
 
 mod cluster;
+mod java;
 mod peer;
 mod process;
 #[cfg(target_os = "linux")]
@@ -12,6 +13,7 @@ mod wait;
 mod work_server;
 
 pub use cluster::{Cluster, spread};
+pub use java::java;
 pub use peer::{hello, shake_hands, true_count};
 pub use process::{Process, binary};
 pub use proxy::{Fault, Proxy};
