@@ -14,7 +14,8 @@ use std::process::ExitCode;
 
 use failover::Fault;
 
-const CASES: [&str; 7] = ["landing", "counters", "kill", "freeze", "memory", "requests", "recipes"];
+const CASES: [&str; 8] =
+    ["landing", "counters", "kill", "freeze", "memory", "requests", "recipes", "recipes-1"];
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -38,7 +39,8 @@ async fn main() -> ExitCode {
             "freeze" => failover::run(Fault::Freeze).await,
             "memory" => memory::run().await,
             "requests" => requests::run().await,
-            _ => recipes::run().await,
+            "recipes" => recipes::run(3).await,
+            _ => recipes::run(1).await,
         };
         println!("{table}");
     }

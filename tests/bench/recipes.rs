@@ -11,26 +11,37 @@ use zklb_testkit::{Cluster, Process, eventually, java};
 use crate::table::{ROUNDS, Table};
 
 const SESSIONS: usize = 8;
-const SPAN: Duration = Duration::from_secs(3);
-const REST: Duration = Duration::from_millis(50);
+const SPAN: Duration = Duration::from_secs(1);
+/// As in real life, a successor has waited too long for the hand-over of a busy lock to apply.
+const REST: Duration = Duration::from_millis(150);
 
-pub async fn run() -> Table {
-    let mut table = Table::new("recipes: 8 sessions, a three-node ensemble, after warming up");
-    let cluster = Cluster::start(3).await;
+pub async fn run(nodes: usize) -> Table {
+    let mut table =
+        Table::new(format!("recipes: 8 sessions, {nodes}-node ZooKeeper, after warming up"));
+    let cluster = Cluster::start(nodes).await;
     let mut curator = Process::spawn(java("Bench.java").args([&cluster.zk, &SESSIONS.to_string()]));
-    // Both sides have their sessions spread over the nodes by their own clients' choice.
-    let sessions: Vec<_> = (0..SESSIONS).map(|_| cluster.locks()).collect();
+    // A session on the leader is quicker, so both sides deal theirs out to the nodes in turn.
+    let sessions: Vec<_> = cluster
+        .zk
+        .split(',')
+        .cycle()
+        .take(SESSIONS)
+        .map(|node| Locks::new(node).unwrap())
+        .collect();
 
-    ask(&mut curator, "hand-offs", SPAN * 5).await;
-    hand_offs(&sessions).await;
-    for _ in 0..ROUNDS {
+    // Until the compilers of all the JVMs have settled.
+    for _ in 0..20 {
+        ask(&mut curator, "hand-offs", SPAN).await;
+        hand_offs(&sessions).await;
+    }
+    for _ in 0..ROUNDS * 3 {
         table.add("hand-offs a second", "zklb", hand_offs(&sessions).await);
         table.add("hand-offs a second", "Curator", ask(&mut curator, "hand-offs", SPAN).await);
     }
     for _ in 0..200 {
-        ask(&mut curator, "take-over", REST / 10).await;
+        ask(&mut curator, "take-over", REST / 30).await;
     }
-    for _ in 0..ROUNDS * 10 {
+    for _ in 0..ROUNDS * 20 {
         table.add(
             "ms to take over after resigning",
             "zklb",

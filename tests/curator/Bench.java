@@ -18,8 +18,9 @@ public class Bench {
     static final List<CuratorFramework> clients = new ArrayList<>();
 
     public static void main(String[] args) throws Exception {
+        var nodes = args[0].split(",");
         while (clients.size() < Integer.parseInt(args[1])) {
-            var client = CuratorFrameworkFactory.newClient(args[0], new RetryOneTime(100));
+            var client = CuratorFrameworkFactory.newClient(nodes[clients.size() % nodes.length], new RetryOneTime(100));
             client.start();
             clients.add(client);
         }

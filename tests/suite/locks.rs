@@ -212,3 +212,38 @@ async fn a_bad_path_a_missing_permission_and_a_missing_ensemble_are_typed_errors
     assert!(matches!(mutex.lock().await, Err(Error::Unreachable { .. })));
     assert!(matches!(mutex.try_lock().await, Err(Error::Unreachable { .. })));
 }
+
+#[tokio::test]
+async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() {
+    let cluster = Cluster::start(3).await;
+    let (writers, readers, last_token) =
+        (&AtomicUsize::new(0), &AtomicUsize::new(0), &AtomicUsize::new(0));
+    let contend = (0..8).map(|seed| {
+        let (lock, mut rng) =
+            (cluster.locks().rwlock("/rw").unwrap(), fastrand::Rng::with_seed(seed));
+        async move {
+            let mut held = 0;
+            while held < 40 {
+                let (reads, patience) = (rng.u8(..4) == 0, Duration::from_millis(rng.u64(..60)));
+                let guard = if reads {
+                    lock.read_timeout(patience).await
+                } else {
+                    lock.write_timeout(patience).await
+                };
+                let Some(guard) = guard.unwrap() else { continue };
+                assert_eq!(writers.load(Ordering::SeqCst), 0);
+                assert!(reads || readers.load(Ordering::SeqCst) == 0);
+                let token = guard.token() as usize;
+                assert!(last_token.fetch_max(token, Ordering::SeqCst) < token || reads);
+
+                let inside = if reads { readers } else { writers };
+                inside.fetch_add(1, Ordering::SeqCst);
+                sleep(Duration::from_millis(rng.u64(..5))).await;
+                inside.fetch_sub(1, Ordering::SeqCst);
+                held += 1;
+            }
+        }
+    });
+    in_time("the contenders", join_all(contend)).await;
+    cluster.has_children("/rw", 0).await;
+}

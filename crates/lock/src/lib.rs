@@ -23,6 +23,7 @@
 //!
 //! Every acquiring future is safe to drop at any point, and leaves no node behind.
 
+mod baton;
 mod error;
 mod guard;
 mod locks;

@@ -63,7 +63,7 @@ pub(crate) fn unique_prefix(naming: Naming, kind: Kind) -> String {
 }
 
 /// A node in a queue.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Contender<'a> {
     pub(crate) name: &'a str,
     pub(crate) recipe: Recipe,

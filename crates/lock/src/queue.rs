@@ -4,10 +4,11 @@ use std::future::pending;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use zklb_zk::zookeeper_client::{Client, Error as ZkError};
 use zklb_zk::{NodePath, ZooKeeper, children};
 
+use crate::baton;
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::locks::Locks;
@@ -75,23 +76,43 @@ impl Queue {
         data: &[u8],
         mut give_up: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<Option<Ticket>, Error> {
-        let (zk, path) = (&self.locks.zk, &self.folder.path);
-        let mut ticket = self.take_ticket(kind, data).await?;
+        let path = &self.folder.path;
+        let (mut ticket, mut children) = self.take_ticket(kind, data).await?;
+        let contended = children.len() > 1;
         loop {
-            let children = self.children(path).await?;
             let ahead = match turn(path.as_str(), &children, &ticket.node.name)? {
-                Turn::Ours => return Ok(Some(ticket)),
-                Turn::Behind(ahead) => format!("{path}/{ahead}"),
+                Turn::Ours => break,
+                Turn::Behind(ahead) => ahead,
                 Turn::Missing => {
-                    ticket = self.take_ticket(kind, data).await?;
+                    (ticket, children) = self.take_ticket(kind, data).await?;
                     continue;
                 }
             };
             tokio::select! {
                 biased;
                 () = &mut give_up => return Ok(None),
-                changed = change_of(zk, &ahead) => changed.map_err(|error| Error::from_zookeeper(error, &ahead))?,
+                handed_over = self.wait_for(ahead) => if handed_over? { break },
             }
+            children = self.children(path).await?;
+        }
+        if contended && kind != Kind::Read {
+            ticket.pass_baton();
+        }
+        Ok(Some(ticket))
+    }
+
+    /// Waits until `ahead` changes or is gone. Returns true if it has handed over to us.
+    async fn wait_for(&self, ahead: Contender<'_>) -> Result<bool, Error> {
+        let (zk, node) = (&self.locks.zk, &format!("{}/{}", self.folder.path, ahead.name));
+        let outcome = if ahead.is_zklb() && !ahead.shares {
+            let listed_at = Instant::now();
+            zk.retry(|client| async move { baton::receive(&client, node, listed_at).await }).await
+        } else {
+            change_of(zk, node).await.map(|()| false)
+        };
+        match outcome {
+            Err(ZkError::NoNode) => Ok(false),
+            outcome => outcome.map_err(|error| Error::from_zookeeper(error, node)),
         }
     }
 
@@ -100,7 +121,11 @@ impl Queue {
         self.locks.zk.retry(list).await.map_err(|error| Error::from_zookeeper(error, path))
     }
 
-    pub(crate) async fn take_ticket(&self, kind: Kind, data: &[u8]) -> Result<Ticket, Error> {
+    pub(crate) async fn take_ticket(
+        &self,
+        kind: Kind,
+        data: &[u8],
+    ) -> Result<(Ticket, Vec<String>), Error> {
         if data.len() > MAX_DATA {
             return Err(Error::Invalid("a contender's id or value may be at most 64 KiB"));
         }

@@ -74,11 +74,11 @@ impl Semaphore {
             while let Some(gate) =
                 self.gate.reach_front(Kind::Mutex, id, give_up_at_the_gate.as_mut()).await?
             {
-                let ticket = self.holders.take_ticket(Kind::Permit, id).await?;
+                let (ticket, names) = self.holders.take_ticket(Kind::Permit, id).await?;
                 if ticket.node.session != gate.node.session {
                     continue;
                 }
-                match self.admitted(&ticket.node.name, give_up.as_mut()).await? {
+                match self.admitted(&ticket.node.name, names, give_up.as_mut()).await? {
                     None => break,
                     Some(false) => {}
                     Some(true) => {
@@ -97,10 +97,10 @@ impl Semaphore {
     async fn admitted(
         &self,
         ours: &String,
+        mut names: Vec<String>,
         give_up: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<Option<bool>, Error> {
         let decided = |names: &[String]| names.len() <= self.permits || !names.contains(ours);
-        let mut names = self.holders.children(self.holders.path()).await?;
         if !decided(&names) {
             tokio::select! {
                 biased;

@@ -2,12 +2,14 @@
 
 use std::mem;
 
+use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tracing::warn;
-use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError};
+use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError, Stat};
 use zklb_zk::{NodePath, ZooKeeper, barrier, children};
 
+use crate::baton;
 use crate::error::Error;
 use crate::name::{Kind, Naming, unique_prefix};
 
@@ -41,6 +43,12 @@ pub(crate) struct Node {
     pub(crate) session: i64,
 }
 
+impl Node {
+    fn new(name: String, stat: &Stat) -> Self {
+        Self { name, token: stat.czxid as u64, session: stat.ephemeral_owner }
+    }
+}
+
 /// A node that exists. Dropping this removes it.
 #[derive(Debug)]
 pub(crate) struct Ticket {
@@ -49,35 +57,42 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    /// Creates exactly one node, however many replies are lost. If this is dropped, none is left.
+    /// Creates exactly one node, however many replies are lost, and lists its folder. If this is
+    /// dropped, no node is left.
     pub(crate) async fn take(
         zk: &ZooKeeper,
         folder: &Folder,
         (naming, kind): (Naming, Kind),
         data: &[u8],
-    ) -> Result<Self, Error> {
+    ) -> Result<(Self, Vec<String>), Error> {
         let prefix = &unique_prefix(naming, kind);
         let (runtime, target) = (Handle::current(), Target::Nothing);
-        let mut removal = Removal { zk: zk.clone(), runtime, folder: folder.path.clone(), target };
+        let mut removal =
+            Removal { zk: zk.clone(), runtime, folder: folder.path.clone(), target, baton: false };
         let attempt = |client: Client| {
             let earlier = mem::replace(&mut removal.target, Target::Prefix(prefix.clone()));
             async move {
                 if earlier != Target::Nothing
                     && let Some(node) = find(&client, &folder.path, prefix).await?
                 {
-                    return Ok(node);
+                    return Ok((node, children(&client, &folder.path).await?));
                 }
                 create(&client, folder, naming, prefix, data).await
             }
         };
-        let node =
+        let (node, listed) =
             zk.retry(attempt).await.map_err(|error| Error::from_zookeeper(error, &folder.top))?;
         removal.target = Target::Name(node.name.clone());
-        Ok(Self { node, removal })
+        Ok((Self { node, removal }, listed))
     }
 
     pub(crate) fn path(&self) -> String {
         format!("{}/{}", self.removal.folder, self.node.name)
+    }
+
+    /// Has the removal pass a baton. Only for an exclusive node with nobody ahead of it.
+    pub(crate) fn pass_baton(&mut self) {
+        self.removal.baton = true;
     }
 
     /// Starts removing the node. That goes on whether or not the handle is awaited.
@@ -92,16 +107,20 @@ async fn create(
     naming: Naming,
     prefix: &str,
     data: &[u8],
-) -> Result<Node, ZkError> {
+) -> Result<(Node, Vec<String>), ZkError> {
     let options = CreateMode::EphemeralSequential.with_acls(Acls::anyone_all());
+    let path = format!("{}/{prefix}", folder.path);
     loop {
-        match client.create(&format!("{}/{prefix}", folder.path), data, &options).await {
+        // The two requests travel together, and are answered in order.
+        let created = client.create(&path, data, &options);
+        let listed = client.list_children(folder.path.as_str());
+        match created.await {
             // A container can vanish again before we are in it.
             Err(ZkError::NoNode) => folder.create(client, naming).await?,
             Err(error) => return Err(error),
             Ok((stat, sequence)) => {
                 let name = format!("{prefix}{:010}", sequence.into_i64());
-                return Ok(Node { name, token: stat.czxid as u64, session: stat.ephemeral_owner });
+                return Ok((Node::new(name, &stat), listed.await?));
             }
         }
     }
@@ -115,7 +134,7 @@ async fn find(client: &Client, folder: &NodePath, prefix: &str) -> Result<Option
         return Ok(None);
     };
     let stat = client.check_stat(&format!("{folder}/{name}")).await?;
-    Ok(stat.map(|stat| Node { name, token: stat.czxid as u64, session: stat.ephemeral_owner }))
+    Ok(stat.map(|stat| Node::new(name, &stat)))
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -133,32 +152,34 @@ struct Removal {
     runtime: Handle,
     folder: NodePath,
     target: Target,
+    baton: bool,
 }
 
 impl Removal {
     fn start(&mut self) -> Option<JoinHandle<Result<(), Error>>> {
-        let (zk, folder) = (self.zk.clone(), self.folder.clone());
+        let (zk, folder, baton) = (self.zk.clone(), self.folder.clone(), self.baton);
         let target = mem::replace(&mut self.target, Target::Nothing);
-        // A request is sent when it is made, so this one is ahead of whatever the caller does next.
-        let sent = match (&target, zk.current()) {
-            (Target::Nothing, _) => return None,
-            (Target::Name(name), Some(client)) => {
-                Some(client.delete(&format!("{folder}/{name}"), None))
-            }
-            _ => None,
-        };
-        Some(self.runtime.spawn(async move {
-            if let Some(sent) = sent
-                && sent.await.is_ok()
-            {
-                return Ok(());
-            }
-            match zk.retry(|client| remove(client, &folder, &target)).await {
+        if target == Target::Nothing {
+            return None;
+        }
+        let mut removal = Box::pin(async move {
+            match zk.retry(|client| remove(client, &folder, &target, baton)).await {
                 Ok(()) | Err(ZkError::NoNode | ZkError::ClientClosed) => Ok(()),
                 Err(error) => {
-                    warn!("cannot remove our node in {folder}: {error}; it stays until the session ends");
+                    warn!(
+                        "cannot remove our node in {folder}: {error}; it stays until the session ends"
+                    );
                     Err(Error::from_zookeeper(error, folder))
                 }
+            }
+        });
+        // One poll sends the request, so it is ahead of whatever the caller does next.
+        let _runtime = self.runtime.enter();
+        let early = tokio::task::unconstrained(&mut removal).now_or_never();
+        Some(self.runtime.spawn(async move {
+            match early {
+                Some(outcome) => outcome,
+                None => removal.await,
             }
         }))
     }
@@ -170,11 +191,20 @@ impl Drop for Removal {
     }
 }
 
-async fn remove(client: Client, folder: &NodePath, target: &Target) -> Result<(), ZkError> {
+async fn remove(
+    client: Client,
+    folder: &NodePath,
+    target: &Target,
+    baton: bool,
+) -> Result<(), ZkError> {
     let name = match target {
         Target::Nothing => None,
         Target::Prefix(prefix) => find(&client, folder, prefix).await?.map(|node| node.name),
         Target::Name(name) => Some(name.clone()),
     };
-    client.delete(&format!("{folder}/{}", name.ok_or(ZkError::NoNode)?), None).await
+    let node = format!("{folder}/{}", name.ok_or(ZkError::NoNode)?);
+    if baton && baton::pass(&client, &node).await.is_ok() {
+        return Ok(());
+    }
+    client.delete(&node, None).await
 }

@@ -4,16 +4,16 @@ use crate::error::Error;
 use crate::name::{Contender, Recipe};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub(crate) enum Turn<'a> {
     Ours,
     /// The nearest node ahead that we cannot share with. Nothing else need wake us.
-    Behind(String),
+    Behind(Contender<'a>),
     /// Our node is no longer there.
     Missing,
 }
 
 /// Where the node called `ours` stands among the `children` of `path`.
-pub(crate) fn turn(path: &str, children: &[String], ours: &str) -> Result<Turn, Error> {
+pub(crate) fn turn<'a>(path: &str, children: &'a [String], ours: &str) -> Result<Turn<'a>, Error> {
     let contenders = || children.iter().filter_map(|name| Contender::parse(name));
     let Some(us) = contenders().find(|contender| contender.name == ours) else {
         return Ok(Turn::Missing);
@@ -26,9 +26,7 @@ pub(crate) fn turn(path: &str, children: &[String], ours: &str) -> Result<Turn, 
     }
     let ahead =
         contenders().filter(|other| other.sequence < us.sequence && !(other.shares && us.shares));
-    Ok(ahead
-        .max_by_key(|other| other.sequence)
-        .map_or(Turn::Ours, |other| Turn::Behind(other.name.into())))
+    Ok(ahead.max_by_key(|other| other.sequence).map_or(Turn::Ours, Turn::Behind))
 }
 
 /// Our own contenders of one naming keep order across its recipes, so that a mutex excludes readers.
@@ -62,7 +60,7 @@ mod tests {
             prefixes.iter().zip(0..).map(|(prefix, n)| format!("{prefix}{n:010}")).collect();
         let children: Vec<_> = names.iter().rev().cloned().chain(["nested".into()]).collect();
         let position = |turn| match turn {
-            Turn::Behind(name) => names.iter().position(|other| *other == name),
+            Turn::Behind(ahead) => names.iter().position(|name| name == ahead.name),
             Turn::Ours => None,
             Turn::Missing => panic!("missing"),
         };

@@ -1,0 +1,53 @@
+//! Handing over without a read in between.
+//!
+//! When the node ahead disappears, a waiter cannot tell a release from a waiter that gave up, so it
+//! has to list the queue again while the lock stands idle. An exclusive holder of ours spares it
+//! that: the transaction that deletes its node also creates and deletes a *baton*, a node that
+//! nobody else ever makes. To whoever watches for it, the baton proves that the front is free.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, timeout_at};
+use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError, EventType};
+
+/// A baton says nothing of the waiter's own node, nor of contenders that came later, so it counts
+/// only this soon after the queue was listed.
+const TRUSTED_FOR: Duration = Duration::from_millis(100);
+
+fn baton_of(node: &str) -> String {
+    format!("{node}.baton")
+}
+
+/// Deletes `node`, which has nobody ahead of it.
+pub(crate) async fn pass(client: &Client, node: &str) -> Result<(), ZkError> {
+    let (baton, mut transaction) = (baton_of(node), client.new_multi_writer());
+    transaction.add_create(&baton, &[], &CreateMode::Ephemeral.with_acls(Acls::anyone_all()))?;
+    transaction.add_delete(&baton, None)?;
+    transaction.add_delete(node, None)?;
+    Ok(transaction.commit().await.map(drop)?)
+}
+
+/// Waits until `node` changes or is gone. Returns true if it has passed us its baton.
+pub(crate) async fn receive(
+    client: &Client,
+    node: &str,
+    listed_at: Instant,
+) -> Result<bool, ZkError> {
+    let (baton, ahead) =
+        (client.check_and_watch_stat(&baton_of(node)), client.get_and_watch_data(node));
+    let ((_, baton), (_, _, ahead)) = tokio::try_join!(baton, ahead)?;
+    let mut changed = pin!(ahead.changed());
+    if timeout_at(listed_at + TRUSTED_FOR, &mut changed).await.is_err() {
+        drop(baton);
+        changed.await;
+        return Ok(false);
+    }
+    // ZooKeeper reports the events of a transaction in order, so any baton is here by now.
+    let passed = baton
+        .changed()
+        .now_or_never()
+        .is_some_and(|event| event.event_type == EventType::NodeCreated);
+    Ok(passed && listed_at.elapsed() < TRUSTED_FOR)
+}

@@ -1,3 +1,0 @@
-//! Compiles the README's Rust snippets as documentation tests.
-#![cfg(doctest)]
-#![doc = include_str!("../README.md")]

@@ -1,0 +1,11 @@
+//! Compiles the Rust snippets of the README and the docs as documentation tests.
+#![cfg(doctest)]
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+#[doc = include_str!("../docs/locks.md")]
+mod locks {}
+
+#[doc = include_str!("../docs/election.md")]
+mod election {}
