@@ -19,6 +19,7 @@ impl Default for Patience {
 impl Patience {
     /// Under this, a late answer says more about a scheduler than about the server.
     const MIN: Duration = Duration::from_millis(50);
+    const MIN_FOR_PROPOSAL: Duration = Duration::from_millis(300);
     const MAX: Duration = Duration::from_secs(1);
 
     /// Takes in the time that a successful handshake took.
@@ -26,8 +27,14 @@ impl Patience {
         self.handshake = (self.handshake * 7 + handshake.min(Self::MAX)) / 8;
     }
 
-    /// The wait.
-    pub fn get(self) -> Duration {
+    /// The wait for the server that is believed to be the least loaded. Passing it over costs
+    /// evenness, so a mere hiccup is sat out.
+    pub fn for_proposal(self) -> Duration {
+        self.for_seats().max(Self::MIN_FOR_PROPOSAL)
+    }
+
+    /// The wait for a round of seats, while those that have come count against their servers.
+    pub fn for_seats(self) -> Duration {
         (self.handshake * 4).clamp(Self::MIN, Self::MAX)
     }
 }

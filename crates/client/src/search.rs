@@ -1,5 +1,7 @@
 //! One walk through the candidates for one session: the rounds of a [`Pick`], over the network.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -36,11 +38,11 @@ impl<'a> Search<'a> {
     pub(crate) async fn run(mut self) -> Result<Placed, ConnectError> {
         loop {
             // With only late servers left, this goes on looking for any that join meanwhile.
-            let awaited = self.start_round();
+            let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
                 return Err(self.failure());
             }
-            let Some(offer) = self.best_offer(awaited).await else { continue };
+            let Some(offer) = self.best_offer(awaited, wait).await else { continue };
             self.dials.into_iter().for_each(|late| self.placer.in_background(late));
             return match offer {
                 Offer::Welcome(placed) => Ok(placed),
@@ -49,25 +51,27 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Dials the next round's servers, and names them.
-    fn start_round(&mut self) -> Vec<Address> {
-        let view = &self.placer.view;
+    /// Dials the next round's servers, and tells who they are and how long to wait for them.
+    fn start_round(&mut self) -> (Vec<Address>, Duration) {
+        let (view, patience) = (&self.placer.view, *self.placer.patience.lock());
         let mut roster = view.current();
-        let (servers, ask) = match self.pick.next_round(&roster, &mut Rng::new()) {
-            Some(Round::Checked { server, ceiling }) => (vec![server], Ask::Session { ceiling }),
-            Some(Round::Seats(servers)) => (servers, Ask::Seat),
-            None => return Vec::new(),
+        let (servers, ask, wait) = match self.pick.next_round(&roster, &mut Rng::new()) {
+            Some(Round::Checked { server, ceiling }) => {
+                (vec![server], Ask::Session { ceiling }, patience.for_proposal())
+            }
+            Some(Round::Seats(servers)) => (servers, Ask::Seat, patience.for_seats()),
+            None => return (Vec::new(), patience.for_seats()),
         };
         for server in &servers {
             let claim = Claim::new(&view.roster, &mut roster, server.clone());
             self.dials.push(self.placer.dial(claim, self.session, ask));
         }
-        servers
+        (servers, wait)
     }
 
     /// The first welcome, or else the lowest seat once `awaited` have answered or are late.
-    async fn best_offer(&mut self, mut awaited: Vec<Address>) -> Option<Offer> {
-        let deadline = Instant::now() + self.placer.patience.lock().get();
+    async fn best_offer(&mut self, mut awaited: Vec<Address>, wait: Duration) -> Option<Offer> {
+        let deadline = Instant::now() + wait;
         let mut lowest: Option<Seat> = None;
         while let Ok(Some((server, took, answer))) = timeout_at(deadline, self.dials.next()).await {
             if lowest.is_none() && matches!(answer, Answer::Welcome(_) | Answer::Seat(_)) {
