@@ -39,6 +39,10 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("client-runner --rate 5", "--sessions"),
         ("client-runner --heartbeat 1ms", "from 10ms to 5m"),
         ("client-runner --servers localhost", "has no port"),
+        ("zklb lock /p", "<COMMAND>"),
+        ("zklb lock /p --shared --write -- true", "cannot be used with"),
+        ("zklb elect /p", "a command or --watch"),
+        ("zklb elect /p --watch -- true", "a command or --watch"),
         ("zklb nonsense", "unrecognized subcommand"),
         (&format!("zklb zookeeper --port {taken}"), "already in use"),
     ] {

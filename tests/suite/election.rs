@@ -177,3 +177,11 @@ async fn a_handler_sees_its_servers_term() {
     let election = Election::new(&cluster.locks(), &cluster.service().election_path()).unwrap();
     assert_eq!(told, format!("Some({})", election.observer().candidates().await.unwrap()[0].term));
 }
+
+#[tokio::test]
+async fn services_of_one_name_under_different_registry_paths_each_have_a_leader() {
+    let cluster = Cluster::start(1).await;
+    let (default, staging) =
+        (cluster.server("--ha").await, cluster.server("--ha --registry-path /staging").await);
+    assert!(!refuses_as_standby(&default).await && !refuses_as_standby(&staging).await);
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tempfile::NamedTempFile;
 use tokio::time::sleep;
 use zklb_localzk::{Ensemble, Mode};
-use zklb_lock::{Config, Guard, Locks, Mutex};
+use zklb_lock::{Config, Error, Guard, Locks, Mutex};
 use zklb_testkit::{Cluster, Fault, Process, Proxy, binary, eventually, in_time};
 
 fn mutex_at(zk: &str, session_timeout: Duration) -> Mutex {
@@ -146,6 +146,32 @@ async fn a_leader_change_or_a_short_blip_does_not_cost_the_lock() {
         sleep(Duration::from_secs(5)).await;
         holder.write("/proof", b"").await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_write_that_is_unanswered_when_the_lock_is_lost_is_unconfirmed() {
+    let cluster = Cluster::start(3).await;
+    let (proxy, mutex) = through_a_proxy(&cluster, 3).await;
+    let guard = mutex.lock().await.unwrap();
+    proxy.set(Fault::LoseReplies);
+    assert_eq!(in_time("the write", guard.write("/data", b"")).await, Err(Error::Unconfirmed));
+    assert_eq!(guard.write("/data", b"").await, Err(Error::Lost));
+}
+
+#[tokio::test]
+async fn one_node_that_hangs_costs_nobody_the_lock() {
+    let cluster = Cluster::start(3).await;
+    let proxies: Vec<_> =
+        cluster.ensemble.nodes().iter().map(|node| Proxy::start(node.port())).collect();
+    let zk = proxies.iter().map(Proxy::address).collect::<Vec<_>>().join(",");
+    let mut holders = Vec::new();
+    for _ in 0..30 {
+        holders.push(Locks::new(&zk).unwrap().rwlock("/rw").unwrap().read().await.unwrap());
+    }
+    sleep(Duration::from_secs(2)).await;
+    proxies[0].set(Fault::BlackHole);
+    sleep(Duration::from_secs(7)).await;
+    assert!(holders.iter().all(Guard::is_held));
 }
 
 #[tokio::test]

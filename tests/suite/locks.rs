@@ -9,8 +9,8 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 use zklb_localzk::free_port;
 use zklb_lock::{Config, Error, Locks};
-use zklb_testkit::{Cluster, in_time};
-use zklb_zk::zookeeper_client::{Acls, CreateMode};
+use zklb_testkit::{Cluster, eventually, in_time};
+use zklb_zk::zookeeper_client::{Acl, Acls, AuthId, CreateMode, Permission};
 
 const MOMENT: Duration = Duration::from_millis(200);
 
@@ -167,7 +167,7 @@ async fn a_fenced_write_succeeds_only_while_the_lock_is_held() {
     assert!(matches!(guard.write("/data", &[0; 1 << 20]).await, Err(Error::Invalid(_))));
     assert!(matches!(guard.write("/no/parent", b"").await, Err(Error::Refused { .. })));
 
-    // The delete is ahead of the write in one ZooKeeper's queue, before the holder can have heard.
+    // The write leaves before the holder has heard of this, or just after.
     let broken = zk.delete(&format!("/m/{}", cluster.children("/m").await[0]), None);
     broken.await.unwrap();
     assert_eq!(guard.write("/data", b"stale").await, Err(Error::Lost));
@@ -246,4 +246,19 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
     });
     in_time("the contenders", join_all(contend)).await;
     cluster.has_children("/rw", 0).await;
+}
+
+#[tokio::test]
+async fn only_the_permissions_that_a_lock_needs_matter_and_a_refusal_leaves_no_node() {
+    let cluster = Cluster::start(1).await;
+    let (locks, zk) = (cluster.locks(), cluster.observer().await);
+    zk.mkdir("/corp/locks", &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
+    zk.set_acl("/corp", &Acls::anyone_read(), None).await.unwrap();
+    assert!(locks.mutex("/corp/locks/job").unwrap().try_lock().await.unwrap().is_some());
+
+    let blind = [Acl::new(Permission::CREATE | Permission::DELETE, AuthId::anyone())];
+    zk.mkdir("/blind", &CreateMode::Persistent.with_acls(Acls::new(&blind))).await.unwrap();
+    assert!(matches!(locks.mutex("/blind").unwrap().lock().await, Err(Error::Denied { .. })));
+    // Only an empty folder can be deleted.
+    eventually("the node to go", async || zk.delete("/blind", None).await.is_ok()).await;
 }

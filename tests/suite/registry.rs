@@ -200,5 +200,11 @@ async fn a_folder_that_may_not_be_used_is_named() {
 
     let server = cluster.server_on(zklb_localzk::free_port().unwrap(), "").await;
     server.logs(&format!("cannot register under {}: not authorized", cluster.folder())).await;
-    cluster.runner(1, "").logs(&format!("cannot read {}: not authorized", cluster.folder())).await;
+    let runner = cluster.runner(1, "");
+    runner.logs(&format!("cannot read {}: not authorized", cluster.folder())).await;
+
+    // Once it may, it needs no permission above the folder.
+    zk.set_acl("/services", &Acls::anyone_read(), None).await.unwrap();
+    zk.set_acl(&cluster.folder(), &Acls::anyone_all(), None).await.unwrap();
+    runner.landed().await;
 }

@@ -188,3 +188,53 @@ async fn without_the_lock_the_command_does_not_run_and_the_cause_is_named() {
         }
     }
 }
+
+/// Runs `script` in a shell, with `$zklb` for the binary.
+fn shell(cluster: &Cluster, script: &str) -> Process {
+    let mut shell = Command::new("sh");
+    shell.env("zklb", zklb_testkit::binary("zklb").get_program()).env("ZKLB_ZK", &cluster.zk);
+    Process::spawn(shell.args(["-c", script]))
+}
+
+#[tokio::test]
+async fn children_that_the_wrapper_inherited_are_neither_killed_nor_awaited() {
+    let cluster = Cluster::start(1).await;
+    let sidecar = r#"(while kill -0 $$ 2>/dev/null; do sleep 0.05; done; echo survived) &"#;
+    let mut wrapper =
+        shell(&cluster, &format!(r#"{sidecar} exec "$zklb" lock /p sh -c 'sleep 100 &'"#));
+    assert!(wrapper.exit().await.success());
+    assert_eq!(wrapper.stdout(), "survived\n");
+}
+
+#[tokio::test]
+async fn a_nested_lock_does_not_inherit_the_outer_ones_sharing() {
+    let cluster = Cluster::start(1).await;
+    let script = r#"ZKLB_SHARED=1 "$zklb" lock /a -- "$zklb" lock /b -- "$zklb" lock /b --timeout 0 -- true"#;
+    assert_eq!(shell(&cluster, script).exit().await.code(), Some(124));
+}
+
+#[tokio::test]
+async fn an_interrupted_wrapper_releases_and_then_dies_of_the_signal() {
+    let cluster = Cluster::start(1).await;
+    let mut wrapper = wrap(&cluster, "lock /p", "echo up; exec sleep 100");
+    wrapper.prints("up").await;
+    wrapper.signal(Signal::INT);
+    assert_eq!(wrapper.exit().await.signal(), Some(2));
+    assert!(cluster.children("/p").await.is_empty());
+}
+
+#[tokio::test]
+async fn suspending_the_wrapper_suspends_even_a_daemon_for_good_once_the_lock_is_lost() {
+    let cluster = Cluster::start(1).await;
+    let script = "setsid sh -c 'while echo tick; do sleep 0.02; done' & wait";
+    let mut wrapper = wrap(&cluster, "lock /p --session-timeout 3s", script);
+    wrapper.prints("tick").await;
+    wrapper.signal(Signal::TSTP);
+    let _next = cluster.locks().mutex("/p").unwrap().lock().await.unwrap();
+    let ticks = wrapper.stdout();
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+
+    wrapper.signal(Signal::CONT);
+    assert_eq!(wrapper.exit().await.code(), Some(123));
+    assert_eq!(wrapper.stdout(), ticks);
+}

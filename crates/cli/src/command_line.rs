@@ -2,10 +2,13 @@
 
 use std::env;
 
+use anyhow::anyhow;
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
 use tracing::level_filters::LevelFilter;
+
+use crate::launch::BAD_COMMAND_LINE;
 
 #[derive(clap::Parser)]
 pub(crate) struct CommandLine<Flags: clap::Args> {
@@ -70,6 +73,13 @@ pub(crate) struct Typed(Vec<String>);
 impl Typed {
     pub(crate) fn has(&self, flag: &str) -> bool {
         self.0.iter().any(|typed| typed == flag)
+    }
+
+    pub(crate) fn forbid_both(&self, one: &str, other: &str) -> anyhow::Result<()> {
+        if self.has(one) && self.has(other) {
+            return Err(anyhow!("--{one} cannot be used with --{other}").context(BAD_COMMAND_LINE));
+        }
+        Ok(())
     }
 }
 

@@ -3,11 +3,14 @@
 use std::ffi::OsString;
 use std::pin::pin;
 
+use anyhow::anyhow;
 use clap::builder::BoolishValueParser;
 use futures_util::{StreamExt, TryStreamExt};
 use tracing::warn;
 use zklb_election::{Election, Leadership, Observer};
 
+use crate::command_line::Typed;
+use crate::launch::BAD_COMMAND_LINE;
 use crate::signals;
 use crate::terminal::{say, tame};
 use crate::wrapper::{self, ContenderFlags};
@@ -15,23 +18,32 @@ use crate::wrapper::{self, ContenderFlags};
 #[derive(Debug, clap::Args)]
 #[command(after_help = wrapper::STATUSES)]
 pub(crate) struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
     /// The election's path in ZooKeeper, such as /elections/scheduler
     path: String,
 
     /// Do not stand; print the id of each leader
-    #[arg(long, env = "ZKLB_WATCH", value_parser = BoolishValueParser::new(), conflicts_with = "command")]
+    #[arg(long, env = "ZKLB_WATCH", value_parser = BoolishValueParser::new())]
     watch: bool,
 
     /// The command and its arguments. It finds its term in ZKLB_FENCING_TOKEN
-    #[arg(last = true, required_unless_present = "watch")]
+    #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
 
     #[command(flatten)]
     contender: ContenderFlags,
 }
 
-pub(crate) async fn run(Flags { path, watch, command, contender }: Flags) -> anyhow::Result<()> {
-    if watch {
+pub(crate) async fn run(
+    Flags { typed, path, watch, command, contender }: Flags,
+) -> anyhow::Result<()> {
+    typed.forbid_both("watch", "timeout")?;
+    if command.is_empty() && !watch || !command.is_empty() && typed.has("watch") {
+        return Err(anyhow!("give either a command or --watch").context(BAD_COMMAND_LINE));
+    }
+    if command.is_empty() {
         return follow(Observer::open(contender.zookeeper.config(), &path)?).await;
     }
     let locks = contender.locks();

@@ -5,11 +5,15 @@ use std::ffi::OsString;
 use clap::builder::BoolishValueParser;
 use zklb_lock::{Error, Guard};
 
+use crate::command_line::Typed;
 use crate::wrapper::{self, ContenderFlags};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = wrapper::STATUSES)]
 pub(crate) struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
     /// The lock's path in ZooKeeper, such as /locks/backup
     path: String,
 
@@ -18,11 +22,11 @@ pub(crate) struct Flags {
     shared: bool,
 
     /// Lock as a writer of Curator's read-write lock, rather than as its mutex
-    #[arg(long, env = "ZKLB_WRITE", value_parser = BoolishValueParser::new(), conflicts_with = "shared")]
+    #[arg(long, env = "ZKLB_WRITE", value_parser = BoolishValueParser::new())]
     write: bool,
 
     /// The command and its arguments. It finds the fencing token in ZKLB_FENCING_TOKEN
-    #[arg(last = true, required = true)]
+    #[arg(trailing_var_arg = true, required = true)]
     command: Vec<OsString>,
 
     #[command(flatten)]
@@ -30,14 +34,16 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    flags.typed.forbid_both("shared", "write")?;
+    let shared = flags.shared && !flags.typed.has("write");
     let (locks, path) = (flags.contender.locks(), &flags.path);
     let acquire = async {
         let (mutex, rwlock) = (locks.mutex(path)?, locks.rwlock(path)?);
         Ok::<Option<Guard>, Error>(match flags.contender.timeout {
-            None if flags.shared => Some(rwlock.read().await?),
+            None if shared => Some(rwlock.read().await?),
             None if flags.write => Some(rwlock.write().await?),
             None => Some(mutex.lock().await?),
-            Some(timeout) if flags.shared => rwlock.read_timeout(timeout).await?,
+            Some(timeout) if shared => rwlock.read_timeout(timeout).await?,
             Some(timeout) if flags.write => rwlock.write_timeout(timeout).await?,
             Some(timeout) => mutex.lock_timeout(timeout).await?,
         })

@@ -7,14 +7,14 @@ mod tether;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use rustix::process::Signal;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::warn;
 use zklb_lock::{Error, Guard, Locks, Naming};
 
 use self::job::Job;
-use self::signals::Signals;
+use self::signals::{Signals, act_by_default};
 pub(crate) use self::tether::{TETHER, Tether};
 use crate::flags::{ZooKeeperFlags, time_in};
 use crate::launch::Status;
@@ -26,6 +26,8 @@ const LOST: Status = Status(123);
 const TIMED_OUT: Status = Status(124);
 const FAILED: Status = Status(125);
 
+/// Time for a program that handles Ctrl-Z itself to put the terminal in order.
+const SUSPEND_GRACE: Duration = Duration::from_millis(100);
 /// How long what the command leaves running gets between SIGTERM and SIGKILL.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 
@@ -76,11 +78,11 @@ pub(crate) async fn run<Hold>(
     guard: impl Fn(&Hold) -> &Guard,
     command: &[OsString],
 ) -> anyhow::Result<()> {
+    let mut signals = Signals::catch().context(FAILED)?;
     let outcome = async {
-        let mut signals = Signals::catch()?;
         let hold = tokio::select! {
             hold = acquire => hold?,
-            signal = signals.next() => return Ok(Status(128 + signal.number.as_raw() as u8)),
+            signal = signals.fatal() => return Ok(Status(128 + signal.as_raw() as u8)),
         };
         let hold =
             hold.ok_or_else(|| anyhow!("timed out waiting for {what}").context(TIMED_OUT))?;
@@ -89,6 +91,10 @@ pub(crate) async fn run<Hold>(
     };
     let outcome = outcome.await;
     locks.close().await;
+    // A shell ends its loop or script at Ctrl-C only if its child dies of the signal.
+    if signals.interrupted && matches!(outcome, Ok(Status(130))) {
+        act_by_default(Signal::INT);
+    }
     match outcome {
         Ok(Status(0)) => Ok(()),
         Ok(status) => Err(anyhow::Error::msg(status)),
@@ -113,8 +119,11 @@ async fn supervise(
             biased;
             () = guard.lost() => break None,
             status = job.command_status() => break Some(status),
-            // What the terminal sends has reached the command too.
-            signal = signals.next() => if !signal.from_terminal { job.signal_command(signal.number) },
+            signal = signals.next() => match signal.number {
+                Signal::TSTP => suspend(&job, guard).await,
+                _ if signal.from_terminal && job.shares_our_group() => {}
+                other => job.signal_command(other),
+            },
         }
     };
     if !job.is_over() {
@@ -125,7 +134,7 @@ async fn supervise(
         let out_of_time = async {
             let _ = timeout(LEFTOVER_GRACE, guard.lost()).await;
             if !guard.is_held() {
-                tokio::time::sleep(guard.margin() / 2).await;
+                sleep(guard.margin() / 2).await;
             }
         };
         tokio::select! {
@@ -134,4 +143,15 @@ async fn supervise(
         }
     }
     Ok(status)
+}
+
+/// Ctrl-Z. Our lease lapses while we are stopped, so nothing of the command may run on, not even what
+/// the terminal does not reach. Returns once we are continued.
+async fn suspend(job: &Job, guard: &Guard) {
+    let _ = timeout(SUSPEND_GRACE, guard.lost()).await;
+    job.signal_all(Signal::STOP);
+    act_by_default(Signal::TSTP);
+    if guard.is_held() {
+        job.signal_all(Signal::CONT);
+    }
 }

@@ -74,6 +74,9 @@ impl Guard {
         }
         let in_doubt = &AtomicBool::new(false);
         let attempt = |client| async move {
+            if !self.is_held() {
+                return Ok(false);
+            }
             let doubted_before = in_doubt.swap(true, Ordering::Relaxed);
             let outcome = fenced_write(&client, own, path, data).await;
             in_doubt.store(
@@ -82,9 +85,16 @@ impl Guard {
             );
             outcome
         };
+        let give_up = async {
+            self.lost().await;
+            // An answer that is on its way is worth more than "unconfirmed".
+            if in_doubt.load(Ordering::Relaxed) {
+                sleep(self.zk.session_timeout() / 6).await;
+            }
+        };
         let written = tokio::select! {
             biased;
-            () = self.lost() => false,
+            () = give_up => false,
             written = self.zk.retry(attempt) => written.map_err(|e| Error::from_zookeeper(e, path))?,
         };
         match (written, in_doubt.load(Ordering::Relaxed)) {

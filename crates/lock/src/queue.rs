@@ -18,6 +18,8 @@ use crate::turn::{Turn, turn};
 
 /// The most that a contender's node may hold.
 const MAX_DATA: usize = 64 * 1024;
+/// An oversized request would drop the connection on every retry.
+const MAX_PATH: usize = 4096;
 
 /// Contenders at one path, served in order of arrival.
 #[derive(Clone, Debug)]
@@ -135,6 +137,9 @@ impl Queue {
 
 /// The path of a queue as the user wrote it, below any chroot.
 pub fn resolve(zk: &ZooKeeper, path: &str) -> Result<NodePath, Error> {
+    if path.len() > MAX_PATH {
+        return Err(Error::Invalid("a path may be at most 4 KiB"));
+    }
     let path: NodePath = path.parse()?;
     path.parent().ok_or(Error::Invalid("the path must be below the root, such as /locks/job"))?;
     Ok(zk.resolve(&path))

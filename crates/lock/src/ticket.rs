@@ -25,13 +25,18 @@ impl Folder {
     /// ZooKeeper removes an empty container, so a lock per user leaves no trail. kazoo assumes that
     /// a folder which it has seen stays, so it gets a persistent one.
     async fn create(&self, client: &Client, naming: Naming) -> Result<(), ZkError> {
-        let persistent = CreateMode::Persistent.with_acls(Acls::anyone_all());
-        if let Some(parent) = self.top.parent().filter(|parent| parent.parent().is_some()) {
-            client.mkdir(parent.as_str(), &persistent).await?;
+        // From the bottom up, because creating a parent that exists may well be forbidden.
+        let mut missing = vec![self.path.clone()];
+        while let Some(path) = missing.last() {
+            let is_container = naming == Naming::Curator && [&self.path, &self.top].contains(&path);
+            let mode = if is_container { CreateMode::Container } else { CreateMode::Persistent };
+            match client.create(path.as_str(), &[], &mode.with_acls(Acls::anyone_all())).await {
+                Ok(_) | Err(ZkError::NodeExists) => drop(missing.pop()),
+                Err(ZkError::NoNode) => missing.push(path.parent().ok_or(ZkError::NoNode)?),
+                Err(error) => return Err(error),
+            }
         }
-        let container = CreateMode::Container.with_acls(Acls::anyone_all());
-        let options = if naming == Naming::Curator { container } else { persistent };
-        client.mkdir(self.path.as_str(), &options).await
+        Ok(())
     }
 }
 
@@ -75,14 +80,19 @@ impl Ticket {
                 if earlier != Target::Nothing
                     && let Some(node) = find(&client, &folder.path, prefix).await?
                 {
-                    return Ok((node, children(&client, &folder.path).await?));
+                    return Ok((node, None));
                 }
                 create(&client, folder, naming, prefix, data).await
             }
         };
-        let (node, listed) =
-            zk.retry(attempt).await.map_err(|error| Error::from_zookeeper(error, &folder.top))?;
+        let failed = |error| Error::from_zookeeper(error, &folder.top);
+        let (node, listed) = zk.retry(attempt).await.map_err(failed)?;
         removal.target = Target::Name(node.name.clone());
+        let list = |client| async move { children(&client, &folder.path).await };
+        let listed = match listed {
+            Some(listed) => listed,
+            None => zk.retry(list).await.map_err(failed)?,
+        };
         Ok((Self { node, removal }, listed))
     }
 
@@ -107,7 +117,7 @@ async fn create(
     naming: Naming,
     prefix: &str,
     data: &[u8],
-) -> Result<(Node, Vec<String>), ZkError> {
+) -> Result<(Node, Option<Vec<String>>), ZkError> {
     let options = CreateMode::EphemeralSequential.with_acls(Acls::anyone_all());
     let path = format!("{}/{prefix}", folder.path);
     loop {
@@ -120,7 +130,7 @@ async fn create(
             Err(error) => return Err(error),
             Ok((stat, sequence)) => {
                 let name = format!("{prefix}{:010}", sequence.into_i64());
-                return Ok((Node::new(name, &stat), listed.await?));
+                return Ok((Node::new(name, &stat), listed.await.ok()));
             }
         }
     }

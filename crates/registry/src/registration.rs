@@ -108,8 +108,15 @@ impl Node {
             Err(error) => return Err(error),
         }
         let options = |mode: CreateMode| mode.with_acls(Acls::anyone_all());
-        client.mkdir(self.folder.as_str(), &options(CreateMode::Persistent)).await?;
-        let (stat, _) = client.create(&self.path, data, &options(CreateMode::Ephemeral)).await?;
+        let create = || client.create(&self.path, data, &options(CreateMode::Ephemeral));
+        let (stat, _) = match create().await {
+            // Only now, because creating a folder that exists may well be forbidden.
+            Err(Error::NoNode) => {
+                client.mkdir(self.folder.as_str(), &options(CreateMode::Persistent)).await?;
+                create().await?
+            }
+            created => created?,
+        };
         info!("registered as {}", self.path);
         Ok(stat)
     }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use zklb_zk::{Config, ConnectString, NodePath, ParseError, ZooKeeper};
 
+const DEFAULT_REGISTRY_PATH: &str = "/services";
+
 /// A named set of interchangeable servers, and where in ZooKeeper they register.
 #[derive(Clone, Debug)]
 pub struct Service {
@@ -21,7 +23,7 @@ impl Service {
         let name = name.trim();
         Ok(Self {
             zk: Config::new(connect_string.parse()?),
-            registry_path: "/services".parse()?,
+            registry_path: DEFAULT_REGISTRY_PATH.parse()?,
             name: name.into(),
             step: NodePath::default().child(name)?,
             max_record: 64 * 1024,
@@ -62,9 +64,13 @@ impl Service {
         &self.zk
     }
 
-    /// Where active/standby servers hold their election.
+    /// Where active/standby servers hold their election. Services of one name under different
+    /// registry paths are different services, so each has its own.
     pub fn election_path(&self) -> String {
-        format!("/zklb{}/leader", self.step)
+        match self.registry_path.as_str() {
+            DEFAULT_REGISTRY_PATH => format!("/zklb{}/leader", self.step),
+            other => format!("/zklb{}/under{}/leader", self.step, other.trim_end_matches('/')),
+        }
     }
 
     /// Opens a session, and names the folder of the records in it.

@@ -16,6 +16,8 @@ use crate::ledger::{Ledger, Moment};
 use crate::retry::pauses;
 use crate::session::Config;
 
+/// A healthy node can be this quiet while it writes to disk.
+const MIN_SILENCE: Duration = Duration::from_secs(1);
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Supervisor {
@@ -33,7 +35,7 @@ impl Supervisor {
     pub(crate) async fn run(self, stop: CancellationToken) {
         let mut previous = None;
         while let Some((client, began)) =
-            stop.run_until_cancelled(connect(&self.config, previous.take())).await
+            stop.run_until_cancelled(connect(&self.config, self.leased, previous.take())).await
         {
             let (session, timeout) = (client.session_id().0, client.session_timeout());
             self.ledger.send_modify(|ledger| ledger.connected(session, timeout, began));
@@ -57,13 +59,23 @@ impl Supervisor {
 ///
 /// A client gives its session up after an outage, but a restarted ensemble revives that session and
 /// its nodes. Resuming `previous` first keeps them ours, where a new session would leave ghosts.
-async fn connect(config: &Config, mut previous: Option<SessionInfo>) -> (Client, Moment) {
+async fn connect(
+    config: &Config,
+    leased: bool,
+    mut previous: Option<SessionInfo>,
+) -> (Client, Moment) {
     let Config { ensemble, session_timeout } = config;
     let (mut pause, mut reported) = (pauses(), false);
     loop {
         // One round of the nodes at a time, because the client's own back-off has no cap.
         let mut connector =
             Client::connector().with_session_timeout(*session_timeout).with_fail_eagerly();
+        if leased {
+            // The client waits 0.4 T on a node that hangs, and may then try the same one again, which
+            // would outlast the lease.
+            let limit = (*session_timeout / 6).max(MIN_SILENCE).min(*session_timeout * 2 / 5);
+            connector = connector.with_connection_timeout(limit);
+        }
         if let Some(session) = &previous {
             connector = connector.with_session(session.clone());
         }

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::io;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, getpid, kill_process, wait};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::timeout;
@@ -22,6 +22,8 @@ pub(super) struct Job {
     command: Pid,
     status: Option<Status>,
     exits: unix::Signal,
+    /// Children that we had before the command, such as a shell's `> >(gzip)`. They are not its work.
+    inherited: Vec<Pid>,
 }
 
 impl Job {
@@ -29,9 +31,11 @@ impl Job {
         #[cfg(target_os = "linux")]
         rustix::process::set_child_subreaper(Some(getpid()))?;
         let exits = unix::signal(SignalKind::child())?;
+        let has_children = wait(WaitOptions::NOHANG).is_ok();
+        let inherited = if has_children { descendants(&[]) } else { Vec::new() };
         let child =
             Tether::command(command)?.env("ZKLB_FENCING_TOKEN", token.to_string()).spawn()?;
-        Ok(Self { command: Pid::from_child(&child), status: None, exits })
+        Ok(Self { command: Pid::from_child(&child), status: None, exits, inherited })
     }
 
     /// Reaps whatever has exited. True when no process is left.
@@ -42,8 +46,9 @@ impl Job {
                     let by_signal = status.terminating_signal().map(|signal| 128 + signal);
                     self.status = status.exit_status().or(by_signal).map(|code| Status(code as u8));
                 }
-                Ok(Some(_orphan)) => {}
-                Ok(None) => return false,
+                Ok(Some((other, _))) => self.inherited.retain(|pid| *pid != other),
+                Ok(None) if self.inherited.is_empty() || self.status.is_none() => return false,
+                Ok(None) => return descendants(&self.inherited).is_empty(),
                 Err(_no_children) => return true,
             }
         }
@@ -67,6 +72,11 @@ impl Job {
         }
     }
 
+    /// Whether what the terminal sends to us reaches the command too.
+    pub(super) fn shares_our_group(&self) -> bool {
+        getpgid(Some(self.command)) == Ok(getpgrp())
+    }
+
     pub(super) fn signal_command(&self, signal: Signal) {
         // Until we reap it, its id cannot pass to another process.
         if self.status.is_none() {
@@ -75,7 +85,7 @@ impl Job {
     }
 
     pub(super) fn signal_all(&self, signal: Signal) {
-        for process in descendants() {
+        for process in descendants(&self.inherited) {
             let _ = kill_process(process, signal);
         }
     }
@@ -91,21 +101,25 @@ impl Job {
     }
 }
 
-/// Parents come before their children.
-fn descendants() -> Vec<Pid> {
+/// Ours, parents before their children, less those in `except` and theirs.
+fn descendants(except: &[Pid]) -> Vec<Pid> {
     let mut system = System::new();
     system.refresh_processes_specifics(
         ProcessesToUpdate::All,
         false,
         ProcessRefreshKind::nothing().without_tasks(),
     );
-    let mut family = vec![sysinfo::Pid::from_u32(getpid().as_raw_pid() as u32)];
-    let mut next = 0;
+    let pid = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32() as i32);
+    let (mut family, mut next) = (vec![getpid()], 0);
     while let Some(&parent) = family.get(next) {
-        let children =
-            system.processes().values().filter(|process| process.parent() == Some(parent));
-        family.extend(children.map(sysinfo::Process::pid));
+        let children = system
+            .processes()
+            .values()
+            .filter(|process| process.parent().and_then(pid) == Some(parent));
+        family.extend(
+            children.filter_map(|child| pid(child.pid())).filter(|child| !except.contains(child)),
+        );
         next += 1;
     }
-    family[1..].iter().filter_map(|pid| Pid::from_raw(pid.as_u32() as i32)).collect()
+    family.split_off(1)
 }

@@ -30,6 +30,8 @@ impl Tether {
         };
         let mut tether = Command::new(own);
         tether.args([TETHER, &process::id().to_string(), "--"]).args(command);
+        // How we hold this lock must not decide how the command holds its own.
+        tether.env_remove("ZKLB_SHARED").env_remove("ZKLB_WRITE").env_remove("ZKLB_WATCH");
         Ok(tether)
     }
 
