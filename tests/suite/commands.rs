@@ -43,6 +43,11 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("zklb lock /p --shared --write -- true", "cannot be used with"),
         ("zklb elect /p", "a command or --watch"),
         ("zklb elect /p --watch -- true", "a command or --watch"),
+        ("work-server --admin nowhere:1", "an IP address and a port"),
+        (&format!("work-server --admin {taken}"), "for --admin: Address already in use"),
+        (&format!("zklb dashboard --listen {taken}"), "for --listen: Address already in use"),
+        ("zklb status --all --service a", "cannot be used with"),
+        ("zklb completions csh", "possible values: bash"),
         ("zklb nonsense", "unrecognized subcommand"),
         (&format!("zklb zookeeper --port {taken}"), "already in use"),
     ] {
@@ -98,6 +103,8 @@ async fn every_flag_has_an_environment_variable() {
         "work-server --help",
         "client-runner --help",
         "zklb zookeeper --help",
+        "zklb status --help",
+        "zklb dashboard --help",
         "zklb lock --help",
         "zklb elect --help",
     ] {
@@ -110,6 +117,22 @@ async fn every_flag_has_an_environment_variable() {
             "{help}"
         );
     }
+}
+
+#[tokio::test]
+async fn bash_completes_all_three_commands() {
+    let script = r#"eval "$("$0" completions bash)"
+        complete_last() {
+            COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+            "$(complete -p "$1" | sed 's/.*-F \([^ ]*\).*/\1/')" "$1" "${@: -1}" "${@: -2:1}"
+            echo "${COMPREPLY[@]}"
+        }
+        complete_last zklb sta; complete_last zklb status --wa; complete_last zklb t
+        complete_last work-server --adm; complete_last client-runner --log-format j"#;
+    let mut bash = std::process::Command::new("bash");
+    let mut bash = Process::spawn(bash.args(["-c", script]).arg(binary("zklb").get_program()));
+    assert!(bash.exit().await.success());
+    assert_eq!(bash.stdout(), "status\n--watch\n\n--admin\njson\n");
 }
 
 #[tokio::test]

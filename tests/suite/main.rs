@@ -1,6 +1,7 @@
 //! The real binaries and libraries against a real ZooKeeper. These tests check counts and outcomes;
 //! times and memory are measured by `scripts/bench`.
 
+mod admin;
 mod bad_peers;
 mod commands;
 mod counters;
@@ -13,7 +14,10 @@ mod outage;
 mod placement;
 mod registry;
 mod sessions;
+mod status;
 
+#[cfg(target_os = "linux")]
+mod dashboard;
 #[cfg(target_os = "linux")]
 mod peers;
 #[cfg(target_os = "linux")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use zklb_election::Election;
 use zklb_lock::{Error, Locks, Naming};
-use zklb_registry::{Directory, Protocol};
+use zklb_registry::Protocol;
 use zklb_testkit::{Cluster, Process, eventually, eventually_eq, in_time, java};
 
 /// Long enough for a contender that would not wait to show it.
@@ -165,7 +165,7 @@ async fn curator_lists_our_servers_and_we_list_its_instances() {
         assert!(curator.stdout().contains(&format!("http://{} enabled=true", server.address())));
     }
 
-    let directory = Directory::open(&cluster.service());
+    let directory = cluster.directory();
     eventually_eq("the directory", 3, async || directory.snapshot().entries().len()).await;
     let theirs = directory.snapshot().entries()[2].record.clone();
     assert_eq!(

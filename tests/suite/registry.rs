@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::sync::watch;
 use zklb_client::{Client, ConnectError};
-use zklb_registry::{Address, Directory, Protocol, Record, Registration, Service};
+use zklb_registry::{Address, Directory, Protocol, Record, Registration, Registry, Service};
 use zklb_testkit::{Cluster, Process, Signal, eventually, eventually_eq};
 use zklb_zk::zookeeper_client::{Acls, CreateMode, CreateOptions};
 
@@ -16,11 +16,18 @@ fn ports(directory: &Directory) -> BTreeSet<u16> {
     directory.snapshot().entries().iter().map(|entry| entry.record.address.port()).collect()
 }
 
-/// Registers an address that nothing will dial.
-fn register(service: &Service, port: u16) -> Registration {
+/// Registers an address that nothing will dial, on a session of its own.
+fn register(service: &Service, port: u16) -> (Registry, Registration) {
     let address = Address::new("127.0.0.1".parse().unwrap(), port);
     let (_, record) = watch::channel(Record::new(address, Protocol::Tcp));
-    Registration::start(service, record, Record::clone)
+    let registry = Registry::open(service.clone());
+    let registration = Registration::start(&registry, record, |record| Some(record.clone()));
+    (registry, registration)
+}
+
+async fn withdraw((registry, registration): (Registry, Registration)) {
+    drop(registration);
+    registry.close().await;
 }
 
 #[tokio::test]
@@ -77,7 +84,7 @@ async fn a_record_comes_back_whatever_is_done_to_it() {
 async fn a_server_restarted_before_its_old_session_expires_is_one_server_throughout() {
     let mut cluster = Cluster::start(1).await;
     cluster.session_timeout = "4s";
-    let (old, directory) = (cluster.server("").await, Directory::open(&cluster.service()));
+    let (old, directory) = (cluster.server("").await, cluster.directory());
     eventually_eq("the directory", 1, async || ports(&directory).len()).await;
 
     let port = old.port;
@@ -100,7 +107,7 @@ async fn a_server_restarted_before_its_old_session_expires_is_one_server_through
 #[tokio::test]
 async fn a_thousand_quick_joins_and_leaves_end_in_the_right_list() {
     let cluster = Cluster::start(1).await;
-    let (service, directory) = (cluster.service(), Directory::open(&cluster.service()));
+    let (service, directory) = (cluster.service(), cluster.directory());
     let mut members = VecDeque::new();
     for batch in 0..50 {
         let joining = (1..=20).map(|n| batch * 20 + n);
@@ -109,10 +116,7 @@ async fn a_thousand_quick_joins_and_leaves_end_in_the_right_list() {
             ports(&directory).is_superset(&joining.clone().collect())
         })
         .await;
-        futures_util::future::join_all(
-            members.drain(..members.len() - 5).map(Registration::withdraw),
-        )
-        .await;
+        futures_util::future::join_all(members.drain(..members.len() - 5).map(withdraw)).await;
     }
     eventually_eq("the directory", BTreeSet::from_iter(996..=1000), async || ports(&directory))
         .await;
@@ -122,15 +126,15 @@ async fn a_thousand_quick_joins_and_leaves_end_in_the_right_list() {
 async fn directories_end_up_right_after_a_rolling_restart_amid_joins_and_leaves() {
     let mut cluster = Cluster::start(3).await;
     let service = cluster.service().session_timeout(Duration::from_secs(3));
-    let directories = [(); 4].map(|()| Directory::open(&service));
+    let directories = [(); 4].map(|()| Directory::open(&Registry::open(service.clone())));
     let mut members: VecDeque<_> = (1..=3).map(|port| register(&service, port)).collect();
     for (node, port) in (0..3).zip((4..).step_by(2)) {
         cluster.ensemble.nodes_mut()[node].kill();
         members.push_back(register(&service, port));
-        members.pop_front().unwrap().withdraw().await;
+        withdraw(members.pop_front().unwrap()).await;
         cluster.ensemble.revive().await.unwrap();
         members.push_back(register(&service, port + 1));
-        members.pop_front().unwrap().withdraw().await;
+        withdraw(members.pop_front().unwrap()).await;
     }
     for directory in &directories {
         eventually_eq("a directory", BTreeSet::from([7, 8, 9]), async || ports(directory)).await;

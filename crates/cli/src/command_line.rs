@@ -1,5 +1,6 @@
 //! Reading flags, from the command line and from `ZKLB_*` variables.
 
+use std::collections::HashMap;
 use std::env;
 
 use anyhow::anyhow;
@@ -9,6 +10,7 @@ use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
 use tracing::level_filters::LevelFilter;
 
 use crate::launch::BAD_COMMAND_LINE;
+use crate::log::Format;
 
 #[derive(clap::Parser)]
 pub(crate) struct CommandLine<Flags: clap::Args> {
@@ -19,6 +21,11 @@ pub(crate) struct CommandLine<Flags: clap::Args> {
     #[arg(long, env = "ZKLB_LOG", value_name = "LEVEL", default_value = "info", global = true)]
     #[arg(help_heading = None)]
     pub(crate) log: LevelFilter,
+
+    /// Log for people, or as a line of JSON for each event
+    #[arg(long, env = "ZKLB_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    #[arg(global = true, help_heading = None, ignore_case = true)]
+    pub(crate) log_format: Format,
 }
 
 impl<Flags: clap::Args> CommandLine<Flags> {
@@ -50,7 +57,11 @@ fn without_empty_variables(command: Command) -> Command {
 fn in_one_line(error: &clap::Error) -> String {
     let text = error.to_string();
     let is_cause = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
-    let words = text.lines().take_while(is_cause).flat_map(str::split_whitespace);
+    let words = text
+        .trim_start_matches("error: ")
+        .lines()
+        .take_while(is_cause)
+        .flat_map(str::split_whitespace);
     words.collect::<Vec<_>>().join(" ").replace(" tip:", "; tip:")
 }
 
@@ -68,11 +79,16 @@ fn blame_variable(error: &clap::Error) -> Option<String> {
 ///
 /// It must be the first field, because the others take their values out of the matches.
 #[derive(Debug, Default)]
-pub(crate) struct Typed(Vec<String>);
+pub(crate) struct Typed(HashMap<String, ValueSource>);
 
 impl Typed {
     pub(crate) fn has(&self, flag: &str) -> bool {
-        self.0.iter().any(|typed| typed == flag)
+        self.0.get(flag) == Some(&ValueSource::CommandLine)
+    }
+
+    /// Whether it was typed or its variable is set.
+    pub(crate) fn is_set(&self, flag: &str) -> bool {
+        self.0.get(flag).is_some_and(|source| *source != ValueSource::DefaultValue)
     }
 
     pub(crate) fn forbid_both(&self, one: &str, other: &str) -> anyhow::Result<()> {
@@ -85,8 +101,8 @@ impl Typed {
 
 impl FromArgMatches for Typed {
     fn from_arg_matches(found: &ArgMatches) -> Result<Self, clap::Error> {
-        let is_typed = |id: &String| found.value_source(id) == Some(ValueSource::CommandLine);
-        Ok(Self(found.ids().map(ToString::to_string).filter(is_typed).collect()))
+        let source = |id: &clap::Id| Some((id.to_string(), found.value_source(id.as_str())?));
+        Ok(Self(found.ids().filter_map(source).collect()))
     }
 
     fn update_from_arg_matches(&mut self, found: &ArgMatches) -> Result<(), clap::Error> {

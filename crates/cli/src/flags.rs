@@ -1,14 +1,15 @@
 //! The flags that several commands share, and readers for values with units.
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use humantime::format_duration;
 use zklb_lock::Config;
-use zklb_registry::{ConnectString, NodePath, Service};
+use zklb_registry::{ConnectString, Host, NodePath, Service};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "ZooKeeper", about = None, long_about = None)]
@@ -82,4 +83,22 @@ pub(crate) fn size(text: &str) -> anyhow::Result<usize> {
 
 pub(crate) fn positive(text: &str) -> anyhow::Result<NonZeroU32> {
     text.trim().parse().map_err(|_| anyhow!("write a whole number from 1 to {}", u32::MAX))
+}
+
+pub(crate) fn ip(text: &str) -> anyhow::Result<IpAddr> {
+    let host = text.parse::<Host>().ok();
+    let localhost = host.as_ref().filter(|host| host.is_loopback()).map(|_| [127, 0, 0, 1].into());
+    (host.and_then(|host| host.ip()).or(localhost))
+        .context("write an IP address with no port, such as 0.0.0.0")
+}
+
+/// A lone port is on loopback. `:PORT` is on every address, as it is for Go programs.
+pub(crate) fn listening_address(text: &str) -> anyhow::Result<SocketAddr> {
+    let (ip, port) = match text.trim().rsplit_once(':') {
+        None => (Some(Ipv4Addr::LOCALHOST.into()), text.trim()),
+        Some(("", port)) => (Some(Ipv4Addr::UNSPECIFIED.into()), port),
+        Some((host, port)) => (ip(host).ok(), port),
+    };
+    (ip.zip(port.parse().ok()).map(SocketAddr::from))
+        .context("write a port, or an IP address and a port such as 0.0.0.0:9090")
 }

@@ -2,14 +2,19 @@
 //! programs use `zklb-server` and `zklb-client`, as the commands themselves do.
 #![doc(hidden)]
 
+mod admin;
 mod command_line;
+mod completions;
+mod dashboard;
 mod demo;
 mod elect;
 mod flags;
 mod launch;
 mod lock;
+mod log;
 pub mod runner;
 mod signals;
+mod status;
 mod terminal;
 pub mod tool;
 pub mod work_server;

@@ -12,10 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
-use zklb_client::{Address, Client, ConnectError, Request, Servers};
+use zklb_client::{Address, Client, ConnectError, Monitor, Request, Servers};
 use zklb_wire::HEARTBEATS;
 
 use self::load::Plan;
+use crate::admin::AdminFlags;
 use crate::command_line::Typed;
 use crate::flags::{ServiceFlags, positive, size, time, time_in};
 use crate::launch::{BAD_COMMAND_LINE, raise_descriptor_limit};
@@ -69,6 +70,9 @@ pub struct Flags {
     max_record: usize,
 
     #[command(flatten)]
+    admin: AdminFlags,
+
+    #[command(flatten)]
     service: ServiceFlags,
 }
 
@@ -98,7 +102,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         return Err(anyhow!("--{flag} needs --sessions").context(BAD_COMMAND_LINE));
     }
     raise_descriptor_limit()?;
-    let signal = signals::stop()?;
+    let (signal, admin) = (signals::stop()?, flags.admin.bind().await?);
     let servers =
         match flags.servers.filter(|_| flags.typed.has("servers") || !flags.typed.has("zk")) {
             Some(servers) => servers,
@@ -108,6 +112,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         .heartbeat(flags.heartbeat)
         .connect_timeout(flags.connect_timeout)
         .build();
+    let _admin = admin.map(|admin| admin.serve(client.monitor(), Monitor::metrics, Monitor::ready));
     let idempotent = !flags.no_retry;
 
     let outcome = async {

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{MultiProgress, ProgressDrawTarget};
+use serde::Serialize;
 
 /// Draws nothing unless stdout is a terminal.
 pub(crate) static BARS: LazyLock<MultiProgress> =
@@ -18,11 +19,26 @@ pub(crate) fn say(line: impl Display) -> io::Result<()> {
 
 /// Somebody else's bytes as text, with every control character but those `allowed` spelled out.
 pub(crate) fn tame(bytes: &[u8], allowed: &[char]) -> String {
-    let spell = |c: char| match c.is_control() && !allowed.contains(&c) {
+    let spell = |c: char| match steers(c) && !allowed.contains(&c) {
         true => c.escape_debug().to_string(),
         false => c.to_string(),
     };
     String::from_utf8_lossy(bytes).chars().map(spell).collect()
+}
+
+/// One line of JSON that is safe on a terminal too, though JSON itself lets some controls through.
+pub(crate) fn json_line(value: &impl Serialize) -> serde_json::Result<String> {
+    let spell = |c: char| if steers(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    Ok(serde_json::to_string(value)?.chars().map(spell).collect())
+}
+
+/// Controls, and the marks that reverse the text after them.
+fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub(crate) fn plural(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Suspending takes a lock, through which a full stdout pipe would also block the logs.

@@ -1,6 +1,6 @@
 //! `zklb`: the operator's tool.
 
-use crate::{demo, elect, lock, wrapper, zookeeper};
+use crate::{completions, dashboard, demo, elect, lock, status, wrapper, zookeeper};
 
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
 #[derive(Debug, clap::Args)]
@@ -16,10 +16,16 @@ enum Command {
     Demo,
     /// Runs a real Apache ZooKeeper on loopback until Ctrl-C; its data is temporary
     Zookeeper(zookeeper::Flags),
+    /// Shows the services, their servers and their load
+    Status(status::Flags),
+    /// Serves a live page of the same, with history
+    Dashboard(dashboard::Flags),
     /// Runs a command while holding a distributed lock
     Lock(lock::Flags),
     /// Runs a command while being the elected leader, or prints each leader
     Elect(elect::Flags),
+    /// Prints a script for tab completion
+    Completions(completions::Flags),
     #[command(name = wrapper::TETHER, hide = true)]
     Tether(wrapper::Tether),
 }
@@ -29,8 +35,11 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     match flags.command {
         Command::Demo => demo::run().await,
         Command::Zookeeper(flags) => zookeeper::run(flags).await,
+        Command::Status(flags) => status::run(flags).await,
+        Command::Dashboard(flags) => dashboard::run(flags).await,
         Command::Lock(flags) => lock::run(flags).await,
         Command::Elect(flags) => elect::run(flags).await,
+        Command::Completions(flags) => completions::run(flags),
         Command::Tether(tether) => Err(tether.exec()),
     }
 }

@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::builder::BoolishValueParser;
-use zklb_server::{Address, Builder, Host, Request, Server};
+use zklb_server::{Address, Builder, Host, Monitor, Request, Server};
 
-use crate::flags::{ServiceFlags, positive, size, time};
+use crate::admin::AdminFlags;
+use crate::flags::{ServiceFlags, ip, positive, size, time};
 use crate::launch::raise_descriptor_limit;
 use crate::signals;
 
@@ -61,14 +62,10 @@ pub struct Flags {
     hello_timeout: Duration,
 
     #[command(flatten)]
-    service: ServiceFlags,
-}
+    admin: AdminFlags,
 
-fn ip(text: &str) -> anyhow::Result<IpAddr> {
-    let host = text.parse::<Host>().ok();
-    let localhost = host.as_ref().filter(|host| host.is_loopback()).map(|_| [127, 0, 0, 1].into());
-    (host.and_then(|host| host.ip()).or(localhost))
-        .context("write an IP address with no port, such as 0.0.0.0")
+    #[command(flatten)]
+    service: ServiceFlags,
 }
 
 fn advertised(text: &str) -> anyhow::Result<(Host, Option<u16>)> {
@@ -111,8 +108,9 @@ impl Flags {
 /// Serves until a signal, and then drains until a second one.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
-    let (stop, port) = (signals::stop()?, flags.port);
+    let (stop, port, admin) = (signals::stop()?, flags.port, flags.admin.bind().await?);
     let server = flags.settings()?.bind(port).await?;
+    let _admin = admin.map(|admin| admin.serve(server.monitor(), Monitor::metrics, Monitor::ready));
     let echo = |request: Request| async { Ok(request.into_payload()) };
     // On the runtime's own threads, a new session starts without a hand-over between threads.
     Ok(tokio::spawn(server.serve(move |_| echo, stop)).await?)

@@ -7,6 +7,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use zklb_wire::{Frame, Status};
 
 use crate::error::CallError;
+use crate::meters::Stopwatch;
 use crate::session::Request;
 
 /// A request that has been on this many servers when they died is suspected of killing them.
@@ -20,6 +21,7 @@ pub(crate) struct Call {
     answer: Answer,
     /// How many lost servers may have run it.
     losses: u8,
+    stopwatch: Option<Stopwatch>,
     _slots: Option<OwnedSemaphorePermit>,
 }
 
@@ -29,7 +31,7 @@ impl Call {
         answer: Answer,
         slots: Option<OwnedSemaphorePermit>,
     ) -> Self {
-        Self { id: 0, request, answer, losses: 0, _slots: slots }
+        Self { id: 0, request, answer, losses: 0, stopwatch: None, _slots: slots }
     }
 
     fn end(self, outcome: Result<Bytes, CallError>) {
@@ -38,7 +40,11 @@ impl Call {
             true => CallError::Interrupted,
             false => error,
         };
-        let _ = self.answer.send(outcome.map_err(honest));
+        let outcome = outcome.map_err(honest);
+        if let Some(stopwatch) = self.stopwatch {
+            stopwatch.stop(outcome.as_ref().err());
+        }
+        let _ = self.answer.send(outcome);
     }
 }
 
@@ -51,9 +57,9 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    pub(crate) fn push(&mut self, call: Call) {
+    pub(crate) fn push(&mut self, call: Call, stopwatch: Option<Stopwatch>) {
         self.last_id += 1;
-        self.waiting.push_back(Call { id: self.last_id, ..call });
+        self.waiting.push_back(Call { id: self.last_id, stopwatch, ..call });
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -113,7 +119,7 @@ mod tests {
 
     fn push(calls: &mut Calls, request: Request) -> Outcome {
         let (answer, outcome) = oneshot::channel();
-        calls.push(Call::new(request, answer, None));
+        calls.push(Call::new(request, answer, None), None);
         outcome
     }
 

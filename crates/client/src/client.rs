@@ -11,6 +11,7 @@ use zklb_wire::{HEARTBEATS, SessionId};
 use crate::driver::Driver;
 use crate::error::ConnectError;
 use crate::events::{self, Events};
+use crate::monitor::Monitor;
 use crate::placer::Placer;
 use crate::session::Session;
 
@@ -112,6 +113,11 @@ impl Client {
     /// The known servers in order of address, each with the number of this client's sessions on it.
     pub fn sessions_by_server(&self) -> Vec<(Address, u32)> {
         self.placer.view.sessions_by_server()
+    }
+
+    /// The client's metrics and readiness. It counts and times nothing until this is first called.
+    pub fn monitor(&self) -> Monitor {
+        Monitor::new(self.placer.clone())
     }
 
     /// Ends the ZooKeeper session, before the process exits. Sessions go on with the servers that

@@ -42,9 +42,9 @@ impl Claim {
         count
     }
 
-    fn failed(&self, cause: impl ToString) -> Answer {
+    fn failed(&self, answer: Answer) -> Answer {
         self.roster.lock().failed(&self.server, Instant::now());
-        Answer::Failed(cause.to_string())
+        answer
     }
 }
 
@@ -75,6 +75,8 @@ pub(crate) enum Answer {
     Seat(Seat),
     AboveCeiling,
     Full,
+    /// The server will not have us, for another reason.
+    Refused(Reason, String),
     Failed(String),
 }
 
@@ -97,7 +99,7 @@ impl Seat {
         let outcome = within_limit(heartbeat, ask(link, Frame::Keep)).await;
         let cause = match interpret(outcome, claim, heartbeat) {
             Answer::Welcome(placed) => return Ok(placed),
-            Answer::Failed(cause) => cause,
+            Answer::Refused(_, cause) | Answer::Failed(cause) => cause,
             _ => "it took its seat back".into(),
         };
         Err(ConnectError::Unavailable { causes: vec![(server, cause)] })
@@ -139,12 +141,14 @@ fn interpret(outcome: Outcome, mut claim: Claim, heartbeat: Duration) -> Answer 
             claim.heard(count, false);
             if reason == Reason::Full { Answer::Full } else { Answer::AboveCeiling }
         }
-        Ok((_, Frame::Refusal { message, .. })) => {
-            claim.failed(format!("refused with {message:?}"))
+        Ok((_, Frame::Refusal { reason, message, .. })) => {
+            claim.failed(Answer::Refused(reason, format!("refused with {message:?}")))
         }
-        Ok(_) | Err(LinkError::Frame(_)) => claim.failed("it does not speak the zklb protocol"),
+        Ok(_) | Err(LinkError::Frame(_)) => {
+            claim.failed(Answer::Failed("it does not speak the zklb protocol".into()))
+        }
         Err(LinkError::Io(error)) if is_our_shortage(&error) => Answer::Failed(error.to_string()),
-        Err(error) => claim.failed(error),
+        Err(error) => claim.failed(Answer::Failed(error.to_string())),
     }
 }
 

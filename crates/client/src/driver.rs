@@ -18,6 +18,7 @@ use crate::calls::Calls;
 use crate::dial::Placed;
 use crate::error::CallError;
 use crate::events::{Event, Loss, Outlet};
+use crate::meters::Meters;
 use crate::placer::Placer;
 use crate::session::{Command, Session};
 
@@ -70,12 +71,11 @@ impl Driver {
             let to = placed.claim.server.clone();
             let silence = if let Loss::Silent(silence) = cause { silence } else { Duration::ZERO };
             self.server.send_replace(Some(to.clone()));
-            self.outlet.emit(Event::Resumed {
-                from,
-                to,
-                cause,
-                after: silence + noticed.elapsed(),
-            });
+            let after = silence + noticed.elapsed();
+            if let Some(meters) = self.placer.meters.get() {
+                meters.resumed(&cause, after);
+            }
+            self.outlet.emit(Event::Resumed { from, to, cause, after });
         }
     }
 
@@ -83,7 +83,9 @@ impl Driver {
     fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while let Poll::Ready(command) = self.commands.poll_recv(cx) {
             match command {
-                Some(Command::Call(call)) => self.calls.push(call),
+                Some(Command::Call(call)) => {
+                    self.calls.push(call, self.placer.meters.get().map(Meters::stopwatch));
+                }
                 Some(Command::Close) => self.closing = true,
                 None => return Poll::Ready(()),
             }

@@ -1,7 +1,7 @@
 //! Paces a process's searches for servers: few at once, and few at all while they fail.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -19,6 +19,7 @@ use zklb_zk::pauses;
 use crate::client::Builder;
 use crate::dial::{Answer, Claim, Placed, dial};
 use crate::error::ConnectError;
+use crate::meters::Meters;
 use crate::search::Search;
 use crate::view::View;
 
@@ -35,6 +36,8 @@ pub(crate) struct Placer {
     pub(crate) view: View,
     pub(crate) connect_timeout: Duration,
     heartbeat: Duration,
+    /// Set once the application has asked for a monitor.
+    pub(crate) meters: Arc<OnceLock<Meters>>,
     searches: Semaphore,
     /// Cloned by each session that waits for its turn, and so counts them.
     line: Arc<()>,
@@ -51,6 +54,7 @@ impl Placer {
             view: View::new(servers),
             connect_timeout,
             heartbeat,
+            meters: Arc::default(),
             searches: Semaphore::new(SEARCHES_AT_ONCE),
             line: Arc::default(),
             patience: Mutex::default(),
@@ -138,8 +142,14 @@ impl Placer {
     pub(crate) fn dial(&self, claim: Claim, session: SessionId, ask: Ask) -> Dial {
         let (server, service) = (claim.server.clone(), self.view.service().to_owned());
         let hello = Hello { session, heartbeat: self.heartbeat, ask, service };
-        let began = Instant::now();
-        dial(claim, hello).map(move |answer| (server, began.elapsed(), answer)).boxed()
+        let (began, meters) = (Instant::now(), self.meters.clone());
+        Box::pin(async move {
+            let answer = dial(claim, hello).await;
+            if let Some(meters) = meters.get().filter(|_| ask != Ask::COUNT) {
+                meters.dialled(&answer);
+            }
+            (server, began.elapsed(), answer)
+        })
     }
 
     pub(crate) fn in_background(&self, dial: Dial) {

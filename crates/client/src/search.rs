@@ -87,7 +87,9 @@ impl<'a> Search<'a> {
                     self.refusals.push((server, Some("it refused a seat".into())))
                 }
                 Answer::Full => self.refusals.push((server, None)),
-                Answer::Failed(cause) => self.refusals.push((server, Some(cause))),
+                Answer::Refused(_, cause) | Answer::Failed(cause) => {
+                    self.refusals.push((server, Some(cause)))
+                }
             }
             if awaited.is_empty() {
                 break;

@@ -1,20 +1,20 @@
 //! The roster that a client's sessions share, kept in step with the directory.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use zklb_balance::{Count, Listing, Roster};
-use zklb_registry::{Address, Directory, Entry, Protocol, Service, Snapshot, State};
+use zklb_registry::{Address, Directory, Entry, Protocol, Registry, Snapshot, State};
 
 use crate::client::Servers;
 use crate::error::ConnectError;
 
 pub(crate) type SharedRoster = Arc<Mutex<Roster<Address>>>;
 
-struct Registry {
-    service: Service,
+struct Source {
+    registry: Registry,
     directory: Directory,
     /// The snapshot that the roster last took in.
     listed: Mutex<Arc<Snapshot>>,
@@ -22,35 +22,35 @@ struct Registry {
 
 pub(crate) struct View {
     pub(crate) roster: SharedRoster,
-    registry: Option<Registry>,
+    source: Option<Source>,
 }
 
 impl View {
     pub(crate) fn new(servers: Servers) -> Self {
         let mut roster = Roster::default();
-        let registry = match servers {
-            Servers::Registered(service) => Some(Registry {
-                directory: Directory::open(&service),
-                service,
-                listed: Mutex::default(),
-            }),
+        let source = match servers {
+            Servers::Registered(service) => {
+                let registry = Registry::open(service);
+                let directory = Directory::open(&registry);
+                Some(Source { registry, directory, listed: Mutex::default() })
+            }
             Servers::Fixed(addresses) => {
                 roster.list(addresses.into_iter().map(Listing::new), Instant::now());
                 None
             }
         };
-        Self { roster: Arc::new(Mutex::new(roster)), registry }
+        Self { roster: Arc::new(Mutex::new(roster)), source }
     }
 
     /// The name to put in hellos. A fixed list is taken on trust.
     pub(crate) fn service(&self) -> &str {
-        self.registry.as_ref().map_or("", |registry| registry.service.name())
+        self.source.as_ref().map_or("", |source| source.registry.service().name())
     }
 
     /// The roster, brought up to the directory's latest snapshot.
     pub(crate) fn current(&self) -> MutexGuard<'_, Roster<Address>> {
         let (mut roster, now) = (self.roster.lock(), Instant::now());
-        if let Some(Registry { directory, listed, .. }) = &self.registry {
+        if let Some(Source { directory, listed, .. }) = &self.source {
             let (snapshot, mut listed) = (directory.snapshot(), listed.lock());
             if !Arc::ptr_eq(&snapshot, &listed) {
                 roster.list(snapshot.entries().iter().filter_map(listing), now);
@@ -63,30 +63,31 @@ impl View {
 
     /// Asks for recent counters, and waits for them only briefly.
     pub(crate) async fn refresh(&self) {
-        if let Some(registry) = &self.registry {
-            registry.directory.refresh().await;
+        if let Some(source) = &self.source {
+            source.directory.refresh().await;
         }
     }
 
     /// Fires when the list of servers is read anew. A fixed list never is.
     pub(crate) fn changes(&self) -> Option<watch::Receiver<()>> {
-        self.registry.as_ref().map(|registry| registry.directory.changes())
+        self.source.as_ref().map(|source| source.directory.changes())
     }
 
     /// The error for as long as the list of servers has never been read.
     pub(crate) fn unknown(&self) -> Option<ConnectError> {
-        let Registry { service, directory, .. } = self.registry.as_ref()?;
-        let error = || ConnectError::NoDirectory { ensemble: service.ensemble().to_string() };
+        let Source { registry, directory, .. } = self.source.as_ref()?;
+        let error =
+            || ConnectError::NoDirectory { ensemble: registry.service().ensemble().to_string() };
         (!directory.snapshot().is_known()).then(error)
     }
 
     /// The error for a pick that found nobody to ask.
     pub(crate) fn why_empty(&self) -> ConnectError {
-        let Some(Registry { service, directory, .. }) = &self.registry else {
+        let Some(Source { registry, directory, .. }) = &self.source else {
             return ConnectError::NoServers { detail: " were given".into() };
         };
         let snapshot = directory.snapshot();
-        let (name, ensemble) = (service.name(), service.ensemble());
+        let (name, ensemble) = (registry.service().name(), registry.service().ensemble());
         let foreign = snapshot.entries().iter().filter(|entry| listing(entry).is_none()).count();
         let detail = match foreign {
             0 => format!(" of {name:?} are up in ZooKeeper at {ensemble}"),
@@ -95,13 +96,18 @@ impl View {
         ConnectError::NoServers { detail }
     }
 
+    /// Whether ZooKeeper is connected, and the age of the directory. A fixed list has neither.
+    pub(crate) fn freshness(&self) -> Option<(bool, Option<Duration>)> {
+        self.source.as_ref().map(|source| (source.registry.is_connected(), source.directory.age()))
+    }
+
     pub(crate) fn sessions_by_server(&self) -> Vec<(Address, u32)> {
         self.current().sessions().map(|(server, held)| (server.clone(), held)).collect()
     }
 
     pub(crate) async fn close(&self) {
-        if let Some(registry) = &self.registry {
-            registry.directory.close().await;
+        if let Some(source) = &self.source {
+            source.registry.close().await;
         }
     }
 }

@@ -33,7 +33,11 @@ impl Observer {
     /// Observes the election at `path` on a session of its own, which writes nothing. Needs a tokio
     /// runtime.
     pub fn open(config: Config, path: &str) -> Result<Self, Error> {
-        let zk = ZooKeeper::open(config);
+        Self::on(ZooKeeper::open(config), path)
+    }
+
+    #[doc(hidden)]
+    pub fn on(zk: ZooKeeper, path: &str) -> Result<Self, Error> {
         Ok(Self { path: resolve(&zk, path)?, zk })
     }
 

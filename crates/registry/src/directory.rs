@@ -6,13 +6,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
-use zklb_zk::ZooKeeper;
 
+use crate::folder::Folder;
 use crate::reader::Reader;
-use crate::service::Service;
+use crate::registry::Registry;
 use crate::snapshot::Snapshot;
 
 /// Servers write no more often than this, so picks within it share one read.
@@ -28,27 +29,56 @@ pub(crate) struct Channels {
     pub(crate) listed: watch::Sender<()>,
     /// Since when a read of the counters has been wanted and not delivered.
     pub(crate) wanted: watch::Sender<Option<Instant>>,
+    pub(crate) currency: Mutex<Currency>,
+}
+
+/// Whether the list of servers is known to be right.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Currency {
+    #[default]
+    Unread,
+    Watched,
+    LapsedAt(Instant),
+}
+
+impl Currency {
+    pub(crate) fn lapse(&mut self) {
+        if let Self::Watched = self {
+            *self = Self::LapsedAt(Instant::now());
+        }
+    }
 }
 
 /// The servers of one service. While ZooKeeper is away, it keeps the last that it knew.
 pub struct Directory {
-    zk: ZooKeeper,
+    registry: Registry,
     channels: Arc<Channels>,
-    reader: AbortOnDropHandle<()>,
+    _reader: AbortOnDropHandle<()>,
 }
 
 impl Directory {
-    /// Starts following `service` in the background. Needs a tokio runtime.
-    pub fn open(service: &Service) -> Self {
-        let (zk, folder) = service.open();
+    /// Starts following the service in the background, until this is dropped or `registry` is
+    /// closed. Needs a tokio runtime.
+    pub fn open(registry: &Registry) -> Self {
         let channels = Arc::<Channels>::default();
-        let reader = Reader::new(folder, service.max_record, channels.clone());
-        Self { reader: AbortOnDropHandle::new(tokio::spawn(reader.run(zk.clone()))), zk, channels }
+        let reader = Reader { folder: Folder::new(registry), channels: channels.clone() };
+        let _reader = AbortOnDropHandle::new(tokio::spawn(reader.run()));
+        Self { registry: registry.clone(), channels, _reader }
     }
 
     /// The latest snapshot, however old its counters are.
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.channels.snapshot.borrow().clone()
+    }
+
+    /// For how long a join or a leave could have gone unseen: zero while ZooKeeper is there to tell
+    /// of it, and `None` before the first read.
+    pub fn age(&self) -> Option<Duration> {
+        match *self.channels.currency.lock() {
+            Currency::Unread => None,
+            Currency::Watched => Some(Duration::ZERO),
+            Currency::LapsedAt(at) => Some(at.elapsed()),
+        }
     }
 
     /// A receiver that is told whenever the list of servers has been read anew.
@@ -68,16 +98,10 @@ impl Directory {
                 first
             });
             // One overdue read must not delay every pick after it.
-            if since.elapsed() < READ_WAIT && self.zk.current().is_some() {
+            if since.elapsed() < READ_WAIT && self.registry.is_connected() {
                 let _ = timeout_at(since + READ_WAIT, snapshots.changed()).await;
             }
         }
         self.snapshot()
-    }
-
-    /// Stops following, and ends the ZooKeeper session.
-    pub async fn close(&self) {
-        self.reader.abort();
-        self.zk.close().await;
     }
 }

@@ -1,52 +1,57 @@
 //! A server's side: one ephemeral znode, kept in place and up to date.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::{info, warn};
+use tracing::info;
 use uuid::Uuid;
-use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error, Stat};
-use zklb_zk::{NodePath, ZooKeeper, is_transient, pauses};
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
+use zklb_zk::{NodePath, ZooKeeper};
 
+use crate::create::create;
 use crate::record::Record;
-use crate::service::Service;
+use crate::registry::Registry;
+use crate::setbacks::Setbacks;
 
 /// The pause after a write. Changes meanwhile merge into the next one.
 const WRITE_GAP: Duration = Duration::from_millis(50);
 
 /// A record in ZooKeeper. It is written again whenever it changes, and whenever it is deleted,
-/// overwritten or lost with its session.
+/// overwritten or lost with its session. It goes when its [`Registry`] is closed.
 #[derive(Debug)]
 pub struct Registration {
-    zk: ZooKeeper,
-    writer: AbortOnDropHandle<()>,
+    written: CancellationToken,
+    _writer: AbortOnDropHandle<()>,
 }
 
 impl Registration {
-    /// Publishes `describe` of the latest `source`, in the background. Needs a tokio runtime.
+    /// Publishes `describe` of the latest `source` in the background, or no record while that is
+    /// `None`. Needs a tokio runtime.
     pub fn start<T: Send + Sync + 'static>(
-        service: &Service,
+        registry: &Registry,
         source: watch::Receiver<T>,
-        describe: impl Fn(&T) -> Record + Send + Sync + 'static,
+        describe: impl Fn(&T) -> Option<Record> + Send + Sync + 'static,
     ) -> Self {
-        let (zk, folder) = service.open();
-        let id = Uuid::new_v4().to_string();
+        let (id, folder) = (Uuid::new_v4().to_string(), registry.folder());
+        let setbacks = Setbacks::new(format!("register under {folder}"));
         let node = Node { path: format!("{folder}/{id}"), folder };
-        let name = service.name().to_owned();
+        let name = registry.service().name().to_owned();
         let registered_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        let encode = move |value: &T| describe(value).encode(&name, &id, registered_ms);
-        let writer = Writer { node, source, encode, pause: Box::new(pauses()), reported: None };
-        Self { writer: AbortOnDropHandle::new(tokio::spawn(writer.run(zk.clone()))), zk }
+        let encode = move |value: &T| Some(describe(value)?.encode(&name, &id, registered_ms));
+        let written = CancellationToken::new();
+        let writer = Writer { node, source, encode, setbacks, written: written.clone() };
+        let writer = tokio::spawn(writer.run(registry.zookeeper().clone()));
+        Self { written, _writer: AbortOnDropHandle::new(writer) }
     }
 
-    /// Removes the record. If ZooKeeper is away, the record goes when its session times out.
-    pub async fn withdraw(self) {
-        self.writer.abort();
-        // Ending the session also removes a node whose create is still on its way.
-        self.zk.close().await;
+    /// Waits until the record has been written once.
+    pub async fn written(&self) {
+        self.written.cancelled().await;
     }
 }
 
@@ -54,27 +59,32 @@ struct Writer<T, E> {
     node: Node,
     source: watch::Receiver<T>,
     encode: E,
-    pause: Box<dyn FnMut() -> Duration + Send>,
-    reported: Option<Error>,
+    setbacks: Setbacks,
+    written: CancellationToken,
 }
 
-impl<T, E: Fn(&T) -> Vec<u8>> Writer<T, E> {
+impl<T, E: Fn(&T) -> Option<Vec<u8>>> Writer<T, E> {
     async fn run(mut self, zk: ZooKeeper) {
         loop {
             let Err(error) = self.keep(&zk.connected().await).await;
-            if !is_transient(&error) && self.reported.as_ref() != Some(&error) {
-                warn!("cannot register under {}: {error}; still trying", self.node.folder);
-                self.reported = Some(error);
-            }
-            sleep((self.pause)()).await;
+            self.setbacks.endure(error).await;
         }
     }
 
     async fn keep(&mut self, client: &Client) -> Result<Infallible, Error> {
         loop {
             let data = (self.encode)(&self.source.borrow_and_update());
+            let Some(data) = data else {
+                self.node.remove(client).await?;
+                let encode = &mut self.encode;
+                if self.source.wait_for(move |value| encode(value).is_some()).await.is_err() {
+                    return pending().await;
+                }
+                continue;
+            };
             let written = self.node.put(client, &data).await?;
-            (self.pause, self.reported) = (Box::new(pauses()), None);
+            self.written.cancel();
+            self.setbacks.clear();
             sleep(WRITE_GAP).await;
 
             // Under churn the next write repairs the node anyway, so only a quiet one is watched.
@@ -103,21 +113,19 @@ impl Node {
         match client.set_data(&self.path, data, None).await {
             Ok(stat) if stat.ephemeral_owner == client.session_id().0 => return Ok(stat),
             // The name proves nothing: this node would go with another session, or never.
-            Ok(_) => client.delete(&self.path, None).await?,
+            Ok(_) => self.remove(client).await?,
             Err(Error::NoNode) => {}
             Err(error) => return Err(error),
         }
-        let options = |mode: CreateMode| mode.with_acls(Acls::anyone_all());
-        let create = || client.create(&self.path, data, &options(CreateMode::Ephemeral));
-        let (stat, _) = match create().await {
-            // Only now, because creating a folder that exists may well be forbidden.
-            Err(Error::NoNode) => {
-                client.mkdir(self.folder.as_str(), &options(CreateMode::Persistent)).await?;
-                create().await?
-            }
-            created => created?,
-        };
+        let stat = create(client, &self.folder, &self.path, data, CreateMode::Ephemeral).await?;
         info!("registered as {}", self.path);
         Ok(stat)
+    }
+
+    async fn remove(&self, client: &Client) -> Result<(), Error> {
+        match client.delete(&self.path, None).await {
+            Err(Error::NoNode) => Ok(()),
+            outcome => outcome,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use zklb_zk::{Config, ConnectString, NodePath, ParseError, ZooKeeper};
+use zklb_zk::{Config, ConnectString, NodePath, ParseError};
 
 const DEFAULT_REGISTRY_PATH: &str = "/services";
 
@@ -10,7 +10,7 @@ const DEFAULT_REGISTRY_PATH: &str = "/services";
 #[derive(Clone, Debug)]
 pub struct Service {
     zk: Config,
-    registry_path: NodePath,
+    pub(crate) registry_path: NodePath,
     name: String,
     /// `name`, known to be a valid step of a path.
     step: NodePath,
@@ -73,10 +73,13 @@ impl Service {
         }
     }
 
-    /// Opens a session, and names the folder of the records in it.
-    pub(crate) fn open(&self) -> (ZooKeeper, NodePath) {
-        let zk = ZooKeeper::open(self.zk.clone());
-        let folder = zk.resolve(&self.registry_path.join(&self.step));
-        (zk, folder)
+    /// The service called `name` under the same registry path.
+    pub(crate) fn sibling(&self, name: &str) -> Result<Self, ParseError> {
+        Ok(Self { name: name.into(), step: NodePath::default().child(name)?, ..self.clone() })
+    }
+
+    /// The folder of the records.
+    pub(crate) fn folder(&self) -> NodePath {
+        self.registry_path.join(&self.step)
     }
 }

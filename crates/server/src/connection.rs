@@ -16,6 +16,7 @@ use zklb_wire::{Farewell, Frame, Link, LinkError, Status};
 
 use crate::handler::{Failure, Handler, Request};
 use crate::inbox::Inbox;
+use crate::server::Shared;
 use crate::session::Mailbox;
 use crate::tally::Counted;
 
@@ -48,14 +49,14 @@ impl Connection {
         Box::new(Self { link, inbox, mailbox, counted, stopping, goodbye: None, pumped_at })
     }
 
-    pub(crate) async fn serve(mut self: Box<Self>, mut handler: impl Handler, grace: Duration) {
+    pub(crate) async fn serve(mut self: Box<Self>, mut handler: impl Handler, shared: &Shared) {
         loop {
             let request = match poll_fn(|cx| self.poll_request(cx)).await {
                 Ok(Some(request)) => request,
                 Ok(None) => break,
                 Err(error) => return self.lost(&error),
             };
-            let id = request.id;
+            let (id, timing) = (request.id, shared.meters.get().map(|m| (m, Instant::now())));
             let mut work =
                 pin!(AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind());
             let outcome = poll_fn(|cx| match work.as_mut().poll(cx) {
@@ -64,15 +65,18 @@ impl Connection {
                 }
                 ready => ready.map(Ok),
             });
-            match outcome.await {
+            let status = match outcome.await {
                 Ok(Ok(result)) => self.reply(id, result),
                 Ok(Err(_panic)) => self.reply_to_panic(id),
                 Err(error) => {
                     // The session stops counting now, but its work is not cut off half done.
                     self.lost(&error);
-                    let _ = Box::pin(timeout(grace, work)).await;
+                    let _ = Box::pin(timeout(shared.settings.drain_timeout, work)).await;
                     return;
                 }
+            };
+            if let Some((meters, began)) = timing {
+                meters.handled(status, began.elapsed());
             }
         }
         drop(handler);
@@ -133,7 +137,7 @@ impl Connection {
         }
     }
 
-    fn reply(&mut self, id: u64, result: Result<Bytes, Failure>) {
+    fn reply(&mut self, id: u64, result: Result<Bytes, Failure>) -> Status {
         let limit = self.mailbox.max_payload();
         let failed = |mut message: String| {
             message.truncate(message.floor_char_boundary(limit));
@@ -148,14 +152,16 @@ impl Connection {
         };
         self.queue_pushes();
         self.link.queue(Frame::Reply { id, status, payload });
+        status
     }
 
     /// The handler's state cannot be trusted any more, so the requests behind this one do not run.
-    fn reply_to_panic(&mut self, id: u64) {
+    fn reply_to_panic(&mut self, id: u64) -> Status {
         warn!("the handler of session {} panicked; closing that session", self.mailbox.session());
         self.link.queue(Frame::Reply { id, status: Status::Panicked, payload: Bytes::new() });
         self.inbox = Inbox::default();
         self.goodbye = Some((Farewell::Other, "the handler panicked".into()));
+        Status::Panicked
     }
 
     fn lost(self: Box<Self>, error: &LinkError) {

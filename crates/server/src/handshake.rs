@@ -47,10 +47,9 @@ pub(crate) async fn greet<H: Handler>(
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
     let opened = Box::pin(open(stream, peer, &shared, new_handler)).await;
     let Some((connection, handler, term)) = opened else { return };
-    let grace = shared.settings.drain_timeout;
     match term {
-        None => connection.serve(handler, grace).await,
-        Some(term) => Box::pin(term.confine(connection.serve(handler, grace))).await,
+        None => connection.serve(handler, &shared).await,
+        Some(term) => Box::pin(term.confine(connection.serve(handler, &shared))).await,
     }
 }
 
@@ -62,9 +61,9 @@ async fn open<H>(
 ) -> Option<(Box<Connection>, H, Option<Term>)> {
     let Shared { settings, tally, stopping, .. } = shared;
     let mut link = Link::new(stream, settings.max_hello);
-    let limit = settings.hello_timeout;
+    let (limit, mut wanted) = (settings.hello_timeout, true);
     let admitted = match stopping
-        .run_until_cancelled(timeout(limit, admit(&mut link, shared)))
+        .run_until_cancelled(timeout(limit, admit(&mut link, shared, &mut wanted)))
         .await
     {
         Some(Ok(admitted)) => admitted,
@@ -83,10 +82,15 @@ async fn open<H>(
     });
     match opened {
         Ok((mailbox, counted, handler, term)) => {
+            shared.meters.get().inspect(|meters| meters.opened.inc());
             Some((Connection::new(link, mailbox, counted, stopping), handler, term))
         }
         Err(Refusal(reason, message)) => {
             debug!("refusing {peer}: {message}");
+            // A peer that only asks for the count, or gives a seat back, was not turned away.
+            if let Some(meters) = shared.meters.get().filter(|_| wanted) {
+                meters.refusals.with_label_values(&[reason.name()]).inc();
+            }
             let refusal = Frame::Refusal { reason, count: tally.count(), message };
             let _ = timeout(limit, link.send(refusal)).await;
             None
@@ -97,10 +101,12 @@ async fn open<H>(
 async fn admit(
     link: &mut Link<TcpStream>,
     shared: &Shared,
+    wanted: &mut bool,
 ) -> Result<(Hello, Counted, Count), Refusal> {
     let Frame::Hello(hello) = link.recv().await? else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
+    *wanted = hello.ask != Ask::COUNT;
     vet(&hello, shared.settings.service.as_ref().map(|service| service.name()))?;
     current_term(shared)?;
     let (counted, count) = shared.tally.admit(hello.ask)?;
@@ -108,7 +114,9 @@ async fn admit(
         return Ok((hello, counted, count));
     }
     link.send(Frame::Seat(count)).await?;
-    match link.recv().await? {
+    let answer = link.recv().await;
+    *wanted = answer.is_ok();
+    match answer? {
         Frame::Keep => Ok((hello, counted, shared.tally.count())),
         _ => Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into())),
     }

@@ -1,13 +1,16 @@
 //! A server's presence in ZooKeeper: its record and, for active/standby, its candidacy.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use zklb_election::{Election, Error, Leadership, Locks};
-use zklb_registry::{Address, Protocol, Record, Registration, Service, State};
+use zklb_registry::{Address, Protocol, Record, Registration, Registry, Service, State};
 
 use crate::route;
 use crate::server::Shared;
@@ -18,45 +21,81 @@ const CAMPAIGN_PAUSE: Duration = Duration::from_secs(1);
 
 /// Keeps the server in ZooKeeper until it has `drained`, and then takes it out.
 pub(crate) async fn keep(shared: &Shared, local_addr: SocketAddr, drained: &CancellationToken) {
-    let Some(service) = &shared.settings.service else { return };
-    let address = route::advertised(&shared.settings, service.ensemble(), local_addr);
-    let Some(address) = shared.stopping.run_until_cancelled(address).await else { return };
-    if address.host().is_loopback() {
-        info!("advertising {address}, which other machines cannot reach");
-    } else {
-        info!("advertising {address}");
+    let Some(registry) = &shared.registry else { return };
+    let service = registry.service();
+    let locks = shared.settings.ha.then(|| Locks::open(service.zookeeper().clone()));
+    let candidacy = async {
+        match &locks {
+            Some(locks) => take_turns(shared, service, locks).await,
+            None => pending().await,
+        }
+    };
+    let duties = async {
+        tokio::join!(advertise(shared, service, local_addr), register(shared, registry), candidacy)
+    };
+    drained.run_until_cancelled(duties).await;
+
+    // The record goes first, so that a successor's is never listed beside it.
+    registry.close().await;
+    *shared.term.lock() = None;
+    if let Some(locks) = locks {
+        locks.close().await;
     }
-    if shared.settings.ha {
-        return take_turns(shared, service, address, drained).await;
-    }
-    let registration = register(shared, service, address);
-    drained.cancelled().await;
-    registration.withdraw().await;
 }
 
-async fn take_turns(
-    shared: &Shared,
-    service: &Service,
-    address: Address,
-    drained: &CancellationToken,
-) {
-    let locks = Locks::open(service.zookeeper().clone());
-    while let Some(leadership) =
-        shared.stopping.run_until_cancelled(win(&locks, service, &address)).await
-    {
+async fn advertise(shared: &Shared, service: &Service, local_addr: SocketAddr) -> Infallible {
+    loop {
+        let address = route::advertised(&shared.settings, service.ensemble(), local_addr).await;
+        if address.host().is_loopback() {
+            info!("advertising {address}, which other machines cannot reach");
+        } else {
+            info!("advertising {address}");
+        }
+        shared.tally.advertise(Some(address.clone()));
+        route::lost(&shared.settings, &address).await;
+        warn!("{} is no longer an address of this machine", address.host());
+        shared.tally.advertise(None);
+    }
+}
+
+async fn register(shared: &Shared, registry: &Registry) -> Infallible {
+    let zone = shared.settings.zone.clone();
+    let describe = move |standing: &Standing| {
+        let address = standing.address.clone().filter(|_| !standing.standby)?;
+        let mut record = Record::new(address, Protocol::Framed);
+        record.connections = standing.count.connections;
+        record.revision = standing.count.revision;
+        record.weight = standing.count.weight;
+        record.max_connections = Some(standing.cap);
+        record.zone = zone.clone();
+        record.state = if standing.draining { State::Draining } else { State::Up };
+        Some(record)
+    };
+    let registration = Registration::start(registry, shared.tally.subscribe(), describe);
+    registration.written().await;
+    shared.registered.store(true, Ordering::Relaxed);
+    pending().await
+}
+
+/// Leads whenever it is elected, until the server is stopping.
+async fn take_turns(shared: &Shared, service: &Service, locks: &Locks) {
+    let stand = async || {
+        let mut standing = shared.tally.subscribe();
+        let address = standing.wait_for(|now| now.address.is_some()).await.ok()?.address.clone()?;
+        Some(win(locks, service, &address).await)
+    };
+    while let Some(Some(leadership)) = shared.stopping.run_until_cancelled(stand()).await {
         info!("leading, in term {}", leadership.term());
         let term = Term::new(leadership);
         *shared.term.lock() = Some(term.clone());
-        let registration = register(shared, service, address.clone());
+        shared.tally.stand_by(false);
 
-        if drained.run_until_cancelled(term.leadership.lost()).await.is_some() {
-            warn!("lost the leadership; closing every session");
-        }
+        term.leadership.lost().await;
+        warn!("lost the leadership; closing every session");
         *shared.term.lock() = None;
+        shared.tally.stand_by(true);
         term.ended.cancel();
-        registration.withdraw().await;
     }
-    locks.close().await;
 }
 
 async fn win(locks: &Locks, service: &Service, address: &Address) -> Leadership {
@@ -75,19 +114,4 @@ async fn win(locks: &Locks, service: &Service, address: &Address) -> Leadership 
         }
         sleep(CAMPAIGN_PAUSE).await;
     }
-}
-
-fn register(shared: &Shared, service: &Service, address: Address) -> Registration {
-    let zone = shared.settings.zone.clone();
-    let describe = move |&Standing { count, cap, draining }: &Standing| {
-        let mut record = Record::new(address.clone(), Protocol::Framed);
-        record.connections = count.connections;
-        record.revision = count.revision;
-        record.weight = count.weight;
-        record.max_connections = Some(cap);
-        record.zone = zone.clone();
-        record.state = if draining { State::Draining } else { State::Up };
-        record
-    };
-    Registration::start(service, shared.tally.subscribe(), describe)
 }

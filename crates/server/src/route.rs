@@ -1,5 +1,7 @@
 //! Which address to listen on, and which to tell clients.
 
+use std::future::pending;
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ use crate::builder::Builder;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
+const ADDRESS_CHECK: Duration = Duration::from_secs(1);
 
 pub(crate) async fn listening_ip(settings: &Builder) -> IpAddr {
     let everywhere = Ipv4Addr::UNSPECIFIED.into();
@@ -42,6 +45,9 @@ pub(crate) async fn advertised(
         return Address::new(host.clone(), port.unwrap_or(local.port()));
     }
     if !local.ip().is_unspecified() {
+        while is_gone(local.ip()) {
+            sleep(ADDRESS_CHECK).await;
+        }
         return local.into();
     }
     let mut reported = false;
@@ -56,6 +62,21 @@ pub(crate) async fn advertised(
         }
         sleep(LOOKUP_PAUSE).await;
     }
+}
+
+/// Waits until `address` no longer belongs to this machine, as when a container is taken off its
+/// network. An address that the user chose to advertise may never have belonged to it.
+pub(crate) async fn lost(settings: &Builder, address: &Address) {
+    let (None, Some(ip)) = (&settings.advertise, address.host().ip()) else {
+        return pending().await;
+    };
+    while !is_gone(ip) {
+        sleep(ADDRESS_CHECK).await;
+    }
+}
+
+fn is_gone(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).is_err_and(|error| error.kind() == ErrorKind::AddrNotAvailable)
 }
 
 /// The local end of the route to the ensemble. IPv4 is preferred, and so is a route that leaves

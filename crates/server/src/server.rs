@@ -2,7 +2,8 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,10 +12,13 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
+use zklb_registry::Registry;
 
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handler::Handler;
+use crate::meters::Meters;
+use crate::monitor::Monitor;
 use crate::session::Session;
 use crate::socket::{self, Room};
 use crate::tally::Tally;
@@ -32,6 +36,11 @@ pub(crate) struct Shared {
     pub(crate) stopping: CancellationToken,
     /// Set while an active/standby server leads.
     pub(crate) term: Mutex<Option<Term>>,
+    pub(crate) registry: Option<Registry>,
+    /// Set once the record has been in ZooKeeper.
+    pub(crate) registered: AtomicBool,
+    /// Set once the application has asked for a monitor.
+    pub(crate) meters: OnceLock<Meters>,
 }
 
 /// A server that listens, and is about to [`serve`](Self::serve).
@@ -40,7 +49,7 @@ pub struct Server {
     listener: TcpListener,
     local_addr: SocketAddr,
     room: Room,
-    shared: Shared,
+    shared: Arc<Shared>,
 }
 
 impl Server {
@@ -67,15 +76,26 @@ impl Server {
         if wanted > room.sessions {
             warn!("the limit on open files allows {} sessions, not {wanted}", room.sessions);
         }
-        let tally = Tally::new(wanted.min(room.sessions), settings.weight);
-        let shared =
-            Shared { settings, tally, stopping: CancellationToken::new(), term: Mutex::default() };
+        let shared = Arc::new(Shared {
+            tally: Tally::new(wanted.min(room.sessions), settings.weight, settings.ha),
+            stopping: CancellationToken::new(),
+            term: Mutex::default(),
+            registry: settings.service.clone().map(Registry::open),
+            registered: AtomicBool::new(false),
+            meters: OnceLock::new(),
+            settings,
+        });
         Ok(Self { listener, local_addr, room, shared })
     }
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
         self.local_addr
+    }
+
+    /// The server's metrics and readiness. It counts and times nothing unless this is called.
+    pub fn monitor(&self) -> Monitor {
+        Monitor::new(self.shared.clone())
     }
 
     /// Registers, and serves each session with a handler from `new_handler`, until `stop` completes.
@@ -88,7 +108,7 @@ impl Server {
         stop: impl Future<Output = ()>,
     ) {
         let Self { listener, local_addr, room, shared } = self;
-        let (shared, new_handler) = (Arc::new(shared), Arc::new(new_handler));
+        let new_handler = Arc::new(new_handler);
         let (mut connections, drained) = (JoinSet::new(), CancellationToken::new());
         info!("listening on {local_addr}");
 

@@ -6,13 +6,19 @@ use std::time::SystemTime;
 
 use tokio::sync::watch;
 use zklb_balance::Count;
+use zklb_registry::Address;
 use zklb_wire::{Ask, Reason};
 
-#[derive(Clone, Copy, Debug)]
+/// All that the server's record depends on.
+#[derive(Clone, Debug)]
 pub(crate) struct Standing {
     pub(crate) count: Count,
     pub(crate) cap: u32,
     pub(crate) draining: bool,
+    /// What clients should dial, while there is such an address.
+    pub(crate) address: Option<Address>,
+    /// Set while an active/standby server does not lead.
+    pub(crate) standby: bool,
 }
 
 impl Standing {
@@ -32,11 +38,12 @@ impl Standing {
 pub(crate) struct Tally(watch::Sender<Standing>);
 
 impl Tally {
-    pub(crate) fn new(cap: u32, weight: NonZeroU32) -> Arc<Self> {
+    pub(crate) fn new(cap: u32, weight: NonZeroU32, standby: bool) -> Arc<Self> {
         // Starting from the clock keeps revisions growing across a restart.
         let revision = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let count = Count { connections: 0, weight, revision };
-        Arc::new(Self(watch::Sender::new(Standing { count, cap, draining: false })))
+        let standing = Standing { count, cap, draining: false, address: None, standby };
+        Arc::new(Self(watch::Sender::new(standing)))
     }
 
     pub(crate) fn admit(self: &Arc<Self>, ask: Ask) -> Result<(Counted, zklb_wire::Count), Reason> {
@@ -58,6 +65,18 @@ impl Tally {
 
     pub(crate) fn drain(&self) {
         self.0.send_modify(|standing| standing.draining = true);
+    }
+
+    pub(crate) fn advertise(&self, address: Option<Address>) {
+        self.0.send_modify(|standing| standing.address = address);
+    }
+
+    pub(crate) fn stand_by(&self, standby: bool) {
+        self.0.send_modify(|standing| standing.standby = standby);
+    }
+
+    pub(crate) fn standing(&self) -> Standing {
+        self.0.borrow().clone()
     }
 
     pub(crate) fn subscribe(&self) -> watch::Receiver<Standing> {
@@ -88,7 +107,7 @@ mod tests {
 
     #[test]
     fn the_ceiling_is_on_load_and_the_cap_is_on_sessions_and_seats() {
-        let tally = Tally::new(4, NonZeroU32::new(2).unwrap());
+        let tally = Tally::new(4, NonZeroU32::new(2).unwrap(), false);
         let under_one = Ask::Session { ceiling: 1.0 };
         let _sessions = [(); 3].map(|()| tally.admit(under_one).unwrap());
         assert_eq!(tally.admit(under_one).unwrap_err(), Reason::AboveCeiling);

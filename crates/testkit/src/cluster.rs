@@ -6,7 +6,8 @@ use serde_json::Value;
 use zklb_client::Service;
 use zklb_localzk::{Ensemble, Mode, free_port};
 use zklb_lock::Locks;
-use zklb_zk::zookeeper_client::{self, Error, Stat};
+use zklb_registry::{Directory, Registry};
+use zklb_zk::zookeeper_client::{self, Acls, CreateMode, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
 use crate::process::binary;
@@ -44,6 +45,11 @@ impl Cluster {
     /// The service, for the libraries.
     pub fn service(&self) -> Service {
         Service::new(&self.zk, &self.name).unwrap()
+    }
+
+    /// A directory of the service, on a new session.
+    pub fn directory(&self) -> Directory {
+        Directory::open(&Registry::open(self.service()))
     }
 
     /// A new session for locks.
@@ -100,6 +106,15 @@ impl Cluster {
     /// Starts a `client-runner` that holds `sessions`.
     pub fn runner(&self, sessions: u32, flags: &str) -> Runner {
         Runner::start(self.command("client-runner", flags), sessions)
+    }
+
+    /// Puts a record of somebody else's making into the folder, for good.
+    pub async fn plant(&self, id: &str, record: Value) {
+        let (zk, options) =
+            (self.observer().await, CreateMode::Persistent.with_acls(Acls::anyone_all()));
+        zk.mkdir(&self.folder(), &options).await.unwrap();
+        let path = format!("{}/{id}", self.folder());
+        zk.create(&path, record.to_string().as_bytes(), &options).await.unwrap();
     }
 
     /// Every record as plain JSON, read without our own directory, in order of port.

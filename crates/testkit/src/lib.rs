@@ -1,7 +1,9 @@
 //! What zklb's tests and benchmarks share. Everything here panics on failure, and says why.
 #![allow(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::unwrap_used)]
 
+mod browser;
 mod cluster;
+pub mod http;
 mod java;
 mod peer;
 mod process;
@@ -12,6 +14,7 @@ mod runner;
 mod wait;
 mod work_server;
 
+pub use browser::Browser;
 pub use cluster::{Cluster, spread};
 pub use java::java;
 pub use peer::{hello, shake_hands, true_count};

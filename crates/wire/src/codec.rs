@@ -27,15 +27,6 @@ const PONG: u8 = 10;
 const GOODBYE: u8 = 11;
 
 // A value's code is its place in its table.
-const REASONS: [Reason; 7] = [
-    Reason::Other,
-    Reason::AboveCeiling,
-    Reason::Full,
-    Reason::Draining,
-    Reason::WrongService,
-    Reason::BadHello,
-    Reason::NotLeader,
-];
 const FAREWELLS: [Farewell; 3] = [Farewell::Other, Farewell::Draining, Farewell::Violation];
 const STATUSES: [Status; 3] = [Status::Ok, Status::Failed, Status::Panicked];
 
@@ -132,7 +123,7 @@ fn parse(mut body: Bytes) -> Result<Frame, FrameError> {
             Frame::Welcome { count: get_count(&mut body)?, max_payload: body.try_get_u32()? }
         }
         REFUSAL => Frame::Refusal {
-            reason: get_code(&mut body, &REASONS)?.unwrap_or(Reason::Other),
+            reason: get_code(&mut body, Reason::ALL)?.unwrap_or(Reason::Other),
             count: get_count(&mut body)?,
             message: get_text(&mut body)?,
         },
@@ -211,7 +202,7 @@ pub(crate) fn put_head(frame: Frame, dst: &mut BytesMut) -> Bytes {
             dst.put_u32(max_payload);
         }
         Frame::Refusal { reason, count, message } => {
-            dst.put_slice(&[REFUSAL, code(reason, &REASONS)]);
+            dst.put_slice(&[REFUSAL, code(reason, Reason::ALL)]);
             put_count(count, dst);
             put_text(&message, dst);
         }

@@ -136,6 +136,32 @@ pub enum Reason {
     Other,
 }
 
+impl Reason {
+    /// Every reason. Its code on the wire is its place here.
+    pub const ALL: &[Self] = &[
+        Self::Other,
+        Self::AboveCeiling,
+        Self::Full,
+        Self::Draining,
+        Self::WrongService,
+        Self::BadHello,
+        Self::NotLeader,
+    ];
+
+    /// Its name in metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AboveCeiling => "above_ceiling",
+            Self::Full => "full",
+            Self::Draining => "draining",
+            Self::WrongService => "wrong_service",
+            Self::BadHello => "bad_hello",
+            Self::NotLeader => "not_leader",
+            Self::Other => "other",
+        }
+    }
+}
+
 /// How a handler ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {

@@ -93,6 +93,11 @@ impl ZooKeeper {
         }
     }
 
+    /// Waits until there is no connected client.
+    pub async fn disconnected(&self) {
+        let _ = self.client.clone().wait_for(Option::is_none).await;
+    }
+
     /// Runs `operation` on a connected client, and again after every broken connection or session.
     ///
     /// An earlier try may have taken effect. After [`Self::close`] it fails with `ClientClosed`.

@@ -35,7 +35,7 @@ fn frame() -> impl Strategy<Value = Frame> {
         payload().prop_map(Frame::Push),
         (count(), any::<u32>())
             .prop_map(|(count, max_payload)| Frame::Welcome { count, max_payload }),
-        (select(&REASONS), count(), ".{0,20}")
+        (select(Reason::ALL), count(), ".{0,20}")
             .prop_map(|(reason, count, message)| Frame::Refusal { reason, count, message }),
         (any::<u64>(), payload()).prop_map(|(id, payload)| Frame::Request { id, payload }),
         (any::<u64>(), select(&STATUSES), payload())

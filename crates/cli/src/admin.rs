@@ -1,0 +1,53 @@
+//! `--admin`, and listening for HTTP.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::info;
+
+use crate::flags::listening_address;
+
+#[derive(Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub(crate) struct AdminFlags {
+    /// Serve /metrics, /healthz and /readyz here: 9090 for loopback, or 0.0.0.0:9090
+    #[arg(long, env = "ZKLB_ADMIN", value_name = "ADDR", value_parser = listening_address)]
+    admin: Option<SocketAddr>,
+}
+
+/// The admin port, if one was asked for. It is bound first, so that a clash stops a command before
+/// the command has done anything.
+pub(crate) struct Admin(TcpListener);
+
+impl AdminFlags {
+    pub(crate) async fn bind(&self) -> anyhow::Result<Option<Admin>> {
+        let Some(address) = self.admin else { return Ok(None) };
+        Ok(Some(Admin(listen(address, "--admin").await?)))
+    }
+}
+
+impl Admin {
+    /// Serves until the handle is dropped.
+    pub(crate) fn serve<M: Clone + Send + Sync + 'static, E: Display + 'static>(
+        self,
+        monitor: M,
+        metrics: fn(&M) -> String,
+        ready: fn(&M) -> Result<(), E>,
+    ) -> AbortOnDropHandle<Infallible> {
+        if let Ok(address) = self.0.local_addr() {
+            info!("metrics at http://{address}/metrics");
+        }
+        let other = monitor.clone();
+        let admin = zklb_web::admin(self.0, move || metrics(&monitor), move || ready(&other));
+        AbortOnDropHandle::new(tokio::spawn(admin))
+    }
+}
+
+pub(crate) async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let listener = TcpListener::bind(address).await;
+    listener.with_context(|| format!("cannot listen on {address} for {flag}"))
+}

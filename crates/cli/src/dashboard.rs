@@ -1,0 +1,37 @@
+//! `zklb dashboard`: the cluster in a browser.
+
+use std::net::SocketAddr;
+
+use crate::admin::listen;
+use crate::command_line::Typed;
+use crate::flags::{ServiceFlags, listening_address};
+use crate::signals;
+use crate::status::survey;
+use crate::terminal::say;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "It shows every service, unless --service names one.")]
+pub(crate) struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
+    /// Where to serve the page. It asks for no password, so think before you leave loopback
+    #[arg(long, env = "ZKLB_DASHBOARD_LISTEN", value_name = "ADDR")]
+    #[arg(default_value = "127.0.0.1:8080", value_parser = listening_address)]
+    listen: SocketAddr,
+
+    #[command(flatten)]
+    service: ServiceFlags,
+}
+
+pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    let (stop, listener) = (signals::stop()?, listen(flags.listen, "--listen").await?);
+    let mut survey = survey(flags.service, !flags.typed.is_set("service"))?;
+    say(format_args!("http://{}/", listener.local_addr()?))?;
+    tokio::select! {
+        () = stop => {}
+        never = zklb_web::dashboard(listener, &mut survey) => match never {},
+    }
+    survey.close().await;
+    Ok(())
+}

@@ -1,0 +1,25 @@
+//! Creating a znode whose folder may be missing.
+
+use zklb_zk::NodePath;
+use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error, Stat};
+
+/// Creates `path`, which is a child of `folder`.
+pub(crate) async fn create(
+    client: &Client,
+    folder: &NodePath,
+    path: &str,
+    data: &[u8],
+    mode: CreateMode,
+) -> Result<Stat, Error> {
+    let options = |mode: CreateMode| mode.with_acls(Acls::anyone_all());
+    let create = || client.create(path, data, &options(mode));
+    let (stat, _) = match create().await {
+        // Only now, because creating a folder that exists may well be forbidden.
+        Err(Error::NoNode) => {
+            client.mkdir(folder.as_str(), &options(CreateMode::Persistent)).await?;
+            create().await?
+        }
+        created => created?,
+    };
+    Ok(stat)
+}

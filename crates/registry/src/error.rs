@@ -1,0 +1,27 @@
+use zklb_zk::zookeeper_client;
+
+/// Why a single read or write of the registry failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No node of the ensemble answered within a session timeout. A write may have taken effect.
+    #[error("no ZooKeeper answers at {ensemble}")]
+    Unreachable {
+        /// The connect string.
+        ensemble: String,
+    },
+    /// ZooKeeper answered with an error, such as a missing permission.
+    #[error("ZooKeeper refuses {path}: {cause}")]
+    Refused {
+        /// The znode.
+        path: String,
+        /// What ZooKeeper said.
+        cause: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn refused(path: impl ToString, cause: &zookeeper_client::Error) -> Self {
+        Self::Refused { path: path.to_string(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,68 @@
+//! One service's part of ZooKeeper, and the session through which a process reaches it.
+
+use tokio::time::timeout;
+use zklb_zk::zookeeper_client::{self, Client};
+use zklb_zk::{NodePath, ZooKeeper, children};
+
+use crate::error::Error;
+use crate::service::Service;
+
+/// A service, on a ZooKeeper session that its clones share.
+#[derive(Clone, Debug)]
+pub struct Registry {
+    service: Service,
+    zk: ZooKeeper,
+}
+
+impl Registry {
+    /// Starts connecting in the background. Needs a tokio runtime.
+    pub fn open(service: Service) -> Self {
+        Self { zk: ZooKeeper::open(service.zookeeper().clone()), service }
+    }
+
+    /// The service.
+    pub fn service(&self) -> &Service {
+        &self.service
+    }
+
+    /// The session.
+    pub fn zookeeper(&self) -> &ZooKeeper {
+        &self.zk
+    }
+
+    /// Whether the session is connected now.
+    pub fn is_connected(&self) -> bool {
+        self.zk.current().is_some()
+    }
+
+    /// Every service under this one's registry path, in order of name and on this session.
+    pub async fn services(&self) -> Result<Vec<Self>, Error> {
+        let path = &self.zk.resolve(&self.service.registry_path);
+        let mut names = self.ask(path, async |client| children(&client, path).await).await?;
+        names.sort();
+        let services = names.iter().filter_map(|name| self.service.sibling(name).ok());
+        Ok(services.map(|service| Self { service, zk: self.zk.clone() }).collect())
+    }
+
+    /// Ends the session, and so removes its records. If ZooKeeper is away, they go when the session
+    /// times out.
+    pub async fn close(&self) {
+        self.zk.close().await;
+    }
+
+    /// The folder of the records.
+    pub(crate) fn folder(&self) -> NodePath {
+        self.zk.resolve(&self.service.folder())
+    }
+
+    /// Runs `operation` on `path` until ZooKeeper has answered it, for a session timeout at most.
+    pub(crate) async fn ask<T, Attempt: Future<Output = Result<T, zookeeper_client::Error>>>(
+        &self,
+        path: &NodePath,
+        operation: impl FnMut(Client) -> Attempt,
+    ) -> Result<T, Error> {
+        let answer = timeout(self.zk.session_timeout(), self.zk.retry(operation)).await;
+        let unreachable = |_| Error::Unreachable { ensemble: self.zk.ensemble().to_string() };
+        answer.map_err(unreachable)?.map_err(|cause| Error::refused(path, &cause))
+    }
+}

@@ -1,0 +1,35 @@
+//! How a background task takes failure: it says so once, pauses, and tries again.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::warn;
+use zklb_zk::zookeeper_client::Error;
+use zklb_zk::{is_transient, pauses};
+
+pub(crate) struct Setbacks {
+    /// What the task cannot do, such as "read /services/work".
+    job: String,
+    pause: Box<dyn FnMut() -> Duration + Send>,
+    reported: Option<Error>,
+}
+
+impl Setbacks {
+    pub(crate) fn new(job: String) -> Self {
+        Self { job, pause: Box::new(pauses()), reported: None }
+    }
+
+    /// Waits longer each time. A broken connection is for the session to report.
+    pub(crate) async fn endure(&mut self, error: Error) {
+        if !is_transient(&error) && self.reported.as_ref() != Some(&error) {
+            warn!("cannot {}: {error}; still trying", self.job);
+            self.reported = Some(error);
+        }
+        sleep((self.pause)()).await;
+    }
+
+    /// The task has succeeded.
+    pub(crate) fn clear(&mut self) {
+        (self.pause, self.reported) = (Box::new(pauses()), None);
+    }
+}

@@ -1,0 +1,32 @@
+//! What Prometheus and an orchestrator ask of a process.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+
+use hyper::StatusCode;
+use tokio::net::TcpListener;
+
+use crate::http::{self, Response, respond, say};
+
+/// Serves `/metrics`, `/healthz` and `/readyz` until it is dropped. `metrics` gives Prometheus's text
+/// format, and an error of `ready` is the body of a 503.
+pub async fn admin<E: Display>(
+    listener: TcpListener,
+    metrics: impl Fn() -> String + Send + Sync + 'static,
+    ready: impl Fn() -> Result<(), E> + Send + Sync + 'static,
+) -> Infallible {
+    http::serve(listener, move |uri| match uri.path() {
+        "/metrics" => respond("text/plain; version=0.0.4; charset=utf-8", metrics()),
+        "/healthz" => say(StatusCode::OK, "ok"),
+        "/readyz" => readiness(ready()),
+        _ => say(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+    })
+    .await
+}
+
+pub(crate) fn readiness(ready: Result<(), impl Display>) -> Response {
+    match ready {
+        Ok(()) => say(StatusCode::OK, "ok"),
+        Err(why) => say(StatusCode::SERVICE_UNAVAILABLE, &why.to_string()),
+    }
+}

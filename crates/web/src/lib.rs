@@ -1,0 +1,19 @@
+//! zklb over HTTP: the [`admin`] endpoints of one process, and the [`dashboard`] of a whole cluster.
+//!
+//! ```no_run
+//! # async fn example(server: zklb_server::Server) -> std::io::Result<()> {
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:9090").await?;
+//! let (metrics, health) = (server.monitor(), server.monitor());
+//! tokio::spawn(zklb_web::admin(listener, move || metrics.metrics(), move || health.ready()));
+//! # Ok(()) }
+//! ```
+
+mod admin;
+mod dashboard;
+mod history;
+mod http;
+mod survey;
+
+pub use admin::admin;
+pub use dashboard::dashboard;
+pub use survey::{ServerStatus, ServiceStatus, Survey};

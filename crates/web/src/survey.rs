@@ -1,0 +1,142 @@
+//! What ZooKeeper says of whole services, for people to look at.
+//!
+//! It is polled, because a watch on the counters would be woken by every write.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use serde::Serialize;
+use zklb_election::Observer;
+use zklb_registry::{Address, Entry, Error, Folder, Protocol, Registry, Service, State};
+
+/// One service at one moment. Scripts rely on the JSON of these fields.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ServiceStatus {
+    /// Its name.
+    pub service: String,
+    /// Its servers, in order of address.
+    pub servers: Vec<ServerStatus>,
+    /// The address of the elected server, if the service is active/standby.
+    pub leader: Option<String>,
+    /// The addresses of the other candidates, next in line first.
+    pub standbys: Vec<String>,
+    /// Why ZooKeeper does not show all of it.
+    pub error: Option<String>,
+}
+
+/// One server's record.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ServerStatus {
+    /// The name of its znode.
+    pub id: String,
+    /// Its host.
+    pub address: String,
+    /// Its port.
+    pub port: u16,
+    /// Both, as a client dials them.
+    pub endpoint: String,
+    /// Its sessions and seats.
+    pub connections: u32,
+    /// Its cap.
+    pub max_connections: Option<u32>,
+    /// Its capacity relative to its peers.
+    pub weight: NonZeroU32,
+    /// Where it runs.
+    pub zone: Option<String>,
+    /// Whether it takes new sessions.
+    pub state: State,
+    /// What it speaks.
+    pub protocol: Protocol,
+}
+
+impl From<&Entry> for ServerStatus {
+    fn from(Entry { id, record, .. }: &Entry) -> Self {
+        Self {
+            id: id.clone(),
+            address: record.address.host().as_str().into(),
+            port: record.address.port(),
+            endpoint: record.address.to_string(),
+            connections: record.connections,
+            max_connections: record.max_connections,
+            weight: record.weight,
+            zone: record.zone.clone(),
+            state: record.state,
+            protocol: record.protocol,
+        }
+    }
+}
+
+/// Reads one service, or all of them, over one ZooKeeper session.
+#[derive(Debug)]
+pub struct Survey {
+    registry: Registry,
+    all: bool,
+    /// Kept between reads, so that a bad record is warned of once.
+    folders: HashMap<String, Folder>,
+}
+
+impl Survey {
+    /// How long a live view waits between reads.
+    pub const PERIOD: Duration = Duration::from_millis(250);
+
+    /// Surveys `service`. Needs a tokio runtime.
+    pub fn of(service: Service) -> Self {
+        Self { registry: Registry::open(service), all: false, folders: HashMap::new() }
+    }
+
+    /// Surveys every service under the registry path of `service`. Needs a tokio runtime.
+    pub fn all(service: Service) -> Self {
+        Self { all: true, ..Self::of(service) }
+    }
+
+    /// The services as they are now. It waits for ZooKeeper for a session timeout at most.
+    pub async fn read(&mut self) -> Result<Vec<ServiceStatus>, Error> {
+        let services =
+            if self.all { self.registry.services().await? } else { vec![self.registry.clone()] };
+        let mut folder = |registry: &Registry| {
+            let name = registry.service().name();
+            (name.into(), self.folders.remove(name).unwrap_or_else(|| Folder::new(registry)))
+        };
+        self.folders = services.iter().map(&mut folder).collect();
+        let read = |registry| read_service(registry, &self.folders[name_of(registry)]);
+        try_join_all(services.iter().map(read)).await
+    }
+
+    /// Ends the ZooKeeper session.
+    pub async fn close(&self) {
+        self.registry.close().await;
+    }
+}
+
+fn name_of(registry: &Registry) -> &str {
+    registry.service().name()
+}
+
+/// A service that we may not read says so, and hides no other.
+async fn read_service(registry: &Registry, folder: &Folder) -> Result<ServiceStatus, Error> {
+    let mut status = ServiceStatus { service: name_of(registry).into(), ..Default::default() };
+    let candidates = async {
+        let path = registry.service().election_path();
+        Observer::on(registry.zookeeper().clone(), &path)?.candidates().await
+    };
+    let (snapshot, candidates) = tokio::join!(folder.read(), candidates);
+    match candidates {
+        Ok(candidates) => {
+            let address = |value| str::from_utf8(value).ok()?.parse::<Address>().ok();
+            let mut addresses = (candidates.iter())
+                .map(|candidate| address(&candidate.value).map_or("?".into(), |a| a.to_string()));
+            (status.leader, status.standbys) = (addresses.next(), addresses.collect());
+        }
+        Err(error) => status.error = Some(error.to_string()),
+    }
+    match snapshot {
+        Ok(snapshot) => status.servers = snapshot.entries().iter().map(Into::into).collect(),
+        Err(error @ Error::Unreachable { .. }) => return Err(error),
+        Err(error) => status.error = Some(error.to_string()),
+    }
+    Ok(status)
+}

@@ -1,0 +1,83 @@
+//! `zklb dashboard`, in a real browser.
+
+use serde_json::json;
+use zklb_localzk::free_port;
+use zklb_testkit::http::get;
+use zklb_testkit::{Browser, Cluster, Process, Signal, eventually_eq};
+
+async fn open(cluster: &Cluster) -> (Process, u16, Browser) {
+    let port = free_port().unwrap();
+    let mut command = cluster.command("zklb", &format!("dashboard --listen {port}"));
+    let dashboard = Process::spawn(command.env_remove("ZKLB_SERVICE"));
+    dashboard.prints(&format!("http://127.0.0.1:{port}/")).await;
+    let browser = Browser::open(port).await;
+    browser.shows("#freshness", "Live").await;
+    (dashboard, port, browser)
+}
+
+#[tokio::test]
+async fn the_page_follows_a_failover_and_says_when_its_data_is_old() {
+    let mut cluster = Cluster::start(1).await;
+    let (mut dashboard, port, page) = open(&cluster).await;
+    page.shows("#nothing", "No server has registered").await;
+
+    cluster.session_timeout = "3s";
+    let mut servers = cluster.servers(3).await;
+    let _holder = cluster.runner(30, "--rate 0");
+    let sessions = async || {
+        page.texts("td.sessions").await.iter().map(|n| n.parse().unwrap()).collect::<Vec<u32>>()
+    };
+    eventually_eq("the table", [10, 10, 10], sessions).await;
+
+    let victim = servers.remove(0).address();
+    eventually_eq("the table", [15, 15], sessions).await;
+    page.shows("li", &format!("{victim} was lost, last seen with 10 sessions")).await;
+    assert_eq!(page.texts("li").await.len(), 4);
+    assert_eq!((page.texts("svg path").await.len(), page.texts("svg .lost").await.len()), (3, 1));
+
+    cluster.ensemble.nodes_mut()[0].kill();
+    page.shows(".stale #freshness", "s old: no ZooKeeper answers").await;
+    assert_eq!((sessions().await, get(port, "/readyz").await.0), (vec![15, 15], 503));
+    cluster.ensemble.revive().await.unwrap();
+    page.shows("#freshness", "Live").await;
+    assert_eq!(page.errors().await, json!([]));
+
+    dashboard.signal(Signal::TERM);
+    assert!(dashboard.exit().await.success());
+    page.shows(".stale #freshness", "the dashboard does not answer").await;
+}
+
+#[tokio::test]
+async fn text_from_zookeeper_stays_text_and_is_readable_in_light_and_dark() {
+    let mut cluster = Cluster::start(1).await;
+    let (_dashboard, _, page) = open(&cluster).await;
+    let markup = "<img src=x onerror=document.title=1>";
+    for name in [markup, "__proto__"] {
+        cluster.name = name.into();
+        cluster
+            .plant(markup, json!({ "address": "db", "port": 1, "zklb": { "zone": markup } }))
+            .await;
+        page.shows("h2", name).await;
+    }
+    assert_eq!(page.texts(".zone").await, [markup, markup]);
+    assert_eq!(page.eval("[document.images.length, document.title]").await, json!([0, "zklb"]));
+    assert_eq!(page.errors().await, json!([]));
+
+    // WCAG's contrast ratio, for the worst of the colours of text on either background.
+    let contrast = r"(() => {
+        const luminance = (name) => {
+            document.head.style.color = `var(--${name})`;
+            const [r, g, b] = getComputedStyle(document.head).color.match(/\d+/g)
+                .map((part) => ((part / 255 + 0.055) / 1.055) ** 2.4);
+            return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+        };
+        const ratios = ['ink', 'quiet', 'good', 'warn', 'bad'].map(luminance).flatMap((text) =>
+            ['page', 'card'].map(luminance).map((back) => Math.max(text / back, back / text)));
+        return [Math.min(...ratios), luminance('page') < 0.5];
+    })()";
+    for scheme in ["light", "dark"] {
+        page.prefer(scheme).await;
+        let found = page.eval(contrast).await;
+        assert!(found[0].as_f64().unwrap() >= 4.5 && found[1] == (scheme == "dark"), "{found}");
+    }
+}

@@ -1,0 +1,98 @@
+//! `zklb status`.
+
+use serde_json::{Value, json};
+use zklb_localzk::free_port;
+use zklb_testkit::{Cluster, Process, Signal, eventually, eventually_eq};
+use zklb_zk::zookeeper_client::{Acl, Acls, CreateMode, Permission};
+
+async fn status(cluster: &Cluster, flags: &str) -> (Option<i32>, String) {
+    let mut command = cluster.command("zklb", &format!("status {flags}"));
+    let mut status = Process::spawn(command.env_remove("ZKLB_SERVICE"));
+    (status.exit().await.code(), status.stdout())
+}
+
+#[tokio::test]
+async fn it_shows_every_service_as_text_and_one_as_json() {
+    let cluster = Cluster::start(1).await;
+    assert!(status(&cluster, "").await.1.starts_with("no server has registered"));
+    let nothing: Value = status(&cluster, "--json").await.1.parse().unwrap();
+    assert_eq!((&nothing["service"], &nothing["servers"]), (&json!("work"), &json!([])));
+
+    let servers = [cluster.server("--weight 2 --zone eu --max-connections 50").await];
+    let _holder = cluster.runner(7, "--rate 0");
+    cluster.settles(&servers, 7).await;
+    let leader = cluster.server("--service pair --ha").await;
+    let standby = cluster.server_on(free_port().unwrap(), "--service pair --ha").await;
+    cluster.has_children("/zklb/pair/leader", 2).await;
+
+    let (address, id) = (servers[0].address(), &cluster.children(&cluster.folder()).await[0]);
+    let (code, text) = status(&cluster, "").await;
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_eq!(code, Some(0));
+    for expected in [
+        format!("{}: 7 sessions on 1 server", cluster.name),
+        format!("{address} {} 7 {} 50 2 eu up", &id[..8], "█".repeat(16)),
+        format!("up, leader leader: {} standing by: {}", leader.address(), standby.address()),
+    ] {
+        assert!(text.contains(&expected), "{expected} is not in {text}");
+    }
+
+    let one = status(&cluster, &format!("--json --service {}", cluster.name)).await.1;
+    let server = json!({
+        "id": id, "address": "127.0.0.1", "port": address.port(), "endpoint": address.to_string(),
+        "connections": 7, "max_connections": 50, "weight": 2, "zone": "eu", "state": "up",
+        "protocol": "zklb/1",
+    });
+    assert_eq!(
+        one.parse::<Value>().unwrap(),
+        json!({ "service": cluster.name, "servers": [server], "leader": null, "standbys": [], "error": null })
+    );
+    assert_eq!(status(&cluster, "--json --all").await.1.lines().count(), 2);
+}
+
+#[tokio::test]
+async fn text_from_zookeeper_cannot_steer_the_terminal_and_a_closed_service_hides_no_other() {
+    let cluster = Cluster::start(1).await;
+    let zone = "\x1b[2J\t\n\u{9b}\u{202e}";
+    cluster.plant("odd", json!({ "address": "db", "port": 1, "zklb": { "zone": zone } })).await;
+    for flags in ["", "--json --all"] {
+        let (_, text) = status(&cluster, flags).await;
+        assert!(
+            text.contains("db:1") && !text.contains(['\x1b', '\t', '\u{9b}', '\u{202e}']),
+            "{text}"
+        );
+    }
+    let listed: Value = status(&cluster, "--json --all").await.1.parse().unwrap();
+    assert_eq!(listed["servers"][0]["zone"], zone);
+
+    let closed = [Acl::new_const(Permission::ALL, "digest", "somebody:else")];
+    let options = CreateMode::Persistent.with_acls(Acls::new(&closed));
+    cluster.observer().await.create("/services/closed", b"", &options).await.unwrap();
+    let (code, text) = status(&cluster, "").await;
+    assert!(code == Some(1) && text.contains("db:1") && text.contains("refuses /services/closed"));
+}
+
+#[tokio::test]
+async fn a_watch_follows_a_kill_and_sits_out_an_outage() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.session_timeout = "1s";
+    let mut servers = cluster.servers(2).await;
+    let mut watch = Process::spawn(&mut cluster.command("zklb", "status --watch --json"));
+    let listed = async || {
+        let last: Value = watch.stdout().lines().last()?.parse().unwrap();
+        Some(last["servers"].as_array().unwrap().len())
+    };
+    eventually_eq("the servers", Some(2), listed).await;
+    servers.pop();
+    eventually_eq("the servers", Some(1), listed).await;
+
+    cluster.ensemble.nodes_mut()[0].kill();
+    watch.logs("no ZooKeeper answers").await;
+    assert_eq!(status(&cluster, "").await, (Some(1), String::new()));
+    cluster.ensemble.revive().await.unwrap();
+    let newcomer = cluster.server("").await.address().to_string();
+    eventually("the newcomer", async || watch.stdout().contains(&newcomer)).await;
+
+    watch.signal(Signal::INT);
+    assert!(watch.exit().await.success());
+}
