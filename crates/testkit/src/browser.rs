@@ -62,7 +62,10 @@ impl Browser {
     /// The visible text of each element that `selector` matches.
     pub async fn texts(&self, selector: &str) -> Vec<String> {
         let all = format!("[...document.querySelectorAll({})]", Value::from(selector));
-        serde_json::from_value(self.eval(&format!("{all}.map((e) => e.innerText)")).await).unwrap()
+        serde_json::from_value(
+            self.eval(&format!("{all}.map((e) => e.innerText ?? e.textContent)")).await,
+        )
+        .unwrap()
     }
 
     /// Waits until an element that `selector` matches shows `text`.
