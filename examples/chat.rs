@@ -1,11 +1,12 @@
-//! A chat room on each server, to show pushes, per-session state, and rejoining after a failover.
-//! Members hear those on the same server; a real chat would relay between its servers.
+//! Chat rooms, to show pushes and the state with which a session finds its room again after a move or
+//! a crash. Members hear those on the same server; a real chat would relay between its servers.
 //!
 //! ```text
 //! cargo run --bin chat -- serve
-//! cargo run --bin chat -- join NAME
+//! cargo run --bin chat -- join ROOM NAME
 //! ```
 
+use std::collections::HashMap;
 use std::env;
 use std::sync::Arc;
 
@@ -20,51 +21,82 @@ async fn main() -> anyhow::Result<()> {
     let service = Service::new(&zk, "chat")?;
     match env::args().skip(1).collect::<Vec<_>>().as_slice() {
         [mode] if mode == "serve" => serve(service).await,
-        [mode, name] if mode == "join" => join(service, name).await,
-        _ => anyhow::bail!("usage: chat serve | chat join NAME"),
+        [mode, room, name] if mode == "join" => join(service, room, name).await,
+        _ => anyhow::bail!("usage: chat serve | chat join ROOM NAME"),
     }
 }
 
 #[derive(Default)]
-struct Room(Mutex<Vec<Session>>);
+struct Rooms(Mutex<HashMap<String, Vec<Session>>>);
 
-impl Room {
-    fn broadcast(&self, line: String) {
+impl Rooms {
+    fn broadcast(&self, room: &str, line: String) {
         // All members share these bytes. One who has left, or is far behind, is dropped.
-        let line = Bytes::from(line);
-        self.0.lock().retain(|member| member.try_push(line.clone()).is_ok());
+        let (line, mut rooms) = (Bytes::from(line), self.0.lock());
+        if let Some(members) = rooms.get_mut(room) {
+            members.retain(|member| member.try_push(line.clone()).is_ok());
+        }
+    }
+
+    fn leave(&self, room: &str, session: &Session) {
+        let mut rooms = self.0.lock();
+        let members = rooms.entry(room.into()).or_default();
+        members.retain(|member| member.peer() != session.peer());
+        if members.is_empty() {
+            rooms.remove(room);
+        }
     }
 }
 
 /// One session's handler.
 struct Member {
-    room: Arc<Room>,
+    rooms: Arc<Rooms>,
     session: Session,
-    name: Option<String>,
+    room_and_name: Option<(String, String)>,
+}
+
+impl Member {
+    fn new(rooms: Arc<Rooms>, session: Session) -> Self {
+        let mut member = Self { rooms, session: session.clone(), room_and_name: None };
+        // The state is the request that joined, so a client gains nothing by forging it.
+        if let Some(state) = session.state_from_client() {
+            let _ = member.obey(state);
+        }
+        member
+    }
+
+    fn obey(&mut self, request: &Bytes) -> Result<(), Failure> {
+        // What one member types must not steer the terminals of the others.
+        let text = str::from_utf8(request)?.replace(char::is_control, " ");
+        match (text.split_once(' '), &self.room_and_name) {
+            (Some(("join", rest)), None) => {
+                let (room, name) = rest.split_once(' ').ok_or("join ROOM NAME")?;
+                self.session.leave_state(request.clone())?;
+                self.rooms.0.lock().entry(room.into()).or_default().push(self.session.clone());
+                self.rooms.broadcast(room, format!("* {name} joined {room}"));
+                self.room_and_name = Some((room.into(), name.into()));
+            }
+            (Some(("join", _)), Some(_)) => {}
+            (Some(("say", line)), Some((room, name))) => {
+                self.rooms.broadcast(room, format!("{name}: {line}"));
+            }
+            _ => return Err("join first, then say something".into()),
+        }
+        Ok(())
+    }
 }
 
 impl Handler for Member {
     async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
-        // What one member types must not steer the terminals of the others.
-        let text = str::from_utf8(request.payload())?.replace(char::is_control, " ");
-        match (text.split_once(' '), &self.name) {
-            (Some(("join", name)), None) => {
-                self.room.0.lock().push(self.session.clone());
-                self.room.broadcast(format!("* {name} joined"));
-                self.name = Some(name.into());
-            }
-            (Some(("join", _)), Some(_)) => {}
-            (Some(("say", line)), Some(name)) => self.room.broadcast(format!("{name}: {line}")),
-            _ => return Err("join first, then say something".into()),
-        }
-        Ok(Bytes::new())
+        self.obey(request.payload()).map(|()| Bytes::new())
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if let Some(name) = &self.name {
-            self.room.broadcast(format!("* {name} left"));
+        if let Some((room, name)) = &self.room_and_name {
+            self.rooms.leave(room, &self.session);
+            self.rooms.broadcast(room, format!("* {name} left"));
         }
     }
 }
@@ -72,37 +104,29 @@ impl Drop for Member {
 async fn serve(service: Service) -> anyhow::Result<()> {
     let server = Server::builder().register(service).bind(0).await?;
     println!("serving on {}", server.local_addr());
-    let room = Arc::<Room>::default();
-    let member = move |session| Member { room: room.clone(), session, name: None };
-    server.serve(member, stop_signal()?).await;
+    let rooms = Arc::<Rooms>::default();
+    server.serve(move |session| Member::new(rooms.clone(), session), stop_signal()?).await;
     Ok(())
 }
 
-async fn join(service: Service, name: &str) -> anyhow::Result<()> {
+async fn join(service: Service, room: &str, name: &str) -> anyhow::Result<()> {
     let (session, events) = Client::new(service).connect_with_events().await?;
-    let join = zklb_client::Request::idempotent(format!("join {name}"));
-    session.call(join.clone()).await?;
+    session.call(zklb_client::Request::idempotent(format!("join {room} {name}"))).await?;
     tokio::select! {
         biased;
-        outcome = listen(&session, events, join) => outcome,
+        () = listen(events) => Ok(()),
         outcome = talk(&session) => outcome,
     }
 }
 
-async fn listen(
-    session: &zklb_client::Session,
-    mut events: Events,
-    join: zklb_client::Request,
-) -> anyhow::Result<()> {
+async fn listen(mut events: Events) {
     while let Some(event) = events.recv().await {
         match event {
             Event::Push(line) => println!("{}", String::from_utf8_lossy(&line)),
-            // The new server has never heard of us.
-            Event::Resumed { .. } => drop(session.call(join.clone()).await?),
+            Event::Moved { to, .. } | Event::Resumed { to, .. } => eprintln!("now on {to}"),
             _ => {}
         }
     }
-    Ok(())
 }
 
 async fn talk(session: &zklb_client::Session) -> anyhow::Result<()> {

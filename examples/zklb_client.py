@@ -2,16 +2,20 @@
 """A zklb/1 client (docs/protocol.md): each line of stdin is one idempotent request."""
 
 import argparse
+import math
 import os
 import random
 import socket
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from select import select
 from time import monotonic, sleep
 
-HELLO, SEAT, KEEP, WELCOME, REFUSAL, REQUEST, REPLY, PUSH, PING, PONG, GOODBYE = range(1, 12)
+HELLO, SEAT, KEEP, WELCOME, REFUSAL, REQUEST, REPLY, PUSH = range(1, 9)
+PING, PONG, GOODBYE, STATE, MOVE, LEAVE, STAY = range(9, 16)
+IN_SESSION = REPLY, PUSH, PONG, GOODBYE, STATE, MOVE
 STEP_TIMEOUT = 1.5  # To connect, and for each answer: a seat lapses after 5 s by default.
 REPLY_TIMEOUT = 60  # Across failovers. Heartbeats cannot tell a stuck handler from a slow one.
 
@@ -27,13 +31,15 @@ class Link:
         self.address, self.heartbeat, self.max_payload = address, heartbeat, 64 * 1024
         self.inbox, self.outbox, self.welcomed = bytearray(), bytearray(), False
         self.heard = self.spoke = monotonic()
-        # Version 1, ask for a seat, no ceiling, any service.
-        hello = struct.pack(">4sB16sIBdH", b"ZKLB", 1, session, round(heartbeat * 1000), 1, 0, 0)
-        connections, weight = self.shake(HELLO, hello, SEAT, ">II")
-        self.load = (connections - 1) / max(weight, 1)
+        hello = struct.pack(">4sB16sI", b"ZKLB", 1, session, round(heartbeat * 1000))
+        hello += struct.pack(">BdHH", 1, math.inf, 0, 0)  # A seat, at any load, of any service.
+        connections, weight, ramp = self.shake(HELLO, hello, SEAT, ">IIB")
+        self.capacity = max(weight * ramp, 1) / 100
+        self.load = (connections - 1) / self.capacity
 
-    def keep(self):
-        (self.max_payload,) = self.shake(KEEP, b"", WELCOME, ">16xI")
+    def keep(self, state):
+        fields = struct.pack(">H", len(state)) + state
+        (self.max_payload,) = self.shake(KEEP, fields, WELCOME, ">17xI")
         self.welcomed = True
 
     def shake(self, kind, fields, answer, layout):
@@ -42,7 +48,7 @@ class Link:
         if kind is None:
             raise ConnectionError("the handshake timed out")
         if kind == REFUSAL:
-            raise ConnectionError(f"refused: {text(fields, 17)}")
+            raise ConnectionError(f"refused: {text(fields, 18)}")
         return struct.unpack_from(layout, fields)
 
     def send(self, kind, fields=b""):
@@ -89,49 +95,74 @@ class Link:
                 return None, None
 
 
-def text(fields, offset):
+def counted(fields, offset):
     (size,) = struct.unpack_from(">H", fields, offset)
-    return fields[offset + 2 : offset + 2 + size].decode(errors="replace")
+    return bytes(fields[offset + 2 : offset + 2 + size])
 
 
-def place(addresses, session, heartbeat, lost=None):
-    """Keep the lowest of three seats at a time. The server just `lost` is the last resort."""
-    others = [address for address in set(addresses) if address != lost]
-    random.shuffle(others)
-    rounds = [others[i : i + 3] for i in range(0, len(others), 3)] + ([[lost]] if lost else [])
-    causes = []
-
-    def ask(address):
-        try:
-            return Link(address, session, heartbeat)
-        except (OSError, UnicodeError, struct.error) as error:
-            causes.append(f"{address}: {error}")
-
-    for batch in rounds:
-        with ThreadPoolExecutor() as pool:
-            seats = sorted(filter(None, pool.map(ask, batch)), key=lambda link: link.load)
-        while seats:
-            link = seats.pop(0)
-            try:
-                link.keep()
-            except (OSError, struct.error) as error:
-                causes.append(f"{link.address}: {error}")
-                link.sock.close()
-                continue
-            for other in seats:
-                other.sock.close()
-            print(f"connected to {link.address}", file=sys.stderr)
-            return link
-    sys.exit(f"no server took the session ({'; '.join(causes)})")
+def text(fields, offset):
+    return counted(fields, offset).decode(errors="replace")
 
 
 class Session:
-    """What outlives a connection: the session id, and the request that has no reply yet."""
+    """What outlives a connection: the session id, its state, and the request without a reply."""
 
     def __init__(self, addresses, heartbeat):
-        self.terms = addresses, os.urandom(16), heartbeat
-        self.link = place(*self.terms)
-        self.id, self.unanswered = 0, None
+        self.addresses, self.terms = set(addresses), (os.urandom(16), heartbeat)
+        self.id, self.unanswered, self.state, self.offer = 0, None, b"", None
+        self.place()
+
+    def seats(self, addresses, causes):
+        """Ask three servers at a time, and yield their seats, the lowest first."""
+
+        def ask(address):
+            try:
+                return Link(address, *self.terms)
+            except (OSError, UnicodeError, struct.error) as error:
+                causes.append(f"{address}: {error}")
+
+        addresses = random.sample(list(addresses), len(addresses))
+        for i in range(0, len(addresses), 3):
+            with ThreadPoolExecutor() as pool:
+                seats = list(filter(None, pool.map(ask, addresses[i : i + 3])))
+            try:
+                yield from sorted(seats, key=lambda seat: seat.load)
+            finally:
+                for seat in seats:
+                    if not seat.welcomed:
+                        seat.sock.close()
+
+    def take(self, seat):
+        seat.keep(self.state)
+        self.link, self.offer = seat, None
+        print(f"connected to {seat.address}", file=sys.stderr)
+
+    def place(self, lost=frozenset()):
+        """Keep the lowest seat. The server just `lost` is the last resort."""
+        causes = []
+        for addresses in self.addresses - lost, lost:
+            with closing(self.seats(addresses, causes)) as seats:
+                for seat in seats:
+                    try:
+                        return self.take(seat)
+                    except (OSError, struct.error) as error:
+                        causes.append(f"{seat.address}: {error}")
+        sys.exit(f"no server took the session ({'; '.join(causes)})")
+
+    def move(self):
+        """Answer the offer. No request is outstanding, so none can be lost."""
+        (level, load), self.offer = self.offer, None
+        with closing(self.seats(self.addresses - {self.link.address}, [])) as seats:
+            seat = next((s for s in seats if s.load < min(level, load - 0.5 / s.capacity)), None)
+            if seat is None:
+                return self.link.send(STAY, b"\0")
+            self.link.send(LEAVE)
+            while True:
+                kind, fields = self.link.receive(math.inf, IN_SESSION)
+                if kind == GOODBYE:
+                    self.link.sock.close()
+                    return self.take(seat)
+                self.handle(kind, fields)
 
     def check(self, payload):
         if len(payload) > self.link.max_payload:
@@ -151,29 +182,37 @@ class Session:
                 sys.exit(f"request {self.id} had no reply in {REPLY_TIMEOUT} s")
             self.step(deadline)
 
+    def handle(self, kind, fields):
+        if kind == GOODBYE:
+            raise ConnectionError(f"goodbye: {text(fields, 1)}")
+        if kind == PUSH:
+            emit(b"push: " + fields)
+        if kind == STATE:
+            self.state = counted(fields, 0)
+        if kind == MOVE:
+            self.offer = struct.unpack_from(">dd", fields)
+        if kind == REPLY:
+            request_id, status = struct.unpack_from(">QB", fields)
+            if self.unanswered is None or request_id != self.id:
+                raise ConnectionError(f"unexpected reply to request {request_id}")
+            self.unanswered = None
+            if status == 0:
+                emit(fields[9:])
+            else:
+                cause = "panic" if status == 2 else fields[9:].decode(errors="replace")
+                print(f"request {request_id} failed: {cause}", file=sys.stderr)
+
     def step(self, deadline, watch=()):
         """Handle at most one frame, and fail over if the connection ends."""
         try:
-            kind, fields = self.link.receive(deadline, (REPLY, PUSH, PONG, GOODBYE), watch)
-            if kind == GOODBYE:
-                raise ConnectionError(f"goodbye: {text(fields, 1)}")
-            if kind == PUSH:
-                emit(b"push: " + fields)
-            if kind == REPLY:
-                request_id, status = struct.unpack_from(">QB", fields)
-                if self.unanswered is None or request_id != self.id:
-                    raise ConnectionError(f"unexpected reply to request {request_id}")
-                self.unanswered = None
-                if status == 0:
-                    emit(fields[9:])
-                else:
-                    cause = "panic" if status == 2 else fields[9:].decode(errors="replace")
-                    print(f"request {request_id} failed: {cause}", file=sys.stderr)
+            self.handle(*self.link.receive(deadline, IN_SESSION, watch))
+            if self.offer and self.unanswered is None:
+                self.move()
         except (OSError, struct.error) as error:
             self.link.sock.close()
             print(f"lost {self.link.address}: {error}", file=sys.stderr)
             sleep(random.uniform(0, 0.2))  # Spreads out the clients that lost the same server.
-            self.link = place(*self.terms, lost=self.link.address)
+            self.place(lost={self.link.address})
             self.transmit()
 
     def run(self, stdin):

@@ -15,7 +15,7 @@ const EACH: u32 = 125;
 pub async fn run() -> Table {
     let mut table = Table::new("landing: 2,000 sessions from 16 processes at once, 8 servers");
     let cluster = Cluster::start(1).await;
-    let servers = cluster.servers(8).await;
+    let servers = cluster.servers_with(8, "--no-rebalance").await;
     let proxies = join_all((0..PROCESSES).map(|_| HaProxy::plain(&servers))).await;
     for _ in 0..ROUNDS {
         cluster.settles(&servers, 0).await;

@@ -8,14 +8,28 @@ mod landing;
 mod memory;
 mod recipes;
 mod requests;
+mod restart;
+mod scale;
 mod table;
+mod views;
 
 use std::process::ExitCode;
 
 use failover::Fault;
 
-const CASES: [&str; 8] =
-    ["landing", "counters", "kill", "freeze", "memory", "requests", "recipes", "recipes-1"];
+const CASES: [&str; 11] = [
+    "landing",
+    "counters",
+    "kill",
+    "freeze",
+    "restart",
+    "views",
+    "scale",
+    "memory",
+    "requests",
+    "recipes",
+    "recipes-1",
+];
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -37,6 +51,9 @@ async fn main() -> ExitCode {
             "counters" => counters::run().await,
             "kill" => failover::run(Fault::Kill).await,
             "freeze" => failover::run(Fault::Freeze).await,
+            "restart" => restart::run().await,
+            "views" => views::run().await,
+            "scale" => scale::run().await,
             "memory" => memory::run().await,
             "requests" => requests::run().await,
             "recipes" => recipes::run(3).await,

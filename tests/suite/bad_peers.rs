@@ -39,7 +39,7 @@ impl Target {
     async fn session(&self) -> TcpStream {
         let mut stream = self.dial().await;
         stream.write_all(&bytes_of(Frame::Hello(hello(Ask::ANY_LOAD, HEARTBEAT)))).await.unwrap();
-        let mut welcome = [0; 25];
+        let mut welcome = vec![0; stream.read_u32().await.unwrap() as usize];
         stream.read_exact(&mut welcome).await.unwrap();
         stream
     }
@@ -96,9 +96,12 @@ async fn whatever_is_not_a_good_hello_is_refused_by_name_and_never_counted() {
 #[tokio::test]
 async fn a_bad_frame_in_a_session_ends_that_session() {
     let target = Target::start().await;
-    for input in
-        [&b"\x7f\xff\xff\xff"[..], b"\0\0\0\x01\xee", b"\0\0\0\x03\x06id", &bytes_of(Frame::Keep)]
-    {
+    for input in [
+        &b"\x7f\xff\xff\xff"[..],
+        b"\0\0\0\x01\xee",
+        b"\0\0\0\x03\x06id",
+        &bytes_of(Frame::Push("".into())),
+    ] {
         let mut stream = target.session().await;
         stream.write_all(input).await.unwrap();
         let last = last_word(stream).await;
@@ -136,13 +139,13 @@ async fn a_seat_counts_until_it_is_given_back_or_expires() {
     let server = WorkServer::unregistered("--max-connections 1 --hello-timeout 2s").await;
     let ask = async |ask| shake_hands(server.port, hello(ask, HEARTBEAT)).await;
 
-    let (given_back, answer) = ask(Ask::Seat).await;
+    let (given_back, answer) = ask(Ask::ANY_SEAT).await;
     assert!(matches!(answer, Frame::Seat(count) if count.connections == 1));
     assert!(matches!(ask(Ask::ANY_LOAD).await.1, Frame::Refusal { reason: Reason::Full, .. }));
     drop(given_back);
     server.holds(0).await;
 
-    let (mut forgotten, _) = ask(Ask::Seat).await;
+    let (mut forgotten, _) = ask(Ask::ANY_SEAT).await;
     assert!(matches!(forgotten.recv().await, Ok(Frame::Refusal { .. })));
     assert!(matches!(forgotten.recv().await, Err(LinkError::Closed)));
     assert_eq!(server.count().await, 0);

@@ -31,7 +31,7 @@ async fn under_churn_writes_merge_and_the_last_value_arrives() {
 #[tokio::test]
 async fn clients_that_only_hold_sessions_read_nothing() {
     let cluster = Cluster::start(1).await;
-    let servers = cluster.servers(2).await;
+    let servers = cluster.servers_with(2, "--no-rebalance").await;
     let holders: Vec<_> = (0..4).map(|_| cluster.runner(10, "--rate 10")).collect();
     for holder in &holders {
         holder.landed().await;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use zklb_testkit::{Cluster, Process, Signal, WorkServer, eventually_eq};
+use zklb_testkit::{Cluster, Process, Signal, WorkServer, eventually, eventually_eq};
 
 #[tokio::test]
 async fn echo_echoes() {
@@ -14,29 +14,34 @@ async fn echo_echoes() {
 }
 
 #[tokio::test]
-async fn chat_pushes_to_the_room_and_rejoins_after_a_crash() {
+async fn chat_members_find_their_room_again_after_a_crash_and_after_a_move() {
     let cluster = Cluster::start(1).await;
     let chat = |arguments| Process::spawn(&mut cluster.command("chat", arguments));
-    let first_server = chat("serve");
-    let one = chat("join one");
-    one.prints("* one joined").await;
-    let mut two = chat("join two");
+    let mut server = chat("serve");
+    let (one, outsider) = (chat("join red one"), chat("join blue outsider"));
+    one.prints("* one joined red").await;
+    outsider.prints("* outsider joined blue").await;
+    let mut two = chat("join red two");
     two.write("hello\n");
     one.prints("two: hello").await;
 
-    let _second_server = chat("serve");
-    drop(first_server);
-    for (member, joined) in [(&one, "* one joined"), (&two, "* two joined")] {
-        eventually_eq("a rejoin", 2, async || member.stdout().matches(joined).count()).await;
+    for (visits, signal) in [(2, Signal::KILL), (3, Signal::TERM)] {
+        server.signal(signal);
+        let _last = std::mem::replace(&mut server, chat("serve"));
+        for (member, joined) in [(&one, "* one joined red"), (&two, "* two joined red")] {
+            eventually_eq("a rejoin", visits, async || member.stdout().matches(joined).count())
+                .await;
+        }
+        two.write(&format!("visit {visits}\n"));
+        one.prints(&format!("two: visit {visits}")).await;
     }
-    two.write("still here\n");
-    one.prints("two: still here").await;
     assert!(two.exit().await.success());
-    one.prints("* two left").await;
+    eventually("a farewell", async || one.stdout().ends_with("* two left\n")).await;
+    assert!(!outsider.stdout().contains("two"));
 }
 
 #[tokio::test]
-async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_and_fails_over() {
+async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_fails_over_and_moves() {
     let (busy, idle) = (WorkServer::unregistered("").await, WorkServer::unregistered("").await);
     let _other = zklb_client::Client::new(vec![busy.address()]).connect().await.unwrap();
     let mut python = Command::new("python3");
@@ -51,8 +56,15 @@ async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_and_fails_o
 
     idle.signal(Signal::KILL);
     python.write("two\n");
+    python.prints("two").await;
+
+    let revived = WorkServer::unregistered_on(idle.port, "").await;
+    busy.signal(Signal::TERM);
+    eventually_eq("the move", 1, async || revived.count().await).await;
+    python.write("three\n");
     assert!(python.exit().await.success());
-    assert_eq!(python.stdout(), "one\ntwo\n");
+    assert_eq!(python.stdout(), "one\ntwo\nthree\n");
+    assert_eq!(python.stderr().matches("lost").count(), 1);
 }
 
 #[tokio::test]

@@ -5,15 +5,19 @@ mod admin;
 mod bad_peers;
 mod commands;
 mod counters;
+mod drains;
 mod election;
 mod examples;
 mod failover;
 mod lock_faults;
 mod locks;
+mod moves;
 mod outage;
 mod placement;
+mod rebalancing;
 mod registry;
 mod sessions;
+mod settings;
 mod status;
 
 #[cfg(target_os = "linux")]

@@ -7,39 +7,15 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::{Semaphore, mpsc};
-use tokio::task::JoinHandle;
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
-use zklb_client::{Address, CallError, Client, Event, Loss};
-use zklb_server::{Builder, Bytes, Failure, Handler, PushError, Request, Server, Session};
-use zklb_testkit::{eventually, eventually_eq, in_time, true_count};
+use zklb_client::{CallError, Client, Event, Loss};
+use zklb_server::{Bytes, Failure, Handler, PushError, Request, Server, Session};
+use zklb_testkit::{Serving, eventually, eventually_eq, in_time, true_count};
 
 const HEARTBEAT: Duration = Duration::from_millis(300);
 
-struct Serving {
-    address: Address,
-    stop: CancellationToken,
-    task: JoinHandle<()>,
-}
-
-impl Serving {
-    async fn with<H: Handler>(
-        settings: Builder,
-        new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
-    ) -> Self {
-        let (server, stop) = (settings.bind(0).await.unwrap(), CancellationToken::new());
-        let address = server.local_addr().into();
-        let task = tokio::spawn(server.serve(new_handler, stop.clone().cancelled_owned()));
-        Self { address, stop, task }
-    }
-
-    async fn start<H: Handler>(new_handler: impl Fn(Session) -> H + Send + Sync + 'static) -> Self {
-        Self::with(Server::builder(), new_handler).await
-    }
-
-    fn client(&self) -> Client {
-        Client::builder(vec![self.address.clone()]).heartbeat(HEARTBEAT).build()
-    }
+fn client_of(server: &Serving) -> Client {
+    Client::builder(vec![server.address.clone()]).heartbeat(HEARTBEAT).build()
 }
 
 /// Obeys a few commands, and otherwise echoes.
@@ -70,7 +46,7 @@ async fn pipelined_requests_of_every_size_run_in_order() {
             async move { Ok([&seen.to_be_bytes()[..], request.payload()].concat().into()) }
         }
     };
-    let session = Serving::start(counting).await.client().connect().await.unwrap();
+    let session = client_of(&Serving::start(counting).await).connect().await.unwrap();
     let (mut rng, mut calls) = (fastrand::Rng::with_seed(1), Vec::new());
     for n in 1..=5000u32 {
         let size = if n % 100 == 0 { rng.usize(..300_000) } else { rng.usize(..2000) };
@@ -85,7 +61,7 @@ async fn pipelined_requests_of_every_size_run_in_order() {
 #[tokio::test]
 async fn failures_and_limits_end_one_request_and_not_the_session() {
     let (session, mut events) =
-        Serving::start(Puppet).await.client().connect_with_events().await.unwrap();
+        client_of(&Serving::start(Puppet).await).connect_with_events().await.unwrap();
     let limit = 8 << 20;
     assert_eq!(session.call(vec![1; limit]).await.unwrap().len(), limit);
     assert_eq!(
@@ -107,7 +83,7 @@ async fn failures_and_limits_end_one_request_and_not_the_session() {
 
 #[tokio::test]
 async fn a_slow_handler_misses_no_heartbeat_even_behind_a_full_pipeline() {
-    let session = Serving::start(Puppet).await.client().connect().await.unwrap();
+    let session = client_of(&Serving::start(Puppet).await).connect().await.unwrap();
     let mut replies = vec![session.send("sleep").await];
     for _ in 0..1000 {
         replies.push(session.send(vec![0; 10_000]).await);
@@ -118,8 +94,8 @@ async fn a_slow_handler_misses_no_heartbeat_even_behind_a_full_pipeline() {
 #[tokio::test]
 async fn a_panic_costs_one_request_and_the_session_goes_on_under_its_id() {
     let server = Serving::start(Puppet).await;
-    let (bystander, mut events) = server.client().connect_with_events().await.unwrap();
-    let session = server.client().connect().await.unwrap();
+    let (bystander, mut events) = client_of(&server).connect_with_events().await.unwrap();
+    let session = client_of(&server).connect().await.unwrap();
 
     let poison = session.send(zklb_client::Request::idempotent("panic")).await;
     let behind = session.send("who").await;
@@ -143,6 +119,7 @@ async fn a_panic_while_making_the_handler_is_a_refusal() {
 
 #[tokio::test]
 async fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsewhere() {
+    const DRAIN_TIMEOUT: Duration = Duration::from_secs(6);
     let (log, mut ran) = mpsc::unbounded_channel();
     let gate = Arc::new(Semaphore::new(0));
     let handler = |name: &'static str| {
@@ -154,8 +131,11 @@ async fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsew
         }
     };
     let (a, b) = (handler("a"), handler("b"));
-    let mut servers =
-        [Serving::start(move |_| a.clone()).await, Serving::start(move |_| b.clone()).await];
+    let builder = || Server::builder().drain_timeout(DRAIN_TIMEOUT);
+    let mut servers = [
+        Serving::with(builder(), move |_| a.clone()).await,
+        Serving::with(builder(), move |_| b.clone()).await,
+    ];
     let client =
         Client::new(servers.iter().map(|server| server.address.clone()).collect::<Vec<_>>());
     let (session, mut events) = client.connect_with_events().await.unwrap();
@@ -167,6 +147,8 @@ async fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsew
     }
     let (_, first_server) = ran.recv().await.unwrap();
     servers[0].stop.cancel();
+    // The session cannot move while replies are outstanding, and so it gets a goodbye.
+    sleep(DRAIN_TIMEOUT * 3 / 5).await;
     gate.add_permits(1);
     assert!(join_all(replies).await.iter().all(Result::is_ok));
     in_time("the server to stop", &mut servers[0].task).await.unwrap();
@@ -180,7 +162,7 @@ async fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsew
 #[tokio::test]
 async fn a_handler_that_hangs_is_cut_off_at_the_drain_timeout() {
     let server = Serving::with(Server::builder().drain_timeout(HEARTBEAT), Puppet).await;
-    let session = server.client().connect().await.unwrap();
+    let session = client_of(&server).connect().await.unwrap();
     let (before, hung) = (session.send("x").await, session.send("hang").await);
     before.await.unwrap();
     server.stop.cancel();
@@ -205,7 +187,7 @@ async fn work_whose_client_has_gone_is_uncounted_at_once_and_still_finishes() {
         }
     })
     .await;
-    let session = server.client().connect().await.unwrap();
+    let session = client_of(&server).connect().await.unwrap();
     let reply = session.send("work").await;
     assert_eq!(steps.recv().await, Some("begun"));
 

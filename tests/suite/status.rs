@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use zklb_localzk::free_port;
-use zklb_testkit::{Cluster, Process, Signal, eventually, eventually_eq};
+use zklb_testkit::{Cluster, Process, Signal, eventually_eq};
 use zklb_zk::zookeeper_client::{Acl, Acls, CreateMode, Permission};
 
 async fn status(cluster: &Cluster, flags: &str) -> (Option<i32>, String) {
@@ -40,7 +40,7 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
     let one = status(&cluster, &format!("--json --service {}", cluster.name)).await.1;
     let server = json!({
         "id": id, "address": "127.0.0.1", "port": address.port(), "endpoint": address.to_string(),
-        "connections": 7, "max_connections": 50, "weight": 2, "zone": "eu", "state": "up",
+        "connections": 7, "max_connections": 50, "weight": 2, "ramp": 100, "zone": "eu", "state": "up",
         "protocol": "zklb/1",
     });
     assert_eq!(
@@ -90,8 +90,8 @@ async fn a_watch_follows_a_kill_and_sits_out_an_outage() {
     watch.logs("no ZooKeeper answers").await;
     assert_eq!(status(&cluster, "").await, (Some(1), String::new()));
     cluster.ensemble.revive().await.unwrap();
-    let newcomer = cluster.server("").await.address().to_string();
-    eventually("the newcomer", async || watch.stdout().contains(&newcomer)).await;
+    let newcomer = cluster.server("").await;
+    watch.prints(&newcomer.address().to_string()).await;
 
     watch.signal(Signal::INT);
     assert!(watch.exit().await.success());

@@ -40,6 +40,6 @@ impl Belief {
 
     /// Drops what was learned from a process that is no longer there.
     pub(crate) fn forget_others(&mut self) {
-        self.others = Count { weight: self.others.weight, ..Count::default() };
+        self.others = Count { connections: 0, revision: 0, ..self.others };
     }
 }

@@ -9,24 +9,41 @@ pub struct Count {
     pub connections: u32,
     /// The server's capacity relative to its peers.
     pub weight: NonZeroU32,
-    /// Grows with every change of `connections`, so it tells which of two counts is later.
+    /// The percentage of its weight that counts, from 1 to 100. It is lower during a slow start.
+    pub ramp: u8,
+    /// Grows with every change of the rest, so it tells which of two counts is later.
     pub revision: u64,
 }
 
 impl Default for Count {
     fn default() -> Self {
-        Self { connections: 0, weight: NonZeroU32::MIN, revision: 0 }
+        Self { connections: 0, weight: NonZeroU32::MIN, ramp: 100, revision: 0 }
     }
 }
 
 impl Count {
-    /// Connections per weight. Division rounds correctly, so equal ratios give equal loads.
+    /// The part of the weight that counts.
+    pub fn capacity(self) -> f64 {
+        self.hundredths() / 100.0
+    }
+
+    /// Connections per capacity. It is one division of whole numbers, so equal ratios give equal
+    /// loads.
     pub fn load(self) -> f64 {
-        f64::from(self.connections) / f64::from(self.weight.get())
+        f64::from(self.connections) * 100.0 / self.hundredths()
     }
 
     /// The load just before the last connection was counted in: that connection's seat.
     pub fn seat(self) -> f64 {
         Self { connections: self.connections.saturating_sub(1), ..self }.load()
+    }
+
+    /// The load that one session makes.
+    pub(crate) fn step(self) -> f64 {
+        self.capacity().recip()
+    }
+
+    fn hundredths(self) -> f64 {
+        f64::from(self.weight.get()) * f64::from(self.ramp.clamp(1, 100))
     }
 }

@@ -1,7 +1,8 @@
 //! Where a session should go. Nothing here does I/O: time and randomness are passed in.
 //!
 //! A [`Roster`] is what one client process believes about the servers. A [`Pick`] walks it for one
-//! session, a [`Round`] of dials at a time, until a server takes the session.
+//! session, a [`Round`] of dials at a time, until a server takes the session. A
+//! [`Rebalancer`] tells one server how many sessions to [`Offer`] a move.
 //!
 //! ```
 //! use std::time::Instant;
@@ -20,14 +21,20 @@
 
 mod belief;
 mod count;
+mod offer;
 mod pace;
 mod pick;
+mod rebalancer;
 mod roster;
+mod share;
 
 pub use count::Count;
-pub use pace::{Patience, failover_jitter, turn_limit};
+pub use offer::{Answers, Offer, Plan};
+pub use pace::{Patience, failover_jitter, ramp, turn_limit};
 pub use pick::{Pick, Round};
+pub use rebalancer::Rebalancer;
 pub use roster::{Listing, Roster};
+pub use share::Member;
 
 #[cfg(test)]
 mod tests;

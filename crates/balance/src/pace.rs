@@ -1,4 +1,4 @@
-//! How long a client waits: for a slow answer, and before it joins a crowd.
+//! How long to wait: for a slow answer, before joining a crowd, and for a new server to warm up.
 
 use std::time::Duration;
 
@@ -49,4 +49,10 @@ pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
 /// ends sooner by itself. On a slow one searches overlap, as far as it takes to keep the line moving.
 pub fn turn_limit(waiting: usize) -> Duration {
     Duration::from_secs(2).div_f64(waiting.max(8) as f64)
+}
+
+/// The percentage of its weight that counts for a server of this `age`. It starts at a tenth, so that
+/// servers which start moments apart have like shares.
+pub fn ramp(age: Duration, slow_start: Duration) -> u8 {
+    if age >= slow_start { 100 } else { 10 + (90.0 * age.div_duration_f64(slow_start)) as u8 }
 }

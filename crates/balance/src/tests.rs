@@ -10,8 +10,8 @@ use super::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn count(connections: u32, weight: u32) -> Count {
-    Count { connections, weight: NonZeroU32::new(weight).unwrap(), revision: 1 }
+pub(crate) fn count(connections: u32, weight: u32) -> Count {
+    Count { connections, weight: NonZeroU32::new(weight).unwrap(), ramp: 100, revision: 1 }
 }
 
 fn listings(counts: &[Count]) -> Vec<Listing<usize>> {
@@ -23,7 +23,7 @@ fn listings(counts: &[Count]) -> Vec<Listing<usize>> {
     counts.iter().enumerate().map(listing).collect()
 }
 
-fn roster(counts: &[Count], now: Instant) -> Roster<usize> {
+pub(crate) fn roster(counts: &[Count], now: Instant) -> Roster<usize> {
     let mut roster = Roster::default();
     roster.list(listings(counts), now);
     roster
@@ -67,7 +67,7 @@ fn spread(counts: &[Count]) -> u32 {
     connections().max().unwrap() - connections().min().unwrap()
 }
 
-fn counts() -> impl Strategy<Value = Vec<Count>> {
+pub(crate) fn counts() -> impl Strategy<Value = Vec<Count>> {
     vec((0..1000u32, 1..10u32).prop_map(|(connections, weight)| count(connections, weight)), 1..20)
 }
 

@@ -1,14 +1,12 @@
 //! The flags that several commands share, and readers for values with units.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::num::NonZeroU32;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
-use humantime::format_duration;
 use zklb_lock::Config;
+pub(crate) use zklb_registry::value::{pace, percentage, positive, time, time_in};
 use zklb_registry::{ConnectString, Host, NodePath, Service};
 
 #[derive(Debug, clap::Args)]
@@ -58,31 +56,11 @@ fn name(text: &str) -> anyhow::Result<String> {
     Ok(text.into())
 }
 
-pub(crate) fn time_in(
-    range: RangeInclusive<Duration>,
-) -> impl Fn(&str) -> anyhow::Result<Duration> + Clone {
-    move |text| {
-        let time = humantime::parse_duration(text.trim())
-            .map_err(|_| anyhow!("write a time with its unit, such as 100ms, 2s or 5m"))?;
-        let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
-        ensure!(range.contains(&time), "it must be from {least} to {most}");
-        Ok(time)
-    }
-}
-
-pub(crate) fn time(text: &str) -> anyhow::Result<Duration> {
-    time_in(Duration::from_millis(1)..=Duration::from_hours(24 * 8766))(text)
-}
-
 pub(crate) fn size(text: &str) -> anyhow::Result<usize> {
     let size: ByteSize =
         text.trim().parse().map_err(|_| anyhow!("write a size such as 64KiB or 8MiB"))?;
     ensure!((ByteSize::kib(1)..=ByteSize::gib(1)).contains(&size), "it must be from 1KiB to 1GiB");
     Ok(size.as_u64() as usize)
-}
-
-pub(crate) fn positive(text: &str) -> anyhow::Result<NonZeroU32> {
-    text.trim().parse().map_err(|_| anyhow!("write a whole number from 1 to {}", u32::MAX))
 }
 
 pub(crate) fn ip(text: &str) -> anyhow::Result<IpAddr> {

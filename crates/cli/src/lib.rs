@@ -5,8 +5,10 @@
 mod admin;
 mod command_line;
 mod completions;
+mod config;
 mod dashboard;
 mod demo;
+mod drain;
 mod elect;
 mod flags;
 mod launch;
@@ -15,6 +17,7 @@ mod log;
 pub mod runner;
 mod signals;
 mod status;
+mod target;
 mod terminal;
 pub mod tool;
 pub mod work_server;

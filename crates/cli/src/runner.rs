@@ -28,6 +28,7 @@ use crate::terminal::say;
 /// Without --sessions it is a console: each line is a request, and "exit" ends.
 #[derive(Debug, clap::Args)]
 #[command(name = "client-runner", version, allow_negative_numbers = true)]
+#[command(after_help = "What \"zklb config\" sets overrules the flag of the same name.")]
 pub struct Flags {
     #[command(flatten)]
     typed: Typed,

@@ -1,6 +1,6 @@
 //! `zklb`: the operator's tool.
 
-use crate::{completions, dashboard, demo, elect, lock, status, wrapper, zookeeper};
+use crate::{completions, config, dashboard, demo, drain, elect, lock, status, wrapper, zookeeper};
 
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
 #[derive(Debug, clap::Args)]
@@ -20,6 +20,13 @@ enum Command {
     Status(status::Flags),
     /// Serves a live page of the same, with history
     Dashboard(dashboard::Flags),
+    /// Makes a server admit nobody and move its sessions to the others
+    Drain(drain::Flags),
+    /// Ends a drain
+    Undrain(drain::Which),
+    /// Shows and changes the settings that a service's servers and clients apply live
+    #[command(subcommand)]
+    Config(config::Command),
     /// Runs a command while holding a distributed lock
     Lock(lock::Flags),
     /// Runs a command while being the elected leader, or prints each leader
@@ -37,6 +44,9 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Zookeeper(flags) => zookeeper::run(flags).await,
         Command::Status(flags) => status::run(flags).await,
         Command::Dashboard(flags) => dashboard::run(flags).await,
+        Command::Drain(flags) => drain::drain(flags).await,
+        Command::Undrain(which) => drain::undrain(which).await,
+        Command::Config(command) => config::run(command).await,
         Command::Lock(flags) => lock::run(flags).await,
         Command::Elect(flags) => elect::run(flags).await,
         Command::Completions(flags) => completions::run(flags),

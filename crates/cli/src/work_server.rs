@@ -9,13 +9,14 @@ use clap::builder::BoolishValueParser;
 use zklb_server::{Address, Builder, Host, Monitor, Request, Server};
 
 use crate::admin::AdminFlags;
-use crate::flags::{ServiceFlags, ip, positive, size, time};
+use crate::flags::{ServiceFlags, ip, pace, percentage, positive, size, time, time_in};
 use crate::launch::raise_descriptor_limit;
 use crate::signals;
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
 #[derive(Debug, clap::Args)]
 #[command(name = "work-server", version, allow_negative_numbers = true)]
+#[command(after_help = "What \"zklb config\" sets overrules the flag of the same name.")]
 pub struct Flags {
     /// The port to listen on; 0 takes a free one
     #[arg(long, env = "ZKLB_PORT", default_value_t = 18080)]
@@ -45,7 +46,25 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_HA", value_parser = BoolishValueParser::new())]
     ha: bool,
 
-    /// How long accepted requests get to finish after SIGTERM or SIGINT
+    /// Keep the sessions that are over this server's fair share, rather than move them
+    #[arg(long, env = "ZKLB_NO_REBALANCE", value_parser = BoolishValueParser::new())]
+    no_rebalance: bool,
+
+    /// The most sessions to move in a second
+    #[arg(long, env = "ZKLB_REBALANCE_RATE", value_name = "N", default_value = "100", value_parser = pace)]
+    rebalance_rate: f64,
+
+    /// The gap to the least loaded server that moves nothing
+    #[arg(long, env = "ZKLB_REBALANCE_TOLERANCE", value_name = "PERCENT", default_value = "1%")]
+    #[arg(value_parser = percentage)]
+    rebalance_tolerance: f64,
+
+    /// Raise this server's share from a tenth to the whole over this time
+    #[arg(long, env = "ZKLB_SLOW_START", value_name = "TIME", default_value = "0s")]
+    #[arg(value_parser = time_in(Duration::ZERO..=Duration::from_hours(24)))]
+    slow_start: Duration,
+
+    /// How long sessions get to move and requests to finish after SIGTERM or SIGINT
     #[arg(long, env = "ZKLB_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
     drain_timeout: Duration,
 
@@ -54,7 +73,7 @@ pub struct Flags {
     max_frame: usize,
 
     /// The largest hello
-    #[arg(long, env = "ZKLB_MAX_HELLO", value_name = "SIZE", default_value = "64KiB", value_parser = size)]
+    #[arg(long, env = "ZKLB_MAX_HELLO", value_name = "SIZE", default_value = "64KiB", value_parser = hello_size)]
     max_hello: usize,
 
     /// How long a new connection has to shake hands
@@ -74,6 +93,12 @@ fn advertised(text: &str) -> anyhow::Result<(Host, Option<u16>)> {
     Ok((host, port))
 }
 
+fn hello_size(text: &str) -> anyhow::Result<usize> {
+    let size = size(text)?;
+    ensure!(size >= 8 << 10, "it must be at least 8KiB, so that a session's state fits");
+    Ok(size)
+}
+
 fn zone(text: &str) -> anyhow::Result<String> {
     ensure!(text.len() <= 255, "it must be at most 255 bytes");
     Ok(text.trim().into())
@@ -85,6 +110,10 @@ impl Flags {
             .register(self.service.service()?)
             .ha(self.ha)
             .weight(self.weight)
+            .rebalance(!self.no_rebalance)
+            .rebalance_rate(self.rebalance_rate)
+            .rebalance_tolerance(self.rebalance_tolerance)
+            .slow_start(self.slow_start)
             .drain_timeout(self.drain_timeout)
             .max_frame(self.max_frame)
             .max_hello(self.max_hello)

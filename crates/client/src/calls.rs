@@ -66,6 +66,11 @@ impl Calls {
         self.sent.is_empty() && self.waiting.is_empty()
     }
 
+    /// Whether a server owes replies.
+    pub(crate) fn any_sent(&self) -> bool {
+        !self.sent.is_empty()
+    }
+
     /// Passes each waiting request to `queue`, which returns the position at which its frame ends.
     pub(crate) fn send(&mut self, limit: usize, mut queue: impl FnMut(Frame) -> u64) {
         for call in self.waiting.drain(..) {

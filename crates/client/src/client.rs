@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::time::timeout;
 use uuid::Uuid;
 use zklb_registry::{Address, Service};
@@ -37,7 +38,7 @@ impl From<Vec<Address>> for Servers {
     }
 }
 
-/// The settings of a [`Client`].
+/// The settings of a [`Client`]. The service's live settings overrule them.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -96,10 +97,11 @@ impl Client {
         self.connect_with_events().await.map(|(session, _)| session)
     }
 
-    /// Like [`Self::connect`], with the session's pushes and failovers as a stream.
+    /// Like [`Self::connect`], with the session's pushes, moves and failovers as a stream.
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
         let id = SessionId(Uuid::new_v4().into_bytes());
-        let placed = timeout(self.placer.connect_timeout, self.placer.place(id)).await;
+        let placed =
+            timeout(self.placer.connect_timeout(), self.placer.place(id, Bytes::new())).await;
         let placed = placed.map_err(|_| self.obstacle().unwrap_or(ConnectError::TimedOut))?;
         let (outlet, events) = events::channel();
         Ok((Driver::spawn(id, self.placer.clone(), placed, outlet), events))

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -32,8 +33,9 @@ impl Claim {
     }
 
     fn heard(&mut self, count: zklb_wire::Count, landed: bool) -> Count {
-        let zklb_wire::Count { connections, weight, revision } = count;
-        let (count, mut roster) = (Count { connections, weight, revision }, self.roster.lock());
+        let zklb_wire::Count { connections, weight, ramp, revision } = count;
+        let (count, mut roster) =
+            (Count { connections, weight, ramp, revision }, self.roster.lock());
         if landed {
             roster.landed(&self.server);
             self.landed = true;
@@ -93,10 +95,10 @@ pub(crate) async fn dial(claim: Claim, hello: Hello) -> Answer {
 }
 
 impl Seat {
-    pub(crate) async fn keep(self) -> Result<Placed, ConnectError> {
+    pub(crate) async fn keep(self, state: Bytes) -> Result<Placed, ConnectError> {
         let Self { link, claim, heartbeat, .. } = self;
         let server = claim.server.clone();
-        let outcome = within_limit(heartbeat, ask(link, Frame::Keep)).await;
+        let outcome = within_limit(heartbeat, ask(link, Frame::Keep { state })).await;
         let cause = match interpret(outcome, claim, heartbeat) {
             Answer::Welcome(placed) => return Ok(placed),
             Answer::Refused(_, cause) | Answer::Failed(cause) => cause,

@@ -1,15 +1,18 @@
 //! The task behind a session: hold a server for as long as it lasts, then find the next.
 
+mod relocation;
+
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use fastrand::Rng;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
-use zklb_balance::failover_jitter;
+use zklb_balance::{Offer, failover_jitter};
 use zklb_registry::Address;
 use zklb_wire::{Farewell, Frame, LinkError, SessionId};
 use zklb_zk::pauses;
@@ -25,6 +28,15 @@ use crate::session::{Command, Session};
 /// A session that keeps losing servers sooner than this backs off between them.
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
 
+/// Why a server is held no longer.
+enum End {
+    /// The application is done with the session.
+    Done,
+    /// The server has answered our leave.
+    Released,
+    Lost(Loss),
+}
+
 pub(crate) struct Driver {
     id: SessionId,
     placer: Arc<Placer>,
@@ -33,6 +45,12 @@ pub(crate) struct Driver {
     outlet: Outlet,
     calls: Calls,
     closing: bool,
+    /// What the handler has left for the next one.
+    state: Bytes,
+    /// An offer that has yet to be taken up.
+    offer: Option<Offer>,
+    /// Set while requests wait for the next server, though this one is still there.
+    leaving: bool,
 }
 
 impl Driver {
@@ -45,8 +63,18 @@ impl Driver {
     ) -> Session {
         let (sender, commands) = mpsc::unbounded_channel();
         let (server, watcher) = watch::channel(Some(placed.claim.server.clone()));
-        let driver =
-            Self { id, placer, commands, server, outlet, calls: Calls::default(), closing: false };
+        let driver = Self {
+            id,
+            placer,
+            commands,
+            server,
+            outlet,
+            calls: Calls::default(),
+            closing: false,
+            state: Bytes::new(),
+            offer: None,
+            leaving: false,
+        };
         tokio::spawn(driver.run(placed));
         Session::new(id, sender, watcher)
     }
@@ -55,9 +83,13 @@ impl Driver {
         let (mut pause, mut flapping) = (pauses(), false);
         loop {
             let held_since = Instant::now();
-            let cause = poll_fn(|cx| self.poll_hold(cx, &mut placed)).await?;
+            let cause = match self.hold(&mut placed).await {
+                End::Done => return None,
+                End::Released => Loss::Broken("a goodbye came out of turn".into()),
+                End::Lost(cause) => cause,
+            };
             let noticed = Instant::now();
-            let (from, mut delay) = self.leave(placed, &cause);
+            let (from, mut delay) = self.hang_up(placed, &cause);
 
             let settled = noticed - held_since >= SETTLED_AFTER;
             if settled {
@@ -79,6 +111,36 @@ impl Driver {
         }
     }
 
+    /// Holds the server, and each that the session moves to.
+    async fn hold(&mut self, placed: &mut Placed) -> End {
+        loop {
+            let offered = self.hold_until(placed, |this, _| this.offer.take()).await;
+            let moved = match offered {
+                // Boxed, so that a session at rest does not carry a search.
+                Ok(offer) => Box::pin(self.relocate(placed, offer)).await,
+                Err(end) => Err(end),
+            };
+            (self.offer, self.leaving) = (None, false);
+            if let Err(end) = moved {
+                return end;
+            }
+        }
+    }
+
+    /// Serves the session until `outcome` gives one.
+    fn hold_until<T>(
+        &mut self,
+        placed: &mut Placed,
+        mut outcome: impl FnMut(&mut Self, &mut Context<'_>) -> Option<T>,
+    ) -> impl Future<Output = Result<T, End>> {
+        poll_fn(move |cx| match self.poll_hold(cx, placed) {
+            Poll::Ready(end) => Poll::Ready(Err(end)),
+            Poll::Pending => {
+                outcome(self, cx).map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
+            }
+        })
+    }
+
     /// Takes in new calls. Ready when the application is done with the session.
     fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while let Poll::Ready(command) = self.commands.poll_recv(cx) {
@@ -93,8 +155,7 @@ impl Driver {
         if self.closing && self.calls.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// Ready with the loss of the server, or with `None` when the application is done.
-    fn poll_hold(&mut self, cx: &mut Context<'_>, placed: &mut Placed) -> Poll<Option<Loss>> {
+    fn poll_hold(&mut self, cx: &mut Context<'_>, placed: &mut Placed) -> Poll<End> {
         let Placed { link, max_payload, .. } = placed;
         // Reading comes first, so that no request is written to a server already known to be gone.
         let listening = loop {
@@ -102,38 +163,44 @@ impl Driver {
                 break false;
             }
             let Poll::Ready(frame) = link.poll_recv(cx) else { break true };
-            if let Err(loss) = frame.map_err(loss_from).and_then(|frame| self.receive(frame)) {
-                return Poll::Ready(Some(loss));
+            if let Err(end) = frame.map_err(End::from).and_then(|frame| self.receive(frame)) {
+                return Poll::Ready(end);
             }
         };
         let abandoned = self.poll_done(cx).is_ready();
-        self.calls.send(*max_payload, |frame| link.queue(frame));
+        if !self.leaving {
+            self.calls.send(*max_payload, |frame| link.queue(frame));
+        }
         if abandoned || self.closing && self.calls.is_empty() {
-            return Poll::Ready(None);
+            return Poll::Ready(End::Done);
         }
         match link.upkeep(cx, listening) {
             Ok(()) => Poll::Pending,
-            Err(error) => Poll::Ready(Some(loss_from(error))),
+            Err(error) => Poll::Ready(error.into()),
         }
     }
 
-    fn receive(&mut self, frame: Frame) -> Result<(), Loss> {
+    fn receive(&mut self, frame: Frame) -> Result<(), End> {
+        let lost = |loss| Err(End::Lost(loss));
         match frame {
             Frame::Push(payload) => self.outlet.emit(Event::Push(payload)),
             Frame::Reply { id, status, payload } => {
                 if !self.calls.answer(id, status, payload) {
-                    return Err(Loss::Broken("a reply came out of turn".into()));
+                    return lost(Loss::Broken("a reply came out of turn".into()));
                 }
             }
-            Frame::Goodbye { farewell: Farewell::Draining, .. } => return Err(Loss::Drained),
-            Frame::Goodbye { message, .. } => return Err(Loss::Dismissed(message)),
-            _ => return Err(Loss::Broken("an unexpected frame came".into())),
+            Frame::State(state) => self.state = state,
+            Frame::Move { level, load } => self.offer = Some(Offer { level, load }),
+            Frame::Goodbye { farewell: Farewell::Moved, .. } => return Err(End::Released),
+            Frame::Goodbye { farewell: Farewell::Draining, .. } => return lost(Loss::Drained),
+            Frame::Goodbye { message, .. } => return lost(Loss::Dismissed(message)),
+            _ => return lost(Loss::Broken("an unexpected frame came".into())),
         }
         Ok(())
     }
 
-    /// Hangs up. Returns the server, and how long to let its other clients go first.
-    fn leave(&mut self, Placed { link, claim, .. }: Placed, cause: &Loss) -> (Address, Duration) {
+    /// Returns the server, and how long to let its other clients go first.
+    fn hang_up(&mut self, Placed { link, claim, .. }: Placed, cause: &Loss) -> (Address, Duration) {
         let said_goodbye = matches!(cause, Loss::Drained | Loss::Dismissed(_));
         self.calls.take_back(if said_goodbye { 0 } else { link.written() });
 
@@ -154,14 +221,14 @@ impl Driver {
     /// Searches until it succeeds or the application is done. After the connect timeout, calls fail
     /// whenever searches do; merely standing in line behind other sessions fails none.
     async fn find_server(&mut self, delay: Duration) -> Option<Placed> {
-        let (placer, id) = (self.placer.clone(), self.id);
+        let (placer, id, state) = (self.placer.clone(), self.id, self.state.clone());
         let mut search = pin!(async {
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            placer.place(id).await
+            placer.place(id, state).await
         });
-        let mut patience = pin!(sleep(placer.connect_timeout));
+        let mut patience = pin!(sleep(placer.connect_timeout()));
         poll_fn(|cx| {
             if self.poll_done(cx).is_ready() {
                 return Poll::Ready(None);
@@ -182,9 +249,11 @@ impl Driver {
     }
 }
 
-fn loss_from(error: LinkError) -> Loss {
-    match error {
-        LinkError::Silent(silence) => Loss::Silent(silence),
-        other => Loss::Broken(other.to_string()),
+impl From<LinkError> for End {
+    fn from(error: LinkError) -> Self {
+        Self::Lost(match error {
+            LinkError::Silent(silence) => Loss::Silent(silence),
+            other => Loss::Broken(other.to_string()),
+        })
     }
 }

@@ -22,6 +22,15 @@ const OVERHEAD: usize = 128;
 pub enum Event {
     /// The server sent this unasked.
     Push(Bytes),
+    /// The session has changed servers by plan, with no request or push lost. The pushes before this
+    /// event are the old server's, and those after it the new one's.
+    #[non_exhaustive]
+    Moved {
+        /// The server that it has left.
+        from: Address,
+        /// The server that it is on.
+        to: Address,
+    },
     /// The session has lost its server, and is looking for another.
     #[non_exhaustive]
     Lost {
@@ -30,7 +39,7 @@ pub enum Event {
         /// What happened.
         cause: Loss,
     },
-    /// The session has a server again, whose handler knows nothing of its past.
+    /// The session has a server again, whose handler knows only the state that the last one left.
     #[non_exhaustive]
     Resumed {
         /// The server that was lost.
@@ -48,7 +57,7 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Loss {
-    /// The server is stopping, and said goodbye. No request fails for this.
+    /// The server stopped before the session had found another, and said goodbye. No request fails for this.
     #[error("it is stopping")]
     Drained,
     /// The server said goodbye for another reason, which this is.

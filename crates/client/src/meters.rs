@@ -24,7 +24,7 @@ pub(crate) struct Meters {
     failed_dials: IntCounter,
     failovers: IntCounterVec,
     failover_seconds: Histogram,
-    moves: IntCounter,
+    pub(crate) moves: IntCounter,
     requests: Arc<Requests>,
 }
 

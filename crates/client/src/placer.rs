@@ -4,20 +4,21 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
-use zklb_balance::{Patience, turn_limit};
+use zklb_balance::{Offer, Patience, Pick, turn_limit};
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, SessionId};
 use zklb_zk::pauses;
 
 use crate::client::Builder;
-use crate::dial::{Answer, Claim, Placed, dial};
+use crate::dial::{Answer, Claim, Placed, Seat, dial};
 use crate::error::ConnectError;
 use crate::meters::Meters;
 use crate::search::Search;
@@ -34,7 +35,7 @@ pub(crate) type Dial = BoxFuture<'static, (Address, Duration, Answer)>;
 
 pub(crate) struct Placer {
     pub(crate) view: View,
-    pub(crate) connect_timeout: Duration,
+    connect_timeout: Duration,
     heartbeat: Duration,
     /// Set once the application has asked for a monitor.
     pub(crate) meters: Arc<OnceLock<Meters>>,
@@ -64,16 +65,20 @@ impl Placer {
         }
     }
 
+    pub(crate) fn connect_timeout(&self) -> Duration {
+        self.view.setting(|live| live.connect_timeout).unwrap_or(self.connect_timeout)
+    }
+
     pub(crate) fn obstacle(&self) -> Option<ConnectError> {
         self.view.unknown().or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
     }
 
     /// Searches until a server takes the session. Safe to cancel.
-    pub(crate) async fn place(&self, session: SessionId) -> Placed {
+    pub(crate) async fn place(&self, session: SessionId, state: Bytes) -> Placed {
         let (mut pause, mut changes) = (pauses(), self.view.changes());
         let mut news_at = None;
         loop {
-            if let Some(placed) = self.attempt(session, news_at).await {
+            if let Some(placed) = self.attempt(session, &state, news_at).await {
                 return placed;
             }
             match &mut changes {
@@ -87,34 +92,65 @@ impl Placer {
     }
 
     /// One search, unless another has just failed and there has been no news since it began.
-    async fn attempt(&self, session: SessionId, news_at: Option<Instant>) -> Option<Placed> {
+    async fn attempt(
+        &self,
+        session: SessionId,
+        state: &Bytes,
+        news_at: Option<Instant>,
+    ) -> Option<Placed> {
         if self.view.unknown().is_some() {
             return None;
         }
-        let in_line = self.line.clone();
-        let turn = self.searches.acquire().await;
-        drop(in_line);
+        let turn = self.turn().await;
         if let Some((at, _)) = *self.obstacle.lock()
             && at.elapsed() < SHARE_FAILURE_FOR
             && news_at.is_none_or(|news| news < at)
         {
             return None;
         }
-        self.view.refresh().await;
-        self.probe();
-
+        self.catch_up().await;
         let began = Instant::now();
-        let mut search = pin!(Search::new(self, session).run());
-        let in_turn = timeout(turn_limit(Arc::strong_count(&self.line)), &mut search).await;
-        let outcome = match in_turn {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                drop(turn);
-                search.await
-            }
-        };
+        let search = Search::new(self, session, Pick::default()).session(state.clone());
+        let outcome = self.within(turn, search).await;
         *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
         outcome.map_err(|error| self.report(error)).ok()
+    }
+
+    /// One search for a seat on the terms that `from` has offered. To find none is no obstacle, since
+    /// the session still has its server.
+    pub(crate) async fn seat(
+        &self,
+        session: SessionId,
+        from: Address,
+        offer: Offer,
+    ) -> Option<Seat> {
+        let turn = self.turn().await;
+        self.catch_up().await;
+        self.within(turn, Search::new(self, session, Pick::leaving(from, offer)).seat()).await
+    }
+
+    async fn turn(&self) -> Option<SemaphorePermit<'_>> {
+        let _in_line = self.line.clone();
+        self.searches.acquire().await.ok()
+    }
+
+    /// Runs `search`, and lets the next one begin if it is slow.
+    async fn within<T>(
+        &self,
+        turn: Option<SemaphorePermit<'_>>,
+        search: impl Future<Output = T>,
+    ) -> T {
+        let mut search = pin!(search);
+        if let Ok(outcome) = timeout(turn_limit(Arc::strong_count(&self.line)), &mut search).await {
+            return outcome;
+        }
+        drop(turn);
+        search.await
+    }
+
+    async fn catch_up(&self) {
+        self.view.refresh().await;
+        self.probe();
     }
 
     /// Logs a new obstacle within a second, and a lasting one once a minute.
@@ -135,13 +171,17 @@ impl Placer {
         let claims: Vec<_> = std::iter::from_fn(claim).take(PROBES_PER_SEARCH).collect();
         drop(roster);
         for claim in claims {
-            self.in_background(self.dial(claim, SessionId([0; 16]), Ask::COUNT));
+            self.in_background(self.dial(claim, self.hello(SessionId([0; 16]), Ask::COUNT)));
         }
     }
 
-    pub(crate) fn dial(&self, claim: Claim, session: SessionId, ask: Ask) -> Dial {
-        let (server, service) = (claim.server.clone(), self.view.service().to_owned());
-        let hello = Hello { session, heartbeat: self.heartbeat, ask, service };
+    pub(crate) fn hello(&self, session: SessionId, ask: Ask) -> Hello {
+        let heartbeat = self.view.setting(|live| live.heartbeat).unwrap_or(self.heartbeat);
+        Hello { session, heartbeat, ask, service: self.view.service().into(), state: Bytes::new() }
+    }
+
+    pub(crate) fn dial(&self, claim: Claim, hello: Hello) -> Dial {
+        let (server, ask) = (claim.server.clone(), hello.ask);
         let (began, meters) = (Instant::now(), self.meters.clone());
         Box::pin(async move {
             let answer = dial(claim, hello).await;

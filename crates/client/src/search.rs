@@ -2,19 +2,20 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, timeout_at};
 use zklb_balance::{Pick, Round};
 use zklb_registry::Address;
-use zklb_wire::{Ask, SessionId};
+use zklb_wire::{Ask, Hello, SessionId};
 
 use crate::dial::{Answer, Claim, Placed, Seat};
 use crate::error::ConnectError;
 use crate::placer::{Dial, Placer};
 
-enum Offer {
+enum Grant {
     Welcome(Placed),
     Seat(Seat),
 }
@@ -30,47 +31,63 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub(crate) fn new(placer: &'a Placer, session: SessionId) -> Self {
-        let (pick, dials) = (Pick::default(), FuturesUnordered::new());
-        Self { placer, session, pick, dials, refusals: Vec::new() }
+    pub(crate) fn new(placer: &'a Placer, session: SessionId, pick: Pick<Address>) -> Self {
+        Self { placer, session, pick, dials: FuturesUnordered::new(), refusals: Vec::new() }
     }
 
-    pub(crate) async fn run(mut self) -> Result<Placed, ConnectError> {
+    /// Opens the session, whose last server has left `state`.
+    pub(crate) async fn session(self, state: Bytes) -> Result<Placed, ConnectError> {
+        match self.run(Some(&state)).await? {
+            Grant::Welcome(placed) => Ok(placed),
+            Grant::Seat(seat) => seat.keep(state).await,
+        }
+    }
+
+    /// Only takes a seat, so that no handler starts while the session still has one.
+    pub(crate) async fn seat(self) -> Option<Seat> {
+        if let Ok(Grant::Seat(seat)) = self.run(None).await { Some(seat) } else { None }
+    }
+
+    /// Without a state to open it with, no session is asked for.
+    async fn run(mut self, state: Option<&Bytes>) -> Result<Grant, ConnectError> {
         loop {
             // With only late servers left, this goes on looking for any that join meanwhile.
-            let (awaited, wait) = self.start_round();
+            let (awaited, wait) = self.start_round(state);
             if self.dials.is_empty() {
                 return Err(self.failure());
             }
-            let Some(offer) = self.best_offer(awaited, wait).await else { continue };
-            self.dials.into_iter().for_each(|late| self.placer.in_background(late));
-            return match offer {
-                Offer::Welcome(placed) => Ok(placed),
-                Offer::Seat(seat) => seat.keep().await,
-            };
+            if let Some(grant) = self.best_grant(awaited, wait).await {
+                self.dials.into_iter().for_each(|late| self.placer.in_background(late));
+                return Ok(grant);
+            }
         }
     }
 
     /// Dials the next round's servers, and tells who they are and how long to wait for them.
-    fn start_round(&mut self) -> (Vec<Address>, Duration) {
+    fn start_round(&mut self, state: Option<&Bytes>) -> (Vec<Address>, Duration) {
         let (view, patience) = (&self.placer.view, *self.placer.patience.lock());
         let mut roster = view.current();
-        let (servers, ask, wait) = match self.pick.next_round(&roster, &mut Rng::new()) {
+        let hello = |ask| self.placer.hello(self.session, ask);
+        let (servers, hello, wait) = match self.pick.next_round(&roster, &mut Rng::new()) {
             Some(Round::Checked { server, ceiling }) => {
-                (vec![server], Ask::Session { ceiling }, patience.for_proposal())
+                let hello = match state.cloned() {
+                    Some(state) => Hello { state, ..hello(Ask::Session { ceiling }) },
+                    None => hello(Ask::Seat { ceiling }),
+                };
+                (vec![server], hello, patience.for_proposal())
             }
-            Some(Round::Seats(servers)) => (servers, Ask::Seat, patience.for_seats()),
+            Some(Round::Seats(servers)) => (servers, hello(Ask::ANY_SEAT), patience.for_seats()),
             None => return (Vec::new(), patience.for_seats()),
         };
         for server in &servers {
             let claim = Claim::new(&view.roster, &mut roster, server.clone());
-            self.dials.push(self.placer.dial(claim, self.session, ask));
+            self.dials.push(self.placer.dial(claim, hello.clone()));
         }
         (servers, wait)
     }
 
     /// The first welcome, or else the lowest seat once `awaited` have answered or are late.
-    async fn best_offer(&mut self, mut awaited: Vec<Address>, wait: Duration) -> Option<Offer> {
+    async fn best_grant(&mut self, mut awaited: Vec<Address>, wait: Duration) -> Option<Grant> {
         let deadline = Instant::now() + wait;
         let mut lowest: Option<Seat> = None;
         while let Ok(Some((server, took, answer))) = timeout_at(deadline, self.dials.next()).await {
@@ -79,7 +96,7 @@ impl<'a> Search<'a> {
             }
             awaited.retain(|other| *other != server);
             match answer {
-                Answer::Welcome(placed) => return Some(Offer::Welcome(placed)),
+                Answer::Welcome(placed) => return Some(Grant::Welcome(placed)),
                 Answer::Seat(seat) if lowest.as_ref().is_some_and(|low| low.load <= seat.load) => {}
                 Answer::Seat(seat) => lowest = Some(seat),
                 Answer::AboveCeiling if self.pick.above_ceiling(&server) => {}
@@ -98,7 +115,7 @@ impl<'a> Search<'a> {
         for late in awaited {
             self.placer.view.roster.lock().avoid(&late, std::time::Instant::now());
         }
-        lowest.map(Offer::Seat)
+        lowest.map(Grant::Seat)
     }
 
     fn failure(mut self) -> ConnectError {

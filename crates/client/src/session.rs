@@ -44,7 +44,8 @@ pub(crate) enum Command {
     Close,
 }
 
-/// A long-lived session, which finds a new server whenever it loses one.
+/// A long-lived session, which moves when its server asks it to, and finds a new server whenever it
+/// loses one.
 ///
 /// Requests run in the order in which they are sent. Share it between tasks with an `Arc`. Dropping
 /// it closes it, once no [`Reply`] is left.

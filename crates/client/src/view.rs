@@ -5,17 +5,25 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
+use tokio::time::timeout;
 use zklb_balance::{Count, Listing, Roster};
-use zklb_registry::{Address, Directory, Entry, Protocol, Registry, Snapshot, State};
+use zklb_registry::{
+    Address, Directory, Document, Entry, Live, Protocol, Record, Registry, Settings, Snapshot,
+    State, Store,
+};
 
 use crate::client::Servers;
 use crate::error::ConnectError;
+
+/// The first settings and the first list come together, but in either order.
+const SETTINGS_WAIT: Duration = Duration::from_millis(20);
 
 pub(crate) type SharedRoster = Arc<Mutex<Roster<Address>>>;
 
 struct Source {
     registry: Registry,
     directory: Directory,
+    settings: Live<Arc<Document>>,
     /// The snapshot that the roster last took in.
     listed: Mutex<Arc<Snapshot>>,
 }
@@ -31,8 +39,9 @@ impl View {
         let source = match servers {
             Servers::Registered(service) => {
                 let registry = Registry::open(service);
+                let settings = Store::new(&registry).follow();
                 let directory = Directory::open(&registry);
-                Some(Source { registry, directory, listed: Mutex::default() })
+                Some(Source { registry, directory, settings, listed: Mutex::default() })
             }
             Servers::Fixed(addresses) => {
                 roster.list(addresses.into_iter().map(Listing::new), Instant::now());
@@ -45,6 +54,11 @@ impl View {
     /// The name to put in hellos. A fixed list is taken on trust.
     pub(crate) fn service(&self) -> &str {
         self.source.as_ref().map_or("", |source| source.registry.service().name())
+    }
+
+    /// A live setting, if it is set.
+    pub(crate) fn setting<T>(&self, which: impl FnOnce(&Settings) -> Option<T>) -> Option<T> {
+        which(self.source.as_ref()?.settings.get().for_service())
     }
 
     /// The roster, brought up to the directory's latest snapshot.
@@ -64,6 +78,7 @@ impl View {
     /// Asks for recent counters, and waits for them only briefly.
     pub(crate) async fn refresh(&self) {
         if let Some(source) = &self.source {
+            let _ = timeout(SETTINGS_WAIT, source.settings.settled()).await;
             source.directory.refresh().await;
         }
     }
@@ -113,11 +128,11 @@ impl View {
 }
 
 fn listing(Entry { created, record, .. }: &Entry) -> Option<Listing<Address>> {
-    let (connections, weight, revision) = (record.connections, record.weight, record.revision);
+    let Record { connections, weight, ramp, revision, .. } = *record;
     (record.protocol == Protocol::Framed).then(|| Listing {
         server: record.address.clone(),
         incarnation: *created,
-        count: Some(Count { connections, weight, revision }),
+        count: Some(Count { connections, weight, ramp, revision }),
         cap: record.max_connections,
         draining: record.state != State::Up,
     })

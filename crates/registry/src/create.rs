@@ -3,19 +3,19 @@
 use zklb_zk::NodePath;
 use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error, Stat};
 
-/// Creates `path`, which is a child of `folder`.
+/// Creates `path`, and any of its parents.
 pub(crate) async fn create(
     client: &Client,
-    folder: &NodePath,
-    path: &str,
+    path: &NodePath,
     data: &[u8],
     mode: CreateMode,
 ) -> Result<Stat, Error> {
     let options = |mode: CreateMode| mode.with_acls(Acls::anyone_all());
-    let create = || client.create(path, data, &options(mode));
+    let create = || client.create(path.as_str(), data, &options(mode));
     let (stat, _) = match create().await {
         // Only now, because creating a folder that exists may well be forbidden.
         Err(Error::NoNode) => {
+            let folder = path.parent().unwrap_or_default();
             client.mkdir(folder.as_str(), &options(CreateMode::Persistent)).await?;
             create().await?
         }

@@ -1,5 +1,7 @@
 use zklb_zk::zookeeper_client;
 
+use crate::document::SettingsError;
+
 /// Why a single read or write of the registry failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -17,6 +19,14 @@ pub enum Error {
         path: String,
         /// What ZooKeeper said.
         cause: String,
+    },
+    /// The settings are not valid, or would not be after the edit. Nothing was written.
+    #[error("bad settings in {path}: {cause}")]
+    Settings {
+        /// The znode.
+        path: String,
+        /// What is wrong.
+        cause: SettingsError,
     },
 }
 

@@ -4,6 +4,9 @@
 //! with a [`Directory`], and a tool reads them once from a [`Folder`]. Each goes through a
 //! [`Registry`]. Records are in the form that Apache Curator's service discovery reads.
 //!
+//! Operators steer a service through the settings in its [`Store`], and one server through its
+//! [`Drain`].
+//!
 //! ```no_run
 //! use zklb_registry::{Directory, Registry, Service};
 //!
@@ -19,22 +22,34 @@
 
 mod create;
 mod directory;
+mod document;
+mod drain;
 mod error;
 mod folder;
+mod live;
 mod reader;
 mod record;
 mod registration;
 mod registry;
 mod service;
 mod setbacks;
+mod settings;
 mod snapshot;
+mod store;
+#[doc(hidden)]
+pub mod value;
 
 pub use directory::Directory;
+pub use document::{Document, Draft, SettingsError};
+pub use drain::{Drain, DrainOrder};
 pub use error::Error;
 pub use folder::Folder;
+pub use live::Live;
 pub use record::{Protocol, Record, RecordError, State};
 pub use registration::Registration;
 pub use registry::Registry;
 pub use service::Service;
+pub use settings::{Key, Settings};
 pub use snapshot::{Entry, Snapshot};
+pub use store::Store;
 pub use zklb_zk::{Address, ConnectString, Host, NodePath, ParseError};

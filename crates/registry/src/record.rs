@@ -16,12 +16,14 @@ pub struct Record {
     pub protocol: Protocol,
     /// Its sessions and seats.
     pub connections: u32,
-    /// Grows with every change of `connections`. Zero when the server does not say.
+    /// Grows with every change of `connections`, `weight` or `ramp`. Zero when the server does not say.
     pub revision: u64,
     /// Its cap.
     pub max_connections: Option<u32>,
     /// Its capacity relative to its peers.
     pub weight: NonZeroU32,
+    /// The percentage of its weight that counts, from 1 to 100. It is lower during a slow start.
+    pub ramp: u8,
     /// Where it runs.
     pub zone: Option<String>,
     /// Whether it takes new sessions.
@@ -103,6 +105,8 @@ struct Ours {
     revision: u64,
     max_connections: Option<u32>,
     weight: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ramp: Option<u8>,
     zone: Option<String>,
     state: State,
 }
@@ -114,9 +118,20 @@ impl Record {
     }
 
     fn from_parts(address: Address, ours: Ours) -> Self {
-        let Ours { protocol, connections, revision, max_connections, weight, zone, state } = ours;
-        let weight = weight.unwrap_or(NonZeroU32::MIN);
-        Self { address, protocol, connections, revision, max_connections, weight, zone, state }
+        let Ours { protocol, connections, revision, max_connections, weight, ramp, zone, state } =
+            ours;
+        let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
+        Self {
+            address,
+            protocol,
+            connections,
+            revision,
+            max_connections,
+            weight,
+            ramp,
+            zone,
+            state,
+        }
     }
 
     /// Reads our records, Curator's, and bare `host:port` text.
@@ -166,6 +181,7 @@ impl Record {
                 revision: self.revision,
                 max_connections: self.max_connections,
                 weight: Some(self.weight),
+                ramp: Some(self.ramp).filter(|ramp| *ramp < 100),
                 zone: self.zone.clone(),
                 state: self.state,
             },
@@ -189,6 +205,7 @@ mod tests {
             revision: 9,
             max_connections: Some(1000),
             weight: NonZeroU32::new(2).unwrap(),
+            ramp: 40,
             zone: Some("a".into()),
             state: State::Draining,
             ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)

@@ -25,6 +25,7 @@ const WRITE_GAP: Duration = Duration::from_millis(50);
 /// overwritten or lost with its session. It goes when its [`Registry`] is closed.
 #[derive(Debug)]
 pub struct Registration {
+    id: String,
     written: CancellationToken,
     _writer: AbortOnDropHandle<()>,
 }
@@ -39,14 +40,20 @@ impl Registration {
     ) -> Self {
         let (id, folder) = (Uuid::new_v4().to_string(), registry.folder());
         let setbacks = Setbacks::new(format!("register under {folder}"));
-        let node = Node { path: format!("{folder}/{id}"), folder };
+        let node = Node(folder.child(&id).unwrap_or_default());
         let name = registry.service().name().to_owned();
         let registered_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        let encode = move |value: &T| Some(describe(value)?.encode(&name, &id, registered_ms));
+        let own_id = id.clone();
+        let encode = move |value: &T| Some(describe(value)?.encode(&name, &own_id, registered_ms));
         let written = CancellationToken::new();
         let writer = Writer { node, source, encode, setbacks, written: written.clone() };
         let writer = tokio::spawn(writer.run(registry.zookeeper().clone()));
-        Self { written, _writer: AbortOnDropHandle::new(writer) }
+        Self { id, written, _writer: AbortOnDropHandle::new(writer) }
+    }
+
+    /// The name of its znode.
+    pub fn id(&self) -> &str {
+        &self.id
     }
 
     /// Waits until the record has been written once.
@@ -91,7 +98,7 @@ impl<T, E: Fn(&T) -> Option<Vec<u8>>> Writer<T, E> {
             if self.source.has_changed().unwrap_or(false) {
                 continue;
             }
-            let (stat, watcher) = client.check_and_watch_stat(&self.node.path).await?;
+            let (stat, watcher) = client.check_and_watch_stat(self.node.0.as_str()).await?;
             if stat.is_some_and(|stat| stat.mzxid == written.mzxid) {
                 tokio::select! {
                     Ok(()) = self.source.changed() => {}
@@ -102,28 +109,25 @@ impl<T, E: Fn(&T) -> Option<Vec<u8>>> Writer<T, E> {
     }
 }
 
-struct Node {
-    folder: NodePath,
-    path: String,
-}
+struct Node(NodePath);
 
 impl Node {
     /// Leaves `data` in a node that `client`'s session owns, whatever was there.
     async fn put(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
-        match client.set_data(&self.path, data, None).await {
+        match client.set_data(self.0.as_str(), data, None).await {
             Ok(stat) if stat.ephemeral_owner == client.session_id().0 => return Ok(stat),
             // The name proves nothing: this node would go with another session, or never.
             Ok(_) => self.remove(client).await?,
             Err(Error::NoNode) => {}
             Err(error) => return Err(error),
         }
-        let stat = create(client, &self.folder, &self.path, data, CreateMode::Ephemeral).await?;
-        info!("registered as {}", self.path);
+        let stat = create(client, &self.0, data, CreateMode::Ephemeral).await?;
+        info!("registered as {}", self.0);
         Ok(stat)
     }
 
     async fn remove(&self, client: &Client) -> Result<(), Error> {
-        match client.delete(&self.path, None).await {
+        match client.delete(self.0.as_str(), None).await {
             Err(Error::NoNode) => Ok(()),
             outcome => outcome,
         }

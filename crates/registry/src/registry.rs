@@ -55,6 +55,11 @@ impl Registry {
         self.zk.resolve(&self.service.folder())
     }
 
+    /// The znode `name` among those that the service keeps apart from its records.
+    pub(crate) fn own(&self, name: &'static str) -> NodePath {
+        self.zk.resolve(&self.service.own(name))
+    }
+
     /// Runs `operation` on `path` until ZooKeeper has answered it, for a session timeout at most.
     pub(crate) async fn ask<T, Attempt: Future<Output = Result<T, zookeeper_client::Error>>>(
         &self,

@@ -64,12 +64,19 @@ impl Service {
         &self.zk
     }
 
-    /// Where active/standby servers hold their election. Services of one name under different
-    /// registry paths are different services, so each has its own.
+    /// Where active/standby servers hold their election.
     pub fn election_path(&self) -> String {
+        self.own("leader").to_string()
+    }
+
+    /// A znode under `/zklb`. Services of one name under different registry paths are different
+    /// services, so each has its own.
+    pub(crate) fn own(&self, name: &'static str) -> NodePath {
+        let step = |name| NodePath::default().child(name).unwrap_or_default();
+        let home = step("zklb").join(&self.step);
         match self.registry_path.as_str() {
-            DEFAULT_REGISTRY_PATH => format!("/zklb{}/leader", self.step),
-            other => format!("/zklb{}/under{}/leader", self.step, other.trim_end_matches('/')),
+            DEFAULT_REGISTRY_PATH => home.join(&step(name)),
+            _ => home.join(&step("under")).join(&self.registry_path).join(&step(name)),
         }
     }
 

@@ -5,12 +5,15 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use zklb_registry::{Host, Service};
-use zklb_wire::MAX_HELLO;
+use zklb_wire::{MAX_HELLO, MAX_STATE};
 
 use crate::error::BindError;
+use crate::orders::Tuning;
 use crate::server::Server;
 
 /// The settings of a [`Server`] that is not yet listening.
+///
+/// The service's live settings overrule the weight, the cap, the timeouts and those of rebalancing.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -18,13 +21,11 @@ pub struct Builder {
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
-    pub(crate) max_connections: Option<NonZeroU32>,
-    pub(crate) weight: NonZeroU32,
     pub(crate) zone: Option<String>,
     pub(crate) max_frame: usize,
     pub(crate) max_hello: usize,
-    pub(crate) hello_timeout: Duration,
-    pub(crate) drain_timeout: Duration,
+    pub(crate) slow_start: Duration,
+    pub(crate) tuning: Tuning,
 }
 
 impl Builder {
@@ -34,13 +35,11 @@ impl Builder {
             ha: false,
             ip: None,
             advertise: None,
-            max_connections: None,
-            weight: NonZeroU32::MIN,
             zone: None,
             max_frame: 8 << 20,
             max_hello: MAX_HELLO,
-            hello_timeout: Duration::from_secs(5),
-            drain_timeout: Duration::from_secs(10),
+            slow_start: Duration::ZERO,
+            tuning: Tuning::default(),
         }
     }
 
@@ -76,13 +75,40 @@ impl Builder {
 
     /// The exact cap on sessions. The process's limit on open files is always a cap too.
     pub fn max_connections(mut self, cap: NonZeroU32) -> Self {
-        self.max_connections = Some(cap);
+        self.tuning.max_connections = Some(cap);
         self
     }
 
     /// Capacity relative to the other servers: weight 2 draws twice the sessions. The default is 1.
     pub fn weight(mut self, weight: NonZeroU32) -> Self {
-        self.weight = weight;
+        self.tuning.weight = weight;
+        self
+    }
+
+    /// Raises the weight that counts from a tenth to the whole over this time, while caches warm up.
+    pub fn slow_start(mut self, time: Duration) -> Self {
+        self.slow_start = time;
+        self
+    }
+
+    /// Whether the server moves the sessions over its fair share to less loaded servers, as it does by
+    /// default. A move fails no request, but the next handler knows only what this one has
+    /// [left with the client](crate::Session::leave_state).
+    pub fn rebalance(mut self, rebalance: bool) -> Self {
+        self.tuning.rebalance = rebalance;
+        self
+    }
+
+    /// The most sessions that it moves in a second, from 0.01 up. The default is 100.
+    pub fn rebalance_rate(mut self, rate: f64) -> Self {
+        self.tuning.rebalance_rate = rate.max(0.01);
+        self
+    }
+
+    /// The gap to the least loaded server that moves nothing, as a fraction of the fair load. The
+    /// default is 0.01. A gap of two sessions never moves any.
+    pub fn rebalance_tolerance(mut self, fraction: f64) -> Self {
+        self.tuning.rebalance_tolerance = fraction;
         self
     }
 
@@ -98,22 +124,22 @@ impl Builder {
         self
     }
 
-    /// The largest hello. The default is 64 KiB.
+    /// The largest hello, from 8 KiB up so that a session's state fits. The default is 64 KiB.
     pub fn max_hello(mut self, bytes: usize) -> Self {
-        self.max_hello = bytes;
+        self.max_hello = bytes.max(2 * MAX_STATE);
         self
     }
 
     /// How long a connection has to send its hello and keep its seat. The default is 5 s.
     pub fn hello_timeout(mut self, timeout: Duration) -> Self {
-        self.hello_timeout = timeout;
+        self.tuning.hello_timeout = timeout;
         self
     }
 
-    /// How long handlers get to finish once the server stops or their client has gone. The default
-    /// is 10 s.
+    /// How long the server may take to stop, and how long a handler gets to finish once its client has
+    /// gone. The default is 10 s.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
-        self.drain_timeout = timeout;
+        self.tuning.drain_timeout = timeout;
         self
     }
 

@@ -16,8 +16,10 @@ use zklb_wire::{Farewell, Frame, Link, LinkError, Status};
 
 use crate::handler::{Failure, Handler, Request};
 use crate::inbox::Inbox;
-use crate::server::Shared;
+use crate::mail::Progress;
+use crate::roll::Enrolled;
 use crate::session::Mailbox;
+use crate::shared::Shared;
 use crate::tally::Counted;
 
 /// Replies that are ready at once are written together, but none waits longer than this.
@@ -28,8 +30,9 @@ const LINGER: Duration = Duration::from_secs(5);
 pub(crate) struct Connection {
     link: Link<TcpStream>,
     inbox: Inbox,
+    /// Dropped before the mailbox, so that a session which is seen to be closed no longer counts.
+    place: (Enrolled, Counted),
     mailbox: Mailbox,
-    counted: Counted,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
     /// Once set, nothing more is read, and this is said when the inbox is empty.
     goodbye: Option<(Farewell, String)>,
@@ -40,13 +43,13 @@ impl Connection {
     pub(crate) fn new(
         link: Link<TcpStream>,
         mailbox: Mailbox,
-        counted: Counted,
+        place: (Enrolled, Counted),
         stopping: &CancellationToken,
     ) -> Box<Self> {
         // Polling a token takes its lock, so each session has a token of its own.
         let stopping = Box::pin(stopping.child_token().cancelled_owned());
         let (inbox, pumped_at) = (Inbox::default(), Instant::now());
-        Box::new(Self { link, inbox, mailbox, counted, stopping, goodbye: None, pumped_at })
+        Box::new(Self { link, inbox, place, mailbox, stopping, goodbye: None, pumped_at })
     }
 
     pub(crate) async fn serve(mut self: Box<Self>, mut handler: impl Handler, shared: &Shared) {
@@ -71,7 +74,7 @@ impl Connection {
                 Err(error) => {
                     // The session stops counting now, but its work is not cut off half done.
                     self.lost(&error);
-                    let _ = Box::pin(timeout(shared.settings.drain_timeout, work)).await;
+                    let _ = Box::pin(timeout(shared.tuning().drain_timeout, work)).await;
                     return;
                 }
             };
@@ -107,18 +110,18 @@ impl Connection {
             let violation = |message| Some((Farewell::Violation, message));
             match frame {
                 Ok(Frame::Request { id, payload }) => self.inbox.push(Request { id, payload }),
-                Ok(_) => {
-                    self.goodbye = violation("a client may send only requests and pings".into())
-                }
+                Ok(Frame::Leave) => self.goodbye = Some((Farewell::Moved, String::new())),
+                Ok(Frame::Stay { bound }) => self.mailbox.declined(bound),
+                Ok(_) => self.goodbye = violation("a frame came out of place".into()),
                 Err(LinkError::Frame(error)) => self.goodbye = violation(error.to_string()),
                 Err(error) => return Err(error),
             }
         }
-        self.mailbox.wake_on_push(cx);
+        self.mailbox.wake_on_post(cx);
         loop {
             let was_congested = self.link.is_congested();
             if !was_congested {
-                self.queue_pushes();
+                self.queue_mail();
             }
             self.link.upkeep(cx, self.is_listening())?;
             if !was_congested || self.link.is_congested() {
@@ -131,9 +134,9 @@ impl Connection {
         self.goodbye.is_none() && self.inbox.has_room()
     }
 
-    fn queue_pushes(&mut self) {
-        for push in self.mailbox.take() {
-            self.link.queue(Frame::Push(push));
+    fn queue_mail(&mut self) {
+        for frame in self.mailbox.take() {
+            self.link.queue(frame);
         }
     }
 
@@ -150,7 +153,7 @@ impl Connection {
             }
             Err(failure) => failed(failure.to_string()),
         };
-        self.queue_pushes();
+        self.queue_mail();
         self.link.queue(Frame::Reply { id, status, payload });
         status
     }
@@ -168,10 +171,14 @@ impl Connection {
         debug!("session {} ended: {error}", self.mailbox.session());
     }
 
-    async fn say_goodbye(mut self: Box<Self>) {
-        self.queue_pushes();
-        let Self { mut link, mailbox, counted, goodbye, .. } = *self;
-        drop((mailbox, counted));
+    async fn say_goodbye(self: Box<Self>) {
+        let Self { mut link, place, mailbox, goodbye, .. } = *self;
+        drop(place);
+        let has_moved = matches!(goodbye, Some((Farewell::Moved, _)));
+        mailbox.close(if has_moved { Progress::Moved } else { Progress::Closed });
+        for frame in mailbox.take() {
+            link.queue(frame);
+        }
         if let Some((farewell, message)) = goodbye
             && link.send(Frame::Goodbye { farewell, message }).await.is_ok()
         {

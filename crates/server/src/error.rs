@@ -26,7 +26,7 @@ pub enum BindError {
     Descriptors(u64),
 }
 
-/// Why a push was not queued.
+/// Why a push or a state was not queued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PushError {
@@ -36,8 +36,8 @@ pub enum PushError {
     /// The client has not kept up with earlier pushes.
     #[error("the session's queue of pushes is full")]
     Full,
-    /// The payload is over the server's limit on frames.
-    #[error("the push is over the limit of {limit} bytes")]
+    /// A push is over the server's limit on frames, or a state over 4 KiB.
+    #[error("it is over the limit of {limit} bytes")]
     TooLarge {
         /// The limit.
         limit: usize,

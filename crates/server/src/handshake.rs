@@ -11,8 +11,8 @@ use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, R
 
 use crate::connection::Connection;
 use crate::handler::Handler;
-use crate::server::Shared;
 use crate::session::Session;
+use crate::shared::Shared;
 use crate::tally::Counted;
 use crate::term::Term;
 
@@ -23,7 +23,7 @@ impl From<Reason> for Refusal {
         let message = match reason {
             Reason::AboveCeiling => "the load is above the ceiling",
             Reason::Full => "the server is full",
-            Reason::Draining => "the server is stopping",
+            Reason::Draining => "the server is draining",
             Reason::NotLeader => "the server is not the leader",
             _ => "the server could not open a session",
         };
@@ -61,7 +61,7 @@ async fn open<H>(
 ) -> Option<(Box<Connection>, H, Option<Term>)> {
     let Shared { settings, tally, stopping, .. } = shared;
     let mut link = Link::new(stream, settings.max_hello);
-    let (limit, mut wanted) = (settings.hello_timeout, true);
+    let (limit, mut wanted) = (shared.tuning().hello_timeout, true);
     let admitted = match stopping
         .run_until_cancelled(timeout(limit, admit(&mut link, shared, &mut wanted)))
         .await
@@ -73,17 +73,18 @@ async fn open<H>(
     let opened = admitted.and_then(|(hello, counted, count)| {
         let term = current_term(shared)?;
         let number = term.as_ref().map(|term| term.leadership.term());
-        let (session, mailbox) = Session::new(hello.session, peer, number, settings.max_frame);
+        let (session, mailbox) = Session::new(&hello, peer, number, settings.max_frame);
+        let enrolled = shared.roll.enrol(session.clone());
         let handler =
             catch_unwind(AssertUnwindSafe(|| new_handler(session))).map_err(|_| Reason::Other)?;
         link.queue(Frame::Welcome { count, max_payload: settings.max_frame as u32 });
         link.open(Role::Server, hello.heartbeat, settings.max_frame);
-        Ok((mailbox, counted, handler, term))
+        Ok((mailbox, (enrolled, counted), handler, term))
     });
     match opened {
-        Ok((mailbox, counted, handler, term)) => {
+        Ok((mailbox, place, handler, term)) => {
             shared.meters.get().inspect(|meters| meters.opened.inc());
-            Some((Connection::new(link, mailbox, counted, stopping), handler, term))
+            Some((Connection::new(link, mailbox, place, stopping), handler, term))
         }
         Err(Refusal(reason, message)) => {
             debug!("refusing {peer}: {message}");
@@ -110,14 +111,14 @@ async fn admit(
     vet(&hello, shared.settings.service.as_ref().map(|service| service.name()))?;
     current_term(shared)?;
     let (counted, count) = shared.tally.admit(hello.ask)?;
-    if hello.ask != Ask::Seat {
+    if let Ask::Session { .. } = hello.ask {
         return Ok((hello, counted, count));
     }
     link.send(Frame::Seat(count)).await?;
     let answer = link.recv().await;
     *wanted = answer.is_ok();
     match answer? {
-        Frame::Keep => Ok((hello, counted, shared.tally.count())),
+        Frame::Keep { state } => Ok((Hello { state, ..hello }, counted, shared.tally.count())),
         _ => Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into())),
     }
 }

@@ -14,6 +14,8 @@
 //! ```
 //!
 //! Each session gets a [`Handler`] of its own, and a [`Session`] through which to push.
+//! Sessions move between servers to keep them level, and a handler hands over to the next one with
+//! [`Session::leave_state`].
 
 mod builder;
 mod connection;
@@ -21,12 +23,18 @@ mod error;
 mod handler;
 mod handshake;
 mod inbox;
+mod mail;
 mod meters;
 mod monitor;
+mod mover;
+mod offers;
+mod orders;
 mod presence;
+mod roll;
 mod route;
 mod server;
 mod session;
+mod shared;
 mod signal;
 mod socket;
 mod tally;

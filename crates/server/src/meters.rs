@@ -16,6 +16,7 @@ pub(crate) struct Meters {
     registry: Registry,
     pub(crate) opened: IntCounter,
     pub(crate) refusals: IntCounterVec,
+    pub(crate) offers: IntCounterVec,
     requests: Histogram,
     failed: IntCounter,
     panicked: IntCounter,
@@ -43,6 +44,10 @@ impl Meters {
         for reason in Reason::ALL {
             refusals.with_label_values(&[reason.name()]);
         }
+        let offers = counters!("offers_total", "Moves offered to sessions.", &["outcome"], all)?;
+        for outcome in ["moved", "no_seat", "bound", "unanswered"] {
+            offers.with_label_values(&[outcome]);
+        }
         let failures =
             counters!("request_failures_total", "Requests that ended badly.", &["reason"], all)?;
         let seconds = exponential_buckets(25e-6, 4.0, 11)?;
@@ -50,6 +55,7 @@ impl Meters {
         Ok(Self {
             opened: counter!("sessions_opened_total", "Sessions admitted.", all)?,
             refusals,
+            offers,
             requests: histogram!("request_duration_seconds", "Time in the handler.", seconds, all)?,
             failed: failures.with_label_values(&["failed"]),
             panicked: failures.with_label_values(&["panicked"]),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::meters::Meters;
-use crate::server::Shared;
+use crate::shared::Shared;
 
 /// Why a server takes no new sessions. A ZooKeeper outage is no such reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

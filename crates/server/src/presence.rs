@@ -1,23 +1,29 @@
-//! A server's presence in ZooKeeper: its record and, for active/standby, its candidacy.
+//! A server's presence in ZooKeeper: its record, its orders and, for active/standby, its candidacy.
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use zklb_election::{Election, Error, Leadership, Locks};
-use zklb_registry::{Address, Protocol, Record, Registration, Registry, Service, State};
+use zklb_registry::{
+    Address, Drain, Protocol, Record, Registration, Registry, Service, State, Store,
+};
 
 use crate::route;
-use crate::server::Shared;
+use crate::shared::Shared;
 use crate::tally::Standing;
 use crate::term::Term;
 
 const CAMPAIGN_PAUSE: Duration = Duration::from_secs(1);
+/// An order that cannot be withdrawn in this time is left for a later one to clear away.
+const WITHDRAW_WITHIN: Duration = Duration::from_millis(500);
 
 /// Keeps the server in ZooKeeper until it has `drained`, and then takes it out.
 pub(crate) async fn keep(shared: &Shared, local_addr: SocketAddr, drained: &CancellationToken) {
@@ -30,11 +36,22 @@ pub(crate) async fn keep(shared: &Shared, local_addr: SocketAddr, drained: &Canc
             None => pending().await,
         }
     };
+    let (registration, address) = (register(shared, registry), watch::Sender::new(None));
+    let Ok(drain) = Drain::of(registry, registration.id()) else { return };
     let duties = async {
-        tokio::join!(advertise(shared, service, local_addr), register(shared, registry), candidacy)
+        tokio::join!(
+            find_address(shared, service, local_addr, &address),
+            follow_settings(shared, registry, address.subscribe()),
+            follow_drain(shared, &registration, &drain),
+            candidacy,
+        )
     };
     drained.run_until_cancelled(duties).await;
 
+    drop(registration);
+    if shared.orders().borrow().drain.is_some() {
+        let _ = timeout(WITHDRAW_WITHIN, drain.withdraw()).await;
+    }
     // The record goes first, so that a successor's is never listed beside it.
     registry.close().await;
     *shared.term.lock() = None;
@@ -43,7 +60,12 @@ pub(crate) async fn keep(shared: &Shared, local_addr: SocketAddr, drained: &Canc
     }
 }
 
-async fn advertise(shared: &Shared, service: &Service, local_addr: SocketAddr) -> Infallible {
+async fn find_address(
+    shared: &Shared,
+    service: &Service,
+    local_addr: SocketAddr,
+    found: &watch::Sender<Option<Address>>,
+) -> Infallible {
     loop {
         let address = route::advertised(&shared.settings, service.ensemble(), local_addr).await;
         if address.host().is_loopback() {
@@ -51,14 +73,51 @@ async fn advertise(shared: &Shared, service: &Service, local_addr: SocketAddr) -
         } else {
             info!("advertising {address}");
         }
-        shared.tally.advertise(Some(address.clone()));
+        found.send_replace(Some(address.clone()));
         route::lost(&shared.settings, &address).await;
         warn!("{} is no longer an address of this machine", address.host());
-        shared.tally.advertise(None);
+        found.send_replace(None);
     }
 }
 
-async fn register(shared: &Shared, registry: &Registry) -> Infallible {
+/// An address is advertised only once its settings apply, so no record shows a cap that is overruled.
+async fn follow_settings(
+    shared: &Shared,
+    registry: &Registry,
+    mut addresses: watch::Receiver<Option<Address>>,
+) -> Infallible {
+    let mut settings = Store::new(registry).follow();
+    settings.settled().await;
+    loop {
+        let address = addresses.borrow_and_update().clone();
+        if let Some(address) = &address {
+            let tuning = shared.settings.tuning.overruled_by(settings.get().for_server(address));
+            shared.steer(|orders| orders.tuning = tuning);
+        }
+        shared.tally.advertise(address);
+        tokio::select! {
+            _ = settings.next() => {}
+            _ = addresses.changed() => {}
+        }
+    }
+}
+
+async fn follow_drain(shared: &Shared, registration: &Registration, drain: &Drain) -> Infallible {
+    // Until then nobody knows the id.
+    registration.written().await;
+    shared.registered.store(true, Ordering::Relaxed);
+    let mut live = drain.follow();
+    loop {
+        let order = live.next().await;
+        shared.steer(|orders| match (mem::replace(&mut orders.drain, order), order) {
+            (None, Some(_)) => info!("draining, as ordered"),
+            (Some(_), None) => info!("the order to drain is withdrawn"),
+            _ => {}
+        });
+    }
+}
+
+fn register(shared: &Shared, registry: &Registry) -> Registration {
     let zone = shared.settings.zone.clone();
     let describe = move |standing: &Standing| {
         let address = standing.address.clone().filter(|_| !standing.standby)?;
@@ -66,15 +125,13 @@ async fn register(shared: &Shared, registry: &Registry) -> Infallible {
         record.connections = standing.count.connections;
         record.revision = standing.count.revision;
         record.weight = standing.count.weight;
+        record.ramp = standing.count.ramp;
         record.max_connections = Some(standing.cap);
         record.zone = zone.clone();
         record.state = if standing.draining { State::Draining } else { State::Up };
         Some(record)
     };
-    let registration = Registration::start(registry, shared.tally.subscribe(), describe);
-    registration.written().await;
-    shared.registered.store(true, Ordering::Relaxed);
-    pending().await
+    Registration::start(registry, shared.tally.subscribe(), describe)
 }
 
 /// Leads whenever it is elected, until the server is stopping.

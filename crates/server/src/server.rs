@@ -1,47 +1,28 @@
 //! A server's life: listen, register, accept, drain, deregister.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use zklb_registry::Registry;
 
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handler::Handler;
-use crate::meters::Meters;
 use crate::monitor::Monitor;
 use crate::session::Session;
+use crate::shared::Shared;
 use crate::socket::{self, Room};
-use crate::tally::Tally;
-use crate::term::Term;
-use crate::{handshake, presence, route};
+use crate::{handshake, mover, presence, route};
 
 /// The pause after a failed accept, which is nearly always for want of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-
-/// What all the connections of a server share.
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub(crate) settings: Builder,
-    pub(crate) tally: Arc<Tally>,
-    pub(crate) stopping: CancellationToken,
-    /// Set while an active/standby server leads.
-    pub(crate) term: Mutex<Option<Term>>,
-    pub(crate) registry: Option<Registry>,
-    /// Set once the record has been in ZooKeeper.
-    pub(crate) registered: AtomicBool,
-    /// Set once the application has asked for a monitor.
-    pub(crate) meters: OnceLock<Meters>,
-}
 
 /// A server that listens, and is about to [`serve`](Self::serve).
 #[derive(Debug)]
@@ -72,19 +53,7 @@ impl Server {
         let listener = socket::listen(address).map_err(failed)?;
         let local_addr = listener.local_addr().map_err(failed)?;
 
-        let wanted = settings.max_connections.map_or(room.sessions, u32::from);
-        if wanted > room.sessions {
-            warn!("the limit on open files allows {} sessions, not {wanted}", room.sessions);
-        }
-        let shared = Arc::new(Shared {
-            tally: Tally::new(wanted.min(room.sessions), settings.weight, settings.ha),
-            stopping: CancellationToken::new(),
-            term: Mutex::default(),
-            registry: settings.service.clone().map(Registry::open),
-            registered: AtomicBool::new(false),
-            meters: OnceLock::new(),
-            settings,
-        });
+        let shared = Arc::new(Shared::new(settings, room.sessions));
         Ok(Self { listener, local_addr, room, shared })
     }
 
@@ -100,8 +69,8 @@ impl Server {
 
     /// Registers, and serves each session with a handler from `new_handler`, until `stop` completes.
     ///
-    /// It then admits nobody, answers the requests that it has accepted, says goodbye to each
-    /// client and deregisters. Clients send the requests that it did not accept elsewhere.
+    /// It then admits nobody, and moves its sessions to other servers. Those that have found none after
+    /// half the drain timeout get their replies and a goodbye. It deregisters last.
     pub async fn serve<H: Handler>(
         self,
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
@@ -122,16 +91,38 @@ impl Server {
             drain(&shared, connections).await;
             drained.cancel();
         };
-        tokio::join!(serve, presence::keep(&shared, local_addr, &drained));
+        let balance = shared
+            .stopping
+            .run_until_cancelled(async { tokio::join!(warm_up(&shared), mover::run(&shared)) });
+        // The slow start must have begun before the first session or record.
+        tokio::join!(biased; balance, serve, presence::keep(&shared, local_addr, &drained));
+    }
+}
+
+/// Never ends, so that it can run beside the mover.
+async fn warm_up(shared: &Shared) -> Infallible {
+    let (began, time) = (Instant::now(), shared.settings.slow_start);
+    loop {
+        let percent = zklb_balance::ramp(began.elapsed(), time);
+        shared.tally.ramp(percent);
+        if percent == 100 {
+            return pending().await;
+        }
+        sleep(time / 90).await;
     }
 }
 
 async fn drain(shared: &Shared, mut connections: JoinSet<()>) {
     info!("stopping, with {} sessions to see off", shared.tally.count().connections);
-    shared.tally.drain();
+    let (began, limit) = (Instant::now(), shared.tuning().drain_timeout);
+    shared.steer(|orders| orders.stop = true);
+    if !shared.settings.ha {
+        let mut standing = shared.tally.subscribe();
+        let _ = timeout(limit / 2, standing.wait_for(|now| now.count.connections == 0)).await;
+    }
     shared.stopping.cancel();
     let all_done = async { while connections.join_next().await.is_some() {} };
-    if timeout(shared.settings.drain_timeout, all_done).await.is_err() {
+    if timeout(limit.saturating_sub(began.elapsed()), all_done).await.is_err() {
         warn!("cutting {} connections off at the drain timeout", connections.len());
         connections.shutdown().await;
     }

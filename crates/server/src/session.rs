@@ -1,24 +1,14 @@
-//! The application's handle on a session, and the queue of pushes behind it.
-//!
-//! The queue is not a tokio channel, because one of those costs over a kilobyte while it is empty
-//! and is bounded in messages rather than bytes.
+//! The application's handle on a session.
 
-use std::mem;
 use std::net::SocketAddr;
+use std::ops::Deref;
 use std::sync::Arc;
-use std::task::Context;
 
 use bytes::Bytes;
-use futures_util::task::AtomicWaker;
-use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit, TryAcquireError};
-use zklb_wire::SessionId;
+use zklb_wire::{Hello, MAX_STATE, SessionId};
 
 use crate::error::PushError;
-
-const QUEUE_BYTES: usize = 1 << 20;
-/// Charged on top of each payload, so that empty pushes are bounded too.
-const OVERHEAD: usize = 64;
+use crate::mail::{Mail, Progress};
 
 #[derive(Debug)]
 struct Shared {
@@ -26,9 +16,8 @@ struct Shared {
     peer: SocketAddr,
     term: Option<u64>,
     max_payload: usize,
-    pushes: Mutex<Vec<Bytes>>,
-    room: Semaphore,
-    connection: AtomicWaker,
+    state_from_client: Bytes,
+    mail: Mail,
 }
 
 /// One client's session on this server. Clone it to push from anywhere.
@@ -37,15 +26,19 @@ pub struct Session(Arc<Shared>);
 
 impl Session {
     pub(crate) fn new(
-        id: SessionId,
+        hello: &Hello,
         peer: SocketAddr,
         term: Option<u64>,
         max_payload: usize,
     ) -> (Self, Mailbox) {
-        let (pushes, room) = (Mutex::default(), Semaphore::new(QUEUE_BYTES));
-        let shared =
-            Shared { id, peer, term, max_payload, pushes, room, connection: AtomicWaker::new() };
-        let shared = Arc::new(shared);
+        let shared = Arc::new(Shared {
+            id: hello.session,
+            peer,
+            term,
+            max_payload,
+            state_from_client: hello.state.clone(),
+            mail: Mail::new(),
+        });
         (Self(shared.clone()), Mailbox(shared))
     }
 
@@ -67,52 +60,51 @@ impl Session {
         self.0.term
     }
 
+    /// What the session's earlier handlers last [left with the client](Self::leave_state), if anything.
+    ///
+    /// The client can forge it, so check it as you would a request, or sign it.
+    pub fn state_from_client(&self) -> Option<&Bytes> {
+        Some(&self.0.state_from_client).filter(|state| !state.is_empty())
+    }
+
+    /// Leaves up to 4 KiB with the client for the session's next handler, in place of any earlier
+    /// state. An empty one clears it.
+    ///
+    /// A move carries the very last state, even one left by the handler's `drop`. After a crash the
+    /// next handler gets one that is no older than the last reply that the client saw.
+    pub fn leave_state(&self, state: impl Into<Bytes>) -> Result<(), PushError> {
+        self.0.mail.leave_state(within(state.into(), self.0.max_payload.min(MAX_STATE))?)
+    }
+
     /// Whether the session has left this server.
     pub fn is_closed(&self) -> bool {
-        self.0.room.is_closed()
+        self.0.mail.is_closed()
     }
 
     /// Queues `payload` for the client, waiting while 1 MiB is queued already.
     ///
-    /// Pushes arrive in order, and those of a handler before its reply. They are not acknowledged,
-    /// so the last ones before a connection breaks can be lost.
+    /// Pushes arrive in order, and those of a handler before its reply. A move loses none. They
+    /// are not acknowledged, so the last ones before a connection breaks can be lost.
     pub async fn push(&self, payload: impl Into<Bytes>) -> Result<(), PushError> {
-        let payload = self.check(payload.into())?;
-        let room = self.0.room.acquire_many(cost(&payload)).await;
-        self.enqueue(payload, room.map_err(|_| PushError::Closed)?);
-        Ok(())
+        self.0.mail.push(within(payload.into(), self.0.max_payload)?).await
     }
 
     /// Like [`Self::push`], but fails rather than waits. Use it to broadcast, so that one slow
     /// client does not hold up the rest.
     pub fn try_push(&self, payload: impl Into<Bytes>) -> Result<(), PushError> {
-        let payload = self.check(payload.into())?;
-        let room = self.0.room.try_acquire_many(cost(&payload)).map_err(|error| match error {
-            TryAcquireError::Closed => PushError::Closed,
-            TryAcquireError::NoPermits => PushError::Full,
-        })?;
-        self.enqueue(payload, room);
-        Ok(())
+        self.0.mail.try_push(within(payload.into(), self.0.max_payload)?)
     }
 
-    fn check(&self, payload: Bytes) -> Result<Bytes, PushError> {
-        let limit = self.0.max_payload;
-        if payload.len() > limit { Err(PushError::TooLarge { limit }) } else { Ok(payload) }
-    }
-
-    fn enqueue(&self, payload: Bytes, room: SemaphorePermit<'_>) {
-        room.forget();
-        self.0.pushes.lock().push(payload);
-        self.0.connection.wake();
+    pub(crate) fn mail(&self) -> &Mail {
+        &self.0.mail
     }
 }
 
-/// A payload larger than the queue takes all of it.
-fn cost(payload: &Bytes) -> u32 {
-    (payload.len() + OVERHEAD).min(QUEUE_BYTES) as u32
+fn within(payload: Bytes, limit: usize) -> Result<Bytes, PushError> {
+    if payload.len() > limit { Err(PushError::TooLarge { limit }) } else { Ok(payload) }
 }
 
-/// The connection's end of the queue. Dropping it closes the session.
+/// The connection's hold on the session. Dropping it closes the session.
 #[derive(Debug)]
 pub(crate) struct Mailbox(Arc<Shared>);
 
@@ -124,21 +116,19 @@ impl Mailbox {
     pub(crate) fn max_payload(&self) -> usize {
         self.0.max_payload
     }
+}
 
-    pub(crate) fn wake_on_push(&self, cx: &Context<'_>) {
-        self.0.connection.register(cx.waker());
-    }
+impl Deref for Mailbox {
+    type Target = Mail;
 
-    pub(crate) fn take(&self) -> Vec<Bytes> {
-        let pushes = mem::take(&mut *self.0.pushes.lock());
-        self.0.room.add_permits(pushes.iter().map(|push| cost(push) as usize).sum());
-        pushes
+    fn deref(&self) -> &Mail {
+        &self.0.mail
     }
 }
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        self.0.room.close();
-        self.take();
+        self.close(Progress::Closed);
+        drop(self.take());
     }
 }

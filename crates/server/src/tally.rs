@@ -1,5 +1,6 @@
 //! The true count, and the last word on who is admitted.
 
+use std::mem;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -23,11 +24,14 @@ pub(crate) struct Standing {
 
 impl Standing {
     fn decide(&self, ask: Ask) -> Result<(), Reason> {
-        match ask {
-            _ if self.draining => Err(Reason::Draining),
-            _ if self.count.connections >= self.cap => Err(Reason::Full),
-            Ask::Session { ceiling } if self.count.load() > ceiling => Err(Reason::AboveCeiling),
-            _ => Ok(()),
+        if self.draining {
+            Err(Reason::Draining)
+        } else if self.count.connections >= self.cap {
+            Err(Reason::Full)
+        } else if self.count.load() > ask.ceiling() {
+            Err(Reason::AboveCeiling)
+        } else {
+            Ok(())
         }
     }
 }
@@ -41,7 +45,7 @@ impl Tally {
     pub(crate) fn new(cap: u32, weight: NonZeroU32, standby: bool) -> Arc<Self> {
         // Starting from the clock keeps revisions growing across a restart.
         let revision = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-        let count = Count { connections: 0, weight, revision };
+        let count = Count { weight, revision, ..Count::default() };
         let standing = Standing { count, cap, draining: false, address: None, standby };
         Arc::new(Self(watch::Sender::new(standing)))
     }
@@ -63,8 +67,24 @@ impl Tally {
         on_wire(self.0.borrow().count)
     }
 
-    pub(crate) fn drain(&self) {
-        self.0.send_modify(|standing| standing.draining = true);
+    pub(crate) fn drain(&self, draining: bool) {
+        self.0.send_if_modified(|standing| {
+            mem::replace(&mut standing.draining, draining) != draining
+        });
+    }
+
+    pub(crate) fn resize(&self, cap: u32, weight: NonZeroU32) {
+        self.0.send_modify(|standing| {
+            (standing.cap, standing.count.weight) = (cap, weight);
+            standing.count.revision += 1;
+        });
+    }
+
+    pub(crate) fn ramp(&self, percent: u8) {
+        self.0.send_modify(|standing| {
+            standing.count.ramp = percent;
+            standing.count.revision += 1;
+        });
     }
 
     pub(crate) fn advertise(&self, address: Option<Address>) {
@@ -84,8 +104,8 @@ impl Tally {
     }
 }
 
-fn on_wire(Count { connections, weight, revision }: Count) -> zklb_wire::Count {
-    zklb_wire::Count { connections, weight, revision }
+fn on_wire(Count { connections, weight, ramp, revision }: Count) -> zklb_wire::Count {
+    zklb_wire::Count { connections, weight, ramp, revision }
 }
 
 /// One session or seat, counted until this is dropped.
@@ -112,12 +132,13 @@ mod tests {
         let _sessions = [(); 3].map(|()| tally.admit(under_one).unwrap());
         assert_eq!(tally.admit(under_one).unwrap_err(), Reason::AboveCeiling);
 
-        let seat = tally.admit(Ask::Seat).unwrap();
+        assert_eq!(tally.admit(Ask::Seat { ceiling: 1.0 }).unwrap_err(), Reason::AboveCeiling);
+        let seat = tally.admit(Ask::ANY_SEAT).unwrap();
         assert_eq!(tally.admit(Ask::ANY_LOAD).unwrap_err(), Reason::Full);
         drop(seat);
         assert_eq!(tally.admit(Ask::ANY_LOAD).unwrap().1.connections, 4);
 
-        tally.drain();
-        assert_eq!(tally.admit(Ask::Seat).unwrap_err(), Reason::Draining);
+        tally.drain(true);
+        assert_eq!(tally.admit(Ask::ANY_SEAT).unwrap_err(), Reason::Draining);
     }
 }

@@ -10,7 +10,7 @@ use zklb_registry::{Directory, Registry};
 use zklb_zk::zookeeper_client::{self, Acls, CreateMode, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
-use crate::process::binary;
+use crate::process::{Process, binary};
 use crate::runner::Runner;
 use crate::wait::{eventually, eventually_eq, in_time};
 use crate::work_server::WorkServer;
@@ -82,6 +82,12 @@ impl Cluster {
         command
     }
 
+    /// Runs `zklb` to its end. Returns what it printed, or if it failed what it logged.
+    pub async fn zklb(&self, arguments: &str) -> Result<String, String> {
+        let mut zklb = Process::spawn(&mut self.command("zklb", arguments));
+        if zklb.exit().await.success() { Ok(zklb.stdout()) } else { Err(zklb.stderr()) }
+    }
+
     /// Starts a `work-server` on `port`, and waits only until it listens.
     pub async fn server_on(&self, port: u16, flags: &str) -> WorkServer {
         WorkServer::start(self.command("work-server", flags), port).await
@@ -96,9 +102,14 @@ impl Cluster {
 
     /// Starts `count` of them.
     pub async fn servers(&self, count: usize) -> Vec<WorkServer> {
+        self.servers_with(count, "").await
+    }
+
+    /// Starts `count` of them, each with `flags`.
+    pub async fn servers_with(&self, count: usize, flags: &str) -> Vec<WorkServer> {
         let mut servers = Vec::new();
         for _ in 0..count {
-            servers.push(self.server("").await);
+            servers.push(self.server(flags).await);
         }
         servers
     }

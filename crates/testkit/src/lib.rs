@@ -11,6 +11,8 @@ mod process;
 pub mod procfs;
 mod proxy;
 mod runner;
+mod serving;
+pub mod simulation;
 mod wait;
 mod work_server;
 
@@ -22,5 +24,6 @@ pub use process::{Process, binary};
 pub use proxy::{Fault, Proxy};
 pub use runner::Runner;
 pub use rustix::process::Signal;
+pub use serving::Serving;
 pub use wait::{eventually, eventually_eq, in_time};
 pub use work_server::WorkServer;

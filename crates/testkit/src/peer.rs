@@ -9,7 +9,13 @@ use crate::wait::in_time;
 
 /// A hello for any service.
 pub fn hello(ask: Ask, heartbeat: Duration) -> Hello {
-    Hello { session: SessionId([1; 16]), heartbeat, ask, service: String::new() }
+    Hello {
+        session: SessionId([1; 16]),
+        heartbeat,
+        ask,
+        service: String::new(),
+        state: Default::default(),
+    }
 }
 
 /// Says `hello` to the server on `port`, and returns its answer.

@@ -40,6 +40,11 @@ impl Runner {
         self.stdout().lines().filter(|line| line.starts_with("failover:")).map(Into::into).collect()
     }
 
+    /// How many moves it has reported.
+    pub fn moves(&self) -> usize {
+        self.stdout().lines().filter(|line| line.starts_with("move:")).count()
+    }
+
     /// Waits until it has reported `count` failovers.
     pub async fn fails_over(&self, count: usize) {
         eventually_eq("the failovers", count, async || self.failovers().len()).await;

@@ -28,10 +28,15 @@ impl WorkServer {
 
     /// Starts a `work-server` whose ZooKeeper does not exist.
     pub async fn unregistered(flags: &str) -> Self {
+        Self::unregistered_on(free_port().unwrap(), flags).await
+    }
+
+    /// The same, on `port`.
+    pub async fn unregistered_on(port: u16, flags: &str) -> Self {
         let mut command = binary("work-server");
         command.args(flags.split_whitespace());
         command.args(["--zk", &format!("127.0.0.1:{}", free_port().unwrap())]);
-        Self::start(command, free_port().unwrap()).await
+        Self::start(command, port).await
     }
 
     /// Where it listens.

@@ -172,6 +172,7 @@ mod tests {
             connections: 5,
             max_connections: None,
             weight: NonZeroU32::MIN,
+            ramp: 100,
             zone: None,
             state,
             protocol: Protocol::Framed,

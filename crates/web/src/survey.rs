@@ -45,6 +45,8 @@ pub struct ServerStatus {
     pub max_connections: Option<u32>,
     /// Its capacity relative to its peers.
     pub weight: NonZeroU32,
+    /// The percentage of its weight that counts. It is under 100 during a slow start.
+    pub ramp: u8,
     /// Where it runs.
     pub zone: Option<String>,
     /// Whether it takes new sessions.
@@ -63,6 +65,7 @@ impl From<&Entry> for ServerStatus {
             connections: record.connections,
             max_connections: record.max_connections,
             weight: record.weight,
+            ramp: record.ramp,
             zone: record.zone.clone(),
             state: record.state,
             protocol: record.protocol,

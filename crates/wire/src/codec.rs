@@ -7,7 +7,9 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
 use tokio_util::codec::{Decoder, Encoder};
 
-use crate::frame::{Ask, Count, Farewell, Frame, Hello, Reason, SessionId, Status, VERSION};
+use crate::frame::{
+    Ask, Count, Farewell, Frame, Hello, MAX_STATE, Reason, SessionId, Status, VERSION,
+};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"ZKLB");
 const LENGTH_BYTES: usize = 4;
@@ -25,9 +27,14 @@ const PUSH: u8 = 8;
 const PING: u8 = 9;
 const PONG: u8 = 10;
 const GOODBYE: u8 = 11;
+const STATE: u8 = 12;
+const MOVE: u8 = 13;
+const LEAVE: u8 = 14;
+const STAY: u8 = 15;
 
 // A value's code is its place in its table.
-const FAREWELLS: [Farewell; 3] = [Farewell::Other, Farewell::Draining, Farewell::Violation];
+const FAREWELLS: [Farewell; 4] =
+    [Farewell::Other, Farewell::Draining, Farewell::Violation, Farewell::Moved];
 const STATUSES: [Status; 3] = [Status::Ok, Status::Failed, Status::Panicked];
 
 /// Why bytes are not a frame.
@@ -118,7 +125,7 @@ fn parse(mut body: Bytes) -> Result<Frame, FrameError> {
     Ok(match body.try_get_u8()? {
         HELLO => Frame::Hello(get_hello(&mut body)?),
         SEAT => Frame::Seat(get_count(&mut body)?),
-        KEEP => Frame::Keep,
+        KEEP => Frame::Keep { state: get_state(&mut body)? },
         WELCOME => {
             Frame::Welcome { count: get_count(&mut body)?, max_payload: body.try_get_u32()? }
         }
@@ -140,6 +147,10 @@ fn parse(mut body: Bytes) -> Result<Frame, FrameError> {
             farewell: get_code(&mut body, &FAREWELLS)?.unwrap_or(Farewell::Other),
             message: get_text(&mut body)?,
         },
+        STATE => Frame::State(get_state(&mut body)?),
+        MOVE => Frame::Move { level: get_load(&mut body)?, load: get_load(&mut body)? },
+        LEAVE => Frame::Leave,
+        STAY => Frame::Stay { bound: body.try_get_u8()? != 0 },
         _ => return Err(FrameError::Malformed("unknown kind")),
     })
 }
@@ -154,19 +165,24 @@ fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
     }
     let session = SessionId(body.try_get_u128()?.to_be_bytes());
     let heartbeat = Duration::from_millis(body.try_get_u32()?.into());
-    let ask = match (body.try_get_u8()?, body.try_get_f64()?) {
-        (0, ceiling) if !ceiling.is_nan() => Ask::Session { ceiling },
-        (0, _) => return Err(FrameError::Malformed("the ceiling is not a number")),
-        (1, _) => Ask::Seat,
+    let ask = match (body.try_get_u8()?, get_load(body)?) {
+        (0, ceiling) => Ask::Session { ceiling },
+        (1, ceiling) => Ask::Seat { ceiling },
         _ => return Err(FrameError::Malformed("the hello asks for neither session nor seat")),
     };
-    Ok(Hello { session, heartbeat, ask, service: get_text(body)? })
+    Ok(Hello { session, heartbeat, ask, service: get_text(body)?, state: get_state(body)? })
+}
+
+fn get_load(body: &mut Bytes) -> Result<f64, FrameError> {
+    let load = Some(body.try_get_f64()?).filter(|load| !load.is_nan());
+    load.ok_or(FrameError::Malformed("a load is not a number"))
 }
 
 fn get_count(body: &mut Bytes) -> Result<Count, FrameError> {
     Ok(Count {
         connections: body.try_get_u32()?,
         weight: NonZeroU32::new(body.try_get_u32()?).ok_or(FrameError::Malformed("weight 0"))?,
+        ramp: body.try_get_u8()?.clamp(1, 100),
         revision: body.try_get_u64()?,
     })
 }
@@ -175,10 +191,20 @@ fn get_code<T: Copy>(body: &mut Bytes, table: &[T]) -> Result<Option<T>, FrameEr
     Ok(table.get(usize::from(body.try_get_u8()?)).copied())
 }
 
+/// A copy, which can be kept without pinning the frames that it was read with.
+fn get_bytes(body: &mut Bytes) -> Result<Vec<u8>, FrameError> {
+    let mut bytes = vec![0; body.try_get_u16()?.into()];
+    body.try_copy_to_slice(&mut bytes)?;
+    Ok(bytes)
+}
+
 fn get_text(body: &mut Bytes) -> Result<String, FrameError> {
-    let mut text = vec![0; body.try_get_u16()?.into()];
-    body.try_copy_to_slice(&mut text)?;
-    String::from_utf8(text).map_err(|_| FrameError::Malformed("text is not UTF-8"))
+    String::from_utf8(get_bytes(body)?).map_err(|_| FrameError::Malformed("text is not UTF-8"))
+}
+
+fn get_state(body: &mut Bytes) -> Result<Bytes, FrameError> {
+    let state = Some(get_bytes(body)?).filter(|state| state.len() <= MAX_STATE);
+    state.map(Bytes::from).ok_or(FrameError::TooLarge { limit: MAX_STATE })
 }
 
 /// Writes all of `frame` but its payload, which it returns for the caller to copy or share.
@@ -195,7 +221,10 @@ pub(crate) fn put_head(frame: Frame, dst: &mut BytesMut) -> Bytes {
             dst.put_u8(SEAT);
             put_count(count, dst);
         }
-        Frame::Keep => dst.put_u8(KEEP),
+        Frame::Keep { state } => {
+            dst.put_u8(KEEP);
+            put_bytes(&state, dst);
+        }
         Frame::Welcome { count, max_payload } => {
             dst.put_u8(WELCOME);
             put_count(count, dst);
@@ -227,6 +256,17 @@ pub(crate) fn put_head(frame: Frame, dst: &mut BytesMut) -> Bytes {
             dst.put_slice(&[GOODBYE, code(farewell, &FAREWELLS)]);
             put_text(&message, dst);
         }
+        Frame::State(state) => {
+            dst.put_u8(STATE);
+            put_bytes(&state, dst);
+        }
+        Frame::Move { level, load } => {
+            dst.put_u8(MOVE);
+            dst.put_f64(level);
+            dst.put_f64(load);
+        }
+        Frame::Leave => dst.put_u8(LEAVE),
+        Frame::Stay { bound } => dst.put_slice(&[STAY, bound.into()]),
     }
     // A length that does not fit saturates, and so is refused by the peer rather than misread.
     let size = u32::try_from(dst.len() - start - LENGTH_BYTES + tail.len()).unwrap_or(u32::MAX);
@@ -239,18 +279,16 @@ fn put_hello(hello: &Hello, dst: &mut BytesMut) {
     dst.put_u8(VERSION);
     dst.put_slice(&hello.session.0);
     dst.put_u32(hello.heartbeat.as_millis().try_into().unwrap_or(u32::MAX));
-    let (ask, ceiling) = match hello.ask {
-        Ask::Session { ceiling } => (0, ceiling),
-        Ask::Seat => (1, 0.0),
-    };
-    dst.put_u8(ask);
-    dst.put_f64(ceiling);
+    dst.put_u8(matches!(hello.ask, Ask::Seat { .. }).into());
+    dst.put_f64(hello.ask.ceiling());
     put_text(&hello.service, dst);
+    put_bytes(&hello.state, dst);
 }
 
 fn put_count(count: Count, dst: &mut BytesMut) {
     dst.put_u32(count.connections);
     dst.put_u32(count.weight.get());
+    dst.put_u8(count.ramp);
     dst.put_u64(count.revision);
 }
 
@@ -259,9 +297,13 @@ fn code<T: PartialEq>(value: T, table: &[T]) -> u8 {
 }
 
 fn put_text(text: &str, dst: &mut BytesMut) {
-    let length = text.floor_char_boundary(u16::MAX.into());
-    dst.put_u16(length as u16);
-    dst.put_slice(&text.as_bytes()[..length]);
+    put_bytes(&text.as_bytes()[..text.floor_char_boundary(u16::MAX.into())], dst);
+}
+
+fn put_bytes(bytes: &[u8], dst: &mut BytesMut) {
+    let length = u16::try_from(bytes.len()).unwrap_or(u16::MAX);
+    dst.put_u16(length);
+    dst.put_slice(&bytes[..length.into()]);
 }
 
 #[cfg(test)]

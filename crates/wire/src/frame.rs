@@ -13,6 +13,9 @@ pub const VERSION: u8 = 1;
 /// The usual limit, in bytes, on a frame that comes before the welcome.
 pub const MAX_HELLO: usize = 64 * 1024;
 
+/// The most bytes of state that a server can leave with a client.
+pub const MAX_STATE: usize = 4 * 1024;
+
 /// The heartbeat intervals that a hello may name.
 pub const HEARTBEATS: RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(300);
@@ -25,7 +28,10 @@ pub enum Frame {
     /// The server has counted the client in, and waits to hear whether it stays.
     Seat(Count),
     /// The client takes its seat.
-    Keep,
+    Keep {
+        /// The session's state. It may have changed since the hello.
+        state: Bytes,
+    },
     /// The session is open.
     Welcome {
         /// The server's count, this session included.
@@ -71,6 +77,23 @@ pub enum Frame {
         /// Why, for people.
         message: String,
     },
+    /// Bytes for the client to hand to the session's next server, in place of any earlier ones.
+    State(Bytes),
+    /// An offer to move. The client answers with a leave or a stay.
+    Move {
+        /// The next server's load must be under this.
+        level: f64,
+        /// The move is an improvement if the next server's load, with half a session more, is under
+        /// this.
+        load: f64,
+    },
+    /// The client has a seat elsewhere, and sends no more requests.
+    Leave,
+    /// The client declines the offer.
+    Stay {
+        /// Whether it is tied to this server, rather than short of a seat.
+        bound: bool,
+    },
 }
 
 /// Who the client is and what it wants.
@@ -84,6 +107,8 @@ pub struct Hello {
     pub ask: Ask,
     /// The service that the client expects at this address. Empty means any.
     pub service: String,
+    /// What the session's last server left with the client, if anything.
+    pub state: Bytes,
 }
 
 /// What a hello asks for.
@@ -94,15 +119,26 @@ pub enum Ask {
         /// In connections per weight.
         ceiling: f64,
     },
-    /// To be counted in while the client compares servers.
-    Seat,
+    /// On the same condition, to be counted in while the client compares servers or leaves its last.
+    Seat {
+        /// In connections per weight.
+        ceiling: f64,
+    },
 }
 
 impl Ask {
     /// A session at any load.
     pub const ANY_LOAD: Self = Self::Session { ceiling: f64::INFINITY };
+    /// A seat at any load.
+    pub const ANY_SEAT: Self = Self::Seat { ceiling: f64::INFINITY };
     /// Only the count: no load is under this ceiling, so the answer is always a refusal.
     pub const COUNT: Self = Self::Session { ceiling: -1.0 };
+
+    /// The highest load at which the server should agree.
+    pub fn ceiling(self) -> f64 {
+        let (Self::Session { ceiling } | Self::Seat { ceiling }) = self;
+        ceiling
+    }
 }
 
 /// A server's true count at the moment of its answer.
@@ -112,7 +148,9 @@ pub struct Count {
     pub connections: u32,
     /// The server's capacity relative to its peers.
     pub weight: NonZeroU32,
-    /// Grows with every change of `connections`, so it tells which of two counts is later.
+    /// The percentage of its weight that counts, from 1 to 100. It is lower during a slow start.
+    pub ramp: u8,
+    /// Grows with every change of the rest, so it tells which of two counts is later.
     pub revision: u64,
 }
 
@@ -124,7 +162,7 @@ pub enum Reason {
     AboveCeiling,
     /// It is at its cap.
     Full,
-    /// It is stopping.
+    /// It is draining.
     Draining,
     /// It belongs to another service.
     WrongService,
@@ -181,6 +219,8 @@ pub enum Farewell {
     Draining,
     /// The client broke the protocol.
     Violation,
+    /// The client asked to leave.
+    Moved,
     /// Anything else, including the reasons of later releases.
     Other,
 }

@@ -65,6 +65,7 @@ async fn narrate(events: &mut Events) -> anyhow::Result<()> {
     while let Some(event) = events.recv().await {
         match event {
             Event::Push(payload) => show(&payload)?,
+            Event::Moved { to, .. } => info!("moved to {to}"),
             Event::Lost { server, cause, .. } => warn!("lost {server}: {cause}"),
             Event::Resumed { to, after, .. } => info!("resumed on {to} after {after:.1?}"),
             _ => {}

@@ -129,18 +129,26 @@ impl Run {
 
     async fn report(&self, number: u32, mut events: Events) {
         while let Some(event) = events.recv().await {
-            let Event::Resumed { from, to, cause, after, .. } = event else { continue };
-            let kind = if cause == Loss::Drained {
-                self.stats.borrow_mut().moves += 1;
-                "move"
-            } else {
-                self.stats.borrow_mut().failed_over(after);
-                "failover"
+            let mut stats = self.stats.borrow_mut();
+            let line = match event {
+                Event::Moved { from, to, .. } => {
+                    stats.moves += 1;
+                    format!("move: session {number} from {from} to {to}")
+                }
+                Event::Resumed { from, to, cause, after, .. } => {
+                    let kind = if cause == Loss::Drained {
+                        stats.moves += 1;
+                        "move"
+                    } else {
+                        stats.failed_over(after);
+                        "failover"
+                    };
+                    format!("{kind}: session {number} from {from} to {to} in {after:.1?} ({cause})")
+                }
+                _ => continue,
             };
             // If stdout is gone, the board finds out and ends the run.
-            let _ = say(format_args!(
-                "{kind}: session {number} from {from} to {to} in {after:.1?} ({cause})"
-            ));
+            let _ = say(line);
         }
     }
 }

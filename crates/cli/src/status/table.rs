@@ -6,11 +6,10 @@ use tabwriter::TabWriter;
 use zklb_registry::{Protocol, State};
 use zklb_web::{ServerStatus, ServiceStatus};
 
+use crate::target::SHORT_ID;
 use crate::terminal::{plural, tame};
 
 const BAR_WIDTH: f64 = 16.0;
-/// Enough of a UUID to tell a server from its peers.
-const SHORT_ID: usize = 8;
 const MAX_ZONE: usize = 24;
 
 pub(super) fn render(services: &[ServiceStatus]) -> io::Result<String> {
@@ -68,7 +67,9 @@ fn state(server: &ServerStatus, leads: bool) -> String {
         Protocol::Tcp => ", tcp",
         _ => ", unknown protocol",
     };
-    format!("{state}{}{protocol}", if leads { ", leader" } else { "" })
+    let ramp =
+        if server.ramp < 100 { format!(", warming {}%", server.ramp) } else { String::new() };
+    format!("{state}{ramp}{}{protocol}", if leads { ", leader" } else { "" })
 }
 
 /// The first `limit` characters of text from ZooKeeper.

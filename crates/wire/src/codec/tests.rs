@@ -6,30 +6,39 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 fn count() -> impl Strategy<Value = Count> {
-    any::<(u32, NonZeroU32, u64)>().prop_map(|(connections, weight, revision)| Count {
-        connections,
-        weight,
-        revision,
-    })
+    (any::<(u32, NonZeroU32, u64)>(), 1..=100u8).prop_map(
+        |((connections, weight, revision), ramp)| Count { connections, weight, ramp, revision },
+    )
+}
+
+fn payload() -> impl Strategy<Value = Bytes> {
+    vec(any::<u8>(), 0..200).prop_map(Bytes::from)
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
     let ask = prop_oneof![
-        select(&[Ask::Seat, Ask::ANY_LOAD, Ask::COUNT]),
+        select(&[Ask::ANY_SEAT, Ask::ANY_LOAD, Ask::COUNT]),
         (0.0..1e9).prop_map(|ceiling| Ask::Session { ceiling }),
+        (0.0..1e9).prop_map(|ceiling| Ask::Seat { ceiling }),
     ];
-    (any::<([u8; 16], u32)>(), ask, ".{0,20}").prop_map(|((id, millis), ask, service)| Hello {
-        session: SessionId(id),
-        heartbeat: Duration::from_millis(millis.into()),
-        ask,
-        service,
-    })
+    (any::<([u8; 16], u32)>(), ask, ".{0,20}", payload()).prop_map(
+        |((id, millis), ask, service, state)| Hello {
+            session: SessionId(id),
+            heartbeat: Duration::from_millis(millis.into()),
+            ask,
+            service,
+            state,
+        },
+    )
 }
 
 fn frame() -> impl Strategy<Value = Frame> {
-    let payload = || vec(any::<u8>(), 0..200).prop_map(Bytes::from);
     prop_oneof![
-        select(&[Frame::Keep, Frame::Ping, Frame::Pong]),
+        select(&[Frame::Leave, Frame::Ping, Frame::Pong]),
+        payload().prop_map(|state| Frame::Keep { state }),
+        payload().prop_map(Frame::State),
+        (0.0..1e9, 0.0..1e9).prop_map(|(level, load)| Frame::Move { level, load }),
+        any::<bool>().prop_map(|bound| Frame::Stay { bound }),
         hello().prop_map(Frame::Hello),
         count().prop_map(Frame::Seat),
         payload().prop_map(Frame::Push),
@@ -95,9 +104,10 @@ fn a_hello_has_the_documented_bytes() {
         heartbeat: Duration::from_secs(2),
         ask: Ask::ANY_LOAD,
         service: "work".into(),
+        state: Bytes::new(),
     };
     let bytes =
-        b"\0\0\0\x29\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work";
+        b"\0\0\0\x2b\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work\0\0";
     assert_eq!(encode([Frame::Hello(hello)]), &bytes[..]);
 }
 
@@ -120,6 +130,14 @@ fn a_payload_of_exactly_the_limit_fits() {
         assert_eq!(decode(&encode([fits.clone()])).unwrap(), Some(fits));
         assert!(matches!(decode(&encode([over])), Err(FrameError::TooLarge { .. })));
     }
+}
+
+#[test]
+fn a_state_has_a_limit_of_its_own() {
+    let decode =
+        |size| Codec::new(1 << 20).decode(&mut encode([Frame::State(vec![0; size].into())]));
+    assert!(decode(MAX_STATE).is_ok());
+    assert!(matches!(decode(MAX_STATE + 1), Err(FrameError::TooLarge { limit: MAX_STATE })));
 }
 
 #[test]

@@ -73,7 +73,7 @@ async fn a_flood_of_input_does_not_starve_the_output() {
     let (near, mut far) = duplex(64 << 20);
     far.write_all(&b"\0\0\0\x01\x0a".repeat(1 << 20)).await.unwrap();
     let mut link = open(near, Role::Client);
-    let end = link.queue(Frame::Keep);
+    let end = link.queue(Frame::Leave);
     tokio::task::yield_now().await;
     poll_fn(|cx| {
         assert!(link.poll_recv(cx).is_pending());

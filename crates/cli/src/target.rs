@@ -1,0 +1,74 @@
+//! The server that an operator means, by its id or its address.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use tokio::net::lookup_host;
+use tokio::time::timeout;
+use zklb_registry::{Address, Entry, Snapshot};
+
+/// The start of a UUID that tells a server from its peers, and that no slip of the finger matches.
+pub(crate) const SHORT_ID: usize = 8;
+const LOOKUP_WITHIN: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Target {
+    Address(Address),
+    Id(String),
+}
+
+impl Target {
+    pub(crate) fn parse(text: &str) -> anyhow::Result<Self> {
+        let text = text.trim();
+        if text.contains(':') {
+            return Ok(Self::Address(text.parse()?));
+        }
+        ensure!(text.len() >= SHORT_ID, "write host:port, or an id as \"zklb status\" shows it");
+        Ok(Self::Id(text.into()))
+    }
+
+    /// A host may also go by another name than the one that it advertises.
+    pub(crate) async fn find<'a>(&self, listed: &'a Snapshot) -> anyhow::Result<Option<&'a Entry>> {
+        let those = |is_it: &dyn Fn(&Entry) -> bool| {
+            Vec::from_iter(listed.entries().iter().filter(|e| is_it(e)))
+        };
+        let mut found = those(&|entry| match self {
+            Self::Address(address) => entry.record.address == *address,
+            Self::Id(start) => entry.id.starts_with(start),
+        });
+        if let (Self::Address(address), []) = (self, &found[..]) {
+            let looked_up = timeout(LOOKUP_WITHIN, lookup_host(address.as_pair())).await;
+            let sockets: HashSet<_> = looked_up.into_iter().flatten().flatten().collect();
+            found = those(&|Entry { record, .. }| {
+                let socket = |ip| SocketAddr::new(ip, record.address.port());
+                record.address.host().ip().is_some_and(|ip| sockets.contains(&socket(ip)))
+            });
+        }
+        match found[..] {
+            [] | [_] => Ok(found.pop()),
+            _ => bail!("{self} could be any of {} servers; name one by its whole id", found.len()),
+        }
+    }
+
+    pub(crate) async fn require<'a>(
+        &self,
+        listed: &'a Snapshot,
+        service: &str,
+    ) -> anyhow::Result<&'a Entry> {
+        let hint = "\"zklb status\" lists them";
+        self.find(listed)
+            .await?
+            .with_context(|| format!("{self} is not a server of {service:?}; {hint}"))
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Id(id) => write!(f, "{id:?}"),
+        }
+    }
+}

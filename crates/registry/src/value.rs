@@ -1,0 +1,63 @@
+//! Values as people type them. A setting and the flag of its name are read by the same function.
+
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use humantime::format_duration;
+
+/// What to write instead.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct BadValue(String);
+
+fn or_write<T>(value: Option<T>, what: &str) -> Result<T, BadValue> {
+    value.ok_or_else(|| BadValue(format!("write {what}")))
+}
+
+/// A reader of times within `range`.
+pub fn time_in(
+    range: RangeInclusive<Duration>,
+) -> impl Fn(&str) -> Result<Duration, BadValue> + Clone {
+    move |text| {
+        let time = humantime::parse_duration(text.trim()).ok();
+        let time = or_write(time, "a time with its unit, such as 100ms, 2s or 5m")?;
+        let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
+        let out_of_range = || BadValue(format!("it must be from {least} to {most}"));
+        range.contains(&time).then_some(time).ok_or_else(out_of_range)
+    }
+}
+
+/// From a millisecond to a year.
+pub fn time(text: &str) -> Result<Duration, BadValue> {
+    time_in(Duration::from_millis(1)..=Duration::from_hours(8766))(text)
+}
+
+/// A whole number above 0.
+pub fn positive(text: &str) -> Result<NonZeroU32, BadValue> {
+    or_write(text.trim().parse().ok(), "a whole number from 1 to 4294967295")
+}
+
+/// Sessions a second.
+pub fn pace(text: &str) -> Result<f64, BadValue> {
+    let pace = text.trim().trim_end_matches("/s").parse().ok();
+    let pace = pace.filter(|pace| (0.01..=1e6).contains(pace));
+    or_write(pace, "a number of sessions a second, from 0.01 to 1000000")
+}
+
+/// A percentage, as a fraction. Without its sign, `1` could mean a hundredth or the whole.
+pub fn percentage(text: &str) -> Result<f64, BadValue> {
+    let number = text.trim().strip_suffix('%').or((text.trim() == "0").then_some("0"));
+    let number = number.and_then(|number| number.trim().parse::<f64>().ok());
+    let fraction = number.map(|number| number / 100.0).filter(|part| (0.0..=1.0).contains(part));
+    or_write(fraction, "a percentage with its sign, from 0% to 100%")
+}
+
+/// On or off.
+pub fn switch(text: &str) -> Result<bool, BadValue> {
+    match text.trim().to_lowercase().as_str() {
+        "on" | "true" | "yes" | "1" => Ok(true),
+        "off" | "false" | "no" | "0" => Ok(false),
+        _ => or_write(None, "on or off"),
+    }
+}

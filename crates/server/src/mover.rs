@@ -1,0 +1,124 @@
+//! The task that decides when sessions should leave: all of them in a drain, and otherwise those over
+//! the server's share.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tracing::{info, warn};
+use zklb_balance::{Count, Member, Plan, Rebalancer};
+use zklb_registry::{Entry, Folder, Protocol, Registry, State};
+use zklb_zk::pauses;
+
+use crate::offers::Offers;
+use crate::orders::Orders;
+use crate::shared::Shared;
+
+/// Records that take longer than this to read are too old to act on.
+const READ_WITHIN: Duration = Duration::from_secs(2);
+
+pub(crate) async fn run(shared: &Shared) -> Infallible {
+    let (mut offers, mut changes) = (Offers::new(shared), shared.orders());
+    loop {
+        let orders = *changes.borrow_and_update();
+        let obey = async {
+            match &shared.registry {
+                // Nobody else admits before an active server has resigned.
+                _ if shared.settings.ha => pending().await,
+                _ if orders.is_draining() => evacuate(shared, &mut offers, orders).await,
+                Some(registry) if orders.tuning.rebalance => {
+                    rebalance(shared, &mut offers, orders, registry).await
+                }
+                _ => pending().await,
+            }
+        };
+        tokio::select! {
+            never = obey => match never {},
+            _ = changes.changed() => {}
+        }
+    }
+}
+
+/// Needs no ZooKeeper: the clients know where else to go.
+async fn evacuate(shared: &Shared, offers: &mut Offers<'_>, orders: Orders) -> Infallible {
+    let (rate, mut pause) = (orders.rate(shared.tally.count().connections), pauses());
+    let mut is_stuck = false;
+    loop {
+        offers.take_answers();
+        offers.carry_out(Plan::evict(0), rate).await;
+        let answers = offers.take_answers();
+        if answers.moved > 0 {
+            pause = pauses();
+        } else if answers.all_declined() && !std::mem::replace(&mut is_stuck, true) {
+            warn!(
+                "no other server takes the {} sessions that are left",
+                shared.tally.count().connections
+            );
+        }
+        sleep(pause()).await;
+    }
+}
+
+async fn rebalance(
+    shared: &Shared,
+    offers: &mut Offers<'_>,
+    orders: Orders,
+    registry: &Registry,
+) -> Infallible {
+    let (folder, mut rebalancer, mut rng) =
+        (Folder::new(registry), Rebalancer::default(), Rng::new());
+    loop {
+        let view = look_around(shared, registry, &folder).await;
+        let (answers, tolerance, now) =
+            (offers.take_answers(), orders.tuning.rebalance_tolerance, Instant::now());
+        if answers.moved > 0 {
+            info!("moved {} sessions to other servers", answers.moved);
+        }
+        let plan = match view {
+            Some((own, peers)) => {
+                rebalancer.review(own, peers, answers, tolerance, now.into(), &mut rng)
+            }
+            None => {
+                rebalancer = Rebalancer::default();
+                None
+            }
+        };
+        let next_review = now + rebalancer.period(&mut rng);
+        if let Some(plan) = plan {
+            let _ =
+                timeout_at(next_review, offers.carry_out(plan, orders.tuning.rebalance_rate)).await;
+        }
+        sleep_until(next_review).await;
+    }
+}
+
+/// This server as it is and its peers as ZooKeeper has them now, unless there is nothing to shed or
+/// ZooKeeper cannot be relied on. A list without this server is not the whole truth.
+async fn look_around(
+    shared: &Shared,
+    registry: &Registry,
+    folder: &Folder,
+) -> Option<(Member, Vec<Member>)> {
+    if shared.tally.count().connections == 0 || !registry.is_connected() {
+        return None;
+    }
+    let snapshot = timeout(READ_WITHIN, folder.read()).await.ok()?.ok()?;
+    let standing = shared.tally.standing();
+    let is_own = |entry: &&Entry| standing.address.as_ref() == Some(&entry.record.address);
+    let id = snapshot.entries().iter().find(is_own)?.created;
+    let peers = snapshot.entries().iter().filter(|entry| !is_own(entry)).filter_map(member);
+    Some((Member { id, count: standing.count, cap: standing.cap }, peers.collect()))
+}
+
+fn member(Entry { created, record, .. }: &Entry) -> Option<Member> {
+    let count = Count {
+        connections: record.connections,
+        weight: record.weight,
+        ramp: record.ramp,
+        revision: record.revision,
+    };
+    let member = Member { id: *created, count, cap: record.max_connections.unwrap_or(u32::MAX) };
+    (record.protocol == Protocol::Framed && record.state == State::Up).then_some(member)
+}

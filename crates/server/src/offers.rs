@@ -1,0 +1,87 @@
+//! Carrying out a plan: offers go to one session after another, at a pace, and answers come back.
+
+use std::mem;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+use zklb_balance::{Answers, Plan};
+
+use crate::mail::Progress;
+use crate::session::Session;
+use crate::shared::Shared;
+
+const MAX_OPEN: usize = 512;
+/// If this many find no seat before any has found one, the rest are not asked.
+const HOPELESS_AFTER: u32 = 32;
+/// A session that has not answered by then no longer holds a place in the plan.
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+/// How often answers are looked for, and so how far the pace can catch up in a burst.
+const TICK: Duration = Duration::from_millis(10);
+
+pub(crate) struct Offers<'a> {
+    shared: &'a Shared,
+    open: Vec<(Session, Instant)>,
+    answers: Answers,
+    next_at: Instant,
+}
+
+impl<'a> Offers<'a> {
+    pub(crate) fn new(shared: &'a Shared) -> Self {
+        Self { shared, open: Vec::new(), answers: Answers::default(), next_at: Instant::now() }
+    }
+
+    /// Ends when the plan needs no more offers and all have been answered. An offer that finds no seat
+    /// is not made up for. Safe to cancel.
+    pub(crate) async fn carry_out(&mut self, plan: Plan, rate: f64) {
+        let gap = Duration::from_secs_f64(rate.recip());
+        self.next_at = self.next_at.min(Instant::now() + gap);
+        loop {
+            if self.next_at > Instant::now() {
+                sleep_until(self.next_at).await;
+            }
+            // In this order a session that is just leaving can be subtracted twice, but never missed.
+            self.collect();
+            let mut own = self.shared.tally.standing().count;
+            let spoken_for = self.open.len() as u32 + self.answers.no_seat;
+            own.connections = own.connections.saturating_sub(spoken_for);
+
+            let has_hope = self.answers.moved > 0 || self.answers.no_seat < HOPELESS_AFTER;
+            let offer = plan.offer(own).filter(|_| has_hope && self.open.len() < MAX_OPEN);
+            match offer.and_then(|offer| Some((offer, self.shared.roll.next_in_turn()?))) {
+                Some((offer, session)) if session.mail().offer(offer) => {
+                    self.open.push((session, Instant::now()));
+                    self.next_at = self.next_at.max(Instant::now() - TICK) + gap;
+                }
+                Some(_) => sleep(TICK / 10).await,
+                None if self.open.is_empty() => return,
+                None => sleep(TICK).await,
+            }
+        }
+    }
+
+    /// The answers since the last call.
+    pub(crate) fn take_answers(&mut self) -> Answers {
+        self.collect();
+        mem::take(&mut self.answers)
+    }
+
+    fn collect(&mut self) {
+        let (answers, now) = (&mut self.answers, Instant::now());
+        self.open.retain(|(session, offered_at)| {
+            let (count, outcome) = match session.mail().progress() {
+                Progress::Open if now - *offered_at < ANSWER_WITHIN => return true,
+                Progress::Open => (&mut answers.unwilling, "unanswered"),
+                Progress::Declined { bound: true } => (&mut answers.unwilling, "bound"),
+                Progress::Declined { bound: false } => (&mut answers.no_seat, "no_seat"),
+                Progress::Moved => (&mut answers.moved, "moved"),
+                Progress::Closed | Progress::Unasked => return false,
+            };
+            *count += 1;
+            self.shared
+                .meters
+                .get()
+                .inspect(|meters| meters.offers.with_label_values(&[outcome]).inc());
+            false
+        });
+    }
+}

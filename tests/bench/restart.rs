@@ -1,0 +1,69 @@
+//! A server is killed and comes back, under steady load. The kernel counts the connections.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+use zklb_testkit::procfs::established;
+use zklb_testkit::{Cluster, Runner, WorkServer, spread};
+
+use crate::haproxy::HaProxy;
+use crate::table::{ROUNDS, Table};
+
+const SESSIONS: u32 = 2000;
+const WATCH_FOR: Duration = Duration::from_secs(15);
+
+pub async fn run() -> Table {
+    let mut table =
+        Table::new("restart: one of 8 servers with 2,000 busy sessions is killed and restarted");
+    for _ in 0..ROUNDS {
+        let cluster = Cluster::start(1).await;
+        let mut servers = cluster.servers(8).await;
+        let runner = cluster.runner(SESSIONS, "--no-retry");
+        restart(&mut table, "zklb", &cluster, &mut servers, "", runner).await;
+
+        drop(servers);
+        let mut servers = cluster.servers_with(8, "--no-rebalance").await;
+        let proxy = HaProxy::tuned(&servers).await;
+        let runner = Runner::fixed(&proxy.address.to_string(), SESSIONS, "--no-retry");
+        restart(&mut table, "HAProxy, tuned", &cluster, &mut servers, "--no-rebalance", runner)
+            .await;
+    }
+    table
+}
+
+async fn restart(
+    table: &mut Table,
+    who: &'static str,
+    cluster: &Cluster,
+    servers: &mut Vec<WorkServer>,
+    flags: &str,
+    runner: Runner,
+) {
+    runner.landed().await;
+    sleep(Duration::from_secs(3)).await;
+    let victim = servers.pop().unwrap();
+    let (port, orphans) = (victim.port, victim.count().await);
+    drop(victim);
+    runner.fails_over(orphans as usize).await;
+
+    let (restarted, moves_before, mut level_after) = (Instant::now(), runner.moves(), None);
+    servers.push(cluster.server_on(port, flags).await);
+    let gap = || spread(&Vec::from_iter(servers.iter().map(|server| established(server.port))));
+    while restarted.elapsed() < WATCH_FOR {
+        if level_after.is_none() && gap() <= 2 {
+            level_after = Some((restarted.elapsed(), runner.moves()));
+        }
+        sleep(Duration::from_millis(200)).await;
+    }
+    table.add("most minus fewest after 15 s", who, gap().into());
+    if let Some((time, moves_then)) = level_after {
+        table.add("ms until within 2", who, time.as_secs_f64() * 1e3);
+        table.add("moves", who, (runner.moves() - moves_before) as f64);
+        table.add("moves once within 2", who, (runner.moves() - moves_then) as f64);
+    }
+    table.add(
+        "requests failed, all by the kill",
+        who,
+        runner.finish().await["failed"].as_f64().unwrap(),
+    );
+}

@@ -1,0 +1,113 @@
+//! `zklb drain` and `zklb undrain`, and the drain at a signal.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use tokio::time::sleep;
+use zklb_testkit::{Cluster, Process, Runner, Signal, WorkServer, eventually};
+
+#[tokio::test]
+async fn a_drain_keeps_its_pace_and_an_undrain_stops_it() {
+    let cluster = Cluster::start(1).await;
+    let mut servers = vec![cluster.server("--no-rebalance").await];
+    let runner = cluster.runner(200, "--no-retry --rate 5");
+    cluster.settles(&servers, 200).await;
+    servers.push(cluster.server("--no-rebalance").await);
+
+    let (began, address) = (Instant::now(), servers[0].address());
+    let mut wait =
+        Process::spawn(&mut cluster.command("zklb", &format!("drain {address} --rate 20 --wait")));
+    eventually("half of them to go", async || servers[0].count().await <= 100).await;
+    cluster.zklb(&format!("undrain localhost:{}", address.port())).await.unwrap();
+    let (allowed, stayed) =
+        (20.0 * began.elapsed().as_secs_f64() + 2.0, cluster.settles(&servers, 200).await[0]);
+    assert!(
+        stayed > 0 && f64::from(200 - stayed) <= allowed,
+        "{stayed} after {:?}",
+        began.elapsed()
+    );
+    assert_eq!(wait.exit().await.code(), Some(1));
+    assert!(wait.stdout().contains("sessions left") && wait.stderr().contains("was undrained"));
+
+    let _newcomer = Runner::fixed(&address.to_string(), 1, "--rate 0");
+    sleep(Duration::from_secs(1)).await;
+    servers[0].holds(stayed + 1).await;
+    runner.finish_unharmed().await;
+}
+
+#[tokio::test]
+async fn a_drain_by_id_empties_the_server_and_ends_with_its_restart() {
+    let cluster = Cluster::start(1).await;
+    let mut servers = cluster.servers(2).await;
+    let runner = cluster.runner(60, "--no-retry --rate 10");
+    cluster.settles(&servers, 60).await;
+    let records = cluster.records().await;
+    let record = records.iter().find(|(record, _)| record["port"] == servers[0].port).unwrap();
+    let id = &record.0["id"].as_str().unwrap()[..8];
+
+    let said = cluster.zklb(&format!("drain {id} --wait")).await.unwrap();
+    assert!(said.ends_with(&format!("{} is empty\n", servers[0].address())), "{said}");
+    let _newcomers = cluster.runner(10, "--rate 0");
+    assert_eq!(cluster.settles(&servers, 70).await, [0, 70]);
+
+    servers[0].signal(Signal::TERM);
+    assert!(servers[0].exit().await.success());
+    assert_eq!(cluster.children(&format!("/zklb/{}/drain", cluster.name)).await, [""; 0]);
+    servers[0] = cluster.server_on(servers[0].port, "").await;
+    eventually("it to refill", async || servers[0].count().await >= 34).await;
+    runner.finish_unharmed().await;
+}
+
+#[tokio::test]
+async fn draining_the_last_server_warns_and_drops_nobody_until_another_comes() {
+    let cluster = Cluster::start(1).await;
+    let last = cluster.server("--drain-timeout 1s").await;
+    let runner = cluster.runner(50, "--no-retry --rate 10");
+    last.holds(50).await;
+
+    let mut wait =
+        Process::spawn(&mut cluster.command("zklb", &format!("drain {} --wait", last.address())));
+    wait.logs("is the last server").await;
+    last.logs("no other server takes the 50 sessions").await;
+    sleep(Duration::from_secs(3)).await;
+    assert_eq!((last.count().await, runner.moves()), (50, 0));
+
+    cluster.server("").await.holds(50).await;
+    assert!(wait.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_stopping_server_moves_its_sessions_without_zookeeper() {
+    let mut servers = [WorkServer::unregistered("").await, WorkServer::unregistered("").await];
+    let list = format!("{},{}", servers[0].address(), servers[1].address());
+    let runner = Runner::fixed(&list, 100, "--no-retry --rate 20");
+    runner.landed().await;
+    let held = servers[0].count().await;
+
+    servers[0].signal(Signal::TERM);
+    assert!(servers[0].exit().await.success());
+    servers[1].holds(100).await;
+    assert!(!runner.stdout().contains("it is stopping"), "a session broke before it had moved");
+    assert_eq!(runner.finish_unharmed().await["moves"], held);
+}
+
+#[tokio::test]
+async fn a_server_that_cannot_be_drained_is_named_with_the_reason() {
+    let cluster = Cluster::start(1).await;
+    let server = cluster.server("").await;
+    cluster.plant("foreigner", json!({ "address": "127.0.0.1", "port": 1 })).await;
+    cluster.plant("foreigner-2", json!({ "address": "127.0.0.1", "port": 2 })).await;
+    for (command, cause) in [
+        ("drain 18080", "write host:port, or an id"),
+        ("drain 127.0.0.1:3", "127.0.0.1:3 is not a server of"),
+        ("undrain 0123456789", "\"0123456789\" is not a server of"),
+        ("drain 127.0.0.1:1", "takes no orders"),
+        ("drain foreigne", "could be any of 2 servers"),
+        ("drain 127.0.0.1:1 --rate 0", "from 0.01"),
+    ] {
+        let error = cluster.zklb(command).await.unwrap_err();
+        assert!(error.contains(cause), "{command}: {error}");
+    }
+    let said = cluster.zklb(&format!("undrain {}", server.address())).await.unwrap();
+    assert!(said.contains("was not draining"));
+}

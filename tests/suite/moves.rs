@@ -1,0 +1,244 @@
+//! What an application sees of a move: the same session, with nothing lost, repeated or reordered.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use tokio::sync::Semaphore;
+use tokio::time::{interval, sleep};
+use tokio_util::sync::CancellationToken;
+use zklb_client::{Address, Client, Event, Loss, SessionId};
+use zklb_localzk::free_port;
+use zklb_server::{Bytes, Failure, Handler, PushError, Request, Server, Session};
+use zklb_testkit::{
+    Cluster, Fault, Proxy, Serving, Signal, WorkServer, eventually, eventually_eq, in_time,
+    true_count,
+};
+
+/// Counts the requests of its session across servers, and the handlers that it has had.
+struct Counter {
+    session: Session,
+    requests: u8,
+    handlers: u8,
+}
+
+impl Counter {
+    fn new(session: Session) -> Self {
+        let state = session.state_from_client().map_or([0, 0], |state| [state[0], state[1]]);
+        Self { session, requests: state[0], handlers: state[1] }
+    }
+}
+
+impl Handler for Counter {
+    async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
+        sleep(Duration::from_millis(str::from_utf8(request.payload())?.parse()?)).await;
+        self.requests += 1;
+        self.session.leave_state(vec![self.requests, self.handlers])?;
+        self.session.push(vec![self.requests]).await?;
+        Ok(vec![self.requests, self.handlers].into())
+    }
+}
+
+impl Drop for Counter {
+    fn drop(&mut self) {
+        let _ = self.session.leave_state(vec![self.requests, self.handlers + 1]);
+    }
+}
+
+/// Two servers, of which the first is the one that `session` is on.
+fn in_order(mut servers: [Serving; 2], session: &zklb_client::Session) -> [Serving; 2] {
+    servers.sort_by_key(|server| Some(&server.address) != session.server().as_ref());
+    servers
+}
+
+fn client_of(servers: &[Serving]) -> Client {
+    Client::new(Vec::from_iter(servers.iter().map(|server| server.address.clone())))
+}
+
+#[tokio::test]
+async fn a_session_moves_with_requests_outstanding_and_its_last_state_goes_along() {
+    // The seat would expire behind the slow request.
+    let settings = Server::builder().hello_timeout(Duration::from_millis(1500));
+    for slow in ["100", "2000"] {
+        let servers = [
+            Serving::with(settings.clone(), Counter::new).await,
+            Serving::with(settings.clone(), Counter::new).await,
+        ];
+        let (session, mut events) = client_of(&servers).connect_with_events().await.unwrap();
+        let [old, new] = in_order(servers, &session);
+        let mut replies = vec![session.send(slow).await];
+        old.stop.cancel();
+        while session.server() != Some(new.address.clone()) {
+            replies.push(session.send("5").await);
+            sleep(Duration::from_millis(20)).await;
+        }
+        replies.push(session.send("0").await);
+
+        let mut handlers = 0;
+        for (number, reply) in (1..).zip(replies) {
+            let mut event = events.recv().await.unwrap();
+            if let Event::Moved { from, to, .. } = &event {
+                assert_eq!((from, to), (&old.address, &new.address));
+                (handlers, event) = (handlers + 1, events.recv().await.unwrap());
+            }
+            assert_eq!(event, Event::Push(vec![number].into()));
+            assert_eq!(reply.await.unwrap(), [number, handlers][..]);
+        }
+        assert_eq!(handlers, 1);
+    }
+}
+
+#[tokio::test]
+async fn after_a_crash_the_next_handler_gets_the_state_of_the_last_reply() {
+    let server = Serving::start(Counter::new).await;
+    let proxy = Proxy::start(server.address.port());
+    let client = Client::new(vec![proxy.address().parse::<Address>().unwrap()]);
+    let (session, events) = client.connect_with_events().await.unwrap();
+    assert_eq!(session.call("0").await.unwrap(), [1, 0][..]);
+
+    proxy.abandon(Fault::Cut);
+    in_time("a failover", events.any(async |event| matches!(event, Event::Resumed { .. }))).await;
+    assert_eq!(session.call("0").await.unwrap(), [2, 0][..]);
+}
+
+#[tokio::test]
+async fn a_state_is_bounded_and_an_empty_one_clears_it() {
+    let keeper = |session: Session| {
+        assert_eq!(session.leave_state(vec![0; 4097]), Err(PushError::TooLarge { limit: 4096 }));
+        move |request: Request| {
+            let left = session.leave_state(request.into_payload());
+            let found = session.state_from_client().cloned().unwrap_or("none".into());
+            async move { Ok(left.map(|()| found)?) }
+        }
+    };
+    let settings = Server::builder().max_hello(0);
+    let server = Serving::with(settings, keeper).await;
+    let proxy = Proxy::start(server.address.port());
+    let client = Client::new(vec![proxy.address().parse::<Address>().unwrap()]);
+    let (session, mut events) = client.connect_with_events().await.unwrap();
+    let largest = Bytes::from(vec![7; 4096]);
+    for (leave, found) in
+        [(largest.clone(), "none".into()), ("".into(), largest), ("".into(), "none".into())]
+    {
+        assert_eq!(session.call(leave).await.unwrap(), found);
+        proxy.abandon(Fault::Cut);
+        while !matches!(in_time("a failover", events.recv()).await, Some(Event::Resumed { .. })) {}
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move() {
+    let accepted = Arc::new(AtomicU32::new(0));
+    let (counter, only_first) = (accepted.clone(), Arc::new(Semaphore::new(1)));
+    let flood = move |session: Session| {
+        let (accepted, is_first) =
+            (counter.clone(), only_first.try_acquire().map(|p| p.forget()).is_ok());
+        tokio::spawn(async move {
+            while is_first && session.push("news").await.is_ok() {
+                accepted.fetch_add(1, Ordering::SeqCst);
+            }
+        });
+        |request: Request| async { Ok(request.into_payload()) }
+    };
+    let servers = [Serving::start(flood.clone()).await, Serving::start(flood).await];
+    let (session, events) = client_of(&servers).connect_with_events().await.unwrap();
+    in_order(servers, &session)[0].stop.cancel();
+    let pushes = events.take_while(|event| std::future::ready(matches!(event, Event::Push(_))));
+    let arrived = in_time("the move", pushes.count()).await as u32;
+    eventually_eq("the pushes", arrived, async || accepted.load(Ordering::SeqCst)).await;
+}
+
+#[tokio::test]
+async fn a_seat_that_cannot_be_kept_costs_no_request() {
+    let old = Serving::start(Counter::new).await;
+    let (broken_once, settings) = (Arc::new(Semaphore::new(0)), Server::builder());
+    let breaks = broken_once.clone();
+    let new = Serving::with(settings, move |session| {
+        assert!(breaks.try_acquire().map(|permit| permit.forget()).is_err(), "as asked");
+        Counter::new(session)
+    })
+    .await;
+    let _ballast = client_of(std::slice::from_ref(&new)).connect().await.unwrap();
+    let (client, servers) =
+        (Client::new(vec![old.address.clone(), new.address.clone()]), [old, new]);
+    let (mut session, mut events) = client.connect_with_events().await.unwrap();
+    while session.server() != Some(servers[0].address.clone()) {
+        (session, events) = client.connect_with_events().await.unwrap();
+    }
+    broken_once.add_permits(1);
+    let first = session.send("300").await;
+    servers[0].stop.cancel();
+    assert_eq!(first.await.unwrap(), [1, 0][..]);
+    events.recv().await;
+    let lost = events.recv().await;
+    assert!(
+        matches!(&lost, Some(Event::Lost { cause: Loss::Broken(why), .. }) if why.contains("a move failed")),
+        "{lost:?}"
+    );
+    assert_eq!(session.call("0").await.unwrap(), [2, 1][..]);
+    eventually("the old server to be empty", async || servers[0].task.is_finished()).await;
+    eventually_eq("the count", 2, async || true_count(servers[1].address.port()).await).await;
+}
+
+#[tokio::test]
+async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
+    let (cluster, scratch) = (Cluster::start(1).await, tempfile::TempDir::new().unwrap());
+    let diary = scratch.path().join("diary");
+    let start = async |port| {
+        let server =
+            WorkServer::start(cluster.command("diarist", diary.to_str().unwrap()), port).await;
+        server.logs("registered as").await;
+        server
+    };
+    let mut servers = join_all([(); 4].map(|()| start(free_port().unwrap()))).await;
+    let (client, done) = (Client::new(cluster.service()), CancellationToken::new());
+    let sessions = join_all((0..100).map(|_| tokio::spawn(count_up(client.clone(), done.clone()))));
+    cluster.settles(&servers, 100).await;
+
+    for server in &mut servers {
+        server.signal(Signal::TERM);
+        assert!(server.exit().await.success());
+        *server = start(server.port).await;
+        eventually("it to refill", async || server.count().await >= 20).await;
+    }
+    done.cancel();
+
+    let mut ran = HashMap::<_, Vec<u32>>::new();
+    let (sessions, diary) = (sessions.await, std::fs::read_to_string(&diary).unwrap());
+    for (session, number) in diary.lines().map(|line| line.split_once(' ').unwrap()) {
+        ran.entry(session).or_default().push(number.parse().unwrap());
+    }
+    let mut all_moves = 0;
+    for (id, sent, moves) in sessions.into_iter().map(Result::unwrap) {
+        assert_eq!(ran[id.to_string().as_str()], Vec::from_iter(0..sent));
+        all_moves += moves;
+    }
+    assert!(all_moves >= 160, "{all_moves}");
+}
+
+/// Sends 0, 1, 2 and so on without waiting, and checks each reply and push. Returns the number of
+/// requests and of moves.
+async fn count_up(client: Client, done: CancellationToken) -> (SessionId, u32, usize) {
+    let (session, mut events) = client.connect_with_events().await.unwrap();
+    let (mut ticks, mut replies, mut moves) = (interval(Duration::from_millis(50)), Vec::new(), 0);
+    while done.run_until_cancelled(ticks.tick()).await.is_some() {
+        for _ in 0..2 {
+            replies.push(session.send(replies.len().to_string()).await);
+        }
+    }
+    let sent = replies.len() as u32;
+    for (number, reply) in replies.into_iter().enumerate() {
+        assert_eq!(reply.await.unwrap(), number.to_string());
+        loop {
+            match events.recv().await.unwrap() {
+                Event::Push(push) => break assert_eq!(push, number.to_string()),
+                Event::Moved { .. } => moves += 1,
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+    (session.id(), sent, moves)
+}
