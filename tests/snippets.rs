@@ -9,3 +9,6 @@ mod locks {}
 
 #[doc = include_str!("../docs/election.md")]
 mod election {}
+
+#[doc = include_str!("../docs/moves.md")]
+mod moves {}
