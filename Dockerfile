@@ -26,13 +26,16 @@ RUN find . -type f ! -name 'Cargo.*' ! -name lib.rs -delete \
 
 FROM ${RUST_IMAGE} AS build
 LABEL zklb.stage=build
+# `dev` builds several times sooner.
+ARG CARGO_PROFILE=release
 WORKDIR /src
 COPY --from=manifests /src .
-RUN cargo build --release --locked --package zklb --lib
+RUN cargo build --profile $CARGO_PROFILE --locked --package zklb --lib
 COPY crates crates
 # The sources may be older than the empty libraries, which cargo would then take to be up to date.
 RUN find crates -name lib.rs -exec touch {} + \
- && cargo install --locked --offline --path crates/cli --target-dir target --root /out
+ && cargo install --profile $CARGO_PROFILE --locked --offline --path crates/cli \
+    --target-dir target --root /out
 
 FROM ${DEBIAN_IMAGE} AS zklb
 COPY docker/probe /usr/local/bin/probe

@@ -4,7 +4,7 @@
 x-build: &build
   context: .
   # Each is taken from the environment if it is set there.
-  args: [DEBIAN_IMAGE, RUST_IMAGE]
+  args: [DEBIAN_IMAGE, RUST_IMAGE, CARGO_PROFILE]
 
 x-zookeeper: &zookeeper
   build: { <<: *build, target: zookeeper }
