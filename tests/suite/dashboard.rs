@@ -35,9 +35,16 @@ async fn the_page_follows_a_failover_and_says_when_its_data_is_old() {
     assert_eq!(page.texts("li").await.len(), 4);
     assert_eq!((page.texts("svg path").await.len(), page.texts("svg .lost").await.len()), (3, 1));
 
+    let leaver = cluster.server("").await;
+    page.shows("li", &format!("{} joined", leaver.address())).await;
+    leaver.signal(Signal::TERM);
+    page.shows("li", &format!("{} left", leaver.address())).await;
+    eventually_eq("the sessions", 30, async || sessions().await.iter().sum::<u32>()).await;
+    let last = sessions().await;
+
     cluster.ensemble.nodes_mut()[0].kill();
     page.shows(".stale #freshness", "s old: no ZooKeeper answers").await;
-    assert_eq!((sessions().await, get(port, "/readyz").await.0), (vec![15, 15], 503));
+    assert_eq!((sessions().await, get(port, "/readyz").await.0), (last, 503));
     cluster.ensemble.revive().await.unwrap();
     page.shows("#freshness", "Live").await;
     assert_eq!(page.errors().await, json!([]));

@@ -69,7 +69,7 @@ async fn draining_the_last_server_warns_and_drops_nobody_until_another_comes() {
         Process::spawn(&mut cluster.command("zklb", &format!("drain {} --wait", last.address())));
     wait.logs("is the last server").await;
     last.logs("no other server takes the 50 sessions").await;
-    sleep(Duration::from_secs(3)).await;
+    wait.logs("none of the last 50 has moved").await;
     assert_eq!((last.count().await, runner.moves()), (50, 0));
 
     cluster.server("").await.holds(50).await;
@@ -110,4 +110,37 @@ async fn a_server_that_cannot_be_drained_is_named_with_the_reason() {
     }
     let said = cluster.zklb(&format!("undrain {}", server.address())).await.unwrap();
     assert!(said.contains("was not draining"));
+}
+
+#[tokio::test]
+async fn sessions_that_cannot_move_hold_no_others_back() {
+    let cluster = Cluster::start(1).await;
+    let mut old = cluster.server("").await;
+    let pinned = Runner::fixed(&old.address().to_string(), 600, "--rate 0");
+    pinned.landed().await;
+    let runner = cluster.runner(50, "--no-retry");
+    old.holds(650).await;
+    let mut new = cluster.server("--no-rebalance").await;
+    new.holds(50).await;
+
+    // Back again, and then away from a server that has only seconds left.
+    new.signal(Signal::TERM);
+    assert!(new.exit().await.success());
+    cluster.zklb("config set rebalance off").await.unwrap();
+    let new = cluster.server("").await;
+    old.signal(Signal::TERM);
+    assert!(old.exit().await.success());
+    new.holds(50).await;
+    assert!(!runner.stdout().contains("it is stopping"), "a session broke before it had moved");
+    runner.finish_unharmed().await;
+}
+
+#[tokio::test]
+async fn an_active_server_is_not_drained_into_an_outage() {
+    let cluster = Cluster::start(1).await;
+    let leader = cluster.server("--ha").await;
+    leader.logs("registered as").await;
+    let error = cluster.zklb(&format!("drain {}", leader.address())).await.unwrap_err();
+    assert!(error.contains("send it SIGTERM"), "{error}");
+    cluster.runner(1, "").landed().await;
 }

@@ -77,6 +77,28 @@ async fn a_bad_edit_is_refused_whole_and_says_what_to_write() {
         assert!(error.contains(cause), "{edit}: {error}");
     }
     assert_eq!(cluster.zklb("config get").await.unwrap(), "version 0: nothing is set\n");
+
+    cluster.zklb("config set heartbeat=1s").await.unwrap();
+    assert!(cluster.zklb("config unset heartbeat wieght").await.is_err());
+    assert_eq!(cluster.zklb("config get heartbeat").await.unwrap(), "1s\n");
+}
+
+#[tokio::test]
+async fn a_newcomer_takes_what_is_valid_in_a_bad_document_and_its_faults_are_mended_one_by_one() {
+    let cluster = Cluster::start(1).await;
+    cluster.zklb("config set rebalance on").await.unwrap();
+    let bad =
+        json!({ "heartbeat": 3, "max-connections": 5, "servers": { "db:1": { "weight": 0 } } });
+    let path = format!("/zklb/{}/settings", cluster.name);
+    cluster.observer().await.set_data(&path, bad.to_string().as_bytes(), None).await.unwrap();
+    let server = cluster.server("").await;
+    server.logs("taking only the valid settings").await;
+    published(&cluster, 1, 5).await;
+
+    cluster.zklb("config set heartbeat 3s").await.unwrap();
+    assert!(cluster.zklb("config get").await.unwrap_err().contains("the server db:1, weight"));
+    cluster.zklb("config unset weight --server db:1").await.unwrap();
+    assert_eq!(cluster.zklb("config get max-connections").await.unwrap(), "5\n");
 }
 
 #[tokio::test]

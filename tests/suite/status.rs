@@ -31,7 +31,7 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
     assert_eq!(code, Some(0));
     for expected in [
         format!("{}: 7 sessions on 1 server", cluster.name),
-        format!("{address} {} 7 {} 50 2 eu up", &id[..8], "█".repeat(16)),
+        format!("{address} {} 7 {} 50 2 eu up", &id[..8], "█".repeat(10)),
         format!("up, leader leader: {} standing by: {}", leader.address(), standby.address()),
     ] {
         assert!(text.contains(&expected), "{expected} is not in {text}");

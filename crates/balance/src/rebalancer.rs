@@ -132,7 +132,12 @@ impl Rebalancer {
             Some(peer) => Peer { member, earlier: Some(peer.member.count.connections), ..*peer },
             None => Peer { member, earlier: None, wanted: false, distrust: Grudge::default() },
         };
-        self.peers = members.into_iter().map(update).map(|peer| (peer.member.id, peer)).collect();
+        let peers = members.into_iter().map(update).map(|peer| (peer.member.id, peer)).collect();
+        let before = std::mem::replace(&mut self.peers, peers);
+        let has_new_room = |peer: &Peer| {
+            let had_room = before.get(&peer.member.id).is_some_and(|old| old.member.has_room());
+            peer.member.has_room() && !had_room
+        };
 
         // Sessions that left and reached nobody met a peer that grants seats and then fails.
         let went_astray = answers.moved > 0 && !self.peers.values().any(Peer::rose);
@@ -146,7 +151,7 @@ impl Rebalancer {
                 is_explained = true;
             }
         }
-        if answers.moved > 0 || self.peers.values().any(|peer| peer.earlier.is_none()) {
+        if answers.moved > 0 || self.peers.values().any(has_new_room) {
             self.rest = Grudge::default();
         } else if answers.all_declined() && !is_explained {
             self.rest.renew(now);

@@ -2,11 +2,13 @@
 
 use std::cell::Cell;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use clap::builder::BoolishValueParser;
 use serde_json::json;
 use tracing::warn;
-use zklb_registry::{Address, Document, Draft, Error, Folder, Key, Registry, Store};
+use zklb_registry::{
+    Address, Document, Draft, Error, Folder, Key, Registry, SettingsError, Snapshot, Store,
+};
 
 use crate::flags::ServiceFlags;
 use crate::launch::BAD_COMMAND_LINE;
@@ -90,7 +92,7 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
                     let set = |draft: &mut Draft| {
                         pairs.iter().try_for_each(|(key, text)| draft.set(server, *key, text))
                     };
-                    Output { json: false }.show(&store.edit(set).await?)
+                    show_edited(&store.edit(set).await?)
                 })
                 .await
         }
@@ -115,8 +117,13 @@ impl Scope {
     ) -> anyhow::Result<()> {
         let registry = Registry::open(self.service.service()?);
         let outcome = async {
+            let listed = Folder::new(&registry).read().await?;
+            let service = registry.service().name();
+            if listed.entries().is_empty() {
+                warn!("no server of {service:?} is registered now");
+            }
             let server = match self.server {
-                Some(target) => Some(address_of(target, &registry).await?),
+                Some(target) => Some(address_of(target, &listed, service).await?),
                 None => None,
             };
             act(&Store::new(&registry), server.as_ref()).await
@@ -135,15 +142,14 @@ impl Scope {
 }
 
 /// Settings go by address, so that they outlast a restart and can be there before the server is.
-async fn address_of(target: Target, registry: &Registry) -> anyhow::Result<Address> {
-    let listed = Folder::new(registry).read().await?;
+async fn address_of(target: Target, listed: &Snapshot, service: &str) -> anyhow::Result<Address> {
     if let Target::Address(address) = &target
-        && target.find(&listed).await?.is_none()
+        && target.find(listed).await?.is_none()
     {
         warn!("no server advertises {address} now");
         return Ok(address.clone());
     }
-    Ok(target.require(&listed, registry.service().name()).await?.record.address.clone())
+    Ok(target.require(listed, service).await?.record.address.clone())
 }
 
 /// Reads `KEY=VALUE` and `KEY VALUE`, and checks each before ZooKeeper is asked.
@@ -157,10 +163,10 @@ fn pairs(words: &[String], for_one_server: bool) -> anyhow::Result<Vec<(Key, &st
         let text = text.or_else(|| words.next().map(String::as_str));
         let text = text.with_context(|| format!("{} needs a value", key.name()))?;
         Draft::default().set(some_server.as_ref(), key, text).map_err(|error| match error {
-            zklb_registry::SettingsError::Misplaced { .. } if for_one_server => {
+            SettingsError::Misplaced { .. } if for_one_server => {
                 anyhow!("{error}; leave out --server")
             }
-            zklb_registry::SettingsError::Misplaced { .. } => {
+            SettingsError::Misplaced { .. } => {
                 anyhow!("{error}; name it with --server")
             }
             error => error.into(),
@@ -186,23 +192,41 @@ fn get(
             && name.parse().is_ok_and(|other: Key| other.name() == key.name())
     };
     let found = document.draft().entries().filter(applies).last();
-    let (.., value) =
-        found.with_context(|| format!("{} is not set, so the flag applies", key.name()))?;
+    let Some((.., value)) = found else {
+        match server {
+            Some(server) => bail!("{} is not set for {server}, so its flag applies", key.name()),
+            None => bail!(
+                "{} is not set for the whole service; --server shows one server's",
+                key.name()
+            ),
+        }
+    };
     Ok(say(if output.json { json_line(&value.parse().unwrap_or(json!(value)))? } else { value })?)
 }
 
 async fn unset(store: &Store, server: Option<&Address>, names: &[String]) -> anyhow::Result<()> {
     let absent = Cell::new(Vec::new());
     let remove = |draft: &mut Draft| {
-        absent.set(names.iter().filter(|name| !draft.unset(server, name)).collect());
+        let missing = names.iter().filter(|name| !draft.unset(server, name));
+        absent.set(missing.map(|name| name.parse::<Key>()).collect::<Result<_, _>>()?);
         Ok(())
     };
-    let document = store.edit(remove).await?;
-    for name in absent.take() {
+    let document = match store.edit(remove).await {
+        Err(Error::Settings { cause: typo @ SettingsError::UnknownKey(_), .. }) => bail!(typo),
+        outcome => outcome?,
+    };
+    for key in absent.take() {
         let scope = server.map_or("the whole service".into(), Address::to_string);
-        warn!("{} was not set for {scope}", name.parse::<Key>()?.name());
+        warn!("{} was not set for {scope}", key.name());
     }
-    Output { json: false }.show(&document)
+    show_edited(&document)
+}
+
+fn show_edited(document: &Document) -> anyhow::Result<()> {
+    for fault in document.faults() {
+        warn!("the settings are still bad: {fault}");
+    }
+    Output { json: false }.show(document)
 }
 
 async fn watch(store: &Store, output: &Output) -> anyhow::Result<()> {

@@ -8,8 +8,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 use zklb_registry::{
-    Drain, DrainOrder, Entry, Folder, Protocol, Record, Registry, Snapshot, State,
+    Drain, DrainOrder, Entry, Folder, Protocol, Record, Registry, Service, Snapshot, State,
 };
+use zklb_web::Survey;
 
 use crate::flags::{ServiceFlags, pace};
 use crate::signals;
@@ -20,6 +21,7 @@ const POLL: Duration = Duration::from_millis(100);
 const LINE_GAP: Duration = Duration::from_secs(1);
 /// A live server has published its new state long before this.
 const OBEYS_WITHIN: Duration = Duration::from_secs(10);
+const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -51,6 +53,10 @@ pub(crate) async fn drain(Flags { rate, wait, which }: Flags) -> anyhow::Result<
     which
         .with(async |server, listed| {
             let address = &server.entry.record.address;
+            ensure!(
+                !server.is_elected().await?,
+                "{address} is an active/standby leader; send it SIGTERM to hand over"
+            );
             server.drain.order(DrainOrder::new(rate)).await?;
             warn_of_shortage(&server.entry, listed);
             let sessions = server.turns(State::Draining).await?.connections;
@@ -86,6 +92,7 @@ struct Server {
     entry: Entry,
     folder: Folder,
     drain: Drain,
+    service: Service,
 }
 
 impl Which {
@@ -100,7 +107,8 @@ impl Which {
             let entry = self.server.require(&listed, registry.service().name()).await?.clone();
             let Record { address, revision, .. } = &entry.record;
             ensure!(*revision > 0, "{address} was not registered by zklb, and takes no orders");
-            act(&Server { drain: Drain::of(&registry, &entry.id)?, entry, folder }, &listed).await
+            let (drain, service) = (Drain::of(&registry, &entry.id)?, registry.service().clone());
+            act(&Server { entry, folder, drain, service }, &listed).await
         };
         let outcome = outcome.await;
         registry.close().await;
@@ -132,6 +140,14 @@ fn warn_of_shortage(Entry { id, record, .. }: &Entry, listed: &Snapshot) {
 }
 
 impl Server {
+    async fn is_elected(&self) -> anyhow::Result<bool> {
+        let mut survey = Survey::of(self.service.clone());
+        let services = survey.read().await;
+        survey.close().await;
+        let address = Some(self.entry.record.address.to_string());
+        Ok(services?.iter().any(|service| service.leader == address))
+    }
+
     /// `None` once it is no longer listed.
     async fn record(&self) -> Result<Option<Record>, zklb_registry::Error> {
         let listed = self.folder.read().await?;
@@ -169,8 +185,10 @@ impl Server {
         let bar = ProgressBar::new(sessions.into()).with_style(style.progress_chars("█▌ "));
         let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));
         let (mut left, mut said) = (sessions, (Instant::now(), sessions));
+        let mut progress_at = Some(Instant::now());
         while left > 0 {
             sleep(POLL).await;
+            let before = left;
             left = match self.record().await {
                 Ok(Some(record)) if record.state == State::Up => bail!("{address} was undrained"),
                 Ok(Some(record)) => record.connections,
@@ -184,6 +202,13 @@ impl Server {
                     continue;
                 }
             };
+            if left < before {
+                progress_at = Some(Instant::now());
+            } else if progress_at.take_if(|at| at.elapsed() >= STALLED_AFTER).is_some() {
+                warn!(
+                    "none of the last {left} has moved for {STALLED_AFTER:?}; their clients may know no other server with room"
+                );
+            }
             bar.set_position(sessions.saturating_sub(left).into());
             if BARS.is_hidden() && said.0.elapsed() >= LINE_GAP && said.1 != left {
                 say(format_args!("{} left", plural(left.into(), "session")))?;

@@ -56,6 +56,11 @@ impl View {
         self.source.as_ref().map_or("", |source| source.registry.service().name())
     }
 
+    /// Whether there can never be a second server.
+    pub(crate) fn is_tied(&self) -> bool {
+        self.source.is_none() && self.roster.lock().sessions().count() == 1
+    }
+
     /// A live setting, if it is set.
     pub(crate) fn setting<T>(&self, which: impl FnOnce(&Settings) -> Option<T>) -> Option<T> {
         which(self.source.as_ref()?.settings.get().for_service())

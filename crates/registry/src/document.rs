@@ -44,6 +44,9 @@ pub enum SettingsError {
         /// What to write instead.
         cause: BadValue,
     },
+    /// The fault is among one server's own settings.
+    #[error("for the server {0}, {1}")]
+    OfServer(Address, Box<Self>),
 }
 
 fn known_keys() -> String {
@@ -155,18 +158,20 @@ fn apply(
     })
 }
 
-/// Settings that are valid.
+/// The settings that are in force.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Document {
     draft: Draft,
     version: u32,
     service: Settings,
     servers: BTreeMap<Address, Settings>,
+    faults: Vec<SettingsError>,
 }
 
 impl Document {
-    pub(crate) fn new(draft: Draft, version: u32) -> Result<Self, SettingsError> {
+    pub(crate) fn new(draft: Draft, version: u32) -> Self {
         let (mut service, mut servers) = (Settings::default(), BTreeMap::new());
+        let mut faults = Vec::new();
         // The service's entries come first, so each server's are laid over all of them.
         for (server, name, text) in draft.entries() {
             let Ok(key) = name.parse() else { continue };
@@ -174,9 +179,21 @@ impl Document {
                 Some(address) => servers.entry(address.clone()).or_insert_with(|| service.clone()),
                 None => &mut service,
             };
-            apply(to, server, key, &text)?;
+            faults.extend(apply(to, server, key, &text).err().map(|fault| match server {
+                Some(address) => SettingsError::OfServer(address.clone(), fault.into()),
+                None => fault,
+            }));
         }
-        Ok(Self { draft, version, service, servers })
+        Self { draft, version, service, servers, faults }
+    }
+
+    /// What is wrong with each setting that is written but not in force.
+    pub fn faults(&self) -> &[SettingsError] {
+        &self.faults
+    }
+
+    pub(crate) fn faultless(self) -> Result<Self, SettingsError> {
+        self.faults.first().cloned().map_or(Ok(self), Err)
     }
 
     /// Counts the writes. It is 0 while there has been none.
@@ -218,7 +235,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<Document, SettingsError> {
-        Document::new(Draft::decode(text.as_bytes())?, 1)
+        Document::new(Draft::decode(text.as_bytes())?, 1).faultless()
     }
 
     #[test]
@@ -263,7 +280,7 @@ mod tests {
             (r#"{"servers": {"\u001b": {}}}"#, "is not host:port"),
             (r#"{"weight": 2}"#, "for one server only"),
             (r#"{"servers": {"db:1": {"heartbeat": "1s"}}}"#, "for the whole service only"),
-            (r#"{"servers": {"db:1": {"weight": 0}}}"#, "weight cannot be \"0\": write a whole"),
+            (r#"{"servers": {"db:1": {"weight": 0}}}"#, "db:1, weight cannot be \"0\": write a"),
             (r#"{"drain-timeout": 10}"#, "with its unit"),
             (r#"{"rebalance-tolerance": 0.01}"#, "with its sign"),
             (r#"{"rebalance-rate": "NaN"}"#, "sessions a second"),

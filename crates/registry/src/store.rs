@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tracing::{info, warn};
 use zklb_zk::NodePath;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
@@ -26,14 +27,24 @@ impl Store {
         Self { registry: registry.clone(), path: registry.own("settings") }
     }
 
-    /// Follows them in the background. A bad document is warned of, and the last good one stays.
-    /// Needs a tokio runtime.
+    /// Follows them in the background. A bad document is warned of, and the last good one stays; if
+    /// there has been none, what is valid in it applies. Needs a tokio runtime.
     pub fn follow(&self) -> Live<Arc<Document>> {
-        let path = self.path.clone();
+        let (path, mut has_good) = (self.path.clone(), false);
         Live::follow(&self.registry, self.path.clone(), move |found| {
-            let complain =
-                |error: &_| warn!("keeping the last good settings, not those in {path}: {error}");
-            let document = parse(&found).inspect_err(complain).ok()?;
+            let document = match parse(&found) {
+                Ok(document) if !has_good => document,
+                parsed => {
+                    let kept = if has_good { "the last good settings" } else { "our own settings" };
+                    let complain =
+                        |error: &_| warn!("keeping {kept}, not those in {path}: {error}");
+                    parsed.and_then(Document::faultless).inspect_err(complain).ok()?
+                }
+            };
+            match document.faults().first() {
+                Some(fault) => warn!("taking only the valid settings in {path}: {fault}"),
+                None => has_good = true,
+            }
             if found.is_some() {
                 info!("read version {} of the settings", document.version());
             }
@@ -52,11 +63,11 @@ impl Store {
     /// The settings as they are now.
     pub async fn read(&self) -> Result<Document, Error> {
         let found = self.registry.ask(&self.path, async |client| self.get(&client).await).await?;
-        parse(&found).map_err(|cause| self.invalid(cause))
+        parse(&found).and_then(Document::faultless).map_err(|cause| self.invalid(cause))
     }
 
-    /// Applies `change` to the latest document, and writes the result if it is valid. If somebody
-    /// else has written meanwhile, it starts over from theirs, so neither edit is lost.
+    /// Applies `change` to the latest document, and writes the result if it is valid or has fewer
+    /// faults. If somebody else has written meanwhile, it starts over from theirs, so neither edit is lost.
     pub async fn edit(
         &self,
         change: impl Fn(&mut Draft) -> Result<(), SettingsError>,
@@ -65,44 +76,43 @@ impl Store {
             let mut draft = Draft::decode(old)?;
             change(&mut draft).map(|()| draft)
         };
-        self.rewrite(revise).await.map(|(document, _)| document)
+        self.rewrite(revise).await
     }
 
     /// Unsets everything, even in a document that cannot be read. Returns what was there.
     pub async fn reset(&self) -> Result<Vec<u8>, Error> {
-        self.rewrite(|_| Ok(Draft::default())).await.map(|(_, old)| old)
+        let was = Mutex::new(Vec::new());
+        let clear = |old: &[u8]| {
+            // After a lost reply, the next try meets our own write.
+            if old != b"{}" {
+                *was.lock() = old.into();
+            }
+            Ok(Draft::default())
+        };
+        self.rewrite(clear).await.map(|_| was.into_inner())
     }
 
     async fn rewrite(
         &self,
         revise: impl Fn(&[u8]) -> Result<Draft, SettingsError>,
-    ) -> Result<(Document, Vec<u8>), Error> {
+    ) -> Result<Document, Error> {
         let revise = &revise;
         let attempt = |client: Client| async move {
             loop {
                 let found = self.get(&client).await?;
-                let (version, (old, stat)) = (version(&found), found.unzip());
-                let old = old.unwrap_or_default();
-                let json = revise(&old).map(|draft| draft.to_json());
-                let is_same = json.as_ref().ok()
-                    == Draft::decode(&old).ok().map(|old| old.to_json()).as_ref();
-                // What is checked is the very bytes that readers will get.
-                let checked = json.map(|json| json.to_string().into_bytes()).and_then(|data| {
-                    Ok((Document::new(Draft::decode(&data)?, version + u32::from(!is_same))?, data))
-                });
-                let (document, data) = match checked {
-                    Ok((document, data)) if !is_same => (document, data),
-                    unwritten => return Ok(unwritten.map(|(document, _)| (document, old))),
+                let next = revise(data(&found)).and_then(|draft| successor(&found, &draft));
+                let Ok((document, Some(data))) = next else {
+                    return Ok(next.map(|(document, _)| document));
                 };
-                let written = match stat {
-                    Some(stat) => {
+                let written = match found {
+                    Some((_, stat)) => {
                         client.set_data(self.path.as_str(), &data, Some(stat.version)).await
                     }
                     None => create(&client, &self.path, &data, CreateMode::Persistent).await,
                 };
                 match written {
                     Err(ZkError::BadVersion | ZkError::NodeExists | ZkError::NoNode) => {}
-                    written => return written.map(|_| Ok((document, old))),
+                    written => return written.map(|_| Ok(document)),
                 }
             }
         };
@@ -122,7 +132,22 @@ impl Store {
 }
 
 fn parse(found: &Found) -> Result<Document, SettingsError> {
-    Document::new(Draft::decode(found.as_ref().map_or(&[], |(data, _)| data))?, version(found))
+    Ok(Document::new(Draft::decode(data(found))?, version(found)))
+}
+
+fn data(found: &Found) -> &[u8] {
+    found.as_ref().map_or(&[], |(data, _)| data)
+}
+
+/// The document that `draft` makes in place of `found`, and its bytes unless they would change nothing.
+fn successor(found: &Found, draft: &Draft) -> Result<(Document, Option<Vec<u8>>), SettingsError> {
+    let (old, json) = (parse(found).ok(), draft.to_json());
+    let is_news = old.as_ref().is_none_or(|old| old.draft().to_json() != json);
+    // What is checked is the very bytes that readers will get.
+    let data = json.to_string().into_bytes();
+    let new = Document::new(Draft::decode(&data)?, version(found) + u32::from(is_news));
+    let mends = old.is_some_and(|old| new.faults().len() < old.faults().len());
+    Ok((if mends { new } else { new.faultless()? }, is_news.then_some(data)))
 }
 
 /// ZooKeeper does not count the write that creates a znode.

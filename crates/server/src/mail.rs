@@ -77,12 +77,18 @@ impl Mail {
         self.post(|outbox| outbox.state = Some(state))
     }
 
-    /// Returns false if the session has yet to answer the last offer, or has left.
+    /// Returns false if the session has yet to answer the last offer, has left, or is bound to this
+    /// server and need not go.
     pub(crate) fn offer(&self, offer: Offer) -> bool {
         let make = |outbox: &mut Outbox| {
             (outbox.offer, outbox.progress) = (Some(offer), Progress::Open);
         };
-        self.progress() != Progress::Open && self.post(make).is_ok()
+        let may_ask = match self.progress() {
+            Progress::Open => false,
+            Progress::Declined { bound: true } => offer == Offer::ANYWHERE,
+            _ => true,
+        };
+        may_ask && self.post(make).is_ok()
     }
 
     pub(crate) fn declined(&self, bound: bool) {

@@ -11,7 +11,8 @@ use crate::session::Session;
 use crate::shared::Shared;
 
 const MAX_OPEN: usize = 512;
-/// If this many find no seat before any has found one, the rest are not asked.
+/// If this many find no seat before any has found one, the rest are not asked, unless the server
+/// is stopping and has no later chance.
 const HOPELESS_AFTER: u32 = 32;
 /// A session that has not answered by then no longer holds a place in the plan.
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
@@ -30,10 +31,12 @@ impl<'a> Offers<'a> {
         Self { shared, open: Vec::new(), answers: Answers::default(), next_at: Instant::now() }
     }
 
-    /// Ends when the plan needs no more offers and all have been answered. An offer that finds no seat
-    /// is not made up for. Safe to cancel.
+    /// Ends when the plan needs no more offers or each session has had one, and all have been answered.
+    /// An offer that finds no seat is not made up for. Safe to cancel.
     pub(crate) async fn carry_out(&mut self, plan: Plan, rate: f64) {
         let gap = Duration::from_secs_f64(rate.recip());
+        let (mut round, must_ask_all) =
+            (self.shared.roll.round(), self.shared.orders().borrow().stop);
         self.next_at = self.next_at.min(Instant::now() + gap);
         loop {
             if self.next_at > Instant::now() {
@@ -45,14 +48,14 @@ impl<'a> Offers<'a> {
             let spoken_for = self.open.len() as u32 + self.answers.no_seat;
             own.connections = own.connections.saturating_sub(spoken_for);
 
-            let has_hope = self.answers.moved > 0 || self.answers.no_seat < HOPELESS_AFTER;
+            let has_hope =
+                must_ask_all || self.answers.moved > 0 || self.answers.no_seat < HOPELESS_AFTER;
             let offer = plan.offer(own).filter(|_| has_hope && self.open.len() < MAX_OPEN);
-            match offer.and_then(|offer| Some((offer, self.shared.roll.next_in_turn()?))) {
-                Some((offer, session)) if session.mail().offer(offer) => {
+            match offer.and_then(|offer| round.find(|session| session.mail().offer(offer))) {
+                Some(session) => {
                     self.open.push((session, Instant::now()));
                     self.next_at = self.next_at.max(Instant::now() - TICK) + gap;
                 }
-                Some(_) => sleep(TICK / 10).await,
                 None if self.open.is_empty() => return,
                 None => sleep(TICK).await,
             }

@@ -106,6 +106,10 @@ async fn follow_drain(shared: &Shared, registration: &Registration, drain: &Drai
     // Until then nobody knows the id.
     registration.written().await;
     shared.registered.store(true, Ordering::Relaxed);
+    if shared.settings.ha {
+        // It would shut out every client, and still keep the standbys waiting.
+        return pending().await;
+    }
     let mut live = drain.follow();
     loop {
         let order = live.next().await;

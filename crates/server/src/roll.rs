@@ -7,13 +7,16 @@ use parking_lot::Mutex;
 
 use crate::session::Session;
 
+/// 2⁶⁴ over the golden ratio. Its multiples never repeat, and any run of them is spread evenly.
+const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
+
 #[derive(Debug, Default)]
 pub(crate) struct Roll(Mutex<Sessions>);
 
 #[derive(Debug, Default)]
 struct Sessions {
     by_number: BTreeMap<u64, Session>,
-    enrolled: u64,
+    latest: u64,
     /// The number from which the next turn begins.
     turn: u64,
 }
@@ -21,17 +24,23 @@ struct Sessions {
 impl Roll {
     pub(crate) fn enrol(self: &Arc<Self>, session: Session) -> Enrolled {
         let mut sessions = self.0.lock();
-        let number = sessions.enrolled;
-        sessions.enrolled += 1;
+        let number = sessions.latest.wrapping_add(STRIDE);
+        sessions.latest = number;
         sessions.by_number.insert(number, session);
         Enrolled { roll: self.clone(), number }
     }
 
-    /// Goes round from the oldest to the newest, so that sessions which decline keep no other waiting.
-    pub(crate) fn next_in_turn(&self) -> Option<Session> {
+    /// Goes round once, from where the last round stopped. The order mixes old and new, so that one
+    /// client's many sessions, which may all decline, keep no others waiting.
+    pub(crate) fn round(&self) -> impl Iterator<Item = Session> {
+        let sessions = self.0.lock().by_number.len();
+        std::iter::from_fn(|| self.next_in_turn()).take(sessions)
+    }
+
+    fn next_in_turn(&self) -> Option<Session> {
         let Sessions { by_number, turn, .. } = &mut *self.0.lock();
         let (number, session) = by_number.range(*turn..).next().or(by_number.first_key_value())?;
-        *turn = number + 1;
+        *turn = number.wrapping_add(1);
         Some(session.clone())
     }
 }

@@ -4,11 +4,12 @@ use std::convert::Infallible;
 use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -23,6 +24,8 @@ use crate::{handshake, mover, presence, route};
 
 /// The pause after a failed accept, which is nearly always for want of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// A stopping server stays listed this long, so that those who watch can tell its leaving from a crash.
+const NOTICE: Duration = Duration::from_millis(500);
 
 /// A server that listens, and is about to [`serve`](Self::serve).
 #[derive(Debug)]
@@ -125,6 +128,10 @@ async fn drain(shared: &Shared, mut connections: JoinSet<()>) {
     if timeout(limit.saturating_sub(began.elapsed()), all_done).await.is_err() {
         warn!("cutting {} connections off at the drain timeout", connections.len());
         connections.shutdown().await;
+    }
+    // A standby is waiting for an active server to go.
+    if shared.registered.load(Ordering::Relaxed) && !shared.settings.ha {
+        sleep_until(began + NOTICE.min(limit)).await;
     }
 }
 

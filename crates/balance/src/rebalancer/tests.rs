@@ -147,8 +147,10 @@ fn a_peer_that_takes_no_sessions_holds_no_other_back_and_is_tried_ever_more_rare
 }
 
 #[test]
-fn offers_that_nobody_takes_back_off() {
+fn offers_that_nobody_takes_back_off_until_a_peer_has_room() {
     let mut fleet = Fleet { caps: vec![9, 10], ..Fleet::of(&[10, 10]) };
     fleet.run(130);
     assert_eq!(fleet.offers, 7);
+    fleet.caps[1] = 11;
+    assert_eq!(fleet.run(1), 1);
 }

@@ -9,7 +9,7 @@ use zklb_web::{ServerStatus, ServiceStatus};
 use crate::target::SHORT_ID;
 use crate::terminal::{plural, tame};
 
-const BAR_WIDTH: f64 = 16.0;
+const BAR_WIDTH: f64 = 10.0;
 const MAX_ZONE: usize = 24;
 
 pub(super) fn render(services: &[ServiceStatus]) -> io::Result<String> {

@@ -24,7 +24,7 @@ impl Driver {
     /// Replaces `placed`, or declines the offer.
     pub(super) async fn relocate(&mut self, placed: &mut Placed, offer: Offer) -> Result<(), End> {
         let Some(seat) = self.prepare(placed, offer).await? else {
-            placed.link.queue(Frame::Stay { bound: false });
+            placed.link.queue(Frame::Stay { bound: self.placer.view.is_tied() });
             return Ok(());
         };
         placed.link.queue(Frame::Leave);
