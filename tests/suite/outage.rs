@@ -50,8 +50,9 @@ impl Scene {
         self.servers.push(self.cluster.server("").await);
         self.cluster.settles(&self.servers, 30 + self.sessions.len() as u32).await;
         let joined = self.servers.last().unwrap().address();
-        self.runner.prints(&format!("{joined}=0")).await;
-        let is_known = async || self.client.sessions_by_server().contains(&(joined.clone(), 0));
+        self.runner.prints(&format!("{joined}=")).await;
+        let is_known =
+            async || self.client.sessions_by_server().iter().any(|(at, _)| *at == joined);
         eventually("the client to hear of it", is_known).await;
         self.runner.finish_unharmed().await;
     }

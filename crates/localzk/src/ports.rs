@@ -1,9 +1,11 @@
 //! Ports that stay free while their owner restarts.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tokio::net::TcpSocket;
 
 use crate::error::Error;
 
@@ -18,7 +20,13 @@ pub fn free_port() -> Result<u16, Error> {
     (0..1000).find_map(|_| check(next()).ok()).map_or_else(|| check(next()), Ok)
 }
 
+/// Binds but does not listen: a child that another thread is starting holds a copy of the socket for a
+/// moment, and a listening one would keep the port from its owner.
 pub(crate) fn check(port: u16) -> Result<u16, Error> {
-    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|cause| Error::Port { port, cause })?;
-    Ok(port)
+    let bind = || {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind((Ipv4Addr::LOCALHOST, port).into())
+    };
+    bind().map(|()| port).map_err(|cause| Error::Port { port, cause })
 }

@@ -40,6 +40,8 @@ pub struct Report {
     pub spread: u32,
     /// The sessions that were over the mean at the start: the fewest moves that make all equal.
     pub excess: u32,
+    /// The sessions that had no server at the start.
+    pub homeless: u32,
     /// Moves in all.
     pub moves: u32,
     /// Moves in the last third of the time.
@@ -98,6 +100,7 @@ impl Fleet {
         let mean = self.sessions / self.counts().count() as u32;
         let mut report = Report {
             excess: self.counts().map(|n| n.saturating_sub(mean)).sum(),
+            homeless: self.homeless,
             ..Report::default()
         };
         let (mut gave, mut took) = (vec![0_u32; self.servers.len()], vec![0; self.servers.len()]);
