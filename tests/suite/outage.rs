@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use zklb_client::{Client, Session};
 use zklb_localzk::{Node, free_port};
-use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, eventually_eq};
+use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, eventually_eq, spread};
 
 const SESSION_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -22,8 +22,11 @@ impl Scene {
     async fn set(mut cluster: Cluster) -> Self {
         cluster.session_timeout = "2s";
         let servers = cluster.servers(3).await;
+        // The runner may ask a node that has yet to hear of the last server.
         let runner = cluster.runner(30, "--rate 10");
         runner.landed().await;
+        eventually("a level cluster", async || spread(&cluster.settles(&servers, 30).await) <= 2)
+            .await;
         let client = Client::new(cluster.service().session_timeout(SESSION_TIMEOUT));
         eventually_eq("the directory", 3, async || client.sessions_by_server().len()).await;
         Self { cluster, servers, runner, client, sessions: Vec::new() }
@@ -39,8 +42,9 @@ impl Scene {
 
     async fn failover_and_new_sessions_work(&mut self) {
         assert!(self.runner.failovers().is_empty());
-        self.servers.pop();
-        self.runner.fails_over(10).await;
+        let orphans = self.servers.pop().unwrap().count().await;
+        assert!(orphans > 0);
+        self.runner.fails_over(orphans as usize).await;
         self.new_sessions_open().await;
     }
 
