@@ -11,8 +11,17 @@ use zklb_zk::zookeeper_client::{Acls, CreateMode};
 /// Starts three processes that ignore SIGTERM, one of them a daemon, and prints their ids.
 const STUBBORN_FAMILY: &str = r#"trap "" TERM; sleep 100 & a=$!; b=$(setsid sleep 100 >/dev/null 2>&1 & echo $!); echo "$$ $a $b started""#;
 
+/// The wrapper leaves ignored signals ignored, and tests that run in the background inherit some.
 fn wrap(cluster: &Cluster, flags: &str, script: &str) -> Process {
-    Process::spawn(cluster.command("zklb", flags).args(["--", "sh", "-c", script]))
+    let (zklb, mut env) = (cluster.command("zklb", flags), Command::new("env"));
+    for (name, value) in zklb.get_envs() {
+        match value {
+            Some(value) => env.env(name, value),
+            None => env.env_remove(name),
+        };
+    }
+    env.arg("--default-signal").arg(zklb.get_program()).args(zklb.get_args());
+    Process::spawn(env.args(["--", "sh", "-c", script]))
 }
 
 async fn family_of(wrapper: &Process) -> Vec<Pid> {
