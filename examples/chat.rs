@@ -13,7 +13,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, BufReader, stdin};
 use zklb_client::{Client, Event, Events, Service};
-use zklb_server::{Bytes, Failure, Handler, Request, Server, Session, stop_signal};
+use zklb_server::{Bytes, Failure, Handler, Rejection, Request, Server, Session, stop_signal};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
@@ -67,10 +67,11 @@ impl Member {
 
     fn obey(&mut self, request: &Bytes) -> Result<(), Failure> {
         // What one member types must not steer the terminals of the others.
-        let text = str::from_utf8(request)?.replace(char::is_control, " ");
+        let text = String::from_utf8_lossy(request).replace(char::is_control, " ");
         match (text.split_once(' '), &self.room_and_name) {
             (Some(("join", rest)), None) => {
-                let (room, name) = rest.split_once(' ').ok_or("join ROOM NAME")?;
+                let (room, name) =
+                    rest.split_once(' ').ok_or(Rejection::bad_request("join ROOM NAME"))?;
                 self.session.leave_state(request.clone())?;
                 self.rooms.0.lock().entry(room.into()).or_default().push(self.session.clone());
                 self.rooms.broadcast(room, format!("* {name} joined {room}"));
@@ -80,7 +81,7 @@ impl Member {
             (Some(("say", line)), Some((room, name))) => {
                 self.rooms.broadcast(room, format!("{name}: {line}"));
             }
-            _ => return Err("join first, then say something".into()),
+            _ => return Err(Rejection::bad_request("join first, then say something").into()),
         }
         Ok(())
     }

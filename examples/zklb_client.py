@@ -16,6 +16,7 @@ from time import monotonic, sleep
 HELLO, SEAT, KEEP, WELCOME, REFUSAL, REQUEST, REPLY, PUSH = range(1, 9)
 PING, PONG, GOODBYE, STATE, MOVE, LEAVE, STAY = range(9, 16)
 IN_SESSION = REPLY, PUSH, PONG, GOODBYE, STATE, MOVE
+SILENT_STATUSES = {2: "panic", 4: "overloaded", 5: "too late"}
 STEP_TIMEOUT = 1.5  # To connect, and for each answer: a seat lapses after 5 s by default.
 REPLY_TIMEOUT = 60  # Across failovers. Heartbeats cannot tell a stuck handler from a slow one.
 
@@ -32,7 +33,7 @@ class Link:
         self.inbox, self.outbox, self.welcomed = bytearray(), bytearray(), False
         self.heard = self.spoke = monotonic()
         hello = struct.pack(">4sB16sI", b"ZKLB", 1, session, round(heartbeat * 1000))
-        hello += struct.pack(">BdHH", 1, math.inf, 0, 0)  # A seat, at any load, of any service.
+        hello += struct.pack(">BdHHH", 1, math.inf, 0, 0, 0)  # A seat, at any load, of any service.
         connections, weight, ramp = self.shake(HELLO, hello, SEAT, ">IIB")
         self.capacity = max(weight * ramp, 1) / 100
         self.load = (connections - 1) / self.capacity
@@ -62,7 +63,7 @@ class Link:
         while True:
             if len(self.inbox) >= 5:
                 length, kind = struct.unpack_from(">IB", self.inbox)
-                if kind not in kinds or not 1 <= length <= self.max_payload + 10:
+                if kind not in kinds or not 1 <= length <= self.max_payload + 13:
                     raise ConnectionError(f"unexpected frame of kind {kind} and length {length}")
                 if len(self.inbox) >= 4 + length:
                     fields = self.inbox[5 : 4 + length]
@@ -171,7 +172,7 @@ class Session:
     def transmit(self):
         if self.unanswered is not None:
             self.check(self.unanswered)
-            self.link.send(REQUEST, struct.pack(">Q", self.id) + self.unanswered)
+            self.link.send(REQUEST, struct.pack(">QI", self.id, 0) + self.unanswered)
 
     def call(self, payload):
         self.id, self.unanswered = self.id + 1, payload
@@ -199,7 +200,7 @@ class Session:
             if status == 0:
                 emit(fields[9:])
             else:
-                cause = "panic" if status == 2 else fields[9:].decode(errors="replace")
+                cause = SILENT_STATUSES.get(status) or fields[9:].decode(errors="replace")
                 print(f"request {request_id} failed: {cause}", file=sys.stderr)
 
     def step(self, deadline, watch=()):

@@ -12,3 +12,9 @@ mod election {}
 
 #[doc = include_str!("../docs/moves.md")]
 mod moves {}
+
+#[doc = include_str!("../docs/policies.md")]
+mod policies {}
+
+#[doc = include_str!("../docs/faults.md")]
+mod faults {}

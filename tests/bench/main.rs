@@ -1,6 +1,7 @@
 //! zklb beside its peers, on loopback. `scripts/bench` runs this; `docs/performance.md` explains it.
 
 mod bare;
+mod breaker;
 mod counters;
 mod failover;
 mod haproxy;
@@ -14,15 +15,20 @@ mod table;
 mod views;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use failover::Fault;
+use zklb_testkit::Mood;
 
-const CASES: [&str; 11] = [
+const CASES: [&str; 14] = [
+    "pick",
     "landing",
     "counters",
     "kill",
     "freeze",
     "restart",
+    "failing",
+    "slow",
     "views",
     "scale",
     "memory",
@@ -47,11 +53,15 @@ async fn main() -> ExitCode {
     }
     for case in cases {
         let table = match case {
+            // `scripts/bench` has run it, under criterion.
+            "pick" => continue,
             "landing" => landing::run().await,
             "counters" => counters::run().await,
             "kill" => failover::run(Fault::Kill).await,
             "freeze" => failover::run(Fault::Freeze).await,
             "restart" => restart::run().await,
+            "failing" => breaker::run(Mood::Failing).await,
+            "slow" => breaker::run(Mood::Slow(Duration::from_secs(1))).await,
             "views" => views::run().await,
             "scale" => scale::run().await,
             "memory" => memory::run().await,

@@ -125,7 +125,8 @@ async fn a_bad_frame_in_a_session_ends_that_session() {
 #[tokio::test]
 async fn a_peer_that_never_reads_is_pushed_back_and_then_dropped() {
     let target = Target::start().await;
-    let request = bytes_of(Frame::Request { id: 1, payload: vec![0; 64 * 1024].into() });
+    let request =
+        bytes_of(Frame::Request { id: 1, timeout: None, payload: vec![0; 64 * 1024].into() });
     let (mut stream, mut taken) = (target.session().await, 0);
     while in_time("the server to hang up", stream.write_all(&request)).await.is_ok() {
         taken += request.len();

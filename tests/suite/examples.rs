@@ -41,6 +41,22 @@ async fn chat_members_find_their_room_again_after_a_crash_and_after_a_move() {
 }
 
 #[tokio::test]
+async fn a_payment_is_applied_once_though_its_server_is_killed_before_it_replies() {
+    let (cluster, scratch) = (Cluster::start(1).await, tempfile::TempDir::new().unwrap());
+    let run = |words| Process::spawn(cluster.command("payment", words).current_dir(&scratch));
+    let (doomed, mut payer) = (run("serve ledger slowly"), run("pay 25"));
+    doomed.prints("applied").await;
+    doomed.signal(Signal::KILL);
+
+    let heir = run("serve ledger");
+    assert!(payer.exit().await.success());
+    assert_eq!(payer.stdout(), "paid 25, receipt 1\n");
+    heir.prints("is a duplicate").await;
+    run("pay 25").prints("paid 25, receipt 2").await;
+    assert_eq!(std::fs::read_to_string(scratch.path().join("ledger")).unwrap().lines().count(), 2);
+}
+
+#[tokio::test]
 async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_fails_over_and_moves() {
     let (busy, idle) = (WorkServer::unregistered("").await, WorkServer::unregistered("").await);
     let _other = zklb_client::Client::new(vec![busy.address()]).connect().await.unwrap();

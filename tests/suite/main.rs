@@ -3,6 +3,8 @@
 
 mod admin;
 mod bad_peers;
+mod breakers;
+mod cache;
 mod commands;
 mod counters;
 mod drains;
@@ -14,8 +16,10 @@ mod locks;
 mod moves;
 mod outage;
 mod placement;
+mod policies;
 mod rebalancing;
 mod registry;
+mod requests;
 mod sessions;
 mod settings;
 mod status;

@@ -45,6 +45,14 @@ pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
     (Duration::from_micros(100) * others).min(Duration::from_secs(1)).mul_f64(rng.f64())
 }
 
+/// The pause before a request is sent again, after `retries` earlier ones: at random up to a limit that
+/// starts at 25 ms and doubles to 1 s.
+pub fn retry_pause(retries: u32, rng: &mut Rng) -> Duration {
+    (Duration::from_millis(25) * (1 << retries.min(6)))
+        .min(Duration::from_secs(1))
+        .mul_f64(rng.f64())
+}
+
 /// How long a search may keep the next one waiting, when `waiting` are in line. On a fast network it
 /// ends sooner by itself. On a slow one searches overlap, as far as it takes to keep the line moving.
 pub fn turn_limit(waiting: usize) -> Duration {

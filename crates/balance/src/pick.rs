@@ -1,17 +1,22 @@
-//! The checked pick.
+//! One session's walk through the servers: tier by tier, and within a tier as the policy says.
 //!
-//! Published counts are always a little old, so clients that take the minimum all take the same
-//! server. Here the minimum is only a proposal, which the server checks against its true count. If
-//! it refuses, the view is known to be stale, and the client compares seats on servers drawn at
-//! random instead of going down the same stale order as everyone else.
+//! Least connections is the checked pick. Published counts are always a little old, so clients that
+//! take the minimum all take the same server. Here the minimum is only a proposal, which the server
+//! checks against its true count. If it refuses, the view is known to be stale, and the client compares
+//! seats on servers drawn at random instead of going down the same stale order as everyone else.
 
 use std::collections::BTreeSet;
+use std::ops::Bound::{self, Excluded, Included, Unbounded};
+use std::ops::RangeBounds;
+use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::count::Count;
+use crate::candidate::Tier;
 use crate::offer::Offer;
-use crate::roster::{Rank, Roster};
+use crate::policy::{self, Policy};
+use crate::roster::{Roster, Rules};
+use crate::table::Entry;
 
 /// How many servers are asked for a seat at once, and how many in turn for a move.
 const SEATS: usize = 3;
@@ -23,109 +28,182 @@ pub enum Round<K> {
     Checked {
         /// The best, as far as the roster knows.
         server: K,
-        /// Infinite when there is nowhere else to go.
+        /// Infinite when load does not matter, or there is nowhere else to go.
         ceiling: f64,
     },
     /// Ask each for a seat, keep the lowest and give the others back.
     Seats(Vec<K>),
 }
 
+/// Where a session may go.
+#[derive(Clone, Debug)]
+pub(crate) enum Goal<K> {
+    Anywhere,
+    /// To an eligible server in the client's zone.
+    Zone,
+    /// To this server, if it is eligible and at or under the ceiling.
+    Server(K, f64),
+    /// From this server to one where it lowers the imbalance, but not out of the client's zone.
+    Improvement(K, Offer),
+}
+
 /// One session's search for a server.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Pick<K> {
-    begun: bool,
+    key: Arc<[u8]>,
+    goal: Goal<K>,
     proposed: Option<K>,
     asked: BTreeSet<K>,
-    /// Set when the session may go only where that is an improvement.
-    offer: Option<Offer>,
+    /// Those that have refused a ceiling, and have been given another chance.
+    reprieved: BTreeSet<K>,
+    begun: bool,
 }
 
 impl<K> Default for Pick<K> {
     fn default() -> Self {
-        Self { begun: false, proposed: None, asked: BTreeSet::new(), offer: None }
+        Self::new(Arc::default())
+    }
+}
+
+impl<K> Pick<K> {
+    /// The search of a session that has no server.
+    pub fn new(key: Arc<[u8]>) -> Self {
+        let (asked, reprieved) = (BTreeSet::new(), BTreeSet::new());
+        Self { key, goal: Goal::Anywhere, proposed: None, asked, reprieved, begun: false }
+    }
+
+    pub(crate) fn toward(self, goal: Goal<K>) -> Self {
+        Self { goal, ..self }
     }
 }
 
 impl<K: Ord + Clone> Pick<K> {
-    /// The search of a session that `server` has offered a move.
-    pub fn leaving(server: K, offer: Offer) -> Self {
-        let offer = Some(offer).filter(|offer| *offer != Offer::ANYWHERE);
-        Self { asked: [server].into(), offer, ..Self::default() }
+    /// Makes it the search of a session that is to leave `server` on the terms of `offer`.
+    pub fn leaving(mut self, server: K, offer: Offer) -> Self {
+        self.asked.insert(server.clone());
+        if offer == Offer::ANYWHERE { self } else { self.toward(Goal::Improvement(server, offer)) }
     }
 
     /// The next round, or `None` once every candidate has been asked.
-    pub fn next_round(&mut self, roster: &Roster<K>, rng: &mut Rng) -> Option<Round<K>> {
-        let unasked = || roster.ranked().filter(|(server, ..)| !self.asked.contains(server));
-        let best = unasked().map(|(_, rank, _)| rank).min()?;
-        let candidates: Vec<_> = (unasked().filter(|(_, rank, _)| *rank == best))
-            .map(|(server, _, count)| (server, count))
-            .collect();
-
-        if let Some(offer) = self.offer {
-            let may_ask = best == Rank::Eligible && self.asked.len() <= SEATS;
-            let (server, ceiling) = improve(&candidates, offer, rng).filter(|_| may_ask)?;
+    pub fn next_round(&mut self, roster: &mut Roster<K>, rng: &mut Rng) -> Option<Round<K>> {
+        let (mut position, mut best) = (roster.position, Unbounded);
+        let round = loop {
+            let (tier, among) = self.candidates(roster, best)?;
+            match self.choose(roster.rules(), tier, &among, &mut position, rng) {
+                Some(round) => break round,
+                None => best = Excluded(tier),
+            }
+        };
+        let servers = match &round {
+            Round::Checked { server, .. } => std::slice::from_ref(server),
+            Round::Seats(servers) => servers,
+        };
+        for server in servers {
+            roster.admit_session(server);
             self.asked.insert(server.clone());
-            return Some(Round::Checked { server: server.clone(), ceiling });
         }
-        let first = !std::mem::replace(&mut self.begun, true);
-        if first && best == Rank::Eligible {
-            let (server, ceiling) = propose(&candidates, rng)?;
-            self.asked.insert(server.clone());
-            self.proposed = Some(server.clone());
-            return Some(Round::Checked { server: server.clone(), ceiling });
-        }
-        let drawn = draw(candidates, rng);
-        self.asked.extend(drawn.iter().cloned());
-        Some(Round::Seats(drawn))
+        self.proposed = match (&round, &self.goal) {
+            (Round::Checked { server, .. }, Goal::Anywhere | Goal::Zone) => Some(server.clone()),
+            _ => self.proposed.take(),
+        };
+        (roster.position, self.begun) = (position, true);
+        Some(round)
     }
 
-    /// `server` refused the ceiling. It may still have the lowest seat, so it can be drawn again.
-    /// Returns false if it was given no ceiling, and so had no business refusing one.
+    /// `server` refused the ceiling. It may still be the best there is, so it can be asked once more.
+    /// Returns false if it will not be.
     pub fn above_ceiling(&mut self, server: &K) -> bool {
-        self.proposed.take_if(|proposed| proposed == server).is_some() && self.asked.remove(server)
+        let proposed = self.proposed.take_if(|proposed| proposed == server);
+        proposed.is_some_and(|server| self.reprieved.insert(server)) && self.asked.remove(server)
     }
-}
 
-/// The least loaded candidate, ties at random, and its ceiling: the runner-up's load or the mean,
-/// whichever is larger.
-fn propose<'a, K>(candidates: &[(&'a K, Count)], rng: &mut Rng) -> Option<(&'a K, f64)> {
-    let load = |index: &usize| candidates[*index].1.load();
-    let lowest = (0..candidates.len()).map(|index| load(&index)).reduce(f64::min)?;
-    let ties: Vec<_> = (0..candidates.len()).filter(|index| load(index) == lowest).collect();
-    let chosen = rng.choice(ties)?;
+    /// Of the tiers from `best` on, the first that has servers to ask, and those.
+    fn candidates<'a>(
+        &self,
+        roster: &'a Roster<K>,
+        best: Bound<Tier>,
+    ) -> Option<(Tier, Vec<Entry<'a, K>>)> {
+        let worst = match &self.goal {
+            Goal::Anywhere => Tier::Remembered,
+            Goal::Improvement(..) if self.asked.len() > SEATS => return None,
+            Goal::Improvement(from, _) if roster.get(from).is_some_and(|it| !it.foreign) => {
+                Tier::Eligible
+            }
+            Goal::Zone => Tier::Eligible,
+            Goal::Server(..) | Goal::Improvement(..) => Tier::EligibleAbroad,
+        };
+        let only = if let Goal::Server(server, _) = &self.goal { Some(server) } else { None };
+        let is_open =
+            |server: &K| only.is_none_or(|only| server == only) && !self.asked.contains(server);
+        let (heed, mut tiers) = (roster.heeds_breakers(), (best, Included(worst)));
+        let mut among = Vec::with_capacity(roster.entries().len());
+        while let Some(tier) = (roster.entries().map(|(_, it)| it.tier(heed)))
+            .filter(|tier| tiers.contains(tier))
+            .min()
+        {
+            among.extend(
+                roster.entries().filter(|(server, it)| it.tier(heed) == tier && is_open(server)),
+            );
+            if !among.is_empty() {
+                return Some((tier, among));
+            }
+            tiers.0 = Excluded(tier);
+        }
+        None
+    }
 
-    let others = (0..candidates.len()).filter(|index| *index != chosen);
-    let runner_up = others.map(|index| load(&index)).fold(f64::INFINITY, f64::min);
-    let sum = |part: fn(Count) -> f64| candidates.iter().map(|(_, c)| part(*c)).sum::<f64>();
-    let mean = sum(|count| count.connections.into()) / sum(Count::capacity);
-    Some((candidates[chosen].0, runner_up.max(mean)))
+    fn choose(
+        &self,
+        rules: &Rules,
+        tier: Tier,
+        among: &[Entry<'_, K>],
+        position: &mut Option<f64>,
+        rng: &mut Rng,
+    ) -> Option<Round<K>> {
+        const ANY_LOAD: f64 = f64::INFINITY;
+        let (server, ceiling) = match (&self.goal, &rules.policy) {
+            (Goal::Server(server, ceiling), _) => (server, *ceiling),
+            (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
+            (_, Policy::LeastConnections) if self.begun || !tier.is_eligible() => {
+                return Some(Round::Seats(draw(among, rng)));
+            }
+            (_, Policy::LeastConnections) => policy::least_loaded(among, rng)?,
+            (_, Policy::RoundRobin) => {
+                // Clients that all began with the same server would make a herd.
+                let last = position.unwrap_or_else(|| rng.f64());
+                let (server, turn) = policy::next_in_turn(among, last)?;
+                *position = Some(turn);
+                (server, ANY_LOAD)
+            }
+            (_, Policy::Random) => (policy::at_random(among, rng)?, ANY_LOAD),
+            (_, Policy::ResponseTime) => (policy::by_round_trip(among, rng)?, ANY_LOAD),
+            (_, Policy::Hash) => {
+                let ceiling = rules.hash_bound.map(|bound| policy::bounded_ceiling(among, bound));
+                let fits = |(_, it): &Entry<'_, K>| ceiling.is_none_or(|most| it.load() <= most);
+                let (server, _) =
+                    policy::rendezvous(among.iter().copied().filter(fits), &self.key)?;
+                (server, ceiling.unwrap_or(ANY_LOAD))
+            }
+            (_, Policy::Custom(custom)) => (custom.choose(among, &self.key, rng)?, ANY_LOAD),
+        };
+        Some(Round::Checked { server: server.clone(), ceiling })
+    }
 }
 
 /// A candidate under the ceiling that `offer` sets for it, at random by its room there. The least
 /// loaded would draw every client at once.
-fn improve<'a, K>(
-    candidates: &[(&'a K, Count)],
-    offer: Offer,
-    rng: &mut Rng,
-) -> Option<(&'a K, f64)> {
-    let mut enter = |&(server, count): &(&'a K, Count)| {
-        let ceiling = offer.ceiling_for(count);
+fn improve<'a, K>(among: &[Entry<'a, K>], offer: Offer, rng: &mut Rng) -> Option<(&'a K, f64)> {
+    policy::race(among.iter().filter_map(|(server, it)| {
+        let (count, ceiling) = (it.count(), offer.ceiling_for(it.count()));
         let room = (ceiling - count.load()) / count.step();
-        (room >= 0.0).then(|| (clock(room.floor() + 1.0, rng), server, ceiling))
-    };
-    let winner = candidates.iter().filter_map(&mut enter).min_by(|a, b| a.0.total_cmp(&b.0));
-    winner.map(|(_, server, ceiling)| (server, ceiling))
-}
-
-/// When an exponential clock of this `rate` rings. Each wins a race in proportion to its rate.
-fn clock(rate: f64, rng: &mut Rng) -> f64 {
-    -rng.f64().ln() / rate
+        (room >= 0.0).then(|| ((*server, ceiling), rng.f64(), room.floor() + 1.0))
+    }))
 }
 
 /// Up to [`SEATS`] candidates at random by weight.
-fn draw<K: Clone>(candidates: Vec<(&K, Count)>, rng: &mut Rng) -> Vec<K> {
-    let mut race: Vec<_> = (candidates.into_iter())
-        .map(|(server, count)| (clock(count.capacity(), rng), server))
+fn draw<K: Clone>(among: &[Entry<'_, K>], rng: &mut Rng) -> Vec<K> {
+    let mut race: Vec<_> = (among.iter())
+        .map(|(server, it)| (policy::clock(rng.f64(), it.glance.capacity), *server))
         .collect();
     if race.len() > SEATS {
         race.select_nth_unstable_by(SEATS, |a, b| a.0.total_cmp(&b.0));

@@ -1,17 +1,19 @@
 //! What one client process knows of the servers: who is listed, how loaded, and who to avoid.
 
-use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use crate::belief::Belief;
+use crate::breaker::{Breaker, BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
+use crate::candidate::{Candidate, Standing};
 use crate::count::Count;
+use crate::policy::Policy;
+use crate::table::{Entry, Table};
 
 /// How long a server that left the list without draining is kept as a last resort.
 const REMEMBER_FOR: Duration = Duration::from_secs(5 * 60);
-/// With no directory to read, a count this old is worth a probe.
-const STALE_AFTER: Duration = Duration::from_secs(5);
-const FIRST_PROBE_AFTER: Duration = Duration::from_millis(250);
-const MAX_DOUBLINGS: u32 = 4;
+
+/// Picks within this time share a pass over the servers.
+const TICK: Duration = Duration::from_millis(10);
 
 /// A server as the directory shows it.
 #[derive(Clone, Debug)]
@@ -24,6 +26,8 @@ pub struct Listing<K> {
     pub count: Option<Count>,
     /// The most connections that it takes.
     pub cap: Option<u32>,
+    /// Where it runs.
+    pub zone: Option<String>,
     /// Whether it is on its way out.
     pub draining: bool,
 }
@@ -31,67 +35,25 @@ pub struct Listing<K> {
 impl<K> Listing<K> {
     /// A server of which nothing but the address is known.
     pub fn new(server: K) -> Self {
-        Self { server, incarnation: 0, count: None, cap: None, draining: false }
+        Self { server, incarnation: 0, count: None, cap: None, zone: None, draining: false }
     }
 }
 
-/// The order in which servers are worth asking.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Rank {
-    Eligible,
-    SeemsFull,
-    Avoided,
-    Remembered,
+/// What of a client's settings bears on where its sessions go, and can change while it runs.
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    /// The policy.
+    pub policy: Policy,
+    /// Under [`Policy::Hash`], the most that a server gets as a multiple of its share, from 1 up.
+    pub hash_bound: Option<f64>,
+    /// When breakers open.
+    pub breaker: BreakerRules,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Standing {
-    Listed,
-    Draining,
-    Remembered {
-        until: Instant,
-    },
-    /// Kept only until our last connection to it has been given back.
-    Forgotten,
-}
-
-#[derive(Debug)]
-struct Server {
-    standing: Standing,
-    incarnation: u64,
-    cap: Option<u32>,
-    belief: Belief,
-    avoided: bool,
-    probe_at: Instant,
-    unanswered_probes: u32,
-}
-
-impl Server {
-    fn new(now: Instant) -> Self {
-        Self {
-            standing: Standing::Listed,
-            incarnation: 0,
-            cap: None,
-            belief: Belief::default(),
-            avoided: false,
-            probe_at: now + STALE_AFTER,
-            unanswered_probes: 0,
-        }
-    }
-
-    fn trust(&mut self, now: Instant) {
-        (self.avoided, self.unanswered_probes, self.probe_at) = (false, 0, now + STALE_AFTER);
-    }
-
-    fn rank(&self) -> Option<Rank> {
-        let seems_full = self.cap.is_some_and(|cap| self.belief.expected().connections >= cap);
-        match self.standing {
-            Standing::Listed if self.avoided => Some(Rank::Avoided),
-            Standing::Listed if seems_full => Some(Rank::SeemsFull),
-            Standing::Listed => Some(Rank::Eligible),
-            Standing::Remembered { .. } => Some(Rank::Remembered),
-            Standing::Draining | Standing::Forgotten => None,
-        }
+impl Rules {
+    /// Whether a key has the same server in every client.
+    pub fn keys_agree(&self) -> bool {
+        matches!(self.policy, Policy::Hash) && self.hash_bound.is_none()
     }
 }
 
@@ -99,46 +61,130 @@ impl Server {
 /// finds out spares the others.
 #[derive(Debug)]
 pub struct Roster<K> {
-    servers: BTreeMap<K, Server>,
+    servers: Table<K>,
+    zone: Option<String>,
+    rules: Rules,
+    /// How far round robin has come.
+    pub(crate) position: Option<f64>,
+    ticked_at: Option<Instant>,
+    news: Option<Vec<(K, BreakerState)>>,
 }
 
 impl<K> Default for Roster<K> {
     fn default() -> Self {
-        Self { servers: BTreeMap::new() }
+        Self::new(None)
     }
+}
+
+impl<K> Roster<K> {
+    /// The empty roster of a client that prefers `zone`.
+    pub fn new(zone: Option<String>) -> Self {
+        Self {
+            servers: Table::new(),
+            zone,
+            rules: Rules::default(),
+            position: None,
+            ticked_at: None,
+            news: None,
+        }
+    }
+
+    /// The rules in force.
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    /// Puts `rules` in force.
+    pub fn set_rules(&mut self, rules: Rules) {
+        self.rules = rules;
+        self.news.get_or_insert_default();
+    }
+
+    /// `Some` if a session that was [advised](crate::Affinity::advise) to stay may now have to move. It
+    /// holds the breakers that have opened or closed.
+    pub fn take_news(&mut self) -> Option<Vec<(K, BreakerState)>> {
+        self.news.take()
+    }
+
+    /// Each server that is listed or in use, with the number of our sessions on it and its breaker.
+    pub fn sessions(&self) -> impl Iterator<Item = (&K, u32, BreakerState)> {
+        (self.entries())
+            .filter(|(_, server)| server.standing == Standing::Listed || server.belief.held > 0)
+            .map(|(key, server)| (key, server.belief.held, server.breaker.state()))
+    }
+
+    /// Breakers count only while they leave a server that is up.
+    pub(crate) fn heeds_breakers(&self) -> bool {
+        self.entries().any(|(_, server)| is_sound(server))
+    }
+
+    pub(crate) fn entries(&self) -> impl ExactSizeIterator<Item = Entry<'_, K>> {
+        self.servers.entries()
+    }
+}
+
+fn is_sound(server: &Candidate) -> bool {
+    server.standing == Standing::Listed
+        && !server.avoided
+        && server.breaker.state() == BreakerState::Closed
 }
 
 impl<K: Ord + Clone> Roster<K> {
     /// Takes in the whole directory.
-    pub fn list(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant) {
-        for server in self.servers.values_mut() {
+    pub fn list(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant)
+    where
+        K: Display,
+    {
+        let before = self.outline();
+        self.servers.update_all(|server| {
             server.standing = match server.standing {
                 Standing::Listed => Standing::Remembered { until: now + REMEMBER_FOR },
                 Standing::Draining => Standing::Forgotten,
                 gone => gone,
             };
-        }
-        for listing in listings {
-            let server = self.servers.entry(listing.server).or_insert_with(|| Server::new(now));
-            if server.incarnation != listing.incarnation {
-                server.incarnation = listing.incarnation;
-                server.belief.forget_others();
-                server.trust(now);
-            }
-            server.standing = if listing.draining { Standing::Draining } else { Standing::Listed };
-            server.cap = listing.cap;
-            if let Some(count) = listing.count {
-                server.belief.learn(count);
-                if !server.avoided {
-                    server.trust(now);
+        });
+        for Listing { server, incarnation, count, cap, zone, draining } in listings {
+            let new = |key: &K| Candidate::new(key.to_string(), now);
+            self.servers.upsert(server, new, |server| {
+                if server.incarnation != incarnation {
+                    server.reincarnate(incarnation, now);
                 }
-            }
+                server.standing = if draining { Standing::Draining } else { Standing::Listed };
+                server.foreign = self.zone.is_some() && zone != self.zone;
+                (server.cap, server.zone) = (cap, zone);
+                if let Some(count) = count {
+                    server.belief.learn(count);
+                    server.said_full = false;
+                    if !server.avoided {
+                        server.trust(now);
+                    }
+                }
+            });
+        }
+        if self.outline() != before {
+            self.news.get_or_insert_default();
         }
     }
 
-    /// Forgets the servers that have been unlisted and unused for some minutes.
-    pub fn expire(&mut self, now: Instant) {
-        self.servers.retain(|_, server| {
+    /// As much of the list as decides where a session belongs.
+    fn outline(&self) -> Vec<impl PartialEq + use<K>> {
+        let listed = self.entries().map(|(_, server)| server).filter(|server| server.is_listed());
+        listed.map(|it| (it.address_hash, it.incarnation, it.weight(), it.foreign)).collect()
+    }
+
+    /// Lets time pass: breakers allow trials, and servers that have been unlisted and unused for some
+    /// minutes are forgotten.
+    pub fn tick(&mut self, now: Instant) {
+        if self.ticked_at.is_some_and(|last| now < last + TICK) {
+            return;
+        }
+        self.ticked_at = Some(now);
+        self.servers.update_all(|server| {
+            server.breaker.tick(&self.rules.breaker, now);
+            server.calls.expire(now);
+            server.handshakes.expire(now);
+        });
+        self.servers.retain(|server| {
             let in_use = server.belief.held + server.belief.dialing > 0;
             match server.standing {
                 Standing::Listed | Standing::Draining => true,
@@ -146,6 +192,14 @@ impl<K: Ord + Clone> Roster<K> {
                 Standing::Forgotten => in_use,
             }
         });
+    }
+
+    /// Gives each server's breaker its `mode`. One whose mode changes starts afresh.
+    pub fn set_modes(&mut self, mode: impl Fn(&K) -> BreakerMode, now: Instant) {
+        let changes = self.entries().filter(|(key, server)| mode(key) != server.breaker.mode());
+        for key in Vec::from_iter(changes.map(|(key, _)| key.clone())) {
+            self.judge(&key, now, |breaker, _| *breaker = Breaker::new(mode(&key), now));
+        }
     }
 
     /// A handshake with `server` begins. It ends with [`Self::landed`] or [`Self::gave_up`].
@@ -159,14 +213,18 @@ impl<K: Ord + Clone> Roster<K> {
     }
 
     /// A handshake ended with a session, which lasts until [`Self::closed`].
-    pub fn landed(&mut self, server: &K) {
+    pub fn landed(&mut self, server: &K, now: Instant) {
         self.gave_up(server);
         self.update(server, |server| server.belief.held += 1);
+        self.judge(server, now, |breaker, _| breaker.dial_answered(true, now));
     }
 
     /// A session ended.
     pub fn closed(&mut self, server: &K) {
-        self.update(server, |server| server.belief.held -= 1);
+        self.update(server, |server| {
+            server.belief.held -= 1;
+            server.said_full = false;
+        });
     }
 
     /// The server itself told its count, so it is also alive.
@@ -174,45 +232,82 @@ impl<K: Ord + Clone> Roster<K> {
         // The fault may have been on our side. Unless the rest are asked now, the first server to
         // answer would be the only eligible one, and get every waiting session.
         if self.servers.get(server).is_some_and(|server| server.avoided) {
-            self.servers
-                .values_mut()
-                .filter(|other| other.avoided)
-                .for_each(|other| other.probe_at = now);
+            self.servers.update_all(|other| {
+                if other.avoided {
+                    other.probe_at = now;
+                }
+            });
         }
         self.update(server, |server| {
             server.belief.learn(count);
+            server.said_full = false;
             server.trust(now);
         });
+        self.judge(server, now, |breaker, _| breaker.dial_answered(false, now));
+    }
+
+    /// What was just [heard](Self::heard) came with a refusal for being full.
+    pub fn full(&mut self, server: &K) {
+        self.update(server, |server| server.said_full = true);
+    }
+
+    /// The server answered a hello after this long.
+    pub fn shook_hands(&mut self, server: &K, took: Duration, now: Instant) {
+        self.update(server, |server| server.handshakes.learn(took, now));
     }
 
     /// The server is late, silent or stopping. It is asked last until it is heard again.
     pub fn avoid(&mut self, server: &K, now: Instant) {
-        self.update(server, |server| {
-            if !server.avoided {
-                (server.avoided, server.probe_at) = (true, now + FIRST_PROBE_AFTER);
-            }
-        });
+        self.update(server, |server| server.avoid(now));
     }
 
-    /// A dial failed. The server is avoided, or forgotten if it was only remembered.
-    pub fn failed(&mut self, server: &K, now: Instant) {
-        self.avoid(server, now);
+    /// The server will have no session. It is avoided, or forgotten if it was only remembered.
+    pub fn refused(&mut self, server: &K, now: Instant) {
         self.update(server, |server| {
+            server.avoid(now);
             if let Standing::Remembered { .. } = server.standing {
                 server.standing = Standing::Forgotten;
             }
         });
     }
 
+    /// A dial failed. That counts as a refusal, and with the breaker too.
+    pub fn failed(&mut self, server: &K, now: Instant) {
+        self.refused(server, now);
+        self.judge(server, now, |breaker, rules| breaker.dial_failed(rules, now));
+    }
+
+    /// Whether sessions should leave `server`.
+    pub fn has_tripped(&self, server: &K) -> bool {
+        self.get(server).is_some_and(|server| server.breaker.state() == BreakerState::Open)
+            && self.heeds_breakers()
+    }
+
+    /// Asks for a session on `server` that has calls waiting.
+    pub fn permit(&mut self, server: &K) -> Permit {
+        match self.servers.update(server, |server| server.breaker.permit()) {
+            Some(permit) if permit != Permit::All && self.heeds_breakers() => permit,
+            _ => Permit::All,
+        }
+    }
+
+    /// Calls on `server` have ended.
+    pub fn called(&mut self, server: &K, outcomes: Outcomes, now: Instant) {
+        if let Some(took) = outcomes.round_trip {
+            self.update(server, |server| server.calls.learn(took, now));
+        }
+        self.judge(server, now, |breaker, rules| breaker.called(outcomes, rules, now));
+    }
+
     /// A listed server to ask for its count in the background, where no session waits on it: one
     /// that is avoided, or whose count has gone stale.
     pub fn next_probe(&mut self, now: Instant) -> Option<K> {
-        let (key, server) = (self.servers.iter_mut())
+        let (key, _) = (self.entries())
             .filter(|(_, server)| server.standing == Standing::Listed && server.probe_at <= now)
             .min_by_key(|(_, server)| server.probe_at)?;
-        server.unanswered_probes = MAX_DOUBLINGS.min(server.unanswered_probes + 1);
-        server.probe_at = now + FIRST_PROBE_AFTER * (1 << server.unanswered_probes);
-        Some(key.clone())
+        let key = key.clone();
+        self.update(&key, |server| server.probe(now));
+        Some(key)
     }
 
     /// How many connections `server` is believed to have from other processes.
@@ -220,22 +315,36 @@ impl<K: Ord + Clone> Roster<K> {
         self.servers.get(server).map_or(0, |server| server.belief.others())
     }
 
-    /// Each server that is listed or in use, with the number of our sessions on it.
-    pub fn sessions(&self) -> impl Iterator<Item = (&K, u32)> {
-        (self.servers.iter())
-            .filter(|(_, server)| server.standing == Standing::Listed || server.belief.held > 0)
-            .map(|(key, server)| (key, server.belief.held))
+    pub(crate) fn get(&self, server: &K) -> Option<&Candidate> {
+        self.servers.get(server)
     }
 
-    /// Each server that may be asked, with its expected count.
-    pub(crate) fn ranked(&self) -> impl Iterator<Item = (&K, Rank, Count)> {
-        (self.servers.iter())
-            .filter_map(|(key, server)| Some((key, server.rank()?, server.belief.expected())))
+    pub(crate) fn admit_session(&mut self, server: &K) {
+        self.update(server, |server| server.breaker.admit_session());
     }
 
-    fn update(&mut self, server: &K, change: impl FnOnce(&mut Server)) {
-        if let Some(server) = self.servers.get_mut(server) {
-            change(server);
+    fn update(&mut self, server: &K, change: impl FnOnce(&mut Candidate)) {
+        self.servers.update(server, change);
+    }
+
+    /// Changes a breaker, and makes news of its verdict.
+    fn judge(&mut self, key: &K, now: Instant, change: impl FnOnce(&mut Breaker, &BreakerRules)) {
+        let states = self.servers.update(key, |Candidate { breaker, .. }| {
+            let before = breaker.state();
+            change(breaker, &self.rules.breaker);
+            (before, breaker.state())
+        });
+        let Some((before, after)) = states.filter(|(before, after)| before != after) else {
+            return;
+        };
+        let is_verdict = before == BreakerState::Closed || after == BreakerState::Closed;
+        self.news.get_or_insert_default().extend(is_verdict.then(|| (key.clone(), after)));
+
+        // Servers that failed together have often recovered together. Unless the rest are tried now,
+        // every session would flee to this one.
+        let is_alone = || !self.entries().any(|(other, server)| other != key && is_sound(server));
+        if after == BreakerState::Closed && is_alone() {
+            self.servers.update_all(|server| server.breaker.relent(now));
         }
     }
 }

@@ -14,7 +14,7 @@ pub(crate) fn count(connections: u32, weight: u32) -> Count {
     Count { connections, weight: NonZeroU32::new(weight).unwrap(), ramp: 100, revision: 1 }
 }
 
-fn listings(counts: &[Count]) -> Vec<Listing<usize>> {
+pub(crate) fn listings(counts: &[Count]) -> Vec<Listing<usize>> {
     let listing = |(server, count): (_, &Count)| Listing {
         incarnation: 1,
         count: Some(*count),
@@ -29,14 +29,31 @@ pub(crate) fn roster(counts: &[Count], now: Instant) -> Roster<usize> {
     roster
 }
 
-/// Every server that a pick asks when none takes the session, in order.
-fn asked(roster: &Roster<usize>, rng: &mut Rng) -> Vec<usize> {
-    let mut pick = Pick::default();
+pub(crate) fn ruled(counts: &[Count], rules: Rules) -> Roster<usize> {
+    let mut roster = roster(counts, Instant::now());
+    roster.set_rules(rules);
+    roster
+}
+
+/// Every server that `pick` asks when none takes the session, in order.
+pub(crate) fn walk<K: Ord + Clone>(
+    mut pick: Pick<K>,
+    roster: &mut Roster<K>,
+    rng: &mut Rng,
+) -> Vec<K> {
     let servers = |round| match round {
         Round::Checked { server, .. } => vec![server],
         Round::Seats(servers) => servers,
     };
     std::iter::from_fn(|| pick.next_round(roster, rng)).flat_map(servers).collect()
+}
+
+pub(crate) fn asked_for<K: Ord + Clone>(key: &str, roster: &mut Roster<K>) -> Vec<K> {
+    walk(Pick::new(key.as_bytes().into()), roster, &mut Rng::with_seed(1))
+}
+
+fn asked(roster: &mut Roster<usize>, rng: &mut Rng) -> Vec<usize> {
+    walk(Pick::default(), roster, rng)
 }
 
 /// Places one session on servers whose true counts are `truth`.
@@ -58,7 +75,7 @@ fn place(roster: &mut Roster<usize>, truth: &mut [Count], rng: &mut Rng) {
     truth[server].connections += 1;
     truth[server].revision += 1;
     roster.dialing(&server);
-    roster.landed(&server);
+    roster.landed(&server, now);
     roster.heard(&server, truth[server], now);
 }
 
@@ -76,8 +93,8 @@ proptest! {
 
     #[test]
     fn a_true_view_proposes_the_least_loaded_and_is_admitted(counts in counts(), seed: u64) {
-        let roster = roster(&counts, Instant::now());
-        let round = Pick::default().next_round(&roster, &mut Rng::with_seed(seed));
+        let mut roster = roster(&counts, Instant::now());
+        let round = Pick::default().next_round(&mut roster, &mut Rng::with_seed(seed));
         let Some(Round::Checked { server, ceiling }) = round else { panic!("{round:?}") };
         prop_assert!(counts.iter().all(|other| counts[server].load() <= other.load()));
         prop_assert!(counts[server].load() <= ceiling);
@@ -92,7 +109,7 @@ proptest! {
         let now = Instant::now();
         let mut roster = roster(&vec![count(0, 1); avoided.len()], now);
         (0..avoided.len()).filter(|i| avoided[*i]).for_each(|i| roster.avoid(&i, now));
-        let mut order = asked(&roster, &mut Rng::with_seed(seed));
+        let mut order = asked(&mut roster, &mut Rng::with_seed(seed));
         prop_assert!(order.is_sorted_by_key(|server| avoided[*server]));
         order.sort_unstable();
         prop_assert_eq!(order, Vec::from_iter(0..avoided.len()));
@@ -130,14 +147,6 @@ fn clients_that_share_one_stale_view_do_not_herd() {
 }
 
 #[test]
-fn sessions_follow_the_weights() {
-    let mut truth = [count(0, 1), count(0, 2), count(0, 5)];
-    let (mut roster, mut rng) = (roster(&truth, Instant::now()), Rng::with_seed(1));
-    (0..800).for_each(|_| place(&mut roster, &mut truth, &mut rng));
-    assert_eq!(truth.map(|count| count.connections), [100, 200, 500]);
-}
-
-#[test]
 fn a_handshake_that_is_already_published_is_not_counted_twice() {
     let now = Instant::now();
     let mut roster = roster(&[count(5, 1)], now);
@@ -152,7 +161,7 @@ fn a_server_that_seems_full_is_still_asked_but_a_draining_one_is_not() {
     (listed[0].draining, listed[1].cap) = (true, Some(1));
     let mut roster = Roster::default();
     roster.list(listed, Instant::now());
-    assert_eq!(asked(&roster, &mut Rng::with_seed(1)), [2, 1]);
+    assert_eq!(asked(&mut roster, &mut Rng::with_seed(1)), [2, 1]);
 }
 
 #[test]
@@ -162,9 +171,9 @@ fn an_unlisted_server_is_a_last_resort_until_it_fails_or_time_passes() {
     let mut roster = roster(&counts, now);
     roster.list(listings(&counts[..1]), now);
     roster.failed(&1, now);
-    assert_eq!(asked(&roster, &mut rng), [0, 2]);
-    roster.expire(now + 600 * SECOND);
-    assert_eq!(asked(&roster, &mut rng), [0]);
+    assert_eq!(asked(&mut roster, &mut rng), [0, 2]);
+    roster.tick(now + 600 * SECOND);
+    assert_eq!(asked(&mut roster, &mut rng), [0]);
 }
 
 #[test]
@@ -174,17 +183,17 @@ fn an_avoided_server_comes_back_by_answering_or_registering_anew_not_by_waiting(
     let mut roster = roster(&counts, now);
     roster.avoid(&0, now);
     roster.list(listings(&counts), now + SECOND);
-    assert_eq!(asked(&roster, &mut rng), [1, 0]);
+    assert_eq!(asked(&mut roster, &mut rng), [1, 0]);
     assert_eq!([roster.next_probe(now + SECOND), roster.next_probe(now + SECOND)], [Some(0), None]);
 
     roster.heard(&0, counts[0], now);
-    assert_eq!(asked(&roster, &mut rng), [0, 1]);
+    assert_eq!(asked(&mut roster, &mut rng), [0, 1]);
 
     roster.avoid(&0, now);
     let mut restarted = listings(&counts);
     restarted[0].incarnation = 2;
     roster.list(restarted, now);
-    assert_eq!(asked(&roster, &mut rng), [0, 1]);
+    assert_eq!(asked(&mut roster, &mut rng), [0, 1]);
 }
 
 #[test]
@@ -199,6 +208,9 @@ fn when_one_avoided_server_answers_the_others_are_probed_at_once() {
 #[test]
 fn only_the_proposed_server_is_asked_again_and_only_once() {
     let mut pick = Pick::default();
-    pick.next_round(&roster(&[count(0, 1), count(5, 1)], Instant::now()), &mut Rng::with_seed(1));
+    pick.next_round(
+        &mut roster(&[count(0, 1), count(5, 1)], Instant::now()),
+        &mut Rng::with_seed(1),
+    );
     assert_eq!([1, 0, 0].map(|server| pick.above_ceiling(&server)), [false, true, false]);
 }

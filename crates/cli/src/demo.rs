@@ -10,6 +10,7 @@ use zklb_client::{Address, Client, Service};
 use zklb_localzk::{Ensemble, free_port};
 
 use crate::runner::load::{self, Plan};
+use crate::runner::manner::Manner;
 use crate::signals::interruption;
 use crate::terminal::say;
 
@@ -39,7 +40,7 @@ async fn show() -> anyhow::Result<()> {
 
     say(format_args!("== Opening {SESSIONS} sessions, each sending 20 requests a second"))?;
     let mut story = Ok(());
-    let plan = Plan { sessions: SESSIONS, rate: 20.0, idempotent: true };
+    let plan = Plan { sessions: SESSIONS, rate: 20.0, manner: Manner::default() };
     let summary =
         load::run(&client, plan, async { story = crash(&client, &mut servers).await }).await?;
     story?;

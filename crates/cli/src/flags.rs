@@ -9,6 +9,9 @@ use zklb_lock::Config;
 pub(crate) use zklb_registry::value::{pace, percentage, positive, time, time_in};
 use zklb_registry::{ConnectString, Host, NodePath, Service};
 
+/// A value that can be "off". Under its own name, clap would take an `Option` for an optional flag.
+pub(crate) type OrOff<T> = Option<T>;
+
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "ZooKeeper", about = None, long_about = None)]
 pub(crate) struct ZooKeeperFlags {
@@ -54,6 +57,11 @@ impl ServiceFlags {
 fn name(text: &str) -> anyhow::Result<String> {
     NodePath::default().child(text.trim())?;
     Ok(text.into())
+}
+
+pub(crate) fn zone(text: &str) -> anyhow::Result<String> {
+    ensure!(text.len() <= 255, "it must be at most 255 bytes");
+    Ok(text.trim().into())
 }
 
 pub(crate) fn size(text: &str) -> anyhow::Result<usize> {

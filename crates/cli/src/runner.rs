@@ -1,8 +1,10 @@
 //! `client-runner`: a console on one session, or many sessions under load.
 
 mod board;
+mod client_flags;
 mod console;
 pub(crate) mod load;
+pub(crate) mod manner;
 mod summary;
 
 use std::future::pending;
@@ -12,13 +14,14 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
-use zklb_client::{Address, Client, ConnectError, Monitor, Request, Servers};
-use zklb_wire::HEARTBEATS;
+use zklb_client::{Address, Client, ConnectError, Monitor, Servers};
 
+use self::client_flags::ClientFlags;
 use self::load::Plan;
+use self::manner::Manner;
 use crate::admin::AdminFlags;
 use crate::command_line::Typed;
-use crate::flags::{ServiceFlags, positive, size, time, time_in};
+use crate::flags::{ServiceFlags, positive, size, time};
 use crate::launch::{BAD_COMMAND_LINE, raise_descriptor_limit};
 use crate::signals;
 use crate::terminal::say;
@@ -49,7 +52,7 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
 
-    /// Do not mark requests idempotent, so none is sent twice
+    /// Do not mark requests idempotent, so none runs twice
     #[arg(long, env = "ZKLB_NO_RETRY", value_parser = BoolishValueParser::new())]
     no_retry: bool,
 
@@ -57,14 +60,13 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_SERVERS", value_name = "A:1,B:2", value_parser = servers)]
     servers: Option<Servers>,
 
-    /// How long a session stays quiet before it pings; three silent intervals mean death
-    #[arg(long, env = "ZKLB_HEARTBEAT", value_name = "TIME", default_value = "2s")]
-    #[arg(value_parser = time_in(HEARTBEATS))]
-    heartbeat: Duration,
+    /// The key of every session, for --policy hash [default: the session's number, or at random]
+    #[arg(long, env = "ZKLB_KEY", value_name = "TEXT")]
+    key: Option<String>,
 
-    /// How long the console, or a request during a failover, waits for a server
-    #[arg(long, env = "ZKLB_CONNECT_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
-    connect_timeout: Duration,
+    /// What stands in for the reply to a request that fails
+    #[arg(long, env = "ZKLB_FALLBACK", value_name = "TEXT")]
+    fallback: Option<String>,
 
     /// Skip records larger than this
     #[arg(long, env = "ZKLB_MAX_RECORD", value_name = "SIZE", default_value = "64KiB", value_parser = size)]
@@ -72,6 +74,9 @@ pub struct Flags {
 
     #[command(flatten)]
     admin: AdminFlags,
+
+    #[command(flatten)]
+    client: ClientFlags,
 
     #[command(flatten)]
     service: ServiceFlags,
@@ -91,10 +96,6 @@ fn servers(text: &str) -> anyhow::Result<Servers> {
     Ok(Address::list(text, None)?.into())
 }
 
-fn request(payload: impl Into<zklb_client::Bytes>, idempotent: bool) -> Request {
-    if idempotent { Request::idempotent(payload) } else { payload.into().into() }
-}
-
 /// Runs until the input ends, the duration is over or a signal comes.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
     let needs_sessions =
@@ -109,16 +110,14 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
             Some(servers) => servers,
             None => flags.service.service()?.max_record(flags.max_record).into(),
         };
-    let client = Client::builder(servers)
-        .heartbeat(flags.heartbeat)
-        .connect_timeout(flags.connect_timeout)
-        .build();
+    let client = flags.client.client(servers);
     let _admin = admin.map(|admin| admin.serve(client.monitor(), Monitor::metrics, Monitor::ready));
-    let idempotent = !flags.no_retry;
+    let fallback = flags.fallback.map(Into::into);
+    let manner = Manner { no_retry: flags.no_retry, key: flags.key, fallback };
 
     let outcome = async {
         let Some(sessions) = flags.sessions else {
-            return console::run(&client, idempotent, signal).await;
+            return console::run(&client, &manner, signal).await;
         };
         let stop = async {
             tokio::select! {
@@ -126,8 +125,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
                 _ = timeout(flags.duration.unwrap_or(Duration::MAX), pending::<()>()) => {}
             }
         };
-        let summary =
-            load::run(&client, Plan { sessions, rate: flags.rate, idempotent }, stop).await?;
+        let summary = load::run(&client, Plan { sessions, rate: flags.rate, manner }, stop).await?;
         say(if flags.json { serde_json::to_string(&summary)? } else { summary.to_string() })?;
         if summary.opened == 0 {
             return never_connected(&client);

@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::builder::BoolishValueParser;
+use zklb_registry::value::or_off;
 use zklb_server::{Address, Builder, Host, Monitor, Request, Server};
 
 use crate::admin::AdminFlags;
-use crate::flags::{ServiceFlags, ip, pace, percentage, positive, size, time, time_in};
+use crate::flags::{
+    OrOff, ServiceFlags, ip, pace, percentage, positive, size, time, time_in, zone,
+};
 use crate::launch::raise_descriptor_limit;
 use crate::signals;
 
@@ -34,11 +37,16 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_MAX_CONNECTIONS", value_name = "N", value_parser = positive)]
     max_connections: Option<NonZeroU32>,
 
+    /// The most requests to run at once; more are shed, and do not run
+    #[arg(long, env = "ZKLB_MAX_REQUESTS", value_name = "N", default_value = "off")]
+    #[arg(value_parser = or_off(positive))]
+    max_requests: OrOff<NonZeroU32>,
+
     /// Capacity relative to the other servers
     #[arg(long, env = "ZKLB_WEIGHT", value_name = "N", default_value = "1", value_parser = positive)]
     weight: NonZeroU32,
 
-    /// A label for where this server runs, published in its record
+    /// Where this server runs, for clients that prefer a zone
     #[arg(long, env = "ZKLB_ZONE", value_parser = zone)]
     zone: Option<String>,
 
@@ -99,16 +107,12 @@ fn hello_size(text: &str) -> anyhow::Result<usize> {
     Ok(size)
 }
 
-fn zone(text: &str) -> anyhow::Result<String> {
-    ensure!(text.len() <= 255, "it must be at most 255 bytes");
-    Ok(text.trim().into())
-}
-
 impl Flags {
     fn settings(self) -> anyhow::Result<Builder> {
         let mut server = Server::builder()
             .register(self.service.service()?)
             .ha(self.ha)
+            .max_requests(self.max_requests)
             .weight(self.weight)
             .rebalance(!self.no_rebalance)
             .rebalance_rate(self.rebalance_rate)

@@ -1,69 +1,54 @@
-//! A session's unanswered requests, and what becomes of each when a server is lost. No I/O.
+//! A session's unanswered requests, and what becomes of each when it fails, is late or loses its
+//! server. No I/O, and the time is passed in.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use fastrand::Rng;
+use tokio::time::Instant;
+use zklb_balance::{Outcomes, retry_pause};
 use zklb_wire::{Frame, Status};
 
+use crate::call::Call;
 use crate::error::CallError;
-use crate::meters::Stopwatch;
-use crate::session::Request;
 
 /// A request that has been on this many servers when they died is suspected of killing them.
 const MAX_LOSSES: u8 = 5;
 
-type Answer = oneshot::Sender<Result<Bytes, CallError>>;
-
-pub(crate) struct Call {
-    id: u64,
-    request: Request,
-    answer: Answer,
-    /// How many lost servers may have run it.
-    losses: u8,
-    stopwatch: Option<Stopwatch>,
-    _slots: Option<OwnedSemaphorePermit>,
+struct Sent {
+    call: Call,
+    at: Instant,
+    /// The position in the stream at which its frame ends.
+    end: u64,
 }
 
-impl Call {
-    pub(crate) fn new(
-        request: Request,
-        answer: Answer,
-        slots: Option<OwnedSemaphorePermit>,
-    ) -> Self {
-        Self { id: 0, request, answer, losses: 0, stopwatch: None, _slots: slots }
-    }
-
-    fn end(self, outcome: Result<Bytes, CallError>) {
-        // "Did not run" must hold for every server that the request has been to.
-        let honest = |error: CallError| match self.losses > 0 && !error.may_have_run() {
-            true => CallError::Interrupted,
-            false => error,
-        };
-        let outcome = outcome.map_err(honest);
-        if let Some(stopwatch) = self.stopwatch {
-            stopwatch.stop(outcome.as_ref().err());
-        }
-        let _ = self.answer.send(outcome);
-    }
-}
-
+/// Those in `failed` are older than those in `sent`, and those are older than those in `waiting`.
 #[derive(Default)]
 pub(crate) struct Calls {
     last_id: u64,
-    /// Handed to the link, each with the position at which its frame ends. Older than `waiting`.
-    sent: VecDeque<(Call, u64)>,
+    /// Safe to retry, and still in order if none of those sent behind them runs to an end.
+    failed: Vec<(Call, CallError)>,
+    sent: VecDeque<Sent>,
     waiting: VecDeque<Call>,
+    /// The end of the pause before a retry.
+    resume_at: Option<Instant>,
+    /// No later than the earliest deadline.
+    expire_at: Option<Instant>,
+    outcomes: Option<Outcomes>,
 }
 
 impl Calls {
-    pub(crate) fn push(&mut self, call: Call, stopwatch: Option<Stopwatch>) {
+    pub(crate) fn push(&mut self, mut call: Call) {
         self.last_id += 1;
-        self.waiting.push_back(Call { id: self.last_id, stopwatch, ..call });
+        call.id = self.last_id;
+        self.expire_at = earliest(self.expire_at, call.deadline);
+        self.waiting.push_back(call);
     }
 
+    /// Whether every call has ended.
     pub(crate) fn is_empty(&self) -> bool {
-        self.sent.is_empty() && self.waiting.is_empty()
+        self.failed.is_empty() && self.waiting.is_empty() && !self.any_awaited()
     }
 
     /// Whether a server owes replies.
@@ -71,115 +56,169 @@ impl Calls {
         !self.sent.is_empty()
     }
 
-    /// Passes each waiting request to `queue`, which returns the position at which its frame ends.
-    pub(crate) fn send(&mut self, limit: usize, mut queue: impl FnMut(Frame) -> u64) {
-        for call in self.waiting.drain(..) {
+    /// Whether it owes any that have not timed out.
+    pub(crate) fn any_awaited(&self) -> bool {
+        self.sent.iter().any(|sent| !sent.call.has_ended())
+    }
+
+    /// Whether there are calls to send, and no retry that they must wait for.
+    pub(crate) fn any_due(&self) -> bool {
+        !self.waiting.is_empty() && self.failed.is_empty() && self.resume_at.is_none()
+    }
+
+    /// Passes up to `most` waiting requests to `queue`, which returns the position at which each frame
+    /// ends. Returns how many had their first try.
+    pub(crate) fn send(
+        &mut self,
+        most: usize,
+        limit: usize,
+        now: Instant,
+        mut queue: impl FnMut(Frame) -> u64,
+    ) -> u32 {
+        let (before, mut first_tries) = (self.sent.len(), 0);
+        while self.sent.len() - before < most
+            && let Some(mut call) = self.waiting.pop_front()
+        {
             let payload = call.request.payload.clone();
             if payload.len() > limit {
                 call.end(Err(CallError::TooLarge { size: payload.len(), limit }));
-            } else if !call.answer.is_closed() {
-                let end = queue(Frame::Request { id: call.id, payload });
-                self.sent.push_back((call, end));
+            } else if call.is_late(now) {
+                call.end(Err(CallError::Expired));
+            } else if call.is_awaited() {
+                let timeout = call.deadline.map(|deadline| deadline - now);
+                let end = queue(Frame::Request { id: call.id, timeout, payload });
+                first_tries += u32::from(call.retries == 0 && call.losses == 0);
+                self.sent.push_back(Sent { call, at: now, end });
+            }
+        }
+        first_tries
+    }
+
+    /// Takes in the reply to the oldest request. Returns false if `id` is not its id.
+    pub(crate) fn answer(&mut self, id: u64, status: Status, payload: Bytes, now: Instant) -> bool {
+        let Some(Sent { mut call, at, .. }) = self.sent.pop_front_if(|sent| sent.call.id == id)
+        else {
+            return false;
+        };
+        let message = || String::from_utf8_lossy(&payload).into();
+        let outcome = match status {
+            Status::Ok => Ok(payload),
+            Status::Failed => Err(CallError::Failed(message())),
+            Status::Panicked => Err(CallError::Panicked),
+            Status::BadRequest => Err(CallError::BadRequest(message())),
+            Status::Overloaded => Err(CallError::Overloaded),
+            Status::Expired => Err(CallError::Expired),
+        };
+        if !call.has_ended() {
+            note(&mut self.outcomes, &call, status, at, now);
+        }
+        let may_retry =
+            status == Status::Overloaded || status == Status::Failed && call.request.idempotent;
+        match outcome {
+            Err(error) if may_retry && !call.has_ended() => self.failed.push((call, error)),
+            outcome => {
+                if outcome.as_ref().err().is_none_or(CallError::may_have_run) {
+                    self.give_up();
+                }
+                call.end(outcome);
+            }
+        }
+        true
+    }
+
+    /// Once nothing else is with the server, each failed call is retried if `allow` grants it one more
+    /// than the retries that it has had. The newest go first, since none may run after a later one.
+    pub(crate) fn retry(&mut self, now: Instant, mut allow: impl FnMut(u32) -> bool) {
+        if self.any_sent() {
+            return;
+        }
+        while let Some((mut call, error)) =
+            self.failed.pop_if(|(call, _)| call.is_awaited() && allow(call.retries))
+        {
+            self.resume_at = Some(now + retry_pause(call.retries, &mut Rng::new()));
+            call.retries += 1;
+            call.earlier = Some(error).filter(CallError::may_have_run).or(call.earlier.take());
+            self.waiting.push_front(call);
+        }
+        self.give_up();
+    }
+
+    /// When [`Self::tick`] may next have work.
+    pub(crate) fn alarm(&self) -> Option<Instant> {
+        earliest(self.resume_at, self.expire_at)
+    }
+
+    /// Ends the calls whose time is up, and the pause before a retry.
+    pub(crate) fn tick(&mut self, now: Instant) {
+        self.resume_at.take_if(|at| *at <= now);
+        if self.expire_at.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        let mut is_on_time = |call: &mut Call, error: &CallError| {
+            if call.is_late(now) {
+                call.end(Err(error.clone()));
+            } else {
+                self.expire_at = earliest(self.expire_at, call.deadline);
+            }
+            !call.has_ended()
+        };
+        self.failed.retain_mut(|(call, error)| is_on_time(call, error));
+        self.waiting.retain_mut(|call| is_on_time(call, &CallError::Expired));
+        for Sent { call, at, .. } in &mut self.sent {
+            if !call.has_ended() && !is_on_time(call, &CallError::TimedOut) {
+                note(&mut self.outcomes, call, Status::Expired, *at, now);
             }
         }
     }
 
-    /// Ends the oldest request. Returns false if `id` is not its id.
-    pub(crate) fn answer(&mut self, id: u64, status: Status, payload: Bytes) -> bool {
-        let Some((call, _)) = self.sent.pop_front_if(|(call, _)| call.id == id) else {
-            return false;
-        };
-        call.end(match status {
-            Status::Ok => Ok(payload),
-            Status::Failed => Err(CallError::Failed(String::from_utf8_lossy(&payload).into())),
-            Status::Panicked => Err(CallError::Panicked),
-        });
-        true
+    /// What has been learned of the server since the last call.
+    pub(crate) fn take_outcomes(&mut self) -> Option<Outcomes> {
+        self.outcomes.take()
     }
 
     /// The server is gone, and may have run the frames that end at or before `reached`. Whatever is
     /// safe to send again waits for the next server, in order.
     pub(crate) fn take_back(&mut self, reached: u64) {
-        for (mut call, end) in self.sent.drain(..).rev() {
-            call.losses += u8::from(end <= reached);
-            if call.losses < if call.request.idempotent { MAX_LOSSES } else { 1 } {
-                self.waiting.push_front(call);
-            } else {
+        self.give_up();
+        for Sent { mut call, end, .. } in self.sent.drain(..).rev() {
+            if end <= reached {
+                (call.losses, call.earlier) = (call.losses + 1, Some(CallError::Interrupted));
+            }
+            if call.losses >= if call.request.idempotent { MAX_LOSSES } else { 1 } {
                 call.end(Err(CallError::Interrupted));
+            } else if !call.has_ended() {
+                self.waiting.push_front(call);
             }
         }
     }
 
     pub(crate) fn fail_waiting(&mut self, error: &CallError) {
-        self.waiting.drain(..).for_each(|call| call.end(Err(error.clone())));
+        self.waiting.drain(..).for_each(|mut call| call.end(Err(error.clone())));
+    }
+
+    fn give_up(&mut self) {
+        mem::take(&mut self.failed).into_iter().for_each(|(mut call, error)| call.end(Err(error)));
+    }
+}
+
+fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    a.into_iter().chain(b).min()
+}
+
+/// Adds the end of a call to what the server is judged by.
+fn note(outcomes: &mut Option<Outcomes>, call: &Call, status: Status, sent: Instant, now: Instant) {
+    let (took, sent_at) = (now - sent, sent.into_std());
+    if status == Status::Expired && !call.had_a_fair_chance(took) {
+        return;
+    }
+    let all = outcomes.get_or_insert(Outcomes { calls: 0, failures: 0, sent_at, round_trip: None });
+    all.calls += 1;
+    all.failures += u32::from(!matches!(status, Status::Ok | Status::BadRequest));
+    all.sent_at = sent_at;
+    if let Status::Ok | Status::Expired = status {
+        all.round_trip = Some(took);
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::error::ConnectError;
-
-    type Outcome = oneshot::Receiver<Result<Bytes, CallError>>;
-
-    fn push(calls: &mut Calls, request: Request) -> Outcome {
-        let (answer, outcome) = oneshot::channel();
-        calls.push(Call::new(request, answer, None), None);
-        outcome
-    }
-
-    /// Sends on a link where the n-th frame ends at position n, and returns the ids.
-    fn send(calls: &mut Calls) -> Vec<u64> {
-        let mut ids = Vec::new();
-        calls.send(10, |frame| {
-            let Frame::Request { id, .. } = frame else { panic!("{frame:?}") };
-            ids.push(id);
-            ids.len() as u64
-        });
-        ids
-    }
-
-    #[test]
-    fn after_a_crash_the_unwritten_and_the_idempotent_go_again_in_order() {
-        let mut calls = Calls::default();
-        let requests = [Request::idempotent("a"), "b".into(), "c".into()];
-        let mut outcomes = requests.map(|request| push(&mut calls, request));
-        assert_eq!(send(&mut calls), [1, 2, 3]);
-        let _later = push(&mut calls, "d".into());
-
-        calls.take_back(2);
-        assert_eq!(outcomes[1].try_recv().unwrap(), Err(CallError::Interrupted));
-        assert_eq!(send(&mut calls), [1, 3, 4]);
-    }
-
-    #[test]
-    fn a_request_that_a_lost_server_saw_is_never_said_not_to_have_run() {
-        let mut calls = Calls::default();
-        let mut outcomes = ["a", "b"].map(|text| push(&mut calls, Request::idempotent(text)));
-        send(&mut calls);
-        calls.take_back(1);
-        calls.fail_waiting(&CallError::Unavailable(ConnectError::AllFull));
-        let ran = |outcome: &mut Outcome| outcome.try_recv().unwrap().unwrap_err().may_have_run();
-        assert_eq!(outcomes.each_mut().map(ran), [true, false]);
-    }
-
-    #[test]
-    fn a_request_that_kills_its_servers_is_given_up() {
-        let mut calls = Calls::default();
-        let mut outcome = push(&mut calls, Request::idempotent("poison"));
-        for _ in 0..MAX_LOSSES {
-            assert_eq!(send(&mut calls), [1]);
-            calls.take_back(u64::MAX);
-        }
-        assert_eq!(outcome.try_recv().unwrap(), Err(CallError::Interrupted));
-    }
-
-    #[test]
-    fn abandoned_and_oversized_requests_are_not_sent() {
-        let mut calls = Calls::default();
-        drop(push(&mut calls, "abandoned".into()));
-        let mut large = push(&mut calls, "over ten bytes".into());
-        assert!(send(&mut calls).is_empty());
-        assert_eq!(large.try_recv().unwrap(), Err(CallError::TooLarge { size: 14, limit: 10 }));
-    }
-}
+mod tests;

@@ -1,14 +1,15 @@
-//! The entry point: settings, and opening sessions.
+//! The entry point: opening sessions.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::timeout;
 use uuid::Uuid;
-use zklb_registry::{Address, Service};
-use zklb_wire::{HEARTBEATS, SessionId};
+use zklb_balance::{Affinity, BreakerMode, BreakerState};
+use zklb_registry::Address;
+use zklb_wire::SessionId;
 
+use crate::builder::{Builder, Servers};
 use crate::driver::Driver;
 use crate::error::ConnectError;
 use crate::events::{self, Events};
@@ -16,66 +17,19 @@ use crate::monitor::Monitor;
 use crate::placer::Placer;
 use crate::session::Session;
 
-/// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Servers {
-    /// In ZooKeeper.
-    Registered(Service),
-    /// In this list, with no ZooKeeper at all.
-    Fixed(Vec<Address>),
-}
-
-impl From<Service> for Servers {
-    fn from(service: Service) -> Self {
-        Self::Registered(service)
-    }
-}
-
-impl From<Vec<Address>> for Servers {
-    fn from(addresses: Vec<Address>) -> Self {
-        Self::Fixed(addresses)
-    }
-}
-
-/// The settings of a [`Client`]. The service's live settings overrule them.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Builder {
-    pub(crate) servers: Servers,
-    pub(crate) heartbeat: Duration,
-    pub(crate) connect_timeout: Duration,
-}
-
-impl Builder {
-    /// How long a session stays quiet before it pings, from 10 ms to 5 min. Either side takes three
-    /// silent intervals as death. The default is 2 s.
-    pub fn heartbeat(mut self, interval: Duration) -> Self {
-        let interval = interval.clamp(*HEARTBEATS.start(), *HEARTBEATS.end());
-        self.heartbeat = Duration::from_millis(interval.as_millis() as u64);
-        self
-    }
-
-    /// How long `connect` looks for a server, and how long calls wait for one during a failover.
-    /// The default is 10 s.
-    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = timeout;
-        self
-    }
-
-    /// Makes the client, which starts following ZooKeeper in the background. Needs a tokio runtime.
-    pub fn build(self) -> Client {
-        Client { placer: Arc::new(Placer::new(self)) }
-    }
-}
-
-/// Opens sessions. Its clones and sessions share one ZooKeeper session and one view of the servers.
+/// Opens sessions. Its clones and sessions share one ZooKeeper session, one view of the servers, the
+/// breakers, the retry budget and the bulkhead.
 #[derive(Clone)]
 pub struct Client {
     placer: Arc<Placer>,
+    key: Option<Arc<[u8]>>,
 }
 
 impl Client {
+    pub(crate) fn start(settings: Builder) -> Self {
+        Self { placer: Placer::start(settings), key: None }
+    }
+
     /// A client with the default settings. Needs a tokio runtime.
     pub fn new(servers: impl Into<Servers>) -> Self {
         Self::builder(servers).build()
@@ -83,14 +37,23 @@ impl Client {
 
     /// The default settings, to change.
     pub fn builder(servers: impl Into<Servers>) -> Builder {
-        Builder {
-            servers: servers.into(),
-            heartbeat: Duration::from_secs(2),
-            connect_timeout: Duration::from_secs(10),
-        }
+        Builder::new(servers.into())
     }
 
-    /// Opens a session on the least loaded server. Pushes to it are discarded.
+    /// A clone whose sessions have `key`, for [`Policy::Hash`](crate::Policy::Hash) or a custom policy.
+    /// Otherwise a session's key is its id.
+    ///
+    /// ```
+    /// # async fn example(client: zklb_client::Client) -> Result<(), zklb_client::ConnectError> {
+    /// let session = client.with_key("room-7").connect().await?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn with_key(&self, key: impl AsRef<[u8]>) -> Self {
+        Self { placer: self.placer.clone(), key: Some(key.as_ref().into()) }
+    }
+
+    /// Opens a session where the policy says. Pushes to it are discarded.
     ///
     /// While no server takes it, this keeps trying until the connect timeout.
     pub async fn connect(&self) -> Result<Session, ConnectError> {
@@ -100,11 +63,12 @@ impl Client {
     /// Like [`Self::connect`], with the session's pushes, moves and failovers as a stream.
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
         let id = SessionId(Uuid::new_v4().into_bytes());
-        let placed =
-            timeout(self.placer.connect_timeout(), self.placer.place(id, Bytes::new())).await;
+        let key = self.key.clone().unwrap_or_else(|| id.0.into());
+        let search = self.placer.place(id, key.clone(), Bytes::new());
+        let placed = timeout(self.placer.connect_timeout(), search).await;
         let placed = placed.map_err(|_| self.obstacle().unwrap_or(ConnectError::TimedOut))?;
         let (outlet, events) = events::channel();
-        Ok((Driver::spawn(id, self.placer.clone(), placed, outlet), events))
+        Ok((Driver::spawn(id, Affinity::new(key), self.placer.clone(), placed, outlet), events))
     }
 
     /// Why the latest attempt to place a session failed, unless one has succeeded since.
@@ -117,12 +81,22 @@ impl Client {
         self.placer.view.sessions_by_server()
     }
 
+    /// The known servers in order of address, each with the state of this client's breaker for it.
+    pub fn breakers(&self) -> Vec<(Address, BreakerState)> {
+        self.placer.view.breakers()
+    }
+
+    /// Sets the mode of the breaker for one server. A live setting overrules it.
+    pub fn force_breaker(&self, server: &Address, mode: BreakerMode) {
+        self.placer.view.force_breaker(server, mode);
+    }
+
     /// The client's metrics and readiness. It counts and times nothing until this is first called.
     pub fn monitor(&self) -> Monitor {
         Monitor::new(self.placer.clone())
     }
 
-    /// Ends the ZooKeeper session, before the process exits. Sessions go on with the servers that
+    /// Ends the ZooKeeper session and saves any cache file, before the process exits. Sessions go on with the servers that
     /// are known now.
     pub async fn close(&self) {
         self.placer.view.close().await;

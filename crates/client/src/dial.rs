@@ -12,7 +12,7 @@ use zklb_registry::Address;
 use zklb_wire::{Frame, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
 
 use crate::error::ConnectError;
-use crate::view::SharedRoster;
+use crate::shared_roster::SharedRoster;
 
 /// Our share of a server's count in the roster: a handshake at first, then a session.
 pub(crate) struct Claim {
@@ -37,16 +37,16 @@ impl Claim {
         let (count, mut roster) =
             (Count { connections, weight, ramp, revision }, self.roster.lock());
         if landed {
-            roster.landed(&self.server);
+            roster.landed(&self.server, Instant::now());
             self.landed = true;
         }
         roster.heard(&self.server, count, Instant::now());
         count
     }
 
-    fn failed(&self, answer: Answer) -> Answer {
+    fn failed(&self, cause: impl ToString) -> Answer {
         self.roster.lock().failed(&self.server, Instant::now());
-        answer
+        Answer::Failed(cause.to_string())
     }
 }
 
@@ -84,13 +84,16 @@ pub(crate) enum Answer {
 
 /// Says `hello` to the claimed server.
 pub(crate) async fn dial(claim: Claim, hello: Hello) -> Answer {
-    let heartbeat = hello.heartbeat;
+    let (heartbeat, began) = (hello.heartbeat, Instant::now());
     let exchange = async {
         let stream = TcpStream::connect(claim.server.as_pair()).await?;
         stream.set_nodelay(true)?;
         ask(Link::new(stream, MAX_HELLO), Frame::Hello(hello)).await
     };
     let outcome = within_limit(heartbeat, exchange).await;
+    if outcome.is_ok() {
+        claim.roster.lock().shook_hands(&claim.server, began.elapsed(), Instant::now());
+    }
     interpret(outcome, claim, heartbeat)
 }
 
@@ -141,16 +144,19 @@ fn interpret(outcome: Outcome, mut claim: Claim, heartbeat: Duration) -> Answer 
             },
         )) => {
             claim.heard(count, false);
-            if reason == Reason::Full { Answer::Full } else { Answer::AboveCeiling }
+            if reason == Reason::AboveCeiling {
+                return Answer::AboveCeiling;
+            }
+            claim.roster.lock().full(&claim.server);
+            Answer::Full
         }
         Ok((_, Frame::Refusal { reason, message, .. })) => {
-            claim.failed(Answer::Refused(reason, format!("refused with {message:?}")))
+            claim.roster.lock().refused(&claim.server, Instant::now());
+            Answer::Refused(reason, format!("refused with {message:?}"))
         }
-        Ok(_) | Err(LinkError::Frame(_)) => {
-            claim.failed(Answer::Failed("it does not speak the zklb protocol".into()))
-        }
+        Ok(_) | Err(LinkError::Frame(_)) => claim.failed("it does not speak the zklb protocol"),
         Err(LinkError::Io(error)) if is_our_shortage(&error) => Answer::Failed(error.to_string()),
-        Err(error) => claim.failed(Answer::Failed(error.to_string())),
+        Err(error) => claim.failed(error),
     }
 }
 

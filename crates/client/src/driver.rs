@@ -1,9 +1,10 @@
 //! The task behind a session: hold a server for as long as it lasts, then find the next.
 
 mod relocation;
+mod requests;
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -11,8 +12,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep};
-use zklb_balance::{Offer, failover_jitter};
+use tokio::time::{Instant, Sleep, sleep};
+use zklb_balance::{Affinity, Offer, failover_jitter};
 use zklb_registry::Address;
 use zklb_wire::{Farewell, Frame, LinkError, SessionId};
 use zklb_zk::pauses;
@@ -21,9 +22,9 @@ use crate::calls::Calls;
 use crate::dial::Placed;
 use crate::error::CallError;
 use crate::events::{Event, Loss, Outlet};
-use crate::meters::Meters;
 use crate::placer::Placer;
 use crate::session::{Command, Session};
+use crate::shared_roster::Ring;
 
 /// A session that keeps losing servers sooner than this backs off between them.
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
@@ -39,11 +40,14 @@ enum End {
 
 pub(crate) struct Driver {
     id: SessionId,
+    affinity: Affinity<Address>,
     placer: Arc<Placer>,
     commands: mpsc::UnboundedReceiver<Command>,
     server: watch::Sender<Option<Address>>,
     outlet: Outlet,
     calls: Calls,
+    /// Made when a call first has a deadline or a retry.
+    alarm: Option<Pin<Box<Sleep>>>,
     closing: bool,
     /// What the handler has left for the next one.
     state: Bytes,
@@ -51,12 +55,19 @@ pub(crate) struct Driver {
     offer: Option<Offer>,
     /// Set while requests wait for the next server, though this one is still there.
     leaving: bool,
+    /// When to ask the roster's advice again. `None` is now.
+    ring: Option<Ring>,
+    /// Set while it should flee, and cannot.
+    stranded: bool,
+    /// Whether the server has been told to make no more offers.
+    said_bound: bool,
 }
 
 impl Driver {
     /// The task ends when the session is closed, or when it and all its replies are dropped.
     pub(crate) fn spawn(
         id: SessionId,
+        affinity: Affinity<Address>,
         placer: Arc<Placer>,
         placed: Placed,
         outlet: Outlet,
@@ -65,18 +76,23 @@ impl Driver {
         let (server, watcher) = watch::channel(Some(placed.claim.server.clone()));
         let driver = Self {
             id,
-            placer,
+            affinity,
+            placer: placer.clone(),
             commands,
             server,
             outlet,
             calls: Calls::default(),
+            alarm: None,
             closing: false,
             state: Bytes::new(),
             offer: None,
             leaving: false,
+            ring: None,
+            stranded: false,
+            said_bound: false,
         };
         tokio::spawn(driver.run(placed));
-        Session::new(id, sender, watcher)
+        Session::new(id, placer, sender, watcher)
     }
 
     async fn run(mut self, mut placed: Placed) -> Option<()> {
@@ -100,9 +116,8 @@ impl Driver {
             flapping = !settled;
             placed = Box::pin(self.find_server(delay)).await?;
 
-            let to = placed.claim.server.clone();
+            let to = self.arrive(&placed);
             let silence = if let Loss::Silent(silence) = cause { silence } else { Duration::ZERO };
-            self.server.send_replace(Some(to.clone()));
             let after = silence + noticed.elapsed();
             if let Some(meters) = self.placer.meters.get() {
                 meters.resumed(&cause, after);
@@ -114,29 +129,35 @@ impl Driver {
     /// Holds the server, and each that the session moves to.
     async fn hold(&mut self, placed: &mut Placed) -> End {
         loop {
-            let offered = self.hold_until(placed, |this, _| this.offer.take()).await;
-            let moved = match offered {
+            let moved = match self.hold_until(placed, Self::poll_errand).await {
                 // Boxed, so that a session at rest does not carry a search.
-                Ok(offer) => Box::pin(self.relocate(placed, offer)).await,
+                Ok(errand) => Box::pin(self.relocate(placed, errand)).await,
                 Err(end) => Err(end),
             };
-            (self.offer, self.leaving) = (None, false);
+            self.leaving = false;
             if let Err(end) = moved {
                 return end;
             }
         }
     }
 
+    /// Forgets what held only for the last server, and returns the new one.
+    fn arrive(&mut self, placed: &Placed) -> Address {
+        (self.offer, self.ring, self.stranded, self.said_bound) = (None, None, false, false);
+        self.server.send_replace(Some(placed.claim.server.clone()));
+        placed.claim.server.clone()
+    }
+
     /// Serves the session until `outcome` gives one.
     fn hold_until<T>(
         &mut self,
         placed: &mut Placed,
-        mut outcome: impl FnMut(&mut Self, &mut Context<'_>) -> Option<T>,
+        mut outcome: impl FnMut(&mut Self, &mut Context<'_>, &mut Placed) -> Option<T>,
     ) -> impl Future<Output = Result<T, End>> {
         poll_fn(move |cx| match self.poll_hold(cx, placed) {
             Poll::Ready(end) => Poll::Ready(Err(end)),
             Poll::Pending => {
-                outcome(self, cx).map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
+                outcome(self, cx, placed).map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
             }
         })
     }
@@ -145,47 +166,53 @@ impl Driver {
     fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while let Poll::Ready(command) = self.commands.poll_recv(cx) {
             match command {
-                Some(Command::Call(call)) => {
-                    self.calls.push(call, self.placer.meters.get().map(Meters::stopwatch));
-                }
+                Some(Command::Call(mut call)) if self.closing => call.end(Err(CallError::Closed)),
+                Some(Command::Call(call)) => self.calls.push(call),
                 Some(Command::Close) => self.closing = true,
                 None => return Poll::Ready(()),
             }
         }
+        self.keep_time(cx);
         if self.closing && self.calls.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     fn poll_hold(&mut self, cx: &mut Context<'_>, placed: &mut Placed) -> Poll<End> {
-        let Placed { link, max_payload, .. } = placed;
+        let now = Instant::now();
         // Reading comes first, so that no request is written to a server already known to be gone.
         let listening = loop {
             if self.outlet.poll_room(cx).is_pending() {
-                break false;
+                break Ok(false);
             }
-            let Poll::Ready(frame) = link.poll_recv(cx) else { break true };
-            if let Err(end) = frame.map_err(End::from).and_then(|frame| self.receive(frame)) {
-                return Poll::Ready(end);
+            let Poll::Ready(frame) = placed.link.poll_recv(cx) else { break Ok(true) };
+            if let Err(end) = frame.map_err(End::from).and_then(|frame| self.receive(frame, now)) {
+                break Err(end);
             }
         };
+        self.retry(now);
         let abandoned = self.poll_done(cx).is_ready();
+        self.report(&placed.claim.server, now);
+        let listening = match listening {
+            Ok(listening) => listening,
+            Err(end) => return Poll::Ready(end),
+        };
         if !self.leaving {
-            self.calls.send(*max_payload, |frame| link.queue(frame));
+            self.send(placed, now);
         }
         if abandoned || self.closing && self.calls.is_empty() {
             return Poll::Ready(End::Done);
         }
-        match link.upkeep(cx, listening) {
+        match placed.link.upkeep(cx, listening) {
             Ok(()) => Poll::Pending,
             Err(error) => Poll::Ready(error.into()),
         }
     }
 
-    fn receive(&mut self, frame: Frame) -> Result<(), End> {
+    fn receive(&mut self, frame: Frame, now: Instant) -> Result<(), End> {
         let lost = |loss| Err(End::Lost(loss));
         match frame {
             Frame::Push(payload) => self.outlet.emit(Event::Push(payload)),
             Frame::Reply { id, status, payload } => {
-                if !self.calls.answer(id, status, payload) {
+                if !self.calls.answer(id, status, payload, now) {
                     return lost(Loss::Broken("a reply came out of turn".into()));
                 }
             }
@@ -222,11 +249,12 @@ impl Driver {
     /// whenever searches do; merely standing in line behind other sessions fails none.
     async fn find_server(&mut self, delay: Duration) -> Option<Placed> {
         let (placer, id, state) = (self.placer.clone(), self.id, self.state.clone());
+        let key = self.affinity.key().clone();
         let mut search = pin!(async {
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            placer.place(id, state).await
+            placer.place(id, key, state).await
         });
         let mut patience = pin!(sleep(placer.connect_timeout()));
         poll_fn(|cx| {

@@ -47,6 +47,9 @@ pub enum CallError {
     /// The handler ran and returned this error.
     #[error("the handler failed: {0:?}")]
     Failed(String),
+    /// The handler found fault with the request itself.
+    #[error("the request is bad: {0:?}")]
+    BadRequest(String),
     /// The handler panicked part of the way through.
     #[error("the request may have run: the handler panicked")]
     Panicked,
@@ -54,6 +57,24 @@ pub enum CallError {
     /// no other server came in time, or it has outlived five servers.
     #[error("the request may have run: its server was lost before it replied")]
     Interrupted,
+    /// The timeout passed after a server had got the request.
+    #[error("the request may have run: it timed out")]
+    TimedOut,
+    /// The timeout passed before any handler began it.
+    #[error("the request did not run: it timed out before its turn")]
+    Expired,
+    /// The server shed it.
+    #[error("the request did not run: the server is overloaded")]
+    Overloaded,
+    /// The client's bulkhead and its queue are full.
+    #[error("the request did not run: the client has too many in flight")]
+    Rejected,
+    /// The breaker of the session's server is open, and no other server has room for the session.
+    #[error("the request did not run: its server's breaker is open, and no other has room")]
+    ShortCircuited,
+    /// A clone of the session has closed it.
+    #[error("the request did not run: the session is closed")]
+    Closed,
     /// The session has been without a server for the connect timeout. It keeps looking.
     #[error("the request did not run: {0}")]
     Unavailable(ConnectError),
@@ -70,6 +91,7 @@ pub enum CallError {
 impl CallError {
     /// Whether a handler may have seen the request. If not, sending it again is always safe.
     pub fn may_have_run(&self) -> bool {
-        !matches!(self, Self::Unavailable(_) | Self::TooLarge { .. })
+        use CallError::{BadRequest, Failed, Interrupted, Panicked, TimedOut};
+        matches!(self, Failed(_) | BadRequest(_) | Panicked | Interrupted | TimedOut)
     }
 }

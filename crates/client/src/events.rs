@@ -66,6 +66,9 @@ pub enum Loss {
     /// The server missed three heartbeats.
     #[error("silent for {0:.1?}")]
     Silent(Duration),
+    /// Its breaker is open, and it was too slow to let the session go.
+    #[error("its breaker is open")]
+    Tripped,
     /// The connection was closed, was reset, or carried nonsense.
     #[error("{0}")]
     Broken(String),

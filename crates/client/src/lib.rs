@@ -17,26 +17,40 @@
 //! }
 //! ```
 //!
-//! A process needs one [`Client`] per service, however many [`Session`]s it holds.
+//! A process needs one [`Client`] per service, however many [`Session`]s it holds. Its [`Builder`]
+//! sets the [`Policy`], a timeout, the circuit breakers, retries and a bulkhead. Both are tower services.
 
+mod builder;
+mod bulkhead;
+mod call;
 mod calls;
 mod client;
 mod dial;
 mod driver;
 mod error;
 mod events;
+mod lookout;
 mod meters;
 mod monitor;
 mod placer;
+mod request;
+mod scope;
 mod search;
 mod session;
+mod shared_roster;
+mod tower;
+mod tuning;
 mod view;
 
+pub use builder::{Builder, Servers};
 pub use bytes::Bytes;
-pub use client::{Builder, Client, Servers};
+pub use client::Client;
 pub use error::{CallError, ConnectError};
 pub use events::{Event, Events, Loss};
 pub use monitor::Monitor;
-pub use session::{Reply, Request, Session};
+pub use request::Request;
+pub use scope::Scope;
+pub use session::{Reply, Session};
+pub use zklb_balance::{BreakerMode, BreakerState, Candidate, Policy};
 pub use zklb_registry::{Address, Service};
 pub use zklb_wire::SessionId;

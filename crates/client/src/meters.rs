@@ -15,8 +15,24 @@ use crate::dial::Answer;
 use crate::error::CallError;
 use crate::events::Loss;
 
-const CAUSES: [&str; 3] = ["broken", "silent", "dismissed"];
-const FAILURES: [&str; 5] = ["failed", "panicked", "interrupted", "unavailable", "too_large"];
+const CAUSES: [&str; 4] = ["broken", "silent", "dismissed", "tripped"];
+const FAILURES: [&str; 12] = [
+    "failed",
+    "bad_request",
+    "panicked",
+    "interrupted",
+    "timed_out",
+    "expired",
+    "overloaded",
+    "rejected",
+    "short_circuited",
+    "closed",
+    "unavailable",
+    "too_large",
+];
+/// Each pair is for false and true.
+const RETRIES: [&str; 2] = ["over_budget", "sent"];
+const FALLBACKS: [&str; 2] = ["failed", "answered"];
 
 pub(crate) struct Meters {
     pub(crate) registry: Registry,
@@ -25,6 +41,9 @@ pub(crate) struct Meters {
     failovers: IntCounterVec,
     failover_seconds: Histogram,
     pub(crate) moves: IntCounter,
+    retries: IntCounterVec,
+    fallbacks: IntCounterVec,
+    pub(crate) shared: IntCounter,
     requests: Arc<Requests>,
 }
 
@@ -67,6 +86,9 @@ impl Meters {
             failovers: by("cause", &CAUSES, "failovers_total", "Sessions resumed after a loss.")?,
             failover_seconds: timings("failover_duration_seconds", "Time to resume.", 2e-3, 15)?,
             moves: counter!("moves_total", "Sessions that changed servers by plan.", all)?,
+            retries: by("outcome", &RETRIES, "retries_total", "Failed requests due another try.")?,
+            fallbacks: by("outcome", &FALLBACKS, "fallbacks_total", "Fallbacks that ran.")?,
+            shared: counter!("shared_replies_total", "Calls that a scope spared.", all)?,
             requests: Arc::new(requests),
             registry: all,
         })
@@ -84,15 +106,24 @@ impl Meters {
     }
 
     pub(crate) fn resumed(&self, cause: &Loss, after: Duration) {
-        let [broken, silent, dismissed] = CAUSES;
+        let [broken, silent, dismissed, tripped] = CAUSES;
         let cause = match cause {
             Loss::Drained => return self.moves.inc(),
             Loss::Broken(_) => broken,
             Loss::Silent(_) => silent,
             Loss::Dismissed(_) => dismissed,
+            Loss::Tripped => tripped,
         };
         self.failovers.with_label_values(&[cause]).inc();
         self.failover_seconds.observe(after.as_secs_f64());
+    }
+
+    pub(crate) fn retried(&self, within_budget: bool) {
+        self.retries.with_label_values(&[RETRIES[usize::from(within_budget)]]).inc();
+    }
+
+    pub(crate) fn fell_back(&self, answered: bool) {
+        self.fallbacks.with_label_values(&[FALLBACKS[usize::from(answered)]]).inc();
     }
 
     pub(crate) fn stopwatch(&self) -> Stopwatch {
@@ -108,14 +139,20 @@ pub(crate) struct Stopwatch {
 
 impl Stopwatch {
     pub(crate) fn stop(self, error: Option<&CallError>) {
-        let [failed, panicked, interrupted, unavailable, too_large] = FAILURES;
         let reason = match error {
             None => return self.requests.seconds.observe(self.began.elapsed().as_secs_f64()),
-            Some(CallError::Failed(_)) => failed,
-            Some(CallError::Panicked) => panicked,
-            Some(CallError::Interrupted) => interrupted,
-            Some(CallError::Unavailable(_)) => unavailable,
-            Some(CallError::TooLarge { .. }) => too_large,
+            Some(CallError::Failed(_)) => "failed",
+            Some(CallError::BadRequest(_)) => "bad_request",
+            Some(CallError::Panicked) => "panicked",
+            Some(CallError::Interrupted) => "interrupted",
+            Some(CallError::TimedOut) => "timed_out",
+            Some(CallError::Expired) => "expired",
+            Some(CallError::Overloaded) => "overloaded",
+            Some(CallError::Rejected) => "rejected",
+            Some(CallError::ShortCircuited) => "short_circuited",
+            Some(CallError::Closed) => "closed",
+            Some(CallError::Unavailable(_)) => "unavailable",
+            Some(CallError::TooLarge { .. }) => "too_large",
         };
         self.requests.failures.with_label_values(&[reason]).inc();
     }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use prometheus::{
     Registry, TextEncoder, register_gauge_with_registry as gauge,
-    register_int_gauge_vec_with_registry as gauges,
+    register_int_counter_with_registry as counter, register_int_gauge_vec_with_registry as gauges,
 };
+use zklb_balance::BreakerState;
 
 use crate::error::ConnectError;
 use crate::meters::{Meters, registry};
@@ -52,6 +53,16 @@ impl Monitor {
         for (server, held) in &servers {
             sessions.with_label_values(&[server.to_string()]).set((*held).into());
         }
+        let breakers =
+            gauges!("breaker", "Whether it is in this state.", &["server", "state"], all)?;
+        for (server, actual) in self.0.view.breakers() {
+            for state in [BreakerState::Closed, BreakerState::Open, BreakerState::HalfOpen] {
+                let labels = [server.to_string(), state.to_string()];
+                breakers.with_label_values(&labels).set((state == actual).into());
+            }
+        }
+        let trips = self.0.view.roster.lock().trips();
+        counter!("breaker_trips_total", "Closed breakers that opened.", all)?.inc_by(trips);
         let read = |name, help, value| gauge!(name, help, all).map(|gauge| gauge.set(value));
         read("servers", "Servers that are listed or in use.", servers.len() as f64)?;
         read("ready", "Whether sessions are held or can be opened.", self.ready().is_ok().into())?;

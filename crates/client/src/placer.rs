@@ -12,14 +12,15 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
-use zklb_balance::{Offer, Patience, Pick, turn_limit};
+use zklb_balance::{Budget, Patience, Pick, turn_limit};
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, SessionId};
 use zklb_zk::pauses;
 
-use crate::client::Builder;
+use crate::builder::Builder;
 use crate::dial::{Answer, Claim, Placed, Seat, dial};
 use crate::error::ConnectError;
+use crate::lookout;
 use crate::meters::Meters;
 use crate::search::Search;
 use crate::view::View;
@@ -35,8 +36,7 @@ pub(crate) type Dial = BoxFuture<'static, (Address, Duration, Answer)>;
 
 pub(crate) struct Placer {
     pub(crate) view: View,
-    connect_timeout: Duration,
-    heartbeat: Duration,
+    pub(crate) budget: Mutex<Budget>,
     /// Set once the application has asked for a monitor.
     pub(crate) meters: Arc<OnceLock<Meters>>,
     searches: Semaphore,
@@ -45,16 +45,15 @@ pub(crate) struct Placer {
     pub(crate) patience: Mutex<Patience>,
     obstacle: Mutex<Option<(Instant, ConnectError)>>,
     reported: Mutex<Option<(Instant, ConnectError)>>,
-    /// Dials that no session waits for. Their answers still teach the roster.
+    /// The lookout, and dials that no session waits for. Their answers still teach the roster.
     background: Mutex<JoinSet<()>>,
 }
 
 impl Placer {
-    pub(crate) fn new(Builder { servers, heartbeat, connect_timeout }: Builder) -> Self {
-        Self {
-            view: View::new(servers),
-            connect_timeout,
-            heartbeat,
+    pub(crate) fn start(settings: Builder) -> Arc<Self> {
+        let placer = Arc::new(Self {
+            view: View::new(settings),
+            budget: Mutex::default(),
             meters: Arc::default(),
             searches: Semaphore::new(SEARCHES_AT_ONCE),
             line: Arc::default(),
@@ -62,11 +61,13 @@ impl Placer {
             obstacle: Mutex::default(),
             reported: Mutex::default(),
             background: Mutex::default(),
-        }
+        });
+        placer.background.lock().spawn(lookout::run(Arc::downgrade(&placer)).map(drop));
+        placer
     }
 
     pub(crate) fn connect_timeout(&self) -> Duration {
-        self.view.setting(|live| live.connect_timeout).unwrap_or(self.connect_timeout)
+        self.view.terms(|terms| terms.tuning.connect_timeout)
     }
 
     pub(crate) fn obstacle(&self) -> Option<ConnectError> {
@@ -74,11 +75,11 @@ impl Placer {
     }
 
     /// Searches until a server takes the session. Safe to cancel.
-    pub(crate) async fn place(&self, session: SessionId, state: Bytes) -> Placed {
+    pub(crate) async fn place(&self, session: SessionId, key: Arc<[u8]>, state: Bytes) -> Placed {
         let (mut pause, mut changes) = (pauses(), self.view.changes());
         let mut news_at = None;
         loop {
-            if let Some(placed) = self.attempt(session, &state, news_at).await {
+            if let Some(placed) = self.attempt(session, &key, &state, news_at).await {
                 return placed;
             }
             match &mut changes {
@@ -95,6 +96,7 @@ impl Placer {
     async fn attempt(
         &self,
         session: SessionId,
+        key: &Arc<[u8]>,
         state: &Bytes,
         news_at: Option<Instant>,
     ) -> Option<Placed> {
@@ -110,23 +112,17 @@ impl Placer {
         }
         self.catch_up().await;
         let began = Instant::now();
-        let search = Search::new(self, session, Pick::default()).session(state.clone());
+        let search = Search::new(self, session, Pick::new(key.clone())).session(state.clone());
         let outcome = self.within(turn, search).await;
         *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
         outcome.map_err(|error| self.report(error)).ok()
     }
 
-    /// One search for a seat on the terms that `from` has offered. To find none is no obstacle, since
-    /// the session still has its server.
-    pub(crate) async fn seat(
-        &self,
-        session: SessionId,
-        from: Address,
-        offer: Offer,
-    ) -> Option<Seat> {
+    /// One search for a seat. To find none is no obstacle, since the session still has its server.
+    pub(crate) async fn seat(&self, session: SessionId, pick: Pick<Address>) -> Option<Seat> {
         let turn = self.turn().await;
         self.catch_up().await;
-        self.within(turn, Search::new(self, session, Pick::leaving(from, offer)).seat()).await
+        self.within(turn, Search::new(self, session, pick).seat()).await
     }
 
     async fn turn(&self) -> Option<SemaphorePermit<'_>> {
@@ -148,7 +144,7 @@ impl Placer {
         search.await
     }
 
-    async fn catch_up(&self) {
+    pub(crate) async fn catch_up(&self) {
         self.view.refresh().await;
         self.probe();
     }
@@ -176,8 +172,10 @@ impl Placer {
     }
 
     pub(crate) fn hello(&self, session: SessionId, ask: Ask) -> Hello {
-        let heartbeat = self.view.setting(|live| live.heartbeat).unwrap_or(self.heartbeat);
-        Hello { session, heartbeat, ask, service: self.view.service().into(), state: Bytes::new() }
+        let heartbeat = self.view.terms(|terms| terms.tuning.heartbeat);
+        let (service, zone) =
+            (self.view.service().into(), self.view.zone.clone().unwrap_or_default());
+        Hello { session, heartbeat, ask, service, zone, state: Bytes::new() }
     }
 
     pub(crate) fn dial(&self, claim: Claim, hello: Hello) -> Dial {

@@ -68,7 +68,7 @@ impl<'a> Search<'a> {
         let (view, patience) = (&self.placer.view, *self.placer.patience.lock());
         let mut roster = view.current();
         let hello = |ask| self.placer.hello(self.session, ask);
-        let (servers, hello, wait) = match self.pick.next_round(&roster, &mut Rng::new()) {
+        let (servers, hello, wait) = match self.pick.next_round(&mut roster, &mut Rng::new()) {
             Some(Round::Checked { server, ceiling }) => {
                 let hello = match state.cloned() {
                     Some(state) => Hello { state, ..hello(Ask::Session { ceiling }) },

@@ -5,88 +5,92 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::time::timeout_at;
 use zklb_registry::Address;
 use zklb_wire::SessionId;
 
-use crate::calls::Call;
+use crate::bulkhead::Bulkhead;
+use crate::call::{Call, Outcome};
 use crate::error::CallError;
+use crate::meters::Meters;
+use crate::placer::Placer;
+use crate::request::Request;
+use crate::scope::Scope;
 
 /// Unanswered requests take slots of this size, at least one each: 1,024 small ones, or 16 MiB.
 const SLOT_BYTES: usize = 16 * 1024;
 const SLOTS: usize = 1024;
-
-/// A payload, and whether it is safe to run twice. Anything that converts to [`Bytes`] converts to
-/// a request that is not.
-#[derive(Clone, Debug)]
-pub struct Request {
-    pub(crate) payload: Bytes,
-    pub(crate) idempotent: bool,
-}
-
-impl Request {
-    /// A request that is sent again if its server is lost before replying.
-    ///
-    /// A frozen server that resumes may still run it, even after the retry and later requests.
-    pub fn idempotent(payload: impl Into<Bytes>) -> Self {
-        Self { payload: payload.into(), idempotent: true }
-    }
-}
-
-impl<T: Into<Bytes>> From<T> for Request {
-    fn from(payload: T) -> Self {
-        Self { payload: payload.into(), idempotent: false }
-    }
-}
 
 pub(crate) enum Command {
     Call(Call),
     Close,
 }
 
-/// A long-lived session, which moves when its server asks it to, and finds a new server whenever it
-/// loses one.
-///
-/// Requests run in the order in which they are sent. Share it between tasks with an `Arc`. Dropping
-/// it closes it, once no [`Reply`] is left.
-#[derive(Debug)]
-pub struct Session {
+struct Shared {
     id: SessionId,
+    placer: Arc<Placer>,
     /// Bounded by `slots`.
     commands: mpsc::UnboundedSender<Command>,
     slots: Arc<Semaphore>,
     server: watch::Receiver<Option<Address>>,
 }
 
+/// A long-lived session, which moves when its server asks it to, and finds a new server whenever it
+/// loses one.
+///
+/// Requests run in the order in which they are sent. Clones are the same session, and it closes once
+/// no clone and no [`Reply`] is left.
+#[derive(Clone)]
+pub struct Session(Arc<Shared>);
+
 impl Session {
     pub(crate) fn new(
         id: SessionId,
+        placer: Arc<Placer>,
         commands: mpsc::UnboundedSender<Command>,
         server: watch::Receiver<Option<Address>>,
     ) -> Self {
-        Self { id, commands, slots: Arc::new(Semaphore::new(SLOTS)), server }
+        let slots = Arc::new(Semaphore::new(SLOTS));
+        Self(Arc::new(Shared { id, placer, commands, slots, server }))
     }
 
     /// The id that every server of this session sees.
     pub fn id(&self) -> SessionId {
-        self.id
+        self.0.id
     }
 
     /// The server that it is on, unless it is between two.
     pub fn server(&self) -> Option<Address> {
-        self.server.borrow().clone()
+        self.0.server.borrow().clone()
     }
 
-    /// Sends a request and waits for its reply, however long a live server's handler takes.
+    /// Sends a request and waits for its reply: until its timeout, or else for however long a live
+    /// server's handler takes.
     ///
     /// Cancelling does not recall a request that has been written, but it is not sent again.
     pub async fn call(&self, request: impl Into<Request>) -> Result<Bytes, CallError> {
         self.send(request).await.await
     }
 
+    /// Like [`Self::call`], with a [fallback](Reply::or).
+    ///
+    /// ```
+    /// # async fn example(session: zklb_client::Session) -> Result<(), zklb_client::CallError> {
+    /// let news = session.call_or("headlines", async |_error| Ok("no news".into())).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn call_or(
+        &self,
+        request: impl Into<Request>,
+        fallback: impl AsyncFnOnce(CallError) -> Result<Bytes, CallError>,
+    ) -> Result<Bytes, CallError> {
+        self.send(request).await.or(fallback).await
+    }
+
     /// Sends a request without waiting for its reply, so that many can be under way.
     ///
-    /// It waits only while 1,024 requests or 16 MiB are unanswered.
+    /// It waits only in the bulkhead's queue, or while 1,024 requests or 16 MiB are unanswered.
     ///
     /// ```
     /// # async fn example(session: zklb_client::Session) -> Result<(), zklb_client::CallError> {
@@ -95,18 +99,64 @@ impl Session {
     /// # Ok(()) }
     /// ```
     pub async fn send(&self, request: impl Into<Request>) -> Reply {
-        let request = request.into();
-        let slots = request.payload.len().div_ceil(SLOT_BYTES).clamp(1, SLOTS);
-        let slots = self.slots.clone().acquire_many_owned(slots as u32).await.ok();
-        let (answer, reply) = oneshot::channel();
-        let _ = self.commands.send(Command::Call(Call::new(request, answer, slots)));
-        Reply { reply, _session: self.commands.clone() }
+        let (mut request, view) = (request.into(), &self.0.placer.view);
+        let (timeout, bulkhead) =
+            view.terms(|terms| (terms.tuning.timeout, terms.bulkhead.clone()));
+        request.timeout = request.timeout.or(timeout);
+        let room = self.room(request.payload.len(), bulkhead);
+        let (mut call, outcome) = Call::new(request, self.meters().map(Meters::stopwatch));
+        let room = match call.deadline {
+            Some(deadline) => timeout_at(deadline, room).await.unwrap_or(Err(CallError::Expired)),
+            None => room.await,
+        };
+        match room {
+            Ok((bulkhead, slots)) => {
+                call.hold(bulkhead, slots);
+                if let Err(mpsc::error::SendError(Command::Call(mut call))) =
+                    self.0.commands.send(Command::Call(call))
+                {
+                    call.end(Err(CallError::Closed));
+                }
+            }
+            Err(error) => call.end(Err(error)),
+        }
+        Reply { outcome, session: self.clone() }
     }
 
-    /// Waits until every request has ended, then closes the session.
+    /// A scope in which identical idempotent calls are made once.
+    pub fn scope(&self) -> Scope {
+        Scope::new(self.clone())
+    }
+
+    /// Waits until every request that has been sent has ended, then closes the session for all clones.
     pub async fn close(self) {
-        let _ = self.commands.send(Command::Close);
-        self.commands.closed().await;
+        let _ = self.0.commands.send(Command::Close);
+        self.0.commands.closed().await;
+    }
+
+    pub(crate) fn meters(&self) -> Option<&Meters> {
+        self.0.placer.meters.get()
+    }
+
+    async fn room(
+        &self,
+        bytes: usize,
+        bulkhead: Option<Arc<Bulkhead>>,
+    ) -> Result<(Option<OwnedSemaphorePermit>, OwnedSemaphorePermit), CallError> {
+        let place = match bulkhead {
+            Some(bulkhead) => Some(bulkhead.enter().await?),
+            None => None,
+        };
+        let slots = bytes.div_ceil(SLOT_BYTES).clamp(1, SLOTS) as u32;
+        let slots = self.0.slots.clone().acquire_many_owned(slots).await;
+        Ok((place, slots.map_err(|_| CallError::Closed)?))
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut session = f.debug_struct("Session");
+        session.field("id", &self.id()).field("server", &self.server()).finish_non_exhaustive()
     }
 }
 
@@ -114,9 +164,29 @@ impl Session {
 #[derive(Debug)]
 #[must_use = "a request whose reply is dropped may never be sent"]
 pub struct Reply {
-    reply: oneshot::Receiver<Result<Bytes, CallError>>,
-    /// Keeps the session open.
-    _session: mpsc::UnboundedSender<Command>,
+    outcome: oneshot::Receiver<Outcome>,
+    session: Session,
+}
+
+impl Reply {
+    /// The reply or, in place of an error, what `fallback` makes of that. It may hand the error back.
+    ///
+    /// A request that is itself at fault, as bad or too large, gets no fallback.
+    pub async fn or(
+        mut self,
+        fallback: impl AsyncFnOnce(CallError) -> Result<Bytes, CallError>,
+    ) -> Result<Bytes, CallError> {
+        match (&mut self).await {
+            outcome @ (Ok(_) | Err(CallError::BadRequest(_) | CallError::TooLarge { .. })) => {
+                outcome
+            }
+            Err(error) => {
+                let outcome = fallback(error).await;
+                self.session.meters().inspect(|meters| meters.fell_back(outcome.is_ok()));
+                outcome
+            }
+        }
+    }
 }
 
 impl Future for Reply {
@@ -124,6 +194,6 @@ impl Future for Reply {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         // The driver answers every call, unless its runtime is shut down under it.
-        Pin::new(&mut self.reply).poll(cx).map(|reply| reply.unwrap_or(Err(CallError::Interrupted)))
+        Pin::new(&mut self.outcome).poll(cx).map(|it| it.unwrap_or(Err(CallError::Interrupted)))
     }
 }

@@ -1,54 +1,93 @@
-//! The roster that a client's sessions share, kept in step with the directory.
+//! The roster and the settings that a client's sessions share, kept in step with ZooKeeper.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use zklb_balance::{Count, Listing, Roster};
+use tracing::warn;
+use zklb_balance::{BreakerMode, BreakerState, Count, Listing, Policy, Roster};
 use zklb_registry::{
-    Address, Directory, Document, Entry, Live, Protocol, Record, Registry, Settings, Snapshot,
-    State, Store,
+    Address, Directory, Document, Entry, Live, Protocol, Record, Registry, Snapshot, State, Store,
 };
 
-use crate::client::Servers;
+use crate::builder::{Builder, Servers};
+use crate::bulkhead::Bulkhead;
 use crate::error::ConnectError;
+use crate::shared_roster::{Locked, SharedRoster};
+use crate::tuning::Tuning;
 
 /// The first settings and the first list come together, but in either order.
 const SETTINGS_WAIT: Duration = Duration::from_millis(20);
-
-pub(crate) type SharedRoster = Arc<Mutex<Roster<Address>>>;
 
 struct Source {
     registry: Registry,
     directory: Directory,
     settings: Live<Arc<Document>>,
-    /// The snapshot that the roster last took in.
-    listed: Mutex<Arc<Snapshot>>,
+}
+
+/// What the roster last took in.
+#[derive(Default)]
+struct Inputs {
+    snapshot: Arc<Snapshot>,
+    settings: Arc<Document>,
+    forced: HashMap<Address, BreakerMode>,
+    zone_is_missing: bool,
+}
+
+/// The settings in force.
+pub(crate) struct Terms {
+    pub(crate) tuning: Tuning,
+    pub(crate) bulkhead: Option<Arc<Bulkhead>>,
+}
+
+impl Terms {
+    /// The requests in a bulkhead of another size finish there, and do not count in the new one.
+    fn new(tuning: Tuning, old: Option<Arc<Bulkhead>>) -> Self {
+        let of_size =
+            |size| old.filter(|old| old.size == size).unwrap_or(Bulkhead::new(size).into());
+        let bulkhead = tuning.max_in_flight.map(|limit| of_size((limit, tuning.max_queued)));
+        Self { tuning, bulkhead }
+    }
 }
 
 pub(crate) struct View {
     pub(crate) roster: SharedRoster,
+    pub(crate) zone: Option<String>,
     source: Option<Source>,
+    own: Tuning,
+    /// These two are locked after the roster.
+    inputs: Mutex<Inputs>,
+    terms: RwLock<Terms>,
 }
 
 impl View {
-    pub(crate) fn new(servers: Servers) -> Self {
-        let mut roster = Roster::default();
+    pub(crate) fn new(Builder { servers, zone, cache_file, tuning }: Builder) -> Self {
+        let (mut roster, now) = (Roster::new(zone.clone()), Instant::now());
+        roster.set_rules(tuning.rules.clone());
         let source = match servers {
             Servers::Registered(service) => {
                 let registry = Registry::open(service);
                 let settings = Store::new(&registry).follow();
-                let directory = Directory::open(&registry);
-                Some(Source { registry, directory, settings, listed: Mutex::default() })
+                let directory = match cache_file {
+                    Some(path) => Directory::cached(&registry, path),
+                    None => Directory::open(&registry),
+                };
+                Some(Source { registry, directory, settings })
             }
             Servers::Fixed(addresses) => {
-                roster.list(addresses.into_iter().map(Listing::new), Instant::now());
+                if zone.is_some() || cache_file.is_some() {
+                    warn!("with a fixed list of servers, a zone or a cache file has no effect");
+                }
+                roster.list(addresses.into_iter().map(Listing::new), now);
+                roster.set_modes(|_| tuning.breaker, now);
                 None
             }
         };
-        Self { roster: Arc::new(Mutex::new(roster)), source }
+        let (roster, terms) = (SharedRoster::new(roster), Terms::new(tuning.clone(), None).into());
+        Self { roster, zone, source, own: tuning, inputs: Mutex::default(), terms }
     }
 
     /// The name to put in hellos. A fixed list is taken on trust.
@@ -56,28 +95,68 @@ impl View {
         self.source.as_ref().map_or("", |source| source.registry.service().name())
     }
 
-    /// Whether there can never be a second server.
+    /// Whether no session would move to make loads more even.
     pub(crate) fn is_tied(&self) -> bool {
-        self.source.is_none() && self.roster.lock().sessions().count() == 1
+        let roster = self.roster.lock();
+        roster.rules().policy != Policy::LeastConnections
+            || self.source.is_none() && roster.sessions().count() == 1
     }
 
-    /// A live setting, if it is set.
-    pub(crate) fn setting<T>(&self, which: impl FnOnce(&Settings) -> Option<T>) -> Option<T> {
-        which(self.source.as_ref()?.settings.get().for_service())
+    /// Whether a change of weight can move a session without an offer.
+    pub(crate) fn follows_keys(&self) -> bool {
+        self.roster.lock().rules().keys_agree()
     }
 
-    /// The roster, brought up to the directory's latest snapshot.
-    pub(crate) fn current(&self) -> MutexGuard<'_, Roster<Address>> {
+    pub(crate) fn terms<T>(&self, read: impl FnOnce(&Terms) -> T) -> T {
+        read(&self.terms.read())
+    }
+
+    /// The roster, brought up to the latest snapshot and settings.
+    pub(crate) fn current(&self) -> Locked<'_> {
         let (mut roster, now) = (self.roster.lock(), Instant::now());
-        if let Some(Source { directory, listed, .. }) = &self.source {
-            let (snapshot, mut listed) = (directory.snapshot(), listed.lock());
-            if !Arc::ptr_eq(&snapshot, &listed) {
-                roster.list(snapshot.entries().iter().filter_map(listing), now);
-                *listed = snapshot;
+        if let Some(Source { directory, settings, .. }) = &self.source {
+            let (snapshot, settings) = (directory.snapshot(), settings.get());
+            let mut inputs = self.inputs.lock();
+            let is_relisted = !Arc::ptr_eq(&snapshot, &inputs.snapshot);
+            let is_retuned = !Arc::ptr_eq(&settings, &inputs.settings);
+            (inputs.snapshot, inputs.settings) = (snapshot, settings);
+            if is_relisted {
+                roster.list(inputs.snapshot.entries().iter().filter_map(listing), now);
+                self.check_zone(&mut inputs);
+            }
+            if is_retuned {
+                let tuning = self.own.overruled_by(inputs.settings.for_service());
+                roster.set_rules(tuning.rules.clone());
+                let mut terms = self.terms.write();
+                *terms = Terms::new(tuning, terms.bulkhead.take());
+            }
+            if is_relisted || is_retuned {
+                self.set_modes(&mut roster, &inputs);
             }
         }
-        roster.expire(now);
+        roster.tick(now);
         roster
+    }
+
+    pub(crate) fn force_breaker(&self, server: &Address, mode: BreakerMode) {
+        let (mut roster, mut inputs) = (self.roster.lock(), self.inputs.lock());
+        inputs.forced.insert(server.clone(), mode);
+        self.set_modes(&mut roster, &inputs);
+    }
+
+    fn set_modes(&self, roster: &mut Roster<Address>, Inputs { settings, forced, .. }: &Inputs) {
+        let own = |server: &Address| forced.get(server).copied().unwrap_or(self.own.breaker);
+        let mode = |server: &_| settings.for_server(server).breaker.unwrap_or_else(|| own(server));
+        roster.set_modes(mode, Instant::now());
+    }
+
+    /// A misspelt zone would otherwise go unnoticed.
+    fn check_zone(&self, Inputs { snapshot, zone_is_missing, .. }: &mut Inputs) {
+        let (Some(zone), entries @ [_, ..]) = (&self.zone, snapshot.entries()) else { return };
+        let is_missing = entries.iter().all(|entry| entry.record.zone != self.zone);
+        if !std::mem::replace(zone_is_missing, is_missing) && is_missing {
+            warn!("no server is in the zone {zone:?}; using the others");
+        }
     }
 
     /// Asks for recent counters, and waits for them only briefly.
@@ -91,6 +170,10 @@ impl View {
     /// Fires when the list of servers is read anew. A fixed list never is.
     pub(crate) fn changes(&self) -> Option<watch::Receiver<()>> {
         self.source.as_ref().map(|source| source.directory.changes())
+    }
+
+    pub(crate) fn setting_changes(&self) -> Option<watch::Receiver<Arc<Document>>> {
+        self.source.as_ref().map(|source| source.settings.changes())
     }
 
     /// The error for as long as the list of servers has never been read.
@@ -122,12 +205,16 @@ impl View {
     }
 
     pub(crate) fn sessions_by_server(&self) -> Vec<(Address, u32)> {
-        self.current().sessions().map(|(server, held)| (server.clone(), held)).collect()
+        self.current().sessions().map(|(server, held, _)| (server.clone(), held)).collect()
+    }
+
+    pub(crate) fn breakers(&self) -> Vec<(Address, BreakerState)> {
+        self.current().sessions().map(|(server, _, state)| (server.clone(), state)).collect()
     }
 
     pub(crate) async fn close(&self) {
         if let Some(source) = &self.source {
-            source.registry.close().await;
+            tokio::join!(source.registry.close(), source.directory.flush());
         }
     }
 }
@@ -139,6 +226,7 @@ fn listing(Entry { created, record, .. }: &Entry) -> Option<Listing<Address>> {
         incarnation: *created,
         count: Some(Count { connections, weight, ramp, revision }),
         cap: record.max_connections,
+        zone: record.zone.clone(),
         draining: record.state != State::Up,
     })
 }

@@ -3,14 +3,17 @@
 //! Counters are not watched, because every write would then wake every client: 300 such watchers
 //! cut ZooKeeper's write rate thirty-fold.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::cache::Cache;
 use crate::folder::Folder;
 use crate::reader::Reader;
 use crate::registry::Registry;
@@ -54,6 +57,7 @@ pub struct Directory {
     registry: Registry,
     channels: Arc<Channels>,
     _reader: AbortOnDropHandle<()>,
+    cache: Mutex<Option<(CancellationToken, AbortOnDropHandle<()>)>>,
 }
 
 impl Directory {
@@ -63,7 +67,23 @@ impl Directory {
         let channels = Arc::<Channels>::default();
         let reader = Reader { folder: Folder::new(registry), channels: channels.clone() };
         let _reader = AbortOnDropHandle::new(tokio::spawn(reader.run()));
-        Self { registry: registry.clone(), channels, _reader }
+        Self { registry: registry.clone(), channels, _reader, cache: Mutex::default() }
+    }
+
+    /// Like [`Self::open`], and keeps the list in the file at `path`. If ZooKeeper does not answer
+    /// within a second, the file stands in for it. Trouble with the file is only ever a warning.
+    pub fn cached(registry: &Registry, path: PathBuf) -> Self {
+        let (directory, closing) = (Self::open(registry), CancellationToken::new());
+        let keeper = Cache::new(path, registry).keep(directory.channels.clone(), closing.clone());
+        *directory.cache.lock() = Some((closing, AbortOnDropHandle::new(tokio::spawn(keeper))));
+        directory
+    }
+
+    /// Brings any cache file up to date for the last time, waiting 2 s at most.
+    pub async fn flush(&self) {
+        let Some((closing, keeper)) = self.cache.lock().take() else { return };
+        closing.cancel();
+        let _ = timeout(Duration::from_secs(2), keeper).await;
     }
 
     /// The latest snapshot, however old its counters are.

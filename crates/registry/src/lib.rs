@@ -20,6 +20,7 @@
 //! # Ok(()) }
 //! ```
 
+mod cache;
 mod create;
 mod directory;
 mod document;

@@ -43,6 +43,11 @@ impl<T: Clone + Default + Send + Sync + 'static> Live<T> {
         self.value.borrow().clone()
     }
 
+    /// A receiver that is told of each new value.
+    pub fn changes(&self) -> watch::Receiver<T> {
+        self.value.clone()
+    }
+
     /// Waits until ZooKeeper has given the value or refused it.
     pub async fn settled(&self) {
         self.settled.cancelled().await;

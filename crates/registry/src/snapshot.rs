@@ -38,7 +38,7 @@ impl Snapshot {
         &self.entries
     }
 
-    /// Whether ZooKeeper has answered yet. Until then the list is empty.
+    /// Whether ZooKeeper has answered yet, or a cache file has stood in for it. Until then the list is empty.
     pub fn is_known(&self) -> bool {
         self.read_at.is_some()
     }

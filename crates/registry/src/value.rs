@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use humantime::format_duration;
+use zklb_balance::{BreakerMode, Policy};
 
 /// What to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -36,6 +37,57 @@ pub fn time(text: &str) -> Result<Duration, BadValue> {
 /// A whole number above 0.
 pub fn positive(text: &str) -> Result<NonZeroU32, BadValue> {
     or_write(text.trim().parse().ok(), "a whole number from 1 to 4294967295")
+}
+
+/// A whole number.
+pub fn whole(text: &str) -> Result<u32, BadValue> {
+    or_write(text.trim().parse().ok(), "a whole number from 0 to 4294967295")
+}
+
+/// A reader of what `read` reads, and of "off".
+pub fn or_off<T>(
+    read: fn(&str) -> Result<T, BadValue>,
+) -> impl Fn(&str) -> Result<Option<T>, BadValue> + Clone {
+    move |text| match word(text).as_str() {
+        "off" | "none" | "false" => Ok(None),
+        _ => read(text).map(Some).map_err(|BadValue(advice)| BadValue(advice + ", or off")),
+    }
+}
+
+/// A multiple of a fair share, as a factor or a percentage.
+pub fn bound(text: &str) -> Result<f64, BadValue> {
+    let factor = match text.trim().strip_suffix('%') {
+        Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
+        None => text.trim().parse(),
+    };
+    let factor = factor.ok().filter(|factor| (1.0..=100.0).contains(factor));
+    or_write(factor, "a factor from 1 to 100, such as 1.25 or 125%")
+}
+
+/// A built-in policy, by our name or by HAProxy's or nginx's.
+pub fn policy(text: &str) -> Result<Policy, BadValue> {
+    match word(text).as_str() {
+        "leastconnections" | "leastconn" => Ok(Policy::LeastConnections),
+        "roundrobin" => Ok(Policy::RoundRobin),
+        "random" => Ok(Policy::Random),
+        "responsetime" => Ok(Policy::ResponseTime),
+        "hash" => Ok(Policy::Hash),
+        _ => or_write(None, "least-connections, round-robin, random, response-time or hash"),
+    }
+}
+
+/// Not "on" or "off", which could mean the breaker or the circuit.
+pub fn breaker_mode(text: &str) -> Result<BreakerMode, BadValue> {
+    match word(text).as_str() {
+        "auto" => Ok(BreakerMode::Auto),
+        "open" => Ok(BreakerMode::Open),
+        "closed" | "close" => Ok(BreakerMode::Closed),
+        _ => or_write(None, "auto, open (no traffic) or closed (never trips)"),
+    }
+}
+
+fn word(text: &str) -> String {
+    text.trim().to_lowercase().replace(['-', '_', ' '], "")
 }
 
 /// Sessions a second.

@@ -13,7 +13,7 @@ use crate::server::Server;
 
 /// The settings of a [`Server`] that is not yet listening.
 ///
-/// The service's live settings overrule the weight, the cap, the timeouts and those of rebalancing.
+/// The service's live settings overrule the weight, the caps, the timeouts and those of rebalancing.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -79,6 +79,13 @@ impl Builder {
         self
     }
 
+    /// The most requests that handlers run at once, over all sessions. One more is answered at once as
+    /// overloaded, and does not run. The default is no limit.
+    pub fn max_requests(mut self, limit: impl Into<Option<NonZeroU32>>) -> Self {
+        self.tuning.max_requests = limit.into();
+        self
+    }
+
     /// Capacity relative to the other servers: weight 2 draws twice the sessions. The default is 1.
     pub fn weight(mut self, weight: NonZeroU32) -> Self {
         self.tuning.weight = weight;
@@ -112,7 +119,8 @@ impl Builder {
         self
     }
 
-    /// A label for where the server runs, published in its record.
+    /// A label for where the server runs, published in its record. While most of its sessions prefer
+    /// this zone, it levels them only with the servers in it.
     pub fn zone(mut self, zone: impl Into<String>) -> Self {
         self.zone = Some(zone.into());
         self

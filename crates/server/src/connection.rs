@@ -14,13 +14,14 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tracing::{debug, warn};
 use zklb_wire::{Farewell, Frame, Link, LinkError, Status};
 
-use crate::handler::{Failure, Handler, Request};
+use crate::handler::{Failure, Handler, Rejection, Request};
 use crate::inbox::Inbox;
 use crate::mail::Progress;
 use crate::roll::Enrolled;
 use crate::session::Mailbox;
 use crate::shared::Shared;
 use crate::tally::Counted;
+use crate::workload::Running;
 
 /// Replies that are ready at once are written together, but none waits longer than this.
 const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
@@ -59,6 +60,7 @@ impl Connection {
                 Ok(None) => break,
                 Err(error) => return self.lost(&error),
             };
+            let Some(_running) = self.begin(&request, shared) else { continue };
             let (id, timing) = (request.id, shared.meters.get().map(|m| (m, Instant::now())));
             let mut work =
                 pin!(AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind());
@@ -86,6 +88,20 @@ impl Connection {
         Box::pin(self.say_goodbye()).await;
     }
 
+    /// Answers for a request that is not to run.
+    fn begin<'a>(&mut self, request: &Request, shared: &'a Shared) -> Option<Running<'a>> {
+        let status = if request.deadline.is_some_and(|at| at <= Instant::now().into_std()) {
+            Status::Expired
+        } else if let running @ Some(_) = shared.workload.begin() {
+            return running;
+        } else {
+            Status::Overloaded
+        };
+        self.link.queue(Frame::Reply { id: request.id, status, payload: Bytes::new() });
+        shared.meters.get().inspect(|meters| meters.ended(status));
+        None
+    }
+
     /// The next request, or `None` when it is time to say goodbye.
     fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Request>, LinkError>> {
         let batching = !self.inbox.is_empty() && self.pumped_at.elapsed() < MAX_BATCH_DELAY;
@@ -109,7 +125,10 @@ impl Connection {
         {
             let violation = |message| Some((Farewell::Violation, message));
             match frame {
-                Ok(Frame::Request { id, payload }) => self.inbox.push(Request { id, payload }),
+                Ok(Frame::Request { id, timeout, payload }) => {
+                    let deadline = timeout.map(|timeout| (Instant::now() + timeout).into_std());
+                    self.inbox.push(Request { id, deadline, payload });
+                }
                 Ok(Frame::Leave) => self.goodbye = Some((Farewell::Moved, String::new())),
                 Ok(Frame::Stay { bound }) => self.mailbox.declined(bound),
                 Ok(_) => self.goodbye = violation("a frame came out of place".into()),
@@ -142,16 +161,24 @@ impl Connection {
 
     fn reply(&mut self, id: u64, result: Result<Bytes, Failure>) -> Status {
         let limit = self.mailbox.max_payload();
-        let failed = |mut message: String| {
+        let failed = |status, mut message: String| {
             message.truncate(message.floor_char_boundary(limit));
-            (Status::Failed, message.into())
+            (status, message.into())
         };
         let (status, payload) = match result {
             Ok(reply) if reply.len() <= limit => (Status::Ok, reply),
             Ok(reply) => {
-                failed(format!("a reply of {} bytes is over the limit of {limit}", reply.len()))
+                let size = reply.len();
+                failed(
+                    Status::Failed,
+                    format!("a reply of {size} bytes is over the limit of {limit}"),
+                )
             }
-            Err(failure) => failed(failure.to_string()),
+            Err(failure) => match failure.downcast_ref() {
+                Some(Rejection::Overloaded) => (Status::Overloaded, Bytes::new()),
+                Some(Rejection::BadRequest(message)) => failed(Status::BadRequest, message.clone()),
+                None => failed(Status::Failed, failure.to_string()),
+            },
         };
         self.queue_mail();
         self.link.queue(Frame::Reply { id, status, payload });

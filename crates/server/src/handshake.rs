@@ -74,7 +74,9 @@ async fn open<H>(
         let term = current_term(shared)?;
         let number = term.as_ref().map(|term| term.leadership.term());
         let (session, mailbox) = Session::new(&hello, peer, number, settings.max_frame);
-        let enrolled = shared.roll.enrol(session.clone());
+        let at_home =
+            settings.zone.as_ref().is_some_and(|zone| *zone == hello.zone && !zone.is_empty());
+        let enrolled = shared.roll.enrol(session.clone(), at_home);
         let handler =
             catch_unwind(AssertUnwindSafe(|| new_handler(session))).map_err(|_| Reason::Other)?;
         link.queue(Frame::Welcome { count, max_payload: settings.max_frame as u32 });

@@ -39,11 +39,12 @@ mod signal;
 mod socket;
 mod tally;
 mod term;
+mod workload;
 
 pub use builder::Builder;
 pub use bytes::Bytes;
 pub use error::{BindError, PushError};
-pub use handler::{Failure, Handler, Request};
+pub use handler::{Failure, Handler, Rejection, Request};
 pub use monitor::{Monitor, NotReady};
 pub use server::Server;
 pub use session::Session;

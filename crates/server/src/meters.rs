@@ -10,6 +10,14 @@ use prometheus::{
 };
 use zklb_wire::{Reason, Status};
 
+const FAILURES: [(Status, &str); 5] = [
+    (Status::Failed, "failed"),
+    (Status::Panicked, "panicked"),
+    (Status::BadRequest, "bad_request"),
+    (Status::Overloaded, "overloaded"),
+    (Status::Expired, "expired"),
+];
+
 /// Atomics all, so that no request takes a lock for them.
 #[derive(Debug)]
 pub(crate) struct Meters {
@@ -18,8 +26,8 @@ pub(crate) struct Meters {
     pub(crate) refusals: IntCounterVec,
     pub(crate) offers: IntCounterVec,
     requests: Histogram,
-    failed: IntCounter,
-    panicked: IntCounter,
+    /// In the order of [`FAILURES`].
+    failures: [IntCounter; FAILURES.len()],
     pub(crate) sessions: IntGauge,
     pub(crate) cap: IntGauge,
     pub(crate) weight: IntGauge,
@@ -57,8 +65,7 @@ impl Meters {
             refusals,
             offers,
             requests: histogram!("request_duration_seconds", "Time in the handler.", seconds, all)?,
-            failed: failures.with_label_values(&["failed"]),
-            panicked: failures.with_label_values(&["panicked"]),
+            failures: FAILURES.map(|(_, reason)| failures.with_label_values(&[reason])),
             sessions: gauge!("sessions", "Open sessions and seats.", all)?,
             cap: gauge!("max_sessions", "The cap on sessions.", all)?,
             weight: gauge!("weight", "Capacity relative to the other servers.", all)?,
@@ -72,10 +79,12 @@ impl Meters {
 
     pub(crate) fn handled(&self, status: Status, took: Duration) {
         self.requests.observe(took.as_secs_f64());
-        match status {
-            Status::Ok => {}
-            Status::Failed => self.failed.inc(),
-            Status::Panicked => self.panicked.inc(),
+        self.ended(status);
+    }
+
+    pub(crate) fn ended(&self, status: Status) {
+        if let Some(index) = FAILURES.iter().position(|(failure, _)| *failure == status) {
+            self.failures[index].inc();
         }
     }
 

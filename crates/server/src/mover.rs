@@ -108,7 +108,10 @@ async fn look_around(
     let standing = shared.tally.standing();
     let is_own = |entry: &&Entry| standing.address.as_ref() == Some(&entry.record.address);
     let id = snapshot.entries().iter().find(is_own)?.created;
-    let peers = snapshot.entries().iter().filter(|entry| !is_own(entry)).filter_map(member);
+    let is_zoned = shared.roll.is_zoned();
+    let is_peer =
+        |entry: &&Entry| !is_own(entry) && (!is_zoned || entry.record.zone == shared.settings.zone);
+    let peers = snapshot.entries().iter().filter(is_peer).filter_map(member);
     Some((Member { id, count: standing.count, cap: standing.cap }, peers.collect()))
 }
 

@@ -13,6 +13,7 @@ const STOPPING_RATE: f64 = 1000.0;
 pub(crate) struct Tuning {
     pub(crate) weight: NonZeroU32,
     pub(crate) max_connections: Option<NonZeroU32>,
+    pub(crate) max_requests: Option<NonZeroU32>,
     pub(crate) rebalance: bool,
     pub(crate) rebalance_rate: f64,
     pub(crate) rebalance_tolerance: f64,
@@ -25,6 +26,7 @@ impl Default for Tuning {
         Self {
             weight: NonZeroU32::MIN,
             max_connections: None,
+            max_requests: None,
             rebalance: true,
             rebalance_rate: 100.0,
             rebalance_tolerance: 0.01,
@@ -39,6 +41,7 @@ impl Tuning {
         Self {
             weight: live.weight.unwrap_or(self.weight),
             max_connections: live.max_connections.or(self.max_connections),
+            max_requests: live.max_requests.unwrap_or(self.max_requests),
             rebalance: live.rebalance.unwrap_or(self.rebalance),
             rebalance_rate: live.rebalance_rate.unwrap_or(self.rebalance_rate),
             rebalance_tolerance: live.rebalance_tolerance.unwrap_or(self.rebalance_tolerance),

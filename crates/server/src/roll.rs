@@ -16,18 +16,27 @@ pub(crate) struct Roll(Mutex<Sessions>);
 #[derive(Debug, Default)]
 struct Sessions {
     by_number: BTreeMap<u64, Session>,
+    /// How many of them prefer this server's zone.
+    at_home: usize,
     latest: u64,
     /// The number from which the next turn begins.
     turn: u64,
 }
 
 impl Roll {
-    pub(crate) fn enrol(self: &Arc<Self>, session: Session) -> Enrolled {
+    pub(crate) fn enrol(self: &Arc<Self>, session: Session, at_home: bool) -> Enrolled {
         let mut sessions = self.0.lock();
         let number = sessions.latest.wrapping_add(STRIDE);
         sessions.latest = number;
         sessions.by_number.insert(number, session);
-        Enrolled { roll: self.clone(), number }
+        sessions.at_home += usize::from(at_home);
+        Enrolled { roll: self.clone(), number, at_home }
+    }
+
+    /// Whether most sessions would not leave the zone.
+    pub(crate) fn is_zoned(&self) -> bool {
+        let sessions = self.0.lock();
+        sessions.at_home * 2 > sessions.by_number.len()
     }
 
     /// Goes round once, from where the last round stopped. The order mixes old and new, so that one
@@ -50,10 +59,13 @@ impl Roll {
 pub(crate) struct Enrolled {
     roll: Arc<Roll>,
     number: u64,
+    at_home: bool,
 }
 
 impl Drop for Enrolled {
     fn drop(&mut self) {
-        self.roll.0.lock().by_number.remove(&self.number);
+        let mut sessions = self.roll.0.lock();
+        sessions.by_number.remove(&self.number);
+        sessions.at_home -= usize::from(self.at_home);
     }
 }

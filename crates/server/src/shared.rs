@@ -15,6 +15,7 @@ use crate::orders::{Orders, Tuning};
 use crate::roll::Roll;
 use crate::tally::Tally;
 use crate::term::Term;
+use crate::workload::Workload;
 
 #[derive(Debug)]
 pub(crate) struct Shared {
@@ -24,6 +25,7 @@ pub(crate) struct Shared {
     room: u32,
     pub(crate) tally: Arc<Tally>,
     pub(crate) roll: Arc<Roll>,
+    pub(crate) workload: Workload,
     /// Cancelled when it is time to say goodbye to the sessions that have not moved.
     pub(crate) stopping: CancellationToken,
     /// Set while an active/standby server leads.
@@ -37,12 +39,14 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn new(settings: Builder, room: u32) -> Self {
-        let tuning = settings.tuning;
+        let (tuning, workload) = (settings.tuning, Workload::default());
+        workload.limit(tuning.max_requests);
         Self {
             orders: watch::Sender::new(Orders { tuning, drain: None, stop: false }),
             room,
             tally: Tally::new(cap(tuning, room), tuning.weight, settings.ha),
             roll: Arc::default(),
+            workload,
             stopping: CancellationToken::new(),
             term: Mutex::default(),
             registry: settings.service.clone().map(Registry::open),
@@ -67,6 +71,7 @@ impl Shared {
             change(orders);
             if orders.tuning != before.tuning {
                 self.tally.resize(cap(orders.tuning, self.room), orders.tuning.weight);
+                self.workload.limit(orders.tuning.max_requests);
             }
             self.tally.drain(orders.is_draining());
             *orders != before

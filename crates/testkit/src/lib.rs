@@ -5,6 +5,7 @@ mod browser;
 mod cluster;
 pub mod http;
 mod java;
+mod moody;
 mod peer;
 mod process;
 #[cfg(target_os = "linux")]
@@ -19,6 +20,7 @@ mod work_server;
 pub use browser::Browser;
 pub use cluster::{Cluster, spread};
 pub use java::java;
+pub use moody::{Mood, Moody, addresses, counts};
 pub use peer::{hello, shake_hands, true_count};
 pub use process::{Process, binary};
 pub use proxy::{Fault, Proxy};

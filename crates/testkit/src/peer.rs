@@ -14,6 +14,7 @@ pub fn hello(ask: Ask, heartbeat: Duration) -> Hello {
         heartbeat,
         ask,
         service: String::new(),
+        zone: String::new(),
         state: Default::default(),
     }
 }

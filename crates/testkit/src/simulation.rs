@@ -130,16 +130,16 @@ impl Fleet {
     fn tick(&mut self, reads: &mut u64) -> Vec<(usize, usize)> {
         self.now += TICK;
         self.publish();
-        let roster = self.roster();
+        let mut roster = self.roster();
         self.churn();
         for _ in 0..self.homeless.min(self.sessions / 10 / TICKS_PER_SECOND) {
-            self.homeless -= u32::from(self.seat(&roster, Pick::default()).is_some());
+            self.homeless -= u32::from(self.seat(&mut roster, Pick::default()).is_some());
         }
         let mut moves = Vec::new();
         for from in 0..self.servers.len() {
             if self.servers[from].died.is_none() {
                 *reads += self.review(from);
-                self.shed(from, &roster, &mut moves);
+                self.shed(from, &mut roster, &mut moves);
             }
         }
         moves
@@ -183,7 +183,7 @@ impl Fleet {
     }
 
     /// Walks `pick` against the true counts, and counts the session in.
-    fn seat(&mut self, roster: &Roster<usize>, mut pick: Pick<usize>) -> Option<usize> {
+    fn seat(&mut self, roster: &mut Roster<usize>, mut pick: Pick<usize>) -> Option<usize> {
         let load = |server: &usize| {
             Some(&self.servers[*server]).filter(|it| it.died.is_none()).map(|it| it.count.load())
         };
@@ -225,7 +225,7 @@ impl Fleet {
         records.len() as u64
     }
 
-    fn shed(&mut self, from: usize, roster: &Roster<usize>, moves: &mut Vec<(usize, usize)>) {
+    fn shed(&mut self, from: usize, roster: &mut Roster<usize>, moves: &mut Vec<(usize, usize)>) {
         for _ in 0..OFFERS_PER_TICK {
             let Server { count, plan, answers, leaving, .. } = self.servers[from];
             let connections = count.connections.saturating_sub(leaving + answers.no_seat);
@@ -233,7 +233,7 @@ impl Fleet {
             else {
                 return self.servers[from].plan = None;
             };
-            let to = self.seat(roster, Pick::leaving(from, offer));
+            let to = self.seat(roster, Pick::default().leaving(from, offer));
             let Server { answers, leaving, .. } = &mut self.servers[from];
             answers.no_seat += u32::from(to.is_none());
             answers.moved += u32::from(to.is_some());

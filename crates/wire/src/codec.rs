@@ -13,8 +13,8 @@ use crate::frame::{
 
 const MAGIC: u32 = u32::from_be_bytes(*b"ZKLB");
 const LENGTH_BYTES: usize = 4;
-/// The most that stands between a length and a payload: a reply's kind, id and status.
-const MAX_HEAD: usize = 10;
+/// The most that stands between a length and a payload: a request's kind, id and timeout.
+const MAX_HEAD: usize = 13;
 
 const HELLO: u8 = 1;
 const SEAT: u8 = 2;
@@ -35,7 +35,14 @@ const STAY: u8 = 15;
 // A value's code is its place in its table.
 const FAREWELLS: [Farewell; 4] =
     [Farewell::Other, Farewell::Draining, Farewell::Violation, Farewell::Moved];
-const STATUSES: [Status; 3] = [Status::Ok, Status::Failed, Status::Panicked];
+const STATUSES: [Status; 6] = [
+    Status::Ok,
+    Status::Failed,
+    Status::Panicked,
+    Status::BadRequest,
+    Status::Overloaded,
+    Status::Expired,
+];
 
 /// Why bytes are not a frame.
 #[derive(Debug, thiserror::Error)]
@@ -93,7 +100,7 @@ impl Decoder for Codec {
         src.advance(LENGTH_BYTES);
         match parse(src.split_to(size).freeze())? {
             // These two have shorter heads, so the check of the length leaves them some slack.
-            Frame::Request { payload, .. } | Frame::Push(payload) if payload.len() > limit => {
+            Frame::Reply { payload, .. } | Frame::Push(payload) if payload.len() > limit => {
                 Err(FrameError::TooLarge { limit })
             }
             frame => Ok(Some(frame)),
@@ -134,7 +141,11 @@ fn parse(mut body: Bytes) -> Result<Frame, FrameError> {
             count: get_count(&mut body)?,
             message: get_text(&mut body)?,
         },
-        REQUEST => Frame::Request { id: body.try_get_u64()?, payload: body },
+        REQUEST => Frame::Request {
+            id: body.try_get_u64()?,
+            timeout: Some(get_millis(&mut body)?).filter(|timeout| !timeout.is_zero()),
+            payload: body,
+        },
         REPLY => Frame::Reply {
             id: body.try_get_u64()?,
             status: get_code(&mut body, &STATUSES)?.unwrap_or(Status::Failed),
@@ -164,13 +175,18 @@ fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
         other => return Err(FrameError::Version(other)),
     }
     let session = SessionId(body.try_get_u128()?.to_be_bytes());
-    let heartbeat = Duration::from_millis(body.try_get_u32()?.into());
+    let heartbeat = get_millis(body)?;
     let ask = match (body.try_get_u8()?, get_load(body)?) {
         (0, ceiling) => Ask::Session { ceiling },
         (1, ceiling) => Ask::Seat { ceiling },
         _ => return Err(FrameError::Malformed("the hello asks for neither session nor seat")),
     };
-    Ok(Hello { session, heartbeat, ask, service: get_text(body)?, state: get_state(body)? })
+    let (service, zone) = (get_text(body)?, get_text(body)?);
+    Ok(Hello { session, heartbeat, ask, service, zone, state: get_state(body)? })
+}
+
+fn get_millis(body: &mut Bytes) -> Result<Duration, FrameError> {
+    Ok(Duration::from_millis(body.try_get_u32()?.into()))
 }
 
 fn get_load(body: &mut Bytes) -> Result<f64, FrameError> {
@@ -235,9 +251,12 @@ pub(crate) fn put_head(frame: Frame, dst: &mut BytesMut) -> Bytes {
             put_count(count, dst);
             put_text(&message, dst);
         }
-        Frame::Request { id, payload } => {
+        Frame::Request { id, timeout, payload } => {
             dst.put_u8(REQUEST);
             dst.put_u64(id);
+            // One that does not fit travels as none, so that no request is dropped early.
+            let millis = timeout.map_or(0, |timeout| timeout.as_nanos().div_ceil(1_000_000).max(1));
+            dst.put_u32(millis.try_into().unwrap_or(0));
             tail = payload;
         }
         Frame::Reply { id, status, payload } => {
@@ -282,6 +301,7 @@ fn put_hello(hello: &Hello, dst: &mut BytesMut) {
     dst.put_u8(matches!(hello.ask, Ask::Seat { .. }).into());
     dst.put_f64(hello.ask.ceiling());
     put_text(&hello.service, dst);
+    put_text(&hello.zone, dst);
     put_bytes(&hello.state, dst);
 }
 

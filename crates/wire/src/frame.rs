@@ -52,6 +52,8 @@ pub enum Frame {
     Request {
         /// The same on every retry.
         id: u64,
+        /// How much longer the client will wait. Travels in whole milliseconds, rounded up.
+        timeout: Option<Duration>,
         /// The application's bytes.
         payload: Bytes,
     },
@@ -59,7 +61,7 @@ pub enum Frame {
     Reply {
         /// The request's id.
         id: u64,
-        /// How the handler ended.
+        /// How it ended.
         status: Status,
         /// The application's bytes, or a message if it did not end well.
         payload: Bytes,
@@ -89,7 +91,7 @@ pub enum Frame {
     },
     /// The client has a seat elsewhere, and sends no more requests.
     Leave,
-    /// The client declines the offer.
+    /// The client declines the offer, or says unasked that its tie has ended.
     Stay {
         /// Whether it is tied to this server, rather than short of a seat.
         bound: bool,
@@ -107,6 +109,8 @@ pub struct Hello {
     pub ask: Ask,
     /// The service that the client expects at this address. Empty means any.
     pub service: String,
+    /// The zone that the client prefers. Empty means none.
+    pub zone: String,
     /// What the session's last server left with the client, if anything.
     pub state: Bytes,
 }
@@ -200,7 +204,7 @@ impl Reason {
     }
 }
 
-/// How a handler ended.
+/// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     /// With a reply.
@@ -209,6 +213,12 @@ pub enum Status {
     Failed,
     /// With a panic, part of the way through.
     Panicked,
+    /// With an error that is the request's fault.
+    BadRequest,
+    /// It did not run, because the server has too much to do.
+    Overloaded,
+    /// It did not run, because its time was up.
+    Expired,
 }
 
 /// Why a server ends a session.

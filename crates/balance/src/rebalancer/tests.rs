@@ -62,8 +62,10 @@ impl Fleet {
 
     fn try_move(&mut self, from: usize, offer: crate::Offer) {
         self.offers += 1;
-        let (roster, mut pick) = (roster(&self.counts, self.now), Pick::leaving(from, offer));
-        while let Some(Round::Checked { server, .. }) = pick.next_round(&roster, &mut self.rng) {
+        let (mut roster, mut pick) =
+            (roster(&self.counts, self.now), Pick::default().leaving(from, offer));
+        while let Some(Round::Checked { server, .. }) = pick.next_round(&mut roster, &mut self.rng)
+        {
             if self.phantom != Some(server) && self.counts[server].connections < self.caps[server] {
                 let before = self.imbalance();
                 self.counts[from].connections -= 1;

@@ -9,7 +9,8 @@ use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 use zklb_client::{Client, Event, Events, Session};
 
-use super::{never_connected, request};
+use super::manner::{Answer, Manner};
+use super::never_connected;
 use crate::terminal::{say, tame};
 
 /// No server takes more in one request.
@@ -17,10 +18,11 @@ const MAX_LINE: u64 = 1 << 30;
 
 pub(super) async fn run(
     client: &Client,
-    idempotent: bool,
+    manner: &Manner,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(stop);
+    let client = &manner.key.as_ref().map_or_else(|| client.clone(), |key| client.with_key(key));
     let (session, mut events) = tokio::select! {
         connected = client.connect_with_events() => match connected {
             Ok(connected) => connected,
@@ -37,26 +39,31 @@ pub(super) async fn run(
         biased;
         () = stop => {}
         outcome = narrate(&mut events) => outcome?,
-        outcome = converse(&session, idempotent, &mut unanswered) => outcome?,
+        outcome = converse(&session, manner, &mut unanswered) => outcome?,
     }
     ensure!(unanswered == 0, "{unanswered} of the requests got no reply");
     Ok(())
 }
 
-async fn converse(session: &Session, idempotent: bool, unanswered: &mut u64) -> anyhow::Result<()> {
+async fn converse(session: &Session, manner: &Manner, unanswered: &mut u64) -> anyhow::Result<()> {
     let mut lines = read_lines();
     while let Some(line) = lines.recv().await.transpose()? {
         if line.trim_ascii() == b"exit" {
             break;
         }
         *unanswered += 1;
-        match session.call(request(line, idempotent)).await {
-            Ok(reply) => {
-                *unanswered -= 1;
-                show(&reply)?;
+        match manner.answer(session.send(manner.request(line)).await).await {
+            Ok(Answer::Reply(reply)) => show(&reply)?,
+            Ok(Answer::Fallback(fallback, cause)) => {
+                warn!("falling back: {cause}");
+                show(&fallback)?;
             }
-            Err(failure) => error!("{failure}"),
+            Err(failure) => {
+                error!("{failure}");
+                continue;
+            }
         }
+        *unanswered -= 1;
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use tracing::warn;
 use zklb_client::{Bytes, CallError, Client, Event, Events, Loss, Session};
 
 use super::board::Board;
-use super::request;
+use super::manner::{Answer, Manner};
 use super::summary::{Stats, Summary};
 use crate::terminal::say;
 
@@ -24,11 +24,10 @@ const PAYLOAD: Bytes = Bytes::from_static(&[b'.'; 64]);
 /// How long outstanding replies get to arrive at the end. The rest count as failed.
 const GRACE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy)]
 pub(crate) struct Plan {
     pub(crate) sessions: u32,
     pub(crate) rate: f64,
-    pub(crate) idempotent: bool,
+    pub(crate) manner: Manner,
 }
 
 struct Run {
@@ -44,14 +43,14 @@ pub(crate) async fn run(
     plan: Plan,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<Summary> {
-    let stats = RefCell::new(Stats::new()?);
+    let stats = RefCell::new(Stats::new(plan.manner.fallback.is_some())?);
     let run =
         Rc::new(Run { client: client.clone(), plan, stats, stopping: CancellationToken::new() });
     let mut sessions = JoinSet::new();
-    for number in 1..=plan.sessions {
+    for number in 1..=run.plan.sessions {
         sessions.spawn_local(run.clone().hold(number));
     }
-    let mut board = Board::new(client, plan.sessions)?;
+    let mut board = Board::new(client, run.plan.sessions)?;
     tokio::select! {
         () = stop => board.finish()?,
         Err(error) = board.follow(&run.stats) => return Err(error.into()),
@@ -65,9 +64,10 @@ impl Run {
     async fn hold(self: Rc<Self>, number: u32) {
         let stopping = self.stopping.child_token();
         let connect = async {
+            let key = self.plan.manner.key.clone().unwrap_or_else(|| number.to_string());
             loop {
                 // The client logs why it is still trying.
-                if let Ok(connected) = self.client.connect_with_events().await {
+                if let Ok(connected) = self.client.with_key(&key).connect_with_events().await {
                     return connected;
                 }
             }
@@ -82,11 +82,10 @@ impl Run {
     }
 
     async fn send(&self, session: &Session, stopping: &CancellationToken) {
+        let manner = &self.plan.manner;
         let mut requests = std::pin::pin!(
             (self.ticks())
-                .then(|()| async {
-                    (Instant::now(), session.send(request(PAYLOAD, self.plan.idempotent)).await)
-                })
+                .then(|()| async { (Instant::now(), session.send(manner.request(PAYLOAD)).await) })
                 .take_until(stopping.cancelled())
         );
         let mut replies = FuturesOrdered::new();
@@ -94,9 +93,9 @@ impl Run {
             tokio::select! {
                 Some((sent_at, reply)) = requests.next() => {
                     self.stats.borrow_mut().sent += 1;
-                    replies.push_back(async move { reply.await.map(|_| sent_at.elapsed()) });
+                    replies.push_back(async move { (manner.answer(reply).await, sent_at.elapsed()) });
                 }
-                Some(outcome) = replies.next() => self.count(outcome),
+                Some((outcome, latency)) = replies.next() => self.count(outcome, latency),
                 else => return,
             }
         }
@@ -116,14 +115,18 @@ impl Run {
         })
     }
 
-    fn count(&self, outcome: Result<Duration, CallError>) {
+    fn count(&self, outcome: Result<Answer, CallError>, latency: Duration) {
         let mut stats = self.stats.borrow_mut();
-        match outcome {
-            Ok(latency) => stats.answered(latency),
-            Err(error) if stats.failed(&error) => {
-                warn!("{error} (others like it are only counted)")
+        let error = match outcome {
+            Ok(Answer::Reply(_)) => return stats.answered(latency),
+            Ok(Answer::Fallback(_, cause)) => {
+                *stats.fallbacks.get_or_insert(0) += 1;
+                cause
             }
-            Err(_) => {}
+            Err(error) => error,
+        };
+        if stats.failed(&error) {
+            warn!("{error} (others like it are only counted)");
         }
     }
 

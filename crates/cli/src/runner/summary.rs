@@ -17,19 +17,22 @@ pub(super) struct Stats {
     pub(super) sent: u64,
     pub(super) errors: u64,
     pub(super) moves: u64,
+    /// The errors that got a fallback, if there is one.
+    pub(super) fallbacks: Option<u64>,
     error_kinds: HashSet<Discriminant<CallError>>,
     latency_us: Histogram<u64>,
     failover_us: Histogram<u64>,
 }
 
 impl Stats {
-    pub(super) fn new() -> Result<Self, CreationError> {
+    pub(super) fn new(has_fallback: bool) -> Result<Self, CreationError> {
         let histogram = Histogram::new_with_max(LONGEST, 3)?;
         Ok(Self {
             opened: 0,
             sent: 0,
             errors: 0,
             moves: 0,
+            fallbacks: has_fallback.then_some(0),
             error_kinds: HashSet::new(),
             latency_us: histogram.clone(),
             failover_us: histogram,
@@ -60,6 +63,7 @@ impl Stats {
             sent: self.sent,
             answered: self.answers(),
             failed: self.sent - self.answers(),
+            fallbacks: self.fallbacks,
             failovers: self.failover_us.len(),
             moves: self.moves,
             failover_ms: Percentiles::of(&self.failover_us, |us| us as f64 / 1000.0),
@@ -76,6 +80,8 @@ pub(crate) struct Summary {
     sent: u64,
     answered: u64,
     pub(crate) failed: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fallbacks: Option<u64>,
     failovers: u64,
     moves: u64,
     failover_ms: Percentiles<f64>,
@@ -108,6 +114,9 @@ impl fmt::Display for Summary {
         let Self { opened, sent, answered, failed, failovers, moves, .. } = self;
         writeln!(f, "sessions     {opened} opened, {failovers} failovers, {moves} moves")?;
         write!(f, "requests     {sent} sent, {answered} answered, {failed} failed")?;
+        if let Some(fallbacks) = self.fallbacks {
+            write!(f, ", {fallbacks} with the fallback")?;
+        }
         if *answered > 0 {
             write!(f, "\nlatency, µs  {}", self.latency_us)?;
         }

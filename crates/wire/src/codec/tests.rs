@@ -21,12 +21,13 @@ fn hello() -> impl Strategy<Value = Hello> {
         (0.0..1e9).prop_map(|ceiling| Ask::Session { ceiling }),
         (0.0..1e9).prop_map(|ceiling| Ask::Seat { ceiling }),
     ];
-    (any::<([u8; 16], u32)>(), ask, ".{0,20}", payload()).prop_map(
-        |((id, millis), ask, service, state)| Hello {
+    (any::<([u8; 16], u32)>(), ask, ".{0,20}", ".{0,5}", payload()).prop_map(
+        |((id, millis), ask, service, zone, state)| Hello {
             session: SessionId(id),
             heartbeat: Duration::from_millis(millis.into()),
             ask,
             service,
+            zone,
             state,
         },
     )
@@ -46,7 +47,12 @@ fn frame() -> impl Strategy<Value = Frame> {
             .prop_map(|(count, max_payload)| Frame::Welcome { count, max_payload }),
         (select(Reason::ALL), count(), ".{0,20}")
             .prop_map(|(reason, count, message)| Frame::Refusal { reason, count, message }),
-        (any::<u64>(), payload()).prop_map(|(id, payload)| Frame::Request { id, payload }),
+        (any::<u64>(), prop::option::of(1..=u32::MAX), payload()).prop_map(
+            |(id, millis, payload)| {
+                let timeout = millis.map(|millis| Duration::from_millis(millis.into()));
+                Frame::Request { id, timeout, payload }
+            }
+        ),
         (any::<u64>(), select(&STATUSES), payload())
             .prop_map(|(id, status, payload)| Frame::Reply { id, status, payload }),
         (select(&FAREWELLS), ".{0,20}")
@@ -104,11 +110,23 @@ fn a_hello_has_the_documented_bytes() {
         heartbeat: Duration::from_secs(2),
         ask: Ask::ANY_LOAD,
         service: "work".into(),
+        zone: String::new(),
         state: Bytes::new(),
     };
     let bytes =
-        b"\0\0\0\x2b\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work\0\0";
+        b"\0\0\0\x2d\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work\0\0\0\0";
     assert_eq!(encode([Frame::Hello(hello)]), &bytes[..]);
+}
+
+#[test]
+fn a_timeout_never_travels_as_a_shorter_one() {
+    let (nanos, millis) = (Duration::from_nanos, |n| Some(Duration::from_millis(n)));
+    let request = |timeout| Frame::Request { id: 1, timeout, payload: Bytes::new() };
+    for (sent, read) in
+        [(nanos(0), millis(1)), (nanos(1_000_001), millis(2)), (Duration::MAX, None)]
+    {
+        assert_eq!(decode(&encode([request(Some(sent))])).unwrap(), Some(request(read)));
+    }
 }
 
 #[test]
@@ -121,7 +139,7 @@ fn a_payload_of_exactly_the_limit_fits() {
     let carrying = |size| {
         let payload = Bytes::from(vec![0; size]);
         [
-            Frame::Request { id: 1, payload: payload.clone() },
+            Frame::Request { id: 1, timeout: None, payload: payload.clone() },
             Frame::Reply { id: 1, status: Status::Ok, payload: payload.clone() },
             Frame::Push(payload),
         ]

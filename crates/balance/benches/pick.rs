@@ -1,0 +1,51 @@
+//! One pick among 1,000 servers, under each policy.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use criterion::Criterion;
+use fastrand::Rng;
+use zklb_balance::{Count, Listing, Outcomes, Pick, Policy, Roster, Rules};
+
+/// Weights from 1 to 4, nearly level loads, and a measured round trip for each.
+fn fleet(rng: &mut Rng) -> Roster<String> {
+    let addresses =
+        Vec::from_iter((0..1000).map(|n| format!("10.0.{}.{}:18080", n / 250, n % 250)));
+    let listing = |address: &String| {
+        let weight = NonZeroU32::MIN.saturating_add(rng.u32(..4));
+        let connections = weight.get() * 1000 + rng.u32(..10);
+        let count = Some(Count { connections, weight, ..Count::default() });
+        Listing { count, cap: Some(10_000), ..Listing::new(address.clone()) }
+    };
+    let (mut roster, now) = (Roster::default(), Instant::now());
+    roster.list(addresses.iter().map(listing), now);
+    for address in &addresses {
+        let round_trip = Some(Duration::from_micros(rng.u64(500..20_000)));
+        roster.called(address, Outcomes { calls: 1, failures: 0, sent_at: now, round_trip }, now);
+    }
+    roster
+}
+
+fn main() {
+    let (mut criterion, mut rng) = (Criterion::default().configure_from_args(), Rng::with_seed(1));
+    let mut roster = fleet(&mut rng);
+    let keys = Vec::from_iter((0..1000).map(|n| Arc::from(format!("user:{n}").as_bytes())));
+    for (name, policy, hash_bound) in [
+        ("least-connections", Policy::LeastConnections, None),
+        ("round-robin", Policy::RoundRobin, None),
+        ("random", Policy::Random, None),
+        ("response-time", Policy::ResponseTime, None),
+        ("hash", Policy::Hash, None),
+        ("hash, bounded", Policy::Hash, Some(1.25)),
+    ] {
+        roster.set_rules(Rules { policy, hash_bound, ..Rules::default() });
+        criterion.bench_function(name, |bencher| {
+            bencher.iter(|| {
+                let key = Arc::clone(&keys[rng.usize(..keys.len())]);
+                Pick::new(key).next_round(&mut roster, &mut rng)
+            });
+        });
+    }
+    criterion.final_summary();
+}

@@ -1,0 +1,42 @@
+//! Counting over the recent past, in constant space.
+
+use std::time::{Duration, Instant};
+
+const BUCKETS: usize = 10;
+
+/// Events in all, and the marked ones among them: failures of calls, or retries of requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sum {
+    pub(crate) all: u64,
+    pub(crate) marked: u64,
+}
+
+impl Sum {
+    fn plus(self, other: Self) -> Self {
+        Self { all: self.all + other.all, marked: self.marked + other.marked }
+    }
+}
+
+/// An event is forgotten after between nine and ten tenths of the window's length.
+#[derive(Debug, Default)]
+pub(crate) struct Window {
+    /// The newest first.
+    buckets: [Sum; BUCKETS],
+    newest_began: Option<Instant>,
+}
+
+impl Window {
+    /// Adds `new`, and returns the sum over the last `length`.
+    pub(crate) fn add(&mut self, new: Sum, length: Duration, now: Instant) -> Sum {
+        let (width, began) = (length / BUCKETS as u32, self.newest_began.get_or_insert(now));
+        if now >= *began + length {
+            (self.buckets, *began) = (Default::default(), now);
+        }
+        while now >= *began + width && !width.is_zero() {
+            self.buckets.rotate_right(1);
+            (self.buckets[0], *began) = (Sum::default(), *began + width);
+        }
+        self.buckets[0] = self.buckets[0].plus(new);
+        self.buckets.into_iter().fold(Sum::default(), Sum::plus)
+    }
+}

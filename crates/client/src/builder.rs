@@ -1,0 +1,173 @@
+//! A client's settings.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use zklb_balance::{BreakerMode, Policy};
+use zklb_registry::{Address, Service};
+use zklb_wire::HEARTBEATS;
+
+use crate::client::Client;
+use crate::tuning::Tuning;
+
+/// Longer times are cut to this, so that none overflows a clock.
+pub(crate) const YEAR: Duration = Duration::from_hours(8766);
+
+/// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Servers {
+    /// In ZooKeeper.
+    Registered(Service),
+    /// In this list, with no ZooKeeper at all.
+    Fixed(Vec<Address>),
+}
+
+impl From<Service> for Servers {
+    fn from(service: Service) -> Self {
+        Self::Registered(service)
+    }
+}
+
+impl From<Vec<Address>> for Servers {
+    fn from(addresses: Vec<Address>) -> Self {
+        Self::Fixed(addresses)
+    }
+}
+
+/// The settings of a [`Client`]. The service's live settings overrule all but the zone and the cache
+/// file.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) servers: Servers,
+    pub(crate) zone: Option<String>,
+    pub(crate) cache_file: Option<PathBuf>,
+    pub(crate) tuning: Tuning,
+}
+
+impl Builder {
+    pub(crate) fn new(servers: Servers) -> Self {
+        Self { servers, zone: None, cache_file: None, tuning: Tuning::default() }
+    }
+
+    /// How long a session stays quiet before it pings, from 10 ms to 5 min. Either side takes three
+    /// silent intervals as death. The default is 2 s.
+    pub fn heartbeat(mut self, interval: Duration) -> Self {
+        let interval = interval.clamp(*HEARTBEATS.start(), *HEARTBEATS.end());
+        self.tuning.heartbeat = Duration::from_millis(interval.as_millis() as u64);
+        self
+    }
+
+    /// How long `connect` looks for a server, and how long calls wait for one during a failover.
+    /// The default is 10 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.tuning.connect_timeout = timeout;
+        self
+    }
+
+    /// Keeps the list of servers in a file, from which the client starts if ZooKeeper is down.
+    pub fn cache_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.cache_file = Some(path.into());
+        self
+    }
+
+    /// Where sessions go. The default is least connections.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.tuning.rules.policy = policy;
+        self
+    }
+
+    /// Under [`Policy::Hash`], passes over a server that has this multiple of its share, from 1 up.
+    /// Clients then no longer agree on every key. The default is no bound.
+    pub fn hash_bound(mut self, factor: impl Into<Option<f64>>) -> Self {
+        self.tuning.rules.hash_bound = factor.into().map(|factor| factor.max(1.0));
+        self
+    }
+
+    /// Prefers the servers in `zone`. Sessions spill over to others while those are full or failing,
+    /// and then come back.
+    pub fn zone(mut self, zone: impl Into<String>) -> Self {
+        self.zone = Some(zone.into()).filter(|zone| !zone.is_empty());
+        self
+    }
+
+    /// How long a request may take in all, waiting and retries included. The default is no limit.
+    pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.tuning.timeout = timeout.into();
+        self
+    }
+
+    /// How often a request is sent again after an overloaded server has shed it or, if it is
+    /// idempotent, after its handler has failed. The default is 2. Failovers do not count.
+    pub fn retries(mut self, retries: u32) -> Self {
+        self.tuning.retries = retries;
+        self
+    }
+
+    /// Limits retries to this fraction of the client's requests in the last 10 s. The default is 0.2.
+    pub fn retry_budget(mut self, fraction: f64) -> Self {
+        self.tuning.allowance.share = fraction.clamp(0.0, 1.0);
+        self
+    }
+
+    /// Allows this many retries a second on top of the budget. The default is 10.
+    pub fn retry_floor(mut self, per_second: u32) -> Self {
+        self.tuning.allowance.floor = per_second;
+        self
+    }
+
+    /// The bulkhead: the most unanswered requests over all sessions. The default is no limit.
+    pub fn max_in_flight(mut self, limit: impl Into<Option<NonZeroU32>>) -> Self {
+        self.tuning.max_in_flight = limit.into();
+        self
+    }
+
+    /// How many requests may wait at a full bulkhead. One more is rejected at once. The default is 0.
+    pub fn max_queued(mut self, limit: u32) -> Self {
+        self.tuning.max_queued = limit;
+        self
+    }
+
+    /// The mode of every server's breaker. [`BreakerMode::Closed`] does without them.
+    pub fn breaker(mut self, mode: BreakerMode) -> Self {
+        self.tuning.breaker = mode;
+        self
+    }
+
+    /// The fraction of a server's calls that must fail for its breaker to open. The default is 0.5.
+    pub fn breaker_threshold(mut self, fraction: f64) -> Self {
+        self.tuning.rules.breaker.threshold = fraction;
+        self
+    }
+
+    /// The fewest calls that a breaker judges by. The default is 20.
+    pub fn breaker_calls(mut self, calls: u32) -> Self {
+        self.tuning.rules.breaker.calls = calls;
+        self
+    }
+
+    /// How far back a breaker counts calls. The default is 10 s.
+    pub fn breaker_window(mut self, window: Duration) -> Self {
+        self.tuning.rules.breaker.window = window.min(YEAR);
+        self
+    }
+
+    /// The failed dials in a row that open a breaker. The default is 3.
+    pub fn breaker_dials(mut self, dials: u32) -> Self {
+        self.tuning.rules.breaker.dials = dials;
+        self
+    }
+
+    /// How long a breaker stays open before it lets a trial through. The default is 5 s.
+    pub fn breaker_pause(mut self, pause: Duration) -> Self {
+        self.tuning.rules.breaker.pause = pause.min(YEAR);
+        self
+    }
+
+    /// Makes the client, which starts following ZooKeeper in the background. Needs a tokio runtime.
+    pub fn build(self) -> Client {
+        Client::start(self)
+    }
+}

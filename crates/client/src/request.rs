@@ -1,0 +1,40 @@
+//! What an application sends.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+/// A payload, and whether it is safe to run twice. Anything that converts to [`Bytes`] converts to
+/// a request that is not.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(crate) payload: Bytes,
+    pub(crate) idempotent: bool,
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Request {
+    /// A request that runs at most once.
+    pub fn new(payload: impl Into<Bytes>) -> Self {
+        Self { payload: payload.into(), idempotent: false, timeout: None }
+    }
+
+    /// A request that is sent again if its server is lost before replying, or its handler fails.
+    ///
+    /// A frozen server that resumes may still run it, even after the retry and later requests.
+    pub fn idempotent(payload: impl Into<Bytes>) -> Self {
+        Self { idempotent: true, ..Self::new(payload) }
+    }
+
+    /// Its own timeout, in place of the client's.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+impl<T: Into<Bytes>> From<T> for Request {
+    fn from(payload: T) -> Self {
+        Self::new(payload)
+    }
+}

@@ -1,0 +1,55 @@
+//! One of four servers turns bad under steady load, and later recovers.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::{interval, sleep};
+use zklb_localzk::free_port;
+use zklb_server::Server;
+use zklb_testkit::http::metric;
+use zklb_testkit::{Cluster, Mood, Moody, counts, eventually, eventually_eq, spread};
+
+use crate::table::Table;
+
+const ROUNDS: usize = 3;
+const SICK_FOR: usize = 20;
+
+pub async fn run(mood: Mood) -> Table {
+    let title = format!("breaker: one of 4 servers with 200 busy sessions is {mood:?} for 20 s");
+    let mut table = Table::new(title);
+    for _ in 0..ROUNDS {
+        round(&mut table, mood).await;
+    }
+    table
+}
+
+async fn round(table: &mut Table, mood: Mood) {
+    let (cluster, admin) = (Cluster::start(1).await, free_port().unwrap());
+    let servers = Moody::several(4, Server::builder().register(cluster.service())).await;
+    eventually_eq("the records", 4, async || cluster.records().await.len()).await;
+    let runner =
+        cluster.runner(200, &format!("--rate 10 --no-retry --timeout 200ms --admin {admin}"));
+    runner.landed().await;
+    // A window that is full of successes is the slowest to tip.
+    sleep(Duration::from_secs(11)).await;
+
+    servers[0].turn(mood);
+    let (mut seconds, mut totals) = (interval(Duration::from_secs(1)), Vec::new());
+    for _ in 0..=SICK_FOR {
+        seconds.tick().await;
+        let failed = metric(admin, "zklb_client_request_failures_total", &[]).await;
+        let answered = metric(admin, "zklb_client_request_duration_seconds_count", &[]).await;
+        totals.push((failed, failed + answered));
+    }
+    let percent = |from: usize, to: usize| {
+        100.0 * (totals[to].0 - totals[from].0) / (totals[to].1 - totals[from].1)
+    };
+    let bad = (1..=SICK_FOR).rfind(|second| percent(second - 1, *second) >= 1.0).unwrap_or(0);
+    table.add("% failed from 1 s to 2 s", "zklb", percent(1, 2));
+    table.add("s until under 1% for good", "zklb", bad as f64);
+    table.add("% failed from 10 s to 20 s", "zklb", percent(10, SICK_FOR));
+
+    let recovered = Instant::now();
+    servers[0].turn(Mood::Well);
+    eventually("its share", async || spread(&counts(&servers).await) <= 2).await;
+    table.add("ms from recovery until within 2", "zklb", recovered.elapsed().as_secs_f64() * 1e3);
+}

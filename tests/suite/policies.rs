@@ -1,0 +1,144 @@
+//! Policies and zones, on real servers.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use tokio::time::sleep;
+use zklb_client::{Address, Client, Policy, Session};
+use zklb_server::{Request, Server};
+use zklb_testkit::{
+    Cluster, Mood, Moody, Serving, Signal, addresses, counts, eventually, eventually_eq, spread,
+};
+
+/// Longer than a server takes to make its first offers.
+const A_FEW_REVIEWS: Duration = Duration::from_secs(3);
+
+async fn open(client: &Client, keys: std::ops::Range<u32>) -> Vec<Session> {
+    let connect = async |key: u32| client.with_key(key.to_string()).connect().await;
+    try_join_all(keys.map(connect)).await.unwrap()
+}
+
+#[tokio::test]
+async fn round_robin_follows_weights_and_is_rebalanced_only_once_the_policy_changes() {
+    let cluster = Cluster::start(1).await;
+    let mut servers = vec![cluster.server("").await, cluster.server("--weight 3").await];
+    let runner = cluster.runner(80, "--policy round-robin --no-retry");
+    assert_eq!(cluster.settles(&servers, 80).await, [20, 60]);
+
+    servers.push(cluster.server("--weight 4").await);
+    sleep(A_FEW_REVIEWS).await;
+    assert_eq!((servers[2].count().await, runner.moves()), (0, 0));
+    cluster.zklb("config set policy=least_conn").await.unwrap();
+    eventually("its share", async || servers[2].count().await >= 38).await;
+    runner.finish_unharmed().await;
+}
+
+#[tokio::test]
+async fn clients_agree_on_each_key_through_a_join_and_a_leave_and_its_requests_stay_in_order() {
+    let (cluster, last_ids) = (Cluster::start(1).await, Arc::new(Mutex::new(HashMap::new())));
+    let start = async || {
+        let last_ids = last_ids.clone();
+        let new_handler = move |session: zklb_server::Session| {
+            let last_ids = last_ids.clone();
+            move |request: Request| {
+                let last = last_ids.lock().unwrap().insert(session.id(), request.id());
+                let is_next = last.unwrap_or(0) + 1 == request.id();
+                async move { if is_next { Ok("".into()) } else { Err("out of order".into()) } }
+            }
+        };
+        Serving::with(Server::builder().register(cluster.service()), new_handler).await
+    };
+    let client = || Client::builder(cluster.service()).policy(Policy::Hash).build();
+    let homes = |sessions: &[Session]| Vec::from_iter(sessions.iter().map(Session::server));
+    let servers = [start().await, start().await, start().await];
+    eventually_eq("the records", 3, async || cluster.records().await.len()).await;
+    let sessions = open(&client(), 0..100).await;
+    let come_to = async |expected: &[Option<Address>]| {
+        eventually_eq("the keys' servers", expected, async || {
+            let calls = sessions.iter().flat_map(|session| [session.call(""), session.call("")]);
+            try_join_all(calls).await.unwrap();
+            homes(&sessions)
+        })
+        .await;
+    };
+    let among = async |servers: &[&Serving]| {
+        let servers = Vec::from_iter(servers.iter().map(|server| server.address.clone()));
+        homes(&open(&Client::builder(servers).policy(Policy::Hash).build(), 0..100).await)
+    };
+    let before = among(&servers.each_ref()).await;
+    come_to(&before).await;
+
+    let fourth = start().await;
+    let after = among(&[&servers[0], &servers[1], &servers[2], &fourth]).await;
+    come_to(&after).await;
+    let moved = Vec::from_iter(before.iter().zip(&after).filter(|(old, new)| old != new));
+    assert!((5..50).contains(&moved.len()));
+    assert!(moved.iter().all(|(_, new)| new.as_ref() == Some(&fourth.address)));
+
+    fourth.stop.cancel();
+    come_to(&before).await;
+}
+
+#[tokio::test]
+async fn the_bound_holds_when_several_processes_bring_one_key() {
+    let cluster = Cluster::start(1).await;
+    let servers = cluster.servers(4).await;
+    let flags = "--policy hash --hash-bound 125% --key hot --rate 0";
+    let _runners = [(); 4].map(|()| cluster.runner(100, flags));
+    let counts = cluster.settles(&servers, 400).await;
+    assert!(counts.iter().all(|count| *count <= 125) && spread(&counts) > 50, "{counts:?}");
+}
+
+#[tokio::test]
+async fn response_time_spares_a_slow_server() {
+    let servers = Moody::several(2, Server::builder()).await;
+    servers[0].turn(Mood::Slow(Duration::from_millis(500)));
+    let client = Client::builder(addresses(&servers)).policy(Policy::ResponseTime).build();
+    let scouts = open(&client, 0..200).await;
+    join_all(scouts.into_iter().map(async |session| session.call("").await.unwrap())).await;
+    eventually_eq("the scouts to leave", [0, 0], async || counts(&servers).await).await;
+
+    let _sessions = open(&client, 0..100).await;
+    assert!(servers[0].count().await < 30);
+}
+
+#[tokio::test]
+async fn an_application_brings_its_own_policy() {
+    let servers = Moody::several(3, Server::builder()).await;
+    let pinned = Policy::custom(|key, server| (server.address().as_bytes() == key).then_some(0.0));
+    let client = Client::builder(addresses(&servers)).policy(pinned).build();
+    for server in addresses(&servers) {
+        let session = client.with_key(server.to_string()).connect().await.unwrap();
+        assert_eq!(session.server(), Some(server));
+    }
+}
+
+#[tokio::test]
+async fn a_zone_is_preferred_spilled_from_returned_to_and_levelled_within() {
+    let cluster = Cluster::start(1).await;
+    let abroad = cluster.server("--zone b").await;
+    let _locals = cluster.runner(100, "--zone b --rate 0");
+    abroad.holds(100).await;
+    let first = cluster.server("--zone a --max-connections 30").await;
+    let runner = cluster.runner(40, "--zone a --rate 5");
+    first.holds(30).await;
+    abroad.holds(110).await;
+
+    // The zone has less than its share of all sessions, and is still levelled.
+    let second = cluster.server("--zone a").await;
+    abroad.holds(100).await;
+    eventually("a level zone", async || second.count().await >= 19).await;
+
+    first.signal(Signal::KILL);
+    second.signal(Signal::KILL);
+    abroad.holds(140).await;
+    let third = cluster.server("--zone a").await;
+    third.holds(40).await;
+    sleep(A_FEW_REVIEWS).await;
+    assert_eq!((third.count().await, abroad.count().await), (40, 100));
+    runner.finish_unharmed().await;
+
+    cluster.runner(1, "--zone A").logs(r#"no server is in the zone "A""#).await;
+}

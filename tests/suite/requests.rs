@@ -1,0 +1,177 @@
+//! Deadlines, the bulkhead, shedding, scopes and tower.
+
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, join_all};
+use futures_util::{FutureExt, poll};
+use tower::{Service, ServiceBuilder, ServiceExt};
+use zklb_client::{CallError, Client, Request};
+use zklb_localzk::free_port;
+use zklb_server::{Rejection, Server};
+use zklb_testkit::http::metric;
+use zklb_testkit::{
+    Cluster, Mood, Moody, Process, Serving, addresses, binary, eventually, eventually_eq,
+};
+
+const BRIEF: Duration = Duration::from_millis(300);
+
+async fn stuck(settings: zklb_server::Builder) -> (Moody, zklb_client::Builder) {
+    let server = Moody::start(settings).await;
+    server.turn(Mood::Stuck);
+    let client = Client::builder(vec![server.address.clone()]);
+    (server, client)
+}
+
+#[tokio::test]
+async fn a_server_drops_the_requests_that_are_late_and_the_session_goes_on() {
+    let (server, client) = stuck(Server::builder()).await;
+    let session = client.timeout(BRIEF).build().connect().await.unwrap();
+    let late = [session.send("runs").await, session.send("dropped").await];
+    let patient = session.send(Request::new("patient").timeout(Duration::MAX)).await;
+    assert_eq!(join_all(late).await, [Err(CallError::TimedOut), Err(CallError::TimedOut)]);
+
+    tokio::time::sleep(BRIEF).await;
+    server.turn(Mood::Well);
+    assert_eq!((patient.await.unwrap(), server.runs()), ("patient".into(), 2));
+}
+
+#[tokio::test]
+async fn a_handler_sees_the_deadline_and_the_same_id_on_each_retry() {
+    let server = Serving::start(|_| {
+        let mut ids = Vec::new();
+        move |request: zklb_server::Request| {
+            ids.push(request.id());
+            let left = request.deadline().map(|at| (at - Instant::now()).as_secs() / 60);
+            std::future::ready(match ids.len() {
+                1 | 2 => Err(Rejection::Overloaded.into()),
+                _ => Ok(format!("{ids:?} {left:?}").into()),
+            })
+        }
+    })
+    .await;
+    let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
+    let timed = Request::new("").timeout(Duration::from_secs(599));
+    assert_eq!(session.call(timed).await.unwrap(), "[1, 1, 1] Some(9)");
+    assert_eq!(session.call("").await.unwrap(), "[1, 1, 1, 2] None");
+}
+
+#[tokio::test]
+async fn a_request_times_out_between_servers_too_and_a_timeout_holds_up_no_close() {
+    let (server, client) = stuck(Server::builder().drain_timeout(BRIEF)).await;
+    let client = client.timeout(BRIEF).connect_timeout(Duration::from_secs(600)).build();
+    let (session, closing) = (client.connect().await.unwrap(), client.connect().await.unwrap());
+    assert_eq!(closing.call("").await, Err(CallError::TimedOut));
+    closing.clone().close().await;
+    assert_eq!(closing.call("").await, Err(CallError::Closed));
+
+    server.stop.cancel();
+    eventually_eq("the loss", None, async || session.server()).await;
+    assert_eq!(session.call("").await, Err(CallError::Expired));
+}
+
+#[tokio::test]
+async fn the_bulkhead_spans_sessions_queues_a_few_and_rejects_the_rest_at_once() {
+    let (server, client) = stuck(Server::builder()).await;
+    let client = client.max_in_flight(NonZeroU32::new(2)).max_queued(1).build();
+    let (one, two) = (client.connect().await.unwrap(), client.connect().await.unwrap());
+    let flying = [one.send("a").await, two.send("b").await];
+    assert_eq!(one.call(Request::new("").timeout(BRIEF)).await, Err(CallError::Expired));
+
+    let mut queued = Box::pin(one.call("c"));
+    assert!(poll!(&mut queued).is_pending());
+    assert_eq!(two.call("d").now_or_never(), Some(Err(CallError::Rejected)));
+
+    server.turn(Mood::Well);
+    assert_eq!(join_all(flying).await, [Ok("a".into()), Ok("b".into())]);
+    assert_eq!((queued.await.unwrap(), server.runs()), ("c".into(), 3));
+}
+
+#[tokio::test]
+async fn a_server_sheds_what_is_over_its_limit_without_running_it() {
+    let (server, client) = stuck(Server::builder().max_requests(NonZeroU32::MIN)).await;
+    let client = client.build();
+    let (one, two) = (client.connect().await.unwrap(), client.connect().await.unwrap());
+    let (running, monitor) = (one.send("a").await, client.monitor());
+    eventually_eq("the first request", 1, async || server.runs()).await;
+
+    let error = two.call("b").await.unwrap_err();
+    assert_eq!((error.may_have_run(), error), (false, CallError::Overloaded));
+    assert!(monitor.metrics().contains(r#"retries_total{outcome="sent"} 2"#));
+    server.turn(Mood::Well);
+    running.await.unwrap();
+    assert_eq!((two.call("b").await.unwrap(), server.runs()), ("b".into(), 2));
+}
+
+#[tokio::test]
+async fn a_scope_makes_identical_idempotent_calls_once_and_keeps_no_failure() {
+    let server = Moody::start(Server::builder()).await;
+    let client = Client::builder(vec![server.address.clone()]).retries(0).build();
+    let session = client.connect().await.unwrap();
+    let scope = session.scope();
+    let get = |text| scope.call(Request::idempotent(text));
+
+    server.turn(Mood::Failing);
+    assert!(matches!(join(get("a"), get("a")).await, (Err(_), Err(_))));
+    server.turn(Mood::Well);
+    let replies = join_all(["a", "b", "a"].map(get)).await;
+    assert_eq!(replies, ["a", "b", "a"].map(|text| Ok(text.into())));
+    assert_eq!((get("b").await.unwrap(), server.runs()), ("b".into(), 3));
+
+    assert!(matches!(join(scope.call("put"), scope.call("put")).await, (Ok(_), Ok(_))));
+    assert_eq!((get("b").await.unwrap(), server.runs()), ("b".into(), 6));
+
+    let (mut cancelled, mut waiting) = (Box::pin(get("c")), Box::pin(get("c")));
+    assert!(poll!(&mut cancelled).is_pending() && poll!(&mut waiting).is_pending());
+    drop(cancelled);
+    assert_eq!(waiting.await.unwrap(), "c");
+}
+
+#[tokio::test]
+async fn a_client_makes_sessions_that_go_under_towers_layers() {
+    let servers = Moody::several(1, Server::builder()).await;
+    let session = Client::new(addresses(&servers)).oneshot(()).await.unwrap();
+    let mut service = ServiceBuilder::new()
+        .concurrency_limit(1)
+        .map_request(|number: u32| Request::idempotent(number.to_string()))
+        .service(session);
+    assert_eq!(service.ready().await.unwrap().call(7).await.unwrap(), "7");
+}
+
+#[tokio::test]
+async fn live_settings_turn_the_timeout_the_bulkhead_and_shedding_on_and_off() {
+    let (cluster, admin) = (Cluster::start(1).await, free_port().unwrap());
+    let (server, _) = stuck(Server::builder().register(cluster.service())).await;
+    let runner = cluster.runner(3, &format!("--rate 20 --fallback none --admin {admin}"));
+    runner.landed().await;
+    for (settings, reason) in [
+        ("timeout=100ms", "timed_out"),
+        ("timeout=off max-in-flight=1", "rejected"),
+        ("max-in-flight=off max-requests=1 retries=0", "overloaded"),
+    ] {
+        cluster.zklb(&format!("config set {settings}")).await.unwrap();
+        if reason == "overloaded" {
+            server.turn(Mood::Slow(BRIEF));
+        }
+        let reason = &format!(r#"reason="{reason}""#);
+        let failures =
+            async || metric(admin, "zklb_client_request_failures_total", &[reason]).await;
+        eventually(reason, async || failures().await > 0.0).await;
+    }
+    server.turn(Mood::Well);
+    assert!(metric(admin, "zklb_client_fallbacks_total", &[]).await >= 3.0);
+    let summary = runner.finish().await;
+    assert!(summary["failed"] != 0 && summary["fallbacks"] == summary["failed"], "{summary}");
+}
+
+#[tokio::test]
+async fn the_console_prints_the_fallback_in_place_of_a_late_reply() {
+    let (server, _) = stuck(Server::builder()).await;
+    let mut console = binary("client-runner");
+    console.args(["--servers", &server.address.to_string(), "--timeout", "100ms"]);
+    let mut console = Process::spawn(console.args(["--fallback", "try later"]));
+    console.write("hello\n");
+    assert!(console.exit().await.success());
+    assert_eq!(console.stdout(), "try later\n");
+    assert!(console.stderr().contains("timed out"));
+}
