@@ -111,6 +111,23 @@ async fn a_session_does_not_wait_for_a_tripped_servers_hung_handler() {
 }
 
 #[tokio::test]
+async fn neither_a_move_nor_a_cancelled_call_keeps_a_session_behind_a_hung_handler() {
+    let servers =
+        Moody::several(2, Server::builder().drain_timeout(Duration::from_secs(600))).await;
+    let client = Client::builder(addresses(&servers)).breaker_calls(2).build();
+    let session = client.connect().await.unwrap();
+    let hung = servers.iter().find(|it| session.server().as_ref() == Some(&it.address)).unwrap();
+    hung.turn(Mood::Stuck);
+    let cancelled = session.send("").await;
+    eventually_eq("the request", 1, async || hung.runs()).await;
+    drop(cancelled);
+
+    hung.stop.cancel();
+    let call = async || session.call(Request::new("").timeout(Duration::from_millis(300))).await;
+    eventually("a reply", async || call().await.is_ok()).await;
+}
+
+#[tokio::test]
 async fn a_session_with_nowhere_to_flee_is_short_circuited_until_there_is_room() {
     let servers = Moody::several(2, Server::builder().max_connections(NonZeroU32::MIN)).await;
     let client = Client::new(addresses(&servers));

@@ -238,11 +238,16 @@ impl<K: Ord + Clone> Roster<K> {
                 }
             });
         }
-        self.update(server, |server| {
+        let weight = self.get(server).map(Candidate::weight);
+        let new_weight = self.servers.update(server, |server| {
             server.belief.learn(count);
             server.said_full = false;
             server.trust(now);
+            server.weight()
         });
+        if new_weight != weight {
+            self.news.get_or_insert_default();
+        }
         self.judge(server, now, |breaker, _| breaker.dial_answered(false, now));
     }
 

@@ -1,7 +1,5 @@
 //! One request, from the moment that it is sent until its one outcome.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
@@ -36,11 +34,12 @@ pub(crate) struct Call {
 
 impl Call {
     pub(crate) fn new(
-        request: Request,
+        mut request: Request,
         stopwatch: Option<Stopwatch>,
     ) -> (Self, oneshot::Receiver<Outcome>) {
         let (answer, outcome) = oneshot::channel();
-        let deadline = request.timeout.map(|timeout| Instant::now() + timeout.min(YEAR));
+        request.timeout = request.timeout.map(|timeout| timeout.min(YEAR));
+        let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
         let caller = Some(Caller { answer, stopwatch, bulkhead: None });
         let (losses, retries, earlier) = (0, 0, None);
         (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
@@ -69,11 +68,6 @@ impl Call {
 
     pub(crate) fn is_late(&self, now: Instant) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= now)
-    }
-
-    /// Whether a server that has had it for this long is to blame if it times out.
-    pub(crate) fn had_a_fair_chance(&self, time: Duration) -> bool {
-        self.request.timeout.is_some_and(|timeout| time >= timeout / 2)
     }
 
     /// Only the first outcome counts.

@@ -21,6 +21,33 @@ struct Sent {
     at: Instant,
     /// The position in the stream at which its frame ends.
     end: u64,
+    /// Whether it has counted for or against the server.
+    judged: bool,
+}
+
+impl Sent {
+    /// When the lack of a reply counts against the server: at the deadline, but not before the server has
+    /// had half of the timeout, since the rest may have been lost on our side.
+    fn overdue_at(&self) -> Option<Instant> {
+        let (deadline, timeout) = self.call.deadline.zip(self.call.request.timeout)?;
+        (!self.judged).then(|| deadline.max(self.at + timeout / 2))
+    }
+
+    fn judge(&mut self, status: Status, now: Instant, outcomes: &mut Option<Outcomes>) {
+        let is_early = || self.overdue_at().is_some_and(|at| now < at);
+        if status == Status::Expired && is_early() || mem::replace(&mut self.judged, true) {
+            return;
+        }
+        let sent_at = self.at.into_std();
+        let all =
+            outcomes.get_or_insert(Outcomes { calls: 0, failures: 0, sent_at, round_trip: None });
+        all.calls += 1;
+        all.failures += u32::from(!matches!(status, Status::Ok | Status::BadRequest));
+        all.sent_at = sent_at;
+        if let Status::Ok | Status::Expired = status {
+            all.round_trip = Some(now - self.at);
+        }
+    }
 }
 
 /// Those in `failed` are older than those in `sent`, and those are older than those in `waiting`.
@@ -33,7 +60,7 @@ pub(crate) struct Calls {
     waiting: VecDeque<Call>,
     /// The end of the pause before a retry.
     resume_at: Option<Instant>,
-    /// No later than the earliest deadline.
+    /// No later than the earliest deadline or verdict.
     expire_at: Option<Instant>,
     outcomes: Option<Outcomes>,
 }
@@ -46,7 +73,7 @@ impl Calls {
         self.waiting.push_back(call);
     }
 
-    /// Whether every call has ended.
+    /// Whether no call is left to wait for.
     pub(crate) fn is_empty(&self) -> bool {
         self.failed.is_empty() && self.waiting.is_empty() && !self.any_awaited()
     }
@@ -56,9 +83,9 @@ impl Calls {
         !self.sent.is_empty()
     }
 
-    /// Whether it owes any that have not timed out.
+    /// Whether it owes any that have neither timed out nor been cancelled.
     pub(crate) fn any_awaited(&self) -> bool {
-        self.sent.iter().any(|sent| !sent.call.has_ended())
+        self.sent.iter().any(|sent| sent.call.is_awaited())
     }
 
     /// Whether there are calls to send, and no retry that they must wait for.
@@ -88,7 +115,7 @@ impl Calls {
                 let timeout = call.deadline.map(|deadline| deadline - now);
                 let end = queue(Frame::Request { id: call.id, timeout, payload });
                 first_tries += u32::from(call.retries == 0 && call.losses == 0);
-                self.sent.push_back(Sent { call, at: now, end });
+                self.sent.push_back(Sent { call, at: now, end, judged: false });
             }
         }
         first_tries
@@ -96,10 +123,11 @@ impl Calls {
 
     /// Takes in the reply to the oldest request. Returns false if `id` is not its id.
     pub(crate) fn answer(&mut self, id: u64, status: Status, payload: Bytes, now: Instant) -> bool {
-        let Some(Sent { mut call, at, .. }) = self.sent.pop_front_if(|sent| sent.call.id == id)
-        else {
+        let Some(mut sent) = self.sent.pop_front_if(|sent| sent.call.id == id) else {
             return false;
         };
+        sent.judge(status, now, &mut self.outcomes);
+        let mut call = sent.call;
         let message = || String::from_utf8_lossy(&payload).into();
         let outcome = match status {
             Status::Ok => Ok(payload),
@@ -109,9 +137,6 @@ impl Calls {
             Status::Overloaded => Err(CallError::Overloaded),
             Status::Expired => Err(CallError::Expired),
         };
-        if !call.has_ended() {
-            note(&mut self.outcomes, &call, status, at, now);
-        }
         let may_retry =
             status == Status::Overloaded || status == Status::Failed && call.request.idempotent;
         match outcome {
@@ -154,21 +179,22 @@ impl Calls {
         if self.expire_at.take_if(|at| *at <= now).is_none() {
             return;
         }
-        let mut is_on_time = |call: &mut Call, error: &CallError| {
-            if call.is_late(now) {
-                call.end(Err(error.clone()));
-            } else {
-                self.expire_at = earliest(self.expire_at, call.deadline);
-            }
-            !call.has_ended()
-        };
-        self.failed.retain_mut(|(call, error)| is_on_time(call, error));
-        self.waiting.retain_mut(|call| is_on_time(call, &CallError::Expired));
-        for Sent { call, at, .. } in &mut self.sent {
-            if !call.has_ended() && !is_on_time(call, &CallError::TimedOut) {
-                note(&mut self.outcomes, call, Status::Expired, *at, now);
-            }
+        if self.failed.iter().any(|(call, _)| call.is_late(now)) {
+            self.give_up();
         }
+        for call in self.waiting.iter_mut().filter(|call| call.is_late(now)) {
+            call.end(Err(CallError::Expired));
+        }
+        self.waiting.retain(|call| !call.has_ended());
+        for sent in self.sent.iter_mut().filter(|sent| sent.call.is_late(now)) {
+            sent.call.end(Err(CallError::TimedOut));
+            sent.judge(Status::Expired, now, &mut self.outcomes);
+        }
+
+        let sent = self.sent.iter().flat_map(|sent| [sent.call.deadline, sent.overdue_at()]);
+        let unsent = self.failed.iter().map(|(call, _)| call).chain(&self.waiting);
+        let times = sent.chain(unsent.map(|call| call.deadline)).flatten();
+        self.expire_at = times.filter(|at| *at > now).min();
     }
 
     /// What has been learned of the server since the last call.
@@ -203,21 +229,6 @@ impl Calls {
 
 fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
     a.into_iter().chain(b).min()
-}
-
-/// Adds the end of a call to what the server is judged by.
-fn note(outcomes: &mut Option<Outcomes>, call: &Call, status: Status, sent: Instant, now: Instant) {
-    let (took, sent_at) = (now - sent, sent.into_std());
-    if status == Status::Expired && !call.had_a_fair_chance(took) {
-        return;
-    }
-    let all = outcomes.get_or_insert(Outcomes { calls: 0, failures: 0, sent_at, round_trip: None });
-    all.calls += 1;
-    all.failures += u32::from(!matches!(status, Status::Ok | Status::BadRequest));
-    all.sent_at = sent_at;
-    if let Status::Ok | Status::Expired = status {
-        all.round_trip = Some(took);
-    }
 }
 
 #[cfg(test)]

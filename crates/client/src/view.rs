@@ -162,7 +162,9 @@ impl View {
     /// Asks for recent counters, and waits for them only briefly.
     pub(crate) async fn refresh(&self) {
         if let Some(source) = &self.source {
-            let _ = timeout(SETTINGS_WAIT, source.settings.settled()).await;
+            if source.registry.is_connected() {
+                let _ = timeout(SETTINGS_WAIT, source.settings.settled()).await;
+            }
             source.directory.refresh().await;
         }
     }

@@ -1,8 +1,9 @@
 //! The last directory in a file, for a client that starts while ZooKeeper is away.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::num::NonZeroU32;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -67,12 +68,12 @@ impl Cache {
     /// Once `closing` is cancelled, it saves what there is to save and ends.
     pub(crate) async fn keep(self, channels: Arc<Channels>, closing: CancellationToken) {
         let mut snapshots = channels.snapshot.subscribe();
-        let (saved, mut is_foreign) = match self.blocking(Self::read).await {
-            Ok(saved) => (saved, false),
+        let saved = match self.blocking(Self::read).await {
+            Ok(saved) => saved,
             Err(fault) => {
                 warn!("ignoring the cache file {:?}: {fault}", self.path);
                 let Fault::Content(_) = fault else { return };
-                (Vec::new(), true)
+                Vec::new()
             }
         };
         let mut written = servers_of(&saved);
@@ -88,8 +89,8 @@ impl Cache {
             let servers = servers_of(snapshots.borrow_and_update().entries());
             // A list that has emptied is more likely ZooKeeper's loss than the service's end.
             if servers != written && !servers.is_empty() {
-                match self.blocking(move |cache| cache.write(servers, is_foreign)).await {
-                    Ok(servers) => (written, is_foreign, is_failing) = (servers, false, false),
+                match self.blocking(move |cache| cache.write(servers)).await {
+                    Ok(servers) => (written, is_failing) = (servers, false),
                     Err(_) if is_failing => {}
                     Err(fault) => {
                         warn!("cannot write the cache file {:?}: {fault}", self.path);
@@ -136,15 +137,17 @@ impl Cache {
         decode(&data, &self.folder).map_err(Fault::Content)
     }
 
-    fn write(&self, servers: Vec<Server>, set_aside: bool) -> Result<Vec<Server>, Fault> {
+    fn write(&self, servers: Vec<Server>) -> Result<Vec<Server>, Fault> {
         let path = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
         let folder = path.parent().unwrap_or(Path::new(""));
         fs::create_dir_all(folder)?;
         let content = Content { zklb_cache: VERSION, folder: self.folder.clone(), servers };
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o644))
+            .tempfile_in(folder)?;
         file.write_all(&serde_json::to_vec_pretty(&content).map_err(io::Error::from)?)?;
         file.as_file().sync_all()?;
-        if set_aside && path.exists() {
+        if let Err(Fault::Content(_)) = self.read() {
             let aside = path.with_added_extension("bad");
             fs::rename(&path, &aside)?;
             warn!("what was in the cache file is now in {aside:?}");

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::tests::{asked_for, count, listings, ruled, walk};
-use crate::{BreakerMode, Outcomes, Permit, Round, Rules};
+use crate::{BreakerMode, Count, Outcomes, Permit, Round, Rules};
 
 const PAUSE: Duration = Duration::from_secs(5);
 
@@ -112,6 +112,20 @@ fn a_key_returns_to_its_server_but_leaves_none_that_is_merely_late_or_unlisted()
 
     roster.list(listings(&counts).into_iter().filter(|it| it.server != third), now);
     assert_eq!(advise(&mut session, &mut roster, third), "Stay");
+}
+
+#[test]
+fn a_new_weight_is_news_wherever_it_is_learned_and_a_new_count_is_not() {
+    let (mut roster, now) = (ruled(&[count(0, 1)], Rules::default()), Instant::now());
+    roster.take_news();
+    for (revision, weight, is_news) in [(2, 1, false), (3, 2, true)] {
+        roster.heard(&0, Count { revision, ..count(5, weight) }, now);
+        assert_eq!(roster.take_news().is_some(), is_news);
+    }
+    for (revision, weight, is_news) in [(4, 2, false), (5, 3, true)] {
+        roster.list(listings(&[Count { revision, ..count(9, weight) }]), now);
+        assert_eq!(roster.take_news().is_some(), is_news);
+    }
 }
 
 #[test]

@@ -137,10 +137,30 @@ fn a_late_request_ends_at_its_own_deadline_and_its_reply_is_still_taken_in_turn(
 }
 
 #[test]
-fn a_server_is_not_blamed_for_time_that_was_lost_before_it_had_the_request() {
-    let (mut calls, now) = (Calls::default(), Instant::now());
-    let _reply = push(&mut calls, Request::new("").timeout(SECOND * 10));
-    calls.send(1, 10, now + SECOND * 9, |_| 1);
-    calls.tick(now + SECOND * 11);
-    assert_eq!((calls.is_empty(), calls.take_outcomes()), (true, None));
+fn a_server_has_half_of_the_timeout_before_it_is_blamed_however_late_it_got_the_request() {
+    for answers in [true, false] {
+        let (mut calls, now) = (Calls::default(), Instant::now());
+        let _reply = push(&mut calls, Request::new("").timeout(SECOND * 10));
+        calls.send(1, 10, now + SECOND * 9, |_| 1);
+        calls.tick(now + SECOND * 11);
+        assert_eq!((calls.is_empty(), calls.take_outcomes()), (true, None));
+        if answers {
+            calls.answer(1, Status::Ok, Bytes::new(), now + SECOND * 13);
+        }
+        calls.tick(now + SECOND * 14);
+        let verdict = calls.take_outcomes().map(|it| (it.calls, it.failures));
+        assert_eq!((verdict, calls.alarm()), (Some((1, u32::from(!answers))), None));
+    }
+}
+
+#[test]
+fn no_request_is_retried_after_a_later_one_has_failed_for_good_by_timing_out() {
+    let mut calls = Calls::default();
+    let requests = ["a".into(), Request::idempotent("b").timeout(SECOND * 10), "c".into()];
+    let _replies = requests.map(|request| push(&mut calls, request));
+    send(&mut calls);
+    answer(&mut calls, &[Status::Overloaded, Status::Failed], 9);
+    calls.tick(Instant::now() + SECOND * 10);
+    answer(&mut calls, &[Status::Overloaded], 9);
+    assert_eq!(send(&mut calls), [3]);
 }

@@ -3,7 +3,7 @@
 //! No request is with a server when the session changes hands, so none can fail or run twice. The old
 //! handler is gone before the new one is made, so the new one gets its very last state.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::mem;
 use std::pin::pin;
 use std::task::{Context, Poll};
@@ -102,7 +102,13 @@ impl Driver {
             Ok(()) => return Err(End::Lost(Loss::Tripped)),
         }
         let failed = |error| End::Lost(Loss::Broken(format!("a move failed, because {error}")));
-        let next = seat.keep(self.state.clone()).await.map_err(failed)?;
+        let mut keep = pin!(seat.keep(self.state.clone()));
+        let next = poll_fn(|cx| {
+            // Calls time out meanwhile. An end of the session can wait until it has its server.
+            let _ = self.poll_done(cx);
+            keep.as_mut().poll(cx)
+        });
+        let next = next.await.map_err(failed)?;
 
         let from = mem::replace(placed, next).claim.server.clone();
         let to = self.arrive(placed);
@@ -123,19 +129,24 @@ impl Driver {
 
         self.leaving = true;
         let (mut seat, mut expiry) = (Some(seat), pin!(sleep(SEAT_KEPT_FOR)));
+        let has_tripped =
+            |placed: &Placed| placer.view.roster.lock().has_tripped(&placed.claim.server);
         self.hold_until(placed, |this, cx, placed| {
             if expiry.as_mut().poll(cx).is_ready() {
                 seat = None;
             }
-            // Replies that nobody awaits are not worth waiting for from a server that has tripped.
-            let has_tripped = || placer.view.roster.lock().has_tripped(&placed.claim.server);
-            (!this.calls.any_sent() || !this.calls.any_awaited() && has_tripped()).then_some(())
+            let gives_up = || !this.calls.any_awaited() && (seat.is_none() || has_tripped(placed));
+            (!this.calls.any_sent() || gives_up()).then_some(())
         })
         .await?;
-        if self.calls.any_sent() {
-            return Err(End::Lost(Loss::Tripped));
+        // Replies that nobody awaits may never come. Only a trip is worth leaving without them, since
+        // their requests may then run after later ones.
+        match seat {
+            _ if self.calls.any_sent() && has_tripped(placed) => Err(End::Lost(Loss::Tripped)),
+            _ if self.calls.any_sent() => Ok(None),
+            Some(seat) => Ok(Some(seat)),
+            None => self.hold_during(placed, search()).await,
         }
-        if seat.is_some() { Ok(seat) } else { self.hold_during(placed, search()).await }
     }
 
     async fn hold_during<T>(
