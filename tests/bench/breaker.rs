@@ -10,19 +10,20 @@ use zklb_testkit::{Cluster, Mood, Moody, counts, eventually, eventually_eq, spre
 
 use crate::table::Table;
 
-const ROUNDS: usize = 3;
+const ROUNDS: u32 = 3;
 const SICK_FOR: usize = 20;
 
 pub async fn run(mood: Mood) -> Table {
     let title = format!("breaker: one of 4 servers with 200 busy sessions is {mood:?} for 20 s");
     let mut table = Table::new(title);
-    for _ in 0..ROUNDS {
-        round(&mut table, mood).await;
+    for number in 0..ROUNDS {
+        round(&mut table, mood, Duration::from_secs(2) * number).await;
     }
     table
 }
 
-async fn round(table: &mut Table, mood: Mood) {
+/// `extra` makes the rounds recover at different moments of the breaker's pause.
+async fn round(table: &mut Table, mood: Mood, extra: Duration) {
     let (cluster, admin) = (Cluster::start(1).await, free_port().unwrap());
     let servers = Moody::several(4, Server::builder().register(cluster.service())).await;
     eventually_eq("the records", 4, async || cluster.records().await.len()).await;
@@ -48,6 +49,7 @@ async fn round(table: &mut Table, mood: Mood) {
     table.add("s until under 1% for good", "zklb", bad as f64);
     table.add("% failed from 10 s to 20 s", "zklb", percent(10, SICK_FOR));
 
+    sleep(extra).await;
     let recovered = Instant::now();
     servers[0].turn(Mood::Well);
     eventually("its share", async || spread(&counts(&servers).await) <= 2).await;

@@ -31,6 +31,16 @@ pub(crate) enum Tier {
 }
 
 impl Tier {
+    pub(crate) const ASKED: [Self; 7] = [
+        Self::Eligible,
+        Self::EligibleAbroad,
+        Self::SeemsFull,
+        Self::SeemsFullAbroad,
+        Self::Avoided,
+        Self::AvoidedAbroad,
+        Self::Remembered,
+    ];
+
     pub(crate) fn is_eligible(self) -> bool {
         self <= Self::EligibleAbroad
     }

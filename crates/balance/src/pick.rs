@@ -6,8 +6,6 @@
 //! seats on servers drawn at random instead of going down the same stale order as everyone else.
 
 use std::collections::BTreeSet;
-use std::ops::Bound::{self, Excluded, Included, Unbounded};
-use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -86,14 +84,11 @@ impl<K: Ord + Clone> Pick<K> {
 
     /// The next round, or `None` once every candidate has been asked.
     pub fn next_round(&mut self, roster: &mut Roster<K>, rng: &mut Rng) -> Option<Round<K>> {
-        let (mut position, mut best) = (roster.position, Unbounded);
-        let round = loop {
-            let (tier, among) = self.candidates(roster, best)?;
-            match self.choose(roster.rules(), tier, &among, &mut position, rng) {
-                Some(round) => break round,
-                None => best = Excluded(tier),
-            }
-        };
+        let (mut position, worst) = (roster.position, self.worst_tier(roster)?);
+        let round = Tier::ASKED.into_iter().take_while(|tier| *tier <= worst).find_map(|tier| {
+            let among = Some(self.candidates(roster, tier)).filter(|among| !among.is_empty())?;
+            self.choose(roster.rules(), tier, &among, &mut position, rng)
+        })?;
         let servers = match &round {
             Round::Checked { server, .. } => std::slice::from_ref(server),
             Round::Seats(servers) => servers,
@@ -117,39 +112,28 @@ impl<K: Ord + Clone> Pick<K> {
         proposed.is_some_and(|server| self.reprieved.insert(server)) && self.asked.remove(server)
     }
 
-    /// Of the tiers from `best` on, the first that has servers to ask, and those.
-    fn candidates<'a>(
-        &self,
-        roster: &'a Roster<K>,
-        best: Bound<Tier>,
-    ) -> Option<(Tier, Vec<Entry<'a, K>>)> {
-        let worst = match &self.goal {
+    fn worst_tier(&self, roster: &Roster<K>) -> Option<Tier> {
+        let is_at_home = |server| roster.get(server).is_some_and(|it| !it.foreign);
+        Some(match &self.goal {
             Goal::Anywhere => Tier::Remembered,
             Goal::Improvement(..) if self.asked.len() > SEATS => return None,
-            Goal::Improvement(from, _) if roster.get(from).is_some_and(|it| !it.foreign) => {
-                Tier::Eligible
-            }
+            Goal::Improvement(from, _) if is_at_home(from) => Tier::Eligible,
             Goal::Zone => Tier::Eligible,
             Goal::Server(..) | Goal::Improvement(..) => Tier::EligibleAbroad,
-        };
-        let only = if let Goal::Server(server, _) = &self.goal { Some(server) } else { None };
-        let is_open =
-            |server: &K| only.is_none_or(|only| server == only) && !self.asked.contains(server);
-        let (heed, mut tiers) = (roster.heeds_breakers(), (best, Included(worst)));
-        let mut among = Vec::with_capacity(roster.entries().len());
-        while let Some(tier) = (roster.entries().map(|(_, it)| it.tier(heed)))
-            .filter(|tier| tiers.contains(tier))
-            .min()
-        {
-            among.extend(
-                roster.entries().filter(|(server, it)| it.tier(heed) == tier && is_open(server)),
-            );
-            if !among.is_empty() {
-                return Some((tier, among));
-            }
-            tiers.0 = Excluded(tier);
+        })
+    }
+
+    fn candidates<'a>(&self, roster: &'a Roster<K>, tier: Tier) -> Vec<Entry<'a, K>> {
+        let (heed, mut among) =
+            (roster.heeds_breakers(), Vec::with_capacity(roster.entries().len()));
+        among.extend(roster.entries().filter(|(_, it)| it.tier(heed) == tier));
+        if let Goal::Server(goal, _) = &self.goal {
+            among.retain(|(server, _)| *server == goal);
         }
-        None
+        if !self.asked.is_empty() {
+            among.retain(|(server, _)| !self.asked.contains(server));
+        }
+        among
     }
 
     fn choose(
