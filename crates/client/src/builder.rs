@@ -5,14 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use zklb_balance::{BreakerMode, Policy};
+use zklb_registry::value::YEAR;
 use zklb_registry::{Address, Service};
 use zklb_wire::HEARTBEATS;
 
 use crate::client::Client;
 use crate::tuning::Tuning;
-
-/// Longer times are cut to this, so that none overflows a clock.
-pub(crate) const YEAR: Duration = Duration::from_hours(8766);
 
 /// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.
 #[derive(Clone, Debug)]

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
+use zklb_registry::value::YEAR;
 
-use crate::builder::YEAR;
 use crate::error::CallError;
 use crate::meters::Stopwatch;
 use crate::request::Request;

@@ -139,20 +139,34 @@ pub(crate) struct Stopwatch {
 
 impl Stopwatch {
     pub(crate) fn stop(self, error: Option<&CallError>) {
+        let [
+            failed,
+            bad_request,
+            panicked,
+            interrupted,
+            timed_out,
+            expired,
+            overloaded,
+            rejected,
+            short_circuited,
+            closed,
+            unavailable,
+            too_large,
+        ] = FAILURES;
         let reason = match error {
             None => return self.requests.seconds.observe(self.began.elapsed().as_secs_f64()),
-            Some(CallError::Failed(_)) => "failed",
-            Some(CallError::BadRequest(_)) => "bad_request",
-            Some(CallError::Panicked) => "panicked",
-            Some(CallError::Interrupted) => "interrupted",
-            Some(CallError::TimedOut) => "timed_out",
-            Some(CallError::Expired) => "expired",
-            Some(CallError::Overloaded) => "overloaded",
-            Some(CallError::Rejected) => "rejected",
-            Some(CallError::ShortCircuited) => "short_circuited",
-            Some(CallError::Closed) => "closed",
-            Some(CallError::Unavailable(_)) => "unavailable",
-            Some(CallError::TooLarge { .. }) => "too_large",
+            Some(CallError::Failed(_)) => failed,
+            Some(CallError::BadRequest(_)) => bad_request,
+            Some(CallError::Panicked) => panicked,
+            Some(CallError::Interrupted) => interrupted,
+            Some(CallError::TimedOut) => timed_out,
+            Some(CallError::Expired) => expired,
+            Some(CallError::Overloaded) => overloaded,
+            Some(CallError::Rejected) => rejected,
+            Some(CallError::ShortCircuited) => short_circuited,
+            Some(CallError::Closed) => closed,
+            Some(CallError::Unavailable(_)) => unavailable,
+            Some(CallError::TooLarge { .. }) => too_large,
         };
         self.requests.failures.with_label_values(&[reason]).inc();
     }

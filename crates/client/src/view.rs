@@ -47,7 +47,7 @@ impl Terms {
     /// The requests in a bulkhead of another size finish there, and do not count in the new one.
     fn new(tuning: Tuning, old: Option<Arc<Bulkhead>>) -> Self {
         let of_size =
-            |size| old.filter(|old| old.size == size).unwrap_or(Bulkhead::new(size).into());
+            |size| old.filter(|old| old.size == size).unwrap_or_else(|| Bulkhead::new(size).into());
         let bulkhead = tuning.max_in_flight.map(|limit| of_size((limit, tuning.max_queued)));
         Self { tuning, bulkhead }
     }

@@ -17,8 +17,8 @@ use tracing::warn;
 use crate::directory::Channels;
 use crate::record::{Protocol, Record};
 use crate::registry::Registry;
-use crate::settings::excerpt;
 use crate::snapshot::{Entry, Snapshot};
+use crate::text::{excerpt, loggable, trim_saved};
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 16 << 20;
@@ -50,7 +50,7 @@ enum Fault {
     #[error("it is not a regular file")]
     Irregular,
     /// What is in the file is set aside, and not overwritten.
-    #[error("{}", .0.chars().take(200).flat_map(char::escape_debug).collect::<String>())]
+    #[error("{}", loggable(.0))]
     Content(String),
 }
 
@@ -169,7 +169,7 @@ fn servers_of(entries: &[Entry]) -> Vec<Server> {
 }
 
 fn decode(data: &[u8], folder: &str) -> Result<Vec<Entry>, String> {
-    let text = data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data).trim_ascii();
+    let text = trim_saved(data);
     if text.is_empty() {
         return Ok(Vec::new());
     }

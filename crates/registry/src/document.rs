@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 use zklb_zk::Address;
 
-use crate::settings::{Key, Scope, Settings, excerpt};
+use crate::settings::{Key, Scope, Settings};
+use crate::text::{excerpt, trim_saved};
 use crate::value::BadValue;
 
 const MAX_BYTES: usize = 256 * 1024;
@@ -72,7 +73,7 @@ impl Draft {
             Value::Null => Ok(Object::new()),
             _ => Err(malformed(format!("{what} is not a JSON object"))),
         };
-        let json = match data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data).trim_ascii() {
+        let json = match trim_saved(data) {
             b"" => Value::Null,
             text => serde_json::from_slice(text)
                 .map_err(|cause| malformed(format!("the document is not JSON: {cause}")))?,

@@ -37,6 +37,7 @@ mod setbacks;
 mod settings;
 mod snapshot;
 mod store;
+mod text;
 #[doc(hidden)]
 pub mod value;
 

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use zklb_zk::{Address, ParseError};
 
+use crate::text::loggable;
+
 /// One server, as it is published.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -75,7 +77,7 @@ pub enum RecordError {
         limit: usize,
     },
     /// It starts as JSON, but is not a service instance.
-    #[error("{}", .0.to_string().chars().take(200).flat_map(char::escape_debug).collect::<String>())]
+    #[error("{}", loggable(&.0.to_string()))]
     Json(#[from] serde_json::Error),
     /// Its address is not one.
     #[error(transparent)]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use zklb_balance::{BreakerMode, Policy};
 
 use crate::document::SettingsError;
+use crate::text::excerpt;
 use crate::value::{
     BadValue, bound, breaker_mode, or_off, pace, percentage, policy, positive, switch, time,
     time_in, whole,
@@ -238,9 +239,4 @@ impl FromStr for Key {
         let key = Self::ALL.iter().find(|key| key.name == name);
         key.copied().ok_or_else(|| SettingsError::UnknownKey(excerpt(text)))
     }
-}
-
-/// As much of somebody's text as an error needs.
-pub(crate) fn excerpt(text: &str) -> String {
-    text.chars().take(60).collect()
 }

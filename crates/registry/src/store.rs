@@ -12,7 +12,8 @@ use crate::document::{Document, Draft, SettingsError};
 use crate::error::Error;
 use crate::live::{Found, Live};
 use crate::registry::Registry;
-use crate::settings::{Key, excerpt};
+use crate::settings::Key;
+use crate::text::excerpt;
 
 /// Reads and writes a service's live settings.
 #[derive(Debug)]

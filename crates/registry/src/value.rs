@@ -7,6 +7,9 @@ use std::time::Duration;
 use humantime::format_duration;
 use zklb_balance::{BreakerMode, Policy};
 
+/// The longest time of any setting, so that none overflows a clock.
+pub const YEAR: Duration = Duration::from_hours(8766);
+
 /// What to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -31,7 +34,7 @@ pub fn time_in(
 
 /// From a millisecond to a year.
 pub fn time(text: &str) -> Result<Duration, BadValue> {
-    time_in(Duration::from_millis(1)..=Duration::from_hours(8766))(text)
+    time_in(Duration::from_millis(1)..=YEAR)(text)
 }
 
 /// A whole number above 0.
