@@ -158,6 +158,7 @@ async fn a_slow_start_gives_a_new_server_its_share_by_degrees() {
 #[test]
 fn a_simulated_fleet_converges_after_each_event_and_does_not_oscillate() {
     for (event, report) in life_story(40, 20_000, 30) {
+        // A crash leaves no excess, but its sessions land a little unevenly and a few then move.
         let is_thrifty = report.moves <= report.excess + (report.excess + report.homeless) / 10;
         assert!(report.level_after.is_some() && is_thrifty, "{event}: {report:?}");
         // Sessions on their way count twice, so a newcomer can overshoot, by about the tolerance.

@@ -147,6 +147,14 @@ fn clients_that_share_one_stale_view_do_not_herd() {
 }
 
 #[test]
+fn sessions_follow_the_weights() {
+    let mut truth = [count(0, 1), count(0, 2), count(0, 5)];
+    let (mut roster, mut rng) = (roster(&truth, Instant::now()), Rng::with_seed(1));
+    (0..800).for_each(|_| place(&mut roster, &mut truth, &mut rng));
+    assert_eq!(truth.map(|count| count.connections), [100, 200, 500]);
+}
+
+#[test]
 fn a_handshake_that_is_already_published_is_not_counted_twice() {
     let now = Instant::now();
     let mut roster = roster(&[count(5, 1)], now);
