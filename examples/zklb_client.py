@@ -33,7 +33,7 @@ class Link:
         self.inbox, self.outbox, self.welcomed = bytearray(), bytearray(), False
         self.heard = self.spoke = monotonic()
         hello = struct.pack(">4sB16sI", b"ZKLB", 1, session, round(heartbeat * 1000))
-        hello += struct.pack(">BdHHH", 1, math.inf, 0, 0, 0)  # A seat, at any load, of any service.
+        hello += struct.pack(">BdHHHB", 1, math.inf, 0, 0, 0, 0)  # A seat, at any load, of any service.
         connections, weight, ramp = self.shake(HELLO, hello, SEAT, ">IIB")
         self.capacity = max(weight * ramp, 1) / 100
         self.load = (connections - 1) / self.capacity

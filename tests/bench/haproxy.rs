@@ -1,22 +1,17 @@
 //! HAProxy with `balance leastconn` in front of our servers.
 
-use std::io::Write;
-use std::process::Command;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use tempfile::NamedTempFile;
-use tokio::net::TcpStream;
 use tokio_util::codec::Encoder;
 use zklb_client::Address;
 use zklb_localzk::free_port;
-use zklb_testkit::{Process, WorkServer, eventually, hello};
+use zklb_testkit::{Program, WorkServer, hello};
 use zklb_wire::{Ask, Codec, Frame};
 
 pub struct HaProxy {
     pub address: Address,
-    _process: Process,
-    _config: NamedTempFile,
+    _process: Program,
 }
 
 impl HaProxy {
@@ -43,32 +38,28 @@ impl HaProxy {
     }
 
     async fn start(servers: &[WorkServer], tuning: &str) -> Self {
-        let (port, mut config) = (free_port().unwrap(), NamedTempFile::new().unwrap());
-        let server =
-            |server: &WorkServer| format!("server s{} {}\n", server.port, server.address());
-        let servers: String = servers.iter().map(server).collect();
-        write!(
-            config,
-            "global
-               maxconn 4000
-             listen sessions
-               mode tcp
-               bind 127.0.0.1:{port}
-               balance leastconn
-               timeout connect 1s
-               timeout client 1h
-               timeout server 1h
-               {tuning}
-               {servers}"
-        )
-        .unwrap();
-        let process =
-            Process::spawn(Command::new("/usr/sbin/haproxy").arg("-f").arg(config.path()));
-        eventually("HAProxy", async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
-        Self {
-            address: format!("127.0.0.1:{port}").parse().unwrap(),
-            _process: process,
-            _config: config,
-        }
+        let process = run(servers.iter().map(|server| server.port), "maxconn 4000", tuning).await;
+        Self { address: process.address().parse().unwrap(), _process: process }
     }
+}
+
+/// In front of `ports`, with more lines for its two sections.
+pub async fn run(ports: impl IntoIterator<Item = u16>, global: &str, listen: &str) -> Program {
+    let servers = String::from_iter(
+        ports.into_iter().map(|port| format!("server s{port} 127.0.0.1:{port}\n")),
+    );
+    let config = format!(
+        "global
+           {global}
+         listen sessions
+           mode tcp
+           bind 127.0.0.1:PORT
+           balance leastconn
+           timeout connect 1s
+           timeout client 1h
+           timeout server 1h
+           {listen}
+           {servers}"
+    );
+    Program::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", config.trim_end()).await
 }

@@ -5,9 +5,11 @@ mod breaker;
 mod counters;
 mod failover;
 mod haproxy;
+mod hop;
 mod landing;
 mod memory;
 mod recipes;
+mod relay;
 mod requests;
 mod restart;
 mod scale;
@@ -20,7 +22,7 @@ use std::time::Duration;
 use failover::Fault;
 use zklb_testkit::Mood;
 
-const CASES: [&str; 14] = [
+const CASES: [&str; 18] = [
     "pick",
     "landing",
     "counters",
@@ -33,6 +35,10 @@ const CASES: [&str; 14] = [
     "scale",
     "memory",
     "requests",
+    "relay-small",
+    "relay-bulk",
+    "relay-new",
+    "relay-idle",
     "recipes",
     "recipes-1",
 ];
@@ -66,6 +72,10 @@ async fn main() -> ExitCode {
             "scale" => scale::run().await,
             "memory" => memory::run().await,
             "requests" => requests::run().await,
+            "relay-small" => relay::small().await,
+            "relay-bulk" => relay::bulk().await,
+            "relay-new" => relay::new().await,
+            "relay-idle" => relay::idle().await,
             "recipes" => recipes::run(3).await,
             _ => recipes::run(1).await,
         };

@@ -3,16 +3,22 @@
 //! The client knows its own sessions exactly and everyone else's only from counts that arrive late
 //! and out of order. Keeping the two apart is what lets a lone client place sessions perfectly.
 
-use crate::count::Count;
+use std::time::{Duration, Instant};
 
-#[derive(Clone, Copy, Debug, Default)]
+use crate::count::Count;
+use crate::trail::Trail;
+
+#[derive(Debug, Default)]
 pub(crate) struct Belief {
     /// The latest count, less our own part of it.
     others: Count,
-    /// Our open sessions.
-    pub(crate) held: u32,
+    /// Our own part of it.
+    counted: u32,
+    held: u32,
     /// Our handshakes under way, which the server may or may not have counted yet.
     pub(crate) dialing: u32,
+    /// Kept for a plain server, which counts a connection only some time after it has taken it.
+    trail: Option<Box<Trail>>,
 }
 
 impl Belief {
@@ -26,14 +32,42 @@ impl Belief {
         self.others.connections
     }
 
-    /// Takes in a count, unless a later one is known.
-    pub(crate) fn learn(&mut self, count: Count) {
+    /// Our open sessions.
+    pub(crate) fn held(&self) -> u32 {
+        self.held
+    }
+
+    /// What we have added to a plain server since it was counted.
+    pub(crate) fn uncounted(&self) -> u32 {
+        if self.is_plain() { (self.held + self.dialing).saturating_sub(self.counted) } else { 0 }
+    }
+
+    pub(crate) fn is_plain(&self) -> bool {
+        self.trail.is_some()
+    }
+
+    pub(crate) fn set_plain(&mut self, plain: bool) {
+        self.trail = plain.then(|| self.trail.take().unwrap_or_default());
+    }
+
+    /// One of our sessions has opened (1) or closed (-1).
+    pub(crate) fn hold(&mut self, change: i32, now: Instant) {
+        if let Some(trail) = &mut self.trail {
+            trail.note(self.held, now);
+        }
+        self.held = self.held.saturating_add_signed(change);
+    }
+
+    /// Takes in a count of this `age`, unless a later one is known.
+    pub(crate) fn learn(&mut self, count: Count, age: Duration, now: Instant) {
         if count.revision <= self.others.revision && self.others.revision > 0 {
             return;
         }
+        let held_then = self.trail.as_ref().and_then(|trail| trail.held(age, now));
+        self.counted = held_then.unwrap_or(self.held);
         // Anything from none to all of our handshakes may be in the count, so the belief moves
         // only as far as the count forces it to.
-        let most = count.connections.saturating_sub(self.held);
+        let most = count.connections.saturating_sub(self.counted);
         let least = most.saturating_sub(self.dialing);
         self.others = Count { connections: self.others.connections.clamp(least, most), ..count };
     }

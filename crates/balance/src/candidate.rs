@@ -152,14 +152,17 @@ impl Candidate {
         matches!(self.standing, Standing::Listed | Standing::Draining)
     }
 
+    pub(crate) fn seems_full(&self) -> bool {
+        self.said_full || self.cap.is_some_and(|cap| self.count().connections >= cap)
+    }
+
     pub(crate) fn tier(&self, heed_breaker: bool) -> Tier {
         self.glance.tiers[usize::from(heed_breaker)]
     }
 
     pub(crate) fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
         let outcome = change(self);
-        let count = self.count();
-        let seems_full = self.said_full || self.cap.is_some_and(|cap| count.connections >= cap);
+        let (count, seems_full) = (self.count(), self.seems_full());
         let either = |home, abroad| if self.foreign { abroad } else { home };
         let tier = match self.standing {
             Standing::Listed if self.avoided => either(Tier::Avoided, Tier::AvoidedAbroad),

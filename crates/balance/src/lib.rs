@@ -31,10 +31,12 @@ mod pace;
 mod pick;
 mod policy;
 mod rebalancer;
+mod room;
 mod roster;
 mod round_trip;
 mod share;
 mod table;
+mod trail;
 mod window;
 
 pub use advice::{Advice, Affinity};

@@ -13,6 +13,7 @@ use fastrand::Rng;
 use crate::candidate::Tier;
 use crate::offer::Offer;
 use crate::policy::{self, Policy};
+use crate::room::by_room;
 use crate::roster::{Roster, Rules};
 use crate::table::Entry;
 
@@ -148,6 +149,9 @@ impl<K: Ord + Clone> Pick<K> {
         let (server, ceiling) = match (&self.goal, &rules.policy) {
             (Goal::Server(server, ceiling), _) => (server, *ceiling),
             (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
+            (_, Policy::LeastConnections) if among.iter().any(|(_, it)| it.belief.is_plain()) => {
+                (by_room(among, rng)?, ANY_LOAD)
+            }
             (_, Policy::LeastConnections) if self.begun || !tier.is_eligible() => {
                 return Some(Round::Seats(draw(among, rng)));
             }

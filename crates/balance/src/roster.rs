@@ -24,6 +24,10 @@ pub struct Listing<K> {
     pub incarnation: u64,
     /// Its published count, if it publishes one.
     pub count: Option<Count>,
+    /// Whether it is dialled with no handshake, and so neither checks a pick nor tells its count.
+    pub plain: bool,
+    /// How long ago a plain server was counted.
+    pub age: Duration,
     /// The most connections that it takes.
     pub cap: Option<u32>,
     /// Where it runs.
@@ -35,7 +39,16 @@ pub struct Listing<K> {
 impl<K> Listing<K> {
     /// A server of which nothing but the address is known.
     pub fn new(server: K) -> Self {
-        Self { server, incarnation: 0, count: None, cap: None, zone: None, draining: false }
+        Self {
+            server,
+            incarnation: 0,
+            count: None,
+            plain: false,
+            age: Duration::ZERO,
+            cap: None,
+            zone: None,
+            draining: false,
+        }
     }
 }
 
@@ -109,8 +122,8 @@ impl<K> Roster<K> {
     /// Each server that is listed or in use, with the number of our sessions on it and its breaker.
     pub fn sessions(&self) -> impl Iterator<Item = (&K, u32, BreakerState)> {
         (self.entries())
-            .filter(|(_, server)| server.standing == Standing::Listed || server.belief.held > 0)
-            .map(|(key, server)| (key, server.belief.held, server.breaker.state()))
+            .filter(|(_, server)| server.standing == Standing::Listed || server.belief.held() > 0)
+            .map(|(key, server)| (key, server.belief.held(), server.breaker.state()))
     }
 
     /// Breakers count only while they leave a server that is up.
@@ -143,7 +156,7 @@ impl<K: Ord + Clone> Roster<K> {
                 gone => gone,
             };
         });
-        for Listing { server, incarnation, count, cap, zone, draining } in listings {
+        for Listing { server, incarnation, count, plain, age, cap, zone, draining } in listings {
             let new = |key: &K| Candidate::new(key.to_string(), now);
             self.servers.upsert(server, new, |server| {
                 if server.incarnation != incarnation {
@@ -152,8 +165,9 @@ impl<K: Ord + Clone> Roster<K> {
                 server.standing = if draining { Standing::Draining } else { Standing::Listed };
                 server.foreign = self.zone.is_some() && zone != self.zone;
                 (server.cap, server.zone) = (cap, zone);
+                server.belief.set_plain(plain);
                 if let Some(count) = count {
-                    server.belief.learn(count);
+                    server.belief.learn(count, age, now);
                     server.said_full = false;
                     if !server.avoided {
                         server.trust(now);
@@ -185,7 +199,7 @@ impl<K: Ord + Clone> Roster<K> {
             server.handshakes.expire(now);
         });
         self.servers.retain(|server| {
-            let in_use = server.belief.held + server.belief.dialing > 0;
+            let in_use = server.belief.held() + server.belief.dialing > 0;
             match server.standing {
                 Standing::Listed | Standing::Draining => true,
                 Standing::Remembered { until } => in_use || now < until,
@@ -215,20 +229,34 @@ impl<K: Ord + Clone> Roster<K> {
     /// A handshake ended with a session, which lasts until [`Self::closed`].
     pub fn landed(&mut self, server: &K, now: Instant) {
         self.gave_up(server);
-        self.update(server, |server| server.belief.held += 1);
+        self.update(server, |server| server.belief.hold(1, now));
         self.judge(server, now, |breaker, _| breaker.dial_answered(true, now));
     }
 
     /// A session ended.
-    pub fn closed(&mut self, server: &K) {
+    pub fn closed(&mut self, server: &K, now: Instant) {
         self.update(server, |server| {
-            server.belief.held -= 1;
+            server.belief.hold(-1, now);
             server.said_full = false;
         });
     }
 
     /// The server itself told its count, so it is also alive.
     pub fn heard(&mut self, server: &K, count: Count, now: Instant) {
+        let weights = self.servers.update(server, |server| {
+            let before = server.weight();
+            server.belief.learn(count, Duration::ZERO, now);
+            server.said_full = false;
+            (before, server.weight())
+        });
+        if weights.is_some_and(|(before, after)| before != after) {
+            self.news.get_or_insert_default();
+        }
+        self.reached(server, now);
+    }
+
+    /// The server has answered a dial.
+    pub fn reached(&mut self, server: &K, now: Instant) {
         // The fault may have been on our side. Unless the rest are asked now, the first server to
         // answer would be the only eligible one, and get every waiting session.
         if self.servers.get(server).is_some_and(|server| server.avoided) {
@@ -238,16 +266,7 @@ impl<K: Ord + Clone> Roster<K> {
                 }
             });
         }
-        let weight = self.get(server).map(Candidate::weight);
-        let new_weight = self.servers.update(server, |server| {
-            server.belief.learn(count);
-            server.said_full = false;
-            server.trust(now);
-            server.weight()
-        });
-        if new_weight != weight {
-            self.news.get_or_insert_default();
-        }
+        self.update(server, |server| server.trust(now));
         self.judge(server, now, |breaker, _| breaker.dial_answered(false, now));
     }
 
@@ -309,10 +328,32 @@ impl<K: Ord + Clone> Roster<K> {
     pub fn next_probe(&mut self, now: Instant) -> Option<K> {
         let (key, _) = (self.entries())
             .filter(|(_, server)| server.standing == Standing::Listed && server.probe_at <= now)
+            .filter(|(_, server)| server.avoided || !server.belief.is_plain())
             .min_by_key(|(_, server)| server.probe_at)?;
         let key = key.clone();
         self.update(&key, |server| server.probe(now));
         Some(key)
+    }
+
+    /// Whether `server` is dialled with no handshake.
+    pub fn is_plain(&self, server: &K) -> bool {
+        self.get(server).is_some_and(|server| server.belief.is_plain())
+    }
+
+    /// Whether every server is.
+    pub fn is_all_plain(&self) -> bool {
+        self.entries().all(|(_, server)| server.belief.is_plain()) && self.entries().len() > 0
+    }
+
+    /// Whether `server` is believed to be at its cap.
+    pub fn seems_full(&self, server: &K) -> bool {
+        self.get(server).is_some_and(Candidate::seems_full)
+    }
+
+    /// The servers that have left the list, and still have sessions of ours.
+    pub fn departed(&self) -> impl Iterator<Item = &K> {
+        let has_departed = |server: &Candidate| !server.is_listed() && server.belief.held() > 0;
+        self.entries().filter(move |(_, server)| has_departed(server)).map(|(key, _)| key)
     }
 
     /// How many connections `server` is believed to have from other processes.

@@ -92,16 +92,44 @@ impl Typed {
     }
 
     pub(crate) fn forbid_both(&self, one: &str, other: &str) -> anyhow::Result<()> {
-        if self.has(one) && self.has(other) {
-            return Err(anyhow!("--{one} cannot be used with --{other}").context(BAD_COMMAND_LINE));
+        self.refuse(self.has(other), &[one], &format!("cannot be used with --{other}"))
+    }
+
+    /// Fails if `applies` and one of `flags` was typed.
+    pub(crate) fn refuse(
+        &self,
+        applies: bool,
+        flags: &[&str],
+        problem: &str,
+    ) -> anyhow::Result<()> {
+        match flags.iter().find(|flag| applies && self.has(flag)) {
+            Some(flag) => Err(anyhow!("--{flag} {problem}").context(BAD_COMMAND_LINE)),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Of the values of two flags that exclude each other, keeps one at most.
+    pub(crate) fn either<A, B>(
+        &self,
+        (one, a): (&str, Option<A>),
+        (other, b): (&str, Option<B>),
+    ) -> anyhow::Result<(Option<A>, Option<B>)> {
+        self.forbid_both(one, other)?;
+        match (a.filter(|_| !self.has(other)), b.filter(|_| !self.has(one))) {
+            (Some(_), Some(_)) => {
+                let error =
+                    anyhow!("the variables of --{one} and --{other} are both set; unset one");
+                Err(error.context(BAD_COMMAND_LINE))
+            }
+            values => Ok(values),
+        }
     }
 }
 
 impl FromArgMatches for Typed {
     fn from_arg_matches(found: &ArgMatches) -> Result<Self, clap::Error> {
-        let source = |id: &clap::Id| Some((id.to_string(), found.value_source(id.as_str())?));
+        let source =
+            |id: &clap::Id| Some((id.as_str().replace('_', "-"), found.value_source(id.as_str())?));
         Ok(Self(found.ids().filter_map(source).collect()))
     }
 

@@ -116,11 +116,15 @@ impl Which {
     }
 }
 
+fn is_framed(record: &Record) -> bool {
+    record.protocol == Protocol::Framed
+}
+
 fn warn_of_shortage(Entry { id, record, .. }: &Entry, listed: &Snapshot) {
     let takes_over = |other: &&Entry| {
         other.id != *id
             && other.record.state == State::Up
-            && other.record.protocol == Protocol::Framed
+            && is_framed(&other.record) == is_framed(record)
     };
     let room = |Entry { record, .. }: &Entry| {
         u64::from(record.max_connections.unwrap_or(u32::MAX).saturating_sub(record.connections))
@@ -205,9 +209,11 @@ impl Server {
             if left < before {
                 progress_at = Some(Instant::now());
             } else if progress_at.take_if(|at| at.elapsed() >= STALLED_AFTER).is_some() {
-                warn!(
-                    "none of the last {left} has moved for {STALLED_AFTER:?}; their clients may know no other server with room"
-                );
+                let cause = match is_framed(&self.entry.record) {
+                    true => "their clients may know no other server with room",
+                    false => "a plain stream stays until its client ends it",
+                };
+                warn!("none of the last {left} has moved for {STALLED_AFTER:?}; {cause}");
             }
             bar.set_position(sessions.saturating_sub(left).into());
             if BARS.is_hidden() && said.0.elapsed() >= LINE_GAP && said.1 != left {

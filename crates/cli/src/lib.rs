@@ -24,4 +24,4 @@ pub mod work_server;
 mod wrapper;
 mod zookeeper;
 
-pub use launch::launch;
+pub use launch::{Launch, launch};

@@ -1,34 +1,36 @@
-//! `client-runner`: a console on one session, or many sessions under load.
+//! `client-runner`: a console on one session, many sessions under load, or a listener for plain TCP.
 
 mod board;
 mod client_flags;
 mod console;
+mod listen;
 pub(crate) mod load;
 pub(crate) mod manner;
 mod summary;
 
 use std::future::pending;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
 use zklb_client::{Address, Client, ConnectError, Monitor, Servers};
 
 use self::client_flags::ClientFlags;
+use self::listen::ListenFlags;
 use self::load::Plan;
 use self::manner::Manner;
 use crate::admin::AdminFlags;
 use crate::command_line::Typed;
-use crate::flags::{ServiceFlags, positive, size, time};
-use crate::launch::{BAD_COMMAND_LINE, raise_descriptor_limit};
+use crate::flags::{ServiceFlags, positive, size, threads, time};
+use crate::launch::{Launch, raise_descriptor_limit};
 use crate::signals;
 use crate::terminal::say;
 
 /// Holds sessions on the least loaded servers, and fails over
 ///
-/// Without --sessions it is a console: each line is a request, and "exit" ends.
+/// With --listen it balances plain TCP clients. With neither that nor --sessions it is a console: each line is a request, and "exit" ends.
 #[derive(Debug, clap::Args)]
 #[command(name = "client-runner", version, allow_negative_numbers = true)]
 #[command(after_help = "What \"zklb config\" sets overrules the flag of the same name.")]
@@ -56,7 +58,7 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_NO_RETRY", value_parser = BoolishValueParser::new())]
     no_retry: bool,
 
-    /// Use these servers, and no ZooKeeper
+    /// Use these servers, and no ZooKeeper; under --listen they are plain ones
     #[arg(long, env = "ZKLB_SERVERS", value_name = "A:1,B:2", value_parser = servers)]
     servers: Option<Servers>,
 
@@ -72,6 +74,10 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_MAX_RECORD", value_name = "SIZE", default_value = "64KiB", value_parser = size)]
     max_record: usize,
 
+    /// The threads that do the work [default: one for each core]
+    #[arg(long, env = "ZKLB_THREADS", value_name = "N", value_parser = threads)]
+    threads: Option<NonZeroUsize>,
+
     #[command(flatten)]
     admin: AdminFlags,
 
@@ -79,7 +85,16 @@ pub struct Flags {
     client: ClientFlags,
 
     #[command(flatten)]
+    plain: ListenFlags,
+
+    #[command(flatten)]
     service: ServiceFlags,
+}
+
+impl Launch for Flags {
+    fn threads(&self) -> Option<NonZeroUsize> {
+        self.threads
+    }
 }
 
 fn sessions(text: &str) -> anyhow::Result<u32> {
@@ -98,11 +113,10 @@ fn servers(text: &str) -> anyhow::Result<Servers> {
 
 /// Runs until the input ends, the duration is over or a signal comes.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
-    let needs_sessions =
-        ["rate", "duration", "json"].into_iter().find(|flag| flags.typed.has(flag));
-    if let (Some(flag), None) = (needs_sessions, flags.sessions) {
-        return Err(anyhow!("--{flag} needs --sessions").context(BAD_COMMAND_LINE));
-    }
+    let (sessions, listen) =
+        flags.typed.either(("sessions", flags.sessions), ("listen", flags.plain.listen))?;
+    flags.typed.refuse(sessions.is_none(), &["rate", "duration", "json"], "needs --sessions")?;
+    listen::vet(&flags.typed, listen.is_some())?;
     raise_descriptor_limit()?;
     let (signal, admin) = (signals::stop()?, flags.admin.bind().await?);
     let servers =
@@ -110,13 +124,17 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
             Some(servers) => servers,
             None => flags.service.service()?.max_record(flags.max_record).into(),
         };
-    let client = flags.client.client(servers);
+    let settings = flags.client.settings(servers);
+    if let Some(address) = listen {
+        return flags.plain.run(address, settings, admin, signal).await;
+    }
+    let client = settings.build();
     let _admin = admin.map(|admin| admin.serve(client.monitor(), Monitor::metrics, Monitor::ready));
     let fallback = flags.fallback.map(Into::into);
     let manner = Manner { no_retry: flags.no_retry, key: flags.key, fallback };
 
     let outcome = async {
-        let Some(sessions) = flags.sessions else {
+        let Some(sessions) = sessions else {
             return console::run(&client, &manner, signal).await;
         };
         let stop = async {

@@ -1,5 +1,6 @@
 //! `zklb`: the operator's tool.
 
+use crate::launch::Launch;
 use crate::{completions, config, dashboard, demo, drain, elect, lock, status, wrapper, zookeeper};
 
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
@@ -35,6 +36,10 @@ enum Command {
     Completions(completions::Flags),
     #[command(name = wrapper::TETHER, hide = true)]
     Tether(wrapper::Tether),
+}
+
+impl Launch for Flags {
+    const LOG: &str = "warn";
 }
 
 /// Runs the subcommand.

@@ -1,26 +1,37 @@
-//! `work-server`: an echo server that registers itself.
+//! `work-server`: an echo server that registers itself, or the sidecar of a plain TCP program.
+
+mod escapes;
+mod program_flags;
 
 use std::net::IpAddr;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use anyhow::ensure;
 use clap::builder::BoolishValueParser;
 use zklb_registry::value::or_off;
 use zklb_server::{Address, Builder, Host, Monitor, Request, Server};
+use zklb_sidecar::Observer;
 
-use crate::admin::AdminFlags;
+use self::program_flags::{ProgramFlags, Role};
+use crate::admin::{Admin, AdminFlags};
+use crate::command_line::Typed;
 use crate::flags::{
-    OrOff, ServiceFlags, ip, pace, percentage, positive, size, time, time_in, zone,
+    OrOff, ServiceFlags, ip, pace, percentage, positive, size, threads, time, time_in, zone,
 };
-use crate::launch::raise_descriptor_limit;
+use crate::launch::{Launch, raise_descriptor_limit};
 use crate::signals;
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
+///
+/// With --forward or --observe it stands for a plain TCP program, such as Redis, instead.
 #[derive(Debug, clap::Args)]
 #[command(name = "work-server", version, allow_negative_numbers = true)]
 #[command(after_help = "What \"zklb config\" sets overrules the flag of the same name.")]
 pub struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
     /// The port to listen on; 0 takes a free one
     #[arg(long, env = "ZKLB_PORT", default_value_t = 18080)]
     port: u16,
@@ -88,8 +99,15 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_HELLO_TIMEOUT", value_name = "TIME", default_value = "5s", value_parser = time)]
     hello_timeout: Duration,
 
+    /// The threads that do the work [default: one for each core]
+    #[arg(long, env = "ZKLB_THREADS", value_name = "N", value_parser = threads)]
+    threads: Option<NonZeroUsize>,
+
     #[command(flatten)]
     admin: AdminFlags,
+
+    #[command(flatten)]
+    program: ProgramFlags,
 
     #[command(flatten)]
     service: ServiceFlags,
@@ -105,6 +123,12 @@ fn hello_size(text: &str) -> anyhow::Result<usize> {
     let size = size(text)?;
     ensure!(size >= 8 << 10, "it must be at least 8KiB, so that a session's state fits");
     Ok(size)
+}
+
+impl Launch for Flags {
+    fn threads(&self) -> Option<NonZeroUsize> {
+        self.threads
+    }
 }
 
 impl Flags {
@@ -140,11 +164,31 @@ impl Flags {
 
 /// Serves until a signal, and then drains until a second one.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
+    let role = flags.program.role(&flags.typed)?;
     raise_descriptor_limit()?;
     let (stop, port, admin) = (signals::stop()?, flags.port, flags.admin.bind().await?);
-    let server = flags.settings()?.bind(port).await?;
-    let _admin = admin.map(|admin| admin.serve(server.monitor(), Monitor::metrics, Monitor::ready));
-    let echo = |request: Request| async { Ok(request.into_payload()) };
+    let settings = flags.settings()?;
     // On the runtime's own threads, a new session starts without a hand-over between threads.
-    Ok(tokio::spawn(server.serve(move |_| echo, stop)).await?)
+    let (monitor, serving) = match role {
+        Role::Echo => {
+            let server = settings.bind(port).await?;
+            let echo = |request: Request| async { Ok(request.into_payload()) };
+            (
+                admin.as_ref().map(|_| server.monitor()),
+                tokio::spawn(server.serve(move |_| echo, stop)),
+            )
+        }
+        Role::Forward(forwarder) => {
+            let forwarder = forwarder.bind(settings, port).await?;
+            (admin.as_ref().map(|_| forwarder.monitor()), tokio::spawn(forwarder.serve(stop)))
+        }
+        Role::Observe(program, check) => {
+            let observer = Observer::new(program, settings).await?.check(check);
+            (admin.as_ref().map(|_| observer.monitor()), tokio::spawn(observer.serve(stop)))
+        }
+    };
+    let serve =
+        |(admin, monitor): (Admin, _)| admin.serve(monitor, Monitor::metrics, Monitor::ready);
+    let _admin = admin.zip(monitor).map(serve);
+    Ok(serving.await?)
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::time::timeout;
 use uuid::Uuid;
 use zklb_balance::{Affinity, BreakerMode, BreakerState};
 use zklb_registry::Address;
@@ -15,7 +14,9 @@ use crate::error::ConnectError;
 use crate::events::{self, Events};
 use crate::monitor::Monitor;
 use crate::placer::Placer;
+use crate::search::Purpose;
 use crate::session::Session;
+use crate::view::Cargo;
 
 /// Opens sessions. Its clones and sessions share one ZooKeeper session, one view of the servers, the
 /// breakers, the retry budget and the bulkhead.
@@ -27,7 +28,7 @@ pub struct Client {
 
 impl Client {
     pub(crate) fn start(settings: Builder) -> Self {
-        Self { placer: Placer::start(settings), key: None }
+        Self { placer: Placer::start(settings, Cargo::Frames), key: None }
     }
 
     /// A client with the default settings. Needs a tokio runtime.
@@ -64,9 +65,8 @@ impl Client {
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
         let id = SessionId(Uuid::new_v4().into_bytes());
         let key = self.key.clone().unwrap_or_else(|| id.0.into());
-        let search = self.placer.place(id, key.clone(), Bytes::new());
-        let placed = timeout(self.placer.connect_timeout(), search).await;
-        let placed = placed.map_err(|_| self.obstacle().unwrap_or(ConnectError::TimedOut))?;
+        let purpose = Purpose::Session(id, Bytes::new());
+        let placed = self.placer.place_in_time(purpose, key.clone()).await?;
         let (outlet, events) = events::channel();
         Ok((Driver::spawn(id, Affinity::new(key), self.placer.clone(), placed, outlet), events))
     }

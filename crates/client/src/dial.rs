@@ -1,4 +1,4 @@
-//! One handshake with one server. Whatever it finds out goes into the roster.
+//! One handshake with one server, or one connect to a plain one. Whatever it finds out goes into the roster.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use zklb_balance::Count;
 use zklb_registry::Address;
-use zklb_wire::{Frame, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
+use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
 
 use crate::error::ConnectError;
 use crate::shared_roster::SharedRoster;
@@ -18,7 +18,17 @@ use crate::shared_roster::SharedRoster;
 pub(crate) struct Claim {
     roster: SharedRoster,
     pub(crate) server: Address,
+    manner: Manner,
     landed: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Manner {
+    Handshake,
+    /// A plain server cannot say that it is full, so the roster says it in its place.
+    Plain {
+        full: bool,
+    },
 }
 
 impl Claim {
@@ -28,8 +38,12 @@ impl Claim {
         locked: &mut zklb_balance::Roster<Address>,
         server: Address,
     ) -> Self {
+        let manner = match locked.is_plain(&server) {
+            true => Manner::Plain { full: locked.seems_full(&server) },
+            false => Manner::Handshake,
+        };
         locked.dialing(&server);
-        Self { roster: roster.clone(), server, landed: false }
+        Self { roster: roster.clone(), server, manner, landed: false }
     }
 
     fn heard(&mut self, count: zklb_wire::Count, landed: bool) -> Count {
@@ -44,16 +58,27 @@ impl Claim {
         count
     }
 
-    fn failed(&self, cause: impl ToString) -> Answer {
+    fn failed(&self, error: LinkError) -> Answer {
+        let cause = match error {
+            LinkError::Io(error) if is_our_shortage(&error) => {
+                return Answer::Unable(error.to_string());
+            }
+            LinkError::Frame(_) => "it does not speak the zklb protocol".into(),
+            other => other.to_string(),
+        };
         self.roster.lock().failed(&self.server, Instant::now());
-        Answer::Failed(cause.to_string())
+        Answer::Failed(cause)
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
         let mut roster = self.roster.lock();
-        if self.landed { roster.closed(&self.server) } else { roster.gave_up(&self.server) }
+        if self.landed {
+            roster.closed(&self.server, Instant::now())
+        } else {
+            roster.gave_up(&self.server)
+        }
     }
 }
 
@@ -68,8 +93,15 @@ pub(crate) struct Placed {
 pub(crate) struct Seat {
     link: Link<TcpStream>,
     claim: Claim,
-    heartbeat: Duration,
+    terms: Terms,
     pub(crate) load: f64,
+}
+
+/// What of a hello matters after it has been sent.
+#[derive(Clone, Copy)]
+struct Terms {
+    heartbeat: Duration,
+    framed: bool,
 }
 
 pub(crate) enum Answer {
@@ -80,29 +112,59 @@ pub(crate) enum Answer {
     /// The server will not have us, for another reason.
     Refused(Reason, String),
     Failed(String),
+    /// We could not ask.
+    Unable(String),
 }
 
 /// Says `hello` to the claimed server.
 pub(crate) async fn dial(claim: Claim, hello: Hello) -> Answer {
-    let (heartbeat, began) = (hello.heartbeat, Instant::now());
-    let exchange = async {
-        let stream = TcpStream::connect(claim.server.as_pair()).await?;
-        stream.set_nodelay(true)?;
-        ask(Link::new(stream, MAX_HELLO), Frame::Hello(hello)).await
-    };
-    let outcome = within_limit(heartbeat, exchange).await;
+    let (terms, began) =
+        (Terms { heartbeat: hello.heartbeat, framed: hello.stream.is_none() }, Instant::now());
+    if let Manner::Plain { full } = claim.manner {
+        return dial_plain(claim, hello.ask, full, terms).await;
+    }
+    let exchange = async { ask(connect(&claim.server).await?, Frame::Hello(hello)).await };
+    let outcome = within_limit(terms, exchange).await;
     if outcome.is_ok() {
         claim.roster.lock().shook_hands(&claim.server, began.elapsed(), Instant::now());
     }
-    interpret(outcome, claim, heartbeat)
+    interpret(outcome, claim, terms)
+}
+
+/// Answers as a server would: a connection that opens is a welcome, unless it was only a probe.
+async fn dial_plain(mut claim: Claim, ask: Ask, full: bool, terms: Terms) -> Answer {
+    if full && ask != Ask::COUNT {
+        return Answer::Full;
+    }
+    let began = Instant::now();
+    let link = match within_limit(terms, connect(&claim.server)).await {
+        Ok(link) => link,
+        Err(error) => return claim.failed(error),
+    };
+    let (mut roster, now) = (claim.roster.lock(), Instant::now());
+    roster.shook_hands(&claim.server, now - began, now);
+    roster.reached(&claim.server, now);
+    if ask == Ask::COUNT {
+        return Answer::AboveCeiling;
+    }
+    roster.landed(&claim.server, now);
+    drop(roster);
+    claim.landed = true;
+    Answer::Welcome(Placed { link, claim, max_payload: 0 })
+}
+
+async fn connect(server: &Address) -> Result<Link<TcpStream>, LinkError> {
+    let stream = TcpStream::connect(server.as_pair()).await?;
+    stream.set_nodelay(true)?;
+    Ok(Link::new(stream, MAX_HELLO))
 }
 
 impl Seat {
     pub(crate) async fn keep(self, state: Bytes) -> Result<Placed, ConnectError> {
-        let Self { link, claim, heartbeat, .. } = self;
+        let Self { link, claim, terms, .. } = self;
         let server = claim.server.clone();
-        let outcome = within_limit(heartbeat, ask(link, Frame::Keep { state })).await;
-        let cause = match interpret(outcome, claim, heartbeat) {
+        let outcome = within_limit(terms, ask(link, Frame::Keep { state })).await;
+        let cause = match interpret(outcome, claim, terms) {
             Answer::Welcome(placed) => return Ok(placed),
             Answer::Refused(_, cause) | Answer::Failed(cause) => cause,
             _ => "it took its seat back".into(),
@@ -120,22 +182,27 @@ async fn ask(mut link: Link<TcpStream>, question: Frame) -> Outcome {
 }
 
 /// Three heartbeats, as in a session, but enough for a lost SYN and no more than a server waits.
-async fn within_limit(heartbeat: Duration, exchange: impl Future<Output = Outcome>) -> Outcome {
-    let limit = (heartbeat * 3).clamp(Duration::from_millis(1500), Duration::from_secs(5));
+async fn within_limit<T>(
+    terms: Terms,
+    exchange: impl Future<Output = Result<T, LinkError>>,
+) -> Result<T, LinkError> {
+    let limit = (terms.heartbeat * 3).clamp(Duration::from_millis(1500), Duration::from_secs(5));
     timeout(limit, exchange).await.unwrap_or(Err(LinkError::Silent(limit)))
 }
 
-fn interpret(outcome: Outcome, mut claim: Claim, heartbeat: Duration) -> Answer {
+fn interpret(outcome: Outcome, mut claim: Claim, terms: Terms) -> Answer {
     match outcome {
         Ok((mut link, Frame::Welcome { count, max_payload })) => {
             claim.heard(count, true);
             let max_payload = max_payload as usize;
-            link.open(Role::Client, heartbeat, max_payload);
+            if terms.framed {
+                link.open(Role::Client, terms.heartbeat, max_payload);
+            }
             Answer::Welcome(Placed { link, claim, max_payload })
         }
         Ok((link, Frame::Seat(count))) => {
             let load = claim.heard(count, false).seat();
-            Answer::Seat(Seat { link, claim, heartbeat, load })
+            Answer::Seat(Seat { link, claim, terms, load })
         }
         Ok((
             _,
@@ -154,8 +221,7 @@ fn interpret(outcome: Outcome, mut claim: Claim, heartbeat: Duration) -> Answer 
             claim.roster.lock().refused(&claim.server, Instant::now());
             Answer::Refused(reason, format!("refused with {message:?}"))
         }
-        Ok(_) | Err(LinkError::Frame(_)) => claim.failed("it does not speak the zklb protocol"),
-        Err(LinkError::Io(error)) if is_our_shortage(&error) => Answer::Failed(error.to_string()),
+        Ok(_) => claim.failed(FrameError::Malformed("it is out of place").into()),
         Err(error) => claim.failed(error),
     }
 }

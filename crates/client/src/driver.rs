@@ -23,6 +23,7 @@ use crate::dial::Placed;
 use crate::error::CallError;
 use crate::events::{Event, Loss, Outlet};
 use crate::placer::Placer;
+use crate::search::Purpose;
 use crate::session::{Command, Session};
 use crate::shared_roster::Ring;
 
@@ -254,7 +255,7 @@ impl Driver {
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            placer.place(id, key, state).await
+            placer.place(Purpose::Session(id, state), key).await
         });
         let mut patience = pin!(sleep(placer.connect_timeout()));
         poll_fn(|cx| {

@@ -38,6 +38,8 @@ mod scope;
 mod search;
 mod session;
 mod shared_roster;
+#[doc(hidden)]
+pub mod streams;
 mod tower;
 mod tuning;
 mod view;

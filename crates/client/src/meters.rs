@@ -33,6 +33,7 @@ const FAILURES: [&str; 12] = [
 /// Each pair is for false and true.
 const RETRIES: [&str; 2] = ["over_budget", "sent"];
 const FALLBACKS: [&str; 2] = ["failed", "answered"];
+const STREAMS: [&str; 2] = ["unplaced", "opened"];
 
 pub(crate) struct Meters {
     pub(crate) registry: Registry,
@@ -44,6 +45,8 @@ pub(crate) struct Meters {
     retries: IntCounterVec,
     fallbacks: IntCounterVec,
     pub(crate) shared: IntCounter,
+    streams: IntCounterVec,
+    pub(crate) severed: IntCounter,
     requests: Arc<Requests>,
 }
 
@@ -89,6 +92,8 @@ impl Meters {
             retries: by("outcome", &RETRIES, "retries_total", "Failed requests due another try.")?,
             fallbacks: by("outcome", &FALLBACKS, "fallbacks_total", "Fallbacks that ran.")?,
             shared: counter!("shared_replies_total", "Calls that a scope spared.", all)?,
+            streams: by("outcome", &STREAMS, "streams_total", "Plain connections accepted.")?,
+            severed: counter!("streams_severed_total", "Streams cut from a dead server.", all)?,
             requests: Arc::new(requests),
             registry: all,
         })
@@ -97,7 +102,7 @@ impl Meters {
     pub(crate) fn dialled(&self, answer: &Answer) {
         let reason = match answer {
             Answer::Welcome(_) | Answer::Seat(_) => return,
-            Answer::Failed(_) => return self.failed_dials.inc(),
+            Answer::Failed(_) | Answer::Unable(_) => return self.failed_dials.inc(),
             Answer::AboveCeiling => Reason::AboveCeiling,
             Answer::Full => Reason::Full,
             Answer::Refused(reason, _) => *reason,
@@ -124,6 +129,10 @@ impl Meters {
 
     pub(crate) fn fell_back(&self, answered: bool) {
         self.fallbacks.with_label_values(&[FALLBACKS[usize::from(answered)]]).inc();
+    }
+
+    pub(crate) fn streamed(&self, opened: bool) {
+        self.streams.with_label_values(&[STREAMS[usize::from(opened)]]).inc();
     }
 
     pub(crate) fn stopwatch(&self) -> Stopwatch {

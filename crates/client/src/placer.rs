@@ -22,14 +22,16 @@ use crate::dial::{Answer, Claim, Placed, Seat, dial};
 use crate::error::ConnectError;
 use crate::lookout;
 use crate::meters::Meters;
-use crate::search::Search;
-use crate::view::View;
+use crate::search::{Purpose, Search};
+use crate::view::{Cargo, View};
 
 /// Every seat in flight blurs the counts that the other searches compare.
 const SEARCHES_AT_ONCE: usize = 2;
 const PROBES_PER_SEARCH: usize = 3;
 /// After a search has failed, the process's other waiting sessions take its word for this long.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
+/// For a hello that opens no session.
+pub(crate) const NO_SESSION: SessionId = SessionId([0; 16]);
 
 /// Ends with the server, the time that it took, and its answer.
 pub(crate) type Dial = BoxFuture<'static, (Address, Duration, Answer)>;
@@ -50,9 +52,9 @@ pub(crate) struct Placer {
 }
 
 impl Placer {
-    pub(crate) fn start(settings: Builder) -> Arc<Self> {
+    pub(crate) fn start(settings: Builder, cargo: Cargo) -> Arc<Self> {
         let placer = Arc::new(Self {
-            view: View::new(settings),
+            view: View::new(settings, cargo),
             budget: Mutex::default(),
             meters: Arc::default(),
             searches: Semaphore::new(SEARCHES_AT_ONCE),
@@ -74,12 +76,22 @@ impl Placer {
         self.view.unknown().or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
     }
 
+    /// Searches for the connect timeout at most.
+    pub(crate) async fn place_in_time(
+        &self,
+        purpose: Purpose,
+        key: Arc<[u8]>,
+    ) -> Result<Placed, ConnectError> {
+        let placed = timeout(self.connect_timeout(), self.place(purpose, key)).await;
+        placed.map_err(|_| self.obstacle().unwrap_or(ConnectError::TimedOut))
+    }
+
     /// Searches until a server takes the session. Safe to cancel.
-    pub(crate) async fn place(&self, session: SessionId, key: Arc<[u8]>, state: Bytes) -> Placed {
+    pub(crate) async fn place(&self, purpose: Purpose, key: Arc<[u8]>) -> Placed {
         let (mut pause, mut changes) = (pauses(), self.view.changes());
         let mut news_at = None;
         loop {
-            if let Some(placed) = self.attempt(session, &key, &state, news_at).await {
+            if let Some(placed) = self.attempt(&purpose, &key, news_at).await {
                 return placed;
             }
             match &mut changes {
@@ -95,9 +107,8 @@ impl Placer {
     /// One search, unless another has just failed and there has been no news since it began.
     async fn attempt(
         &self,
-        session: SessionId,
+        purpose: &Purpose,
         key: &Arc<[u8]>,
-        state: &Bytes,
         news_at: Option<Instant>,
     ) -> Option<Placed> {
         if self.view.unknown().is_some() {
@@ -112,7 +123,7 @@ impl Placer {
         }
         self.catch_up().await;
         let began = Instant::now();
-        let search = Search::new(self, session, Pick::new(key.clone())).session(state.clone());
+        let search = Search::new(self, purpose, Pick::new(key.clone())).open();
         let outcome = self.within(turn, search).await;
         *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
         outcome.map_err(|error| self.report(error)).ok()
@@ -122,10 +133,14 @@ impl Placer {
     pub(crate) async fn seat(&self, session: SessionId, pick: Pick<Address>) -> Option<Seat> {
         let turn = self.turn().await;
         self.catch_up().await;
-        self.within(turn, Search::new(self, session, pick).seat()).await
+        self.within(turn, Search::new(self, &Purpose::Seat(session), pick).seat()).await
     }
 
+    /// Plain servers give no seats, so dials to them need not wait for each other.
     async fn turn(&self) -> Option<SemaphorePermit<'_>> {
+        if self.view.roster.lock().is_all_plain() {
+            return None;
+        }
         let _in_line = self.line.clone();
         self.searches.acquire().await.ok()
     }
@@ -137,7 +152,10 @@ impl Placer {
         search: impl Future<Output = T>,
     ) -> T {
         let mut search = pin!(search);
-        if let Ok(outcome) = timeout(turn_limit(Arc::strong_count(&self.line)), &mut search).await {
+        if turn.is_some()
+            && let Ok(outcome) =
+                timeout(turn_limit(Arc::strong_count(&self.line)), &mut search).await
+        {
             return outcome;
         }
         drop(turn);
@@ -167,15 +185,19 @@ impl Placer {
         let claims: Vec<_> = std::iter::from_fn(claim).take(PROBES_PER_SEARCH).collect();
         drop(roster);
         for claim in claims {
-            self.in_background(self.dial(claim, self.hello(SessionId([0; 16]), Ask::COUNT)));
+            self.in_background(self.ask_count(claim));
         }
+    }
+
+    pub(crate) fn ask_count(&self, claim: Claim) -> Dial {
+        self.dial(claim, self.hello(NO_SESSION, Ask::COUNT))
     }
 
     pub(crate) fn hello(&self, session: SessionId, ask: Ask) -> Hello {
         let heartbeat = self.view.terms(|terms| terms.tuning.heartbeat);
         let (service, zone) =
             (self.view.service().into(), self.view.zone.clone().unwrap_or_default());
-        Hello { session, heartbeat, ask, service, zone, state: Bytes::new() }
+        Hello { session, heartbeat, ask, service, zone, state: Bytes::new(), stream: None }
     }
 
     pub(crate) fn dial(&self, claim: Claim, hello: Hello) -> Dial {

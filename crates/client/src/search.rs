@@ -9,11 +9,20 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, timeout_at};
 use zklb_balance::{Pick, Round};
 use zklb_registry::Address;
-use zklb_wire::{Ask, Hello, SessionId};
+use zklb_wire::{Ask, Hello, Origin, SessionId};
 
 use crate::dial::{Answer, Claim, Placed, Seat};
 use crate::error::ConnectError;
-use crate::placer::{Dial, Placer};
+use crate::placer::{Dial, NO_SESSION, Placer};
+
+/// What a search is for.
+pub(crate) enum Purpose {
+    /// To open a session, whose last server has left this state.
+    Session(SessionId, Bytes),
+    /// Only to take a seat, so that no handler starts while the session still has one.
+    Seat(SessionId),
+    Stream(Origin),
+}
 
 enum Grant {
     Welcome(Placed),
@@ -22,7 +31,7 @@ enum Grant {
 
 pub(crate) struct Search<'a> {
     placer: &'a Placer,
-    session: SessionId,
+    purpose: &'a Purpose,
     pick: Pick<Address>,
     /// This round's dials, and late ones of earlier rounds.
     dials: FuturesUnordered<Dial>,
@@ -31,28 +40,26 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub(crate) fn new(placer: &'a Placer, session: SessionId, pick: Pick<Address>) -> Self {
-        Self { placer, session, pick, dials: FuturesUnordered::new(), refusals: Vec::new() }
+    pub(crate) fn new(placer: &'a Placer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
+        Self { placer, purpose, pick, dials: FuturesUnordered::new(), refusals: Vec::new() }
     }
 
-    /// Opens the session, whose last server has left `state`.
-    pub(crate) async fn session(self, state: Bytes) -> Result<Placed, ConnectError> {
-        match self.run(Some(&state)).await? {
-            Grant::Welcome(placed) => Ok(placed),
-            Grant::Seat(seat) => seat.keep(state).await,
+    pub(crate) async fn open(self) -> Result<Placed, ConnectError> {
+        match (self.purpose, self.run().await?) {
+            (_, Grant::Welcome(placed)) => Ok(placed),
+            (Purpose::Session(_, state), Grant::Seat(seat)) => seat.keep(state.clone()).await,
+            (_, Grant::Seat(seat)) => seat.keep(Bytes::new()).await,
         }
     }
 
-    /// Only takes a seat, so that no handler starts while the session still has one.
     pub(crate) async fn seat(self) -> Option<Seat> {
-        if let Ok(Grant::Seat(seat)) = self.run(None).await { Some(seat) } else { None }
+        if let Ok(Grant::Seat(seat)) = self.run().await { Some(seat) } else { None }
     }
 
-    /// Without a state to open it with, no session is asked for.
-    async fn run(mut self, state: Option<&Bytes>) -> Result<Grant, ConnectError> {
+    async fn run(mut self) -> Result<Grant, ConnectError> {
         loop {
             // With only late servers left, this goes on looking for any that join meanwhile.
-            let (awaited, wait) = self.start_round(state);
+            let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
                 return Err(self.failure());
             }
@@ -64,19 +71,16 @@ impl<'a> Search<'a> {
     }
 
     /// Dials the next round's servers, and tells who they are and how long to wait for them.
-    fn start_round(&mut self, state: Option<&Bytes>) -> (Vec<Address>, Duration) {
+    fn start_round(&mut self) -> (Vec<Address>, Duration) {
         let (view, patience) = (&self.placer.view, *self.placer.patience.lock());
         let mut roster = view.current();
-        let hello = |ask| self.placer.hello(self.session, ask);
         let (servers, hello, wait) = match self.pick.next_round(&mut roster, &mut Rng::new()) {
             Some(Round::Checked { server, ceiling }) => {
-                let hello = match state.cloned() {
-                    Some(state) => Hello { state, ..hello(Ask::Session { ceiling }) },
-                    None => hello(Ask::Seat { ceiling }),
-                };
-                (vec![server], hello, patience.for_proposal())
+                (vec![server], self.hello(Ask::Session { ceiling }), patience.for_proposal())
             }
-            Some(Round::Seats(servers)) => (servers, hello(Ask::ANY_SEAT), patience.for_seats()),
+            Some(Round::Seats(servers)) => {
+                (servers, self.hello(Ask::ANY_SEAT), patience.for_seats())
+            }
             None => return (Vec::new(), patience.for_seats()),
         };
         for server in &servers {
@@ -84,6 +88,20 @@ impl<'a> Search<'a> {
             self.dials.push(self.placer.dial(claim, hello.clone()));
         }
         (servers, wait)
+    }
+
+    fn hello(&self, ask: Ask) -> Hello {
+        match (self.purpose, ask) {
+            (Purpose::Session(id, state), Ask::Session { .. }) => {
+                Hello { state: state.clone(), ..self.placer.hello(*id, ask) }
+            }
+            (Purpose::Session(id, _) | Purpose::Seat(id), _) => {
+                self.placer.hello(*id, Ask::Seat { ceiling: ask.ceiling() })
+            }
+            (Purpose::Stream(origin), _) => {
+                Hello { stream: Some(*origin), ..self.placer.hello(NO_SESSION, ask) }
+            }
+        }
     }
 
     /// The first welcome, or else the lowest seat once `awaited` have answered or are late.
@@ -104,7 +122,7 @@ impl<'a> Search<'a> {
                     self.refusals.push((server, Some("it refused a seat".into())))
                 }
                 Answer::Full => self.refusals.push((server, None)),
-                Answer::Refused(_, cause) | Answer::Failed(cause) => {
+                Answer::Refused(_, cause) | Answer::Failed(cause) | Answer::Unable(cause) => {
                     self.refusals.push((server, Some(cause)))
                 }
             }

@@ -22,6 +22,22 @@ use crate::tuning::Tuning;
 /// The first settings and the first list come together, but in either order.
 const SETTINGS_WAIT: Duration = Duration::from_millis(20);
 
+/// What a client's connections carry, and so which servers it can use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cargo {
+    Frames,
+    Bytes,
+}
+
+impl Cargo {
+    fn suits(self, Entry { record, .. }: &Entry) -> bool {
+        match self {
+            Self::Frames => record.protocol == Protocol::Framed,
+            Self::Bytes => matches!(record.protocol, Protocol::Stream | Protocol::Tcp),
+        }
+    }
+}
+
 struct Source {
     registry: Registry,
     directory: Directory,
@@ -56,6 +72,7 @@ impl Terms {
 pub(crate) struct View {
     pub(crate) roster: SharedRoster,
     pub(crate) zone: Option<String>,
+    cargo: Cargo,
     source: Option<Source>,
     own: Tuning,
     /// These two are locked after the roster.
@@ -64,7 +81,10 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub(crate) fn new(Builder { servers, zone, cache_file, tuning }: Builder) -> Self {
+    pub(crate) fn new(
+        Builder { servers, zone, cache_file, tuning }: Builder,
+        cargo: Cargo,
+    ) -> Self {
         let (mut roster, now) = (Roster::new(zone.clone()), Instant::now());
         roster.set_rules(tuning.rules.clone());
         let source = match servers {
@@ -81,13 +101,15 @@ impl View {
                 if zone.is_some() || cache_file.is_some() {
                     warn!("with a fixed list of servers, a zone or a cache file has no effect");
                 }
-                roster.list(addresses.into_iter().map(Listing::new), now);
+                let listing =
+                    |server| Listing { plain: cargo == Cargo::Bytes, ..Listing::new(server) };
+                roster.list(addresses.into_iter().map(listing), now);
                 roster.set_modes(|_| tuning.breaker, now);
                 None
             }
         };
         let (roster, terms) = (SharedRoster::new(roster), Terms::new(tuning.clone(), None).into());
-        Self { roster, zone, source, own: tuning, inputs: Mutex::default(), terms }
+        Self { roster, zone, cargo, source, own: tuning, inputs: Mutex::default(), terms }
     }
 
     /// The name to put in hellos. A fixed list is taken on trust.
@@ -121,7 +143,9 @@ impl View {
             let is_retuned = !Arc::ptr_eq(&settings, &inputs.settings);
             (inputs.snapshot, inputs.settings) = (snapshot, settings);
             if is_relisted {
-                roster.list(inputs.snapshot.entries().iter().filter_map(listing), now);
+                let usable =
+                    inputs.snapshot.entries().iter().filter(|entry| self.cargo.suits(entry));
+                roster.list(usable.map(listing), now);
                 self.check_zone(&mut inputs);
             }
             if is_retuned {
@@ -193,10 +217,11 @@ impl View {
         };
         let snapshot = directory.snapshot();
         let (name, ensemble) = (registry.service().name(), registry.service().ensemble());
-        let foreign = snapshot.entries().iter().filter(|entry| listing(entry).is_none()).count();
+        let foreign = snapshot.entries().iter().filter(|entry| !self.cargo.suits(entry)).count();
+        let wanted = if self.cargo == Cargo::Frames { "framed sessions" } else { "plain TCP" };
         let detail = match foreign {
             0 => format!(" of {name:?} are up in ZooKeeper at {ensemble}"),
-            _ => format!(" of {name:?} take framed sessions; {foreign} speak another protocol"),
+            _ => format!(" of {name:?} take {wanted}; {foreign} speak another protocol"),
         };
         ConnectError::NoServers { detail }
     }
@@ -221,14 +246,16 @@ impl View {
     }
 }
 
-fn listing(Entry { created, record, .. }: &Entry) -> Option<Listing<Address>> {
+fn listing(Entry { created, record, .. }: &Entry) -> Listing<Address> {
     let Record { connections, weight, ramp, revision, .. } = *record;
-    (record.protocol == Protocol::Framed).then(|| Listing {
+    Listing {
         server: record.address.clone(),
         incarnation: *created,
         count: Some(Count { connections, weight, ramp, revision }),
+        plain: record.protocol == Protocol::Tcp,
+        age: Duration::from_micros(Record::revision_now().saturating_sub(revision)),
         cap: record.max_connections,
         zone: record.zone.clone(),
         draining: record.state != State::Up,
-    })
+    }
 }

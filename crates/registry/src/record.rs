@@ -1,6 +1,7 @@
 //! What one server says about itself, and its bytes in a znode.
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -19,6 +20,7 @@ pub struct Record {
     /// Its sessions and seats.
     pub connections: u32,
     /// Grows with every change of `connections`, `weight` or `ramp`. Zero when the server does not say.
+    /// That of a [`Protocol::Tcp`] server is the time of the count, in microseconds since 1970.
     pub revision: u64,
     /// Its cap.
     pub max_connections: Option<u32>,
@@ -39,6 +41,9 @@ pub enum Protocol {
     /// Framed sessions.
     #[serde(rename = "zklb/1")]
     Framed,
+    /// A hello, and then the raw bytes of the program that it stands in front of.
+    #[serde(rename = "zklb-stream/1")]
+    Stream,
     /// Its own protocol, with no hello.
     #[default]
     #[serde(rename = "tcp")]
@@ -117,6 +122,11 @@ impl Record {
     /// A server that is up, empty and of weight 1.
     pub fn new(address: Address, protocol: Protocol) -> Self {
         Self::from_parts(address, Ours { protocol, ..Ours::default() })
+    }
+
+    /// The revision of a count that is taken now.
+    pub fn revision_now() -> u64 {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
     }
 
     fn from_parts(address: Address, ours: Ours) -> Self {

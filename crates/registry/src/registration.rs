@@ -14,12 +14,14 @@ use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
 use zklb_zk::{NodePath, ZooKeeper};
 
 use crate::create::create;
-use crate::record::Record;
+use crate::record::{Protocol, Record, State};
 use crate::registry::Registry;
 use crate::setbacks::Setbacks;
 
 /// The pause after a write. Changes meanwhile merge into the next one.
 const WRITE_GAP: Duration = Duration::from_millis(50);
+/// How long the record of a plain server says that it is going.
+const NOTICE: Duration = Duration::from_millis(250);
 
 /// A record in ZooKeeper. It is written again whenever it changes, and whenever it is deleted,
 /// overwritten or lost with its session. It goes when its [`Registry`] is closed.
@@ -44,9 +46,17 @@ impl Registration {
         let name = registry.service().name().to_owned();
         let registered_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let own_id = id.clone();
-        let encode = move |value: &T| Some(describe(value)?.encode(&name, &own_id, registered_ms));
+        let encode = move |record: &Record| record.encode(&name, &own_id, registered_ms);
         let written = CancellationToken::new();
-        let writer = Writer { node, source, encode, setbacks, written: written.clone() };
+        let writer = Writer {
+            node,
+            source,
+            describe,
+            encode,
+            setbacks,
+            listed: None,
+            written: written.clone(),
+        };
         let writer = tokio::spawn(writer.run(registry.zookeeper().clone()));
         Self { id, written, _writer: AbortOnDropHandle::new(writer) }
     }
@@ -62,15 +72,18 @@ impl Registration {
     }
 }
 
-struct Writer<T, E> {
+struct Writer<T, D, E> {
     node: Node,
     source: watch::Receiver<T>,
+    describe: D,
     encode: E,
     setbacks: Setbacks,
+    /// The last record that was written, until it is withdrawn.
+    listed: Option<Record>,
     written: CancellationToken,
 }
 
-impl<T, E: Fn(&T) -> Option<Vec<u8>>> Writer<T, E> {
+impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> {
     async fn run(mut self, zk: ZooKeeper) {
         loop {
             let Err(error) = self.keep(&zk.connected().await).await;
@@ -80,16 +93,17 @@ impl<T, E: Fn(&T) -> Option<Vec<u8>>> Writer<T, E> {
 
     async fn keep(&mut self, client: &Client) -> Result<Infallible, Error> {
         loop {
-            let data = (self.encode)(&self.source.borrow_and_update());
-            let Some(data) = data else {
-                self.node.remove(client).await?;
-                let encode = &mut self.encode;
-                if self.source.wait_for(move |value| encode(value).is_some()).await.is_err() {
+            let record = (self.describe)(&self.source.borrow_and_update());
+            let Some(record) = record else {
+                self.withdraw(client).await?;
+                let describe = &mut self.describe;
+                if self.source.wait_for(move |value| describe(value).is_some()).await.is_err() {
                     return pending().await;
                 }
                 continue;
             };
-            let written = self.node.put(client, &data).await?;
+            let written = self.node.put(client, &(self.encode)(&record)).await?;
+            self.listed = Some(record);
             self.written.cancel();
             self.setbacks.clear();
             sleep(WRITE_GAP).await;
@@ -106,6 +120,19 @@ impl<T, E: Fn(&T) -> Option<Vec<u8>>> Writer<T, E> {
                 }
             }
         }
+    }
+
+    /// Clients fall back on a server that has merely vanished, and a plain one cannot refuse them. So
+    /// it comes back as draining first, in a new node, which even idle clients read.
+    async fn withdraw(&mut self, client: &Client) -> Result<(), Error> {
+        self.node.remove(client).await?;
+        if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
+            let notice = (self.encode)(&Record { state: State::Draining, ..last });
+            self.node.put(client, &notice).await?;
+            sleep(NOTICE).await;
+            self.node.remove(client).await?;
+        }
+        Ok(())
     }
 }
 

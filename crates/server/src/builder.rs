@@ -4,12 +4,13 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use zklb_registry::{Host, Service};
+use zklb_registry::{Host, Protocol, Service};
 use zklb_wire::{MAX_HELLO, MAX_STATE};
 
 use crate::error::BindError;
 use crate::orders::Tuning;
 use crate::server::Server;
+use crate::socket::Room;
 
 /// The settings of a [`Server`] that is not yet listening.
 ///
@@ -18,6 +19,9 @@ use crate::server::Server;
 #[must_use]
 pub struct Builder {
     pub(crate) service: Option<Service>,
+    pub(crate) protocol: Protocol,
+    /// Whether connections may be asked to leave.
+    pub(crate) movable: bool,
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
@@ -32,6 +36,8 @@ impl Builder {
     pub(crate) fn new() -> Self {
         Self {
             service: None,
+            protocol: Protocol::Framed,
+            movable: true,
             ha: false,
             ip: None,
             advertise: None,
@@ -153,6 +159,14 @@ impl Builder {
 
     /// Listens on `port`, or on a free one if it is 0. Does not wait for ZooKeeper.
     pub async fn bind(self, port: u16) -> Result<Server, BindError> {
-        Server::bind(self, port).await
+        Server::bind(self, port, Room::for_sessions()?).await
+    }
+
+    pub(crate) fn vet(&self) -> Result<(), BindError> {
+        match &self.advertise {
+            Some((host, _)) if host.is_wildcard() => Err(BindError::Wildcard(host.clone())),
+            _ if self.ha && self.service.is_none() => Err(BindError::StandbyWithoutService),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,8 +1,10 @@
 //! One open session: requests in, replies and pushes out, and heartbeats throughout.
 
-use std::future::poll_fn;
-use std::panic::AssertUnwindSafe;
+use std::future::{poll_fn, ready};
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,13 +14,14 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tracing::{debug, warn};
-use zklb_wire::{Farewell, Frame, Link, LinkError, Status};
+use zklb_wire::{Farewell, Frame, Link, LinkError, Reason, Status};
 
 use crate::handler::{Failure, Handler, Rejection, Request};
+use crate::handshake::{Admitted, shake_hands};
 use crate::inbox::Inbox;
 use crate::mail::Progress;
 use crate::roll::Enrolled;
-use crate::session::Mailbox;
+use crate::session::{Mailbox, Session};
 use crate::shared::Shared;
 use crate::tally::Counted;
 use crate::workload::Running;
@@ -28,7 +31,30 @@ const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
 /// How long a client has to hang up after the goodbye.
 const LINGER: Duration = Duration::from_secs(5);
 
-pub(crate) struct Connection {
+/// The whole life of one connection.
+pub(crate) async fn run<H: Handler>(
+    stream: TcpStream,
+    peer: SocketAddr,
+    shared: Arc<Shared>,
+    new_handler: Arc<impl Fn(Session) -> H>,
+) {
+    let open = move |session, _| {
+        let handler = catch_unwind(AssertUnwindSafe(|| new_handler(session)));
+        ready(handler.map_err(|_| Reason::Other.into()))
+    };
+    // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
+    let opening = async {
+        let (admitted, handler, term) = shake_hands(stream, peer, &shared, open).await?;
+        Some((Connection::new(admitted, &shared.stopping), handler, term))
+    };
+    let Some((connection, handler, term)) = Box::pin(opening).await else { return };
+    match term {
+        None => connection.serve(handler, &shared).await,
+        Some(term) => Box::pin(term.confine(connection.serve(handler, &shared))).await,
+    }
+}
+
+struct Connection {
     link: Link<TcpStream>,
     inbox: Inbox,
     /// Dropped before the mailbox, so that a session which is seen to be closed no longer counts.
@@ -41,19 +67,14 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(
-        link: Link<TcpStream>,
-        mailbox: Mailbox,
-        place: (Enrolled, Counted),
-        stopping: &CancellationToken,
-    ) -> Box<Self> {
+    fn new(Admitted { link, place, mailbox }: Admitted, stopping: &CancellationToken) -> Box<Self> {
         // Polling a token takes its lock, so each session has a token of its own.
         let stopping = Box::pin(stopping.child_token().cancelled_owned());
         let (inbox, pumped_at) = (Inbox::default(), Instant::now());
         Box::new(Self { link, inbox, place, mailbox, stopping, goodbye: None, pumped_at })
     }
 
-    pub(crate) async fn serve(mut self: Box<Self>, mut handler: impl Handler, shared: &Shared) {
+    async fn serve(mut self: Box<Self>, mut handler: impl Handler, shared: &Shared) {
         loop {
             let request = match poll_fn(|cx| self.poll_request(cx)).await {
                 Ok(Some(request)) => request,

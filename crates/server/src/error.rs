@@ -21,6 +21,9 @@ pub enum BindError {
     /// A standby was asked for, with no service to be elected in.
     #[error("an active/standby server must be registered under a service")]
     StandbyWithoutService,
+    /// A standby was asked of an observer.
+    #[error("an observer cannot keep clients from a standby; forward to the program instead")]
+    StandbyOffThePath,
     /// The process may open too few files to serve anyone.
     #[error("the limit of {0} open files leaves no room for sessions; raise it with \"ulimit -n\"")]
     Descriptors(u64),

@@ -1,22 +1,28 @@
 //! From an accepted socket to a session, or to a refusal. Nothing is counted before a valid hello.
 
 use std::net::SocketAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tracing::debug;
-use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role};
+use zklb_registry::Protocol;
+use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Origin, Reason, Role};
 
-use crate::connection::Connection;
-use crate::handler::Handler;
-use crate::session::Session;
+use crate::builder::Builder;
+use crate::roll::Enrolled;
+use crate::session::{Mailbox, Session};
 use crate::shared::Shared;
 use crate::tally::Counted;
 use crate::term::Term;
 
-struct Refusal(Reason, String);
+pub(crate) struct Refusal(pub(crate) Reason, pub(crate) String);
+
+/// A connection whose welcome is queued.
+pub(crate) struct Admitted {
+    pub(crate) link: Link<TcpStream>,
+    pub(crate) place: (Enrolled, Counted),
+    pub(crate) mailbox: Mailbox,
+}
 
 impl From<Reason> for Refusal {
     fn from(reason: Reason) -> Self {
@@ -25,6 +31,7 @@ impl From<Reason> for Refusal {
             Reason::Full => "the server is full",
             Reason::Draining => "the server is draining",
             Reason::NotLeader => "the server is not the leader",
+            Reason::Down => "the server's program is down",
             _ => "the server could not open a session",
         };
         Self(reason, message.into())
@@ -37,56 +44,41 @@ impl From<LinkError> for Refusal {
     }
 }
 
-/// The whole life of one connection.
-pub(crate) async fn greet<H: Handler>(
-    stream: TcpStream,
-    peer: SocketAddr,
-    shared: Arc<Shared>,
-    new_handler: Arc<impl Fn(Session) -> H>,
-) {
-    // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
-    let opened = Box::pin(open(stream, peer, &shared, new_handler)).await;
-    let Some((connection, handler, term)) = opened else { return };
-    match term {
-        None => connection.serve(handler, &shared).await,
-        Some(term) => Box::pin(term.confine(connection.serve(handler, &shared))).await,
-    }
-}
-
-async fn open<H>(
+/// `open` makes what is to serve the connection, and has the last chance to refuse it.
+pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>(
     stream: TcpStream,
     peer: SocketAddr,
     shared: &Shared,
-    new_handler: Arc<impl Fn(Session) -> H>,
-) -> Option<(Box<Connection>, H, Option<Term>)> {
+    open: impl FnOnce(Session, Option<Origin>) -> Opening,
+) -> Option<(Admitted, T, Option<Term>)> {
     let Shared { settings, tally, stopping, .. } = shared;
     let mut link = Link::new(stream, settings.max_hello);
     let (limit, mut wanted) = (shared.tuning().hello_timeout, true);
-    let admitted = match stopping
-        .run_until_cancelled(timeout(limit, admit(&mut link, shared, &mut wanted)))
-        .await
-    {
-        Some(Ok(admitted)) => admitted,
-        Some(Err(_)) => Err(Refusal(Reason::BadHello, format!("no handshake within {limit:?}"))),
-        None => Err(Reason::Draining.into()),
-    };
-    let opened = admitted.and_then(|(hello, counted, count)| {
+    let handshake = async {
+        let (hello, counted, count) = admit(&mut link, shared, &mut wanted).await?;
         let term = current_term(shared)?;
         let number = term.as_ref().map(|term| term.leadership.term());
         let (session, mailbox) = Session::new(&hello, peer, number, settings.max_frame);
+        let opened = open(session.clone(), hello.stream).await?;
         let at_home =
             settings.zone.as_ref().is_some_and(|zone| *zone == hello.zone && !zone.is_empty());
-        let enrolled = shared.roll.enrol(session.clone(), at_home);
-        let handler =
-            catch_unwind(AssertUnwindSafe(|| new_handler(session))).map_err(|_| Reason::Other)?;
         link.queue(Frame::Welcome { count, max_payload: settings.max_frame as u32 });
-        link.open(Role::Server, hello.heartbeat, settings.max_frame);
-        Ok((mailbox, (enrolled, counted), handler, term))
-    });
-    match opened {
-        Ok((mailbox, place, handler, term)) => {
+        match hello.stream {
+            None => link.open(Role::Server, hello.heartbeat, settings.max_frame),
+            Some(Origin { bound: true, .. }) => mailbox.declined(true),
+            Some(_) => {}
+        }
+        Ok(((shared.roll.enrol(session, at_home), counted), mailbox, opened, term))
+    };
+    let outcome = match stopping.run_until_cancelled(timeout(limit, handshake)).await {
+        Some(Ok(outcome)) => outcome,
+        Some(Err(_)) => Err(Refusal(Reason::BadHello, format!("no handshake within {limit:?}"))),
+        None => Err(Reason::Draining.into()),
+    };
+    match outcome {
+        Ok((place, mailbox, opened, term)) => {
             shared.meters.get().inspect(|meters| meters.opened.inc());
-            Some((Connection::new(link, mailbox, place, stopping), handler, term))
+            Some((Admitted { link, place, mailbox }, opened, term))
         }
         Err(Refusal(reason, message)) => {
             debug!("refusing {peer}: {message}");
@@ -110,7 +102,7 @@ async fn admit(
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
     *wanted = hello.ask != Ask::COUNT;
-    vet(&hello, shared.settings.service.as_ref().map(|service| service.name()))?;
+    vet(&hello, &shared.settings)?;
     current_term(shared)?;
     let (counted, count) = shared.tally.admit(hello.ask)?;
     if let Ask::Session { .. } = hello.ask {
@@ -131,15 +123,22 @@ fn current_term(shared: &Shared) -> Result<Option<Term>, Reason> {
     shared.settings.ha.then(|| leading().ok_or(Reason::NotLeader)).transpose()
 }
 
-fn vet(hello: &Hello, service: Option<&str>) -> Result<(), Refusal> {
+fn vet(hello: &Hello, settings: &Builder) -> Result<(), Refusal> {
     if !HEARTBEATS.contains(&hello.heartbeat) {
         return Err(Refusal(Reason::BadHello, format!("the heartbeat must be in {HEARTBEATS:?}")));
     }
     // An address that a client remembers may since have passed to another service.
-    match service {
-        Some(ours) if !hello.service.is_empty() && hello.service != ours => {
-            Err(Refusal(Reason::WrongService, format!("this is a server of {ours}")))
+    let ours = settings.service.as_ref().map(|service| service.name());
+    let mismatch = match (ours, settings.protocol, hello.stream) {
+        (Some(ours), ..) if !hello.service.is_empty() && hello.service != ours => {
+            format!("this is a server of {ours}")
         }
-        _ => Ok(()),
-    }
+        (_, Protocol::Framed, Some(_)) => "this server takes framed sessions, not plain TCP".into(),
+        (_, Protocol::Stream, None) if hello.ask != Ask::COUNT => {
+            "this server takes plain TCP from \"client-runner --listen\", not framed sessions"
+                .into()
+        }
+        _ => return Ok(()),
+    };
+    Err(Refusal(Reason::WrongService, mismatch))
 }

@@ -17,6 +17,7 @@
 //! Sessions move between servers to keep them level, and a handler hands over to the next one with
 //! [`Session::leave_state`].
 
+mod accept;
 mod builder;
 mod connection;
 mod error;
@@ -37,6 +38,8 @@ mod session;
 mod shared;
 mod signal;
 mod socket;
+#[doc(hidden)]
+pub mod streams;
 mod tally;
 mod term;
 mod workload;

@@ -33,6 +33,7 @@ pub(crate) struct Meters {
     pub(crate) weight: IntGauge,
     pub(crate) ready: IntGauge,
     pub(crate) draining: IntGauge,
+    pub(crate) down: IntGauge,
     pub(crate) standby: IntGauge,
     pub(crate) zookeeper: Option<IntGauge>,
 }
@@ -71,6 +72,7 @@ impl Meters {
             weight: gauge!("weight", "Capacity relative to the other servers.", all)?,
             ready: gauge!("ready", "Whether clients can find the server and be admitted.", all)?,
             draining: gauge!("draining", "Whether the server is draining.", all)?,
+            down: gauge!("down", "Whether its program fails the health check.", all)?,
             standby: gauge!("standby", "Whether the server waits to be elected.", all)?,
             zookeeper: service.map(zookeeper).transpose()?,
             registry: all,

@@ -13,6 +13,9 @@ pub enum NotReady {
     /// It is draining.
     #[error("draining")]
     Draining,
+    /// The program that it stands for fails its health check.
+    #[error("its program is down")]
+    Down,
     /// It is an active/standby server that does not lead.
     #[error("standing by")]
     Standby,
@@ -43,6 +46,8 @@ impl Monitor {
         let is_listed = standing.address.is_some() && self.0.registered.load(Ordering::Relaxed);
         if standing.draining {
             Err(NotReady::Draining)
+        } else if standing.down {
+            Err(NotReady::Down)
         } else if standing.standby {
             Err(NotReady::Standby)
         } else if self.0.registry.is_some() && !is_listed {
@@ -60,6 +65,7 @@ impl Monitor {
         meters.weight.set(standing.count.weight.get().into());
         meters.ready.set(self.ready().is_ok().into());
         meters.draining.set(standing.draining.into());
+        meters.down.set(standing.down.into());
         meters.standby.set(standing.standby.into());
         if let (Some(gauge), Some(registry)) = (&meters.zookeeper, &self.0.registry) {
             gauge.set(registry.is_connected().into());

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tracing::{info, warn};
 use zklb_balance::{Count, Member, Plan, Rebalancer};
-use zklb_registry::{Entry, Folder, Protocol, Registry, State};
+use zklb_registry::{Entry, Folder, Registry, State};
 use zklb_zk::pauses;
 
 use crate::offers::Offers;
@@ -27,6 +27,7 @@ pub(crate) async fn run(shared: &Shared) -> Infallible {
             match &shared.registry {
                 // Nobody else admits before an active server has resigned.
                 _ if shared.settings.ha => pending().await,
+                _ if !shared.settings.movable => pending().await,
                 _ if orders.is_draining() => evacuate(shared, &mut offers, orders).await,
                 Some(registry) if orders.tuning.rebalance => {
                     rebalance(shared, &mut offers, orders, registry).await
@@ -109,8 +110,11 @@ async fn look_around(
     let is_own = |entry: &&Entry| standing.address.as_ref() == Some(&entry.record.address);
     let id = snapshot.entries().iter().find(is_own)?.created;
     let is_zoned = shared.roll.is_zoned();
-    let is_peer =
-        |entry: &&Entry| !is_own(entry) && (!is_zoned || entry.record.zone == shared.settings.zone);
+    let is_peer = |entry: &&Entry| {
+        !is_own(entry)
+            && entry.record.protocol == shared.settings.protocol
+            && (!is_zoned || entry.record.zone == shared.settings.zone)
+    };
     let peers = snapshot.entries().iter().filter(is_peer).filter_map(member);
     Some((Member { id, count: standing.count, cap: standing.cap }, peers.collect()))
 }
@@ -123,5 +127,5 @@ fn member(Entry { created, record, .. }: &Entry) -> Option<Member> {
         revision: record.revision,
     };
     let member = Member { id: *created, count, cap: record.max_connections.unwrap_or(u32::MAX) };
-    (record.protocol == Protocol::Framed && record.state == State::Up).then_some(member)
+    (record.state == State::Up).then_some(member)
 }

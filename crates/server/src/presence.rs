@@ -12,9 +12,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use zklb_election::{Election, Error, Leadership, Locks};
-use zklb_registry::{
-    Address, Drain, Protocol, Record, Registration, Registry, Service, State, Store,
-};
+use zklb_registry::{Address, Drain, Record, Registration, Registry, Service, State, Store};
 
 use crate::route;
 use crate::shared::Shared;
@@ -122,15 +120,15 @@ async fn follow_drain(shared: &Shared, registration: &Registration, drain: &Drai
 }
 
 fn register(shared: &Shared, registry: &Registry) -> Registration {
-    let zone = shared.settings.zone.clone();
+    let (zone, protocol) = (shared.settings.zone.clone(), shared.settings.protocol);
     let describe = move |standing: &Standing| {
-        let address = standing.address.clone().filter(|_| !standing.standby)?;
-        let mut record = Record::new(address, Protocol::Framed);
+        let address = standing.address.clone().filter(|_| !standing.standby && !standing.down)?;
+        let mut record = Record::new(address, protocol);
         record.connections = standing.count.connections;
         record.revision = standing.count.revision;
         record.weight = standing.count.weight;
         record.ramp = standing.count.ramp;
-        record.max_connections = Some(standing.cap);
+        record.max_connections = Some(standing.cap).filter(|cap| *cap < u32::MAX);
         record.zone = zone.clone();
         record.state = if standing.draining { State::Draining } else { State::Up };
         Some(record)
@@ -138,12 +136,17 @@ fn register(shared: &Shared, registry: &Registry) -> Registration {
     Registration::start(registry, shared.tally.subscribe(), describe)
 }
 
-/// Leads whenever it is elected, until the server is stopping.
+/// Leads whenever it is elected and not down, until the server is stopping.
 async fn take_turns(shared: &Shared, service: &Service, locks: &Locks) {
-    let stand = async || {
-        let mut standing = shared.tally.subscribe();
-        let address = standing.wait_for(|now| now.address.is_some()).await.ok()?.address.clone()?;
-        Some(win(locks, service, &address).await)
+    let goes_down = async || drop(shared.tally.subscribe().wait_for(|now| now.down).await);
+    let stand = async || loop {
+        let (mut standing, is_fit) =
+            (shared.tally.subscribe(), |now: &Standing| now.address.is_some() && !now.down);
+        let address = standing.wait_for(is_fit).await.ok()?.address.clone()?;
+        tokio::select! {
+            leadership = win(locks, service, &address) => return Some(leadership),
+            () = goes_down() => {}
+        }
     };
     while let Some(Some(leadership)) = shared.stopping.run_until_cancelled(stand()).await {
         info!("leading, in term {}", leadership.term());
@@ -151,8 +154,10 @@ async fn take_turns(shared: &Shared, service: &Service, locks: &Locks) {
         *shared.term.lock() = Some(term.clone());
         shared.tally.stand_by(false);
 
-        term.leadership.lost().await;
-        warn!("lost the leadership; closing every session");
+        tokio::select! {
+            _ = term.leadership.lost() => warn!("lost the leadership; closing every session"),
+            () = goes_down() => warn!("resigning while the program is down; closing every stream"),
+        }
         *shared.term.lock() = None;
         shared.tally.stand_by(true);
         term.ended.cancel();

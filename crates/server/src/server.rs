@@ -12,7 +12,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
+use zklb_registry::Protocol;
 
+use crate::accept::accept;
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handler::Handler;
@@ -20,10 +22,8 @@ use crate::monitor::Monitor;
 use crate::session::Session;
 use crate::shared::Shared;
 use crate::socket::{self, Room};
-use crate::{handshake, mover, presence, route};
+use crate::{connection, mover, presence, route};
 
-/// The pause after a failed accept, which is nearly always for want of descriptors or memory.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// A stopping server stays listed this long, so that those who watch can tell its leaving from a crash.
 const NOTICE: Duration = Duration::from_millis(500);
 
@@ -33,7 +33,7 @@ pub struct Server {
     listener: TcpListener,
     local_addr: SocketAddr,
     room: Room,
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
 }
 
 impl Server {
@@ -42,15 +42,8 @@ impl Server {
         Builder::new()
     }
 
-    pub(crate) async fn bind(settings: Builder, port: u16) -> Result<Self, BindError> {
-        if let Some((host, _)) = settings.advertise.as_ref().filter(|(host, _)| host.is_wildcard())
-        {
-            return Err(BindError::Wildcard(host.clone()));
-        }
-        if settings.ha && settings.service.is_none() {
-            return Err(BindError::StandbyWithoutService);
-        }
-        let room = Room::of_this_process()?;
+    pub(crate) async fn bind(settings: Builder, port: u16, room: Room) -> Result<Self, BindError> {
+        settings.vet()?;
         let address = SocketAddr::new(route::listening_ip(&settings).await, port);
         let failed = |cause| BindError::Listen { address, cause };
         let listener = socket::listen(address).map_err(failed)?;
@@ -79,27 +72,47 @@ impl Server {
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
         stop: impl Future<Output = ()>,
     ) {
-        let Self { listener, local_addr, room, shared } = self;
-        let new_handler = Arc::new(new_handler);
-        let (mut connections, drained) = (JoinSet::new(), CancellationToken::new());
-        info!("listening on {local_addr}");
-
+        let (shared, new_handler) = (self.shared.clone(), Arc::new(new_handler));
         let greet =
-            |stream, peer| handshake::greet(stream, peer, shared.clone(), new_handler.clone());
-        let serve = async {
+            |stream, peer| connection::run(stream, peer, shared.clone(), new_handler.clone());
+        self.run(greet, stop).await;
+    }
+
+    /// Runs `greet` for each connection.
+    pub(crate) async fn run<Task: Future<Output = ()> + Send + 'static>(
+        self,
+        greet: impl Fn(TcpStream, SocketAddr) -> Task,
+        stop: impl Future<Output = ()>,
+    ) {
+        let Self { listener, local_addr, room, shared } = self;
+        info!("listening on {local_addr}");
+        let work = async {
+            let mut connections = JoinSet::new();
             tokio::select! {
-                () = stop => {}
+                () = stop => connections,
                 never = accept(listener, room, &mut connections, greet) => match never {},
             }
-            drain(&shared, connections).await;
-            drained.cancel();
         };
-        let balance = shared
-            .stopping
-            .run_until_cancelled(async { tokio::join!(warm_up(&shared), mover::run(&shared)) });
-        // The slow start must have begun before the first session or record.
-        tokio::join!(biased; balance, serve, presence::keep(&shared, local_addr, &drained));
+        live(&shared, local_addr, work).await;
     }
+}
+
+/// Keeps the server at `address` listed and level during `work`, and drains the connections that it leaves.
+pub(crate) async fn live(
+    shared: &Shared,
+    address: SocketAddr,
+    work: impl Future<Output = JoinSet<()>>,
+) {
+    let drained = CancellationToken::new();
+    let serve = async {
+        drain(shared, work.await).await;
+        drained.cancel();
+    };
+    let balance = shared
+        .stopping
+        .run_until_cancelled(async { tokio::join!(warm_up(shared), mover::run(shared)) });
+    // The slow start must have begun before the first session or record.
+    tokio::join!(biased; balance, serve, presence::keep(shared, address, &drained));
 }
 
 /// Never ends, so that it can run beside the mover.
@@ -121,7 +134,9 @@ async fn drain(shared: &Shared, mut connections: JoinSet<()>) {
     shared.steer(|orders| orders.stop = true);
     if !shared.settings.ha {
         let mut standing = shared.tally.subscribe();
-        let _ = timeout(limit / 2, standing.wait_for(|now| now.count.connections == 0)).await;
+        // Framed sessions need the other half for their goodbyes.
+        let patience = if shared.settings.protocol == Protocol::Framed { limit / 2 } else { limit };
+        let _ = timeout(patience, standing.wait_for(|now| now.count.connections == 0)).await;
     }
     shared.stopping.cancel();
     let all_done = async { while connections.join_next().await.is_some() {} };
@@ -132,31 +147,5 @@ async fn drain(shared: &Shared, mut connections: JoinSet<()>) {
     // A standby is waiting for an active server to go.
     if shared.registered.load(Ordering::Relaxed) && !shared.settings.ha {
         sleep_until(began + NOTICE.min(limit)).await;
-    }
-}
-
-async fn accept<Task: Future<Output = ()> + Send + 'static>(
-    listener: TcpListener,
-    room: Room,
-    connections: &mut JoinSet<()>,
-    greet: impl Fn(TcpStream, SocketAddr) -> Task,
-) -> Infallible {
-    let mut failing = false;
-    loop {
-        tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < room.sockets => match accepted {
-                Ok((stream, peer)) => {
-                    failing = false;
-                    connections.spawn(greet(stream, peer));
-                }
-                Err(error) => {
-                    if !std::mem::replace(&mut failing, true) {
-                        warn!("cannot accept connections for now: {error}");
-                    }
-                    sleep(ACCEPT_PAUSE).await;
-                }
-            }
-        }
     }
 }

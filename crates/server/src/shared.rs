@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
-use zklb_registry::Registry;
+use zklb_registry::{Protocol, Registry};
 
 use crate::builder::Builder;
 use crate::meters::Meters;
@@ -41,10 +41,12 @@ impl Shared {
     pub(crate) fn new(settings: Builder, room: u32) -> Self {
         let (tuning, workload) = (settings.tuning, Workload::default());
         workload.limit(tuning.max_requests);
+        let tally = Tally::new(cap(tuning, room), tuning.weight, settings.ha);
+        tally.mark_down(settings.protocol != Protocol::Framed);
         Self {
             orders: watch::Sender::new(Orders { tuning, drain: None, stop: false }),
             room,
-            tally: Tally::new(cap(tuning, room), tuning.weight, settings.ha),
+            tally,
             roll: Arc::default(),
             workload,
             stopping: CancellationToken::new(),

@@ -11,8 +11,10 @@ use crate::error::BindError;
 
 /// Descriptors left to ZooKeeper's socket, the resolver and the application.
 const SPARE: u64 = 48;
+const MAX_PIPES: u64 = 64;
 
-pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+/// Listens, for a crowd that may arrive at once.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
@@ -32,20 +34,33 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// The process's limit on open files, divided up.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Room {
+pub struct Room {
     /// Sessions, and connections that are shaking hands or being refused.
     pub(crate) sockets: usize,
     /// Fewer than `sockets`, so that a full server can still say so.
     pub(crate) sessions: u32,
+    /// Those that streams may borrow for bulk.
+    pub pipes: usize,
 }
 
 impl Room {
-    pub(crate) fn of_this_process() -> Result<Self, BindError> {
+    pub(crate) fn for_sessions() -> Result<Self, BindError> {
+        Self::new(1, 0)
+    }
+
+    /// A stream has a socket at each end.
+    pub fn for_streams() -> Result<Self, BindError> {
+        Self::new(2, MAX_PIPES)
+    }
+
+    fn new(each: u64, max_pipes: u64) -> Result<Self, BindError> {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let sockets = u32::try_from(limit.saturating_sub(SPARE)).unwrap_or(u32::MAX);
+        let pipes = max_pipes.min(limit / 16);
+        let sockets =
+            u32::try_from(limit.saturating_sub(SPARE + 2 * pipes) / each).unwrap_or(u32::MAX);
         match sockets - sockets.div_ceil(8).min(256) {
             0 => Err(BindError::Descriptors(limit)),
-            sessions => Ok(Self { sockets: sockets as usize, sessions }),
+            sessions => Ok(Self { sockets: sockets as usize, sessions, pipes: pipes as usize }),
         }
     }
 }

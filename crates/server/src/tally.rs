@@ -3,11 +3,10 @@
 use std::mem;
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use tokio::sync::watch;
 use zklb_balance::Count;
-use zklb_registry::Address;
+use zklb_registry::{Address, Record};
 use zklb_wire::{Ask, Reason};
 
 /// All that the server's record depends on.
@@ -20,11 +19,15 @@ pub(crate) struct Standing {
     pub(crate) address: Option<Address>,
     /// Set while an active/standby server does not lead.
     pub(crate) standby: bool,
+    /// Set while the program that the server stands for does not pass its checks.
+    pub(crate) down: bool,
 }
 
 impl Standing {
     fn decide(&self, ask: Ask) -> Result<(), Reason> {
-        if self.draining {
+        if self.down {
+            Err(Reason::Down)
+        } else if self.draining {
             Err(Reason::Draining)
         } else if self.count.connections >= self.cap {
             Err(Reason::Full)
@@ -44,9 +47,9 @@ pub(crate) struct Tally(watch::Sender<Standing>);
 impl Tally {
     pub(crate) fn new(cap: u32, weight: NonZeroU32, standby: bool) -> Arc<Self> {
         // Starting from the clock keeps revisions growing across a restart.
-        let revision = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-        let count = Count { weight, revision, ..Count::default() };
-        let standing = Standing { count, cap, draining: false, address: None, standby };
+        let count = Count { weight, revision: Record::revision_now(), ..Count::default() };
+        let standing =
+            Standing { count, cap, draining: false, address: None, standby, down: false };
         Arc::new(Self(watch::Sender::new(standing)))
     }
 
@@ -93,6 +96,17 @@ impl Tally {
 
     pub(crate) fn stand_by(&self, standby: bool) {
         self.0.send_modify(|standing| standing.standby = standby);
+    }
+
+    pub(crate) fn mark_down(&self, down: bool) {
+        self.0.send_modify(|standing| standing.down = down);
+    }
+
+    /// Takes the count of a server that admits nobody itself.
+    pub(crate) fn observe(&self, connections: u32, revision: u64) {
+        self.0.send_modify(|Standing { count, .. }| {
+            (count.connections, count.revision) = (connections, revision.max(count.revision + 1));
+        });
     }
 
     pub(crate) fn standing(&self) -> Standing {

@@ -10,6 +10,7 @@ use zklb_registry::{Directory, Registry};
 use zklb_zk::zookeeper_client::{self, Acls, CreateMode, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
+use crate::listening::Listening;
 use crate::process::{Process, binary};
 use crate::runner::Runner;
 use crate::wait::{eventually, eventually_eq, in_time};
@@ -117,6 +118,24 @@ impl Cluster {
     /// Starts a `client-runner` that holds `sessions`.
     pub fn runner(&self, sessions: u32, flags: &str) -> Runner {
         Runner::start(self.command("client-runner", flags), sessions)
+    }
+
+    /// Starts a `client-runner --listen`.
+    pub async fn listener(&self, flags: &str) -> Listening {
+        Listening::start(self.command("client-runner", flags)).await
+    }
+
+    /// Starts a `work-server` that forwards to `port`, and waits until it has registered.
+    pub async fn forward(&self, port: u16, flags: &str) -> WorkServer {
+        self.server(&format!("--forward {port} {flags}")).await
+    }
+
+    /// Starts a `work-server` that observes `port`, and waits until it has registered.
+    pub async fn observe(&self, port: u16, flags: &str) -> Process {
+        let observer =
+            Process::spawn(&mut self.command("work-server", &format!("--observe {port} {flags}")));
+        observer.logs("registered as").await;
+        observer
     }
 
     /// Puts a record of somebody else's making into the folder, for good.

@@ -16,6 +16,7 @@ pub fn hello(ask: Ask, heartbeat: Duration) -> Hello {
         service: String::new(),
         zone: String::new(),
         state: Default::default(),
+        stream: None,
     }
 }
 

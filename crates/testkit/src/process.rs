@@ -68,6 +68,14 @@ impl Process {
         Self { command: format!("{command:?}"), child, stdout, stderr }
     }
 
+    /// Runs `command`, split at its spaces, which must succeed. Returns what it printed.
+    pub async fn run(command: &str) -> String {
+        let words = Vec::from_iter(command.split_whitespace());
+        let mut process = Self::spawn(Command::new(words[0]).args(&words[1..]));
+        assert!(process.exit().await.success());
+        process.stdout()
+    }
+
     /// Its process id.
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)

@@ -1,6 +1,7 @@
 //! The bytes of a frame: a four-byte length, a kind, and that kind's fields, all big-endian.
 
 use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
 use tokio_util::codec::{Decoder, Encoder};
 
 use crate::frame::{
-    Ask, Count, Farewell, Frame, Hello, MAX_STATE, Reason, SessionId, Status, VERSION,
+    Ask, Count, Farewell, Frame, Hello, MAX_STATE, Origin, Reason, SessionId, Status, VERSION,
 };
 
 const MAGIC: u32 = u32::from_be_bytes(*b"ZKLB");
@@ -181,8 +182,21 @@ fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
         (1, ceiling) => Ask::Seat { ceiling },
         _ => return Err(FrameError::Malformed("the hello asks for neither session nor seat")),
     };
-    let (service, zone) = (get_text(body)?, get_text(body)?);
-    Ok(Hello { session, heartbeat, ask, service, zone, state: get_state(body)? })
+    let (service, zone, state) = (get_text(body)?, get_text(body)?, get_state(body)?);
+    let stream = match body.try_get_u8()? {
+        0 => None,
+        1 => Some(Origin {
+            source: get_endpoint(body)?,
+            destination: get_endpoint(body)?,
+            bound: body.try_get_u8()? != 0,
+        }),
+        _ => return Err(FrameError::Malformed("the hello asks for neither frames nor a stream")),
+    };
+    Ok(Hello { session, heartbeat, ask, service, zone, state, stream })
+}
+
+fn get_endpoint(body: &mut Bytes) -> Result<SocketAddr, FrameError> {
+    Ok((Ipv6Addr::from_bits(body.try_get_u128()?).to_canonical(), body.try_get_u16()?).into())
 }
 
 fn get_millis(body: &mut Bytes) -> Result<Duration, FrameError> {
@@ -303,6 +317,21 @@ fn put_hello(hello: &Hello, dst: &mut BytesMut) {
     put_text(&hello.service, dst);
     put_text(&hello.zone, dst);
     put_bytes(&hello.state, dst);
+    dst.put_u8(hello.stream.is_some().into());
+    if let Some(Origin { source, destination, bound }) = hello.stream {
+        put_endpoint(source, dst);
+        put_endpoint(destination, dst);
+        dst.put_u8(bound.into());
+    }
+}
+
+fn put_endpoint(endpoint: SocketAddr, dst: &mut BytesMut) {
+    let ip = match endpoint.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    dst.put_u128(ip.to_bits());
+    dst.put_u16(endpoint.port());
 }
 
 fn put_count(count: Count, dst: &mut BytesMut) {

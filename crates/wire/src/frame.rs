@@ -1,6 +1,7 @@
 //! What a client and a server can say to each other.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -113,6 +114,19 @@ pub struct Hello {
     pub zone: String,
     /// What the session's last server left with the client, if anything.
     pub state: Bytes,
+    /// Set if raw bytes are to follow the welcome, in place of frames.
+    pub stream: Option<Origin>,
+}
+
+/// The plain connection that a stream stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// Its client.
+    pub source: SocketAddr,
+    /// What that client dialled.
+    pub destination: SocketAddr,
+    /// Whether it was placed with no regard to load, so that closing it would level nothing.
+    pub bound: bool,
 }
 
 /// What a hello asks for.
@@ -168,12 +182,14 @@ pub enum Reason {
     Full,
     /// It is draining.
     Draining,
-    /// It belongs to another service.
+    /// It belongs to another service, or has streams for a session or sessions for a stream.
     WrongService,
     /// The hello was late, malformed, too large or of an unknown version.
     BadHello,
     /// It is a standby.
     NotLeader,
+    /// The program that it stands in front of is down.
+    Down,
     /// Anything else, including the reasons of later releases.
     Other,
 }
@@ -188,6 +204,7 @@ impl Reason {
         Self::WrongService,
         Self::BadHello,
         Self::NotLeader,
+        Self::Down,
     ];
 
     /// Its name in metrics.
@@ -199,6 +216,7 @@ impl Reason {
             Self::WrongService => "wrong_service",
             Self::BadHello => "bad_hello",
             Self::NotLeader => "not_leader",
+            Self::Down => "down",
             Self::Other => "other",
         }
     }

@@ -24,8 +24,8 @@ mod pulse;
 
 pub use codec::{Codec, FrameError};
 pub use frame::{
-    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Reason, SessionId,
-    Status, VERSION,
+    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason,
+    SessionId, Status, VERSION,
 };
 pub use link::{Link, LinkError};
 pub use pulse::Role;

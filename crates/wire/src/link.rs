@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_util::codec::Decoder;
@@ -106,6 +106,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// Writes `frame`, after whatever was queued.
     pub async fn send(&mut self, frame: Frame) -> Result<(), LinkError> {
         self.queue(frame);
+        self.flush().await
+    }
+
+    /// Writes whatever was queued.
+    pub async fn flush(&mut self) -> Result<(), LinkError> {
         poll_fn(|cx| {
             self.upkeep(cx, false)?;
             if self.outbound.has_remaining() { Poll::Pending } else { Poll::Ready(Ok(())) }
@@ -123,6 +128,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             frame
         })
         .await
+    }
+
+    /// The stream, and what has been read from it past the last frame.
+    pub fn into_parts(self) -> (S, Bytes) {
+        (self.stream, self.inbound.freeze())
     }
 
     /// Ends our half of the stream and discards input until the peer ends its own.

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use zklb_client::{BreakerMode, Client, Policy, Servers};
+use zklb_client::{BreakerMode, Builder, Client, Policy, Servers};
 use zklb_registry::value::{bound, breaker_mode, or_off, policy, whole};
 use zklb_wire::HEARTBEATS;
 
@@ -18,7 +18,7 @@ pub(super) struct ClientFlags {
     #[arg(value_parser = time_in(HEARTBEATS))]
     heartbeat: Duration,
 
-    /// How long the console, or a request during a failover, waits for a server
+    /// How long the console, a plain connection, or a request during a failover, waits for a server
     #[arg(long, env = "ZKLB_CONNECT_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
     connect_timeout: Duration,
 
@@ -113,7 +113,7 @@ struct Breakers {
 }
 
 impl ClientFlags {
-    pub(super) fn client(self, servers: Servers) -> Client {
+    pub(super) fn settings(self, servers: Servers) -> Builder {
         let Self { placement, requests, breakers, .. } = self;
         let client = Client::builder(servers)
             .heartbeat(self.heartbeat)
@@ -133,6 +133,6 @@ impl ClientFlags {
             .breaker_window(breakers.breaker_window)
             .breaker_dials(breakers.breaker_dials.get())
             .breaker_pause(breakers.breaker_pause);
-        self.cache_file.into_iter().fold(client, |client, path| client.cache_file(path)).build()
+        self.cache_file.into_iter().fold(client, |client, path| client.cache_file(path))
     }
 }

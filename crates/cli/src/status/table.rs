@@ -64,6 +64,7 @@ fn state(server: &ServerStatus, leads: bool) -> String {
     let state = if server.state == State::Up { "up" } else { "draining" };
     let protocol = match server.protocol {
         Protocol::Framed => "",
+        Protocol::Stream => ", stream",
         Protocol::Tcp => ", tcp",
         _ => ", unknown protocol",
     };

@@ -21,14 +21,20 @@ fn hello() -> impl Strategy<Value = Hello> {
         (0.0..1e9).prop_map(|ceiling| Ask::Session { ceiling }),
         (0.0..1e9).prop_map(|ceiling| Ask::Seat { ceiling }),
     ];
-    (any::<([u8; 16], u32)>(), ask, ".{0,20}", ".{0,5}", payload()).prop_map(
-        |((id, millis), ask, service, zone, state)| Hello {
+    let endpoint =
+        || any::<(IpAddr, u16)>().prop_map(|(ip, port)| (ip.to_canonical(), port).into());
+    let origin = (endpoint(), endpoint(), any::<bool>())
+        .prop_map(|(source, destination, bound)| Origin { source, destination, bound });
+    let stream = prop::option::of(origin);
+    (any::<([u8; 16], u32)>(), ask, ".{0,20}", ".{0,5}", payload(), stream).prop_map(
+        |((id, millis), ask, service, zone, state, stream)| Hello {
             session: SessionId(id),
             heartbeat: Duration::from_millis(millis.into()),
             ask,
             service,
             zone,
             state,
+            stream,
         },
     )
 }
@@ -112,9 +118,10 @@ fn a_hello_has_the_documented_bytes() {
         service: "work".into(),
         zone: String::new(),
         state: Bytes::new(),
+        stream: None,
     };
     let bytes =
-        b"\0\0\0\x2d\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work\0\0\0\0";
+        b"\0\0\0\x2e\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work\0\0\0\0\0";
     assert_eq!(encode([Frame::Hello(hello)]), &bytes[..]);
 }
 

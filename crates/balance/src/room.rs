@@ -1,0 +1,46 @@
+//! Least connections among plain servers, which have no handshake to check a pick.
+//!
+//! Their counts are old, and other clients act on the same ones. A client that holds a quarter of the
+//! connections can expect three arrivals elsewhere for each of its own, so it stands for a **crowd** of
+//! four. It weighs what it has added since the counts fourfold, pours the crowd's next arrivals over
+//! the servers like water, and draws a server in proportion to its room below that level. A lone client
+//! is a crowd of one, and always takes the least loaded.
+
+use fastrand::Rng;
+
+use crate::policy::race;
+use crate::table::Entry;
+
+pub(crate) fn by_room<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
+    let crowd = crowd(among);
+    let vessel = |&(server, it): &Entry<'a, K>| {
+        let unseen = (crowd - 1.0) * f64::from(it.belief.uncounted());
+        (server, f64::from(it.connections()) + unseen, it.glance.capacity)
+    };
+    let mut below = Vec::from_iter(among.iter().map(vessel));
+    // A lone client's one arrival is not shared out, or a fuller server could draw it.
+    let poured = (crowd - 1.0).max(1e-3);
+    loop {
+        let add =
+            |(all, width), (_, connections, capacity): &_| (all + connections, width + capacity);
+        let (all, width): (f64, f64) = below.iter().fold((poured, 0.0), add);
+        let room =
+            |&(_, connections, capacity): &(_, f64, f64)| all / width * capacity - connections;
+        let before = below.len();
+        below.retain(|vessel| room(vessel) >= 0.0);
+        if below.len() == before {
+            return race(below.iter().map(|vessel| (vessel.0, rng.f64(), room(vessel))));
+        }
+    }
+}
+
+/// At most a server's worth, which is what arrives at once when one fails. With more, the many clients
+/// that hold one connection each would hardly prefer an empty server.
+fn crowd<K>(among: &[Entry<'_, K>]) -> f64 {
+    let others: f64 = among.iter().map(|(_, it)| f64::from(it.belief.others())).sum();
+    let own: f64 = among.iter().map(|(_, it)| f64::from(it.belief.held())).sum();
+    1.0 + others / (own + 1.0).max(among.len() as f64)
+}
+
+#[cfg(test)]
+mod tests;

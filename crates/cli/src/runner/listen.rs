@@ -1,0 +1,68 @@
+//! `client-runner --listen`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use zklb_client::{Builder, Monitor};
+use zklb_sidecar::Listener;
+
+use crate::admin::Admin;
+use crate::command_line::Typed;
+use crate::flags::{OrOff, keepalive, listening_address, time};
+
+const OF_REQUESTS: &[&str] = &[
+    "no-retry",
+    "fallback",
+    "timeout",
+    "retries",
+    "retry-budget",
+    "retry-floor",
+    "max-in-flight",
+    "max-queued",
+    "breaker-threshold",
+    "breaker-calls",
+    "breaker-window",
+];
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Plain TCP clients", about = None, long_about = None)]
+pub(super) struct ListenFlags {
+    /// Relay each connection made here to a server: 7000 for loopback, or 0.0.0.0:7000
+    #[arg(long, env = "ZKLB_LISTEN", value_name = "ADDR", value_parser = listening_address)]
+    pub(super) listen: Option<SocketAddr>,
+
+    /// How long streams get to end after SIGTERM or SIGINT
+    #[arg(long, env = "ZKLB_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
+    drain_timeout: Duration,
+
+    /// How long a stream is silent before TCP keepalive checks its peers, or off
+    #[arg(long, env = "ZKLB_KEEPALIVE", value_name = "TIME", default_value = "30s", value_parser = keepalive)]
+    keepalive: OrOff<Duration>,
+}
+
+pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
+    typed.refuse(!listens, &["drain-timeout", "keepalive"], "needs --listen")?;
+    typed.refuse(
+        listens,
+        &["key"],
+        "cannot be used with --listen, whose key is the client's IP address",
+    )?;
+    typed.refuse(listens, OF_REQUESTS, "cannot be used with --listen, which sees no requests")
+}
+
+impl ListenFlags {
+    pub(super) async fn run(
+        self,
+        address: SocketAddr,
+        settings: Builder,
+        admin: Option<Admin>,
+        stop: impl Future<Output = ()> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let listener = Listener::bind(address, settings)?
+            .drain_timeout(self.drain_timeout)
+            .keepalive(self.keepalive);
+        let _admin =
+            admin.map(|admin| admin.serve(listener.monitor(), Monitor::metrics, Monitor::ready));
+        Ok(tokio::spawn(listener.serve(stop)).await?)
+    }
+}

@@ -1,0 +1,123 @@
+//! The flags that make a `work-server` stand for a plain TCP program.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use zklb_registry::ParseError;
+use zklb_registry::value::YEAR;
+use zklb_server::{Address, Bytes};
+use zklb_sidecar::{Check, Forwarder, ForwarderBuilder};
+
+use super::escapes::unescape;
+use crate::command_line::Typed;
+use crate::flags::{OrOff, keepalive, positive, time, time_in};
+
+const OF_FRAMES: &[&str] = &["max-requests", "max-frame"];
+const OF_CHECKS: &[&str] =
+    &["check-send", "check-expect", "check-interval", "check-timeout", "check-failures"];
+const OF_RELAYS: &[&str] = &["proxy-protocol", "rebalance-streams", "keepalive"];
+const OF_DATA_PATHS: &[&str] = &["port", "bind", "ha", "max-hello", "hello-timeout"];
+const OF_MOVES: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Plain TCP programs", about = None, long_about = None)]
+pub(super) struct ProgramFlags {
+    /// Stand in front of this program, for "client-runner --listen"; a lone port is on loopback
+    #[arg(long, env = "ZKLB_FORWARD", value_name = "HOST:PORT", value_parser = program)]
+    forward: Option<Address>,
+
+    /// Register this local program's own address, with its connections as the kernel counts them
+    #[arg(long, env = "ZKLB_OBSERVE", value_name = "HOST:PORT", value_parser = program)]
+    observe: Option<Address>,
+
+    /// Begin each connection to the program with the client's address, in PROXY protocol version 2
+    #[arg(long, env = "ZKLB_PROXY_PROTOCOL", value_parser = BoolishValueParser::new())]
+    proxy_protocol: bool,
+
+    /// Reset the streams over the fair share, and all in a drain; for clients that reconnect
+    #[arg(long, env = "ZKLB_REBALANCE_STREAMS", value_parser = BoolishValueParser::new())]
+    rebalance_streams: bool,
+
+    /// How long a stream is silent before TCP keepalive checks its peers, or off
+    #[arg(long, env = "ZKLB_KEEPALIVE", value_name = "TIME", default_value = "30s", value_parser = keepalive)]
+    keepalive: OrOff<Duration>,
+
+    /// What a health check sends, such as 'PING\r\n'; \xNN is any byte [default: it only connects]
+    #[arg(long, env = "ZKLB_CHECK_SEND", value_name = "TEXT", value_parser = unescape)]
+    #[arg(hide_env_values = true, allow_hyphen_values = true)]
+    check_send: Option<Bytes>,
+
+    /// What the program's answer or greeting must contain, such as '+PONG'
+    #[arg(long, env = "ZKLB_CHECK_EXPECT", value_name = "TEXT", value_parser = unescape)]
+    #[arg(allow_hyphen_values = true)]
+    check_expect: Option<Bytes>,
+
+    /// The pause between health checks
+    #[arg(long, env = "ZKLB_CHECK_INTERVAL", value_name = "TIME", default_value = "1s")]
+    #[arg(value_parser = time_in(Duration::from_millis(10)..=YEAR))]
+    check_interval: Duration,
+
+    /// How long a health check may take
+    #[arg(long, env = "ZKLB_CHECK_TIMEOUT", value_name = "TIME", default_value = "1s", value_parser = time)]
+    check_timeout: Duration,
+
+    /// The failed checks in a row that withdraw the program; one pass brings it back
+    #[arg(long, env = "ZKLB_CHECK_FAILURES", value_name = "N", default_value = "2", value_parser = positive)]
+    check_failures: NonZeroU32,
+}
+
+pub(super) enum Role {
+    Echo,
+    Forward(ForwarderBuilder),
+    Observe(Address, Check),
+}
+
+fn program(text: &str) -> Result<Address, ParseError> {
+    match text.trim().trim_start_matches(':') {
+        port if !port.is_empty()
+            && port.bytes().all(|byte| byte.is_ascii_digit())
+            && !text.contains("::") =>
+        {
+            format!("127.0.0.1:{port}").parse()
+        }
+        _ => text.parse(),
+    }
+}
+
+impl ProgramFlags {
+    pub(super) fn role(&self, typed: &Typed) -> anyhow::Result<Role> {
+        let (forward, observe) =
+            typed.either(("forward", self.forward.clone()), ("observe", self.observe.clone()))?;
+        let (forwards, observes) = (forward.is_some(), observe.is_some());
+        let off_the_path =
+            "cannot be used with --observe, which is off the data path; see --forward";
+        typed.refuse(observes, &[OF_RELAYS, OF_DATA_PATHS, OF_MOVES].concat(), off_the_path)?;
+        typed.refuse(
+            forwards || observes,
+            OF_FRAMES,
+            "is for framed sessions, not plain TCP programs",
+        )?;
+        typed.refuse(!forwards && !observes, OF_CHECKS, "needs --forward or --observe")?;
+        typed.refuse(!forwards, OF_RELAYS, "needs --forward")?;
+        typed.refuse(forwards && !self.rebalance_streams, OF_MOVES, "needs --rebalance-streams")?;
+
+        let check = Check::default()
+            .send(self.check_send.clone().unwrap_or_default())
+            .expect(self.check_expect.clone().unwrap_or_default())
+            .interval(self.check_interval)
+            .timeout(self.check_timeout)
+            .failures(self.check_failures);
+        Ok(match (forward, observe) {
+            (Some(program), _) => Role::Forward(
+                Forwarder::builder(program)
+                    .check(check)
+                    .proxy_protocol(self.proxy_protocol)
+                    .rebalance_streams(self.rebalance_streams)
+                    .keepalive(self.keepalive),
+            ),
+            (_, Some(program)) => Role::Observe(program, check),
+            _ => Role::Echo,
+        })
+    }
+}

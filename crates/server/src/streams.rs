@@ -1,0 +1,153 @@
+//! Servers that stand for a plain TCP program. This is for `zklb-sidecar`, and is not an API.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use zklb_registry::{Host, Protocol};
+use zklb_wire::{Origin, Reason};
+
+pub use crate::accept::accept;
+use crate::builder::Builder;
+use crate::error::BindError;
+use crate::handshake::{Admitted, Refusal, shake_hands};
+use crate::mail::Progress;
+use crate::monitor::Monitor;
+use crate::server::{Server, live};
+use crate::shared::Shared;
+pub use crate::socket::{Room, listen};
+use crate::tally::Tally;
+
+/// What a [`Front`] passes its streams on to.
+pub trait Program: Send + Sync + 'static {
+    type Connection: Send;
+
+    /// Comes before the welcome, so that after a failure the client can try another server.
+    fn connect(&self, origin: Origin) -> impl Future<Output = io::Result<Self::Connection>> + Send;
+
+    /// `early` is what has already been read from `client`. To cut the stream, the future is dropped.
+    fn relay(
+        &self,
+        client: TcpStream,
+        early: Bytes,
+        connection: Self::Connection,
+    ) -> impl Future<Output = ()> + Send;
+}
+
+/// Takes what is found out about the program, which is down until it is said to be up.
+pub struct Findings(Arc<Tally>);
+
+impl Findings {
+    pub fn up(&self, up: bool) {
+        self.0.mark_down(!up);
+    }
+
+    /// `revision` is the time of the count.
+    pub fn counted(&self, connections: u32, revision: u64) {
+        self.0.observe(connections, revision);
+    }
+}
+
+/// A server that admits streams as others admit sessions.
+#[derive(Debug)]
+pub struct Front(pub Server);
+
+impl Front {
+    /// If `movable` is set, a stream that a session would be moved from is closed.
+    pub async fn bind(settings: Builder, port: u16, movable: bool) -> Result<Self, BindError> {
+        let settings = Builder { protocol: Protocol::Stream, movable, ..settings };
+        Server::bind(settings, port, Room::for_streams()?).await.map(Self)
+    }
+
+    pub fn findings(&self) -> Findings {
+        Findings(self.0.shared.tally.clone())
+    }
+
+    pub async fn serve(self, program: impl Program, stop: impl Future<Output = ()>) {
+        let (shared, program) = (self.0.shared.clone(), Arc::new(program));
+        self.0.run(|client, peer| carry(client, peer, shared.clone(), program.clone()), stop).await;
+    }
+}
+
+/// The whole life of one stream.
+async fn carry(
+    client: TcpStream,
+    peer: SocketAddr,
+    shared: Arc<Shared>,
+    program: Arc<impl Program>,
+) {
+    let open = async |_, origin: Option<Origin>| {
+        let refusal =
+            |error| Refusal(Reason::Down, format!("the server's program is down: {error}"));
+        program.connect(origin.ok_or(Reason::WrongService)?).await.map_err(refusal)
+    };
+    // Boxed, so that an idle stream does not carry the handshake's state.
+    let opening = async {
+        let (Admitted { mut link, place, mailbox }, connection, term) =
+            shake_hands(client, peer, &shared, open).await?;
+        link.flush().await.ok()?;
+        Some((link.into_parts(), connection, place, mailbox, term))
+    };
+    let Some(((client, early), connection, _place, mailbox, term)) = Box::pin(opening).await else {
+        return;
+    };
+    let offered = poll_fn(|cx| {
+        mailbox.wake_on_post(cx);
+        if mailbox.progress() == Progress::Open { Poll::Ready(()) } else { Poll::Pending }
+    });
+    match term {
+        // A standby is waiting for an active server to go.
+        Some(term) => {
+            let relay = term.confine(program.relay(client, early, connection));
+            Box::pin(shared.stopping.child_token().run_until_cancelled_owned(relay)).await;
+        }
+        None => tokio::select! {
+            biased;
+            () = program.relay(client, early, connection) => {}
+            () = offered, if shared.settings.movable => mailbox.close(Progress::Moved),
+        },
+    }
+}
+
+/// Registers a program under its own address, and takes no connections itself.
+#[derive(Debug)]
+pub struct Deputy {
+    shared: Arc<Shared>,
+    program: SocketAddr,
+}
+
+impl Deputy {
+    /// `name` is advertised in place of the program's IP address, unless the settings have another.
+    /// Needs a tokio runtime.
+    pub fn new(
+        settings: Builder,
+        program: SocketAddr,
+        name: Option<Host>,
+    ) -> Result<Self, BindError> {
+        settings.vet()?;
+        if settings.ha {
+            return Err(BindError::StandbyOffThePath);
+        }
+        let advertise = settings.advertise.clone().or(name.map(|name| (name, None)));
+        let settings = Builder { protocol: Protocol::Tcp, movable: false, advertise, ..settings };
+        Ok(Self { shared: Arc::new(Shared::new(settings, u32::MAX)), program })
+    }
+
+    pub fn findings(&self) -> Findings {
+        Findings(self.shared.tally.clone())
+    }
+
+    pub fn monitor(&self) -> Monitor {
+        Monitor::new(self.shared.clone())
+    }
+
+    pub async fn serve(self, stop: impl Future<Output = ()>) {
+        live(&self.shared, self.program, stop.map(|()| JoinSet::new())).await;
+    }
+}

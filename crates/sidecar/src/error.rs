@@ -1,0 +1,31 @@
+use std::io;
+use std::net::SocketAddr;
+
+use zklb_registry::Address;
+use zklb_server::BindError;
+
+/// Why a sidecar cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// It cannot listen, or its settings do not go together.
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    /// It would pass each connection on to itself.
+    #[error("{0} is this process's own address, so each connection would go round for ever")]
+    Loop(SocketAddr),
+    /// The name of the program to observe has no address.
+    #[error("cannot look up {program}: {cause}")]
+    Lookup {
+        /// The program.
+        program: Address,
+        /// Why not.
+        cause: io::Error,
+    },
+    /// The program to observe is on another machine, or in another network namespace.
+    #[error("{0} is not on this machine, so its connections cannot be counted here; run beside it")]
+    Remote(Address),
+    /// The kernel does not list its sockets.
+    #[error("cannot ask the kernel for its sockets: {0}")]
+    Diagnostics(io::Error),
+}

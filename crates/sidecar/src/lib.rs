@@ -1,0 +1,44 @@
+//! Balances programs that know nothing of zklb, such as Redis, an MQTT broker or PostgreSQL.
+//!
+//! A [`Listener`] runs beside the clients, and relays each of their connections to the least loaded
+//! server. Beside each server runs a [`Forwarder`], which stands in front of it, or an [`Observer`],
+//! which only counts its connections. Both withdraw the server while it fails its [`Check`].
+//!
+//! ```no_run
+//! use zklb_client::{Client, Service};
+//! use zklb_server::{Server, stop_signal};
+//! use zklb_sidecar::{Check, Forwarder, Listener};
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let service = Service::new("127.0.0.1:2181", "redis")?;
+//!     let forwarder = Forwarder::builder("127.0.0.1:6379".parse()?)
+//!         .check(Check::default().send("PING\r\n").expect("+PONG"))
+//!         .bind(Server::builder().register(service.clone()), 18080)
+//!         .await?;
+//!     let listener = Listener::bind("127.0.0.1:7000".parse()?, Client::builder(service))?;
+//!     tokio::join!(forwarder.serve(stop_signal()?), listener.serve(stop_signal()?));
+//!     Ok(())
+//! }
+//! ```
+
+mod census;
+mod check;
+mod error;
+mod flow;
+mod forwarder;
+mod listener;
+mod locality;
+mod observer;
+#[cfg_attr(not(target_os = "linux"), path = "no_pipe.rs")]
+mod pipe;
+mod probe;
+mod relay;
+#[cfg_attr(not(target_os = "linux"), path = "no_sockets.rs")]
+mod sockets;
+
+pub use check::Check;
+pub use error::Error;
+pub use forwarder::{Forwarder, ForwarderBuilder};
+pub use listener::Listener;
+pub use observer::Observer;

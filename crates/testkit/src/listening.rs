@@ -1,0 +1,53 @@
+//! `client-runner --listen`, as a test drives it.
+
+use std::ops::{Deref, DerefMut};
+use std::process::Command;
+
+use tokio::net::TcpStream;
+use zklb_localzk::free_port;
+
+use crate::process::{Process, binary};
+
+/// A listener process.
+pub struct Listening {
+    /// Its port on loopback.
+    pub port: u16,
+    /// The process.
+    pub process: Process,
+}
+
+impl Listening {
+    /// Runs `command` on a free port, and waits until it listens.
+    pub async fn start(mut command: Command) -> Self {
+        let port = free_port().unwrap();
+        let process = Process::spawn(command.args(["--listen", &port.to_string()]));
+        process.logs("listening on").await;
+        Self { port, process }
+    }
+
+    /// Starts one on a fixed list of servers.
+    pub async fn fixed(servers: &str, flags: &str) -> Self {
+        let mut command = binary("client-runner");
+        command.args(["--servers", servers]).args(flags.split_whitespace());
+        Self::start(command).await
+    }
+
+    /// A new connection to it.
+    pub async fn connect(&self) -> TcpStream {
+        TcpStream::connect(("127.0.0.1", self.port)).await.unwrap()
+    }
+}
+
+impl Deref for Listening {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Listening {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

@@ -1,0 +1,63 @@
+//! Somebody else's server program, on loopback.
+
+use std::ops::{Deref, DerefMut};
+use std::process::Command;
+
+use tempfile::TempDir;
+use tokio::net::TcpStream;
+use zklb_localzk::free_port;
+
+use crate::process::Process;
+use crate::wait::eventually;
+
+/// A process that listens, with a folder of its own.
+pub struct Program {
+    /// Its port.
+    pub port: u16,
+    process: Process,
+    _folder: TempDir,
+}
+
+impl Program {
+    /// Runs `command` in a folder where `config` is the file `config`, and waits until it listens. In
+    /// both, `PORT` stands for `port`.
+    pub async fn start(port: u16, command: &str, config: &str) -> Self {
+        let (folder, fill) =
+            (TempDir::new().unwrap(), |text: &str| text.replace("PORT", &port.to_string()));
+        std::fs::write(folder.path().join("config"), fill(config) + "\n").unwrap();
+        let command = fill(command);
+        let words = Vec::from_iter(command.split_whitespace());
+        let process = Process::spawn(Command::new(words[0]).args(&words[1..]).current_dir(&folder));
+        eventually(words[0], async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+        Self { port, process, _folder: folder }
+    }
+
+    /// Starts Redis.
+    pub async fn redis() -> Self {
+        Self::redis_on(free_port().unwrap()).await
+    }
+
+    /// The same, on `port`.
+    pub async fn redis_on(port: u16) -> Self {
+        Self::start(port, "redis-server config", "bind 127.0.0.1\nport PORT\nsave \"\"").await
+    }
+
+    /// `host:port`.
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+}
+
+impl Deref for Program {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Program {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

@@ -1,0 +1,103 @@
+//! Each way of putting a relay of one thread in front of a program.
+
+use std::time::Duration;
+
+use zklb_localzk::free_port;
+use zklb_testkit::procfs::{cpu_time, resident};
+use zklb_testkit::{Cluster, Process, Program};
+
+use crate::haproxy;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contender {
+    OneHop,
+    HaProxy,
+    HaProxySplice,
+    Nginx,
+    TwoHops,
+}
+
+/// A contender that runs.
+pub struct Hop {
+    pub port: u16,
+    /// The processes that the bytes go through.
+    relays: Vec<Process>,
+    pub observer: Option<Process>,
+    peer: Option<Program>,
+}
+
+impl Contender {
+    pub const ALL: [Self; 5] =
+        [Self::OneHop, Self::HaProxy, Self::HaProxySplice, Self::Nginx, Self::TwoHops];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::OneHop => "zklb",
+            Self::HaProxy => "HAProxy",
+            Self::HaProxySplice => "HAProxy, splice",
+            Self::Nginx => "nginx",
+            Self::TwoHops => "zklb, two hops",
+        }
+    }
+
+    /// None of them checks the program's health after its start.
+    pub async fn start(self, cluster: &Cluster, program: u16) -> Hop {
+        const GLOBAL: &str = "nbthread 1\nmaxconn 6000";
+        let ours = format!("--threads 1 --service hop-{program}");
+        let sidecar = format!("{ours} --check-interval 1h");
+        let (forwarder, observer) = match self {
+            Self::OneHop => (None, Some(cluster.observe(program, &sidecar).await)),
+            Self::TwoHops => (Some(cluster.forward(program, &sidecar).await.process), None),
+            Self::HaProxy => return haproxy::run([program], GLOBAL, "").await.into(),
+            Self::HaProxySplice => {
+                let global = format!("{GLOBAL}\ntune.pipesize 1048576");
+                return haproxy::run(
+                    [program],
+                    &global,
+                    "option splice-request\noption splice-response",
+                )
+                .await
+                .into();
+            }
+            Self::Nginx => return nginx(program).await.into(),
+        };
+        let listener = cluster.listener(&ours).await;
+        let relays = [listener.process].into_iter().chain(forwarder).collect();
+        Hop { port: listener.port, relays, observer, peer: None }
+    }
+}
+
+impl From<Program> for Hop {
+    fn from(peer: Program) -> Self {
+        Self { port: peer.port, relays: Vec::new(), observer: None, peer: Some(peer) }
+    }
+}
+
+impl Hop {
+    fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.relays.iter().chain(self.peer.as_deref())
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        self.processes().map(cpu_time).sum()
+    }
+
+    pub fn resident(&self) -> usize {
+        self.processes().map(resident).sum()
+    }
+}
+
+async fn nginx(program: u16) -> Program {
+    let config = format!(
+        "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
+         daemon off;
+         master_process off;
+         pid pid;
+         events {{ worker_connections 12000; }}
+         stream {{
+           upstream program {{ least_conn; server 127.0.0.1:{program}; }}
+           server {{ listen 127.0.0.1:PORT; proxy_pass program; proxy_timeout 1h; }}
+         }}"
+    );
+    Program::start(free_port().unwrap(), "/usr/sbin/nginx -p . -c config -e stderr", &config).await
+}
