@@ -8,6 +8,7 @@ mod haproxy;
 mod hop;
 mod landing;
 mod memory;
+mod observed;
 mod recipes;
 mod relay;
 mod requests;
@@ -22,7 +23,7 @@ use std::time::Duration;
 use failover::Fault;
 use zklb_testkit::Mood;
 
-const CASES: [&str; 18] = [
+const CASES: [&str; 19] = [
     "pick",
     "landing",
     "counters",
@@ -35,6 +36,7 @@ const CASES: [&str; 18] = [
     "scale",
     "memory",
     "requests",
+    "observed",
     "relay-small",
     "relay-bulk",
     "relay-new",
@@ -72,6 +74,7 @@ async fn main() -> ExitCode {
             "scale" => scale::run().await,
             "memory" => memory::run().await,
             "requests" => requests::run().await,
+            "observed" => observed::run().await,
             "relay-small" => relay::small().await,
             "relay-bulk" => relay::bulk().await,
             "relay-new" => relay::new().await,

@@ -4,7 +4,7 @@ import org.apache.curator.x.discovery.ServiceDiscoveryBuilder;
 import org.apache.curator.x.discovery.ServiceInstance;
 
 /**
- * Usage: Discover CONNECT_STRING SERVICE. Prints the URI of each instance as stock Curator sees it,
+ * Usage: Discover CONNECT_STRING SERVICE PORT. Prints the URI of each instance as stock Curator sees it,
  * then registers an instance of its own and stays until its input ends.
  */
 public class Discover {
@@ -18,7 +18,7 @@ public class Discover {
                 System.out.println(instance.buildUriSpec() + " enabled=" + instance.isEnabled());
             }
             discovery.registerService(ServiceInstance.<String>builder()
-                    .name(args[1]).address("127.0.0.9").port(9).payload("from Java").build());
+                    .name(args[1]).address("127.0.0.9").port(Integer.parseInt(args[2])).payload("from Java").build());
             System.out.println("registered");
             System.in.read();
         }

@@ -17,7 +17,7 @@ fn run(line: &str) -> std::process::Command {
 #[tokio::test]
 async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let taken = taken.local_addr().unwrap().port();
+    let (taken, free) = (taken.local_addr().unwrap().port(), free_port().unwrap());
     for (line, cause) in [
         ("work-server --port 70000", "'70000' for '--port"),
         (&format!("work-server --port {taken}"), "already in use"),
@@ -39,6 +39,20 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("client-runner --rate 5", "--sessions"),
         ("client-runner --heartbeat 1ms", "from 10ms to 5m"),
         ("client-runner --servers localhost", "has no port"),
+        ("client-runner --listen 1 --sessions 1", "cannot be used with"),
+        ("client-runner --listen 1 --timeout 1s", "sees no requests"),
+        ("client-runner --listen 1 --threads 0", "from 1 to"),
+        ("client-runner --keepalive off", "needs --listen"),
+        (&format!("client-runner --listen {taken}"), "already in use"),
+        (&format!("client-runner --listen {free} --servers localhost:{free}"), "own address"),
+        (&format!("work-server --forward {free} --port {free}"), "own address"),
+        ("work-server --forward redis", "has no port"),
+        ("work-server --forward 1 --observe 2", "cannot be used with"),
+        ("work-server --forward 1 --check-send \\q", "the escapes are"),
+        ("work-server --forward 1 --rebalance-rate 5", "needs --rebalance-streams"),
+        ("work-server --observe 1 --rebalance-streams", "off the data path"),
+        ("work-server --observe 192.0.2.250:1", "not on this machine"),
+        ("work-server --check-expect ok", "needs --forward or --observe"),
         ("zklb lock /p", "<COMMAND>"),
         ("zklb lock /p --shared --write -- true", "cannot be used with"),
         ("zklb elect /p", "a command or --watch"),

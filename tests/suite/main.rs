@@ -11,6 +11,7 @@ mod drains;
 mod election;
 mod examples;
 mod failover;
+mod forwarders;
 mod lock_faults;
 mod locks;
 mod moves;
@@ -23,11 +24,16 @@ mod requests;
 mod sessions;
 mod settings;
 mod status;
+mod streams;
 
 #[cfg(target_os = "linux")]
 mod dashboard;
 #[cfg(target_os = "linux")]
+mod observers;
+#[cfg(target_os = "linux")]
 mod peers;
+#[cfg(target_os = "linux")]
+mod programs;
 #[cfg(target_os = "linux")]
 mod resources;
 #[cfg(target_os = "linux")]

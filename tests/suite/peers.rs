@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use zklb_election::Election;
+use zklb_localzk::free_port;
 use zklb_lock::{Error, Locks, Naming};
 use zklb_registry::Protocol;
-use zklb_testkit::{Cluster, Process, eventually, eventually_eq, in_time, java};
+use zklb_testkit::{Cluster, Greeter, Process, eventually, eventually_eq, in_time, java};
 
 /// Long enough for a contender that would not wait to show it.
 const WHILE: Duration = Duration::from_millis(500);
@@ -156,10 +157,11 @@ async fn past_the_last_sequence_number_order_is_kept_and_newcomers_get_an_error(
 }
 
 #[tokio::test]
-async fn curator_lists_our_servers_and_we_list_its_instances() {
+async fn curator_lists_our_servers_and_we_use_its_instances() {
     let cluster = Cluster::start(1).await;
-    let servers = cluster.servers(2).await;
-    let curator = Process::spawn(java("Discover.java").args([&cluster.zk, &cluster.name]));
+    let (servers, port) = (cluster.servers(2).await, free_port().unwrap());
+    let curator =
+        Process::spawn(java("Discover.java").args([&cluster.zk, &cluster.name, &port.to_string()]));
     curator.prints("registered").await;
     for server in &servers {
         assert!(curator.stdout().contains(&format!("http://{} enabled=true", server.address())));
@@ -170,6 +172,8 @@ async fn curator_lists_our_servers_and_we_list_its_instances() {
     let theirs = directory.snapshot().entries()[2].record.clone();
     assert_eq!(
         (theirs.address.to_string(), theirs.protocol),
-        ("127.0.0.9:9".into(), Protocol::Tcp)
+        (format!("127.0.0.9:{port}"), Protocol::Tcp)
     );
+    let _program = Greeter::on("127.0.0.9", port).await;
+    assert_eq!(cluster.listener("").await.open(1).await[0].0, port);
 }

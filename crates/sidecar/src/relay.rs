@@ -20,7 +20,7 @@ pub(crate) const KEEPALIVE: Duration = Duration::from_secs(30);
 /// A stream that ends sooner is spared the system calls that set keepalive up.
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// How long a peer gets to take the last bytes of one that has failed.
-const LINGER: Duration = Duration::from_secs(5);
+const LINGER: Duration = Duration::from_secs(2);
 
 /// A socket, and what to send on it ahead of the other's bytes.
 pub(crate) struct End {

@@ -3,6 +3,7 @@
 
 mod browser;
 mod cluster;
+mod greeter;
 pub mod http;
 mod java;
 mod listening;
@@ -21,6 +22,7 @@ mod work_server;
 
 pub use browser::Browser;
 pub use cluster::{Cluster, spread};
+pub use greeter::{Greeter, greeted};
 pub use java::java;
 pub use listening::Listening;
 pub use moody::{Mood, Moody, addresses, counts};

@@ -6,6 +6,7 @@ use std::process::Command;
 use tokio::net::TcpStream;
 use zklb_localzk::free_port;
 
+use crate::greeter::greeted;
 use crate::process::{Process, binary};
 
 /// A listener process.
@@ -32,9 +33,13 @@ impl Listening {
         Self::start(command).await
     }
 
-    /// A new connection to it.
-    pub async fn connect(&self) -> TcpStream {
-        TcpStream::connect(("127.0.0.1", self.port)).await.unwrap()
+    /// Opens `count` streams to [`Greeter`](crate::Greeter)s, one by one. Each comes with its greeter's port.
+    pub async fn open(&self, count: usize) -> Vec<(u16, TcpStream)> {
+        let mut streams = Vec::new();
+        for _ in 0..count {
+            streams.push(greeted(self.port).await.unwrap());
+        }
+        streams
     }
 }
 

@@ -1,1 +1,132 @@
+//! Each way of ending is played twice, with and without a relay, and must look the same.
 
+use std::io::ErrorKind;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+
+use super::*;
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Send(usize),
+    /// Sends until the peer has stopped taking bytes.
+    Flood,
+    /// Waits for input, and leaves it unread.
+    Peek,
+    EndOutput,
+    Close,
+    Reset,
+    ReadAll,
+    SendUntilFailure,
+    AwaitFailure,
+}
+
+use Step::*;
+
+/// The bytes that a step read, and the error that it met.
+type Seen = (usize, Option<ErrorKind>);
+
+async fn connected() -> [TcpStream; 2] {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    [near, listener.accept().await.unwrap().0]
+}
+
+async fn relayed() -> ([TcpStream; 2], tokio::task::JoinHandle<()>) {
+    let ([client, near], [far, server]) = (connected().await, connected().await);
+    let end = |socket| End { socket, first: Bytes::new() };
+    ([client, server], tokio::spawn(relay(end(near), end(far), Some(KEEPALIVE))))
+}
+
+async fn take(step: Step, peer: &mut Option<TcpStream>) -> Option<Seen> {
+    let socket = peer.as_mut().unwrap();
+    match step {
+        Send(size) => socket.write_all(&vec![7; size]).await.unwrap(),
+        Flood => {
+            while timeout(Duration::from_millis(200), socket.write(&[7; 1 << 16])).await.is_ok() {}
+        }
+        Peek => drop(socket.peek(&mut [0]).await.unwrap()),
+        EndOutput => socket.shutdown().await.unwrap(),
+        Close => *peer = None,
+        Reset => peer.take().unwrap().set_zero_linger().unwrap(),
+        ReadAll => {
+            let mut bytes = Vec::new();
+            let error = socket.read_to_end(&mut bytes).await.err();
+            return Some((bytes.len(), error.map(|error| error.kind())));
+        }
+        SendUntilFailure => loop {
+            if let Err(error) = socket.write_all(&[7; 1000]).await {
+                return Some((0, Some(error.kind())));
+            }
+        },
+        AwaitFailure => return Some((0, Some(failure(socket).await))),
+    }
+    None
+}
+
+async fn play(script: &[(usize, Step)], peers: [TcpStream; 2]) -> Vec<Seen> {
+    let (mut peers, mut seen) = (peers.map(Some), Vec::new());
+    for &(peer, step) in script {
+        let taken = timeout(Duration::from_secs(60), take(step, &mut peers[peer])).await;
+        seen.extend(taken.unwrap_or_else(|_| panic!("{step:?} hangs in {script:?}")));
+    }
+    seen
+}
+
+#[tokio::test]
+async fn every_ending_looks_as_it_does_without_a_relay() {
+    for (a, b) in [(0, 1), (1, 0)] {
+        let scripts: &[&[_]] = &[
+            &[(a, Close), (b, ReadAll)],
+            &[
+                (a, Send(9)),
+                (a, EndOutput),
+                (b, ReadAll),
+                (b, Send(40_000)),
+                (b, Close),
+                (a, ReadAll),
+            ],
+            &[(a, EndOutput), (b, EndOutput), (a, ReadAll), (b, ReadAll)],
+            &[(a, Send(9)), (a, Close), (b, ReadAll), (b, SendUntilFailure)],
+            &[(a, Reset), (b, ReadAll)],
+            &[(a, Send(20_000)), (a, Reset), (b, ReadAll)],
+            &[(b, Send(9)), (a, Peek), (a, Send(100)), (a, Close), (b, ReadAll)],
+            &[(b, Flood), (a, Send(100)), (a, Close), (b, ReadAll)],
+            &[(a, EndOutput), (b, ReadAll), (a, Reset), (b, AwaitFailure)],
+            &[(a, EndOutput), (b, ReadAll), (b, Send(9)), (b, Reset), (a, ReadAll)],
+            &[(a, Send(9)), (a, EndOutput), (a, Reset), (b, AwaitFailure), (b, ReadAll)],
+            &[(a, Flood), (a, Reset), (b, AwaitFailure)],
+            &[(b, Flood), (a, Reset), (b, SendUntilFailure)],
+        ];
+        for script in scripts {
+            let (peers, relay) = relayed().await;
+            let (with, without) =
+                tokio::join!(play(script, peers), play(script, connected().await));
+            assert_eq!(with, without, "{script:?}");
+            timeout(Duration::from_secs(60), relay).await.unwrap().unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_relay_that_is_dropped_resets_both_peers() {
+    let (peers, relay) = relayed().await;
+    relay.abort();
+    let seen = play(&[(0, ReadAll), (1, ReadAll)], peers).await;
+    assert_eq!(seen, [(0, Some(ErrorKind::ConnectionReset)); 2]);
+}
+
+#[tokio::test]
+async fn messages_of_every_size_arrive_whole_as_a_stream_turns_to_bulk_and_back() {
+    let ([mut client, mut server], _relay) = relayed().await;
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..100 {
+        let scale = 1 << rng.u32(..22);
+        let mut sent = vec![0; scale + rng.usize(..2) * rng.usize(..scale)];
+        rng.fill(&mut sent);
+        let mut received = vec![0; sent.len()];
+        tokio::try_join!(client.write_all(&sent), server.read_exact(&mut received)).unwrap();
+        assert!(sent == received, "{} bytes", sent.len());
+    }
+}

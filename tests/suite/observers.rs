@@ -1,0 +1,79 @@
+//! `work-server --observe`.
+
+use std::io::ErrorKind;
+
+use futures_util::future::join_all;
+use tokio::net::TcpStream;
+use zklb_localzk::free_port;
+use zklb_testkit::{Cluster, Greeter, Process, Signal, eventually, eventually_eq, greeted, spread};
+
+use crate::streams::{counts, echoes};
+
+#[tokio::test]
+async fn four_listeners_level_out_connections_that_bypass_them() {
+    let (cluster, programs) = (Cluster::start(1).await, Greeter::many(8).await);
+    let mut streams = Vec::new();
+    for _ in 0..200 {
+        streams.push(greeted(programs[0].port).await.unwrap());
+    }
+    let _observers =
+        join_all(programs.iter().map(|program| cluster.observe(program.port, ""))).await;
+    let listeners = join_all((0..4).map(|_| cluster.listener(""))).await;
+    for listener in listeners.iter().cycle().take(2000) {
+        streams.push(greeted(listener.port).await.unwrap());
+    }
+    eventually_eq("the total", 2200, async || counts(&programs).iter().sum::<u32>()).await;
+    assert!(spread(&counts(&programs)) <= 10, "{:?}", counts(&programs));
+}
+
+#[tokio::test]
+async fn the_record_has_the_programs_address_and_the_kernels_count_without_the_probes() {
+    let (cluster, program) =
+        (Cluster::start(1).await, Greeter::on("::", free_port().unwrap()).await);
+    let port = program.port;
+    let mut streams =
+        vec![greeted(port).await.unwrap().1, TcpStream::connect(("::1", port)).await.unwrap()];
+    // Each probe stays connected for a third of a second.
+    let slow = "--check-interval 100ms --check-timeout 10s --check-send slow --check-expect slow";
+    let _observer = cluster.observe(port, slow).await;
+    let (record, stat) = cluster.records().await.remove(0);
+    assert_eq!((&record["address"], &record["port"]), (&"127.0.0.1".into(), &port.into()));
+    assert_eq!(
+        (&record["zklb"]["protocol"], &record["zklb"]["connections"]),
+        (&"tcp".into(), &2.into())
+    );
+
+    for _ in 0..4 {
+        program.holds(2).await;
+        program.holds(3).await;
+    }
+    assert_eq!(cluster.records().await[0].1.version, stat.version);
+    streams.pop();
+    eventually_eq("the count", [(port, 1)], async || cluster.published().await).await;
+}
+
+#[tokio::test]
+async fn listeners_keep_to_an_observed_cap_and_a_stopping_observer_waits_for_the_connections() {
+    let (cluster, program) = (Cluster::start(1).await, Greeter::start().await);
+    let mut observer =
+        cluster.observe(program.port, "--max-connections 3 --drain-timeout 1h").await;
+    let listener = cluster.listener("--connect-timeout 1s").await;
+    let mut streams = listener.open(3).await;
+    assert_eq!(greeted(listener.port).await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    listener.logs(": all servers full").await;
+
+    observer.signal(Signal::TERM);
+    eventually("the drain", async || cluster.records().await[0].0["zklb"]["state"] == "draining")
+        .await;
+    echoes(&mut streams[0].1).await;
+    assert!(observer.is_running());
+    drop(streams);
+    assert!(observer.exit().await.success() && cluster.records().await.is_empty());
+}
+
+#[tokio::test]
+async fn an_observer_says_when_its_port_has_no_listener() {
+    let flags = format!("--observe {0} --zk 127.0.0.1:{0}", free_port().unwrap());
+    let observer = Process::spawn(zklb_testkit::binary("work-server").args(flags.split(' ')));
+    observer.logs("so there is nothing to count").await;
+}

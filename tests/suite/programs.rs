@@ -1,0 +1,123 @@
+//! Stock clients and servers, with zklb between them.
+
+use std::process::Command;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpSocket, TcpStream};
+use zklb_localzk::free_port;
+use zklb_testkit::{Cluster, Process, Program, Signal, eventually, eventually_eq, in_time};
+
+const PING: &str = r"--check-send PING\r\n --check-expect +PONG --check-interval 100ms";
+
+async fn ping(port: u16) -> std::io::Result<TcpStream> {
+    let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port)).await?, [0; 7]);
+    stream.write_all(b"PING\r\n").await?;
+    in_time("a pong", stream.read_exact(&mut answer)).await?;
+    assert_eq!(&answer, b"+PONG\r\n");
+    Ok(stream)
+}
+
+#[tokio::test]
+async fn redis_works_forwarded_and_observed_and_no_connection_fails_for_a_dead_one() {
+    let cluster = Cluster::start(1).await;
+    let mut redises = [Program::redis().await, Program::redis().await, Program::redis().await];
+    // No check finds the dead ones out, so every connection is at risk.
+    let _forwarder = cluster.forward(redises[0].port, "--check-interval 1h").await;
+    let _observer = cluster.observe(redises[1].port, "--check-interval 1h").await;
+    let _survivor = cluster.forward(redises[2].port, PING).await;
+    let listener = cluster.listener("").await;
+    let port = listener.port;
+
+    assert_eq!(Process::run(&format!("redis-cli -p {port} echo hello")).await, "hello\n");
+    let report =
+        Process::run(&format!("redis-benchmark -p {port} -t set,get -n 3000 -c 60 -d 20000 --csv"))
+            .await;
+    assert!(report.contains(r#""SET""#) && report.contains(r#""GET""#), "{report}");
+    for redis in &redises {
+        let stats = Process::run(&format!("redis-cli -p {} info commandstats", redis.port)).await;
+        assert!(stats.contains("cmdstat_set:") && stats.contains("cmdstat_get:"), "{stats}");
+    }
+
+    let churn = tokio::spawn(async move {
+        loop {
+            let _ = ping(port).await;
+        }
+    });
+    let mut held = Vec::new();
+    for redis in &mut redises[..2] {
+        redis.signal(Signal::KILL);
+        redis.exit().await;
+        for _ in 0..100 {
+            held.push(ping(port).await.unwrap());
+        }
+    }
+    churn.abort();
+}
+
+#[tokio::test]
+async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_back_on_it() {
+    let (cluster, redis) = (Cluster::start(1).await, Program::redis().await);
+    let observer = cluster.observe(redis.port, &format!("{PING} --check-timeout 500ms")).await;
+    let listener = cluster.listener("--connect-timeout 2s").await;
+    ping(listener.port).await.unwrap();
+
+    redis.signal(Signal::STOP);
+    observer.logs("withdrawn until it passes a check: no answer within 500ms").await;
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    cluster.has_children(&cluster.folder(), 0).await;
+    ping(listener.port).await.unwrap_err();
+    listener.logs(": no servers of").await;
+
+    redis.signal(Signal::CONT);
+    eventually("its return", async || ping(listener.port).await.is_ok()).await;
+    Process::run(&format!("redis-cli -p {} config set requirepass secret", redis.port)).await;
+    observer.logs(r#"its answer "-NOAUTH Authentication required.\r\n" lacks "+PONG""#).await;
+}
+
+#[tokio::test]
+async fn mosquitto_delivers_through_a_forwarder() {
+    let config = "listener PORT 127.0.0.1\nallow_anonymous true";
+    let broker =
+        Program::start(free_port().unwrap(), "/usr/sbin/mosquitto -c config", config).await;
+    let cluster = Cluster::start(1).await;
+    let (_forwarder, listener) =
+        (cluster.forward(broker.port, "").await, cluster.listener("").await);
+    let to = format!("-h 127.0.0.1 -p {} -t news -q 2", listener.port);
+
+    let subscriber = Process::spawn(Command::new("mosquitto_sub").args(to.split(' ')));
+    Process::run(&format!("mosquitto_pub {to} -m first --retain")).await;
+    subscriber.prints("first").await;
+    Process::run(&format!("mosquitto_pub {to} -m second")).await;
+    eventually_eq("the messages", "first\nsecond\n", async || subscriber.stdout()).await;
+}
+
+#[tokio::test]
+async fn haproxy_reads_the_clients_address_from_the_proxy_protocol() {
+    let config = r#"listen who
+        mode http
+        bind 127.0.0.1:PORT accept-proxy
+        http-request return content-type text/plain lf-string "%ci:%cp to %fi:%fp""#;
+    let haproxy = Program::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", config).await;
+    let cluster = Cluster::start(1).await;
+    let check = r"--check-send GET\x20/\x20HTTP/1.0\r\n\r\n --check-expect 200";
+    let _forwarder = cluster.forward(haproxy.port, &format!("--proxy-protocol {check}")).await;
+    let port = free_port().unwrap();
+    let listener =
+        Process::spawn(&mut cluster.command("client-runner", &format!("--listen [::]:{port}")));
+    listener.logs("listening on").await;
+
+    for (socket, from, to) in
+        [(TcpSocket::new_v4(), "127.0.0.7", "127.0.0.8"), (TcpSocket::new_v6(), "::1", "::1")]
+    {
+        let (socket, address) = (socket.unwrap(), |ip: &str, port| {
+            (ip.parse::<std::net::IpAddr>().unwrap(), port).into()
+        });
+        socket.bind(address(from, 0)).unwrap();
+        let (mut stream, mut answer) =
+            (socket.connect(address(to, port)).await.unwrap(), String::new());
+        stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+        in_time("the answer", stream.read_to_string(&mut answer)).await.unwrap();
+        let own = stream.local_addr().unwrap().port();
+        assert!(answer.ends_with(&format!("\n{from}:{own} to {to}:{port}")), "{answer}");
+    }
+}
