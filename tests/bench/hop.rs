@@ -93,10 +93,10 @@ async fn nginx(program: u16) -> Program {
          daemon off;
          master_process off;
          pid pid;
-         events {{ worker_connections 12000; }}
+         events {{ worker_connections 12000; multi_accept on; }}
          stream {{
            upstream program {{ least_conn; server 127.0.0.1:{program}; }}
-           server {{ listen 127.0.0.1:PORT; proxy_pass program; proxy_timeout 1h; }}
+           server {{ listen 127.0.0.1:PORT backlog=4096; proxy_pass program; proxy_timeout 1h; }}
          }}"
     );
     Program::start(free_port().unwrap(), "/usr/sbin/nginx -p . -c config -e stderr", &config).await

@@ -56,8 +56,8 @@ pub async fn bulk() -> Table {
 
 async fn get(port: u16, requests: u32, flags: &str) -> f64 {
     let report =
-        Process::run(&format!("redis-benchmark -p {port} -t get -n {requests} {flags} -q")).await;
-    assert!(report.contains("requests per second"), "{report}");
+        Process::run(&format!("redis-benchmark -p {port} -t get -n {requests} {flags} --csv")).await;
+    assert!(report.contains(r#""GET""#), "{report}");
     requests.into()
 }
 
