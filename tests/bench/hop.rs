@@ -43,11 +43,15 @@ impl Contender {
     /// None of them checks the program's health after its start.
     pub async fn start(self, cluster: &Cluster, program: u16) -> Hop {
         const GLOBAL: &str = "nbthread 1\nmaxconn 6000";
-        let ours = format!("--threads 1 --service hop-{program}");
-        let sidecar = format!("{ours} --check-interval 1h");
+        let service = format!("--service hop-{program}");
+        let (sidecar, ours) =
+            (format!("{service} --check-interval 1h"), format!("{service} --threads 1"));
         let (forwarder, observer) = match self {
             Self::OneHop => (None, Some(cluster.observe(program, &sidecar).await)),
-            Self::TwoHops => (Some(cluster.forward(program, &sidecar).await.process), None),
+            Self::TwoHops => (
+                Some(cluster.forward(program, &format!("{sidecar} --threads 1")).await.process),
+                None,
+            ),
             Self::HaProxy => return haproxy::run([program], GLOBAL, "").await.into(),
             Self::HaProxySplice => {
                 let global = format!("{GLOBAL}\ntune.pipesize 1048576");
@@ -93,7 +97,7 @@ async fn nginx(program: u16) -> Program {
          daemon off;
          master_process off;
          pid pid;
-         events {{ worker_connections 12000; multi_accept on; }}
+         events {{ worker_connections 12000; }}
          stream {{
            upstream program {{ least_conn; server 127.0.0.1:{program}; }}
            server {{ listen 127.0.0.1:PORT backlog=4096; proxy_pass program; proxy_timeout 1h; }}

@@ -56,7 +56,8 @@ pub async fn bulk() -> Table {
 
 async fn get(port: u16, requests: u32, flags: &str) -> f64 {
     let report =
-        Process::run(&format!("redis-benchmark -p {port} -t get -n {requests} {flags} --csv")).await;
+        Process::run(&format!("redis-benchmark -p {port} -t get -n {requests} {flags} --csv"))
+            .await;
     assert!(report.contains(r#""GET""#), "{report}");
     requests.into()
 }

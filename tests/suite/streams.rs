@@ -65,7 +65,7 @@ async fn readers_that_stop_hold_up_their_own_writers_and_nobody_else() {
     let program = [Greeter::start().await];
     let listener = Listening::fixed(&list(&program), "--threads 1").await;
     // More than there are pipes, so that the last ones and the live stream have to copy.
-    let mut stalled = listener.open(70).await;
+    let mut stalled = listener.open(40).await;
     let floods = stalled.iter_mut().map(async |(_, stream)| {
         let (block, mut taken) = (vec![1; 1 << 16], 0);
         while let Ok(written) = timeout(Duration::from_millis(500), stream.write(&block)).await {

@@ -1,13 +1,11 @@
 //! The flags that several commands share, and readers for values with units.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use zklb_lock::Config;
-use zklb_registry::value::{BadValue, or_off};
 pub(crate) use zklb_registry::value::{pace, percentage, positive, time, time_in};
 use zklb_registry::{ConnectString, Host, NodePath, Service};
 
@@ -64,16 +62,6 @@ fn name(text: &str) -> anyhow::Result<String> {
 pub(crate) fn zone(text: &str) -> anyhow::Result<String> {
     ensure!(text.len() <= 255, "it must be at most 255 bytes");
     Ok(text.trim().into())
-}
-
-pub(crate) fn threads(text: &str) -> anyhow::Result<NonZeroUsize> {
-    let threads = text.trim().parse().ok().filter(|threads: &NonZeroUsize| threads.get() <= 1024);
-    threads.context("write a whole number from 1 to 1024")
-}
-
-/// Linux takes whole seconds, up to about nine hours.
-pub(crate) fn keepalive(text: &str) -> Result<OrOff<Duration>, BadValue> {
-    or_off(|text| time_in(Duration::from_secs(1)..=Duration::from_hours(9))(text))(text)
 }
 
 pub(crate) fn size(text: &str) -> anyhow::Result<usize> {

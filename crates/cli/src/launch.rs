@@ -2,11 +2,9 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
-use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use tokio::runtime;
 use tokio::task::LocalSet;
 
 use crate::command_line::CommandLine;
@@ -27,26 +25,16 @@ impl fmt::Display for Status {
     }
 }
 
-/// The flags of a command.
-pub trait Launch: clap::Args {
-    /// The default of `--log`.
-    const LOG: &str = "info";
-
-    /// How many threads do its work, if not one for each core.
-    fn threads(&self) -> Option<NonZeroUsize> {
-        None
-    }
-}
-
 /// Reads the flags and runs `command`. A failure is one line on stderr, and as a rule exit status 1.
-pub fn launch<Flags: Launch>(command: impl AsyncFnOnce(Flags) -> anyhow::Result<()>) -> ExitCode {
-    let (format, (cause, status)) = match CommandLine::<Flags>::read(Flags::LOG) {
+/// `level` is the default of `--log`.
+pub fn launch<Flags: clap::Args>(
+    level: &'static str,
+    command: impl AsyncFnOnce(Flags) -> anyhow::Result<()>,
+) -> ExitCode {
+    let (format, (cause, status)) = match CommandLine::read(level) {
         Ok(CommandLine { flags, log, log_format }) => {
             let _flush = log::start(log, log_format);
-            (
-                log_format,
-                run(flags.threads(), command(flags)).map_or_else(|e| verdict(&e), |()| (None, 0)),
-            )
+            (log_format, run(command(flags)).map_or_else(|e| verdict(&e), |()| (None, 0)))
         }
         Err(cause) => (Format::Text, (Some(cause), BAD_COMMAND_LINE.0)),
     };
@@ -66,18 +54,8 @@ fn verdict(error: &anyhow::Error) -> (Option<String>, u8) {
     }
 }
 
-fn run(
-    threads: Option<NonZeroUsize>,
-    command: impl Future<Output = anyhow::Result<()>>,
-) -> anyhow::Result<()> {
-    let runtime = match threads.map(usize::from) {
-        None => runtime::Runtime::new(),
-        Some(1) => runtime::Builder::new_current_thread().enable_all().build(),
-        Some(threads) => {
-            runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()
-        }
-    };
-    let runtime = runtime.context("cannot start the runtime")?;
+fn run(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
     let outcome = LocalSet::new().block_on(&runtime, command);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

@@ -14,6 +14,7 @@ mod flags;
 mod launch;
 mod lock;
 mod log;
+mod relay_flags;
 pub mod runner;
 mod signals;
 mod status;
@@ -24,4 +25,4 @@ pub mod work_server;
 mod wrapper;
 mod zookeeper;
 
-pub use launch::{Launch, launch};
+pub use launch::launch;

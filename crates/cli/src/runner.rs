@@ -9,7 +9,7 @@ pub(crate) mod manner;
 mod summary;
 
 use std::future::pending;
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -23,8 +23,8 @@ use self::load::Plan;
 use self::manner::Manner;
 use crate::admin::AdminFlags;
 use crate::command_line::Typed;
-use crate::flags::{ServiceFlags, positive, size, threads, time};
-use crate::launch::{Launch, raise_descriptor_limit};
+use crate::flags::{ServiceFlags, positive, size, time};
+use crate::launch::raise_descriptor_limit;
 use crate::signals;
 use crate::terminal::say;
 
@@ -74,10 +74,6 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_MAX_RECORD", value_name = "SIZE", default_value = "64KiB", value_parser = size)]
     max_record: usize,
 
-    /// The threads that do the work [default: one for each core]
-    #[arg(long, env = "ZKLB_THREADS", value_name = "N", value_parser = threads)]
-    threads: Option<NonZeroUsize>,
-
     #[command(flatten)]
     admin: AdminFlags,
 
@@ -89,12 +85,6 @@ pub struct Flags {
 
     #[command(flatten)]
     service: ServiceFlags,
-}
-
-impl Launch for Flags {
-    fn threads(&self) -> Option<NonZeroUsize> {
-        self.threads
-    }
 }
 
 fn sessions(text: &str) -> anyhow::Result<u32> {

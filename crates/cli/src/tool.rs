@@ -1,6 +1,5 @@
 //! `zklb`: the operator's tool.
 
-use crate::launch::Launch;
 use crate::{completions, config, dashboard, demo, drain, elect, lock, status, wrapper, zookeeper};
 
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
@@ -36,10 +35,6 @@ enum Command {
     Completions(completions::Flags),
     #[command(name = wrapper::TETHER, hide = true)]
     Tether(wrapper::Tether),
-}
-
-impl Launch for Flags {
-    const LOG: &str = "warn";
 }
 
 /// Runs the subcommand.

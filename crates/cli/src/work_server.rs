@@ -4,7 +4,7 @@ mod escapes;
 mod program_flags;
 
 use std::net::IpAddr;
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -17,9 +17,9 @@ use self::program_flags::{ProgramFlags, Role};
 use crate::admin::{Admin, AdminFlags};
 use crate::command_line::Typed;
 use crate::flags::{
-    OrOff, ServiceFlags, ip, pace, percentage, positive, size, threads, time, time_in, zone,
+    OrOff, ServiceFlags, ip, pace, percentage, positive, size, time, time_in, zone,
 };
-use crate::launch::{Launch, raise_descriptor_limit};
+use crate::launch::raise_descriptor_limit;
 use crate::signals;
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
@@ -99,10 +99,6 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_HELLO_TIMEOUT", value_name = "TIME", default_value = "5s", value_parser = time)]
     hello_timeout: Duration,
 
-    /// The threads that do the work [default: one for each core]
-    #[arg(long, env = "ZKLB_THREADS", value_name = "N", value_parser = threads)]
-    threads: Option<NonZeroUsize>,
-
     #[command(flatten)]
     admin: AdminFlags,
 
@@ -123,12 +119,6 @@ fn hello_size(text: &str) -> anyhow::Result<usize> {
     let size = size(text)?;
     ensure!(size >= 8 << 10, "it must be at least 8KiB, so that a session's state fits");
     Ok(size)
-}
-
-impl Launch for Flags {
-    fn threads(&self) -> Option<NonZeroUsize> {
-        self.threads
-    }
 }
 
 impl Flags {

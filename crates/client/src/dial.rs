@@ -7,80 +7,11 @@ use bytes::Bytes;
 use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use zklb_balance::Count;
 use zklb_registry::Address;
 use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
 
+use crate::claim::{Claim, Manner};
 use crate::error::ConnectError;
-use crate::shared_roster::SharedRoster;
-
-/// Our share of a server's count in the roster: a handshake at first, then a session.
-pub(crate) struct Claim {
-    roster: SharedRoster,
-    pub(crate) server: Address,
-    manner: Manner,
-    landed: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Manner {
-    Handshake,
-    /// A plain server cannot say that it is full, so the roster says it in its place.
-    Plain {
-        full: bool,
-    },
-}
-
-impl Claim {
-    /// `locked` is `roster`, so that no other pick comes between choosing a server and claiming it.
-    pub(crate) fn new(
-        roster: &SharedRoster,
-        locked: &mut zklb_balance::Roster<Address>,
-        server: Address,
-    ) -> Self {
-        let manner = match locked.is_plain(&server) {
-            true => Manner::Plain { full: locked.seems_full(&server) },
-            false => Manner::Handshake,
-        };
-        locked.dialing(&server);
-        Self { roster: roster.clone(), server, manner, landed: false }
-    }
-
-    fn heard(&mut self, count: zklb_wire::Count, landed: bool) -> Count {
-        let zklb_wire::Count { connections, weight, ramp, revision } = count;
-        let (count, mut roster) =
-            (Count { connections, weight, ramp, revision }, self.roster.lock());
-        if landed {
-            roster.landed(&self.server, Instant::now());
-            self.landed = true;
-        }
-        roster.heard(&self.server, count, Instant::now());
-        count
-    }
-
-    fn failed(&self, error: LinkError) -> Answer {
-        let cause = match error {
-            LinkError::Io(error) if is_our_shortage(&error) => {
-                return Answer::Unable(error.to_string());
-            }
-            LinkError::Frame(_) => "it does not speak the zklb protocol".into(),
-            other => other.to_string(),
-        };
-        self.roster.lock().failed(&self.server, Instant::now());
-        Answer::Failed(cause)
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        let mut roster = self.roster.lock();
-        if self.landed {
-            roster.closed(&self.server, Instant::now())
-        } else {
-            roster.gave_up(&self.server)
-        }
-    }
-}
 
 /// An open session on a server.
 pub(crate) struct Placed {
@@ -120,8 +51,8 @@ pub(crate) enum Answer {
 pub(crate) async fn dial(claim: Claim, hello: Hello) -> Answer {
     let (terms, began) =
         (Terms { heartbeat: hello.heartbeat, framed: hello.stream.is_none() }, Instant::now());
-    if let Manner::Plain { full } = claim.manner {
-        return dial_plain(claim, hello.ask, full, terms).await;
+    if claim.manner != Manner::Handshake {
+        return dial_plain(claim, hello.ask == Ask::COUNT, terms).await;
     }
     let exchange = async { ask(connect(&claim.server).await?, Frame::Hello(hello)).await };
     let outcome = within_limit(terms, exchange).await;
@@ -132,25 +63,21 @@ pub(crate) async fn dial(claim: Claim, hello: Hello) -> Answer {
 }
 
 /// Answers as a server would: a connection that opens is a welcome, unless it was only a probe.
-async fn dial_plain(mut claim: Claim, ask: Ask, full: bool, terms: Terms) -> Answer {
-    if full && ask != Ask::COUNT {
+async fn dial_plain(mut claim: Claim, is_probe: bool, terms: Terms) -> Answer {
+    if claim.manner == Manner::PlainButFull && !is_probe {
         return Answer::Full;
     }
     let began = Instant::now();
     let link = match within_limit(terms, connect(&claim.server)).await {
         Ok(link) => link,
-        Err(error) => return claim.failed(error),
+        Err(error) => return failure(&claim, error),
     };
-    let (mut roster, now) = (claim.roster.lock(), Instant::now());
-    roster.shook_hands(&claim.server, now - began, now);
-    roster.reached(&claim.server, now);
-    if ask == Ask::COUNT {
-        return Answer::AboveCeiling;
+    claim.connected(began, !is_probe);
+    if is_probe {
+        Answer::AboveCeiling
+    } else {
+        Answer::Welcome(Placed { link, claim, max_payload: 0 })
     }
-    roster.landed(&claim.server, now);
-    drop(roster);
-    claim.landed = true;
-    Answer::Welcome(Placed { link, claim, max_payload: 0 })
 }
 
 async fn connect(server: &Address) -> Result<Link<TcpStream>, LinkError> {
@@ -221,8 +148,19 @@ fn interpret(outcome: Outcome, mut claim: Claim, terms: Terms) -> Answer {
             claim.roster.lock().refused(&claim.server, Instant::now());
             Answer::Refused(reason, format!("refused with {message:?}"))
         }
-        Ok(_) => claim.failed(FrameError::Malformed("it is out of place").into()),
-        Err(error) => claim.failed(error),
+        Ok(_) => failure(&claim, FrameError::Malformed("it is out of place").into()),
+        Err(error) => failure(&claim, error),
+    }
+}
+
+pub(crate) fn failure(claim: &Claim, error: LinkError) -> Answer {
+    match &error {
+        LinkError::Io(cause) if is_our_shortage(cause) => return Answer::Unable(error.to_string()),
+        _ => claim.roster.lock().failed(&claim.server, Instant::now()),
+    }
+    match error {
+        LinkError::Frame(_) => Answer::Failed("it does not speak the zklb protocol".into()),
+        other => Answer::Failed(other.to_string()),
     }
 }
 

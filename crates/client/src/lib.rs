@@ -24,6 +24,7 @@ mod builder;
 mod bulkhead;
 mod call;
 mod calls;
+mod claim;
 mod client;
 mod dial;
 mod driver;

@@ -18,11 +18,13 @@ use zklb_wire::{Ask, Hello, SessionId};
 use zklb_zk::pauses;
 
 use crate::builder::Builder;
-use crate::dial::{Answer, Claim, Placed, Seat, dial};
+use crate::claim::Claim;
+use crate::dial::{Answer, Placed, Seat, dial};
 use crate::error::ConnectError;
 use crate::lookout;
 use crate::meters::Meters;
 use crate::search::{Purpose, Search};
+use crate::shared_roster::Locked;
 use crate::view::{Cargo, View};
 
 /// Every seat in flight blurs the counts that the other searches compare.
@@ -74,6 +76,12 @@ impl Placer {
 
     pub(crate) fn obstacle(&self) -> Option<ConnectError> {
         self.view.unknown().or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
+    }
+
+    /// A dial that was made outside any search has succeeded, in this time.
+    pub(crate) fn succeeded(&self, took: Duration) {
+        self.patience.lock().learn(took);
+        *self.obstacle.lock() = None;
     }
 
     /// Searches for the connect timeout at most.
@@ -164,7 +172,7 @@ impl Placer {
 
     pub(crate) async fn catch_up(&self) {
         self.view.refresh().await;
-        self.probe();
+        self.probe(self.view.current());
     }
 
     /// Logs a new obstacle within a second, and a lasting one once a minute.
@@ -177,8 +185,8 @@ impl Placer {
         }
     }
 
-    fn probe(&self) {
-        let (mut roster, now) = (self.view.current(), std::time::Instant::now());
+    pub(crate) fn probe(&self, mut roster: Locked<'_>) {
+        let now = std::time::Instant::now();
         let claim = || {
             roster.next_probe(now).map(|server| Claim::new(&self.view.roster, &mut roster, server))
         };

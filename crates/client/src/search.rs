@@ -11,7 +11,8 @@ use zklb_balance::{Pick, Round};
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, Origin, SessionId};
 
-use crate::dial::{Answer, Claim, Placed, Seat};
+use crate::claim::Claim;
+use crate::dial::{Answer, Placed, Seat};
 use crate::error::ConnectError;
 use crate::placer::{Dial, NO_SESSION, Placer};
 

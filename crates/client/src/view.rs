@@ -51,6 +51,7 @@ struct Inputs {
     settings: Arc<Document>,
     forced: HashMap<Address, BreakerMode>,
     zone_is_missing: bool,
+    is_direct: bool,
 }
 
 /// The settings in force.
@@ -87,6 +88,7 @@ impl View {
     ) -> Self {
         let (mut roster, now) = (Roster::new(zone.clone()), Instant::now());
         roster.set_rules(tuning.rules.clone());
+        let mut inputs = Inputs::default();
         let source = match servers {
             Servers::Registered(service) => {
                 let registry = Registry::open(service);
@@ -101,6 +103,7 @@ impl View {
                 if zone.is_some() || cache_file.is_some() {
                     warn!("with a fixed list of servers, a zone or a cache file has no effect");
                 }
+                inputs.is_direct = addresses.iter().all(|server| server.host().ip().is_some());
                 let listing =
                     |server| Listing { plain: cargo == Cargo::Bytes, ..Listing::new(server) };
                 roster.list(addresses.into_iter().map(listing), now);
@@ -109,7 +112,7 @@ impl View {
             }
         };
         let (roster, terms) = (SharedRoster::new(roster), Terms::new(tuning.clone(), None).into());
-        Self { roster, zone, cargo, source, own: tuning, inputs: Mutex::default(), terms }
+        Self { roster, zone, cargo, source, own: tuning, inputs: inputs.into(), terms }
     }
 
     /// The name to put in hellos. A fixed list is taken on trust.
@@ -145,7 +148,11 @@ impl View {
             if is_relisted {
                 let usable =
                     inputs.snapshot.entries().iter().filter(|entry| self.cargo.suits(entry));
-                roster.list(usable.map(listing), now);
+                let is_direct = |Entry { record, .. }: &Entry| {
+                    record.protocol == Protocol::Tcp && record.address.host().ip().is_some()
+                };
+                roster.list(usable.clone().map(listing), now);
+                inputs.is_direct = self.cargo == Cargo::Bytes && { usable }.all(is_direct);
                 self.check_zone(&mut inputs);
             }
             if is_retuned {
@@ -191,6 +198,18 @@ impl View {
             }
             source.directory.refresh().await;
         }
+    }
+
+    /// Asks for recent counters, and tells whether a pick need not wait for them.
+    pub(crate) fn is_recent(&self) -> bool {
+        self.source.as_ref().is_none_or(|Source { registry, directory, settings }| {
+            directory.is_recent() && (settings.is_settled() || !registry.is_connected())
+        })
+    }
+
+    /// Whether every listed server is a plain one with an IP address.
+    pub(crate) fn is_direct(&self) -> bool {
+        self.inputs.lock().is_direct
     }
 
     /// Fires when the list of servers is read anew. A fixed list never is.

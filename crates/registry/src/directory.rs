@@ -110,18 +110,33 @@ impl Directory {
     pub async fn refresh(&self) -> Arc<Snapshot> {
         let mut snapshots = self.channels.snapshot.subscribe();
         let read_at = snapshots.borrow_and_update().read_at;
-        if read_at.is_none_or(|at| at.elapsed() >= FRESH_FOR) {
-            let mut since = Instant::now();
-            self.channels.wanted.send_if_modified(|wanted| {
-                let first = wanted.is_none();
-                since = *wanted.get_or_insert(since);
-                first
-            });
-            // One overdue read must not delay every pick after it.
-            if since.elapsed() < READ_WAIT && self.registry.is_connected() {
-                let _ = timeout_at(since + READ_WAIT, snapshots.changed()).await;
-            }
+        if let Some(deadline) = self.want(read_at) {
+            let _ = timeout_at(deadline, snapshots.changed()).await;
         }
         self.snapshot()
+    }
+
+    /// Asks for counters as [`Self::refresh`] does, and tells whether a pick can do without waiting for
+    /// them. While picks keep coming, it can.
+    pub fn is_recent(&self) -> bool {
+        let read_at = self.channels.snapshot.borrow().read_at;
+        self.want(read_at).is_none()
+            || read_at.is_some_and(|at| at.elapsed() < FRESH_FOR + READ_WAIT)
+    }
+
+    /// Asks for a read if one is due, and tells until when it is worth waiting for.
+    fn want(&self, read_at: Option<Instant>) -> Option<Instant> {
+        let now = Instant::now();
+        if read_at.is_some_and(|at| now < at + FRESH_FOR) {
+            return None;
+        }
+        let mut since = now;
+        self.channels.wanted.send_if_modified(|wanted| {
+            let first = wanted.is_none();
+            since = *wanted.get_or_insert(now);
+            first
+        });
+        // One overdue read must not delay every pick after it.
+        Some(since + READ_WAIT).filter(|deadline| now < *deadline && self.registry.is_connected())
     }
 }

@@ -53,6 +53,11 @@ impl<T: Clone + Default + Send + Sync + 'static> Live<T> {
         self.settled.cancelled().await;
     }
 
+    /// Whether it has.
+    pub fn is_settled(&self) -> bool {
+        self.settled.is_cancelled()
+    }
+
     /// Waits for a value that this has not yet returned. Safe to cancel.
     pub async fn next(&mut self) -> T {
         if self.value.changed().await.is_err() {

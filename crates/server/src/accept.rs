@@ -15,7 +15,7 @@ use crate::socket::Room;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Runs `greet` for each connection, as a task in `connections`.
-pub async fn accept<Task: Future<Output = ()> + Send + 'static>(
+pub(crate) async fn accept<Task: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
     room: Room,
     connections: &mut JoinSet<()>,

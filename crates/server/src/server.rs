@@ -46,7 +46,9 @@ impl Server {
         settings.vet()?;
         let address = SocketAddr::new(route::listening_ip(&settings).await, port);
         let failed = |cause| BindError::Listen { address, cause };
-        let listener = socket::listen(address).map_err(failed)?;
+        let listener = socket::listen(address, settings.protocol)
+            .and_then(TcpListener::from_std)
+            .map_err(failed)?;
         let local_addr = listener.local_addr().map_err(failed)?;
 
         let shared = Arc::new(Shared::new(settings, room.sessions));

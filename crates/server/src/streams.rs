@@ -13,7 +13,6 @@ use tokio::task::JoinSet;
 use zklb_registry::{Host, Protocol};
 use zklb_wire::{Origin, Reason};
 
-pub use crate::accept::accept;
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handshake::{Admitted, Refusal, shake_hands};
@@ -23,6 +22,7 @@ use crate::server::{Server, live};
 use crate::shared::Shared;
 pub use crate::socket::{Room, listen};
 use crate::tally::Tally;
+use crate::term::Term;
 
 /// What a [`Front`] passes its streams on to.
 pub trait Program: Send + Sync + 'static {
@@ -37,7 +37,17 @@ pub trait Program: Send + Sync + 'static {
         client: TcpStream,
         early: Bytes,
         connection: Self::Connection,
+        lease: Lease,
     ) -> impl Future<Output = ()> + Send;
+}
+
+/// The right to pass a stream's bytes on, which a server that is active/standby has only while it leads.
+pub struct Lease(Option<Term>);
+
+impl Lease {
+    pub fn holds(&self) -> bool {
+        self.0.as_ref().is_none_or(|term| term.leadership.is_leader())
+    }
 }
 
 /// Takes what is found out about the program, which is down until it is said to be up.
@@ -60,9 +70,14 @@ pub struct Front(pub Server);
 
 impl Front {
     /// If `movable` is set, a stream that a session would be moved from is closed.
-    pub async fn bind(settings: Builder, port: u16, movable: bool) -> Result<Self, BindError> {
+    pub async fn bind(
+        settings: Builder,
+        port: u16,
+        room: Room,
+        movable: bool,
+    ) -> Result<Self, BindError> {
         let settings = Builder { protocol: Protocol::Stream, movable, ..settings };
-        Server::bind(settings, port, Room::for_streams()?).await.map(Self)
+        Server::bind(settings, port, room).await.map(Self)
     }
 
     pub fn findings(&self) -> Findings {
@@ -101,15 +116,15 @@ async fn carry(
         mailbox.wake_on_post(cx);
         if mailbox.progress() == Progress::Open { Poll::Ready(()) } else { Poll::Pending }
     });
+    let relay = program.relay(client, early, connection, Lease(term.clone()));
     match term {
         // A standby is waiting for an active server to go.
         Some(term) => {
-            let relay = term.confine(program.relay(client, early, connection));
-            Box::pin(shared.stopping.child_token().run_until_cancelled_owned(relay)).await;
+            Box::pin(shared.stopping.run_until_cancelled(term.confine(relay))).await;
         }
         None => tokio::select! {
             biased;
-            () = program.relay(client, early, connection) => {}
+            () = relay => {}
             () = offered, if shared.settings.movable => mailbox.close(Progress::Moved),
         },
     }

@@ -11,6 +11,9 @@ pub enum Error {
     /// It cannot listen, or its settings do not go together.
     #[error(transparent)]
     Bind(#[from] BindError),
+    /// The system has no threads or descriptors for its relay.
+    #[error("cannot start the threads that relay: {0}")]
+    Threads(io::Error),
     /// It would pass each connection on to itself.
     #[error("{0} is this process's own address, so each connection would go round for ever")]
     Loop(SocketAddr),

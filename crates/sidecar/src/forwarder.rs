@@ -1,27 +1,33 @@
 //! Standing in front of a program: the checked pick and an exact cap, and then raw bytes.
 
+use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use proxy_header::{ProxiedAddress, ProxyHeader};
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio::sync::oneshot::error::TryRecvError;
 use zklb_registry::Address;
-use zklb_server::streams::{Front, Program};
+use zklb_server::streams::{Front, Lease, Program, Room};
 use zklb_server::{Builder, Monitor};
 use zklb_wire::Origin;
 
 use crate::check::Check;
+use crate::end::End;
 use crate::error::Error;
 use crate::locality::rule_out_loop;
 use crate::probe::Prober;
-use crate::relay::{End, KEEPALIVE, relay};
+use crate::pumps::{Inboxes, Pumps};
+use crate::relay::{Relay, Relaying, Tether};
 
 /// A server that passes the streams of [`Listener`](crate::Listener)s on to a plain TCP program.
 #[derive(Debug)]
 pub struct Forwarder {
     front: Front,
+    pumps: Pumps,
     settings: ForwarderBuilder,
 }
 
@@ -33,19 +39,19 @@ pub struct ForwarderBuilder {
     check: Check,
     proxy_protocol: bool,
     rebalance_streams: bool,
-    keepalive: Option<Duration>,
+    relaying: Relaying,
 }
 
 impl Forwarder {
     /// The default settings, for the program that listens at `program`.
     pub fn builder(program: Address) -> ForwarderBuilder {
-        let (check, keepalive) = (Check::default(), Some(KEEPALIVE));
+        let (check, relaying) = Default::default();
         ForwarderBuilder {
             program,
             check,
             proxy_protocol: false,
             rebalance_streams: false,
-            keepalive,
+            relaying,
         }
     }
 
@@ -62,12 +68,12 @@ impl Forwarder {
     /// Is registered and admits while the program is up, until `stop` completes. It then waits for its
     /// streams until the drain timeout, and resets those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { front, settings } = self;
+        let Self { front, pumps, settings } = self;
         let (check, findings) = (settings.check.clone(), front.findings());
         let prober =
             Prober::new(settings.program.clone(), settings.preamble(ProxyHeader::with_local()));
         tokio::select! {
-            () = front.serve(Backend(settings), stop) => {}
+            () = front.serve(Backend { settings, pumps: pumps.inboxes.clone() }, stop) => {}
             never = check.keep(&prober, &findings) => match never {},
         }
     }
@@ -91,17 +97,18 @@ impl ForwarderBuilder {
         Self { rebalance_streams, ..self }
     }
 
-    /// How long a stream is silent before TCP keepalive checks its peers, which have as long again to
-    /// answer. The default is 30 s.
-    pub fn keepalive(self, idle: impl Into<Option<Duration>>) -> Self {
-        Self { keepalive: idle.into(), ..self }
+    /// How it relays.
+    pub fn relaying(self, relaying: Relaying) -> Self {
+        Self { relaying, ..self }
     }
 
     /// Listens on `port`, or on a free one if it is 0, with the settings of `server`.
     pub async fn bind(self, server: Builder, port: u16) -> Result<Forwarder, Error> {
-        let front = Front::bind(server, port, self.rebalance_streams).await?;
+        let room = Room::for_streams(self.relaying.threads.get())?;
+        let front = Front::bind(server, port, room, self.rebalance_streams).await?;
         rule_out_loop(front.0.local_addr(), &self.program)?;
-        Ok(Forwarder { front, settings: self })
+        let pumps = Pumps::start(self.relaying.threads).map_err(Error::Threads)?;
+        Ok(Forwarder { front, pumps, settings: self })
     }
 
     fn preamble(&self, header: ProxyHeader<'_>) -> Bytes {
@@ -114,22 +121,64 @@ impl ForwarderBuilder {
     }
 }
 
-struct Backend(ForwarderBuilder);
+struct Backend {
+    settings: ForwarderBuilder,
+    pumps: Arc<Inboxes>,
+}
 
 impl Program for Backend {
-    type Connection = End;
+    /// With what is to go ahead of the client's bytes.
+    type Connection = (End, Bytes);
 
-    async fn connect(&self, origin: Origin) -> io::Result<End> {
-        let socket = TcpStream::connect(self.0.program.as_pair()).await?;
+    async fn connect(&self, origin: Origin) -> io::Result<(End, Bytes)> {
+        let socket = TcpStream::connect(self.settings.program.as_pair()).await?;
         socket.set_nodelay(true)?;
-        Ok(End { socket, first: self.0.preamble(ProxyHeader::with_address(in_one_family(origin))) })
+        let preamble = self.settings.preamble(ProxyHeader::with_address(in_one_family(origin)));
+        Ok((End::from_tokio(socket)?, preamble))
     }
 
-    fn relay(&self, client: TcpStream, early: Bytes, mut program: End) -> impl Future<Output = ()> {
-        if !early.is_empty() {
-            program.first = [program.first, early].concat().into();
+    async fn relay(
+        &self,
+        client: TcpStream,
+        early: Bytes,
+        (program, preamble): (End, Bytes),
+        lease: Lease,
+    ) {
+        let Ok(client) = End::from_tokio(client) else { return };
+        let (ends, (task, over)) = (
+            [(client, [preamble, early].concat().into()), (program, Bytes::new())],
+            oneshot::channel(),
+        );
+        let mut watch = Watch { over, pumps: &self.pumps };
+        self.pumps.start(Relay::new(ends, self.settings.relaying, Leash { task, lease }));
+        let _ = (&mut watch.over).await;
+    }
+}
+
+/// Ties a relay to the task that admitted its stream. Each learns of the other's end from the channel.
+struct Leash {
+    task: oneshot::Sender<Infallible>,
+    lease: Lease,
+}
+
+impl Tether for Leash {
+    fn holds(&self) -> bool {
+        !self.task.is_closed() && self.lease.holds()
+    }
+}
+
+/// The task's end of the [`Leash`].
+struct Watch<'a> {
+    over: oneshot::Receiver<Infallible>,
+    pumps: &'a Inboxes,
+}
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        if self.over.try_recv() == Err(TryRecvError::Empty) {
+            self.over.close();
+            self.pumps.review();
         }
-        relay(End { socket: client, first: Bytes::new() }, program, self.0.keepalive)
     }
 }
 

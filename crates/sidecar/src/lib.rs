@@ -7,7 +7,7 @@
 //! ```no_run
 //! use zklb_client::{Client, Service};
 //! use zklb_server::{Server, stop_signal};
-//! use zklb_sidecar::{Check, Forwarder, Listener};
+//! use zklb_sidecar::{Check, Forwarder, Listener, Relaying};
 //!
 //! #[tokio::main]
 //! async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -16,29 +16,34 @@
 //!         .check(Check::default().send("PING\r\n").expect("+PONG"))
 //!         .bind(Server::builder().register(service.clone()), 18080)
 //!         .await?;
-//!     let listener = Listener::bind("127.0.0.1:7000".parse()?, Client::builder(service))?;
+//!     let listener = Listener::bind("127.0.0.1:7000".parse()?, Client::builder(service), Relaying::default())?;
 //!     tokio::join!(forwarder.serve(stop_signal()?), listener.serve(stop_signal()?));
 //!     Ok(())
 //! }
 //! ```
 
+mod arrival;
 mod census;
 mod check;
+mod door;
+mod end;
 mod error;
 mod flow;
 mod forwarder;
 mod listener;
 mod locality;
 mod observer;
-#[cfg_attr(not(target_os = "linux"), path = "no_pipe.rs")]
-mod pipe;
+#[cfg_attr(target_os = "linux", path = "os/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "os/portable.rs")]
+mod os;
 mod probe;
+mod pump;
+mod pumps;
 mod relay;
-#[cfg_attr(not(target_os = "linux"), path = "no_sockets.rs")]
-mod sockets;
 
 pub use check::Check;
 pub use error::Error;
 pub use forwarder::{Forwarder, ForwarderBuilder};
 pub use listener::Listener;
 pub use observer::Observer;
+pub use relay::Relaying;

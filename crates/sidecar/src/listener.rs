@@ -1,23 +1,27 @@
 //! Taking plain connections, and relaying each to the server that the policy picks.
 
-use std::net::SocketAddr;
+use std::convert::Infallible;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{info, warn};
 use zklb_client::streams::{Dialer, Stream};
 use zklb_client::{Builder, ConnectError, Monitor};
+use zklb_registry::Protocol;
 use zklb_server::BindError;
-use zklb_server::streams::{Room, accept, listen};
+use zklb_server::streams::{Room, listen};
 
+use crate::arrival::{Guest, Lobby};
+use crate::door::Door;
+use crate::end::End;
 use crate::error::Error;
 use crate::locality::rule_out_loop;
-use crate::relay::{End, KEEPALIVE, relay};
+use crate::pumps::{Inboxes, Pumps};
+use crate::relay::Relaying;
 
 const LOG_GAP: Duration = Duration::from_secs(1);
 
@@ -28,30 +32,37 @@ const LOG_GAP: Duration = Duration::from_secs(1);
 #[must_use]
 pub struct Listener {
     socket: TcpListener,
-    room: Room,
-    drain_timeout: Duration,
-    shared: Shared,
-}
-
-struct Shared {
-    dialer: Dialer,
     local_addr: SocketAddr,
-    keepalive: Option<Duration>,
-    /// When a connection's closing was last logged, and how many have gone unlogged since.
-    unplaced: Mutex<(Option<Instant>, u64)>,
+    max_streams: u32,
+    drain_timeout: Duration,
+    pumps: Pumps,
+    lobby: Arc<Lobby>,
+    searches: mpsc::UnboundedReceiver<Guest>,
 }
 
 impl Listener {
     /// Listens on `address`. Of the settings of `client`, those for requests have no effect, a fixed list
     /// is one of plain servers, and a connection's key is its client's IP address. Needs a tokio runtime.
-    pub fn bind(address: SocketAddr, client: Builder) -> Result<Self, Error> {
-        let (room, failed) = (Room::for_streams()?, |cause| BindError::Listen { address, cause });
-        let socket = listen(address).map_err(failed)?;
+    pub fn bind(address: SocketAddr, client: Builder, relaying: Relaying) -> Result<Self, Error> {
+        let failed = |cause| BindError::Listen { address, cause };
+        let max_streams =
+            Room::for_streams(relaying.threads.get())?.sockets.min(Semaphore::MAX_PERMITS) as u32;
+        let socket = listen(address, Protocol::Tcp).map_err(failed)?;
         let (local_addr, dialer) = (socket.local_addr().map_err(failed)?, Dialer::new(client));
         dialer.servers().iter().try_for_each(|server| rule_out_loop(local_addr, server))?;
-        let shared =
-            Shared { dialer, local_addr, keepalive: Some(KEEPALIVE), unplaced: Mutex::default() };
-        Ok(Self { socket, room, drain_timeout: Duration::from_secs(10), shared })
+
+        let (pumps, (sender, searches)) =
+            (Pumps::start(relaying.threads).map_err(Error::Threads)?, mpsc::unbounded_channel());
+        let lobby = Arc::new(Lobby { dialer, relaying, searches: sender });
+        Ok(Self {
+            socket,
+            local_addr,
+            max_streams,
+            drain_timeout: Duration::from_secs(10),
+            pumps,
+            lobby,
+            searches,
+        })
     }
 
     /// How long it waits for its streams when it stops. The default is 10 s.
@@ -59,83 +70,103 @@ impl Listener {
         Self { drain_timeout, ..self }
     }
 
-    /// As [for a forwarder](crate::ForwarderBuilder::keepalive).
-    pub fn keepalive(mut self, idle: impl Into<Option<Duration>>) -> Self {
-        self.shared.keepalive = idle.into();
-        self
-    }
-
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
-        self.shared.local_addr
+        self.local_addr
     }
 
     /// Its metrics and readiness, in which a stream is a session.
     pub fn monitor(&self) -> Monitor {
-        self.shared.dialer.monitor()
+        self.lobby.dialer.monitor()
     }
 
     /// Relays until `stop` completes. It then waits for its streams until the drain timeout, and resets
     /// those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { socket, room, drain_timeout, shared } = self;
-        let (shared, mut streams) = (Arc::new(shared), JoinSet::new());
-        info!("listening on {}", shared.local_addr);
-        let work = async {
-            let greet = |client, peer| carry(client, peer, shared.clone());
-            tokio::select! {
-                () = stop => {}
-                never = accept(socket, room, &mut streams, greet) => match never {},
+        let Self { socket, local_addr, max_streams, drain_timeout, pumps, lobby, searches } = self;
+        let (places, is_open) =
+            (Arc::new(Semaphore::new(max_streams as usize)), watch::Sender::new(true));
+        pumps.inboxes.start(Door::new(socket, lobby.clone(), places.clone(), is_open.subscribe()));
+        info!("listening on {local_addr}");
+
+        let life = async {
+            stop.await;
+            is_open.send_replace(false);
+            pumps.inboxes.review();
+            is_open.closed().await;
+            let streams = || max_streams as usize - places.available_permits();
+            info!("stopping, with {} streams to wait for", streams());
+            if timeout(drain_timeout, places.acquire_many(max_streams)).await.is_err() {
+                warn!("cutting {} streams off at the drain timeout", streams());
             }
-            info!("stopping, with {} streams to wait for", streams.len());
-            let all_done = async { while streams.join_next().await.is_some() {} };
-            if timeout(drain_timeout, all_done).await.is_err() {
-                warn!("cutting {} streams off at the drain timeout", streams.len());
-                streams.shutdown().await;
+        };
+        let sever_dead = async {
+            loop {
+                if lobby.dialer.sever_dead().await {
+                    pumps.inboxes.review();
+                }
             }
         };
         tokio::select! {
-            () = work => shared.dialer.close().await,
-            never = shared.dialer.keep_watch() => match never {},
+            () = life => {}
+            () = sever_dead => {}
+            never = run_searches(searches, &lobby, &pumps.inboxes) => match never {},
         }
+        drop(pumps);
+        lobby.dialer.close().await;
     }
 }
 
 impl std::fmt::Debug for Listener {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Listener").field("local_addr", &self.local_addr()).finish_non_exhaustive()
+        f.debug_struct("Listener").field("local_addr", &self.local_addr).finish_non_exhaustive()
     }
 }
 
-/// The whole life of one stream.
-async fn carry(client: TcpStream, peer: SocketAddr, shared: Arc<Shared>) {
-    let dialled = match shared.local_addr {
-        any if any.ip().is_unspecified() => client.local_addr().unwrap_or(any),
-        own => own,
-    };
-    // Boxed, so that an idle stream does not carry a search.
-    let Stream { socket, greeting, hold } =
-        match Box::pin(shared.dialer.connect(peer, dialled)).await {
-            Ok(stream) => stream,
-            Err(error) => return shared.report(peer, &error),
-        };
-    let (client, server) =
-        (End { socket: client, first: greeting }, End { socket, first: Bytes::new() });
-    tokio::select! {
-        biased;
-        () = relay(client, server, shared.keepalive) => {}
-        () = hold.severed() => {}
-    }
-}
-
-impl Shared {
-    fn report(&self, peer: SocketAddr, error: &ConnectError) {
-        let (logged_at, unlogged) = &mut *self.unplaced.lock();
-        if logged_at.is_some_and(|at| at.elapsed() < LOG_GAP) {
-            return *unlogged += 1;
+async fn run_searches(
+    mut guests: mpsc::UnboundedReceiver<Guest>,
+    lobby: &Arc<Lobby>,
+    pumps: &Inboxes,
+) -> Infallible {
+    let (mut searches, mut unplaced) = (JoinSet::new(), Unplaced::default());
+    loop {
+        tokio::select! {
+            Some(guest) = guests.recv() => drop(searches.spawn(search(guest, lobby.clone()))),
+            Some(found) = searches.join_next() => match found {
+                Ok((guest, Ok(Stream { socket, greeting, hold }))) => {
+                    if let Ok(server) = End::from_tokio(socket) {
+                        pumps.start(guest.join((server, greeting), hold, lobby.relaying));
+                    }
+                }
+                Ok((guest, Err(error))) => unplaced.close(guest, &error),
+                // A custom policy has panicked.
+                Err(_) => {}
+            }
         }
-        *logged_at = Some(Instant::now());
-        match std::mem::take(unlogged) {
+    }
+}
+
+async fn search(guest: Guest, lobby: Arc<Lobby>) -> (Guest, Result<Stream, ConnectError>) {
+    let dialled = guest.end.socket.local_addr().unwrap_or(guest.peer);
+    let found = lobby.dialer.connect(guest.peer, dialled).await;
+    (guest, found)
+}
+
+/// Keeps a flood of connections that find no server out of the log.
+#[derive(Default)]
+struct Unplaced {
+    logged_at: Option<Instant>,
+    unlogged: u64,
+}
+
+impl Unplaced {
+    fn close(&mut self, Guest { mut end, peer, .. }: Guest, error: &ConnectError) {
+        end.is_whole = true;
+        if self.logged_at.is_some_and(|at| at.elapsed() < LOG_GAP) {
+            return self.unlogged += 1;
+        }
+        self.logged_at = Some(Instant::now());
+        match std::mem::take(&mut self.unlogged) {
             0 => warn!("closed the connection from {peer}: {error}"),
             more => warn!("closed the connection from {peer}, and {more} before it: {error}"),
         }

@@ -20,8 +20,8 @@ use crate::census::Census;
 use crate::check::Check;
 use crate::error::Error;
 use crate::locality::is_local;
+use crate::os::sockets_on_port;
 use crate::probe::Prober;
-use crate::sockets;
 
 /// The pause after a count that found a change, and after one that found none: at least a time, and at
 /// least a multiple of the processor time that the count took.
@@ -129,7 +129,7 @@ impl Counter {
         let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         let count = move || {
             let (began, probe) = (used(), prober.port());
-            let sockets = sockets::on_port(program.port())?;
+            let sockets = sockets_on_port(program.port())?;
             let census = Census::of(&sockets, program.ip().to_canonical(), &[probe, prober.port()]);
             Ok((census, used().saturating_sub(began)))
         };

@@ -1,130 +1,177 @@
 //! Joins two sockets, so that each peer sees what it would see if it were connected to the other.
 //!
 //! An end of input passes on as one, and the other direction goes on. A failure passes on as a reset,
-//! after the bytes that came before it. A relay that is dropped resets both peers, so that neither takes
-//! a cut stream for a whole one.
+//! after the bytes that came before it.
 
 use std::io::ErrorKind;
 use std::net::Shutdown;
-use std::pin::pin;
-use std::time::Duration;
+use std::num::NonZeroUsize;
+use std::thread::available_parallelism;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
+use mio::event::Event;
 
-use crate::flow::{Break, Flow, failure};
+use crate::end::End;
+use crate::flow::{Break, Flow, Halt};
+use crate::os::has_unsent;
+use crate::pump::{Job, Next, Turn};
 
-pub(crate) const KEEPALIVE: Duration = Duration::from_secs(30);
 /// A stream that ends sooner is spared the system calls that set keepalive up.
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// How long a peer gets to take the last bytes of one that has failed.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// A socket, and what to send on it ahead of the other's bytes.
-pub(crate) struct End {
-    pub(crate) socket: TcpStream,
-    pub(crate) first: Bytes,
+/// How a [`Listener`](crate::Listener) or a [`Forwarder`](crate::Forwarder) relays.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Relaying {
+    pub(crate) threads: NonZeroUsize,
+    pub(crate) keepalive: Option<Duration>,
 }
 
-struct Pair {
-    near: TcpStream,
-    far: TcpStream,
-    is_whole: bool,
-}
-
-impl Drop for Pair {
-    fn drop(&mut self) {
-        if !self.is_whole {
-            let _ = (self.near.set_zero_linger(), self.far.set_zero_linger());
-        }
+impl Default for Relaying {
+    fn default() -> Self {
+        let threads = available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        Self { threads, keepalive: Some(Duration::from_secs(30)) }
     }
 }
 
-/// After `keepalive` of silence, the kernel starts to check that each peer is still there.
-pub(crate) fn relay(near: End, far: End, keepalive: Option<Duration>) -> impl Future<Output = ()> {
-    let (to_near, to_far) = (near.first, far.first);
-    let pair = Pair { near: near.socket, far: far.socket, is_whole: false };
-    async move {
-        let mut pair = pair;
-        let Pair { near, far, is_whole } = &mut pair;
-        let (mut up, mut down) = (Flow::new(near, far, to_far), Flow::new(far, near, to_near));
-        let mut work = pin!(pass_both(&mut up, &mut down));
-        if let Some(idle) = keepalive {
-            if let Ok(outcome) = timeout(SETTLED_AFTER, &mut work).await {
-                return *is_whole = outcome;
+impl Relaying {
+    /// The threads that it starts for this, each with its own streams. The default is one for each core.
+    pub fn threads(self, threads: NonZeroUsize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// How long a stream is silent before TCP keepalive checks its peers, which have as long again to
+    /// answer. From 1 s to 9 h; the default is 30 s.
+    pub fn keepalive(self, idle: impl Into<Option<Duration>>) -> Self {
+        let within = |idle: Duration| idle.clamp(Duration::from_secs(1), Duration::from_hours(9));
+        Self { keepalive: idle.into().map(within), ..self }
+    }
+}
+
+/// Whatever a stream keeps while it lasts.
+pub(crate) trait Tether: Send + 'static {
+    /// Once it does not, no more bytes pass, and both peers are reset by the pump's next review.
+    fn holds(&self) -> bool;
+}
+
+#[derive(Clone, Copy)]
+struct Failure {
+    side: usize,
+    cause: ErrorKind,
+}
+
+pub(crate) struct Relay<T> {
+    /// Dropped first, so that a stream which is seen to be closed no longer counts.
+    tether: T,
+    pub(crate) ends: [End; 2],
+    /// Each has the end of its own index for its source.
+    flows: [Flow; 2],
+    keepalive: Option<(Instant, Duration)>,
+    failure: Option<(Failure, Instant)>,
+}
+
+impl<T: Tether> Relay<T> {
+    /// Each end comes with what has been read from it, or is to pass for that.
+    pub(crate) fn new(
+        [(near, early), (far, greeting)]: [(End, Bytes); 2],
+        settings: Relaying,
+        tether: T,
+    ) -> Self {
+        let keepalive = settings.keepalive.map(|idle| (Instant::now() + SETTLED_AFTER, idle));
+        Self {
+            tether,
+            ends: [near, far],
+            flows: [early, greeting].map(Flow::new),
+            keepalive,
+            failure: None,
+        }
+    }
+
+    fn pass(&mut self, from: usize, buffer: &mut [u8]) -> Result<Halt, Failure> {
+        let [near, far] = &mut self.ends;
+        let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
+        self.flows[from].pass(source, sink, buffer).map_err(|broken| match broken {
+            Break::Source(cause) => Failure { side: from, cause },
+            Break::Sink(cause) => Failure { side: 1 - from, cause },
+        })
+    }
+
+    fn pass_both(&mut self, turn: &mut Turn<'_>) -> Result<Next, Failure> {
+        for (side, end) in self.ends.iter_mut().enumerate() {
+            end.watch(side, turn)
+                .and_then(|()| end.check())
+                .map_err(|error| Failure { side, cause: error.kind() })?;
+        }
+        let mut has_more = false;
+        for from in [0, 1] {
+            if self.flows[from].has_ended {
+                continue;
             }
-            keep_alive(near, idle);
-            keep_alive(far, idle);
+            match self.pass(from, turn.buffer)? {
+                Halt::Blocked => {}
+                Halt::TurnIsOver => has_more = true,
+                // Closing the sockets passes the second end on.
+                Halt::Ended if self.flows[1 - from].has_ended => {
+                    self.ends.iter_mut().for_each(|end| end.is_whole = true);
+                    return Ok(Next::Done);
+                }
+                Halt::Ended => self.end_output(1 - from),
+            }
         }
-        *is_whole = work.await;
+        if let Some((_, idle)) = self.keepalive.take_if(|(at, _)| *at <= turn.now) {
+            self.ends.iter().for_each(|end| end.keep_alive(idle));
+        }
+        Ok(if has_more { Next::Again } else { Next::Wait(self.keepalive.map(|(at, _)| at)) })
+    }
+
+    fn end_output(&self, side: usize) {
+        // Only a socket that has failed refuses, and its next event says how.
+        let _ = self.ends[side].socket.shutdown(Shutdown::Write);
+    }
+
+    /// What a peer sent before it failed can still be read.
+    fn pass_last_bytes(
+        &mut self,
+        Failure { side, cause }: Failure,
+        until: Instant,
+        turn: &mut Turn<'_>,
+    ) -> Next {
+        match self.pass(side, turn.buffer) {
+            _ if turn.now >= until => Next::Done,
+            Ok(Halt::TurnIsOver) => Next::Again,
+            Ok(Halt::Blocked) => Next::Wait(Some(until)),
+            // The reset would discard it.
+            Ok(Halt::Ended) if has_unsent(&self.ends[1 - side].socket) => Next::Wait(Some(until)),
+            // This is the error of a peer that had ended its output before it reset.
+            Ok(Halt::Ended) if cause == ErrorKind::BrokenPipe => {
+                self.end_output(1 - side);
+                Next::Done
+            }
+            Ok(Halt::Ended) | Err(_) => Next::Done,
+        }
     }
 }
 
-fn keep_alive(socket: &TcpStream, idle: Duration) {
-    let probes =
-        TcpKeepalive::new().with_time(idle).with_interval((idle / 3).max(Duration::from_secs(1)));
-    // Only a socket that has failed refuses this, and its flow reports that.
-    let _ = SockRef::from(socket).set_tcp_keepalive(&probes.with_retries(3));
-}
+impl<T: Tether> Job for Relay<T> {
+    fn note(&mut self, side: usize, event: &Event) {
+        self.ends[side].note(event);
+    }
 
-/// Returns whether both directions came to their ends.
-async fn pass_both<'a>(up: &mut Flow<'a>, down: &mut Flow<'a>) -> bool {
-    let (outcome, first, second) = tokio::select! {
-        biased;
-        outcome = up.pass() => (outcome, up, down),
-        outcome = down.pass() => (outcome, down, up),
-    };
-    let (orphan, cause) = match outcome.and_then(|()| end(first)) {
-        Err(Break::Source(cause)) => (first, cause),
-        Err(Break::Sink(cause)) => (second, cause),
-        Ok(()) => tokio::select! {
-            biased;
-            outcome = second.pass() => match outcome {
-                // Closing the sockets passes this end on.
-                Ok(()) => return true,
-                Err(Break::Source(cause)) => (second, cause),
-                Err(Break::Sink(cause)) => (first, cause),
+    fn advance(&mut self, turn: &mut Turn<'_>) -> Next {
+        let (failure, until) = match self.failure {
+            _ if !self.tether.holds() => return Next::Done,
+            Some(known) => known,
+            None => match self.pass_both(turn) {
+                Ok(next) => return next,
+                Err(failure) => *self.failure.insert((failure, turn.now + LINGER)),
             },
-            cause = failure(first.source) => (first, cause),
-        },
-    };
-    // Boxed, so that a stream at rest does not carry it.
-    let _ = Box::pin(timeout(LINGER, pass_last_bytes(orphan, cause))).await;
-    false
-}
-
-fn end(flow: &Flow<'_>) -> Result<(), Break> {
-    // This fails only once the sink has, whose own error says more.
-    let cause = |error| flow.sink.take_error().ok().flatten().unwrap_or(error).kind();
-    SockRef::from(flow.sink).shutdown(Shutdown::Write).map_err(|error| Break::Sink(cause(error)))
-}
-
-/// The source of `orphan` has failed with `cause`, but what it sent before can still be read.
-async fn pass_last_bytes(orphan: &mut Flow<'_>, cause: ErrorKind) -> Result<(), Break> {
-    orphan.pass().await?;
-    until_sent(orphan.sink).await;
-    // This is the error of a peer that had ended its input before it reset.
-    if cause == ErrorKind::BrokenPipe { end(orphan) } else { Ok(()) }
-}
-
-/// A reset discards what the kernel has yet to send.
-#[cfg(target_os = "linux")]
-async fn until_sent(socket: &TcpStream) {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-    // With this mark, a socket is writable only while nothing waits in it.
-    let _ = SockRef::from(socket).set_tcp_notsent_lowat(1);
-    let is_waiting =
-        || poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&Timespec::default())) == Ok(0);
-    while is_waiting() {
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        };
+        self.pass_last_bytes(failure, until, turn)
     }
 }
-
-#[cfg(not(target_os = "linux"))]
-async fn until_sent(_: &TcpStream) {}
 
 #[cfg(test)]
 mod tests;

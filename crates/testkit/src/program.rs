@@ -39,7 +39,12 @@ impl Program {
 
     /// The same, on `port`.
     pub async fn redis_on(port: u16) -> Self {
-        Self::start(port, "redis-server config", "bind 127.0.0.1\nport PORT\ntcp-backlog 4096\nsave \"\"").await
+        Self::start(
+            port,
+            "redis-server config",
+            "bind 127.0.0.1\nport PORT\ntcp-backlog 4096\nsave \"\"",
+        )
+        .await
     }
 
     /// `host:port`.

@@ -8,7 +8,8 @@ use zklb_sidecar::Listener;
 
 use crate::admin::Admin;
 use crate::command_line::Typed;
-use crate::flags::{OrOff, keepalive, listening_address, time};
+use crate::flags::{listening_address, time};
+use crate::relay_flags::RelayFlags;
 
 const OF_REQUESTS: &[&str] = &[
     "no-retry",
@@ -35,13 +36,12 @@ pub(super) struct ListenFlags {
     #[arg(long, env = "ZKLB_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
     drain_timeout: Duration,
 
-    /// How long a stream is silent before TCP keepalive checks its peers, or off
-    #[arg(long, env = "ZKLB_KEEPALIVE", value_name = "TIME", default_value = "30s", value_parser = keepalive)]
-    keepalive: OrOff<Duration>,
+    #[command(flatten)]
+    relay: RelayFlags,
 }
 
 pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
-    typed.refuse(!listens, &["drain-timeout", "keepalive"], "needs --listen")?;
+    typed.refuse(!listens, &[&["drain-timeout"], RelayFlags::NAMES].concat(), "needs --listen")?;
     typed.refuse(
         listens,
         &["key"],
@@ -58,9 +58,8 @@ impl ListenFlags {
         admin: Option<Admin>,
         stop: impl Future<Output = ()> + Send + 'static,
     ) -> anyhow::Result<()> {
-        let listener = Listener::bind(address, settings)?
-            .drain_timeout(self.drain_timeout)
-            .keepalive(self.keepalive);
+        let listener = Listener::bind(address, settings, self.relay.settings())?
+            .drain_timeout(self.drain_timeout);
         let _admin =
             admin.map(|admin| admin.serve(listener.monitor(), Monitor::metrics, Monitor::ready));
         Ok(tokio::spawn(listener.serve(stop)).await?)

@@ -11,12 +11,13 @@ use zklb_sidecar::{Check, Forwarder, ForwarderBuilder};
 
 use super::escapes::unescape;
 use crate::command_line::Typed;
-use crate::flags::{OrOff, keepalive, positive, time, time_in};
+use crate::flags::{positive, time, time_in};
+use crate::relay_flags::RelayFlags;
 
 const OF_FRAMES: &[&str] = &["max-requests", "max-frame"];
 const OF_CHECKS: &[&str] =
     &["check-send", "check-expect", "check-interval", "check-timeout", "check-failures"];
-const OF_RELAYS: &[&str] = &["proxy-protocol", "rebalance-streams", "keepalive"];
+const OF_FORWARDERS: &[&str] = &["proxy-protocol", "rebalance-streams"];
 const OF_DATA_PATHS: &[&str] = &["port", "bind", "ha", "max-hello", "hello-timeout"];
 const OF_MOVES: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
 
@@ -39,9 +40,8 @@ pub(super) struct ProgramFlags {
     #[arg(long, env = "ZKLB_REBALANCE_STREAMS", value_parser = BoolishValueParser::new())]
     rebalance_streams: bool,
 
-    /// How long a stream is silent before TCP keepalive checks its peers, or off
-    #[arg(long, env = "ZKLB_KEEPALIVE", value_name = "TIME", default_value = "30s", value_parser = keepalive)]
-    keepalive: OrOff<Duration>,
+    #[command(flatten)]
+    relay: RelayFlags,
 
     /// What a health check sends, such as 'PING\r\n'; \xNN is any byte [default: it only connects]
     #[arg(long, env = "ZKLB_CHECK_SEND", value_name = "TEXT", value_parser = unescape)]
@@ -92,14 +92,18 @@ impl ProgramFlags {
         let (forwards, observes) = (forward.is_some(), observe.is_some());
         let off_the_path =
             "cannot be used with --observe, which is off the data path; see --forward";
-        typed.refuse(observes, &[OF_RELAYS, OF_DATA_PATHS, OF_MOVES].concat(), off_the_path)?;
+        typed.refuse(
+            observes,
+            &[OF_FORWARDERS, RelayFlags::NAMES, OF_DATA_PATHS, OF_MOVES].concat(),
+            off_the_path,
+        )?;
         typed.refuse(
             forwards || observes,
             OF_FRAMES,
             "is for framed sessions, not plain TCP programs",
         )?;
         typed.refuse(!forwards && !observes, OF_CHECKS, "needs --forward or --observe")?;
-        typed.refuse(!forwards, OF_RELAYS, "needs --forward")?;
+        typed.refuse(!forwards, &[OF_FORWARDERS, RelayFlags::NAMES].concat(), "needs --forward")?;
         typed.refuse(forwards && !self.rebalance_streams, OF_MOVES, "needs --rebalance-streams")?;
 
         let check = Check::default()
@@ -114,7 +118,7 @@ impl ProgramFlags {
                     .check(check)
                     .proxy_protocol(self.proxy_protocol)
                     .rebalance_streams(self.rebalance_streams)
-                    .keepalive(self.keepalive),
+                    .relaying(self.relay.settings()),
             ),
             (_, Some(program)) => Role::Observe(program, check),
             _ => Role::Echo,

@@ -1,11 +1,13 @@
 //! Each way of ending is played twice, with and without a relay, and must look the same.
 
-use std::io::ErrorKind;
+use std::sync::Arc;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
 
 use super::*;
+use crate::pumps::Pumps;
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -17,6 +19,8 @@ enum Step {
     EndOutput,
     Close,
     Reset,
+    Urgent,
+    Read(usize),
     ReadAll,
     SendUntilFailure,
     AwaitFailure,
@@ -33,10 +37,23 @@ async fn connected() -> [TcpStream; 2] {
     [near, listener.accept().await.unwrap().0]
 }
 
-async fn relayed() -> ([TcpStream; 2], tokio::task::JoinHandle<()>) {
-    let ([client, near], [far, server]) = (connected().await, connected().await);
-    let end = |socket| End { socket, first: Bytes::new() };
-    ([client, server], tokio::spawn(relay(end(near), end(far), Some(KEEPALIVE))))
+/// It holds while the test has its clone.
+impl Tether for Arc<()> {
+    fn holds(&self) -> bool {
+        Arc::strong_count(self) > 1
+    }
+}
+
+async fn relayed(pumps: &Pumps) -> ([TcpStream; 2], Arc<()>) {
+    let ([client, near], [far, server], tether) =
+        (connected().await, connected().await, Arc::new(()));
+    let ends = [near, far].map(|socket| (End::from_tokio(socket).unwrap(), Bytes::new()));
+    pumps.inboxes.start(Relay::new(ends, Relaying::default(), tether.clone()));
+    ([client, server], tether)
+}
+
+fn pump() -> Pumps {
+    Pumps::start(NonZeroUsize::MIN).unwrap()
 }
 
 async fn take(step: Step, peer: &mut Option<TcpStream>) -> Option<Seen> {
@@ -60,7 +77,12 @@ async fn take(step: Step, peer: &mut Option<TcpStream>) -> Option<Seen> {
                 return Some((0, Some(error.kind())));
             }
         },
-        AwaitFailure => return Some((0, Some(failure(socket).await))),
+        AwaitFailure => {
+            socket.ready(Interest::ERROR).await.unwrap();
+            return Some((0, socket.take_error().unwrap().map(|error| error.kind())));
+        }
+        Urgent => drop(socket2::SockRef::from(&*socket).send_out_of_band(b"!").unwrap()),
+        Read(size) => return Some((socket.read_exact(&mut vec![0; size]).await.unwrap(), None)),
     }
     None
 }
@@ -76,6 +98,7 @@ async fn play(script: &[(usize, Step)], peers: [TcpStream; 2]) -> Vec<Seen> {
 
 #[tokio::test]
 async fn every_ending_looks_as_it_does_without_a_relay() {
+    let pumps = pump();
     for (a, b) in [(0, 1), (1, 0)] {
         let scripts: &[&[_]] = &[
             &[(a, Close), (b, ReadAll)],
@@ -100,26 +123,45 @@ async fn every_ending_looks_as_it_does_without_a_relay() {
             &[(b, Flood), (a, Reset), (b, SendUntilFailure)],
         ];
         for script in scripts {
-            let (peers, relay) = relayed().await;
+            let (peers, tether) = relayed(&pumps).await;
             let (with, without) =
                 tokio::join!(play(script, peers), play(script, connected().await));
             assert_eq!(with, without, "{script:?}");
-            timeout(Duration::from_secs(60), relay).await.unwrap().unwrap();
+            let gone = async {
+                while tether.holds() {
+                    sleep(Duration::from_millis(5)).await;
+                }
+            };
+            timeout(Duration::from_secs(60), gone).await.unwrap();
         }
     }
 }
 
 #[tokio::test]
-async fn a_relay_that_is_dropped_resets_both_peers() {
-    let (peers, relay) = relayed().await;
-    relay.abort();
+async fn a_relay_that_is_cut_resets_both_peers() {
+    let pumps = pump();
+    let (peers, _) = relayed(&pumps).await;
+    pumps.inboxes.review();
     let seen = play(&[(0, ReadAll), (1, ReadAll)], peers).await;
     assert_eq!(seen, [(0, Some(ErrorKind::ConnectionReset)); 2]);
 }
 
 #[tokio::test]
+async fn urgent_data_holds_up_nothing_behind_it() {
+    let pumps = pump();
+    for before in [9, 40_000] {
+        for _ in 0..20 {
+            let (peers, _tether) = relayed(&pumps).await;
+            play(&[(0, Send(before)), (0, Urgent), (0, Send(9)), (1, Read(before + 9))], peers)
+                .await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn messages_of_every_size_arrive_whole_as_a_stream_turns_to_bulk_and_back() {
-    let ([mut client, mut server], _relay) = relayed().await;
+    let pumps = pump();
+    let ([mut client, mut server], _tether) = relayed(&pumps).await;
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..100 {
         let scale = 1 << rng.u32(..22);

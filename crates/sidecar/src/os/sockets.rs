@@ -16,7 +16,7 @@ use crate::census::Socket;
 const DATAGRAM: usize = 32 * 1024;
 
 /// Those that listen or are established. It blocks for as long as the kernel takes to walk its table.
-pub(crate) fn on_port(port: u16) -> io::Result<Vec<Socket>> {
+pub(crate) fn sockets_on_port(port: u16) -> io::Result<Vec<Socket>> {
     let (kernel, mut sockets) = (netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?, Vec::new());
     // A program that listens on :: has its IPv4 clients on IPv6 sockets.
     for (family, any) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {

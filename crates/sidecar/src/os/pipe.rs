@@ -4,16 +4,16 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
+use mio::net::TcpStream;
 use parking_lot::Mutex;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
-use tokio::net::TcpStream;
 use zklb_server::streams::Room;
 
 /// Linux lets a user's pipes have 64 MiB, and shrinks that user's new ones once they do.
-const SIZE: usize = 256 * 1024;
+const SIZE: usize = 1 << 20;
 
 static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
-    let unmade = Room::for_streams().map_or(0, |room| room.pipes);
+    let unmade = Room::for_streams(1).map_or(0, |room| room.pipes);
     Mutex::new(Pool { empty: Vec::new(), unmade })
 });
 
@@ -49,7 +49,7 @@ impl Pipe {
 
     pub(crate) fn fill(&mut self, from: &TcpStream) -> io::Result<usize> {
         let Some((_, inlet)) = &self.ends else { return Ok(0) };
-        self.len += splice(from, None, inlet, None, 4 * SIZE, SpliceFlags::NONBLOCK)?;
+        self.len += splice(from, None, inlet, None, SIZE, SpliceFlags::NONBLOCK)?;
         Ok(self.len)
     }
 

@@ -1,0 +1,94 @@
+//! One socket of a stream, and what its events have said of it.
+
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::time::Duration;
+
+use mio::event::Event;
+use mio::net::TcpStream;
+use socket2::{SockRef, TcpKeepalive};
+
+use crate::os::INTEREST;
+use crate::pump::Turn;
+
+/// Dropping it resets the peer, unless it is whole, so that no cut stream passes for a complete one.
+pub(crate) struct End {
+    pub(crate) socket: TcpStream,
+    pub(crate) readable: bool,
+    pub(crate) writable: bool,
+    /// Set once the input has an end or urgent data in it. A short read stops before either, and a
+    /// splice never gets past the second.
+    pub(crate) has_marks: bool,
+    pub(crate) is_whole: bool,
+    has_error: bool,
+    is_watched: bool,
+}
+
+impl End {
+    pub(crate) fn new(socket: TcpStream) -> Self {
+        let (readable, writable, has_marks, is_whole, has_error, is_watched) = Default::default();
+        Self { socket, readable, writable, has_marks, is_whole, has_error, is_watched }
+    }
+
+    pub(crate) fn from_tokio(socket: tokio::net::TcpStream) -> io::Result<Self> {
+        socket.into_std().map(TcpStream::from_std).map(Self::new)
+    }
+
+    /// Has its events sent to the running job, if they are not yet.
+    pub(crate) fn watch(&mut self, side: usize, turn: &Turn<'_>) -> io::Result<()> {
+        if mem::replace(&mut self.is_watched, true) {
+            return Ok(());
+        }
+        turn.registry.register(&mut self.socket, turn.token(side), INTEREST)
+    }
+
+    pub(crate) fn unwatch(&mut self, turn: &Turn<'_>) {
+        if mem::take(&mut self.is_watched) {
+            let _ = turn.registry.deregister(&mut self.socket);
+        }
+    }
+
+    pub(crate) fn note(&mut self, event: &Event) {
+        self.readable |= event.is_readable();
+        self.writable |= event.is_writable();
+        self.has_marks |= event.is_read_closed() || event.is_priority();
+        self.has_error |= event.is_error();
+    }
+
+    /// Fails once, with the error that an event has announced.
+    pub(crate) fn check(&mut self) -> io::Result<()> {
+        match mem::take(&mut self.has_error) {
+            true => self.socket.take_error()?.map_or(Ok(()), Err),
+            false => Ok(()),
+        }
+    }
+
+    /// Has the kernel check on a peer that has been `idle`, and give up after as long again.
+    pub(crate) fn keep_alive(&self, idle: Duration) {
+        let pause = (idle / 3).max(Duration::from_secs(1));
+        let probes = TcpKeepalive::new().with_time(idle).with_interval(pause).with_retries(3);
+        let _ = SockRef::from(&self.socket).set_tcp_keepalive(&probes);
+    }
+}
+
+/// `None` in place of "would block", which also clears `ready`.
+pub(crate) fn unless_blocked<T>(
+    outcome: io::Result<T>,
+    ready: &mut bool,
+) -> Result<Option<T>, ErrorKind> {
+    match outcome.map_err(|error| error.kind()) {
+        Err(ErrorKind::WouldBlock) => {
+            *ready = false;
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        if !self.is_whole {
+            let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
+        }
+    }
+}
