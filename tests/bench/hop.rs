@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use zklb_localzk::free_port;
-use zklb_testkit::procfs::{cpu_time, resident};
+use zklb_testkit::procfs::{resident, thread_time};
 use zklb_testkit::{Cluster, Process, Program};
 
 use crate::haproxy;
@@ -13,6 +13,7 @@ pub enum Contender {
     OneHop,
     HaProxy,
     HaProxySplice,
+    HaProxyLargePipes,
     Nginx,
     TwoHops,
 }
@@ -27,14 +28,21 @@ pub struct Hop {
 }
 
 impl Contender {
-    pub const ALL: [Self; 5] =
-        [Self::OneHop, Self::HaProxy, Self::HaProxySplice, Self::Nginx, Self::TwoHops];
+    pub const ALL: [Self; 6] = [
+        Self::OneHop,
+        Self::HaProxy,
+        Self::HaProxySplice,
+        Self::HaProxyLargePipes,
+        Self::Nginx,
+        Self::TwoHops,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::OneHop => "zklb",
             Self::HaProxy => "HAProxy",
             Self::HaProxySplice => "HAProxy, splice",
+            Self::HaProxyLargePipes => "HAProxy, 1 MiB pipes",
             Self::Nginx => "nginx",
             Self::TwoHops => "zklb, two hops",
         }
@@ -43,6 +51,7 @@ impl Contender {
     /// None of them checks the program's health after its start.
     pub async fn start(self, cluster: &Cluster, program: u16) -> Hop {
         const GLOBAL: &str = "nbthread 1\nmaxconn 6000";
+        const SPLICE: &str = "option splice-request\noption splice-response";
         let service = format!("--service hop-{program}");
         let (sidecar, ours) =
             (format!("{service} --check-interval 1h"), format!("{service} --threads 1"));
@@ -53,15 +62,10 @@ impl Contender {
                 None,
             ),
             Self::HaProxy => return haproxy::run([program], GLOBAL, "").await.into(),
-            Self::HaProxySplice => {
+            Self::HaProxySplice => return haproxy::run([program], GLOBAL, SPLICE).await.into(),
+            Self::HaProxyLargePipes => {
                 let global = format!("{GLOBAL}\ntune.pipesize 1048576");
-                return haproxy::run(
-                    [program],
-                    &global,
-                    "option splice-request\noption splice-response",
-                )
-                .await
-                .into();
+                return haproxy::run([program], &global, SPLICE).await.into();
             }
             Self::Nginx => return nginx(program).await.into(),
         };
@@ -83,7 +87,7 @@ impl Hop {
     }
 
     pub fn cpu_time(&self) -> Duration {
-        self.processes().map(cpu_time).sum()
+        self.processes().map(thread_time).sum()
     }
 
     pub fn resident(&self) -> usize {

@@ -74,6 +74,7 @@ async fn main() -> ExitCode {
             "scale" => scale::run().await,
             "memory" => memory::run().await,
             "requests" => requests::run().await,
+            _ if case.starts_with("relay-") && relay::ran_in_namespace(case) => continue,
             "observed" => observed::run().await,
             "relay-small" => relay::small().await,
             "relay-bulk" => relay::bulk().await,

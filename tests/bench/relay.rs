@@ -1,5 +1,6 @@
 //! What relaying plain TCP costs the relay, with stock programs at both ends.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -10,17 +11,19 @@ use zklb_testkit::procfs::cpu_time;
 use zklb_testkit::{Cluster, Process, Program};
 
 use crate::bare;
-use crate::hop::{Contender, Hop};
+use crate::hop::Contender;
 use crate::table::Table;
 
-/// The contenders are within a few percent of each other, which five rounds do not resolve.
-const ROUNDS: usize = 9;
+/// The contenders are within a few percent of each other, which only many short rounds resolve.
+const ROUNDS: usize = 41;
+const IN_NAMESPACE: &str = "BENCH_IN_NAMESPACE";
+const IDLE: Duration = Duration::from_secs(3);
 const IDLE_CONNECTIONS: usize = 5000;
 
 pub async fn small() -> Table {
     let title = "relay-small: redis-benchmark's GET on 50 connections";
     cost(title, ["µs of CPU per request", "requests a second"], Program::redis, async |port| {
-        get(port, 100_000, "-c 50").await
+        get(port, 15_000, "-c 50").await
     })
     .await
 }
@@ -31,7 +34,7 @@ pub async fn new() -> Table {
         title,
         ["µs of CPU per connection", "connections a second"],
         Program::redis,
-        async |port| get(port, 10_000, "-c 50 -k 0").await,
+        async |port| get(port, 2_000, "-c 50 -k 0").await,
     )
     .await
 }
@@ -44,7 +47,8 @@ pub async fn bulk() -> Table {
         ["µs of CPU per MB", "MB a second"],
         iperf,
         async |port| {
-            let report = Process::run(&format!("iperf3 -c 127.0.0.1 -p {port} -t 2 --json")).await;
+            let report =
+                Process::run(&format!("iperf3 -c 127.0.0.1 -p {port} -n 500M --json")).await;
             serde_json::from_str::<Value>(&report).unwrap()["end"]["sum_received"]["bytes"]
                 .as_f64()
                 .unwrap()
@@ -69,22 +73,27 @@ async fn cost(
     program: impl AsyncFn() -> Program,
     load: impl AsyncFn(u16) -> f64,
 ) -> Table {
-    let mut table = Table::new(title);
-    in_turns(ROUNDS, program, async |name, hop| {
-        let observing = || hop.observer.as_ref().map(cpu_time);
-        let (began, used, observed) = (Instant::now(), hop.cpu_time(), observing());
-        let units = load(hop.port).await;
-        table.add(per_unit, name, (hop.cpu_time() - used).as_secs_f64() * 1e6 / units);
-        table.add(per_second, name, units / began.elapsed().as_secs_f64());
-        if let Some((after, before)) = observing().zip(observed) {
+    let (mut table, cluster, mut contenders) =
+        (Table::new(title), Cluster::start(1).await, Vec::new());
+    for contender in Contender::ALL {
+        let program = program().await;
+        contenders.push((contender.name(), contender.start(&cluster, program.port).await, program));
+    }
+    for round in 0..ROUNDS {
+        for (name, hop, _) in &contenders {
+            // iperf3 listens anew after each client.
+            sleep(Duration::from_millis(50)).await;
+            let (began, used) = (Instant::now(), hop.cpu_time());
+            let units = load(hop.port).await;
             table.add(
-                "% of a core for the observer",
+                per_unit,
                 name,
-                100.0 * (after - before).div_duration_f64(began.elapsed()),
+                hop.cpu_time().saturating_sub(used).as_secs_f64() * 1e6 / units,
             );
+            table.add(per_second, name, units / began.elapsed().as_secs_f64());
         }
-    })
-    .await;
+        fastrand::Rng::with_seed(round as u64).shuffle(&mut contenders);
+    }
     table
 }
 
@@ -93,7 +102,10 @@ pub async fn idle() -> Table {
     let text = "x".repeat(100_000);
     let (request, mut reply) =
         (format!("*2\r\n$4\r\nECHO\r\n$100000\r\n{text}\r\n"), vec![0; text.len() + 11]);
-    in_turns(3, Program::redis, async |name, hop| {
+    let cluster = Cluster::start(1).await;
+    for contender in Contender::ALL.repeat(3) {
+        let redis = Program::redis().await;
+        let (name, hop) = (contender.name(), contender.start(&cluster, redis.port).await);
         let (before, mut streams) = (hop.resident(), Vec::new());
         for _ in 0..IDLE_CONNECTIONS {
             let mut stream = bare::connect(hop.port).await;
@@ -101,29 +113,44 @@ pub async fn idle() -> Table {
             stream.read_exact(&mut reply).await.unwrap();
             streams.push(stream);
         }
-        sleep(Duration::from_secs(2)).await;
-        table.add(
-            "KiB of growth per connection",
-            name,
-            (hop.resident() - before) as f64 / 1024.0 / IDLE_CONNECTIONS as f64,
-        );
-    })
-    .await;
+        let observed = hop.observer.as_ref().map(|observer| (observer, cpu_time(observer)));
+        sleep(IDLE).await;
+        let growth = (hop.resident() - before) as f64 / 1024.0;
+        table.add("KiB of growth per connection", name, growth / IDLE_CONNECTIONS as f64);
+        if let Some((observer, used)) = observed {
+            table.add(
+                "% of a core for the observer",
+                name,
+                100.0 * (cpu_time(observer) - used).div_duration_f64(IDLE),
+            );
+        }
+    }
     table
 }
 
-/// Each turn has new processes, and so meets no other's memory or closed connections.
-async fn in_turns(
-    rounds: usize,
-    program: impl AsyncFn() -> Program,
-    mut measure: impl AsyncFnMut(&'static str, &Hop),
-) {
-    let cluster = Cluster::start(1).await;
-    for contender in Contender::ALL.repeat(rounds) {
-        let program = program().await;
-        let hop = contender.start(&cluster, program.port).await;
-        // iperf3 listens anew after the connections that only saw whether it does.
-        sleep(Duration::from_millis(200)).await;
-        measure(contender.name(), &hop).await;
+/// Runs `case` again in a network namespace of its own, unless this is that run. The host's firewall would
+/// add to every packet's cost, and its table of connections would overflow.
+pub fn ran_in_namespace(case: &str) -> bool {
+    if std::env::var_os(IN_NAMESPACE).is_some() {
+        return false;
     }
+    let mut unshare = Command::new("unshare");
+    unshare.args([
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        r#"/sbin/ip link set lo up && exec "$@""#,
+        "sh",
+    ]);
+    assert!(
+        unshare
+            .arg(std::env::current_exe().unwrap())
+            .arg(case)
+            .env(IN_NAMESPACE, "1")
+            .status()
+            .unwrap()
+            .success()
+    );
+    true
 }

@@ -4,11 +4,13 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::time::Duration;
 
+use mio::Interest;
 use mio::event::Event;
 use mio::net::TcpStream;
+use rustix::net::{RecvFlags, recv, send};
 use socket2::{SockRef, TcpKeepalive};
 
-use crate::os::INTEREST;
+use crate::os::{INTEREST, SEND_FLAGS};
 use crate::pump::Turn;
 
 /// Dropping it resets the peer, unless it is whole, so that no cut stream passes for a complete one.
@@ -21,29 +23,31 @@ pub(crate) struct End {
     pub(crate) has_marks: bool,
     pub(crate) is_whole: bool,
     has_error: bool,
-    is_watched: bool,
+    watched_for: Option<Interest>,
 }
 
 impl End {
     pub(crate) fn new(socket: TcpStream) -> Self {
-        let (readable, writable, has_marks, is_whole, has_error, is_watched) = Default::default();
-        Self { socket, readable, writable, has_marks, is_whole, has_error, is_watched }
+        let (readable, writable, has_marks, is_whole, has_error, watched_for) = Default::default();
+        Self { socket, readable, writable, has_marks, is_whole, has_error, watched_for }
     }
 
     pub(crate) fn from_tokio(socket: tokio::net::TcpStream) -> io::Result<Self> {
         socket.into_std().map(TcpStream::from_std).map(Self::new)
     }
 
-    /// Has its events sent to the running job, if they are not yet.
+    /// Has its events sent to the running job. While input is known to wait, more of it wakes nobody.
     pub(crate) fn watch(&mut self, side: usize, turn: &Turn<'_>) -> io::Result<()> {
-        if mem::replace(&mut self.is_watched, true) {
-            return Ok(());
+        let wanted = if self.readable && !self.has_marks { Interest::WRITABLE } else { INTEREST };
+        match self.watched_for.replace(wanted) {
+            Some(old) if old == wanted => Ok(()),
+            Some(_) => turn.registry.reregister(&mut self.socket, turn.token(side), wanted),
+            None => turn.registry.register(&mut self.socket, turn.token(side), wanted),
         }
-        turn.registry.register(&mut self.socket, turn.token(side), INTEREST)
     }
 
     pub(crate) fn unwatch(&mut self, turn: &Turn<'_>) {
-        if mem::take(&mut self.is_watched) {
+        if self.watched_for.take().is_some() {
             let _ = turn.registry.deregister(&mut self.socket);
         }
     }
@@ -53,6 +57,19 @@ impl End {
         self.writable |= event.is_writable();
         self.has_marks |= event.is_read_closed() || event.is_priority();
         self.has_error |= event.is_error();
+    }
+
+    /// `None` if there is nothing yet.
+    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Result<Option<usize>, ErrorKind> {
+        let read = recv(&self.socket, &mut *buffer, RecvFlags::empty()).map(|(read, _)| read);
+        // This spares the read that would find nothing.
+        self.readable = read == Ok(buffer.len()) || self.has_marks;
+        unless_blocked(read.map_err(Into::into), &mut self.readable)
+    }
+
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<usize, ErrorKind> {
+        let written = send(&self.socket, bytes, SEND_FLAGS).map_err(Into::into);
+        Ok(unless_blocked(written, &mut self.writable)?.unwrap_or(0))
     }
 
     /// Fails once, with the error that an event has announced.

@@ -1,6 +1,6 @@
 //! One direction of a stream. It holds memory only for bytes that its sink has not yet taken.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::ErrorKind;
 
 use bytes::{Buf, Bytes};
 
@@ -9,7 +9,7 @@ use crate::os::Pipe;
 
 /// From this size up a splice costs less than two copies.
 const BULK: usize = 16 * 1024;
-/// After this many bytes, the thread's other streams have their turn.
+/// After this many bytes, or 64 smaller reads, the thread's other streams have their turn.
 const TURN: usize = 1 << 20;
 
 /// Why a flow has stopped for now.
@@ -91,14 +91,10 @@ impl Flow {
         sink: &mut End,
         buffer: &mut [u8],
     ) -> Result<Option<usize>, Break> {
-        let read = unless_blocked(source.socket.read(buffer), &mut source.readable);
-        let Some(read) = read.map_err(Break::Source)? else { return Ok(None) };
-        // This spares the read that would find nothing.
-        source.readable = read == buffer.len() || source.has_marks;
+        let Some(read) = source.read(buffer).map_err(Break::Source)? else { return Ok(None) };
         self.has_ended = read == 0;
         if read > 0 {
-            let written = unless_blocked(sink.socket.write(&buffer[..read]), &mut sink.writable);
-            let rest = &buffer[written.map_err(Break::Sink)?.unwrap_or(0)..read];
+            let rest = &buffer[sink.write(&buffer[..read]).map_err(Break::Sink)?..read];
             self.load = (!rest.is_empty()).then(|| Load::Copied(Bytes::copy_from_slice(rest)));
         }
         Ok(Some(read))
@@ -107,13 +103,16 @@ impl Flow {
     fn unload(&mut self, sink: &mut End) -> Result<(), ErrorKind> {
         while let (Some(load), true) = (&mut self.load, sink.writable) {
             let is_empty = match load {
-                Load::Copied(bytes) => sink.socket.write(bytes).map(|written| {
-                    bytes.advance(written);
+                Load::Copied(bytes) => {
+                    bytes.advance(sink.write(bytes)?);
                     bytes.is_empty()
-                }),
-                Load::Spliced(pipe) => pipe.drain(&sink.socket).map(|()| pipe.is_empty()),
+                }
+                Load::Spliced(pipe) => {
+                    unless_blocked(pipe.drain(&sink.socket), &mut sink.writable)?;
+                    pipe.is_empty()
+                }
             };
-            if unless_blocked(is_empty, &mut sink.writable)? == Some(true) {
+            if is_empty {
                 self.load = None;
             }
         }

@@ -101,9 +101,7 @@ impl<T: Tether> Relay<T> {
 
     fn pass_both(&mut self, turn: &mut Turn<'_>) -> Result<Next, Failure> {
         for (side, end) in self.ends.iter_mut().enumerate() {
-            end.watch(side, turn)
-                .and_then(|()| end.check())
-                .map_err(|error| Failure { side, cause: error.kind() })?;
+            end.check().map_err(|error| Failure { side, cause: error.kind() })?;
         }
         let mut has_more = false;
         for from in [0, 1] {
@@ -135,8 +133,7 @@ impl<T: Tether> Relay<T> {
     /// What a peer sent before it failed can still be read.
     fn pass_last_bytes(
         &mut self,
-        Failure { side, cause }: Failure,
-        until: Instant,
+        (Failure { side, cause }, until): (Failure, Instant),
         turn: &mut Turn<'_>,
     ) -> Next {
         match self.pass(side, turn.buffer) {
@@ -161,15 +158,20 @@ impl<T: Tether> Job for Relay<T> {
     }
 
     fn advance(&mut self, turn: &mut Turn<'_>) -> Next {
-        let (failure, until) = match self.failure {
-            _ if !self.tether.holds() => return Next::Done,
-            Some(known) => known,
-            None => match self.pass_both(turn) {
-                Ok(next) => return next,
-                Err(failure) => *self.failure.insert((failure, turn.now + LINGER)),
-            },
+        let next = match self.failure {
+            _ if !self.tether.holds() => Next::Done,
+            Some(failure) => self.pass_last_bytes(failure, turn),
+            None => self.pass_both(turn).unwrap_or_else(|failure| {
+                self.failure = Some((failure, turn.now + LINGER));
+                Next::Again
+            }),
         };
-        self.pass_last_bytes(failure, until, turn)
+        let mut ends = self.ends.iter_mut().enumerate();
+        if next != Next::Done && ends.all(|(side, end)| end.watch(side, turn).is_ok()) {
+            next
+        } else {
+            Next::Done
+        }
     }
 }
 

@@ -25,6 +25,14 @@ pub fn cpu_time(process: &Process) -> Duration {
     Duration::from_secs(1) * ticks / rustix::param::clock_ticks_per_second() as u32
 }
 
+/// That of its living threads alone, to the nanosecond.
+pub fn thread_time(process: &Process) -> Duration {
+    let threads = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap();
+    let stats =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+    stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
+}
+
 /// Sets its soft limit on open files, or with `None` puts it back.
 pub fn limit_descriptors(process: &Process, limit: Option<u64>) {
     let maximum = getrlimit(Resource::Nofile).maximum;

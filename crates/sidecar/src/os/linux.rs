@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use mio::Interest;
 use mio::net::TcpStream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::SendFlags;
 use socket2::{Domain, SockRef, Socket, Type};
 
 pub(crate) use self::pipe::Pipe;
@@ -16,9 +17,10 @@ pub(crate) use self::sockets::sockets_on_port;
 
 pub(crate) const INTEREST: Interest =
     Interest::READABLE.add(Interest::WRITABLE).add(Interest::PRIORITY);
+pub(crate) const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL;
 
 /// A socket that does not block. It holds the last packet of its handshake back until [`acknowledge`],
-/// so that it can travel with the first bytes, which saves a twentieth of a short connection's cost.
+/// so that it can travel with the first bytes, which spares both sides a packet.
 pub(crate) fn socket_for(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_tcp_quickack(false)?;

@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 
 use mio::Interest;
 use mio::net::TcpStream;
+use rustix::net::SendFlags;
 use socket2::{Domain, Socket, Type};
 
 use crate::census;
 
 pub(crate) const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
+pub(crate) const SEND_FLAGS: SendFlags = SendFlags::empty();
 
 pub(crate) fn socket_for(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
