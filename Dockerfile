@@ -28,6 +28,7 @@ FROM ${RUST_IMAGE} AS build
 LABEL zklb.stage=build
 # `dev` builds several times sooner.
 ARG CARGO_PROFILE=release
+ENV CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
 WORKDIR /src
 COPY --from=manifests /src .
 RUN cargo build --profile $CARGO_PROFILE --locked --package zklb --lib

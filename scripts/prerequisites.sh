@@ -22,8 +22,9 @@ apt_install() {
         as_root=(sudo)
     fi
     echo "Installing with apt-get: ${missing[*]}" >&2
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    # Scripts that run side by side take turns, where apt would fail.
+    flock /var/lib/apt "${as_root[@]}" apt-get update -qq
+    flock /var/lib/apt "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 

@@ -34,7 +34,7 @@ pub async fn new() -> Table {
         title,
         ["µs of CPU per connection", "connections a second"],
         Program::redis,
-        async |port| get(port, 2_000, "-c 50 -k 0").await,
+        async |port| get(port, 4_000, "-c 50 -k 0").await,
     )
     .await
 }

@@ -75,6 +75,24 @@ async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_b
 }
 
 #[tokio::test]
+async fn a_forwarded_program_keeps_its_streams_while_it_is_full_and_loses_them_when_it_freezes() {
+    let (cluster, redis) = (Cluster::start(1).await, Program::redis().await);
+    let forwarder = cluster.forward(redis.port, &format!("{PING} --check-timeout 2s")).await;
+    let listener = cluster.listener("").await;
+    let (mut stream, mut answer) = (ping(listener.port).await.unwrap(), [0; 5]);
+    stream.write_all(b"CONFIG SET maxclients 1\r\n").await.unwrap();
+    stream.read_exact(&mut answer).await.unwrap();
+    forwarder.logs("is down").await;
+
+    // Long enough for the listener to have checked twice.
+    tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+    stream.write_all(b"SELECT 0\r\n").await.unwrap();
+    stream.read_exact(&mut answer).await.unwrap();
+    redis.signal(Signal::STOP);
+    crate::streams::is_reset(&mut stream).await;
+}
+
+#[tokio::test]
 async fn mosquitto_delivers_through_a_forwarder() {
     let config = "listener PORT 127.0.0.1\nallow_anonymous true";
     let broker =

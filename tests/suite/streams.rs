@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 use zklb_localzk::free_port;
-use zklb_testkit::http::metric;
+use zklb_testkit::http::{get, metric};
 use zklb_testkit::{Cluster, Greeter, Listening, Signal, eventually, greeted, in_time};
 use zklb_zk::zookeeper_client::{Acls, CreateMode};
 
@@ -176,14 +176,44 @@ async fn with_no_server_a_connection_waits_and_is_then_closed_with_the_cause_in_
 }
 
 #[tokio::test]
+async fn a_listener_skips_a_record_of_its_own_address() {
+    let cluster = Cluster::start(1).await;
+    let listener = cluster.listener("--connect-timeout 1s").await;
+    cluster.plant("loop", serde_json::json!({"address": "127.0.0.1", "port": listener.port})).await;
+    listener.logs("is this process's own address").await;
+    assert_eq!(greeted(listener.port).await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn at_its_limit_on_open_files_a_listener_takes_the_next_when_one_leaves() {
+    let (program, mut limited) = ([Greeter::start().await], std::process::Command::new("prlimit"));
+    limited.arg("--nofile=100").arg(zklb_testkit::binary("client-runner").get_program());
+    limited.args(["--threads", "2", "--servers", &list(&program)]);
+    let listener = Listening::start(limited).await;
+    let mut streams = listener.open(18).await;
+
+    let waiting = tokio::spawn(greeted(listener.port));
+    listener.logs("the limit on open files allows no more streams").await;
+    assert_eq!(program[0].count(), 18);
+    streams.pop();
+    waiting.await.unwrap().unwrap();
+}
+
+#[tokio::test]
 async fn a_listener_that_stops_waits_for_its_streams_until_the_drain_timeout() {
     let program = [Greeter::start().await];
     for (flags, is_cut) in [("--drain-timeout 1h", false), ("--drain-timeout 100ms", true)] {
-        let mut listener = Listening::fixed(&list(&program), flags).await;
+        let admin = free_port().unwrap();
+        let mut listener =
+            Listening::fixed(&list(&program), &format!("{flags} --admin {admin}")).await;
         let (_, mut stream) = greeted(listener.port).await.unwrap();
         listener.signal(Signal::TERM);
         listener.logs("stopping, with 1 streams").await;
         assert_eq!(greeted(listener.port).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        if !is_cut {
+            assert_eq!(get(admin, "/readyz").await, (503, "stopping\n".into()));
+        }
         if is_cut {
             is_reset(&mut stream).await
         } else {

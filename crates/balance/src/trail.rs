@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 /// A count that claims to be older says more about a clock, or about a quiet server.
-const REACH: Duration = Duration::from_millis(250);
+const REACH: Duration = Duration::from_secs(1);
 const GRAIN: Duration = Duration::from_millis(1);
 
 /// The moments of change, oldest first, each with the number held until then.

@@ -131,6 +131,7 @@ fn warn_of_shortage(Entry { id, record, .. }: &Entry, listed: &Snapshot) {
     };
     let Record { address, connections, .. } = record;
     match listed.entries().iter().filter(takes_over).map(room).reduce(|a, b| a + b) {
+        None if !is_framed(record) => warn!("{address} is the last server: no new stream can open"),
         None => warn!(
             "{address} is the last server: its sessions stay until another comes, and no new one can open"
         ),

@@ -1,6 +1,5 @@
 //! One handshake with one server, or one connect to a plain one. Whatever it finds out goes into the roster.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -93,7 +92,7 @@ impl Seat {
         let outcome = within_limit(terms, ask(link, Frame::Keep { state })).await;
         let cause = match interpret(outcome, claim, terms) {
             Answer::Welcome(placed) => return Ok(placed),
-            Answer::Refused(_, cause) | Answer::Failed(cause) => cause,
+            Answer::Refused(_, cause) | Answer::Failed(cause) | Answer::Unable(cause) => cause,
             _ => "it took its seat back".into(),
         };
         Err(ConnectError::Unavailable { causes: vec![(server, cause)] })
@@ -154,18 +153,20 @@ fn interpret(outcome: Outcome, mut claim: Claim, terms: Terms) -> Answer {
 }
 
 pub(crate) fn failure(claim: &Claim, error: LinkError) -> Answer {
-    match &error {
-        LinkError::Io(cause) if is_our_shortage(cause) => return Answer::Unable(error.to_string()),
-        _ => claim.roster.lock().failed(&claim.server, Instant::now()),
+    let (mut roster, now) = (claim.roster.lock(), Instant::now());
+    let errno = if let LinkError::Io(error) = &error { Errno::from_io_error(error) } else { None };
+    match errno {
+        // Running out of descriptors or memory here says nothing against the server.
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {}
+        // Nor does running out of ports for it, but there may be some for another.
+        Some(Errno::ADDRNOTAVAIL) => roster.avoid(&claim.server, now),
+        _ => {
+            roster.failed(&claim.server, now);
+            return Answer::Failed(match error {
+                LinkError::Frame(_) => "it does not speak the zklb protocol".into(),
+                other => other.to_string(),
+            });
+        }
     }
-    match error {
-        LinkError::Frame(_) => Answer::Failed("it does not speak the zklb protocol".into()),
-        other => Answer::Failed(other.to_string()),
-    }
-}
-
-/// Running out of descriptors or memory here says nothing against the server.
-fn is_our_shortage(error: &io::Error) -> bool {
-    let shortages = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS];
-    Errno::from_io_error(error).is_some_and(|errno| shortages.contains(&errno))
+    Answer::Unable(error.to_string())
 }

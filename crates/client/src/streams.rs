@@ -67,8 +67,13 @@ impl Hold {
 }
 
 impl Dialer {
-    pub fn new(settings: Builder) -> Self {
-        Self { placer: Placer::start(settings, Cargo::Bytes), lifelines: Mutex::default() }
+    /// Of the servers in ZooKeeper, it uses those that it `may_dial`.
+    pub fn new(
+        settings: Builder,
+        may_dial: impl Fn(&Address) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let cargo = Cargo::Bytes { may_dial: Box::new(may_dial) };
+        Self { placer: Placer::start(settings, cargo), lifelines: Mutex::default() }
     }
 
     /// The first choice for a connection from `source`, if that takes no waiting for a count, a name or a

@@ -23,17 +23,28 @@ use crate::tuning::Tuning;
 const SETTINGS_WAIT: Duration = Duration::from_millis(20);
 
 /// What a client's connections carry, and so which servers it can use.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Cargo {
     Frames,
-    Bytes,
+    Bytes { may_dial: Box<dyn Fn(&Address) -> bool + Send + Sync> },
 }
 
 impl Cargo {
-    fn suits(self, Entry { record, .. }: &Entry) -> bool {
+    fn is_frames(&self) -> bool {
+        matches!(self, Self::Frames)
+    }
+
+    fn suits(&self, entry: &Entry) -> bool {
+        self.speaks(entry)
+            && match self {
+                Self::Frames => true,
+                Self::Bytes { may_dial } => may_dial(&entry.record.address),
+            }
+    }
+
+    fn speaks(&self, Entry { record, .. }: &Entry) -> bool {
         match self {
             Self::Frames => record.protocol == Protocol::Framed,
-            Self::Bytes => matches!(record.protocol, Protocol::Stream | Protocol::Tcp),
+            Self::Bytes { .. } => matches!(record.protocol, Protocol::Stream | Protocol::Tcp),
         }
     }
 }
@@ -105,7 +116,7 @@ impl View {
                 }
                 inputs.is_direct = addresses.iter().all(|server| server.host().ip().is_some());
                 let listing =
-                    |server| Listing { plain: cargo == Cargo::Bytes, ..Listing::new(server) };
+                    |server| Listing { plain: !cargo.is_frames(), ..Listing::new(server) };
                 roster.list(addresses.into_iter().map(listing), now);
                 roster.set_modes(|_| tuning.breaker, now);
                 None
@@ -152,7 +163,7 @@ impl View {
                     record.protocol == Protocol::Tcp && record.address.host().ip().is_some()
                 };
                 roster.list(usable.clone().map(listing), now);
-                inputs.is_direct = self.cargo == Cargo::Bytes && { usable }.all(is_direct);
+                inputs.is_direct = !self.cargo.is_frames() && { usable }.all(is_direct);
                 self.check_zone(&mut inputs);
             }
             if is_retuned {
@@ -236,8 +247,8 @@ impl View {
         };
         let snapshot = directory.snapshot();
         let (name, ensemble) = (registry.service().name(), registry.service().ensemble());
-        let foreign = snapshot.entries().iter().filter(|entry| !self.cargo.suits(entry)).count();
-        let wanted = if self.cargo == Cargo::Frames { "framed sessions" } else { "plain TCP" };
+        let foreign = snapshot.entries().iter().filter(|entry| !self.cargo.speaks(entry)).count();
+        let wanted = if self.cargo.is_frames() { "framed sessions" } else { "plain TCP" };
         let detail = match foreign {
             0 => format!(" of {name:?} are up in ZooKeeper at {ensemble}"),
             _ => format!(" of {name:?} take {wanted}; {foreign} speak another protocol"),

@@ -46,7 +46,7 @@ impl Monitor {
         let is_listed = standing.address.is_some() && self.0.registered.load(Ordering::Relaxed);
         if standing.draining {
             Err(NotReady::Draining)
-        } else if standing.down {
+        } else if standing.is_down() {
             Err(NotReady::Down)
         } else if standing.standby {
             Err(NotReady::Standby)
@@ -65,7 +65,7 @@ impl Monitor {
         meters.weight.set(standing.count.weight.get().into());
         meters.ready.set(self.ready().is_ok().into());
         meters.draining.set(standing.draining.into());
-        meters.down.set(standing.down.into());
+        meters.down.set(standing.is_down().into());
         meters.standby.set(standing.standby.into());
         if let (Some(gauge), Some(registry)) = (&meters.zookeeper, &self.0.registry) {
             gauge.set(registry.is_connected().into());

@@ -122,7 +122,8 @@ async fn follow_drain(shared: &Shared, registration: &Registration, drain: &Drai
 fn register(shared: &Shared, registry: &Registry) -> Registration {
     let (zone, protocol) = (shared.settings.zone.clone(), shared.settings.protocol);
     let describe = move |standing: &Standing| {
-        let address = standing.address.clone().filter(|_| !standing.standby && !standing.down)?;
+        let address =
+            standing.address.clone().filter(|_| !standing.standby && !standing.is_down())?;
         let mut record = Record::new(address, protocol);
         record.connections = standing.count.connections;
         record.revision = standing.count.revision;
@@ -138,10 +139,10 @@ fn register(shared: &Shared, registry: &Registry) -> Registration {
 
 /// Leads whenever it is elected and not down, until the server is stopping.
 async fn take_turns(shared: &Shared, service: &Service, locks: &Locks) {
-    let goes_down = async || drop(shared.tally.subscribe().wait_for(|now| now.down).await);
+    let goes_down = async || drop(shared.tally.subscribe().wait_for(|now| now.is_down()).await);
     let stand = async || loop {
         let (mut standing, is_fit) =
-            (shared.tally.subscribe(), |now: &Standing| now.address.is_some() && !now.down);
+            (shared.tally.subscribe(), |now: &Standing| now.address.is_some() && !now.is_down());
         let address = standing.wait_for(is_fit).await.ok()?.address.clone()?;
         tokio::select! {
             leadership = win(locks, service, &address) => return Some(leadership),

@@ -13,7 +13,7 @@ use crate::builder::Builder;
 use crate::meters::Meters;
 use crate::orders::{Orders, Tuning};
 use crate::roll::Roll;
-use crate::tally::Tally;
+use crate::tally::{Condition, Tally};
 use crate::term::Term;
 use crate::workload::Workload;
 
@@ -42,7 +42,9 @@ impl Shared {
         let (tuning, workload) = (settings.tuning, Workload::default());
         workload.limit(tuning.max_requests);
         let tally = Tally::new(cap(tuning, room), tuning.weight, settings.ha);
-        tally.mark_down(settings.protocol != Protocol::Framed);
+        if settings.protocol != Protocol::Framed {
+            tally.find(Condition::Failing);
+        }
         Self {
             orders: watch::Sender::new(Orders { tuning, drain: None, stop: false }),
             room,

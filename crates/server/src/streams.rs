@@ -21,6 +21,7 @@ use crate::monitor::Monitor;
 use crate::server::{Server, live};
 use crate::shared::Shared;
 pub use crate::socket::{Room, listen};
+pub use crate::tally::Condition;
 use crate::tally::Tally;
 use crate::term::Term;
 
@@ -54,8 +55,8 @@ impl Lease {
 pub struct Findings(Arc<Tally>);
 
 impl Findings {
-    pub fn up(&self, up: bool) {
-        self.0.mark_down(!up);
+    pub fn checked(&self, condition: Condition) {
+        self.0.find(condition);
     }
 
     /// `revision` is the time of the count.

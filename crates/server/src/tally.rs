@@ -19,13 +19,28 @@ pub(crate) struct Standing {
     pub(crate) address: Option<Address>,
     /// Set while an active/standby server does not lead.
     pub(crate) standby: bool,
-    /// Set while the program that the server stands for does not pass its checks.
-    pub(crate) down: bool,
+    pub(crate) condition: Condition,
+}
+
+/// How the program that a server stands for does in its checks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// It passes them.
+    Up,
+    /// It refuses, or gives a wrong answer. So it can still end its connections itself, and they may be well.
+    Failing,
+    /// They time out.
+    Silent,
 }
 
 impl Standing {
+    pub(crate) fn is_down(&self) -> bool {
+        self.condition != Condition::Up
+    }
+
     fn decide(&self, ask: Ask) -> Result<(), Reason> {
-        if self.down {
+        // A listener that asks for the count and hears "down" cuts its streams.
+        if self.condition == Condition::Silent || self.is_down() && ask != Ask::COUNT {
             Err(Reason::Down)
         } else if self.draining {
             Err(Reason::Draining)
@@ -48,8 +63,14 @@ impl Tally {
     pub(crate) fn new(cap: u32, weight: NonZeroU32, standby: bool) -> Arc<Self> {
         // Starting from the clock keeps revisions growing across a restart.
         let count = Count { weight, revision: Record::revision_now(), ..Count::default() };
-        let standing =
-            Standing { count, cap, draining: false, address: None, standby, down: false };
+        let standing = Standing {
+            count,
+            cap,
+            draining: false,
+            address: None,
+            standby,
+            condition: Condition::Up,
+        };
         Arc::new(Self(watch::Sender::new(standing)))
     }
 
@@ -98,8 +119,10 @@ impl Tally {
         self.0.send_modify(|standing| standing.standby = standby);
     }
 
-    pub(crate) fn mark_down(&self, down: bool) {
-        self.0.send_modify(|standing| standing.down = down);
+    pub(crate) fn find(&self, condition: Condition) {
+        self.0.send_if_modified(|standing| {
+            mem::replace(&mut standing.condition, condition) != condition
+        });
     }
 
     /// Takes the count of a server that admits nobody itself.

@@ -9,9 +9,9 @@ use bytes::Bytes;
 use tokio::time::sleep;
 use tracing::{info, warn};
 use zklb_registry::value::YEAR;
-use zklb_server::streams::Findings;
+use zklb_server::streams::{Condition, Findings};
 
-use crate::probe::Prober;
+use crate::probe::{Fault, Prober};
 
 /// A program's health check. By default it only connects, which a frozen program passes, because the
 /// kernel accepts for it.
@@ -69,15 +69,19 @@ impl Check {
         let (program, mut health) = (&prober.program, Health::default());
         loop {
             let outcome = prober.probe(self).await;
-            if let Some(up) = health.judge(outcome.is_ok(), self.failures) {
-                match outcome {
+            if health.judge(outcome.is_ok(), self.failures).is_some() {
+                match &outcome {
                     Ok(()) => info!("{program} is up"),
                     Err(cause) => {
                         warn!("{program} is down, and withdrawn until it passes a check: {cause}")
                     }
                 }
-                findings.up(up);
             }
+            findings.checked(match outcome {
+                _ if health.up == Some(true) => Condition::Up,
+                Err(Fault::Silent(_)) => Condition::Silent,
+                _ => Condition::Failing,
+            });
             sleep(self.interval).await;
         }
     }

@@ -8,7 +8,7 @@ use mio::Interest;
 use mio::event::Event;
 use mio::net::TcpStream;
 use rustix::net::{RecvFlags, recv, send};
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
 
 use crate::os::{INTEREST, SEND_FLAGS};
 use crate::pump::Turn;
@@ -78,13 +78,6 @@ impl End {
             true => self.socket.take_error()?.map_or(Ok(()), Err),
             false => Ok(()),
         }
-    }
-
-    /// Has the kernel check on a peer that has been `idle`, and give up after as long again.
-    pub(crate) fn keep_alive(&self, idle: Duration) {
-        let pause = (idle / 3).max(Duration::from_secs(1));
-        let probes = TcpKeepalive::new().with_time(idle).with_interval(pause).with_retries(3);
-        let _ = SockRef::from(&self.socket).set_tcp_keepalive(&probes);
     }
 }
 

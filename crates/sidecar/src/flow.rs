@@ -51,6 +51,10 @@ impl Flow {
         }
     }
 
+    pub(crate) fn awaits_source(&self) -> bool {
+        !self.has_ended && self.load.is_none()
+    }
+
     pub(crate) fn pass(
         &mut self,
         source: &mut End,

@@ -30,6 +30,7 @@ mod end;
 mod error;
 mod flow;
 mod forwarder;
+mod keepalive;
 mod listener;
 mod locality;
 mod observer;

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -48,7 +48,12 @@ impl Listener {
         let max_streams =
             Room::for_streams(relaying.threads.get())?.sockets.min(Semaphore::MAX_PERMITS) as u32;
         let socket = listen(address, Protocol::Tcp).map_err(failed)?;
-        let (local_addr, dialer) = (socket.local_addr().map_err(failed)?, Dialer::new(client));
+        let (local_addr, warning) = (socket.local_addr().map_err(failed)?, Once::new());
+        let dialer = Dialer::new(client, move |server| {
+            let report =
+                |error: &_| warning.call_once(|| warn!("skipping a listed server: {error}"));
+            rule_out_loop(local_addr, server).inspect_err(report).is_ok()
+        });
         dialer.servers().iter().try_for_each(|server| rule_out_loop(local_addr, server))?;
 
         let (pumps, (sender, searches)) =
@@ -168,7 +173,9 @@ impl Unplaced {
         self.logged_at = Some(Instant::now());
         match std::mem::take(&mut self.unlogged) {
             0 => warn!("closed the connection from {peer}: {error}"),
-            more => warn!("closed the connection from {peer}, and {more} before it: {error}"),
+            more => warn!(
+                "closed the connection from {peer}, and {more} since the last such line: {error}"
+            ),
         }
     }
 }

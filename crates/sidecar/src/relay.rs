@@ -14,11 +14,10 @@ use mio::event::Event;
 
 use crate::end::End;
 use crate::flow::{Break, Flow, Halt};
+use crate::keepalive::Keepalive;
 use crate::os::has_unsent;
 use crate::pump::{Job, Next, Turn};
 
-/// A stream that ends sooner is spared the system calls that set keepalive up.
-const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// How long a peer gets to take the last bytes of one that has failed.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -69,7 +68,7 @@ pub(crate) struct Relay<T> {
     pub(crate) ends: [End; 2],
     /// Each has the end of its own index for its source.
     flows: [Flow; 2],
-    keepalive: Option<(Instant, Duration)>,
+    keepalive: Keepalive,
     failure: Option<(Failure, Instant)>,
 }
 
@@ -80,7 +79,7 @@ impl<T: Tether> Relay<T> {
         settings: Relaying,
         tether: T,
     ) -> Self {
-        let keepalive = settings.keepalive.map(|idle| (Instant::now() + SETTLED_AFTER, idle));
+        let keepalive = Keepalive::new(settings.keepalive);
         Self {
             tether,
             ends: [near, far],
@@ -119,10 +118,12 @@ impl<T: Tether> Relay<T> {
                 Halt::Ended => self.end_output(1 - from),
             }
         }
-        if let Some((_, idle)) = self.keepalive.take_if(|(at, _)| *at <= turn.now) {
-            self.ends.iter().for_each(|end| end.keep_alive(idle));
-        }
-        Ok(if has_more { Next::Again } else { Next::Wait(self.keepalive.map(|(at, _)| at)) })
+        let alarm = self.keepalive.tend(
+            &self.ends,
+            self.flows.each_ref().map(Flow::awaits_source),
+            turn.now,
+        );
+        Ok(if has_more { Next::Again } else { Next::Wait(alarm) })
     }
 
     fn end_output(&self, side: usize) {

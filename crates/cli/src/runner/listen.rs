@@ -3,6 +3,9 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use anyhow::ensure;
+use futures_util::FutureExt;
+use tokio_util::sync::CancellationToken;
 use zklb_client::{Builder, Monitor};
 use zklb_sidecar::Listener;
 
@@ -32,7 +35,7 @@ pub(super) struct ListenFlags {
     #[arg(long, env = "ZKLB_LISTEN", value_name = "ADDR", value_parser = listening_address)]
     pub(super) listen: Option<SocketAddr>,
 
-    /// How long streams get to end after SIGTERM or SIGINT
+    /// How long streams get to end after SIGTERM or SIGINT; no live setting overrules it
     #[arg(long, env = "ZKLB_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
     drain_timeout: Duration,
 
@@ -50,6 +53,11 @@ pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
     typed.refuse(listens, OF_REQUESTS, "cannot be used with --listen, which sees no requests")
 }
 
+fn ready((monitor, stopping): &(Monitor, CancellationToken)) -> anyhow::Result<()> {
+    ensure!(!stopping.is_cancelled(), "stopping");
+    Ok(monitor.ready()?)
+}
+
 impl ListenFlags {
     pub(super) async fn run(
         self,
@@ -60,8 +68,15 @@ impl ListenFlags {
     ) -> anyhow::Result<()> {
         let listener = Listener::bind(address, settings, self.relay.settings())?
             .drain_timeout(self.drain_timeout);
-        let _admin =
-            admin.map(|admin| admin.serve(listener.monitor(), Monitor::metrics, Monitor::ready));
+        let stopping = CancellationToken::new();
+        let _admin = admin.map(|admin| {
+            admin.serve(
+                (listener.monitor(), stopping.clone()),
+                |(monitor, _)| monitor.metrics(),
+                ready,
+            )
+        });
+        let stop = stop.map(move |()| stopping.cancel());
         Ok(tokio::spawn(listener.serve(stop)).await?)
     }
 }

@@ -106,6 +106,8 @@ impl ProgramFlags {
         typed.refuse(!forwards, &[OF_FORWARDERS, RelayFlags::NAMES].concat(), "needs --forward")?;
         typed.refuse(forwards && !self.rebalance_streams, OF_MOVES, "needs --rebalance-streams")?;
 
+        typed.forbid_both("rebalance-streams", "ha")?;
+
         let check = Check::default()
             .send(self.check_send.clone().unwrap_or_default())
             .expect(self.check_expect.clone().unwrap_or_default())

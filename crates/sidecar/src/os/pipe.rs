@@ -6,11 +6,13 @@ use std::sync::LazyLock;
 
 use mio::net::TcpStream;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use zklb_server::streams::Room;
 
-/// Linux lets a user's pipes have 64 MiB, and shrinks that user's new ones once they do.
 const SIZE: usize = 1 << 20;
+/// Linux lets a user's pipes have 64 MiB, and shrinks that user's new ones once they do.
+const MAX_EMPTY: usize = 8;
 
 static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
     let unmade = Room::for_streams(1).map_or(0, |room| room.pipes);
@@ -55,7 +57,10 @@ impl Pipe {
 
     pub(crate) fn drain(&mut self, to: &TcpStream) -> io::Result<()> {
         let Some((outlet, _)) = &self.ends else { return Ok(()) };
-        self.len -= splice(outlet, None, to, None, self.len, SpliceFlags::NONBLOCK)?;
+        // A splice that meets a reset half way swallows it, and leaves the error of an orderly close.
+        let as_reset = |errno| if errno == Errno::PIPE { Errno::CONNRESET } else { errno };
+        self.len -=
+            splice(outlet, None, to, None, self.len, SpliceFlags::NONBLOCK).map_err(as_reset)?;
         Ok(())
     }
 }
@@ -64,7 +69,7 @@ impl Drop for Pipe {
     fn drop(&mut self) {
         let mut pool = POOL.lock();
         // What one stream has left in a pipe must never reach another.
-        match self.ends.take().filter(|_| self.is_empty()) {
+        match self.ends.take().filter(|_| self.is_empty() && pool.empty.len() < MAX_EMPTY) {
             Some(ends) => pool.empty.push(ends),
             None => pool.unmade += 1,
         }

@@ -52,6 +52,15 @@ async fn relayed(pumps: &Pumps) -> ([TcpStream; 2], Arc<()>) {
     ([client, server], tether)
 }
 
+async fn until(condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    timeout(Duration::from_secs(60), wait).await.unwrap();
+}
+
 fn pump() -> Pumps {
     Pumps::start(NonZeroUsize::MIN).unwrap()
 }
@@ -127,12 +136,7 @@ async fn every_ending_looks_as_it_does_without_a_relay() {
             let (with, without) =
                 tokio::join!(play(script, peers), play(script, connected().await));
             assert_eq!(with, without, "{script:?}");
-            let gone = async {
-                while tether.holds() {
-                    sleep(Duration::from_millis(5)).await;
-                }
-            };
-            timeout(Duration::from_secs(60), gone).await.unwrap();
+            until(|| !tether.holds()).await;
         }
     }
 }
@@ -144,6 +148,23 @@ async fn a_relay_that_is_cut_resets_both_peers() {
     pumps.inboxes.review();
     let seen = play(&[(0, ReadAll), (1, ReadAll)], peers).await;
     assert_eq!(seen, [(0, Some(ErrorKind::ConnectionReset)); 2]);
+}
+
+#[tokio::test]
+async fn keepalive_probes_no_peer_that_may_have_closed_with_bytes_on_their_way() {
+    let (pumps, tether) = (pump(), Arc::new(()));
+    let ([client, near], [far, server]) = (connected().await, connected().await);
+    let copies = [&near, &far].map(|socket| socket2::SockRef::from(socket).try_clone().unwrap());
+    let probed = || copies.each_ref().map(|socket| socket.keepalive().unwrap());
+    let ends = [near, far].map(|socket| (End::from_tokio(socket).unwrap(), Bytes::new()));
+    pumps.inboxes.start(Relay::new(ends, Relaying::default(), tether.clone()));
+    until(|| probed() == [true, true]).await;
+
+    let mut peers = [Some(client), Some(server)];
+    take(Flood, &mut peers[1]).await;
+    until(|| probed() == [true, false]).await;
+    take(EndOutput, &mut peers[0]).await;
+    until(|| probed() == [false, false]).await;
 }
 
 #[tokio::test]
