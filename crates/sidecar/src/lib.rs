@@ -25,6 +25,7 @@
 mod arrival;
 mod census;
 mod check;
+mod counter;
 mod door;
 mod end;
 mod error;

@@ -1,33 +1,19 @@
 //! Standing beside a program: its own address is registered, with the connections that the kernel counts.
 
-use std::convert::Infallible;
-use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use rustix::time::{ClockId, clock_gettime};
 use tokio::net::lookup_host;
-use tokio::task::spawn_blocking;
-use tokio::time::sleep;
-use tracing::{info, warn};
-use zklb_registry::{Address, Record};
-use zklb_server::streams::{Deputy, Findings};
+use tracing::info;
+use zklb_registry::Address;
+use zklb_server::streams::Deputy;
 use zklb_server::{Builder, Monitor};
 
-use crate::census::Census;
 use crate::check::Check;
+use crate::counter::Counter;
 use crate::error::Error;
 use crate::locality::is_local;
-use crate::os::sockets_on_port;
 use crate::probe::Prober;
-
-/// The pause after a count that found a change, and after one that found none: at least a time, and at
-/// least a multiple of the processor time that the count took.
-const BUSY: (Duration, u32) = (Duration::from_millis(25), 20);
-const QUIET: (Duration, u32) = (Duration::from_millis(100), 50);
-const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 /// Registers a plain TCP program on this machine, and stays off its data path. It needs Linux.
 ///
@@ -38,12 +24,6 @@ pub struct Observer {
     deputy: Deputy,
     check: Check,
     counter: Counter,
-}
-
-#[derive(Clone, Debug)]
-struct Counter {
-    program: SocketAddr,
-    prober: Arc<Prober>,
 }
 
 impl Observer {
@@ -60,9 +40,8 @@ impl Observer {
             Counter { program: address, prober: Prober::new(program, Bytes::new()).into() };
         let deputy = Deputy::new(server, address, name)?;
         // The first record must not call a busy program empty.
-        let revision = Record::revision_now();
-        let (census, _) = counter.count().await.map_err(Error::Diagnostics)?;
-        deputy.findings().counted(census.connections, revision);
+        let first = counter.count().await.map_err(Error::Diagnostics)?;
+        deputy.findings().counted(first.census.connections, first.revision);
         Ok(Self { deputy, check: Check::default(), counter })
     }
 
@@ -87,52 +66,5 @@ impl Observer {
             never = check.keep(&counter.prober, &findings) => match never {},
             never = counter.keep(&findings) => match never {},
         }
-    }
-}
-
-impl Counter {
-    async fn keep(&self, findings: &Findings) -> Infallible {
-        let (mut last, mut is_failing) = (None, false);
-        loop {
-            let revision = Record::revision_now();
-            let (census, cost) = match self.count().await {
-                Ok(counted) => counted,
-                Err(error) => {
-                    if !std::mem::replace(&mut is_failing, true) {
-                        warn!("{}; the count is stale", Error::Diagnostics(error));
-                    }
-                    sleep(AFTER_FAILURE).await;
-                    continue;
-                }
-            };
-            is_failing = false;
-            let before = last.replace(census);
-            if !census.is_listening && before.is_none_or(|before| before.is_listening) {
-                warn!(
-                    "nothing listens on port {} here, so there is nothing to count",
-                    self.program.port()
-                );
-            }
-            let (pause, multiple) = if before == Some(census) {
-                QUIET
-            } else {
-                findings.counted(census.connections, revision);
-                BUSY
-            };
-            sleep(pause.max(cost * multiple)).await;
-        }
-    }
-
-    /// A census, and the processor time that it took.
-    async fn count(&self) -> io::Result<(Census, Duration)> {
-        let Self { program, prober } = self.clone();
-        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let count = move || {
-            let (began, probe) = (used(), prober.port());
-            let sockets = sockets_on_port(program.port())?;
-            let census = Census::of(&sockets, program.ip().to_canonical(), &[probe, prober.port()]);
-            Ok((census, used().saturating_sub(began)))
-        };
-        spawn_blocking(count).await?
     }
 }

@@ -1,0 +1,98 @@
+//! When an observer counts, and at which moment a count was true.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+use tracing::warn;
+use zklb_registry::Record;
+use zklb_server::streams::Findings;
+
+use crate::census::Census;
+use crate::error::Error;
+use crate::os::sockets_on_port;
+use crate::probe::Prober;
+
+/// The pause after a count that found a change, and after one that found none: at least a time, and at
+/// least a multiple of the processor time that the count took.
+const BUSY: (Duration, u32) = (Duration::from_millis(25), 20);
+const QUIET: (Duration, u32) = (Duration::from_millis(100), 50);
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// Listeners tell by a count's time which of their connections it has. So one that the scheduler has held
+/// up for longer than this is taken again, once.
+const MAX_DELAY: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Counter {
+    pub(crate) program: SocketAddr,
+    pub(crate) prober: Arc<Prober>,
+}
+
+pub(crate) struct Reading {
+    pub(crate) census: Census,
+    pub(crate) revision: u64,
+    /// The processor time that it took.
+    cost: Duration,
+    was_held_up: bool,
+}
+
+impl Counter {
+    pub(crate) async fn keep(&self, findings: &Findings) -> Infallible {
+        let (mut last, mut is_failing) = (None, false);
+        loop {
+            let Reading { census, revision, cost, .. } = match self.count().await {
+                Ok(counted) => counted,
+                Err(error) => {
+                    if !std::mem::replace(&mut is_failing, true) {
+                        warn!("{}; the count is stale", Error::Diagnostics(error));
+                    }
+                    sleep(AFTER_FAILURE).await;
+                    continue;
+                }
+            };
+            is_failing = false;
+            let before = last.replace(census);
+            if !census.is_listening && before.is_none_or(|before| before.is_listening) {
+                warn!(
+                    "nothing listens on port {} here, so there is nothing to count",
+                    self.program.port()
+                );
+            }
+            let (pause, multiple) = if before == Some(census) {
+                QUIET
+            } else {
+                findings.counted(census.connections, revision);
+                BUSY
+            };
+            sleep(pause.max(cost * multiple)).await;
+        }
+    }
+
+    pub(crate) async fn count(&self) -> io::Result<Reading> {
+        let counter = self.clone();
+        let count = move || match counter.read()? {
+            Reading { was_held_up: true, cost, .. } => {
+                counter.read().map(|again| Reading { cost: cost + again.cost, ..again })
+            }
+            reading => Ok(reading),
+        };
+        spawn_blocking(count).await?
+    }
+
+    fn read(&self) -> io::Result<Reading> {
+        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let (used_before, probe, began) = (used(), self.prober.port(), Record::revision_now());
+        let sockets = sockets_on_port(self.program.port())?;
+        let (ended, cost) = (Record::revision_now(), used().saturating_sub(used_before));
+
+        let census =
+            Census::of(&sockets, self.program.ip().to_canonical(), &[probe, self.prober.port()]);
+        let was_held_up = Duration::from_micros(ended.saturating_sub(began)) > cost + MAX_DELAY;
+        Ok(Reading { census, revision: began.midpoint(ended), cost, was_held_up })
+    }
+}
