@@ -42,6 +42,11 @@ impl Belief {
         if self.is_plain() { (self.held + self.dialing).saturating_sub(self.counted) } else { 0 }
     }
 
+    /// Others' connections for each of ours, if the count has enough of ours to tell.
+    pub(crate) fn others_per_own(&self) -> Option<f64> {
+        (self.counted >= 8).then(|| f64::from(self.others.connections) / f64::from(self.counted))
+    }
+
     pub(crate) fn is_plain(&self) -> bool {
         self.trail.is_some()
     }

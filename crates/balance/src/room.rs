@@ -34,9 +34,14 @@ pub(crate) fn by_room<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'
     }
 }
 
-/// At most a server's worth, which is what arrives at once when one fails. With more, the many clients
-/// that hold one connection each would hardly prefer an empty server.
 fn crowd<K>(among: &[Entry<'_, K>]) -> f64 {
+    // The median is not misled by a server that also has clients of its own.
+    let mut ratios = Vec::from_iter(among.iter().filter_map(|(_, it)| it.belief.others_per_own()));
+    if let middle @ 1.. = ratios.len().saturating_sub(1) / 2 {
+        return 1.0 + *ratios.select_nth_unstable_by(middle, f64::total_cmp).1;
+    }
+    // At most a server's worth, which is what arrives at once when one fails. With more, the many clients
+    // that hold one connection each would hardly prefer an empty server.
     let others: f64 = among.iter().map(|(_, it)| f64::from(it.belief.others())).sum();
     let own: f64 = among.iter().map(|(_, it)| f64::from(it.belief.held())).sum();
     1.0 + others / (own + 1.0).max(among.len() as f64)
