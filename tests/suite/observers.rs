@@ -27,6 +27,25 @@ async fn four_listeners_level_out_connections_that_bypass_them() {
 }
 
 #[tokio::test]
+async fn a_listener_that_is_left_alone_levels_a_burst_beside_direct_connections() {
+    let (cluster, programs) = (Cluster::start(1).await, Greeter::many(2).await);
+    let _direct = join_all((0..40).map(|_| greeted(programs[0].port))).await;
+    let _observers =
+        join_all(programs.iter().map(|it| cluster.observe(it.port, "--check-interval 1h"))).await;
+    let (listener, other) = (cluster.listener("").await, cluster.listener("").await);
+    let company = format!("/zklb/{}/listeners", cluster.name);
+    cluster.has_children(&company, 2).await;
+    other.signal(Signal::TERM);
+    cluster.has_children(&company, 1).await;
+
+    // The wait for counts that this needs is long enough for it to have heard that too.
+    listener.open(1).await;
+    let _streams = join_all((0..40).map(|_| greeted(listener.port))).await;
+    eventually_eq("the total", 80, async || counts(&programs).iter().sum::<u32>()).await;
+    assert!(spread(&counts(&programs)) <= 2, "{:?}", counts(&programs));
+}
+
+#[tokio::test]
 async fn the_record_has_the_programs_address_and_the_kernels_count_without_the_probes() {
     let (cluster, program) =
         (Cluster::start(1).await, Greeter::on("::", free_port().unwrap()).await);

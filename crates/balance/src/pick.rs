@@ -14,7 +14,7 @@ use crate::candidate::Tier;
 use crate::offer::Offer;
 use crate::policy::{self, Policy};
 use crate::room::by_room;
-use crate::roster::{Roster, Rules};
+use crate::roster::Roster;
 use crate::table::Entry;
 
 /// How many servers are asked for a seat at once, and how many in turn for a move.
@@ -88,7 +88,7 @@ impl<K: Ord + Clone> Pick<K> {
         let (mut position, worst) = (roster.position, self.worst_tier(roster)?);
         let round = Tier::ASKED.into_iter().take_while(|tier| *tier <= worst).find_map(|tier| {
             let among = Some(self.candidates(roster, tier)).filter(|among| !among.is_empty())?;
-            self.choose(roster.rules(), tier, &among, &mut position, rng)
+            self.choose(roster, tier, &among, &mut position, rng)
         })?;
         let servers = match &round {
             Round::Checked { server, .. } => std::slice::from_ref(server),
@@ -139,18 +139,19 @@ impl<K: Ord + Clone> Pick<K> {
 
     fn choose(
         &self,
-        rules: &Rules,
+        roster: &Roster<K>,
         tier: Tier,
         among: &[Entry<'_, K>],
         position: &mut Option<f64>,
         rng: &mut Rng,
     ) -> Option<Round<K>> {
         const ANY_LOAD: f64 = f64::INFINITY;
+        let rules = roster.rules();
         let (server, ceiling) = match (&self.goal, &rules.policy) {
             (Goal::Server(server, ceiling), _) => (server, *ceiling),
             (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
             (_, Policy::LeastConnections) if among.iter().any(|(_, it)| it.belief.is_plain()) => {
-                (by_room(among, rng)?, ANY_LOAD)
+                (by_room(among, roster.company, rng)?, ANY_LOAD)
             }
             (_, Policy::LeastConnections) if self.begun || !tier.is_eligible() => {
                 return Some(Round::Seats(draw(among, rng)));

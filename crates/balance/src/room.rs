@@ -3,16 +3,22 @@
 //! Their counts are old, and other clients act on the same ones. A client that holds a quarter of the
 //! connections can expect three arrivals elsewhere for each of its own, so it stands for a **crowd** of
 //! four. It weighs what it has added since the counts fourfold, pours the crowd's next arrivals over
-//! the servers like water, and draws a server in proportion to its room below that level. A lone client
-//! is a crowd of one, and always takes the least loaded.
+//! the servers like water, and draws a server in proportion to its room below that level. The crowd is
+//! never more than the clients that there are, so a lone one always takes the least loaded.
+
+use std::num::NonZeroU32;
 
 use fastrand::Rng;
 
 use crate::policy::race;
 use crate::table::Entry;
 
-pub(crate) fn by_room<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
-    let crowd = crowd(among);
+pub(crate) fn by_room<'a, K>(
+    among: &[Entry<'a, K>],
+    company: Option<NonZeroU32>,
+    rng: &mut Rng,
+) -> Option<&'a K> {
+    let crowd = crowd(among).min(company.unwrap_or(NonZeroU32::MAX).get().into());
     let vessel = |&(server, it): &Entry<'a, K>| {
         let unseen = (crowd - 1.0) * f64::from(it.belief.uncounted());
         (server, f64::from(it.connections()) + unseen, it.glance.capacity)
@@ -43,7 +49,8 @@ fn crowd<K>(among: &[Entry<'_, K>]) -> f64 {
     // At most a server's worth, which is what arrives at once when one fails. With more, the many clients
     // that hold one connection each would hardly prefer an empty server.
     let others: f64 = among.iter().map(|(_, it)| f64::from(it.belief.others())).sum();
-    let own: f64 = among.iter().map(|(_, it)| f64::from(it.belief.held())).sum();
+    let own: f64 =
+        among.iter().map(|(_, it)| f64::from(it.belief.held() + it.belief.dialing)).sum();
     1.0 + others / (own + 1.0).max(among.len() as f64)
 }
 

@@ -1,6 +1,7 @@
 //! What one client process knows of the servers: who is listed, how loaded, and who to avoid.
 
 use std::fmt::Display;
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use crate::breaker::{Breaker, BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
@@ -77,6 +78,8 @@ pub struct Roster<K> {
     servers: Table<K>,
     zone: Option<String>,
     rules: Rules,
+    /// The most clients that there are, this one included.
+    pub(crate) company: Option<NonZeroU32>,
     /// How far round robin has come.
     pub(crate) position: Option<f64>,
     ticked_at: Option<Instant>,
@@ -96,6 +99,7 @@ impl<K> Roster<K> {
             servers: Table::new(),
             zone,
             rules: Rules::default(),
+            company: None,
             position: None,
             ticked_at: None,
             news: None,
@@ -111,6 +115,11 @@ impl<K> Roster<K> {
     pub fn set_rules(&mut self, rules: Rules) {
         self.rules = rules;
         self.news.get_or_insert_default();
+    }
+
+    /// Says how many clients pick among these servers, this one included, if that is known.
+    pub fn set_company(&mut self, clients: Option<NonZeroU32>) {
+        self.company = clients;
     }
 
     /// `Some` if a session that was [advised](crate::Affinity::advise) to stay may now have to move. It

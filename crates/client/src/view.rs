@@ -10,7 +10,8 @@ use tokio::time::timeout;
 use tracing::warn;
 use zklb_balance::{BreakerMode, BreakerState, Count, Listing, Policy, Roster};
 use zklb_registry::{
-    Address, Directory, Document, Entry, Live, Protocol, Record, Registry, Snapshot, State, Store,
+    Address, Company, Directory, Document, Entry, Live, Protocol, Record, Registry, Snapshot,
+    State, Store,
 };
 
 use crate::builder::{Builder, Servers};
@@ -53,6 +54,7 @@ struct Source {
     registry: Registry,
     directory: Directory,
     settings: Live<Arc<Document>>,
+    company: Option<Company>,
 }
 
 /// What the roster last took in.
@@ -108,7 +110,8 @@ impl View {
                     Some(path) => Directory::cached(&registry, path),
                     None => Directory::open(&registry),
                 };
-                Some(Source { registry, directory, settings })
+                let company = (!cargo.is_frames()).then(|| Company::join(&registry));
+                Some(Source { registry, directory, settings, company })
             }
             Servers::Fixed(addresses) => {
                 if zone.is_some() || cache_file.is_some() {
@@ -150,7 +153,8 @@ impl View {
     /// The roster, brought up to the latest snapshot and settings.
     pub(crate) fn current(&self) -> Locked<'_> {
         let (mut roster, now) = (self.roster.lock(), Instant::now());
-        if let Some(Source { directory, settings, .. }) = &self.source {
+        if let Some(Source { directory, settings, company, .. }) = &self.source {
+            roster.set_company(company.as_ref().and_then(Company::size));
             let (snapshot, settings) = (directory.snapshot(), settings.get());
             let mut inputs = self.inputs.lock();
             let is_relisted = !Arc::ptr_eq(&snapshot, &inputs.snapshot);
@@ -213,7 +217,7 @@ impl View {
 
     /// Asks for recent counters, and tells whether a pick need not wait for them.
     pub(crate) fn is_recent(&self) -> bool {
-        self.source.as_ref().is_none_or(|Source { registry, directory, settings }| {
+        self.source.as_ref().is_none_or(|Source { registry, directory, settings, .. }| {
             directory.is_recent() && (settings.is_settled() || !registry.is_connected())
         })
     }

@@ -21,6 +21,7 @@
 //! ```
 
 mod cache;
+mod company;
 mod create;
 mod directory;
 mod document;
@@ -41,6 +42,7 @@ mod text;
 #[doc(hidden)]
 pub mod value;
 
+pub use company::Company;
 pub use directory::Directory;
 pub use document::{Document, Draft, SettingsError};
 pub use drain::{Drain, DrainOrder};

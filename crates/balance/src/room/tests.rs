@@ -1,8 +1,9 @@
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::tests::count;
+use crate::tests::{count, listings};
 use crate::{Count, Listing, Pick, Roster, Round};
 
 /// How often servers count and clients read, each at a phase of its own.
@@ -40,14 +41,19 @@ fn arrive(direct: &[Count], clients: usize, arrivals: u32, rate: u32, seed: u64)
             roster.list(published.iter().enumerate().map(listing), now);
             *reads_at = now + PERIOD;
         }
-        let round = Pick::default().next_round(roster, &mut rng);
-        let Some(Round::Checked { server, .. }) = round else { panic!("{round:?}") };
-        roster.dialing(&server);
+        let server = pick(roster, &mut rng);
         roster.landed(&server, now);
         truth[server].connections += 1;
         truth[server].revision += 1;
     }
     truth.iter().map(|count| count.connections).collect()
+}
+
+fn pick(roster: &mut Roster<usize>, rng: &mut Rng) -> usize {
+    let round = Pick::default().next_round(roster, rng);
+    let Some(Round::Checked { server, .. }) = round else { panic!("{round:?}") };
+    roster.dialing(&server);
+    server
 }
 
 fn spread(counts: &[u32]) -> u32 {
@@ -61,6 +67,22 @@ fn a_lone_client_fills_by_weight_exactly() {
         assert_eq!(arrive(&empty, 1, 8, 10, seed), [1, 2, 5]);
         assert_eq!(arrive(&empty, 1, 400, 5000, seed), [50, 100, 250]);
     }
+}
+
+#[test]
+fn a_client_that_knows_it_is_alone_is_exact_in_a_burst_beside_direct_connections() {
+    let (mut roster, mut rng, mut counts) = (Roster::default(), Rng::with_seed(1), [20, 0]);
+    let plain = |listing| Listing { plain: true, ..listing };
+    roster.list(
+        listings(&counts.map(|direct| count(direct, 1))).into_iter().map(plain),
+        Instant::now(),
+    );
+    roster.set_company(Some(NonZeroU32::MIN));
+    for _ in 0..40 {
+        let server = pick(&mut roster, &mut rng);
+        counts[server] += 1;
+    }
+    assert_eq!(counts, [30, 30]);
 }
 
 #[test]

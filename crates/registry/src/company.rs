@@ -1,0 +1,76 @@
+//! How many listeners a service has. One that knows it is alone need not fear a herd.
+
+use std::convert::Infallible;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error};
+use zklb_zk::{NodePath, watch_children};
+
+use crate::create::create;
+use crate::registry::Registry;
+use crate::setbacks::Setbacks;
+
+/// Past this many, the number matters little, and a watch would wake them all for every change.
+const FEW: usize = 16;
+const RECOUNT_AFTER: Duration = Duration::from_secs(60);
+
+/// This process's place among the service's listeners, which lasts until its [`Registry`] is closed.
+#[derive(Debug)]
+pub struct Company {
+    size: Arc<AtomicU32>,
+    _member: AbortOnDropHandle<()>,
+}
+
+impl Company {
+    /// Joins in the background. Needs a tokio runtime.
+    pub fn join(registry: &Registry) -> Self {
+        let (folder, zk, size) =
+            (registry.own("listeners"), registry.zookeeper().clone(), Arc::default());
+        let (id, found) = (Uuid::new_v4().to_string(), Arc::clone(&size));
+        let member = async move {
+            let mut setbacks = Setbacks::new(format!("register under {folder}"));
+            loop {
+                let Err(error) =
+                    attend(&zk.connected().await, &folder, &id, &found, &mut setbacks).await;
+                setbacks.endure(error).await;
+            }
+        };
+        Self { size, _member: AbortOnDropHandle::new(tokio::spawn(member)) }
+    }
+
+    /// The number of listeners, this one included, if they are known to be few.
+    pub fn size(&self) -> Option<NonZeroU32> {
+        NonZeroU32::new(self.size.load(Ordering::Relaxed))
+    }
+}
+
+async fn attend(
+    client: &Client,
+    folder: &NodePath,
+    id: &str,
+    size: &AtomicU32,
+    setbacks: &mut Setbacks,
+) -> Result<Infallible, Error> {
+    loop {
+        let (members, watcher) = watch_children(client, folder).await?;
+        if !members.iter().any(|member| member == id) {
+            create(client, &folder.child(id).unwrap_or_default(), &[], CreateMode::Ephemeral)
+                .await?;
+            continue;
+        }
+        setbacks.clear();
+        if members.len() <= FEW {
+            size.store(members.len() as u32, Ordering::Relaxed);
+            watcher.changed().await;
+        } else {
+            size.store(0, Ordering::Relaxed);
+            sleep(RECOUNT_AFTER).await;
+        }
+    }
+}
