@@ -28,15 +28,17 @@ async fn four_listeners_level_out_connections_that_bypass_them() {
 
 #[tokio::test]
 async fn a_listener_that_is_left_alone_levels_a_burst_beside_direct_connections() {
-    let (cluster, programs) = (Cluster::start(1).await, Greeter::many(2).await);
+    let (mut cluster, programs) = (Cluster::start(1).await, Greeter::many(2).await);
+    cluster.session_timeout = "30s";
     let _direct = join_all((0..40).map(|_| greeted(programs[0].port))).await;
     let _observers =
         join_all(programs.iter().map(|it| cluster.observe(it.port, "--check-interval 1h"))).await;
-    let (listener, other) = (cluster.listener("").await, cluster.listener("").await);
+    let (listener, mut other) = (cluster.listener("").await, cluster.listener("").await);
     let company = format!("/zklb/{}/listeners", cluster.name);
     cluster.has_children(&company, 2).await;
     other.signal(Signal::TERM);
-    cluster.has_children(&company, 1).await;
+    assert!(other.exit().await.success());
+    assert_eq!(cluster.children(&company).await.len(), 1);
 
     // The wait for counts that this needs is long enough for it to have heard that too.
     listener.open(1).await;

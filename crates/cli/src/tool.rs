@@ -20,7 +20,7 @@ enum Command {
     Status(status::Flags),
     /// Serves a live page of the same, with history
     Dashboard(dashboard::Flags),
-    /// Makes a server admit nobody and move its sessions to the others
+    /// Makes a server admit nobody and move its sessions to the others; plain streams stay until they end
     Drain(drain::Flags),
     /// Ends a drain
     Undrain(drain::Which),

@@ -30,14 +30,17 @@ pub struct Company {
 impl Company {
     /// Joins in the background. Needs a tokio runtime.
     pub fn join(registry: &Registry) -> Self {
-        let (folder, zk, size) =
-            (registry.own("listeners"), registry.zookeeper().clone(), Arc::default());
+        let (folder, registry, size) =
+            (registry.own("listeners"), registry.clone(), Arc::default());
         let (id, found) = (Uuid::new_v4().to_string(), Arc::clone(&size));
         let member = async move {
             let mut setbacks = Setbacks::new(format!("register under {folder}"));
             loop {
-                let Err(error) =
-                    attend(&zk.connected().await, &folder, &id, &found, &mut setbacks).await;
+                let client = registry.zookeeper().connected().await;
+                let error = registry
+                    .while_connected(attend(&client, &folder, &id, &found, &mut setbacks))
+                    .await;
+                drop(client);
                 setbacks.endure(error).await;
             }
         };

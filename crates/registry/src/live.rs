@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_zk::zookeeper_client::{Client, Error, OneshotWatcher, Stat};
-use zklb_zk::{NodePath, ZooKeeper, is_transient};
+use zklb_zk::{NodePath, is_transient};
 
 use crate::registry::Registry;
 use crate::setbacks::Setbacks;
@@ -34,7 +34,7 @@ impl<T: Clone + Default + Send + Sync + 'static> Live<T> {
         let setbacks = Setbacks::new(format!("read {path}"));
         let follower =
             Follower { path, interpret, sender, settled: settled.clone(), setbacks, seen: None };
-        let follower = tokio::spawn(follower.run(registry.zookeeper().clone()));
+        let follower = tokio::spawn(follower.run(registry.clone()));
         Self { value, settled, _follower: AbortOnDropHandle::new(follower) }
     }
 
@@ -78,9 +78,11 @@ struct Follower<T, I> {
 }
 
 impl<T, I: FnMut(Found) -> Option<T>> Follower<T, I> {
-    async fn run(mut self, zk: ZooKeeper) {
+    async fn run(mut self, registry: Registry) {
         loop {
-            let Err(error) = self.follow(&zk.connected().await).await;
+            let error = registry
+                .while_connected(self.follow(&registry.zookeeper().connected().await))
+                .await;
             if !is_transient(&error) {
                 self.settled.cancel();
             }

@@ -23,15 +23,14 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) async fn run(self) {
-        let zk = self.folder.registry.zookeeper();
+        let registry = &self.folder.registry;
         let mut setbacks = Setbacks::new(format!("read {}", self.folder.path));
         loop {
-            let client = zk.connected().await;
-            let error = tokio::select! {
-                Err(error) = self.follow(&client, &mut setbacks) => error,
-                () = zk.disconnected() => Error::ConnectionLoss,
-            };
-            drop(client);
+            let error = registry
+                .while_connected(
+                    self.follow(&registry.zookeeper().connected().await, &mut setbacks),
+                )
+                .await;
             self.channels.currency.lock().lapse();
             setbacks.endure(error).await;
         }

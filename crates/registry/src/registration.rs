@@ -128,7 +128,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         self.node.remove(client).await?;
         if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
             let notice = (self.encode)(&Record { state: State::Draining, ..last });
-            self.node.put(client, &notice).await?;
+            create(client, &self.node.0, &notice, CreateMode::Ephemeral).await?;
             sleep(NOTICE).await;
             self.node.remove(client).await?;
         }

@@ -1,5 +1,7 @@
 //! One service's part of ZooKeeper, and the session through which a process reaches it.
 
+use std::convert::Infallible;
+
 use tokio::time::timeout;
 use zklb_zk::zookeeper_client::{self, Client};
 use zklb_zk::{NodePath, ZooKeeper, children};
@@ -58,6 +60,18 @@ impl Registry {
     /// The znode `name` among those that the service keeps apart from its records.
     pub(crate) fn own(&self, name: &'static str) -> NodePath {
         self.zk.resolve(&self.service.own(name))
+    }
+
+    /// Runs `work` until it fails or the connection goes. A client that outlived its connection would keep
+    /// the session from being closed.
+    pub(crate) async fn while_connected(
+        &self,
+        work: impl Future<Output = Result<Infallible, zookeeper_client::Error>>,
+    ) -> zookeeper_client::Error {
+        tokio::select! {
+            Err(error) = work => error,
+            () = self.zk.disconnected() => zookeeper_client::Error::ConnectionLoss,
+        }
     }
 
     /// Runs `operation` on `path` until ZooKeeper has answered it, for a session timeout at most.

@@ -28,7 +28,7 @@ pub(super) struct ProgramFlags {
     #[arg(long, env = "ZKLB_FORWARD", value_name = "HOST:PORT", value_parser = program)]
     forward: Option<Address>,
 
-    /// Register this local program's own address, with its connections as the kernel counts them
+    /// Register this local program, with its connections as the kernel counts them; a lone port is on loopback
     #[arg(long, env = "ZKLB_OBSERVE", value_name = "HOST:PORT", value_parser = program)]
     observe: Option<Address>,
 
