@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::spawn_blocking;
@@ -13,16 +13,15 @@ use tracing::warn;
 use zklb_registry::Record;
 use zklb_server::streams::Findings;
 
+use crate::allowance::Allowance;
 use crate::census::Census;
 use crate::error::Error;
-use crate::os::sockets_on_port;
+use crate::os::{churn, sockets_on_port};
 use crate::probe::Prober;
 
-/// The pause after a count that found a change, and after one that found none: at least a time, and at
-/// least a multiple of the processor time that the count took.
-const BUSY: (Duration, u32) = (Duration::from_millis(25), 20);
-const QUIET: (Duration, u32) = (Duration::from_millis(100), 50);
-const AFTER_FAILURE: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(25);
+/// A count is taken this often even with no sign of a change.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// Listeners tell by a count's time which of their connections it has. So one that the scheduler has held
 /// up for longer than this is taken again, once.
 const MAX_DELAY: Duration = Duration::from_millis(2);
@@ -44,14 +43,16 @@ pub(crate) struct Reading {
 impl Counter {
     pub(crate) async fn keep(&self, findings: &Findings) -> Infallible {
         let (mut last, mut is_failing) = (None, false);
+        let mut allowance = Allowance::new(Instant::now());
         loop {
+            let churn_before = churn();
             let Reading { census, revision, cost, .. } = match self.count().await {
                 Ok(counted) => counted,
                 Err(error) => {
                     if !std::mem::replace(&mut is_failing, true) {
                         warn!("{}; the count is stale", Error::Diagnostics(error));
                     }
-                    sleep(AFTER_FAILURE).await;
+                    sleep(LONGEST_PAUSE).await;
                     continue;
                 }
             };
@@ -63,13 +64,17 @@ impl Counter {
                     self.program.port()
                 );
             }
-            let (pause, multiple) = if before == Some(census) {
-                QUIET
-            } else {
+            if before != Some(census) {
                 findings.counted(census.connections, revision);
-                BUSY
-            };
-            sleep(pause.max(cost * multiple)).await;
+            }
+            let counted_at = Instant::now();
+            sleep(allowance.spend(cost, counted_at).max(PAUSE)).await;
+            while churn_before.is_some()
+                && churn() == churn_before
+                && counted_at.elapsed() < LONGEST_PAUSE
+            {
+                sleep(PAUSE).await;
+            }
         }
     }
 

@@ -22,6 +22,7 @@
 //! }
 //! ```
 
+mod allowance;
 mod arrival;
 mod census;
 mod check;

@@ -13,7 +13,7 @@ use rustix::net::SendFlags;
 use socket2::{Domain, SockRef, Socket, Type};
 
 pub(crate) use self::pipe::Pipe;
-pub(crate) use self::sockets::sockets_on_port;
+pub(crate) use self::sockets::{churn, sockets_on_port};
 
 pub(crate) const INTEREST: Interest =
     Interest::READABLE.add(Interest::WRITABLE).add(Interest::PRIORITY);

@@ -25,6 +25,10 @@ pub(crate) fn has_unsent(_: &TcpStream) -> bool {
     false
 }
 
+pub(crate) fn churn() -> Option<String> {
+    None
+}
+
 pub(crate) fn sockets_on_port(_: u16) -> io::Result<Vec<census::Socket>> {
     Err(io::Error::new(ErrorKind::Unsupported, "that needs Linux; forward to the program instead"))
 }
