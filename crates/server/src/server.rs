@@ -113,8 +113,10 @@ pub(crate) async fn live(
     let balance = shared
         .stopping
         .run_until_cancelled(async { tokio::join!(warm_up(shared), mover::run(shared)) });
+    // Boxed, or its depth would count against the compiler's recursion limit in whoever awaits a server.
+    let presence = Box::pin(presence::keep(shared, address, &drained));
     // The slow start must have begun before the first session or record.
-    tokio::join!(biased; balance, serve, presence::keep(shared, address, &drained));
+    tokio::join!(biased; balance, serve, presence);
 }
 
 /// Never ends, so that it can run beside the mover.

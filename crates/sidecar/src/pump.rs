@@ -1,7 +1,7 @@
 //! One thread's event loop, and the jobs that it runs.
 //!
 //! Relaying is nearly all system calls, and what is left decides how a relay compares with its peers. As
-//! tokio tasks, the same streams took 7% more CPU for each request and 15% more for each connection.
+//! tokio tasks, the same streams took 6% more CPU for each request and 14% more for each connection.
 
 use std::mem;
 use std::ops::ControlFlow;
