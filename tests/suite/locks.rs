@@ -203,7 +203,10 @@ async fn a_bad_path_a_missing_permission_and_a_missing_ensemble_are_typed_errors
     for path in ["/closed", "/closed/below"] {
         assert_eq!(
             locks.mutex(path).unwrap().lock().await.unwrap_err(),
-            Error::Denied { path: path.into() }
+            Error::Denied {
+                path: path.into(),
+                cause: "permission is denied, and no user and password are set".into()
+            }
         );
     }
 

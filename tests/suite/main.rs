@@ -25,9 +25,15 @@ mod sessions;
 mod settings;
 mod status;
 mod streams;
+mod tls;
+mod tls_files;
 
 #[cfg(target_os = "linux")]
+mod access;
+#[cfg(target_os = "linux")]
 mod dashboard;
+#[cfg(target_os = "linux")]
+mod floods;
 #[cfg(target_os = "linux")]
 mod observers;
 #[cfg(target_os = "linux")]

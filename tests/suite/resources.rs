@@ -23,7 +23,7 @@ async fn server_under(cluster: &Cluster, ulimit: &str) -> WorkServer {
 }
 
 /// A process that spins would use all of a core.
-async fn stay_idle(processes: &[&Process], period: Duration) {
+pub(crate) async fn stay_idle(processes: &[&Process], period: Duration) {
     let before: Vec<_> = processes.iter().map(|process| cpu_time(process)).collect();
     sleep(period).await;
     for (process, before) in processes.iter().zip(before) {

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use anyhow::Context;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::info;
+use zklb_log::info;
 
 use crate::flags::listening_address;
 

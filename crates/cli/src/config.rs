@@ -5,16 +5,16 @@ use std::cell::Cell;
 use anyhow::{Context, anyhow, bail};
 use clap::builder::BoolishValueParser;
 use serde_json::json;
-use tracing::warn;
+use zklb_log::warn;
 use zklb_registry::{
     Address, Document, Draft, Error, Folder, Key, Registry, SettingsError, Snapshot, Store,
 };
 
-use crate::flags::ServiceFlags;
 use crate::launch::BAD_COMMAND_LINE;
 use crate::signals;
 use crate::target::Target;
 use crate::terminal::{json_line, say, tame};
+use crate::zookeeper_flags::ServiceFlags;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {

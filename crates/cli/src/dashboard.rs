@@ -2,12 +2,15 @@
 
 use std::net::SocketAddr;
 
+use zklb_client::ClientTls;
+
 use crate::admin::listen;
 use crate::command_line::Typed;
-use crate::flags::{ServiceFlags, listening_address};
-use crate::signals;
+use crate::flags::listening_address;
 use crate::status::survey;
 use crate::terminal::say;
+use crate::zookeeper_flags::ServiceFlags;
+use crate::{reload, signals};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "It shows every service, unless --service names one.")]
@@ -26,6 +29,7 @@ pub(crate) struct Flags {
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let (stop, listener) = (signals::stop()?, listen(flags.listen, "--listen").await?);
+    let _reload = reload::on_hangup(None, ClientTls::reload, &flags.service)?;
     let mut survey = survey(flags.service, !flags.typed.is_set("service"))?;
     say(format_args!("http://{}/", listener.local_addr()?))?;
     tokio::select! {

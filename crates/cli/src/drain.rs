@@ -6,16 +6,17 @@ use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{sleep, timeout};
-use tracing::warn;
+use zklb_log::warn;
 use zklb_registry::{
     Drain, DrainOrder, Entry, Folder, Protocol, Record, Registry, Service, Snapshot, State,
 };
 use zklb_web::Survey;
 
-use crate::flags::{ServiceFlags, pace};
+use crate::flags::pace;
 use crate::signals;
 use crate::target::Target;
 use crate::terminal::{BARS, plural, say};
+use crate::zookeeper_flags::ServiceFlags;
 
 const POLL: Duration = Duration::from_millis(100);
 const LINE_GAP: Duration = Duration::from_secs(1);

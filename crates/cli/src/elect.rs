@@ -6,8 +6,8 @@ use std::pin::pin;
 use anyhow::anyhow;
 use clap::builder::BoolishValueParser;
 use futures_util::{StreamExt, TryStreamExt};
-use tracing::warn;
 use zklb_election::{Election, Leadership, Observer};
+use zklb_log::warn;
 
 use crate::command_line::Typed;
 use crate::launch::BAD_COMMAND_LINE;
@@ -44,9 +44,9 @@ pub(crate) async fn run(
         return Err(anyhow!("give either a command or --watch").context(BAD_COMMAND_LINE));
     }
     if command.is_empty() {
-        return follow(Observer::open(contender.zookeeper.config(), &path)?).await;
+        return follow(Observer::open(contender.zookeeper.config()?, &path)?).await;
     }
-    let locks = contender.locks();
+    let locks = contender.locks()?;
     let campaign = async {
         let election = Election::new(&locks, &path)?;
         match contender.timeout {

@@ -46,7 +46,8 @@ pub fn launch<Flags: clap::Args>(
 
 fn verdict(error: &anyhow::Error) -> (Option<String>, u8) {
     if let Some(Status(status)) = error.downcast_ref() {
-        (error.chain().nth(1).map(|cause| cause.to_string()), *status)
+        let causes = Vec::from_iter(error.chain().skip(1).map(ToString::to_string));
+        ((!causes.is_empty()).then(|| causes.join(": ")), *status)
     } else if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == ErrorKind::BrokenPipe) {
         (None, BROKEN_PIPE)
     } else {

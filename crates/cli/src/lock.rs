@@ -36,7 +36,7 @@ pub(crate) struct Flags {
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     flags.typed.forbid_both("shared", "write")?;
     let shared = flags.shared && !flags.typed.has("write");
-    let (locks, path) = (flags.contender.locks(), &flags.path);
+    let (locks, path) = (flags.contender.locks()?, &flags.path);
     let acquire = async {
         let (mutex, rwlock) = (locks.mutex(path)?, locks.rwlock(path)?);
         Ok::<Option<Guard>, Error>(match flags.contender.timeout {

@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
-use zklb_client::{Address, Client, ConnectError, Monitor, Servers};
+use zklb_client::{Address, Client, ClientTls, ConnectError, Monitor, Servers};
 
 use self::client_flags::ClientFlags;
 use self::listen::ListenFlags;
@@ -23,10 +23,12 @@ use self::load::Plan;
 use self::manner::Manner;
 use crate::admin::AdminFlags;
 use crate::command_line::Typed;
-use crate::flags::{ServiceFlags, positive, size, time};
+use crate::flags::{positive, size, time};
 use crate::launch::raise_descriptor_limit;
-use crate::signals;
 use crate::terminal::say;
+use crate::tls_flags::ClientTlsFlags;
+use crate::zookeeper_flags::ServiceFlags;
+use crate::{reload, signals};
 
 /// Holds sessions on the least loaded servers, and fails over
 ///
@@ -84,6 +86,9 @@ pub struct Flags {
     plain: ListenFlags,
 
     #[command(flatten)]
+    tls: ClientTlsFlags,
+
+    #[command(flatten)]
     service: ServiceFlags,
 }
 
@@ -109,12 +114,14 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     listen::vet(&flags.typed, listen.is_some())?;
     raise_descriptor_limit()?;
     let (signal, admin) = (signals::stop()?, flags.admin.bind().await?);
+    let tls = flags.tls.load()?;
+    let _reload = reload::on_hangup(tls.clone(), ClientTls::reload, &flags.service)?;
     let servers =
         match flags.servers.filter(|_| flags.typed.has("servers") || !flags.typed.has("zk")) {
             Some(servers) => servers,
             None => flags.service.service()?.max_record(flags.max_record).into(),
         };
-    let settings = flags.client.settings(servers);
+    let settings = flags.client.settings(servers).tls(tls);
     if let Some(address) = listen {
         return flags.plain.run(address, settings, admin, signal).await;
     }

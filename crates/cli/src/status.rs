@@ -10,13 +10,13 @@ use anyhow::ensure;
 use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{sleep, timeout};
-use tracing::warn;
+use zklb_log::warn;
 use zklb_web::{ServiceStatus, Survey};
 
 use crate::command_line::Typed;
-use crate::flags::ServiceFlags;
 use crate::signals;
 use crate::terminal::{BARS, json_line, say};
+use crate::zookeeper_flags::ServiceFlags;
 
 /// A read that takes longer than this has the age of the last one shown.
 const OVERDUE: Duration = Duration::from_secs(1);

@@ -1,6 +1,8 @@
 //! `zklb`: the operator's tool.
 
-use crate::{completions, config, dashboard, demo, drain, elect, lock, status, wrapper, zookeeper};
+use crate::{
+    completions, config, dashboard, demo, drain, elect, lock, protect, status, wrapper, zookeeper,
+};
 
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
 #[derive(Debug, clap::Args)]
@@ -27,6 +29,8 @@ enum Command {
     /// Shows and changes the settings that a service's servers and clients apply live
     #[command(subcommand)]
     Config(config::Command),
+    /// Sets the ACLs of a service's znodes, or a lock's, that were made without credentials
+    Protect(protect::Flags),
     /// Runs a command while holding a distributed lock
     Lock(lock::Flags),
     /// Runs a command while being the elected leader, or prints each leader
@@ -47,6 +51,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Drain(flags) => drain::drain(flags).await,
         Command::Undrain(which) => drain::undrain(which).await,
         Command::Config(command) => config::run(command).await,
+        Command::Protect(flags) => protect::run(flags).await,
         Command::Lock(flags) => lock::run(flags).await,
         Command::Elect(flags) => elect::run(flags).await,
         Command::Completions(flags) => completions::run(flags),

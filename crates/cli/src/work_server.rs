@@ -9,18 +9,18 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::builder::BoolishValueParser;
-use zklb_registry::value::or_off;
-use zklb_server::{Address, Builder, Host, Monitor, Request, Server};
+use zklb_registry::value::{or_off, weight};
+use zklb_server::{Address, Builder, Host, Monitor, Request, Server, ServerTls};
 use zklb_sidecar::Observer;
 
 use self::program_flags::{ProgramFlags, Role};
 use crate::admin::{Admin, AdminFlags};
 use crate::command_line::Typed;
-use crate::flags::{
-    OrOff, ServiceFlags, ip, pace, percentage, positive, size, time, time_in, zone,
-};
+use crate::flags::{OrOff, ip, pace, percentage, positive, size, time, time_in, zone};
 use crate::launch::raise_descriptor_limit;
-use crate::signals;
+use crate::tls_flags::ServerTlsFlags;
+use crate::zookeeper_flags::ServiceFlags;
+use crate::{reload, signals};
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
 ///
@@ -54,7 +54,7 @@ pub struct Flags {
     max_requests: OrOff<NonZeroU32>,
 
     /// Capacity relative to the other servers
-    #[arg(long, env = "ZKLB_WEIGHT", value_name = "N", default_value = "1", value_parser = positive)]
+    #[arg(long, env = "ZKLB_WEIGHT", value_name = "N", default_value = "1", value_parser = weight)]
     weight: NonZeroU32,
 
     /// Where this server runs, for clients that prefer a zone
@@ -99,11 +99,18 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_HELLO_TIMEOUT", value_name = "TIME", default_value = "5s", value_parser = time)]
     hello_timeout: Duration,
 
+    /// The most connections that have yet to say hello; the oldest make room for more
+    #[arg(long, env = "ZKLB_MAX_HANDSHAKES", value_name = "N", default_value = "1024", value_parser = positive)]
+    max_handshakes: NonZeroU32,
+
     #[command(flatten)]
     admin: AdminFlags,
 
     #[command(flatten)]
     program: ProgramFlags,
+
+    #[command(flatten)]
+    tls: ServerTlsFlags,
 
     #[command(flatten)]
     service: ServiceFlags,
@@ -135,6 +142,7 @@ impl Flags {
             .drain_timeout(self.drain_timeout)
             .max_frame(self.max_frame)
             .max_hello(self.max_hello)
+            .max_handshakes(self.max_handshakes)
             .hello_timeout(self.hello_timeout);
         if let Some(ip) = self.bind {
             server = server.ip(ip);
@@ -157,7 +165,9 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     let role = flags.program.role(&flags.typed)?;
     raise_descriptor_limit()?;
     let (stop, port, admin) = (signals::stop()?, flags.port, flags.admin.bind().await?);
-    let settings = flags.settings()?;
+    let tls = if matches!(role, Role::Observe(..)) { None } else { flags.tls.load()? };
+    let _reload = reload::on_hangup(tls.clone(), ServerTls::reload, &flags.service)?;
+    let settings = flags.settings()?.tls(tls);
     // On the runtime's own threads, a new session starts without a hand-over between threads.
     let (monitor, serving) = match role {
         Role::Echo => {

@@ -10,14 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
-use tracing::warn;
 use zklb_lock::{Error, Guard, Locks, Naming};
+use zklb_log::warn;
 
 use self::job::Job;
 use self::signals::{Signals, act_by_default};
 pub(crate) use self::tether::{TETHER, Tether};
-use crate::flags::{ZooKeeperFlags, time_in};
+use crate::flags::time_in;
 use crate::launch::Status;
+use crate::zookeeper_flags::ZooKeeperFlags;
 
 pub(crate) const STATUSES: &str = "The exit status is the command's, or 128 plus the signal that \
     ended it; 123 if the hold was lost, 124 after --timeout, 125 if zklb failed, 126 if the command \
@@ -58,15 +59,16 @@ enum Library {
 }
 
 impl ContenderFlags {
-    pub(crate) fn locks(&self) -> Locks {
-        let locks = Locks::open(self.zookeeper.config()).with_naming(match self.naming {
+    pub(crate) fn locks(&self) -> anyhow::Result<Locks> {
+        let config = self.zookeeper.config().map_err(as_ours)?;
+        let locks = Locks::open(config).with_naming(match self.naming {
             Library::Curator => Naming::Curator,
             Library::Kazoo => Naming::Kazoo,
         });
-        match &self.id {
+        Ok(match &self.id {
             Some(id) => locks.with_id(id),
             None => locks,
-        }
+        })
     }
 }
 
@@ -98,9 +100,13 @@ pub(crate) async fn run<Hold>(
     match outcome {
         Ok(Status(0)) => Ok(()),
         Ok(status) => Err(anyhow::Error::msg(status)),
-        Err(error) if error.is::<Status>() => Err(error),
-        Err(error) => Err(error.context(FAILED)),
+        Err(error) => Err(as_ours(error)),
     }
+}
+
+/// Gives a failure of zklb's own a status that the command's cannot be taken for.
+fn as_ours(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<Status>() { error } else { error.context(FAILED) }
 }
 
 /// The command's status, or `None` if the guard was lost first. Either way, no process of the

@@ -7,6 +7,7 @@ use std::time::Duration;
 use zklb_balance::{BreakerMode, Policy};
 use zklb_registry::value::YEAR;
 use zklb_registry::{Address, Service};
+use zklb_tls::ClientTls;
 use zklb_wire::HEARTBEATS;
 
 use crate::client::Client;
@@ -34,12 +35,13 @@ impl From<Vec<Address>> for Servers {
     }
 }
 
-/// The settings of a [`Client`]. The service's live settings overrule all but the zone and the cache
-/// file.
+/// The settings of a [`Client`]. The service's live settings overrule all but TLS, the zone and the
+/// cache file.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
     pub(crate) servers: Servers,
+    pub(crate) tls: Option<ClientTls>,
     pub(crate) zone: Option<String>,
     pub(crate) cache_file: Option<PathBuf>,
     pub(crate) tuning: Tuning,
@@ -47,7 +49,14 @@ pub struct Builder {
 
 impl Builder {
     pub(crate) fn new(servers: Servers) -> Self {
-        Self { servers, zone: None, cache_file: None, tuning: Tuning::default() }
+        Self { servers, tls: None, zone: None, cache_file: None, tuning: Tuning::default() }
+    }
+
+    /// Speaks only TLS, and passes over the servers that are listed without it. Keep a clone to
+    /// [reload](ClientTls::reload).
+    pub fn tls(mut self, tls: impl Into<Option<ClientTls>>) -> Self {
+        self.tls = tls.into();
+        self
     }
 
     /// How long a session stays quiet before it pings, from 10 ms to 5 min. Either side takes three

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use zklb_registry::Address;
+use zklb_tls::{ClientTls, Transport};
 use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
 
 use crate::claim::{Claim, Manner};
@@ -14,14 +15,14 @@ use crate::error::ConnectError;
 
 /// An open session on a server.
 pub(crate) struct Placed {
-    pub(crate) link: Link<TcpStream>,
+    pub(crate) link: Link<Transport>,
     pub(crate) claim: Claim,
     pub(crate) max_payload: usize,
 }
 
 /// A seat on a server. Dropping it gives it back.
 pub(crate) struct Seat {
-    link: Link<TcpStream>,
+    link: Link<Transport>,
     claim: Claim,
     terms: Terms,
     pub(crate) load: f64,
@@ -47,13 +48,13 @@ pub(crate) enum Answer {
 }
 
 /// Says `hello` to the claimed server.
-pub(crate) async fn dial(claim: Claim, hello: Hello) -> Answer {
+pub(crate) async fn dial(claim: Claim, hello: Hello, tls: Option<&ClientTls>) -> Answer {
     let (terms, began) =
         (Terms { heartbeat: hello.heartbeat, framed: hello.stream.is_none() }, Instant::now());
     if claim.manner != Manner::Handshake {
-        return dial_plain(claim, hello.ask == Ask::COUNT, terms).await;
+        return dial_plain(claim, hello.ask == Ask::COUNT, terms, tls).await;
     }
-    let exchange = async { ask(connect(&claim.server).await?, Frame::Hello(hello)).await };
+    let exchange = async { ask(connect(&claim.server, tls).await?, Frame::Hello(hello)).await };
     let outcome = within_limit(terms, exchange).await;
     if outcome.is_ok() {
         claim.roster.lock().shook_hands(&claim.server, began.elapsed(), Instant::now());
@@ -62,12 +63,17 @@ pub(crate) async fn dial(claim: Claim, hello: Hello) -> Answer {
 }
 
 /// Answers as a server would: a connection that opens is a welcome, unless it was only a probe.
-async fn dial_plain(mut claim: Claim, is_probe: bool, terms: Terms) -> Answer {
+async fn dial_plain(
+    mut claim: Claim,
+    is_probe: bool,
+    terms: Terms,
+    tls: Option<&ClientTls>,
+) -> Answer {
     if claim.manner == Manner::PlainButFull && !is_probe {
         return Answer::Full;
     }
     let began = Instant::now();
-    let link = match within_limit(terms, connect(&claim.server)).await {
+    let link = match within_limit(terms, connect(&claim.server, tls)).await {
         Ok(link) => link,
         Err(error) => return failure(&claim, error),
     };
@@ -79,10 +85,15 @@ async fn dial_plain(mut claim: Claim, is_probe: bool, terms: Terms) -> Answer {
     }
 }
 
-async fn connect(server: &Address) -> Result<Link<TcpStream>, LinkError> {
-    let stream = TcpStream::connect(server.as_pair()).await?;
-    stream.set_nodelay(true)?;
-    Ok(Link::new(stream, MAX_HELLO))
+async fn connect(server: &Address, tls: Option<&ClientTls>) -> Result<Link<Transport>, LinkError> {
+    let socket = TcpStream::connect(server.as_pair()).await?;
+    socket.set_nodelay(true)?;
+    let transport = match tls {
+        // Boxed, so that a plain dial does not carry the state of this handshake.
+        Some(tls) => Box::pin(tls.connect(server.host().as_str(), socket)).await?,
+        None => Transport::Plain(socket),
+    };
+    Ok(Link::new(transport, MAX_HELLO))
 }
 
 impl Seat {
@@ -99,9 +110,9 @@ impl Seat {
     }
 }
 
-type Outcome = Result<(Link<TcpStream>, Frame), LinkError>;
+type Outcome = Result<(Link<Transport>, Frame), LinkError>;
 
-async fn ask(mut link: Link<TcpStream>, question: Frame) -> Outcome {
+async fn ask(mut link: Link<Transport>, question: Frame) -> Outcome {
     link.queue(question);
     let answer = link.recv().await?;
     Ok((link, answer))

@@ -10,6 +10,15 @@ pub enum ConnectError {
         /// The connect string.
         ensemble: String,
     },
+    /// The list has never been read, because ZooKeeper will not take our password or certificate, or we will not
+    /// take its certificate.
+    #[error("no session with ZooKeeper at {ensemble}: {cause}")]
+    Rejected {
+        /// The connect string.
+        ensemble: String,
+        /// Which of those it is.
+        cause: String,
+    },
     /// The list holds no server that takes sessions.
     #[error("no servers{detail}")]
     NoServers {

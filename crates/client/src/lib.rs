@@ -55,5 +55,6 @@ pub use request::Request;
 pub use scope::Scope;
 pub use session::{Reply, Session};
 pub use zklb_balance::{BreakerMode, BreakerState, Candidate, Policy};
-pub use zklb_registry::{Address, Service};
+pub use zklb_registry::{Address, Config, Credentials, Grants, Service};
+pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zklb_wire::SessionId;

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::warn;
 use zklb_balance::{Budget, Patience, Pick, turn_limit};
+use zklb_log::warn;
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, SessionId};
 use zklb_zk::pauses;
@@ -210,9 +210,9 @@ impl Placer {
 
     pub(crate) fn dial(&self, claim: Claim, hello: Hello) -> Dial {
         let (server, ask) = (claim.server.clone(), hello.ask);
-        let (began, meters) = (Instant::now(), self.meters.clone());
+        let (began, meters, tls) = (Instant::now(), self.meters.clone(), self.view.tls.clone());
         Box::pin(async move {
-            let answer = dial(claim, hello).await;
+            let answer = dial(claim, hello, tls.as_ref()).await;
             if let Some(meters) = meters.get().filter(|_| ask != Ask::COUNT) {
                 meters.dialled(&answer);
             }

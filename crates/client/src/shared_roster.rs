@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
-use tracing::{info, warn};
 use zklb_balance::{BreakerState, Roster};
+use zklb_log::{info, warn};
 use zklb_registry::Address;
 
 /// Ends when the bell rings.

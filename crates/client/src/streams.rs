@@ -11,11 +11,11 @@ use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::time::sleep;
-use tracing::warn;
 use zklb_balance::{Pick, Policy, Round};
+use zklb_log::warn;
 use zklb_registry::Address;
+use zklb_tls::Transport;
 use zklb_wire::{Origin, Reason};
 
 use crate::builder::Builder;
@@ -38,7 +38,7 @@ pub struct Dialer {
 
 /// A connection to a server that has taken it.
 pub struct Stream {
-    pub socket: TcpStream,
+    pub transport: Transport,
     /// What the server has sent already.
     pub greeting: Bytes,
     pub hold: Hold,
@@ -127,8 +127,8 @@ impl Dialer {
         let Placed { link, claim, .. } = placed.inspect_err(|_| {
             self.placer.meters.get().inspect(|meters| meters.streamed(false));
         })?;
-        let (socket, greeting) = link.into_parts();
-        Ok(Stream { socket, greeting, hold: self.hold(claim) })
+        let (transport, greeting) = link.into_parts();
+        Ok(Stream { transport, greeting, hold: self.hold(claim) })
     }
 
     fn hold(&self, claim: Claim) -> Hold {

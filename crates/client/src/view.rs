@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tracing::warn;
 use zklb_balance::{BreakerMode, BreakerState, Count, Listing, Policy, Roster};
+use zklb_log::warn;
 use zklb_registry::{
     Address, Company, Directory, Document, Entry, Live, Protocol, Record, Registry, Snapshot,
     State, Store,
 };
+use zklb_tls::ClientTls;
 
 use crate::builder::{Builder, Servers};
 use crate::bulkhead::Bulkhead;
@@ -85,6 +86,7 @@ impl Terms {
 
 pub(crate) struct View {
     pub(crate) roster: SharedRoster,
+    pub(crate) tls: Option<ClientTls>,
     pub(crate) zone: Option<String>,
     cargo: Cargo,
     source: Option<Source>,
@@ -96,7 +98,7 @@ pub(crate) struct View {
 
 impl View {
     pub(crate) fn new(
-        Builder { servers, zone, cache_file, tuning }: Builder,
+        Builder { servers, tls, zone, cache_file, tuning }: Builder,
         cargo: Cargo,
     ) -> Self {
         let (mut roster, now) = (Roster::new(zone.clone()), Instant::now());
@@ -117,7 +119,8 @@ impl View {
                 if zone.is_some() || cache_file.is_some() {
                     warn!("with a fixed list of servers, a zone or a cache file has no effect");
                 }
-                inputs.is_direct = addresses.iter().all(|server| server.host().ip().is_some());
+                inputs.is_direct =
+                    tls.is_none() && addresses.iter().all(|server| server.host().ip().is_some());
                 let listing =
                     |server| Listing { plain: !cargo.is_frames(), ..Listing::new(server) };
                 roster.list(addresses.into_iter().map(listing), now);
@@ -126,7 +129,7 @@ impl View {
             }
         };
         let (roster, terms) = (SharedRoster::new(roster), Terms::new(tuning.clone(), None).into());
-        Self { roster, zone, cargo, source, own: tuning, inputs: inputs.into(), terms }
+        Self { roster, tls, zone, cargo, source, own: tuning, inputs: inputs.into(), terms }
     }
 
     /// The name to put in hellos. A fixed list is taken on trust.
@@ -161,13 +164,15 @@ impl View {
             let is_retuned = !Arc::ptr_eq(&settings, &inputs.settings);
             (inputs.snapshot, inputs.settings) = (snapshot, settings);
             if is_relisted {
-                let usable =
-                    inputs.snapshot.entries().iter().filter(|entry| self.cargo.suits(entry));
+                let suits = |entry: &&Entry| self.agrees_on_tls(entry) && self.cargo.suits(entry);
+                let usable = Vec::from_iter(inputs.snapshot.entries().iter().filter(suits));
                 let is_direct = |Entry { record, .. }: &Entry| {
                     record.protocol == Protocol::Tcp && record.address.host().ip().is_some()
                 };
-                roster.list(usable.clone().map(listing), now);
-                inputs.is_direct = !self.cargo.is_frames() && { usable }.all(is_direct);
+                roster.list(usable.iter().copied().map(listing), now);
+                inputs.is_direct = !self.cargo.is_frames()
+                    && self.tls.is_none()
+                    && usable.into_iter().all(is_direct);
                 self.check_zone(&mut inputs);
             }
             if is_retuned {
@@ -182,6 +187,11 @@ impl View {
         }
         roster.tick(now);
         roster
+    }
+
+    /// The record only saves a dial. What a client speaks depends on its own settings alone.
+    fn agrees_on_tls(&self, entry: &Entry) -> bool {
+        entry.record.tls == self.tls.is_some()
     }
 
     pub(crate) fn force_breaker(&self, server: &Address, mode: BreakerMode) {
@@ -222,7 +232,7 @@ impl View {
         })
     }
 
-    /// Whether every listed server is a plain one with an IP address.
+    /// Whether every listed server is a plain one with an IP address, to be dialled without TLS.
     pub(crate) fn is_direct(&self) -> bool {
         self.inputs.lock().is_direct
     }
@@ -239,8 +249,13 @@ impl View {
     /// The error for as long as the list of servers has never been read.
     pub(crate) fn unknown(&self) -> Option<ConnectError> {
         let Source { registry, directory, .. } = self.source.as_ref()?;
-        let error =
-            || ConnectError::NoDirectory { ensemble: registry.service().ensemble().to_string() };
+        let error = || {
+            let ensemble = registry.service().ensemble().to_string();
+            match registry.zookeeper().rejection() {
+                Some(cause) => ConnectError::Rejected { ensemble, cause },
+                None => ConnectError::NoDirectory { ensemble },
+            }
+        };
         (!directory.snapshot().is_known()).then(error)
     }
 
@@ -251,11 +266,15 @@ impl View {
         };
         let snapshot = directory.snapshot();
         let (name, ensemble) = (registry.service().name(), registry.service().ensemble());
-        let foreign = snapshot.entries().iter().filter(|entry| !self.cargo.speaks(entry)).count();
+        let (foreign, ours): (Vec<_>, Vec<_>) =
+            snapshot.entries().iter().partition(|entry| !self.cargo.speaks(entry));
+        let at_odds = ours.iter().filter(|entry| !self.agrees_on_tls(entry)).count();
         let wanted = if self.cargo.is_frames() { "framed sessions" } else { "plain TCP" };
-        let detail = match foreign {
-            0 => format!(" of {name:?} are up in ZooKeeper at {ensemble}"),
-            _ => format!(" of {name:?} take {wanted}; {foreign} speak another protocol"),
+        let detail = match (at_odds, foreign.len()) {
+            (0, 0) => format!(" of {name:?} are up in ZooKeeper at {ensemble}"),
+            (0, foreign) => format!(" of {name:?} take {wanted}; {foreign} speak another protocol"),
+            _ if self.tls.is_some() => format!(" of {name:?} take TLS; {at_odds} are without it"),
+            _ => format!(" of {name:?} take a client without TLS; {at_odds} require it"),
         };
         ConnectError::NoServers { detail }
     }

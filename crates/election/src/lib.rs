@@ -27,4 +27,4 @@ mod observer;
 
 pub use election::{Election, Leadership};
 pub use observer::{Candidate, Observer};
-pub use zklb_lock::{Config, Error, Locks, Naming};
+pub use zklb_lock::{ClientTls, Config, Credentials, Error, Grants, Locks, Naming};

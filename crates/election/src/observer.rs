@@ -114,6 +114,6 @@ impl Observer {
     }
 
     fn explain(&self, error: ZkError) -> Error {
-        Error::from_zookeeper(error, &self.path)
+        Error::from_zookeeper(&self.zk, error, &self.path)
     }
 }

@@ -23,7 +23,18 @@ impl Ensemble {
 
     /// Starts a node on each of these client ports, and waits until all of them serve.
     pub async fn start_on(ports: &[u16]) -> Result<Self, Error> {
-        Self::launch(ports, |_, port| port).await
+        Self::launch(Install::find()?, ports, "", |_, port| port).await
+    }
+
+    /// Like [`Self::start`], with more lines for each node's `zoo.cfg` and more options for its Java.
+    pub async fn start_with(
+        size: usize,
+        settings: &str,
+        java_options: &[&str],
+    ) -> Result<Self, Error> {
+        let java_options = java_options.iter().map(|option| option.to_string()).collect();
+        let install = Install { java_options, ..Install::find()? };
+        Self::launch(install, &free_ports(size)?, settings, |_, port| port).await
     }
 
     /// Like [`Self::start`], for testing partitions: when the node at some index follows the leader
@@ -32,14 +43,15 @@ impl Ensemble {
         size: usize,
         route: impl FnMut(usize, u16) -> u16,
     ) -> Result<Self, Error> {
-        Self::launch(&(0..size).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?, route).await
+        Self::launch(Install::find()?, &free_ports(size)?, "", route).await
     }
 
     async fn launch(
+        install: Install,
         ports: &[u16],
+        settings: &str,
         mut route: impl FnMut(usize, u16) -> u16,
     ) -> Result<Self, Error> {
-        let install = Install::find()?;
         let directory = TempDir::with_prefix("zklb-zookeeper-")?;
         // A lone node runs standalone, with no peers.
         let peers =
@@ -52,7 +64,7 @@ impl Ensemble {
             };
             let peers: String = (1..).zip(&peers).map(line).collect();
             let home = directory.path().join(id.to_string());
-            Node::create(install.clone(), home, id, ports::check(port)?, &peers)
+            Node::create(install.clone(), home, id, ports::check(port)?, &(peers + settings))
         };
         let nodes = (1..).zip(ports).map(create).collect::<Result<_, _>>()?;
         let mut ensemble = Self { nodes, _directory: directory };
@@ -84,4 +96,8 @@ impl Ensemble {
     pub fn nodes_mut(&mut self) -> &mut [Node] {
         &mut self.nodes
     }
+}
+
+fn free_ports(count: usize) -> Result<Vec<u16>, Error> {
+    (0..count).map(|_| free_port()).collect()
 }

@@ -6,14 +6,21 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Error;
 
-const DEBIAN_JARS: [&str; 2] =
-    ["/usr/share/java/zookeeper.jar", "/usr/share/java/slf4j-simple.jar"];
+/// The first names most of what it needs, but neither a logger nor all that TLS takes.
+const DEBIAN_JARS: [&str; 5] = [
+    "/usr/share/java/zookeeper.jar",
+    "/usr/share/java/slf4j-simple.jar",
+    "/usr/share/java/netty-codec.jar",
+    "/usr/share/java/netty-resolver.jar",
+    "/usr/share/java/netty-transport-native-unix-common.jar",
+];
 const HOMEBREW_PREFIXES: [&str; 3] = ["/opt/homebrew", "/usr/local", "/home/linuxbrew/.linuxbrew"];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Install {
     pub(crate) java: PathBuf,
     pub(crate) class_path: OsString,
+    pub(crate) java_options: Vec<String>,
 }
 
 impl Install {
@@ -27,7 +34,7 @@ impl Install {
         // Homebrew keeps its Java off the PATH.
         let java_home = directory_in("JAVA_HOME").or_else(|| homebrew("openjdk"));
         let java = java_home.map_or_else(|| "java".into(), |home| home.join("bin/java"));
-        Ok(Self { java, class_path })
+        Ok(Self { java, class_path, java_options: Vec::new() })
     }
 }
 

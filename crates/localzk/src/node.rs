@@ -62,17 +62,22 @@ impl Node {
         directory: PathBuf,
         id: usize,
         port: u16,
-        peers: &str,
+        settings: &str,
     ) -> Result<Self, Error> {
         fs::create_dir_all(directory.join("data"))?;
         fs::write(directory.join("data/myid"), id.to_string())?;
-        fs::write(directory.join("zoo.cfg"), format!("{SETTINGS}clientPort={port}\n{peers}"))?;
+        fs::write(directory.join("zoo.cfg"), format!("{SETTINGS}clientPort={port}\n{settings}"))?;
         Ok(Self { install, directory, port, process: None })
     }
 
     /// The port for clients.
     pub fn port(&self) -> u16 {
         self.port
+    }
+
+    /// The id of its process, unless that has been killed.
+    pub fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(Child::id)
     }
 
     /// Its `dataDir`.
@@ -85,10 +90,11 @@ impl Node {
         if self.process.is_some() {
             return Ok(());
         }
-        let Install { java, class_path } = &self.install;
+        let Install { java, class_path, java_options } = &self.install;
         let log = File::create(self.directory.join("log"))?;
         let process = Command::new(java)
             .args(JVM_OPTIONS)
+            .args(java_options)
             .arg("-cp")
             .arg(class_path)
             .args(["org.apache.zookeeper.server.quorum.QuorumPeerMain", "./zoo.cfg"])

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
-use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError, EventType};
+use zklb_zk::ZooKeeper;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, EventType};
 
 /// A baton says nothing of the waiter's own node, nor of contenders that came later, so it counts
 /// only this soon after the queue was listed.
@@ -21,9 +22,9 @@ fn baton_of(node: &str) -> String {
 }
 
 /// Deletes `node`, which has nobody ahead of it.
-pub(crate) async fn pass(client: &Client, node: &str) -> Result<(), ZkError> {
+pub(crate) async fn pass(zk: &ZooKeeper, client: &Client, node: &str) -> Result<(), ZkError> {
     let (baton, mut transaction) = (baton_of(node), client.new_multi_writer());
-    transaction.add_create(&baton, &[], &CreateMode::Ephemeral.with_acls(Acls::anyone_all()))?;
+    transaction.add_create(&baton, &[], &zk.creating(CreateMode::Ephemeral))?;
     transaction.add_delete(&baton, None)?;
     transaction.add_delete(node, None)?;
     Ok(transaction.commit().await.map(drop)?)

@@ -17,11 +17,21 @@ pub enum Error {
         /// The connect string.
         ensemble: String,
     },
+    /// The ensemble will not take our password or certificate, or we will not take its certificate.
+    #[error("no session with ZooKeeper at {ensemble}: {cause}")]
+    Rejected {
+        /// The connect string.
+        ensemble: String,
+        /// Which of those it is.
+        cause: String,
+    },
     /// An ACL forbids it.
-    #[error("ZooKeeper denies permission for {path}")]
+    #[error("ZooKeeper refuses {path}: {cause}")]
     Denied {
         /// The lock's path, or that of a write.
         path: String,
+        /// What that says of our credentials.
+        cause: String,
     },
     /// Another library or recipe uses the path, and would not wait for us.
     #[error("{path} has a contender {node:?} of {theirs}, which would not wait for ours; {advice}")]
@@ -62,15 +72,20 @@ pub enum Error {
 
 impl Error {
     #[doc(hidden)]
-    pub fn from_zookeeper(error: ZkError, path: impl ToString) -> Self {
+    pub fn from_zookeeper(zk: &ZooKeeper, error: ZkError, path: impl ToString) -> Self {
+        let (path, cause) = (path.to_string(), zk.explain(&error));
         match error {
             ZkError::ClientClosed => Self::Closed,
-            ZkError::NoAuth | ZkError::AuthFailed => Self::Denied { path: path.to_string() },
-            other => Self::Refused { path: path.to_string(), reason: other.to_string() },
+            ZkError::NoAuth | ZkError::AuthFailed => Self::Denied { path, cause },
+            _ => Self::Refused { path, reason: cause },
         }
     }
 
     pub(crate) fn unreachable(zk: &ZooKeeper) -> Self {
-        Self::Unreachable { ensemble: zk.ensemble().to_string() }
+        let ensemble = zk.ensemble().to_string();
+        match zk.rejection() {
+            Some(cause) => Self::Rejected { ensemble, cause },
+            None => Self::Unreachable { ensemble },
+        }
     }
 }

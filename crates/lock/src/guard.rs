@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError, MultiWriteError};
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, MultiWriteError};
 use zklb_zk::{Lease, NodePath, ZooKeeper, is_transient};
 
 use crate::error::Error;
@@ -78,7 +78,7 @@ impl Guard {
                 return Ok(false);
             }
             let doubted_before = in_doubt.swap(true, Ordering::Relaxed);
-            let outcome = fenced_write(&client, own, path, data).await;
+            let outcome = fenced_write(&self.zk, &client, own, path, data).await;
             in_doubt.store(
                 doubted_before || outcome.as_ref().is_err_and(is_transient),
                 Ordering::Relaxed,
@@ -95,7 +95,7 @@ impl Guard {
         let written = tokio::select! {
             biased;
             () = give_up => false,
-            written = self.zk.retry(attempt) => written.map_err(|e| Error::from_zookeeper(e, path))?,
+            written = self.zk.retry(attempt) => written.map_err(|e| Error::from_zookeeper(&self.zk, e, path))?,
         };
         match (written, in_doubt.load(Ordering::Relaxed)) {
             (true, _) => Ok(()),
@@ -118,6 +118,7 @@ impl Guard {
 
 /// Returns false if the node `own` is gone.
 async fn fenced_write(
+    zk: &ZooKeeper,
     client: &Client,
     own: &str,
     path: &NodePath,
@@ -130,11 +131,7 @@ async fn fenced_write(
         if exists {
             transaction.add_set_data(path.as_str(), data, None)?;
         } else {
-            transaction.add_create(
-                path.as_str(),
-                data,
-                &CreateMode::Persistent.with_acls(Acls::anyone_all()),
-            )?;
+            transaction.add_create(path.as_str(), data, &zk.creating(CreateMode::Persistent))?;
         }
         exists = match transaction.commit().await {
             Ok(_) => return Ok(true),

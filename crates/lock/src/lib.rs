@@ -41,4 +41,4 @@ pub use locks::Locks;
 pub use mutex::{Mutex, RwLock};
 pub use name::Naming;
 pub use semaphore::Semaphore;
-pub use zklb_zk::Config;
+pub use zklb_zk::{ClientTls, Config, Credentials, Grants};

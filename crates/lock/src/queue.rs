@@ -2,8 +2,10 @@
 
 use std::future::pending;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
 use zklb_zk::zookeeper_client::{Client, Error as ZkError};
 use zklb_zk::{NodePath, ZooKeeper, children};
@@ -26,12 +28,17 @@ const MAX_PATH: usize = 4096;
 pub struct Queue {
     pub(crate) locks: Locks,
     pub(crate) folder: Folder,
+    audited: Arc<OnceCell<()>>,
 }
 
 impl Queue {
     pub fn new(locks: &Locks, path: &str) -> Result<Self, Error> {
         let path = resolve(&locks.zk, path)?;
-        Ok(Self { locks: locks.clone(), folder: Folder { top: path.clone(), path } })
+        Ok(Self::in_folder(locks, Folder { top: path.clone(), path }))
+    }
+
+    pub(crate) fn in_folder(locks: &Locks, folder: Folder) -> Self {
+        Self { locks: locks.clone(), folder, audited: Arc::default() }
     }
 
     pub fn zookeeper(&self) -> &ZooKeeper {
@@ -114,13 +121,17 @@ impl Queue {
         };
         match outcome {
             Err(ZkError::NoNode) => Ok(false),
-            outcome => outcome.map_err(|error| Error::from_zookeeper(error, node)),
+            outcome => outcome.map_err(|error| Error::from_zookeeper(zk, error, node)),
         }
     }
 
     pub(crate) async fn children(&self, path: &NodePath) -> Result<Vec<String>, Error> {
         let list = |client| async move { children(&client, path).await };
-        self.locks.zk.retry(list).await.map_err(|error| Error::from_zookeeper(error, path))
+        self.locks
+            .zk
+            .retry(list)
+            .await
+            .map_err(|error| Error::from_zookeeper(&self.locks.zk, error, path))
     }
 
     pub(crate) async fn take_ticket(
@@ -131,6 +142,7 @@ impl Queue {
         if data.len() > MAX_DATA {
             return Err(Error::Invalid("a contender's id or value may be at most 64 KiB"));
         }
+        self.audited.get_or_init(|| self.locks.zk.audit(&self.folder.top)).await;
         Ticket::take(&self.locks.zk, &self.folder, (self.locks.naming, kind), data).await
     }
 }

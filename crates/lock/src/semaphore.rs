@@ -30,7 +30,7 @@ pub struct Semaphore {
 }
 
 impl Semaphore {
-    pub(crate) fn new(Queue { locks, folder }: Queue, permits: usize) -> Result<Self, Error> {
+    pub(crate) fn new(Queue { locks, folder, .. }: Queue, permits: usize) -> Result<Self, Error> {
         if permits == 0 {
             return Err(Error::Invalid("a semaphore needs at least one permit"));
         }
@@ -39,8 +39,7 @@ impl Semaphore {
             Naming::Curator => CURATOR_FOLDERS.map(|name| top.child(name)),
             Naming::Kazoo => [format!("{top}-__lock__").parse(), Ok(top.clone())],
         };
-        let queue =
-            |path| Queue { locks: locks.clone(), folder: Folder { path, top: top.clone() } };
+        let queue = |path| Queue::in_folder(&locks, Folder { path, top: top.clone() });
         Ok(Self { gate: queue(gate?), holders: queue(holders?), permits })
     }
 
@@ -122,7 +121,8 @@ impl Semaphore {
                 };
             }
         };
-        self.gate.zookeeper().retry(watch).await.map_err(|error| Error::from_zookeeper(error, path))
+        let zk = self.gate.zookeeper();
+        zk.retry(watch).await.map_err(|error| Error::from_zookeeper(zk, error, path))
     }
 
     /// Curator keeps two folders at the semaphore's path, and kazoo keeps its holders there.

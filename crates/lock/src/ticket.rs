@@ -5,8 +5,8 @@ use std::mem;
 use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
-use tracing::warn;
-use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error as ZkError, Stat};
+use zklb_log::warn;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, Stat};
 use zklb_zk::{NodePath, ZooKeeper, barrier, children};
 
 use crate::baton;
@@ -24,13 +24,13 @@ pub(crate) struct Folder {
 impl Folder {
     /// ZooKeeper removes an empty container, so a lock per user leaves no trail. kazoo assumes that
     /// a folder which it has seen stays, so it gets a persistent one.
-    async fn create(&self, client: &Client, naming: Naming) -> Result<(), ZkError> {
+    async fn create(&self, zk: &ZooKeeper, client: &Client, naming: Naming) -> Result<(), ZkError> {
         // From the bottom up, because creating a parent that exists may well be forbidden.
         let mut missing = vec![self.path.clone()];
         while let Some(path) = missing.last() {
             let is_container = naming == Naming::Curator && [&self.path, &self.top].contains(&path);
             let mode = if is_container { CreateMode::Container } else { CreateMode::Persistent };
-            match client.create(path.as_str(), &[], &mode.with_acls(Acls::anyone_all())).await {
+            match client.create(path.as_str(), &[], &zk.creating(mode)).await {
                 Ok(_) | Err(ZkError::NodeExists) => drop(missing.pop()),
                 Err(ZkError::NoNode) => missing.push(path.parent().ok_or(ZkError::NoNode)?),
                 Err(error) => return Err(error),
@@ -82,10 +82,10 @@ impl Ticket {
                 {
                     return Ok((node, None));
                 }
-                create(&client, folder, naming, prefix, data).await
+                create(zk, &client, folder, naming, prefix, data).await
             }
         };
-        let failed = |error| Error::from_zookeeper(error, &folder.top);
+        let failed = |error| Error::from_zookeeper(zk, error, &folder.top);
         let (node, listed) = zk.retry(attempt).await.map_err(failed)?;
         removal.target = Target::Name(node.name.clone());
         let list = |client| async move { children(&client, &folder.path).await };
@@ -112,13 +112,14 @@ impl Ticket {
 }
 
 async fn create(
+    zk: &ZooKeeper,
     client: &Client,
     folder: &Folder,
     naming: Naming,
     prefix: &str,
     data: &[u8],
 ) -> Result<(Node, Option<Vec<String>>), ZkError> {
-    let options = CreateMode::EphemeralSequential.with_acls(Acls::anyone_all());
+    let options = zk.creating(CreateMode::EphemeralSequential);
     let path = format!("{}/{prefix}", folder.path);
     loop {
         // The two requests travel together, and are answered in order.
@@ -126,7 +127,7 @@ async fn create(
         let listed = client.list_children(folder.path.as_str());
         match created.await {
             // A container can vanish again before we are in it.
-            Err(ZkError::NoNode) => folder.create(client, naming).await?,
+            Err(ZkError::NoNode) => folder.create(zk, client, naming).await?,
             Err(error) => return Err(error),
             Ok((stat, sequence)) => {
                 let name = format!("{prefix}{:010}", sequence.into_i64());
@@ -173,13 +174,13 @@ impl Removal {
             return None;
         }
         let mut removal = Box::pin(async move {
-            match zk.retry(|client| remove(client, &folder, &target, baton)).await {
+            match zk.retry(|client| remove(&zk, client, &folder, &target, baton)).await {
                 Ok(()) | Err(ZkError::NoNode | ZkError::ClientClosed) => Ok(()),
                 Err(error) => {
                     warn!(
                         "cannot remove our node in {folder}: {error}; it stays until the session ends"
                     );
-                    Err(Error::from_zookeeper(error, folder))
+                    Err(Error::from_zookeeper(&zk, error, folder))
                 }
             }
         });
@@ -202,6 +203,7 @@ impl Drop for Removal {
 }
 
 async fn remove(
+    zk: &ZooKeeper,
     client: Client,
     folder: &NodePath,
     target: &Target,
@@ -213,7 +215,7 @@ async fn remove(
         Target::Name(name) => Some(name.clone()),
     };
     let node = format!("{folder}/{}", name.ok_or(ZkError::NoNode)?);
-    if baton && baton::pass(&client, &node).await.is_ok() {
+    if baton && baton::pass(zk, &client, &node).await.is_ok() {
         return Ok(());
     }
     client.delete(&node, None).await

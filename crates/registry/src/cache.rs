@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
+use zklb_log::warn;
 
 use crate::directory::Channels;
 use crate::record::{Protocol, Record};
@@ -39,6 +39,8 @@ struct Server {
     address: String,
     created: u64,
     protocol: Protocol,
+    #[serde(default)]
+    tls: bool,
     weight: NonZeroU32,
     zone: Option<String>,
 }
@@ -162,6 +164,7 @@ fn servers_of(entries: &[Entry]) -> Vec<Server> {
         address: record.address.to_string(),
         created: *created,
         protocol: record.protocol,
+        tls: record.tls,
         weight: record.weight,
         zone: record.zone.clone(),
     };
@@ -181,9 +184,9 @@ fn decode(data: &[u8], folder: &str) -> Result<Vec<Entry>, String> {
     if content.folder != folder {
         return Err(format!("it lists {}, not {folder}", excerpt(&content.folder)));
     }
-    let entry = |Server { address, created, protocol, weight, zone }| {
+    let entry = |Server { address, created, protocol, tls, weight, zone }| {
         let parsed = address.parse().map_err(|cause| format!("it is damaged: {cause}"))?;
-        let record = Record { weight, zone, ..Record::new(parsed, protocol) };
+        let record = Record { tls, weight, zone, ..Record::new(parsed, protocol) };
         Ok(Entry { id: address, created, record })
     };
     content.servers.into_iter().map(entry).collect()
@@ -200,7 +203,7 @@ mod tests {
     fn a_file_of_version_1_opens_however_an_editor_has_saved_it() {
         let (address, protocol, zone) = ("db:1".into(), Protocol::Framed, Some("a".into()));
         let weight = NonZeroU32::new(2).unwrap();
-        let expected = [Server { address, created: 7, protocol, weight, zone }];
+        let expected = [Server { address, created: 7, protocol, tls: false, weight, zone }];
         for text in [SAMPLE, &format!("\u{feff}{}\r\n", SAMPLE.replace('\n', "\r\n"))] {
             assert_eq!(servers_of(&decode(text.as_bytes(), "/services/work").unwrap()), expected);
         }

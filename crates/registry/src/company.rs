@@ -12,7 +12,6 @@ use uuid::Uuid;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error};
 use zklb_zk::{NodePath, watch_children};
 
-use crate::create::create;
 use crate::registry::Registry;
 use crate::setbacks::Setbacks;
 
@@ -34,11 +33,18 @@ impl Company {
             (registry.own("listeners"), registry.clone(), Arc::default());
         let (id, found) = (Uuid::new_v4().to_string(), Arc::clone(&size));
         let member = async move {
-            let mut setbacks = Setbacks::new(format!("register under {folder}"));
+            let mut setbacks = Setbacks::new(&registry, format!("register under {folder}"));
             loop {
                 let client = registry.zookeeper().connected().await;
                 let error = registry
-                    .while_connected(attend(&client, &folder, &id, &found, &mut setbacks))
+                    .while_connected(attend(
+                        &registry,
+                        &client,
+                        &folder,
+                        &id,
+                        &found,
+                        &mut setbacks,
+                    ))
                     .await;
                 drop(client);
                 setbacks.endure(error).await;
@@ -54,6 +60,7 @@ impl Company {
 }
 
 async fn attend(
+    registry: &Registry,
     client: &Client,
     folder: &NodePath,
     id: &str,
@@ -63,7 +70,8 @@ async fn attend(
     loop {
         let (members, watcher) = watch_children(client, folder).await?;
         if !members.iter().any(|member| member == id) {
-            create(client, &folder.child(id).unwrap_or_default(), &[], CreateMode::Ephemeral)
+            registry
+                .create(client, &folder.child(id).unwrap_or_default(), &[], CreateMode::Ephemeral)
                 .await?;
             continue;
         }

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
 use zklb_zk::{NodePath, children};
 
-use crate::create::create;
 use crate::error::Error;
 use crate::live::Live;
 use crate::registry::Registry;
@@ -62,7 +61,7 @@ impl Drain {
     pub async fn order(&self, order: DrainOrder) -> Result<(), Error> {
         let data = &json!({ "rate": order.rate }).to_string().into_bytes();
         let write = |client: Client| async move {
-            match create(&client, &self.path, data, CreateMode::Persistent).await {
+            match self.registry.create(&client, &self.path, data, CreateMode::Persistent).await {
                 Err(ZkError::NodeExists) => client.set_data(self.path.as_str(), data, None).await?,
                 created => created?,
             };

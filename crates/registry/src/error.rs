@@ -1,5 +1,3 @@
-use zklb_zk::zookeeper_client;
-
 use crate::document::SettingsError;
 
 /// Why a single read or write of the registry failed.
@@ -11,6 +9,14 @@ pub enum Error {
     Unreachable {
         /// The connect string.
         ensemble: String,
+    },
+    /// The ensemble will not take our password or certificate, or we will not take its certificate.
+    #[error("no session with ZooKeeper at {ensemble}: {cause}")]
+    Rejected {
+        /// The connect string.
+        ensemble: String,
+        /// Which of those it is.
+        cause: String,
     },
     /// ZooKeeper answered with an error, such as a missing permission.
     #[error("ZooKeeper refuses {path}: {cause}")]
@@ -28,10 +34,4 @@ pub enum Error {
         /// What is wrong.
         cause: SettingsError,
     },
-}
-
-impl Error {
-    pub(crate) fn refused(path: impl ToString, cause: &zookeeper_client::Error) -> Self {
-        Self::Refused { path: path.to_string(), cause: cause.to_string() }
-    }
 }

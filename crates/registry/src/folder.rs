@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tracing::warn;
+use zklb_log::warn;
 use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
 use zklb_zk::{NodePath, children};
 

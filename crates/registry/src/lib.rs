@@ -22,13 +22,13 @@
 
 mod cache;
 mod company;
-mod create;
 mod directory;
 mod document;
 mod drain;
 mod error;
 mod folder;
 mod live;
+mod protection;
 mod reader;
 mod record;
 mod registration;
@@ -56,4 +56,6 @@ pub use service::Service;
 pub use settings::{Key, Settings};
 pub use snapshot::{Entry, Snapshot};
 pub use store::Store;
-pub use zklb_zk::{Address, ConnectString, Host, NodePath, ParseError};
+pub use zklb_zk::{
+    Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError,
+};

@@ -31,7 +31,7 @@ impl<T: Clone + Default + Send + Sync + 'static> Live<T> {
         interpret: impl FnMut(Found) -> Option<T> + Send + 'static,
     ) -> Self {
         let ((sender, value), settled) = (watch::channel(T::default()), CancellationToken::new());
-        let setbacks = Setbacks::new(format!("read {path}"));
+        let setbacks = Setbacks::new(registry, format!("read {path}"));
         let follower =
             Follower { path, interpret, sender, settled: settled.clone(), setbacks, seen: None };
         let follower = tokio::spawn(follower.run(registry.clone()));

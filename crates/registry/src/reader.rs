@@ -24,7 +24,8 @@ pub(crate) struct Reader {
 impl Reader {
     pub(crate) async fn run(self) {
         let registry = &self.folder.registry;
-        let mut setbacks = Setbacks::new(format!("read {}", self.folder.path));
+        let mut setbacks = Setbacks::new(registry, format!("read {}", self.folder.path));
+        registry.audit().await;
         loop {
             let error = registry
                 .while_connected(

@@ -1,6 +1,7 @@
 //! What one server says about itself, and its bytes in a znode.
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::ops::Not;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +9,12 @@ use serde_json::{Value, json};
 use zklb_zk::{Address, ParseError};
 
 use crate::text::loggable;
+use crate::value::MAX_WEIGHT;
+
+/// No Linux process can open this many files.
+const TOO_MANY_CONNECTIONS: u32 = 1 << 30;
+/// As a time, the year 2255. One that no true count can follow would stay believed for good.
+const TOO_LATE_A_REVISION: u64 = 1 << 53;
 
 /// One server, as it is published.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +24,8 @@ pub struct Record {
     pub address: Address,
     /// What it speaks.
     pub protocol: Protocol,
+    /// Whether it takes only TLS.
+    pub tls: bool,
     /// Its sessions and seats.
     pub connections: u32,
     /// Grows with every change of `connections`, `weight` or `ramp`. Zero when the server does not say.
@@ -90,6 +99,9 @@ pub enum RecordError {
     /// Its address is `0.0.0.0` or `::`.
     #[error("its address is a wildcard, which cannot be dialled")]
     Wildcard,
+    /// A number is larger than any server's can be.
+    #[error("its {0} is too large to be true")]
+    Absurd(&'static str),
 }
 
 /// The part of Curator's `ServiceInstance` that we read.
@@ -108,6 +120,8 @@ struct Instance {
 #[serde(default)]
 struct Ours {
     protocol: Protocol,
+    #[serde(skip_serializing_if = "Not::not")]
+    tls: bool,
     connections: u32,
     revision: u64,
     max_connections: Option<u32>,
@@ -130,12 +144,22 @@ impl Record {
     }
 
     fn from_parts(address: Address, ours: Ours) -> Self {
-        let Ours { protocol, connections, revision, max_connections, weight, ramp, zone, state } =
-            ours;
+        let Ours {
+            protocol,
+            tls,
+            connections,
+            revision,
+            max_connections,
+            weight,
+            ramp,
+            zone,
+            state,
+        } = ours;
         let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
         Self {
             address,
             protocol,
+            tls,
             connections,
             revision,
             max_connections,
@@ -147,7 +171,8 @@ impl Record {
     }
 
     /// Reads our records, Curator's, and bare `host:port` text.
-    pub(crate) fn decode(data: &[u8], limit: usize) -> Result<Self, RecordError> {
+    #[doc(hidden)]
+    pub fn decode(data: &[u8], limit: usize) -> Result<Self, RecordError> {
         if data.len() > limit {
             return Err(RecordError::TooLarge { size: data.len(), limit });
         }
@@ -156,7 +181,13 @@ impl Record {
             json if json.starts_with('{') => Self::from_instance(serde_json::from_str(json)?)?,
             text => Self::new(text.parse()?, Protocol::Tcp),
         };
-        if record.address.host().is_wildcard() { Err(RecordError::Wildcard) } else { Ok(record) }
+        match record {
+            _ if record.address.host().is_wildcard() => Err(RecordError::Wildcard),
+            Self { connections: TOO_MANY_CONNECTIONS.., .. } => Err(RecordError::Absurd("count")),
+            Self { revision: TOO_LATE_A_REVISION.., .. } => Err(RecordError::Absurd("revision")),
+            Self { weight, .. } if weight > MAX_WEIGHT => Err(RecordError::Absurd("weight")),
+            _ => Ok(record),
+        }
     }
 
     fn from_instance(instance: Instance) -> Result<Self, ParseError> {
@@ -171,14 +202,15 @@ impl Record {
         Ok(record)
     }
 
-    pub(crate) fn encode(&self, service: &str, id: &str, registered_ms: u64) -> Vec<u8> {
+    #[doc(hidden)]
+    pub fn encode(&self, service: &str, id: &str, registered_ms: u64) -> Vec<u8> {
         let part = |value, variable| json!({ "value": value, "variable": variable });
         let instance = json!({
             "name": service,
             "id": id,
             "address": self.address.host().as_str(),
             "port": self.address.port(),
-            "sslPort": null,
+            "sslPort": self.tls.then_some(self.address.port()),
             "payload": null,
             "registrationTimeUTC": registered_ms,
             "serviceType": "DYNAMIC",
@@ -189,6 +221,7 @@ impl Record {
             ] },
             "zklb": Ours {
                 protocol: self.protocol,
+                tls: self.tls,
                 connections: self.connections,
                 revision: self.revision,
                 max_connections: self.max_connections,
@@ -213,6 +246,7 @@ mod tests {
     #[test]
     fn a_record_survives_its_bytes() {
         let record = Record {
+            tls: true,
             connections: 3,
             revision: 9,
             max_connections: Some(1000),
@@ -264,7 +298,10 @@ mod tests {
             ours(r#""connections": -1"#),
             ours(r#""connections": 1.5"#),
             ours(r#""connections": 1e99"#),
+            ours(r#""connections": 4294967295"#),
+            ours(r#""revision": 18446744073709551615"#),
             ours(r#""weight": 0"#),
+            ours(r#""weight": 65536"#),
         ] {
             assert!(!decode(&data).unwrap_err().to_string().contains(char::is_control), "{data}");
         }

@@ -8,12 +8,11 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::info;
 use uuid::Uuid;
+use zklb_log::info;
+use zklb_zk::NodePath;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
-use zklb_zk::{NodePath, ZooKeeper};
 
-use crate::create::create;
 use crate::record::{Protocol, Record, State};
 use crate::registry::Registry;
 use crate::setbacks::Setbacks;
@@ -41,8 +40,8 @@ impl Registration {
         describe: impl Fn(&T) -> Option<Record> + Send + Sync + 'static,
     ) -> Self {
         let (id, folder) = (Uuid::new_v4().to_string(), registry.folder());
-        let setbacks = Setbacks::new(format!("register under {folder}"));
-        let node = Node(folder.child(&id).unwrap_or_default());
+        let setbacks = Setbacks::new(registry, format!("register under {folder}"));
+        let node = Node { registry: registry.clone(), path: folder.child(&id).unwrap_or_default() };
         let name = registry.service().name().to_owned();
         let registered_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let own_id = id.clone();
@@ -57,7 +56,7 @@ impl Registration {
             listed: None,
             written: written.clone(),
         };
-        let writer = tokio::spawn(writer.run(registry.zookeeper().clone()));
+        let writer = tokio::spawn(writer.run());
         Self { id, written, _writer: AbortOnDropHandle::new(writer) }
     }
 
@@ -84,9 +83,11 @@ struct Writer<T, D, E> {
 }
 
 impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> {
-    async fn run(mut self, zk: ZooKeeper) {
+    async fn run(mut self) {
+        let registry = self.node.registry.clone();
+        registry.audit().await;
         loop {
-            let Err(error) = self.keep(&zk.connected().await).await;
+            let Err(error) = self.keep(&registry.zookeeper().connected().await).await;
             self.setbacks.endure(error).await;
         }
     }
@@ -112,7 +113,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
             if self.source.has_changed().unwrap_or(false) {
                 continue;
             }
-            let (stat, watcher) = client.check_and_watch_stat(self.node.0.as_str()).await?;
+            let (stat, watcher) = client.check_and_watch_stat(self.node.path.as_str()).await?;
             if stat.is_some_and(|stat| stat.mzxid == written.mzxid) {
                 tokio::select! {
                     Ok(()) = self.source.changed() => {}
@@ -128,7 +129,10 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         self.node.remove(client).await?;
         if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
             let notice = (self.encode)(&Record { state: State::Draining, ..last });
-            create(client, &self.node.0, &notice, CreateMode::Ephemeral).await?;
+            self.node
+                .registry
+                .create(client, &self.node.path, &notice, CreateMode::Ephemeral)
+                .await?;
             sleep(NOTICE).await;
             self.node.remove(client).await?;
         }
@@ -136,25 +140,29 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
     }
 }
 
-struct Node(NodePath);
+struct Node {
+    registry: Registry,
+    path: NodePath,
+}
 
 impl Node {
     /// Leaves `data` in a node that `client`'s session owns, whatever was there.
     async fn put(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
-        match client.set_data(self.0.as_str(), data, None).await {
+        match client.set_data(self.path.as_str(), data, None).await {
             Ok(stat) if stat.ephemeral_owner == client.session_id().0 => return Ok(stat),
             // The name proves nothing: this node would go with another session, or never.
             Ok(_) => self.remove(client).await?,
             Err(Error::NoNode) => {}
             Err(error) => return Err(error),
         }
-        let stat = create(client, &self.0, data, CreateMode::Ephemeral).await?;
-        info!("registered as {}", self.0);
+        self.registry.claim_home(client).await;
+        let stat = self.registry.create(client, &self.path, data, CreateMode::Ephemeral).await?;
+        info!("registered as {}", self.path);
         Ok(stat)
     }
 
     async fn remove(&self, client: &Client) -> Result<(), Error> {
-        match client.delete(self.0.as_str(), None).await {
+        match client.delete(self.path.as_str(), None).await {
             Err(Error::NoNode) => Ok(()),
             outcome => outcome,
         }

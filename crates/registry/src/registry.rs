@@ -57,7 +57,12 @@ impl Registry {
         self.zk.resolve(&self.service.folder())
     }
 
-    /// The znode `name` among those that the service keeps apart from its records.
+    /// The folder of the znodes that the service keeps apart from its records.
+    pub(crate) fn home(&self) -> NodePath {
+        self.zk.resolve(&self.service.home())
+    }
+
+    /// The znode `name` among those.
     pub(crate) fn own(&self, name: &'static str) -> NodePath {
         self.zk.resolve(&self.service.own(name))
     }
@@ -81,7 +86,14 @@ impl Registry {
         operation: impl FnMut(Client) -> Attempt,
     ) -> Result<T, Error> {
         let answer = timeout(self.zk.session_timeout(), self.zk.retry(operation)).await;
-        let unreachable = |_| Error::Unreachable { ensemble: self.zk.ensemble().to_string() };
-        answer.map_err(unreachable)?.map_err(|cause| Error::refused(path, &cause))
+        let ensemble = || self.zk.ensemble().to_string();
+        let answer = answer.map_err(|_| match self.zk.rejection() {
+            Some(cause) => Error::Rejected { ensemble: ensemble(), cause },
+            None => Error::Unreachable { ensemble: ensemble() },
+        })?;
+        answer.map_err(|error| Error::Refused {
+            path: path.to_string(),
+            cause: self.zk.explain(&error),
+        })
     }
 }

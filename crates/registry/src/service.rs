@@ -9,7 +9,7 @@ const DEFAULT_REGISTRY_PATH: &str = "/services";
 /// A named set of interchangeable servers, and where in ZooKeeper they register.
 #[derive(Clone, Debug)]
 pub struct Service {
-    zk: Config,
+    zk: Box<Config>,
     pub(crate) registry_path: NodePath,
     name: String,
     /// `name`, known to be a valid step of a path.
@@ -20,9 +20,14 @@ pub struct Service {
 impl Service {
     /// The service `name` under `/services`, on the ensemble that `connect_string` names.
     pub fn new(connect_string: &str, name: &str) -> Result<Self, ParseError> {
+        Self::on(Config::new(connect_string.parse()?), name)
+    }
+
+    /// Like [`Self::new`], on an ensemble that takes credentials or TLS.
+    pub fn on(zk: Config, name: &str) -> Result<Self, ParseError> {
         let name = name.trim();
         Ok(Self {
-            zk: Config::new(connect_string.parse()?),
+            zk: zk.into(),
             registry_path: DEFAULT_REGISTRY_PATH.parse()?,
             name: name.into(),
             step: NodePath::default().child(name)?,
@@ -39,7 +44,7 @@ impl Service {
     /// How long the record of a dead server lingers. The default is 6 s. Failover does not wait
     /// for it.
     pub fn session_timeout(mut self, timeout: Duration) -> Self {
-        self.zk = self.zk.session_timeout(timeout);
+        *self.zk = self.zk.session_timeout(timeout);
         self
     }
 
@@ -69,15 +74,18 @@ impl Service {
         self.own("leader").to_string()
     }
 
-    /// A znode under `/zklb`. Services of one name under different registry paths are different
+    /// Its folder under `/zklb`. Services of one name under different registry paths are different
     /// services, so each has its own.
-    pub(crate) fn own(&self, name: &'static str) -> NodePath {
-        let step = |name| NodePath::default().child(name).unwrap_or_default();
+    pub(crate) fn home(&self) -> NodePath {
         let home = step("zklb").join(&self.step);
         match self.registry_path.as_str() {
-            DEFAULT_REGISTRY_PATH => home.join(&step(name)),
-            _ => home.join(&step("under")).join(&self.registry_path).join(&step(name)),
+            DEFAULT_REGISTRY_PATH => home,
+            _ => home.join(&step("under")).join(&self.registry_path),
         }
+    }
+
+    pub(crate) fn own(&self, name: &'static str) -> NodePath {
+        self.home().join(&step(name))
     }
 
     /// The service called `name` under the same registry path.
@@ -89,4 +97,8 @@ impl Service {
     pub(crate) fn folder(&self) -> NodePath {
         self.registry_path.join(&self.step)
     }
+}
+
+fn step(name: &'static str) -> NodePath {
+    NodePath::default().child(name).unwrap_or_default()
 }

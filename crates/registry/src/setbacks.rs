@@ -3,26 +3,29 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tracing::warn;
+use zklb_log::warn;
 use zklb_zk::zookeeper_client::Error;
-use zklb_zk::{is_transient, pauses};
+use zklb_zk::{ZooKeeper, is_transient, pauses};
+
+use crate::registry::Registry;
 
 pub(crate) struct Setbacks {
     /// What the task cannot do, such as "read /services/work".
     job: String,
+    zk: ZooKeeper,
     pause: Box<dyn FnMut() -> Duration + Send>,
     reported: Option<Error>,
 }
 
 impl Setbacks {
-    pub(crate) fn new(job: String) -> Self {
-        Self { job, pause: Box::new(pauses()), reported: None }
+    pub(crate) fn new(registry: &Registry, job: String) -> Self {
+        Self { job, zk: registry.zookeeper().clone(), pause: Box::new(pauses()), reported: None }
     }
 
     /// Waits longer each time. A broken connection is for the session to report.
     pub(crate) async fn endure(&mut self, error: Error) {
         if !is_transient(&error) && self.reported.as_ref() != Some(&error) {
-            warn!("cannot {}: {error}; still trying", self.job);
+            warn!("cannot {}: {}; still trying", self.job, self.zk.explain(&error));
             self.reported = Some(error);
         }
         sleep((self.pause)()).await;

@@ -10,7 +10,7 @@ use crate::document::SettingsError;
 use crate::text::excerpt;
 use crate::value::{
     BadValue, bound, breaker_mode, or_off, pace, percentage, policy, positive, switch, time,
-    time_in, whole,
+    time_in, weight, whole,
 };
 
 /// The live settings of one process. Each that is there overrules the flag of its name. An inner `None`
@@ -70,7 +70,7 @@ impl Key {
             name: "weight",
             about: "One server's capacity relative to the others",
             scope: Scope::OneServer,
-            read: |to, text| put(&mut to.weight, positive(text)),
+            read: |to, text| put(&mut to.weight, weight(text)),
         },
         Self {
             name: "max-connections",

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tracing::{info, warn};
+use zklb_log::{info, warn};
 use zklb_zk::NodePath;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
 
-use crate::create::create;
 use crate::document::{Document, Draft, SettingsError};
 use crate::error::Error;
 use crate::live::{Found, Live};
@@ -109,7 +108,11 @@ impl Store {
                     Some((_, stat)) => {
                         client.set_data(self.path.as_str(), &data, Some(stat.version)).await
                     }
-                    None => create(&client, &self.path, &data, CreateMode::Persistent).await,
+                    None => {
+                        self.registry
+                            .create(&client, &self.path, &data, CreateMode::Persistent)
+                            .await
+                    }
                 };
                 match written {
                     Err(ZkError::BadVersion | ZkError::NodeExists | ZkError::NoNode) => {}

@@ -10,6 +10,9 @@ use zklb_balance::{BreakerMode, Policy};
 /// The longest time of any setting, so that none overflows a clock.
 pub const YEAR: Duration = Duration::from_hours(8766);
 
+/// The largest weight, as in DNS. A record with more is taken for nonsense.
+pub const MAX_WEIGHT: NonZeroU32 = NonZeroU32::MIN.saturating_add(65_534);
+
 /// What to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -40,6 +43,14 @@ pub fn time(text: &str) -> Result<Duration, BadValue> {
 /// A whole number above 0.
 pub fn positive(text: &str) -> Result<NonZeroU32, BadValue> {
     or_write(text.trim().parse().ok(), "a whole number from 1 to 4294967295")
+}
+
+/// A server's weight.
+pub fn weight(text: &str) -> Result<NonZeroU32, BadValue> {
+    or_write(
+        positive(text).ok().filter(|weight| *weight <= MAX_WEIGHT),
+        "a whole number from 1 to 65535",
+    )
 }
 
 /// A whole number.

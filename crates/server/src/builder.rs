@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use zklb_registry::value::MAX_WEIGHT;
 use zklb_registry::{Host, Protocol, Service};
+use zklb_tls::ServerTls;
 use zklb_wire::{MAX_HELLO, MAX_STATE};
 
 use crate::error::BindError;
@@ -26,6 +28,8 @@ pub struct Builder {
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
     pub(crate) zone: Option<String>,
+    pub(crate) tls: Option<ServerTls>,
+    pub(crate) max_handshakes: NonZeroU32,
     pub(crate) max_frame: usize,
     pub(crate) max_hello: usize,
     pub(crate) slow_start: Duration,
@@ -42,6 +46,8 @@ impl Builder {
             ip: None,
             advertise: None,
             zone: None,
+            tls: None,
+            max_handshakes: NonZeroU32::MIN.saturating_add(1023),
             max_frame: 8 << 20,
             max_hello: MAX_HELLO,
             slow_start: Duration::ZERO,
@@ -79,6 +85,12 @@ impl Builder {
         self
     }
 
+    /// Takes only TLS, and says so in its record. Keep a clone to [reload](ServerTls::reload).
+    pub fn tls(mut self, tls: impl Into<Option<ServerTls>>) -> Self {
+        self.tls = tls.into();
+        self
+    }
+
     /// The exact cap on sessions. The process's limit on open files is always a cap too.
     pub fn max_connections(mut self, cap: NonZeroU32) -> Self {
         self.tuning.max_connections = Some(cap);
@@ -92,9 +104,10 @@ impl Builder {
         self
     }
 
-    /// Capacity relative to the other servers: weight 2 draws twice the sessions. The default is 1.
+    /// Capacity relative to the other servers: weight 2 draws twice the sessions. From 1, the default, to
+    /// 65,535.
     pub fn weight(mut self, weight: NonZeroU32) -> Self {
-        self.tuning.weight = weight;
+        self.tuning.weight = weight.min(MAX_WEIGHT);
         self
     }
 
@@ -147,6 +160,13 @@ impl Builder {
     /// How long a connection has to send its hello and keep its seat. The default is 5 s.
     pub fn hello_timeout(mut self, timeout: Duration) -> Self {
         self.tuning.hello_timeout = timeout;
+        self
+    }
+
+    /// The most connections that have yet to say hello. For one more, it closes the one that has waited
+    /// longest, of the address that has the most. The default is 1,024.
+    pub fn max_handshakes(mut self, limit: NonZeroU32) -> Self {
+        self.max_handshakes = limit;
         self
     }
 

@@ -1,7 +1,6 @@
 //! One open session: requests in, replies and pushes out, and heartbeats throughout.
 
 use std::future::{poll_fn, ready};
-use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -10,12 +9,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
-use tracing::{debug, warn};
+use tracing::debug;
+use zklb_log::warn;
+use zklb_tls::Transport;
 use zklb_wire::{Farewell, Frame, Link, LinkError, Reason, Status};
 
+use crate::accept::Caller;
 use crate::handler::{Failure, Handler, Rejection, Request};
 use crate::handshake::{Admitted, shake_hands};
 use crate::inbox::Inbox;
@@ -33,8 +34,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 /// The whole life of one connection.
 pub(crate) async fn run<H: Handler>(
-    stream: TcpStream,
-    peer: SocketAddr,
+    caller: Caller,
     shared: Arc<Shared>,
     new_handler: Arc<impl Fn(Session) -> H>,
 ) {
@@ -44,7 +44,7 @@ pub(crate) async fn run<H: Handler>(
     };
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
     let opening = async {
-        let (admitted, handler, term) = shake_hands(stream, peer, &shared, open).await?;
+        let (admitted, handler, term) = shake_hands(caller, &shared, open).await?;
         Some((Connection::new(admitted, &shared.stopping), handler, term))
     };
     let Some((connection, handler, term)) = Box::pin(opening).await else { return };
@@ -55,7 +55,7 @@ pub(crate) async fn run<H: Handler>(
 }
 
 struct Connection {
-    link: Link<TcpStream>,
+    link: Link<Transport>,
     inbox: Inbox,
     /// Dropped before the mailbox, so that a session which is seen to be closed no longer counts.
     place: (Enrolled, Counted),

@@ -24,6 +24,9 @@ pub enum BindError {
     /// A standby was asked of an observer.
     #[error("an observer cannot keep clients from a standby; forward to the program instead")]
     StandbyOffThePath,
+    /// TLS was asked of an observer.
+    #[error("an observer cannot give its program TLS; forward to the program instead")]
+    TlsOffThePath,
     /// The process may open too few files to serve anyone.
     #[error("the limit of {0} open files leaves no room for sessions; raise it with \"ulimit -n\"")]
     Descriptors(u64),

@@ -1,14 +1,17 @@
 //! From an accepted socket to a session, or to a refusal. Nothing is counted before a valid hello.
 
-use std::net::SocketAddr;
+use std::pin::pin;
 
-use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::debug;
 use zklb_registry::Protocol;
+use zklb_tls::Transport;
 use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Origin, Reason, Role};
 
+use crate::accept::Caller;
 use crate::builder::Builder;
+use crate::gate;
+use crate::lobby::Place;
 use crate::roll::Enrolled;
 use crate::session::{Mailbox, Session};
 use crate::shared::Shared;
@@ -19,7 +22,7 @@ pub(crate) struct Refusal(pub(crate) Reason, pub(crate) String);
 
 /// A connection whose welcome is queued.
 pub(crate) struct Admitted {
-    pub(crate) link: Link<TcpStream>,
+    pub(crate) link: Link<Transport>,
     pub(crate) place: (Enrolled, Counted),
     pub(crate) mailbox: Mailbox,
 }
@@ -46,19 +49,29 @@ impl From<LinkError> for Refusal {
 
 /// `open` makes what is to serve the connection, and has the last chance to refuse it.
 pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>(
-    stream: TcpStream,
-    peer: SocketAddr,
+    Caller { socket, peer, place }: Caller,
     shared: &Shared,
     open: impl FnOnce(Session, Option<Origin>) -> Opening,
 ) -> Option<(Admitted, T, Option<Term>)> {
     let Shared { settings, tally, stopping, .. } = shared;
-    let mut link = Link::new(stream, settings.max_hello);
     let (limit, mut wanted) = (shared.tuning().hello_timeout, true);
+    let mut out_of_time = pin!(async {
+        match stopping.run_until_cancelled(sleep(limit)).await {
+            Some(()) => Refusal(Reason::BadHello, format!("no handshake within {limit:?}")),
+            None => Reason::Draining.into(),
+        }
+    });
+    let mut link = tokio::select! {
+        biased;
+        passed = place.unless_evicted(gate::pass(socket, peer, shared)) => Link::new(passed??, settings.max_hello),
+        _ = &mut out_of_time => return None,
+    };
     let handshake = async {
-        let (hello, counted, count) = admit(&mut link, shared, &mut wanted).await?;
+        let (hello, counted, count) = admit(&mut link, place, shared, &mut wanted).await?;
         let term = current_term(shared)?;
         let number = term.as_ref().map(|term| term.leadership.term());
-        let (session, mailbox) = Session::new(&hello, peer, number, settings.max_frame);
+        let client = (peer, link.stream().peer_certificate());
+        let (session, mailbox) = Session::new(&hello, client, number, settings.max_frame);
         let opened = open(session.clone(), hello.stream).await?;
         let at_home =
             settings.zone.as_ref().is_some_and(|zone| *zone == hello.zone && !zone.is_empty());
@@ -70,10 +83,10 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>
         }
         Ok(((shared.roll.enrol(session, at_home), counted), mailbox, opened, term))
     };
-    let outcome = match stopping.run_until_cancelled(timeout(limit, handshake)).await {
-        Some(Ok(outcome)) => outcome,
-        Some(Err(_)) => Err(Refusal(Reason::BadHello, format!("no handshake within {limit:?}"))),
-        None => Err(Reason::Draining.into()),
+    let outcome = tokio::select! {
+        biased;
+        outcome = handshake => outcome,
+        refusal = out_of_time => Err(refusal),
     };
     match outcome {
         Ok((place, mailbox, opened, term)) => {
@@ -84,7 +97,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>
             debug!("refusing {peer}: {message}");
             // A peer that only asks for the count, or gives a seat back, was not turned away.
             if let Some(meters) = shared.meters.get().filter(|_| wanted) {
-                meters.refusals.with_label_values(&[reason.name()]).inc();
+                meters.refused(reason);
             }
             let refusal = Frame::Refusal { reason, count: tally.count(), message };
             let _ = timeout(limit, link.send(refusal)).await;
@@ -94,11 +107,15 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>
 }
 
 async fn admit(
-    link: &mut Link<TcpStream>,
+    link: &mut Link<Transport>,
+    place: Place,
     shared: &Shared,
     wanted: &mut bool,
 ) -> Result<(Hello, Counted, Count), Refusal> {
-    let Frame::Hello(hello) = link.recv().await? else {
+    let evicted = || Refusal(Reason::BadHello, "no hello in time, and others are waiting".into());
+    let first = place.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
+    drop(place);
+    let Frame::Hello(hello) = first else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
     *wanted = hello.ask != Ask::COUNT;

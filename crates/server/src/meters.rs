@@ -23,7 +23,7 @@ const FAILURES: [(Status, &str); 5] = [
 pub(crate) struct Meters {
     registry: Registry,
     pub(crate) opened: IntCounter,
-    pub(crate) refusals: IntCounterVec,
+    refusals: IntCounterVec,
     pub(crate) offers: IntCounterVec,
     requests: Histogram,
     /// In the order of [`FAILURES`].
@@ -77,6 +77,10 @@ impl Meters {
             zookeeper: service.map(zookeeper).transpose()?,
             registry: all,
         })
+    }
+
+    pub(crate) fn refused(&self, reason: Reason) {
+        self.refusals.with_label_values(&[reason.name()]).inc();
     }
 
     pub(crate) fn handled(&self, status: Status, took: Duration) {

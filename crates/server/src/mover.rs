@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use tracing::{info, warn};
 use zklb_balance::{Count, Member, Plan, Rebalancer};
+use zklb_log::{info, warn};
 use zklb_registry::{Entry, Folder, Registry, State};
 use zklb_zk::pauses;
 
@@ -26,8 +26,7 @@ pub(crate) async fn run(shared: &Shared) -> Infallible {
         let obey = async {
             match &shared.registry {
                 // Nobody else admits before an active server has resigned.
-                _ if shared.settings.ha => pending().await,
-                _ if !shared.settings.movable => pending().await,
+                _ if shared.settings.ha || !shared.settings.movable => pending().await,
                 _ if orders.is_draining() => evacuate(shared, &mut offers, orders).await,
                 Some(registry) if orders.tuning.rebalance => {
                     rebalance(shared, &mut offers, orders, registry).await
@@ -113,6 +112,7 @@ async fn look_around(
     let is_peer = |entry: &&Entry| {
         !is_own(entry)
             && entry.record.protocol == shared.settings.protocol
+            && entry.record.tls == shared.settings.tls.is_some()
             && (!is_zoned || entry.record.zone == shared.settings.zone)
     };
     let peers = snapshot.entries().iter().filter(is_peer).filter_map(member);

@@ -10,8 +10,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
 use zklb_election::{Election, Error, Leadership, Locks};
+use zklb_log::{info, warn};
 use zklb_registry::{Address, Drain, Record, Registration, Registry, Service, State, Store};
 
 use crate::route;
@@ -121,6 +121,7 @@ async fn follow_drain(shared: &Shared, registration: &Registration, drain: &Drai
 
 fn register(shared: &Shared, registry: &Registry) -> Registration {
     let (zone, protocol) = (shared.settings.zone.clone(), shared.settings.protocol);
+    let tls = shared.settings.tls.is_some();
     let describe = move |standing: &Standing| {
         let address =
             standing.address.clone().filter(|_| !standing.standby && !standing.is_down())?;
@@ -131,6 +132,7 @@ fn register(shared: &Shared, registry: &Registry) -> Registration {
         record.ramp = standing.count.ramp;
         record.max_connections = Some(standing.cap).filter(|cap| *cap < u32::MAX);
         record.zone = zone.clone();
+        record.tls = tls;
         record.state = if standing.draining { State::Draining } else { State::Up };
         Some(record)
     };

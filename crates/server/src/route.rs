@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::net::lookup_host;
 use tokio::time::{sleep, timeout};
-use tracing::warn;
+use zklb_log::warn;
 use zklb_registry::{Address, ConnectString};
 
 use crate::builder::Builder;

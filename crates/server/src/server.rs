@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use zklb_log::{info, warn};
 use zklb_registry::Protocol;
 
-use crate::accept::accept;
+use crate::accept::{Caller, accept};
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handler::Handler;
@@ -75,24 +75,24 @@ impl Server {
         stop: impl Future<Output = ()>,
     ) {
         let (shared, new_handler) = (self.shared.clone(), Arc::new(new_handler));
-        let greet =
-            |stream, peer| connection::run(stream, peer, shared.clone(), new_handler.clone());
+        let greet = |caller| connection::run(caller, shared.clone(), new_handler.clone());
         self.run(greet, stop).await;
     }
 
     /// Runs `greet` for each connection.
     pub(crate) async fn run<Task: Future<Output = ()> + Send + 'static>(
         self,
-        greet: impl Fn(TcpStream, SocketAddr) -> Task,
+        greet: impl Fn(Caller) -> Task,
         stop: impl Future<Output = ()>,
     ) {
         let Self { listener, local_addr, room, shared } = self;
         info!("listening on {local_addr}");
+        let limits = (room, shared.settings.max_handshakes.get() as usize);
         let work = async {
             let mut connections = JoinSet::new();
             tokio::select! {
                 () = stop => connections,
-                never = accept(listener, room, &mut connections, greet) => match never {},
+                never = accept(listener, limits, &mut connections, greet) => match never {},
             }
         };
         live(&shared, local_addr, work).await;

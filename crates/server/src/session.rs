@@ -14,6 +14,7 @@ use crate::mail::{Mail, Progress};
 struct Shared {
     id: SessionId,
     peer: SocketAddr,
+    certificate: Option<Box<[u8]>>,
     term: Option<u64>,
     max_payload: usize,
     state_from_client: Bytes,
@@ -27,13 +28,14 @@ pub struct Session(Arc<Shared>);
 impl Session {
     pub(crate) fn new(
         hello: &Hello,
-        peer: SocketAddr,
+        (peer, certificate): (SocketAddr, Option<&[u8]>),
         term: Option<u64>,
         max_payload: usize,
     ) -> (Self, Mailbox) {
         let shared = Arc::new(Shared {
             id: hello.session,
             peer,
+            certificate: certificate.map(Into::into),
             term,
             max_payload,
             state_from_client: hello.state.clone(),
@@ -52,6 +54,12 @@ impl Session {
     /// The client's address.
     pub fn peer(&self) -> SocketAddr {
         self.0.peer
+    }
+
+    /// Under mutual TLS, the client's verified certificate in DER. Nothing else that a client says of
+    /// itself is proven, not even the session's id.
+    pub fn client_certificate(&self) -> Option<&[u8]> {
+        self.0.certificate.as_deref()
     }
 
     /// On an active/standby server, the term of the leadership that admitted the session. Pass it to

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
+use zklb_log::warn;
 use zklb_registry::{Protocol, Registry};
 
 use crate::builder::Builder;

@@ -8,11 +8,13 @@ use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::net::TcpStream;
 use tokio::task::JoinSet;
+use zklb_log::warn;
 use zklb_registry::{Host, Protocol};
+use zklb_tls::{ServerTls, Transport};
 use zklb_wire::{Origin, Reason};
 
+use crate::accept::Caller;
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handshake::{Admitted, Refusal, shake_hands};
@@ -35,7 +37,7 @@ pub trait Program: Send + Sync + 'static {
     /// `early` is what has already been read from `client`. To cut the stream, the future is dropped.
     fn relay(
         &self,
-        client: TcpStream,
+        client: Transport,
         early: Bytes,
         connection: Self::Connection,
         lease: Lease,
@@ -78,7 +80,16 @@ impl Front {
         movable: bool,
     ) -> Result<Self, BindError> {
         let settings = Builder { protocol: Protocol::Stream, movable, ..settings };
-        Server::bind(settings, port, room).await.map(Self)
+        let is_guarded = settings.tls.as_ref().is_some_and(ServerTls::authenticates_clients);
+        let server = Server::bind(settings, port, room).await?;
+        if !is_guarded && !server.local_addr().ip().to_canonical().is_loopback() {
+            warn!(
+                "anyone who can reach {} reaches the program, as if from this machine; to prevent that, \
+                 require client certificates (--tls-cert and --tls-ca)",
+                server.local_addr()
+            );
+        }
+        Ok(Self(server))
     }
 
     pub fn findings(&self) -> Findings {
@@ -87,17 +98,12 @@ impl Front {
 
     pub async fn serve(self, program: impl Program, stop: impl Future<Output = ()>) {
         let (shared, program) = (self.0.shared.clone(), Arc::new(program));
-        self.0.run(|client, peer| carry(client, peer, shared.clone(), program.clone()), stop).await;
+        self.0.run(|caller| carry(caller, shared.clone(), program.clone()), stop).await;
     }
 }
 
 /// The whole life of one stream.
-async fn carry(
-    client: TcpStream,
-    peer: SocketAddr,
-    shared: Arc<Shared>,
-    program: Arc<impl Program>,
-) {
+async fn carry(caller: Caller, shared: Arc<Shared>, program: Arc<impl Program>) {
     let open = async |_, origin: Option<Origin>| {
         let refusal =
             |error| Refusal(Reason::Down, format!("the server's program is down: {error}"));
@@ -106,7 +112,7 @@ async fn carry(
     // Boxed, so that an idle stream does not carry the handshake's state.
     let opening = async {
         let (Admitted { mut link, place, mailbox }, connection, term) =
-            shake_hands(client, peer, &shared, open).await?;
+            shake_hands(caller, &shared, open).await?;
         link.flush().await.ok()?;
         Some((link.into_parts(), connection, place, mailbox, term))
     };
@@ -149,6 +155,9 @@ impl Deputy {
         settings.vet()?;
         if settings.ha {
             return Err(BindError::StandbyOffThePath);
+        }
+        if settings.tls.is_some() {
+            return Err(BindError::TlsOffThePath);
         }
         let advertise = settings.advertise.clone().or(name.map(|name| (name, None)));
         let settings = Builder { protocol: Protocol::Tcp, movable: false, advertise, ..settings };

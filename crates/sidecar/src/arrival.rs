@@ -18,7 +18,8 @@ use zklb_client::streams::{Dialer, Hold, Proposal};
 use crate::end::End;
 use crate::os::{acknowledge, socket_for};
 use crate::pump::{Job, Next, Turn};
-use crate::relay::{Relay, Relaying, Tether};
+use crate::relay::{Relay, Tether};
+use crate::relaying::Relaying;
 
 /// What all the connections of a listener share.
 pub(crate) struct Lobby {

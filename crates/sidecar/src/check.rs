@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::sleep;
-use tracing::{info, warn};
+use zklb_log::{info, warn};
 use zklb_registry::value::YEAR;
 use zklb_server::streams::{Condition, Findings};
 

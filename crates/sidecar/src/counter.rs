@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
-use tracing::warn;
+use zklb_log::warn;
 use zklb_registry::Record;
 use zklb_server::streams::Findings;
 

@@ -9,7 +9,7 @@ use mio::Interest;
 use mio::event::Event;
 use mio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
-use tracing::warn;
+use zklb_log::warn;
 
 use crate::arrival::{Arrival, Guest, Lobby};
 use crate::end::End;

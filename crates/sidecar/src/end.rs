@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::mem;
+use std::net::Shutdown;
 use std::time::Duration;
 
 use mio::Interest;
@@ -9,13 +10,16 @@ use mio::event::Event;
 use mio::net::TcpStream;
 use rustix::net::{RecvFlags, recv, send};
 use socket2::SockRef;
+use zklb_tls::Transport;
 
-use crate::os::{INTEREST, SEND_FLAGS};
+use crate::cipher::Cipher;
+use crate::os::{INTEREST, SEND_FLAGS, has_unsent};
 use crate::pump::Turn;
 
 /// Dropping it resets the peer, unless it is whole, so that no cut stream passes for a complete one.
 pub(crate) struct End {
     pub(crate) socket: TcpStream,
+    cipher: Option<Box<Cipher>>,
     pub(crate) readable: bool,
     pub(crate) writable: bool,
     /// Set once the input has an end or urgent data in it. A short read stops before either, and a
@@ -29,11 +33,29 @@ pub(crate) struct End {
 impl End {
     pub(crate) fn new(socket: TcpStream) -> Self {
         let (readable, writable, has_marks, is_whole, has_error, watched_for) = Default::default();
-        Self { socket, readable, writable, has_marks, is_whole, has_error, watched_for }
+        Self {
+            socket,
+            cipher: None,
+            readable,
+            writable,
+            has_marks,
+            is_whole,
+            has_error,
+            watched_for,
+        }
     }
 
-    pub(crate) fn from_tokio(socket: tokio::net::TcpStream) -> io::Result<Self> {
-        socket.into_std().map(TcpStream::from_std).map(Self::new)
+    pub(crate) fn from_tokio(transport: Transport) -> io::Result<Self> {
+        let (socket, tls) = transport.into_parts();
+        let mut end = Self::new(TcpStream::from_std(socket.into_std()?));
+        // TLS may have read ahead, and no event would tell of that.
+        (end.readable, end.cipher) = (tls.is_some(), tls.map(Cipher::new).map(Box::new));
+        Ok(end)
+    }
+
+    /// Whether bytes can pass it by without a copy.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.cipher.is_none()
     }
 
     /// Has its events sent to the running job. While input is known to wait, more of it wakes nobody.
@@ -61,6 +83,9 @@ impl End {
 
     /// `None` if there is nothing yet.
     pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Result<Option<usize>, ErrorKind> {
+        if let Some(cipher) = &mut self.cipher {
+            return cipher.read(&self.socket, buffer, &mut self.readable);
+        }
         let read = recv(&self.socket, &mut *buffer, RecvFlags::empty()).map(|(read, _)| read);
         // This spares the read that would find nothing.
         self.readable = read == Ok(buffer.len()) || self.has_marks;
@@ -68,8 +93,36 @@ impl End {
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<usize, ErrorKind> {
+        if let Some(cipher) = &mut self.cipher {
+            return cipher.write(&self.socket, bytes, &mut self.writable);
+        }
         let written = send(&self.socket, bytes, SEND_FLAGS).map_err(Into::into);
         Ok(unless_blocked(written, &mut self.writable)?.unwrap_or(0))
+    }
+
+    /// Passes what TLS holds on to the socket, as far as that has room.
+    pub(crate) fn flush(&mut self) -> Result<(), ErrorKind> {
+        self.cipher.as_mut().map_or(Ok(()), |cipher| cipher.flush(&self.socket, &mut self.writable))
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.cipher.as_ref().is_none_or(|cipher| cipher.is_flushed())
+    }
+
+    /// Whether a reset would discard bytes. If so, there is an event when that may have changed.
+    pub(crate) fn has_unsent(&self) -> bool {
+        !self.is_flushed() || has_unsent(&self.socket)
+    }
+
+    pub(crate) fn end_output(&mut self) {
+        // Only a socket that has failed refuses, and its next event says how.
+        match &mut self.cipher {
+            Some(cipher) => {
+                cipher.end_output();
+                let _ = self.flush();
+            }
+            None => drop(self.socket.shutdown(Shutdown::Write)),
+        }
     }
 
     /// Fails once, with the error that an event has announced.

@@ -70,7 +70,8 @@ impl Flow {
             if passed >= TURN {
                 return Ok(Halt::TurnIsOver);
             }
-            let read = match (self.bulk && !source.has_marks).then(Pipe::borrow).flatten() {
+            let may_splice = self.bulk && !source.has_marks && source.is_plain() && sink.is_plain();
+            let read = match may_splice.then(Pipe::borrow).flatten() {
                 Some(pipe) => self.splice(source, pipe).map_err(Break::Source)?,
                 None => self.copy(source, sink, buffer)?,
             };

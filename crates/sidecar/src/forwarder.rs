@@ -13,6 +13,7 @@ use tokio::sync::oneshot::error::TryRecvError;
 use zklb_registry::Address;
 use zklb_server::streams::{Front, Lease, Program, Room};
 use zklb_server::{Builder, Monitor};
+use zklb_tls::Transport;
 use zklb_wire::Origin;
 
 use crate::check::Check;
@@ -21,7 +22,8 @@ use crate::error::Error;
 use crate::locality::rule_out_loop;
 use crate::probe::Prober;
 use crate::pumps::{Inboxes, Pumps};
-use crate::relay::{Relay, Relaying, Tether};
+use crate::relay::{Relay, Tether};
+use crate::relaying::Relaying;
 
 /// A server that passes the streams of [`Listener`](crate::Listener)s on to a plain TCP program.
 #[derive(Debug)]
@@ -134,12 +136,12 @@ impl Program for Backend {
         let socket = TcpStream::connect(self.settings.program.as_pair()).await?;
         socket.set_nodelay(true)?;
         let preamble = self.settings.preamble(ProxyHeader::with_address(in_one_family(origin)));
-        Ok((End::from_tokio(socket)?, preamble))
+        Ok((End::from_tokio(Transport::Plain(socket))?, preamble))
     }
 
     async fn relay(
         &self,
-        client: TcpStream,
+        client: Transport,
         early: Bytes,
         (program, preamble): (End, Bytes),
         lease: Lease,

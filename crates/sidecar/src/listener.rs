@@ -3,14 +3,14 @@
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tracing::{info, warn};
 use zklb_client::streams::{Dialer, Stream};
 use zklb_client::{Builder, ConnectError, Monitor};
+use zklb_log::{info, warn};
 use zklb_registry::Protocol;
 use zklb_server::BindError;
 use zklb_server::streams::{Room, listen};
@@ -21,9 +21,7 @@ use crate::end::End;
 use crate::error::Error;
 use crate::locality::rule_out_loop;
 use crate::pumps::{Inboxes, Pumps};
-use crate::relay::Relaying;
-
-const LOG_GAP: Duration = Duration::from_secs(1);
+use crate::relaying::Relaying;
 
 /// Balances the connections of plain TCP clients over forwarded, observed and plain servers.
 ///
@@ -133,17 +131,20 @@ async fn run_searches(
     lobby: &Arc<Lobby>,
     pumps: &Inboxes,
 ) -> Infallible {
-    let (mut searches, mut unplaced) = (JoinSet::new(), Unplaced::default());
+    let mut searches = JoinSet::new();
     loop {
         tokio::select! {
             Some(guest) = guests.recv() => drop(searches.spawn(search(guest, lobby.clone()))),
             Some(found) = searches.join_next() => match found {
-                Ok((guest, Ok(Stream { socket, greeting, hold }))) => {
-                    if let Ok(server) = End::from_tokio(socket) {
+                Ok((guest, Ok(Stream { transport, greeting, hold }))) => {
+                    if let Ok(server) = End::from_tokio(transport) {
                         pumps.start(guest.join((server, greeting), hold, lobby.relaying));
                     }
                 }
-                Ok((guest, Err(error))) => unplaced.close(guest, &error),
+                Ok((Guest { mut end, peer, .. }, Err(error))) => {
+                    end.is_whole = true;
+                    warn!("closed the connection from {peer}: {error}");
+                }
                 // A custom policy has panicked.
                 Err(_) => {}
             }
@@ -155,27 +156,4 @@ async fn search(guest: Guest, lobby: Arc<Lobby>) -> (Guest, Result<Stream, Conne
     let dialled = guest.end.socket.local_addr().unwrap_or(guest.peer);
     let found = lobby.dialer.connect(guest.peer, dialled).await;
     (guest, found)
-}
-
-/// Keeps a flood of connections that find no server out of the log.
-#[derive(Default)]
-struct Unplaced {
-    logged_at: Option<Instant>,
-    unlogged: u64,
-}
-
-impl Unplaced {
-    fn close(&mut self, Guest { mut end, peer, .. }: Guest, error: &ConnectError) {
-        end.is_whole = true;
-        if self.logged_at.is_some_and(|at| at.elapsed() < LOG_GAP) {
-            return self.unlogged += 1;
-        }
-        self.logged_at = Some(Instant::now());
-        match std::mem::take(&mut self.unlogged) {
-            0 => warn!("closed the connection from {peer}: {error}"),
-            more => warn!(
-                "closed the connection from {peer}, and {more} since the last such line: {error}"
-            ),
-        }
-    }
 }

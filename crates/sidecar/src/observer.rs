@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use tokio::net::lookup_host;
-use tracing::info;
+use zklb_log::info;
 use zklb_registry::Address;
 use zklb_server::streams::Deputy;
 use zklb_server::{Builder, Monitor};

@@ -4,9 +4,6 @@
 //! after the bytes that came before it.
 
 use std::io::ErrorKind;
-use std::net::Shutdown;
-use std::num::NonZeroUsize;
-use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -15,40 +12,11 @@ use mio::event::Event;
 use crate::end::End;
 use crate::flow::{Break, Flow, Halt};
 use crate::keepalive::Keepalive;
-use crate::os::has_unsent;
 use crate::pump::{Job, Next, Turn};
+use crate::relaying::Relaying;
 
 /// How long a peer gets to take the last bytes of one that has failed.
 const LINGER: Duration = Duration::from_secs(2);
-
-/// How a [`Listener`](crate::Listener) or a [`Forwarder`](crate::Forwarder) relays.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Relaying {
-    pub(crate) threads: NonZeroUsize,
-    pub(crate) keepalive: Option<Duration>,
-}
-
-impl Default for Relaying {
-    fn default() -> Self {
-        let threads = available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        Self { threads, keepalive: Some(Duration::from_secs(30)) }
-    }
-}
-
-impl Relaying {
-    /// The threads that it starts for this, each with its own streams. The default is one for each core.
-    pub fn threads(self, threads: NonZeroUsize) -> Self {
-        Self { threads, ..self }
-    }
-
-    /// How long a stream is silent before TCP keepalive checks its peers, which have as long again to
-    /// answer. From 1 s to 9 h; the default is 30 s.
-    pub fn keepalive(self, idle: impl Into<Option<Duration>>) -> Self {
-        let within = |idle: Duration| idle.clamp(Duration::from_secs(1), Duration::from_hours(9));
-        Self { keepalive: idle.into().map(within), ..self }
-    }
-}
 
 /// Whatever a stream keeps while it lasts.
 pub(crate) trait Tether: Send + 'static {
@@ -101,6 +69,7 @@ impl<T: Tether> Relay<T> {
     fn pass_both(&mut self, turn: &mut Turn<'_>) -> Result<Next, Failure> {
         for (side, end) in self.ends.iter_mut().enumerate() {
             end.check().map_err(|error| Failure { side, cause: error.kind() })?;
+            end.flush().map_err(|cause| Failure { side, cause })?;
         }
         let mut has_more = false;
         for from in [0, 1] {
@@ -110,13 +79,15 @@ impl<T: Tether> Relay<T> {
             match self.pass(from, turn.buffer)? {
                 Halt::Blocked => {}
                 Halt::TurnIsOver => has_more = true,
-                // Closing the sockets passes the second end on.
-                Halt::Ended if self.flows[1 - from].has_ended => {
-                    self.ends.iter_mut().for_each(|end| end.is_whole = true);
-                    return Ok(Next::Done);
+                // Closing a plain socket passes the second end on.
+                Halt::Ended if self.flows[1 - from].has_ended && self.ends[1 - from].is_plain() => {
                 }
-                Halt::Ended => self.end_output(1 - from),
+                Halt::Ended => self.ends[1 - from].end_output(),
             }
+        }
+        if self.flows.iter().all(|flow| flow.has_ended) && self.ends.iter().all(End::is_flushed) {
+            self.ends.iter_mut().for_each(|end| end.is_whole = true);
+            return Ok(Next::Done);
         }
         let alarm = self.keepalive.tend(
             &self.ends,
@@ -126,26 +97,24 @@ impl<T: Tether> Relay<T> {
         Ok(if has_more { Next::Again } else { Next::Wait(alarm) })
     }
 
-    fn end_output(&self, side: usize) {
-        // Only a socket that has failed refuses, and its next event says how.
-        let _ = self.ends[side].socket.shutdown(Shutdown::Write);
-    }
-
     /// What a peer sent before it failed can still be read.
     fn pass_last_bytes(
         &mut self,
         (Failure { side, cause }, until): (Failure, Instant),
         turn: &mut Turn<'_>,
     ) -> Next {
-        match self.pass(side, turn.buffer) {
-            _ if turn.now >= until => Next::Done,
+        let (flushed, passed) = (self.ends[1 - side].flush(), self.pass(side, turn.buffer));
+        let survivor = &mut self.ends[1 - side];
+        match passed {
+            _ if turn.now >= until || flushed.is_err() => Next::Done,
+            Err(failure) if failure.side != side => Next::Done,
             Ok(Halt::TurnIsOver) => Next::Again,
             Ok(Halt::Blocked) => Next::Wait(Some(until)),
             // The reset would discard it.
-            Ok(Halt::Ended) if has_unsent(&self.ends[1 - side].socket) => Next::Wait(Some(until)),
+            _ if survivor.has_unsent() => Next::Wait(Some(until)),
             // This is the error of a peer that had ended its output before it reset.
             Ok(Halt::Ended) if cause == ErrorKind::BrokenPipe => {
-                self.end_output(1 - side);
+                survivor.end_output();
                 Next::Done
             }
             Ok(Halt::Ended) | Err(_) => Next::Done,

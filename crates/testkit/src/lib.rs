@@ -9,6 +9,7 @@ mod java;
 mod listening;
 mod moody;
 mod peer;
+mod pki;
 mod process;
 #[cfg(target_os = "linux")]
 pub mod procfs;
@@ -27,6 +28,7 @@ pub use java::java;
 pub use listening::Listening;
 pub use moody::{Mood, Moody, addresses, counts};
 pub use peer::{hello, shake_hands, true_count};
+pub use pki::Pki;
 pub use process::{Process, binary};
 pub use program::Program;
 pub use proxy::{Fault, Proxy};

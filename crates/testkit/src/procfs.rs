@@ -17,6 +17,11 @@ pub fn resident(process: &Process) -> usize {
     pages * rustix::param::page_size()
 }
 
+/// How many files and sockets it has open.
+pub fn descriptors(process: &Process) -> usize {
+    fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().count()
+}
+
 /// The processor time that it has used.
 pub fn cpu_time(process: &Process) -> Duration {
     let stat = read(process, "stat");

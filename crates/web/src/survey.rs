@@ -138,7 +138,7 @@ async fn read_service(registry: &Registry, folder: &Folder) -> Result<ServiceSta
     }
     match snapshot {
         Ok(snapshot) => status.servers = snapshot.entries().iter().map(Into::into).collect(),
-        Err(error @ Error::Unreachable { .. }) => return Err(error),
+        Err(error @ (Error::Unreachable { .. } | Error::Rejected { .. })) => return Err(error),
         Err(error) => status.error = Some(error.to_string()),
     }
     Ok(status)

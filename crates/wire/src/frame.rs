@@ -190,6 +190,8 @@ pub enum Reason {
     NotLeader,
     /// The program that it stands in front of is down.
     Down,
+    /// It takes only TLS.
+    Tls,
     /// Anything else, including the reasons of later releases.
     Other,
 }
@@ -205,6 +207,7 @@ impl Reason {
         Self::BadHello,
         Self::NotLeader,
         Self::Down,
+        Self::Tls,
     ];
 
     /// Its name in metrics.
@@ -217,6 +220,7 @@ impl Reason {
             Self::BadHello => "bad_hello",
             Self::NotLeader => "not_leader",
             Self::Down => "down",
+            Self::Tls => "tls",
             Self::Other => "other",
         }
     }

@@ -58,6 +58,8 @@ pub struct Link<S> {
     inbound: BytesMut,
     outbound: Outbound,
     written: u64,
+    /// Set while the stream may hold bytes back, as TLS does when its socket is full.
+    unflushed: bool,
     reads: u8,
     /// Bytes read since the last sign of life. A whole frame counts as enough.
     progress: usize,
@@ -73,6 +75,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             inbound: BytesMut::new(),
             outbound: Outbound::default(),
             written: 0,
+            unflushed: false,
             reads: 0,
             progress: 0,
             heartbeat: None,
@@ -113,7 +116,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     pub async fn flush(&mut self) -> Result<(), LinkError> {
         poll_fn(|cx| {
             self.upkeep(cx, false)?;
-            if self.outbound.has_remaining() { Poll::Pending } else { Poll::Ready(Ok(())) }
+            if self.has_backlog() { Poll::Pending } else { Poll::Ready(Ok(())) }
         })
         .await
     }
@@ -128,6 +131,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             frame
         })
         .await
+    }
+
+    /// The stream.
+    pub fn stream(&self) -> &S {
+        &self.stream
     }
 
     /// The stream, and what has been read from it past the last frame.
@@ -148,9 +156,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
         loop {
             let Some(frame) = self.codec.decode(&mut self.inbound)? else {
-                match ready!(self.poll_fill(cx))? {
-                    0 => return Poll::Ready(Err(LinkError::Closed)),
-                    read => self.progress = self.progress.saturating_add(read),
+                match ready!(self.poll_fill(cx)) {
+                    Ok(read @ 1..) => self.progress = self.progress.saturating_add(read),
+                    // Frames have their lengths, so TLS may end without its closing alert.
+                    Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                        return Poll::Ready(Err(error.into()));
+                    }
+                    _ => return Poll::Ready(Err(LinkError::Closed)),
                 }
                 continue;
             };
@@ -174,12 +186,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         self.reads = 0;
         loop {
             let wrote = self.write(cx)?;
+            let backlog = self.has_backlog();
             let Some((pulse, timer)) = &mut self.heartbeat else { return Ok(()) };
             let heard = self.progress >= MIN_PROGRESS;
             if heard {
                 self.progress = 0;
             }
-            let backlog = self.outbound.has_remaining();
             let now = Instant::now();
             pulse.note(Traffic { heard: heard || !listening, wrote, backlog }, now);
 
@@ -205,19 +217,29 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Any frame is a sign of life, so heartbeats never pile up behind others.
     fn beat(&mut self, frame: Frame) {
-        if !self.outbound.has_remaining() {
+        if !self.has_backlog() {
             self.outbound.push(frame);
         }
     }
 
+    fn has_backlog(&self) -> bool {
+        self.unflushed || self.outbound.has_remaining()
+    }
+
     fn write(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
         let before = self.written;
-        while self.outbound.has_remaining() {
-            match self.outbound.poll_write(Pin::new(&mut self.stream), cx)? {
-                Poll::Ready(0) => return Err(io::ErrorKind::WriteZero.into()),
-                Poll::Ready(count) => self.written += count as u64,
-                Poll::Pending => break,
+        while self.has_backlog() {
+            let stream = Pin::new(&mut self.stream);
+            if self.unflushed {
+                let Poll::Ready(()) = stream.poll_flush(cx)? else { break };
+            } else {
+                match self.outbound.poll_write(stream, cx)? {
+                    Poll::Ready(0) => return Err(io::ErrorKind::WriteZero.into()),
+                    Poll::Ready(count) => self.written += count as u64,
+                    Poll::Pending => break,
+                }
             }
+            self.unflushed = !self.unflushed;
         }
         Ok(self.written > before)
     }

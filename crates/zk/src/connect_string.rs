@@ -41,6 +41,14 @@ impl ConnectString {
         };
         self.nodes.iter().map(spell).collect::<Vec<_>>().join(",")
     }
+
+    /// The same under TLS, where a host is also the name to verify and so must keep its spelling. What yields
+    /// is then one more host, which the resolver refuses without asking anyone.
+    pub(crate) fn for_tls_client(&self) -> String {
+        let has_name = self.nodes.iter().any(|node| node.host().ip().is_none());
+        let nodes = self.nodes.iter().map(Address::to_string);
+        Vec::from_iter(nodes.chain((!has_name).then(|| "..:1".into()))).join(",")
+    }
 }
 
 impl FromStr for ConnectString {
@@ -49,8 +57,18 @@ impl FromStr for ConnectString {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let schemes = ["zookeeper://", "zk://", "tcp://"];
         let bare = schemes.iter().fold(text.to_owned(), |text, scheme| text.replace(scheme, ""));
+        if let Some((_, hosts)) = bare.rsplit_once('@').filter(|(before, _)| !before.contains('/'))
+        {
+            return Err(ParseError::new(
+                hosts,
+                "comes after a user; give that and its password apart",
+            ));
+        }
         if bare.contains("://") {
-            return Err(ParseError::new(text, "has an unsupported scheme; write host:port"));
+            return Err(ParseError::new(
+                text,
+                "has an unsupported scheme; write host:port, and for TLS give a CA file",
+            ));
         }
         let (nodes, chroot) = bare.split_once('/').unwrap_or((&bare, ""));
         let chroot = chroot.trim_end_matches([',', ' ']);

@@ -14,9 +14,16 @@
 //! # Ok(()) }
 //! ```
 
+mod access;
 mod address;
+mod certificates;
 mod children;
+mod config;
 mod connect_string;
+mod connector;
+mod credentials;
+mod diagnosis;
+mod grants;
 mod lease;
 mod ledger;
 mod path;
@@ -26,9 +33,13 @@ mod supervisor;
 
 pub use address::{Address, Host, ParseError};
 pub use children::{children, watch_children};
+pub use config::Config;
 pub use connect_string::ConnectString;
+pub use credentials::Credentials;
+pub use grants::Grants;
 pub use lease::{Lease, barrier};
 pub use path::NodePath;
 pub use retry::{is_transient, pauses};
-pub use session::{Config, ZooKeeper};
+pub use session::ZooKeeper;
+pub use zklb_tls::ClientTls;
 pub use zookeeper_client;

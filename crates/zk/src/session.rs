@@ -8,37 +8,14 @@ use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use zookeeper_client::{Client, Error};
 
+use crate::config::Config;
 use crate::connect_string::ConnectString;
+use crate::grants::Grants;
 use crate::lease::Lease;
 use crate::ledger::Ledger;
 use crate::path::NodePath;
 use crate::retry::{is_transient, pauses};
 use crate::supervisor::Supervisor;
-
-/// How to reach an ensemble.
-#[derive(Clone, Debug)]
-pub struct Config {
-    pub(crate) ensemble: ConnectString,
-    pub(crate) session_timeout: Duration,
-}
-
-impl Config {
-    /// The ensemble, with a session timeout of 6 s.
-    pub fn new(ensemble: ConnectString) -> Self {
-        Self { ensemble, session_timeout: Duration::from_secs(6) }
-    }
-
-    /// How long ZooKeeper keeps a silent session, from 100 ms to 24 h. The ensemble may narrow it.
-    pub fn session_timeout(mut self, timeout: Duration) -> Self {
-        self.session_timeout = timeout.clamp(Duration::from_millis(100), Duration::from_hours(24));
-        self
-    }
-
-    /// The ensemble.
-    pub fn ensemble(&self) -> &ConnectString {
-        &self.ensemble
-    }
-}
 
 /// A ZooKeeper session that is reconnected, and replaced when it expires, until it is closed or its
 /// last clone is dropped.
@@ -46,7 +23,9 @@ impl Config {
 pub struct ZooKeeper {
     client: watch::Receiver<Option<Client>>,
     ledger: watch::Receiver<Ledger>,
-    config: Arc<Config>,
+    rejection: watch::Receiver<Option<String>>,
+    pub(crate) config: Arc<Config>,
+    pub(crate) acl: Arc<Grants>,
     stop: Arc<DropGuard>,
 }
 
@@ -66,8 +45,9 @@ impl ZooKeeper {
         let (config, stop) = (Arc::new(config), CancellationToken::new());
         let supervisor = Supervisor::new(config.clone(), leased);
         let (client, ledger) = (supervisor.client.subscribe(), supervisor.ledger.subscribe());
+        let (rejection, acl) = (supervisor.connector.rejection.subscribe(), config.acl().into());
         tokio::spawn(supervisor.run(stop.clone()));
-        Self { client, ledger, config, stop: Arc::new(stop.drop_guard()) }
+        Self { client, ledger, rejection, config, acl, stop: Arc::new(stop.drop_guard()) }
     }
 
     /// `path` below the connect string's chroot. Clients see the whole tree, so a missing chroot is
@@ -91,6 +71,11 @@ impl ZooKeeper {
             Some(client) => client,
             None => std::future::pending().await,
         }
+    }
+
+    /// Why the ensemble gives no session, if that is a matter of passwords or certificates.
+    pub fn rejection(&self) -> Option<String> {
+        self.rejection.borrow().clone()
     }
 
     /// Waits until there is no connected client.

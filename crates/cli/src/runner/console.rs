@@ -6,8 +6,9 @@ use std::thread;
 
 use anyhow::ensure;
 use tokio::sync::mpsc;
-use tracing::{error, info, warn};
+use tracing::error;
 use zklb_client::{Client, Event, Events, Session};
+use zklb_log::{info, warn};
 
 use super::manner::{Answer, Manner};
 use super::never_connected;

@@ -12,8 +12,8 @@ use futures_util::stream::FuturesOrdered;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval_at, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
 use zklb_client::{Bytes, CallError, Client, Event, Events, Loss, Session};
+use zklb_log::warn;
 
 use super::board::Board;
 use super::manner::{Answer, Manner};

@@ -13,12 +13,14 @@ use super::escapes::unescape;
 use crate::command_line::Typed;
 use crate::flags::{positive, time, time_in};
 use crate::relay_flags::RelayFlags;
+use crate::tls_flags::ServerTlsFlags;
 
 const OF_FRAMES: &[&str] = &["max-requests", "max-frame"];
 const OF_CHECKS: &[&str] =
     &["check-send", "check-expect", "check-interval", "check-timeout", "check-failures"];
 const OF_FORWARDERS: &[&str] = &["proxy-protocol", "rebalance-streams"];
-const OF_DATA_PATHS: &[&str] = &["port", "bind", "ha", "max-hello", "hello-timeout"];
+const OF_DATA_PATHS: &[&str] =
+    &["port", "bind", "ha", "max-hello", "hello-timeout", "max-handshakes"];
 const OF_MOVES: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
 
 #[derive(Debug, clap::Args)]
@@ -94,7 +96,8 @@ impl ProgramFlags {
             "cannot be used with --observe, which is off the data path; see --forward";
         typed.refuse(
             observes,
-            &[OF_FORWARDERS, RelayFlags::NAMES, OF_DATA_PATHS, OF_MOVES].concat(),
+            &[OF_FORWARDERS, RelayFlags::NAMES, OF_DATA_PATHS, OF_MOVES, ServerTlsFlags::NAMES]
+                .concat(),
             off_the_path,
         )?;
         typed.refuse(

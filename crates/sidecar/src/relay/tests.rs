@@ -1,10 +1,13 @@
 //! Each way of ending is played twice, with and without a relay, and must look the same.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
+use zklb_testkit::Pki;
+use zklb_tls::{ClientTls, ServerTls, Transport};
 
 use super::*;
 use crate::pumps::Pumps;
@@ -44,12 +47,30 @@ impl Tether for Arc<()> {
     }
 }
 
-async fn relayed(pumps: &Pumps) -> ([TcpStream; 2], Arc<()>) {
-    let ([client, near], [far, server], tether) =
-        (connected().await, connected().await, Arc::new(()));
-    let ends = [near, far].map(|socket| (End::from_tokio(socket).unwrap(), Bytes::new()));
+async fn secured((client, server): &(ClientTls, ServerTls)) -> [Transport; 2] {
+    let [near, far] = connected().await;
+    let (near, far) = tokio::join!(client.connect("127.0.0.1", near), server.accept(far, drop));
+    [near.unwrap(), far.unwrap()]
+}
+
+fn join(pumps: &Pumps, ends: [Transport; 2]) -> Arc<()> {
+    let (ends, tether) =
+        (ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new())), Arc::new(()));
     pumps.inboxes.start(Relay::new(ends, Relaying::default(), tether.clone()));
-    ([client, server], tether)
+    tether
+}
+
+/// Through two relays with TLS between them.
+async fn tunnelled(pumps: &Pumps, tls: &(ClientTls, ServerTls)) -> ([TcpStream; 2], [Arc<()>; 2]) {
+    let ([client, near], [out, into], [far, server]) =
+        (connected().await, secured(tls).await, connected().await);
+    let hops = [[Transport::Plain(near), out], [into, Transport::Plain(far)]];
+    ([client, server], hops.map(|ends| join(pumps, ends)))
+}
+
+async fn relayed(pumps: &Pumps) -> ([TcpStream; 2], Arc<()>) {
+    let ([client, near], [far, server]) = (connected().await, connected().await);
+    ([client, server], join(pumps, [near, far].map(Transport::Plain)))
 }
 
 async fn until(condition: impl Fn() -> bool) {
@@ -107,7 +128,7 @@ async fn play(script: &[(usize, Step)], peers: [TcpStream; 2]) -> Vec<Seen> {
 
 #[tokio::test]
 async fn every_ending_looks_as_it_does_without_a_relay() {
-    let pumps = pump();
+    let (pumps, tls) = (pump(), Pki::default().sides());
     for (a, b) in [(0, 1), (1, 0)] {
         let scripts: &[&[_]] = &[
             &[(a, Close), (b, ReadAll)],
@@ -133,10 +154,14 @@ async fn every_ending_looks_as_it_does_without_a_relay() {
         ];
         for script in scripts {
             let (peers, tether) = relayed(&pumps).await;
-            let (with, without) =
-                tokio::join!(play(script, peers), play(script, connected().await));
-            assert_eq!(with, without, "{script:?}");
-            until(|| !tether.holds()).await;
+            let (secure, tethers) = tunnelled(&pumps, &tls).await;
+            let (with, with_tls, without) = tokio::join!(
+                play(script, peers),
+                play(script, secure),
+                play(script, connected().await)
+            );
+            assert_eq!([&with, &with_tls], [&without; 2], "{script:?}");
+            until(|| !tether.holds() && !tethers.iter().any(Tether::holds)).await;
         }
     }
 }
@@ -151,13 +176,25 @@ async fn a_relay_that_is_cut_resets_both_peers() {
 }
 
 #[tokio::test]
+async fn tls_that_ends_without_its_closing_alert_passes_on_as_a_reset_after_its_bytes() {
+    let (pumps, [mut cut, near]) = (pump(), secured(&Pki::default().sides()).await);
+    let [far, server] = connected().await;
+    let _tether = join(&pumps, [near, Transport::Plain(far)]);
+    cut.write_all(&[7; 20_000]).await.unwrap();
+    drop(cut);
+    assert_eq!(
+        take(ReadAll, &mut Some(server)).await,
+        Some((20_000, Some(ErrorKind::ConnectionReset)))
+    );
+}
+
+#[tokio::test]
 async fn keepalive_probes_no_peer_that_may_have_closed_with_bytes_on_their_way() {
-    let (pumps, tether) = (pump(), Arc::new(()));
+    let pumps = pump();
     let ([client, near], [far, server]) = (connected().await, connected().await);
     let copies = [&near, &far].map(|socket| socket2::SockRef::from(socket).try_clone().unwrap());
     let probed = || copies.each_ref().map(|socket| socket.keepalive().unwrap());
-    let ends = [near, far].map(|socket| (End::from_tokio(socket).unwrap(), Bytes::new()));
-    pumps.inboxes.start(Relay::new(ends, Relaying::default(), tether.clone()));
+    let _tether = join(&pumps, [near, far].map(Transport::Plain));
     until(|| probed() == [true, true]).await;
 
     let mut peers = [Some(client), Some(server)];
@@ -182,14 +219,17 @@ async fn urgent_data_holds_up_nothing_behind_it() {
 #[tokio::test]
 async fn messages_of_every_size_arrive_whole_as_a_stream_turns_to_bulk_and_back() {
     let pumps = pump();
-    let ([mut client, mut server], _tether) = relayed(&pumps).await;
+    let ((plain, _tether), (secure, _tethers)) =
+        (relayed(&pumps).await, tunnelled(&pumps, &Pki::default().sides()).await);
     let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..100 {
-        let scale = 1 << rng.u32(..22);
-        let mut sent = vec![0; scale + rng.usize(..2) * rng.usize(..scale)];
-        rng.fill(&mut sent);
-        let mut received = vec![0; sent.len()];
-        tokio::try_join!(client.write_all(&sent), server.read_exact(&mut received)).unwrap();
-        assert!(sent == received, "{} bytes", sent.len());
+    for [mut client, mut server] in [plain, secure] {
+        for _ in 0..100 {
+            let scale = 1 << rng.u32(..22);
+            let mut sent = vec![0; scale + rng.usize(..2) * rng.usize(..scale)];
+            rng.fill(&mut sent);
+            let mut received = vec![0; sent.len()];
+            tokio::try_join!(client.write_all(&sent), server.read_exact(&mut received)).unwrap();
+            assert!(sent == received, "{} bytes", sent.len());
+        }
     }
 }

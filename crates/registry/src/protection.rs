@@ -1,0 +1,66 @@
+//! Creating a service's znodes with our ACL, and keeping strangers out of its two folders.
+
+use zklb_zk::NodePath;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, Stat};
+
+use crate::error::Error;
+use crate::registry::Registry;
+
+impl Registry {
+    /// Gives this session's ACL to all of the service's znodes, and to their folders' parents if those are
+    /// open to anyone. Returns each folder, with the number of znodes that it stands for.
+    pub async fn protect(&self) -> Result<Vec<(NodePath, usize)>, Error> {
+        let mut done = Vec::new();
+        for folder in [self.folder(), self.home()] {
+            done.extend(self.protect_resolved(&folder).await?);
+        }
+        Ok(done)
+    }
+
+    /// The same for any other path, such as a lock's.
+    pub async fn protect_path(&self, path: &NodePath) -> Result<Vec<(NodePath, usize)>, Error> {
+        self.protect_resolved(&self.zookeeper().resolve(path)).await
+    }
+
+    async fn protect_resolved(&self, path: &NodePath) -> Result<Vec<(NodePath, usize)>, Error> {
+        self.ask(path, async |client| self.zookeeper().protect(&client, path).await).await
+    }
+
+    /// Warns if the folders are not as safe as our credentials suggest.
+    pub(crate) async fn audit(&self) {
+        for folder in [self.folder(), self.home()] {
+            self.zookeeper().audit(&folder).await;
+        }
+    }
+
+    /// Whoever creates the folder of the settings decides who can write them, so that must not be left to the
+    /// first who comes.
+    pub(crate) async fn claim_home(&self, client: &Client) {
+        let (zk, home) = (self.zookeeper(), self.home());
+        if zk.is_signed_in() {
+            let _ = client.mkdir(home.as_str(), &zk.creating(CreateMode::Persistent)).await;
+        }
+    }
+
+    /// Creates `path`, and any of its parents.
+    pub(crate) async fn create(
+        &self,
+        client: &Client,
+        path: &NodePath,
+        data: &[u8],
+        mode: CreateMode,
+    ) -> Result<Stat, ZkError> {
+        let zk = self.zookeeper();
+        let create = || client.create(path.as_str(), data, &zk.creating(mode));
+        let (stat, _) = match create().await {
+            // Only now, because creating a folder that exists may well be forbidden.
+            Err(ZkError::NoNode) => {
+                let folder = path.parent().unwrap_or_default();
+                client.mkdir(folder.as_str(), &zk.creating(CreateMode::Persistent)).await?;
+                create().await?
+            }
+            created => created?,
+        };
+        Ok(stat)
+    }
+}

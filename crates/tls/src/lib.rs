@@ -1,0 +1,33 @@
+//! TLS for zklb's sessions, streams and ZooKeeper connections, from PEM files that can be read again.
+//!
+//! `zklb-server` and `zklb-client` re-export what they take.
+//!
+//! ```no_run
+//! use zklb_tls::{ClientTls, ServerTls};
+//!
+//! # fn main() -> Result<(), zklb_tls::TlsError> {
+//! let server = ServerTls::builder("server.crt", "server.key").client_ca("ca.crt").load()?;
+//! let client = ClientTls::builder("ca.crt").identity("client.crt", "client.key").load()?;
+//!
+//! // After the files have been renewed. Connections that are open stay as they are.
+//! server.reload()?;
+//! # Ok(()) }
+//! ```
+//!
+//! It speaks TLS 1.2 and 1.3. No session is resumed, so each connection is checked against the files as
+//! they were last read.
+
+mod client;
+mod error;
+mod fault;
+mod identity;
+mod pem;
+mod server;
+mod transport;
+mod trust;
+
+pub use client::{ClientTls, ClientTlsBuilder};
+pub use error::TlsError;
+pub use server::{ServerTls, ServerTlsBuilder};
+#[doc(hidden)]
+pub use {client::Texts, fault::is_tls_fault, rustls, transport::Transport};

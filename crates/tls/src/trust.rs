@@ -1,0 +1,53 @@
+//! The CAs that a peer's certificate must come from, and the certificates that they have revoked.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::RootCertStore;
+use rustls::client::WebPkiServerVerifier;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateRevocationListDer;
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+
+use crate::error::TlsError;
+use crate::pem::Pem;
+
+pub(crate) struct Trust<'a> {
+    pub(crate) file: Pem<'a>,
+    roots: Arc<RootCertStore>,
+    /// A CA that has no list here has revoked nothing.
+    revoked: Vec<CertificateRevocationListDer<'static>>,
+}
+
+impl<'a> Trust<'a> {
+    pub(crate) fn load(path: &'a Path) -> Result<Self, TlsError> {
+        let (file, mut roots) = (Pem::read("CA file", path)?, RootCertStore::empty());
+        if let (0, _) = roots.add_parsable_certificates(file.all()?) {
+            return Err(file.fault("holds no certificate"));
+        }
+        Ok(Self { roots: roots.into(), revoked: file.all()?, file })
+    }
+
+    pub(crate) fn of_servers(
+        &self,
+        provider: Arc<CryptoProvider>,
+    ) -> Result<Arc<WebPkiServerVerifier>, TlsError> {
+        let verifier = WebPkiServerVerifier::builder_with_provider(self.roots.clone(), provider);
+        let verifier = verifier.with_crls(self.revoked.clone()).allow_unknown_revocation_status();
+        verifier.build().map_err(|cause| self.unusable(cause))
+    }
+
+    pub(crate) fn of_clients(
+        &self,
+        provider: Arc<CryptoProvider>,
+    ) -> Result<Arc<dyn ClientCertVerifier>, TlsError> {
+        let verifier = WebPkiClientVerifier::builder_with_provider(self.roots.clone(), provider);
+        let verifier = verifier.with_crls(self.revoked.clone()).allow_unknown_revocation_status();
+        verifier.build().map_err(|cause| self.unusable(cause))
+    }
+
+    fn unusable(&self, cause: rustls::server::VerifierBuilderError) -> TlsError {
+        self.file.fault(format!("has a revocation list that cannot be used: {cause}"))
+    }
+}

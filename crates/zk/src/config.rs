@@ -1,0 +1,64 @@
+//! How to reach an ensemble, and as whom.
+
+use std::time::Duration;
+
+use zklb_tls::ClientTls;
+use zookeeper_client::{Acl, Permission};
+
+use crate::connect_string::ConnectString;
+use crate::credentials::Credentials;
+use crate::grants::Grants;
+
+/// How to reach an ensemble.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) ensemble: ConnectString,
+    pub(crate) session_timeout: Duration,
+    pub(crate) credentials: Option<Credentials>,
+    pub(crate) tls: Option<ClientTls>,
+    grants: Option<Grants>,
+}
+
+impl Config {
+    /// The ensemble, with a session timeout of 6 s, no credentials and no TLS.
+    pub fn new(ensemble: ConnectString) -> Self {
+        let session_timeout = Duration::from_secs(6);
+        Self { ensemble, session_timeout, credentials: None, tls: None, grants: None }
+    }
+
+    /// How long ZooKeeper keeps a silent session, from 100 ms to 24 h. The ensemble may narrow it.
+    pub fn session_timeout(self, timeout: Duration) -> Self {
+        let session_timeout = timeout.clamp(Duration::from_millis(100), Duration::from_hours(24));
+        Self { session_timeout, ..self }
+    }
+
+    /// Signs in, and keeps the right to change the znodes that it creates to this user.
+    pub fn credentials(self, credentials: impl Into<Option<Credentials>>) -> Self {
+        Self { credentials: credentials.into(), ..self }
+    }
+
+    /// What others may do with the znodes that it creates. By default anyone may read them, and if there
+    /// are no credentials, do anything.
+    pub fn grants(self, grants: impl Into<Option<Grants>>) -> Self {
+        Self { grants: grants.into(), ..self }
+    }
+
+    /// Speaks only TLS to the ensemble. The files are read again whenever the connection is lost.
+    pub fn tls(self, tls: impl Into<Option<ClientTls>>) -> Self {
+        Self { tls: tls.into(), ..self }
+    }
+
+    /// The ensemble.
+    pub fn ensemble(&self) -> &ConnectString {
+        &self.ensemble
+    }
+
+    /// That of the znodes which we create.
+    pub(crate) fn acl(&self) -> Grants {
+        let own = self.credentials.as_ref().map(|own| Acl::new(Permission::ALL, own.id()));
+        let usual =
+            Grants::to_anyone(if own.is_some() { Permission::READ } else { Permission::ALL });
+        Grants(own.into_iter().chain(self.grants.clone().unwrap_or(usual).0).collect())
+    }
+}
