@@ -52,6 +52,7 @@ impl Proxy {
         let task = tokio::spawn(async move {
             let mut relays = JoinSet::new();
             while let Ok((near, _)) = listener.accept().await {
+                while relays.try_join_next().is_some() {}
                 relays.spawn(relay(near, target, current.lock().last().unwrap().subscribe()));
             }
         });

@@ -1,0 +1,84 @@
+//! The processes that the faults strike.
+
+mod client;
+mod holder;
+mod server;
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, stdin};
+use tracing_subscriber::fmt::format::Writer;
+use zklb_client::Service;
+use zklb_zk::{Config, Credentials};
+
+use crate::cast::{Member, Role, SESSION_TIMEOUT};
+use crate::history::{Event, Recorder, now};
+
+/// All that an actor is told.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub(crate) member: Member,
+    /// The run's.
+    pub(crate) folder: PathBuf,
+    /// Through proxies of its own.
+    pub(crate) ensemble: String,
+    pub(crate) addresses: Vec<Address>,
+    /// The folder of the certificates, in a secure run.
+    pub(crate) pki: Option<PathBuf>,
+}
+
+/// Where a server is.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub(crate) server: Member,
+    pub(crate) port: u16,
+    /// That of the proxy in front of it.
+    pub(crate) advertised: u16,
+}
+
+impl Part {
+    fn zookeeper(&self) -> anyhow::Result<Config> {
+        let credentials = self.pki.as_ref().map(|_| Credentials::digest("soak", "soak"));
+        let config = Config::new(self.ensemble.parse()?).session_timeout(SESSION_TIMEOUT);
+        Ok(config.credentials(credentials.transpose()?))
+    }
+
+    fn service(&self) -> anyhow::Result<Service> {
+        Ok(Service::on(self.zookeeper()?, self.member.0.service())?)
+    }
+}
+
+/// Plays the part that the conductor has described, and exits.
+pub(crate) async fn act(part: &str) -> anyhow::Result<()> {
+    let part: Part = serde_json::from_str(part)?;
+    let history = Recorder::open(&part.folder, Some(part.member))?;
+    let clock: fn(&mut Writer<'_>) -> _ = |line| write!(line, "{:.3}", now());
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_ansi(false)
+        .with_timer(clock)
+        .init();
+    // A panic in a background task would otherwise go unseen.
+    let witness = history.clone();
+    std::panic::set_hook(Box::new(move |panic| {
+        let _ = witness.record(Event::Crashed(panic.to_string()));
+    }));
+
+    let outcome = match part.member.0 {
+        Role::Server | Role::HaServer => server::run(&part, &history).await,
+        Role::Client | Role::HaClient => client::run(&part, &history).await,
+        Role::Holder => holder::run(&part, &history).await,
+        Role::Node => Err(anyhow::anyhow!("ZooKeeper plays that part")),
+    };
+    if let Err(error) = outcome {
+        history.record(Event::Crashed(format!("{error:#}")))?;
+    }
+    // The runtime would wait for its read of stdin.
+    std::process::exit(0)
+}
+
+/// Waits for the end of stdin, which comes also if the conductor is killed.
+async fn curtain() {
+    let _ = stdin().read_u8().await;
+}

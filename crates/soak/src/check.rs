@@ -1,0 +1,69 @@
+//! What a history must show. All of it is pure.
+
+mod calm;
+mod holders;
+mod requests;
+mod sessions;
+#[cfg(test)]
+mod tests;
+mod timeline;
+
+use std::fmt;
+
+pub(crate) use calm::is_settled;
+pub(crate) use holders::claims;
+pub(crate) use sessions::waits;
+pub(crate) use timeline::Timeline;
+
+use crate::history::{Entry, Event, Seconds};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Promise {
+    Even,
+    ZooKeeperOffThePath,
+    FailoverDoesNotWait,
+    NoSilentLoss,
+    OneHolder,
+    TrueCounters,
+    NoGrowth,
+    /// Nothing crashes or stalls for good, so the others were not kept by doing nothing.
+    Progress,
+}
+
+/// A place where a history breaks a promise.
+#[derive(Clone, Debug)]
+pub(crate) struct Breach {
+    promise: Promise,
+    at: Seconds,
+    what: String,
+}
+
+impl Promise {
+    fn broken(self, at: Seconds, what: impl ToString) -> Breach {
+        Breach { promise: self, at, what: what.to_string() }
+    }
+}
+
+impl fmt::Display for Breach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BROKEN at {:.3}, {:?}: {}", self.at, self.promise, self.what)
+    }
+}
+
+/// Every breach, in order of time.
+pub(crate) fn check(history: &[Entry]) -> Vec<Breach> {
+    let faults = Timeline::of(history);
+    let crashes = history.iter().filter_map(|entry| match (&entry.event, entry.by) {
+        (Event::Crashed(why), Some(actor)) => {
+            Some(Promise::Progress.broken(entry.at, format!("{actor} crashed: {why}")))
+        }
+        _ => None,
+    });
+    let mut breaches = Vec::from_iter(crashes);
+    breaches.extend(calm::check(history));
+    breaches.extend(sessions::check(history, &faults));
+    breaches.extend(requests::check(history, &faults));
+    breaches.extend(holders::check(history));
+    breaches.sort_by(|a, b| a.at.total_cmp(&b.at));
+    breaches
+}

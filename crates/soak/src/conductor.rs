@@ -1,0 +1,74 @@
+//! A run: episodes of faults, each followed by a census.
+#![allow(clippy::print_stdout)]
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::cast::Role;
+use crate::check::is_settled;
+use crate::history::{Event, Recorder};
+use crate::schedule::{Cue, episodes};
+use crate::stage::Stage;
+
+/// A cluster that has not settled by now goes into the history as it is.
+const SETTLE_WITHIN: Duration = Duration::from_secs(45);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(130);
+/// Longer than the longest drain.
+const HEAL_WITHIN: Duration = Duration::from_secs(20);
+
+/// Runs a cluster under the faults of `seed`, and leaves its history and logs in `folder`.
+pub(crate) async fn conduct(
+    folder: &Path,
+    seed: u64,
+    duration: Duration,
+    secure: bool,
+) -> anyhow::Result<()> {
+    let (mut stage, history) = (Stage::build(secure).await?, Recorder::open(folder, None)?);
+    for actor in Role::ACTORS.into_iter().flat_map(Role::members) {
+        stage.enter(actor, folder)?;
+    }
+    settle(&mut stage, &history).await?;
+
+    let began = Instant::now();
+    for cues in episodes(seed).take_while(|_| began.elapsed() < duration) {
+        let faults = Vec::from_iter(cues.iter().map(|cue| cue.fault.to_string()));
+        println!("{:5} s  {}", began.elapsed().as_secs(), faults.join(", "));
+        play(&mut stage, &history, &cues).await?;
+        settle(&mut stage, &history).await?;
+    }
+    stage.dismiss_clients().await;
+    Ok(())
+}
+
+async fn play(stage: &mut Stage, history: &Recorder, cues: &[Cue]) -> anyhow::Result<()> {
+    let steps = cues.iter().flat_map(|it| [(it.from, it.fault, true), (it.until, it.fault, false)]);
+    let (mut steps, began) = (Vec::from_iter(steps), Instant::now());
+    steps.sort_by_key(|(time, ..)| *time);
+    for (time, fault, begins) in steps {
+        sleep_until(began + time).await;
+        if begins {
+            history.record(Event::Struck(fault))?;
+            stage.strike(fault)?;
+        } else {
+            let healed = timeout(HEAL_WITHIN, stage.heal(fault)).await;
+            healed.with_context(|| format!("{} does not exit", fault.victim))??;
+            history.record(Event::Healed(fault))?;
+        }
+    }
+    Ok(())
+}
+
+async fn settle(stage: &mut Stage, history: &Recorder) -> anyhow::Result<()> {
+    let began = Instant::now();
+    loop {
+        sleep(BETWEEN_LOOKS).await;
+        stage.call_the_roll()?;
+        let census = stage.census(began.elapsed().as_secs_f64()).await;
+        if census.as_ref().is_ok_and(is_settled) || began.elapsed() > SETTLE_WITHIN {
+            return Ok(history.record(Event::Census(census.context("no census")?))?);
+        }
+    }
+}

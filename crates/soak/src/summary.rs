@@ -1,0 +1,114 @@
+//! The figures of a history.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+
+use crate::cast::Role;
+use crate::check::{Timeline, claims, waits};
+use crate::history::{Entry, Event, Landed, Outcome, Seconds};
+use crate::schedule::Harm;
+
+/// What happened how often, and how long recovery took.
+#[derive(Debug, Default)]
+pub(crate) struct Summary {
+    counts: BTreeMap<String, usize>,
+    longest: BTreeMap<String, Seconds>,
+    footprints: Vec<String>,
+}
+
+impl Summary {
+    /// That of `history`.
+    pub(crate) fn of(history: &[Entry]) -> Self {
+        let mut summary = Self::default();
+        for label in history.iter().flat_map(|entry| labels(&entry.event)) {
+            *summary.counts.entry(label.to_string()).or_default() += 1;
+        }
+        summary.time_sessions(history);
+        summary.time_holders(history);
+        summary.compare_censuses(history);
+        summary
+    }
+
+    fn note(&mut self, what: &str, time: Seconds) {
+        let longest = self.longest.entry(what.into()).or_default();
+        *longest = time.max(*longest);
+    }
+
+    fn time_sessions(&mut self, history: &[Entry]) {
+        let faults = Timeline::of(history);
+        for wait in waits(history).filter(|wait| wait.client.0 == Role::Client) {
+            let during = || faults.during(wait.from, wait.to);
+            let mut struck = during().filter(|fault| fault.strands_sessions());
+            let cause = match (struck.next().map(|fault| fault.harm), struck.next()) {
+                _ if faults.has(Harm::Freeze, wait.client, wait.from, wait.to) => continue,
+                (None, _) => "no server struck",
+                (Some(Harm::Kill), None) => "a server killed",
+                (Some(_), None) => "a server frozen or severed",
+                (Some(_), Some(_)) => "two servers struck",
+            };
+            self.note(
+                &format!("wait for a session or its next reply, {cause}"),
+                wait.to - wait.from,
+            );
+        }
+    }
+
+    fn time_holders(&mut self, history: &[Entry]) {
+        for (what, claims) in claims(history) {
+            let tokens = HashSet::<u64>::from_iter(claims.iter().map(|claim| claim.token));
+            self.counts.insert(format!("tokens that had {what}"), tokens.len());
+        }
+    }
+
+    fn compare_censuses(&mut self, history: &[Entry]) {
+        let censuses = Vec::from_iter(history.iter().filter_map(|entry| match &entry.event {
+            Event::Census(census) => Some(census),
+            _ => None,
+        }));
+        censuses.iter().for_each(|it| self.note("time to settle after the last fault", it.after));
+        let [first, .., last] = censuses[..] else { return };
+        let middle = censuses[censuses.len() / 2];
+        let mut row =
+            |what: String, values: [usize; 3]| self.footprints.push(format!("{values:?} {what}"));
+        let three = [first, middle, last];
+        row("znodes".into(), three.map(|census| census.ephemerals + census.persistents));
+        row("watches".into(), three.map(|census| census.watches));
+        for ((a, b), c) in first.footprints.iter().zip(&middle.footprints).zip(&last.footprints) {
+            row(format!("KiB of {}", a.actor), [a, b, c].map(|it| it.resident_kib));
+            row(format!("descriptors of {}", a.actor), [a, b, c].map(|it| it.descriptors));
+        }
+    }
+}
+
+/// What an event counts as.
+fn labels(event: &Event) -> &'static [&'static str] {
+    match event {
+        Event::Struck(fault) => match fault.harm {
+            Harm::Kill => &["faults", "faults: SIGKILL"],
+            Harm::Stop => &["faults", "faults: SIGTERM"],
+            Harm::Freeze => &["faults", "faults: SIGSTOP"],
+            Harm::Isolate(_) | Harm::Sever(_) => &["faults", "faults: partitions"],
+        },
+        Event::Opened { .. } => &["sessions opened"],
+        Event::Moved { .. } => &["sessions moved"],
+        Event::Lost { .. } => &["sessions that lost their server"],
+        Event::Ended { outcome: Outcome::Answered, .. } => &["requests answered"],
+        Event::Ended { outcome: Outcome::MayHaveRun(_), .. } => &["requests failed: may have run"],
+        Event::Ended { outcome: Outcome::DidNotRun(_), .. } => &["requests failed: did not run"],
+        Event::Wrote { landed: Landed::Yes, .. } => &["writes under the lock"],
+        Event::Wrote { landed: Landed::No, .. } => &["writes under the lock: refused"],
+        Event::Wrote { landed: Landed::Perhaps, .. } => &["writes under the lock: unconfirmed"],
+        _ => &[],
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f)?;
+        self.counts.iter().try_for_each(|(what, count)| writeln!(f, "{count:9} {what}"))?;
+        writeln!(f, "\nThe longest")?;
+        self.longest.iter().try_for_each(|(what, time)| writeln!(f, "{time:7.2} s {what}"))?;
+        writeln!(f, "\nAt the start, in the middle and at the end")?;
+        self.footprints.iter().try_for_each(|row| writeln!(f, "  {row}"))
+    }
+}
