@@ -18,3 +18,6 @@ mod policies {}
 
 #[doc = include_str!("../docs/faults.md")]
 mod faults {}
+
+#[doc = include_str!("../docs/security.md")]
+mod security {}

@@ -188,6 +188,11 @@ impl Document {
         Self { draft, version, service, servers, faults }
     }
 
+    #[doc(hidden)]
+    pub fn decode(data: &[u8]) -> Result<Self, SettingsError> {
+        Ok(Self::new(Draft::decode(data)?, 0))
+    }
+
     /// What is wrong with each setting that is written but not in force.
     pub fn faults(&self) -> &[SettingsError] {
         &self.faults

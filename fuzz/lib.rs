@@ -1,0 +1,122 @@
+//! What must hold for any input to each of our parsers, besides that it does not panic.
+
+use std::fmt::{Debug, Display};
+use std::io;
+use std::str::FromStr;
+
+use bytes::BytesMut;
+use futures_util::{FutureExt, stream};
+use tokio_util::codec::{Decoder, Encoder};
+use tokio_util::io::StreamReader;
+use zklb_lock::queue::in_order;
+use zklb_registry::{Address, ConnectString, Document, Grants, Key, NodePath, Record};
+use zklb_wire::{Codec, Link};
+
+/// A link reads the same frames as the codec however the bytes are cut up, and each frame encodes to itself.
+pub fn frames(data: &[u8]) {
+    const LIMIT: usize = 20_000;
+    let Some((&piece, data)) = data.split_first() else { return };
+    let pieces = data.chunks(usize::from(piece).pow(2) + 1).map(io::Result::Ok);
+    let socket = tokio::io::join(StreamReader::new(stream::iter(pieces)), tokio::io::sink());
+    let mut link = Link::new(socket, LIMIT);
+    let mut receive = || loop {
+        if let Some(outcome) = link.recv().now_or_never() {
+            break outcome;
+        }
+    };
+    let (mut codec, mut whole) = (Codec::new(LIMIT), BytesMut::from(data));
+    while let Ok(Some(frame)) = codec.decode(&mut whole) {
+        assert_eq!(receive().unwrap(), frame);
+        let mut again = BytesMut::new();
+        codec.encode(frame.clone(), &mut again).unwrap();
+        assert_eq!(Codec::new(usize::MAX).decode(&mut again).unwrap(), Some(frame));
+    }
+    is_fit_for_a_log(receive().unwrap_err());
+}
+
+/// A record that is read can be dialled, and is written as itself.
+pub fn records(data: &[u8]) {
+    match Record::decode(data, 4096) {
+        Ok(record) => {
+            assert!(record.address.port() > 0 && !record.address.host().is_wildcard());
+            assert!((1..=100).contains(&record.ramp) && record.weight.get() <= 65_535);
+            assert_eq!(record.address.to_string().parse(), Ok(record.address.clone()));
+            assert_eq!(
+                Record::decode(&record.encode("work", "id", 0), usize::MAX).unwrap(),
+                record
+            );
+        }
+        Err(error) => is_fit_for_a_log(error),
+    }
+}
+
+/// Settings mean the same after they have been written back, and after an edit to another of them.
+pub fn settings(data: &[u8]) {
+    let document = match Document::decode(data) {
+        Ok(document) => document,
+        Err(error) => return is_fit_for_a_log(error),
+    };
+    document.faults().iter().for_each(is_fit_for_a_log);
+    let mut draft = document.draft().clone();
+    let elsewhere: Address = "elsewhere.invalid:1".parse().unwrap();
+    draft.set(Some(&elsewhere), "weight".parse::<Key>().unwrap(), "2").unwrap();
+    let again = Document::decode(draft.to_json().to_string().as_bytes()).unwrap();
+    assert_eq!(again.for_service(), document.for_service());
+    for server in document.draft().entries().filter_map(|(server, ..)| server) {
+        assert!(*server == elsewhere || again.for_server(server) == document.for_server(server));
+    }
+}
+
+/// Connect strings, and what else is typed beside them, print as text that means the same.
+pub fn connect_strings(data: &[u8]) {
+    let text = &String::from_utf8_lossy(data);
+    survives_printing::<ConnectString>(text);
+    survives_printing::<Address>(text);
+    survives_printing::<NodePath>(text);
+    text.parse::<Grants>().err().into_iter().for_each(is_fit_for_a_log);
+}
+
+/// Whatever else is in a lock's folder, with one name to a line, contenders keep ZooKeeper's order.
+pub fn lock_names(data: &[u8]) {
+    let mut children = Vec::from_iter(String::from_utf8_lossy(data).lines().map(String::from));
+    let id = children.first().cloned().unwrap_or_default();
+    let known = [("lock-", 0), ("__READ__", 9), ("__lock__", 10), ("latch-", i32::MAX - 1)]
+        .map(|(marker, sequence)| format!("{id}{marker}{sequence:010}"));
+    children.retain(|name| !known.contains(name));
+    children.extend(known.iter().rev().cloned());
+
+    let mut order = in_order(&children);
+    assert!(order.iter().all(|name| name.ends_with(|last: char| last.is_ascii_digit())));
+    order.retain(|name| known.iter().any(|known| known == name));
+    assert_eq!(order, known);
+}
+
+fn survives_printing<T: FromStr<Err: Display + Debug> + Display + Debug + PartialEq>(text: &str) {
+    match text.parse::<T>() {
+        Ok(value) => assert_eq!(value.to_string().parse::<T>().unwrap(), value),
+        Err(error) => is_fit_for_a_log(error),
+    }
+}
+
+/// Short, on one line, and with nothing that a terminal would obey.
+fn is_fit_for_a_log(error: impl Display) {
+    let message = error.to_string();
+    assert!(message.len() < 2500 && !message.contains(char::is_control), "{message:?}");
+}
+
+#[test]
+fn every_seed_passes() {
+    type Target = fn(&[u8]);
+    let targets: [(_, Target); 5] = [
+        ("connect_strings", connect_strings),
+        ("frames", frames),
+        ("lock_names", lock_names),
+        ("records", records),
+        ("settings", settings),
+    ];
+    for (name, target) in targets {
+        for seed in std::fs::read_dir(format!("seeds/{name}")).unwrap() {
+            target(&std::fs::read(seed.unwrap().path()).unwrap());
+        }
+    }
+}
