@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use crate::address::{Address, ParseError};
-use crate::path::NodePath;
+use crate::path::{NodePath, is_padding};
 
 const DEFAULT_PORT: u16 = 2181;
 
@@ -71,7 +71,7 @@ impl FromStr for ConnectString {
             ));
         }
         let (nodes, chroot) = bare.split_once('/').unwrap_or((&bare, ""));
-        let chroot = chroot.trim_end_matches([',', ' ']);
+        let chroot = chroot.trim_start_matches(is_padding).trim_end_matches([',', ' ']);
         if chroot.contains(',') {
             return Err(ParseError::new(text, "may have one chroot only, after the last host"));
         }
@@ -97,6 +97,7 @@ mod tests {
         for (typed, meant) in [
             ("a:1,b:2", "a:1,b:2"),
             (" a:1, b:2, ", "a:1,b:2"),
+            ("a / / prod", "a:2181/prod"),
             ("a b\n", "a:2181,b:2181"),
             ("zk://a:1,zk://b:2/", "a:1,b:2"),
             ("a:1,[::1]:2/prod/eu/", "a:1,[::1]:2/prod/eu"),

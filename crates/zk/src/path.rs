@@ -42,11 +42,17 @@ impl NodePath {
     }
 }
 
+/// What may be typed around a path, and means nothing.
+pub(crate) fn is_padding(c: char) -> bool {
+    c == '/' || c.is_whitespace()
+}
+
 impl FromStr for NodePath {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let mut names = text.trim().split('/').filter(|name| !name.is_empty());
+        let text = text.trim_start().trim_end_matches(is_padding);
+        let mut names = text.split('/').filter(|name| !name.is_empty());
         names.try_fold(Self::default(), |path, name| path.child(name))
     }
 }
@@ -63,7 +69,7 @@ mod tests {
 
     #[test]
     fn stray_slashes_are_forgiven_and_what_zookeeper_refuses_is_not() {
-        for (typed, path) in [("services/", "/services"), (" //a//é ", "/a/é"), ("/", "/")] {
+        for (typed, path) in [("services/", "/services"), (" //a//é ", "/a/é"), ("/a / ", "/a"), ("/", "/")] {
             assert_eq!(typed.parse::<NodePath>().unwrap().as_str(), path);
         }
         for typed in ["/a/../b", "/a/.", "/a\nb", "/🦀"] {
