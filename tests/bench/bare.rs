@@ -8,11 +8,11 @@ use zklb_localzk::free_port;
 use zklb_testkit::WorkServer;
 
 /// The argument that makes the benchmark's own executable this server.
-pub const SERVE: &str = "bare-echo";
+pub const ROLE: &str = "bare-echo";
 
 pub async fn start() -> WorkServer {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.arg(SERVE);
+    command.arg(ROLE);
     WorkServer::start(command, free_port().unwrap()).await
 }
 

@@ -8,15 +8,15 @@ use zklb_server::Server;
 use zklb_testkit::http::metric;
 use zklb_testkit::{Cluster, Mood, Moody, counts, eventually, eventually_eq, spread};
 
+use crate::effort::rounds;
 use crate::table::Table;
 
-const ROUNDS: u32 = 3;
 const SICK_FOR: usize = 20;
 
 pub async fn run(mood: Mood) -> Table {
-    let title = format!("breaker: one of 4 servers with 200 busy sessions is {mood:?} for 20 s");
+    let title = format!("one of 4 servers with 200 busy sessions is {mood:?} for 20 s");
     let mut table = Table::new(title);
-    for number in 0..ROUNDS {
+    for number in rounds(3) {
         round(&mut table, mood, Duration::from_secs(2) * number).await;
     }
     table

@@ -5,15 +5,16 @@ use std::time::{Duration, Instant};
 use zklb_client::Client;
 use zklb_testkit::Cluster;
 
-use crate::table::{ROUNDS, Table};
+use crate::effort::rounds;
+use crate::table::Table;
 
 pub async fn run() -> Table {
-    let mut table = Table::new("counters: one server under churn, a three-node ensemble");
+    let mut table = Table::new("one server under churn, a three-node ensemble");
     let cluster = Cluster::start(3).await;
     let server = cluster.server("").await;
     let (client, mut kept) = (Client::new(vec![server.address()]), Vec::new());
     let version = async || cluster.records().await[0].1.version;
-    for _ in 0..ROUNDS * 4 {
+    for _ in rounds(20) {
         let (before, began, mut changes) = (version().await, Instant::now(), 0.0);
         // Ends at a random point between two writes.
         let churn = Duration::from_millis(fastrand::u64(1000..1050));

@@ -4,68 +4,57 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout_at};
 use zklb_client::{Client, Event, Request, Servers};
-use zklb_testkit::{Cluster, Signal, WorkServer, in_time};
+use zklb_testkit::{Cluster, Signal, WorkServer};
 
+use crate::effort::rounds;
 use crate::haproxy::HaProxy;
-use crate::table::{ROUNDS, Table, quantile};
+use crate::table::{Table, quantile};
 
 const SESSIONS: u32 = 300;
 const PAUSE: Duration = Duration::from_millis(20);
+/// A session that does not work again by then counts with this time.
+const GIVE_UP: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy)]
-pub enum Fault {
-    Kill,
-    Freeze,
-}
-
-pub async fn run(fault: Fault) -> Table {
-    let mut table = Table::new(match fault {
-        Fault::Kill => "kill: kill -9 of a server with 100 of 300 busy sessions",
-        Fault::Freeze => {
-            "freeze: SIGSTOP of a server with 100 of 300 busy sessions, heartbeat 100 ms"
-        }
+pub async fn run(signal: Signal) -> Table {
+    let mut table = Table::new(match signal {
+        Signal::KILL => "kill -9 of a server with 100 of 300 busy sessions",
+        _ => "SIGSTOP of a server with 100 of 300 busy sessions, heartbeat 100 ms",
     });
-    for _ in 0..ROUNDS {
+    for _ in rounds(5) {
         let cluster = Cluster::start(1).await;
-        let mut servers = cluster.servers(3).await;
-        strike(&mut table, "zklb", cluster.service().into(), &servers[2], fault).await;
+        let servers = cluster.servers(3).await;
+        strike(&mut table, "zklb", cluster.service().into(), &servers[2], signal).await;
 
-        servers[2] = cluster.server("").await;
-        let proxy = HaProxy::tuned(&servers).await;
-        for server in &servers {
-            server.holds(0).await;
+        for (who, is_tuned) in [("HAProxy, tuned", true), ("HAProxy, default", false)] {
+            let servers = cluster.servers_with(3, "--no-rebalance").await;
+            let proxy = if is_tuned {
+                HaProxy::tuned(&servers).await
+            } else {
+                HaProxy::checking(&servers).await
+            };
+            strike(&mut table, who, vec![proxy.address.clone()].into(), &servers[2], signal).await;
         }
-        strike(
-            &mut table,
-            "HAProxy, tuned",
-            vec![proxy.address.clone()].into(),
-            &servers[2],
-            fault,
-        )
-        .await;
     }
     table
 }
 
 async fn strike(
     table: &mut Table,
-    who: &'static str,
+    who: &str,
     servers: Servers,
     victim: &WorkServer,
-    fault: Fault,
+    signal: Signal,
 ) {
-    let (signal, client) = match fault {
-        Fault::Kill => (Signal::KILL, Client::new(servers)),
-        Fault::Freeze => {
-            (Signal::STOP, Client::builder(servers).heartbeat(Duration::from_millis(100)).build())
-        }
+    let client = match signal {
+        Signal::KILL => Client::new(servers),
+        _ => Client::builder(servers).heartbeat(Duration::from_millis(100)).build(),
     };
     let ((working, mut works_again), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
     for _ in 0..SESSIONS {
-        let ((session, mut events), working) =
-            (client.connect_with_events().await.unwrap(), working.clone());
+        let ((session, mut events), mut working) =
+            (client.connect_with_events().await.unwrap(), Some(working.clone()));
         tasks.spawn(async move {
             loop {
                 let resumed = tokio::select! {
@@ -75,7 +64,7 @@ async fn strike(
                 };
                 if session.call(Request::idempotent(&[0; 64][..])).await.is_err() {
                     return;
-                } else if resumed {
+                } else if resumed && let Some(working) = working.take() {
                     working.send(Instant::now()).unwrap();
                 }
             }
@@ -88,8 +77,8 @@ async fn strike(
     let (struck, mut times) = (Instant::now(), Vec::new());
     victim.signal(signal);
     for _ in 0..victims {
-        let at = in_time("a session to work again", works_again.recv()).await.unwrap();
-        times.push((at - struck).as_secs_f64() * 1e3);
+        let at = timeout_at((struck + GIVE_UP).into(), works_again.recv()).await;
+        times.push(at.map_or(GIVE_UP, |at| at.unwrap() - struck).as_secs_f64() * 1e3);
     }
     table.add("ms until working again, p50", who, quantile(&times, 0.5));
     table.add("ms until working again, p99", who, quantile(&times, 0.99));

@@ -1,56 +1,124 @@
-//! What an idle session costs a server.
+//! What ten times the sessions, the servers or the clients cost.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use tokio::time::sleep;
-use zklb_client::Client;
-use zklb_testkit::Cluster;
-use zklb_testkit::procfs::{cpu_time, resident};
+use zklb_client::{Client, Session};
+use zklb_testkit::procfs::{cpu_time_of, resident, thread_time};
+use zklb_testkit::{Cluster, WorkServer};
 
 use crate::bare;
+use crate::effort::rounds;
 use crate::table::Table;
 
-const SESSIONS: usize = 15_000;
+/// Three default heartbeats.
 const IDLE: Duration = Duration::from_secs(6);
 const GROWTH: &str = "KiB of growth per session";
-const WHOLE: &str = "KiB per session, whole process";
+const IDLE_COST: &str = "µs of the servers' CPU per idle session and second";
 
-pub async fn run() -> Table {
-    let mut table = Table::new("memory: 15,000 idle sessions on one server, after a request each");
+/// Opens them one by one, with a request on each.
+pub async fn open(client: &Client, count: usize) -> Vec<Session> {
+    let mut sessions = Vec::new();
+    for _ in 0..count {
+        let session = sessions.push_mut(client.connect().await.unwrap());
+        session.call(&[0; 64][..]).await.unwrap();
+    }
+    sessions
+}
+
+fn busy(servers: &[WorkServer]) -> Duration {
+    servers.iter().map(|server| thread_time(server)).sum()
+}
+
+/// The share of a core that `clock` counts while nothing is asked of anybody.
+async fn at_rest(clock: impl Fn() -> Duration) -> f64 {
+    let (began, used) = (Instant::now(), clock());
+    sleep(IDLE).await;
+    (clock() - used).div_duration_f64(began.elapsed())
+}
+
+pub async fn sessions() -> Table {
+    let mut table = Table::new("idle sessions on one server, on the default heartbeat");
     let cluster = Cluster::start(1).await;
-    let each = |bytes: usize| bytes as f64 / 1024.0 / SESSIONS as f64;
-    for _ in 0..3 {
-        let server = cluster.server("").await;
-        let (client, before, mut sessions) =
-            (Client::new(vec![server.address()]), resident(&server), Vec::new());
-        for _ in 0..SESSIONS {
-            let session = client.connect().await.unwrap();
-            session.call(&[0; 64][..]).await.unwrap();
-            sessions.push(session);
+    for _ in rounds(5) {
+        for (who, count) in [("15,000 sessions", 15_000), ("1,500 sessions", 1_500)] {
+            let servers = cluster.servers(1).await;
+            let (client, before) = (Client::new(vec![servers[0].address()]), resident(&servers[0]));
+            let sessions = open(&client, count).await;
+            let opening = busy(&servers).as_secs_f64();
+            let share = at_rest(|| busy(&servers)).await;
+            assert_eq!(servers[0].count().await as usize, count);
+            table.add("% of a core at rest", who, share * 100.0);
+            table.add(IDLE_COST, who, share * 1e6 / count as f64);
+            table.add("µs of the server's CPU to open one", who, opening * 1e6 / count as f64);
+            table.add(GROWTH, who, (resident(&servers[0]) - before) as f64 / 1024.0 / count as f64);
+            join_all(sessions.into_iter().map(Session::close)).await;
         }
-        let busy = cpu_time(&server);
-        sleep(IDLE).await;
-        assert_eq!(server.count().await as usize, SESSIONS);
-        table.add(GROWTH, "zklb", each(resident(&server) - before));
-        table.add(WHOLE, "zklb", each(resident(&server)));
-        table.add(
-            "% of a core, heartbeat 2 s",
-            "zklb",
-            100.0 * (cpu_time(&server) - busy).div_duration_f64(IDLE),
-        );
-        for session in sessions {
-            session.close().await;
+        let (server, mut streams) = (bare::start().await, Vec::new());
+        let before = resident(&server);
+        for _ in 0..15_000 {
+            bare::echo(streams.push_mut(bare::connect(server.port).await)).await;
         }
+        let growth = (resident(&server) - before) as f64 / 1024.0 / 15_000.0;
+        table.add(GROWTH, "bare tokio echo, 15,000", growth);
+    }
+    table
+}
 
-        let server = bare::start().await;
-        let (before, mut streams) = (resident(&server), Vec::new());
-        for _ in 0..SESSIONS {
-            let mut stream = bare::connect(server.port).await;
-            bare::echo(&mut stream).await;
-            streams.push(stream);
+pub async fn servers() -> Table {
+    const EACH: usize = 100;
+    let mut table = Table::new("100 sessions for each server, from one client");
+    let cluster = Cluster::start(1).await;
+    let zookeeper = || cpu_time_of(cluster.ensemble.nodes()[0].pid().unwrap());
+    let ours = || cpu_time_of(std::process::id());
+    for _ in rounds(5) {
+        for (who, count) in [("100 servers", 100), ("10 servers", 10)] {
+            let servers = cluster.servers(count).await;
+            cluster.settles(&servers, 0).await;
+            let client = Client::new(cluster.service());
+            let clocks = || [ours(), busy(&servers), zookeeper()];
+            let (before, sessions) = (clocks(), open(&client, count * EACH).await);
+            let each = |time: f64| time * 1e6 / sessions.len() as f64;
+            let whose = ["the client's", "the servers'", "ZooKeeper's"];
+            for ((whose, before), after) in whose.iter().zip(before).zip(clocks()) {
+                let measure = format!("µs of {whose} CPU to open a session");
+                table.add(&measure, who, each((after - before).as_secs_f64()));
+            }
+            let (own, theirs) = tokio::join!(at_rest(|| busy(&servers)), at_rest(zookeeper));
+            table.add(IDLE_COST, who, each(own));
+            table.add("µs of ZooKeeper's CPU per idle session and second", who, each(theirs));
+            join_all(sessions.into_iter().map(Session::close)).await;
+            client.close().await;
         }
-        table.add(GROWTH, "bare tokio echo", each(resident(&server) - before));
-        table.add(WHOLE, "bare tokio echo", each(resident(&server)));
+    }
+    table
+}
+
+pub async fn clients() -> Table {
+    let mut table =
+        Table::new("idle clients, each with a session and a ZooKeeper session, 8 servers");
+    let cluster = Cluster::start(1).await;
+    let _servers = cluster.servers(8).await;
+    let counters = [
+        ("records that ZooKeeper reads a second", "zk_cnt_services_read_per_namespace"),
+        ("requests to ZooKeeper a second, pings included", "zk_packets_received"),
+    ];
+    let read = async || join_all(counters.map(|(_, name)| cluster.metric(name))).await;
+    for _ in rounds(5) {
+        for (who, count) in [("300 clients", 300), ("30 clients", 30)] {
+            let (mut clients, mut sessions) = (Vec::new(), Vec::new());
+            for _ in 0..count {
+                sessions.extend(open(clients.push_mut(Client::new(cluster.service())), 1).await);
+            }
+            sleep(Duration::from_secs(2)).await;
+            let before = read().await;
+            sleep(IDLE).await;
+            for (((measure, _), before), after) in counters.iter().zip(before).zip(read().await) {
+                table.add(measure, who, (after - before) as f64 / IDLE.as_secs_f64());
+            }
+            join_all(clients.iter().map(Client::close)).await;
+        }
     }
     table
 }

@@ -20,6 +20,11 @@ impl HaProxy {
         Self::start(servers, "").await
     }
 
+    /// With `check`, and its defaults.
+    pub async fn checking(servers: &[WorkServer]) -> Self {
+        Self::start(servers, "default-server check").await
+    }
+
     /// Tuned for failover: protocol-level checks every 200 ms, and redispatch at once.
     pub async fn tuned(servers: &[WorkServer]) -> Self {
         let mut check = BytesMut::new();
@@ -45,6 +50,16 @@ impl HaProxy {
 
 /// In front of `ports`, with more lines for its two sections.
 pub async fn run(ports: impl IntoIterator<Item = u16>, global: &str, listen: &str) -> Program {
+    run_bound(ports, global, "", listen).await
+}
+
+/// The same, with options for its `bind`.
+pub async fn run_bound(
+    ports: impl IntoIterator<Item = u16>,
+    global: &str,
+    bind: &str,
+    listen: &str,
+) -> Program {
     let servers = String::from_iter(
         ports.into_iter().map(|port| format!("server s{port} 127.0.0.1:{port}\n")),
     );
@@ -53,7 +68,7 @@ pub async fn run(ports: impl IntoIterator<Item = u16>, global: &str, listen: &st
            {global}
          listen sessions
            mode tcp
-           bind 127.0.0.1:PORT
+           bind 127.0.0.1:PORT {bind}
            balance leastconn
            timeout connect 1s
            timeout client 1h

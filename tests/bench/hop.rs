@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use zklb_localzk::free_port;
 use zklb_testkit::procfs::{resident, thread_time};
 use zklb_testkit::{Cluster, Process, Program};
 
-use crate::haproxy;
+use crate::{haproxy, nginx};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contender {
@@ -67,7 +66,7 @@ impl Contender {
                 let global = format!("{GLOBAL}\ntune.pipesize 1048576");
                 return haproxy::run([program], &global, SPLICE).await.into();
             }
-            Self::Nginx => return nginx(program).await.into(),
+            Self::Nginx => return nginx::run([program]).await.into(),
         };
         let listener = cluster.listener(&ours).await;
         let relays = [listener.process].into_iter().chain(forwarder).collect();
@@ -93,19 +92,4 @@ impl Hop {
     pub fn resident(&self) -> usize {
         self.processes().map(resident).sum()
     }
-}
-
-async fn nginx(program: u16) -> Program {
-    let config = format!(
-        "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
-         daemon off;
-         master_process off;
-         pid pid;
-         events {{ worker_connections 12000; }}
-         stream {{
-           upstream program {{ least_conn; server 127.0.0.1:{program}; }}
-           server {{ listen 127.0.0.1:PORT backlog=4096; proxy_pass program; proxy_timeout 1h; }}
-         }}"
-    );
-    Program::start(free_port().unwrap(), "/usr/sbin/nginx -p . -c config -e stderr", &config).await
 }

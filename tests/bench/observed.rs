@@ -6,18 +6,19 @@ use futures_util::future::join_all;
 use zklb_testkit::procfs::established;
 use zklb_testkit::{Cluster, Greeter, greeted, spread};
 
+use crate::effort::rounds;
 use crate::haproxy;
-use crate::table::{ROUNDS, Table};
+use crate::table::Table;
 
 const DIRECT: usize = 200;
 const ARRIVALS: usize = 2000;
 
 pub async fn run() -> Table {
     let mut table = Table::new(
-        "observed: 8 programs, one with 200 direct connections; 2,000 more, one by one, through 4 balancers",
+        "8 programs, one with 200 direct connections; 2,000 more, one by one, through 4 balancers",
     );
     let cluster = Cluster::start(1).await;
-    for round in 0..ROUNDS {
+    for round in rounds(5) {
         let (programs, service) = (Greeter::many(8).await, format!("--service round-{round}"));
         let _observers =
             join_all(programs.iter().map(|it| cluster.observe(it.port, &service))).await;

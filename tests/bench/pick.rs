@@ -1,12 +1,17 @@
 //! One pick among 1,000 servers, under each policy.
 
+use std::hint::black_box;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use criterion::Criterion;
 use fastrand::Rng;
 use zklb_balance::{Count, Listing, Outcomes, Pick, Policy, Roster, Rules};
+
+use crate::effort::rounds;
+use crate::table::Table;
+
+const PICKS: u32 = 20_000;
 
 /// Weights from 1 to 4, nearly level loads, and a measured round trip for each.
 fn fleet(rng: &mut Rng) -> Roster<String> {
@@ -27,8 +32,8 @@ fn fleet(rng: &mut Rng) -> Roster<String> {
     roster
 }
 
-fn main() {
-    let (mut criterion, mut rng) = (Criterion::default().configure_from_args(), Rng::with_seed(1));
+pub fn run() -> Table {
+    let (mut table, mut rng) = (Table::new("one decision among 1,000 servers"), Rng::with_seed(1));
     let mut roster = fleet(&mut rng);
     let keys = Vec::from_iter((0..1000).map(|n| Arc::from(format!("user:{n}").as_bytes())));
     for (name, policy, hash_bound) in [
@@ -40,12 +45,13 @@ fn main() {
         ("hash, bounded", Policy::Hash, Some(1.25)),
     ] {
         roster.set_rules(Rules { policy, hash_bound, ..Rules::default() });
-        criterion.bench_function(name, |bencher| {
-            bencher.iter(|| {
-                let key = Arc::clone(&keys[rng.usize(..keys.len())]);
-                Pick::new(key).next_round(&mut roster, &mut rng)
-            });
-        });
+        for _ in rounds(15) {
+            let began = Instant::now();
+            for key in keys.iter().cycle().take(PICKS as usize) {
+                black_box(Pick::new(Arc::clone(key)).next_round(&mut roster, &mut rng));
+            }
+            table.add("µs", name, (began.elapsed() / PICKS).as_secs_f64() * 1e6);
+        }
     }
-    criterion.final_summary();
+    table
 }

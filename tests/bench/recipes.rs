@@ -8,7 +8,8 @@ use zklb_election::Election;
 use zklb_lock::Locks;
 use zklb_testkit::{Cluster, Process, eventually, java};
 
-use crate::table::{ROUNDS, Table};
+use crate::effort::rounds;
+use crate::table::Table;
 
 const SESSIONS: usize = 8;
 const SPAN: Duration = Duration::from_secs(1);
@@ -16,8 +17,7 @@ const SPAN: Duration = Duration::from_secs(1);
 const REST: Duration = Duration::from_millis(150);
 
 pub async fn run(nodes: usize) -> Table {
-    let mut table =
-        Table::new(format!("recipes: 8 sessions, {nodes}-node ZooKeeper, after warming up"));
+    let mut table = Table::new(format!("8 sessions, {nodes}-node ZooKeeper, after warming up"));
     let cluster = Cluster::start(nodes).await;
     let mut curator = Process::spawn(java("Bench.java").args([&cluster.zk, &SESSIONS.to_string()]));
     // A session on the leader is quicker, so both sides deal theirs out to the nodes in turn.
@@ -30,18 +30,18 @@ pub async fn run(nodes: usize) -> Table {
         .collect();
 
     // Until the compilers of all the JVMs have settled.
-    for _ in 0..20 {
+    for _ in rounds(20) {
         ask(&mut curator, "hand-offs", SPAN).await;
         hand_offs(&sessions).await;
     }
-    for _ in 0..ROUNDS * 3 {
+    for _ in rounds(15) {
         table.add("hand-offs a second", "zklb", hand_offs(&sessions).await);
         table.add("hand-offs a second", "Curator", ask(&mut curator, "hand-offs", SPAN).await);
     }
-    for _ in 0..200 {
+    for _ in rounds(200) {
         ask(&mut curator, "take-over", REST / 30).await;
     }
-    for _ in 0..ROUNDS * 20 {
+    for _ in rounds(100) {
         table.add(
             "ms to take over after resigning",
             "zklb",

@@ -1,6 +1,5 @@
 //! What relaying plain TCP costs the relay, with stock programs at both ends.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -11,17 +10,17 @@ use zklb_testkit::procfs::cpu_time;
 use zklb_testkit::{Cluster, Process, Program};
 
 use crate::bare;
+use crate::effort::rounds;
 use crate::hop::Contender;
 use crate::table::Table;
 
 /// The contenders are within a few percent of each other, which only many short rounds resolve.
-const ROUNDS: usize = 41;
-const IN_NAMESPACE: &str = "BENCH_IN_NAMESPACE";
+const ROUNDS: u32 = 41;
 const IDLE: Duration = Duration::from_secs(3);
 const IDLE_CONNECTIONS: usize = 5000;
 
 pub async fn small() -> Table {
-    let title = "relay-small: redis-benchmark's GET on 50 connections";
+    let title = "redis-benchmark's GET on 50 connections";
     cost(title, ["µs of CPU per request", "requests a second"], Program::redis, async |port| {
         get(port, 15_000, "-c 50").await
     })
@@ -29,7 +28,7 @@ pub async fn small() -> Table {
 }
 
 pub async fn new() -> Table {
-    let title = "relay-new: redis-benchmark's GET on a new connection each, 50 at once";
+    let title = "redis-benchmark's GET on a new connection each, 50 at once";
     cost(
         title,
         ["µs of CPU per connection", "connections a second"],
@@ -42,19 +41,13 @@ pub async fn new() -> Table {
 pub async fn bulk() -> Table {
     let iperf =
         async || Program::start(free_port().unwrap(), "iperf3 -s -B 127.0.0.1 -p PORT", "").await;
-    cost(
-        "relay-bulk: iperf3 on one connection",
-        ["µs of CPU per MB", "MB a second"],
-        iperf,
-        async |port| {
-            let report =
-                Process::run(&format!("iperf3 -c 127.0.0.1 -p {port} -n 500M --json")).await;
-            serde_json::from_str::<Value>(&report).unwrap()["end"]["sum_received"]["bytes"]
-                .as_f64()
-                .unwrap()
-                / 1e6
-        },
-    )
+    cost("iperf3 on one connection", ["µs of CPU per MB", "MB a second"], iperf, async |port| {
+        let report = Process::run(&format!("iperf3 -c 127.0.0.1 -p {port} -n 500M --json")).await;
+        serde_json::from_str::<Value>(&report).unwrap()["end"]["sum_received"]["bytes"]
+            .as_f64()
+            .unwrap()
+            / 1e6
+    })
     .await
 }
 
@@ -79,7 +72,7 @@ async fn cost(
         let program = program().await;
         contenders.push((contender.name(), contender.start(&cluster, program.port).await, program));
     }
-    for round in 0..ROUNDS {
+    for round in rounds(ROUNDS) {
         for (name, hop, _) in &contenders {
             // iperf3 listens anew after each client.
             sleep(Duration::from_millis(50)).await;
@@ -92,18 +85,18 @@ async fn cost(
             );
             table.add(per_second, name, units / began.elapsed().as_secs_f64());
         }
-        fastrand::Rng::with_seed(round as u64).shuffle(&mut contenders);
+        fastrand::Rng::with_seed(round.into()).shuffle(&mut contenders);
     }
     table
 }
 
 pub async fn idle() -> Table {
-    let mut table = Table::new("relay-idle: 5,000 idle connections, after 100 kB each way on each");
+    let mut table = Table::new("5,000 idle connections, after 100 kB each way on each");
     let text = "x".repeat(100_000);
     let (request, mut reply) =
         (format!("*2\r\n$4\r\nECHO\r\n$100000\r\n{text}\r\n"), vec![0; text.len() + 11]);
     let cluster = Cluster::start(1).await;
-    for contender in Contender::ALL.repeat(3) {
+    for contender in rounds(3).flat_map(|_| Contender::ALL) {
         let redis = Program::redis().await;
         let (name, hop) = (contender.name(), contender.start(&cluster, redis.port).await);
         let (before, mut streams) = (hop.resident(), Vec::new());
@@ -126,31 +119,4 @@ pub async fn idle() -> Table {
         }
     }
     table
-}
-
-/// Runs `case` again in a network namespace of its own, unless this is that run. The host's firewall would
-/// add to every packet's cost, and its table of connections would overflow.
-pub fn ran_in_namespace(case: &str) -> bool {
-    if std::env::var_os(IN_NAMESPACE).is_some() {
-        return false;
-    }
-    let mut unshare = Command::new("unshare");
-    unshare.args([
-        "--net",
-        "--map-root-user",
-        "sh",
-        "-c",
-        r#"/sbin/ip link set lo up && exec "$@""#,
-        "sh",
-    ]);
-    assert!(
-        unshare
-            .arg(std::env::current_exe().unwrap())
-            .arg(case)
-            .env(IN_NAMESPACE, "1")
-            .status()
-            .unwrap()
-            .success()
-    );
-    true
 }

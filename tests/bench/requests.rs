@@ -4,37 +4,40 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
-use zklb_client::{Address, Client};
+use zklb_client::Client;
 use zklb_testkit::Cluster;
 
 use crate::bare;
+use crate::effort::rounds;
+use crate::fleet::open;
 use crate::haproxy::HaProxy;
-use crate::table::{ROUNDS, Table};
+use crate::table::Table;
 
 const SESSIONS: usize = 50;
-const SPAN: Duration = Duration::from_secs(2);
+const SINGLY: &str = "requests a second";
+const DEEP: &str = "requests a second, pipelined 64 deep";
+const SPAN: Duration = Duration::from_secs(1);
 
 pub async fn run() -> Table {
-    let mut table = Table::new("requests: 64 bytes each way, 50 sessions, one server");
+    let mut table = Table::new("64 bytes each way, 50 sessions, one server");
     let cluster = Cluster::start(1).await;
     let (servers, floor) = (cluster.servers(1).await, bare::start().await);
     let proxy = HaProxy::plain(&servers).await;
-    for _ in 0..ROUNDS {
-        for (measure, depth) in [("requests a second", 1), ("requests a second, 64 deep", 64)] {
-            table.add(measure, "zklb", framed(servers[0].address(), depth).await);
-            table.add(measure, "zklb through HAProxy", framed(proxy.address.clone(), depth).await);
-        }
-        table.add("requests a second", "bare tokio echo", unframed(floor.port).await);
+    let [direct, proxied] =
+        [servers[0].address(), proxy.address.clone()].map(|to| Client::new(vec![to]));
+    for _ in rounds(15) {
+        table.add(SINGLY, "zklb", framed(&direct, 1).await);
+        table.add(SINGLY, "bare tokio echo", unframed(floor.port).await);
+        table.add(SINGLY, "zklb through HAProxy", framed(&proxied, 1).await);
+        table.add(DEEP, "zklb", framed(&direct, 64).await);
+        table.add(DEEP, "zklb through HAProxy", framed(&proxied, 64).await);
+        table.add(DEEP, "zklb, one at a time", framed(&direct, 1).await);
     }
     table
 }
 
-async fn framed(address: Address, depth: usize) -> f64 {
-    let (client, mut sessions) = (Client::new(vec![address]), Vec::new());
-    for _ in 0..SESSIONS {
-        sessions.push(client.connect().await.unwrap());
-    }
-    rate(sessions, |session, until| async move {
+pub async fn framed(client: &Client, depth: usize) -> f64 {
+    rate(open(client, SESSIONS).await, |session, until| async move {
         let (mut replies, mut answered) = (VecDeque::new(), 0);
         while Instant::now() < until {
             while replies.len() < depth {
@@ -61,7 +64,8 @@ async fn unframed(port: u16) -> f64 {
     .await
 }
 
-async fn rate<C, Work>(connections: Vec<C>, work: impl Fn(C, Instant) -> Work) -> f64
+/// Runs `work` on each connection at once, and returns the units that they do in a second.
+pub async fn rate<C, Work>(connections: Vec<C>, work: impl Fn(C, Instant) -> Work) -> f64
 where
     Work: Future<Output = u64> + Send + 'static,
 {

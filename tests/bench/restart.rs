@@ -6,16 +6,16 @@ use tokio::time::sleep;
 use zklb_testkit::procfs::established;
 use zklb_testkit::{Cluster, Runner, WorkServer, spread};
 
+use crate::effort::{effort, rounds};
 use crate::haproxy::HaProxy;
-use crate::table::{ROUNDS, Table};
+use crate::nginx;
+use crate::table::Table;
 
 const SESSIONS: u32 = 2000;
-const WATCH_FOR: Duration = Duration::from_secs(15);
 
 pub async fn run() -> Table {
-    let mut table =
-        Table::new("restart: one of 8 servers with 2,000 busy sessions is killed and restarted");
-    for _ in 0..ROUNDS {
+    let mut table = Table::new("one of 8 servers with 2,000 busy sessions is killed and restarted");
+    for _ in rounds(5) {
         let cluster = Cluster::start(1).await;
         let mut servers = cluster.servers(8).await;
         let runner = cluster.runner(SESSIONS, "--no-retry");
@@ -27,6 +27,12 @@ pub async fn run() -> Table {
         let runner = Runner::fixed(&proxy.address.to_string(), SESSIONS, "--no-retry");
         restart(&mut table, "HAProxy, tuned", &cluster, &mut servers, "--no-rebalance", runner)
             .await;
+
+        drop(servers);
+        let mut servers = cluster.servers_with(8, "--no-rebalance").await;
+        let proxy = nginx::run(servers.iter().map(|server| server.port)).await;
+        let runner = Runner::fixed(&proxy.address(), SESSIONS, "--no-retry");
+        restart(&mut table, "nginx", &cluster, &mut servers, "--no-rebalance", runner).await;
     }
     table
 }
@@ -49,13 +55,14 @@ async fn restart(
     let (restarted, moves_before, mut level_after) = (Instant::now(), runner.moves(), None);
     servers.push(cluster.server_on(port, flags).await);
     let gap = || spread(&Vec::from_iter(servers.iter().map(|server| established(server.port))));
-    while restarted.elapsed() < WATCH_FOR {
+    while restarted.elapsed() < Duration::from_secs(effort(10, 6)) {
         if level_after.is_none() && gap() <= 2 {
             level_after = Some((restarted.elapsed(), runner.moves()));
         }
         sleep(Duration::from_millis(200)).await;
     }
-    table.add("most minus fewest after 15 s", who, gap().into());
+    table.add("most minus fewest at the end", who, gap().into());
+    table.add("sessions on the restarted server", who, established(port).into());
     if let Some((time, moves_then)) = level_after {
         table.add("ms until within 2", who, time.as_secs_f64() * 1e3);
         table.add("moves", who, (runner.moves() - moves_before) as f64);

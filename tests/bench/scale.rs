@@ -5,30 +5,32 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use zklb_registry::{Folder, Registry};
 use zklb_testkit::Cluster;
-use zklb_testkit::simulation::{Report, life_story};
+use zklb_testkit::simulation::life_story;
 
-use crate::table::{ROUNDS, Table};
+use crate::effort::{effort, rounds};
+use crate::table::Table;
 
 const SERVERS: usize = 1000;
-const SECONDS: u32 = 120;
 
-fn simulate() {
-    println!("simulated: {SERVERS} servers and 1000000 sessions, {SECONDS} s after each event");
-    println!("  event                level after  spread  excess   moves    late  swing  reads/s");
-    for (event, report) in life_story(SERVERS, 1_000_000, SECONDS) {
-        let Report { spread, excess, moves, late_moves, swing, .. } = report;
-        let after = report.level_after.map_or("never".into(), |time| format!("{time:.1?}"));
-        let reads = report.reads / u64::from(SECONDS);
-        println!(
-            "  {event:20} {after:>11} {spread:7} {excess:7} {moves:7} {late_moves:7} {swing:6} {reads:8}"
-        );
+fn simulate(table: &mut Table) {
+    let (sessions, seconds) = effort((1_000_000, 120), (100_000, 40));
+    for (event, report) in life_story(SERVERS, sessions, seconds) {
+        let mut add =
+            |measure, value| table.add(&format!("simulated, {event}: {measure}"), "zklb", value);
+        report.level_after.inspect(|time| add("s until level", time.as_secs_f64()));
+        add("most minus fewest", report.spread as f64);
+        add("excess", report.excess as f64);
+        add("moves", report.moves as f64);
+        add("late moves", report.late_moves as f64);
+        add("swing", report.swing as f64);
+        add("records read a second", report.reads as f64 / f64::from(seconds));
     }
 }
 
 pub async fn run() -> Table {
-    simulate();
     let mut table =
-        Table::new(format!("reads: a folder of {SERVERS} records on one ZooKeeper node"));
+        Table::new(format!("{SERVERS} servers, simulated; their records on one ZooKeeper node"));
+    simulate(&mut table);
     let cluster = Cluster::start(1).await;
     let _model = cluster.server("").await;
     let (mut record, stat) = cluster.records().await.remove(0);
@@ -45,7 +47,7 @@ pub async fn run() -> Table {
         records as f64 / began.elapsed().as_secs_f64()
     };
     read_for(&folders[0], Duration::from_secs(5)).await;
-    for _ in 0..ROUNDS {
+    for _ in rounds(5) {
         let rates =
             join_all(folders.iter().map(|folder| read_for(folder, Duration::from_secs(2)))).await;
         table.add("records read a second", "zklb", rates.iter().sum());

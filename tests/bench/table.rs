@@ -2,17 +2,17 @@
 
 use std::fmt;
 
-/// How many times each contender runs.
-pub const ROUNDS: usize = 5;
+use serde_json::{Value, json};
 
 struct Row {
-    measure: &'static str,
-    contender: &'static str,
+    measure: String,
+    contender: String,
     samples: Vec<f64>,
 }
 
 pub struct Table {
     title: String,
+    /// Those of one measure are together.
     rows: Vec<Row>,
 }
 
@@ -21,13 +21,37 @@ impl Table {
         Self { title: title.into(), rows: Vec::new() }
     }
 
-    /// The first contender of a measure is ours, and is compared with the rest.
-    pub fn add(&mut self, measure: &'static str, contender: &'static str, sample: f64) {
-        match self.rows.iter_mut().find(|row| (row.measure, row.contender) == (measure, contender))
-        {
-            Some(row) => row.samples.push(sample),
-            None => self.rows.push(Row { measure, contender, samples: vec![sample] }),
+    /// The first contender of a measure is compared with the rest.
+    pub fn add(&mut self, measure: &str, contender: &str, sample: f64) {
+        let is_it = |row: &&mut Row| row.measure == measure && row.contender == contender;
+        if let Some(row) = self.rows.iter_mut().find(is_it) {
+            return row.samples.push(sample);
         }
+        let last = self.rows.iter().rposition(|row| row.measure == measure);
+        let row =
+            Row { measure: measure.into(), contender: contender.into(), samples: vec![sample] };
+        self.rows.insert(last.map_or(self.rows.len(), |last| last + 1), row);
+    }
+
+    /// Each row, with its least, median and most, and the first contender's median over its own.
+    fn figures(&self) -> impl Iterator<Item = (&Row, [f64; 3], Option<f64>)> {
+        self.rows.chunk_by(|a, b| a.measure == b.measure).flat_map(|rows| {
+            let first = quantile(&rows[0].samples, 0.5);
+            rows.iter().enumerate().map(move |(index, row)| {
+                let spread = [0.0, 0.5, 1.0].map(|share| quantile(&row.samples, share));
+                (row, spread, (index > 0 && spread[1] > 0.0).then(|| first / spread[1]))
+            })
+        })
+    }
+
+    pub fn to_json(&self, case: &str) -> Value {
+        let rows = self.figures().map(|(row, [min, median, max], ratio)| {
+            json!({
+                "measure": row.measure, "contender": row.contender, "rounds": row.samples.len(),
+                "median": median, "min": min, "max": max, "ratio": ratio,
+            })
+        });
+        json!({"case": case, "title": self.title, "rows": Value::from_iter(rows)})
     }
 }
 
@@ -39,12 +63,11 @@ pub fn quantile(samples: &[f64], share: f64) -> f64 {
 }
 
 fn figure(value: f64) -> String {
-    let decimals = if value.fract() == 0.0 || value >= 100.0 {
-        0
-    } else if value >= 10.0 {
-        1
-    } else {
-        2
+    let decimals = match value {
+        _ if value.fract() == 0.0 => 0,
+        100.0.. => 0,
+        10.0.. => 1,
+        _ => 2,
     };
     format!("{value:.decimals$}")
 }
@@ -52,24 +75,18 @@ fn figure(value: f64) -> String {
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.title)?;
-        let first =
-            |row: &Row| self.rows.iter().position(|other| other.measure == row.measure).unwrap();
-        let mut rows: Vec<_> = self.rows.iter().enumerate().collect();
-        rows.sort_by_key(|(_, row)| first(row));
-        for (index, row) in rows {
-            let [least, median, most] = [0.0, 0.5, 1.0].map(|share| quantile(&row.samples, share));
-            let range = format!("({} to {})", figure(least), figure(most));
-            write!(
-                f,
-                "  {:34} {:22} {:>9} {range:24}",
-                row.measure,
-                row.contender,
-                figure(median)
-            )?;
-            if index != first(row) && median > 0.0 {
-                write!(f, " zklb: {:.2}x", quantile(&self.rows[first(row)].samples, 0.5) / median)?;
+        let mut first = "";
+        let mut measure = "";
+        for (row, spread, ratio) in self.figures() {
+            if row.measure != measure {
+                (measure, first) = (&row.measure, &row.contender);
+                writeln!(f, "  {measure}")?;
             }
-            writeln!(f)?;
+            let [least, median, most] = spread.map(figure);
+            let range = format!("({least} to {most})");
+            let ratio = ratio.map(|ratio| format!("{first}: {ratio:.2} times")).unwrap_or_default();
+            let line = format!("    {:28} {median:>9} {range:24} {ratio}", row.contender);
+            writeln!(f, "{}", line.trim_end())?;
         }
         Ok(())
     }

@@ -5,11 +5,11 @@ use std::time::Instant;
 use zklb_localzk::free_port;
 use zklb_testkit::{Browser, Cluster, Process, eventually};
 
-use crate::table::{ROUNDS, Table};
+use crate::effort::rounds;
+use crate::table::Table;
 
 pub async fn run() -> Table {
-    let mut table =
-        Table::new("views: from ZooKeeper's dropping a killed server until it is shown");
+    let mut table = Table::new("from ZooKeeper's dropping a killed server until it is shown");
     let mut cluster = Cluster::start(3).await;
     cluster.session_timeout = "2s";
     let (_survivors, port) = (cluster.servers(2).await, free_port().unwrap());
@@ -19,7 +19,7 @@ pub async fn run() -> Table {
     dashboard.prints("http://").await;
     let page = Browser::open(port).await;
 
-    for _ in 0..ROUNDS * 4 {
+    for _ in rounds(20) {
         let victim = cluster.server("").await;
         let address = victim.address().to_string();
         let in_status =

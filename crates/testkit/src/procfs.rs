@@ -24,7 +24,12 @@ pub fn descriptors(process: &Process) -> usize {
 
 /// The processor time that it has used.
 pub fn cpu_time(process: &Process) -> Duration {
-    let stat = read(process, "stat");
+    cpu_time_of(process.pid().as_raw_pid().cast_unsigned())
+}
+
+/// The same for any process.
+pub fn cpu_time_of(pid: u32) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
     let ticks: u32 = user_and_system.map(|field| field.parse::<u32>().unwrap()).sum();
     Duration::from_secs(1) * ticks / rustix::param::clock_ticks_per_second() as u32
