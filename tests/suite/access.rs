@@ -263,6 +263,37 @@ async fn znodes_from_before_the_credentials_are_warned_of_until_they_are_protect
 }
 
 #[tokio::test]
+async fn a_digest_password_is_changed_by_granting_the_new_one_first() {
+    let (cluster, pki) = (Cluster::start(1).await, Pki::default());
+    let ((old, _one), (new, _other)) =
+        (signing_in("digest", PASSWORD), signing_in("digest", "new"));
+    cluster.zklb(&format!("config set heartbeat 1s {old}")).await.unwrap();
+    fs::write(pki.path("id"), "app:new").unwrap();
+    pki.openssl("sha1 -binary -out hash id");
+    pki.openssl("base64 -in hash -out text");
+    let grant = format!("--zk-acl digest:app:{}:cdrwa,world:anyone:r", pki.read("text").trim());
+    cluster.zklb(&format!("protect /services /zklb {old} {grant}")).await.unwrap();
+
+    let server = cluster.server(&new).await;
+    cluster.zklb(&format!("protect /services /zklb {new}")).await.unwrap();
+    assert!(cluster.zklb(&format!("config set heartbeat 2s {old}")).await.is_err());
+    cluster.zklb(&format!("config set heartbeat 2s {new} --service another")).await.unwrap();
+    assert!(!server.stderr().contains("WARN"), "{}", server.stderr());
+}
+
+#[tokio::test]
+async fn an_acl_that_nobody_could_mend_is_refused_and_a_strangers_folder_is_named() {
+    let (cluster, (ours, _file)) = (Cluster::start(1).await, signing_in("digest", PASSWORD));
+    let said = cluster.zklb("config set heartbeat 1s --zk-acl world:anyone:r").await.unwrap_err();
+    assert!(said.contains(r#"gives nobody the right "a""#), "{said}");
+    assert_eq!(cluster.children("/").await, ["zookeeper"]);
+
+    let theirs = ours.replace("--zk-user app", "--zk-user other");
+    cluster.zklb(&format!("config set heartbeat 1s {theirs}")).await.unwrap();
+    cluster.server(&ours).await.logs(r#""digest:other" may change /zklb/"#).await;
+}
+
+#[tokio::test]
 async fn a_password_appears_in_no_log_and_no_help() {
     let (cluster, _jaas) = with_sasl("").await;
     let mut said = String::new();
@@ -281,8 +312,10 @@ async fn a_password_appears_in_no_log_and_no_help() {
     ] {
         let mut command = binary(command);
         // Also where it does not belong.
-        for variable in ["ZK_PASSWORD", "ZK_PASSWORD_FILE", "ZK_USER", "TLS_KEY", "ZK_TLS_KEY"] {
-            command.env(format!("ZKLB_{variable}"), format!("app:{PASSWORD}"));
+        for variable in
+            ["ZK", "ZK_PASSWORD", "ZK_PASSWORD_FILE", "ZK_USER", "TLS_KEY", "ZK_TLS_KEY"]
+        {
+            command.env(format!("ZKLB_{variable}"), format!("app:{PASSWORD}@127.0.0.1:1"));
         }
         let mut process = Process::spawn(command.args(flags.split(' ')));
         process.exit().await;

@@ -126,10 +126,7 @@ async fn every_flag_has_an_environment_variable() {
         assert!(process.exit().await.success());
         let help = process.stdout();
         let flags = help.lines().filter(|line| line.starts_with("      --")).count();
-        assert!(
-            flags > 0 && flags == help.replace("ZKLB_FENCING_TOKEN", "").matches("ZKLB_").count(),
-            "{help}"
-        );
+        assert!(flags > 0 && flags == help.matches("[env:").count(), "{help}");
     }
 }
 

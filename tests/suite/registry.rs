@@ -203,9 +203,9 @@ async fn a_folder_that_may_not_be_used_is_named() {
         .unwrap();
 
     let server = cluster.server_on(zklb_localzk::free_port().unwrap(), "").await;
-    server.logs(&format!("cannot register under {}: not authorized", cluster.folder())).await;
+    server.logs(&format!("cannot register under {}: permission is denied", cluster.folder())).await;
     let runner = cluster.runner(1, "");
-    runner.logs(&format!("cannot read {}: not authorized", cluster.folder())).await;
+    runner.logs(&format!("cannot read {}: permission is denied", cluster.folder())).await;
 
     // Once it may, it needs no permission above the folder.
     zk.set_acl("/services", &Acls::anyone_read(), None).await.unwrap();

@@ -68,6 +68,13 @@ async fn a_file_that_cannot_work_stops_the_command_with_its_name_and_its_fault()
     pki.openssl("pkey -in server.key -aes256 -passout pass:abcd -out locked.key");
     pki.openssl("x509 -in server.crt -outform der -out server.der");
     fs::write(pki.path("cut.key"), &pki.read("server.key")[..100]).unwrap();
+    let der = fs::read(pki.path("server.der")).unwrap();
+    fs::write(pki.path("mixed.crt"), [pki.read("ca.crt").as_bytes(), &der].concat()).unwrap();
+    pki.issue("lost");
+    pki.revoke("lost");
+    pki.revoke("caller");
+    fs::rename(pki.path("ca.crt"), pki.path("lists.crt")).unwrap();
+    pki.openssl("x509 -in lists.crt -out ca.crt");
     let secret = &pki.read("server.key");
 
     for (command, flags, fault) in [
@@ -110,6 +117,9 @@ async fn a_file_that_cannot_work_stops_the_command_with_its_name_and_its_fault()
             "a name that a certificate can have",
         ),
         ("client-runner", "--tls-ca server.key", r#"CA file "server.key" holds no certificate"#),
+        ("client-runner", "--tls-ca mixed.crt", "is not PEM text throughout"),
+        ("work-server", "--tls-cert server.crt --tls-key SECRET", "give the name of a PEM file"),
+        ("client-runner", "--tls-ca lists.crt", "has two revocation lists of one CA"),
         ("zklb", "status --zk-tls-key client.key", "needs --zk-tls-cert"),
         (
             "zklb",

@@ -186,7 +186,7 @@ async fn without_the_lock_the_command_does_not_run_and_the_cause_is_named() {
         for (flags, cause) in [
             ("/a/../b", "cannot be the name"),
             ("/", "below the root"),
-            ("/closed", "denies permission for /closed"),
+            ("/closed", "refuses /closed: permission is denied"),
             ("/k", "use kazoo's naming"),
             (&nowhere, "no ZooKeeper answers"),
             (&format!("{nowhere} --timeout 100ms"), "no ZooKeeper answers"),

@@ -56,6 +56,9 @@ fn without_empty_variables(command: Command) -> Command {
 /// The cause and any tip, without the usage text.
 fn in_one_line(error: &clap::Error) -> String {
     let text = error.to_string();
+    if text.contains("-----BEGIN") {
+        return "give the name of a PEM file, not what the file holds".into();
+    }
     let is_cause = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
     let words = text
         .trim_start_matches("error: ")

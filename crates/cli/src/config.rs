@@ -131,6 +131,9 @@ impl Scope {
         let outcome = outcome.await;
         registry.close().await;
         outcome.map_err(|error| match error.downcast_ref() {
+            Some(Error::Settings { cause: SettingsError::Malformed(_), .. }) => {
+                anyhow!(r#"{error}; "zklb config reset" prints what is stored, and starts over"#)
+            }
             Some(Error::Settings { .. }) => {
                 anyhow!(
                     r#"{error}; set or unset what is wrong, or start over with "zklb config reset""#

@@ -28,14 +28,14 @@ fn below_root(text: &str) -> anyhow::Result<NodePath> {
 }
 
 pub(crate) async fn run(Flags { paths, service }: Flags) -> anyhow::Result<()> {
-    if !service.zookeeper.sets_acl() {
-        return Err(anyhow!("give --zk-user or --zk-acl, to say who has the rights")
-            .context(BAD_COMMAND_LINE));
+    if !service.zookeeper.has_user() {
+        return Err(anyhow!("give --zk-user, to say who has the rights").context(BAD_COMMAND_LINE));
     }
     let registry = Registry::open(service.service()?);
     let report = |done: Vec<(NodePath, usize)>| {
-        done.iter().try_for_each(|(path, count)| {
-            say(format_args!("protected {path} ({})", plural(*count as u64, "znode")))
+        done.iter().try_for_each(|(path, count)| match count {
+            0 => say(format_args!("created {path}, which did not exist")),
+            _ => say(format_args!("protected {path} ({})", plural(*count as u64, "znode"))),
         })
     };
     let outcome = async {

@@ -4,12 +4,13 @@ use std::env::{self, VarError};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use zklb_client::ClientTls;
 use zklb_lock::{Config, Credentials, Grants};
-use zklb_registry::{ConnectString, NodePath, Service};
+use zklb_registry::{NodePath, ParseError, Service};
 
 use crate::flags::time_in;
 use crate::launch::BAD_COMMAND_LINE;
@@ -23,8 +24,14 @@ const MAX_PASSWORD: usize = 4096;
 #[command(next_help_heading = "ZooKeeper", about = None, long_about = None)]
 pub(crate) struct ZooKeeperFlags {
     /// The ensemble: host:port,host:port with an optional /chroot
-    #[arg(long, env = "ZKLB_ZK", value_name = "HOSTS", default_value = "127.0.0.1:2181")]
-    zk: ConnectString,
+    #[arg(
+        long,
+        env = "ZKLB_ZK",
+        value_name = "HOSTS",
+        default_value = "127.0.0.1:2181",
+        hide_env_values = true
+    )]
+    zk: String,
 
     /// How long ZooKeeper keeps the nodes of a dead process
     #[arg(long, env = "ZKLB_SESSION_TIMEOUT", value_name = "TIME", default_value = "6s")]
@@ -75,11 +82,9 @@ enum Scheme {
 
 impl ZooKeeperFlags {
     pub(crate) fn config(&self) -> anyhow::Result<Config> {
-        // Read here and not by clap, whose errors quote the whole value.
-        let grants = self.zk_acl.as_deref().map(str::parse::<Grants>).transpose();
         let grants =
-            grants.map_err(|error| anyhow!("in --zk-acl, {error}").context(BAD_COMMAND_LINE))?;
-        let config = Config::new(self.zk.clone()).session_timeout(self.session_timeout);
+            self.zk_acl.as_deref().map(|acl| parse::<Grants>("--zk-acl", acl)).transpose()?;
+        let config = Config::new(parse("--zk", &self.zk)?).session_timeout(self.session_timeout);
         Ok(config.credentials(self.credentials()?).grants(grants).tls(self.tls()?))
     }
 
@@ -87,8 +92,8 @@ impl ZooKeeperFlags {
         self.zk_tls_ca.is_some()
     }
 
-    pub(crate) fn sets_acl(&self) -> bool {
-        self.zk_user.is_some() || self.zk_acl.is_some()
+    pub(crate) fn has_user(&self) -> bool {
+        self.zk_user.is_some()
     }
 
     fn credentials(&self) -> anyhow::Result<Option<Credentials>> {
@@ -130,16 +135,21 @@ impl ZooKeeperFlags {
     }
 }
 
+/// For a value that may hold a secret, because clap's errors would quote all of it.
+fn parse<T: FromStr<Err = ParseError>>(flag: &str, text: &str) -> anyhow::Result<T> {
+    text.parse().map_err(|error| anyhow!("in {flag}, {error}").context(BAD_COMMAND_LINE))
+}
+
 fn read_password(path: &Path) -> anyhow::Result<String> {
-    let mut saved = String::new();
+    let mut saved = Vec::new();
     let read = File::open(path)
-        .and_then(|file| file.take(MAX_PASSWORD as u64 + 1).read_to_string(&mut saved));
+        .and_then(|file| file.take(MAX_PASSWORD as u64 + 1).read_to_end(&mut saved));
     // Without the name, in case the password was given in its place.
     ensure!(
         read.context("cannot read --zk-password-file")? <= MAX_PASSWORD,
         "--zk-password-file is over 4 KiB"
     );
-    Ok(saved)
+    String::from_utf8(saved).ok().context("--zk-password-file is not UTF-8 text; save it as that")
 }
 
 #[derive(Debug, clap::Args)]

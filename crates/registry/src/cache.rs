@@ -135,7 +135,7 @@ impl Cache {
             _ => {}
         }
         let mut data = Vec::new();
-        File::open(&self.path)?.take(MAX_BYTES).read_to_end(&mut data)?;
+        File::open(&self.path)?.take(MAX_BYTES + 1).read_to_end(&mut data)?;
         decode(&data, &self.folder).map_err(Fault::Content)
     }
 
@@ -172,6 +172,9 @@ fn servers_of(entries: &[Entry]) -> Vec<Server> {
 }
 
 fn decode(data: &[u8], folder: &str) -> Result<Vec<Entry>, String> {
+    if data.len() as u64 > MAX_BYTES {
+        return Err("it is over 16 MiB".into());
+    }
     let text = trim_saved(data);
     if text.is_empty() {
         return Ok(Vec::new());

@@ -1,14 +1,14 @@
 //! Creating a service's znodes with our ACL, and keeping strangers out of its two folders.
 
-use zklb_zk::NodePath;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, Stat};
+use zklb_zk::{NodePath, children};
 
 use crate::error::Error;
 use crate::registry::Registry;
 
 impl Registry {
     /// Gives this session's ACL to all of the service's znodes, and to their folders' parents if those are
-    /// open to anyone. Returns each folder, with the number of znodes that it stands for.
+    /// open to anyone. Returns each folder, with the number of znodes that it stands for: 0 if it had to be created.
     pub async fn protect(&self) -> Result<Vec<(NodePath, usize)>, Error> {
         let mut done = Vec::new();
         for folder in [self.folder(), self.home()] {
@@ -22,8 +22,36 @@ impl Registry {
         self.protect_resolved(&self.zookeeper().resolve(path)).await
     }
 
-    async fn protect_resolved(&self, path: &NodePath) -> Result<Vec<(NodePath, usize)>, Error> {
-        self.ask(path, async |client| self.zookeeper().protect(&client, path).await).await
+    /// Creates `top` if need be. Each znode has a session timeout of its own, so the tree may be of any size.
+    async fn protect_resolved(&self, top: &NodePath) -> Result<Vec<(NodePath, usize)>, Error> {
+        let (zk, mut done) = (self.zookeeper(), Vec::new());
+        let create = async |client: Client| match client.check_stat(top.as_str()).await? {
+            Some(_) => Ok(false),
+            None => client
+                .mkdir(top.as_str(), &zk.creating(CreateMode::Persistent))
+                .await
+                .map(|()| true),
+        };
+        let is_new = self.ask(top, create).await?;
+        if let Some(parent) = &top.parent().filter(|parent| parent.parent().is_some())
+            && self.ask(parent, async |client| zk.protect_if_open(&client, parent).await).await?
+        {
+            done.push((parent.clone(), 1));
+        }
+        let (mut left, mut count) = (vec![top.clone()], 0);
+        while let Some(path) = &left.pop() {
+            // Closed before it is listed, so that no child can be added unseen.
+            let close = async |client| match zk.protect(&client, path).await {
+                Ok(()) => children(&client, path).await.map(Some),
+                Err(ZkError::NoNode) => Ok(None),
+                Err(error) => Err(error),
+            };
+            let Some(names) = self.ask(path, close).await? else { continue };
+            left.extend(names.iter().filter_map(|name| path.child(name).ok()));
+            count += 1;
+        }
+        done.push((top.clone(), if is_new { 0 } else { count }));
+        Ok(done)
     }
 
     /// Warns if the folders are not as safe as our credentials suggest.
@@ -39,6 +67,7 @@ impl Registry {
         let (zk, home) = (self.zookeeper(), self.home());
         if zk.is_signed_in() {
             let _ = client.mkdir(home.as_str(), &zk.creating(CreateMode::Persistent)).await;
+            zk.audit_writers(client, &home).await;
         }
     }
 

@@ -13,6 +13,9 @@ use tokio_util::sync::CancellationToken;
 
 /// Nobody goes sooner, or a crowd of real clients would push each other out.
 const GRACE: Duration = Duration::from_millis(200);
+/// For this long after it has been seen to stall, a source has no grace. Nobody is accepted while a grace is
+/// waited out, so one source could otherwise keep the kernel's queue full.
+const DISGRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(crate) struct Lobby(Mutex<Waiting>);
@@ -23,6 +26,8 @@ struct Waiting {
     by_source: HashMap<IpAddr, BTreeMap<u64, (Instant, CancellationToken)>>,
     len: usize,
     arrivals: u64,
+    /// The last source to have let a grace run out, and when.
+    stalled: Option<(IpAddr, Instant)>,
 }
 
 impl Lobby {
@@ -41,13 +46,17 @@ impl Lobby {
 
     /// Tells one to go, if its grace is over, and returns its source. It has its place until it has gone.
     pub(crate) fn evict(&self, now: Instant) -> Option<IpAddr> {
-        let waiting = self.0.lock();
-        let oldest = waiting.by_source.iter().filter_map(|(source, connections)| {
+        let Waiting { by_source, stalled, .. } = &mut *self.0.lock();
+        let oldest = by_source.iter().filter_map(|(source, connections)| {
             let (since, evicted) = connections.values().next()?;
             Some(((connections.len(), now.duration_since(*since)), source, evicted))
         });
         let ((_, waited), source, evicted) = oldest.max_by_key(|(rank, ..)| *rank)?;
-        (waited >= GRACE).then(|| evicted.cancel()).map(|()| *source)
+        if waited >= GRACE {
+            *stalled = Some((*source, now));
+        }
+        let is_disgraced = stalled.is_some_and(|(it, at)| it == *source && now < at + DISGRACE);
+        is_disgraced.then(|| evicted.cancel()).map(|()| *source)
     }
 }
 
@@ -110,5 +119,18 @@ mod tests {
         assert_eq!(told(&places), [true, false]);
         drop(places);
         assert!(lobby.len() == 0 && lobby.0.lock().by_source.is_empty());
+    }
+
+    #[test]
+    fn a_source_that_has_just_stalled_has_no_grace() {
+        let (lobby, start) = (Arc::<Lobby>::default(), Instant::now());
+        let goes = |peer: &str, entered, now| {
+            let _place = lobby.enter(peer.parse().unwrap(), start + entered);
+            lobby.evict(start + now).is_some()
+        };
+        assert!(goes("10.0.0.1", Duration::ZERO, GRACE));
+        assert!(goes("10.0.0.1", GRACE, GRACE));
+        assert!(!goes("10.0.0.2", GRACE, GRACE));
+        assert!(!goes("10.0.0.1", GRACE + DISGRACE, GRACE + DISGRACE));
     }
 }

@@ -53,9 +53,10 @@ impl fmt::Display for Breach {
 /// Every breach, in order of time.
 pub(crate) fn check(history: &[Entry]) -> Vec<Breach> {
     let faults = Timeline::of(history);
-    let crashes = history.iter().filter_map(|entry| match (&entry.event, entry.by) {
-        (Event::Crashed(why), Some(actor)) => {
-            Some(Promise::Progress.broken(entry.at, format!("{actor} crashed: {why}")))
+    let crashes = history.iter().filter_map(|entry| match &entry.event {
+        Event::Crashed(why) => {
+            let who = entry.by.map_or("the run".into(), |actor| actor.to_string());
+            Some(Promise::Progress.broken(entry.at, format!("{who} crashed: {why}")))
         }
         _ => None,
     });

@@ -30,14 +30,25 @@ pub(crate) async fn conduct(
     for actor in Role::ACTORS.into_iter().flat_map(Role::members) {
         stage.enter(actor, folder)?;
     }
-    settle(&mut stage, &history).await?;
+    if let Err(error) = perform(&mut stage, &history, seed, duration).await {
+        history.record(Event::Crashed(format!("{error:#}")))?;
+    }
+    Ok(())
+}
 
+async fn perform(
+    stage: &mut Stage,
+    history: &Recorder,
+    seed: u64,
+    duration: Duration,
+) -> anyhow::Result<()> {
+    settle(stage, history).await?;
     let began = Instant::now();
     for cues in episodes(seed).take_while(|_| began.elapsed() < duration) {
         let faults = Vec::from_iter(cues.iter().map(|cue| cue.fault.to_string()));
         println!("{:5} s  {}", began.elapsed().as_secs(), faults.join(", "));
-        play(&mut stage, &history, &cues).await?;
-        settle(&mut stage, &history).await?;
+        play(stage, history, &cues).await?;
+        settle(stage, history).await?;
     }
     stage.dismiss_clients().await;
     Ok(())

@@ -30,8 +30,8 @@ impl IdentityFiles {
         usage: KeyUsage,
         provider: &CryptoProvider,
     ) -> Result<Identity, TlsError> {
-        let key = Pem::read("private key", &self.key)?;
         let certificate = Pem::read("certificate", &self.certificate)?;
+        let key = Pem::read("private key", &self.key)?;
         if key.text.contains("ENCRYPTED") {
             return Err(key.fault("has a passphrase; take it off with \"openssl pkey\""));
         }

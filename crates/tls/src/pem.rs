@@ -33,6 +33,10 @@ impl<'a> Pem<'a> {
         // Editors add byte order marks, which `cat` carries into the middle, and YAML indents.
         let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");
         pem.text = text.lines().flat_map(|line| [line.trim(), "\n"]).collect();
+        // The parser would pass over such a part in silence, though it may be a revocation list.
+        if pem.text.contains('\0') {
+            return Err(pem.fault("is not PEM text throughout; convert DER or PKCS#12 with openssl, and save UTF-16 as UTF-8"));
+        }
         if !pem.text.contains("-----BEGIN") {
             return Err(pem.fault("is not PEM text, which has a line that starts with -----BEGIN"));
         }

@@ -1,5 +1,6 @@
 //! The CAs that a peer's certificate must come from, and the certificates that they have revoked.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateRevocationListDer;
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
+use webpki::{BorrowedCertRevocationList, CertRevocationList};
 
 use crate::error::TlsError;
 use crate::pem::Pem;
@@ -26,7 +28,11 @@ impl<'a> Trust<'a> {
         if let (0, _) = roots.add_parsable_certificates(file.all()?) {
             return Err(file.fault("holds no certificate"));
         }
-        Ok(Self { roots: roots.into(), revoked: file.all()?, file })
+        let revoked = file.all()?;
+        if has_two_for_one_ca(&revoked) {
+            return Err(file.fault("has two revocation lists of one CA; keep only the newer"));
+        }
+        Ok(Self { roots: roots.into(), revoked, file })
     }
 
     pub(crate) fn of_servers(
@@ -50,4 +56,12 @@ impl<'a> Trust<'a> {
     fn unusable(&self, cause: rustls::server::VerifierBuilderError) -> TlsError {
         self.file.fault(format!("has a revocation list that cannot be used: {cause}"))
     }
+}
+
+/// The verifier would obey only the first, and a list that is appended comes last.
+fn has_two_for_one_ca(lists: &[CertificateRevocationListDer<'_>]) -> bool {
+    let readable = lists.iter().filter_map(|der| BorrowedCertRevocationList::from_der(der).ok());
+    let lists = Vec::from_iter(readable.map(CertRevocationList::from));
+    let scopes = lists.iter().map(|list| (list.issuer(), list.issuing_distribution_point()));
+    HashSet::<_>::from_iter(scopes).len() < lists.len()
 }

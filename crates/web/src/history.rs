@@ -165,6 +165,7 @@ mod tests {
 
     fn work(servers: &[(&str, u16, State)]) -> Vec<ServiceStatus> {
         let server = |&(id, port, state): &(&str, u16, State)| ServerStatus {
+            tls: false,
             id: id.into(),
             address: "a".into(),
             port,

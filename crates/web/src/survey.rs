@@ -53,6 +53,8 @@ pub struct ServerStatus {
     pub state: State,
     /// What it speaks.
     pub protocol: Protocol,
+    /// Whether it takes only TLS.
+    pub tls: bool,
 }
 
 impl From<&Entry> for ServerStatus {
@@ -69,6 +71,7 @@ impl From<&Entry> for ServerStatus {
             zone: record.zone.clone(),
             state: record.state,
             protocol: record.protocol,
+            tls: record.tls,
         }
     }
 }

@@ -3,7 +3,6 @@
 use zklb_log::warn;
 use zookeeper_client::{Acl, AuthId, Client, CreateMode, CreateOptions, Error, Permission};
 
-use crate::children::children;
 use crate::credentials::{Credentials, Scheme};
 use crate::path::NodePath;
 use crate::session::ZooKeeper;
@@ -34,8 +33,11 @@ impl ZooKeeper {
             (Error::NoAuth, Some(Credentials { user, .. })) => {
                 format!("permission is denied to the user {user:?}")
             }
+            (Error::InvalidAcl, Some(Credentials { scheme: Scheme::Sasl, .. })) => {
+                "the ensemble is not set up for SASL, or for another scheme in our ACL".into()
+            }
             (Error::InvalidAcl, _) => {
-                "our ACL is empty, or has a scheme that the ensemble is not set up for".into()
+                "our ACL gives nobody the right \"a\", or has a scheme that the ensemble is not set up for".into()
             }
             _ => error.to_string(),
         }
@@ -63,45 +65,48 @@ impl ZooKeeper {
         }
     }
 
-    /// Gives our ACL to `path`, which it creates if need be, and to all below it. So it does to the parent alone,
-    /// if that is open to anyone and is not the root. Returns each of the two, with its number of znodes.
-    pub async fn protect(
-        &self,
-        client: &Client,
-        path: &NodePath,
-    ) -> Result<Vec<(NodePath, usize)>, Error> {
-        let close = async |path: &NodePath| client.set_acl(path.as_str(), &self.acl.0, None).await;
-        if client.check_stat(path.as_str()).await?.is_none() {
-            client.mkdir(path.as_str(), &self.creating(CreateMode::Persistent)).await?;
-        }
-        let mut done = Vec::new();
-        if let Some(parent) = path.parent().filter(|parent| parent.parent().is_some())
-            && client.get_acl(parent.as_str()).await.is_ok_and(|(acl, _)| is_open(&acl))
-        {
-            close(&parent).await?;
-            done.push((parent, 1));
-        }
-        let (mut left, mut count) = (vec![path.clone()], 0);
-        while let Some(path) = left.pop() {
-            // Closed before it is listed, so that no child can be added unseen.
-            match close(&path).await {
-                Err(Error::NoNode) => continue,
-                closed => closed?,
-            };
-            count += 1;
-            left.extend(
-                children(client, &path).await?.iter().filter_map(|name| path.child(name).ok()),
+    /// Warns if somebody whom our ACL does not name may change the znode at `path`. One that is open to anyone is
+    /// left to [`Self::audit`].
+    pub async fn audit_writers(&self, client: &Client, path: &NodePath) {
+        let Ok((acl, _)) = client.get_acl(path.as_str()).await else { return };
+        let is_ours = |entry: &&Acl| self.acl.0.iter().any(|ours| name(ours) == name(entry));
+        let mut writers = acl.iter().filter(|entry| may_change(entry));
+        if let Some(stranger) = writers.find(|entry| !is_ours(entry)).filter(|_| !is_open(&acl)) {
+            warn!(
+                "{:?} may change {path} in ZooKeeper, though our ACL does not say so",
+                name(stranger)
             );
         }
-        done.push((path.clone(), count));
-        Ok(done)
+    }
+
+    /// Gives our ACL to the znode at `path`.
+    pub async fn protect(&self, client: &Client, path: &NodePath) -> Result<(), Error> {
+        client.set_acl(path.as_str(), &self.acl.0, None).await.map(drop)
+    }
+
+    /// The same if it is open to anyone. Returns whether it was.
+    pub async fn protect_if_open(&self, client: &Client, path: &NodePath) -> Result<bool, Error> {
+        if !client.get_acl(path.as_str()).await.is_ok_and(|(acl, _)| is_open(&acl)) {
+            return Ok(false);
+        }
+        self.protect(client, path).await.map(|()| true)
     }
 }
 
+/// Whom an entry is for, without the hash of a digest user.
+fn name(entry: &Acl) -> String {
+    match (entry.scheme(), entry.id().split_once(':')) {
+        ("digest", Some((user, _))) => format!("digest:{user}"),
+        (scheme, _) => format!("{scheme}:{}", entry.id()),
+    }
+}
+
+fn may_change(entry: &Acl) -> bool {
+    !Permission::READ.has(entry.permission())
+}
+
 fn is_open(acl: &[Acl]) -> bool {
-    acl.iter().any(|entry| {
-        *entry.auth_id() == AuthId::anyone() && !Permission::READ.has(entry.permission())
-    })
+    acl.iter().any(|entry| *entry.auth_id() == AuthId::anyone() && may_change(entry))
 }
 
 /// ZooKeeper shows `x` for the hashes to all but a znode's admins.

@@ -54,11 +54,13 @@ impl Config {
         &self.ensemble
     }
 
-    /// That of the znodes which we create.
+    /// That of the znodes which we create. One that nobody could ever mend is left empty, for ZooKeeper to refuse.
     pub(crate) fn acl(&self) -> Grants {
         let own = self.credentials.as_ref().map(|own| Acl::new(Permission::ALL, own.id()));
         let usual =
             Grants::to_anyone(if own.is_some() { Permission::READ } else { Permission::ALL });
-        Grants(own.into_iter().chain(self.grants.clone().unwrap_or(usual).0).collect())
+        let acl = Vec::from_iter(own.into_iter().chain(self.grants.clone().unwrap_or(usual).0));
+        let has_admin = acl.iter().any(|entry| entry.permission().has(Permission::ADMIN));
+        Grants(if has_admin { acl } else { Vec::new() })
     }
 }

@@ -64,10 +64,10 @@ impl FromStr for ConnectString {
                 "comes after a user; give that and its password apart",
             ));
         }
-        if bare.contains("://") {
+        if let Some((scheme, _)) = bare.split_once("://") {
             return Err(ParseError::new(
-                text,
-                "has an unsupported scheme; write host:port, and for TLS give a CA file",
+                scheme,
+                "is an unsupported scheme; write host:port, and for TLS give a CA file",
             ));
         }
         let (nodes, chroot) = bare.split_once('/').unwrap_or((&bare, ""));
@@ -111,7 +111,7 @@ mod tests {
         for (typed, fault) in [
             (" , ", "names no host"),
             ("a:1,b:x", r#""b:x" needs a port"#),
-            ("tcp+tls://a:1", "unsupported scheme"),
+            ("tcp+tls://user:secret@a:1", r#""tcp+tls" is an unsupported scheme"#),
             ("a:1/x,b:2/x", "one chroot only"),
             ("a:1/../x", "cannot be the name"),
         ] {

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use zookeeper_client::{Acl, AuthId, Permission};
 
 use crate::address::ParseError;
@@ -43,10 +45,13 @@ impl FromStr for Grants {
         }
         if grants.is_empty() || !entry.trim().is_empty() {
             let scheme = entry.split(':').next().unwrap_or_default().trim();
-            return Err(ParseError::new(
-                scheme,
-                "does not start an entry such as world:anyone:r or sasl:ops:cdrwa",
-            ));
+            let problem = match scheme {
+                "digest" => {
+                    "needs user:hash:rights, with the Base64 of the SHA-1 of user:password as the hash"
+                }
+                _ => "does not start an entry such as world:anyone:r or sasl:ops:cdrwa",
+            };
+            return Err(ParseError::new(scheme, problem));
         }
         Ok(Self(grants))
     }
@@ -64,10 +69,15 @@ fn grant(entry: &str) -> Option<Acl> {
         "world" => id == "anyone",
         "x509" => !id.is_empty() && !id.contains(':'),
         _ if id.contains(',') => false,
-        "digest" => id.matches(':').count() == 1,
+        "digest" => id.split_once(':').is_some_and(|(_, hash)| is_hash(hash)),
         _ => !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_alphanumeric()),
     };
     (is_whole && !letters.is_empty()).then(|| Acl::new(permission, AuthId::new(scheme, id)))
+}
+
+/// A password in its place would grant nothing, and be stored for others to read.
+fn is_hash(text: &str) -> bool {
+    STANDARD.decode(text).is_ok_and(|hash| hash.len() >= 20)
 }
 
 /// Without the ids, since that of a digest user is a hash of its password.
@@ -84,14 +94,13 @@ mod tests {
 
     #[test]
     fn it_reads_what_zookeepers_shell_takes() {
-        let typed =
-            " world:anyone:R, digest:ops:a+b/c=:cdrwa,x509:CN=a,O=b:rw,ip:fd00::/8:r,auth::c,\r\n";
+        let typed = " world:anyone:R, digest:ops:a+b/cAAAAAAAAAAAAAAAAAAAAAA=:cdrwa,x509:CN=a,O=b:rw,ip:fd00::/8:r,auth::c,\r\n";
         let Grants(read) = typed.parse().unwrap();
         let read =
             read.iter().map(|acl| format!("{} {} {}", acl.scheme(), acl.id(), acl.permission()));
         let expected = [
             "world anyone READ",
-            "digest ops:a+b/c= ALL",
+            "digest ops:a+b/cAAAAAAAAAAAAAAAAAAAAAA= ALL",
             "x509 CN=a,O=b READ|WRITE",
             "ip fd00::/8 READ",
             "auth  CREATE",
@@ -109,6 +118,7 @@ mod tests {
             "world:all:r",
             "sasl:a:rx,sasl:b:r",
             "digest:ops:r",
+            "digest:ops:password:r",
             "ip:10.0.0.1:x,sasl:b:r",
             "x509:CN=a,sasl:b:r",
         ] {

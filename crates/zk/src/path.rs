@@ -69,7 +69,9 @@ mod tests {
 
     #[test]
     fn stray_slashes_are_forgiven_and_what_zookeeper_refuses_is_not() {
-        for (typed, path) in [("services/", "/services"), (" //a//é ", "/a/é"), ("/a / ", "/a"), ("/", "/")] {
+        for (typed, path) in
+            [("services/", "/services"), (" //a//é ", "/a/é"), ("/a / ", "/a"), ("/", "/")]
+        {
             assert_eq!(typed.parse::<NodePath>().unwrap().as_str(), path);
         }
         for typed in ["/a/../b", "/a/.", "/a\nb", "/🦀"] {

@@ -70,7 +70,8 @@ fn state(server: &ServerStatus, leads: bool) -> String {
     };
     let ramp =
         if server.ramp < 100 { format!(", warming {}%", server.ramp) } else { String::new() };
-    format!("{state}{ramp}{}{protocol}", if leads { ", leader" } else { "" })
+    let tls = if server.tls { ", TLS" } else { "" };
+    format!("{state}{ramp}{}{protocol}{tls}", if leads { ", leader" } else { "" })
 }
 
 /// The first `limit` characters of text from ZooKeeper.

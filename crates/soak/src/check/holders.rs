@@ -18,14 +18,21 @@ pub(crate) struct Claim {
 /// Those of the lock's holders and of the pair's leaders, each in order of `told`.
 pub(crate) fn claims(history: &[Entry]) -> [(&'static str, Vec<Claim>); 2] {
     let (mut lock, mut lead, mut sent) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut last_run = HashMap::new();
     for entry in history {
         let told = entry.at;
         match entry.event {
             Event::Held { token, asked } => lock.push(Claim { token, asked, told }),
             Event::Sent { request, .. } => drop(sent.insert(request, told)),
-            // A leader checks its lease before it runs a request, and so after that was sent.
+            // A leader checks its lease before it runs a request. That is after the request was sent, and
+            // after the session's last one began, since each handler sleeps.
             Event::Ran { request, term: Some(token) } => {
-                lead.extend(sent.get(&request).map(|&asked| Claim { token, asked, told }));
+                let last = last_run.insert((request.0, token), told).unwrap_or_default();
+                lead.extend(sent.get(&request).map(|sent| Claim {
+                    token,
+                    asked: sent.max(last),
+                    told,
+                }));
             }
             _ => {}
         }

@@ -10,8 +10,8 @@ use crate::schedule::Harm;
 
 /// ZooKeeper hears from a client three times per timeout, so it gives none up sooner than this.
 const STALL: Seconds = SESSION_TIMEOUT.as_secs_f64() * 2.0 / 3.0;
-/// A side that has been silent can be given up this long after its fault has healed.
-const AFTERMATH: Seconds = HEARTBEAT.as_secs_f64() * 3.0;
+/// What it takes to give a silent side up, which can also happen this long after its fault has healed.
+const SILENCE: Seconds = HEARTBEAT.as_secs_f64() * 3.0;
 
 /// A time in which a session had no reply, or a client waited for a new session.
 pub(crate) struct Wait {
@@ -40,9 +40,9 @@ pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
     let mut breaches = Vec::from_iter(stalls.filter_map(|wait| stall(&wait, faults)));
     for &Entry { at, by, ref event } in history {
         let Some(client @ Member(Role::Client, _)) = by else { continue };
-        let was_frozen = || faults.has(Harm::Freeze, client, at - AFTERMATH, at);
+        let was_frozen = || faults.has(Harm::Freeze, client, at - SILENCE, at);
         let was_struck = |server| {
-            let mut recent = faults.during(at - AFTERMATH, at);
+            let mut recent = faults.during(at - SILENCE, at);
             recent.any(|fault| fault.victim == server && fault.strands_sessions())
         };
         let what = match event {
@@ -65,7 +65,7 @@ fn stall(&Wait { client, from, to }: &Wait, faults: &Timeline) -> Option<Breach>
     // It can fail over to a server that is struck next.
     match faults.during(from, to).filter(|fault| fault.strands_sessions()).count() {
         0 => Some(Promise::ZooKeeperOffThePath.broken(to, what)),
-        struck if to - from > STALL * struck as f64 => {
+        struck if to - from > STALL + SILENCE * (struck - 1) as f64 => {
             Some(Promise::FailoverDoesNotWait.broken(to, what))
         }
         _ => None,

@@ -186,6 +186,9 @@ fn harm_from_zookeeper_fails() {
 fn a_failover_as_slow_as_zookeeper_fails() {
     with_a_killed_server().answered(1.5).passes();
     with_a_killed_server().answered(4.0).breaks(Promise::FailoverDoesNotWait);
+    let with_two = || with_a_killed_server().fault(Harm::Freeze, Member(Role::Server, 2), 1.0, 8.0);
+    with_two().answered(3.5).passes();
+    with_two().answered(4.2).breaks(Promise::FailoverDoesNotWait);
     with_a_killed_server().fault(Harm::Freeze, CLIENT, 1.0, 3.9).answered(4.0).passes();
 }
 
@@ -213,6 +216,7 @@ fn a_lost_doubled_or_misreported_request_fails() {
 fn a_check_that_says_held_after_a_successor_fails() {
     Script::good().held(1.0, 6).held(1.1, 5).breaks(Promise::OneHolder);
     Script::good().led(1.0, 1.1, 4).led(1.2, 1.3, 3).breaks(Promise::OneHolder);
+    Script::good().led(5.0, 5.1, 4).led(1.0, 7.0, 3).led(1.0, 7.1, 3).breaks(Promise::OneHolder);
     // These asked before they were paused, and only the fence can stop them.
     Script::good().held(5.0, 6).add(7.0, HOLDER, Event::Held { token: 5, asked: 1.0 }).passes();
     Script::good().led(5.0, 5.1, 4).led(1.0, 7.0, 3).passes();

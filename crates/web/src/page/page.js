@@ -58,7 +58,7 @@ function showService(service, part) {
   const load = (server) => server.connections / server.weight;
   const highest = servers.reduce((most, server) => Math.max(most, load(server)), 0) || 1;
   fill(part("tbody"), "server", servers, (server, cell, row) => {
-    const notes = [server.endpoint === leader && "leader", server.protocol !== "zklb/1" && server.protocol];
+    const notes = [server.endpoint === leader && "leader", server.protocol !== "zklb/1" && server.protocol, server.tls && "TLS"];
     row.style.setProperty("--hue", hueOf(name, server.endpoint));
     put(cell(".endpoint"), server.endpoint).title = server.id;
     put(cell(".sessions"), server.connections.toLocaleString("en"));
