@@ -7,7 +7,6 @@
 use std::env;
 
 use anyhow::Context;
-use futures_util::TryStreamExt;
 use zklb_election::{Election, Locks};
 
 #[tokio::main]
@@ -35,10 +34,9 @@ async fn stand(election: &Election, name: &str) -> anyhow::Result<()> {
 
 async fn report(election: &Election) -> anyhow::Result<()> {
     let mut leaders = election.observer().leaders();
-    while let Some(leader) = leaders.try_next().await? {
-        if let Some(leader) = leader {
+    loop {
+        if let Some(leader) = leaders.recv().await? {
             println!("the leader is {:?}", String::from_utf8_lossy(&leader.value));
         }
     }
-    Ok(())
 }

@@ -201,12 +201,10 @@ async fn a_bad_path_a_missing_permission_and_a_missing_ensemble_are_typed_errors
 
     zk.mkdir("/closed", &CreateMode::Persistent.with_acls(Acls::anyone_read())).await.unwrap();
     for path in ["/closed", "/closed/below"] {
-        assert_eq!(
-            locks.mutex(path).unwrap().lock().await.unwrap_err(),
-            Error::Denied {
-                path: path.into(),
-                cause: "permission is denied, and no user and password are set".into()
-            }
+        let error = locks.mutex(path).unwrap().lock().await.unwrap_err();
+        assert!(matches!(&error, Error::Denied { path: denied, .. } if denied == path), "{error}");
+        assert!(
+            error.to_string().ends_with("permission is denied, and no user and password are set")
         );
     }
 

@@ -21,6 +21,7 @@ mod policies;
 mod rebalancing;
 mod registry;
 mod requests;
+mod samples;
 mod sessions;
 mod settings;
 mod status;

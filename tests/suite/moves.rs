@@ -107,7 +107,10 @@ async fn after_a_crash_the_next_handler_gets_the_state_of_the_last_reply() {
 #[tokio::test]
 async fn a_state_is_bounded_and_an_empty_one_clears_it() {
     let keeper = |session: Session| {
-        assert_eq!(session.leave_state(vec![0; 4097]), Err(PushError::TooLarge { limit: 4096 }));
+        assert!(matches!(
+            session.leave_state(vec![0; 4097]),
+            Err(PushError::TooLarge { limit: 4096, .. })
+        ));
         move |request: Request| {
             let left = session.leave_state(request.into_payload());
             let found = session.state_from_client().cloned().unwrap_or("none".into());

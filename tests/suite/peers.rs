@@ -146,7 +146,9 @@ async fn past_the_last_sequence_number_order_is_kept_and_newcomers_get_an_error(
     let mut last = Box::pin(mutex.lock());
     assert!(timeout(WHILE, &mut last).await.is_err());
     for _ in 0..3 {
-        assert_eq!(mutex.lock().await.unwrap_err(), Error::SequenceExhausted { path: "/m".into() });
+        assert!(
+            matches!(mutex.lock().await, Err(Error::SequenceExhausted { path, .. }) if path == "/m")
+        );
     }
     drop(holder);
     in_time("the last in order", last).await.unwrap().release().await.unwrap();

@@ -173,7 +173,7 @@ async fn plain_tcp_servers_are_listed_but_get_no_framed_session() {
         Client::builder(cluster.service()).connect_timeout(Duration::from_millis(200)).build();
     eventually("the reason", async || {
         let error = client.connect().await.unwrap_err();
-        matches!(&error, ConnectError::NoServers { detail } if detail.contains("another protocol"))
+        matches!(&error, ConnectError::NoServers { detail, .. } if detail.contains("another protocol"))
     })
     .await;
 }

@@ -64,9 +64,9 @@ async fn failures_and_limits_end_one_request_and_not_the_session() {
         client_of(&Serving::start(Puppet).await).connect_with_events().await.unwrap();
     let limit = 8 << 20;
     assert_eq!(session.call(vec![1; limit]).await.unwrap().len(), limit);
-    assert_eq!(
-        session.call(vec![1; limit + 1]).await,
-        Err(CallError::TooLarge { size: limit + 1, limit })
+    let refused = session.call(vec![1; limit + 1]).await;
+    assert!(
+        matches!(refused, Err(CallError::TooLarge { size, limit: told, .. }) if (size, told) == (limit + 1, limit))
     );
     assert_eq!(session.call("fail").await, Err(CallError::Failed("as asked".into())));
     assert!(session.call("huge").await.unwrap_err().to_string().contains("over the limit"));

@@ -157,7 +157,7 @@ async fn a_peer_without_a_certificate_gets_no_seat_no_count_and_no_handler() {
         made.fetch_add(1, Ordering::Relaxed);
         |request: Request| async { Ok(request.into_payload()) }
     };
-    let settings = Server::builder().tls(server_tls).max_connections(2.try_into().unwrap());
+    let settings = Server::builder().tls(server_tls).max_connections(std::num::NonZeroU32::new(2));
     let address = Serving::with(settings, new_handler).await.address;
     let client = |tls| {
         Client::builder(vec![address.clone()])

@@ -33,6 +33,7 @@ impl Default for BreakerRules {
 
 /// Who decides whether a breaker is open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BreakerMode {
     /// The server's calls and dials do.
     #[default]

@@ -1,5 +1,7 @@
 //! Where a session should go. Nothing here does I/O: time and randomness are passed in.
 //!
+//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//!
 //! A [`Roster`] is what one client process believes about the servers. A [`Pick`] walks it for one
 //! session as the [`Policy`] says, a [`Round`] of dials at a time, until a server takes the session.
 //! The session's [`Affinity`] tells when it should move on, and a [`Budget`] when it may retry. A

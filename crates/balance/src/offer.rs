@@ -23,7 +23,7 @@ impl Offer {
     pub const ANYWHERE: Self = Self { level: f64::INFINITY, load: f64::INFINITY };
 
     /// The highest load at which a server of this capacity may take the session.
-    pub fn ceiling_for(self, server: Count) -> f64 {
+    pub(crate) fn ceiling_for(self, server: Count) -> f64 {
         self.level.min(self.load - server.step() / 2.0) * (1.0 - HAIR) - HAIR
     }
 }

@@ -30,6 +30,7 @@ pub enum Policy {
     /// To the server that the session's key has in every client.
     Hash,
     /// Made by [`Policy::custom`].
+    #[doc(hidden)]
     Custom(Custom),
 }
 
@@ -40,8 +41,9 @@ impl Policy {
     /// `score` runs under the client's lock, so it must be quick and must not use the client.
     ///
     /// ```
+    /// # use zklb_balance::Policy;
     /// // Fills one server after another, so that the rest can be switched off.
-    /// let pack = zklb_balance::Policy::custom(|_key, server| Some(-server.load()));
+    /// let pack = Policy::custom(|_key, server| Some(-server.load()));
     /// ```
     pub fn custom(
         score: impl Fn(&[u8], &Candidate) -> Option<f64> + Send + Sync + 'static,

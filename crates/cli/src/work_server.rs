@@ -133,6 +133,7 @@ impl Flags {
         let mut server = Server::builder()
             .register(self.service.service()?)
             .ha(self.ha)
+            .max_connections(self.max_connections)
             .max_requests(self.max_requests)
             .weight(self.weight)
             .rebalance(!self.no_rebalance)
@@ -149,9 +150,6 @@ impl Flags {
         }
         if let Some((host, port)) = self.advertise {
             server = server.advertise(host, port);
-        }
-        if let Some(cap) = self.max_connections {
-            server = server.max_connections(cap);
         }
         if let Some(zone) = self.zone.filter(|zone| !zone.is_empty()) {
             server = server.zone(zone);

@@ -18,8 +18,10 @@ use crate::tuning::Tuning;
 #[non_exhaustive]
 pub enum Servers {
     /// In ZooKeeper.
+    #[doc(hidden)]
     Registered(Service),
     /// In this list, with no ZooKeeper at all.
+    #[doc(hidden)]
     Fixed(Vec<Address>),
 }
 

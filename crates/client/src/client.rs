@@ -62,9 +62,21 @@ impl Client {
     }
 
     /// Like [`Self::connect`], with the session's pushes, moves and failovers as a stream.
+    ///
+    /// ```
+    /// # use zklb_client::Event;
+    /// # async fn example(client: zklb_client::Client) -> Result<(), zklb_client::ConnectError> {
+    /// let (_session, mut events) = client.connect_with_events().await?;
+    /// while let Some(event) = events.recv().await {
+    ///     if let Event::Push(news) = event {
+    ///         println!("{news:?}");
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
-        let id = SessionId(Uuid::new_v4().into_bytes());
-        let key = self.key.clone().unwrap_or_else(|| id.0.into());
+        let id = SessionId::from_bytes(Uuid::new_v4().into_bytes());
+        let key = self.key.clone().unwrap_or_else(|| id.to_bytes().into());
         let purpose = Purpose::Session(id, Bytes::new());
         let placed = self.placer.place_in_time(purpose, key.clone()).await?;
         let (outlet, events) = events::channel();
@@ -72,6 +84,7 @@ impl Client {
     }
 
     /// Why the latest attempt to place a session failed, unless one has succeeded since.
+    #[doc(hidden)]
     pub fn obstacle(&self) -> Option<ConnectError> {
         self.placer.obstacle()
     }

@@ -6,6 +6,7 @@ use zklb_registry::Address;
 pub enum ConnectError {
     /// The list of servers has never been read.
     #[error("no list of servers from ZooKeeper at {ensemble}; check that it runs and lets us read")]
+    #[non_exhaustive]
     NoDirectory {
         /// The connect string.
         ensemble: String,
@@ -13,6 +14,7 @@ pub enum ConnectError {
     /// The list has never been read, because ZooKeeper will not take our password or certificate, or we will not
     /// take its certificate.
     #[error("no session with ZooKeeper at {ensemble}: {cause}")]
+    #[non_exhaustive]
     Rejected {
         /// The connect string.
         ensemble: String,
@@ -21,8 +23,9 @@ pub enum ConnectError {
     },
     /// The list holds no server that takes sessions.
     #[error("no servers{detail}")]
+    #[non_exhaustive]
     NoServers {
-        /// Where it looked.
+        #[doc(hidden)]
         detail: String,
     },
     /// Every server said that it is at its cap.
@@ -30,6 +33,7 @@ pub enum ConnectError {
     AllFull,
     /// Every server failed or refused.
     #[error("no server took the session: {}", describe(.causes))]
+    #[non_exhaustive]
     Unavailable {
         /// What each server did.
         causes: Vec<(Address, String)>,
@@ -89,6 +93,7 @@ pub enum CallError {
     Unavailable(ConnectError),
     /// The payload is over the server's limit.
     #[error("the request did not run: its {size} bytes are over the server's limit of {limit}")]
+    #[non_exhaustive]
     TooLarge {
         /// The payload's size.
         size: usize,

@@ -18,7 +18,7 @@
 //! ```
 //!
 //! A process needs one [`Client`] per service, however many [`Session`]s it holds. Its [`Builder`]
-//! sets the [`Policy`], a timeout, the circuit breakers, retries and a bulkhead. Both are tower services.
+//! sets the [`Policy`], a timeout, the circuit breakers, retries and a bulkhead. A client and a session are tower services.
 
 mod builder;
 mod bulkhead;
@@ -55,6 +55,8 @@ pub use request::Request;
 pub use scope::Scope;
 pub use session::{Reply, Session};
 pub use zklb_balance::{BreakerMode, BreakerState, Candidate, Policy};
-pub use zklb_registry::{Address, Config, Credentials, Grants, Service};
+pub use zklb_registry::{
+    Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
+};
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zklb_wire::SessionId;

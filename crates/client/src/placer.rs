@@ -33,7 +33,7 @@ const PROBES_PER_SEARCH: usize = 3;
 /// After a search has failed, the process's other waiting sessions take its word for this long.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
 /// For a hello that opens no session.
-pub(crate) const NO_SESSION: SessionId = SessionId([0; 16]);
+pub(crate) const NO_SESSION: SessionId = SessionId::from_bytes([0; 16]);
 
 /// Ends with the server, the time that it took, and its answer.
 pub(crate) type Dial = BoxFuture<'static, (Address, Duration, Answer)>;

@@ -26,5 +26,8 @@ mod election;
 mod observer;
 
 pub use election::{Election, Leadership};
-pub use observer::{Candidate, Observer};
-pub use zklb_lock::{ClientTls, Config, Credentials, Error, Grants, Locks, Naming};
+pub use observer::{Candidate, Leaders, Observer};
+pub use zklb_lock::{
+    ClientTls, ClientTlsBuilder, Config, ConnectString, Credentials, Error, Grants, Guard, Locks,
+    Naming, ParseError, TlsError,
+};

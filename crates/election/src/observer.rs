@@ -1,6 +1,10 @@
 //! Following an election without standing in it.
 
-use futures_util::stream::{self, BoxStream, StreamExt};
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use zklb_lock::Error;
 use zklb_lock::queue::{in_order, resolve, while_reachable};
 use zklb_zk::zookeeper_client::{Client, Error as ZkError, OneshotWatcher, Stat};
@@ -22,7 +26,43 @@ impl Candidate {
     }
 }
 
+/// Each leader in turn, or `None` for nobody, as a stream.
+pub struct Leaders(BoxStream<'static, Result<Option<Candidate>, Error>>);
+
+impl Leaders {
+    /// Waits for the next. After an error it gives [`Error::Closed`]. Safe to cancel.
+    pub async fn recv(&mut self) -> Result<Option<Candidate>, Error> {
+        self.next().await.unwrap_or(Err(Error::Closed))
+    }
+}
+
+impl Stream for Leaders {
+    type Item = Result<Option<Candidate>, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next_unpin(cx)
+    }
+}
+
+impl fmt::Debug for Leaders {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Leaders").finish_non_exhaustive()
+    }
+}
+
 /// Reads an election. What it tells may be a little old, so it is no licence to act as leader.
+///
+/// ```no_run
+/// use zklb_election::{Config, Observer};
+///
+/// # async fn example() -> Result<(), zklb_election::Error> {
+/// let observer = Observer::open(Config::new("127.0.0.1:2181".parse()?), "/elections/scheduler")?;
+/// let mut leaders = observer.leaders();
+/// loop {
+///     println!("{:?}", leaders.recv().await?);
+/// }
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Observer {
     pub(crate) zk: ZooKeeper,
@@ -62,8 +102,8 @@ impl Observer {
     /// between two polls is skipped.
     ///
     /// If ZooKeeper is not there within a session timeout, the stream ends with an error. Later
-    /// outages only delay it.
-    pub fn leaders(&self) -> BoxStream<'static, Result<Option<Candidate>, Error>> {
+    /// outages only delay it, but a refusal ends it too.
+    pub fn leaders(&self) -> Leaders {
         let next = |(observer, last): (Self, Option<Option<Candidate>>)| async move {
             let leader = match &last {
                 None => {
@@ -73,7 +113,7 @@ impl Observer {
             };
             Ok(Some((leader.clone(), (observer, Some(leader)))))
         };
-        stream::try_unfold((self.clone(), None), next).boxed()
+        Leaders(stream::try_unfold((self.clone(), None), next).fuse().boxed())
     }
 
     async fn leader_other_than(

@@ -13,12 +13,14 @@ pub enum Error {
     Invalid(&'static str),
     /// ZooKeeper did not answer in time.
     #[error("no ZooKeeper answers at {ensemble}")]
+    #[non_exhaustive]
     Unreachable {
         /// The connect string.
         ensemble: String,
     },
     /// The ensemble will not take our password or certificate, or we will not take its certificate.
     #[error("no session with ZooKeeper at {ensemble}: {cause}")]
+    #[non_exhaustive]
     Rejected {
         /// The connect string.
         ensemble: String,
@@ -27,6 +29,7 @@ pub enum Error {
     },
     /// An ACL forbids it.
     #[error("ZooKeeper refuses {path}: {cause}")]
+    #[non_exhaustive]
     Denied {
         /// The lock's path, or that of a write.
         path: String,
@@ -35,18 +38,20 @@ pub enum Error {
     },
     /// Another library or recipe uses the path, and would not wait for us.
     #[error("{path} has a contender {node:?} of {theirs}, which would not wait for ours; {advice}")]
+    #[non_exhaustive]
     OtherNaming {
         /// The lock's path.
         path: String,
         /// The contender's node.
         node: String,
-        /// What made it.
+        #[doc(hidden)]
         theirs: &'static str,
-        /// What to do.
+        #[doc(hidden)]
         advice: &'static str,
     },
     /// The path has had 2^31 contenders, and ZooKeeper can no longer put new ones in order.
     #[error("{path} has run out of sequence numbers; delete it while nobody holds it")]
+    #[non_exhaustive]
     SequenceExhausted {
         /// The lock's path.
         path: String,
@@ -61,12 +66,13 @@ pub enum Error {
     #[error("the ZooKeeper session is closed")]
     Closed,
     /// ZooKeeper refused for another reason.
-    #[error("ZooKeeper refuses {path}: {reason}")]
+    #[error("ZooKeeper refuses {path}: {cause}")]
+    #[non_exhaustive]
     Refused {
         /// The lock's path, or that of a write.
         path: String,
         /// What ZooKeeper said.
-        reason: String,
+        cause: String,
     },
 }
 
@@ -77,7 +83,7 @@ impl Error {
         match error {
             ZkError::ClientClosed => Self::Closed,
             ZkError::NoAuth | ZkError::AuthFailed => Self::Denied { path, cause },
-            _ => Self::Refused { path, reason: cause },
+            _ => Self::Refused { path, cause },
         }
     }
 

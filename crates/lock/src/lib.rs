@@ -41,4 +41,6 @@ pub use locks::Locks;
 pub use mutex::{Mutex, RwLock};
 pub use name::Naming;
 pub use semaphore::Semaphore;
-pub use zklb_zk::{ClientTls, Config, Credentials, Grants};
+pub use zklb_zk::{
+    ClientTls, ClientTlsBuilder, Config, ConnectString, Credentials, Grants, ParseError, TlsError,
+};

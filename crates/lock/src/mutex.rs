@@ -37,6 +37,15 @@ impl Mutex {
 ///
 /// It shares a path with Curator's `InterProcessReadWriteLock`, or with kazoo's `ReadLock` and
 /// `WriteLock`.
+///
+/// ```
+/// # async fn example(locks: zklb_lock::Locks) -> Result<(), zklb_lock::Error> {
+/// let index = locks.rwlock("/locks/index")?;
+/// let reading = index.read().await?;
+/// assert!(index.try_write().await?.is_none());
+/// reading.release().await
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 pub struct RwLock(pub(crate) Queue);
 

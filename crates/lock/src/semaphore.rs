@@ -22,6 +22,13 @@ const CURATOR_FOLDERS: [&str; 2] = ["locks", "leases"];
 /// [`Mutex`](crate::Mutex) does.
 ///
 /// It shares a path with Curator's `InterProcessSemaphoreV2`, or with kazoo's `Semaphore`.
+///
+/// ```
+/// # async fn example(locks: zklb_lock::Locks) -> Result<(), zklb_lock::Error> {
+/// let permit = locks.semaphore("/locks/imports", 3)?.acquire().await?;
+/// permit.release().await
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Semaphore {
     gate: Queue,

@@ -1,5 +1,7 @@
 //! Who serves a [`Service`], as ZooKeeper knows it.
 //!
+//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//!
 //! A server keeps its [`Record`] in place with a [`Registration`]. A client follows all the records
 //! with a [`Directory`], and a tool reads them once from a [`Folder`]. Each goes through a
 //! [`Registry`]. Records are in the form that Apache Curator's service discovery reads.
@@ -24,6 +26,7 @@ mod cache;
 mod company;
 mod directory;
 mod document;
+mod draft;
 mod drain;
 mod error;
 mod folder;
@@ -36,6 +39,7 @@ mod registry;
 mod service;
 mod setbacks;
 mod settings;
+mod settings_error;
 mod snapshot;
 mod store;
 mod text;
@@ -44,7 +48,8 @@ pub mod value;
 
 pub use company::Company;
 pub use directory::Directory;
-pub use document::{Document, Draft, SettingsError};
+pub use document::Document;
+pub use draft::Draft;
 pub use drain::{Drain, DrainOrder};
 pub use error::Error;
 pub use folder::Folder;
@@ -54,6 +59,7 @@ pub use registration::Registration;
 pub use registry::Registry;
 pub use service::Service;
 pub use settings::{Key, Settings};
+pub use settings_error::SettingsError;
 pub use snapshot::{Entry, Snapshot};
 pub use store::Store;
 pub use zklb_zk::{

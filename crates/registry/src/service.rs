@@ -60,16 +60,19 @@ impl Service {
     }
 
     /// The ensemble.
+    #[doc(hidden)]
     pub fn ensemble(&self) -> &ConnectString {
         self.zk.ensemble()
     }
 
     /// How to open another session on the ensemble.
+    #[doc(hidden)]
     pub fn zookeeper(&self) -> &Config {
         &self.zk
     }
 
     /// Where active/standby servers hold their election.
+    #[doc(hidden)]
     pub fn election_path(&self) -> String {
         self.own("leader").to_string()
     }

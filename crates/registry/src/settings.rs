@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use zklb_balance::{BreakerMode, Policy};
 
-use crate::document::SettingsError;
+use crate::settings_error::SettingsError;
 use crate::text::excerpt;
 use crate::value::{
     BadValue, bound, breaker_mode, or_off, pace, percentage, policy, positive, switch, time,

@@ -7,11 +7,13 @@ use zklb_log::{info, warn};
 use zklb_zk::NodePath;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
 
-use crate::document::{Document, Draft, SettingsError};
+use crate::document::Document;
+use crate::draft::Draft;
 use crate::error::Error;
 use crate::live::{Found, Live};
 use crate::registry::Registry;
 use crate::settings::Key;
+use crate::settings_error::SettingsError;
 use crate::text::excerpt;
 
 /// Reads and writes a service's live settings.

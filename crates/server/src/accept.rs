@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use zklb_log::warn;
 
 use crate::lobby::{Lobby, Place};
-use crate::socket::Room;
+use crate::room::Room;
 
 /// The pause after a failed accept, which is nearly always for want of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);

@@ -11,12 +11,12 @@ use zklb_wire::{MAX_HELLO, MAX_STATE};
 
 use crate::error::BindError;
 use crate::orders::Tuning;
+use crate::room::Room;
 use crate::server::Server;
-use crate::socket::Room;
 
 /// The settings of a [`Server`] that is not yet listening.
 ///
-/// The service's live settings overrule the weight, the caps, the timeouts and those of rebalancing.
+/// The service's live settings overrule the weight, the caps on sessions and requests, the timeouts and those of rebalancing.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -73,7 +73,7 @@ impl Builder {
     }
 
     /// The address to listen on. The default is the local end of the route to ZooKeeper, loopback
-    /// without ZooKeeper, and every address when another machine's view is advertised.
+    /// without ZooKeeper, and every address when a host other than loopback is advertised.
     pub fn ip(mut self, ip: IpAddr) -> Self {
         self.ip = Some(ip);
         self
@@ -92,8 +92,8 @@ impl Builder {
     }
 
     /// The exact cap on sessions. The process's limit on open files is always a cap too.
-    pub fn max_connections(mut self, cap: NonZeroU32) -> Self {
-        self.tuning.max_connections = Some(cap);
+    pub fn max_connections(mut self, cap: impl Into<Option<NonZeroU32>>) -> Self {
+        self.tuning.max_connections = cap.into();
         self
     }
 

@@ -9,6 +9,7 @@ use zklb_registry::Host;
 pub enum BindError {
     /// The address cannot be had.
     #[error("cannot listen on {address}: {cause}")]
+    #[non_exhaustive]
     Listen {
         /// The address.
         address: SocketAddr,
@@ -33,7 +34,7 @@ pub enum BindError {
 }
 
 /// Why a push or a state was not queued.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PushError {
     /// The session has left this server.
@@ -44,6 +45,7 @@ pub enum PushError {
     Full,
     /// A push is over the server's limit on frames, or a state over 4 KiB.
     #[error("it is over the limit of {limit} bytes")]
+    #[non_exhaustive]
     TooLarge {
         /// The limit.
         limit: usize,

@@ -20,6 +20,7 @@
 mod accept;
 mod builder;
 mod connection;
+mod deputy;
 mod error;
 mod gate;
 mod handler;
@@ -34,6 +35,7 @@ mod offers;
 mod orders;
 mod presence;
 mod roll;
+mod room;
 mod route;
 mod server;
 mod session;
@@ -54,6 +56,8 @@ pub use monitor::{Monitor, NotReady};
 pub use server::Server;
 pub use session::Session;
 pub use signal::stop_signal;
-pub use zklb_registry::{Address, Config, Credentials, Grants, Host, Service};
-pub use zklb_tls::{ClientTls, ServerTls, ServerTlsBuilder, TlsError};
+pub use zklb_registry::{
+    Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
+};
+pub use zklb_tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
 pub use zklb_wire::SessionId;

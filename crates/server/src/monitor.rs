@@ -7,7 +7,7 @@ use crate::meters::Meters;
 use crate::shared::Shared;
 
 /// Why a server takes no new sessions. A ZooKeeper outage is no such reason.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum NotReady {
     /// It is draining.

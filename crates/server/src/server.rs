@@ -19,9 +19,10 @@ use crate::builder::Builder;
 use crate::error::BindError;
 use crate::handler::Handler;
 use crate::monitor::Monitor;
+use crate::room::Room;
 use crate::session::Session;
 use crate::shared::Shared;
-use crate::socket::{self, Room};
+use crate::socket::listen;
 use crate::{connection, mover, presence, route};
 
 /// A stopping server stays listed this long, so that those who watch can tell its leaving from a crash.
@@ -45,12 +46,7 @@ impl Server {
     pub(crate) async fn bind(settings: Builder, port: u16, room: Room) -> Result<Self, BindError> {
         settings.vet()?;
         let address = SocketAddr::new(route::listening_ip(&settings).await, port);
-        let failed = |cause| BindError::Listen { address, cause };
-        let listener = socket::listen(address, settings.protocol)
-            .and_then(TcpListener::from_std)
-            .map_err(failed)?;
-        let local_addr = listener.local_addr().map_err(failed)?;
-
+        let (listener, local_addr) = listen(address, settings.protocol, TcpListener::from_std)?;
         let shared = Arc::new(Shared::new(settings, room.sessions));
         Ok(Self { listener, local_addr, room, shared })
     }

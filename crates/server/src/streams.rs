@@ -2,27 +2,25 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use tokio::task::JoinSet;
 use zklb_log::warn;
-use zklb_registry::{Host, Protocol};
+use zklb_registry::Protocol;
 use zklb_tls::{ServerTls, Transport};
 use zklb_wire::{Origin, Reason};
 
 use crate::accept::Caller;
 use crate::builder::Builder;
+pub use crate::deputy::Deputy;
 use crate::error::BindError;
 use crate::handshake::{Admitted, Refusal, shake_hands};
 use crate::mail::Progress;
-use crate::monitor::Monitor;
-use crate::server::{Server, live};
+pub use crate::room::Room;
+use crate::server::Server;
 use crate::shared::Shared;
-pub use crate::socket::{Room, listen};
+pub use crate::socket::listen;
 pub use crate::tally::Condition;
 use crate::tally::Tally;
 use crate::term::Term;
@@ -54,7 +52,7 @@ impl Lease {
 }
 
 /// Takes what is found out about the program, which is down until it is said to be up.
-pub struct Findings(Arc<Tally>);
+pub struct Findings(pub(crate) Arc<Tally>);
 
 impl Findings {
     pub fn checked(&self, condition: Condition) {
@@ -134,45 +132,5 @@ async fn carry(caller: Caller, shared: Arc<Shared>, program: Arc<impl Program>) 
             () = relay => {}
             () = offered, if shared.settings.movable => mailbox.close(Progress::Moved),
         },
-    }
-}
-
-/// Registers a program under its own address, and takes no connections itself.
-#[derive(Debug)]
-pub struct Deputy {
-    shared: Arc<Shared>,
-    program: SocketAddr,
-}
-
-impl Deputy {
-    /// `name` is advertised in place of the program's IP address, unless the settings have another.
-    /// Needs a tokio runtime.
-    pub fn new(
-        settings: Builder,
-        program: SocketAddr,
-        name: Option<Host>,
-    ) -> Result<Self, BindError> {
-        settings.vet()?;
-        if settings.ha {
-            return Err(BindError::StandbyOffThePath);
-        }
-        if settings.tls.is_some() {
-            return Err(BindError::TlsOffThePath);
-        }
-        let advertise = settings.advertise.clone().or(name.map(|name| (name, None)));
-        let settings = Builder { protocol: Protocol::Tcp, movable: false, advertise, ..settings };
-        Ok(Self { shared: Arc::new(Shared::new(settings, u32::MAX)), program })
-    }
-
-    pub fn findings(&self) -> Findings {
-        Findings(self.shared.tally.clone())
-    }
-
-    pub fn monitor(&self) -> Monitor {
-        Monitor::new(self.shared.clone())
-    }
-
-    pub async fn serve(self, stop: impl Future<Output = ()>) {
-        live(&self.shared, self.program, stop.map(|()| JoinSet::new())).await;
     }
 }

@@ -19,6 +19,7 @@ pub enum Error {
     Loop(SocketAddr),
     /// The name of the program to observe has no address.
     #[error("cannot look up {program}: {cause}")]
+    #[non_exhaustive]
     Lookup {
         /// The program.
         program: Address,

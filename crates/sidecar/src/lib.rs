@@ -5,9 +5,9 @@
 //! which only counts its connections. Both withdraw the server while it fails its [`Check`].
 //!
 //! ```no_run
-//! use zklb_client::{Client, Service};
-//! use zklb_server::{Server, stop_signal};
-//! use zklb_sidecar::{Check, Forwarder, Listener, Relaying};
+//! use zklb_sidecar::client::{Client, Service};
+//! use zklb_sidecar::server::{Server, stop_signal};
+//! use zklb_sidecar::{Check, Forwarder, Listener};
 //!
 //! #[tokio::main]
 //! async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -16,7 +16,7 @@
 //!         .check(Check::default().send("PING\r\n").expect("+PONG"))
 //!         .bind(Server::builder().register(service.clone()), 18080)
 //!         .await?;
-//!     let listener = Listener::bind("127.0.0.1:7000".parse()?, Client::builder(service), Relaying::default())?;
+//!     let listener = Listener::builder().bind(Client::builder(service), "127.0.0.1:7000".parse()?).await?;
 //!     tokio::join!(forwarder.serve(stop_signal()?), listener.serve(stop_signal()?));
 //!     Ok(())
 //! }
@@ -49,6 +49,7 @@ mod relaying;
 pub use check::Check;
 pub use error::Error;
 pub use forwarder::{Forwarder, ForwarderBuilder};
-pub use listener::Listener;
+pub use listener::{Listener, ListenerBuilder};
 pub use observer::Observer;
 pub use relaying::Relaying;
+pub use {zklb_client as client, zklb_server as server};

@@ -12,7 +12,6 @@ use zklb_client::streams::{Dialer, Stream};
 use zklb_client::{Builder, ConnectError, Monitor};
 use zklb_log::{info, warn};
 use zklb_registry::Protocol;
-use zklb_server::BindError;
 use zklb_server::streams::{Room, listen};
 
 use crate::arrival::{Guest, Lobby};
@@ -38,15 +37,32 @@ pub struct Listener {
     searches: mpsc::UnboundedReceiver<Guest>,
 }
 
-impl Listener {
+/// The settings of a [`Listener`] that a client does not have.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ListenerBuilder {
+    relaying: Relaying,
+    drain_timeout: Duration,
+}
+
+impl ListenerBuilder {
+    /// How it relays.
+    pub fn relaying(self, relaying: Relaying) -> Self {
+        Self { relaying, ..self }
+    }
+
+    /// How long it waits for its streams when it stops. The default is 10 s.
+    pub fn drain_timeout(self, drain_timeout: Duration) -> Self {
+        Self { drain_timeout, ..self }
+    }
+
     /// Listens on `address`. Of the settings of `client`, those for requests have no effect, a fixed list
-    /// is one of plain servers, and a connection's key is its client's IP address. Needs a tokio runtime.
-    pub fn bind(address: SocketAddr, client: Builder, relaying: Relaying) -> Result<Self, Error> {
-        let failed = |cause| BindError::Listen { address, cause };
+    /// is one of plain servers, and a connection's key is its client's IP address.
+    pub async fn bind(self, client: Builder, address: SocketAddr) -> Result<Listener, Error> {
+        let Self { relaying, drain_timeout } = self;
         let max_streams =
             Room::for_streams(relaying.threads.get())?.sockets.min(Semaphore::MAX_PERMITS) as u32;
-        let socket = listen(address, Protocol::Tcp).map_err(failed)?;
-        let (local_addr, warning) = (socket.local_addr().map_err(failed)?, Once::new());
+        let ((socket, local_addr), warning) = (listen(address, Protocol::Tcp, Ok)?, Once::new());
         let dialer = Dialer::new(client, move |server| {
             let report =
                 |error: &_| warning.call_once(|| warn!("skipping a listed server: {error}"));
@@ -57,20 +73,14 @@ impl Listener {
         let (pumps, (sender, searches)) =
             (Pumps::start(relaying.threads).map_err(Error::Threads)?, mpsc::unbounded_channel());
         let lobby = Arc::new(Lobby { dialer, relaying, searches: sender });
-        Ok(Self {
-            socket,
-            local_addr,
-            max_streams,
-            drain_timeout: Duration::from_secs(10),
-            pumps,
-            lobby,
-            searches,
-        })
+        Ok(Listener { socket, local_addr, max_streams, drain_timeout, pumps, lobby, searches })
     }
+}
 
-    /// How long it waits for its streams when it stops. The default is 10 s.
-    pub fn drain_timeout(self, drain_timeout: Duration) -> Self {
-        Self { drain_timeout, ..self }
+impl Listener {
+    /// The default settings.
+    pub fn builder() -> ListenerBuilder {
+        ListenerBuilder { relaying: Relaying::default(), drain_timeout: Duration::from_secs(10) }
     }
 
     /// The address that it listens on.

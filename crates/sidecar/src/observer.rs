@@ -18,6 +18,16 @@ use crate::probe::Prober;
 /// Registers a plain TCP program on this machine, and stays off its data path. It needs Linux.
 ///
 /// Every connection to the program's port counts, whoever made it.
+///
+/// ```no_run
+/// use zklb_sidecar::Observer;
+/// use zklb_sidecar::server::{Server, Service, stop_signal};
+///
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let settings = Server::builder().register(Service::new("127.0.0.1:2181", "redis")?);
+/// Observer::new("127.0.0.1:6379".parse()?, settings).await?.serve(stop_signal()?).await;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Observer {

@@ -10,7 +10,7 @@ use crate::wait::in_time;
 /// A hello for any service.
 pub fn hello(ask: Ask, heartbeat: Duration) -> Hello {
     Hello {
-        session: SessionId([1; 16]),
+        session: SessionId::from_bytes([1; 16]),
         heartbeat,
         ask,
         service: String::new(),

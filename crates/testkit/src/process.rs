@@ -15,8 +15,10 @@ use crate::wait::eventually;
 static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--quiet", "--workspace", "--bins"]);
-    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    build.args(["build", "--quiet", "--workspace"]);
+    // The benchmarks need only the three commands, and each binary takes long to optimise.
+    let optimised = ["--release", "--bin=zklb", "--bin=work-server", "--bin=client-runner"];
+    build.args(if cfg!(debug_assertions) { &["--bins"][..] } else { &optimised });
     assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 });

@@ -1,6 +1,6 @@
 //! TLS for zklb's sessions, streams and ZooKeeper connections, from PEM files that can be read again.
 //!
-//! `zklb-server` and `zklb-client` re-export what they take.
+//! This is for zklb's own crates. Only what those re-export is kept from release to release.
 //!
 //! ```no_run
 //! use zklb_tls::{ClientTls, ServerTls};

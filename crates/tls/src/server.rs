@@ -45,6 +45,7 @@ impl ServerTls {
     }
 
     /// Whether it admits only clients with a certificate.
+    #[doc(hidden)]
     pub fn authenticates_clients(&self) -> bool {
         self.0.0.client_ca.is_some()
     }

@@ -57,8 +57,8 @@ pub struct ServerStatus {
     pub tls: bool,
 }
 
-impl From<&Entry> for ServerStatus {
-    fn from(Entry { id, record, .. }: &Entry) -> Self {
+impl ServerStatus {
+    fn of(Entry { id, record, .. }: &Entry) -> Self {
         Self {
             id: id.clone(),
             address: record.address.host().as_str().into(),
@@ -76,7 +76,25 @@ impl From<&Entry> for ServerStatus {
     }
 }
 
+/// Why ZooKeeper could not be read at all.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(transparent)]
+pub struct SurveyError(Error);
+
 /// Reads one service, or all of them, over one ZooKeeper session.
+///
+/// ```no_run
+/// use zklb_web::{Service, Survey, dashboard};
+///
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let mut survey = Survey::all(Service::new("127.0.0.1:2181", "work")?);
+/// for service in survey.read().await? {
+///     println!("{} has {} servers", service.service, service.servers.len());
+/// }
+/// let listener = tokio::net::TcpListener::bind("127.0.0.1:8080").await?;
+/// tokio::spawn(async move { dashboard(listener, &mut survey).await });
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Survey {
     registry: Registry,
@@ -87,6 +105,7 @@ pub struct Survey {
 
 impl Survey {
     /// How long a live view waits between reads.
+    #[doc(hidden)]
     pub const PERIOD: Duration = Duration::from_millis(250);
 
     /// Surveys `service`. Needs a tokio runtime.
@@ -99,17 +118,20 @@ impl Survey {
         Self { all: true, ..Self::of(service) }
     }
 
-    /// The services as they are now. It waits for ZooKeeper for a session timeout at most.
-    pub async fn read(&mut self) -> Result<Vec<ServiceStatus>, Error> {
-        let services =
-            if self.all { self.registry.services().await? } else { vec![self.registry.clone()] };
+    /// The services as they are now. It gives up on ZooKeeper after one to three session timeouts.
+    pub async fn read(&mut self) -> Result<Vec<ServiceStatus>, SurveyError> {
+        let services = if self.all {
+            self.registry.services().await.map_err(SurveyError)?
+        } else {
+            vec![self.registry.clone()]
+        };
         let mut folder = |registry: &Registry| {
             let name = registry.service().name();
             (name.into(), self.folders.remove(name).unwrap_or_else(|| Folder::new(registry)))
         };
         self.folders = services.iter().map(&mut folder).collect();
         let read = |registry| read_service(registry, &self.folders[name_of(registry)]);
-        try_join_all(services.iter().map(read)).await
+        try_join_all(services.iter().map(read)).await.map_err(SurveyError)
     }
 
     /// Ends the ZooKeeper session.
@@ -140,7 +162,7 @@ async fn read_service(registry: &Registry, folder: &Folder) -> Result<ServiceSta
         Err(error) => status.error = Some(error.to_string()),
     }
     match snapshot {
-        Ok(snapshot) => status.servers = snapshot.entries().iter().map(Into::into).collect(),
+        Ok(snapshot) => status.servers = snapshot.entries().iter().map(ServerStatus::of).collect(),
         Err(error @ (Error::Unreachable { .. } | Error::Rejected { .. })) => return Err(error),
         Err(error) => status.error = Some(error.to_string()),
     }

@@ -9,8 +9,9 @@ use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
 use tokio_util::codec::{Decoder, Encoder};
 
 use crate::frame::{
-    Ask, Count, Farewell, Frame, Hello, MAX_STATE, Origin, Reason, SessionId, Status, VERSION,
+    Ask, Count, Farewell, Frame, Hello, MAX_STATE, Origin, Reason, Status, VERSION,
 };
+use crate::session_id::SessionId;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"ZKLB");
 const LENGTH_BYTES: usize = 4;

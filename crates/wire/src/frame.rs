@@ -1,12 +1,13 @@
 //! What a client and a server can say to each other.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
+
+use crate::session_id::SessionId;
 
 /// The version of the protocol that this crate speaks.
 pub const VERSION: u8 = 1;
@@ -255,20 +256,4 @@ pub enum Farewell {
     Moved,
     /// Anything else, including the reasons of later releases.
     Other,
-}
-
-/// Names a session for as long as it lives, on whichever server.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SessionId(pub [u8; 16]);
-
-impl fmt::Display for SessionId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", u128::from_be_bytes(self.0))
-    }
-}
-
-impl fmt::Debug for SessionId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
 }

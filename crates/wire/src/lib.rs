@@ -1,5 +1,7 @@
 //! The zklb session protocol, as `docs/protocol.md` specifies it.
 //!
+//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//!
 //! [`Codec`] turns bytes into [`Frame`]s and back. [`Link`] runs it over any stream, and adds
 //! batched writes and heartbeats.
 //!
@@ -21,11 +23,13 @@ mod frame;
 mod link;
 mod outbound;
 mod pulse;
+mod session_id;
 
 pub use codec::{Codec, FrameError};
 pub use frame::{
-    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason,
-    SessionId, Status, VERSION,
+    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason, Status,
+    VERSION,
 };
 pub use link::{Link, LinkError};
 pub use pulse::Role;
+pub use session_id::SessionId;

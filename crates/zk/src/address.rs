@@ -5,20 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 
-/// Text that is not the host, address, path or connect string that it should be.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{text:?} {problem}")]
-pub struct ParseError {
-    text: String,
-    problem: &'static str,
-}
-
-impl ParseError {
-    pub(crate) fn new(text: &str, problem: &'static str) -> Self {
-        // The text may come from a znode, and ends up in a log.
-        Self { text: text.chars().take(100).collect(), problem }
-    }
-}
+use crate::parse_error::ParseError;
 
 /// An IP address or a DNS name. It holds no character that could disturb a log or a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,11 +23,13 @@ impl Host {
     }
 
     /// Whether only this machine can reach it.
+    #[doc(hidden)]
     pub fn is_loopback(&self) -> bool {
         self.ip().map_or(&*self.0 == "localhost", |ip| ip.is_loopback())
     }
 
     /// Whether it is `0.0.0.0` or `::`, which can be bound but not dialled.
+    #[doc(hidden)]
     pub fn is_wildcard(&self) -> bool {
         self.ip().is_some_and(|ip| ip.is_unspecified())
     }
@@ -92,6 +81,7 @@ impl Address {
     }
 
     /// Reads `HOST` or `HOST:PORT`.
+    #[doc(hidden)]
     pub fn split(text: &str) -> Result<(Host, Option<u16>), ParseError> {
         let text = text.trim();
         if text.contains("://") {
@@ -108,6 +98,7 @@ impl Address {
     }
 
     /// Reads a list separated by commas or spaces. Entries without a port get `default_port`.
+    #[doc(hidden)]
     pub fn list(text: &str, default_port: Option<u16>) -> Result<Vec<Self>, ParseError> {
         let entries = text.split([',', ';', ' ', '\t', '\r', '\n']).filter(|e| !e.is_empty());
         let list = entries.map(|entry| Self::parse(entry, default_port));
@@ -135,6 +126,7 @@ impl Address {
     }
 
     /// The pair that socket functions take.
+    #[doc(hidden)]
     pub fn as_pair(&self) -> (&str, u16) {
         (self.host.as_str(), self.port)
     }

@@ -10,6 +10,15 @@ use crate::credentials::Credentials;
 use crate::grants::Grants;
 
 /// How to reach an ensemble.
+///
+/// ```no_run
+/// # use zklb_zk::{ClientTls, Config, Credentials};
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let config = Config::new("zk1:2281,zk2:2281,zk3:2281/prod".parse()?)
+///     .credentials(Credentials::digest("work", std::env::var("ZK_PASSWORD")?)?)
+///     .tls(ClientTls::builder("zk-ca.crt").load()?);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Config {
@@ -50,6 +59,7 @@ impl Config {
     }
 
     /// The ensemble.
+    #[doc(hidden)]
     pub fn ensemble(&self) -> &ConnectString {
         &self.ensemble
     }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::address::{Address, ParseError};
+use crate::address::Address;
+use crate::parse_error::ParseError;
 use crate::path::{NodePath, is_padding};
 
 const DEFAULT_PORT: u16 = 2181;
@@ -20,6 +21,7 @@ pub struct ConnectString {
 
 impl ConnectString {
     /// The nodes. There is at least one.
+    #[doc(hidden)]
     pub fn nodes(&self) -> &[Address] {
         &self.nodes
     }

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use zookeeper_client::{AuthId, Connector, SaslOptions};
 
-use crate::address::ParseError;
+use crate::parse_error::ParseError;
 
 /// A user and its password, which `Debug` does not show.
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use zookeeper_client::{Acl, AuthId, Permission};
 
-use crate::address::ParseError;
+use crate::parse_error::ParseError;
 
 const LETTERS: [(char, Permission); 5] = [
     ('c', Permission::CREATE),

@@ -1,5 +1,7 @@
 //! One supervised ZooKeeper session.
 //!
+//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//!
 //! A [`zookeeper_client::Client`] that has expired never reconnects. A [`ZooKeeper`] replaces it,
 //! for as long as it lives, so its users only ever ask for the current one.
 //!
@@ -26,20 +28,22 @@ mod diagnosis;
 mod grants;
 mod lease;
 mod ledger;
+mod parse_error;
 mod path;
 mod retry;
 mod session;
 mod supervisor;
 
-pub use address::{Address, Host, ParseError};
+pub use address::{Address, Host};
 pub use children::{children, watch_children};
 pub use config::Config;
 pub use connect_string::ConnectString;
 pub use credentials::Credentials;
 pub use grants::Grants;
 pub use lease::{Lease, barrier};
+pub use parse_error::ParseError;
 pub use path::NodePath;
 pub use retry::{is_transient, pauses};
 pub use session::ZooKeeper;
-pub use zklb_tls::ClientTls;
+pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zookeeper_client;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::address::ParseError;
+use crate::parse_error::ParseError;
 
 /// The absolute path of a znode. Parsing forgives a missing, doubled or trailing `/`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,16 +19,19 @@ impl NodePath {
     }
 
     /// `below`, taken as relative to this path.
+    #[doc(hidden)]
     pub fn join(&self, below: &Self) -> Self {
         Self(format!("{}{}", self.0, below.0))
     }
 
     /// The path above this one. The root has none.
+    #[doc(hidden)]
     pub fn parent(&self) -> Option<Self> {
         self.0.rsplit_once('/').map(|(parent, _)| Self(parent.into()))
     }
 
     /// The child of this path that is called `name`.
+    #[doc(hidden)]
     pub fn child(&self, name: &str) -> Result<Self, ParseError> {
         let forbidden =
             |c: char| c.is_control() || matches!(c, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..);

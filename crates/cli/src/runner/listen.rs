@@ -66,8 +66,9 @@ impl ListenFlags {
         admin: Option<Admin>,
         stop: impl Future<Output = ()> + Send + 'static,
     ) -> anyhow::Result<()> {
-        let listener = Listener::bind(address, settings, self.relay.settings())?
-            .drain_timeout(self.drain_timeout);
+        let listener =
+            Listener::builder().relaying(self.relay.settings()).drain_timeout(self.drain_timeout);
+        let listener = listener.bind(settings, address).await?;
         let stopping = CancellationToken::new();
         let _admin = admin.map(|admin| {
             admin.serve(
