@@ -28,7 +28,9 @@ use crate::shared_roster::Locked;
 use crate::view::{Cargo, View};
 
 /// Every seat in flight blurs the counts that the other searches compare.
-const SEARCHES_AT_ONCE: usize = 2;
+const SEARCHES_AT_ONCE: u32 = 2;
+/// With a lone server nothing is compared, and the limit only spares it a flood of handshakes.
+const LONE_SEARCHES_AT_ONCE: u32 = 8;
 const PROBES_PER_SEARCH: usize = 3;
 /// After a search has failed, the process's other waiting sessions take its word for this long.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
@@ -59,7 +61,7 @@ impl Placer {
             view: View::new(settings, cargo),
             budget: Mutex::default(),
             meters: Arc::default(),
-            searches: Semaphore::new(SEARCHES_AT_ONCE),
+            searches: Semaphore::new(LONE_SEARCHES_AT_ONCE as usize),
             line: Arc::default(),
             patience: Mutex::default(),
             obstacle: Mutex::default(),
@@ -146,11 +148,13 @@ impl Placer {
 
     /// Plain servers give no seats, so dials to them need not wait for each other.
     async fn turn(&self) -> Option<SemaphorePermit<'_>> {
-        if self.view.roster.lock().is_all_plain() {
-            return None;
-        }
+        let permits = match self.view.roster.lock() {
+            roster if roster.is_all_plain() => return None,
+            roster if roster.sessions().take(2).count() == 1 => 1,
+            _ => LONE_SEARCHES_AT_ONCE / SEARCHES_AT_ONCE,
+        };
         let _in_line = self.line.clone();
-        self.searches.acquire().await.ok()
+        self.searches.acquire_many(permits).await.ok()
     }
 
     /// Runs `search`, and lets the next one begin if it is slow.

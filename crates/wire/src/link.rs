@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::io;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
+use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -24,6 +25,8 @@ const READS_PER_TURN: u8 = 16;
 const HIGH_WATER: usize = 64 * 1024;
 /// Part of a frame is a sign of life only in steps of this size, so a trickle cannot hold a link.
 const MIN_PROGRESS: usize = 1024;
+
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Why a link is over.
 #[derive(Debug, thiserror::Error)]
@@ -85,7 +88,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// Ends the handshake: starts the heartbeat and sets the session's limit on payloads.
     pub fn open(&mut self, role: Role, heartbeat: Duration, max_payload: usize) {
         let pulse = Pulse::new(role, heartbeat, Instant::now());
-        let timer = Box::pin(sleep_until(pulse.deadline()));
+        let timer = Box::pin(sleep_until(pulse.alarm(*EPOCH)));
         self.heartbeat = Some((pulse, timer));
         self.codec = Codec::new(max_payload);
     }
@@ -198,13 +201,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             // Traffic only ever postpones the deadline, so a busy link lets its timer fire early.
             // An idle one moves it, which spares the task a second wake-up for each heartbeat.
             if pulse.deadline() > timer.deadline() + pulse.interval / 2 {
-                timer.as_mut().reset(pulse.deadline());
+                timer.as_mut().reset(pulse.alarm(*EPOCH));
             }
             if timer.as_mut().poll(cx).is_pending() {
                 return Ok(());
             }
             let verdict = pulse.check(now);
-            timer.as_mut().reset(pulse.deadline());
+            timer.as_mut().reset(pulse.alarm(*EPOCH));
             match (verdict, pulse.role) {
                 (Verdict::Wait, _) => {}
                 (Verdict::Beat, Role::Client) => self.beat(Frame::Ping),

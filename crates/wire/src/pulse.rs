@@ -8,6 +8,8 @@ use tokio::time::Instant;
 const MISSES: u32 = 3;
 /// A socket reports room in large steps, so even a short heartbeat allows a reader this long.
 const MIN_STALL: Duration = Duration::from_secs(2);
+/// The moments in each interval at which alarms ring.
+const TICKS: u32 = 64;
 
 /// Which end of a session a link is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +67,14 @@ impl Pulse {
     pub(crate) fn deadline(&self) -> Instant {
         let deadline = self.beat_at().min(self.silent_at());
         self.stalled_at().map_or(deadline, |stalled| stalled.min(deadline))
+    }
+
+    /// The first tick from the deadline on. Links that count ticks from the same `epoch` beat in batches, so
+    /// that they and their peers are woken once for many. Waking costs more than a ping does.
+    pub(crate) fn alarm(&self, epoch: Instant) -> Instant {
+        let (deadline, tick) = (self.deadline(), (self.interval / TICKS).as_nanos().max(1));
+        let since = deadline.duration_since(epoch).as_nanos();
+        deadline + Duration::from_nanos((since.next_multiple_of(tick) - since) as u64)
     }
 
     pub(crate) fn check(&mut self, now: Instant) -> Verdict {
@@ -137,6 +147,17 @@ mod tests {
         let expected = [(1500, Verdict::Beat), (3000, Verdict::Stalled(3 * SECOND))];
         assert_eq!(run(Role::Server, traffic, 2), expected);
         assert!(run(Role::Client, traffic, 20).iter().all(|(_, v)| *v == Verdict::Beat));
+    }
+
+    #[test]
+    fn links_that_are_nearly_in_step_ring_together_and_never_early() {
+        let epoch = Instant::now();
+        let alarm = |opened| {
+            let pulse =
+                Pulse::new(Role::Client, 64 * SECOND, epoch + Duration::from_millis(opened));
+            (pulse.alarm(epoch) - epoch).as_millis()
+        };
+        assert_eq!([0, 1, 999, 1000, 1001].map(alarm), [64_000, 65_000, 65_000, 65_000, 66_000]);
     }
 
     #[test]
