@@ -104,6 +104,18 @@ async fn a_fixed_list_is_filled_exactly_and_a_dead_entry_costs_no_connection() {
     assert!(zklb_testkit::spread(&counts(&programs)) <= 2, "{:?}", counts(&programs));
 }
 
+/// An IP address is dialled by the relay's own thread, which a name never is.
+#[tokio::test]
+async fn a_refused_dial_of_an_ip_address_costs_no_connection() {
+    let (programs, dead) = (Greeter::many(2).await, free_port().unwrap());
+    let listener = Listening::fixed(&format!("{}127.0.0.1:{dead}", list(&programs)), "").await;
+    let mut streams = listener.open(20).await;
+    assert_eq!(counts(&programs), [10; 2]);
+    for (_, stream) in &mut streams {
+        echoes(stream).await;
+    }
+}
+
 #[tokio::test]
 async fn every_policy_works_with_every_kind_of_server_in_one_service() {
     let (cluster, programs) = (Cluster::start(1).await, Greeter::many(3).await);
