@@ -18,7 +18,7 @@ pub(crate) struct Flags {
     #[command(flatten)]
     typed: Typed,
 
-    /// Where to serve the page. It asks for no password, so think before you leave loopback
+    /// Where to serve the page. It asks for no password: whoever can reach it sees every server
     #[arg(long, env = "ZKLB_DASHBOARD_LISTEN", value_name = "ADDR")]
     #[arg(default_value = "127.0.0.1:8080", value_parser = listening_address)]
     listen: SocketAddr,

@@ -103,12 +103,16 @@ impl Mail {
         self.connection.register(cx.waker());
     }
 
-    pub(crate) fn take(&self) -> impl Iterator<Item = Frame> + use<> {
+    pub(crate) fn take(&self) -> Vec<Frame> {
         let Outbox { pushes, state, offer, .. } = &mut *self.outbox.lock();
+        // Every request looks, and nearly always finds nothing.
+        if pushes.is_empty() && state.is_none() && offer.is_none() {
+            return Vec::new();
+        }
         self.room.add_permits(pushes.iter().map(|push| cost(push) as usize).sum());
         let (pushes, state) = (mem::take(pushes).into_iter(), state.take().map(Frame::State));
         let offer = offer.take().map(|Offer { level, load }| Frame::Move { level, load });
-        pushes.map(Frame::Push).chain(state).chain(offer)
+        pushes.map(Frame::Push).chain(state).chain(offer).collect()
     }
 
     /// Accepts nothing more, so that one more [`Self::take`] gets all that ever was accepted.
