@@ -1,5 +1,6 @@
 //! Opening and closing sessions. A hello and its welcome are one round trip, as an echo is.
 
+use std::fs;
 use std::time::Instant;
 
 use zklb_client::Client;
@@ -14,6 +15,7 @@ const AT_ONCE: usize = 8;
 
 pub async fn run() -> Table {
     let mut table = Table::new("8 tasks open and close sessions, with the counters in ZooKeeper");
+    free_ports_at_once();
     let (one, eight, floor) =
         (Cluster::start(1).await, Cluster::start(1).await, bare::start().await);
     let _servers = (one.servers(1).await, eight.servers(8).await);
@@ -24,6 +26,11 @@ pub async fn run() -> Table {
         table.add("new sessions a second", "zklb, eight servers", churn(&eight).await);
     }
     table
+}
+
+/// Closed connections would keep their ports for a second, which holds every contender to 14,000 a second.
+pub fn free_ports_at_once() {
+    fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0").unwrap();
 }
 
 pub async fn churn(client: &Client) -> f64 {

@@ -15,6 +15,7 @@ const IDLE_SESSIONS: usize = 2000;
 
 pub async fn run() -> Table {
     let mut table = Table::new("mutual TLS 1.3 with P-256 certificates, and no resumption");
+    sessions::free_ports_at_once();
     let pki = Pki::default();
     fs::write(pki.path("both.pem"), pki.read("server.crt") + &pki.read("server.key")).unwrap();
     let [both, ca] = ["both.pem", "ca.crt"].map(|file| pki.path(file).display().to_string());

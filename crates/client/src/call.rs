@@ -33,19 +33,16 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    /// It is boxed, because it passes through three queues, and the first makes room for 32 at once.
     pub(crate) fn new(
         mut request: Request,
         stopwatch: Option<Stopwatch>,
-    ) -> (Box<Self>, oneshot::Receiver<Outcome>) {
+    ) -> (Self, oneshot::Receiver<Outcome>) {
         let (answer, outcome) = oneshot::channel();
         request.timeout = request.timeout.map(|timeout| timeout.min(YEAR));
         let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
         let caller = Some(Caller { answer, stopwatch, bulkhead: None });
         let (losses, retries, earlier) = (0, 0, None);
-        let call =
-            Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None };
-        (Box::new(call), outcome)
+        (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
     }
 
     /// Gives it its place in the bulkhead, which it holds until it ends, and in its session's

@@ -17,7 +17,7 @@ use crate::error::CallError;
 const MAX_LOSSES: u8 = 5;
 
 struct Sent {
-    call: Box<Call>,
+    call: Call,
     at: Instant,
     /// The position in the stream at which its frame ends.
     end: u64,
@@ -55,9 +55,9 @@ impl Sent {
 pub(crate) struct Calls {
     last_id: u64,
     /// Safe to retry, and still in order if none of those sent behind them runs to an end.
-    failed: Vec<(Box<Call>, CallError)>,
+    failed: Vec<(Call, CallError)>,
     sent: VecDeque<Sent>,
-    waiting: VecDeque<Box<Call>>,
+    waiting: VecDeque<Call>,
     /// The end of the pause before a retry.
     resume_at: Option<Instant>,
     /// No later than the earliest deadline or verdict.
@@ -66,7 +66,7 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    pub(crate) fn push(&mut self, mut call: Box<Call>) {
+    pub(crate) fn push(&mut self, mut call: Call) {
         self.last_id += 1;
         call.id = self.last_id;
         self.expire_at = earliest(self.expire_at, call.deadline);

@@ -23,7 +23,7 @@ const SLOT_BYTES: usize = 16 * 1024;
 const SLOTS: usize = 1024;
 
 pub(crate) enum Command {
-    Call(Box<Call>),
+    Call(Call),
     Close,
 }
 
