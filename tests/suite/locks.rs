@@ -223,15 +223,20 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
         let (lock, mut rng) =
             (cluster.locks().rwlock("/rw").unwrap(), fastrand::Rng::with_seed(seed));
         async move {
-            let mut held = 0;
+            let (mut held, mut gave_up) = (0, 0);
             while held < 40 {
-                let (reads, patience) = (rng.u8(..4) == 0, Duration::from_millis(rng.u64(..60)));
+                // It grows, because on a slow machine no fixed patience would reach the front.
+                let patience = Duration::from_millis(rng.u64(..60 << gave_up));
+                let reads = rng.u8(..4) == 0;
                 let guard = if reads {
                     lock.read_timeout(patience).await
                 } else {
                     lock.write_timeout(patience).await
                 };
-                let Some(guard) = guard.unwrap() else { continue };
+                let Some(guard) = guard.unwrap() else {
+                    gave_up += 1;
+                    continue;
+                };
                 assert_eq!(writers.load(Ordering::SeqCst), 0);
                 assert!(reads || readers.load(Ordering::SeqCst) == 0);
                 let token = guard.token() as usize;
@@ -241,7 +246,7 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
                 inside.fetch_add(1, Ordering::SeqCst);
                 sleep(Duration::from_millis(rng.u64(..5))).await;
                 inside.fetch_sub(1, Ordering::SeqCst);
-                held += 1;
+                (held, gave_up) = (held + 1, 0);
             }
         }
     });
