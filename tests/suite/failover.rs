@@ -142,11 +142,12 @@ async fn with_every_server_stopped_calls_say_so_and_old_addresses_are_left_alone
 async fn standing_in_line_on_a_slow_network_fails_no_request() {
     let mut servers = vec![WorkServer::unregistered("").await, WorkServer::unregistered("").await];
     let proxies = [Proxy::start(servers[0].port), Proxy::start(servers[1].port)];
-    proxies.iter().for_each(|proxy| proxy.set(Fault::Late(Duration::from_millis(100))));
     let list = format!("{},{}", proxies[0].address(), proxies[1].address());
     let runner = Runner::fixed(&list, 300, "--connect-timeout 500ms");
     runner.landed().await;
 
+    // Only now, because the timeout does cut a first search short, and one may take three round trips.
+    proxies.iter().for_each(|proxy| proxy.set(Fault::Late(Duration::from_millis(100))));
     servers.pop();
     servers[0].holds(300).await;
     runner.finish_unharmed().await;
