@@ -43,7 +43,10 @@ async fn connections_that_never_finish_their_hello_make_room_for_real_clients() 
             let runner =
                 Runner::fixed(&server.address().to_string(), 6, &format!("--rate 20 {client}"));
             runner.landed().await;
-            assert!(descriptors(&server) <= idle + 100 + 6 + 2, "{}", descriptors(&server));
+            // One has been accepted and waits for a place, and each thread may be closing one that has lost it.
+            let passing = 1 + std::thread::available_parallelism().unwrap().get();
+            let open = descriptors(&server) - idle;
+            assert!(open <= 100 + 6 + passing, "{open}");
             assert_eq!(runner.finish().await["failed"], 0);
         };
         tokio::select! {

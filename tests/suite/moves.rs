@@ -1,6 +1,6 @@
 //! What an application sees of a move: the same session, with nothing lost, repeated or reordered.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::{interval, sleep};
 use tokio_util::sync::CancellationToken;
-use zklb_client::{Address, Client, Event, Loss, SessionId};
+use zklb_client::{Address, Client, Event, Loss, Reply, SessionId};
 use zklb_localzk::free_port;
 use zklb_server::{Bytes, Failure, Handler, PushError, Request, Server, Session};
 use zklb_testkit::{
@@ -222,18 +222,14 @@ async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
     assert!(all_moves >= 160, "{all_moves}");
 }
 
-/// Sends 0, 1, 2 and so on without waiting, and checks each reply and push. Returns the number of
-/// requests and of moves.
+/// Sends 0, 1, 2 and so on, and checks each reply and push. Returns the number of requests and of moves.
 async fn count_up(client: Client, done: CancellationToken) -> (SessionId, u32, usize) {
+    /// With no bound, a busy machine builds a backlog that outlasts the drain.
+    const AHEAD: usize = 4;
     let (session, mut events) = client.connect_with_events().await.unwrap();
-    let (mut ticks, mut replies, mut moves) = (interval(Duration::from_millis(50)), Vec::new(), 0);
-    while done.run_until_cancelled(ticks.tick()).await.is_some() {
-        for _ in 0..2 {
-            replies.push(session.send(replies.len().to_string()).await);
-        }
-    }
-    let sent = replies.len() as u32;
-    for (number, reply) in replies.into_iter().enumerate() {
+    let (mut ticks, mut replies) = (interval(Duration::from_millis(50)), VecDeque::new());
+    let (mut sent, mut moves) = (0, 0);
+    let mut check = async |(number, reply): (u32, Reply)| {
         assert_eq!(reply.await.unwrap(), number.to_string());
         loop {
             match events.recv().await.unwrap() {
@@ -242,6 +238,18 @@ async fn count_up(client: Client, done: CancellationToken) -> (SessionId, u32, u
                 other => panic!("{other:?}"),
             }
         }
+    };
+    while done.run_until_cancelled(ticks.tick()).await.is_some() {
+        for _ in 0..2 {
+            replies.push_back((sent, session.send(sent.to_string()).await));
+            sent += 1;
+        }
+        while replies.len() > AHEAD {
+            check(replies.pop_front().unwrap()).await;
+        }
+    }
+    for reply in replies {
+        check(reply).await;
     }
     (session.id(), sent, moves)
 }
