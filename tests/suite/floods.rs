@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
+use zklb_localzk::free_port;
 use zklb_testkit::procfs::descriptors;
 use zklb_testkit::{
     Cluster, Greeter, Pki, Runner, WorkServer, eventually, greeted, in_time, spread,
@@ -27,9 +28,11 @@ async fn connections_that_never_finish_their_hello_make_room_for_real_clients() 
     for (server, client) in
         [(String::new(), String::new()), (pki.mutual("server"), pki.mutual("client"))]
     {
-        let server =
-            WorkServer::unregistered(&format!("--max-handshakes 100 --hello-timeout 1h {server}"))
-                .await;
+        let flags = format!("--max-handshakes 100 --hello-timeout 1h {server}");
+        let mut command = WorkServer::unregistered_command(&flags);
+        // Each thread may be closing a connection that has just lost its place.
+        command.env("TOKIO_WORKER_THREADS", "1");
+        let server = WorkServer::start(command, free_port().unwrap()).await;
         let (idle, port) = (descriptors(&server), server.port);
         let slow_but_honest = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
         let again_and_again = async |n: usize| {
@@ -43,10 +46,8 @@ async fn connections_that_never_finish_their_hello_make_room_for_real_clients() 
             let runner =
                 Runner::fixed(&server.address().to_string(), 6, &format!("--rate 20 {client}"));
             runner.landed().await;
-            // One has been accepted and waits for a place, and each thread may be closing one that has lost it.
-            let passing = 1 + std::thread::available_parallelism().unwrap().get();
-            let open = descriptors(&server) - idle;
-            assert!(open <= 100 + 6 + passing, "{open}");
+            // The last two are one that waits for a place, and one that is being closed.
+            assert!(descriptors(&server) <= idle + 100 + 6 + 2, "{}", descriptors(&server));
             assert_eq!(runner.finish().await["failed"], 0);
         };
         tokio::select! {

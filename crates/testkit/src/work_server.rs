@@ -33,10 +33,15 @@ impl WorkServer {
 
     /// The same, on `port`.
     pub async fn unregistered_on(port: u16, flags: &str) -> Self {
+        Self::start(Self::unregistered_command(flags), port).await
+    }
+
+    /// The command for one, without its port.
+    pub fn unregistered_command(flags: &str) -> Command {
         let mut command = binary("work-server");
         command.args(flags.split_whitespace());
         command.args(["--zk", &format!("127.0.0.1:{}", free_port().unwrap())]);
-        Self::start(command, port).await
+        command
     }
 
     /// Where it listens.
