@@ -7,7 +7,6 @@ use std::{fmt, io};
 use parking_lot::RwLock;
 use rustls::ClientConfig;
 use rustls::client::Resumption;
-use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -16,6 +15,7 @@ use webpki::KeyUsage;
 use crate::error::TlsError;
 use crate::fault::{explain, fault};
 use crate::identity::IdentityFiles;
+use crate::provider;
 use crate::transport::Transport;
 use crate::trust::Trust;
 
@@ -95,7 +95,7 @@ impl ClientTlsBuilder {
     }
 
     fn read(&self) -> Result<Loaded, TlsError> {
-        let (provider, trust) = (Arc::new(aws_lc_rs::default_provider()), Trust::load(&self.ca)?);
+        let (provider, trust) = (provider::seeded()?, Trust::load(&self.ca)?);
         let load = |files: &IdentityFiles| files.load(KeyUsage::client_auth(), &provider);
         let identity = self.identity.as_ref().map(load).transpose()?;
         let builder = ClientConfig::builder_with_provider(provider.clone())

@@ -22,6 +22,7 @@ mod error;
 mod fault;
 mod identity;
 mod pem;
+mod provider;
 mod server;
 mod transport;
 mod trust;

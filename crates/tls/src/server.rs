@@ -6,7 +6,6 @@ use std::{fmt, io};
 
 use parking_lot::RwLock;
 use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -16,6 +15,7 @@ use webpki::KeyUsage;
 use crate::error::TlsError;
 use crate::fault::explain;
 use crate::identity::IdentityFiles;
+use crate::provider;
 use crate::transport::Transport;
 use crate::trust::Trust;
 
@@ -83,7 +83,7 @@ impl ServerTlsBuilder {
     }
 
     fn config(&self) -> Result<Arc<ServerConfig>, TlsError> {
-        let provider = Arc::new(aws_lc_rs::default_provider());
+        let provider = provider::seeded()?;
         let identity = self.identity.load(KeyUsage::server_auth(), &provider)?;
         let verifier = match &self.client_ca {
             Some(path) => Trust::load(path)?.of_clients(provider.clone())?,
