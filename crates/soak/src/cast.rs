@@ -23,7 +23,7 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    /// Those that are ours, in the order in which they start.
+    /// Those that are ours.
     pub(crate) const ACTORS: [Self; 5] =
         [Self::Server, Self::HaServer, Self::Holder, Self::Client, Self::HaClient];
 

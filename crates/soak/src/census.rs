@@ -39,4 +39,10 @@ impl Census {
     pub(crate) fn loads_of(&self, role: Role) -> impl Iterator<Item = &Load> + Clone {
         self.loads.iter().filter(move |load| load.server.0 == role)
     }
+
+    /// The pair counts as one.
+    pub(crate) fn lists_every_server(&self) -> bool {
+        let is_listed = |load: &Load| !load.published.is_empty();
+        self.loads_of(Role::Server).all(is_listed) && self.loads_of(Role::HaServer).any(is_listed)
+    }
 }

@@ -27,13 +27,25 @@ pub(crate) async fn conduct(
     secure: bool,
 ) -> anyhow::Result<()> {
     let (mut stage, history) = (Stage::build(secure).await?, Recorder::open(folder, None)?);
-    for actor in Role::ACTORS.into_iter().flat_map(Role::members) {
-        stage.enter(actor, folder)?;
-    }
+    assemble(&mut stage, folder).await?;
     if let Err(error) = perform(&mut stage, &history, seed, duration).await {
         history.record(Event::Crashed(format!("{error:#}")))?;
     }
     Ok(())
+}
+
+/// Starts the clients once the servers are listed, because every wait of theirs counts as a stall.
+async fn assemble(stage: &mut Stage, folder: &Path) -> anyhow::Result<()> {
+    let actors = Role::ACTORS.into_iter().flat_map(Role::members);
+    let (clients, others): (Vec<_>, Vec<_>) = actors.partition(|actor| actor.0.sessions() > 0);
+    others.into_iter().try_for_each(|actor| stage.enter(actor, folder))?;
+    let listed = async {
+        while !stage.census(0.0).await.is_ok_and(|census| census.lists_every_server()) {
+            sleep(BETWEEN_LOOKS).await;
+        }
+    };
+    timeout(SETTLE_WITHIN, listed).await.context("the servers do not register")?;
+    clients.into_iter().try_for_each(|actor| stage.enter(actor, folder))
 }
 
 async fn perform(
