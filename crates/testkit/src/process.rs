@@ -12,13 +12,14 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::wait::eventually;
 
 /// Cargo builds no other package's binaries for a test, so they are built here, in its profile.
+/// `--examples` turns on the features that the tests add, so that no library is compiled again.
 static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let mut build = Command::new(env!("CARGO"));
     build.args(["build", "--quiet", "--workspace"]);
     // The benchmarks need only the three commands, and each binary takes long to optimise.
     let optimised = ["--release", "--bin=zklb", "--bin=work-server", "--bin=client-runner"];
-    build.args(if cfg!(debug_assertions) { &["--bins"][..] } else { &optimised });
+    build.args(if cfg!(debug_assertions) { &["--bins", "--examples"][..] } else { &optimised });
     assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 });
