@@ -4,15 +4,15 @@ ARG DEBIAN_IMAGE=debian:bookworm-slim
 ARG RUST_IMAGE=rust:1.95-slim-bookworm
 
 FROM ${DEBIAN_IMAGE} AS zookeeper
+EXPOSE 2181
+HEALTHCHECK --interval=2s --timeout=2s --start-period=60s CMD ["zookeeper", "--check"]
+CMD ["zookeeper"]
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends zookeeper \
  && rm -rf /var/lib/apt/lists/* \
  && install -d -o zookeeper -g zookeeper /data
 COPY docker/zookeeper /usr/local/bin/zookeeper
 USER zookeeper
-EXPOSE 2181
-HEALTHCHECK --interval=2s --timeout=2s --start-period=60s CMD ["zookeeper", "--check"]
-CMD ["zookeeper"]
 
 # The manifests with empty libraries. They change only when the dependencies do, and so the layer
 # that is built from them stays cached.
