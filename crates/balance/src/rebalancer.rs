@@ -46,7 +46,15 @@ struct Peer {
     distrust: Grudge,
 }
 
+fn holding(member: Member, connections: u32) -> Member {
+    Member { count: Count { connections, ..member.count }, ..member }
+}
+
 impl Peer {
+    fn as_before(&self) -> Member {
+        self.earlier.map_or(self.member, |earlier| holding(self.member, earlier))
+    }
+
     fn rose(&self) -> bool {
         self.earlier.is_some_and(|earlier| self.member.count.connections > earlier)
     }
@@ -85,7 +93,10 @@ impl Rebalancer {
         }
 
         let trusted = || self.peers.values().filter(|peer| !peer.distrust.holds(now));
-        let level = level(trusted().map(|peer| peer.member).chain([own]));
+        // Sessions on their way may be in no record, so the higher of two readings counts.
+        let as_read = trusted().map(|peer| peer.member).chain([own]);
+        let as_before = trusted().map(Peer::as_before).chain([holding(own, earlier)]);
+        let level = level(as_read).max(level(as_before));
         let share = level * own.count.capacity();
         // A gap of a session on each side is as level as whole sessions and late counts allow.
         let is_gap = |high: Count, low: Count| {
@@ -98,9 +109,7 @@ impl Rebalancer {
 
         // A gap that one reading alone shows is churn, or sessions on their way.
         let was_below = |peer: &Peer| {
-            let then = |connections| Count { connections, ..peer.member.count };
-            let own = Count { connections: earlier, ..own.count };
-            peer.earlier.is_some_and(|earlier| is_gap(own, then(earlier)))
+            peer.earlier.is_some() && is_gap(holding(own, earlier).count, peer.as_before().count)
         };
         if !self.is_uneven || !far_below().any(was_below) {
             return None;

@@ -104,6 +104,19 @@ fn a_fourth_server_costs_exactly_its_share_in_moves() {
 }
 
 #[test]
+fn sessions_on_their_way_between_two_peers_do_not_lower_the_share() {
+    let (mut rebalancer, mut rng, now) = (Rebalancer::default(), Rng::with_seed(1), Instant::now());
+    let member = |id, connections| Member { id, count: count(connections, 1), cap: u32::MAX };
+    let mut review = |peers: [u32; 3]| {
+        let peers = (1..).zip(peers).map(|(id, connections)| member(id, connections));
+        rebalancer.review(member(0, 100), peers, Answers::default(), 0.01, now, &mut rng)
+    };
+    assert_eq!(review([100, 100, 0]), None);
+    // Eight have left the first, and the last has yet to publish them.
+    assert_eq!(review([92, 100, 0]).map(|plan| plan.target), Some(75));
+}
+
+#[test]
 fn one_empty_server_fills_among_very_many_that_are_barely_over_their_share() {
     let mut fleet = Fleet::of(&[vec![10; 100], vec![0]].concat());
     let moves = fleet.run(10);
