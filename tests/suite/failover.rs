@@ -34,13 +34,16 @@ async fn a_killed_servers_sessions_resume_elsewhere_and_no_idempotent_request_fa
 #[tokio::test]
 async fn a_frozen_server_is_left_and_nobody_goes_back_until_it_answers() {
     let cluster = cluster_that_never_notices().await;
-    let servers = cluster.servers(3).await;
+    // Rebalancing would begin to refill it before it is seen to be empty.
+    let servers = cluster.servers_with(3, "--no-rebalance").await;
     let (frozen, onto_frozen) = (&servers[2], format!("to {}", servers[2].address()));
-    let runner = cluster.runner(300, "--rate 10 --heartbeat 300ms");
+    // Each session sends at least once within the three heartbeats.
+    let runner = cluster.runner(300, "--rate 2 --heartbeat 300ms");
     runner.landed().await;
+    let orphans = cluster.settles(&servers, 300).await[2];
 
     frozen.signal(Signal::STOP);
-    runner.fails_over(100).await;
+    runner.fails_over(orphans as usize).await;
     assert!(
         runner
             .failovers()
