@@ -4,6 +4,8 @@
 //! exactly when the load that it goes to, with half a session more, is under the load that it leaves,
 //! with half a session less. No other move is made, so a level cluster is still.
 
+use std::time::Duration;
+
 use crate::count::Count;
 
 /// Keeps rounding from passing off a mere swap as an improvement.
@@ -21,6 +23,9 @@ pub struct Offer {
 impl Offer {
     /// The offer of a server that drains or is over its cap.
     pub const ANYWHERE: Self = Self { level: f64::INFINITY, load: f64::INFINITY };
+
+    /// How long a server counts on an offer that has no answer. Then it asks another session instead.
+    pub const STANDS_FOR: Duration = Duration::from_secs(10);
 
     /// The highest load at which a server of this capacity may take the session.
     pub(crate) fn ceiling_for(self, server: Count) -> f64 {

@@ -7,6 +7,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -69,6 +70,14 @@ impl<K> Pick<K> {
     pub fn new(key: Arc<[u8]>) -> Self {
         let (asked, reprieved) = (BTreeSet::new(), BTreeSet::new());
         Self { key, goal: Goal::Anywhere, proposed: None, asked, reprieved, begun: false }
+    }
+
+    /// How long it may wait for its turn. A move that comes after its offer has lapsed is one too many.
+    pub fn longest_wait(&self) -> Duration {
+        match self.goal {
+            Goal::Improvement(..) => Offer::STANDS_FOR / 2,
+            _ => Duration::MAX,
+        }
     }
 
     pub(crate) fn toward(self, goal: Goal<K>) -> Self {

@@ -141,7 +141,7 @@ impl Placer {
 
     /// One search for a seat. To find none is no obstacle, since the session still has its server.
     pub(crate) async fn seat(&self, session: SessionId, pick: Pick<Address>) -> Option<Seat> {
-        let turn = self.turn().await;
+        let turn = timeout(pick.longest_wait(), self.turn()).await.ok()?;
         self.catch_up().await;
         self.within(turn, Search::new(self, &Purpose::Seat(session), pick).seat()).await
     }
@@ -228,5 +228,26 @@ impl Placer {
         let mut background = self.background.lock();
         while background.try_join_next().is_some() {}
         background.spawn(dial.map(drop));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zklb_balance::Offer;
+
+    use super::*;
+    use crate::Client;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_move_leaves_a_long_line_before_its_offer_lapses_unless_the_server_drains() {
+        let server: Address = "127.0.0.1:1".parse().unwrap();
+        let placer = Placer::start(Client::builder(vec![server.clone()]), Cargo::Frames);
+        let _ahead = placer.searches.acquire_many(LONE_SEARCHES_AT_ONCE).await.unwrap();
+        let gives_up = async |offer| {
+            let search = placer.seat(NO_SESSION, Pick::default().leaving(server.clone(), offer));
+            timeout(Offer::STANDS_FOR, search).await.is_ok_and(|seat| seat.is_none())
+        };
+        assert!(gives_up(Offer { level: 250.0, load: 285.5 }).await);
+        assert!(!gives_up(Offer::ANYWHERE).await);
     }
 }

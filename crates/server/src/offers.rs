@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
-use zklb_balance::{Answers, Plan};
+use zklb_balance::{Answers, Offer, Plan};
 
 use crate::mail::Progress;
 use crate::session::Session;
@@ -14,8 +14,6 @@ const MAX_OPEN: usize = 512;
 /// If this many find no seat before any has found one, the rest are not asked, unless the server
 /// is stopping and has no later chance.
 const HOPELESS_AFTER: u32 = 32;
-/// A session that has not answered by then no longer holds a place in the plan.
-const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 /// How often answers are looked for, and so how far the pace can catch up in a burst.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -72,7 +70,7 @@ impl<'a> Offers<'a> {
         let (answers, now) = (&mut self.answers, Instant::now());
         self.open.retain(|(session, offered_at)| {
             let (count, outcome) = match session.mail().progress() {
-                Progress::Open if now - *offered_at < ANSWER_WITHIN => return true,
+                Progress::Open if now - *offered_at < Offer::STANDS_FOR => return true,
                 Progress::Open => (&mut answers.unwilling, "unanswered"),
                 Progress::Declined { bound: true } => (&mut answers.unwilling, "bound"),
                 Progress::Declined { bound: false } => (&mut answers.no_seat, "no_seat"),
