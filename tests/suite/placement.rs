@@ -35,7 +35,7 @@ async fn sessions_from_one_process_are_level_after_every_arrival() {
 #[tokio::test]
 async fn a_new_server_takes_the_new_sessions_until_it_is_level() {
     let cluster = Cluster::start(1).await;
-    let mut servers = cluster.servers(2).await;
+    let mut servers = cluster.servers_with(2, "--no-rebalance").await;
     let old = cluster.runner(100, "--rate 0");
     old.landed().await;
     assert_eq!(cluster.settles(&servers, 100).await, [50, 50]);

@@ -144,7 +144,7 @@ async fn directories_end_up_right_after_a_rolling_restart_amid_joins_and_leaves(
 #[tokio::test]
 async fn children_that_are_not_records_are_skipped_with_one_warning_each() {
     let cluster = Cluster::start(1).await;
-    let mut servers = cluster.servers(1).await;
+    let mut servers = cluster.servers_with(1, "--no-rebalance").await;
     let (zk, huge) = (cluster.observer().await, vec![b'x'; 100_000]);
     let junk =
         [("empty", &b""[..]), ("binary", b"\xff\x1b[2J"), ("cut", br#"{"addr"#), ("huge", &huge)];
