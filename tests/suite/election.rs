@@ -174,7 +174,11 @@ async fn a_handler_sees_its_servers_term() {
     tokio::spawn(server.serve(tell, std::future::pending()));
     let told = Client::new(cluster.service()).connect().await.unwrap().call("").await.unwrap();
 
-    let election = Election::new(&cluster.locks(), &cluster.service().election_path()).unwrap();
+    let election = Election::new(
+        &cluster.locks(),
+        &zklb_registry::Registry::open(cluster.service()).election_path(),
+    )
+    .unwrap();
     assert_eq!(told, format!("Some({})", election.observer().candidates().await.unwrap()[0].term));
 }
 

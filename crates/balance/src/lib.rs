@@ -22,37 +22,24 @@
 //! assert_eq!(round, Some(Round::Checked { server: "b", ceiling: 7.0 }));
 //! ```
 
-mod advice;
-mod belief;
-mod breaker;
-mod budget;
-mod candidate;
 mod count;
-mod offer;
-mod pace;
-mod pick;
-mod policy;
-mod rebalancer;
-mod room;
-mod roster;
-mod round_trip;
-mod share;
-mod table;
-mod trail;
-mod window;
+mod faults;
+mod placement;
+mod rebalance;
+mod servers;
 
-pub use advice::{Advice, Affinity};
-pub use breaker::{BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
-pub use budget::{Allowance, Budget};
-pub use candidate::Candidate;
 pub use count::Count;
-pub use offer::{Answers, Offer, Plan};
-pub use pace::{Patience, failover_jitter, ramp, retry_pause, turn_limit};
-pub use pick::{Pick, Round};
-pub use policy::{Custom, Policy};
-pub use rebalancer::Rebalancer;
-pub use roster::{Listing, Roster, Rules};
-pub use share::Member;
+pub use faults::breaker::{BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
+pub use faults::budget::{Allowance, Budget};
+pub use placement::advice::{Advice, Affinity};
+pub use placement::pace::{Patience, failover_jitter, ramp, retry_pause, turn_limit};
+pub use placement::pick::{Pick, Round};
+pub use placement::policy::{Custom, Policy};
+pub use placement::roster::{Listing, Roster, Rules};
+pub use rebalance::offer::{Answers, Offer, Plan};
+pub use rebalance::review::Rebalancer;
+pub use rebalance::share::Member;
+pub use servers::candidate::Candidate;
 
 #[cfg(test)]
 mod tests;

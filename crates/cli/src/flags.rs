@@ -1,11 +1,46 @@
-//! Readers for the values of flags.
+//! The flags that several commands share, and readers for the values of flags.
+
+pub(crate) mod admin;
+pub(crate) mod relay;
+pub(crate) mod reload;
+pub(crate) mod tls;
+pub(crate) mod zookeeper;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use anyhow::{Context, anyhow, ensure};
-use bytesize::ByteSize;
+use anyhow::{Context, ensure};
+use clap::Arg;
+use heck::ToShoutySnakeCase;
 use zklb_registry::Host;
-pub(crate) use zklb_registry::value::{pace, percentage, positive, time, time_in};
+use zklb_registry::settings::Setting;
+use zklb_registry::settings::value::BadValue;
+pub(crate) use zklb_registry::settings::value::{pace, positive, time, time_in};
+
+/// Lets `#[arg(setting = &X, value_parser = parser(&X))]` declare the flag of the setting `X`.
+pub(crate) trait SettingFlag {
+    /// Takes the flag's name, variable and default from `setting`.
+    fn setting<T>(self, setting: &Setting<T>) -> Self;
+
+    /// The same with no default, for a flag whose help describes that in words.
+    fn optional_setting<T>(self, setting: &Setting<T>) -> Self;
+}
+
+impl SettingFlag for Arg {
+    fn setting<T>(self, setting: &Setting<T>) -> Self {
+        self.optional_setting(setting).required(false).default_value(setting.default_text())
+    }
+
+    fn optional_setting<T>(self, setting: &Setting<T>) -> Self {
+        let variable = format!("ZKLB_{}", setting.name.to_shouty_snake_case());
+        self.long(setting.name).env(variable).value_name(setting.placeholder())
+    }
+}
+
+pub(crate) fn parser<T>(
+    setting: &'static Setting<T>,
+) -> impl Fn(&str) -> Result<T, BadValue> + Clone {
+    |text| setting.parse(text)
+}
 
 /// A value that can be "off". Under its own name, clap would take an `Option` for an optional flag.
 pub(crate) type OrOff<T> = Option<T>;
@@ -13,13 +48,6 @@ pub(crate) type OrOff<T> = Option<T>;
 pub(crate) fn zone(text: &str) -> anyhow::Result<String> {
     ensure!(text.len() <= 255, "it must be at most 255 bytes");
     Ok(text.trim().into())
-}
-
-pub(crate) fn size(text: &str) -> anyhow::Result<usize> {
-    let size: ByteSize =
-        text.trim().parse().map_err(|_| anyhow!("write a size such as 64KiB or 8MiB"))?;
-    ensure!((ByteSize::kib(1)..=ByteSize::gib(1)).contains(&size), "it must be from 1KiB to 1GiB");
-    Ok(size.as_u64() as usize)
 }
 
 pub(crate) fn ip(text: &str) -> anyhow::Result<IpAddr> {

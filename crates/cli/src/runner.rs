@@ -5,7 +5,7 @@ mod client_flags;
 mod console;
 mod listen;
 pub(crate) mod load;
-pub(crate) mod manner;
+pub(crate) mod options;
 mod summary;
 
 use std::future::pending;
@@ -15,20 +15,22 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
-use zklb_client::{Address, Client, ClientTls, ConnectError, Monitor, Servers};
+use zklb_client::{Client, ClientTls, ConnectError, Monitor, Servers};
+use zklb_registry::settings;
 
 use self::client_flags::ClientFlags;
 use self::listen::ListenFlags;
 use self::load::Plan;
-use self::manner::Manner;
-use crate::admin::AdminFlags;
-use crate::command_line::Typed;
-use crate::flags::{positive, size, time};
-use crate::launch::raise_descriptor_limit;
-use crate::terminal::say;
-use crate::tls_flags::ClientTlsFlags;
-use crate::zookeeper_flags::ServiceFlags;
-use crate::{reload, signals};
+use self::options::RequestOptions;
+use crate::flags::admin::AdminFlags;
+use crate::flags::reload;
+use crate::flags::tls::ClientTlsFlags;
+use crate::flags::zookeeper::ServiceFlags;
+use crate::flags::{SettingFlag, parser, positive, time};
+use crate::process::command_line::Typed;
+use crate::process::launch::raise_descriptor_limit;
+use crate::process::signals;
+use crate::process::terminal::say;
 
 /// Holds sessions on the least loaded servers, and fails over
 ///
@@ -73,7 +75,7 @@ pub struct Flags {
     fallback: Option<String>,
 
     /// Skip records larger than this
-    #[arg(long, env = "ZKLB_MAX_RECORD", value_name = "SIZE", default_value = "64KiB", value_parser = size)]
+    #[arg(setting = &settings::MAX_RECORD, value_parser = parser(&settings::MAX_RECORD))]
     max_record: usize,
 
     #[command(flatten)]
@@ -103,7 +105,7 @@ fn rate(text: &str) -> anyhow::Result<f64> {
 }
 
 fn servers(text: &str) -> anyhow::Result<Servers> {
-    Ok(Address::list(text, None)?.into())
+    Ok(zklb_zk::address_list(text, None)?.into())
 }
 
 /// Runs until the input ends, the duration is over or a signal comes.
@@ -128,11 +130,11 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     let client = settings.build();
     let _admin = admin.map(|admin| admin.serve(client.monitor(), Monitor::metrics, Monitor::ready));
     let fallback = flags.fallback.map(Into::into);
-    let manner = Manner { no_retry: flags.no_retry, key: flags.key, fallback };
+    let options = RequestOptions { no_retry: flags.no_retry, key: flags.key, fallback };
 
     let outcome = async {
         let Some(sessions) = sessions else {
-            return console::run(&client, &manner, signal).await;
+            return console::run(&client, &options, signal).await;
         };
         let stop = async {
             tokio::select! {
@@ -140,7 +142,8 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
                 _ = timeout(flags.duration.unwrap_or(Duration::MAX), pending::<()>()) => {}
             }
         };
-        let summary = load::run(&client, Plan { sessions, rate: flags.rate, manner }, stop).await?;
+        let summary =
+            load::run(&client, Plan { sessions, rate: flags.rate, options }, stop).await?;
         say(if flags.json { serde_json::to_string(&summary)? } else { summary.to_string() })?;
         if summary.opened == 0 {
             return never_connected(&client);

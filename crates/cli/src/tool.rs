@@ -1,8 +1,17 @@
 //! `zklb`: the operator's tool.
 
-use crate::{
-    completions, config, dashboard, demo, drain, elect, lock, protect, status, wrapper, zookeeper,
-};
+mod completions;
+mod config;
+mod dashboard;
+mod demo;
+mod drain;
+mod elect;
+mod lock;
+mod protect;
+mod status;
+mod target;
+mod wrapper;
+mod zookeeper;
 
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
 #[derive(Debug, clap::Args)]
@@ -37,8 +46,8 @@ enum Command {
     Elect(elect::Flags),
     /// Prints a script for tab completion
     Completions(completions::Flags),
-    #[command(name = wrapper::TETHER, hide = true)]
-    Tether(wrapper::Tether),
+    #[command(name = wrapper::EXEC, hide = true)]
+    Exec(wrapper::Exec),
 }
 
 /// Runs the subcommand.
@@ -55,6 +64,6 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Lock(flags) => lock::run(flags).await,
         Command::Elect(flags) => elect::run(flags).await,
         Command::Completions(flags) => completions::run(flags),
-        Command::Tether(tether) => Err(tether.exec()),
+        Command::Exec(exec) => Err(exec.exec()),
     }
 }

@@ -9,18 +9,19 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::builder::BoolishValueParser;
-use zklb_registry::value::{or_off, weight};
-use zklb_server::{Address, Builder, Host, Monitor, Request, Server, ServerTls};
+use zklb_registry::settings;
+use zklb_server::{Builder, Host, Monitor, Request, Server, ServerTls};
 use zklb_sidecar::Observer;
 
 use self::program_flags::{ProgramFlags, Role};
-use crate::admin::{Admin, AdminFlags};
-use crate::command_line::Typed;
-use crate::flags::{OrOff, ip, pace, percentage, positive, size, time, time_in, zone};
-use crate::launch::raise_descriptor_limit;
-use crate::tls_flags::ServerTlsFlags;
-use crate::zookeeper_flags::ServiceFlags;
-use crate::{reload, signals};
+use crate::flags::admin::{Admin, AdminFlags};
+use crate::flags::reload;
+use crate::flags::tls::ServerTlsFlags;
+use crate::flags::zookeeper::ServiceFlags;
+use crate::flags::{OrOff, SettingFlag, ip, parser, zone};
+use crate::process::command_line::Typed;
+use crate::process::launch::raise_descriptor_limit;
+use crate::process::signals;
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
 ///
@@ -45,16 +46,15 @@ pub struct Flags {
     advertise: Option<(Host, Option<u16>)>,
 
     /// The exact cap on sessions [default: what the limit on open files allows]
-    #[arg(long, env = "ZKLB_MAX_CONNECTIONS", value_name = "N", value_parser = positive)]
+    #[arg(optional_setting = &settings::MAX_CONNECTIONS, value_parser = parser(&settings::MAX_CONNECTIONS))]
     max_connections: Option<NonZeroU32>,
 
     /// The most requests to run at once; more are shed, and do not run
-    #[arg(long, env = "ZKLB_MAX_REQUESTS", value_name = "N", default_value = "off")]
-    #[arg(value_parser = or_off(positive))]
+    #[arg(setting = &settings::MAX_REQUESTS, value_parser = parser(&settings::MAX_REQUESTS))]
     max_requests: OrOff<NonZeroU32>,
 
     /// Capacity relative to the other servers
-    #[arg(long, env = "ZKLB_WEIGHT", value_name = "N", default_value = "1", value_parser = weight)]
+    #[arg(setting = &settings::WEIGHT, value_parser = parser(&settings::WEIGHT))]
     weight: NonZeroU32,
 
     /// Where this server runs, for clients that prefer a zone
@@ -70,37 +70,35 @@ pub struct Flags {
     no_rebalance: bool,
 
     /// The most sessions to move in a second
-    #[arg(long, env = "ZKLB_REBALANCE_RATE", value_name = "N", default_value = "100", value_parser = pace)]
+    #[arg(setting = &settings::REBALANCE_RATE, value_parser = parser(&settings::REBALANCE_RATE))]
     rebalance_rate: f64,
 
     /// The gap to the least loaded server that moves nothing
-    #[arg(long, env = "ZKLB_REBALANCE_TOLERANCE", value_name = "PERCENT", default_value = "1%")]
-    #[arg(value_parser = percentage)]
+    #[arg(setting = &settings::REBALANCE_TOLERANCE, value_parser = parser(&settings::REBALANCE_TOLERANCE))]
     rebalance_tolerance: f64,
 
     /// Raise this server's share from a tenth to the whole over this time
-    #[arg(long, env = "ZKLB_SLOW_START", value_name = "TIME", default_value = "0s")]
-    #[arg(value_parser = time_in(Duration::ZERO..=Duration::from_hours(24)))]
+    #[arg(setting = &settings::SLOW_START, value_parser = parser(&settings::SLOW_START))]
     slow_start: Duration,
 
     /// How long sessions get to move and requests to finish after SIGTERM or SIGINT
-    #[arg(long, env = "ZKLB_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
+    #[arg(setting = &settings::DRAIN_TIMEOUT, value_parser = parser(&settings::DRAIN_TIMEOUT))]
     drain_timeout: Duration,
 
     /// The largest request or reply
-    #[arg(long, env = "ZKLB_MAX_FRAME", value_name = "SIZE", default_value = "8MiB", value_parser = size)]
+    #[arg(setting = &settings::MAX_FRAME, value_parser = parser(&settings::MAX_FRAME))]
     max_frame: usize,
 
     /// The largest hello
-    #[arg(long, env = "ZKLB_MAX_HELLO", value_name = "SIZE", default_value = "64KiB", value_parser = hello_size)]
+    #[arg(setting = &settings::MAX_HELLO, value_parser = parser(&settings::MAX_HELLO))]
     max_hello: usize,
 
     /// How long a new connection has to shake hands
-    #[arg(long, env = "ZKLB_HELLO_TIMEOUT", value_name = "TIME", default_value = "5s", value_parser = time)]
+    #[arg(setting = &settings::HELLO_TIMEOUT, value_parser = parser(&settings::HELLO_TIMEOUT))]
     hello_timeout: Duration,
 
     /// The most connections that have yet to say hello; the oldest make room for more
-    #[arg(long, env = "ZKLB_MAX_HANDSHAKES", value_name = "N", default_value = "1024", value_parser = positive)]
+    #[arg(setting = &settings::MAX_HANDSHAKES, value_parser = parser(&settings::MAX_HANDSHAKES))]
     max_handshakes: NonZeroU32,
 
     #[command(flatten)]
@@ -117,15 +115,9 @@ pub struct Flags {
 }
 
 fn advertised(text: &str) -> anyhow::Result<(Host, Option<u16>)> {
-    let (host, port) = Address::split(text)?;
+    let (host, port) = zklb_zk::host_and_port(text)?;
     ensure!(!host.is_wildcard(), "clients cannot dial a wildcard; name a real address");
     Ok((host, port))
-}
-
-fn hello_size(text: &str) -> anyhow::Result<usize> {
-    let size = size(text)?;
-    ensure!(size >= 8 << 10, "it must be at least 8KiB, so that a session's state fits");
-    Ok(size)
 }
 
 impl Flags {

@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use zklb_balance::{BreakerMode, Policy};
-use zklb_registry::value::YEAR;
+use zklb_registry::settings::ClientSettings;
+use zklb_registry::settings::value::{BOUNDS, YEAR};
 use zklb_registry::{Address, Service};
 use zklb_tls::ClientTls;
 use zklb_wire::HEARTBEATS;
 
-use crate::client::Client;
-use crate::tuning::Tuning;
-
 /// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.
+// The variants are hidden, so that what they hold can change.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Servers {
@@ -37,7 +36,7 @@ impl From<Vec<Address>> for Servers {
     }
 }
 
-/// The settings of a [`Client`]. The service's live settings overrule all but TLS, the zone and the
+/// The settings of a [`Client`](crate::Client) or a [`Connector`](crate::Connector). The service's live settings overrule all but TLS, the zone and the
 /// cache file.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -46,16 +45,23 @@ pub struct Builder {
     pub(crate) tls: Option<ClientTls>,
     pub(crate) zone: Option<String>,
     pub(crate) cache_file: Option<PathBuf>,
-    pub(crate) tuning: Tuning,
+    pub(crate) settings: ClientSettings,
 }
 
 impl Builder {
     pub(crate) fn new(servers: Servers) -> Self {
-        Self { servers, tls: None, zone: None, cache_file: None, tuning: Tuning::default() }
+        Self {
+            servers,
+            tls: None,
+            zone: None,
+            cache_file: None,
+            settings: ClientSettings::default(),
+        }
     }
 
     /// Speaks only TLS, and passes over the servers that are listed without it. Keep a clone to
     /// [reload](ClientTls::reload).
+    #[cfg(feature = "tls")]
     pub fn tls(mut self, tls: impl Into<Option<ClientTls>>) -> Self {
         self.tls = tls.into();
         self
@@ -65,14 +71,14 @@ impl Builder {
     /// silent intervals as death. The default is 2 s.
     pub fn heartbeat(mut self, interval: Duration) -> Self {
         let interval = interval.clamp(*HEARTBEATS.start(), *HEARTBEATS.end());
-        self.tuning.heartbeat = Duration::from_millis(interval.as_millis() as u64);
+        self.settings.heartbeat = Duration::from_millis(interval.as_millis() as u64);
         self
     }
 
     /// How long `connect` looks for a server, and how long calls wait for one during a failover.
     /// The default is 10 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.tuning.connect_timeout = timeout;
+        self.settings.connect_timeout = timeout;
         self
     }
 
@@ -84,14 +90,14 @@ impl Builder {
 
     /// Where sessions go. The default is least connections.
     pub fn policy(mut self, policy: Policy) -> Self {
-        self.tuning.rules.policy = policy;
+        self.settings.policy = policy;
         self
     }
 
     /// Under [`Policy::Hash`], passes over a server that has this multiple of its share, from 1 up.
     /// Clients then no longer agree on every key. The default is no bound.
     pub fn hash_bound(mut self, factor: impl Into<Option<f64>>) -> Self {
-        self.tuning.rules.hash_bound = factor.into().map(|factor| factor.max(1.0));
+        self.settings.hash_bound = factor.into().map(|factor| factor.max(*BOUNDS.start()));
         self
     }
 
@@ -104,79 +110,74 @@ impl Builder {
 
     /// How long a request may take in all, waiting and retries included. The default is no limit.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.tuning.timeout = timeout.into();
+        self.settings.timeout = timeout.into();
         self
     }
 
     /// How often a request is sent again after an overloaded server has shed it or, if it is
     /// idempotent, after its handler has failed. The default is 2. Failovers do not count.
     pub fn retries(mut self, retries: u32) -> Self {
-        self.tuning.retries = retries;
+        self.settings.retries = retries;
         self
     }
 
     /// Limits retries to this fraction of the client's requests in the last 10 s. The default is 0.2.
     pub fn retry_budget(mut self, fraction: f64) -> Self {
-        self.tuning.allowance.share = fraction.clamp(0.0, 1.0);
+        self.settings.retry_budget = fraction.clamp(0.0, 1.0);
         self
     }
 
     /// Allows this many retries a second on top of the budget. The default is 10.
     pub fn retry_floor(mut self, per_second: u32) -> Self {
-        self.tuning.allowance.floor = per_second;
+        self.settings.retry_floor = per_second;
         self
     }
 
     /// The bulkhead: the most unanswered requests over all sessions. The default is no limit.
     pub fn max_in_flight(mut self, limit: impl Into<Option<NonZeroU32>>) -> Self {
-        self.tuning.max_in_flight = limit.into();
+        self.settings.max_in_flight = limit.into();
         self
     }
 
     /// How many requests may wait at a full bulkhead. One more is rejected at once. The default is 0.
     pub fn max_queued(mut self, limit: u32) -> Self {
-        self.tuning.max_queued = limit;
+        self.settings.max_queued = limit;
         self
     }
 
     /// The mode of every server's breaker. [`BreakerMode::Closed`] does without them.
     pub fn breaker(mut self, mode: BreakerMode) -> Self {
-        self.tuning.breaker = mode;
+        self.settings.breaker = mode;
         self
     }
 
     /// The fraction of a server's calls that must fail for its breaker to open. The default is 0.5.
     pub fn breaker_threshold(mut self, fraction: f64) -> Self {
-        self.tuning.rules.breaker.threshold = fraction;
+        self.settings.breaker_threshold = fraction;
         self
     }
 
     /// The fewest calls that a breaker judges by. The default is 20.
     pub fn breaker_calls(mut self, calls: u32) -> Self {
-        self.tuning.rules.breaker.calls = calls;
+        self.settings.breaker_calls = NonZeroU32::new(calls).unwrap_or(NonZeroU32::MIN);
         self
     }
 
     /// How far back a breaker counts calls. The default is 10 s.
     pub fn breaker_window(mut self, window: Duration) -> Self {
-        self.tuning.rules.breaker.window = window.min(YEAR);
+        self.settings.breaker_window = window.min(YEAR);
         self
     }
 
     /// The failed dials in a row that open a breaker. The default is 3.
     pub fn breaker_dials(mut self, dials: u32) -> Self {
-        self.tuning.rules.breaker.dials = dials;
+        self.settings.breaker_dials = NonZeroU32::new(dials).unwrap_or(NonZeroU32::MIN);
         self
     }
 
     /// How long a breaker stays open before it lets a trial through. The default is 5 s.
     pub fn breaker_pause(mut self, pause: Duration) -> Self {
-        self.tuning.rules.breaker.pause = pause.min(YEAR);
+        self.settings.breaker_pause = pause.min(YEAR);
         self
-    }
-
-    /// Makes the client, which starts following ZooKeeper in the background. Needs a tokio runtime.
-    pub fn build(self) -> Client {
-        Client::start(self)
     }
 }

@@ -9,6 +9,7 @@ use crate::error::CallError;
 
 #[derive(Debug)]
 pub(crate) struct Bulkhead {
+    /// The most requests in flight, and the most that wait.
     pub(crate) size: (NonZeroU32, u32),
     flight: Arc<Semaphore>,
     queue: Semaphore,

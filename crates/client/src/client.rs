@@ -3,34 +3,41 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use uuid::Uuid;
-use zklb_balance::{Affinity, BreakerMode, BreakerState};
+use zklb_balance::{BreakerMode, BreakerState};
 use zklb_registry::Address;
 use zklb_wire::SessionId;
+use zklb_zk::sys::unique_id;
 
 use crate::builder::{Builder, Servers};
-use crate::driver::Driver;
+use crate::discovery::filter::Payload;
 use crate::error::ConnectError;
-use crate::events::{self, Events};
 use crate::monitor::Monitor;
-use crate::placer::Placer;
-use crate::search::Purpose;
-use crate::session::Session;
-use crate::view::Cargo;
+use crate::placement::Placer;
+use crate::placement::search::Purpose;
+use crate::session::events::Events;
+use crate::session::{RetryBudget, Session};
 
 /// Opens sessions. Its clones and sessions share one ZooKeeper session, one view of the servers, the
 /// breakers, the retry budget and the bulkhead.
 #[derive(Clone)]
 pub struct Client {
     placer: Arc<Placer>,
+    budget: RetryBudget,
     key: Option<Arc<[u8]>>,
 }
 
-impl Client {
-    pub(crate) fn start(settings: Builder) -> Self {
-        Self { placer: Placer::start(settings, Cargo::Frames), key: None }
+impl Builder {
+    /// Makes the client, which starts following ZooKeeper in the background. Needs a tokio runtime.
+    pub fn build(self) -> Client {
+        Client {
+            placer: Placer::start(self, Payload::Frames),
+            budget: RetryBudget::default(),
+            key: None,
+        }
     }
+}
 
+impl Client {
     /// A client with the default settings. Needs a tokio runtime.
     pub fn new(servers: impl Into<Servers>) -> Self {
         Self::builder(servers).build()
@@ -51,7 +58,7 @@ impl Client {
     /// ```
     #[must_use]
     pub fn with_key(&self, key: impl AsRef<[u8]>) -> Self {
-        Self { placer: self.placer.clone(), key: Some(key.as_ref().into()) }
+        Self { key: Some(key.as_ref().into()), ..self.clone() }
     }
 
     /// Opens a session where the policy says. Pushes to it are discarded.
@@ -75,15 +82,15 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
-        let id = SessionId::from_bytes(Uuid::new_v4().into_bytes());
+        let id = SessionId::from_bytes(unique_id().into_bytes());
         let key = self.key.clone().unwrap_or_else(|| id.to_bytes().into());
         let purpose = Purpose::Session(id, Bytes::new());
         let placed = self.placer.place_in_time(purpose, key.clone()).await?;
-        let (outlet, events) = events::channel();
-        Ok((Driver::spawn(id, Affinity::new(key), self.placer.clone(), placed, outlet), events))
+        Ok(Session::start(id, key, placed, self.placer.clone(), self.budget.clone()))
     }
 
     /// Why the latest attempt to place a session failed, unless one has succeeded since.
+    // For `client-runner`, which names the cause when it is stopped while it waits.
     #[doc(hidden)]
     pub fn obstacle(&self) -> Option<ConnectError> {
         self.placer.obstacle()
@@ -91,17 +98,17 @@ impl Client {
 
     /// The known servers in order of address, each with the number of this client's sessions on it.
     pub fn sessions_by_server(&self) -> Vec<(Address, u32)> {
-        self.placer.view.sessions_by_server()
+        self.placer.discovery().sessions_by_server()
     }
 
     /// The known servers in order of address, each with the state of this client's breaker for it.
     pub fn breakers(&self) -> Vec<(Address, BreakerState)> {
-        self.placer.view.breakers()
+        self.placer.discovery().breakers()
     }
 
     /// Sets the mode of the breaker for one server. A live setting overrules it.
     pub fn force_breaker(&self, server: &Address, mode: BreakerMode) {
-        self.placer.view.force_breaker(server, mode);
+        self.placer.discovery().force_breaker(server, mode);
     }
 
     /// The client's metrics and readiness. It counts and times nothing until this is first called.
@@ -112,7 +119,7 @@ impl Client {
     /// Ends the ZooKeeper session and saves any cache file, before the process exits. Sessions go on with the servers that
     /// are known now.
     pub async fn close(&self) {
-        self.placer.view.close().await;
+        self.placer.discovery().source().close().await;
     }
 }
 

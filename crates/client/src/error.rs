@@ -1,3 +1,7 @@
+//! Why there is no session, no reply, or no longer a server.
+
+use std::time::Duration;
+
 use zklb_registry::Address;
 
 /// Why no server took a session.
@@ -25,6 +29,7 @@ pub enum ConnectError {
     #[error("no servers{detail}")]
     #[non_exhaustive]
     NoServers {
+        // The rest of the message, whose wording may change.
         #[doc(hidden)]
         detail: String,
     },
@@ -108,4 +113,25 @@ impl CallError {
         use CallError::{BadRequest, Failed, Interrupted, Panicked, TimedOut};
         matches!(self, Failed(_) | BadRequest(_) | Panicked | Interrupted | TimedOut)
     }
+}
+
+/// How a session lost its server.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Loss {
+    /// The server stopped before the session had found another, and said goodbye. No request fails for this.
+    #[error("it is stopping")]
+    Drained,
+    /// The server said goodbye for another reason, which this is.
+    #[error("it said {0:?}")]
+    Dismissed(String),
+    /// The server missed three heartbeats.
+    #[error("silent for {0:.1?}")]
+    Silent(Duration),
+    /// Its breaker is open, and it was too slow to let the session go.
+    #[error("its breaker is open")]
+    Tripped,
+    /// The connection was closed, was reset, or carried nonsense.
+    #[error("{0}")]
+    Broken(String),
 }

@@ -19,44 +19,46 @@
 //!
 //! A process needs one [`Client`] per service, however many [`Session`]s it holds. Its [`Builder`]
 //! sets the [`Policy`], a timeout, the circuit breakers, retries and a bulkhead. A client and a session are tower services.
+//!
+//! A [`Connector`] places byte streams in the same way, for a protocol of your own, such as HTTP or gRPC.
+//!
+//! # Features
+//!
+//! | Feature | Default | Gives |
+//! |---|---|---|
+//! | `tls` | on | TLS to servers and to ZooKeeper |
+//! | `metrics` | on | Prometheus metrics from a [`Monitor`] |
+//! | `hyper` | on | A [`Connector`] is a connector for hyper and tonic |
 
 mod builder;
 mod bulkhead;
-mod call;
-mod calls;
-mod claim;
 mod client;
-mod dial;
-mod driver;
+mod discovery;
 mod error;
-mod events;
-mod lookout;
-mod meters;
+mod metrics;
 mod monitor;
-mod placer;
-mod request;
-mod scope;
-mod search;
+mod placement;
 mod session;
-mod shared_roster;
-#[doc(hidden)]
-pub mod streams;
+mod stream;
 mod tower;
-mod tuning;
-mod view;
 
 pub use builder::{Builder, Servers};
 pub use bytes::Bytes;
 pub use client::Client;
-pub use error::{CallError, ConnectError};
-pub use events::{Event, Events, Loss};
+pub use error::{CallError, ConnectError, Loss};
 pub use monitor::Monitor;
-pub use request::Request;
-pub use scope::Scope;
+pub use session::events::{Event, Events};
+pub use session::request::Request;
+pub use session::scope::Scope;
 pub use session::{Reply, Session};
+pub use stream::{Connector, Stream};
+// For the listener of `zklb-sidecar`, which dials and relays outside tokio.
+#[doc(hidden)]
+pub use stream::{Proposal, StreamGuard};
 pub use zklb_balance::{BreakerMode, BreakerState, Candidate, Policy};
 pub use zklb_registry::{
     Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
 };
+#[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zklb_wire::SessionId;

@@ -1,4 +1,11 @@
-//! The application's handle on a session.
+//! Framed sessions, and the application's handle on one.
+
+mod call;
+mod calls;
+mod driver;
+pub(crate) mod events;
+pub(crate) mod request;
+pub(crate) mod scope;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,24 +17,22 @@ use tokio::time::timeout_at;
 use zklb_registry::Address;
 use zklb_wire::SessionId;
 
+use self::call::{Call, Outcome};
+pub(crate) use self::driver::RetryBudget;
+use self::driver::{Command, Driver, Handle};
+use self::events::Events;
+use self::request::Request;
 use crate::bulkhead::Bulkhead;
-use crate::call::{Call, Outcome};
 use crate::error::CallError;
-use crate::meters::Meters;
-use crate::placer::Placer;
-use crate::request::Request;
-use crate::scope::Scope;
+use crate::metrics::{Metric, Metrics};
+use crate::placement::Placer;
+use crate::placement::dial::Placed;
 
 /// Unanswered requests take slots of this size, at least one each: 1,024 small ones, or 16 MiB.
 const SLOT_BYTES: usize = 16 * 1024;
 const SLOTS: usize = 1024;
 
-pub(crate) enum Command {
-    Call(Call),
-    Close,
-}
-
-struct Shared {
+struct Inner {
     id: SessionId,
     placer: Arc<Placer>,
     /// Bounded by `slots`.
@@ -42,17 +47,20 @@ struct Shared {
 /// Requests run in the order in which they are sent. Clones are the same session, and it closes once
 /// no clone and no [`Reply`] is left.
 #[derive(Clone)]
-pub struct Session(Arc<Shared>);
+pub struct Session(Arc<Inner>);
 
 impl Session {
-    pub(crate) fn new(
+    pub(crate) fn start(
         id: SessionId,
+        key: Arc<[u8]>,
+        placed: Placed,
         placer: Arc<Placer>,
-        commands: mpsc::UnboundedSender<Command>,
-        server: watch::Receiver<Option<Address>>,
-    ) -> Self {
+        budget: RetryBudget,
+    ) -> (Self, Events) {
+        let Handle { commands, server, events } =
+            Driver::spawn(id, key, placed, placer.clone(), budget);
         let slots = Arc::new(Semaphore::new(SLOTS));
-        Self(Arc::new(Shared { id, placer, commands, slots, server }))
+        (Self(Arc::new(Inner { id, placer, commands, slots, server })), events)
     }
 
     /// The id that every server of this session sees.
@@ -99,12 +107,11 @@ impl Session {
     /// # Ok(()) }
     /// ```
     pub async fn send(&self, request: impl Into<Request>) -> Reply {
-        let (mut request, view) = (request.into(), &self.0.placer.view);
-        let (timeout, bulkhead) =
-            view.terms(|terms| (terms.tuning.timeout, terms.bulkhead.clone()));
+        let (mut request, discovery) = (request.into(), self.0.placer.discovery());
+        let (timeout, bulkhead) = discovery.settings(|it| (it.values.timeout, it.bulkhead.clone()));
         request.timeout = request.timeout.or(timeout);
         let room = self.room(request.payload.len(), bulkhead);
-        let (mut call, outcome) = Call::new(request, self.meters().map(Meters::stopwatch));
+        let (mut call, outcome) = Call::new(request, self.metrics().stopwatch());
         let room = match call.deadline {
             Some(deadline) => timeout_at(deadline, room).await.unwrap_or(Err(CallError::Expired)),
             None => room.await,
@@ -123,21 +130,17 @@ impl Session {
         Reply { outcome, session: self.clone() }
     }
 
-    /// A scope in which identical idempotent calls are made once.
-    pub fn scope(&self) -> Scope {
-        Scope::new(self.clone())
-    }
-
     /// Waits until every request that has been sent has ended, then closes the session for all clones.
     pub async fn close(self) {
         let _ = self.0.commands.send(Command::Close);
         self.0.commands.closed().await;
     }
 
-    pub(crate) fn meters(&self) -> Option<&Meters> {
-        self.0.placer.meters.get()
+    fn metrics(&self) -> &Arc<Metrics> {
+        self.0.placer.metrics()
     }
 
+    /// Waits for a place in the bulkhead, and for slots in the session's pipeline.
     async fn room(
         &self,
         bytes: usize,
@@ -182,7 +185,7 @@ impl Reply {
             }
             Err(error) => {
                 let outcome = fallback(error).await;
-                self.session.meters().inspect(|meters| meters.fell_back(outcome.is_ok()));
+                self.session.metrics().record(Metric::Fallback { answered: outcome.is_ok() });
                 outcome
             }
         }

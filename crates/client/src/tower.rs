@@ -8,8 +8,8 @@ use tower_service::Service;
 
 use crate::client::Client;
 use crate::error::{CallError, ConnectError};
-use crate::request::Request;
 use crate::session::Session;
+use crate::session::request::Request;
 
 /// Always ready, since the bulkhead queues or rejects. A request is sent when its future is first polled.
 impl<R: Into<Request>> Service<R> for Session {

@@ -27,7 +27,8 @@ mod observer;
 
 pub use election::{Election, Leadership};
 pub use observer::{Candidate, Leaders, Observer};
+#[cfg(feature = "tls")]
+pub use zklb_lock::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zklb_lock::{
-    ClientTls, ClientTlsBuilder, Config, ConnectString, Credentials, Error, Grants, Guard, Locks,
-    Naming, ParseError, TlsError,
+    Config, ConnectString, Credentials, Error, Grants, Guard, Locks, Naming, ParseError,
 };

@@ -76,6 +76,7 @@ impl Observer {
         Self::on(ZooKeeper::open(config), path)
     }
 
+    // For `zklb-web`, which observes on the session that it has.
     #[doc(hidden)]
     pub fn on(zk: ZooKeeper, path: &str) -> Result<Self, Error> {
         Ok(Self { path: resolve(&zk, path)?, zk })

@@ -44,8 +44,10 @@ pub enum Error {
         path: String,
         /// The contender's node.
         node: String,
+        // For `zklb-election`, which shares this type.
         #[doc(hidden)]
         theirs: &'static str,
+        // For `zklb-election`, which shares this type.
         #[doc(hidden)]
         advice: &'static str,
     },
@@ -77,6 +79,7 @@ pub enum Error {
 }
 
 impl Error {
+    // For `zklb-election`, which shares this type.
     #[doc(hidden)]
     pub fn from_zookeeper(zk: &ZooKeeper, error: ZkError, path: impl ToString) -> Self {
         let (path, cause) = (path.to_string(), zk.explain(&error));

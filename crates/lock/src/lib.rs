@@ -23,17 +23,18 @@
 //!
 //! Every acquiring future is safe to drop at any point, and leaves no node behind.
 
-mod baton;
 mod error;
 mod guard;
+mod handoff;
 mod locks;
 mod mutex;
 mod name;
+// For `zklb-election`, whose candidates stand in the same queue.
+mod position;
 #[doc(hidden)]
 pub mod queue;
 mod semaphore;
 mod ticket;
-mod turn;
 
 pub use error::Error;
 pub use guard::Guard;
@@ -41,6 +42,6 @@ pub use locks::Locks;
 pub use mutex::{Mutex, RwLock};
 pub use name::Naming;
 pub use semaphore::Semaphore;
-pub use zklb_zk::{
-    ClientTls, ClientTlsBuilder, Config, ConnectString, Credentials, Grants, ParseError, TlsError,
-};
+#[cfg(feature = "tls")]
+pub use zklb_zk::{ClientTls, ClientTlsBuilder, TlsError};
+pub use zklb_zk::{Config, ConnectString, Credentials, Grants, ParseError};

@@ -1,6 +1,7 @@
 //! The names of contenders' nodes: ours, Curator's and kazoo's.
 
 use uuid::Uuid;
+use zklb_zk::sys::unique_id;
 
 /// "zklb" in hexadecimal. Our unique ids begin with it, so that we know each other's nodes.
 const SIGNATURE: u32 = 0x7a6b_6c62;
@@ -48,8 +49,7 @@ const MARKERS: [(&str, Recipe, bool); 6] = [
 /// A node's name up to its sequence number. The reply may be lost after the create commits, so the
 /// name must let us find our node again.
 pub(crate) fn unique_prefix(naming: Naming, kind: Kind) -> String {
-    let id =
-        Uuid::from_u128(u128::from(SIGNATURE) << 96 | Uuid::new_v4().as_u128() & u128::MAX >> 32);
+    let id = Uuid::from_u128(u128::from(SIGNATURE) << 96 | unique_id().as_u128() & u128::MAX >> 32);
     match (naming, kind) {
         (Naming::Curator, Kind::Mutex) => format!("_c_{id}-lock-"),
         (Naming::Curator, Kind::Read) => format!("_c_{id}-__READ__"),

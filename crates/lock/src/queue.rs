@@ -10,13 +10,13 @@ use tokio::time::{Instant, sleep, timeout};
 use zklb_zk::zookeeper_client::{Client, Error as ZkError};
 use zklb_zk::{NodePath, ZooKeeper, children};
 
-use crate::baton;
 use crate::error::Error;
 use crate::guard::Guard;
+use crate::handoff;
 use crate::locks::Locks;
 use crate::name::{Contender, Kind};
-use crate::ticket::{Folder, Ticket};
-use crate::turn::{Turn, turn};
+use crate::position::{Position, turn};
+use crate::ticket::{QueueFolder, Ticket};
 
 /// The most that a contender's node may hold.
 const MAX_DATA: usize = 64 * 1024;
@@ -27,17 +27,17 @@ const MAX_PATH: usize = 4096;
 #[derive(Clone, Debug)]
 pub struct Queue {
     pub(crate) locks: Locks,
-    pub(crate) folder: Folder,
+    pub(crate) folder: QueueFolder,
     audited: Arc<OnceCell<()>>,
 }
 
 impl Queue {
     pub fn new(locks: &Locks, path: &str) -> Result<Self, Error> {
         let path = resolve(&locks.zk, path)?;
-        Ok(Self::in_folder(locks, Folder { top: path.clone(), path }))
+        Ok(Self::in_folder(locks, QueueFolder { top: path.clone(), path }))
     }
 
-    pub(crate) fn in_folder(locks: &Locks, folder: Folder) -> Self {
+    pub(crate) fn in_folder(locks: &Locks, folder: QueueFolder) -> Self {
         Self { locks: locks.clone(), folder, audited: Arc::default() }
     }
 
@@ -90,9 +90,9 @@ impl Queue {
         let contended = children.len() > 1;
         loop {
             let ahead = match turn(path.as_str(), &children, &ticket.node.name)? {
-                Turn::Ours => break,
-                Turn::Behind(ahead) => ahead,
-                Turn::Missing => {
+                Position::Ours => break,
+                Position::Behind(ahead) => ahead,
+                Position::Missing => {
                     (ticket, children) = self.take_ticket(kind, data).await?;
                     continue;
                 }
@@ -105,7 +105,7 @@ impl Queue {
             children = self.children(path).await?;
         }
         if contended && kind != Kind::Read {
-            ticket.pass_baton();
+            ticket.hand_off_on_removal();
         }
         Ok(Some(ticket))
     }
@@ -115,7 +115,7 @@ impl Queue {
         let (zk, node) = (&self.locks.zk, &format!("{}/{}", self.folder.path, ahead.name));
         let outcome = if ahead.is_zklb() && !ahead.shares {
             let listed_at = Instant::now();
-            zk.retry(|client| async move { baton::receive(&client, node, listed_at).await }).await
+            zk.retry(|client| async move { handoff::wait(&client, node, listed_at).await }).await
         } else {
             change_of(zk, node).await.map(|()| false)
         };

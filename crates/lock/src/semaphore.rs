@@ -14,7 +14,7 @@ use crate::guard::Guard;
 use crate::mutex::granted;
 use crate::name::{Kind, Naming};
 use crate::queue::{Queue, run_out, while_reachable};
-use crate::ticket::Folder;
+use crate::ticket::QueueFolder;
 
 const CURATOR_FOLDERS: [&str; 2] = ["locks", "leases"];
 
@@ -46,7 +46,7 @@ impl Semaphore {
             Naming::Curator => CURATOR_FOLDERS.map(|name| top.child(name)),
             Naming::Kazoo => [format!("{top}-__lock__").parse(), Ok(top.clone())],
         };
-        let queue = |path| Queue::in_folder(&locks, Folder { path, top: top.clone() });
+        let queue = |path| Queue::in_folder(&locks, QueueFolder { path, top: top.clone() });
         Ok(Self { gate: queue(gate?), holders: queue(holders?), permits })
     }
 

@@ -9,19 +9,19 @@ use zklb_log::warn;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, Stat};
 use zklb_zk::{NodePath, ZooKeeper, barrier, children};
 
-use crate::baton;
 use crate::error::Error;
+use crate::handoff;
 use crate::name::{Kind, Naming, unique_prefix};
 
 /// The folder of a queue, and the part of its path that exists only for the queue's sake.
 #[derive(Clone, Debug)]
-pub(crate) struct Folder {
+pub(crate) struct QueueFolder {
     pub(crate) path: NodePath,
     /// The path that the user named: `path` or its parent.
     pub(crate) top: NodePath,
 }
 
-impl Folder {
+impl QueueFolder {
     /// ZooKeeper removes an empty container, so a lock per user leaves no trail. kazoo assumes that
     /// a folder which it has seen stays, so it gets a persistent one.
     async fn create(&self, zk: &ZooKeeper, client: &Client, naming: Naming) -> Result<(), ZkError> {
@@ -66,14 +66,19 @@ impl Ticket {
     /// dropped, no node is left.
     pub(crate) async fn take(
         zk: &ZooKeeper,
-        folder: &Folder,
+        folder: &QueueFolder,
         (naming, kind): (Naming, Kind),
         data: &[u8],
     ) -> Result<(Self, Vec<String>), Error> {
         let prefix = &unique_prefix(naming, kind);
         let (runtime, target) = (Handle::current(), Target::Nothing);
-        let mut removal =
-            Removal { zk: zk.clone(), runtime, folder: folder.path.clone(), target, baton: false };
+        let mut removal = Removal {
+            zk: zk.clone(),
+            runtime,
+            folder: folder.path.clone(),
+            target,
+            hands_off: false,
+        };
         let attempt = |client: Client| {
             let earlier = mem::replace(&mut removal.target, Target::Prefix(prefix.clone()));
             async move {
@@ -100,9 +105,9 @@ impl Ticket {
         format!("{}/{}", self.removal.folder, self.node.name)
     }
 
-    /// Has the removal pass a baton. Only for an exclusive node with nobody ahead of it.
-    pub(crate) fn pass_baton(&mut self) {
-        self.removal.baton = true;
+    /// Has the removal leave a hand-off marker. Only for an exclusive node with nobody ahead of it.
+    pub(crate) fn hand_off_on_removal(&mut self) {
+        self.removal.hands_off = true;
     }
 
     /// Starts removing the node. That goes on whether or not the handle is awaited.
@@ -114,7 +119,7 @@ impl Ticket {
 async fn create(
     zk: &ZooKeeper,
     client: &Client,
-    folder: &Folder,
+    folder: &QueueFolder,
     naming: Naming,
     prefix: &str,
     data: &[u8],
@@ -163,18 +168,18 @@ struct Removal {
     runtime: Handle,
     folder: NodePath,
     target: Target,
-    baton: bool,
+    hands_off: bool,
 }
 
 impl Removal {
     fn start(&mut self) -> Option<JoinHandle<Result<(), Error>>> {
-        let (zk, folder, baton) = (self.zk.clone(), self.folder.clone(), self.baton);
+        let (zk, folder, hands_off) = (self.zk.clone(), self.folder.clone(), self.hands_off);
         let target = mem::replace(&mut self.target, Target::Nothing);
         if target == Target::Nothing {
             return None;
         }
         let mut removal = Box::pin(async move {
-            match zk.retry(|client| remove(&zk, client, &folder, &target, baton)).await {
+            match zk.retry(|client| remove(&zk, client, &folder, &target, hands_off)).await {
                 Ok(()) | Err(ZkError::NoNode | ZkError::ClientClosed) => Ok(()),
                 Err(error) => {
                     warn!(
@@ -207,7 +212,7 @@ async fn remove(
     client: Client,
     folder: &NodePath,
     target: &Target,
-    baton: bool,
+    hands_off: bool,
 ) -> Result<(), ZkError> {
     let name = match target {
         Target::Nothing => None,
@@ -215,7 +220,7 @@ async fn remove(
         Target::Name(name) => Some(name.clone()),
     };
     let node = format!("{folder}/{}", name.ok_or(ZkError::NoNode)?);
-    if baton && baton::pass(zk, &client, &node).await.is_ok() {
+    if hands_off && handoff::release(zk, &client, &node).await.is_ok() {
         return Ok(());
     }
     client.delete(&node, None).await

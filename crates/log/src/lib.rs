@@ -6,6 +6,7 @@
 
 mod ration;
 
+// For the expansions of the macros.
 #[doc(hidden)]
 pub use {ration::Ration, tracing};
 
@@ -21,6 +22,7 @@ macro_rules! info {
     ($($message:tt)+) => { $crate::rationed!(INFO, $($message)+) };
 }
 
+// The body of the two macros above.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! rationed {

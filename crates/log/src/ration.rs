@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 const BURST: u32 = 20;
 const GAP: Duration = Duration::from_secs(1);
 
-/// That of one place in the code.
+/// The rate limit of one place in the code.
 #[derive(Debug, Default)]
 pub struct Ration(Mutex<Account>);
 

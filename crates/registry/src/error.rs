@@ -1,4 +1,4 @@
-use crate::settings_error::SettingsError;
+use crate::settings::error::SettingsError;
 
 /// Why a single read or write of the registry failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -22,46 +22,33 @@
 //! # Ok(()) }
 //! ```
 
-mod cache;
-mod company;
-mod directory;
-mod document;
-mod draft;
-mod drain;
+mod backoff;
+mod control;
+mod discovery;
 mod error;
-mod folder;
-mod live;
 mod protection;
-mod reader;
-mod record;
-mod registration;
+mod records;
 mod registry;
 mod service;
-mod setbacks;
-mod settings;
-mod settings_error;
-mod snapshot;
-mod store;
+pub mod settings;
 mod text;
-#[doc(hidden)]
-pub mod value;
 
-pub use company::Company;
-pub use directory::Directory;
-pub use document::Document;
-pub use draft::Draft;
-pub use drain::{Drain, DrainOrder};
+pub use control::drain::{Drain, DrainOrder};
+pub use control::live::Live;
+pub use control::store::Store;
+pub use discovery::directory::Directory;
+pub use discovery::listeners::Company;
 pub use error::Error;
-pub use folder::Folder;
-pub use live::Live;
-pub use record::{Protocol, Record, RecordError, State};
-pub use registration::Registration;
+pub use records::folder::Folder;
+pub use records::record::{Protocol, Record, RecordError, State};
+pub use records::registration::Registration;
+pub use records::snapshot::{Entry, Snapshot};
 pub use registry::Registry;
 pub use service::Service;
+pub use settings::document::Document;
+pub use settings::draft::Draft;
+pub use settings::error::SettingsError;
 pub use settings::{Key, Settings};
-pub use settings_error::SettingsError;
-pub use snapshot::{Entry, Snapshot};
-pub use store::Store;
 pub use zklb_zk::{
     Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError,
 };

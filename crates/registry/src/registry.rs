@@ -52,6 +52,11 @@ impl Registry {
         self.zk.close().await;
     }
 
+    /// Where active/standby servers hold their election, below any chroot.
+    pub fn election_path(&self) -> String {
+        self.service.own("leader").to_string()
+    }
+
     /// The folder of the records.
     pub(crate) fn folder(&self) -> NodePath {
         self.zk.resolve(&self.service.folder())
@@ -62,7 +67,7 @@ impl Registry {
         self.zk.resolve(&self.service.home())
     }
 
-    /// The znode `name` among those.
+    /// The znode `name` in [`Self::home`].
     pub(crate) fn own(&self, name: &'static str) -> NodePath {
         self.zk.resolve(&self.service.own(name))
     }

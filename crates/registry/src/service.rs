@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use zklb_zk::{Config, ConnectString, NodePath, ParseError};
 
+use crate::settings::MAX_RECORD;
+
 const DEFAULT_REGISTRY_PATH: &str = "/services";
 
 /// A named set of interchangeable servers, and where in ZooKeeper they register.
@@ -31,7 +33,7 @@ impl Service {
             registry_path: DEFAULT_REGISTRY_PATH.parse()?,
             name: name.into(),
             step: NodePath::default().child(name)?,
-            max_record: 64 * 1024,
+            max_record: (MAX_RECORD.default)(),
         })
     }
 
@@ -60,21 +62,13 @@ impl Service {
     }
 
     /// The ensemble.
-    #[doc(hidden)]
     pub fn ensemble(&self) -> &ConnectString {
         self.zk.ensemble()
     }
 
-    /// How to open another session on the ensemble.
-    #[doc(hidden)]
+    /// How it reaches the ensemble, for locks or elections on the same one.
     pub fn zookeeper(&self) -> &Config {
         &self.zk
-    }
-
-    /// Where active/standby servers hold their election.
-    #[doc(hidden)]
-    pub fn election_path(&self) -> String {
-        self.own("leader").to_string()
     }
 
     /// Its folder under `/zklb`. Services of one name under different registry paths are different

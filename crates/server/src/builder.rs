@@ -4,17 +4,16 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use zklb_registry::value::MAX_WEIGHT;
+use zklb_registry::settings::value::{MAX_WEIGHT, MIN_HELLO, PACES, SIZES};
+use zklb_registry::settings::{
+    MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START, ServerSettings,
+};
 use zklb_registry::{Host, Protocol, Service};
 use zklb_tls::ServerTls;
-use zklb_wire::{MAX_HELLO, MAX_STATE};
 
 use crate::error::BindError;
-use crate::orders::Tuning;
-use crate::room::Room;
-use crate::server::Server;
 
-/// The settings of a [`Server`] that is not yet listening.
+/// The settings of a [`Server`](crate::Server) or an [`Acceptor`](crate::Acceptor) that is not yet listening.
 ///
 /// The service's live settings overrule the weight, the caps on sessions and requests, the timeouts and those of rebalancing.
 #[derive(Clone, Debug)]
@@ -33,7 +32,8 @@ pub struct Builder {
     pub(crate) max_frame: usize,
     pub(crate) max_hello: usize,
     pub(crate) slow_start: Duration,
-    pub(crate) tuning: Tuning,
+    /// The values that a live setting overrules.
+    pub(crate) settings: ServerSettings,
 }
 
 impl Builder {
@@ -47,11 +47,11 @@ impl Builder {
             advertise: None,
             zone: None,
             tls: None,
-            max_handshakes: NonZeroU32::MIN.saturating_add(1023),
-            max_frame: 8 << 20,
-            max_hello: MAX_HELLO,
-            slow_start: Duration::ZERO,
-            tuning: Tuning::default(),
+            max_handshakes: (MAX_HANDSHAKES.default)(),
+            max_frame: (MAX_FRAME.default)(),
+            max_hello: (MAX_HELLO.default)(),
+            slow_start: (SLOW_START.default)(),
+            settings: ServerSettings::default(),
         }
     }
 
@@ -86,6 +86,7 @@ impl Builder {
     }
 
     /// Takes only TLS, and says so in its record. Keep a clone to [reload](ServerTls::reload).
+    #[cfg(feature = "tls")]
     pub fn tls(mut self, tls: impl Into<Option<ServerTls>>) -> Self {
         self.tls = tls.into();
         self
@@ -93,21 +94,21 @@ impl Builder {
 
     /// The exact cap on sessions. The process's limit on open files is always a cap too.
     pub fn max_connections(mut self, cap: impl Into<Option<NonZeroU32>>) -> Self {
-        self.tuning.max_connections = cap.into();
+        self.settings.max_connections = cap.into().unwrap_or_else(MAX_CONNECTIONS.default);
         self
     }
 
     /// The most requests that handlers run at once, over all sessions. One more is answered at once as
     /// overloaded, and does not run. The default is no limit.
     pub fn max_requests(mut self, limit: impl Into<Option<NonZeroU32>>) -> Self {
-        self.tuning.max_requests = limit.into();
+        self.settings.max_requests = limit.into();
         self
     }
 
     /// Capacity relative to the other servers: weight 2 draws twice the sessions. From 1, the default, to
     /// 65,535.
     pub fn weight(mut self, weight: NonZeroU32) -> Self {
-        self.tuning.weight = weight.min(MAX_WEIGHT);
+        self.settings.weight = weight.min(MAX_WEIGHT);
         self
     }
 
@@ -121,20 +122,20 @@ impl Builder {
     /// default. A move fails no request, but the next handler knows only what this one has
     /// [left with the client](crate::Session::leave_state).
     pub fn rebalance(mut self, rebalance: bool) -> Self {
-        self.tuning.rebalance = rebalance;
+        self.settings.rebalance = rebalance;
         self
     }
 
     /// The most sessions that it moves in a second, from 0.01 up. The default is 100.
     pub fn rebalance_rate(mut self, rate: f64) -> Self {
-        self.tuning.rebalance_rate = rate.max(0.01);
+        self.settings.rebalance_rate = rate.max(*PACES.start());
         self
     }
 
     /// The gap to the least loaded server that moves nothing, as a fraction of the fair load. The
     /// default is 0.01. A gap of two sessions never moves any.
     pub fn rebalance_tolerance(mut self, fraction: f64) -> Self {
-        self.tuning.rebalance_tolerance = fraction;
+        self.settings.rebalance_tolerance = fraction;
         self
     }
 
@@ -147,19 +148,19 @@ impl Builder {
 
     /// The largest payload of a request, reply or push, from 1 KiB to 1 GiB. The default is 8 MiB.
     pub fn max_frame(mut self, bytes: usize) -> Self {
-        self.max_frame = bytes.clamp(1 << 10, 1 << 30);
+        self.max_frame = bytes.clamp(*SIZES.start(), *SIZES.end());
         self
     }
 
     /// The largest hello, from 8 KiB up so that a session's state fits. The default is 64 KiB.
     pub fn max_hello(mut self, bytes: usize) -> Self {
-        self.max_hello = bytes.max(2 * MAX_STATE);
+        self.max_hello = bytes.max(MIN_HELLO);
         self
     }
 
     /// How long a connection has to send its hello and keep its seat. The default is 5 s.
     pub fn hello_timeout(mut self, timeout: Duration) -> Self {
-        self.tuning.hello_timeout = timeout;
+        self.settings.hello_timeout = timeout;
         self
     }
 
@@ -173,13 +174,8 @@ impl Builder {
     /// How long the server may take to stop, and how long a handler gets to finish once its client has
     /// gone. The default is 10 s.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
-        self.tuning.drain_timeout = timeout;
+        self.settings.drain_timeout = timeout;
         self
-    }
-
-    /// Listens on `port`, or on a free one if it is 0. Does not wait for ZooKeeper.
-    pub async fn bind(self, port: u16) -> Result<Server, BindError> {
-        Server::bind(self, port, Room::for_sessions()?).await
     }
 
     pub(crate) fn vet(&self) -> Result<(), BindError> {

@@ -9,7 +9,6 @@ use zklb_registry::Host;
 pub enum BindError {
     /// The address cannot be had.
     #[error("cannot listen on {address}: {cause}")]
-    #[non_exhaustive]
     Listen {
         /// The address.
         address: SocketAddr,
@@ -31,6 +30,9 @@ pub enum BindError {
     /// The process may open too few files to serve anyone.
     #[error("the limit of {0} open files leaves no room for sessions; raise it with \"ulimit -n\"")]
     Descriptors(u64),
+    /// The listening socket that was given cannot be used.
+    #[error("cannot use the listening socket: {0}")]
+    Listener(io::Error),
 }
 
 /// Why a push or a state was not queued.

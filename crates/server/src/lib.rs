@@ -16,48 +16,52 @@
 //! Each session gets a [`Handler`] of its own, and a [`Session`] through which to push.
 //! Sessions move between servers to keep them level, and a handler hands over to the next one with
 //! [`Session::leave_state`].
+//!
+//! An [`Acceptor`] does the same for a server with a protocol of its own, such as HTTP or gRPC.
+//!
+//! # Features
+//!
+//! | Feature | Default | Gives |
+//! |---|---|---|
+//! | `tls` | on | TLS to clients and to ZooKeeper |
+//! | `metrics` | on | Prometheus metrics from a [`Monitor`] |
+//! | `axum` | off | An [`Acceptor`] is a listener for `axum::serve` |
+//! | `tonic` | off | An [`Acceptor`] is the incoming connections of a tonic server |
 
-mod accept;
+mod admission;
 mod builder;
-mod connection;
-mod deputy;
 mod error;
-mod gate;
-mod handler;
-mod handshake;
-mod inbox;
-mod lobby;
-mod mail;
-mod meters;
+mod external;
+mod lifecycle;
+mod metrics;
 mod monitor;
-mod mover;
-mod offers;
-mod orders;
 mod presence;
-mod roll;
-mod room;
-mod route;
+mod rebalance;
 mod server;
 mod session;
-mod shared;
 mod signal;
-mod socket;
-#[doc(hidden)]
-pub mod streams;
-mod tally;
-mod term;
-mod workload;
+mod state;
+mod stream;
 
 pub use builder::Builder;
 pub use bytes::Bytes;
 pub use error::{BindError, PushError};
-pub use handler::{Failure, Handler, Rejection, Request};
 pub use monitor::{Monitor, NotReady};
 pub use server::Server;
 pub use session::Session;
+pub use session::handler::{Failure, Handler, Rejection, Request};
 pub use signal::stop_signal;
+pub use stream::{Acceptor, Stream};
 pub use zklb_registry::{
     Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
 };
+#[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
 pub use zklb_wire::SessionId;
+// For `zklb-sidecar`, whose servers stand for another program, and whose relay runs outside tokio.
+#[doc(hidden)]
+pub use {
+    external::{ExternalServer, HealthReport},
+    state::counter::Health,
+    stream::{Forwarded, StreamGuard},
+};

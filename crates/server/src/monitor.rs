@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::meters::Meters;
-use crate::shared::Shared;
+#[cfg(feature = "metrics")]
+use crate::metrics::series::Series;
+use crate::state::State;
 
 /// Why a server takes no new sessions. A ZooKeeper outage is no such reason.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,31 +25,32 @@ pub enum NotReady {
     Unregistered,
 }
 
-/// The metrics and the readiness of a [`Server`](crate::Server).
+/// The metrics and the readiness of a [`Server`](crate::Server) or an [`Acceptor`](crate::Acceptor).
 #[derive(Clone, Debug)]
-pub struct Monitor(Arc<Shared>);
+pub struct Monitor(Arc<State>);
 
 impl Monitor {
-    pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        let monitor = Self(shared);
-        monitor.meters();
+    pub(crate) fn new(state: Arc<State>) -> Self {
+        let monitor = Self(state);
+        #[cfg(feature = "metrics")]
+        monitor.series();
         monitor
     }
 
-    fn meters(&self) -> &Meters {
-        let service = self.0.registry.as_ref().map(|registry| registry.service().name());
-        self.0.meters.get_or_init(|| Meters::new(service))
+    #[cfg(feature = "metrics")]
+    fn series(&self) -> &Series {
+        self.0.metrics.enable(self.0.registry.as_ref().map(|registry| registry.service().name()))
     }
 
     /// Whether clients can find the server and be admitted, up to its cap.
     pub fn ready(&self) -> Result<(), NotReady> {
-        let standing = self.0.tally.standing();
-        let is_listed = standing.address.is_some() && self.0.registered.load(Ordering::Relaxed);
-        if standing.draining {
+        let status = self.0.counter.status();
+        let is_listed = status.address.is_some() && self.0.registered.load(Ordering::Relaxed);
+        if status.is_draining() {
             Err(NotReady::Draining)
-        } else if standing.is_down() {
+        } else if status.is_down() {
             Err(NotReady::Down)
-        } else if standing.standby {
+        } else if status.standby {
             Err(NotReady::Standby)
         } else if self.0.registry.is_some() && !is_listed {
             Err(NotReady::Unregistered)
@@ -58,18 +60,19 @@ impl Monitor {
     }
 
     /// The `zklb_server_*` metrics in Prometheus's text format, to serve or to append to others.
+    #[cfg(feature = "metrics")]
     pub fn metrics(&self) -> String {
-        let (meters, standing) = (self.meters(), self.0.tally.standing());
-        meters.sessions.set(standing.count.connections.into());
-        meters.cap.set(standing.cap.into());
-        meters.weight.set(standing.count.weight.get().into());
-        meters.ready.set(self.ready().is_ok().into());
-        meters.draining.set(standing.draining.into());
-        meters.down.set(standing.is_down().into());
-        meters.standby.set(standing.standby.into());
-        if let (Some(gauge), Some(registry)) = (&meters.zookeeper, &self.0.registry) {
+        let (series, status) = (self.series(), self.0.counter.status());
+        series.sessions.set(status.count.connections.into());
+        series.cap.set(status.cap.into());
+        series.weight.set(status.count.weight.get().into());
+        series.ready.set(self.ready().is_ok().into());
+        series.draining.set(status.is_draining().into());
+        series.down.set(status.is_down().into());
+        series.standby.set(status.standby.into());
+        if let (Some(gauge), Some(registry)) = (&series.zookeeper, &self.0.registry) {
             gauge.set(registry.is_connected().into());
         }
-        meters.encode()
+        series.encode()
     }
 }

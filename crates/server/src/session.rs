@@ -1,47 +1,63 @@
-//! The application's handle on a session.
+//! Framed sessions, and the application's handle on one.
+
+pub(crate) mod connection;
+pub(crate) mod handler;
+mod inbox;
+mod outbox;
 
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use zklb_wire::{Hello, MAX_STATE, SessionId};
+use zklb_balance::Offer;
+use zklb_wire::{MAX_STATE, SessionId};
 
+use self::outbox::Outbox;
+use crate::admission::handshake::Applicant;
 use crate::error::PushError;
-use crate::mail::{Mail, Progress};
+use crate::state::offer::{Movable, Progress};
 
 #[derive(Debug)]
-struct Shared {
+struct Inner {
     id: SessionId,
     peer: SocketAddr,
     certificate: Option<Box<[u8]>>,
     term: Option<u64>,
     max_payload: usize,
     state_from_client: Bytes,
-    mail: Mail,
+    outbox: Outbox,
+}
+
+impl Movable for Inner {
+    fn offer(&self, offer: Offer) -> bool {
+        self.outbox.offer(offer)
+    }
+
+    fn progress(&self) -> Progress {
+        self.outbox.progress()
+    }
 }
 
 /// One client's session on this server. Clone it to push from anywhere.
 #[derive(Clone, Debug)]
-pub struct Session(Arc<Shared>);
+pub struct Session(Arc<Inner>);
 
 impl Session {
-    pub(crate) fn new(
-        hello: &Hello,
-        (peer, certificate): (SocketAddr, Option<&[u8]>),
-        term: Option<u64>,
+    fn new(
+        Applicant { hello, peer, certificate, term }: Applicant<'_>,
         max_payload: usize,
-    ) -> (Self, Mailbox) {
-        let shared = Arc::new(Shared {
+    ) -> (Self, SessionGuard) {
+        let inner = Arc::new(Inner {
             id: hello.session,
             peer,
             certificate: certificate.map(Into::into),
             term,
             max_payload,
             state_from_client: hello.state.clone(),
-            mail: Mail::new(),
+            outbox: Outbox::new(),
         });
-        (Self(shared.clone()), Mailbox(shared))
+        (Self(inner.clone()), SessionGuard(inner))
     }
 
     /// The id that the client chose. It stays the same on every server that the session visits.
@@ -81,12 +97,12 @@ impl Session {
     /// A move carries the very last state, even one left by the handler's `drop`. After a crash the
     /// next handler gets one that is no older than the last reply that the client saw.
     pub fn leave_state(&self, state: impl Into<Bytes>) -> Result<(), PushError> {
-        self.0.mail.leave_state(within(state.into(), self.0.max_payload.min(MAX_STATE))?)
+        self.0.outbox.leave_state(within(state.into(), self.0.max_payload.min(MAX_STATE))?)
     }
 
     /// Whether the session has left this server.
     pub fn is_closed(&self) -> bool {
-        self.0.mail.is_closed()
+        self.0.outbox.is_closed()
     }
 
     /// Queues `payload` for the client, waiting while 1 MiB is queued already.
@@ -94,17 +110,13 @@ impl Session {
     /// Pushes arrive in order, and those of a handler before its reply. A move loses none. They
     /// are not acknowledged, so the last ones before a connection breaks can be lost.
     pub async fn push(&self, payload: impl Into<Bytes>) -> Result<(), PushError> {
-        self.0.mail.push(within(payload.into(), self.0.max_payload)?).await
+        self.0.outbox.push(within(payload.into(), self.0.max_payload)?).await
     }
 
     /// Like [`Self::push`], but fails rather than waits. Use it to broadcast, so that one slow
     /// client does not hold up the rest.
     pub fn try_push(&self, payload: impl Into<Bytes>) -> Result<(), PushError> {
-        self.0.mail.try_push(within(payload.into(), self.0.max_payload)?)
-    }
-
-    pub(crate) fn mail(&self) -> &Mail {
-        &self.0.mail
+        self.0.outbox.try_push(within(payload.into(), self.0.max_payload)?)
     }
 }
 
@@ -114,27 +126,17 @@ fn within(payload: Bytes, limit: usize) -> Result<Bytes, PushError> {
 
 /// The connection's hold on the session. Dropping it closes the session.
 #[derive(Debug)]
-pub(crate) struct Mailbox(Arc<Shared>);
+struct SessionGuard(Arc<Inner>);
 
-impl Mailbox {
-    pub(crate) fn session(&self) -> SessionId {
-        self.0.id
-    }
+impl Deref for SessionGuard {
+    type Target = Outbox;
 
-    pub(crate) fn max_payload(&self) -> usize {
-        self.0.max_payload
+    fn deref(&self) -> &Outbox {
+        &self.0.outbox
     }
 }
 
-impl Deref for Mailbox {
-    type Target = Mail;
-
-    fn deref(&self) -> &Mail {
-        &self.0.mail
-    }
-}
-
-impl Drop for Mailbox {
+impl Drop for SessionGuard {
     fn drop(&mut self) {
         self.close(Progress::Closed);
         drop(self.take());

@@ -1,35 +1,35 @@
 //! Standing in front of a program: the checked pick and an exact cap, and then raw bytes.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::task::Waker;
 
 use bytes::Bytes;
 use proxy_header::{ProxiedAddress, ProxyHeader};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
-use tokio::sync::oneshot::error::TryRecvError;
 use zklb_registry::Address;
-use zklb_server::streams::{Front, Lease, Program, Room};
-use zklb_server::{Builder, Monitor};
-use zklb_tls::Transport;
+use zklb_server::{
+    Acceptor, BindError, Builder, Forwarded, HealthReport, Monitor, Stream, StreamGuard,
+};
 use zklb_wire::Origin;
+use zklb_zk::sys::{DescriptorBudget, Transport};
 
-use crate::check::Check;
-use crate::end::End;
 use crate::error::Error;
+use crate::health::Check;
+use crate::health::probe::Prober;
 use crate::locality::rule_out_loop;
-use crate::probe::Prober;
-use crate::pumps::{Inboxes, Pumps};
-use crate::relay::{Relay, Tether};
-use crate::relaying::Relaying;
+use crate::relay::end::End;
+use crate::relay::settings::Relaying;
+use crate::relay::threads::RelayThreads;
+use crate::relay::{Guard, Relay};
 
 /// A server that passes the streams of [`Listener`](crate::Listener)s on to a plain TCP program.
 #[derive(Debug)]
 pub struct Forwarder {
-    front: Front,
-    pumps: Pumps,
+    acceptor: Acceptor,
+    health: HealthReport,
+    threads: RelayThreads,
     settings: ForwarderBuilder,
 }
 
@@ -59,24 +59,37 @@ impl Forwarder {
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
-        self.front.0.local_addr()
+        self.acceptor.local_addr()
     }
 
     /// Its metrics and readiness, in which a stream is a session.
     pub fn monitor(&self) -> Monitor {
-        self.front.0.monitor()
+        self.acceptor.monitor()
     }
 
     /// Is registered and admits while the program is up, until `stop` completes. It then waits for its
     /// streams until the drain timeout, and resets those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { front, pumps, settings } = self;
-        let (check, findings) = (settings.check.clone(), front.findings());
+        let Self { mut acceptor, health, threads, settings } = self;
         let prober =
             Prober::new(settings.program.clone(), settings.preamble(ProxyHeader::with_local()));
+        let (stopping, stopped) = oneshot::channel::<()>();
+        acceptor.stop_on(async { _ = stopped.await });
+        let stop = async {
+            stop.await;
+            drop(stopping);
+        };
+        let review = Waker::from(threads.inboxes.clone());
+        let relay_all = async {
+            while let Some(stream) = acceptor.accept().await {
+                if let Some(relay) = settings.relay(stream, &review) {
+                    threads.inboxes.start(relay);
+                }
+            }
+        };
         tokio::select! {
-            () = front.serve(Backend { settings, pumps: pumps.inboxes.clone() }, stop) => {}
-            never = check.keep(&prober, &findings) => match never {},
+            _ = async { tokio::join!(stop, relay_all) } => {}
+            never = settings.check.keep(&prober, &health) => match never {},
         }
     }
 }
@@ -106,13 +119,30 @@ impl ForwarderBuilder {
 
     /// Listens on `port`, or on a free one if it is 0, with the settings of `server`.
     pub async fn bind(self, server: Builder, port: u16) -> Result<Forwarder, Error> {
-        let room = Room::for_streams(self.relaying.threads.get())?;
-        let front = Front::bind(server, port, room, self.rebalance_streams).await?;
-        rule_out_loop(front.0.local_addr(), &self.program)?;
-        let pumps = Pumps::start(self.relaying.threads).map_err(Error::Threads)?;
-        Ok(Forwarder { front, pumps, settings: self })
+        let budget = DescriptorBudget::for_relay(self.relaying.threads.get())
+            .map_err(BindError::Descriptors)?;
+        let program = self.program.clone();
+        let connect = move || connect(program.clone());
+        let (acceptor, health) =
+            Acceptor::forwarding(server, (port, budget), self.rebalance_streams, connect).await?;
+        rule_out_loop(acceptor.local_addr(), &self.program)?;
+        let threads = RelayThreads::start(self.relaying.threads).map_err(Error::Threads)?;
+        Ok(Forwarder { acceptor, health, threads, settings: self })
     }
 
+    /// Joins a stream to its connection to the program. `review` is woken when the stream must end.
+    fn relay(&self, stream: Stream, review: &Waker) -> Option<Relay<StreamGuard>> {
+        let (guard, client, forwarded) = stream.into_parts();
+        let Forwarded { origin, early, program } = *forwarded?;
+        guard.watch(review, self.rebalance_streams);
+        let preamble = self.preamble(ProxyHeader::with_address(in_one_family(origin)));
+        let (client, program) =
+            (End::from_tokio(client).ok()?, End::from_tokio(Transport::Plain(program)).ok()?);
+        let ends = [(client, [preamble, early].concat().into()), (program, Bytes::new())];
+        Some(Relay::new(ends, self.relaying, guard))
+    }
+
+    /// What goes to the program ahead of a connection's own bytes.
     fn preamble(&self, header: ProxyHeader<'_>) -> Bytes {
         let mut bytes = Vec::new();
         if self.proxy_protocol {
@@ -123,65 +153,16 @@ impl ForwarderBuilder {
     }
 }
 
-struct Backend {
-    settings: ForwarderBuilder,
-    pumps: Arc<Inboxes>,
-}
-
-impl Program for Backend {
-    /// With what is to go ahead of the client's bytes.
-    type Connection = (End, Bytes);
-
-    async fn connect(&self, origin: Origin) -> io::Result<(End, Bytes)> {
-        let socket = TcpStream::connect(self.settings.program.as_pair()).await?;
-        socket.set_nodelay(true)?;
-        let preamble = self.settings.preamble(ProxyHeader::with_address(in_one_family(origin)));
-        Ok((End::from_tokio(Transport::Plain(socket))?, preamble))
-    }
-
-    async fn relay(
-        &self,
-        client: Transport,
-        early: Bytes,
-        (program, preamble): (End, Bytes),
-        lease: Lease,
-    ) {
-        let Ok(client) = End::from_tokio(client) else { return };
-        let (ends, (task, over)) = (
-            [(client, [preamble, early].concat().into()), (program, Bytes::new())],
-            oneshot::channel(),
-        );
-        let mut watch = Watch { over, pumps: &self.pumps };
-        self.pumps.start(Relay::new(ends, self.settings.relaying, Leash { task, lease }));
-        let _ = (&mut watch.over).await;
-    }
-}
-
-/// Ties a relay to the task that admitted its stream. Each learns of the other's end from the channel.
-struct Leash {
-    task: oneshot::Sender<Infallible>,
-    lease: Lease,
-}
-
-impl Tether for Leash {
+impl Guard for StreamGuard {
     fn holds(&self) -> bool {
-        !self.task.is_closed() && self.lease.holds()
+        !self.is_cut() && !self.is_asked_to_leave()
     }
 }
 
-/// The task's end of the [`Leash`].
-struct Watch<'a> {
-    over: oneshot::Receiver<Infallible>,
-    pumps: &'a Inboxes,
-}
-
-impl Drop for Watch<'_> {
-    fn drop(&mut self) {
-        if self.over.try_recv() == Err(TryRecvError::Empty) {
-            self.over.close();
-            self.pumps.review();
-        }
-    }
+async fn connect(program: Address) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect(program.as_pair()).await?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
 }
 
 fn in_one_family(Origin { source, destination, .. }: Origin) -> ProxiedAddress {

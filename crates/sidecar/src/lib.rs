@@ -22,34 +22,18 @@
 //! }
 //! ```
 
-mod allowance;
-mod arrival;
-mod census;
-mod check;
-mod cipher;
-mod counter;
-mod door;
-mod end;
 mod error;
-mod flow;
 mod forwarder;
-mod keepalive;
+mod health;
 mod listener;
 mod locality;
 mod observer;
-#[cfg_attr(target_os = "linux", path = "os/linux.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "os/portable.rs")]
-mod os;
-mod probe;
-mod pump;
-mod pumps;
 mod relay;
-mod relaying;
 
-pub use check::Check;
 pub use error::Error;
 pub use forwarder::{Forwarder, ForwarderBuilder};
+pub use health::Check;
 pub use listener::{Listener, ListenerBuilder};
 pub use observer::Observer;
-pub use relaying::Relaying;
+pub use relay::settings::Relaying;
 pub use {zklb_client as client, zklb_server as server};

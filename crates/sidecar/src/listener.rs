@@ -1,5 +1,8 @@
 //! Taking plain connections, and relaying each to the server that the policy picks.
 
+mod accept;
+mod connection;
+
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Once};
@@ -8,19 +11,19 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use zklb_client::streams::{Dialer, Stream};
-use zklb_client::{Builder, ConnectError, Monitor};
+use zklb_client::{Builder, ConnectError, Connector, Monitor, Stream};
 use zklb_log::{info, warn};
-use zklb_registry::Protocol;
-use zklb_server::streams::{Room, listen};
+use zklb_registry::settings::DRAIN_TIMEOUT;
+use zklb_server::BindError;
+use zklb_zk::sys::{self, DescriptorBudget, Traffic};
 
-use crate::arrival::{Guest, Lobby};
-use crate::door::Door;
-use crate::end::End;
 use crate::error::Error;
+use crate::listener::accept::AcceptLoop;
+use crate::listener::connection::{PendingConnection, Shared};
 use crate::locality::rule_out_loop;
-use crate::pumps::{Inboxes, Pumps};
-use crate::relaying::Relaying;
+use crate::relay::end::End;
+use crate::relay::settings::Relaying;
+use crate::relay::threads::{Inboxes, RelayThreads};
 
 /// Balances the connections of plain TCP clients over forwarded, observed and plain servers.
 ///
@@ -32,9 +35,9 @@ pub struct Listener {
     local_addr: SocketAddr,
     max_streams: u32,
     drain_timeout: Duration,
-    pumps: Pumps,
-    lobby: Arc<Lobby>,
-    searches: mpsc::UnboundedReceiver<Guest>,
+    threads: RelayThreads,
+    shared: Arc<Shared>,
+    searches: mpsc::UnboundedReceiver<PendingConnection>,
 }
 
 /// The settings of a [`Listener`] that a client does not have.
@@ -60,27 +63,39 @@ impl ListenerBuilder {
     /// is one of plain servers, and a connection's key is its client's IP address.
     pub async fn bind(self, client: Builder, address: SocketAddr) -> Result<Listener, Error> {
         let Self { relaying, drain_timeout } = self;
-        let max_streams =
-            Room::for_streams(relaying.threads.get())?.sockets.min(Semaphore::MAX_PERMITS) as u32;
-        let ((socket, local_addr), warning) = (listen(address, Protocol::Tcp, Ok)?, Once::new());
-        let dialer = Dialer::new(client, move |server| {
+        let budget =
+            DescriptorBudget::for_relay(relaying.threads.get()).map_err(BindError::Descriptors)?;
+        let max_streams = budget.connections.min(Semaphore::MAX_PERMITS) as u32;
+        let listen = async {
+            let socket = sys::listen(address, Traffic::Bytes).await?;
+            Ok((socket.local_addr()?, socket.into_std()?))
+        };
+        let (local_addr, socket) =
+            listen.await.map_err(|cause| BindError::Listen { address, cause })?;
+        let warning = Once::new();
+        let connector = Connector::filtered(client, move |server| {
             let report =
                 |error: &_| warning.call_once(|| warn!("skipping a listed server: {error}"));
             rule_out_loop(local_addr, server).inspect_err(report).is_ok()
         });
-        dialer.servers().iter().try_for_each(|server| rule_out_loop(local_addr, server))?;
+        connector
+            .streams_by_server()
+            .iter()
+            .try_for_each(|(server, _)| rule_out_loop(local_addr, server))?;
 
-        let (pumps, (sender, searches)) =
-            (Pumps::start(relaying.threads).map_err(Error::Threads)?, mpsc::unbounded_channel());
-        let lobby = Arc::new(Lobby { dialer, relaying, searches: sender });
-        Ok(Listener { socket, local_addr, max_streams, drain_timeout, pumps, lobby, searches })
+        let (threads, (sender, searches)) = (
+            RelayThreads::start(relaying.threads).map_err(Error::Threads)?,
+            mpsc::unbounded_channel(),
+        );
+        let shared = Arc::new(Shared { connector, relaying, searches: sender });
+        Ok(Listener { socket, local_addr, max_streams, drain_timeout, threads, shared, searches })
     }
 }
 
 impl Listener {
     /// The default settings.
     pub fn builder() -> ListenerBuilder {
-        ListenerBuilder { relaying: Relaying::default(), drain_timeout: Duration::from_secs(10) }
+        ListenerBuilder { relaying: Relaying::default(), drain_timeout: (DRAIN_TIMEOUT.default)() }
     }
 
     /// The address that it listens on.
@@ -90,43 +105,48 @@ impl Listener {
 
     /// Its metrics and readiness, in which a stream is a session.
     pub fn monitor(&self) -> Monitor {
-        self.lobby.dialer.monitor()
+        self.shared.connector.monitor()
     }
 
     /// Relays until `stop` completes. It then waits for its streams until the drain timeout, and resets
     /// those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { socket, local_addr, max_streams, drain_timeout, pumps, lobby, searches } = self;
-        let (places, is_open) =
+        let Self { socket, local_addr, max_streams, drain_timeout, threads, shared, searches } =
+            self;
+        let (permits, is_open) =
             (Arc::new(Semaphore::new(max_streams as usize)), watch::Sender::new(true));
-        pumps.inboxes.start(Door::new(socket, lobby.clone(), places.clone(), is_open.subscribe()));
+        threads.inboxes.start(AcceptLoop::new(
+            socket,
+            shared.clone(),
+            permits.clone(),
+            is_open.subscribe(),
+        ));
         info!("listening on {local_addr}");
 
         let life = async {
             stop.await;
             is_open.send_replace(false);
-            pumps.inboxes.review();
+            threads.inboxes.review();
             is_open.closed().await;
-            let streams = || max_streams as usize - places.available_permits();
+            let streams = || max_streams as usize - permits.available_permits();
             info!("stopping, with {} streams to wait for", streams());
-            if timeout(drain_timeout, places.acquire_many(max_streams)).await.is_err() {
+            if timeout(drain_timeout, permits.acquire_many(max_streams)).await.is_err() {
                 warn!("cutting {} streams off at the drain timeout", streams());
             }
         };
-        let sever_dead = async {
+        let cut_dead = async {
             loop {
-                if lobby.dialer.sever_dead().await {
-                    pumps.inboxes.review();
-                }
+                shared.connector.any_cut().await;
+                threads.inboxes.review();
             }
         };
         tokio::select! {
             () = life => {}
-            () = sever_dead => {}
-            never = run_searches(searches, &lobby, &pumps.inboxes) => match never {},
+            () = cut_dead => {}
+            never = run_searches(searches, &shared, &threads.inboxes) => match never {},
         }
-        drop(pumps);
-        lobby.dialer.close().await;
+        drop(threads);
+        shared.connector.close().await;
     }
 }
 
@@ -137,21 +157,22 @@ impl std::fmt::Debug for Listener {
 }
 
 async fn run_searches(
-    mut guests: mpsc::UnboundedReceiver<Guest>,
-    lobby: &Arc<Lobby>,
-    pumps: &Inboxes,
+    mut waiting: mpsc::UnboundedReceiver<PendingConnection>,
+    shared: &Arc<Shared>,
+    threads: &Inboxes,
 ) -> Infallible {
     let mut searches = JoinSet::new();
     loop {
         tokio::select! {
-            Some(guest) = guests.recv() => drop(searches.spawn(search(guest, lobby.clone()))),
+            Some(pending) = waiting.recv() => drop(searches.spawn(search(pending, shared.clone()))),
             Some(found) = searches.join_next() => match found {
-                Ok((guest, Ok(Stream { transport, greeting, hold }))) => {
+                Ok((pending, Ok(stream))) => {
+                    let (guard, transport, greeting) = stream.into_parts();
                     if let Ok(server) = End::from_tokio(transport) {
-                        pumps.start(guest.join((server, greeting), hold, lobby.relaying));
+                        threads.start(pending.join((server, greeting), guard, shared.relaying));
                     }
                 }
-                Ok((Guest { mut end, peer, .. }, Err(error))) => {
+                Ok((PendingConnection { mut end, peer, .. }, Err(error))) => {
                     end.is_whole = true;
                     warn!("closed the connection from {peer}: {error}");
                 }
@@ -162,8 +183,11 @@ async fn run_searches(
     }
 }
 
-async fn search(guest: Guest, lobby: Arc<Lobby>) -> (Guest, Result<Stream, ConnectError>) {
-    let dialled = guest.end.socket.local_addr().unwrap_or(guest.peer);
-    let found = lobby.dialer.connect(guest.peer, dialled).await;
-    (guest, found)
+async fn search(
+    pending: PendingConnection,
+    shared: Arc<Shared>,
+) -> (PendingConnection, Result<Stream, ConnectError>) {
+    let dialled = pending.end.socket.local_addr().unwrap_or(pending.peer);
+    let found = shared.connector.connect_for(pending.peer, dialled).await;
+    (pending, found)
 }

@@ -1,19 +1,24 @@
 //! Standing beside a program: its own address is registered, with the connections that the kernel counts.
 
+mod counter;
+mod cpu_budget;
+#[cfg_attr(not(target_os = "linux"), path = "observer/no_diagnostics.rs")]
+mod diagnostics;
+mod socket_count;
+
 use std::net::SocketAddr;
 
 use bytes::Bytes;
 use tokio::net::lookup_host;
 use zklb_log::info;
 use zklb_registry::Address;
-use zklb_server::streams::Deputy;
-use zklb_server::{Builder, Monitor};
+use zklb_server::{Builder, ExternalServer, HealthReport, Monitor};
 
-use crate::check::Check;
-use crate::counter::Counter;
 use crate::error::Error;
+use crate::health::Check;
+use crate::health::probe::Prober;
 use crate::locality::is_local;
-use crate::probe::Prober;
+use crate::observer::counter::Counter;
 
 /// Registers a plain TCP program on this machine, and stays off its data path. It needs Linux.
 ///
@@ -31,7 +36,8 @@ use crate::probe::Prober;
 #[derive(Debug)]
 #[must_use]
 pub struct Observer {
-    deputy: Deputy,
+    server: ExternalServer,
+    report: HealthReport,
     check: Check,
     counter: Counter,
 }
@@ -48,11 +54,11 @@ impl Observer {
 
         let counter =
             Counter { program: address, prober: Prober::new(program, Bytes::new()).into() };
-        let deputy = Deputy::new(server, address, name)?;
+        let (server, report) = ExternalServer::new(server, address, name)?;
         // The first record must not call a busy program empty.
         let first = counter.count().await.map_err(Error::Diagnostics)?;
-        deputy.findings().counted(first.census.connections, first.revision);
-        Ok(Self { deputy, check: Check::default(), counter })
+        server.counted(first.count.connections, first.revision);
+        Ok(Self { server, report, check: Check::default(), counter })
     }
 
     /// The program's health check.
@@ -62,19 +68,18 @@ impl Observer {
 
     /// Its metrics and readiness, in which a connection is a session.
     pub fn monitor(&self) -> Monitor {
-        self.deputy.monitor()
+        self.server.monitor()
     }
 
     /// Keeps the program registered while it is up, until `stop` completes. The record then says
     /// `draining` until the connections have gone, or until the drain timeout.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { deputy, check, counter } = self;
-        let findings = deputy.findings();
+        let Self { server, report, check, counter } = self;
         info!("observing {}", counter.prober.program);
         tokio::select! {
-            () = deputy.serve(stop) => {}
-            never = check.keep(&counter.prober, &findings) => match never {},
-            never = counter.keep(&findings) => match never {},
+            () = server.serve(stop) => {}
+            never = check.keep(&counter.prober, &report) => match never {},
+            never = counter.keep(&server) => match never {},
         }
     }
 }

@@ -3,24 +3,36 @@
 //! An end of input passes on as one, and the other direction goes on. A failure passes on as a reset,
 //! after the bytes that came before it.
 
+pub(crate) mod end;
+pub(crate) mod event_loop;
+mod flow;
+mod keepalive;
+#[cfg_attr(target_os = "linux", path = "relay/os/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "relay/os/portable.rs")]
+pub(crate) mod os;
+pub(crate) mod settings;
+pub(crate) mod threads;
+mod tls;
+
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use mio::event::Event;
 
-use crate::end::End;
-use crate::flow::{Break, Flow, Halt};
-use crate::keepalive::Keepalive;
-use crate::pump::{Job, Next, Turn};
-use crate::relaying::Relaying;
+use crate::relay::end::End;
+use crate::relay::event_loop::{Context, Job, Next};
+use crate::relay::flow::{Fault, Flow, Stop};
+use crate::relay::keepalive::Keepalive;
+use crate::relay::settings::Relaying;
 
 /// How long a peer gets to take the last bytes of one that has failed.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Whatever a stream keeps while it lasts.
-pub(crate) trait Tether: Send + 'static {
-    /// Once it does not, no more bytes pass, and both peers are reset by the pump's next review.
+/// What keeps a stream counted while it lasts, and tells when it must end.
+pub(crate) trait Guard: Send + 'static {
+    /// Whether the stream may go on. If not, no more bytes pass, and both peers are reset by the event loop's
+    /// next review.
     fn holds(&self) -> bool;
 }
 
@@ -32,7 +44,7 @@ struct Failure {
 
 pub(crate) struct Relay<T> {
     /// Dropped first, so that a stream which is seen to be closed no longer counts.
-    tether: T,
+    guard: T,
     pub(crate) ends: [End; 2],
     /// Each has the end of its own index for its source.
     flows: [Flow; 2],
@@ -40,16 +52,16 @@ pub(crate) struct Relay<T> {
     failure: Option<(Failure, Instant)>,
 }
 
-impl<T: Tether> Relay<T> {
+impl<T: Guard> Relay<T> {
     /// Each end comes with what has been read from it, or is to pass for that.
     pub(crate) fn new(
         [(near, early), (far, greeting)]: [(End, Bytes); 2],
         settings: Relaying,
-        tether: T,
+        guard: T,
     ) -> Self {
         let keepalive = Keepalive::new(settings.keepalive);
         Self {
-            tether,
+            guard,
             ends: [near, far],
             flows: [early, greeting].map(Flow::new),
             keepalive,
@@ -57,16 +69,16 @@ impl<T: Tether> Relay<T> {
         }
     }
 
-    fn pass(&mut self, from: usize, buffer: &mut [u8]) -> Result<Halt, Failure> {
+    fn pass(&mut self, from: usize, buffer: &mut [u8]) -> Result<Stop, Failure> {
         let [near, far] = &mut self.ends;
         let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
         self.flows[from].pass(source, sink, buffer).map_err(|broken| match broken {
-            Break::Source(cause) => Failure { side: from, cause },
-            Break::Sink(cause) => Failure { side: 1 - from, cause },
+            Fault::Source(cause) => Failure { side: from, cause },
+            Fault::Sink(cause) => Failure { side: 1 - from, cause },
         })
     }
 
-    fn pass_both(&mut self, turn: &mut Turn<'_>) -> Result<Next, Failure> {
+    fn pass_both(&mut self, cx: &mut Context<'_>) -> Result<Next, Failure> {
         for (side, end) in self.ends.iter_mut().enumerate() {
             end.check().map_err(|error| Failure { side, cause: error.kind() })?;
             end.flush().map_err(|cause| Failure { side, cause })?;
@@ -76,23 +88,23 @@ impl<T: Tether> Relay<T> {
             if self.flows[from].has_ended {
                 continue;
             }
-            match self.pass(from, turn.buffer)? {
-                Halt::Blocked => {}
-                Halt::TurnIsOver => has_more = true,
+            match self.pass(from, cx.buffer)? {
+                Stop::Blocked => {}
+                Stop::TurnIsOver => has_more = true,
                 // Closing a plain socket passes the second end on.
-                Halt::Ended if self.flows[1 - from].has_ended && self.ends[1 - from].is_plain() => {
+                Stop::Ended if self.flows[1 - from].has_ended && self.ends[1 - from].is_plain() => {
                 }
-                Halt::Ended => self.ends[1 - from].end_output(),
+                Stop::Ended => self.ends[1 - from].end_output(),
             }
         }
         if self.flows.iter().all(|flow| flow.has_ended) && self.ends.iter().all(End::is_flushed) {
             self.ends.iter_mut().for_each(|end| end.is_whole = true);
             return Ok(Next::Done);
         }
-        let alarm = self.keepalive.tend(
+        let alarm = self.keepalive.update(
             &self.ends,
             self.flows.each_ref().map(Flow::awaits_source),
-            turn.now,
+            cx.now,
         );
         Ok(if has_more { Next::Again } else { Next::Wait(alarm) })
     }
@@ -101,43 +113,43 @@ impl<T: Tether> Relay<T> {
     fn pass_last_bytes(
         &mut self,
         (Failure { side, cause }, until): (Failure, Instant),
-        turn: &mut Turn<'_>,
+        cx: &mut Context<'_>,
     ) -> Next {
-        let (flushed, passed) = (self.ends[1 - side].flush(), self.pass(side, turn.buffer));
+        let (flushed, passed) = (self.ends[1 - side].flush(), self.pass(side, cx.buffer));
         let survivor = &mut self.ends[1 - side];
         match passed {
-            _ if turn.now >= until || flushed.is_err() => Next::Done,
+            _ if cx.now >= until || flushed.is_err() => Next::Done,
             Err(failure) if failure.side != side => Next::Done,
-            Ok(Halt::TurnIsOver) => Next::Again,
-            Ok(Halt::Blocked) => Next::Wait(Some(until)),
+            Ok(Stop::TurnIsOver) => Next::Again,
+            Ok(Stop::Blocked) => Next::Wait(Some(until)),
             // The reset would discard it.
             _ if survivor.has_unsent() => Next::Wait(Some(until)),
             // This is the error of a peer that had ended its output before it reset.
-            Ok(Halt::Ended) if cause == ErrorKind::BrokenPipe => {
+            Ok(Stop::Ended) if cause == ErrorKind::BrokenPipe => {
                 survivor.end_output();
                 Next::Done
             }
-            Ok(Halt::Ended) | Err(_) => Next::Done,
+            Ok(Stop::Ended) | Err(_) => Next::Done,
         }
     }
 }
 
-impl<T: Tether> Job for Relay<T> {
+impl<T: Guard> Job for Relay<T> {
     fn note(&mut self, side: usize, event: &Event) {
         self.ends[side].note(event);
     }
 
-    fn advance(&mut self, turn: &mut Turn<'_>) -> Next {
+    fn advance(&mut self, cx: &mut Context<'_>) -> Next {
         let next = match self.failure {
-            _ if !self.tether.holds() => Next::Done,
-            Some(failure) => self.pass_last_bytes(failure, turn),
-            None => self.pass_both(turn).unwrap_or_else(|failure| {
-                self.failure = Some((failure, turn.now + LINGER));
+            _ if !self.guard.holds() => Next::Done,
+            Some(failure) => self.pass_last_bytes(failure, cx),
+            None => self.pass_both(cx).unwrap_or_else(|failure| {
+                self.failure = Some((failure, cx.now + LINGER));
                 Next::Again
             }),
         };
         let mut ends = self.ends.iter_mut().enumerate();
-        if next != Next::Done && ends.all(|(side, end)| end.watch(side, turn).is_ok()) {
+        if next != Next::Done && ends.all(|(side, end)| end.watch(side, cx).is_ok()) {
             next
         } else {
             Next::Done

@@ -174,7 +174,11 @@ impl Cluster {
     /// The children of `path`, or none if it does not exist.
     pub async fn children(&self, path: &str) -> Vec<String> {
         let path = &path.parse().unwrap();
-        let list = self.observer.retry(|zk| async move { zklb_zk::children(&zk, path).await });
+        let list = self.observer.retry(|zk| async move {
+            // The observer's node may lag behind the one that the test has just written through.
+            zk.sync("/").await?;
+            zklb_zk::children(&zk, path).await
+        });
         in_time("a list of children", list).await.unwrap()
     }
 

@@ -17,18 +17,12 @@
 //! It speaks TLS 1.2 and 1.3. No session is resumed, so each connection is checked against the files as
 //! they were last read.
 
-mod client;
-mod error;
-mod fault;
-mod identity;
-mod pem;
-mod provider;
-mod server;
-mod transport;
-mod trust;
+#[cfg(not(feature = "rustls"))]
+mod disabled;
+#[cfg(feature = "rustls")]
+mod enabled;
 
-pub use client::{ClientTls, ClientTlsBuilder};
-pub use error::TlsError;
-pub use server::{ServerTls, ServerTlsBuilder};
-#[doc(hidden)]
-pub use {client::Texts, fault::is_tls_fault, rustls, transport::Transport};
+#[cfg(not(feature = "rustls"))]
+pub use disabled::*;
+#[cfg(feature = "rustls")]
+pub use enabled::*;

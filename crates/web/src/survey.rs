@@ -105,6 +105,7 @@ pub struct Survey {
 
 impl Survey {
     /// How long a live view waits between reads.
+    // For `zklb status --watch`, which keeps the pace of the dashboard.
     #[doc(hidden)]
     pub const PERIOD: Duration = Duration::from_millis(250);
 
@@ -148,7 +149,7 @@ fn name_of(registry: &Registry) -> &str {
 async fn read_service(registry: &Registry, folder: &Folder) -> Result<ServiceStatus, Error> {
     let mut status = ServiceStatus { service: name_of(registry).into(), ..Default::default() };
     let candidates = async {
-        let path = registry.service().election_path();
+        let path = registry.election_path();
         Observer::on(registry.zookeeper().clone(), &path)?.candidates().await
     };
     let (snapshot, candidates) = tokio::join!(folder.read(), candidates);

@@ -20,9 +20,9 @@
 
 mod codec;
 mod frame;
+mod heartbeat;
 mod link;
 mod outbound;
-mod pulse;
 mod session_id;
 
 pub use codec::{Codec, FrameError};
@@ -30,6 +30,6 @@ pub use frame::{
     Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason, Status,
     VERSION,
 };
+pub use heartbeat::Role;
 pub use link::{Link, LinkError};
-pub use pulse::Role;
 pub use session_id::SessionId;

@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::io;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -16,8 +15,8 @@ use tokio_util::io::poll_read_buf;
 
 use crate::codec::{Codec, FrameError, missing};
 use crate::frame::Frame;
+use crate::heartbeat::{Heartbeat, Role, Traffic, Verdict};
 use crate::outbound::Outbound;
-use crate::pulse::{Pulse, Role, Traffic, Verdict};
 
 const READ_CHUNK: usize = 16 * 1024;
 /// Reads between two upkeeps. A flood must not use up the task's budget before it can write.
@@ -25,8 +24,6 @@ const READS_PER_TURN: u8 = 16;
 const HIGH_WATER: usize = 64 * 1024;
 /// Part of a frame is a sign of life only in steps of this size, so a trickle cannot hold a link.
 const MIN_PROGRESS: usize = 1024;
-
-static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Why a link is over.
 #[derive(Debug, thiserror::Error)]
@@ -66,7 +63,7 @@ pub struct Link<S> {
     reads: u8,
     /// Bytes read since the last sign of life. A whole frame counts as enough.
     progress: usize,
-    heartbeat: Option<(Pulse, Pin<Box<Sleep>>)>,
+    heartbeat: Option<(Heartbeat, Pin<Box<Sleep>>)>,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
@@ -87,9 +84,21 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Ends the handshake: starts the heartbeat and sets the session's limit on payloads.
     pub fn open(&mut self, role: Role, heartbeat: Duration, max_payload: usize) {
-        let pulse = Pulse::new(role, heartbeat, Instant::now());
-        let timer = Box::pin(sleep_until(pulse.alarm(*EPOCH)));
-        self.heartbeat = Some((pulse, timer));
+        self.open_in_step(role, heartbeat, max_payload, Instant::now());
+    }
+
+    /// Like [`Self::open`]. Links with the same `epoch` beat in batches, so that they and their peers are
+    /// woken once for many. Waking costs more than a ping does.
+    pub fn open_in_step(
+        &mut self,
+        role: Role,
+        interval: Duration,
+        max_payload: usize,
+        epoch: Instant,
+    ) {
+        let heartbeat = Heartbeat::new(role, interval, Instant::now()).in_step(epoch);
+        let timer = Box::pin(sleep_until(heartbeat.alarm()));
+        self.heartbeat = Some((heartbeat, timer));
         self.codec = Codec::new(max_payload);
     }
 
@@ -190,25 +199,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         loop {
             let wrote = self.write(cx)?;
             let backlog = self.has_backlog();
-            let Some((pulse, timer)) = &mut self.heartbeat else { return Ok(()) };
+            let Some((heartbeat, timer)) = &mut self.heartbeat else { return Ok(()) };
             let heard = self.progress >= MIN_PROGRESS;
             if heard {
                 self.progress = 0;
             }
             let now = Instant::now();
-            pulse.note(Traffic { heard: heard || !listening, wrote, backlog }, now);
+            heartbeat.note(Traffic { heard: heard || !listening, wrote, backlog }, now);
 
             // Traffic only ever postpones the deadline, so a busy link lets its timer fire early.
             // An idle one moves it, which spares the task a second wake-up for each heartbeat.
-            if pulse.deadline() > timer.deadline() + pulse.interval / 2 {
-                timer.as_mut().reset(pulse.alarm(*EPOCH));
+            if heartbeat.deadline() > timer.deadline() + heartbeat.interval / 2 {
+                timer.as_mut().reset(heartbeat.alarm());
             }
             if timer.as_mut().poll(cx).is_pending() {
                 return Ok(());
             }
-            let verdict = pulse.check(now);
-            timer.as_mut().reset(pulse.alarm(*EPOCH));
-            match (verdict, pulse.role) {
+            let verdict = heartbeat.check(now);
+            timer.as_mut().reset(heartbeat.alarm());
+            match (verdict, heartbeat.role) {
                 (Verdict::Wait, _) => {}
                 (Verdict::Beat, Role::Client) => self.beat(Frame::Ping),
                 (Verdict::Beat, Role::Server) => self.beat(Frame::Pong),

@@ -2,7 +2,7 @@
 
 use zookeeper_client::{Client, Error, OneshotWatcher};
 
-use crate::path::NodePath;
+use crate::config::path::NodePath;
 
 /// The names of the children of `folder`.
 pub async fn children(client: &Client, folder: &NodePath) -> Result<Vec<String>, Error> {

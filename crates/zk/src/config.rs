@@ -1,13 +1,27 @@
 //! How to reach an ensemble, and as whom.
 
+pub(crate) mod address;
+pub(crate) mod connect_string;
+pub(crate) mod credentials;
+pub(crate) mod grants;
+pub(crate) mod parse_error;
+pub(crate) mod path;
+
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use zklb_tls::ClientTls;
 use zookeeper_client::{Acl, Permission};
 
-use crate::connect_string::ConnectString;
-use crate::credentials::Credentials;
-use crate::grants::Grants;
+use crate::config::connect_string::ConnectString;
+use crate::config::credentials::Credentials;
+use crate::config::grants::Grants;
+
+/// The session timeout of a new [`Config`].
+pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(6);
+/// The session timeouts that can be asked for.
+pub const SESSION_TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_hours(24);
 
 /// How to reach an ensemble.
 ///
@@ -32,13 +46,13 @@ pub struct Config {
 impl Config {
     /// The ensemble, with a session timeout of 6 s, no credentials and no TLS.
     pub fn new(ensemble: ConnectString) -> Self {
-        let session_timeout = Duration::from_secs(6);
+        let session_timeout = DEFAULT_SESSION_TIMEOUT;
         Self { ensemble, session_timeout, credentials: None, tls: None, grants: None }
     }
 
     /// How long ZooKeeper keeps a silent session, from 100 ms to 24 h. The ensemble may narrow it.
     pub fn session_timeout(self, timeout: Duration) -> Self {
-        let session_timeout = timeout.clamp(Duration::from_millis(100), Duration::from_hours(24));
+        let session_timeout = timeout.clamp(*SESSION_TIMEOUTS.start(), *SESSION_TIMEOUTS.end());
         Self { session_timeout, ..self }
     }
 
@@ -54,17 +68,17 @@ impl Config {
     }
 
     /// Speaks only TLS to the ensemble. The files are read again whenever the connection is lost.
+    #[cfg(feature = "tls")]
     pub fn tls(self, tls: impl Into<Option<ClientTls>>) -> Self {
         Self { tls: tls.into(), ..self }
     }
 
     /// The ensemble.
-    #[doc(hidden)]
     pub fn ensemble(&self) -> &ConnectString {
         &self.ensemble
     }
 
-    /// That of the znodes which we create. One that nobody could ever mend is left empty, for ZooKeeper to refuse.
+    /// The ACL of the znodes that we create. One that nobody could ever mend is left empty, for ZooKeeper to refuse.
     pub(crate) fn acl(&self) -> Grants {
         let own = self.credentials.as_ref().map(|own| Acl::new(Permission::ALL, own.id()));
         let usual =

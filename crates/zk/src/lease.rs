@@ -3,26 +3,19 @@
 //! The client's own state is no such proof. It still says "connected" when only outbound traffic is
 //! lost or the process has been paused, and it says "expired" long after ZooKeeper has.
 
+pub(crate) mod ledger;
+
 use std::convert::Infallible;
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use zookeeper_client::{Client, Error};
 
-use crate::ledger::{Ledger, Moment};
+use self::ledger::{Ledger, Moment};
+use crate::sys::uptime;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
-
-/// Unlike `Instant`, this counts the time for which the machine was suspended.
-pub(crate) fn now() -> Moment {
-    #[cfg(target_os = "linux")]
-    const CLOCK: ClockId = ClockId::Boottime;
-    #[cfg(not(target_os = "linux"))]
-    const CLOCK: ClockId = ClockId::Monotonic;
-    clock_gettime(CLOCK).try_into().unwrap_or_default()
-}
 
 /// An unbroken stretch of time in which one session is known to be alive.
 #[derive(Clone, Debug)]
@@ -34,7 +27,7 @@ pub struct Lease {
 impl Lease {
     pub(crate) async fn wait(mut ledger: watch::Receiver<Ledger>, session: i64) -> Option<Self> {
         let decided =
-            |ledger: &Ledger| ledger.session != session || !ledger.time_left(now()).is_zero();
+            |ledger: &Ledger| ledger.session != session || !ledger.time_left(uptime()).is_zero();
         let epoch = ledger.wait_for(decided).await.ok().filter(|now| now.session == session)?.epoch;
         Some(Self { ledger, epoch })
     }
@@ -63,7 +56,7 @@ impl Lease {
     fn read(&self, remaining: fn(&Ledger, Moment) -> Duration) -> Duration {
         let ledger = self.ledger.borrow();
         let current = ledger.epoch == self.epoch && self.ledger.has_changed().is_ok();
-        if current { remaining(&ledger, now()) } else { Duration::ZERO }
+        if current { remaining(&ledger, uptime()) } else { Duration::ZERO }
     }
 }
 
@@ -82,9 +75,9 @@ pub async fn barrier(client: &Client) -> Result<(), Error> {
 pub(crate) async fn renew(client: &Client, ledger: &watch::Sender<Ledger>) -> Infallible {
     let pause = ledger.borrow().renewal_pause();
     loop {
-        let sent = now();
+        let sent = uptime();
         if barrier(client).await.is_ok() {
-            ledger.send_modify(|ledger| ledger.committed(sent, now()));
+            ledger.send_modify(|ledger| ledger.committed(sent, uptime()));
             sleep(pause).await;
         } else {
             sleep(RETRY_PAUSE).await;

@@ -16,34 +16,24 @@
 //! # Ok(()) }
 //! ```
 
-mod access;
-mod address;
-mod certificates;
 mod children;
 mod config;
-mod connect_string;
-mod connector;
-mod credentials;
-mod diagnosis;
-mod grants;
 mod lease;
-mod ledger;
-mod parse_error;
-mod path;
 mod retry;
 mod session;
-mod supervisor;
+pub mod sys;
 
-pub use address::{Address, Host};
 pub use children::{children, watch_children};
-pub use config::Config;
-pub use connect_string::ConnectString;
-pub use credentials::Credentials;
-pub use grants::Grants;
+pub use config::address::{Address, Host, address_list, host_and_port};
+pub use config::connect_string::ConnectString;
+pub use config::credentials::Credentials;
+pub use config::grants::Grants;
+pub use config::parse_error::ParseError;
+pub use config::path::NodePath;
+pub use config::{Config, DEFAULT_SESSION_TIMEOUT, SESSION_TIMEOUTS};
 pub use lease::{Lease, barrier};
-pub use parse_error::ParseError;
-pub use path::NodePath;
 pub use retry::{is_transient, pauses};
 pub use session::ZooKeeper;
+#[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zookeeper_client;

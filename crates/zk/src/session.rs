@@ -1,5 +1,12 @@
 //! The handle on a supervised session.
 
+mod access;
+#[cfg_attr(not(feature = "tls"), path = "session/no_certificates.rs")]
+mod certificates;
+mod connector;
+mod diagnosis;
+mod supervisor;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,13 +16,13 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use zookeeper_client::{Client, Error};
 
 use crate::config::Config;
-use crate::connect_string::ConnectString;
-use crate::grants::Grants;
+use crate::config::connect_string::ConnectString;
+use crate::config::grants::Grants;
+use crate::config::path::NodePath;
 use crate::lease::Lease;
-use crate::ledger::Ledger;
-use crate::path::NodePath;
+use crate::lease::ledger::Ledger;
 use crate::retry::{is_transient, pauses};
-use crate::supervisor::Supervisor;
+use crate::session::supervisor::Supervisor;
 
 /// A ZooKeeper session that is reconnected, and replaced when it expires, until it is closed or its
 /// last clone is dropped.
@@ -46,7 +53,7 @@ impl ZooKeeper {
         let supervisor = Supervisor::new(config.clone(), leased);
         let (client, ledger) = (supervisor.client.subscribe(), supervisor.ledger.subscribe());
         let (rejection, acl) = (supervisor.connector.rejection.subscribe(), config.acl().into());
-        tokio::spawn(supervisor.run(stop.clone()));
+        crate::sys::spawn(supervisor.run(stop.clone()));
         Self { client, ledger, rejection, config, acl, stop: Arc::new(stop.drop_guard()) }
     }
 

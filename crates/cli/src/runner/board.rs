@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use zklb_client::{Address, Client};
 
 use super::summary::Stats;
-use crate::terminal::{BARS, say};
+use crate::process::terminal::{BARS, say};
 
 const BAR_PERIOD: Duration = Duration::from_millis(100);
 const LINE_PERIOD: Duration = Duration::from_millis(500);

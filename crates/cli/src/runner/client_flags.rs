@@ -5,21 +5,19 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use zklb_client::{BreakerMode, Builder, Client, Policy, Servers};
-use zklb_registry::value::{bound, breaker_mode, or_off, policy, whole};
-use zklb_wire::HEARTBEATS;
+use zklb_registry::settings;
 
-use crate::flags::{OrOff, percentage, positive, time, time_in, zone};
+use crate::flags::{OrOff, SettingFlag, parser, zone};
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub(super) struct ClientFlags {
     /// How long a session stays quiet before it pings; three silent intervals mean death
-    #[arg(long, env = "ZKLB_HEARTBEAT", value_name = "TIME", default_value = "2s")]
-    #[arg(value_parser = time_in(HEARTBEATS))]
+    #[arg(setting = &settings::HEARTBEAT, value_parser = parser(&settings::HEARTBEAT))]
     heartbeat: Duration,
 
     /// How long the console, a plain connection, or a request during a failover, waits for a server
-    #[arg(long, env = "ZKLB_CONNECT_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
+    #[arg(setting = &settings::CONNECT_TIMEOUT, value_parser = parser(&settings::CONNECT_TIMEOUT))]
     connect_timeout: Duration,
 
     /// Keep the list of servers in this file, and start from it if ZooKeeper is down
@@ -40,13 +38,11 @@ pub(super) struct ClientFlags {
 #[command(next_help_heading = "Placement", about = None, long_about = None)]
 struct Placement {
     /// least-connections, round-robin, random, response-time or hash
-    #[arg(long, env = "ZKLB_POLICY", value_name = "NAME", default_value = "least-connections")]
-    #[arg(value_parser = policy)]
+    #[arg(setting = &settings::POLICY, value_parser = parser(&settings::POLICY))]
     policy: Policy,
 
     /// The most that hash gives a server, as a multiple of its share, such as 1.25
-    #[arg(long, env = "ZKLB_HASH_BOUND", value_name = "FACTOR", default_value = "off")]
-    #[arg(value_parser = or_off(bound))]
+    #[arg(setting = &settings::HASH_BOUND, value_parser = parser(&settings::HASH_BOUND))]
     hash_bound: OrOff<f64>,
 
     /// Prefer the servers in this zone
@@ -58,28 +54,27 @@ struct Placement {
 #[command(next_help_heading = "Requests", about = None, long_about = None)]
 struct Requests {
     /// How long a request may take in all
-    #[arg(long, env = "ZKLB_TIMEOUT", value_name = "TIME", default_value = "off", value_parser = or_off(time))]
+    #[arg(setting = &settings::TIMEOUT, value_parser = parser(&settings::TIMEOUT))]
     timeout: OrOff<Duration>,
 
     /// How often a failed request is sent again, where that is safe
-    #[arg(long, env = "ZKLB_RETRIES", value_name = "N", default_value = "2", value_parser = whole)]
+    #[arg(setting = &settings::RETRIES, value_parser = parser(&settings::RETRIES))]
     retries: u32,
 
     /// Retries as a part of all requests
-    #[arg(long, env = "ZKLB_RETRY_BUDGET", value_name = "PERCENT", default_value = "20%", value_parser = percentage)]
+    #[arg(setting = &settings::RETRY_BUDGET, value_parser = parser(&settings::RETRY_BUDGET))]
     retry_budget: f64,
 
     /// Retries a second on top of the budget
-    #[arg(long, env = "ZKLB_RETRY_FLOOR", value_name = "N", default_value = "10", value_parser = whole)]
+    #[arg(setting = &settings::RETRY_FLOOR, value_parser = parser(&settings::RETRY_FLOOR))]
     retry_floor: u32,
 
     /// The most unanswered requests, over all sessions
-    #[arg(long, env = "ZKLB_MAX_IN_FLIGHT", value_name = "N", default_value = "off")]
-    #[arg(value_parser = or_off(positive))]
+    #[arg(setting = &settings::MAX_IN_FLIGHT, value_parser = parser(&settings::MAX_IN_FLIGHT))]
     max_in_flight: OrOff<NonZeroU32>,
 
     /// The most requests that wait for a place in flight; more are rejected
-    #[arg(long, env = "ZKLB_MAX_QUEUED", value_name = "N", default_value = "0", value_parser = whole)]
+    #[arg(setting = &settings::MAX_QUEUED, value_parser = parser(&settings::MAX_QUEUED))]
     max_queued: u32,
 }
 
@@ -87,28 +82,27 @@ struct Requests {
 #[command(next_help_heading = "Circuit breakers", about = None, long_about = None)]
 struct Breakers {
     /// auto, or closed so that none trips
-    #[arg(long, env = "ZKLB_BREAKER", value_name = "MODE", default_value = "auto", value_parser = breaker_mode)]
+    #[arg(setting = &settings::BREAKER, value_parser = parser(&settings::BREAKER))]
     breaker: BreakerMode,
 
     /// The part of a server's calls that must fail for its breaker to open
-    #[arg(long, env = "ZKLB_BREAKER_THRESHOLD", value_name = "PERCENT", default_value = "50%")]
-    #[arg(value_parser = percentage)]
+    #[arg(setting = &settings::BREAKER_THRESHOLD, value_parser = parser(&settings::BREAKER_THRESHOLD))]
     breaker_threshold: f64,
 
     /// The fewest calls to judge by
-    #[arg(long, env = "ZKLB_BREAKER_CALLS", value_name = "N", default_value = "20", value_parser = positive)]
+    #[arg(setting = &settings::BREAKER_CALLS, value_parser = parser(&settings::BREAKER_CALLS))]
     breaker_calls: NonZeroU32,
 
     /// How far back calls count
-    #[arg(long, env = "ZKLB_BREAKER_WINDOW", value_name = "TIME", default_value = "10s", value_parser = time)]
+    #[arg(setting = &settings::BREAKER_WINDOW, value_parser = parser(&settings::BREAKER_WINDOW))]
     breaker_window: Duration,
 
     /// The failed dials in a row that open a breaker too
-    #[arg(long, env = "ZKLB_BREAKER_DIALS", value_name = "N", default_value = "3", value_parser = positive)]
+    #[arg(setting = &settings::BREAKER_DIALS, value_parser = parser(&settings::BREAKER_DIALS))]
     breaker_dials: NonZeroU32,
 
     /// How long a breaker stays open before a trial
-    #[arg(long, env = "ZKLB_BREAKER_PAUSE", value_name = "TIME", default_value = "5s", value_parser = time)]
+    #[arg(setting = &settings::BREAKER_PAUSE, value_parser = parser(&settings::BREAKER_PAUSE))]
     breaker_pause: Duration,
 }
 

@@ -10,20 +10,20 @@ use tracing::error;
 use zklb_client::{Client, Event, Events, Session};
 use zklb_log::{info, warn};
 
-use super::manner::{Answer, Manner};
 use super::never_connected;
-use crate::terminal::{say, tame};
+use super::options::{Answer, RequestOptions};
+use crate::process::terminal::{say, tame};
 
 /// No server takes more in one request.
 const MAX_LINE: u64 = 1 << 30;
 
 pub(super) async fn run(
     client: &Client,
-    manner: &Manner,
+    options: &RequestOptions,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(stop);
-    let client = &manner.key.as_ref().map_or_else(|| client.clone(), |key| client.with_key(key));
+    let client = &options.key.as_ref().map_or_else(|| client.clone(), |key| client.with_key(key));
     let (session, mut events) = tokio::select! {
         connected = client.connect_with_events() => match connected {
             Ok(connected) => connected,
@@ -40,20 +40,24 @@ pub(super) async fn run(
         biased;
         () = stop => {}
         outcome = narrate(&mut events) => outcome?,
-        outcome = converse(&session, manner, &mut unanswered) => outcome?,
+        outcome = converse(&session, options, &mut unanswered) => outcome?,
     }
     ensure!(unanswered == 0, "{unanswered} of the requests got no reply");
     Ok(())
 }
 
-async fn converse(session: &Session, manner: &Manner, unanswered: &mut u64) -> anyhow::Result<()> {
+async fn converse(
+    session: &Session,
+    options: &RequestOptions,
+    unanswered: &mut u64,
+) -> anyhow::Result<()> {
     let mut lines = read_lines();
     while let Some(line) = lines.recv().await.transpose()? {
         if line.trim_ascii() == b"exit" {
             break;
         }
         *unanswered += 1;
-        match manner.answer(session.send(manner.request(line)).await).await {
+        match options.answer(session.send(options.request(line)).await).await {
             Ok(Answer::Reply(reply)) => show(&reply)?,
             Ok(Answer::Fallback(fallback, cause)) => {
                 warn!("falling back: {cause}");

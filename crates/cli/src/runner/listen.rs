@@ -7,12 +7,13 @@ use anyhow::ensure;
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use zklb_client::{Builder, Monitor};
+use zklb_registry::settings;
 use zklb_sidecar::Listener;
 
-use crate::admin::Admin;
-use crate::command_line::Typed;
-use crate::flags::{listening_address, time};
-use crate::relay_flags::RelayFlags;
+use crate::flags::admin::Admin;
+use crate::flags::relay::RelayFlags;
+use crate::flags::{SettingFlag, listening_address, parser};
+use crate::process::command_line::Typed;
 
 const OF_REQUESTS: &[&str] = &[
     "no-retry",
@@ -36,7 +37,7 @@ pub(super) struct ListenFlags {
     pub(super) listen: Option<SocketAddr>,
 
     /// How long streams get to end after SIGTERM or SIGINT; no live setting overrules it
-    #[arg(long, env = "ZKLB_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = time)]
+    #[arg(setting = &settings::DRAIN_TIMEOUT, value_parser = parser(&settings::DRAIN_TIMEOUT))]
     drain_timeout: Duration,
 
     #[command(flatten)]

@@ -16,9 +16,9 @@ use zklb_client::{Bytes, CallError, Client, Event, Events, Loss, Session};
 use zklb_log::warn;
 
 use super::board::Board;
-use super::manner::{Answer, Manner};
+use super::options::{Answer, RequestOptions};
 use super::summary::{Stats, Summary};
-use crate::terminal::say;
+use crate::process::terminal::say;
 
 const PAYLOAD: Bytes = Bytes::from_static(&[b'.'; 64]);
 /// How long outstanding replies get to arrive at the end. The rest count as failed.
@@ -27,7 +27,7 @@ const GRACE: Duration = Duration::from_secs(5);
 pub(crate) struct Plan {
     pub(crate) sessions: u32,
     pub(crate) rate: f64,
-    pub(crate) manner: Manner,
+    pub(crate) options: RequestOptions,
 }
 
 struct Run {
@@ -43,7 +43,7 @@ pub(crate) async fn run(
     plan: Plan,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<Summary> {
-    let stats = RefCell::new(Stats::new(plan.manner.fallback.is_some())?);
+    let stats = RefCell::new(Stats::new(plan.options.fallback.is_some())?);
     let run =
         Rc::new(Run { client: client.clone(), plan, stats, stopping: CancellationToken::new() });
     let mut sessions = JoinSet::new();
@@ -64,7 +64,7 @@ impl Run {
     async fn hold(self: Rc<Self>, number: u32) {
         let stopping = self.stopping.child_token();
         let connect = async {
-            let key = self.plan.manner.key.clone().unwrap_or_else(|| number.to_string());
+            let key = self.plan.options.key.clone().unwrap_or_else(|| number.to_string());
             loop {
                 // The client logs why it is still trying.
                 if let Ok(connected) = self.client.with_key(&key).connect_with_events().await {
@@ -82,10 +82,10 @@ impl Run {
     }
 
     async fn send(&self, session: &Session, stopping: &CancellationToken) {
-        let manner = &self.plan.manner;
+        let options = &self.plan.options;
         let mut requests = std::pin::pin!(
             (self.ticks())
-                .then(|()| async { (Instant::now(), session.send(manner.request(PAYLOAD)).await) })
+                .then(|()| async { (Instant::now(), session.send(options.request(PAYLOAD)).await) })
                 .take_until(stopping.cancelled())
         );
         let mut replies = FuturesOrdered::new();
@@ -93,7 +93,7 @@ impl Run {
             tokio::select! {
                 Some((sent_at, reply)) = requests.next() => {
                     self.stats.borrow_mut().sent += 1;
-                    replies.push_back(async move { (manner.answer(reply).await, sent_at.elapsed()) });
+                    replies.push_back(async move { (options.answer(reply).await, sent_at.elapsed()) });
                 }
                 Some((outcome, latency)) = replies.next() => self.count(outcome, latency),
                 else => return,

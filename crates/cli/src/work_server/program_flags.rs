@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use zklb_registry::ParseError;
-use zklb_registry::value::YEAR;
+use zklb_registry::settings;
 use zklb_server::{Address, Bytes};
 use zklb_sidecar::{Check, Forwarder, ForwarderBuilder};
 
 use super::escapes::unescape;
-use crate::command_line::Typed;
-use crate::flags::{positive, time, time_in};
-use crate::relay_flags::RelayFlags;
-use crate::tls_flags::ServerTlsFlags;
+use crate::flags::relay::RelayFlags;
+use crate::flags::tls::ServerTlsFlags;
+use crate::flags::{SettingFlag, parser};
+use crate::process::command_line::Typed;
 
 const OF_FRAMES: &[&str] = &["max-requests", "max-frame"];
 const OF_CHECKS: &[&str] =
@@ -56,16 +56,15 @@ pub(super) struct ProgramFlags {
     check_expect: Option<Bytes>,
 
     /// The pause between health checks
-    #[arg(long, env = "ZKLB_CHECK_INTERVAL", value_name = "TIME", default_value = "1s")]
-    #[arg(value_parser = time_in(Duration::from_millis(10)..=YEAR))]
+    #[arg(setting = &settings::CHECK_INTERVAL, value_parser = parser(&settings::CHECK_INTERVAL))]
     check_interval: Duration,
 
     /// How long a health check may take
-    #[arg(long, env = "ZKLB_CHECK_TIMEOUT", value_name = "TIME", default_value = "1s", value_parser = time)]
+    #[arg(setting = &settings::CHECK_TIMEOUT, value_parser = parser(&settings::CHECK_TIMEOUT))]
     check_timeout: Duration,
 
     /// The failed checks in a row that withdraw the program; one pass brings it back
-    #[arg(long, env = "ZKLB_CHECK_FAILURES", value_name = "N", default_value = "2", value_parser = positive)]
+    #[arg(setting = &settings::CHECK_FAILURES, value_parser = parser(&settings::CHECK_FAILURES))]
     check_failures: NonZeroU32,
 }
 

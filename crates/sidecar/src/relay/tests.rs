@@ -7,10 +7,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use zklb_testkit::Pki;
-use zklb_tls::{ClientTls, ServerTls, Transport};
+use zklb_tls::{ClientTls, ServerTls};
+use zklb_zk::sys::Transport;
 
 use super::*;
-use crate::pumps::Pumps;
+use crate::relay::threads::RelayThreads;
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -41,7 +42,7 @@ async fn connected() -> [TcpStream; 2] {
 }
 
 /// It holds while the test has its clone.
-impl Tether for Arc<()> {
+impl Guard for Arc<()> {
     fn holds(&self) -> bool {
         Arc::strong_count(self) > 1
     }
@@ -49,28 +50,34 @@ impl Tether for Arc<()> {
 
 async fn secured((client, server): &(ClientTls, ServerTls)) -> [Transport; 2] {
     let [near, far] = connected().await;
-    let (near, far) = tokio::join!(client.connect("127.0.0.1", near), server.accept(far, drop));
+    let (near, far) = tokio::join!(
+        zklb_tls::connect(client, "127.0.0.1", near),
+        zklb_tls::accept(server, far, drop)
+    );
     [near.unwrap(), far.unwrap()]
 }
 
-fn join(pumps: &Pumps, ends: [Transport; 2]) -> Arc<()> {
-    let (ends, tether) =
+fn join(threads: &RelayThreads, ends: [Transport; 2]) -> Arc<()> {
+    let (ends, guard) =
         (ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new())), Arc::new(()));
-    pumps.inboxes.start(Relay::new(ends, Relaying::default(), tether.clone()));
-    tether
+    threads.inboxes.start(Relay::new(ends, Relaying::default(), guard.clone()));
+    guard
 }
 
 /// Through two relays with TLS between them.
-async fn tunnelled(pumps: &Pumps, tls: &(ClientTls, ServerTls)) -> ([TcpStream; 2], [Arc<()>; 2]) {
+async fn tunnelled(
+    threads: &RelayThreads,
+    tls: &(ClientTls, ServerTls),
+) -> ([TcpStream; 2], [Arc<()>; 2]) {
     let ([client, near], [out, into], [far, server]) =
         (connected().await, secured(tls).await, connected().await);
     let hops = [[Transport::Plain(near), out], [into, Transport::Plain(far)]];
-    ([client, server], hops.map(|ends| join(pumps, ends)))
+    ([client, server], hops.map(|ends| join(threads, ends)))
 }
 
-async fn relayed(pumps: &Pumps) -> ([TcpStream; 2], Arc<()>) {
+async fn relayed(threads: &RelayThreads) -> ([TcpStream; 2], Arc<()>) {
     let ([client, near], [far, server]) = (connected().await, connected().await);
-    ([client, server], join(pumps, [near, far].map(Transport::Plain)))
+    ([client, server], join(threads, [near, far].map(Transport::Plain)))
 }
 
 async fn until(condition: impl Fn() -> bool) {
@@ -82,8 +89,8 @@ async fn until(condition: impl Fn() -> bool) {
     timeout(Duration::from_secs(60), wait).await.unwrap();
 }
 
-fn pump() -> Pumps {
-    Pumps::start(NonZeroUsize::MIN).unwrap()
+fn one_thread() -> RelayThreads {
+    RelayThreads::start(NonZeroUsize::MIN).unwrap()
 }
 
 async fn take(step: Step, peer: &mut Option<TcpStream>) -> Option<Seen> {
@@ -128,7 +135,7 @@ async fn play(script: &[(usize, Step)], peers: [TcpStream; 2]) -> Vec<Seen> {
 
 #[tokio::test]
 async fn every_ending_looks_as_it_does_without_a_relay() {
-    let (pumps, tls) = (pump(), Pki::default().sides());
+    let (threads, tls) = (one_thread(), Pki::default().sides());
     for (a, b) in [(0, 1), (1, 0)] {
         let scripts: &[&[_]] = &[
             &[(a, Close), (b, ReadAll)],
@@ -153,33 +160,33 @@ async fn every_ending_looks_as_it_does_without_a_relay() {
             &[(b, Flood), (a, Reset), (b, SendUntilFailure)],
         ];
         for script in scripts {
-            let (peers, tether) = relayed(&pumps).await;
-            let (secure, tethers) = tunnelled(&pumps, &tls).await;
+            let (peers, guard) = relayed(&threads).await;
+            let (secure, guards) = tunnelled(&threads, &tls).await;
             let (with, with_tls, without) = tokio::join!(
                 play(script, peers),
                 play(script, secure),
                 play(script, connected().await)
             );
             assert_eq!([&with, &with_tls], [&without; 2], "{script:?}");
-            until(|| !tether.holds() && !tethers.iter().any(Tether::holds)).await;
+            until(|| !guard.holds() && !guards.iter().any(Guard::holds)).await;
         }
     }
 }
 
 #[tokio::test]
 async fn a_relay_that_is_cut_resets_both_peers() {
-    let pumps = pump();
-    let (peers, _) = relayed(&pumps).await;
-    pumps.inboxes.review();
+    let threads = one_thread();
+    let (peers, _) = relayed(&threads).await;
+    threads.inboxes.review();
     let seen = play(&[(0, ReadAll), (1, ReadAll)], peers).await;
     assert_eq!(seen, [(0, Some(ErrorKind::ConnectionReset)); 2]);
 }
 
 #[tokio::test]
 async fn tls_that_ends_without_its_closing_alert_passes_on_as_a_reset_after_its_bytes() {
-    let (pumps, [mut cut, near]) = (pump(), secured(&Pki::default().sides()).await);
+    let (threads, [mut cut, near]) = (one_thread(), secured(&Pki::default().sides()).await);
     let [far, server] = connected().await;
-    let _tether = join(&pumps, [near, Transport::Plain(far)]);
+    let _guard = join(&threads, [near, Transport::Plain(far)]);
     cut.write_all(&[7; 20_000]).await.unwrap();
     drop(cut);
     assert_eq!(
@@ -190,11 +197,11 @@ async fn tls_that_ends_without_its_closing_alert_passes_on_as_a_reset_after_its_
 
 #[tokio::test]
 async fn keepalive_probes_no_peer_that_may_have_closed_with_bytes_on_their_way() {
-    let pumps = pump();
+    let threads = one_thread();
     let ([client, near], [far, server]) = (connected().await, connected().await);
     let copies = [&near, &far].map(|socket| socket2::SockRef::from(socket).try_clone().unwrap());
     let probed = || copies.each_ref().map(|socket| socket.keepalive().unwrap());
-    let _tether = join(&pumps, [near, far].map(Transport::Plain));
+    let _guard = join(&threads, [near, far].map(Transport::Plain));
     until(|| probed() == [true, true]).await;
 
     let mut peers = [Some(client), Some(server)];
@@ -206,10 +213,10 @@ async fn keepalive_probes_no_peer_that_may_have_closed_with_bytes_on_their_way()
 
 #[tokio::test]
 async fn urgent_data_holds_up_nothing_behind_it() {
-    let pumps = pump();
+    let threads = one_thread();
     for before in [9, 40_000] {
         for _ in 0..20 {
-            let (peers, _tether) = relayed(&pumps).await;
+            let (peers, _guard) = relayed(&threads).await;
             play(&[(0, Send(before)), (0, Urgent), (0, Send(9)), (1, Read(before + 9))], peers)
                 .await;
         }
@@ -218,9 +225,9 @@ async fn urgent_data_holds_up_nothing_behind_it() {
 
 #[tokio::test]
 async fn messages_of_every_size_arrive_whole_as_a_stream_turns_to_bulk_and_back() {
-    let pumps = pump();
-    let ((plain, _tether), (secure, _tethers)) =
-        (relayed(&pumps).await, tunnelled(&pumps, &Pki::default().sides()).await);
+    let threads = one_thread();
+    let ((plain, _guard), (secure, _guards)) =
+        (relayed(&threads).await, tunnelled(&threads, &Pki::default().sides()).await);
     let mut rng = fastrand::Rng::with_seed(1);
     for [mut client, mut server] in [plain, secure] {
         for _ in 0..100 {

@@ -1,0 +1,5 @@
+//! Keeping calls away from servers that fail: circuit breakers and the retry budget.
+
+pub(crate) mod breaker;
+pub(crate) mod budget;
+pub(crate) mod window;

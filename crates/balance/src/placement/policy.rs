@@ -1,0 +1,198 @@
+//! Which of several equally fit servers to ask next. Asking again without it gives the fallbacks.
+
+use std::fmt;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::servers::candidate::{Candidate, Summary};
+use crate::servers::table::Entry;
+
+/// Differences under this are a scheduler's doing, and not a server's.
+const SHORTEST_ROUND_TRIP: f64 = 1e-3;
+
+type Score = dyn Fn(&[u8], &Candidate) -> Option<f64> + Send + Sync;
+
+/// Where sessions go, among the servers that are neither full, draining nor tripped.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// To the fewest connections per weight. Only these sessions are rebalanced.
+    #[default]
+    LeastConnections,
+    /// To each server in turn, as often as its weight says.
+    RoundRobin,
+    /// At random, in proportion to weight.
+    Random,
+    /// At random, in proportion to weight over the recent round trip.
+    ResponseTime,
+    /// To the server that the session's key has in every client.
+    Hash,
+    /// Made by [`Policy::custom`].
+    // Its field has no use outside `zklb-balance`.
+    #[doc(hidden)]
+    Custom(Custom),
+}
+
+impl Policy {
+    /// Scores each server for the key of a session. The lowest is asked first, ties at random, and
+    /// one with no score is never asked.
+    ///
+    /// `score` runs under the client's lock, so it must be quick and must not use the client.
+    ///
+    /// ```
+    /// # use zklb_balance::Policy;
+    /// // Fills one server after another, so that the rest can be switched off.
+    /// let pack = Policy::custom(|_key, server| Some(-server.load()));
+    /// ```
+    pub fn custom(
+        score: impl Fn(&[u8], &Candidate) -> Option<f64> + Send + Sync + 'static,
+    ) -> Self {
+        Self::Custom(Custom(Arc::new(score)))
+    }
+}
+
+/// An application's own policy.
+#[derive(Clone)]
+pub struct Custom(Arc<Score>);
+
+impl PartialEq for Custom {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Custom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Custom").finish_non_exhaustive()
+    }
+}
+
+/// The least loaded, and its ceiling: the runner-up's load or the mean, whichever is larger.
+pub(crate) fn least_loaded<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<(&'a K, f64)> {
+    let (mut first, mut second) = (f64::INFINITY, f64::INFINITY);
+    let scores = among.iter().map(|(server, it)| (*server, it.load())).inspect(|&(_, load)| {
+        if load < second {
+            (first, second) = (first.min(load), first.max(load));
+        }
+    });
+    let server = lowest(scores, rng)?;
+    Some((server, second.max(mean_load(among))))
+}
+
+pub(crate) fn mean_load<K>(among: &[Entry<'_, K>]) -> f64 {
+    let (connections, capacity) = totals(among);
+    connections / capacity
+}
+
+/// Each server's turns come round as often as its capacity says, at a phase of its own. This takes the
+/// first turn after `position`, and returns that as the next position.
+pub(crate) fn next_in_turn<'a, K>(among: &[Entry<'a, K>], position: f64) -> Option<(&'a K, f64)> {
+    let turn = |&(server, it): &Entry<'a, K>| {
+        let (Summary { capacity, step, .. }, phase) = (it.summary, unit(it.address_hash));
+        let rounds = (position * capacity) as i64 as f64;
+        let this_round = (rounds + phase) * step;
+        (server, if this_round > position { this_round } else { (rounds + 1.0 + phase) * step })
+    };
+    among.iter().map(turn).reduce(|a, b| if b.1 < a.1 { b } else { a })
+}
+
+pub(crate) fn at_random<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
+    race(among.iter().map(|(server, it)| (*server, rng.f64(), it.summary.capacity)))
+}
+
+/// A handshake runs no handler, so a server without calls counts as no faster than the others' mean.
+pub(crate) fn by_round_trip<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
+    let measured = among.iter().filter_map(|(_, it)| it.calls.seconds());
+    let (sum, count) = measured.fold((0.0, 0_u32), |(sum, count), time| (sum + time, count + 1));
+    let typical = sum / f64::from(count.max(1));
+    race(among.iter().map(|(server, it)| {
+        let guess = || typical.max(it.handshakes.seconds().unwrap_or(0.0));
+        let seconds = it.calls.seconds().unwrap_or_else(guess).max(SHORTEST_ROUND_TRIP);
+        (*server, rng.f64(), it.summary.capacity / seconds)
+    }))
+}
+
+/// Weighted rendezvous hashing. Clients of all releases must agree on it, so it never changes. A slow
+/// start is left out, because no two clients see the same moment of one.
+pub(crate) fn rendezvous<'a, K: 'a>(
+    among: impl Iterator<Item = Entry<'a, K>>,
+    key: &[u8],
+) -> Option<Entry<'a, K>> {
+    let key = xxh3_64(key).to_le_bytes();
+    race(among.map(|entry @ (_, it)| {
+        (entry, unit(xxh3_64_with_seed(&key, it.address_hash)), it.weight().get().into())
+    }))
+}
+
+/// The highest load from which one more session leaves a server with `bound` times its share, rounded
+/// up. With a bound of 1 or more, some server is always under it.
+pub(crate) fn bounded_ceiling<K>(among: &[Entry<'_, K>], bound: f64) -> f64 {
+    let (connections, capacity) = totals(among);
+    if among.len() > 1 {
+        (bound * (connections + 1.0) / capacity).next_down()
+    } else {
+        f64::INFINITY
+    }
+}
+
+impl Custom {
+    pub(crate) fn choose<'a, K>(
+        &self,
+        among: &[Entry<'a, K>],
+        key: &[u8],
+        rng: &mut Rng,
+    ) -> Option<&'a K> {
+        lowest(among.iter().filter_map(|(server, it)| Some((*server, self.0(key, it)?))), rng)
+    }
+}
+
+/// The connections and the capacity of all.
+fn totals<K>(among: &[Entry<'_, K>]) -> (f64, f64) {
+    let add = |(connections, capacity), (_, it): &Entry<'_, K>| {
+        (connections + f64::from(it.connections()), capacity + it.summary.capacity)
+    };
+    among.iter().fold((0.0, 0.0), add)
+}
+
+/// The lowest score that is a number, ties at random.
+fn lowest<T>(scores: impl Iterator<Item = (T, f64)>, rng: &mut Rng) -> Option<T> {
+    let (mut best, mut ties) = (f64::INFINITY, Vec::new());
+    for (entrant, score) in scores {
+        if score < best {
+            best = score;
+            ties.clear();
+        }
+        if score == best {
+            ties.push(entrant);
+        }
+    }
+    rng.choice(ties)
+}
+
+/// When an exponential clock of this `rate` rings, for `luck` drawn evenly from 0 to 1.
+pub(crate) fn clock(luck: f64, rate: f64) -> f64 {
+    -luck.ln() / rate
+}
+
+/// Of entrants with their luck and rate, the one whose [`clock`] rings first. Each wins in proportion
+/// to its rate.
+pub(crate) fn race<T>(entrants: impl Iterator<Item = (T, f64, f64)>) -> Option<T> {
+    let (mut best, mut winner) = (f64::INFINITY, None);
+    for (entrant, luck, rate) in entrants {
+        // -ln(x) is at least 1 - x, which rules out nearly everyone without a logarithm.
+        if 1.0 - luck <= best * rate && clock(luck, rate) <= best {
+            (best, winner) = (clock(luck, rate), Some(entrant));
+        }
+    }
+    winner
+}
+
+/// From above 0 up to 1.
+fn unit(hash: u64) -> f64 {
+    ((hash >> 11) as i64 + 1) as f64 / (1_u64 << 53) as f64
+}
+
+#[cfg(test)]
+mod tests;

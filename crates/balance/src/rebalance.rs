@@ -1,0 +1,5 @@
+//! A server's decisions: its fair share, and the offers by which it sheds the pause.
+
+pub(crate) mod offer;
+pub(crate) mod review;
+pub(crate) mod share;

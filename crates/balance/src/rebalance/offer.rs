@@ -1,0 +1,74 @@
+//! The terms on which a session is asked to move.
+//!
+//! Take the imbalance to be the sum over all servers of connections² / capacity. A move lowers it
+//! exactly when the load that it goes to, with half a session more, is under the load that it leaves,
+//! with half a session less. No other move is made, so a level cluster is still.
+
+use std::time::Duration;
+
+use crate::count::Count;
+
+/// Keeps rounding from passing off a mere swap as an improvement.
+const EPSILON: f64 = 1e-12;
+
+/// The terms that the next server must meet, for a session that is asked to move.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Offer {
+    /// The load of every server in a level cluster. Nobody is filled past it.
+    pub level: f64,
+    /// The load of the offering server, with half a session less.
+    pub load: f64,
+}
+
+impl Offer {
+    /// The offer of a server that drains or is over its cap.
+    pub const ANYWHERE: Self = Self { level: f64::INFINITY, load: f64::INFINITY };
+
+    /// How long a server counts on an offer that has no answer. Then it asks another session instead.
+    pub const STANDS_FOR: Duration = Duration::from_secs(10);
+
+    /// The highest load at which a server of this capacity may take the session.
+    pub(crate) fn ceiling_for(self, server: Count) -> f64 {
+        self.level.min(self.load - server.step() / 2.0) * (1.0 - EPSILON) - EPSILON
+    }
+}
+
+/// What became of a server's offers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Answers {
+    /// The session left.
+    pub moved: u32,
+    /// The client found no seat on the terms.
+    pub no_seat: u32,
+    /// The client is tied to this server, or did not answer.
+    pub unwilling: u32,
+}
+
+impl Answers {
+    /// Whether there were offers, and none of them was taken.
+    pub fn all_declined(self) -> bool {
+        self.moved == 0 && self != Self::default()
+    }
+}
+
+/// How many sessions a server means to be rid of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Plan {
+    /// The count at which it stops.
+    pub target: u32,
+    /// `None` when the sessions must go wherever they can.
+    pub(crate) level: Option<f64>,
+}
+
+impl Plan {
+    /// Down to `target`, to any server that has room.
+    pub fn evict(target: u32) -> Self {
+        Self { target, level: None }
+    }
+
+    /// The next offer of a server whose count, less the offers that it has made, is `own`.
+    pub fn offer(self, own: Count) -> Option<Offer> {
+        let improving = |level| Offer { level, load: own.load() - own.step() / 2.0 };
+        (own.connections > self.target).then(|| self.level.map_or(Offer::ANYWHERE, improving))
+    }
+}

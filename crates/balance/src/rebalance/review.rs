@@ -1,0 +1,172 @@
+//! One server's judgement of whether it has too many sessions. There is no coordinator: each server
+//! works out the same level from the same records, and sheds only its own excess.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use crate::count::Count;
+use crate::rebalance::offer::{Answers, Plan};
+use crate::rebalance::share::{Member, level};
+
+const MIN_PERIOD: Duration = Duration::from_secs(1);
+/// A review reads every record, so at this much time per peer each server reads 100 a second.
+const PERIOD_PER_PEER: Duration = Duration::from_millis(10);
+const FIRST_BACKOFF: Duration = Duration::from_secs(2);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+
+/// Holds something off, for twice as long each time.
+#[derive(Clone, Copy, Debug, Default)]
+struct Backoff {
+    length: Duration,
+    until: Option<Instant>,
+}
+
+impl Backoff {
+    fn renew(&mut self, now: Instant) {
+        self.length = (self.length * 2).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+        self.until = Some(now + self.length);
+    }
+
+    fn holds(self, now: Instant) -> bool {
+        self.until.is_some_and(|until| now < until)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Peer {
+    member: Member,
+    /// Its connections at the review before, if it was there.
+    earlier: Option<u32>,
+    /// Whether the last plan's offers could all have gone to it.
+    wanted: bool,
+    /// A peer that is listed but takes no sessions is left out of the reviews for a while. It would drag
+    /// the level down, and so keep the real ones from filling.
+    ignored: Backoff,
+}
+
+fn holding(member: Member, connections: u32) -> Member {
+    Member { count: Count { connections, ..member.count }, ..member }
+}
+
+impl Peer {
+    fn as_before(&self) -> Member {
+        self.earlier.map_or(self.member, |earlier| holding(self.member, earlier))
+    }
+
+    fn rose(&self) -> bool {
+        self.earlier.is_some_and(|earlier| self.member.count.connections > earlier)
+    }
+}
+
+/// Turns successive readings of the directory into plans. Start a new one after a gap in them.
+#[derive(Debug, Default)]
+pub struct Rebalancer {
+    peers: BTreeMap<u64, Peer>,
+    earlier: u32,
+    /// No offer is made for a while when nobody takes them and no peer is to blame.
+    pause: Backoff,
+    is_uneven: bool,
+}
+
+impl Rebalancer {
+    /// Takes in the true count of this server, the records of the others that are up, and the answers
+    /// since the last review. `tolerance` is a fraction of the level.
+    pub fn review(
+        &mut self,
+        own: Member,
+        peers: impl IntoIterator<Item = Member>,
+        answers: Answers,
+        tolerance: f64,
+        now: Instant,
+        rng: &mut Rng,
+    ) -> Option<Plan> {
+        self.take_in(peers, answers, now);
+        let earlier = std::mem::replace(&mut self.earlier, own.count.connections);
+        self.is_uneven = false;
+        if self.pause.holds(now) {
+            return None;
+        }
+        if own.count.connections > own.cap {
+            return Some(Plan::evict(own.cap));
+        }
+
+        let trusted = || self.peers.values().filter(|peer| !peer.ignored.holds(now));
+        // Sessions on their way may be in no record, so the higher of two readings counts.
+        let as_read = trusted().map(|peer| peer.member).chain([own]);
+        let as_before = trusted().map(Peer::as_before).chain([holding(own, earlier)]);
+        let level = level(as_read).max(level(as_before));
+        let share = level * own.count.capacity();
+        // A gap of a session on each side is as level as whole sessions and late counts allow.
+        let is_gap = |high: Count, low: Count| {
+            high.load() - low.load() > (tolerance * level).max(high.step() + low.step())
+        };
+        let far_below = || {
+            trusted().filter(|peer| peer.member.has_room() && is_gap(own.count, peer.member.count))
+        };
+        self.is_uneven = f64::from(own.count.connections) > share && far_below().next().is_some();
+
+        // A gap that one reading alone shows is churn, or sessions on their way.
+        let was_below = |peer: &Peer| {
+            peer.earlier.is_some() && is_gap(holding(own, earlier).count, peer.as_before().count)
+        };
+        if !self.is_uneven || !far_below().any(was_below) {
+            return None;
+        }
+        // Rounding at random lets very many servers, each a fraction over its share, fill one more.
+        let plan = Plan { target: (share + rng.f64()) as u32, level: Some(level) };
+        let last = plan.offer(Count { connections: plan.target.saturating_add(1), ..own.count })?;
+        for Peer { member, wanted, ignored, .. } in self.peers.values_mut() {
+            let is_low = member.count.load() <= last.ceiling_for(member.count);
+            *wanted = is_low && member.has_room() && !ignored.holds(now);
+        }
+        Some(plan).filter(|plan| plan.target < own.count.connections)
+    }
+
+    /// The time until the next review. It varies, so that servers do not read in step.
+    pub fn period(&self, rng: &mut Rng) -> Duration {
+        let at_rest = PERIOD_PER_PEER * self.peers.len() as u32;
+        let period = if self.is_uneven { at_rest / 4 } else { at_rest };
+        period.max(MIN_PERIOD).mul_f64(0.9 + rng.f64() / 5.0)
+    }
+
+    fn take_in(
+        &mut self,
+        members: impl IntoIterator<Item = Member>,
+        answers: Answers,
+        now: Instant,
+    ) {
+        let update = |member: Member| match self.peers.get(&member.id) {
+            Some(peer) => Peer { member, earlier: Some(peer.member.count.connections), ..*peer },
+            None => Peer { member, earlier: None, wanted: false, ignored: Backoff::default() },
+        };
+        let peers = members.into_iter().map(update).map(|peer| (peer.member.id, peer)).collect();
+        let before = std::mem::replace(&mut self.peers, peers);
+        let has_new_room = |peer: &Peer| {
+            let had_room = before.get(&peer.member.id).is_some_and(|old| old.member.has_room());
+            peer.member.has_room() && !had_room
+        };
+
+        // Sessions that left and reached nobody met a peer that grants seats and then fails.
+        let went_astray = answers.moved > 0 && !self.peers.values().any(Peer::rose);
+        let mut is_explained = false;
+        for peer in self.peers.values_mut() {
+            let was_wanted = std::mem::take(&mut peer.wanted);
+            if peer.rose() {
+                peer.ignored = Backoff::default();
+            } else if was_wanted && (answers.no_seat > 0 || went_astray) {
+                peer.ignored.renew(now);
+                is_explained = true;
+            }
+        }
+        if answers.moved > 0 || self.peers.values().any(has_new_room) {
+            self.pause = Backoff::default();
+        } else if answers.all_declined() && !is_explained {
+            self.pause.renew(now);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,207 @@
+//! All that one client process knows of one server.
+
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::count::Count;
+use crate::faults::breaker::{Breaker, BreakerMode};
+use crate::servers::estimate::LoadEstimate;
+use crate::servers::round_trip::RoundTrip;
+
+/// With no directory to read, a count this old is worth a probe.
+const STALE_AFTER: Duration = Duration::from_secs(5);
+const FIRST_PROBE_AFTER: Duration = Duration::from_millis(250);
+const MAX_DOUBLINGS: u32 = 4;
+
+/// The order in which servers are worth asking. A policy orders only those of one tier. Each comes in
+/// two: first in the client's zone, then abroad.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Tier {
+    Eligible,
+    EligibleAbroad,
+    SeemsFull,
+    SeemsFullAbroad,
+    Avoided,
+    AvoidedAbroad,
+    Remembered,
+    #[default]
+    Never,
+}
+
+impl Tier {
+    pub(crate) const ASKED: [Self; 7] = [
+        Self::Eligible,
+        Self::EligibleAbroad,
+        Self::SeemsFull,
+        Self::SeemsFullAbroad,
+        Self::Avoided,
+        Self::AvoidedAbroad,
+        Self::Remembered,
+    ];
+
+    pub(crate) fn is_eligible(self) -> bool {
+        self <= Self::EligibleAbroad
+    }
+}
+
+/// What a pick reads of every server, worked out when the server changes rather than at each pick.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Summary {
+    /// Without heed of the breaker, and with.
+    tiers: [Tier; 2],
+    connections: u32,
+    load: f64,
+    pub(crate) capacity: f64,
+    /// The load that one session makes.
+    pub(crate) step: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Membership {
+    Listed,
+    Draining,
+    Remembered {
+        until: Instant,
+    },
+    /// Kept only until our last connection to it has been given back.
+    Forgotten,
+}
+
+/// A server, as a policy sees it.
+#[derive(Debug)]
+pub struct Candidate {
+    pub(crate) summary: Summary,
+    address: String,
+    pub(crate) address_hash: u64,
+    pub(crate) zone: Option<String>,
+    /// Whether the client prefers another zone.
+    pub(crate) foreign: bool,
+    pub(crate) membership: Membership,
+    pub(crate) incarnation: u64,
+    pub(crate) cap: Option<u32>,
+    /// Whether its last answer was "full", which is all that is known of an unpublished cap.
+    pub(crate) said_full: bool,
+    pub(crate) estimate: LoadEstimate,
+    pub(crate) breaker: Breaker,
+    pub(crate) calls: RoundTrip,
+    pub(crate) handshakes: RoundTrip,
+    pub(crate) avoided: bool,
+    pub(crate) probe_at: Instant,
+    unanswered_probes: u32,
+}
+
+impl Candidate {
+    /// Its `host:port`.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Where it runs, if it says.
+    pub fn zone(&self) -> Option<&str> {
+        self.zone.as_deref()
+    }
+
+    /// The sessions of all clients, as far as this one knows.
+    pub fn connections(&self) -> u32 {
+        self.summary.connections
+    }
+
+    /// Its capacity relative to its peers.
+    pub fn weight(&self) -> NonZeroU32 {
+        self.count().weight
+    }
+
+    /// Connections per weight, of which only a part counts during a slow start.
+    pub fn load(&self) -> f64 {
+        self.summary.load
+    }
+
+    /// The decaying mean time of this client's calls there, if it has made any in the last minute.
+    pub fn round_trip(&self) -> Option<Duration> {
+        Duration::try_from_secs_f64(self.calls.seconds()?).ok()
+    }
+
+    pub(crate) fn new(address: String, now: Instant) -> Self {
+        Self {
+            summary: Summary::default(),
+            address_hash: xxh3_64(address.as_bytes()),
+            address,
+            zone: None,
+            foreign: false,
+            membership: Membership::Listed,
+            incarnation: 0,
+            cap: None,
+            said_full: false,
+            estimate: LoadEstimate::default(),
+            breaker: Breaker::new(BreakerMode::Auto, now),
+            calls: RoundTrip::default(),
+            handshakes: RoundTrip::default(),
+            avoided: false,
+            probe_at: now + STALE_AFTER,
+            unanswered_probes: 0,
+        }
+    }
+
+    pub(crate) fn count(&self) -> Count {
+        self.estimate.expected()
+    }
+
+    pub(crate) fn is_listed(&self) -> bool {
+        matches!(self.membership, Membership::Listed | Membership::Draining)
+    }
+
+    pub(crate) fn seems_full(&self) -> bool {
+        self.said_full || self.cap.is_some_and(|cap| self.count().connections >= cap)
+    }
+
+    pub(crate) fn tier(&self, heed_breaker: bool) -> Tier {
+        self.summary.tiers[usize::from(heed_breaker)]
+    }
+
+    pub(crate) fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
+        let outcome = change(self);
+        let (count, seems_full) = (self.count(), self.seems_full());
+        let either = |home, abroad| if self.foreign { abroad } else { home };
+        let tier = match self.membership {
+            Membership::Listed if self.avoided => either(Tier::Avoided, Tier::AvoidedAbroad),
+            Membership::Listed if seems_full => either(Tier::SeemsFull, Tier::SeemsFullAbroad),
+            Membership::Listed => either(Tier::Eligible, Tier::EligibleAbroad),
+            Membership::Remembered { .. } => Tier::Remembered,
+            Membership::Draining | Membership::Forgotten => Tier::Never,
+        };
+        self.summary = Summary {
+            tiers: [tier, if self.breaker.admits_session() { tier } else { Tier::Never }],
+            connections: count.connections,
+            load: count.load(),
+            capacity: count.capacity(),
+            step: count.step(),
+        };
+        outcome
+    }
+
+    /// Drops what was learned of a process that is no longer there.
+    pub(crate) fn restart(&mut self, incarnation: u64, now: Instant) {
+        self.incarnation = incarnation;
+        self.breaker = Breaker::new(self.breaker.mode(), now);
+        (self.calls, self.handshakes) = Default::default();
+        self.estimate.forget_others();
+        self.trust(now);
+    }
+
+    pub(crate) fn trust(&mut self, now: Instant) {
+        (self.avoided, self.unanswered_probes, self.probe_at) = (false, 0, now + STALE_AFTER);
+    }
+
+    pub(crate) fn avoid(&mut self, now: Instant) {
+        if !self.avoided {
+            (self.avoided, self.probe_at) = (true, now + FIRST_PROBE_AFTER);
+        }
+    }
+
+    pub(crate) fn probe(&mut self, now: Instant) {
+        self.unanswered_probes = MAX_DOUBLINGS.min(self.unanswered_probes + 1);
+        self.probe_at = now + FIRST_PROBE_AFTER * (1 << self.unanswered_probes);
+    }
+}

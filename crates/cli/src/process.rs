@@ -1,0 +1,7 @@
+//! What every command has: a command line, a log, a terminal, signals and an exit status.
+
+pub(crate) mod command_line;
+pub(crate) mod launch;
+pub(crate) mod log;
+pub(crate) mod signals;
+pub(crate) mod terminal;

@@ -1,0 +1,42 @@
+//! `zklb dashboard`: the cluster in a browser.
+
+use std::net::SocketAddr;
+
+use zklb_client::ClientTls;
+
+use crate::flags::admin::listen;
+use crate::flags::listening_address;
+use crate::flags::reload;
+use crate::flags::zookeeper::ServiceFlags;
+use crate::process::command_line::Typed;
+use crate::process::signals;
+use crate::process::terminal::say;
+use crate::tool::status::survey;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "It shows every service, unless --service names one.")]
+pub(crate) struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
+    /// Where to serve the page. It asks for no password: whoever can reach it sees every server
+    #[arg(long, env = "ZKLB_DASHBOARD_LISTEN", value_name = "ADDR")]
+    #[arg(default_value = "127.0.0.1:8080", value_parser = listening_address)]
+    listen: SocketAddr,
+
+    #[command(flatten)]
+    service: ServiceFlags,
+}
+
+pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    let (stop, listener) = (signals::stop()?, listen(flags.listen, "--listen").await?);
+    let _reload = reload::on_hangup(None, ClientTls::reload, &flags.service)?;
+    let mut survey = survey(flags.service, !flags.typed.is_set("service"))?;
+    say(format_args!("http://{}/", listener.local_addr()?))?;
+    tokio::select! {
+        () = stop => {}
+        never = zklb_web::dashboard(listener, &mut survey) => match never {},
+    }
+    survey.close().await;
+    Ok(())
+}

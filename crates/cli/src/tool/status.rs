@@ -1,0 +1,120 @@
+//! `zklb status`: the cluster in a terminal, or for a script.
+
+mod table;
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use clap::builder::BoolishValueParser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::time::{sleep, timeout};
+use zklb_log::warn;
+use zklb_web::{ServiceStatus, Survey};
+
+use crate::flags::zookeeper::ServiceFlags;
+use crate::process::command_line::Typed;
+use crate::process::signals;
+use crate::process::terminal::{BARS, json_line, say};
+
+/// A read that takes longer than this has the age of the last one shown.
+const OVERDUE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Without --json it shows every service, unless --service names one.")]
+pub(crate) struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
+    /// Keep the view up to date until Ctrl-C
+    #[arg(long, env = "ZKLB_WATCH", value_parser = BoolishValueParser::new())]
+    watch: bool,
+
+    /// Print --service as one line of JSON, and under --watch again at each change
+    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
+    json: bool,
+
+    /// Every service; with --json, a line for each
+    #[arg(long, env = "ZKLB_ALL", value_parser = BoolishValueParser::new())]
+    all: bool,
+
+    #[command(flatten)]
+    service: ServiceFlags,
+}
+
+pub(crate) fn survey(service: ServiceFlags, all: bool) -> anyhow::Result<Survey> {
+    Ok(if all { Survey::all } else { Survey::of }(service.service()?))
+}
+
+pub(crate) async fn run(Flags { typed, watch, json, all, service }: Flags) -> anyhow::Result<()> {
+    typed.forbid_both("all", "service")?;
+    let all = all && !typed.has("service") || !json && !typed.is_set("service");
+    let mut survey = survey(service, all)?;
+    let outcome = if watch {
+        tokio::select! {
+            () = signals::stop()? => Ok(()),
+            Err(error) = follow(&mut survey, json) => Err(error),
+        }
+    } else {
+        show_once(&mut survey, json).await
+    };
+    survey.close().await;
+    outcome
+}
+
+async fn show_once(survey: &mut Survey, json: bool) -> anyhow::Result<()> {
+    let services = survey.read().await?;
+    print_changes(&[], &services, json)?;
+    let unread = services.iter().filter(|service| service.error.is_some()).count();
+    ensure!(unread == 0, "{unread} of the services could not be read in full");
+    Ok(())
+}
+
+fn print_changes(old: &[ServiceStatus], new: &[ServiceStatus], json: bool) -> anyhow::Result<()> {
+    if !json {
+        return Ok(say(table::render(new)?)?);
+    }
+    for service in new.iter().filter(|service| !old.contains(service)) {
+        say(json_line(service)?)?;
+    }
+    Ok(())
+}
+
+/// Redraws in place on a terminal, and otherwise prints each change.
+async fn follow(survey: &mut Survey, json: bool) -> anyhow::Result<Infallible> {
+    let screen = (!json && !BARS.is_hidden())
+        .then(|| BARS.add(ProgressBar::no_length().with_finish(ProgressFinish::Abandon)));
+    let style = ProgressStyle::with_template("{prefix:.yellow}{msg}")?;
+    screen.iter().for_each(|screen| screen.set_style(style.clone()));
+
+    let (mut shown, mut read_at, mut reported) = (None::<Vec<_>>, Instant::now(), None);
+    loop {
+        let mut read = pin!(survey.read());
+        let outcome = loop {
+            if let Ok(outcome) = timeout(OVERDUE, &mut read).await {
+                break outcome;
+            }
+            if let (Some(screen), Some(_)) = (&screen, &shown) {
+                let age = read_at.elapsed().as_secs();
+                screen.set_prefix(format!("ZooKeeper is away; this is {age} s old\n"));
+            }
+        };
+        match outcome {
+            Ok(services) => {
+                if let Some(screen) = &screen {
+                    screen.set_prefix("");
+                    screen.set_message(table::render(&services)?);
+                } else if shown.as_ref() != Some(&services) {
+                    print_changes(shown.as_deref().unwrap_or_default(), &services, json)?;
+                }
+                (shown, read_at, reported) = (Some(services), Instant::now(), None);
+            }
+            Err(error) if reported.as_ref() != Some(&error) => {
+                warn!("{}; still trying", reported.insert(error));
+            }
+            Err(_) => {}
+        }
+        sleep(Survey::PERIOD).await;
+    }
+}

@@ -1,0 +1,53 @@
+//! The step between a wrapper and its command: a hidden subcommand that asks the kernel to kill it
+//! if the wrapper dies, and then becomes the command. Doing that in `pre_exec` would need `unsafe`.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::{CommandExt, parent_id};
+use std::process::{self, Command};
+
+use anyhow::anyhow;
+
+use crate::process::launch::Status;
+
+/// The name stays, since a wrapper may have been running while its binary was replaced.
+pub(crate) const EXEC: &str = "tether";
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Exec {
+    wrapper: u32,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Exec {
+    /// The command line that runs `command` so that it dies with this process.
+    pub(super) fn command(command: &[OsString]) -> io::Result<Command> {
+        // The link works even if the binary was replaced while we stood in line.
+        let own = if cfg!(target_os = "linux") {
+            "/proc/self/exe".into()
+        } else {
+            std::env::current_exe()?
+        };
+        let mut exec = Command::new(own);
+        exec.args([EXEC, &process::id().to_string(), "--"]).args(command);
+        // How we hold this lock must not decide how the command holds its own.
+        exec.env_remove("ZKLB_SHARED").env_remove("ZKLB_WRITE").env_remove("ZKLB_WATCH");
+        Ok(exec)
+    }
+
+    /// Returns only if the command could not be started.
+    pub(crate) fn exec(self) -> anyhow::Error {
+        #[cfg(target_os = "linux")]
+        let _ =
+            rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+        let Some((program, arguments)) =
+            self.command.split_first().filter(|_| parent_id() == self.wrapper)
+        else {
+            return anyhow!("the wrapper has gone");
+        };
+        let error = Command::new(program).args(arguments).exec();
+        let status = Status(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
+        anyhow!("cannot run {program:?}: {error}").context(status)
+    }
+}

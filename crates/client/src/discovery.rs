@@ -1,0 +1,195 @@
+//! What a client knows of its servers and its settings, kept in step with where they come from.
+
+pub(crate) mod filter;
+pub(crate) mod roster;
+mod settings;
+mod source;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
+use zklb_balance::{BreakerMode, BreakerState, Count, Listing, Policy, Roster};
+use zklb_log::warn;
+use zklb_registry::settings::ClientSettings;
+use zklb_registry::{Address, Company, Document, Entry, Protocol, Record, Snapshot, State};
+
+use self::filter::{Filter, Payload};
+use self::roster::{Locked, SharedRoster};
+use self::settings::InForce;
+use self::source::{Registered, Source};
+use crate::builder::{Builder, Servers};
+use crate::error::ConnectError;
+
+pub(crate) struct Discovery {
+    pub(crate) roster: SharedRoster,
+    pub(crate) zone: Option<String>,
+    source: Source,
+    filter: Filter,
+    /// The settings as the application gave them.
+    own: ClientSettings,
+    /// Locked after the roster.
+    inputs: Mutex<Inputs>,
+    /// Locked after the inputs.
+    in_force: RwLock<InForce>,
+}
+
+/// What the roster last took in.
+#[derive(Default)]
+struct Inputs {
+    snapshot: Arc<Snapshot>,
+    settings: Arc<Document>,
+    forced: HashMap<Address, BreakerMode>,
+    zone_is_missing: bool,
+    is_direct: bool,
+}
+
+impl Discovery {
+    pub(crate) fn new(
+        Builder { servers, tls, zone, cache_file, settings }: Builder,
+        payload: Payload,
+    ) -> Self {
+        let (filter, in_force) =
+            (Filter { payload, tls: tls.is_some() }, InForce::new(settings.clone(), None));
+        let (mut roster, mut inputs, now) =
+            (Roster::new(zone.clone()), Inputs::default(), Instant::now().into());
+        roster.set_rules(in_force.rules());
+        let source = match servers {
+            Servers::Registered(service) => Source::open(service, cache_file, filter.is_framed()),
+            Servers::Fixed(addresses) => {
+                if zone.is_some() || cache_file.is_some() {
+                    warn!("with a fixed list of servers, a zone or a cache file has no effect");
+                }
+                inputs.is_direct =
+                    !filter.tls && addresses.iter().all(|server| server.host().ip().is_some());
+                let listing =
+                    |server| Listing { plain: !filter.is_framed(), ..Listing::new(server) };
+                roster.list(addresses.into_iter().map(listing), now);
+                roster.set_modes(|_| settings.breaker, now);
+                Source::Fixed
+            }
+        };
+        let (roster, inputs, in_force) =
+            (SharedRoster::new(roster), inputs.into(), in_force.into());
+        Self { roster, zone, source, filter, own: settings, inputs, in_force }
+    }
+
+    pub(crate) fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// The name to put in hellos. A fixed list is taken on trust.
+    pub(crate) fn service(&self) -> &str {
+        self.source.registered().map_or("", |it| it.registry.service().name())
+    }
+
+    pub(crate) fn settings<T>(&self, read: impl FnOnce(&InForce) -> T) -> T {
+        read(&self.in_force.read())
+    }
+
+    /// Whether no session would move to make loads more even.
+    pub(crate) fn is_bound(&self) -> bool {
+        let roster = self.roster.lock();
+        roster.rules().policy != Policy::LeastConnections
+            || matches!(self.source, Source::Fixed) && roster.sessions().count() == 1
+    }
+
+    /// Whether every listed server is a plain one with an IP address, to be dialled without TLS.
+    pub(crate) fn is_direct(&self) -> bool {
+        self.inputs.lock().is_direct
+    }
+
+    /// The roster, brought up to the latest snapshot and settings.
+    pub(crate) fn current(&self) -> Locked<'_> {
+        let mut roster = self.roster.lock();
+        if let Some(Registered { directory, settings, listeners, .. }) = self.source.registered() {
+            roster.set_company(listeners.as_ref().and_then(Company::size));
+            let (snapshot, settings) = (directory.snapshot(), settings.get());
+            let mut inputs = self.inputs.lock();
+            let has_new_list = !Arc::ptr_eq(&snapshot, &inputs.snapshot);
+            let has_new_settings = !Arc::ptr_eq(&settings, &inputs.settings);
+            (inputs.snapshot, inputs.settings) = (snapshot, settings);
+            if has_new_list {
+                self.take_in_list(&mut roster, &mut inputs);
+            }
+            if has_new_settings {
+                let (values, mut in_force) =
+                    (self.own.overruled_by(inputs.settings.for_service()), self.in_force.write());
+                *in_force = InForce::new(values, in_force.bulkhead.take());
+                roster.set_rules(in_force.rules());
+            }
+            if has_new_list || has_new_settings {
+                self.set_modes(&mut roster, &inputs);
+            }
+        }
+        roster.tick(Instant::now().into());
+        roster
+    }
+
+    fn take_in_list(&self, roster: &mut Roster<Address>, inputs: &mut Inputs) {
+        let entries = inputs.snapshot.entries();
+        let usable = Vec::from_iter(entries.iter().filter(|entry| self.filter.passes(entry)));
+        roster.list(usable.iter().copied().map(listing), Instant::now().into());
+
+        let is_direct = |Entry { record, .. }: &Entry| {
+            record.protocol == Protocol::Tcp && record.address.host().ip().is_some()
+        };
+        inputs.is_direct =
+            !self.filter.is_framed() && !self.filter.tls && usable.into_iter().all(is_direct);
+
+        // A misspelt zone would otherwise go unnoticed.
+        if let (Some(zone), [_, ..]) = (&self.zone, entries) {
+            let is_missing = entries.iter().all(|entry| entry.record.zone != self.zone);
+            if !std::mem::replace(&mut inputs.zone_is_missing, is_missing) && is_missing {
+                warn!("no server is in the zone {zone:?}; using the others");
+            }
+        }
+    }
+
+    pub(crate) fn force_breaker(&self, server: &Address, mode: BreakerMode) {
+        let (mut roster, mut inputs) = (self.roster.lock(), self.inputs.lock());
+        inputs.forced.insert(server.clone(), mode);
+        self.set_modes(&mut roster, &inputs);
+    }
+
+    fn set_modes(&self, roster: &mut Roster<Address>, Inputs { settings, forced, .. }: &Inputs) {
+        let own = |server: &Address| forced.get(server).copied().unwrap_or(self.own.breaker);
+        let mode = |server: &_| settings.for_server(server).breaker.unwrap_or_else(|| own(server));
+        roster.set_modes(mode, Instant::now().into());
+    }
+
+    /// The error for a pick that found nobody to ask.
+    pub(crate) fn why_empty(&self) -> ConnectError {
+        let Some(Registered { registry, directory, .. }) = self.source.registered() else {
+            return ConnectError::NoServers { detail: " were given".into() };
+        };
+        let (name, ensemble) = (registry.service().name(), registry.service().ensemble());
+        let cause = self.filter.explain(directory.snapshot().entries());
+        let cause = cause.unwrap_or_else(|| format!("are up in ZooKeeper at {ensemble}"));
+        ConnectError::NoServers { detail: format!(" of {name:?} {cause}") }
+    }
+
+    pub(crate) fn sessions_by_server(&self) -> Vec<(Address, u32)> {
+        self.current().sessions().map(|(server, held, _)| (server.clone(), held)).collect()
+    }
+
+    pub(crate) fn breakers(&self) -> Vec<(Address, BreakerState)> {
+        self.current().sessions().map(|(server, _, state)| (server.clone(), state)).collect()
+    }
+}
+
+fn listing(Entry { created, record, .. }: &Entry) -> Listing<Address> {
+    let Record { connections, weight, ramp, revision, .. } = *record;
+    Listing {
+        server: record.address.clone(),
+        incarnation: *created,
+        count: Some(Count { connections, weight, ramp, revision }),
+        plain: record.protocol == Protocol::Tcp,
+        age: Duration::from_micros(Record::revision_now().saturating_sub(revision)),
+        cap: record.max_connections,
+        zone: record.zone.clone(),
+        draining: record.state != State::Up,
+    }
+}

@@ -1,0 +1,58 @@
+//! Which of a service's servers a client can use.
+
+use zklb_registry::{Address, Entry, Protocol};
+
+pub(crate) type MayDial = Box<dyn Fn(&Address) -> bool + Send + Sync>;
+
+/// What a client's connections carry.
+pub(crate) enum Payload {
+    Frames,
+    Bytes { may_dial: MayDial },
+}
+
+pub(super) struct Filter {
+    pub(super) payload: Payload,
+    pub(super) tls: bool,
+}
+
+impl Filter {
+    pub(super) fn is_framed(&self) -> bool {
+        matches!(self.payload, Payload::Frames)
+    }
+
+    pub(super) fn passes(&self, entry: &Entry) -> bool {
+        self.agrees_on_tls(entry)
+            && self.speaks(entry)
+            && match &self.payload {
+                Payload::Frames => true,
+                Payload::Bytes { may_dial } => may_dial(&entry.record.address),
+            }
+    }
+
+    /// Why none of `entries` passes, in words that follow "no servers of NAME". `None` if neither protocol nor
+    /// TLS is to blame.
+    pub(super) fn explain(&self, entries: &[Entry]) -> Option<String> {
+        let (foreign, ours): (Vec<_>, Vec<_>) =
+            entries.iter().partition(|entry| !self.speaks(entry));
+        let at_odds = ours.iter().filter(|entry| !self.agrees_on_tls(entry)).count();
+        let wanted = if self.is_framed() { "framed sessions" } else { "plain TCP" };
+        Some(match (at_odds, foreign.len()) {
+            (0, 0) => return None,
+            (0, foreign) => format!("take {wanted}; {foreign} speak another protocol"),
+            _ if self.tls => format!("take TLS; {at_odds} are without it"),
+            _ => format!("take a client without TLS; {at_odds} require it"),
+        })
+    }
+
+    fn speaks(&self, Entry { record, .. }: &Entry) -> bool {
+        match self.payload {
+            Payload::Frames => record.protocol == Protocol::Framed,
+            Payload::Bytes { .. } => matches!(record.protocol, Protocol::Stream | Protocol::Tcp),
+        }
+    }
+
+    /// The record only saves a dial. What a client speaks depends on its own settings alone.
+    fn agrees_on_tls(&self, entry: &Entry) -> bool {
+        entry.record.tls == self.tls
+    }
+}

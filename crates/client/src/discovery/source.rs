@@ -1,0 +1,111 @@
+//! Where the list of servers and the live settings come from.
+
+use std::future::pending;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::timeout;
+use zklb_registry::{Company, Directory, Document, Live, Registry, Service, Store};
+
+use crate::error::ConnectError;
+
+/// The first settings and the first list come together, but in either order.
+const SETTINGS_WAIT: Duration = Duration::from_millis(20);
+
+pub(crate) enum Source {
+    /// A list that the application gave, and that never changes.
+    Fixed,
+    ZooKeeper(Box<Registered>),
+}
+
+pub(crate) struct Registered {
+    pub(super) registry: Registry,
+    pub(super) directory: Directory,
+    pub(super) settings: Live<Arc<Document>>,
+    /// Joined by a client of plain servers, whose picks depend on how many others there are.
+    pub(super) listeners: Option<Company>,
+}
+
+/// Tells of each change of something that may never change.
+pub(crate) struct Changes<T>(Option<watch::Receiver<T>>);
+
+impl<T> Changes<T> {
+    pub(crate) async fn next(&mut self) {
+        if let Some(changes) = &mut self.0
+            && changes.changed().await.is_ok()
+        {
+            return;
+        }
+        pending().await
+    }
+}
+
+impl Source {
+    pub(super) fn open(service: Service, cache_file: Option<PathBuf>, is_framed: bool) -> Self {
+        let registry = Registry::open(service);
+        let settings = Store::new(&registry).follow();
+        let directory = match cache_file {
+            Some(path) => Directory::cached(&registry, path),
+            None => Directory::open(&registry),
+        };
+        let listeners = (!is_framed).then(|| Company::join(&registry));
+        Self::ZooKeeper(Registered { registry, directory, settings, listeners }.into())
+    }
+
+    pub(super) fn registered(&self) -> Option<&Registered> {
+        if let Self::ZooKeeper(registered) = self { Some(registered) } else { None }
+    }
+
+    /// Asks for recent counters, and waits for them only briefly.
+    pub(crate) async fn refresh(&self) {
+        if let Some(Registered { registry, directory, settings, .. }) = self.registered() {
+            if registry.is_connected() {
+                let _ = timeout(SETTINGS_WAIT, settings.settled()).await;
+            }
+            directory.refresh().await;
+        }
+    }
+
+    /// Asks for recent counters, and tells whether a pick need not wait for them.
+    pub(crate) fn is_recent(&self) -> bool {
+        self.registered().is_none_or(|Registered { registry, directory, settings, .. }| {
+            directory.is_recent() && (settings.is_settled() || !registry.is_connected())
+        })
+    }
+
+    pub(crate) fn list_changes(&self) -> Changes<()> {
+        Changes(self.registered().map(|it| it.directory.changes()))
+    }
+
+    pub(crate) fn setting_changes(&self) -> Changes<Arc<Document>> {
+        Changes(self.registered().map(|it| it.settings.changes()))
+    }
+
+    /// The error for as long as the list of servers has never been read.
+    pub(crate) fn why_unknown(&self) -> Option<ConnectError> {
+        let Registered { registry, directory, .. } = self.registered()?;
+        let error = || {
+            let ensemble = registry.service().ensemble().to_string();
+            match registry.zookeeper().rejection() {
+                Some(cause) => ConnectError::Rejected { ensemble, cause },
+                None => ConnectError::NoDirectory { ensemble },
+            }
+        };
+        (!directory.snapshot().is_known()).then(error)
+    }
+
+    /// Whether ZooKeeper is connected, and the age of the directory. A fixed list has neither.
+    #[cfg(feature = "metrics")]
+    pub(crate) fn freshness(&self) -> Option<(bool, Option<Duration>)> {
+        self.registered().map(|it| (it.registry.is_connected(), it.directory.age()))
+    }
+
+    /// Ends the ZooKeeper session, and saves any cache file.
+    pub(crate) async fn close(&self) {
+        if let Some(Registered { registry, directory, .. }) = self.registered() {
+            tokio::join!(registry.close(), directory.flush());
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Finding a server for a session or a stream: few searches at once, and few at all while they fail.
+
+pub(crate) mod claim;
+pub(crate) mod dial;
+mod dialer;
+mod queue;
+mod refresh;
+pub(crate) mod search;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+use zklb_balance::Pick;
+use zklb_log::warn;
+use zklb_registry::Address;
+use zklb_wire::SessionId;
+use zklb_zk::pauses;
+
+use self::dial::{Placed, Seat};
+use self::dialer::Dialer;
+use self::queue::SearchQueue;
+use self::search::{Purpose, Search};
+use crate::builder::Builder;
+use crate::discovery::Discovery;
+use crate::discovery::filter::Payload;
+use crate::error::ConnectError;
+use crate::metrics::Metrics;
+
+/// After a search has failed, the process's other waiting sessions take its word for this long.
+const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
+
+/// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
+pub(crate) struct Placer {
+    pub(crate) dialer: Arc<Dialer>,
+    queue: SearchQueue,
+    /// The failure of the latest search, and when that began.
+    obstacle: Mutex<Option<(Instant, ConnectError)>>,
+    /// The latest failure to be logged, and when it was.
+    reported: Mutex<Option<(Instant, ConnectError)>>,
+}
+
+impl Placer {
+    pub(crate) fn start(settings: Builder, payload: Payload) -> Arc<Self> {
+        let dialer = Arc::new(Dialer::new(settings, payload));
+        dialer.in_background(refresh::run(Arc::downgrade(&dialer)));
+        Arc::new(Self {
+            dialer,
+            queue: SearchQueue::new(),
+            obstacle: Mutex::default(),
+            reported: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn discovery(&self) -> &Discovery {
+        &self.dialer.discovery
+    }
+
+    pub(crate) fn metrics(&self) -> &Arc<Metrics> {
+        &self.dialer.metrics
+    }
+
+    pub(crate) fn connect_timeout(&self) -> Duration {
+        self.discovery().settings(|it| it.values.connect_timeout)
+    }
+
+    /// Why the latest search failed, unless one has succeeded since.
+    pub(crate) fn obstacle(&self) -> Option<ConnectError> {
+        self.discovery()
+            .source()
+            .why_unknown()
+            .or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
+    }
+
+    /// A dial that was made outside any search has succeeded, in this time.
+    pub(crate) fn succeeded(&self, took: Duration) {
+        self.dialer.patience.lock().learn(took);
+        *self.obstacle.lock() = None;
+    }
+
+    /// Searches for the connect timeout at most.
+    pub(crate) async fn place_in_time(
+        &self,
+        purpose: Purpose,
+        key: Arc<[u8]>,
+    ) -> Result<Placed, ConnectError> {
+        let placed = timeout(self.connect_timeout(), self.place(purpose, key)).await;
+        placed.map_err(|_| self.obstacle().unwrap_or(ConnectError::TimedOut))
+    }
+
+    /// Searches until a server takes the session. Safe to cancel.
+    pub(crate) async fn place(&self, purpose: Purpose, key: Arc<[u8]>) -> Placed {
+        let (mut pause, mut changes) = (pauses(), self.discovery().source().list_changes());
+        let mut news_at = None;
+        loop {
+            if let Some(placed) = self.attempt(&purpose, &key, news_at).await {
+                return placed;
+            }
+            news_at = timeout(pause(), changes.next()).await.is_ok().then(Instant::now);
+        }
+    }
+
+    /// One search, unless another has just failed and there has been no news since it began.
+    async fn attempt(
+        &self,
+        purpose: &Purpose,
+        key: &Arc<[u8]>,
+        news_at: Option<Instant>,
+    ) -> Option<Placed> {
+        if self.discovery().source().why_unknown().is_some() {
+            return None;
+        }
+        let turn = self.queue.turn(&self.discovery().roster).await;
+        if let Some((at, _)) = *self.obstacle.lock()
+            && at.elapsed() < SHARE_FAILURE_FOR
+            && news_at.is_none_or(|news| news < at)
+        {
+            return None;
+        }
+        self.dialer.catch_up().await;
+        let began = Instant::now();
+        let outcome =
+            turn.run(Search::new(&self.dialer, purpose, Pick::new(key.clone())).open()).await;
+        *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
+        outcome.map_err(|error| self.report(error)).ok()
+    }
+
+    /// One search for a seat. To find none is no obstacle, since the session still has its server.
+    pub(crate) async fn seat(&self, session: SessionId, pick: Pick<Address>) -> Option<Seat> {
+        let turn =
+            timeout(pick.longest_wait(), self.queue.turn(&self.discovery().roster)).await.ok()?;
+        self.dialer.catch_up().await;
+        turn.run(Search::new(&self.dialer, &Purpose::Seat(session), pick).seat()).await
+    }
+
+    /// Logs a new obstacle within a second, and a lasting one once a minute.
+    fn report(&self, error: ConnectError) {
+        let mut reported = self.reported.lock();
+        let gap = |last: &ConnectError| Duration::from_secs(if *last == error { 60 } else { 1 });
+        if reported.as_ref().is_none_or(|(at, last)| at.elapsed() >= gap(last)) {
+            warn!("{error}; still trying");
+            *reported = Some((Instant::now(), error));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use zklb_balance::Offer;
+
+    use super::dialer::NO_SESSION;
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_move_leaves_a_long_line_before_its_offer_lapses_unless_the_server_drains() {
+        let server: Address = "127.0.0.1:1".parse().unwrap();
+        let placer = Placer::start(Builder::new(vec![server.clone()].into()), Payload::Frames);
+        let mut ahead = Vec::new();
+        while let Some(turn) = placer.queue.turn(&placer.discovery().roster).now_or_never() {
+            ahead.push(turn);
+        }
+        let gives_up = async |offer| {
+            let search = placer.seat(NO_SESSION, Pick::default().leaving(server.clone(), offer));
+            timeout(Offer::STANDS_FOR, search).await.is_ok_and(|seat| seat.is_none())
+        };
+        assert!(gives_up(Offer { level: 250.0, load: 285.5 }).await);
+        assert!(!gives_up(Offer::ANYWHERE).await);
+    }
+}

@@ -1,0 +1,219 @@
+//! One handshake with one server, or one connect to a plain one. Whatever it finds out goes into the roster.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use bytes::Bytes;
+use rustix::io::Errno;
+use tokio::time::{Instant, timeout};
+use zklb_registry::Address;
+use zklb_tls::ClientTls;
+use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
+use zklb_zk::sys::{TcpStream, Transport};
+
+use crate::error::ConnectError;
+use crate::metrics::Metric;
+use crate::placement::claim::{Claim, DialKind};
+
+/// The origin of a stream that begins in this process. Each dial puts its own socket's addresses in its place.
+pub(crate) const OWN_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+
+/// An open session or stream on a server.
+pub(crate) struct Placed {
+    pub(crate) link: Link<Transport>,
+    pub(crate) claim: Claim,
+    pub(crate) max_payload: usize,
+}
+
+/// A seat on a server. Dropping it gives it back.
+pub(crate) struct Seat {
+    link: Link<Transport>,
+    claim: Claim,
+    options: LinkOptions,
+    pub(crate) load: f64,
+}
+
+/// How a link is to be run once its server has welcomed it.
+#[derive(Clone, Copy)]
+struct LinkOptions {
+    heartbeat: Duration,
+    framed: bool,
+    /// The moment from which the heartbeats of the client's sessions keep in step.
+    epoch: Instant,
+}
+
+pub(crate) enum Answer {
+    Welcome(Placed),
+    Seat(Seat),
+    AboveCeiling,
+    Full,
+    /// The server will not have us, for another reason.
+    Refused(Reason, String),
+    /// The dial failed, and that counts against the server.
+    Failed(String),
+    /// The dial failed for a fault of this machine.
+    Unable(String),
+}
+
+impl Answer {
+    /// What it counts as, unless it is a grant.
+    pub(crate) fn metric(&self) -> Option<Metric<'static>> {
+        Some(match self {
+            Self::Welcome(_) | Self::Seat(_) => return None,
+            Self::Failed(_) | Self::Unable(_) => Metric::DialFailed,
+            Self::AboveCeiling => Metric::Refused(Reason::AboveCeiling),
+            Self::Full => Metric::Refused(Reason::Full),
+            Self::Refused(reason, _) => Metric::Refused(*reason),
+        })
+    }
+}
+
+/// Says `hello` to the claimed server.
+pub(crate) async fn dial(
+    claim: Claim,
+    mut hello: Hello,
+    tls: Option<&ClientTls>,
+    epoch: Instant,
+) -> Answer {
+    let (options, began) = (
+        LinkOptions { heartbeat: hello.heartbeat, framed: hello.stream.is_none(), epoch },
+        Instant::now(),
+    );
+    if claim.kind != DialKind::Handshake {
+        return dial_plain(claim, hello.ask == Ask::COUNT, options, tls).await;
+    }
+    let exchange = async {
+        let link = connect(&claim.server, tls).await?;
+        if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
+            let socket = link.stream().socket();
+            (origin.source, origin.destination) = (socket.local_addr()?, socket.peer_addr()?);
+        }
+        ask(link, Frame::Hello(hello)).await
+    };
+    let outcome = within_limit(options, exchange).await;
+    if outcome.is_ok() {
+        claim.roster.lock().shook_hands(&claim.server, began.elapsed(), Instant::now().into());
+    }
+    interpret(outcome, claim, options)
+}
+
+/// Answers as a server would: a connection that opens is a welcome, unless it was only a probe.
+async fn dial_plain(
+    mut claim: Claim,
+    is_probe: bool,
+    options: LinkOptions,
+    tls: Option<&ClientTls>,
+) -> Answer {
+    if claim.kind == DialKind::PlainButFull && !is_probe {
+        return Answer::Full;
+    }
+    let began = Instant::now();
+    let link = match within_limit(options, connect(&claim.server, tls)).await {
+        Ok(link) => link,
+        Err(error) => return failure(&claim, error),
+    };
+    claim.connected(began, !is_probe);
+    if is_probe {
+        Answer::AboveCeiling
+    } else {
+        Answer::Welcome(Placed { link, claim, max_payload: 0 })
+    }
+}
+
+async fn connect(server: &Address, tls: Option<&ClientTls>) -> Result<Link<Transport>, LinkError> {
+    let socket = TcpStream::connect(server.as_pair()).await?;
+    socket.set_nodelay(true)?;
+    let transport = match tls {
+        // Boxed, so that a plain dial does not carry the state of this handshake.
+        Some(tls) => Box::pin(zklb_tls::connect(tls, server.host().as_str(), socket)).await?,
+        None => Transport::Plain(socket),
+    };
+    Ok(Link::new(transport, MAX_HELLO))
+}
+
+impl Seat {
+    pub(crate) async fn keep(self, state: Bytes) -> Result<Placed, ConnectError> {
+        let Self { link, claim, options, .. } = self;
+        let server = claim.server.clone();
+        let outcome = within_limit(options, ask(link, Frame::Keep { state })).await;
+        let cause = match interpret(outcome, claim, options) {
+            Answer::Welcome(placed) => return Ok(placed),
+            Answer::Refused(_, cause) | Answer::Failed(cause) | Answer::Unable(cause) => cause,
+            _ => "it took its seat back".into(),
+        };
+        Err(ConnectError::Unavailable { causes: vec![(server, cause)] })
+    }
+}
+
+type Exchange = Result<(Link<Transport>, Frame), LinkError>;
+
+async fn ask(mut link: Link<Transport>, question: Frame) -> Exchange {
+    link.queue(question);
+    let answer = link.recv().await?;
+    Ok((link, answer))
+}
+
+/// Bounds a dial by three heartbeats, as in a session, but enough for a lost SYN and no more than a server waits.
+async fn within_limit<T>(
+    options: LinkOptions,
+    exchange: impl Future<Output = Result<T, LinkError>>,
+) -> Result<T, LinkError> {
+    let limit = (options.heartbeat * 3).clamp(Duration::from_millis(1500), Duration::from_secs(5));
+    timeout(limit, exchange).await.unwrap_or(Err(LinkError::Silent(limit)))
+}
+
+fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answer {
+    match outcome {
+        Ok((mut link, Frame::Welcome { count, max_payload })) => {
+            claim.heard(count, true);
+            let max_payload = max_payload as usize;
+            if options.framed {
+                link.open_in_step(Role::Client, options.heartbeat, max_payload, options.epoch);
+            }
+            Answer::Welcome(Placed { link, claim, max_payload })
+        }
+        Ok((link, Frame::Seat(count))) => {
+            let load = claim.heard(count, false).seat();
+            Answer::Seat(Seat { link, claim, options, load })
+        }
+        Ok((
+            _,
+            Frame::Refusal {
+                reason: reason @ (Reason::AboveCeiling | Reason::Full), count, ..
+            },
+        )) => {
+            claim.heard(count, false);
+            if reason == Reason::AboveCeiling {
+                return Answer::AboveCeiling;
+            }
+            claim.roster.lock().full(&claim.server);
+            Answer::Full
+        }
+        Ok((_, Frame::Refusal { reason, message, .. })) => {
+            claim.roster.lock().refused(&claim.server, Instant::now().into());
+            Answer::Refused(reason, format!("refused with {message:?}"))
+        }
+        Ok(_) => failure(&claim, FrameError::Malformed("it is out of place").into()),
+        Err(error) => failure(&claim, error),
+    }
+}
+
+/// Tells the roster of a dial that failed.
+pub(crate) fn failure(claim: &Claim, error: LinkError) -> Answer {
+    let (mut roster, now) = (claim.roster.lock(), Instant::now().into());
+    let errno = if let LinkError::Io(error) = &error { Errno::from_io_error(error) } else { None };
+    match errno {
+        // Running out of descriptors or memory here says nothing against the server.
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {}
+        // Nor does running out of ports for it, but there may be some for another.
+        Some(Errno::ADDRNOTAVAIL) => roster.avoid(&claim.server, now),
+        _ => {
+            roster.failed(&claim.server, now);
+            return Answer::Failed(match error {
+                LinkError::Frame(_) => "it does not speak the zklb protocol".into(),
+                other => other.to_string(),
+            });
+        }
+    }
+    Answer::Unable(error.to_string())
+}

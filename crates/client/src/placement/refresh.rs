@@ -1,0 +1,44 @@
+//! The task that keeps the roster current while no session is being placed.
+
+use std::mem;
+use std::sync::Weak;
+use std::time::Duration;
+
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::dialer::Dialer;
+
+const REMIND_EVERY: Duration = Duration::from_secs(1);
+
+/// It reads counters and probes only while some session is not where it belongs, so that a client at
+/// rest costs nobody anything.
+pub(super) async fn run(dialer: Weak<Dialer>) -> Option<()> {
+    let (mut list, mut settings) = dialer.upgrade().map(|dialer| {
+        let source = dialer.discovery.source();
+        (source.list_changes(), source.setting_changes())
+    })?;
+    let mut ticks = interval(REMIND_EVERY);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    // A new weight is in the settings first, and in its server's record a moment later.
+    let mut records_lag = false;
+    loop {
+        tokio::select! {
+            () = list.next() => {}
+            () = settings.next() => {
+                records_lag = true;
+                ticks.reset();
+            }
+            _ = ticks.tick() => {
+                let dialer = dialer.upgrade()?;
+                let reminder = dialer.discovery.roster.lock().take_reminder();
+                // Where keys decide, a change of weight moves sessions without an offer.
+                let weights_matter = || dialer.discovery.roster.lock().rules().keys_agree();
+                if mem::take(&mut records_lag) && weights_matter() || reminder.is_some() {
+                    dialer.catch_up().await;
+                    reminder.inspect(|reminder| reminder.cancel());
+                }
+            }
+        }
+        drop(dialer.upgrade()?.discovery.current());
+    }
+}

@@ -1,0 +1,156 @@
+//! One walk through the candidates for one session: the rounds of a [`Pick`], over the network.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use fastrand::Rng;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, timeout_at};
+use zklb_balance::{Pick, Round};
+use zklb_registry::Address;
+use zklb_wire::{Ask, Hello, Origin, SessionId};
+
+use crate::error::ConnectError;
+use crate::placement::claim::Claim;
+use crate::placement::dial::{Answer, Placed, Seat};
+use crate::placement::dialer::{Dial, Dialer, NO_SESSION};
+
+/// What a search is for.
+pub(crate) enum Purpose {
+    /// To open a session, whose last server has left this state.
+    Session(SessionId, Bytes),
+    /// Only to take a seat, so that no handler starts while the session still has one.
+    Seat(SessionId),
+    /// To open a byte stream.
+    Stream(Origin),
+}
+
+enum Grant {
+    Welcome(Placed),
+    Seat(Seat),
+}
+
+pub(crate) struct Search<'a> {
+    dialer: &'a Dialer,
+    purpose: &'a Purpose,
+    pick: Pick<Address>,
+    /// This round's dials, and late ones of earlier rounds.
+    dials: FuturesUnordered<Dial>,
+    /// The servers that would not have the session. `None` stands for "full".
+    refusals: Vec<(Address, Option<String>)>,
+}
+
+impl<'a> Search<'a> {
+    pub(crate) fn new(dialer: &'a Dialer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
+        Self { dialer, purpose, pick, dials: FuturesUnordered::new(), refusals: Vec::new() }
+    }
+
+    pub(crate) async fn open(self) -> Result<Placed, ConnectError> {
+        match (self.purpose, self.run().await?) {
+            (_, Grant::Welcome(placed)) => Ok(placed),
+            (Purpose::Session(_, state), Grant::Seat(seat)) => seat.keep(state.clone()).await,
+            (_, Grant::Seat(seat)) => seat.keep(Bytes::new()).await,
+        }
+    }
+
+    pub(crate) async fn seat(self) -> Option<Seat> {
+        if let Ok(Grant::Seat(seat)) = self.run().await { Some(seat) } else { None }
+    }
+
+    async fn run(mut self) -> Result<Grant, ConnectError> {
+        loop {
+            // With only late servers left, this goes on looking for any that join meanwhile.
+            let (awaited, wait) = self.start_round();
+            if self.dials.is_empty() {
+                return Err(self.failure());
+            }
+            if let Some(grant) = self.best_grant(awaited, wait).await {
+                self.dials.into_iter().for_each(|late| self.dialer.in_background(late));
+                return Ok(grant);
+            }
+        }
+    }
+
+    /// Dials the next round's servers, and tells who they are and how long to wait for them.
+    fn start_round(&mut self) -> (Vec<Address>, Duration) {
+        let (discovery, patience) = (&self.dialer.discovery, *self.dialer.patience.lock());
+        let mut roster = discovery.current();
+        let (servers, hello, wait) = match self.pick.next_round(&mut roster, &mut Rng::new()) {
+            Some(Round::Checked { server, ceiling }) => {
+                (vec![server], self.hello(Ask::Session { ceiling }), patience.for_proposal())
+            }
+            Some(Round::Seats(servers)) => {
+                (servers, self.hello(Ask::ANY_SEAT), patience.for_seats())
+            }
+            None => return (Vec::new(), patience.for_seats()),
+        };
+        for server in &servers {
+            let claim = Claim::new(&discovery.roster, &mut roster, server.clone());
+            self.dials.push(self.dialer.dial(claim, hello.clone()));
+        }
+        (servers, wait)
+    }
+
+    fn hello(&self, ask: Ask) -> Hello {
+        match (self.purpose, ask) {
+            (Purpose::Session(id, state), Ask::Session { .. }) => {
+                Hello { state: state.clone(), ..self.dialer.hello(*id, ask) }
+            }
+            (Purpose::Session(id, _) | Purpose::Seat(id), _) => {
+                self.dialer.hello(*id, Ask::Seat { ceiling: ask.ceiling() })
+            }
+            (Purpose::Stream(origin), _) => {
+                Hello { stream: Some(*origin), ..self.dialer.hello(NO_SESSION, ask) }
+            }
+        }
+    }
+
+    /// The first welcome, or else the lowest seat once `awaited` have answered or are late.
+    async fn best_grant(&mut self, mut awaited: Vec<Address>, wait: Duration) -> Option<Grant> {
+        let deadline = Instant::now() + wait;
+        let mut lowest: Option<Seat> = None;
+        while let Ok(Some((server, took, answer))) = timeout_at(deadline, self.dials.next()).await {
+            if lowest.is_none() && matches!(answer, Answer::Welcome(_) | Answer::Seat(_)) {
+                self.dialer.patience.lock().learn(took);
+            }
+            awaited.retain(|other| *other != server);
+            match answer {
+                Answer::Welcome(placed) => return Some(Grant::Welcome(placed)),
+                Answer::Seat(seat) if lowest.as_ref().is_some_and(|low| low.load <= seat.load) => {}
+                Answer::Seat(seat) => lowest = Some(seat),
+                Answer::AboveCeiling if self.pick.above_ceiling(&server) => {}
+                Answer::AboveCeiling => {
+                    self.refusals.push((server, Some("it refused a seat".into())))
+                }
+                Answer::Full => self.refusals.push((server, None)),
+                Answer::Refused(_, cause) | Answer::Failed(cause) | Answer::Unable(cause) => {
+                    self.refusals.push((server, Some(cause)))
+                }
+            }
+            if awaited.is_empty() {
+                break;
+            }
+        }
+        for late in awaited {
+            self.dialer.discovery.roster.lock().avoid(&late, Instant::now().into());
+        }
+        lowest.map(Grant::Seat)
+    }
+
+    fn failure(mut self) -> ConnectError {
+        // A remembered server that failed has been forgotten, and is not worth reporting.
+        let listed = self.dialer.discovery.sessions_by_server();
+        self.refusals
+            .retain(|(server, cause)| cause.is_none() || listed.iter().any(|(s, _)| s == server));
+        self.refusals.sort();
+        if self.refusals.is_empty() {
+            self.dialer.discovery.why_empty()
+        } else if self.refusals.iter().all(|(_, cause)| cause.is_none()) {
+            ConnectError::AllFull
+        } else {
+            let named = |(server, cause): (_, Option<_>)| (server, cause.unwrap_or("full".into()));
+            ConnectError::Unavailable { causes: self.refusals.into_iter().map(named).collect() }
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The task behind a session: one state machine, which holds a server for as long as that lasts and then
+//! finds the next.
+
+mod failover;
+mod moves;
+mod requests;
+mod state;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+use zklb_balance::{Affinity, Budget, Offer};
+use zklb_registry::Address;
+use zklb_wire::{Farewell, Frame, LinkError, SessionId};
+use zklb_zk::sys;
+
+use self::failover::Flapping;
+use self::state::{Connection, State, Step, Timer};
+use super::call::Call;
+use super::calls::Calls;
+use super::events::{self, Event, EventSender, Events};
+use crate::error::{CallError, Loss};
+use crate::placement::Placer;
+use crate::placement::dial::Placed;
+
+/// The one budget of all a client's sessions.
+pub(crate) type RetryBudget = Arc<Mutex<Budget>>;
+
+pub(super) enum Command {
+    Call(Call),
+    Close,
+}
+
+/// The application's ends of a driver's channels.
+pub(super) struct Handle {
+    pub(super) commands: mpsc::UnboundedSender<Command>,
+    pub(super) server: watch::Receiver<Option<Address>>,
+    pub(super) events: Events,
+}
+
+/// All of a session that outlasts its servers.
+pub(super) struct Driver {
+    id: SessionId,
+    affinity: Affinity<Address>,
+    placer: Arc<Placer>,
+    budget: RetryBudget,
+    commands: mpsc::UnboundedReceiver<Command>,
+    server: watch::Sender<Option<Address>>,
+    events: EventSender,
+    calls: Calls,
+    /// Made when a call first has a deadline or a retry.
+    alarm: Option<Timer>,
+    closing: bool,
+    /// What the handler has left for the next one.
+    handler_state: Bytes,
+    flapping: Flapping,
+}
+
+/// Why a connection is over.
+enum Disconnect {
+    /// The application is done with the session.
+    Closed,
+    /// The server has answered a leave.
+    Released,
+    Lost(Loss),
+}
+
+impl Driver {
+    /// The task ends when the session is closed, or when it and all its replies are dropped.
+    pub(super) fn spawn(
+        id: SessionId,
+        key: Arc<[u8]>,
+        placed: Placed,
+        placer: Arc<Placer>,
+        budget: RetryBudget,
+    ) -> Handle {
+        let ((commands, received), (sender, events)) =
+            (mpsc::unbounded_channel(), events::channel());
+        let (publisher, server) = watch::channel(Some(placed.claim.server.clone()));
+        let mut driver = Self {
+            id,
+            affinity: Affinity::new(key),
+            placer,
+            budget,
+            commands: received,
+            server: publisher,
+            events: sender,
+            calls: Calls::default(),
+            alarm: None,
+            closing: false,
+            handler_state: Bytes::new(),
+            flapping: Flapping::new(),
+        };
+        let mut state = Some(State::Serving(Connection::new(placed)));
+        sys::spawn(poll_fn(move |cx| {
+            while let Some(current) = state.take() {
+                match driver.step(current, cx) {
+                    Step::Wait(same) => {
+                        state = Some(same);
+                        return Poll::Pending;
+                    }
+                    Step::Next(next) => state = Some(next),
+                    Step::Closed => {}
+                }
+            }
+            Poll::Ready(())
+        }));
+        Handle { commands, server, events }
+    }
+
+    /// Every transition of a session.
+    fn step(&mut self, mut state: State, cx: &mut Context<'_>) -> Step {
+        let exchanged = match &mut state {
+            State::Serving(connection) | State::Seeking { connection, .. } => {
+                self.exchange(connection, true, cx)
+            }
+            State::Flushing { connection, .. }
+            | State::Reseating { connection, .. }
+            | State::Leaving { connection, .. } => self.exchange(connection, false, cx),
+            State::Joining { .. } | State::Reconnecting(_) => Ok(()),
+        };
+        match (state, exchanged) {
+            (_, Err(Disconnect::Closed)) => Step::Closed,
+            (State::Leaving { connection, seat, .. }, Err(Disconnect::Released)) => {
+                self.keep_seat(connection, *seat)
+            }
+            (
+                State::Serving(connection)
+                | State::Seeking { connection, .. }
+                | State::Flushing { connection, .. }
+                | State::Reseating { connection, .. }
+                | State::Leaving { connection, .. },
+                Err(disconnect),
+            ) => self.lose(*connection, disconnect.into()),
+
+            (State::Serving(connection), _) => self.serving(connection, cx),
+            (State::Seeking { connection, motive, pick, search }, _) => {
+                self.seeking(connection, motive, pick, search, cx)
+            }
+            (State::Flushing { connection, motive, pick, seat, expiry }, _) => {
+                self.flushing(connection, motive, pick, seat, expiry, cx)
+            }
+            (State::Reseating { connection, motive, search }, _) => {
+                self.reseating(connection, motive, search, cx)
+            }
+            (State::Leaving { connection, seat, deadline }, _) => {
+                self.leaving(connection, seat, deadline, cx)
+            }
+            (State::Joining { old, welcome }, _) => self.joining(old, welcome, cx),
+            (State::Reconnecting(outage), _) => self.reconnecting(outage, cx),
+        }
+    }
+
+    /// Takes in new calls. Ready when the application is done with the session.
+    fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let Poll::Ready(command) = self.commands.poll_recv(cx) {
+            match command {
+                Some(Command::Call(mut call)) if self.closing => call.end(Err(CallError::Closed)),
+                Some(Command::Call(call)) => self.calls.push(call),
+                Some(Command::Close) => self.closing = true,
+                None => return Poll::Ready(()),
+            }
+        }
+        self.keep_time(cx);
+        if self.closing && self.calls.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Moves whatever can move in either direction, requests only if it `may_send`, and has the task woken when
+    /// more can.
+    fn exchange(
+        &mut self,
+        connection: &mut Connection,
+        may_send: bool,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Disconnect> {
+        let now = Instant::now();
+        // Reading comes first, so that no request is written to a server already known to be gone.
+        let listening = self.read(connection, now, cx);
+        self.retry(now);
+        let abandoned = self.poll_closed(cx).is_ready();
+        self.report(connection.server(), now);
+        let listening = listening?;
+        if may_send {
+            self.send(connection, now);
+        }
+        if abandoned || self.closing && self.calls.is_empty() {
+            return Err(Disconnect::Closed);
+        }
+        Ok(connection.placed.link.upkeep(cx, listening)?)
+    }
+
+    /// Returns false if it has stopped reading because the application is behind with its events.
+    fn read(
+        &mut self,
+        connection: &mut Connection,
+        now: Instant,
+        cx: &mut Context<'_>,
+    ) -> Result<bool, Disconnect> {
+        let lost = |loss| Err(Disconnect::Lost(loss));
+        while self.events.poll_room(cx).is_ready() {
+            let Poll::Ready(frame) = connection.placed.link.poll_recv(cx)? else { return Ok(true) };
+            match frame {
+                Frame::Push(payload) => self.events.emit(Event::Push(payload)),
+                Frame::Reply { id, status, payload } => {
+                    if !self.calls.answer(id, status, payload, now) {
+                        return lost(Loss::Broken("a reply came out of turn".into()));
+                    }
+                }
+                Frame::State(state) => self.handler_state = state,
+                Frame::Move { level, load } => connection.offer = Some(Offer { level, load }),
+                Frame::Goodbye { farewell: Farewell::Moved, .. } => {
+                    return Err(Disconnect::Released);
+                }
+                Frame::Goodbye { farewell: Farewell::Draining, .. } => return lost(Loss::Drained),
+                Frame::Goodbye { message, .. } => return lost(Loss::Dismissed(message)),
+                _ => return lost(Loss::Broken("an unexpected frame came".into())),
+            }
+        }
+        Ok(false)
+    }
+
+    /// Makes `placed` the session's server, and returns the state that serves it.
+    fn arrive(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
+        let connection = Connection::new(placed);
+        self.server.send_replace(Some(connection.server().clone()));
+        self.events.emit(event(connection.server().clone()));
+        Step::Next(State::Serving(connection))
+    }
+}
+
+impl From<LinkError> for Disconnect {
+    fn from(error: LinkError) -> Self {
+        Self::Lost(match error {
+            LinkError::Silent(silence) => Loss::Silent(silence),
+            other => Loss::Broken(other.to_string()),
+        })
+    }
+}
+
+impl From<Disconnect> for Loss {
+    fn from(disconnect: Disconnect) -> Self {
+        match disconnect {
+            Disconnect::Lost(loss) => loss,
+            Disconnect::Closed | Disconnect::Released => {
+                Self::Broken("a goodbye came out of turn".into())
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! From the loss of a server to the next one.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep};
+use zklb_balance::failover_jitter;
+use zklb_zk::pauses;
+
+use super::Driver;
+use super::state::{Connection, Outage, State, Step};
+use crate::error::{CallError, Loss};
+use crate::metrics::Metric;
+use crate::placement::dial::Placed;
+use crate::placement::search::Purpose;
+use crate::session::events::Event;
+
+/// A session that keeps losing servers sooner than this backs off between them.
+const SETTLED_AFTER: Duration = Duration::from_secs(1);
+
+/// Slows down a session that loses one server after another.
+pub(super) struct Flapping {
+    connected_at: Instant,
+    /// Set from a loss that came too soon until one that does not.
+    backoff: Option<Box<dyn FnMut() -> Duration + Send>>,
+}
+
+impl Flapping {
+    pub(super) fn new() -> Self {
+        Self { connected_at: Instant::now(), backoff: None }
+    }
+
+    /// The pause after a loss. The first that comes too soon has none.
+    fn pause(&mut self, cause: &Loss) -> Duration {
+        match &mut self.backoff {
+            _ if self.connected_at.elapsed() >= SETTLED_AFTER => self.backoff = None,
+            None => self.backoff = Some(Box::new(pauses())),
+            Some(_) if *cause == Loss::Drained => {}
+            Some(next) => return next(),
+        }
+        Duration::ZERO
+    }
+}
+
+impl Driver {
+    /// Hangs up, takes back the requests that have no reply, and begins the search for another server.
+    pub(super) fn lose(&mut self, connection: Connection, cause: Loss) -> Step {
+        let (Placed { link, claim, .. }, noticed) = (connection.placed, Instant::now());
+        let said_goodbye = matches!(cause, Loss::Drained | Loss::Dismissed(_));
+        self.calls.take_back(if said_goodbye { 0 } else { link.written() });
+
+        let lost = claim.server.clone();
+        self.server.send_replace(None);
+        self.events.emit(Event::Lost { server: lost.clone(), cause: cause.clone() });
+        drop(claim);
+
+        let mut roster = self.placer.discovery().roster.lock();
+        // A closed connection may be our own fault, and a dead server refuses the next dial at once.
+        if matches!(cause, Loss::Silent(_) | Loss::Drained) {
+            roster.avoid(&lost, noticed.into());
+        }
+        let delay =
+            failover_jitter(roster.others(&lost), &mut Rng::new()) + self.flapping.pause(&cause);
+        drop(roster);
+
+        let (placer, key) = (self.placer.clone(), self.affinity.key().clone());
+        let purpose = Purpose::Session(self.id, self.handler_state.clone());
+        let search = Box::pin(async move {
+            if !delay.is_zero() {
+                sleep(delay).await;
+            }
+            placer.place(purpose, key).await
+        });
+        let connect_timeout = Box::pin(sleep(self.placer.connect_timeout()));
+        Step::Next(State::Reconnecting(
+            Outage { lost, cause, noticed, search, connect_timeout }.into(),
+        ))
+    }
+
+    /// Searches until it succeeds or the application is done. Merely standing in line behind other sessions
+    /// fails no call.
+    pub(super) fn reconnecting(&mut self, mut outage: Box<Outage>, cx: &mut Context<'_>) -> Step {
+        if self.poll_closed(cx).is_ready() {
+            return Step::Closed;
+        }
+        if self.events.poll_room(cx).is_ready()
+            && let Poll::Ready(placed) = outage.search.poll_unpin(cx)
+        {
+            let Outage { lost: from, cause, noticed, .. } = *outage;
+            let silence = if let Loss::Silent(silence) = cause { silence } else { Duration::ZERO };
+            let after = silence + noticed.elapsed();
+            self.flapping.connected_at = Instant::now();
+            self.placer.metrics().record(Metric::Resumed(&cause, after));
+            return self.arrive(placed, |to| Event::Resumed { from, to, cause, after });
+        }
+        if outage.connect_timeout.poll_unpin(cx).is_ready()
+            && let Some(obstacle) = self.placer.obstacle()
+        {
+            self.calls.fail_waiting(&CallError::Unavailable(obstacle));
+        }
+        if self.poll_closed(cx).is_ready() {
+            Step::Closed
+        } else {
+            Step::Wait(State::Reconnecting(outage))
+        }
+    }
+}

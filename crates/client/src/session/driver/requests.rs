@@ -1,0 +1,69 @@
+//! What stands between a session's calls and its link: deadlines, the retry budget and the breaker.
+
+use std::task::Context;
+
+use tokio::time::{Instant, sleep_until};
+use zklb_balance::Permit;
+use zklb_registry::Address;
+
+use super::Driver;
+use super::state::Connection;
+use crate::error::CallError;
+use crate::metrics::Metric;
+use crate::placement::dial::Placed;
+
+impl Driver {
+    /// Has the task woken at the next deadline, or at the end of the pause before a retry.
+    pub(super) fn keep_time(&mut self, cx: &mut Context<'_>) {
+        while let Some(at) = self.calls.alarm() {
+            let alarm = self.alarm.get_or_insert_with(|| Box::pin(sleep_until(at)));
+            if alarm.deadline() != at {
+                alarm.as_mut().reset(at);
+            }
+            if alarm.as_mut().poll(cx).is_pending() {
+                return;
+            }
+            self.calls.tick(Instant::now().max(at));
+        }
+    }
+
+    pub(super) fn retry(&mut self, now: Instant) {
+        let Self { placer, budget, calls, .. } = self;
+        calls.retry(now, |retries| {
+            let (most, allowance) =
+                placer.discovery().settings(|it| (it.values.retries, it.retry_allowance()));
+            if retries >= most {
+                return false;
+            }
+            let within_budget = budget.lock().spend(allowance, now.into());
+            placer.metrics().record(Metric::Retry { within_budget });
+            within_budget
+        });
+    }
+
+    /// Tells the breaker how calls have ended, a batch at a time.
+    pub(super) fn report(&mut self, server: &Address, now: Instant) {
+        if let Some(outcomes) = self.calls.take_outcomes() {
+            self.placer.discovery().roster.lock().called(server, outcomes, now.into());
+        }
+    }
+
+    /// Sends what the breaker permits. What it does not waits for the trial or for the move.
+    pub(super) fn send(&mut self, connection: &mut Connection, now: Instant) {
+        let Placed { link, claim, max_payload } = &mut connection.placed;
+        if !self.calls.any_due() {
+            return;
+        }
+        let permit = self.placer.discovery().roster.lock().permit(&claim.server);
+        let most = match permit {
+            Permit::All => usize::MAX,
+            Permit::One => 1,
+            Permit::Denied if connection.stranded => {
+                return self.calls.fail_waiting(&CallError::ShortCircuited);
+            }
+            Permit::Denied | Permit::Later => return,
+        };
+        let first_tries = self.calls.send(most, *max_payload, now, |frame| link.queue(frame));
+        self.budget.lock().earn(first_tries, now.into());
+    }
+}

@@ -1,0 +1,97 @@
+//! The states of a session. `docs/architecture.md` has them as a diagram.
+
+use std::pin::Pin;
+
+use futures_util::future::BoxFuture;
+use tokio::time::{Instant, Sleep};
+use zklb_balance::{Offer, Pick};
+use zklb_registry::Address;
+
+use crate::discovery::roster::Wakeup;
+use crate::error::{ConnectError, Loss};
+use crate::placement::dial::{Placed, Seat};
+
+pub(super) type Timer = Pin<Box<Sleep>>;
+pub(super) type SeatSearch = BoxFuture<'static, Option<Seat>>;
+
+/// What is large is boxed, so that a session at rest does not carry a search.
+pub(super) enum State {
+    /// It sends requests to its server.
+    Serving(Box<Connection>),
+    /// It still sends, and looks for a seat on another server.
+    Seeking {
+        connection: Box<Connection>,
+        motive: Motive,
+        pick: Box<Pick<Address>>,
+        search: SeatSearch,
+    },
+    /// It holds new requests back, and waits for the replies to the others. The seat goes back at `expiry`.
+    Flushing {
+        connection: Box<Connection>,
+        motive: Motive,
+        pick: Box<Pick<Address>>,
+        seat: Option<Box<Seat>>,
+        expiry: Timer,
+    },
+    /// The replies came too late for its seat, and it looks for another.
+    Reseating { connection: Box<Connection>, motive: Motive, search: SeatSearch },
+    /// It has said that it leaves, and waits for the goodbye that follows the handler's last state.
+    Leaving { connection: Box<Connection>, seat: Box<Seat>, deadline: Option<Timer> },
+    /// It has been let go, and waits for the welcome of the server with its seat.
+    Joining { old: Box<Connection>, welcome: BoxFuture<'static, Result<Placed, ConnectError>> },
+    /// It has lost its server, and looks for any other.
+    Reconnecting(Box<Outage>),
+}
+
+/// What a state makes of being polled.
+pub(super) enum Step {
+    /// Nothing more can be done until the task is woken.
+    Wait(State),
+    Next(State),
+    /// The application is done with the session.
+    Closed,
+}
+
+/// Why a session moves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Motive {
+    /// Its server has asked it to.
+    Offered,
+    /// Its zone, its key or a breaker that has closed again would have it elsewhere.
+    Returning,
+    /// Its server's breaker is open.
+    Fleeing,
+}
+
+/// A server, and all that holds only while the session is on it.
+pub(super) struct Connection {
+    pub(super) placed: Placed,
+    /// An offer that has yet to be taken up.
+    pub(super) offer: Option<Offer>,
+    /// When to ask the roster's advice again. `None` is now.
+    pub(super) wakeup: Option<Wakeup>,
+    /// Set while the server's breaker is open, and no other server has room.
+    pub(super) stranded: bool,
+    /// Whether the server has been told to make no more offers.
+    pub(super) said_bound: bool,
+}
+
+impl Connection {
+    pub(super) fn new(placed: Placed) -> Box<Self> {
+        Box::new(Self { placed, offer: None, wakeup: None, stranded: false, said_bound: false })
+    }
+
+    pub(super) fn server(&self) -> &Address {
+        &self.placed.claim.server
+    }
+}
+
+/// A time without a server.
+pub(super) struct Outage {
+    pub(super) lost: Address,
+    pub(super) cause: Loss,
+    pub(super) noticed: Instant,
+    pub(super) search: BoxFuture<'static, Placed>,
+    /// From this time on, calls fail whenever searches do.
+    pub(super) connect_timeout: Timer,
+}

@@ -1,0 +1,89 @@
+//! Making identical calls once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use crate::error::CallError;
+use crate::metrics::Metric;
+use crate::session::Session;
+use crate::session::call::Outcome;
+use crate::session::request::Request;
+
+const MAX_CALLS: usize = 1024;
+const MAX_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Default)]
+struct Memory {
+    calls: HashMap<Bytes, Arc<OnceCell<Outcome>>>,
+    bytes: usize,
+}
+
+/// Calls on one session, of which the idempotent ones with equal payloads are made once and share the
+/// reply. Make one for a unit of work, such as the rendering of a page, and then drop it.
+///
+/// A failure is shared only by those that were waiting for it. Everything is forgotten at a call that
+/// is not idempotent, since that may change the answers, and past 1,024 calls or 16 MiB.
+///
+/// ```
+/// # use zklb_client::{CallError, Request, Session};
+/// # async fn example(session: Session) -> Result<(), CallError> {
+/// let scope = session.scope();
+/// let user = || scope.call(Request::idempotent("user 7"));
+/// let (for_header, for_footer) = tokio::try_join!(user(), user())?; // One request.
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct Scope {
+    session: Session,
+    memory: Mutex<Memory>,
+}
+
+impl Session {
+    /// A scope in which identical idempotent calls are made once.
+    pub fn scope(&self) -> Scope {
+        Scope { session: self.clone(), memory: Mutex::default() }
+    }
+}
+
+impl Scope {
+    /// Like [`Session::call`]. A call that shares another's reply shares its timeout too.
+    pub async fn call(&self, request: impl Into<Request>) -> Result<Bytes, CallError> {
+        let request = request.into();
+        if !request.idempotent {
+            let reply = self.session.send(request).await;
+            *self.memory.lock() = Memory::default();
+            return reply.await;
+        }
+        let (payload, mut is_shared) = (request.payload.clone(), true);
+        let cell = self.memory.lock().cell(&payload);
+        let call = || async {
+            is_shared = false;
+            self.session.call(request).await
+        };
+        let outcome = cell.get_or_init(call).await.clone();
+        let mut memory = self.memory.lock();
+        match &outcome {
+            _ if is_shared => self.session.metrics().record(Metric::SharedReply),
+            Ok(reply) => memory.bytes += reply.len(),
+            Err(_) => drop(memory.calls.remove(&payload)),
+        }
+        outcome
+    }
+}
+
+impl Memory {
+    fn cell(&mut self, payload: &Bytes) -> Arc<OnceCell<Outcome>> {
+        if let Some(cell) = self.calls.get(payload) {
+            return cell.clone();
+        }
+        if self.calls.len() >= MAX_CALLS || self.bytes >= MAX_BYTES {
+            *self = Self::default();
+        }
+        self.bytes += payload.len();
+        self.calls.entry(payload.clone()).or_default().clone()
+    }
+}

@@ -1,0 +1,100 @@
+//! What a relay needs of a [`Connector`] besides: to connect for a client of its own, and to make the usual
+//! dial on its own thread, which spares each connection two hand-overs between threads.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use tokio::time::Instant;
+use zklb_balance::{Pick, Policy, Round};
+use zklb_registry::Address;
+
+use super::{Connector, Stream, StreamGuard};
+use crate::builder::Builder;
+use crate::error::ConnectError;
+use crate::placement::claim::{Claim, DialKind};
+use crate::placement::dial::failure;
+
+/// A pick that the caller is to dial itself, and then to report on.
+pub struct Proposal {
+    /// What to dial.
+    pub address: SocketAddr,
+    /// When to give up on it.
+    pub deadline: std::time::Instant,
+    began: Instant,
+    claim: Claim,
+}
+
+// For the listener of `zklb-sidecar`.
+#[doc(hidden)]
+impl Connector {
+    /// Of the servers in ZooKeeper, it uses those that it `may_dial`.
+    pub fn filtered(
+        settings: Builder,
+        may_dial: impl Fn(&Address) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(settings, Box::new(may_dial))
+    }
+
+    /// Like [`Self::connect`], for the connection from `source` to `destination`. Its key is the IP address of
+    /// `source`.
+    pub async fn connect_for(
+        &self,
+        source: SocketAddr,
+        destination: SocketAddr,
+    ) -> Result<Stream, ConnectError> {
+        self.open(source, destination, key(source)).await
+    }
+
+    /// The first choice for a connection from `source`, if that takes no waiting for a count, a name or a
+    /// handshake. Failing this, or if its dial fails, [`Self::connect_for`] does all that it takes.
+    pub fn propose(&self, source: SocketAddr) -> Option<Proposal> {
+        let (discovery, dialer) = (self.placer.discovery(), &self.placer.dialer);
+        let mut roster = discovery
+            .source()
+            .is_recent()
+            .then(|| discovery.current())
+            .filter(|_| discovery.is_direct())?;
+        let mut pick = match roster.rules().policy {
+            Policy::Hash | Policy::Custom(_) => Pick::new(key(source)),
+            _ => Pick::default(),
+        };
+        let Round::Checked { server, .. } = pick.next_round(&mut roster, &mut Rng::new())? else {
+            return None;
+        };
+        let address = (server.host().ip()?, server.port()).into();
+        let claim = Claim::new(&discovery.roster, &mut roster, server);
+        dialer.probe(roster);
+
+        let began = Instant::now();
+        let deadline = (began + dialer.patience.lock().for_proposal()).into();
+        (claim.kind == DialKind::Plain).then_some(Proposal { address, deadline, began, claim })
+    }
+
+    /// The dial of a proposal has succeeded.
+    pub fn connected(&self, Proposal { began, mut claim, .. }: Proposal) -> StreamGuard {
+        claim.connected(began, true);
+        self.placer.succeeded(began.elapsed());
+        self.guard(claim)
+    }
+
+    /// The dial of a proposal has failed or, with no `error`, is late.
+    pub fn failed(&self, Proposal { claim, .. }: Proposal, error: Option<io::Error>) {
+        let Some(error) = error else {
+            return claim.roster.lock().avoid(&claim.server, Instant::now().into());
+        };
+        if let Some(metric) = failure(&claim, error.into()).metric() {
+            self.placer.metrics().record(metric);
+        }
+    }
+
+    /// Waits until the streams of a server have been [cut](StreamGuard::is_cut).
+    pub async fn any_cut(&self) {
+        self.liveness.any_died.notified().await;
+    }
+}
+
+fn key(source: SocketAddr) -> Arc<[u8]> {
+    source.ip().to_canonical().to_string().as_bytes().into()
+}

@@ -1,0 +1,51 @@
+//! Handing over without a read in between.
+//!
+//! When the node ahead disappears, a waiter cannot tell a release from a waiter that gave up, so it
+//! has to list the queue again while the lock stands idle. An exclusive holder of ours spares it
+//! that: the transaction that deletes its node also creates and deletes a *marker*, a node that
+//! nobody else ever makes. To whoever watches for it, the marker proves that the front is free.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, timeout_at};
+use zklb_zk::ZooKeeper;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, EventType};
+
+/// A marker says nothing of the waiter's own node, nor of contenders that came later, so it counts
+/// only this soon after the queue was listed.
+const TRUSTED_FOR: Duration = Duration::from_millis(100);
+
+/// The suffix is fixed, because waiters and holders of different releases share queues.
+fn marker_of(node: &str) -> String {
+    format!("{node}.baton")
+}
+
+/// Deletes `node`, which has nobody ahead of it.
+pub(crate) async fn release(zk: &ZooKeeper, client: &Client, node: &str) -> Result<(), ZkError> {
+    let (marker, mut transaction) = (marker_of(node), client.new_multi_writer());
+    transaction.add_create(&marker, &[], &zk.creating(CreateMode::Ephemeral))?;
+    transaction.add_delete(&marker, None)?;
+    transaction.add_delete(node, None)?;
+    Ok(transaction.commit().await.map(drop)?)
+}
+
+/// Waits until `node` changes or is gone. Returns true if it has left its hand-off marker.
+pub(crate) async fn wait(client: &Client, node: &str, listed_at: Instant) -> Result<bool, ZkError> {
+    let (marker, ahead) =
+        (client.check_and_watch_stat(&marker_of(node)), client.get_and_watch_data(node));
+    let ((_, marker), (_, _, ahead)) = tokio::try_join!(marker, ahead)?;
+    let mut changed = pin!(ahead.changed());
+    if timeout_at(listed_at + TRUSTED_FOR, &mut changed).await.is_err() {
+        drop(marker);
+        changed.await;
+        return Ok(false);
+    }
+    // ZooKeeper reports the events of a transaction in order, so any marker is here by now.
+    let passed = marker
+        .changed()
+        .now_or_never()
+        .is_some_and(|event| event.event_type == EventType::NodeCreated);
+    Ok(passed && listed_at.elapsed() < TRUSTED_FOR)
+}

@@ -1,0 +1,107 @@
+//! Whose turn it is, from the names in a queue. Pure.
+
+use crate::error::Error;
+use crate::name::{Contender, Recipe};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Position<'a> {
+    Ours,
+    /// The nearest node ahead that we cannot share with. Nothing else need wake us.
+    Behind(Contender<'a>),
+    /// Our node is no longer there.
+    Missing,
+}
+
+/// Where the node called `ours` stands among the `children` of `path`.
+pub(crate) fn turn<'a>(
+    path: &str,
+    children: &'a [String],
+    ours: &str,
+) -> Result<Position<'a>, Error> {
+    let contenders = || children.iter().filter_map(|name| Contender::parse(name));
+    let Some(us) = contenders().find(|contender| contender.name == ours) else {
+        return Ok(Position::Missing);
+    };
+    if us.sequence == u32::MAX {
+        return Err(Error::SequenceExhausted { path: path.into() });
+    }
+    if let Some(stranger) = contenders().find(|other| !keeps_order_with(other, &us)) {
+        return Err(other_naming(path, stranger.name, stranger.recipe, us.recipe));
+    }
+    let ahead =
+        contenders().filter(|other| other.sequence < us.sequence && !(other.shares && us.shares));
+    Ok(ahead.max_by_key(|other| other.sequence).map_or(Position::Ours, Position::Behind))
+}
+
+/// Our own contenders of one naming keep order across its recipes, so that a mutex excludes readers.
+fn keeps_order_with(other: &Contender<'_>, us: &Contender<'_>) -> bool {
+    let same_naming = (other.recipe == Recipe::Kazoo) == (us.recipe == Recipe::Kazoo);
+    other.recipe == us.recipe || same_naming && other.is_zklb()
+}
+
+fn other_naming(path: &str, node: &str, theirs: Recipe, ours: Recipe) -> Error {
+    let advice = match (theirs, ours) {
+        (Recipe::Kazoo, _) => "use kazoo's naming, or another path",
+        (_, Recipe::Kazoo) => "use Curator's naming, or another path",
+        _ => "use that recipe, or another path",
+    };
+    let theirs = match theirs {
+        Recipe::CuratorMutex => "Curator's mutex",
+        Recipe::CuratorReadWrite => "Curator's read-write lock",
+        Recipe::CuratorLatch => "Curator's leader latch",
+        Recipe::Kazoo => "kazoo",
+    };
+    Error::OtherNaming { path: path.into(), node: node.into(), theirs, advice }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The turn of each node, in a queue of nodes with these prefixes, listed backwards.
+    fn turns(prefixes: &[&str]) -> Vec<Result<Option<usize>, Error>> {
+        let names: Vec<_> =
+            prefixes.iter().zip(0..).map(|(prefix, n)| format!("{prefix}{n:010}")).collect();
+        let children: Vec<_> = names.iter().rev().cloned().chain(["nested".into()]).collect();
+        let position = |turn| match turn {
+            Position::Behind(ahead) => names.iter().position(|name| name == ahead.name),
+            Position::Ours => None,
+            Position::Missing => panic!("missing"),
+        };
+        names.iter().map(|name| turn("/p", &children, name).map(position)).collect()
+    }
+
+    #[test]
+    fn readers_share_and_everyone_waits_for_the_nearest_that_they_cannot_share_with() {
+        let queue =
+            ["b-__READ__", "a-__READ__", "z-__WRIT__", "c-__READ__", "d-__READ__", "e-__WRIT__"];
+        assert_eq!(turns(&queue), [None, None, Some(1), Some(2), Some(2), Some(4)].map(Ok));
+    }
+
+    #[test]
+    fn our_mutex_and_our_readers_exclude_each_other() {
+        let queue = ["_c_7a6b6c62-__READ__", "_c_7a6b6c62-lock-", "_c_7a6b6c62-__READ__"];
+        assert_eq!(turns(&queue), [None, Some(0), Some(1)].map(Ok));
+    }
+
+    #[test]
+    fn a_contender_that_would_not_wait_is_an_error_wherever_it_stands() {
+        for stranger in ["ab__lock__", "7a6b6c62__lock__", "_c_ab-__WRIT__", "_c_ab-latch-"] {
+            for (queue, us) in
+                [([stranger, "_c_7a6b6c62-lock-"], 1), (["_c_7a6b6c62-lock-", stranger], 0)]
+            {
+                assert!(matches!(turns(&queue)[us], Err(Error::OtherNaming { .. })), "{queue:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_wrapped_sequence_number_fails_its_owner_and_overtakes_nobody() {
+        let children = ["a-lock-2147483646", "b-lock--2147483648"].map(String::from);
+        assert_eq!(turn("/p", &children, &children[0]), Ok(Position::Ours));
+        assert!(matches!(
+            turn("/p", &children, &children[1]),
+            Err(Error::SequenceExhausted { .. })
+        ));
+    }
+}

@@ -1,0 +1,38 @@
+//! How a background task takes failure: it says so once, pauses, and tries again.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use zklb_log::warn;
+use zklb_zk::zookeeper_client::Error;
+use zklb_zk::{ZooKeeper, is_transient, pauses};
+
+use crate::registry::Registry;
+
+pub(crate) struct Backoff {
+    /// What the task cannot do, such as "read /services/work".
+    job: String,
+    zk: ZooKeeper,
+    pause: Box<dyn FnMut() -> Duration + Send>,
+    reported: Option<Error>,
+}
+
+impl Backoff {
+    pub(crate) fn new(registry: &Registry, job: String) -> Self {
+        Self { job, zk: registry.zookeeper().clone(), pause: Box::new(pauses()), reported: None }
+    }
+
+    /// Waits longer each time. A broken connection is for the session to report.
+    pub(crate) async fn wait_after(&mut self, error: Error) {
+        if !is_transient(&error) && self.reported.as_ref() != Some(&error) {
+            warn!("cannot {}: {}; still trying", self.job, self.zk.explain(&error));
+            self.reported = Some(error);
+        }
+        sleep((self.pause)()).await;
+    }
+
+    /// The task has succeeded.
+    pub(crate) fn clear(&mut self) {
+        (self.pause, self.reported) = (Box::new(pauses()), None);
+    }
+}

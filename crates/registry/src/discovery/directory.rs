@@ -1,0 +1,116 @@
+//! A client's side: the list of servers is watched, and their counters are read on demand.
+//!
+//! Counters are not watched, because every write would then wake every client: 300 such watchers
+//! cut ZooKeeper's write rate thirty-fold.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use zklb_zk::sys;
+
+use crate::discovery::cache::Cache;
+use crate::discovery::reader::Reader;
+use crate::discovery::state::{DirectoryState, Freshness};
+use crate::records::folder::Folder;
+use crate::records::snapshot::Snapshot;
+use crate::registry::Registry;
+
+/// Servers write no more often than this, so picks within it share one read.
+const FRESH_FOR: Duration = Duration::from_millis(50);
+/// How long picks wait for a read, counted from the first of them.
+const READ_WAIT: Duration = Duration::from_millis(20);
+
+/// The servers of one service. While ZooKeeper is away, it keeps the last that it knew.
+pub struct Directory {
+    registry: Registry,
+    state: Arc<DirectoryState>,
+    _reader: AbortOnDropHandle<()>,
+    cache: Mutex<Option<(CancellationToken, AbortOnDropHandle<()>)>>,
+}
+
+impl Directory {
+    /// Starts following the service in the background, until this is dropped or `registry` is
+    /// closed. Needs a tokio runtime.
+    pub fn open(registry: &Registry) -> Self {
+        let state = Arc::<DirectoryState>::default();
+        let reader = Reader { folder: Folder::new(registry), state: state.clone() };
+        let _reader = AbortOnDropHandle::new(sys::spawn(reader.run()));
+        Self { registry: registry.clone(), state, _reader, cache: Mutex::default() }
+    }
+
+    /// Like [`Self::open`], and keeps the list in the file at `path`. If ZooKeeper does not answer
+    /// within a second, the file stands in for it. Trouble with the file is only ever a warning.
+    pub fn cached(registry: &Registry, path: PathBuf) -> Self {
+        let (directory, closing) = (Self::open(registry), CancellationToken::new());
+        let keeper = Cache::new(path, registry).keep(directory.state.clone(), closing.clone());
+        *directory.cache.lock() = Some((closing, AbortOnDropHandle::new(sys::spawn(keeper))));
+        directory
+    }
+
+    /// Brings any cache file up to date for the last time, waiting 2 s at most.
+    pub async fn flush(&self) {
+        let Some((closing, keeper)) = self.cache.lock().take() else { return };
+        closing.cancel();
+        let _ = timeout(Duration::from_secs(2), keeper).await;
+    }
+
+    /// The latest snapshot, however old its counters are.
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.state.snapshot.borrow().clone()
+    }
+
+    /// For how long a join or a leave could have gone unseen: zero while ZooKeeper is there to tell
+    /// of it, and `None` before the first read.
+    pub fn age(&self) -> Option<Duration> {
+        match *self.state.freshness.lock() {
+            Freshness::Unread => None,
+            Freshness::Watched => Some(Duration::ZERO),
+            Freshness::LapsedAt(at) => Some(at.elapsed()),
+        }
+    }
+
+    /// A receiver that is told whenever the list of servers has been read anew.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.state.listed.subscribe()
+    }
+
+    /// A snapshot with recent counters or, if they do not come within 20 ms, the latest there is.
+    pub async fn refresh(&self) -> Arc<Snapshot> {
+        let mut snapshots = self.state.snapshot.subscribe();
+        let read_at = snapshots.borrow_and_update().read_at;
+        if let Some(deadline) = self.want(read_at) {
+            let _ = timeout_at(deadline, snapshots.changed()).await;
+        }
+        self.snapshot()
+    }
+
+    /// Asks for counters as [`Self::refresh`] does, and tells whether a pick can do without waiting for
+    /// them. While picks keep coming, it can.
+    pub fn is_recent(&self) -> bool {
+        let read_at = self.state.snapshot.borrow().read_at;
+        self.want(read_at).is_none()
+            || read_at.is_some_and(|at| at.elapsed() < FRESH_FOR + READ_WAIT)
+    }
+
+    /// Asks for a read if one is due, and tells until when it is worth waiting for.
+    fn want(&self, read_at: Option<Instant>) -> Option<Instant> {
+        let now = Instant::now();
+        if read_at.is_some_and(|at| now < at + FRESH_FOR) {
+            return None;
+        }
+        let mut since = now;
+        self.state.wanted.send_if_modified(|wanted| {
+            let first = wanted.is_none();
+            since = *wanted.get_or_insert(now);
+            first
+        });
+        // One overdue read must not delay every pick after it.
+        Some(since + READ_WAIT).filter(|deadline| now < *deadline && self.registry.is_connected())
+    }
+}

@@ -1,0 +1,86 @@
+//! How many clients of a service pick among its plain servers. One that knows it is alone need not fear a herd.
+
+use std::convert::Infallible;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error};
+use zklb_zk::{NodePath, sys, watch_children};
+
+use crate::backoff::Backoff;
+use crate::registry::Registry;
+
+/// Past this many, the number matters little, and a watch would wake them all for every change.
+const FEW: usize = 16;
+const RECOUNT_AFTER: Duration = Duration::from_secs(60);
+
+/// This process's membership among the service's listeners and connectors, which lasts until its [`Registry`] is closed.
+#[derive(Debug)]
+pub struct Company {
+    size: Arc<AtomicU32>,
+    _member: AbortOnDropHandle<()>,
+}
+
+impl Company {
+    /// Joins in the background. Needs a tokio runtime.
+    pub fn join(registry: &Registry) -> Self {
+        let (folder, registry, size) =
+            (registry.own("listeners"), registry.clone(), Arc::default());
+        let (id, found) = (sys::unique_id().to_string(), Arc::clone(&size));
+        let member = async move {
+            let mut backoff = Backoff::new(&registry, format!("register under {folder}"));
+            loop {
+                let client = registry.zookeeper().connected().await;
+                let error = registry
+                    .while_connected(join_and_count(
+                        &registry,
+                        &client,
+                        &folder,
+                        &id,
+                        &found,
+                        &mut backoff,
+                    ))
+                    .await;
+                drop(client);
+                backoff.wait_after(error).await;
+            }
+        };
+        Self { size, _member: AbortOnDropHandle::new(sys::spawn(member)) }
+    }
+
+    /// The number of listeners, this one included, if they are known to be few.
+    pub fn size(&self) -> Option<NonZeroU32> {
+        NonZeroU32::new(self.size.load(Ordering::Relaxed))
+    }
+}
+
+async fn join_and_count(
+    registry: &Registry,
+    client: &Client,
+    folder: &NodePath,
+    id: &str,
+    size: &AtomicU32,
+    backoff: &mut Backoff,
+) -> Result<Infallible, Error> {
+    loop {
+        let (members, watcher) = watch_children(client, folder).await?;
+        if !members.iter().any(|member| member == id) {
+            registry
+                .create(client, &folder.child(id).unwrap_or_default(), &[], CreateMode::Ephemeral)
+                .await?;
+            continue;
+        }
+        backoff.clear();
+        if members.len() <= FEW {
+            size.store(members.len() as u32, Ordering::Relaxed);
+            watcher.changed().await;
+        } else {
+            size.store(0, Ordering::Relaxed);
+            sleep(RECOUNT_AFTER).await;
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! What a directory shares with the tasks behind it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::records::snapshot::Snapshot;
+
+#[derive(Default)]
+pub(crate) struct DirectoryState {
+    pub(crate) snapshot: watch::Sender<Arc<Snapshot>>,
+    /// Fires when the list may have changed, but not for counters alone.
+    pub(crate) listed: watch::Sender<()>,
+    /// Since when a read of the counters has been wanted and not delivered.
+    pub(crate) wanted: watch::Sender<Option<Instant>>,
+    pub(crate) freshness: Mutex<Freshness>,
+}
+
+/// Whether the list of servers is known to be right.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Freshness {
+    #[default]
+    Unread,
+    Watched,
+    LapsedAt(Instant),
+}
+
+impl Freshness {
+    pub(crate) fn lapse(&mut self) {
+        if let Self::Watched = self {
+            *self = Self::LapsedAt(Instant::now());
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! What each server publishes of itself, and how it is written and read.
+
+pub(crate) mod folder;
+pub(crate) mod record;
+pub(crate) mod registration;
+pub(crate) mod snapshot;

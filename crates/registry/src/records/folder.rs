@@ -1,0 +1,83 @@
+//! Reading all the records of a service at once.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use zklb_log::warn;
+use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
+use zklb_zk::{NodePath, children};
+
+use crate::error::Error;
+use crate::records::record::Record;
+use crate::records::snapshot::{Entry, Snapshot};
+use crate::registry::Registry;
+
+/// A request over about 1 MB drops the connection.
+const READS_PER_REQUEST: usize = 500;
+
+/// A service's records, read only when asked for. It warns once of each child that is not a record.
+#[derive(Debug)]
+pub struct Folder {
+    pub(crate) registry: Registry,
+    pub(crate) path: NodePath,
+    skipped: Mutex<HashSet<String>>,
+}
+
+impl Folder {
+    /// The folder of `registry`'s service.
+    pub fn new(registry: &Registry) -> Self {
+        Self { registry: registry.clone(), path: registry.folder(), skipped: Mutex::default() }
+    }
+
+    /// The records as they are now.
+    pub async fn read(&self) -> Result<Snapshot, Error> {
+        let read = |client: Client| async move {
+            self.read_children(&client, &children(&client, &self.path).await?).await
+        };
+        self.registry.ask(&self.path, read).await
+    }
+
+    pub(crate) async fn read_children(
+        &self,
+        client: &Client,
+        children: &[String],
+    ) -> Result<Snapshot, ZkError> {
+        self.skipped.lock().retain(|id| children.contains(id));
+        let mut entries = Vec::with_capacity(children.len());
+        for batch in children.chunks(READS_PER_REQUEST) {
+            let (mut request, mut asked) = (client.new_multi_reader(), Vec::new());
+            for id in batch {
+                match request.add_get_data(&format!("{}/{id}", self.path)) {
+                    Ok(()) => asked.push(id),
+                    Err(error) => self.skip(id, error),
+                }
+            }
+            let results = request.commit().await?;
+            entries.extend(asked.into_iter().zip(results).filter_map(|(id, r)| self.entry(id, r)));
+        }
+        Ok(Snapshot::new(entries, Instant::now()))
+    }
+
+    fn entry(&self, id: &str, result: MultiReadResult) -> Option<Entry> {
+        let limit = self.registry.service().max_record;
+        match result {
+            MultiReadResult::Data { data, stat } => match Record::decode(&data, limit) {
+                Ok(record) => {
+                    return Some(Entry { id: id.into(), created: stat.czxid as u64, record });
+                }
+                Err(error) => self.skip(id, error),
+            },
+            MultiReadResult::Error { err } if err != ZkError::NoNode => self.skip(id, err),
+            _ => {}
+        }
+        None
+    }
+
+    fn skip(&self, id: &str, why: impl Display) {
+        if self.skipped.lock().insert(id.into()) {
+            warn!("skipping {id:?} in {}: {why}", self.path);
+        }
+    }
+}

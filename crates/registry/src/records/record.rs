@@ -1,0 +1,307 @@
+//! What one server says about itself, and its bytes in a znode.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::ops::Not;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use zklb_zk::{Address, ParseError, sys};
+
+use crate::settings::value::MAX_WEIGHT;
+use crate::text::loggable;
+
+/// No Linux process can open this many files.
+const TOO_MANY_CONNECTIONS: u32 = 1 << 30;
+/// As a time, the year 2255. One that no true count can follow would stay believed for good.
+const TOO_LATE_A_REVISION: u64 = 1 << 53;
+
+/// One server, as it is published.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Record {
+    /// Where clients dial it.
+    pub address: Address,
+    /// What it speaks.
+    pub protocol: Protocol,
+    /// Whether it takes only TLS.
+    pub tls: bool,
+    /// Its sessions and seats.
+    pub connections: u32,
+    /// Grows with every change of `connections`, `weight` or `ramp`. Zero when the server does not say.
+    /// That of a [`Protocol::Tcp`] server is the time of the count, in microseconds since 1970.
+    pub revision: u64,
+    /// Its cap.
+    pub max_connections: Option<u32>,
+    /// Its capacity relative to its peers.
+    pub weight: NonZeroU32,
+    /// The percentage of its weight that counts, from 1 to 100. It is lower during a slow start.
+    pub ramp: u8,
+    /// Where it runs.
+    pub zone: Option<String>,
+    /// Whether it takes new sessions.
+    pub state: State,
+}
+
+/// What a server speaks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// Framed sessions.
+    #[serde(rename = "zklb/1")]
+    Framed,
+    /// A hello, and then the raw bytes of the program that it stands in front of.
+    #[serde(rename = "zklb-stream/1")]
+    Stream,
+    /// Its own protocol, with no hello.
+    #[default]
+    #[serde(rename = "tcp")]
+    Tcp,
+    /// Something that this release does not know.
+    #[serde(other, rename = "unknown")]
+    Unknown,
+}
+
+/// Whether a server takes new sessions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    /// It does.
+    #[default]
+    Up,
+    /// It does not. Any state that this release does not know reads as this one.
+    #[serde(other)]
+    Draining,
+}
+
+/// Why a znode's data is not a record.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RecordError {
+    /// There is no data.
+    #[error("it is empty")]
+    Empty,
+    /// There is more data than a reader takes.
+    #[error("its {size} bytes are over the limit of {limit}")]
+    TooLarge {
+        /// The data's size.
+        size: usize,
+        /// The reader's limit.
+        limit: usize,
+    },
+    /// It starts as JSON, but is not a service instance.
+    #[error("{}", loggable(&.0.to_string()))]
+    Json(#[from] serde_json::Error),
+    /// Its address is not one.
+    #[error(transparent)]
+    Address(#[from] ParseError),
+    /// Its address is `0.0.0.0` or `::`.
+    #[error("its address is a wildcard, which cannot be dialled")]
+    Wildcard,
+    /// A number is larger than any server's can be.
+    #[error("its {0} is too large to be true")]
+    Absurd(&'static str),
+}
+
+/// The part of Curator's `ServiceInstance` that we read.
+#[derive(Deserialize)]
+struct Instance {
+    address: String,
+    port: NonZeroU16,
+    enabled: Option<bool>,
+    #[serde(default)]
+    payload: Value,
+    zklb: Option<Ours>,
+}
+
+/// Our object in it. It stands beside `payload`, because any payload breaks some Curator readers.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Ours {
+    protocol: Protocol,
+    #[serde(skip_serializing_if = "Not::not")]
+    tls: bool,
+    connections: u32,
+    revision: u64,
+    max_connections: Option<u32>,
+    weight: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ramp: Option<u8>,
+    zone: Option<String>,
+    state: State,
+}
+
+impl Record {
+    /// A server that is up, empty and of weight 1.
+    pub fn new(address: Address, protocol: Protocol) -> Self {
+        Self::from_parts(address, Ours { protocol, ..Ours::default() })
+    }
+
+    /// The revision of a count that is taken now.
+    pub fn revision_now() -> u64 {
+        sys::unix_time().as_micros() as u64
+    }
+
+    fn from_parts(address: Address, ours: Ours) -> Self {
+        let Ours {
+            protocol,
+            tls,
+            connections,
+            revision,
+            max_connections,
+            weight,
+            ramp,
+            zone,
+            state,
+        } = ours;
+        let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
+        Self {
+            address,
+            protocol,
+            tls,
+            connections,
+            revision,
+            max_connections,
+            weight,
+            ramp,
+            zone,
+            state,
+        }
+    }
+
+    /// Reads our records, Curator's, and bare `host:port` text.
+    pub fn decode(data: &[u8], limit: usize) -> Result<Self, RecordError> {
+        if data.len() > limit {
+            return Err(RecordError::TooLarge { size: data.len(), limit });
+        }
+        let record = match String::from_utf8_lossy(data).trim_start_matches('\u{feff}').trim() {
+            "" => return Err(RecordError::Empty),
+            json if json.starts_with('{') => Self::from_instance(serde_json::from_str(json)?)?,
+            text => Self::new(text.parse()?, Protocol::Tcp),
+        };
+        match record {
+            _ if record.address.host().is_wildcard() => Err(RecordError::Wildcard),
+            Self { connections: TOO_MANY_CONNECTIONS.., .. } => Err(RecordError::Absurd("count")),
+            Self { revision: TOO_LATE_A_REVISION.., .. } => Err(RecordError::Absurd("revision")),
+            Self { weight, .. } if weight > MAX_WEIGHT => Err(RecordError::Absurd("weight")),
+            _ => Ok(record),
+        }
+    }
+
+    fn from_instance(instance: Instance) -> Result<Self, ParseError> {
+        let address = Address::new(instance.address.parse()?, instance.port.get());
+        let mut record = Self::from_parts(address, instance.zklb.unwrap_or_default());
+        // Spring Cloud Zookeeper leaves `enabled` alone and keeps its own status.
+        let spring = instance.payload["metadata"]["instance_status"].as_str();
+        if instance.enabled == Some(false) || spring.is_some_and(|s| !s.eq_ignore_ascii_case("up"))
+        {
+            record.state = State::Draining;
+        }
+        Ok(record)
+    }
+
+    /// The data of the znode `id` of `service`, in Curator's form.
+    pub fn encode(&self, service: &str, id: &str, registered_ms: u64) -> Vec<u8> {
+        let part = |value, variable| json!({ "value": value, "variable": variable });
+        let instance = json!({
+            "name": service,
+            "id": id,
+            "address": self.address.host().as_str(),
+            "port": self.address.port(),
+            "sslPort": self.tls.then_some(self.address.port()),
+            "payload": null,
+            "registrationTimeUTC": registered_ms,
+            "serviceType": "DYNAMIC",
+            "enabled": self.state == State::Up,
+            "uriSpec": { "parts": [
+                part("scheme", true), part("://", false), part("address", true),
+                part(":", false), part("port", true),
+            ] },
+            "zklb": Ours {
+                protocol: self.protocol,
+                tls: self.tls,
+                connections: self.connections,
+                revision: self.revision,
+                max_connections: self.max_connections,
+                weight: Some(self.weight),
+                ramp: Some(self.ramp).filter(|ramp| *ramp < 100),
+                zone: self.zone.clone(),
+                state: self.state,
+            },
+        });
+        instance.to_string().into_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(data: &str) -> Result<Record, RecordError> {
+        Record::decode(data.as_bytes(), 1000)
+    }
+
+    #[test]
+    fn a_record_survives_its_bytes() {
+        let record = Record {
+            tls: true,
+            connections: 3,
+            revision: 9,
+            max_connections: Some(1000),
+            weight: NonZeroU32::new(2).unwrap(),
+            ramp: 40,
+            zone: Some("a".into()),
+            state: State::Draining,
+            ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)
+        };
+        assert_eq!(Record::decode(&record.encode("work", "id", 1), 1000).unwrap(), record);
+    }
+
+    #[test]
+    fn curator_records_and_bare_addresses_are_plain_servers() {
+        let plain = Record::new("db:5432".parse().unwrap(), Protocol::Tcp);
+        for data in [
+            "db:5432",
+            "\u{feff}db:5432\r\n",
+            r#" {"name": "x", "address": "db", "port": 5432, "payload": "any", "later": [1]}"#,
+            r#"{"address": "db", "port": 5432, "payload": {"metadata": {"instance_status": "UP"}}}"#,
+        ] {
+            assert_eq!(decode(data).unwrap(), plain, "{data}");
+        }
+    }
+
+    #[test]
+    fn every_way_of_saying_out_of_service_is_honoured() {
+        for field in [
+            r#""enabled": false"#,
+            r#""payload": {"metadata": {"instance_status": "OUT_OF_SERVICE"}}"#,
+            r#""zklb": {"state": "of a later release"}"#,
+        ] {
+            let record = decode(&format!(r#"{{"address": "db", "port": 1, {field}}}"#));
+            assert_eq!(record.unwrap().state, State::Draining, "{field}");
+        }
+    }
+
+    #[test]
+    fn nonsense_is_an_error_that_is_safe_to_log() {
+        let ours = |fields| format!(r#"{{"address": "db", "port": 1, "zklb": {{{fields}}}}}"#);
+        for data in [
+            " ".into(),
+            "{".into(),
+            "\x1b[2J\n".into(),
+            "0.0.0.0:1".into(),
+            format!("db:1{}", " ".repeat(1000)),
+            r#"{"address": "db", "port": 0}"#.into(),
+            r#"{"address": "db", "port": "\u001b"}"#.into(),
+            ours(r#""connections": -1"#),
+            ours(r#""connections": 1.5"#),
+            ours(r#""connections": 1e99"#),
+            ours(r#""connections": 4294967295"#),
+            ours(r#""revision": 18446744073709551615"#),
+            ours(r#""weight": 0"#),
+            ours(r#""weight": 65536"#),
+        ] {
+            assert!(!decode(&data).unwrap_err().to_string().contains(char::is_control), "{data}");
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! A server's side: one ephemeral znode, kept in place and up to date.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use zklb_log::info;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
+use zklb_zk::{NodePath, sys};
+
+use crate::backoff::Backoff;
+use crate::records::record::{Protocol, Record, State};
+use crate::registry::Registry;
+
+/// The pause after a write. Changes meanwhile merge into the next one.
+const WRITE_GAP: Duration = Duration::from_millis(50);
+/// How long the record of a plain server says that it is going.
+const NOTICE: Duration = Duration::from_millis(250);
+
+/// A record in ZooKeeper. It is written again whenever it changes, and whenever it is deleted,
+/// overwritten or lost with its session. It goes when its [`Registry`] is closed.
+#[derive(Debug)]
+pub struct Registration {
+    id: String,
+    written: CancellationToken,
+    _writer: AbortOnDropHandle<()>,
+}
+
+impl Registration {
+    /// Publishes `describe` of the latest `source` in the background, or no record while that is
+    /// `None`. Needs a tokio runtime.
+    pub fn start<T: Send + Sync + 'static>(
+        registry: &Registry,
+        source: watch::Receiver<T>,
+        describe: impl Fn(&T) -> Option<Record> + Send + Sync + 'static,
+    ) -> Self {
+        let (id, folder) = (sys::unique_id().to_string(), registry.folder());
+        let backoff = Backoff::new(registry, format!("register under {folder}"));
+        let node = Node { registry: registry.clone(), path: folder.child(&id).unwrap_or_default() };
+        let name = registry.service().name().to_owned();
+        let registered_ms = sys::unix_time().as_millis() as u64;
+        let own_id = id.clone();
+        let encode = move |record: &Record| record.encode(&name, &own_id, registered_ms);
+        let written = CancellationToken::new();
+        let writer = Writer {
+            node,
+            source,
+            describe,
+            encode,
+            backoff,
+            listed: None,
+            written: written.clone(),
+        };
+        let writer = sys::spawn(writer.run());
+        Self { id, written, _writer: AbortOnDropHandle::new(writer) }
+    }
+
+    /// The name of its znode.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Waits until the record has been written once.
+    pub async fn written(&self) {
+        self.written.cancelled().await;
+    }
+}
+
+struct Writer<T, D, E> {
+    node: Node,
+    source: watch::Receiver<T>,
+    describe: D,
+    encode: E,
+    backoff: Backoff,
+    /// The last record that was written, until it is withdrawn.
+    listed: Option<Record>,
+    written: CancellationToken,
+}
+
+impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> {
+    async fn run(mut self) {
+        let registry = self.node.registry.clone();
+        registry.audit().await;
+        loop {
+            let Err(error) = self.keep(&registry.zookeeper().connected().await).await;
+            self.backoff.wait_after(error).await;
+        }
+    }
+
+    async fn keep(&mut self, client: &Client) -> Result<Infallible, Error> {
+        loop {
+            let record = (self.describe)(&self.source.borrow_and_update());
+            let Some(record) = record else {
+                self.withdraw(client).await?;
+                let describe = &mut self.describe;
+                if self.source.wait_for(move |value| describe(value).is_some()).await.is_err() {
+                    return pending().await;
+                }
+                continue;
+            };
+            let written = self.node.put(client, &(self.encode)(&record)).await?;
+            self.listed = Some(record);
+            self.written.cancel();
+            self.backoff.clear();
+            sleep(WRITE_GAP).await;
+
+            // Under churn the next write repairs the node anyway, so only a quiet one is watched.
+            if self.source.has_changed().unwrap_or(false) {
+                continue;
+            }
+            let (stat, watcher) = client.check_and_watch_stat(self.node.path.as_str()).await?;
+            if stat.is_some_and(|stat| stat.mzxid == written.mzxid) {
+                tokio::select! {
+                    Ok(()) = self.source.changed() => {}
+                    _ = watcher.changed() => {}
+                }
+            }
+        }
+    }
+
+    /// Clients fall back on a server that has merely vanished, and a plain one cannot refuse them. So
+    /// it comes back as draining first, in a new node, which even idle clients read.
+    async fn withdraw(&mut self, client: &Client) -> Result<(), Error> {
+        self.node.remove(client).await?;
+        if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
+            let notice = (self.encode)(&Record { state: State::Draining, ..last });
+            self.node
+                .registry
+                .create(client, &self.node.path, &notice, CreateMode::Ephemeral)
+                .await?;
+            sleep(NOTICE).await;
+            self.node.remove(client).await?;
+        }
+        Ok(())
+    }
+}
+
+struct Node {
+    registry: Registry,
+    path: NodePath,
+}
+
+impl Node {
+    /// Leaves `data` in a node that `client`'s session owns, whatever was there.
+    async fn put(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
+        match client.set_data(self.path.as_str(), data, None).await {
+            Ok(stat) if stat.ephemeral_owner == client.session_id().0 => return Ok(stat),
+            // The name proves nothing: this node would go with another session, or never.
+            Ok(_) => self.remove(client).await?,
+            Err(Error::NoNode) => {}
+            Err(error) => return Err(error),
+        }
+        self.registry.claim_home(client).await;
+        let stat = self.registry.create(client, &self.path, data, CreateMode::Ephemeral).await?;
+        info!("registered as {}", self.path);
+        Ok(stat)
+    }
+
+    async fn remove(&self, client: &Client) -> Result<(), Error> {
+        match client.delete(self.path.as_str(), None).await {
+            Err(Error::NoNode) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The name of a live setting, as the document and `zklb config` spell it.
+
+use std::str::FromStr;
+
+use super::error::SettingsError;
+use super::live::Settings;
+use super::value::BadValue;
+use crate::text::excerpt;
+
+/// Where in the document a key makes sense.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// For one server only. It is relative, so one value for all servers would only erase their flags.
+    OneServer,
+    /// For one server, or for all.
+    Servers,
+    /// For the whole service only.
+    Clients,
+}
+
+/// The name of a setting.
+#[derive(Clone, Copy, Debug)]
+pub struct Key {
+    pub(crate) name: &'static str,
+    pub(super) about: &'static str,
+    pub(crate) scope: Scope,
+    pub(crate) read: fn(&mut Settings, &str) -> Result<(), BadValue>,
+}
+
+impl Key {
+    /// As it is written.
+    pub fn name(self) -> &'static str {
+        self.name
+    }
+
+    /// What it means, in a line.
+    pub fn about(self) -> &'static str {
+        self.about
+    }
+}
+
+/// Takes `max_connections` and `MAX_CONNECTIONS` too, as records and variables write it.
+impl FromStr for Key {
+    type Err = SettingsError;
+
+    fn from_str(text: &str) -> Result<Self, SettingsError> {
+        let name = text.trim().to_lowercase().replace('_', "-");
+        let key = Self::ALL.iter().find(|key| key.name == name);
+        key.copied().ok_or_else(|| SettingsError::UnknownKey(excerpt(text)))
+    }
+}

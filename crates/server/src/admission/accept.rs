@@ -1,0 +1,63 @@
+//! Taking connections in, and making room for them among those that stall.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use zklb_log::warn;
+use zklb_zk::sys::{TcpListener, TcpStream, spawn_in};
+
+use crate::admission::pending::{PendingHandshakes, PendingSlot};
+
+/// The pause after a failed accept, which is nearly always for want of descriptors or memory.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// The pause between looks at whether there is room again, while there is none.
+const ROOM_PAUSE: Duration = Duration::from_millis(5);
+
+/// A connection from which nothing has been read.
+pub(crate) struct Incoming {
+    pub(crate) socket: TcpStream,
+    pub(crate) peer: SocketAddr,
+    pub(crate) slot: PendingSlot,
+}
+
+/// Runs `serve` for each connection, as a task in `connections`.
+pub(crate) async fn accept<Task: Future<Output = ()> + Send + 'static>(
+    listener: TcpListener,
+    (max_sockets, max_handshakes): (usize, usize),
+    connections: &mut JoinSet<()>,
+    serve: impl Fn(Incoming) -> Task,
+) -> Infallible {
+    let (pending, mut failing) = (Arc::<PendingHandshakes>::default(), false);
+    loop {
+        let accepted = tokio::select! {
+            Some(_) = connections.join_next() => continue,
+            accepted = listener.accept() => accepted,
+        };
+        let (socket, peer) = match accepted {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    warn!("cannot accept connections for now: {error}");
+                }
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            }
+        };
+        failing = false;
+        while connections.try_join_next().is_some() {}
+        while connections.len() >= max_sockets || pending.len() >= max_handshakes {
+            if let Some(source) = pending.evict(Instant::now()) {
+                warn!("closing a connection from {source} that has not said hello, to make room");
+            }
+            let _ = timeout(ROOM_PAUSE, connections.join_next()).await;
+        }
+        spawn_in(
+            connections,
+            serve(Incoming { socket, peer, slot: pending.enter(peer.ip(), Instant::now()) }),
+        );
+    }
+}

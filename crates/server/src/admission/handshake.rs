@@ -1,0 +1,197 @@
+//! Admitting a connection: after its hello or, on a plain server, as it is. Nothing is counted before TLS
+//! and a valid hello.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+
+use tokio::time::{sleep, timeout};
+use tracing::debug;
+use zklb_registry::Protocol;
+use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role};
+use zklb_zk::sys::{Transport, reset_on_close};
+
+use super::accept::Incoming;
+use super::pending::PendingSlot;
+use super::tls;
+use crate::builder::Builder;
+use crate::metrics::Event;
+use crate::state::State;
+use crate::state::counter::Counted;
+use crate::state::term::Term;
+
+pub(crate) struct Refusal(pub(crate) Reason, pub(crate) String);
+
+/// What an admitted connection holds of its server.
+#[derive(Debug)]
+pub(crate) struct Admission {
+    pub(crate) counted: Counted,
+    pub(crate) term: Option<Term>,
+    /// Whether its client prefers this server's zone.
+    pub(crate) at_home: bool,
+}
+
+/// A client that is about to be welcomed.
+pub(crate) struct Applicant<'a> {
+    pub(crate) hello: &'a Hello,
+    pub(crate) peer: SocketAddr,
+    pub(crate) certificate: Option<&'a [u8]>,
+    pub(crate) term: Option<u64>,
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        let message = match reason {
+            Reason::AboveCeiling => "the load is above the ceiling",
+            Reason::Full => "the server is full",
+            Reason::Draining => "the server is draining",
+            Reason::NotLeader => "the server is not the leader",
+            Reason::Down => "the server's program is down",
+            _ => "the server could not open a session",
+        };
+        Self(reason, message.into())
+    }
+}
+
+impl From<LinkError> for Refusal {
+    fn from(error: LinkError) -> Self {
+        Self(Reason::BadHello, error.to_string())
+    }
+}
+
+/// Admits a connection that says no hello. One that is refused is reset, since there is no way to tell it why.
+pub(crate) async fn admit_plain(
+    Incoming { socket, peer, slot }: Incoming,
+    state: &State,
+) -> Option<(Transport, Admission)> {
+    let transport = tokio::select! {
+        biased;
+        secured = slot.unless_evicted(tls::secure(socket, peer, state)) => secured??,
+        _ = out_of_time(state) => return None,
+    };
+    let admission = state.current_term().and_then(|term| {
+        let (counted, _) = state.counter.admit(Ask::ANY_LOAD)?;
+        // Its client's zone is unknown. One that prefers this zone would only come back to it, so a server
+        // that has a zone levels its load within that zone.
+        Ok(Admission { counted, term, at_home: state.config.zone.is_some() })
+    });
+    match admission {
+        Ok(admission) => {
+            state.metrics.record(Event::Opened);
+            Some((transport, admission))
+        }
+        Err(reason) => {
+            debug!("refusing {peer}: {}", Refusal::from(reason).1);
+            state.metrics.record(Event::Refused(reason));
+            reset_on_close(transport.socket());
+            None
+        }
+    }
+}
+
+/// Admits a connection by its hello, and queues its welcome. `open` makes what is to serve it, and has the last
+/// chance to refuse it.
+pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>(
+    Incoming { socket, peer, slot }: Incoming,
+    state: &State,
+    open: impl FnOnce(Applicant<'_>) -> Opening,
+) -> Option<(Link<Transport>, Admission, T)> {
+    let (config, mut out_of_time, mut wanted) = (&state.config, pin!(out_of_time(state)), true);
+    let mut link = tokio::select! {
+        biased;
+        secured = slot.unless_evicted(tls::secure(socket, peer, state)) => Link::new(secured??, config.max_hello),
+        _ = &mut out_of_time => return None,
+    };
+    let handshake = async {
+        let (hello, counted, count) = admit(&mut link, slot, state, &mut wanted).await?;
+        let (term, certificate) = (state.current_term()?, link.stream().peer_certificate());
+        let number = term.as_ref().map(|term| term.leadership.term());
+        let opened = open(Applicant { hello: &hello, peer, certificate, term: number }).await?;
+        link.queue(Frame::Welcome { count, max_payload: config.max_frame as u32 });
+        if hello.stream.is_none() {
+            link.open_in_step(Role::Server, hello.heartbeat, config.max_frame, state.started);
+        }
+        let at_home =
+            config.zone.as_ref().is_some_and(|zone| *zone == hello.zone && !zone.is_empty());
+        Ok((Admission { counted, term, at_home }, opened))
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = handshake => outcome,
+        refusal = out_of_time => Err(refusal),
+    };
+    match outcome {
+        Ok((admission, opened)) => {
+            state.metrics.record(Event::Opened);
+            Some((link, admission, opened))
+        }
+        Err(Refusal(reason, message)) => {
+            debug!("refusing {peer}: {message}");
+            // A peer that only asks for the count, or gives a seat back, was not turned away.
+            if wanted {
+                state.metrics.record(Event::Refused(reason));
+            }
+            let refusal = Frame::Refusal { reason, count: state.counter.count(), message };
+            let _ = timeout(state.settings().hello_timeout, link.send(refusal)).await;
+            None
+        }
+    }
+}
+
+/// Ends when a connection has taken too long to be admitted, or the server takes no more.
+async fn out_of_time(state: &State) -> Refusal {
+    let limit = state.settings().hello_timeout;
+    match state.stopping.run_until_cancelled(sleep(limit)).await {
+        Some(()) => Refusal(Reason::BadHello, format!("no handshake within {limit:?}")),
+        None => Reason::Draining.into(),
+    }
+}
+
+async fn admit(
+    link: &mut Link<Transport>,
+    slot: PendingSlot,
+    state: &State,
+    wanted: &mut bool,
+) -> Result<(Hello, Counted, Count), Refusal> {
+    let evicted = || Refusal(Reason::BadHello, "no hello in time, and others are waiting".into());
+    let first = slot.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
+    drop(slot);
+    let Frame::Hello(hello) = first else {
+        return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
+    };
+    *wanted = hello.ask != Ask::COUNT;
+    vet(&hello, &state.config)?;
+    state.current_term()?;
+    let (counted, count) = state.counter.admit(hello.ask)?;
+    if let Ask::Session { .. } = hello.ask {
+        return Ok((hello, counted, count));
+    }
+    link.send(Frame::Seat(count)).await?;
+    let answer = link.recv().await;
+    *wanted = answer.is_ok();
+    match answer? {
+        Frame::Keep { state: carried } => {
+            Ok((Hello { state: carried, ..hello }, counted, state.counter.count()))
+        }
+        _ => Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into())),
+    }
+}
+
+fn vet(hello: &Hello, config: &Builder) -> Result<(), Refusal> {
+    if !HEARTBEATS.contains(&hello.heartbeat) {
+        return Err(Refusal(Reason::BadHello, format!("the heartbeat must be in {HEARTBEATS:?}")));
+    }
+    // An address that a client remembers may since have passed to another service.
+    let ours = config.service.as_ref().map(|service| service.name());
+    let mismatch = match (ours, config.protocol, hello.stream) {
+        (Some(ours), ..) if !hello.service.is_empty() && hello.service != ours => {
+            format!("this is a server of {ours}")
+        }
+        (_, Protocol::Framed, Some(_)) => "this server takes framed sessions, not plain TCP".into(),
+        (_, Protocol::Stream, None) if hello.ask != Ask::COUNT => {
+            "this server takes plain TCP from \"client-runner --listen\", not framed sessions"
+                .into()
+        }
+        _ => return Ok(()),
+    };
+    Err(Refusal(Reason::WrongService, mismatch))
+}

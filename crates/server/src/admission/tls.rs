@@ -1,0 +1,63 @@
+//! TLS, which comes before the hello. A peer that fails it learns nothing, not even the count.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+
+use zklb_log::warn;
+use zklb_registry::Protocol;
+use zklb_tls::{ServerTls, is_tls_fault};
+use zklb_wire::{Count, Frame, Link, Reason};
+use zklb_zk::sys::{TcpStream, Transport};
+
+use crate::metrics::Event;
+use crate::state::State;
+
+/// The first byte of TLS. That of a hello is 0.
+const HANDSHAKE_RECORD: u8 = 22;
+
+/// Shakes hands if the server takes TLS. `None` once the peer has been turned away and has gone. The caller
+/// bounds the wait.
+pub(crate) async fn secure(
+    socket: TcpStream,
+    peer: SocketAddr,
+    state: &State,
+) -> Option<Transport> {
+    let report = |cause: &dyn Display| {
+        warn!("refusing {peer}: {cause}");
+        state.metrics.record(Event::Refused(Reason::Tls));
+    };
+    match &state.config.tls {
+        None => Some(Transport::Plain(socket)),
+        Some(tls) => Box::pin(require(tls, socket, state.config.protocol, report)).await,
+    }
+}
+
+#[cfg_attr(not(zklb_sim), expect(unused_mut, reason = "turmoil's `peek` needs it"))]
+async fn require(
+    tls: &ServerTls,
+    mut socket: TcpStream,
+    protocol: Protocol,
+    report: impl Fn(&dyn Display),
+) -> Option<Transport> {
+    let mut first = [0];
+    // A health check that only connects, or a client that gives its dial up, is nothing to report.
+    if socket.peek(&mut first).await.ok()? == 0 {
+        return None;
+    }
+    // A client that says no hello would not understand our refusal, and gets an alert instead.
+    if first == [HANDSHAKE_RECORD] || protocol == Protocol::Tcp {
+        let failed = |error| {
+            if is_tls_fault(&error) {
+                report(&error);
+            }
+        };
+        return zklb_tls::accept(tls, socket, failed).await;
+    }
+    report(&"it does not speak TLS");
+    let (mut link, message) = (Link::new(socket, 0), "this server takes only TLS".into());
+    let count = Count { connections: 0, weight: NonZeroU32::MIN, ramp: 100, revision: 0 };
+    link.send(Frame::Refusal { reason: Reason::Tls, count, message }).await.ok()?;
+    let _ = link.linger().await;
+    None
+}

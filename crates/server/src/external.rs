@@ -1,0 +1,76 @@
+//! Standing for another program: reporting its health, and registering one that takes its own connections.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use tokio::task::JoinSet;
+use zklb_registry::{Host, Protocol};
+
+use crate::builder::Builder;
+use crate::error::BindError;
+use crate::lifecycle::run_registered;
+use crate::monitor::Monitor;
+use crate::state::State;
+use crate::state::counter::{ConnectionCounter, Health};
+
+/// Takes what is found out about a program, which is down until it is said to be up.
+#[derive(Clone, Debug)]
+pub struct HealthReport(Arc<ConnectionCounter>);
+
+impl HealthReport {
+    pub(crate) fn new(state: &State) -> Self {
+        state.counter.set_health(Health::Failing);
+        Self(state.counter.clone())
+    }
+
+    /// The program's checks have come to this.
+    pub fn set(&self, health: Health) {
+        self.0.set_health(health);
+    }
+}
+
+/// Registers a program under its own address, and takes no connections itself.
+#[derive(Debug)]
+pub struct ExternalServer {
+    state: Arc<State>,
+    program: SocketAddr,
+}
+
+impl ExternalServer {
+    /// `name` is advertised in place of the program's IP address, unless the settings have another.
+    /// Needs a tokio runtime.
+    pub fn new(
+        settings: Builder,
+        program: SocketAddr,
+        name: Option<Host>,
+    ) -> Result<(Self, HealthReport), BindError> {
+        settings.vet()?;
+        if settings.ha {
+            return Err(BindError::StandbyOffThePath);
+        }
+        if settings.tls.is_some() {
+            return Err(BindError::TlsOffThePath);
+        }
+        let advertise = settings.advertise.clone().or(name.map(|name| (name, None)));
+        let config = Builder { protocol: Protocol::Tcp, movable: false, advertise, ..settings };
+        let state = State::new(config, u32::MAX);
+        let health = HealthReport::new(&state);
+        Ok((Self { state, program }, health))
+    }
+
+    /// The program had this many connections at the time `revision`.
+    pub fn counted(&self, connections: u32, revision: u64) {
+        self.state.counter.set_connections(connections, revision);
+    }
+
+    /// Its metrics and readiness.
+    pub fn monitor(&self) -> Monitor {
+        Monitor::new(self.state.clone())
+    }
+
+    /// Keeps the program registered until `stop` completes and its connections have gone.
+    pub async fn serve(&self, stop: impl Future<Output = ()>) {
+        run_registered(&self.state, self.program, stop.map(|()| JoinSet::new())).await;
+    }
+}

@@ -1,0 +1,133 @@
+//! A server's life: listen, register, accept, drain, deregister.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use std::{fmt, io};
+
+use tokio::task::JoinSet;
+use tokio::time::{sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use zklb_balance::Offer;
+use zklb_log::{info, warn};
+use zklb_registry::Protocol;
+use zklb_zk::sys::{self, DescriptorBudget, TcpListener, Traffic};
+
+use crate::admission::accept::{Incoming, accept};
+use crate::builder::Builder;
+use crate::error::BindError;
+use crate::presence::{self, address};
+use crate::rebalance::{self, slow_start};
+use crate::state::State;
+use crate::state::counter::NOTICE;
+
+/// A listening socket and the state of its server, which has yet to register. A [`Server`](crate::Server) and an
+/// [`Acceptor`](crate::Acceptor) differ only in what they run for each connection.
+pub(crate) struct Endpoint {
+    listener: TcpListener,
+    pub(crate) local_addr: SocketAddr,
+    max_sockets: usize,
+    pub(crate) state: Arc<State>,
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("local_addr", &self.local_addr).finish_non_exhaustive()
+    }
+}
+
+impl Endpoint {
+    pub(crate) async fn bind(
+        config: Builder,
+        port: u16,
+        budget: DescriptorBudget,
+    ) -> Result<Self, BindError> {
+        config.vet()?;
+        let address = SocketAddr::new(address::listening_ip(&config).await, port);
+        let traffic =
+            if config.protocol == Protocol::Framed { Traffic::Frames } else { Traffic::Bytes };
+        let listen = async { Self::new(config, sys::listen(address, traffic).await?, budget) };
+        listen.await.map_err(|cause| BindError::Listen { address, cause })
+    }
+
+    pub(crate) fn new(
+        config: Builder,
+        listener: TcpListener,
+        budget: DescriptorBudget,
+    ) -> io::Result<Self> {
+        let (local_addr, state) = (listener.local_addr()?, State::new(config, budget.admitted));
+        Ok(Self { listener, local_addr, max_sockets: budget.connections, state })
+    }
+
+    /// Runs `serve` for each connection until `stop` completes, and then drains.
+    pub(crate) async fn run<Task: Future<Output = ()> + Send + 'static>(
+        self,
+        serve: impl Fn(Incoming) -> Task,
+        stop: impl Future<Output = ()>,
+    ) {
+        let Self { listener, local_addr, max_sockets, state } = self;
+        info!("listening on {local_addr}");
+        let limits = (max_sockets, state.config.max_handshakes.get() as usize);
+        let work = async {
+            let mut connections = JoinSet::new();
+            tokio::select! {
+                () = stop => connections,
+                never = accept(listener, limits, &mut connections, serve) => match never {},
+            }
+        };
+        run_registered(&state, local_addr, work).await;
+    }
+}
+
+/// Keeps the server at `address` listed and level during `work`, and drains the connections that it leaves.
+pub(crate) async fn run_registered(
+    state: &State,
+    address: SocketAddr,
+    work: impl Future<Output = JoinSet<()>>,
+) {
+    let drained = CancellationToken::new();
+    let serve = async {
+        drain(state, work.await).await;
+        drained.cancel();
+    };
+    let balance = state.stopping.run_until_cancelled(async {
+        tokio::join!(
+            slow_start::run(&state.counter, state.config.slow_start),
+            rebalance::run(state)
+        )
+    });
+    // Boxed, or its depth would count against the compiler's recursion limit in whoever awaits a server.
+    let presence = Box::pin(presence::keep(state, address, &drained));
+    // The slow start must have begun before the first session or record.
+    tokio::join!(biased; balance, serve, presence);
+}
+
+/// For half of the drain timeout connections are asked to leave at a pace. Then sessions get their goodbyes,
+/// and streams are all asked at once. What is left at the end is cut off.
+async fn drain(state: &State, mut connections: JoinSet<()>) {
+    let (began, limit) = (state.begin_stop(), state.settings().drain_timeout);
+    let mut status = state.counter.subscribe();
+    let mut empties_within = async |time: Duration| {
+        let empty = status.wait_for(|now| now.count.connections == 0);
+        timeout(time.saturating_sub(began.elapsed()), empty).await.is_ok()
+    };
+    if !state.config.ha
+        && !empties_within(limit / 2).await
+        && state.config.protocol != Protocol::Framed
+    {
+        state.table.round().for_each(|stream| _ = stream.offer(Offer::ANYWHERE));
+        empties_within(limit).await;
+    }
+    state.stopping.cancel();
+    let all_done = async { while connections.join_next().await.is_some() {} };
+    if timeout(limit.saturating_sub(began.elapsed()), all_done).await.is_err() {
+        warn!("cutting {} connections off at the drain timeout", connections.len());
+        connections.shutdown().await;
+    }
+    // It stays listed for a moment, so that those who watch can tell its leaving from a crash. An active server
+    // does not, because a standby is waiting for it to go.
+    if state.registered.load(Ordering::Relaxed) && !state.config.ha {
+        sleep_until(began + NOTICE.min(limit)).await;
+    }
+}

@@ -1,0 +1,59 @@
+//! What a server counts. `docs/metrics.md` is the catalogue.
+#![cfg_attr(not(feature = "metrics"), allow(dead_code))]
+
+#[cfg(feature = "metrics")]
+pub(crate) mod series;
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use zklb_wire::{Reason, Status};
+
+#[cfg(feature = "metrics")]
+use self::series::Series;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Event {
+    Opened,
+    Refused(Reason),
+    Offered(OfferOutcome),
+    /// With its time in the handler, if it ran.
+    Answered(Status, Option<Duration>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum OfferOutcome {
+    Moved,
+    NoSeat,
+    Bound,
+    Unanswered,
+}
+
+/// Counts nothing until the application has asked for a monitor.
+#[derive(Debug, Default)]
+pub(crate) struct Metrics(OnceLock<Series>);
+
+impl Metrics {
+    /// `service` is `None` for a server without ZooKeeper.
+    #[cfg(feature = "metrics")]
+    pub(crate) fn enable(&self, service: Option<&str>) -> &Series {
+        self.0.get_or_init(|| Series::new(service))
+    }
+
+    pub(crate) fn is_enabled(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub(crate) fn record(&self, event: Event) {
+        self.0.get().inspect(|series| series.record(event));
+    }
+}
+
+#[cfg(not(feature = "metrics"))]
+#[derive(Debug)]
+enum Series {}
+
+#[cfg(not(feature = "metrics"))]
+impl Series {
+    fn record(&self, _: Event) {}
+}

@@ -1,0 +1,26 @@
+//! The record that a server's status makes.
+
+use zklb_registry::{Record, Registration, Registry, State as RecordState};
+
+use crate::state::State;
+use crate::state::counter::Status;
+
+/// Keeps the record in ZooKeeper while the server has an address, is up and is no standby.
+pub(super) fn register(state: &State, registry: &Registry) -> Registration {
+    let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
+    let tls = state.config.tls.is_some();
+    let describe = move |status: &Status| {
+        let address = status.address.clone().filter(|_| !status.standby && !status.is_down())?;
+        let mut record = Record::new(address, protocol);
+        record.connections = status.count.connections;
+        record.revision = status.count.revision;
+        record.weight = status.count.weight;
+        record.ramp = status.count.ramp;
+        record.max_connections = Some(status.cap).filter(|cap| *cap < u32::MAX);
+        record.zone = zone.clone();
+        record.tls = tls;
+        record.state = if status.is_draining() { RecordState::Draining } else { RecordState::Up };
+        Some(record)
+    };
+    Registration::start(registry, state.counter.subscribe(), describe)
+}

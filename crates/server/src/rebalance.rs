@@ -1,0 +1,135 @@
+//! The task that decides when sessions should leave: all of them in a drain, and otherwise those over
+//! the server's share.
+
+mod offers;
+pub(crate) mod slow_start;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use zklb_balance::{Count, Member, Plan, Rebalancer};
+use zklb_log::{info, warn};
+use zklb_registry::{Entry, Folder, Registry, State as RecordState};
+use zklb_zk::pauses;
+
+use crate::rebalance::offers::Offers;
+use crate::state::State;
+use crate::state::directives::Directives;
+
+/// Records that take longer than this to read are too old to act on.
+const READ_WITHIN: Duration = Duration::from_secs(2);
+
+pub(crate) async fn run(state: &State) -> Infallible {
+    let (mut offers, mut changes) = (Offers::new(state), state.directives());
+    loop {
+        let directives = *changes.borrow_and_update();
+        let obey = async {
+            match &state.registry {
+                // Nobody else admits before an active server has resigned.
+                _ if state.config.ha || !state.config.movable => pending().await,
+                _ if directives.is_draining() => evacuate(state, &mut offers, directives).await,
+                Some(registry) if directives.settings.rebalance => {
+                    rebalance(state, &mut offers, directives, registry).await
+                }
+                _ => pending().await,
+            }
+        };
+        tokio::select! {
+            never = obey => match never {},
+            _ = changes.changed() => {}
+        }
+    }
+}
+
+/// Needs no ZooKeeper: the clients know where else to go.
+async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives) -> Infallible {
+    let (rate, mut pause) = (directives.rate(state.counter.count().connections), pauses());
+    let mut is_stuck = false;
+    loop {
+        offers.take_answers();
+        offers.carry_out(Plan::evict(0), rate).await;
+        let answers = offers.take_answers();
+        if answers.moved > 0 {
+            pause = pauses();
+        } else if answers.all_declined() && !std::mem::replace(&mut is_stuck, true) {
+            warn!(
+                "no other server takes the {} sessions that are left",
+                state.counter.count().connections
+            );
+        }
+        sleep(pause()).await;
+    }
+}
+
+async fn rebalance(
+    state: &State,
+    offers: &mut Offers<'_>,
+    directives: Directives,
+    registry: &Registry,
+) -> Infallible {
+    let (folder, mut rebalancer, mut rng) =
+        (Folder::new(registry), Rebalancer::default(), Rng::new());
+    loop {
+        let view = read_peers(state, registry, &folder).await;
+        let (answers, tolerance, now) =
+            (offers.take_answers(), directives.settings.rebalance_tolerance, Instant::now());
+        if answers.moved > 0 {
+            info!("moved {} sessions to other servers", answers.moved);
+        }
+        let plan = match view {
+            Some((own, peers)) => {
+                rebalancer.review(own, peers, answers, tolerance, now.into(), &mut rng)
+            }
+            None => {
+                rebalancer = Rebalancer::default();
+                None
+            }
+        };
+        let next_review = now + rebalancer.period(&mut rng);
+        if let Some(plan) = plan {
+            let _ =
+                timeout_at(next_review, offers.carry_out(plan, directives.settings.rebalance_rate))
+                    .await;
+        }
+        sleep_until(next_review).await;
+    }
+}
+
+/// This server as it is and its peers as ZooKeeper has them now, unless there is nothing to shed or
+/// ZooKeeper cannot be relied on. A list without this server is not the whole truth.
+async fn read_peers(
+    state: &State,
+    registry: &Registry,
+    folder: &Folder,
+) -> Option<(Member, Vec<Member>)> {
+    if state.counter.count().connections == 0 || !registry.is_connected() {
+        return None;
+    }
+    let snapshot = timeout(READ_WITHIN, folder.read()).await.ok()?.ok()?;
+    let status = state.counter.status();
+    let is_own = |entry: &&Entry| status.address.as_ref() == Some(&entry.record.address);
+    let id = snapshot.entries().iter().find(is_own)?.created;
+    let is_zoned = state.table.is_zoned();
+    let is_peer = |entry: &&Entry| {
+        !is_own(entry)
+            && entry.record.protocol == state.config.protocol
+            && entry.record.tls == state.config.tls.is_some()
+            && (!is_zoned || entry.record.zone == state.config.zone)
+    };
+    let peers = snapshot.entries().iter().filter(is_peer).filter_map(member);
+    Some((Member { id, count: status.count, cap: status.cap }, peers.collect()))
+}
+
+fn member(Entry { created, record, .. }: &Entry) -> Option<Member> {
+    let count = Count {
+        connections: record.connections,
+        weight: record.weight,
+        ramp: record.ramp,
+        revision: record.revision,
+    };
+    let member = Member { id: *created, count, cap: record.max_connections.unwrap_or(u32::MAX) };
+    (record.state == RecordState::Up).then_some(member)
+}

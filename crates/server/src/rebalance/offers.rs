@@ -1,0 +1,87 @@
+//! Carrying out a plan: offers go to one session after another, at a pace, and answers come back.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+use zklb_balance::{Answers, Offer, Plan};
+
+use crate::metrics::{Event, OfferOutcome};
+use crate::state::State;
+use crate::state::offer::{Movable, Progress};
+
+/// The most offers that await their answers.
+const MAX_OPEN: usize = 512;
+/// If this many find no seat before any has found one, the rest are not asked, unless the server
+/// is stopping and has no later chance.
+const HOPELESS_AFTER: u32 = 32;
+/// How often answers are looked for, and so how far the pace can catch up in a burst.
+const TICK: Duration = Duration::from_millis(10);
+
+pub(crate) struct Offers<'a> {
+    state: &'a State,
+    open: Vec<(Arc<dyn Movable>, Instant)>,
+    answers: Answers,
+    next_at: Instant,
+}
+
+impl<'a> Offers<'a> {
+    pub(crate) fn new(state: &'a State) -> Self {
+        Self { state, open: Vec::new(), answers: Answers::default(), next_at: Instant::now() }
+    }
+
+    /// Ends when the plan needs no more offers or each session has had one, and all have been answered.
+    /// An offer that finds no seat is not made up for. Safe to cancel.
+    pub(crate) async fn carry_out(&mut self, plan: Plan, rate: f64) {
+        let gap = Duration::from_secs_f64(rate.recip());
+        let (mut round, must_ask_all) =
+            (self.state.table.round(), self.state.directives().borrow().stop.is_some());
+        self.next_at = self.next_at.min(Instant::now() + gap);
+        loop {
+            if self.next_at > Instant::now() {
+                sleep_until(self.next_at).await;
+            }
+            // In this order a session that is just leaving can be subtracted twice, but never missed.
+            self.collect();
+            let mut own = self.state.counter.status().count;
+            let spoken_for = self.open.len() as u32 + self.answers.no_seat;
+            own.connections = own.connections.saturating_sub(spoken_for);
+
+            let has_hope =
+                must_ask_all || self.answers.moved > 0 || self.answers.no_seat < HOPELESS_AFTER;
+            let offer = plan.offer(own).filter(|_| has_hope && self.open.len() < MAX_OPEN);
+            match offer.and_then(|offer| round.find(|session| session.offer(offer))) {
+                Some(session) => {
+                    self.open.push((session, Instant::now()));
+                    self.next_at = self.next_at.max(Instant::now() - TICK) + gap;
+                }
+                None if self.open.is_empty() => return,
+                None => sleep(TICK).await,
+            }
+        }
+    }
+
+    /// The answers since the last call.
+    pub(crate) fn take_answers(&mut self) -> Answers {
+        self.collect();
+        mem::take(&mut self.answers)
+    }
+
+    fn collect(&mut self) {
+        let (answers, now) = (&mut self.answers, Instant::now());
+        self.open.retain(|(session, offered_at)| {
+            let (count, outcome) = match session.progress() {
+                Progress::Open if now - *offered_at < Offer::STANDS_FOR => return true,
+                Progress::Open => (&mut answers.unwilling, OfferOutcome::Unanswered),
+                Progress::Declined { bound: true } => (&mut answers.unwilling, OfferOutcome::Bound),
+                Progress::Declined { bound: false } => (&mut answers.no_seat, OfferOutcome::NoSeat),
+                Progress::Moved => (&mut answers.moved, OfferOutcome::Moved),
+                Progress::Closed | Progress::Unasked => return false,
+            };
+            *count += 1;
+            self.state.metrics.record(Event::Offered(outcome));
+            false
+        });
+    }
+}

@@ -1,0 +1,20 @@
+//! Raising a new server's share by degrees.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::state::counter::ConnectionCounter;
+
+/// Raises the part of the weight that counts to the whole, over `time`.
+pub(crate) async fn run(counter: &ConnectionCounter, time: Duration) {
+    let began = Instant::now();
+    loop {
+        let percent = zklb_balance::ramp(began.elapsed(), time);
+        counter.set_ramp(percent);
+        if percent == 100 {
+            return;
+        }
+        sleep(time / 90).await;
+    }
+}

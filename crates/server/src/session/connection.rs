@@ -1,0 +1,241 @@
+//! One open session: requests in, replies and pushes out, and heartbeats throughout.
+
+use std::future::{poll_fn, ready};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::WaitForCancellationFutureOwned;
+use tracing::debug;
+use zklb_log::warn;
+use zklb_wire::{Farewell, Frame, Link, LinkError, Reason, Status};
+use zklb_zk::sys::Transport;
+
+use super::handler::{Failure, Handler, Rejection, Request};
+use super::inbox::Inbox;
+use super::{Session, SessionGuard};
+use crate::admission::accept::Incoming;
+use crate::admission::handshake::{Admission, Applicant, shake_hands};
+use crate::metrics::Event;
+use crate::state::State;
+use crate::state::counter::Counted;
+use crate::state::offer::Progress;
+use crate::state::request_limit::Running;
+use crate::state::table::TableEntry;
+
+/// Replies that are ready at once are written together, but none waits longer than this.
+const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
+/// How long a client has to hang up after the goodbye.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// The whole life of one connection.
+pub(crate) async fn run<H: Handler>(
+    incoming: Incoming,
+    state: Arc<State>,
+    new_handler: Arc<impl Fn(Session) -> H>,
+) {
+    let max_payload = state.config.max_frame;
+    let open = move |applicant: Applicant<'_>| {
+        let (session, guard) = Session::new(applicant, max_payload);
+        let handler = catch_unwind(AssertUnwindSafe(|| new_handler(session)));
+        ready(handler.map(|handler| (handler, guard)).map_err(|_| Reason::Other.into()))
+    };
+    // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
+    let opening = async {
+        let (link, Admission { counted, term, at_home }, (handler, session)) =
+            shake_hands(incoming, &state, open).await?;
+        let connection = Connection {
+            link,
+            inbox: Inbox::default(),
+            counted: (state.table.insert(session.0.clone(), at_home), counted),
+            session,
+            // Polling a token takes its lock, so each session has a token of its own.
+            stopping: Box::pin(state.stopping.child_token().cancelled_owned()),
+            goodbye: None,
+            exchanged_at: Instant::now(),
+        };
+        Some((Box::new(connection), handler, term))
+    };
+    let Some((connection, handler, term)) = Box::pin(opening).await else { return };
+    match term {
+        None => connection.serve(handler, &state).await,
+        Some(term) => Box::pin(term.confine(connection.serve(handler, &state))).await,
+    }
+}
+
+struct Connection {
+    link: Link<Transport>,
+    inbox: Inbox,
+    /// Dropped before `session`, so that a session which is seen to be closed no longer counts.
+    counted: (TableEntry, Counted),
+    session: SessionGuard,
+    stopping: Pin<Box<WaitForCancellationFutureOwned>>,
+    /// Once set, nothing more is read, and this is said when the inbox is empty.
+    goodbye: Option<(Farewell, String)>,
+    exchanged_at: Instant,
+}
+
+impl Connection {
+    async fn serve(mut self: Box<Self>, mut handler: impl Handler, state: &State) {
+        loop {
+            let request = match poll_fn(|cx| self.poll_request(cx)).await {
+                Ok(Some(request)) => request,
+                Ok(None) => break,
+                Err(error) => return self.lost(&error),
+            };
+            let Some(_running) = self.begin(&request, state) else { continue };
+            let (id, began) = (request.id, state.metrics.is_enabled().then(Instant::now));
+            let mut work =
+                pin!(AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind());
+            let outcome = poll_fn(|cx| match work.as_mut().poll(cx) {
+                Poll::Pending => {
+                    self.exchange(cx).map_or_else(|e| Poll::Ready(Err(e)), |()| Poll::Pending)
+                }
+                ready => ready.map(Ok),
+            });
+            let status = match outcome.await {
+                Ok(Ok(result)) => self.reply(id, result),
+                Ok(Err(_panic)) => self.reply_to_panic(id),
+                Err(error) => {
+                    // The session stops counting now, but its work is not cut off half done.
+                    self.lost(&error);
+                    let _ = Box::pin(timeout(state.settings().drain_timeout, work)).await;
+                    return;
+                }
+            };
+            state.metrics.record(Event::Answered(status, began.map(|began| began.elapsed())));
+        }
+        drop(handler);
+        Box::pin(self.say_goodbye()).await;
+    }
+
+    /// Counts a request in or, if it is not to run, answers it.
+    fn begin<'a>(&mut self, request: &Request, state: &'a State) -> Option<Running<'a>> {
+        let status = if request.deadline.is_some_and(|at| at <= Instant::now().into_std()) {
+            Status::Expired
+        } else if let running @ Some(_) = state.request_limit.begin() {
+            return running;
+        } else {
+            Status::Overloaded
+        };
+        self.link.queue(Frame::Reply { id: request.id, status, payload: Bytes::new() });
+        state.metrics.record(Event::Answered(status, None));
+        None
+    }
+
+    /// The next request, or `None` when it is time to say goodbye.
+    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Request>, LinkError>> {
+        let batching = !self.inbox.is_empty() && self.exchanged_at.elapsed() < MAX_BATCH_DELAY;
+        if !batching || self.link.is_congested() {
+            self.exchange(cx)?;
+        }
+        if self.link.is_congested() || self.inbox.is_empty() && self.goodbye.is_none() {
+            return Poll::Pending;
+        }
+        Poll::Ready(Ok(self.inbox.pop()))
+    }
+
+    /// Moves whatever can move in either direction, and has the task woken when more can.
+    fn exchange(&mut self, cx: &mut Context<'_>) -> Result<(), LinkError> {
+        self.exchanged_at = Instant::now();
+        if self.goodbye.is_none() && self.stopping.as_mut().poll(cx).is_ready() {
+            self.goodbye = Some((Farewell::Draining, "the server is stopping".into()));
+        }
+        while self.is_listening()
+            && let Poll::Ready(frame) = self.link.poll_recv(cx)
+        {
+            let violation = |message| Some((Farewell::Violation, message));
+            match frame {
+                Ok(Frame::Request { id, timeout, payload }) => {
+                    let deadline = timeout.map(|timeout| (Instant::now() + timeout).into_std());
+                    self.inbox.push(Request { id, deadline, payload });
+                }
+                Ok(Frame::Leave) => self.goodbye = Some((Farewell::Moved, String::new())),
+                Ok(Frame::Stay { bound }) => self.session.declined(bound),
+                Ok(_) => self.goodbye = violation("a frame came out of place".into()),
+                Err(LinkError::Frame(error)) => self.goodbye = violation(error.to_string()),
+                Err(error) => return Err(error),
+            }
+        }
+        self.session.wake_on_post(cx);
+        loop {
+            let was_congested = self.link.is_congested();
+            if !was_congested {
+                self.queue_outbox();
+            }
+            self.link.upkeep(cx, self.is_listening())?;
+            if !was_congested || self.link.is_congested() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn is_listening(&self) -> bool {
+        self.goodbye.is_none() && self.inbox.has_room()
+    }
+
+    fn queue_outbox(&mut self) {
+        for frame in self.session.take() {
+            self.link.queue(frame);
+        }
+    }
+
+    fn reply(&mut self, id: u64, result: Result<Bytes, Failure>) -> Status {
+        let limit = self.session.0.max_payload;
+        let failed = |status, mut message: String| {
+            message.truncate(message.floor_char_boundary(limit));
+            (status, message.into())
+        };
+        let (status, payload) = match result {
+            Ok(reply) if reply.len() <= limit => (Status::Ok, reply),
+            Ok(reply) => {
+                let size = reply.len();
+                failed(
+                    Status::Failed,
+                    format!("a reply of {size} bytes is over the limit of {limit}"),
+                )
+            }
+            Err(failure) => match failure.downcast_ref() {
+                Some(Rejection::Overloaded) => (Status::Overloaded, Bytes::new()),
+                Some(Rejection::BadRequest(message)) => failed(Status::BadRequest, message.clone()),
+                None => failed(Status::Failed, failure.to_string()),
+            },
+        };
+        self.queue_outbox();
+        self.link.queue(Frame::Reply { id, status, payload });
+        status
+    }
+
+    /// The handler's state cannot be trusted any more, so the requests behind this one do not run.
+    fn reply_to_panic(&mut self, id: u64) -> Status {
+        warn!("the handler of session {} panicked; closing that session", self.session.0.id);
+        self.link.queue(Frame::Reply { id, status: Status::Panicked, payload: Bytes::new() });
+        self.inbox = Inbox::default();
+        self.goodbye = Some((Farewell::Other, "the handler panicked".into()));
+        Status::Panicked
+    }
+
+    fn lost(self: Box<Self>, error: &LinkError) {
+        debug!("session {} ended: {error}", self.session.0.id);
+    }
+
+    async fn say_goodbye(self: Box<Self>) {
+        let Self { mut link, counted, session, goodbye, .. } = *self;
+        drop(counted);
+        let has_moved = matches!(goodbye, Some((Farewell::Moved, _)));
+        session.close(if has_moved { Progress::Moved } else { Progress::Closed });
+        for frame in session.take() {
+            link.queue(frame);
+        }
+        if let Some((farewell, message)) = goodbye
+            && link.send(Frame::Goodbye { farewell, message }).await.is_ok()
+        {
+            let _ = timeout(LINGER, link.linger()).await;
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The requests that a session has accepted and not yet begun.
+
+use std::collections::VecDeque;
+
+use crate::session::handler::Request;
+
+const MAX_REQUESTS: usize = 256;
+const MAX_BYTES: usize = 256 * 1024;
+
+/// Holds no memory while it is empty.
+#[derive(Debug, Default)]
+pub(crate) struct Inbox {
+    requests: VecDeque<Request>,
+    bytes: usize,
+}
+
+impl Inbox {
+    /// Without room the session stops reading, and TCP pushes back on the client.
+    pub(crate) fn has_room(&self) -> bool {
+        self.requests.len() < MAX_REQUESTS && self.bytes < MAX_BYTES
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub(crate) fn push(&mut self, request: Request) {
+        self.bytes += request.payload.len();
+        self.requests.push_back(request);
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Request> {
+        let request = self.requests.pop_front()?;
+        self.bytes -= request.payload.len();
+        if self.requests.is_empty() {
+            *self = Self::default();
+        }
+        Some(request)
+    }
+}

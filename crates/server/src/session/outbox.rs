@@ -1,0 +1,120 @@
+//! What other tasks have for a session's client: pushes, a state, and an offer to move.
+//!
+//! It is not a tokio channel, because one of those costs over a kilobyte while it is empty and is
+//! bounded in messages rather than bytes.
+
+use std::mem;
+use std::task::Context;
+
+use bytes::Bytes;
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, TryAcquireError};
+use zklb_balance::Offer;
+use zklb_wire::Frame;
+
+use crate::error::PushError;
+use crate::state::offer::Progress;
+
+const QUEUE_BYTES: usize = 1 << 20;
+/// Charged on top of each payload, so that empty pushes are bounded too.
+const OVERHEAD: usize = 64;
+
+#[derive(Debug, Default)]
+struct Queued {
+    pushes: Vec<Bytes>,
+    state: Option<Bytes>,
+    offer: Option<Offer>,
+    progress: Progress,
+}
+
+#[derive(Debug)]
+pub(super) struct Outbox {
+    queued: Mutex<Queued>,
+    room: Semaphore,
+    connection: AtomicWaker,
+}
+
+impl Outbox {
+    pub(super) fn new() -> Self {
+        let room = Semaphore::new(QUEUE_BYTES);
+        Self { queued: Mutex::default(), room, connection: AtomicWaker::new() }
+    }
+
+    pub(super) async fn push(&self, payload: Bytes) -> Result<(), PushError> {
+        self.room.acquire_many(cost(&payload)).await.map_err(|_| PushError::Closed)?.forget();
+        self.post(|queued| queued.pushes.push(payload))
+    }
+
+    pub(super) fn try_push(&self, payload: Bytes) -> Result<(), PushError> {
+        match self.room.try_acquire_many(cost(&payload)) {
+            Ok(room) => room.forget(),
+            Err(TryAcquireError::Closed) => return Err(PushError::Closed),
+            Err(TryAcquireError::NoPermits) => return Err(PushError::Full),
+        }
+        self.post(|queued| queued.pushes.push(payload))
+    }
+
+    pub(super) fn leave_state(&self, state: Bytes) -> Result<(), PushError> {
+        self.post(|queued| queued.state = Some(state))
+    }
+
+    /// Returns whether the session could be asked.
+    pub(super) fn offer(&self, offer: Offer) -> bool {
+        let make = |queued: &mut Queued| {
+            (queued.offer, queued.progress) = (Some(offer), Progress::Open);
+        };
+        self.progress().allows(offer) && self.post(make).is_ok()
+    }
+
+    pub(super) fn declined(&self, bound: bool) {
+        self.queued.lock().progress = Progress::Declined { bound };
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        self.queued.lock().progress
+    }
+
+    pub(super) fn wake_on_post(&self, cx: &Context<'_>) {
+        self.connection.register(cx.waker());
+    }
+
+    pub(super) fn take(&self) -> Vec<Frame> {
+        let Queued { pushes, state, offer, .. } = &mut *self.queued.lock();
+        // Every request looks, and nearly always finds nothing.
+        if pushes.is_empty() && state.is_none() && offer.is_none() {
+            return Vec::new();
+        }
+        self.room.add_permits(pushes.iter().map(|push| cost(push) as usize).sum());
+        let (pushes, state) = (mem::take(pushes).into_iter(), state.take().map(Frame::State));
+        let offer = offer.take().map(|Offer { level, load }| Frame::Move { level, load });
+        pushes.map(Frame::Push).chain(state).chain(offer).collect()
+    }
+
+    /// Accepts nothing more, so that one more [`Self::take`] gets all that ever was accepted.
+    pub(super) fn close(&self, end: Progress) {
+        let mut queued = self.queued.lock();
+        if !queued.progress.has_ended() {
+            (queued.offer, queued.progress) = (None, end);
+            self.room.close();
+        }
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.room.is_closed()
+    }
+
+    fn post(&self, change: impl FnOnce(&mut Queued)) -> Result<(), PushError> {
+        match &mut *self.queued.lock() {
+            queued if queued.progress.has_ended() => return Err(PushError::Closed),
+            queued => change(queued),
+        }
+        self.connection.wake();
+        Ok(())
+    }
+}
+
+/// A payload larger than the queue takes all of it.
+fn cost(payload: &Bytes) -> u32 {
+    (payload.len() + OVERHEAD).min(QUEUE_BYTES) as u32
+}

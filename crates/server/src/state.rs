@@ -1,0 +1,121 @@
+//! What all the connections and tasks of a server share.
+
+pub(crate) mod counter;
+pub(crate) mod directives;
+pub(crate) mod offer;
+pub(crate) mod request_limit;
+pub(crate) mod table;
+pub(crate) mod term;
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use zklb_log::{info, warn};
+use zklb_registry::Registry;
+use zklb_registry::settings::ServerSettings;
+use zklb_wire::Reason;
+
+use self::counter::ConnectionCounter;
+use self::directives::Directives;
+use self::request_limit::RequestLimit;
+use self::table::SessionTable;
+use self::term::Term;
+use crate::builder::Builder;
+use crate::metrics::Metrics;
+
+#[derive(Debug)]
+pub(crate) struct State {
+    /// The settings as the application gave them.
+    pub(crate) config: Builder,
+    directives: watch::Sender<Directives>,
+    /// The sessions that the limit on open files allows.
+    max_admitted: u32,
+    pub(crate) counter: Arc<ConnectionCounter>,
+    pub(crate) table: Arc<SessionTable>,
+    pub(crate) request_limit: RequestLimit,
+    /// Cancelled when it is time to say goodbye to the sessions that have not moved.
+    pub(crate) stopping: CancellationToken,
+    /// Set while an active/standby server leads.
+    pub(crate) term: Mutex<Option<Term>>,
+    pub(crate) registry: Option<Registry>,
+    /// Set once the record has been in ZooKeeper.
+    pub(crate) registered: AtomicBool,
+    pub(crate) metrics: Metrics,
+    /// The sessions' heartbeats keep in step from this moment.
+    pub(crate) started: Instant,
+}
+
+impl State {
+    pub(crate) fn new(config: Builder, max_admitted: u32) -> Arc<Self> {
+        let (settings, request_limit) = (config.settings, RequestLimit::default());
+        request_limit.set(settings.max_requests);
+        let cap = cap(settings.max_connections, max_admitted);
+        Arc::new(Self {
+            directives: watch::Sender::new(Directives { settings, drain: None, stop: None }),
+            max_admitted,
+            counter: ConnectionCounter::new(config.protocol, cap, settings.weight, config.ha),
+            table: Arc::default(),
+            request_limit,
+            stopping: CancellationToken::new(),
+            term: Mutex::default(),
+            registry: config.service.clone().map(Registry::open),
+            registered: AtomicBool::new(false),
+            metrics: Metrics::default(),
+            started: Instant::now(),
+            config,
+        })
+    }
+
+    /// The values in force, live settings included.
+    pub(crate) fn settings(&self) -> ServerSettings {
+        self.directives.borrow().settings
+    }
+
+    pub(crate) fn directives(&self) -> watch::Receiver<Directives> {
+        self.directives.subscribe()
+    }
+
+    /// Changes the directives, and with them whom the counter admits.
+    pub(crate) fn direct(&self, change: impl FnOnce(&mut Directives)) {
+        self.directives.send_if_modified(|directives| {
+            let before = *directives;
+            change(directives);
+            let settings = directives.settings;
+            if settings != before.settings {
+                self.counter
+                    .resize(cap(settings.max_connections, self.max_admitted), settings.weight);
+                self.request_limit.set(settings.max_requests);
+            }
+            self.counter.set_draining(directives.is_draining());
+            *directives != before
+        });
+    }
+
+    /// Begins the drain that ends the server, unless it has begun. Returns when it did.
+    pub(crate) fn begin_stop(&self) -> Instant {
+        let mut began = Instant::now();
+        if self.directives.borrow().stop.is_none() {
+            info!("stopping, with {} sessions to see off", self.counter.count().connections);
+        }
+        self.direct(|directives| began = *directives.stop.get_or_insert(began));
+        began
+    }
+
+    /// The term in which a connection is admitted now. A server that is not active/standby has none.
+    pub(crate) fn current_term(&self) -> Result<Option<Term>, Reason> {
+        let leading = || self.term.lock().clone().filter(|term| term.leadership.is_leader());
+        self.config.ha.then(|| leading().ok_or(Reason::NotLeader)).transpose()
+    }
+}
+
+fn cap(wanted: NonZeroU32, allowed: u32) -> u32 {
+    if wanted.get() > allowed && wanted != NonZeroU32::MAX {
+        warn!("the limit on open files allows {allowed} sessions, not {wanted}");
+    }
+    wanted.get().min(allowed)
+}

@@ -1,0 +1,203 @@
+//! The true count, and the last word on who is admitted.
+
+use std::mem;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+use zklb_balance::Count;
+use zklb_registry::{Address, Protocol, Record};
+use zklb_wire::{Ask, Reason};
+
+/// How long clients may take to see in the record that a server drains.
+pub(crate) const NOTICE: Duration = Duration::from_millis(500);
+
+/// All that the server's record depends on.
+#[derive(Clone, Debug)]
+pub(crate) struct Status {
+    pub(crate) count: Count,
+    pub(crate) cap: u32,
+    draining_since: Option<Instant>,
+    /// What clients should dial, while there is such an address.
+    pub(crate) address: Option<Address>,
+    /// Set while an active/standby server does not lead.
+    pub(crate) standby: bool,
+    health: Health,
+    /// Set if clients say no hello, so that a refusal cannot send them elsewhere.
+    is_plain: bool,
+}
+
+/// How the program that a server stands for does in its checks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// It passes them.
+    Up,
+    /// It refuses, or gives a wrong answer. So it can still end its connections itself, and they may be well.
+    Failing,
+    /// They time out.
+    Silent,
+}
+
+impl Status {
+    pub(crate) fn is_down(&self) -> bool {
+        self.health != Health::Up
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.draining_since.is_some()
+    }
+
+    fn decide(&self, ask: Ask) -> Result<(), Reason> {
+        // A listener that asks for the count and hears "down" cuts its streams.
+        if self.health == Health::Silent || self.is_down() && ask != Ask::COUNT {
+            Err(Reason::Down)
+        } else if self.draining_since.is_some_and(|at| !self.is_plain || at.elapsed() >= NOTICE) {
+            Err(Reason::Draining)
+        } else if self.count.connections >= self.cap {
+            Err(Reason::Full)
+        } else if self.count.load() > ask.ceiling() {
+            Err(Reason::AboveCeiling)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Changes the count. A plain server's revision is the time, by which its clients tell which of their
+    /// connections the count has.
+    fn revise(&mut self, change: impl FnOnce(&mut Count)) {
+        change(&mut self.count);
+        let time = if self.is_plain { Record::revision_now() } else { 0 };
+        self.count.revision = time.max(self.count.revision + 1);
+    }
+}
+
+/// Deciding and counting in are one step under one lock, so the cap is exact. Requests never
+/// touch it.
+#[derive(Debug)]
+pub(crate) struct ConnectionCounter(watch::Sender<Status>);
+
+impl ConnectionCounter {
+    pub(crate) fn new(
+        protocol: Protocol,
+        cap: u32,
+        weight: NonZeroU32,
+        standby: bool,
+    ) -> Arc<Self> {
+        Arc::new(Self(watch::Sender::new(Status {
+            // Starting from the clock keeps revisions growing across a restart.
+            count: Count { weight, revision: Record::revision_now(), ..Count::default() },
+            cap,
+            draining_since: None,
+            address: None,
+            standby,
+            health: Health::Up,
+            is_plain: protocol == Protocol::Tcp,
+        })))
+    }
+
+    pub(crate) fn admit(self: &Arc<Self>, ask: Ask) -> Result<(Counted, zklb_wire::Count), Reason> {
+        let mut verdict = Err(Reason::Other);
+        self.0.send_if_modified(|status| {
+            verdict = status.decide(ask).map(|()| {
+                status.revise(|count| count.connections += 1);
+                on_wire(status.count)
+            });
+            verdict.is_ok()
+        });
+        verdict.map(|count| (Counted(self.clone()), count))
+    }
+
+    pub(crate) fn count(&self) -> zklb_wire::Count {
+        on_wire(self.0.borrow().count)
+    }
+
+    pub(super) fn set_draining(&self, draining: bool) {
+        self.0.send_if_modified(|status| {
+            let changes = status.is_draining() != draining;
+            if changes {
+                status.draining_since = draining.then(Instant::now);
+            }
+            changes
+        });
+    }
+
+    pub(super) fn resize(&self, cap: u32, weight: NonZeroU32) {
+        self.0.send_modify(|status| {
+            (status.cap, status.count.weight) = (cap, weight);
+            status.count.revision += 1;
+        });
+    }
+
+    pub(crate) fn set_ramp(&self, percent: u8) {
+        self.0.send_modify(|status| {
+            status.count.ramp = percent;
+            status.count.revision += 1;
+        });
+    }
+
+    pub(crate) fn set_address(&self, address: Option<Address>) {
+        self.0.send_modify(|status| status.address = address);
+    }
+
+    pub(crate) fn set_standby(&self, standby: bool) {
+        self.0.send_modify(|status| status.standby = standby);
+    }
+
+    pub(crate) fn set_health(&self, health: Health) {
+        self.0.send_if_modified(|status| mem::replace(&mut status.health, health) != health);
+    }
+
+    /// Takes the count of a server that admits nobody itself.
+    pub(crate) fn set_connections(&self, connections: u32, revision: u64) {
+        self.0.send_modify(|Status { count, .. }| {
+            (count.connections, count.revision) = (connections, revision.max(count.revision + 1));
+        });
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        self.0.borrow().clone()
+    }
+
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Status> {
+        self.0.subscribe()
+    }
+}
+
+fn on_wire(Count { connections, weight, ramp, revision }: Count) -> zklb_wire::Count {
+    zklb_wire::Count { connections, weight, ramp, revision }
+}
+
+/// One session, seat or stream, counted until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Counted(Arc<ConnectionCounter>);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|status| status.revise(|count| count.connections -= 1));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ceiling_is_on_load_and_the_cap_is_on_sessions_and_seats() {
+        let counter =
+            ConnectionCounter::new(Protocol::Framed, 4, NonZeroU32::new(2).unwrap(), false);
+        let under_one = Ask::Session { ceiling: 1.0 };
+        let _sessions = [(); 3].map(|()| counter.admit(under_one).unwrap());
+        assert_eq!(counter.admit(under_one).unwrap_err(), Reason::AboveCeiling);
+
+        assert_eq!(counter.admit(Ask::Seat { ceiling: 1.0 }).unwrap_err(), Reason::AboveCeiling);
+        let seat = counter.admit(Ask::ANY_SEAT).unwrap();
+        assert_eq!(counter.admit(Ask::ANY_LOAD).unwrap_err(), Reason::Full);
+        drop(seat);
+        assert_eq!(counter.admit(Ask::ANY_LOAD).unwrap().1.connections, 4);
+
+        counter.set_draining(true);
+        assert_eq!(counter.admit(Ask::ANY_SEAT).unwrap_err(), Reason::Draining);
+    }
+}

@@ -1,0 +1,31 @@
+//! All that can be asked of a server while it runs.
+
+use tokio::time::Instant;
+use zklb_registry::DrainOrder;
+use zklb_registry::settings::ServerSettings;
+
+/// A server that is stopping offers at least this many moves a second.
+const STOPPING_RATE: f64 = 1000.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Directives {
+    pub(crate) settings: ServerSettings,
+    pub(crate) drain: Option<DrainOrder>,
+    /// When the application told it to stop.
+    pub(crate) stop: Option<Instant>,
+}
+
+impl Directives {
+    pub(crate) fn is_draining(&self) -> bool {
+        self.stop.is_some() || self.drain.is_some()
+    }
+
+    /// The most offers a second of a server that has `sessions`. One that is stopping has made them
+    /// all within a quarter of its drain timeout.
+    pub(crate) fn rate(&self, sessions: u32) -> f64 {
+        let ordered =
+            self.drain.and_then(|order| order.rate).unwrap_or(self.settings.rebalance_rate);
+        let in_time = 4.0 * f64::from(sessions) / self.settings.drain_timeout.as_secs_f64();
+        if self.stop.is_some() { ordered.max(in_time).max(STOPPING_RATE) } else { ordered }
+    }
+}

@@ -1,0 +1,206 @@
+//! A server of byte streams, for an application that has a protocol of its own.
+
+mod admit;
+mod counted;
+mod guard;
+mod integrations;
+
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use zklb_log::warn;
+use zklb_registry::Protocol;
+use zklb_zk::sys::{self, DescriptorBudget, TcpListener, TcpStream};
+
+use self::admit::Upstream;
+pub use self::counted::{Forwarded, Stream};
+pub use self::guard::StreamGuard;
+use crate::builder::Builder;
+use crate::error::BindError;
+use crate::external::HealthReport;
+use crate::lifecycle::Endpoint;
+use crate::monitor::Monitor;
+use crate::state::State;
+use crate::state::counter::NOTICE;
+
+/// The streams that may wait for [`Acceptor::accept`] in its queue. More wait in their own tasks.
+const QUEUE: usize = 64;
+
+/// Accepts ordinary TCP or TLS connections, and publishes how many it has so that clients can balance them.
+///
+/// It takes the place of a `TcpListener`. Clients reach it through a `zklb_client::Connector` or a listener
+/// sidecar, and one that dials it directly is counted too.
+///
+/// ```no_run
+/// use zklb_server::{Acceptor, Server, Service, stop_signal};
+///
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let settings = Server::builder().register(Service::new("127.0.0.1:2181", "echo")?);
+/// let mut acceptor = Acceptor::bind(settings, 18080).await?;
+/// acceptor.stop_on(stop_signal()?);
+/// while let Some(stream) = acceptor.accept().await {
+///     tokio::spawn(async move {
+///         let asked_to_leave = stream.asked_to_leave();
+///         let (mut input, mut output) = tokio::io::split(stream);
+///         tokio::select! {
+///             _ = tokio::io::copy(&mut input, &mut output) => {}
+///             () = asked_to_leave => {}
+///         }
+///     });
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// Of the [`Builder`]'s settings, those for frames and requests have no effect, and the hello timeout bounds
+/// the handshake of TLS. A connection is reset if it comes at the cap, to a standby, or over half a second into
+/// a drain. Clients that follow the record rarely make one.
+///
+/// Dropping it closes its port at once. Its streams then drain as after [`Self::stop_on`], for as long as the
+/// runtime lasts.
+#[derive(Debug)]
+pub struct Acceptor {
+    local_addr: SocketAddr,
+    state: Arc<State>,
+    streams: mpsc::Receiver<Stream>,
+    /// Taken by the first accept, so that no client is sent to an application that is not yet accepting.
+    unstarted: Option<Unstarted>,
+    stop: DropGuard,
+    stopped: CancellationToken,
+}
+
+#[derive(Debug)]
+struct Unstarted {
+    endpoint: Endpoint,
+    upstream: Option<Upstream>,
+    streams: mpsc::Sender<Stream>,
+    stopped: DropGuard,
+}
+
+impl Acceptor {
+    /// Listens on `port`, or on a free one if it is 0. Does not wait for ZooKeeper.
+    pub async fn bind(settings: Builder, port: u16) -> Result<Self, BindError> {
+        let budget = DescriptorBudget::for_server().map_err(BindError::Descriptors)?;
+        let config = Builder { protocol: Protocol::Tcp, ..settings };
+        Ok(Self::new(Endpoint::bind(config, port, budget).await?, None))
+    }
+
+    /// Takes a socket that listens already, such as one from systemd, and turns Nagle's algorithm off on it.
+    /// Needs a tokio runtime.
+    pub fn from_listener(settings: Builder, listener: TcpListener) -> Result<Self, BindError> {
+        settings.vet()?;
+        let budget = DescriptorBudget::for_server().map_err(BindError::Descriptors)?;
+        let config = Builder { protocol: Protocol::Tcp, ..settings };
+        let endpoint =
+            sys::set_nodelay(&listener).and_then(|()| Endpoint::new(config, listener, budget));
+        Ok(Self::new(endpoint.map_err(BindError::Listener)?, None))
+    }
+
+    /// An acceptor whose streams begin with a hello, and are welcomed only once `connect` has reached the
+    /// program behind it. After a failure, the client can so try another server.
+    // For the forwarder of `zklb-sidecar`.
+    #[doc(hidden)]
+    pub async fn forwarding<Connecting: Future<Output = io::Result<TcpStream>> + Send + 'static>(
+        settings: Builder,
+        (port, budget): (u16, DescriptorBudget),
+        movable: bool,
+        connect: impl Fn() -> Connecting + Send + Sync + 'static,
+    ) -> Result<(Self, HealthReport), BindError> {
+        let config = Builder { protocol: Protocol::Stream, movable, ..settings };
+        let is_guarded = config.tls.as_ref().is_some_and(zklb_tls::authenticates_clients);
+        let endpoint = Endpoint::bind(config, port, budget).await?;
+        if !is_guarded && !endpoint.local_addr.ip().to_canonical().is_loopback() {
+            warn!(
+                "anyone who can reach {} reaches the program, as if from this machine; to prevent that, \
+                 require client certificates (--tls-cert and --tls-ca)",
+                endpoint.local_addr
+            );
+        }
+        let health = HealthReport::new(&endpoint.state);
+        Ok((Self::new(endpoint, Some(Upstream::new(connect))), health))
+    }
+
+    fn new(endpoint: Endpoint, upstream: Option<Upstream>) -> Self {
+        let ((sender, streams), stopped) = (mpsc::channel(QUEUE), CancellationToken::new());
+        Self {
+            local_addr: endpoint.local_addr,
+            state: endpoint.state.clone(),
+            streams,
+            unstarted: Some(Unstarted {
+                endpoint,
+                upstream,
+                streams: sender,
+                stopped: stopped.clone().drop_guard(),
+            }),
+            stop: CancellationToken::new().drop_guard(),
+            stopped,
+        }
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// Its metrics and readiness, in which a stream is a session. It counts nothing unless this is called.
+    pub fn monitor(&self) -> Monitor {
+        Monitor::new(self.state.clone())
+    }
+
+    /// The next stream, or `None` once it has [stopped](Self::stopped). The first call registers the server.
+    /// Safe to cancel.
+    pub async fn accept(&mut self) -> Option<Stream> {
+        poll_fn(|cx| self.poll_accept(cx)).await
+    }
+
+    /// Has it stop when `stop` completes. Needs a tokio runtime.
+    ///
+    /// Its record then says that it drains, and half a second later its port closes. Its streams are
+    /// [asked to leave](Stream::asked_to_leave), and those that are left at the drain timeout are cut off. It
+    /// deregisters last.
+    pub fn stop_on(&self, stop: impl Future<Output = ()> + Send + 'static) {
+        let token = self.stop.token().clone();
+        sys::spawn(async move {
+            token.run_until_cancelled(stop).await;
+            token.cancel();
+        });
+    }
+
+    /// A future that completes once it has drained and deregistered. Where a library has taken the acceptor,
+    /// await this before the process exits.
+    pub fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.stopped.clone().cancelled_owned()
+    }
+
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Option<Stream>> {
+        if let Some(unstarted) = self.unstarted.take() {
+            sys::spawn(unstarted.run(self.stop.token().clone()).boxed());
+        }
+        self.streams.poll_recv(cx)
+    }
+}
+
+impl Unstarted {
+    async fn run(self, stop: CancellationToken) {
+        let Self { endpoint, upstream, streams, stopped: _stopped } = self;
+        let state = endpoint.state.clone();
+        let close_port = async {
+            stop.cancelled().await;
+            // A client that says no hello takes an open connection for a welcome, and one that was still in the
+            // kernel's queue would be reset under it. So the port stays open until clients have read the record.
+            if upstream.is_none() {
+                state.begin_stop();
+                let _ = timeout(NOTICE.min(state.settings().drain_timeout), streams.closed()).await;
+            }
+        };
+        let serve =
+            |incoming| admit::run(incoming, state.clone(), upstream.clone(), streams.clone());
+        endpoint.run(serve, close_port).await;
+    }
+}

@@ -1,0 +1,150 @@
+//! The stream that an application reads and writes.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use zklb_wire::Origin;
+use zklb_zk::sys::{TcpStream, Transport, reset_on_close};
+
+use super::guard::{Half, StreamGuard};
+
+/// A connection from an [`Acceptor`](crate::Acceptor), which counts as load until it is dropped.
+///
+/// If the server cuts it off, at the drain timeout or at the end of an active server's term, its reads and
+/// writes fail with [`ErrorKind::ConnectionAborted`], and dropping it then resets the peer.
+#[derive(Debug)]
+pub struct Stream {
+    /// Dropped first, so that a stream which is seen to be closed no longer counts.
+    guard: StreamGuard,
+    transport: Transport,
+    peer: SocketAddr,
+    forwarded: Option<Box<Forwarded>>,
+}
+
+/// What a forwarder's stream has besides its client's connection.
+#[derive(Debug)]
+pub struct Forwarded {
+    /// The connection that the listener took.
+    pub origin: Origin,
+    /// What has been read from the client past its hello.
+    pub early: Bytes,
+    /// The connection to the program.
+    pub program: TcpStream,
+}
+
+impl Stream {
+    pub(super) fn new(
+        transport: Transport,
+        peer: SocketAddr,
+        guard: StreamGuard,
+        forwarded: Option<Forwarded>,
+    ) -> Self {
+        Self { guard, transport, peer, forwarded: forwarded.map(Box::new) }
+    }
+
+    /// The client's address.
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// Under mutual TLS, the client's verified certificate in DER.
+    pub fn client_certificate(&self) -> Option<&[u8]> {
+        self.transport.peer_certificate()
+    }
+
+    /// On an active/standby server, the term of the leadership that admitted the stream, as a fencing token.
+    pub fn term(&self) -> Option<u64> {
+        self.guard.term()
+    }
+
+    /// A future that completes when the server would like this stream to end: it drains, is over its cap, or has
+    /// more than its share. It also completes when the stream is cut off or dropped.
+    ///
+    /// End the stream as its protocol does so politely, such as by an HTTP/2 GOAWAY, and its client connects to
+    /// another server. A stream on which this is never called is never asked.
+    pub fn asked_to_leave(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.guard.asked_to_leave()
+    }
+
+    // For the relay of `zklb-sidecar`, which drives sockets outside tokio.
+    #[doc(hidden)]
+    pub fn into_parts(self) -> (StreamGuard, Transport, Option<Box<Forwarded>>) {
+        (self.guard, self.transport, self.forwarded)
+    }
+
+    pub(super) fn guard(&self) -> &StreamGuard {
+        &self.guard
+    }
+
+    #[cfg(feature = "tonic")]
+    pub(super) fn local_addr(&self) -> Option<SocketAddr> {
+        self.transport.socket().local_addr().ok()
+    }
+
+    /// Runs `io` unless the stream is cut off. A task that has to wait is woken by a cut too.
+    fn poll_uncut<T>(
+        &mut self,
+        half: Half,
+        cx: &mut Context<'_>,
+        io: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        if !self.guard.is_cut() {
+            if let ready @ Poll::Ready(_) = io(Pin::new(&mut self.transport), cx) {
+                return ready;
+            }
+            self.guard.wake_on_cut(half, cx.waker());
+            if !self.guard.is_cut() {
+                return Poll::Pending;
+            }
+        }
+        reset_on_close(self.transport.socket());
+        Poll::Ready(Err(io::Error::new(
+            ErrorKind::ConnectionAborted,
+            "the server has stopped, or no longer leads",
+        )))
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.get_mut().poll_uncut(Half::Read, cx, |io, cx| io.poll_read(cx, buffer))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().poll_uncut(Half::Write, cx, |io, cx| io.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().poll_uncut(Half::Write, cx, |io, cx| io.poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.transport.is_write_vectored()
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().poll_uncut(Half::Write, cx, AsyncWrite::poll_flush)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().poll_uncut(Half::Write, cx, AsyncWrite::poll_shutdown)
+    }
+}

@@ -1,0 +1,46 @@
+//! An [`Acceptor`] where other libraries take a listener. These never see a request to leave, so they get new
+//! connections by their load but shed none.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use super::{Acceptor, Stream};
+
+/// Its items are results, as tonic's `serve_with_incoming` takes them.
+impl futures_util::Stream for Acceptor {
+    type Item = Result<Stream, Infallible>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.get_mut().poll_accept(cx).map(|stream| stream.map(Ok))
+    }
+}
+
+/// axum's listeners never end, so give it a graceful shutdown. It drops the acceptor when that begins.
+#[cfg(feature = "axum")]
+impl axum::serve::Listener for Acceptor {
+    type Io = Stream;
+    type Addr = std::net::SocketAddr;
+
+    async fn accept(&mut self) -> (Stream, Self::Addr) {
+        let Some(stream) = Acceptor::accept(self).await else {
+            return std::future::pending().await;
+        };
+        let peer = stream.peer();
+        (stream, peer)
+    }
+
+    fn local_addr(&self) -> std::io::Result<Self::Addr> {
+        Ok(self.local_addr)
+    }
+}
+
+/// With this, a request's `remote_addr` works as it does on tonic's own listener.
+#[cfg(feature = "tonic")]
+impl tonic::transport::server::Connected for Stream {
+    type ConnectInfo = tonic::transport::server::TcpConnectInfo;
+
+    fn connect_info(&self) -> Self::ConnectInfo {
+        Self::ConnectInfo { local_addr: self.local_addr(), remote_addr: Some(self.peer()) }
+    }
+}

@@ -1,0 +1,98 @@
+//! One health check, on a connection of its own.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpSocket, TcpStream, lookup_host};
+use tokio::time::timeout;
+use zklb_registry::Address;
+
+use crate::health::Check;
+
+const MAX_ANSWER: usize = 16 * 1024;
+const SHOWN: usize = 80;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("no answer within {0:?}")]
+    Silent(Duration),
+    #[error("it hung up without an answer")]
+    HungUp,
+    #[error("its answer \"{}\" lacks \"{}\"", .answer[..SHOWN.min(.answer.len())].escape_ascii(), .expected.escape_ascii())]
+    Wrong { answer: Vec<u8>, expected: Bytes },
+}
+
+#[derive(Debug)]
+pub(crate) struct Prober {
+    pub(crate) program: Address,
+    /// What every connection to the program must begin with.
+    preamble: Bytes,
+    /// Our end of the latest probe, known before that connects.
+    port: Mutex<Option<u16>>,
+}
+
+impl Prober {
+    pub(crate) fn new(program: Address, preamble: Bytes) -> Self {
+        Self { program, preamble, port: Mutex::default() }
+    }
+
+    pub(crate) fn port(&self) -> Option<u16> {
+        *self.port.lock()
+    }
+
+    pub(crate) async fn probe(&self, check: &Check) -> Result<(), Fault> {
+        let (mut answer, wants_answer) =
+            (Vec::new(), !check.send.is_empty() || !check.expect.is_empty());
+        let exchange = async {
+            let mut stream = self.connect().await?;
+            stream.write_all_buf(&mut Buf::chain(&self.preamble[..], &check.send[..])).await?;
+            while wants_answer && !contains(&answer, &check.expect) {
+                let room = MAX_ANSWER - answer.len();
+                answer.reserve(room);
+                if stream.read_buf(&mut (&mut answer).limit(room)).await? == 0 {
+                    return Err(Fault::HungUp);
+                }
+            }
+            Ok(())
+        };
+        match timeout(check.timeout, exchange).await.unwrap_or(Err(Fault::Silent(check.timeout))) {
+            Err(_) if !answer.is_empty() => {
+                Err(Fault::Wrong { answer, expected: check.expect.clone() })
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Tries each of the program's addresses, as its clients do.
+    async fn connect(&self) -> io::Result<TcpStream> {
+        let mut outcome = Err(ErrorKind::NotFound.into());
+        for address in lookup_host(self.program.as_pair()).await? {
+            outcome = self.connect_to(address).await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn connect_to(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        let (socket, any) = match address {
+            SocketAddr::V4(_) => (TcpSocket::new_v4()?, SocketAddr::from(([0; 4], 0))),
+            SocketAddr::V6(_) => (TcpSocket::new_v6()?, SocketAddr::from(([0; 16], 0))),
+        };
+        socket.bind(any)?;
+        *self.port.lock() = Some(socket.local_addr()?.port());
+        socket.connect(address).await
+    }
+}
+
+/// Any answer has the empty text in it.
+fn contains(answer: &[u8], expected: &[u8]) -> bool {
+    answer.windows(expected.len().max(1)).any(|window| window.starts_with(expected))
+}

@@ -1,0 +1,87 @@
+//! A listener's accepting, which shares its connections out among the event loops.
+
+use std::io::ErrorKind;
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mio::Interest;
+use mio::event::Event;
+use mio::net::TcpListener;
+use tokio::sync::{Semaphore, watch};
+use zklb_log::warn;
+
+use crate::listener::connection::{Connection, PendingConnection, Shared};
+use crate::relay::end::End;
+use crate::relay::event_loop::{Context, Job, Next};
+
+/// The pause while there are no descriptors to be had.
+const PAUSE: Duration = Duration::from_millis(50);
+/// After this many, the thread's other jobs have their turn.
+const BATCH: usize = 64;
+
+pub(crate) struct AcceptLoop {
+    socket: TcpListener,
+    shared: Arc<Shared>,
+    permits: Arc<Semaphore>,
+    /// Cleared to stop accepting. The sender knows that the socket is closed when this is dropped.
+    is_open: watch::Receiver<bool>,
+    is_watched: bool,
+    is_failing: bool,
+}
+
+impl AcceptLoop {
+    pub(crate) fn new(
+        socket: std::net::TcpListener,
+        shared: Arc<Shared>,
+        permits: Arc<Semaphore>,
+        is_open: watch::Receiver<bool>,
+    ) -> Self {
+        let socket = TcpListener::from_std(socket);
+        Self { socket, shared, permits, is_open, is_watched: false, is_failing: false }
+    }
+
+    /// Accepts some, and returns whether more may be waiting.
+    fn admit(&mut self, cx: &mut Context<'_>) -> std::io::Result<bool> {
+        if !self.is_watched {
+            cx.registry.register(&mut self.socket, cx.token(0), Interest::READABLE)?;
+            self.is_watched = true;
+        }
+        for _ in 0..BATCH {
+            let no_room =
+                |_| std::io::Error::other("the limit on open files allows no more streams");
+            let permit = self.permits.clone().try_acquire_owned().map_err(no_room)?;
+            let (socket, peer) = match self.socket.accept() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                accepted => accepted?,
+            };
+            let pending = PendingConnection { end: End::new(socket), peer, permit };
+            cx.start(Box::new(Connection::New(self.shared.clone(), pending)));
+        }
+        Ok(true)
+    }
+}
+
+impl Job for AcceptLoop {
+    fn note(&mut self, _: usize, _: &Event) {}
+
+    fn advance(&mut self, cx: &mut Context<'_>) -> Next {
+        if !*self.is_open.borrow() {
+            return Next::Done;
+        }
+        match self.admit(cx) {
+            Ok(true) => Next::Again,
+            Ok(false) => {
+                self.is_failing = false;
+                Next::Wait(None)
+            }
+            Err(error) => {
+                if !mem::replace(&mut self.is_failing, true) {
+                    warn!("cannot accept connections for now: {error}");
+                }
+                Next::Wait(Some(cx.now + PAUSE))
+            }
+        }
+    }
+}

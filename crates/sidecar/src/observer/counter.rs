@@ -1,0 +1,106 @@
+//! When an observer counts, and at which moment a count was true.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+use zklb_log::warn;
+use zklb_registry::Record;
+use zklb_server::ExternalServer;
+
+use crate::error::Error;
+use crate::health::probe::Prober;
+use crate::observer::cpu_budget::CpuBudget;
+use crate::observer::diagnostics::{churn, sockets_on_port};
+use crate::observer::socket_count::SocketCount;
+
+const PAUSE: Duration = Duration::from_millis(25);
+/// A count is taken this often even with no sign of a change.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Listeners tell by a count's time which of their connections it has. So one that the scheduler has held
+/// up for longer than this is taken again, once.
+const MAX_DELAY: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Counter {
+    pub(crate) program: SocketAddr,
+    pub(crate) prober: Arc<Prober>,
+}
+
+pub(crate) struct Reading {
+    pub(crate) count: SocketCount,
+    pub(crate) revision: u64,
+    /// The processor time that it took.
+    cost: Duration,
+    was_held_up: bool,
+}
+
+impl Counter {
+    pub(crate) async fn keep(&self, server: &ExternalServer) -> Infallible {
+        let (mut last, mut is_failing) = (None, false);
+        let mut budget = CpuBudget::new(Instant::now());
+        loop {
+            let churn_before = churn();
+            let Reading { count, revision, cost, .. } = match self.count().await {
+                Ok(counted) => counted,
+                Err(error) => {
+                    if !std::mem::replace(&mut is_failing, true) {
+                        warn!("{}; the count is stale", Error::Diagnostics(error));
+                    }
+                    sleep(LONGEST_PAUSE).await;
+                    continue;
+                }
+            };
+            is_failing = false;
+            let before = last.replace(count);
+            if !count.is_listening && before.is_none_or(|before| before.is_listening) {
+                warn!(
+                    "nothing listens on port {} here, so there is nothing to count",
+                    self.program.port()
+                );
+            }
+            if before != Some(count) {
+                server.counted(count.connections, revision);
+            }
+            let counted_at = Instant::now();
+            sleep(budget.spend(cost, counted_at).max(PAUSE)).await;
+            while churn_before.is_some()
+                && churn() == churn_before
+                && counted_at.elapsed() < LONGEST_PAUSE
+            {
+                sleep(PAUSE).await;
+            }
+        }
+    }
+
+    pub(crate) async fn count(&self) -> io::Result<Reading> {
+        let counter = self.clone();
+        let count = move || match counter.read()? {
+            Reading { was_held_up: true, cost, .. } => {
+                counter.read().map(|again| Reading { cost: cost + again.cost, ..again })
+            }
+            reading => Ok(reading),
+        };
+        spawn_blocking(count).await?
+    }
+
+    fn read(&self) -> io::Result<Reading> {
+        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let (used_before, probe, began) = (used(), self.prober.port(), Record::revision_now());
+        let sockets = sockets_on_port(self.program.port())?;
+        let (ended, cost) = (Record::revision_now(), used().saturating_sub(used_before));
+
+        let count = SocketCount::of(
+            &sockets,
+            self.program.ip().to_canonical(),
+            &[probe, self.prober.port()],
+        );
+        let was_held_up = Duration::from_micros(ended.saturating_sub(began)) > cost + MAX_DELAY;
+        Ok(Reading { count, revision: began.midpoint(ended), cost, was_held_up })
+    }
+}

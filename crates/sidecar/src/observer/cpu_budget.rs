@@ -1,0 +1,45 @@
+//! How much processor time an observer may spend. A count walks every TCP socket of the machine, closed
+//! ones included, so it can take anything from one millisecond to tens of them.
+
+use std::time::{Duration, Instant};
+
+/// The budget earns one part in this many of the time that passes, and can spend its savings five times as fast.
+const SUSTAINED: u32 = 20;
+const BURST: u32 = 4;
+const MAX_SAVED: Duration = Duration::from_millis(500);
+
+pub(crate) struct CpuBudget {
+    saved: Duration,
+    at: Instant,
+}
+
+impl CpuBudget {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { saved: MAX_SAVED, at: now }
+    }
+
+    /// Returns the least pause before the next count.
+    pub(crate) fn spend(&mut self, cost: Duration, now: Instant) -> Duration {
+        let earned = (now - self.at) / SUSTAINED;
+        (self.saved, self.at) = ((self.saved + earned).min(MAX_SAVED).saturating_sub(cost), now);
+        // Until it can afford another of the same cost.
+        (cost.saturating_sub(self.saved) * SUSTAINED).max(cost * BURST).saturating_sub(cost)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_followed_closely_and_lasting_churn_costs_a_twentieth() {
+        let (start, cost) = (Instant::now(), Duration::from_millis(10));
+        let (mut budget, mut now, mut counts) = (CpuBudget::new(start), start, Vec::new());
+        while now < start + Duration::from_secs(200) {
+            counts.push(now - start);
+            now += cost + budget.spend(cost, now + cost);
+        }
+        assert_eq!(counts[50], Duration::from_secs(2));
+        assert!((800..=1060).contains(&counts.len()), "{}", counts.len());
+    }
+}

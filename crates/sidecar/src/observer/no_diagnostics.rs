@@ -1,0 +1,13 @@
+//! The names of `diagnostics.rs` on systems other than Linux, where nothing can be observed.
+
+use std::io::{self, ErrorKind};
+
+use super::socket_count::Socket;
+
+pub(crate) fn churn() -> Option<String> {
+    None
+}
+
+pub(crate) fn sockets_on_port(_: u16) -> io::Result<Vec<Socket>> {
+    Err(io::Error::new(ErrorKind::Unsupported, "that needs Linux; forward to the program instead"))
+}

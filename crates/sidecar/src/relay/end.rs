@@ -1,0 +1,149 @@
+//! One socket of a stream, and what its events have said of it.
+
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::net::Shutdown;
+use std::time::Duration;
+
+use mio::Interest;
+use mio::event::Event;
+use mio::net::TcpStream;
+use rustix::net::{RecvFlags, recv, send};
+use socket2::SockRef;
+use zklb_zk::sys::Transport;
+
+use crate::relay::event_loop::Context;
+use crate::relay::os::{INTEREST, SEND_FLAGS, has_unsent};
+use crate::relay::tls::Tls;
+
+/// Dropping it resets the peer, unless its stream has ended in order, so that no cut stream passes for a complete one.
+pub(crate) struct End {
+    pub(crate) socket: TcpStream,
+    tls: Option<Box<Tls>>,
+    pub(crate) readable: bool,
+    pub(crate) writable: bool,
+    /// Set once the input has an end or urgent data in it. A short read stops before either, and a
+    /// splice never gets past the second.
+    pub(crate) has_marks: bool,
+    /// Set once its stream has ended in order.
+    pub(crate) is_whole: bool,
+    has_error: bool,
+    watched_for: Option<Interest>,
+}
+
+impl End {
+    pub(crate) fn new(socket: TcpStream) -> Self {
+        let (readable, writable, has_marks, is_whole, has_error, watched_for) = Default::default();
+        Self { socket, tls: None, readable, writable, has_marks, is_whole, has_error, watched_for }
+    }
+
+    pub(crate) fn from_tokio(transport: Transport) -> io::Result<Self> {
+        let (socket, tls) = transport.into_parts();
+        let mut end = Self::new(TcpStream::from_std(socket.into_std()?));
+        // TLS may have read ahead, and no event would tell of that.
+        (end.readable, end.tls) = (tls.is_some(), tls.map(Tls::new).map(Box::new));
+        Ok(end)
+    }
+
+    /// Whether it has no TLS, so that its bytes can be spliced.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.tls.is_none()
+    }
+
+    /// Has its events sent to the running job. While input is known to wait, more of it wakes nobody.
+    pub(crate) fn watch(&mut self, side: usize, cx: &Context<'_>) -> io::Result<()> {
+        let wanted = if self.readable && !self.has_marks { Interest::WRITABLE } else { INTEREST };
+        match self.watched_for.replace(wanted) {
+            Some(old) if old == wanted => Ok(()),
+            Some(_) => cx.registry.reregister(&mut self.socket, cx.token(side), wanted),
+            None => cx.registry.register(&mut self.socket, cx.token(side), wanted),
+        }
+    }
+
+    pub(crate) fn unwatch(&mut self, cx: &Context<'_>) {
+        if self.watched_for.take().is_some() {
+            let _ = cx.registry.deregister(&mut self.socket);
+        }
+    }
+
+    pub(crate) fn note(&mut self, event: &Event) {
+        self.readable |= event.is_readable();
+        self.writable |= event.is_writable();
+        self.has_marks |= event.is_read_closed() || event.is_priority();
+        self.has_error |= event.is_error();
+    }
+
+    /// `None` if there is nothing yet.
+    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Result<Option<usize>, ErrorKind> {
+        if let Some(tls) = &mut self.tls {
+            return tls.read(&self.socket, buffer, &mut self.readable);
+        }
+        let read = recv(&self.socket, &mut *buffer, RecvFlags::empty()).map(|(read, _)| read);
+        // This spares the read that would find nothing.
+        self.readable = read == Ok(buffer.len()) || self.has_marks;
+        unless_blocked(read.map_err(Into::into), &mut self.readable)
+    }
+
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<usize, ErrorKind> {
+        if let Some(tls) = &mut self.tls {
+            return tls.write(&self.socket, bytes, &mut self.writable);
+        }
+        let written = send(&self.socket, bytes, SEND_FLAGS).map_err(Into::into);
+        Ok(unless_blocked(written, &mut self.writable)?.unwrap_or(0))
+    }
+
+    /// Passes what TLS holds on to the socket, as far as that has room.
+    pub(crate) fn flush(&mut self) -> Result<(), ErrorKind> {
+        self.tls.as_mut().map_or(Ok(()), |tls| tls.flush(&self.socket, &mut self.writable))
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.tls.as_ref().is_none_or(|tls| tls.is_flushed())
+    }
+
+    /// Whether a reset would discard bytes. If so, there is an event when that may have changed.
+    pub(crate) fn has_unsent(&self) -> bool {
+        !self.is_flushed() || has_unsent(&self.socket)
+    }
+
+    pub(crate) fn end_output(&mut self) {
+        // Only a socket that has failed refuses, and its next event says how.
+        match &mut self.tls {
+            Some(tls) => {
+                tls.end_output();
+                let _ = self.flush();
+            }
+            None => drop(self.socket.shutdown(Shutdown::Write)),
+        }
+    }
+
+    /// Fails once, with the error that an event has announced.
+    pub(crate) fn check(&mut self) -> io::Result<()> {
+        match mem::take(&mut self.has_error) {
+            true => self.socket.take_error()?.map_or(Ok(()), Err),
+            false => Ok(()),
+        }
+    }
+}
+
+/// `None` in place of "would block", which also clears `ready`.
+pub(crate) fn unless_blocked<T>(
+    outcome: io::Result<T>,
+    ready: &mut bool,
+) -> Result<Option<T>, ErrorKind> {
+    match outcome.map_err(|error| error.kind()) {
+        Err(ErrorKind::WouldBlock) => {
+            *ready = false;
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        if !self.is_whole {
+            let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
+        }
+    }
+}

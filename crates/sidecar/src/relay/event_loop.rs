@@ -1,0 +1,199 @@
+//! One thread's event loop, and the jobs that it runs.
+//!
+//! Relaying is nearly all system calls, and what is left decides how a relay compares with its peers. As
+//! tokio tasks, the same streams took 6% more CPU for each request and 14% more for each connection.
+
+use std::mem;
+use std::ops::ControlFlow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::event::Event;
+use mio::{Events, Poll, Registry, Token};
+use slab::Slab;
+
+use crate::relay::threads::{Commands, Inboxes};
+
+pub(crate) const WAKER: Token = Token(usize::MAX);
+/// Alarms and reviews come this late at most.
+const TICK: Duration = Duration::from_millis(20);
+const BUFFER: usize = 64 * 1024;
+
+/// Something with one or two sockets, which never blocks.
+pub(crate) trait Job: Send {
+    /// Takes in an event of its socket 0 or 1.
+    fn note(&mut self, side: usize, event: &Event);
+
+    /// Does what can be done. This follows its start, its events and its alarm, and may come at any time.
+    fn advance(&mut self, cx: &mut Context<'_>) -> Next;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Next {
+    /// It waits for an event, but not past this time.
+    Wait(Option<Instant>),
+    /// It has more to do, once the others have had their turns.
+    Again,
+    Done,
+}
+
+/// What a job can use while it runs.
+pub(crate) struct Context<'a> {
+    pub(crate) now: Instant,
+    pub(crate) buffer: &'a mut [u8],
+    pub(crate) registry: &'a Registry,
+    key: usize,
+    event_loop: usize,
+    inboxes: &'a Inboxes,
+    started: &'a mut Vec<Box<dyn Job>>,
+}
+
+impl Context<'_> {
+    /// What to register the job's socket 0 or 1 under.
+    pub(crate) fn token(&self, side: usize) -> Token {
+        Token(2 * self.key + side)
+    }
+
+    /// Starts a job on the event loop whose turn it is.
+    pub(crate) fn start(&mut self, job: Box<dyn Job>) {
+        match self.inboxes.next() {
+            event_loop if event_loop == self.event_loop => self.started.push(job),
+            event_loop => self.inboxes.command(event_loop, |commands| commands.jobs.push(job)),
+        }
+    }
+}
+
+struct Slot {
+    job: Box<dyn Job>,
+    alarm: Option<Instant>,
+    is_due: bool,
+}
+
+pub(crate) struct EventLoop {
+    index: usize,
+    poll: Poll,
+    inboxes: Arc<Inboxes>,
+    slots: Slab<Slot>,
+    due: Vec<usize>,
+    /// The slots that have an alarm, and some that had one.
+    alarmed: Vec<usize>,
+    is_review_due: bool,
+    next_tick: Instant,
+}
+
+impl EventLoop {
+    pub(crate) fn new(index: usize, poll: Poll, inboxes: Arc<Inboxes>) -> Self {
+        let (slots, due, alarmed) = Default::default();
+        Self {
+            index,
+            poll,
+            inboxes,
+            slots,
+            due,
+            alarmed,
+            is_review_due: false,
+            next_tick: Instant::now(),
+        }
+    }
+
+    /// Runs until it is told to stop, and then drops its jobs.
+    pub(crate) fn run(mut self) {
+        let (mut events, mut buffer) = (Events::with_capacity(1024), vec![0; BUFFER]);
+        let (mut batch, mut started) = (Vec::new(), Vec::new());
+        while self.wait(&mut events).is_continue() {
+            let now = Instant::now();
+            self.tick(now);
+            mem::swap(&mut batch, &mut self.due);
+            for key in batch.drain(..) {
+                self.advance(key, now, &mut buffer, &mut started);
+                // Their first turn comes at once, since they have no socket to wait on yet.
+                while let Some(job) = started.pop() {
+                    let key = self.slots.insert(Slot { job, alarm: None, is_due: false });
+                    self.advance(key, now, &mut buffer, &mut started);
+                }
+            }
+        }
+    }
+
+    /// Every event is noted before any job runs, so none can reach the next job in its slot.
+    fn wait(&mut self, events: &mut Events) -> ControlFlow<()> {
+        let ticks = self.is_review_due || !self.alarmed.is_empty();
+        let limit = if self.due.is_empty() { ticks.then_some(TICK) } else { Some(Duration::ZERO) };
+        // Only a signal makes this fail, which leaves no events.
+        let _ = self.poll.poll(events, limit);
+        for event in &*events {
+            if event.token() == WAKER {
+                self.obey(self.inboxes.take(self.index))?;
+            } else if let Some(slot) = self.slots.get_mut(event.token().0 / 2) {
+                slot.job.note(event.token().0 % 2, event);
+                make_due(slot, event.token().0 / 2, &mut self.due);
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn obey(&mut self, Commands { jobs, review, stop }: Commands) -> ControlFlow<()> {
+        for job in jobs {
+            self.due.push(self.slots.insert(Slot { job, alarm: None, is_due: true }));
+        }
+        self.is_review_due |= review;
+        if stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        if now < self.next_tick {
+            return;
+        }
+        self.next_tick = now + TICK;
+        if mem::take(&mut self.is_review_due) {
+            self.slots.iter_mut().for_each(|(key, slot)| make_due(slot, key, &mut self.due));
+        }
+        // A slot that has passed to another job is listed twice.
+        self.alarmed.sort_unstable();
+        self.alarmed.dedup();
+        self.alarmed.retain(|&key| {
+            let Some(slot) = self.slots.get_mut(key) else { return false };
+            if slot.alarm.take_if(|alarm| *alarm <= now).is_some() {
+                make_due(slot, key, &mut self.due);
+            }
+            slot.alarm.is_some()
+        });
+    }
+
+    fn advance(
+        &mut self,
+        key: usize,
+        now: Instant,
+        buffer: &mut [u8],
+        started: &mut Vec<Box<dyn Job>>,
+    ) {
+        let (slot, registry) = (&mut self.slots[key], self.poll.registry());
+        let mut cx = Context {
+            now,
+            buffer,
+            registry,
+            key,
+            event_loop: self.index,
+            inboxes: &self.inboxes,
+            started,
+        };
+        slot.is_due = false;
+        // A custom policy that panics must cost one stream, not the thread's.
+        match catch_unwind(AssertUnwindSafe(|| slot.job.advance(&mut cx))).unwrap_or(Next::Done) {
+            Next::Wait(alarm) => {
+                if mem::replace(&mut slot.alarm, alarm).is_none() && alarm.is_some() {
+                    self.alarmed.push(key);
+                }
+            }
+            Next::Again => make_due(slot, key, &mut self.due),
+            Next::Done => drop(self.slots.remove(key)),
+        }
+    }
+}
+
+fn make_due(slot: &mut Slot, key: usize, due: &mut Vec<usize>) {
+    if !mem::replace(&mut slot.is_due, true) {
+        due.push(key);
+    }
+}

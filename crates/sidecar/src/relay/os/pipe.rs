@@ -1,0 +1,77 @@
+//! The pipes through which Linux splices bulk from one socket to another, without a copy.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::LazyLock;
+
+use mio::net::TcpStream;
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+use zklb_zk::sys::DescriptorBudget;
+
+const SIZE: usize = 1 << 20;
+/// Linux lets a user's pipes have 64 MiB, and shrinks that user's new ones once they do.
+const MAX_EMPTY: usize = 8;
+
+static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
+    let unmade = DescriptorBudget::for_relay(1).map_or(0, |budget| budget.pipes);
+    Mutex::new(Pool { empty: Vec::new(), unmade })
+});
+
+struct Pool {
+    empty: Vec<(OwnedFd, OwnedFd)>,
+    unmade: usize,
+}
+
+/// A pipe on loan, which goes back when this is dropped.
+pub(crate) struct Pipe {
+    ends: Option<(OwnedFd, OwnedFd)>,
+    len: usize,
+}
+
+impl Pipe {
+    /// `None` while all are out.
+    pub(crate) fn borrow() -> Option<Self> {
+        let mut pool = POOL.lock();
+        let ends = pool.empty.pop().or_else(|| {
+            let unmade = pool.unmade.checked_sub(1)?;
+            let ends = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+            // One that stays small only takes more calls.
+            let _ = fcntl_setpipe_size(&ends.0, SIZE);
+            pool.unmade = unmade;
+            Some(ends)
+        })?;
+        Some(Self { ends: Some(ends), len: 0 })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn fill(&mut self, from: &TcpStream) -> io::Result<usize> {
+        let Some((_, inlet)) = &self.ends else { return Ok(0) };
+        self.len += splice(from, None, inlet, None, SIZE, SpliceFlags::NONBLOCK)?;
+        Ok(self.len)
+    }
+
+    pub(crate) fn drain(&mut self, to: &TcpStream) -> io::Result<()> {
+        let Some((outlet, _)) = &self.ends else { return Ok(()) };
+        // A splice that meets a reset half way swallows it, and leaves the error of an orderly close.
+        let as_reset = |errno| if errno == Errno::PIPE { Errno::CONNRESET } else { errno };
+        self.len -=
+            splice(outlet, None, to, None, self.len, SpliceFlags::NONBLOCK).map_err(as_reset)?;
+        Ok(())
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        let mut pool = POOL.lock();
+        // What one stream has left in a pipe must never reach another.
+        match self.ends.take().filter(|_| self.is_empty() && pool.empty.len() < MAX_EMPTY) {
+            Some(ends) => pool.empty.push(ends),
+            None => pool.unmade += 1,
+        }
+    }
+}

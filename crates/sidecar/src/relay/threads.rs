@@ -1,0 +1,105 @@
+//! The threads that relay, and how other threads reach them.
+
+use std::io;
+use std::mem;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Wake;
+use std::thread::{self, JoinHandle};
+
+use mio::{Poll, Waker};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use crate::relay::event_loop::{EventLoop, Job, WAKER};
+
+/// What an event loop has been asked since it last looked. The limit on streams bounds the jobs.
+#[derive(Default)]
+pub(crate) struct Commands {
+    pub(crate) jobs: Vec<Box<dyn Job>>,
+    /// To advance every job soon, because some are to end.
+    pub(crate) review: bool,
+    pub(crate) stop: bool,
+}
+
+pub(crate) struct Inboxes {
+    each: Vec<(Mutex<Commands>, Waker)>,
+    cursor: AtomicUsize,
+}
+
+impl Inboxes {
+    pub(crate) fn start(&self, job: impl Job + 'static) {
+        self.command(self.next(), |commands| commands.jobs.push(Box::new(job)));
+    }
+
+    /// Has every job advanced soon, so that those whose guard no longer holds end.
+    pub(crate) fn review(&self) {
+        (0..self.each.len())
+            .for_each(|thread| self.command(thread, |commands| commands.review = true));
+    }
+
+    pub(crate) fn next(&self) -> usize {
+        self.cursor.fetch_add(1, Ordering::Relaxed) % self.each.len()
+    }
+
+    pub(crate) fn command(&self, thread: usize, change: impl FnOnce(&mut Commands)) {
+        let (commands, waker) = &self.each[thread];
+        change(&mut commands.lock());
+        let _ = waker.wake();
+    }
+
+    pub(crate) fn take(&self, thread: usize) -> Commands {
+        mem::take(&mut self.each[thread].0.lock())
+    }
+}
+
+/// As a task's waker it starts a review, so that whatever ends a stream needs no task to wait for that.
+impl Wake for Inboxes {
+    fn wake(self: Arc<Self>) {
+        self.review();
+    }
+}
+
+/// Dropping this ends the threads, and with them every job.
+pub(crate) struct RelayThreads {
+    pub(crate) inboxes: Arc<Inboxes>,
+    handles: Vec<JoinHandle<()>>,
+}
+
+impl RelayThreads {
+    /// Jobs can spawn tasks on the caller's runtime.
+    pub(crate) fn start(count: NonZeroUsize) -> io::Result<Self> {
+        let polls = (0..count.get()).map(|_| Poll::new()).collect::<io::Result<Vec<_>>>()?;
+        let inbox = |poll: &Poll| Ok((Mutex::default(), Waker::new(poll.registry(), WAKER)?));
+        let each = polls.iter().map(inbox).collect::<io::Result<_>>()?;
+        let mut threads =
+            Self { inboxes: Arc::new(Inboxes { each, cursor: 0.into() }), handles: Vec::new() };
+        for (index, poll) in polls.into_iter().enumerate() {
+            let (event_loop, runtime) =
+                (EventLoop::new(index, poll, threads.inboxes.clone()), Handle::current());
+            let run = move || {
+                let _within = runtime.enter();
+                event_loop.run();
+            };
+            threads.handles.push(thread::Builder::new().name(format!("relay-{index}")).spawn(run)?);
+        }
+        Ok(threads)
+    }
+}
+
+impl Drop for RelayThreads {
+    fn drop(&mut self) {
+        (0..self.handles.len())
+            .for_each(|thread| self.inboxes.command(thread, |commands| commands.stop = true));
+        self.handles.drain(..).for_each(|thread| drop(thread.join()));
+        // Jobs that one event loop was passing to another hold the inboxes that hold them.
+        (0..self.inboxes.each.len()).for_each(|thread| drop(self.inboxes.take(thread)));
+    }
+}
+
+impl std::fmt::Debug for RelayThreads {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RelayThreads").field("threads", &self.handles.len()).finish_non_exhaustive()
+    }
+}

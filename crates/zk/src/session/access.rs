@@ -1,0 +1,116 @@
+//! Keeping znodes from strangers, and naming the cause when we are the stranger.
+
+use zklb_log::warn;
+use zookeeper_client::{Acl, AuthId, Client, CreateMode, CreateOptions, Error, Permission};
+
+use crate::config::credentials::{Credentials, Scheme};
+use crate::config::path::NodePath;
+use crate::session::ZooKeeper;
+
+impl ZooKeeper {
+    /// How to create a znode, with our ACL.
+    pub fn creating(&self, mode: CreateMode) -> CreateOptions<'_> {
+        mode.with_acls(self.acl.0.as_slice().into())
+    }
+
+    /// Whether there are credentials, and so whether strangers are meant to be kept out.
+    pub fn is_signed_in(&self) -> bool {
+        self.config.credentials.is_some()
+    }
+
+    /// `error`, with its likely cause if that is a matter of rights.
+    pub fn explain(&self, error: &Error) -> String {
+        match (error, &self.config.credentials) {
+            (Error::NoAuth, None) => {
+                "permission is denied, and no user and password are set".into()
+            }
+            // ZooKeeper takes any digest password, as that of some other user of the same name.
+            (Error::NoAuth, Some(Credentials { scheme: Scheme::Digest, user, .. })) => {
+                format!(
+                    "permission is denied: the password of {user:?} is wrong, or that user has no rights here"
+                )
+            }
+            (Error::NoAuth, Some(Credentials { user, .. })) => {
+                format!("permission is denied to the user {user:?}")
+            }
+            (Error::InvalidAcl, Some(Credentials { scheme: Scheme::Sasl, .. })) => {
+                "the ensemble is not set up for SASL, or for another scheme in our ACL".into()
+            }
+            (Error::InvalidAcl, _) => {
+                "our ACL gives nobody the right \"a\", or has a scheme that the ensemble is not set up for".into()
+            }
+            _ => error.to_string(),
+        }
+    }
+
+    /// With credentials, warns if the folder at `path` is open to anyone or is kept by another password. An
+    /// open parent counts too, since there anyone can replace the folder while it is empty.
+    pub async fn audit(&self, path: &NodePath) {
+        let Some(own) = &self.config.credentials else { return };
+        for path in [path, &path.parent().unwrap_or_default()] {
+            let read = self.retry(|client| async move { client.get_acl(path.as_str()).await });
+            let Ok((acl, _)) = read.await else { continue };
+            if is_open(&acl) {
+                let cure = if path.parent().is_some() {
+                    "\"zklb protect\" closes it"
+                } else {
+                    "use a path further down"
+                };
+                return warn!(
+                    "anyone may change {path} in ZooKeeper, whatever our credentials; {cure}"
+                );
+            } else if hides_hash_of(&own.user, &acl) && own.scheme == Scheme::Digest {
+                return warn!("the password of {:?} is wrong: {path} is kept by another", own.user);
+            }
+        }
+    }
+
+    /// Warns if somebody whom our ACL does not name may change the znode at `path`. One that is open to anyone is
+    /// left to [`Self::audit`].
+    pub async fn audit_writers(&self, client: &Client, path: &NodePath) {
+        let Ok((acl, _)) = client.get_acl(path.as_str()).await else { return };
+        let is_ours = |entry: &&Acl| self.acl.0.iter().any(|ours| name(ours) == name(entry));
+        let mut writers = acl.iter().filter(|entry| may_change(entry));
+        if let Some(stranger) = writers.find(|entry| !is_ours(entry)).filter(|_| !is_open(&acl)) {
+            warn!(
+                "{:?} may change {path} in ZooKeeper, though our ACL does not say so",
+                name(stranger)
+            );
+        }
+    }
+
+    /// Gives our ACL to the znode at `path`.
+    pub async fn protect(&self, client: &Client, path: &NodePath) -> Result<(), Error> {
+        client.set_acl(path.as_str(), &self.acl.0, None).await.map(drop)
+    }
+
+    /// The same if it is open to anyone. Returns whether it was.
+    pub async fn protect_if_open(&self, client: &Client, path: &NodePath) -> Result<bool, Error> {
+        if !client.get_acl(path.as_str()).await.is_ok_and(|(acl, _)| is_open(&acl)) {
+            return Ok(false);
+        }
+        self.protect(client, path).await.map(|()| true)
+    }
+}
+
+/// Whom an entry is for, without the hash of a digest user.
+fn name(entry: &Acl) -> String {
+    match (entry.scheme(), entry.id().split_once(':')) {
+        ("digest", Some((user, _))) => format!("digest:{user}"),
+        (scheme, _) => format!("{scheme}:{}", entry.id()),
+    }
+}
+
+fn may_change(entry: &Acl) -> bool {
+    !Permission::READ.has(entry.permission())
+}
+
+fn is_open(acl: &[Acl]) -> bool {
+    acl.iter().any(|entry| *entry.auth_id() == AuthId::anyone() && may_change(entry))
+}
+
+/// ZooKeeper shows `x` for the hashes to all but a znode's admins.
+fn hides_hash_of(user: &str, acl: &[Acl]) -> bool {
+    let hidden = AuthId::new("digest", &format!("{user}:x"));
+    acl.iter().any(|entry| *entry.auth_id() == hidden && entry.permission().has(Permission::ADMIN))
+}

@@ -1,0 +1,76 @@
+//! Why there is no session. The client says only that no node gave one, so the nodes are asked again.
+
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::lookup_host;
+use tokio::time::timeout;
+use zklb_tls::{ClientTls, is_tls_fault};
+use zookeeper_client::Error;
+
+use crate::config::Config;
+use crate::config::address::Address;
+use crate::config::credentials::{Credentials, Scheme};
+use crate::sys::TcpStream;
+
+const STEP_WITHIN: Duration = Duration::from_secs(1);
+
+/// The later a kind, the more it tells.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub(crate) enum Diagnosis {
+    #[error(r#"no node answers; check the address, or start one with "zklb zookeeper""#)]
+    Silent,
+    #[error("a node accepts, but gives no session; it has no quorum, or takes {0}")]
+    Closed(&'static str),
+    #[error("the name {0} does not resolve")]
+    Unresolved(String),
+    /// Waiting will not help.
+    #[error("{0}")]
+    Rejected(String),
+}
+
+pub(crate) async fn diagnose(error: &Error, config: &Config) -> Diagnosis {
+    match (error, &config.credentials) {
+        (Error::NoHosts | Error::Timeout, _) => {}
+        (Error::AuthFailed, Some(Credentials { scheme: Scheme::Sasl, user, .. })) => {
+            return Diagnosis::Rejected(format!(
+                "the password of {user:?} is wrong, or there is no such user"
+            ));
+        }
+        (Error::AuthFailed, Some(_)) => {
+            return Diagnosis::Rejected("it takes no digest password; try SASL".into());
+        }
+        (Error::AuthFailed, None) => {
+            return Diagnosis::Rejected("it requires a user and a password".into());
+        }
+        _ => return Diagnosis::Rejected(error.to_string()),
+    }
+    let mut worst = Diagnosis::Silent;
+    for node in config.ensemble.nodes() {
+        worst = worst.max(examine(node, config.tls.as_ref()).await);
+    }
+    worst
+}
+
+async fn examine(node: &Address, tls: Option<&ClientTls>) -> Diagnosis {
+    if lookup_host(node.as_pair()).await.is_err() {
+        return Diagnosis::Unresolved(node.host().to_string());
+    }
+    let Ok(Ok(socket)) = timeout(STEP_WITHIN, TcpStream::connect(node.as_pair())).await else {
+        return Diagnosis::Silent;
+    };
+    let Some(tls) = tls else { return Diagnosis::Closed("only TLS") };
+    let rejected = |cause: &dyn std::fmt::Display| {
+        Diagnosis::Rejected(format!("TLS with {node} fails: {cause}"))
+    };
+    let mut stream =
+        match timeout(STEP_WITHIN, zklb_tls::connect(tls, node.host().as_str(), socket)).await {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(error)) if is_tls_fault(&error) => return rejected(&error),
+            _ => return Diagnosis::Closed("no TLS on this port"),
+        };
+    match timeout(STEP_WITHIN, stream.read_u8()).await {
+        Ok(Err(error)) if is_tls_fault(&error) => rejected(&error),
+        _ => Diagnosis::Closed("only other client certificates"),
+    }
+}

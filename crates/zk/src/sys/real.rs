@@ -1,0 +1,75 @@
+//! The operating system itself.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, SystemTime};
+
+use rustix::process::{Resource, getrlimit};
+use rustix::time::{ClockId, clock_gettime};
+use socket2::{Domain, SockRef, Socket, Type};
+pub use tokio::net::{TcpListener, TcpStream};
+pub use tokio::spawn;
+use tokio::task::JoinSet;
+use uuid::Uuid;
+
+use super::Traffic;
+
+/// Listens on `address`, for a crowd that may arrive at once. Needs a tokio runtime.
+pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // Accepted sockets inherit these two, which saves system calls on each. The second keeps the
+    // kernel from queueing megabytes for a slow reader, and so shows a heartbeat its progress in small
+    // steps. A stream has no heartbeat, and its bulk would cost half as much again.
+    socket.set_tcp_nodelay(true)?;
+    if traffic == Traffic::Frames {
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_notsent_lowat(128 * 1024)?;
+    }
+    socket.bind(&address.into())?;
+    // The kernel cuts this down to its own limit. A whole server's sessions can arrive at once.
+    socket.listen(u16::MAX.into())?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Turns Nagle's algorithm off for the sockets that `listener` accepts.
+pub fn set_nodelay(listener: &TcpListener) -> io::Result<()> {
+    SockRef::from(listener).set_tcp_nodelay(true)
+}
+
+/// Makes the close of `socket` a reset, which its peer cannot take for the end of a whole answer.
+pub fn reset_on_close(socket: &TcpStream) {
+    let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+}
+
+/// Starts `task` in `tasks`.
+pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
+    tasks.spawn(task);
+}
+
+/// The time since 1970.
+pub fn unix_time() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// A monotonic clock that, unlike `Instant`, counts the time for which the machine was suspended.
+pub fn uptime() -> Duration {
+    #[cfg(target_os = "linux")]
+    const CLOCK: ClockId = ClockId::Boottime;
+    #[cfg(not(target_os = "linux"))]
+    const CLOCK: ClockId = ClockId::Monotonic;
+    clock_gettime(CLOCK).try_into().unwrap_or_default()
+}
+
+/// An id that no other process makes.
+pub fn unique_id() -> Uuid {
+    Uuid::new_v4()
+}
+
+pub(super) fn open_files_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}

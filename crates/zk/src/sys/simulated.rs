@@ -1,0 +1,44 @@
+//! The names of `real.rs` on a turmoil host.
+#![expect(missing_docs, reason = "`real.rs` describes each")]
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+// A simulated process is a `LocalSet`, so that pausing it stops all its tasks.
+pub use tokio::task::spawn_local as spawn;
+pub use turmoil::net::{TcpListener, TcpStream};
+use uuid::Uuid;
+
+use super::Traffic;
+
+pub async fn listen(address: SocketAddr, _: Traffic) -> io::Result<TcpListener> {
+    TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+}
+
+pub fn set_nodelay(_: &TcpListener) -> io::Result<()> {
+    Ok(())
+}
+
+pub fn reset_on_close(_: &TcpStream) {}
+
+pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
+    tasks.spawn_local(task);
+}
+
+pub fn unix_time() -> Duration {
+    turmoil::since_epoch().unwrap_or_default()
+}
+
+pub fn uptime() -> Duration {
+    turmoil::sim_elapsed().unwrap_or_default()
+}
+
+pub fn unique_id() -> Uuid {
+    uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid()
+}
+
+pub(super) fn open_files_limit() -> u64 {
+    1 << 20
+}
