@@ -63,4 +63,10 @@ need_curator() {
     apt_install libzookeeper-java libcurator-recipes-java libcurator-discovery-java
 }
 
+# in_simulation ARGUMENT...: runs cargo in the simulation's workspace. RUSTFLAGS would replace its own flags.
+in_simulation() (
+    [[ -z ${CARGO_TARGET_DIR:-} ]] || CARGO_TARGET_DIR=$(mkdir -p "$CARGO_TARGET_DIR" && cd "$CARGO_TARGET_DIR" && pwd)/sim
+    cd tests/sim && exec env -u RUSTFLAGS -u CARGO_ENCODED_RUSTFLAGS cargo "$@"
+)
+
 has cargo || fail "Rust is missing; install it from https://rustup.rs"

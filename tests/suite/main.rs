@@ -6,6 +6,7 @@ mod bad_peers;
 mod breakers;
 mod cache;
 mod commands;
+mod contract;
 mod counters;
 mod drains;
 mod election;

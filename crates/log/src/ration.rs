@@ -27,6 +27,10 @@ impl Ration {
 
     /// If a line may be logged now, the number that were left out before it.
     pub fn draw(&self, now: Instant) -> Option<u64> {
+        // A simulation has all its hosts in one process, and is far ahead of this clock.
+        if cfg!(zklb_sim) {
+            return Some(0);
+        }
         let Account { paid_off_at, left_out } = &mut *self.0.lock();
         let later = paid_off_at.map_or(now, |at| at.max(now)) + GAP;
         if later > now + GAP * BURST {

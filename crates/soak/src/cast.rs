@@ -5,12 +5,17 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
-pub(crate) const HEARTBEAT: Duration = Duration::from_millis(400);
+pub const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
+pub const HEARTBEAT: Duration = Duration::from_millis(400);
+/// A cluster that has not settled by now goes into the history as it is.
+pub const SETTLE_WITHIN: Duration = Duration::from_secs(45);
+pub const BETWEEN_LOOKS: Duration = Duration::from_millis(130);
+/// Longer than the longest drain.
+pub const HEAL_WITHIN: Duration = Duration::from_secs(20);
 
 /// What a process is there for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Role {
+pub enum Role {
     /// A node of the ensemble.
     Node,
     Server,
@@ -24,10 +29,10 @@ pub(crate) enum Role {
 
 impl Role {
     /// Those that are ours.
-    pub(crate) const ACTORS: [Self; 5] =
+    pub const ACTORS: [Self; 5] =
         [Self::Server, Self::HaServer, Self::Holder, Self::Client, Self::HaClient];
 
-    pub(crate) const fn count(self) -> usize {
+    pub const fn count(self) -> usize {
         match self {
             Self::Server => 4,
             Self::Node | Self::Holder => 3,
@@ -36,12 +41,12 @@ impl Role {
         }
     }
 
-    pub(crate) fn members(self) -> impl Iterator<Item = Member> {
+    pub fn members(self) -> impl Iterator<Item = Member> {
         (0..self.count()).map(move |index| Member(self, index))
     }
 
     /// The sessions that one of them holds from start to end.
-    pub(crate) const fn sessions(self) -> usize {
+    pub const fn sessions(self) -> usize {
         match self {
             Self::Client => 20,
             Self::HaClient => 4,
@@ -49,18 +54,18 @@ impl Role {
         }
     }
 
-    pub(crate) fn service(self) -> &'static str {
+    pub fn service(self) -> &'static str {
         if matches!(self, Self::HaServer | Self::HaClient) { "ha" } else { "work" }
     }
 }
 
 /// A process, and those that replace it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Member(pub(crate) Role, pub(crate) usize);
+pub struct Member(pub Role, pub usize);
 
 impl Member {
     /// The first actor in each role is never ended, so that any leak has the whole run to show.
-    pub(crate) fn is_mortal(self) -> bool {
+    pub fn is_mortal(self) -> bool {
         self.0 == Role::Node || self.1 > 0
     }
 }

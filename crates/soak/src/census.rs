@@ -6,42 +6,42 @@ use crate::cast::{Member, Role};
 use crate::history::Seconds;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Census {
+pub struct Census {
     /// Since the last fault healed.
-    pub(crate) after: Seconds,
+    pub after: Seconds,
     /// Of every server, active/standby ones too.
-    pub(crate) loads: Vec<Load>,
-    pub(crate) footprints: Vec<Footprint>,
-    pub(crate) ephemerals: usize,
+    pub loads: Vec<Load>,
+    pub footprints: Vec<Footprint>,
+    pub ephemerals: usize,
     /// The znodes that are not ephemeral.
-    pub(crate) persistents: usize,
+    pub persistents: usize,
     /// Over all nodes.
-    pub(crate) watches: usize,
+    pub watches: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Load {
-    pub(crate) server: Member,
+pub struct Load {
+    pub server: Member,
     /// The kernel's count.
-    pub(crate) connections: usize,
+    pub connections: usize,
     /// The count in each record that has the server's address.
-    pub(crate) published: Vec<usize>,
+    pub published: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Footprint {
-    pub(crate) actor: Member,
-    pub(crate) resident_kib: usize,
-    pub(crate) descriptors: usize,
+pub struct Footprint {
+    pub actor: Member,
+    pub resident_kib: usize,
+    pub descriptors: usize,
 }
 
 impl Census {
-    pub(crate) fn loads_of(&self, role: Role) -> impl Iterator<Item = &Load> + Clone {
+    pub fn loads_of(&self, role: Role) -> impl Iterator<Item = &Load> + Clone {
         self.loads.iter().filter(move |load| load.server.0 == role)
     }
 
     /// The pair counts as one.
-    pub(crate) fn lists_every_server(&self) -> bool {
+    pub fn lists_every_server(&self) -> bool {
         let is_listed = |load: &Load| !load.published.is_empty();
         self.loads_of(Role::Server).all(is_listed) && self.loads_of(Role::HaServer).any(is_listed)
     }

@@ -10,7 +10,7 @@ mod timeline;
 
 use std::fmt;
 
-pub(crate) use calm::is_settled;
+pub use calm::is_settled;
 pub(crate) use holders::claims;
 pub(crate) use sessions::waits;
 pub(crate) use timeline::Timeline;
@@ -32,7 +32,7 @@ enum Promise {
 
 /// A place where a history breaks a promise.
 #[derive(Clone, Debug)]
-pub(crate) struct Breach {
+pub struct Breach {
     promise: Promise,
     at: Seconds,
     what: String,
@@ -51,7 +51,15 @@ impl fmt::Display for Breach {
 }
 
 /// Every breach, in order of time.
-pub(crate) fn check(history: &[Entry]) -> Vec<Breach> {
+pub fn check(history: &[Entry]) -> Vec<Breach> {
+    let mut breaches = check_sessions(history);
+    breaches.extend(holders::check(history));
+    breaches.sort_by(|a, b| a.at.total_cmp(&b.at));
+    breaches
+}
+
+/// The same for a run that has no lock holder and no active/standby pair.
+pub fn check_sessions(history: &[Entry]) -> Vec<Breach> {
     let faults = Timeline::of(history);
     let crashes = history.iter().filter_map(|entry| match &entry.event {
         Event::Crashed(why) => {
@@ -64,7 +72,6 @@ pub(crate) fn check(history: &[Entry]) -> Vec<Breach> {
     breaches.extend(calm::check(history));
     breaches.extend(sessions::check(history, &faults));
     breaches.extend(requests::check(history, &faults));
-    breaches.extend(holders::check(history));
     breaches.sort_by(|a, b| a.at.total_cmp(&b.at));
     breaches
 }

@@ -1,4 +1,4 @@
-//! The one file of JSON lines to which every process appends what it sees.
+//! What every process has seen. On disk it is one file of JSON lines.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::cast::Member;
@@ -14,31 +13,30 @@ use crate::census::Census;
 use crate::schedule::Fault;
 
 /// Its name in a run's folder.
-pub(crate) const FILE: &str = "history.jsonl";
+pub const FILE: &str = "history.jsonl";
 
 /// A moment on the machine's monotonic clock, which all processes share, or a length of time.
-pub(crate) type Seconds = f64;
+pub type Seconds = f64;
 
-pub(crate) fn now() -> Seconds {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+pub fn now() -> Seconds {
+    zklb_zk::sys::uptime().as_secs_f64()
 }
 
 /// A line of the history.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    pub(crate) at: Seconds,
+pub struct Entry {
+    pub at: Seconds,
     /// Nobody, for the conductor.
-    pub(crate) by: Option<Member>,
-    pub(crate) event: Event,
+    pub by: Option<Member>,
+    pub event: Event,
 }
 
 /// A session, and a number that counts its requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct RequestId(pub(crate) u64, pub(crate) u64);
+pub struct RequestId(pub u64, pub u64);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Event {
+pub enum Event {
     /// Written before the fault begins.
     Struck(Fault),
     /// Written after it has ended.
@@ -91,7 +89,7 @@ pub(crate) enum Event {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Outcome {
+pub enum Outcome {
     Answered,
     /// The reply was not that of this request.
     Garbled,
@@ -101,14 +99,14 @@ pub(crate) enum Outcome {
 
 /// What the holders keep in a znode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Counter {
-    pub(crate) value: u64,
+pub struct Counter {
+    pub value: u64,
     /// Its writer's.
-    pub(crate) token: u64,
+    pub token: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Landed {
+pub enum Landed {
     Yes,
     No,
     Perhaps,
@@ -116,28 +114,39 @@ pub(crate) enum Landed {
 
 /// Appends to the history.
 #[derive(Clone)]
-pub(crate) struct Recorder {
-    file: Arc<File>,
+pub struct Recorder {
+    append: Arc<dyn Fn(Entry) -> io::Result<()> + Send + Sync>,
     by: Option<Member>,
 }
 
 impl Recorder {
-    pub(crate) fn open(folder: &Path, by: Option<Member>) -> io::Result<Self> {
-        let file = File::options().create(true).append(true).open(folder.join(FILE))?;
-        Ok(Self { file: file.into(), by })
+    pub fn new(append: impl Fn(Entry) -> io::Result<()> + Send + Sync + 'static) -> Self {
+        Self { append: Arc::new(append), by: None }
     }
 
-    /// One write, with no buffer that a kill could take along. The line break comes first, so that a
-    /// line which a kill has cut short spoils no other.
-    pub(crate) fn record(&self, event: Event) -> io::Result<()> {
-        let mut line = vec![b'\n'];
-        serde_json::to_writer(&mut line, &Entry { at: now(), by: self.by, event })?;
-        (&*self.file).write_all(&line)
+    /// Appends to the file in `folder`. Each entry is one write, with no buffer that a kill could take along. The
+    /// line break comes first, so that a line which a kill has cut short spoils no other.
+    pub fn open(folder: &Path) -> io::Result<Self> {
+        let file = File::options().create(true).append(true).open(folder.join(FILE))?;
+        Ok(Self::new(move |entry| {
+            let mut line = vec![b'\n'];
+            serde_json::to_writer(&mut line, &entry)?;
+            (&file).write_all(&line)
+        }))
+    }
+
+    /// A recorder of what `member` sees.
+    pub fn of(&self, member: Member) -> Self {
+        Self { by: Some(member), ..self.clone() }
+    }
+
+    pub fn record(&self, event: Event) -> io::Result<()> {
+        (self.append)(Entry { at: now(), by: self.by, event })
     }
 }
 
 /// The entries in order of time.
-pub(crate) fn read(path: &Path) -> anyhow::Result<Vec<Entry>> {
+pub fn read(path: &Path) -> anyhow::Result<Vec<Entry>> {
     let text =
         fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut history = Vec::<Entry>::new();

@@ -1,19 +1,18 @@
-//! A whole cluster on loopback, under a seeded schedule of faults.
+//! A whole cluster under a seeded schedule of faults.
 //!
-//! The conductor starts an ensemble and the actors, which are programs on the libraries. It
-//! strikes them in episodes, and takes a census in the calm after each. All of them append what they see to one
-//! history, on one clock. The checks read nothing else.
-#![cfg(target_os = "linux")]
+//! Everyone appends what they see to one history, on one clock, and the checks read nothing else. The soak runs
+//! this on real processes, and the simulation in `tests/sim` on simulated ones.
+#![expect(missing_docs, reason = "only the simulation uses this crate")]
 
-mod actors;
-mod cast;
-mod census;
-mod check;
-mod command;
-mod conductor;
-mod history;
-mod schedule;
-mod stage;
-mod summary;
+pub mod cast;
+pub mod census;
+pub mod check;
+pub mod history;
+#[cfg(all(feature = "processes", target_os = "linux"))]
+mod processes;
+pub mod schedule;
+pub mod summary;
+pub mod workload;
 
-pub use command::main;
+#[cfg(all(feature = "processes", target_os = "linux"))]
+pub use processes::main;

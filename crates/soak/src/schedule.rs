@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 use crate::cast::{Member, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Fault {
-    pub(crate) harm: Harm,
-    pub(crate) victim: Member,
+pub struct Fault {
+    pub harm: Harm,
+    pub victim: Member,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Harm {
+pub enum Harm {
     /// SIGKILL, and later a new process.
     Kill,
     /// SIGTERM, and later a new process.
@@ -30,7 +30,7 @@ pub(crate) enum Harm {
 
 /// What a partition does to the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Way {
+pub enum Way {
     Both,
     Requests,
     Replies,
@@ -39,7 +39,7 @@ pub(crate) enum Way {
 
 impl Fault {
     /// Whether it takes a server from its sessions with no notice.
-    pub(crate) fn strands_sessions(self) -> bool {
+    pub fn strands_sessions(self) -> bool {
         self.victim.0 == Role::Server
             && matches!(self.harm, Harm::Kill | Harm::Freeze | Harm::Sever(_))
     }
@@ -53,10 +53,44 @@ impl fmt::Display for Fault {
 
 /// A fault, with its times from the start of its episode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Cue {
-    pub(crate) fault: Fault,
-    pub(crate) from: Duration,
-    pub(crate) until: Duration,
+pub struct Cue {
+    pub fault: Fault,
+    pub from: Duration,
+    pub until: Duration,
+}
+
+/// When each fault of an episode begins (`true`) and ends, in order of time.
+pub fn steps(cues: &[Cue]) -> Vec<(Duration, Fault, bool)> {
+    let steps = cues.iter().flat_map(|it| [(it.from, it.fault, true), (it.until, it.fault, false)]);
+    let mut steps = Vec::from_iter(steps);
+    steps.sort_by_key(|(time, ..)| *time);
+    steps
+}
+
+/// Whom faults strike.
+#[derive(Clone, Copy)]
+pub struct Victims {
+    /// Each as often as it is to be drawn.
+    roles: &'static [Role],
+    /// The size of the ensemble.
+    nodes: usize,
+}
+
+impl Victims {
+    pub const ALL: Self = {
+        use Role::{Client, HaClient, HaServer, Holder, Node, Server};
+        let roles =
+            &[Server, Server, Server, Client, Holder, Holder, HaServer, HaServer, HaClient, Node];
+        Self { roles, nodes: Node.count() }
+    };
+
+    /// Servers, clients and a ZooKeeper of one node.
+    pub const SESSIONS: Self =
+        Self { roles: &[Role::Server, Role::Server, Role::Client, Role::Node], nodes: 1 };
+
+    fn count(self, role: Role) -> usize {
+        if role == Role::Node { self.nodes } else { role.count() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -68,18 +102,18 @@ enum Theme {
 }
 
 /// Episodes without end. Each has overlapping faults, and any five from the start have every theme.
-pub(crate) fn episodes(seed: u64) -> impl Iterator<Item = Vec<Cue>> {
+pub fn episodes(seed: u64, victims: Victims) -> impl Iterator<Item = Vec<Cue>> {
     use Theme::{LoseQuorum, Medley, RollNodes, RollServers};
     let mut rng = Rng::with_seed(seed);
     let deal = move || {
         let mut themes = [Medley, Medley, RollServers, RollNodes, LoseQuorum];
         rng.shuffle(&mut themes);
-        themes.map(|theme| episode(theme, &mut rng))
+        themes.map(|theme| episode(theme, victims, &mut rng))
     };
     std::iter::repeat_with(deal).flatten()
 }
 
-fn episode(theme: Theme, rng: &mut Rng) -> Vec<Cue> {
+fn episode(theme: Theme, victims: Victims, rng: &mut Rng) -> Vec<Cue> {
     let cue = |harm, victim, from, length| {
         let (from, until) = (Duration::from_millis(from), Duration::from_millis(from + length));
         Cue { fault: Fault { harm, victim }, from, until }
@@ -92,26 +126,23 @@ fn episode(theme: Theme, rng: &mut Rng) -> Vec<Cue> {
             (roll.collect(), rng.usize(..=2))
         }
         Theme::RollNodes => {
-            let nodes = Role::Node.members().zip(0..);
+            let nodes = Role::Node.members().take(victims.nodes).zip(0..);
             (
                 nodes.map(|(it, turn)| cue(Harm::Kill, it, turn * 2500, 300)).collect(),
                 rng.usize(..=2),
             )
         }
         Theme::LoseQuorum => {
-            let spared = rng.usize(..=Role::Node.count());
-            let nodes = Role::Node.members().filter(|node| node.1 != spared);
+            let spared = rng.usize(..=victims.nodes);
+            let nodes = Role::Node.members().take(victims.nodes).filter(|node| node.1 != spared);
             let lose = nodes.map(|node| cue(harm(node, rng), node, 0, rng.u64(5000..8000)));
             (lose.collect(), rng.usize(1..=3))
         }
     };
     let wanted = cues.len() + more;
     while cues.len() < wanted {
-        use Role::{Client, HaClient, HaServer, Holder, Node, Server};
-        let roles =
-            [Server, Server, Server, Client, Holder, Holder, HaServer, HaServer, HaClient, Node];
-        let role = pick(rng, &roles);
-        let victim = Member(role, rng.usize(..role.count()));
+        let role = pick(rng, victims.roles);
+        let victim = Member(role, rng.usize(..victims.count(role)));
         // Under a heartbeat's limit, between that and the session timeout, or over both.
         let (shortest, longest) =
             pick(rng, &[(100, 1000), (1000, 4000), (4500, 7000), (4500, 7000)]);
@@ -150,14 +181,16 @@ mod tests {
 
     #[test]
     fn a_seed_fixes_the_schedule() {
-        let first = |seed| Vec::from_iter(episodes(seed).take(20));
+        let first = |seed| Vec::from_iter(episodes(seed, Victims::ALL).take(20));
         assert_eq!(first(7), first(7));
         assert_ne!(first(7), first(8));
     }
 
     #[test]
     fn half_the_servers_are_always_spared() {
-        for cues in episodes(1).take(1000) {
+        for cues in
+            episodes(1, Victims::ALL).take(1000).chain(episodes(1, Victims::SESSIONS).take(1000))
+        {
             for now in cues.iter().map(|cue| cue.from) {
                 let struck = cues.iter().filter(|cue| (cue.from..cue.until).contains(&now));
                 assert!(struck.filter(|cue| cue.fault.victim.0 == Role::Server).count() <= 2);

@@ -10,15 +10,15 @@ use crate::schedule::Harm;
 
 /// What happened how often, and how long recovery took.
 #[derive(Debug, Default)]
-pub(crate) struct Summary {
+pub struct Summary {
     counts: BTreeMap<String, usize>,
     longest: BTreeMap<String, Seconds>,
     footprints: Vec<String>,
 }
 
 impl Summary {
-    /// That of `history`.
-    pub(crate) fn of(history: &[Entry]) -> Self {
+    /// Sums `history` up.
+    pub fn of(history: &[Entry]) -> Self {
         let mut summary = Self::default();
         for label in history.iter().flat_map(|entry| labels(&entry.event)) {
             *summary.counts.entry(label.to_string()).or_default() += 1;
@@ -54,7 +54,7 @@ impl Summary {
     }
 
     fn time_holders(&mut self, history: &[Entry]) {
-        for (what, claims) in claims(history) {
+        for (what, claims) in claims(history).into_iter().filter(|(_, claims)| !claims.is_empty()) {
             let tokens = HashSet::<u64>::from_iter(claims.iter().map(|claim| claim.token));
             self.counts.insert(format!("tokens that had {what}"), tokens.len());
         }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_log::warn;
+use zklb_zk::sys::spawn_blocking;
 
 use crate::discovery::state::DirectoryState;
 use crate::records::record::{Protocol, Record};

@@ -15,7 +15,7 @@ const SPARE_WATCHES: usize = 12;
 /// Over the peak of the first quarter of the run, in which code is paged in and the allocator warms up.
 const SPARE_KIB: usize = 3 * 1024;
 
-pub(crate) fn is_settled(census: &Census) -> bool {
+pub fn is_settled(census: &Census) -> bool {
     unrest(census).is_none()
 }
 
@@ -57,7 +57,8 @@ fn unrest(census: &Census) -> Option<(Promise, String)> {
         Some((Promise::TrueCounters, format!("{counts:?} are not the sessions that clients hold")))
     } else if spread > SPREAD {
         Some((Promise::Even, format!("the servers have {counts:?} after {:.0} s", census.after)))
-    } else if !pair.filter(|it| !stands_by(it)).map(|it| it.connections).eq([held(Role::HaClient)])
+    } else if pair.clone().next().is_some()
+        && !pair.filter(|it| !stands_by(it)).map(|it| it.connections).eq([held(Role::HaClient)])
     {
         Some((Promise::OneHolder, "the pair's sessions are not all on one leader".into()))
     } else if census.ephemerals > EPHEMERALS {

@@ -52,7 +52,7 @@ impl Part {
 /// Plays the part that the conductor has described, and exits.
 pub(crate) async fn act(part: &str) -> anyhow::Result<()> {
     let part: Part = serde_json::from_str(part)?;
-    let history = Recorder::open(&part.folder, Some(part.member))?;
+    let history = Recorder::open(&part.folder)?.of(part.member);
     let clock: fn(&mut Writer<'_>) -> _ = |line| write!(line, "{:.3}", now());
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)

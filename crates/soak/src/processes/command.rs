@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::Parser;
 
-use crate::actors::act;
 use crate::check::check;
-use crate::conductor::conduct;
 use crate::history;
+use crate::processes::actors::act;
+use crate::processes::conductor::conduct;
 use crate::summary::Summary;
 
 /// The breaches that are printed. One cause tends to make many.

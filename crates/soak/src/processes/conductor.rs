@@ -7,17 +7,11 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::cast::Role;
+use crate::cast::{BETWEEN_LOOKS, HEAL_WITHIN, Role, SETTLE_WITHIN};
 use crate::check::is_settled;
 use crate::history::{Event, Recorder};
-use crate::schedule::{Cue, episodes};
-use crate::stage::Stage;
-
-/// A cluster that has not settled by now goes into the history as it is.
-const SETTLE_WITHIN: Duration = Duration::from_secs(45);
-const BETWEEN_LOOKS: Duration = Duration::from_millis(130);
-/// Longer than the longest drain.
-const HEAL_WITHIN: Duration = Duration::from_secs(20);
+use crate::processes::stage::Stage;
+use crate::schedule::{Cue, Victims, episodes, steps};
 
 /// Runs a cluster under the faults of `seed`, and leaves its history and logs in `folder`.
 pub(crate) async fn conduct(
@@ -26,7 +20,7 @@ pub(crate) async fn conduct(
     duration: Duration,
     secure: bool,
 ) -> anyhow::Result<()> {
-    let (mut stage, history) = (Stage::build(secure).await?, Recorder::open(folder, None)?);
+    let (mut stage, history) = (Stage::build(secure).await?, Recorder::open(folder)?);
     assemble(&mut stage, folder).await?;
     if let Err(error) = perform(&mut stage, &history, seed, duration).await {
         history.record(Event::Crashed(format!("{error:#}")))?;
@@ -56,7 +50,7 @@ async fn perform(
 ) -> anyhow::Result<()> {
     settle(stage, history).await?;
     let began = Instant::now();
-    for cues in episodes(seed).take_while(|_| began.elapsed() < duration) {
+    for cues in episodes(seed, Victims::ALL).take_while(|_| began.elapsed() < duration) {
         let faults = Vec::from_iter(cues.iter().map(|cue| cue.fault.to_string()));
         println!("{:5} s  {}", began.elapsed().as_secs(), faults.join(", "));
         play(stage, history, &cues).await?;
@@ -67,10 +61,8 @@ async fn perform(
 }
 
 async fn play(stage: &mut Stage, history: &Recorder, cues: &[Cue]) -> anyhow::Result<()> {
-    let steps = cues.iter().flat_map(|it| [(it.from, it.fault, true), (it.until, it.fault, false)]);
-    let (mut steps, began) = (Vec::from_iter(steps), Instant::now());
-    steps.sort_by_key(|(time, ..)| *time);
-    for (time, fault, begins) in steps {
+    let began = Instant::now();
+    for (time, fault, begins) in steps(cues) {
         sleep_until(began + time).await;
         if begins {
             history.record(Event::Struck(fault))?;

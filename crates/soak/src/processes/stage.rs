@@ -14,10 +14,10 @@ use zklb_testkit::{Fault as Misbehaviour, Pki, Process, Proxy, Signal, procfs};
 use zklb_zk::zookeeper_client::Client;
 use zklb_zk::{Config, ZooKeeper};
 
-use crate::actors::{Address, Part};
 use crate::cast::{Member, Role};
 use crate::census::{Census, Footprint, Load};
 use crate::history::Seconds;
+use crate::processes::actors::{Address, Part};
 use crate::schedule::{Fault, Harm, Way};
 
 pub(crate) struct Stage {

@@ -10,6 +10,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 pub use tokio::net::{TcpListener, TcpStream};
 pub use tokio::spawn;
 use tokio::task::JoinSet;
+pub use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
 use super::Traffic;

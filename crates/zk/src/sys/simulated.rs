@@ -5,7 +5,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 // A simulated process is a `LocalSet`, so that pausing it stops all its tasks.
 pub use tokio::task::spawn_local as spawn;
 pub use turmoil::net::{TcpListener, TcpStream};
@@ -25,6 +25,11 @@ pub fn reset_on_close(_: &TcpStream) {}
 
 pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
     tasks.spawn_local(task);
+}
+
+/// Another thread would finish when it pleases.
+pub async fn spawn_blocking<T>(work: impl FnOnce() -> T) -> Result<T, JoinError> {
+    Ok(work())
 }
 
 pub fn unix_time() -> Duration {

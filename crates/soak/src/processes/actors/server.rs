@@ -1,17 +1,12 @@
-//! A server that echoes, and records each request that it runs.
-
-use std::time::Duration;
+//! A process that runs the workload's server.
 
 use anyhow::Context;
-use tokio::time::sleep;
-use zklb_server::{Request, Server, ServerTls, Session, stop_signal};
+use zklb_server::{Server, ServerTls, Session, stop_signal};
 
 use super::{Part, curtain};
 use crate::cast::Role;
-use crate::history::{Event, Recorder};
-
-/// Long enough for faults and moves to find requests under way.
-const WORK: Duration = Duration::from_millis(25);
+use crate::history::Recorder;
+use crate::workload;
 
 pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
     let terminated = stop_signal()?;
@@ -29,17 +24,7 @@ pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
         .await?;
 
     let history = history.clone();
-    let new_handler = move |session: Session| {
-        let (history, term) = (history.clone(), session.term());
-        move |request: Request| {
-            let (history, payload) = (history.clone(), request.into_payload());
-            async move {
-                history.record(Event::Ran { request: serde_json::from_slice(&payload)?, term })?;
-                sleep(WORK).await;
-                Ok(payload)
-            }
-        }
-    };
+    let new_handler = move |session: Session| workload::echo(history.clone(), session.term());
     let stop = async {
         tokio::select! {
             () = terminated => {}

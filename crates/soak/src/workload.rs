@@ -1,0 +1,131 @@
+//! What clients and servers do while the faults strike.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::future::try_join_all;
+use tokio::time::sleep;
+use zklb_client::{Address, Client, Event as Happening, Events, Loss, Request, Session};
+use zklb_server::Handler;
+
+use crate::cast::Member;
+use crate::history::{Event, Outcome, Recorder, RequestId, now};
+
+const BETWEEN_VISITS: Duration = Duration::from_millis(500);
+/// Long enough for faults and moves to find requests under way.
+const WORK: Duration = Duration::from_millis(25);
+
+/// A handler that echoes, and records each request that it runs.
+pub fn echo(history: Recorder, term: Option<u64>) -> impl Handler {
+    move |request: zklb_server::Request| {
+        let (history, payload) = (history.clone(), request.into_payload());
+        async move {
+            history.record(Event::Ran { request: serde_json::from_slice(&payload)?, term })?;
+            sleep(WORK).await;
+            Ok(payload)
+        }
+    }
+}
+
+/// Keeps this many `sessions` busy until `stop`, while one after another only visits.
+pub async fn hold_sessions(
+    client: Client,
+    sessions: usize,
+    server_at: &dyn Fn(&Address) -> Option<Member>,
+    history: &Recorder,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let actor = &Actor { server_at, history, client, over: false.into() };
+    let come = |bursts, pause| async move {
+        while !actor.is_over() {
+            actor.session(bursts).await?;
+            sleep(pause).await;
+        }
+        anyhow::Ok(())
+    };
+    let residents = (0..sessions).map(|_| come(usize::MAX, Duration::ZERO));
+    let end = async {
+        stop.await;
+        actor.over.store(true, Ordering::Relaxed);
+        Ok(())
+    };
+    tokio::try_join!(try_join_all(residents), come(1, BETWEEN_VISITS), end)?;
+    actor.client.close().await;
+    Ok(())
+}
+
+struct Actor<'a> {
+    server_at: &'a dyn Fn(&Address) -> Option<Member>,
+    history: &'a Recorder,
+    client: Client,
+    over: AtomicBool,
+}
+
+impl Actor<'_> {
+    fn is_over(&self) -> bool {
+        self.over.load(Ordering::Relaxed)
+    }
+
+    async fn session(&self, bursts: usize) -> anyhow::Result<()> {
+        let (id, began) = (fastrand::u64(..1 << 48), now());
+        let (session, events) = match self.client.connect_with_events().await {
+            Ok(opened) => opened,
+            Err(error) => return Ok(self.history.record(Event::Unopened(error.to_string()))?),
+        };
+        self.history.record(Event::Opened { session: id, waited: now() - began })?;
+        tokio::try_join!(self.work(id, session, bursts), self.follow(id, events))?;
+        Ok(())
+    }
+
+    /// Sends bursts of one to three pipelined requests.
+    async fn work(&self, id: u64, session: Session, bursts: usize) -> anyhow::Result<()> {
+        let mut numbers = 0..;
+        for burst in (0..bursts).take_while(|_| !self.is_over()) {
+            if burst > 0 {
+                sleep(Duration::from_millis(fastrand::u64(100..400))).await;
+            }
+            let numbers = numbers.by_ref().take(fastrand::usize(1..=3));
+            try_join_all(numbers.map(|number| self.call(&session, RequestId(id, number)))).await?;
+        }
+        session.close().await;
+        Ok(())
+    }
+
+    async fn call(&self, session: &Session, request: RequestId) -> anyhow::Result<()> {
+        let (payload, idempotent) = (serde_json::to_vec(&request)?, fastrand::bool());
+        self.history.record(Event::Sent { request, idempotent })?;
+        let make = if idempotent { Request::idempotent } else { Request::new };
+        let outcome = match session.call(make(payload.clone())).await {
+            Ok(reply) if reply == payload => Outcome::Answered,
+            Ok(_) => Outcome::Garbled,
+            Err(error) if error.may_have_run() => Outcome::MayHaveRun(error.to_string()),
+            Err(error) => Outcome::DidNotRun(error.to_string()),
+        };
+        Ok(self.history.record(Event::Ended { request, outcome })?)
+    }
+
+    async fn follow(&self, session: u64, mut events: Events) -> anyhow::Result<()> {
+        while let Some(happening) = events.recv().await {
+            self.history.record(match happening {
+                Happening::Moved { .. } | Happening::Lost { cause: Loss::Drained, .. } => {
+                    Event::Moved { session }
+                }
+                Happening::Lost { server, cause, .. } => {
+                    let server = next_server(&cause).unwrap_or(server);
+                    let server =
+                        (self.server_at)(&server).context("a server that nobody started")?;
+                    Event::Lost { session, server, cause: cause.to_string() }
+                }
+                _ => continue,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// The server that failed a session in the middle of a move. The event names the one that had let it go.
+fn next_server(cause: &Loss) -> Option<Address> {
+    let Loss::Broken(text) = cause else { return None };
+    text.strip_prefix("a move failed")?.split(": ").find_map(|part| part.parse().ok())
+}

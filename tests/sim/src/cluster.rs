@@ -1,0 +1,210 @@
+//! One service on ZooKeeper's model, with its servers.
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+use zklb_registry::{Registry, Store};
+use zklb_server::{Address, Builder, Bytes, Failure, Handler, Request, Server, Service, Session};
+use zookeeper_client::Server as ZooKeeper;
+
+use crate::host::Host;
+use crate::wait::{eventually, eventually_eq};
+use crate::world::World;
+
+pub struct Cluster {
+    pub world: World,
+    /// ZooKeeper's host.
+    pub zk: Host,
+    /// What ZooKeeper holds.
+    pub model: ZooKeeper,
+    hosts: Cell<usize>,
+}
+
+impl Cluster {
+    pub const FOLDER: &str = "/services/work";
+    pub const PORT: u16 = 18080;
+
+    pub fn start(world: World) -> Self {
+        let cluster = Self {
+            zk: world.host("zookeeper"),
+            world,
+            model: ZooKeeper::default(),
+            hosts: 0.into(),
+        };
+        cluster.restart_zookeeper();
+        cluster
+    }
+
+    /// Starts it with the data and the sessions that it had.
+    pub fn restart_zookeeper(&self) {
+        self.zk.start(self.model.clone().run());
+    }
+
+    pub fn connect_string(&self) -> String {
+        format!("{}:{}", self.zk.ip, ZooKeeper::PORT)
+    }
+
+    pub fn service(&self) -> Service {
+        Service::new(&self.connect_string(), "work").unwrap()
+    }
+
+    /// The settings of a server that registers.
+    pub fn settings(&self) -> Builder {
+        Server::builder().register(self.service())
+    }
+
+    /// A new host, named by `kind` and a number.
+    pub fn host(&self, kind: &str) -> Host {
+        self.world.host(&format!("{kind}-{}", self.hosts.replace(self.hosts.get() + 1)))
+    }
+
+    /// Starts an echo server, and waits until it has registered.
+    pub async fn server(&self, settings: Builder) -> SimServer {
+        let server =
+            self.serve(settings, |_| |request: Request| async { Ok(request.into_payload()) });
+        eventually("its record", || !self.published(&server).is_empty()).await;
+        server
+    }
+
+    /// Starts `count` of them.
+    pub async fn servers(&self, count: usize, settings: Builder) -> Vec<SimServer> {
+        futures_util::future::join_all((0..count).map(|_| self.server(settings.clone()))).await
+    }
+
+    /// Starts a server with a handler of the script's choosing, and waits for nothing.
+    pub fn serve<H: Handler>(
+        &self,
+        settings: Builder,
+        new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
+    ) -> SimServer {
+        SimServer::start(self.host("server"), settings, new_handler)
+    }
+
+    /// The count in each record that has the address of `host`.
+    pub fn published(&self, host: &Host) -> Vec<u32> {
+        let records = self.model.peek_children(Self::FOLDER);
+        let records = records.iter().map(|data| serde_json::from_slice::<Value>(data).unwrap());
+        let own = records.filter(|record| record["address"] == host.ip.to_string());
+        own.map(|record| record["zklb"]["connections"].as_u64().unwrap_or(0) as u32).collect()
+    }
+
+    /// Waits until the counts of `servers` add up to `total` and are published, and returns them.
+    pub async fn settles(&self, servers: &[SimServer], total: u32) -> Vec<u32> {
+        let is_published = |server: &SimServer| self.published(server) == [server.count()];
+        let state = || (counts(servers).iter().sum(), servers.iter().all(is_published));
+        eventually_eq("(the total, whether it is published)", (total, true), state).await;
+        counts(servers)
+    }
+
+    /// As `zklb config set`, for one server or for all.
+    pub async fn set(&self, server: Option<&SimServer>, key: &str, value: &str) {
+        let (registry, server) = (Registry::open(self.service()), server.map(SimServer::address));
+        Store::new(&registry)
+            .edit(|draft| draft.set(server.as_ref(), key.parse()?, value))
+            .await
+            .unwrap();
+        registry.close().await;
+    }
+}
+
+type Launch = Box<dyn Fn(&Host, CancellationToken)>;
+
+/// A host with a [`Server`] on it.
+pub struct SimServer {
+    host: Host,
+    launch: Launch,
+    stop: RefCell<CancellationToken>,
+    /// Each handler holds a clone.
+    handlers: Arc<()>,
+}
+
+impl SimServer {
+    pub fn start<H: Handler>(
+        host: Host,
+        settings: Builder,
+        new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
+    ) -> Self {
+        let (handlers, new_handler) = (Arc::new(()), Arc::new(new_handler));
+        let alive = Arc::downgrade(&handlers);
+        let launch = move |host: &Host, stop: CancellationToken| {
+            let (settings, new_handler, alive) = (
+                settings.clone().advertise(host.ip.into(), None),
+                new_handler.clone(),
+                alive.clone(),
+            );
+            let counted =
+                move |session| Counted { handler: new_handler(session), _alive: alive.upgrade() };
+            host.start(async {
+                settings
+                    .bind(Cluster::PORT)
+                    .await
+                    .unwrap()
+                    .serve(counted, stop.cancelled_owned())
+                    .await
+            });
+        };
+        let server = Self { host, launch: Box::new(launch), stop: RefCell::default(), handlers };
+        server.restart();
+        server
+    }
+
+    /// Starts a new process in place of any other.
+    pub fn restart(&self) {
+        self.stop.take();
+        (self.launch)(&self.host, self.stop.borrow().clone());
+    }
+
+    /// As SIGTERM.
+    pub fn stop(&self) {
+        self.stop.borrow().cancel();
+    }
+
+    pub async fn exit(&self) {
+        eventually("the server to exit", || !self.is_running()).await;
+    }
+
+    pub fn address(&self) -> Address {
+        SocketAddr::new(self.ip, Cluster::PORT).into()
+    }
+
+    /// Its handlers, counted apart from its own counter.
+    pub fn count(&self) -> u32 {
+        Arc::strong_count(&self.handlers) as u32 - 1
+    }
+
+    pub async fn holds(&self, count: u32) {
+        eventually_eq("a server's count", count, || self.count()).await;
+    }
+}
+
+impl Deref for SimServer {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+struct Counted<H> {
+    handler: H,
+    _alive: Option<Arc<()>>,
+}
+
+impl<H: Handler> Handler for Counted<H> {
+    fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send {
+        self.handler.handle(request)
+    }
+}
+
+pub fn counts(servers: &[SimServer]) -> Vec<u32> {
+    servers.iter().map(SimServer::count).collect()
+}
+
+/// Most minus fewest.
+pub fn spread(counts: &[u32]) -> u32 {
+    counts.iter().max().unwrap() - counts.iter().min().unwrap()
+}

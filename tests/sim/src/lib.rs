@@ -1,0 +1,22 @@
+//! zklb's real clients and servers on turmoil's network and clock. Everything here panics on failure.
+//!
+//! A [`World`] has hosts, and faults for them and their links. A [`Cluster`] puts ZooKeeper's model, servers and
+//! clients into one. [`soak`] runs the soak's workload there, under its schedule of faults.
+
+#[cfg(not(all(zklb_sim, tokio_unstable)))]
+compile_error!("run cargo in tests/sim, with RUSTFLAGS unset, or use scripts/simulate");
+
+mod cluster;
+mod host;
+mod network;
+mod runner;
+pub mod soak;
+mod wait;
+mod world;
+
+pub use cluster::{Cluster, SimServer, counts, spread};
+pub use host::Host;
+pub use network::{Network, Partition};
+pub use runner::Runner;
+pub use wait::{eventually, eventually_eq, in_time};
+pub use world::{World, simulate};

@@ -1,0 +1,110 @@
+//! The command behind `scripts/simulate`.
+
+use std::io::{Write, stderr, stdout};
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::sync::Mutex;
+use std::thread;
+
+use anyhow::{Context, ensure};
+use clap::Parser;
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::fmt::format::Writer;
+use zklb_sim::soak;
+use zklb_soak::check::check_sessions;
+use zklb_soak::history::{Entry, Event, now};
+use zklb_soak::summary::Summary;
+
+/// The breaches that are printed for one seed. One cause tends to make many.
+const SHOWN: usize = 10;
+
+/// Runs real clients and servers on a simulated network under faults, and checks that no promise is broken.
+#[derive(Parser)]
+#[command(bin_name = "scripts/simulate")]
+struct Flags {
+    /// Fixes the whole run: the network, the faults and every random choice
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+    /// Runs each seed from A up to but not including B, on all cores
+    #[arg(long, value_name = "A..B", value_parser = range, conflicts_with_all = ["seed", "history", "log"])]
+    seeds: Option<Range<u64>>,
+    /// Prints the history as JSON lines, in place of its summary
+    #[arg(long)]
+    history: bool,
+    /// Prints what every host logs to stderr: warn, info or debug
+    #[arg(long, value_name = "LEVEL")]
+    log: Option<LevelFilter>,
+}
+
+fn range(text: &str) -> anyhow::Result<Range<u64>> {
+    let ends =
+        text.split_once("..").and_then(|(a, b)| a.trim().parse().ok().zip(b.trim().parse().ok()));
+    let (first, end) = ends.context("write two whole numbers, such as 0..100")?;
+    ensure!(first < end, "it has no seed in it, since the second number is left out");
+    Ok(first..end)
+}
+
+fn main() -> anyhow::Result<()> {
+    let flags = Flags::parse();
+    if let Some(seeds) = flags.seeds {
+        return sweep(seeds);
+    }
+    if let Some(level) = flags.log {
+        let clock: fn(&mut Writer<'_>) -> _ = |line| write!(line, "{:.3}", now());
+        tracing_subscriber::fmt()
+            .with_writer(stderr)
+            .with_max_level(level)
+            .with_ansi(false)
+            .with_timer(clock)
+            .init();
+    }
+    let (history, mut out) = (soak::run(flags.seed), stdout().lock());
+    if flags.history {
+        for entry in &history {
+            writeln!(out, "{}", serde_json::to_string(entry)?)?;
+        }
+    } else {
+        writeln!(
+            out,
+            "Seed {}: {}\n{}",
+            flags.seed,
+            soak::network(flags.seed),
+            Summary::of(&history)
+        )?;
+    }
+    ensure!(keeps_its_promises(flags.seed, &history), "a promise was broken");
+    eprintln!("No promise was broken.");
+    Ok(())
+}
+
+fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {
+    let (runs, left) = (seeds.end - seeds.start, Mutex::new(seeds));
+    let next = || left.lock().unwrap().next();
+    let (faults, failed) = (Mutex::new(0), Mutex::new(Vec::new()));
+    let work = || {
+        while let Some(seed) = next() {
+            let history = catch_unwind(|| soak::run(seed));
+            let struck = history.iter().flatten().filter(|it| matches!(it.event, Event::Struck(_)));
+            *faults.lock().unwrap() += struck.count();
+            if !history.is_ok_and(|history| keeps_its_promises(seed, &history)) {
+                failed.lock().unwrap().push(seed);
+            }
+        }
+    };
+    let cores = thread::available_parallelism()?.get();
+    thread::scope(|scope| (0..cores).for_each(|_| _ = scope.spawn(work)));
+
+    let mut failed = failed.into_inner()?;
+    failed.sort_unstable();
+    println!("{runs} runs, {} faults", faults.into_inner()?);
+    ensure!(failed.is_empty(), "these seeds fail, and --seed repeats each: {failed:?}");
+    eprintln!("No promise was broken.");
+    Ok(())
+}
+
+/// Prints the breaches, if there are any.
+fn keeps_its_promises(seed: u64, history: &[Entry]) -> bool {
+    let breaches = check_sessions(history);
+    breaches.iter().take(SHOWN).for_each(|breach| eprintln!("seed {seed}: {breach}"));
+    breaches.is_empty()
+}

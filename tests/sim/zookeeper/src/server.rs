@@ -1,0 +1,194 @@
+//! Sessions, their connections and their watches.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
+use turmoil::net::TcpListener;
+
+use crate::protocol::{Channel, Connect, Connected, Message, Operation, Request, Response, Watch};
+use crate::tree::Tree;
+use crate::types::MultiReadResult;
+
+/// Sessions expire at multiples of this.
+const TICK: Duration = Duration::from_millis(200);
+
+/// A server's disk. Znodes and sessions outlast each [`run`](Self::run), as they outlast a restart.
+#[derive(Clone, Default)]
+pub struct Server(Rc<RefCell<State>>);
+
+/// What `mntr` would tell.
+#[derive(Clone, Copy, Debug)]
+pub struct Statistics {
+    pub znodes: usize,
+    pub ephemerals: usize,
+    pub watches: usize,
+    /// The znodes whose data or children have been read.
+    pub reads: usize,
+}
+
+#[derive(Default)]
+struct State {
+    tree: Tree,
+    sessions: BTreeMap<i64, Session>,
+    last_session: i64,
+    reads: usize,
+}
+
+struct Session {
+    timeout: Duration,
+    heard: Instant,
+    /// Dropping it closes the connection.
+    connection: mpsc::UnboundedSender<Message>,
+    watches: BTreeSet<Watch>,
+}
+
+impl Server {
+    pub const PORT: u16 = 2181;
+
+    /// Serves until the `LocalSet` that it runs in is dropped.
+    pub async fn run(self) {
+        // A server that starts gives every session its whole timeout again.
+        self.0
+            .borrow_mut()
+            .sessions
+            .values_mut()
+            .for_each(|session| session.heard = Instant::now());
+        spawn_local(self.clone().expire_sessions());
+        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, Self::PORT)).await.unwrap();
+        while let Ok((stream, _)) = listener.accept().await {
+            spawn_local(self.clone().serve(Channel::new(stream)));
+        }
+    }
+
+    /// The data of the children of `path`, read from outside the network.
+    pub fn peek_children(&self, path: &str) -> Vec<Vec<u8>> {
+        let tree = &self.0.borrow().tree;
+        let names = tree.children(path).unwrap_or_default();
+        names.iter().map(|name| tree.nodes[&format!("{path}/{name}")].data.clone()).collect()
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let State { tree, sessions, reads, .. } = &*self.0.borrow();
+        Statistics {
+            znodes: tree.nodes.len(),
+            ephemerals: tree.nodes.values().filter(|node| node.stat.ephemeral_owner != 0).count(),
+            watches: sessions.values().map(|session| session.watches.len()).sum(),
+            reads: *reads,
+        }
+    }
+
+    async fn expire_sessions(self) {
+        loop {
+            sleep(TICK).await;
+            let mut state = self.0.borrow_mut();
+            let silent = state.sessions.iter().filter(|(_, it)| it.heard.elapsed() > it.timeout);
+            Vec::from_iter(silent.map(|(id, _)| *id)).into_iter().for_each(|id| state.end(id));
+        }
+    }
+
+    async fn serve(self, mut channel: Channel) -> Option<()> {
+        let (connection, mut outgoing) = mpsc::unbounded_channel();
+        let connect = channel.recv().await?;
+        let session = self.0.borrow_mut().connect(connect, connection);
+        channel.send(&session).await?;
+        let session = session?;
+        loop {
+            tokio::select! {
+                biased;
+                message = outgoing.recv() => channel.send(&message?).await?,
+                request = channel.recv() => self.0.borrow_mut().handle(session, request?),
+            }
+        }
+    }
+}
+
+impl State {
+    fn connect(
+        &mut self,
+        Connect { session, timeout, watches: (watches, seen) }: Connect,
+        connection: mpsc::UnboundedSender<Message>,
+    ) -> Connected {
+        if session.is_some_and(|id| !self.sessions.contains_key(&id)) {
+            return None;
+        }
+        self.last_session += 1;
+        let (id, mut kept) = (session.unwrap_or(self.last_session), BTreeSet::new());
+        for watch in watches {
+            match self.tree.missed(&watch, seen) {
+                Some((event, path)) => _ = connection.send(Message::Event(event, path)),
+                None => _ = kept.insert(watch),
+            }
+        }
+        self.sessions
+            .insert(id, Session { timeout, heard: Instant::now(), connection, watches: kept });
+        Some(id)
+    }
+
+    fn handle(&mut self, id: i64, request: Request) {
+        let connection = self.sessions[&id].connection.clone();
+        let read =
+            |tree: &Tree, path: &str| tree.get(path).map(|node| (node.data.clone(), node.stat));
+        let (response, watch) = match request {
+            Request::Write(operations) => (self.write(operations, id), None),
+            Request::Stat { path, watch } => {
+                let stat = self.tree.get(&path).ok().map(|node| node.stat);
+                let kind = if stat.is_some() { Watch::Data } else { Watch::Creation };
+                (Response::Stat(stat), watch.then(|| kind(path)))
+            }
+            Request::Data { path, watch } => {
+                self.reads += 1;
+                let found = read(&self.tree, &path);
+                let watch = (watch && found.is_ok()).then_some(Watch::Data(path));
+                (Response::Data(found), watch)
+            }
+            Request::Children { path, watch } => {
+                self.reads += 1;
+                let found = self.tree.children(&path);
+                let watch = (watch && found.is_ok()).then_some(Watch::Children(path));
+                (Response::Children(found), watch)
+            }
+            Request::ManyData(paths) => {
+                self.reads += paths.len();
+                let one = |path: &String| match read(&self.tree, path) {
+                    Ok((data, stat)) => MultiReadResult::Data { data, stat },
+                    Err(err) => MultiReadResult::Error { err },
+                };
+                (Response::ManyData(paths.iter().map(one).collect()), None)
+            }
+            Request::Ping => (Response::Done, None),
+            Request::Close => {
+                self.end(id);
+                (Response::Done, None)
+            }
+        };
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.heard = Instant::now();
+            session.watches.extend(watch.clone());
+        }
+        let _ = connection.send(Message::Response { zxid: self.tree.zxid, response, watch });
+    }
+
+    fn end(&mut self, id: i64) {
+        self.sessions.remove(&id);
+        self.write(self.tree.deletions_for(id), id);
+    }
+
+    fn write(&mut self, operations: Vec<Operation>, session: i64) -> Response {
+        Response::Written(self.tree.transact(operations, session).map(|(made, events)| {
+            for (event, path) in events {
+                for Session { connection, watches, .. } in self.sessions.values_mut() {
+                    if watches.extract_if(.., |watch| watch.fires_on(event, &path)).count() > 0 {
+                        let _ = connection.send(Message::Event(event, path.clone()));
+                    }
+                }
+            }
+            made
+        }))
+    }
+}
