@@ -21,3 +21,6 @@ mod faults {}
 
 #[doc = include_str!("../docs/security.md")]
 mod security {}
+
+#[doc = include_str!("../docs/streams.md")]
+mod streams {}

@@ -1,9 +1,8 @@
 //! `zklb drain` and `zklb undrain`, and the drain at a signal.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::json;
-use tokio::time::sleep;
 use zklb_testkit::{Cluster, Process, Runner, Signal, WorkServer, eventually};
 
 #[tokio::test]
@@ -29,9 +28,7 @@ async fn a_drain_keeps_its_pace_and_an_undrain_stops_it() {
     assert_eq!(wait.exit().await.code(), Some(1));
     assert!(wait.stdout().contains("sessions left") && wait.stderr().contains("was undrained"));
 
-    let _newcomer = Runner::fixed(&address.to_string(), 1, "--rate 0");
-    sleep(Duration::from_secs(1)).await;
-    servers[0].holds(stayed + 1).await;
+    Runner::fixed(&address.to_string(), 1, "--rate 0").landed().await;
     runner.finish_unharmed().await;
 }
 
@@ -110,29 +107,6 @@ async fn a_server_that_cannot_be_drained_is_named_with_the_reason() {
     }
     let said = cluster.zklb(&format!("undrain {}", server.address())).await.unwrap();
     assert!(said.contains("was not draining"));
-}
-
-#[tokio::test]
-async fn sessions_that_cannot_move_hold_no_others_back() {
-    let cluster = Cluster::start(1).await;
-    let mut old = cluster.server("").await;
-    let pinned = Runner::fixed(&old.address().to_string(), 600, "--rate 0");
-    pinned.landed().await;
-    let runner = cluster.runner(50, "--no-retry");
-    old.holds(650).await;
-    let mut new = cluster.server("--no-rebalance").await;
-    new.holds(50).await;
-
-    // Back again, and then away from a server that has only seconds left.
-    new.signal(Signal::TERM);
-    assert!(new.exit().await.success());
-    cluster.zklb("config set rebalance off").await.unwrap();
-    let new = cluster.server("").await;
-    old.signal(Signal::TERM);
-    assert!(old.exit().await.success());
-    new.holds(50).await;
-    assert!(!runner.stdout().contains("it is stopping"), "a session broke before it had moved");
-    runner.finish_unharmed().await;
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use zklb_testkit::{Cluster, Process, Signal, WorkServer, eventually, eventually_eq};
+use zklb_testkit::{Cluster, Process, Signal, WorkServer, eventually, eventually_eq, spread};
 
 #[tokio::test]
 async fn echo_echoes() {
@@ -11,6 +11,37 @@ async fn echo_echoes() {
     let mut client = Process::spawn(&mut cluster.command("echo", "say hello there"));
     assert!(client.exit().await.success());
     assert_eq!(client.stdout(), "hello there\n");
+}
+
+#[tokio::test]
+async fn tonic_channels_land_evenly_on_axum_servers_and_follow_a_join_and_a_stop() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.name = "api".into();
+    let start = || Process::spawn(&mut cluster.command("axum-server", ""));
+    let counts = async || Vec::from_iter(cluster.published().await.iter().map(|(_, count)| *count));
+    let levels = async |servers| {
+        let is_level = |counts: &[u32]| {
+            counts.len() == servers && counts.iter().sum::<u32>() == 60 && spread(counts) <= 2
+        };
+        eventually_eq("uneven counts", None, async || {
+            Some(counts().await).filter(|counts| !is_level(counts))
+        })
+        .await;
+    };
+    let mut servers = vec![start(), start(), start()];
+    eventually_eq("the records", [0; 3], counts).await;
+    // With nothing to level them afterwards, it is the landing that must be even.
+    cluster.zklb("config set rebalance off").await.unwrap();
+    let client = Process::spawn(&mut cluster.command("tonic-client", "60"));
+    levels(3).await;
+
+    cluster.zklb("config unset rebalance").await.unwrap();
+    servers.push(start());
+    levels(4).await;
+    servers[0].signal(Signal::TERM);
+    assert!(servers[0].exit().await.success());
+    levels(3).await;
+    assert_eq!(client.stderr(), "");
 }
 
 #[tokio::test]

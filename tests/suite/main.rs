@@ -1,7 +1,9 @@
 //! The real binaries and libraries against a real ZooKeeper. These tests check counts and outcomes;
 //! times and memory are measured by `scripts/bench`.
 
+mod acceptors;
 mod admin;
+mod architecture;
 mod bad_peers;
 mod breakers;
 mod cache;

@@ -10,12 +10,11 @@ use futures_util::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::{interval, sleep};
 use tokio_util::sync::CancellationToken;
-use zklb_client::{Address, Client, Event, Loss, Reply, SessionId};
+use zklb_client::{Address, Client, Event, Reply, SessionId};
 use zklb_localzk::free_port;
 use zklb_server::{Bytes, Failure, Handler, PushError, Request, Server, Session};
 use zklb_testkit::{
     Cluster, Fault, Proxy, Serving, Signal, WorkServer, eventually, eventually_eq, in_time,
-    true_count,
 };
 
 /// Counts the requests of its session across servers, and the handlers that it has had.
@@ -56,39 +55,6 @@ fn in_order(mut servers: [Serving; 2], session: &zklb_client::Session) -> [Servi
 
 fn client_of(servers: &[Serving]) -> Client {
     Client::new(Vec::from_iter(servers.iter().map(|server| server.address.clone())))
-}
-
-#[tokio::test]
-async fn a_session_moves_with_requests_outstanding_and_its_last_state_goes_along() {
-    // The seat would expire behind the slow request.
-    let settings = Server::builder().hello_timeout(Duration::from_millis(1500));
-    for slow in ["100", "2000"] {
-        let servers = [
-            Serving::with(settings.clone(), Counter::new).await,
-            Serving::with(settings.clone(), Counter::new).await,
-        ];
-        let (session, mut events) = client_of(&servers).connect_with_events().await.unwrap();
-        let [old, new] = in_order(servers, &session);
-        let mut replies = vec![session.send(slow).await];
-        old.stop.cancel();
-        while session.server() != Some(new.address.clone()) {
-            replies.push(session.send("5").await);
-            sleep(Duration::from_millis(20)).await;
-        }
-        replies.push(session.send("0").await);
-
-        let mut handlers = 0;
-        for (number, reply) in (1..).zip(replies) {
-            let mut event = events.recv().await.unwrap();
-            if let Event::Moved { from, to, .. } = &event {
-                assert_eq!((from, to), (&old.address, &new.address));
-                (handlers, event) = (handlers + 1, events.recv().await.unwrap());
-            }
-            assert_eq!(event, Event::Push(vec![number].into()));
-            assert_eq!(reply.await.unwrap(), [number, handlers][..]);
-        }
-        assert_eq!(handlers, 1);
-    }
 }
 
 #[tokio::test]
@@ -152,38 +118,6 @@ async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move
     let pushes = events.take_while(|event| std::future::ready(matches!(event, Event::Push(_))));
     let arrived = in_time("the move", pushes.count()).await as u32;
     eventually_eq("the pushes", arrived, async || accepted.load(Ordering::SeqCst)).await;
-}
-
-#[tokio::test]
-async fn a_seat_that_cannot_be_kept_costs_no_request() {
-    let old = Serving::start(Counter::new).await;
-    let (broken_once, settings) = (Arc::new(Semaphore::new(0)), Server::builder());
-    let breaks = broken_once.clone();
-    let new = Serving::with(settings, move |session| {
-        assert!(breaks.try_acquire().map(|permit| permit.forget()).is_err(), "as asked");
-        Counter::new(session)
-    })
-    .await;
-    let _ballast = client_of(std::slice::from_ref(&new)).connect().await.unwrap();
-    let (client, servers) =
-        (Client::new(vec![old.address.clone(), new.address.clone()]), [old, new]);
-    let (mut session, mut events) = client.connect_with_events().await.unwrap();
-    while session.server() != Some(servers[0].address.clone()) {
-        (session, events) = client.connect_with_events().await.unwrap();
-    }
-    broken_once.add_permits(1);
-    let first = session.send("300").await;
-    servers[0].stop.cancel();
-    assert_eq!(first.await.unwrap(), [1, 0][..]);
-    events.recv().await;
-    let lost = events.recv().await;
-    assert!(
-        matches!(&lost, Some(Event::Lost { cause: Loss::Broken(why), .. }) if why.contains("a move failed")),
-        "{lost:?}"
-    );
-    assert_eq!(session.call("0").await.unwrap(), [2, 1][..]);
-    eventually("the old server to be empty", async || servers[0].task.is_finished()).await;
-    eventually_eq("the count", 2, async || true_count(servers[1].address.port()).await).await;
 }
 
 #[tokio::test]

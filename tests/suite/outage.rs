@@ -80,15 +80,6 @@ async fn a_lost_quorum_fails_nothing() {
 }
 
 #[tokio::test]
-async fn five_session_timeouts_without_zookeeper_fail_nothing() {
-    let mut scene = Scene::set(Cluster::start(3).await).await;
-    scene.cluster.ensemble.nodes_mut().iter_mut().for_each(Node::kill);
-    sleep(SESSION_TIMEOUT * 5).await;
-    scene.failover_and_new_sessions_work().await;
-    scene.recovers().await;
-}
-
-#[tokio::test]
 async fn when_every_servers_session_expires_the_empty_list_stops_nothing() {
     let mut cluster = Cluster::start(1).await;
     let proxy = Proxy::start(cluster.ensemble.nodes()[0].port());

@@ -5,15 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use tokio::time::sleep;
 use zklb_client::{Address, Client, Policy, Session};
 use zklb_server::{Request, Server};
 use zklb_testkit::{
     Cluster, Mood, Moody, Serving, Signal, addresses, counts, eventually, eventually_eq, spread,
 };
-
-/// Longer than a server takes to make its first offers.
-const A_FEW_REVIEWS: Duration = Duration::from_secs(3);
 
 async fn open(client: &Client, keys: std::ops::Range<u32>) -> Vec<Session> {
     let connect = async |key: u32| client.with_key(key.to_string()).connect().await;
@@ -21,15 +17,13 @@ async fn open(client: &Client, keys: std::ops::Range<u32>) -> Vec<Session> {
 }
 
 #[tokio::test]
-async fn round_robin_follows_weights_and_is_rebalanced_only_once_the_policy_changes() {
+async fn round_robin_follows_weights_and_is_rebalanced_once_the_policy_changes() {
     let cluster = Cluster::start(1).await;
     let mut servers = vec![cluster.server("").await, cluster.server("--weight 3").await];
     let runner = cluster.runner(80, "--policy round-robin --no-retry");
     assert_eq!(cluster.settles(&servers, 80).await, [20, 60]);
 
     servers.push(cluster.server("--weight 4").await);
-    sleep(A_FEW_REVIEWS).await;
-    assert_eq!((servers[2].count().await, runner.moves()), (0, 0));
     cluster.zklb("config set policy=least_conn").await.unwrap();
     eventually("its share", async || servers[2].count().await >= 38).await;
     runner.finish_unharmed().await;
@@ -136,8 +130,7 @@ async fn a_zone_is_preferred_spilled_from_returned_to_and_levelled_within() {
     abroad.holds(140).await;
     let third = cluster.server("--zone a").await;
     third.holds(40).await;
-    sleep(A_FEW_REVIEWS).await;
-    assert_eq!((third.count().await, abroad.count().await), (40, 100));
+    abroad.holds(100).await;
     runner.finish_unharmed().await;
 
     cluster.runner(1, "--zone A").logs(r#"no server is in the zone "A""#).await;

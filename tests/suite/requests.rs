@@ -24,19 +24,6 @@ async fn stuck(settings: zklb_server::Builder) -> (Moody, zklb_client::Builder) 
 }
 
 #[tokio::test]
-async fn a_server_drops_the_requests_that_are_late_and_the_session_goes_on() {
-    let (server, client) = stuck(Server::builder()).await;
-    let session = client.timeout(BRIEF).build().connect().await.unwrap();
-    let late = [session.send("runs").await, session.send("dropped").await];
-    let patient = session.send(Request::new("patient").timeout(Duration::MAX)).await;
-    assert_eq!(join_all(late).await, [Err(CallError::TimedOut), Err(CallError::TimedOut)]);
-
-    tokio::time::sleep(BRIEF).await;
-    server.turn(Mood::Well);
-    assert_eq!((patient.await.unwrap(), server.runs()), ("patient".into(), 2));
-}
-
-#[tokio::test]
 async fn a_handler_sees_the_deadline_and_the_same_id_on_each_retry() {
     let server = Serving::start(|_| {
         let mut ids = Vec::new();

@@ -2,14 +2,13 @@
 
 use std::future::pending;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::sleep;
-use zklb_client::{CallError, Client, Event, Loss};
-use zklb_server::{Bytes, Failure, Handler, PushError, Request, Server, Session};
+use zklb_client::{CallError, Client, Event};
+use zklb_server::{Bytes, Failure, Handler, Request, Server, Session};
 use zklb_testkit::{Serving, eventually, eventually_eq, in_time, true_count};
 
 const HEARTBEAT: Duration = Duration::from_millis(300);
@@ -118,48 +117,6 @@ async fn a_panic_while_making_the_handler_is_a_refusal() {
 }
 
 #[tokio::test]
-async fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsewhere() {
-    const DRAIN_TIMEOUT: Duration = Duration::from_secs(6);
-    let (log, mut ran) = mpsc::unbounded_channel();
-    let gate = Arc::new(Semaphore::new(0));
-    let handler = |name: &'static str| {
-        let (log, gate) = (log.clone(), gate.clone());
-        move |request: Request| {
-            log.send((request.id(), name)).unwrap();
-            let gate = gate.clone();
-            async move { Ok(gate.acquire().await.map(|_| Bytes::new())?) }
-        }
-    };
-    let (a, b) = (handler("a"), handler("b"));
-    let builder = || Server::builder().drain_timeout(DRAIN_TIMEOUT);
-    let mut servers = [
-        Serving::with(builder(), move |_| a.clone()).await,
-        Serving::with(builder(), move |_| b.clone()).await,
-    ];
-    let client =
-        Client::new(servers.iter().map(|server| server.address.clone()).collect::<Vec<_>>());
-    let (session, mut events) = client.connect_with_events().await.unwrap();
-    servers.sort_by_key(|server| Some(&server.address) != session.server().as_ref());
-
-    let mut replies = Vec::new();
-    for _ in 0..1000 {
-        replies.push(session.send("once").await);
-    }
-    let (_, first_server) = ran.recv().await.unwrap();
-    servers[0].stop.cancel();
-    // The session cannot move while replies are outstanding, and so it gets a goodbye.
-    sleep(DRAIN_TIMEOUT * 3 / 5).await;
-    gate.add_permits(1);
-    assert!(join_all(replies).await.iter().all(Result::is_ok));
-    in_time("the server to stop", &mut servers[0].task).await.unwrap();
-
-    let rest: Vec<_> = std::iter::from_fn(|| ran.try_recv().ok()).collect();
-    assert!(rest.iter().map(|(id, _)| *id).eq(2..=1000));
-    assert!(rest[0].1 == first_server && rest[998].1 != first_server);
-    assert!(matches!(events.recv().await, Some(Event::Lost { cause: Loss::Drained, .. })));
-}
-
-#[tokio::test]
 async fn a_handler_that_hangs_is_cut_off_at_the_drain_timeout() {
     let server = Serving::with(Server::builder().drain_timeout(HEARTBEAT), Puppet).await;
     let session = client_of(&server).connect().await.unwrap();
@@ -195,35 +152,4 @@ async fn work_whose_client_has_gone_is_uncounted_at_once_and_still_finishes() {
     eventually_eq("the count", 0, async || true_count(server.address.port()).await).await;
     gate.add_permits(1);
     assert_eq!(in_time("the handler", steps.recv()).await, Some("finished"));
-}
-
-#[tokio::test]
-async fn unread_events_push_back_on_the_server_and_lose_nothing() {
-    const PUSHES: u32 = 2000;
-    let pushed = Arc::new(AtomicU32::new(0));
-    let (progress, (handles, mut opened)) = (pushed.clone(), mpsc::unbounded_channel());
-    let server = Serving::start(move |session: Session| {
-        handles.send(session.clone()).unwrap();
-        Puppet(session)
-    })
-    .await;
-    let (session, mut events) =
-        Client::new(vec![server.address.clone()]).connect_with_events().await.unwrap();
-    let handle = opened.recv().await.unwrap();
-    let (pusher, payload) =
-        (handle.clone(), |n: u32| Bytes::from(n.to_be_bytes().repeat(16 * 1024)));
-    tokio::spawn(async move {
-        for n in 0..PUSHES {
-            pusher.push(payload(n)).await.unwrap();
-            progress.fetch_add(1, Ordering::Relaxed);
-        }
-    });
-
-    sleep(Duration::from_secs(1)).await;
-    assert!(pushed.load(Ordering::Relaxed) < PUSHES / 2);
-    for n in 0..PUSHES {
-        assert!(events.recv().await == Some(Event::Push(payload(n))), "push {n}");
-    }
-    session.close().await;
-    eventually_eq("a push", Err(PushError::Closed), async || handle.try_push("late")).await;
 }

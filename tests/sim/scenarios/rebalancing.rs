@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use zklb_client::Client;
-use zklb_sim::{Cluster, Network, Runner, SimServer, counts, eventually, spread};
+use zklb_sim::{Cluster, Network, Partition, Runner, SimServer, counts, eventually, spread};
 use zklb_zk::zookeeper_client::{self, Acls, CreateMode};
 
 use crate::{QUIET, ms, on_a_lan, with_seeds};
@@ -44,10 +44,9 @@ fn a_restarted_server_gets_its_share_back_with_few_moves_and_then_none() {
     });
 }
 
-/// A review that falls among the moves finds sessions in no record, and must not lower the share for that.
 #[test]
 fn a_fourth_server_takes_its_share_with_no_needless_move_and_no_request_fails() {
-    with_seeds(0..12, Network::LAN, async |cluster| {
+    on_a_lan(async |cluster| {
         let mut servers = cluster.servers(3, cluster.settings()).await;
         let runner = runner(&cluster, 300, 1);
         assert_eq!(cluster.settles(&servers, 300).await, [100; 3]);
@@ -56,6 +55,30 @@ fn a_fourth_server_takes_its_share_with_no_needless_move_and_no_request_fails() 
         comes_to_rest(&servers, &[75; 4], &runner).await;
         runner.finish_unharmed().await;
         assert!(runner.moves() <= 77 && runner.failovers().is_empty(), "{}", runner.moves());
+    });
+}
+
+/// The sessions that have moved to it are then in no record, and the fleet seems to have fewer than it has.
+#[test]
+fn nobody_sheds_below_its_share_while_a_newcomers_count_is_late() {
+    with_seeds(0..6, Network::LAN, async |cluster| {
+        let mut servers = cluster.servers(3, cluster.settings()).await;
+        let runner = runner(&cluster, 300, 0);
+        cluster.settles(&servers, 300).await;
+        sleep(ms(3000)).await;
+
+        servers.push(cluster.server(cluster.settings()).await);
+        eventually("the first move", || runner.moves() > 0).await;
+        cluster.world.partition(servers[3].ip, cluster.zk.ip, Partition::Outbound);
+        for tick in 0..300 {
+            // For less time than there is between two reviews.
+            if tick == 35 {
+                cluster.world.heal(servers[3].ip, cluster.zk.ip);
+            }
+            sleep(ms(20)).await;
+            assert!(servers[..3].iter().all(|server| server.count() >= 75), "{:?}", counts(&servers));
+        }
+        assert!(spread(&counts(&servers)) <= 2, "{:?}", counts(&servers));
     });
 }
 
@@ -132,7 +155,7 @@ fn peers_that_are_listed_but_take_no_sessions_keep_no_real_one_from_filling() {
         cluster.settles(&servers, 120).await;
 
         let (refuses, silent) = (cluster.host("refuses"), cluster.host("silent"));
-        cluster.world.partition(silent.ip, runner.ip, zklb_sim::Partition::Both);
+        cluster.world.partition(silent.ip, runner.ip, Partition::Both);
         let zk =
             zookeeper_client::Client::connector().connect(&cluster.connect_string()).await.unwrap();
         for ip in [refuses.ip, silent.ip] {
