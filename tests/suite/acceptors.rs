@@ -87,7 +87,7 @@ async fn open(connector: &Connector, count: usize) -> Vec<Stream> {
 
 #[tokio::test]
 async fn streams_land_by_weight_beside_direct_connections_and_count_until_they_are_dropped() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let settings = registered(&cluster).rebalance(false);
     let light = Greeting::start(settings.clone()).await;
     let heavy = Greeting::start(settings.weight(NonZeroU32::new(3).unwrap())).await;
@@ -109,7 +109,7 @@ async fn streams_land_by_weight_beside_direct_connections_and_count_until_they_a
 
 #[tokio::test]
 async fn the_cap_is_exact_and_a_live_one_sheds_what_is_over_it() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let server = Greeting::start(registered(&cluster).max_connections(NonZeroU32::new(5))).await;
     let connector =
         Connector::builder(cluster.service()).connect_timeout(Duration::from_millis(500));
@@ -139,7 +139,7 @@ async fn the_cap_is_exact_and_a_live_one_sheds_what_is_over_it() {
 
 #[tokio::test]
 async fn a_drain_empties_an_acceptor_and_a_stop_deregisters_it() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let (old, new) =
         (Greeting::start(registered(&cluster)).await, Greeting::start(registered(&cluster)).await);
     let connector = Connector::new(cluster.service());
@@ -181,7 +181,7 @@ async fn a_stream_that_outlasts_its_dropped_acceptors_drain_timeout_fails_and_re
 
 #[tokio::test]
 async fn under_mutual_tls_only_a_verified_client_is_counted() {
-    let (cluster, (client, server)) = (Cluster::start(1).await, Pki::default().sides());
+    let (cluster, (client, server)) = (Cluster::shared().await, Pki::default().sides());
     let mut acceptor = Acceptor::bind(registered(&cluster).tls(server), 0).await.unwrap();
     let mut stranger = TcpStream::connect(acceptor.local_addr()).await.unwrap();
     stranger.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
@@ -200,7 +200,7 @@ async fn under_mutual_tls_only_a_verified_client_is_counted() {
 
 #[tokio::test]
 async fn a_connector_keeps_to_its_zone_its_keys_and_its_breakers() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let start = |zone| Greeting::start(registered(&cluster).zone(zone).rebalance(false));
     let servers = [start("a").await, start("b").await, start("b").await];
     let is_on =
@@ -226,7 +226,7 @@ async fn a_connector_keeps_to_its_zone_its_keys_and_its_breakers() {
 #[tokio::test]
 async fn a_connector_reaches_a_forwarder_and_a_listener_reaches_an_acceptor() {
     let (cluster, program) =
-        (Cluster::start(1).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+        (Cluster::shared().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
     let forwarder = cluster
         .forward(program.local_addr().unwrap().port(), "--proxy-protocol --check-interval 1h")
         .await;
@@ -240,7 +240,7 @@ async fn a_connector_reaches_a_forwarder_and_a_listener_reaches_an_acceptor() {
     );
     drop(forwarder);
 
-    let (cluster, greeter) = (Cluster::start(1).await, Greeter::start().await);
+    let (cluster, greeter) = (Cluster::shared().await, Greeter::start().await);
     let _forwarder = cluster.forward(greeter.port, "").await;
     assert_eq!(
         Connector::new(cluster.service()).connect().await.unwrap().read_u16().await.unwrap(),
@@ -253,7 +253,7 @@ async fn a_connector_reaches_a_forwarder_and_a_listener_reaches_an_acceptor() {
 
 #[tokio::test]
 async fn axum_serves_an_existing_listener_and_hyper_spreads_its_connections() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut stops = Vec::new();
     for name in ["0", "1"] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -292,7 +292,7 @@ async fn axum_serves_an_existing_listener_and_hyper_spreads_its_connections() {
 
 #[tokio::test]
 async fn a_tonic_server_takes_an_acceptor_and_ends_with_it() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let acceptor = Acceptor::bind(registered(&cluster), 0).await.unwrap();
     let (stop, stopping) = oneshot::channel::<()>();
     acceptor.stop_on(async { _ = stopping.await });

@@ -26,7 +26,7 @@ async fn becomes(port: u16, status: u16, why: &str) {
 #[tokio::test]
 async fn metrics_count_sessions_refusals_requests_and_failovers() {
     let (cluster, [first, runner]) =
-        (Cluster::start(1).await, [(); 2].map(|()| free_port().unwrap()));
+        (Cluster::shared().await, [(); 2].map(|()| free_port().unwrap()));
     let capped = cluster.server(&format!("--max-connections 3 --weight 2 --admin {first}")).await;
     let holder = cluster.runner(4, &format!("--rate 20 --admin localhost:{runner}"));
     holder.logs("all servers full").await;
@@ -59,7 +59,7 @@ async fn metrics_count_sessions_refusals_requests_and_failovers() {
 #[tokio::test]
 async fn the_catalogue_lists_exactly_the_metrics_that_are_served() {
     let (cluster, [server, runner]) =
-        (Cluster::start(1).await, [(); 2].map(|()| free_port().unwrap()));
+        (Cluster::shared().await, [(); 2].map(|()| free_port().unwrap()));
     let _server = cluster.server(&format!("--admin {server}")).await;
     let holder = cluster.runner(1, &format!("--admin {runner}"));
     holder.landed().await;
@@ -106,7 +106,7 @@ async fn readiness_waits_for_zookeeper_once_and_then_outlasts_it() {
 
 #[tokio::test]
 async fn a_standby_is_healthy_but_not_ready() {
-    let (cluster, admin) = (Cluster::start(1).await, free_port().unwrap());
+    let (cluster, admin) = (Cluster::shared().await, free_port().unwrap());
     let leader = cluster.server("--ha").await;
     let _standby = cluster.server_on(free_port().unwrap(), &format!("--ha --admin {admin}")).await;
     becomes(admin, 503, "standing by").await;

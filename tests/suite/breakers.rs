@@ -18,7 +18,7 @@ const FAILED: &str = "zklb_client_request_failures_total";
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sessions_leave_a_slow_or_failing_server_and_come_back_when_it_recovers() {
-    let (cluster, admin) = (Cluster::start(1).await, free_port().unwrap());
+    let (cluster, admin) = (Cluster::shared().await, free_port().unwrap());
     let servers = Moody::several(4, Server::builder().register(cluster.service())).await;
     eventually_eq("the records", 4, async || cluster.records().await.len()).await;
     let flags = "--rate 20 --no-retry --timeout 1s --breaker-window 2s --breaker-pause 1s";
@@ -148,7 +148,7 @@ async fn a_session_with_nowhere_to_flee_is_short_circuited_until_there_is_room()
 
 #[tokio::test]
 async fn a_breaker_is_forced_open_and_back_by_a_live_setting_with_no_request_failed() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers_with(2, "--no-rebalance").await;
     let runner = cluster.runner(20, "--policy round-robin --rate 20 --no-retry");
     runner.landed().await;

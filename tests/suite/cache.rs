@@ -38,7 +38,7 @@ async fn a_client_starts_from_the_file_while_zookeeper_is_down_and_then_follows_
 
 #[tokio::test]
 async fn trouble_with_the_file_is_a_warning_and_loses_nothing() {
-    let (cluster, scratch) = (Cluster::start(1).await, TempDir::new().unwrap());
+    let (cluster, scratch) = (Cluster::shared().await, TempDir::new().unwrap());
     let (_server, cache) = (cluster.server("").await, scratch.path().join("notes.txt"));
     fs::write(&cache, "not ours").unwrap();
     assert!(say_hello(&cluster, &cache).await.contains("it is damaged"));

@@ -75,7 +75,7 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
 
 #[tokio::test]
 async fn variables_yield_to_flags_and_count_as_unset_when_empty() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let _server = cluster.server("").await;
     let mut console = cluster.command("client-runner", &format!("--zk {}", cluster.zk));
     console.envs([
@@ -148,7 +148,7 @@ async fn bash_completes_all_three_commands() {
 
 #[tokio::test]
 async fn the_console_echoes_lines_across_a_failover_until_exit() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let first = cluster.server("").await;
     let mut console = Process::spawn(&mut cluster.command("client-runner", ""));
     console.write("one\r\n\nzwölf  \n");
@@ -164,7 +164,7 @@ async fn the_console_echoes_lines_across_a_failover_until_exit() {
 
 #[tokio::test]
 async fn a_runner_that_never_gets_a_session_fails_and_says_why() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let nobody = format!("127.0.0.1:{}", free_port().unwrap());
     for (flags, cause) in [
         ("--connect-timeout 2s", "no servers of"),

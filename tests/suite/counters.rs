@@ -7,7 +7,7 @@ use zklb_testkit::Cluster;
 
 #[tokio::test]
 async fn under_churn_writes_merge_and_the_last_value_arrives() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers(1).await;
     let client = Client::new(vec![servers[0].address()]);
     let version = async || cluster.records().await[0].1.version;

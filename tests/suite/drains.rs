@@ -7,7 +7,7 @@ use zklb_testkit::{Cluster, Process, Runner, Signal, WorkServer, eventually};
 
 #[tokio::test]
 async fn a_drain_keeps_its_pace_and_an_undrain_stops_it() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = vec![cluster.server("--no-rebalance").await];
     let runner = cluster.runner(200, "--no-retry --rate 5");
     cluster.settles(&servers, 200).await;
@@ -34,7 +34,7 @@ async fn a_drain_keeps_its_pace_and_an_undrain_stops_it() {
 
 #[tokio::test]
 async fn a_drain_by_id_empties_the_server_and_ends_with_its_restart() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = cluster.servers(2).await;
     let runner = cluster.runner(60, "--no-retry --rate 10");
     cluster.settles(&servers, 60).await;
@@ -57,7 +57,7 @@ async fn a_drain_by_id_empties_the_server_and_ends_with_its_restart() {
 
 #[tokio::test]
 async fn draining_the_last_server_warns_and_drops_nobody_until_another_comes() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let last = cluster.server("--drain-timeout 1s").await;
     let runner = cluster.runner(50, "--no-retry --rate 10");
     last.holds(50).await;
@@ -90,7 +90,7 @@ async fn a_stopping_server_moves_its_sessions_without_zookeeper() {
 
 #[tokio::test]
 async fn a_server_that_cannot_be_drained_is_named_with_the_reason() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let server = cluster.server("").await;
     cluster.plant("foreigner", json!({ "address": "127.0.0.1", "port": 1 })).await;
     cluster.plant("foreigner-2", json!({ "address": "127.0.0.1", "port": 2 })).await;
@@ -111,7 +111,7 @@ async fn a_server_that_cannot_be_drained_is_named_with_the_reason() {
 
 #[tokio::test]
 async fn an_active_server_is_not_drained_into_an_outage() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let leader = cluster.server("--ha").await;
     leader.logs("registered as").await;
     let error = cluster.zklb(&format!("drain {}", leader.address())).await.unwrap_err();

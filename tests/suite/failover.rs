@@ -7,7 +7,7 @@ use zklb_testkit::{Cluster, Signal, eventually_eq, in_time, spread};
 
 /// Long enough that any failover which waited for ZooKeeper would time its test out.
 async fn cluster_that_never_notices() -> Cluster {
-    let mut cluster = Cluster::start(1).await;
+    let mut cluster = Cluster::shared().await;
     cluster.session_timeout = "60s";
     cluster
 }
@@ -89,7 +89,7 @@ async fn a_stopped_server_fails_no_request_and_deregisters() {
 
 #[tokio::test]
 async fn the_sessions_of_a_client_that_vanished_are_reaped_and_come_back_evenly() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers(8).await;
     let runner = cluster.runner(200, "--rate 0 --heartbeat 300ms");
     runner.landed().await;

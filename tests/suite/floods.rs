@@ -83,7 +83,7 @@ async fn a_fault_that_repeats_is_logged_within_a_ration_that_counts_the_rest() {
 #[tokio::test]
 async fn nonsense_in_a_record_draws_no_traffic() {
     let (cluster, honest, odd) =
-        (Cluster::start(1).await, Greeter::many(2).await, Greeter::start().await);
+        (Cluster::shared().await, Greeter::many(2).await, Greeter::start().await);
     for program in &honest {
         cluster
             .plant(&program.port.to_string(), json!({"address": "127.0.0.1", "port": program.port}))
@@ -124,7 +124,7 @@ async fn nonsense_in_a_record_draws_no_traffic() {
 /// The largest numbers that pass for sense, on a server that knows better.
 #[tokio::test]
 async fn a_record_that_flatters_a_framed_server_is_overruled_by_its_handshake() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers_with(3, "--no-rebalance").await;
     let flattery = json!({"protocol": "zklb/1", "connections": 0, "weight": 65_535, "revision": (1_u64 << 53) - 1});
     cluster

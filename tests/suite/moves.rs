@@ -122,7 +122,7 @@ async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move
 
 #[tokio::test]
 async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
-    let (cluster, scratch) = (Cluster::start(1).await, tempfile::TempDir::new().unwrap());
+    let (cluster, scratch) = (Cluster::shared().await, tempfile::TempDir::new().unwrap());
     let diary = scratch.path().join("diary");
     let start = async |port| {
         let server =

@@ -11,7 +11,7 @@ use crate::streams::{counts, echoes};
 
 #[tokio::test]
 async fn four_listeners_level_out_connections_that_bypass_them() {
-    let (cluster, programs) = (Cluster::start(1).await, Greeter::many(8).await);
+    let (cluster, programs) = (Cluster::shared().await, Greeter::many(8).await);
     let mut streams = Vec::new();
     for _ in 0..200 {
         streams.push(greeted(programs[0].port).await.unwrap());
@@ -28,7 +28,7 @@ async fn four_listeners_level_out_connections_that_bypass_them() {
 
 #[tokio::test]
 async fn a_listener_that_is_left_alone_levels_a_burst_beside_direct_connections() {
-    let (mut cluster, programs) = (Cluster::start(1).await, Greeter::many(2).await);
+    let (mut cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
     cluster.session_timeout = "30s";
     let _direct = join_all((0..40).map(|_| greeted(programs[0].port))).await;
     let _observers =
@@ -50,7 +50,7 @@ async fn a_listener_that_is_left_alone_levels_a_burst_beside_direct_connections(
 #[tokio::test]
 async fn the_record_has_the_programs_address_and_the_kernels_count_without_the_probes() {
     let (cluster, program) =
-        (Cluster::start(1).await, Greeter::on("::", free_port().unwrap()).await);
+        (Cluster::shared().await, Greeter::on("::", free_port().unwrap()).await);
     let port = program.port;
     let mut streams =
         vec![greeted(port).await.unwrap().1, TcpStream::connect(("::1", port)).await.unwrap()];
@@ -75,7 +75,7 @@ async fn the_record_has_the_programs_address_and_the_kernels_count_without_the_p
 
 #[tokio::test]
 async fn listeners_keep_to_an_observed_cap_and_a_stopping_observer_waits_for_the_connections() {
-    let (cluster, program) = (Cluster::start(1).await, Greeter::start().await);
+    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
     let mut observer =
         cluster.observe(program.port, "--max-connections 3 --drain-timeout 1h").await;
     let listener = cluster.listener("--connect-timeout 1s").await;

@@ -8,7 +8,7 @@ use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, spread
 
 #[tokio::test]
 async fn two_thousand_sessions_from_sixteen_processes_at_once_land_evenly() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers(8).await;
     let runners: Vec<_> = (0..16).map(|_| cluster.runner(125, "--rate 0")).collect();
     for runner in &runners {
@@ -20,7 +20,7 @@ async fn two_thousand_sessions_from_sixteen_processes_at_once_land_evenly() {
 
 #[tokio::test]
 async fn sessions_from_one_process_are_level_after_every_arrival() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers(8).await;
     let (client, mut sessions, mut counts) = (Client::new(cluster.service()), Vec::new(), [0; 8]);
     for _ in 0..2000 {
@@ -34,7 +34,7 @@ async fn sessions_from_one_process_are_level_after_every_arrival() {
 
 #[tokio::test]
 async fn a_new_server_takes_the_new_sessions_until_it_is_level() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = cluster.servers_with(2, "--no-rebalance").await;
     let old = cluster.runner(100, "--rate 0");
     old.landed().await;
@@ -48,7 +48,7 @@ async fn a_new_server_takes_the_new_sessions_until_it_is_level() {
 
 #[tokio::test]
 async fn weights_set_the_shares() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = [cluster.server("").await, cluster.server("--weight 3").await];
     let runner = cluster.runner(200, "--rate 0");
     runner.landed().await;
@@ -57,7 +57,7 @@ async fn weights_set_the_shares() {
 
 #[tokio::test]
 async fn the_cap_is_exact_and_those_left_out_keep_trying() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = vec![cluster.server("--max-connections 50").await];
     let runners: Vec<_> = (0..4).map(|_| cluster.runner(50, "--rate 0")).collect();
     eventually("three runners to be turned away", async || {
@@ -79,7 +79,7 @@ async fn the_cap_is_exact_and_those_left_out_keep_trying() {
 
 #[tokio::test]
 async fn a_server_that_answers_late_gets_no_more_than_half() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let port = free_port().unwrap();
     let proxy = Proxy::start(port);
     proxy.set(Fault::Late(Duration::from_millis(500)));

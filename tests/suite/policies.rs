@@ -18,7 +18,7 @@ async fn open(client: &Client, keys: std::ops::Range<u32>) -> Vec<Session> {
 
 #[tokio::test]
 async fn round_robin_follows_weights_and_is_rebalanced_once_the_policy_changes() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = vec![cluster.server("").await, cluster.server("--weight 3").await];
     let runner = cluster.runner(80, "--policy round-robin --no-retry");
     assert_eq!(cluster.settles(&servers, 80).await, [20, 60]);
@@ -31,7 +31,7 @@ async fn round_robin_follows_weights_and_is_rebalanced_once_the_policy_changes()
 
 #[tokio::test]
 async fn clients_agree_on_each_key_through_a_join_and_a_leave_and_its_requests_stay_in_order() {
-    let (cluster, last_ids) = (Cluster::start(1).await, Arc::new(Mutex::new(HashMap::new())));
+    let (cluster, last_ids) = (Cluster::shared().await, Arc::new(Mutex::new(HashMap::new())));
     let start = async || {
         let last_ids = last_ids.clone();
         let new_handler = move |session: zklb_server::Session| {
@@ -77,7 +77,7 @@ async fn clients_agree_on_each_key_through_a_join_and_a_leave_and_its_requests_s
 
 #[tokio::test]
 async fn the_bound_holds_when_several_processes_bring_one_key() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers(4).await;
     let flags = "--policy hash --hash-bound 125% --key hot --rate 0";
     let _runners = [(); 4].map(|()| cluster.runner(100, flags));
@@ -111,7 +111,7 @@ async fn an_application_brings_its_own_policy() {
 
 #[tokio::test]
 async fn a_zone_is_preferred_spilled_from_returned_to_and_levelled_within() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let abroad = cluster.server("--zone b").await;
     let _locals = cluster.runner(100, "--zone b --rate 0");
     abroad.holds(100).await;

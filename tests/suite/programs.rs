@@ -19,7 +19,7 @@ async fn ping(port: u16) -> std::io::Result<TcpStream> {
 
 #[tokio::test]
 async fn redis_works_forwarded_and_observed_and_no_connection_fails_for_a_dead_one() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut redises = [Program::redis().await, Program::redis().await, Program::redis().await];
     // No check finds the dead ones out, so every connection is at risk.
     let _forwarder = cluster.forward(redises[0].port, "--check-interval 1h").await;
@@ -56,7 +56,7 @@ async fn redis_works_forwarded_and_observed_and_no_connection_fails_for_a_dead_o
 
 #[tokio::test]
 async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_back_on_it() {
-    let (cluster, redis) = (Cluster::start(1).await, Program::redis().await);
+    let (cluster, redis) = (Cluster::shared().await, Program::redis().await);
     let observer = cluster.observe(redis.port, &format!("{PING} --check-timeout 500ms")).await;
     let listener = cluster.listener("--connect-timeout 2s").await;
     ping(listener.port).await.unwrap();
@@ -76,7 +76,7 @@ async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_b
 
 #[tokio::test]
 async fn a_forwarded_program_keeps_its_streams_while_it_is_full_and_loses_them_when_it_freezes() {
-    let (cluster, redis) = (Cluster::start(1).await, Program::redis().await);
+    let (cluster, redis) = (Cluster::shared().await, Program::redis().await);
     let forwarder = cluster.forward(redis.port, &format!("{PING} --check-timeout 2s")).await;
     let listener = cluster.listener("").await;
     let (mut stream, mut answer) = (ping(listener.port).await.unwrap(), [0; 5]);

@@ -19,7 +19,7 @@ async fn reaches(servers: &[WorkServer], shares: &[u32]) {
 
 #[tokio::test]
 async fn a_fourth_server_takes_its_share_and_no_request_fails() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = cluster.servers(3).await;
     let runner = cluster.runner(300, "--no-retry --rate 10");
     assert_eq!(cluster.settles(&servers, 300).await, [100; 3]);
@@ -32,7 +32,7 @@ async fn a_fourth_server_takes_its_share_and_no_request_fails() {
 
 #[tokio::test]
 async fn an_empty_server_fills_among_many_that_are_barely_over_their_share() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = cluster.servers(24).await;
     let runner = cluster.runner(240, "--no-retry");
     assert_eq!(cluster.settles(&servers, 240).await, [10; 24]);
@@ -44,7 +44,7 @@ async fn an_empty_server_fills_among_many_that_are_barely_over_their_share() {
 
 #[tokio::test]
 async fn shares_follow_the_weights_and_caps_that_are_set_live() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = [
         cluster.server("").await,
         cluster.server("--weight 2").await,

@@ -32,7 +32,7 @@ async fn withdraw((registry, registration): (Registry, Registration)) {
 
 #[tokio::test]
 async fn a_record_has_the_documented_fields_and_a_dialable_address() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let server = cluster.server("--bind 0.0.0.0 --max-connections 1000 --weight 2 --zone a").await;
     server.logs("which other machines cannot reach").await;
 
@@ -58,7 +58,7 @@ async fn a_record_has_the_documented_fields_and_a_dialable_address() {
 
 #[tokio::test]
 async fn a_record_comes_back_whatever_is_done_to_it() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = cluster.servers(1).await;
     let (zk, folder) = (cluster.observer().await, cluster.folder());
     let path = format!("{folder}/{}", zk.list_children(&folder).await.unwrap()[0]);
@@ -82,7 +82,7 @@ async fn a_record_comes_back_whatever_is_done_to_it() {
 
 #[tokio::test]
 async fn a_server_restarted_before_its_old_session_expires_is_one_server_throughout() {
-    let mut cluster = Cluster::start(1).await;
+    let mut cluster = Cluster::shared().await;
     cluster.session_timeout = "4s";
     let (old, directory) = (cluster.server("").await, cluster.directory());
     eventually_eq("the directory", 1, async || ports(&directory).len()).await;
@@ -106,7 +106,7 @@ async fn a_server_restarted_before_its_old_session_expires_is_one_server_through
 
 #[tokio::test]
 async fn a_thousand_quick_joins_and_leaves_end_in_the_right_list() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let (service, directory) = (cluster.service(), cluster.directory());
     let mut members = VecDeque::new();
     for batch in 0..50 {
@@ -143,7 +143,7 @@ async fn directories_end_up_right_after_a_rolling_restart_amid_joins_and_leaves(
 
 #[tokio::test]
 async fn children_that_are_not_records_are_skipped_with_one_warning_each() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut servers = cluster.servers_with(1, "--no-rebalance").await;
     let (zk, huge) = (cluster.observer().await, vec![b'x'; 100_000]);
     let junk =
@@ -167,7 +167,7 @@ async fn children_that_are_not_records_are_skipped_with_one_warning_each() {
 
 #[tokio::test]
 async fn plain_tcp_servers_are_listed_but_get_no_framed_session() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let _plain = register(&cluster.service(), 9);
     let client =
         Client::builder(cluster.service()).connect_timeout(Duration::from_millis(200)).build();

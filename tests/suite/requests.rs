@@ -127,7 +127,7 @@ async fn a_client_makes_sessions_that_go_under_towers_layers() {
 
 #[tokio::test]
 async fn live_settings_turn_the_timeout_the_bulkhead_and_shedding_on_and_off() {
-    let (cluster, admin) = (Cluster::start(1).await, free_port().unwrap());
+    let (cluster, admin) = (Cluster::shared().await, free_port().unwrap());
     let (server, _) = stuck(Server::builder().register(cluster.service())).await;
     let runner = cluster.runner(3, &format!("--rate 20 --fallback none --admin {admin}"));
     runner.landed().await;

@@ -33,7 +33,7 @@ pub(crate) async fn stay_idle(processes: &[&Process], period: Duration) {
 
 #[tokio::test]
 async fn a_server_started_with_the_usual_soft_limit_holds_fifteen_thousand_sessions() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let servers = [server_under(&cluster, "-Sn 1024").await];
     servers[0].logs("registered as").await;
     let cap = cluster.records().await[0].0["zklb"]["max_connections"].as_u64().unwrap();

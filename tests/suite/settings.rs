@@ -18,7 +18,7 @@ async fn published(cluster: &Cluster, weight: u32, cap: u32) {
 
 #[tokio::test]
 async fn a_servers_setting_overrules_the_services_and_that_overrules_the_flag() {
-    let (cluster, port) = (Cluster::start(1).await, free_port().unwrap());
+    let (cluster, port) = (Cluster::shared().await, free_port().unwrap());
     let own = format!("--server 127.0.0.1:{port}");
     cluster.zklb(&format!("config set weight=3 max_connections 10 {own}")).await.unwrap();
     cluster.zklb("config set max-connections 20").await.unwrap();
@@ -42,7 +42,7 @@ async fn a_servers_setting_overrules_the_services_and_that_overrules_the_flag() 
 
 #[tokio::test]
 async fn concurrent_edits_lose_nothing_and_a_watch_ends_on_the_last() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let mut watch = Process::spawn(&mut cluster.command("zklb", "config watch --json"));
     watch.prints(r#"{"settings":{},"version":0}"#).await;
     let set = async |n| {
@@ -63,7 +63,7 @@ async fn concurrent_edits_lose_nothing_and_a_watch_ends_on_the_last() {
 
 #[tokio::test]
 async fn a_bad_edit_is_refused_whole_and_says_what_to_write() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     for (edit, cause) in [
         ("set rebalance=off wieght=2", "there is no setting \"wieght\", only weight,"),
         ("set rebalance=off heartbeat 2", "heartbeat cannot be \"2\": write a time with its unit"),
@@ -85,7 +85,7 @@ async fn a_bad_edit_is_refused_whole_and_says_what_to_write() {
 
 #[tokio::test]
 async fn a_newcomer_takes_what_is_valid_in_a_bad_document_and_its_faults_are_mended_one_by_one() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     cluster.zklb("config set rebalance on").await.unwrap();
     let bad =
         json!({ "heartbeat": 3, "max-connections": 5, "servers": { "db:1": { "weight": 0 } } });
@@ -103,7 +103,7 @@ async fn a_newcomer_takes_what_is_valid_in_a_bad_document_and_its_faults_are_men
 
 #[tokio::test]
 async fn a_reader_keeps_its_last_good_document_and_says_why() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     cluster.zklb("config set max-connections 20").await.unwrap();
     let (server, runner) = (cluster.server("--max-connections 30").await, cluster.runner(1, ""));
     let (zk, path) = (cluster.observer().await, format!("/zklb/{}/settings", cluster.name));
@@ -131,7 +131,7 @@ async fn a_reader_keeps_its_last_good_document_and_says_why() {
 
 #[tokio::test]
 async fn clients_take_their_timeouts_from_the_settings() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let server = cluster.server("").await;
     cluster.zklb("config set heartbeat=200ms connect-timeout=100ms").await.unwrap();
     let hour = Duration::from_secs(3600);

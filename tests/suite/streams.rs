@@ -33,7 +33,7 @@ pub async fn is_reset(stream: &mut TcpStream) {
 #[tokio::test]
 async fn a_gibibyte_each_way_arrives_unchanged_through_two_hops() {
     const TOTAL: usize = 1 << 30;
-    let (cluster, program) = (Cluster::start(1).await, Greeter::start().await);
+    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
     let (_forwarder, listener) =
         (cluster.forward(program.port, "").await, cluster.listener("").await);
     let (_, mut stream) = greeted(listener.port).await.unwrap();
@@ -118,7 +118,7 @@ async fn a_refused_dial_of_an_ip_address_costs_no_connection() {
 
 #[tokio::test]
 async fn every_policy_works_with_every_kind_of_server_in_one_service() {
-    let (cluster, programs) = (Cluster::start(1).await, Greeter::many(3).await);
+    let (cluster, programs) = (Cluster::shared().await, Greeter::many(3).await);
     let _framed = cluster.server("").await;
     let _forwarder = cluster.forward(programs[0].port, "").await;
     cluster
@@ -169,7 +169,7 @@ async fn hash_gives_a_source_address_one_server_through_every_listener() {
 #[tokio::test]
 async fn with_no_server_a_connection_waits_and_is_then_closed_with_the_cause_in_the_log() {
     let (cluster, program, admin) =
-        (Cluster::start(1).await, Greeter::start().await, free_port().unwrap());
+        (Cluster::shared().await, Greeter::start().await, free_port().unwrap());
     let hasty = cluster.listener(&format!("--connect-timeout 1s --admin {admin}")).await;
     assert_eq!(greeted(hasty.port).await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
     hasty.logs("closed the connection from 127.0.0.1:").await;
@@ -189,7 +189,7 @@ async fn with_no_server_a_connection_waits_and_is_then_closed_with_the_cause_in_
 
 #[tokio::test]
 async fn a_listener_skips_a_record_of_its_own_address() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::shared().await;
     let listener = cluster.listener("--connect-timeout 1s").await;
     cluster.plant("loop", serde_json::json!({"address": "127.0.0.1", "port": listener.port})).await;
     listener.logs("is this process's own address").await;

@@ -32,7 +32,7 @@ async fn complaint(address: &Address, flags: &str) -> String {
 
 #[tokio::test]
 async fn sessions_land_move_and_fail_over_under_mutual_tls() {
-    let (cluster, pki) = (Cluster::start(1).await, Pki::default());
+    let (cluster, pki) = (Cluster::shared().await, Pki::default());
     let mut servers = cluster.servers_with(1, &pki.mutual("server")).await;
     let runner = cluster.runner(20, &format!("--rate 20 {}", pki.mutual("client")));
     runner.landed().await;
@@ -180,7 +180,7 @@ async fn a_peer_without_a_certificate_gets_no_seat_no_count_and_no_handler() {
 
 #[tokio::test]
 async fn a_client_that_is_set_for_tls_never_speaks_plain_whatever_the_records_say() {
-    let (cluster, pki) = (Cluster::start(1).await, Pki::default());
+    let (cluster, pki) = (Cluster::shared().await, Pki::default());
     let (plain, program) = (cluster.server("").await, Greeter::start().await);
     cluster
         .plant("program", serde_json::json!({"address": "127.0.0.1", "port": program.port}))
@@ -201,7 +201,7 @@ async fn a_client_that_is_set_for_tls_never_speaks_plain_whatever_the_records_sa
 
 #[tokio::test]
 async fn plain_and_tls_servers_share_a_service_while_it_changes_over() {
-    let (cluster, pki) = (Cluster::start(1).await, Pki::default());
+    let (cluster, pki) = (Cluster::shared().await, Pki::default());
     let secure = cluster.server(&pki.identity("tls", "server")).await;
     let old = cluster.runner(6, "--rate 10");
     old.logs("take a client without TLS; 1 require it").await;
@@ -252,7 +252,7 @@ async fn sighup_changes_both_sides_to_another_ca_and_drops_no_session() {
 
 #[tokio::test]
 async fn a_forwarder_passes_on_the_streams_of_known_listeners_and_no_others() {
-    let (cluster, pki, program) = (Cluster::start(1).await, Pki::default(), Greeter::start().await);
+    let (cluster, pki, program) = (Cluster::shared().await, Pki::default(), Greeter::start().await);
     let flags = format!("--check-interval 1h {}", pki.mutual("server"));
     let _forwarder = cluster.forward(program.port, &flags).await;
     let listener = cluster.listener(&pki.mutual("client")).await;

@@ -1,8 +1,11 @@
 //! A real ensemble, and the real binaries pointed at it.
 
+use std::ops::{Deref, DerefMut};
 use std::process::Command;
+use std::sync::{Arc, Weak};
 
 use serde_json::Value;
+use tokio::sync::Mutex;
 use zklb_client::Service;
 use zklb_localzk::{Ensemble, Mode, free_port};
 use zklb_lock::Locks;
@@ -19,7 +22,7 @@ use crate::work_server::WorkServer;
 /// An ensemble and one service on it.
 pub struct Cluster {
     /// The nodes, to kill and revive.
-    pub ensemble: Ensemble,
+    pub ensemble: Nodes,
     /// Unique, so that no client of one test is admitted by a server of another.
     pub name: String,
     /// What the binaries get as `--zk`.
@@ -29,14 +32,52 @@ pub struct Cluster {
     observer: ZooKeeper,
 }
 
+/// A cluster's ensemble, which it can change unless it is [shared](Cluster::shared).
+pub struct Nodes(Arc<Ensemble>);
+
+impl Deref for Nodes {
+    type Target = Ensemble;
+
+    fn deref(&self) -> &Ensemble {
+        &self.0
+    }
+}
+
+impl DerefMut for Nodes {
+    fn deref_mut(&mut self) -> &mut Ensemble {
+        Arc::get_mut(&mut self.0).expect("a test that strikes ZooKeeper needs one of its own")
+    }
+}
+
+async fn start(nodes: usize) -> Ensemble {
+    Ensemble::start(nodes).await.unwrap_or_else(|error| panic!("{error}"))
+}
+
 impl Cluster {
     /// Starts an ensemble of `nodes`.
     pub async fn start(nodes: usize) -> Self {
-        Self::on(Ensemble::start(nodes).await.unwrap_or_else(|error| panic!("{error}")))
+        Self::on(start(nodes).await)
+    }
+
+    /// Shares one node with the other tests that run now, which spares each the start of a JVM. This is for a
+    /// test that sees and touches only its own service.
+    pub async fn shared() -> Self {
+        static RUNNING: Mutex<Weak<Ensemble>> = Mutex::const_new(Weak::new());
+        let mut running = RUNNING.lock().await;
+        let ensemble = match running.upgrade() {
+            Some(ensemble) => ensemble,
+            None => Arc::new(start(1).await),
+        };
+        *running = Arc::downgrade(&ensemble);
+        Self::with(Nodes(ensemble))
     }
 
     /// Takes an ensemble that runs.
     pub fn on(ensemble: Ensemble) -> Self {
+        Self::with(Nodes(ensemble.into()))
+    }
+
+    fn with(ensemble: Nodes) -> Self {
         let zk = ensemble.connect_string();
         let observer = ZooKeeper::open(Config::new(zk.parse().unwrap()));
         let name = format!("work-{:08x}", fastrand::u32(..));

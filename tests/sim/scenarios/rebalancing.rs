@@ -76,7 +76,11 @@ fn nobody_sheds_below_its_share_while_a_newcomers_count_is_late() {
                 cluster.world.heal(servers[3].ip, cluster.zk.ip);
             }
             sleep(ms(20)).await;
-            assert!(servers[..3].iter().all(|server| server.count() >= 75), "{:?}", counts(&servers));
+            assert!(
+                servers[..3].iter().all(|server| server.count() >= 75),
+                "{:?}",
+                counts(&servers)
+            );
         }
         assert!(spread(&counts(&servers)) <= 2, "{:?}", counts(&servers));
     });

@@ -8,10 +8,11 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_client::Connector;
+use zklb_registry::{Drain, DrainOrder, Folder, Registry};
 use zklb_server::{Acceptor, Builder};
-use zklb_sim::{Cluster, Host, Partition, eventually, eventually_eq, in_time, spread};
+use zklb_sim::{Cluster, Host, Network, Partition, eventually, eventually_eq, in_time, spread};
 
-use crate::{QUIET, ms, on_a_lan};
+use crate::{QUIET, ms, on_a_lan, with_seeds};
 
 /// What a server's streams do about requests to leave.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,6 +111,25 @@ fn streams_that_leave_when_asked_follow_a_join_and_a_stop_and_are_otherwise_left
         assert!(counts.iter().sum::<u32>() == 120 && spread(&counts) <= 2, "{counts:?}");
         sleep(QUIET).await;
         assert_eq!(ended.get(), before);
+    });
+}
+
+/// It is too far from ZooKeeper for a pick to wait for fresh records, and a drained server would reset it.
+#[test]
+fn an_idle_connector_hears_of_a_drain() {
+    with_seeds(0..3, Network { latency: ms(20), ..Network::LAN }, async |cluster| {
+        let start = || Greeter::start(&cluster, cluster.settings(), OnLeave::Leave);
+        let (servers, connector) =
+            ([start().await, start().await], Connector::new(cluster.service()));
+        sleep(QUIET).await;
+        let registry = Registry::open(cluster.service());
+        let first = Folder::new(&registry).read().await.unwrap().entries()[0].id.clone();
+        Drain::of(&registry, &first).unwrap().order(DrainOrder::new(None)).await.unwrap();
+        sleep(QUIET).await;
+
+        hold(&connector, 10);
+        sleep(QUIET).await;
+        assert_eq!(counts(&servers), [0, 10]);
     });
 }
 

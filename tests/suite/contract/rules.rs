@@ -32,6 +32,7 @@ pub async fn check(mut subject: impl Subject) {
     let zk = connect(&subject.address(), 30, None).await.unwrap();
     znodes_have_versions_and_parents(&zk).await;
     a_transaction_is_all_or_nothing(&zk).await;
+    a_node_that_is_replaced_in_one_step_wakes_those_who_watch_its_folder(&zk).await;
     each_watch_fires_for_its_own_kind_of_change(&zk).await;
     ephemeral_nodes_go_with_the_last_clone_of_their_client(&subject, &zk).await;
     a_watch_tells_what_changed_while_its_client_was_away(&mut subject, &zk).await;
@@ -112,6 +113,15 @@ async fn a_transaction_is_all_or_nothing(zk: &Client) {
         assert_eq!(transaction.commit().await.map(|_| ()), outcome);
         assert_eq!(zk.check_stat("/t").await.unwrap().is_some(), outcome.is_ok());
     }
+}
+
+async fn a_node_that_is_replaced_in_one_step_wakes_those_who_watch_its_folder(zk: &Client) {
+    let (before, watcher) = zk.list_and_watch_children("/").await.unwrap();
+    let mut transaction = zk.new_multi_writer();
+    transaction.add_delete("/t", None).and(transaction.add_create("/t", b"", PERSISTENT)).unwrap();
+    transaction.commit().await.unwrap();
+    assert_eq!(watcher.changed().await.event_type, EventType::NodeChildrenChanged);
+    assert_eq!(zk.list_children("/").await.unwrap().len(), before.len());
 }
 
 async fn each_watch_fires_for_its_own_kind_of_change(zk: &Client) {

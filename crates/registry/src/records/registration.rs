@@ -102,7 +102,14 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 }
                 continue;
             };
-            let written = self.node.put(client, &(self.encode)(&record)).await?;
+            let data = (self.encode)(&record);
+            // Clients watch only the children, and a plain server cannot tell one that it drains.
+            if record.protocol == Protocol::Tcp
+                && self.listed.as_ref().is_some_and(|last| last.state != record.state)
+            {
+                self.node.replace(client, &data).await?;
+            }
+            let written = self.node.put(client, &data).await?;
             self.listed = Some(record);
             self.written.cancel();
             self.backoff.clear();
@@ -158,6 +165,21 @@ impl Node {
         let stat = self.registry.create(client, &self.path, data, CreateMode::Ephemeral).await?;
         info!("registered as {}", self.path);
         Ok(stat)
+    }
+
+    /// Makes the node anew, if it is there, in one step that wakes those who watch its folder.
+    async fn replace(&self, client: &Client, data: &[u8]) -> Result<(), Error> {
+        let (path, mut transaction) = (self.path.as_str(), client.new_multi_writer());
+        transaction.add_delete(path, None)?;
+        transaction.add_create(
+            path,
+            data,
+            &self.registry.zookeeper().creating(CreateMode::Ephemeral),
+        )?;
+        match transaction.commit().await.map_err(Error::from) {
+            Ok(_) | Err(Error::NoNode) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     async fn remove(&self, client: &Client) -> Result<(), Error> {
