@@ -6,11 +6,13 @@
 //! ```
 
 use std::env;
+use std::error::Error;
+use std::iter::successors;
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio::time::sleep;
-use tonic::Code;
+use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
@@ -43,16 +45,25 @@ async fn main() -> anyhow::Result<()> {
     }
 }
 
-/// A channel whose connection has ended connects again at its next call.
+/// A channel whose connection has ended connects again at its next call. tonic has no retries of its own.
 async fn call(channel: Channel) {
     let mut health = HealthClient::new(channel);
     loop {
         match health.check(HealthCheckRequest::default()).await {
             Ok(_) => {}
-            // tonic cancels a call that was still in its queue when the connection ended, and has no retries.
-            Err(status) if status.code() == Code::Cancelled => continue,
+            Err(status) if never_ran(&status) => continue,
             Err(status) => eprintln!("a call failed: {status:?}"),
         }
         sleep(PAUSE).await;
     }
+}
+
+/// Whether the call came too late for a connection that was closing: hyper dropped it from its queue, or the
+/// server's GOAWAY ruled it out.
+fn never_ran(status: &Status) -> bool {
+    let mut causes = successors(status.source(), |&cause| cause.source());
+    causes.any(|cause| {
+        cause.downcast_ref().is_some_and(hyper::Error::is_canceled)
+            || cause.downcast_ref().is_some_and(|it: &h2::Error| it.is_go_away() && it.is_remote())
+    })
 }

@@ -166,6 +166,8 @@ async fn a_stream_that_outlasts_its_dropped_acceptors_drain_timeout_fails_and_re
     let (address, stopped) = (acceptor.local_addr(), acceptor.stopped());
     let mut peer = TcpStream::connect(address).await.unwrap();
     let mut stream = acceptor.accept().await.unwrap();
+    let mut other_peer = TcpStream::connect(address).await.unwrap();
+    let unpolled = acceptor.accept().await.unwrap();
     assert_eq!(stream.peer(), peer.local_addr().unwrap());
 
     drop(acceptor);
@@ -176,6 +178,8 @@ async fn a_stream_that_outlasts_its_dropped_acceptors_drain_timeout_fails_and_re
     drop(stream);
     assert_eq!(peer.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
     in_time("the stop", stopped).await;
+    drop(unpolled);
+    assert_eq!(other_peer.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
     assert!(TcpStream::connect(address).await.is_err());
 }
 
@@ -259,8 +263,10 @@ async fn axum_serves_an_existing_listener_and_hyper_spreads_its_connections() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let acceptor = Acceptor::from_listener(registered(&cluster), listener).unwrap();
         let ((stop, stopping), stopped) = (oneshot::channel::<()>(), acceptor.stopped());
+        acceptor.stop_on(async { _ = stopping.await });
+        let closed = acceptor.closed();
         let serve = axum::serve(acceptor, Router::new().route("/", get(name)));
-        tokio::spawn(serve.with_graceful_shutdown(async { _ = stopping.await }).into_future());
+        tokio::spawn(serve.with_graceful_shutdown(closed).into_future());
         stops.push((stop, stopped));
     }
     eventually_eq("the records", 2, async || cluster.records().await.len()).await;

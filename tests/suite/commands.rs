@@ -65,7 +65,8 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("zklb nonsense", "unrecognized subcommand"),
         (&format!("zklb zookeeper --port {taken}"), "already in use"),
     ] {
-        let mut process = Process::spawn(&mut run(line));
+        // A ZooKeeper that says nothing, since one that refuses could be reported ahead of the error.
+        let mut process = Process::spawn(run(line).env("ZKLB_ZK", format!("127.0.0.1:{taken}")));
         assert!(matches!(process.exit().await.code(), Some(1 | 2)), "{line}");
         let stderr = process.stderr();
         assert!(stderr.lines().count() == 1 && stderr.contains(cause), "{line}: {stderr}");

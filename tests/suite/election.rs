@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
+use tokio::sync::mpsc;
 use tokio::time::sleep;
 use zklb_client::Client;
-use zklb_election::{Config, Election, Observer};
-use zklb_localzk::free_port;
+use zklb_election::{Config, Election, Locks, Observer};
+use zklb_localzk::{Node, free_port};
 use zklb_server::{Bytes, Request, Server, Session};
 use zklb_testkit::{
     Cluster, Fault, Proxy, Signal, WorkServer, eventually, hello, in_time, shake_hands,
@@ -48,6 +49,48 @@ async fn candidates_lead_in_order_with_growing_terms_and_an_observer_follows() {
     }
     drop(leadership);
     assert_eq!(next_leader().await, None);
+}
+
+#[tokio::test]
+async fn across_an_outage_past_the_session_timeout_there_are_never_two_leaders_and_soon_one() {
+    let mut cluster = Cluster::start(3).await;
+    let config = Config::new(cluster.zk.parse().unwrap()).session_timeout(Duration::from_secs(2));
+    let (won, mut wins) = mpsc::unbounded_channel();
+    for _ in 0..3 {
+        let (election, won) =
+            (Election::new(&Locks::open(config.clone()), "/e").unwrap(), won.clone());
+        tokio::spawn(async move {
+            loop {
+                let Ok(leadership) = election.campaign("").await else { continue };
+                let leadership = std::sync::Arc::new(leadership);
+                won.send(std::sync::Arc::downgrade(&leadership)).unwrap();
+                leadership.lost().await;
+            }
+        });
+    }
+    let mut terms = Vec::new();
+    let mut leading = || {
+        terms.extend(std::iter::from_fn(|| wins.try_recv().ok()));
+        let leading =
+            terms.iter().filter_map(|term| term.upgrade()).filter(|term| term.is_leader());
+        let leading: Vec<_> = leading.map(|leadership| leadership.term()).collect();
+        assert!(leading.len() <= 1, "{leading:?}");
+        leading.first().copied()
+    };
+    cluster.has_children("/e", 3).await;
+    eventually("a leader", async || leading().is_some()).await;
+    let before = leading();
+
+    cluster.ensemble.nodes_mut().iter_mut().for_each(Node::kill);
+    eventually("the lease to end", async || leading().is_none()).await;
+    sleep(Duration::from_secs(5)).await;
+    cluster.ensemble.nodes_mut().iter_mut().for_each(|node| node.spawn().unwrap());
+    eventually("a leader in a later term", async || leading() > before).await;
+    for _ in 0..300 {
+        leading();
+        sleep(Duration::from_millis(10)).await;
+    }
+    cluster.has_children("/e", 3).await;
 }
 
 /// A leader and a standby.

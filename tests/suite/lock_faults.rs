@@ -68,6 +68,28 @@ async fn a_create_whose_reply_is_lost_leaves_one_node_and_takes_the_lock() {
 }
 
 #[tokio::test]
+async fn a_node_goes_although_the_link_is_cut_during_its_release_or_its_cancelled_create() {
+    let cluster = Cluster::start(3).await;
+    // The session outlasts the test, so only our own clean-up can remove the nodes.
+    let (proxy, mutex) = through_a_proxy(&cluster, 60).await;
+    let guard = mutex.lock().await.unwrap();
+    proxy.set(Fault::LoseReplies);
+    tokio::select! {
+        _ = mutex.lock() => panic!("two holders"),
+        () = cluster.has_children("/m", 2) => {}
+    }
+    proxy.set(Fault::BlackHole);
+    drop(guard);
+    sleep(Duration::from_millis(200)).await;
+    proxy.set(Fault::Cut);
+    sleep(Duration::from_millis(500)).await;
+    assert_eq!(cluster.children("/m").await.len(), 2);
+
+    proxy.set(Fault::None);
+    cluster.has_children("/m", 0).await;
+}
+
+#[tokio::test]
 async fn a_holder_that_is_cut_off_either_way_stops_before_its_successor_starts() {
     let cluster = Cluster::start(3).await;
     for fault in [Fault::BlackHole, Fault::LoseRequests, Fault::Cut] {

@@ -124,6 +124,8 @@ async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move
 async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
     let (cluster, scratch) = (Cluster::shared().await, tempfile::TempDir::new().unwrap());
     let diary = scratch.path().join("diary");
+    // A drain then ends with its last move, however busy the machine is. The simulation holds it to the default.
+    cluster.zklb("config set drain-timeout 1m").await.unwrap();
     let start = async |port| {
         let server =
             WorkServer::start(cluster.command("diarist", diary.to_str().unwrap()), port).await;

@@ -98,3 +98,20 @@ async fn an_observer_says_when_its_port_has_no_listener() {
     let observer = Process::spawn(zklb_testkit::binary("work-server").args(flags.split(' ')));
     observer.logs("so there is nothing to count").await;
 }
+
+#[tokio::test]
+async fn an_observer_that_stops_does_not_hide_the_one_that_has_replaced_it() {
+    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let old = cluster.observe(program.port, "--drain-timeout 1h").await;
+    let _keeps_it_draining = zklb_testkit::greeted(program.port).await.unwrap();
+    let _new = cluster.observe(program.port, "").await;
+    let counts =
+        async || Vec::from_iter(cluster.published().await.into_iter().map(|(_, count)| count));
+    eventually_eq("the counts", [1, 1], counts).await;
+
+    old.signal(Signal::TERM);
+    let draining =
+        async || cluster.records().await.iter().filter(|(it, _)| it["enabled"] == false).count();
+    eventually_eq("the draining records", 1, draining).await;
+    cluster.listener("").await.open(1).await;
+}

@@ -1,5 +1,7 @@
 //! Servers that shed what is over their share, under load that is not safe to send twice.
 
+use std::time::Instant;
+
 use zklb_testkit::simulation::life_story;
 use zklb_testkit::{Cluster, WorkServer, eventually, eventually_eq, spread};
 
@@ -59,6 +61,21 @@ async fn shares_follow_the_weights_and_caps_that_are_set_live() {
     cluster.zklb("config set max-connections=120").await.unwrap();
     reaches(&servers, &[100, 120, 100]).await;
     servers[1].holds(120).await;
+    runner.finish_unharmed().await;
+}
+
+#[tokio::test]
+async fn a_live_setting_overrules_no_rebalance_and_the_flags_rate_then_holds() {
+    let cluster = Cluster::shared().await;
+    let old = cluster.server("--no-rebalance --rebalance-rate 5").await;
+    let runner = cluster.runner(100, "--no-retry");
+    old.holds(100).await;
+    let _new = cluster.server("").await;
+
+    let began = Instant::now();
+    cluster.zklb("config set rebalance on").await.unwrap();
+    eventually("a few moves", async || runner.moves() >= 5).await;
+    assert!(runner.moves() as f64 <= 5.0 * began.elapsed().as_secs_f64() + 1.0);
     runner.finish_unharmed().await;
 }
 

@@ -31,7 +31,7 @@ enum Command {
     Status(status::Flags),
     /// Serves a live page of the same, with history
     Dashboard(dashboard::Flags),
-    /// Makes a server admit nobody and move its sessions to the others; plain streams stay until they end
+    /// Makes a server admit nobody and move its sessions to the others; plain streams stay unless the server sheds them
     Drain(drain::Flags),
     /// Ends a drain
     Undrain(drain::Which),

@@ -9,7 +9,7 @@ use zklb_wire::SessionId;
 use zklb_zk::sys::unique_id;
 
 use crate::builder::{Builder, Servers};
-use crate::discovery::filter::Payload;
+use crate::discovery::filter::Mode;
 use crate::error::ConnectError;
 use crate::monitor::Monitor;
 use crate::placement::Placer;
@@ -30,7 +30,7 @@ impl Builder {
     /// Makes the client, which starts following ZooKeeper in the background. Needs a tokio runtime.
     pub fn build(self) -> Client {
         Client {
-            placer: Placer::start(self, Payload::Frames),
+            placer: Placer::start(self, Mode::Sessions),
             budget: RetryBudget::default(),
             key: None,
         }

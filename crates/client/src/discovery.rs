@@ -16,7 +16,7 @@ use zklb_log::warn;
 use zklb_registry::settings::ClientSettings;
 use zklb_registry::{Address, Company, Document, Entry, Protocol, Record, Snapshot, State};
 
-use self::filter::{Filter, Payload};
+use self::filter::{Filter, Mode};
 use self::roster::{Locked, SharedRoster};
 use self::settings::InForce;
 use self::source::{Registered, Source};
@@ -49,10 +49,10 @@ struct Inputs {
 impl Discovery {
     pub(crate) fn new(
         Builder { servers, tls, zone, cache_file, settings }: Builder,
-        payload: Payload,
+        mode: Mode,
     ) -> Self {
         let (filter, in_force) =
-            (Filter { payload, tls: tls.is_some() }, InForce::new(settings.clone(), None));
+            (Filter { mode, tls: tls.is_some() }, InForce::new(settings.clone(), None));
         let (mut roster, mut inputs, now) =
             (Roster::new(zone.clone()), Inputs::default(), Instant::now().into());
         roster.set_rules(in_force.rules());

@@ -24,7 +24,7 @@ use self::queue::SearchQueue;
 use self::search::{Purpose, Search};
 use crate::builder::Builder;
 use crate::discovery::Discovery;
-use crate::discovery::filter::Payload;
+use crate::discovery::filter::Mode;
 use crate::error::ConnectError;
 use crate::metrics::Metrics;
 
@@ -42,8 +42,8 @@ pub(crate) struct Placer {
 }
 
 impl Placer {
-    pub(crate) fn start(settings: Builder, payload: Payload) -> Arc<Self> {
-        let dialer = Arc::new(Dialer::new(settings, payload));
+    pub(crate) fn start(settings: Builder, mode: Mode) -> Arc<Self> {
+        let dialer = Arc::new(Dialer::new(settings, mode));
         dialer.in_background(refresh::run(Arc::downgrade(&dialer)));
         Arc::new(Self {
             dialer,
@@ -156,7 +156,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_move_leaves_a_long_line_before_its_offer_lapses_unless_the_server_drains() {
         let server: Address = "127.0.0.1:1".parse().unwrap();
-        let placer = Placer::start(Builder::new(vec![server.clone()].into()), Payload::Frames);
+        let placer = Placer::start(Builder::new(vec![server.clone()].into()), Mode::Sessions);
         let mut ahead = Vec::new();
         while let Some(turn) = placer.queue.turn(&placer.discovery().roster).now_or_never() {
             ahead.push(turn);

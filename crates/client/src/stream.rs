@@ -18,7 +18,7 @@ pub use self::counted::{Stream, StreamGuard};
 use self::liveness::Liveness;
 pub use self::relay::Proposal;
 use crate::builder::{Builder, Servers};
-use crate::discovery::filter::{MayDial, Payload};
+use crate::discovery::filter::{MayDial, Mode};
 use crate::error::ConnectError;
 use crate::metrics::Metric;
 use crate::monitor::Monitor;
@@ -73,7 +73,7 @@ impl Connector {
     }
 
     fn start(settings: Builder, may_dial: MayDial) -> Self {
-        let placer = Placer::start(settings, Payload::Bytes { may_dial });
+        let placer = Placer::start(settings, Mode::Streams { may_dial });
         Self { liveness: Liveness::start(&placer), placer, key: None }
     }
 

@@ -24,7 +24,7 @@ impl HealthReport {
         Self(state.counter.clone())
     }
 
-    /// The program's checks have come to this.
+    /// Sets the program's health, as its checks found it.
     pub fn set(&self, health: Health) {
         self.0.set_health(health);
     }

@@ -14,7 +14,7 @@ use zklb_balance::Offer;
 use zklb_wire::{MAX_STATE, SessionId};
 
 use self::outbox::Outbox;
-use crate::admission::handshake::Applicant;
+use crate::admission::handshake::VerifiedHello;
 use crate::error::PushError;
 use crate::state::offer::{Movable, Progress};
 
@@ -45,7 +45,7 @@ pub struct Session(Arc<Inner>);
 
 impl Session {
     fn new(
-        Applicant { hello, peer, certificate, term }: Applicant<'_>,
+        VerifiedHello { hello, peer, certificate, term }: VerifiedHello<'_>,
         max_payload: usize,
     ) -> (Self, SessionGuard) {
         let inner = Arc::new(Inner {

@@ -96,7 +96,7 @@ impl State {
         });
     }
 
-    /// Begins the drain that ends the server, unless it has begun. Returns when it did.
+    /// Begins the final drain, unless it has begun, and returns the time at which it began.
     pub(crate) fn begin_stop(&self) -> Instant {
         let mut began = Instant::now();
         if self.directives.borrow().stop.is_none() {

@@ -8,11 +8,13 @@ mod integrations;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use zklb_log::warn;
@@ -71,7 +73,10 @@ pub struct Acceptor {
     streams: mpsc::Receiver<Stream>,
     /// Taken by the first accept, so that no client is sent to an application that is not yet accepting.
     unstarted: Option<Unstarted>,
+    /// The task that the first accept starts, until it is seen to have ended.
+    task: Option<JoinHandle<()>>,
     stop: DropGuard,
+    closed: CancellationToken,
     stopped: CancellationToken,
 }
 
@@ -80,6 +85,7 @@ struct Unstarted {
     endpoint: Endpoint,
     upstream: Option<Upstream>,
     streams: mpsc::Sender<Stream>,
+    closed: DropGuard,
     stopped: DropGuard,
 }
 
@@ -103,7 +109,7 @@ impl Acceptor {
     }
 
     /// An acceptor whose streams begin with a hello, and are welcomed only once `connect` has reached the
-    /// program behind it. After a failure, the client can so try another server.
+    /// program behind it. After a failure, the client can then try another server.
     // For the forwarder of `zklb-sidecar`.
     #[doc(hidden)]
     pub async fn forwarding<Connecting: Future<Output = io::Result<TcpStream>> + Send + 'static>(
@@ -127,7 +133,8 @@ impl Acceptor {
     }
 
     fn new(endpoint: Endpoint, upstream: Option<Upstream>) -> Self {
-        let ((sender, streams), stopped) = (mpsc::channel(QUEUE), CancellationToken::new());
+        let ((sender, streams), [closed, stopped]) =
+            (mpsc::channel(QUEUE), <[CancellationToken; 2]>::default());
         Self {
             local_addr: endpoint.local_addr,
             state: endpoint.state.clone(),
@@ -136,9 +143,12 @@ impl Acceptor {
                 endpoint,
                 upstream,
                 streams: sender,
+                closed: closed.clone().drop_guard(),
                 stopped: stopped.clone().drop_guard(),
             }),
             stop: CancellationToken::new().drop_guard(),
+            task: None,
+            closed,
             stopped,
         }
     }
@@ -163,13 +173,21 @@ impl Acceptor {
     ///
     /// Its record then says that it drains, and half a second later its port closes. Its streams are
     /// [asked to leave](Stream::asked_to_leave), and those that are left at the drain timeout are cut off. It
-    /// deregisters last.
+    /// deregisters last. An active/standby leader cuts its streams as its port closes, because a standby is waiting.
+    ///
+    /// Nothing happens before the first accept.
     pub fn stop_on(&self, stop: impl Future<Output = ()> + Send + 'static) {
         let token = self.stop.token().clone();
         sys::spawn(async move {
             token.run_until_cancelled(stop).await;
             token.cancel();
         });
+    }
+
+    /// A future that completes when a stop has closed its port. That is the moment for a library that has taken the
+    /// acceptor to begin its own graceful shutdown.
+    pub fn closed(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.closed.clone().cancelled_owned()
     }
 
     /// A future that completes once it has drained and deregistered. Where a library has taken the acceptor,
@@ -180,17 +198,26 @@ impl Acceptor {
 
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Option<Stream>> {
         if let Some(unstarted) = self.unstarted.take() {
-            sys::spawn(unstarted.run(self.stop.token().clone()).boxed());
+            self.task = Some(sys::spawn(unstarted.run(self.stop.token().clone()).boxed()));
         }
-        self.streams.poll_recv(cx)
+        let stream = ready!(self.streams.poll_recv(cx));
+        if let (None, Some(task)) = (&stream, &mut self.task) {
+            let outcome = ready!(task.poll_unpin(cx));
+            self.task = None;
+            if let Err(Ok(panic)) = outcome.map_err(|error| error.try_into_panic()) {
+                resume_unwind(panic);
+            }
+        }
+        Poll::Ready(stream)
     }
 }
 
 impl Unstarted {
     async fn run(self, stop: CancellationToken) {
-        let Self { endpoint, upstream, streams, stopped: _stopped } = self;
+        let Self { endpoint, upstream, streams, closed, stopped: _stopped } = self;
         let state = endpoint.state.clone();
         let close_port = async {
+            let _closed = closed;
             stop.cancelled().await;
             // A client that says no hello takes an open connection for a welcome, and one that was still in the
             // kernel's queue would be reset under it. So the port stays open until clients have read the record.

@@ -132,8 +132,8 @@ impl ForwarderBuilder {
 
     /// Joins a stream to its connection to the program. `review` is woken when the stream must end.
     fn relay(&self, stream: Stream, review: &Waker) -> Option<Relay<StreamGuard>> {
-        let (guard, client, forwarded) = stream.into_parts();
-        let Forwarded { origin, early, program } = *forwarded?;
+        let (guard, client, forwarded) = stream.into_parts()?;
+        let Forwarded { origin, early, program } = *forwarded;
         guard.watch(review, self.rebalance_streams);
         let preamble = self.preamble(ProxyHeader::with_address(in_one_family(origin)));
         let (client, program) =

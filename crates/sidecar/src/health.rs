@@ -13,7 +13,7 @@ use zklb_log::{info, warn};
 use zklb_registry::settings::{CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_TIMEOUT};
 use zklb_server::{Health, HealthReport};
 
-use self::probe::{Fault, Prober};
+use self::probe::{ProbeError, Prober};
 
 /// A program's health check. By default it only connects, which a frozen program passes, because the
 /// kernel accepts for it.
@@ -81,7 +81,7 @@ impl Check {
             }
             report.set(match outcome {
                 _ if verdicts.up == Some(true) => Health::Up,
-                Err(Fault::Silent(_)) => Health::Silent,
+                Err(ProbeError::Silent(_)) => Health::Silent,
                 _ => Health::Failing,
             });
             sleep(self.interval).await;

@@ -22,7 +22,7 @@ use mio::event::Event;
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next};
-use crate::relay::flow::{Fault, Flow, Stop};
+use crate::relay::flow::{Flow, FlowError, Stop};
 use crate::relay::keepalive::Keepalive;
 use crate::relay::settings::Relaying;
 
@@ -73,8 +73,8 @@ impl<T: Guard> Relay<T> {
         let [near, far] = &mut self.ends;
         let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
         self.flows[from].pass(source, sink, buffer).map_err(|broken| match broken {
-            Fault::Source(cause) => Failure { side: from, cause },
-            Fault::Sink(cause) => Failure { side: 1 - from, cause },
+            FlowError::Source(cause) => Failure { side: from, cause },
+            FlowError::Sink(cause) => Failure { side: 1 - from, cause },
         })
     }
 

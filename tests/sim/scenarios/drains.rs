@@ -5,7 +5,7 @@ use zklb_client::Client;
 use zklb_registry::{Drain, DrainOrder, Folder, Registry};
 use zklb_sim::{Runner, eventually};
 
-use crate::{QUIET, on_a_lan};
+use crate::{QUIET, ms, on_a_lan};
 
 #[test]
 fn a_drain_keeps_its_pace_and_nothing_moves_once_it_is_withdrawn() {
@@ -53,5 +53,23 @@ fn sessions_that_cannot_move_hold_no_others_back() {
         new.holds(50).await;
         assert_eq!(runner.failovers(), [], "a session broke before it had moved");
         runner.finish_unharmed().await;
+    });
+}
+
+/// Each stop comes while the servers are still levelling after the one before, so that offers are open.
+#[test]
+fn a_rolling_restart_moves_every_session_and_dismisses_none() {
+    on_a_lan(async |cluster| {
+        let servers = cluster.servers(4, cluster.settings()).await;
+        let runner = Runner::start(&cluster, Client::builder(cluster.service()), 100, 5);
+        cluster.settles(&servers, 100).await;
+        runner.starve(ms(fastrand::u64(1..40)));
+        for server in &servers {
+            server.stop();
+            server.exit().await;
+            server.restart();
+            eventually("it to refill", || server.count() >= 20).await;
+        }
+        assert_eq!(runner.failovers(), []);
     });
 }

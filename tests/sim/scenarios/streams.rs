@@ -192,3 +192,43 @@ fn a_leaders_streams_are_cut_before_the_standby_is_listed() {
         assert!(stream.read_u8().await.is_err());
     });
 }
+
+#[test]
+fn a_slow_reader_gets_all_that_a_server_sent_before_it_stopped() {
+    on_a_lan(async |cluster| {
+        let server = Greeter::start(&cluster, cluster.settings(), OnLeave::Leave).await;
+        let mut stream = Connector::new(cluster.service()).connect().await.unwrap();
+        server.stop.cancel();
+        sleep(QUIET).await;
+
+        let mut answer = Vec::new();
+        stream.read_to_end(&mut answer).await.unwrap();
+        assert_eq!(answer, [1]);
+        assert_eq!(stream.write_u8(0).await.unwrap_err().kind(), ErrorKind::ConnectionAborted);
+    });
+}
+
+/// The lease ends before the session does, so the old leader's node goes only when its leadership is dropped.
+#[test]
+fn a_stream_that_the_application_keeps_does_not_keep_a_lost_leadership() {
+    on_a_lan(async |cluster| {
+        let own = cluster.world.own_ip;
+        let mut acceptor =
+            Acceptor::bind(cluster.settings().ha(true).advertise(own.into(), None), Cluster::PORT)
+                .await
+                .unwrap();
+        let connector = Connector::new(cluster.service());
+        let (_near, kept) = tokio::join!(connector.connect(), acceptor.accept());
+        let mut kept = kept.unwrap();
+
+        cluster.world.partition(own, cluster.zk.ip, Partition::Inbound);
+        in_time("the lease to end", kept.asked_to_leave()).await;
+        cluster.world.heal(own, cluster.zk.ip);
+        sleep(QUIET).await;
+        let (_near, next) =
+            in_time("a later term", async { tokio::join!(connector.connect(), acceptor.accept()) })
+                .await;
+        assert!(next.unwrap().term() > kept.term());
+        assert_eq!(kept.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionAborted);
+    });
+}

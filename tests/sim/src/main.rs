@@ -1,6 +1,6 @@
 //! The command behind `scripts/simulate`.
 
-use std::io::{Write, stderr, stdout};
+use std::io::{self, ErrorKind, Write, stderr, stdout};
 use std::ops::Range;
 use std::panic::catch_unwind;
 use std::sync::Mutex;
@@ -31,7 +31,7 @@ struct Flags {
     /// Prints the history as JSON lines, in place of its summary
     #[arg(long)]
     history: bool,
-    /// Prints what every host logs to stderr: warn, info or debug
+    /// Prints what every host logs to stderr, from this level up, such as warn, info or debug
     #[arg(long, value_name = "LEVEL")]
     log: Option<LevelFilter>,
 }
@@ -55,26 +55,28 @@ fn main() -> anyhow::Result<()> {
             .with_writer(stderr)
             .with_max_level(level)
             .with_ansi(false)
+            .log_internal_errors(false)
             .with_timer(clock)
             .init();
     }
-    let (history, mut out) = (soak::run(flags.seed), stdout().lock());
-    if flags.history {
-        for entry in &history {
-            writeln!(out, "{}", serde_json::to_string(entry)?)?;
-        }
-    } else {
-        writeln!(
-            out,
-            "Seed {}: {}\n{}",
-            flags.seed,
-            soak::network(flags.seed),
-            Summary::of(&history)
-        )?;
+    let history = soak::run(flags.seed);
+    match print(&flags, &history) {
+        // The reader has seen enough, as `head` has.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+        printed => printed?,
     }
     ensure!(keeps_its_promises(flags.seed, &history), "a promise was broken");
-    eprintln!("No promise was broken.");
+    _ = writeln!(stderr(), "No promise was broken.");
     Ok(())
+}
+
+fn print(flags: &Flags, history: &[Entry]) -> io::Result<()> {
+    let (seed, mut out) = (flags.seed, stdout().lock());
+    if flags.history {
+        history.iter().try_for_each(|entry| writeln!(out, "{}", serde_json::to_string(entry)?))
+    } else {
+        writeln!(out, "Seed {seed}: {}\n{}", soak::network(seed), Summary::of(history))
+    }
 }
 
 fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {

@@ -32,7 +32,7 @@ pub async fn check(mut subject: impl Subject) {
     let zk = connect(&subject.address(), 30, None).await.unwrap();
     znodes_have_versions_and_parents(&zk).await;
     a_transaction_is_all_or_nothing(&zk).await;
-    a_node_that_is_replaced_in_one_step_wakes_those_who_watch_its_folder(&zk).await;
+    a_node_that_comes_and_goes_in_one_step_wakes_those_who_watch_its_folder(&zk).await;
     each_watch_fires_for_its_own_kind_of_change(&zk).await;
     ephemeral_nodes_go_with_the_last_clone_of_their_client(&subject, &zk).await;
     a_watch_tells_what_changed_while_its_client_was_away(&mut subject, &zk).await;
@@ -115,10 +115,13 @@ async fn a_transaction_is_all_or_nothing(zk: &Client) {
     }
 }
 
-async fn a_node_that_is_replaced_in_one_step_wakes_those_who_watch_its_folder(zk: &Client) {
+async fn a_node_that_comes_and_goes_in_one_step_wakes_those_who_watch_its_folder(zk: &Client) {
     let (before, watcher) = zk.list_and_watch_children("/").await.unwrap();
     let mut transaction = zk.new_multi_writer();
-    transaction.add_delete("/t", None).and(transaction.add_create("/t", b"", PERSISTENT)).unwrap();
+    transaction
+        .add_create("/brief", b"", EPHEMERAL)
+        .and(transaction.add_delete("/brief", None))
+        .unwrap();
     transaction.commit().await.unwrap();
     assert_eq!(watcher.changed().await.event_type, EventType::NodeChildrenChanged);
     assert_eq!(zk.list_children("/").await.unwrap().len(), before.len());

@@ -49,7 +49,7 @@ impl Tier {
 /// What a pick reads of every server, worked out when the server changes rather than at each pick.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Summary {
-    /// Without heed of the breaker, and with.
+    /// Its tier ignoring the breaker, and its tier heeding it.
     tiers: [Tier; 2],
     connections: u32,
     load: f64,

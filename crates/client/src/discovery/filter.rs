@@ -4,28 +4,28 @@ use zklb_registry::{Address, Entry, Protocol};
 
 pub(crate) type MayDial = Box<dyn Fn(&Address) -> bool + Send + Sync>;
 
-/// What a client's connections carry.
-pub(crate) enum Payload {
-    Frames,
-    Bytes { may_dial: MayDial },
+/// What a client opens.
+pub(crate) enum Mode {
+    Sessions,
+    Streams { may_dial: MayDial },
 }
 
 pub(super) struct Filter {
-    pub(super) payload: Payload,
+    pub(super) mode: Mode,
     pub(super) tls: bool,
 }
 
 impl Filter {
     pub(super) fn is_framed(&self) -> bool {
-        matches!(self.payload, Payload::Frames)
+        matches!(self.mode, Mode::Sessions)
     }
 
     pub(super) fn passes(&self, entry: &Entry) -> bool {
         self.agrees_on_tls(entry)
             && self.speaks(entry)
-            && match &self.payload {
-                Payload::Frames => true,
-                Payload::Bytes { may_dial } => may_dial(&entry.record.address),
+            && match &self.mode {
+                Mode::Sessions => true,
+                Mode::Streams { may_dial } => may_dial(&entry.record.address),
             }
     }
 
@@ -45,9 +45,9 @@ impl Filter {
     }
 
     fn speaks(&self, Entry { record, .. }: &Entry) -> bool {
-        match self.payload {
-            Payload::Frames => record.protocol == Protocol::Framed,
-            Payload::Bytes { .. } => matches!(record.protocol, Protocol::Stream | Protocol::Tcp),
+        match self.mode {
+            Mode::Sessions => record.protocol == Protocol::Framed,
+            Mode::Streams { .. } => matches!(record.protocol, Protocol::Stream | Protocol::Tcp),
         }
     }
 

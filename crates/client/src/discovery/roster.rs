@@ -14,7 +14,7 @@ use zklb_registry::Address;
 /// Completes when a session should ask the roster's advice again.
 pub(crate) type Wakeup = Pin<Box<WaitForCancellationFutureOwned>>;
 
-struct State {
+struct RosterCell {
     roster: Roster<Address>,
     /// Cancelled and replaced whenever the roster has news.
     news: CancellationToken,
@@ -24,12 +24,12 @@ struct State {
 }
 
 #[derive(Clone)]
-pub(crate) struct SharedRoster(Arc<Mutex<State>>);
+pub(crate) struct SharedRoster(Arc<Mutex<RosterCell>>);
 
 impl SharedRoster {
     pub(crate) fn new(roster: Roster<Address>) -> Self {
         let news = CancellationToken::new();
-        Self(Arc::new(Mutex::new(State { roster, news, reminder: None, trips: 0 })))
+        Self(Arc::new(Mutex::new(RosterCell { roster, news, reminder: None, trips: 0 })))
     }
 
     pub(crate) fn lock(&self) -> Locked<'_> {
@@ -38,12 +38,12 @@ impl SharedRoster {
 }
 
 /// Wakes the sessions as it unlocks, if the roster has news.
-pub(crate) struct Locked<'a>(MutexGuard<'a, State>);
+pub(crate) struct Locked<'a>(MutexGuard<'a, RosterCell>);
 
 impl Locked<'_> {
     /// A wake-up at the next news or, if `remind` is set, at the next reminder if that is sooner.
     pub(crate) fn listen(&mut self, remind: bool) -> Wakeup {
-        let State { news, reminder, .. } = &mut *self.0;
+        let RosterCell { news, reminder, .. } = &mut *self.0;
         let token = if remind { reminder.get_or_insert_with(|| news.child_token()) } else { news };
         // Polling a token takes its lock, so each session has a token of its own.
         Box::pin(token.child_token().cancelled_owned())

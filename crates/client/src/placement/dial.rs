@@ -56,7 +56,7 @@ pub(crate) enum Answer {
 }
 
 impl Answer {
-    /// What it counts as, unless it is a grant.
+    /// The metric that this answer adds to. A welcome or a seat adds to none.
     pub(crate) fn metric(&self) -> Option<Metric<'static>> {
         Some(match self {
             Self::Welcome(_) | Self::Seat(_) => return None,

@@ -19,7 +19,7 @@ use super::claim::Claim;
 use super::dial::{Answer, dial};
 use crate::builder::Builder;
 use crate::discovery::Discovery;
-use crate::discovery::filter::Payload;
+use crate::discovery::filter::Mode;
 use crate::discovery::roster::Locked;
 use crate::metrics::Metrics;
 
@@ -41,10 +41,10 @@ pub(crate) struct Dialer {
 }
 
 impl Dialer {
-    pub(super) fn new(settings: Builder, payload: Payload) -> Self {
+    pub(super) fn new(settings: Builder, mode: Mode) -> Self {
         Self {
             tls: settings.tls.clone(),
-            discovery: Discovery::new(settings, payload),
+            discovery: Discovery::new(settings, mode),
             metrics: Arc::default(),
             patience: Mutex::default(),
             started: Instant::now(),

@@ -10,8 +10,8 @@ use super::dialer::Dialer;
 
 const REMIND_EVERY: Duration = Duration::from_secs(1);
 
-/// It reads counters and probes only while some session is not where it belongs, so that a client at
-/// rest costs nobody anything.
+/// Keeps the roster current. It reads counters and probes only while some session waits to move, so an idle
+/// client sends nothing.
 pub(super) async fn run(dialer: Weak<Dialer>) -> Option<()> {
     let (mut list, mut settings) = dialer.upgrade().map(|dialer| {
         let source = dialer.discovery.source();

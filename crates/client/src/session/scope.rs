@@ -17,7 +17,7 @@ const MAX_CALLS: usize = 1024;
 const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default)]
-struct Memory {
+struct ReplyCache {
     calls: HashMap<Bytes, Arc<OnceCell<Outcome>>>,
     bytes: usize,
 }
@@ -39,13 +39,13 @@ struct Memory {
 #[derive(Debug)]
 pub struct Scope {
     session: Session,
-    memory: Mutex<Memory>,
+    cache: Mutex<ReplyCache>,
 }
 
 impl Session {
     /// A scope in which identical idempotent calls are made once.
     pub fn scope(&self) -> Scope {
-        Scope { session: self.clone(), memory: Mutex::default() }
+        Scope { session: self.clone(), cache: Mutex::default() }
     }
 }
 
@@ -55,27 +55,27 @@ impl Scope {
         let request = request.into();
         if !request.idempotent {
             let reply = self.session.send(request).await;
-            *self.memory.lock() = Memory::default();
+            *self.cache.lock() = ReplyCache::default();
             return reply.await;
         }
         let (payload, mut is_shared) = (request.payload.clone(), true);
-        let cell = self.memory.lock().cell(&payload);
+        let cell = self.cache.lock().cell(&payload);
         let call = || async {
             is_shared = false;
             self.session.call(request).await
         };
         let outcome = cell.get_or_init(call).await.clone();
-        let mut memory = self.memory.lock();
+        let mut cache = self.cache.lock();
         match &outcome {
             _ if is_shared => self.session.metrics().record(Metric::SharedReply),
-            Ok(reply) => memory.bytes += reply.len(),
-            Err(_) => drop(memory.calls.remove(&payload)),
+            Ok(reply) => cache.bytes += reply.len(),
+            Err(_) => drop(cache.calls.remove(&payload)),
         }
         outcome
     }
 }
 
-impl Memory {
+impl ReplyCache {
     fn cell(&mut self, payload: &Bytes) -> Arc<OnceCell<Outcome>> {
         if let Some(cell) = self.calls.get(payload) {
             return cell.clone();

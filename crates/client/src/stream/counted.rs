@@ -18,8 +18,8 @@ use crate::placement::claim::Claim;
 
 /// A connection from a [`Connector`](crate::Connector), whose picks count it until it is dropped.
 ///
-/// If its server leaves ZooKeeper and then fails a direct check, its reads and writes fail with
-/// [`ErrorKind::ConnectionAborted`].
+/// If its server leaves ZooKeeper and then fails a direct check, its writes fail with
+/// [`ErrorKind::ConnectionAborted`], and so does a read that would have to wait.
 pub struct Stream {
     guard: StreamGuard,
     transport: Transport,
@@ -30,6 +30,7 @@ pub struct Stream {
 }
 
 /// The two halves of a stream may be polled by different tasks.
+#[derive(PartialEq)]
 enum Half {
     Read,
     Write,
@@ -60,7 +61,7 @@ impl Stream {
         &self.guard.claim.server
     }
 
-    /// Also returns what has been read from the server already.
+    /// Splits the stream into its guard, its transport and the bytes already read from the server.
     // For the relay of `zklb-sidecar`, which drives sockets outside tokio.
     #[doc(hidden)]
     pub fn into_parts(self) -> (StreamGuard, Transport, Bytes) {
@@ -74,7 +75,8 @@ impl Stream {
         cx: &mut Context<'_>,
         io: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        if !self.guard.is_cut() {
+        // What a server sent before it went, its end of input too, can still be read.
+        if half == Half::Read || !self.guard.is_cut() {
             if let ready @ Poll::Ready(_) = io(Pin::new(&mut self.transport), cx) {
                 return ready;
             }

@@ -102,14 +102,13 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 }
                 continue;
             };
-            let data = (self.encode)(&record);
+            let written = self.node.put(client, &(self.encode)(&record)).await?;
             // Clients watch only the children, and a plain server cannot tell one that it drains.
             if record.protocol == Protocol::Tcp
                 && self.listed.as_ref().is_some_and(|last| last.state != record.state)
             {
-                self.node.replace(client, &data).await?;
+                self.node.wake_watchers(client).await?;
             }
-            let written = self.node.put(client, &data).await?;
             self.listed = Some(record);
             self.written.cancel();
             self.backoff.clear();
@@ -167,19 +166,17 @@ impl Node {
         Ok(stat)
     }
 
-    /// Makes the node anew, if it is there, in one step that wakes those who watch its folder.
-    async fn replace(&self, client: &Client, data: &[u8]) -> Result<(), Error> {
-        let (path, mut transaction) = (self.path.as_str(), client.new_multi_writer());
-        transaction.add_delete(path, None)?;
+    /// Fires the watches on the folder's children, with a sibling that no listing ever shows. The node itself must
+    /// keep its age, by which readers choose between two records of one address.
+    async fn wake_watchers(&self, client: &Client) -> Result<(), Error> {
+        let (sibling, mut transaction) = (format!("{}.wake", self.path), client.new_multi_writer());
         transaction.add_create(
-            path,
-            data,
+            &sibling,
+            &[],
             &self.registry.zookeeper().creating(CreateMode::Ephemeral),
         )?;
-        match transaction.commit().await.map_err(Error::from) {
-            Ok(_) | Err(Error::NoNode) => Ok(()),
-            Err(error) => Err(error),
-        }
+        transaction.add_delete(&sibling, None)?;
+        Ok(transaction.commit().await.map(drop)?)
     }
 
     async fn remove(&self, client: &Client) -> Result<(), Error> {

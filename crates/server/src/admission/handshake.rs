@@ -30,8 +30,8 @@ pub(crate) struct Admission {
     pub(crate) at_home: bool,
 }
 
-/// A client that is about to be welcomed.
-pub(crate) struct Applicant<'a> {
+/// A hello that has passed every check, with what is known of its client.
+pub(crate) struct VerifiedHello<'a> {
     pub(crate) hello: &'a Hello,
     pub(crate) peer: SocketAddr,
     pub(crate) certificate: Option<&'a [u8]>,
@@ -93,7 +93,7 @@ pub(crate) async fn admit_plain(
 pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>(
     Incoming { socket, peer, slot }: Incoming,
     state: &State,
-    open: impl FnOnce(Applicant<'_>) -> Opening,
+    open: impl FnOnce(VerifiedHello<'_>) -> Opening,
 ) -> Option<(Link<Transport>, Admission, T)> {
     let (config, mut out_of_time, mut wanted) = (&state.config, pin!(out_of_time(state)), true);
     let mut link = tokio::select! {
@@ -105,7 +105,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>
         let (hello, counted, count) = admit(&mut link, slot, state, &mut wanted).await?;
         let (term, certificate) = (state.current_term()?, link.stream().peer_certificate());
         let number = term.as_ref().map(|term| term.leadership.term());
-        let opened = open(Applicant { hello: &hello, peer, certificate, term: number }).await?;
+        let opened = open(VerifiedHello { hello: &hello, peer, certificate, term: number }).await?;
         link.queue(Frame::Welcome { count, max_payload: config.max_frame as u32 });
         if hello.stream.is_none() {
             link.open_in_step(Role::Server, hello.heartbeat, config.max_frame, state.started);

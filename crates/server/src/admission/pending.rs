@@ -106,19 +106,19 @@ mod tests {
         let (pending, start) = (Arc::<PendingHandshakes>::default(), Instant::now());
         let enter =
             |(peer, turn): (&str, u32)| pending.enter(peer.parse().unwrap(), start + GRACE * turn);
-        let mut places = Vec::from([("10.0.0.1", 0), ("fd00::1", 1), ("fd00::2", 2)].map(enter));
-        let told = |places: &[PendingSlot]| {
-            Vec::from_iter(places.iter().map(|place| place.evicted.is_cancelled()))
+        let mut slots = Vec::from([("10.0.0.1", 0), ("fd00::1", 1), ("fd00::2", 2)].map(enter));
+        let told = |slots: &[PendingSlot]| {
+            Vec::from_iter(slots.iter().map(|place| place.evicted.is_cancelled()))
         };
 
         assert_eq!(pending.evict(start + GRACE * 3 / 2), None);
         assert_eq!(pending.evict(start + GRACE * 2), "fd00::".parse().ok());
-        assert_eq!(told(&places), [false, true, false]);
+        assert_eq!(told(&slots), [false, true, false]);
 
-        places.remove(1);
+        slots.remove(1);
         pending.evict(start + GRACE * 9);
-        assert_eq!(told(&places), [true, false]);
-        drop(places);
+        assert_eq!(told(&slots), [true, false]);
+        drop(slots);
         assert!(pending.len() == 0 && pending.0.lock().by_source.is_empty());
     }
 
@@ -126,7 +126,7 @@ mod tests {
     fn a_source_that_has_just_stalled_has_no_grace() {
         let (pending, start) = (Arc::<PendingHandshakes>::default(), Instant::now());
         let goes = |peer: &str, entered, now| {
-            let _place = pending.enter(peer.parse().unwrap(), start + entered);
+            let _slot = pending.enter(peer.parse().unwrap(), start + entered);
             pending.evict(start + now).is_some()
         };
         assert!(goes("10.0.0.1", Duration::ZERO, GRACE));

@@ -20,7 +20,7 @@ use super::handler::{Failure, Handler, Rejection, Request};
 use super::inbox::Inbox;
 use super::{Session, SessionGuard};
 use crate::admission::accept::Incoming;
-use crate::admission::handshake::{Admission, Applicant, shake_hands};
+use crate::admission::handshake::{Admission, VerifiedHello, shake_hands};
 use crate::metrics::Event;
 use crate::state::State;
 use crate::state::counter::Counted;
@@ -40,8 +40,8 @@ pub(crate) async fn run<H: Handler>(
     new_handler: Arc<impl Fn(Session) -> H>,
 ) {
     let max_payload = state.config.max_frame;
-    let open = move |applicant: Applicant<'_>| {
-        let (session, guard) = Session::new(applicant, max_payload);
+    let open = move |hello: VerifiedHello<'_>| {
+        let (session, guard) = Session::new(hello, max_payload);
         let handler = catch_unwind(AssertUnwindSafe(|| new_handler(session)));
         ready(handler.map(|handler| (handler, guard)).map_err(|_| Reason::Other.into()))
     };

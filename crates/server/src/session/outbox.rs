@@ -81,7 +81,7 @@ impl Outbox {
 
     pub(super) fn take(&self) -> Vec<Frame> {
         let Queued { pushes, state, offer, .. } = &mut *self.queued.lock();
-        // Every request looks, and nearly always finds nothing.
+        // This runs for every request, and the outbox is nearly always empty.
         if pushes.is_empty() && state.is_none() && offer.is_none() {
             return Vec::new();
         }

@@ -64,8 +64,8 @@ impl Status {
         }
     }
 
-    /// Changes the count. A plain server's revision is the time, by which its clients tell which of their
-    /// connections the count has.
+    /// Changes the count and advances its revision. A plain server's revision is the time, from which a client
+    /// tells which of its connections the count includes.
     fn revise(&mut self, change: impl FnOnce(&mut Count)) {
         change(&mut self.count);
         let time = if self.is_plain { Record::revision_now() } else { 0 };

@@ -7,13 +7,14 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::sync::mpsc;
 use zklb_wire::Reason;
-use zklb_zk::sys::TcpStream;
+use zklb_zk::sys::{TcpStream, reset_on_close};
 
 use super::counted::{Forwarded, Stream};
 use super::guard::StreamGuard;
 use crate::admission::accept::Incoming;
-use crate::admission::handshake::{Applicant, Refusal, admit_plain, shake_hands};
+use crate::admission::handshake::{Refusal, VerifiedHello, admit_plain, shake_hands};
 use crate::state::State;
+use crate::state::term::Term;
 
 /// Connects to the program behind a forwarder.
 #[derive(Clone)]
@@ -44,32 +45,39 @@ pub(super) async fn run(
 ) {
     // Boxed, so that an idle stream does not carry the handshake's state.
     let opening = async {
-        let stream = match upstream {
-            None => plain(incoming, &state).await?,
-            Some(upstream) => forwarded(incoming, &state, upstream).await?,
-        };
-        let supervisor = stream.guard().supervisor();
-        streams.send(stream).await.ok().map(|()| supervisor)
-    };
-    let Some((supervisor, term)) = Box::pin(opening).await else { return };
-    match term {
-        None => supervisor.stream_dropped().await,
-        // A standby is waiting for an active server to go, so its streams get no time to drain.
-        Some(term) => {
-            Box::pin(state.stopping.run_until_cancelled(term.confine(supervisor.stream_dropped())))
-                .await;
+        match upstream {
+            None => plain(incoming, &state).await,
+            Some(upstream) => forwarded(incoming, &state, upstream).await,
         }
+    };
+    let Some((stream, term)) = Box::pin(opening).await else { return };
+    let supervisor = stream.guard().supervisor();
+    let hand_over = Box::pin(async move { streams.send(stream).await.is_ok() });
+    let life = async {
+        if hand_over.await {
+            supervisor.stream_dropped().await;
+        }
+    };
+    match term {
+        None => life.await,
+        // A standby is waiting for an active server to go, so its streams get no time to drain.
+        Some(term) => _ = Box::pin(state.stopping.run_until_cancelled(term.confine(life))).await,
     }
 }
 
-async fn plain(incoming: Incoming, state: &State) -> Option<Stream> {
+async fn plain(incoming: Incoming, state: &State) -> Option<(Stream, Option<Term>)> {
     let peer = incoming.peer;
     let (transport, admission) = admit_plain(incoming, state).await?;
-    Some(Stream::new(transport, peer, StreamGuard::new(admission, state, false), None))
+    let term = admission.term.clone();
+    Some((Stream::new(transport, peer, StreamGuard::new(admission, state, false), None), term))
 }
 
-async fn forwarded(incoming: Incoming, state: &State, upstream: Upstream) -> Option<Stream> {
-    let open = |Applicant { hello, peer, .. }: Applicant<'_>| {
+async fn forwarded(
+    incoming: Incoming,
+    state: &State,
+    upstream: Upstream,
+) -> Option<(Stream, Option<Term>)> {
+    let open = |VerifiedHello { hello, peer, .. }: VerifiedHello<'_>| {
         let origin = hello.stream;
         async move {
             let origin = origin.ok_or(Reason::WrongService)?;
@@ -79,8 +87,9 @@ async fn forwarded(incoming: Incoming, state: &State, upstream: Upstream) -> Opt
         }
     };
     let (mut link, admission, (peer, origin, program)) = shake_hands(incoming, state, open).await?;
-    link.flush().await.ok()?;
+    link.flush().await.inspect_err(|_| reset_on_close(&program)).ok()?;
+    let term = admission.term.clone();
     let ((transport, early), guard) =
         (link.into_parts(), StreamGuard::new(admission, state, origin.bound));
-    Some(Stream::new(transport, peer, guard, Some(Forwarded { origin, early, program })))
+    Some((Stream::new(transport, peer, guard, Some(Forwarded { origin, early, program })), term))
 }

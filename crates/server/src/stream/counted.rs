@@ -10,19 +10,35 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use zklb_wire::Origin;
 use zklb_zk::sys::{TcpStream, Transport, reset_on_close};
 
-use super::guard::{Half, StreamGuard};
+use super::guard::{CutFlag, Half, StreamGuard};
 
 /// A connection from an [`Acceptor`](crate::Acceptor), which counts as load until it is dropped.
 ///
 /// If the server cuts it off, at the drain timeout or at the end of an active server's term, its reads and
-/// writes fail with [`ErrorKind::ConnectionAborted`], and dropping it then resets the peer.
+/// writes fail with [`ErrorKind::ConnectionAborted`], and dropping it resets the peer.
 #[derive(Debug)]
 pub struct Stream {
     /// Dropped first, so that a stream which is seen to be closed no longer counts.
     guard: StreamGuard,
-    transport: Transport,
+    socket: Socket,
     peer: SocketAddr,
     forwarded: Option<Box<Forwarded>>,
+}
+
+/// Resets the peer as it is dropped if the stream was cut off, so that half an answer does not pass for a whole one.
+#[derive(Debug)]
+struct Socket {
+    /// `None` once a relay has taken it.
+    transport: Option<Transport>,
+    cut: CutFlag,
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if let Some(transport) = self.transport.as_ref().filter(|_| self.cut.is_set()) {
+            reset_on_close(transport.socket());
+        }
+    }
 }
 
 /// What a forwarder's stream has besides its client's connection.
@@ -43,7 +59,8 @@ impl Stream {
         guard: StreamGuard,
         forwarded: Option<Forwarded>,
     ) -> Self {
-        Self { guard, transport, peer, forwarded: forwarded.map(Box::new) }
+        let socket = Socket { transport: Some(transport), cut: guard.cut_flag() };
+        Self { guard, socket, peer, forwarded: forwarded.map(Box::new) }
     }
 
     /// The client's address.
@@ -53,7 +70,7 @@ impl Stream {
 
     /// Under mutual TLS, the client's verified certificate in DER.
     pub fn client_certificate(&self) -> Option<&[u8]> {
-        self.transport.peer_certificate()
+        self.socket.transport.as_ref()?.peer_certificate()
     }
 
     /// On an active/standby server, the term of the leadership that admitted the stream, as a fencing token.
@@ -70,10 +87,11 @@ impl Stream {
         self.guard.asked_to_leave()
     }
 
+    /// Takes the stream of a [forwarding](crate::Acceptor::forwarding) acceptor apart. Any other gives `None`.
     // For the relay of `zklb-sidecar`, which drives sockets outside tokio.
     #[doc(hidden)]
-    pub fn into_parts(self) -> (StreamGuard, Transport, Option<Box<Forwarded>>) {
-        (self.guard, self.transport, self.forwarded)
+    pub fn into_parts(mut self) -> Option<(StreamGuard, Transport, Box<Forwarded>)> {
+        Some((self.guard, self.socket.transport.take()?, self.forwarded?))
     }
 
     pub(super) fn guard(&self) -> &StreamGuard {
@@ -82,7 +100,7 @@ impl Stream {
 
     #[cfg(feature = "tonic")]
     pub(super) fn local_addr(&self) -> Option<SocketAddr> {
-        self.transport.socket().local_addr().ok()
+        self.socket.transport.as_ref()?.socket().local_addr().ok()
     }
 
     /// Runs `io` unless the stream is cut off. A task that has to wait is woken by a cut too.
@@ -92,8 +110,8 @@ impl Stream {
         cx: &mut Context<'_>,
         io: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        if !self.guard.is_cut() {
-            if let ready @ Poll::Ready(_) = io(Pin::new(&mut self.transport), cx) {
+        if let Some(transport) = self.socket.transport.as_mut().filter(|_| !self.guard.is_cut()) {
+            if let ready @ Poll::Ready(_) = io(Pin::new(transport), cx) {
                 return ready;
             }
             self.guard.wake_on_cut(half, cx.waker());
@@ -101,7 +119,7 @@ impl Stream {
                 return Poll::Pending;
             }
         }
-        reset_on_close(self.transport.socket());
+        self.guard.confirm_cut();
         Poll::Ready(Err(io::Error::new(
             ErrorKind::ConnectionAborted,
             "the server has stopped, or no longer leads",
@@ -137,7 +155,7 @@ impl AsyncWrite for Stream {
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.transport.is_write_vectored()
+        true
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

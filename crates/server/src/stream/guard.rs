@@ -1,20 +1,20 @@
 //! What ties a stream to its server: its place in the count, requests to leave, and being cut off.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use zklb_balance::Offer;
+use zklb_election::Leadership;
 
 use crate::admission::handshake::Admission;
 use crate::state::State;
 use crate::state::counter::Counted;
 use crate::state::offer::{Movable, Progress};
 use crate::state::table::TableEntry;
-use crate::state::term::Term;
 
 /// The two halves of a stream may be polled by different tasks.
 #[derive(Clone, Copy)]
@@ -75,7 +75,9 @@ impl Movable for Signals {
 #[derive(Debug)]
 pub struct StreamGuard {
     counted: Option<(TableEntry, Counted)>,
-    term: Option<Term>,
+    /// With its number. It is weak, because a leadership that is lost keeps the standbys waiting until it is
+    /// dropped, and an application may keep a stream for any time.
+    term: Option<(Weak<Leadership>, u64)>,
     signals: Arc<Signals>,
 }
 
@@ -87,6 +89,7 @@ impl StreamGuard {
         bound: bool,
     ) -> Self {
         let progress = if bound { Progress::Declined { bound } } else { Progress::Unasked };
+        let term = term.map(|term| (Arc::downgrade(&term.leadership), term.leadership.term()));
         let signals = Arc::new(Signals { progress: progress.into(), ..Signals::default() });
         Self {
             counted: Some((state.table.insert(signals.clone(), at_home), counted)),
@@ -105,12 +108,19 @@ impl StreamGuard {
     /// pause bytes can be ready before any timer is.
     pub fn is_cut(&self) -> bool {
         self.signals.is_cut.load(Ordering::Acquire)
-            || self.term.as_ref().is_some_and(|term| !term.leadership.is_leader())
+            || self.term.as_ref().is_some_and(|(leadership, _)| {
+                !leadership.upgrade().is_some_and(|it| it.is_leader())
+            })
     }
 
     /// Whether the stream has been asked to leave.
     pub fn is_asked_to_leave(&self) -> bool {
         self.signals.is_asked.load(Ordering::Acquire)
+    }
+
+    /// Makes a cut that only the clock has told of known to all.
+    pub(super) fn confirm_cut(&self) {
+        self.signals.raise(&self.signals.is_cut);
     }
 
     pub(super) fn wake_on_cut(&self, half: Half, waker: &Waker) {
@@ -131,11 +141,15 @@ impl StreamGuard {
     }
 
     pub(super) fn term(&self) -> Option<u64> {
-        self.term.as_ref().map(|term| term.leadership.term())
+        self.term.as_ref().map(|(_, number)| *number)
     }
 
-    pub(super) fn supervisor(&self) -> (Supervisor, Option<Term>) {
-        (Supervisor(self.signals.clone()), self.term.clone())
+    pub(super) fn supervisor(&self) -> Supervisor {
+        Supervisor(self.signals.clone())
+    }
+
+    pub(super) fn cut_flag(&self) -> CutFlag {
+        CutFlag(self.signals.clone())
     }
 }
 
@@ -163,5 +177,15 @@ impl Drop for Supervisor {
         if !self.0.progress().has_ended() {
             self.0.raise(&self.0.is_cut);
         }
+    }
+}
+
+/// Tells whether a stream was cut off, also once its guard is gone.
+#[derive(Debug)]
+pub(super) struct CutFlag(Arc<Signals>);
+
+impl CutFlag {
+    pub(super) fn is_set(&self) -> bool {
+        self.0.is_cut.load(Ordering::Acquire)
     }
 }

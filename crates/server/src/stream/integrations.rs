@@ -16,7 +16,7 @@ impl futures_util::Stream for Acceptor {
     }
 }
 
-/// axum's listeners never end, so give it a graceful shutdown. It drops the acceptor when that begins.
+/// axum's listeners never end, so give it [`Acceptor::closed`] as the signal for its graceful shutdown.
 #[cfg(feature = "axum")]
 impl axum::serve::Listener for Acceptor {
     type Io = Stream;

@@ -17,7 +17,7 @@ const MAX_ANSWER: usize = 16 * 1024;
 const SHOWN: usize = 80;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum ProbeError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("no answer within {0:?}")]
@@ -46,7 +46,7 @@ impl Prober {
         *self.port.lock()
     }
 
-    pub(crate) async fn probe(&self, check: &Check) -> Result<(), Fault> {
+    pub(crate) async fn probe(&self, check: &Check) -> Result<(), ProbeError> {
         let (mut answer, wants_answer) =
             (Vec::new(), !check.send.is_empty() || !check.expect.is_empty());
         let exchange = async {
@@ -56,14 +56,17 @@ impl Prober {
                 let room = MAX_ANSWER - answer.len();
                 answer.reserve(room);
                 if stream.read_buf(&mut (&mut answer).limit(room)).await? == 0 {
-                    return Err(Fault::HungUp);
+                    return Err(ProbeError::HungUp);
                 }
             }
             Ok(())
         };
-        match timeout(check.timeout, exchange).await.unwrap_or(Err(Fault::Silent(check.timeout))) {
+        match timeout(check.timeout, exchange)
+            .await
+            .unwrap_or(Err(ProbeError::Silent(check.timeout)))
+        {
             Err(_) if !answer.is_empty() => {
-                Err(Fault::Wrong { answer, expected: check.expect.clone() })
+                Err(ProbeError::Wrong { answer, expected: check.expect.clone() })
             }
             outcome => outcome,
         }

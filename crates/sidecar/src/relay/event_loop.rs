@@ -1,7 +1,6 @@
 //! One thread's event loop, and the jobs that it runs.
 //!
-//! Relaying is nearly all system calls, and what is left decides how a relay compares with its peers. As
-//! tokio tasks, the same streams took 6% more CPU for each request and 14% more for each connection.
+//! Relaying is nearly all system calls, and an event loop of its own costs less CPU than tokio tasks do.
 
 use std::mem;
 use std::ops::ControlFlow;

@@ -23,7 +23,7 @@ pub(crate) enum Stop {
 
 /// The socket that failed, and how.
 #[derive(Clone, Copy)]
-pub(crate) enum Fault {
+pub(crate) enum FlowError {
     Source(ErrorKind),
     Sink(ErrorKind),
 }
@@ -60,10 +60,10 @@ impl Flow {
         source: &mut End,
         sink: &mut End,
         buffer: &mut [u8],
-    ) -> Result<Stop, Fault> {
+    ) -> Result<Stop, FlowError> {
         let mut passed = 0;
         while !self.has_ended {
-            self.write_backlog(sink).map_err(Fault::Sink)?;
+            self.write_backlog(sink).map_err(FlowError::Sink)?;
             if self.backlog.is_some() || !source.readable {
                 return Ok(Stop::Blocked);
             }
@@ -72,7 +72,7 @@ impl Flow {
             }
             let may_splice = self.bulk && !source.has_marks && source.is_plain() && sink.is_plain();
             let read = match may_splice.then(Pipe::borrow).flatten() {
-                Some(pipe) => self.splice(source, pipe).map_err(Fault::Source)?,
+                Some(pipe) => self.splice(source, pipe).map_err(FlowError::Source)?,
                 None => self.copy(source, sink, buffer)?,
             };
             if let Some(read) = read {
@@ -95,11 +95,11 @@ impl Flow {
         source: &mut End,
         sink: &mut End,
         buffer: &mut [u8],
-    ) -> Result<Option<usize>, Fault> {
-        let Some(read) = source.read(buffer).map_err(Fault::Source)? else { return Ok(None) };
+    ) -> Result<Option<usize>, FlowError> {
+        let Some(read) = source.read(buffer).map_err(FlowError::Source)? else { return Ok(None) };
         self.has_ended = read == 0;
         if read > 0 {
-            let rest = &buffer[sink.write(&buffer[..read]).map_err(Fault::Sink)?..read];
+            let rest = &buffer[sink.write(&buffer[..read]).map_err(FlowError::Sink)?..read];
             self.backlog =
                 (!rest.is_empty()).then(|| Backlog::Copied(Bytes::copy_from_slice(rest)));
         }

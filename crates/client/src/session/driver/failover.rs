@@ -32,7 +32,8 @@ impl Flapping {
         Self { connected_at: Instant::now(), backoff: None }
     }
 
-    /// The pause after a loss. The first that comes too soon has none.
+    /// The extra pause before the next search: none after a settled connection, a drain or the first quick loss,
+    /// and growing after that.
     fn pause(&mut self, cause: &Loss) -> Duration {
         match &mut self.backoff {
             _ if self.connected_at.elapsed() >= SETTLED_AFTER => self.backoff = None,

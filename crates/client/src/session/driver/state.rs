@@ -14,7 +14,7 @@ use crate::placement::dial::{Placed, Seat};
 pub(super) type Timer = Pin<Box<Sleep>>;
 pub(super) type SeatSearch = BoxFuture<'static, Option<Seat>>;
 
-/// What is large is boxed, so that a session at rest does not carry a search.
+/// Where a session stands with its server. Large fields are boxed, so that an idle session stays small.
 pub(super) enum State {
     /// It sends requests to its server.
     Serving(Box<Connection>),
