@@ -96,7 +96,10 @@ async fn streams_land_by_weight_beside_direct_connections_and_count_until_they_a
     eventually_eq("the published total", 20, published).await;
 
     let connector = Connector::new(cluster.service());
-    let streams = open(&connector, 100).await;
+    let mut streams = Vec::new();
+    for _ in 0..100 {
+        streams.extend(open(&connector, 1).await);
+    }
     assert!(
         light.count().abs_diff(30) <= 2 && light.count() + heavy.count() == 120,
         "{}",

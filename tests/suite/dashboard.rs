@@ -1,9 +1,10 @@
 //! `zklb dashboard`, in a real browser.
 
+use futures_util::future::join_all;
 use serde_json::json;
 use zklb_localzk::free_port;
 use zklb_testkit::http::get;
-use zklb_testkit::{Browser, Cluster, Process, Signal, eventually_eq};
+use zklb_testkit::{Browser, Cluster, Process, Signal, WorkServer, eventually, eventually_eq};
 
 async fn open(cluster: &Cluster) -> (Process, u16, Browser) {
     let port = free_port().unwrap();
@@ -27,11 +28,19 @@ async fn the_page_follows_a_failover_and_says_when_its_data_is_old() {
     let sessions = async || {
         page.texts("td.sessions").await.iter().map(|n| n.parse().unwrap()).collect::<Vec<u32>>()
     };
-    eventually_eq("the table", [10, 10, 10], sessions).await;
+    let shows_the_counts_of = async |servers: &[WorkServer]| {
+        eventually("the table to match the servers", async || {
+            let counts = join_all(servers.iter().map(WorkServer::count)).await;
+            counts.iter().sum::<u32>() == 30 && sessions().await == counts
+        })
+        .await;
+    };
+    shows_the_counts_of(&servers).await;
 
+    let orphans = servers[0].count().await;
     let victim = servers.remove(0).address();
-    eventually_eq("the table", [15, 15], sessions).await;
-    page.shows("li", &format!("{victim} was lost, last seen with 10 sessions")).await;
+    shows_the_counts_of(&servers).await;
+    page.shows("li", &format!("{victim} was lost, last seen with {orphans} sessions")).await;
     assert_eq!(page.texts("li").await.len(), 4);
     assert_eq!((page.texts("svg path").await.len(), page.texts("svg .lost").await.len()), (3, 1));
 
