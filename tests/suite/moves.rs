@@ -1,5 +1,7 @@
 //! What an application sees of a move: the same session, with nothing lost, repeated or reordered.
 
+mod counter;
+
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -8,44 +10,16 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use tokio::sync::Semaphore;
-use tokio::time::{interval, sleep};
+use tokio::time::interval;
 use tokio_util::sync::CancellationToken;
 use zklb_client::{Address, Client, Event, Reply, SessionId};
 use zklb_localzk::free_port;
-use zklb_server::{Bytes, Failure, Handler, PushError, Request, Server, Session};
+use zklb_server::{Bytes, PushError, Request, Server, Session};
 use zklb_testkit::{
     Cluster, Fault, Proxy, Serving, Signal, WorkServer, eventually, eventually_eq, in_time,
 };
 
-/// Counts the requests of its session across servers, and the handlers that it has had.
-struct Counter {
-    session: Session,
-    requests: u8,
-    handlers: u8,
-}
-
-impl Counter {
-    fn new(session: Session) -> Self {
-        let state = session.state_from_client().map_or([0, 0], |state| [state[0], state[1]]);
-        Self { session, requests: state[0], handlers: state[1] }
-    }
-}
-
-impl Handler for Counter {
-    async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
-        sleep(Duration::from_millis(str::from_utf8(request.payload())?.parse()?)).await;
-        self.requests += 1;
-        self.session.leave_state(vec![self.requests, self.handlers])?;
-        self.session.push(vec![self.requests]).await?;
-        Ok(vec![self.requests, self.handlers].into())
-    }
-}
-
-impl Drop for Counter {
-    fn drop(&mut self) {
-        let _ = self.session.leave_state(vec![self.requests, self.handlers + 1]);
-    }
-}
+use self::counter::Counter;
 
 /// Two servers, of which the first is the one that `session` is on.
 fn in_order(mut servers: [Serving; 2], session: &zklb_client::Session) -> [Serving; 2] {

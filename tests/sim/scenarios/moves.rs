@@ -1,44 +1,18 @@
 //! A move, with a fault or a slow request at an exact step of it.
 
+#[path = "../../suite/moves/counter.rs"]
+mod counter;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::time::sleep;
 use zklb_client::{Client, Event, Events, Loss};
-use zklb_server::{Builder, Bytes, Failure, Handler, Request, Session};
+use zklb_server::{Builder, Session};
 use zklb_sim::{Cluster, SimServer, eventually};
 
+use self::counter::Counter;
 use crate::{ms, on_a_lan};
-
-/// Counts the requests of its session across servers, and the handlers that it has had.
-struct Counter {
-    session: Session,
-    requests: u8,
-    handlers: u8,
-}
-
-impl Counter {
-    fn new(session: Session) -> Self {
-        let state = session.state_from_client().map_or([0, 0], |state| [state[0], state[1]]);
-        Self { session, requests: state[0], handlers: state[1] }
-    }
-}
-
-impl Handler for Counter {
-    async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
-        sleep(ms(str::from_utf8(request.payload())?.parse()?)).await;
-        self.requests += 1;
-        self.session.leave_state(vec![self.requests, self.handlers])?;
-        self.session.push(vec![self.requests]).await?;
-        Ok(vec![self.requests, self.handlers].into())
-    }
-}
-
-impl Drop for Counter {
-    fn drop(&mut self) {
-        let _ = self.session.leave_state(vec![self.requests, self.handlers + 1]);
-    }
-}
 
 /// A session on the first of two servers, the second of which makes its handlers by `new_handler`.
 async fn pair(
