@@ -5,7 +5,8 @@
 //! A [`Roster`] is what one client process believes about the servers. A [`Pick`] walks it for one
 //! session as the [`Policy`] says, a [`Round`] of dials at a time, until a server takes the session.
 //! The session's [`Affinity`] tells when it should move on, and a [`Budget`] when it may retry. A
-//! [`Rebalancer`] tells one server how many sessions to [`Offer`] a move.
+//! [`Rebalancer`] tells one server how many sessions to [`Offer`] a move. In a large fleet, a [`Sampler`]
+//! tells both whose records to read.
 //!
 //! ```
 //! use std::time::Instant;
@@ -26,6 +27,7 @@ mod count;
 mod faults;
 mod placement;
 mod rebalance;
+mod sample;
 mod servers;
 
 pub use count::Count;
@@ -36,9 +38,11 @@ pub use placement::pace::{Patience, failover_jitter, ramp, retry_pause, turn_lim
 pub use placement::pick::{Pick, Round};
 pub use placement::policy::{Custom, Policy};
 pub use placement::roster::{Listing, Roster, Rules};
+pub use placement::wave::Rank;
 pub use rebalance::offer::{Answers, Offer, Plan};
 pub use rebalance::review::Rebalancer;
 pub use rebalance::share::Member;
+pub use sample::{Sampler, write_gap};
 pub use servers::candidate::Candidate;
 
 #[cfg(test)]

@@ -6,3 +6,4 @@ pub(crate) mod pick;
 pub(crate) mod policy;
 pub(crate) mod roster;
 pub(crate) mod water_filling;
+pub(crate) mod wave;

@@ -79,7 +79,7 @@ fn place(roster: &mut Roster<usize>, truth: &mut [Count], rng: &mut Rng) {
     roster.heard(&server, truth[server], now);
 }
 
-fn spread(counts: &[Count]) -> u32 {
+pub(crate) fn spread(counts: &[Count]) -> u32 {
     let connections = || counts.iter().map(|count| count.connections);
     connections().max().unwrap() - connections().min().unwrap()
 }

@@ -89,6 +89,10 @@ pub struct Flags {
     #[arg(setting = &settings::MAX_FRAME, value_parser = parser(&settings::MAX_FRAME))]
     max_frame: usize,
 
+    /// The most that all sessions' unanswered requests and unread replies hold together
+    #[arg(setting = &settings::MAX_BUFFERED, value_parser = parser(&settings::MAX_BUFFERED))]
+    max_buffered: usize,
+
     /// The largest hello
     #[arg(setting = &settings::MAX_HELLO, value_parser = parser(&settings::MAX_HELLO))]
     max_hello: usize,
@@ -134,6 +138,7 @@ impl Flags {
             .slow_start(self.slow_start)
             .drain_timeout(self.drain_timeout)
             .max_frame(self.max_frame)
+            .max_buffered(self.max_buffered)
             .max_hello(self.max_hello)
             .max_handshakes(self.max_handshakes)
             .hello_timeout(self.hello_timeout);

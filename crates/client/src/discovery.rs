@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
-use zklb_balance::{BreakerMode, BreakerState, Count, Listing, Policy, Roster};
+use zklb_balance::{BreakerMode, BreakerState, Listing, Policy, Roster};
 use zklb_log::warn;
 use zklb_registry::settings::ClientSettings;
 use zklb_registry::{Address, Company, Document, Entry, Protocol, Record, Snapshot, State};
@@ -40,6 +40,7 @@ pub(crate) struct Discovery {
 #[derive(Default)]
 struct Inputs {
     snapshot: Arc<Snapshot>,
+    sample: Arc<Snapshot>,
     settings: Arc<Document>,
     forced: HashMap<Address, BreakerMode>,
     zone_is_missing: bool,
@@ -93,7 +94,7 @@ impl Discovery {
     pub(crate) fn is_bound(&self) -> bool {
         let roster = self.roster.lock();
         roster.rules().policy != Policy::LeastConnections
-            || matches!(self.source, Source::Fixed) && roster.sessions().count() == 1
+            || self.source.is_fixed() && roster.sessions().count() == 1
     }
 
     /// Whether every listed server is a plain one with an IP address, to be dialled without TLS.
@@ -106,13 +107,20 @@ impl Discovery {
         let mut roster = self.roster.lock();
         if let Some(Registered { directory, settings, listeners, .. }) = self.source.registered() {
             roster.set_company(listeners.as_ref().and_then(Company::size));
-            let (snapshot, settings) = (directory.snapshot(), settings.get());
+            // In this order, so that the list is no older than the sample.
+            let (sample, snapshot) = (directory.sample(), directory.snapshot());
+            let settings = settings.get();
             let mut inputs = self.inputs.lock();
             let has_new_list = !Arc::ptr_eq(&snapshot, &inputs.snapshot);
             let has_new_settings = !Arc::ptr_eq(&settings, &inputs.settings);
-            (inputs.snapshot, inputs.settings) = (snapshot, settings);
+            let has_new_sample = !Arc::ptr_eq(&sample, &inputs.sample);
+            (inputs.snapshot, inputs.sample, inputs.settings) = (snapshot, sample, settings);
             if has_new_list {
                 self.take_in_list(&mut roster, &mut inputs);
+            }
+            if has_new_sample && !Arc::ptr_eq(&inputs.sample, &inputs.snapshot) {
+                let usable = inputs.sample.entries().iter().filter(|it| self.filter.passes(it));
+                roster.sample(usable.map(listing), Instant::now().into());
             }
             if has_new_settings {
                 let (values, mut in_force) =
@@ -181,13 +189,12 @@ impl Discovery {
 }
 
 fn listing(Entry { created, record, .. }: &Entry) -> Listing<Address> {
-    let Record { connections, weight, ramp, revision, .. } = *record;
     Listing {
         server: record.address.clone(),
         incarnation: *created,
-        count: Some(Count { connections, weight, ramp, revision }),
+        count: Some(record.count()),
         plain: record.protocol == Protocol::Tcp,
-        age: Duration::from_micros(Record::revision_now().saturating_sub(revision)),
+        age: Duration::from_micros(Record::revision_now().saturating_sub(record.revision)),
         cap: record.max_connections,
         zone: record.zone.clone(),
         draining: record.state != State::Up,

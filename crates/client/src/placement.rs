@@ -1,16 +1,20 @@
-//! Finding a server for a session or a stream: few searches at once, and few at all while they fail.
+//! Finding a server for a session or a stream: all searches at once, and few at all while they fail.
 
 pub(crate) mod claim;
+mod deadline;
 pub(crate) mod dial;
 mod dialer;
-mod queue;
+pub(crate) mod queue;
 mod refresh;
+mod scout;
 pub(crate) mod search;
+mod stopwatch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 use zklb_balance::Pick;
 use zklb_log::warn;
@@ -20,7 +24,8 @@ use zklb_zk::pauses;
 
 use self::dial::{Placed, Seat};
 use self::dialer::Dialer;
-use self::queue::SearchQueue;
+use self::queue::{Priority, SearchQueue, Turn, wave_size};
+use self::scout::Scouts;
 use self::search::{Purpose, Search};
 use crate::builder::Builder;
 use crate::discovery::Discovery;
@@ -30,11 +35,15 @@ use crate::metrics::Metrics;
 
 /// After a search has failed, the process's other waiting sessions take its word for this long.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
+/// Every seat in flight blurs the counts that the other searches compare.
+const COMPARISONS_AT_ONCE: usize = 2;
 
 /// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
 pub(crate) struct Placer {
     pub(crate) dialer: Arc<Dialer>,
     queue: SearchQueue,
+    scouts: Scouts,
+    comparisons: Semaphore,
     /// The failure of the latest search, and when that began.
     obstacle: Mutex<Option<(Instant, ConnectError)>>,
     /// The latest failure to be logged, and when it was.
@@ -47,7 +56,9 @@ impl Placer {
         dialer.in_background(refresh::run(Arc::downgrade(&dialer)));
         Arc::new(Self {
             dialer,
-            queue: SearchQueue::new(),
+            queue: SearchQueue::default(),
+            scouts: Scouts::default(),
+            comparisons: Semaphore::new(COMPARISONS_AT_ONCE),
             obstacle: Mutex::default(),
             reported: Mutex::default(),
         })
@@ -79,22 +90,29 @@ impl Placer {
         *self.obstacle.lock() = None;
     }
 
-    /// Searches for the connect timeout at most.
+    /// Searches for a new session or stream, for the connect timeout at most.
     pub(crate) async fn place_in_time(
         &self,
         purpose: Purpose,
         key: Arc<[u8]>,
     ) -> Result<Placed, ConnectError> {
-        let placed = timeout(self.connect_timeout(), self.place(purpose, key)).await;
+        // Boxed, or every task that has once connected would keep room for a search.
+        let search = Box::pin(self.place(purpose, Pick::new(key), Priority::New));
+        let placed = timeout(self.connect_timeout(), search).await;
         placed.map_err(|_| self.obstacle().unwrap_or(ConnectError::TimedOut))
     }
 
     /// Searches until a server takes the session. Safe to cancel.
-    pub(crate) async fn place(&self, purpose: Purpose, key: Arc<[u8]>) -> Placed {
+    pub(crate) async fn place(
+        &self,
+        purpose: Purpose,
+        pick: Pick<Address>,
+        priority: Priority,
+    ) -> Placed {
         let (mut pause, mut changes) = (pauses(), self.discovery().source().list_changes());
         let mut news_at = None;
         loop {
-            if let Some(placed) = self.attempt(&purpose, &key, news_at).await {
+            if let Some(placed) = self.attempt(&purpose, &pick, priority, news_at).await {
                 return placed;
             }
             news_at = timeout(pause(), changes.next()).await.is_ok().then(Instant::now);
@@ -105,33 +123,40 @@ impl Placer {
     async fn attempt(
         &self,
         purpose: &Purpose,
-        key: &Arc<[u8]>,
+        pick: &Pick<Address>,
+        priority: Priority,
         news_at: Option<Instant>,
     ) -> Option<Placed> {
         if self.discovery().source().why_unknown().is_some() {
             return None;
         }
-        let turn = self.queue.turn(&self.discovery().roster).await;
+        let _turn = self.turn(priority).await?;
         if let Some((at, _)) = *self.obstacle.lock()
             && at.elapsed() < SHARE_FAILURE_FOR
             && news_at.is_none_or(|news| news < at)
         {
             return None;
         }
+        self.dialer.survey_fixed_list(|| self.queue.running() > 1).await;
         self.dialer.catch_up().await;
         let began = Instant::now();
-        let outcome =
-            turn.run(Search::new(&self.dialer, purpose, Pick::new(key.clone())).open()).await;
+        // Boxed, so that a session in the line is small.
+        let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open()).await;
         *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
         outcome.map_err(|error| self.report(error)).ok()
     }
 
     /// One search for a seat. To find none is no obstacle, since the session still has its server.
     pub(crate) async fn seat(&self, session: SessionId, pick: Pick<Address>) -> Option<Seat> {
-        let turn =
-            timeout(pick.longest_wait(), self.queue.turn(&self.discovery().roster)).await.ok()?;
+        let priority = if pick.must_leave() { Priority::Drain } else { Priority::Rebalance };
+        let _turn = timeout(pick.longest_wait(), self.turn(priority)).await.ok()??;
         self.dialer.catch_up().await;
-        turn.run(Search::new(&self.dialer, &Purpose::Seat(session), pick).seat()).await
+        Search::new(self, &Purpose::Seat(session), pick).seat().await
+    }
+
+    async fn turn(&self, priority: Priority) -> Option<Turn> {
+        let servers = self.discovery().current().size();
+        self.queue.turn(priority, wave_size(servers, self.dialer.uses_tls())).await
     }
 
     /// Logs a new obstacle within a second, and a lasting one once a minute.
@@ -158,7 +183,8 @@ mod tests {
         let server: Address = "127.0.0.1:1".parse().unwrap();
         let placer = Placer::start(Builder::new(vec![server.clone()].into()), Mode::Sessions);
         let mut ahead = Vec::new();
-        while let Some(turn) = placer.queue.turn(&placer.discovery().roster).now_or_never() {
+        while let Some(turn) = tokio::task::unconstrained(placer.turn(Priority::New)).now_or_never()
+        {
             ahead.push(turn);
         }
         let gives_up = async |offer| {

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use futures_channel::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::timeout_at;
 use zklb_registry::Address;
 use zklb_wire::SessionId;
@@ -119,8 +120,8 @@ impl Session {
         match room {
             Ok((bulkhead, slots)) => {
                 call.hold(bulkhead, slots);
-                if let Err(mpsc::error::SendError(Command::Call(mut call))) =
-                    self.0.commands.send(Command::Call(call))
+                if let Err(unsent) = self.0.commands.unbounded_send(Command::Call(call))
+                    && let Command::Call(mut call) = unsent.into_inner()
                 {
                     call.end(Err(CallError::Closed));
                 }
@@ -132,8 +133,9 @@ impl Session {
 
     /// Waits until every request that has been sent has ended, then closes the session for all clones.
     pub async fn close(self) {
-        let _ = self.0.commands.send(Command::Close);
-        self.0.commands.closed().await;
+        let _ = self.0.commands.unbounded_send(Command::Close);
+        // The driver holds the other end for as long as it runs.
+        let _ = self.0.server.clone().wait_for(|_| false).await;
     }
 
     fn metrics(&self) -> &Arc<Metrics> {

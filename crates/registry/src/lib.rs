@@ -3,8 +3,8 @@
 //! This is for zklb's own crates. Only what those re-export is kept from release to release.
 //!
 //! A server keeps its [`Record`] in place with a [`Registration`]. A client follows all the records
-//! with a [`Directory`], and a tool reads them once from a [`Folder`]. Each goes through a
-//! [`Registry`]. Records are in the form that Apache Curator's service discovery reads.
+//! with a [`Directory`], a server samples its [`Peers`], and a tool reads them once from a [`Folder`].
+//! Each goes through a [`Registry`]. Records are in the form that Apache Curator's service discovery reads.
 //!
 //! Operators steer a service through the settings in its [`Store`], and one server through its
 //! [`Drain`].
@@ -42,6 +42,7 @@ pub use error::Error;
 pub use records::folder::Folder;
 pub use records::record::{Protocol, Record, RecordError, State};
 pub use records::registration::Registration;
+pub use records::sample::Peers;
 pub use records::snapshot::{Entry, Snapshot};
 pub use registry::Registry;
 pub use service::Service;

@@ -3,4 +3,5 @@
 pub(crate) mod folder;
 pub(crate) mod record;
 pub(crate) mod registration;
+pub(crate) mod sample;
 pub(crate) mod snapshot;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use zklb_registry::settings::value::{MAX_WEIGHT, MIN_HELLO, PACES, SIZES};
 use zklb_registry::settings::{
-    MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START, ServerSettings,
+    MAX_BUFFERED, MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START, ServerSettings,
 };
 use zklb_registry::{Host, Protocol, Service};
 use zklb_tls::ServerTls;
@@ -30,6 +30,7 @@ pub struct Builder {
     pub(crate) tls: Option<ServerTls>,
     pub(crate) max_handshakes: NonZeroU32,
     pub(crate) max_frame: usize,
+    pub(crate) max_buffered: usize,
     pub(crate) max_hello: usize,
     pub(crate) slow_start: Duration,
     /// The values that a live setting overrules.
@@ -49,6 +50,7 @@ impl Builder {
             tls: None,
             max_handshakes: (MAX_HANDSHAKES.default)(),
             max_frame: (MAX_FRAME.default)(),
+            max_buffered: (MAX_BUFFERED.default)(),
             max_hello: (MAX_HELLO.default)(),
             slow_start: (SLOW_START.default)(),
             settings: ServerSettings::default(),
@@ -149,6 +151,16 @@ impl Builder {
     /// The largest payload of a request, reply or push, from 1 KiB to 1 GiB. The default is 8 MiB.
     pub fn max_frame(mut self, bytes: usize) -> Self {
         self.max_frame = bytes.clamp(*SIZES.start(), *SIZES.end());
+        self
+    }
+
+    /// The most that all sessions hold together, beyond 32 KiB each: requests that are unfinished or unanswered,
+    /// and replies and pushes that their clients have yet to read. The default is 256 MiB.
+    ///
+    /// Near it, large requests wait their turn and small ones go on. While any wait, a session that holds memory
+    /// is ended if its client moves under 64 KiB in 2 s. A frame over the limit is read while nothing else is held.
+    pub fn max_buffered(mut self, bytes: usize) -> Self {
+        self.max_buffered = bytes;
         self
     }
 

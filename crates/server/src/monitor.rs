@@ -66,6 +66,7 @@ impl Monitor {
         series.sessions.set(status.count.connections.into());
         series.cap.set(status.cap.into());
         series.weight.set(status.count.weight.get().into());
+        series.buffered.set(self.0.memory.used() as i64);
         series.ready.set(self.ready().is_ok().into());
         series.draining.set(status.is_draining().into());
         series.down.set(status.is_down().into());

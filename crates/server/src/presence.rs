@@ -32,6 +32,7 @@ pub(crate) async fn keep(state: &State, local_addr: SocketAddr, drained: &Cancel
         }
     };
     let (registration, address) = (record::register(state, registry), watch::Sender::new(None));
+    state.znode.get_or_init(|| registration.id().into());
     let Ok(drain) = Drain::of(registry, registration.id()) else { return };
     let duties = async {
         tokio::join!(

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use zklb_balance::{Count, Member, Plan, Rebalancer};
+use zklb_balance::{Member, Plan, Rebalancer};
 use zklb_log::{info, warn};
-use zklb_registry::{Entry, Folder, Registry, State as RecordState};
+use zklb_registry::{Entry, Peers, Record, Registry, State as RecordState};
 use zklb_zk::pauses;
 
 use crate::rebalance::offers::Offers;
@@ -70,10 +70,10 @@ async fn rebalance(
     directives: Directives,
     registry: &Registry,
 ) -> Infallible {
-    let (folder, mut rebalancer, mut rng) =
-        (Folder::new(registry), Rebalancer::default(), Rng::new());
+    let (mut peers, mut rebalancer, mut rng) =
+        (Peers::new(registry), Rebalancer::default(), Rng::new());
     loop {
-        let view = read_peers(state, registry, &folder).await;
+        let view = read_peers(state, registry, &mut peers).await;
         let (answers, tolerance, now) =
             (offers.take_answers(), directives.settings.rebalance_tolerance, Instant::now());
         if answers.moved > 0 {
@@ -81,7 +81,7 @@ async fn rebalance(
         }
         let plan = match view {
             Some((own, peers)) => {
-                rebalancer.review(own, peers, answers, tolerance, now.into(), &mut rng)
+                rebalancer.review_sample(own, peers, answers, tolerance, now.into(), &mut rng)
             }
             None => {
                 rebalancer = Rebalancer::default();
@@ -98,38 +98,31 @@ async fn rebalance(
     }
 }
 
-/// This server as it is and its peers as ZooKeeper has them now, unless there is nothing to shed or
+/// This server as it is and a sample of its peers as ZooKeeper has them now, unless there is nothing to shed or
 /// ZooKeeper cannot be relied on. A list without this server is not the whole truth.
 async fn read_peers(
     state: &State,
     registry: &Registry,
-    folder: &Folder,
-) -> Option<(Member, Vec<Member>)> {
+    peers: &mut Peers,
+) -> Option<(Member, Vec<(Member, f64)>)> {
     if state.counter.count().connections == 0 || !registry.is_connected() {
         return None;
     }
-    let snapshot = timeout(READ_WITHIN, folder.read()).await.ok()?.ok()?;
-    let status = state.counter.status();
-    let is_own = |entry: &&Entry| status.address.as_ref() == Some(&entry.record.address);
-    let id = snapshot.entries().iter().find(is_own)?.created;
-    let is_zoned = state.table.is_zoned();
-    let is_peer = |entry: &&Entry| {
-        !is_own(entry)
-            && entry.record.protocol == state.config.protocol
-            && entry.record.tls == state.config.tls.is_some()
-            && (!is_zoned || entry.record.zone == state.config.zone)
+    let (address, is_zoned) = (state.counter.status().address?, state.table.is_zoned());
+    let is_peer = |record: &Record| {
+        record.address != address
+            && record.state == RecordState::Up
+            && record.protocol == state.config.protocol
+            && record.tls == state.config.tls.is_some()
+            && (!is_zoned || record.zone == state.config.zone)
     };
-    let peers = snapshot.entries().iter().filter(is_peer).filter_map(member);
-    Some((Member { id, count: status.count, cap: status.cap }, peers.collect()))
+    let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
+    peers.names().binary_search(state.znode.get()?).ok()?;
+    let status = state.counter.status();
+    let sample = sample.iter().map(|(entry, share)| (member(entry), *share));
+    Some((Member { id: 0, count: status.count, cap: status.cap }, sample.collect()))
 }
 
-fn member(Entry { created, record, .. }: &Entry) -> Option<Member> {
-    let count = Count {
-        connections: record.connections,
-        weight: record.weight,
-        ramp: record.ramp,
-        revision: record.revision,
-    };
-    let member = Member { id: *created, count, cap: record.max_connections.unwrap_or(u32::MAX) };
-    (record.state == RecordState::Up).then_some(member)
+fn member(Entry { created, record, .. }: &Entry) -> Member {
+    Member { id: *created, count: record.count(), cap: record.max_connections.unwrap_or(u32::MAX) }
 }

@@ -1,5 +1,6 @@
 //! Framed sessions, and the application's handle on one.
 
+mod account;
 pub(crate) mod connection;
 pub(crate) mod handler;
 mod inbox;

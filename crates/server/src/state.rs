@@ -2,14 +2,15 @@
 
 pub(crate) mod counter;
 pub(crate) mod directives;
+pub(crate) mod memory;
 pub(crate) mod offer;
 pub(crate) mod request_limit;
 pub(crate) mod table;
 pub(crate) mod term;
 
 use std::num::NonZeroU32;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -22,6 +23,7 @@ use zklb_wire::Reason;
 
 use self::counter::ConnectionCounter;
 use self::directives::Directives;
+use self::memory::MemoryBudget;
 use self::request_limit::RequestLimit;
 use self::table::SessionTable;
 use self::term::Term;
@@ -38,11 +40,14 @@ pub(crate) struct State {
     pub(crate) counter: Arc<ConnectionCounter>,
     pub(crate) table: Arc<SessionTable>,
     pub(crate) request_limit: RequestLimit,
+    pub(crate) memory: Arc<MemoryBudget>,
     /// Cancelled when it is time to say goodbye to the sessions that have not moved.
     pub(crate) stopping: CancellationToken,
     /// Set while an active/standby server leads.
     pub(crate) term: Mutex<Option<Term>>,
     pub(crate) registry: Option<Registry>,
+    /// The name of its record.
+    pub(crate) znode: OnceLock<String>,
     /// Set once the record has been in ZooKeeper.
     pub(crate) registered: AtomicBool,
     pub(crate) metrics: Metrics,
@@ -61,9 +66,11 @@ impl State {
             counter: ConnectionCounter::new(config.protocol, cap, settings.weight, config.ha),
             table: Arc::default(),
             request_limit,
+            memory: MemoryBudget::new(config.max_buffered),
             stopping: CancellationToken::new(),
             term: Mutex::default(),
             registry: config.service.clone().map(Registry::open),
+            znode: OnceLock::new(),
             registered: AtomicBool::new(false),
             metrics: Metrics::default(),
             started: Instant::now(),

@@ -188,6 +188,14 @@ impl Cluster {
         zk.create(&path, record.to_string().as_bytes(), &options).await.unwrap();
     }
 
+    /// Deletes every record, so that those of killed servers need not be waited out.
+    pub async fn clear(&self) {
+        let zk = self.observer().await;
+        for child in self.children(&self.folder()).await {
+            let _ = zk.delete(&format!("{}/{child}", self.folder()), None).await;
+        }
+    }
+
     /// Every record as plain JSON, read without our own directory, in order of port.
     pub async fn records(&self) -> Vec<(Value, Stat)> {
         let read = async || {

@@ -58,6 +58,10 @@ pub struct Link<S> {
     inbound: BytesMut,
     outbound: Outbound,
     written: u64,
+    read: u64,
+    /// A frame over this size is read to its end only once it has been `resumed`.
+    pause_over: usize,
+    resumed: bool,
     /// Set while the stream may hold bytes back, as TLS does when its socket is full.
     unflushed: bool,
     reads: u8,
@@ -75,6 +79,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             inbound: BytesMut::new(),
             outbound: Outbound::default(),
             written: 0,
+            read: 0,
+            pause_over: usize::MAX,
+            resumed: false,
             unflushed: false,
             reads: 0,
             progress: 0,
@@ -111,6 +118,36 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// The position up to which the stream has taken bytes. No frame that ends later has arrived.
     pub fn written(&self) -> u64 {
         self.written
+    }
+
+    /// How many bytes have been read from the stream.
+    pub fn read(&self) -> u64 {
+        self.read
+    }
+
+    /// How many bytes wait to be written.
+    pub fn unwritten(&self) -> usize {
+        self.outbound.remaining()
+    }
+
+    /// Has the reading of each frame over `size` pause after its first bytes, so that the owner can make room.
+    pub fn pause_frames_over(&mut self, size: usize) {
+        self.pause_over = size;
+    }
+
+    /// The size of the frame at which reading has paused. No task is woken until it is [resumed](Self::resume_frame).
+    pub fn paused_frame(&self) -> Option<usize> {
+        Some(self.next_frame_size()).filter(|size| *size > self.pause_over && !self.resumed)
+    }
+
+    /// Lets the paused frame be read.
+    pub fn resume_frame(&mut self) {
+        self.resumed = true;
+    }
+
+    /// The whole size of a frame that has been resumed and has yet to end, or else zero.
+    pub fn unfinished(&self) -> usize {
+        if self.resumed { self.next_frame_size() } else { 0 }
     }
 
     /// Whether so much waits to be written that the owner should queue no more.
@@ -168,8 +205,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
         loop {
             let Some(frame) = self.codec.decode(&mut self.inbound)? else {
+                if self.paused_frame().is_some() {
+                    return Poll::Pending;
+                }
                 match ready!(self.poll_fill(cx)) {
-                    Ok(read @ 1..) => self.progress = self.progress.saturating_add(read),
+                    Ok(read @ 1..) => {
+                        self.progress = self.progress.saturating_add(read);
+                        self.read += read as u64;
+                    }
                     // Frames have their lengths, so TLS may end without its closing alert.
                     Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
                         return Poll::Ready(Err(error.into()));
@@ -178,7 +221,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
                 }
                 continue;
             };
-            self.progress = MIN_PROGRESS;
+            (self.progress, self.resumed) = (MIN_PROGRESS, false);
             if self.inbound.is_empty() {
                 self.inbound = BytesMut::new();
             }
@@ -231,6 +274,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     fn beat(&mut self, frame: Frame) {
         if !self.has_backlog() {
             self.outbound.push(frame);
+        }
+    }
+
+    /// Zero if all of it has arrived.
+    fn next_frame_size(&self) -> usize {
+        match missing(&self.inbound) {
+            0 => 0,
+            missing => self.inbound.len().saturating_add(missing),
         }
     }
 

@@ -83,7 +83,10 @@ async fn znodes_have_versions_and_parents(zk: &Client) {
     assert_eq!(children, ["b", "c"]);
     assert_eq!(zk.delete("/a", None).await, Err(Error::NotEmpty));
     assert_eq!(zk.delete("/a/c", Some(0)).await, Err(Error::BadVersion));
+    let before = zk.check_stat("/a").await.unwrap().unwrap();
     zk.delete("/a/b", None).await.unwrap();
+    let after = zk.check_stat("/a").await.unwrap().unwrap();
+    assert!((before.num_children, after.num_children) == (2, 1) && after.pzxid > before.pzxid);
     assert_eq!(zk.check_stat("/a/b").await, Ok(None));
     assert_eq!(zk.list_children("/a/b").await, Err(Error::NoNode));
 

@@ -8,11 +8,13 @@ use fastrand::Rng;
 #[derive(Clone, Copy, Debug)]
 pub struct Patience {
     handshake: Duration,
+    /// The shortest time that connecting has taken, which is the network's own round trip.
+    nearest: Duration,
 }
 
 impl Default for Patience {
     fn default() -> Self {
-        Self { handshake: Duration::from_millis(50) }
+        Self { handshake: Duration::from_millis(50), nearest: Duration::MAX }
     }
 }
 
@@ -21,6 +23,17 @@ impl Patience {
     const MIN: Duration = Duration::from_millis(50);
     const MIN_FOR_PROPOSAL: Duration = Duration::from_millis(300);
     const MAX: Duration = Duration::from_secs(1);
+    const FAR: Duration = Duration::from_millis(10);
+
+    /// Takes in the time that a connection took to open.
+    pub fn learn_distance(&mut self, connecting: Duration) {
+        self.nearest = self.nearest.min(connecting);
+    }
+
+    /// Whether another round of dials would cost more time than a session or two of evenness is worth.
+    pub(crate) fn is_far(self) -> bool {
+        self.nearest >= Self::FAR
+    }
 
     /// Takes in the time that a successful handshake took.
     pub fn learn(&mut self, handshake: Duration) {
@@ -37,10 +50,16 @@ impl Patience {
     pub fn for_seats(self) -> Duration {
         (self.handshake * 4).clamp(Self::MIN, Self::MAX)
     }
+
+    /// By how much either may be stretched while the process runs so many `searches`. Their answers queue up
+    /// behind each other, on both sides, which is no server's fault.
+    pub fn for_crowd(searches: usize) -> Duration {
+        Duration::from_millis(20 * searches.saturating_sub(1) as u64).min(Self::MAX * 3)
+    }
 }
 
-/// The pause before a session replaces a server that it lost together with `others` sessions of
-/// other processes. With thousands of handshakes in flight, seats would say little about load.
+/// The pause before a session replaces a server that it has lost, if each of the remaining servers can expect
+/// `others` sessions of other processes for the same reason. It spreads them to 10,000 a second on each.
 pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
     (Duration::from_micros(100) * others).min(Duration::from_secs(1)).mul_f64(rng.f64())
 }
@@ -53,8 +72,8 @@ pub fn retry_pause(retries: u32, rng: &mut Rng) -> Duration {
         .mul_f64(rng.f64())
 }
 
-/// How long a search may keep the next one waiting, when `waiting` are in line. On a fast network it
-/// ends sooner by itself. On a slow one searches overlap, as far as it takes to keep the line moving.
+/// An equal share of two seconds for each of `waiting`, and a quarter of a second at most. It is kept for
+/// programs that call it: zklb's own searches do not take turns.
 pub fn turn_limit(waiting: usize) -> Duration {
     Duration::from_secs(2).div_f64(waiting.max(8) as f64)
 }

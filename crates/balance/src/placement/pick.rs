@@ -3,7 +3,9 @@
 //! Least connections is the checked pick. Published counts are always a little old, so clients that
 //! take the minimum all take the same server. Here the minimum is only a proposal, which the server
 //! checks against its true count. If it refuses, the view is known to be stale, and the client compares
-//! seats on servers drawn at random instead of going down the same stale order as everyone else.
+//! seats on servers drawn at random instead of going down the same stale order as everyone else. A
+//! session that is part of a [wave](super::wave) joins the next wave instead, since a crowd's seats would
+//! mostly count each other.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,12 +16,16 @@ use fastrand::Rng;
 use crate::placement::policy::{self, Policy};
 use crate::placement::roster::Roster;
 use crate::placement::water_filling::by_water_filling;
+use crate::placement::wave::{self, Rank};
 use crate::rebalance::offer::Offer;
+use crate::sample::PICK_SAMPLE;
 use crate::servers::candidate::Tier;
 use crate::servers::table::Entry;
 
 /// How many servers are asked for a seat at once, and how many in turn for a move.
 const SEATS: usize = 3;
+/// How many waves a server may refuse a session without using up its one second chance.
+const WAVES: u8 = 3;
 
 /// The dials to make next, all at once.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +62,15 @@ pub struct Pick<K> {
     asked: BTreeSet<K>,
     /// Those that have refused a ceiling, and have been given another chance.
     asked_again: BTreeSet<K>,
+    /// The server that the session has just lost.
+    lost: Option<K>,
+    /// The last round's server and rank, if that was a proposal by least connections.
+    ranked: Option<(K, Rank)>,
     begun: bool,
+    /// How many of its ceilings have been refused.
+    refusals: u8,
+    /// Whether seats may be compared while there are eligible servers.
+    may_compare: bool,
 }
 
 impl<K> Default for Pick<K> {
@@ -68,8 +82,39 @@ impl<K> Default for Pick<K> {
 impl<K> Pick<K> {
     /// The search of a session that has no server.
     pub fn new(key: Arc<[u8]>) -> Self {
-        let (asked, asked_again) = (BTreeSet::new(), BTreeSet::new());
-        Self { key, goal: Goal::Anywhere, proposed: None, asked, asked_again, begun: false }
+        Self {
+            key,
+            goal: Goal::Anywhere,
+            proposed: None,
+            asked: BTreeSet::new(),
+            asked_again: BTreeSet::new(),
+            lost: None,
+            ranked: None,
+            begun: false,
+            refusals: 0,
+            may_compare: true,
+        }
+    }
+
+    /// Makes it the search of a session that has lost `server`. That now seems the least loaded and may well be
+    /// dead, so least connections asks its peers first.
+    pub fn after_losing(self, server: K) -> Self {
+        Self { lost: Some(server), ..self }
+    }
+
+    /// Whether the session must leave its server, as opposed to doing better elsewhere.
+    pub fn must_leave(&self) -> bool {
+        matches!(self.goal, Goal::Anywhere)
+    }
+
+    /// Has the session dealt out in turn where it would have compared seats.
+    pub fn forgo_seats(&mut self) {
+        self.may_compare = false;
+    }
+
+    /// The rank of the last round's proposal, by which its ceiling is to be revised.
+    pub fn rank(&self) -> Option<Rank> {
+        self.ranked.as_ref().map(|(_, rank)| *rank)
     }
 
     /// How long it may wait for its turn. A move that comes after its offer has lapsed is one too many.
@@ -95,7 +140,8 @@ impl<K: Ord + Clone> Pick<K> {
     /// The next round, or `None` once every candidate has been asked.
     pub fn next_round(&mut self, roster: &mut Roster<K>, rng: &mut Rng) -> Option<Round<K>> {
         let (mut position, worst) = (roster.position, self.worst_tier(roster)?);
-        let round = Tier::ASKED.into_iter().take_while(|tier| *tier <= worst).find_map(|tier| {
+        let mut tiers = Tier::ASKED.into_iter().take_while(|tier| *tier <= worst);
+        let (round, rank) = tiers.find_map(|tier| {
             let among = Some(self.candidates(roster, tier)).filter(|among| !among.is_empty())?;
             self.choose(roster, tier, &among, &mut position, rng)
         })?;
@@ -103,10 +149,20 @@ impl<K: Ord + Clone> Pick<K> {
             Round::Checked { server, .. } => std::slice::from_ref(server),
             Round::Seats(servers) => servers,
         };
+        let mut is_crowded = false;
         for server in servers {
-            roster.admit_session(server);
+            roster.update(server, |server| {
+                server.breaker.admit_session();
+                server.proposals += u64::from(matches!(round, Round::Checked { .. }));
+                is_crowded |= server.estimate.dialing > 0;
+            });
             self.asked.insert(server.clone());
         }
+        // A wave that has gone round the sample spreads beyond it.
+        if is_crowded && roster.servers.has_sample() {
+            roster.servers.rotate_sample(rng);
+        }
+        self.ranked = rank.zip(servers.first()).map(|(rank, server)| (server.clone(), rank));
         self.proposed = match (&round, &self.goal) {
             (Round::Checked { server, .. }, Goal::Anywhere | Goal::Zone) => Some(server.clone()),
             _ => self.proposed.take(),
@@ -115,11 +171,20 @@ impl<K: Ord + Clone> Pick<K> {
         Some(round)
     }
 
+    /// Whether the next round is to compare seats after a proposal that came to nothing.
+    pub fn wants_seats(&self, roster: &Roster<K>) -> bool {
+        self.ranked.is_some() && self.compares_seats(roster)
+    }
+
     /// `server` refused the ceiling. It may still be the best there is, so it can be asked once more.
     /// Returns false if it will not be.
     pub fn above_ceiling(&mut self, server: &K) -> bool {
+        self.refusals = self.refusals.saturating_add(1);
         let proposed = self.proposed.take_if(|proposed| proposed == server);
-        proposed.is_some_and(|server| self.asked_again.insert(server)) && self.asked.remove(server)
+        // A deal that left out the servers which have refused a wave would not be even.
+        let was_in_wave = self.ranked.is_some() && self.refusals <= WAVES;
+        let is_forgiven = |server| was_in_wave || self.asked_again.insert(server);
+        proposed.is_some_and(is_forgiven) && self.asked.remove(server)
     }
 
     fn worst_tier(&self, roster: &Roster<K>) -> Option<Tier> {
@@ -134,16 +199,34 @@ impl<K: Ord + Clone> Pick<K> {
     }
 
     fn candidates<'a>(&self, roster: &'a Roster<K>, tier: Tier) -> Vec<Entry<'a, K>> {
-        let (heed, mut among) =
-            (roster.heeds_breakers(), Vec::with_capacity(roster.entries().len()));
-        among.extend(roster.entries().filter(|(_, it)| it.tier(heed) == tier));
-        if let Goal::Server(goal, _) = &self.goal {
-            among.retain(|(server, _)| *server == goal);
+        let heed = roster.heeds_breakers();
+        let is_open = |(server, it): &Entry<'_, K>| {
+            it.tier(heed) == tier
+                && !self.asked.contains(server)
+                && !matches!(&self.goal, Goal::Server(goal, _) if goal != *server)
+        };
+        if roster.rules().policy != Policy::LeastConnections {
+            let mut among = Vec::with_capacity(roster.size());
+            among.extend(roster.entries().filter(is_open));
+            return among;
         }
-        if !self.asked.is_empty() {
-            among.retain(|(server, _)| !self.asked.contains(server));
+        let mut among = Vec::with_capacity(roster.size().min(PICK_SAMPLE));
+        among.extend(roster.servers.sampled().filter(is_open));
+        if among.is_empty() && roster.servers.has_sample() {
+            among.extend(roster.entries().filter(is_open));
+        }
+        if self.lost.is_some() && among.len() > 1 {
+            among.retain(|(server, _)| self.lost.as_ref() != Some(server));
         }
         among
+    }
+
+    /// Whether least connections is to compare seats among eligible servers, rather than to propose one.
+    fn compares_seats(&self, roster: &Roster<K>) -> bool {
+        let was_in_wave = self.ranked.as_ref().is_some_and(|(server, rank)| {
+            roster.get(server).is_some_and(|server| rank.is_followed(server))
+        });
+        self.begun && self.may_compare && !was_in_wave
     }
 
     fn choose(
@@ -153,25 +236,25 @@ impl<K: Ord + Clone> Pick<K> {
         among: &[Entry<'_, K>],
         position: &mut Option<f64>,
         rng: &mut Rng,
-    ) -> Option<Round<K>> {
+    ) -> Option<(Round<K>, Option<Rank>)> {
         const ANY_LOAD: f64 = f64::INFINITY;
-        let rules = roster.rules();
+        let (rules, mut rank) = (roster.rules(), None);
         let (server, ceiling) = match (&self.goal, &rules.policy) {
             (Goal::Server(server, ceiling), _) => (server, *ceiling),
             (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
             (_, Policy::LeastConnections) if among.iter().any(|(_, it)| it.estimate.is_plain()) => {
                 (by_water_filling(among, roster.clients, rng)?, ANY_LOAD)
             }
-            (_, Policy::LeastConnections) if self.begun || !tier.is_eligible() => {
-                return Some(Round::Seats(draw(among, rng)));
+            (_, Policy::LeastConnections) if !tier.is_eligible() || self.compares_seats(roster) => {
+                return Some((Round::Seats(draw(among, rng)), None));
             }
-            (_, Policy::LeastConnections) => policy::least_loaded(among, rng)?,
-            (_, Policy::RoundRobin) => {
-                // Clients that all began with the same server would make a herd.
-                let last = position.unwrap_or_else(|| rng.f64());
-                let (server, turn) = policy::next_in_turn(among, last)?;
-                *position = Some(turn);
-                (server, ANY_LOAD)
+            (_, Policy::LeastConnections) if self.may_compare => {
+                let (server, ceiling, ranked) = wave::propose(among, self.refusals, position, rng)?;
+                rank = Some(ranked);
+                (server, ceiling)
+            }
+            (_, Policy::LeastConnections | Policy::RoundRobin) => {
+                (policy::take_turn(among, position, rng)?, ANY_LOAD)
             }
             (_, Policy::Random) => (policy::at_random(among, rng)?, ANY_LOAD),
             (_, Policy::ResponseTime) => (policy::by_round_trip(among, rng)?, ANY_LOAD),
@@ -184,7 +267,7 @@ impl<K: Ord + Clone> Pick<K> {
             }
             (_, Policy::Custom(custom)) => (custom.choose(among, &self.key, rng)?, ANY_LOAD),
         };
-        Some(Round::Checked { server: server.clone(), ceiling })
+        Some((Round::Checked { server: server.clone(), ceiling }, rank))
     }
 }
 

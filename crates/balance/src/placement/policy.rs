@@ -86,6 +86,18 @@ pub(crate) fn mean_load<K>(among: &[Entry<'_, K>]) -> f64 {
     connections / capacity
 }
 
+/// The next server in turn from `position`, which moves on. It begins anywhere, since clients that all began with
+/// the same server would make a herd.
+pub(crate) fn take_turn<'a, K>(
+    among: &[Entry<'a, K>],
+    position: &mut Option<f64>,
+    rng: &mut Rng,
+) -> Option<&'a K> {
+    let (server, turn) = next_in_turn(among, position.unwrap_or_else(|| rng.f64()))?;
+    *position = Some(turn);
+    Some(server)
+}
+
 /// Each server's turns come round as often as its capacity says, at a phase of its own. This takes the
 /// first turn after `position`, and returns that as the next position.
 pub(crate) fn next_in_turn<'a, K>(among: &[Entry<'a, K>], position: f64) -> Option<(&'a K, f64)> {

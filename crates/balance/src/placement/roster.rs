@@ -13,8 +13,10 @@ use crate::servers::table::{Entry, Table};
 /// How long a server that left the list without draining is kept as a last resort.
 const REMEMBER_FOR: Duration = Duration::from_secs(5 * 60);
 
-/// Picks within this time share a pass over the servers.
+/// Picks within this time share a pass over the servers. It is longer in a large fleet, so that passes take
+/// the same share of the time.
 const TICK: Duration = Duration::from_millis(10);
+const TICK_PER_SERVER: Duration = Duration::from_micros(100);
 
 /// A server as the directory shows it.
 #[derive(Clone, Debug)]
@@ -75,7 +77,7 @@ impl Rules {
 /// finds out spares the others.
 #[derive(Debug)]
 pub struct Roster<K> {
-    servers: Table<K>,
+    pub(crate) servers: Table<K>,
     zone: Option<String>,
     rules: Rules,
     /// The most clients that there are, this one included.
@@ -83,6 +85,7 @@ pub struct Roster<K> {
     /// How far round robin has come.
     pub(crate) position: Option<f64>,
     ticked_at: Option<Instant>,
+    answered_at: Option<Instant>,
     news: Option<Vec<(K, BreakerState)>>,
 }
 
@@ -102,6 +105,7 @@ impl<K> Roster<K> {
             clients: None,
             position: None,
             ticked_at: None,
+            answered_at: None,
             news: None,
         }
     }
@@ -137,6 +141,17 @@ impl<K> Roster<K> {
             .map(|(key, server)| (key, server.estimate.held(), server.breaker.state()))
     }
 
+    /// How many servers are known.
+    pub fn size(&self) -> usize {
+        self.entries().len()
+    }
+
+    /// Whether any server is believed to be up and to have room.
+    pub fn has_eligible(&self) -> bool {
+        let heed = self.heeds_breakers();
+        self.entries().any(|(_, server)| server.tier(heed).is_eligible())
+    }
+
     /// Breakers count only while they leave a server that is up.
     pub(crate) fn heeds_breakers(&self) -> bool {
         self.entries().any(|(_, server)| is_sound(server))
@@ -160,6 +175,7 @@ impl<K: Ord + Clone> Roster<K> {
         K: Display,
     {
         let before = self.outline();
+        self.servers.set_sample([]);
         self.servers.update_all(|server| {
             server.membership = match server.membership {
                 Membership::Listed => Membership::Remembered { until: now + REMEMBER_FOR },
@@ -179,17 +195,27 @@ impl<K: Ord + Clone> Roster<K> {
                 (server.cap, server.zone) = (cap, zone);
                 server.estimate.set_plain(plain);
                 if let Some(count) = count {
-                    server.estimate.learn(count, age, now);
-                    server.said_full = false;
-                    if !server.avoided {
-                        server.trust(now);
-                    }
+                    server.read(count, age, now);
                 }
             });
         }
         if self.outline() != before {
             self.news.get_or_insert_default();
         }
+    }
+
+    /// Takes in the counts of some of the listed servers. Least connections picks among these from now on, since
+    /// the others' counts may be of any age.
+    pub fn sample(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant) {
+        let mut sample = Vec::new();
+        for Listing { server, incarnation, count, age, .. } in listings {
+            self.update(&server, |server| match count {
+                Some(count) if server.incarnation == incarnation => server.read(count, age, now),
+                _ => {}
+            });
+            sample.push(server);
+        }
+        self.servers.set_sample(sample);
     }
 
     /// As much of the list as decides where a session belongs.
@@ -201,12 +227,14 @@ impl<K: Ord + Clone> Roster<K> {
     /// Lets time pass: breakers allow trials, and servers that have been unlisted and unused for some
     /// minutes are forgotten.
     pub fn tick(&mut self, now: Instant) {
-        if self.ticked_at.is_some_and(|last| now < last + TICK) {
+        let tick = TICK.max(TICK_PER_SERVER * self.entries().len() as u32);
+        if self.ticked_at.is_some_and(|last| now < last + tick) {
             return;
         }
         self.ticked_at = Some(now);
         self.servers.update_all(|server| {
             server.breaker.tick(&self.rules.breaker, now);
+            server.estimate.tick(now);
             server.calls.expire(now);
             server.handshakes.expire(now);
         });
@@ -233,9 +261,17 @@ impl<K: Ord + Clone> Roster<K> {
         self.update(server, |server| server.estimate.dialing += 1);
     }
 
+    /// A handshake that has begun is known to have written no hello yet, or that is no longer so.
+    pub fn connecting(&mut self, server: &K, is_connecting: bool) {
+        let change = if is_connecting { 1 } else { -1 };
+        self.update(server, |Candidate { estimate, .. }| {
+            estimate.connecting = estimate.connecting.saturating_add_signed(change);
+        });
+    }
+
     /// A handshake ended without a session.
     pub fn gave_up(&mut self, server: &K) {
-        self.update(server, |server| server.estimate.dialing -= 1);
+        self.update(server, |server| server.estimate.end_dial());
     }
 
     /// A handshake ended with a session, which lasts until [`Self::closed`].
@@ -257,7 +293,7 @@ impl<K: Ord + Clone> Roster<K> {
     pub fn heard(&mut self, server: &K, count: Count, now: Instant) {
         let weights = self.servers.update(server, |server| {
             let before = server.weight();
-            server.estimate.learn(count, Duration::ZERO, now);
+            server.estimate.hear(count, now);
             server.said_full = false;
             (before, server.weight())
         });
@@ -287,9 +323,22 @@ impl<K: Ord + Clone> Roster<K> {
         self.update(server, |server| server.said_full = true);
     }
 
+    /// The `count` that was just [heard](Self::heard) came with the refusal of a session.
+    pub fn turned_away(&mut self, server: &K, count: Count) {
+        self.update(server, |server| server.estimate.turned_away(count));
+    }
+
     /// The server answered a hello after this long.
     pub fn shook_hands(&mut self, server: &K, took: Duration, now: Instant) {
         self.update(server, |server| server.handshakes.learn(took, now));
+        self.answered_at = Some(now);
+    }
+
+    /// Whether a hello has been answered `since` then, by `server` or else by any.
+    pub fn has_answered(&self, server: Option<&K>, since: Instant) -> bool {
+        let at =
+            server.map_or(self.answered_at, |server| self.get(server)?.handshakes.sampled_at());
+        at.is_some_and(|at| at >= since)
     }
 
     /// The server is late, silent or stopping. It is asked last until it is heard again.
@@ -338,10 +387,15 @@ impl<K: Ord + Clone> Roster<K> {
     /// A listed server to ask for its count in the background, where no session waits on it: one
     /// that is avoided, or whose count has gone stale.
     pub fn next_probe(&mut self, now: Instant) -> Option<K> {
-        let (key, _) = (self.entries())
-            .filter(|(_, server)| server.membership == Membership::Listed && server.probe_at <= now)
-            .filter(|(_, server)| server.avoided || !server.estimate.is_plain())
-            .min_by_key(|(_, server)| server.probe_at)?;
+        let is_due = |(_, it): &Entry<'_, K>| {
+            let is_worth_asking = it.avoided || !it.estimate.is_plain();
+            it.probe_at <= now && it.membership == Membership::Listed && is_worth_asking
+        };
+        // Other policies pick outside the sample too.
+        let picks_all = self.servers.has_sample() && self.rules.policy != Policy::LeastConnections;
+        let avoided = self.entries().take_while(|_| picks_all).filter(|(_, it)| it.avoided);
+        let due = self.servers.sampled().chain(avoided).filter(is_due);
+        let (key, _) = due.min_by_key(|(_, server)| server.probe_at)?;
         let key = key.clone();
         self.update(&key, |server| server.probe(now));
         Some(key)
@@ -377,11 +431,7 @@ impl<K: Ord + Clone> Roster<K> {
         self.servers.get(server)
     }
 
-    pub(crate) fn admit_session(&mut self, server: &K) {
-        self.update(server, |server| server.breaker.admit_session());
-    }
-
-    fn update(&mut self, server: &K, change: impl FnOnce(&mut Candidate)) {
+    pub(crate) fn update(&mut self, server: &K, change: impl FnOnce(&mut Candidate)) {
         self.servers.update(server, change);
     }
 

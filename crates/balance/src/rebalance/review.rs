@@ -1,5 +1,5 @@
 //! One server's judgement of whether it has too many sessions. There is no coordinator: each server
-//! works out the same level from the same records, and sheds only its own excess.
+//! works out the same level from the same records, or from a sample of them, and sheds only its own excess.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -8,11 +8,12 @@ use fastrand::Rng;
 
 use crate::count::Count;
 use crate::rebalance::offer::{Answers, Plan};
-use crate::rebalance::share::{Member, level};
+use crate::rebalance::share::{Member, level, sampling_error};
+use crate::sample::write_gap;
 
 const MIN_PERIOD: Duration = Duration::from_secs(1);
-/// A review reads every record, so at this much time per peer each server reads 100 a second.
-const PERIOD_PER_PEER: Duration = Duration::from_millis(10);
+/// The period at rest. With an excess it is one gap, so that the counts have been written since the last review.
+const WRITE_GAPS_PER_PERIOD: u32 = 4;
 const FIRST_BACKOFF: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
@@ -37,6 +38,8 @@ impl Backoff {
 #[derive(Clone, Copy, Debug)]
 struct Peer {
     member: Member,
+    /// How many servers it stands for.
+    share: f64,
     /// Its connections at the review before, if it was there.
     earlier: Option<u32>,
     /// Whether the last plan's offers could all have gone to it.
@@ -64,6 +67,8 @@ impl Peer {
 #[derive(Debug, Default)]
 pub struct Rebalancer {
     peers: BTreeMap<u64, Peer>,
+    /// The highest id that any peer has had. Ids grow, so a higher one has joined since.
+    newest: u64,
     earlier: u32,
     /// No offer is made for a while when nobody takes them and no peer is to blame.
     pause: Backoff,
@@ -82,6 +87,20 @@ impl Rebalancer {
         now: Instant,
         rng: &mut Rng,
     ) -> Option<Plan> {
+        let peers = peers.into_iter().map(|peer| (peer, 1.0));
+        self.review_sample(own, peers, answers, tolerance, now, rng)
+    }
+
+    /// The same for a sample of the others, each with the number of servers that it stands for.
+    pub fn review_sample(
+        &mut self,
+        own: Member,
+        peers: impl IntoIterator<Item = (Member, f64)>,
+        answers: Answers,
+        tolerance: f64,
+        now: Instant,
+        rng: &mut Rng,
+    ) -> Option<Plan> {
         self.take_in(peers, answers, now);
         let earlier = std::mem::replace(&mut self.earlier, own.count.connections);
         self.is_uneven = false;
@@ -94,9 +113,11 @@ impl Rebalancer {
 
         let trusted = || self.peers.values().filter(|peer| !peer.ignored.holds(now));
         // Sessions on their way may be in no record, so the higher of two readings counts.
-        let as_read = trusted().map(|peer| peer.member).chain([own]);
-        let as_before = trusted().map(Peer::as_before).chain([holding(own, earlier)]);
-        let level = level(as_read).max(level(as_before));
+        let as_read = || trusted().map(|peer| (peer.member, peer.share)).chain([(own, 1.0)]);
+        let as_before = trusted().map(|peer| (peer.as_before(), peer.share));
+        let level = level(as_read()).max(level(as_before.chain([(holding(own, earlier), 1.0)])));
+        // What is shed on too low a guess must move back, whereas the next review makes up for too high a one.
+        let level = level + sampling_error(as_read());
         let share = level * own.count.capacity();
         // A gap of a session on each side is as level as whole sessions and late counts allow.
         let is_gap = |high: Count, low: Count| {
@@ -126,25 +147,34 @@ impl Rebalancer {
 
     /// The time until the next review. It varies, so that servers do not read in step.
     pub fn period(&self, rng: &mut Rng) -> Duration {
-        let at_rest = PERIOD_PER_PEER * self.peers.len() as u32;
-        let period = if self.is_uneven { at_rest / 4 } else { at_rest };
+        let gap = write_gap(self.peers.values().map(|peer| peer.share).sum::<f64>() as usize);
+        let period = if self.is_uneven { gap } else { gap * WRITE_GAPS_PER_PERIOD };
         period.max(MIN_PERIOD).mul_f64(0.9 + rng.f64() / 5.0)
     }
 
     fn take_in(
         &mut self,
-        members: impl IntoIterator<Item = Member>,
+        members: impl IntoIterator<Item = (Member, f64)>,
         answers: Answers,
         now: Instant,
     ) {
-        let update = |member: Member| match self.peers.get(&member.id) {
-            Some(peer) => Peer { member, earlier: Some(peer.member.count.connections), ..*peer },
-            None => Peer { member, earlier: None, wanted: false, ignored: Backoff::default() },
+        let update = |(member, share): (Member, f64)| match self.peers.get(&member.id) {
+            Some(old) => {
+                Peer { member, share, earlier: Some(old.member.count.connections), ..*old }
+            }
+            None => {
+                Peer { member, share, earlier: None, wanted: false, ignored: Backoff::default() }
+            }
         };
         let peers = members.into_iter().map(update).map(|peer| (peer.member.id, peer)).collect();
         let before = std::mem::replace(&mut self.peers, peers);
+        let latest = self.peers.last_key_value().map_or(0, |(id, _)| *id);
+        let newest = self.newest;
+        self.newest = newest.max(latest);
         let has_new_room = |peer: &Peer| {
-            let had_room = before.get(&peer.member.id).is_some_and(|old| old.member.has_room());
+            // One that has merely been drawn for the first time is no news.
+            let is_old = peer.share > 1.0 && peer.member.id <= newest;
+            let had_room = before.get(&peer.member.id).map_or(is_old, |old| old.member.has_room());
             peer.member.has_room() && !had_room
         };
 

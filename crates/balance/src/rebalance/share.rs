@@ -19,20 +19,41 @@ impl Member {
     }
 }
 
+/// A member, and the number of servers that it stands for.
+pub(crate) type Sampled = (Member, f64);
+
 /// The load that each would have if their sessions were poured over them like water: a server stops
 /// at its cap, and the others rise further. Infinite if that fills them all.
-pub(crate) fn level(members: impl Iterator<Item = Member>) -> f64 {
+pub(crate) fn level(members: impl Iterator<Item = Sampled>) -> f64 {
     let mut open = Vec::from_iter(members);
-    let mut sessions: f64 = open.iter().map(|member| f64::from(member.count.connections)).sum();
+    let mut sessions = total(&open, |member| member.count.connections.into());
     while !open.is_empty() {
-        let level = sessions / open.iter().map(|member| member.count.capacity()).sum::<f64>();
-        let overflows = |member: &mut Member| level * member.count.capacity() > member.cap.into();
-        match open.extract_if(.., overflows).map(|full| f64::from(full.cap)).reduce(|a, b| a + b) {
-            Some(settled) => sessions -= settled,
-            None => return level,
+        let level = sessions / total(&open, |member| member.count.capacity());
+        let overflows =
+            |(member, _): &mut Sampled| level * member.count.capacity() > member.cap.into();
+        let full = Vec::from_iter(open.extract_if(.., overflows));
+        if full.is_empty() {
+            return level;
         }
+        sessions -= total(&full, |member| member.cap.into());
     }
     f64::INFINITY
+}
+
+/// The standard error of a level that rests on those of `members` which were drawn at random.
+pub(crate) fn sampling_error(members: impl Iterator<Item = Sampled>) -> f64 {
+    let drawn = members.filter(|(member, share)| *share > 1.0 && member.has_room());
+    let (loads, shares): (Vec<f64>, Vec<f64>) =
+        drawn.map(|(member, share)| (member.count.load(), share)).unzip();
+    let [share, _, ..] = shares[..] else { return 0.0 };
+    let size = loads.len() as f64;
+    let mean = loads.iter().sum::<f64>() / size;
+    let variance = loads.iter().map(|load| (load - mean).powi(2)).sum::<f64>() / (size - 1.0);
+    (variance / size * (1.0 - share.recip())).sqrt()
+}
+
+fn total(members: &[Sampled], of: impl Fn(&Member) -> f64) -> f64 {
+    members.iter().map(|(member, share)| of(member) * share).sum()
 }
 
 #[cfg(test)]
@@ -44,7 +65,12 @@ mod tests {
     fn what_a_cap_turns_away_is_shared_by_weight() {
         let level_of = |caps: [u32; 3]| {
             let counts = [count(800, 1), count(0, 2), count(0, 5)];
-            level(counts.into_iter().zip(caps).map(|(count, cap)| Member { id: 0, count, cap }))
+            level(
+                counts
+                    .into_iter()
+                    .zip(caps)
+                    .map(|(count, cap)| (Member { id: 0, count, cap }, 1.0)),
+            )
         };
         assert_eq!(level_of([800, 800, 800]), 100.0);
         assert_eq!(level_of([800, 800, 200]), 200.0);

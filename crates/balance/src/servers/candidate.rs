@@ -53,6 +53,8 @@ pub(crate) struct Summary {
     tiers: [Tier; 2],
     connections: u32,
     load: f64,
+    /// Its load without our dials.
+    pub(crate) settled_load: f64,
     pub(crate) capacity: f64,
     /// The load that one session makes.
     pub(crate) step: f64,
@@ -84,6 +86,8 @@ pub struct Candidate {
     /// Whether its last answer was "full", which is all that is known of an unpublished cap.
     pub(crate) said_full: bool,
     pub(crate) estimate: LoadEstimate,
+    /// How many sessions of ours have been proposed to it.
+    pub(crate) proposals: u64,
     pub(crate) breaker: Breaker,
     pub(crate) calls: RoundTrip,
     pub(crate) handshakes: RoundTrip,
@@ -135,6 +139,7 @@ impl Candidate {
             cap: None,
             said_full: false,
             estimate: LoadEstimate::default(),
+            proposals: 0,
             breaker: Breaker::new(BreakerMode::Auto, now),
             calls: RoundTrip::default(),
             handshakes: RoundTrip::default(),
@@ -175,6 +180,7 @@ impl Candidate {
             tiers: [tier, if self.breaker.admits_session() { tier } else { Tier::Never }],
             connections: count.connections,
             load: count.load(),
+            settled_load: self.estimate.settled().load(),
             capacity: count.capacity(),
             step: count.step(),
         };
@@ -188,6 +194,15 @@ impl Candidate {
         (self.calls, self.handshakes) = Default::default();
         self.estimate.forget_others();
         self.trust(now);
+    }
+
+    /// Takes in the count in its record.
+    pub(crate) fn read(&mut self, count: Count, age: Duration, now: Instant) {
+        self.estimate.read(count, age, now);
+        self.said_full = false;
+        if !self.avoided {
+            self.trust(now);
+        }
     }
 
     pub(crate) fn trust(&mut self, now: Instant) {

@@ -27,6 +27,10 @@ impl RoundTrip {
         }
     }
 
+    pub(crate) fn sampled_at(&self) -> Option<Instant> {
+        self.sampled_at
+    }
+
     pub(crate) fn seconds(&self) -> Option<f64> {
         (self.weight > 0.0).then_some(self.seconds)
     }

@@ -1,34 +1,66 @@
 //! The candidates in order of address, laid out for a pick to scan. Every change goes through here, so
 //! that no [`Summary`](crate::servers::candidate::Summary) is ever stale.
 
+use fastrand::Rng;
+
 use crate::servers::candidate::Candidate;
 
 pub(crate) type Entry<'a, K> = (&'a K, &'a Candidate);
 
 #[derive(Debug)]
-pub(crate) struct Table<K>(Vec<(K, Candidate)>);
+pub(crate) struct Table<K> {
+    servers: Vec<(K, Candidate)>,
+    /// The positions of those whose records were read last, in a fleet that is too large to be read whole.
+    sample: Vec<usize>,
+}
 
 impl<K> Table<K> {
     pub(crate) fn new() -> Self {
-        Self(Vec::new())
+        Self { servers: Vec::new(), sample: Vec::new() }
+    }
+
+    /// The sample, or all if there is none.
+    pub(crate) fn sampled(&self) -> impl Iterator<Item = Entry<'_, K>> {
+        let all = if self.sample.is_empty() { &self.servers[..] } else { &[] };
+        let sample = self.sample.iter().map(|index| &self.servers[*index]);
+        all.iter().chain(sample).map(|(key, server)| (key, server))
+    }
+
+    pub(crate) fn has_sample(&self) -> bool {
+        !self.sample.is_empty()
+    }
+
+    /// Swaps the most loaded server of the sample for one at random.
+    pub(crate) fn rotate_sample(&mut self, rng: &mut Rng) {
+        let load = |index: &usize| self.servers[*index].1.load();
+        if let Some(next) = rng.choice(0..self.servers.len())
+            && !self.sample.contains(&next)
+            && let Some(fullest) = self.sample.iter_mut().max_by(|a, b| load(a).total_cmp(&load(b)))
+        {
+            *fullest = next;
+        }
     }
 
     pub(crate) fn entries(&self) -> impl ExactSizeIterator<Item = Entry<'_, K>> {
-        self.0.iter().map(|(key, server)| (key, server))
+        self.servers.iter().map(|(key, server)| (key, server))
     }
 
     pub(crate) fn update_all(&mut self, mut change: impl FnMut(&mut Candidate)) {
-        self.0.iter_mut().for_each(|(_, server)| server.change(&mut change));
+        self.servers.iter_mut().for_each(|(_, server)| server.change(&mut change));
     }
 
     pub(crate) fn retain(&mut self, keep: impl Fn(&Candidate) -> bool) {
-        self.0.retain(|(_, server)| keep(server));
+        let before = self.servers.len();
+        self.servers.retain(|(_, server)| keep(server));
+        if self.servers.len() < before {
+            self.sample.clear();
+        }
     }
 }
 
 impl<K: Ord> Table<K> {
     pub(crate) fn get(&self, key: &K) -> Option<&Candidate> {
-        self.find(key).ok().map(|index| &self.0[index].1)
+        self.find(key).ok().map(|index| &self.servers[index].1)
     }
 
     pub(crate) fn update<T>(
@@ -36,7 +68,7 @@ impl<K: Ord> Table<K> {
         key: &K,
         change: impl FnOnce(&mut Candidate) -> T,
     ) -> Option<T> {
-        self.find(key).ok().map(|index| self.0[index].1.change(change))
+        self.find(key).ok().map(|index| self.servers[index].1.change(change))
     }
 
     pub(crate) fn upsert(
@@ -47,13 +79,21 @@ impl<K: Ord> Table<K> {
     ) {
         let index = self.find(&key).unwrap_or_else(|index| {
             let server = new(&key);
-            self.0.insert(index, (key, server));
+            self.servers.insert(index, (key, server));
+            self.sample.clear();
             index
         });
-        self.0[index].1.change(change);
+        self.servers[index].1.change(change);
+    }
+
+    /// Makes `keys` the sample, until a server is added or dropped.
+    pub(crate) fn set_sample(&mut self, keys: impl IntoIterator<Item = K>) {
+        self.sample = keys.into_iter().filter_map(|key| self.find(&key).ok()).collect();
+        self.sample.sort_unstable();
+        self.sample.dedup();
     }
 
     fn find(&self, key: &K) -> Result<usize, usize> {
-        self.0.binary_search_by(|(other, _)| other.cmp(key))
+        self.servers.binary_search_by(|(other, _)| other.cmp(key))
     }
 }

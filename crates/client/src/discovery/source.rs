@@ -54,13 +54,19 @@ impl Source {
         Self::ZooKeeper(Registered { registry, directory, settings, listeners }.into())
     }
 
+    pub(crate) fn is_fixed(&self) -> bool {
+        matches!(self, Self::Fixed)
+    }
+
     pub(super) fn registered(&self) -> Option<&Registered> {
         if let Self::ZooKeeper(registered) = self { Some(registered) } else { None }
     }
 
     /// Asks for recent counters, and waits for them only briefly.
     pub(crate) async fn refresh(&self) {
-        if let Some(Registered { registry, directory, settings, .. }) = self.registered() {
+        if let Some(Registered { registry, directory, settings, .. }) = self.registered()
+            && !self.is_recent()
+        {
             if registry.is_connected() {
                 let _ = timeout(SETTINGS_WAIT, settings.settled()).await;
             }
@@ -73,6 +79,11 @@ impl Source {
         self.registered().is_none_or(|Registered { registry, directory, settings, .. }| {
             directory.is_recent() && (settings.is_settled() || !registry.is_connected())
         })
+    }
+
+    /// Has every record read again.
+    pub(crate) fn reread(&self) {
+        self.registered().inspect(|it| it.directory.reread());
     }
 
     pub(crate) fn list_changes(&self) -> Changes<()> {

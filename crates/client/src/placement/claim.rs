@@ -10,7 +10,16 @@ pub(crate) struct Claim {
     pub(crate) roster: SharedRoster,
     pub(crate) server: Address,
     pub(crate) kind: DialKind,
-    landed: bool,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// No hello has been written, so the server cannot have counted it.
+    Connecting,
+    Dialing,
+    Landed,
+    Refused,
 }
 
 /// How the server is to be dialled.
@@ -35,20 +44,37 @@ impl Claim {
             true => DialKind::Plain,
         };
         locked.dialing(&server);
-        Self { roster: roster.clone(), server, kind, landed: false }
+        let stage = if kind == DialKind::Handshake { Stage::Connecting } else { Stage::Dialing };
+        if stage == Stage::Connecting {
+            locked.connecting(&server, true);
+        }
+        Self { roster: roster.clone(), server, kind, stage }
     }
 
-    /// The server has told its count, with a welcome if the session has `landed`.
-    pub(crate) fn heard(&mut self, count: zklb_wire::Count, landed: bool) -> Count {
-        let zklb_wire::Count { connections, weight, ramp, revision } = count;
-        let (count, mut roster) =
-            (Count { connections, weight, ramp, revision }, self.roster.lock());
-        if landed {
-            roster.landed(&self.server, Instant::now().into());
-            self.landed = true;
+    /// Its hello is about to be written. Returns what `revise` makes of the roster at this moment.
+    pub(crate) fn greet<T>(&mut self, revise: impl FnOnce(&Address, &Roster<Address>) -> T) -> T {
+        let mut roster = self.roster.lock();
+        roster.connecting(&self.server, false);
+        self.stage = Stage::Dialing;
+        revise(&self.server, &roster)
+    }
+
+    /// The server has told its count in a welcome.
+    pub(crate) fn welcomed(&mut self, count: zklb_wire::Count) {
+        self.heard(count, Stage::Landed);
+    }
+
+    /// The server has told its count with a seat, whose load this returns.
+    pub(crate) fn seated(&mut self, count: zklb_wire::Count) -> f64 {
+        self.heard(count, Stage::Dialing).seat()
+    }
+
+    /// The server has told its count in a refusal.
+    pub(crate) fn refused(&mut self, count: zklb_wire::Count, is_probe: bool) {
+        let count = self.heard(count, Stage::Refused);
+        if !is_probe {
+            self.roster.lock().turned_away(&self.server, count);
         }
-        roster.heard(&self.server, count, Instant::now().into());
-        count
     }
 
     /// A plain server has accepted the dial that was made when it `began`.
@@ -58,18 +84,36 @@ impl Claim {
         roster.reached(&self.server, now);
         if landed {
             roster.landed(&self.server, now);
-            self.landed = true;
+            self.stage = Stage::Landed;
         }
+    }
+
+    fn heard(&mut self, count: zklb_wire::Count, stage: Stage) -> Count {
+        let zklb_wire::Count { connections, weight, ramp, revision } = count;
+        let count = Count { connections, weight, ramp, revision };
+        let (mut roster, now) = (self.roster.lock(), Instant::now().into());
+        match stage {
+            Stage::Landed => roster.landed(&self.server, now),
+            Stage::Refused => roster.gave_up(&self.server),
+            Stage::Connecting | Stage::Dialing => {}
+        }
+        self.stage = stage;
+        roster.heard(&self.server, count, now);
+        count
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
         let mut roster = self.roster.lock();
-        if self.landed {
-            roster.closed(&self.server, Instant::now().into())
-        } else {
-            roster.gave_up(&self.server)
+        match self.stage {
+            Stage::Connecting => {
+                roster.connecting(&self.server, false);
+                roster.gave_up(&self.server);
+            }
+            Stage::Dialing => roster.gave_up(&self.server),
+            Stage::Landed => roster.closed(&self.server, Instant::now().into()),
+            Stage::Refused => {}
         }
     }
 }

@@ -4,8 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::time::{Instant, timeout};
+use zklb_balance::{Patience, Rank};
 use zklb_registry::Address;
 use zklb_tls::ClientTls;
 use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
@@ -14,6 +16,7 @@ use zklb_zk::sys::{TcpStream, Transport};
 use crate::error::ConnectError;
 use crate::metrics::Metric;
 use crate::placement::claim::{Claim, DialKind};
+use crate::placement::stopwatch::until_woken;
 
 /// The origin of a stream that begins in this process. Each dial puts its own socket's addresses in its place.
 pub(crate) const OWN_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
@@ -38,6 +41,7 @@ pub(crate) struct Seat {
 struct LinkOptions {
     heartbeat: Duration,
     framed: bool,
+    is_probe: bool,
     /// The moment from which the heartbeats of the client's sessions keep in step.
     epoch: Instant,
 }
@@ -68,26 +72,32 @@ impl Answer {
     }
 }
 
-/// Says `hello` to the claimed server.
+/// Says `hello` to the claimed server. With a `rank`, its ceiling is settled once the connection is open.
 pub(crate) async fn dial(
-    claim: Claim,
+    mut claim: Claim,
     mut hello: Hello,
+    rank: Option<Rank>,
+    patience: &Mutex<Patience>,
     tls: Option<&ClientTls>,
     epoch: Instant,
 ) -> Answer {
-    let (options, began) = (
-        LinkOptions { heartbeat: hello.heartbeat, framed: hello.stream.is_none(), epoch },
-        Instant::now(),
-    );
+    let (framed, is_probe) = (hello.stream.is_none(), hello.ask == Ask::COUNT);
+    let (options, began) =
+        (LinkOptions { heartbeat: hello.heartbeat, framed, is_probe, epoch }, Instant::now());
     if claim.kind != DialKind::Handshake {
-        return dial_plain(claim, hello.ask == Ask::COUNT, options, tls).await;
+        return dial_plain(claim, options, tls, patience).await;
     }
     let exchange = async {
-        let link = connect(&claim.server, tls).await?;
+        let link = connect(&claim.server, tls, patience).await?;
         if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
             let socket = link.stream().socket();
             (origin.source, origin.destination) = (socket.local_addr()?, socket.peer_addr()?);
         }
+        let (Ask::Session { ceiling } | Ask::Seat { ceiling }) = &mut hello.ask;
+        let patience = *patience.lock();
+        *ceiling = claim.greet(|server, roster| {
+            rank.map_or(*ceiling, |rank| rank.ceiling(*ceiling, server, roster, patience))
+        });
         ask(link, Frame::Hello(hello)).await
     };
     let outcome = within_limit(options, exchange).await;
@@ -100,15 +110,15 @@ pub(crate) async fn dial(
 /// Answers as a server would: a connection that opens is a welcome, unless it was only a probe.
 async fn dial_plain(
     mut claim: Claim,
-    is_probe: bool,
-    options: LinkOptions,
+    options @ LinkOptions { is_probe, .. }: LinkOptions,
     tls: Option<&ClientTls>,
+    patience: &Mutex<Patience>,
 ) -> Answer {
     if claim.kind == DialKind::PlainButFull && !is_probe {
         return Answer::Full;
     }
     let began = Instant::now();
-    let link = match within_limit(options, connect(&claim.server, tls)).await {
+    let link = match within_limit(options, connect(&claim.server, tls, patience)).await {
         Ok(link) => link,
         Err(error) => return failure(&claim, error),
     };
@@ -120,8 +130,14 @@ async fn dial_plain(
     }
 }
 
-async fn connect(server: &Address, tls: Option<&ClientTls>) -> Result<Link<Transport>, LinkError> {
-    let socket = TcpStream::connect(server.as_pair()).await?;
+async fn connect(
+    server: &Address,
+    tls: Option<&ClientTls>,
+    patience: &Mutex<Patience>,
+) -> Result<Link<Transport>, LinkError> {
+    let (socket, took) = until_woken(TcpStream::connect(server.as_pair())).await;
+    let socket = socket?;
+    patience.lock().learn_distance(took);
     socket.set_nodelay(true)?;
     let transport = match tls {
         // Boxed, so that a plain dial does not carry the state of this handshake.
@@ -165,7 +181,7 @@ async fn within_limit<T>(
 fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answer {
     match outcome {
         Ok((mut link, Frame::Welcome { count, max_payload })) => {
-            claim.heard(count, true);
+            claim.welcomed(count);
             let max_payload = max_payload as usize;
             if options.framed {
                 link.open_in_step(Role::Client, options.heartbeat, max_payload, options.epoch);
@@ -173,7 +189,7 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
             Answer::Welcome(Placed { link, claim, max_payload })
         }
         Ok((link, Frame::Seat(count))) => {
-            let load = claim.heard(count, false).seat();
+            let load = claim.seated(count);
             Answer::Seat(Seat { link, claim, options, load })
         }
         Ok((
@@ -182,7 +198,7 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
                 reason: reason @ (Reason::AboveCeiling | Reason::Full), count, ..
             },
         )) => {
-            claim.heard(count, false);
+            claim.refused(count, options.is_probe);
             if reason == Reason::AboveCeiling {
                 return Answer::AboveCeiling;
             }

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
-use tokio::task::JoinSet;
-use tokio::time::Instant;
-use zklb_balance::Patience;
+use tokio::sync::{OnceCell, oneshot};
+use tokio::task::{JoinSet, yield_now};
+use tokio::time::{Instant, timeout};
+use zklb_balance::{Patience, Rank, Roster};
 use zklb_registry::Address;
 use zklb_tls::ClientTls;
 use zklb_wire::{Ask, Hello, SessionId};
@@ -24,18 +25,22 @@ use crate::discovery::roster::Locked;
 use crate::metrics::Metrics;
 
 const PROBES_PER_SEARCH: usize = 3;
+/// The most servers that are probed before a wave.
+const PROBES_PER_WAVE: usize = 128;
 /// For a hello that opens no session.
 pub(super) const NO_SESSION: SessionId = SessionId::from_bytes([0; 16]);
 
-/// Ends with the server, the time that it took, and its answer.
-pub(crate) type Dial = BoxFuture<'static, (Address, Duration, Answer)>;
+pub(crate) type Dial = BoxFuture<'static, Dialed>;
+/// The server, the time that it took, and its answer.
+pub(crate) type Dialed = (Address, Duration, Answer);
 
 pub(crate) struct Dialer {
     pub(crate) discovery: Discovery,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) patience: Mutex<Patience>,
+    pub(crate) patience: Arc<Mutex<Patience>>,
     tls: Option<ClientTls>,
     started: Instant,
+    surveyed: OnceCell<()>,
     /// Tasks that end with the client. The answers to dials among them still teach the roster.
     background: Mutex<JoinSet<()>>,
 }
@@ -46,10 +51,15 @@ impl Dialer {
             tls: settings.tls.clone(),
             discovery: Discovery::new(settings, mode),
             metrics: Arc::default(),
-            patience: Mutex::default(),
+            patience: Arc::default(),
             started: Instant::now(),
+            surveyed: OnceCell::new(),
             background: Mutex::default(),
         }
+    }
+
+    pub(super) fn uses_tls(&self) -> bool {
+        self.tls.is_some()
     }
 
     /// Waits briefly for recent counters, and sends the probes that are due.
@@ -59,22 +69,66 @@ impl Dialer {
     }
 
     /// Asks a few of the servers that are avoided, or whose counts are stale.
-    pub(crate) fn probe(&self, mut roster: Locked<'_>) {
-        let now = Instant::now().into();
-        let claim = || {
-            roster
-                .next_probe(now)
-                .map(|server| Claim::new(&self.discovery.roster, &mut roster, server))
-        };
-        let claims: Vec<_> = std::iter::from_fn(claim).take(PROBES_PER_SEARCH).collect();
-        drop(roster);
-        for claim in claims {
-            self.in_background(self.ask_count(claim));
+    pub(crate) fn probe(&self, roster: Locked<'_>) {
+        for probe in self.probes(roster, PROBES_PER_SEARCH, Roster::next_probe) {
+            self.in_background(probe);
         }
     }
 
+    /// Asks all that are due. The future ends when they have answered or are late.
+    pub(super) fn probe_avoided(&self) -> impl Future<Output = ()> + use<> {
+        let probes = self.probes(self.discovery.current(), PROBES_PER_WAVE, Roster::next_probe);
+        self.gather(probes, self.patience.lock().for_seats())
+    }
+
+    /// A fixed list has no records. So if its first search turns out to be part of a wave, that begins by asking
+    /// for the counts.
+    pub(super) async fn survey_fixed_list(&self, is_wave: impl Fn() -> bool) {
+        let survey = async || {
+            yield_now().await;
+            if is_wave() {
+                self.probe_all().await;
+            }
+        };
+        if self.discovery.source().is_fixed() {
+            self.surveyed.get_or_init(survey).await;
+        }
+    }
+
+    fn probe_all(&self) -> impl Future<Output = ()> + use<> {
+        let roster = self.discovery.roster.lock();
+        let servers = roster.sessions().map(|(server, ..)| server.clone());
+        let mut servers =
+            Vec::from_iter(servers.filter(|it| roster.size() > 1 && !roster.is_plain(it)));
+        let probes = self.probes(roster, PROBES_PER_WAVE, |_, _| servers.pop());
+        self.gather(probes, self.patience.lock().for_proposal())
+    }
+
+    fn probes(
+        &self,
+        mut roster: Locked<'_>,
+        most: usize,
+        mut next: impl FnMut(&mut Roster<Address>, std::time::Instant) -> Option<Address>,
+    ) -> Vec<Dial> {
+        let now = Instant::now().into();
+        let claim = || {
+            let server = next(&mut roster, now)?;
+            Some(Claim::new(&self.discovery.roster, &mut roster, server))
+        };
+        let claims: Vec<_> = std::iter::from_fn(claim).take(most).collect();
+        drop(roster);
+        claims.into_iter().map(|claim| self.ask_count(claim)).collect()
+    }
+
+    /// Runs `probes` in the background. The future ends when they have, or after `wait`.
+    fn gather(&self, probes: Vec<Dial>, wait: Duration) -> impl Future<Output = ()> + use<> {
+        let (done, all_done) = oneshot::channel();
+        self.in_background(join_all(probes).map(|_| done.send(())));
+        timeout(wait, all_done).map(drop)
+    }
+
     pub(crate) fn ask_count(&self, claim: Claim) -> Dial {
-        self.dial(claim, self.hello(NO_SESSION, Ask::COUNT))
+        self.dial(claim, self.hello(NO_SESSION, Ask::COUNT), None)
     }
 
     pub(super) fn hello(&self, session: SessionId, ask: Ask) -> Hello {
@@ -84,12 +138,13 @@ impl Dialer {
         Hello { session, heartbeat, ask, service, zone, state: Bytes::new(), stream: None }
     }
 
-    pub(super) fn dial(&self, claim: Claim, hello: Hello) -> Dial {
+    pub(super) fn dial(&self, claim: Claim, hello: Hello, rank: Option<Rank>) -> Dial {
         let (server, is_probe, began) =
             (claim.server.clone(), hello.ask == Ask::COUNT, Instant::now());
         let (metrics, tls, epoch) = (self.metrics.clone(), self.tls.clone(), self.started);
+        let patience = self.patience.clone();
         Box::pin(async move {
-            let answer = dial(claim, hello, tls.as_ref(), epoch).await;
+            let answer = dial(claim, hello, rank, &patience, tls.as_ref(), epoch).await;
             if let Some(metric) = answer.metric().filter(|_| !is_probe) {
                 metrics.record(metric);
             }

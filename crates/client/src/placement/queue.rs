@@ -1,59 +1,116 @@
-//! The line in which a process's searches wait, so that few run at once.
+//! The line in which a process's searches wait while a whole wave of others is under way.
 
-use std::pin::pin;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::timeout;
-use zklb_balance::turn_limit;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
-use crate::discovery::roster::SharedRoster;
+/// Half of a server's default `--max-handshakes`.
+const WAVE_PER_SERVER: usize = 512;
+/// A TLS handshake costs ten times as much, and a server gives each only so long while others wait.
+const TLS_WAVE_PER_SERVER: usize = 64;
+/// A failover's handshakes queue behind those under way, in this process's own runtime.
+const LARGEST_WAVE: usize = 2048;
 
-/// Every seat in flight blurs the counts that the other searches compare.
-const SEARCHES_AT_ONCE: u32 = 2;
-/// With a lone server nothing is compared, and the limit only spares it a flood of handshakes.
-const LONE_SEARCHES_AT_ONCE: u32 = 8;
+/// The order in which searches leave the line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Priority {
+    Failover,
+    Drain,
+    New,
+    Rebalance,
+}
 
-pub(super) struct SearchQueue {
-    permits: Semaphore,
-    /// Cloned by each search that waits for its turn, and so counts them.
-    waiting: Arc<()>,
+#[derive(Clone, Default)]
+pub(super) struct SearchQueue(Arc<Mutex<Line>>);
+
+#[derive(Default)]
+struct Line {
+    running: usize,
+    limit: usize,
+    /// By priority. A search that has been cancelled is dropped when it comes up.
+    waiting: [VecDeque<oneshot::Sender<Turn>>; 4],
 }
 
 /// The right to run one search.
-pub(super) struct Turn<'a> {
-    queue: &'a SearchQueue,
-    permit: Option<SemaphorePermit<'a>>,
+pub(super) struct Turn(Option<SearchQueue>);
+
+/// The most searches that a process runs at once.
+pub(super) fn wave_size(servers: usize, uses_tls: bool) -> usize {
+    let each = if uses_tls { TLS_WAVE_PER_SERVER } else { WAVE_PER_SERVER };
+    (servers * each).clamp(each, LARGEST_WAVE)
 }
 
 impl SearchQueue {
-    pub(super) fn new() -> Self {
-        Self { permits: Semaphore::new(LONE_SEARCHES_AT_ONCE as usize), waiting: Arc::default() }
+    /// Waits until fewer than `limit` searches run, and none that goes first waits. Safe to cancel.
+    pub(super) async fn turn(&self, priority: Priority, limit: usize) -> Option<Turn> {
+        let turn = {
+            let mut line = self.0.lock();
+            line.limit = limit;
+            self.admit(&mut line);
+            if line.running < limit {
+                line.running += 1;
+                return Some(Turn(Some(self.clone())));
+            }
+            let (sender, turn) = oneshot::channel();
+            line.waiting[priority as usize].push_back(sender);
+            turn
+        };
+        turn.await.ok()
     }
 
-    /// Plain servers give no seats, so dials to them need not wait for each other.
-    pub(super) async fn turn(&self, roster: &SharedRoster) -> Turn<'_> {
-        let permits = match roster.lock() {
-            roster if roster.is_all_plain() => return Turn { queue: self, permit: None },
-            roster if roster.sessions().take(2).count() == 1 => 1,
-            _ => LONE_SEARCHES_AT_ONCE / SEARCHES_AT_ONCE,
-        };
-        let _waiting = self.waiting.clone();
-        Turn { queue: self, permit: self.permits.acquire_many(permits).await.ok() }
+    pub(super) fn running(&self) -> usize {
+        self.0.lock().running
+    }
+
+    fn admit(&self, line: &mut Line) {
+        while line.running < line.limit
+            && let Some(next) = line.waiting.iter_mut().find_map(VecDeque::pop_front)
+        {
+            match next.send(Turn(Some(self.clone()))) {
+                Ok(()) => line.running += 1,
+                Err(mut unwanted) => unwanted.0 = None,
+            }
+        }
     }
 }
 
-impl Turn<'_> {
-    /// Runs `search`, and lets the next one begin if it is slow.
-    pub(super) async fn run<T>(self, search: impl Future<Output = T>) -> T {
-        let (mut search, limit) =
-            (pin!(search), turn_limit(Arc::strong_count(&self.queue.waiting)));
-        if self.permit.is_some()
-            && let Ok(outcome) = timeout(limit, &mut search).await
-        {
-            return outcome;
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if let Some(queue) = &self.0 {
+            let mut line = queue.0.lock();
+            line.running -= 1;
+            queue.admit(&mut line);
         }
-        drop(self);
-        search.await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn failovers_go_first_then_drains_then_new_sessions_and_the_cancelled_hold_nobody_up() {
+        use Priority::{Drain, Failover, New, Rebalance};
+        let queue = SearchQueue::default();
+        let mut turn = queue.turn(Rebalance, 1).now_or_never().unwrap();
+        let join = |priority| (priority, Box::pin(queue.turn(priority, 1)));
+        let mut line = Vec::from([Failover, Rebalance, New, Drain, Failover, New].map(join));
+        assert!(line.iter_mut().all(|(_, search)| search.now_or_never().is_none()));
+        drop(line.remove(0));
+
+        let mut order = Vec::new();
+        while turn.take().is_some() && !line.is_empty() {
+            line.retain_mut(|(priority, search)| {
+                let Some(next) = search.now_or_never() else { return true };
+                turn = next;
+                order.push(*priority);
+                false
+            });
+        }
+        assert_eq!((order, queue.running()), (vec![Failover, Drain, New, New, Rebalance], 0));
     }
 }

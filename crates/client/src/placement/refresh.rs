@@ -33,9 +33,12 @@ pub(super) async fn run(dialer: Weak<Dialer>) -> Option<()> {
                 let reminder = dialer.discovery.roster.lock().take_reminder();
                 // Where keys decide, a change of weight moves sessions without an offer.
                 let weights_matter = || dialer.discovery.roster.lock().rules().keys_agree();
-                if mem::take(&mut records_lag) && weights_matter() || reminder.is_some() {
+                if mem::take(&mut records_lag) && weights_matter() {
+                    dialer.discovery.source().reread();
+                }
+                if let Some(reminder) = reminder {
                     dialer.catch_up().await;
-                    reminder.inspect(|reminder| reminder.cancel());
+                    reminder.cancel();
                 }
             }
         }

@@ -6,15 +6,19 @@ use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::SemaphorePermit;
+use tokio::time::{Instant, timeout, timeout_at};
 use zklb_balance::{Pick, Round};
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, Origin, SessionId};
 
 use crate::error::ConnectError;
+use crate::placement::Placer;
 use crate::placement::claim::Claim;
+use crate::placement::deadline::Deadline;
 use crate::placement::dial::{Answer, Placed, Seat};
-use crate::placement::dialer::{Dial, Dialer, NO_SESSION};
+use crate::placement::dialer::{Dial, Dialed, Dialer, NO_SESSION};
+use crate::placement::scout::Scout;
 
 /// What a search is for.
 pub(crate) enum Purpose {
@@ -32,6 +36,7 @@ enum Grant {
 }
 
 pub(crate) struct Search<'a> {
+    placer: &'a Placer,
     dialer: &'a Dialer,
     purpose: &'a Purpose,
     pick: Pick<Address>,
@@ -42,8 +47,9 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub(crate) fn new(dialer: &'a Dialer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
-        Self { dialer, purpose, pick, dials: FuturesUnordered::new(), refusals: Vec::new() }
+    pub(crate) fn new(placer: &'a Placer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
+        let (dials, refusals) = (FuturesUnordered::new(), Vec::new());
+        Self { placer, dialer: &placer.dialer, purpose, pick, dials, refusals }
     }
 
     pub(crate) async fn open(self) -> Result<Placed, ConnectError> {
@@ -59,17 +65,48 @@ impl<'a> Search<'a> {
     }
 
     async fn run(mut self) -> Result<Grant, ConnectError> {
+        let mut scout = None;
         loop {
+            while scout.is_none() && self.needs_scout() {
+                scout = self.placer.scouts.lead_or_follow().await?;
+            }
+            let _comparing = self.wait_to_compare().await;
             // With only late servers left, this goes on looking for any that join meanwhile.
             let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
-                return Err(self.failure());
+                let error = self.failure();
+                scout.into_iter().for_each(|scout| scout.fail(&error));
+                return Err(error);
             }
             if let Some(grant) = self.best_grant(awaited, wait).await {
+                scout.into_iter().for_each(|scout| self.report_after_probes(scout));
                 self.dials.into_iter().for_each(|late| self.dialer.in_background(late));
                 return Ok(grant);
             }
         }
+    }
+
+    /// A move waits for no scout: its session is well where it is, and its server sets the pace.
+    fn needs_scout(&self) -> bool {
+        !matches!(self.purpose, Purpose::Seat(_))
+            && self.dials.is_empty()
+            && !self.dialer.discovery.current().has_eligible()
+    }
+
+    /// The other servers are probed first, or the one that the scout has found would get the whole wave.
+    fn report_after_probes(&self, scout: Scout) {
+        let probes = self.dialer.probe_avoided();
+        self.dialer.in_background(async move { (probes.await, scout) });
+    }
+
+    /// Waits briefly for the process's other comparisons of seats. Failing that, the session does without one.
+    async fn wait_to_compare(&mut self) -> Option<SemaphorePermit<'a>> {
+        if !self.pick.wants_seats(&self.dialer.discovery.roster.lock()) {
+            return None;
+        }
+        let wait = self.dialer.patience.lock().for_seats();
+        let turn = timeout(wait, self.placer.comparisons.acquire()).await;
+        turn.inspect_err(|_| self.pick.forgo_seats()).ok()?.ok()
     }
 
     /// Dials the next round's servers, and tells who they are and how long to wait for them.
@@ -87,7 +124,7 @@ impl<'a> Search<'a> {
         };
         for server in &servers {
             let claim = Claim::new(&discovery.roster, &mut roster, server.clone());
-            self.dials.push(self.dialer.dial(claim, hello.clone()));
+            self.dials.push(self.dialer.dial(claim, hello.clone(), self.pick.rank()));
         }
         (servers, wait)
     }
@@ -108,9 +145,9 @@ impl<'a> Search<'a> {
 
     /// The first welcome, or else the lowest seat once `awaited` have answered or are late.
     async fn best_grant(&mut self, mut awaited: Vec<Address>, wait: Duration) -> Option<Grant> {
-        let deadline = Instant::now() + wait;
+        let mut deadline = Deadline::after(wait);
         let mut lowest: Option<Seat> = None;
-        while let Ok(Some((server, took, answer))) = timeout_at(deadline, self.dials.next()).await {
+        while let Some((server, took, answer)) = self.next_answer(&awaited, &mut deadline).await {
             if lowest.is_none() && matches!(answer, Answer::Welcome(_) | Answer::Seat(_)) {
                 self.dialer.patience.lock().learn(took);
             }
@@ -136,6 +173,22 @@ impl<'a> Search<'a> {
             self.dialer.discovery.roster.lock().avoid(&late, Instant::now().into());
         }
         lowest.map(Grant::Seat)
+    }
+
+    async fn next_answer(
+        &mut self,
+        awaited: &[Address],
+        deadline: &mut Deadline,
+    ) -> Option<Dialed> {
+        loop {
+            if let Ok(answer) = timeout_at(deadline.at, self.dials.next()).await {
+                return answer;
+            }
+            let searches = self.placer.queue.running();
+            if !deadline.extend(awaited, searches, &self.dialer.discovery.roster.lock()) {
+                return None;
+            }
+        }
     }
 
     fn failure(mut self) -> ConnectError {

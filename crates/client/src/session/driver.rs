@@ -11,8 +11,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures_channel::mpsc;
+use futures_util::StreamExt;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::{Affinity, Budget, Offer};
 use zklb_registry::Address;
@@ -36,7 +38,8 @@ pub(super) enum Command {
     Close,
 }
 
-/// The application's ends of a driver's channels.
+/// The application's ends of a driver's channels. These are not tokio's, which hold room for 32 messages even
+/// while they are empty.
 pub(super) struct Handle {
     pub(super) commands: mpsc::UnboundedSender<Command>,
     pub(super) server: watch::Receiver<Option<Address>>,
@@ -79,8 +82,7 @@ impl Driver {
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> Handle {
-        let ((commands, received), (sender, events)) =
-            (mpsc::unbounded_channel(), events::channel());
+        let ((commands, received), (sender, events)) = (mpsc::unbounded(), events::channel());
         let (publisher, server) = watch::channel(Some(placed.claim.server.clone()));
         let mut driver = Self {
             id,
@@ -158,7 +160,7 @@ impl Driver {
 
     /// Takes in new calls. Ready when the application is done with the session.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        while let Poll::Ready(command) = self.commands.poll_recv(cx) {
+        while let Poll::Ready(command) = self.commands.poll_next_unpin(cx) {
             match command {
                 Some(Command::Call(mut call)) if self.closing => call.end(Err(CallError::Closed)),
                 Some(Command::Call(call)) => self.calls.push(call),

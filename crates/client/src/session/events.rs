@@ -7,9 +7,9 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_channel::mpsc;
 use futures_util::task::AtomicWaker;
 use futures_util::{Stream, StreamExt};
-use tokio::sync::mpsc;
 use zklb_registry::Address;
 
 use crate::error::Loss;
@@ -66,7 +66,7 @@ fn cost(event: &Event) -> usize {
 }
 
 pub(crate) fn channel() -> (EventSender, Events) {
-    let ((sender, receiver), backlog) = (mpsc::unbounded_channel(), Arc::<Backlog>::default());
+    let ((sender, receiver), backlog) = (mpsc::unbounded(), Arc::<Backlog>::default());
     (EventSender { sender, backlog: backlog.clone() }, Events { receiver, backlog })
 }
 
@@ -91,7 +91,7 @@ impl Stream for Events {
     type Item = Event;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
-        let event = ready!(self.receiver.poll_recv(cx));
+        let event = ready!(self.receiver.poll_next_unpin(cx));
         let cost = event.as_ref().map_or(0, cost);
         if self.backlog.bytes.fetch_sub(cost, Ordering::AcqRel) >= QUEUE_BYTES {
             self.backlog.driver.wake();
@@ -117,7 +117,7 @@ pub(crate) struct EventSender {
 impl EventSender {
     pub(crate) fn emit(&self, event: Event) {
         self.backlog.bytes.fetch_add(cost(&event), Ordering::AcqRel);
-        let _ = self.sender.send(event);
+        let _ = self.sender.unbounded_send(event);
     }
 
     pub(crate) fn poll_room(&self, cx: &Context<'_>) -> Poll<()> {

@@ -1,7 +1,7 @@
 //! A client's side: the list of servers is watched, and their counters are read on demand.
 //!
 //! Counters are not watched, because every write would then wake every client: 300 such watchers
-//! cut ZooKeeper's write rate thirty-fold.
+//! cut ZooKeeper's write rate thirty-fold. Of a large fleet, each read takes only a sample.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -65,6 +65,16 @@ impl Directory {
         self.state.snapshot.borrow().clone()
     }
 
+    /// The records that were read last. Unless the fleet is too large to be read whole, this is the snapshot.
+    pub fn sample(&self) -> Arc<Snapshot> {
+        self.state.sample.borrow().clone()
+    }
+
+    /// Has every record read again in the background, however many there are.
+    pub fn reread(&self) {
+        self.state.reread.notify_one();
+    }
+
     /// For how long a join or a leave could have gone unseen: zero while ZooKeeper is there to tell
     /// of it, and `None` before the first read.
     pub fn age(&self) -> Option<Duration> {
@@ -80,12 +90,13 @@ impl Directory {
         self.state.listed.subscribe()
     }
 
-    /// A snapshot with recent counters or, if they do not come within 20 ms, the latest there is.
+    /// A snapshot with recent counters or, if they do not come within 20 ms, the latest there is. Those of a
+    /// large fleet are in the [sample](Self::sample).
     pub async fn refresh(&self) -> Arc<Snapshot> {
-        let mut snapshots = self.state.snapshot.subscribe();
-        let read_at = snapshots.borrow_and_update().read_at;
+        let mut samples = self.state.sample.subscribe();
+        let read_at = samples.borrow_and_update().read_at;
         if let Some(deadline) = self.want(read_at) {
-            let _ = timeout_at(deadline, snapshots.changed()).await;
+            let _ = timeout_at(deadline, samples.changed()).await;
         }
         self.snapshot()
     }
@@ -93,7 +104,7 @@ impl Directory {
     /// Asks for counters as [`Self::refresh`] does, and tells whether a pick can do without waiting for
     /// them. While picks keep coming, it can.
     pub fn is_recent(&self) -> bool {
-        let read_at = self.state.snapshot.borrow().read_at;
+        let read_at = self.state.sample.borrow().read_at;
         self.want(read_at).is_none()
             || read_at.is_some_and(|at| at.elapsed() < FRESH_FOR + READ_WAIT)
     }
@@ -110,7 +121,8 @@ impl Directory {
             since = *wanted.get_or_insert(now);
             first
         });
-        // One overdue read must not delay every pick after it.
-        Some(since + READ_WAIT).filter(|deadline| now < *deadline && self.registry.is_connected())
+        // One overdue read must not delay every pick after it, nor a distant ZooKeeper any pick.
+        let can_come = self.registry.is_connected() && *self.state.read_took.lock() < READ_WAIT;
+        Some(since + READ_WAIT).filter(|deadline| now < *deadline && can_come)
     }
 }

@@ -1,17 +1,23 @@
 //! The task behind a [`Directory`](crate::Directory).
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fastrand::Rng;
 use tokio::time::{Instant, sleep_until};
+use zklb_balance::Sampler;
 use zklb_zk::watch_children;
 use zklb_zk::zookeeper_client::{Client, Error};
 
 use crate::backoff::Backoff;
 use crate::discovery::state::{DirectoryState, Freshness};
 use crate::records::folder::Folder;
+use crate::records::record::Protocol;
+use crate::records::sample::read_sample;
+use crate::records::snapshot::{Entry, Snapshot};
 
 /// Joins and leaves that come faster than this are listed together.
 const LIST_GAP: Duration = Duration::from_millis(20);
@@ -19,6 +25,12 @@ const LIST_GAP: Duration = Duration::from_millis(20);
 pub(crate) struct Reader {
     pub(crate) folder: Folder,
     pub(crate) state: Arc<DirectoryState>,
+}
+
+/// What has been read since the connection to ZooKeeper was made.
+struct Known {
+    sampler: Sampler<String>,
+    records: HashMap<String, Entry>,
 }
 
 impl Reader {
@@ -37,10 +49,11 @@ impl Reader {
 
     async fn follow(&self, client: &Client, backoff: &mut Backoff) -> Result<Infallible, Error> {
         let mut wanted = self.state.wanted.subscribe();
+        let mut known = Known { sampler: Sampler::for_picks(), records: HashMap::new() };
         loop {
             let listed_at = Instant::now();
             let (children, watcher) = watch_children(client, &self.folder.path).await?;
-            self.read(client, &children).await?;
+            self.take_in(client, children, &mut known).await?;
             *self.state.freshness.lock() = Freshness::Watched;
             self.state.listed.send_replace(());
             backoff.clear();
@@ -51,8 +64,9 @@ impl Reader {
                 tokio::select! {
                     biased;
                     _ = &mut changed => break,
+                    () = self.state.reread.notified() => break,
                     () = async { drop(wanted.wait_for(Option::is_some).await) } => {
-                        self.read(client, &children).await?;
+                        self.recount(client, &mut known).await?;
                     }
                 }
             }
@@ -60,10 +74,63 @@ impl Reader {
         }
     }
 
-    async fn read(&self, client: &Client, children: &[String]) -> Result<(), Error> {
-        let snapshot = self.folder.read_children(client, children).await?;
-        self.state.snapshot.send_replace(Arc::new(snapshot));
+    /// Reads the records of a new list: in a large fleet, only those that have joined.
+    async fn take_in(
+        &self,
+        client: &Client,
+        mut children: Vec<String>,
+        known: &mut Known,
+    ) -> Result<(), Error> {
+        children.sort_unstable();
+        self.folder.listed(&children);
+        // A plain server announces a drain by firing the watch, which does not say whose record has changed.
+        let is_plain = |entry: &Entry| entry.record.protocol == Protocol::Tcp;
+        if children == known.sampler.servers() || known.records.values().any(is_plain) {
+            known.records.clear();
+        }
+        known.records.retain(|name, _| children.binary_search(name).is_ok());
+        known.sampler.list(children.clone(), &mut Rng::new());
+        if !known.sampler.is_whole() {
+            children.retain(|name| !known.records.contains_key(name));
+            let joined = self.folder.read_children(client, &children).await?;
+            known.records.extend(joined.into_iter().map(|entry| (entry.id.clone(), entry)));
+            self.publish(known);
+        }
+        self.recount(client, known).await
+    }
+
+    async fn recount(&self, client: &Client, known: &mut Known) -> Result<(), Error> {
+        let began = Instant::now();
+        let (entries, _) = read_sample(&mut known.sampler, &self.folder, client, |_| true).await?;
+        *self.state.read_took.lock() = began.elapsed();
+        let is_whole = known.sampler.is_whole();
+        if !is_whole && known.update(&entries) {
+            self.publish(known);
+        }
+        let sample = Arc::new(Snapshot::new(entries, Instant::now()));
+        if is_whole {
+            known.records.clear();
+            self.state.snapshot.send_replace(sample.clone());
+        }
+        self.state.sample.send_replace(sample);
         self.state.wanted.send_replace(None);
         Ok(())
+    }
+
+    fn publish(&self, known: &Known) {
+        let entries = known.records.values().cloned().collect();
+        self.state.snapshot.send_replace(Arc::new(Snapshot::new(entries, Instant::now())));
+    }
+}
+
+impl Known {
+    /// Returns whether more than loads have changed.
+    fn update(&mut self, entries: &[Entry]) -> bool {
+        let is_news = |entry: &&Entry| {
+            self.records.insert(entry.id.clone(), (*entry).clone()).is_none_or(|old| {
+                old.created != entry.created || !old.record.differs_only_in_load(&entry.record)
+            })
+        };
+        entries.iter().filter(is_news).count() > 0
     }
 }

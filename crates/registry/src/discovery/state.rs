@@ -1,9 +1,10 @@
 //! What a directory shares with the tasks behind it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use crate::records::snapshot::Snapshot;
@@ -11,6 +12,12 @@ use crate::records::snapshot::Snapshot;
 #[derive(Default)]
 pub(crate) struct DirectoryState {
     pub(crate) snapshot: watch::Sender<Arc<Snapshot>>,
+    /// The latest read. In a fleet that is read whole, it is the snapshot.
+    pub(crate) sample: watch::Sender<Arc<Snapshot>>,
+    /// How long that took.
+    pub(crate) read_took: Mutex<Duration>,
+    /// Asks for a read of every record.
+    pub(crate) reread: Notify,
     /// Fires when the list may have changed, but not for counters alone.
     pub(crate) listed: watch::Sender<()>,
     /// Since when a read of the counters has been wanted and not delivered.

@@ -1,4 +1,4 @@
-//! Reading all the records of a service at once.
+//! Reading many records of a service at once.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -34,17 +34,24 @@ impl Folder {
     /// The records as they are now.
     pub async fn read(&self) -> Result<Snapshot, Error> {
         let read = |client: Client| async move {
-            self.read_children(&client, &children(&client, &self.path).await?).await
+            let children = children(&client, &self.path).await?;
+            self.listed(&children);
+            Ok(Snapshot::new(self.read_children(&client, &children).await?, Instant::now()))
         };
         self.registry.ask(&self.path, read).await
     }
 
+    /// Forgets the warnings of all but these children.
+    pub(crate) fn listed(&self, children: &[String]) {
+        self.skipped.lock().retain(|id| children.contains(id));
+    }
+
+    /// The records among `children`, in no order.
     pub(crate) async fn read_children(
         &self,
         client: &Client,
         children: &[String],
-    ) -> Result<Snapshot, ZkError> {
-        self.skipped.lock().retain(|id| children.contains(id));
+    ) -> Result<Vec<Entry>, ZkError> {
         let mut entries = Vec::with_capacity(children.len());
         for batch in children.chunks(READS_PER_REQUEST) {
             let (mut request, mut asked) = (client.new_multi_reader(), Vec::new());
@@ -57,7 +64,7 @@ impl Folder {
             let results = request.commit().await?;
             entries.extend(asked.into_iter().zip(results).filter_map(|(id, r)| self.entry(id, r)));
         }
-        Ok(Snapshot::new(entries, Instant::now()))
+        Ok(entries)
     }
 
     fn entry(&self, id: &str, result: MultiReadResult) -> Option<Entry> {

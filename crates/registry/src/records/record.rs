@@ -5,6 +5,7 @@ use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use zklb_balance::Count;
 use zklb_zk::{Address, ParseError, sys};
 
 use crate::settings::value::MAX_WEIGHT;
@@ -132,6 +133,18 @@ struct Ours {
 }
 
 impl Record {
+    /// Its count.
+    pub fn count(&self) -> Count {
+        let Self { connections, weight, ramp, revision, .. } = *self;
+        Count { connections, weight, ramp, revision }
+    }
+
+    /// Whether `other` says the same, but for how loaded the server is.
+    pub(crate) fn differs_only_in_load(&self, other: &Self) -> bool {
+        let Self { connections, ramp, revision, .. } = *other;
+        *other == Self { connections, ramp, revision, ..self.clone() }
+    }
+
     /// A server that is up, empty and of weight 1.
     pub fn new(address: Address, protocol: Protocol) -> Self {
         Self::from_parts(address, Ours { protocol, ..Ours::default() })

@@ -5,9 +5,10 @@ use std::future::pending;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use zklb_balance::write_gap;
 use zklb_log::info;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
 use zklb_zk::{NodePath, sys};
@@ -16,8 +17,11 @@ use crate::backoff::Backoff;
 use crate::records::record::{Protocol, Record, State};
 use crate::registry::Registry;
 
-/// The pause after a write. Changes meanwhile merge into the next one.
+/// The pause after a write. Changes meanwhile merge into the next one. In a large fleet, those of the load alone
+/// wait longer.
 const WRITE_GAP: Duration = Duration::from_millis(50);
+/// For how long a count of the fleet is relied on.
+const FLEET_SIZE_HOLDS: Duration = Duration::from_secs(2);
 /// How long the record of a plain server says that it is going.
 const NOTICE: Duration = Duration::from_millis(250);
 
@@ -53,6 +57,7 @@ impl Registration {
             encode,
             backoff,
             listed: None,
+            fleet: None,
             written: written.clone(),
         };
         let writer = sys::spawn(writer.run());
@@ -78,6 +83,8 @@ struct Writer<T, D, E> {
     backoff: Backoff,
     /// The last record that was written, until it is withdrawn.
     listed: Option<Record>,
+    /// The number of the folder's children, and when they were counted.
+    fleet: Option<(usize, Instant)>,
     written: CancellationToken,
 }
 
@@ -109,13 +116,13 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
             {
                 self.node.wake_watchers(client).await?;
             }
-            self.listed = Some(record);
+            self.listed = Some(record.clone());
             self.written.cancel();
             self.backoff.clear();
-            sleep(WRITE_GAP).await;
+            self.pause(client, &record).await?;
 
             // Under churn the next write repairs the node anyway, so only a quiet one is watched.
-            if self.source.has_changed().unwrap_or(false) {
+            if (self.describe)(&self.source.borrow_and_update()) != self.listed {
                 continue;
             }
             let (stat, watcher) = client.check_and_watch_stat(self.node.path.as_str()).await?;
@@ -126,6 +133,24 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 }
             }
         }
+    }
+
+    /// Waits out the gap after the write of `record`.
+    async fn pause(&mut self, client: &Client, record: &Record) -> Result<(), Error> {
+        let now = Instant::now();
+        let servers = match self.fleet {
+            Some((servers, at)) if now < at + FLEET_SIZE_HOLDS => servers,
+            _ => {
+                let folder = client.check_stat(self.node.registry.folder().as_str()).await?;
+                self.fleet.insert((folder.map_or(0, |it| it.num_children as usize), now)).0
+            }
+        };
+        sleep_until(now + WRITE_GAP).await;
+        let describe = &mut self.describe;
+        let is_urgent =
+            move |value: &T| describe(value).is_none_or(|next| !record.differs_only_in_load(&next));
+        let _ = timeout_at(now + write_gap(servers), self.source.wait_for(is_urgent)).await;
+        Ok(())
     }
 
     /// Clients fall back on a server that has merely vanished, and a plain one cannot refuse them. So

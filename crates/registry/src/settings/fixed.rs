@@ -24,6 +24,13 @@ pub const MAX_RECORD: Setting<usize> =
 pub const MAX_FRAME: Setting<usize> =
     Setting { name: "max-frame", default: || 8 << 20, format: SIZE };
 
+/// The most that all of a server's sessions hold together, of requests and of what they have yet to write.
+pub const MAX_BUFFERED: Setting<usize> = Setting {
+    name: "max-buffered",
+    default: || 256 << 20,
+    format: Format { parse: value::memory_size, ..SIZE },
+};
+
 /// The largest hello.
 pub const MAX_HELLO: Setting<usize> = Setting {
     name: "max-hello",

@@ -139,6 +139,13 @@ pub fn size(text: &str) -> Result<usize, BadValue> {
     size.ok_or_else(|| BadValue("it must be from 1KiB to 1GiB".into()))
 }
 
+/// A limit on memory, which may be larger than any one [`size`].
+pub fn memory_size(text: &str) -> Result<usize, BadValue> {
+    let size: ByteSize = or_write(text.trim().parse().ok(), "a size such as 256MiB or 4GiB")?;
+    let size = usize::try_from(size.as_u64()).ok().filter(|size| *size >= 1 << 20);
+    size.ok_or_else(|| BadValue("it must be at least 1MiB".into()))
+}
+
 /// The limit on a hello.
 pub fn hello_size(text: &str) -> Result<usize, BadValue> {
     let size = Some(size(text)?).filter(|size| *size >= MIN_HELLO);

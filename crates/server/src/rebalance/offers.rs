@@ -11,7 +11,7 @@ use crate::metrics::{Event, OfferOutcome};
 use crate::state::State;
 use crate::state::offer::{Movable, Progress};
 
-/// The most offers that await their answers.
+/// The most offers that await their answers, unless the server is stopping.
 const MAX_OPEN: usize = 512;
 /// If this many find no seat before any has found one, the rest are not asked, unless the server
 /// is stopping and has no later chance.
@@ -38,19 +38,23 @@ impl<'a> Offers<'a> {
         let (mut round, must_ask_all) =
             (self.state.table.round(), self.state.directives().borrow().stop.is_some());
         self.next_at = self.next_at.min(Instant::now() + gap);
+        let mut collect_at = Instant::now();
         loop {
             if self.next_at > Instant::now() {
                 sleep_until(self.next_at).await;
             }
             // In this order a session that is just leaving can be subtracted twice, but never missed.
-            self.collect();
+            if self.open.len() < MAX_OPEN || Instant::now() >= collect_at {
+                self.collect();
+                collect_at = Instant::now() + TICK;
+            }
             let mut own = self.state.counter.status().count;
             let spoken_for = self.open.len() as u32 + self.answers.no_seat;
             own.connections = own.connections.saturating_sub(spoken_for);
 
-            let has_hope =
-                must_ask_all || self.answers.moved > 0 || self.answers.no_seat < HOPELESS_AFTER;
-            let offer = plan.offer(own).filter(|_| has_hope && self.open.len() < MAX_OPEN);
+            let has_hope = self.answers.moved > 0 || self.answers.no_seat < HOPELESS_AFTER;
+            let may_ask = must_ask_all || has_hope && self.open.len() < MAX_OPEN;
+            let offer = plan.offer(own).filter(|_| may_ask);
             match offer.and_then(|offer| round.find(|session| session.offer(offer))) {
                 Some(session) => {
                     self.open.push((session, Instant::now()));

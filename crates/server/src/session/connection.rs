@@ -4,7 +4,7 @@ use std::future::{poll_fn, ready};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use zklb_log::warn;
 use zklb_wire::{Farewell, Frame, Link, LinkError, Reason, Status};
 use zklb_zk::sys::Transport;
 
+use super::account::{ALLOWANCE, Account, SMALL_FRAME};
 use super::handler::{Failure, Handler, Rejection, Request};
 use super::inbox::Inbox;
 use super::{Session, SessionGuard};
@@ -47,11 +48,15 @@ pub(crate) async fn run<H: Handler>(
     };
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
     let opening = async {
-        let (link, Admission { counted, term, at_home }, (handler, session)) =
+        let (mut link, Admission { counted, term, at_home }, (handler, session)) =
             shake_hands(incoming, &state, open).await?;
+        link.pause_frames_over(SMALL_FRAME);
         let connection = Connection {
             link,
             inbox: Inbox::default(),
+            account: Account::new(state.memory.clone()),
+            handling: 0,
+            has_small_replies: false,
             counted: (state.table.insert(session.0.clone(), at_home), counted),
             session,
             // Polling a token takes its lock, so each session has a token of its own.
@@ -71,6 +76,11 @@ pub(crate) async fn run<H: Handler>(
 struct Connection {
     link: Link<Transport>,
     inbox: Inbox,
+    account: Account,
+    /// The size of the request that the handler has.
+    handling: usize,
+    /// Whether there has been a reply, and the last was small.
+    has_small_replies: bool,
     /// Dropped before `session`, so that a session which is seen to be closed no longer counts.
     counted: (TableEntry, Counted),
     session: SessionGuard,
@@ -89,6 +99,7 @@ impl Connection {
                 Err(error) => return self.lost(&error),
             };
             let Some(_running) = self.begin(&request, state) else { continue };
+            self.handling = request.payload.len();
             let (id, began) = (request.id, state.metrics.is_enabled().then(Instant::now));
             let mut work =
                 pin!(AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind());
@@ -137,6 +148,10 @@ impl Connection {
         if self.link.is_congested() || self.inbox.is_empty() && self.goodbye.is_none() {
             return Poll::Pending;
         }
+        // Any reply may be large. But a request that holds memory itself can free it only by running.
+        if !self.has_small_replies && !self.inbox.is_empty() && self.inbox.bytes() <= ALLOWANCE {
+            ready!(self.account.poll_room(cx));
+        }
         Poll::Ready(Ok(self.inbox.pop()))
     }
 
@@ -146,9 +161,7 @@ impl Connection {
         if self.goodbye.is_none() && self.stopping.as_mut().poll(cx).is_ready() {
             self.goodbye = Some((Farewell::Draining, "the server is stopping".into()));
         }
-        while self.is_listening()
-            && let Poll::Ready(frame) = self.link.poll_recv(cx)
-        {
+        while let Poll::Ready(frame) = self.poll_frame(cx) {
             let violation = |message| Some((Farewell::Violation, message));
             match frame {
                 Ok(Frame::Request { id, timeout, payload }) => {
@@ -168,15 +181,48 @@ impl Connection {
             if !was_congested {
                 self.queue_outbox();
             }
-            self.link.upkeep(cx, self.is_listening())?;
+            self.link.upkeep(cx, self.is_listening() && self.link.paused_frame().is_none())?;
             if !was_congested || self.link.is_congested() {
-                return Ok(());
+                break;
             }
+        }
+        self.settle_account();
+        let awaits_client = self.link.unwritten() > 0 || self.link.unfinished() > 0;
+        let moved = self.link.written() + self.link.read();
+        self.account.check_progress(cx, awaits_client, moved).inspect_err(|_| {
+            warn!("ending session {}, which holds buffers that others wait for", self.session.0.id);
+        })
+    }
+
+    /// The next frame, if the session has room for it. A large one must first be reserved.
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
+        if !self.is_listening() {
+            self.account.stop_reserving();
+            return Poll::Pending;
+        }
+        loop {
+            let frame = self.link.poll_recv(cx);
+            let (Poll::Pending, Some(size)) = (&frame, self.link.paused_frame()) else {
+                return frame;
+            };
+            ready!(self.account.poll_reserve(cx, size));
+            self.link.resume_frame();
         }
     }
 
+    /// While memory is short a session reads nothing ahead, except for the rest of a frame that it has reserved.
     fn is_listening(&self) -> bool {
-        self.goodbye.is_none() && self.inbox.has_room()
+        let reads_ahead = !self.inbox.is_empty() && self.link.unfinished() == 0;
+        self.goodbye.is_none() && self.inbox.has_room() && !(reads_ahead && self.account.is_short())
+    }
+
+    fn settle_account(&mut self) {
+        let pushes = match self.link.is_congested() {
+            true => self.session.backlog(self.account.is_short()),
+            false => 0,
+        };
+        let requests = self.link.unfinished() + self.inbox.bytes() + self.handling;
+        self.account.hold(requests + self.link.unwritten() + pushes);
     }
 
     fn queue_outbox(&mut self) {
@@ -206,6 +252,7 @@ impl Connection {
                 None => failed(Status::Failed, failure.to_string()),
             },
         };
+        (self.handling, self.has_small_replies) = (0, payload.len() <= SMALL_FRAME);
         self.queue_outbox();
         self.link.queue(Frame::Reply { id, status, payload });
         status
@@ -225,7 +272,7 @@ impl Connection {
     }
 
     async fn say_goodbye(self: Box<Self>) {
-        let Self { mut link, counted, session, goodbye, .. } = *self;
+        let Self { mut link, counted, session, goodbye, account: _account, .. } = *self;
         drop(counted);
         let has_moved = matches!(goodbye, Some((Farewell::Moved, _)));
         session.close(if has_moved { Progress::Moved } else { Progress::Closed });

@@ -24,6 +24,10 @@ impl Inbox {
         self.requests.is_empty()
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub(crate) fn push(&mut self, request: Request) {
         self.bytes += request.payload.len();
         self.requests.push_back(request);

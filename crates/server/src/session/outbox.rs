@@ -23,9 +23,20 @@ const OVERHEAD: usize = 64;
 #[derive(Debug, Default)]
 struct Queued {
     pushes: Vec<Bytes>,
+    /// The size of the pushes.
+    bytes: usize,
+    /// The room that has been withdrawn until they are taken.
+    withheld: usize,
     state: Option<Bytes>,
     offer: Option<Offer>,
     progress: Progress,
+}
+
+impl Queued {
+    fn push(&mut self, payload: Bytes) {
+        self.bytes += payload.len() + OVERHEAD;
+        self.pushes.push(payload);
+    }
 }
 
 #[derive(Debug)]
@@ -43,7 +54,7 @@ impl Outbox {
 
     pub(super) async fn push(&self, payload: Bytes) -> Result<(), PushError> {
         self.room.acquire_many(cost(&payload)).await.map_err(|_| PushError::Closed)?.forget();
-        self.post(|queued| queued.pushes.push(payload))
+        self.post(|queued| queued.push(payload))
     }
 
     pub(super) fn try_push(&self, payload: Bytes) -> Result<(), PushError> {
@@ -52,7 +63,7 @@ impl Outbox {
             Err(TryAcquireError::Closed) => return Err(PushError::Closed),
             Err(TryAcquireError::NoPermits) => return Err(PushError::Full),
         }
-        self.post(|queued| queued.pushes.push(payload))
+        self.post(|queued| queued.push(payload))
     }
 
     pub(super) fn leave_state(&self, state: Bytes) -> Result<(), PushError> {
@@ -79,13 +90,24 @@ impl Outbox {
         self.connection.register(cx.waker());
     }
 
+    /// The size of what waits to be taken. If `is_short`, no more is accepted until then.
+    pub(super) fn backlog(&self, is_short: bool) -> usize {
+        let mut queued = self.queued.lock();
+        if is_short {
+            queued.withheld += self.room.forget_permits(QUEUE_BYTES);
+        }
+        queued.bytes
+    }
+
     pub(super) fn take(&self) -> Vec<Frame> {
-        let Queued { pushes, state, offer, .. } = &mut *self.queued.lock();
+        let Queued { pushes, bytes, withheld, state, offer, .. } = &mut *self.queued.lock();
         // This runs for every request, and the outbox is nearly always empty.
-        if pushes.is_empty() && state.is_none() && offer.is_none() {
+        if pushes.is_empty() && *withheld == 0 && state.is_none() && offer.is_none() {
             return Vec::new();
         }
-        self.room.add_permits(pushes.iter().map(|push| cost(push) as usize).sum());
+        let taken: usize = pushes.iter().map(|push| cost(push) as usize).sum();
+        self.room.add_permits(taken + mem::take(withheld));
+        *bytes = 0;
         let (pushes, state) = (mem::take(pushes).into_iter(), state.take().map(Frame::State));
         let offer = offer.take().map(|Offer { level, load }| Frame::Move { level, load });
         pushes.map(Frame::Push).chain(state).chain(offer).collect()

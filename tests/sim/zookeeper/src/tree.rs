@@ -106,6 +106,7 @@ impl Tree {
                     mtime,
                     version: 0,
                     ephemeral_owner,
+                    num_children: 0,
                 };
                 self.nodes.insert(path.clone(), Node { data, stat, births: 0 });
                 self.tell_parent(EventType::NodeCreated, path, events).births += 1;
@@ -146,9 +147,11 @@ impl Tree {
     /// Records that the znode at `path` has come or gone, and returns its parent.
     fn tell_parent(&mut self, event: EventType, path: String, events: &mut Events) -> &mut Node {
         let parent = split(&path).0.to_owned();
+        let change = if event == EventType::NodeCreated { 1 } else { -1 };
         events.extend([(event, path), (EventType::NodeChildrenChanged, parent.clone())]);
         let parent = self.nodes.get_mut(&parent).unwrap();
         parent.stat.pzxid = self.zxid;
+        parent.stat.num_children += change;
         parent
     }
 }

@@ -57,6 +57,7 @@ pub struct Stat {
     pub mtime: i64,
     pub version: i32,
     pub ephemeral_owner: i64,
+    pub num_children: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ use super::state::{Connection, Outage, State, Step};
 use crate::error::{CallError, Loss};
 use crate::metrics::Metric;
 use crate::placement::dial::Placed;
+use crate::placement::queue::Priority;
 use crate::placement::search::Purpose;
 use crate::session::events::Event;
 
@@ -62,17 +63,17 @@ impl Driver {
         if matches!(cause, Loss::Silent(_) | Loss::Drained) {
             roster.avoid(&lost, noticed.into());
         }
-        let delay =
-            failover_jitter(roster.others(&lost), &mut Rng::new()) + self.flapping.pause(&cause);
+        let crowd = roster.others(&lost) / (roster.size().max(2) - 1) as u32;
+        let delay = failover_jitter(crowd, &mut Rng::new()) + self.flapping.pause(&cause);
         drop(roster);
 
-        let (placer, key) = (self.placer.clone(), self.affinity.key().clone());
+        let (placer, pick) = (self.placer.clone(), self.affinity.pick().after_losing(lost.clone()));
         let purpose = Purpose::Session(self.id, self.handler_state.clone());
         let search = Box::pin(async move {
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            placer.place(purpose, key).await
+            placer.place(purpose, pick, Priority::Failover).await
         });
         let connect_timeout = Box::pin(sleep(self.placer.connect_timeout()));
         Step::Next(State::Reconnecting(

@@ -1,0 +1,119 @@
+//! What keeps a large fleet cheap for ZooKeeper: each reader takes a sample of the records, and each server writes
+//! less often.
+//!
+//! Most of a sample is drawn at random, and so stands for the fleet. But the few servers that matter most, those
+//! with room, would seldom be in it. So a quarter goes to the servers that are new or were last seen behind.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// The most records that a client reads for its picks.
+pub(crate) const PICK_SAMPLE: usize = 128;
+/// The most that a server reads for a review.
+const REVIEW_SAMPLE: usize = 32;
+
+/// The pause between two writes of one server's count, in a fleet of so many `servers`. Together they write 200
+/// times a second at most, until the pause reaches the age at which a count is of little use.
+pub fn write_gap(servers: usize) -> Duration {
+    Duration::from_millis(5 * servers.clamp(10, 500) as u64)
+}
+
+/// Draws samples of the servers, which have the names `K`.
+#[derive(Debug)]
+pub struct Sampler<K> {
+    size: usize,
+    /// In order.
+    servers: Vec<K>,
+    /// Those that are in every sample, until others are seen further behind.
+    watched: Vec<K>,
+}
+
+impl<K: Ord + Clone> Sampler<K> {
+    /// For a client's picks.
+    pub fn for_picks() -> Self {
+        Self { size: PICK_SAMPLE, servers: Vec::new(), watched: Vec::new() }
+    }
+
+    /// For a server's reviews.
+    pub fn for_reviews() -> Self {
+        Self { size: REVIEW_SAMPLE, ..Self::for_picks() }
+    }
+
+    /// Whether a sample is the whole fleet.
+    pub fn is_whole(&self) -> bool {
+        self.servers.len() <= self.size
+    }
+
+    /// The servers, in order.
+    pub fn servers(&self) -> &[K] {
+        &self.servers
+    }
+
+    /// Takes in the list of all servers.
+    pub fn list(&mut self, mut servers: Vec<K>, rng: &mut Rng) {
+        servers.sort_unstable();
+        let new = servers.iter().filter(|server| self.servers.binary_search(server).is_err());
+        let mut watched = rng.choose_multiple(new.cloned(), self.size / 4);
+        watched.extend(self.watched.drain(..).filter(|it| servers.binary_search(it).is_ok()));
+        watched.truncate(self.size / 4);
+        (self.servers, self.watched) = (servers, watched);
+    }
+
+    /// The next sample, with no server twice. Each comes with the number of servers that it stands for.
+    pub fn draw(&self, rng: &mut Rng) -> Vec<(K, f64)> {
+        if self.is_whole() {
+            return self.servers.iter().map(|server| (server.clone(), 1.0)).collect();
+        }
+        // Names are random, so a run of them is as good as any other choice.
+        let (before, after) = self.servers.split_at(rng.usize(..self.servers.len()));
+        let others = after.iter().chain(before).filter(|server| !self.watched.contains(server));
+        let drawn = self.size - self.watched.len();
+        let share = (self.servers.len() - self.watched.len()) as f64 / drawn as f64;
+        let watched = self.watched.iter().map(|server| (server.clone(), 1.0));
+        watched.chain(others.take(drawn).map(|server| (server.clone(), share))).collect()
+    }
+
+    /// Takes in the loads of those in a sample that can take sessions.
+    pub fn seen(&mut self, loads: impl IntoIterator<Item = (K, f64)>) {
+        let mut loads = Vec::from_iter(loads);
+        loads.sort_by(|a, b| a.1.total_cmp(&b.1));
+        self.watched = loads.into_iter().take(self.size / 4).map(|(server, _)| server).collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(sampler: &mut Sampler<u32>, load: impl Fn(u32) -> f64, rng: &mut Rng) -> Vec<u32> {
+        let sample = sampler.draw(rng);
+        let stands_for: f64 = sample.iter().map(|(_, share)| share).sum();
+        assert_eq!(stands_for.round() as usize, sampler.servers().len());
+        sampler.seen(sample.iter().map(|(server, _)| (*server, load(*server))));
+        let mut servers = Vec::from_iter(sample.into_iter().map(|(server, _)| server));
+        servers.sort_unstable();
+        servers.dedup();
+        servers
+    }
+
+    #[test]
+    fn a_small_fleet_is_read_whole() {
+        let (mut sampler, mut rng) = (Sampler::for_reviews(), Rng::with_seed(1));
+        sampler.list((0..32).collect(), &mut rng);
+        assert_eq!(read(&mut sampler, |_| 0.0, &mut rng), Vec::from_iter(0..32));
+    }
+
+    #[test]
+    fn a_newcomer_is_in_every_sample_until_it_has_caught_up() {
+        let (mut sampler, mut rng) = (Sampler::for_reviews(), Rng::with_seed(1));
+        sampler.list((0..10_000).collect(), &mut rng);
+        sampler.list((0..=10_000).collect(), &mut rng);
+        for (load, is_kept) in [(0.0, true), (500.0, true), (1001.0, false)] {
+            let load = |server| if server == 10_000 { load } else { 1000.0 };
+            assert!(read(&mut sampler, load, &mut rng).contains(&10_000));
+            let next = read(&mut sampler, load, &mut rng);
+            assert_eq!((next.len(), next.contains(&10_000)), (32, is_kept));
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! While no server is believed to have room, one search asks them all, and the others wait for its report.
+//! Otherwise each of a thousand sessions would dial each of a thousand servers.
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::error::ConnectError;
+
+type Report = Option<ConnectError>;
+
+#[derive(Default)]
+pub(super) struct Scouts(Mutex<Option<watch::Receiver<Report>>>);
+
+/// The search that goes ahead. Unless it has failed, the others go on when this is dropped.
+pub(super) struct Scout(watch::Sender<Report>);
+
+impl Scouts {
+    /// Makes the caller the scout. If there is one already, this ends when that does, and with its error.
+    pub(super) async fn lead_or_follow(&self) -> Result<Option<Scout>, ConnectError> {
+        let mut report = match &mut *self.0.lock() {
+            Some(report) if report.has_changed().is_ok() => report.clone(),
+            vacant => {
+                let (scout, report) = watch::channel(None);
+                *vacant = Some(report);
+                return Ok(Some(Scout(scout)));
+            }
+        };
+        let failure = report.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        failure.map_or(Ok(None), Err)
+    }
+}
+
+impl Scout {
+    pub(super) fn fail(self, error: &ConnectError) {
+        self.0.send_replace(Some(error.clone()));
+    }
+}

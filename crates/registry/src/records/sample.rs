@@ -1,0 +1,100 @@
+//! Reading a bounded sample of a service's records.
+
+use std::collections::HashMap;
+
+use fastrand::Rng;
+use tokio::time::Instant;
+use zklb_balance::Sampler;
+use zklb_zk::children;
+use zklb_zk::zookeeper_client::{Client, Error as ZkError};
+
+use crate::error::Error;
+use crate::records::folder::Folder;
+use crate::records::record::{Record, State};
+use crate::records::snapshot::{Entry, Snapshot};
+use crate::registry::Registry;
+
+/// After a join or a leave, so many servers list the folder in each round of reviews. The others go on with
+/// the names that they have.
+const LISTINGS_PER_ROUND: usize = 1000;
+
+/// Reads the next sample, with the number of servers that each record stands for. The sampler goes on watching
+/// those that are behind, if they are `wanted`.
+pub(crate) async fn read_sample(
+    sampler: &mut Sampler<String>,
+    folder: &Folder,
+    client: &Client,
+    wanted: impl Fn(&Record) -> bool,
+) -> Result<(Vec<Entry>, HashMap<String, f64>), ZkError> {
+    let drawn = sampler.draw(&mut Rng::new());
+    let names = Vec::from_iter(drawn.iter().map(|(name, _)| name.clone()));
+    let entries = folder.read_children(client, &names).await?;
+    sampler.seen(loads(entries.iter().filter(|entry| wanted(&entry.record))));
+    Ok((entries, drawn.into_iter().collect()))
+}
+
+/// The names and loads of those that can take sessions.
+fn loads<'a>(entries: impl Iterator<Item = &'a Entry>) -> impl Iterator<Item = (String, f64)> {
+    let has_room = |Entry { record, .. }: &&Entry| {
+        record.state == State::Up
+            && record.max_connections.is_none_or(|cap| record.connections < cap)
+    };
+    entries.filter(has_room).map(|entry| (entry.id.clone(), entry.record.count().load()))
+}
+
+/// What one server reads of the others, for its reviews. It sets no watch.
+#[derive(Debug)]
+pub struct Peers {
+    folder: Folder,
+    sampler: Sampler<String>,
+    /// The last transaction to have added or removed a child, when they were listed.
+    listed_at: Option<i64>,
+}
+
+impl Peers {
+    /// The servers of `registry`'s service.
+    pub fn new(registry: &Registry) -> Self {
+        Self { folder: Folder::new(registry), sampler: Sampler::for_reviews(), listed_at: None }
+    }
+
+    /// The names of their znodes in order, as of the last read.
+    pub fn names(&self) -> &[String] {
+        self.sampler.servers()
+    }
+
+    /// The records that are `wanted` in a new sample, each with the number of servers that it stands for.
+    pub async fn read(
+        &mut self,
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Result<Vec<(Entry, f64)>, Error> {
+        let client = self.folder.registry.zookeeper().connected().await;
+        let read = async {
+            self.list(&client).await?;
+            read_sample(&mut self.sampler, &self.folder, &client, &wanted).await
+        };
+        let (entries, shares) = read.await.map_err(|error| Error::Refused {
+            path: self.folder.path.to_string(),
+            cause: self.folder.registry.zookeeper().explain(&error),
+        })?;
+        let sample = Snapshot::new(entries, Instant::now());
+        let entries = sample.entries().iter().filter(|entry| wanted(&entry.record));
+        Ok(entries.filter_map(|entry| Some((entry.clone(), *shares.get(&entry.id)?))).collect())
+    }
+
+    async fn list(&mut self, client: &Client) -> Result<(), ZkError> {
+        let mut changed_at = None;
+        // A short list costs no more than asking whether it has changed.
+        if !self.sampler.is_whole() {
+            changed_at = client.check_stat(self.folder.path.as_str()).await?.map(|stat| stat.pzxid);
+            let is_our_turn = fastrand::usize(..self.names().len()) < LISTINGS_PER_ROUND;
+            if changed_at == self.listed_at || !is_our_turn {
+                return Ok(());
+            }
+        }
+        let names = children(client, &self.folder.path).await?;
+        self.folder.listed(&names);
+        self.sampler.list(names, &mut Rng::new());
+        self.listed_at = changed_at;
+        Ok(())
+    }
+}
