@@ -1,32 +1,55 @@
-//! The floor: a tokio echo server with no framing, heartbeats or counting.
+//! The floor: tokio servers with no framing, heartbeats or counting.
 
 use std::process::Command;
 
+use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_util::codec::Encoder;
 use zklb_localzk::free_port;
 use zklb_testkit::WorkServer;
+use zklb_wire::{Codec, Count, Frame};
 
-/// The argument that makes the benchmark's own executable this server.
-pub const ROLE: &str = "bare-echo";
+/// The argument that makes the benchmark's own executable such a server.
+pub const ROLE: &str = "bare";
 
+/// Starts one that echoes.
 pub async fn start() -> WorkServer {
+    start_as("echo").await
+}
+
+/// Starts one that answers the first bytes with a welcome, and any others with a pong.
+pub async fn start_ponging() -> WorkServer {
+    start_as("pong").await
+}
+
+async fn start_as(kind: &str) -> WorkServer {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.arg(ROLE);
+    command.args([ROLE, kind]);
     WorkServer::start(command, free_port().unwrap()).await
 }
 
-pub async fn serve(port: u16) -> ! {
+pub async fn serve(kind: &str, port: u16) -> ! {
+    let encode = |frame| -> &[u8] {
+        let mut bytes = BytesMut::new();
+        Codec::new(0).encode(frame, &mut bytes).unwrap();
+        bytes.to_vec().leak()
+    };
+    let count = Count { connections: 1, weight: 1.try_into().unwrap(), ramp: 100, revision: 1 };
+    let (welcome, pong) = (encode(Frame::Welcome { count, max_payload: 0 }), encode(Frame::Pong));
     let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
     eprintln!("listening on {port}");
     loop {
         let (mut stream, _) = listener.accept().await.unwrap();
+        let mut answer = (kind == "pong").then_some(welcome);
         stream.set_nodelay(true).unwrap();
         tokio::spawn(async move {
             let mut buffer = [0; 1024];
             while let Ok(count @ 1..) = stream.read(&mut buffer).await
-                && stream.write_all(&buffer[..count]).await.is_ok()
-            {}
+                && stream.write_all(answer.unwrap_or(&buffer[..count])).await.is_ok()
+            {
+                answer = answer.map(|_| pong);
+            }
         });
     }
 }

@@ -1,87 +1,197 @@
 //! From the signal that hits a server until each of its sessions has had a reply elsewhere.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout_at};
-use zklb_client::{Client, Event, Request, Servers};
-use zklb_testkit::{Cluster, Signal, WorkServer};
+use tokio::time::{sleep, timeout, timeout_at};
+use zklb_client::{Client, Event, Request};
+use zklb_testkit::{Cluster, Signal, WorkServer, eventually_eq};
 
 use crate::effort::rounds;
 use crate::haproxy::HaProxy;
+use crate::network::{far_servers, far_service, round_trip};
+use crate::redialer::Redialer;
+use crate::sessions::free_ports_at_once;
 use crate::table::{Table, quantile};
 
-const SESSIONS: u32 = 300;
-const PAUSE: Duration = Duration::from_millis(20);
+const PAYLOAD: Bytes = Bytes::from_static(&[0; 64]);
 /// A session that does not work again by then counts with this time.
 const GIVE_UP: Duration = Duration::from_secs(10);
 
-pub async fn run(signal: Signal) -> Table {
-    let mut table = Table::new(match signal {
-        Signal::KILL => "kill -9 of a server with 100 of 300 busy sessions",
-        _ => "SIGSTOP of a server with 100 of 300 busy sessions, heartbeat 100 ms",
-    });
-    for _ in rounds(5) {
-        let cluster = Cluster::start(1).await;
-        let servers = cluster.servers(3).await;
-        strike(&mut table, "zklb", cluster.service().into(), &servers[2], signal).await;
+#[derive(Clone, Copy)]
+pub struct Scene {
+    title: &'static str,
+    signal: Signal,
+    servers: usize,
+    sessions: usize,
+    /// Between a reply and the next request.
+    pause: Duration,
+    heartbeat: Duration,
+    /// The sessions that begin to open just before the signal.
+    opening: usize,
+}
 
-        for (who, is_tuned) in [("HAProxy, tuned", true), ("HAProxy, default", false)] {
-            let servers = cluster.servers_with(3, "--no-rebalance").await;
-            let proxy = if is_tuned {
-                HaProxy::tuned(&servers).await
-            } else {
-                HaProxy::checking(&servers).await
-            };
-            strike(&mut table, who, vec![proxy.address.clone()].into(), &servers[2], signal).await;
-        }
+pub const KILL: Scene = Scene {
+    title: "kill -9 of one of 4 servers, under 2,000 sessions of one process",
+    signal: Signal::KILL,
+    servers: 4,
+    sessions: 2000,
+    pause: Duration::from_secs(1),
+    heartbeat: Duration::from_secs(2),
+    opening: 0,
+};
+pub const KILL_OPENING: Scene =
+    Scene { title: "the same kill, while the process opens 6,000 more", opening: 6000, ..KILL };
+pub const KILL_SATURATED: Scene =
+    Scene { title: "the same kill, with no pause between requests", pause: Duration::ZERO, ..KILL };
+pub const FREEZE: Scene = Scene {
+    title: "SIGSTOP of one of 3 servers, under 300 busy sessions with a heartbeat of 100 ms",
+    signal: Signal::STOP,
+    servers: 3,
+    sessions: 300,
+    pause: Duration::from_millis(20),
+    heartbeat: Duration::from_millis(100),
+    opening: 0,
+};
+
+#[derive(Clone)]
+enum Route {
+    Zklb(Client),
+    Proxy(u16),
+}
+
+/// What the sessions tell of themselves.
+#[derive(Default)]
+struct Tally {
+    opened: AtomicU64,
+    replies: AtomicU64,
+    failures: AtomicU64,
+}
+
+#[derive(Clone)]
+struct Worker {
+    scene: Scene,
+    tally: Arc<Tally>,
+    /// Takes the time of the first reply after a failover. Only sessions from before the fault have it.
+    works_again: Option<mpsc::UnboundedSender<Instant>>,
+}
+
+pub async fn run(scene: Scene) -> Table {
+    let (mut table, cluster) = (Table::new(scene.title), Cluster::start(1).await);
+    free_ports_at_once();
+    for _ in rounds(9) {
+        let servers = far_servers(&cluster, scene.servers, "").await;
+        let client = Client::builder(far_service(&cluster)).heartbeat(scene.heartbeat).build();
+        strike(&mut table, "zklb", scene, Route::Zklb(client.clone()), &servers).await;
+        client.close().await;
+        drop(servers);
+        cluster.clear().await;
+
+        let servers = far_servers(&cluster, scene.servers, "--no-rebalance").await;
+        let proxy = HaProxy::tuned(&servers).await;
+        strike(&mut table, "HAProxy", scene, Route::Proxy(proxy.address.port()), &servers).await;
+        drop(servers);
+        cluster.clear().await;
     }
     table
 }
 
-async fn strike(
-    table: &mut Table,
-    who: &str,
-    servers: Servers,
-    victim: &WorkServer,
-    signal: Signal,
-) {
-    let client = match signal {
-        Signal::KILL => Client::new(servers),
-        _ => Client::builder(servers).heartbeat(Duration::from_millis(100)).build(),
-    };
-    let ((working, mut works_again), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
-    for _ in 0..SESSIONS {
-        let ((session, mut events), mut working) =
-            (client.connect_with_events().await.unwrap(), Some(working.clone()));
-        tasks.spawn(async move {
-            loop {
-                let resumed = tokio::select! {
-                    biased;
-                    event = events.recv() => matches!(event, Some(Event::Resumed { .. })),
-                    () = sleep(PAUSE) => false,
-                };
-                if session.call(Request::idempotent(&[0; 64][..])).await.is_err() {
-                    return;
-                } else if resumed && let Some(working) = working.take() {
-                    working.send(Instant::now()).unwrap();
-                }
-            }
-        });
+async fn strike(table: &mut Table, who: &str, scene: Scene, route: Route, servers: &[WorkServer]) {
+    let ((works_again, mut times), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
+    let worker = Worker { scene, tally: Arc::default(), works_again: Some(works_again) };
+    let (tally, newcomer) = (worker.tally.clone(), Worker { works_again: None, ..worker.clone() });
+    for _ in 0..scene.sessions {
+        tasks.spawn(worker.clone().work(route.clone()));
     }
+    eventually_eq("the sessions", scene.sessions as u64, async || tally.opened.load(Relaxed)).await;
+    sleep(Duration::from_millis(500)).await;
+    let (began, before) = (Instant::now(), tally.replies.load(Relaxed));
     sleep(Duration::from_millis(fastrand::u64(1000..1200))).await;
-    let victims = victim.count().await;
-    assert!(works_again.is_empty(), "sessions failed over before the fault");
+    let replies = (tally.replies.load(Relaxed) - before) as f64;
+    let request_time = began.elapsed().as_secs_f64() * 1e3 * scene.sessions as f64 / replies;
+    let victims = servers[0].count().await;
+    assert!(times.is_empty(), "sessions failed over before the fault");
 
-    let (struck, mut times) = (Instant::now(), Vec::new());
-    victim.signal(signal);
-    for _ in 0..victims {
-        let at = timeout_at((struck + GIVE_UP).into(), works_again.recv()).await;
-        times.push(at.map_or(GIVE_UP, |at| at.unwrap() - struck).as_secs_f64() * 1e3);
+    for _ in 0..scene.opening {
+        tasks.spawn(newcomer.clone().work(route.clone()));
     }
-    table.add("ms until working again, p50", who, quantile(&times, 0.5));
-    table.add("ms until working again, p99", who, quantile(&times, 0.99));
-    table.add("requests failed", who, std::iter::from_fn(|| tasks.try_join_next()).count() as f64);
+    let (struck, mut took) = (Instant::now(), Vec::new());
+    servers[0].signal(scene.signal);
+    for _ in 0..victims {
+        let at = timeout_at((struck + GIVE_UP).into(), times.recv()).await;
+        took.push(at.map_or(GIVE_UP, |at| at.unwrap() - struck).as_secs_f64() * 1e3);
+    }
+    table.add("ms until working again, p50", who, quantile(&took, 0.5));
+    table.add("ms until working again, p99", who, quantile(&took, 0.99));
+    if scene.pause.is_zero() {
+        table.add("ms that a request took before", who, request_time);
+        table.add("p99 in such requests", who, quantile(&took, 0.99) / request_time);
+    }
+    table.add("requests failed", who, tally.failures.load(Relaxed) as f64);
     tasks.shutdown().await;
+}
+
+impl Worker {
+    async fn work(self, route: Route) {
+        match route {
+            Route::Zklb(client) => self.through_zklb(client).await,
+            Route::Proxy(port) => self.through_proxy(port).await,
+        }
+    }
+
+    async fn through_zklb(mut self, client: Client) {
+        let (session, mut events) = client.connect_with_events().await.unwrap();
+        let mut pause = self.opened();
+        loop {
+            let is_resumed = |event| matches!(event, Some(Event::Resumed { .. }));
+            let mut resumed = interrupts(pause, events.recv()).await.is_some_and(is_resumed);
+            let is_answered = session.call(Request::idempotent(PAYLOAD)).await.is_ok();
+            // The session has sent its request again, so this reply is the new server's.
+            while let Some(event) = events.recv().now_or_never() {
+                resumed |= is_resumed(event);
+            }
+            pause = self.called(is_answered, resumed);
+        }
+    }
+
+    async fn through_proxy(mut self, port: u16) {
+        let mut connection = Redialer::connect(port, self.scene.heartbeat).await;
+        let mut pause = self.opened();
+        loop {
+            let mut is_lost = interrupts(pause, connection.failure()).await.is_some();
+            if is_lost {
+                connection.redial().await;
+            }
+            while connection.call(PAYLOAD).await.is_err() {
+                connection.redial().await;
+                is_lost = true;
+            }
+            pause = self.called(true, is_lost);
+        }
+    }
+
+    /// Returns the pause before the first request, which keeps sessions from sending in step.
+    fn opened(&self) -> Duration {
+        self.tally.opened.fetch_add(1, Relaxed);
+        (self.scene.pause + round_trip()).mul_f64(fastrand::f64())
+    }
+
+    /// Returns the pause before the next request.
+    fn called(&mut self, is_answered: bool, has_failed_over: bool) -> Duration {
+        if is_answered { &self.tally.replies } else { &self.tally.failures }.fetch_add(1, Relaxed);
+        if let Some(works_again) = self.works_again.take_if(|_| is_answered && has_failed_over) {
+            let _ = works_again.send(Instant::now());
+        }
+        self.scene.pause
+    }
+}
+
+/// Waits out `pause`, unless `event` comes first. A timer would make no pause a millisecond.
+async fn interrupts<T>(pause: Duration, event: impl Future<Output = T>) -> Option<T> {
+    if pause.is_zero() { None } else { timeout(pause, event).await.ok() }
 }

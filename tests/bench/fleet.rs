@@ -5,16 +5,18 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use zklb_client::{Client, Session};
-use zklb_testkit::procfs::{cpu_time_of, resident, thread_time};
-use zklb_testkit::{Cluster, WorkServer};
+use zklb_testkit::procfs::{cpu_time_of, descriptors, resident, thread_time};
+use zklb_testkit::{Cluster, Runner, WorkServer, spread};
 
 use crate::bare;
 use crate::effort::rounds;
+use crate::sessions::free_ports_at_once;
 use crate::table::Table;
 
 /// Three default heartbeats.
 const IDLE: Duration = Duration::from_secs(6);
 const GROWTH: &str = "KiB of growth per session";
+const ALL_PARTIES: &str = "µs of all parties' CPU to open a session";
 const IDLE_COST: &str = "µs of the servers' CPU per idle session and second";
 
 /// Opens them one by one, with a request on each.
@@ -55,13 +57,63 @@ pub async fn sessions() -> Table {
             table.add(GROWTH, who, (resident(&servers[0]) - before) as f64 / 1024.0 / count as f64);
             join_all(sessions.into_iter().map(Session::close)).await;
         }
-        let (server, mut streams) = (bare::start().await, Vec::new());
-        let before = resident(&server);
+        let (server, who) = (bare::start_ponging().await, "bare tokio, 15,000");
+        let (client, before) = (Client::new(vec![server.address()]), resident(&server));
+        let mut sessions = Vec::new();
         for _ in 0..15_000 {
-            bare::echo(streams.push_mut(bare::connect(server.port).await)).await;
+            sessions.push(client.connect().await.unwrap());
         }
-        let growth = (resident(&server) - before) as f64 / 1024.0 / 15_000.0;
-        table.add(GROWTH, "bare tokio echo, 15,000", growth);
+        table.add(IDLE_COST, who, at_rest(|| thread_time(&server)).await * 1e6 / 15_000.0);
+        table.add(GROWTH, who, (resident(&server) - before) as f64 / 1024.0 / 15_000.0);
+        join_all(sessions.into_iter().map(Session::close)).await;
+    }
+    table
+}
+
+/// What `client-runner` holds for an idle session, once each has made a request.
+pub async fn memory() -> Table {
+    let mut table = Table::new("client-runner with 15,000 sessions on 4 servers, over one with 1");
+    free_ports_at_once();
+    let cluster = Cluster::start(1).await;
+    let _servers = cluster.servers(4).await;
+    for _ in rounds(3) {
+        for (who, rate) in [("no requests", 0.0), ("a request every 4 s", 0.25)] {
+            let runners = [1, 15_000].map(|count| cluster.runner(count, &format!("--rate {rate}")));
+            join_all(runners.iter().map(Runner::landed)).await;
+            sleep(IDLE).await;
+            let growth = resident(&runners[1]) - resident(&runners[0]);
+            table.add(GROWTH, who, growth as f64 / 1024.0 / 15_000.0);
+        }
+    }
+    table
+}
+
+pub async fn large() -> Table {
+    const PROCESSES: u32 = 4;
+    let mut table = Table::new("4 processes open all their sessions at once");
+    free_ports_at_once();
+    let cluster = Cluster::start(1).await;
+    let zookeeper = || cpu_time_of(cluster.ensemble.nodes()[0].pid().unwrap());
+    for _ in rounds(5) {
+        for (who, count, sessions) in [("50,000 on 60", 60, 50_000), ("5,000 on 6", 6, 5_000)] {
+            let servers = cluster.servers(count).await;
+            let (began, before) = (Instant::now(), busy(&servers) + zookeeper());
+            let start = |_| cluster.runner(sessions / PROCESSES, "--rate 0");
+            let runners = Vec::from_iter((0..PROCESSES).map(start));
+            let counts = async || join_all(servers.iter().map(WorkServer::count)).await;
+            let held = || runners.iter().map(|it| descriptors(it) as u32).sum::<u32>();
+            while held() < sessions || counts().await.iter().sum::<u32>() < sessions {
+                assert!(began.elapsed() < Duration::from_secs(120), "{who} did not land");
+                sleep(began.elapsed() / 10).await;
+            }
+            let clients: Duration = runners.iter().map(|runner| thread_time(runner)).sum();
+            let cpu = clients + busy(&servers) + zookeeper() - before;
+            table.add("s to land", who, began.elapsed().as_secs_f64());
+            table.add(ALL_PARTIES, who, cpu.as_secs_f64() * 1e6 / f64::from(sessions));
+            table.add("most minus fewest", who, spread(&counts().await).into());
+            drop((runners, servers));
+            cluster.clear().await;
+        }
     }
     table
 }
@@ -80,8 +132,11 @@ pub async fn servers() -> Table {
             let clocks = || [ours(), busy(&servers), zookeeper()];
             let (before, sessions) = (clocks(), open(&client, count * EACH).await);
             let each = |time: f64| time * 1e6 / sessions.len() as f64;
+            let after = clocks();
+            let all = after.iter().sum::<Duration>() - before.iter().sum();
+            table.add(ALL_PARTIES, who, each(all.as_secs_f64()));
             let whose = ["the client's", "the servers'", "ZooKeeper's"];
-            for ((whose, before), after) in whose.iter().zip(before).zip(clocks()) {
+            for ((whose, before), after) in whose.iter().zip(before).zip(after) {
                 let measure = format!("µs of {whose} CPU to open a session");
                 table.add(&measure, who, each((after - before).as_secs_f64()));
             }
@@ -90,6 +145,8 @@ pub async fn servers() -> Table {
             table.add("µs of ZooKeeper's CPU per idle session and second", who, each(theirs));
             join_all(sessions.into_iter().map(Session::close)).await;
             client.close().await;
+            drop(servers);
+            cluster.clear().await;
         }
     }
     table

@@ -9,6 +9,8 @@ use zklb_localzk::free_port;
 use zklb_testkit::{Program, WorkServer, hello};
 use zklb_wire::{Ask, Codec, Frame};
 
+use crate::network::{far_host, round_trip};
+
 pub struct HaProxy {
     pub address: Address,
     _process: Program,
@@ -20,30 +22,30 @@ impl HaProxy {
         Self::start(servers, "").await
     }
 
-    /// With `check`, and its defaults.
-    pub async fn checking(servers: &[WorkServer]) -> Self {
-        Self::start(servers, "default-server check").await
-    }
-
-    /// Tuned for failover: protocol-level checks every 200 ms, and redispatch at once.
+    /// Tuned for failover: protocol-level checks every 200 ms, and both redispatch and marking down at the first
+    /// refused connection.
     pub async fn tuned(servers: &[WorkServer]) -> Self {
         let mut check = BytesMut::new();
         Codec::new(0)
             .encode(Frame::Hello(hello(Ask::COUNT, Duration::from_secs(1))), &mut check)
             .unwrap();
+        // A check takes two round trips.
+        let patience = 200 + 2 * round_trip().as_millis();
         let tuning = format!(
             "retries 3
              option redispatch 1
              option tcp-check
              tcp-check send-binary {check:x}
              tcp-check expect binary 05
-             default-server check inter 200ms fall 2 on-marked-down shutdown-sessions"
+             timeout check {patience}ms
+             default-server check inter {patience}ms fall 2 on-marked-down shutdown-sessions
+             default-server observe layer4 error-limit 1 on-error mark-down"
         );
         Self::start(servers, &tuning).await
     }
 
     async fn start(servers: &[WorkServer], tuning: &str) -> Self {
-        let process = run(servers.iter().map(|server| server.port), "maxconn 4000", tuning).await;
+        let process = run(servers.iter().map(|server| server.port), "maxconn 9000", tuning).await;
         Self { address: process.address().parse().unwrap(), _process: process }
     }
 }
@@ -61,7 +63,7 @@ pub async fn run_bound(
     listen: &str,
 ) -> Program {
     let servers = String::from_iter(
-        ports.into_iter().map(|port| format!("server s{port} 127.0.0.1:{port}\n")),
+        ports.into_iter().map(|port| format!("server s{port} {}:{port}\n", far_host())),
     );
     let config = format!(
         "global

@@ -1,4 +1,4 @@
-//! zklb beside its peers, on loopback. `scripts/bench` runs this; `docs/performance.md` explains it.
+//! zklb beside its peers, on loopback or with delay. `scripts/bench` runs this; `docs/performance.md` explains it.
 
 mod bare;
 mod breaker;
@@ -9,16 +9,20 @@ mod fleet;
 mod haproxy;
 mod hop;
 mod landing;
+mod listener;
 mod minimum;
+mod network;
 mod nginx;
 mod observed;
 mod pick;
 mod recipes;
+mod redialer;
 mod relay;
 mod requests;
 mod restart;
 mod scale;
 mod sessions;
+mod stop;
 mod table;
 mod tls;
 mod views;
@@ -27,17 +31,21 @@ use std::env;
 use std::process::Command;
 use std::time::Duration;
 
-use clap::{Parser, ValueEnum};
-use zklb_testkit::{Mood, Signal};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, ValueEnum};
+use zklb_testkit::Mood;
 
 use crate::table::Table;
 
-/// Measures zklb beside its peers, in turns, on loopback.
+/// Measures zklb beside its peers, in turns.
 #[derive(Parser)]
 #[command(bin_name = "scripts/bench")]
 struct Flags {
-    /// The default is all of them
+    /// The default is all of them, or with --rtt all that take it
     cases: Vec<Case>,
+    /// Run each case with these round trips between clients and servers, such as 0.5ms,2ms; 0 is loopback
+    #[arg(long, value_name = "TIME", value_delimiter = ',', value_parser = round_trip)]
+    rtt: Vec<Duration>,
     /// Fewer and shorter rounds, so that each case takes under a minute
     #[arg(long)]
     quick: bool,
@@ -58,9 +66,15 @@ enum Case {
     Sessions,
     Tls,
     Landing,
+    #[value(name = "landing-1")]
+    LandingFromOne,
     Restart,
     Kill,
+    KillOpening,
+    KillSaturated,
     Freeze,
+    Stop,
+    Listener,
     Failing,
     Slow,
     Observed,
@@ -74,6 +88,8 @@ enum Case {
     FleetSessions,
     FleetServers,
     FleetClients,
+    FleetLarge,
+    ClientMemory,
     Counters,
     Views,
     Pick,
@@ -85,15 +101,36 @@ impl Case {
         self.to_possible_value().unwrap().get_name().into()
     }
 
+    fn takes_delay(self) -> bool {
+        use Case::*;
+        matches!(
+            self,
+            Landing
+                | LandingFromOne
+                | Restart
+                | Kill
+                | KillOpening
+                | KillSaturated
+                | Freeze
+                | Stop
+                | Listener
+        )
+    }
+
     async fn run(self) -> Table {
         match self {
             Self::Requests => requests::run().await,
             Self::Sessions => sessions::run().await,
             Self::Tls => tls::run().await,
-            Self::Landing => landing::run().await,
+            Self::Landing => landing::run(16, 8).await,
+            Self::LandingFromOne => landing::run(1, 4).await,
             Self::Restart => restart::run().await,
-            Self::Kill => failover::run(Signal::KILL).await,
-            Self::Freeze => failover::run(Signal::STOP).await,
+            Self::Kill => failover::run(failover::KILL).await,
+            Self::KillOpening => failover::run(failover::KILL_OPENING).await,
+            Self::KillSaturated => failover::run(failover::KILL_SATURATED).await,
+            Self::Freeze => failover::run(failover::FREEZE).await,
+            Self::Stop => stop::run().await,
+            Self::Listener => listener::run().await,
             Self::Failing => breaker::run(Mood::Failing).await,
             Self::Slow => breaker::run(Mood::Slow(Duration::from_secs(1))).await,
             Self::Observed => observed::run().await,
@@ -106,6 +143,8 @@ impl Case {
             Self::FleetSessions => fleet::sessions().await,
             Self::FleetServers => fleet::servers().await,
             Self::FleetClients => fleet::clients().await,
+            Self::FleetLarge => fleet::large().await,
+            Self::ClientMemory => fleet::memory().await,
             Self::Counters => counters::run().await,
             Self::Views => views::run().await,
             Self::Pick => pick::run(),
@@ -114,35 +153,67 @@ impl Case {
     }
 }
 
+fn round_trip(text: &str) -> Result<Duration, &'static str> {
+    let milliseconds = text.trim().trim_end_matches("ms").trim().parse::<f64>().ok();
+    let milliseconds = milliseconds.filter(|it| (0.0..=500.0).contains(it));
+    milliseconds.map(|it| Duration::from_secs_f64(it / 1e3)).ok_or("write a time from 0 to 500ms")
+}
+
 #[tokio::main]
 async fn main() {
-    match &Vec::from_iter(env::args().skip(1))[..] {
-        [role, _, port] if role == bare::ROLE => bare::serve(port.parse().unwrap()).await,
-        [role, zk, service, count] if role == minimum::ROLE => {
-            minimum::hold(zk, service, count.parse().unwrap()).await
-        }
+    let arguments = Vec::from_iter(env::args().skip(1));
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        [bare::ROLE, kind, "--port", port] => bare::serve(kind, port.parse().unwrap()).await,
+        [landing::ROLE, ref client @ ..] => landing::client(client).await,
         _ => {}
     }
-    let flags = Flags::parse();
+    let mut flags = Flags::parse();
     effort::set_quick(flags.quick);
-    for case in if flags.cases.is_empty() { Case::value_variants() } else { &flags.cases } {
-        if !flags.alone {
-            run_alone(*case, &flags);
-        } else if flags.json {
-            println!("{}", case.run().await.to_json(&case.name()));
-        } else {
-            println!("{}: {}", case.name(), case.run().await);
+    let is_delayed = flags.rtt.iter().any(|rtt| !rtt.is_zero());
+    let fits = |case: &Case| case.takes_delay() || !is_delayed;
+    if let Some(case) = flags.cases.iter().find(|case| !fits(case)) {
+        let message = format!("the case {} runs on loopback only", case.name());
+        Flags::command().error(ErrorKind::ArgumentConflict, message).exit();
+    }
+    if flags.cases.is_empty() {
+        flags.cases = Case::value_variants().iter().copied().filter(fits).collect();
+    }
+    if flags.rtt.is_empty() {
+        flags.rtt.push(Duration::ZERO);
+    }
+    for &case in &flags.cases {
+        for &rtt in &flags.rtt {
+            if flags.alone {
+                run(case, rtt, flags.json).await
+            } else {
+                run_alone(case, rtt, &flags)
+            }
         }
     }
 }
 
+async fn run(case: Case, rtt: Duration, json: bool) {
+    let mut name = case.name();
+    if !rtt.is_zero() {
+        network::delay(rtt).await;
+        name += &format!(" at {} ms", milliseconds(rtt));
+    }
+    let table = case.run().await;
+    if json { println!("{}", table.to_json(&name)) } else { println!("{name}: {table}") }
+}
+
 /// Gives the case a network namespace of its own. The host's firewall would add to every packet's cost, and its
 /// table of connections would overflow.
-fn run_alone(case: Case, flags: &Flags) {
+fn run_alone(case: Case, rtt: Duration, flags: &Flags) {
     let mut unshare = Command::new("unshare");
     unshare.args(["--net", "--map-root-user", "sh", "-c"]);
     unshare.args([r#"/sbin/ip link set lo up && exec "$@""#, "sh"]);
     unshare.arg(env::current_exe().unwrap()).args([&case.name(), "--alone"]);
+    unshare.args(["--rtt", &milliseconds(rtt).to_string()]);
     unshare.args(flags.quick.then_some("--quick")).args(flags.json.then_some("--json"));
     assert!(unshare.status().unwrap().success(), "the case {} failed", case.name());
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
 }

@@ -8,6 +8,7 @@ use zklb_testkit::{Cluster, Runner, WorkServer, spread};
 
 use crate::effort::{effort, rounds};
 use crate::haproxy::HaProxy;
+use crate::network::{far_flags, far_servers, far_zookeeper};
 use crate::nginx;
 use crate::table::Table;
 
@@ -17,19 +18,20 @@ pub async fn run() -> Table {
     let mut table = Table::new("one of 8 servers with 2,000 busy sessions is killed and restarted");
     for _ in rounds(5) {
         let cluster = Cluster::start(1).await;
-        let mut servers = cluster.servers(8).await;
-        let runner = cluster.runner(SESSIONS, "--no-retry");
+        let mut servers = far_servers(&cluster, 8, "").await;
+        let runner =
+            cluster.runner(SESSIONS, &format!("--no-retry --zk {}", far_zookeeper(&cluster)));
         restart(&mut table, "zklb", &cluster, &mut servers, "", runner).await;
 
         drop(servers);
-        let mut servers = cluster.servers_with(8, "--no-rebalance").await;
+        let mut servers = far_servers(&cluster, 8, "--no-rebalance").await;
         let proxy = HaProxy::tuned(&servers).await;
         let runner = Runner::fixed(&proxy.address.to_string(), SESSIONS, "--no-retry");
         restart(&mut table, "HAProxy, tuned", &cluster, &mut servers, "--no-rebalance", runner)
             .await;
 
         drop(servers);
-        let mut servers = cluster.servers_with(8, "--no-rebalance").await;
+        let mut servers = far_servers(&cluster, 8, "--no-rebalance").await;
         let proxy = nginx::run(servers.iter().map(|server| server.port)).await;
         let runner = Runner::fixed(&proxy.address(), SESSIONS, "--no-retry");
         restart(&mut table, "nginx", &cluster, &mut servers, "--no-rebalance", runner).await;
@@ -53,7 +55,7 @@ async fn restart(
     runner.fails_over(orphans as usize).await;
 
     let (restarted, moves_before, mut level_after) = (Instant::now(), runner.moves(), None);
-    servers.push(cluster.server_on(port, flags).await);
+    servers.push(cluster.server_on(port, &format!("{} {flags}", far_flags())).await);
     let gap = || spread(&Vec::from_iter(servers.iter().map(|server| established(server.port))));
     while restarted.elapsed() < Duration::from_secs(effort(10, 6)) {
         if level_after.is_none() && gap() <= 2 {

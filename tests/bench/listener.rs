@@ -1,0 +1,58 @@
+//! Connections that arrive at a steady rate at a listener in front of forwarders, each for one echo.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
+use zklb_testkit::Cluster;
+
+use crate::effort::rounds;
+use crate::network::{far_flags, far_zookeeper};
+use crate::sessions::free_ports_at_once;
+use crate::table::{Table, quantile};
+use crate::{bare, haproxy};
+
+const SECONDS: u32 = 3;
+/// How long a connection stays open after its reply.
+const HELD_FOR: Duration = Duration::from_millis(500);
+
+pub async fn run() -> Table {
+    let mut table = Table::new("new connections through a listener and 4 forwarders");
+    free_ports_at_once();
+    let (cluster, flags) = (Cluster::start(1).await, far_flags());
+    let programs = join_all((0..4).map(|_| bare::start())).await;
+    let _forwarders = join_all(programs.iter().map(|it| cluster.forward(it.port, &flags))).await;
+    let listener = cluster.listener(&format!("--zk {}", far_zookeeper(&cluster))).await;
+    let proxy = haproxy::run(programs.iter().map(|it| it.port), "maxconn 4000", "").await;
+    bare::echo(&mut bare::connect(listener.port).await).await;
+    for _ in rounds(5) {
+        for rate in [150, 1000] {
+            for (who, port) in [("zklb", listener.port), ("HAProxy", proxy.port)] {
+                let times = arrive(port, rate).await;
+                for (name, share) in [("p50", 0.5), ("p99", 0.99)] {
+                    let measure = format!("ms to the first reply at {rate} a second, {name}");
+                    table.add(&measure, who, quantile(&times, share));
+                }
+            }
+        }
+    }
+    table
+}
+
+/// No arrival waits for an earlier one, so a queue shows in the times.
+async fn arrive(port: u16, rate: u32) -> Vec<f64> {
+    let (began, mut connections) = (Instant::now(), JoinSet::new());
+    for number in 0..rate * SECONDS {
+        sleep_until(began + Duration::from_secs(number.into()) / rate).await;
+        let arrived = Instant::now();
+        connections.spawn(async move {
+            let mut stream = bare::connect(port).await;
+            bare::echo(&mut stream).await;
+            let took = arrived.elapsed();
+            sleep(HELD_FOR).await;
+            took.as_secs_f64() * 1e3
+        });
+    }
+    connections.join_all().await
+}
