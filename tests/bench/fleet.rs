@@ -94,17 +94,24 @@ pub async fn large() -> Table {
     free_ports_at_once();
     let cluster = Cluster::start(1).await;
     let zookeeper = || cpu_time_of(cluster.ensemble.nodes()[0].pid().unwrap());
-    for _ in rounds(5) {
-        for (who, count, sessions) in [("50,000 on 60", 60, 50_000), ("5,000 on 6", 6, 5_000)] {
+    // With the long heartbeat, no session pings before the last has landed.
+    let fleets = [
+        ("50,000 on 60", 60, 50_000, "2s"),
+        ("5,000 on 6", 6, 5_000, "2s"),
+        ("50,000 on 60, no pings", 60, 50_000, "60s"),
+    ];
+    for _ in rounds(3) {
+        for (who, count, sessions, heartbeat) in fleets {
+            let flags = format!("--rate 0 --heartbeat {heartbeat}");
             let servers = cluster.servers(count).await;
             let (began, before) = (Instant::now(), busy(&servers) + zookeeper());
-            let start = |_| cluster.runner(sessions / PROCESSES, "--rate 0");
+            let start = |_| cluster.runner(sessions / PROCESSES, &flags);
             let runners = Vec::from_iter((0..PROCESSES).map(start));
             let counts = async || join_all(servers.iter().map(WorkServer::count)).await;
             let held = || runners.iter().map(|it| descriptors(it) as u32).sum::<u32>();
             while held() < sessions || counts().await.iter().sum::<u32>() < sessions {
                 assert!(began.elapsed() < Duration::from_secs(120), "{who} did not land");
-                sleep(began.elapsed() / 10).await;
+                sleep(began.elapsed() / 20).await;
             }
             let clients: Duration = runners.iter().map(|runner| thread_time(runner)).sum();
             let cpu = clients + busy(&servers) + zookeeper() - before;

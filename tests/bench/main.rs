@@ -2,6 +2,7 @@
 
 mod bare;
 mod breaker;
+mod buffers;
 mod counters;
 mod effort;
 mod failover;
@@ -90,6 +91,7 @@ enum Case {
     FleetClients,
     FleetLarge,
     ClientMemory,
+    Buffers,
     Counters,
     Views,
     Pick,
@@ -145,6 +147,7 @@ impl Case {
             Self::FleetClients => fleet::clients().await,
             Self::FleetLarge => fleet::large().await,
             Self::ClientMemory => fleet::memory().await,
+            Self::Buffers => buffers::run().await,
             Self::Counters => counters::run().await,
             Self::Views => views::run().await,
             Self::Pick => pick::run(),

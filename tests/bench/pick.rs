@@ -1,4 +1,4 @@
-//! One pick among 1,000 servers, under each policy.
+//! One pick among 1,000 servers under each policy, and by least connections among 100 and 10,000.
 
 use std::hint::black_box;
 use std::num::NonZeroU32;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use zklb_balance::{Count, Listing, Outcomes, Pick, Policy, Roster, Rules};
+use zklb_balance::{Count, Listing, Outcomes, Pick, Policy, Roster, Rules, Sampler};
 
 use crate::effort::rounds;
 use crate::table::Table;
@@ -14,9 +14,9 @@ use crate::table::Table;
 const PICKS: u32 = 20_000;
 
 /// Weights from 1 to 4, nearly level loads, and a measured round trip for each.
-fn fleet(rng: &mut Rng) -> Roster<String> {
+fn fleet(servers: usize, rng: &mut Rng) -> Roster<String> {
     let addresses =
-        Vec::from_iter((0..1000).map(|n| format!("10.0.{}.{}:18080", n / 250, n % 250)));
+        Vec::from_iter((0..servers).map(|n| format!("10.0.{}.{}:18080", n / 250, n % 250)));
     let listing = |address: &String| {
         let weight = NonZeroU32::MIN.saturating_add(rng.u32(..4));
         let connections = weight.get() * 1000 + rng.u32(..10);
@@ -25,6 +25,11 @@ fn fleet(rng: &mut Rng) -> Roster<String> {
     };
     let (mut roster, now) = (Roster::default(), Instant::now());
     roster.list(addresses.iter().map(listing), now);
+    let mut sampler = Sampler::for_picks();
+    sampler.list(addresses.clone(), rng);
+    if !sampler.is_whole() {
+        roster.sample(sampler.draw(rng).into_iter().map(|(address, _)| Listing::new(address)), now);
+    }
     for address in &addresses {
         let round_trip = Some(Duration::from_micros(rng.u64(500..20_000)));
         roster.called(address, Outcomes { calls: 1, failures: 0, sent_at: now, round_trip }, now);
@@ -34,16 +39,18 @@ fn fleet(rng: &mut Rng) -> Roster<String> {
 
 pub fn run() -> Table {
     let (mut table, mut rng) = (Table::new("one decision among 1,000 servers"), Rng::with_seed(1));
-    let mut roster = fleet(&mut rng);
     let keys = Vec::from_iter((0..1000).map(|n| Arc::from(format!("user:{n}").as_bytes())));
-    for (name, policy, hash_bound) in [
-        ("least-connections", Policy::LeastConnections, None),
-        ("round-robin", Policy::RoundRobin, None),
-        ("random", Policy::Random, None),
-        ("response-time", Policy::ResponseTime, None),
-        ("hash", Policy::Hash, None),
-        ("hash, bounded", Policy::Hash, Some(1.25)),
+    for (name, servers, policy, hash_bound) in [
+        ("least-connections", 1000, Policy::LeastConnections, None),
+        ("the same among 100", 100, Policy::LeastConnections, None),
+        ("the same among 10,000", 10_000, Policy::LeastConnections, None),
+        ("round-robin", 1000, Policy::RoundRobin, None),
+        ("random", 1000, Policy::Random, None),
+        ("response-time", 1000, Policy::ResponseTime, None),
+        ("hash", 1000, Policy::Hash, None),
+        ("hash, bounded", 1000, Policy::Hash, Some(1.25)),
     ] {
+        let mut roster = fleet(servers, &mut rng);
         roster.set_rules(Rules { policy, hash_bound, ..Rules::default() });
         for _ in rounds(15) {
             let began = Instant::now();

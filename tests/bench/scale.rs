@@ -1,20 +1,22 @@
 //! A simulated fleet far larger than one machine can run, and what its reads cost a real ZooKeeper.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use zklb_registry::{Folder, Registry};
+use futures_util::{StreamExt, stream};
+use zklb_registry::{Peers, Registry};
 use zklb_testkit::Cluster;
 use zklb_testkit::simulation::life_story;
 
 use crate::effort::{effort, rounds};
 use crate::table::Table;
 
-const SERVERS: usize = 1000;
+const SERVERS: usize = 10_000;
 
 fn simulate(table: &mut Table) {
-    let (sessions, seconds) = effort((1_000_000, 120), (100_000, 40));
-    for (event, report) in life_story(SERVERS, sessions, seconds) {
+    let (servers, seconds) = effort((SERVERS, 300), (SERVERS / 10, 90));
+    for (event, report) in life_story(servers, servers as u32 * 1000, seconds) {
         let mut add =
             |measure, value| table.add(&format!("simulated, {event}: {measure}"), "zklb", value);
         report.level_after.inspect(|time| add("s until level", time.as_secs_f64()));
@@ -24,34 +26,45 @@ fn simulate(table: &mut Table) {
         add("late moves", report.late_moves as f64);
         add("swing", report.swing as f64);
         add("records read a second", report.reads as f64 / f64::from(seconds));
+        add("names listed a second", report.names as f64 / f64::from(seconds));
+        add("records written a second", report.writes as f64 / f64::from(seconds));
     }
 }
 
 pub async fn run() -> Table {
-    let mut table =
-        Table::new(format!("{SERVERS} servers, simulated; their records on one ZooKeeper node"));
+    let title = format!("a simulated fleet, and {SERVERS} records on one ZooKeeper node");
+    let mut table = Table::new(title);
     simulate(&mut table);
     let cluster = Cluster::start(1).await;
     let _model = cluster.server("").await;
-    let (mut record, stat) = cluster.records().await.remove(0);
-    for port in 1..SERVERS {
+    let (record, stat) = cluster.records().await.remove(0);
+    let plant = async |port: usize| {
+        let mut record = record.clone();
         record["port"] = port.into();
-        cluster.plant(&format!("{port:036}"), record.clone()).await;
-    }
-    let folders = [(); 4].map(|()| Folder::new(&Registry::open(cluster.service())));
-    let read_for = async |folder: &Folder, time| {
-        let (began, mut records) = (Instant::now(), 0);
-        while began.elapsed() < time {
-            records += folder.read().await.unwrap().entries().len();
-        }
-        records as f64 / began.elapsed().as_secs_f64()
+        cluster.plant(&format!("{port:036}"), record).await;
     };
-    read_for(&folders[0], Duration::from_secs(5)).await;
+    stream::iter(1..SERVERS).for_each_concurrent(100, plant).await;
+    table.add("bytes in a record", "zklb", stat.data_length.into());
+
+    let mut readers = [(); 4].map(|()| Peers::new(&Registry::open(cluster.service())));
+    let mut review_for = async |time| {
+        let (began, reviews) = (Instant::now(), Cell::new(0));
+        let review = async |peers: &mut Peers| {
+            while began.elapsed() < time {
+                peers.read(|_| true).await.unwrap();
+                reviews.update(|reviews| reviews + 1);
+            }
+        };
+        join_all(readers.iter_mut().map(review)).await;
+        f64::from(reviews.get()) / began.elapsed().as_secs_f64()
+    };
+    review_for(Duration::from_secs(5)).await;
     for _ in rounds(5) {
-        let rates =
-            join_all(folders.iter().map(|folder| read_for(folder, Duration::from_secs(2)))).await;
-        table.add("records read a second", "zklb", rates.iter().sum());
-        table.add("bytes in a record", "zklb", stat.data_length.into());
+        table.add("reviews read a second", "zklb", review_for(Duration::from_secs(2)).await);
+        let (began, directory) = (Instant::now(), cluster.directory());
+        directory.changes().changed().await.unwrap();
+        assert_eq!(directory.snapshot().entries().len(), SERVERS);
+        table.add("ms for a new client to read all", "zklb", began.elapsed().as_secs_f64() * 1e3);
     }
     table
 }

@@ -12,6 +12,8 @@ use fastrand::Rng;
 pub(crate) const PICK_SAMPLE: usize = 128;
 /// The most that a server reads for a review.
 const REVIEW_SAMPLE: usize = 32;
+/// After a join or a leave, so many servers read the new list in each round of reviews.
+const LISTINGS_PER_ROUND: usize = 1000;
 
 /// The pause between two writes of one server's count, in a fleet of so many `servers`. Together they write 200
 /// times a second at most, until the pause reaches the age at which a count is of little use.
@@ -48,6 +50,11 @@ impl<K: Ord + Clone> Sampler<K> {
     /// The servers, in order.
     pub fn servers(&self) -> &[K] {
         &self.servers
+    }
+
+    /// Whether a server whose list is out of date should read it at this review, or go on with the old one.
+    pub fn is_turn_to_list(&self, rng: &mut Rng) -> bool {
+        rng.usize(..self.servers.len().max(1)) < LISTINGS_PER_ROUND
     }
 
     /// Takes in the list of all servers.

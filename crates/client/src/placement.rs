@@ -155,7 +155,7 @@ impl Placer {
     }
 
     async fn turn(&self, priority: Priority) -> Option<Turn> {
-        let servers = self.discovery().current().size();
+        let servers = self.discovery().roster.lock().size();
         self.queue.turn(priority, wave_size(servers, self.dialer.uses_tls())).await
     }
 

@@ -4,6 +4,7 @@
 mod browser;
 mod cluster;
 mod greeter;
+mod hoarder;
 pub mod http;
 mod java;
 mod listening;
@@ -24,6 +25,7 @@ mod work_server;
 pub use browser::Browser;
 pub use cluster::{Cluster, spread};
 pub use greeter::{Greeter, greeted};
+pub use hoarder::Hoarder;
 pub use java::java;
 pub use listening::Listening;
 pub use moody::{Mood, Moody, addresses, counts};

@@ -1,7 +1,8 @@
 //! A fleet on a made-up clock, in which every decision is the real `balance` code's.
 //!
-//! Clients all see the same records, half a second to a second late, and know nothing else: the worst
-//! case for herding. A crashed server stays listed for a session timeout. A moving session counts on
+//! Servers write at their real pace, and the records are read half a second to a second after that. Clients
+//! share each sample among a hundred picks, and know nothing else: the worst case for herding.
+//! A crashed server stays listed for a session timeout. A moving session counts on
 //! both its servers for a tick.
 
 use std::collections::VecDeque;
@@ -9,7 +10,9 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use zklb_balance::{Answers, Count, Listing, Member, Pick, Plan, Rebalancer, Roster, Round};
+use zklb_balance::{
+    Answers, Count, Listing, Member, Pick, Plan, Rebalancer, Roster, Round, Sampler, write_gap,
+};
 
 const TICKS_PER_SECOND: u32 = 10;
 const TICK: Duration = Duration::from_millis(1000 / TICKS_PER_SECOND as u64);
@@ -19,10 +22,19 @@ const TOLERANCE: f64 = 0.01;
 const OFFERS_PER_TICK: u32 = 100 / TICKS_PER_SECOND;
 /// Each second, one in this many sessions closes, and another opens.
 const CHURN: u32 = 2000;
+const PICKS_PER_READ: u32 = 100;
+
+/// The name of a server's record. Names are in random order, and short because each server keeps them all.
+type Name = u16;
 
 struct Server {
     count: Count,
     died: Option<Instant>,
+    /// The count in its record, and when that may next be written.
+    written: (Count, Instant),
+    peers: Sampler<Name>,
+    /// The version of the list that `peers` has.
+    listed: Option<u32>,
     rebalancer: Rebalancer,
     review_at: Instant,
     plan: Option<Plan>,
@@ -50,13 +62,27 @@ pub struct Report {
     pub swing: u32,
     /// Records that servers read.
     pub reads: u64,
+    /// Names that they listed.
+    pub names: u64,
+    /// Records that they wrote.
+    pub writes: u64,
 }
 
 /// The servers, and the sessions that look for one.
 pub struct Fleet {
     servers: Vec<Server>,
-    /// The records at each recent tick, the oldest first.
-    records: VecDeque<Vec<Member>>,
+    /// Each server's name, and the server that has each name.
+    names: Vec<Name>,
+    owners: Vec<usize>,
+    /// The names that are in ZooKeeper, and a number that changes with them.
+    list: (Vec<Name>, u32),
+    /// Each server's record at each recent tick, the oldest first.
+    records: VecDeque<Vec<Count>>,
+    /// What the clients know.
+    roster: Roster<usize>,
+    sampler: Sampler<Name>,
+    picks_since_read: u32,
+    report: Report,
     sessions: u32,
     homeless: u32,
     now: Instant,
@@ -66,9 +92,25 @@ pub struct Fleet {
 impl Fleet {
     /// Empty `servers`, at which `sessions` arrive within ten seconds.
     pub fn new(servers: usize, sessions: u32, seed: u64) -> Self {
-        let (now, rng, records) = (Instant::now(), Rng::with_seed(seed), VecDeque::new());
-        let mut fleet =
-            Self { servers: Vec::new(), records, sessions, homeless: sessions, now, rng };
+        let (mut rng, mut names) = (Rng::with_seed(seed), Vec::from_iter(0..=Name::MAX));
+        rng.shuffle(&mut names);
+        let mut owners = Vec::from_iter(0..names.len());
+        owners.sort_by_key(|id| names[*id]);
+        let mut fleet = Self {
+            servers: Vec::new(),
+            names,
+            owners,
+            list: Default::default(),
+            records: VecDeque::new(),
+            roster: Roster::default(),
+            sampler: Sampler::for_picks(),
+            picks_since_read: 0,
+            report: Report::default(),
+            sessions,
+            homeless: sessions,
+            now: Instant::now(),
+            rng,
+        };
         fleet.join(servers);
         fleet
     }
@@ -78,6 +120,9 @@ impl Fleet {
         let new = || Server {
             count: Count::default(),
             died: None,
+            written: (Count::default(), self.now),
+            peers: Sampler::for_reviews(),
+            listed: None,
             rebalancer: Rebalancer::default(),
             review_at: self.now + Duration::from_millis(self.rng.u64(..1000)),
             plan: None,
@@ -98,7 +143,7 @@ impl Fleet {
     /// Lets `seconds` pass.
     pub fn run(&mut self, seconds: u32) -> Report {
         let mean = self.sessions / self.counts().count() as u32;
-        let mut report = Report {
+        self.report = Report {
             excess: self.counts().map(|n| n.saturating_sub(mean)).sum(),
             homeless: self.homeless,
             ..Report::default()
@@ -106,19 +151,19 @@ impl Fleet {
         let (mut gave, mut took) = (vec![0_u32; self.servers.len()], vec![0; self.servers.len()]);
         let ticks = seconds * TICKS_PER_SECOND;
         for tick in 1..=ticks {
-            for (from, to) in self.tick(&mut report.reads) {
-                report.moves += 1;
-                report.late_moves += u32::from(tick > ticks / 3 * 2);
+            for (from, to) in self.tick() {
+                self.report.moves += 1;
+                self.report.late_moves += u32::from(tick > ticks / 3 * 2);
                 gave[from] += 1;
                 took[to] += 1;
             }
-            report.spread = self.counts().max().unwrap() - self.counts().min().unwrap();
-            if self.homeless == 0 && report.spread <= (mean / 100).max(2) {
-                report.level_after.get_or_insert(TICK * tick);
+            self.report.spread = self.counts().max().unwrap() - self.counts().min().unwrap();
+            if self.homeless == 0 && self.report.spread <= (mean / 100).max(2) {
+                self.report.level_after.get_or_insert(TICK * tick);
             }
         }
-        report.swing = std::iter::zip(gave, took).map(|(gave, took)| gave.min(took)).max().unwrap();
-        report
+        let swing = std::iter::zip(gave, took).map(|(gave, took)| gave.min(took)).max().unwrap();
+        Report { swing, ..self.report }
     }
 
     fn counts(&self) -> impl Iterator<Item = u32> {
@@ -127,50 +172,76 @@ impl Fleet {
     }
 
     /// Returns the moves.
-    fn tick(&mut self, reads: &mut u64) -> Vec<(usize, usize)> {
+    fn tick(&mut self) -> Vec<(usize, usize)> {
         self.now += TICK;
         self.publish();
-        let mut roster = self.roster();
+        self.follow_list();
+        self.read_sample();
         self.churn();
         for _ in 0..self.homeless.min(self.sessions / 10 / TICKS_PER_SECOND) {
-            self.homeless -= u32::from(self.seat(&mut roster, Pick::default()).is_some());
+            self.homeless -= u32::from(self.seat(Pick::default()).is_some());
         }
         let mut moves = Vec::new();
         for from in 0..self.servers.len() {
             if self.servers[from].died.is_none() {
-                *reads += self.review(from);
-                self.shed(from, &mut roster, &mut moves);
+                self.review(from);
+                self.shed(from, &mut moves);
             }
         }
         moves
     }
 
     fn publish(&mut self) {
-        let is_listed =
-            |server: &Server| server.died.is_none_or(|at| self.now < at + SESSION_TIMEOUT);
-        let listed = (0..).zip(&self.servers).filter(|(_, server)| is_listed(server));
-        let records = listed.map(|(id, server)| Member { id, count: server.count, cap: u32::MAX });
-        self.records.push_back(records.collect());
+        let gap = write_gap(self.list.0.len());
+        for Server { count, written, leaving, .. } in &mut self.servers {
+            if *count != written.0 && self.now >= written.1 {
+                *written = (*count, self.now + gap);
+                self.report.writes += 1;
+            }
+            count.connections -= mem::take(leaving);
+        }
+        self.records.push_back(self.servers.iter().map(|server| server.written.0).collect());
         if self.records.len() > LAG_TICKS {
             self.records.pop_front();
         }
-        for server in &mut self.servers {
-            server.count.connections -= mem::take(&mut server.leaving);
+    }
+
+    /// Has the clients see any join or leave.
+    fn follow_list(&mut self) {
+        let is_listed =
+            |id: &usize| self.servers[*id].died.is_none_or(|at| self.now < at + SESSION_TIMEOUT);
+        let ids = Vec::from_iter((0..self.servers.len()).filter(is_listed));
+        let names = Vec::from_iter(ids.iter().map(|id| self.names[*id]));
+        if names != self.list.0 {
+            self.roster.list(ids.into_iter().map(Listing::new), self.now);
+            self.sampler.list(names.clone(), &mut self.rng);
+            self.list = (names, self.list.1 + 1);
         }
     }
 
-    fn late_records(&mut self) -> usize {
-        self.rng.usize(..self.records.len().div_ceil(2))
+    /// Reads the records of a sample, each with the number of servers that it stands for.
+    fn read(&mut self, sampler: &mut Sampler<Name>) -> Vec<(Member, f64)> {
+        let records = &self.records[self.rng.usize(..self.records.len().div_ceil(2))];
+        let member = |(name, share): (Name, f64)| {
+            let id = self.owners[usize::from(name)];
+            let is_listed = self.servers[id].died.is_none_or(|at| self.now < at + SESSION_TIMEOUT);
+            let count = records.get(id).copied().unwrap_or_default();
+            is_listed.then_some((Member { id: id as u64, count, cap: u32::MAX }, share))
+        };
+        let sample = Vec::from_iter(sampler.draw(&mut self.rng).into_iter().filter_map(member));
+        sampler.seen(sample.iter().map(|(it, _)| (self.names[it.id as usize], it.count.load())));
+        sample
     }
 
-    fn roster(&mut self) -> Roster<usize> {
-        let (mut roster, late) = (Roster::default(), self.late_records());
-        let listing = |member: &Member| Listing {
+    fn read_sample(&mut self) {
+        let mut sampler = mem::replace(&mut self.sampler, Sampler::for_picks());
+        let listing = |(member, _): (Member, f64)| Listing {
             count: Some(member.count),
             ..Listing::new(member.id as usize)
         };
-        roster.list(self.records[late].iter().map(listing), self.now);
-        roster
+        let sample = self.read(&mut sampler);
+        self.roster.sample(sample.into_iter().map(listing), self.now);
+        (self.sampler, self.picks_since_read) = (sampler, 0);
     }
 
     fn churn(&mut self) {
@@ -183,12 +254,16 @@ impl Fleet {
     }
 
     /// Walks `pick` against the true counts, and counts the session in.
-    fn seat(&mut self, roster: &mut Roster<usize>, mut pick: Pick<usize>) -> Option<usize> {
+    fn seat(&mut self, mut pick: Pick<usize>) -> Option<usize> {
+        if self.picks_since_read == PICKS_PER_READ {
+            self.read_sample();
+        }
+        self.picks_since_read += 1;
         let load = |server: &usize| {
             Some(&self.servers[*server]).filter(|it| it.died.is_none()).map(|it| it.count.load())
         };
         let chosen = loop {
-            let granted = match pick.next_round(roster, &mut self.rng)? {
+            let granted = match pick.next_round(&mut self.roster, &mut self.rng)? {
                 Round::Checked { server, ceiling } => {
                     let is_above = load(&server).map(|load| load > ceiling);
                     if is_above == Some(true) {
@@ -209,23 +284,30 @@ impl Fleet {
         Some(chosen)
     }
 
-    /// Returns the number of records read.
-    fn review(&mut self, id: usize) -> u64 {
+    fn review(&mut self, id: usize) {
         if self.now < self.servers[id].review_at {
-            return 0;
+            return;
         }
-        let late = self.late_records();
-        let (server, records) = (&mut self.servers[id], &self.records[late]);
+        let server = &mut self.servers[id];
+        let mut peers = mem::replace(&mut server.peers, Sampler::for_reviews());
+        if server.listed != Some(self.list.1) && peers.is_turn_to_list(&mut self.rng) {
+            peers.list(self.list.0.clone(), &mut self.rng);
+            server.listed = Some(self.list.1);
+            self.report.names += self.list.0.len() as u64;
+        }
+        let sample = self.read(&mut peers);
+        self.report.reads += sample.len() as u64;
+
+        let server = &mut self.servers[id];
         let own = Member { id: id as u64, count: server.count, cap: u32::MAX };
-        let peers = records.iter().copied().filter(|peer| peer.id != own.id);
-        let answers = mem::take(&mut server.answers);
+        let others = sample.into_iter().filter(|(peer, _)| peer.id != own.id);
+        let (answers, rng) = (mem::take(&mut server.answers), &mut self.rng);
         server.plan =
-            server.rebalancer.review(own, peers, answers, TOLERANCE, self.now, &mut self.rng);
-        server.review_at = self.now + server.rebalancer.period(&mut self.rng);
-        records.len() as u64
+            server.rebalancer.review_sample(own, others, answers, TOLERANCE, self.now, rng);
+        (server.peers, server.review_at) = (peers, self.now + server.rebalancer.period(rng));
     }
 
-    fn shed(&mut self, from: usize, roster: &mut Roster<usize>, moves: &mut Vec<(usize, usize)>) {
+    fn shed(&mut self, from: usize, moves: &mut Vec<(usize, usize)>) {
         for _ in 0..OFFERS_PER_TICK {
             let Server { count, plan, answers, leaving, .. } = self.servers[from];
             let connections = count.connections.saturating_sub(leaving + answers.no_seat);
@@ -233,7 +315,7 @@ impl Fleet {
             else {
                 return self.servers[from].plan = None;
             };
-            let to = self.seat(roster, Pick::default().leaving(from, offer));
+            let to = self.seat(Pick::default().leaving(from, offer));
             let Server { answers, leaving, .. } = &mut self.servers[from];
             answers.no_seat += u32::from(to.is_none());
             answers.moved += u32::from(to.is_some());

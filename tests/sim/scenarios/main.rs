@@ -10,6 +10,7 @@ mod rebalancing;
 mod sessions;
 mod soak;
 mod streams;
+mod waves;
 mod zookeeper;
 
 use std::time::Duration;

@@ -31,7 +31,7 @@ impl Patience {
     }
 
     /// Whether another round of dials would cost more time than a session or two of evenness is worth.
-    pub(crate) fn is_far(self) -> bool {
+    pub fn is_far(self) -> bool {
         self.nearest >= Self::FAR
     }
 

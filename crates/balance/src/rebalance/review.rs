@@ -117,8 +117,7 @@ impl Rebalancer {
         let as_before = trusted().map(|peer| (peer.as_before(), peer.share));
         let level = level(as_read()).max(level(as_before.chain([(holding(own, earlier), 1.0)])));
         // What is shed on too low a guess must move back, whereas the next review makes up for too high a one.
-        let level = level + sampling_error(as_read());
-        let share = level * own.count.capacity();
+        let share = (level + sampling_error(as_read())) * own.count.capacity();
         // A gap of a session on each side is as level as whole sessions and late counts allow.
         let is_gap = |high: Count, low: Count| {
             high.load() - low.load() > (tolerance * level).max(high.step() + low.step())

@@ -135,9 +135,14 @@ async fn connect(
     tls: Option<&ClientTls>,
     patience: &Mutex<Patience>,
 ) -> Result<Link<Transport>, LinkError> {
-    let (socket, took) = until_woken(TcpStream::connect(server.as_pair())).await;
-    let socket = socket?;
-    patience.lock().learn_distance(took);
+    // The distance matters only until a server has turned out to be near.
+    let (opening, is_far) = (TcpStream::connect(server.as_pair()), patience.lock().is_far());
+    let socket = if is_far {
+        let (socket, took) = Box::pin(until_woken(opening)).await;
+        socket.inspect(|_| patience.lock().learn_distance(took))?
+    } else {
+        opening.await?
+    };
     socket.set_nodelay(true)?;
     let transport = match tls {
         // Boxed, so that a plain dial does not carry the state of this handshake.

@@ -90,7 +90,7 @@ impl<'a> Search<'a> {
     fn needs_scout(&self) -> bool {
         !matches!(self.purpose, Purpose::Seat(_))
             && self.dials.is_empty()
-            && !self.dialer.discovery.current().has_eligible()
+            && !self.dialer.discovery.roster.lock().has_eligible()
     }
 
     /// The other servers are probed first, or the one that the scout has found would get the whole wave.

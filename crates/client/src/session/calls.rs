@@ -70,7 +70,7 @@ impl Calls {
         self.last_id += 1;
         call.id = self.last_id;
         self.expire_at = earliest(self.expire_at, call.deadline);
-        self.waiting.push_back(call);
+        append(&mut self.waiting, call);
     }
 
     /// Whether no call is left to wait for.
@@ -115,7 +115,7 @@ impl Calls {
                 let timeout = call.deadline.map(|deadline| deadline - now);
                 let end = queue(Frame::Request { id: call.id, timeout, payload });
                 first_tries += u32::from(call.retries == 0 && call.losses == 0);
-                self.sent.push_back(Sent { call, at: now, end, judged: false });
+                append(&mut self.sent, Sent { call, at: now, end, judged: false });
             }
         }
         first_tries
@@ -229,6 +229,14 @@ impl Calls {
 
 fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
     a.into_iter().chain(b).min()
+}
+
+/// Most sessions never have a second call under way, and so need no room for four.
+fn append<T>(queue: &mut VecDeque<T>, item: T) {
+    if queue.capacity() == 0 {
+        queue.reserve_exact(1);
+    }
+    queue.push_back(item);
 }
 
 #[cfg(test)]

@@ -14,10 +14,6 @@ use crate::records::record::{Record, State};
 use crate::records::snapshot::{Entry, Snapshot};
 use crate::registry::Registry;
 
-/// After a join or a leave, so many servers list the folder in each round of reviews. The others go on with
-/// the names that they have.
-const LISTINGS_PER_ROUND: usize = 1000;
-
 /// Reads the next sample, with the number of servers that each record stands for. The sampler goes on watching
 /// those that are behind, if they are `wanted`.
 pub(crate) async fn read_sample(
@@ -86,8 +82,7 @@ impl Peers {
         // A short list costs no more than asking whether it has changed.
         if !self.sampler.is_whole() {
             changed_at = client.check_stat(self.folder.path.as_str()).await?.map(|stat| stat.pzxid);
-            let is_our_turn = fastrand::usize(..self.names().len()) < LISTINGS_PER_ROUND;
-            if changed_at == self.listed_at || !is_our_turn {
+            if changed_at == self.listed_at || !self.sampler.is_turn_to_list(&mut Rng::new()) {
                 return Ok(());
             }
         }

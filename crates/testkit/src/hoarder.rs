@@ -1,0 +1,42 @@
+//! Clients that make a server hold memory.
+
+use std::future::pending;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use tokio::io::AsyncWriteExt;
+use tokio_util::codec::Encoder;
+use zklb_wire::{Ask, Codec, Frame};
+
+use crate::peer::{hello, shake_hands};
+
+/// So long that its silence alone would not end it in any test.
+const HEARTBEAT: Duration = Duration::from_secs(60);
+
+/// A way to hold a server's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hoarder {
+    /// Sends all of a request but its last byte.
+    Unfinished,
+    /// Sends three requests, and reads no reply.
+    NeverReads,
+}
+
+impl Hoarder {
+    /// Does so to the server on `port`, with requests of `size` bytes, until it is dropped.
+    pub async fn run(self, port: u16, size: usize) {
+        let (mut socket, _) =
+            shake_hands(port, hello(Ask::ANY_LOAD, HEARTBEAT)).await.0.into_parts();
+        let mut bytes = BytesMut::new();
+        let request = Frame::Request { id: 1, timeout: None, payload: vec![0; size].into() };
+        Codec::new(size).encode(request, &mut bytes).unwrap();
+        let parts = match self {
+            Self::Unfinished => vec![&bytes[..bytes.len() - 1]],
+            Self::NeverReads => vec![&bytes[..]; 3],
+        };
+        for part in parts {
+            let _ = socket.write_all(part).await;
+        }
+        pending().await
+    }
+}

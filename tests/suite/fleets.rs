@@ -1,0 +1,82 @@
+//! Services with more servers than a sample holds.
+
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use zklb_client::{Client, Session};
+use zklb_server::{Request, Server};
+use zklb_testkit::{Cluster, Serving, eventually, eventually_eq, spread, true_count};
+
+const READS: &str = "zk_cnt_services_read_per_namespace";
+
+/// Starts `count` more, and waits until they have registered.
+async fn add(cluster: &Cluster, servers: &mut Vec<Serving>, count: usize, rebalance: bool) {
+    let settings = Server::builder().register(cluster.service()).rebalance(rebalance);
+    let echo = |_| |request: Request| async { Ok(request.into_payload()) };
+    servers.extend(join_all((0..count).map(|_| Serving::with(settings.clone(), echo))).await);
+    cluster.has_children(&cluster.folder(), servers.len()).await;
+}
+
+async fn open(client: &Client, count: usize) -> Vec<Session> {
+    join_all((0..count).map(async |_| client.connect().await.unwrap())).await
+}
+
+async fn counts(servers: &[Serving]) -> Vec<u32> {
+    join_all(servers.iter().map(|server| true_count(server.address.port()))).await
+}
+
+#[tokio::test]
+async fn picks_read_a_sample_and_still_reach_every_server_and_a_newcomer_first() {
+    let (cluster, mut servers) = (Cluster::start(1).await, Vec::new());
+    add(&cluster, &mut servers, 160, false).await;
+    let client = Client::new(cluster.service());
+    let _sessions = open(&client, 800).await;
+    let landed = counts(&servers).await;
+    assert!(spread(&landed) <= 4, "{landed:?}");
+
+    add(&cluster, &mut servers, 1, false).await;
+    eventually_eq("the known servers", 161, async || client.sessions_by_server().len()).await;
+    eventually("a session on the newcomer", async || {
+        let session = client.connect().await.unwrap();
+        session.server().as_ref() == Some(&servers[160].address)
+    })
+    .await;
+
+    drop(client);
+    let directory = cluster.directory();
+    directory.changes().changed().await.unwrap();
+    let first = directory.sample();
+    eventually("the servers' own reads to end", async || {
+        let before = cluster.metric(READS).await;
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        cluster.metric(READS).await == before
+    })
+    .await;
+    let before = cluster.metric(READS).await;
+    directory.refresh().await;
+    eventually("another sample", async || directory.sample().entries() != first.entries()).await;
+    assert_eq!(cluster.metric(READS).await - before, 128);
+    assert_eq!(directory.snapshot().entries().len(), 161);
+}
+
+#[tokio::test]
+async fn reviews_of_samples_fill_a_newcomer_and_writes_slow_down_with_the_fleet() {
+    let (cluster, mut servers) = (Cluster::shared().await, Vec::new());
+    add(&cluster, &mut servers, 40, true).await;
+    let _sessions = open(&Client::new(cluster.service()), 820).await;
+    add(&cluster, &mut servers, 1, true).await;
+    eventually("a level fleet", async || spread(&counts(&servers).await) <= 2).await;
+
+    let (port, direct) =
+        (servers[40].address.port(), Client::new(vec![servers[40].address.clone()]));
+    let version = async || {
+        let records = cluster.records().await;
+        records.iter().find(|(record, _)| record["port"] == port).unwrap().1.version
+    };
+    let (began, before) = (Instant::now(), version().await);
+    while began.elapsed().as_secs() < 2 {
+        direct.connect().await.unwrap().close().await;
+    }
+    let writes = f64::from(version().await - before);
+    assert!((2.0..=5.0 * began.elapsed().as_secs_f64() + 1.0).contains(&writes), "{writes}");
+}
