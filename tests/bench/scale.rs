@@ -19,7 +19,8 @@ fn simulate(table: &mut Table) {
     for (event, report) in life_story(servers, servers as u32 * 1000, seconds) {
         let mut add =
             |measure, value| table.add(&format!("simulated, {event}: {measure}"), "zklb", value);
-        report.level_after.inspect(|time| add("s until level", time.as_secs_f64()));
+        report.nearly_level_after.inspect(|time| add("s until within 3%", time.as_secs_f64()));
+        report.level_after.inspect(|time| add("s until within 1%", time.as_secs_f64()));
         add("most minus fewest", report.spread as f64);
         add("excess", report.excess as f64);
         add("moves", report.moves as f64);

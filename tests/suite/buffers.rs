@@ -11,7 +11,8 @@ use zklb_client::Client;
 use zklb_localzk::free_port;
 use zklb_server::{PushError, Request, Server, Session};
 use zklb_testkit::http::metric;
-use zklb_testkit::{Hoarder, Serving, WorkServer, eventually, in_time};
+use zklb_testkit::{Hoarder, Serving, WorkServer, eventually, hello, in_time, shake_hands};
+use zklb_wire::{Ask, Frame};
 
 const MIB: usize = 1 << 20;
 const LIMIT: usize = 8 * MIB;
@@ -93,6 +94,34 @@ async fn handlers_wait_while_unread_replies_fill_the_budget_unless_their_replies
     session.call("small").await.unwrap();
     assert_eq!(large_replies.load(Relaxed), 2);
     eventually("the next, once those are ended", async || large_replies.load(Relaxed) > 2).await;
+}
+
+#[tokio::test]
+async fn sessions_whose_replies_turn_large_are_held_back_at_twice_the_limit() {
+    let made = Arc::new(AtomicUsize::new(0));
+    let large_replies = made.clone();
+    let server = Serving::with(Server::builder().max_buffered(LIMIT), move |_| {
+        let (made, mut calls) = (made.clone(), 0);
+        move |_: Request| {
+            calls += 1;
+            made.fetch_add(usize::from(calls > 1), Relaxed);
+            let reply = Bytes::from(vec![0; if calls > 1 { 7 * MIB } else { 1 }]);
+            async { Ok(reply) }
+        }
+    })
+    .await;
+    let mut links = Vec::new();
+    for _ in 0..20 {
+        let greeting = hello(Ask::ANY_LOAD, Duration::from_secs(60));
+        let link = links.push_mut(shake_hands(server.address.port(), greeting).await.0);
+        link.queue(Frame::Request { id: 1, timeout: None, payload: Bytes::new() });
+        link.recv().await.unwrap();
+    }
+    for link in &mut links {
+        link.send(Frame::Request { id: 2, timeout: None, payload: Bytes::new() }).await.unwrap();
+    }
+    eventually("three replies", async || large_replies.load(Relaxed) >= 3).await;
+    assert_eq!(large_replies.load(Relaxed), 3);
 }
 
 #[tokio::test]

@@ -85,7 +85,11 @@ impl<K: Ord + Clone> Sampler<K> {
     pub fn seen(&mut self, loads: impl IntoIterator<Item = (K, f64)>) {
         let mut loads = Vec::from_iter(loads);
         loads.sort_by(|a, b| a.1.total_cmp(&b.1));
-        self.watched = loads.into_iter().take(self.size / 4).map(|(server, _)| server).collect();
+        // A few places go to the lowest of the rest, or servers that are empty but take no sessions would keep all.
+        let is_new = |(server, _): &mut (K, f64)| !self.watched.contains(server);
+        let new = Vec::from_iter(loads.extract_if(.., is_new).take(self.size / 16));
+        let watched = new.into_iter().chain(loads).take(self.size / 4);
+        self.watched = watched.map(|(server, _)| server).collect();
     }
 }
 
@@ -109,6 +113,22 @@ mod tests {
         let (mut sampler, mut rng) = (Sampler::for_reviews(), Rng::with_seed(1));
         sampler.list((0..32).collect(), &mut rng);
         assert_eq!(read(&mut sampler, |_| 0.0, &mut rng), Vec::from_iter(0..32));
+    }
+
+    #[test]
+    fn servers_that_stay_empty_do_not_keep_the_next_lowest_from_a_second_reading() {
+        let (mut sampler, mut rng) = (Sampler::for_reviews(), Rng::with_seed(1));
+        sampler.list((0..200).collect(), &mut rng);
+        let load = |server| match server {
+            _ if server % 20 == 0 => 0.0,
+            7 => 500.0,
+            _ => 1000.0,
+        };
+        let samples =
+            Vec::from_iter((0..200).map(|_| read(&mut sampler, load, &mut rng).contains(&7)));
+        let drawn = samples[100..].windows(3).filter(|it| !it[0] && it[1]);
+        let again = Vec::from_iter(drawn.map(|it| it[2]));
+        assert!(again.len() > 5 && again.iter().all(|is_read| *is_read), "{again:?}");
     }
 
     #[test]

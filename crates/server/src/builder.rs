@@ -157,8 +157,9 @@ impl Builder {
     /// The most that all sessions hold together, beyond 32 KiB each: requests that are unfinished or unanswered,
     /// and replies and pushes that their clients have yet to read. The default is 256 MiB.
     ///
-    /// Near it, large requests wait their turn and small ones go on. While any wait, a session that holds memory
-    /// is ended if its client moves under 64 KiB in 2 s. A frame over the limit is read while nothing else is held.
+    /// Near it, large requests wait their turn and small ones go on. Meanwhile a session that holds memory is ended
+    /// if its client moves under 64 KiB in 2 s. Replies can overdraw it, since their size is not known beforehand.
+    /// Requests then wait, but those of sessions with small replies only at twice the limit.
     pub fn max_buffered(mut self, bytes: usize) -> Self {
         self.max_buffered = bytes;
         self

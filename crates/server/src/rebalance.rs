@@ -88,6 +88,7 @@ async fn rebalance(
                 None
             }
         };
+        rebalancer.set_fleet(peers.names().len());
         let next_review = now + rebalancer.period(&mut rng);
         if let Some(plan) = plan {
             let _ =

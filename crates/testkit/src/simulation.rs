@@ -48,6 +48,8 @@ struct Server {
 pub struct Report {
     /// When most minus fewest first was at most 1% of the mean or 2, if it ever was.
     pub level_after: Option<Duration>,
+    /// The same for 3%.
+    pub nearly_level_after: Option<Duration>,
     /// Most minus fewest at the end.
     pub spread: u32,
     /// The sessions that were over the mean at the start: the fewest moves that make all equal.
@@ -158,8 +160,11 @@ impl Fleet {
                 took[to] += 1;
             }
             self.report.spread = self.counts().max().unwrap() - self.counts().min().unwrap();
-            if self.homeless == 0 && self.report.spread <= (mean / 100).max(2) {
-                self.report.level_after.get_or_insert(TICK * tick);
+            let Report { spread, level_after, nearly_level_after, .. } = &mut self.report;
+            for (percent, after) in [(1, level_after), (3, nearly_level_after)] {
+                if self.homeless == 0 && *spread <= (mean * percent / 100).max(2) {
+                    after.get_or_insert(TICK * tick);
+                }
             }
         }
         let swing = std::iter::zip(gave, took).map(|(gave, took)| gave.min(took)).max().unwrap();
@@ -304,6 +309,7 @@ impl Fleet {
         let (answers, rng) = (mem::take(&mut server.answers), &mut self.rng);
         server.plan =
             server.rebalancer.review_sample(own, others, answers, TOLERANCE, self.now, rng);
+        server.rebalancer.set_fleet(peers.servers().len());
         (server.peers, server.review_at) = (peers, self.now + server.rebalancer.period(rng));
     }
 

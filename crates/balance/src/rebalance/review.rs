@@ -12,8 +12,8 @@ use crate::rebalance::share::{Member, level, sampling_error};
 use crate::sample::write_gap;
 
 const MIN_PERIOD: Duration = Duration::from_secs(1);
-/// The period at rest. With an excess it is one gap, so that the counts have been written since the last review.
-const WRITE_GAPS_PER_PERIOD: u32 = 4;
+/// The period with an excess, in which every count has been written anew, and that at rest.
+const WRITE_GAPS_PER_PERIOD: [f64; 2] = [1.25, 4.0];
 const FIRST_BACKOFF: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
@@ -69,6 +69,7 @@ pub struct Rebalancer {
     peers: BTreeMap<u64, Peer>,
     /// The highest id that any peer has had. Ids grow, so a higher one has joined since.
     newest: u64,
+    fleet: usize,
     earlier: u32,
     /// No offer is made for a while when nobody takes them and no peer is to blame.
     pause: Backoff,
@@ -144,10 +145,15 @@ impl Rebalancer {
         Some(plan).filter(|plan| plan.target < own.count.connections)
     }
 
+    /// Says how many servers the service has, peers or not, since that sets the pace of their writes.
+    pub fn set_fleet(&mut self, servers: usize) {
+        self.fleet = servers;
+    }
+
     /// The time until the next review. It varies, so that servers do not read in step.
     pub fn period(&self, rng: &mut Rng) -> Duration {
-        let gap = write_gap(self.peers.values().map(|peer| peer.share).sum::<f64>() as usize);
-        let period = if self.is_uneven { gap } else { gap * WRITE_GAPS_PER_PERIOD };
+        let period =
+            write_gap(self.fleet).mul_f64(WRITE_GAPS_PER_PERIOD[usize::from(!self.is_uneven)]);
         period.max(MIN_PERIOD).mul_f64(0.9 + rng.f64() / 5.0)
     }
 

@@ -11,7 +11,7 @@ type Report = Option<ConnectError>;
 #[derive(Default)]
 pub(super) struct Scouts(Mutex<Option<watch::Receiver<Report>>>);
 
-/// The search that goes ahead. Unless it has failed, the others go on when this is dropped.
+/// The search that goes ahead. Unless it has failed, the others make a round when this is dropped.
 pub(super) struct Scout(watch::Sender<Report>);
 
 impl Scouts {

@@ -67,7 +67,7 @@ impl<'a> Search<'a> {
     async fn run(mut self) -> Result<Grant, ConnectError> {
         let mut scout = None;
         loop {
-            while scout.is_none() && self.needs_scout() {
+            if scout.is_none() && self.needs_scout() {
                 scout = self.placer.scouts.lead_or_follow().await?;
             }
             let _comparing = self.wait_to_compare().await;

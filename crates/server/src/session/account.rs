@@ -50,10 +50,10 @@ impl Account {
         self.reservation = None;
     }
 
-    /// Ready unless the budget is overdrawn.
-    pub(super) fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.charge.budget.is_overdrawn() {
-            let recover = || self.charge.budget.clone().recovered().boxed();
+    /// Ready once a handler may run, which is or is not expected to make a small reply.
+    pub(super) fn poll_room(&mut self, cx: &mut Context<'_>, is_small: bool) -> Poll<()> {
+        if !self.charge.budget.has_room(is_small) {
+            let recover = || self.charge.budget.clone().room(is_small).boxed();
             ready!(self.recovery.get_or_insert_with(recover).poll_unpin(cx));
         }
         self.recovery = None;

@@ -149,8 +149,13 @@ impl Connection {
             return Poll::Pending;
         }
         // Any reply may be large. But a request that holds memory itself can free it only by running.
-        if !self.has_small_replies && !self.inbox.is_empty() && self.inbox.bytes() <= ALLOWANCE {
-            ready!(self.account.poll_room(cx));
+        if !self.inbox.is_empty()
+            && self.inbox.bytes() <= ALLOWANCE
+            && self.account.poll_room(cx, self.has_small_replies).is_pending()
+        {
+            // What has been batched must not wait too.
+            self.exchange(cx)?;
+            return Poll::Pending;
         }
         Poll::Ready(Ok(self.inbox.pop()))
     }
@@ -187,7 +192,8 @@ impl Connection {
             }
         }
         self.settle_account();
-        let awaits_client = self.link.unwritten() > 0 || self.link.unfinished() > 0;
+        let awaits_client =
+            self.link.unwritten() > 0 || self.link.unfinished() > 0 && self.is_listening();
         let moved = self.link.written() + self.link.read();
         self.account.check_progress(cx, awaits_client, moved).inspect_err(|_| {
             warn!("ending session {}, which holds buffers that others wait for", self.session.0.id);

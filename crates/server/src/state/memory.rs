@@ -2,10 +2,11 @@
 //!
 //! A large request is read only once all of it has been reserved, so half-read frames never wait for each other.
 //! The size of a reply or a push is known only when it exists, so it is charged afterwards. A quarter of the
-//! budget is left for those, and if they use that up too, handlers wait.
+//! budget is left for those, and if they overdraw it, handlers wait: first those whose replies may well be large,
+//! and at twice the budget all.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use tokio::sync::{Mutex, Notify};
 
@@ -16,7 +17,8 @@ pub(crate) struct MemoryBudget {
     freed: Notify,
     /// Held by the first of those that wait for a reservation, so that small ones cannot starve a large one.
     line: Mutex<()>,
-    waiting: AtomicUsize,
+    /// Whether that one is waiting for memory.
+    is_awaited: AtomicBool,
 }
 
 /// Bytes that count against the budget until this is dropped.
@@ -28,8 +30,8 @@ pub(crate) struct Charge {
 
 impl MemoryBudget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        let (used, freed, line, waiting) = Default::default();
-        Arc::new(Self { limit, used, freed, line, waiting })
+        let (used, freed, line, is_awaited) = Default::default();
+        Arc::new(Self { limit, used, freed, line, is_awaited })
     }
 
     pub(crate) fn used(&self) -> usize {
@@ -38,23 +40,28 @@ impl MemoryBudget {
 
     /// Whether sessions should hold as little as they can.
     pub(crate) fn is_short(&self) -> bool {
-        self.used() > self.reservable() || self.waiting.load(SeqCst) > 0
+        self.used() > self.reservable() || self.is_awaited.load(SeqCst)
     }
 
-    pub(crate) fn is_overdrawn(&self) -> bool {
-        self.used() > self.limit
+    /// Whether a handler may run, which is or is not expected to make a small reply.
+    pub(crate) fn has_room(&self, is_small: bool) -> bool {
+        self.used() <= if is_small { self.limit.saturating_mul(2) } else { self.limit }
     }
 
-    /// Waits until it is not overdrawn.
-    pub(crate) async fn recovered(self: Arc<Self>) {
-        self.until(|| !self.is_overdrawn()).await;
+    /// Waits until it [has room](Self::has_room).
+    pub(crate) async fn room(self: Arc<Self>, is_small: bool) {
+        self.until(|| self.has_room(is_small)).await;
     }
 
-    /// Waits its turn for `bytes`. More than there can ever be is granted when nothing else is held.
+    /// Waits its turn for `bytes`. More than half of the budget is granted as if it were half, or it might
+    /// never be.
     pub(crate) async fn reserve(self: Arc<Self>, bytes: usize) -> Charge {
-        let _waiting = Waiting::new(&self.waiting);
+        let fits = || self.used() + bytes.min(self.limit / 2) <= self.reservable();
         let _first = self.line.lock().await;
-        self.until(|| self.used() == 0 || self.used() + bytes <= self.reservable()).await;
+        if !fits() {
+            let _waiting = Raised::new(&self.is_awaited);
+            self.until(fits).await;
+        }
         let mut charge = Charge::new(self.clone());
         charge.set(bytes);
         charge
@@ -106,19 +113,19 @@ impl Drop for Charge {
     }
 }
 
-/// Counts one waiter until it is dropped.
-struct Waiting<'a>(&'a AtomicUsize);
+/// Keeps a flag set until it is dropped.
+struct Raised<'a>(&'a AtomicBool);
 
-impl<'a> Waiting<'a> {
-    fn new(waiting: &'a AtomicUsize) -> Self {
-        waiting.fetch_add(1, SeqCst);
-        Self(waiting)
+impl<'a> Raised<'a> {
+    fn new(flag: &'a AtomicBool) -> Self {
+        flag.store(true, SeqCst);
+        Self(flag)
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for Raised<'_> {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
+        self.0.store(false, SeqCst);
     }
 }
 
@@ -129,16 +136,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reservations_are_granted_in_order_and_one_over_the_limit_when_it_is_alone() {
+    fn reservations_are_granted_in_order_even_one_over_the_limit() {
         let budget = MemoryBudget::new(100);
         let first = budget.clone().reserve(70).now_or_never().unwrap();
         let [mut huge, mut small] = [500, 5].map(|bytes| Box::pin(budget.clone().reserve(bytes)));
         assert!((&mut huge).now_or_never().is_none() && (&mut small).now_or_never().is_none());
-        assert!(budget.is_short() && !budget.is_overdrawn());
+        assert!(budget.is_short() && budget.has_room(false));
 
         drop(first);
         let huge = huge.now_or_never().unwrap();
-        assert!((&mut small).now_or_never().is_none() && budget.is_overdrawn());
+        assert!((&mut small).now_or_never().is_none() && !budget.has_room(true));
         drop(huge);
         drop(small.now_or_never().unwrap());
         assert!(budget.used() == 0 && !budget.is_short());
