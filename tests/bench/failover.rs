@@ -58,6 +58,12 @@ pub const FREEZE: Scene = Scene {
     heartbeat: Duration::from_millis(100),
     opening: 0,
 };
+pub const KILL_SMALL: Scene = Scene {
+    title: "kill -9 of one of 3 servers, under 300 busy sessions",
+    signal: Signal::KILL,
+    heartbeat: KILL.heartbeat,
+    ..FREEZE
+};
 
 #[derive(Clone)]
 enum Route {
@@ -84,7 +90,7 @@ struct Worker {
 pub async fn run(scene: Scene) -> Table {
     let (mut table, cluster) = (Table::new(scene.title), Cluster::start(1).await);
     free_ports_at_once();
-    for _ in rounds(9) {
+    for _ in rounds(5) {
         let servers = far_servers(&cluster, scene.servers, "").await;
         let client = Client::builder(far_service(&cluster)).heartbeat(scene.heartbeat).build();
         strike(&mut table, "zklb", scene, Route::Zklb(client.clone()), &servers).await;

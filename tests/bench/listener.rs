@@ -26,7 +26,7 @@ pub async fn run() -> Table {
     let listener = cluster.listener(&format!("--zk {}", far_zookeeper(&cluster))).await;
     let proxy = haproxy::run(programs.iter().map(|it| it.port), "maxconn 4000", "").await;
     bare::echo(&mut bare::connect(listener.port).await).await;
-    for _ in rounds(5) {
+    for _ in rounds(3) {
         for rate in [150, 1000] {
             for (who, port) in [("zklb", listener.port), ("HAProxy", proxy.port)] {
                 let times = arrive(port, rate).await;

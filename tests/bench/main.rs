@@ -73,6 +73,7 @@ enum Case {
     Kill,
     KillOpening,
     KillSaturated,
+    KillSmall,
     Freeze,
     Stop,
     Listener,
@@ -113,6 +114,7 @@ impl Case {
                 | Kill
                 | KillOpening
                 | KillSaturated
+                | KillSmall
                 | Freeze
                 | Stop
                 | Listener
@@ -130,6 +132,7 @@ impl Case {
             Self::Kill => failover::run(failover::KILL).await,
             Self::KillOpening => failover::run(failover::KILL_OPENING).await,
             Self::KillSaturated => failover::run(failover::KILL_SATURATED).await,
+            Self::KillSmall => failover::run(failover::KILL_SMALL).await,
             Self::Freeze => failover::run(failover::FREEZE).await,
             Self::Stop => stop::run().await,
             Self::Listener => listener::run().await,

@@ -16,7 +16,7 @@ const SESSIONS: u32 = 2000;
 
 pub async fn run() -> Table {
     let mut table = Table::new("one of 8 servers with 2,000 busy sessions is killed and restarted");
-    for _ in rounds(5) {
+    for _ in rounds(3) {
         let cluster = Cluster::start(1).await;
         let mut servers = far_servers(&cluster, 8, "").await;
         let runner =

@@ -15,7 +15,7 @@ pub async fn run() -> Table {
         Table::new("SIGTERM of a server with 1,500 sessions, each with 2 requests a second");
     free_ports_at_once();
     let cluster = Cluster::start(1).await;
-    for _ in rounds(5) {
+    for _ in rounds(3) {
         let mut servers = far_servers(&cluster, 3, "").await;
         let flags = format!("--zk {} --rate 2 --timeout 1s --no-retry", far_zookeeper(&cluster));
         let runner = cluster.runner(4500, &flags);

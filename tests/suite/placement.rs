@@ -1,5 +1,9 @@
 //! Where sessions land.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use zklb_client::{Client, ConnectError};
@@ -114,4 +118,29 @@ async fn a_fixed_list_balances_and_fails_over_with_no_zookeeper() {
     busy.holds(60).await;
     assert!(!runner.stderr().contains("ZooKeeper"));
     runner.finish_unharmed().await;
+}
+
+/// A task that wakes itself goes ahead of all that are woken from another thread, on a `LocalSet`.
+#[tokio::test]
+async fn a_search_that_waits_for_its_server_does_not_wake_its_own_task() {
+    struct Wakes(AtomicUsize);
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+    let (cluster, wakes) = (Cluster::shared().await, Arc::new(Wakes(0.into())));
+    let _server = cluster.server("").await;
+    let client = Client::new(cluster.service());
+    let _first = client.connect().await.unwrap();
+
+    let (waker, mut search) = (Waker::from(wakes.clone()), pin!(client.connect()));
+    loop {
+        let before = wakes.0.load(Relaxed);
+        if search.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
+            break;
+        }
+        assert_eq!(wakes.0.load(Relaxed), before);
+        tokio::task::yield_now().await;
+    }
 }

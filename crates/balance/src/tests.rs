@@ -222,3 +222,19 @@ fn only_the_proposed_server_is_asked_again_and_only_once() {
     );
     assert_eq!([1, 0, 0].map(|server| pick.above_ceiling(&server)), [false, true, false]);
 }
+
+#[test]
+fn after_an_outage_of_all_a_wave_waits_for_the_rest_but_not_for_long() {
+    let now = Instant::now();
+    let mut roster = roster(&[count(0, 1); 3], now);
+    roster.avoid(&0, now);
+    roster.reached(&0, now);
+    assert_eq!(roster.recovering_until(now), None);
+
+    (0..3).for_each(|server| roster.avoid(&server, now));
+    (0..2).for_each(|server| roster.reached(&server, now));
+    assert_eq!(roster.recovering_until(now), Some(now + SECOND));
+    assert_eq!(roster.recovering_until(now + SECOND), None);
+    roster.reached(&2, now);
+    assert_eq!(roster.recovering_until(now), None);
+}

@@ -89,7 +89,7 @@ pub struct Flags {
     #[arg(setting = &settings::MAX_FRAME, value_parser = parser(&settings::MAX_FRAME))]
     max_frame: usize,
 
-    /// The most that all sessions' unanswered requests and unread replies hold together
+    /// The most memory for all sessions' unanswered requests and unread replies together
     #[arg(setting = &settings::MAX_BUFFERED, value_parser = parser(&settings::MAX_BUFFERED))]
     max_buffered: usize,
 

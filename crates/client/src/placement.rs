@@ -35,15 +35,16 @@ use crate::metrics::Metrics;
 
 /// After a search has failed, the process's other waiting sessions take its word for this long.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
-/// Every seat in flight blurs the counts that the other searches compare.
-const COMPARISONS_AT_ONCE: usize = 2;
+/// How many rounds run at once, of those that must be few. Every seat in flight blurs the counts that other
+/// searches compare.
+const CAREFUL_ROUNDS: usize = 2;
 
 /// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
 pub(crate) struct Placer {
     pub(crate) dialer: Arc<Dialer>,
     queue: SearchQueue,
     scouts: Scouts,
-    comparisons: Semaphore,
+    careful_rounds: Semaphore,
     /// The failure of the latest search, and when that began.
     obstacle: Mutex<Option<(Instant, ConnectError)>>,
     /// The latest failure to be logged, and when it was.
@@ -58,7 +59,7 @@ impl Placer {
             dialer,
             queue: SearchQueue::default(),
             scouts: Scouts::default(),
-            comparisons: Semaphore::new(COMPARISONS_AT_ONCE),
+            careful_rounds: Semaphore::new(CAREFUL_ROUNDS),
             obstacle: Mutex::default(),
             reported: Mutex::default(),
         })

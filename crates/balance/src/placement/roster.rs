@@ -13,6 +13,9 @@ use crate::servers::table::{Entry, Table};
 /// How long a server that left the list without draining is kept as a last resort.
 const REMEMBER_FOR: Duration = Duration::from_secs(5 * 60);
 
+/// After an outage of all servers, how long the rest get to follow the first that is back.
+const RECOVERY: Duration = Duration::from_secs(1);
+
 /// Picks within this time share a pass over the servers. It is longer in a large fleet, so that passes take
 /// the same share of the time.
 const TICK: Duration = Duration::from_millis(10);
@@ -86,6 +89,8 @@ pub struct Roster<K> {
     pub(crate) position: Option<f64>,
     ticked_at: Option<Instant>,
     answered_at: Option<Instant>,
+    /// When a server was last seen to be the first one back.
+    recovered_at: Option<Instant>,
     news: Option<Vec<(K, BreakerState)>>,
 }
 
@@ -106,6 +111,7 @@ impl<K> Roster<K> {
             position: None,
             ticked_at: None,
             answered_at: None,
+            recovered_at: None,
             news: None,
         }
     }
@@ -150,6 +156,13 @@ impl<K> Roster<K> {
     pub fn has_eligible(&self) -> bool {
         let heed = self.heeds_breakers();
         self.entries().any(|(_, server)| server.tier(heed).is_eligible())
+    }
+
+    /// Until when a wave should be held back, because the first servers to be back from an outage would get all of it.
+    pub fn recovering_until(&self, now: Instant) -> Option<Instant> {
+        let is_out = |(_, it): Entry<'_, K>| it.membership == Membership::Listed && !is_sound(it);
+        let until = self.recovered_at? + RECOVERY;
+        (now < until && self.servers.sampled().any(is_out)).then_some(until)
     }
 
     /// Breakers count only while they leave a server that is up.
@@ -308,6 +321,9 @@ impl<K: Ord + Clone> Roster<K> {
         // The fault may have been on our side. Unless the rest are asked now, the first server to
         // answer would be the only eligible one, and get every waiting session.
         if self.servers.get(server).is_some_and(|server| server.avoided) {
+            if !self.heeds_breakers() {
+                self.recovered_at = Some(now);
+            }
             self.servers.update_all(|other| {
                 if other.avoided {
                     other.probe_at = now;
@@ -453,6 +469,7 @@ impl<K: Ord + Clone> Roster<K> {
         let is_alone = || !self.entries().any(|(other, server)| other != key && is_sound(server));
         if after == BreakerState::Closed && is_alone() {
             self.servers.update_all(|server| server.breaker.relent(now));
+            self.recovered_at = Some(now);
         }
     }
 }

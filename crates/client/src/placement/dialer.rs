@@ -75,12 +75,6 @@ impl Dialer {
         }
     }
 
-    /// Asks all that are due. The future ends when they have answered or are late.
-    pub(super) fn probe_avoided(&self) -> impl Future<Output = ()> + use<> {
-        let probes = self.probes(self.discovery.current(), PROBES_PER_WAVE, Roster::next_probe);
-        self.gather(probes, self.patience.lock().for_seats())
-    }
-
     /// A fixed list has no records. So if its first search turns out to be part of a wave, that begins by asking
     /// for the counts.
     pub(super) async fn survey_fixed_list(&self, is_wave: impl Fn() -> bool) {
@@ -95,13 +89,17 @@ impl Dialer {
         }
     }
 
+    /// The future ends when they have answered or are late.
     fn probe_all(&self) -> impl Future<Output = ()> + use<> {
         let roster = self.discovery.roster.lock();
         let servers = roster.sessions().map(|(server, ..)| server.clone());
         let mut servers =
             Vec::from_iter(servers.filter(|it| roster.size() > 1 && !roster.is_plain(it)));
         let probes = self.probes(roster, PROBES_PER_WAVE, |_, _| servers.pop());
-        self.gather(probes, self.patience.lock().for_proposal())
+        // In the background, so that a late answer still teaches the roster.
+        let (done, all_done) = oneshot::channel();
+        self.in_background(join_all(probes).map(|_| done.send(())));
+        timeout(self.patience.lock().for_proposal(), all_done).map(drop)
     }
 
     fn probes(
@@ -118,13 +116,6 @@ impl Dialer {
         let claims: Vec<_> = std::iter::from_fn(claim).take(most).collect();
         drop(roster);
         claims.into_iter().map(|claim| self.ask_count(claim)).collect()
-    }
-
-    /// Runs `probes` in the background. The future ends when they have, or after `wait`.
-    fn gather(&self, probes: Vec<Dial>, wait: Duration) -> impl Future<Output = ()> + use<> {
-        let (done, all_done) = oneshot::channel();
-        self.in_background(join_all(probes).map(|_| done.send(())));
-        timeout(wait, all_done).map(drop)
     }
 
     pub(crate) fn ask_count(&self, claim: Claim) -> Dial {

@@ -1,13 +1,14 @@
 //! One walk through the candidates for one session: the rounds of a [`Pick`], over the network.
 
+use std::future::poll_fn;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use futures_util::FutureExt;
 use tokio::sync::SemaphorePermit;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use zklb_balance::{Pick, Round};
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, Origin, SessionId};
@@ -18,7 +19,6 @@ use crate::placement::claim::Claim;
 use crate::placement::deadline::Deadline;
 use crate::placement::dial::{Answer, Placed, Seat};
 use crate::placement::dialer::{Dial, Dialed, Dialer, NO_SESSION};
-use crate::placement::scout::Scout;
 
 /// What a search is for.
 pub(crate) enum Purpose {
@@ -40,15 +40,16 @@ pub(crate) struct Search<'a> {
     dialer: &'a Dialer,
     purpose: &'a Purpose,
     pick: Pick<Address>,
-    /// This round's dials, and late ones of earlier rounds.
-    dials: FuturesUnordered<Dial>,
+    /// This round's dials, and late ones of earlier rounds. A `FuturesUnordered` would wake its own task after each
+    /// step, and on a `LocalSet` a wave of such tasks starves all that are woken from other threads.
+    dials: Vec<Dial>,
     /// The servers that would not have the session. `None` stands for "full".
     refusals: Vec<(Address, Option<String>)>,
 }
 
 impl<'a> Search<'a> {
     pub(crate) fn new(placer: &'a Placer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
-        let (dials, refusals) = (FuturesUnordered::new(), Vec::new());
+        let (dials, refusals) = (Vec::new(), Vec::new());
         Self { placer, dialer: &placer.dialer, purpose, pick, dials, refusals }
     }
 
@@ -70,7 +71,7 @@ impl<'a> Search<'a> {
             if scout.is_none() && self.needs_scout() {
                 scout = self.placer.scouts.lead_or_follow().await?;
             }
-            let _comparing = self.wait_to_compare().await;
+            let _turn = self.wait_for_turn().await;
             // With only late servers left, this goes on looking for any that join meanwhile.
             let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
@@ -79,7 +80,6 @@ impl<'a> Search<'a> {
                 return Err(error);
             }
             if let Some(grant) = self.best_grant(awaited, wait).await {
-                scout.into_iter().for_each(|scout| self.report_after_probes(scout));
                 self.dials.into_iter().for_each(|late| self.dialer.in_background(late));
                 return Ok(grant);
             }
@@ -93,20 +93,26 @@ impl<'a> Search<'a> {
             && !self.dialer.discovery.roster.lock().has_eligible()
     }
 
-    /// The other servers are probed first, or the one that the scout has found would get the whole wave.
-    fn report_after_probes(&self, scout: Scout) {
-        let probes = self.dialer.probe_avoided();
-        self.dialer.in_background(async move { (probes.await, scout) });
-    }
-
-    /// Waits briefly for the process's other comparisons of seats. Failing that, the session does without one.
-    async fn wait_to_compare(&mut self) -> Option<SemaphorePermit<'a>> {
-        if !self.pick.wants_seats(&self.dialer.discovery.roster.lock()) {
+    /// Most rounds begin at once. Those that must be few wait for a turn, briefly: every round while the servers
+    /// come back from an outage, and a comparison of seats, which is left out if the turn does not come.
+    async fn wait_for_turn(&mut self) -> Option<SemaphorePermit<'a>> {
+        let (discovery, now) = (&self.dialer.discovery, Instant::now());
+        let (recovering, wants_seats) = {
+            let roster = discovery.roster.lock();
+            (roster.recovering_until(now.into()), self.pick.wants_seats(&roster))
+        };
+        if recovering.is_none() && !wants_seats {
             return None;
         }
-        let wait = self.dialer.patience.lock().for_seats();
-        let turn = timeout(wait, self.placer.comparisons.acquire()).await;
-        turn.inspect_err(|_| self.pick.forgo_seats()).ok()?.ok()
+        let until = recovering.map_or(now + self.dialer.patience.lock().for_seats(), Into::into);
+        let turn = timeout_at(until, self.placer.careful_rounds.acquire()).await;
+        if turn.is_err() && wants_seats {
+            self.pick.forgo_seats();
+        }
+        let roster = discovery.current();
+        let is_needed = wants_seats || roster.recovering_until(Instant::now().into()).is_some();
+        self.dialer.probe(roster);
+        turn.ok()?.ok().filter(|_| is_needed)
     }
 
     /// Dials the next round's servers, and tells who they are and how long to wait for them.
@@ -181,7 +187,7 @@ impl<'a> Search<'a> {
         deadline: &mut Deadline,
     ) -> Option<Dialed> {
         loop {
-            if let Ok(answer) = timeout_at(deadline.at, self.dials.next()).await {
+            if let Ok(answer) = timeout_at(deadline.at, poll_fn(|cx| self.poll_dials(cx))).await {
                 return answer;
             }
             let searches = self.placer.queue.running();
@@ -189,6 +195,16 @@ impl<'a> Search<'a> {
                 return None;
             }
         }
+    }
+
+    fn poll_dials(&mut self, cx: &mut Context<'_>) -> Poll<Option<Dialed>> {
+        for (index, dial) in self.dials.iter_mut().enumerate() {
+            if let Poll::Ready(dialed) = dial.poll_unpin(cx) {
+                drop(self.dials.remove(index));
+                return Poll::Ready(Some(dialed));
+            }
+        }
+        if self.dials.is_empty() { Poll::Ready(None) } else { Poll::Pending }
     }
 
     fn failure(mut self) -> ConnectError {
