@@ -4,6 +4,7 @@ mod call;
 mod calls;
 mod driver;
 pub(crate) mod events;
+mod mailbox;
 pub(crate) mod request;
 pub(crate) mod scope;
 
@@ -12,7 +13,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_channel::mpsc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::timeout_at;
 use zklb_registry::Address;
@@ -20,7 +20,7 @@ use zklb_wire::SessionId;
 
 use self::call::{Call, Outcome};
 pub(crate) use self::driver::RetryBudget;
-use self::driver::{Command, Driver, Handle};
+use self::driver::{Driver, Handle};
 use self::events::Events;
 use self::request::Request;
 use crate::bulkhead::Bulkhead;
@@ -36,8 +36,7 @@ const SLOTS: usize = 1024;
 struct Inner {
     id: SessionId,
     placer: Arc<Placer>,
-    /// Bounded by `slots`.
-    commands: mpsc::UnboundedSender<Command>,
+    mailbox: mailbox::Sender,
     slots: Arc<Semaphore>,
     server: watch::Receiver<Option<Address>>,
 }
@@ -58,10 +57,10 @@ impl Session {
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> (Self, Events) {
-        let Handle { commands, server, events } =
+        let Handle { mailbox, server, events } =
             Driver::spawn(id, key, placed, placer.clone(), budget);
         let slots = Arc::new(Semaphore::new(SLOTS));
-        (Self(Arc::new(Inner { id, placer, commands, slots, server })), events)
+        (Self(Arc::new(Inner { id, placer, mailbox, slots, server })), events)
     }
 
     /// The id that every server of this session sees.
@@ -120,11 +119,7 @@ impl Session {
         match room {
             Ok((bulkhead, slots)) => {
                 call.hold(bulkhead, slots);
-                if let Err(unsent) = self.0.commands.unbounded_send(Command::Call(call))
-                    && let Command::Call(mut call) = unsent.into_inner()
-                {
-                    call.end(Err(CallError::Closed));
-                }
+                self.0.mailbox.post(call);
             }
             Err(error) => call.end(Err(error)),
         }
@@ -133,7 +128,7 @@ impl Session {
 
     /// Waits until every request that has been sent has ended, then closes the session for all clones.
     pub async fn close(self) {
-        let _ = self.0.commands.unbounded_send(Command::Close);
+        self.0.mailbox.close();
         // The driver holds the other end for as long as it runs.
         let _ = self.0.server.clone().wait_for(|_| false).await;
     }

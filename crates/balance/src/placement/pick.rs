@@ -200,23 +200,35 @@ impl<K: Ord + Clone> Pick<K> {
 
     fn candidates<'a>(&self, roster: &'a Roster<K>, tier: Tier) -> Vec<Entry<'a, K>> {
         let heed = roster.heeds_breakers();
-        let is_open = |(server, it): &Entry<'_, K>| {
-            it.tier(heed) == tier
-                && !self.asked.contains(server)
-                && !matches!(&self.goal, Goal::Server(goal, _) if goal != *server)
-        };
+        let is_in_tier = |(_, it): &Entry<'_, K>| it.tier(heed) == tier;
+        let of_all = || self.open(roster.entries().filter(is_in_tier), roster.size());
         if roster.rules().policy != Policy::LeastConnections {
-            let mut among = Vec::with_capacity(roster.size());
-            among.extend(roster.entries().filter(is_open));
-            return among;
+            return of_all();
         }
-        let mut among = Vec::with_capacity(roster.size().min(PICK_SAMPLE));
-        among.extend(roster.servers.sampled().filter(is_open));
+        let sampled = roster.servers.sampled().filter(is_in_tier);
+        let mut among = self.open(sampled, roster.size().min(PICK_SAMPLE));
         if among.is_empty() && roster.servers.has_sample() {
-            among.extend(roster.entries().filter(is_open));
+            among = of_all();
         }
         if self.lost.is_some() && among.len() > 1 {
             among.retain(|(server, _)| self.lost.as_ref() != Some(server));
+        }
+        among
+    }
+
+    /// Those of `servers` that the session may still ask. There are so many at `most`.
+    fn open<'a>(
+        &self,
+        servers: impl Iterator<Item = Entry<'a, K>>,
+        most: usize,
+    ) -> Vec<Entry<'a, K>> {
+        let mut among = Vec::with_capacity(most);
+        among.extend(servers);
+        if let Goal::Server(goal, _) = &self.goal {
+            among.retain(|(server, _)| *server == goal);
+        }
+        if !self.asked.is_empty() {
+            among.retain(|(server, _)| !self.asked.contains(server));
         }
         among
     }

@@ -232,7 +232,7 @@ fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
 }
 
 /// Most sessions never have a second call under way, and so need no room for four.
-fn append<T>(queue: &mut VecDeque<T>, item: T) {
+pub(super) fn append<T>(queue: &mut VecDeque<T>, item: T) {
     if queue.capacity() == 0 {
         queue.reserve_exact(1);
     }

@@ -11,8 +11,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_channel::mpsc;
-use futures_util::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -23,25 +21,19 @@ use zklb_zk::sys;
 
 use self::failover::Flapping;
 use self::state::{Connection, State, Step, Timer};
-use super::call::Call;
 use super::calls::Calls;
 use super::events::{self, Event, EventSender, Events};
-use crate::error::{CallError, Loss};
+use super::mailbox::{self, Wish, mailbox};
+use crate::error::Loss;
 use crate::placement::Placer;
 use crate::placement::dial::Placed;
 
 /// The one budget of all a client's sessions.
 pub(crate) type RetryBudget = Arc<Mutex<Budget>>;
 
-pub(super) enum Command {
-    Call(Call),
-    Close,
-}
-
-/// The application's ends of a driver's channels. These are not tokio's, which hold room for 32 messages even
-/// while they are empty.
+/// The application's ends of a driver's channels.
 pub(super) struct Handle {
-    pub(super) commands: mpsc::UnboundedSender<Command>,
+    pub(super) mailbox: mailbox::Sender,
     pub(super) server: watch::Receiver<Option<Address>>,
     pub(super) events: Events,
 }
@@ -52,7 +44,7 @@ pub(super) struct Driver {
     affinity: Affinity<Address>,
     placer: Arc<Placer>,
     budget: RetryBudget,
-    commands: mpsc::UnboundedReceiver<Command>,
+    mailbox: mailbox::Receiver,
     server: watch::Sender<Option<Address>>,
     events: EventSender,
     calls: Calls,
@@ -82,14 +74,14 @@ impl Driver {
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> Handle {
-        let ((commands, received), (sender, events)) = (mpsc::unbounded(), events::channel());
+        let ((posting, mailbox), (sender, events)) = (mailbox(), events::channel());
         let (publisher, server) = watch::channel(Some(placed.claim.server.clone()));
         let mut driver = Self {
             id,
             affinity: Affinity::new(key),
             placer,
             budget,
-            commands: received,
+            mailbox,
             server: publisher,
             events: sender,
             calls: Calls::default(),
@@ -112,7 +104,7 @@ impl Driver {
             }
             Poll::Ready(())
         }));
-        Handle { commands, server, events }
+        Handle { mailbox: posting, server, events }
     }
 
     /// Every transition of a session.
@@ -160,13 +152,10 @@ impl Driver {
 
     /// Takes in new calls. Ready when the application is done with the session.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        while let Poll::Ready(command) = self.commands.poll_next_unpin(cx) {
-            match command {
-                Some(Command::Call(mut call)) if self.closing => call.end(Err(CallError::Closed)),
-                Some(Command::Call(call)) => self.calls.push(call),
-                Some(Command::Close) => self.closing = true,
-                None => return Poll::Ready(()),
-            }
+        match self.mailbox.collect(cx, |call| self.calls.push(call)) {
+            Wish::Stay => {}
+            Wish::Close => self.closing = true,
+            Wish::Abandon => return Poll::Ready(()),
         }
         self.keep_time(cx);
         if self.closing && self.calls.is_empty() { Poll::Ready(()) } else { Poll::Pending }

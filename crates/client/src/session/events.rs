@@ -65,6 +65,7 @@ fn cost(event: &Event) -> usize {
     OVERHEAD + if let Event::Push(payload) = event { payload.len() } else { 0 }
 }
 
+/// The channel is not tokio's, which would hold room for 32 events even while it is empty.
 pub(crate) fn channel() -> (EventSender, Events) {
     let ((sender, receiver), backlog) = (mpsc::unbounded(), Arc::<Backlog>::default());
     (EventSender { sender, backlog: backlog.clone() }, Events { receiver, backlog })
