@@ -62,16 +62,16 @@ impl Reader {
             let mut changed = pin!(watcher.changed());
             loop {
                 tokio::select! {
-                                   biased;
-                                   _ = &mut changed => break,
-                                   () = self.state.reread.notified() => {
-                known.records.clear();
-                break;
+                    biased;
+                    _ = &mut changed => break,
+                    () = self.state.reread.notified() => {
+                        known.records.clear();
+                        break;
+                    }
+                    () = async { drop(wanted.wait_for(Option::is_some).await) } => {
+                        self.recount(client, &mut known).await?;
+                    }
                 }
-                                   () = async { drop(wanted.wait_for(Option::is_some).await) } => {
-                                       self.recount(client, &mut known).await?;
-                                   }
-                               }
             }
             sleep_until(listed_at + LIST_GAP).await;
         }
