@@ -2,11 +2,12 @@
 
 use std::num::NonZeroU32;
 
+use futures_util::future::{join_all, try_join_all};
 use tokio::time::sleep;
 use zklb_client::{Client, Policy};
-use zklb_sim::{Runner, eventually};
+use zklb_sim::{Network, Runner, eventually, spread};
 
-use crate::{QUIET, on_a_lan};
+use crate::{QUIET, ms, on_a_lan, with_seeds};
 
 #[test]
 fn round_robin_follows_weights_and_is_rebalanced_only_once_the_policy_changes() {
@@ -45,5 +46,21 @@ fn sessions_that_have_returned_to_their_zone_stay_there_and_draw_no_others() {
         sleep(QUIET).await;
         assert_eq!((home.count(), abroad.count()), (40, 100));
         runner.finish_unharmed().await;
+    });
+}
+
+#[test]
+fn a_hot_key_fills_its_first_servers_to_the_bound_when_several_processes_bring_it_at_once() {
+    with_seeds(0..12, Network::LAN, async |cluster| {
+        let servers = cluster.servers(4, cluster.settings()).await;
+        let bring = async || {
+            let settings = Client::builder(cluster.service()).policy(Policy::Hash).hash_bound(1.25);
+            let client = settings.build().with_key("hot");
+            sleep(ms(fastrand::u64(..20))).await;
+            try_join_all((0..100).map(|_| client.connect())).await.unwrap()
+        };
+        let _sessions = join_all([(); 4].map(|()| bring())).await;
+        let counts = cluster.settles(&servers, 400).await;
+        assert!(counts.iter().all(|count| *count <= 125) && spread(&counts) > 70, "{counts:?}");
     });
 }

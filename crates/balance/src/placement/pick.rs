@@ -107,8 +107,8 @@ impl<K> Pick<K> {
         matches!(self.goal, Goal::Anywhere)
     }
 
-    /// Has the session dealt out in turn where it would have compared seats.
-    pub fn forgo_seats(&mut self) {
+    /// Its turn has not come, so it wants no other. It is dealt out where it would have compared seats.
+    pub fn forgo_turn(&mut self) {
         self.may_compare = false;
     }
 
@@ -171,9 +171,14 @@ impl<K: Ord + Clone> Pick<K> {
         Some(round)
     }
 
-    /// Whether the next round is to compare seats after a proposal that came to nothing.
-    pub fn wants_seats(&self, roster: &Roster<K>) -> bool {
-        self.ranked.is_some() && self.compares_seats(roster)
+    /// Whether the next round goes wrong among many others, and so should wait for a turn: it compares seats
+    /// after a proposal that came to nothing, or a hash bound has been refused. A wave that tried again at its
+    /// first refusal would take the servers that have yet to answer for empty, and scatter its key over them.
+    pub fn wants_turn(&self, roster: &Roster<K>) -> bool {
+        match roster.rules().policy {
+            Policy::Hash => self.refusals > 0 && self.may_compare,
+            _ => self.ranked.is_some() && self.compares_seats(roster),
+        }
     }
 
     /// `server` refused the ceiling. It may still be the best there is, so it can be asked once more.

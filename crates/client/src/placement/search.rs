@@ -94,23 +94,23 @@ impl<'a> Search<'a> {
     }
 
     /// Most rounds begin at once. Those that must be few wait for a turn, briefly: every round while the servers
-    /// come back from an outage, and a comparison of seats, which is left out if the turn does not come.
+    /// come back from an outage, and those for which the pick [wants one](Pick::wants_turn).
     async fn wait_for_turn(&mut self) -> Option<SemaphorePermit<'a>> {
         let (discovery, now) = (&self.dialer.discovery, Instant::now());
-        let (recovering, wants_seats) = {
+        let (recovering, wants_turn) = {
             let roster = discovery.roster.lock();
-            (roster.recovering_until(now.into()), self.pick.wants_seats(&roster))
+            (roster.recovering_until(now.into()), self.pick.wants_turn(&roster))
         };
-        if recovering.is_none() && !wants_seats {
+        if recovering.is_none() && !wants_turn {
             return None;
         }
         let until = recovering.map_or(now + self.dialer.patience.lock().for_seats(), Into::into);
         let turn = timeout_at(until, self.placer.careful_rounds.acquire()).await;
-        if turn.is_err() && wants_seats {
-            self.pick.forgo_seats();
+        if turn.is_err() && wants_turn {
+            self.pick.forgo_turn();
         }
         let roster = discovery.current();
-        let is_needed = wants_seats || roster.recovering_until(Instant::now().into()).is_some();
+        let is_needed = wants_turn || roster.recovering_until(Instant::now().into()).is_some();
         self.dialer.probe(roster);
         turn.ok()?.ok().filter(|_| is_needed)
     }
