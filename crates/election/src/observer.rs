@@ -122,8 +122,6 @@ impl Observer {
         last: Option<&Option<Candidate>>,
     ) -> Result<Option<Candidate>, Error> {
         let watch = |client: Client| async move {
-            // A new session may be on a node that lags, and would show an earlier leader again.
-            client.sync(self.path.as_str()).await?;
             loop {
                 match self.watch_leader(&client).await? {
                     (leader, _) if Some(&leader) != last => return Ok(leader),

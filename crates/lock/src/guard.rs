@@ -1,5 +1,6 @@
 //! A held lock.
 
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -43,7 +44,8 @@ impl Guard {
     /// The fencing token: greater than that of any earlier holder whom this one excludes.
     ///
     /// Send it with every request to the protected resource, and have the resource refuse a token
-    /// lower than one that it has seen. Tokens start over only if ZooKeeper's data is wiped.
+    /// lower than one that it has seen. Tokens go back only if ZooKeeper's data is wiped, or
+    /// restored from a copy.
     pub fn token(&self) -> u64 {
         self.ticket.node.token
     }
@@ -151,9 +153,12 @@ async fn fenced_write(
 async fn watch_own_node(zk: ZooKeeper, path: String, deleted: CancellationToken) {
     let path = path.as_str();
     sleep(WATCH_AFTER).await;
-    while change_of(&zk, path).await.is_ok() {
-        if let Ok(None) = zk.retry(|client| async move { client.check_stat(path).await }).await {
-            return deleted.cancel();
+    let follow = |client: Client| async move {
+        loop {
+            change_of(&client, path).await?;
         }
+    };
+    if zk.retry::<Infallible, _>(follow).await == Err(ZkError::NoNode) {
+        deleted.cancel();
     }
 }

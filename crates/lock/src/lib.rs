@@ -34,6 +34,7 @@ mod position;
 #[doc(hidden)]
 pub mod queue;
 mod semaphore;
+mod strays;
 mod ticket;
 
 pub use error::Error;

@@ -9,6 +9,7 @@ use crate::mutex::{Mutex, RwLock};
 use crate::name::Naming;
 use crate::queue::Queue;
 use crate::semaphore::Semaphore;
+use crate::strays::Sweeper;
 
 /// One ZooKeeper session for any number of locks. Cheap to clone.
 ///
@@ -17,6 +18,7 @@ use crate::semaphore::Semaphore;
 #[derive(Clone, Debug)]
 pub struct Locks {
     pub(crate) zk: ZooKeeper,
+    pub(crate) sweeper: Arc<Sweeper>,
     pub(crate) naming: Naming,
     pub(crate) id: Arc<str>,
 }
@@ -34,7 +36,8 @@ impl Locks {
             rustix::system::uname().nodename().to_string_lossy(),
             std::process::id()
         );
-        Self { zk: ZooKeeper::open_leased(config), naming: Naming::default(), id: id.into() }
+        let zk = ZooKeeper::open_leased(config);
+        Self { sweeper: Sweeper::start(&zk), zk, naming: Naming::default(), id: id.into() }
     }
 
     /// Whose node names the locks made from now on use. The default is Curator's.

@@ -110,16 +110,24 @@ impl Queue {
         Ok(Some(ticket))
     }
 
-    /// Waits until `ahead` changes or is gone. Returns true if it has handed over to us.
+    /// Waits until `ahead` changes or is gone, or until a reconnect, after which our own node may be gone.
+    /// Returns true if it has handed over to us.
     async fn wait_for(&self, ahead: Contender<'_>) -> Result<bool, Error> {
         let (zk, node) = (&self.locks.zk, &format!("{}/{}", self.folder.path, ahead.name));
-        let outcome = if ahead.is_zklb() && !ahead.shares {
-            let listed_at = Instant::now();
-            zk.retry(|client| async move { handoff::wait(&client, node, listed_at).await }).await
-        } else {
-            change_of(zk, node).await.map(|()| false)
+        let mut listed_at = Some(Instant::now());
+        let wait = |client: Client| {
+            let listed_at = listed_at.take();
+            async move {
+                match listed_at {
+                    None => Ok(false),
+                    Some(at) if ahead.is_zklb() && !ahead.shares => {
+                        handoff::wait(&client, node, at).await
+                    }
+                    Some(_) => change_of(&client, node).await.map(|()| false),
+                }
+            }
         };
-        match outcome {
+        match zk.retry(wait).await {
             Err(ZkError::NoNode) => Ok(false),
             outcome => outcome.map_err(|error| Error::from_zookeeper(zk, error, node)),
         }
@@ -143,7 +151,7 @@ impl Queue {
             return Err(Error::Invalid("a contender's id or value may be at most 64 KiB"));
         }
         self.audited.get_or_init(|| self.locks.zk.audit(&self.folder.top)).await;
-        Ticket::take(&self.locks.zk, &self.folder, (self.locks.naming, kind), data).await
+        Ticket::take(&self.locks, &self.folder, kind, data).await
     }
 }
 
@@ -194,15 +202,10 @@ pub(crate) fn run_out(patience: Option<Duration>) -> impl Future<Output = ()> {
     }
 }
 
-/// Waits until the node at `path` changes or is gone, or our session ends.
-pub(crate) async fn change_of(zk: &ZooKeeper, path: &str) -> Result<(), ZkError> {
-    let changed = |client: Client| async move {
-        // Unlike a watch on existence, this leaves none behind when the node has gone already.
-        let (_, _, watcher) = client.get_and_watch_data(path).await?;
-        watcher.changed().await;
-        Ok(())
-    };
-    zk.retry(changed)
-        .await
-        .or_else(|error| if error == ZkError::NoNode { Ok(()) } else { Err(error) })
+/// Waits until the node at `path` changes or is deleted. Fails with `NoNode` if it has gone already.
+pub(crate) async fn change_of(client: &Client, path: &str) -> Result<(), ZkError> {
+    // Unlike a watch on existence, this leaves none behind on a missing node.
+    let (_, _, watcher) = client.get_and_watch_data(path).await?;
+    watcher.changed().await;
+    Ok(())
 }

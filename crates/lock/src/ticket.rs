@@ -11,7 +11,9 @@ use zklb_zk::{NodePath, ZooKeeper, barrier, children};
 
 use crate::error::Error;
 use crate::handoff;
+use crate::locks::Locks;
 use crate::name::{Kind, Naming, unique_prefix};
+use crate::strays::InUse;
 
 /// The folder of a queue, and the part of its path that exists only for the queue's sake.
 #[derive(Clone, Debug)]
@@ -65,12 +67,12 @@ impl Ticket {
     /// Creates exactly one node, however many replies are lost, and lists its folder. If this is
     /// dropped, no node is left.
     pub(crate) async fn take(
-        zk: &ZooKeeper,
+        Locks { zk, sweeper, naming, .. }: &Locks,
         folder: &QueueFolder,
-        (naming, kind): (Naming, Kind),
+        kind: Kind,
         data: &[u8],
     ) -> Result<(Self, Vec<String>), Error> {
-        let prefix = &unique_prefix(naming, kind);
+        let (naming, prefix) = (*naming, &unique_prefix(*naming, kind));
         let (runtime, target) = (Handle::current(), Target::Nothing);
         let mut removal = Removal {
             zk: zk.clone(),
@@ -78,6 +80,7 @@ impl Ticket {
             folder: folder.path.clone(),
             target,
             hands_off: false,
+            in_use: Some(sweeper.spare(prefix)),
         };
         let attempt = |client: Client| {
             let earlier = mem::replace(&mut removal.target, Target::Prefix(prefix.clone()));
@@ -169,6 +172,7 @@ struct Removal {
     folder: NodePath,
     target: Target,
     hands_off: bool,
+    in_use: Option<InUse>,
 }
 
 impl Removal {
@@ -178,7 +182,9 @@ impl Removal {
         if target == Target::Nothing {
             return None;
         }
+        let in_use = self.in_use.take();
         let mut removal = Box::pin(async move {
+            let _in_use = in_use;
             match zk.retry(|client| remove(&zk, client, &folder, &target, hands_off)).await {
                 Ok(()) | Err(ZkError::NoNode | ZkError::ClientClosed) => Ok(()),
                 Err(error) => {

@@ -72,16 +72,16 @@ impl Registry {
         self.zk.resolve(&self.service.own(name))
     }
 
-    /// Runs `work` until it fails or the connection goes. A client that outlived its connection would keep
-    /// the session from being closed.
-    pub(crate) async fn while_connected(
+    /// Runs `work` on a connected client until either fails.
+    pub(crate) async fn while_connected<Work>(
         &self,
-        work: impl Future<Output = Result<Infallible, zookeeper_client::Error>>,
-    ) -> zookeeper_client::Error {
-        tokio::select! {
-            Err(error) = work => error,
-            () = self.zk.disconnected() => zookeeper_client::Error::ConnectionLoss,
-        }
+        work: impl FnOnce(Client) -> Work,
+    ) -> zookeeper_client::Error
+    where
+        Work: Future<Output = Result<Infallible, zookeeper_client::Error>>,
+    {
+        let Err(error) = self.zk.while_connected(work).await;
+        error
     }
 
     /// Runs `operation` on `path` until ZooKeeper has answered it, for a session timeout at most.

@@ -6,6 +6,7 @@
 pub(crate) mod ledger;
 
 use std::convert::Infallible;
+use std::mem;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -13,9 +14,11 @@ use tokio::time::{sleep, timeout};
 use zookeeper_client::{Client, Error};
 
 use self::ledger::{Ledger, Moment};
+use crate::retry::pauses;
 use crate::sys::uptime;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// How soon after its machine wakes a holder hears that its lease has ended.
+const WAKE_CHECK: Duration = Duration::from_millis(100);
 
 /// An unbroken stretch of time in which one session is known to be alive.
 #[derive(Clone, Debug)]
@@ -73,14 +76,27 @@ pub async fn barrier(client: &Client) -> Result<(), Error> {
 }
 
 pub(crate) async fn renew(client: &Client, ledger: &watch::Sender<Ledger>) -> Infallible {
-    let pause = ledger.borrow().renewal_pause();
+    let (pause, mut backoff) = (ledger.borrow().renewal_pause(), pauses());
     loop {
         let sent = uptime();
         if barrier(client).await.is_ok() {
             ledger.send_modify(|ledger| ledger.committed(sent, uptime()));
+            backoff = pauses();
             sleep(pause).await;
         } else {
-            sleep(RETRY_PAUSE).await;
+            sleep(backoff().min(pause)).await;
         }
+    }
+}
+
+/// Timers stand still while the machine is suspended, and the lease does not. This wakes those who wait for its end.
+pub(crate) async fn notice_suspensions(ledger: &watch::Sender<Ledger>) -> Infallible {
+    let mut was_valid = false;
+    loop {
+        sleep(WAKE_CHECK).await;
+        ledger.send_if_modified(|ledger| {
+            let is_valid = !ledger.time_left(uptime()).is_zero();
+            mem::replace(&mut was_valid, is_valid) && !is_valid
+        });
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! This is for zklb's own crates. Only what those re-export is kept from release to release.
 //!
-//! A [`zookeeper_client::Client`] that has expired never reconnects. A [`ZooKeeper`] replaces it,
-//! for as long as it lives, so its users only ever ask for the current one.
+//! A [`zookeeper_client::Client`] is used for one connection only. A [`ZooKeeper`] resumes or replaces its
+//! session on a new one, for as long as it lives, so its users only ever ask for the current client.
 //!
 //! ```no_run
 //! use zklb_zk::{Config, ZooKeeper};
@@ -19,6 +19,7 @@
 mod children;
 mod config;
 mod lease;
+pub mod net;
 mod retry;
 mod session;
 pub mod sys;

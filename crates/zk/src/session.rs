@@ -3,8 +3,10 @@
 mod access;
 #[cfg_attr(not(feature = "tls"), path = "session/no_certificates.rs")]
 mod certificates;
+mod connection;
 mod connector;
 mod diagnosis;
+mod nodes;
 mod supervisor;
 
 use std::sync::Arc;
@@ -22,13 +24,14 @@ use crate::config::path::NodePath;
 use crate::lease::Lease;
 use crate::lease::ledger::Ledger;
 use crate::retry::{is_transient, pauses};
+use crate::session::connection::Connection;
 use crate::session::supervisor::Supervisor;
 
 /// A ZooKeeper session that is reconnected, and replaced when it expires, until it is closed or its
 /// last clone is dropped.
 #[derive(Clone, Debug)]
 pub struct ZooKeeper {
-    client: watch::Receiver<Option<Client>>,
+    connection: watch::Receiver<Option<Connection>>,
     ledger: watch::Receiver<Ledger>,
     rejection: watch::Receiver<Option<String>>,
     pub(crate) config: Arc<Config>,
@@ -51,10 +54,11 @@ impl ZooKeeper {
     fn start(config: Config, leased: bool) -> Self {
         let (config, stop) = (Arc::new(config), CancellationToken::new());
         let supervisor = Supervisor::new(config.clone(), leased);
-        let (client, ledger) = (supervisor.client.subscribe(), supervisor.ledger.subscribe());
+        let (connection, ledger) =
+            (supervisor.connection.subscribe(), supervisor.ledger.subscribe());
         let (rejection, acl) = (supervisor.connector.rejection.subscribe(), config.acl().into());
         crate::sys::spawn(supervisor.run(stop.clone()));
-        Self { client, ledger, rejection, config, acl, stop: Arc::new(stop.drop_guard()) }
+        Self { connection, ledger, rejection, config, acl, stop: Arc::new(stop.drop_guard()) }
     }
 
     /// `path` below the connect string's chroot. Clients see the whole tree, so a missing chroot is
@@ -65,17 +69,23 @@ impl ZooKeeper {
 
     /// The client, if it is connected now.
     pub fn current(&self) -> Option<Client> {
-        self.client.borrow().clone()
+        self.connection.borrow().as_ref().map(|connection| connection.client.clone())
     }
 
     /// Waits until there is a connected client. After [`Self::close`] there never is.
     ///
-    /// Use one-shot watches only: they survive a reconnect, and fire when their client ends.
-    /// Persistent watches are lost without a word.
+    /// It serves for one connection. Once that breaks, its calls fail and its watches fire, but only after more than
+    /// a session timeout. [`Self::while_connected`] and [`Self::retry`] do not wait for that.
     pub async fn connected(&self) -> Client {
-        let mut client = self.client.clone();
-        match client.wait_for(Option::is_some).await.ok().and_then(|client| client.clone()) {
-            Some(client) => client,
+        self.connection().await.client
+    }
+
+    async fn connection(&self) -> Connection {
+        let mut connection = self.connection.clone();
+        let is_open =
+            |now: &Option<Connection>| now.as_ref().is_some_and(|it| !it.lost.is_cancelled());
+        match connection.wait_for(is_open).await.ok().and_then(|now| now.clone()) {
+            Some(connection) => connection,
             None => std::future::pending().await,
         }
     }
@@ -85,9 +95,24 @@ impl ZooKeeper {
         self.rejection.borrow().clone()
     }
 
-    /// Waits until there is no connected client.
+    /// Waits until the present connection, if there is one, has ended.
     pub async fn disconnected(&self) {
-        let _ = self.client.clone().wait_for(Option::is_none).await;
+        let lost = self.connection.borrow().as_ref().map(|connection| connection.lost.clone());
+        if let Some(lost) = lost {
+            self.stop.token().run_until_cancelled(lost.cancelled()).await;
+        }
+    }
+
+    /// Runs `work` on a connected client, and fails it with `ConnectionLoss` when that connection ends. What it
+    /// has read or watched counts for nothing on the next, where the ensemble may even have older data.
+    pub async fn while_connected<T, Work: Future<Output = Result<T, Error>>>(
+        &self,
+        work: impl FnOnce(Client) -> Work,
+    ) -> Result<T, Error> {
+        let Connection { client, lost } = self.connection().await;
+        // A client that outlived a stop would keep the session from being closed.
+        let work = self.stop.token().run_until_cancelled(work(client));
+        lost.run_until_cancelled(work).await.flatten().unwrap_or(Err(Error::ConnectionLoss))
     }
 
     /// Runs `operation` on a connected client, and again after every broken connection or session.
@@ -100,7 +125,7 @@ impl ZooKeeper {
         let mut pause = pauses();
         let tries = async {
             loop {
-                match operation(self.connected().await).await {
+                match self.while_connected(&mut operation).await {
                     Err(error) if is_transient(&error) => sleep(pause()).await,
                     outcome => return outcome,
                 }
@@ -125,11 +150,16 @@ impl ZooKeeper {
         &self.config.ensemble
     }
 
+    /// Like [`Self::close`], in the background.
+    pub fn begin_close(&self) {
+        self.stop.token().cancel();
+    }
+
     /// Ends the session, which removes its ephemeral nodes at once. Waits up to a second for
     /// ZooKeeper to confirm, and for borrowed clients to be dropped.
     pub async fn close(&self) {
-        self.stop.token().cancel();
-        let mut client = self.client.clone();
-        while client.changed().await.is_ok() {}
+        self.begin_close();
+        let mut connection = self.connection.clone();
+        while connection.changed().await.is_ok() {}
     }
 }

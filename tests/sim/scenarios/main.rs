@@ -7,6 +7,7 @@ mod locks;
 mod moves;
 mod policies;
 mod rebalancing;
+mod reconnects;
 mod sessions;
 mod soak;
 mod streams;

@@ -161,6 +161,7 @@ async fn ephemeral_nodes_go_with_the_last_clone_of_their_client(
     let owner = connect(&subject.address(), 60, None).await.unwrap();
     let (created, _) = owner.create("/e", b"", EPHEMERAL).await.unwrap();
     assert_eq!(created.ephemeral_owner, owner.session_id().0);
+    assert_eq!(owner.list_ephemerals("/").await.unwrap(), ["/e"]);
     let (clone, mut states) = (owner.clone(), owner.state_watcher());
     drop(owner);
     assert!(clone.check_stat("/e").await.unwrap().is_some());

@@ -73,16 +73,14 @@ struct Follower<T, I> {
     sender: watch::Sender<T>,
     settled: CancellationToken,
     backoff: Backoff,
-    /// The transaction that wrote the state last interpreted, or 0 for a missing znode.
-    seen: Option<i64>,
+    /// The transaction that wrote the state last interpreted, and its time. After a restore, numbers repeat.
+    seen: Option<(i64, i64)>,
 }
 
 impl<T, I: FnMut(Found) -> Option<T>> Follower<T, I> {
     async fn run(mut self, registry: Registry) {
         loop {
-            let error = registry
-                .while_connected(self.follow(&registry.zookeeper().connected().await))
-                .await;
+            let error = registry.while_connected(|client| self.follow(client)).await;
             if !is_transient(&error) {
                 self.settled.cancel();
             }
@@ -90,10 +88,10 @@ impl<T, I: FnMut(Found) -> Option<T>> Follower<T, I> {
         }
     }
 
-    async fn follow(&mut self, client: &Client) -> Result<Infallible, Error> {
+    async fn follow(&mut self, client: Client) -> Result<Infallible, Error> {
         loop {
-            let (found, watcher) = read_and_watch(client, &self.path).await?;
-            let written = Some(found.as_ref().map_or(0, |(_, stat)| stat.mzxid));
+            let (found, watcher) = read_and_watch(&client, &self.path).await?;
+            let written = Some(found.as_ref().map_or((0, 0), |(_, stat)| (stat.mzxid, stat.mtime)));
             if std::mem::replace(&mut self.seen, written) != written
                 && let Some(value) = (self.interpret)(found)
             {

@@ -34,18 +34,11 @@ impl Company {
         let member = async move {
             let mut backoff = Backoff::new(&registry, format!("register under {folder}"));
             loop {
-                let client = registry.zookeeper().connected().await;
                 let error = registry
-                    .while_connected(join_and_count(
-                        &registry,
-                        &client,
-                        &folder,
-                        &id,
-                        &found,
-                        &mut backoff,
-                    ))
+                    .while_connected(|client| {
+                        join_and_count(&registry, client, &folder, &id, &found, &mut backoff)
+                    })
                     .await;
-                drop(client);
                 backoff.wait_after(error).await;
             }
         };
@@ -60,17 +53,17 @@ impl Company {
 
 async fn join_and_count(
     registry: &Registry,
-    client: &Client,
+    client: Client,
     folder: &NodePath,
     id: &str,
     size: &AtomicU32,
     backoff: &mut Backoff,
 ) -> Result<Infallible, Error> {
     loop {
-        let (members, watcher) = watch_children(client, folder).await?;
+        let (members, watcher) = watch_children(&client, folder).await?;
         if !members.iter().any(|member| member == id) {
             registry
-                .create(client, &folder.child(id).unwrap_or_default(), &[], CreateMode::Ephemeral)
+                .create(&client, &folder.child(id).unwrap_or_default(), &[], CreateMode::Ephemeral)
                 .await?;
             continue;
         }

@@ -39,16 +39,14 @@ impl Reader {
         let mut backoff = Backoff::new(registry, format!("read {}", self.folder.path));
         registry.audit().await;
         loop {
-            let error = registry
-                .while_connected(self.follow(&registry.zookeeper().connected().await, &mut backoff))
-                .await;
+            let error = registry.while_connected(|client| self.follow(client, &mut backoff)).await;
             self.state.freshness.lock().lapse();
             backoff.wait_after(error).await;
         }
     }
 
-    async fn follow(&self, client: &Client, backoff: &mut Backoff) -> Result<Infallible, Error> {
-        let mut wanted = self.state.wanted.subscribe();
+    async fn follow(&self, client: Client, backoff: &mut Backoff) -> Result<Infallible, Error> {
+        let (client, mut wanted) = (&client, self.state.wanted.subscribe());
         let mut known = Known { sampler: Sampler::for_picks(), records: HashMap::new() };
         loop {
             let listed_at = Instant::now();

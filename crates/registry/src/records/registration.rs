@@ -93,12 +93,13 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         let registry = self.node.registry.clone();
         registry.audit().await;
         loop {
-            let Err(error) = self.keep(&registry.zookeeper().connected().await).await;
+            let error = registry.while_connected(|client| self.keep(client)).await;
             self.backoff.wait_after(error).await;
         }
     }
 
-    async fn keep(&mut self, client: &Client) -> Result<Infallible, Error> {
+    async fn keep(&mut self, client: Client) -> Result<Infallible, Error> {
+        let client = &client;
         loop {
             let record = (self.describe)(&self.source.borrow_and_update());
             let Some(record) = record else {

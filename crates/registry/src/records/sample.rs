@@ -63,14 +63,14 @@ impl Peers {
         &mut self,
         wanted: impl Fn(&Record) -> bool,
     ) -> Result<Vec<(Entry, f64)>, Error> {
-        let client = self.folder.registry.zookeeper().connected().await;
-        let read = async {
-            self.list(&client).await?;
-            read_sample(&mut self.sampler, &self.folder, &client, &wanted).await
-        };
+        let (zk, this, is_wanted) = (self.folder.registry.zookeeper().clone(), &mut *self, &wanted);
+        let read = zk.while_connected(|client| async move {
+            this.list(&client).await?;
+            read_sample(&mut this.sampler, &this.folder, &client, is_wanted).await
+        });
         let (entries, shares) = read.await.map_err(|error| Error::Refused {
             path: self.folder.path.to_string(),
-            cause: self.folder.registry.zookeeper().explain(&error),
+            cause: zk.explain(&error),
         })?;
         let sample = Snapshot::new(entries, Instant::now());
         let entries = sample.entries().iter().filter(|entry| wanted(&entry.record));

@@ -1,7 +1,6 @@
 //! Connect strings as people type them.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::str::FromStr;
 
 use crate::config::address::{Address, address_list};
@@ -27,29 +26,6 @@ impl ConnectString {
 
     pub(crate) fn chroot(&self) -> &NodePath {
         &self.chroot
-    }
-
-    /// The nodes, spelled for `zookeeper_client`.
-    ///
-    /// When connecting fails at once (no route, no descriptors), its reconnect loop never looks at
-    /// its deadline, and in the end spins without yielding. A host that goes through the resolver
-    /// always yields first, so IP addresses are written in forms that only the resolver reads.
-    pub(crate) fn for_client(&self) -> String {
-        let spell = |node: &Address| match node.host().ip() {
-            Some(IpAddr::V4(ip)) => format!("{}:{}", ip.to_bits(), node.port()),
-            Some(IpAddr::V6(ip)) => format!("[{ip}%0]:{}", node.port()),
-            None => node.to_string(),
-        };
-        self.nodes.iter().map(spell).collect::<Vec<_>>().join(",")
-    }
-
-    /// The same under TLS, where a host is also the name to verify and so must keep its spelling. What yields
-    /// is then one more host, which the resolver refuses without asking anyone.
-    #[cfg(feature = "tls")]
-    pub(crate) fn for_tls_client(&self) -> String {
-        let has_name = self.nodes.iter().any(|node| node.host().ip().is_none());
-        let nodes = self.nodes.iter().map(Address::to_string);
-        Vec::from_iter(nodes.chain((!has_name).then(|| "..:1".into()))).join(",")
     }
 }
 
@@ -90,8 +66,6 @@ impl fmt::Display for ConnectString {
 
 #[cfg(test)]
 mod tests {
-    use std::net::ToSocketAddrs;
-
     use super::*;
 
     #[test]
@@ -119,16 +93,6 @@ mod tests {
         ] {
             let error = typed.parse::<ConnectString>().unwrap_err().to_string();
             assert!(error.contains(fault), "{typed}: {error}");
-        }
-    }
-
-    #[test]
-    fn only_the_resolver_reads_the_clients_spelling_and_it_finds_the_same_address() {
-        for typed in ["10.1.2.3:7", "[fd00::5]:7"] {
-            let spelled = typed.parse::<ConnectString>().unwrap().for_client();
-            let host = spelled.trim_end_matches(":7").trim_matches(['[', ']']);
-            assert!(host.parse::<IpAddr>().is_err());
-            assert_eq!((host, 7).to_socket_addrs().unwrap().next(), typed.parse().ok());
         }
     }
 }

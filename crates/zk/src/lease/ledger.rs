@@ -7,6 +7,9 @@
 //! So a request is *known* to have reached the leader's clock only once the quorum has committed
 //! another that was sent T/4 after the first was answered. The session then lives for T from the
 //! sending of the first, and the lease ends a tenth of T before that.
+//!
+//! Each node grants a T within its own limits, and a new leader goes back to the one that the session began
+//! with. So T is the least that the session has ever been granted.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -20,32 +23,53 @@ pub(crate) struct Ledger {
     /// Changes with every lapse, so that a lease which has ended never comes back.
     pub(crate) epoch: u64,
     timeout: Duration,
-    /// The leader has heard of the session at or after this.
-    heard: Option<Moment>,
+    /// The earliest moment at which ZooKeeper could expire the session.
+    expiry: Moment,
     /// When each unproven request was sent, and from when a commit would prove it.
     unproven: VecDeque<(Moment, Moment)>,
 }
 
 impl Ledger {
-    /// Connecting goes through the leader itself, so any commit proves it.
-    pub(crate) fn connected(&mut self, session: i64, timeout: Duration, began: Moment) {
-        let unproven = [(began, began)].into();
-        *self = Self { session, epoch: self.epoch, timeout, heard: None, unproven };
+    /// A connection that was begun at `began` has opened or resumed `session`. Connecting goes through the leader
+    /// itself, so any commit proves it.
+    pub(crate) fn connected(
+        &mut self,
+        session: i64,
+        granted: Duration,
+        began: Moment,
+        now: Moment,
+    ) {
+        if session != self.session {
+            self.revoke();
+            (self.session, self.timeout) = (session, granted);
+        }
+        self.note_lapse(now);
+        self.limit(granted, began);
+        self.unproven = [(began, began)].into();
+    }
+
+    /// From `now` on a node may apply the timeout `granted` to the session.
+    pub(crate) fn limit(&mut self, granted: Duration, now: Moment) {
+        self.note_lapse(now);
+        self.timeout = self.timeout.min(granted);
+        self.expiry = self.expiry.min(now + granted);
     }
 
     /// The quorum has committed a request that was sent at `sent`.
     pub(crate) fn committed(&mut self, sent: Moment, now: Moment) {
-        if self.time_left(now).is_zero() {
-            self.epoch += 1;
-        }
+        self.note_lapse(now);
         while let Some((heard, _)) = self.unproven.pop_front_if(|(_, provable)| *provable <= sent) {
-            self.heard = Some(heard);
+            self.expiry = heard + self.timeout;
         }
         self.unproven.push_back((sent, now + self.timeout / 4));
     }
 
     pub(crate) fn revoke(&mut self) {
-        self.heard = None;
+        self.expiry = Moment::ZERO;
+    }
+
+    fn note_lapse(&mut self, now: Moment) {
+        self.epoch += u64::from(self.time_left(now).is_zero());
     }
 
     /// Two of these make the T/4 that proves a request.
@@ -55,7 +79,7 @@ impl Ledger {
 
     /// Until the earliest moment at which ZooKeeper could expire the session.
     pub(crate) fn until_expiry(&self, now: Moment) -> Duration {
-        self.heard.map_or(Duration::ZERO, |heard| (heard + self.timeout).saturating_sub(now))
+        self.expiry.saturating_sub(now)
     }
 
     pub(crate) fn time_left(&self, now: Moment) -> Duration {
@@ -74,7 +98,7 @@ mod tests {
     /// With T = 8 s, after renewals at these milliseconds that were each answered at once.
     fn renewed_at(times: &[u64]) -> Ledger {
         let mut ledger = Ledger::default();
-        ledger.connected(1, ms(8000), ms(0));
+        ledger.connected(1, ms(8000), ms(0), ms(0));
         times.iter().for_each(|time| ledger.committed(ms(*time), ms(*time)));
         ledger
     }
@@ -94,6 +118,18 @@ mod tests {
     fn the_first_commit_after_a_pause_proves_only_what_came_before_the_pause() {
         let ledger = renewed_at(&[0, 1000, 2000, 3000, 8000]);
         assert_eq!(ledger.until_expiry(ms(8000)), ms(3000));
+    }
+
+    #[test]
+    fn a_shorter_timeout_counts_from_the_reconnect_and_a_longer_one_not_at_all() {
+        for (granted, at_once, after_a_commit) in [(2000, 2000, 2000), (24_000, 5000, 8000)] {
+            let mut ledger = renewed_at(&[0, 1000, 2000, 3000]);
+            let epoch = ledger.epoch;
+            ledger.connected(1, ms(granted), ms(4000), ms(4000));
+            assert_eq!(ledger.until_expiry(ms(4000)), ms(at_once));
+            ledger.committed(ms(4000), ms(4000));
+            assert_eq!((ledger.until_expiry(ms(4000)), ledger.epoch), (ms(after_a_commit), epoch));
+        }
     }
 
     #[test]

@@ -5,39 +5,36 @@ use zklb_log::warn;
 use zklb_tls::rustls::crypto::aws_lc_rs;
 use zklb_tls::rustls::pki_types::ServerName;
 use zklb_tls::{ClientTls, TlsError};
-use zookeeper_client::{
-    Client, Connector, Error, TlsCa, TlsCerts, TlsDynamicCerts, TlsIdentity, TlsOptions,
-};
+use zookeeper_client::{Client, Connector, Error, TlsCa, TlsCerts, TlsIdentity, TlsOptions};
 
-use crate::config::connect_string::ConnectString;
+use crate::config::address::Address;
+use crate::session::nodes::for_tls_client;
 
 pub(crate) struct Certificates {
     files: ClientTls,
-    /// What the client's own reconnects use.
-    shared: Option<TlsDynamicCerts>,
     reported: Option<TlsError>,
 }
 
 impl Certificates {
     pub(crate) fn new(files: ClientTls) -> Self {
-        // The client takes the process's default provider, and panics if two are built in and none is chosen.
+        // The client can be given no provider. It installs the process's default itself if there is none, and
+        // panics then if two are built in. One that the application has installed stays.
         let _ = aws_lc_rs::default_provider().install_default();
-        Self { files, shared: None, reported: None }
+        Self { files, reported: None }
     }
 
     /// Opens a session over TLS.
     pub(crate) async fn connect(
-        &mut self,
+        &self,
         connector: Connector,
-        ensemble: &ConnectString,
+        node: &Address,
     ) -> Result<Client, Error> {
         // The client would panic on one.
-        if ensemble.nodes().iter().any(|node| ServerName::try_from(node.host().as_str()).is_err()) {
+        if ServerName::try_from(node.host().as_str()).is_err() {
             return Err(Error::BadArguments(&"a host has a name that no certificate can have"));
         }
-        let shared = self.shared.insert(TlsDynamicCerts::new(convert(&self.files)?));
-        let connector = connector.with_tls(TlsOptions::new().with_certs(shared.clone()));
-        connector.secure_connect(&ensemble.for_tls_client()).await
+        let connector = connector.with_tls(TlsOptions::new().with_certs(convert(&self.files)?));
+        connector.secure_connect(&for_tls_client(node)).await
     }
 
     /// Reads the files again, or else keeps what they held.
@@ -48,9 +45,6 @@ impl Certificates {
             warn!("keeping the TLS files for ZooKeeper as they were: {fault}");
         }
         self.reported = fault;
-        if let (Some(shared), Ok(certs)) = (&self.shared, convert(&self.files)) {
-            shared.update(certs);
-        }
     }
 }
 

@@ -10,11 +10,14 @@ use zklb_log::{info, warn};
 use zookeeper_client::{Client, Error, SessionInfo};
 
 use crate::config::Config;
+use crate::config::address::Address;
 use crate::config::credentials::Scheme;
-use crate::lease::ledger::Moment;
+use crate::lease::ledger::Ledger;
 use crate::retry::pauses;
 use crate::session::certificates::Certificates;
+use crate::session::connection::Connection;
 use crate::session::diagnosis::{Diagnosis, diagnose};
+use crate::session::nodes;
 use crate::sys::uptime;
 
 /// A healthy node can be this quiet while it writes to disk.
@@ -25,74 +28,112 @@ pub(crate) struct Connector {
     config: Arc<Config>,
     leased: bool,
     certificates: Option<Certificates>,
+    ledger: watch::Sender<Ledger>,
+    /// The session to resume. A restarted ensemble revives it and its nodes however long the outage was, so a
+    /// new one would leave ghosts.
+    session: Option<SessionInfo>,
+    /// The node of the last connection, and the timeout that it granted.
+    last: Option<(Address, Duration)>,
     /// Set while the ensemble is there, and will not have us.
     pub(crate) rejection: watch::Sender<Option<String>>,
 }
 
 impl Connector {
-    pub(crate) fn new(config: Arc<Config>, leased: bool) -> Self {
+    pub(crate) fn new(config: Arc<Config>, leased: bool, ledger: watch::Sender<Ledger>) -> Self {
         let is_remote = config.ensemble.nodes().iter().any(|node| !node.host().is_loopback());
         let is_digest = config.credentials.as_ref().is_some_and(|own| own.scheme == Scheme::Digest);
         if is_digest && is_remote && config.tls.is_none() {
             warn!("the password for ZooKeeper crosses the network in the clear; use TLS or SASL");
         }
         let certificates = config.tls.clone().map(Certificates::new);
-        Self { config, leased, certificates, rejection: watch::Sender::default() }
+        let (session, last, rejection) = Default::default();
+        Self { config, leased, certificates, ledger, session, last, rejection }
     }
 
-    /// A client, and when the successful try began.
-    ///
-    /// A client gives its session up after an outage, but a restarted ensemble revives that session and
-    /// its nodes. Resuming `previous` first keeps them ours, where a new session would leave ghosts.
-    pub(crate) async fn connect(&mut self, mut previous: Option<SessionInfo>) -> (Client, Moment) {
+    /// A connection on the last session or, once that has expired, on a new one.
+    pub(crate) async fn connect(&mut self) -> Connection {
         let (config, rejection) = (self.config.clone(), self.rejection.clone());
         let (failure, failures) = watch::channel(Error::NoHosts);
         let tries = async {
             let mut pause = pauses();
             loop {
-                let began = uptime();
-                match self.try_once(previous.clone()).await {
-                    Ok(client) => return (client, began),
-                    Err(Error::SessionExpired) if previous.take().is_some() => {
+                if let Some(certificates) = &mut self.certificates {
+                    certificates.renew().await;
+                }
+                match self.try_each_node().await {
+                    Ok(connection) => return connection,
+                    Err(Error::SessionExpired) if self.session.take().is_some() => {
+                        self.ledger.send_modify(Ledger::revoke);
                         warn!("the ZooKeeper session has expired; opening a new one");
                     }
                     Err(error) => {
                         failure.send_replace(error);
                         sleep(pause()).await;
-                        self.renew_certificates().await;
                     }
                 }
             }
         };
         // Side by side, so that asking a silent node holds no try up.
-        let (client, began) = tokio::select! {
-            connected = tries => connected,
+        let connection = tokio::select! {
+            connection = tries => connection,
             never = report(failures, &config, &rejection) => match never {},
         };
         rejection.send_replace(None);
-        let (granted, wanted) = (client.session_timeout(), config.session_timeout);
-        if granted != wanted {
-            warn!("ZooKeeper grants a session timeout of {granted:?}, not {wanted:?}");
-        }
-        info!("connected to ZooKeeper at {}", config.ensemble);
-        (client, began)
+        connection
     }
 
-    pub(crate) async fn renew_certificates(&mut self) {
-        if let Some(certificates) = &mut self.certificates {
-            certificates.renew().await;
+    async fn try_each_node(&mut self) -> Result<Connection, Error> {
+        for node in nodes::in_turn(&self.config, self.last.as_ref().map(|(node, _)| node)).await {
+            match self.try_node(node).await {
+                Err(Error::NoHosts | Error::Timeout) => {}
+                outcome => return outcome,
+            }
         }
+        Err(Error::NoHosts)
     }
 
-    /// One round of the nodes, because the client's own back-off has no cap.
-    async fn try_once(&mut self, session: Option<SessionInfo>) -> Result<Client, Error> {
-        let Config { ensemble, session_timeout, credentials, .. } = &*self.config;
+    async fn try_node(&mut self, node: Address) -> Result<Connection, Error> {
+        // A node applies its limits to our session as soon as it hears of it, and its answer may be lost. So
+        // while the lease counts on the old timeout, a spare session finds the new one out first.
+        if !self.ledger.borrow().time_left(uptime()).is_zero() {
+            let spare = self.open(&node, None).await?;
+            let granted = spare.client.session_timeout();
+            self.ledger.send_modify(|ledger| ledger.limit(granted, uptime()));
+            spare.close().await;
+        }
+        let began = uptime();
+        let connection = self.open(&node, self.session.clone()).await?;
+        let (session, granted) =
+            (connection.client.session_id().0, connection.client.session_timeout());
+        self.ledger.send_modify(|ledger| ledger.connected(session, granted, began, uptime()));
+        let is_resumed = self.session.replace(connection.client.clone().into_session()).is_some();
+
+        let Config { ensemble, session_timeout: wanted, .. } = &*self.config;
+        if granted != self.last.replace((node, granted)).map_or(*wanted, |(_, before)| before) {
+            warn!("ZooKeeper grants a session timeout of {granted:?}, where we ask for {wanted:?}");
+        }
+        if is_resumed {
+            // The node may lag behind what the session has seen and written.
+            let _ = connection.lost.run_until_cancelled(connection.client.sync("/")).await;
+            info!("reconnected to ZooKeeper");
+        } else {
+            info!("connected to ZooKeeper at {ensemble}");
+        }
+        Ok(connection)
+    }
+
+    async fn open(
+        &self,
+        node: &Address,
+        session: Option<SessionInfo>,
+    ) -> Result<Connection, Error> {
+        let Config { session_timeout, credentials, .. } = &*self.config;
         let mut connector =
             Client::connector().with_session_timeout(*session_timeout).with_fail_eagerly();
         if self.leased {
-            // The client waits 0.4 T on a node that hangs, and may then try the same one again, which
-            // would outlast the lease.
-            let limit = (*session_timeout / 6).max(MIN_SILENCE).min(*session_timeout * 2 / 5);
+            // The client waits 0.4 T on a node that hangs, and two such waits would outlast the lease.
+            let timeout = self.last.as_ref().map_or(*session_timeout, |(_, granted)| *granted);
+            let limit = (timeout / 6).max(MIN_SILENCE).min(timeout * 2 / 5);
             connector = connector.with_connection_timeout(limit);
         }
         if let Some(session) = session {
@@ -101,9 +142,9 @@ impl Connector {
         if let Some(credentials) = credentials {
             connector = credentials.sign_in(connector);
         }
-        match &mut self.certificates {
-            Some(certificates) => certificates.connect(connector, ensemble).await,
-            None => connector.connect(&ensemble.for_client()).await,
+        match &self.certificates {
+            Some(certificates) => Connection::open(certificates.connect(connector, node)).await,
+            None => Connection::open(connector.connect(&nodes::for_client(node))).await,
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
-use tokio::net::lookup_host;
 use tokio::time::timeout;
 use zklb_tls::{ClientTls, is_tls_fault};
 use zookeeper_client::Error;
@@ -11,7 +10,7 @@ use zookeeper_client::Error;
 use crate::config::Config;
 use crate::config::address::Address;
 use crate::config::credentials::{Credentials, Scheme};
-use crate::sys::TcpStream;
+use crate::net::{connect, is_local_fault, resolve};
 
 const STEP_WITHIN: Duration = Duration::from_secs(1);
 
@@ -20,9 +19,14 @@ const STEP_WITHIN: Duration = Duration::from_secs(1);
 pub(crate) enum Diagnosis {
     #[error(r#"no node answers; check the address, or start one with "zklb zookeeper""#)]
     Silent,
-    #[error("a node accepts, but gives no session; it has no quorum, or takes {0}")]
+    #[error("this machine cannot dial {0}: {1}")]
+    Unable(Address, String),
+    #[error(
+        "a node accepts, but gives no session; it has no quorum, has its maxClientCnxns (60 by default) from \
+         this address already, or takes {0}"
+    )]
     Closed(&'static str),
-    #[error("the name {0} does not resolve")]
+    #[error("{0}")]
     Unresolved(String),
     /// Waiting will not help.
     #[error("{0}")]
@@ -53,11 +57,19 @@ pub(crate) async fn diagnose(error: &Error, config: &Config) -> Diagnosis {
 }
 
 async fn examine(node: &Address, tls: Option<&ClientTls>) -> Diagnosis {
-    if lookup_host(node.as_pair()).await.is_err() {
-        return Diagnosis::Unresolved(node.host().to_string());
+    match timeout(STEP_WITHIN, resolve(node)).await {
+        Ok(Ok(_)) => {}
+        Ok(Err(error)) => return Diagnosis::Unresolved(error.to_string()),
+        Err(_) => {
+            return Diagnosis::Unresolved(format!("no name server answers for {}", node.host()));
+        }
     }
-    let Ok(Ok(socket)) = timeout(STEP_WITHIN, TcpStream::connect(node.as_pair())).await else {
-        return Diagnosis::Silent;
+    let socket = match timeout(STEP_WITHIN, connect(node)).await {
+        Ok(Ok(socket)) => socket,
+        Ok(Err(error)) if is_local_fault(&error) => {
+            return Diagnosis::Unable(node.clone(), error.to_string());
+        }
+        _ => return Diagnosis::Silent,
     };
     let Some(tls) = tls else { return Diagnosis::Closed("only TLS") };
     let rejected = |cause: &dyn std::fmt::Display| {

@@ -3,7 +3,7 @@
 use zklb_tls::ClientTls;
 use zookeeper_client::{Client, Connector, Error};
 
-use crate::config::connect_string::ConnectString;
+use crate::config::address::Address;
 
 pub(crate) struct Certificates;
 
@@ -12,11 +12,7 @@ impl Certificates {
         Self
     }
 
-    pub(crate) async fn connect(
-        &mut self,
-        _: Connector,
-        _: &ConnectString,
-    ) -> Result<Client, Error> {
+    pub(crate) async fn connect(&self, _: Connector, _: &Address) -> Result<Client, Error> {
         Err(Error::BadArguments(&"zklb-zk was built without its feature \"tls\""))
     }
 

@@ -1,89 +1,71 @@
-//! The task behind a [`ZooKeeper`](crate::ZooKeeper): connect, follow the state, start over.
+//! The task behind a [`ZooKeeper`](crate::ZooKeeper): connect, publish the connection while it lasts, start over.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
-use zklb_log::{info, warn};
-use zookeeper_client::{Client, SessionState};
+use zklb_log::warn;
 
 use crate::config::Config;
 use crate::lease::ledger::Ledger;
-use crate::lease::renew;
+use crate::lease::{notice_suspensions, renew};
+use crate::retry::pauses;
+use crate::session::connection::Connection;
 use crate::session::connector::Connector;
 
-const CLOSE_WAIT: Duration = Duration::from_secs(1);
+/// After connections that break sooner than this, the next one waits.
+const SETTLED_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Supervisor {
     leased: bool,
     pub(crate) connector: Connector,
-    pub(crate) client: watch::Sender<Option<Client>>,
+    pub(crate) connection: watch::Sender<Option<Connection>>,
     pub(crate) ledger: watch::Sender<Ledger>,
 }
 
 impl Supervisor {
     pub(crate) fn new(config: Arc<Config>, leased: bool) -> Self {
-        let connector = Connector::new(config, leased);
-        Self {
-            leased,
-            connector,
-            client: watch::Sender::default(),
-            ledger: watch::Sender::default(),
-        }
+        let ledger = watch::Sender::default();
+        let connector = Connector::new(config, leased, ledger.clone());
+        Self { leased, connector, connection: watch::Sender::default(), ledger }
     }
 
     pub(crate) async fn run(mut self, stop: CancellationToken) {
-        let mut previous = None;
-        while let Some((client, began)) =
-            stop.run_until_cancelled(self.connector.connect(previous.take())).await
-        {
-            let (session, timeout) = (client.session_id().0, client.session_timeout());
-            self.ledger.send_modify(|ledger| ledger.connected(session, timeout, began));
+        let (ledger, leased) = (self.ledger.clone(), self.leased);
+        // The lease ends before any client is dropped, which would take the session's nodes with it.
+        let stopped = stop.cancelled().map(|()| ledger.send_modify(Ledger::revoke));
+        tokio::select! {
+            biased;
+            () = stopped => {}
+            never = self.stay_connected() => match never {},
+            never = notice_suspensions(&ledger), if leased => match never {},
+        }
+        if let Some(connection) = self.connection.send_replace(None) {
+            connection.close().await;
+        }
+    }
+
+    async fn stay_connected(&mut self) -> Infallible {
+        let mut pause = pauses();
+        loop {
+            let (connection, connected_at) = (self.connector.connect().await, Instant::now());
+            self.connection.send_replace(Some(connection.clone()));
             tokio::select! {
-                () = stop.cancelled() => {}
-                () = follow(&client, &self.client, &mut self.connector) => {}
-                never = renew(&client, &self.ledger), if self.leased => match never {},
+                biased;
+                () = connection.lost.cancelled() => {}
+                never = renew(&connection.client, &self.ledger), if self.leased => match never {},
             }
-            // The lease ends before the session's nodes can go.
-            self.ledger.send_modify(Ledger::revoke);
-            self.client.send_replace(None);
-            if stop.is_cancelled() {
-                return close(client).await;
-            }
-            previous = Some(client.into_session());
-        }
-    }
-}
-
-/// Publishes `client` whenever it is connected, until it ends.
-async fn follow(
-    client: &Client,
-    publish: &watch::Sender<Option<Client>>,
-    connector: &mut Connector,
-) {
-    let mut states = client.state_watcher();
-    let mut state = states.state();
-    while !state.is_terminated() {
-        publish.send_replace((state == SessionState::SyncConnected).then(|| client.clone()));
-        if state == SessionState::Disconnected {
+            self.connection.send_replace(None);
             warn!("lost the connection to ZooKeeper; reconnecting");
-            connector.renew_certificates().await;
+            if connected_at.elapsed() < SETTLED_AFTER {
+                sleep(pause()).await;
+            } else {
+                pause = pauses();
+            }
         }
-        state = states.changed().await;
-        if state == SessionState::SyncConnected {
-            info!("reconnected to ZooKeeper");
-        }
-    }
-}
-
-/// The client has no `close`. It ends its session once its last clone is gone, and a process that
-/// exits before then leaves its nodes behind for a session timeout.
-async fn close(client: Client) {
-    let mut states = client.state_watcher();
-    drop(client);
-    if states.state() == SessionState::SyncConnected {
-        let _ = timeout(CLOSE_WAIT, states.changed()).await;
     }
 }

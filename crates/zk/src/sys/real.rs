@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, SockRef, Socket, Type};
+use tokio::net::TcpSocket;
 pub use tokio::net::{TcpListener, TcpStream};
 pub use tokio::spawn;
 use tokio::task::JoinSet;
@@ -35,6 +36,16 @@ pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpList
     // The kernel cuts this down to its own limit. A whole server's sessions can arrive at once.
     socket.listen(u16::MAX.into())?;
     TcpListener::from_std(socket.into())
+}
+
+/// Whether `address` takes connections. On Linux the last packet of the handshake is held back and a reset sent in
+/// its place, so the program never sees the connection: it logs nothing, and holds no dropped one against us.
+pub async fn half_open(address: SocketAddr) -> io::Result<()> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    #[cfg(target_os = "linux")]
+    SockRef::from(&socket).set_tcp_quickack(false)?;
+    SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+    socket.connect(address).await.map(drop)
 }
 
 /// Turns Nagle's algorithm off for the sockets that `listener` accepts.

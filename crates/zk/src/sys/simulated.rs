@@ -1,6 +1,7 @@
 //! The names of `real.rs` on a turmoil host.
 #![expect(missing_docs, reason = "`real.rs` describes each")]
 
+use std::cell::Cell;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -15,6 +16,10 @@ use super::Traffic;
 
 pub async fn listen(address: SocketAddr, _: Traffic) -> io::Result<TcpListener> {
     TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+}
+
+pub async fn half_open(address: SocketAddr) -> io::Result<()> {
+    TcpStream::connect(address).await.map(drop)
 }
 
 pub fn set_nodelay(_: &TcpListener) -> io::Result<()> {
@@ -37,7 +42,14 @@ pub fn unix_time() -> Duration {
 }
 
 pub fn uptime() -> Duration {
-    turmoil::sim_elapsed().unwrap_or_default()
+    turmoil::sim_elapsed().unwrap_or_default() + SUSPENDED.get()
+}
+
+thread_local!(static SUSPENDED: Cell<Duration> = Cell::default());
+
+/// Has [`uptime`] jump while timers stand still, as after every machine has been suspended for `time`.
+pub fn suspend(time: Duration) {
+    SUSPENDED.set(SUSPENDED.get() + time);
 }
 
 pub fn unique_id() -> Uuid {

@@ -5,7 +5,6 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::spawn_local;
 use tokio::time::Instant;
 
 use crate::access::{Acl, SaslOptions};
@@ -141,6 +140,12 @@ impl Client {
         ask!(self, Children, request, |found, watcher| found.map(|names| (names, watcher)))
     }
 
+    /// Only for the root.
+    pub async fn list_ephemerals(&self, path: &str) -> Result<Vec<String>> {
+        assert_eq!(path, "/");
+        ask!(self, Children, Request::Ephemerals, |found, _| found).await
+    }
+
     /// A lone server never lags.
     pub async fn sync(&self, _path: &str) -> Result<()> {
         self.ask(Request::Ping).await.map(drop)
@@ -261,6 +266,10 @@ impl OneshotWatcher {
 pub struct StateWatcher(watch::Receiver<SessionState>);
 
 impl StateWatcher {
+    pub fn peek_state(&self) -> SessionState {
+        *self.0.borrow()
+    }
+
     pub fn state(&mut self) -> SessionState {
         *self.0.borrow_and_update()
     }
@@ -327,7 +336,8 @@ impl Connector {
         let ((calls, called), (publish, state)) =
             (mpsc::unbounded_channel(), watch::channel(SessionState::SyncConnected));
         let session = SessionId(connection.session.unwrap());
-        spawn_local(connection.run(channel, called, publish));
-        Ok(Client { calls, state, session, session_timeout: self.session_timeout })
+        let session_timeout = connection.session_timeout;
+        spawns::spawn(connection.run(channel, called, publish));
+        Ok(Client { calls, state, session, session_timeout })
     }
 }

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use turmoil::net::TcpStream;
 
@@ -45,7 +46,9 @@ impl Connection {
         };
         let (session, channel) =
             timeout(self.silence_limit, exchange).await.ok().flatten().ok_or(Error::NoHosts)?;
-        (self.session, self.heard) = (Some(session.ok_or(Error::SessionExpired)?), Instant::now());
+        let (session, granted) = session.ok_or(Error::SessionExpired)?;
+        (self.session, self.session_timeout, self.heard) = (Some(session), granted, Instant::now());
+        self.silence_limit = self.silence_limit.min(granted * 2 / 5);
         Ok(channel)
     }
 
@@ -73,6 +76,8 @@ impl Connection {
     /// `None` if the server says that the session has expired.
     async fn reconnect(&mut self) -> Option<Channel> {
         let mut pause = FIRST_PAUSE;
+        // The real one looks the host up first.
+        yield_now().await;
         loop {
             match self.connect().await {
                 Err(Error::NoHosts) => sleep(pause).await,

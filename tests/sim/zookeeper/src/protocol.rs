@@ -21,8 +21,8 @@ pub(crate) struct Connect {
     pub(crate) watches: (Vec<Watch>, i64),
 }
 
-/// The session, or `None` if the one to resume has expired.
-pub(crate) type Connected = Option<i64>;
+/// The session and the timeout that it is granted, or `None` if the one to resume has expired.
+pub(crate) type Connected = Option<(i64, Duration)>;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Watch {
@@ -61,6 +61,7 @@ pub(crate) enum Request {
         watch: bool,
     },
     ManyData(Vec<String>),
+    Ephemerals,
     Ping,
     Close,
 }

@@ -30,6 +30,8 @@ pub struct Statistics {
     pub watches: usize,
     /// The znodes whose data or children have been read.
     pub reads: usize,
+    /// The connections that have asked for a session.
+    pub connects: usize,
 }
 
 #[derive(Default)]
@@ -37,9 +39,11 @@ struct State {
     tree: Tree,
     sessions: BTreeMap<i64, Session>,
     last_session: i64,
+    max_timeout: Option<Duration>,
     reads: usize,
 }
 
+#[derive(Clone)]
 struct Session {
     timeout: Duration,
     heard: Instant,
@@ -66,6 +70,22 @@ impl Server {
         }
     }
 
+    /// As `maxSessionTimeout`, for the sessions that connect from now on.
+    pub fn set_max_timeout(&self, timeout: Duration) {
+        self.0.borrow_mut().max_timeout = Some(timeout);
+    }
+
+    /// Copies the znodes and the sessions, and returns what puts the copy back while the server is down.
+    pub fn back_up(&self) -> impl FnOnce() + use<> {
+        let (disk, state) = (self.0.clone(), self.0.borrow());
+        let (tree, mut sessions) = (state.tree.clone(), state.sessions.clone());
+        sessions.values_mut().for_each(|it| it.connection = mpsc::unbounded_channel().0);
+        move || {
+            let mut state = disk.borrow_mut();
+            (state.tree, state.sessions) = (tree, sessions);
+        }
+    }
+
     /// The data of the children of `path`, read from outside the network.
     pub fn peek_children(&self, path: &str) -> Vec<Vec<u8>> {
         let tree = &self.0.borrow().tree;
@@ -74,12 +94,13 @@ impl Server {
     }
 
     pub fn statistics(&self) -> Statistics {
-        let State { tree, sessions, reads, .. } = &*self.0.borrow();
+        let State { tree, sessions, reads, last_session, .. } = &*self.0.borrow();
         Statistics {
             znodes: tree.nodes.len(),
             ephemerals: tree.nodes.values().filter(|node| node.stat.ephemeral_owner != 0).count(),
             watches: sessions.values().map(|session| session.watches.len()).sum(),
             reads: *reads,
+            connects: *last_session as usize,
         }
     }
 
@@ -97,7 +118,7 @@ impl Server {
         let connect = channel.recv().await?;
         let session = self.0.borrow_mut().connect(connect, connection);
         channel.send(&session).await?;
-        let session = session?;
+        let (session, _) = session?;
         loop {
             tokio::select! {
                 biased;
@@ -117,6 +138,7 @@ impl State {
         if session.is_some_and(|id| !self.sessions.contains_key(&id)) {
             return None;
         }
+        let timeout = timeout.min(self.max_timeout.unwrap_or(timeout));
         self.last_session += 1;
         let (id, mut kept) = (session.unwrap_or(self.last_session), BTreeSet::new());
         for watch in watches {
@@ -127,7 +149,7 @@ impl State {
         }
         self.sessions
             .insert(id, Session { timeout, heard: Instant::now(), connection, watches: kept });
-        Some(id)
+        Some((id, timeout))
     }
 
     fn handle(&mut self, id: i64, request: Request) {
@@ -161,6 +183,7 @@ impl State {
                 };
                 (Response::ManyData(paths.iter().map(one).collect()), None)
             }
+            Request::Ephemerals => (Response::Children(Ok(self.tree.owned_by(id).collect())), None),
             Request::Ping => (Response::Done, None),
             Request::Close => {
                 self.end(id);
@@ -176,7 +199,9 @@ impl State {
 
     fn end(&mut self, id: i64) {
         self.sessions.remove(&id);
-        self.write(self.tree.deletions_for(id), id);
+        let deletions =
+            self.tree.owned_by(id).map(|path| Operation::Delete { path, version: None });
+        self.write(deletions.collect(), id);
     }
 
     fn write(&mut self, operations: Vec<Operation>, session: i64) -> Response {

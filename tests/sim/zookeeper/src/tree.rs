@@ -54,10 +54,9 @@ impl Tree {
         Ok((made, events))
     }
 
-    /// The operations that end `session`.
-    pub(crate) fn deletions_for(&self, session: i64) -> Vec<Operation> {
-        let owned = self.nodes.iter().filter(|(_, node)| node.stat.ephemeral_owner == session);
-        owned.map(|(path, _)| Operation::Delete { path: path.clone(), version: None }).collect()
+    pub(crate) fn owned_by(&self, session: i64) -> impl Iterator<Item = String> {
+        let owned = self.nodes.iter().filter(move |(_, node)| node.stat.ephemeral_owner == session);
+        owned.map(|(path, _)| path.clone())
     }
 
     /// The event that `watch` has missed since the transaction `seen`, if any.

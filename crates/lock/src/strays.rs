@@ -1,0 +1,90 @@
+//! Removing nodes that our session owns, and that no ticket stands for.
+//!
+//! An ensemble that is restored from a copy of its data brings back nodes that we have deleted. They would keep
+//! everyone waiting, us too, for as long as the session lasts.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+use zklb_log::warn;
+use zklb_zk::zookeeper_client::{Client, Error as ZkError};
+use zklb_zk::{ZooKeeper, sys};
+
+/// The unique prefixes of the names of a session's tickets.
+type Prefixes = Arc<Mutex<BTreeSet<String>>>;
+
+/// Looks for strays after every reconnect, until it is dropped.
+#[derive(Debug)]
+pub(crate) struct Sweeper {
+    in_use: Prefixes,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Keeps the node with one prefix from being swept, until it is dropped.
+#[derive(Debug)]
+pub(crate) struct InUse {
+    sweeper: Arc<Sweeper>,
+    prefix: String,
+}
+
+impl Sweeper {
+    pub(crate) fn start(zk: &ZooKeeper) -> Arc<Self> {
+        let in_use = Prefixes::default();
+        let task = sys::spawn(run(zk.clone(), in_use.clone()));
+        Arc::new(Self { in_use, _task: AbortOnDropHandle::new(task) })
+    }
+
+    /// To be called before the node is asked for.
+    pub(crate) fn spare(self: &Arc<Self>, prefix: &str) -> InUse {
+        self.in_use.lock().insert(prefix.into());
+        InUse { sweeper: self.clone(), prefix: prefix.into() }
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.sweeper.in_use.lock().remove(&self.prefix);
+    }
+}
+
+async fn run(zk: ZooKeeper, in_use: Prefixes) {
+    let (in_use, mut is_first) = (&in_use, true);
+    let sweep_and_wait = |client| {
+        let is_resumed = !std::mem::take(&mut is_first);
+        async move {
+            if is_resumed {
+                sweep(client, in_use).await?;
+            }
+            std::future::pending::<Result<(), _>>().await
+        }
+    };
+    let _ = zk.retry(sweep_and_wait).await;
+}
+
+/// Fails only if it is worth trying again.
+async fn sweep(client: Client, in_use: &Prefixes) -> Result<(), ZkError> {
+    let is_stray = |path: &String| {
+        let name = path.rsplit('/').next().unwrap_or_default();
+        let in_use = in_use.lock();
+        !in_use.range(..name.to_owned()).next_back().is_some_and(|it| name.starts_with(it))
+    };
+    let remove_all = async {
+        for path in client.list_ephemerals("/").await?.into_iter().filter(is_stray) {
+            match client.delete(&path, None).await {
+                Ok(()) => warn!("removed {path}, a node of ours that nobody was using"),
+                Err(ZkError::NoNode) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    };
+    remove_all.await.or_else(|error| {
+        if zklb_zk::is_transient(&error) {
+            return Err(error);
+        }
+        warn!("cannot clear away unused nodes of ours: {error}");
+        Ok(())
+    })
+}
