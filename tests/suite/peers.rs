@@ -9,6 +9,7 @@ use zklb_localzk::free_port;
 use zklb_lock::{Error, Locks, Naming};
 use zklb_registry::Protocol;
 use zklb_testkit::{Cluster, Greeter, Process, eventually, eventually_eq, in_time, java};
+use zklb_zk::zookeeper_client::{Acl, Acls, AuthId, CreateMode, Permission};
 
 /// Long enough for a contender that would not wait to show it.
 const WHILE: Duration = Duration::from_millis(500);
@@ -99,6 +100,42 @@ async fn every_recipe_excludes_kazoos_and_other_namings_are_errors() {
         &[("mutex", "mutex"), ("lead", "lead"), ("semaphore", "semaphore")],
     )
     .await;
+}
+
+#[tokio::test]
+async fn a_semaphore_keeps_its_count_where_kazoo_does_and_each_refuses_another() {
+    let cluster = Cluster::start(1).await;
+    let (mut kazoo, zk) = (kazoo(&cluster), cluster.observer().await);
+    let locks = cluster.locks().with_naming(Naming::Kazoo);
+    let take = async |path, permits| locks.semaphore(path, permits)?.try_acquire().await;
+    let stored = async |path| zk.get_data(path).await.unwrap().0;
+
+    kazoo.write("semaphore /theirs\n");
+    kazoo.prints("held /theirs").await;
+    let error = take("/theirs", 5).await.err();
+    assert!(
+        matches!(error, Some(Error::PermitsMismatch { stored: 1, permits: 5, .. })),
+        "{error:?}"
+    );
+    assert_eq!(cluster.children("/theirs").await.len(), 1);
+    zk.set_data("/theirs", b"5\n", None).await.unwrap();
+    assert!(take("/theirs", 5).await.unwrap().is_some());
+
+    // Version 0.1.0 left the folder empty. Other data, and a folder that we may not write, stay as they are.
+    let no_writing = [Acl::new(Permission::READ | Permission::CREATE, AuthId::anyone())];
+    for (path, acl, before, after) in [
+        ("/empty", Acls::anyone_all(), "", "2"),
+        ("/noted", Acls::anyone_all(), "imports", "imports"),
+        ("/guarded", Acls::new(&no_writing), "", ""),
+    ] {
+        zk.create(path, before.as_bytes(), &CreateMode::Persistent.with_acls(acl)).await.unwrap();
+        assert!(take(path, 2).await.unwrap().is_some());
+        assert_eq!(stored(path).await, after.as_bytes());
+    }
+
+    assert!(take("/new/ours", 5).await.unwrap().is_some());
+    kazoo.write("release\nsemaphore /new/ours\n");
+    kazoo.logs("Inconsistent max leases: 5, expected: 1").await;
 }
 
 #[tokio::test]

@@ -51,6 +51,19 @@ pub enum Error {
         #[doc(hidden)]
         advice: &'static str,
     },
+    /// With kazoo's naming, the semaphore's folder holds another number of permits.
+    #[error(
+        "the semaphore {path} has a count of {stored}, not {permits}; use that count, or set the znode's data to {permits}"
+    )]
+    #[non_exhaustive]
+    PermitsMismatch {
+        /// The semaphore's path.
+        path: String,
+        /// The number in the folder.
+        stored: usize,
+        /// The number that was asked for.
+        permits: usize,
+    },
     /// The path has had 2^31 contenders, and ZooKeeper can no longer put new ones in order.
     #[error("{path} has run out of sequence numbers; delete it while nobody holds it")]
     #[non_exhaustive]

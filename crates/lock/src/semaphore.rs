@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 use zklb_zk::watch_children;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
 
 use crate::error::Error;
 use crate::guard::Guard;
@@ -21,7 +22,8 @@ const CURATOR_FOLDERS: [&str; 2] = ["locks", "leases"];
 /// At most a set number of holders, admitted in order of arrival. It waits and fails as a
 /// [`Mutex`](crate::Mutex) does.
 ///
-/// It shares a path with Curator's `InterProcessSemaphoreV2`, or with kazoo's `Semaphore`.
+/// It shares a path with Curator's `InterProcessSemaphoreV2`, or with kazoo's `Semaphore`. With kazoo's
+/// naming the folder holds the number of permits, and any other is [`Error::PermitsMismatch`].
 ///
 /// ```
 /// # async fn example(locks: zklb_lock::Locks) -> Result<(), zklb_lock::Error> {
@@ -77,6 +79,7 @@ impl Semaphore {
         });
         let wait = async {
             self.check_layout().await?;
+            self.check_permits().await?;
             while let Some(gate) =
                 self.gate.reach_front(Kind::Mutex, id, give_up_at_the_gate.as_mut()).await?
             {
@@ -130,6 +133,54 @@ impl Semaphore {
         };
         let zk = self.gate.zookeeper();
         zk.retry(watch).await.map_err(|error| Error::from_zookeeper(zk, error, path))
+    }
+
+    /// kazoo keeps the number of permits as the folder's data, and ignores data that is no number.
+    /// Curator keeps none.
+    async fn check_permits(&self) -> Result<(), Error> {
+        if self.gate.locks.naming == Naming::Curator {
+            return Ok(());
+        }
+        let (zk, top) = (self.gate.zookeeper(), &self.gate.folder.top);
+        let data = zk.retry(|client| async move { self.read_or_store_permits(&client).await });
+        let data = data.await.map_err(|error| Error::from_zookeeper(zk, error, top))?;
+        match String::from_utf8_lossy(&data).trim().parse() {
+            Ok(stored) if stored != self.permits => {
+                Err(Error::PermitsMismatch { path: top.to_string(), stored, permits: self.permits })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The folder's data, which becomes our number if the folder is missing or empty.
+    async fn read_or_store_permits(&self, client: &Client) -> Result<Vec<u8>, ZkError> {
+        let (top, ours) = (&self.gate.folder.top, self.permits.to_string().into_bytes());
+        let options = self.gate.zookeeper().creating(CreateMode::Persistent);
+        loop {
+            let stored = match client.get_data(top.as_str()).await {
+                Ok((data, _)) if !data.is_empty() => return Ok(data),
+                Ok((_, stat)) => {
+                    match client.set_data(top.as_str(), &ours, Some(stat.version)).await {
+                        // Taking a permit needs no right to write to the folder.
+                        Err(ZkError::NoAuth) => return Ok(Vec::new()),
+                        outcome => outcome.map(drop),
+                    }
+                }
+                Err(ZkError::NoNode) => {
+                    client.create(top.as_str(), &ours, &options).await.map(drop)
+                }
+                Err(error) => Err(error),
+            };
+            match stored {
+                Ok(()) => return Ok(ours),
+                // Somebody else was first.
+                Err(ZkError::BadVersion | ZkError::NodeExists) => {}
+                Err(ZkError::NoNode) => {
+                    client.mkdir(top.parent().unwrap_or_default().as_str(), &options).await?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// Curator keeps two folders at the semaphore's path, and kazoo keeps its holders there.
