@@ -183,6 +183,11 @@ async fn tls_to_the_ensemble_works_names_each_fault_and_takes_renewed_files() {
     let mut cluster = with_tls(&pki).await;
     let (trust, identity) = (pki.trust("zk-tls"), pki.identity("zk-tls", "client"));
     let server = cluster.server(&format!("{trust} {identity}")).await;
+    pki.openssl("x509 -in ca.crt -addtrust serverAuth -out trusted.crt");
+    let trusted = trust.replace("ca.crt", "trusted.crt");
+    cluster.zklb(&format!("status {trusted} {identity}")).await.unwrap();
+    pki.openssl("x509 -in ca.crt -addreject serverAuth -out rejected.crt");
+    fs::write(pki.path("rejected.crt"), pki.read("rejected.crt") + &other.read("ca.crt")).unwrap();
 
     let cases = [
         (String::new(), "takes only TLS"),
@@ -190,6 +195,10 @@ async fn tls_to_the_ensemble_works_names_each_fault_and_takes_renewed_files() {
         (format!("{trust} {}", other.identity("zk-tls", "client")), "our certificate"),
         (
             format!("{} {identity}", other.trust("zk-tls")),
+            "its certificate is not from a CA that we trust",
+        ),
+        (
+            format!("{} {identity}", trust.replace("ca.crt", "rejected.crt")),
             "its certificate is not from a CA that we trust",
         ),
         (

@@ -4,7 +4,7 @@ use std::fs;
 
 use zklb_client::{Client, ClientTls};
 use zklb_server::{Request, Server, ServerTls};
-use zklb_testkit::{Pki, Process, Serving, binary};
+use zklb_testkit::{Pki, Process, Serving, WorkServer, binary, eventually};
 
 async fn serves(pki: &Pki, certificate: &str, key: &str) {
     let server = ServerTls::builder(pki.path(certificate), pki.path(key)).load();
@@ -47,12 +47,90 @@ async fn a_chain_and_its_key_work_in_one_file_however_that_was_saved() {
     let parts = ["leaf.key", "leaf.crt", "middle.crt"].map(|file| pki.read(file));
     for text in [
         parts.concat(),
+        parts.each_ref().map(|part| part.trim_end()).concat(),
+        parts.concat().replace("CERTIFICATE", "TRUSTED CERTIFICATE"),
         parts.each_ref().map(|part| format!("\u{feff}{}", part.replace('\n', "\r\n"))).concat(),
         format!("  {}", parts.concat().replace('\n', " \n  ").trim_end()),
     ] {
         fs::write(pki.path("all.pem"), text).unwrap();
         serves(&pki, "all.pem", "all.pem").await;
     }
+}
+
+#[tokio::test]
+async fn a_ca_with_openssls_trust_settings_is_trusted_for_what_they_allow() {
+    let (pki, other) = (Pki::default(), Pki::default());
+    let echo = |request: Request| async { Ok(request.into_payload()) };
+    let call = async |(client, server): (ClientTls, ServerTls)| {
+        let serving = Serving::with(Server::builder().tls(server), move |_| echo).await;
+        let client = Client::builder(vec![serving.address.clone()]).tls(client).build();
+        let refused = eventually("a refusal", async || {
+            client.obstacle().is_some_and(|cause| cause.to_string().contains("CA"))
+        });
+        tokio::select! {
+            session = client.connect() => session.unwrap().call("hello").await.is_ok(),
+            () = refused => false,
+        }
+    };
+    let (client, server) = pki.sides();
+    for (settings, of_servers, of_clients) in [
+        ("-trustout", true, true),
+        ("-setalias ours", true, true),
+        ("-addtrust anyExtendedKeyUsage", true, true),
+        ("-addtrust serverAuth -setalias ours", true, false),
+        ("-addtrust emailProtection -addtrust clientAuth", false, true),
+        ("-addreject serverAuth", false, true),
+        ("-addtrust clientAuth -addreject anyExtendedKeyUsage", false, false),
+    ] {
+        pki.openssl(&format!("x509 -in ca.crt {settings} -out marked"));
+        fs::write(pki.path("bundle"), other.read("ca.crt") + &pki.read("marked")).unwrap();
+        let file = |name| pki.path(name);
+        let wary_client =
+            ClientTls::builder(file("bundle")).identity(file("client.crt"), file("client.key"));
+        let wary_server =
+            ServerTls::builder(file("server.crt"), file("server.key")).client_ca(file("bundle"));
+        let found = (
+            call((wary_client.load().unwrap(), server.clone())).await,
+            call((client.clone(), wary_server.load().unwrap())).await,
+        );
+        assert_eq!(found, (of_servers, of_clients), "{settings}");
+    }
+}
+
+#[tokio::test]
+async fn every_section_that_is_not_used_gets_a_warning_with_its_file_and_line() {
+    let pki = Pki::default();
+    pki.openssl("x509 -in ca.crt -addreject clientAuth -out rejected");
+    pki.openssl("crl2pkcs7 -nocrl -certfile ca.crt -out pkcs7");
+    pki.openssl("ca -config config -gencrl -out list");
+    let garbled = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+    let other = Pki::default();
+    for (file, extra, why) in [
+        ("ca.crt", garbled.into(), "cannot be parsed"),
+        ("ca.crt", pki.read("pkcs7"), "neither a certificate nor a revocation list"),
+        ("ca.crt", pki.read("ca.key"), "neither a certificate nor a revocation list"),
+        ("ca.crt", pki.read("ca.crt").replace("-----BEGIN", "----BEGIN"), "no BEGIN line"),
+        ("ca.crt", pki.read("rejected") + &other.read("ca.crt"), "trust settings"),
+        ("server.crt", garbled.into(), "cannot be parsed"),
+        ("server.crt", pki.read("list"), "is not a certificate"),
+        ("server.key", pki.read("client.key"), "not the first private key"),
+        ("server.key", pki.read("ca.crt"), "not the first private key"),
+    ] {
+        let sound = pki.read(file);
+        fs::write(pki.path(file), format!("{sound}{extra}")).unwrap();
+        let server = WorkServer::unregistered(&pki.mutual("server")).await;
+        let start = sound.lines().count() + 1;
+        let line = if why == "no BEGIN line" { start + extra.lines().count() - 1 } else { start };
+        let (said, place) = (server.stderr(), format!("{file}\", at line {line},"));
+        assert!(said.lines().any(|it| it.contains(&place) && it.contains(why)), "{why}: {said}");
+        fs::write(pki.path(file), sound).unwrap();
+    }
+
+    pki.openssl("ecparam -name prime256v1 -out parameters");
+    let all = ["parameters", "server.key", "server.crt", "ca.crt"].map(|file| pki.read(file));
+    fs::write(pki.path("all.pem"), all.concat()).unwrap();
+    let flags = format!("--tls-cert {} {}", pki.path("all.pem").display(), pki.trust("tls"));
+    assert!(!WorkServer::unregistered(&flags).await.stderr().contains("at line"));
 }
 
 #[tokio::test]
@@ -75,6 +153,12 @@ async fn a_file_that_cannot_work_stops_the_command_with_its_name_and_its_fault()
     pki.revoke("caller");
     fs::rename(pki.path("ca.crt"), pki.path("lists.crt")).unwrap();
     pki.openssl("x509 -in lists.crt -out ca.crt");
+    pki.openssl("x509 -in ca.crt -addreject serverAuth -out rejected.crt");
+    fs::write(
+        pki.path("cut.crt"),
+        format!("{}\n{}", &pki.read("ca.crt")[..92], pki.read("ca.crt")),
+    )
+    .unwrap();
     let secret = &pki.read("server.key");
 
     for (command, flags, fault) in [
@@ -117,6 +201,8 @@ async fn a_file_that_cannot_work_stops_the_command_with_its_name_and_its_fault()
             "a name that a certificate can have",
         ),
         ("client-runner", "--tls-ca server.key", r#"CA file "server.key" holds no certificate"#),
+        ("client-runner", "--tls-ca rejected.crt", "trust settings"),
+        ("client-runner", "--tls-ca cut.crt", "damaged or cut short"),
         ("client-runner", "--tls-ca mixed.crt", "is not PEM text throughout"),
         ("work-server", "--tls-cert server.crt --tls-key SECRET", "give the name of a PEM file"),
         ("client-runner", "--tls-ca lists.crt", "has two revocation lists of one CA"),

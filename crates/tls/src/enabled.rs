@@ -12,6 +12,7 @@ mod provider;
 mod server;
 mod transport;
 mod trust;
+mod trust_settings;
 
 pub use client::{ClientTls, ClientTlsBuilder, PemTexts, connect, pem_texts};
 pub use error::TlsError;

@@ -15,9 +15,11 @@ use webpki::KeyUsage;
 use super::error::TlsError;
 use super::fault::{explain, fault};
 use super::identity::IdentityFiles;
+use super::pem::Warning;
 use super::provider;
 use super::transport::Transport;
 use super::trust::Trust;
+use super::trust_settings::Peers;
 
 /// The CAs that a client trusts, and its own certificate. Clones share them, also after a reload.
 #[derive(Clone)]
@@ -35,9 +37,10 @@ pub struct ClientTlsBuilder {
 struct Loaded {
     config: Arc<ClientConfig>,
     texts: Arc<PemTexts>,
+    warnings: Vec<Warning>,
 }
 
-/// What the files held, for a library that makes its own connections.
+/// What is used of the files, as plain PEM, for a library that makes its own connections.
 pub struct PemTexts {
     /// The CAs.
     pub ca: String,
@@ -54,7 +57,13 @@ impl ClientTls {
     /// Reads the files again, for the connections to come. If it fails, nothing has changed.
     pub fn reload(&self) -> Result<(), TlsError> {
         let (files, current) = &*self.0;
-        files.read().map(|loaded| *current.write() = loaded)
+        let loaded = files.read()?;
+        // The files for ZooKeeper are read at every try to reconnect.
+        if loaded.warnings != current.read().warnings {
+            loaded.warnings.iter().for_each(Warning::log);
+        }
+        *current.write() = loaded;
+        Ok(())
     }
 }
 
@@ -94,12 +103,15 @@ impl ClientTlsBuilder {
     pub fn load(self) -> Result<ClientTls, TlsError> {
         self.server_name.as_deref().map(name).transpose()?;
         let loaded = self.read()?;
+        loaded.warnings.iter().for_each(Warning::log);
         Ok(ClientTls(Arc::new((self, loaded.into()))))
     }
 
     fn read(&self) -> Result<Loaded, TlsError> {
-        let (provider, trust) = (provider::seeded()?, Trust::load(&self.ca)?);
-        let load = |files: &IdentityFiles| files.load(KeyUsage::client_auth(), &provider);
+        let (provider, mut warnings) = (provider::seeded()?, Vec::new());
+        let trust = Trust::load(&self.ca, Peers::Servers, &mut warnings)?;
+        let load =
+            |files: &IdentityFiles| files.load(KeyUsage::client_auth(), &provider, &mut warnings);
         let identity = self.identity.as_ref().map(load).transpose()?;
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
@@ -110,8 +122,8 @@ impl ClientTlsBuilder {
             None => builder.with_no_client_auth(),
         };
         config.resumption = Resumption::disabled();
-        let texts = PemTexts { ca: trust.file.text, identity: identity.map(|own| own.texts) };
-        Ok(Loaded { config: config.into(), texts: texts.into() })
+        let texts = PemTexts { ca: trust.text, identity: identity.map(|own| own.texts) };
+        Ok(Loaded { config: config.into(), texts: texts.into(), warnings })
     }
 }
 

@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use webpki::{EndEntityCert, KeyUsage};
 
 use super::error::TlsError;
 use super::fault::{date, unfit};
-use super::pem::Pem;
+use super::pem::{Kind, Pem, Section, UNPARSABLE, Warning, certificate_text};
+use super::trust_settings;
 
 #[derive(Clone, Debug)]
 pub(crate) struct IdentityFiles {
@@ -20,7 +22,7 @@ pub(crate) struct IdentityFiles {
 
 pub(crate) struct Identity {
     pub(crate) resolver: Arc<SingleCertAndKey>,
-    /// Of the certificate and of the key.
+    /// The certificates and the key that are in use, as plain PEM.
     pub(crate) texts: (String, String),
 }
 
@@ -29,18 +31,22 @@ impl IdentityFiles {
         &self,
         usage: KeyUsage,
         provider: &CryptoProvider,
+        warnings: &mut Vec<Warning>,
     ) -> Result<Identity, TlsError> {
         let certificate = Pem::read("certificate", &self.certificate)?;
         let key = Pem::read("private key", &self.key)?;
-        if key.text.contains("ENCRYPTED") {
+        if key.sections.iter().any(Section::is_encrypted) {
             return Err(key.fault("has a passphrase; take it off with \"openssl pkey\""));
         }
-        let chain = certificate.all::<CertificateDer>()?;
+        let chain = chain(&certificate, warnings)?;
         let own = chain.first().ok_or_else(|| certificate.fault("holds no certificate"))?;
         vet(own, usage).map_err(|problem| certificate.fault(problem))?;
 
-        let secret = key.all::<PrivateKeyDer>()?.into_iter().next();
-        let secret = secret.ok_or_else(|| key.fault("holds no private key"))?;
+        let section = key.sections.iter().find(|section| section.kind() == Kind::Key);
+        let section = section.ok_or_else(|| key.fault("holds no private key"))?;
+        let texts = (chain.iter().map(|der| certificate_text(der)).collect(), section.text());
+        let secret = PrivateKeyDer::from_pem_slice(texts.1.as_bytes());
+        let secret = secret.map_err(|_| key.damaged(section.line))?;
         let pair =
             CertifiedKey::from_der(chain, secret, provider).map_err(|error| match error {
                 rustls::Error::InconsistentKeys(_) => key.fault(format!(
@@ -51,8 +57,47 @@ impl IdentityFiles {
                     key.fault("is not RSA of 2048 bits or more, ECDSA on a NIST curve, or Ed25519")
                 }
             })?;
-        Ok(Identity { resolver: Arc::new(pair.into()), texts: (certificate.text, key.text) })
+
+        warnings.extend(unused(&certificate, &key, section));
+        Ok(Identity { resolver: Arc::new(pair.into()), texts })
     }
+}
+
+/// The certificates in `file`, without any trust settings, which are no concern of a peer's.
+fn chain(
+    file: &Pem<'_>,
+    warnings: &mut Vec<Warning>,
+) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    let mut chain = Vec::new();
+    for section in file.sections.iter().filter(|section| section.kind() == Kind::Certificate) {
+        let whole = file.decode(section)?;
+        let der = trust_settings::split(&whole).map_or(&whole[..], |(der, _)| der);
+        let der = CertificateDer::from(der.to_vec());
+        // It is sent all the same, since a peer with another TLS library may be able to use it.
+        if webpki::anchor_from_trusted_cert(&der).is_err() {
+            warnings.push(file.unused(section, UNPARSABLE));
+        }
+        chain.push(der);
+    }
+    Ok(chain)
+}
+
+/// A warning for each section that is neither in the chain nor the key that is `used`.
+fn unused(certificate: &Pem<'_>, key: &Pem<'_>, used: &Section) -> Vec<Warning> {
+    let is_key = |it: &Section| it.kind() == Kind::KeyParameters || it.is_copy_of(used);
+    let mut warnings = Vec::new();
+    for section in &certificate.sections {
+        if section.kind() != Kind::Certificate && !is_key(section) {
+            warnings.push(certificate.unused(section, "is not a certificate, nor the key in use"));
+        }
+    }
+    for section in &key.sections {
+        // The two may be one file.
+        if !is_key(section) && !certificate.sections.iter().any(|it| it.is_copy_of(section)) {
+            warnings.push(key.unused(section, "is not the first private key"));
+        }
+    }
+    warnings
 }
 
 /// The verifier checks a certificate's own fields before it looks for an issuer, of which it gets none here.

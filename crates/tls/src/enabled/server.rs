@@ -14,9 +14,11 @@ use webpki::KeyUsage;
 use super::error::TlsError;
 use super::fault::explain;
 use super::identity::IdentityFiles;
+use super::pem::Warning;
 use super::provider;
 use super::transport::Transport;
 use super::trust::Trust;
+use super::trust_settings::Peers;
 
 /// A server's certificate, and the CAs of its clients. Clones share them, also after a reload.
 #[derive(Clone)]
@@ -80,10 +82,12 @@ impl ServerTlsBuilder {
     }
 
     fn config(&self) -> Result<Arc<ServerConfig>, TlsError> {
-        let provider = provider::seeded()?;
-        let identity = self.identity.load(KeyUsage::server_auth(), &provider)?;
+        let (provider, mut warnings) = (provider::seeded()?, Vec::new());
+        let identity = self.identity.load(KeyUsage::server_auth(), &provider, &mut warnings)?;
         let verifier = match &self.client_ca {
-            Some(path) => Trust::load(path)?.of_clients(provider.clone())?,
+            Some(path) => {
+                Trust::load(path, Peers::Clients, &mut warnings)?.of_clients(provider.clone())?
+            }
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let mut config = ServerConfig::builder_with_provider(provider)
@@ -94,6 +98,7 @@ impl ServerTlsBuilder {
         // A session that is resumed skips the checks of expiry and revocation.
         (config.session_storage, config.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);
+        warnings.iter().for_each(Warning::log);
         Ok(config.into())
     }
 }

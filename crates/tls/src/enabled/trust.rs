@@ -13,26 +13,66 @@ use rustls::server::danger::ClientCertVerifier;
 use webpki::{BorrowedCertRevocationList, CertRevocationList};
 
 use super::error::TlsError;
-use super::pem::Pem;
+use super::pem::{Kind, Pem, UNPARSABLE, Warning, certificate_text};
+use super::trust_settings::{self, Peers};
+
+const REJECTED: &str = "has trust settings that rule this use out";
 
 pub(crate) struct Trust<'a> {
-    pub(crate) file: Pem<'a>,
+    file: Pem<'a>,
     roots: Arc<RootCertStore>,
     /// A CA that has no list here has revoked nothing.
     revoked: Vec<CertificateRevocationListDer<'static>>,
+    /// The CAs and the lists that are in use, as plain PEM.
+    pub(crate) text: String,
 }
 
 impl<'a> Trust<'a> {
-    pub(crate) fn load(path: &'a Path) -> Result<Self, TlsError> {
-        let (file, mut roots) = (Pem::read("CA file", path)?, RootCertStore::empty());
-        if let (0, _) = roots.add_parsable_certificates(file.all()?) {
-            return Err(file.fault("holds no certificate"));
+    pub(crate) fn load(
+        path: &'a Path,
+        peers: Peers,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Self, TlsError> {
+        let file = Pem::read("CA file", path)?;
+        let (mut cas, mut revoked, mut text) = (Vec::new(), Vec::new(), String::new());
+        for section in &file.sections {
+            match section.kind() {
+                Kind::Certificate => cas.push((section, read_ca(&file.decode(section)?, peers))),
+                Kind::RevocationList => {
+                    revoked.push(file.decode(section)?.into());
+                    text += &section.text();
+                }
+                _ => warnings
+                    .push(file.unused(section, "is neither a certificate nor a revocation list")),
+            }
         }
-        let revoked = file.all()?;
+        // A rejection also holds against a plain copy of the certificate, as when it is added to a bundle.
+        let rejected = cas.iter().filter_map(|(_, ca)| ca.as_ref().filter(|ca| !ca.allowed));
+        let rejected = HashSet::<_>::from_iter(rejected.map(|ca| &ca.der));
+        let mut roots = RootCertStore::empty();
+        for (section, ca) in &cas {
+            match ca {
+                Some(ca) if rejected.contains(&ca.der) => {
+                    warnings.push(file.unused(section, REJECTED))
+                }
+                Some(ca) if roots.add(ca.der[..].into()).is_ok() => {
+                    text += &certificate_text(&ca.der)
+                }
+                _ => warnings.push(file.unused(section, UNPARSABLE)),
+            }
+        }
+        if roots.is_empty() {
+            return Err(file.fault(match warnings.last().filter(|_| !cas.is_empty()) {
+                Some(Warning { line, problem, .. }) => {
+                    format!("holds no certificate to trust: the section at line {line} {problem}")
+                }
+                None => "holds no certificate".into(),
+            }));
+        }
         if has_two_for_one_ca(&revoked) {
             return Err(file.fault("has two revocation lists of one CA; keep only the newer"));
         }
-        Ok(Self { roots: roots.into(), revoked, file })
+        Ok(Self { roots: roots.into(), revoked, file, text })
     }
 
     pub(crate) fn of_servers(
@@ -56,6 +96,17 @@ impl<'a> Trust<'a> {
     fn unusable(&self, cause: rustls::server::VerifierBuilderError) -> TlsError {
         self.file.fault(format!("has a revocation list that cannot be used: {cause}"))
     }
+}
+
+struct Ca {
+    der: Vec<u8>,
+    /// Whether its trust settings, if any, let it vouch for our peers.
+    allowed: bool,
+}
+
+fn read_ca(section: &[u8], peers: Peers) -> Option<Ca> {
+    let (der, settings) = trust_settings::split(section).ok()?;
+    Some(Ca { der: der.into(), allowed: trust_settings::allow(settings, peers).ok()? })
 }
 
 /// The verifier would obey only the first, and a list that is appended comes last.
