@@ -150,6 +150,41 @@ async fn with_a_digest_password_nobody_else_changes_anything_and_a_wrong_one_is_
     cluster.runner(1, &wrong).logs(r#"the password of "app" is wrong"#).await;
 }
 
+/// ZooKeeper decodes a digest password in its JVM's charset, which with no `LANG` is ASCII up to Java 17.
+async fn with_charset(charset: &str) -> Cluster {
+    let option = format!("-Dfile.encoding={charset}");
+    Cluster::on(Ensemble::start_with(1, "", &[&option]).await.unwrap())
+}
+
+async fn lock_as(cluster: &Cluster, user: &str, password: &str, path: &str) -> Result<(), String> {
+    let credentials = Credentials::digest(user, password).unwrap();
+    let locks = Locks::open(Config::new(cluster.zk.parse().unwrap()).credentials(credentials));
+    locks.mutex(path).unwrap().lock().await.map(drop).map_err(|error| error.to_string())
+}
+
+#[tokio::test]
+async fn every_letter_of_a_digest_password_counts_on_a_jvm_that_reads_only_ascii() {
+    let cluster = with_charset("US-ASCII").await;
+    for (user, password, path) in [("app", "wörd", "/a/job"), ("jörg", "word", "/b/job")] {
+        lock_as(&cluster, user, password, path).await.unwrap();
+    }
+    let said = lock_as(&cluster, "app", "wärd", "/a/job").await.unwrap_err();
+    assert!(said.contains("is wrong") && said.contains("-Dfile.encoding=UTF-8"), "{said}");
+}
+
+#[tokio::test]
+async fn a_digest_password_beyond_ascii_shares_folders_with_clients_that_send_it_as_it_is() {
+    let cluster = with_charset("UTF-8").await;
+    let theirs = Client::connector().with_auth("digest", "app:wörd".as_bytes());
+    let theirs = theirs.connect(&cluster.zk).await.unwrap();
+    let private = CreateMode::Persistent.with_acls(Acls::creator_all());
+    theirs.create("/theirs", b"", &private).await.unwrap();
+    for path in ["/theirs/job", "/ours/job"] {
+        lock_as(&cluster, "app", "wörd", path).await.unwrap();
+    }
+    theirs.create("/ours/more", b"", &private).await.unwrap();
+}
+
 #[tokio::test]
 async fn with_sasl_nobody_else_changes_anything() {
     let (mut cluster, _jaas) = with_sasl("").await;

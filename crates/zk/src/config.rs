@@ -80,10 +80,11 @@ impl Config {
 
     /// The ACL of the znodes that we create. One that nobody could ever mend is left empty, for ZooKeeper to refuse.
     pub(crate) fn acl(&self) -> Grants {
-        let own = self.credentials.as_ref().map(|own| Acl::new(Permission::ALL, own.id()));
-        let usual =
-            Grants::to_anyone(if own.is_some() { Permission::READ } else { Permission::ALL });
-        let acl = Vec::from_iter(own.into_iter().chain(self.grants.clone().unwrap_or(usual).0));
+        let own = self.credentials.iter().flat_map(Credentials::ids);
+        let own = own.map(|id| Acl::new(Permission::ALL, id));
+        let others = if self.credentials.is_some() { Permission::READ } else { Permission::ALL };
+        let usual = Grants::to_anyone(others);
+        let acl = Vec::from_iter(own.chain(self.grants.clone().unwrap_or(usual).0));
         let has_admin = acl.iter().any(|entry| entry.permission().has(Permission::ADMIN));
         Grants(if has_admin { acl } else { Vec::new() })
     }

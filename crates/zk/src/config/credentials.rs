@@ -57,26 +57,46 @@ impl Credentials {
     }
 
     pub(crate) fn sign_in(&self, connector: Connector) -> Connector {
-        let Self { scheme, user, password } = self.clone();
-        match scheme {
-            Scheme::Digest => {
-                connector.with_auth("digest", format!("{user}:{password}").as_bytes())
+        match self.scheme {
+            Scheme::Digest => (self.digest_logins().iter())
+                .fold(connector, |connector, it| connector.with_auth("digest", it.as_bytes())),
+            Scheme::Sasl => {
+                let Self { user, password, .. } = self.clone();
+                connector.with_sasl(SaslOptions::digest_md5(user, password))
             }
-            Scheme::Sasl => connector.with_sasl(SaslOptions::digest_md5(user, password)),
         }
     }
 
-    /// Our name in an ACL. ZooKeeper's shorthand `auth` would also stand for our client certificate, which
+    /// Our names in an ACL. ZooKeeper's shorthand `auth` would also stand for our client certificate, which
     /// others may share.
-    pub(crate) fn id(&self) -> AuthId {
-        let Self { scheme, user, password } = self;
-        match scheme {
-            Scheme::Digest => {
-                let hash = Sha1::digest(format!("{user}:{password}"));
-                AuthId::new("digest", &format!("{user}:{}", STANDARD.encode(hash)))
-            }
-            Scheme::Sasl => AuthId::new("sasl", user),
+    pub(crate) fn ids(&self) -> Vec<AuthId> {
+        let digest = |login: String| {
+            let user = login.split(':').next().unwrap_or_default();
+            AuthId::new("digest", &format!("{user}:{}", STANDARD.encode(Sha1::digest(&login))))
+        };
+        match self.scheme {
+            Scheme::Digest => self.digest_logins().into_iter().map(digest).collect(),
+            Scheme::Sasl => vec![AuthId::new("sasl", &self.user)],
         }
+    }
+
+    pub(crate) fn is_ascii(&self) -> bool {
+        self.user.is_ascii() && self.password.is_ascii()
+    }
+
+    /// `user:password`, and unless that is ASCII, the same with the other bytes percent-encoded.
+    ///
+    /// ZooKeeper decodes a login in its JVM's charset before it hashes it, so only the encoded one has the
+    /// same hash everywhere. The hash that an ASCII JVM makes of the first must never be granted anything:
+    /// there, all other letters are alike.
+    fn digest_logins(&self) -> Vec<String> {
+        let login = format!("{}:{}", self.user, self.password);
+        let encode = |byte: u8| match byte.is_ascii() {
+            true => char::from(byte).to_string(),
+            false => format!("%{byte:02X}"),
+        };
+        let encoded = login.bytes().map(encode).collect();
+        if self.is_ascii() { vec![login] } else { vec![login, encoded] }
     }
 }
 

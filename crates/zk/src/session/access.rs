@@ -25,9 +25,10 @@ impl ZooKeeper {
                 "permission is denied, and no user and password are set".into()
             }
             // ZooKeeper takes any digest password, as that of some other user of the same name.
-            (Error::NoAuth, Some(Credentials { scheme: Scheme::Digest, user, .. })) => {
+            (Error::NoAuth, Some(own @ Credentials { scheme: Scheme::Digest, user, .. })) => {
                 format!(
-                    "permission is denied: the password of {user:?} is wrong, or that user has no rights here"
+                    "permission is denied: the password of {user:?} is wrong, or that user has no rights here{}",
+                    charset_advice(own)
                 )
             }
             (Error::NoAuth, Some(Credentials { user, .. })) => {
@@ -60,7 +61,10 @@ impl ZooKeeper {
                     "anyone may change {path} in ZooKeeper, whatever our credentials; {cure}"
                 );
             } else if hides_hash_of(&own.user, &acl) && own.scheme == Scheme::Digest {
-                return warn!("the password of {:?} is wrong: {path} is kept by another", own.user);
+                let (user, advice) = (&own.user, charset_advice(own));
+                return warn!(
+                    "the password of {user:?} is wrong: {path} is kept by another{advice}"
+                );
             }
         }
     }
@@ -90,6 +94,16 @@ impl ZooKeeper {
             return Ok(false);
         }
         self.protect(client, path).await.map(|()| true)
+    }
+}
+
+/// An ACL that has only the hash of a login's UTF-8 admits nobody while ZooKeeper's JVM has another charset.
+fn charset_advice(own: &Credentials) -> &'static str {
+    match own.is_ascii() {
+        true => "",
+        false => {
+            "; since the name or the password is not ASCII, ZooKeeper may also need -Dfile.encoding=UTF-8"
+        }
     }
 }
 
