@@ -150,6 +150,23 @@ async fn killing_the_wrapper_kills_its_command() {
     assert_eq!(wrapper.exit().await.signal(), Some(9));
 }
 
+/// A change of user clears the parent-death signal. So does this, and it needs no root.
+#[tokio::test]
+async fn killing_the_wrapper_kills_a_command_that_has_lost_its_parent_death_signal() {
+    let cluster = Cluster::start(1).await;
+    for flags in ["lock /p", "elect /e"] {
+        let script = r#"exec setpriv --pdeathsig clear sh -c 'trap "echo usr1" USR1; echo up
+            for _ in $(seq 2000); do sleep 0.05; done'"#;
+        let mut wrapper = wrap(&cluster, flags, script);
+        wrapper.prints("up").await;
+        // A wrapper that passes signals on has finished starting the command.
+        wrapper.signal(Signal::USR1);
+        wrapper.prints("usr1").await;
+        wrapper.signal(Signal::KILL);
+        assert_eq!(wrapper.exit().await.signal(), Some(9));
+    }
+}
+
 #[tokio::test]
 async fn elect_runs_one_copy_and_watch_prints_each_leader_as_text() {
     let mut cluster = Cluster::start(3).await;

@@ -48,6 +48,8 @@ enum Command {
     Completions(completions::Flags),
     #[command(name = wrapper::EXEC, hide = true)]
     Exec(wrapper::Exec),
+    #[command(name = wrapper::WATCHDOG, hide = true)]
+    Watchdog,
 }
 
 /// Runs the subcommand.
@@ -65,5 +67,6 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Elect(flags) => elect::run(flags).await,
         Command::Completions(flags) => completions::run(flags),
         Command::Exec(exec) => Err(exec.exec()),
+        Command::Watchdog => wrapper::watch(),
     }
 }

@@ -3,6 +3,7 @@
 mod exec;
 mod job;
 mod signals;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use zklb_log::warn;
 pub(crate) use self::exec::{EXEC, Exec};
 use self::job::Job;
 use self::signals::{Signals, act_by_default};
+pub(crate) use self::watchdog::{WATCHDOG, watch};
 use crate::flags::time_in;
 use crate::flags::zookeeper::ZooKeeperFlags;
 use crate::process::launch::Status;

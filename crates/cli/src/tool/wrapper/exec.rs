@@ -20,19 +20,21 @@ pub(crate) struct Exec {
     command: Vec<OsString>,
 }
 
+pub(super) fn own_binary() -> io::Result<Command> {
+    // The link works even if the binary was replaced while we stood in line.
+    let linux = cfg!(target_os = "linux");
+    Ok(Command::new(if linux { "/proc/self/exe".into() } else { std::env::current_exe()? }))
+}
+
 impl Exec {
     /// The command line that runs `command` so that it dies with this process.
     pub(super) fn command(command: &[OsString]) -> io::Result<Command> {
-        // The link works even if the binary was replaced while we stood in line.
-        let own = if cfg!(target_os = "linux") {
-            "/proc/self/exe".into()
-        } else {
-            std::env::current_exe()?
-        };
-        let mut exec = Command::new(own);
+        let mut exec = own_binary()?;
         exec.args([EXEC, &process::id().to_string(), "--"]).args(command);
         // How we hold this lock must not decide how the command holds its own.
-        exec.env_remove("ZKLB_SHARED").env_remove("ZKLB_WRITE").env_remove("ZKLB_WATCH");
+        for variable in ["ZKLB_SHARED", "ZKLB_WRITE", "ZKLB_ELECT_WATCH", "ZKLB_WATCH"] {
+            exec.env_remove(variable);
+        }
         Ok(exec)
     }
 

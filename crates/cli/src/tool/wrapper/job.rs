@@ -11,8 +11,10 @@ use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, getpid, kill_p
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::timeout;
+use zklb_log::info;
 
 use super::Exec;
+use super::watchdog::Watchdog;
 use crate::process::launch::Status;
 
 /// How soon to look again for processes that were forked while their parents were being killed.
@@ -24,6 +26,8 @@ pub(super) struct Job {
     exits: unix::Signal,
     /// Children that we had before the command, such as a shell's `> >(gzip)`. They are not its work.
     inherited: Vec<Pid>,
+    /// It runs until the command itself has exited.
+    watchdog: Option<Watchdog>,
 }
 
 impl Job {
@@ -34,7 +38,11 @@ impl Job {
         let has_children = wait(WaitOptions::NOHANG).is_ok();
         let inherited = if has_children { descendants(&[]) } else { Vec::new() };
         let child = Exec::command(command)?.env("ZKLB_FENCING_TOKEN", token.to_string()).spawn()?;
-        Ok(Self { command: Pid::from_child(&child), status: None, exits, inherited })
+        let command = Pid::from_child(&child);
+        let watchdog = Watchdog::start(command).inspect_err(|error| {
+            info!("the command may outlive a SIGKILL of zklb, which has no watchdog: {error}");
+        });
+        Ok(Self { command, status: None, exits, inherited, watchdog: watchdog.ok() })
     }
 
     /// Reaps whatever has exited. True when no process is left.
@@ -44,8 +52,14 @@ impl Job {
                 Ok(Some((pid, status))) if pid == self.command => {
                     let by_signal = status.terminating_signal().map(|signal| 128 + signal);
                     self.status = status.exit_status().or(by_signal).map(|code| Status(code as u8));
+                    if let Some(watchdog) = self.watchdog.take() {
+                        watchdog.stop();
+                    }
                 }
-                Ok(Some((other, _))) => self.inherited.retain(|pid| *pid != other),
+                Ok(Some((other, _))) => {
+                    self.inherited.retain(|pid| *pid != other);
+                    self.watchdog.take_if(|watchdog| watchdog.pid() == other);
+                }
                 Ok(None) if self.inherited.is_empty() || self.status.is_none() => return false,
                 Ok(None) => return descendants(&self.inherited).is_empty(),
                 Err(_no_children) => return true,
@@ -84,7 +98,9 @@ impl Job {
     }
 
     pub(super) fn signal_all(&self, signal: Signal) {
-        for process in descendants(&self.inherited) {
+        let mut spared = self.inherited.clone();
+        spared.extend(self.watchdog.as_ref().map(Watchdog::pid));
+        for process in descendants(&spared) {
             let _ = kill_process(process, signal);
         }
     }
