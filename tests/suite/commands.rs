@@ -164,6 +164,22 @@ async fn the_console_echoes_lines_across_a_failover_until_exit() {
 }
 
 #[tokio::test]
+async fn the_console_refuses_a_line_as_it_passes_the_servers_limit_and_goes_on() {
+    let server = WorkServer::unregistered("--max-frame 64KiB").await;
+    let mut console =
+        Process::spawn(&mut run(&format!("client-runner --servers {}", server.address())));
+    let longest = "x".repeat(64 << 10);
+    console.write(&format!("{longest}\r\n{longest}y\n{longest}"));
+    console.write("this line has not ended");
+    eventually("two refusals", async || console.stderr().matches("limit of 65536").count() == 2)
+        .await;
+    console.write(&format!("{longest}\nnext\n"));
+    assert_eq!(console.exit().await.code(), Some(1));
+    assert!(console.stdout() == format!("{longest}\nnext\n"));
+    assert!(console.stderr().contains("2 of the requests got no reply"));
+}
+
+#[tokio::test]
 async fn a_runner_that_never_gets_a_session_fails_and_says_why() {
     let cluster = Cluster::shared().await;
     let nobody = format!("127.0.0.1:{}", free_port().unwrap());

@@ -3,6 +3,7 @@
 mod board;
 mod client_flags;
 mod console;
+mod lines;
 mod listen;
 pub(crate) mod load;
 pub(crate) mod options;

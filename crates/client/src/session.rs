@@ -38,7 +38,7 @@ struct Inner {
     placer: Arc<Placer>,
     mailbox: mailbox::Sender,
     slots: Arc<Semaphore>,
-    server: watch::Receiver<Option<Address>>,
+    server: watch::Receiver<Option<(Address, usize)>>,
 }
 
 /// A long-lived session, which moves when its server asks it to, and finds a new server whenever it
@@ -70,7 +70,13 @@ impl Session {
 
     /// The server that it is on, unless it is between two.
     pub fn server(&self) -> Option<Address> {
-        self.0.server.borrow().clone()
+        self.0.server.borrow().as_ref().map(|(address, _)| address.clone())
+    }
+
+    // For `client-runner`'s console: the largest request that its server takes.
+    #[doc(hidden)]
+    pub fn max_payload(&self) -> Option<usize> {
+        self.0.server.borrow().as_ref().map(|(_, max_payload)| *max_payload)
     }
 
     /// Sends a request and waits for its reply: until its timeout, or else for however long a live

@@ -1,21 +1,20 @@
 //! One session, driven by hand or by a pipe: a line in, its reply out.
 
-use std::io::{self, BufRead, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::pin::pin;
-use std::thread;
 
 use anyhow::ensure;
-use tokio::sync::mpsc;
 use tracing::error;
 use zklb_client::{Client, Event, Events, Session};
 use zklb_log::{info, warn};
 
+use super::lines::{Line, Lines};
 use super::never_connected;
 use super::options::{Answer, RequestOptions};
 use crate::process::terminal::{say, tame};
 
-/// No server takes more in one request.
-const MAX_LINE: u64 = 1 << 30;
+/// A server's default limit on a request, for a session that loses its first server at once.
+const USUAL_LIMIT: usize = 8 << 20;
 
 pub(super) async fn run(
     client: &Client,
@@ -51,8 +50,23 @@ async fn converse(
     options: &RequestOptions,
     unanswered: &mut u64,
 ) -> anyhow::Result<()> {
-    let mut lines = read_lines();
-    while let Some(line) = lines.recv().await.transpose()? {
+    let (mut lines, mut known) = (Lines::of_stdin(), session.max_payload().unwrap_or(USUAL_LIMIT));
+    // Between two servers, the last one's limit holds.
+    let mut limit = || {
+        known = session.max_payload().unwrap_or(known);
+        known
+    };
+    while let Some(line) = lines.next(&mut limit).await? {
+        let line = match line {
+            Line::Whole(line) => line,
+            Line::TooLong(limit) => {
+                error!(
+                    "the request did not run: its line is over the server's limit of {limit} bytes"
+                );
+                *unanswered += 1;
+                continue;
+            }
+        };
         if line.trim_ascii() == b"exit" {
             break;
         }
@@ -92,26 +106,4 @@ fn show(payload: &[u8]) -> io::Result<()> {
         return io::Write::write_all(&mut io::stdout(), &[payload, b"\n"].concat());
     }
     say(tame(payload, &['\n', '\t']))
-}
-
-/// Reads on a thread of its own, because a read of stdin cannot be cancelled.
-fn read_lines() -> mpsc::Receiver<io::Result<Vec<u8>>> {
-    let (sender, lines) = mpsc::channel(1);
-    let next_line = || {
-        let mut line = Vec::new();
-        match io::stdin().lock().take(MAX_LINE).read_until(b'\n', &mut line)? as u64 {
-            0 => return Ok(None),
-            MAX_LINE => return Err(io::Error::other("a line of the input is over 1 GiB")),
-            _ => {}
-        }
-        line.pop_if(|byte| *byte == b'\n');
-        line.pop_if(|byte| *byte == b'\r');
-        Ok(Some(line))
-    };
-    thread::spawn(move || {
-        while let Some(line) = next_line().transpose()
-            && sender.blocking_send(line).is_ok()
-        {}
-    });
-    lines
 }

@@ -34,7 +34,7 @@ pub(crate) type RetryBudget = Arc<Mutex<Budget>>;
 /// The application's ends of a driver's channels.
 pub(super) struct Handle {
     pub(super) mailbox: mailbox::Sender,
-    pub(super) server: watch::Receiver<Option<Address>>,
+    pub(super) server: watch::Receiver<Option<(Address, usize)>>,
     pub(super) events: Events,
 }
 
@@ -45,7 +45,8 @@ pub(super) struct Driver {
     placer: Arc<Placer>,
     budget: RetryBudget,
     mailbox: mailbox::Receiver,
-    server: watch::Sender<Option<Address>>,
+    /// The session's server, and the largest payload that it takes.
+    server: watch::Sender<Option<(Address, usize)>>,
     events: EventSender,
     calls: Calls,
     /// Made when a call first has a deadline or a retry.
@@ -75,7 +76,8 @@ impl Driver {
         budget: RetryBudget,
     ) -> Handle {
         let ((posting, mailbox), (sender, events)) = (mailbox(), events::channel());
-        let (publisher, server) = watch::channel(Some(placed.claim.server.clone()));
+        let (publisher, server) =
+            watch::channel(Some((placed.claim.server.clone(), placed.max_payload)));
         let mut driver = Self {
             id,
             affinity: Affinity::new(key),
@@ -218,7 +220,8 @@ impl Driver {
     /// Makes `placed` the session's server, and returns the state that serves it.
     fn arrive(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
         let connection = Connection::new(placed);
-        self.server.send_replace(Some(connection.server().clone()));
+        self.server
+            .send_replace(Some((connection.server().clone(), connection.placed.max_payload)));
         self.events.emit(event(connection.server().clone()));
         Step::Next(State::Serving(connection))
     }
