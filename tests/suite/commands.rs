@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 
 use tempfile::TempDir;
-use zklb_localzk::free_port;
+use zklb_localzk::{Ensemble, free_port};
 use zklb_testkit::{Cluster, Process, Runner, Signal, WorkServer, binary, eventually};
 
 fn run(line: &str) -> std::process::Command {
@@ -231,6 +231,24 @@ async fn zklb_zookeeper_runs_a_real_one_and_clears_it_away() {
     let mut misled =
         Process::spawn(run("zklb zookeeper --port 0").env("ZOOKEEPER_HOME", scratch.path()));
     assert!(!misled.exit().await.success() && misled.stderr().contains("ZOOKEEPER_HOME is"));
+}
+
+#[tokio::test]
+async fn a_local_zookeeper_purges_its_old_snapshots_and_logs() {
+    let mut cluster = Cluster::on(Ensemble::start_with(1, "snapCount=4", &[]).await.unwrap());
+    let folder = cluster.ensemble.nodes()[0].data_directory().join("version-2");
+    let zk = cluster.observer().await;
+    eventually("ten logs", async || {
+        zk.set_data("/", b"", None).await.unwrap();
+        folder.read_dir().unwrap().count() >= 20
+    })
+    .await;
+    assert!(folder.join("log.1").exists());
+
+    // It purges at its start, and then every hour.
+    cluster.ensemble.nodes_mut()[0].kill();
+    cluster.ensemble.revive().await.unwrap();
+    eventually("the purge", async || !folder.join("log.1").exists()).await;
 }
 
 #[tokio::test]

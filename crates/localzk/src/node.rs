@@ -15,13 +15,15 @@ use crate::error::Error;
 use crate::install::Install;
 
 /// A small tick allows session timeouts from 400 ms. The default of 60 connections per address
-/// would leave the 61st local client with nothing but a timeout.
+/// would leave the 61st local client with nothing but a timeout. By default ZooKeeper never purges
+/// its snapshots and transaction logs.
 const SETTINGS: &str = "\
 tickTime=200
 initLimit=25
 syncLimit=10
 maxSessionTimeout=60000
 maxClientCnxns=0
+autopurge.purgeInterval=1
 clientPortAddress=127.0.0.1
 admin.enableServer=false
 4lw.commands.whitelist=srvr,ruok,mntr
