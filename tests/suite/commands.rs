@@ -5,7 +5,9 @@ use std::os::unix::process::CommandExt;
 
 use tempfile::TempDir;
 use zklb_localzk::{Ensemble, free_port};
-use zklb_testkit::{Cluster, Process, Runner, Signal, WorkServer, binary, eventually};
+use zklb_testkit::{Cluster, Greeter, Process, Runner, Signal, WorkServer, binary, eventually};
+
+use crate::streams::echoes;
 
 fn run(line: &str) -> std::process::Command {
     let mut words = line.split(' ');
@@ -92,6 +94,94 @@ async fn variables_yield_to_flags_and_count_as_unset_when_empty() {
     let mut misled = Process::spawn(run("client-runner").env("ZKLB_HEARTBEAT", "100"));
     assert_eq!(misled.exit().await.code(), Some(2));
     assert!(misled.stderr().contains("(set by ZKLB_HEARTBEAT)"));
+}
+
+#[tokio::test]
+async fn what_kubernetes_and_docker_links_inject_is_ignored_with_a_warning() {
+    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let mut observer = cluster.command("work-server", &format!("--observe {}", program.port));
+    let observer = Process::spawn(observer.env("ZKLB_PORT", "tcp://10.0.0.1:80"));
+    observer.logs("ignoring ZKLB_PORT").await;
+    observer.logs("registered as").await;
+
+    let server = WorkServer::unregistered("").await;
+    let mut console = run(&format!("client-runner --servers {}", server.address()));
+    let mut console = Process::spawn(console.env("ZKLB_TLS_SERVER_NAME", "/web/zklb-tls-server"));
+    assert!(console.exit().await.success());
+    assert!(console.stderr().contains("ignoring ZKLB_TLS_SERVER_NAME"));
+
+    // Only a command that would have read the variable speaks of it.
+    for (line, warns) in [("zklb zookeeper --port 0", true), ("zklb completions bash", false)] {
+        let mut command = run(line);
+        command.envs([("ZKLB_ZOOKEEPER_PORT", "udp://[fd00::1]:53"), ("ZOOKEEPER_HOME", "/none")]);
+        let mut process = Process::spawn(&mut command);
+        assert_ne!(process.exit().await.code(), Some(2));
+        assert_eq!(process.stderr().contains("ignoring ZKLB_ZOOKEEPER_PORT"), warns, "{line}");
+    }
+}
+
+/// What `line` says as it fails, with these `ZKLB_` variables.
+async fn failure(line: &str, variables: &[(&str, &str)]) -> String {
+    let variables = variables.iter().map(|(name, value)| (format!("ZKLB_{name}"), value));
+    let mut process = Process::spawn(run(line).envs(variables));
+    assert!(!process.exit().await.success(), "{line}");
+    process.stderr()
+}
+
+#[tokio::test]
+async fn a_commands_own_variable_wins_over_one_that_others_read_differently() {
+    for (line, own, shared) in [
+        ("client-runner", "REQUEST_TIMEOUT", "TIMEOUT"),
+        ("zklb lock /p true", "LOCK_TIMEOUT", "TIMEOUT"),
+        ("zklb elect /p true", "LOCK_TIMEOUT", "TIMEOUT"),
+        ("zklb elect /p", "ELECT_WATCH", "WATCH"),
+        ("zklb status", "STATUS_WATCH", "WATCH"),
+        ("work-server", "SERVER_TLS_CERT", "TLS_CERT"),
+        ("client-runner", "CLIENT_TLS_CA", "TLS_CA"),
+    ] {
+        for (value, used) in [("first", "first"), ("", "second")] {
+            let said = failure(line, &[(own, value), (shared, "second")]).await;
+            assert!(said.contains(used), "{line}: {said}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_bad_value_is_blamed_on_the_variable_that_it_came_from_and_on_no_other() {
+    for (line, variables, blamed) in [
+        ("zklb lock /p true", &["TIMEOUT"][..], Some("TIMEOUT")),
+        ("zklb lock /p true", &["TIMEOUT", "LOCK_TIMEOUT"], Some("LOCK_TIMEOUT")),
+        ("zklb status", &["ELECT_WATCH", "WATCH"], Some("WATCH")),
+        ("zklb status", &["LOG"], Some("LOG")),
+        ("zklb config get", &["JSON"], Some("JSON")),
+        ("zklb dashboard", &["LISTEN", "DASHBOARD_LISTEN"], Some("DASHBOARD_LISTEN")),
+        ("zklb zookeeper", &["PORT", "ZOOKEEPER_PORT"], Some("ZOOKEEPER_PORT")),
+        ("zklb drain a:1", &["RATE", "DRAIN_RATE"], Some("DRAIN_RATE")),
+        ("zklb dashboard --listen bad", &["LISTEN", "DASHBOARD_LISTEN"], None),
+    ] {
+        let said = failure(line, &Vec::from_iter(variables.iter().map(|it| (*it, "bad")))).await;
+        let named = said.split_once("(set by ZKLB_").map(|(_, rest)| rest.trim_end());
+        assert_eq!(named.and_then(|name| name.strip_suffix(')')), blamed, "{line}: {said}");
+    }
+}
+
+#[tokio::test]
+async fn sighup_ends_nothing_that_serves_though_it_has_no_tls() {
+    let (cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let forwarder = cluster.forward(programs[0].port, "").await;
+    let observer = cluster.observe(programs[1].port, "").await;
+    let (listener, server) = (cluster.listener("").await, WorkServer::unregistered("").await);
+    let mut streams = listener.open(4).await;
+    let dashboard = Process::spawn(&mut cluster.command("zklb", "dashboard --listen 0 --log info"));
+    dashboard.prints("http://").await;
+
+    for process in [&*forwarder, &observer, &*listener, &*server, &dashboard] {
+        process.signal(Signal::HUP);
+        process.logs("ignoring SIGHUP").await;
+    }
+    for (_, stream) in &mut streams {
+        echoes(stream).await;
+    }
 }
 
 #[tokio::test]

@@ -5,3 +5,4 @@ pub(crate) mod launch;
 pub(crate) mod log;
 pub(crate) mod signals;
 pub(crate) mod terminal;
+mod variables;

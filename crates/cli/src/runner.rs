@@ -118,7 +118,10 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
     let (signal, admin) = (signals::stop()?, flags.admin.bind().await?);
     let tls = flags.tls.load()?;
-    let _reload = reload::on_hangup(tls.clone(), ClientTls::reload, &flags.service)?;
+    // A console or a load run that has nothing to reload ends with its terminal.
+    let _reload = (listen.is_some() || tls.is_some() || flags.service.zookeeper.has_tls())
+        .then(|| reload::on_hangup(tls.clone(), ClientTls::reload, &flags.service))
+        .transpose()?;
     let servers =
         match flags.servers.filter(|_| flags.typed.has("servers") || !flags.typed.has("zk")) {
             Some(servers) => servers,

@@ -11,21 +11,22 @@ use zklb_server::TlsError;
 
 use crate::flags::zookeeper::ServiceFlags;
 
-/// Reloads `files` at each SIGHUP, until the handle is dropped. With no TLS at all, SIGHUP goes on ending the
-/// process. The files for ZooKeeper need no signal, but must not be the death of whoever is sent one.
+/// Reloads `files` at each SIGHUP, until the handle is dropped. From now on SIGHUP does not end the process,
+/// even if there are none, since supervisors and log rotation send it to mean "reload".
 pub(crate) fn on_hangup<Tls: Send + Sync + 'static>(
     files: Option<Tls>,
     reload: fn(&Tls) -> Result<(), TlsError>,
     service: &ServiceFlags,
-) -> io::Result<Option<AbortOnDropHandle<()>>> {
-    if files.is_none() && !service.zookeeper.has_tls() {
-        return Ok(None);
-    }
+) -> io::Result<AbortOnDropHandle<()>> {
     let (mut hangups, files) = (signal(SignalKind::hangup())?, files.map(Arc::new));
+    let without_files = match service.zookeeper.has_tls() {
+        true => "the TLS files for ZooKeeper are read again at the next reconnect",
+        false => "ignoring SIGHUP, since there are no TLS files to read again",
+    };
     let task = async move {
         while hangups.recv().await.is_some() {
             let Some(files) = files.clone() else {
-                info!("the TLS files for ZooKeeper are read again at the next reconnect");
+                info!("{without_files}");
                 continue;
             };
             match spawn_blocking(move || reload(&files)).await {
@@ -35,5 +36,5 @@ pub(crate) fn on_hangup<Tls: Send + Sync + 'static>(
             }
         }
     };
-    Ok(Some(AbortOnDropHandle::new(tokio::spawn(task))))
+    Ok(AbortOnDropHandle::new(tokio::spawn(task)))
 }

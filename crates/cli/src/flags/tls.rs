@@ -16,15 +16,15 @@ type Identity<'a> = Option<(&'a PathBuf, &'a PathBuf)>;
 #[command(next_help_heading = "TLS (SIGHUP reads the files again)", about = None, long_about = None)]
 pub(crate) struct ServerTlsFlags {
     /// Take only TLS, with the certificate and any intermediates in this PEM file
-    #[arg(long, env = "ZKLB_TLS_CERT", value_name = "FILE", hide_env_values = true)]
+    #[arg(long, env = "ZKLB_SERVER_TLS_CERT", value_name = "FILE", hide_env_values = true)]
     tls_cert: Option<PathBuf>,
 
     /// Its private key [default: in the certificate's file]
-    #[arg(long, env = "ZKLB_TLS_KEY", value_name = "FILE", hide_env_values = true)]
+    #[arg(long, env = "ZKLB_SERVER_TLS_KEY", value_name = "FILE", hide_env_values = true)]
     tls_key: Option<PathBuf>,
 
     /// Admit only clients with a certificate from a CA in this file
-    #[arg(long, env = "ZKLB_TLS_CA", value_name = "FILE", hide_env_values = true)]
+    #[arg(long, env = "ZKLB_SERVER_TLS_CA", value_name = "FILE", hide_env_values = true)]
     tls_ca: Option<PathBuf>,
 }
 
@@ -46,15 +46,15 @@ impl ServerTlsFlags {
 #[command(next_help_heading = "TLS (SIGHUP reads the files again)", about = None, long_about = None)]
 pub(crate) struct ClientTlsFlags {
     /// Speak only TLS to servers, and trust the CAs in this PEM file
-    #[arg(long, env = "ZKLB_TLS_CA", value_name = "FILE", hide_env_values = true)]
+    #[arg(long, env = "ZKLB_CLIENT_TLS_CA", value_name = "FILE", hide_env_values = true)]
     tls_ca: Option<PathBuf>,
 
     /// The certificate to show a server that asks for one
-    #[arg(long, env = "ZKLB_TLS_CERT", value_name = "FILE", hide_env_values = true)]
+    #[arg(long, env = "ZKLB_CLIENT_TLS_CERT", value_name = "FILE", hide_env_values = true)]
     tls_cert: Option<PathBuf>,
 
     /// Its private key [default: in the certificate's file]
-    #[arg(long, env = "ZKLB_TLS_KEY", value_name = "FILE", hide_env_values = true)]
+    #[arg(long, env = "ZKLB_CLIENT_TLS_KEY", value_name = "FILE", hide_env_values = true)]
     tls_key: Option<PathBuf>,
 
     /// The name that every server's certificate must have [default: the host that each advertises]

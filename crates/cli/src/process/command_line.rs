@@ -1,16 +1,16 @@
 //! Reading flags, from the command line and from `ZKLB_*` variables.
 
 use std::collections::HashMap;
-use std::env;
 
 use anyhow::anyhow;
-use clap::error::{ContextKind, ErrorKind};
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
 use tracing::level_filters::LevelFilter;
 
 use crate::process::launch::BAD_COMMAND_LINE;
 use crate::process::log::Format;
+use crate::process::variables;
 
 #[derive(clap::Parser)]
 pub(crate) struct CommandLine<Flags: clap::Args> {
@@ -26,31 +26,33 @@ pub(crate) struct CommandLine<Flags: clap::Args> {
     #[arg(long, env = "ZKLB_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     #[arg(global = true, help_heading = None, ignore_case = true)]
     pub(crate) log_format: Format,
+
+    /// The variables that were ignored, to warn of once there is a log.
+    #[arg(skip)]
+    pub(crate) injected: Vec<String>,
 }
 
 impl<Flags: clap::Args> CommandLine<Flags> {
     /// Exits after printing any help. `level` is the default of `--log`, and an error is one line.
     pub(crate) fn read(level: &'static str) -> Result<Self, String> {
         let interface = Self::command().mut_arg("log", |log| log.default_value(level));
-        let found = without_empty_variables(interface).try_get_matches();
-        found.and_then(|found| Self::from_arg_matches(&found)).map_err(|error| {
+        let chosen = variables::choose(interface.clone());
+        let read = |found| {
+            let injected = variables::injected(&interface, &found);
+            Ok(Self { injected, ..Self::from_arg_matches(&found)? })
+        };
+        chosen.clone().try_get_matches().and_then(read).map_err(|error| {
             if !error.use_stderr()
                 || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
             {
                 error.exit();
             }
-            in_one_line(&error) + &blame_variable(&error).unwrap_or_default()
+            match variables::blame(&chosen, &error) {
+                Some(variable) => format!("{} (set by {variable})", in_one_line(&error)),
+                None => in_one_line(&error),
+            }
         })
     }
-}
-
-/// `VARIABLE=` means unset, as templates and compose files write it.
-fn without_empty_variables(command: Command) -> Command {
-    let command = command.mut_args(|flag| match flag.get_env().and_then(env::var_os) {
-        Some(value) if value.is_empty() => flag.env(None),
-        _ => flag,
-    });
-    command.mut_subcommands(without_empty_variables)
 }
 
 /// The cause and any tip, without the usage text.
@@ -66,15 +68,6 @@ fn in_one_line(error: &clap::Error) -> String {
         .take_while(is_cause)
         .flat_map(str::split_whitespace);
     words.collect::<Vec<_>>().join(" ").replace(" tip:", "; tip:")
-}
-
-/// clap names the flag even when the bad value came from its variable.
-fn blame_variable(error: &clap::Error) -> Option<String> {
-    let flag = error.get(ContextKind::InvalidArg)?.to_string();
-    let name = flag.split(' ').next()?.strip_prefix("--")?.replace('-', "_").to_uppercase();
-    let value = env::var(format!("ZKLB_{name}")).ok()?;
-    (value == error.get(ContextKind::InvalidValue)?.to_string())
-        .then(|| format!(" (set by ZKLB_{name})"))
 }
 
 /// Which flags were typed. An exported variable is meant for many commands, so it must neither

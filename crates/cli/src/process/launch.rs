@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use tokio::task::LocalSet;
+use zklb_log::warn;
 
 use crate::process::command_line::CommandLine;
 use crate::process::log::{self, Format};
@@ -32,8 +33,13 @@ pub fn launch<Flags: clap::Args>(
     command: impl AsyncFnOnce(Flags) -> anyhow::Result<()>,
 ) -> ExitCode {
     let (format, (cause, status)) = match CommandLine::read(level) {
-        Ok(CommandLine { flags, log, log_format }) => {
+        Ok(CommandLine { flags, log, log_format, injected }) => {
             let _flush = log::start(log, log_format);
+            for variable in injected {
+                warn!(
+                    "ignoring {variable}, whose value is from a Kubernetes Service or a Docker link"
+                );
+            }
             (log_format, run(command(flags)).map_or_else(|e| verdict(&e), |()| (None, 0)))
         }
         Err(cause) => (Format::Text, (Some(cause), BAD_COMMAND_LINE.0)),

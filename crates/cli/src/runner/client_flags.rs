@@ -55,6 +55,7 @@ struct Placement {
 struct Requests {
     /// How long a request may take in all
     #[arg(setting = &settings::TIMEOUT, value_parser = parser(&settings::TIMEOUT))]
+    #[arg(env = "ZKLB_REQUEST_TIMEOUT")]
     timeout: OrOff<Duration>,
 
     /// How often a failed request is sent again, where that is safe

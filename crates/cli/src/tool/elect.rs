@@ -25,7 +25,7 @@ pub(crate) struct Flags {
     path: String,
 
     /// Do not stand; print the id of each leader
-    #[arg(long, env = "ZKLB_WATCH", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "ZKLB_ELECT_WATCH", value_parser = BoolishValueParser::new())]
     watch: bool,
 
     /// The command and its arguments. It finds its term in ZKLB_FENCING_TOKEN

@@ -28,7 +28,7 @@ pub(crate) struct Flags {
     typed: Typed,
 
     /// Keep the view up to date until Ctrl-C
-    #[arg(long, env = "ZKLB_WATCH", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "ZKLB_STATUS_WATCH", value_parser = BoolishValueParser::new())]
     watch: bool,
 
     /// Print --service as one line of JSON, and under --watch again at each change

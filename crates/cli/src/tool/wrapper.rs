@@ -38,7 +38,7 @@ const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 #[command(about = None, long_about = None)]
 pub(crate) struct ContenderFlags {
     /// Give up after waiting this long for others; 0 does not wait [default: no limit]
-    #[arg(long, env = "ZKLB_TIMEOUT", value_name = "TIME")]
+    #[arg(long, env = "ZKLB_LOCK_TIMEOUT", value_name = "TIME")]
     #[arg(value_parser = time_in(Duration::ZERO..=Duration::from_hours(24 * 8766)))]
     pub(crate) timeout: Option<Duration>,
 
