@@ -234,10 +234,7 @@ async fn a_connector_keeps_to_its_zone_its_keys_and_its_breakers() {
 async fn a_connector_reaches_a_forwarder_and_a_listener_reaches_an_acceptor() {
     let (cluster, program) =
         (Cluster::shared().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let forwarder = cluster
-        .forward(program.local_addr().unwrap().port(), "--proxy-protocol --check-interval 1h")
-        .await;
-    let _check = program.accept().await.unwrap();
+    let forwarder = cluster.forward(program.local_addr().unwrap().port(), "--proxy-protocol").await;
     let _stream = Connector::new(cluster.service()).connect().await.unwrap();
     let mut header = [0; 28];
     program.accept().await.unwrap().0.read_exact(&mut header).await.unwrap();

@@ -20,10 +20,12 @@ mod forwarders;
 mod lock_faults;
 mod locks;
 mod moves;
+mod neighbours;
 mod outage;
 mod placement;
 mod policies;
 mod rebalancing;
+mod reconnects;
 mod registry;
 mod requests;
 mod samples;
@@ -40,6 +42,10 @@ mod access;
 mod dashboard;
 #[cfg(target_os = "linux")]
 mod floods;
+#[cfg(target_os = "linux")]
+mod health;
+#[cfg(target_os = "linux")]
+mod namespaces;
 #[cfg(target_os = "linux")]
 mod observers;
 #[cfg(target_os = "linux")]

@@ -9,12 +9,15 @@ use zklb_testkit::{Cluster, Process, Program, Signal, eventually, eventually_eq,
 
 const PING: &str = r"--check-send PING\r\n --check-expect +PONG --check-interval 100ms";
 
-async fn ping(port: u16) -> std::io::Result<TcpStream> {
+pub async fn ping(port: u16) -> std::io::Result<TcpStream> {
     let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port)).await?, [0; 7]);
     stream.write_all(b"PING\r\n").await?;
     in_time("a pong", stream.read_exact(&mut answer)).await?;
-    assert_eq!(&answer, b"+PONG\r\n");
-    Ok(stream)
+    if &answer == b"+PONG\r\n" {
+        Ok(stream)
+    } else {
+        Err(std::io::Error::other(answer.escape_ascii().to_string()))
+    }
 }
 
 #[tokio::test]

@@ -153,3 +153,28 @@ async fn work_whose_client_has_gone_is_uncounted_at_once_and_still_finishes() {
     gate.add_permits(1);
     assert_eq!(in_time("the handler", steps.recv()).await, Some("finished"));
 }
+
+#[tokio::test]
+async fn a_server_that_thaws_after_its_session_has_landed_elsewhere_builds_no_handler_for_it() {
+    let frozen = Server::builder().bind(0).await.unwrap();
+    let other =
+        zklb_testkit::Serving::start(|_| |request: Request| async { Ok(request.into_payload()) })
+            .await;
+    let first_choice = zklb_client::Address::from(frozen.local_addr());
+    let name = first_choice.to_string();
+    let policy =
+        zklb_client::Policy::custom(move |_, server| Some(f64::from(server.address() != name)));
+    let client =
+        Client::builder(vec![first_choice.clone(), other.address.clone()]).policy(policy).build();
+    let session = client.connect().await.unwrap();
+    assert_eq!(session.server(), Some(other.address));
+
+    let (built, mut handlers) = tokio::sync::mpsc::unbounded_channel();
+    let new_handler = move |session: zklb_server::Session| {
+        built.send(session.id()).unwrap();
+        |request: Request| async { Ok(request.into_payload()) }
+    };
+    tokio::spawn(frozen.serve(new_handler, std::future::pending()));
+    let later = Client::new(vec![first_choice]).connect().await.unwrap();
+    assert_eq!(handlers.recv().await, Some(later.id()));
+}

@@ -33,6 +33,7 @@ mod servers;
 pub use count::Count;
 pub use faults::breaker::{BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
 pub use faults::budget::{Allowance, Budget};
+pub use faults::opening::{Opening, Reception, StreamEvent};
 pub use placement::advice::{Advice, Affinity};
 pub use placement::pace::{Patience, failover_jitter, ramp, retry_pause, turn_limit};
 pub use placement::pick::{Pick, Round};
@@ -44,6 +45,7 @@ pub use rebalance::review::Rebalancer;
 pub use rebalance::share::Member;
 pub use sample::{Sampler, write_gap};
 pub use servers::candidate::Candidate;
+pub use servers::clock_offset::ClockOffset;
 
 #[cfg(test)]
 mod tests;

@@ -5,16 +5,15 @@ pub(crate) mod roster;
 mod settings;
 mod source;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
-use zklb_balance::{BreakerMode, BreakerState, Listing, Policy, Roster};
+use zklb_balance::{BreakerMode, BreakerState, ClockOffset, Listing, Policy, Roster};
 use zklb_log::warn;
 use zklb_registry::settings::ClientSettings;
-use zklb_registry::{Address, Company, Document, Entry, Protocol, Record, Snapshot, State};
+use zklb_registry::{Address, Company, Document, Entry, Protocol, Snapshot, State};
 
 use self::filter::{Filter, Mode};
 use self::roster::{Locked, SharedRoster};
@@ -36,6 +35,9 @@ pub(crate) struct Discovery {
     in_force: RwLock<InForce>,
 }
 
+/// Those of the listed plain servers.
+type Clocks = BTreeMap<Address, ClockOffset>;
+
 /// What the roster last took in.
 #[derive(Default)]
 struct Inputs {
@@ -43,6 +45,7 @@ struct Inputs {
     sample: Arc<Snapshot>,
     settings: Arc<Document>,
     forced: HashMap<Address, BreakerMode>,
+    clocks: Clocks,
     zone_is_missing: bool,
     is_direct: bool,
 }
@@ -119,8 +122,9 @@ impl Discovery {
                 self.take_in_list(&mut roster, &mut inputs);
             }
             if has_new_sample && !Arc::ptr_eq(&inputs.sample, &inputs.snapshot) {
-                let usable = inputs.sample.entries().iter().filter(|it| self.filter.passes(it));
-                roster.sample(usable.map(listing), Instant::now().into());
+                let (Inputs { sample, clocks, .. }, now) = (&mut *inputs, Instant::now().into());
+                let usable = sample.entries().iter().filter(|it| self.filter.passes(it));
+                roster.sample(usable.map(|entry| listing(entry, clocks, now)), now);
             }
             if has_new_settings {
                 let (values, mut in_force) =
@@ -139,7 +143,14 @@ impl Discovery {
     fn take_in_list(&self, roster: &mut Roster<Address>, inputs: &mut Inputs) {
         let entries = inputs.snapshot.entries();
         let usable = Vec::from_iter(entries.iter().filter(|entry| self.filter.passes(entry)));
-        roster.list(usable.iter().copied().map(listing), Instant::now().into());
+        let now = Instant::now().into();
+        inputs.clocks.retain(|server, _| {
+            entries.binary_search_by_key(&server, |it| &it.record.address).is_ok()
+        });
+        roster.list(usable.iter().map(|entry| listing(entry, &mut inputs.clocks, now)), now);
+        for Entry { record, .. } in usable.iter().filter(|entry| entry.record.last_resort) {
+            roster.keep_as_last_resort(&record.address, now);
+        }
 
         let is_direct = |Entry { record, .. }: &Entry| {
             record.protocol == Protocol::Tcp && record.address.host().ip().is_some()
@@ -188,13 +199,20 @@ impl Discovery {
     }
 }
 
-fn listing(Entry { created, record, .. }: &Entry) -> Listing<Address> {
+fn listing(
+    Entry { created, record, .. }: &Entry,
+    clocks: &mut Clocks,
+    now: std::time::Instant,
+) -> Listing<Address> {
+    let plain = record.protocol == Protocol::Tcp;
+    let age =
+        plain.then(|| clocks.entry(record.address.clone()).or_default().age(record.revision, now));
     Listing {
         server: record.address.clone(),
         incarnation: *created,
         count: Some(record.count()),
-        plain: record.protocol == Protocol::Tcp,
-        age: Duration::from_micros(Record::revision_now().saturating_sub(record.revision)),
+        plain,
+        age: age.unwrap_or_default(),
         cap: record.max_connections,
         zone: record.zone.clone(),
         draining: record.state != State::Up,

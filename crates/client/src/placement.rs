@@ -26,7 +26,7 @@ use self::dial::{Placed, Seat};
 use self::dialer::Dialer;
 use self::queue::{Priority, SearchQueue, Turn, wave_size};
 use self::scout::Scouts;
-use self::search::{Purpose, Search};
+use self::search::{Failure, Purpose, Search};
 use crate::builder::Builder;
 use crate::discovery::Discovery;
 use crate::discovery::filter::Mode;
@@ -39,13 +39,16 @@ const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
 /// searches compare.
 const CAREFUL_ROUNDS: usize = 2;
 
+/// The latest failure of one session's searches, if that is no other session's.
+pub(crate) type OwnObstacle = Mutex<Option<ConnectError>>;
+
 /// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
 pub(crate) struct Placer {
     pub(crate) dialer: Arc<Dialer>,
     queue: SearchQueue,
     scouts: Scouts,
     careful_rounds: Semaphore,
-    /// The failure of the latest search, and when that began.
+    /// The failure of the latest search if it holds for every key, and when that search began.
     obstacle: Mutex<Option<(Instant, ConnectError)>>,
     /// The latest failure to be logged, and when it was.
     reported: Mutex<Option<(Instant, ConnectError)>>,
@@ -85,6 +88,11 @@ impl Placer {
             .or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
     }
 
+    /// The same for the session whose `own` that is.
+    pub(crate) fn obstacle_for(&self, own: &OwnObstacle) -> Option<ConnectError> {
+        own.lock().clone().or_else(|| self.obstacle())
+    }
+
     /// A dial that was made outside any search has succeeded, in this time.
     pub(crate) fn succeeded(&self, took: Duration) {
         self.dialer.patience.lock().learn(took);
@@ -98,9 +106,13 @@ impl Placer {
         key: Arc<[u8]>,
     ) -> Result<Placed, ConnectError> {
         // Boxed, or every task that has once connected would keep room for a search.
-        let search = Box::pin(self.place(purpose, Pick::new(key), Priority::New));
-        let placed = timeout(self.connect_timeout(), search).await;
-        placed.map_err(|_| self.obstacle().unwrap_or(ConnectError::TimedOut))
+        let search = Box::pin(async {
+            let own = OwnObstacle::default();
+            let search = self.place(purpose, Pick::new(key), Priority::New, &own);
+            let placed = timeout(self.connect_timeout(), search).await;
+            placed.map_err(|_| self.obstacle_for(&own).unwrap_or(ConnectError::TimedOut))
+        });
+        search.await
     }
 
     /// Searches until a server takes the session. Safe to cancel.
@@ -109,11 +121,12 @@ impl Placer {
         purpose: Purpose,
         pick: Pick<Address>,
         priority: Priority,
+        own: &OwnObstacle,
     ) -> Placed {
         let (mut pause, mut changes) = (pauses(), self.discovery().source().list_changes());
         let mut news_at = None;
         loop {
-            if let Some(placed) = self.attempt(&purpose, &pick, priority, news_at).await {
+            if let Some(placed) = self.attempt(&purpose, &pick, priority, news_at, own).await {
                 return placed;
             }
             news_at = timeout(pause(), changes.next()).await.is_ok().then(Instant::now);
@@ -127,6 +140,7 @@ impl Placer {
         pick: &Pick<Address>,
         priority: Priority,
         news_at: Option<Instant>,
+        own: &OwnObstacle,
     ) -> Option<Placed> {
         if self.discovery().source().why_unknown().is_some() {
             return None;
@@ -143,8 +157,19 @@ impl Placer {
         let began = Instant::now();
         // Boxed, so that a session in the line is small.
         let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open()).await;
-        *self.obstacle.lock() = outcome.as_ref().err().map(|error| (began, error.clone()));
-        outcome.map_err(|error| self.report(error)).ok()
+        let Failure { error, is_general } = match outcome {
+            Ok(placed) => {
+                *self.obstacle.lock() = None;
+                return Some(placed);
+            }
+            Err(failure) => failure,
+        };
+        *own.lock() = (!is_general).then(|| error.clone());
+        if is_general {
+            *self.obstacle.lock() = Some((began, error.clone()));
+        }
+        self.report(error);
+        None
     }
 
     /// One search for a seat. To find none is no obstacle, since the session still has its server.

@@ -1,6 +1,7 @@
 //! Byte streams to the least loaded server, for an application that has a protocol of its own.
 
 mod counted;
+mod guard;
 #[cfg(feature = "hyper")]
 mod hyper;
 mod liveness;
@@ -14,7 +15,8 @@ use zklb_registry::Address;
 use zklb_wire::Origin;
 use zklb_zk::sys::unique_id;
 
-pub use self::counted::{Stream, StreamGuard};
+pub use self::counted::Stream;
+pub use self::guard::StreamGuard;
 use self::liveness::Liveness;
 pub use self::relay::Proposal;
 use crate::builder::{Builder, Servers};
@@ -45,7 +47,7 @@ use crate::placement::search::Purpose;
 /// ```
 ///
 /// A stream stays on its server and ends with it, so it is for the application to connect again. Of the
-/// [`Builder`]'s settings, those for requests have no effect, breakers judge by dials alone, and a fixed list is
+/// [`Builder`]'s settings, those for requests have no effect, breakers judge by dials and hang-ups, and a fixed list is
 /// one of plain servers.
 #[derive(Clone)]
 pub struct Connector {
@@ -132,7 +134,8 @@ impl Connector {
 
     fn guard(&self, claim: Claim) -> StreamGuard {
         self.placer.metrics().record(Metric::Stream { opened: true });
-        StreamGuard { life: self.liveness.of(&claim.server), claim, _placer: self.placer.clone() }
+        let life = self.liveness.of(&claim.server);
+        StreamGuard::new(claim, life, self.placer.clone())
     }
 }
 

@@ -26,6 +26,7 @@ mod backoff;
 mod control;
 mod discovery;
 mod error;
+mod neighbours;
 mod protection;
 mod records;
 mod registry;

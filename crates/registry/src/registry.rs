@@ -1,6 +1,8 @@
 //! One service's part of ZooKeeper, and the session through which a process reaches it.
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tokio::time::timeout;
 use zklb_zk::zookeeper_client::{self, Client};
@@ -14,12 +16,17 @@ use crate::service::Service;
 pub struct Registry {
     service: Service,
     zk: ZooKeeper,
+    pub(crate) has_seen_spring: Arc<AtomicBool>,
 }
 
 impl Registry {
     /// Starts connecting in the background. Needs a tokio runtime.
     pub fn open(service: Service) -> Self {
-        Self { zk: ZooKeeper::open(service.zookeeper().clone()), service }
+        Self {
+            zk: ZooKeeper::open(service.zookeeper().clone()),
+            service,
+            has_seen_spring: Arc::default(),
+        }
     }
 
     /// The service.
@@ -39,11 +46,11 @@ impl Registry {
 
     /// Every service under this one's registry path, in order of name and on this session.
     pub async fn services(&self) -> Result<Vec<Self>, Error> {
-        let path = &self.zk.resolve(&self.service.registry_path);
+        let path = &self.root();
         let mut names = self.ask(path, async |client| children(&client, path).await).await?;
         names.sort();
         let services = names.iter().filter_map(|name| self.service.sibling(name).ok());
-        Ok(services.map(|service| Self { service, zk: self.zk.clone() }).collect())
+        Ok(services.map(|service| Self { service, ..self.clone() }).collect())
     }
 
     /// Ends the session, and so removes its records. If ZooKeeper is away, they go when the session
@@ -55,6 +62,11 @@ impl Registry {
     /// Where active/standby servers hold their election, below any chroot.
     pub fn election_path(&self) -> String {
         self.service.own("leader").to_string()
+    }
+
+    /// The folder of all services.
+    pub(crate) fn root(&self) -> NodePath {
+        self.zk.resolve(&self.service.registry_path)
     }
 
     /// The folder of the records.

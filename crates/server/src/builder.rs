@@ -23,6 +23,8 @@ pub struct Builder {
     pub(crate) protocol: Protocol,
     /// Whether connections may be asked to leave.
     pub(crate) movable: bool,
+    /// Whether it stands for a program that outlives it.
+    pub(crate) is_external: bool,
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
@@ -43,6 +45,7 @@ impl Builder {
             service: None,
             protocol: Protocol::Framed,
             movable: true,
+            is_external: false,
             ha: false,
             ip: None,
             advertise: None,

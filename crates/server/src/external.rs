@@ -11,8 +11,8 @@ use crate::builder::Builder;
 use crate::error::BindError;
 use crate::lifecycle::run_registered;
 use crate::monitor::Monitor;
-use crate::state::State;
 use crate::state::counter::{ConnectionCounter, Health};
+use crate::state::{State, StopGuard};
 
 /// Takes what is found out about a program, which is down until it is said to be up.
 #[derive(Clone, Debug)]
@@ -35,6 +35,7 @@ impl HealthReport {
 pub struct ExternalServer {
     state: Arc<State>,
     program: SocketAddr,
+    _stop: StopGuard,
 }
 
 impl ExternalServer {
@@ -53,10 +54,16 @@ impl ExternalServer {
             return Err(BindError::TlsOffThePath);
         }
         let advertise = settings.advertise.clone().or(name.map(|name| (name, None)));
-        let config = Builder { protocol: Protocol::Tcp, movable: false, advertise, ..settings };
+        let config = Builder {
+            protocol: Protocol::Tcp,
+            movable: false,
+            is_external: true,
+            advertise,
+            ..settings
+        };
         let state = State::new(config, u32::MAX);
         let health = HealthReport::new(&state);
-        Ok((Self { state, program }, health))
+        Ok((Self { _stop: StopGuard(state.clone()), state, program }, health))
     }
 
     /// The program had this many connections at the time `revision`.

@@ -19,8 +19,8 @@ use crate::builder::Builder;
 use crate::error::BindError;
 use crate::presence::{self, address};
 use crate::rebalance::{self, slow_start};
-use crate::state::State;
 use crate::state::counter::NOTICE;
+use crate::state::{State, StopGuard};
 
 /// A listening socket and the state of its server, which has yet to register. A [`Server`](crate::Server) and an
 /// [`Acceptor`](crate::Acceptor) differ only in what they run for each connection.
@@ -29,6 +29,7 @@ pub(crate) struct Endpoint {
     pub(crate) local_addr: SocketAddr,
     max_sockets: usize,
     pub(crate) state: Arc<State>,
+    _stop: StopGuard,
 }
 
 impl fmt::Debug for Endpoint {
@@ -57,7 +58,8 @@ impl Endpoint {
         budget: DescriptorBudget,
     ) -> io::Result<Self> {
         let (local_addr, state) = (listener.local_addr()?, State::new(config, budget.admitted));
-        Ok(Self { listener, local_addr, max_sockets: budget.connections, state })
+        let _stop = StopGuard(state.clone());
+        Ok(Self { listener, local_addr, max_sockets: budget.connections, state, _stop })
     }
 
     /// Runs `serve` for each connection until `stop` completes, and then drains.
@@ -66,7 +68,7 @@ impl Endpoint {
         serve: impl Fn(Incoming) -> Task,
         stop: impl Future<Output = ()>,
     ) {
-        let Self { listener, local_addr, max_sockets, state } = self;
+        let Self { listener, local_addr, max_sockets, state, _stop } = self;
         info!("listening on {local_addr}");
         let limits = (max_sockets, state.config.max_handshakes.get() as usize);
         let work = async {

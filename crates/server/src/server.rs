@@ -43,7 +43,13 @@ impl Server {
     /// Registers, and serves each session with a handler from `new_handler`, until `stop` completes.
     ///
     /// It then admits nobody, and moves its sessions to other servers. Those that have found none after
-    /// half the drain timeout get their replies and a goodbye. It deregisters last.
+    /// half the drain timeout get their replies and a goodbye. No request begins in its last quarter: clients
+    /// send those to the next server. It deregisters last.
+    ///
+    /// Dropping the future cuts the sessions off, and gives up the record and any leadership.
+    ///
+    /// If a welcome is late, its client may have gone to another server. So a session can briefly have a second
+    /// handler, which gets no request and is dropped.
     pub async fn serve<H: Handler>(
         self,
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,

@@ -46,7 +46,7 @@ pub struct Session(Arc<Inner>);
 
 impl Session {
     fn new(
-        VerifiedHello { hello, peer, certificate, term }: VerifiedHello<'_>,
+        VerifiedHello { hello, peer, certificate, term, .. }: VerifiedHello<'_>,
         max_payload: usize,
     ) -> (Self, SessionGuard) {
         let inner = Arc::new(Inner {

@@ -55,6 +55,24 @@ pub(crate) struct State {
     pub(crate) started: Instant,
 }
 
+/// Gives up what a server holds in ZooKeeper when it is dropped, though a [`Monitor`](crate::Monitor) keeps the state.
+#[derive(Debug)]
+pub(crate) struct StopGuard(pub(crate) Arc<State>);
+
+impl Drop for StopGuard {
+    fn drop(&mut self) {
+        let state = &self.0;
+        state.direct(|directives| _ = directives.stop.get_or_insert_with(Instant::now));
+        state.stopping.cancel();
+        if let Some(registry) = &state.registry {
+            registry.zookeeper().begin_close();
+        }
+        if let Some(term) = state.term.lock().take() {
+            term.ended.cancel();
+        }
+    }
+}
+
 impl State {
     pub(crate) fn new(config: Builder, max_admitted: u32) -> Arc<Self> {
         let (settings, request_limit) = (config.settings, RequestLimit::default());
@@ -98,7 +116,7 @@ impl State {
                     .resize(cap(settings.max_connections, self.max_admitted), settings.weight);
                 self.request_limit.set(settings.max_requests);
             }
-            self.counter.set_draining(directives.is_draining());
+            self.counter.set_draining(directives.is_draining(), directives.drain.is_some());
             *directives != before
         });
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::task::Waker;
 
 use bytes::Bytes;
@@ -13,6 +14,7 @@ use zklb_server::{
     Acceptor, BindError, Builder, Forwarded, HealthReport, Monitor, Stream, StreamGuard,
 };
 use zklb_wire::Origin;
+use zklb_zk::net::{self, Doubt, SharedDoubt};
 use zklb_zk::sys::{DescriptorBudget, Transport};
 
 use crate::error::Error;
@@ -79,17 +81,23 @@ impl Forwarder {
             stop.await;
             drop(stopping);
         };
-        let review = Waker::from(threads.inboxes.clone());
+        let (review, doubt) = (Waker::from(threads.inboxes.clone()), Arc::<SharedDoubt>::default());
+        let report = |found, new_doubt| {
+            health.set(found);
+            if doubt.set(new_doubt) {
+                review.wake_by_ref();
+            }
+        };
         let relay_all = async {
             while let Some(stream) = acceptor.accept().await {
-                if let Some(relay) = settings.relay(stream, &review) {
+                if let Some(relay) = settings.relay(stream, &review, &doubt) {
                     threads.inboxes.start(relay);
                 }
             }
         };
         tokio::select! {
             _ = async { tokio::join!(stop, relay_all) } => {}
-            never = settings.check.keep(&prober, &health) => match never {},
+            never = settings.check.keep(&prober, report) => match never {},
         }
     }
 }
@@ -131,7 +139,12 @@ impl ForwarderBuilder {
     }
 
     /// Joins a stream to its connection to the program. `review` is woken when the stream must end.
-    fn relay(&self, stream: Stream, review: &Waker) -> Option<Relay<StreamGuard>> {
+    fn relay(
+        &self,
+        stream: Stream,
+        review: &Waker,
+        doubt: &Arc<SharedDoubt>,
+    ) -> Option<Relay<ForwarderGuard>> {
         let (guard, client, forwarded) = stream.into_parts()?;
         let Forwarded { origin, early, program } = *forwarded;
         guard.watch(review, self.rebalance_streams);
@@ -139,7 +152,11 @@ impl ForwarderBuilder {
         let (client, program) =
             (End::from_tokio(client).ok()?, End::from_tokio(Transport::Plain(program)).ok()?);
         let ends = [(client, [preamble, early].concat().into()), (program, Bytes::new())];
-        Some(Relay::new(ends, self.relaying, guard))
+        Some(Relay::new(
+            ends,
+            self.relaying,
+            ForwarderGuard { stream: guard, doubt: doubt.clone() },
+        ))
     }
 
     /// What goes to the program ahead of a connection's own bytes.
@@ -153,14 +170,23 @@ impl ForwarderBuilder {
     }
 }
 
-impl Guard for StreamGuard {
+struct ForwarderGuard {
+    stream: StreamGuard,
+    doubt: Arc<SharedDoubt>,
+}
+
+impl Guard for ForwarderGuard {
     fn holds(&self) -> bool {
-        !self.is_cut() && !self.is_asked_to_leave()
+        !self.stream.is_cut() && !self.stream.is_asked_to_leave()
+    }
+
+    fn doubt(&self) -> Doubt {
+        self.doubt.get()
     }
 }
 
 async fn connect(program: Address) -> io::Result<TcpStream> {
-    let socket = TcpStream::connect(program.as_pair()).await?;
+    let socket = net::connect(&program).await?;
     socket.set_nodelay(true)?;
     Ok(socket)
 }

@@ -1,22 +1,27 @@
 //! When a program counts as up.
 
 pub(crate) mod probe;
+mod verdicts;
 
 use std::convert::Infallible;
-use std::fmt;
 use std::num::NonZeroU32;
 use std::time::Duration;
+use std::{fmt, mem};
 
 use bytes::Bytes;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use zklb_log::{info, warn};
-use zklb_registry::settings::{CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_TIMEOUT};
-use zklb_server::{Health, HealthReport};
+use zklb_registry::settings::{
+    CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_PASSES, CHECK_TIMEOUT,
+};
+use zklb_server::Health;
+use zklb_zk::net::{Doubt, is_local_fault};
 
 use self::probe::{ProbeError, Prober};
+use self::verdicts::Verdicts;
 
-/// A program's health check. By default it only connects, which a frozen program passes, because the
-/// kernel accepts for it.
+/// A program's health check. By default it only asks the kernel whether the port is open. On Linux the program
+/// does not see that, and a frozen one passes.
 #[derive(Clone)]
 #[must_use]
 pub struct Check {
@@ -25,6 +30,7 @@ pub struct Check {
     pub(crate) timeout: Duration,
     interval: Duration,
     failures: NonZeroU32,
+    passes: NonZeroU32,
 }
 
 impl Default for Check {
@@ -35,6 +41,7 @@ impl Default for Check {
             timeout: (CHECK_TIMEOUT.default)(),
             interval: (CHECK_INTERVAL.default)(),
             failures: (CHECK_FAILURES.default)(),
+            passes: (CHECK_PASSES.default)(),
         }
     }
 }
@@ -60,30 +67,52 @@ impl Check {
         Self { interval: interval.clamp(*CHECK_INTERVALS.start(), *CHECK_INTERVALS.end()), ..self }
     }
 
-    /// How many checks in a row must fail for the program to be down. The default is 2. One pass
-    /// brings it back.
+    /// How many checks in a row must fail for the program to be down. The default is 2.
     pub fn failures(self, failures: NonZeroU32) -> Self {
         Self { failures, ..self }
     }
 
-    /// Checks the program for ever, and reports its health.
-    pub(crate) async fn keep(&self, prober: &Prober, report: &HealthReport) -> Infallible {
-        let (program, mut verdicts) = (&prober.program, Verdicts::default());
+    /// How many checks in a row must pass to bring a program back that has been up before. The default is 1.
+    /// One that keeps going down must also stay well for longer each time, from 2 s to a minute.
+    pub fn passes(self, passes: NonZeroU32) -> Self {
+        Self { passes, ..self }
+    }
+
+    /// Checks the program for ever. After each check it reports the health, and any doubt about open connections.
+    pub(crate) async fn keep(&self, prober: &Prober, report: impl Fn(Health, Doubt)) -> Infallible {
+        let (program, mut verdicts) = (&prober.program, Verdicts::new(self.failures, self.passes));
+        let mut is_unable = false;
         loop {
-            let outcome = prober.probe(self).await;
-            if verdicts.judge(outcome.is_ok(), self.failures).is_some() {
-                match &outcome {
-                    Ok(()) => info!("{program} is up"),
-                    Err(cause) => {
-                        warn!("{program} is down, and withdrawn until it passes a check: {cause}")
+            match prober.probe(self).await {
+                Err(ProbeError::Connect(error)) if is_local_fault(&error) => {
+                    if !mem::replace(&mut is_unable, true) {
+                        warn!(
+                            "this machine cannot check {program}, so its health stays as it was: {error}"
+                        );
+                    }
+                }
+                outcome => {
+                    is_unable = false;
+                    match (verdicts.judge(outcome.is_ok(), Instant::now().into()), &outcome) {
+                        (false, _) => {}
+                        (true, Ok(())) => info!("{program} is up"),
+                        (true, Err(cause)) => {
+                            warn!(
+                                "{program} is down, and withdrawn until it {}: {cause}",
+                                verdicts.terms()
+                            );
+                        }
+                    }
+                    match outcome {
+                        _ if verdicts.is_up() => report(Health::Up, Doubt::None),
+                        Err(ProbeError::Silent(_)) => report(Health::Silent, Doubt::None),
+                        Err(ProbeError::Connect(error)) => {
+                            report(Health::Failing, Doubt::after(&error).unwrap_or_default());
+                        }
+                        _ => report(Health::Failing, Doubt::None),
                     }
                 }
             }
-            report.set(match outcome {
-                _ if verdicts.up == Some(true) => Health::Up,
-                Err(ProbeError::Silent(_)) => Health::Silent,
-                _ => Health::Failing,
-            });
             sleep(self.interval).await;
         }
     }
@@ -93,36 +122,5 @@ impl Check {
 impl fmt::Debug for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Check").field("expect", &self.expect).finish_non_exhaustive()
-    }
-}
-
-#[derive(Default)]
-struct Verdicts {
-    up: Option<bool>,
-    failures: u32,
-}
-
-impl Verdicts {
-    /// Whether the program is up, if that is news.
-    fn judge(&mut self, passed: bool, limit: NonZeroU32) -> Option<bool> {
-        self.failures = if passed { 0 } else { self.failures.saturating_add(1) };
-        let up = passed || self.up == Some(true) && self.failures < limit.get();
-        (self.up.replace(up) != Some(up)).then_some(up)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_failures_in_a_row_bring_a_program_down_and_one_pass_brings_it_back() {
-        let (mut verdicts, limit) = (Verdicts::default(), Check::default().failures);
-        let news = [false, false, true, false, true, false, false, false, true]
-            .map(|passed| verdicts.judge(passed, limit));
-        assert_eq!(
-            news,
-            [Some(false), None, Some(true), None, None, None, Some(false), None, Some(true)]
-        );
     }
 }

@@ -15,6 +15,7 @@ use zklb_client::{Builder, ConnectError, Connector, Monitor, Stream};
 use zklb_log::{info, warn};
 use zklb_registry::settings::DRAIN_TIMEOUT;
 use zklb_server::BindError;
+use zklb_zk::net::canonical;
 use zklb_zk::sys::{self, DescriptorBudget, Traffic};
 
 use crate::error::Error;
@@ -134,7 +135,7 @@ impl Listener {
                 warn!("cutting {} streams off at the drain timeout", streams());
             }
         };
-        let cut_dead = async {
+        let pass_on_news = async {
             loop {
                 shared.connector.any_cut().await;
                 threads.inboxes.review();
@@ -142,7 +143,7 @@ impl Listener {
         };
         tokio::select! {
             () = life => {}
-            () = cut_dead => {}
+            () = pass_on_news => {}
             never = run_searches(searches, &shared, &threads.inboxes) => match never {},
         }
         drop(threads);
@@ -187,7 +188,7 @@ async fn search(
     pending: PendingConnection,
     shared: Arc<Shared>,
 ) -> (PendingConnection, Result<Stream, ConnectError>) {
-    let dialled = pending.end.socket.local_addr().unwrap_or(pending.peer);
+    let dialled = pending.end.socket.local_addr().map_or(pending.peer, canonical);
     let found = shared.connector.connect_for(pending.peer, dialled).await;
     (pending, found)
 }

@@ -1,14 +1,11 @@
-//! Whether an address is this machine's, or even this process's own.
+//! Whether an address is this process's own.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use zklb_registry::Address;
+use zklb_zk::net::is_local;
 
 use crate::error::Error;
-
-pub(crate) fn is_local(ip: IpAddr) -> bool {
-    UdpSocket::bind((ip, 0)).is_ok()
-}
 
 /// Fails if a dial to `target` would reach the socket that listens on `own`. Of names, only `localhost`
 /// is known.
@@ -16,7 +13,8 @@ pub(crate) fn rule_out_loop(own: SocketAddr, target: &Address) -> Result<(), Err
     let host = target.host();
     let loopback = (host.is_loopback() || host.is_wildcard()).then_some(Ipv4Addr::LOCALHOST.into());
     let ip = host.ip().filter(|ip| !ip.is_unspecified()).or(loopback);
-    let is_own = |ip| ip == own.ip() || own.ip().is_unspecified() && is_local(ip);
+    let is_covered = |ip: IpAddr| own.ip().is_unspecified() && (own.is_ipv6() || ip.is_ipv4());
+    let is_own = |ip| ip == own.ip() || is_covered(ip) && is_local(ip).unwrap_or(false);
     if target.port() == own.port() && ip.is_some_and(is_own) {
         Err(Error::Loop(own))
     } else {
@@ -35,6 +33,8 @@ mod tests {
             ("127.0.0.1:7000", "localhost:7000", true),
             ("127.0.0.1:7000", "0.0.0.0:7000", true),
             ("0.0.0.0:7000", "127.0.0.1:7000", true),
+            ("[::]:7000", "127.0.0.2:7000", true),
+            ("0.0.0.0:7000", "[::1]:7000", false),
             ("127.0.0.1:7000", "127.0.0.1:7001", false),
             ("127.0.0.1:7000", "127.0.0.2:7000", false),
             ("0.0.0.0:7000", "db:7000", false),

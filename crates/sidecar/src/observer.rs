@@ -9,15 +9,14 @@ mod socket_count;
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use tokio::net::lookup_host;
 use zklb_log::info;
 use zklb_registry::Address;
 use zklb_server::{Builder, ExternalServer, HealthReport, Monitor};
+use zklb_zk::net::{is_local, resolve};
 
 use crate::error::Error;
 use crate::health::Check;
 use crate::health::probe::Prober;
-use crate::locality::is_local;
 use crate::observer::counter::Counter;
 
 /// Registers a plain TCP program on this machine, and stays off its data path. It needs Linux.
@@ -46,9 +45,12 @@ impl Observer {
     /// One for the program that listens at `program`. Of the settings of `server`, those for listening,
     /// requests and rebalancing have no effect, and it is the listeners that keep to the cap.
     pub async fn new(program: Address, server: Builder) -> Result<Self, Error> {
-        let found = lookup_host(program.as_pair()).await;
+        let found = resolve(&program).await;
         let found = found.map_err(|cause| Error::Lookup { program: program.clone(), cause })?;
-        let local = found.filter(|address| is_local(address.ip())).min_by_key(SocketAddr::is_ipv6);
+        let local = found
+            .into_iter()
+            .filter(|address| is_local(address.ip()).unwrap_or(false))
+            .min_by_key(SocketAddr::is_ipv6);
         let address = local.ok_or_else(|| Error::Remote(program.clone()))?;
         let name = Some(program.host().clone()).filter(|host| host.ip().is_none());
 
@@ -72,13 +74,14 @@ impl Observer {
     }
 
     /// Keeps the program registered while it is up, until `stop` completes. The record then says
-    /// `draining` until the connections have gone, or until the drain timeout.
+    /// `draining` until the connections have gone, or until the drain timeout. Listeners that have no other
+    /// server go on using the program.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
         let Self { server, report, check, counter } = self;
         info!("observing {}", counter.prober.program);
         tokio::select! {
             () = server.serve(stop) => {}
-            never = check.keep(&counter.prober, &report) => match never {},
+            never = check.keep(&counter.prober, |health, _| report.set(health)) => match never {},
             never = counter.keep(&server) => match never {},
         }
     }

@@ -15,25 +15,42 @@ pub(crate) mod threads;
 mod tls;
 
 use std::io::ErrorKind;
+use std::mem;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use mio::event::Event;
+use zklb_balance::StreamEvent;
+use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next};
 use crate::relay::flow::{Flow, FlowError, Stop};
-use crate::relay::keepalive::Keepalive;
+use crate::relay::keepalive::Keepalives;
 use crate::relay::settings::Relaying;
 
 /// How long a peer gets to take the last bytes of one that has failed.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// The index of the server's end. The client's is 0.
+const SERVER: usize = 1;
 
 /// What keeps a stream counted while it lasts, and tells when it must end.
 pub(crate) trait Guard: Send + 'static {
     /// Whether the stream may go on. If not, no more bytes pass, and both peers are reset by the event loop's
     /// next review.
     fn holds(&self) -> bool;
+
+    /// Why the server's side should be probed at once. A change takes effect by the next review.
+    fn doubt(&self) -> Doubt {
+        Doubt::None
+    }
+
+    /// Takes in what has happened on the stream.
+    fn note(&mut self, _: StreamEvent, _: Instant) {}
+
+    /// The connection to the server has failed.
+    fn failed(&mut self, _: ErrorKind) {}
 }
 
 #[derive(Clone, Copy)]
@@ -48,7 +65,7 @@ pub(crate) struct Relay<T> {
     pub(crate) ends: [End; 2],
     /// Each has the end of its own index for its source.
     flows: [Flow; 2],
-    keepalive: Keepalive,
+    keepalive: Keepalives,
     failure: Option<(Failure, Instant)>,
 }
 
@@ -59,7 +76,7 @@ impl<T: Guard> Relay<T> {
         settings: Relaying,
         guard: T,
     ) -> Self {
-        let keepalive = Keepalive::new(settings.keepalive);
+        let keepalive = Keepalives::new(settings.keepalive);
         Self {
             guard,
             ends: [near, far],
@@ -69,10 +86,17 @@ impl<T: Guard> Relay<T> {
         }
     }
 
-    fn pass(&mut self, from: usize, buffer: &mut [u8]) -> Result<Stop, Failure> {
+    fn pass(&mut self, from: usize, cx: &mut Context<'_>) -> Result<Stop, Failure> {
         let [near, far] = &mut self.ends;
         let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
-        self.flows[from].pass(source, sink, buffer).map_err(|broken| match broken {
+        let passed = self.flows[from].pass(source, sink, cx.buffer);
+        if mem::take(&mut self.flows[from].has_read) {
+            match from {
+                SERVER => self.guard.note(StreamEvent::Received, Instant::now()),
+                _ => self.guard.note(StreamEvent::Sent, cx.now),
+            }
+        }
+        passed.map_err(|broken| match broken {
             FlowError::Source(cause) => Failure { side: from, cause },
             FlowError::Sink(cause) => Failure { side: 1 - from, cause },
         })
@@ -88,7 +112,11 @@ impl<T: Guard> Relay<T> {
             if self.flows[from].has_ended {
                 continue;
             }
-            match self.pass(from, cx.buffer)? {
+            let stop = self.pass(from, cx)?;
+            if stop == Stop::Ended {
+                self.guard.note([StreamEvent::ClientEnded, StreamEvent::ServerEnded][from], cx.now);
+            }
+            match stop {
                 Stop::Blocked => {}
                 Stop::TurnIsOver => has_more = true,
                 // Closing a plain socket passes the second end on.
@@ -104,6 +132,7 @@ impl<T: Guard> Relay<T> {
         let alarm = self.keepalive.update(
             &self.ends,
             self.flows.each_ref().map(Flow::awaits_source),
+            self.guard.doubt(),
             cx.now,
         );
         Ok(if has_more { Next::Again } else { Next::Wait(alarm) })
@@ -115,7 +144,7 @@ impl<T: Guard> Relay<T> {
         (Failure { side, cause }, until): (Failure, Instant),
         cx: &mut Context<'_>,
     ) -> Next {
-        let (flushed, passed) = (self.ends[1 - side].flush(), self.pass(side, cx.buffer));
+        let (flushed, passed) = (self.ends[1 - side].flush(), self.pass(side, cx));
         let survivor = &mut self.ends[1 - side];
         match passed {
             _ if cx.now >= until || flushed.is_err() => Next::Done,
@@ -144,6 +173,9 @@ impl<T: Guard> Job for Relay<T> {
             _ if !self.guard.holds() => Next::Done,
             Some(failure) => self.pass_last_bytes(failure, cx),
             None => self.pass_both(cx).unwrap_or_else(|failure| {
+                if failure.side == SERVER {
+                    self.guard.failed(failure.cause);
+                }
                 self.failure = Some((failure, cx.now + LINGER));
                 Next::Again
             }),

@@ -10,6 +10,8 @@ mod java;
 mod listening;
 mod maintenance;
 mod moody;
+#[cfg(target_os = "linux")]
+mod namespace;
 mod peer;
 mod pki;
 mod process;
@@ -31,6 +33,8 @@ pub use java::java;
 pub use listening::Listening;
 pub use maintenance::{Backup, reconfigure};
 pub use moody::{Mood, Moody, addresses, counts};
+#[cfg(target_os = "linux")]
+pub use namespace::Namespace;
 pub use peer::{hello, shake_hands, true_count};
 pub use pki::Pki;
 pub use process::{Process, binary};

@@ -11,6 +11,9 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::wait::eventually;
 
+/// Set for a test that another has started, after building the binaries.
+pub(crate) const BUILT: &str = "TESTKIT_BINARIES_BUILT";
+
 /// Cargo builds no other package's binaries for a test, so they are built here, in its profile.
 /// `--examples` turns on the features that the tests add, so that no library is compiled again.
 static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -20,7 +23,9 @@ static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     // The benchmarks need only the three commands, and each binary takes long to optimise.
     let optimised = ["--release", "--bin=zklb", "--bin=work-server", "--bin=client-runner"];
     build.args(if cfg!(debug_assertions) { &["--bins", "--examples"][..] } else { &optimised });
-    assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
+    if std::env::var_os(BUILT).is_none() {
+        assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
+    }
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 });
 

@@ -1,9 +1,11 @@
-//! Names and addresses, the same for ZooKeeper, servers and programs.
+//! Names, addresses and dials, the same for ZooKeeper, servers and programs.
 
 mod dial;
+mod keepalive;
 mod local;
 mod resolver;
 
-pub use dial::{connect, connect_with, is_local_fault};
+pub use dial::{connect, connect_with, is_local_fault, is_shortage};
+pub use keepalive::{Doubt, Keepalive, SharedDoubt};
 pub use local::{canonical, every_address, is_local, source_for};
 pub use resolver::resolve;

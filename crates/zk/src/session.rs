@@ -110,9 +110,13 @@ impl ZooKeeper {
         work: impl FnOnce(Client) -> Work,
     ) -> Result<T, Error> {
         let Connection { client, lost } = self.connection().await;
-        // A client that outlived a stop would keep the session from being closed.
-        let work = self.stop.token().run_until_cancelled(work(client));
-        lost.run_until_cancelled(work).await.flatten().unwrap_or(Err(Error::ConnectionLoss))
+        tokio::select! {
+            biased;
+            outcome = work(client) => outcome,
+            () = lost.cancelled() => Err(Error::ConnectionLoss),
+            // A client that outlived a stop would keep the session from being closed.
+            () = self.stop.token().cancelled() => Err(Error::ClientClosed),
+        }
     }
 
     /// Runs `operation` on a connected client, and again after every broken connection or session.
@@ -131,7 +135,11 @@ impl ZooKeeper {
                 }
             }
         };
-        self.stop.token().run_until_cancelled(tries).await.unwrap_or(Err(Error::ClientClosed))
+        tokio::select! {
+            biased;
+            () = self.stop.token().cancelled() => Err(Error::ClientClosed),
+            outcome = tries => outcome,
+        }
     }
 
     /// Waits for a lease on `session`, or returns `None` once that session is over. Only a handle

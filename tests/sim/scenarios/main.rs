@@ -10,6 +10,7 @@ mod rebalancing;
 mod reconnects;
 mod sessions;
 mod soak;
+mod stops;
 mod streams;
 mod waves;
 mod zookeeper;

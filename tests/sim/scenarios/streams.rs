@@ -204,7 +204,10 @@ fn a_slow_reader_gets_all_that_a_server_sent_before_it_stopped() {
         let mut answer = Vec::new();
         stream.read_to_end(&mut answer).await.unwrap();
         assert_eq!(answer, [1]);
-        assert_eq!(stream.write_u8(0).await.unwrap_err().kind(), ErrorKind::ConnectionAborted);
+        // It is the server's reset that fails a write, since a refused dial says nothing of open streams.
+        let _ = stream.write_u8(0).await;
+        sleep(ms(10)).await;
+        assert_eq!(stream.write_u8(0).await.unwrap_err().kind(), ErrorKind::BrokenPipe);
     });
 }
 

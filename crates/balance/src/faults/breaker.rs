@@ -1,12 +1,14 @@
 //! One client's circuit breaker for one server.
 //!
 //! Calls belong to sessions, and an open breaker sends the sessions away. So a trial has two parts: one
-//! session is let back in, and one call is let through.
+//! session is let back in, and one call is let through. A stream has no calls, so its trial is that the server
+//! does not [hang up at once](super::opening).
 
 use std::fmt;
 use std::mem;
 use std::time::{Duration, Instant};
 
+use crate::faults::opening::SERVED_AFTER;
 use crate::faults::window::{Sum, Window};
 
 /// When breakers open, and for how long.
@@ -18,7 +20,7 @@ pub struct BreakerRules {
     pub calls: u32,
     /// How far back calls count.
     pub window: Duration,
-    /// The failed dials in a row that open it too.
+    /// The failed dials in a row that open it too, and the streams in a row that the server hangs up on.
     pub dials: u32,
     /// The time until a trial.
     pub pause: Duration,
@@ -119,12 +121,29 @@ pub(crate) struct Breaker {
     failed_dials: u32,
     /// Whether dials opened it, and so can close it.
     by_dials: bool,
+    /// The streams in a row that the server has hung up on.
+    hang_ups: u32,
+    /// When the first stream since the last of those opened.
+    lasting_since: Option<Instant>,
+    has_served: bool,
 }
 
 impl Breaker {
     pub(crate) fn new(mode: BreakerMode, since: Instant) -> Self {
         let phase = if mode == BreakerMode::Open { Phase::Open } else { Phase::Closed };
-        Self { mode, phase, since, calls: Box::default(), failed_dials: 0, by_dials: false }
+        let (calls, failed_dials, by_dials, hang_ups, lasting_since, has_served) =
+            Default::default();
+        Self {
+            mode,
+            phase,
+            since,
+            calls,
+            failed_dials,
+            by_dials,
+            hang_ups,
+            lasting_since,
+            has_served,
+        }
     }
 
     pub(crate) fn mode(&self) -> BreakerMode {
@@ -215,10 +234,45 @@ impl Breaker {
     /// session that has `landed` there as a last resort is one even during the pause.
     pub(crate) fn dial_answered(&mut self, landed: bool, now: Instant) {
         self.failed_dials = 0;
+        if landed && self.hang_ups > 0 {
+            self.lasting_since.get_or_insert(now);
+        }
         if (landed || matches!(self.phase, Phase::HalfOpen { .. })) && mem::take(&mut self.by_dials)
         {
             self.enter(Phase::Closed, now);
         }
+    }
+
+    /// The server has hung up on a stream. Where no other does better, that is how the protocol goes or the client's fault.
+    pub(crate) fn hung_up(&mut self, stands_out: bool, rules: &BreakerRules, now: Instant) {
+        (self.hang_ups, self.lasting_since) = (self.hang_ups.saturating_add(1), None);
+        match self.phase {
+            Phase::HalfOpen { .. } if !stands_out => self.enter(Phase::Closed, now),
+            Phase::Closed if self.hang_ups < rules.dials || !stands_out => {}
+            Phase::Open => {}
+            Phase::Closed | Phase::HalfOpen { .. } => self.enter(Phase::Open, now),
+        }
+    }
+
+    /// Whether a stream has lasted since the last hang-up, which is as good as one that is known to be served.
+    pub(crate) fn has_lasting_stream(&self, now: Instant) -> bool {
+        self.lasting_since.is_some_and(|opened| now >= opened + SERVED_AFTER)
+    }
+
+    pub(crate) fn served(&mut self, now: Instant) {
+        if self.hang_ups > 0 && self.state() == BreakerState::HalfOpen {
+            self.enter(Phase::Closed, now);
+        }
+        // A stream from before it opened must not spare it its trial.
+        if self.state() == BreakerState::Closed {
+            (self.hang_ups, self.has_served) = (0, true);
+        }
+        self.lasting_since = None;
+    }
+
+    /// Whether the server is known to keep or to answer its streams, given that it has `connections`.
+    pub(crate) fn receives_well(&self, connections: u32) -> bool {
+        self.hang_ups == 0 && (self.has_served || connections > 0)
     }
 
     fn enter(&mut self, phase: Phase, now: Instant) {

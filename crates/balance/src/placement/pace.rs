@@ -10,11 +10,13 @@ pub struct Patience {
     handshake: Duration,
     /// The shortest time that connecting has taken, which is the network's own round trip.
     nearest: Duration,
+    /// The shortest time that a handshake has taken.
+    quickest: Duration,
 }
 
 impl Default for Patience {
     fn default() -> Self {
-        Self { handshake: Duration::from_millis(50), nearest: Duration::MAX }
+        Self { handshake: Duration::from_millis(50), nearest: Duration::MAX, quickest: Self::MAX }
     }
 }
 
@@ -38,6 +40,12 @@ impl Patience {
     /// Takes in the time that a successful handshake took.
     pub fn learn(&mut self, handshake: Duration) {
         self.handshake = (self.handshake * 7 + handshake.min(Self::MAX)) / 8;
+        self.quickest = self.quickest.min(handshake);
+    }
+
+    /// A time within which no server can answer. A handshake is up to three round trips, and some work.
+    pub fn soonest_answer(self) -> Duration {
+        self.quickest / 8
     }
 
     /// The wait for the server that is believed to be the least loaded. Passing it over costs

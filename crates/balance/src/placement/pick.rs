@@ -187,9 +187,16 @@ impl<K: Ord + Clone> Pick<K> {
         self.refusals = self.refusals.saturating_add(1);
         let proposed = self.proposed.take_if(|proposed| proposed == server);
         // A deal that left out the servers which have refused a wave would not be even.
-        let was_in_wave = self.ranked.is_some() && self.refusals <= WAVES;
+        let was_in_wave = self.refusals <= WAVES;
         let is_forgiven = |server| was_in_wave || self.asked_again.insert(server);
         proposed.is_some_and(is_forgiven) && self.asked.remove(server)
+    }
+
+    /// Whether a search that has come to its end was kept from some server by a custom policy. Its failure then
+    /// says nothing of other keys.
+    pub fn was_selective(&self, roster: &Roster<K>) -> bool {
+        matches!(roster.rules().policy, Policy::Custom(_))
+            && Tier::ASKED.into_iter().any(|tier| !self.candidates(roster, tier).is_empty())
     }
 
     fn worst_tier(&self, roster: &Roster<K>) -> Option<Tier> {

@@ -1,11 +1,14 @@
 //! What one client process knows of the servers: who is listed, how loaded, and who to avoid.
 
+mod breakers;
+mod dials;
+
 use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use crate::count::Count;
-use crate::faults::breaker::{Breaker, BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
+use crate::faults::breaker::{BreakerRules, BreakerState};
 use crate::placement::policy::Policy;
 use crate::servers::candidate::{Candidate, Membership};
 use crate::servers::table::{Entry, Table};
@@ -217,6 +220,13 @@ impl<K: Ord + Clone> Roster<K> {
         }
     }
 
+    /// Keeps a `server` that is listed as draining as a last resort, like one that has vanished.
+    pub fn keep_as_last_resort(&mut self, server: &K, now: Instant) {
+        self.update(server, |it| {
+            it.membership = Membership::Remembered { until: now + REMEMBER_FOR }
+        });
+    }
+
     /// Takes in the counts of some of the listed servers. Least connections picks among these from now on, since
     /// the others' counts may be of any age.
     pub fn sample(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant) {
@@ -245,6 +255,10 @@ impl<K: Ord + Clone> Roster<K> {
             return;
         }
         self.ticked_at = Some(now);
+        let lasting = self.entries().filter(|(_, server)| server.breaker.has_lasting_stream(now));
+        for server in Vec::from_iter(lasting.map(|(key, _)| key.clone())) {
+            self.judge(&server, now, |breaker, _| breaker.served(now));
+        }
         self.servers.update_all(|server| {
             server.breaker.tick(&self.rules.breaker, now);
             server.estimate.tick(now);
@@ -259,145 +273,6 @@ impl<K: Ord + Clone> Roster<K> {
                 Membership::Forgotten => in_use,
             }
         });
-    }
-
-    /// Gives each server's breaker its `mode`. One whose mode changes starts afresh.
-    pub fn set_modes(&mut self, mode: impl Fn(&K) -> BreakerMode, now: Instant) {
-        let changes = self.entries().filter(|(key, server)| mode(key) != server.breaker.mode());
-        for key in Vec::from_iter(changes.map(|(key, _)| key.clone())) {
-            self.judge(&key, now, |breaker, _| *breaker = Breaker::new(mode(&key), now));
-        }
-    }
-
-    /// A handshake with `server` begins. It ends with [`Self::landed`] or [`Self::gave_up`].
-    pub fn dialing(&mut self, server: &K) {
-        self.update(server, |server| server.estimate.dialing += 1);
-    }
-
-    /// A handshake that has begun is known to have written no hello yet, or that is no longer so.
-    pub fn connecting(&mut self, server: &K, is_connecting: bool) {
-        let change = if is_connecting { 1 } else { -1 };
-        self.update(server, |Candidate { estimate, .. }| {
-            estimate.connecting = estimate.connecting.saturating_add_signed(change);
-        });
-    }
-
-    /// A handshake ended without a session.
-    pub fn gave_up(&mut self, server: &K) {
-        self.update(server, |server| server.estimate.end_dial());
-    }
-
-    /// A handshake ended with a session, which lasts until [`Self::closed`].
-    pub fn landed(&mut self, server: &K, now: Instant) {
-        self.gave_up(server);
-        self.update(server, |server| server.estimate.hold(1, now));
-        self.judge(server, now, |breaker, _| breaker.dial_answered(true, now));
-    }
-
-    /// A session ended.
-    pub fn closed(&mut self, server: &K, now: Instant) {
-        self.update(server, |server| {
-            server.estimate.hold(-1, now);
-            server.said_full = false;
-        });
-    }
-
-    /// The server itself told its count, so it is also alive.
-    pub fn heard(&mut self, server: &K, count: Count, now: Instant) {
-        let weights = self.servers.update(server, |server| {
-            let before = server.weight();
-            server.estimate.hear(count, now);
-            server.said_full = false;
-            (before, server.weight())
-        });
-        if weights.is_some_and(|(before, after)| before != after) {
-            self.news.get_or_insert_default();
-        }
-        self.reached(server, now);
-    }
-
-    /// The server has answered a dial.
-    pub fn reached(&mut self, server: &K, now: Instant) {
-        // The fault may have been on our side. Unless the rest are asked now, the first server to
-        // answer would be the only eligible one, and get every waiting session.
-        if self.servers.get(server).is_some_and(|server| server.avoided) {
-            if !self.heeds_breakers() {
-                self.recovered_at = Some(now);
-            }
-            self.servers.update_all(|other| {
-                if other.avoided {
-                    other.probe_at = now;
-                }
-            });
-        }
-        self.update(server, |server| server.trust(now));
-        self.judge(server, now, |breaker, _| breaker.dial_answered(false, now));
-    }
-
-    /// What was just [heard](Self::heard) came with a refusal for being full.
-    pub fn full(&mut self, server: &K) {
-        self.update(server, |server| server.said_full = true);
-    }
-
-    /// The `count` that was just [heard](Self::heard) came with the refusal of a session.
-    pub fn turned_away(&mut self, server: &K, count: Count) {
-        self.update(server, |server| server.estimate.turned_away(count));
-    }
-
-    /// The server answered a hello after this long.
-    pub fn shook_hands(&mut self, server: &K, took: Duration, now: Instant) {
-        self.update(server, |server| server.handshakes.learn(took, now));
-        self.answered_at = Some(now);
-    }
-
-    /// Whether a hello has been answered `since` then, by `server` or else by any.
-    pub fn has_answered(&self, server: Option<&K>, since: Instant) -> bool {
-        let at =
-            server.map_or(self.answered_at, |server| self.get(server)?.handshakes.sampled_at());
-        at.is_some_and(|at| at >= since)
-    }
-
-    /// The server is late, silent or stopping. It is asked last until it is heard again.
-    pub fn avoid(&mut self, server: &K, now: Instant) {
-        self.update(server, |server| server.avoid(now));
-    }
-
-    /// The server will have no session. It is avoided, or forgotten if it was only remembered.
-    pub fn refused(&mut self, server: &K, now: Instant) {
-        self.update(server, |server| {
-            server.avoid(now);
-            if let Membership::Remembered { .. } = server.membership {
-                server.membership = Membership::Forgotten;
-            }
-        });
-    }
-
-    /// A dial failed. That counts as a refusal, and with the breaker too.
-    pub fn failed(&mut self, server: &K, now: Instant) {
-        self.refused(server, now);
-        self.judge(server, now, |breaker, rules| breaker.dial_failed(rules, now));
-    }
-
-    /// Whether sessions should leave `server`.
-    pub fn has_tripped(&self, server: &K) -> bool {
-        self.get(server).is_some_and(|server| server.breaker.state() == BreakerState::Open)
-            && self.heeds_breakers()
-    }
-
-    /// Asks for a session on `server` that has calls waiting.
-    pub fn permit(&mut self, server: &K) -> Permit {
-        match self.servers.update(server, |server| server.breaker.permit()) {
-            Some(permit) if permit != Permit::All && self.heeds_breakers() => permit,
-            _ => Permit::All,
-        }
-    }
-
-    /// Calls on `server` have ended.
-    pub fn called(&mut self, server: &K, outcomes: Outcomes, now: Instant) {
-        if let Some(took) = outcomes.round_trip {
-            self.update(server, |server| server.calls.learn(took, now));
-        }
-        self.judge(server, now, |breaker, rules| breaker.called(outcomes, rules, now));
     }
 
     /// A listed server to ask for its count in the background, where no session waits on it: one
@@ -449,27 +324,5 @@ impl<K: Ord + Clone> Roster<K> {
 
     pub(crate) fn update(&mut self, server: &K, change: impl FnOnce(&mut Candidate)) {
         self.servers.update(server, change);
-    }
-
-    /// Changes a breaker, and makes news of its verdict.
-    fn judge(&mut self, key: &K, now: Instant, change: impl FnOnce(&mut Breaker, &BreakerRules)) {
-        let states = self.servers.update(key, |Candidate { breaker, .. }| {
-            let before = breaker.state();
-            change(breaker, &self.rules.breaker);
-            (before, breaker.state())
-        });
-        let Some((before, after)) = states.filter(|(before, after)| before != after) else {
-            return;
-        };
-        let is_verdict = before == BreakerState::Closed || after == BreakerState::Closed;
-        self.news.get_or_insert_default().extend(is_verdict.then(|| (key.clone(), after)));
-
-        // Servers that failed together have often recovered together. Unless the rest are tried now,
-        // every session would flee to this one.
-        let is_alone = || !self.entries().any(|(other, server)| other != key && is_sound(server));
-        if after == BreakerState::Closed && is_alone() {
-            self.servers.update_all(|server| server.breaker.relent(now));
-            self.recovered_at = Some(now);
-        }
     }
 }

@@ -8,13 +8,14 @@ use anyhow::Context;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::info;
+use zklb_zk::sys::{self, Traffic};
 
 use crate::flags::listening_address;
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct AdminFlags {
-    /// Serve /metrics, /healthz and /readyz here: 9090 for loopback, or 0.0.0.0:9090
+    /// Serve /metrics, /healthz and /readyz here: 9090 for loopback, or :9090 for every address
     #[arg(long, env = "ZKLB_ADMIN", value_name = "ADDR", value_parser = listening_address)]
     admin: Option<SocketAddr>,
 }
@@ -48,6 +49,6 @@ impl Admin {
 }
 
 pub(crate) async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
-    let listener = TcpListener::bind(address).await;
+    let listener = sys::listen(address, Traffic::Bytes).await;
     listener.with_context(|| format!("cannot listen on {address} for {flag}"))
 }

@@ -16,8 +16,14 @@ use crate::flags::{SettingFlag, parser};
 use crate::process::command_line::Typed;
 
 const OF_FRAMES: &[&str] = &["max-requests", "max-frame", "max-buffered"];
-const OF_CHECKS: &[&str] =
-    &["check-send", "check-expect", "check-interval", "check-timeout", "check-failures"];
+const OF_CHECKS: &[&str] = &[
+    "check-send",
+    "check-expect",
+    "check-interval",
+    "check-timeout",
+    "check-failures",
+    "check-passes",
+];
 const OF_FORWARDERS: &[&str] = &["proxy-protocol", "rebalance-streams"];
 const OF_DATA_PATHS: &[&str] =
     &["port", "bind", "ha", "max-hello", "hello-timeout", "max-handshakes"];
@@ -63,9 +69,13 @@ pub(super) struct ProgramFlags {
     #[arg(setting = &settings::CHECK_TIMEOUT, value_parser = parser(&settings::CHECK_TIMEOUT))]
     check_timeout: Duration,
 
-    /// The failed checks in a row that withdraw the program; one pass brings it back
+    /// The failed checks in a row that withdraw the program
     #[arg(setting = &settings::CHECK_FAILURES, value_parser = parser(&settings::CHECK_FAILURES))]
     check_failures: NonZeroU32,
+
+    /// The passed checks in a row that bring it back; one that keeps failing must stay well for longer
+    #[arg(setting = &settings::CHECK_PASSES, value_parser = parser(&settings::CHECK_PASSES))]
+    check_passes: NonZeroU32,
 }
 
 pub(super) enum Role {
@@ -115,7 +125,8 @@ impl ProgramFlags {
             .expect(self.check_expect.clone().unwrap_or_default())
             .interval(self.check_interval)
             .timeout(self.check_timeout)
-            .failures(self.check_failures);
+            .failures(self.check_failures)
+            .passes(self.check_passes);
         Ok(match (forward, observe) {
             (Some(program), _) => Role::Forward(
                 Forwarder::builder(program)

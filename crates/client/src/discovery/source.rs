@@ -113,6 +113,10 @@ impl Source {
         self.registered().map(|it| (it.registry.is_connected(), it.directory.age()))
     }
 
+    pub(crate) fn begin_close(&self) {
+        self.registered().inspect(|it| it.registry.zookeeper().begin_close());
+    }
+
     /// Ends the ZooKeeper session, and saves any cache file.
     pub(crate) async fn close(&self) {
         if let Some(Registered { registry, directory, .. }) = self.registered() {

@@ -10,6 +10,8 @@ pub(crate) struct Claim {
     pub(crate) roster: SharedRoster,
     pub(crate) server: Address,
     pub(crate) kind: DialKind,
+    /// Set once TCP has connected.
+    pub(crate) is_accepted: bool,
     stage: Stage,
 }
 
@@ -48,7 +50,7 @@ impl Claim {
         if stage == Stage::Connecting {
             locked.connecting(&server, true);
         }
-        Self { roster: roster.clone(), server, kind, stage }
+        Self { roster: roster.clone(), server, kind, is_accepted: false, stage }
     }
 
     /// Its hello is about to be written. Returns what `revise` makes of the roster at this moment.

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::io::Errno;
 use tokio::time::{Instant, timeout};
 use zklb_balance::{Patience, Rank};
-use zklb_registry::Address;
 use zklb_tls::ClientTls;
 use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
-use zklb_zk::sys::{TcpStream, Transport};
+use zklb_zk::net::{self, Doubt};
+use zklb_zk::sys::{self, Transport};
 
 use crate::error::ConnectError;
 use crate::metrics::Metric;
@@ -54,9 +53,20 @@ pub(crate) enum Answer {
     /// The server will not have us, for another reason.
     Refused(Reason, String),
     /// The dial failed, and that counts against the server.
-    Failed(String),
+    Failed(Failure, String),
     /// The dial failed for a fault of this machine.
     Unable(String),
+}
+
+/// How far a failed dial got.
+#[derive(Clone, Copy)]
+pub(crate) enum Failure {
+    /// It was not accepted, with this meaning for open connections.
+    Connect(Option<Doubt>),
+    /// It was accepted, and then nothing came.
+    Frozen,
+    /// It was accepted, and then broke.
+    Handshake,
 }
 
 impl Answer {
@@ -64,7 +74,7 @@ impl Answer {
     pub(crate) fn metric(&self) -> Option<Metric<'static>> {
         Some(match self {
             Self::Welcome(_) | Self::Seat(_) => return None,
-            Self::Failed(_) | Self::Unable(_) => Metric::DialFailed,
+            Self::Failed(..) | Self::Unable(_) => Metric::DialFailed,
             Self::AboveCeiling => Metric::Refused(Reason::AboveCeiling),
             Self::Full => Metric::Refused(Reason::Full),
             Self::Refused(reason, _) => Metric::Refused(*reason),
@@ -88,7 +98,7 @@ pub(crate) async fn dial(
         return dial_plain(claim, options, tls, patience).await;
     }
     let exchange = async {
-        let link = connect(&claim.server, tls, patience).await?;
+        let link = connect(&mut claim, tls, patience).await?;
         if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
             let socket = link.stream().socket();
             (origin.source, origin.destination) = (socket.local_addr()?, socket.peer_addr()?);
@@ -118,31 +128,36 @@ async fn dial_plain(
         return Answer::Full;
     }
     let began = Instant::now();
-    let link = match within_limit(options, connect(&claim.server, tls, patience)).await {
-        Ok(link) => link,
+    let opening = async {
+        if is_probe && tls.is_none() {
+            return Ok(net::connect_with(&claim.server, sys::half_open).await.map(|()| None)?);
+        }
+        connect(&mut claim, tls, patience).await.map(Some)
+    };
+    let link = match within_limit(options, opening).await {
+        Ok(link) => link.filter(|_| !is_probe),
         Err(error) => return failure(&claim, error),
     };
-    claim.connected(began, !is_probe);
-    if is_probe {
-        Answer::AboveCeiling
-    } else {
+    claim.connected(began, link.is_some());
+    link.map_or(Answer::AboveCeiling, |link| {
         Answer::Welcome(Placed { link, claim, max_payload: 0 })
-    }
+    })
 }
 
 async fn connect(
-    server: &Address,
+    Claim { server, is_accepted, .. }: &mut Claim,
     tls: Option<&ClientTls>,
     patience: &Mutex<Patience>,
 ) -> Result<Link<Transport>, LinkError> {
     // The distance matters only until a server has turned out to be near.
-    let (opening, is_far) = (TcpStream::connect(server.as_pair()), patience.lock().is_far());
+    let (opening, is_far) = (net::connect(server), patience.lock().is_far());
     let socket = if is_far {
         let (socket, took) = Box::pin(until_woken(opening)).await;
         socket.inspect(|_| patience.lock().learn_distance(took))?
     } else {
         opening.await?
     };
+    *is_accepted = true;
     socket.set_nodelay(true)?;
     let transport = match tls {
         // Boxed, so that a plain dial does not carry the state of this handshake.
@@ -159,7 +174,7 @@ impl Seat {
         let outcome = within_limit(options, ask(link, Frame::Keep { state })).await;
         let cause = match interpret(outcome, claim, options) {
             Answer::Welcome(placed) => return Ok(placed),
-            Answer::Refused(_, cause) | Answer::Failed(cause) | Answer::Unable(cause) => cause,
+            Answer::Refused(_, cause) | Answer::Failed(_, cause) | Answer::Unable(cause) => cause,
             _ => "it took its seat back".into(),
         };
         Err(ConnectError::Unavailable { causes: vec![(server, cause)] })
@@ -222,19 +237,23 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
 /// Tells the roster of a dial that failed.
 pub(crate) fn failure(claim: &Claim, error: LinkError) -> Answer {
     let (mut roster, now) = (claim.roster.lock(), Instant::now().into());
-    let errno = if let LinkError::Io(error) = &error { Errno::from_io_error(error) } else { None };
-    match errno {
-        // Running out of descriptors or memory here says nothing against the server.
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {}
-        // Nor does running out of ports for it, but there may be some for another.
-        Some(Errno::ADDRNOTAVAIL) => roster.avoid(&claim.server, now),
-        _ => {
-            roster.failed(&claim.server, now);
-            return Answer::Failed(match error {
-                LinkError::Frame(_) => "it does not speak the zklb protocol".into(),
-                other => other.to_string(),
-            });
+    let failure = match &error {
+        LinkError::Io(error) if net::is_local_fault(error) => {
+            // Without descriptors or memory no server can be dialled. Without a port, a route or a name, another may.
+            if !net::is_shortage(error) {
+                roster.avoid(&claim.server, now);
+            }
+            return Answer::Unable(error.to_string());
         }
-    }
-    Answer::Unable(error.to_string())
+        LinkError::Silent(_) if claim.is_accepted => Failure::Frozen,
+        _ if claim.is_accepted => Failure::Handshake,
+        LinkError::Io(error) => Failure::Connect(Doubt::after(error)),
+        _ => Failure::Connect(Some(Doubt::Silent)),
+    };
+    roster.failed(&claim.server, now);
+    let cause = match error {
+        LinkError::Frame(_) => "it does not speak the zklb protocol".into(),
+        other => other.to_string(),
+    };
+    Answer::Failed(failure, cause)
 }

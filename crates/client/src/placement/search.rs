@@ -35,6 +35,19 @@ enum Grant {
     Seat(Seat),
 }
 
+/// Why a search has found no server.
+pub(crate) struct Failure {
+    pub(crate) error: ConnectError,
+    /// Whether a search for any other key would have failed too.
+    pub(crate) is_general: bool,
+}
+
+impl From<ConnectError> for Failure {
+    fn from(error: ConnectError) -> Self {
+        Self { error, is_general: true }
+    }
+}
+
 pub(crate) struct Search<'a> {
     placer: &'a Placer,
     dialer: &'a Dialer,
@@ -42,7 +55,8 @@ pub(crate) struct Search<'a> {
     pick: Pick<Address>,
     /// This round's dials, and late ones of earlier rounds. A `FuturesUnordered` would wake its own task after each
     /// step, and on a `LocalSet` a wave of such tasks starves all that are woken from other threads.
-    dials: Vec<Dial>,
+    /// Each is marked if it asks only for a seat.
+    dials: Vec<(Dial, bool)>,
     /// The servers that would not have the session. `None` stands for "full".
     refusals: Vec<(Address, Option<String>)>,
 }
@@ -53,19 +67,19 @@ impl<'a> Search<'a> {
         Self { placer, dialer: &placer.dialer, purpose, pick, dials, refusals }
     }
 
-    pub(crate) async fn open(self) -> Result<Placed, ConnectError> {
-        match (self.purpose, self.run().await?) {
-            (_, Grant::Welcome(placed)) => Ok(placed),
-            (Purpose::Session(_, state), Grant::Seat(seat)) => seat.keep(state.clone()).await,
-            (_, Grant::Seat(seat)) => seat.keep(Bytes::new()).await,
-        }
+    pub(crate) async fn open(self) -> Result<Placed, Failure> {
+        Ok(match (self.purpose, self.run().await?) {
+            (_, Grant::Welcome(placed)) => placed,
+            (Purpose::Session(_, state), Grant::Seat(seat)) => seat.keep(state.clone()).await?,
+            (_, Grant::Seat(seat)) => seat.keep(Bytes::new()).await?,
+        })
     }
 
     pub(crate) async fn seat(self) -> Option<Seat> {
         if let Ok(Grant::Seat(seat)) = self.run().await { Some(seat) } else { None }
     }
 
-    async fn run(mut self) -> Result<Grant, ConnectError> {
+    async fn run(mut self) -> Result<Grant, Failure> {
         let mut scout = None;
         loop {
             if scout.is_none() && self.needs_scout() {
@@ -75,12 +89,18 @@ impl<'a> Search<'a> {
             // With only late servers left, this goes on looking for any that join meanwhile.
             let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
-                let error = self.failure();
-                scout.into_iter().for_each(|scout| scout.fail(&error));
-                return Err(error);
+                let is_general = !self.pick.was_selective(&self.dialer.discovery.roster.lock());
+                let error = self.failure(is_general);
+                if let Some(scout) = scout.filter(|_| is_general) {
+                    scout.fail(&error);
+                }
+                return Err(Failure { error, is_general });
             }
             if let Some(grant) = self.best_grant(awaited, wait).await {
-                self.dials.into_iter().for_each(|late| self.dialer.in_background(late));
+                // A late answer still teaches the roster. But a late welcome would be a second handler for the
+                // session, or a second connection to a program, so such a dial is hung up on.
+                let seats = self.dials.into_iter().filter(|(_, asks_for_seat)| *asks_for_seat);
+                seats.for_each(|(late, _)| self.dialer.in_background(late));
                 return Ok(grant);
             }
         }
@@ -130,7 +150,8 @@ impl<'a> Search<'a> {
         };
         for server in &servers {
             let claim = Claim::new(&discovery.roster, &mut roster, server.clone());
-            self.dials.push(self.dialer.dial(claim, hello.clone(), self.pick.rank()));
+            let dial = self.dialer.dial(claim, hello.clone(), self.pick.rank());
+            self.dials.push((dial, matches!(hello.ask, Ask::Seat { .. })));
         }
         (servers, wait)
     }
@@ -167,7 +188,7 @@ impl<'a> Search<'a> {
                     self.refusals.push((server, Some("it refused a seat".into())))
                 }
                 Answer::Full => self.refusals.push((server, None)),
-                Answer::Refused(_, cause) | Answer::Failed(cause) | Answer::Unable(cause) => {
+                Answer::Refused(_, cause) | Answer::Failed(_, cause) | Answer::Unable(cause) => {
                     self.refusals.push((server, Some(cause)))
                 }
             }
@@ -198,7 +219,7 @@ impl<'a> Search<'a> {
     }
 
     fn poll_dials(&mut self, cx: &mut Context<'_>) -> Poll<Option<Dialed>> {
-        for (index, dial) in self.dials.iter_mut().enumerate() {
+        for (index, (dial, _)) in self.dials.iter_mut().enumerate() {
             if let Poll::Ready(dialed) = dial.poll_unpin(cx) {
                 drop(self.dials.remove(index));
                 return Poll::Ready(Some(dialed));
@@ -207,13 +228,15 @@ impl<'a> Search<'a> {
         if self.dials.is_empty() { Poll::Ready(None) } else { Poll::Pending }
     }
 
-    fn failure(mut self) -> ConnectError {
+    fn failure(mut self, is_general: bool) -> ConnectError {
         // A remembered server that failed has been forgotten, and is not worth reporting.
         let listed = self.dialer.discovery.sessions_by_server();
         self.refusals
             .retain(|(server, cause)| cause.is_none() || listed.iter().any(|(s, _)| s == server));
         self.refusals.sort();
-        if self.refusals.is_empty() {
+        if self.refusals.is_empty() && !is_general {
+            ConnectError::NoServers { detail: " have a score for this key from the policy".into() }
+        } else if self.refusals.is_empty() {
             self.dialer.discovery.why_empty()
         } else if self.refusals.iter().all(|(_, cause)| cause.is_none()) {
             ConnectError::AllFull

@@ -203,9 +203,12 @@ impl Calls {
     }
 
     /// The server is gone, and may have run the frames that end at or before `reached`. Whatever is
-    /// safe to send again waits for the next server, in order.
+    /// safe to send again waits for the next server, in order. Failed calls are left to [`Self::retry`], unless
+    /// one behind them may have run.
     pub(crate) fn take_back(&mut self, reached: u64) {
-        self.give_up();
+        if self.sent.front().is_some_and(|sent| sent.end <= reached) {
+            self.give_up();
+        }
         for Sent { mut call, end, .. } in self.sent.drain(..).rev() {
             if end <= reached {
                 (call.losses, call.earlier) = (call.losses + 1, Some(CallError::Interrupted));

@@ -2,23 +2,24 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind, IoSlice};
+use std::mem;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
+use zklb_balance::StreamEvent;
 use zklb_registry::Address;
-use zklb_zk::sys::Transport;
+use zklb_zk::net::Keepalive;
+use zklb_zk::sys::{Transport, set_keepalive};
 
-use super::liveness::ServerLife;
-use crate::placement::Placer;
-use crate::placement::claim::Claim;
+use super::guard::StreamGuard;
 
 /// A connection from a [`Connector`](crate::Connector), whose picks count it until it is dropped.
 ///
-/// If its server leaves ZooKeeper and then fails a direct check, its writes fail with
+/// If its server leaves ZooKeeper and is then found dead, its writes fail with
 /// [`ErrorKind::ConnectionAborted`], and so does a read that would have to wait.
 pub struct Stream {
     guard: StreamGuard,
@@ -26,7 +27,12 @@ pub struct Stream {
     /// What a forwarder's program has sent along with the welcome.
     greeting: Bytes,
     /// One for each [`Half`], made when that first has to wait.
-    deaths: [Option<Pin<Box<WaitForCancellationFutureOwned>>>; 2],
+    news: [Option<Pin<Box<WaitForCancellationFutureOwned>>>; 2],
+    /// Whether the last read found nothing.
+    awaits_input: bool,
+    keepalive: Keepalive,
+    /// Set once its own connection has shown that the server is gone.
+    is_severed: bool,
 }
 
 /// The two halves of a stream may be polled by different tasks.
@@ -36,24 +42,10 @@ enum Half {
     Write,
 }
 
-/// A stream counts on its server until this is dropped.
-pub struct StreamGuard {
-    pub(super) claim: Claim,
-    pub(super) life: Arc<ServerLife>,
-    /// Keeps the checks of its server going once the connector is dropped.
-    pub(super) _placer: Arc<Placer>,
-}
-
-impl StreamGuard {
-    /// Whether its server has been found dead.
-    pub fn is_cut(&self) -> bool {
-        self.life.is_dead()
-    }
-}
-
 impl Stream {
     pub(super) fn new(transport: Transport, greeting: Bytes, guard: StreamGuard) -> Self {
-        Self { guard, transport, greeting, deaths: [None, None] }
+        let (news, awaits_input, keepalive, is_severed) = Default::default();
+        Self { guard, transport, greeting, news, awaits_input, keepalive, is_severed }
     }
 
     /// The server that it is on.
@@ -68,7 +60,7 @@ impl Stream {
         (self.guard, self.transport, self.greeting)
     }
 
-    /// Runs `io` unless the server is dead. A task that has to wait is woken by its death too.
+    /// Runs `io` unless the server is dead. A task that has to wait is woken by news of the server too.
     fn poll_alive<T>(
         &mut self,
         half: Half,
@@ -76,18 +68,56 @@ impl Stream {
         io: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         // What a server sent before it went, its end of input too, can still be read.
-        if half == Half::Read || !self.guard.is_cut() {
-            if let ready @ Poll::Ready(_) = io(Pin::new(&mut self.transport), cx) {
-                return ready;
+        if half == Half::Read || !self.is_dead() {
+            let polled = io(Pin::new(&mut self.transport), cx);
+            if half == Half::Read {
+                self.awaits_input = polled.is_pending();
             }
-            // Polling a token takes its lock, so each half has a token of its own.
-            let own_token = || Box::pin(self.guard.life.died.child_token().cancelled_owned());
-            std::task::ready!(
-                self.deaths[half as usize].get_or_insert_with(own_token).as_mut().poll(cx)
-            );
+            if polled.is_pending() {
+                self.wake_on_news(half, cx);
+            }
+            self.heed_doubt();
+            match polled {
+                Poll::Ready(Err(error)) if self.guard.failed(error.kind()) => {
+                    self.is_severed = true
+                }
+                Poll::Pending if self.is_dead() => {}
+                polled => return polled,
+            }
         }
         let cause = format!("{} has left the directory and fails a check", self.server());
         Poll::Ready(Err(io::Error::new(ErrorKind::ConnectionAborted, cause)))
+    }
+
+    /// The same for output, whose success is `event`.
+    fn poll_output<T>(
+        &mut self,
+        event: StreamEvent,
+        cx: &mut Context<'_>,
+        io: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let began = Instant::now();
+        let done = ready!(self.poll_alive(Half::Write, cx, io))?;
+        self.guard.note(event, began.into());
+        Poll::Ready(Ok(done))
+    }
+
+    fn is_dead(&self) -> bool {
+        self.is_severed || self.guard.is_cut()
+    }
+
+    fn wake_on_news(&mut self, half: Half, cx: &mut Context<'_>) {
+        let (news, life) = (&mut self.news[half as usize], &self.guard.life);
+        while news.get_or_insert_with(|| Box::pin(life.next_news())).as_mut().poll(cx).is_ready() {
+            *news = None;
+        }
+    }
+
+    fn heed_doubt(&mut self) {
+        let wanted = Keepalive::new(None, self.guard.doubt(), self.awaits_input);
+        if mem::replace(&mut self.keepalive, wanted) != wanted {
+            self.is_severed |= !set_keepalive(self.transport.socket(), wanted);
+        }
     }
 }
 
@@ -102,7 +132,18 @@ impl AsyncRead for Stream {
             buffer.put_slice(&this.greeting.split_to(buffer.remaining().min(this.greeting.len())));
             return Poll::Ready(Ok(()));
         }
-        this.poll_alive(Half::Read, cx, |io, cx| io.poll_read(cx, buffer))
+        let room = buffer.remaining();
+        ready!(this.poll_alive(Half::Read, cx, |io, cx| io.poll_read(cx, buffer)))?;
+        if buffer.remaining() < room {
+            this.guard.note(StreamEvent::Received, Instant::now().into());
+        } else if room > 0 {
+            this.guard.note(StreamEvent::ServerEnded, Instant::now().into());
+        }
+        // An application that has read an error as a rule reads no further, and so never meets the reset behind it.
+        if this.guard.opening.awaits_reset() && this.transport.socket().peer_addr().is_err() {
+            this.guard.note(StreamEvent::Reset, Instant::now().into());
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -112,7 +153,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().poll_alive(Half::Write, cx, |io, cx| io.poll_write(cx, bytes))
+        self.get_mut().poll_output(StreamEvent::Sent, cx, |io, cx| io.poll_write(cx, bytes))
     }
 
     fn poll_write_vectored(
@@ -120,7 +161,8 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().poll_alive(Half::Write, cx, |io, cx| io.poll_write_vectored(cx, slices))
+        self.get_mut()
+            .poll_output(StreamEvent::Sent, cx, |io, cx| io.poll_write_vectored(cx, slices))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -132,7 +174,7 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().poll_alive(Half::Write, cx, AsyncWrite::poll_shutdown)
+        self.get_mut().poll_output(StreamEvent::ClientEnded, cx, AsyncWrite::poll_shutdown)
     }
 }
 

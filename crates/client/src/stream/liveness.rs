@@ -1,6 +1,8 @@
-//! Cutting the streams of a server that is dead. A stream has no heartbeat, and would wait for it for ever.
+//! Finding out whether the streams of a server that has left the directory are dead. A stream has no heartbeat,
+//! and would wait for ever.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,36 +11,76 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use zklb_log::warn;
 use zklb_registry::Address;
 use zklb_wire::Reason;
+use zklb_zk::net::{Doubt, SharedDoubt};
 
 use crate::metrics::Metric;
 use crate::placement::Placer;
 use crate::placement::claim::Claim;
-use crate::placement::dial::Answer;
+use crate::placement::dial::{Answer, Failure};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
-/// Whether one server has been found dead. Each of its streams holds a clone.
+/// What is known of one server's streams. Each of them holds a clone.
 #[derive(Debug, Default)]
 pub(super) struct ServerLife {
-    /// The same as `died`, for reads that take no lock.
     is_dead: AtomicBool,
-    pub(super) died: CancellationToken,
+    pub(super) doubt: SharedDoubt,
+    /// Whether any stream has had bytes since the last check ended.
+    has_spoken: AtomicBool,
+    /// Cancelled and replaced when it dies or the doubt changes.
+    news: Mutex<CancellationToken>,
 }
 
 impl ServerLife {
     pub(super) fn is_dead(&self) -> bool {
         self.is_dead.load(Ordering::Relaxed)
     }
+
+    pub(super) fn spoke(&self) {
+        // Streams on several threads share this, and only reading it is cheap.
+        if !self.has_spoken.load(Ordering::Relaxed) {
+            self.has_spoken.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Polling a token takes its lock, so each caller gets a token of its own.
+    pub(super) fn next_news(&self) -> WaitForCancellationFutureOwned {
+        self.news.lock().child_token().cancelled_owned()
+    }
+}
+
+/// What a check shows of a server's open streams.
+enum Finding {
+    /// The process behind them does not run, though its kernel would keep them for ever.
+    Frozen(String),
+    Doubt(Doubt),
+    Nothing,
+}
+
+impl From<Answer> for Finding {
+    fn from(answer: Answer) -> Self {
+        match answer {
+            Answer::Refused(Reason::Down, cause) | Answer::Failed(Failure::Frozen, cause) => {
+                Self::Frozen(cause)
+            }
+            Answer::Failed(Failure::Connect(Some(doubt)), _) => Self::Doubt(doubt),
+            Answer::Failed(Failure::Connect(None), _) | Answer::Unable(_) => Self::Nothing,
+            Answer::Refused(..) | Answer::Failed(Failure::Handshake, _) => {
+                Self::Doubt(Doubt::Refuses)
+            }
+            _ => Self::Doubt(Doubt::None),
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Liveness {
     in_use: Mutex<BTreeMap<Address, Arc<ServerLife>>>,
-    pub(super) any_died: Notify,
+    pub(super) any_news: Notify,
 }
 
 impl Liveness {
@@ -53,30 +95,51 @@ impl Liveness {
         self.in_use.lock().entry(server.clone()).or_default().clone()
     }
 
-    /// A server is dead once it has left the directory and fails a direct check. Either sign alone may be the
-    /// fault of ZooKeeper, or of a moment.
+    /// Only a server that has left the directory is checked. Either sign alone may be the fault of ZooKeeper, or of
+    /// a moment.
     async fn run(self: Arc<Self>, placer: Weak<Placer>) -> Option<()> {
         loop {
             sleep(CHECK_EVERY).await;
-            self.in_use.lock().retain(|_, life| Arc::strong_count(life) > 1);
             let placer = placer.upgrade()?;
             let checks =
                 claim_departed(&placer).into_iter().map(|claim| placer.dialer.ask_count(claim));
-            for (server, _, answer) in join_all(checks).await {
-                if let Some(cause) = cause_of_death(answer)
-                    && let Some(life) = self.in_use.lock().remove(&server)
-                {
-                    let streams = Arc::strong_count(&life) - 1;
-                    warn!(
-                        "{server} has left the directory and fails a check ({cause}); closing its {streams} streams"
-                    );
-                    placer.metrics().record(Metric::Severed(streams));
-                    life.is_dead.store(true, Ordering::Relaxed);
-                    life.died.cancel();
-                    self.any_died.notify_one();
+            let findings = join_all(checks).await.into_iter();
+            let mut findings =
+                BTreeMap::from_iter(findings.map(|(server, _, answer)| (server, answer.into())));
+            self.in_use.lock().retain(|server, life| {
+                let finding = findings.remove(server).unwrap_or(Finding::Doubt(Doubt::None));
+                if take_in(finding, server, life, &placer) {
+                    mem::take(&mut *life.news.lock()).cancel();
+                    self.any_news.notify_one();
                 }
-            }
+                Arc::strong_count(life) > 1 && !life.is_dead()
+            });
         }
+    }
+}
+
+/// Returns whether the streams must hear of it.
+fn take_in(finding: Finding, server: &Address, life: &Arc<ServerLife>, placer: &Placer) -> bool {
+    let has_spoken = life.has_spoken.swap(false, Ordering::Relaxed);
+    let streams = Arc::strong_count(life) - 1;
+    match finding {
+        Finding::Frozen(cause) if !has_spoken => {
+            warn!(
+                "{server} has left the directory and fails a check ({cause}); closing its {streams} streams"
+            );
+            placer.metrics().record(Metric::Severed(streams));
+            life.is_dead.store(true, Ordering::Relaxed);
+            true
+        }
+        Finding::Doubt(doubt) if life.doubt.set(doubt) => {
+            if doubt == Doubt::Silent {
+                warn!(
+                    "{server} has left the directory and answers no dial; probing its {streams} streams"
+                );
+            }
+            true
+        }
+        _ => false,
     }
 }
 
@@ -85,12 +148,4 @@ fn claim_departed(placer: &Placer) -> Vec<Claim> {
     let mut roster = discovery.current();
     let departed = Vec::from_iter(roster.departed().cloned());
     departed.into_iter().map(|server| Claim::new(&discovery.roster, &mut roster, server)).collect()
-}
-
-fn cause_of_death(answer: Answer) -> Option<String> {
-    match answer {
-        Answer::Refused(Reason::Draining, _) => None,
-        Answer::Refused(_, cause) | Answer::Failed(cause) => Some(cause),
-        _ => None,
-    }
 }

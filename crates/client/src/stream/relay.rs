@@ -89,9 +89,15 @@ impl Connector {
         }
     }
 
-    /// Waits until the streams of a server have been [cut](StreamGuard::is_cut).
+    /// Waits until the streams of a server have been [cut](StreamGuard::is_cut), or the
+    /// [doubt](StreamGuard::doubt) about them has changed.
     pub async fn any_cut(&self) {
-        self.liveness.any_died.notified().await;
+        self.liveness.any_news.notified().await;
+    }
+
+    /// Ends the ZooKeeper session in the background.
+    pub fn begin_close(&self) {
+        self.placer.discovery().source().begin_close();
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
-use zklb_zk::{NodePath, children, sys};
+use zklb_zk::{NodePath, children};
 
 use crate::control::live::Live;
 use crate::error::Error;
@@ -61,11 +61,15 @@ impl Drain {
     pub async fn order(&self, order: DrainOrder) -> Result<(), Error> {
         let data = &json!({ "rate": order.rate }).to_string().into_bytes();
         let write = |client: Client| async move {
-            match self.registry.create(&client, &self.path, data, CreateMode::Persistent).await {
+            let order = match self
+                .registry
+                .create(&client, &self.path, data, CreateMode::Persistent)
+                .await
+            {
                 Err(ZkError::NodeExists) => client.set_data(self.path.as_str(), data, None).await?,
                 created => created?,
             };
-            let _ = self.sweep(&client).await;
+            let _ = self.sweep(&client, Duration::from_millis(order.mtime.unsigned_abs())).await;
             Ok(())
         };
         self.registry.ask(&self.path, write).await
@@ -82,9 +86,9 @@ impl Drain {
         self.registry.ask(&self.path, delete).await
     }
 
-    async fn sweep(&self, client: &Client) -> Result<(), ZkError> {
+    /// `now` is by ZooKeeper's clock, as the orders' times are.
+    async fn sweep(&self, client: &Client, now: Duration) -> Result<(), ZkError> {
         let listed = children(client, &self.registry.folder()).await?;
-        let now = sys::unix_time();
         for id in children(client, &self.folder).await?.iter().filter(|id| !listed.contains(id)) {
             let path = format!("{}/{id}", self.folder);
             if let Some(stat) = client.check_stat(&path).await?

@@ -51,10 +51,14 @@ impl Reader {
         loop {
             let listed_at = Instant::now();
             let (children, watcher) = watch_children(client, &self.folder.path).await?;
+            let may_be_misspelt = children.is_empty() && !self.state.snapshot.borrow().is_known();
             self.take_in(client, children, &mut known).await?;
             *self.state.freshness.lock() = Freshness::Watched;
             self.state.listed.send_replace(());
             backoff.clear();
+            if may_be_misspelt {
+                let _ = self.folder.registry.warn_if_unknown(client).await;
+            }
 
             // `changed` consumes the watcher, so one future has to last through all the reads.
             let mut changed = pin!(watcher.changed());

@@ -72,6 +72,10 @@ impl Folder {
         match result {
             MultiReadResult::Data { data, stat } => match Record::decode(&data, limit) {
                 Ok(record) => {
+                    // Only others' records have no revision.
+                    if record.revision == 0 {
+                        self.registry.warn_if_springs(&data);
+                    }
                     return Some(Entry { id: id.into(), created: stat.czxid as u64, record });
                 }
                 Err(error) => self.skip(id, error),

@@ -29,7 +29,7 @@ pub struct Record {
     /// Its sessions and seats.
     pub connections: u32,
     /// Grows with every change of `connections`, `weight` or `ramp`. Zero when the server does not say.
-    /// That of a [`Protocol::Tcp`] server is the time of the count, in microseconds since 1970.
+    /// That of a [`Protocol::Tcp`] server is the time of the count by its own clock, in microseconds.
     pub revision: u64,
     /// Its cap.
     pub max_connections: Option<u32>,
@@ -41,6 +41,8 @@ pub struct Record {
     pub zone: Option<String>,
     /// Whether it takes new sessions.
     pub state: State,
+    /// Set if it drains only because its observer is stopping. The program may well go on, and is better than none.
+    pub last_resort: bool,
 }
 
 /// What a server speaks.
@@ -130,6 +132,8 @@ struct Ours {
     ramp: Option<u8>,
     zone: Option<String>,
     state: State,
+    #[serde(skip_serializing_if = "Not::not")]
+    last_resort: bool,
 }
 
 impl Record {
@@ -166,6 +170,7 @@ impl Record {
             ramp,
             zone,
             state,
+            last_resort,
         } = ours;
         let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
         Self {
@@ -179,6 +184,7 @@ impl Record {
             ramp,
             zone,
             state,
+            last_resort,
         }
     }
 
@@ -210,6 +216,7 @@ impl Record {
         {
             record.state = State::Draining;
         }
+        record.last_resort &= record.state == State::Draining;
         Ok(record)
     }
 
@@ -240,6 +247,7 @@ impl Record {
                 ramp: Some(self.ramp).filter(|ramp| *ramp < 100),
                 zone: self.zone.clone(),
                 state: self.state,
+                last_resort: self.last_resort,
             },
         });
         instance.to_string().into_bytes()
@@ -265,6 +273,7 @@ mod tests {
             ramp: 40,
             zone: Some("a".into()),
             state: State::Draining,
+            last_resort: true,
             ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)
         };
         assert_eq!(Record::decode(&record.encode("work", "id", 1), 1000).unwrap(), record);

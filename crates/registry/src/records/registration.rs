@@ -60,7 +60,15 @@ impl Registration {
             fleet: None,
             written: written.clone(),
         };
-        let writer = sys::spawn(writer.run());
+        let (registry, is_written) = (registry.clone(), written.clone());
+        let look_around = async move {
+            is_written.cancelled().await;
+            let _ = registry
+                .zookeeper()
+                .retry(async |client| registry.look_for_spring(&client).await)
+                .await;
+        };
+        let writer = sys::spawn(async { tokio::join!(writer.run(), look_around).1 });
         Self { id, written, _writer: AbortOnDropHandle::new(writer) }
     }
 
@@ -113,7 +121,9 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
             let written = self.node.put(client, &(self.encode)(&record)).await?;
             // Clients watch only the children, and a plain server cannot tell one that it drains.
             if record.protocol == Protocol::Tcp
-                && self.listed.as_ref().is_some_and(|last| last.state != record.state)
+                && self.listed.as_ref().is_some_and(|last| {
+                    (last.state, last.last_resort) != (record.state, record.last_resort)
+                })
             {
                 self.node.wake_watchers(client).await?;
             }
@@ -159,7 +169,8 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
     async fn withdraw(&mut self, client: &Client) -> Result<(), Error> {
         self.node.remove(client).await?;
         if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
-            let notice = (self.encode)(&Record { state: State::Draining, ..last });
+            let notice =
+                (self.encode)(&Record { state: State::Draining, last_resort: false, ..last });
             self.node
                 .registry
                 .create(client, &self.node.path, &notice, CreateMode::Ephemeral)

@@ -70,6 +70,10 @@ pub const CHECK_TIMEOUT: Setting<Duration> =
 pub const CHECK_FAILURES: Setting<NonZeroU32> =
     Setting { name: "check-failures", default: || positive(2), format: POSITIVE };
 
+/// The passed checks in a row that bring a program back.
+pub const CHECK_PASSES: Setting<NonZeroU32> =
+    Setting { name: "check-passes", default: || positive(1), format: POSITIVE };
+
 /// The range of [`KEEPALIVE`]. Linux takes no longer time.
 pub const KEEPALIVES: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(9);
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use zklb_log::warn;
+use zklb_zk::net::canonical;
 use zklb_zk::sys::{TcpListener, TcpStream, spawn_in};
 
 use crate::admission::pending::{PendingHandshakes, PendingSlot};
@@ -38,7 +39,7 @@ pub(crate) async fn accept<Task: Future<Output = ()> + Send + 'static>(
             accepted = listener.accept() => accepted,
         };
         let (socket, peer) = match accepted {
-            Ok(accepted) => accepted,
+            Ok((socket, peer)) => (socket, canonical(peer)),
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {
                     warn!("cannot accept connections for now: {error}");

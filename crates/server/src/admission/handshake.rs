@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use tracing::debug;
 use zklb_registry::Protocol;
 use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role};
-use zklb_zk::sys::{Transport, reset_on_close};
+use zklb_zk::sys::{Transport, has_hung_up, reset_on_close};
 
 use super::accept::Incoming;
 use super::pending::PendingSlot;
@@ -36,6 +36,8 @@ pub(crate) struct VerifiedHello<'a> {
     pub(crate) peer: SocketAddr,
     pub(crate) certificate: Option<&'a [u8]>,
     pub(crate) term: Option<u64>,
+    /// Whether the client has hung up already.
+    pub(crate) is_abandoned: bool,
 }
 
 impl From<Reason> for Refusal {
@@ -105,7 +107,10 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>
         let (hello, counted, count) = admit(&mut link, slot, state, &mut wanted).await?;
         let (term, certificate) = (state.current_term()?, link.stream().peer_certificate());
         let number = term.as_ref().map(|term| term.leadership.term());
-        let opened = open(VerifiedHello { hello: &hello, peer, certificate, term: number }).await?;
+        let is_abandoned = has_hung_up(link.stream().socket());
+        let opened =
+            open(VerifiedHello { hello: &hello, peer, certificate, term: number, is_abandoned })
+                .await?;
         link.queue(Frame::Welcome { count, max_payload: config.max_frame as u32 });
         if hello.stream.is_none() {
             link.open_in_step(Role::Server, hello.heartbeat, config.max_frame, state.started);

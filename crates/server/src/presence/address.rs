@@ -2,15 +2,14 @@
 
 use std::convert::Infallible;
 use std::future::pending;
-use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use tokio::net::lookup_host;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use zklb_log::{info, warn};
 use zklb_registry::{Address, ConnectString, Service};
+use zklb_zk::net::{every_address, is_local, resolve, source_for};
 
 use crate::builder::Builder;
 use crate::state::State;
@@ -20,12 +19,11 @@ const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
 const ADDRESS_CHECK: Duration = Duration::from_secs(1);
 
 pub(crate) async fn listening_ip(config: &Builder) -> IpAddr {
-    let everywhere = Ipv4Addr::UNSPECIFIED.into();
     match (config.ip, &config.advertise, &config.service) {
         (Some(ip), ..) => ip,
         (_, Some((host, _)), _) if !host.is_loopback() => match host.ip() {
-            Some(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
-            _ => everywhere,
+            Some(IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
+            _ => every_address(),
         },
         (.., None) => Ipv4Addr::LOCALHOST.into(),
         (.., Some(service)) => route_to(service.ensemble(), true).await.unwrap_or_else(|| {
@@ -33,7 +31,7 @@ pub(crate) async fn listening_ip(config: &Builder) -> IpAddr {
                 "no route to ZooKeeper at {} yet; listening on every address",
                 service.ensemble()
             );
-            everywhere
+            every_address()
         }),
     }
 }
@@ -96,27 +94,15 @@ async fn lost(config: &Builder, address: &Address) {
 }
 
 fn is_gone(ip: IpAddr) -> bool {
-    UdpSocket::bind((ip, 0)).is_err_and(|error| error.kind() == ErrorKind::AddrNotAvailable)
+    is_local(ip).is_ok_and(|is_local| !is_local)
 }
 
 /// The local end of the route to the ensemble. IPv4 is preferred, and so is a route that leaves
 /// this machine.
 async fn route_to(ensemble: &ConnectString, allow_ipv6: bool) -> Option<IpAddr> {
-    let lookups =
-        ensemble.nodes().iter().map(|node| timeout(LOOKUP_TIMEOUT, lookup_host(node.as_pair())));
+    let lookups = ensemble.nodes().iter().map(|node| timeout(LOOKUP_TIMEOUT, resolve(node)));
     let targets = futures_util::future::join_all(lookups).await.into_iter().flatten().flatten();
-    (targets.flatten().filter_map(local_end))
+    (targets.flatten().filter_map(|target| source_for(target).ok()))
         .filter(|ip| allow_ipv6 || ip.is_ipv4())
         .min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()))
-}
-
-/// Connecting a UDP socket makes the kernel choose a route, and sends nothing.
-fn local_end(target: SocketAddr) -> Option<IpAddr> {
-    let any: IpAddr = match target {
-        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect(target).ok()?;
-    Some(socket.local_addr().ok()?.ip())
 }

@@ -8,7 +8,7 @@ use crate::state::counter::Status;
 /// Keeps the record in ZooKeeper while the server has an address, is up and is no standby.
 pub(super) fn register(state: &State, registry: &Registry) -> Registration {
     let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
-    let tls = state.config.tls.is_some();
+    let (tls, is_external) = (state.config.tls.is_some(), state.config.is_external);
     let describe = move |status: &Status| {
         let address = status.address.clone().filter(|_| !status.standby && !status.is_down())?;
         let mut record = Record::new(address, protocol);
@@ -20,6 +20,7 @@ pub(super) fn register(state: &State, registry: &Registry) -> Registration {
         record.zone = zone.clone();
         record.tls = tls;
         record.state = if status.is_draining() { RecordState::Draining } else { RecordState::Up };
+        record.last_resort = is_external && status.is_draining() && !status.is_ordered;
         Some(record)
     };
     Registration::start(registry, state.counter.subscribe(), describe)

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tracing::debug;
 use zklb_log::warn;
@@ -31,6 +31,8 @@ use crate::state::table::TableEntry;
 
 /// Replies that are ready at once are written together, but none waits longer than this.
 const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
+/// So long before the drain timeout, a request that holds up others is given up, to leave time for a goodbye.
+const LAST_CALL: Duration = Duration::from_millis(100);
 /// How long a client has to hang up after the goodbye.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -42,6 +44,10 @@ pub(crate) async fn run<H: Handler>(
 ) {
     let max_payload = state.config.max_frame;
     let open = move |hello: VerifiedHello<'_>| {
+        // Its client has found another server meanwhile.
+        if hello.is_abandoned {
+            return ready(Err(Reason::Other.into()));
+        }
         let (session, guard) = Session::new(hello, max_payload);
         let handler = catch_unwind(AssertUnwindSafe(|| new_handler(session)));
         ready(handler.map(|handler| (handler, guard)).map_err(|_| Reason::Other.into()))
@@ -85,7 +91,7 @@ struct Connection {
     counted: (TableEntry, Counted),
     session: SessionGuard,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
-    /// Once set, nothing more is read, and this is said when the inbox is empty.
+    /// Once set, nothing more is read, and this is said when the inbox is empty or time is running out.
     goodbye: Option<(Farewell, String)>,
     exchanged_at: Instant,
 }
@@ -93,7 +99,7 @@ struct Connection {
 impl Connection {
     async fn serve(mut self: Box<Self>, mut handler: impl Handler, state: &State) {
         loop {
-            let request = match poll_fn(|cx| self.poll_request(cx)).await {
+            let request = match poll_fn(|cx| self.poll_request(cx, state)).await {
                 Ok(Some(request)) => request,
                 Ok(None) => break,
                 Err(error) => return self.lost(&error),
@@ -103,11 +109,14 @@ impl Connection {
             let (id, began) = (request.id, state.metrics.is_enabled().then(Instant::now));
             let mut work =
                 pin!(AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind());
-            let outcome = poll_fn(|cx| match work.as_mut().poll(cx) {
-                Poll::Pending => {
-                    self.exchange(cx).map_or_else(|e| Poll::Ready(Err(e)), |()| Poll::Pending)
+            let mut last_call = None;
+            let outcome = poll_fn(|cx| {
+                if let Poll::Ready(outcome) = work.as_mut().poll(cx) {
+                    return Poll::Ready(Ok(outcome));
                 }
-                ready => ready.map(Ok),
+                self.exchange(cx)?;
+                ready!(self.poll_last_call(cx, &mut last_call, state));
+                Poll::Ready(Ok(Ok(Err("the server stopped before the request was done".into()))))
             });
             let status = match outcome.await {
                 Ok(Ok(result)) => self.reply(id, result),
@@ -139,11 +148,49 @@ impl Connection {
         None
     }
 
+    fn is_stopping(&self) -> bool {
+        matches!(self.goodbye, Some((Farewell::Draining, _)))
+    }
+
+    /// Ready when the running request is about to be cut off with others behind it. Without a goodbye, the client
+    /// would have to assume that all of those have run too.
+    fn poll_last_call(
+        &mut self,
+        cx: &mut Context<'_>,
+        timer: &mut Option<Pin<Box<Sleep>>>,
+        state: &State,
+    ) -> Poll<()> {
+        if !self.is_stopping() {
+            return Poll::Pending;
+        }
+        let deadline =
+            || state.begin_stop() + state.settings().drain_timeout.saturating_sub(LAST_CALL);
+        ready!(timer.get_or_insert_with(|| Box::pin(sleep_until(deadline()))).as_mut().poll(cx));
+        let mut unread = std::iter::from_fn(|| match self.link.poll_recv(cx) {
+            Poll::Ready(frame) => frame.ok(),
+            Poll::Pending => None,
+        });
+        let holds_up = !self.inbox.is_empty()
+            || unread.any(|frame| matches!(frame, Frame::Request { .. }))
+            || self.link.paused_frame().is_some();
+        if holds_up { Poll::Ready(()) } else { Poll::Pending }
+    }
+
     /// The next request, or `None` when it is time to say goodbye.
-    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Request>, LinkError>> {
+    fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        state: &State,
+    ) -> Poll<Result<Option<Request>, LinkError>> {
         let batching = !self.inbox.is_empty() && self.exchanged_at.elapsed() < MAX_BATCH_DELAY;
         if !batching || self.link.is_congested() {
             self.exchange(cx)?;
+        }
+        // A request that begins this late might be cut off, and the client can send it to another server.
+        if self.is_stopping()
+            && state.begin_stop().elapsed() >= state.settings().drain_timeout * 3 / 4
+        {
+            return Poll::Ready(Ok(None));
         }
         if self.link.is_congested() || self.inbox.is_empty() && self.goodbye.is_none() {
             return Poll::Pending;

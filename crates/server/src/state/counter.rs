@@ -20,6 +20,8 @@ pub(crate) struct Status {
     pub(crate) count: Count,
     pub(crate) cap: u32,
     draining_since: Option<Instant>,
+    /// Whether an operator has ordered the drain.
+    pub(crate) is_ordered: bool,
     /// What clients should dial, while there is such an address.
     pub(crate) address: Option<Address>,
     /// Set while an active/standby server does not lead.
@@ -34,9 +36,9 @@ pub(crate) struct Status {
 pub enum Health {
     /// It passes them.
     Up,
-    /// It refuses, or gives a wrong answer. So it can still end its connections itself, and they may be well.
+    /// It takes no connection, or gives a wrong answer. Those that it has may be well.
     Failing,
-    /// They time out.
+    /// It accepts them, and does not answer.
     Silent,
 }
 
@@ -90,6 +92,7 @@ impl ConnectionCounter {
             count: Count { weight, revision: Record::revision_now(), ..Count::default() },
             cap,
             draining_since: None,
+            is_ordered: false,
             address: None,
             standby,
             health: Health::Up,
@@ -113,13 +116,13 @@ impl ConnectionCounter {
         on_wire(self.0.borrow().count)
     }
 
-    pub(super) fn set_draining(&self, draining: bool) {
+    pub(super) fn set_draining(&self, draining: bool, is_ordered: bool) {
         self.0.send_if_modified(|status| {
             let changes = status.is_draining() != draining;
             if changes {
                 status.draining_since = draining.then(Instant::now);
             }
-            changes
+            mem::replace(&mut status.is_ordered, is_ordered) != is_ordered || changes
         });
     }
 
@@ -197,7 +200,7 @@ mod tests {
         drop(seat);
         assert_eq!(counter.admit(Ask::ANY_LOAD).unwrap().1.connections, 4);
 
-        counter.set_draining(true);
+        counter.set_draining(true, false);
         assert_eq!(counter.admit(Ask::ANY_SEAT).unwrap_err(), Reason::Draining);
     }
 }

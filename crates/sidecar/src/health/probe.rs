@@ -7,9 +7,11 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpSocket, TcpStream, lookup_host};
-use tokio::time::timeout;
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::time::{Instant, timeout_at};
 use zklb_registry::Address;
+use zklb_zk::net::connect_with;
+use zklb_zk::sys::half_open;
 
 use crate::health::Check;
 
@@ -18,6 +20,8 @@ const SHOWN: usize = 80;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ProbeError {
+    #[error(transparent)]
+    Connect(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("no answer within {0:?}")]
@@ -47,12 +51,15 @@ impl Prober {
     }
 
     pub(crate) async fn probe(&self, check: &Check) -> Result<(), ProbeError> {
-        let (mut answer, wants_answer) =
-            (Vec::new(), !check.send.is_empty() || !check.expect.is_empty());
+        let deadline = Instant::now() + check.timeout;
+        if check.send.is_empty() && check.expect.is_empty() {
+            return self.connect(deadline, check, half_open).await;
+        }
+        let mut stream = self.connect(deadline, check, |address| self.dial(address)).await?;
+        let mut answer = Vec::new();
         let exchange = async {
-            let mut stream = self.connect().await?;
             stream.write_all_buf(&mut Buf::chain(&self.preamble[..], &check.send[..])).await?;
-            while wants_answer && !contains(&answer, &check.expect) {
+            while !contains(&answer, &check.expect) {
                 let room = MAX_ANSWER - answer.len();
                 answer.reserve(room);
                 if stream.read_buf(&mut (&mut answer).limit(room)).await? == 0 {
@@ -61,9 +68,7 @@ impl Prober {
             }
             Ok(())
         };
-        match timeout(check.timeout, exchange)
-            .await
-            .unwrap_or(Err(ProbeError::Silent(check.timeout)))
+        match timeout_at(deadline, exchange).await.unwrap_or(Err(ProbeError::Silent(check.timeout)))
         {
             Err(_) if !answer.is_empty() => {
                 Err(ProbeError::Wrong { answer, expected: check.expect.clone() })
@@ -72,19 +77,23 @@ impl Prober {
         }
     }
 
-    /// Tries each of the program's addresses, as its clients do.
-    async fn connect(&self) -> io::Result<TcpStream> {
-        let mut outcome = Err(ErrorKind::NotFound.into());
-        for address in lookup_host(self.program.as_pair()).await? {
-            outcome = self.connect_to(address).await;
-            if outcome.is_ok() {
-                break;
-            }
-        }
-        outcome
+    async fn connect<T, Dial: Future<Output = io::Result<T>>>(
+        &self,
+        deadline: Instant,
+        check: &Check,
+        dial: impl Fn(SocketAddr) -> Dial,
+    ) -> Result<T, ProbeError> {
+        let late = |_| {
+            Err(io::Error::new(
+                ErrorKind::TimedOut,
+                format!("no connection within {:?}", check.timeout),
+            ))
+        };
+        let connected = timeout_at(deadline, connect_with(&self.program, dial)).await;
+        connected.unwrap_or_else(late).map_err(ProbeError::Connect)
     }
 
-    async fn connect_to(&self, address: SocketAddr) -> io::Result<TcpStream> {
+    async fn dial(&self, address: SocketAddr) -> io::Result<TcpStream> {
         let (socket, any) = match address {
             SocketAddr::V4(_) => (TcpSocket::new_v4()?, SocketAddr::from(([0; 4], 0))),
             SocketAddr::V6(_) => (TcpSocket::new_v6()?, SocketAddr::from(([0; 16], 0))),

@@ -10,6 +10,7 @@ use mio::event::Event;
 use mio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use zklb_log::warn;
+use zklb_zk::net::canonical;
 
 use crate::listener::connection::{Connection, PendingConnection, Shared};
 use crate::relay::end::End;
@@ -56,7 +57,8 @@ impl AcceptLoop {
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
                 accepted => accepted?,
             };
-            let pending = PendingConnection { end: End::new(socket), peer, permit };
+            let pending =
+                PendingConnection { end: End::new(socket), peer: canonical(peer), permit };
             cx.start(Box::new(Connection::New(self.shared.clone(), pending)));
         }
         Ok(true)

@@ -7,13 +7,16 @@ use std::io;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use mio::event::Event;
 use mio::net::TcpStream;
 use rustix::io::Errno;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use zklb_balance::StreamEvent;
 use zklb_client::{Connector, Proposal, StreamGuard};
+use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next};
@@ -27,6 +30,13 @@ pub(crate) struct Shared {
     pub(crate) relaying: Relaying,
     /// Bounded, since each pending connection holds a permit.
     pub(crate) searches: mpsc::UnboundedSender<PendingConnection>,
+}
+
+/// A listener that is dropped leaves ZooKeeper, though a monitor keeps its connector.
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.connector.begin_close();
+    }
 }
 
 /// A connection that has no server, and from which nothing has been read.
@@ -44,6 +54,18 @@ pub(crate) struct ListenerGuard {
 impl Guard for ListenerGuard {
     fn holds(&self) -> bool {
         !self.stream.is_cut()
+    }
+
+    fn doubt(&self) -> Doubt {
+        self.stream.doubt()
+    }
+
+    fn note(&mut self, event: StreamEvent, at: Instant) {
+        self.stream.note(event, at);
+    }
+
+    fn failed(&mut self, cause: io::ErrorKind) {
+        self.stream.failed(cause);
     }
 }
 

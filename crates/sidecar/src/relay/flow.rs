@@ -38,6 +38,8 @@ pub(crate) struct Flow {
     backlog: Option<Backlog>,
     /// Whether the last read was large, so that the next one probably is.
     bulk: bool,
+    /// Set by every read of some bytes.
+    pub(crate) has_read: bool,
     pub(crate) has_ended: bool,
 }
 
@@ -47,6 +49,7 @@ impl Flow {
         Self {
             backlog: (!first.is_empty()).then_some(Backlog::Copied(first)),
             bulk: false,
+            has_read: false,
             has_ended: false,
         }
     }
@@ -77,6 +80,7 @@ impl Flow {
             };
             if let Some(read) = read {
                 self.bulk = read >= BULK;
+                self.has_read |= read > 0;
                 passed += read.max(BULK);
             }
         }

@@ -66,20 +66,21 @@ async fn first_to_answer<T, Dial: Future<Output = io::Result<T>>>(
 
 /// Whether a dial failed for a fault of this machine or of its name server, which says nothing of the host.
 pub fn is_local_fault(error: &io::Error) -> bool {
-    const LACKS: [Errno; 6] = [
-        Errno::MFILE,
-        Errno::NFILE,
-        Errno::NOMEM,
-        Errno::NOBUFS,
-        Errno::ADDRNOTAVAIL,
-        Errno::ADDRINUSE,
-    ];
-    const NO_WAY_OUT: [Errno; 4] =
-        [Errno::AFNOSUPPORT, Errno::NETDOWN, Errno::NETUNREACH, Errno::PERM];
+    use Errno as E;
     let lookup = error.get_ref().and_then(|inner| inner.downcast_ref());
-    matches!(lookup, Some(LookupError::Unanswered(_)))
-        || Errno::from_io_error(error)
-            .is_some_and(|errno| LACKS.contains(&errno) || NO_WAY_OUT.contains(&errno))
+    let has_no_way_out = matches!(
+        Errno::from_io_error(error),
+        Some(
+            E::ADDRNOTAVAIL | E::ADDRINUSE | E::AFNOSUPPORT | E::NETDOWN | E::NETUNREACH | E::PERM
+        )
+    );
+    is_shortage(error) || has_no_way_out || matches!(lookup, Some(LookupError::Unanswered(_)))
+}
+
+/// Whether it failed for want of descriptors or memory, as a dial of any other host would.
+pub fn is_shortage(error: &io::Error) -> bool {
+    use Errno as E;
+    matches!(Errno::from_io_error(error), Some(E::MFILE | E::NFILE | E::NOMEM | E::NOBUFS))
 }
 
 #[cfg(test)]

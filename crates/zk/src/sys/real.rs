@@ -1,6 +1,7 @@
 //! The operating system itself.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
@@ -15,6 +16,7 @@ pub use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
 use super::Traffic;
+use crate::net::Keepalive;
 
 /// Listens on `address`, for a crowd that may arrive at once. Needs a tokio runtime.
 pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpListener> {
@@ -56,6 +58,17 @@ pub fn set_nodelay(listener: &TcpListener) -> io::Result<()> {
 /// Makes the close of `socket` a reset, which its peer cannot take for the end of a whole answer.
 pub fn reset_on_close(socket: &TcpStream) {
     let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+}
+
+/// Sets `keepalive` on `socket`. Returns false if the kernel cannot tell that its peer is gone.
+pub fn set_keepalive(socket: &TcpStream, keepalive: Keepalive) -> bool {
+    keepalive.apply(socket);
+    true
+}
+
+/// Whether the peer of `socket` has ended its output, and all of that has been read.
+pub fn has_hung_up(socket: &TcpStream) -> bool {
+    matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
 }
 
 /// Starts `task` in `tasks`.

@@ -13,6 +13,7 @@ pub use turmoil::net::{TcpListener, TcpStream};
 use uuid::Uuid;
 
 use super::Traffic;
+use crate::net::Keepalive;
 
 pub async fn listen(address: SocketAddr, _: Traffic) -> io::Result<TcpListener> {
     TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
@@ -27,6 +28,15 @@ pub fn set_nodelay(_: &TcpListener) -> io::Result<()> {
 }
 
 pub fn reset_on_close(_: &TcpStream) {}
+
+/// turmoil has no keepalive, so a host that is silent to dials counts as gone.
+pub fn set_keepalive(_: &TcpStream, keepalive: Keepalive) -> bool {
+    keepalive.untaken.is_none()
+}
+
+pub fn has_hung_up(_: &TcpStream) -> bool {
+    false
+}
 
 pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
     tasks.spawn_local(task);

@@ -1,5 +1,6 @@
 //! From the loss of a server to the next one.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use super::Driver;
 use super::state::{Connection, Outage, State, Step};
 use crate::error::{CallError, Loss};
 use crate::metrics::Metric;
+use crate::placement::OwnObstacle;
 use crate::placement::dial::Placed;
 use crate::placement::queue::Priority;
 use crate::placement::search::Purpose;
@@ -52,6 +54,7 @@ impl Driver {
         let (Placed { link, claim, .. }, noticed) = (connection.placed, Instant::now());
         let said_goodbye = matches!(cause, Loss::Drained | Loss::Dismissed(_));
         self.calls.take_back(if said_goodbye { 0 } else { link.written() });
+        self.retry(noticed);
 
         let lost = claim.server.clone();
         self.server.send_replace(None);
@@ -69,15 +72,17 @@ impl Driver {
 
         let (placer, pick) = (self.placer.clone(), self.affinity.pick().after_losing(lost.clone()));
         let purpose = Purpose::Session(self.id, self.handler_state.clone());
+        let obstacle = Arc::<OwnObstacle>::default();
+        let own = obstacle.clone();
         let search = Box::pin(async move {
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            placer.place(purpose, pick, Priority::Failover).await
+            placer.place(purpose, pick, Priority::Failover, &own).await
         });
         let connect_timeout = Box::pin(sleep(self.placer.connect_timeout()));
         Step::Next(State::Reconnecting(
-            Outage { lost, cause, noticed, search, connect_timeout }.into(),
+            Outage { lost, cause, noticed, search, obstacle, connect_timeout }.into(),
         ))
     }
 
@@ -98,7 +103,7 @@ impl Driver {
             return self.arrive(placed, |to| Event::Resumed { from, to, cause, after });
         }
         if outage.connect_timeout.poll_unpin(cx).is_ready()
-            && let Some(obstacle) = self.placer.obstacle()
+            && let Some(obstacle) = self.placer.obstacle_for(&outage.obstacle)
         {
             self.calls.fail_waiting(&CallError::Unavailable(obstacle));
         }

@@ -1,6 +1,7 @@
 //! The states of a session. `docs/architecture.md` has them as a diagram.
 
 use std::pin::Pin;
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, Sleep};
@@ -9,6 +10,7 @@ use zklb_registry::Address;
 
 use crate::discovery::roster::Wakeup;
 use crate::error::{ConnectError, Loss};
+use crate::placement::OwnObstacle;
 use crate::placement::dial::{Placed, Seat};
 
 pub(super) type Timer = Pin<Box<Sleep>>;
@@ -92,6 +94,7 @@ pub(super) struct Outage {
     pub(super) cause: Loss,
     pub(super) noticed: Instant,
     pub(super) search: BoxFuture<'static, Placed>,
+    pub(super) obstacle: Arc<OwnObstacle>,
     /// From this time on, calls fail whenever searches do.
     pub(super) connect_timeout: Timer,
 }

@@ -1,0 +1,90 @@
+//! What a roster's breakers are told, and what they allow.
+
+use std::time::Instant;
+
+use super::{Roster, is_sound};
+use crate::faults::breaker::{Breaker, BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
+use crate::faults::opening::Reception;
+use crate::servers::candidate::Candidate;
+
+impl<K: Ord + Clone> Roster<K> {
+    /// Gives each server's breaker its `mode`. One whose mode changes starts afresh.
+    pub fn set_modes(&mut self, mode: impl Fn(&K) -> BreakerMode, now: Instant) {
+        let changes = self.entries().filter(|(key, server)| mode(key) != server.breaker.mode());
+        for key in Vec::from_iter(changes.map(|(key, _)| key.clone())) {
+            self.judge(&key, now, |breaker, _| *breaker = Breaker::new(mode(&key), now));
+        }
+    }
+
+    /// A dial failed. That counts as a refusal, and with the breaker too.
+    pub fn failed(&mut self, server: &K, now: Instant) {
+        self.refused(server, now);
+        self.judge(server, now, |breaker, rules| breaker.dial_failed(rules, now));
+    }
+
+    /// Whether sessions should leave `server`.
+    pub fn has_tripped(&self, server: &K) -> bool {
+        self.get(server).is_some_and(|server| server.breaker.state() == BreakerState::Open)
+            && self.heeds_breakers()
+    }
+
+    /// Asks for a session on `server` that has calls waiting.
+    pub fn permit(&mut self, server: &K) -> Permit {
+        match self.servers.update(server, |server| server.breaker.permit()) {
+            Some(permit) if permit != Permit::All && self.heeds_breakers() => permit,
+            _ => Permit::All,
+        }
+    }
+
+    /// Calls on `server` have ended.
+    pub fn called(&mut self, server: &K, outcomes: Outcomes, now: Instant) {
+        if let Some(took) = outcomes.round_trip {
+            self.update(server, |server| server.calls.learn(took, now));
+        }
+        self.judge(server, now, |breaker, rules| breaker.called(outcomes, rules, now));
+    }
+
+    /// `server` has shown what it makes of a stream. Returns whether that has opened its breaker.
+    pub fn received(&mut self, server: &K, reception: Reception, now: Instant) -> bool {
+        if reception == Reception::Served {
+            self.judge(server, now, |breaker, _| breaker.served(now));
+            return false;
+        }
+        let state = |roster: &Self| roster.get(server).map(|it| it.breaker.state());
+        let stands_out = self.entries().any(|(other, it)| {
+            other != server
+                && is_sound(it)
+                && it.breaker.receives_well(it.estimate.settled().connections)
+        });
+        let before = state(self);
+        self.judge(server, now, |breaker, rules| breaker.hung_up(stands_out, rules, now));
+        (before, state(self)) == (Some(BreakerState::Closed), Some(BreakerState::Open))
+    }
+
+    /// Changes a breaker, and makes news of its verdict.
+    pub(super) fn judge(
+        &mut self,
+        key: &K,
+        now: Instant,
+        change: impl FnOnce(&mut Breaker, &BreakerRules),
+    ) {
+        let states = self.servers.update(key, |Candidate { breaker, .. }| {
+            let before = breaker.state();
+            change(breaker, &self.rules.breaker);
+            (before, breaker.state())
+        });
+        let Some((before, after)) = states.filter(|(before, after)| before != after) else {
+            return;
+        };
+        let is_verdict = before == BreakerState::Closed || after == BreakerState::Closed;
+        self.news.get_or_insert_default().extend(is_verdict.then(|| (key.clone(), after)));
+
+        // Servers that failed together have often recovered together. Unless the rest are tried now,
+        // every session would flee to this one.
+        let is_alone = || !self.entries().any(|(other, server)| other != key && is_sound(server));
+        if after == BreakerState::Closed && is_alone() {
+            self.servers.update_all(|server| server.breaker.relent(now));
+            self.recovered_at = Some(now);
+        }
+    }
+}

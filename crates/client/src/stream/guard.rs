@@ -1,0 +1,77 @@
+//! What ties a stream to its server: its count, and what either finds out about the other.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+use zklb_balance::{Opening, StreamEvent};
+use zklb_log::warn;
+use zklb_zk::net::Doubt;
+
+use super::liveness::ServerLife;
+use crate::metrics::Metric;
+use crate::placement::Placer;
+use crate::placement::claim::Claim;
+
+/// A stream counts on its server until this is dropped.
+pub struct StreamGuard {
+    pub(super) claim: Claim,
+    pub(super) life: Arc<ServerLife>,
+    pub(super) opening: Opening,
+    /// Keeps the checks of its server going once the connector is dropped.
+    placer: Arc<Placer>,
+}
+
+impl StreamGuard {
+    pub(super) fn new(claim: Claim, life: Arc<ServerLife>, placer: Arc<Placer>) -> Self {
+        let soonest_answer = placer.dialer.patience.lock().soonest_answer();
+        Self { claim, life, opening: Opening::new(soonest_answer, Instant::now().into()), placer }
+    }
+
+    /// Whether its server has been found dead.
+    pub fn is_cut(&self) -> bool {
+        self.life.is_dead()
+    }
+}
+
+// For the relay of `zklb-sidecar`.
+#[doc(hidden)]
+impl StreamGuard {
+    /// Why the stream should make sure that its server is still there.
+    pub fn doubt(&self) -> Doubt {
+        self.life.doubt.get()
+    }
+
+    /// Takes in what has happened on the stream. Bytes are sent `at` a time before their write, and received at one
+    /// after their read, so that no answer seems quicker than it was.
+    pub fn note(&mut self, event: StreamEvent, at: std::time::Instant) {
+        if event == StreamEvent::Received {
+            self.life.spoke();
+        }
+        let Claim { roster, server, .. } = &self.claim;
+        if self.opening.note(event, at).is_some_and(|it| roster.lock().received(server, it, at)) {
+            warn!(
+                "{server} accepts connections and hangs up at once, as a full program does; avoiding it"
+            );
+        }
+    }
+
+    /// The connection to the server has failed. Returns whether that has borne a doubt out.
+    pub fn failed(&mut self, cause: ErrorKind) -> bool {
+        let was_reset = matches!(cause, ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
+        if was_reset {
+            self.note(StreamEvent::Reset, Instant::now().into());
+        }
+        let is_severed = !was_reset && self.doubt() != Doubt::None;
+        if is_severed {
+            self.placer.metrics().record(Metric::Severed(1));
+        }
+        is_severed
+    }
+}
+
+impl Drop for StreamGuard {
+    fn drop(&mut self) {
+        self.note(StreamEvent::Closed, Instant::now().into());
+    }
+}

@@ -1,0 +1,65 @@
+//! Warnings about what else is under the registry path.
+
+use std::sync::atomic::Ordering;
+
+use zklb_log::warn;
+use zklb_zk::children;
+use zklb_zk::zookeeper_client::{Client, Error};
+
+use crate::registry::Registry;
+use crate::text::excerpt;
+
+/// The most services that are named, or looked into.
+const MAX_SERVICES: usize = 32;
+/// The start of the class of a payload that Spring Cloud Zookeeper writes.
+const SPRING: &str = "org.springframework.cloud.";
+
+impl Registry {
+    /// Names the services that exist if there are some and ours is not among them, as after a typing mistake.
+    pub(crate) async fn warn_if_unknown(&self, client: &Client) -> Result<(), Error> {
+        let (mut names, ours) = (children(client, &self.root()).await?, self.service().name());
+        if !names.is_empty() && !names.iter().any(|name| name == ours) {
+            names.sort_by_cached_key(|name| {
+                (strsim::damerau_levenshtein(ours, &excerpt(name)), name.clone())
+            });
+            let shown = Vec::from_iter(
+                names.iter().take(MAX_SERVICES).map(|name| format!("{:?}", excerpt(name))),
+            );
+            let more = if names.len() > shown.len() { ", and more" } else { "" };
+            warn!(
+                "no server of {ours:?} has registered under {} yet; the services there are {}{more}",
+                self.root(),
+                shown.join(", ")
+            );
+        }
+        Ok(())
+    }
+
+    /// Looks for Spring Cloud's records, in one record of each of some services.
+    pub(crate) async fn look_for_spring(&self, client: &Client) -> Result<(), Error> {
+        let mut names = children(client, &self.root()).await?;
+        fastrand::shuffle(&mut names);
+        for name in names.iter().take(MAX_SERVICES) {
+            let folder = format!("{}/{name}", self.root().as_str().trim_end_matches('/'));
+            if let Some(id) = client.list_children(&folder).await.ok().and_then(fastrand::choice)
+                && let Ok((data, _)) = client.get_data(&format!("{folder}/{id}")).await
+            {
+                self.warn_if_springs(&data);
+            }
+        }
+        Ok(())
+    }
+
+    /// Warns once if `record` is Spring Cloud's.
+    pub(crate) fn warn_if_springs(&self, record: &[u8]) {
+        if str::from_utf8(record).is_ok_and(|text| text.contains(SPRING))
+            && !self.has_seen_spring.swap(true, Ordering::Relaxed)
+        {
+            warn!(
+                "Spring Cloud applications share {}: each of them wakes at every count that zklb's servers write \
+                 there, and ignores their drains; give those servers another --registry-path",
+                self.root()
+            );
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Asking the kernel whether a stream's peer is still there.
+//!
+//! A failed dial says nothing of the connections that are open: a program that stops gracefully refuses new ones,
+//! and one whose backlog is full leaves them unanswered. So it only raises a doubt, which each stream settles for
+//! itself with TCP keepalive.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+
+const URGENT_IDLE: Duration = Duration::from_secs(1);
+const URGENT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// What the last dial of a host has shown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Doubt {
+    /// Nothing is amiss.
+    #[default]
+    None,
+    /// It refuses. So it is there, but may have restarted and forgotten its connections.
+    Refuses,
+    /// It is silent or unreachable, and may be gone.
+    Silent,
+}
+
+impl Doubt {
+    /// What a dial that has failed with `error` shows, or `None` if the host was never asked.
+    pub fn after(error: &io::Error) -> Option<Self> {
+        match error.kind() {
+            ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => Some(Self::Refuses),
+            ErrorKind::HostUnreachable | ErrorKind::TimedOut => Some(Self::Silent),
+            _ => None,
+        }
+    }
+}
+
+/// A [`Doubt`] that the streams of one host read without a lock.
+#[derive(Debug, Default)]
+pub struct SharedDoubt(AtomicU8);
+
+impl SharedDoubt {
+    /// Its value.
+    pub fn get(&self) -> Doubt {
+        [Doubt::None, Doubt::Refuses, Doubt::Silent][usize::from(self.0.load(Ordering::Relaxed))]
+    }
+
+    /// Returns whether that was a change.
+    pub fn set(&self, doubt: Doubt) -> bool {
+        self.0.swap(doubt as u8, Ordering::Relaxed) != doubt as u8
+    }
+}
+
+/// When the kernel gives a socket's peer up. The default leaves that to its limit on retransmissions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Keepalive {
+    /// It probes a peer that has been silent for this long, and gives up after as long again, or 3 s at least.
+    pub idle: Option<Duration>,
+    /// It gives up when bytes have gone untaken for this long. Linux only.
+    pub untaken: Option<Duration>,
+}
+
+impl Keepalive {
+    /// For a socket that is usually probed when `idle`.
+    ///
+    /// Only a peer whose bytes are `awaited` is probed. One that has ended or is held up may have closed with its
+    /// last bytes still on their way, and would answer a probe with a reset, which destroys them.
+    pub fn new(idle: Option<Duration>, doubt: Doubt, awaited: bool) -> Self {
+        let idle = if doubt == Doubt::None { idle } else { Some(URGENT_IDLE) };
+        Self {
+            idle: idle.filter(|_| awaited),
+            untaken: (doubt == Doubt::Silent).then_some(URGENT_TIMEOUT),
+        }
+    }
+
+    /// Sets it on `socket`. Only one that has failed refuses, and its next use says how.
+    pub fn apply(self, socket: &impl AsFd) {
+        let socket = SockRef::from(socket);
+        let _ = match self.idle {
+            Some(idle) => {
+                let probes = TcpKeepalive::new().with_time(idle).with_retries(3);
+                socket.set_tcp_keepalive(&probes.with_interval((idle / 3).max(URGENT_IDLE)))
+            }
+            None => socket.set_keepalive(false),
+        };
+        #[cfg(target_os = "linux")]
+        let _ = socket.set_tcp_user_timeout(self.untaken);
+    }
+}
