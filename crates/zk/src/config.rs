@@ -68,6 +68,9 @@ impl Config {
     }
 
     /// Speaks only TLS to the ensemble. The files are read again whenever the connection is lost.
+    ///
+    /// The ZooKeeper client can use only the process's default rustls provider, and aws-lc-rs becomes that if there is
+    /// none. So install a provider of your own before you connect.
     #[cfg(feature = "tls")]
     pub fn tls(self, tls: impl Into<Option<ClientTls>>) -> Self {
         Self { tls: tls.into(), ..self }

@@ -98,7 +98,7 @@ struct Breakers {
     #[arg(setting = &settings::BREAKER_WINDOW, value_parser = parser(&settings::BREAKER_WINDOW))]
     breaker_window: Duration,
 
-    /// The failed dials in a row that open a breaker too
+    /// The failed dials or hang-ups in a row that open a breaker too
     #[arg(setting = &settings::BREAKER_DIALS, value_parser = parser(&settings::BREAKER_DIALS))]
     breaker_dials: NonZeroU32,
 

@@ -32,7 +32,7 @@ const OF_REQUESTS: &[&str] = &[
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Plain TCP clients", about = None, long_about = None)]
 pub(super) struct ListenFlags {
-    /// Relay each connection made here to a server: 7000 for loopback, and :7000 or 0.0.0.0:7000 for every address
+    /// Relay each connection made here to a server: 7000 for loopback, :7000 for every address, or an IP address and a port
     #[arg(long, env = "ZKLB_LISTEN", value_name = "ADDR", value_parser = listening_address)]
     pub(super) listen: Option<SocketAddr>,
 
