@@ -35,7 +35,7 @@ pub(crate) struct Discovery {
     in_force: RwLock<InForce>,
 }
 
-/// Those of the listed plain servers.
+/// The clock of each listed plain server.
 type Clocks = BTreeMap<Address, ClockOffset>;
 
 /// What the roster last took in.

@@ -39,7 +39,7 @@ const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
 /// searches compare.
 const CAREFUL_ROUNDS: usize = 2;
 
-/// The latest failure of one session's searches, if that is no other session's.
+/// Why one session's latest search failed, if the cause lies in its key.
 pub(crate) type OwnObstacle = Mutex<Option<ConnectError>>;
 
 /// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
@@ -88,7 +88,7 @@ impl Placer {
             .or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
     }
 
-    /// The same for the session whose `own` that is.
+    /// What keeps one session from a server: its `own` obstacle, or else the general one.
     pub(crate) fn obstacle_for(&self, own: &OwnObstacle) -> Option<ConnectError> {
         own.lock().clone().or_else(|| self.obstacle())
     }

@@ -15,7 +15,7 @@ use zklb_registry::settings::{
     CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_PASSES, CHECK_TIMEOUT,
 };
 use zklb_server::Health;
-use zklb_zk::net::{Doubt, is_local_fault};
+use zklb_zk::net::Doubt;
 
 use self::probe::{ProbeError, Prober};
 use self::verdicts::Verdicts;
@@ -84,7 +84,7 @@ impl Check {
         let mut is_unable = false;
         loop {
             match prober.probe(self).await {
-                Err(ProbeError::Connect(error)) if is_local_fault(&error) => {
+                Err(error) if error.is_inconclusive() => {
                     if !mem::replace(&mut is_unable, true) {
                         warn!(
                             "this machine cannot check {program}, so its health stays as it was: {error}"
@@ -107,7 +107,7 @@ impl Check {
                         _ if verdicts.is_up() => report(Health::Up, Doubt::None),
                         Err(ProbeError::Silent(_)) => report(Health::Silent, Doubt::None),
                         Err(ProbeError::Connect(error)) => {
-                            report(Health::Failing, Doubt::after(&error).unwrap_or_default());
+                            report(Health::Failing, Doubt::after(&error));
                         }
                         _ => report(Health::Failing, Doubt::None),
                     }

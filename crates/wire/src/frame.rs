@@ -119,6 +119,9 @@ pub struct Hello {
     pub stream: Option<Origin>,
 }
 
+/// The message of a failure by which a stopping server says that it has dropped a request half done. A goodbye follows.
+pub const CUT_OFF: &str = "the server stopped before the request was done";
+
 /// The plain connection that a stream stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {

@@ -27,8 +27,8 @@ mod session_id;
 
 pub use codec::{Codec, FrameError};
 pub use frame::{
-    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason, Status,
-    VERSION,
+    Ask, CUT_OFF, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason,
+    Status, VERSION,
 };
 pub use heartbeat::Role;
 pub use link::{Link, LinkError};

@@ -74,8 +74,8 @@ impl ZooKeeper {
 
     /// Waits until there is a connected client. After [`Self::close`] there never is.
     ///
-    /// It serves for one connection. Once that breaks, its calls fail and its watches fire, but only after more than
-    /// a session timeout. [`Self::while_connected`] and [`Self::retry`] do not wait for that.
+    /// It serves for one connection, after which its calls fail. Set watches only within [`Self::while_connected`]
+    /// or [`Self::retry`]: one that is still awaited after its connection has ended panics.
     pub async fn connected(&self) -> Client {
         self.connection().await.client
     }
@@ -109,11 +109,11 @@ impl ZooKeeper {
         &self,
         work: impl FnOnce(Client) -> Work,
     ) -> Result<T, Error> {
-        let Connection { client, lost } = self.connection().await;
+        let connection = self.connection().await;
         tokio::select! {
             biased;
-            outcome = work(client) => outcome,
-            () = lost.cancelled() => Err(Error::ConnectionLoss),
+            outcome = work(connection.client.clone()) => outcome,
+            () = connection.lost.cancelled() => Err(Error::ConnectionLoss),
             // A client that outlived a stop would keep the session from being closed.
             () = self.stop.token().cancelled() => Err(Error::ClientClosed),
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
-use zklb_client::{Client, ConnectError, Policy};
+use zklb_client::{CallError, Client, ConnectError, Policy};
 use zklb_server::{Bytes, NotReady, Request};
 use zklb_sim::{Cluster, SimServer, eventually, eventually_eq};
 
@@ -41,9 +41,13 @@ fn a_server_whose_future_is_dropped_gives_everything_up_though_its_monitor_is_ke
 }
 
 /// A server that notes each request as it begins, and takes as many milliseconds over it as the request says.
-fn slow_server(cluster: &Cluster, begun: &Arc<Mutex<Vec<u64>>>) -> SimServer {
+fn slow_server(
+    cluster: &Cluster,
+    drain_timeout: Duration,
+    begun: &Arc<Mutex<Vec<u64>>>,
+) -> SimServer {
     let begun = begun.clone();
-    cluster.serve(cluster.settings(), move |_| {
+    cluster.serve(cluster.settings().drain_timeout(drain_timeout), move |_| {
         let begun = begun.clone();
         move |request: Request| {
             begun.lock().unwrap().push(request.id());
@@ -59,12 +63,19 @@ fn slow_server(cluster: &Cluster, begun: &Arc<Mutex<Vec<u64>>>) -> SimServer {
 /// Stops a server under these pipelined requests. Returns the ids of those that failed, and of each that began.
 async fn stop_under(
     cluster: &Cluster,
+    drain_timeout: Duration,
     requests: Vec<zklb_client::Request>,
 ) -> (Vec<u64>, Vec<u64>) {
     let begun = Arc::default();
-    let first = slow_server(cluster, &begun);
-    let session = Client::builder(cluster.service()).timeout(None).build().connect().await.unwrap();
-    let _second = slow_server(cluster, &begun);
+    let first = slow_server(cluster, drain_timeout, &begun);
+    let session = Client::builder(cluster.service())
+        .timeout(None)
+        .retries(0)
+        .build()
+        .connect()
+        .await
+        .unwrap();
+    let _second = slow_server(cluster, drain_timeout, &begun);
     let mut replies = Vec::new();
     for request in requests {
         replies.push(session.send(request).await);
@@ -72,7 +83,9 @@ async fn stop_under(
     sleep(ms(50)).await;
     first.stop();
     let outcomes = (1..).zip(join_all(replies).await);
-    let failed = outcomes.filter(|(_, outcome)| outcome.is_err()).map(|(id, _)| id).collect();
+    let failures = outcomes.filter_map(|(id, outcome)| Some((id, outcome.err()?)));
+    let failed = failures.inspect(|(_, error)| assert_eq!(*error, CallError::Interrupted));
+    let failed = failed.map(|(id, _)| id).collect();
     (failed, begun.lock().unwrap().clone())
 }
 
@@ -80,7 +93,10 @@ async fn stop_under(
 fn pipelined_requests_that_have_not_begun_at_a_stop_run_once_on_the_next_server() {
     on_a_lan(async |cluster| {
         let requests = vec![zklb_client::Request::new("100"); 200];
-        assert_eq!(stop_under(&cluster, requests).await, (vec![], Vec::from_iter(1..=200)));
+        assert_eq!(
+            stop_under(&cluster, ms(10_000), requests).await,
+            (vec![], Vec::from_iter(1..=200))
+        );
     });
 }
 
@@ -88,11 +104,15 @@ fn pipelined_requests_that_have_not_begun_at_a_stop_run_once_on_the_next_server(
 fn a_request_that_outlasts_the_drain_timeout_fails_alone_or_is_retried_in_its_place() {
     on_a_lan(async |cluster| {
         let requests = ["20000", "1", "1"].map(zklb_client::Request::new).into();
-        assert_eq!(stop_under(&cluster, requests).await, (vec![1], vec![1, 2, 3]));
+        assert_eq!(stop_under(&cluster, ms(10_000), requests).await, (vec![1], vec![1, 2, 3]));
+    });
+    on_a_lan(async |cluster| {
+        let requests = ["20000", "9", "9"].map(zklb_client::Request::new).into();
+        assert_eq!(stop_under(&cluster, ms(200), requests).await, (vec![1], vec![1, 2, 3]));
     });
     on_a_lan(async |cluster| {
         let requests = ["20000", "1", "1"].map(zklb_client::Request::idempotent).into();
-        assert_eq!(stop_under(&cluster, requests).await, (vec![], vec![1, 1, 2, 3]));
+        assert_eq!(stop_under(&cluster, ms(10_000), requests).await, (vec![], vec![1, 1, 2, 3]));
     });
 }
 

@@ -248,9 +248,21 @@ impl Breaker {
         (self.hang_ups, self.lasting_since) = (self.hang_ups.saturating_add(1), None);
         match self.phase {
             Phase::HalfOpen { .. } if !stands_out => self.enter(Phase::Closed, now),
-            Phase::Closed if self.hang_ups < rules.dials || !stands_out => {}
+            Phase::Closed if !self.keeps_hanging_up(rules) || !stands_out => {}
             Phase::Open => {}
             Phase::Closed | Phase::HalfOpen { .. } => self.enter(Phase::Open, now),
+        }
+    }
+
+    /// Whether the server has hung up on enough streams in a row to open it.
+    pub(crate) fn keeps_hanging_up(&self, rules: &BreakerRules) -> bool {
+        self.hang_ups >= rules.dials
+    }
+
+    /// Closes it if hang-ups have opened it.
+    pub(crate) fn forgive_hang_ups(&mut self, rules: &BreakerRules, now: Instant) {
+        if self.keeps_hanging_up(rules) && !self.by_dials && self.state() != BreakerState::Closed {
+            self.enter(Phase::Closed, now);
         }
     }
 

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use tokio::net::lookup_host;
 use tokio::time::timeout;
 use zklb_registry::{Address, Entry, Snapshot};
 
@@ -39,7 +38,7 @@ impl Target {
             Self::Id(start) => entry.id.starts_with(start),
         });
         if let (Self::Address(address), []) = (self, &found[..]) {
-            let looked_up = timeout(LOOKUP_WITHIN, lookup_host(address.as_pair())).await;
+            let looked_up = timeout(LOOKUP_WITHIN, zklb_zk::net::resolve(address)).await;
             let sockets: HashSet<_> = looked_up.into_iter().flatten().flatten().collect();
             found = those(&|Entry { record, .. }| {
                 let socket = |ip| SocketAddr::new(ip, record.address.port());

@@ -62,7 +62,7 @@ pub(crate) enum Answer {
 #[derive(Clone, Copy)]
 pub(crate) enum Failure {
     /// It was not accepted, with this meaning for open connections.
-    Connect(Option<Doubt>),
+    Connect(Doubt),
     /// It was accepted, and then nothing came.
     Frozen,
     /// It was accepted, and then broke.
@@ -248,7 +248,7 @@ pub(crate) fn failure(claim: &Claim, error: LinkError) -> Answer {
         LinkError::Silent(_) if claim.is_accepted => Failure::Frozen,
         _ if claim.is_accepted => Failure::Handshake,
         LinkError::Io(error) => Failure::Connect(Doubt::after(error)),
-        _ => Failure::Connect(Some(Doubt::Silent)),
+        _ => Failure::Connect(Doubt::Silent),
     };
     roster.failed(&claim.server, now);
     let cause = match error {

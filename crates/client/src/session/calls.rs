@@ -197,6 +197,11 @@ impl Calls {
         self.expire_at = times.filter(|at| *at > now).min();
     }
 
+    /// The position in the stream at which the oldest unanswered request ends.
+    pub(crate) fn end_of_oldest(&self) -> u64 {
+        self.sent.front().map_or(0, |sent| sent.end)
+    }
+
     /// What has been learned of the server since the last call.
     pub(crate) fn take_outcomes(&mut self) -> Option<Outcomes> {
         self.outcomes.take()

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::{Affinity, Budget, Offer};
 use zklb_registry::Address;
-use zklb_wire::{Farewell, Frame, LinkError, SessionId};
+use zklb_wire::{CUT_OFF, Farewell, Frame, LinkError, SessionId, Status};
 use zklb_zk::sys;
 
 use self::failover::Flapping;
@@ -199,6 +199,9 @@ impl Driver {
             let Poll::Ready(frame) = connection.placed.link.poll_recv(cx)? else { return Ok(true) };
             match frame {
                 Frame::Push(payload) => self.events.emit(Event::Push(payload)),
+                Frame::Reply { status: Status::Failed, payload, .. } if payload == CUT_OFF => {
+                    connection.cut_off = self.calls.end_of_oldest();
+                }
                 Frame::Reply { id, status, payload } => {
                     if !self.calls.answer(id, status, payload, now) {
                         return lost(Loss::Broken("a reply came out of turn".into()));

@@ -56,7 +56,7 @@ impl StreamGuard {
         }
     }
 
-    /// The connection to the server has failed. Returns whether that has borne a doubt out.
+    /// The connection to the server has failed. Returns whether that shows a doubted server to be gone.
     pub fn failed(&mut self, cause: ErrorKind) -> bool {
         let was_reset = matches!(cause, ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
         if was_reset {

@@ -58,7 +58,6 @@ enum Finding {
     /// The process behind them does not run, though its kernel would keep them for ever.
     Frozen(String),
     Doubt(Doubt),
-    Nothing,
 }
 
 impl From<Answer> for Finding {
@@ -67,10 +66,9 @@ impl From<Answer> for Finding {
             Answer::Refused(Reason::Down, cause) | Answer::Failed(Failure::Frozen, cause) => {
                 Self::Frozen(cause)
             }
-            Answer::Failed(Failure::Connect(Some(doubt)), _) => Self::Doubt(doubt),
-            Answer::Failed(Failure::Connect(None), _) | Answer::Unable(_) => Self::Nothing,
-            Answer::Refused(..) | Answer::Failed(Failure::Handshake, _) => {
-                Self::Doubt(Doubt::Refuses)
+            Answer::Failed(Failure::Connect(doubt), _) => Self::Doubt(doubt),
+            Answer::Refused(..) | Answer::Failed(Failure::Handshake, _) | Answer::Unable(_) => {
+                Self::Doubt(Doubt::Unavailable)
             }
             _ => Self::Doubt(Doubt::None),
         }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tracing::debug;
 use zklb_log::warn;
-use zklb_wire::{Farewell, Frame, Link, LinkError, Reason, Status};
+use zklb_wire::{CUT_OFF, Farewell, Frame, Link, LinkError, Reason, Status};
 use zklb_zk::sys::Transport;
 
 use super::account::{ALLOWANCE, Account, SMALL_FRAME};
@@ -32,7 +32,7 @@ use crate::state::table::TableEntry;
 /// Replies that are ready at once are written together, but none waits longer than this.
 const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
 /// So long before the drain timeout, a request that holds up others is given up, to leave time for a goodbye.
-const LAST_CALL: Duration = Duration::from_millis(100);
+const GOODBYE_TIME: Duration = Duration::from_millis(100);
 /// How long a client has to hang up after the goodbye.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -79,6 +79,11 @@ pub(crate) async fn run<H: Handler>(
     }
 }
 
+/// The moment that leaves a stopping server `time` until its drain timeout, and at least the time for a goodbye.
+fn before_timeout(state: &State, time: Duration) -> Instant {
+    state.begin_stop() + state.settings().drain_timeout.saturating_sub(time.max(GOODBYE_TIME))
+}
+
 struct Connection {
     link: Link<Transport>,
     inbox: Inbox,
@@ -109,14 +114,14 @@ impl Connection {
             let (id, began) = (request.id, state.metrics.is_enabled().then(Instant::now));
             let mut work =
                 pin!(AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind());
-            let mut last_call = None;
+            let mut cut_off = None;
             let outcome = poll_fn(|cx| {
                 if let Poll::Ready(outcome) = work.as_mut().poll(cx) {
                     return Poll::Ready(Ok(outcome));
                 }
                 self.exchange(cx)?;
-                ready!(self.poll_last_call(cx, &mut last_call, state));
-                Poll::Ready(Ok(Ok(Err("the server stopped before the request was done".into()))))
+                ready!(self.poll_cut_off(cx, &mut cut_off, state));
+                Poll::Ready(Ok(Ok(Err(CUT_OFF.into()))))
             });
             let status = match outcome.await {
                 Ok(Ok(result)) => self.reply(id, result),
@@ -154,7 +159,7 @@ impl Connection {
 
     /// Ready when the running request is about to be cut off with others behind it. Without a goodbye, the client
     /// would have to assume that all of those have run too.
-    fn poll_last_call(
+    fn poll_cut_off(
         &mut self,
         cx: &mut Context<'_>,
         timer: &mut Option<Pin<Box<Sleep>>>,
@@ -163,9 +168,8 @@ impl Connection {
         if !self.is_stopping() {
             return Poll::Pending;
         }
-        let deadline =
-            || state.begin_stop() + state.settings().drain_timeout.saturating_sub(LAST_CALL);
-        ready!(timer.get_or_insert_with(|| Box::pin(sleep_until(deadline()))).as_mut().poll(cx));
+        let start = || Box::pin(sleep_until(before_timeout(state, Duration::ZERO)));
+        ready!(timer.get_or_insert_with(start).as_mut().poll(cx));
         let mut unread = std::iter::from_fn(|| match self.link.poll_recv(cx) {
             Poll::Ready(frame) => frame.ok(),
             Poll::Pending => None,
@@ -188,7 +192,7 @@ impl Connection {
         }
         // A request that begins this late might be cut off, and the client can send it to another server.
         if self.is_stopping()
-            && state.begin_stop().elapsed() >= state.settings().drain_timeout * 3 / 4
+            && Instant::now() >= before_timeout(state, state.settings().drain_timeout / 4)
         {
             return Poll::Ready(Ok(None));
         }

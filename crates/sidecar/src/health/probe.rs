@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
 use zklb_registry::Address;
-use zklb_zk::net::connect_with;
+use zklb_zk::net::{connect_with, is_local_fault};
 use zklb_zk::sys::half_open;
 
 use crate::health::Check;
@@ -30,6 +30,16 @@ pub(crate) enum ProbeError {
     HungUp,
     #[error("its answer \"{}\" lacks \"{}\"", .answer[..SHOWN.min(.answer.len())].escape_ascii(), .expected.escape_ascii())]
     Wrong { answer: Vec<u8>, expected: Bytes },
+}
+
+impl ProbeError {
+    /// Whether this machine was unable to check. To have no way to the program is no such case: a forwarder
+    /// without one cannot serve, and must make way for others.
+    pub(crate) fn is_inconclusive(&self) -> bool {
+        use ErrorKind::{NetworkDown, NetworkUnreachable, PermissionDenied};
+        matches!(self, Self::Connect(error) if is_local_fault(error)
+            && !matches!(error.kind(), NetworkDown | NetworkUnreachable | PermissionDenied))
+    }
 }
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 /// A program that goes down again must stay well for this long, and each further time for twice as long.
 const FIRST_HOLD_DOWN: Duration = Duration::from_secs(2);
-/// The most that it must. One that has then been up for as long has a clean record.
+/// The longest that a program must stay well. Once it has been up for as long, its earlier failures are forgotten.
 const MAX_HOLD_DOWN: Duration = Duration::from_secs(60);
 
 pub(super) struct Verdicts {

@@ -16,6 +16,10 @@ use crate::sys::TcpStream;
 /// An address that has been silent for this long is joined by the next.
 const STAGGER: Duration = Duration::from_millis(150);
 
+/// Under the usual limits on a dial, so that a silent name server is not taken for a silent host. The lookup goes
+/// on, and its answer serves the next dial.
+const LOOKUP_WITHIN: Duration = Duration::from_millis(800);
+
 /// Opens a TCP connection to `address`. The caller sets the time limit.
 pub async fn connect(address: &Address) -> io::Result<TcpStream> {
     connect_with(address, TcpStream::connect).await
@@ -31,7 +35,8 @@ pub async fn connect_with<T, Dial: Future<Output = io::Result<T>>>(
     }
     // Boxed, so that the dial of an IP address does not carry this state.
     Box::pin(async {
-        let targets = resolve(address).await?;
+        let unanswered = |_| io::Error::other(LookupError::Unanswered(address.host().clone()));
+        let targets = timeout(LOOKUP_WITHIN, resolve(address)).await.map_err(unanswered)??;
         let (reached, connection) = first_to_answer(&targets, dial).await?;
         if targets.first() != Some(&reached) {
             SYSTEM.prefer(address.host(), reached.ip());

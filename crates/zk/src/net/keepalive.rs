@@ -20,19 +20,18 @@ pub enum Doubt {
     /// Nothing is amiss.
     #[default]
     None,
-    /// It refuses. So it is there, but may have restarted and forgotten its connections.
-    Refuses,
+    /// It refuses, or its name or its route has gone. It may have restarted, and forgotten its connections.
+    Unavailable,
     /// It is silent or unreachable, and may be gone.
     Silent,
 }
 
 impl Doubt {
-    /// What a dial that has failed with `error` shows, or `None` if the host was never asked.
-    pub fn after(error: &io::Error) -> Option<Self> {
+    /// What a dial that has failed with `error` shows.
+    pub fn after(error: &io::Error) -> Self {
         match error.kind() {
-            ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => Some(Self::Refuses),
-            ErrorKind::HostUnreachable | ErrorKind::TimedOut => Some(Self::Silent),
-            _ => None,
+            ErrorKind::HostUnreachable | ErrorKind::TimedOut => Self::Silent,
+            _ => Self::Unavailable,
         }
     }
 }
@@ -44,7 +43,8 @@ pub struct SharedDoubt(AtomicU8);
 impl SharedDoubt {
     /// Its value.
     pub fn get(&self) -> Doubt {
-        [Doubt::None, Doubt::Refuses, Doubt::Silent][usize::from(self.0.load(Ordering::Relaxed))]
+        [Doubt::None, Doubt::Unavailable, Doubt::Silent]
+            [usize::from(self.0.load(Ordering::Relaxed))]
     }
 
     /// Returns whether that was a change.

@@ -11,6 +11,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use dns_lookup::LookupErrorKind::{NoData, NoName};
+use dns_lookup::{AddrInfoHints, SockType, getaddrinfo};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use lru::LruCache;
@@ -30,11 +31,12 @@ pub(super) static SYSTEM: LazyLock<Resolver> = LazyLock::new(|| Resolver::new(as
 
 /// The addresses of `address`, in the order in which to try them.
 pub async fn resolve(address: &Address) -> io::Result<Vec<SocketAddr>> {
-    let ips = match address.host().ip() {
-        Some(ip) => vec![ip],
+    let mut found = match address.host().ip() {
+        Some(ip) => vec![(ip, 0).into()],
         None => SYSTEM.resolve(address.host()).await.map_err(io::Error::other)?,
     };
-    Ok(ips.into_iter().map(|ip| (ip, address.port()).into()).collect())
+    found.iter_mut().for_each(|found| found.set_port(address.port()));
+    Ok(found)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,17 +47,22 @@ pub(super) enum LookupError {
     Unanswered(Host),
 }
 
-type Answer = Result<Arc<[IpAddr]>, LookupError>;
+/// Socket addresses with no port, since a link-local one needs its scope.
+type Answer = Result<Arc<[SocketAddr]>, LookupError>;
 /// Starts a lookup, which goes on whether or not it is awaited.
 type Ask = Box<dyn Fn(Host) -> BoxFuture<'static, Answer> + Send + Sync>;
 
 fn ask_the_system(host: Host) -> BoxFuture<'static, Answer> {
     let unanswered = LookupError::Unanswered(host.clone());
-    let lookup = spawn_blocking(move || match dns_lookup::lookup_host(host.as_str()) {
-        Ok(ips) => Ok(ips.collect()),
-        Err(error) if matches!(error.kind(), NoName | NoData) => Err(LookupError::NoSuchName(host)),
-        Err(_) => Err(LookupError::Unanswered(host)),
-    });
+    let hints = AddrInfoHints { socktype: SockType::Stream.into(), ..AddrInfoHints::default() };
+    let lookup =
+        spawn_blocking(move || match getaddrinfo(Some(host.as_str()), None, Some(hints)) {
+            Ok(found) => Ok(found.flatten().map(|info| info.sockaddr).collect()),
+            Err(error) if matches!(error.kind(), NoName | NoData) => {
+                Err(LookupError::NoSuchName(host))
+            }
+            Err(_) => Err(LookupError::Unanswered(host)),
+        });
     lookup.map(|outcome| outcome.unwrap_or(Err(unanswered))).boxed()
 }
 
@@ -69,7 +76,7 @@ struct Name {
     lookup: Shared<BoxFuture<'static, Answer>>,
     asked_at: Instant,
     /// The last addresses before that lookup, unless the name has since been denied.
-    last_good: Option<Arc<[IpAddr]>>,
+    last_good: Option<Arc<[SocketAddr]>>,
     /// Whether the lookup before it went unanswered.
     is_stale: bool,
     preferred: Option<IpAddr>,
@@ -80,7 +87,7 @@ impl Resolver {
         Self { ask: Box::new(ask), names: Mutex::new(LruCache::sparse(MAX_NAMES)) }
     }
 
-    async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, LookupError> {
+    async fn resolve(&self, host: &Host) -> Result<Vec<SocketAddr>, LookupError> {
         let Name { lookup, asked_at, last_good, preferred, .. } = self.refresh(host);
         let answer = match last_good {
             None => lookup.await,
@@ -89,9 +96,9 @@ impl Resolver {
                 Ok(answer) => answer,
             },
         };
-        let mut ips = answer?.to_vec();
-        ips.sort_by_key(|ip| Some(*ip) != preferred);
-        Ok(ips)
+        let mut found = answer?.to_vec();
+        found.sort_by_key(|address| Some(address.ip()) != preferred);
+        Ok(found)
     }
 
     /// Puts `ip` first from now on, since the addresses before it have failed.

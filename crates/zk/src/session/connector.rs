@@ -95,7 +95,7 @@ impl Connector {
     async fn try_node(&mut self, node: Address) -> Result<Connection, Error> {
         // A node applies its limits to our session as soon as it hears of it, and its answer may be lost. So
         // while the lease counts on the old timeout, a spare session finds the new one out first.
-        if !self.ledger.borrow().time_left(uptime()).is_zero() {
+        if !self.ledger.borrow().until_expiry(uptime()).is_zero() {
             let spare = self.open(&node, None).await?;
             let granted = spare.client.session_timeout();
             self.ledger.send_modify(|ledger| ledger.limit(granted, uptime()));
@@ -109,15 +109,17 @@ impl Connector {
         let is_resumed = self.session.replace(connection.client.clone().into_session()).is_some();
 
         let Config { ensemble, session_timeout: wanted, .. } = &*self.config;
-        if granted != self.last.replace((node, granted)).map_or(*wanted, |(_, before)| before) {
+        let before = self.last.replace((node, granted)).map(|(_, granted)| granted);
+        if granted != before.unwrap_or(*wanted) {
             warn!("ZooKeeper grants a session timeout of {granted:?}, where we ask for {wanted:?}");
         }
-        if is_resumed {
-            // The node may lag behind what the session has seen and written.
+        if before.is_some() {
+            // The node may lag behind what we have seen and written.
             let _ = connection.lost.run_until_cancelled(connection.client.sync("/")).await;
-            info!("reconnected to ZooKeeper");
-        } else {
-            info!("connected to ZooKeeper at {ensemble}");
+        }
+        match is_resumed {
+            true => info!("reconnected to ZooKeeper"),
+            false => info!("connected to ZooKeeper at {ensemble}"),
         }
         Ok(connection)
     }

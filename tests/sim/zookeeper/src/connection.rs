@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use turmoil::net::TcpStream;
 
@@ -76,8 +75,6 @@ impl Connection {
     /// `None` if the server says that the session has expired.
     async fn reconnect(&mut self) -> Option<Channel> {
         let mut pause = FIRST_PAUSE;
-        // The real one looks the host up first.
-        yield_now().await;
         loop {
             match self.connect().await {
                 Err(Error::NoHosts) => sleep(pause).await,

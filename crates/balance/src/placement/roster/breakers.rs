@@ -58,6 +58,14 @@ impl<K: Ord + Clone> Roster<K> {
         });
         let before = state(self);
         self.judge(server, now, |breaker, rules| breaker.hung_up(stands_out, rules, now));
+        // The others may have seemed better only because a client that every server turns away had not reached them.
+        let keeps_hanging_up = |it: &Candidate| it.breaker.keeps_hanging_up(&self.rules.breaker);
+        if !stands_out && self.get(server).is_some_and(keeps_hanging_up) {
+            let ejected = self.entries().filter(|(_, it)| !is_sound(it) && keeps_hanging_up(it));
+            for other in Vec::from_iter(ejected.map(|(key, _)| key.clone())) {
+                self.judge(&other, now, |breaker, rules| breaker.forgive_hang_ups(rules, now));
+            }
+        }
         (before, state(self)) == (Some(BreakerState::Closed), Some(BreakerState::Open))
     }
 
@@ -86,5 +94,21 @@ impl<K: Ord + Clone> Roster<K> {
             self.servers.update_all(|server| server.breaker.relent(now));
             self.recovered_at = Some(now);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::{count, roster};
+
+    #[test]
+    fn servers_that_hang_up_are_ejected_until_it_turns_out_that_all_do() {
+        let (mut roster, now) = (roster(&[count(5, 1); 3], Instant::now()), Instant::now());
+        let open_after_three_on = |server| {
+            (0..3).for_each(|_| _ = roster.received(&server, Reception::HungUp, now));
+            roster.sessions().filter(|(.., state)| *state == BreakerState::Open).count()
+        };
+        assert_eq!([0, 1, 2, 0].map(open_after_three_on), [1, 2, 0, 0]);
     }
 }

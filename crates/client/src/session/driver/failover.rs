@@ -53,7 +53,7 @@ impl Driver {
     pub(super) fn lose(&mut self, connection: Connection, cause: Loss) -> Step {
         let (Placed { link, claim, .. }, noticed) = (connection.placed, Instant::now());
         let said_goodbye = matches!(cause, Loss::Drained | Loss::Dismissed(_));
-        self.calls.take_back(if said_goodbye { 0 } else { link.written() });
+        self.calls.take_back(if said_goodbye { connection.cut_off } else { link.written() });
         self.retry(noticed);
 
         let lost = claim.server.clone();

@@ -70,6 +70,8 @@ pub(super) struct Connection {
     pub(super) placed: Placed,
     /// An offer that has yet to be taken up.
     pub(super) offer: Option<Offer>,
+    /// Where the request ends that the server has dropped half done, or 0.
+    pub(super) cut_off: u64,
     /// When to ask the roster's advice again. `None` is now.
     pub(super) wakeup: Option<Wakeup>,
     /// Set while the server's breaker is open, and no other server has room.
@@ -80,7 +82,14 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn new(placed: Placed) -> Box<Self> {
-        Box::new(Self { placed, offer: None, wakeup: None, stranded: false, said_bound: false })
+        Box::new(Self {
+            placed,
+            offer: None,
+            cut_off: 0,
+            wakeup: None,
+            stranded: false,
+            said_bound: false,
+        })
     }
 
     pub(super) fn server(&self) -> &Address {

@@ -15,8 +15,8 @@ fn host() -> Host {
     "store.test".parse().unwrap()
 }
 
-fn ips(last_bytes: &[u8]) -> Vec<IpAddr> {
-    last_bytes.iter().map(|last| [10, 0, 0, *last].into()).collect()
+fn ips(last_bytes: &[u8]) -> Vec<SocketAddr> {
+    last_bytes.iter().map(|last| ([10, 0, 0, *last], 0).into()).collect()
 }
 
 impl Scene {
@@ -38,7 +38,7 @@ impl Scene {
         sleep(FRESH_FOR).await;
     }
 
-    async fn resolve(&self) -> Result<Vec<IpAddr>, LookupError> {
+    async fn resolve(&self) -> Result<Vec<SocketAddr>, LookupError> {
         self.resolver.resolve(&host()).await
     }
 }
@@ -47,7 +47,7 @@ impl Scene {
 async fn a_change_is_followed_and_an_address_that_has_answered_goes_first() {
     let scene = Scene::answering(&[1, 2]);
     assert_eq!(scene.resolve().await, Ok(ips(&[1, 2])));
-    scene.resolver.prefer(&host(), ips(&[2])[0]);
+    scene.resolver.prefer(&host(), ips(&[2])[0].ip());
     scene.answer_after(PATIENCE / 2, Ok(ips(&[3, 2, 4]).into())).await;
     assert_eq!(scene.resolve().await, Ok(ips(&[2, 3, 4])));
 }
