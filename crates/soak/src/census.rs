@@ -9,8 +9,10 @@ use crate::history::Seconds;
 pub struct Census {
     /// Since the last fault healed.
     pub after: Seconds,
-    /// Of every server, active/standby ones too.
+    /// Of every server, active/standby ones and programs too.
     pub loads: Vec<Load>,
+    /// How far the holders' counter has risen since the last fault healed, in a run that has holders.
+    pub increments: Option<u64>,
     pub footprints: Vec<Footprint>,
     pub ephemerals: usize,
     /// The znodes that are not ephemeral.
@@ -43,6 +45,7 @@ impl Census {
     /// The pair counts as one.
     pub fn lists_every_server(&self) -> bool {
         let is_listed = |load: &Load| !load.published.is_empty();
-        self.loads_of(Role::Server).all(is_listed) && self.loads_of(Role::HaServer).any(is_listed)
+        self.loads_of(Role::Server).chain(self.loads_of(Role::Program)).all(is_listed)
+            && self.loads_of(Role::HaServer).any(is_listed)
     }
 }

@@ -1,7 +1,9 @@
 //! What a history must show. All of it is pure.
 
 mod calm;
+mod counter;
 mod holders;
+mod programs;
 mod requests;
 mod sessions;
 #[cfg(test)]
@@ -12,6 +14,7 @@ use std::fmt;
 
 pub use calm::is_settled;
 pub(crate) use holders::claims;
+pub(crate) use programs::calls;
 pub(crate) use sessions::waits;
 pub(crate) use timeline::Timeline;
 
@@ -23,6 +26,7 @@ enum Promise {
     ZooKeeperOffThePath,
     FailoverDoesNotWait,
     NoSilentLoss,
+    GracefulStop,
     OneHolder,
     TrueCounters,
     NoGrowth,
@@ -53,12 +57,15 @@ impl fmt::Display for Breach {
 /// Every breach, in order of time.
 pub fn check(history: &[Entry]) -> Vec<Breach> {
     let mut breaches = check_sessions(history);
-    breaches.extend(holders::check(history));
+    let faults = Timeline::of(history);
+    breaches.extend(holders::check(history, &faults));
+    breaches.extend(counter::check(history, &faults));
+    breaches.extend(programs::check(history));
     breaches.sort_by(|a, b| a.at.total_cmp(&b.at));
     breaches
 }
 
-/// The same for a run that has no lock holder and no active/standby pair.
+/// The same for a run that has no lock holder, no active/standby pair and no program.
 pub fn check_sessions(history: &[Entry]) -> Vec<Breach> {
     let faults = Timeline::of(history);
     let crashes = history.iter().filter_map(|entry| match &entry.event {

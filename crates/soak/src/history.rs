@@ -65,7 +65,7 @@ pub enum Event {
         request: RequestId,
         idempotent: bool,
     },
-    /// Written by the handler, with its term if it is a leader's.
+    /// Written by the handler or the program as it begins, with its term if it is a leader's.
     Ran {
         request: RequestId,
         term: Option<u64>,
@@ -80,9 +80,10 @@ pub enum Event {
         token: u64,
         asked: Seconds,
     },
-    /// A holder read the counter as `read`, and tried to write the next number under its guard.
+    /// After `began`, a holder read the counter as `read`, and tried to write the next number under its guard.
     Wrote {
         token: u64,
+        began: Seconds,
         read: Counter,
         landed: Landed,
     },

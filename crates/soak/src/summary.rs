@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use crate::cast::Role;
-use crate::check::{Timeline, claims, waits};
+use crate::check::{Timeline, calls, claims, waits};
 use crate::history::{Entry, Event, Landed, Outcome, Seconds};
 use crate::schedule::Harm;
 
@@ -25,6 +25,7 @@ impl Summary {
         }
         summary.time_sessions(history);
         summary.time_holders(history);
+        summary.time_calls(history);
         summary.compare_censuses(history);
         summary
     }
@@ -60,6 +61,13 @@ impl Summary {
         }
     }
 
+    fn time_calls(&mut self, history: &[Entry]) {
+        for call in calls(history).filter(|call| *call.outcome == Outcome::Answered) {
+            let mode = if call.program.is_forwarded() { "a forwarded" } else { "an observed" };
+            self.note(&format!("call that {mode} program answered"), call.ended - call.began);
+        }
+    }
+
     fn compare_censuses(&mut self, history: &[Entry]) {
         let censuses = Vec::from_iter(history.iter().filter_map(|entry| match &entry.event {
             Event::Census(census) => Some(census),
@@ -88,6 +96,9 @@ fn labels(event: &Event) -> &'static [&'static str] {
             Harm::Stop => &["faults", "faults: SIGTERM"],
             Harm::Freeze => &["faults", "faults: SIGSTOP"],
             Harm::Isolate(_) | Harm::Sever(_) => &["faults", "faults: partitions"],
+            Harm::Reconfigure(_) => &["faults", "faults: restarts with other session limits"],
+            Harm::Restore => &["faults", "faults: restores"],
+            Harm::BackUp => &[],
         },
         Event::Opened { .. } => &["sessions opened"],
         Event::Moved { .. } => &["sessions moved"],

@@ -19,7 +19,7 @@ use zklb_soak::workload;
 
 use crate::{Cluster, Host, Network, Partition, SimServer, World, eventually, simulate};
 
-/// The episodes of one run. Any five have every theme.
+/// The episodes of one run: two rounds, each of which has every theme.
 pub const EPISODES: usize = 10;
 
 /// The network of the run with this seed.
@@ -155,6 +155,9 @@ impl Stage {
                 self.cut_off_from(fault)
                     .for_each(|peer| self.cluster.world.partition(host.ip, peer.ip, partition));
             }
+            Harm::Reconfigure(_) | Harm::BackUp | Harm::Restore => {
+                unreachable!("{fault} is not in the simulation's schedule")
+            }
         }
     }
 
@@ -177,6 +180,9 @@ impl Stage {
                 if harm == Harm::Sever(Way::Reset) {
                     sleep(HEARTBEAT).await;
                 }
+            }
+            (Harm::Reconfigure(_) | Harm::BackUp | Harm::Restore, _) => {
+                unreachable!("{fault} is not in the simulation's schedule")
             }
         }
     }
@@ -217,6 +223,7 @@ impl Stage {
         Census {
             after: after.as_secs_f64(),
             loads: Role::Server.members().zip(&self.servers).map(load).collect(),
+            increments: None,
             footprints: Vec::new(),
             ephemerals: zookeeper.ephemerals,
             persistents: zookeeper.znodes - zookeeper.ephemerals,

@@ -9,6 +9,10 @@ use crate::history::{Entry, Event};
 const SPREAD: usize = 2;
 /// A record for each server and the leader, and a place in its queue for each candidate and holder.
 const EPHEMERALS: usize = Role::Server.count() + 1 + Role::HaServer.count() + Role::Holder.count();
+/// A record for each program, and the listener's membership.
+const PLAIN_EPHEMERALS: usize = Role::Program.count() + Role::Listener.count();
+/// With two, a program still has a call under way while one connection is being replaced.
+const FEWEST_STREAMS: usize = 2;
 /// What comes and goes with visitors, probes and turns at the lock.
 const SPARE_DESCRIPTORS: usize = 12;
 const SPARE_WATCHES: usize = 12;
@@ -39,15 +43,16 @@ pub(super) fn check(history: &[Entry]) -> Vec<Breach> {
 /// The first thing that has yet to come right.
 fn unrest(census: &Census) -> Option<(Promise, String)> {
     let (servers, pair) = (census.loads_of(Role::Server), census.loads_of(Role::HaServer));
+    let programs = census.loads_of(Role::Program);
+    let ephemerals = EPHEMERALS + programs.clone().next().map_or(0, |_| PLAIN_EPHEMERALS);
     let is_true = |load: &Load| load.published == [load.connections];
     let stands_by = |load: &Load| load.published.is_empty() && load.connections == 0;
     let held = |role: Role| role.count() * role.sessions();
     let counts = Vec::from_iter(servers.clone().map(|load| load.connections));
     let spread = counts.iter().max()? - counts.iter().min()?;
 
-    if let Some(load) =
-        servers.chain(pair.clone().filter(|it| !stands_by(it))).find(|it| !is_true(it))
-    {
+    let leaders = pair.clone().filter(|it| !stands_by(it));
+    if let Some(load) = servers.chain(programs.clone()).chain(leaders).find(|it| !is_true(it)) {
         let Load { server, connections, published } = load;
         Some((
             Promise::TrueCounters,
@@ -61,10 +66,13 @@ fn unrest(census: &Census) -> Option<(Promise, String)> {
         && !pair.filter(|it| !stands_by(it)).map(|it| it.connections).eq([held(Role::HaClient)])
     {
         Some((Promise::OneHolder, "the pair's sessions are not all on one leader".into()))
-    } else if census.ephemerals > EPHEMERALS {
+    } else if census.ephemerals > ephemerals {
         Some((Promise::NoGrowth, format!("{} ephemeral znodes", census.ephemerals)))
+    } else if census.increments == Some(0) {
+        Some((Promise::Progress, format!("no holder has written in {:.0} s", census.after)))
     } else {
-        None
+        let idle = programs.clone().find(|it| it.connections < FEWEST_STREAMS)?;
+        Some((Promise::Even, format!("{} has only {} connections", idle.server, idle.connections)))
     }
 }
 

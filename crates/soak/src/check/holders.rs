@@ -1,15 +1,17 @@
-//! No holder or leader is told that it holds once a successor has been, and fenced writes lose no update.
+//! No holder or leader is told that it holds once a successor has been.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
-use super::{Breach, Promise};
-use crate::history::{Counter, Entry, Event, Landed, Seconds};
+use super::{Breach, Promise, Timeline};
+use crate::cast::Member;
+use crate::history::{Entry, Event, Seconds};
 
 /// Longer than an episode and the recovery from it.
 const VACANCY: Seconds = 30.0;
 
 /// The check of the holder of `token` said yes at some moment from `asked` to `told`.
 pub(crate) struct Claim {
+    pub(crate) by: Member,
     pub(crate) token: u64,
     pub(crate) asked: Seconds,
     pub(crate) told: Seconds,
@@ -20,15 +22,16 @@ pub(crate) fn claims(history: &[Entry]) -> [(&'static str, Vec<Claim>); 2] {
     let (mut lock, mut lead, mut sent) = (Vec::new(), Vec::new(), HashMap::new());
     let mut last_run = HashMap::new();
     for entry in history {
-        let told = entry.at;
+        let (told, Some(by)) = (entry.at, entry.by) else { continue };
         match entry.event {
-            Event::Held { token, asked } => lock.push(Claim { token, asked, told }),
+            Event::Held { token, asked } => lock.push(Claim { by, token, asked, told }),
             Event::Sent { request, .. } => drop(sent.insert(request, told)),
             // A leader checks its lease before it runs a request. That is after the request was sent, and
             // after the session's last one began, since each handler sleeps.
             Event::Ran { request, term: Some(token) } => {
                 let last = last_run.insert((request.0, token), told).unwrap_or_default();
                 lead.extend(sent.get(&request).map(|sent| Claim {
+                    by,
                     token,
                     asked: sent.max(last),
                     told,
@@ -40,11 +43,14 @@ pub(crate) fn claims(history: &[Entry]) -> [(&'static str, Vec<Claim>); 2] {
     [("the lock", lock), ("the lead", lead)]
 }
 
-pub(super) fn check(history: &[Entry]) -> Vec<Breach> {
-    let mut breaches = lost_updates(history);
+pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
+    let mut breaches = Vec::new();
     let (start, end) = (history.first().map(|it| it.at), history.last().map(|it| it.at));
     for (what, claims) in claims(history) {
-        breaches.extend(overlaps(what, &claims));
+        for claims in by_generation(&claims, faults).values() {
+            breaches.extend(overlaps(what, claims));
+            breaches.extend(shared_tokens(what, claims));
+        }
         let times =
             Vec::from_iter(start.into_iter().chain(claims.iter().map(|it| it.told)).chain(end));
         for pair in times.windows(2).filter(|pair| claims.is_empty() || pair[1] - pair[0] > VACANCY)
@@ -56,39 +62,43 @@ pub(super) fn check(history: &[Entry]) -> Vec<Breach> {
     breaches
 }
 
+/// The claims of each generation of the ensemble's data, since tokens may repeat from one to the next.
+///
+/// No lease outlasts the outage of a restore. A claim on one that did would fall in the next generation, and
+/// conflict with the holders there. A claim that spans a restore may be of either, and so proves nothing.
+fn by_generation<'a>(claims: &'a [Claim], faults: &Timeline) -> BTreeMap<usize, Vec<&'a Claim>> {
+    let mut generations = BTreeMap::<_, Vec<_>>::new();
+    for claim in claims {
+        let generation = faults.generation(claim.told);
+        if faults.generation(claim.asked) == generation {
+            generations.entry(generation).or_default().push(claim);
+        }
+    }
+    generations
+}
+
 /// Also finds a token that is lower than its predecessor's, which would defeat any fence.
-fn overlaps(what: &str, claims: &[Claim]) -> Vec<Breach> {
+fn overlaps(what: &str, claims: &[&Claim]) -> Vec<Breach> {
     let highest = Vec::from_iter(claims.iter().scan(0, |highest, claim| {
         *highest = claim.token.max(*highest);
         Some(*highest)
     }));
-    let overlap = |claim: &Claim| {
+    let overlap = |claim: &&Claim| {
         let before = claims.partition_point(|other| other.told < claim.asked);
         let successor = highest[..before].last().filter(|it| **it > claim.token)?;
-        let overlap = format!("token {} held {what} after {successor} did", claim.token);
-        Some(Promise::OneHolder.broken(claim.told, overlap))
+        let Claim { by, token, told, .. } = claim;
+        let overlap = format!("{by} held {what} with token {token} after {successor} did");
+        Some(Promise::OneHolder.broken(*told, overlap))
     };
     claims.iter().filter_map(overlap).collect()
 }
 
-fn lost_updates(history: &[Entry]) -> Vec<Breach> {
-    let writes = history.iter().filter_map(|entry| match entry.event {
-        Event::Wrote { token, read, landed } => Some((entry.at, token, read, landed)),
-        _ => None,
-    });
-    let seen = HashSet::<Counter>::from_iter(writes.clone().map(|(_, _, read, _)| read));
-    let mut taken = HashSet::new();
-    let breach = |(at, token, read, landed): (_, _, Counter, _)| {
-        let value = read.value + 1;
-        let was_seen = seen.contains(&Counter { value, token });
-        let flaw = match landed {
-            Landed::No if was_seen => "and was told that it had not",
-            _ if landed != Landed::Yes && !was_seen => return None,
-            _ if token < read.token => "over a successor's",
-            _ if !taken.insert(value) => "as another did, so that an update is lost",
-            _ => return None,
-        };
-        Some(Promise::OneHolder.broken(at, format!("token {token} wrote {value} {flaw}")))
+fn shared_tokens(what: &str, claims: &[&Claim]) -> Vec<Breach> {
+    let mut owners = HashMap::new();
+    let shared = |&&Claim { by, token, told, .. }: &&Claim| {
+        let owner = *owners.entry(token).or_insert(by);
+        let shared = || format!("{by} held {what} with token {token}, as {owner} did");
+        (owner != by).then(|| Promise::OneHolder.broken(told, shared()))
     };
-    writes.filter_map(breach).collect()
+    claims.iter().filter_map(shared).collect()
 }

@@ -69,6 +69,8 @@ impl Story<'_> {
             }
             // The pair is out of service whenever ZooKeeper is.
             _ if client.0 == Role::HaClient => None,
+            // Nothing sends a plain call again. One that its program had begun is judged in `programs`.
+            _ if client.0 == Role::PlainClient => None,
             _ if idempotent => Some("failed, though it could be sent again"),
             _ => (!was_cut).then_some("failed, though its session lost no server"),
         }

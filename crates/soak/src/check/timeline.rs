@@ -29,6 +29,13 @@ impl Timeline {
         overlapping.map(|(fault, ..)| *fault)
     }
 
+    /// How often the ensemble had been started on a copy by then. Tokens and data compare only within one
+    /// generation.
+    pub(crate) fn generation(&self, at: Seconds) -> usize {
+        let restores = self.0.iter().filter(|(fault, ..)| fault.harm == Harm::Restore);
+        restores.filter(|(.., until)| *until <= at).count()
+    }
+
     pub(crate) fn has(&self, harm: Harm, victim: Member, from: Seconds, to: Seconds) -> bool {
         self.during(from, to).any(|fault| fault == Fault { harm, victim })
     }

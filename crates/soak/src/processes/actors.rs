@@ -2,16 +2,21 @@
 
 mod client;
 mod holder;
+mod plain_client;
+mod program;
 mod server;
+mod sidecar;
 
 use std::path::PathBuf;
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, stdin};
 use tracing_subscriber::fmt::format::Writer;
 use zklb_client::Service;
 use zklb_zk::{Config, Credentials};
 
+pub(crate) use self::holder::COUNTER;
 use crate::cast::{Member, Role, SESSION_TIMEOUT};
 use crate::history::{Event, Recorder, now};
 
@@ -24,16 +29,18 @@ pub(crate) struct Part {
     /// Through proxies of its own.
     pub(crate) ensemble: String,
     pub(crate) addresses: Vec<Address>,
+    /// The listener's port.
+    pub(crate) listener: u16,
     /// The folder of the certificates, in a secure run.
     pub(crate) pki: Option<PathBuf>,
 }
 
-/// Where a server is.
+/// Where a server or a program is.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Address {
     pub(crate) server: Member,
     pub(crate) port: u16,
-    /// That of the proxy in front of it.
+    /// That of the proxy or the forwarder in front of it. An observed program has neither, and this is its own.
     pub(crate) advertised: u16,
 }
 
@@ -42,6 +49,10 @@ impl Part {
         let credentials = self.pki.as_ref().map(|_| Credentials::digest("soak", "soak"));
         let config = Config::new(self.ensemble.parse()?).session_timeout(SESSION_TIMEOUT);
         Ok(config.credentials(credentials.transpose()?))
+    }
+
+    fn address_of(&self, server: Member) -> anyhow::Result<Address> {
+        self.addresses.iter().find(|it| it.server == server).copied().context("no address")
     }
 
     fn service(&self) -> anyhow::Result<Service> {
@@ -69,7 +80,12 @@ pub(crate) async fn act(part: &str) -> anyhow::Result<()> {
         Role::Server | Role::HaServer => server::run(&part, &history).await,
         Role::Client | Role::HaClient => client::run(&part, &history).await,
         Role::Holder => holder::run(&part, &history).await,
-        Role::Node => Err(anyhow::anyhow!("ZooKeeper plays that part")),
+        Role::Program => program::run(&part, &history).await,
+        Role::Sidecar if part.member.is_forwarded() => sidecar::forward(&part).await,
+        Role::Sidecar => sidecar::observe(&part).await,
+        Role::Listener => sidecar::listen(&part).await,
+        Role::PlainClient => plain_client::run(&part, &history).await,
+        Role::Ensemble | Role::Node => Err(anyhow::anyhow!("ZooKeeper plays that part")),
     };
     if let Err(error) = outcome {
         history.record(Event::Crashed(format!("{error:#}")))?;

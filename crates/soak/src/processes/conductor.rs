@@ -34,7 +34,7 @@ async fn assemble(stage: &mut Stage, folder: &Path) -> anyhow::Result<()> {
     let (clients, others): (Vec<_>, Vec<_>) = actors.partition(|actor| actor.0.sessions() > 0);
     others.into_iter().try_for_each(|actor| stage.enter(actor, folder))?;
     let listed = async {
-        while !stage.census(0.0).await.is_ok_and(|census| census.lists_every_server()) {
+        while !stage.census(0.0, &mut None).await.is_ok_and(|census| census.lists_every_server()) {
             sleep(BETWEEN_LOOKS).await;
         }
     };
@@ -69,7 +69,7 @@ async fn play(stage: &mut Stage, history: &Recorder, cues: &[Cue]) -> anyhow::Re
             stage.strike(fault)?;
         } else {
             let healed = timeout(HEAL_WITHIN, stage.heal(fault)).await;
-            healed.with_context(|| format!("{} does not exit", fault.victim))??;
+            healed.with_context(|| format!("{fault} does not heal"))??;
             history.record(Event::Healed(fault))?;
         }
     }
@@ -77,11 +77,11 @@ async fn play(stage: &mut Stage, history: &Recorder, cues: &[Cue]) -> anyhow::Re
 }
 
 async fn settle(stage: &mut Stage, history: &Recorder) -> anyhow::Result<()> {
-    let began = Instant::now();
+    let (began, mut first_count) = (Instant::now(), None);
     loop {
         sleep(BETWEEN_LOOKS).await;
         stage.call_the_roll()?;
-        let census = stage.census(began.elapsed().as_secs_f64()).await;
+        let census = stage.census(began.elapsed().as_secs_f64(), &mut first_count).await;
         if census.as_ref().is_ok_and(is_settled) || began.elapsed() > SETTLE_WITHIN {
             return Ok(history.record(Event::Census(census.context("no census")?))?);
         }

@@ -1,5 +1,8 @@
 //! The processes and the proxies between them, to strike and to count.
 
+mod census;
+mod quorum_relay;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
@@ -8,26 +11,26 @@ use std::process::Command;
 
 use anyhow::{Context, bail};
 use rustix::process::{Pid, kill_process};
-use serde_json::Value;
 use zklb_localzk::{Ensemble, Node, free_port};
-use zklb_testkit::{Fault as Misbehaviour, Pki, Process, Proxy, Signal, procfs};
-use zklb_zk::zookeeper_client::Client;
+use zklb_testkit::{Backup, Fault as Misbehaviour, Pki, Process, Proxy, Signal, reconfigure};
 use zklb_zk::{Config, ZooKeeper};
 
-use crate::cast::{Member, Role};
-use crate::census::{Census, Footprint, Load};
-use crate::history::Seconds;
+use crate::cast::{Member, Role, SESSION_TIMEOUT};
 use crate::processes::actors::{Address, Part};
-use crate::schedule::{Fault, Harm, Way};
+use crate::schedule::{Fault, Harm, SessionLimits, Way};
 
 pub(crate) struct Stage {
     actors: BTreeMap<Member, Actor>,
+    addresses: Vec<Address>,
+    /// The listener's port.
+    listener: u16,
     /// In front of each server.
-    fronts: Vec<(Address, Proxy)>,
+    fronts: BTreeMap<Member, Proxy>,
     /// Each leads from a member to a node.
     routes: Vec<([Member; 2], Proxy)>,
     observer: ZooKeeper,
     ensemble: Ensemble,
+    backup: Option<Backup>,
     pki: Option<Pki>,
 }
 
@@ -59,27 +62,50 @@ impl Stage {
     /// Starts the ensemble, and no actor yet.
     pub(crate) async fn build(secure: bool) -> anyhow::Result<Self> {
         let mut routes = Vec::<([Member; 2], Proxy)>::new();
+        let mut failure = Ok(());
         let ensemble = Ensemble::start_routed(Role::Node.count(), |index, port| {
             // A node is asked about its peers in order.
             let from = Member(Role::Node, index);
             let earlier = routes.iter().filter(|([it, _], _)| *it == from).count();
             let to = Member(Role::Node, earlier + usize::from(earlier >= index));
+            let port = quorum_relay::start(port).unwrap_or_else(|error| {
+                failure = Err(error);
+                port
+            });
             routes.push_mut(([from, to], Proxy::start(port))).1.port()
         })
         .await?;
+        failure.context("cannot relay between the nodes")?;
         for actor in Role::ACTORS.into_iter().flat_map(Role::members) {
             let nodes = Role::Node.members().zip(ensemble.nodes());
             routes.extend(nodes.map(|(to, node)| ([actor, to], Proxy::start(node.port()))));
         }
-        let mut fronts = Vec::new();
+        let (mut addresses, mut fronts) = (Vec::new(), BTreeMap::new());
         for server in Role::Server.members().chain(Role::HaServer.members()) {
             let port = free_port()?;
             let proxy = Proxy::start(port);
-            fronts.push((Address { server, port, advertised: proxy.port() }, proxy));
+            addresses.push(Address { server, port, advertised: proxy.port() });
+            fronts.insert(server, proxy);
         }
-        let observer = ZooKeeper::open(Config::new(ensemble.connect_string().parse()?));
-        let pki = secure.then(Pki::default);
-        Ok(Self { actors: BTreeMap::new(), fronts, routes, observer, ensemble, pki })
+        for server in Role::Program.members() {
+            let port = free_port()?;
+            let advertised = if server.is_forwarded() { free_port()? } else { port };
+            addresses.push(Address { server, port, advertised });
+        }
+        // A restored ensemble may refuse a client until that gives its session up, which the timeout bounds.
+        let config =
+            Config::new(ensemble.connect_string().parse()?).session_timeout(SESSION_TIMEOUT);
+        Ok(Self {
+            actors: BTreeMap::new(),
+            addresses,
+            listener: free_port()?,
+            fronts,
+            routes,
+            observer: ZooKeeper::open(config),
+            ensemble,
+            backup: None,
+            pki: secure.then(Pki::default),
+        })
     }
 
     pub(crate) fn enter(&mut self, member: Member, folder: &Path) -> anyhow::Result<()> {
@@ -88,7 +114,8 @@ impl Stage {
             member,
             folder: folder.into(),
             ensemble: Vec::from_iter(routes.map(|(_, proxy)| proxy.address())).join(","),
-            addresses: self.fronts.iter().map(|(address, _)| *address).collect(),
+            addresses: self.addresses.clone(),
+            listener: self.listener,
             pki: self.pki.as_ref().map(|pki| pki.path("")),
         };
         self.actors.insert(member, Actor::start(part)?);
@@ -109,7 +136,15 @@ impl Stage {
             Harm::Stop => self.signal(victim, Signal::TERM)?,
             Harm::Freeze => self.signal(victim, Signal::STOP)?,
             Harm::Isolate(way) => self.isolate(victim, way.into()),
-            Harm::Sever(way) => self.sever(victim, way.into()),
+            Harm::Sever(way) => self.fronts[&victim].set(way.into()),
+            Harm::Reconfigure(limits) => {
+                self.node(victim).kill();
+                reconfigure(self.node(victim), &settings_for(limits));
+            }
+            Harm::BackUp => self.backup = Some(Backup::of(&self.ensemble)),
+            Harm::Restore => {
+                self.backup.take().context("no copy to restore")?.restore(&mut self.ensemble)
+            }
         }
         Ok(())
     }
@@ -126,7 +161,17 @@ impl Stage {
             }
             Harm::Freeze => self.signal(victim, Signal::CONT)?,
             Harm::Isolate(_) => self.isolate(victim, Misbehaviour::None),
-            Harm::Sever(_) => self.sever(victim, Misbehaviour::None),
+            Harm::Sever(_) => self.fronts[&victim].set(Misbehaviour::None),
+            Harm::Reconfigure(_) => {
+                self.node(victim).spawn()?;
+                // A rolling restart goes on to the next node only once this one serves.
+                if self.ensemble.nodes().iter().all(|node| node.pid().is_some()) {
+                    self.node(victim).ready().await?;
+                }
+            }
+            Harm::BackUp => {}
+            // This must not wait for them to serve: the checks take all that precedes the healing for the old data's.
+            Harm::Restore => self.ensemble.nodes_mut().iter_mut().try_for_each(Node::spawn)?,
         }
         Ok(())
     }
@@ -140,48 +185,6 @@ impl Stage {
             }
         }
         Ok(())
-    }
-
-    /// Fails while any node does not serve.
-    pub(crate) async fn census(&self, after: Seconds) -> anyhow::Result<Census> {
-        let (mut znodes, mut ephemerals, mut watches) = (0, 0, 0);
-        for node in self.ensemble.nodes() {
-            let metrics = node.ask("mntr").await?;
-            let metric = |name| -> anyhow::Result<usize> {
-                let value = metrics.lines().find_map(|line| line.strip_prefix(name));
-                Ok(value.context("a node does not serve")?.parse()?)
-            };
-            (znodes, ephemerals) = (metric("zk_znode_count\t")?, metric("zk_ephemerals_count\t")?);
-            watches += metric("zk_watch_count\t")?;
-        }
-        let zk = self.observer.current().context("no session with ZooKeeper")?;
-        let mut records = records_of(&zk, Role::Server).await?;
-        records.extend(records_of(&zk, Role::HaServer).await?);
-        let load = |(address, _): &(Address, _)| {
-            let own = records.iter().filter(|record| record["port"] == address.advertised);
-            let counts = own.filter_map(|record| record["zklb"]["connections"].as_u64());
-            Load {
-                server: address.server,
-                connections: procfs::established(address.port) as usize,
-                published: counts.map(|count| count as usize).collect(),
-            }
-        };
-        let footprint = |actor: &Actor| Footprint {
-            actor: actor.part.member,
-            resident_kib: procfs::resident(&actor.process) / 1024,
-            descriptors: procfs::descriptors(&actor.process),
-        };
-        let lasting = self.actors.values().filter(|actor| !actor.part.member.is_mortal());
-        let (loads, footprints) =
-            (self.fronts.iter().map(load).collect(), lasting.map(footprint).collect());
-        Ok(Census {
-            after,
-            loads,
-            footprints,
-            ephemerals,
-            persistents: znodes - ephemerals,
-            watches,
-        })
     }
 
     fn node(&mut self, node: Member) -> &mut Node {
@@ -204,21 +207,16 @@ impl Stage {
             }
         }
     }
-
-    fn sever(&self, server: Member, fault: Misbehaviour) {
-        let fronts = self.fronts.iter().filter(|(address, _)| address.server == server);
-        fronts.for_each(|(_, proxy)| proxy.set(fault));
-    }
 }
 
-/// As plain JSON, read without our own directory.
-async fn records_of(zk: &Client, role: Role) -> anyhow::Result<Vec<Value>> {
-    let (folder, mut records) = (format!("/services/{}", role.service()), Vec::new());
-    for child in zk.list_children(&folder).await? {
-        let (data, _) = zk.get_data(&format!("{folder}/{child}")).await?;
-        records.push(serde_json::from_slice(&data)?);
+/// Lines for `zoo.cfg`, in which -1 stands for the default of two ticks.
+fn settings_for(limits: SessionLimits) -> String {
+    let granted = limits.granted().as_millis();
+    match limits {
+        SessionLimits::Usual => "minSessionTimeout=-1\nmaxSessionTimeout=60000".into(),
+        SessionLimits::Lower => format!("minSessionTimeout=-1\nmaxSessionTimeout={granted}"),
+        SessionLimits::Higher => format!("minSessionTimeout={granted}\nmaxSessionTimeout=60000"),
     }
-    Ok(records)
 }
 
 impl From<Way> for Misbehaviour {

@@ -12,7 +12,7 @@ use super::{Part, curtain};
 use crate::history::{Counter, Event, Landed, Recorder, now};
 
 const LOCK: &str = "/lock";
-const COUNTER: &str = "/counter";
+pub(crate) const COUNTER: &str = "/counter";
 /// Between reading the counter and writing it, which is where a pause does harm.
 const THOUGHT: Duration = Duration::from_millis(40);
 const BETWEEN_CHECKS: Duration = Duration::from_millis(20);
@@ -53,6 +53,7 @@ async fn keep_asking(guard: &Guard, history: &Recorder) -> anyhow::Result<()> {
 async fn count(zk: &ZooKeeper, guard: &Guard, history: &Recorder) -> anyhow::Result<()> {
     let token = guard.token();
     for _ in 0..fastrand::usize(1..20) {
+        let began = now();
         let read: Counter = match zk.retry(|zk| async move { zk.get_data(COUNTER).await }).await {
             Err(ZkError::NoNode) => Counter::default(),
             found => serde_json::from_slice(&found?.0)?,
@@ -65,7 +66,7 @@ async fn count(zk: &ZooKeeper, guard: &Guard, history: &Recorder) -> anyhow::Res
             Err(Error::Unconfirmed) => Landed::Perhaps,
             Err(error) => return Err(error.into()),
         };
-        history.record(Event::Wrote { token, read, landed })?;
+        history.record(Event::Wrote { token, began, read, landed })?;
         if landed != Landed::Yes {
             break;
         }

@@ -1,6 +1,5 @@
 //! A process that runs the workload's server.
 
-use anyhow::Context;
 use zklb_server::{Server, ServerTls, Session, stop_signal};
 
 use super::{Part, curtain};
@@ -10,7 +9,7 @@ use crate::workload;
 
 pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
     let terminated = stop_signal()?;
-    let own = part.addresses.iter().find(|it| it.server == part.member).context("no address")?;
+    let own = part.address_of(part.member)?;
     let tls = part.pki.as_ref().map(|pki| {
         let tls = ServerTls::builder(pki.join("server.crt"), pki.join("server.key"));
         tls.client_ca(pki.join("ca.crt")).load()
