@@ -121,17 +121,19 @@ pub(crate) struct Breaker {
     failed_dials: u32,
     /// Whether dials opened it, and so can close it.
     by_dials: bool,
-    /// The streams in a row that the server has hung up on.
+    /// The streams in a row that the server has hung up on. It stays at 1 while no other server does better.
     hang_ups: u32,
     /// When the first stream since the last of those opened.
     lasting_since: Option<Instant>,
     has_served: bool,
+    /// Whether the server wrote anything on the last stream that was judged.
+    pub(crate) has_spoken: bool,
 }
 
 impl Breaker {
     pub(crate) fn new(mode: BreakerMode, since: Instant) -> Self {
         let phase = if mode == BreakerMode::Open { Phase::Open } else { Phase::Closed };
-        let (calls, failed_dials, by_dials, hang_ups, lasting_since, has_served) =
+        let (calls, failed_dials, by_dials, hang_ups, lasting_since, has_served, has_spoken) =
             Default::default();
         Self {
             mode,
@@ -143,6 +145,7 @@ impl Breaker {
             hang_ups,
             lasting_since,
             has_served,
+            has_spoken,
         }
     }
 
@@ -245,7 +248,10 @@ impl Breaker {
 
     /// The server has hung up on a stream. Where no other does better, that is how the protocol goes or the client's fault.
     pub(crate) fn hung_up(&mut self, stands_out: bool, rules: &BreakerRules, now: Instant) {
-        (self.hang_ups, self.lasting_since) = (self.hang_ups.saturating_add(1), None);
+        if stands_out || self.state() != BreakerState::Open {
+            self.hang_ups = if stands_out { self.hang_ups.saturating_add(1) } else { 1 };
+        }
+        self.lasting_since = None;
         match self.phase {
             Phase::HalfOpen { .. } if !stands_out => self.enter(Phase::Closed, now),
             Phase::Closed if !self.keeps_hanging_up(rules) || !stands_out => {}
@@ -255,7 +261,7 @@ impl Breaker {
     }
 
     /// Whether the server has hung up on enough streams in a row to open it.
-    pub(crate) fn keeps_hanging_up(&self, rules: &BreakerRules) -> bool {
+    fn keeps_hanging_up(&self, rules: &BreakerRules) -> bool {
         self.hang_ups >= rules.dials
     }
 

@@ -30,8 +30,13 @@ pub enum StreamEvent {
 pub enum Reception {
     /// It has answered.
     Served,
+    /// It has spoken first, and the client has left it at that.
+    Greeted,
     /// It has hung up at once.
-    HungUp,
+    HungUp {
+        /// Whether it wrote anything, be that an error or all that its protocol has to say.
+        has_spoken: bool,
+    },
 }
 
 /// The first moments of one stream.
@@ -42,6 +47,7 @@ pub struct Opening {
     soonest_answer: Duration,
     stage: Stage,
     has_client_ended: bool,
+    has_spoken: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +61,13 @@ enum Stage {
 impl Opening {
     /// Of a stream that has opened `now`, on a network whose round trip is `soonest_answer` at least.
     pub fn new(soonest_answer: Duration, now: Instant) -> Self {
-        Self { began: now, soonest_answer, stage: Stage::Quiet, has_client_ended: false }
+        Self {
+            began: now,
+            soonest_answer,
+            stage: Stage::Quiet,
+            has_client_ended: false,
+            has_spoken: false,
+        }
     }
 
     /// Whether a reset would still give a verdict, and the stream cannot have ended in order.
@@ -68,6 +80,8 @@ impl Opening {
         use Stage::{Answered, Asked, Judged, Quiet};
         use StreamEvent::{ClientEnded, Closed, Received, Reset, Sent, ServerEnded};
         self.has_client_ended |= event == ClientEnded;
+        self.has_spoken |= event == Received;
+        let hung_up = Reception::HungUp { has_spoken: self.has_spoken };
         let (stage, verdict) = match (self.stage, event) {
             (Judged, _) => return None,
             _ if now >= self.began + SERVED_AFTER => (Judged, None),
@@ -75,10 +89,9 @@ impl Opening {
             (Asked(at), Received) if now >= at + self.soonest_answer => (Answered, None),
             // Until then the answer may turn out to be an error that was written without reading.
             (Answered, Sent | Closed) => (Judged, Some(Reception::Served)),
-            (_, Reset) => (Judged, Some(Reception::HungUp)),
-            (Quiet | Asked(_), ServerEnded) if !self.has_client_ended => {
-                (Judged, Some(Reception::HungUp))
-            }
+            (_, Reset) => (Judged, Some(hung_up)),
+            (Quiet | Asked(_), ServerEnded) if !self.has_client_ended => (Judged, Some(hung_up)),
+            (_, Closed) if self.has_spoken => (Judged, Some(Reception::Greeted)),
             (stage, _) => (stage, None),
         };
         self.stage = stage;
@@ -88,7 +101,7 @@ impl Opening {
 
 #[cfg(test)]
 mod tests {
-    use super::Reception::{HungUp, Served};
+    use super::Reception::{Greeted, HungUp, Served};
     use super::StreamEvent::{ClientEnded, Closed, Received, Reset, Sent, ServerEnded};
     use super::*;
 
@@ -110,9 +123,10 @@ mod tests {
             &[Sent, Received, Reset],
             &[Sent, Received, ServerEnded, ClientEnded, Reset],
         ] {
-            assert_eq!(verdicts(10, events), [HungUp], "{events:?}");
+            let has_spoken = events.contains(&Received);
+            assert_eq!(verdicts(10, events), [HungUp { has_spoken }], "{events:?}");
         }
-        assert_eq!(verdicts(1, &[Sent, Received, ServerEnded]), [HungUp]);
+        assert_eq!(verdicts(1, &[Sent, Received, ServerEnded]), [HungUp { has_spoken: true }]);
     }
 
     #[test]
@@ -128,8 +142,9 @@ mod tests {
     }
 
     #[test]
-    fn a_client_that_gives_up_and_an_end_that_comes_late_say_nothing() {
+    fn a_client_that_gives_up_and_an_end_that_comes_late_are_no_hang_up() {
         assert_eq!(verdicts(10, &[Sent, ClientEnded, ServerEnded]), []);
+        assert_eq!(verdicts(10, &[Received, ClientEnded, ServerEnded]), [Greeted]);
         assert_eq!(verdicts(600, &[Sent, Reset]), []);
     }
 }

@@ -22,6 +22,8 @@ const POLL: Duration = Duration::from_millis(100);
 const LINE_GAP: Duration = Duration::from_secs(1);
 /// A live server has published its new state long before this.
 const OBEYS_WITHIN: Duration = Duration::from_secs(10);
+/// A server whose session has expired in an outage is listed again this soon after it.
+const REGISTERS_WITHIN: Duration = Duration::from_secs(3);
 const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
@@ -191,13 +193,22 @@ impl Server {
         let bar = ProgressBar::new(sessions.into()).with_style(style.progress_chars("█▌ "));
         let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));
         let (mut left, mut said) = (sessions, (Instant::now(), sessions));
-        let mut progress_at = Some(Instant::now());
+        let (mut progress_at, mut missing_since) = (Some(Instant::now()), None);
         while left > 0 {
             sleep(POLL).await;
             let before = left;
             left = match self.record().await {
                 Ok(Some(record)) if record.state == State::Up => bail!("{address} was undrained"),
-                Ok(Some(record)) => record.connections,
+                Ok(Some(record)) => {
+                    missing_since = None;
+                    record.connections
+                }
+                Ok(None)
+                    if missing_since.get_or_insert_with(Instant::now).elapsed()
+                        < REGISTERS_WITHIN =>
+                {
+                    continue;
+                }
                 Ok(None) => bail!(
                     "{address} is no longer listed; it last had {}",
                     plural(left.into(), "session")

@@ -156,7 +156,7 @@ impl Record {
 
     /// The revision of a count that is taken now.
     pub fn revision_now() -> u64 {
-        sys::unix_time().as_micros() as u64
+        sys::steady_unix_time().as_micros() as u64
     }
 
     fn from_parts(address: Address, ours: Ours) -> Self {

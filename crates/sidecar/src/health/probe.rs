@@ -16,7 +16,7 @@ use zklb_zk::sys::half_open;
 use crate::health::Check;
 
 const MAX_ANSWER: usize = 16 * 1024;
-const SHOWN: usize = 80;
+const SHOWN: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ProbeError {

@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use rustix::process::{Resource, getrlimit};
@@ -79,6 +80,17 @@ pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send +
 /// The time since 1970.
 pub fn unix_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// The same, but it goes on at its pace when the machine's clock is set back.
+pub fn steady_unix_time() -> Duration {
+    static BOOTED_AT_MICROS: AtomicU64 = AtomicU64::new(0);
+    let (now, uptime) = (unix_time(), uptime());
+    let booted_at = now.saturating_sub(uptime).as_micros() as u64;
+    uptime
+        + Duration::from_micros(
+            BOOTED_AT_MICROS.fetch_max(booted_at, Ordering::Relaxed).max(booted_at),
+        )
 }
 
 /// A monotonic clock that, unlike `Instant`, counts the time for which the machine was suspended.

@@ -51,6 +51,10 @@ pub fn unix_time() -> Duration {
     turmoil::since_epoch().unwrap_or_default()
 }
 
+pub fn steady_unix_time() -> Duration {
+    unix_time()
+}
+
 pub fn uptime() -> Duration {
     turmoil::sim_elapsed().unwrap_or_default() + SUSPENDED.get()
 }

@@ -46,23 +46,30 @@ impl<K: Ord + Clone> Roster<K> {
 
     /// `server` has shown what it makes of a stream. Returns whether that has opened its breaker.
     pub fn received(&mut self, server: &K, reception: Reception, now: Instant) -> bool {
-        if reception == Reception::Served {
-            self.judge(server, now, |breaker, _| breaker.served(now));
-            return false;
-        }
-        let state = |roster: &Self| roster.get(server).map(|it| it.breaker.state());
-        let stands_out = self.entries().any(|(other, it)| {
-            other != server
-                && is_sound(it)
-                && it.breaker.receives_well(it.estimate.settled().connections)
+        self.update(server, |it| {
+            it.breaker.has_spoken = reception != Reception::HungUp { has_spoken: false }
         });
+        let has_spoken = match reception {
+            Reception::HungUp { has_spoken } => has_spoken,
+            Reception::Greeted => return false,
+            Reception::Served => {
+                self.judge(server, now, |breaker, _| breaker.served(now));
+                return false;
+            }
+        };
+        let does_better = |Candidate { breaker, estimate, .. }: &Candidate| {
+            breaker.receives_well(estimate.settled().connections)
+                || breaker.has_spoken && !has_spoken
+        };
+        let stands_out =
+            self.entries().any(|(other, it)| other != server && is_sound(it) && does_better(it));
+        let state = |roster: &Self| roster.get(server).map(|it| it.breaker.state());
         let before = state(self);
         self.judge(server, now, |breaker, rules| breaker.hung_up(stands_out, rules, now));
-        // The others may have seemed better only because a client that every server turns away had not reached them.
-        let keeps_hanging_up = |it: &Candidate| it.breaker.keeps_hanging_up(&self.rules.breaker);
-        if !stands_out && self.get(server).is_some_and(keeps_hanging_up) {
-            let ejected = self.entries().filter(|(_, it)| !is_sound(it) && keeps_hanging_up(it));
-            for other in Vec::from_iter(ejected.map(|(key, _)| key.clone())) {
+        // The others may have seemed worse only because a client that every server turns away reached them first.
+        if !stands_out && before == Some(BreakerState::Closed) {
+            let unsound = self.entries().filter(|(_, it)| !is_sound(it));
+            for other in Vec::from_iter(unsound.map(|(key, _)| key.clone())) {
                 self.judge(&other, now, |breaker, rules| breaker.forgive_hang_ups(rules, now));
             }
         }
@@ -106,9 +113,20 @@ mod tests {
     fn servers_that_hang_up_are_ejected_until_it_turns_out_that_all_do() {
         let (mut roster, now) = (roster(&[count(5, 1); 3], Instant::now()), Instant::now());
         let open_after_three_on = |server| {
-            (0..3).for_each(|_| _ = roster.received(&server, Reception::HungUp, now));
+            (0..3).for_each(|_| {
+                _ = roster.received(&server, Reception::HungUp { has_spoken: true }, now)
+            });
             roster.sessions().filter(|(.., state)| *state == BreakerState::Open).count()
         };
         assert_eq!([0, 1, 2, 0].map(open_after_three_on), [1, 2, 0, 0]);
+    }
+
+    #[test]
+    fn one_that_hangs_up_in_silence_stands_out_among_those_that_speak_and_hang_up() {
+        let (mut roster, now) = (roster(&[count(0, 1); 2], Instant::now()), Instant::now());
+        let mut opens =
+            |server, has_spoken| roster.received(&server, Reception::HungUp { has_spoken }, now);
+        assert!(![0, 1, 0, 1, 0, 1, 0, 1].into_iter().any(|server| opens(server, true)));
+        assert_eq!([opens(0, false), opens(0, false)], [false, true]);
     }
 }
