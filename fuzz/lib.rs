@@ -3,6 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::io;
 use std::str::FromStr;
+use std::time::Instant;
 
 use bytes::BytesMut;
 use futures_util::{FutureExt, stream};
@@ -10,7 +11,7 @@ use tokio_util::codec::{Decoder, Encoder};
 use tokio_util::io::StreamReader;
 use zklb_lock::queue::in_order;
 use zklb_registry::{Address, ConnectString, Document, Grants, Key, NodePath, Record};
-use zklb_wire::{Codec, Link};
+use zklb_wire::{Codec, Follower, Link, Phase, StreamProtocol};
 
 /// A link reads the same frames as the codec however the bytes are cut up, and each frame encodes to itself.
 pub fn frames(data: &[u8]) {
@@ -98,6 +99,35 @@ fn survives_printing<T: FromStr<Err: Display + Debug> + Display + Debug + Partia
     }
 }
 
+/// A follower ends in one phase however the bytes are cut up. Once asked, it stops only where its request can go,
+/// and one that has not been asked agrees that a frame ends there.
+pub fn follower(protocol: StreamProtocol, data: &[u8]) {
+    let Some(([piece, asked_at], data)) = data.split_first_chunk() else { return };
+    let (now, pieces) = (Instant::now(), data.chunks(usize::from(*piece) + 1));
+    let after = |bytes: &[u8]| {
+        let mut follower = Follower::new(protocol);
+        follower.follow_sent(bytes);
+        follower
+    };
+    let (mut follower, mut followed) = (Follower::new(protocol), 0);
+    for (index, piece) in pieces.enumerate() {
+        if index == usize::from(*asked_at) {
+            follower.ask(now);
+        }
+        let taken = follower.follow(piece, now);
+        followed += taken;
+        if let Some(departure) = follower.depart(now) {
+            let mut unasked = after(&data[..followed]);
+            unasked.ask(now);
+            assert_eq!(unasked.depart(now), Some(departure));
+            assert!(follower.depart(now).is_none() && follower.phase() != Phase::Open);
+            return;
+        }
+        assert_eq!(taken, piece.len());
+    }
+    assert_eq!(follower.phase(), after(data).phase());
+}
+
 /// Short, on one line, and with nothing that a terminal would obey.
 fn is_fit_for_a_log(error: impl Display) {
     let message = error.to_string();
@@ -107,9 +137,12 @@ fn is_fit_for_a_log(error: impl Display) {
 #[test]
 fn every_seed_passes() {
     type Target = fn(&[u8]);
-    let targets: [(_, Target); 5] = [
+    let targets: [(_, Target); 8] = [
         ("connect_strings", connect_strings),
         ("frames", frames),
+        ("http2", |data| follower(StreamProtocol::Http2, data)),
+        ("mqtt", |data| follower(StreamProtocol::Mqtt, data)),
+        ("websocket", |data| follower(StreamProtocol::WebSocket, data)),
         ("lock_names", lock_names),
         ("records", records),
         ("settings", settings),

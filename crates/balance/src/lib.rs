@@ -42,6 +42,7 @@ pub use placement::roster::{Listing, Roster, Rules};
 pub use placement::wave::Rank;
 pub use rebalance::offer::{Answers, Offer, Plan};
 pub use rebalance::review::Rebalancer;
+pub use rebalance::selection::{Usage, in_order_of_asking};
 pub use rebalance::share::Member;
 pub use sample::{Sampler, write_gap};
 pub use servers::candidate::Candidate;

@@ -173,8 +173,8 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
                 tokio::spawn(server.serve(move |_| echo, stop)),
             )
         }
-        Role::Forward(forwarder) => {
-            let forwarder = forwarder.bind(settings, port).await?;
+        Role::Forward(forwarder, protocol) => {
+            let forwarder = forwarder.bind(settings.stream_protocol(protocol), port).await?;
             (admin.as_ref().map(|_| forwarder.monitor()), tokio::spawn(forwarder.serve(stop)))
         }
         Role::Observe(program, check) => {

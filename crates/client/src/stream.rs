@@ -20,7 +20,7 @@ pub use self::guard::StreamGuard;
 use self::liveness::Liveness;
 pub use self::relay::Proposal;
 use crate::builder::{Builder, Servers};
-use crate::discovery::filter::{MayDial, Mode};
+use crate::discovery::filter::Mode;
 use crate::error::ConnectError;
 use crate::metrics::Metric;
 use crate::monitor::Monitor;
@@ -59,7 +59,7 @@ pub struct Connector {
 impl Builder {
     /// Makes a connector, which starts following ZooKeeper in the background. Needs a tokio runtime.
     pub fn build_connector(self) -> Connector {
-        Connector::start(self, Box::new(|_| true))
+        Connector::start(self, Mode::Streams { may_dial: Box::new(|_| true), preamble: None })
     }
 }
 
@@ -74,8 +74,8 @@ impl Connector {
         Builder::new(servers.into())
     }
 
-    fn start(settings: Builder, may_dial: MayDial) -> Self {
-        let placer = Placer::start(settings, Mode::Streams { may_dial });
+    fn start(settings: Builder, mode: Mode) -> Self {
+        let placer = Placer::start(settings, mode);
         Self { liveness: Liveness::start(&placer), placer, key: None }
     }
 

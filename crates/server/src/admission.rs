@@ -3,4 +3,6 @@
 pub(crate) mod accept;
 pub(crate) mod handshake;
 pub(crate) mod pending;
+pub(crate) mod port;
+mod proxy_header;
 pub(crate) mod tls;

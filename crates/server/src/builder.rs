@@ -8,8 +8,9 @@ use zklb_registry::settings::value::{MAX_WEIGHT, MIN_HELLO, PACES, SIZES};
 use zklb_registry::settings::{
     MAX_BUFFERED, MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START, ServerSettings,
 };
-use zklb_registry::{Host, Protocol, Service};
+use zklb_registry::{Address, Host, Protocol, Service};
 use zklb_tls::ServerTls;
+use zklb_wire::StreamProtocol;
 
 use crate::error::BindError;
 
@@ -25,6 +26,9 @@ pub struct Builder {
     pub(crate) movable: bool,
     /// Whether it stands for a program that outlives it.
     pub(crate) is_external: bool,
+    pub(crate) stream_protocol: Option<StreamProtocol>,
+    /// Set for a forwarder.
+    pub(crate) forwarding: Option<Forwarding>,
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
@@ -39,6 +43,19 @@ pub struct Builder {
     pub(crate) settings: ServerSettings,
 }
 
+/// What sets a forwarder apart from other acceptors.
+#[derive(Clone, Debug)]
+pub struct Forwarding {
+    /// The program behind it.
+    pub program: Address,
+    /// Whether it takes any TCP client, in place of a listener's hello.
+    pub is_plain: bool,
+    /// Whether such a client's connection begins with a PROXY header.
+    pub accepts_proxy: bool,
+    /// Whether a stream that is asked to leave is reset, if there is no protocol to ask in.
+    pub resets: bool,
+}
+
 impl Builder {
     pub(crate) fn new() -> Self {
         Self {
@@ -46,6 +63,8 @@ impl Builder {
             protocol: Protocol::Framed,
             movable: true,
             is_external: false,
+            stream_protocol: None,
+            forwarding: None,
             ha: false,
             ip: None,
             advertise: None,
@@ -131,6 +150,14 @@ impl Builder {
         self
     }
 
+    /// What the streams of an [`Acceptor`](crate::Acceptor) or a forwarder speak. It then rebalances and drains them
+    /// by asking their clients to leave in that protocol, with no help from the application, and TLS offers the
+    /// protocol by ALPN. A stream that turns out to speak another is left as it is.
+    pub fn stream_protocol(mut self, protocol: impl Into<Option<StreamProtocol>>) -> Self {
+        self.stream_protocol = protocol.into();
+        self
+    }
+
     /// The most sessions that it moves in a second, from 0.01 up. The default is 100.
     pub fn rebalance_rate(mut self, rate: f64) -> Self {
         self.settings.rebalance_rate = rate.max(*PACES.start());
@@ -192,6 +219,10 @@ impl Builder {
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.settings.drain_timeout = timeout;
         self
+    }
+
+    pub(crate) fn forwards(&self, does: impl FnOnce(&Forwarding) -> bool) -> bool {
+        self.forwarding.as_ref().is_some_and(does)
     }
 
     pub(crate) fn vet(&self) -> Result<(), BindError> {

@@ -57,11 +57,11 @@ pub use zklb_registry::{
 };
 #[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
-pub use zklb_wire::SessionId;
+pub use zklb_wire::{SessionId, StreamProtocol};
 // For `zklb-sidecar`, whose servers stand for another program, and whose relay runs outside tokio.
 #[doc(hidden)]
 pub use {
     external::{ExternalServer, HealthReport},
     state::counter::Health,
-    stream::{Forwarded, StreamGuard},
+    stream::{Forwarded, Forwarding, StreamGuard},
 };

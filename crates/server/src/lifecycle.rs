@@ -1,6 +1,7 @@
 //! A server's life: listen, register, accept, drain, deregister.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use zklb_registry::Protocol;
 use zklb_zk::sys::{self, DescriptorBudget, TcpListener, Traffic};
 
 use crate::admission::accept::{Incoming, accept};
+use crate::admission::port;
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::presence::{self, address};
@@ -72,10 +74,22 @@ impl Endpoint {
         info!("listening on {local_addr}");
         let limits = (max_sockets, state.config.max_handshakes.get() as usize);
         let work = async {
-            let mut connections = JoinSet::new();
-            tokio::select! {
-                () = stop => connections,
-                never = accept(listener, limits, &mut connections, serve) => match never {},
+            let (mut connections, mut stop, mut listener) = (JoinSet::new(), pin!(stop), listener);
+            port::ready(&state).await;
+            loop {
+                let has_stopped = async {
+                    tokio::select! {
+                        () = &mut stop => true,
+                        () = port::out_of_service(&state) => false,
+                    }
+                };
+                if accept(listener, limits, &mut connections, &serve, has_stopped).await {
+                    return connections;
+                }
+                listener = tokio::select! {
+                    () = &mut stop => return connections,
+                    listener = port::reopen(&state, local_addr) => listener,
+                };
             }
         };
         run_registered(&state, local_addr, work).await;

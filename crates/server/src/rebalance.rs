@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use zklb_balance::{Member, Plan, Rebalancer};
+use zklb_balance::{Count, Member, Plan, Rebalancer};
 use zklb_log::{info, warn};
-use zklb_registry::{Entry, Peers, Record, Registry, State as RecordState};
+use zklb_registry::{Entry, Peers, Protocol, Record, Registry, State as RecordState};
 use zklb_zk::pauses;
 
 use crate::rebalance::offers::Offers;
@@ -21,6 +21,7 @@ use crate::state::directives::Directives;
 
 /// Records that take longer than this to read are too old to act on.
 const READ_WITHIN: Duration = Duration::from_secs(2);
+const STAYERS_CHECK: Duration = Duration::from_millis(250);
 
 pub(crate) async fn run(state: &State) -> Infallible {
     let (mut offers, mut changes) = (Offers::new(state), state.directives());
@@ -30,7 +31,9 @@ pub(crate) async fn run(state: &State) -> Infallible {
             match &state.registry {
                 // Nobody else admits before an active server has resigned.
                 _ if state.config.ha || !state.config.movable => pending().await,
-                _ if directives.is_draining() => evacuate(state, &mut offers, directives).await,
+                _ if directives.is_draining() => {
+                    tokio::join!(evacuate(state, &mut offers, directives), cut_stayers(state)).0
+                }
                 Some(registry) if directives.settings.rebalance => {
                     rebalance(state, &mut offers, directives, registry).await
                 }
@@ -54,7 +57,10 @@ async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives
         let answers = offers.take_answers();
         if answers.moved > 0 {
             pause = pauses();
-        } else if answers.all_declined() && !std::mem::replace(&mut is_stuck, true) {
+        } else if answers.all_declined()
+            && state.config.protocol == Protocol::Framed
+            && !std::mem::replace(&mut is_stuck, true)
+        {
             warn!(
                 "no other server takes the {} sessions that are left",
                 state.counter.count().connections
@@ -64,30 +70,62 @@ async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives
     }
 }
 
+/// A client that has been asked in its own protocol has the drain timeout to leave, also in a drain by order.
+async fn cut_stayers(state: &State) -> Infallible {
+    if state.config.stream_protocol.is_none() || state.directives().borrow().stop.is_some() {
+        return pending().await;
+    }
+    let timeout = state.settings().drain_timeout;
+    let mut then = Instant::now();
+    loop {
+        sleep_until(then + timeout).await;
+        let cut =
+            state.table.all().iter().filter(|stream| stream.cut_if_asked_before(then)).count();
+        if cut > 0 {
+            warn!(
+                "reset {cut} streams whose clients have not left within {timeout:?} of being asked"
+            );
+        }
+        then += STAYERS_CHECK;
+    }
+}
+
 async fn rebalance(
     state: &State,
     offers: &mut Offers<'_>,
     directives: Directives,
     registry: &Registry,
 ) -> Infallible {
-    let (mut peers, mut rebalancer, mut rng) =
-        (Peers::new(registry), Rebalancer::default(), Rng::new());
+    let is_framed = state.config.protocol == Protocol::Framed;
+    let start_over = if is_framed { Rebalancer::default } else { Rebalancer::for_reconnects };
+    let (mut peers, mut rebalancer, mut rng) = (Peers::new(registry), start_over(), Rng::new());
     loop {
         let view = read_peers(state, registry, &mut peers).await;
         let (answers, tolerance, now) =
             (offers.take_answers(), directives.settings.rebalance_tolerance, Instant::now());
-        if answers.moved > 0 {
-            info!("moved {} sessions to other servers", answers.moved);
+        match answers.moved {
+            0 => {}
+            moved if is_framed => info!("moved {moved} sessions to other servers"),
+            reset if state.config.forwards(|it| it.resets) => {
+                info!("reset {reset} streams to level the load")
+            }
+            left => info!("{left} clients have left, as they were asked to"),
         }
         let plan = match view {
             Some((own, peers)) => {
                 rebalancer.review_sample(own, peers, answers, tolerance, now.into(), &mut rng)
             }
             None => {
-                rebalancer = Rebalancer::default();
+                rebalancer = start_over();
                 None
             }
         };
+        if rebalancer.has_given_up() {
+            warn!(
+                "clients that leave keep coming back here, as behind a sticky balancer or with a peer out of their \
+                 reach; shedding less often"
+            );
+        }
         rebalancer.set_fleet(peers.names().len());
         let next_review = now + rebalancer.period(&mut rng);
         if let Some(plan) = plan {
@@ -121,9 +159,21 @@ async fn read_peers(
     peers.names().binary_search(state.znode.get()?).ok()?;
     let status = state.counter.status();
     let sample = sample.iter().map(|(entry, share)| (member(entry), *share));
-    Some((Member { id: 0, count: status.count, cap: status.cap }, sample.collect()))
+    Some((
+        Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap },
+        sample.collect(),
+    ))
 }
 
 fn member(Entry { created, record, .. }: &Entry) -> Member {
-    Member { id: *created, count: record.count(), cap: record.max_connections.unwrap_or(u32::MAX) }
+    Member {
+        id: *created,
+        count: staying(record.count(), record.leaving),
+        cap: record.max_connections.unwrap_or(u32::MAX),
+    }
+}
+
+/// A client that is leaving may have its next connection already, and must not count twice.
+fn staying(count: Count, leaving: u32) -> Count {
+    Count { connections: count.connections.saturating_sub(leaving), ..count }
 }

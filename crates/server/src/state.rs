@@ -50,6 +50,8 @@ pub(crate) struct State {
     pub(crate) znode: OnceLock<String>,
     /// Set once the record has been in ZooKeeper.
     pub(crate) registered: AtomicBool,
+    /// Set once a stream has turned out not to speak the protocol.
+    pub(crate) has_seen_foreign: AtomicBool,
     pub(crate) metrics: Metrics,
     /// The sessions' heartbeats keep in step from this moment.
     pub(crate) started: Instant,
@@ -90,6 +92,7 @@ impl State {
             registry: config.service.clone().map(Registry::open),
             znode: OnceLock::new(),
             registered: AtomicBool::new(false),
+            has_seen_foreign: AtomicBool::new(false),
             metrics: Metrics::default(),
             started: Instant::now(),
             config,

@@ -2,11 +2,12 @@
 
 mod admit;
 mod counted;
+mod departure;
 mod guard;
 mod integrations;
+mod signals;
 
 use std::future::poll_fn;
-use std::io;
 use std::net::SocketAddr;
 use std::panic::resume_unwind;
 use std::sync::Arc;
@@ -19,12 +20,12 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use zklb_log::warn;
 use zklb_registry::Protocol;
-use zklb_zk::sys::{self, DescriptorBudget, TcpListener, TcpStream};
+use zklb_zk::sys::{self, DescriptorBudget, TcpListener};
 
-use self::admit::Upstream;
 pub use self::counted::{Forwarded, Stream};
 pub use self::guard::StreamGuard;
 use crate::builder::Builder;
+pub use crate::builder::Forwarding;
 use crate::error::BindError;
 use crate::external::HealthReport;
 use crate::lifecycle::Endpoint;
@@ -83,7 +84,6 @@ pub struct Acceptor {
 #[derive(Debug)]
 struct Unstarted {
     endpoint: Endpoint,
-    upstream: Option<Upstream>,
     streams: mpsc::Sender<Stream>,
     closed: DropGuard,
     stopped: DropGuard,
@@ -94,7 +94,7 @@ impl Acceptor {
     pub async fn bind(settings: Builder, port: u16) -> Result<Self, BindError> {
         let budget = DescriptorBudget::for_server().map_err(BindError::Descriptors)?;
         let config = Builder { protocol: Protocol::Tcp, ..settings };
-        Ok(Self::new(Endpoint::bind(config, port, budget).await?, None))
+        Ok(Self::new(Endpoint::bind(config, port, budget).await?))
     }
 
     /// Takes a socket that listens already, such as one from systemd, and turns Nagle's algorithm off on it.
@@ -105,23 +105,30 @@ impl Acceptor {
         let config = Builder { protocol: Protocol::Tcp, ..settings };
         let endpoint =
             sys::set_nodelay(&listener).and_then(|()| Endpoint::new(config, listener, budget));
-        Ok(Self::new(endpoint.map_err(BindError::Listener)?, None))
+        Ok(Self::new(endpoint.map_err(BindError::Listener)?))
     }
 
-    /// An acceptor whose streams begin with a hello, and are welcomed only once `connect` has reached the
-    /// program behind it. After a failure, the client can then try another server.
+    /// An acceptor whose streams come with a connection to a program. Unless it is plain, they begin with a hello and
+    /// are welcomed only once that is open, so that after a failure the client can try another server.
     // For the forwarder of `zklb-sidecar`.
     #[doc(hidden)]
-    pub async fn forwarding<Connecting: Future<Output = io::Result<TcpStream>> + Send + 'static>(
+    pub async fn forwarding(
         settings: Builder,
         (port, budget): (u16, DescriptorBudget),
-        movable: bool,
-        connect: impl Fn() -> Connecting + Send + Sync + 'static,
+        forwarding: Forwarding,
     ) -> Result<(Self, HealthReport), BindError> {
-        let config = Builder { protocol: Protocol::Stream, movable, ..settings };
+        let protocol = if forwarding.is_plain { Protocol::Tcp } else { Protocol::Stream };
+        let is_followed = settings.stream_protocol.is_some();
+        let (movable, resets) =
+            (forwarding.resets || is_followed, forwarding.resets && !is_followed);
+        let forwarding = Some(Forwarding { resets, ..forwarding });
+        let config = Builder { protocol, movable, forwarding, ..settings };
         let is_guarded = config.tls.as_ref().is_some_and(zklb_tls::authenticates_clients);
         let endpoint = Endpoint::bind(config, port, budget).await?;
-        if !is_guarded && !endpoint.local_addr.ip().to_canonical().is_loopback() {
+        if protocol == Protocol::Stream
+            && !is_guarded
+            && !endpoint.local_addr.ip().to_canonical().is_loopback()
+        {
             warn!(
                 "anyone who can reach {} reaches the program, as if from this machine; to prevent that, \
                  require client certificates (--tls-cert and --tls-ca)",
@@ -129,10 +136,10 @@ impl Acceptor {
             );
         }
         let health = HealthReport::new(&endpoint.state);
-        Ok((Self::new(endpoint, Some(Upstream::new(connect))), health))
+        Ok((Self::new(endpoint), health))
     }
 
-    fn new(endpoint: Endpoint, upstream: Option<Upstream>) -> Self {
+    fn new(endpoint: Endpoint) -> Self {
         let ((sender, streams), [closed, stopped]) =
             (mpsc::channel(QUEUE), <[CancellationToken; 2]>::default());
         Self {
@@ -141,7 +148,6 @@ impl Acceptor {
             streams,
             unstarted: Some(Unstarted {
                 endpoint,
-                upstream,
                 streams: sender,
                 closed: closed.clone().drop_guard(),
                 stopped: stopped.clone().drop_guard(),
@@ -214,20 +220,19 @@ impl Acceptor {
 
 impl Unstarted {
     async fn run(self, stop: CancellationToken) {
-        let Self { endpoint, upstream, streams, closed, stopped: _stopped } = self;
+        let Self { endpoint, streams, closed, stopped: _stopped } = self;
         let state = endpoint.state.clone();
         let close_port = async {
             let _closed = closed;
             stop.cancelled().await;
             // A client that says no hello takes an open connection for a welcome, and one that was still in the
             // kernel's queue would be reset under it. So the port stays open until clients have read the record.
-            if upstream.is_none() {
+            if state.config.forwarding.is_none() {
                 state.begin_stop();
                 let _ = timeout(NOTICE.min(state.settings().drain_timeout), streams.closed()).await;
             }
         };
-        let serve =
-            |incoming| admit::run(incoming, state.clone(), upstream.clone(), streams.clone());
+        let serve = |incoming| admit::run(incoming, state.clone(), streams.clone());
         endpoint.run(serve, close_port).await;
     }
 }

@@ -1,32 +1,35 @@
 //! Standing in front of a program: the checked pick and an exact cap, and then raw bytes.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Instant;
 
 use bytes::Bytes;
-use proxy_header::{ProxiedAddress, ProxyHeader};
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
+use zklb_balance::StreamEvent;
 use zklb_registry::Address;
 use zklb_server::{
-    Acceptor, BindError, Builder, Forwarded, HealthReport, Monitor, Stream, StreamGuard,
+    Acceptor, BindError, Builder, Forwarded, Forwarding, HealthReport, Monitor, Stream, StreamGuard,
 };
-use zklb_wire::Origin;
-use zklb_zk::net::{self, Doubt, SharedDoubt};
+use zklb_wire::{Follower, Origin};
+use zklb_zk::net::{Doubt, SharedDoubt};
 use zklb_zk::sys::{DescriptorBudget, Transport};
 
 use crate::error::Error;
 use crate::health::Check;
 use crate::health::probe::Prober;
 use crate::locality::rule_out_loop;
+use crate::proxy_header;
 use crate::relay::end::End;
 use crate::relay::settings::Relaying;
 use crate::relay::threads::RelayThreads;
 use crate::relay::{Guard, Relay};
 
-/// A server that passes the streams of [`Listener`](crate::Listener)s on to a plain TCP program.
+/// A server that passes the streams of [`Listener`](crate::Listener)s, or of any client, on to a plain TCP program.
+///
+/// With a [`stream_protocol`](Builder::stream_protocol) in its settings, it rebalances and drains by asking clients
+/// to leave in that protocol.
 #[derive(Debug)]
 pub struct Forwarder {
     acceptor: Acceptor,
@@ -39,10 +42,9 @@ pub struct Forwarder {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ForwarderBuilder {
-    program: Address,
+    forwarding: Forwarding,
     check: Check,
     proxy_protocol: bool,
-    rebalance_streams: bool,
     relaying: Relaying,
 }
 
@@ -50,13 +52,9 @@ impl Forwarder {
     /// The default settings, for the program that listens at `program`.
     pub fn builder(program: Address) -> ForwarderBuilder {
         let (check, relaying) = Default::default();
-        ForwarderBuilder {
-            program,
-            check,
-            proxy_protocol: false,
-            rebalance_streams: false,
-            relaying,
-        }
+        let forwarding =
+            Forwarding { program, is_plain: false, accepts_proxy: false, resets: false };
+        ForwarderBuilder { forwarding, check, proxy_protocol: false, relaying }
     }
 
     /// The address that it listens on.
@@ -73,8 +71,7 @@ impl Forwarder {
     /// streams until the drain timeout, and resets those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
         let Self { mut acceptor, health, threads, settings } = self;
-        let prober =
-            Prober::new(settings.program.clone(), settings.preamble(ProxyHeader::with_local()));
+        let prober = Prober::new(settings.forwarding.program.clone(), settings.preamble(None));
         let (stopping, stopped) = oneshot::channel::<()>();
         acceptor.stop_on(async { _ = stopped.await });
         let stop = async {
@@ -115,9 +112,25 @@ impl ForwarderBuilder {
     }
 
     /// Resets streams wherever a framed server would move sessions: those over its share, and all in a
-    /// drain. This is for protocols whose clients reconnect.
-    pub fn rebalance_streams(self, rebalance_streams: bool) -> Self {
-        Self { rebalance_streams, ..self }
+    /// drain. This is for protocols whose clients reconnect, and has no effect with a
+    /// [`stream_protocol`](Builder::stream_protocol).
+    pub fn rebalance_streams(mut self, rebalance_streams: bool) -> Self {
+        self.forwarding.resets = rebalance_streams;
+        self
+    }
+
+    /// Takes any TCP client, with no listener, as from behind another balancer. Its port is closed while it drains,
+    /// stands by or has no program, so that such a balancer tries another.
+    pub fn plain(mut self, plain: bool) -> Self {
+        self.forwarding.is_plain = plain;
+        self
+    }
+
+    /// Has a [plain](Self::plain) forwarder require a PROXY header of either version on each connection. It takes the
+    /// sender's word for the addresses.
+    pub fn accept_proxy(mut self, accept_proxy: bool) -> Self {
+        self.forwarding.accepts_proxy = accept_proxy;
+        self
     }
 
     /// How it relays.
@@ -129,11 +142,9 @@ impl ForwarderBuilder {
     pub async fn bind(self, server: Builder, port: u16) -> Result<Forwarder, Error> {
         let budget = DescriptorBudget::for_relay(self.relaying.threads.get())
             .map_err(BindError::Descriptors)?;
-        let program = self.program.clone();
-        let connect = move || connect(program.clone());
         let (acceptor, health) =
-            Acceptor::forwarding(server, (port, budget), self.rebalance_streams, connect).await?;
-        rule_out_loop(acceptor.local_addr(), &self.program)?;
+            Acceptor::forwarding(server, (port, budget), self.forwarding.clone()).await?;
+        rule_out_loop(acceptor.local_addr(), &self.forwarding.program)?;
         let threads = RelayThreads::start(self.relaying.threads).map_err(Error::Threads)?;
         Ok(Forwarder { acceptor, health, threads, settings: self })
     }
@@ -147,8 +158,8 @@ impl ForwarderBuilder {
     ) -> Option<Relay<ForwarderGuard>> {
         let (guard, client, forwarded) = stream.into_parts()?;
         let Forwarded { origin, early, program } = *forwarded;
-        guard.watch(review, self.rebalance_streams);
-        let preamble = self.preamble(ProxyHeader::with_address(in_one_family(origin)));
+        guard.watch(review);
+        let preamble = self.preamble(Some(origin));
         let (client, program) =
             (End::from_tokio(client).ok()?, End::from_tokio(Transport::Plain(program)).ok()?);
         let ends = [(client, [preamble, early].concat().into()), (program, Bytes::new())];
@@ -160,13 +171,8 @@ impl ForwarderBuilder {
     }
 
     /// What goes to the program ahead of a connection's own bytes.
-    fn preamble(&self, header: ProxyHeader<'_>) -> Bytes {
-        let mut bytes = Vec::new();
-        if self.proxy_protocol {
-            // Only addresses of two families fail to be encoded.
-            let _ = header.encode_v2(&mut bytes);
-        }
-        bytes.into()
+    fn preamble(&self, origin: Option<Origin>) -> Bytes {
+        if self.proxy_protocol { proxy_header::encode(origin) } else { Bytes::new() }
     }
 }
 
@@ -177,26 +183,22 @@ struct ForwarderGuard {
 
 impl Guard for ForwarderGuard {
     fn holds(&self) -> bool {
-        !self.stream.is_cut() && !self.stream.is_asked_to_leave()
+        !self.stream.is_cut() && !self.stream.is_to_be_reset()
     }
 
     fn doubt(&self) -> Doubt {
         self.doubt.get()
     }
-}
 
-async fn connect(program: Address) -> io::Result<TcpStream> {
-    let socket = net::connect(&program).await?;
-    socket.set_nodelay(true)?;
-    Ok(socket)
-}
+    fn note(&mut self, _: StreamEvent, at: Instant) {
+        self.stream.note_activity(at);
+    }
 
-fn in_one_family(Origin { source, destination, .. }: Origin) -> ProxiedAddress {
-    let widen = |address: SocketAddr| match address.ip() {
-        IpAddr::V4(ip) if source.is_ipv6() || destination.is_ipv6() => {
-            (ip.to_ipv6_mapped(), address.port()).into()
-        }
-        _ => address,
-    };
-    ProxiedAddress::stream(widen(source), widen(destination))
+    fn with_follower<T>(
+        &mut self,
+        now: Instant,
+        work: impl FnOnce(Option<&mut Follower>) -> T,
+    ) -> T {
+        self.stream.with_follower(now, work)
+    }
 }

@@ -28,6 +28,7 @@ mod health;
 mod listener;
 mod locality;
 mod observer;
+mod proxy_header;
 mod relay;
 
 pub use error::Error;

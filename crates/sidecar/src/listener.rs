@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -15,13 +16,14 @@ use zklb_client::{Builder, ConnectError, Connector, Monitor, Stream};
 use zklb_log::{info, warn};
 use zklb_registry::settings::DRAIN_TIMEOUT;
 use zklb_server::BindError;
-use zklb_zk::net::canonical;
+use zklb_wire::Origin;
 use zklb_zk::sys::{self, DescriptorBudget, Traffic};
 
 use crate::error::Error;
 use crate::listener::accept::AcceptLoop;
 use crate::listener::connection::{PendingConnection, Shared};
 use crate::locality::rule_out_loop;
+use crate::proxy_header;
 use crate::relay::end::End;
 use crate::relay::settings::Relaying;
 use crate::relay::threads::{Inboxes, RelayThreads};
@@ -47,6 +49,7 @@ pub struct Listener {
 pub struct ListenerBuilder {
     relaying: Relaying,
     drain_timeout: Duration,
+    proxy_protocol: bool,
 }
 
 impl ListenerBuilder {
@@ -60,10 +63,16 @@ impl ListenerBuilder {
         Self { drain_timeout, ..self }
     }
 
+    /// Begins each connection to a plain server with its client's address, in version 2 of the PROXY protocol. Every
+    /// plain server must expect that. A forwarder gets the address in any case.
+    pub fn proxy_protocol(self, proxy_protocol: bool) -> Self {
+        Self { proxy_protocol, ..self }
+    }
+
     /// Listens on `address`. Of the settings of `client`, those for requests have no effect, a fixed list
     /// is one of plain servers, and a connection's key is its client's IP address.
     pub async fn bind(self, client: Builder, address: SocketAddr) -> Result<Listener, Error> {
-        let Self { relaying, drain_timeout } = self;
+        let Self { relaying, drain_timeout, proxy_protocol } = self;
         let budget =
             DescriptorBudget::for_relay(relaying.threads.get()).map_err(BindError::Descriptors)?;
         let max_streams = budget.connections.min(Semaphore::MAX_PERMITS) as u32;
@@ -74,11 +83,13 @@ impl ListenerBuilder {
         let (local_addr, socket) =
             listen.await.map_err(|cause| BindError::Listen { address, cause })?;
         let warning = Once::new();
-        let connector = Connector::filtered(client, move |server| {
+        let may_dial = move |server: &_| {
             let report =
                 |error: &_| warning.call_once(|| warn!("skipping a listed server: {error}"));
             rule_out_loop(local_addr, server).inspect_err(report).is_ok()
-        });
+        };
+        let connector =
+            Connector::filtered(client, may_dial, proxy_protocol.then_some(proxy_header::encode));
         connector
             .streams_by_server()
             .iter()
@@ -88,7 +99,7 @@ impl ListenerBuilder {
             RelayThreads::start(relaying.threads).map_err(Error::Threads)?,
             mpsc::unbounded_channel(),
         );
-        let shared = Arc::new(Shared { connector, relaying, searches: sender });
+        let shared = Arc::new(Shared { connector, relaying, proxy_protocol, searches: sender });
         Ok(Listener { socket, local_addr, max_streams, drain_timeout, threads, shared, searches })
     }
 }
@@ -96,7 +107,11 @@ impl ListenerBuilder {
 impl Listener {
     /// The default settings.
     pub fn builder() -> ListenerBuilder {
-        ListenerBuilder { relaying: Relaying::default(), drain_timeout: (DRAIN_TIMEOUT.default)() }
+        ListenerBuilder {
+            relaying: Relaying::default(),
+            drain_timeout: (DRAIN_TIMEOUT.default)(),
+            proxy_protocol: false,
+        }
     }
 
     /// The address that it listens on.
@@ -170,7 +185,7 @@ async fn run_searches(
                 Ok((pending, Ok(stream))) => {
                     let (guard, transport, greeting) = stream.into_parts();
                     if let Ok(server) = End::from_tokio(transport) {
-                        threads.start(pending.join((server, greeting), guard, shared.relaying));
+                        threads.start(pending.join(Bytes::new(), (server, greeting), guard, shared.relaying));
                     }
                 }
                 Ok((PendingConnection { mut end, peer, .. }, Err(error))) => {
@@ -188,7 +203,7 @@ async fn search(
     pending: PendingConnection,
     shared: Arc<Shared>,
 ) -> (PendingConnection, Result<Stream, ConnectError>) {
-    let dialled = pending.end.socket.local_addr().map_or(pending.peer, canonical);
-    let found = shared.connector.connect_for(pending.peer, dialled).await;
+    let Origin { source, destination, .. } = pending.origin();
+    let found = shared.connector.connect_for(source, destination).await;
     (pending, found)
 }

@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use mio::event::Event;
 use zklb_balance::StreamEvent;
+use zklb_wire::Follower;
 use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
@@ -51,6 +52,11 @@ pub(crate) trait Guard: Send + 'static {
 
     /// The connection to the server has failed.
     fn failed(&mut self, _: ErrorKind) {}
+
+    /// Lends out the follower that the bytes to the client must pass, if there is one.
+    fn with_follower<T>(&mut self, _: Instant, work: impl FnOnce(Option<&mut Follower>) -> T) -> T {
+        work(None)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -89,7 +95,9 @@ impl<T: Guard> Relay<T> {
     fn pass(&mut self, from: usize, cx: &mut Context<'_>) -> Result<Stop, Failure> {
         let [near, far] = &mut self.ends;
         let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
-        let passed = self.flows[from].pass(source, sink, cx.buffer);
+        let (flow, now) = (&mut self.flows[from], cx.now);
+        let mut pass = |follower: Option<&mut Follower>| flow.pass(source, sink, follower, cx);
+        let passed = if from == SERVER { self.guard.with_follower(now, pass) } else { pass(None) };
         if mem::take(&mut self.flows[from].has_read) {
             match from {
                 SERVER => self.guard.note(StreamEvent::Received, Instant::now()),
@@ -135,6 +143,8 @@ impl<T: Guard> Relay<T> {
             self.guard.doubt(),
             cx.now,
         );
+        let departure = self.guard.with_follower(cx.now, |follower| follower?.due_at());
+        let alarm = alarm.into_iter().chain(departure.filter(|at| *at > cx.now)).min();
         Ok(if has_more { Next::Again } else { Next::Wait(alarm) })
     }
 

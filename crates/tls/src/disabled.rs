@@ -25,6 +25,16 @@ pub async fn accept<S>(tls: &ServerTls, _: S, _: impl FnOnce(io::Error)) -> Opti
 }
 
 /// Cannot be called.
+pub async fn accept_offering<S>(
+    tls: &ServerTls,
+    _: &[&str],
+    _: S,
+    _: impl FnOnce(io::Error),
+) -> Option<Transport<S>> {
+    match *tls {}
+}
+
+/// Cannot be called.
 pub fn authenticates_clients(tls: &ServerTls) -> bool {
     match *tls {}
 }

@@ -18,5 +18,5 @@ pub use client::{ClientTls, ClientTlsBuilder, PemTexts, connect, pem_texts};
 pub use error::TlsError;
 pub use fault::is_tls_fault;
 pub use rustls;
-pub use server::{ServerTls, ServerTlsBuilder, accept, authenticates_clients};
+pub use server::{ServerTls, ServerTlsBuilder, accept, accept_offering, authenticates_clients};
 pub use transport::Transport;

@@ -166,6 +166,7 @@ mod tests {
     fn work(servers: &[(&str, u16, State)]) -> Vec<ServiceStatus> {
         let server = |&(id, port, state): &(&str, u16, State)| ServerStatus {
             tls: false,
+            program: None,
             id: id.into(),
             address: "a".into(),
             port,

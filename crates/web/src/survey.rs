@@ -55,6 +55,9 @@ pub struct ServerStatus {
     pub protocol: Protocol,
     /// Whether it takes only TLS.
     pub tls: bool,
+    /// The program behind it, if it is a forwarder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub program: Option<String>,
 }
 
 impl ServerStatus {
@@ -72,6 +75,7 @@ impl ServerStatus {
             state: record.state,
             protocol: record.protocol,
             tls: record.tls,
+            program: record.program.as_ref().map(Address::to_string),
         }
     }
 }

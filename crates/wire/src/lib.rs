@@ -19,6 +19,7 @@
 //! ```
 
 mod codec;
+mod follower;
 mod frame;
 mod heartbeat;
 mod link;
@@ -26,6 +27,7 @@ mod outbound;
 mod session_id;
 
 pub use codec::{Codec, FrameError};
+pub use follower::{Departure, Follower, Phase, StreamProtocol};
 pub use frame::{
     Ask, CUT_OFF, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason,
     Status, VERSION,

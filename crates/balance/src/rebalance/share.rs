@@ -22,11 +22,11 @@ impl Member {
 /// A member, and the number of servers that it stands for.
 pub(crate) type Sampled = (Member, f64);
 
-/// The load that each would have if their sessions were poured over them like water: a server stops
+/// The load that each would have if their sessions, and so many `more`, were poured over them like water: a server stops
 /// at its cap, and the others rise further. Infinite if that fills them all.
-pub(crate) fn level(members: impl Iterator<Item = Sampled>) -> f64 {
+pub(crate) fn level(members: impl Iterator<Item = Sampled>, more: f64) -> f64 {
     let mut open = Vec::from_iter(members);
-    let mut sessions = total(&open, |member| member.count.connections.into());
+    let mut sessions = more + total(&open, |member| member.count.connections.into());
     while !open.is_empty() {
         let level = sessions / total(&open, |member| member.count.capacity());
         let overflows =
@@ -70,6 +70,7 @@ mod tests {
                     .into_iter()
                     .zip(caps)
                     .map(|(count, cap)| (Member { id: 0, count, cap }, 1.0)),
+                0.0,
             )
         };
         assert_eq!(level_of([800, 800, 800]), 100.0);

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::ensure;
+use clap::builder::BoolishValueParser;
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use zklb_client::{Builder, Monitor};
@@ -36,6 +37,10 @@ pub(super) struct ListenFlags {
     #[arg(long, env = "ZKLB_LISTEN", value_name = "ADDR", value_parser = listening_address)]
     pub(super) listen: Option<SocketAddr>,
 
+    /// Begin each connection to a plain server with the client's address, in PROXY protocol version 2
+    #[arg(long, env = "ZKLB_LISTEN_PROXY_PROTOCOL", value_parser = BoolishValueParser::new())]
+    proxy_protocol: bool,
+
     /// How long streams get to end after SIGTERM or SIGINT; no live setting overrules it
     #[arg(setting = &settings::DRAIN_TIMEOUT, value_parser = parser(&settings::DRAIN_TIMEOUT))]
     drain_timeout: Duration,
@@ -45,7 +50,11 @@ pub(super) struct ListenFlags {
 }
 
 pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
-    typed.refuse(!listens, &[&["drain-timeout"], RelayFlags::NAMES].concat(), "needs --listen")?;
+    typed.refuse(
+        !listens,
+        &[&["drain-timeout", "proxy-protocol"], RelayFlags::NAMES].concat(),
+        "needs --listen",
+    )?;
     typed.refuse(
         listens,
         &["key"],
@@ -67,8 +76,10 @@ impl ListenFlags {
         admin: Option<Admin>,
         stop: impl Future<Output = ()> + Send + 'static,
     ) -> anyhow::Result<()> {
-        let listener =
-            Listener::builder().relaying(self.relay.settings()).drain_timeout(self.drain_timeout);
+        let listener = Listener::builder()
+            .relaying(self.relay.settings())
+            .drain_timeout(self.drain_timeout)
+            .proxy_protocol(self.proxy_protocol);
         let listener = listener.bind(settings, address).await?;
         let stopping = CancellationToken::new();
         let _admin = admin.map(|admin| {

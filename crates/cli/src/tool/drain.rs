@@ -44,7 +44,7 @@ pub(crate) struct Flags {
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Which {
-    /// Its host:port, or its id as "zklb status" shows it
+    /// Its host:port, that of the program behind it, or its id as "zklb status" shows it
     #[arg(value_parser = Target::parse)]
     server: Target,
 
@@ -224,7 +224,9 @@ impl Server {
             } else if progress_at.take_if(|at| at.elapsed() >= STALLED_AFTER).is_some() {
                 let cause = match is_framed(&self.entry.record) {
                     true => "their clients may know no other server with room",
-                    false => "a plain stream stays until its client ends it",
+                    false => {
+                        "a plain stream stays until its client ends it, or with --protocol for the drain timeout"
+                    }
                 };
                 warn!("none of the last {left} has moved for {STALLED_AFTER:?}; {cause}");
             }

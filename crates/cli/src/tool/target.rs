@@ -1,4 +1,4 @@
-//! The server that an operator means, by its id or its address.
+//! The server that an operator means, by its id, its address, or that of the program behind it.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use tokio::time::timeout;
-use zklb_registry::{Address, Entry, Snapshot};
+use zklb_registry::{Address, Entry, Record, Snapshot};
 
 /// The start of a UUID that tells a server from its peers, and that no slip of the finger matches.
 pub(crate) const SHORT_ID: usize = 8;
@@ -38,6 +38,9 @@ impl Target {
             Self::Id(start) => entry.id.starts_with(start),
         });
         if let (Self::Address(address), []) = (self, &found[..]) {
+            found = those(&|entry| forwards_to(&entry.record, address));
+        }
+        if let (Self::Address(address), []) = (self, &found[..]) {
             let looked_up = timeout(LOOKUP_WITHIN, zklb_zk::net::resolve(address)).await;
             let sockets: HashSet<_> = looked_up.into_iter().flatten().flatten().collect();
             found = those(&|Entry { record, .. }| {
@@ -47,7 +50,10 @@ impl Target {
         }
         match found[..] {
             [] | [_] => Ok(found.pop()),
-            _ => bail!("{self} could be any of {} servers; name one by its whole id", found.len()),
+            _ => bail!(
+                "{self} could be any of {} servers; name one by its own address or its whole id",
+                found.len()
+            ),
         }
     }
 
@@ -61,6 +67,16 @@ impl Target {
             .await?
             .with_context(|| format!("{self} is not a server of {service:?}; {hint}"))
     }
+}
+
+/// A program on its forwarder's loopback also goes by that forwarder's host.
+fn forwards_to(record: &Record, address: &Address) -> bool {
+    record.program.as_ref().filter(|program| program.port() == address.port()).is_some_and(
+        |program| {
+            let is_beside = address.host() == record.address.host() || address.host().is_loopback();
+            program.host() == address.host() || program.host().is_loopback() && is_beside
+        },
+    )
 }
 
 impl std::fmt::Display for Target {

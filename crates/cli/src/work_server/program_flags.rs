@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use zklb_registry::ParseError;
 use zklb_registry::settings;
-use zklb_server::{Address, Bytes};
+use zklb_server::{Address, Bytes, StreamProtocol};
 use zklb_sidecar::{Check, Forwarder, ForwarderBuilder};
 
 use super::escapes::unescape;
@@ -24,7 +24,8 @@ const OF_CHECKS: &[&str] = &[
     "check-failures",
     "check-passes",
 ];
-const OF_FORWARDERS: &[&str] = &["proxy-protocol", "rebalance-streams"];
+const OF_FORWARDERS: &[&str] =
+    &["protocol", "plain", "accept-proxy", "proxy-protocol", "rebalance-streams"];
 const OF_DATA_PATHS: &[&str] =
     &["port", "bind", "ha", "max-hello", "hello-timeout", "max-handshakes"];
 const OF_MOVES: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
@@ -32,7 +33,7 @@ const OF_MOVES: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Plain TCP programs", about = None, long_about = None)]
 pub(super) struct ProgramFlags {
-    /// Stand in front of this program, for "client-runner --listen"; a lone port is on loopback
+    /// Stand in front of this program, for "client-runner --listen" unless --plain; a lone port is on loopback
     #[arg(long, env = "ZKLB_FORWARD", value_name = "HOST:PORT", value_parser = program)]
     forward: Option<Address>,
 
@@ -40,11 +41,23 @@ pub(super) struct ProgramFlags {
     #[arg(long, env = "ZKLB_OBSERVE", value_name = "HOST:PORT", value_parser = program)]
     observe: Option<Address>,
 
+    /// What the program speaks; its clients are then asked to reconnect, to level the load and in a drain
+    #[arg(long, env = "ZKLB_PROTOCOL", ignore_case = true)]
+    protocol: Option<ProtocolName>,
+
+    /// Take any TCP client, with no listener, as from behind another balancer
+    #[arg(long, env = "ZKLB_PLAIN", value_parser = BoolishValueParser::new())]
+    plain: bool,
+
+    /// Require a PROXY header, of either version, from that balancer
+    #[arg(long, env = "ZKLB_ACCEPT_PROXY", value_parser = BoolishValueParser::new())]
+    accept_proxy: bool,
+
     /// Begin each connection to the program with the client's address, in PROXY protocol version 2
     #[arg(long, env = "ZKLB_PROXY_PROTOCOL", value_parser = BoolishValueParser::new())]
     proxy_protocol: bool,
 
-    /// Reset the streams over the fair share, and all in a drain; for clients that reconnect
+    /// Reset the streams over the fair share, and all in a drain; for other protocols whose clients reconnect
     #[arg(long, env = "ZKLB_REBALANCE_STREAMS", value_parser = BoolishValueParser::new())]
     rebalance_streams: bool,
 
@@ -78,9 +91,30 @@ pub(super) struct ProgramFlags {
     check_passes: NonZeroU32,
 }
 
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum ProtocolName {
+    Grpc,
+    #[value(alias = "h2", alias = "h2c", alias = "http/2")]
+    Http2,
+    #[value(alias = "ws", alias = "websockets")]
+    Websocket,
+    Mqtt,
+}
+
+impl From<ProtocolName> for StreamProtocol {
+    fn from(name: ProtocolName) -> Self {
+        match name {
+            ProtocolName::Grpc => Self::Grpc,
+            ProtocolName::Http2 => Self::Http2,
+            ProtocolName::Websocket => Self::WebSocket,
+            ProtocolName::Mqtt => Self::Mqtt,
+        }
+    }
+}
+
 pub(super) enum Role {
     Echo,
-    Forward(ForwarderBuilder),
+    Forward(ForwarderBuilder, Option<StreamProtocol>),
     Observe(Address, Check),
 }
 
@@ -116,8 +150,11 @@ impl ProgramFlags {
         )?;
         typed.refuse(!forwards && !observes, OF_CHECKS, "needs --forward or --observe")?;
         typed.refuse(!forwards, &[OF_FORWARDERS, RelayFlags::NAMES].concat(), "needs --forward")?;
-        typed.refuse(forwards && !self.rebalance_streams, OF_MOVES, "needs --rebalance-streams")?;
-
+        let protocol = self.protocol.filter(|_| !typed.has("rebalance-streams"));
+        let moves = self.rebalance_streams || protocol.is_some();
+        typed.refuse(forwards && !moves, OF_MOVES, "needs --protocol or --rebalance-streams")?;
+        typed.refuse(!self.plain, &["accept-proxy"], "needs --plain")?;
+        typed.forbid_both("rebalance-streams", "protocol")?;
         typed.forbid_both("rebalance-streams", "ha")?;
 
         let check = Check::default()
@@ -133,7 +170,10 @@ impl ProgramFlags {
                     .check(check)
                     .proxy_protocol(self.proxy_protocol)
                     .rebalance_streams(self.rebalance_streams)
+                    .plain(self.plain)
+                    .accept_proxy(self.accept_proxy)
                     .relaying(self.relay.settings()),
+                protocol.map(Into::into),
             ),
             (_, Some(program)) => Role::Observe(program, check),
             _ => Role::Echo,

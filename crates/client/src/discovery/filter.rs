@@ -1,13 +1,17 @@
 //! Which of a service's servers a client can use.
 
+use bytes::Bytes;
 use zklb_registry::{Address, Entry, Protocol};
+use zklb_wire::Origin;
 
 pub(crate) type MayDial = Box<dyn Fn(&Address) -> bool + Send + Sync>;
+/// Makes what a connection to a plain server begins with: that of a stream, or with no origin that of a probe.
+pub(crate) type Preamble = fn(Option<Origin>) -> Bytes;
 
 /// What a client opens.
 pub(crate) enum Mode {
     Sessions,
-    Streams { may_dial: MayDial },
+    Streams { may_dial: MayDial, preamble: Option<Preamble> },
 }
 
 pub(super) struct Filter {
@@ -25,7 +29,7 @@ impl Filter {
             && self.speaks(entry)
             && match &self.mode {
                 Mode::Sessions => true,
-                Mode::Streams { may_dial } => may_dial(&entry.record.address),
+                Mode::Streams { may_dial, .. } => may_dial(&entry.record.address),
             }
     }
 

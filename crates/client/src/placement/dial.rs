@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 use zklb_balance::{Patience, Rank};
 use zklb_tls::ClientTls;
@@ -12,6 +13,7 @@ use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reaso
 use zklb_zk::net::{self, Doubt};
 use zklb_zk::sys::{self, Transport};
 
+use crate::discovery::filter::Preamble;
 use crate::error::ConnectError;
 use crate::metrics::Metric;
 use crate::placement::claim::{Claim, DialKind};
@@ -88,17 +90,18 @@ pub(crate) async fn dial(
     mut hello: Hello,
     rank: Option<Rank>,
     patience: &Mutex<Patience>,
-    tls: Option<&ClientTls>,
+    (preamble, tls): (Option<Preamble>, Option<&ClientTls>),
     epoch: Instant,
 ) -> Answer {
     let (framed, is_probe) = (hello.stream.is_none(), hello.ask == Ask::COUNT);
     let (options, began) =
         (LinkOptions { heartbeat: hello.heartbeat, framed, is_probe, epoch }, Instant::now());
     if claim.kind != DialKind::Handshake {
-        return dial_plain(claim, options, tls, patience).await;
+        let preamble = preamble.map(|make| make(hello.stream)).unwrap_or_default();
+        return dial_plain(claim, options, &preamble, tls, patience).await;
     }
     let exchange = async {
-        let link = connect(&mut claim, tls, patience).await?;
+        let link = connect(&mut claim, &[], tls, patience).await?;
         if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
             let socket = link.stream().socket();
             (origin.source, origin.destination) = (socket.local_addr()?, socket.peer_addr()?);
@@ -121,6 +124,7 @@ pub(crate) async fn dial(
 async fn dial_plain(
     mut claim: Claim,
     options @ LinkOptions { is_probe, .. }: LinkOptions,
+    preamble: &[u8],
     tls: Option<&ClientTls>,
     patience: &Mutex<Patience>,
 ) -> Answer {
@@ -132,7 +136,7 @@ async fn dial_plain(
         if is_probe && tls.is_none() {
             return Ok(net::connect_with(&claim.server, sys::half_open).await.map(|()| None)?);
         }
-        connect(&mut claim, tls, patience).await.map(Some)
+        connect(&mut claim, preamble, tls, patience).await.map(Some)
     };
     let link = match within_limit(options, opening).await {
         Ok(link) => link.filter(|_| !is_probe),
@@ -146,12 +150,13 @@ async fn dial_plain(
 
 async fn connect(
     Claim { server, is_accepted, .. }: &mut Claim,
+    preamble: &[u8],
     tls: Option<&ClientTls>,
     patience: &Mutex<Patience>,
 ) -> Result<Link<Transport>, LinkError> {
     // The distance matters only until a server has turned out to be near.
     let (opening, is_far) = (net::connect(server), patience.lock().is_far());
-    let socket = if is_far {
+    let mut socket = if is_far {
         let (socket, took) = Box::pin(until_woken(opening)).await;
         socket.inspect(|_| patience.lock().learn_distance(took))?
     } else {
@@ -159,6 +164,7 @@ async fn connect(
     };
     *is_accepted = true;
     socket.set_nodelay(true)?;
+    socket.write_all(preamble).await?;
     let transport = match tls {
         // Boxed, so that a plain dial does not carry the state of this handshake.
         Some(tls) => Box::pin(zklb_tls::connect(tls, server.host().as_str(), socket)).await?,

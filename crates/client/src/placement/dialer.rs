@@ -20,7 +20,7 @@ use super::claim::Claim;
 use super::dial::{Answer, dial};
 use crate::builder::Builder;
 use crate::discovery::Discovery;
-use crate::discovery::filter::Mode;
+use crate::discovery::filter::{Mode, Preamble};
 use crate::discovery::roster::Locked;
 use crate::metrics::Metrics;
 
@@ -39,6 +39,7 @@ pub(crate) struct Dialer {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) patience: Arc<Mutex<Patience>>,
     tls: Option<ClientTls>,
+    preamble: Option<Preamble>,
     started: Instant,
     surveyed: OnceCell<()>,
     /// Tasks that end with the client. The answers to dials among them still teach the roster.
@@ -49,6 +50,7 @@ impl Dialer {
     pub(super) fn new(settings: Builder, mode: Mode) -> Self {
         Self {
             tls: settings.tls.clone(),
+            preamble: if let Mode::Streams { preamble, .. } = mode { preamble } else { None },
             discovery: Discovery::new(settings, mode),
             metrics: Arc::default(),
             patience: Arc::default(),
@@ -133,9 +135,9 @@ impl Dialer {
         let (server, is_probe, began) =
             (claim.server.clone(), hello.ask == Ask::COUNT, Instant::now());
         let (metrics, tls, epoch) = (self.metrics.clone(), self.tls.clone(), self.started);
-        let patience = self.patience.clone();
+        let (patience, preamble) = (self.patience.clone(), self.preamble);
         Box::pin(async move {
-            let answer = dial(claim, hello, rank, &patience, tls.as_ref(), epoch).await;
+            let answer = dial(claim, hello, rank, &patience, (preamble, tls.as_ref()), epoch).await;
             if let Some(metric) = answer.metric().filter(|_| !is_probe) {
                 metrics.record(metric);
             }

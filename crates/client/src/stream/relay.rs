@@ -12,6 +12,7 @@ use zklb_registry::Address;
 
 use super::{Connector, Stream, StreamGuard};
 use crate::builder::Builder;
+use crate::discovery::filter::{Mode, Preamble};
 use crate::error::ConnectError;
 use crate::placement::claim::{Claim, DialKind};
 use crate::placement::dial::failure;
@@ -29,12 +30,14 @@ pub struct Proposal {
 // For the listener of `zklb-sidecar`.
 #[doc(hidden)]
 impl Connector {
-    /// Of the servers in ZooKeeper, it uses those that it `may_dial`.
+    /// Of the servers in ZooKeeper, it uses those that it `may_dial`. Its own dials of plain servers begin with
+    /// any `preamble`, ahead of TLS.
     pub fn filtered(
         settings: Builder,
         may_dial: impl Fn(&Address) -> bool + Send + Sync + 'static,
+        preamble: Option<Preamble>,
     ) -> Self {
-        Self::start(settings, Box::new(may_dial))
+        Self::start(settings, Mode::Streams { may_dial: Box::new(may_dial), preamble })
     }
 
     /// Like [`Self::connect`], for the connection from `source` to `destination`. Its key is the IP address of

@@ -43,6 +43,10 @@ pub struct Record {
     pub state: State,
     /// Set if it drains only because its observer is stopping. The program may well go on, and is better than none.
     pub last_resort: bool,
+    /// Those of its streams that have just been asked to leave. Their clients may have new ones elsewhere already.
+    pub leaving: u32,
+    /// The program behind a forwarder, as that dials it.
+    pub program: Option<Address>,
 }
 
 /// What a server speaks.
@@ -134,6 +138,10 @@ struct Ours {
     state: State,
     #[serde(skip_serializing_if = "Not::not")]
     last_resort: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leaving: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    program: Option<String>,
 }
 
 impl Record {
@@ -145,8 +153,8 @@ impl Record {
 
     /// Whether `other` says the same, but for how loaded the server is.
     pub(crate) fn differs_only_in_load(&self, other: &Self) -> bool {
-        let Self { connections, ramp, revision, .. } = *other;
-        *other == Self { connections, ramp, revision, ..self.clone() }
+        let Self { connections, leaving, ramp, revision, .. } = *other;
+        *other == Self { connections, leaving, ramp, revision, ..self.clone() }
     }
 
     /// A server that is up, empty and of weight 1.
@@ -171,6 +179,8 @@ impl Record {
             zone,
             state,
             last_resort,
+            leaving,
+            program,
         } = ours;
         let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
         Self {
@@ -185,6 +195,8 @@ impl Record {
             zone,
             state,
             last_resort,
+            leaving: leaving.map_or(0, NonZeroU32::get),
+            program: program.and_then(|program| program.parse().ok()),
         }
     }
 
@@ -248,6 +260,8 @@ impl Record {
                 zone: self.zone.clone(),
                 state: self.state,
                 last_resort: self.last_resort,
+                leaving: NonZeroU32::new(self.leaving),
+                program: self.program.as_ref().map(Address::to_string),
             },
         });
         instance.to_string().into_bytes()
@@ -274,6 +288,8 @@ mod tests {
             zone: Some("a".into()),
             state: State::Draining,
             last_resort: true,
+            leaving: 2,
+            program: "localhost:9000".parse().ok(),
             ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)
         };
         assert_eq!(Record::decode(&record.encode("work", "id", 1), 1000).unwrap(), record);

@@ -1,10 +1,10 @@
 //! Taking connections in, and making room for them among those that stall.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use zklb_log::warn;
@@ -25,40 +25,60 @@ pub(crate) struct Incoming {
     pub(crate) slot: PendingSlot,
 }
 
-/// Runs `serve` for each connection, as a task in `connections`.
-pub(crate) async fn accept<Task: Future<Output = ()> + Send + 'static>(
+/// Runs `serve` for each connection, as a task in `connections`, until `closing` completes.
+pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
     (max_sockets, max_handshakes): (usize, usize),
     connections: &mut JoinSet<()>,
     serve: impl Fn(Incoming) -> Task,
-) -> Infallible {
+    closing: impl Future<Output = T>,
+) -> T {
     let (pending, mut failing) = (Arc::<PendingHandshakes>::default(), false);
-    loop {
-        let accepted = tokio::select! {
-            Some(_) = connections.join_next() => continue,
-            accepted = listener.accept() => accepted,
-        };
-        let (socket, peer) = match accepted {
-            Ok((socket, peer)) => (socket, canonical(peer)),
-            Err(error) => {
-                if !std::mem::replace(&mut failing, true) {
-                    warn!("cannot accept connections for now: {error}");
-                }
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            }
-        };
-        failing = false;
-        while connections.try_join_next().is_some() {}
-        while connections.len() >= max_sockets || pending.len() >= max_handshakes {
-            if let Some(source) = pending.evict(Instant::now()) {
-                warn!("closing a connection from {source} that has not said hello, to make room");
-            }
-            let _ = timeout(ROOM_PAUSE, connections.join_next()).await;
-        }
+    let start = |connections: &mut JoinSet<()>, (socket, peer): (TcpStream, SocketAddr)| {
+        let (peer, now) = (canonical(peer), Instant::now());
         spawn_in(
             connections,
-            serve(Incoming { socket, peer, slot: pending.enter(peer.ip(), Instant::now()) }),
+            serve(Incoming { socket, peer, slot: pending.enter(peer.ip(), now) }),
         );
+    };
+    let accept_all = async {
+        loop {
+            let accepted = tokio::select! {
+                Some(_) = connections.join_next() => continue,
+                accepted = listener.accept() => accepted,
+            };
+            let accepted = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    if !std::mem::replace(&mut failing, true) {
+                        warn!("cannot accept connections for now: {error}");
+                    }
+                    sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+            };
+            failing = false;
+            while connections.try_join_next().is_some() {}
+            while connections.len() >= max_sockets || pending.len() >= max_handshakes {
+                if let Some(source) = pending.evict(Instant::now()) {
+                    warn!(
+                        "closing a connection from {source} that has not said hello, to make room"
+                    );
+                }
+                let _ = timeout(ROOM_PAUSE, connections.join_next()).await;
+            }
+            start(connections, accepted);
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = closing => outcome,
+        never = accept_all => never,
+    };
+    // To a client that says no hello these are open already, and closing the port would reset them.
+    while connections.len() < max_sockets
+        && let Some(Ok(accepted)) = listener.accept().now_or_never()
+    {
+        start(connections, accepted);
     }
+    outcome
 }

@@ -7,12 +7,13 @@ use std::pin::pin;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 use zklb_registry::Protocol;
-use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role};
+use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Origin, Reason, Role};
+use zklb_zk::net::canonical;
 use zklb_zk::sys::{Transport, has_hung_up, reset_on_close};
 
 use super::accept::Incoming;
 use super::pending::PendingSlot;
-use super::tls;
+use super::{proxy_header, tls};
 use crate::builder::Builder;
 use crate::metrics::Event;
 use crate::state::State;
@@ -62,12 +63,24 @@ impl From<LinkError> for Refusal {
 
 /// Admits a connection that says no hello. One that is refused is reset, since there is no way to tell it why.
 pub(crate) async fn admit_plain(
-    Incoming { socket, peer, slot }: Incoming,
+    Incoming { mut socket, peer, slot }: Incoming,
     state: &State,
-) -> Option<(Transport, Admission)> {
-    let transport = tokio::select! {
+) -> Option<(Transport, Origin, Admission)> {
+    let open = async {
+        let (mut source, mut destination) = (peer, canonical(socket.local_addr().ok()?));
+        if state.config.forwards(|it| it.accepts_proxy) {
+            let named = Box::pin(proxy_header::read(&mut socket, peer)).await?;
+            (source, destination) =
+                named.map_or((source, destination), |it| (it.source, it.destination));
+        }
+        Some((
+            tls::secure(socket, source, state).await?,
+            Origin { source, destination, bound: false },
+        ))
+    };
+    let (transport, origin) = tokio::select! {
         biased;
-        secured = slot.unless_evicted(tls::secure(socket, peer, state)) => secured??,
+        opened = slot.unless_evicted(open) => opened??,
         _ = out_of_time(state) => return None,
     };
     let admission = state.current_term().and_then(|term| {
@@ -79,7 +92,7 @@ pub(crate) async fn admit_plain(
     match admission {
         Ok(admission) => {
             state.metrics.record(Event::Opened);
-            Some((transport, admission))
+            Some((transport, origin, admission))
         }
         Err(reason) => {
             debug!("refusing {peer}: {}", Refusal::from(reason).1);

@@ -7,9 +7,10 @@ use std::num::NonZeroU32;
 use zklb_log::warn;
 use zklb_registry::Protocol;
 use zklb_tls::{ServerTls, is_tls_fault};
-use zklb_wire::{Count, Frame, Link, Reason};
+use zklb_wire::{Count, Frame, Link, Reason, StreamProtocol};
 use zklb_zk::sys::{TcpStream, Transport};
 
+use crate::builder::Builder;
 use crate::metrics::Event;
 use crate::state::State;
 
@@ -29,7 +30,7 @@ pub(crate) async fn secure(
     };
     match &state.config.tls {
         None => Some(Transport::Plain(socket)),
-        Some(tls) => Box::pin(require(tls, socket, state.config.protocol, report)).await,
+        Some(tls) => Box::pin(require(tls, socket, &state.config, report)).await,
     }
 }
 
@@ -37,7 +38,7 @@ pub(crate) async fn secure(
 async fn require(
     tls: &ServerTls,
     mut socket: TcpStream,
-    protocol: Protocol,
+    config: &Builder,
     report: impl Fn(&dyn Display),
 ) -> Option<Transport> {
     let mut first = [0];
@@ -46,13 +47,14 @@ async fn require(
         return None;
     }
     // A client that says no hello would not understand our refusal, and gets an alert instead.
-    if first == [HANDSHAKE_RECORD] || protocol == Protocol::Tcp {
+    if first == [HANDSHAKE_RECORD] || config.protocol == Protocol::Tcp {
         let failed = |error| {
             if is_tls_fault(&error) {
                 report(&error);
             }
         };
-        return zklb_tls::accept(tls, socket, failed).await;
+        let offered = config.stream_protocol.map_or(&[][..], StreamProtocol::alpn);
+        return zklb_tls::accept_offering(tls, offered, socket, failed).await;
     }
     report(&"it does not speak TLS");
     let (mut link, message) = (Link::new(socket, 0), "this server takes only TLS".into());

@@ -9,6 +9,7 @@ use crate::state::counter::Status;
 pub(super) fn register(state: &State, registry: &Registry) -> Registration {
     let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
     let (tls, is_external) = (state.config.tls.is_some(), state.config.is_external);
+    let program = state.config.forwarding.as_ref().map(|it| it.program.clone());
     let describe = move |status: &Status| {
         let address = status.address.clone().filter(|_| !status.standby && !status.is_down())?;
         let mut record = Record::new(address, protocol);
@@ -19,6 +20,8 @@ pub(super) fn register(state: &State, registry: &Registry) -> Registration {
         record.max_connections = Some(status.cap).filter(|cap| *cap < u32::MAX);
         record.zone = zone.clone();
         record.tls = tls;
+        record.leaving = status.leaving;
+        record.program = program.clone();
         record.state = if status.is_draining() { RecordState::Draining } else { RecordState::Up };
         record.last_resort = is_external && status.is_draining() && !status.is_ordered;
         Some(record)

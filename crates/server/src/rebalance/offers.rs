@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 use zklb_balance::{Answers, Offer, Plan};
+use zklb_registry::Protocol;
 
 use crate::metrics::{Event, OfferOutcome};
 use crate::state::State;
@@ -35,8 +36,11 @@ impl<'a> Offers<'a> {
     /// An offer that finds no seat is not made up for. Safe to cancel.
     pub(crate) async fn carry_out(&mut self, plan: Plan, rate: f64) {
         let gap = Duration::from_secs_f64(rate.recip());
-        let (mut round, must_ask_all) =
-            (self.state.table.round(), self.state.directives().borrow().stop.is_some());
+        let mut round: Box<dyn Iterator<Item = _> + Send> = match self.state.config.protocol {
+            Protocol::Framed => Box::new(self.state.table.round()),
+            _ => Box::new(self.state.table.quietest_first()),
+        };
+        let must_ask_all = self.state.directives().borrow().stop.is_some();
         self.next_at = self.next_at.min(Instant::now() + gap);
         let mut collect_at = Instant::now();
         loop {
@@ -77,7 +81,10 @@ impl<'a> Offers<'a> {
         self.open.retain(|(session, offered_at)| {
             let (count, outcome) = match session.progress() {
                 Progress::Open if now - *offered_at < Offer::STANDS_FOR => return true,
-                Progress::Open => (&mut answers.unwilling, OfferOutcome::Unanswered),
+                Progress::Open => {
+                    session.lapse();
+                    (&mut answers.unwilling, OfferOutcome::Unanswered)
+                }
                 Progress::Declined { bound: true } => (&mut answers.unwilling, OfferOutcome::Bound),
                 Progress::Declined { bound: false } => (&mut answers.no_seat, OfferOutcome::NoSeat),
                 Progress::Moved => (&mut answers.moved, OfferOutcome::Moved),

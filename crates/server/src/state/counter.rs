@@ -18,6 +18,8 @@ pub(crate) const NOTICE: Duration = Duration::from_millis(500);
 #[derive(Clone, Debug)]
 pub(crate) struct Status {
     pub(crate) count: Count,
+    /// Those of the count that have just been asked to leave.
+    pub(crate) leaving: u32,
     pub(crate) cap: u32,
     draining_since: Option<Instant>,
     /// Whether an operator has ordered the drain.
@@ -49,6 +51,11 @@ impl Status {
 
     pub(crate) fn is_draining(&self) -> bool {
         self.draining_since.is_some()
+    }
+
+    /// Whether it is meant to get new connections at all.
+    pub(crate) fn is_in_service(&self) -> bool {
+        !self.is_down() && !self.is_draining() && !self.standby
     }
 
     fn decide(&self, ask: Ask) -> Result<(), Reason> {
@@ -90,6 +97,7 @@ impl ConnectionCounter {
         Arc::new(Self(watch::Sender::new(Status {
             // Starting from the clock keeps revisions growing across a restart.
             count: Count { weight, revision: Record::revision_now(), ..Count::default() },
+            leaving: 0,
             cap,
             draining_since: None,
             is_ordered: false,
@@ -110,6 +118,11 @@ impl ConnectionCounter {
             verdict.is_ok()
         });
         verdict.map(|count| (Counted(self.clone()), count))
+    }
+
+    pub(crate) fn mark_leaving(self: &Arc<Self>) -> Leaving {
+        self.0.send_modify(|status| status.leaving += 1);
+        Leaving(self.clone())
     }
 
     pub(crate) fn count(&self) -> zklb_wire::Count {
@@ -179,6 +192,16 @@ pub(crate) struct Counted(Arc<ConnectionCounter>);
 impl Drop for Counted {
     fn drop(&mut self) {
         self.0.0.send_modify(|status| status.revise(|count| count.connections -= 1));
+    }
+}
+
+/// One stream that counts as leaving until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Leaving(Arc<ConnectionCounter>);
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|status| status.leaving -= 1);
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::fmt::Debug;
 
-use zklb_balance::Offer;
+use tokio::time::Instant;
+use zklb_balance::{Offer, Usage};
 
 /// A session or a stream, as the rebalancer sees it.
 pub(crate) trait Movable: Debug + Send + Sync {
@@ -10,6 +11,19 @@ pub(crate) trait Movable: Debug + Send + Sync {
     fn offer(&self, offer: Offer) -> bool;
 
     fn progress(&self) -> Progress;
+
+    /// Its offer has had no answer in time.
+    fn lapse(&self) {}
+
+    /// Streams are asked in an order that goes by this.
+    fn usage(&self, _now: Instant) -> Usage {
+        Usage::default()
+    }
+
+    /// Cuts it off if its client was asked to leave in its own protocol before `then`. Returns whether it was.
+    fn cut_if_asked_before(&self, _then: Instant) -> bool {
+        false
+    }
 }
 
 /// What has become of the latest offer, or of the connection.

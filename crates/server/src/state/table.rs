@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
+use zklb_balance::in_order_of_asking;
 
 use super::offer::Movable;
 
@@ -44,6 +46,18 @@ impl SessionTable {
     pub(crate) fn round(&self) -> impl Iterator<Item = Arc<dyn Movable>> {
         let sessions = self.0.lock().by_number.len();
         std::iter::from_fn(|| self.next_in_turn()).take(sessions)
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<dyn Movable>> {
+        self.0.lock().by_number.values().cloned().collect()
+    }
+
+    /// Streams, those first that a reconnect disturbs least.
+    pub(crate) fn quietest_first(&self) -> impl Iterator<Item = Arc<dyn Movable>> + use<> {
+        let now = Instant::now();
+        in_order_of_asking(
+            self.all().into_iter().map(|stream| (stream.clone(), stream.usage(now))).collect(),
+        )
     }
 
     fn next_in_turn(&self) -> Option<Arc<dyn Movable>> {

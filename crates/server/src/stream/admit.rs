@@ -1,53 +1,34 @@
 //! The task behind a stream: it admits the connection, and later cuts it off if it must.
 
+use std::io;
 use std::sync::Arc;
-use std::{fmt, io};
 
-use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, TryFutureExt};
+use bytes::Bytes;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
+use zklb_log::warn;
+use zklb_registry::Address;
 use zklb_wire::Reason;
+use zklb_zk::net;
 use zklb_zk::sys::{TcpStream, reset_on_close};
 
 use super::counted::{Forwarded, Stream};
 use super::guard::StreamGuard;
 use crate::admission::accept::Incoming;
 use crate::admission::handshake::{Refusal, VerifiedHello, admit_plain, shake_hands};
+use crate::builder::Forwarding;
 use crate::state::State;
 use crate::state::term::Term;
 
-/// Connects to the program behind a forwarder.
-#[derive(Clone)]
-pub(super) struct Upstream(
-    Arc<dyn Fn() -> BoxFuture<'static, io::Result<TcpStream>> + Send + Sync>,
-);
-
-impl Upstream {
-    pub(super) fn new<Connecting: Future<Output = io::Result<TcpStream>> + Send + 'static>(
-        connect: impl Fn() -> Connecting + Send + Sync + 'static,
-    ) -> Self {
-        Self(Arc::new(move || connect().boxed()))
-    }
-}
-
-impl fmt::Debug for Upstream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Upstream").finish_non_exhaustive()
-    }
-}
-
 /// Lasts until the application drops the stream. To end sooner, or to be aborted, is to cut the stream off.
-pub(super) async fn run(
-    incoming: Incoming,
-    state: Arc<State>,
-    upstream: Option<Upstream>,
-    streams: mpsc::Sender<Stream>,
-) {
+pub(super) async fn run(incoming: Incoming, state: Arc<State>, streams: mpsc::Sender<Stream>) {
     // Boxed, so that an idle stream does not carry the handshake's state.
     let opening = async {
-        match upstream {
-            None => plain(incoming, &state).await,
-            Some(upstream) => forwarded(incoming, &state, upstream).await,
+        match &state.config.forwarding {
+            Some(Forwarding { program, is_plain: false, .. }) => {
+                after_hello(incoming, &state, program).await
+            }
+            _ => plain(incoming, &state).await,
         }
     };
     let Some((stream, term)) = Box::pin(opening).await else { return };
@@ -65,17 +46,28 @@ pub(super) async fn run(
     }
 }
 
-async fn plain(incoming: Incoming, state: &State) -> Option<(Stream, Option<Term>)> {
-    let peer = incoming.peer;
-    let (transport, admission) = admit_plain(incoming, state).await?;
-    let term = admission.term.clone();
-    Some((Stream::new(transport, peer, StreamGuard::new(admission, state, false), None), term))
+async fn plain(incoming: Incoming, state: &Arc<State>) -> Option<(Stream, Option<Term>)> {
+    let (transport, origin, admission) = admit_plain(incoming, state).await?;
+    let mut forwarded = None;
+    if let Some(Forwarding { program, .. }) = &state.config.forwarding {
+        let connected = timeout(state.settings().hello_timeout, connect(program)).await;
+        let connected = connected.unwrap_or_else(|late| Err(late.into())).inspect_err(|error| {
+            warn!(
+                "resetting the connection from {}, since {program} takes none: {error}",
+                origin.source
+            );
+            reset_on_close(transport.socket());
+        });
+        forwarded = Some(Forwarded { origin, early: Bytes::new(), program: connected.ok()? });
+    }
+    let (term, guard) = (admission.term.clone(), StreamGuard::new(admission, state, false));
+    Some((Stream::new(transport, origin.source, guard, forwarded), term))
 }
 
-async fn forwarded(
+async fn after_hello(
     incoming: Incoming,
-    state: &State,
-    upstream: Upstream,
+    state: &Arc<State>,
+    program: &Address,
 ) -> Option<(Stream, Option<Term>)> {
     let open = |VerifiedHello { hello, peer, .. }: VerifiedHello<'_>| {
         let origin = hello.stream;
@@ -83,7 +75,7 @@ async fn forwarded(
             let origin = origin.ok_or(Reason::WrongService)?;
             let down =
                 |error| Refusal(Reason::Down, format!("the server's program is down: {error}"));
-            Ok((peer, origin, upstream.0().map_err(down).await?))
+            Ok((peer, origin, connect(program).await.map_err(down)?))
         }
     };
     let (mut link, admission, (peer, origin, program)) = shake_hands(incoming, state, open).await?;
@@ -92,4 +84,10 @@ async fn forwarded(
     let ((transport, early), guard) =
         (link.into_parts(), StreamGuard::new(admission, state, origin.bound));
     Some((Stream::new(transport, peer, guard, Some(Forwarded { origin, early, program })), term))
+}
+
+async fn connect(program: &Address) -> io::Result<TcpStream> {
+    let socket = net::connect(program).await?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
 }

@@ -3,14 +3,17 @@
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
 use zklb_wire::Origin;
 use zklb_zk::sys::{TcpStream, Transport, reset_on_close};
 
-use super::guard::{CutFlag, Half, StreamGuard};
+use super::departure::Departing;
+use super::guard::{CutFlag, StreamGuard};
+use super::signals::Half;
 
 /// A connection from an [`Acceptor`](crate::Acceptor), which counts as load until it is dropped.
 ///
@@ -23,6 +26,8 @@ pub struct Stream {
     socket: Socket,
     peer: SocketAddr,
     forwarded: Option<Box<Forwarded>>,
+    /// Kept if the server has a protocol to ask clients to leave in.
+    departing: Option<Box<Departing>>,
 }
 
 /// Resets the peer as it is dropped if the stream was cut off, so that half an answer does not pass for a whole one.
@@ -52,6 +57,25 @@ pub struct Forwarded {
     pub program: TcpStream,
 }
 
+struct Parts<'a> {
+    guard: &'a mut StreamGuard,
+    transport: &'a mut Transport,
+    departing: Option<&'a mut Departing>,
+}
+
+impl Parts<'_> {
+    /// Runs `io` on the transport once any request to leave that is under way has been sent.
+    fn after_departure<T>(
+        self,
+        io: impl FnOnce(Pin<&mut Transport>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        if let Some(departing) = self.departing {
+            ready!(departing.poll_sent(self.guard, self.transport))?;
+        }
+        io(Pin::new(self.transport))
+    }
+}
+
 impl Stream {
     pub(super) fn new(
         transport: Transport,
@@ -60,7 +84,8 @@ impl Stream {
         forwarded: Option<Forwarded>,
     ) -> Self {
         let socket = Socket { transport: Some(transport), cut: guard.cut_flag() };
-        Self { guard, socket, peer, forwarded: forwarded.map(Box::new) }
+        let departing = guard.has_follower().then(Box::default);
+        Self { guard, socket, peer, forwarded: forwarded.map(Box::new), departing }
     }
 
     /// The client's address.
@@ -82,7 +107,8 @@ impl Stream {
     /// more than its share. It also completes when the stream is cut off or dropped.
     ///
     /// End the stream as its protocol does so politely, such as by an HTTP/2 GOAWAY, and its client connects to
-    /// another server. A stream on which this is never called is never asked.
+    /// another server. A stream on which this is never called is never asked, unless the server has a
+    /// [protocol](crate::Builder::stream_protocol) to ask in by itself.
     pub fn asked_to_leave(&self) -> impl Future<Output = ()> + Send + use<> {
         self.guard.asked_to_leave()
     }
@@ -108,14 +134,20 @@ impl Stream {
         &mut self,
         half: Half,
         cx: &mut Context<'_>,
-        io: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        io: impl FnOnce(Parts<'_>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        if let Some(transport) = self.socket.transport.as_mut().filter(|_| !self.guard.is_cut()) {
-            if let ready @ Poll::Ready(_) = io(Pin::new(transport), cx) {
+        let Self { guard, socket, departing, .. } = self;
+        if let Some(transport) = socket.transport.as_mut().filter(|_| !guard.is_cut()) {
+            let departing = departing.as_deref_mut();
+            // First, because sending the request to leave waits on the wakers of both halves.
+            if departing.is_some() {
+                guard.wake_on_cut(half, cx.waker());
+            }
+            if let ready @ Poll::Ready(_) = io(Parts { guard, transport, departing }, cx) {
                 return ready;
             }
-            self.guard.wake_on_cut(half, cx.waker());
-            if !self.guard.is_cut() {
+            guard.wake_on_cut(half, cx.waker());
+            if !guard.is_cut() {
                 return Poll::Pending;
             }
         }
@@ -133,7 +165,16 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.get_mut().poll_uncut(Half::Read, cx, |io, cx| io.poll_read(cx, buffer))
+        self.get_mut().poll_uncut(Half::Read, cx, |Parts { guard, transport, departing }, cx| {
+            let read = Pin::new(&mut *transport).poll_read(cx, buffer);
+            if read.is_ready() {
+                guard.note_activity(Instant::now().into());
+            }
+            if let Some(departing) = departing {
+                departing.advance(guard, transport);
+            }
+            read
+        })
     }
 }
 
@@ -143,7 +184,13 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().poll_uncut(Half::Write, cx, |io, cx| io.poll_write(cx, bytes))
+        self.get_mut().poll_uncut(Half::Write, cx, |Parts { guard, transport, departing }, cx| {
+            if let Some(departing) = departing {
+                return departing.poll_write(guard, transport, cx, bytes);
+            }
+            guard.note_activity(Instant::now().into());
+            Pin::new(transport).poll_write(cx, bytes)
+        })
     }
 
     fn poll_write_vectored(
@@ -151,18 +198,28 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().poll_uncut(Half::Write, cx, |io, cx| io.poll_write_vectored(cx, slices))
+        if !self.is_write_vectored() {
+            return self
+                .poll_write(cx, slices.iter().find(|it| !it.is_empty()).map_or(&[], |it| it));
+        }
+        self.get_mut().poll_uncut(Half::Write, cx, |Parts { guard, transport, .. }, cx| {
+            guard.note_activity(Instant::now().into());
+            Pin::new(transport).poll_write_vectored(cx, slices)
+        })
     }
 
     fn is_write_vectored(&self) -> bool {
-        true
+        self.departing.is_none()
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().poll_uncut(Half::Write, cx, AsyncWrite::poll_flush)
+        self.get_mut()
+            .poll_uncut(Half::Write, cx, |parts, cx| parts.after_departure(|io| io.poll_flush(cx)))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().poll_uncut(Half::Write, cx, AsyncWrite::poll_shutdown)
+        self.get_mut().poll_uncut(Half::Write, cx, |parts, cx| {
+            parts.after_departure(|io| io.poll_shutdown(cx))
+        })
     }
 }

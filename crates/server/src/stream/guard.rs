@@ -1,75 +1,20 @@
 //! What ties a stream to its server: its place in the count, requests to leave, and being cut off.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
+use std::time::Instant;
 
-use futures_util::task::AtomicWaker;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
-use zklb_balance::Offer;
 use zklb_election::Leadership;
+use zklb_log::warn;
+use zklb_wire::{Follower, Phase};
 
+use super::signals::{Half, Signals};
 use crate::admission::handshake::Admission;
 use crate::state::State;
 use crate::state::counter::Counted;
 use crate::state::offer::{Movable, Progress};
 use crate::state::table::TableEntry;
-
-/// The two halves of a stream may be polled by different tasks.
-#[derive(Clone, Copy)]
-pub(super) enum Half {
-    Read,
-    Write,
-}
-
-/// What a stream, its task and the session table share.
-#[derive(Debug, Default)]
-struct Signals {
-    progress: Mutex<Progress>,
-    /// Set once the application listens for a request to leave. Until then none is made.
-    can_leave: AtomicBool,
-    is_asked: AtomicBool,
-    is_cut: AtomicBool,
-    changed: Notify,
-    /// One for each [`Half`].
-    wakers: [AtomicWaker; 2],
-}
-
-impl Signals {
-    fn raise(&self, flag: &AtomicBool) {
-        flag.store(true, Ordering::Release);
-        self.changed.notify_waiters();
-        self.wakers.iter().for_each(AtomicWaker::wake);
-    }
-
-    async fn wait_until(&self, condition: impl Fn(Progress) -> bool) {
-        loop {
-            let changed = self.changed.notified();
-            if condition(self.progress()) {
-                return;
-            }
-            changed.await;
-        }
-    }
-}
-
-impl Movable for Signals {
-    fn offer(&self, offer: Offer) -> bool {
-        let mut progress = self.progress.lock();
-        if !self.can_leave.load(Ordering::Relaxed) || !progress.allows(offer) {
-            return false;
-        }
-        *progress = Progress::Open;
-        drop(progress);
-        self.raise(&self.is_asked);
-        true
-    }
-
-    fn progress(&self) -> Progress {
-        *self.progress.lock()
-    }
-}
 
 /// A stream counts on its server until this is dropped.
 #[derive(Debug)]
@@ -79,29 +24,35 @@ pub struct StreamGuard {
     /// dropped, and an application may keep a stream for any time.
     term: Option<(Weak<Leadership>, u64)>,
     signals: Arc<Signals>,
+    follower: Option<Box<(Follower, Arc<State>)>>,
 }
 
 impl StreamGuard {
     /// A stream that is `bound` would only come back, and is asked to leave only when it must.
     pub(super) fn new(
         Admission { counted, term, at_home }: Admission,
-        state: &State,
+        state: &Arc<State>,
         bound: bool,
     ) -> Self {
         let progress = if bound { Progress::Declined { bound } } else { Progress::Unasked };
         let term = term.map(|term| (Arc::downgrade(&term.leadership), term.leadership.term()));
-        let signals = Arc::new(Signals { progress: progress.into(), ..Signals::default() });
+        let signals = Signals::new(progress, state.counter.clone());
+        let is_reset = state.config.forwards(|it| it.resets);
+        signals.can_leave.store(is_reset, Ordering::Relaxed);
         Self {
             counted: Some((state.table.insert(signals.clone(), at_home), counted)),
             term,
             signals,
+            follower: state
+                .config
+                .stream_protocol
+                .map(|it| (Follower::new(it), state.clone()).into()),
         }
     }
 
-    /// Has `waker` woken when the stream is cut off and, if it `can_leave`, when it is asked to.
-    pub fn watch(&self, waker: &Waker, can_leave: bool) {
+    /// Has `waker` woken when the stream is cut off or asked to leave.
+    pub fn watch(&self, waker: &Waker) {
         self.wake_on_cut(Half::Read, waker);
-        self.signals.can_leave.store(can_leave, Ordering::Relaxed);
     }
 
     /// Whether no more bytes may pass. It reads the clock of an active/standby server's lease, because after a
@@ -113,9 +64,56 @@ impl StreamGuard {
             })
     }
 
-    /// Whether the stream has been asked to leave.
-    pub fn is_asked_to_leave(&self) -> bool {
+    /// Whether a relay must reset the stream, since it has been asked to leave and there is no protocol to say so in.
+    pub fn is_to_be_reset(&self) -> bool {
+        self.is_asked_to_leave() && self.signals.can_leave.load(Ordering::Relaxed)
+    }
+
+    fn is_asked_to_leave(&self) -> bool {
         self.signals.is_asked.load(Ordering::Acquire)
+    }
+
+    /// Bytes have passed, in either direction.
+    pub fn note_activity(&mut self, at: Instant) {
+        self.signals.note_activity(at.into());
+        if let Some(followed) = &mut self.follower {
+            followed.0.note_activity(at);
+        }
+    }
+
+    /// Lends out the follower of the bytes to the client, while there is anything for one to do.
+    pub fn with_follower<T>(
+        &mut self,
+        now: Instant,
+        work: impl FnOnce(Option<&mut Follower>) -> T,
+    ) -> T {
+        let is_asked = self.is_asked_to_leave();
+        let Some((follower, state)) = self.follower.as_deref_mut() else { return work(None) };
+        if is_asked {
+            follower.ask(now);
+        }
+        let outcome = work(Some(follower));
+        self.signals.is_followed.store(follower.phase() == Phase::Open, Ordering::Relaxed);
+        if let (Phase::Foreign, Some(protocol)) = (follower.phase(), state.config.stream_protocol)
+            && !state.has_seen_foreign.swap(true, Ordering::Relaxed)
+        {
+            warn!(
+                "a stream does not speak {protocol}, or not in the clear; it and any like it are never moved"
+            );
+        }
+        if !follower.must_see_bytes() {
+            self.follower = None;
+        }
+        outcome
+    }
+
+    pub(super) fn has_follower(&self) -> bool {
+        self.follower.is_some()
+    }
+
+    /// A waker for work that either half may finish.
+    pub(super) fn waker_of_both(&self) -> Waker {
+        self.signals.clone().into()
     }
 
     /// Makes a cut that only the clock has told of known to all.
@@ -158,8 +156,7 @@ impl Drop for StreamGuard {
         // The count falls first, so that the rebalancer never takes a stream for both gone and counted.
         self.counted = None;
         let end = if self.is_asked_to_leave() { Progress::Moved } else { Progress::Closed };
-        *self.signals.progress.lock() = end;
-        self.signals.changed.notify_waiters();
+        self.signals.end(end);
     }
 }
 

@@ -16,8 +16,10 @@ use rustix::io::Errno;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use zklb_balance::StreamEvent;
 use zklb_client::{Connector, Proposal, StreamGuard};
-use zklb_zk::net::Doubt;
+use zklb_wire::Origin;
+use zklb_zk::net::{Doubt, canonical};
 
+use crate::proxy_header;
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next};
 use crate::relay::os::{acknowledge, socket_for};
@@ -28,6 +30,7 @@ use crate::relay::{Guard, Relay};
 pub(crate) struct Shared {
     pub(crate) connector: Connector,
     pub(crate) relaying: Relaying,
+    pub(crate) proxy_protocol: bool,
     /// Bounded, since each pending connection holds a permit.
     pub(crate) searches: mpsc::UnboundedSender<PendingConnection>,
 }
@@ -70,14 +73,21 @@ impl Guard for ListenerGuard {
 }
 
 impl PendingConnection {
+    pub(crate) fn origin(&self) -> Origin {
+        let destination = self.end.socket.local_addr().map_or(self.peer, canonical);
+        Origin { source: self.peer, destination, bound: false }
+    }
+
+    /// `preamble` goes to the server ahead of the client's bytes.
     pub(crate) fn join(
         self,
+        preamble: Bytes,
         server: (End, Bytes),
         stream: StreamGuard,
         settings: Relaying,
     ) -> Relay<ListenerGuard> {
         Relay::new(
-            [(self.end, Bytes::new()), server],
+            [(self.end, preamble), server],
             settings,
             ListenerGuard { stream, _permit: self.permit },
         )
@@ -111,7 +121,14 @@ impl Job for Connection {
             Self::Dialing(shared, pending, mut server, proposal) => match server.check() {
                 Ok(()) if server.writable => {
                     let stream = shared.connector.connected(proposal);
-                    let mut relay = pending.join((server, Bytes::new()), stream, shared.relaying);
+                    let header =
+                        shared.proxy_protocol.then(|| proxy_header::encode(Some(pending.origin())));
+                    let mut relay = pending.join(
+                        header.unwrap_or_default(),
+                        (server, Bytes::new()),
+                        stream,
+                        shared.relaying,
+                    );
                     let next = relay.advance(cx);
                     acknowledge(&relay.ends[1].socket);
                     *self = Self::Open(relay);

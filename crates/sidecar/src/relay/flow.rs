@@ -1,10 +1,13 @@
 //! One direction of a stream. It holds memory only for bytes that its sink has not yet taken.
 
 use std::io::ErrorKind;
+use std::mem;
 
 use bytes::{Buf, Bytes};
+use zklb_wire::{Departure, Follower, Phase};
 
 use crate::relay::end::{End, unless_blocked};
+use crate::relay::event_loop::Context;
 use crate::relay::os::Pipe;
 
 /// From this size up a splice costs less than two copies.
@@ -38,6 +41,8 @@ pub(crate) struct Flow {
     backlog: Option<Backlog>,
     /// Whether the last read was large, so that the next one probably is.
     bulk: bool,
+    /// Set while the sink's output is to end after the backlog, though the source goes on.
+    ends_early: bool,
     /// Set by every read of some bytes.
     pub(crate) has_read: bool,
     pub(crate) has_ended: bool,
@@ -49,6 +54,7 @@ impl Flow {
         Self {
             backlog: (!first.is_empty()).then_some(Backlog::Copied(first)),
             bulk: false,
+            ends_early: false,
             has_read: false,
             has_ended: false,
         }
@@ -58,25 +64,41 @@ impl Flow {
         !self.has_ended && self.backlog.is_none()
     }
 
+    /// The bytes go through any `follower`, and its request to leave goes among them when that is due.
     pub(crate) fn pass(
         &mut self,
         source: &mut End,
         sink: &mut End,
-        buffer: &mut [u8],
+        mut follower: Option<&mut Follower>,
+        cx: &mut Context<'_>,
     ) -> Result<Stop, FlowError> {
         let mut passed = 0;
         while !self.has_ended {
             self.write_backlog(sink).map_err(FlowError::Sink)?;
-            if self.backlog.is_some() || !source.readable {
+            if self.backlog.is_some() {
                 return Ok(Stop::Blocked);
+            }
+            if mem::take(&mut self.ends_early) {
+                sink.end_output();
+            }
+            if !source.readable {
+                let Some(departure) = follower.as_mut().and_then(|it| it.depart(cx.now)) else {
+                    return Ok(Stop::Blocked);
+                };
+                self.queue(&[], departure, &[]);
+                continue;
             }
             if passed >= TURN {
                 return Ok(Stop::TurnIsOver);
             }
-            let may_splice = self.bulk && !source.has_marks && source.is_plain() && sink.is_plain();
+            let may_splice = self.bulk
+                && follower.is_none()
+                && !source.has_marks
+                && source.is_plain()
+                && sink.is_plain();
             let read = match may_splice.then(Pipe::borrow).flatten() {
                 Some(pipe) => self.splice(source, pipe).map_err(FlowError::Source)?,
-                None => self.copy(source, sink, buffer)?,
+                None => self.copy(source, sink, follower.as_deref_mut(), cx)?,
             };
             if let Some(read) = read {
                 self.bulk = read >= BULK;
@@ -98,16 +120,38 @@ impl Flow {
         &mut self,
         source: &mut End,
         sink: &mut End,
-        buffer: &mut [u8],
+        follower: Option<&mut Follower>,
+        cx: &mut Context<'_>,
     ) -> Result<Option<usize>, FlowError> {
-        let Some(read) = source.read(buffer).map_err(FlowError::Source)? else { return Ok(None) };
+        let Some(read) = source.read(cx.buffer).map_err(FlowError::Source)? else {
+            return Ok(None);
+        };
+        let bytes = &cx.buffer[..read];
         self.has_ended = read == 0;
-        if read > 0 {
-            let rest = &buffer[sink.write(&buffer[..read]).map_err(FlowError::Sink)?..read];
-            self.backlog =
-                (!rest.is_empty()).then(|| Backlog::Copied(Bytes::copy_from_slice(rest)));
+        if read == 0 || follower.as_ref().is_some_and(|it| it.phase() == Phase::Closed) {
+            return Ok(Some(read));
         }
+        if let Some(follower) = follower {
+            follower.note_activity(cx.now);
+            let (before, after) = bytes.split_at(follower.follow(bytes, cx.now));
+            if let Some(departure) = follower.depart(cx.now) {
+                self.queue(
+                    before,
+                    departure,
+                    if follower.phase() == Phase::Closed { &[] } else { after },
+                );
+                return Ok(Some(read));
+            }
+        }
+        let rest = &bytes[sink.write(bytes).map_err(FlowError::Sink)?..];
+        self.backlog = (!rest.is_empty()).then(|| Backlog::Copied(Bytes::copy_from_slice(rest)));
         Ok(Some(read))
+    }
+
+    fn queue(&mut self, before: &[u8], Departure { bytes, ends_output }: Departure, after: &[u8]) {
+        let all = [before, bytes, after].concat();
+        (self.backlog, self.ends_early) =
+            ((!all.is_empty()).then(|| Backlog::Copied(all.into())), ends_output);
     }
 
     fn write_backlog(&mut self, sink: &mut End) -> Result<(), ErrorKind> {

@@ -58,7 +58,22 @@ pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
     socket: S,
     failed: impl FnOnce(io::Error),
 ) -> Option<Transport<S>> {
-    let acceptor = TlsAcceptor::from(tls.0.1.read().clone());
+    accept_offering(tls, &[], socket, failed).await
+}
+
+/// The same, with these `protocols` for a client to choose from by ALPN.
+pub async fn accept_offering<S: AsyncRead + AsyncWrite + Unpin>(
+    tls: &ServerTls,
+    protocols: &[&str],
+    socket: S,
+    failed: impl FnOnce(io::Error),
+) -> Option<Transport<S>> {
+    let mut config = tls.0.1.read().clone();
+    if !protocols.is_empty() {
+        Arc::make_mut(&mut config).alpn_protocols =
+            protocols.iter().map(|name| name.as_bytes().into()).collect();
+    }
+    let acceptor = TlsAcceptor::from(config);
     let (error, mut socket) = match acceptor.accept(socket).into_fallible().await {
         Ok(stream) => return Some(Transport::secure(stream, false)),
         Err(failure) => failure,

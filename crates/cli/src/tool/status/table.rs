@@ -27,8 +27,12 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
     let mut text = TabWriter::new(Vec::new());
     writeln!(text, "{}: {sessions} on {count}", shown(name, usize::MAX))?;
 
+    // The column is there only where it has something to show.
+    let has_programs = servers.iter().any(|server| server.program.is_some());
+    let programs = |cell: &str| if has_programs { format!("{cell}\t") } else { String::new() };
     if !servers.is_empty() {
-        writeln!(text, "  SERVER\tID\tSESSIONS\tLOAD\tCAP\tWEIGHT\tZONE\tSTATE")?;
+        let program = programs("PROGRAM");
+        writeln!(text, "  SERVER\tID\tSESSIONS\tLOAD\tCAP\tWEIGHT\tZONE\t{program}STATE")?;
     }
     let highest = servers.iter().map(load).fold(f64::MIN_POSITIVE, f64::max);
     for server in servers {
@@ -38,9 +42,10 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
         let cap = server.max_connections.map_or("-".into(), |cap| cap.to_string());
         let zone = shown(server.zone.as_deref().unwrap_or("-"), MAX_ZONE);
         let state = state(server, leader.as_ref() == Some(endpoint));
+        let program = programs(server.program.as_deref().unwrap_or("-"));
         writeln!(
             text,
-            "  {endpoint}\t{id}\t{connections}\t{bar}\t{cap}\t{weight}\t{zone}\t{state}"
+            "  {endpoint}\t{id}\t{connections}\t{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
         )?;
     }
     if let Some(leader) = leader {

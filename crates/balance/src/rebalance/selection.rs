@@ -1,0 +1,48 @@
+//! Which of a server's streams to ask to leave first.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+/// A connection that is older than this has not just been moved.
+const SETTLED_AFTER: Duration = Duration::from_secs(60);
+
+/// How a stream has been used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// For how long it has been open.
+    pub age: Duration,
+    /// For how long no byte has passed.
+    pub idle: Duration,
+}
+
+/// The longest idle first, but those that are new beside the rest last. A client cannot be known again by its
+/// address, which many may share. What shows that it has just been moved is that its connection is new.
+pub fn in_order_of_asking<T>(mut streams: Vec<(T, Usage)>) -> impl Iterator<Item = T> {
+    let oldest = streams.iter().map(|(_, usage)| usage.age).max().unwrap_or_default();
+    let settled_after = SETTLED_AFTER.min(oldest / 2);
+    streams.sort_by_key(|(_, Usage { age, idle })| {
+        (Reverse((*age).min(settled_after)), Reverse(*idle))
+    });
+    streams.into_iter().map(|(stream, _)| stream)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quiet_streams_go_first_unless_they_have_only_just_come() {
+        let streams = [
+            ("busy", 900, 0),
+            ("newest", 2, 2),
+            ("quiet", 100, 80),
+            ("new", 30, 9),
+            ("calm", 500, 5),
+        ];
+        let streams = streams.map(|(name, age, idle)| {
+            (name, Usage { age: Duration::from_secs(age), idle: Duration::from_secs(idle) })
+        });
+        let order = Vec::from_iter(in_order_of_asking(streams.into()));
+        assert_eq!(order, ["quiet", "calm", "busy", "new", "newest"]);
+    }
+}

@@ -1,0 +1,58 @@
+//! A plain forwarder's port, which is open only while it is in service.
+//!
+//! A balancer in front reads no record, and takes an open connection for a good one. A refusal is what makes it try
+//! another server, and what its checks notice.
+
+use std::future::pending;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use zklb_log::{info, warn};
+use zklb_zk::sys::{self, TcpListener, Traffic};
+
+use crate::state::State;
+use crate::state::counter::Status;
+
+/// Time for the first check of the program, in which connections wait in the backlog.
+const FIRST_CHECK: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+fn follows_service(state: &State) -> bool {
+    state.config.forwards(|it| it.is_plain)
+}
+
+async fn until(state: &State, condition: impl FnMut(&Status) -> bool) {
+    let _ = state.counter.subscribe().wait_for(condition).await;
+}
+
+/// Waits until it is time to begin accepting.
+pub(crate) async fn ready(state: &State) {
+    if follows_service(state) {
+        let _ = timeout(FIRST_CHECK, until(state, Status::is_in_service)).await;
+    }
+}
+
+/// Waits until the port is to be closed for a while. That of any other server never is.
+pub(crate) async fn out_of_service(state: &State) {
+    if !follows_service(state) {
+        return pending().await;
+    }
+    until(state, |status| !status.is_in_service()).await;
+}
+
+/// Listens on `address` again once the server is back in service.
+pub(crate) async fn reopen(state: &State, address: SocketAddr) -> TcpListener {
+    info!("refusing connections on {address} while out of service");
+    loop {
+        until(state, Status::is_in_service).await;
+        match sys::listen(address, Traffic::Bytes).await {
+            Ok(listener) => {
+                info!("accepting connections on {address} again");
+                return listener;
+            }
+            Err(error) => warn!("cannot listen on {address} again: {error}; still trying"),
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}

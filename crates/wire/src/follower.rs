@@ -1,0 +1,213 @@
+//! Asking a stock client to leave, in its own protocol.
+//!
+//! A [`Follower`] sees the bytes on their way to the client, and knows only where their frames end. It keeps no
+//! message and changes no byte. Once asked, it finds the next place at which the protocol's own request to
+//! reconnect can be put in. No I/O, and the time is passed in.
+
+mod framing;
+mod http2;
+mod mqtt;
+mod websocket;
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use self::framing::{Framing, Verdict};
+use self::http2::Http2;
+use self::mqtt::Mqtt;
+use self::websocket::WebSocket;
+
+/// Where messages that cross the request are lost, it waits until nothing has passed for this long.
+const QUIET: Duration = Duration::from_millis(50);
+/// A connection that is never so quiet is asked after this long all the same.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A protocol whose stock clients can be asked to reconnect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StreamProtocol {
+    /// As [`Self::Http2`], but TLS offers only `h2`.
+    Grpc,
+    /// By a GOAWAY, after which the client finishes its calls. The client must begin with HTTP/2, not upgrade to it.
+    Http2,
+    /// By a close frame with the code 1012, "service restart". Plain HTTP passes, and is not moved.
+    WebSocket,
+    /// By a DISCONNECT with the reason 0x9C, "use another server", or before version 5 by an orderly close.
+    Mqtt,
+}
+
+impl StreamProtocol {
+    /// Its names in TLS's negotiation of protocols, the preferred one first.
+    // For `zklb-server`, which ends TLS.
+    #[doc(hidden)]
+    pub fn alpn(self) -> &'static [&'static str] {
+        match self {
+            Self::Grpc => &["h2"],
+            Self::Http2 => &["h2", "http/1.1"],
+            Self::WebSocket => &["http/1.1"],
+            Self::Mqtt => &["mqtt"],
+        }
+    }
+}
+
+impl fmt::Display for StreamProtocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Grpc => "gRPC",
+            Self::Http2 => "HTTP/2",
+            Self::WebSocket => "WebSocket",
+            Self::Mqtt => "MQTT",
+        })
+    }
+}
+
+/// What is known of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The server has yet to show that it speaks the protocol.
+    Opening,
+    /// Its client can be asked to leave.
+    Open,
+    /// It is not to be asked: it has been, the server is ending it, or it is plain HTTP on a WebSocket's port.
+    Passing,
+    /// Its bytes are not those of the protocol.
+    Foreign,
+    /// Its client has been told that nothing more will come, so the server's further bytes must be dropped.
+    Closed,
+}
+
+/// What to send to a client in order to ask it to leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Departure {
+    /// These bytes.
+    pub bytes: &'static [u8],
+    /// And then the end of the output.
+    pub ends_output: bool,
+}
+
+/// Follows one connection.
+#[derive(Clone, Debug)]
+pub struct Follower {
+    dialect: Dialect,
+    phase: Phase,
+    /// The bytes that are left of the frame's payload.
+    skip: u64,
+    asked_at: Option<Instant>,
+    active_at: Option<Instant>,
+}
+
+#[derive(Clone, Debug)]
+enum Dialect {
+    Http2(Http2),
+    WebSocket(WebSocket),
+    Mqtt(Mqtt),
+}
+
+impl Dialect {
+    fn framing(&mut self) -> &mut dyn Framing {
+        match self {
+            Self::Http2(it) => it,
+            Self::WebSocket(it) => it,
+            Self::Mqtt(it) => it,
+        }
+    }
+}
+
+impl Follower {
+    /// For a connection on which the server has sent nothing yet.
+    pub fn new(protocol: StreamProtocol) -> Self {
+        let dialect = match protocol {
+            StreamProtocol::Grpc | StreamProtocol::Http2 => Dialect::Http2(Http2::default()),
+            StreamProtocol::WebSocket => Dialect::WebSocket(WebSocket::default()),
+            StreamProtocol::Mqtt => Dialect::Mqtt(Mqtt::default()),
+        };
+        Self { dialect, phase: Phase::Opening, skip: 0, asked_at: None, active_at: None }
+    }
+
+    /// What is known of the connection.
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// Whether the bytes to the client still have to pass through [`Self::follow`].
+    pub fn must_see_bytes(&self) -> bool {
+        !matches!(self.phase, Phase::Passing | Phase::Foreign)
+    }
+
+    /// The client is to leave. Asking again changes nothing.
+    pub fn ask(&mut self, now: Instant) {
+        self.asked_at.get_or_insert(now);
+    }
+
+    /// Bytes have passed, in either direction.
+    pub fn note_activity(&mut self, now: Instant) {
+        self.active_at = Some(now);
+    }
+
+    /// From when on the request goes out at a frame boundary. `None` if none is to be made.
+    pub fn due_at(&self) -> Option<Instant> {
+        let asked_at = self.asked_at.filter(|_| self.phase == Phase::Open)?;
+        Some(match (&self.dialect, self.active_at) {
+            (Dialect::Http2(_), _) | (_, None) => asked_at,
+            (_, Some(active_at)) => (active_at + QUIET).min(asked_at + PATIENCE),
+        })
+    }
+
+    /// Takes in the server's next `bytes`, and returns how many it has taken: all, unless the request is due and they
+    /// have a boundary. It then stops at the last, and the request must be [taken](Self::depart) before the rest.
+    pub fn follow(&mut self, bytes: &[u8], now: Instant) -> usize {
+        let (is_due, mut last_boundary) = (self.due_at().is_some_and(|at| at <= now), None);
+        self.advance(bytes, |follower, taken| {
+            if is_due && follower.is_at_boundary() {
+                last_boundary = Some((follower.clone(), taken));
+            }
+        });
+        // A server that is ending the connection itself is left to do so.
+        let Some((then, taken)) = last_boundary.filter(|_| self.phase == Phase::Open) else {
+            return bytes.len();
+        };
+        *self = then;
+        taken
+    }
+
+    /// Takes in `bytes` that have been sent already, so that no request can go among them.
+    pub fn follow_sent(&mut self, bytes: &[u8]) {
+        self.advance(bytes, |_, _| {});
+    }
+
+    /// The request to leave, if it is due and can be sent after the bytes that have been followed. It comes once.
+    pub fn depart(&mut self, now: Instant) -> Option<Departure> {
+        if self.due_at()? > now || !self.is_at_boundary() {
+            return None;
+        }
+        let (departure, phase) = self.dialect.framing().departure();
+        self.phase = phase;
+        Some(departure)
+    }
+
+    fn is_at_boundary(&mut self) -> bool {
+        self.phase == Phase::Open && self.skip == 0 && self.dialect.framing().is_between_messages()
+    }
+
+    /// `visit` sees the follower before each step and at the end, with the number of bytes that it has taken.
+    fn advance(&mut self, bytes: &[u8], mut visit: impl FnMut(&mut Self, usize)) {
+        let mut taken = 0;
+        while matches!(self.phase, Phase::Opening | Phase::Open) {
+            visit(self, taken);
+            let Some(&byte) = bytes.get(taken) else { return };
+            let skipped = self.skip.min((bytes.len() - taken) as u64);
+            (self.skip, taken) = (self.skip - skipped, taken + skipped.max(1) as usize);
+            if skipped == 0 {
+                match self.dialect.framing().take(byte) {
+                    Verdict::More => {}
+                    Verdict::Payload(length, phase) => (self.skip, self.phase) = (length, phase),
+                    Verdict::Passing => self.phase = Phase::Passing,
+                    Verdict::Foreign => self.phase = Phase::Foreign,
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,52 @@
+//! HTTP/2, by RFC 9113.
+
+use std::mem;
+
+use super::framing::{Framing, Header, Verdict};
+use super::{Departure, Phase};
+
+const HEADERS: u8 = 1;
+const SETTINGS: u8 = 4;
+const PUSH_PROMISE: u8 = 5;
+const GOAWAY: u8 = 7;
+const CONTINUATION: u8 = 9;
+const END_HEADERS: u8 = 4;
+
+/// With no error and the highest stream id, so that the client gives up no call that it has begun.
+const GRACEFUL_GOAWAY: &[u8] =
+    &[0, 0, 8, GOAWAY, 0, 0, 0, 0, 0, 0x7f, 0xff, 0xff, 0xff, 0, 0, 0, 0];
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Http2 {
+    header: Header,
+    /// A GOAWAY before the server's first SETTINGS would count as a failed connect, and fail calls.
+    has_settings: bool,
+    /// No other frame may come between the frames of one block of headers.
+    in_header_block: bool,
+}
+
+impl Framing for Http2 {
+    fn take(&mut self, byte: u8) -> Verdict {
+        let &[high, middle, low, kind, flags, a, b, c, d] = self.header.push(byte) else {
+            return Verdict::More;
+        };
+        self.header.clear();
+        let length = u32::from_be_bytes([0, high, middle, low]);
+        let is_preface = (kind, flags, [a, b, c, d], length % 6) == (SETTINGS, 0, [0; 4], 0);
+        if !mem::replace(&mut self.has_settings, true) && !is_preface {
+            return Verdict::Foreign;
+        }
+        self.in_header_block =
+            matches!(kind, HEADERS | PUSH_PROMISE | CONTINUATION) && flags & END_HEADERS == 0;
+        // After the server's own GOAWAY, ours would raise the last stream id, which is an error.
+        if kind == GOAWAY { Verdict::Passing } else { Verdict::Payload(length.into(), Phase::Open) }
+    }
+
+    fn is_between_messages(&self) -> bool {
+        self.header.is_empty() && !self.in_header_block
+    }
+
+    fn departure(&self) -> (Departure, Phase) {
+        (Departure { bytes: GRACEFUL_GOAWAY, ends_output: false }, Phase::Passing)
+    }
+}
