@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::io;
 use std::str::FromStr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use futures_util::{FutureExt, stream};
@@ -103,7 +103,8 @@ fn survives_printing<T: FromStr<Err: Display + Debug> + Display + Debug + Partia
 /// and one that has not been asked agrees that a frame ends there.
 pub fn follower(protocol: StreamProtocol, data: &[u8]) {
     let Some(([piece, asked_at], data)) = data.split_first_chunk() else { return };
-    let (now, pieces) = (Instant::now(), data.chunks(usize::from(*piece) + 1));
+    let (long_ago, pieces) = (Instant::now(), data.chunks(usize::from(*piece) + 1));
+    let now = long_ago + Duration::from_secs(60);
     let after = |bytes: &[u8]| {
         let mut follower = Follower::new(protocol);
         follower.follow_sent(bytes);
@@ -112,13 +113,13 @@ pub fn follower(protocol: StreamProtocol, data: &[u8]) {
     let (mut follower, mut followed) = (Follower::new(protocol), 0);
     for (index, piece) in pieces.enumerate() {
         if index == usize::from(*asked_at) {
-            follower.ask(now);
+            follower.ask(long_ago);
         }
         let taken = follower.follow(piece, now);
         followed += taken;
         if let Some(departure) = follower.depart(now) {
             let mut unasked = after(&data[..followed]);
-            unasked.ask(now);
+            unasked.ask(long_ago);
             assert_eq!(unasked.depart(now), Some(departure));
             assert!(follower.depart(now).is_none() && follower.phase() != Phase::Open);
             return;

@@ -139,6 +139,7 @@ async fn with_leave_to_rebalance_only_the_excess_is_closed_and_a_drain_closes_al
     let is_level = |counts: Vec<u32>| counts[0] + counts[1] == 60 && spread(&counts) <= 2;
     eventually("a level pair", async || is_level(counts(&programs))).await;
     assert!((29..=32).contains(&count.len()), "{} streams were closed", count.len());
+    first.logs("streams to level the load").await;
     for (_, stream) in &mut bound {
         echoes(stream).await;
     }

@@ -11,6 +11,7 @@ mod cache;
 mod commands;
 mod contract;
 mod counters;
+mod departures;
 mod drains;
 mod election;
 mod examples;

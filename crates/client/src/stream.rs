@@ -10,7 +10,8 @@ mod relay;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use zklb_balance::{BreakerMode, BreakerState};
+use tokio::time::Instant;
+use zklb_balance::{BreakerMode, BreakerState, StreamEvent};
 use zklb_registry::Address;
 use zklb_wire::Origin;
 use zklb_zk::sys::unique_id;
@@ -129,7 +130,11 @@ impl Connector {
         let Placed { link, claim, .. } = placed
             .inspect_err(|_| self.placer.metrics().record(Metric::Stream { opened: false }))?;
         let (transport, greeting) = link.into_parts();
-        Ok(Stream::new(transport, greeting, self.guard(claim)))
+        let mut guard = self.guard(claim);
+        if !greeting.is_empty() {
+            guard.note(StreamEvent::Received, Instant::now().into());
+        }
+        Ok(Stream::new(transport, greeting, guard))
     }
 
     fn guard(&self, claim: Claim) -> StreamGuard {

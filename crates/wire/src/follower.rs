@@ -17,7 +17,7 @@ use self::http2::Http2;
 use self::mqtt::Mqtt;
 use self::websocket::WebSocket;
 
-/// Where messages that cross the request are lost, it waits until nothing has passed for this long.
+/// Messages that cross the request can be lost, so it waits until nothing has passed for this long.
 const QUIET: Duration = Duration::from_millis(50);
 /// A connection that is never so quiet is asked after this long all the same.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -147,9 +147,11 @@ impl Follower {
     /// From when on the request goes out at a frame boundary. `None` if none is to be made.
     pub fn due_at(&self) -> Option<Instant> {
         let asked_at = self.asked_at.filter(|_| self.phase == Phase::Open)?;
+        let latest = asked_at + PATIENCE;
         Some(match (&self.dialect, self.active_at) {
-            (Dialect::Http2(_), _) | (_, None) => asked_at,
-            (_, Some(active_at)) => (active_at + QUIET).min(asked_at + PATIENCE),
+            (Dialect::Http2(http2), _) if http2.has_open_response() => latest,
+            (_, Some(active_at)) => latest.min(active_at + QUIET),
+            (_, None) => asked_at,
         })
     }
 

@@ -1,6 +1,7 @@
 //! What a real clock cannot show: that nothing happens, and what comes of an exact order of events.
 
 mod contract;
+mod departures;
 mod drains;
 mod failover;
 mod locks;

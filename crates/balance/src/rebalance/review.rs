@@ -163,8 +163,8 @@ impl Rebalancer {
         }
         // Rounding at random lets very many servers, each a fraction over its share, fill one more.
         let mut plan = Plan { target: (share + rng.f64()) as u32, level: Some(level) };
-        // Peers that have been given up before get only as many as it takes to tell.
-        if self.reconnects.is_some() && far_below().all(|peer| peer.ignored.until.is_some()) {
+        // A peer that has been given up before is tried with only as many as it takes to tell.
+        if self.reconnects.is_some() && far_below().any(|peer| peer.ignored.until.is_some()) {
             plan.target = plan.target.max(own.count.connections.saturating_sub(EVIDENCE));
         }
         let last = plan.offer(Count { connections: plan.target.saturating_add(1), ..own.count })?;
@@ -258,7 +258,9 @@ impl Rebalancer {
         for peer in self.peers.values_mut().filter(|peer| peer.wanted) {
             peer.gained += i64::from(peer.member.count.connections)
                 - i64::from(peer.as_before().count.connections);
-            let Some(returned) = returned else { continue };
+            let Some(returned) = returned.or((peer.gained >= EVIDENCE.into()).then_some(0)) else {
+                continue;
+            };
             if !is_out_of_reach(std::mem::take(&mut peer.gained), returned) {
                 peer.ignored = Backoff::default();
             } else if !peer.ignored.holds(now) {

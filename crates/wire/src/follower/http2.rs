@@ -5,11 +5,14 @@ use std::mem;
 use super::framing::{Framing, Header, Verdict};
 use super::{Departure, Phase};
 
+const DATA: u8 = 0;
 const HEADERS: u8 = 1;
+const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
 const PUSH_PROMISE: u8 = 5;
 const GOAWAY: u8 = 7;
 const CONTINUATION: u8 = 9;
+const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
 
 /// With no error and the highest stream id, so that the client gives up no call that it has begun.
@@ -23,6 +26,27 @@ pub(super) struct Http2 {
     has_settings: bool,
     /// No other frame may come between the frames of one block of headers.
     in_header_block: bool,
+    /// Some of the streams whose response has begun and not ended. 0 is a free place.
+    open: [u32; 4],
+}
+
+impl Http2 {
+    /// A GOAWAY is best sent while there is none. hyper's client, and so tonic's, otherwise fails its next call.
+    pub(super) fn has_open_response(&self) -> bool {
+        self.open != [0; 4]
+    }
+
+    fn track(&mut self, kind: u8, flags: u8, stream: u32) {
+        let ends = kind == RST_STREAM || matches!(kind, DATA | HEADERS) && flags & END_STREAM != 0;
+        let (old, new) = match ends {
+            true => (stream, 0),
+            false if kind == HEADERS && !self.open.contains(&stream) => (0, stream),
+            false => return,
+        };
+        if let Some(place) = self.open.iter_mut().find(|place| **place == old) {
+            *place = new;
+        }
+    }
 }
 
 impl Framing for Http2 {
@@ -38,6 +62,7 @@ impl Framing for Http2 {
         }
         self.in_header_block =
             matches!(kind, HEADERS | PUSH_PROMISE | CONTINUATION) && flags & END_HEADERS == 0;
+        self.track(kind, flags, u32::from_be_bytes([a, b, c, d]));
         // After the server's own GOAWAY, ours would raise the last stream id, which is an error.
         if kind == GOAWAY { Verdict::Passing } else { Verdict::Payload(length.into(), Phase::Open) }
     }

@@ -103,7 +103,7 @@ fn relayed<'a>(protocol: StreamProtocol, pieces: impl IntoIterator<Item = &'a [u
         }
         // As a server does, which asks only those that it knows to be open.
         if follower.phase() == Phase::Open {
-            follower.ask(now);
+            follower.ask(now - PATIENCE);
         }
         output.extend(follower.depart(now).map_or(&[][..], |it| it.bytes));
     }
@@ -131,7 +131,7 @@ proptest! {
         for size in 1..=script.parts[0].len() {
             let mut follower = Follower::new(script.protocol);
             all.chunks(size).for_each(|piece| follower.follow_sent(piece));
-            follower.ask(Instant::now());
+            follower.ask(Instant::now() - PATIENCE);
             prop_assert_eq!(follower.depart(Instant::now()).map(|it| it.bytes), Some(script.request));
         }
     }
@@ -166,7 +166,7 @@ fn what_is_not_the_protocol_or_is_ending_anyway_passes_untouched() {
 }
 
 #[test]
-fn a_request_that_can_lose_messages_waits_for_a_quiet_moment_but_not_for_ever() {
+fn the_request_waits_for_a_quiet_moment_but_not_for_ever() {
     let began = Instant::now();
     let due_after = |protocol, opening: &[u8], active_until| {
         let mut follower = Follower::new(protocol);
@@ -177,5 +177,8 @@ fn a_request_that_can_lose_messages_waits_for_a_quiet_moment_but_not_for_ever() 
     };
     assert_eq!(due_after(StreamProtocol::WebSocket, UPGRADE, QUIET), QUIET * 2);
     assert_eq!(due_after(StreamProtocol::WebSocket, UPGRADE, PATIENCE), PATIENCE);
-    assert_eq!(due_after(StreamProtocol::Grpc, &http2_frame(4, 0, 0, b""), QUIET), Duration::ZERO);
+    let streaming = [http2_frame(4, 0, 0, b""), http2_frame(1, 4, 3, b"")].concat();
+    assert_eq!(due_after(StreamProtocol::Grpc, &streaming, QUIET), PATIENCE);
+    let ended = [streaming, http2_frame(1, 5, 3, b"")].concat();
+    assert_eq!(due_after(StreamProtocol::Grpc, &ended, QUIET), QUIET * 2);
 }

@@ -1,0 +1,156 @@
+//! A forwarder that asks clients to leave, or takes any client, as seen in the bytes.
+
+use std::io::ErrorKind;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use zklb_testkit::{Cluster, Greeter, Listening, WorkServer, eventually, greeted, in_time};
+
+use crate::streams::{echoes, is_reset};
+
+const SETTINGS: &[u8] = b"\0\0\0\x04\0\0\0\0\0";
+const GOAWAY: &[u8] = b"\0\0\x08\x07\0\0\0\0\0\x7f\xff\xff\xff\0\0\0\0";
+
+/// A plain forwarder, and the port of a program that the test plays itself.
+struct Scene {
+    cluster: Cluster,
+    program: TcpListener,
+    forwarder: WorkServer,
+}
+
+impl Scene {
+    async fn set(flags: &str) -> Self {
+        let (cluster, program) =
+            (Cluster::shared().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let forwarder = cluster
+            .forward(program.local_addr().unwrap().port(), &format!("--plain {flags}"))
+            .await;
+        Self { cluster, program, forwarder }
+    }
+
+    /// A client's end and the program's, once the program's `opening` has arrived.
+    async fn connect(&self, opening: &[u8]) -> [TcpStream; 2] {
+        let mut client = TcpStream::connect(("127.0.0.1", self.forwarder.port)).await.unwrap();
+        let (mut server, _) = in_time("the connection", self.program.accept()).await.unwrap();
+        server.write_all(opening).await.unwrap();
+        receives(&mut client, opening).await;
+        [client, server]
+    }
+
+    /// By the program's address.
+    async fn drain(&self) {
+        self.cluster.zklb(&format!("drain {}", self.program.local_addr().unwrap())).await.unwrap();
+    }
+}
+
+async fn receives(stream: &mut TcpStream, expected: &[u8]) {
+    let mut bytes = vec![0; expected.len()];
+    in_time("the bytes", stream.read_exact(&mut bytes)).await.unwrap();
+    assert!(bytes == expected, "{}", bytes[..bytes.len().min(99)].escape_ascii());
+}
+
+#[tokio::test]
+async fn a_goaway_waits_for_the_end_of_a_frame_and_a_client_that_stays_is_cut_at_the_deadline() {
+    let scene = Scene::set("--protocol http2 --drain-timeout 5s").await;
+    let (header, payload) = (b"\x0f\x42\x40\0\0\0\0\0\x01", vec![7; 1_000_000]);
+    let [mut in_frame, mut sender] = scene.connect(&[SETTINGS, header].concat()).await;
+    let [mut idle, _server] = scene.connect(SETTINGS).await;
+    let [mut foreign, mut other] = scene.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
+    let _another = scene.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
+
+    scene.drain().await;
+    receives(&mut idle, GOAWAY).await;
+    // Until then it would wait for a quiet moment.
+    tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
+    let (sent, expected) =
+        ([&payload, &header[..4]].concat(), [&payload, GOAWAY, &header[..4]].concat());
+    let (written, ()) = tokio::join!(sender.write_all(&sent), receives(&mut in_frame, &expected));
+    written.unwrap();
+
+    is_reset(&mut idle).await;
+    scene.forwarder.logs("have not left within 5s").await;
+    other.write_all(b"still here").await.unwrap();
+    receives(&mut foreign, b"still here").await;
+    assert_eq!(scene.forwarder.stderr().matches("does not speak HTTP/2").count(), 1);
+}
+
+#[tokio::test]
+async fn a_websocket_gets_nothing_after_its_close_frame_and_plain_http_is_left_alone() {
+    let scene = Scene::set("--protocol websocket").await;
+    let [mut client, mut server] =
+        scene.connect(b"HTTP/1.1 101 OK\r\nSec-WebSocket-Accept: x\r\n\r\n").await;
+    let [mut browser, mut site] = scene.connect(b"HTTP/1.1 200 OK\r\n\r\n").await;
+    scene.drain().await;
+    receives(&mut client, b"\x88\x02\x03\xf4").await;
+
+    client.write_all(b"its own close").await.unwrap();
+    receives(&mut server, b"its own close").await;
+    server.write_all(b"\x88\x02\x03\xf4").await.unwrap();
+    drop(server);
+    assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap(), 0);
+    site.write_all(b"page").await.unwrap();
+    receives(&mut browser, b"page").await;
+    assert!(!scene.forwarder.stderr().contains("does not speak"));
+}
+
+#[tokio::test]
+async fn a_plain_forwarder_refuses_while_it_drains_or_its_program_is_down() {
+    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let (port, address) = (program.port, format!("127.0.0.1:{}", program.port));
+    let forwarder = cluster.forward(port, "--plain --check-interval 50ms").await;
+    assert!(cluster.zklb("status").await.unwrap().contains(&format!("{address}  up, tcp")));
+    let is_refused = async || {
+        let dial = TcpStream::connect(("127.0.0.1", forwarder.port)).await;
+        dial.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    };
+    let is_served = async || greeted(forwarder.port).await.is_ok();
+    let (_, mut stream) = greeted(forwarder.port).await.unwrap();
+    cluster.listener("").await.open(1).await;
+
+    cluster.zklb(&format!("drain localhost:{port}")).await.unwrap();
+    assert!(is_refused().await);
+    echoes(&mut stream).await;
+    cluster.zklb(&format!("undrain {address}")).await.unwrap();
+    eventually("its port to open", is_served).await;
+
+    drop(program);
+    eventually("its port to close", is_refused).await;
+    let _program = Greeter::on("127.0.0.1", port).await;
+    eventually("its port to open", is_served).await;
+}
+
+#[tokio::test]
+async fn the_clients_address_passes_through_proxy_headers_of_either_version_however_they_are_split()
+{
+    let scene = Scene::set("--accept-proxy --proxy-protocol").await;
+    let named = async || {
+        let (mut server, mut header) = (scene.program.accept().await.unwrap().0, [0; 28]);
+        server.read_exact(&mut header).await.unwrap();
+        receives(&mut server, b"hello").await;
+        (header[16..20].to_vec(), u16::from_be_bytes([header[24], header[25]]))
+    };
+    let connect = async |port| TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+
+    for size in [1, 7, 99] {
+        let mut client = connect(scene.forwarder.port).await;
+        client.set_nodelay(true).unwrap();
+        for piece in b"PROXY TCP4 192.0.2.7 192.0.2.8 1234 80\r\nhello".chunks(size) {
+            client.write_all(piece).await.unwrap();
+            tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+        }
+        assert_eq!(in_time("the header", named()).await, (vec![192, 0, 2, 7], 1234));
+    }
+    // A listener dials an IP address on its relay's thread, and a name by a search.
+    for host in ["127.0.0.1", "localhost"] {
+        let listener =
+            Listening::fixed(&format!("{host}:{}", scene.forwarder.port), "--proxy-protocol").await;
+        let mut client = connect(listener.port).await;
+        client.write_all(b"hello").await.unwrap();
+        assert_eq!(
+            in_time("the header", named()).await,
+            (vec![127, 0, 0, 1], client.local_addr().unwrap().port())
+        );
+    }
+    connect(scene.forwarder.port).await.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+    scene.forwarder.logs("does not begin with a PROXY header").await;
+}
