@@ -4,6 +4,9 @@
 #[doc = include_str!("../README.md")]
 mod readme {}
 
+#[doc = include_str!("../docs/grpc.md")]
+mod grpc {}
+
 #[doc = include_str!("../docs/locks.md")]
 mod locks {}
 

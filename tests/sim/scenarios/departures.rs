@@ -98,7 +98,7 @@ fn only_the_excess_is_asked_the_quiet_first_and_the_busy_between_two_messages() 
 
         clients(&connector, 24..48, true, &moves);
         sleep(ms(20_000)).await;
-        assert_eq!(moves.take(), []);
+        assert!(moves.take().is_empty());
         brokers.push(broker(&cluster).await);
         sleep(ms(10_000)).await;
         let mut second = moves.take();

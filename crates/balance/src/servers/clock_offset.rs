@@ -1,7 +1,7 @@
 //! How old a plain server's count is, without trusting that its clock agrees with ours.
 //!
 //! A count carries the server's time, and comes at ours. The difference is the clocks' offset plus a delay, so
-//! the least of the recent differences is the offset, but for the few milliseconds of the promptest delivery.
+//! the least of the recent differences is the offset, but for the delay of the promptest delivery.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -13,6 +13,9 @@ use crate::servers::count_history::CountHistory;
 const IMPOSSIBLE_LEAD: u64 = 1 << 30;
 /// For how long after others have added to a count they are taken to be still at it.
 const RISING_FOR: Duration = Duration::from_secs(1);
+/// A plain server's count can be this much older than it seems, since even the promptest has waited to be written
+/// and read.
+const AGE_ERROR: Duration = Duration::from_millis(150);
 
 #[derive(Debug, Default)]
 pub(crate) struct LoadEstimate {
@@ -130,16 +133,21 @@ impl LoadEstimate {
     }
 
     fn learn(&mut self, count: Count, age: Duration, now: Instant) {
-        let held_then = self.history.as_ref().and_then(|history| history.held(age, now));
-        self.counted = held_then.unwrap_or(self.held);
-        // Anything from none to all of our handshakes may be in the count, so the estimate moves
-        // only as far as the count forces it to.
-        let most = count.connections.saturating_sub(self.counted);
-        let least = most.saturating_sub(self.dialing.saturating_sub(self.connecting));
+        let held =
+            |age| self.history.as_ref().and_then(|it| it.held(age, now)).unwrap_or(self.held);
+        let (earlier, later) = (held(age + AGE_ERROR), held(age));
+        let (fewest_ours, most_ours) = (earlier.min(later), earlier.max(later));
+        // Anything from none to all of our handshakes and latest streams may be in the count, so the estimate
+        // moves only as far as the count forces it to.
+        let most = count.connections.saturating_sub(fewest_ours);
+        let least = count
+            .connections
+            .saturating_sub(most_ours + self.dialing.saturating_sub(self.connecting));
         if self.is_known() && least > self.others.connections {
             self.rose_at = Some(now);
         }
         self.others = Count { connections: self.others.connections.clamp(least, most), ..count };
+        self.counted = (count.connections - self.others.connections).clamp(fewest_ours, most_ours);
     }
 
     /// Drops what was learned from a process that is no longer there.
