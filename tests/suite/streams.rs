@@ -235,3 +235,19 @@ async fn a_listener_that_stops_waits_for_its_streams_until_the_drain_timeout() {
         assert!(listener.exit().await.success());
     }
 }
+
+#[tokio::test]
+async fn a_listener_whose_future_is_dropped_leaves_zookeeper_though_its_monitor_is_kept() {
+    let cluster = Cluster::shared().await;
+    let (settings, members) = (
+        zklb_client::Client::builder(cluster.service()),
+        format!("/zklb/{}/listeners", cluster.name),
+    );
+    let listener =
+        zklb_sidecar::Listener::builder().bind(settings, ([127, 0, 0, 1], 0).into()).await.unwrap();
+    let (_monitor, serving) =
+        (listener.monitor(), tokio::spawn(listener.serve(std::future::pending())));
+    cluster.has_children(&members, 1).await;
+    serving.abort();
+    cluster.has_children(&members, 0).await;
+}

@@ -1,5 +1,7 @@
 //! One open session: requests in, replies and pushes out, and heartbeats throughout.
 
+mod stop;
+
 use std::future::{poll_fn, ready};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
@@ -9,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::time::{Instant, Sleep, sleep_until, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tracing::debug;
 use zklb_log::warn;
@@ -31,8 +33,6 @@ use crate::state::table::TableEntry;
 
 /// Replies that are ready at once are written together, but none waits longer than this.
 const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
-/// So long before the drain timeout, a request that holds up others is given up, to leave time for a goodbye.
-const GOODBYE_TIME: Duration = Duration::from_millis(100);
 /// How long a client has to hang up after the goodbye.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -77,11 +77,6 @@ pub(crate) async fn run<H: Handler>(
         None => connection.serve(handler, &state).await,
         Some(term) => Box::pin(term.confine(connection.serve(handler, &state))).await,
     }
-}
-
-/// The moment that leaves a stopping server `time` until its drain timeout, and at least the time for a goodbye.
-fn before_timeout(state: &State, time: Duration) -> Instant {
-    state.begin_stop() + state.settings().drain_timeout.saturating_sub(time.max(GOODBYE_TIME))
 }
 
 struct Connection {
@@ -153,33 +148,6 @@ impl Connection {
         None
     }
 
-    fn is_stopping(&self) -> bool {
-        matches!(self.goodbye, Some((Farewell::Draining, _)))
-    }
-
-    /// Ready when the running request is about to be cut off with others behind it. Without a goodbye, the client
-    /// would have to assume that all of those have run too.
-    fn poll_cut_off(
-        &mut self,
-        cx: &mut Context<'_>,
-        timer: &mut Option<Pin<Box<Sleep>>>,
-        state: &State,
-    ) -> Poll<()> {
-        if !self.is_stopping() {
-            return Poll::Pending;
-        }
-        let start = || Box::pin(sleep_until(before_timeout(state, Duration::ZERO)));
-        ready!(timer.get_or_insert_with(start).as_mut().poll(cx));
-        let mut unread = std::iter::from_fn(|| match self.link.poll_recv(cx) {
-            Poll::Ready(frame) => frame.ok(),
-            Poll::Pending => None,
-        });
-        let holds_up = !self.inbox.is_empty()
-            || unread.any(|frame| matches!(frame, Frame::Request { .. }))
-            || self.link.paused_frame().is_some();
-        if holds_up { Poll::Ready(()) } else { Poll::Pending }
-    }
-
     /// The next request, or `None` when it is time to say goodbye.
     fn poll_request(
         &mut self,
@@ -190,10 +158,7 @@ impl Connection {
         if !batching || self.link.is_congested() {
             self.exchange(cx)?;
         }
-        // A request that begins this late might be cut off, and the client can send it to another server.
-        if self.is_stopping()
-            && Instant::now() >= before_timeout(state, state.settings().drain_timeout / 4)
-        {
+        if self.is_too_late_to_begin(state) {
             return Poll::Ready(Ok(None));
         }
         if self.link.is_congested() || self.inbox.is_empty() && self.goodbye.is_none() {

@@ -1,0 +1,73 @@
+
+use super::*;
+
+fn decode(data: &str) -> Result<Record, RecordError> {
+    Record::decode(data.as_bytes(), 1000)
+}
+
+#[test]
+fn a_record_survives_its_bytes() {
+    let record = Record {
+        tls: true,
+        connections: 3,
+        revision: 9,
+        max_connections: Some(1000),
+        weight: NonZeroU32::new(2).unwrap(),
+        ramp: 40,
+        zone: Some("a".into()),
+        state: State::Draining,
+        last_resort: true,
+        leaving: 2,
+        program: "localhost:9000".parse().ok(),
+        ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)
+    };
+    assert_eq!(Record::decode(&record.encode("work", "id", 1), 1000).unwrap(), record);
+}
+
+#[test]
+fn curator_records_and_bare_addresses_are_plain_servers() {
+    let plain = Record::new("db:5432".parse().unwrap(), Protocol::Tcp);
+    for data in [
+        "db:5432",
+        "\u{feff}db:5432\r\n",
+        r#" {"name": "x", "address": "db", "port": 5432, "payload": "any", "later": [1]}"#,
+        r#"{"address": "db", "port": 5432, "payload": {"metadata": {"instance_status": "UP"}}}"#,
+    ] {
+        assert_eq!(decode(data).unwrap(), plain, "{data}");
+    }
+}
+
+#[test]
+fn every_way_of_saying_out_of_service_is_honoured() {
+    for field in [
+        r#""enabled": false"#,
+        r#""payload": {"metadata": {"instance_status": "OUT_OF_SERVICE"}}"#,
+        r#""zklb": {"state": "of a later release"}"#,
+    ] {
+        let record = decode(&format!(r#"{{"address": "db", "port": 1, {field}}}"#));
+        assert_eq!(record.unwrap().state, State::Draining, "{field}");
+    }
+}
+
+#[test]
+fn nonsense_is_an_error_that_is_safe_to_log() {
+    let ours = |fields| format!(r#"{{"address": "db", "port": 1, "zklb": {{{fields}}}}}"#);
+    for data in [
+        " ".into(),
+        "{".into(),
+        "\x1b[2J\n".into(),
+        "0.0.0.0:1".into(),
+        format!("db:1{}", " ".repeat(1000)),
+        r#"{"address": "db", "port": 0}"#.into(),
+        r#"{"address": "db", "port": "\u001b"}"#.into(),
+        ours(r#""connections": -1"#),
+        ours(r#""connections": 1.5"#),
+        ours(r#""connections": 1e99"#),
+        ours(r#""connections": 4294967295"#),
+        ours(r#""revision": 18446744073709551615"#),
+        ours(r#""weight": 0"#),
+        ours(r#""weight": 65536"#),
+    ] {
+        assert!(!decode(&data).unwrap_err().to_string().contains(char::is_control), "{data}");
+    }
+}
