@@ -110,6 +110,10 @@ pub fn follower(protocol: StreamProtocol, data: &[u8]) {
         follower.follow_sent(bytes);
         follower
     };
+    let mut of_client = Follower::new(protocol);
+    of_client.follow_client(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
+    assert!(pieces.clone().all(|piece| of_client.follow_client(piece)));
+
     let (mut follower, mut followed) = (Follower::new(protocol), 0);
     for (index, piece) in pieces.enumerate() {
         if index == usize::from(*asked_at) {

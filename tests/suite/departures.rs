@@ -75,6 +75,36 @@ async fn a_goaway_waits_for_the_end_of_a_frame_and_a_client_that_stays_is_cut_at
 }
 
 #[tokio::test]
+async fn a_lone_silent_client_is_cut_at_the_deadline() {
+    let scene = Scene::set("--protocol http2 --drain-timeout 1s --keepalive 1h").await;
+    let [mut client, _server] = scene.connect(SETTINGS).await;
+    scene.drain().await;
+    receives(&mut client, GOAWAY).await;
+    is_reset(&mut client).await;
+}
+
+#[tokio::test]
+async fn an_http2_client_that_waits_for_the_server_to_hang_up_is_let_go_after_its_last_call() {
+    let scene = Scene::set("--protocol grpc --drain-timeout 1m").await;
+    let [mut client, mut server] = scene.connect(SETTINGS).await;
+    let call = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x01\x05\0\0\0\x01";
+    client.write_all(call).await.unwrap();
+    receives(&mut server, call).await;
+    scene.drain().await;
+    receives(&mut client, GOAWAY).await;
+
+    // Longer than a connection with no call is kept.
+    tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
+    let answer = b"\0\0\0\x01\x05\0\0\0\x01";
+    server.write_all(answer).await.unwrap();
+    receives(&mut client, &[answer, &GOAWAY[..9], b"\0\0\0\x01\0\0\0\0"].concat()).await;
+    assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap(), 0);
+    client.write_all(b"\0\0\0\x01\x05\0\0\0\x03").await.unwrap();
+    drop(client);
+    assert_eq!(server.read_to_end(&mut Vec::new()).await.unwrap(), 0, "a late call must not run");
+}
+
+#[tokio::test]
 async fn a_websocket_gets_nothing_after_its_close_frame_and_plain_http_is_left_alone() {
     let scene = Scene::set("--protocol websocket").await;
     let [mut client, mut server] =

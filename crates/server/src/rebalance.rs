@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use zklb_balance::{Count, Member, Plan, Rebalancer};
+use zklb_balance::{Answers, Count, Member, Plan, Rebalancer};
 use zklb_log::{info, warn};
 use zklb_registry::{Entry, Peers, Protocol, Record, Registry, State as RecordState};
 use zklb_zk::pauses;
@@ -37,7 +37,10 @@ pub(crate) async fn run(state: &State) -> Infallible {
                 Some(registry) if directives.settings.rebalance => {
                     rebalance(state, &mut offers, directives, registry).await
                 }
-                _ => pending().await,
+                _ => {
+                    offers.await_answers().await;
+                    pending().await
+                }
             }
         };
         tokio::select! {
@@ -98,6 +101,7 @@ async fn rebalance(
 ) -> Infallible {
     let is_framed = state.config.protocol == Protocol::Framed;
     let start_over = if is_framed { Rebalancer::default } else { Rebalancer::for_reconnects };
+    offers.take_asked();
     let (mut peers, mut rebalancer, mut rng) = (Peers::new(registry), start_over(), Rng::new());
     loop {
         let view = read_peers(state, registry, &mut peers).await;
@@ -111,6 +115,9 @@ async fn rebalance(
             }
             left => info!("{left} clients have left, as they were asked to"),
         }
+        // A stream is out of the count from when it is asked, however long it then takes to end.
+        let asked = offers.take_asked();
+        let answers = if is_framed { answers } else { Answers { moved: asked, ..answers } };
         let plan = match view {
             Some((own, peers)) => {
                 rebalancer.review_sample(own, peers, answers, tolerance, now.into(), &mut rng)

@@ -156,9 +156,10 @@ impl ForwarderBuilder {
         review: &Waker,
         doubt: &Arc<SharedDoubt>,
     ) -> Option<Relay<ForwarderGuard>> {
-        let (guard, client, forwarded) = stream.into_parts()?;
+        let (mut guard, client, forwarded) = stream.into_parts()?;
         let Forwarded { origin, early, program } = *forwarded;
         guard.watch(review);
+        guard.with_follower(Instant::now(), |follower| follower.map(|it| it.follow_client(&early)));
         let preamble = self.preamble(Some(origin));
         let (client, program) =
             (End::from_tokio(client).ok()?, End::from_tokio(Transport::Plain(program)).ok()?);

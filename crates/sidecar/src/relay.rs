@@ -26,7 +26,7 @@ use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next};
-use crate::relay::flow::{Flow, FlowError, Stop};
+use crate::relay::flow::{Flow, FlowError, Following, Stop};
 use crate::relay::keepalive::Keepalives;
 use crate::relay::settings::Relaying;
 
@@ -53,7 +53,7 @@ pub(crate) trait Guard: Send + 'static {
     /// The connection to the server has failed.
     fn failed(&mut self, _: ErrorKind) {}
 
-    /// Lends out the follower that the bytes to the client must pass, if there is one.
+    /// Lends out the follower that the bytes must pass, if there is one.
     fn with_follower<T>(&mut self, _: Instant, work: impl FnOnce(Option<&mut Follower>) -> T) -> T {
         work(None)
     }
@@ -96,8 +96,14 @@ impl<T: Guard> Relay<T> {
         let [near, far] = &mut self.ends;
         let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
         let (flow, now) = (&mut self.flows[from], cx.now);
-        let mut pass = |follower: Option<&mut Follower>| flow.pass(source, sink, follower, cx);
-        let passed = if from == SERVER { self.guard.with_follower(now, pass) } else { pass(None) };
+        let passed = self.guard.with_follower(now, |follower| {
+            let following = match follower {
+                Some(follower) if from == SERVER => Following::Server(follower),
+                Some(follower) if follower.must_see_client() => Following::Client(follower),
+                _ => Following::Neither,
+            };
+            flow.pass(source, sink, following, cx)
+        });
         if mem::take(&mut self.flows[from].has_read) {
             match from {
                 SERVER => self.guard.note(StreamEvent::Received, Instant::now()),

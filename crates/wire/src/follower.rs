@@ -12,6 +12,8 @@ mod websocket;
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use self::framing::{Framing, Verdict};
 use self::http2::Http2;
 use self::mqtt::Mqtt;
@@ -21,6 +23,8 @@ use self::websocket::WebSocket;
 const QUIET: Duration = Duration::from_millis(50);
 /// A connection that is never so quiet is asked after this long all the same.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How long an HTTP/2 client has to hear of the request, and to hang up by itself.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// A protocol whose stock clients can be asked to reconnect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +72,9 @@ pub enum Phase {
     Opening,
     /// Its client can be asked to leave.
     Open,
-    /// It is not to be asked: it has been, the server is ending it, or it is plain HTTP on a WebSocket's port.
+    /// Its client has been asked, and the connection is to end once its calls have.
+    Finishing,
+    /// It is not to be asked: the server is ending it, or it is plain HTTP on a WebSocket's port.
     Passing,
     /// Its bytes are not those of the protocol.
     Foreign,
@@ -77,10 +83,10 @@ pub enum Phase {
 }
 
 /// What to send to a client in order to ask it to leave.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Departure {
     /// These bytes.
-    pub bytes: &'static [u8],
+    pub bytes: Bytes,
     /// And then the end of the output.
     pub ends_output: bool,
 }
@@ -92,6 +98,7 @@ pub struct Follower {
     phase: Phase,
     /// The bytes that are left of the frame's payload.
     skip: u64,
+    /// When it was asked, and then when the request went out.
     asked_at: Option<Instant>,
     active_at: Option<Instant>,
 }
@@ -134,6 +141,19 @@ impl Follower {
         !matches!(self.phase, Phase::Passing | Phase::Foreign)
     }
 
+    /// Whether the client's bytes have to pass through [`Self::follow_client`].
+    pub fn must_see_client(&self) -> bool {
+        matches!(self.dialect, Dialect::Http2(_))
+    }
+
+    /// Takes in the client's next `bytes`, and returns whether they may go on to the server. They may not once the
+    /// client has been told that no further call will run.
+    pub fn follow_client(&mut self, bytes: &[u8]) -> bool {
+        let Dialect::Http2(http2) = &mut self.dialect else { return true };
+        http2.calls.follow_client(bytes);
+        self.phase != Phase::Closed
+    }
+
     /// The client is to leave. Asking again changes nothing.
     pub fn ask(&mut self, now: Instant) {
         self.asked_at.get_or_insert(now);
@@ -146,13 +166,19 @@ impl Follower {
 
     /// From when on the request goes out at a frame boundary. `None` if none is to be made.
     pub fn due_at(&self) -> Option<Instant> {
-        let asked_at = self.asked_at.filter(|_| self.phase == Phase::Open)?;
+        let asked_at = self.asked_at?;
+        let any_call = match &self.dialect {
+            Dialect::Http2(http2) => http2.calls.any_open(),
+            _ => None,
+        };
         let latest = asked_at + PATIENCE;
-        Some(match (&self.dialect, self.active_at) {
-            (Dialect::Http2(http2), _) if http2.has_open_response() => latest,
-            (_, Some(active_at)) => latest.min(active_at + QUIET),
-            (_, None) => asked_at,
-        })
+        match (self.phase, any_call) {
+            // hyper's client, and so tonic's, fails its next call after a GOAWAY that finds one open.
+            (Phase::Open, Some(true)) => Some(latest),
+            (Phase::Open, _) => Some(self.active_at.map_or(asked_at, |at| latest.min(at + QUIET))),
+            (Phase::Finishing, Some(false)) => Some(asked_at + GRACE),
+            _ => None,
+        }
     }
 
     /// Takes in the server's next `bytes`, and returns how many it has taken: all, unless the request is due and they
@@ -165,7 +191,7 @@ impl Follower {
             }
         });
         // A server that is ending the connection itself is left to do so.
-        let Some((then, taken)) = last_boundary.filter(|_| self.phase == Phase::Open) else {
+        let Some((then, taken)) = last_boundary.filter(|_| self.may_depart()) else {
             return bytes.len();
         };
         *self = then;
@@ -177,24 +203,29 @@ impl Follower {
         self.advance(bytes, |_, _| {});
     }
 
-    /// The request to leave, if it is due and can be sent after the bytes that have been followed. It comes once.
+    /// The request to leave, if it is due and can be sent after the bytes that have been followed. It comes once,
+    /// and in HTTP/2 a second time, to end the connection.
     pub fn depart(&mut self, now: Instant) -> Option<Departure> {
         if self.due_at()? > now || !self.is_at_boundary() {
             return None;
         }
-        let (departure, phase) = self.dialect.framing().departure();
-        self.phase = phase;
+        let (departure, phase) = self.dialect.framing().depart();
+        (self.phase, self.asked_at) = (phase, Some(now));
         Some(departure)
     }
 
+    fn may_depart(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Finishing)
+    }
+
     fn is_at_boundary(&mut self) -> bool {
-        self.phase == Phase::Open && self.skip == 0 && self.dialect.framing().is_between_messages()
+        self.may_depart() && self.skip == 0 && self.dialect.framing().is_between_messages()
     }
 
     /// `visit` sees the follower before each step and at the end, with the number of bytes that it has taken.
     fn advance(&mut self, bytes: &[u8], mut visit: impl FnMut(&mut Self, usize)) {
         let mut taken = 0;
-        while matches!(self.phase, Phase::Opening | Phase::Open) {
+        while matches!(self.phase, Phase::Opening | Phase::Open | Phase::Finishing) {
             visit(self, taken);
             let Some(&byte) = bytes.get(taken) else { return };
             let skipped = self.skip.min((bytes.len() - taken) as u64);

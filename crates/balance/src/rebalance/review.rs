@@ -87,7 +87,7 @@ pub struct Rebalancer {
 
 impl Rebalancer {
     /// For a server of streams, whose clients hang up and dial again when they are asked to leave. The counts that
-    /// it is given must leave out those that have been asked and are still there.
+    /// it is given must leave out those that have been asked and are still there, and each counts as moved when asked.
     pub fn for_reconnects() -> Self {
         Self { reconnects: Some(Reconnects::default()), ..Self::default() }
     }

@@ -225,7 +225,7 @@ impl Server {
                 let cause = match is_framed(&self.entry.record) {
                     true => "their clients may know no other server with room",
                     false => {
-                        "a plain stream stays until its client ends it, or with --protocol for the drain timeout"
+                        "a plain stream stays until its client ends it, unless --protocol can ask that client to leave"
                     }
                 };
                 warn!("none of the last {left} has moved for {STALLED_AFTER:?}; {cause}");

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use tokio::time::timeout;
 use zklb_registry::{Address, Entry, Record, Snapshot};
+use zklb_zk::net::{is_local, resolve};
 
 /// The start of a UUID that tells a server from its peers, and that no slip of the finger matches.
 pub(crate) const SHORT_ID: usize = 8;
@@ -38,11 +39,15 @@ impl Target {
             Self::Id(start) => entry.id.starts_with(start),
         });
         if let (Self::Address(address), []) = (self, &found[..]) {
-            found = those(&|entry| forwards_to(&entry.record, address));
+            for entry in those(&|entry| forwards_to(&entry.record, address)) {
+                if !address.host().is_loopback() || is_on_this_machine(&entry.record.address).await
+                {
+                    found.push(entry);
+                }
+            }
         }
         if let (Self::Address(address), []) = (self, &found[..]) {
-            let looked_up = timeout(LOOKUP_WITHIN, zklb_zk::net::resolve(address)).await;
-            let sockets: HashSet<_> = looked_up.into_iter().flatten().flatten().collect();
+            let sockets = look_up(address).await;
             found = those(&|Entry { record, .. }| {
                 let socket = |ip| SocketAddr::new(ip, record.address.port());
                 record.address.host().ip().is_some_and(|ip| sockets.contains(&socket(ip)))
@@ -67,6 +72,14 @@ impl Target {
             .await?
             .with_context(|| format!("{self} is not a server of {service:?}; {hint}"))
     }
+}
+
+async fn look_up(address: &Address) -> HashSet<SocketAddr> {
+    timeout(LOOKUP_WITHIN, resolve(address)).await.into_iter().flatten().flatten().collect()
+}
+
+async fn is_on_this_machine(address: &Address) -> bool {
+    look_up(address).await.iter().any(|socket| is_local(socket.ip()).unwrap_or(false))
 }
 
 /// A program on its forwarder's loopback also goes by that forwarder's host.

@@ -24,12 +24,19 @@ pub(crate) struct Offers<'a> {
     state: &'a State,
     open: Vec<(Arc<dyn Movable>, Instant)>,
     answers: Answers,
+    asked: u32,
     next_at: Instant,
 }
 
 impl<'a> Offers<'a> {
     pub(crate) fn new(state: &'a State) -> Self {
-        Self { state, open: Vec::new(), answers: Answers::default(), next_at: Instant::now() }
+        Self {
+            state,
+            open: Vec::new(),
+            answers: Answers::default(),
+            asked: 0,
+            next_at: Instant::now(),
+        }
     }
 
     /// Ends when the plan needs no more offers or each session has had one, and all have been answered.
@@ -62,6 +69,7 @@ impl<'a> Offers<'a> {
             match offer.and_then(|offer| round.find(|session| session.offer(offer))) {
                 Some(session) => {
                     self.open.push((session, Instant::now()));
+                    self.asked = self.asked.saturating_add(1);
                     self.next_at = self.next_at.max(Instant::now() - TICK) + gap;
                 }
                 None if self.open.is_empty() => return,
@@ -74,6 +82,19 @@ impl<'a> Offers<'a> {
     pub(crate) fn take_answers(&mut self) -> Answers {
         self.collect();
         mem::take(&mut self.answers)
+    }
+
+    /// How many offers have been made since the last call.
+    pub(crate) fn take_asked(&mut self) -> u32 {
+        mem::take(&mut self.asked)
+    }
+
+    /// Ends when each offer has been answered or has lapsed.
+    pub(crate) async fn await_answers(&mut self) {
+        while !self.open.is_empty() {
+            sleep(TICK).await;
+            self.collect();
+        }
     }
 
     fn collect(&mut self) {

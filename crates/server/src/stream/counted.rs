@@ -166,12 +166,12 @@ impl AsyncRead for Stream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         self.get_mut().poll_uncut(Half::Read, cx, |Parts { guard, transport, departing }, cx| {
-            let read = Pin::new(&mut *transport).poll_read(cx, buffer);
+            if let Some(departing) = departing {
+                return departing.poll_read(guard, transport, cx, buffer);
+            }
+            let read = Pin::new(transport).poll_read(cx, buffer);
             if read.is_ready() {
                 guard.note_activity(Instant::now().into());
-            }
-            if let Some(departing) = departing {
-                departing.advance(guard, transport);
             }
             read
         })

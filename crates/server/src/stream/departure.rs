@@ -4,7 +4,8 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::AsyncWrite;
+use bytes::Buf;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep_until};
 use zklb_wire::{Departure, Follower, Phase};
 use zklb_zk::sys::Transport;
@@ -22,10 +23,14 @@ pub(super) struct Departing {
 impl Departing {
     /// Sends the request as far as it can if it is due, and has the stream's tasks woken when there is more to do.
     pub(super) fn advance(&mut self, guard: &mut StreamGuard, transport: &mut Transport) {
+        // The application meets any error at its next read or write.
+        if !matches!(self.poll_sent(guard, transport), Poll::Ready(Ok(()))) {
+            return;
+        }
         let now = Instant::now().into();
         let due_at = guard.with_follower(now, |follower| {
             let follower = follower?;
-            self.unsent = follower.depart(now).or(self.unsent);
+            self.unsent = follower.depart(now);
             follower.due_at().filter(|at| *at > now)
         });
         if let Some(at) = due_at.map(Instant::from) {
@@ -36,7 +41,6 @@ impl Departing {
                 waker.wake();
             }
         }
-        // The application meets any error at its next read or write.
         let _ = self.poll_sent(guard, transport);
     }
 
@@ -54,12 +58,36 @@ impl Departing {
         while !bytes.is_empty() {
             match ready!(transport.as_mut().poll_write(cx, bytes))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                written => *bytes = &bytes[written..],
+                written => bytes.advance(written),
             }
         }
         ready!(if *ends_output { transport.poll_shutdown(cx) } else { transport.poll_flush(cx) })?;
         self.unsent = None;
         Poll::Ready(Ok(()))
+    }
+
+    /// Reads the client's bytes, less those that may no longer reach the application.
+    pub(super) fn poll_read(
+        &mut self,
+        guard: &mut StreamGuard,
+        transport: &mut Transport,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (start, now) = (buffer.filled().len(), Instant::now().into());
+        let mut read = Pin::new(&mut *transport).poll_read(cx, buffer);
+        if let bytes @ [_, ..] = &buffer.filled()[start..] {
+            guard.note_activity(now);
+            if !guard
+                .with_follower(now, |follower| follower.is_none_or(|it| it.follow_client(bytes)))
+            {
+                buffer.set_filled(start);
+                cx.waker().wake_by_ref();
+                read = Poll::Pending;
+            }
+        }
+        self.advance(guard, transport);
+        read
     }
 
     /// Writes the application's `bytes`, or those of them that come before the request.
@@ -79,6 +107,7 @@ impl Departing {
             }
             _ => Some(bytes.len()),
         };
+        ready!(self.poll_sent(guard, transport))?;
         if guard.with_follower(now, before_request) == Some(0) {
             self.advance(guard, transport);
         }

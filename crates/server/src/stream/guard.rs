@@ -50,9 +50,9 @@ impl StreamGuard {
         }
     }
 
-    /// Has `waker` woken when the stream is cut off or asked to leave.
+    /// Has the first `waker` that it is given woken when the stream is asked to leave, and when it is cut off.
     pub fn watch(&self, waker: &Waker) {
-        self.wake_on_cut(Half::Read, waker);
+        self.signals.watcher.get_or_init(|| waker.clone());
     }
 
     /// Whether no more bytes may pass. It reads the clock of an active/standby server's lease, because after a
@@ -81,7 +81,7 @@ impl StreamGuard {
         }
     }
 
-    /// Lends out the follower of the bytes to the client, while there is anything for one to do.
+    /// Lends out the follower of its bytes, while there is anything for one to do.
     pub fn with_follower<T>(
         &mut self,
         now: Instant,

@@ -1,8 +1,8 @@
 //! What a stream, its task and the session table share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::task::Wake;
+use std::sync::{Arc, OnceLock};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
@@ -37,6 +37,8 @@ pub(super) struct Signals {
     changed: Notify,
     /// One for each [`Half`].
     pub(super) wakers: [AtomicWaker; 2],
+    /// That of a relay, which does not register again each time that it has been woken.
+    pub(super) watcher: OnceLock<Waker>,
 }
 
 #[derive(Debug, Default)]
@@ -49,7 +51,7 @@ struct Request {
 
 impl Signals {
     pub(super) fn new(progress: Progress, counter: Arc<ConnectionCounter>) -> Arc<Self> {
-        let (can_leave, is_followed, is_asked, is_cut, active_after, changed, wakers) =
+        let (can_leave, is_followed, is_asked, is_cut, active_after, changed, wakers, watcher) =
             Default::default();
         let (request, opened_at) =
             (Request { progress, ..Request::default() }.into(), Instant::now());
@@ -64,6 +66,7 @@ impl Signals {
             active_after,
             changed,
             wakers,
+            watcher,
         })
     }
 
@@ -71,6 +74,7 @@ impl Signals {
         flag.store(true, Ordering::Release);
         self.changed.notify_waiters();
         self.wakers.iter().for_each(AtomicWaker::wake);
+        self.watcher.get().into_iter().for_each(Waker::wake_by_ref);
     }
 
     pub(super) fn note_activity(&self, at: Instant) {

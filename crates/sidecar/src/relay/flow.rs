@@ -37,6 +37,14 @@ enum Backlog {
     Spliced(Pipe),
 }
 
+/// A follower, by the direction of the bytes that it is shown.
+pub(crate) enum Following<'a> {
+    Neither,
+    Client(&'a mut Follower),
+    /// Its request to leave goes among these bytes when that is due.
+    Server(&'a mut Follower),
+}
+
 pub(crate) struct Flow {
     backlog: Option<Backlog>,
     /// Whether the last read was large, so that the next one probably is.
@@ -64,12 +72,11 @@ impl Flow {
         !self.has_ended && self.backlog.is_none()
     }
 
-    /// The bytes go through any `follower`, and its request to leave goes among them when that is due.
     pub(crate) fn pass(
         &mut self,
         source: &mut End,
         sink: &mut End,
-        mut follower: Option<&mut Follower>,
+        mut following: Following<'_>,
         cx: &mut Context<'_>,
     ) -> Result<Stop, FlowError> {
         let mut passed = 0;
@@ -82,7 +89,8 @@ impl Flow {
                 sink.end_output();
             }
             if !source.readable {
-                let Some(departure) = follower.as_mut().and_then(|it| it.depart(cx.now)) else {
+                let Following::Server(follower) = &mut following else { return Ok(Stop::Blocked) };
+                let Some(departure) = follower.depart(cx.now) else {
                     return Ok(Stop::Blocked);
                 };
                 self.queue(&[], departure, &[]);
@@ -92,13 +100,13 @@ impl Flow {
                 return Ok(Stop::TurnIsOver);
             }
             let may_splice = self.bulk
-                && follower.is_none()
+                && matches!(following, Following::Neither)
                 && !source.has_marks
                 && source.is_plain()
                 && sink.is_plain();
             let read = match may_splice.then(Pipe::borrow).flatten() {
                 Some(pipe) => self.splice(source, pipe).map_err(FlowError::Source)?,
-                None => self.copy(source, sink, follower.as_deref_mut(), cx)?,
+                None => self.copy(source, sink, &mut following, cx)?,
             };
             if let Some(read) = read {
                 self.bulk = read >= BULK;
@@ -120,7 +128,7 @@ impl Flow {
         &mut self,
         source: &mut End,
         sink: &mut End,
-        follower: Option<&mut Follower>,
+        following: &mut Following<'_>,
         cx: &mut Context<'_>,
     ) -> Result<Option<usize>, FlowError> {
         let Some(read) = source.read(cx.buffer).map_err(FlowError::Source)? else {
@@ -128,10 +136,15 @@ impl Flow {
         };
         let bytes = &cx.buffer[..read];
         self.has_ended = read == 0;
-        if read == 0 || follower.as_ref().is_some_and(|it| it.phase() == Phase::Closed) {
+        let may_pass = match following {
+            Following::Neither => true,
+            Following::Client(follower) => follower.follow_client(bytes),
+            Following::Server(follower) => follower.phase() != Phase::Closed,
+        };
+        if read == 0 || !may_pass {
             return Ok(Some(read));
         }
-        if let Some(follower) = follower {
+        if let Following::Server(follower) = following {
             follower.note_activity(cx.now);
             let (before, after) = bytes.split_at(follower.follow(bytes, cx.now));
             if let Some(departure) = follower.depart(cx.now) {
@@ -149,7 +162,7 @@ impl Flow {
     }
 
     fn queue(&mut self, before: &[u8], Departure { bytes, ends_output }: Departure, after: &[u8]) {
-        let all = [before, bytes, after].concat();
+        let all = [before, &bytes, after].concat();
         (self.backlog, self.ends_early) =
             ((!all.is_empty()).then(|| Backlog::Copied(all.into())), ends_output);
     }

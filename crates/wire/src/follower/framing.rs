@@ -10,7 +10,7 @@ pub(super) trait Framing {
     fn is_between_messages(&self) -> bool;
 
     /// The request to leave, and the phase that follows it.
-    fn departure(&self) -> (Departure, Phase);
+    fn depart(&mut self) -> (Departure, Phase);
 }
 
 pub(super) enum Verdict {

@@ -49,8 +49,8 @@ impl Framing for Mqtt {
         self.header.is_empty()
     }
 
-    fn departure(&self) -> (Departure, Phase) {
+    fn depart(&mut self) -> (Departure, Phase) {
         let bytes = if self.is_version_5 == Some(true) { USE_ANOTHER_SERVER } else { &[] };
-        (Departure { bytes, ends_output: true }, Phase::Closed)
+        (Departure { bytes: bytes.into(), ends_output: true }, Phase::Closed)
     }
 }

@@ -95,7 +95,7 @@ fn relayed<'a>(protocol: StreamProtocol, pieces: impl IntoIterator<Item = &'a [u
     let (mut follower, mut output, now) = (Follower::new(protocol), Vec::new(), Instant::now());
     for mut piece in pieces {
         loop {
-            output.extend(follower.depart(now).map_or(&[][..], |it| it.bytes));
+            output.extend(follower.depart(now).map(|it| it.bytes).unwrap_or_default());
             if piece.is_empty() || follower.phase() == Phase::Closed {
                 break;
             }
@@ -105,7 +105,7 @@ fn relayed<'a>(protocol: StreamProtocol, pieces: impl IntoIterator<Item = &'a [u
         if follower.phase() == Phase::Open {
             follower.ask(now - PATIENCE);
         }
-        output.extend(follower.depart(now).map_or(&[][..], |it| it.bytes));
+        output.extend(follower.depart(now).map(|it| it.bytes).unwrap_or_default());
     }
     output
 }
@@ -132,7 +132,7 @@ proptest! {
             let mut follower = Follower::new(script.protocol);
             all.chunks(size).for_each(|piece| follower.follow_sent(piece));
             follower.ask(Instant::now() - PATIENCE);
-            prop_assert_eq!(follower.depart(Instant::now()).map(|it| it.bytes), Some(script.request));
+            prop_assert_eq!(follower.depart(Instant::now()).map(|it| it.bytes), Some(script.request.into()));
         }
     }
 }
@@ -177,8 +177,50 @@ fn the_request_waits_for_a_quiet_moment_but_not_for_ever() {
     };
     assert_eq!(due_after(StreamProtocol::WebSocket, UPGRADE, QUIET), QUIET * 2);
     assert_eq!(due_after(StreamProtocol::WebSocket, UPGRADE, PATIENCE), PATIENCE);
-    let streaming = [http2_frame(4, 0, 0, b""), http2_frame(1, 4, 3, b"")].concat();
-    assert_eq!(due_after(StreamProtocol::Grpc, &streaming, QUIET), PATIENCE);
-    let ended = [streaming, http2_frame(1, 5, 3, b"")].concat();
-    assert_eq!(due_after(StreamProtocol::Grpc, &ended, QUIET), QUIET * 2);
+}
+
+/// An HTTP/2 connection whose client has sent `frames`, in pieces of `size`, and has been asked to leave at `now`.
+fn asked_after(frames: &[Vec<u8>], size: usize, now: Instant) -> Follower {
+    let mut follower = Follower::new(StreamProtocol::Grpc);
+    let all = [&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &frames.concat()].concat();
+    assert!(all.chunks(size).all(|piece| follower.follow_client(piece)));
+    follower.follow_sent(&http2_frame(4, 0, 0, b""));
+    follower.ask(now);
+    follower
+}
+
+#[test]
+fn an_http2_connection_ends_once_its_calls_have_been_answered_or_cancelled() {
+    let (call, now) = (|stream| http2_frame(1, 4, stream, &[1; 20]), Instant::now());
+    for size in 1..100 {
+        let mut follower = asked_after(&[call(1), call(3), call(3)], size, now);
+        assert_eq!(follower.due_at(), Some(now + PATIENCE));
+        assert_eq!(follower.depart(now + PATIENCE).unwrap().bytes, GOAWAY);
+        follower.follow_sent(&http2_frame(1, 5, 3, b""));
+        assert_eq!(follower.due_at(), None, "the first call has had no answer");
+        assert!(follower.follow_client(&http2_frame(3, 0, 1, &[0; 4])));
+        assert_eq!(follower.due_at(), Some(now + PATIENCE + GRACE));
+
+        let bytes = http2_frame(7, 0, 0, &[0, 0, 0, 3, 0, 0, 0, 0]).into();
+        assert_eq!(
+            follower.depart(now + PATIENCE + GRACE),
+            Some(Departure { bytes, ends_output: true })
+        );
+        assert!(!follower.follow_client(&call(5)));
+    }
+}
+
+#[test]
+fn an_http2_connection_is_left_open_if_its_calls_cannot_be_told() {
+    let now = Instant::now();
+    let mut pushed_to = asked_after(&[], 99, now);
+    pushed_to.follow_sent(&http2_frame(5, 4, 1, &[0, 0, 0, 2]));
+    let frames = |kind| {
+        (0..2000_u32).map(move |it| [&[0, 0, 0, kind, 4][..], &(2 * it + 1).to_be_bytes()].concat())
+    };
+    let crowded = asked_after(&Vec::from_iter(frames(1).chain(frames(3))), 99, now);
+    for mut follower in [pushed_to, crowded] {
+        assert_eq!(follower.depart(now).unwrap().bytes, GOAWAY);
+        assert_eq!(follower.due_at(), None);
+    }
 }

@@ -74,8 +74,8 @@ impl Framing for WebSocket {
         matches!(self, Self::Frames { header, in_message: false } if header.is_empty())
     }
 
-    fn departure(&self) -> (Departure, Phase) {
-        (Departure { bytes: SERVICE_RESTART, ends_output: false }, Phase::Closed)
+    fn depart(&mut self) -> (Departure, Phase) {
+        (Departure { bytes: SERVICE_RESTART.into(), ends_output: false }, Phase::Closed)
     }
 }
 

@@ -67,8 +67,11 @@ impl<K: Ord + Clone> Roster<K> {
         let before = state(self);
         self.judge(server, now, |breaker, rules| breaker.hung_up(stands_out, rules, now));
         // The others may have seemed worse only because a client that every server turns away reached them first.
+        // One that hangs up in silence is still worse than one that has spoken.
         if !stands_out && before == Some(BreakerState::Closed) {
-            let unsound = self.entries().filter(|(_, it)| !is_sound(it));
+            let unsound = self
+                .entries()
+                .filter(|(_, it)| !is_sound(it) && (it.breaker.has_spoken || !has_spoken));
             for other in Vec::from_iter(unsound.map(|(key, _)| key.clone())) {
                 self.judge(&other, now, |breaker, rules| breaker.forgive_hang_ups(rules, now));
             }
@@ -128,5 +131,7 @@ mod tests {
             |server, has_spoken| roster.received(&server, Reception::HungUp { has_spoken }, now);
         assert!(![0, 1, 0, 1, 0, 1, 0, 1].into_iter().any(|server| opens(server, true)));
         assert_eq!([opens(0, false), opens(0, false)], [false, true]);
+        opens(1, true);
+        assert!(roster.has_tripped(&0));
     }
 }

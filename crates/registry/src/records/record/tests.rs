@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn decode(data: &str) -> Result<Record, RecordError> {
