@@ -22,6 +22,7 @@ mod proxy;
 mod runner;
 mod serving;
 pub mod simulation;
+pub mod stock;
 mod wait;
 mod work_server;
 

@@ -27,8 +27,18 @@ impl Program {
         std::fs::write(folder.path().join("config"), fill(config) + "\n").unwrap();
         let command = fill(command);
         let words = Vec::from_iter(command.split_whitespace());
-        let process = Process::spawn(Command::new(words[0]).args(&words[1..]).current_dir(&folder));
-        eventually(words[0], async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+        Self::spawn_in(folder, port, Command::new(words[0]).args(&words[1..])).await
+    }
+
+    /// Runs `command` as it is, and waits until it listens on `port`.
+    pub async fn spawn(port: u16, command: &mut Command) -> Self {
+        Self::spawn_in(TempDir::new().unwrap(), port, command).await
+    }
+
+    async fn spawn_in(folder: TempDir, port: u16, command: &mut Command) -> Self {
+        let (process, what) =
+            (Process::spawn(command.current_dir(&folder)), format!("{command:?}"));
+        eventually(&what, async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
         Self { port, process, _folder: folder }
     }
 

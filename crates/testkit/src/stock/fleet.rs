@@ -1,0 +1,116 @@
+//! Stock servers that join and restart as they would in a deploy.
+
+use std::array;
+
+use rustix::process::Signal;
+use zklb_localzk::free_port;
+
+use super::clients::Clients;
+use super::servers::StockServer;
+use crate::cluster::Cluster;
+use crate::program::Program;
+use crate::wait::eventually_eq;
+use crate::work_server::WorkServer;
+
+const MOST: usize = 4;
+
+/// Up to four server programs, each perhaps behind a forwarder. Their ports are fixed from the start, so that a
+/// balancer can list those that have yet to join.
+pub struct Fleet<'a> {
+    cluster: &'a Cluster,
+    server: StockServer,
+    forwarder_flags: Option<String>,
+    program_ports: [u16; MOST],
+    forwarder_ports: [u16; MOST],
+    members: Vec<Member>,
+}
+
+struct Member {
+    forwarder: Option<WorkServer>,
+    program: Program,
+}
+
+impl<'a> Fleet<'a> {
+    /// Starts `count` programs, and if there are `forwarder_flags` a forwarder for each.
+    pub async fn start(
+        cluster: &'a Cluster,
+        server: StockServer,
+        count: usize,
+        forwarder_flags: Option<&str>,
+    ) -> Self {
+        let ports = || array::from_fn(|_| free_port().unwrap());
+        let mut fleet = Self {
+            cluster,
+            server,
+            forwarder_flags: forwarder_flags.map(Into::into),
+            program_ports: ports(),
+            forwarder_ports: ports(),
+            members: Vec::new(),
+        };
+        for _ in 0..count {
+            fleet.add().await;
+        }
+        fleet
+    }
+
+    /// The ports of the programs that have joined.
+    pub fn ports(&self) -> &[u16] {
+        &self.program_ports[..self.members.len()]
+    }
+
+    /// Where each takes connections, whether or not it has joined.
+    pub fn front_ports(&self) -> [u16; MOST] {
+        if self.forwarder_flags.is_some() { self.forwarder_ports } else { self.program_ports }
+    }
+
+    /// Starts one more.
+    pub async fn add(&mut self) {
+        let member = self.start_member(self.members.len()).await;
+        self.members.push(member);
+    }
+
+    /// Stops a forwarder and then its program, each by SIGTERM. Starts both again once `clients` are elsewhere.
+    pub async fn restart(&mut self, index: usize, clients: &Clients) {
+        let Member { forwarder, program } = &mut self.members[index];
+        if let Some(forwarder) = forwarder {
+            forwarder.signal(Signal::TERM);
+            assert!(forwarder.exit().await.success());
+        }
+        program.signal(Signal::TERM);
+        program.exit().await;
+        let left = async || clients.counts(&[program.port])[0];
+        eventually_eq("the clients of a stopped server", 0, left).await;
+        self.members[index] = self.start_member(index).await;
+    }
+
+    async fn start_member(&self, index: usize) -> Member {
+        let program = self.server.start(self.program_ports[index]).await;
+        let Some(flags) = &self.forwarder_flags else {
+            return Member { forwarder: None, program };
+        };
+        let flags = format!("--forward {} {flags}", program.port);
+        let forwarder = self.cluster.server_on(self.forwarder_ports[index], &flags).await;
+        forwarder.logs("registered as").await;
+        Member { forwarder: Some(forwarder), program }
+    }
+
+    /// Starts HAProxy in front, with the algorithm `balance`, and with `options` for each server.
+    pub async fn haproxy(&self, balance: &str, options: &str) -> Program {
+        let server = |port| format!("\nserver s{port} 127.0.0.1:{port} {options}");
+        let config = format!(
+            "listen fleet
+               mode tcp
+               bind 127.0.0.1:PORT
+               maxconn 1000
+               balance {balance}
+               timeout connect 5s
+               timeout client 1h
+               timeout server 1h
+               retries 3
+               option redispatch 1
+               default-server check inter 500ms{}",
+            String::from_iter(self.front_ports().map(server))
+        );
+        Program::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", &config).await
+    }
+}

@@ -1,0 +1,46 @@
+//! The stock server programs. Each tells its clients its port.
+
+use std::time::Duration;
+
+use super::python;
+use crate::process::Process;
+use crate::program::Program;
+
+/// A server program that knows nothing of zklb.
+#[derive(Clone, Copy)]
+pub enum StockServer {
+    /// Python's grpcio.
+    Grpcio,
+    /// The same, with a maximum connection age.
+    GrpcioWithMaxAge(Duration),
+    /// Python's websockets.
+    Websockets,
+    /// The MQTT broker.
+    Mosquitto,
+}
+
+impl StockServer {
+    /// Starts one on `port`, and waits until it serves.
+    pub async fn start(self, port: u16) -> Program {
+        let script = |name| {
+            let mut command = python(name);
+            command.arg(port.to_string());
+            command
+        };
+        match self {
+            Self::Grpcio => Program::spawn(port, &mut script("grpc/server.py")).await,
+            Self::GrpcioWithMaxAge(age) => {
+                let age = age.as_millis().to_string();
+                Program::spawn(port, script("grpc/server.py").arg(age)).await
+            }
+            Self::Websockets => Program::spawn(port, &mut script("websocket/server.py")).await,
+            Self::Mosquitto => {
+                let config = "listener PORT 127.0.0.1\nallow_anonymous true";
+                let broker = Program::start(port, "/usr/sbin/mosquitto -c config", config).await;
+                let to = format!("-h 127.0.0.1 -p {port} -t broker");
+                Process::run(&format!("mosquitto_pub {to} -q 1 --retain -m {port}")).await;
+                broker
+            }
+        }
+    }
+}
