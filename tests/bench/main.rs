@@ -16,6 +16,7 @@ mod network;
 mod nginx;
 mod observed;
 mod pick;
+mod protocols;
 mod recipes;
 mod redialer;
 mod relay;
@@ -36,6 +37,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, ValueEnum};
 use zklb_testkit::Mood;
 
+use crate::protocols::tonic_client;
 use crate::table::Table;
 
 /// Measures zklb beside its peers, in turns.
@@ -80,10 +82,13 @@ enum Case {
     Failing,
     Slow,
     Observed,
+    Grpc,
+    Websocket,
     RelaySmall,
     RelayBulk,
     RelayNew,
     RelayIdle,
+    RelayProtocol,
     Locks,
     #[value(name = "locks-1")]
     LocksOnOneNode,
@@ -139,10 +144,13 @@ impl Case {
             Self::Failing => breaker::run(Mood::Failing).await,
             Self::Slow => breaker::run(Mood::Slow(Duration::from_secs(1))).await,
             Self::Observed => observed::run().await,
+            Self::Grpc => protocols::grpc::run().await,
+            Self::Websocket => protocols::websocket::run().await,
             Self::RelaySmall => relay::small().await,
             Self::RelayBulk => relay::bulk().await,
             Self::RelayNew => relay::new().await,
             Self::RelayIdle => relay::idle().await,
+            Self::RelayProtocol => protocols::relay::run().await,
             Self::Locks => recipes::run(3).await,
             Self::LocksOnOneNode => recipes::run(1).await,
             Self::FleetSessions => fleet::sessions().await,
@@ -171,6 +179,9 @@ async fn main() {
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         [bare::ROLE, kind, "--port", port] => bare::serve(kind, port.parse().unwrap()).await,
         [landing::ROLE, ref client @ ..] => landing::client(client).await,
+        [tonic_client::ROLE, port, count, calls] => {
+            tonic_client::run(port.parse().unwrap(), count.parse().unwrap(), calls).await
+        }
         _ => {}
     }
     let mut flags = Flags::parse();
