@@ -64,8 +64,9 @@ impl Tonic {
         let acceptor = Acceptor::bind(settings, 0).await.unwrap();
         let (port, (stop, stopping)) = (acceptor.local_addr().port(), oneshot::channel());
         acceptor.stop_on(async { _ = stopping.await });
-        eventually("its record", async || acceptor.monitor().ready().is_ok()).await;
-        Self { port, stop, task: tokio::spawn(serve_tonic(port, acceptor)) }
+        let (monitor, task) = (acceptor.monitor(), tokio::spawn(serve_tonic(port, acceptor)));
+        eventually("its record", async || monitor.ready().is_ok()).await;
+        Self { port, stop, task }
     }
 }
 
