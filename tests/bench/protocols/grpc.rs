@@ -20,8 +20,9 @@ const RECONNECTS: &str = "reconnects once a server is added, in 10 s or until le
 #[derive(Clone, Copy)]
 enum Balancer {
     Listener,
-    /// `--plain` forwarders, behind HAProxy's `balance random`.
-    Plain,
+    /// `--plain` forwarders, behind HAProxy with this algorithm. Its `random` takes the less loaded of two
+    /// servers, whereas `random(1)` ignores load.
+    Plain(&'static str),
     /// With `balance leastconn`.
     HaProxy,
     /// The same, and the servers have a maximum connection age.
@@ -38,9 +39,10 @@ pub async fn run() -> Table {
         ("zklb, Java", Listener, Clients::grpc_java),
         ("zklb, tonic", Listener, tonic_client::mixed),
         ("zklb, tonic, unary only", Listener, tonic_client::unary),
-        ("zklb --plain, grpcio", Plain, Clients::grpcio),
-        ("zklb --plain, Java", Plain, Clients::grpc_java),
-        ("zklb --plain, tonic", Plain, tonic_client::mixed),
+        ("zklb --plain, grpcio", Plain("random"), Clients::grpcio),
+        ("zklb --plain, Java", Plain("random"), Clients::grpc_java),
+        ("zklb --plain, tonic", Plain("random"), tonic_client::mixed),
+        ("--plain, random(1), grpcio", Plain("random(1)"), Clients::grpcio),
         ("HAProxy, grpcio", HaProxy, Clients::grpcio),
         ("age of 8 s, grpcio", MaxAge, Clients::grpcio),
     ];
@@ -65,7 +67,7 @@ async fn deploy(
     let service = format!("--service grpc-{}", fastrand::u32(..));
     let (server, flags) = match balancer {
         Balancer::Listener => (StockServer::Grpcio, Some(format!("{service} --protocol grpc"))),
-        Balancer::Plain => {
+        Balancer::Plain(_) => {
             (StockServer::Grpcio, Some(format!("{service} --protocol grpc --plain")))
         }
         Balancer::HaProxy => (StockServer::Grpcio, None),
@@ -75,7 +77,7 @@ async fn deploy(
     let mut fleet = Fleet::start(cluster, server, 3, flags.as_deref()).await;
     let (listener, haproxy) = match balancer {
         Balancer::Listener => (Some(cluster.listener(&service).await), None),
-        Balancer::Plain => (None, Some(fleet.haproxy("random", "").await)),
+        Balancer::Plain(balance) => (None, Some(fleet.haproxy(balance, "").await)),
         _ => (None, Some(fleet.haproxy("leastconn", "").await)),
     };
     let port = listener.as_ref().map(|it| it.port).or(haproxy.as_ref().map(|it| it.port));
