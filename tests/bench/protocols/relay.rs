@@ -26,9 +26,9 @@ struct Load {
 }
 
 const SMALL: Load =
-    Load { unit: "request with 64 B in reply", connections: 50, requests: 200, reply_size: 64 };
+    Load { unit: "request with 64 B in reply", connections: 50, requests: 100, reply_size: 64 };
 const BULK: Load =
-    Load { unit: "reply of 1 MB", connections: 1, requests: 200, reply_size: 1_000_000 };
+    Load { unit: "reply of 1 MB", connections: 1, requests: 100, reply_size: 1_000_000 };
 
 pub async fn run() -> Table {
     let mut table = Table::new("a forwarder's one thread, behind a listener");
