@@ -51,7 +51,7 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("work-server --forward redis", "has no port"),
         ("work-server --forward 1 --observe 2", "cannot be used with"),
         ("work-server --forward 1 --check-send \\q", "the escapes are"),
-        ("work-server --forward 1 --rebalance-rate 5", "needs --rebalance-streams"),
+        ("work-server --forward 1 --rebalance-rate 5", "needs --protocol or --rebalance-streams"),
         ("work-server --observe 1 --rebalance-streams", "off the data path"),
         ("work-server --observe 192.0.2.250:1", "not on this machine"),
         ("work-server --check-expect ok", "needs --forward or --observe"),
