@@ -1,6 +1,7 @@
 //! What each server publishes of itself, and how it is written and read.
 
 pub(crate) mod folder;
+mod node;
 pub(crate) mod record;
 pub(crate) mod registration;
 pub(crate) mod sample;

@@ -22,11 +22,11 @@ pub struct Registry {
 impl Registry {
     /// Starts connecting in the background. Needs a tokio runtime.
     pub fn open(service: Service) -> Self {
-        Self {
-            zk: ZooKeeper::open(service.zookeeper().clone()),
-            service,
-            has_seen_spring: Arc::default(),
-        }
+        let zk = match &service.session {
+            Some(session) => session.share(),
+            None => ZooKeeper::open(service.zookeeper().clone()),
+        };
+        Self { zk, service, has_seen_spring: Arc::default() }
     }
 
     /// The service.

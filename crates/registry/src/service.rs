@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use zklb_zk::{Config, ConnectString, NodePath, ParseError};
+use zklb_zk::{Config, ConnectString, NodePath, ParseError, ZooKeeper};
 
 use crate::settings::MAX_RECORD;
 
@@ -12,6 +12,8 @@ const DEFAULT_REGISTRY_PATH: &str = "/services";
 #[derive(Clone, Debug)]
 pub struct Service {
     zk: Box<Config>,
+    /// The session to use in place of one of its own.
+    pub(crate) session: Option<Box<ZooKeeper>>,
     pub(crate) registry_path: NodePath,
     name: String,
     /// `name`, known to be a valid step of a path.
@@ -30,6 +32,7 @@ impl Service {
         let name = name.trim();
         Ok(Self {
             zk: zk.into(),
+            session: None,
             registry_path: DEFAULT_REGISTRY_PATH.parse()?,
             name: name.into(),
             step: NodePath::default().child(name)?,
@@ -53,6 +56,14 @@ impl Service {
     /// Readers skip a record of more bytes than this. The default is 64 KiB.
     pub fn max_record(mut self, bytes: usize) -> Self {
         self.max_record = bytes;
+        self
+    }
+
+    /// Has its servers and clients share `session`, which must be on the same ensemble.
+    // For the agent, whose roles have one session between them.
+    #[doc(hidden)]
+    pub fn sharing(mut self, session: ZooKeeper) -> Self {
+        self.session = Some(session.into());
         self
     }
 

@@ -34,7 +34,7 @@ pub use config::path::NodePath;
 pub use config::{Config, DEFAULT_SESSION_TIMEOUT, SESSION_TIMEOUTS};
 pub use lease::{Lease, barrier};
 pub use retry::{is_transient, pauses};
-pub use session::ZooKeeper;
+pub use session::{Ephemeral, ZooKeeper};
 #[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zookeeper_client;

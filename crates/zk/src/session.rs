@@ -7,6 +7,7 @@ mod connection;
 mod connector;
 mod diagnosis;
 mod nodes;
+mod share;
 mod supervisor;
 
 use std::sync::Arc;
@@ -25,6 +26,8 @@ use crate::lease::Lease;
 use crate::lease::ledger::Ledger;
 use crate::retry::{is_transient, pauses};
 use crate::session::connection::Connection;
+pub use crate::session::share::Ephemeral;
+use crate::session::share::Share;
 use crate::session::supervisor::Supervisor;
 
 /// A ZooKeeper session that is reconnected, and replaced when it expires, until it is closed or its
@@ -37,6 +40,7 @@ pub struct ZooKeeper {
     pub(crate) config: Arc<Config>,
     pub(crate) acl: Arc<Grants>,
     stop: Arc<DropGuard>,
+    share: Option<Arc<Share>>,
 }
 
 impl ZooKeeper {
@@ -58,7 +62,8 @@ impl ZooKeeper {
             (supervisor.connection.subscribe(), supervisor.ledger.subscribe());
         let (rejection, acl) = (supervisor.connector.rejection.subscribe(), config.acl().into());
         crate::sys::spawn(supervisor.run(stop.clone()));
-        Self { connection, ledger, rejection, config, acl, stop: Arc::new(stop.drop_guard()) }
+        let stop = Arc::new(stop.drop_guard());
+        Self { connection, ledger, rejection, config, acl, stop, share: None }
     }
 
     /// `path` below the connect string's chroot. Clients see the whole tree, so a missing chroot is
@@ -69,7 +74,8 @@ impl ZooKeeper {
 
     /// The client, if it is connected now.
     pub fn current(&self) -> Option<Client> {
-        self.connection.borrow().as_ref().map(|connection| connection.client.clone())
+        let connection = self.connection.borrow();
+        connection.as_ref().filter(|_| !self.is_closed_share()).map(|it| it.client.clone())
     }
 
     /// Waits until there is a connected client. After [`Self::close`] there never is.
@@ -85,8 +91,8 @@ impl ZooKeeper {
         let is_open =
             |now: &Option<Connection>| now.as_ref().is_some_and(|it| !it.lost.is_cancelled());
         match connection.wait_for(is_open).await.ok().and_then(|now| now.clone()) {
-            Some(connection) => connection,
-            None => std::future::pending().await,
+            Some(connection) if !self.is_closed_share() => connection,
+            _ => std::future::pending().await,
         }
     }
 
@@ -163,10 +169,18 @@ impl ZooKeeper {
         self.stop.token().cancel();
     }
 
+    /// Waits until [`Self::begin_close`] has been called.
+    pub async fn closing(&self) {
+        self.stop.token().cancelled().await;
+    }
+
     /// Ends the session, which removes its ephemeral nodes at once. Waits up to a second for
     /// ZooKeeper to confirm, and for borrowed clients to be dropped.
     pub async fn close(&self) {
         self.begin_close();
+        if let Some(share) = &self.share {
+            return share.close().await;
+        }
         let mut connection = self.connection.clone();
         while connection.changed().await.is_ok() {}
     }

@@ -31,7 +31,10 @@ impl Company {
         let (folder, registry, size) =
             (registry.own("listeners"), registry.clone(), Arc::default());
         let (id, found) = (sys::unique_id().to_string(), Arc::clone(&size));
+        let zk = registry.zookeeper().clone();
+        let node = zk.ephemeral(folder.child(&id).unwrap_or_default());
         let member = async move {
+            node.creating();
             let mut backoff = Backoff::new(&registry, format!("register under {folder}"));
             loop {
                 let error = registry
@@ -40,6 +43,12 @@ impl Company {
                     })
                     .await;
                 backoff.wait_after(error).await;
+            }
+        };
+        let member = async move {
+            tokio::select! {
+                () = zk.closing() => {}
+                () = member => {}
             }
         };
         Self { size, _member: AbortOnDropHandle::new(sys::spawn(member)) }

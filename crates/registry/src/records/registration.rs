@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -9,11 +10,11 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_balance::write_gap;
-use zklb_log::info;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
-use zklb_zk::{NodePath, sys};
+use zklb_zk::sys;
+use zklb_zk::zookeeper_client::{Client, Error};
 
 use crate::backoff::Backoff;
+use crate::records::node::Node;
 use crate::records::record::{Protocol, Record, State};
 use crate::registry::Registry;
 
@@ -26,12 +27,14 @@ const FLEET_SIZE_HOLDS: Duration = Duration::from_secs(2);
 const NOTICE: Duration = Duration::from_millis(250);
 
 /// A record in ZooKeeper. It is written again whenever it changes, and whenever it is deleted,
-/// overwritten or lost with its session. It goes when its [`Registry`] is closed.
+/// overwritten or lost with its session. It goes when it is dropped and its [`Registry`] is closed.
 #[derive(Debug)]
 pub struct Registration {
     id: String,
     written: CancellationToken,
-    _writer: AbortOnDropHandle<()>,
+    settled: CancellationToken,
+    writer: AbortOnDropHandle<()>,
+    _node: Arc<Node>,
 }
 
 impl Registration {
@@ -42,16 +45,26 @@ impl Registration {
         source: watch::Receiver<T>,
         describe: impl Fn(&T) -> Option<Record> + Send + Sync + 'static,
     ) -> Self {
-        let (id, folder) = (sys::unique_id().to_string(), registry.folder());
+        Self::start_as(sys::unique_id().to_string(), registry, source, describe)
+    }
+
+    /// The same under a given name. A record of that name is replaced in one step, so it never lapses.
+    pub fn start_as<T: Send + Sync + 'static>(
+        id: String,
+        registry: &Registry,
+        source: watch::Receiver<T>,
+        describe: impl Fn(&T) -> Option<Record> + Send + Sync + 'static,
+    ) -> Self {
+        let folder = registry.folder();
         let backoff = Backoff::new(registry, format!("register under {folder}"));
-        let node = Node { registry: registry.clone(), path: folder.child(&id).unwrap_or_default() };
+        let node = Arc::new(Node::new(registry, folder.child(&id).unwrap_or_default()));
         let name = registry.service().name().to_owned();
         let registered_ms = sys::unix_time().as_millis() as u64;
         let own_id = id.clone();
         let encode = move |record: &Record| record.encode(&name, &own_id, registered_ms);
-        let written = CancellationToken::new();
+        let [written, settled] = <[CancellationToken; 2]>::default();
         let writer = Writer {
-            node,
+            node: node.clone(),
             source,
             describe,
             encode,
@@ -59,6 +72,7 @@ impl Registration {
             listed: None,
             fleet: None,
             written: written.clone(),
+            settled: settled.clone(),
         };
         let (registry, is_written) = (registry.clone(), written.clone());
         let look_around = async move {
@@ -69,7 +83,7 @@ impl Registration {
                 .await;
         };
         let writer = sys::spawn(async { tokio::join!(writer.run(), look_around).1 });
-        Self { id, written, _writer: AbortOnDropHandle::new(writer) }
+        Self { id, written, settled, writer: AbortOnDropHandle::new(writer), _node: node }
     }
 
     /// The name of its znode.
@@ -81,10 +95,20 @@ impl Registration {
     pub async fn written(&self) {
         self.written.cancelled().await;
     }
+
+    /// Waits until whatever had its name before is gone, be it for this record or for none.
+    pub async fn settled(&self) {
+        self.settled.cancelled().await;
+    }
+
+    /// Leaves the record as it is from now on, for a successor to replace.
+    pub fn stop_writing(&self) {
+        self.writer.abort();
+    }
 }
 
 struct Writer<T, D, E> {
-    node: Node,
+    node: Arc<Node>,
     source: watch::Receiver<T>,
     describe: D,
     encode: E,
@@ -94,6 +118,7 @@ struct Writer<T, D, E> {
     /// The number of the folder's children, and when they were counted.
     fleet: Option<(usize, Instant)>,
     written: CancellationToken,
+    settled: CancellationToken,
 }
 
 impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> {
@@ -112,6 +137,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
             let record = (self.describe)(&self.source.borrow_and_update());
             let Some(record) = record else {
                 self.withdraw(client).await?;
+                self.settled.cancel();
                 let describe = &mut self.describe;
                 if self.source.wait_for(move |value| describe(value).is_some()).await.is_err() {
                     return pending().await;
@@ -129,6 +155,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
             }
             self.listed = Some(record.clone());
             self.written.cancel();
+            self.settled.cancel();
             self.backoff.clear();
             self.pause(client, &record).await?;
 
@@ -171,55 +198,10 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
             let notice =
                 (self.encode)(&Record { state: State::Draining, last_resort: false, ..last });
-            self.node
-                .registry
-                .create(client, &self.node.path, &notice, CreateMode::Ephemeral)
-                .await?;
+            self.node.create(client, &notice).await?;
             sleep(NOTICE).await;
             self.node.remove(client).await?;
         }
         Ok(())
-    }
-}
-
-struct Node {
-    registry: Registry,
-    path: NodePath,
-}
-
-impl Node {
-    /// Leaves `data` in a node that `client`'s session owns, whatever was there.
-    async fn put(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
-        match client.set_data(self.path.as_str(), data, None).await {
-            Ok(stat) if stat.ephemeral_owner == client.session_id().0 => return Ok(stat),
-            // The name proves nothing: this node would go with another session, or never.
-            Ok(_) => self.remove(client).await?,
-            Err(Error::NoNode) => {}
-            Err(error) => return Err(error),
-        }
-        self.registry.claim_home(client).await;
-        let stat = self.registry.create(client, &self.path, data, CreateMode::Ephemeral).await?;
-        info!("registered as {}", self.path);
-        Ok(stat)
-    }
-
-    /// Fires the watches on the folder's children, with a sibling that no listing ever shows. The node itself must
-    /// keep its age, by which readers choose between two records of one address.
-    async fn wake_watchers(&self, client: &Client) -> Result<(), Error> {
-        let (sibling, mut transaction) = (format!("{}.wake", self.path), client.new_multi_writer());
-        transaction.add_create(
-            &sibling,
-            &[],
-            &self.registry.zookeeper().creating(CreateMode::Ephemeral),
-        )?;
-        transaction.add_delete(&sibling, None)?;
-        Ok(transaction.commit().await.map(drop)?)
-    }
-
-    async fn remove(&self, client: &Client) -> Result<(), Error> {
-        match client.delete(self.path.as_str(), None).await {
-            Err(Error::NoNode) => Ok(()),
-            outcome => outcome,
-        }
     }
 }

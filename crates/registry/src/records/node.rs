@@ -1,0 +1,70 @@
+//! The ephemeral znode of one record.
+
+use zklb_log::info;
+use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
+use zklb_zk::{Ephemeral, NodePath};
+
+use crate::registry::Registry;
+
+#[derive(Debug)]
+pub(super) struct Node {
+    pub(super) registry: Registry,
+    pub(super) path: NodePath,
+    own: Ephemeral,
+}
+
+impl Node {
+    pub(super) fn new(registry: &Registry, path: NodePath) -> Self {
+        Self { own: registry.zookeeper().ephemeral(path.clone()), registry: registry.clone(), path }
+    }
+
+    /// Leaves `data` in a node of our own making, whatever was there.
+    pub(super) async fn put(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
+        let stat = match client.set_data(self.path.as_str(), data, None).await {
+            Ok(stat) if self.own.is(&stat, client) => return Ok(stat),
+            // The name proves nothing: this node would go with a predecessor, with another session, or never.
+            Ok(_) => self.replace(client, data).await?,
+            Err(Error::NoNode) => {
+                self.registry.claim_home(client).await;
+                self.create(client, data).await?
+            }
+            Err(error) => return Err(error),
+        };
+        info!("registered as {}", self.path);
+        Ok(stat)
+    }
+
+    pub(super) async fn create(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
+        self.own.creating();
+        let created = self.registry.create(client, &self.path, data, CreateMode::Ephemeral).await;
+        created.inspect(|stat| self.own.created(stat))
+    }
+
+    /// No listing lacks the node meanwhile.
+    async fn replace(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
+        let (path, mut transaction) = (self.path.as_str(), client.new_multi_writer());
+        let options = self.registry.zookeeper().creating(CreateMode::Ephemeral);
+        transaction.add_delete(path, None)?;
+        transaction.add_create(path, data, &options)?;
+        self.own.creating();
+        transaction.commit().await?;
+        client.set_data(path, data, None).await.inspect(|stat| self.own.created(stat))
+    }
+
+    /// Fires the watches on the folder's children, with a sibling that no listing ever shows. The node itself must
+    /// keep its age, by which readers choose between two records of one address.
+    pub(super) async fn wake_watchers(&self, client: &Client) -> Result<(), Error> {
+        let (sibling, mut transaction) = (format!("{}.wake", self.path), client.new_multi_writer());
+        let options = self.registry.zookeeper().creating(CreateMode::Ephemeral);
+        transaction.add_create(&sibling, &[], &options)?;
+        transaction.add_delete(&sibling, None)?;
+        Ok(transaction.commit().await.map(drop)?)
+    }
+
+    pub(super) async fn remove(&self, client: &Client) -> Result<(), Error> {
+        match client.delete(self.path.as_str(), None).await {
+            Err(Error::NoNode) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
