@@ -1,6 +1,7 @@
 //! The flags that several commands share, and readers for the values of flags.
 
 pub(crate) mod admin;
+pub(crate) mod control;
 pub(crate) mod relay;
 pub(crate) mod reload;
 pub(crate) mod tls;

@@ -5,6 +5,7 @@
 mod flags;
 mod process;
 pub mod runner;
+mod sidecars;
 pub mod tool;
 pub mod work_server;
 

@@ -4,5 +4,6 @@ pub(crate) mod command_line;
 pub(crate) mod launch;
 pub(crate) mod log;
 pub(crate) mod signals;
+pub(crate) mod systemd;
 pub(crate) mod terminal;
-mod variables;
+pub(crate) mod variables;

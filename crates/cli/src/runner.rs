@@ -9,15 +9,19 @@ pub(crate) mod load;
 pub(crate) mod options;
 mod summary;
 
+use std::convert::identity;
 use std::future::pending;
+use std::net::SocketAddr;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
 use zklb_client::{Client, ClientTls, ConnectError, Monitor, Servers};
-use zklb_registry::settings;
+use zklb_registry::{Service, settings};
+use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
 
 use self::client_flags::ClientFlags;
 use self::listen::ListenFlags;
@@ -32,6 +36,7 @@ use crate::process::command_line::Typed;
 use crate::process::launch::raise_descriptor_limit;
 use crate::process::signals;
 use crate::process::terminal::say;
+use crate::sidecars;
 
 /// Holds sessions on the least loaded servers, and fails over
 ///
@@ -109,29 +114,64 @@ fn servers(text: &str) -> anyhow::Result<Servers> {
     Ok(zklb_zk::address_list(text, None)?.into())
 }
 
+impl Flags {
+    /// The number of sessions or the address to listen on, if there is either.
+    fn mode(&self) -> anyhow::Result<(Option<u32>, Option<SocketAddr>)> {
+        let (sessions, listen) =
+            self.typed.either(("sessions", self.sessions), ("listen", self.plain.listen))?;
+        self.typed.refuse(sessions.is_none(), &["rate", "duration", "json"], "needs --sessions")?;
+        listen::vet(&self.typed, listen.is_some())?;
+        Ok((sessions, listen))
+    }
+
+    /// Where the servers are found, and the name of any service. `join` gives that a session.
+    fn servers(&self, join: impl FnOnce(Service) -> Service) -> anyhow::Result<(Servers, String)> {
+        match self.servers.clone().filter(|_| self.typed.has("servers") || !self.typed.has("zk")) {
+            Some(servers) => Ok((servers, String::new())),
+            None => {
+                let service = self.service.service()?.max_record(self.max_record);
+                let name = service.name().into();
+                Ok((join(service).into(), name))
+            }
+        }
+    }
+
+    /// The listener that these describe.
+    pub(crate) fn sidecar(
+        &self,
+        join: impl FnOnce(Service) -> Service,
+    ) -> anyhow::Result<RoleSpec> {
+        let address = self.mode()?.1.context("a listener needs --listen")?;
+        let (tls, (servers, service)) = (self.tls.load()?, self.servers(join)?);
+        let client = self.client.settings(servers).tls(tls.clone());
+        Ok(RoleSpec {
+            service,
+            sidecar: Sidecar::Listener(self.plain.listener(), client, address),
+            reload_tls: tls.map(|tls| Arc::new(move || tls.reload()) as _),
+            settings: Default::default(),
+        })
+    }
+}
+
+async fn listen(flags: Flags) -> anyhow::Result<()> {
+    let host = sidecars::Host::new()?;
+    let role = flags.sidecar(|service| host.join(service))?;
+    let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
+    let settings = Settings { admin: flags.admin.admin, ..flags.plain.process() };
+    host.run(settings, vec![role], ()).await
+}
+
 /// Runs until the input ends, the duration is over or a signal comes.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
-    let (sessions, listen) =
-        flags.typed.either(("sessions", flags.sessions), ("listen", flags.plain.listen))?;
-    flags.typed.refuse(sessions.is_none(), &["rate", "duration", "json"], "needs --sessions")?;
-    listen::vet(&flags.typed, listen.is_some())?;
+    let (sessions, None) = flags.mode()? else { return listen(flags).await };
     raise_descriptor_limit()?;
     let (signal, admin) = (signals::stop()?, flags.admin.bind().await?);
     let tls = flags.tls.load()?;
     // A console or a load run that has nothing to reload ends with its terminal.
-    let _reload = (listen.is_some() || tls.is_some() || flags.service.zookeeper.has_tls())
+    let _reload = (tls.is_some() || flags.service.zookeeper.has_tls())
         .then(|| reload::on_hangup(tls.clone(), ClientTls::reload, &flags.service))
         .transpose()?;
-    let servers =
-        match flags.servers.filter(|_| flags.typed.has("servers") || !flags.typed.has("zk")) {
-            Some(servers) => servers,
-            None => flags.service.service()?.max_record(flags.max_record).into(),
-        };
-    let settings = flags.client.settings(servers).tls(tls);
-    if let Some(address) = listen {
-        return flags.plain.run(address, settings, admin, signal).await;
-    }
-    let client = settings.build();
+    let client = flags.client.settings(flags.servers(identity)?.0).tls(tls).build();
     let _admin = admin.map(|admin| admin.serve(client.monitor(), Monitor::metrics, Monitor::ready));
     let fallback = flags.fallback.map(Into::into);
     let options = RequestOptions { no_retry: flags.no_retry, key: flags.key, fallback };

@@ -1,5 +1,6 @@
 //! `zklb`: the operator's tool.
 
+mod agent;
 mod completions;
 mod config;
 mod dashboard;
@@ -27,6 +28,8 @@ enum Command {
     Demo,
     /// Runs a real Apache ZooKeeper on loopback until Ctrl-C; its data is temporary
     Zookeeper(zookeeper::Flags),
+    /// Runs the listeners, forwarders and observers of a file, in one process
+    Agent(agent::Flags),
     /// Shows the services, their servers and their load
     Status(status::Flags),
     /// Serves a live page of the same, with history
@@ -57,6 +60,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     match flags.command {
         Command::Demo => demo::run().await,
         Command::Zookeeper(flags) => zookeeper::run(flags).await,
+        Command::Agent(flags) => agent::run(flags).await,
         Command::Status(flags) => status::run(flags).await,
         Command::Dashboard(flags) => dashboard::run(flags).await,
         Command::Drain(flags) => drain::drain(flags).await,

@@ -5,16 +5,17 @@ mod program_flags;
 
 use std::net::IpAddr;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use clap::builder::BoolishValueParser;
-use zklb_registry::settings;
+use zklb_registry::{Service, settings};
 use zklb_server::{Builder, Host, Monitor, Request, Server, ServerTls};
-use zklb_sidecar::Observer;
+use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
 
 use self::program_flags::{ProgramFlags, Role};
-use crate::flags::admin::{Admin, AdminFlags};
+use crate::flags::admin::AdminFlags;
 use crate::flags::reload;
 use crate::flags::tls::ServerTlsFlags;
 use crate::flags::zookeeper::ServiceFlags;
@@ -22,6 +23,7 @@ use crate::flags::{OrOff, SettingFlag, ip, parser, zone};
 use crate::process::command_line::Typed;
 use crate::process::launch::raise_descriptor_limit;
 use crate::process::signals;
+use crate::sidecars;
 
 /// Serves long-lived sessions that echo, and keeps their number in ZooKeeper
 ///
@@ -125,9 +127,9 @@ fn advertised(text: &str) -> anyhow::Result<(Host, Option<u16>)> {
 }
 
 impl Flags {
-    fn settings(self) -> anyhow::Result<Builder> {
+    fn settings(&self, service: Service) -> Builder {
         let mut server = Server::builder()
-            .register(self.service.service()?)
+            .register(service)
             .ha(self.ha)
             .max_connections(self.max_connections)
             .max_requests(self.max_requests)
@@ -145,45 +147,55 @@ impl Flags {
         if let Some(ip) = self.bind {
             server = server.ip(ip);
         }
-        if let Some((host, port)) = self.advertise {
+        if let Some((host, port)) = self.advertise.clone() {
             server = server.advertise(host, port);
         }
-        if let Some(zone) = self.zone.filter(|zone| !zone.is_empty()) {
+        if let Some(zone) = self.zone.clone().filter(|zone| !zone.is_empty()) {
             server = server.zone(zone);
         }
-        Ok(server)
+        server
+    }
+
+    /// The forwarder or observer that these describe, with its TLS files. `join` gives its service a session.
+    pub(crate) fn sidecar(
+        &self,
+        join: impl FnOnce(Service) -> Service,
+    ) -> anyhow::Result<RoleSpec> {
+        let role = self.program.role(&self.typed)?;
+        let tls = if matches!(role, Role::Observe(..)) { None } else { self.tls.load()? };
+        let service = self.service.service()?;
+        let (name, server) = (service.name().into(), self.settings(join(service)).tls(tls.clone()));
+        let sidecar = match role {
+            Role::Forward(forwarder, protocol) => {
+                Sidecar::Forwarder(forwarder, server.stream_protocol(protocol), self.port)
+            }
+            Role::Observe(program, check) => Sidecar::Observer(check, server, program),
+            Role::Echo => bail!("a server needs --forward or --observe"),
+        };
+        let reload_tls = tls.map(|tls| Arc::new(move || tls.reload()) as _);
+        Ok(RoleSpec { service: name, sidecar, reload_tls, settings: Default::default() })
     }
 }
 
 /// Serves until a signal, and then drains until a second one.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
-    let role = flags.program.role(&flags.typed)?;
+    if let Role::Echo = flags.program.role(&flags.typed)? {
+        return echo(flags).await;
+    }
+    let host = sidecars::Host::new()?;
+    let role = flags.sidecar(|service| host.join(service))?;
+    let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
+    let settings = Settings { admin: flags.admin.admin, ..flags.program.process() };
+    host.run(settings, vec![role], ()).await
+}
+
+async fn echo(flags: Flags) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
-    let (stop, port, admin) = (signals::stop()?, flags.port, flags.admin.bind().await?);
-    let tls = if matches!(role, Role::Observe(..)) { None } else { flags.tls.load()? };
+    let (stop, admin, tls) = (signals::stop()?, flags.admin.bind().await?, flags.tls.load()?);
     let _reload = reload::on_hangup(tls.clone(), ServerTls::reload, &flags.service)?;
-    let settings = flags.settings()?.tls(tls);
+    let server = flags.settings(flags.service.service()?).tls(tls).bind(flags.port).await?;
+    let _admin = admin.map(|admin| admin.serve(server.monitor(), Monitor::metrics, Monitor::ready));
+    let echo = |request: Request| async { Ok(request.into_payload()) };
     // On the runtime's own threads, a new session starts without a hand-over between threads.
-    let (monitor, serving) = match role {
-        Role::Echo => {
-            let server = settings.bind(port).await?;
-            let echo = |request: Request| async { Ok(request.into_payload()) };
-            (
-                admin.as_ref().map(|_| server.monitor()),
-                tokio::spawn(server.serve(move |_| echo, stop)),
-            )
-        }
-        Role::Forward(forwarder, protocol) => {
-            let forwarder = forwarder.bind(settings.stream_protocol(protocol), port).await?;
-            (admin.as_ref().map(|_| forwarder.monitor()), tokio::spawn(forwarder.serve(stop)))
-        }
-        Role::Observe(program, check) => {
-            let observer = Observer::new(program, settings).await?.check(check);
-            (admin.as_ref().map(|_| observer.monitor()), tokio::spawn(observer.serve(stop)))
-        }
-    };
-    let serve =
-        |(admin, monitor): (Admin, _)| admin.serve(monitor, Monitor::metrics, Monitor::ready);
-    let _admin = admin.zip(monitor).map(serve);
-    Ok(serving.await?)
+    Ok(tokio::spawn(server.serve(move |_| echo, stop)).await?)
 }

@@ -13,6 +13,7 @@ use zklb_tls::ServerTls;
 use zklb_wire::StreamProtocol;
 
 use crate::error::BindError;
+use crate::stage::{Identity, Stage};
 
 /// The settings of a [`Server`](crate::Server) or an [`Acceptor`](crate::Acceptor) that is not yet listening.
 ///
@@ -29,6 +30,8 @@ pub struct Builder {
     pub(crate) stream_protocol: Option<StreamProtocol>,
     /// Set for a forwarder.
     pub(crate) forwarding: Option<Forwarding>,
+    pub(crate) first_stage: Stage,
+    pub(crate) predecessor: Option<Identity>,
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
@@ -65,6 +68,8 @@ impl Builder {
             is_external: false,
             stream_protocol: None,
             forwarding: None,
+            first_stage: Stage::Serving,
+            predecessor: None,
             ha: false,
             ip: None,
             advertise: None,

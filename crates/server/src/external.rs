@@ -9,6 +9,7 @@ use zklb_registry::{Host, Protocol};
 
 use crate::builder::Builder;
 use crate::error::BindError;
+use crate::handover::Handover;
 use crate::lifecycle::run_registered;
 use crate::monitor::Monitor;
 use crate::state::counter::{ConnectionCounter, Health};
@@ -74,6 +75,11 @@ impl ExternalServer {
     /// Its metrics and readiness.
     pub fn monitor(&self) -> Monitor {
         Monitor::new(self.state.clone())
+    }
+
+    /// The handle by which an agent takes it through its stages.
+    pub fn handover(&self) -> Handover {
+        Handover { state: self.state.clone(), pending: Arc::default() }
     }
 
     /// Keeps the program registered until `stop` completes and its connections have gone.

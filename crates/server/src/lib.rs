@@ -32,6 +32,7 @@ mod admission;
 mod builder;
 mod error;
 mod external;
+mod handover;
 mod lifecycle;
 mod metrics;
 mod monitor;
@@ -40,6 +41,7 @@ mod rebalance;
 mod server;
 mod session;
 mod signal;
+mod stage;
 mod state;
 mod stream;
 
@@ -62,6 +64,8 @@ pub use zklb_wire::{SessionId, StreamProtocol};
 #[doc(hidden)]
 pub use {
     external::{ExternalServer, HealthReport},
+    handover::Handover,
+    stage::{Identity, Stage},
     state::counter::Health,
-    stream::{Forwarded, Forwarding, StreamGuard},
+    stream::{Forwarded, Forwarding, StreamGuard, StreamStatus},
 };

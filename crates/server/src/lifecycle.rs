@@ -1,5 +1,6 @@
 //! A server's life: listen, register, accept, drain, deregister.
 
+use std::future::pending;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -7,6 +8,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fmt, io};
 
+use futures_util::FutureExt;
+use futures_util::future::FusedFuture;
 use tokio::task::JoinSet;
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -16,18 +19,21 @@ use zklb_registry::Protocol;
 use zklb_zk::sys::{self, DescriptorBudget, TcpListener, Traffic};
 
 use crate::admission::accept::{Incoming, accept};
+use crate::admission::pending::PendingHandshakes;
 use crate::admission::port;
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::presence::{self, address};
 use crate::rebalance::{self, slow_start};
+use crate::stage::Stage;
 use crate::state::counter::NOTICE;
 use crate::state::{State, StopGuard};
 
 /// A listening socket and the state of its server, which has yet to register. A [`Server`](crate::Server) and an
 /// [`Acceptor`](crate::Acceptor) differ only in what they run for each connection.
 pub(crate) struct Endpoint {
-    listener: TcpListener,
+    listener: Arc<TcpListener>,
+    pub(crate) pending: Arc<PendingHandshakes>,
     pub(crate) local_addr: SocketAddr,
     max_sockets: usize,
     pub(crate) state: Arc<State>,
@@ -60,8 +66,9 @@ impl Endpoint {
         budget: DescriptorBudget,
     ) -> io::Result<Self> {
         let (local_addr, state) = (listener.local_addr()?, State::new(config, budget.admitted));
+        let (listener, pending) = (share(&state, listener), Arc::default());
         let _stop = StopGuard(state.clone());
-        Ok(Self { listener, local_addr, max_sockets: budget.connections, state, _stop })
+        Ok(Self { listener, pending, local_addr, max_sockets: budget.connections, state, _stop })
     }
 
     /// Runs `serve` for each connection until `stop` completes, and then drains.
@@ -70,30 +77,63 @@ impl Endpoint {
         serve: impl Fn(Incoming) -> Task,
         stop: impl Future<Output = ()>,
     ) {
-        let Self { listener, local_addr, max_sockets, state, _stop } = self;
+        let Self { listener, pending, local_addr, max_sockets, state, _stop } = self;
         info!("listening on {local_addr}");
         let limits = (max_sockets, state.config.max_handshakes.get() as usize);
+        let (mut stop, mut connections) = (pin!(stop.fuse()), JoinSet::new());
         let work = async {
-            let (mut connections, mut stop, mut listener) = (JoinSet::new(), pin!(stop), listener);
+            let mut listener = listener;
             port::ready(&state).await;
             loop {
-                let has_stopped = async {
-                    tokio::select! {
-                        () = &mut stop => true,
-                        () = port::out_of_service(&state) => false,
-                    }
-                };
-                if accept(listener, limits, &mut connections, &serve, has_stopped).await {
+                if state.stage() == Stage::Serving {
+                    let interruption = async {
+                        tokio::select! {
+                            () = &mut stop => {}
+                            () = port::out_of_service(&state) => {}
+                            () = state.until_stage(|stage| stage != Stage::Serving) => {}
+                        }
+                    };
+                    accept(&listener, &pending, limits, &mut connections, &serve, interruption)
+                        .await;
+                }
+                if stop.is_terminated() {
                     return connections;
                 }
                 listener = tokio::select! {
                     () = &mut stop => return connections,
-                    listener = port::reopen(&state, local_addr) => listener,
+                    listener = resume(&state, listener, local_addr) => listener,
                 };
             }
         };
         run_registered(&state, local_addr, work).await;
     }
+}
+
+fn share(state: &State, listener: TcpListener) -> Arc<TcpListener> {
+    let listener = Arc::new(listener);
+    *state.port.lock() = Arc::downgrade(&listener);
+    listener
+}
+
+/// Waits until the server is to accept again, and returns the socket to do so on. A retired one never is.
+async fn resume(
+    state: &State,
+    listener: Arc<TcpListener>,
+    address: SocketAddr,
+) -> Arc<TcpListener> {
+    let reopen = async {
+        state.until_stage(|stage| stage == Stage::Serving).await;
+        if !port::is_out_of_service(state) {
+            return listener;
+        }
+        drop(listener);
+        share(state, port::reopen(state, address).await)
+    };
+    tokio::select! {
+        listener = reopen => return listener,
+        () = state.until_stage(|stage| stage >= Stage::Retired) => {}
+    }
+    pending().await
 }
 
 /// Keeps the server at `address` listed and level during `work`, and drains the connections that it leaves.
@@ -109,7 +149,7 @@ pub(crate) async fn run_registered(
     };
     let balance = state.stopping.run_until_cancelled(async {
         tokio::join!(
-            slow_start::run(&state.counter, state.config.slow_start),
+            slow_start::run(&state.counter, state.config.slow_start, state.inherited_age()),
             rebalance::run(state)
         )
     });
@@ -128,22 +168,25 @@ async fn drain(state: &State, mut connections: JoinSet<()>) {
         let empty = status.wait_for(|now| now.count.connections == 0);
         timeout(time.saturating_sub(began.elapsed()), empty).await.is_ok()
     };
+    // Adopted streams have no task among `connections`.
+    let mut stayers = 0;
     if !state.config.ha
         && !empties_within(limit / 2).await
         && state.config.protocol != Protocol::Framed
     {
         state.table.round().for_each(|stream| _ = stream.offer(Offer::ANYWHERE));
         empties_within(limit).await;
+        stayers = state.table.all().len();
     }
     state.stopping.cancel();
     let all_done = async { while connections.join_next().await.is_some() {} };
-    if timeout(limit.saturating_sub(began.elapsed()), all_done).await.is_err() {
-        warn!("cutting {} connections off at the drain timeout", connections.len());
+    if timeout(limit.saturating_sub(began.elapsed()), all_done).await.is_err() || stayers > 0 {
+        warn!("cutting {} connections off at the drain timeout", connections.len().max(stayers));
         connections.shutdown().await;
     }
     // It stays listed for a moment, so that those who watch can tell its leaving from a crash. An active server
     // does not, because a standby is waiting for it to go.
-    if state.registered.load(Ordering::Relaxed) && !state.config.ha {
+    if state.registered.load(Ordering::Relaxed) && !state.config.ha && state.is_incumbent() {
         sleep_until(began + NOTICE.min(limit)).await;
     }
 }

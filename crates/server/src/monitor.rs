@@ -62,6 +62,13 @@ impl Monitor {
     /// The `zklb_server_*` metrics in Prometheus's text format, to serve or to append to others.
     #[cfg(feature = "metrics")]
     pub fn metrics(&self) -> String {
+        prometheus::TextEncoder::new().encode_to_string(&self.families()).unwrap_or_default()
+    }
+
+    // For the agent, which merges the metrics of its roles.
+    #[doc(hidden)]
+    #[cfg(feature = "metrics")]
+    pub fn families(&self) -> Vec<prometheus::proto::MetricFamily> {
         let (series, status) = (self.series(), self.0.counter.status());
         series.sessions.set(status.count.connections.into());
         series.cap.set(status.cap.into());
@@ -74,6 +81,6 @@ impl Monitor {
         if let (Some(gauge), Some(registry)) = (&series.zookeeper, &self.0.registry) {
             gauge.set(registry.is_connected().into());
         }
-        series.encode()
+        series.registry.gather()
     }
 }

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use zklb_election::Locks;
 use zklb_registry::Drain;
 
+use crate::stage::Stage;
 use crate::state::State;
 
 /// An order that cannot be withdrawn in this time is left for a later one to clear away.
@@ -27,25 +28,27 @@ pub(crate) async fn keep(state: &State, local_addr: SocketAddr, drained: &Cancel
     let locks = state.config.ha.then(|| Locks::open(service.zookeeper().clone()));
     let candidacy = async {
         match &locks {
-            Some(locks) => standby::run(state, registry, locks).await,
+            Some(locks) => {
+                state.until_stage(|stage| stage >= Stage::Serving).await;
+                standby::run(state, registry, locks).await;
+            }
             None => pending().await,
         }
     };
-    let (registration, address) = (record::register(state, registry), watch::Sender::new(None));
-    state.znode.get_or_init(|| registration.id().into());
-    let Ok(drain) = Drain::of(registry, registration.id()) else { return };
+    let (Some(id), address) = (state.znode.get(), watch::Sender::new(None)) else { return };
+    let Ok(drain) = Drain::of(registry, id) else { return };
     let duties = async {
         tokio::join!(
             address::follow(state, service, local_addr, &address),
             control::follow_settings(state, registry, address.subscribe()),
-            control::follow_drain(state, &registration, &drain),
+            control::follow_drain(state, &drain),
+            record::keep(state, registry, id),
             candidacy,
         )
     };
     drained.run_until_cancelled(duties).await;
 
-    drop(registration);
-    if state.directives().borrow().drain.is_some() {
+    if state.is_incumbent() && state.directives().borrow().drain.is_some() {
         let _ = timeout(WITHDRAW_WITHIN, drain.withdraw()).await;
     }
     // The record goes first, so that a successor's is never listed beside it.

@@ -16,6 +16,7 @@ use zklb_registry::{Entry, Peers, Protocol, Record, Registry, State as RecordSta
 use zklb_zk::pauses;
 
 use crate::rebalance::offers::Offers;
+use crate::stage::Stage;
 use crate::state::State;
 use crate::state::directives::Directives;
 
@@ -31,10 +32,12 @@ pub(crate) async fn run(state: &State) -> Infallible {
             match &state.registry {
                 // Nobody else admits before an active server has resigned.
                 _ if state.config.ha || !state.config.movable => pending().await,
-                _ if directives.is_draining() => {
+                _ if directives.is_draining() && directives.stage != Stage::Paused => {
                     tokio::join!(evacuate(state, &mut offers, directives), cut_stayers(state)).0
                 }
-                Some(registry) if directives.settings.rebalance => {
+                Some(registry)
+                    if directives.settings.rebalance && directives.stage == Stage::Serving =>
+                {
                     rebalance(state, &mut offers, directives, registry).await
                 }
                 _ => {

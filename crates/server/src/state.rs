@@ -10,7 +10,8 @@ pub(crate) mod term;
 
 use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -20,6 +21,7 @@ use zklb_log::{info, warn};
 use zklb_registry::Registry;
 use zklb_registry::settings::ServerSettings;
 use zklb_wire::Reason;
+use zklb_zk::sys::{self, TcpListener};
 
 use self::counter::ConnectionCounter;
 use self::directives::Directives;
@@ -29,6 +31,7 @@ use self::table::SessionTable;
 use self::term::Term;
 use crate::builder::Builder;
 use crate::metrics::Metrics;
+use crate::stage::Stage;
 
 #[derive(Debug)]
 pub(crate) struct State {
@@ -39,6 +42,8 @@ pub(crate) struct State {
     max_admitted: u32,
     pub(crate) counter: Arc<ConnectionCounter>,
     pub(crate) table: Arc<SessionTable>,
+    /// Its listening socket, while that is open.
+    pub(crate) port: Mutex<Weak<TcpListener>>,
     pub(crate) request_limit: RequestLimit,
     pub(crate) memory: Arc<MemoryBudget>,
     /// Cancelled when it is time to say goodbye to the sessions that have not moved.
@@ -50,6 +55,8 @@ pub(crate) struct State {
     pub(crate) znode: OnceLock<String>,
     /// Set once the record has been in ZooKeeper.
     pub(crate) registered: AtomicBool,
+    /// Cancelled once no predecessor's record is left.
+    pub(crate) has_replaced_record: CancellationToken,
     /// Set once a stream has turned out not to speak the protocol.
     pub(crate) has_seen_foreign: AtomicBool,
     pub(crate) metrics: Metrics,
@@ -80,18 +87,22 @@ impl State {
         let (settings, request_limit) = (config.settings, RequestLimit::default());
         request_limit.set(settings.max_requests);
         let cap = cap(settings.max_connections, max_admitted);
+        let (stage, predecessor) = (config.first_stage, config.predecessor.as_ref());
+        let id = predecessor.map_or_else(|| sys::unique_id().to_string(), |it| it.id.clone());
         Arc::new(Self {
-            directives: watch::Sender::new(Directives { settings, drain: None, stop: None }),
+            directives: watch::Sender::new(Directives { settings, drain: None, stop: None, stage }),
             max_admitted,
             counter: ConnectionCounter::new(config.protocol, cap, settings.weight, config.ha),
             table: Arc::default(),
+            port: Mutex::default(),
             request_limit,
             memory: MemoryBudget::new(config.max_buffered),
             stopping: CancellationToken::new(),
             term: Mutex::default(),
             registry: config.service.clone().map(Registry::open),
-            znode: OnceLock::new(),
+            znode: id.into(),
             registered: AtomicBool::new(false),
+            has_replaced_record: CancellationToken::new(),
             has_seen_foreign: AtomicBool::new(false),
             metrics: Metrics::default(),
             started: Instant::now(),
@@ -106,6 +117,25 @@ impl State {
 
     pub(crate) fn directives(&self) -> watch::Receiver<Directives> {
         self.directives.subscribe()
+    }
+
+    pub(crate) fn stage(&self) -> Stage {
+        self.directives.borrow().stage
+    }
+
+    /// Waits for a stage that meets `condition`.
+    pub(crate) async fn until_stage(&self, condition: impl Fn(Stage) -> bool) {
+        let _ = self.directives().wait_for(|now| condition(now.stage)).await;
+    }
+
+    /// Whether the record and any drain order are this server's, and not a predecessor's or a successor's.
+    pub(crate) fn is_incumbent(&self) -> bool {
+        matches!(self.stage(), Stage::Serving | Stage::Paused)
+    }
+
+    /// How old its predecessors were together when it began.
+    pub(crate) fn inherited_age(&self) -> Duration {
+        self.config.predecessor.as_ref().map_or(Duration::ZERO, |it| it.age)
     }
 
     /// Changes the directives, and with them whom the counter admits.
@@ -127,7 +157,7 @@ impl State {
     /// Begins the final drain, unless it has begun, and returns the time at which it began.
     pub(crate) fn begin_stop(&self) -> Instant {
         let mut began = Instant::now();
-        if self.directives.borrow().stop.is_none() {
+        if self.is_incumbent() && self.directives.borrow().stop.is_none() {
             info!("stopping, with {} sessions to see off", self.counter.count().connections);
         }
         self.direct(|directives| began = *directives.stop.get_or_insert(began));

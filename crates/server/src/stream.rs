@@ -1,6 +1,7 @@
 //! A server of byte streams, for an application that has a protocol of its own.
 
 mod admit;
+mod adoption;
 mod counted;
 mod departure;
 mod guard;
@@ -22,12 +23,14 @@ use zklb_log::warn;
 use zklb_registry::Protocol;
 use zklb_zk::sys::{self, DescriptorBudget, TcpListener};
 
+pub use self::adoption::StreamStatus;
 pub use self::counted::{Forwarded, Stream};
 pub use self::guard::StreamGuard;
 use crate::builder::Builder;
 pub use crate::builder::Forwarding;
 use crate::error::BindError;
 use crate::external::HealthReport;
+use crate::handover::Handover;
 use crate::lifecycle::Endpoint;
 use crate::monitor::Monitor;
 use crate::state::State;
@@ -112,11 +115,12 @@ impl Acceptor {
     /// are welcomed only once that is open, so that after a failure the client can try another server.
     // For the forwarder of `zklb-sidecar`.
     #[doc(hidden)]
-    pub async fn forwarding(
+    pub fn forwarding(
         settings: Builder,
-        (port, budget): (u16, DescriptorBudget),
+        (listener, budget): (TcpListener, DescriptorBudget),
         forwarding: Forwarding,
-    ) -> Result<(Self, HealthReport), BindError> {
+    ) -> Result<(Self, HealthReport, Handover), BindError> {
+        settings.vet()?;
         let protocol = if forwarding.is_plain { Protocol::Tcp } else { Protocol::Stream };
         let is_followed = settings.stream_protocol.is_some();
         let (movable, resets) =
@@ -124,7 +128,7 @@ impl Acceptor {
         let forwarding = Some(Forwarding { resets, ..forwarding });
         let config = Builder { protocol, movable, forwarding, ..settings };
         let is_guarded = config.tls.as_ref().is_some_and(zklb_tls::authenticates_clients);
-        let endpoint = Endpoint::bind(config, port, budget).await?;
+        let endpoint = Endpoint::new(config, listener, budget).map_err(BindError::Listener)?;
         if protocol == Protocol::Stream
             && !is_guarded
             && !endpoint.local_addr.ip().to_canonical().is_loopback()
@@ -136,7 +140,9 @@ impl Acceptor {
             );
         }
         let health = HealthReport::new(&endpoint.state);
-        Ok((Self::new(endpoint), health))
+        let handover =
+            Handover { state: endpoint.state.clone(), pending: endpoint.pending.clone() };
+        Ok((Self::new(endpoint), health, handover))
     }
 
     fn new(endpoint: Endpoint) -> Self {

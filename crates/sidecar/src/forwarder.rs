@@ -1,41 +1,36 @@
 //! Standing in front of a program: the checked pick and an exact cap, and then raw bytes.
 
+pub(crate) mod streams;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::Waker;
-use std::time::Instant;
 
-use bytes::Bytes;
 use tokio::sync::oneshot;
-use zklb_balance::StreamEvent;
 use zklb_registry::Address;
-use zklb_server::{
-    Acceptor, BindError, Builder, Forwarded, Forwarding, HealthReport, Monitor, Stream, StreamGuard,
-};
-use zklb_wire::{Follower, Origin};
-use zklb_zk::net::{Doubt, SharedDoubt};
-use zklb_zk::sys::{DescriptorBudget, Transport};
+use zklb_server::{Acceptor, BindError, Builder, Forwarding, Handover, HealthReport, Monitor};
+use zklb_zk::sys::{self, DescriptorBudget, TcpListener, Traffic};
 
 use crate::error::Error;
+use crate::forwarder::streams::Streams;
 use crate::health::Check;
 use crate::health::probe::Prober;
 use crate::locality::rule_out_loop;
-use crate::proxy_header;
-use crate::relay::end::End;
+use crate::relay::jobs::OwnedJobs;
 use crate::relay::settings::Relaying;
 use crate::relay::threads::RelayThreads;
-use crate::relay::{Guard, Relay};
 
 /// A server that passes the streams of [`Listener`](crate::Listener)s, or of any client, on to a plain TCP program.
 ///
 /// With a [`stream_protocol`](Builder::stream_protocol) in its settings, it rebalances and drains by asking clients
 /// to leave in that protocol.
-#[derive(Debug)]
 pub struct Forwarder {
     acceptor: Acceptor,
     health: HealthReport,
-    threads: RelayThreads,
-    settings: ForwarderBuilder,
+    pub(crate) handover: Handover,
+    pub(crate) streams: Streams,
+    jobs: OwnedJobs,
+    program: Address,
+    check: Check,
 }
 
 /// The settings of a [`Forwarder`] that a framed server does not have.
@@ -70,31 +65,26 @@ impl Forwarder {
     /// Is registered and admits while the program is up, until `stop` completes. It then waits for its
     /// streams until the drain timeout, and resets those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { mut acceptor, health, threads, settings } = self;
-        let prober = Prober::new(settings.forwarding.program.clone(), settings.preamble(None));
+        let Self { mut acceptor, health, streams, jobs: _jobs, program, check, .. } = self;
+        let prober = Prober::new(program, streams.preamble(None));
         let (stopping, stopped) = oneshot::channel::<()>();
         acceptor.stop_on(async { _ = stopped.await });
         let stop = async {
             stop.await;
             drop(stopping);
         };
-        let (review, doubt) = (Waker::from(threads.inboxes.clone()), Arc::<SharedDoubt>::default());
-        let report = |found, new_doubt| {
+        let report = |found, doubt| {
             health.set(found);
-            if doubt.set(new_doubt) {
-                review.wake_by_ref();
-            }
+            streams.set_doubt(doubt);
         };
         let relay_all = async {
             while let Some(stream) = acceptor.accept().await {
-                if let Some(relay) = settings.relay(stream, &review, &doubt) {
-                    threads.inboxes.start(relay);
-                }
+                streams.relay(stream);
             }
         };
         tokio::select! {
             _ = async { tokio::join!(stop, relay_all) } => {}
-            never = settings.check.keep(&prober, report) => match never {},
+            never = check.keep(&prober, report) => match never {},
         }
     }
 }
@@ -140,66 +130,43 @@ impl ForwarderBuilder {
 
     /// Listens on `port`, or on a free one if it is 0, with the settings of `server`.
     pub async fn bind(self, server: Builder, port: u16) -> Result<Forwarder, Error> {
-        let budget = DescriptorBudget::for_relay(self.relaying.threads.get())
-            .map_err(BindError::Descriptors)?;
-        let (acceptor, health) =
-            Acceptor::forwarding(server, (port, budget), self.forwarding.clone()).await?;
-        rule_out_loop(acceptor.local_addr(), &self.forwarding.program)?;
+        let address = server.listening_address(port).await;
+        let socket = sys::listen(address, Traffic::Bytes).await;
+        let socket = socket.map_err(|cause| BindError::Listen { address, cause })?;
         let threads = RelayThreads::start(self.relaying.threads).map_err(Error::Threads)?;
-        Ok(Forwarder { acceptor, health, threads, settings: self })
+        self.on(server, socket, threads)
     }
 
-    /// Joins a stream to its connection to the program. `review` is woken when the stream must end.
-    fn relay(
-        &self,
-        stream: Stream,
-        review: &Waker,
-        doubt: &Arc<SharedDoubt>,
-    ) -> Option<Relay<ForwarderGuard>> {
-        let (mut guard, client, forwarded) = stream.into_parts()?;
-        let Forwarded { origin, early, program } = *forwarded;
-        guard.watch(review);
-        guard.with_follower(Instant::now(), |follower| follower.map(|it| it.follow_client(&early)));
-        let preamble = self.preamble(Some(origin));
-        let (client, program) =
-            (End::from_tokio(client).ok()?, End::from_tokio(Transport::Plain(program)).ok()?);
-        let ends = [(client, [preamble, early].concat().into()), (program, Bytes::new())];
-        Some(Relay::new(
-            ends,
-            self.relaying,
-            ForwarderGuard { stream: guard, doubt: doubt.clone() },
-        ))
+    /// Whether it closes its port while it is out of service.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.forwarding.is_plain
     }
 
-    /// What goes to the program ahead of a connection's own bytes.
-    fn preamble(&self, origin: Option<Origin>) -> Bytes {
-        if self.proxy_protocol { proxy_header::encode(origin) } else { Bytes::new() }
+    pub(crate) fn program(&self) -> &Address {
+        &self.forwarding.program
+    }
+
+    pub(crate) fn on(
+        self,
+        server: Builder,
+        socket: TcpListener,
+        threads: Arc<RelayThreads>,
+    ) -> Result<Forwarder, Error> {
+        let Self { forwarding, check, proxy_protocol, relaying } = self;
+        let budget =
+            DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
+        let program = forwarding.program.clone();
+        let (acceptor, health, handover) =
+            Acceptor::forwarding(server, (socket, budget), forwarding)?;
+        rule_out_loop(acceptor.local_addr(), &program)?;
+        let jobs = OwnedJobs::new(threads);
+        let streams = Streams::new(jobs.jobs.clone(), relaying, proxy_protocol);
+        Ok(Forwarder { acceptor, health, handover, streams, jobs, program, check })
     }
 }
 
-struct ForwarderGuard {
-    stream: StreamGuard,
-    doubt: Arc<SharedDoubt>,
-}
-
-impl Guard for ForwarderGuard {
-    fn holds(&self) -> bool {
-        !self.stream.is_cut() && !self.stream.is_to_be_reset()
-    }
-
-    fn doubt(&self) -> Doubt {
-        self.doubt.get()
-    }
-
-    fn note(&mut self, _: StreamEvent, at: Instant) {
-        self.stream.note_activity(at);
-    }
-
-    fn with_follower<T>(
-        &mut self,
-        now: Instant,
-        work: impl FnOnce(Option<&mut Follower>) -> T,
-    ) -> T {
-        self.stream.with_follower(now, work)
+impl std::fmt::Debug for Forwarder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Forwarder").field("local_addr", &self.local_addr()).finish_non_exhaustive()
     }
 }

@@ -22,6 +22,9 @@
 //! }
 //! ```
 
+// For the commands.
+#[doc(hidden)]
+pub mod agent;
 mod error;
 mod forwarder;
 mod health;

@@ -2,31 +2,37 @@
 
 mod accept;
 mod connection;
+pub(crate) mod handover;
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
+use std::pin::pin;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::FusedFuture;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use zklb_client::{Builder, ConnectError, Connector, Monitor, Stream};
 use zklb_log::{info, warn};
 use zklb_registry::settings::DRAIN_TIMEOUT;
-use zklb_server::BindError;
+use zklb_server::{BindError, Stage};
 use zklb_wire::Origin;
 use zklb_zk::sys::{self, DescriptorBudget, Traffic};
 
 use crate::error::Error;
 use crate::listener::accept::AcceptLoop;
 use crate::listener::connection::{PendingConnection, Shared};
+use crate::listener::handover::Handover;
 use crate::locality::rule_out_loop;
 use crate::proxy_header;
 use crate::relay::end::End;
+use crate::relay::jobs::{Jobs, OwnedJobs};
 use crate::relay::settings::Relaying;
-use crate::relay::threads::{Inboxes, RelayThreads};
+use crate::relay::threads::RelayThreads;
 
 /// Balances the connections of plain TCP clients over forwarded, observed and plain servers.
 ///
@@ -34,11 +40,13 @@ use crate::relay::threads::{Inboxes, RelayThreads};
 /// only time. With no server by the connect timeout, the connection is closed.
 #[must_use]
 pub struct Listener {
-    socket: TcpListener,
+    socket: Arc<TcpListener>,
+    /// Another descriptor of the same, for the event loop that accepts.
+    accepting: TcpListener,
     local_addr: SocketAddr,
-    max_streams: u32,
     drain_timeout: Duration,
-    threads: RelayThreads,
+    handover: Handover,
+    jobs: OwnedJobs,
     shared: Arc<Shared>,
     searches: mpsc::UnboundedReceiver<PendingConnection>,
 }
@@ -72,16 +80,25 @@ impl ListenerBuilder {
     /// Listens on `address`. Of the settings of `client`, those for requests have no effect, a fixed list
     /// is one of plain servers, and a connection's key is its client's IP address.
     pub async fn bind(self, client: Builder, address: SocketAddr) -> Result<Listener, Error> {
+        let socket = sys::listen(address, Traffic::Bytes).await.and_then(|it| it.into_std());
+        let socket = socket.map_err(|cause| BindError::Listen { address, cause })?;
+        let threads = RelayThreads::start(self.relaying.threads).map_err(Error::Threads)?;
+        self.on(client, socket, threads, Stage::Serving)
+    }
+
+    pub(crate) fn on(
+        self,
+        client: Builder,
+        socket: TcpListener,
+        threads: Arc<RelayThreads>,
+        stage: Stage,
+    ) -> Result<Listener, Error> {
         let Self { relaying, drain_timeout, proxy_protocol } = self;
         let budget =
-            DescriptorBudget::for_relay(relaying.threads.get()).map_err(BindError::Descriptors)?;
+            DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
         let max_streams = budget.connections.min(Semaphore::MAX_PERMITS) as u32;
-        let listen = async {
-            let socket = sys::listen(address, Traffic::Bytes).await?;
-            Ok((socket.local_addr()?, socket.into_std()?))
-        };
-        let (local_addr, socket) =
-            listen.await.map_err(|cause| BindError::Listen { address, cause })?;
+        let local_addr = socket.local_addr().map_err(BindError::Listener)?;
+        let accepting = socket.try_clone().map_err(BindError::Listener)?;
         let warning = Once::new();
         let may_dial = move |server: &_| {
             let report =
@@ -95,12 +112,28 @@ impl ListenerBuilder {
             .iter()
             .try_for_each(|(server, _)| rule_out_loop(local_addr, server))?;
 
-        let (threads, (sender, searches)) = (
-            RelayThreads::start(relaying.threads).map_err(Error::Threads)?,
-            mpsc::unbounded_channel(),
-        );
+        let (socket, jobs) = (Arc::new(socket), OwnedJobs::new(threads));
+        let handover = Handover {
+            stage: watch::Sender::new(stage),
+            port: Arc::downgrade(&socket),
+            connector: connector.clone(),
+            relaying,
+            max_streams,
+            permits: Semaphore::new(max_streams as usize).into(),
+            jobs: jobs.jobs.clone(),
+        };
+        let (sender, searches) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared { connector, relaying, proxy_protocol, searches: sender });
-        Ok(Listener { socket, local_addr, max_streams, drain_timeout, threads, shared, searches })
+        Ok(Listener {
+            socket,
+            accepting,
+            local_addr,
+            drain_timeout,
+            handover,
+            jobs,
+            shared,
+            searches,
+        })
     }
 }
 
@@ -124,44 +157,67 @@ impl Listener {
         self.shared.connector.monitor()
     }
 
+    pub(crate) fn handover(&self) -> Handover {
+        self.handover.clone()
+    }
+
     /// Relays until `stop` completes. It then waits for its streams until the drain timeout, and resets
     /// those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { socket, local_addr, max_streams, drain_timeout, threads, shared, searches } =
-            self;
-        let (permits, is_open) =
-            (Arc::new(Semaphore::new(max_streams as usize)), watch::Sender::new(true));
-        threads.inboxes.start(AcceptLoop::new(
+        let Self {
             socket,
-            shared.clone(),
-            permits.clone(),
-            is_open.subscribe(),
-        ));
-        info!("listening on {local_addr}");
-
+            accepting,
+            local_addr,
+            drain_timeout,
+            handover,
+            jobs: owned,
+            shared,
+            searches,
+        } = self;
+        let Handover { stage, permits, max_streams, jobs, .. } = &handover;
+        let (mut stop, is_open) = (pin!(stop.fuse()), watch::Sender::new(true));
+        let accept = async {
+            let mut stage = stage.subscribe();
+            let _ = stage.wait_for(|stage| *stage >= Stage::Serving).await;
+            jobs.start(AcceptLoop::new(
+                accepting,
+                shared.clone(),
+                permits.clone(),
+                is_open.subscribe(),
+            ));
+            info!("listening on {local_addr}");
+            let _ = stage.wait_for(|stage| *stage >= Stage::Retired).await;
+        };
         let life = async {
-            stop.await;
+            tokio::select! {
+                biased;
+                () = accept => {}
+                () = &mut stop => {}
+            }
             is_open.send_replace(false);
-            threads.inboxes.review();
+            jobs.review();
             is_open.closed().await;
-            let streams = || max_streams as usize - permits.available_permits();
-            info!("stopping, with {} streams to wait for", streams());
-            if timeout(drain_timeout, permits.acquire_many(max_streams)).await.is_err() {
-                warn!("cutting {} streams off at the drain timeout", streams());
+            drop(socket);
+            if !stop.is_terminated() {
+                stop.await;
+            }
+            info!("stopping, with {} streams to wait for", handover.connections());
+            if timeout(drain_timeout, permits.acquire_many(*max_streams)).await.is_err() {
+                warn!("cutting {} streams off at the drain timeout", handover.connections());
             }
         };
         let pass_on_news = async {
             loop {
                 shared.connector.any_cut().await;
-                threads.inboxes.review();
+                jobs.review();
             }
         };
         tokio::select! {
             () = life => {}
             () = pass_on_news => {}
-            never = run_searches(searches, &shared, &threads.inboxes) => match never {},
+            never = run_searches(searches, &shared, jobs) => match never {},
         }
-        drop(threads);
+        drop(owned);
         shared.connector.close().await;
     }
 }
@@ -175,7 +231,7 @@ impl std::fmt::Debug for Listener {
 async fn run_searches(
     mut waiting: mpsc::UnboundedReceiver<PendingConnection>,
     shared: &Arc<Shared>,
-    threads: &Inboxes,
+    jobs: &Jobs,
 ) -> Infallible {
     let mut searches = JoinSet::new();
     loop {
@@ -185,7 +241,7 @@ async fn run_searches(
                 Ok((pending, Ok(stream))) => {
                     let (guard, transport, greeting) = stream.into_parts();
                     if let Ok(server) = End::from_tokio(transport) {
-                        threads.start(pending.join(Bytes::new(), (server, greeting), guard, shared.relaying));
+                        jobs.start(pending.join(Bytes::new(), (server, greeting), guard, shared.relaying));
                     }
                 }
                 Ok((PendingConnection { mut end, peer, .. }, Err(error))) => {

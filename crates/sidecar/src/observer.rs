@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use bytes::Bytes;
 use zklb_log::info;
 use zklb_registry::Address;
-use zklb_server::{Builder, ExternalServer, HealthReport, Monitor};
+use zklb_server::{Builder, ExternalServer, Handover, HealthReport, Monitor};
 use zklb_zk::net::{is_local, resolve};
 
 use crate::error::Error;
@@ -71,6 +71,10 @@ impl Observer {
     /// Its metrics and readiness, in which a connection is a session.
     pub fn monitor(&self) -> Monitor {
         self.server.monitor()
+    }
+
+    pub(crate) fn handover(&self) -> Handover {
+        self.server.handover()
     }
 
     /// Keeps the program registered while it is up, until `stop` completes. The record then says

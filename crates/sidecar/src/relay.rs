@@ -6,28 +6,34 @@
 pub(crate) mod end;
 pub(crate) mod event_loop;
 mod flow;
+pub(crate) mod jobs;
 mod keepalive;
 #[cfg_attr(target_os = "linux", path = "relay/os/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "relay/os/portable.rs")]
 pub(crate) mod os;
+pub(crate) mod saved;
 pub(crate) mod settings;
 pub(crate) mod threads;
 mod tls;
 
 use std::io::ErrorKind;
 use std::mem;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use mio::Registry;
 use mio::event::Event;
+use mio::net::TcpStream;
 use zklb_balance::StreamEvent;
 use zklb_wire::Follower;
 use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
-use crate::relay::event_loop::{Context, Job, Next};
+use crate::relay::event_loop::{Context, Job, Next, Transferable};
 use crate::relay::flow::{Flow, FlowError, Following, Stop};
 use crate::relay::keepalive::Keepalives;
+use crate::relay::saved::SavedStream;
 use crate::relay::settings::Relaying;
 
 /// How long a peer gets to take the last bytes of one that has failed.
@@ -56,6 +62,11 @@ pub(crate) trait Guard: Send + 'static {
     /// Lends out the follower that the bytes must pass, if there is one.
     fn with_follower<T>(&mut self, _: Instant, work: impl FnOnce(Option<&mut Follower>) -> T) -> T {
         work(None)
+    }
+
+    /// Its own part of what another process needs in order to go on with the stream.
+    fn save(&self) -> SavedStream {
+        SavedStream::default()
     }
 }
 
@@ -90,6 +101,19 @@ impl<T: Guard> Relay<T> {
             keepalive,
             failure: None,
         }
+    }
+
+    /// Goes on with a stream that has been [suspended](Transferable::suspend).
+    pub(crate) fn restore(
+        sockets: [OwnedFd; 2],
+        saved: SavedStream,
+        settings: Relaying,
+        guard: T,
+    ) -> Self {
+        let ends =
+            sockets.map(|socket| (End::new(TcpStream::from_std(socket.into())), Bytes::new()));
+        let flows = [saved.from_client, saved.from_server].map(Flow::restore);
+        Self { flows, ..Self::new(ends, settings, guard) }
     }
 
     fn pass(&mut self, from: usize, cx: &mut Context<'_>) -> Result<Stop, Failure> {
@@ -202,6 +226,27 @@ impl<T: Guard> Job for Relay<T> {
         } else {
             Next::Done
         }
+    }
+
+    /// The keys of TLS stay in this process, and a stream that is failing ends within moments.
+    fn as_transferable(&mut self) -> Option<&mut dyn Transferable> {
+        (self.ends.iter().all(End::is_plain) && self.failure.is_none()).then_some(self)
+    }
+}
+
+impl<T: Guard> Transferable for Relay<T> {
+    fn suspend(&mut self, registry: &Registry) -> SavedStream {
+        self.ends.iter_mut().for_each(|end| end.unwatch(registry));
+        let [from_client, from_server] = self.flows.each_mut().map(Flow::save);
+        SavedStream { from_client, from_server, ..self.guard.save() }
+    }
+
+    fn sockets(&self) -> [BorrowedFd<'_>; 2] {
+        self.ends.each_ref().map(|end| end.socket.as_fd())
+    }
+
+    fn release(&mut self) {
+        self.ends.iter_mut().for_each(|end| end.is_whole = true);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Asking a stock client to leave, in its own protocol.
 //!
-//! A [`Follower`] sees the bytes on their way to the client, and knows only where their frames end. It keeps no
-//! message and changes no byte. Once asked, it finds the next place at which the protocol's own request to
+//! A [`Follower`] sees the bytes on their way to the client, and in HTTP/2 the client's too. It knows only where
+//! their frames end, keeps no message and changes no byte. Once asked, it finds the next place at which the protocol's own request to
 //! reconnect can be put in. No I/O, and the time is passed in.
 
 mod framing;
@@ -67,6 +67,8 @@ impl fmt::Display for StreamProtocol {
 
 /// What is known of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
 pub enum Phase {
     /// The server has yet to show that it speaks the protocol.
     Opening,
@@ -92,18 +94,26 @@ pub struct Departure {
 }
 
 /// Follows one connection.
+///
+/// Its saved form is part of the hand-over format, so the names of its parts are fixed. That form has no times: one
+/// that is read back must be [asked](Self::ask) again.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Follower {
     dialect: Dialect,
     phase: Phase,
     /// The bytes that are left of the frame's payload.
     skip: u64,
     /// When it was asked, and then when the request went out.
+    #[cfg_attr(feature = "serde", serde(skip))]
     asked_at: Option<Instant>,
+    #[cfg_attr(feature = "serde", serde(skip))]
     active_at: Option<Instant>,
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
 enum Dialect {
     Http2(Http2),
     WebSocket(WebSocket),

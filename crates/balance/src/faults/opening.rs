@@ -70,6 +70,11 @@ impl Opening {
         }
     }
 
+    /// Of a stream that is past its first moments, and gives no verdict.
+    pub fn over(now: Instant) -> Self {
+        Self { stage: Stage::Judged, ..Self::new(Duration::ZERO, now) }
+    }
+
     /// Whether a reset would still give a verdict, and the stream cannot have ended in order.
     pub fn awaits_reset(&self) -> bool {
         self.stage == Stage::Answered && !self.has_client_ended

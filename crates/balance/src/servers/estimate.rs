@@ -105,6 +105,15 @@ impl LoadEstimate {
         self.held = self.held.saturating_add_signed(change);
     }
 
+    /// A session that the server has counted all along is ours from now on.
+    pub(crate) fn adopt(&mut self) {
+        self.held += 1;
+        if self.others.connections > 0 {
+            (self.others.connections, self.counted) =
+                (self.others.connections - 1, self.counted + 1);
+        }
+    }
+
     /// Takes in a published count of this `age`, unless it is known, or a later one is.
     pub(crate) fn read(&mut self, count: Count, age: Duration, now: Instant) {
         let is_news = count.revision > self.others.revision || !self.is_known();

@@ -17,12 +17,12 @@ use crate::flags::listening_address;
 pub(crate) struct AdminFlags {
     /// Serve /metrics, /healthz and /readyz here: 9090 for loopback, or :9090 for every address
     #[arg(long, env = "ZKLB_ADMIN", value_name = "ADDR", value_parser = listening_address)]
-    admin: Option<SocketAddr>,
+    pub(crate) admin: Option<SocketAddr>,
 }
 
 /// The admin port, if one was asked for. It is bound first, so that a clash stops a command before
 /// the command has done anything.
-pub(crate) struct Admin(TcpListener);
+pub(crate) struct Admin(pub(crate) TcpListener);
 
 impl AdminFlags {
     pub(crate) async fn bind(&self) -> anyhow::Result<Option<Admin>> {

@@ -168,8 +168,9 @@ pub(crate) struct ServiceFlags {
 }
 
 impl ServiceFlags {
-    pub(crate) fn service(self) -> anyhow::Result<Service> {
-        Ok(Service::on(self.zookeeper.config()?, &self.service)?.registry_path(self.registry_path))
+    pub(crate) fn service(&self) -> anyhow::Result<Service> {
+        Ok(Service::on(self.zookeeper.config()?, &self.service)?
+            .registry_path(self.registry_path.clone()))
     }
 }
 

@@ -56,7 +56,7 @@ impl<Flags: clap::Args> CommandLine<Flags> {
 }
 
 /// The cause and any tip, without the usage text.
-fn in_one_line(error: &clap::Error) -> String {
+pub(crate) fn in_one_line(error: &clap::Error) -> String {
     let text = error.to_string();
     if text.contains("-----BEGIN") {
         return "give the name of a PEM file, not what the file holds".into();

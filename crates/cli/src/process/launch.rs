@@ -50,6 +50,11 @@ pub fn launch<Flags: clap::Args>(
     ExitCode::from(status)
 }
 
+/// The line that would report `error`.
+pub(crate) fn cause(error: &anyhow::Error) -> String {
+    verdict(error).0.unwrap_or_default()
+}
+
 fn verdict(error: &anyhow::Error) -> (Option<String>, u8) {
     if let Some(Status(status)) = error.downcast_ref() {
         let causes = Vec::from_iter(error.chain().skip(1).map(ToString::to_string));

@@ -1,13 +1,14 @@
 //! The log on stderr: for people, or as a line of JSON for each event.
 
 use std::io::{self, IsTerminal};
+use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
-use tracing_subscriber::{Layer, Registry, fmt};
+use tracing_subscriber::{Layer, Registry, fmt, reload};
 
 use crate::process::terminal::Log;
 
@@ -31,15 +32,33 @@ impl Format {
     }
 }
 
+type Adjust = Box<dyn Fn(Option<LevelFilter>, Option<Format>) + Send + Sync>;
+
+static ADJUST: OnceLock<Adjust> = OnceLock::new();
+
 /// Starts the log. Dropping the guard writes what is left of it.
 pub(crate) fn start(level: LevelFilter, format: Format) -> WorkerGuard {
-    // Our session reports what matters; the client library would log every retry.
-    let chatter = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
-    let filter = Targets::new().with_default(level).with_target("zookeeper_client", chatter);
     // A stalled reader of the log costs lines of it, and never holds up a session.
     let (log, guard) = NonBlockingBuilder::default().buffered_lines_limit(1024).finish(Log);
-    tracing_subscriber::registry().with(format.layer(log)).with(filter).init();
+    let (layer, formats) = reload::Layer::new(format.layer(log.clone()));
+    let (filter, filters) = reload::Layer::new(filter(level));
+    tracing_subscriber::registry().with(layer).with(filter).init();
+    let _ = ADJUST.set(Box::new(move |level, format| {
+        let _ = level.map(|level| filters.reload(self::filter(level)));
+        let _ = format.map(|format| formats.reload(format.layer(log.clone())));
+    }));
     guard
+}
+
+/// Changes what is given.
+pub(crate) fn adjust(level: Option<LevelFilter>, format: Option<Format>) {
+    ADJUST.get().inspect(|adjust| adjust(level, format));
+}
+
+fn filter(level: LevelFilter) -> Targets {
+    // Our session reports what matters; the client library would log every retry.
+    let chatter = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+    Targets::new().with_default(level).with_target("zookeeper_client", chatter)
 }
 
 /// Writes why a command failed, whatever the level.

@@ -20,7 +20,7 @@ const FALLBACKS: [(&str, &str); 10] = [
 ];
 
 /// `command`, with each flag reading the variable that applies to it in this environment.
-pub(super) fn choose(command: Command) -> Command {
+pub(crate) fn choose(command: Command) -> Command {
     let command = command.mut_args(|flag| {
         let Some(own) = flag.get_env() else { return flag };
         let fallback = FALLBACKS.iter().find(|(name, _)| own == *name).map(|(_, shared)| *shared);

@@ -108,14 +108,14 @@ struct Breakers {
 }
 
 impl ClientFlags {
-    pub(super) fn settings(self, servers: Servers) -> Builder {
+    pub(super) fn settings(&self, servers: Servers) -> Builder {
         let Self { placement, requests, breakers, .. } = self;
         let client = Client::builder(servers)
             .heartbeat(self.heartbeat)
             .connect_timeout(self.connect_timeout)
-            .policy(placement.policy)
+            .policy(placement.policy.clone())
             .hash_bound(placement.hash_bound)
-            .zone(placement.zone.unwrap_or_default())
+            .zone(placement.zone.clone().unwrap_or_default())
             .timeout(requests.timeout)
             .retries(requests.retries)
             .retry_budget(requests.retry_budget)
@@ -128,6 +128,6 @@ impl ClientFlags {
             .breaker_window(breakers.breaker_window)
             .breaker_dials(breakers.breaker_dials.get())
             .breaker_pause(breakers.breaker_pause);
-        self.cache_file.into_iter().fold(client, |client, path| client.cache_file(path))
+        self.cache_file.iter().fold(client, |client, path| client.cache_file(path))
     }
 }

@@ -3,15 +3,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::ensure;
 use clap::builder::BoolishValueParser;
-use futures_util::FutureExt;
-use tokio_util::sync::CancellationToken;
-use zklb_client::{Builder, Monitor};
 use zklb_registry::settings;
-use zklb_sidecar::Listener;
+use zklb_sidecar::agent::Settings;
+use zklb_sidecar::{Listener, ListenerBuilder};
 
-use crate::flags::admin::Admin;
+use crate::flags::control::ControlFlags;
 use crate::flags::relay::RelayFlags;
 use crate::flags::{SettingFlag, listening_address, parser};
 use crate::process::command_line::Typed;
@@ -47,12 +44,15 @@ pub(super) struct ListenFlags {
 
     #[command(flatten)]
     relay: RelayFlags,
+
+    #[command(flatten)]
+    control: ControlFlags,
 }
 
 pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
     typed.refuse(
         !listens,
-        &[&["drain-timeout", "proxy-protocol"], RelayFlags::NAMES].concat(),
+        &[&["drain-timeout", "proxy-protocol", "control"], RelayFlags::NAMES].concat(),
         "needs --listen",
     )?;
     typed.refuse(
@@ -63,33 +63,17 @@ pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
     typed.refuse(listens, OF_REQUESTS, "cannot be used with --listen, which sees no requests")
 }
 
-fn ready((monitor, stopping): &(Monitor, CancellationToken)) -> anyhow::Result<()> {
-    ensure!(!stopping.is_cancelled(), "stopping");
-    Ok(monitor.ready()?)
-}
-
 impl ListenFlags {
-    pub(super) async fn run(
-        self,
-        address: SocketAddr,
-        settings: Builder,
-        admin: Option<Admin>,
-        stop: impl Future<Output = ()> + Send + 'static,
-    ) -> anyhow::Result<()> {
-        let listener = Listener::builder()
+    pub(super) fn listener(&self) -> ListenerBuilder {
+        Listener::builder()
             .relaying(self.relay.settings())
             .drain_timeout(self.drain_timeout)
-            .proxy_protocol(self.proxy_protocol);
-        let listener = listener.bind(settings, address).await?;
-        let stopping = CancellationToken::new();
-        let _admin = admin.map(|admin| {
-            admin.serve(
-                (listener.monitor(), stopping.clone()),
-                |(monitor, _)| monitor.metrics(),
-                ready,
-            )
-        });
-        let stop = stop.map(move |()| stopping.cancel());
-        Ok(tokio::spawn(listener.serve(stop)).await?)
+            .proxy_protocol(self.proxy_protocol)
+    }
+
+    /// The settings of a process that has only this role.
+    pub(super) fn process(&self) -> Settings {
+        let control = self.control.control.clone();
+        Settings { relaying: self.relay.settings(), control, ..Settings::default() }
     }
 }

@@ -1,15 +1,17 @@
 //! The flags that make a `work-server` stand for a plain TCP program.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use zklb_registry::ParseError;
 use zklb_registry::settings;
 use zklb_server::{Address, Bytes, StreamProtocol};
-use zklb_sidecar::{Check, Forwarder, ForwarderBuilder};
+use zklb_sidecar::agent::Settings;
+use zklb_sidecar::{Check, Forwarder, ForwarderBuilder, Relaying};
 
 use super::escapes::unescape;
+use crate::flags::control::ControlFlags;
 use crate::flags::relay::RelayFlags;
 use crate::flags::tls::ServerTlsFlags;
 use crate::flags::{SettingFlag, parser};
@@ -63,6 +65,9 @@ pub(super) struct ProgramFlags {
 
     #[command(flatten)]
     relay: RelayFlags,
+
+    #[command(flatten)]
+    control: ControlFlags,
 
     /// What a health check sends, such as 'PING\r\n'; \xNN is any byte [default: it only connects]
     #[arg(long, env = "ZKLB_CHECK_SEND", value_name = "TEXT", value_parser = unescape)]
@@ -131,6 +136,14 @@ fn program(text: &str) -> Result<Address, ParseError> {
 }
 
 impl ProgramFlags {
+    /// The settings of a process that has only this role.
+    pub(super) fn process(&self) -> Settings {
+        // An observer relays nothing.
+        let threads = self.forward.is_none().then_some(NonZeroUsize::MIN);
+        let relaying = threads.into_iter().fold(self.relay.settings(), Relaying::threads);
+        Settings { relaying, control: self.control.control.clone(), ..Settings::default() }
+    }
+
     pub(super) fn role(&self, typed: &Typed) -> anyhow::Result<Role> {
         let (forward, observe) =
             typed.either(("forward", self.forward.clone()), ("observe", self.observe.clone()))?;
@@ -148,7 +161,11 @@ impl ProgramFlags {
             OF_FRAMES,
             "is for framed sessions, not plain TCP programs",
         )?;
-        typed.refuse(!forwards && !observes, OF_CHECKS, "needs --forward or --observe")?;
+        typed.refuse(
+            !forwards && !observes,
+            &[OF_CHECKS, &["control"]].concat(),
+            "needs --forward or --observe",
+        )?;
         typed.refuse(!forwards, &[OF_FORWARDERS, RelayFlags::NAMES].concat(), "needs --forward")?;
         let protocol = self.protocol.filter(|_| !typed.has("rebalance-streams"));
         let moves = self.rebalance_streams || protocol.is_some();

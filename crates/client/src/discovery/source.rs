@@ -81,6 +81,17 @@ impl Source {
         })
     }
 
+    /// Waits for the first list and, unless that is from the cache file, for the first settings.
+    pub(crate) async fn informed(&self) {
+        let Some(Registered { registry, directory, settings, .. }) = self.registered() else {
+            return;
+        };
+        let _ = directory.changes().wait_for(|()| directory.snapshot().is_known()).await;
+        if registry.is_connected() {
+            settings.settled().await;
+        }
+    }
+
     /// Has every record read again.
     pub(crate) fn reread(&self) {
         self.registered().inspect(|it| it.directory.reread());

@@ -1,5 +1,6 @@
 //! A client's metrics as text: its counters, and gauges that are read on demand.
 
+use prometheus::proto::MetricFamily;
 use prometheus::{
     Registry, TextEncoder, register_gauge_with_registry as gauge,
     register_int_counter_with_registry as counter, register_int_gauge_vec_with_registry as gauges,
@@ -12,9 +13,15 @@ use crate::metrics::series::registry;
 impl Monitor {
     /// The `zklb_client_*` metrics in Prometheus's text format, to serve or to append to others.
     pub fn metrics(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.families()).unwrap_or_default()
+    }
+
+    // For the agent, which merges the metrics of its roles.
+    #[doc(hidden)]
+    pub fn families(&self) -> Vec<MetricFamily> {
         let mut families = self.0.metrics().enable(self.0.discovery().service()).registry.gather();
         families.extend(self.readings().iter().flat_map(Registry::gather));
-        TextEncoder::new().encode_to_string(&families).unwrap_or_default()
+        families
     }
 
     /// The gauges are made anew each time, so that a server's series goes when the server does.

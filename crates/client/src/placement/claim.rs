@@ -53,6 +53,13 @@ impl Claim {
         Self { roster: roster.clone(), server, kind, is_accepted: false, stage }
     }
 
+    /// For a stream that another process has opened.
+    pub(crate) fn adopt(roster: &SharedRoster, server: Address, is_plain: bool) -> Self {
+        roster.lock().adopted(server.clone(), is_plain, Instant::now().into());
+        let kind = if is_plain { DialKind::Plain } else { DialKind::Handshake };
+        Self { roster: roster.clone(), server, kind, is_accepted: true, stage: Stage::Landed }
+    }
+
     /// Its hello is about to be written. Returns what `revise` makes of the roster at this moment.
     pub(crate) fn greet<T>(&mut self, revise: impl FnOnce(&Address, &Roster<Address>) -> T) -> T {
         let mut roster = self.roster.lock();

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use zklb_balance::{Opening, StreamEvent};
 use zklb_log::warn;
+use zklb_registry::Address;
 use zklb_zk::net::Doubt;
 
 use super::liveness::ServerLife;
 use crate::metrics::Metric;
 use crate::placement::Placer;
-use crate::placement::claim::Claim;
+use crate::placement::claim::{Claim, DialKind};
 
 /// A stream counts on its server until this is dropped.
 pub struct StreamGuard {
@@ -37,6 +38,11 @@ impl StreamGuard {
 // For the relay of `zklb-sidecar`.
 #[doc(hidden)]
 impl StreamGuard {
+    /// Its server, and whether that is a plain one.
+    pub fn server(&self) -> (&Address, bool) {
+        (&self.claim.server, self.claim.kind != DialKind::Handshake)
+    }
+
     /// Why the stream should make sure that its server is still there.
     pub fn doubt(&self) -> Doubt {
         self.life.doubt.get()

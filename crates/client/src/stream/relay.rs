@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use tokio::time::Instant;
-use zklb_balance::{Pick, Policy, Round};
+use zklb_balance::{Opening, Pick, Policy, Round};
 use zklb_registry::Address;
 
 use super::{Connector, Stream, StreamGuard};
@@ -90,6 +90,21 @@ impl Connector {
         if let Some(metric) = failure(&claim, error.into()).metric() {
             self.placer.metrics().record(metric);
         }
+    }
+
+    /// Waits until it knows the servers and the live settings.
+    pub async fn informed(&self) {
+        self.placer.discovery().source().informed().await;
+        drop(self.placer.discovery().current());
+    }
+
+    /// Takes on a stream that another process has opened to this [server](StreamGuard::server).
+    pub fn adopt(&self, server: Address, is_plain: bool) -> StreamGuard {
+        let life = self.liveness.of(&server);
+        let claim = Claim::adopt(&self.placer.discovery().roster, server, is_plain);
+        let mut guard = StreamGuard::new(claim, life, self.placer.clone());
+        guard.opening = Opening::over(Instant::now().into());
+        guard
     }
 
     /// Waits until the streams of a server have been [cut](StreamGuard::is_cut), or the

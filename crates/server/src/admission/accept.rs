@@ -27,13 +27,14 @@ pub(crate) struct Incoming {
 
 /// Runs `serve` for each connection, as a task in `connections`, until `closing` completes.
 pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
-    listener: TcpListener,
+    listener: &TcpListener,
+    pending: &Arc<PendingHandshakes>,
     (max_sockets, max_handshakes): (usize, usize),
     connections: &mut JoinSet<()>,
     serve: impl Fn(Incoming) -> Task,
     closing: impl Future<Output = T>,
 ) -> T {
-    let (pending, mut failing) = (Arc::<PendingHandshakes>::default(), false);
+    let mut failing = false;
     let start = |connections: &mut JoinSet<()>, (socket, peer): (TcpStream, SocketAddr)| {
         let (peer, now) = (canonical(peer), Instant::now());
         spawn_in(

@@ -172,7 +172,6 @@ async fn admit(
 ) -> Result<(Hello, Counted, Count), Refusal> {
     let evicted = || Refusal(Reason::BadHello, "no hello in time, and others are waiting".into());
     let first = slot.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
-    drop(slot);
     let Frame::Hello(hello) = first else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
@@ -180,6 +179,8 @@ async fn admit(
     vet(&hello, &state.config)?;
     state.current_term()?;
     let (counted, count) = state.counter.admit(hello.ask)?;
+    // Only now, so that the connection is pending or counted at every moment.
+    drop(slot);
     if let Ask::Session { .. } = hello.ask {
         return Ok((hello, counted, count));
     }

@@ -28,9 +28,13 @@ async fn until(state: &State, condition: impl FnMut(&Status) -> bool) {
 
 /// Waits until it is time to begin accepting.
 pub(crate) async fn ready(state: &State) {
-    if follows_service(state) {
+    if follows_service(state) && state.config.predecessor.is_none() {
         let _ = timeout(FIRST_CHECK, until(state, Status::is_in_service)).await;
     }
+}
+
+pub(crate) fn is_out_of_service(state: &State) -> bool {
+    follows_service(state) && !state.counter.status().is_in_service()
 }
 
 /// Waits until the port is to be closed for a while. That of any other server never is.

@@ -1,7 +1,7 @@
 //! A server's metrics as Prometheus series.
 
 use prometheus::{
-    Histogram, IntCounter, IntCounterVec, IntGauge, Registry, TextEncoder, exponential_buckets,
+    Histogram, IntCounter, IntCounterVec, IntGauge, Registry, exponential_buckets,
     register_histogram_with_registry as histogram,
     register_int_counter_vec_with_registry as counters,
     register_int_counter_with_registry as counter, register_int_gauge_with_registry as gauge,
@@ -22,7 +22,7 @@ const FAILURES: [(Status, &str); 5] = [
 /// The series that a request touches are atomics, so it takes no lock for them.
 #[derive(Debug)]
 pub(crate) struct Series {
-    registry: Registry,
+    pub(crate) registry: Registry,
     opened: IntCounter,
     refusals: IntCounterVec,
     offers: IntCounterVec,
@@ -93,10 +93,6 @@ impl Series {
                 }
             }
         }
-    }
-
-    pub(crate) fn encode(&self) -> String {
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
 }
 

@@ -3,11 +3,10 @@
 use std::convert::Infallible;
 use std::future::pending;
 use std::mem;
-use std::sync::atomic::Ordering;
 
 use tokio::sync::watch;
 use zklb_log::info;
-use zklb_registry::{Address, Drain, Registration, Registry, Store};
+use zklb_registry::{Address, Drain, Registry, Store};
 
 use crate::state::State;
 
@@ -33,14 +32,7 @@ pub(super) async fn follow_settings(
     }
 }
 
-pub(super) async fn follow_drain(
-    state: &State,
-    registration: &Registration,
-    drain: &Drain,
-) -> Infallible {
-    // Until then nobody knows the id.
-    registration.written().await;
-    state.registered.store(true, Ordering::Relaxed);
+pub(super) async fn follow_drain(state: &State, drain: &Drain) -> Infallible {
     if state.config.ha {
         // A drain would shut out every client, and still keep the standbys waiting.
         return pending().await;

@@ -1,12 +1,34 @@
 //! The record that a server's status makes.
 
+use std::future::pending;
+use std::sync::atomic::Ordering;
+
 use zklb_registry::{Record, Registration, Registry, State as RecordState};
 
+use crate::stage::Stage;
 use crate::state::State;
 use crate::state::counter::Status;
 
-/// Keeps the record in ZooKeeper while the server has an address, is up and is no standby.
-pub(super) fn register(state: &State, registry: &Registry) -> Registration {
+/// Writes the record for as long as the server serves, and then keeps it until a successor has replaced it.
+pub(super) async fn keep(state: &State, registry: &Registry, id: &str) {
+    state.until_stage(|stage| stage >= Stage::Serving).await;
+    let registration = register(state, registry, id);
+    let report = async {
+        registration.settled().await;
+        state.has_replaced_record.cancel();
+        registration.written().await;
+        state.registered.store(true, Ordering::Relaxed);
+        pending().await
+    };
+    tokio::select! {
+        () = state.until_stage(|stage| stage >= Stage::Retired) => registration.stop_writing(),
+        () = report => {}
+    }
+    state.until_stage(|stage| stage == Stage::Replaced).await;
+}
+
+/// There is a record while the server has an address, is up and is no standby.
+fn register(state: &State, registry: &Registry, id: &str) -> Registration {
     let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
     let (tls, is_external) = (state.config.tls.is_some(), state.config.is_external);
     let program = state.config.forwarding.as_ref().map(|it| it.program.clone());
@@ -26,5 +48,5 @@ pub(super) fn register(state: &State, registry: &Registry) -> Registration {
         record.last_resort = is_external && status.is_draining() && !status.is_ordered;
         Some(record)
     };
-    Registration::start(registry, state.counter.subscribe(), describe)
+    Registration::start_as(id.into(), registry, state.counter.subscribe(), describe)
 }

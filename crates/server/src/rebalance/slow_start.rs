@@ -6,11 +6,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::state::counter::ConnectionCounter;
 
-/// Raises the part of the weight that counts to the whole, over `time`.
-pub(crate) async fn run(counter: &ConnectionCounter, time: Duration) {
+/// Raises the part of the weight that counts to the whole, over what a server of this `age` has left of `time`.
+pub(crate) async fn run(counter: &ConnectionCounter, time: Duration, age: Duration) {
     let began = Instant::now();
     loop {
-        let percent = zklb_balance::ramp(began.elapsed(), time);
+        let percent = zklb_balance::ramp(age.saturating_add(began.elapsed()), time);
         counter.set_ramp(percent);
         if percent == 100 {
             return;

@@ -20,6 +20,7 @@ pub(crate) struct Status {
     pub(crate) count: Count,
     /// Those of the count that have just been asked to leave.
     pub(crate) leaving: u32,
+    pub(crate) elsewhere: Elsewhere,
     pub(crate) cap: u32,
     draining_since: Option<Instant>,
     /// Whether an operator has ordered the drain.
@@ -31,6 +32,19 @@ pub(crate) struct Status {
     health: Health,
     /// Set if clients say no hello, so that a refusal cannot send them elsewhere.
     is_plain: bool,
+}
+
+/// Those of the count that are in other processes, during a hand-over.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Elsewhere {
+    pub(crate) predecessor: u32,
+    pub(crate) successor: u32,
+}
+
+impl Elsewhere {
+    fn total(self) -> u32 {
+        self.predecessor.saturating_add(self.successor)
+    }
 }
 
 /// How the program that a server stands for does in its checks.
@@ -98,6 +112,7 @@ impl ConnectionCounter {
             // Starting from the clock keeps revisions growing across a restart.
             count: Count { weight, revision: Record::revision_now(), ..Count::default() },
             leaving: 0,
+            elsewhere: Elsewhere::default(),
             cap,
             draining_since: None,
             is_ordered: false,
@@ -118,6 +133,28 @@ impl ConnectionCounter {
             verdict.is_ok()
         });
         verdict.map(|count| (Counted(self.clone()), count))
+    }
+
+    /// Counts a connection that a predecessor has admitted, whatever the cap is now.
+    pub(crate) fn adopt(self: &Arc<Self>) -> Counted {
+        self.0.send_modify(|status| status.revise(|count| count.connections += 1));
+        Counted(self.clone())
+    }
+
+    /// Sets how many of its connections the predecessor has, or the successor. They count like any other.
+    pub(crate) fn set_elsewhere(&self, change: impl FnOnce(&mut Elsewhere)) {
+        self.0.send_if_modified(|status| {
+            let before = status.elsewhere.total();
+            change(&mut status.elsewhere);
+            let after = status.elsewhere.total();
+            if after != before {
+                status.revise(|count| {
+                    count.connections =
+                        count.connections.saturating_sub(before).saturating_add(after);
+                });
+            }
+            after != before
+        });
     }
 
     pub(crate) fn mark_leaving(self: &Arc<Self>) -> Leaving {

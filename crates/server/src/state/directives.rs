@@ -4,6 +4,8 @@ use tokio::time::Instant;
 use zklb_registry::DrainOrder;
 use zklb_registry::settings::ServerSettings;
 
+use crate::stage::Stage;
+
 /// A server that is stopping offers at least this many moves a second.
 const STOPPING_RATE: f64 = 1000.0;
 
@@ -13,6 +15,7 @@ pub(crate) struct Directives {
     pub(crate) drain: Option<DrainOrder>,
     /// When the application told it to stop.
     pub(crate) stop: Option<Instant>,
+    pub(crate) stage: Stage,
 }
 
 impl Directives {

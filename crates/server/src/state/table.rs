@@ -73,7 +73,7 @@ impl SessionTable {
 pub(crate) struct TableEntry {
     table: Arc<SessionTable>,
     number: u64,
-    at_home: bool,
+    pub(crate) at_home: bool,
 }
 
 impl Drop for TableEntry {

@@ -9,6 +9,7 @@ use zklb_election::Leadership;
 use zklb_log::warn;
 use zklb_wire::{Follower, Phase};
 
+use super::adoption::StreamStatus;
 use super::signals::{Half, Signals};
 use crate::admission::handshake::Admission;
 use crate::state::State;
@@ -29,7 +30,12 @@ pub struct StreamGuard {
 
 impl StreamGuard {
     /// A stream that is `bound` would only come back, and is asked to leave only when it must.
-    pub(super) fn new(
+    pub(super) fn new(admission: Admission, state: &Arc<State>, bound: bool) -> Self {
+        Self::following(state.config.stream_protocol.map(Follower::new), admission, state, bound)
+    }
+
+    pub(super) fn following(
+        follower: Option<Follower>,
         Admission { counted, term, at_home }: Admission,
         state: &Arc<State>,
         bound: bool,
@@ -43,11 +49,22 @@ impl StreamGuard {
             counted: Some((state.table.insert(signals.clone(), at_home), counted)),
             term,
             signals,
-            follower: state
-                .config
-                .stream_protocol
-                .map(|it| (Follower::new(it), state.clone()).into()),
+            follower: follower.map(|it| (it, state.clone()).into()),
         }
+    }
+
+    /// What a successor needs in order to [adopt](crate::Handover::adopt) the stream.
+    pub fn status(&self) -> StreamStatus {
+        StreamStatus {
+            is_bound: self.signals.progress() == Progress::Declined { bound: true },
+            is_at_home: self.counted.as_ref().is_some_and(|(entry, _)| entry.at_home),
+            is_asked: self.is_asked_to_leave(),
+            follower: self.follower.as_ref().map(|followed| followed.0.clone()),
+        }
+    }
+
+    pub(super) fn resume_departure(&self) {
+        self.signals.resume_departure();
     }
 
     /// Has the first `waker` that it is given woken when the stream is asked to leave, and when it is cut off.

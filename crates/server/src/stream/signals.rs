@@ -81,6 +81,13 @@ impl Signals {
         self.active_after.store((at - self.opened_at).as_micros() as u64, Ordering::Relaxed);
     }
 
+    /// A predecessor has asked the client to leave. Its deadline in a drain begins anew.
+    pub(super) fn resume_departure(&self) {
+        let asked_at = Some(Instant::now());
+        *self.request.lock() = Request { progress: Progress::Open, asked_at, leaving: None };
+        self.raise(&self.is_asked);
+    }
+
     pub(super) fn end(&self, progress: Progress) {
         *self.request.lock() = Request { progress, ..Request::default() };
         self.changed.notify_waiters();

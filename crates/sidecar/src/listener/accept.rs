@@ -70,6 +70,8 @@ impl Job for AcceptLoop {
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
         if !*self.is_open.borrow() {
+            // Closing alone would not do that while another descriptor of the socket is open.
+            let _ = cx.registry.deregister(&mut self.socket);
             return Next::Done;
         }
         match self.admit(cx) {

@@ -21,8 +21,9 @@ use zklb_zk::net::{Doubt, canonical};
 
 use crate::proxy_header;
 use crate::relay::end::End;
-use crate::relay::event_loop::{Context, Job, Next};
+use crate::relay::event_loop::{Context, Job, Next, Transferable};
 use crate::relay::os::{acknowledge, socket_for};
+use crate::relay::saved::SavedStream;
 use crate::relay::settings::Relaying;
 use crate::relay::{Guard, Relay};
 
@@ -50,8 +51,9 @@ pub(crate) struct PendingConnection {
 }
 
 pub(crate) struct ListenerGuard {
-    stream: StreamGuard,
-    _permit: OwnedSemaphorePermit,
+    pub(crate) stream: StreamGuard,
+    /// An adopted stream has its descriptors already, whatever the budget says.
+    pub(crate) _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Guard for ListenerGuard {
@@ -69,6 +71,11 @@ impl Guard for ListenerGuard {
 
     fn failed(&mut self, cause: io::ErrorKind) {
         self.stream.failed(cause);
+    }
+
+    fn save(&self) -> SavedStream {
+        let (server, plain) = self.stream.server();
+        SavedStream { server: server.to_string(), plain, ..SavedStream::default() }
     }
 }
 
@@ -89,7 +96,7 @@ impl PendingConnection {
         Relay::new(
             [(self.end, preamble), server],
             settings,
-            ListenerGuard { stream, _permit: self.permit },
+            ListenerGuard { stream, _permit: Some(self.permit) },
         )
     }
 }
@@ -145,6 +152,10 @@ impl Job for Connection {
             Self::Open(_) | Self::Gone => Next::Done,
         }
     }
+
+    fn as_transferable(&mut self) -> Option<&mut dyn Transferable> {
+        if let Self::Open(relay) = self { relay.as_transferable() } else { None }
+    }
 }
 
 impl Connection {
@@ -191,7 +202,7 @@ fn dial(address: SocketAddr, cx: &Context<'_>) -> io::Result<End> {
 }
 
 fn search(shared: &Shared, mut pending: PendingConnection, cx: &Context<'_>) -> Next {
-    pending.end.unwatch(cx);
+    pending.end.unwatch(cx.registry);
     let _ = shared.searches.send(pending);
     Next::Done
 }

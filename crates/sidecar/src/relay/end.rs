@@ -5,9 +5,9 @@ use std::mem;
 use std::net::Shutdown;
 use std::time::Duration;
 
-use mio::Interest;
 use mio::event::Event;
 use mio::net::TcpStream;
+use mio::{Interest, Registry};
 use rustix::net::{RecvFlags, recv, send};
 use socket2::SockRef;
 use zklb_zk::sys::Transport;
@@ -60,9 +60,9 @@ impl End {
         }
     }
 
-    pub(crate) fn unwatch(&mut self, cx: &Context<'_>) {
+    pub(crate) fn unwatch(&mut self, registry: &Registry) {
         if self.watched_for.take().is_some() {
-            let _ = cx.registry.deregister(&mut self.socket);
+            let _ = registry.deregister(&mut self.socket);
         }
     }
 

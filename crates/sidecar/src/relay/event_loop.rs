@@ -4,6 +4,7 @@
 
 use std::mem;
 use std::ops::ControlFlow;
+use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use mio::event::Event;
 use mio::{Events, Poll, Registry, Token};
 use slab::Slab;
 
+use crate::relay::saved::SavedStream;
 use crate::relay::threads::{Commands, Inboxes};
 
 pub(crate) const WAKER: Token = Token(usize::MAX);
@@ -26,7 +28,33 @@ pub(crate) trait Job: Send {
 
     /// Does what can be done. This follows its start, its events and its alarm, and may come at any time.
     fn advance(&mut self, cx: &mut Context<'_>) -> Next;
+
+    /// Itself, if it is a stream that another process can go on with.
+    fn as_transferable(&mut self) -> Option<&mut dyn Transferable> {
+        None
+    }
 }
+
+/// A stream whose whole state is two sockets and a [`SavedStream`].
+pub(crate) trait Transferable {
+    /// Stops watching its sockets, and saves the rest. It can still be started again, on any event loop.
+    fn suspend(&mut self, registry: &Registry) -> SavedStream;
+
+    fn sockets(&self) -> [BorrowedFd<'_>; 2];
+
+    /// Another process has it now, so its peers must notice nothing when it is dropped.
+    fn release(&mut self);
+}
+
+/// A stream that has been taken out of its event loop.
+pub(crate) struct Suspended {
+    pub(crate) job: Box<dyn Job>,
+    pub(crate) saved: SavedStream,
+}
+
+/// Tells apart the jobs of sidecars that share their threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Owner(pub(crate) u32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Next {
@@ -43,6 +71,7 @@ pub(crate) struct Context<'a> {
     pub(crate) buffer: &'a mut [u8],
     pub(crate) registry: &'a Registry,
     key: usize,
+    owner: Owner,
     event_loop: usize,
     inboxes: &'a Inboxes,
     started: &'a mut Vec<Box<dyn Job>>,
@@ -58,13 +87,14 @@ impl Context<'_> {
     pub(crate) fn start(&mut self, job: Box<dyn Job>) {
         match self.inboxes.next() {
             event_loop if event_loop == self.event_loop => self.started.push(job),
-            event_loop => self.inboxes.command(event_loop, |commands| commands.jobs.push(job)),
+            other => self.inboxes.command(other, |commands| commands.jobs.push((self.owner, job))),
         }
     }
 }
 
 struct Slot {
     job: Box<dyn Job>,
+    owner: Owner,
     alarm: Option<Instant>,
     is_due: bool,
 }
@@ -105,10 +135,11 @@ impl EventLoop {
             self.tick(now);
             mem::swap(&mut batch, &mut self.due);
             for key in batch.drain(..) {
+                let owner = self.slots[key].owner;
                 self.advance(key, now, &mut buffer, &mut started);
                 // Their first turn comes at once, since they have no socket to wait on yet.
                 while let Some(job) = started.pop() {
-                    let key = self.slots.insert(Slot { job, alarm: None, is_due: false });
+                    let key = self.slots.insert(Slot { job, owner, alarm: None, is_due: false });
                     self.advance(key, now, &mut buffer, &mut started);
                 }
             }
@@ -121,23 +152,51 @@ impl EventLoop {
         let limit = if self.due.is_empty() { ticks.then_some(TICK) } else { Some(Duration::ZERO) };
         // Only a signal makes this fail, which leaves no events.
         let _ = self.poll.poll(events, limit);
+        let mut has_commands = false;
         for event in &*events {
             if event.token() == WAKER {
-                self.obey(self.inboxes.take(self.index))?;
+                has_commands = true;
             } else if let Some(slot) = self.slots.get_mut(event.token().0 / 2) {
                 slot.job.note(event.token().0 % 2, event);
                 make_due(slot, event.token().0 / 2, &mut self.due);
             }
         }
-        ControlFlow::Continue(())
+        if has_commands {
+            self.obey(self.inboxes.take(self.index))
+        } else {
+            ControlFlow::Continue(())
+        }
     }
 
-    fn obey(&mut self, Commands { jobs, review, stop }: Commands) -> ControlFlow<()> {
-        for job in jobs {
-            self.due.push(self.slots.insert(Slot { job, alarm: None, is_due: true }));
+    fn obey(&mut self, Commands { jobs, suspend, cut, review, stop }: Commands) -> ControlFlow<()> {
+        for (owner, job) in jobs {
+            self.due.push(self.slots.insert(Slot { job, owner, alarm: None, is_due: true }));
         }
+        for (owner, reply) in suspend {
+            if let Err(unwanted) = reply.send(self.suspend(owner)) {
+                let jobs = unwanted.into_iter().map(|stream| (owner, stream.job));
+                self.inboxes.command(self.index, |commands| commands.jobs.extend(jobs));
+            }
+        }
+        if !cut.is_empty() {
+            self.slots.retain(|_, slot| !cut.contains(&slot.owner));
+        }
+        self.due.retain(|key| self.slots.contains(*key));
         self.is_review_due |= review;
         if stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn suspend(&mut self, owner: Owner) -> Vec<Suspended> {
+        let (own, registry) =
+            (self.slots.iter_mut().filter(|(_, it)| it.owner == owner), self.poll.registry());
+        let saved =
+            Vec::from_iter(own.filter_map(|(key, slot)| {
+                Some((key, slot.job.as_transferable()?.suspend(registry)))
+            }));
+        saved
+            .into_iter()
+            .map(|(key, saved)| Suspended { job: self.slots.remove(key).job, saved })
+            .collect()
     }
 
     fn tick(&mut self, now: Instant) {
@@ -173,6 +232,7 @@ impl EventLoop {
             buffer,
             registry,
             key,
+            owner: slot.owner,
             event_loop: self.index,
             inboxes: &self.inboxes,
             started,

@@ -9,6 +9,7 @@ use zklb_wire::{Departure, Follower, Phase};
 use crate::relay::end::{End, unless_blocked};
 use crate::relay::event_loop::Context;
 use crate::relay::os::Pipe;
+use crate::relay::saved::SavedFlow;
 
 /// From this size up a splice costs less than two copies.
 const BULK: usize = 16 * 1024;
@@ -66,6 +67,22 @@ impl Flow {
             has_read: false,
             has_ended: false,
         }
+    }
+
+    pub(crate) fn restore(SavedFlow { backlog, ends_early, ended, .. }: SavedFlow) -> Self {
+        Self { ends_early, has_ended: ended, ..Self::new(backlog) }
+    }
+
+    /// Spliced bytes are copied out of their pipe, which no other process must share.
+    pub(crate) fn save(&mut self) -> SavedFlow {
+        let backlog = match self.backlog.take() {
+            None => Bytes::new(),
+            Some(Backlog::Copied(bytes)) => bytes,
+            Some(Backlog::Spliced(mut pipe)) => pipe.read_all().into(),
+        };
+        self.backlog = (!backlog.is_empty()).then(|| Backlog::Copied(backlog.clone()));
+        let (ends_early, ended) = (self.ends_early, self.has_ended);
+        SavedFlow { backlog_length: backlog.len(), backlog, ends_early, ended }
     }
 
     pub(crate) fn awaits_source(&self) -> bool {

@@ -11,6 +11,7 @@ use zklb_tls::{ClientTls, ServerTls};
 use zklb_zk::sys::Transport;
 
 use super::*;
+use crate::relay::jobs::OwnedJobs;
 use crate::relay::threads::RelayThreads;
 
 #[derive(Clone, Copy, Debug)]
@@ -57,16 +58,16 @@ async fn secured((client, server): &(ClientTls, ServerTls)) -> [Transport; 2] {
     [near.unwrap(), far.unwrap()]
 }
 
-fn join(threads: &RelayThreads, ends: [Transport; 2]) -> Arc<()> {
+fn join(threads: &OwnedJobs, ends: [Transport; 2]) -> Arc<()> {
     let (ends, guard) =
         (ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new())), Arc::new(()));
-    threads.inboxes.start(Relay::new(ends, Relaying::default(), guard.clone()));
+    threads.jobs.start(Relay::new(ends, Relaying::default(), guard.clone()));
     guard
 }
 
 /// Through two relays with TLS between them.
 async fn tunnelled(
-    threads: &RelayThreads,
+    threads: &OwnedJobs,
     tls: &(ClientTls, ServerTls),
 ) -> ([TcpStream; 2], [Arc<()>; 2]) {
     let ([client, near], [out, into], [far, server]) =
@@ -75,7 +76,7 @@ async fn tunnelled(
     ([client, server], hops.map(|ends| join(threads, ends)))
 }
 
-async fn relayed(threads: &RelayThreads) -> ([TcpStream; 2], Arc<()>) {
+async fn relayed(threads: &OwnedJobs) -> ([TcpStream; 2], Arc<()>) {
     let ([client, near], [far, server]) = (connected().await, connected().await);
     ([client, server], join(threads, [near, far].map(Transport::Plain)))
 }
@@ -89,8 +90,8 @@ async fn until(condition: impl Fn() -> bool) {
     timeout(Duration::from_secs(60), wait).await.unwrap();
 }
 
-fn one_thread() -> RelayThreads {
-    RelayThreads::start(NonZeroUsize::MIN).unwrap()
+fn one_thread() -> OwnedJobs {
+    OwnedJobs::new(RelayThreads::start(NonZeroUsize::MIN).unwrap())
 }
 
 async fn take(step: Step, peer: &mut Option<TcpStream>) -> Option<Seen> {
@@ -177,7 +178,7 @@ async fn every_ending_looks_as_it_does_without_a_relay() {
 async fn a_relay_that_is_cut_resets_both_peers() {
     let threads = one_thread();
     let (peers, _) = relayed(&threads).await;
-    threads.inboxes.review();
+    threads.jobs.review();
     let seen = play(&[(0, ReadAll), (1, ReadAll)], peers).await;
     assert_eq!(seen, [(0, Some(ErrorKind::ConnectionReset)); 2]);
 }

@@ -11,13 +11,18 @@ use std::thread::{self, JoinHandle};
 use mio::{Poll, Waker};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 
-use crate::relay::event_loop::{EventLoop, Job, WAKER};
+use crate::relay::event_loop::{EventLoop, Job, Owner, Suspended, WAKER};
 
 /// What an event loop has been asked since it last looked. The limit on streams bounds the jobs.
 #[derive(Default)]
 pub(crate) struct Commands {
-    pub(crate) jobs: Vec<Box<dyn Job>>,
+    pub(crate) jobs: Vec<(Owner, Box<dyn Job>)>,
+    /// To take out the streams that can go to another process.
+    pub(crate) suspend: Vec<(Owner, oneshot::Sender<Vec<Suspended>>)>,
+    /// To drop all of these owners' jobs.
+    pub(crate) cut: Vec<Owner>,
     /// To advance every job soon, because some are to end.
     pub(crate) review: bool,
     pub(crate) stop: bool,
@@ -29,14 +34,13 @@ pub(crate) struct Inboxes {
 }
 
 impl Inboxes {
-    pub(crate) fn start(&self, job: impl Job + 'static) {
-        self.command(self.next(), |commands| commands.jobs.push(Box::new(job)));
-    }
-
     /// Has every job advanced soon, so that those whose guard no longer holds end.
     pub(crate) fn review(&self) {
-        (0..self.each.len())
-            .for_each(|thread| self.command(thread, |commands| commands.review = true));
+        self.command_all(|commands| commands.review = true);
+    }
+
+    pub(crate) fn command_all(&self, mut change: impl FnMut(&mut Commands)) {
+        (0..self.each.len()).for_each(|thread| self.command(thread, &mut change));
     }
 
     pub(crate) fn next(&self) -> usize {
@@ -68,8 +72,12 @@ pub(crate) struct RelayThreads {
 }
 
 impl RelayThreads {
+    pub(crate) fn count(&self) -> usize {
+        self.handles.len()
+    }
+
     /// Jobs can spawn tasks on the caller's runtime.
-    pub(crate) fn start(count: NonZeroUsize) -> io::Result<Self> {
+    pub(crate) fn start(count: NonZeroUsize) -> io::Result<Arc<Self>> {
         let polls = (0..count.get()).map(|_| Poll::new()).collect::<io::Result<Vec<_>>>()?;
         let inbox = |poll: &Poll| Ok((Mutex::default(), Waker::new(poll.registry(), WAKER)?));
         let each = polls.iter().map(inbox).collect::<io::Result<_>>()?;
@@ -84,14 +92,13 @@ impl RelayThreads {
             };
             threads.handles.push(thread::Builder::new().name(format!("relay-{index}")).spawn(run)?);
         }
-        Ok(threads)
+        Ok(threads.into())
     }
 }
 
 impl Drop for RelayThreads {
     fn drop(&mut self) {
-        (0..self.handles.len())
-            .for_each(|thread| self.inboxes.command(thread, |commands| commands.stop = true));
+        self.inboxes.command_all(|commands| commands.stop = true);
         self.handles.drain(..).for_each(|thread| drop(thread.join()));
         // Jobs that one event loop was passing to another hold the inboxes that hold them.
         (0..self.inboxes.each.len()).for_each(|thread| drop(self.inboxes.take(thread)));

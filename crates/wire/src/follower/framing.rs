@@ -23,6 +23,7 @@ pub(super) enum Verdict {
 
 /// The bytes of a header that has come in part.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Header {
     bytes: [u8; 10],
     length: usize,

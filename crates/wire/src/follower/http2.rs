@@ -16,6 +16,7 @@ use super::{Departure, Phase};
 const HIGHEST_STREAM: u32 = u32::MAX >> 1;
 
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Http2 {
     header: Header,
     /// A GOAWAY before the server's first SETTINGS would count as a failed connect, and fail calls.

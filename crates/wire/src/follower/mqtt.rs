@@ -13,6 +13,7 @@ const CONTINUES: u8 = 0x80;
 const USE_ANOTHER_SERVER: &[u8] = b"\xe0\x0b\x9c\x09\x1f\x00\x06moving";
 
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Mqtt {
     header: Header,
     /// Known from the CONNACK, which has properties only in version 5.

@@ -18,6 +18,8 @@ const STATUS_CODE: usize = 9;
 const ACCEPT_HEADER: &[u8] = b"sec-websocket-accept:";
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
 pub(super) enum WebSocket {
     /// So many bytes into the status line.
     Status(usize),

@@ -1,5 +1,6 @@
 //! What a roster learns from dials, and from the sessions that come of them.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use super::Roster;
@@ -30,6 +31,21 @@ impl<K: Ord + Clone> Roster<K> {
         self.gave_up(server);
         self.update(server, |server| server.estimate.hold(1, now));
         self.judge(server, now, |breaker, _| breaker.dial_answered(true, now));
+    }
+
+    /// Another process has passed on a session, which lasts until [`Self::closed`]. Its server may have left the list,
+    /// and is then taken to be `plain` or not as it was.
+    pub fn adopted(&mut self, server: K, plain: bool, now: Instant)
+    where
+        K: Display,
+    {
+        let unlisted = |key: &K| {
+            let mut server = Candidate::new(key.to_string(), now);
+            server.membership = Membership::Forgotten;
+            server.estimate.set_plain(plain);
+            server
+        };
+        self.servers.upsert(server, unlisted, |server| server.estimate.adopt());
     }
 
     /// A session ended.

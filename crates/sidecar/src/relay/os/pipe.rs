@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use mio::net::TcpStream;
 use parking_lot::Mutex;
-use rustix::io::Errno;
+use rustix::io::{Errno, read};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use zklb_zk::sys::DescriptorBudget;
 
@@ -53,6 +53,15 @@ impl Pipe {
         let Some((_, inlet)) = &self.ends else { return Ok(0) };
         self.len += splice(from, None, inlet, None, SIZE, SpliceFlags::NONBLOCK)?;
         Ok(self.len)
+    }
+
+    /// Empties it. Nobody else reads it, so one read gives all that it has.
+    pub(crate) fn read_all(&mut self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        if let Some((outlet, _)) = &self.ends {
+            self.len -= read(outlet, &mut bytes).unwrap_or(0);
+        }
+        bytes
     }
 
     pub(crate) fn drain(&mut self, to: &TcpStream) -> io::Result<()> {

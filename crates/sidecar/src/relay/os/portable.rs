@@ -39,6 +39,10 @@ impl Pipe {
         match *self {}
     }
 
+    pub(crate) fn read_all(&mut self) -> Vec<u8> {
+        match *self {}
+    }
+
     pub(crate) fn drain(&mut self, _: &TcpStream) -> io::Result<()> {
         match *self {}
     }

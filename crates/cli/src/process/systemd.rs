@@ -1,0 +1,43 @@
+//! What passes between a service and systemd. Without it, nothing does.
+
+use std::net::TcpListener;
+
+use anyhow::Context;
+use listenfd::ListenFd;
+use sd_notify::NotifyState;
+use zklb_log::warn;
+
+/// The sockets of socket activation. It changes the environment, so call it before any name is looked up.
+pub(crate) fn activated_sockets() -> anyhow::Result<Vec<TcpListener>> {
+    let mut passed = ListenFd::from_env();
+    let sockets = (0..passed.len()).filter_map(|index| passed.take_tcp_listener(index).transpose());
+    sockets
+        .collect::<Result<_, _>>()
+        .context("the socket unit may have only TCP ports in ListenStream")
+}
+
+pub(crate) fn ready() {
+    notify(&[NotifyState::Ready]);
+}
+
+/// Until [`ready`].
+pub(crate) fn reloading() {
+    if let Ok(now) = NotifyState::monotonic_usec_now() {
+        notify(&[NotifyState::Reloading, now]);
+    }
+}
+
+pub(crate) fn stopping() {
+    notify(&[NotifyState::Stopping]);
+}
+
+/// Must come before this process exits, or systemd would take that for the end of the service.
+pub(crate) fn succeeded_by(pid: u32) {
+    notify(&[NotifyState::MainPid(pid)]);
+}
+
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(states) {
+        warn!("cannot notify systemd: {error}");
+    }
+}

@@ -1,0 +1,102 @@
+//! What an agent needs of a server in order to put another in its place.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use zklb_zk::sys::TcpListener;
+
+use crate::admission::pending::PendingHandshakes;
+use crate::builder::Builder;
+use crate::presence::address::listening_ip;
+use crate::stage::{Identity, Stage};
+use crate::state::State;
+
+// For `zklb-sidecar`, whose servers can take over each other's sockets.
+#[doc(hidden)]
+impl Builder {
+    /// Has the server wait in [`Stage::Preparing`], and then be the same server as any `predecessor`.
+    pub fn staged(mut self, predecessor: Option<Identity>) -> Self {
+        (self.first_stage, self.predecessor) = (Stage::Preparing, predecessor);
+        self
+    }
+
+    /// Whether it is an active/standby server, whose streams and record end with its term and cannot be passed on.
+    pub fn is_ha(&self) -> bool {
+        self.ha
+    }
+
+    /// Where it would listen, given its port.
+    pub async fn listening_address(&self, port: u16) -> SocketAddr {
+        SocketAddr::new(listening_ip(self).await, port)
+    }
+}
+
+/// A handle that takes a server through its [stages](Stage).
+#[derive(Clone, Debug)]
+pub struct Handover {
+    pub(crate) state: Arc<State>,
+    pub(crate) pending: Arc<PendingHandshakes>,
+}
+
+impl Handover {
+    /// Moves on to `stage`.
+    pub fn set_stage(&self, stage: Stage) {
+        self.state.direct(|directives| directives.stage = stage);
+    }
+
+    /// What its successor must know.
+    pub fn identity(&self) -> Identity {
+        Identity {
+            id: self.state.znode.get().cloned().unwrap_or_default(),
+            age: self.state.inherited_age().saturating_add(self.state.started.elapsed()),
+            is_up: !self.state.counter.status().is_down(),
+        }
+    }
+
+    /// Its listening socket, while that is open.
+    pub fn port(&self) -> Option<Arc<TcpListener>> {
+        self.state.port.lock().upgrade()
+    }
+
+    /// Waits until it has read its settings and any drain order.
+    pub async fn informed(&self) {
+        if self.state.registry.is_some() {
+            let _ = self.state.counter.subscribe().wait_for(|now| now.address.is_some()).await;
+        }
+    }
+
+    /// Waits until its program has passed a check, if its predecessor's had.
+    pub async fn as_well_as_predecessor(&self) {
+        if self.state.config.predecessor.as_ref().is_some_and(|it| it.is_up) {
+            let _ = self.state.counter.subscribe().wait_for(|now| !now.is_down()).await;
+        }
+    }
+
+    /// Waits until the predecessor can go without the record going too.
+    pub async fn record_replaced(&self) {
+        if self.state.registry.is_some() {
+            tokio::select! {
+                () = self.state.has_replaced_record.cancelled() => {}
+                () = self.state.until_stage(|stage| stage == Stage::Replaced) => {}
+            }
+        }
+    }
+
+    /// The connections that it or its predecessor has, admitted or not. An observed program's are not among them.
+    pub fn connections(&self) -> u32 {
+        // In this order, a connection that is just being admitted can count twice, but is never missed.
+        let (pending, status) = (self.pending.len() as u32, self.state.counter.status());
+        let counted = status.count.connections.saturating_sub(status.elsewhere.successor);
+        if self.state.config.is_external { 0 } else { counted.saturating_add(pending) }
+    }
+
+    /// The predecessor still has this many connections, which count toward the cap.
+    pub fn set_left_behind(&self, connections: u32) {
+        self.state.counter.set_elsewhere(|it| it.predecessor = connections);
+    }
+
+    /// This many have gone to the successor, and still count toward the cap for the handshakes that are under way.
+    pub fn set_passed_on(&self, connections: u32) {
+        self.state.counter.set_elsewhere(|it| it.successor = connections);
+    }
+}

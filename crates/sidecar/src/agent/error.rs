@@ -1,0 +1,80 @@
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::name::RoleName;
+use crate::error::Error;
+
+/// Why an agent cannot start or reload.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum AgentError {
+    /// One of several roles cannot.
+    #[error("{0}: {1}")]
+    Role(Box<RoleName>, Box<AgentError>),
+    /// A sidecar cannot start.
+    #[error(transparent)]
+    Sidecar(#[from] Error),
+    /// The admin port cannot be listened on.
+    #[error("cannot listen on {address} for --admin: {cause}")]
+    #[allow(missing_docs)]
+    Admin { address: SocketAddr, cause: io::Error },
+    /// The control socket can be neither reached nor made.
+    #[error("cannot use {} for --control: {cause}", path.display())]
+    #[allow(missing_docs)]
+    Control { path: PathBuf, cause: io::Error },
+    /// A plain forwarder has been given a socket of the service manager's.
+    #[error(
+        "--plain must close its port while it is out of service, so take {0} out of the socket unit"
+    )]
+    Activated(SocketAddr),
+    /// A role that is to take another's place has not heard from ZooKeeper in time.
+    #[error("cannot take over, since ZooKeeper has not answered within {0:?}")]
+    Uninformed(Duration),
+    /// Its program fails the new check, though it passes the old one.
+    #[error("cannot take over, since the program has passed no check within {0:?}")]
+    Unwell(Duration),
+    /// The predecessor has not handed over.
+    #[error("cannot take over: {0}")]
+    Handover(#[from] HandoverError),
+}
+
+/// Why a hand-over has failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum HandoverError {
+    /// The connection has ended.
+    #[error("the other process has given up or died")]
+    Gone,
+    /// A message is overdue.
+    #[error("the other process has not answered within {0:?}")]
+    Late(Duration),
+    /// The other process says why not.
+    #[error("the other process refuses: {0}")]
+    Refused(String),
+    /// The predecessor writes a later format.
+    #[error(
+        "the other process has version {0} of the hand-over format, which this release cannot read"
+    )]
+    Version(u32),
+    /// A message makes no sense, or none at this point.
+    #[error("the other process has sent {0}")]
+    Malformed(String),
+    /// Descriptors have been lost on the way.
+    #[error("the limit on open files leaves no room for the other process's sockets")]
+    Descriptors,
+    /// The socket has failed.
+    #[error(transparent)]
+    Io(io::Error),
+}
+
+impl From<io::Error> for HandoverError {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Self::Gone,
+            _ => Self::Io(error),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What a predecessor and a successor say to each other.
+//!
+//! Every later release must read this. A field may be added with a default, and none may be renamed; anything else
+//! takes a new [`VERSION`].
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use zklb_server::Identity;
+
+use crate::agent::name::RoleName;
+use crate::relay::saved::SavedStream;
+
+pub(in crate::agent) const VERSION: u32 = 1;
+
+/// A `role` is an index into the offer's roles.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(in crate::agent) enum Message {
+    /// From the successor, with the latest version that it reads.
+    TakeOver {
+        version: u32,
+    },
+    /// In place of an offer.
+    Refused {
+        reason: String,
+    },
+    /// With one listening socket for each of `uses`.
+    Sockets {
+        uses: Vec<SocketUse>,
+    },
+    Offer {
+        version: u32,
+        pid: u32,
+        roles: Vec<OfferedRole>,
+    },
+    /// The successor is prepared to take the place of these roles. The others will drain.
+    Ready {
+        roles: Vec<usize>,
+    },
+    /// With two sockets for each stream, the client's first, and all backlogs in the same order.
+    Streams {
+        role: usize,
+        streams: Vec<SavedStream>,
+    },
+    /// No more streams come before the commit.
+    End,
+    /// The successor has them all.
+    Holding,
+    /// It has taken over. `remaining` has each ready role, with the connections that the predecessor still has.
+    Commit {
+        remaining: Vec<(usize, u32)>,
+    },
+    /// The same, whenever it has changed.
+    Remaining {
+        remaining: Vec<(usize, u32)>,
+    },
+    /// The successor has replaced the role's record, if there is one.
+    Registered {
+        role: usize,
+    },
+    /// The successor's role is stopping, and so must what is left of the predecessor's.
+    Stopping {
+        role: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(in crate::agent) enum SocketUse {
+    Control,
+    Admin,
+    /// It is the service manager's.
+    Activated,
+    Role(usize),
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(in crate::agent) struct OfferedRole {
+    #[serde(flatten)]
+    pub(in crate::agent) name: RoleName,
+    /// About how many streams are going to come.
+    pub(in crate::agent) connections: u32,
+    /// An active/standby server passes on nothing but its port.
+    pub(in crate::agent) ha: bool,
+    pub(in crate::agent) server: Option<OfferedServer>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(in crate::agent) struct OfferedServer {
+    id: String,
+    age_ms: u64,
+    up: bool,
+}
+
+impl From<Identity> for OfferedServer {
+    fn from(Identity { id, age, is_up }: Identity) -> Self {
+        Self { id, age_ms: age.as_millis() as u64, up: is_up }
+    }
+}
+
+impl From<OfferedServer> for Identity {
+    fn from(OfferedServer { id, age_ms, up }: OfferedServer) -> Self {
+        Self { id, age: Duration::from_millis(age_ms), is_up: up }
+    }
+}

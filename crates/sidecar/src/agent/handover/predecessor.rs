@@ -1,0 +1,234 @@
+//! The side that has the roles.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+use zklb_log::{info, warn};
+use zklb_server::Stage;
+
+use super::PREPARE_WITHIN;
+use super::channel::{Channel, MAX_DESCRIPTORS, unexpected, within};
+use super::message::{Message, OfferedRole, SocketUse, VERSION};
+use crate::agent::Task;
+use crate::agent::error::HandoverError;
+use crate::agent::role::Role;
+use crate::relay::jobs::Batch;
+
+/// How long the successor may keep us waiting for any one message while streams stand still.
+const STEP_WITHIN: Duration = Duration::from_secs(2);
+const BATCH_SIZE: usize = MAX_DESCRIPTORS / 2;
+/// The pauses between looks for streams that have opened since the commit, which double from the first to the last.
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LAST_PAUSE: Duration = Duration::from_millis(200);
+/// After this long, those that are left are worth a line in the log.
+const LINGERS_AFTER: Duration = Duration::from_secs(1);
+
+pub(in crate::agent) struct HandedOver {
+    pub(in crate::agent) roles: usize,
+    pub(in crate::agent) streams: usize,
+    /// Ends each of those roles once it has nothing left.
+    pub(in crate::agent) task: Task,
+}
+
+/// Offers `roles` and the process's own `sockets`. Roles that the successor has no place for are stopped.
+/// If this fails or is cancelled, all go on as they were.
+pub(in crate::agent) async fn hand_over(
+    channel: Channel,
+    roles: &[Arc<Role>],
+    sockets: Vec<(SocketUse, BorrowedFd<'_>)>,
+) -> Result<HandedOver, HandoverError> {
+    within(STEP_WITHIN, offer(&channel, roles, sockets)).await?;
+    let (Message::Ready { roles: wanted }, _) =
+        within(3 * PREPARE_WITHIN, channel.receive()).await?
+    else {
+        return Err(unexpected());
+    };
+    let (taken, dropped): (Vec<_>, Vec<_>) =
+        roles.iter().cloned().enumerate().partition(|(index, _)| wanted.contains(index));
+
+    let pause = Pause::begin(taken);
+    let mut batches = suspend(&pause.0).await;
+    for ((index, _), batches) in pause.0.iter().zip(&mut batches) {
+        for batch in batches {
+            send_streams(&channel, *index, batch).await?;
+        }
+    }
+    within(STEP_WITHIN, channel.send(&Message::End, &[])).await?;
+    let (Message::Holding, _) = within(STEP_WITHIN, channel.receive()).await? else {
+        return Err(unexpected());
+    };
+    let counts = Vec::from_iter(batches.iter().map(|it| it.iter().map(Batch::len).sum::<usize>()));
+    let remaining = (pause.0.iter().zip(&counts))
+        .map(|((index, role), sent)| (*index, role.connections().saturating_sub(*sent as u32)));
+    within(STEP_WITHIN, channel.send(&Message::Commit { remaining: remaining.collect() }, &[]))
+        .await?;
+
+    let retired = pause.retire();
+    for ((_, role), sent) in retired.iter().zip(&counts) {
+        role.server().inspect(|server| server.set_passed_on(*sent as u32));
+    }
+    batches.into_iter().flatten().for_each(Batch::release);
+    dropped.iter().for_each(|(_, role)| role.stop.cancel());
+    Ok(HandedOver {
+        roles: retired.len(),
+        streams: counts.iter().sum(),
+        task: AbortOnDropHandle::new(tokio::spawn(see_off(channel, retired))),
+    })
+}
+
+async fn offer(
+    channel: &Channel,
+    roles: &[Arc<Role>],
+    own: Vec<(SocketUse, BorrowedFd<'_>)>,
+) -> Result<(), HandoverError> {
+    match channel.receive().await {
+        Ok((Message::TakeOver { version: VERSION.. }, _)) => {}
+        Ok(_) | Err(HandoverError::Malformed(_)) => {
+            let reason =
+                format!("it takes only a request to take over, in version {VERSION} or later");
+            channel.send(&Message::Refused { reason }, &[]).await?;
+            return Err(HandoverError::Malformed("no request to take over".into()));
+        }
+        Err(error) => return Err(error),
+    }
+    let ports = roles
+        .iter()
+        .enumerate()
+        .filter_map(|(index, role)| Some(role.port()?.map(|port| (SocketUse::Role(index), port))));
+    let ports = ports.collect::<Result<Vec<_>, _>>()?;
+    let sockets =
+        Vec::from_iter(ports.iter().map(|(purpose, it)| (*purpose, it.as_fd())).chain(own));
+    for some in sockets.chunks(MAX_DESCRIPTORS) {
+        let (uses, descriptors): (_, Vec<_>) = some.iter().copied().unzip();
+        channel.send(&Message::Sockets { uses }, &descriptors).await?;
+    }
+    let roles = roles.iter().map(|role| OfferedRole {
+        name: role.name.clone(),
+        connections: role.connections(),
+        ha: role.is_ha,
+        server: role.identity().map(Into::into),
+    });
+    let (version, pid) = (VERSION, std::process::id());
+    channel.send(&Message::Offer { version, pid, roles: roles.collect() }, &[]).await
+}
+
+/// Roles with their indices in the offer.
+type Offered = Vec<(usize, Arc<Role>)>;
+
+/// The roles serve again when this is dropped.
+struct Pause(Offered);
+
+impl Pause {
+    fn begin(roles: Offered) -> Self {
+        roles.iter().for_each(|(_, role)| role.set_stage(Stage::Paused));
+        Self(roles)
+    }
+
+    fn retire(mut self) -> Offered {
+        self.0.iter().for_each(|(_, role)| role.set_stage(Stage::Retired));
+        std::mem::take(&mut self.0)
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(_, role)| role.set_stage(Stage::Serving));
+    }
+}
+
+async fn suspend(roles: &Offered) -> Vec<Vec<Batch>> {
+    join_all(roles.iter().map(|(_, role)| role.suspend(BATCH_SIZE))).await
+}
+
+async fn send_streams(
+    channel: &Channel,
+    role: usize,
+    batch: &mut Batch,
+) -> Result<(), HandoverError> {
+    let (streams, sockets) = batch.contents();
+    within(STEP_WITHIN, channel.send(&Message::Streams { role, streams }, &sockets)).await
+}
+
+/// Looks after retired roles until they have ended. Without a successor they drain, as if they had been stopped.
+async fn see_off(channel: Channel, roles: Offered) {
+    let replaced = parking_lot::Mutex::new(Vec::new());
+    let listen = async {
+        loop {
+            let (message, _) = channel.receive().await?;
+            let find = |wanted| roles.iter().filter(move |(index, _)| *index == wanted);
+            match message {
+                Message::Registered { role } => replaced.lock().push(role),
+                Message::Stopping { role } => find(role).for_each(|(_, role)| stop(role)),
+                _ => return Err(unexpected()),
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = pass_on_the_rest(&channel, roles.clone(), |index| replaced.lock().contains(&index)) => outcome,
+        outcome = listen => outcome,
+    };
+    if let Err(error) = outcome {
+        let left = roles.iter().map(|(_, role)| role.connections()).sum::<u32>();
+        if left > 0 {
+            warn!("draining the {left} connections that are left, since {error}");
+        }
+        for (_, role) in &roles {
+            if role.connections() == 0 { role.end.cancel() } else { stop(role) }
+        }
+    }
+}
+
+fn stop(role: &Role) {
+    role.server().inspect(|server| server.set_passed_on(0));
+    role.stop.cancel();
+}
+
+/// Connections that were shaking hands at the commit become streams later, and those with TLS stay until they end.
+async fn pass_on_the_rest(
+    channel: &Channel,
+    mut roles: Offered,
+    is_replaced: impl Fn(usize) -> bool,
+) -> Result<(), HandoverError> {
+    let (began, mut pause, mut reported, mut has_logged) =
+        (Instant::now(), FIRST_PAUSE, Vec::new(), false);
+    while !roles.is_empty() {
+        sleep(pause).await;
+        pause = LAST_PAUSE.min(pause * 3 / 2);
+        for ((index, _), batches) in roles.iter().zip(suspend(&roles).await) {
+            for mut batch in batches {
+                send_streams(channel, *index, &mut batch).await?;
+                batch.release();
+            }
+        }
+        for (index, role) in &roles {
+            // If ZooKeeper is away, the record lapses either way.
+            if is_replaced(*index) || began.elapsed() >= PREPARE_WITHIN {
+                role.set_stage(Stage::Replaced);
+                // In this order, since a role that has its port may yet accept.
+                if role.port().is_none() && role.connections() == 0 {
+                    role.end.cancel();
+                }
+            }
+        }
+        let ended = roles.extract_if(.., |(_, role)| role.end.is_cancelled());
+        let mut remaining = Vec::from_iter(ended.map(|(index, _)| (index, 0)));
+        remaining.extend(roles.iter().map(|(index, role)| (*index, role.connections())));
+        let left = remaining.iter().map(|(_, left)| left).sum::<u32>();
+        if left > 0 && began.elapsed() >= LINGERS_AFTER && !std::mem::replace(&mut has_logged, true)
+        {
+            info!(
+                "keeping {left} connections until they end, since they have TLS or no server yet"
+            );
+        }
+        if remaining != reported {
+            reported.clone_from(&remaining);
+            within(STEP_WITHIN, channel.send(&Message::Remaining { remaining }, &[])).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Telling which new role takes the place of which old one.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What a role does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Kind {
+    Listener,
+    Forwarder,
+    Observer,
+}
+
+/// What an operator knows a role by.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct RoleName {
+    pub(super) kind: Kind,
+    /// Empty for a fixed list of servers.
+    pub(super) service: String,
+    /// Where clients connect, as it was given: an address, a port, or an observed program.
+    pub(super) entrance: String,
+    /// Empty for a listener.
+    pub(super) program: String,
+}
+
+impl RoleName {
+    fn differences(&self, other: &Self) -> Option<usize> {
+        let differs = [
+            self.service != other.service,
+            self.entrance != other.entrance,
+            self.program != other.program,
+        ];
+        (self.kind == other.kind).then(|| differs.into_iter().filter(|it| *it).count())
+    }
+
+    /// Whether the two cannot run side by side.
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        let is_any_port = self.entrance == "0" || self.entrance.ends_with(":0");
+        match self.kind {
+            Kind::Observer => self == other,
+            _ => self.kind == other.kind && self.entrance == other.entrance && !is_any_port,
+        }
+    }
+}
+
+impl fmt::Display for RoleName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, service, entrance, program } = self;
+        match kind {
+            Kind::Listener => write!(f, "the listener on {entrance}")?,
+            Kind::Forwarder => write!(f, "the forwarder on port {entrance}")?,
+            Kind::Observer => write!(f, "the observer of {program}")?,
+        }
+        if service.is_empty() { Ok(()) } else { write!(f, " ({service})") }
+    }
+}
+
+/// For each `new` role, the index of the `old` one whose place it takes: one of the same name or, of those that are
+/// then left, one whose name differs in a single part.
+pub(super) fn pair(old: &[&RoleName], new: &[&RoleName]) -> Vec<Option<usize>> {
+    let mut pairs = vec![None; new.len()];
+    for differences in [0, 1] {
+        for (index, name) in new.iter().enumerate() {
+            let fits = |candidate: &usize| {
+                old[*candidate].differences(name) == Some(differences)
+                    && !pairs.contains(&Some(*candidate))
+            };
+            pairs[index] = pairs[index].or_else(|| (0..old.len()).find(fits));
+        }
+    }
+    pairs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(old: &[&str], new: &[&str]) -> Vec<Option<usize>> {
+        let name = |text: &&str| {
+            let [kind, service, entrance, program] = [0, 1, 2, 3].map(|i| text[i..=i].to_owned());
+            let kind = if kind == "L" { Kind::Listener } else { Kind::Forwarder };
+            RoleName { kind, service, entrance, program }
+        };
+        let [old, new] = [old, new].map(|names| Vec::from_iter(names.iter().map(name)));
+        pair(&Vec::from_iter(&old), &Vec::from_iter(&new))
+    }
+
+    #[test]
+    fn a_role_of_the_same_name_comes_before_one_that_is_like_it() {
+        assert_eq!(pairs(&["La1-"], &["La2-", "La1-"]), [None, Some(0)]);
+        assert_eq!(pairs(&["La1-", "Lb2-"], &["Lb3-", "Lc1-"]), [Some(1), Some(0)]);
+    }
+
+    #[test]
+    fn another_kind_or_another_port_and_program_is_another_role() {
+        assert_eq!(pairs(&["La1x", "Fa1x"], &["Fa2y", "Fa1y"]), [None, Some(1)]);
+    }
+}
