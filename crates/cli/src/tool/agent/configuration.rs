@@ -52,8 +52,12 @@ impl Interfaces {
     fn new() -> Self {
         Self {
             process: variables::choose(CommandLine::<ProcessFlags>::command()),
-            listener: variables::choose(runner::Flags::augment_args(Command::new(LISTENER))),
-            server: variables::choose(work_server::Flags::augment_args(Command::new(SERVER))),
+            listener: variables::choose(
+                runner::Flags::augment_args(Command::new(LISTENER)).name(LISTENER),
+            ),
+            server: variables::choose(
+                work_server::Flags::augment_args(Command::new(SERVER)).name(SERVER),
+            ),
         }
     }
 
@@ -70,6 +74,17 @@ impl Interfaces {
 
     fn is_of_process(&self, key: &str) -> bool {
         key != "keepalive" && flag(&self.process, key).is_some()
+    }
+
+    /// Where `key` belongs, if that is not in a table for `command`.
+    fn other_place(&self, key: &str, command: &Command) -> Option<String> {
+        if self.is_of_process(key) {
+            return Some("the whole agent; put it above the first table".into());
+        }
+        let home = [command, &self.listener, &self.server]
+            .into_iter()
+            .find(|it| flag(it, key).is_some())?;
+        (home.get_name() != command.get_name()).then(|| format!("a [[{}]]", home.get_name()))
     }
 
     /// `text` with each flag called by its key.
@@ -103,9 +118,8 @@ impl Configuration {
                     ));
                 };
                 for entry in &mut table.entries {
-                    if interfaces.is_of_process(&entry.key) {
-                        let problem = "is for the whole agent; put it above the first table";
-                        return Err((entry.line, format!("{} {problem}", entry.key)));
+                    if let Some(place) = interfaces.other_place(&entry.key, command) {
+                        return Err((entry.line, format!("{} is for {place}", entry.key)));
                     }
                     vet(entry, &[command])?;
                 }

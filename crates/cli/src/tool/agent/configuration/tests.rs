@@ -1,1 +1,106 @@
+use std::convert::identity;
 
+use zklb_sidecar::agent::Sidecar;
+
+use super::*;
+
+const SAMPLE: &str = include_str!("../../../../../../tests/samples/agent/1.toml");
+
+fn read(text: &str) -> anyhow::Result<Configuration> {
+    Configuration::new(File::parse(Path::new("/etc/agent.toml"), text)?)
+}
+
+fn roles(text: &str) -> anyhow::Result<Vec<RoleSpec>> {
+    read(text)?.roles(identity)
+}
+
+#[test]
+fn version_1_is_read_whole() {
+    let configuration = read(SAMPLE).unwrap();
+    let Settings { control, admin, relaying, .. } = configuration.process();
+    assert_eq!((control, admin), (Some("/etc/agent.sock".into()), "127.0.0.1:9090".parse().ok()));
+    assert_eq!(format!("{relaying:?}"), "Relaying { threads: 2, keepalive: None }");
+    assert_eq!(configuration.log(), (LevelFilter::DEBUG, Format::Text));
+
+    let expected = [
+        (
+            "the listener on 127.0.0.1:7000 (redis)",
+            &["proxy_protocol: true", "keepalive: None", "zk2"][..],
+        ),
+        ("the listener on 127.0.0.1:7001", &["Fixed", "10.0.0.2", "proxy_protocol: false"]),
+        (
+            "the forwarder on port 18080 (chat)",
+            &[
+                "WebSocket",
+                "rebalance: true",
+                "tolerance: 0.05",
+                "max_connections: 10000",
+                "weight: 2",
+            ],
+        ),
+        ("the observer of 127.0.0.1:6379 (redis)", &["+PONG", "weight: 3", "rebalance: false"]),
+    ];
+    let roles = configuration.roles(identity).unwrap();
+    assert_eq!(roles.len(), expected.len());
+    for (role, (name, parts)) in roles.iter().zip(expected) {
+        let sidecar: &Sidecar = &role.sidecar;
+        assert_eq!(role.name().to_string(), name);
+        parts.iter().for_each(|part| {
+            assert!(format!("{sidecar:?}").contains(part), "{part} in {sidecar:?}")
+        });
+    }
+}
+
+#[test]
+fn an_error_has_the_line_and_the_cause() {
+    for (text, error) in [
+        (
+            "[[listener]]\nlisten = 1\nsrevice = 'a'",
+            r#"3: unknown key "srevice"; the nearest is "service""#,
+        ),
+        (
+            "drain_timeout = '1s'",
+            r#"1: unknown key "drain_timeout"; the nearest is "drain-timeout""#,
+        ),
+        ("[[listener]]\nlisten = 1\nweight = 2", "3: weight is for a [[server]]"),
+        (
+            "\n[[listeners]]\nlisten = 1",
+            r#"2: unknown table "listeners"; the nearest is [[listener]]"#,
+        ),
+        ("[[server]]\nforward = 1\n\nweight = 0", "4: invalid value '0' for 'weight"),
+        ("weight = 0\n[[listener]]\nlisten = 1", "1: invalid value '0' for 'weight"),
+        ("[[server]]\nforward = 1\nplain = 'perhaps'", "3: invalid value 'perhaps' for 'plain"),
+        ("[[server]]\nforward = 1\nzk = 'a'", "3: zk is for the whole agent"),
+        ("[[server]]\nobserve = 1\nport = 2", "3: port cannot be used with observe"),
+        ("[[server]]\nservice = 'a'", "1: a server needs forward or observe"),
+        ("[[listener]]\nservice = 'a'", "1: a listener needs listen"),
+        ("\nzk = 'a:x'\n[[listener]]\nlisten = 1", "2: in zk, "),
+        ("[[server]]\nforward = 1\ntls-cert = 'none.pem'", "3: cannot read /etc/none.pem"),
+        (
+            "[[server]]\nforward = 1\n[[server]]\nforward = 2",
+            "3: the forwarder on port 18080 (work) clashes",
+        ),
+        ("[[server]]\nforward = 127.0.0.1:1", "2: "),
+        ("[[server]]\nforward = 1\nforward = 2", "3: duplicate key"),
+        ("[[server]]\nforward = 1\ncheck.send = 'a'", r#"3: "check" takes a string"#),
+        ("zk = 'a'", "1: there is no [[listener]] and no [[server]]"),
+    ] {
+        let found = roles(text).err().unwrap().to_string();
+        assert!(found.starts_with(&format!("/etc/agent.toml:{error}")), "{found}");
+    }
+}
+
+#[test]
+fn a_role_changes_only_with_the_keys_that_it_has() {
+    let [before, after] = [SAMPLE, &SAMPLE.replace("weight = 2", "weight = 0x4 # raised")]
+        .map(|it| roles(it).unwrap());
+    let changes =
+        before.iter().zip(&after).map(|(before, after)| before.settings != after.settings);
+    assert_eq!(Vec::from_iter(changes), [false, false, true, false]);
+}
+
+#[test]
+fn the_log_can_change_in_a_running_agent_and_the_ensemble_cannot() {
+    let edited = SAMPLE.replace("debug", "warn").replace("zk1", "zk3").replace("admin = 9090", "");
+    assert_eq!(read(&edited).unwrap().needs_new_process(&read(SAMPLE).unwrap()), ["admin", "zk"]);
+}
