@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use zklb_testkit::{Cluster, Process, Runner, Signal, WorkServer, eventually};
 
 #[tokio::test]
@@ -56,14 +56,74 @@ async fn a_drain_by_id_empties_the_server_and_ends_with_its_restart() {
 }
 
 #[tokio::test]
+async fn a_kept_drain_outlasts_restarts_and_is_withdrawn_whether_or_not_the_server_is_listed() {
+    let cluster = Cluster::shared().await;
+    let mut server = cluster.server("").await;
+    let (port, address) = (server.port, server.address());
+    let orders =
+        async |folder: &str| cluster.children(&format!("/zklb/{}/{folder}", cluster.name)).await;
+    let stop = async |server: &mut WorkServer| {
+        server.signal(Signal::TERM);
+        assert!(server.exit().await.success());
+    };
+    let start = async |flags: &str| {
+        let server = cluster.server_on(port, flags).await;
+        server.logs("registered as").await;
+        (server, cluster.records().await[0].0["enabled"] == true)
+    };
+    cluster.zklb(&format!("drain {address} --keep")).await.unwrap();
+    assert_eq!(orders("drain").await.len(), 1, "a server that knows no kept orders needs this one");
+    stop(&mut server).await;
+    let status = cluster.zklb("status").await.unwrap();
+    assert!(status.contains(&format!("kept drain: {address} (not listed)")), "{status}");
+
+    let (mut leader, is_up) = start("--ha").await;
+    assert!(is_up);
+    stop(&mut leader).await;
+
+    let (mut server, is_up) = start("").await;
+    let log = server.stderr();
+    let (before_the_record, _) = log.split_once("registered as").unwrap();
+    assert!(!is_up && before_the_record.contains("draining, as ordered"), "{log}");
+    let status: Value = cluster.zklb("status --json").await.unwrap().parse().unwrap();
+    assert_eq!(status["kept_drains"], json!([address.to_string()]));
+    let said = cluster.zklb(&format!("undrain {address}")).await.unwrap();
+    assert!(said.ends_with("admits sessions again\n"), "{said}");
+
+    cluster.zklb(&format!("drain {address} --keep")).await.unwrap();
+    server.signal(Signal::KILL);
+    server.exit().await;
+    cluster.clear().await;
+    cluster.zklb(&format!("undrain localhost:{port}")).await.unwrap();
+    assert_eq!([orders("drain").await, orders("kept-drain").await], [[""; 0]; 2]);
+    assert!(start("").await.1);
+}
+
+#[tokio::test]
+async fn a_forwarder_whose_program_is_down_is_undrained_by_that_programs_address() {
+    let cluster = Cluster::shared().await;
+    let mut program = WorkServer::unregistered("").await;
+    let forwarder = cluster.forward(program.port, "--check-interval 100ms").await;
+    cluster.zklb(&format!("drain {} --keep", program.address())).await.unwrap();
+    program.signal(Signal::KILL);
+    program.exit().await;
+    cluster.has_children(&cluster.folder(), 0).await;
+
+    cluster.zklb(&format!("undrain {}", program.address())).await.unwrap();
+    forwarder.logs("the order to drain is withdrawn").await;
+}
+
+#[tokio::test]
 async fn draining_the_last_server_warns_and_drops_nobody_until_another_comes() {
     let cluster = Cluster::shared().await;
     let last = cluster.server("--drain-timeout 1s").await;
     let runner = cluster.runner(50, "--no-retry --rate 10");
-    last.holds(50).await;
+    cluster.settles(std::slice::from_ref(&last), 50).await;
 
-    let mut wait =
-        Process::spawn(&mut cluster.command("zklb", &format!("drain {} --wait", last.address())));
+    let drain = format!("drain {} --wait --timeout", last.address());
+    let mut wait = Process::spawn(&mut cluster.command("zklb", &format!("{drain} 5m")));
+    let error = cluster.zklb(&format!("{drain} 200ms")).await.unwrap_err();
+    assert!(error.contains("has 50 sessions left after 200ms, and goes on draining"), "{error}");
     wait.logs("is the last server").await;
     last.logs("no other server takes the 50 sessions").await;
     wait.logs("none of the last 50 has moved").await;
@@ -97,6 +157,9 @@ async fn a_server_that_cannot_be_drained_is_named_with_the_reason() {
     for (command, cause) in [
         ("drain 18080", "write host:port, or an id"),
         ("drain 127.0.0.1:3", "127.0.0.1:3 is not a server of"),
+        ("drain 127.0.0.1:3 --keep", "--keep too needs a listed one"),
+        ("drain 127.0.0.1:3 --timeout 1s", "--timeout needs --wait"),
+        ("undrain 127.0.0.1:3", "127.0.0.1:3 is not a server of"),
         ("undrain 0123456789", "\"0123456789\" is not a server of"),
         ("drain 127.0.0.1:1", "takes no orders"),
         ("drain foreigne", "could be any of 2 servers"),

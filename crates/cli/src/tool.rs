@@ -36,7 +36,7 @@ enum Command {
     Dashboard(dashboard::Flags),
     /// Makes a server admit nobody and move its sessions to the others; plain streams stay unless the server sheds them
     Drain(drain::Flags),
-    /// Ends a drain
+    /// Ends a drain, and a kept one also while its server is away
     Undrain(drain::Which),
     /// Shows and changes the settings that a service's servers and clients apply live
     #[command(subcommand)]

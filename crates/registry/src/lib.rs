@@ -34,7 +34,7 @@ mod service;
 pub mod settings;
 mod text;
 
-pub use control::drain::{Drain, DrainOrder};
+pub use control::drain::{Drain, DrainOrder, KeptOrder};
 pub use control::live::Live;
 pub use control::store::Store;
 pub use discovery::directory::Directory;

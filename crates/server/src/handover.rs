@@ -47,7 +47,7 @@ impl Handover {
     /// What its successor must know.
     pub fn identity(&self) -> Identity {
         Identity {
-            id: self.state.znode.get().cloned().unwrap_or_default(),
+            id: self.state.znode.clone(),
             age: self.state.inherited_age().saturating_add(self.state.started.elapsed()),
             is_up: !self.state.counter.status().is_down(),
         }

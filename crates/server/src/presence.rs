@@ -35,14 +35,13 @@ pub(crate) async fn keep(state: &State, local_addr: SocketAddr, drained: &Cancel
             None => pending().await,
         }
     };
-    let (Some(id), address) = (state.znode.get(), watch::Sender::new(None)) else { return };
-    let Ok(drain) = Drain::of(registry, id) else { return };
+    let address = watch::Sender::new(None);
+    let Ok(drain) = Drain::of(registry, &state.znode) else { return };
     let duties = async {
         tokio::join!(
             address::follow(state, service, local_addr, &address),
-            control::follow_settings(state, registry, address.subscribe()),
-            control::follow_drain(state, &drain),
-            record::keep(state, registry, id),
+            control::follow(state, registry, address.subscribe()),
+            record::keep(state, registry),
             candidacy,
         )
     };

@@ -166,7 +166,7 @@ async fn read_peers(
             && (!is_zoned || record.zone == state.config.zone)
     };
     let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
-    peers.names().binary_search(state.znode.get()?).ok()?;
+    peers.names().binary_search(&state.znode).ok()?;
     let status = state.counter.status();
     let sample = sample.iter().map(|(entry, share)| (member(entry), *share));
     Some((

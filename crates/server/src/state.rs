@@ -10,7 +10,7 @@ pub(crate) mod term;
 
 use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -52,7 +52,7 @@ pub(crate) struct State {
     pub(crate) term: Mutex<Option<Term>>,
     pub(crate) registry: Option<Registry>,
     /// The name of its record.
-    pub(crate) znode: OnceLock<String>,
+    pub(crate) znode: String,
     /// Set once the record has been in ZooKeeper.
     pub(crate) registered: AtomicBool,
     /// Cancelled once no predecessor's record is left.
@@ -100,7 +100,7 @@ impl State {
             stopping: CancellationToken::new(),
             term: Mutex::default(),
             registry: config.service.clone().map(Registry::open),
-            znode: id.into(),
+            znode: id,
             registered: AtomicBool::new(false),
             has_replaced_record: CancellationToken::new(),
             has_seen_foreign: AtomicBool::new(false),

@@ -162,7 +162,8 @@ impl Agent {
         let mut sockets = Sockets::with_activated(self.activated.clone());
         let give = async { Ok(hand_over(near, &outgoing, Vec::new()).await?) };
         let take = async {
-            let offer = Offer::ask(far, &mut sockets).await?;
+            let mut offer = Offer::ask(far, &mut sockets).await?;
+            offer.is_own = true;
             start_roles(specs, &self.environment, &mut sockets, Some(offer)).await
         };
         let (started, handed) = try_join(take, give).await?;

@@ -167,6 +167,9 @@ mod tests {
         let server = |&(id, port, state): &(&str, u16, State)| ServerStatus {
             tls: false,
             program: None,
+            is_counted: true,
+            traffic: None,
+            admin: None,
             id: id.into(),
             address: "a".into(),
             port,

@@ -16,5 +16,5 @@ mod survey;
 
 pub use admin::admin;
 pub use dashboard::dashboard;
-pub use survey::{ServerStatus, ServiceStatus, Survey, SurveyError};
+pub use survey::{ListenerStatus, ServerStatus, ServiceStatus, Survey, SurveyError};
 pub use zklb_registry::{Config, ParseError, Protocol, Service, State};

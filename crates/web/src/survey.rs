@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use serde::Serialize;
 use zklb_election::Observer;
-use zklb_registry::{Address, Entry, Error, Folder, Protocol, Registry, Service, State};
+use zklb_registry::{Address, Entry, Error, Folder, KeptOrder, Protocol, Registry, Service, State};
 
 /// One service at one moment. Scripts rely on the JSON of these fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -23,8 +23,28 @@ pub struct ServiceStatus {
     pub leader: Option<String>,
     /// The addresses of the other candidates, next in line first.
     pub standbys: Vec<String>,
+    /// The addresses under an order to drain that outlasts restarts, whether or not a server is listed there.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept_drains: Vec<String>,
+    /// The listeners and connectors that use it, in order of host.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub listeners: Vec<ListenerStatus>,
     /// Why ZooKeeper does not show all of it.
     pub error: Option<String>,
+}
+
+/// What a listener or a connector says of itself. Those of the first release say nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ListenerStatus {
+    /// The name of its machine.
+    pub host: Option<String>,
+    /// Its version of zklb.
+    pub version: Option<String>,
+    /// Where a listener takes connections.
+    pub listen: Option<String>,
+    /// Where its metrics are, as `host:port`.
+    pub admin: Option<String>,
 }
 
 /// One server's record.
@@ -58,6 +78,15 @@ pub struct ServerStatus {
     /// The program behind it, if it is a forwarder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub program: Option<String>,
+    /// Whether it publishes a count. If not, `connections` is 0 and means nothing.
+    #[serde(skip)]
+    pub is_counted: bool,
+    /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<u64>,
+    /// Where its metrics are, as `host:port`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub admin: Option<String>,
 }
 
 impl ServerStatus {
@@ -76,6 +105,9 @@ impl ServerStatus {
             protocol: record.protocol,
             tls: record.tls,
             program: record.program.as_ref().map(Address::to_string),
+            is_counted: record.revision > 0,
+            traffic: record.traffic,
+            admin: None,
         }
     }
 }
@@ -156,7 +188,12 @@ async fn read_service(registry: &Registry, folder: &Folder) -> Result<ServiceSta
         let path = registry.election_path();
         Observer::on(registry.zookeeper().clone(), &path)?.candidates().await
     };
-    let (snapshot, candidates) = tokio::join!(folder.read(), candidates);
+    let (snapshot, candidates, kept) =
+        tokio::join!(folder.read(), candidates, KeptOrder::list(registry));
+    match kept {
+        Ok(kept) => status.kept_drains = kept.iter().map(|it| it.address.to_string()).collect(),
+        Err(error) => status.error = Some(error.to_string()),
+    }
     match candidates {
         Ok(candidates) => {
             let address = |value| str::from_utf8(value).ok()?.parse::<Address>().ok();

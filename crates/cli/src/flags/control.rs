@@ -6,7 +6,6 @@ use std::path::PathBuf;
 #[command(about = None, long_about = None)]
 pub(crate) struct ControlFlags {
     /// A Unix socket; a second process with the same one takes over this one's ports and streams
-    // It has no variable: one that several commands share would have each take over from the last.
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, env = "ZKLB_CONTROL", value_name = "PATH")]
     pub(crate) control: Option<PathBuf>,
 }

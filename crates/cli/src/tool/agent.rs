@@ -68,7 +68,8 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         ))?);
     }
     let mut settings = configuration.process();
-    settings.control = flags.control.control.clone().or(settings.control);
+    settings.control =
+        flags.control.control.clone().filter(|_| flags.typed.has("control")).or(settings.control);
     settings.admin = flags.admin.admin.filter(|_| flags.typed.has("admin")).or(settings.admin);
     let command = Command { flags, configuration, hangups };
     command.adjust_log();

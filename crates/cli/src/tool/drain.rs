@@ -8,15 +8,17 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{sleep, timeout};
 use zklb_log::warn;
 use zklb_registry::{
-    Drain, DrainOrder, Entry, Folder, Protocol, Record, Registry, Service, Snapshot, State,
+    Drain, DrainOrder, Entry, Folder, KeptOrder, Protocol, Record, Registry, Service, Snapshot,
+    State,
 };
 use zklb_web::Survey;
 
-use crate::flags::pace;
 use crate::flags::zookeeper::ServiceFlags;
+use crate::flags::{pace, time};
+use crate::process::command_line::Typed;
 use crate::process::signals;
 use crate::process::terminal::{BARS, plural, say};
-use crate::tool::target::Target;
+use crate::tool::target::{Names, Target};
 
 const POLL: Duration = Duration::from_millis(100);
 const LINE_GAP: Duration = Duration::from_secs(1);
@@ -28,15 +30,28 @@ const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 #[command(allow_negative_numbers = true)]
-#[command(after_help = "The order lasts until \"zklb undrain\", or until the server restarts.")]
+#[command(
+    after_help = "The order lasts until \"zklb undrain\", or without --keep until the server restarts."
+)]
 pub(crate) struct Flags {
+    #[command(flatten)]
+    typed: Typed,
+
     /// Sessions to move in a second [default: the server's rebalancing rate]
     #[arg(long, env = "ZKLB_DRAIN_RATE", value_name = "N", value_parser = pace)]
     rate: Option<f64>,
 
+    /// Keep draining whichever server has this address, across restarts
+    #[arg(long, env = "ZKLB_DRAIN_KEEP", value_parser = BoolishValueParser::new())]
+    keep: bool,
+
     /// Show progress until the server is empty; Ctrl-C ends the wait, not the drain
     #[arg(long, env = "ZKLB_WAIT", value_parser = BoolishValueParser::new())]
     wait: bool,
+
+    /// End --wait with status 1 after this long; the drain goes on [default: no limit]
+    #[arg(long, env = "ZKLB_DRAIN_WAIT_TIMEOUT", value_name = "TIME", value_parser = time)]
+    timeout: Option<Duration>,
 
     #[command(flatten)]
     which: Which,
@@ -52,17 +67,32 @@ pub(crate) struct Which {
     service: ServiceFlags,
 }
 
-pub(crate) async fn drain(Flags { rate, wait, which }: Flags) -> anyhow::Result<()> {
+pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
+    let Flags { typed, rate, keep, wait, timeout, which } = flags;
+    typed.refuse(!wait, &["timeout"], "needs --wait")?;
     which
-        .with(async |server, listed| {
-            let address = &server.entry.record.address;
+        .with(async |target, registry| {
+            let folder = Folder::new(registry);
+            let listed = folder.read().await?;
+            // An order kept for a mistyped address would seem to work, and hold no server back.
+            let entry = target.find(&listed).await?.with_context(|| {
+                let hint = if keep { ", and --keep too needs a listed one" } else { "" };
+                target.not_found(registry.service().name()) + hint
+            })?;
+            let (server, address) = (Server::new(registry, folder, entry)?, &entry.record.address);
             ensure!(
                 !server.is_elected().await?,
                 "{address} is an active/standby leader; send it SIGTERM to hand over"
             );
-            server.drain.order(DrainOrder::new(rate)).await?;
-            warn_of_shortage(&server.entry, listed);
-            let sessions = server.turns(State::Draining).await?.connections;
+            if keep {
+                server.drain.keep(DrainOrder::new(rate), entry).await?;
+                say(format_args!("the order is kept until \"zklb undrain {address}\""))?;
+            } else {
+                server.drain.order(DrainOrder::new(rate)).await?;
+            }
+            warn_of_shortage(entry, &listed);
+            let record = server.turns(State::Draining).await?;
+            let sessions = record.with_context(|| server.unlisted())?.connections;
             say(format_args!(
                 "{address} is draining, with {}",
                 plural(sessions.into(), "session")
@@ -72,7 +102,7 @@ pub(crate) async fn drain(Flags { rate, wait, which }: Flags) -> anyhow::Result<
             }
             tokio::select! {
                 () = signals::stop()? => bail!("interrupted; {address} goes on draining"),
-                outcome = server.empties(sessions) => outcome,
+                outcome = server.empties_within(sessions, timeout) => outcome,
             }
         })
         .await
@@ -80,13 +110,34 @@ pub(crate) async fn drain(Flags { rate, wait, which }: Flags) -> anyhow::Result<
 
 pub(crate) async fn undrain(which: Which) -> anyhow::Result<()> {
     which
-        .with(async |server, _| {
-            let Record { address, state, .. } = &server.entry.record;
-            if !server.drain.withdraw().await? && *state == State::Up {
+        .with(async |target, registry| {
+            let folder = Folder::new(registry);
+            let (listed, kept) = tokio::try_join!(folder.read(), KeptOrder::list(registry))?;
+            let entries = listed.entries();
+            let is_away =
+                |order: &&KeptOrder| entries.iter().all(|it| it.record.address != order.address);
+            let away = kept.iter().filter(is_away).map(Names::from);
+            let known = Vec::from_iter(entries.iter().map(Names::from).chain(away));
+            let index = target.position(&known).await?;
+            let index = index.with_context(|| target.not_found(registry.service().name()))?;
+
+            let address = known[index].address;
+            let kept = kept.iter().find(|order| order.address == *address);
+            if let Some(kept) = kept {
+                kept.withdraw(registry).await?;
+                say(format_args!("the kept order for {address} is withdrawn"))?;
+            }
+            let Some(entry) = entries.get(index) else { return Ok(()) };
+            let server = Server::new(registry, folder, entry)?;
+            if !server.drain.withdraw().await? && entry.record.state == State::Up {
                 return Ok(say(format_args!("{address} was not draining"))?);
             }
-            server.turns(State::Up).await?;
-            Ok(say(format_args!("{address} admits sessions again"))?)
+            match server.turns(State::Up).await? {
+                Some(_) => Ok(say(format_args!("{address} admits sessions again"))?),
+                // The record was that of a server which had just stopped or died.
+                None if kept.is_some() => Ok(()),
+                None => bail!(server.unlisted()),
+            }
         })
         .await
 }
@@ -101,19 +152,10 @@ struct Server {
 impl Which {
     async fn with(
         self,
-        act: impl AsyncFnOnce(&Server, &Snapshot) -> anyhow::Result<()>,
+        act: impl AsyncFnOnce(&Target, &Registry) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let registry = Registry::open(self.service.service()?);
-        let outcome = async {
-            let folder = Folder::new(&registry);
-            let listed = folder.read().await?;
-            let entry = self.server.require(&listed, registry.service().name()).await?.clone();
-            let Record { address, revision, .. } = &entry.record;
-            ensure!(*revision > 0, "{address} was not registered by zklb, and takes no orders");
-            let (drain, service) = (Drain::of(&registry, &entry.id)?, registry.service().clone());
-            act(&Server { entry, folder, drain, service }, &listed).await
-        };
-        let outcome = outcome.await;
+        let outcome = act(&self.server, &registry).await;
         registry.close().await;
         outcome
     }
@@ -148,6 +190,13 @@ fn warn_of_shortage(Entry { id, record, .. }: &Entry, listed: &Snapshot) {
 }
 
 impl Server {
+    fn new(registry: &Registry, folder: Folder, entry: &Entry) -> anyhow::Result<Self> {
+        let Record { address, revision, .. } = &entry.record;
+        ensure!(*revision > 0, "{address} was not registered by zklb, and takes no orders");
+        let (drain, service) = (Drain::of(registry, &entry.id)?, registry.service().clone());
+        Ok(Self { entry: entry.clone(), folder, drain, service })
+    }
+
     async fn is_elected(&self) -> anyhow::Result<bool> {
         let mut survey = Survey::of(self.service.clone());
         let services = survey.read().await;
@@ -163,17 +212,18 @@ impl Server {
         Ok(own.map(|entry| entry.record.clone()))
     }
 
-    async fn turns(&self, state: State) -> anyhow::Result<Record> {
+    fn unlisted(&self) -> String {
+        format!("{} is no longer listed", self.entry.record.address)
+    }
+
+    /// `None` if it goes from the list instead.
+    async fn turns(&self, state: State) -> anyhow::Result<Option<Record>> {
         let address = &self.entry.record.address;
         let wait = async {
             loop {
-                match self
-                    .record()
-                    .await?
-                    .with_context(|| format!("{address} is no longer listed"))?
-                {
-                    record if record.state == state => return Ok(record),
-                    _ => sleep(POLL).await,
+                match self.record().await? {
+                    Some(record) if record.state != state => sleep(POLL).await,
+                    record => return Ok(record),
                 }
             }
         };
@@ -185,19 +235,28 @@ impl Server {
         timeout(OBEYS_WITHIN, wait).await.with_context(late)?
     }
 
-    /// Sits out an outage of ZooKeeper, as the drain itself does.
-    async fn empties(&self, sessions: u32) -> anyhow::Result<()> {
-        let address = &self.entry.record.address;
+    async fn empties_within(&self, mut left: u32, limit: Option<Duration>) -> anyhow::Result<()> {
+        let Some(limit) = limit else { return self.empties(&mut left).await };
+        let outcome = timeout(limit, self.empties(&mut left)).await;
+        let (address, left) = (&self.entry.record.address, plural(left.into(), "session"));
+        outcome.unwrap_or_else(|_| {
+            bail!("{address} has {left} left after {limit:?}, and goes on draining")
+        })
+    }
+
+    /// Keeps the count in `left`. Sits out an outage of ZooKeeper, as the drain itself does.
+    async fn empties(&self, left: &mut u32) -> anyhow::Result<()> {
+        let (address, sessions) = (&self.entry.record.address, *left);
         let style =
             ProgressStyle::with_template("{wide_bar:.cyan} {pos}/{len} moved, {eta} to go")?;
         let bar = ProgressBar::new(sessions.into()).with_style(style.progress_chars("█▌ "));
         let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));
-        let (mut left, mut said) = (sessions, (Instant::now(), sessions));
+        let mut said = (Instant::now(), sessions);
         let (mut progress_at, mut missing_since) = (Some(Instant::now()), None);
-        while left > 0 {
+        while *left > 0 {
             sleep(POLL).await;
-            let before = left;
-            left = match self.record().await {
+            let before = *left;
+            let now = match self.record().await {
                 Ok(Some(record)) if record.state == State::Up => bail!("{address} was undrained"),
                 Ok(Some(record)) => {
                     missing_since = None;
@@ -211,7 +270,7 @@ impl Server {
                 }
                 Ok(None) => bail!(
                     "{address} is no longer listed; it last had {}",
-                    plural(left.into(), "session")
+                    plural(before.into(), "session")
                 ),
                 Err(error) => {
                     warn!("{error}; still trying");
@@ -219,7 +278,8 @@ impl Server {
                     continue;
                 }
             };
-            if left < before {
+            *left = now;
+            if now < before {
                 progress_at = Some(Instant::now());
             } else if progress_at.take_if(|at| at.elapsed() >= STALLED_AFTER).is_some() {
                 let cause = match is_framed(&self.entry.record) {
@@ -228,12 +288,12 @@ impl Server {
                         "a plain stream stays until its client ends it, unless --protocol can ask that client to leave"
                     }
                 };
-                warn!("none of the last {left} has moved for {STALLED_AFTER:?}; {cause}");
+                warn!("none of the last {now} has moved for {STALLED_AFTER:?}; {cause}");
             }
-            bar.set_position(sessions.saturating_sub(left).into());
-            if BARS.is_hidden() && said.0.elapsed() >= LINE_GAP && said.1 != left {
-                say(format_args!("{} left", plural(left.into(), "session")))?;
-                said = (Instant::now(), left);
+            bar.set_position(sessions.saturating_sub(now).into());
+            if BARS.is_hidden() && said.0.elapsed() >= LINE_GAP && said.1 != now {
+                say(format_args!("{} left", plural(now.into(), "session")))?;
+                said = (Instant::now(), now);
             }
         }
         bar.finish_and_clear();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use tokio::time::timeout;
-use zklb_registry::{Address, Entry, Record, Snapshot};
+use zklb_registry::{Address, Entry, KeptOrder, Snapshot};
 use zklb_zk::net::{is_local, resolve};
 
 /// The start of a UUID that tells a server from its peers, and that no slip of the finger matches.
@@ -19,6 +19,26 @@ pub(crate) enum Target {
     Id(String),
 }
 
+/// What a server goes by.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Names<'a> {
+    id: Option<&'a str>,
+    pub(crate) address: &'a Address,
+    program: Option<&'a Address>,
+}
+
+impl<'a> From<&'a Entry> for Names<'a> {
+    fn from(Entry { id, record, .. }: &'a Entry) -> Self {
+        Self { id: Some(id), address: &record.address, program: record.program.as_ref() }
+    }
+}
+
+impl<'a> From<&'a KeptOrder> for Names<'a> {
+    fn from(KeptOrder { id, address, program, .. }: &'a KeptOrder) -> Self {
+        Self { id: id.as_deref(), address, program: program.as_ref() }
+    }
+}
+
 impl Target {
     pub(crate) fn parse(text: &str) -> anyhow::Result<Self> {
         let text = text.trim();
@@ -29,28 +49,33 @@ impl Target {
         Ok(Self::Id(text.into()))
     }
 
-    /// A host may also go by another name than the one that it advertises.
     pub(crate) async fn find<'a>(&self, listed: &'a Snapshot) -> anyhow::Result<Option<&'a Entry>> {
-        let those = |is_it: &dyn Fn(&Entry) -> bool| {
-            Vec::from_iter(listed.entries().iter().filter(|e| is_it(e)))
+        let servers = Vec::from_iter(listed.entries().iter().map(Names::from));
+        Ok(self.position(&servers).await?.and_then(|index| listed.entries().get(index)))
+    }
+
+    /// Which of `servers` it is. A host may also go by another name than the one that it advertises.
+    pub(crate) async fn position(&self, servers: &[Names<'_>]) -> anyhow::Result<Option<usize>> {
+        let those = |is_it: &dyn Fn(&Names<'_>) -> bool| {
+            Vec::from_iter((0..servers.len()).filter(|index| is_it(&servers[*index])))
         };
-        let mut found = those(&|entry| match self {
-            Self::Address(address) => entry.record.address == *address,
-            Self::Id(start) => entry.id.starts_with(start),
+        let mut found = those(&|server| match self {
+            Self::Address(address) => server.address == address,
+            Self::Id(start) => server.id.is_some_and(|id| id.starts_with(start)),
         });
         if let (Self::Address(address), []) = (self, &found[..]) {
-            for entry in those(&|entry| forwards_to(&entry.record, address)) {
-                if !address.host().is_loopback() || is_on_this_machine(&entry.record.address).await
+            for index in those(&|server| forwards_to(server, address)) {
+                if !address.host().is_loopback() || is_on_this_machine(servers[index].address).await
                 {
-                    found.push(entry);
+                    found.push(index);
                 }
             }
         }
         if let (Self::Address(address), []) = (self, &found[..]) {
             let sockets = look_up(address).await;
-            found = those(&|Entry { record, .. }| {
-                let socket = |ip| SocketAddr::new(ip, record.address.port());
-                record.address.host().ip().is_some_and(|ip| sockets.contains(&socket(ip)))
+            found = those(&|Names { address, .. }| {
+                let socket = |ip| SocketAddr::new(ip, address.port());
+                address.host().ip().is_some_and(|ip| sockets.contains(&socket(ip)))
             });
         }
         match found[..] {
@@ -67,10 +92,11 @@ impl Target {
         listed: &'a Snapshot,
         service: &str,
     ) -> anyhow::Result<&'a Entry> {
-        let hint = "\"zklb status\" lists them";
-        self.find(listed)
-            .await?
-            .with_context(|| format!("{self} is not a server of {service:?}; {hint}"))
+        self.find(listed).await?.with_context(|| self.not_found(service))
+    }
+
+    pub(crate) fn not_found(&self, service: &str) -> String {
+        format!("{self} is not a server of {service:?}; \"zklb status\" lists them")
     }
 }
 
@@ -83,13 +109,11 @@ async fn is_on_this_machine(address: &Address) -> bool {
 }
 
 /// A program on its forwarder's loopback also goes by that forwarder's host.
-fn forwards_to(record: &Record, address: &Address) -> bool {
-    record.program.as_ref().filter(|program| program.port() == address.port()).is_some_and(
-        |program| {
-            let is_beside = address.host() == record.address.host() || address.host().is_loopback();
-            program.host() == address.host() || program.host().is_loopback() && is_beside
-        },
-    )
+fn forwards_to(server: &Names<'_>, address: &Address) -> bool {
+    server.program.filter(|program| program.port() == address.port()).is_some_and(|program| {
+        let is_beside = address.host() == server.address.host() || address.host().is_loopback();
+        program.host() == address.host() || program.host().is_loopback() && is_beside
+    })
 }
 
 impl std::fmt::Display for Target {

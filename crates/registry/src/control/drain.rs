@@ -1,18 +1,23 @@
 //! Orders to drain. One names a server's id, which is new at each start, so a restart ends it.
+//! A kept one names the server's address, and lasts until it is withdrawn.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
-use zklb_zk::{NodePath, children};
+use zklb_zk::{Address, NodePath, children};
 
 use crate::control::live::Live;
 use crate::error::Error;
+use crate::records::snapshot::Entry;
 use crate::registry::Registry;
 use crate::settings::value::pace;
 
-/// An unlisted server may only be cut off from ZooKeeper, so its order is kept this long.
-const KEEP_FOR: Duration = Duration::from_hours(24);
+const BY_ID: &str = "drain";
+/// A folder of its own, because a sweep takes every name in [`BY_ID`] for an id.
+const KEPT: &str = "kept-drain";
+/// An unlisted server may only be cut off from ZooKeeper, so the order under its id stays this long.
+const SWEEP_AFTER: Duration = Duration::from_hours(24);
 
 /// Tells a server to admit nobody, and to move its sessions away.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -35,19 +40,73 @@ impl DrainOrder {
     }
 }
 
+/// An order that outlasts restarts. It has the names that its server went by, to find it while that is away.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KeptOrder {
+    /// The advertised address that it applies to.
+    pub address: Address,
+    /// The id of the server that was there when it was given, which has an order of its own.
+    pub id: Option<String>,
+    /// The program behind that server, if it was a forwarder.
+    pub program: Option<Address>,
+}
+
+impl KeptOrder {
+    /// Those of `registry`'s service, in order of address.
+    pub async fn list(registry: &Registry) -> Result<Vec<Self>, Error> {
+        let folder = &registry.own(KEPT);
+        let read = |client: Client| async move {
+            let mut orders = Vec::new();
+            for name in children(&client, folder).await? {
+                // No server follows another spelling of its address.
+                let address = name.parse::<Address>().ok().filter(|it| it.to_string() == name);
+                let Some(address) = address else { continue };
+                match client.get_data(&format!("{folder}/{name}")).await {
+                    Err(ZkError::NoNode) => {}
+                    found => orders.push(Self::decode(address, &found?.0)),
+                }
+            }
+            orders.sort_by(|a, b| a.address.cmp(&b.address));
+            Ok(orders)
+        };
+        registry.ask(folder, read).await
+    }
+
+    /// Takes it back, with the order that was given beside it: an unlisted server may still be running.
+    pub async fn withdraw(&self, registry: &Registry) -> Result<(), Error> {
+        // This one goes first, so that what a failure leaves can still be found.
+        if let Some(by_id) = self.id.as_ref().and_then(|id| Drain::of(registry, id).ok()) {
+            by_id.withdraw().await?;
+        }
+        Drain::kept(registry, &self.address).withdraw().await.map(drop)
+    }
+
+    fn decode(address: Address, data: &[u8]) -> Self {
+        let json: Value = serde_json::from_slice(data).unwrap_or_default();
+        let program = json["program"].as_str().and_then(|program| program.parse().ok());
+        Self { address, id: json["id"].as_str().map(String::from), program }
+    }
+}
+
 /// The place for one server's drain order.
 #[derive(Debug)]
 pub struct Drain {
     registry: Registry,
-    folder: NodePath,
     path: NodePath,
 }
 
 impl Drain {
     /// The place for the order to the server whose record is called `id`.
     pub fn of(registry: &Registry, id: &str) -> Result<Self, zklb_zk::ParseError> {
-        let folder = registry.own("drain");
-        Ok(Self { registry: registry.clone(), path: folder.child(id)?, folder })
+        Ok(Self { registry: registry.clone(), path: registry.own(BY_ID).child(id)? })
+    }
+
+    /// The place for the kept order to whichever server advertises `address`.
+    pub fn kept(registry: &Registry, address: &Address) -> Self {
+        // Every address is a valid name for a znode.
+        let path = registry.own(KEPT).child(&address.to_string()).unwrap_or_default();
+        Self { registry: registry.clone(), path }
     }
 
     /// Follows the order in the background. Needs a tokio runtime.
@@ -59,7 +118,19 @@ impl Drain {
 
     /// Gives the order, or changes it. Also clears away old ones that crashed servers have left.
     pub async fn order(&self, order: DrainOrder) -> Result<(), Error> {
-        let data = &json!({ "rate": order.rate }).to_string().into_bytes();
+        self.write(&json!({ "rate": order.rate })).await
+    }
+
+    /// Gives the order both here, where servers of every version look, and as a kept one for `server`'s address.
+    pub async fn keep(&self, order: DrainOrder, server: &Entry) -> Result<(), Error> {
+        let program = server.record.program.as_ref().map(Address::to_string);
+        let kept = json!({ "rate": order.rate, "id": server.id, "program": program });
+        Self::kept(&self.registry, &server.record.address).write(&kept).await?;
+        self.order(order).await
+    }
+
+    async fn write(&self, order: &Value) -> Result<(), Error> {
+        let data = &order.to_string().into_bytes();
         let write = |client: Client| async move {
             let order = match self
                 .registry
@@ -89,10 +160,11 @@ impl Drain {
     /// `now` is by ZooKeeper's clock, as the orders' times are.
     async fn sweep(&self, client: &Client, now: Duration) -> Result<(), ZkError> {
         let listed = children(client, &self.registry.folder()).await?;
-        for id in children(client, &self.folder).await?.iter().filter(|id| !listed.contains(id)) {
-            let path = format!("{}/{id}", self.folder);
+        let folder = self.registry.own(BY_ID);
+        for id in children(client, &folder).await?.iter().filter(|id| !listed.contains(id)) {
+            let path = format!("{folder}/{id}");
             if let Some(stat) = client.check_stat(&path).await?
-                && Duration::from_millis(stat.mtime.unsigned_abs()) + KEEP_FOR < now
+                && Duration::from_millis(stat.mtime.unsigned_abs()) + SWEEP_AFTER < now
             {
                 client.delete(&path, Some(stat.version)).await?;
             }

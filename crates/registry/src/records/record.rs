@@ -47,6 +47,8 @@ pub struct Record {
     pub leaving: u32,
     /// The program behind a forwarder, as that dials it.
     pub program: Option<Address>,
+    /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
+    pub traffic: Option<u64>,
 }
 
 /// What a server speaks.
@@ -142,6 +144,8 @@ struct Ours {
     leaving: Option<NonZeroU32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     program: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic: Option<u64>,
 }
 
 impl Record {
@@ -153,8 +157,8 @@ impl Record {
 
     /// Whether `other` says the same, but for how loaded the server is.
     pub(crate) fn differs_only_in_load(&self, other: &Self) -> bool {
-        let Self { connections, leaving, ramp, revision, .. } = *other;
-        *other == Self { connections, leaving, ramp, revision, ..self.clone() }
+        let Self { connections, leaving, ramp, revision, traffic, .. } = *other;
+        *other == Self { connections, leaving, ramp, revision, traffic, ..self.clone() }
     }
 
     /// A server that is up, empty and of weight 1.
@@ -181,6 +185,7 @@ impl Record {
             last_resort,
             leaving,
             program,
+            traffic,
         } = ours;
         let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
         Self {
@@ -197,6 +202,7 @@ impl Record {
             last_resort,
             leaving: leaving.map_or(0, NonZeroU32::get),
             program: program.and_then(|program| program.parse().ok()),
+            traffic,
         }
     }
 
@@ -262,6 +268,7 @@ impl Record {
                 last_resort: self.last_resort,
                 leaving: NonZeroU32::new(self.leaving),
                 program: self.program.as_ref().map(Address::to_string),
+                traffic: self.traffic,
             },
         });
         instance.to_string().into_bytes()

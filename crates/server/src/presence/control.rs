@@ -3,47 +3,99 @@
 use std::convert::Infallible;
 use std::future::pending;
 use std::mem;
+use std::sync::Arc;
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::watch;
 use zklb_log::info;
-use zklb_registry::{Address, Drain, Registry, Store};
+use zklb_registry::{Address, Document, Drain, DrainOrder, Live, Registry, Store};
 
 use crate::state::State;
 
-/// An address is advertised only once its settings apply, so no record shows a cap that is overruled.
-pub(super) async fn follow_settings(
+/// An address is advertised only once its settings and orders apply, so no record shows a cap that is
+/// overruled, or shows a drained server as up.
+pub(super) async fn follow(
     state: &State,
     registry: &Registry,
     mut addresses: watch::Receiver<Option<Address>>,
 ) -> Infallible {
     let mut settings = Store::new(registry).follow();
-    settings.settled().await;
     loop {
         let address = addresses.borrow_and_update().clone();
-        if let Some(address) = &address {
-            let in_force = state.config.settings.overruled_by(settings.get().for_server(address));
-            state.direct(|directives| directives.settings = in_force);
-        }
-        state.counter.set_address(address);
+        let advertise = async {
+            match &address {
+                Some(address) => advertise(state, registry, address, &mut settings).await,
+                None => pending().await,
+            }
+        };
         tokio::select! {
-            _ = settings.next() => {}
-            _ = addresses.changed() => {}
+            never = advertise => match never {},
+            Ok(()) = addresses.changed() => state.counter.set_address(None),
         }
     }
 }
 
-pub(super) async fn follow_drain(state: &State, drain: &Drain) -> Infallible {
-    if state.config.ha {
-        // A drain would shut out every client, and still keep the standbys waiting.
-        return pending().await;
-    }
-    let mut live = drain.follow();
+async fn advertise(
+    state: &State,
+    registry: &Registry,
+    address: &Address,
+    settings: &mut Live<Arc<Document>>,
+) -> Infallible {
+    // All the reads are under way before any is waited for, so they share a round trip.
+    let mut orders = DrainOrders::follow(state, registry, address);
+    settings.settled().await;
+    orders.settled().await;
+    apply(state, address, &settings.get(), orders.get());
+    state.counter.set_address(Some(address.clone()));
     loop {
-        let order = live.next().await;
-        state.direct(|directives| match (mem::replace(&mut directives.drain, order), order) {
+        tokio::select! {
+            _ = settings.next() => {}
+            () = orders.changed() => {}
+        }
+        apply(state, address, &settings.get(), orders.get());
+    }
+}
+
+fn apply(state: &State, address: &Address, settings: &Document, order: Option<DrainOrder>) {
+    let in_force = state.config.settings.overruled_by(settings.for_server(address));
+    state.direct(|directives| {
+        directives.settings = in_force;
+        match (mem::replace(&mut directives.drain, order), order) {
             (None, Some(_)) => info!("draining, as ordered"),
             (Some(_), None) => info!("the order to drain is withdrawn"),
             _ => {}
-        });
+        }
+    });
+}
+
+/// The drain orders that a server follows. The first that exists is in force.
+struct DrainOrders(Vec<Live<Option<DrainOrder>>>);
+
+impl DrainOrders {
+    fn follow(state: &State, registry: &Registry, address: &Address) -> Self {
+        if state.config.ha {
+            // A drain would shut out every client, and still keep the standbys waiting.
+            return Self(Vec::new());
+        }
+        let by_id = Drain::of(registry, &state.znode).ok();
+        let places = by_id.into_iter().chain([Drain::kept(registry, address)]);
+        Self(places.map(|place| place.follow()).collect())
+    }
+
+    async fn settled(&self) {
+        for order in &self.0 {
+            order.settled().await;
+        }
+    }
+
+    fn get(&self) -> Option<DrainOrder> {
+        self.0.iter().find_map(Live::get)
+    }
+
+    async fn changed(&mut self) {
+        let mut changes = FuturesUnordered::from_iter(self.0.iter_mut().map(Live::next));
+        if changes.next().await.is_none() {
+            pending().await
+        }
     }
 }

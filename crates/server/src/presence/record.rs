@@ -10,9 +10,9 @@ use crate::state::State;
 use crate::state::counter::Status;
 
 /// Writes the record for as long as the server serves, and then keeps it until a successor has replaced it.
-pub(super) async fn keep(state: &State, registry: &Registry, id: &str) {
+pub(super) async fn keep(state: &State, registry: &Registry) {
     state.until_stage(|stage| stage >= Stage::Serving).await;
-    let registration = register(state, registry, id);
+    let registration = register(state, registry);
     let report = async {
         registration.settled().await;
         state.has_replaced_record.cancel();
@@ -28,7 +28,7 @@ pub(super) async fn keep(state: &State, registry: &Registry, id: &str) {
 }
 
 /// There is a record while the server has an address, is up and is no standby.
-fn register(state: &State, registry: &Registry, id: &str) -> Registration {
+fn register(state: &State, registry: &Registry) -> Registration {
     let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
     let (tls, is_external) = (state.config.tls.is_some(), state.config.is_external);
     let program = state.config.forwarding.as_ref().map(|it| it.program.clone());
@@ -48,5 +48,5 @@ fn register(state: &State, registry: &Registry, id: &str) -> Registration {
         record.last_resort = is_external && status.is_draining() && !status.is_ordered;
         Some(record)
     };
-    Registration::start_as(id.into(), registry, state.counter.subscribe(), describe)
+    Registration::start_as(state.znode.clone(), registry, state.counter.subscribe(), describe)
 }

@@ -35,6 +35,11 @@ pub enum AgentError {
     /// Its program fails the new check, though it passes the old one.
     #[error("cannot take over, since the program has passed no check within {0:?}")]
     Unwell(Duration),
+    /// Two sidecars that are meant to run side by side may have been given one control socket.
+    #[error(
+        "process {0} has the control socket, and no role like ours; stop it first, or give each a path of its own"
+    )]
+    Unrelated(u32),
     /// The predecessor has not handed over.
     #[error("cannot take over: {0}")]
     Handover(#[from] HandoverError),

@@ -1,9 +1,9 @@
 //! `--detach`, by which a script or systemd's `ExecReload` learns whether an upgrade has worked.
 
 use std::env;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::Context;
 
@@ -13,9 +13,12 @@ use crate::process::launch::Status;
 pub(super) fn start() -> anyhow::Result<()> {
     let mut command = Command::new(env::current_exe()?);
     command.args(env::args_os().skip(1)).arg("--detached");
-    let agent = command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).spawn();
-    let mut agent = agent.context("cannot start the agent")?;
-    if agent.stdout.take().is_some_and(|mut output| output.read_exact(&mut [0]).is_ok()) {
+    // The agent has no other use for its stdin.
+    let (mut announcement, writer) = io::pipe()?;
+    let mut agent =
+        command.stdin(writer).process_group(0).spawn().context("cannot start the agent")?;
+    drop(command);
+    if announcement.read_exact(&mut [0]).is_ok() {
         return Ok(());
     }
     // It has said why on the stderr that we share.
@@ -25,5 +28,5 @@ pub(super) fn start() -> anyhow::Result<()> {
 }
 
 pub(super) fn announce() {
-    let _ = io::stdout().write_all(b"\n");
+    let _ = rustix::io::write(io::stdin(), b"\n");
 }

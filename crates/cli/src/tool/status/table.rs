@@ -21,7 +21,8 @@ pub(super) fn render(services: &[ServiceStatus]) -> io::Result<String> {
 }
 
 fn table(service: &ServiceStatus) -> io::Result<String> {
-    let ServiceStatus { service: name, servers, leader, standbys, error, .. } = service;
+    let ServiceStatus { service: name, servers, leader, standbys, kept_drains, error, .. } =
+        service;
     let sessions: u64 = servers.iter().map(|server| u64::from(server.connections)).sum();
     let (sessions, count) = (plural(sessions, "session"), plural(servers.len() as u64, "server"));
     let mut text = TabWriter::new(Vec::new());
@@ -53,6 +54,10 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
     }
     if !standbys.is_empty() {
         writeln!(text, "  standing by: {}", standbys.join(", "))?;
+    }
+    for address in kept_drains {
+        let is_listed = servers.iter().any(|server| server.endpoint == *address);
+        writeln!(text, "  kept drain: {address}{}", if is_listed { "" } else { " (not listed)" })?;
     }
     if let Some(error) = error {
         writeln!(text, "  error: {}", shown(error, usize::MAX))?;

@@ -31,6 +31,8 @@ const SPARE: u32 = 1024;
 pub(in crate::agent) struct Offer {
     channel: Channel,
     pid: u32,
+    /// Whether it is this process's own, in a reload.
+    pub(in crate::agent) is_own: bool,
     roles: Vec<OfferedRole>,
 }
 
@@ -56,7 +58,7 @@ impl Offer {
                         .for_each(|(purpose, it)| sockets.inherit(purpose, it));
                 }
                 (Message::Offer { version: ..=VERSION, pid, roles }, _) => {
-                    return Ok(Self { channel, pid, roles });
+                    return Ok(Self { channel, pid, is_own: false, roles });
                 }
                 (Message::Offer { version, .. }, _) => return Err(HandoverError::Version(version)),
                 (Message::Refused { reason }, _) => return Err(HandoverError::Refused(reason)),
@@ -76,6 +78,11 @@ pub(in crate::agent) async fn start_roles(
     let offered = offer.as_ref().map_or(&[][..], |offer| &offer.roles);
     let names = Vec::from_iter(specs.iter().map(RoleSpec::name));
     let pairs = pair(&Vec::from_iter(offered.iter().map(|it| &it.name)), &Vec::from_iter(&names));
+    if let Some(Offer { pid, is_own: false, .. }) = offer
+        && pairs.iter().all(Option::is_none)
+    {
+        return Err(AgentError::Unrelated(pid));
+    }
     let (mut started, mut heirs) =
         (Started { roles: Vec::new(), tasks: Vec::new(), taken_over: None }, Heirs(Vec::new()));
     for ((spec, name), index) in specs.into_iter().zip(&names).zip(pairs) {
@@ -87,7 +94,7 @@ pub(in crate::agent) async fn start_roles(
         started.roles.push(role);
         started.tasks.push(task);
     }
-    if let Some(Offer { channel, pid, roles }) = offer {
+    if let Some(Offer { channel, pid, roles, .. }) = offer {
         let streams = roles.iter().fold(0, |all: u32, role| all.saturating_add(role.connections));
         channel.make_room(streams.saturating_mul(2).saturating_add(SPARE));
         heirs.prepare(environment).await?;
