@@ -40,6 +40,8 @@ mod tls_files;
 #[cfg(target_os = "linux")]
 mod access;
 #[cfg(target_os = "linux")]
+mod agents;
+#[cfg(target_os = "linux")]
 mod dashboard;
 #[cfg(target_os = "linux")]
 mod floods;
@@ -57,5 +59,7 @@ mod programs;
 mod protocols;
 #[cfg(target_os = "linux")]
 mod resources;
+#[cfg(target_os = "linux")]
+mod upgrades;
 #[cfg(target_os = "linux")]
 mod wrappers;

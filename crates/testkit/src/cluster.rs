@@ -181,10 +181,15 @@ impl Cluster {
 
     /// Puts a record of somebody else's making into the folder, for good.
     pub async fn plant(&self, id: &str, record: Value) {
+        self.plant_in(&self.folder(), id, record).await;
+    }
+
+    /// The same, into the folder of any service.
+    pub async fn plant_in(&self, folder: &str, id: &str, record: Value) {
         let (zk, options) =
             (self.observer().await, CreateMode::Persistent.with_acls(Acls::anyone_all()));
-        zk.mkdir(&self.folder(), &options).await.unwrap();
-        let path = format!("{}/{id}", self.folder());
+        zk.mkdir(folder, &options).await.unwrap();
+        let path = format!("{folder}/{id}");
         zk.create(&path, record.to_string().as_bytes(), &options).await.unwrap();
     }
 

@@ -3,6 +3,8 @@
 
 mod browser;
 mod cluster;
+#[cfg(target_os = "linux")]
+mod control_relay;
 mod greeter;
 mod hoarder;
 pub mod http;
@@ -23,11 +25,15 @@ mod runner;
 mod serving;
 pub mod simulation;
 pub mod stock;
+mod traffic;
+mod upgradable;
 mod wait;
 mod work_server;
 
 pub use browser::Browser;
 pub use cluster::{Cluster, spread};
+#[cfg(target_os = "linux")]
+pub use control_relay::{ControlRelay, Step};
 pub use greeter::{Greeter, greeted};
 pub use hoarder::Hoarder;
 pub use java::java;
@@ -39,10 +45,12 @@ pub use namespace::Namespace;
 pub use peer::{hello, shake_hands, true_count};
 pub use pki::Pki;
 pub use process::{Process, binary};
-pub use program::Program;
+pub use program::{NOBODY, Program};
 pub use proxy::{Fault, Proxy};
 pub use runner::Runner;
 pub use rustix::process::Signal;
 pub use serving::Serving;
+pub use traffic::{Pace, Traffic};
+pub use upgradable::{Upgradable, forwarder_table, listener_table, observer_table};
 pub use wait::{eventually, eventually_eq, in_time};
 pub use work_server::WorkServer;

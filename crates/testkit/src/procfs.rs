@@ -22,6 +22,34 @@ pub fn descriptors(process: &Process) -> usize {
     fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().count()
 }
 
+/// How many of those are ends of pipes, and how many are not.
+pub fn pipes_and_others(process: &Process) -> (usize, usize) {
+    let entries = fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap();
+    let targets = Vec::from_iter(entries.filter_map(|it| fs::read_link(it.ok()?.path()).ok()));
+    let pipes = targets.iter().filter(|it| it.to_string_lossy().starts_with("pipe:")).count();
+    (pipes, targets.len() - pipes)
+}
+
+/// Its process id, and those of its living children.
+pub fn with_children(process: &Process) -> Vec<u32> {
+    let (own, parent) = (process.pid().as_raw_pid().cast_unsigned(), process.pid().to_string());
+    let is_child = |pid: &u32| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let mut fields = stat.rsplit(") ").next().unwrap().split(' ');
+        fields.next() != Some("Z") && fields.next() == Some(&parent)
+    };
+    let entries = fs::read_dir("/proc").unwrap();
+    let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    [own].into_iter().chain(pids.filter(is_child)).collect()
+}
+
+/// A process's resident memory in bytes, with each page divided among those that share it.
+pub fn proportional_memory_of(pid: u32) -> usize {
+    let totals = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+    let kibibytes = totals.split_whitespace().skip_while(|word| *word != "Pss:").nth(1);
+    kibibytes.unwrap().parse::<usize>().unwrap() * 1024
+}
+
 /// The processor time that it has used.
 pub fn cpu_time(process: &Process) -> Duration {
     cpu_time_of(process.pid().as_raw_pid().cast_unsigned())

@@ -1,14 +1,20 @@
 //! Somebody else's server program, on loopback.
 
 use std::ops::{Deref, DerefMut};
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use rustix::process::geteuid;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use zklb_localzk::free_port;
 
 use crate::process::Process;
 use crate::wait::eventually;
+
+/// The user and the group that own nothing.
+pub const NOBODY: u32 = 65534;
 
 /// A process that listens, with a folder of its own.
 pub struct Program {
@@ -55,6 +61,33 @@ impl Program {
             "bind 127.0.0.1\nport PORT\ntcp-backlog 4096\nsave \"\"",
         )
         .await
+    }
+
+    /// Starts Debian's PostgreSQL, which trusts the user `postgres`. Stop it with SIGQUIT, or it leaves a segment of
+    /// shared memory behind.
+    pub async fn postgres() -> Self {
+        let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
+        let folders = versions.map(|version| version.unwrap().path().join("bin"));
+        let binaries = folders.filter(|folder| folder.join("initdb").exists()).max();
+        let binaries = binaries.expect("PostgreSQL is missing; scripts/test installs it");
+        let (port, folder) = (free_port().unwrap(), TempDir::new().unwrap());
+        let command = |name, arguments: &str| {
+            let mut command = Command::new(binaries.join(name));
+            command.args(["-D", "data"]).args(arguments.split(' ')).current_dir(&folder);
+            // It refuses to run as root.
+            if geteuid().is_root() {
+                chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
+                command.uid(NOBODY).gid(NOBODY);
+            }
+            command
+        };
+        let mut initdb =
+            command("initdb", "--no-sync --no-locale --auth=trust --username=postgres");
+        assert!(Process::spawn(&mut initdb).exit().await.success());
+        let flags = format!("-F -h 127.0.0.1 -p {port} --unix_socket_directories=");
+        let process = Process::spawn(&mut command("postgres", &flags));
+        process.logs("ready to accept connections").await;
+        Self { port, process, _folder: folder }
     }
 
     /// `host:port`.
