@@ -1,5 +1,6 @@
 //! zklb beside its peers, on loopback or with delay. `scripts/bench` runs this; `docs/performance.md` explains it.
 
+mod agent;
 mod bare;
 mod breaker;
 mod buffers;
@@ -27,6 +28,7 @@ mod sessions;
 mod stop;
 mod table;
 mod tls;
+mod upgrade;
 mod views;
 
 use std::env;
@@ -89,6 +91,8 @@ enum Case {
     RelayNew,
     RelayIdle,
     RelayProtocol,
+    Upgrade,
+    Agent,
     Locks,
     #[value(name = "locks-1")]
     LocksOnOneNode,
@@ -151,6 +155,8 @@ impl Case {
             Self::RelayNew => relay::new().await,
             Self::RelayIdle => relay::idle().await,
             Self::RelayProtocol => protocols::relay::run().await,
+            Self::Upgrade => upgrade::run().await,
+            Self::Agent => agent::run().await,
             Self::Locks => recipes::run(3).await,
             Self::LocksOnOneNode => recipes::run(1).await,
             Self::FleetSessions => fleet::sessions().await,

@@ -1,0 +1,85 @@
+//! What an idle agent with many services costs.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use zklb_localzk::free_port;
+use zklb_testkit::procfs::{resident, thread_time};
+use zklb_testkit::{
+    Cluster, Greeter, Signal, Upgradable, eventually_eq, forwarder_table, listener_table,
+    observer_table,
+};
+
+use crate::effort::{effort, rounds};
+use crate::table::Table;
+
+const SERVICES: usize = 100;
+const SETTLING: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Listener,
+    Forwarder,
+    Observer,
+}
+
+pub async fn run() -> Table {
+    use Role::*;
+    let mut table = Table::new("one idle agent with 100 services, and the default checks");
+    let (cluster, programs) = (Cluster::start(1).await, Greeter::many(SERVICES).await);
+    let mixes: [(_, &[_]); 2] =
+        [("the three roles in turn", &[Listener, Forwarder, Observer]), ("observers", &[Observer])];
+    for round in rounds(3) {
+        for (mix, (name, roles)) in mixes.into_iter().enumerate() {
+            let (mut config, mut folders) = (String::new(), Vec::new());
+            for (number, (program, role)) in programs.iter().zip(roles.iter().cycle()).enumerate() {
+                let (service, port) = (format!("s-{round}-{mix}-{number}"), free_port().unwrap());
+                config += &match role {
+                    Listener => listener_table(&service, port),
+                    Forwarder => forwarder_table(&service, port, program.port),
+                    Observer => observer_table(&service, program.port),
+                };
+                if *role == Listener {
+                    list_server(&cluster, &service, program.port).await;
+                }
+                folders.push(format!("/services/{service}"));
+            }
+            measure(&mut table, name, &cluster, &config, &folders).await;
+        }
+    }
+    table
+}
+
+/// Gives a listener a server to know of, with no process or session behind its record.
+async fn list_server(cluster: &Cluster, service: &str, port: u16) {
+    let record = serde_json::json!({"address": "127.0.0.1", "port": port});
+    cluster.plant_in(&format!("/services/{service}"), "plain", record).await;
+}
+
+async fn measure(
+    table: &mut Table,
+    name: &str,
+    cluster: &Cluster,
+    config: &str,
+    folders: &[String],
+) {
+    let sessions = async || cluster.metric("zk_global_sessions").await;
+    cluster.observer().await;
+    let others = sessions().await;
+    let mut agent = Upgradable::agent(cluster, config).await;
+    for folder in folders {
+        cluster.has_children(folder, 1).await;
+    }
+    sleep(SETTLING).await;
+
+    let (idle, used) = (Duration::from_secs(effort(10, 3)), thread_time(&agent));
+    sleep(idle).await;
+    let share = thread_time(&agent).saturating_sub(used).div_duration_f64(idle);
+    table.add("MiB resident", name, resident(&agent) as f64 / f64::from(1 << 20));
+    table.add("% of a core", name, 100.0 * share);
+    table.add("ZooKeeper sessions", name, (sessions().await - others) as f64);
+
+    agent.signal(Signal::TERM);
+    assert!(agent.exit().await.success());
+    eventually_eq("ZooKeeper's sessions", others, sessions).await;
+}
