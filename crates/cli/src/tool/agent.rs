@@ -41,9 +41,9 @@ pub(crate) struct Flags {
     #[arg(long, conflicts_with = "check")]
     detach: bool,
 
-    /// Set for that process.
-    #[arg(long, hide = true)]
-    detached: bool,
+    /// Added once by each process on the way there.
+    #[arg(long, hide = true, action = clap::ArgAction::Count)]
+    detached: u8,
 
     #[command(flatten)]
     control: ControlFlags,
@@ -53,8 +53,11 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
-    if flags.detach && !flags.detached {
-        return detach::start();
+    match flags.detached {
+        0 if flags.detach => return detach::start(),
+        0 => {}
+        detach::AGENT.. => detach::wait_until_orphaned(),
+        _ => return detach::pass_on(),
     }
     // First, so that no SIGHUP ends the process.
     let hangups = signal(SignalKind::hangup())?;
@@ -111,7 +114,7 @@ impl Command {
 
 impl Hooks for Command {
     fn started(&mut self) {
-        if self.flags.detached {
+        if self.flags.detach {
             detach::announce();
         }
     }

@@ -1,32 +1,49 @@
 //! `--detach`, by which a script or systemd's `ExecReload` learns whether an upgrade has worked.
+//!
+//! The agent is the command's grandchild, and takes over only once the process between them has exited. It is then
+//! systemd's own child. At a stop, systemd kills any other main process at once, with no time to drain.
 
 use std::env;
 use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::Context;
 
 use crate::process::launch::Status;
 
-/// Runs this command line again as a process that outlives this one, and waits until it [announces](announce) itself.
+/// The number of `--detached` flags that the agent itself has.
+pub(super) const AGENT: u8 = 2;
+
+/// In the command: starts the agent, and waits until it [announces](announce) itself.
 pub(super) fn start() -> anyhow::Result<()> {
-    let mut command = Command::new(env::current_exe()?);
-    command.args(env::args_os().skip(1)).arg("--detached");
     // The agent has no other use for its stdin.
-    let (mut announcement, writer) = io::pipe()?;
-    let mut agent =
-        command.stdin(writer).process_group(0).spawn().context("cannot start the agent")?;
-    drop(command);
-    if announcement.read_exact(&mut [0]).is_ok() {
-        return Ok(());
-    }
-    // It has said why on the stderr that we share.
-    let status =
-        agent.wait()?.code().and_then(|code| code.try_into().ok()).filter(|code| *code != 0);
-    Err(anyhow::Error::msg(Status(status.unwrap_or(1))))
+    let (mut agent, stdin) = UnixStream::pair()?;
+    run_again(OwnedFd::from(stdin).into())?.wait()?;
+    // If it has failed, it has said why on the stderr that we share.
+    let announcement = agent.shutdown(Shutdown::Write).and_then(|()| agent.read_exact(&mut [0]));
+    announcement.map_err(|_| anyhow::Error::msg(Status(1)))
+}
+
+/// In the process between the two, which exits next.
+pub(super) fn pass_on() -> anyhow::Result<()> {
+    run_again(Stdio::inherit()).map(drop)
+}
+
+/// In the agent: blocks until its parent has exited.
+pub(super) fn wait_until_orphaned() {
+    let _ = io::stdin().read(&mut [0]);
 }
 
 pub(super) fn announce() {
     let _ = rustix::io::write(io::stdin(), b"\n");
+}
+
+fn run_again(stdin: Stdio) -> anyhow::Result<Child> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(env::args_os().skip(1)).arg("--detached");
+    command.stdin(stdin).process_group(0).spawn().context("cannot start the agent")
 }
