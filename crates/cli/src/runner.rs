@@ -38,6 +38,13 @@ use crate::process::signals;
 use crate::process::terminal::say;
 use crate::sidecars;
 
+const OF_LOAD: &[&str] = &["rate", "duration", "json"];
+
+/// Whether `flag` means nothing to a listener.
+pub(crate) fn is_of_sessions(flag: &str) -> bool {
+    [&["sessions", "key"], OF_LOAD, listen::OF_REQUESTS].concat().contains(&flag)
+}
+
 /// Holds sessions on the least loaded servers, and fails over
 ///
 /// With --listen it balances plain TCP clients. With neither that nor --sessions it is a console: each line is a request, and "exit" ends.
@@ -119,7 +126,7 @@ impl Flags {
     fn mode(&self) -> anyhow::Result<(Option<u32>, Option<SocketAddr>)> {
         let (sessions, listen) =
             self.typed.either(("sessions", self.sessions), ("listen", self.plain.listen))?;
-        self.typed.refuse(sessions.is_none(), &["rate", "duration", "json"], "needs --sessions")?;
+        self.typed.refuse(sessions.is_none(), OF_LOAD, "needs --sessions")?;
         listen::vet(&self.typed, listen.is_some())?;
         Ok((sessions, listen))
     }

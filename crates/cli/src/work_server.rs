@@ -14,6 +14,7 @@ use zklb_registry::{Service, settings};
 use zklb_server::{Builder, Host, Monitor, Request, Server, ServerTls};
 use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
 
+pub(crate) use self::program_flags::OF_FRAMES;
 use self::program_flags::{ProgramFlags, Role};
 use crate::flags::admin::AdminFlags;
 use crate::flags::reload;

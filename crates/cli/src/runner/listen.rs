@@ -13,7 +13,7 @@ use crate::flags::relay::RelayFlags;
 use crate::flags::{SettingFlag, listening_address, parser};
 use crate::process::command_line::Typed;
 
-const OF_REQUESTS: &[&str] = &[
+pub(super) const OF_REQUESTS: &[&str] = &[
     "no-retry",
     "fallback",
     "timeout",

@@ -17,7 +17,7 @@ use crate::flags::tls::ServerTlsFlags;
 use crate::flags::{SettingFlag, parser};
 use crate::process::command_line::Typed;
 
-const OF_FRAMES: &[&str] = &["max-requests", "max-frame", "max-buffered"];
+pub(crate) const OF_FRAMES: &[&str] = &["max-requests", "max-frame", "max-buffered"];
 const OF_CHECKS: &[&str] = &[
     "check-send",
     "check-expect",

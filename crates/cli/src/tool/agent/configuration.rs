@@ -22,6 +22,8 @@ use crate::{runner, work_server};
 
 const LISTENER: &str = "listener";
 const SERVER: &str = "server";
+/// The keys whose flags take several values, with commas between them.
+const LISTS: [&str; 3] = ["zk", "zk-acl", "servers"];
 
 /// The flags that an agent has once. `--keepalive` is among them only because it comes with `--threads`.
 #[derive(Debug, clap::Args)]
@@ -89,7 +91,13 @@ impl Interfaces {
 
     /// `text` with each flag called by its key.
     fn without_dashes(&self, text: &str) -> String {
-        keys(&self.all()).fold(text.into(), |text, key| text.replace(&format!("--{key}"), key))
+        // What is in double quotes is the user's own text.
+        let undash = |(index, part): (usize, &str)| match index % 2 {
+            0 => keys(&self.all())
+                .fold(part.into(), |it: String, key| it.replace(&format!("--{key}"), key)),
+            _ => part.into(),
+        };
+        Vec::from_iter(text.split('"').enumerate().map(undash)).join("\"")
     }
 }
 
@@ -178,6 +186,10 @@ impl Configuration {
                     .map_or(table.line, |it| it.line);
                 self.file.error(line, interfaces.without_dashes(&problem))
             })?;
+            let in_force =
+                top.iter().filter(|it| flag(command, &it.key).is_some()).chain(&table.entries);
+            let settings = in_force.map(|entry| (entry.key.clone(), entry.value.clone())).collect();
+            let role = RoleSpec { settings, ..role };
             if let Some(other) =
                 roles.iter().position(|other| other.name().clashes_with(&role.name()))
             {
@@ -186,13 +198,28 @@ impl Configuration {
                     .file
                     .error(table.line, format!("{name} clashes with the one at line {line}")));
             }
-            let in_force =
-                top.iter().filter(|it| flag(command, &it.key).is_some()).chain(&table.entries);
-            let settings = in_force.map(|entry| (entry.key.clone(), entry.value.clone())).collect();
-            roles.push(RoleSpec { settings, ..role });
+            if let Some(other) = roles.iter().position(|other| overwrites_cache(&role, other)) {
+                let line = tables[other].line;
+                let problem =
+                    format!("the listener at line {line} has this cache-file for another service");
+                return Err(self.file.error(table.line, problem));
+            }
+            roles.push(role);
         }
         Ok(roles)
     }
+}
+
+/// A cache file holds one service.
+fn overwrites_cache(one: &RoleSpec, other: &RoleSpec) -> bool {
+    let [file, others] =
+        [one, other].map(|it| it.settings.get("cache-file").filter(|_| !it.service.is_empty()));
+    file.is_some() && file == others && one.service != other.service
+}
+
+/// Whether the flag `key` means something to a listener, a forwarder or an observer.
+fn is_of_sidecars(key: &str) -> bool {
+    !runner::is_of_sessions(key) && !work_server::OF_FRAMES.contains(&key)
 }
 
 fn flag<'a>(command: &'a Command, key: &str) -> Option<&'a Arg> {
@@ -204,7 +231,8 @@ fn keys<'a>(commands: &[&'a Command]) -> impl Iterator<Item = &'a str> {
 }
 
 fn nearest<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
-    let likeness = |it: &str| strsim::jaro_winkler(&wrong.to_lowercase(), it);
+    let wrong = wrong.trim_start_matches('-').to_lowercase();
+    let likeness = |it: &str| strsim::jaro_winkler(&wrong, it);
     known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 
@@ -214,16 +242,22 @@ fn is_switch(flag: &Arg) -> bool {
 
 /// Checks one key by itself. A switch is left as "true" or "false", and a path is taken from the file's `folder`.
 fn vet(
-    Entry { key, value, .. }: &mut Entry,
+    Entry { key, value, is_list, .. }: &mut Entry,
     commands: &[&Command],
     folder: &Path,
 ) -> Result<(), String> {
     let Some(flag) = commands.iter().find_map(|command| flag(command, key)) else {
         return Err(format!(
             "unknown key {key:?}; the nearest is {:?}",
-            nearest(key, keys(commands))
+            nearest(key, keys(commands).filter(|it| is_of_sidecars(it)))
         ));
     };
+    if !is_of_sidecars(key) {
+        return Err(format!("{key} is for framed sessions, and an agent has only streams"));
+    }
+    if *is_list && !LISTS.contains(&key.as_str()) {
+        return Err(format!("{key} takes one value, not a list"));
+    }
     let alone = flag.clone().env(None).action(ArgAction::Set).num_args(1).global(false);
     let found = Command::new("").arg(alone).try_get_matches_from(["", &format!("--{key}={value}")]);
     let found = found.map_err(|error| in_one_line(&error))?;

@@ -30,6 +30,7 @@ pub(super) struct Entry {
     pub(super) key: String,
     /// As it would be typed after the flag.
     pub(super) value: String,
+    pub(super) is_list: bool,
     pub(super) line: usize,
 }
 
@@ -54,15 +55,20 @@ impl File {
         let ends = Vec::from_iter(text.match_indices('\n').map(|(offset, _)| offset));
         let line = |offset| 1 + ends.partition_point(|end| *end < offset);
         let document = DeTable::parse(text).map_err(|error| {
-            file.error(line(error.span().map_or(0, |it| it.start)), error.message())
+            let line = line(error.span().map_or(0, |it| it.start));
+            let hint = text.lines().nth(line - 1).and_then(hint).unwrap_or_default();
+            file.error(line, format_args!("{}{hint}", error.message()))
         })?;
         let entry = |file: &Self, key: &Spanned<_>, value: &Spanned<DeValue<'_>>| {
             let (line, key) = (line(key.span().start), format!("{}", key.get_ref()));
+            let problem = match value.get_ref().is_table() {
+                true => "is a table within a table; a role is [[listener]] or [[server]] alone",
+                false => "takes a string, a number or true",
+            };
+            let is_list = value.get_ref().is_array();
             let value = as_typed(value.get_ref());
-            let value = value.ok_or_else(|| {
-                file.error(line, format!("{key:?} takes a string, a number or true"))
-            });
-            anyhow::Ok(Entry { key, value: value?, line })
+            let value = value.ok_or_else(|| file.error(line, format!("{key:?} {problem}")))?;
+            anyhow::Ok(Entry { key, value, is_list, line })
         };
         for (key, value) in document.get_ref() {
             let items =
@@ -92,6 +98,20 @@ impl File {
 
     pub(super) fn error(&self, line: usize, problem: impl std::fmt::Display) -> anyhow::Error {
         anyhow!("{}:{line}: {problem}", self.path.display())
+    }
+}
+
+/// What usually mends a `line` that is not TOML. It repeats nothing of the line, which may hold a password.
+fn hint(line: &str) -> Option<&'static str> {
+    let value = line.split_once('=').map(|(_, value)| value.trim());
+    if line.contains(['\u{a0}', '“', '”', '‘', '’']) {
+        Some("; the line has a no-break space or a curly quote, so type it anew")
+    } else if value?.starts_with('"') && value?.contains('\\') {
+        Some("; within single quotes, a backslash means what it does after the flag")
+    } else if value?.starts_with(|it: char| it.is_ascii_digit()) && value?.contains([':', '.']) {
+        Some("; put an address in quotes")
+    } else {
+        None
     }
 }
 

@@ -75,14 +75,28 @@ fn an_error_has_the_line_and_the_cause() {
         ("[[server]]\nservice = 'a'", "1: a server needs forward or observe"),
         ("[[listener]]\nservice = 'a'", "1: a listener needs listen"),
         ("\nzk = 'a:x'\n[[listener]]\nlisten = 1", "2: in zk, "),
-        ("[[server]]\nforward = 1\ntls-cert = 'none.pem'", "3: cannot read /etc/none.pem"),
+        (
+            "[[server]]\nforward = 1\ntls-cert = 'none.pem'",
+            r#"3: the certificate "/etc/none.pem" cannot be read"#,
+        ),
         (
             "[[server]]\nforward = 1\n[[server]]\nforward = 2",
             "3: the forwarder on port 18080 (work) clashes",
         ),
-        ("[[server]]\nforward = 127.0.0.1:1", "2: "),
+        (
+            "[[server]]\nforward = 127.0.0.1:1",
+            "2: invalid float, expected nothing; put an address in quotes",
+        ),
+        ("--weight = 2", r#"1: unknown key "--weight"; the nearest is "weight""#),
+        ("timeout = '1s'\n[[listener]]\nlisten = 1", "1: timeout is for framed sessions"),
+        ("[[listener]]\nlisten = 1\nservice = ['a', 'b']", "3: service takes one value"),
+        (
+            "cache-file = 'c'\n[[listener]]\nlisten = 1\n[[listener]]\nlisten = 2\nservice = 'b'",
+            "4: the listener at line 2 has this cache-file",
+        ),
         ("[[server]]\nforward = 1\nforward = 2", "3: duplicate key"),
-        ("[[server]]\nforward = 1\ncheck.send = 'a'", r#"3: "check" takes a string"#),
+        ("[listener.redis]\nlisten = 1", r#"1: "redis" is a table within a table"#),
+        ("[[server]]\nforward = 1\nzone = 2026-01-01", r#"3: "zone" takes a string"#),
         ("zk = 'a'", "1: there is no [[listener]] and no [[server]]"),
     ] {
         let found = roles(text).err().unwrap().to_string();
