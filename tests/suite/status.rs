@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 use zklb_localzk::free_port;
-use zklb_testkit::{Cluster, Process, Signal, eventually_eq};
+use zklb_registry::Address;
+use zklb_testkit::{Cluster, Greeter, Process, Signal, eventually_eq, http};
 use zklb_zk::zookeeper_client::{Acl, Acls, CreateMode, Permission};
 
 async fn status(cluster: &Cluster, flags: &str) -> (Option<i32>, String) {
@@ -51,10 +52,59 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
 }
 
 #[tokio::test]
+async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() {
+    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let _observer = cluster.observe(program.port, "--admin 0").await;
+    let _near = cluster.server("--admin 0").await;
+    let far = cluster.server("--admin 0 --bind 127.0.0.1 --advertise app-1.invalid").await;
+    let zklb = json!({ "protocol": "zklb/1", "connections": 3, "revision": 1, "traffic": 3 << 20 });
+    cluster.plant("busy", json!({ "address": "busy.invalid", "port": 1, "zklb": zklb })).await;
+    let (listener, folder) =
+        (cluster.listener("--admin 0").await, format!("/zklb/{}/listeners", cluster.name));
+    // Those of the first release are empty.
+    let (zk, options) =
+        (cluster.observer().await, CreateMode::Ephemeral.with_acls(Acls::anyone_all()));
+    cluster.has_children(&folder, 1).await;
+    for name in ["old", "older"] {
+        zk.create(&format!("{folder}/{name}"), b"", &options).await.unwrap();
+    }
+
+    let json: Value = cluster.zklb("status --json").await.unwrap().parse().unwrap();
+    let [old, _, new] = &json["listeners"].as_array().unwrap()[..] else { panic!("{json}") };
+    let (host, version) = (zklb_zk::sys::host_name(), env!("CARGO_PKG_VERSION"));
+    let listen = format!("127.0.0.1:{}", listener.port);
+    assert_eq!(*old, json!({ "host": null, "version": null, "listen": null, "admin": null }));
+    assert_eq!([&new["host"], &new["version"], &new["listen"]], [&host, version, &listen]);
+    let [first, second, on_loopback, busy] = &json["servers"].as_array().unwrap()[..] else {
+        panic!("{json}")
+    };
+    assert_eq!((&on_loopback["port"], on_loopback.get("admin")), (&json!(far.port), None));
+    assert_eq!(busy["traffic"], 3 << 20);
+    for process in [first, second, new] {
+        let admin: Address = process["admin"].as_str().unwrap().parse().unwrap();
+        assert_eq!(admin.host().as_str(), "127.0.0.1");
+        assert_eq!(http::get(admin.port(), "/healthz").await.0, 200);
+    }
+
+    let text = cluster.zklb("status").await.unwrap();
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for expected in [
+        "busy.invalid:1 busy 3 3.00 MiB/s".into(),
+        format!("VERSION unknown (2) unknown unknown {host} {listen} {version}"),
+    ] {
+        assert!(text.contains(&expected), "{expected} is not in {text}");
+    }
+}
+
+#[tokio::test]
 async fn text_from_zookeeper_cannot_steer_the_terminal_and_a_closed_service_hides_no_other() {
     let cluster = Cluster::start(1).await;
     let zone = "\x1b[2J\t\n\u{9b}\u{202e}";
     cluster.plant("odd", json!({ "address": "db", "port": 1, "zklb": { "zone": zone } })).await;
+    let listeners = format!("/zklb/{}/listeners", cluster.name);
+    cluster
+        .plant_in(&listeners, "odd", json!({ "host": zone, "version": zone, "listen": zone }))
+        .await;
     for flags in ["", "--json --all"] {
         let (_, text) = status(&cluster, flags).await;
         assert!(

@@ -194,7 +194,9 @@ async fn echo(flags: Flags) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
     let (stop, admin, tls) = (signals::stop()?, flags.admin.bind().await?, flags.tls.load()?);
     let _reload = reload::on_hangup(tls.clone(), ServerTls::reload, &flags.service)?;
-    let server = flags.settings(flags.service.service()?).tls(tls).bind(flags.port).await?;
+    let server = flags.settings(flags.service.service()?).tls(tls);
+    let server = server.admin(admin.as_ref().and_then(|it| it.0.local_addr().ok()));
+    let server = server.bind(flags.port).await?;
     let _admin = admin.map(|admin| admin.serve(server.monitor(), Monitor::metrics, Monitor::ready));
     let echo = |request: Request| async { Ok(request.into_payload()) };
     // On the runtime's own threads, a new session starts without a hand-over between threads.

@@ -1,5 +1,6 @@
 //! A client's settings.
 
+use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use zklb_balance::{BreakerMode, Policy};
 use zklb_registry::settings::ClientSettings;
 use zklb_registry::settings::value::{BOUNDS, YEAR};
-use zklb_registry::{Address, Service};
+use zklb_registry::{Address, ListenerPorts, Service};
 use zklb_tls::ClientTls;
 use zklb_wire::HEARTBEATS;
 
@@ -45,6 +46,7 @@ pub struct Builder {
     pub(crate) tls: Option<ClientTls>,
     pub(crate) zone: Option<String>,
     pub(crate) cache_file: Option<PathBuf>,
+    pub(crate) ports: ListenerPorts,
     pub(crate) settings: ClientSettings,
 }
 
@@ -55,8 +57,25 @@ impl Builder {
             tls: None,
             zone: None,
             cache_file: None,
+            ports: ListenerPorts::default(),
             settings: ClientSettings::default(),
         }
+    }
+
+    /// Has a connector publish the address that its listener is bound to.
+    // For the listener of `zklb-sidecar`.
+    #[doc(hidden)]
+    pub fn listening_on(mut self, address: SocketAddr) -> Self {
+        self.ports.listen = Some(address);
+        self
+    }
+
+    /// Has a connector publish where others can reach the admin port that is bound to `address`.
+    // For the agent, which owns that port.
+    #[doc(hidden)]
+    pub fn admin(mut self, address: Option<SocketAddr>) -> Self {
+        self.ports.admin = address;
+        self
     }
 
     /// Speaks only TLS, and passes over the servers that are listed without it. Keep a clone to

@@ -52,7 +52,7 @@ struct Inputs {
 
 impl Discovery {
     pub(crate) fn new(
-        Builder { servers, tls, zone, cache_file, settings }: Builder,
+        Builder { servers, tls, zone, cache_file, ports, settings }: Builder,
         mode: Mode,
     ) -> Self {
         let (filter, in_force) =
@@ -61,7 +61,9 @@ impl Discovery {
             (Roster::new(zone.clone()), Inputs::default(), Instant::now().into());
         roster.set_rules(in_force.rules());
         let source = match servers {
-            Servers::Registered(service) => Source::open(service, cache_file, filter.is_framed()),
+            Servers::Registered(service) => {
+                Source::open(service, cache_file, (!filter.is_framed()).then_some(ports))
+            }
             Servers::Fixed(addresses) => {
                 if zone.is_some() || cache_file.is_some() {
                     warn!("with a fixed list of servers, a zone or a cache file has no effect");

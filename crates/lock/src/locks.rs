@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use zklb_zk::{Config, ZooKeeper};
+use zklb_zk::{Config, ZooKeeper, sys};
 
 use crate::error::Error;
 use crate::mutex::{Mutex, RwLock};
@@ -31,11 +31,7 @@ impl Locks {
 
     /// Like [`Self::new`], with other settings.
     pub fn open(config: Config) -> Self {
-        let id = format!(
-            "{}:{}",
-            rustix::system::uname().nodename().to_string_lossy(),
-            std::process::id()
-        );
+        let id = format!("{}:{}", sys::host_name(), std::process::id());
         let zk = ZooKeeper::open_leased(config);
         Self { sweeper: Sweeper::start(&zk), zk, naming: Naming::default(), id: id.into() }
     }

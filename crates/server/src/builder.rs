@@ -1,6 +1,6 @@
 //! A server's settings.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -35,6 +35,7 @@ pub struct Builder {
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
+    pub(crate) admin: Option<SocketAddr>,
     pub(crate) zone: Option<String>,
     pub(crate) tls: Option<ServerTls>,
     pub(crate) max_handshakes: NonZeroU32,
@@ -73,6 +74,7 @@ impl Builder {
             ha: false,
             ip: None,
             advertise: None,
+            admin: None,
             zone: None,
             tls: None,
             max_handshakes: (MAX_HANDSHAKES.default)(),
@@ -111,6 +113,14 @@ impl Builder {
     /// What clients should dial, where that is not what the server listens on.
     pub fn advertise(mut self, host: Host, port: Option<u16>) -> Self {
         self.advertise = Some((host, port));
+        self
+    }
+
+    /// Publishes where others can reach the admin port that is bound to `address`.
+    // For the commands and the agent, which own that port.
+    #[doc(hidden)]
+    pub fn admin(mut self, address: Option<SocketAddr>) -> Self {
+        self.admin = address;
         self
     }
 

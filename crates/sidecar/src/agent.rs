@@ -118,6 +118,7 @@ impl Agent {
             threads: RelayThreads::start(relaying.threads).map_err(Error::Threads)?,
             stop: CancellationToken::new(),
             is_monitored: admin.is_some(),
+            admin: admin.as_ref().and_then(|socket| socket.local_addr().ok()),
             names_roles: labels_roles,
         };
         let started = start_roles(specs, &environment, &mut sockets, offer).await?;

@@ -105,6 +105,7 @@ impl ListenerBuilder {
                 |error: &_| warning.call_once(|| warn!("skipping a listed server: {error}"));
             rule_out_loop(local_addr, server).inspect_err(report).is_ok()
         };
+        let client = client.listening_on(local_addr);
         let connector =
             Connector::filtered(client, may_dial, proxy_protocol.then_some(proxy_header::encode));
         connector

@@ -7,9 +7,13 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use serde::Serialize;
+use serde::ser::SerializeStruct;
+use serde::{Serialize, Serializer};
 use zklb_election::Observer;
-use zklb_registry::{Address, Entry, Error, Folder, KeptOrder, Protocol, Registry, Service, State};
+use zklb_registry::{
+    Address, Entry, Error, Folder, KeptOrder, ListenerRecord, Listeners, Protocol, Registry,
+    Service, State,
+};
 
 /// One service at one moment. Scripts rely on the JSON of these fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -47,8 +51,15 @@ pub struct ListenerStatus {
     pub admin: Option<String>,
 }
 
+impl ListenerStatus {
+    fn of(ListenerRecord { host, version, listen, admin, .. }: ListenerRecord) -> Self {
+        let [listen, admin] = [listen, admin].map(|it| it.as_ref().map(Address::to_string));
+        Self { host, version, listen, admin }
+    }
+}
+
 /// One server's record.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServerStatus {
     /// The name of its znode.
@@ -76,16 +87,12 @@ pub struct ServerStatus {
     /// Whether it takes only TLS.
     pub tls: bool,
     /// The program behind it, if it is a forwarder.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub program: Option<String>,
-    /// Whether it publishes a count. If not, `connections` is 0 and means nothing.
-    #[serde(skip)]
+    /// Whether it publishes a count. If not, `connections` is 0 and means nothing, and its JSON is null.
     pub is_counted: bool,
     /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic: Option<u64>,
     /// Where its metrics are, as `host:port`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub admin: Option<String>,
 }
 
@@ -105,10 +112,35 @@ impl ServerStatus {
             protocol: record.protocol,
             tls: record.tls,
             program: record.program.as_ref().map(Address::to_string),
-            is_counted: record.revision > 0,
+            is_counted: record.is_counted(),
             traffic: record.traffic,
-            admin: None,
+            admin: record.admin.as_ref().map(Address::to_string),
         }
+    }
+}
+
+// By hand, because the value of `connections` depends on another field.
+impl Serialize for ServerStatus {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let optional = [self.program.is_some(), self.traffic.is_some(), self.admin.is_some()];
+        let length = 12 + optional.into_iter().map(usize::from).sum::<usize>();
+        let mut fields = serializer.serialize_struct("ServerStatus", length)?;
+        fields.serialize_field("id", &self.id)?;
+        fields.serialize_field("address", &self.address)?;
+        fields.serialize_field("port", &self.port)?;
+        fields.serialize_field("endpoint", &self.endpoint)?;
+        fields.serialize_field("connections", &self.is_counted.then_some(self.connections))?;
+        fields.serialize_field("max_connections", &self.max_connections)?;
+        fields.serialize_field("weight", &self.weight)?;
+        fields.serialize_field("ramp", &self.ramp)?;
+        fields.serialize_field("zone", &self.zone)?;
+        fields.serialize_field("state", &self.state)?;
+        fields.serialize_field("protocol", &self.protocol)?;
+        fields.serialize_field("tls", &self.tls)?;
+        self.program.iter().try_for_each(|it| fields.serialize_field("program", it))?;
+        self.traffic.iter().try_for_each(|it| fields.serialize_field("traffic", it))?;
+        self.admin.iter().try_for_each(|it| fields.serialize_field("admin", it))?;
+        fields.end()
     }
 }
 
@@ -135,8 +167,8 @@ pub struct SurveyError(Error);
 pub struct Survey {
     registry: Registry,
     all: bool,
-    /// Kept between reads, so that a bad record is warned of once.
-    folders: HashMap<String, Folder>,
+    /// Kept between reads, so that a bad record is warned of once, and a listener's is read once.
+    folders: HashMap<String, (Folder, Listeners)>,
 }
 
 impl Survey {
@@ -164,7 +196,8 @@ impl Survey {
         };
         let mut folder = |registry: &Registry| {
             let name = registry.service().name();
-            (name.into(), self.folders.remove(name).unwrap_or_else(|| Folder::new(registry)))
+            let new = || (Folder::new(registry), Listeners::new(registry));
+            (name.into(), self.folders.remove(name).unwrap_or_else(new))
         };
         self.folders = services.iter().map(&mut folder).collect();
         let read = |registry| read_service(registry, &self.folders[name_of(registry)]);
@@ -182,14 +215,21 @@ fn name_of(registry: &Registry) -> &str {
 }
 
 /// A service that we may not read says so, and hides no other.
-async fn read_service(registry: &Registry, folder: &Folder) -> Result<ServiceStatus, Error> {
+async fn read_service(
+    registry: &Registry,
+    (folder, listeners): &(Folder, Listeners),
+) -> Result<ServiceStatus, Error> {
     let mut status = ServiceStatus { service: name_of(registry).into(), ..Default::default() };
     let candidates = async {
         let path = registry.election_path();
         Observer::on(registry.zookeeper().clone(), &path)?.candidates().await
     };
-    let (snapshot, candidates, kept) =
-        tokio::join!(folder.read(), candidates, KeptOrder::list(registry));
+    let (snapshot, candidates, kept, listeners) =
+        tokio::join!(folder.read(), candidates, KeptOrder::list(registry), listeners.read());
+    match listeners {
+        Ok(listeners) => status.listeners = listeners.into_iter().map(ListenerStatus::of).collect(),
+        Err(error) => status.error = Some(error.to_string()),
+    }
     match kept {
         Ok(kept) => status.kept_drains = kept.iter().map(|it| it.address.to_string()).collect(),
         Err(error) => status.error = Some(error.to_string()),

@@ -1,8 +1,11 @@
 //! Listing a folder that may not exist yet, or any more. It then has no children.
 
-use zookeeper_client::{Client, Error, OneshotWatcher};
+use zookeeper_client::{Client, Error, MultiReadResult, OneshotWatcher};
 
 use crate::config::path::NodePath;
+
+/// A request over about 1 MB drops the connection.
+const READS_PER_REQUEST: usize = 500;
 
 /// The names of the children of `folder`.
 pub async fn children(client: &Client, folder: &NodePath) -> Result<Vec<String>, Error> {
@@ -26,4 +29,24 @@ pub async fn watch_children(
             return Ok((Vec::new(), watcher));
         }
     }
+}
+
+/// Reads the children of `folder` that are called `names`, many in a request. Each has a result of its own.
+pub async fn read_children<'a>(
+    client: &Client,
+    folder: &NodePath,
+    names: &'a [String],
+) -> Result<Vec<(&'a str, MultiReadResult)>, Error> {
+    let mut results = Vec::with_capacity(names.len());
+    for batch in names.chunks(READS_PER_REQUEST) {
+        let (mut request, mut asked) = (client.new_multi_reader(), Vec::new());
+        for name in batch {
+            match request.add_get_data(&format!("{folder}/{name}")) {
+                Ok(()) => asked.push(name.as_str()),
+                Err(err) => results.push((name.as_str(), MultiReadResult::Error { err })),
+            }
+        }
+        results.extend(asked.into_iter().zip(request.commit().await?));
+    }
+    Ok(results)
 }

@@ -24,7 +24,7 @@ mod retry;
 mod session;
 pub mod sys;
 
-pub use children::{children, watch_children};
+pub use children::{children, read_children, watch_children};
 pub use config::address::{Address, Host, address_list, host_and_port};
 pub use config::connect_string::ConnectString;
 pub use config::credentials::Credentials;

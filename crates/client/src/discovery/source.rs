@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
-use zklb_registry::{Company, Directory, Document, Live, Registry, Service, Store};
+use zklb_registry::{Company, Directory, Document, ListenerPorts, Live, Registry, Service, Store};
 
 use crate::error::ConnectError;
 
@@ -43,14 +43,19 @@ impl<T> Changes<T> {
 }
 
 impl Source {
-    pub(super) fn open(service: Service, cache_file: Option<PathBuf>, is_framed: bool) -> Self {
+    /// A client of plain servers has `ports`, and joins the listeners.
+    pub(super) fn open(
+        service: Service,
+        cache_file: Option<PathBuf>,
+        ports: Option<ListenerPorts>,
+    ) -> Self {
         let registry = Registry::open(service);
         let settings = Store::new(&registry).follow();
         let directory = match cache_file {
             Some(path) => Directory::cached(&registry, path),
             None => Directory::open(&registry),
         };
-        let listeners = (!is_framed).then(|| Company::join(&registry));
+        let listeners = ports.map(|ports| Company::join(&registry, ports));
         Self::ZooKeeper(Registered { registry, directory, settings, listeners }.into())
     }
 

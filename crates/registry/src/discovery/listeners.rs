@@ -12,6 +12,7 @@ use zklb_zk::zookeeper_client::{Client, CreateMode, Error};
 use zklb_zk::{NodePath, sys, watch_children};
 
 use crate::backoff::Backoff;
+use crate::records::listener::{LISTENERS, ListenerPorts, ListenerRecord};
 use crate::registry::Registry;
 
 /// Past this many, the number matters little, and a watch would wake them all for every change.
@@ -27,9 +28,8 @@ pub struct Company {
 
 impl Company {
     /// Joins in the background. Needs a tokio runtime.
-    pub fn join(registry: &Registry) -> Self {
-        let (folder, registry, size) =
-            (registry.own("listeners"), registry.clone(), Arc::default());
+    pub fn join(registry: &Registry, ports: ListenerPorts) -> Self {
+        let (folder, registry, size) = (registry.own(LISTENERS), registry.clone(), Arc::default());
         let (id, found) = (sys::unique_id().to_string(), Arc::clone(&size));
         let zk = registry.zookeeper().clone();
         let node = zk.ephemeral(folder.child(&id).unwrap_or_default());
@@ -39,7 +39,7 @@ impl Company {
             loop {
                 let error = registry
                     .while_connected(|client| {
-                        join_and_count(&registry, client, &folder, &id, &found, &mut backoff)
+                        join_and_count(&registry, client, &folder, &id, ports, &found, &mut backoff)
                     })
                     .await;
                 backoff.wait_after(error).await;
@@ -65,15 +65,16 @@ async fn join_and_count(
     client: Client,
     folder: &NodePath,
     id: &str,
+    ports: ListenerPorts,
     size: &AtomicU32,
     backoff: &mut Backoff,
 ) -> Result<Infallible, Error> {
     loop {
         let (members, watcher) = watch_children(&client, folder).await?;
         if !members.iter().any(|member| member == id) {
-            registry
-                .create(&client, &folder.child(id).unwrap_or_default(), &[], CreateMode::Ephemeral)
-                .await?;
+            let record = ListenerRecord::own(ports, registry.service().ensemble()).await;
+            let path = folder.child(id).unwrap_or_default();
+            registry.create(&client, &path, &record.encode(), CreateMode::Ephemeral).await?;
             continue;
         }
         backoff.clear();

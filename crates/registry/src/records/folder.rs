@@ -7,15 +7,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use zklb_log::warn;
 use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
-use zklb_zk::{NodePath, children};
+use zklb_zk::{NodePath, children, read_children};
 
 use crate::error::Error;
 use crate::records::record::Record;
 use crate::records::snapshot::{Entry, Snapshot};
 use crate::registry::Registry;
-
-/// A request over about 1 MB drops the connection.
-const READS_PER_REQUEST: usize = 500;
 
 /// A service's records, read only when asked for. It warns once of each child that is not a record.
 #[derive(Debug)]
@@ -52,19 +49,8 @@ impl Folder {
         client: &Client,
         children: &[String],
     ) -> Result<Vec<Entry>, ZkError> {
-        let mut entries = Vec::with_capacity(children.len());
-        for batch in children.chunks(READS_PER_REQUEST) {
-            let (mut request, mut asked) = (client.new_multi_reader(), Vec::new());
-            for id in batch {
-                match request.add_get_data(&format!("{}/{id}", self.path)) {
-                    Ok(()) => asked.push(id),
-                    Err(error) => self.skip(id, error),
-                }
-            }
-            let results = request.commit().await?;
-            entries.extend(asked.into_iter().zip(results).filter_map(|(id, r)| self.entry(id, r)));
-        }
-        Ok(entries)
+        let results = read_children(client, &self.path, children).await?;
+        Ok(results.into_iter().filter_map(|(id, result)| self.entry(id, result)).collect())
     }
 
     fn entry(&self, id: &str, result: MultiReadResult) -> Option<Entry> {

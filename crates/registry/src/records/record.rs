@@ -49,6 +49,8 @@ pub struct Record {
     pub program: Option<Address>,
     /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
     pub traffic: Option<u64>,
+    /// Where others can reach its admin port.
+    pub admin: Option<Address>,
 }
 
 /// What a server speaks.
@@ -146,6 +148,8 @@ struct Ours {
     program: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     traffic: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    admin: Option<String>,
 }
 
 impl Record {
@@ -153,6 +157,11 @@ impl Record {
     pub fn count(&self) -> Count {
         let Self { connections, weight, ramp, revision, .. } = *self;
         Count { connections, weight, ramp, revision }
+    }
+
+    /// Whether its writer counts connections. Other registries do not.
+    pub fn is_counted(&self) -> bool {
+        self.revision > 0 || self.connections > 0
     }
 
     /// Whether `other` says the same, but for how loaded the server is.
@@ -186,6 +195,7 @@ impl Record {
             leaving,
             program,
             traffic,
+            admin,
         } = ours;
         let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
         Self {
@@ -203,6 +213,9 @@ impl Record {
             leaving: leaving.map_or(0, NonZeroU32::get),
             program: program.and_then(|program| program.parse().ok()),
             traffic,
+            admin: admin
+                .and_then(|it| it.parse().ok())
+                .filter(|it: &Address| !it.host().is_wildcard()),
         }
     }
 
@@ -269,6 +282,7 @@ impl Record {
                 leaving: NonZeroU32::new(self.leaving),
                 program: self.program.as_ref().map(Address::to_string),
                 traffic: self.traffic,
+                admin: self.admin.as_ref().map(Address::to_string),
             },
         });
         instance.to_string().into_bytes()

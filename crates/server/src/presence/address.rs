@@ -6,15 +6,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use zklb_log::{info, warn};
 use zklb_registry::{Address, ConnectString, Service};
-use zklb_zk::net::{every_address, is_local, resolve, source_for};
+use zklb_zk::net::{every_address, is_local, route_to};
 
 use crate::builder::Builder;
 use crate::state::State;
 
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
 const ADDRESS_CHECK: Duration = Duration::from_secs(1);
 
@@ -95,14 +94,4 @@ async fn lost(config: &Builder, address: &Address) {
 
 fn is_gone(ip: IpAddr) -> bool {
     is_local(ip).is_ok_and(|is_local| !is_local)
-}
-
-/// The local end of the route to the ensemble. IPv4 is preferred, and so is a route that leaves
-/// this machine.
-async fn route_to(ensemble: &ConnectString, allow_ipv6: bool) -> Option<IpAddr> {
-    let lookups = ensemble.nodes().iter().map(|node| timeout(LOOKUP_TIMEOUT, resolve(node)));
-    let targets = futures_util::future::join_all(lookups).await.into_iter().flatten().flatten();
-    (targets.flatten().filter_map(|target| source_for(target).ok()))
-        .filter(|ip| allow_ipv6 || ip.is_ipv4())
-        .min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()))
 }

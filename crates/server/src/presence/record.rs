@@ -4,6 +4,7 @@ use std::future::pending;
 use std::sync::atomic::Ordering;
 
 use zklb_registry::{Record, Registration, Registry, State as RecordState};
+use zklb_zk::net::reachable_at;
 
 use crate::stage::Stage;
 use crate::state::State;
@@ -32,6 +33,7 @@ fn register(state: &State, registry: &Registry) -> Registration {
     let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
     let (tls, is_external) = (state.config.tls.is_some(), state.config.is_external);
     let program = state.config.forwarding.as_ref().map(|it| it.program.clone());
+    let admin = state.config.admin;
     let describe = move |status: &Status| {
         let address = status.address.clone().filter(|_| !status.standby && !status.is_down())?;
         let mut record = Record::new(address, protocol);
@@ -44,6 +46,7 @@ fn register(state: &State, registry: &Registry) -> Registration {
         record.tls = tls;
         record.leaving = status.leaving;
         record.program = program.clone();
+        record.admin = admin.and_then(|admin| reachable_at(admin, record.address.host()));
         record.state = if status.is_draining() { RecordState::Draining } else { RecordState::Up };
         record.last_resort = is_external && status.is_draining() && !status.is_ordered;
         Some(record)

@@ -102,6 +102,11 @@ pub fn uptime() -> Duration {
     clock_gettime(CLOCK).try_into().unwrap_or_default()
 }
 
+/// The name of this machine.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
 /// An id that no other process makes.
 pub fn unique_id() -> Uuid {
     Uuid::new_v4()

@@ -66,6 +66,10 @@ pub fn suspend(time: Duration) {
     SUSPENDED.set(SUSPENDED.get() + time);
 }
 
+pub fn host_name() -> String {
+    "simulated".into()
+}
+
 pub fn unique_id() -> Uuid {
     uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid()
 }

@@ -2,15 +2,18 @@
 
 use std::io::{self, Write};
 
+use indicatif::HumanBytes;
 use tabwriter::TabWriter;
 use zklb_registry::{Protocol, State};
-use zklb_web::{ServerStatus, ServiceStatus};
+use zklb_web::{ListenerStatus, ServerStatus, ServiceStatus};
 
 use crate::process::terminal::{plural, tame};
 use crate::tool::target::SHORT_ID;
 
 const BAR_WIDTH: f64 = 10.0;
-const MAX_ZONE: usize = 24;
+/// The most characters of a zone, or of an id that is no UUID.
+const MAX_LABEL: usize = 24;
+const MAX_HOST: usize = 64;
 
 pub(super) fn render(services: &[ServiceStatus]) -> io::Result<String> {
     if services.is_empty() {
@@ -23,30 +26,31 @@ pub(super) fn render(services: &[ServiceStatus]) -> io::Result<String> {
 fn table(service: &ServiceStatus) -> io::Result<String> {
     let ServiceStatus { service: name, servers, leader, standbys, kept_drains, error, .. } =
         service;
-    let sessions: u64 = servers.iter().map(|server| u64::from(server.connections)).sum();
-    let (sessions, count) = (plural(sessions, "session"), plural(servers.len() as u64, "server"));
     let mut text = TabWriter::new(Vec::new());
-    writeln!(text, "{}: {sessions} on {count}", shown(name, usize::MAX))?;
+    writeln!(text, "{}: {}", shown(name, usize::MAX), totals(servers))?;
 
-    // The column is there only where it has something to show.
+    // These two columns are there only where they have something to show.
+    let column = |is_there, cell: &str| if is_there { format!("{cell}\t") } else { String::new() };
+    let has_traffic = servers.iter().any(|server| server.traffic.is_some());
     let has_programs = servers.iter().any(|server| server.program.is_some());
-    let programs = |cell: &str| if has_programs { format!("{cell}\t") } else { String::new() };
     if !servers.is_empty() {
-        let program = programs("PROGRAM");
-        writeln!(text, "  SERVER\tID\tSESSIONS\tLOAD\tCAP\tWEIGHT\tZONE\t{program}STATE")?;
+        let (traffic, program) = (column(has_traffic, "TRAFFIC"), column(has_programs, "PROGRAM"));
+        writeln!(text, "  SERVER\tID\tSESSIONS\t{traffic}LOAD\tCAP\tWEIGHT\tZONE\t{program}STATE")?;
     }
     let highest = servers.iter().map(load).fold(f64::MIN_POSITIVE, f64::max);
     for server in servers {
         let ServerStatus { endpoint, connections, weight, .. } = server;
-        let id = shown(&server.id, SHORT_ID);
+        let id = short_id(&server.id);
+        let count = if server.is_counted { connections.to_string() } else { "unknown".into() };
+        let traffic = column(has_traffic, &traffic(server.traffic));
         let bar = "█".repeat((load(server) / highest * BAR_WIDTH).ceil() as usize);
         let cap = server.max_connections.map_or("-".into(), |cap| cap.to_string());
-        let zone = shown(server.zone.as_deref().unwrap_or("-"), MAX_ZONE);
+        let zone = shown(server.zone.as_deref().unwrap_or("-"), MAX_LABEL);
         let state = state(server, leader.as_ref() == Some(endpoint));
-        let program = programs(server.program.as_deref().unwrap_or("-"));
+        let program = column(has_programs, server.program.as_deref().unwrap_or("-"));
         writeln!(
             text,
-            "  {endpoint}\t{id}\t{connections}\t{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
+            "  {endpoint}\t{id}\t{count}\t{traffic}{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
         )?;
     }
     if let Some(leader) = leader {
@@ -59,11 +63,57 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
         let is_listed = servers.iter().any(|server| server.endpoint == *address);
         writeln!(text, "  kept drain: {address}{}", if is_listed { "" } else { " (not listed)" })?;
     }
+    // The flush keeps the listeners' columns apart from the servers'.
+    text.flush()?;
+    write_listeners(&mut text, &service.listeners)?;
     if let Some(error) = error {
         writeln!(text, "  error: {}", shown(error, usize::MAX))?;
     }
     let text = text.into_inner().map_err(|error| error.error().kind())?;
     Ok(String::from_utf8_lossy(&text).trim_end().into())
+}
+
+fn totals(servers: &[ServerStatus]) -> String {
+    let sessions = servers.iter().map(|server| u64::from(server.connections)).sum();
+    let uncounted = servers.iter().filter(|server| !server.is_counted).count() as u64;
+    let counted = servers.len() as u64 - uncounted;
+    let known = format!("{} on {}", plural(sessions, "session"), plural(counted, "server"));
+    let unknown = format!("an unknown number of sessions on {}", plural(uncounted, "server"));
+    match (counted, uncounted) {
+        (_, 0) => known,
+        (0, _) => unknown,
+        _ => format!("{known}, and an unknown number on {uncounted} more"),
+    }
+}
+
+/// Those that say the same of themselves share a row.
+fn write_listeners(text: &mut impl Write, listeners: &[ListenerStatus]) -> io::Result<()> {
+    if !listeners.is_empty() {
+        writeln!(text, "  LISTENER\tLISTENS ON\tVERSION")?;
+    }
+    for same in listeners.chunk_by(|a, b| a == b) {
+        let ListenerStatus { host, version, listen, .. } = &same[0];
+        let cell = |text: &Option<String>| shown(text.as_deref().unwrap_or("unknown"), MAX_HOST);
+        let times = if same.len() > 1 { format!(" ({})", same.len()) } else { String::new() };
+        let listen = listen.as_deref().unwrap_or(if host.is_some() { "-" } else { "unknown" });
+        writeln!(text, "  {}{times}\t{listen}\t{}", cell(host), cell(version))?;
+    }
+    Ok(())
+}
+
+/// Other registries' ids, such as `member_0000000007`, begin alike.
+fn short_id(id: &str) -> String {
+    let is_uuid = id.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+    shown(id, if is_uuid { SHORT_ID } else { MAX_LABEL })
+}
+
+fn traffic(bytes_per_second: Option<u64>) -> String {
+    match bytes_per_second {
+        None => "-".into(),
+        // A server publishes 0 for anything this small.
+        Some(0) => "<1 KiB/s".into(),
+        Some(bytes) => format!("{}/s", HumanBytes(bytes)),
+    }
 }
 
 fn load(server: &ServerStatus) -> f64 {

@@ -18,6 +18,8 @@ fn a_record_survives_its_bytes() {
         last_resort: true,
         leaving: 2,
         program: "localhost:9000".parse().ok(),
+        traffic: Some(2048),
+        admin: "[fd00::5]:9090".parse().ok(),
         ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)
     };
     assert_eq!(Record::decode(&record.encode("work", "id", 1), 1000).unwrap(), record);

@@ -24,6 +24,8 @@ pub(in crate::agent) struct Environment {
     pub(in crate::agent) stop: CancellationToken,
     /// Without a monitor, a role counts nothing.
     pub(in crate::agent) is_monitored: bool,
+    /// What the admin port is bound to.
+    pub(in crate::agent) admin: Option<SocketAddr>,
     pub(in crate::agent) names_roles: bool,
 }
 
@@ -46,10 +48,12 @@ impl Role {
         let RoleSpec { sidecar, reload_tls, settings, .. } = spec;
         let (stop, end) = (environment.stop.child_token(), CancellationToken::new());
         let (stopped, is_monitored) = (stop.clone().cancelled_owned(), environment.is_monitored);
+        let admin = environment.admin;
         let (address, monitor, handle, serve) = match sidecar {
             Sidecar::Listener(listener, client, address) => {
                 let socket = listen(sockets, address, port).await?;
-                let listener = listener.on(client, socket, threads, Stage::Preparing)?;
+                let listener =
+                    listener.on(client.admin(admin), socket, threads, Stage::Preparing)?;
                 (
                     listener.local_addr().to_string(),
                     is_monitored.then(|| RoleMonitor::Client(listener.monitor())),
@@ -65,7 +69,8 @@ impl Role {
                 let socket =
                     tokio::net::TcpListener::from_std(listen(sockets, address, port).await?);
                 let socket = socket.map_err(|cause| Error::from(BindError::Listener(cause)))?;
-                let forwarder = forwarder.on(server.staged(predecessor), socket, threads)?;
+                let forwarder =
+                    forwarder.on(server.admin(admin).staged(predecessor), socket, threads)?;
                 (
                     forwarder.local_addr().to_string(),
                     is_monitored.then(|| RoleMonitor::Server(forwarder.monitor())),
@@ -74,8 +79,9 @@ impl Role {
                 )
             }
             Sidecar::Observer(check, server, program) => {
-                let observer =
-                    Observer::new(program, server.staged(predecessor)).await?.check(check);
+                let observer = Observer::new(program, server.admin(admin).staged(predecessor))
+                    .await?
+                    .check(check);
                 (
                     name.program.clone(),
                     is_monitored.then(|| RoleMonitor::Server(observer.monitor())),
