@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tempfile::NamedTempFile;
 use zklb_testkit::procfs::{resident, thread_time};
 use zklb_testkit::{Cluster, Process, Program};
 
@@ -15,6 +16,8 @@ pub enum Contender {
     HaProxyLargePipes,
     Nginx,
     TwoHops,
+    /// One hop with an access log on disk.
+    Logging,
 }
 
 /// A contender that runs.
@@ -24,6 +27,7 @@ pub struct Hop {
     relays: Vec<Process>,
     pub observer: Option<Process>,
     peer: Option<Program>,
+    _log: Option<NamedTempFile>,
 }
 
 impl Contender {
@@ -44,6 +48,7 @@ impl Contender {
             Self::HaProxyLargePipes => "HAProxy, 1 MiB pipes",
             Self::Nginx => "nginx",
             Self::TwoHops => "zklb, two hops",
+            Self::Logging => "zklb, --access-log",
         }
     }
 
@@ -55,7 +60,7 @@ impl Contender {
         let (sidecar, ours) =
             (format!("{service} --check-interval 1h"), format!("{service} --threads 1"));
         let (forwarder, observer) = match self {
-            Self::OneHop => (None, Some(cluster.observe(program, &sidecar).await)),
+            Self::OneHop | Self::Logging => (None, Some(cluster.observe(program, &sidecar).await)),
             Self::TwoHops => (
                 Some(cluster.forward(program, &format!("{sidecar} --threads 1")).await.process),
                 None,
@@ -68,15 +73,17 @@ impl Contender {
             }
             Self::Nginx => return nginx::run([program]).await.into(),
         };
-        let listener = cluster.listener(&ours).await;
+        let log = (self == Self::Logging).then(|| NamedTempFile::new().unwrap());
+        let logging = log.as_ref().map(|file| format!("--access-log {}", file.path().display()));
+        let listener = cluster.listener(&format!("{ours} {}", logging.unwrap_or_default())).await;
         let relays = [listener.process].into_iter().chain(forwarder).collect();
-        Hop { port: listener.port, relays, observer, peer: None }
+        Hop { port: listener.port, relays, observer, peer: None, _log: log }
     }
 }
 
 impl From<Program> for Hop {
     fn from(peer: Program) -> Self {
-        Self { port: peer.port, relays: Vec::new(), observer: None, peer: Some(peer) }
+        Self { port: peer.port, relays: Vec::new(), observer: None, peer: Some(peer), _log: None }
     }
 }
 

@@ -21,16 +21,29 @@ const IDLE_CONNECTIONS: usize = 5000;
 
 pub async fn small() -> Table {
     let title = "redis-benchmark's GET on 50 connections";
-    cost(title, ["µs of CPU per request", "requests a second"], Program::redis, async |port| {
-        get(port, 15_000, "-c 50").await
-    })
+    cost(
+        title,
+        &Contender::ALL,
+        ["µs of CPU per request", "requests a second"],
+        Program::redis,
+        async |port| get(port, 15_000, "-c 50").await,
+    )
     .await
 }
 
 pub async fn new() -> Table {
+    new_through(&Contender::ALL).await
+}
+
+pub async fn access_log() -> Table {
+    new_through(&[Contender::Logging, Contender::OneHop]).await
+}
+
+async fn new_through(contenders: &[Contender]) -> Table {
     let title = "redis-benchmark's GET on a new connection each, 50 at once";
     cost(
         title,
+        contenders,
         ["µs of CPU per connection", "connections a second"],
         Program::redis,
         async |port| get(port, 4_000, "-c 50 -k 0").await,
@@ -41,13 +54,20 @@ pub async fn new() -> Table {
 pub async fn bulk() -> Table {
     let iperf =
         async || Program::start(free_port().unwrap(), "iperf3 -s -B 127.0.0.1 -p PORT", "").await;
-    cost("iperf3 on one connection", ["µs of CPU per MB", "MB a second"], iperf, async |port| {
-        let report = Process::run(&format!("iperf3 -c 127.0.0.1 -p {port} -n 500M --json")).await;
-        serde_json::from_str::<Value>(&report).unwrap()["end"]["sum_received"]["bytes"]
-            .as_f64()
-            .unwrap()
-            / 1e6
-    })
+    cost(
+        "iperf3 on one connection",
+        &Contender::ALL,
+        ["µs of CPU per MB", "MB a second"],
+        iperf,
+        async |port| {
+            let report =
+                Process::run(&format!("iperf3 -c 127.0.0.1 -p {port} -n 500M --json")).await;
+            serde_json::from_str::<Value>(&report).unwrap()["end"]["sum_received"]["bytes"]
+                .as_f64()
+                .unwrap()
+                / 1e6
+        },
+    )
     .await
 }
 
@@ -62,13 +82,14 @@ async fn get(port: u16, requests: u32, flags: &str) -> f64 {
 /// `load` works through a port, and returns how many units it has done.
 async fn cost(
     title: &str,
+    entrants: &[Contender],
     [per_unit, per_second]: [&'static str; 2],
     program: impl AsyncFn() -> Program,
     load: impl AsyncFn(u16) -> f64,
 ) -> Table {
     let (mut table, cluster, mut contenders) =
         (Table::new(title), Cluster::start(1).await, Vec::new());
-    for contender in Contender::ALL {
+    for contender in entrants {
         let program = program().await;
         contenders.push((contender.name(), contender.start(&cluster, program.port).await, program));
     }

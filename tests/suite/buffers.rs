@@ -24,7 +24,9 @@ async fn buffered(admin: u16) -> usize {
 /// Twice as many hoarders as fit are ended in turn, while small requests are answered. Then a large one is.
 async fn outlasts(hoarder: Hoarder) {
     let admin = free_port().unwrap();
-    let server = WorkServer::unregistered(&format!("--max-buffered 8MiB --admin {admin}")).await;
+    let server =
+        WorkServer::unregistered(&format!("--max-buffered 8MiB --admin {admin} --access-log -"))
+            .await;
     let client = Client::new(vec![server.address()]);
     let _hoarders = JoinSet::from_iter((0..6).map(|_| hoarder.run(server.port, 2 * MIB)));
     eventually("the buffers to fill", async || buffered(admin).await > LIMIT / 2).await;
@@ -41,6 +43,7 @@ async fn outlasts(hoarder: Hoarder) {
             answered_while_full += 1;
         }
         assert!(answered_while_full > 1);
+        server.prints(r#""end":"client_stalled""#).await;
     };
     in_time("the replies", async { tokio::join!(large, small) }).await;
 }

@@ -9,6 +9,7 @@ mod breakers;
 mod buffers;
 mod cache;
 mod commands;
+mod connections;
 mod contract;
 mod counters;
 mod departures;
@@ -39,6 +40,8 @@ mod tls_files;
 
 #[cfg(target_os = "linux")]
 mod access;
+#[cfg(target_os = "linux")]
+mod access_log;
 #[cfg(target_os = "linux")]
 mod agents;
 #[cfg(target_os = "linux")]

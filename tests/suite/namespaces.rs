@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use zklb_client::Connector;
 use zklb_testkit::{Cluster, Greeter, Listening, Namespace, Process, binary, in_time};
 
@@ -118,13 +118,20 @@ async fn streams_to_a_machine_that_is_gone_end_whether_they_are_idle_or_sending(
     Namespace::run(async |machine| {
         let (cluster, _program) = (Cluster::start(1).await, Greeter::on("127.0.0.2", 7001).await);
         cluster.plant("program", json!({"address": "127.0.0.2", "port": 7001})).await;
-        let listener = cluster.listener("--heartbeat 100ms --keepalive off").await;
+        let listener = cluster.listener("--heartbeat 100ms --keepalive off --access-log -").await;
         let (mut relayed, connector) = (listener.open(2).await, Connector::new(cluster.service()));
         let mut direct = connector.connect().await.unwrap();
         direct.read_u16().await.unwrap();
-        let forwarder = cluster.server("--service other --forward 127.0.0.2:7001").await;
+        let forwarder =
+            cluster.server("--service other --forward 127.0.0.2:7001 --access-log -").await;
         let forwarded = cluster.listener("--service other").await;
         let mut behind = forwarded.open(1).await;
+        let _near = Greeter::on("127.0.0.1", 7002).await;
+        let watchful = Listening::fixed("127.0.0.1:7002", "--keepalive 1s --access-log -").await;
+        let remote = TcpSocket::new_v4().unwrap();
+        remote.bind("127.0.0.2:0".parse().unwrap()).unwrap();
+        let mut remote = remote.connect(([127, 0, 0, 1], watchful.port).into()).await.unwrap();
+        remote.read_u16().await.unwrap();
 
         machine.unplug("127.0.0.2").await;
         cluster.clear().await;
@@ -136,6 +143,10 @@ async fn streams_to_a_machine_that_is_gone_end_whether_they_are_idle_or_sending(
         }
         listener.logs("answers no dial; probing its 2 streams").await;
         forwarder.logs("no connection within 1s").await;
+        let client = |stream: &TcpStream| stream.local_addr().unwrap();
+        assert_eq!(listener.ending(client(&relayed[0].1)).await, "server_dead 1 2");
+        assert_eq!(forwarder.ending(client(&behind[0].1)).await, "server_timeout 0 2");
+        assert_eq!(watchful.ending(client(&remote)).await, "client_timeout 0 2");
     })
     .await;
 }

@@ -1,5 +1,6 @@
 //! The flags that several commands share, and readers for the values of flags.
 
+pub(crate) mod access_log;
 pub(crate) mod admin;
 pub(crate) mod control;
 pub(crate) mod relay;

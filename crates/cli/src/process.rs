@@ -1,5 +1,6 @@
 //! What every command has: a command line, a log, a terminal, signals and an exit status.
 
+pub(crate) mod access_log;
 pub(crate) mod command_line;
 pub(crate) mod launch;
 pub(crate) mod log;

@@ -161,7 +161,7 @@ impl Flags {
 }
 
 async fn listen(flags: Flags) -> anyhow::Result<()> {
-    let host = sidecars::Host::new()?;
+    let (host, _log) = (sidecars::Host::new()?, flags.plain.access_log.open()?);
     let role = flags.sidecar(|service| host.join(service))?;
     let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
     let settings = Settings { admin: flags.admin.admin, ..flags.plain.process() };

@@ -3,6 +3,7 @@
 mod agent;
 mod completions;
 mod config;
+mod connections;
 mod dashboard;
 mod demo;
 mod drain;
@@ -32,7 +33,9 @@ enum Command {
     Agent(agent::Flags),
     /// Shows the services, their servers and their load
     Status(status::Flags),
-    /// Serves a live page of the same, with history
+    /// Lists the open streams of a listener, a forwarder or an agent, or closes one
+    Connections(connections::Flags),
+    /// Serves a live page of the services, with history
     Dashboard(dashboard::Flags),
     /// Makes a server admit nobody and move its sessions to the others; plain streams stay unless the server sheds them
     Drain(drain::Flags),
@@ -62,6 +65,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Zookeeper(flags) => zookeeper::run(flags).await,
         Command::Agent(flags) => agent::run(flags).await,
         Command::Status(flags) => status::run(flags).await,
+        Command::Connections(flags) => connections::run(flags).await,
         Command::Dashboard(flags) => dashboard::run(flags).await,
         Command::Drain(flags) => drain::drain(flags).await,
         Command::Undrain(which) => drain::undrain(which).await,

@@ -16,6 +16,7 @@ use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
 
 pub(crate) use self::program_flags::OF_FRAMES;
 use self::program_flags::{ProgramFlags, Role};
+use crate::flags::access_log::AccessLogFlags;
 use crate::flags::admin::AdminFlags;
 use crate::flags::reload;
 use crate::flags::tls::ServerTlsFlags;
@@ -112,6 +113,9 @@ pub struct Flags {
     admin: AdminFlags,
 
     #[command(flatten)]
+    access_log: AccessLogFlags,
+
+    #[command(flatten)]
     program: ProgramFlags,
 
     #[command(flatten)]
@@ -183,7 +187,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     if let Role::Echo = flags.program.role(&flags.typed)? {
         return echo(flags).await;
     }
-    let host = sidecars::Host::new()?;
+    let (host, _log) = (sidecars::Host::new()?, flags.access_log.open()?);
     let role = flags.sidecar(|service| host.join(service))?;
     let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
     let settings = Settings { admin: flags.admin.admin, ..flags.program.process() };
@@ -192,6 +196,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
 
 async fn echo(flags: Flags) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
+    let _log = flags.access_log.open()?;
     let (stop, admin, tls) = (signals::stop()?, flags.admin.bind().await?, flags.tls.load()?);
     let _reload = reload::on_hangup(tls.clone(), ServerTls::reload, &flags.service)?;
     let server = flags.settings(flags.service.service()?).tls(tls);

@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
-use zklb_wire::Reason;
+use zklb_log::access::Volume;
+use zklb_wire::{Frame, Reason};
 
 #[cfg(feature = "metrics")]
 use self::series::Series;
@@ -30,6 +31,7 @@ pub(crate) enum Metric<'a> {
         answered: bool,
     },
     SharedReply,
+    Passed(Volume),
     Stream {
         opened: bool,
     },
@@ -49,6 +51,15 @@ impl Metrics {
 
     pub(crate) fn record(&self, metric: Metric<'_>) {
         self.0.get().inspect(|series| series.record(metric));
+    }
+
+    /// Counts the payload of a session's frame.
+    pub(crate) fn count(&self, frame: &Frame) {
+        self.record(Metric::Passed(match frame {
+            Frame::Request { payload, .. } => Volume::incoming(payload.len()),
+            Frame::Reply { payload, .. } | Frame::Push(payload) => Volume::outgoing(payload.len()),
+            _ => return,
+        }));
     }
 
     pub(crate) fn stopwatch(self: &Arc<Self>) -> Option<Stopwatch> {

@@ -1,9 +1,10 @@
-//! `warn!` and `info!`, rationed so that a fault which repeats cannot flood the log.
+//! `warn!` and `info!`, rationed so that a fault which repeats cannot flood the log, and the [`access`] log.
 //!
 //! Each place in the code may log 20 lines at once, and one a second after that. The next line that it
 //! gets through has a field `left_out`, with the number that did not. This is for zklb's own crates, and
 //! is not an API.
 
+pub mod access;
 mod ration;
 
 // For the expansions of the macros.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use tokio::task::JoinSet;
+use zklb_log::access::Volume;
 use zklb_registry::{Host, Protocol};
 
 use crate::builder::Builder;
@@ -70,6 +71,12 @@ impl ExternalServer {
     /// The program had this many connections at the time `revision`.
     pub fn counted(&self, connections: u32, revision: u64) {
         self.state.counter.set_connections(connections, revision);
+    }
+
+    /// So much has passed since the last call, which was about a [period](crate::TRAFFIC_PERIOD) ago.
+    pub fn measured(&self, volume: Volume) {
+        self.state.count_bytes(volume);
+        self.state.review_traffic();
     }
 
     /// Its metrics and readiness.

@@ -67,5 +67,6 @@ pub use {
     handover::Handover,
     stage::{Identity, Stage},
     state::counter::Health,
+    state::traffic::TRAFFIC_PERIOD,
     stream::{Forwarded, Forwarding, StreamGuard, StreamStatus},
 };

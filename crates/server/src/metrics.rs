@@ -7,6 +7,7 @@ pub(crate) mod series;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use zklb_log::access::Volume;
 use zklb_wire::{Reason, Status};
 
 #[cfg(feature = "metrics")]
@@ -17,6 +18,7 @@ pub(crate) enum Event {
     Opened,
     Refused(Reason),
     Offered(OfferOutcome),
+    Passed(Volume),
     /// With its time in the handler, if it ran.
     Answered(Status, Option<Duration>),
 }

@@ -4,6 +4,7 @@ mod account;
 pub(crate) mod connection;
 pub(crate) mod handler;
 mod inbox;
+mod log_entry;
 mod outbox;
 
 use std::net::SocketAddr;

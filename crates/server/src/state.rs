@@ -7,6 +7,7 @@ pub(crate) mod offer;
 pub(crate) mod request_limit;
 pub(crate) mod table;
 pub(crate) mod term;
+pub(crate) mod traffic;
 
 use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
 use zklb_log::{info, warn};
 use zklb_registry::Registry;
 use zklb_registry::settings::ServerSettings;
@@ -29,8 +31,9 @@ use self::memory::MemoryBudget;
 use self::request_limit::RequestLimit;
 use self::table::SessionTable;
 use self::term::Term;
+use self::traffic::Traffic;
 use crate::builder::Builder;
-use crate::metrics::Metrics;
+use crate::metrics::{Event, Metrics};
 use crate::stage::Stage;
 
 #[derive(Debug)]
@@ -60,6 +63,7 @@ pub(crate) struct State {
     /// Set once a stream has turned out not to speak the protocol.
     pub(crate) has_seen_foreign: AtomicBool,
     pub(crate) metrics: Metrics,
+    pub(crate) traffic: Traffic,
     /// The sessions' heartbeats keep in step from this moment.
     pub(crate) started: Instant,
 }
@@ -105,9 +109,39 @@ impl State {
             has_replaced_record: CancellationToken::new(),
             has_seen_foreign: AtomicBool::new(false),
             metrics: Metrics::default(),
+            traffic: Traffic::new(Instant::now()),
             started: Instant::now(),
             config,
         })
+    }
+
+    /// Its service's name, or nothing without ZooKeeper.
+    pub(crate) fn service(&self) -> &str {
+        self.config.service.as_ref().map_or("", |service| service.name())
+    }
+
+    /// Counts bytes that have passed on any of its connections.
+    pub(crate) fn count_bytes(&self, volume: Volume) {
+        if volume != Volume::default() {
+            self.traffic.add(volume);
+            self.metrics.record(Event::Passed(volume));
+        }
+    }
+
+    /// Brings the traffic in its record up to date.
+    pub(crate) fn review_traffic(&self) {
+        self.counter
+            .set_traffic(self.traffic.review(self.counter.status().traffic, Instant::now()));
+    }
+
+    /// Counts and logs a connection that is turned away.
+    pub(crate) fn note_refusal(&self, arrival: Arrival, reason: Reason) {
+        self.metrics.record(Event::Refused(reason));
+        // That one is a step of a pick, and its client goes on to another server.
+        if reason != Reason::AboveCeiling {
+            let attempt = Connection::unserved(self.service(), arrival);
+            access::record(&attempt, Ending::Refused(reason.name()));
+        }
     }
 
     /// The values in force, live settings included.

@@ -3,6 +3,7 @@
 //! An upgrade hands every role over to another process. A reload hands the changed ones over to this process, by the
 //! same messages on a socket pair.
 
+mod connections;
 mod control;
 mod error;
 mod handover;
@@ -25,11 +26,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::info;
 
+pub use self::connections::inspect;
+pub use self::control::Successor;
 use self::control::{Claim, ControlSocket};
 pub use self::error::{AgentError, HandoverError};
 use self::handover::channel::Channel;
 use self::handover::message::SocketUse;
-use self::handover::predecessor::hand_over;
+use self::handover::predecessor::{Request, hand_over};
 use self::handover::successor::{Offer, start_roles};
 pub use self::monitor::{Monitor, NotReady};
 pub use self::name::{Kind, RoleName};
@@ -37,7 +40,9 @@ use self::role::{Environment, Role};
 pub use self::role::{RoleSpec, Sidecar};
 use self::sockets::Sockets;
 use crate::error::Error;
+pub use crate::relay::history::LiveConnection;
 use crate::relay::settings::Relaying;
+pub use crate::relay::threads::Inspection;
 use crate::relay::threads::RelayThreads;
 
 type Task = AbortOnDropHandle<()>;
@@ -55,14 +60,6 @@ pub struct Settings {
     pub labels_roles: bool,
     /// Sockets that a service manager has opened, to use in place of new ones.
     pub activated: Vec<TcpListener>,
-}
-
-/// A process that has asked to take over.
-#[derive(Debug)]
-pub struct Successor {
-    channel: Channel,
-    /// Its process id, where the system tells.
-    pub pid: Option<i32>,
 }
 
 /// How many roles a reload has left alone, started, replaced and stopped.
@@ -161,7 +158,7 @@ impl Agent {
         }
         let (near, far) = Channel::pair().map_err(HandoverError::from)?;
         let mut sockets = Sockets::with_activated(self.activated.clone());
-        let give = async { Ok(hand_over(near, &outgoing, Vec::new()).await?) };
+        let give = async { Ok(hand_over(Request::read(near).await, &outgoing, Vec::new()).await?) };
         let take = async {
             let mut offer = Offer::ask(far, &mut sockets).await?;
             offer.is_own = true;
@@ -187,12 +184,14 @@ impl Agent {
         tokio::task::spawn_blocking(reload_all).await.unwrap_or_default()
     }
 
-    /// Waits for a process that wants to take over. Fails if a role panics. Safe to cancel.
+    /// Answers operators until a process wants to take over. Fails if a role panics. Safe to cancel.
     pub async fn next_successor(&mut self) -> Result<Successor, JoinError> {
         loop {
-            let accept = OptionFuture::from(self.control.as_ref().map(ControlSocket::accept));
+            let relays = &self.environment.threads.inboxes;
+            let next =
+                OptionFuture::from(self.control.as_mut().map(|it| it.next_successor(relays)));
             tokio::select! {
-                Some((channel, pid)) = accept => return Ok(Successor { channel, pid }),
+                Some(successor) = next => return Ok(successor),
                 Some(ended) = self.tasks.next() => ended?,
                 else => std::future::pending().await,
             }
@@ -206,7 +205,7 @@ impl Agent {
         let admin = self.admin.iter().map(|socket| (SocketUse::Admin, socket.as_fd()));
         let activated = self.activated.iter().map(|socket| (SocketUse::Activated, socket.as_fd()));
         let sockets = control.chain(admin).chain(activated).collect();
-        let handed = hand_over(successor.channel, &self.roles, sockets).await?;
+        let handed = hand_over(successor.request, &self.roles, sockets).await?;
         self.tasks.push(handed.task);
         self.control.take().into_iter().for_each(|mut socket| socket.set_owned(false));
         (self.admin, self.activated) = Default::default();

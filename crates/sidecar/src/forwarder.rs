@@ -160,7 +160,7 @@ impl ForwarderBuilder {
             Acceptor::forwarding(server, (socket, budget), forwarding)?;
         rule_out_loop(acceptor.local_addr(), &program)?;
         let jobs = OwnedJobs::new(threads);
-        let streams = Streams::new(jobs.jobs.clone(), relaying, proxy_protocol);
+        let streams = Streams::new(jobs.jobs.clone(), program.clone(), relaying, proxy_protocol);
         Ok(Forwarder { acceptor, health, handover, streams, jobs, program, check })
     }
 }

@@ -216,7 +216,7 @@ impl Listener {
         tokio::select! {
             () = life => {}
             () = pass_on_news => {}
-            never = run_searches(searches, &shared, jobs) => match never {},
+            never = run_searches(searches, jobs) => match never {},
         }
         drop(owned);
         shared.connector.close().await;
@@ -231,23 +231,22 @@ impl std::fmt::Debug for Listener {
 
 async fn run_searches(
     mut waiting: mpsc::UnboundedReceiver<PendingConnection>,
-    shared: &Arc<Shared>,
     jobs: &Jobs,
 ) -> Infallible {
     let mut searches = JoinSet::new();
     loop {
         tokio::select! {
-            Some(pending) = waiting.recv() => drop(searches.spawn(search(pending, shared.clone()))),
+            Some(pending) = waiting.recv() => drop(searches.spawn(search(pending))),
             Some(found) = searches.join_next() => match found {
                 Ok((pending, Ok(stream))) => {
                     let (guard, transport, greeting) = stream.into_parts();
                     if let Ok(server) = End::from_tokio(transport) {
-                        jobs.start(pending.join(Bytes::new(), (server, greeting), guard, shared.relaying));
+                        jobs.start(pending.join(Bytes::new(), (server, greeting), guard));
                     }
                 }
-                Ok((PendingConnection { mut end, peer, .. }, Err(error))) => {
-                    end.is_whole = true;
-                    warn!("closed the connection from {peer}: {error}");
+                Ok((pending, Err(error))) => {
+                    warn!("closed the connection from {}: {error}", pending.origin().source);
+                    pending.give_up();
                 }
                 // A custom policy has panicked.
                 Err(_) => {}
@@ -256,11 +255,8 @@ async fn run_searches(
     }
 }
 
-async fn search(
-    pending: PendingConnection,
-    shared: Arc<Shared>,
-) -> (PendingConnection, Result<Stream, ConnectError>) {
+async fn search(pending: PendingConnection) -> (PendingConnection, Result<Stream, ConnectError>) {
     let Origin { source, destination, .. } = pending.origin();
-    let found = shared.connector.connect_for(source, destination).await;
+    let found = pending.shared().connector.connect_for(source, destination).await;
     (pending, found)
 }

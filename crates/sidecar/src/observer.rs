@@ -5,6 +5,7 @@ mod cpu_budget;
 #[cfg_attr(not(target_os = "linux"), path = "observer/no_diagnostics.rs")]
 mod diagnostics;
 mod socket_count;
+mod traffic;
 
 use std::net::SocketAddr;
 
@@ -58,7 +59,7 @@ impl Observer {
             Counter { program: address, prober: Prober::new(program, Bytes::new()).into() };
         let (server, report) = ExternalServer::new(server, address, name)?;
         // The first record must not call a busy program empty.
-        let first = counter.count().await.map_err(Error::Diagnostics)?;
+        let first = counter.count(false).await.map_err(Error::Diagnostics)?;
         server.counted(first.count.connections, first.revision);
         Ok(Self { server, report, check: Check::default(), counter })
     }

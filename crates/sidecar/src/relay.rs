@@ -6,6 +6,7 @@
 pub(crate) mod end;
 pub(crate) mod event_loop;
 mod flow;
+pub(crate) mod history;
 pub(crate) mod jobs;
 mod keepalive;
 #[cfg_attr(target_os = "linux", path = "relay/os/linux.rs")]
@@ -16,6 +17,7 @@ pub(crate) mod settings;
 pub(crate) mod threads;
 mod tls;
 
+use std::fmt::Display;
 use std::io::ErrorKind;
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -26,12 +28,14 @@ use mio::Registry;
 use mio::event::Event;
 use mio::net::TcpStream;
 use zklb_balance::StreamEvent;
+use zklb_log::access::{self, Connection, Ending, Peer, Volume};
 use zklb_wire::Follower;
 use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next, Transferable};
 use crate::relay::flow::{Flow, FlowError, Following, Stop};
+use crate::relay::history::{History, LiveConnection};
 use crate::relay::keepalive::Keepalives;
 use crate::relay::saved::SavedStream;
 use crate::relay::settings::Relaying;
@@ -41,12 +45,24 @@ const LINGER: Duration = Duration::from_secs(2);
 
 /// The index of the server's end. The client's is 0.
 const SERVER: usize = 1;
+const PEERS: [Peer; 2] = [Peer::Client, Peer::Server];
 
 /// What keeps a stream counted while it lasts, and tells when it must end.
 pub(crate) trait Guard: Send + 'static {
-    /// Whether the stream may go on. If not, no more bytes pass, and both peers are reset by the event loop's
+    /// Why the stream may not go on, if so. No more bytes pass then, and both peers are reset by the event loop's
     /// next review.
-    fn holds(&self) -> bool;
+    fn cause_to_reset(&self) -> Option<Ending>;
+
+    /// Its service, and the server or the program that it leads to.
+    fn route(&self) -> (&str, &dyn Display);
+
+    /// Counts bytes that have passed.
+    fn count_bytes(&self, _: Volume) {}
+
+    /// Whether its client has been asked to leave.
+    fn is_leaving(&self) -> bool {
+        false
+    }
 
     /// Why the server's side should be probed at once. A change takes effect by the next review.
     fn doubt(&self) -> Doubt {
@@ -56,8 +72,10 @@ pub(crate) trait Guard: Send + 'static {
     /// Takes in what has happened on the stream.
     fn note(&mut self, _: StreamEvent, _: Instant) {}
 
-    /// The connection to the server has failed.
-    fn failed(&mut self, _: ErrorKind) {}
+    /// The connection to the server has failed. Returns whether that shows the server to be dead.
+    fn failed(&mut self, _: ErrorKind) -> bool {
+        false
+    }
 
     /// Lends out the follower that the bytes must pass, if there is one.
     fn with_follower<T>(&mut self, _: Instant, work: impl FnOnce(Option<&mut Follower>) -> T) -> T {
@@ -76,7 +94,8 @@ struct Failure {
     cause: ErrorKind,
 }
 
-pub(crate) struct Relay<T> {
+/// It is logged when it is dropped, unless another process has gone on with it.
+pub(crate) struct Relay<T: Guard> {
     /// Dropped first, so that a stream which is seen to be closed no longer counts.
     guard: T,
     pub(crate) ends: [End; 2],
@@ -84,12 +103,17 @@ pub(crate) struct Relay<T> {
     flows: [Flow; 2],
     keepalive: Keepalives,
     failure: Option<(Failure, Instant)>,
+    history: History,
+    /// The first cause that it has had to end.
+    ending: Option<Ending>,
+    is_released: bool,
 }
 
 impl<T: Guard> Relay<T> {
     /// Each end comes with what has been read from it, or is to pass for that.
     pub(crate) fn new(
         [(near, early), (far, greeting)]: [(End, Bytes); 2],
+        history: History,
         settings: Relaying,
         guard: T,
     ) -> Self {
@@ -100,6 +124,9 @@ impl<T: Guard> Relay<T> {
             flows: [early, greeting].map(Flow::new),
             keepalive,
             failure: None,
+            history,
+            ending: None,
+            is_released: false,
         }
     }
 
@@ -112,8 +139,32 @@ impl<T: Guard> Relay<T> {
     ) -> Self {
         let ends =
             sockets.map(|socket| (End::new(TcpStream::from_std(socket.into())), Bytes::new()));
+        let mut history = History::restore(saved.history, || ends[0].0.socket.peer_addr().ok());
         let flows = [saved.from_client, saved.from_server].map(Flow::restore);
-        Self { flows, ..Self::new(ends, settings, guard) }
+        history.first_to_close = flows.iter().position(|it| it.has_ended).map(|side| PEERS[side]);
+        let mut relay = Self::new(ends, history, settings, guard);
+        relay.flows = flows;
+        relay
+    }
+
+    /// Counts bytes from the client or to it.
+    pub(crate) fn count_bytes(&mut self, volume: Volume, at: Instant) {
+        if volume != Volume::default() {
+            self.history.volume += volume;
+            self.history.active_at = at;
+            self.guard.count_bytes(volume);
+        }
+    }
+
+    fn connection(&self) -> Connection<'_> {
+        let ((service, server), History { arrival, volume, .. }) =
+            (self.guard.route(), self.history);
+        Connection { service, arrival, server: Some(server), session: None, volume }
+    }
+
+    fn end(&mut self, ending: Ending) -> Next {
+        self.ending.get_or_insert(ending);
+        Next::Done
     }
 
     fn pass(&mut self, from: usize, cx: &mut Context<'_>) -> Result<Stop, Failure> {
@@ -128,7 +179,15 @@ impl<T: Guard> Relay<T> {
             };
             flow.pass(source, sink, following, cx)
         });
-        if mem::take(&mut self.flows[from].has_read) {
+        let (read, written) = (mem::take(&mut flow.read), mem::take(&mut flow.written));
+        if flow.has_ended {
+            self.history.first_to_close.get_or_insert(PEERS[from]);
+        }
+        self.count_bytes(
+            if from == SERVER { Volume::outgoing(written) } else { Volume::incoming(read) },
+            now,
+        );
+        if read > 0 {
             match from {
                 SERVER => self.guard.note(StreamEvent::Received, Instant::now()),
                 _ => self.guard.note(StreamEvent::Sent, cx.now),
@@ -165,7 +224,9 @@ impl<T: Guard> Relay<T> {
         }
         if self.flows.iter().all(|flow| flow.has_ended) && self.ends.iter().all(End::is_flushed) {
             self.ends.iter_mut().for_each(|end| end.is_whole = true);
-            return Ok(Next::Done);
+            return Ok(
+                self.end(Ending::Closed(self.history.first_to_close.unwrap_or(Peer::Client)))
+            );
         }
         let alarm = self.keepalive.update(
             &self.ends,
@@ -176,6 +237,16 @@ impl<T: Guard> Relay<T> {
         let departure = self.guard.with_follower(cx.now, |follower| follower?.due_at());
         let alarm = alarm.into_iter().chain(departure.filter(|at| *at > cx.now)).min();
         Ok(if has_more { Next::Again } else { Next::Wait(alarm) })
+    }
+
+    fn fail(&mut self, failure @ Failure { side, cause }: Failure, now: Instant) {
+        let is_dead = side == SERVER && self.guard.failed(cause);
+        self.ending = Some(match Ending::failure(PEERS[side], cause) {
+            _ if is_dead => Ending::ServerDead,
+            Ending::Closed(peer) => Ending::Closed(self.history.first_to_close.unwrap_or(peer)),
+            ending => ending,
+        });
+        self.failure = Some((failure, now + LINGER));
     }
 
     /// What a peer sent before it failed can still be read.
@@ -209,23 +280,30 @@ impl<T: Guard> Job for Relay<T> {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
+        if let Some(ending) = self.guard.cause_to_reset() {
+            return self.end(ending);
+        }
         let next = match self.failure {
-            _ if !self.guard.holds() => Next::Done,
             Some(failure) => self.pass_last_bytes(failure, cx),
             None => self.pass_both(cx).unwrap_or_else(|failure| {
-                if failure.side == SERVER {
-                    self.guard.failed(failure.cause);
-                }
-                self.failure = Some((failure, cx.now + LINGER));
+                self.fail(failure, cx.now);
                 Next::Again
             }),
         };
         let mut ends = self.ends.iter_mut().enumerate();
-        if next != Next::Done && ends.all(|(side, end)| end.watch(side, cx).is_ok()) {
+        if next == Next::Done || ends.all(|(side, end)| end.watch(side, cx).is_ok()) {
             next
         } else {
-            Next::Done
+            self.end(Ending::InternalError)
         }
+    }
+
+    fn describe(&self) -> Option<LiveConnection> {
+        Some(LiveConnection::new(&self.connection(), self.history.active_at))
+    }
+
+    fn blame(&mut self, ending: Ending) {
+        self.end(ending);
     }
 
     /// The keys of TLS stay in this process, and a stream that is failing ends within moments.
@@ -238,7 +316,12 @@ impl<T: Guard> Transferable for Relay<T> {
     fn suspend(&mut self, registry: &Registry) -> SavedStream {
         self.ends.iter_mut().for_each(|end| end.unwatch(registry));
         let [from_client, from_server] = self.flows.each_mut().map(Flow::save);
-        SavedStream { from_client, from_server, ..self.guard.save() }
+        SavedStream {
+            from_client,
+            from_server,
+            history: Some(self.history.save()),
+            ..self.guard.save()
+        }
     }
 
     fn sockets(&self) -> [BorrowedFd<'_>; 2] {
@@ -247,6 +330,26 @@ impl<T: Guard> Transferable for Relay<T> {
 
     fn release(&mut self) {
         self.ends.iter_mut().for_each(|end| end.is_whole = true);
+        self.is_released = true;
+    }
+}
+
+impl<T: Guard> Drop for Relay<T> {
+    fn drop(&mut self) {
+        if self.is_released || !access::is_enabled() {
+            return;
+        }
+        let ending = match self.ending.or_else(|| self.guard.cause_to_reset()) {
+            Some(Ending::Closed(Peer::Client) | Ending::Reset(Peer::Client))
+                if self.guard.is_leaving() =>
+            {
+                Ending::Moved
+            }
+            Some(ending) => ending,
+            // A sidecar drops its jobs when its drain is over.
+            None => Ending::DrainTimeout,
+        };
+        access::record(&self.connection(), ending);
     }
 }
 

@@ -1,6 +1,7 @@
 //! A child process whose output is collected, and which cannot outlive its test.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, LazyLock};
@@ -8,6 +9,7 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 
 use crate::wait::eventually;
 
@@ -107,6 +109,22 @@ impl Process {
     /// The whole lines that it has logged so far.
     pub fn stderr(&self) -> String {
         self.stderr.text.lock().clone()
+    }
+
+    /// Under `--access-log -`, waits for the line about `client`, which must be the only one.
+    pub async fn access_line(&self, client: SocketAddr) -> Value {
+        let key = format!(r#""client":"{client}""#);
+        self.prints(&key).await;
+        let log = self.stdout();
+        let lines = Vec::from_iter(log.lines().filter(|line| line.contains(&key)));
+        assert_eq!(lines.len(), 1, "{log}");
+        lines[0].parse().unwrap()
+    }
+
+    /// The `end`, `bytes_in` and `bytes_out` of that line, between spaces.
+    pub async fn ending(&self, client: SocketAddr) -> String {
+        let line = self.access_line(client).await;
+        format!("{} {} {}", line["end"].as_str().unwrap(), line["bytes_in"], line["bytes_out"])
     }
 
     /// Waits until it has printed `text`.

@@ -11,6 +11,7 @@ use zklb_log::info;
 use zklb_zk::sys::{self, Traffic};
 
 use crate::flags::listening_address;
+use crate::process::access_log;
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -43,9 +44,26 @@ impl Admin {
             info!("metrics at http://{address}/metrics");
         }
         let other = monitor.clone();
-        let admin = zklb_web::admin(self.0, move || metrics(&monitor), move || ready(&other));
+        let admin = zklb_web::admin(
+            self.0,
+            move || metrics(&monitor) + &process_metrics(),
+            move || ready(&other),
+        );
         AbortOnDropHandle::new(tokio::spawn(admin))
     }
+}
+
+fn process_metrics() -> String {
+    format!(
+        "# HELP zklb_access_log_dropped_total Lines of the access log that could not be written.\n\
+         # TYPE zklb_access_log_dropped_total counter\n\
+         zklb_access_log_dropped_total {}\n\
+         # HELP zklb_build_info The version of zklb.\n\
+         # TYPE zklb_build_info gauge\n\
+         zklb_build_info{{version=\"{}\"}} 1\n",
+        access_log::dropped(),
+        env!("CARGO_PKG_VERSION"),
+    )
 }
 
 pub(crate) async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
-use zklb_log::{info, warn};
+use zklb_log::{access, info, warn};
 use zklb_server::TlsError;
 
 use crate::flags::zookeeper::ServiceFlags;
@@ -21,6 +21,7 @@ pub(crate) fn on_hangup<Tls: Send + Sync + 'static>(
     let (mut hangups, files) = (signal(SignalKind::hangup())?, files.map(Arc::new));
     let without_files = match service.zookeeper.has_tls() {
         true => "the TLS files for ZooKeeper are read again at the next reconnect",
+        false if access::is_enabled() => "opening the access log again",
         false => "ignoring SIGHUP, since there are no TLS files to read again",
     };
     let task = async move {

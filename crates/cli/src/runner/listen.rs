@@ -8,6 +8,7 @@ use zklb_registry::settings;
 use zklb_sidecar::agent::Settings;
 use zklb_sidecar::{Listener, ListenerBuilder};
 
+use crate::flags::access_log::AccessLogFlags;
 use crate::flags::control::ControlFlags;
 use crate::flags::relay::RelayFlags;
 use crate::flags::{SettingFlag, listening_address, parser};
@@ -47,12 +48,16 @@ pub(super) struct ListenFlags {
 
     #[command(flatten)]
     control: ControlFlags,
+
+    #[command(flatten)]
+    pub(super) access_log: AccessLogFlags,
 }
 
 pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
     typed.refuse(
         !listens,
-        &[&["drain-timeout", "proxy-protocol", "control"], RelayFlags::NAMES].concat(),
+        &[&["drain-timeout", "proxy-protocol", "control", "access-log"], RelayFlags::NAMES]
+            .concat(),
         "needs --listen",
     )?;
     typed.refuse(

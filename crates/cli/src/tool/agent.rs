@@ -13,6 +13,7 @@ use zklb_log::{info, warn};
 use zklb_sidecar::agent::{Agent, Changes, Settings};
 
 use self::configuration::Configuration;
+use crate::flags::access_log::AccessLogFlags;
 use crate::flags::admin::AdminFlags;
 use crate::flags::control::ControlFlags;
 use crate::process::command_line::Typed;
@@ -50,6 +51,9 @@ pub(crate) struct Flags {
 
     #[command(flatten)]
     admin: AdminFlags,
+
+    #[command(flatten)]
+    access_log: AccessLogFlags,
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
@@ -77,6 +81,10 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let command = Command { flags, configuration, hangups };
     command.adjust_log();
     let host = Host::new()?;
+    let _log = match command.flags.typed.has("access-log") {
+        true => command.flags.access_log.open()?,
+        false => command.configuration.access_log().open()?,
+    };
     let roles = command.configuration.roles(|service| host.join(service))?;
     host.run(Settings { labels_roles: true, ..settings }, roles, command).await
 }

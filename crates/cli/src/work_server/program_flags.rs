@@ -29,7 +29,7 @@ const OF_CHECKS: &[&str] = &[
 const OF_FORWARDERS: &[&str] =
     &["protocol", "plain", "accept-proxy", "proxy-protocol", "rebalance-streams"];
 const OF_DATA_PATHS: &[&str] =
-    &["port", "bind", "ha", "max-hello", "hello-timeout", "max-handshakes"];
+    &["port", "bind", "ha", "max-hello", "hello-timeout", "max-handshakes", "access-log"];
 const OF_MOVES: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
 
 #[derive(Debug, clap::Args)]

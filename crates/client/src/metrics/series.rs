@@ -43,6 +43,8 @@ pub(crate) struct Series {
     shared: IntCounter,
     streams: IntCounterVec,
     severed: IntCounter,
+    bytes_in: IntCounter,
+    bytes_out: IntCounter,
     request_seconds: Histogram,
     request_failures: IntCounterVec,
 }
@@ -71,6 +73,7 @@ impl Series {
             histogram!(name, help, exponential_buckets(least, 2.0, count)?, all)
         };
         let reasons = Vec::from_iter(Reason::ALL.iter().map(|reason| reason.name()));
+        let bytes = by("direction", &[], "bytes_total", "Bytes from the application and to it.")?;
         Ok(Self {
             refusals: by("reason", &reasons, "refusals_total", "Hellos that a server refused.")?,
             failed_dials: counter!("dial_failures_total", "Hellos that got no answer.", all)?,
@@ -82,6 +85,8 @@ impl Series {
             shared: counter!("shared_replies_total", "Calls that a scope spared.", all)?,
             streams: by("outcome", &STREAMS, "streams_total", "Plain connections accepted.")?,
             severed: counter!("streams_severed_total", "Streams cut from a dead server.", all)?,
+            bytes_in: bytes.with_label_values(&["in"]),
+            bytes_out: bytes.with_label_values(&["out"]),
             request_seconds: timings(
                 "request_duration_seconds",
                 "Time until the reply.",
@@ -118,6 +123,10 @@ impl Series {
             }
             Metric::Fallback { answered } => {
                 count(&self.fallbacks, FALLBACKS[usize::from(answered)])
+            }
+            Metric::Passed(volume) => {
+                self.bytes_in.inc_by(volume.bytes_in);
+                self.bytes_out.inc_by(volume.bytes_out);
             }
             Metric::SharedReply => self.shared.inc(),
             Metric::Stream { opened } => count(&self.streams, STREAMS[usize::from(opened)]),

@@ -197,6 +197,7 @@ impl Driver {
         let lost = |loss| Err(Disconnect::Lost(loss));
         while self.events.poll_room(cx).is_ready() {
             let Poll::Ready(frame) = connection.placed.link.poll_recv(cx)? else { return Ok(true) };
+            self.placer.metrics().count(&frame);
             match frame {
                 Frame::Push(payload) => self.events.emit(Event::Push(payload)),
                 Frame::Reply { status: Status::Failed, payload, .. } if payload == CUT_OFF => {

@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use zklb_balance::StreamEvent;
+use zklb_log::access::Volume;
 use zklb_registry::Address;
 use zklb_zk::net::Keepalive;
 use zklb_zk::sys::{Transport, set_keepalive};
@@ -102,6 +103,17 @@ impl Stream {
         Poll::Ready(Ok(done))
     }
 
+    /// The same for a write, whose bytes it counts.
+    fn poll_written(
+        &mut self,
+        cx: &mut Context<'_>,
+        write: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let written = ready!(self.poll_output(StreamEvent::Sent, cx, write))?;
+        self.guard.count_bytes(Volume::incoming(written));
+        Poll::Ready(Ok(written))
+    }
+
     fn is_dead(&self) -> bool {
         self.is_severed || self.guard.is_cut()
     }
@@ -129,12 +141,15 @@ impl AsyncRead for Stream {
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         if !this.greeting.is_empty() {
-            buffer.put_slice(&this.greeting.split_to(buffer.remaining().min(this.greeting.len())));
+            let greeting = this.greeting.split_to(buffer.remaining().min(this.greeting.len()));
+            this.guard.count_bytes(Volume::outgoing(greeting.len()));
+            buffer.put_slice(&greeting);
             return Poll::Ready(Ok(()));
         }
         let room = buffer.remaining();
         ready!(this.poll_alive(Half::Read, cx, |io, cx| io.poll_read(cx, buffer)))?;
         if buffer.remaining() < room {
+            this.guard.count_bytes(Volume::outgoing(room - buffer.remaining()));
             this.guard.note(StreamEvent::Received, Instant::now().into());
         } else if room > 0 {
             this.guard.note(StreamEvent::ServerEnded, Instant::now().into());
@@ -153,7 +168,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().poll_output(StreamEvent::Sent, cx, |io, cx| io.poll_write(cx, bytes))
+        self.get_mut().poll_written(cx, |io, cx| io.poll_write(cx, bytes))
     }
 
     fn poll_write_vectored(
@@ -161,8 +176,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut()
-            .poll_output(StreamEvent::Sent, cx, |io, cx| io.poll_write_vectored(cx, slices))
+        self.get_mut().poll_written(cx, |io, cx| io.poll_write_vectored(cx, slices))
     }
 
     fn is_write_vectored(&self) -> bool {

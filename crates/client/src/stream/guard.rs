@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use zklb_balance::{Opening, StreamEvent};
+use zklb_log::access::Volume;
 use zklb_log::warn;
 use zklb_registry::Address;
 use zklb_zk::net::Doubt;
@@ -41,6 +42,16 @@ impl StreamGuard {
     /// Its server, and whether that is a plain one.
     pub fn server(&self) -> (&Address, bool) {
         (&self.claim.server, self.claim.kind != DialKind::Handshake)
+    }
+
+    /// The name of its service, or nothing for a fixed list of servers.
+    pub fn service(&self) -> &str {
+        self.placer.discovery().service()
+    }
+
+    /// Counts bytes in the connector's metrics.
+    pub fn count_bytes(&self, volume: Volume) {
+        self.placer.metrics().record(Metric::Passed(volume));
     }
 
     /// Why the stream should make sure that its server is still there.

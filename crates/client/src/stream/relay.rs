@@ -92,6 +92,11 @@ impl Connector {
         }
     }
 
+    /// The name of its service, or nothing for a fixed list of servers.
+    pub fn service(&self) -> &str {
+        self.placer.discovery().service()
+    }
+
     /// Waits until it knows the servers and the live settings.
     pub async fn informed(&self) {
         self.placer.discovery().source().informed().await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
+use zklb_log::access::Arrival;
 use zklb_log::warn;
 use zklb_zk::net::canonical;
 use zklb_zk::sys::{TcpListener, TcpStream, spawn_in};
@@ -21,7 +22,7 @@ const ROOM_PAUSE: Duration = Duration::from_millis(5);
 /// A connection from which nothing has been read.
 pub(crate) struct Incoming {
     pub(crate) socket: TcpStream,
-    pub(crate) peer: SocketAddr,
+    pub(crate) arrival: Arrival,
     pub(crate) slot: PendingSlot,
 }
 
@@ -37,10 +38,9 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     let mut failing = false;
     let start = |connections: &mut JoinSet<()>, (socket, peer): (TcpStream, SocketAddr)| {
         let (peer, now) = (canonical(peer), Instant::now());
-        spawn_in(
-            connections,
-            serve(Incoming { socket, peer, slot: pending.enter(peer.ip(), now) }),
-        );
+        let (arrival, slot) =
+            (Arrival { client: peer, at: now.into() }, pending.enter(peer.ip(), now));
+        spawn_in(connections, serve(Incoming { socket, arrival, slot }));
     };
     let accept_all = async {
         loop {

@@ -2,10 +2,11 @@
 //! and a valid hello.
 
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 
 use tokio::time::{sleep, timeout};
 use tracing::debug;
+use zklb_log::access::Arrival;
 use zklb_registry::Protocol;
 use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Origin, Reason, Role};
 use zklb_zk::net::canonical;
@@ -63,26 +64,21 @@ impl From<LinkError> for Refusal {
 
 /// Admits a connection that says no hello. One that is refused is reset, since there is no way to tell it why.
 pub(crate) async fn admit_plain(
-    Incoming { mut socket, peer, slot }: Incoming,
+    Incoming { mut socket, mut arrival, slot }: Incoming,
     state: &State,
 ) -> Option<(Transport, Origin, Admission)> {
     let open = async {
-        let (mut source, mut destination) = (peer, canonical(socket.local_addr().ok()?));
-        if state.config.forwards(|it| it.accepts_proxy) {
-            let named = Box::pin(proxy_header::read(&mut socket, peer)).await?;
-            (source, destination) =
-                named.map_or((source, destination), |it| (it.source, it.destination));
+        let mut destination = canonical(socket.local_addr().ok()?);
+        if state.config.forwards(|it| it.accepts_proxy)
+            && let Some(named) = Box::pin(proxy_header::read(&mut socket, arrival, state)).await?
+        {
+            (arrival.client, destination) = (named.source, named.destination);
         }
-        Some((
-            tls::secure(socket, source, state).await?,
-            Origin { source, destination, bound: false },
-        ))
+        let origin = Origin { source: arrival.client, destination, bound: false };
+        Some((tls::secure(socket, arrival, state).await?, origin))
     };
-    let (transport, origin) = tokio::select! {
-        biased;
-        opened = slot.unless_evicted(open) => opened??,
-        _ = out_of_time(state) => return None,
-    };
+    let opened = in_time(open, &slot, pin!(out_of_time(state))).await;
+    let (transport, origin) = opened.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
     let admission = state.current_term().and_then(|term| {
         let (counted, _) = state.counter.admit(Ask::ANY_LOAD)?;
         // Its client's zone is unknown. One that prefers this zone would only come back to it, so a server
@@ -95,8 +91,8 @@ pub(crate) async fn admit_plain(
             Some((transport, origin, admission))
         }
         Err(reason) => {
-            debug!("refusing {peer}: {}", Refusal::from(reason).1);
-            state.metrics.record(Event::Refused(reason));
+            debug!("refusing {}: {}", arrival.client, Refusal::from(reason).1);
+            state.note_refusal(arrival, reason);
             reset_on_close(transport.socket());
             None
         }
@@ -106,18 +102,16 @@ pub(crate) async fn admit_plain(
 /// Admits a connection by its hello, and queues its welcome. `open` makes what is to serve it, and has the last
 /// chance to refuse it.
 pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>(
-    Incoming { socket, peer, slot }: Incoming,
+    Incoming { socket, arrival, slot }: Incoming,
     state: &State,
     open: impl FnOnce(VerifiedHello<'_>) -> Opening,
 ) -> Option<(Link<Transport>, Admission, T)> {
-    let (config, mut out_of_time, mut wanted) = (&state.config, pin!(out_of_time(state)), true);
-    let mut link = tokio::select! {
-        biased;
-        secured = slot.unless_evicted(tls::secure(socket, peer, state)) => Link::new(secured??, config.max_hello),
-        _ = &mut out_of_time => return None,
-    };
+    let (config, mut out_of_time, peer) = (&state.config, pin!(out_of_time(state)), arrival.client);
+    let secured = in_time(tls::secure(socket, arrival, state), &slot, out_of_time.as_mut()).await;
+    let secured = secured.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
+    let (mut link, mut applicant) = (Link::new(secured, config.max_hello), Some(peer));
     let handshake = async {
-        let (hello, counted, count) = admit(&mut link, slot, state, &mut wanted).await?;
+        let (hello, counted, count) = admit(&mut link, slot, state, &mut applicant).await?;
         let (term, certificate) = (state.current_term()?, link.stream().peer_certificate());
         let number = term.as_ref().map(|term| term.leadership.term());
         let is_abandoned = has_hung_up(link.stream().socket());
@@ -144,9 +138,8 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>
         }
         Err(Refusal(reason, message)) => {
             debug!("refusing {peer}: {message}");
-            // A peer that only asks for the count, or gives a seat back, was not turned away.
-            if wanted {
-                state.metrics.record(Event::Refused(reason));
+            if let Some(client) = applicant {
+                state.note_refusal(Arrival { client, ..arrival }, reason);
             }
             let refusal = Frame::Refusal { reason, count: state.counter.count(), message };
             let _ = timeout(state.settings().hello_timeout, link.send(refusal)).await;
@@ -164,18 +157,37 @@ async fn out_of_time(state: &State) -> Refusal {
     }
 }
 
+/// Runs a `step` of the handshake, unless its time runs out or its place is needed.
+async fn in_time<T>(
+    step: impl Future<Output = T>,
+    slot: &PendingSlot,
+    out_of_time: Pin<&mut impl Future<Output = Refusal>>,
+) -> Result<T, Refusal> {
+    tokio::select! {
+        biased;
+        done = slot.unless_evicted(step) => done.ok_or_else(evicted),
+        refusal = out_of_time => Err(refusal),
+    }
+}
+
+fn evicted() -> Refusal {
+    Refusal(Reason::BadHello, "no hello in time, and others are waiting".into())
+}
+
+/// Keeps in `applicant` whom a refusal would turn away. A peer that only asks for the count, or gives a seat back, is
+/// nobody, and a listener speaks for its own client.
 async fn admit(
     link: &mut Link<Transport>,
     slot: PendingSlot,
     state: &State,
-    wanted: &mut bool,
+    applicant: &mut Option<SocketAddr>,
 ) -> Result<(Hello, Counted, Count), Refusal> {
-    let evicted = || Refusal(Reason::BadHello, "no hello in time, and others are waiting".into());
     let first = slot.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
     let Frame::Hello(hello) = first else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
-    *wanted = hello.ask != Ask::COUNT;
+    *applicant =
+        hello.stream.map(|it| it.source).or(*applicant).filter(|_| hello.ask != Ask::COUNT);
     vet(&hello, &state.config)?;
     state.current_term()?;
     let (counted, count) = state.counter.admit(hello.ask)?;
@@ -186,7 +198,7 @@ async fn admit(
     }
     link.send(Frame::Seat(count)).await?;
     let answer = link.recv().await;
-    *wanted = answer.is_ok();
+    *applicant = applicant.filter(|_| answer.is_ok());
     match answer? {
         Frame::Keep { state: carried } => {
             Ok((Hello { state: carried, ..hello }, counted, state.counter.count()))

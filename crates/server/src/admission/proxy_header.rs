@@ -1,11 +1,13 @@
 //! The PROXY header, by which a balancer in front names its client. Either version is read.
 
-use std::net::SocketAddr;
-
 use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader};
 use tokio::io::AsyncReadExt;
+use zklb_log::access::Arrival;
 use zklb_log::warn;
+use zklb_wire::Reason;
 use zklb_zk::sys::TcpStream;
+
+use crate::state::State;
 
 /// More than any header without a certificate in it takes.
 const MAX_HEADER: usize = 4096;
@@ -14,7 +16,8 @@ const MAX_HEADER: usize = 4096;
 /// there is no header. The caller bounds the wait.
 pub(super) async fn read(
     socket: &mut TcpStream,
-    peer: SocketAddr,
+    arrival: Arrival,
+    state: &State,
 ) -> Option<Option<ProxiedAddress>> {
     let config = ParseConfig { include_tlvs: false, ..ParseConfig::default() };
     let (mut buffer, mut taken) = (vec![0; MAX_HEADER], 0);
@@ -26,8 +29,10 @@ pub(super) async fn read(
             Err(Error::BufferTooShort) if seen < MAX_HEADER => (None, seen),
             Err(_) => {
                 warn!(
-                    "refusing {peer}: its connection does not begin with a PROXY header of up to 4 KiB"
+                    "refusing {}: its connection does not begin with a PROXY header of up to 4 KiB",
+                    arrival.client
                 );
+                state.note_refusal(arrival, Reason::BadHello);
                 return None;
             }
         };

@@ -1,9 +1,9 @@
 //! TLS, which comes before the hello. A peer that fails it learns nothing, not even the count.
 
 use std::fmt::Display;
-use std::net::SocketAddr;
 use std::num::NonZeroU32;
 
+use zklb_log::access::Arrival;
 use zklb_log::warn;
 use zklb_registry::Protocol;
 use zklb_tls::{ServerTls, is_tls_fault};
@@ -11,7 +11,6 @@ use zklb_wire::{Count, Frame, Link, Reason, StreamProtocol};
 use zklb_zk::sys::{TcpStream, Transport};
 
 use crate::builder::Builder;
-use crate::metrics::Event;
 use crate::state::State;
 
 /// The first byte of TLS. That of a hello is 0.
@@ -21,12 +20,12 @@ const HANDSHAKE_RECORD: u8 = 22;
 /// bounds the wait.
 pub(crate) async fn secure(
     socket: TcpStream,
-    peer: SocketAddr,
+    arrival: Arrival,
     state: &State,
 ) -> Option<Transport> {
     let report = |cause: &dyn Display| {
-        warn!("refusing {peer}: {cause}");
-        state.metrics.record(Event::Refused(Reason::Tls));
+        warn!("refusing {}: {cause}", arrival.client);
+        state.note_refusal(arrival, Reason::Tls);
     };
     match &state.config.tls {
         None => Some(Transport::Plain(socket)),

@@ -26,6 +26,8 @@ pub(crate) struct Series {
     opened: IntCounter,
     refusals: IntCounterVec,
     offers: IntCounterVec,
+    bytes_in: IntCounter,
+    bytes_out: IntCounter,
     requests: Histogram,
     /// In the order of [`FAILURES`].
     failures: [IntCounter; FAILURES.len()],
@@ -60,12 +62,16 @@ impl Series {
         }
         let failures =
             counters!("request_failures_total", "Requests that ended badly.", &["reason"], all)?;
+        let bytes =
+            counters!("bytes_total", "Bytes from clients and to them.", &["direction"], all)?;
         let seconds = exponential_buckets(25e-6, 4.0, 11)?;
         let zookeeper = |_| gauge!("zookeeper_connected", "Whether ZooKeeper is there.", all);
         Ok(Self {
             opened: counter!("sessions_opened_total", "Sessions admitted.", all)?,
             refusals,
             offers,
+            bytes_in: bytes.with_label_values(&["in"]),
+            bytes_out: bytes.with_label_values(&["out"]),
             requests: histogram!("request_duration_seconds", "Time in the handler.", seconds, all)?,
             failures: FAILURES.map(|(_, reason)| failures.with_label_values(&[reason])),
             sessions: gauge!("sessions", "Open sessions and seats.", all)?,
@@ -86,6 +92,10 @@ impl Series {
             Event::Opened => self.opened.inc(),
             Event::Refused(reason) => self.refusals.with_label_values(&[reason.name()]).inc(),
             Event::Offered(outcome) => self.offers.with_label_values(&[label(outcome)]).inc(),
+            Event::Passed(volume) => {
+                self.bytes_in.inc_by(volume.bytes_in);
+                self.bytes_out.inc_by(volume.bytes_out);
+            }
             Event::Answered(status, took) => {
                 took.inspect(|took| self.requests.observe(took.as_secs_f64()));
                 if let Some(index) = FAILURES.iter().position(|(failure, _)| *failure == status) {

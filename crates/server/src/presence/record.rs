@@ -3,12 +3,14 @@
 use std::future::pending;
 use std::sync::atomic::Ordering;
 
+use tokio::time::sleep;
 use zklb_registry::{Record, Registration, Registry, State as RecordState};
 use zklb_zk::net::reachable_at;
 
 use crate::stage::Stage;
 use crate::state::State;
 use crate::state::counter::Status;
+use crate::state::traffic::TRAFFIC_PERIOD;
 
 /// Writes the record for as long as the server serves, and then keeps it until a successor has replaced it.
 pub(super) async fn keep(state: &State, registry: &Registry) {
@@ -19,7 +21,14 @@ pub(super) async fn keep(state: &State, registry: &Registry) {
         state.has_replaced_record.cancel();
         registration.written().await;
         state.registered.store(true, Ordering::Relaxed);
-        pending().await
+        // An observer reviews its traffic as it samples it.
+        if state.config.is_external {
+            return pending().await;
+        }
+        loop {
+            sleep(TRAFFIC_PERIOD).await;
+            state.review_traffic();
+        }
     };
     tokio::select! {
         () = state.until_stage(|stage| stage >= Stage::Retired) => registration.stop_writing(),
@@ -45,6 +54,7 @@ fn register(state: &State, registry: &Registry) -> Registration {
         record.zone = zone.clone();
         record.tls = tls;
         record.leaving = status.leaving;
+        record.traffic = Some(status.traffic);
         record.program = program.clone();
         record.admin = admin.and_then(|admin| reachable_at(admin, record.address.host()));
         record.state = if status.is_draining() { RecordState::Draining } else { RecordState::Up };

@@ -21,6 +21,7 @@ use zklb_zk::sys::Transport;
 use super::account::{ALLOWANCE, Account, SMALL_FRAME};
 use super::handler::{Failure, Handler, Rejection, Request};
 use super::inbox::Inbox;
+use super::log_entry::LogEntry;
 use super::{Session, SessionGuard};
 use crate::admission::accept::Incoming;
 use crate::admission::handshake::{Admission, VerifiedHello, shake_hands};
@@ -54,6 +55,7 @@ pub(crate) async fn run<H: Handler>(
     };
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
     let opening = async {
+        let started = incoming.arrival.at;
         let (mut link, Admission { counted, term, at_home }, (handler, session)) =
             shake_hands(incoming, &state, open).await?;
         link.pause_frames_over(SMALL_FRAME);
@@ -64,6 +66,7 @@ pub(crate) async fn run<H: Handler>(
             handling: 0,
             has_small_replies: false,
             counted: (state.table.insert(session.0.clone(), at_home), counted),
+            log: LogEntry::new(state.clone(), session.0.clone(), started),
             session,
             // Polling a token takes its lock, so each session has a token of its own.
             stopping: Box::pin(state.stopping.child_token().cancelled_owned()),
@@ -89,6 +92,7 @@ struct Connection {
     has_small_replies: bool,
     /// Dropped before `session`, so that a session which is seen to be closed no longer counts.
     counted: (TableEntry, Counted),
+    log: LogEntry,
     session: SessionGuard,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
     /// Once set, nothing more is read, and this is said when the inbox is empty or time is running out.
@@ -184,7 +188,7 @@ impl Connection {
         }
         while let Poll::Ready(frame) = self.poll_frame(cx) {
             let violation = |message| Some((Farewell::Violation, message));
-            match frame {
+            match frame.inspect(|frame| self.log.count(frame)) {
                 Ok(Frame::Request { id, timeout, payload }) => {
                     let deadline = timeout.map(|timeout| (Instant::now() + timeout).into_std());
                     self.inbox.push(Request { id, deadline, payload });
@@ -208,6 +212,7 @@ impl Connection {
             }
         }
         self.settle_account();
+        self.log.report();
         let awaits_client =
             self.link.unwritten() > 0 || self.link.unfinished() > 0 && self.is_listening();
         let moved = self.link.written() + self.link.read();
@@ -249,8 +254,13 @@ impl Connection {
 
     fn queue_outbox(&mut self) {
         for frame in self.session.take() {
-            self.link.queue(frame);
+            self.queue(frame);
         }
+    }
+
+    fn queue(&mut self, frame: Frame) {
+        self.log.count(&frame);
+        self.link.queue(frame);
     }
 
     fn reply(&mut self, id: u64, result: Result<Bytes, Failure>) -> Status {
@@ -276,7 +286,7 @@ impl Connection {
         };
         (self.handling, self.has_small_replies) = (0, payload.len() <= SMALL_FRAME);
         self.queue_outbox();
-        self.link.queue(Frame::Reply { id, status, payload });
+        self.queue(Frame::Reply { id, status, payload });
         status
     }
 
@@ -289,21 +299,24 @@ impl Connection {
         Status::Panicked
     }
 
-    fn lost(self: Box<Self>, error: &LinkError) {
+    fn lost(mut self: Box<Self>, error: &LinkError) {
+        self.log.lost(error);
         debug!("session {} ended: {error}", self.session.0.id);
     }
 
     async fn say_goodbye(self: Box<Self>) {
-        let Self { mut link, counted, session, goodbye, account: _account, .. } = *self;
+        let Self { mut link, counted, mut log, session, goodbye, account: _account, .. } = *self;
         drop(counted);
         let has_moved = matches!(goodbye, Some((Farewell::Moved, _)));
         session.close(if has_moved { Progress::Moved } else { Progress::Closed });
         for frame in session.take() {
+            log.count(&frame);
             link.queue(frame);
         }
-        if let Some((farewell, message)) = goodbye
-            && link.send(Frame::Goodbye { farewell, message }).await.is_ok()
-        {
+        let Some((farewell, message)) = goodbye else { return };
+        log.dismissed(farewell);
+        drop(log);
+        if link.send(Frame::Goodbye { farewell, message }).await.is_ok() {
             let _ = timeout(LINGER, link.linger()).await;
         }
     }

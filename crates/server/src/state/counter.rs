@@ -22,6 +22,8 @@ pub(crate) struct Status {
     pub(crate) leaving: u32,
     pub(crate) elsewhere: Elsewhere,
     pub(crate) cap: u32,
+    /// In bytes a second.
+    pub(crate) traffic: u64,
     draining_since: Option<Instant>,
     /// Whether an operator has ordered the drain.
     pub(crate) is_ordered: bool,
@@ -114,6 +116,7 @@ impl ConnectionCounter {
             leaving: 0,
             elsewhere: Elsewhere::default(),
             cap,
+            traffic: 0,
             draining_since: None,
             is_ordered: false,
             address: None,
@@ -188,6 +191,10 @@ impl ConnectionCounter {
             status.count.ramp = percent;
             status.count.revision += 1;
         });
+    }
+
+    pub(super) fn set_traffic(&self, traffic: u64) {
+        self.0.send_if_modified(|status| mem::replace(&mut status.traffic, traffic) != traffic);
     }
 
     pub(crate) fn set_address(&self, address: Option<Address>) {

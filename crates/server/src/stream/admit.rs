@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
+use zklb_log::access::{self, Arrival, Connection, Ending, Peer};
 use zklb_log::warn;
 use zklb_registry::Address;
 use zklb_wire::Reason;
@@ -47,6 +48,7 @@ pub(super) async fn run(incoming: Incoming, state: Arc<State>, streams: mpsc::Se
 }
 
 async fn plain(incoming: Incoming, state: &Arc<State>) -> Option<(Stream, Option<Term>)> {
+    let at = incoming.arrival.at;
     let (transport, origin, admission) = admit_plain(incoming, state).await?;
     let mut forwarded = None;
     if let Some(Forwarding { program, .. }) = &state.config.forwarding {
@@ -56,9 +58,10 @@ async fn plain(incoming: Incoming, state: &Arc<State>) -> Option<(Stream, Option
                 "resetting the connection from {}, since {program} takes none: {error}",
                 origin.source
             );
+            state.note_refusal(Arrival { client: origin.source, at }, Reason::Down);
             reset_on_close(transport.socket());
         });
-        forwarded = Some(Forwarded { origin, early: Bytes::new(), program: connected.ok()? });
+        forwarded = Some(Forwarded { origin, at, early: Bytes::new(), program: connected.ok()? });
     }
     let (term, guard) = (admission.term.clone(), StreamGuard::new(admission, state, false));
     Some((Stream::new(transport, origin.source, guard, forwarded), term))
@@ -78,12 +81,21 @@ async fn after_hello(
             Ok((peer, origin, connect(program).await.map_err(down)?))
         }
     };
+    let at = incoming.arrival.at;
     let (mut link, admission, (peer, origin, program)) = shake_hands(incoming, state, open).await?;
-    link.flush().await.inspect_err(|_| reset_on_close(&program)).ok()?;
+    if link.flush().await.is_err() {
+        reset_on_close(&program);
+        let attempt = Connection::unserved(state.service(), Arrival { client: origin.source, at });
+        access::record(&attempt, Ending::Reset(Peer::Client));
+        return None;
+    }
     let term = admission.term.clone();
     let ((transport, early), guard) =
         (link.into_parts(), StreamGuard::new(admission, state, origin.bound));
-    Some((Stream::new(transport, peer, guard, Some(Forwarded { origin, early, program })), term))
+    Some((
+        Stream::new(transport, peer, guard, Some(Forwarded { origin, at, early, program })),
+        term,
+    ))
 }
 
 async fn connect(program: &Address) -> io::Result<TcpStream> {

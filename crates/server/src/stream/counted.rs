@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
+use zklb_log::access::Volume;
 use zklb_wire::Origin;
 use zklb_zk::sys::{TcpStream, Transport, reset_on_close};
 
@@ -51,6 +52,8 @@ impl Drop for Socket {
 pub struct Forwarded {
     /// The connection that the listener took.
     pub origin: Origin,
+    /// When the forwarder accepted its own.
+    pub at: std::time::Instant,
     /// What has been read from the client past its hello.
     pub early: Bytes,
     /// The connection to the program.
@@ -157,6 +160,17 @@ impl Stream {
             "the server has stopped, or no longer leads",
         )))
     }
+
+    /// The same for a write, whose bytes it counts.
+    fn poll_written(
+        &mut self,
+        cx: &mut Context<'_>,
+        write: impl FnOnce(Parts<'_>, &mut Context<'_>) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let written = ready!(self.poll_uncut(Half::Write, cx, write))?;
+        self.guard.count_bytes(Volume::outgoing(written));
+        Poll::Ready(Ok(written))
+    }
 }
 
 impl AsyncRead for Stream {
@@ -165,7 +179,8 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.get_mut().poll_uncut(Half::Read, cx, |Parts { guard, transport, departing }, cx| {
+        let (this, before) = (self.get_mut(), buffer.filled().len());
+        let read = this.poll_uncut(Half::Read, cx, |Parts { guard, transport, departing }, cx| {
             if let Some(departing) = departing {
                 return departing.poll_read(guard, transport, cx, buffer);
             }
@@ -174,7 +189,9 @@ impl AsyncRead for Stream {
                 guard.note_activity(Instant::now().into());
             }
             read
-        })
+        });
+        this.guard.count_bytes(Volume::incoming(buffer.filled().len() - before));
+        read
     }
 }
 
@@ -184,7 +201,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().poll_uncut(Half::Write, cx, |Parts { guard, transport, departing }, cx| {
+        self.get_mut().poll_written(cx, |Parts { guard, transport, departing }, cx| {
             if let Some(departing) = departing {
                 return departing.poll_write(guard, transport, cx, bytes);
             }
@@ -202,7 +219,7 @@ impl AsyncWrite for Stream {
             return self
                 .poll_write(cx, slices.iter().find(|it| !it.is_empty()).map_or(&[], |it| it));
         }
-        self.get_mut().poll_uncut(Half::Write, cx, |Parts { guard, transport, .. }, cx| {
+        self.get_mut().poll_written(cx, |Parts { guard, transport, .. }, cx| {
             guard.note_activity(Instant::now().into());
             Pin::new(transport).poll_write_vectored(cx, slices)
         })

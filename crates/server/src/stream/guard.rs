@@ -6,6 +6,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use zklb_election::Leadership;
+use zklb_log::access::{Ending, Volume};
 use zklb_log::warn;
 use zklb_wire::{Follower, Phase};
 
@@ -25,7 +26,8 @@ pub struct StreamGuard {
     /// dropped, and an application may keep a stream for any time.
     term: Option<(Weak<Leadership>, u64)>,
     signals: Arc<Signals>,
-    follower: Option<Box<(Follower, Arc<State>)>>,
+    follower: Option<Box<Follower>>,
+    state: Arc<State>,
 }
 
 impl StreamGuard {
@@ -49,7 +51,8 @@ impl StreamGuard {
             counted: Some((state.table.insert(signals.clone(), at_home), counted)),
             term,
             signals,
-            follower: follower.map(|it| (it, state.clone()).into()),
+            follower: follower.map(Box::new),
+            state: state.clone(),
         }
     }
 
@@ -59,7 +62,7 @@ impl StreamGuard {
             is_bound: self.signals.progress() == Progress::Declined { bound: true },
             is_at_home: self.counted.as_ref().is_some_and(|(entry, _)| entry.at_home),
             is_asked: self.is_asked_to_leave(),
-            follower: self.follower.as_ref().map(|followed| followed.0.clone()),
+            follower: self.follower.as_deref().cloned(),
         }
     }
 
@@ -81,21 +84,40 @@ impl StreamGuard {
             })
     }
 
-    /// Whether a relay must reset the stream, since it has been asked to leave and there is no protocol to say so in.
-    pub fn is_to_be_reset(&self) -> bool {
-        self.is_asked_to_leave() && self.signals.can_leave.load(Ordering::Relaxed)
+    /// Why a relay must reset the stream, if it must: it is cut, or is to leave and has no protocol to be told so in.
+    pub fn cause_to_reset(&self) -> Option<Ending> {
+        if self.is_cut() {
+            return Some(if self.term.is_some() {
+                Ending::TermEnded
+            } else {
+                Ending::DrainTimeout
+            });
+        }
+        (self.is_asked_to_leave() && self.signals.can_leave.load(Ordering::Relaxed))
+            .then_some(Ending::Shed)
     }
 
-    fn is_asked_to_leave(&self) -> bool {
+    /// Whether the server wants it gone.
+    pub fn is_asked_to_leave(&self) -> bool {
         self.signals.is_asked.load(Ordering::Acquire)
     }
 
     /// Bytes have passed, in either direction.
     pub fn note_activity(&mut self, at: Instant) {
         self.signals.note_activity(at.into());
-        if let Some(followed) = &mut self.follower {
-            followed.0.note_activity(at);
+        if let Some(follower) = &mut self.follower {
+            follower.note_activity(at);
         }
+    }
+
+    /// Counts bytes toward the server's traffic.
+    pub fn count_bytes(&self, volume: Volume) {
+        self.state.count_bytes(volume);
+    }
+
+    /// The name of its service.
+    pub fn service(&self) -> &str {
+        self.state.service()
     }
 
     /// Lends out the follower of its bytes, while there is anything for one to do.
@@ -105,7 +127,9 @@ impl StreamGuard {
         work: impl FnOnce(Option<&mut Follower>) -> T,
     ) -> T {
         let is_asked = self.is_asked_to_leave();
-        let Some((follower, state)) = self.follower.as_deref_mut() else { return work(None) };
+        let (Some(follower), state) = (self.follower.as_deref_mut(), &self.state) else {
+            return work(None);
+        };
         if is_asked {
             follower.ask(now);
         }

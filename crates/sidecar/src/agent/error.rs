@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::name::RoleName;
 use crate::error::Error;
 
-/// Why an agent cannot start or reload.
+/// Why an agent cannot start, reload or be asked.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum AgentError {
@@ -43,6 +43,9 @@ pub enum AgentError {
     /// The predecessor has not handed over.
     #[error("cannot take over: {0}")]
     Handover(#[from] HandoverError),
+    /// The process at the control socket has not told of its streams.
+    #[error(transparent)]
+    Inspection(HandoverError),
 }
 
 /// Why a hand-over has failed.

@@ -1,11 +1,14 @@
 //! Putting a forwarder's streams on the relay, be they its own or a predecessor's.
 
+use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use zklb_balance::StreamEvent;
+use zklb_log::access::{Arrival, Ending, Volume};
+use zklb_registry::Address;
 use zklb_server::{Forwarded, Handover, Stream, StreamGuard, StreamStatus};
 use zklb_wire::{Follower, Origin};
 use zklb_zk::net::{Doubt, SharedDoubt};
@@ -14,6 +17,7 @@ use zklb_zk::sys::Transport;
 use crate::proxy_header;
 use crate::relay::end::End;
 use crate::relay::event_loop::Job;
+use crate::relay::history::History;
 use crate::relay::jobs::Jobs;
 use crate::relay::saved::SavedStream;
 use crate::relay::settings::Relaying;
@@ -24,17 +28,27 @@ pub(crate) struct Streams {
     pub(crate) jobs: Jobs,
     relaying: Relaying,
     proxy_protocol: bool,
-    /// About the program.
-    doubt: Arc<SharedDoubt>,
+    program: Arc<Program>,
+}
+
+struct Program {
+    address: Address,
+    doubt: SharedDoubt,
 }
 
 impl Streams {
-    pub(super) fn new(jobs: Jobs, relaying: Relaying, proxy_protocol: bool) -> Self {
-        Self { jobs, relaying, proxy_protocol, doubt: Arc::default() }
+    pub(super) fn new(
+        jobs: Jobs,
+        address: Address,
+        relaying: Relaying,
+        proxy_protocol: bool,
+    ) -> Self {
+        let program = Program { address, doubt: SharedDoubt::default() }.into();
+        Self { jobs, relaying, proxy_protocol, program }
     }
 
     pub(super) fn set_doubt(&self, doubt: Doubt) {
-        if self.doubt.set(doubt) {
+        if self.program.doubt.set(doubt) {
             self.jobs.review();
         }
     }
@@ -47,13 +61,16 @@ impl Streams {
     /// Joins a stream to its connection to the program.
     pub(super) fn relay(&self, stream: Stream) {
         let Some((mut guard, client, forwarded)) = stream.into_parts() else { return };
-        let Forwarded { origin, early, program } = *forwarded;
+        let Forwarded { origin, at, early, program } = *forwarded;
         guard.with_follower(Instant::now(), |follower| follower.map(|it| it.follow_client(&early)));
         if let [Ok(client), Ok(program)] = [client, Transport::Plain(program)].map(End::from_tokio)
         {
-            let first = [self.preamble(Some(origin)), early].concat().into();
+            let first = [&self.preamble(Some(origin))[..], &early].concat().into();
             let ends = [(client, first), (program, Bytes::new())];
-            self.jobs.start(Relay::new(ends, self.relaying, self.guard(guard)));
+            let history = History::new(Arrival { client: origin.source, at });
+            let mut relay = Relay::new(ends, history, self.relaying, self.guard(guard));
+            relay.count_bytes(Volume::incoming(early.len()), at);
+            self.jobs.start(relay);
         }
     }
 
@@ -74,22 +91,34 @@ impl Streams {
 
     fn guard(&self, stream: StreamGuard) -> ForwarderGuard {
         stream.watch(&self.jobs.reviewer());
-        ForwarderGuard { stream, doubt: self.doubt.clone() }
+        ForwarderGuard { stream, program: self.program.clone() }
     }
 }
 
 struct ForwarderGuard {
     stream: StreamGuard,
-    doubt: Arc<SharedDoubt>,
+    program: Arc<Program>,
 }
 
 impl Guard for ForwarderGuard {
-    fn holds(&self) -> bool {
-        !self.stream.is_cut() && !self.stream.is_to_be_reset()
+    fn cause_to_reset(&self) -> Option<Ending> {
+        self.stream.cause_to_reset()
+    }
+
+    fn route(&self) -> (&str, &dyn Display) {
+        (self.stream.service(), &self.program.address)
+    }
+
+    fn count_bytes(&self, volume: Volume) {
+        self.stream.count_bytes(volume);
+    }
+
+    fn is_leaving(&self) -> bool {
+        self.stream.is_asked_to_leave()
     }
 
     fn doubt(&self) -> Doubt {
-        self.doubt.get()
+        self.program.doubt.get()
     }
 
     fn note(&mut self, _: StreamEvent, at: Instant) {

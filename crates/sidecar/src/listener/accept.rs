@@ -10,10 +10,8 @@ use mio::event::Event;
 use mio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use zklb_log::warn;
-use zklb_zk::net::canonical;
 
 use crate::listener::connection::{Connection, PendingConnection, Shared};
-use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next};
 
 /// The pause while there are no descriptors to be had.
@@ -52,14 +50,13 @@ impl AcceptLoop {
             let no_room =
                 |_| std::io::Error::other("the limit on open files allows no more streams");
             let permit = self.permits.clone().try_acquire_owned().map_err(no_room)?;
-            let (socket, peer) = match self.socket.accept() {
+            let accepted = match self.socket.accept() {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
                 accepted => accepted?,
             };
-            let pending =
-                PendingConnection { end: End::new(socket), peer: canonical(peer), permit };
-            cx.start(Box::new(Connection::New(self.shared.clone(), pending)));
+            let pending = PendingConnection::new(self.shared.clone(), accepted, permit);
+            cx.start(Box::new(Connection::New(pending)));
         }
         Ok(true)
     }

@@ -3,6 +3,7 @@
 //! As a rule the first choice takes it, and so the event loop dials that itself. Anything more, be it a handshake,
 //! a name to look up or a second try, is left to a search on the runtime.
 
+use std::fmt::Display;
 use std::io;
 use std::mem;
 use std::net::SocketAddr;
@@ -16,12 +17,14 @@ use rustix::io::Errno;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use zklb_balance::StreamEvent;
 use zklb_client::{Connector, Proposal, StreamGuard};
+use zklb_log::access::{self, Arrival, Ending, Volume};
 use zklb_wire::Origin;
 use zklb_zk::net::{Doubt, canonical};
 
 use crate::proxy_header;
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next, Transferable};
+use crate::relay::history::{History, LiveConnection};
 use crate::relay::os::{acknowledge, socket_for};
 use crate::relay::saved::SavedStream;
 use crate::relay::settings::Relaying;
@@ -45,9 +48,26 @@ impl Drop for Shared {
 
 /// A connection that has no server, and from which nothing has been read.
 pub(crate) struct PendingConnection {
-    pub(crate) end: End,
-    pub(crate) peer: SocketAddr,
-    pub(crate) permit: OwnedSemaphorePermit,
+    end: End,
+    attempt: Attempt,
+    permit: OwnedSemaphorePermit,
+}
+
+/// A pending connection's line in the access log, which is written when this is dropped.
+struct Attempt {
+    shared: Arc<Shared>,
+    arrival: Arrival,
+    /// `None` once a relay has taken the line over.
+    ending: Option<Ending>,
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        if let Some(ending) = self.ending {
+            let service = self.shared.connector.service();
+            access::record(&access::Connection::unserved(service, self.arrival), ending);
+        }
+    }
 }
 
 pub(crate) struct ListenerGuard {
@@ -57,8 +77,16 @@ pub(crate) struct ListenerGuard {
 }
 
 impl Guard for ListenerGuard {
-    fn holds(&self) -> bool {
-        !self.stream.is_cut()
+    fn cause_to_reset(&self) -> Option<Ending> {
+        self.stream.is_cut().then_some(Ending::ServerDead)
+    }
+
+    fn route(&self) -> (&str, &dyn Display) {
+        (self.stream.service(), self.stream.server().0)
+    }
+
+    fn count_bytes(&self, volume: Volume) {
+        self.stream.count_bytes(volume);
     }
 
     fn doubt(&self) -> Doubt {
@@ -69,8 +97,8 @@ impl Guard for ListenerGuard {
         self.stream.note(event, at);
     }
 
-    fn failed(&mut self, cause: io::ErrorKind) {
-        self.stream.failed(cause);
+    fn failed(&mut self, cause: io::ErrorKind) -> bool {
+        self.stream.failed(cause)
     }
 
     fn save(&self) -> SavedStream {
@@ -80,9 +108,24 @@ impl Guard for ListenerGuard {
 }
 
 impl PendingConnection {
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        (socket, peer): (TcpStream, SocketAddr),
+        permit: OwnedSemaphorePermit,
+    ) -> Self {
+        // Nothing else drops a pending connection without saying why.
+        let (arrival, ending) = (Arrival::now(canonical(peer)), Some(Ending::DrainTimeout));
+        Self { end: End::new(socket), attempt: Attempt { shared, arrival, ending }, permit }
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.attempt.shared
+    }
+
     pub(crate) fn origin(&self) -> Origin {
-        let destination = self.end.socket.local_addr().map_or(self.peer, canonical);
-        Origin { source: self.peer, destination, bound: false }
+        let source = self.attempt.arrival.client;
+        let destination = self.end.socket.local_addr().map_or(source, canonical);
+        Origin { source, destination, bound: false }
     }
 
     /// `preamble` goes to the server ahead of the client's bytes.
@@ -91,20 +134,32 @@ impl PendingConnection {
         preamble: Bytes,
         server: (End, Bytes),
         stream: StreamGuard,
-        settings: Relaying,
     ) -> Relay<ListenerGuard> {
-        Relay::new(
-            [(self.end, preamble), server],
-            settings,
-            ListenerGuard { stream, _permit: Some(self.permit) },
-        )
+        let Self { end, mut attempt, permit } = self;
+        attempt.ending = None;
+        let (history, guard) =
+            (History::new(attempt.arrival), ListenerGuard { stream, _permit: Some(permit) });
+        Relay::new([(end, preamble), server], history, attempt.shared.relaying, guard)
+    }
+
+    /// Closes it in order, since no server has taken it.
+    pub(crate) fn give_up(mut self) {
+        (self.end.is_whole, self.attempt.ending) = (true, Some(Ending::NoServer));
+    }
+
+    /// Leaves it to a search on the runtime.
+    fn search(mut self, cx: &Context<'_>) -> Next {
+        self.end.unwatch(cx.registry);
+        let _ = self.attempt.shared.clone().searches.send(self);
+        Next::Done
     }
 }
 
 #[derive(Default)]
+#[expect(clippy::large_enum_variant, reason = "nearly every connection is open")]
 pub(crate) enum Connection {
-    New(Arc<Shared>, PendingConnection),
-    Dialing(Arc<Shared>, PendingConnection, End, Proposal),
+    New(PendingConnection),
+    Dialing(PendingConnection, End, Proposal),
     Open(Relay<ListenerGuard>),
     #[default]
     Gone,
@@ -113,7 +168,7 @@ pub(crate) enum Connection {
 impl Job for Connection {
     fn note(&mut self, side: usize, event: &Event) {
         match self {
-            Self::Dialing(_, pending, server, _) => [&mut pending.end, server][side].note(event),
+            Self::Dialing(pending, server, _) => [&mut pending.end, server][side].note(event),
             Self::Open(relay) => relay.note(side, event),
             Self::New(..) | Self::Gone => {}
         }
@@ -124,32 +179,37 @@ impl Job for Connection {
             return relay.advance(cx);
         }
         match mem::take(self) {
-            Self::New(shared, pending) => self.begin(shared, pending, cx),
-            Self::Dialing(shared, pending, mut server, proposal) => match server.check() {
+            Self::New(pending) => self.begin(pending, cx),
+            Self::Dialing(pending, mut server, proposal) => match server.check() {
                 Ok(()) if server.writable => {
+                    let shared = pending.shared();
                     let stream = shared.connector.connected(proposal);
                     let header =
                         shared.proxy_protocol.then(|| proxy_header::encode(Some(pending.origin())));
-                    let mut relay = pending.join(
-                        header.unwrap_or_default(),
-                        (server, Bytes::new()),
-                        stream,
-                        shared.relaying,
-                    );
+                    let mut relay =
+                        pending.join(header.unwrap_or_default(), (server, Bytes::new()), stream);
                     let next = relay.advance(cx);
                     acknowledge(&relay.ends[1].socket);
                     *self = Self::Open(relay);
                     next
                 }
-                Ok(()) if cx.now < proposal.deadline => {
-                    self.wait(shared, pending, server, proposal)
-                }
+                Ok(()) if cx.now < proposal.deadline => self.wait(pending, server, proposal),
                 outcome => {
-                    shared.connector.failed(proposal, outcome.err());
-                    search(&shared, pending, cx)
+                    pending.shared().connector.failed(proposal, outcome.err());
+                    pending.search(cx)
                 }
             },
             Self::Open(_) | Self::Gone => Next::Done,
+        }
+    }
+
+    fn describe(&self) -> Option<LiveConnection> {
+        if let Self::Open(relay) = self { relay.describe() } else { None }
+    }
+
+    fn blame(&mut self, ending: Ending) {
+        if let Self::Open(relay) = self {
+            relay.blame(ending);
         }
     }
 
@@ -159,33 +219,23 @@ impl Job for Connection {
 }
 
 impl Connection {
-    fn begin(
-        &mut self,
-        shared: Arc<Shared>,
-        mut pending: PendingConnection,
-        cx: &Context<'_>,
-    ) -> Next {
-        let Some(proposal) = shared.connector.propose(pending.peer) else {
-            return search(&shared, pending, cx);
+    fn begin(&mut self, mut pending: PendingConnection, cx: &Context<'_>) -> Next {
+        let Some(proposal) = pending.shared().connector.propose(pending.attempt.arrival.client)
+        else {
+            return pending.search(cx);
         };
         match pending.end.watch(0, cx).and_then(|()| dial(proposal.address, cx)) {
-            Ok(server) => self.wait(shared, pending, server, proposal),
+            Ok(server) => self.wait(pending, server, proposal),
             Err(error) => {
-                shared.connector.failed(proposal, Some(error));
-                search(&shared, pending, cx)
+                pending.shared().connector.failed(proposal, Some(error));
+                pending.search(cx)
             }
         }
     }
 
-    fn wait(
-        &mut self,
-        shared: Arc<Shared>,
-        pending: PendingConnection,
-        server: End,
-        proposal: Proposal,
-    ) -> Next {
+    fn wait(&mut self, pending: PendingConnection, server: End, proposal: Proposal) -> Next {
         let deadline = proposal.deadline;
-        *self = Self::Dialing(shared, pending, server, proposal);
+        *self = Self::Dialing(pending, server, proposal);
         Next::Wait(Some(deadline))
     }
 }
@@ -199,10 +249,4 @@ fn dial(address: SocketAddr, cx: &Context<'_>) -> io::Result<End> {
     }
     let mut server = End::new(TcpStream::from_std(socket.into()));
     server.watch(1, cx).map(|()| server)
-}
-
-fn search(shared: &Shared, mut pending: PendingConnection, cx: &Context<'_>) -> Next {
-    pending.end.unwatch(cx.registry);
-    let _ = shared.searches.send(pending);
-    Next::Done
 }

@@ -11,13 +11,14 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use zklb_log::warn;
 use zklb_registry::Record;
-use zklb_server::ExternalServer;
+use zklb_server::{ExternalServer, TRAFFIC_PERIOD};
 
 use crate::error::Error;
 use crate::health::probe::Prober;
 use crate::observer::cpu_budget::CpuBudget;
 use crate::observer::diagnostics::{churn, sockets_on_port};
-use crate::observer::socket_count::SocketCount;
+use crate::observer::socket_count::{Socket, SocketCount};
+use crate::observer::traffic::{self, Sample};
 
 const PAUSE: Duration = Duration::from_millis(25);
 /// A count is taken this often even with no sign of a change.
@@ -35,6 +36,8 @@ pub(crate) struct Counter {
 pub(crate) struct Reading {
     pub(crate) count: SocketCount,
     pub(crate) revision: u64,
+    /// Empty unless it was asked for.
+    sample: Sample,
     /// The processor time that it took.
     cost: Duration,
     was_held_up: bool,
@@ -44,9 +47,11 @@ impl Counter {
     pub(crate) async fn keep(&self, server: &ExternalServer) -> Infallible {
         let (mut last, mut is_failing) = (None, false);
         let mut budget = CpuBudget::new(Instant::now());
+        let mut sampled = None::<(Instant, Sample)>;
         loop {
             let churn_before = churn();
-            let Reading { count, revision, cost, .. } = match self.count().await {
+            let samples = sampled.as_ref().is_none_or(|(at, _)| at.elapsed() >= TRAFFIC_PERIOD);
+            let Reading { count, revision, sample, cost, .. } = match self.count(samples).await {
                 Ok(counted) => counted,
                 Err(error) => {
                     if !std::mem::replace(&mut is_failing, true) {
@@ -68,6 +73,10 @@ impl Counter {
                 server.counted(count.connections, revision);
             }
             let counted_at = Instant::now();
+            if samples {
+                sampled.inspect(|(_, earlier)| server.measured(traffic::between(earlier, &sample)));
+                sampled = Some((counted_at, sample));
+            }
             sleep(budget.spend(cost, counted_at).max(PAUSE)).await;
             while churn_before.is_some()
                 && churn() == churn_before
@@ -78,29 +87,32 @@ impl Counter {
         }
     }
 
-    pub(crate) async fn count(&self) -> io::Result<Reading> {
+    /// One that `samples` costs more.
+    pub(crate) async fn count(&self, samples: bool) -> io::Result<Reading> {
         let counter = self.clone();
-        let count = move || match counter.read()? {
+        let count = move || match counter.read(samples)? {
             Reading { was_held_up: true, cost, .. } => {
-                counter.read().map(|again| Reading { cost: cost + again.cost, ..again })
+                counter.read(samples).map(|again| Reading { cost: cost + again.cost, ..again })
             }
             reading => Ok(reading),
         };
         spawn_blocking(count).await?
     }
 
-    fn read(&self) -> io::Result<Reading> {
+    fn read(&self, samples: bool) -> io::Result<Reading> {
         let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         let (used_before, probe, began) = (used(), self.prober.port(), Record::revision_now());
-        let sockets = sockets_on_port(self.program.port())?;
+        let sockets = sockets_on_port(self.program.port(), samples)?;
         let (ended, cost) = (Record::revision_now(), used().saturating_sub(used_before));
 
+        let mut sample = Sample::new();
         let count = SocketCount::of(
             &sockets,
             self.program.ip().to_canonical(),
             &[probe, self.prober.port()],
+            |socket: &Socket| sample.extend(socket.volume),
         );
         let was_held_up = Duration::from_micros(ended.saturating_sub(began)) > cost + MAX_DELAY;
-        Ok(Reading { count, revision: began.midpoint(ended), cost, was_held_up })
+        Ok(Reading { count, revision: began.midpoint(ended), sample, cost, was_held_up })
     }
 }

@@ -4,16 +4,21 @@
 use std::io::{self, ErrorKind};
 
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{
-    ExtensionFlags, InetRequest, InetResponseHeader, SocketId, StateFlags,
+    ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
 };
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage, TCP_LISTEN};
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
+use zklb_log::access::Volume;
 
 use crate::observer::socket_count::Socket;
 
 /// The most that the kernel puts in one datagram.
 const DATAGRAM: usize = 32 * 1024;
+/// Offsets in `struct tcp_info`, which only ever grows at its end.
+const BYTES_ACKED: usize = 120;
+const BYTES_RECEIVED: usize = 128;
 
 /// Something that changes whenever a TCP connection in this network opens or closes, and is cheap to read.
 pub(crate) fn churn() -> Option<String> {
@@ -25,11 +30,12 @@ pub(crate) fn churn() -> Option<String> {
 }
 
 /// Those that listen or are established. It blocks for as long as the kernel takes to walk its table.
-pub(crate) fn sockets_on_port(port: u16) -> io::Result<Vec<Socket>> {
+pub(crate) fn sockets_on_port(port: u16, with_volumes: bool) -> io::Result<Vec<Socket>> {
     let (kernel, mut sockets) = (netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?, Vec::new());
     let mut finds = |family, states| {
         let before = sockets.len();
-        kernel.send(&request(family, port, states), 0)?;
+        let extensions = if with_volumes { ExtensionFlags::INFO } else { ExtensionFlags::empty() };
+        kernel.send(&request(family, port, states, extensions), 0)?;
         receive(&kernel, &mut sockets).map(|()| sockets.len() > before)
     };
     // Listeners are in a small table of their own, and tell which walks of the large one can be spared.
@@ -43,9 +49,14 @@ pub(crate) fn sockets_on_port(port: u16) -> io::Result<Vec<Socket>> {
     Ok(sockets)
 }
 
-fn request(family: u8, source_port: u16, states: StateFlags) -> Vec<u8> {
+fn request(
+    family: u8,
+    source_port: u16,
+    states: StateFlags,
+    extensions: ExtensionFlags,
+) -> Vec<u8> {
     let any = if family == AF_INET { SocketId::new_v4() } else { SocketId::new_v6() };
-    let (socket_id, extensions) = (SocketId { source_port, ..any }, ExtensionFlags::empty());
+    let socket_id = SocketId { source_port, ..any };
     let request = InetRequest { family, protocol: IPPROTO_TCP, extensions, states, socket_id };
     let mut message = NetlinkMessage::from(SockDiagMessage::InetRequest(request));
     message.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
@@ -68,7 +79,7 @@ fn receive(kernel: &netlink_sys::Socket, sockets: &mut Vec<Socket>) -> io::Resul
                 .unwrap_or_default();
             match message.payload {
                 NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(found)) => {
-                    sockets.push(socket(found.header))
+                    sockets.push(socket(&found))
                 }
                 NetlinkPayload::Done(done) if done.code == 0 => return Ok(()),
                 NetlinkPayload::Done(done) => return Err(io::Error::from_raw_os_error(-done.code)),
@@ -79,9 +90,20 @@ fn receive(kernel: &netlink_sys::Socket, sockets: &mut Vec<Socket>) -> io::Resul
     }
 }
 
-fn socket(InetResponseHeader { state, socket_id: id, .. }: InetResponseHeader) -> Socket {
+fn socket(InetResponse { header, nlas }: &InetResponse) -> Socket {
+    let id = &header.socket_id;
     let peer = (id.destination_address.to_canonical(), id.destination_port).into();
-    Socket { local: id.source_address.to_canonical(), peer: (state != TCP_LISTEN).then_some(peer) }
+    Socket {
+        local: id.source_address.to_canonical(),
+        peer: (header.state != TCP_LISTEN).then_some(peer),
+        volume: nlas.iter().find_map(volume).map(|it| (u64::from_ne_bytes(id.cookie), it)),
+    }
+}
+
+fn volume(attribute: &Nla) -> Option<Volume> {
+    let Nla::TcpInfo(info) = attribute else { return None };
+    let field = |offset| info.get(offset..)?.first_chunk().copied().map(u64::from_ne_bytes);
+    Some(Volume { bytes_in: field(BYTES_RECEIVED)?, bytes_out: field(BYTES_ACKED)? })
 }
 
 #[cfg(test)]
@@ -97,7 +119,7 @@ mod tests {
         let _server = listener.accept().unwrap();
         assert_ne!(churn().unwrap(), before);
 
-        let sockets = sockets_on_port(listener.local_addr().unwrap().port()).unwrap();
+        let sockets = sockets_on_port(listener.local_addr().unwrap().port(), false).unwrap();
         let peers = Vec::from_iter(sockets.iter().map(|socket| socket.peer));
         assert_eq!(peers, [None, client.local_addr().ok()]);
     }

@@ -8,6 +8,6 @@ pub(crate) fn churn() -> Option<String> {
     None
 }
 
-pub(crate) fn sockets_on_port(_: u16) -> io::Result<Vec<Socket>> {
+pub(crate) fn sockets_on_port(_: u16, _: bool) -> io::Result<Vec<Socket>> {
     Err(io::Error::new(ErrorKind::Unsupported, "that needs Linux; forward to the program instead"))
 }

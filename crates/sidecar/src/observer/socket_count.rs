@@ -3,12 +3,16 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, SocketAddr};
 
+use zklb_log::access::Volume;
+
 /// A TCP socket of this machine.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Socket {
     pub(crate) local: IpAddr,
     /// `None` for one that listens.
     pub(crate) peer: Option<SocketAddr>,
+    /// Its cookie and its bytes so far, if those were asked for.
+    pub(crate) volume: Option<(u64, Volume)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,8 +24,14 @@ pub(crate) struct SocketCount {
 }
 
 impl SocketCount {
-    /// Counts `sockets` for the program at `ip`, less the health checks from the ports in `probes`.
-    pub(crate) fn of(sockets: &[Socket], ip: IpAddr, probes: &[Option<u16>]) -> Self {
+    /// Counts `sockets` for the program at `ip`, less the health checks from the ports in `probes`. `each` is shown those
+    /// that count.
+    pub(crate) fn of(
+        sockets: &[Socket],
+        ip: IpAddr,
+        probes: &[Option<u16>],
+        mut each: impl FnMut(&Socket),
+    ) -> Self {
         let listeners =
             || sockets.iter().filter(|socket| socket.peer.is_none()).map(|socket| socket.local);
         // One program often listens on loopback and beyond it, or on IPv4 and IPv6. A listener on another
@@ -32,11 +42,12 @@ impl SocketCount {
 
         let mut count =
             Self { is_listening: listeners().any(|ip| !rivals.contains(&ip)), ..Self::default() };
-        for Socket { local, peer } in sockets {
+        for socket @ Socket { local, peer, .. } in sockets {
             let Some(peer) = peer.filter(|_| !rivals.contains(local)) else { continue };
             if !(probes.contains(&Some(peer.port()))
                 && (peer.ip() == *local || peer.ip().is_loopback()))
             {
+                each(socket);
                 count.connections += 1;
                 count.fingerprint ^=
                     BuildHasherDefault::<DefaultHasher>::new().hash_one((local, peer));
@@ -54,11 +65,13 @@ mod tests {
         let socket = |&(local, peer): &(&str, &str)| Socket {
             local: local.parse().unwrap(),
             peer: peer.parse().ok(),
+            volume: None,
         };
         SocketCount::of(
             &Vec::from_iter(sockets.iter().map(socket)),
             ip.parse().unwrap(),
             &[Some(9)],
+            |_| {},
         )
         .connections
     }

@@ -12,9 +12,11 @@ use std::time::{Duration, Instant};
 use mio::event::Event;
 use mio::{Events, Poll, Registry, Token};
 use slab::Slab;
+use zklb_log::access::Ending;
 
+use crate::relay::history::LiveConnection;
 use crate::relay::saved::SavedStream;
-use crate::relay::threads::{Commands, Inboxes};
+use crate::relay::threads::{Commands, Inboxes, Inspection};
 
 pub(crate) const WAKER: Token = Token(usize::MAX);
 /// Alarms and reviews come this late at most.
@@ -28,6 +30,14 @@ pub(crate) trait Job: Send {
 
     /// Does what can be done. This follows its start, its events and its alarm, and may come at any time.
     fn advance(&mut self, cx: &mut Context<'_>) -> Next;
+
+    /// What an operator is shown, if it is an open stream.
+    fn describe(&self) -> Option<LiveConnection> {
+        None
+    }
+
+    /// It is about to be dropped, for this cause.
+    fn blame(&mut self, _: Ending) {}
 
     /// Itself, if it is a stream that another process can go on with.
     fn as_transferable(&mut self) -> Option<&mut dyn Transferable> {
@@ -168,7 +178,10 @@ impl EventLoop {
         }
     }
 
-    fn obey(&mut self, Commands { jobs, suspend, cut, review, stop }: Commands) -> ControlFlow<()> {
+    fn obey(
+        &mut self,
+        Commands { jobs, suspend, inspect, cut, review, stop }: Commands,
+    ) -> ControlFlow<()> {
         for (owner, job) in jobs {
             self.due.push(self.slots.insert(Slot { job, owner, alarm: None, is_due: true }));
         }
@@ -177,6 +190,9 @@ impl EventLoop {
                 let jobs = unwanted.into_iter().map(|stream| (owner, stream.job));
                 self.inboxes.command(self.index, |commands| commands.jobs.extend(jobs));
             }
+        }
+        for (inspection, reply) in inspect {
+            let _ = reply.send(self.inspect(&inspection));
         }
         if !cut.is_empty() {
             self.slots.retain(|_, slot| !cut.contains(&slot.owner));
@@ -197,6 +213,22 @@ impl EventLoop {
             .into_iter()
             .map(|(key, saved)| Suspended { job: self.slots.remove(key).job, saved })
             .collect()
+    }
+
+    fn inspect(&mut self, inspection: &Inspection) -> Vec<LiveConnection> {
+        let mut found = Vec::new();
+        self.slots.retain(|_, Slot { job, .. }| {
+            let Some(connection) = job.describe().filter(|it| inspection.covers(it)) else {
+                return true;
+            };
+            found.push(connection);
+            let closes = matches!(inspection, Inspection::Close { .. });
+            if closes {
+                job.blame(Ending::OperatorClosed);
+            }
+            !closes
+        });
+        found
     }
 
     fn tick(&mut self, now: Instant) {

@@ -52,8 +52,9 @@ pub(crate) struct Flow {
     bulk: bool,
     /// Set while the sink's output is to end after the backlog, though the source goes on.
     ends_early: bool,
-    /// Set by every read of some bytes.
-    pub(crate) has_read: bool,
+    /// The bytes read and written since these were last taken.
+    pub(crate) read: usize,
+    pub(crate) written: usize,
     pub(crate) has_ended: bool,
 }
 
@@ -64,7 +65,8 @@ impl Flow {
             backlog: (!first.is_empty()).then_some(Backlog::Copied(first)),
             bulk: false,
             ends_early: false,
-            has_read: false,
+            read: 0,
+            written: 0,
             has_ended: false,
         }
     }
@@ -127,7 +129,6 @@ impl Flow {
             };
             if let Some(read) = read {
                 self.bulk = read >= BULK;
-                self.has_read |= read > 0;
                 passed += read.max(BULK);
             }
         }
@@ -137,6 +138,7 @@ impl Flow {
     /// If it reads nothing, the copy that follows finds out why.
     fn splice(&mut self, source: &mut End, mut pipe: Pipe) -> Result<Option<usize>, ErrorKind> {
         let read = unless_blocked(pipe.fill(&source.socket), &mut source.readable)?;
+        self.read += read.unwrap_or(0);
         self.backlog = (!pipe.is_empty()).then_some(Backlog::Spliced(pipe));
         Ok(read)
     }
@@ -152,6 +154,7 @@ impl Flow {
             return Ok(None);
         };
         let bytes = &cx.buffer[..read];
+        self.read += read;
         self.has_ended = read == 0;
         let may_pass = match following {
             Following::Neither => true,
@@ -173,7 +176,9 @@ impl Flow {
                 return Ok(Some(read));
             }
         }
-        let rest = &bytes[sink.write(bytes).map_err(FlowError::Sink)?..];
+        let written = sink.write(bytes).map_err(FlowError::Sink)?;
+        self.written += written;
+        let rest = &bytes[written..];
         self.backlog = (!rest.is_empty()).then(|| Backlog::Copied(Bytes::copy_from_slice(rest)));
         Ok(Some(read))
     }
@@ -186,16 +191,18 @@ impl Flow {
 
     fn write_backlog(&mut self, sink: &mut End) -> Result<(), ErrorKind> {
         while let (Some(backlog), true) = (&mut self.backlog, sink.writable) {
-            let is_empty = match backlog {
+            let (written, is_empty) = match backlog {
                 Backlog::Copied(bytes) => {
-                    bytes.advance(sink.write(bytes)?);
-                    bytes.is_empty()
+                    let written = sink.write(bytes)?;
+                    bytes.advance(written);
+                    (written, bytes.is_empty())
                 }
                 Backlog::Spliced(pipe) => {
-                    unless_blocked(pipe.drain(&sink.socket), &mut sink.writable)?;
-                    pipe.is_empty()
+                    let written = unless_blocked(pipe.drain(&sink.socket), &mut sink.writable)?;
+                    (written.unwrap_or(0), pipe.is_empty())
                 }
             };
+            self.written += written;
             if is_empty {
                 self.backlog = None;
             }

@@ -7,6 +7,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use zklb_wire::Follower;
 
+use crate::relay::history::SavedHistory;
+
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct SavedStream {
@@ -14,6 +16,8 @@ pub(crate) struct SavedStream {
     pub(crate) from_client: SavedFlow,
     #[serde(skip_serializing_if = "SavedFlow::is_idle")]
     pub(crate) from_server: SavedFlow,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) history: Option<SavedHistory>,
 
     /// In a listener, the address under which the stream's server is listed.
     #[serde(skip_serializing_if = "String::is_empty")]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
+use zklb_log::access::Arrival;
 use zklb_testkit::Pki;
 use zklb_tls::{ClientTls, ServerTls};
 use zklb_zk::sys::Transport;
@@ -44,8 +45,12 @@ async fn connected() -> [TcpStream; 2] {
 
 /// It holds while the test has its clone.
 impl Guard for Arc<()> {
-    fn holds(&self) -> bool {
-        Arc::strong_count(self) > 1
+    fn cause_to_reset(&self) -> Option<Ending> {
+        (Arc::strong_count(self) == 1).then_some(Ending::ServerDead)
+    }
+
+    fn route(&self) -> (&str, &dyn Display) {
+        ("", &"")
     }
 }
 
@@ -61,7 +66,8 @@ async fn secured((client, server): &(ClientTls, ServerTls)) -> [Transport; 2] {
 fn join(threads: &OwnedJobs, ends: [Transport; 2]) -> Arc<()> {
     let (ends, guard) =
         (ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new())), Arc::new(()));
-    threads.jobs.start(Relay::new(ends, Relaying::default(), guard.clone()));
+    let history = History::new(Arrival::now(ends[0].0.socket.local_addr().unwrap()));
+    threads.jobs.start(Relay::new(ends, history, Relaying::default(), guard.clone()));
     guard
 }
 
@@ -169,7 +175,12 @@ async fn every_ending_looks_as_it_does_without_a_relay() {
                 play(script, connected().await)
             );
             assert_eq!([&with, &with_tls], [&without; 2], "{script:?}");
-            until(|| !guard.holds() && !guards.iter().any(Guard::holds)).await;
+            until(|| {
+                until(|| guards.iter().chain([&guard]).all(|it| it.cause_to_reset().is_some()))
+                    .await;
+                &&!guards.iter().any(|guard| guard.cause_to_reset().is_none())
+            })
+            .await;
         }
     }
 }

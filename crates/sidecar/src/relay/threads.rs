@@ -2,18 +2,21 @@
 
 use std::io;
 use std::mem;
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Wake;
 use std::thread::{self, JoinHandle};
 
+use futures_util::future::join_all;
 use mio::{Poll, Waker};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::relay::event_loop::{EventLoop, Job, Owner, Suspended, WAKER};
+use crate::relay::history::LiveConnection;
 
 /// What an event loop has been asked since it last looked. The limit on streams bounds the jobs.
 #[derive(Default)]
@@ -21,11 +24,33 @@ pub(crate) struct Commands {
     pub(crate) jobs: Vec<(Owner, Box<dyn Job>)>,
     /// To take out the streams that can go to another process.
     pub(crate) suspend: Vec<(Owner, oneshot::Sender<Vec<Suspended>>)>,
+    pub(crate) inspect: Vec<(Inspection, oneshot::Sender<Vec<LiveConnection>>)>,
     /// To drop all of these owners' jobs.
     pub(crate) cut: Vec<Owner>,
     /// To advance every job soon, because some are to end.
     pub(crate) review: bool,
     pub(crate) stop: bool,
+}
+
+/// What an operator wants of the open streams.
+#[derive(Clone, Debug)]
+pub enum Inspection {
+    /// To see them all.
+    List,
+    /// To reset those of a client.
+    Close {
+        /// Its address and port.
+        client: SocketAddr,
+        /// `None` for any.
+        service: Option<String>,
+    },
+}
+
+impl Inspection {
+    pub(crate) fn covers(&self, connection: &LiveConnection) -> bool {
+        let Self::Close { client, service } = self else { return true };
+        *client == connection.client && service.as_ref().is_none_or(|it| *it == connection.service)
+    }
 }
 
 pub(crate) struct Inboxes {
@@ -37,6 +62,17 @@ impl Inboxes {
     /// Has every job advanced soon, so that those whose guard no longer holds end.
     pub(crate) fn review(&self) {
         self.command_all(|commands| commands.review = true);
+    }
+
+    /// Returns the streams that it has covered.
+    pub(crate) async fn inspect(&self, inspection: Inspection) -> Vec<LiveConnection> {
+        let mut replies = Vec::new();
+        self.command_all(|commands| {
+            let (sender, reply) = oneshot::channel();
+            commands.inspect.push((inspection.clone(), sender));
+            replies.push(reply);
+        });
+        join_all(replies).await.into_iter().flatten().flatten().collect()
     }
 
     pub(crate) fn command_all(&self, mut change: impl FnMut(&mut Commands)) {

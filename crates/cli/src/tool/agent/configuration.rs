@@ -10,6 +10,7 @@ use zklb_registry::Service;
 use zklb_sidecar::agent::{RoleSpec, Settings};
 
 use super::file::{Entry, File, Table};
+use crate::flags::access_log::AccessLogFlags;
 use crate::flags::admin::AdminFlags;
 use crate::flags::control::ControlFlags;
 use crate::flags::relay::RelayFlags;
@@ -28,6 +29,8 @@ const LISTS: [&str; 3] = ["zk", "zk-acl", "servers"];
 /// The flags that an agent has once. `--keepalive` is among them only because it comes with `--threads`.
 #[derive(Debug, clap::Args)]
 struct ProcessFlags {
+    #[command(flatten)]
+    access_log: AccessLogFlags,
     #[command(flatten)]
     admin: AdminFlags,
     #[command(flatten)]
@@ -149,6 +152,10 @@ impl Configuration {
         Settings { relaying, control, admin, ..Settings::default() }
     }
 
+    pub(super) fn access_log(&self) -> &AccessLogFlags {
+        &self.process.flags.access_log
+    }
+
     pub(super) fn log(&self) -> (LevelFilter, Format) {
         (self.process.log, self.process.log_format)
     }
@@ -263,9 +270,10 @@ fn vet(
     let found = found.map_err(|error| in_one_line(&error))?;
     if is_switch(flag) {
         *value = found.get_flag(flag.get_id().as_str()).to_string();
-    } else if flag
-        .get_value_names()
-        .is_some_and(|names| names == ["FILE"] || names == ["PATH"] && key == "control")
+    } else if value != "-"
+        && flag
+            .get_value_names()
+            .is_some_and(|names| names == ["FILE"] || names == ["PATH"] && key == "control")
     {
         *value = folder.join(&value).display().to_string();
     }

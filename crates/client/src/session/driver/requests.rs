@@ -63,7 +63,10 @@ impl Driver {
             }
             Permit::Denied | Permit::Later => return,
         };
-        let first_tries = self.calls.send(most, *max_payload, now, |frame| link.queue(frame));
+        let first_tries = self.calls.send(most, *max_payload, now, |frame| {
+            self.placer.metrics().count(&frame);
+            link.queue(frame)
+        });
         self.budget.lock().earn(first_tries, now.into());
     }
 }

@@ -43,7 +43,7 @@ impl Channel {
     }
 
     /// If this fails or is cancelled, the other side never gets the message, and nothing more may be sent.
-    pub(super) async fn send(
+    pub(in crate::agent) async fn send(
         &self,
         message: &Message,
         mut descriptors: &[BorrowedFd<'_>],
@@ -66,7 +66,7 @@ impl Channel {
     }
 
     /// If this fails or is cancelled, nothing more may be received.
-    pub(super) async fn receive(&self) -> Result<(Message, Vec<OwnedFd>), HandoverError> {
+    pub(in crate::agent) async fn receive(&self) -> Result<(Message, Vec<OwnedFd>), HandoverError> {
         let (mut header, mut descriptors) = ([0; 8], Vec::new());
         self.read_exact(&mut header, &mut descriptors).await?;
         let [a, b, c, d, e, f, g, h] = header;
@@ -123,14 +123,14 @@ impl Channel {
     }
 }
 
-pub(super) async fn within<T>(
+pub(in crate::agent) async fn within<T>(
     limit: Duration,
     step: impl Future<Output = Result<T, HandoverError>>,
 ) -> Result<T, HandoverError> {
     timeout(limit, step).await.unwrap_or(Err(HandoverError::Late(limit)))
 }
 
-pub(super) fn unexpected() -> HandoverError {
+pub(in crate::agent) fn unexpected() -> HandoverError {
     HandoverError::Malformed("a message out of turn".into())
 }
 

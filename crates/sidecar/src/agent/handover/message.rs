@@ -1,14 +1,16 @@
-//! What a predecessor and a successor say to each other.
+//! What a predecessor and a successor say to each other, and what `zklb connections` asks.
 //!
 //! Every later release must read this. A field may be added with a default, and none may be renamed; anything else
 //! takes a new [`VERSION`].
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use zklb_server::Identity;
 
 use crate::agent::name::RoleName;
+use crate::relay::history::LiveConnection;
 use crate::relay::saved::SavedStream;
 
 pub(in crate::agent) const VERSION: u32 = 1;
@@ -62,6 +64,18 @@ pub(in crate::agent) enum Message {
     /// The successor's role is stopping, and so must what is left of the predecessor's.
     Stopping {
         role: usize,
+    },
+
+    /// From an operator, in place of a request to take over.
+    ListConnections,
+    /// The same, to reset a client's streams in one service or in any.
+    CloseConnection {
+        client: SocketAddr,
+        service: Option<String>,
+    },
+    /// Some of the streams that were listed or closed. [`Self::End`] follows the last.
+    Connections {
+        connections: Vec<LiveConnection>,
     },
 }
 

@@ -27,6 +27,20 @@ const LAST_PAUSE: Duration = Duration::from_millis(200);
 /// After this long, those that are left are worth a line in the log.
 const LINGERS_AFTER: Duration = Duration::from_secs(1);
 
+/// A connection to the control socket, with what it has said first.
+#[derive(Debug)]
+pub(in crate::agent) struct Request {
+    pub(in crate::agent) channel: Channel,
+    pub(in crate::agent) first: Result<Message, HandoverError>,
+}
+
+impl Request {
+    pub(in crate::agent) async fn read(channel: Channel) -> Self {
+        let first = within(STEP_WITHIN, channel.receive()).await.map(|(message, _)| message);
+        Self { channel, first }
+    }
+}
+
 pub(in crate::agent) struct HandedOver {
     pub(in crate::agent) roles: usize,
     pub(in crate::agent) streams: usize,
@@ -37,11 +51,11 @@ pub(in crate::agent) struct HandedOver {
 /// Offers `roles` and the process's own `sockets`. Roles that the successor has no place for are stopped.
 /// If this fails or is cancelled, all go on as they were.
 pub(in crate::agent) async fn hand_over(
-    channel: Channel,
+    Request { channel, first }: Request,
     roles: &[Arc<Role>],
     sockets: Vec<(SocketUse, BorrowedFd<'_>)>,
 ) -> Result<HandedOver, HandoverError> {
-    within(STEP_WITHIN, offer(&channel, roles, sockets)).await?;
+    within(STEP_WITHIN, offer(&channel, first, roles, sockets)).await?;
     let (Message::Ready { roles: wanted }, _) =
         within(3 * PREPARE_WITHIN, channel.receive()).await?
     else {
@@ -82,11 +96,12 @@ pub(in crate::agent) async fn hand_over(
 
 async fn offer(
     channel: &Channel,
+    first: Result<Message, HandoverError>,
     roles: &[Arc<Role>],
     own: Vec<(SocketUse, BorrowedFd<'_>)>,
 ) -> Result<(), HandoverError> {
-    match channel.receive().await {
-        Ok((Message::TakeOver { version: VERSION.. }, _)) => {}
+    match first {
+        Ok(Message::TakeOver { version: VERSION.. }) => {}
         Ok(_) | Err(HandoverError::Malformed(_)) => {
             let reason =
                 format!("it takes only a request to take over, in version {VERSION} or later");

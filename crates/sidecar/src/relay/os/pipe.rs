@@ -64,13 +64,14 @@ impl Pipe {
         bytes
     }
 
-    pub(crate) fn drain(&mut self, to: &TcpStream) -> io::Result<()> {
-        let Some((outlet, _)) = &self.ends else { return Ok(()) };
+    pub(crate) fn drain(&mut self, to: &TcpStream) -> io::Result<usize> {
+        let Some((outlet, _)) = &self.ends else { return Ok(0) };
         // A splice that meets a reset half way swallows it, and leaves the error of an orderly close.
         let as_reset = |errno| if errno == Errno::PIPE { Errno::CONNRESET } else { errno };
-        self.len -=
+        let written =
             splice(outlet, None, to, None, self.len, SpliceFlags::NONBLOCK).map_err(as_reset)?;
-        Ok(())
+        self.len -= written;
+        Ok(written)
     }
 }
 

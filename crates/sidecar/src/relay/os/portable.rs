@@ -43,7 +43,7 @@ impl Pipe {
         match *self {}
     }
 
-    pub(crate) fn drain(&mut self, _: &TcpStream) -> io::Result<()> {
+    pub(crate) fn drain(&mut self, _: &TcpStream) -> io::Result<usize> {
         match *self {}
     }
 }

@@ -1,0 +1,148 @@
+//! `zklb connections`.
+
+use std::cmp::Reverse;
+use std::io::{ErrorKind, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use bytesize::ByteSize;
+use serde::Serialize;
+use tabwriter::TabWriter;
+use zklb_registry::{Address, Host, ParseError};
+use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
+use zklb_zk::net::canonical;
+
+use crate::flags::time;
+use crate::process::access_log::timestamp;
+use crate::process::terminal::{json_line, plural, say, tame};
+
+// The filters have no variables, since one that is set for other commands would hide connections unnoticed.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Run it as the user of that process. The oldest connections come first.")]
+pub(crate) struct Flags {
+    /// The control socket of a listener, a forwarder or an agent
+    #[arg(long, env = "ZKLB_CONTROL", value_name = "PATH")]
+    control: PathBuf,
+
+    /// Only those of this service
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
+
+    /// Only those from this client
+    #[arg(long, value_name = "IP[:PORT]", value_parser = client)]
+    client: Option<Endpoint>,
+
+    /// Only those to this server or program, as the list shows it
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = endpoint)]
+    server: Option<Endpoint>,
+
+    /// Only those on which nothing has passed for this long
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    idle: Option<Duration>,
+
+    /// Print a line of JSON for each
+    #[arg(long)]
+    json: bool,
+
+    /// Reset the connection from this client, as the list shows it
+    #[arg(long, value_name = "IP:PORT", value_parser = one_client, conflicts_with_all = ["client", "server", "idle"])]
+    close: Option<SocketAddr>,
+}
+
+/// With no port it stands for any.
+#[derive(Clone, Debug)]
+struct Endpoint(Host, Option<u16>);
+
+fn endpoint(text: &str) -> Result<Endpoint, ParseError> {
+    zklb_zk::host_and_port(text).map(|(host, port)| Endpoint(host, port))
+}
+
+fn client(text: &str) -> anyhow::Result<Endpoint> {
+    let client = endpoint(text).ok().filter(|Endpoint(host, _)| host.ip().is_some());
+    client.context("write an IP address, with or without a port")
+}
+
+fn one_client(text: &str) -> anyhow::Result<SocketAddr> {
+    text.trim()
+        .parse()
+        .map(canonical)
+        .map_err(|_| anyhow!("write an IP address and a port, as the list shows them"))
+}
+
+impl Endpoint {
+    fn covers(&self, address: &str) -> bool {
+        let Self(host, port) = self;
+        address
+            .parse()
+            .is_ok_and(|it: Address| it.host() == host && port.is_none_or(|port| port == it.port()))
+    }
+}
+
+impl Flags {
+    fn selects(&self, connection: &LiveConnection) -> bool {
+        self.service.as_ref().is_none_or(|service| *service == connection.service)
+            && self.client.as_ref().is_none_or(|it| it.covers(&connection.client.to_string()))
+            && self.server.as_ref().is_none_or(|it| it.covers(&connection.server))
+            && self.idle.is_none_or(|idle| Duration::from_millis(connection.idle_ms) >= idle)
+    }
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    started: String,
+    #[serde(flatten)]
+    connection: &'a LiveConnection,
+}
+
+pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    let close =
+        flags.close.map(|client| Inspection::Close { client, service: flags.service.clone() });
+    let mut found =
+        inspect(&flags.control, close.unwrap_or(Inspection::List)).await.map_err(explain)?;
+    found.retain(|connection| flags.selects(connection));
+    found.sort_by_key(|connection| (Reverse(connection.duration_ms), connection.client));
+    if let Some(client) = flags.close {
+        ensure!(!found.is_empty(), "there is no connection from {client}");
+    }
+    if flags.json {
+        for connection in &found {
+            let started = timestamp(Duration::from_millis(connection.duration_ms)).to_string();
+            say(json_line(&Line { started, connection })?)?;
+        }
+        return Ok(());
+    }
+    let done = if flags.close.is_some() { "closed " } else { "" };
+    Ok(say(format_args!("{}{done}{}", table(&found)?, plural(found.len() as u64, "connection")))?)
+}
+
+fn explain(error: AgentError) -> anyhow::Error {
+    let AgentError::Control { path, cause } = &error else { return error.into() };
+    let path = path.display();
+    match cause.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            anyhow!(
+                "no process answers at {path}; one must run with that --control, and not be stopping"
+            )
+        }
+        ErrorKind::PermissionDenied => anyhow!("{error}; run this as the user of that process"),
+        _ => error.into(),
+    }
+}
+
+fn table(connections: &[LiveConnection]) -> anyhow::Result<String> {
+    let mut text = TabWriter::new(Vec::new());
+    if !connections.is_empty() {
+        writeln!(text, "SERVICE\tCLIENT\tSERVER\tAGE\tIDLE\tIN\tOUT")?;
+    }
+    for it @ LiveConnection { client, .. } in connections {
+        let [service, server] = [&it.service, &it.server].map(|text| tame(text.as_bytes(), &[]));
+        let service = if service.is_empty() { "-" } else { &service };
+        let [age, idle] = [it.duration_ms, it.idle_ms]
+            .map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)));
+        let [bytes_in, bytes_out] = [it.bytes_in, it.bytes_out].map(ByteSize);
+        writeln!(text, "{service}\t{client}\t{server}\t{age}\t{idle}\t{bytes_in}\t{bytes_out}")?;
+    }
+    Ok(String::from_utf8(text.into_inner()?)?)
+}

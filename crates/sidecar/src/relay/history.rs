@@ -1,0 +1,91 @@
+//! What has happened on a stream so far, for the access log and for the list of connections.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use zklb_log::access::{Arrival, Connection, Peer, Volume};
+
+#[derive(Clone, Copy)]
+pub(crate) struct History {
+    pub(crate) arrival: Arrival,
+    pub(crate) volume: Volume,
+    /// When bytes last passed.
+    pub(crate) active_at: Instant,
+    /// The peer whose output ended first.
+    pub(crate) first_to_close: Option<Peer>,
+}
+
+/// A [`History`] in the hand-over format. Its times are milliseconds of the wall clock, which processes share.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct SavedHistory {
+    client: SocketAddr,
+    started: u64,
+    active: u64,
+    bytes_in: u64,
+    bytes_out: u64,
+}
+
+/// An open stream, as an operator is shown it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct LiveConnection {
+    pub duration_ms: u64,
+    /// Since bytes last passed.
+    pub idle_ms: u64,
+    pub service: String,
+    pub client: SocketAddr,
+    pub server: String,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+}
+
+impl History {
+    pub(crate) fn new(arrival: Arrival) -> Self {
+        Self { arrival, volume: Volume::default(), active_at: arrival.at, first_to_close: None }
+    }
+
+    pub(crate) fn save(&self) -> SavedHistory {
+        let (now, wall) = (Instant::now(), wall_clock());
+        let [started, active] = [self.arrival.at, self.active_at]
+            .map(|at| wall.saturating_sub(now - at).as_secs_f64() * 1e3)
+            .map(|milliseconds| milliseconds.round() as u64);
+        let Volume { bytes_in, bytes_out } = self.volume;
+        SavedHistory { client: self.arrival.client, started, active, bytes_in, bytes_out }
+    }
+
+    /// With nothing `saved`, the stream begins now, and its client is its `peer`.
+    pub(crate) fn restore(
+        saved: Option<SavedHistory>,
+        peer: impl FnOnce() -> Option<SocketAddr>,
+    ) -> Self {
+        let Some(SavedHistory { client, started, active, bytes_in, bytes_out }) = saved else {
+            return Self::new(Arrival::now(peer().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())));
+        };
+        let (now, wall) = (Instant::now(), wall_clock());
+        let [at, active_at] = [started, active].map(|at| {
+            now.checked_sub(wall.saturating_sub(Duration::from_millis(at))).unwrap_or(now)
+        });
+        let volume = Volume { bytes_in, bytes_out };
+        Self { volume, active_at, ..Self::new(Arrival { client, at }) }
+    }
+}
+
+fn wall_clock() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+impl LiveConnection {
+    pub(crate) fn new(connection: &Connection<'_>, active_at: Instant) -> Self {
+        let Connection { service, arrival, server, volume, .. } = connection;
+        Self {
+            duration_ms: arrival.at.elapsed().as_millis() as u64,
+            idle_ms: active_at.elapsed().as_millis() as u64,
+            service: (*service).into(),
+            client: arrival.client,
+            server: server.map(ToString::to_string).unwrap_or_default(),
+            bytes_in: volume.bytes_in,
+            bytes_out: volume.bytes_out,
+        }
+    }
+}
