@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::time::{sleep, timeout};
 use zklb_election::Election;
 use zklb_localzk::free_port;
@@ -34,7 +35,19 @@ async fn acquire(locks: &Locks, recipe: &str, path: &str) -> Result<Box<dyn Send
     })
 }
 
-async fn exclude_each_other(peer: &mut Process, locks: &Locks) {
+/// `zklb locks` tells the holder from the waiter, whichever recipe they use.
+async fn shows_the_peer_ahead_of_us(cluster: &Cluster, locks: &Locks, path: &str) {
+    let is_ours = |it: &Value| it["id"] == locks.id() || it["id"] == "ours";
+    eventually_eq(path, [vec![false], vec![true]], async || {
+        let shown = cluster.zklb(&format!("locks {path} --json")).await.unwrap();
+        let shown: Value = shown.parse().unwrap();
+        ["holders", "waiters"]
+            .map(|key| Vec::from_iter(shown[key].as_array().unwrap().iter().map(is_ours)))
+    })
+    .await;
+}
+
+async fn exclude_each_other(cluster: &Cluster, peer: &mut Process, locks: &Locks) {
     let pairs = [
         ("mutex", "mutex"),
         ("write", "write"),
@@ -51,6 +64,10 @@ async fn exclude_each_other(peer: &mut Process, locks: &Locks) {
         eventually("the peer to hold first", async || holds(peer) == 1).await;
         let mut waiting = Box::pin(acquire(locks, ours, &path));
         assert!(timeout(WHILE, &mut waiting).await.is_err(), "{path}: we did not wait");
+        tokio::select! {
+            _ = &mut waiting => panic!("{path}: we did not wait"),
+            () = shows_the_peer_ahead_of_us(cluster, locks, &path) => {}
+        }
         peer.write("release\n");
         let held = in_time("our turn", waiting).await.unwrap();
 
@@ -82,7 +99,7 @@ async fn is_reported(peer: &mut Process, locks: &Locks, pairs: &[(&str, &str)]) 
 async fn every_recipe_excludes_curators_and_other_namings_are_errors() {
     let cluster = Cluster::start(3).await;
     let (mut curator, locks) = (curator(&cluster), cluster.locks());
-    exclude_each_other(&mut curator, &locks).await;
+    exclude_each_other(&cluster, &mut curator, &locks).await;
     is_reported(&mut curator, &locks, &[("write", "mutex"), ("mutex", "read"), ("mutex", "lead")])
         .await;
     let as_kazoo = locks.with_naming(Naming::Kazoo);
@@ -93,7 +110,7 @@ async fn every_recipe_excludes_curators_and_other_namings_are_errors() {
 async fn every_recipe_excludes_kazoos_and_other_namings_are_errors() {
     let cluster = Cluster::start(3).await;
     let (mut kazoo, locks) = (kazoo(&cluster), cluster.locks());
-    exclude_each_other(&mut kazoo, &locks.clone().with_naming(Naming::Kazoo)).await;
+    exclude_each_other(&cluster, &mut kazoo, &locks.clone().with_naming(Naming::Kazoo)).await;
     is_reported(
         &mut kazoo,
         &locks,

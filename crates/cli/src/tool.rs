@@ -9,6 +9,7 @@ mod demo;
 mod drain;
 mod elect;
 mod lock;
+mod locks;
 mod protect;
 mod status;
 mod target;
@@ -48,6 +49,8 @@ enum Command {
     Protect(protect::Flags),
     /// Runs a command while holding a distributed lock
     Lock(lock::Flags),
+    /// Shows who holds a lock, a semaphore or an election, and who waits
+    Locks(locks::Flags),
     /// Runs a command while being the elected leader, or prints each leader
     Elect(elect::Flags),
     /// Prints a script for tab completion
@@ -72,6 +75,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Config(command) => config::run(command).await,
         Command::Protect(flags) => protect::run(flags).await,
         Command::Lock(flags) => lock::run(flags).await,
+        Command::Locks(flags) => locks::run(flags).await,
         Command::Elect(flags) => elect::run(flags).await,
         Command::Completions(flags) => completions::run(flags),
         Command::Exec(exec) => Err(exec.exec()),

@@ -31,4 +31,5 @@ pub use observer::{Candidate, Leaders, Observer};
 pub use zklb_lock::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zklb_lock::{
     Config, ConnectString, Credentials, Error, Grants, Guard, Locks, Naming, ParseError,
+    Participant,
 };

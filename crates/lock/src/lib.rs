@@ -26,11 +26,15 @@
 mod error;
 mod guard;
 mod handoff;
+// For `zklb locks` and `zklb lock`.
+#[doc(hidden)]
+pub mod inspect;
 mod locks;
 mod mutex;
 mod name;
-// For `zklb-election`, whose candidates stand in the same queue.
+mod participant;
 mod position;
+// For `zklb-election`, whose candidates stand in the same queue.
 #[doc(hidden)]
 pub mod queue;
 mod semaphore;
@@ -42,6 +46,7 @@ pub use guard::Guard;
 pub use locks::Locks;
 pub use mutex::{Mutex, RwLock};
 pub use name::Naming;
+pub use participant::Participant;
 pub use semaphore::Semaphore;
 #[cfg(feature = "tls")]
 pub use zklb_zk::{ClientTls, ClientTlsBuilder, TlsError};

@@ -2,9 +2,13 @@
 
 use uuid::Uuid;
 use zklb_zk::sys::unique_id;
+use zklb_zk::{NodePath, ParseError};
 
 /// "zklb" in hexadecimal. Our unique ids begin with it, so that we know each other's nodes.
 const SIGNATURE: u32 = 0x7a6b_6c62;
+
+/// The gate and the permits, below the path of a semaphore with Curator's naming.
+pub(crate) const CURATOR_FOLDERS: [&str; 2] = ["locks", "leases"];
 
 /// Whose node names to use. Curator and kazoo do not wait for each other, so no name suits both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,8 +92,28 @@ impl<'a> Contender<'a> {
     }
 
     pub(crate) fn is_zklb(&self) -> bool {
-        self.name.trim_start_matches("_c_").starts_with(&format!("{SIGNATURE:x}"))
+        is_zklb(self.name)
     }
+}
+
+pub(crate) fn is_zklb(name: &str) -> bool {
+    name.trim_start_matches("_c_").starts_with(&format!("{SIGNATURE:x}"))
+}
+
+/// The contenders among `children`, first in line first.
+pub(crate) fn line(children: &[String]) -> Vec<Contender<'_>> {
+    let mut contenders = Vec::from_iter(children.iter().filter_map(|name| Contender::parse(name)));
+    contenders.sort_by_key(|contender| contender.sequence);
+    contenders
+}
+
+/// The gate of the semaphore at `path`, with kazoo's naming. Its permits are the children of `path`.
+pub(crate) fn kazoo_gate(path: &NodePath) -> Result<NodePath, ParseError> {
+    format!("{path}-__lock__").parse()
+}
+
+pub(crate) fn is_kazoo_permit(name: &str) -> bool {
+    name.get(..32).is_some_and(|id| Uuid::try_parse(id).is_ok())
 }
 
 #[cfg(test)]

@@ -28,9 +28,17 @@ pub(crate) fn turn<'a>(
     if let Some(stranger) = contenders().find(|other| !keeps_order_with(other, &us)) {
         return Err(other_naming(path, stranger.name, stranger.recipe, us.recipe));
     }
-    let ahead =
-        contenders().filter(|other| other.sequence < us.sequence && !(other.shares && us.shares));
+    let ahead = contenders().filter(|other| blocks(other, &us));
     Ok(ahead.max_by_key(|other| other.sequence).map_or(Position::Ours, Position::Behind))
+}
+
+/// Whether `contender` waits for nobody in `queue`. Each recipe at a path has a front of its own.
+pub(crate) fn is_at_front(contender: &Contender<'_>, queue: &[Contender<'_>]) -> bool {
+    !queue.iter().any(|other| blocks(other, contender) && keeps_order_with(other, contender))
+}
+
+fn blocks(other: &Contender<'_>, us: &Contender<'_>) -> bool {
+    other.sequence < us.sequence && !(other.shares && us.shares)
 }
 
 /// Our own contenders of one naming keep order across its recipes, so that a mutex excludes readers.

@@ -13,8 +13,9 @@ use zklb_zk::{NodePath, ZooKeeper, children};
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::handoff;
+use crate::inspect::participants;
 use crate::locks::Locks;
-use crate::name::{Contender, Kind};
+use crate::name::{Contender, Kind, line};
 use crate::position::{Position, turn};
 use crate::ticket::{QueueFolder, Ticket};
 
@@ -56,6 +57,18 @@ impl Queue {
         patience: Option<Duration>,
     ) -> Result<Option<Guard>, Error> {
         self.acquire(Kind::Leadership, value, patience).await
+    }
+
+    /// What a wait with a timeout has given, or else the error that names the holders. ZooKeeper gets a sixth of a
+    /// session timeout to tell those.
+    pub async fn or_timed_out<T>(&self, outcome: Option<T>) -> Result<T, Error> {
+        if let Some(held) = outcome {
+            return Ok(held);
+        }
+        let (zk, path) = (self.zookeeper(), &self.folder.top);
+        let found = timeout(zk.session_timeout() / 6, participants(zk, path, 0)).await;
+        let holders = found.ok().and_then(Result::ok).unwrap_or_default().holders;
+        Err(Error::TimedOut { path: path.to_string(), holders })
     }
 
     /// Waits for others for at most `patience`, or with `None` for as long as it takes.
@@ -167,10 +180,7 @@ pub fn resolve(zk: &ZooKeeper, path: &str) -> Result<NodePath, Error> {
 
 /// The names among `children` that contend, first in line first.
 pub fn in_order(children: &[String]) -> Vec<&str> {
-    let mut contenders: Vec<_> =
-        children.iter().filter_map(|name| Contender::parse(name)).collect();
-    contenders.sort_by_key(|contender| contender.sequence);
-    contenders.iter().map(|contender| contender.name).collect()
+    line(children).iter().map(|contender| contender.name).collect()
 }
 
 /// Bounds the waits for ZooKeeper, as opposed to those for other contenders.

@@ -13,11 +13,9 @@ use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::mutex::granted;
-use crate::name::{Kind, Naming};
+use crate::name::{CURATOR_FOLDERS, Kind, Naming, is_kazoo_permit, kazoo_gate};
 use crate::queue::{Queue, run_out, while_reachable};
 use crate::ticket::QueueFolder;
-
-const CURATOR_FOLDERS: [&str; 2] = ["locks", "leases"];
 
 /// At most a set number of holders, admitted in order of arrival. It waits and fails as a
 /// [`Mutex`](crate::Mutex) does.
@@ -46,7 +44,7 @@ impl Semaphore {
         let top = folder.top;
         let [gate, holders] = match locks.naming {
             Naming::Curator => CURATOR_FOLDERS.map(|name| top.child(name)),
-            Naming::Kazoo => [format!("{top}-__lock__").parse(), Ok(top.clone())],
+            Naming::Kazoo => [kazoo_gate(&top), Ok(top.clone())],
         };
         let queue = |path| Queue::in_folder(&locks, QueueFolder { path, top: top.clone() });
         Ok(Self { gate: queue(gate?), holders: queue(holders?), permits })
@@ -65,6 +63,11 @@ impl Semaphore {
     /// Waits at most `timeout` for a permit.
     pub async fn acquire_timeout(&self, timeout: Duration) -> Result<Option<Guard>, Error> {
         self.wait(Some(timeout)).await
+    }
+
+    /// The same, but running out of time is [`Error::TimedOut`], which names the holders.
+    pub async fn acquire_within(&self, timeout: Duration) -> Result<Guard, Error> {
+        self.gate.or_timed_out(self.acquire_timeout(timeout).await?).await
     }
 
     async fn wait(&self, patience: Option<Duration>) -> Result<Option<Guard>, Error> {
@@ -187,11 +190,11 @@ impl Semaphore {
     async fn check_layout(&self) -> Result<(), Error> {
         let top = &self.gate.folder.top;
         let is_curators = |name: &str| CURATOR_FOLDERS.contains(&name);
-        let is_kazoos =
-            |name: &str| name.get(..32).is_some_and(|id| uuid::Uuid::try_parse(id).is_ok());
         let (is_foreign, theirs, advice): (&(dyn Fn(&str) -> bool + Sync), _, _) =
             match self.gate.locks.naming {
-                Naming::Curator => (&is_kazoos, "kazoo", "use kazoo's naming, or another path"),
+                Naming::Curator => {
+                    (&is_kazoo_permit, "kazoo", "use kazoo's naming, or another path")
+                }
                 Naming::Kazoo => {
                     (&is_curators, "Curator's semaphore", "use Curator's naming, or another path")
                 }

@@ -1,6 +1,7 @@
 //! What each server publishes of itself, and how it is written and read.
 
 pub(crate) mod folder;
+mod foreign;
 pub(crate) mod listener;
 mod node;
 pub(crate) mod record;

@@ -175,6 +175,13 @@ impl ServiceFlags {
 }
 
 fn name(text: &str) -> anyhow::Result<String> {
+    if let Some((folder, name)) = text.trim().trim_end_matches('/').rsplit_once('/') {
+        let folder = folder.parse::<NodePath>()?;
+        bail!(
+            "a path cannot be the name; write --registry-path {:?} --service {name:?}",
+            folder.as_str()
+        );
+    }
     NodePath::default().child(text.trim())?;
     Ok(text.into())
 }

@@ -26,6 +26,11 @@ pub(crate) fn tame(bytes: &[u8], allowed: &[char]) -> String {
     String::from_utf8_lossy(bytes).chars().map(spell).collect()
 }
 
+/// The first `limit` characters of text from ZooKeeper, tamed.
+pub(crate) fn shown(text: &str, limit: usize) -> String {
+    tame(String::from_iter(text.chars().take(limit)).as_bytes(), &[])
+}
+
 /// One line of JSON that is safe on a terminal too, though JSON itself lets some controls through.
 pub(crate) fn json_line(value: &impl Serialize) -> serde_json::Result<String> {
     let spell = |c: char| if steers(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };

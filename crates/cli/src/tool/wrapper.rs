@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
+use zklb_lock::inspect::held_by;
 use zklb_lock::{Error, Guard, Locks, Naming};
 use zklb_log::warn;
 
@@ -78,18 +79,22 @@ impl ContenderFlags {
 pub(crate) async fn run<Hold>(
     locks: &Locks,
     what: &str,
-    acquire: impl Future<Output = Result<Option<Hold>, Error>>,
+    acquire: impl Future<Output = Result<Hold, Error>>,
     guard: impl Fn(&Hold) -> &Guard,
     command: &[OsString],
 ) -> anyhow::Result<()> {
     let mut signals = Signals::catch().context(FAILED)?;
     let outcome = async {
         let hold = tokio::select! {
-            hold = acquire => hold?,
+            hold = acquire => hold,
             signal = signals.fatal() => return Ok(Status(128 + signal.as_raw() as u8)),
         };
-        let hold =
-            hold.ok_or_else(|| anyhow!("timed out waiting for {what}").context(TIMED_OUT))?;
+        let hold = hold.map_err(|error| match error {
+            Error::TimedOut { holders, .. } => {
+                anyhow!("timed out waiting for {what}{}", held_by(&holders)).context(TIMED_OUT)
+            }
+            error => error.into(),
+        })?;
         let status = supervise(command, guard(&hold), &mut signals).await?;
         status.ok_or_else(|| anyhow!("lost {what}, so the command was stopped").context(LOST))
     };

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use zklb_balance::Count;
 use zklb_zk::{Address, ParseError, sys};
 
+use crate::records::foreign;
 use crate::settings::value::MAX_WEIGHT;
 use crate::text::loggable;
 
@@ -103,6 +104,12 @@ pub enum RecordError {
     /// It starts as JSON, but is not a service instance.
     #[error("{}", loggable(&.0.to_string()))]
     Json(#[from] serde_json::Error),
+    /// It has none of the fields in which a known registry names a host.
+    #[error("it names no host in a form that zklb knows")]
+    NoHost,
+    /// It has no port that can be dialled.
+    #[error("it has no port from 1 to 65535")]
+    NoPort,
     /// Its address is not one.
     #[error(transparent)]
     Address(#[from] ParseError),
@@ -118,7 +125,9 @@ pub enum RecordError {
 #[derive(Deserialize)]
 struct Instance {
     address: String,
-    port: NonZeroU16,
+    port: Option<NonZeroU16>,
+    #[serde(default, rename = "sslPort")]
+    ssl_port: Value,
     enabled: Option<bool>,
     #[serde(default)]
     payload: Value,
@@ -219,14 +228,14 @@ impl Record {
         }
     }
 
-    /// Reads our records, Curator's, and bare `host:port` text.
+    /// Reads our records, Curator's, those of Finagle, Aurora, Nerve and Kafka, and bare `host:port` text.
     pub fn decode(data: &[u8], limit: usize) -> Result<Self, RecordError> {
         if data.len() > limit {
             return Err(RecordError::TooLarge { size: data.len(), limit });
         }
         let record = match String::from_utf8_lossy(data).trim_start_matches('\u{feff}').trim() {
             "" => return Err(RecordError::Empty),
-            json if json.starts_with('{') => Self::from_instance(serde_json::from_str(json)?)?,
+            json if json.starts_with('{') => Self::from_json(json)?,
             text => Self::new(text.parse()?, Protocol::Tcp),
         };
         match record {
@@ -238,13 +247,27 @@ impl Record {
         }
     }
 
-    fn from_instance(instance: Instance) -> Result<Self, ParseError> {
-        let address = Address::new(instance.address.parse()?, instance.port.get());
+    fn from_json(text: &str) -> Result<Self, RecordError> {
+        // Ours are read far the most often, so they are tried first.
+        match serde_json::from_str(text) {
+            Ok(instance) => Self::from_instance(instance),
+            Err(error) => match serde_json::from_str::<Value>(text)? {
+                json if json["address"].is_null() => foreign::decode(&json),
+                _ => Err(error.into()),
+            },
+        }
+    }
+
+    fn from_instance(instance: Instance) -> Result<Self, RecordError> {
+        let port =
+            instance.port.map_or_else(|| foreign::port(&instance.ssl_port), |it| Ok(it.get()));
+        let address = Address::new(instance.address.parse()?, port?);
         let mut record = Self::from_parts(address, instance.zklb.unwrap_or_default());
-        // Spring Cloud Zookeeper leaves `enabled` alone and keeps its own status.
-        let spring = instance.payload["metadata"]["instance_status"].as_str();
-        if instance.enabled == Some(false) || spring.is_some_and(|s| !s.eq_ignore_ascii_case("up"))
-        {
+        record.tls |= instance.port.is_none();
+        // Spring Cloud Zookeeper leaves `enabled` alone and keeps its own status, which is up if it is blank.
+        let spring = instance.payload["metadata"]["instance_status"].as_str().unwrap_or_default();
+        let is_up = spring.trim().is_empty() || spring.eq_ignore_ascii_case("up");
+        if instance.enabled == Some(false) || !is_up {
             record.state = State::Draining;
         }
         record.last_resort &= record.state == State::Draining;

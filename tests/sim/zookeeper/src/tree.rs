@@ -102,6 +102,7 @@ impl Tree {
                     czxid: zxid,
                     mzxid: zxid,
                     pzxid: zxid,
+                    ctime: mtime,
                     mtime,
                     version: 0,
                     ephemeral_owner,

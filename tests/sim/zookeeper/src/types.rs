@@ -54,6 +54,7 @@ pub struct Stat {
     pub czxid: i64,
     pub mzxid: i64,
     pub pzxid: i64,
+    pub ctime: i64,
     pub mtime: i64,
     pub version: i32,
     pub ephemeral_owner: i64,

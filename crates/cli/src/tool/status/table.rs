@@ -7,7 +7,7 @@ use tabwriter::TabWriter;
 use zklb_registry::{Protocol, State};
 use zklb_web::{ListenerStatus, ServerStatus, ServiceStatus};
 
-use crate::process::terminal::{plural, tame};
+use crate::process::terminal::{plural, shown};
 use crate::tool::target::SHORT_ID;
 
 const BAR_WIDTH: f64 = 10.0;
@@ -132,9 +132,4 @@ fn state(server: &ServerStatus, leads: bool) -> String {
         if server.ramp < 100 { format!(", warming {}%", server.ramp) } else { String::new() };
     let tls = if server.tls { ", TLS" } else { "" };
     format!("{state}{ramp}{}{protocol}{tls}", if leads { ", leader" } else { "" })
-}
-
-/// The first `limit` characters of text from ZooKeeper.
-fn shown(text: &str, limit: usize) -> String {
-    tame(String::from_iter(text.chars().take(limit)).as_bytes(), &[])
 }

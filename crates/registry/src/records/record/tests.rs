@@ -26,13 +26,19 @@ fn a_record_survives_its_bytes() {
 }
 
 #[test]
-fn curator_records_and_bare_addresses_are_plain_servers() {
+fn other_registries_records_and_bare_addresses_are_plain_servers() {
     let plain = Record::new("db:5432".parse().unwrap(), Protocol::Tcp);
     for data in [
         "db:5432",
         "\u{feff}db:5432\r\n",
         r#" {"name": "x", "address": "db", "port": 5432, "payload": "any", "later": [1]}"#,
         r#"{"address": "db", "port": 5432, "payload": {"metadata": {"instance_status": "UP"}}}"#,
+        r#"{"address": "db", "port": 5432, "payload": {"metadata": {"instance_status": " "}}}"#,
+        r#"{"address": "db", "port": 5432, "sslPort": 5433}"#,
+        r#"{"host": "db", "port": "5432", "name": "db-1"}"#,
+        r#"{"version": 1, "host": "db", "port": 5432, "jmx_port": -1}"#,
+        r#"{"host": "db", "port": 5432, "endpoints": ["SSL://db:1", "PLAINTEXT://db:5432"]}"#,
+        r#"{"host": null, "port": -1, "endpoints": ["INNER://:1", "SASL_SSL://db:5432"]}"#,
     ] {
         assert_eq!(decode(data).unwrap(), plain, "{data}");
     }
@@ -61,6 +67,13 @@ fn nonsense_is_an_error_that_is_safe_to_log() {
         format!("db:1{}", " ".repeat(1000)),
         r#"{"address": "db", "port": 0}"#.into(),
         r#"{"address": "db", "port": "\u001b"}"#.into(),
+        r#"{"address": "db", "port": null, "sslPort": null}"#.into(),
+        r#"{"serviceEndpoint": {"host": "db", "port": 0}, "status": "ALIVE"}"#.into(),
+        r#"{"serviceEndpoint": {"host": "\u001b", "port": 1}}"#.into(),
+        r#"{"host": null, "port": -1, "endpoints": [7, "\u001b://"]}"#.into(),
+        r#"{"host": "db", "port": 65537}"#.into(),
+        r#"{"host": "db", "port": 1, "weight": 4294967297}"#.into(),
+        r#"{"host": "0.0.0.0", "port": 1}"#.into(),
         ours(r#""connections": -1"#),
         ours(r#""connections": 1.5"#),
         ours(r#""connections": 1e99"#),

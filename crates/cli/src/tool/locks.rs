@@ -1,0 +1,85 @@
+//! `zklb locks`: who holds a lock, and who waits for it.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use serde_json::{Value, json};
+use tabwriter::TabWriter;
+use zklb_lock::Participant;
+use zklb_lock::inspect::{Participants, participants};
+use zklb_lock::queue::{resolve, while_reachable};
+use zklb_zk::{NodePath, ZooKeeper};
+
+use crate::flags::zookeeper::ZooKeeperFlags;
+use crate::process::terminal::{json_line, plural, say, shown};
+
+const MAX_ID: usize = 100;
+/// The most children of an idle path that are named.
+const MAX_OTHERS: usize = 20;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Flags {
+    /// The path of a mutex, read-write lock, semaphore or election, such as /locks/backup
+    path: NodePath,
+
+    /// Print one line of JSON
+    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
+    json: bool,
+
+    #[command(flatten)]
+    zookeeper: ZooKeeperFlags,
+}
+
+pub(crate) async fn run(Flags { path, json, zookeeper }: Flags) -> anyhow::Result<()> {
+    let zk = ZooKeeper::open(zookeeper.config()?);
+    let read = async { participants(&zk, &resolve(&zk, path.as_str())?, usize::MAX).await };
+    let found = while_reachable(&zk, Some(zk.session_timeout()), read).await;
+    zk.close().await;
+    let found = found?;
+    Ok(say(if json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)
+}
+
+fn as_json(path: &NodePath, Participants { holders, waiters, .. }: &Participants) -> Value {
+    let one = |it: &Participant| {
+        let (host, pid) = it.host_and_pid();
+        json!({
+            "id": it.id, "host": host, "pid": pid, "claim": it.claim, "age_ms": it.age.as_millis() as u64,
+            "token": it.token, "session": format!("{:#x}", it.session), "node": it.node,
+        })
+    };
+    let [holders, waiters] = [holders, waiters].map(|all| Value::from_iter(all.iter().map(one)));
+    json!({ "path": path.as_str(), "holders": holders, "waiters": waiters })
+}
+
+fn table(path: &NodePath, found: Participants) -> io::Result<String> {
+    let Participants { holders, waiters, others } = found;
+    if holders.is_empty() && waiters.is_empty() {
+        return Ok(idle(path, others));
+    }
+    let mut text = TabWriter::new(Vec::new());
+    let [holding, waiting] = [&holders, &waiters].map(|all| all.len() as u64);
+    writeln!(text, "{path}: {}, {}", plural(holding, "holder"), plural(waiting, "waiter"))?;
+    writeln!(text, "  STATE\tWHO\tCLAIM\tAGE\tTOKEN\tSESSION")?;
+    for (state, all) in [("holds", holders), ("waits", waiters)] {
+        for Participant { id, claim, age, token, session, .. } in all {
+            let who = if id.is_empty() { "-".into() } else { shown(&id, MAX_ID) };
+            let age = humantime::format_duration(Duration::from_secs(age.as_secs()));
+            writeln!(text, "  {state}\t{who}\t{claim}\t{age}\t{token}\t{session:#x}")?;
+        }
+    }
+    let text = text.into_inner().map_err(|error| error.error().kind())?;
+    Ok(String::from_utf8_lossy(&text).trim_end().into())
+}
+
+/// The path may be the folder of the lock that was meant, so its children are named.
+fn idle(path: &NodePath, mut others: Vec<String>) -> String {
+    let mut text = format!("nobody holds {path}");
+    if !others.is_empty() {
+        others.sort();
+        let named = Vec::from_iter(others.iter().take(MAX_OTHERS).map(|name| shown(name, MAX_ID)));
+        let more = if others.len() > named.len() { ", and more" } else { "" };
+        text += &format!("; below it are {}{more}", named.join(", "));
+    }
+    text
+}

@@ -1,0 +1,93 @@
+//! A holder or a waiter, as its node describes it.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use zklb_zk::zookeeper_client::Stat;
+
+use crate::name::is_zklb;
+
+/// The most characters of an id that a message quotes.
+const MAX_QUOTED: usize = 100;
+/// The most holders that a message names.
+const MAX_NAMED: usize = 3;
+
+/// One who holds a lock or waits for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Participant {
+    /// Its node's data: by default `hostname:pid` for ours, an IP address for Curator's locks, and nothing for kazoo's.
+    /// Anyone may have written it, so escape it before printing.
+    pub id: String,
+    /// The time since it joined the queue, by ZooKeeper's clock and ours. For a holder this includes its wait.
+    pub age: Duration,
+    /// Its ZooKeeper session.
+    pub session: u64,
+    /// The fencing token of its node.
+    pub token: u64,
+    // For `zklb locks`, as is `claim`.
+    #[doc(hidden)]
+    pub node: String,
+    #[doc(hidden)]
+    pub claim: &'static str,
+}
+
+impl Participant {
+    /// `now` is the time since 1970.
+    pub(crate) fn new(
+        node: &str,
+        claim: &'static str,
+        (data, stat): (&[u8], &Stat),
+        now: Duration,
+    ) -> Self {
+        Self {
+            id: String::from_utf8_lossy(data).into(),
+            age: now.saturating_sub(Duration::from_millis(stat.ctime.unsigned_abs())),
+            session: stat.ephemeral_owner as u64,
+            token: stat.czxid as u64,
+            node: node.into(),
+            claim,
+        }
+    }
+
+    /// The host and the process that its id names, if that has a default's form.
+    // For `zklb locks`.
+    #[doc(hidden)]
+    pub fn host_and_pid(&self) -> (Option<&str>, Option<u32>) {
+        if self.id.parse::<IpAddr>().is_ok() {
+            return (Some(&self.id), None);
+        }
+        let parts = self.id.rsplit_once(':').filter(|_| is_zklb(&self.node));
+        match parts.and_then(|(host, number)| Some((host, number.parse().ok()?))) {
+            // A candidate is as likely to stand with `host:port`.
+            Some((host, number)) => (Some(host), Some(number).filter(|_| self.claim != LEADER)),
+            None => (None, None),
+        }
+    }
+}
+
+/// The claim of a candidate in an election.
+pub(crate) const LEADER: &str = "leader";
+
+/// It is safe to print.
+impl fmt::Display for Participant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match String::from_iter(self.id.chars().take(MAX_QUOTED)).as_str() {
+            "" => write!(f, "session {:#x}", self.session)?,
+            id => write!(f, "{id:?}")?,
+        }
+        let age = humantime::format_duration(Duration::from_secs(self.age.as_secs()));
+        write!(f, " (queued {age} ago)")
+    }
+}
+
+/// The end of a sentence about a lock, which is empty if no holder is known.
+pub fn held_by(holders: &[Participant]) -> String {
+    let named = Vec::from_iter(holders.iter().take(MAX_NAMED).map(Participant::to_string));
+    match holders.len() {
+        0 => String::new(),
+        1..=MAX_NAMED => format!(", held by {}", named.join(", ")),
+        all => format!(", held by {} and {} more", named.join(", "), all - MAX_NAMED),
+    }
+}
