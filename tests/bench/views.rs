@@ -24,8 +24,9 @@ pub async fn run() -> Table {
         let address = victim.address().to_string();
         let in_status =
             async || status.stdout().lines().last().is_some_and(|line| line.contains(&address));
-        let on_page =
-            async || page.texts("tbody tr").await.iter().any(|row| row.contains(&address));
+        let on_page = async || {
+            page.texts("tbody tr:not(.missing)").await.iter().any(|row| row.contains(&address))
+        };
         eventually("the newcomer", async || in_status().await && on_page().await).await;
 
         let (_, watcher) =

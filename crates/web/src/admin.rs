@@ -8,6 +8,8 @@ use tokio::net::TcpListener;
 
 use crate::http::{self, Response, respond, say};
 
+pub(crate) const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
 /// Serves `/metrics`, `/healthz` and `/readyz` until it is dropped. `metrics` gives Prometheus's text
 /// format, and an error of `ready` is the body of a 503.
 pub async fn admin<E: Display>(
@@ -16,7 +18,7 @@ pub async fn admin<E: Display>(
     ready: impl Fn() -> Result<(), E> + Send + Sync + 'static,
 ) -> Infallible {
     http::serve(listener, move |uri| match uri.path() {
-        "/metrics" => respond("text/plain; version=0.0.4; charset=utf-8", metrics()),
+        "/metrics" => respond(METRICS_TYPE, metrics()),
         "/healthz" => say(StatusCode::OK, "ok"),
         "/readyz" => readiness(ready()),
         _ => say(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),

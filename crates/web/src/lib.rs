@@ -10,7 +10,6 @@
 
 mod admin;
 mod dashboard;
-mod history;
 mod http;
 mod survey;
 

@@ -40,6 +40,12 @@ pub(crate) fn level(members: impl Iterator<Item = Sampled>, more: f64) -> f64 {
     f64::INFINITY
 }
 
+/// The sessions that each of `members` would have at their level.
+pub fn fair_shares(members: &[Member]) -> impl Iterator<Item = f64> {
+    let level = level(members.iter().map(|member| (*member, 1.0)), 0.0);
+    members.iter().map(move |member| (level * member.count.capacity()).min(member.cap.into()))
+}
+
 /// The standard error of a level that rests on those of `members` which were drawn at random.
 pub(crate) fn sampling_error(members: impl Iterator<Item = Sampled>) -> f64 {
     let drawn = members.filter(|(member, share)| *share > 1.0 && member.has_room());

@@ -1,4 +1,4 @@
-//! `zklb dashboard`: the cluster in a browser.
+//! `zklb dashboard`: the cluster in a browser, and for Prometheus.
 
 use std::net::SocketAddr;
 
@@ -19,7 +19,7 @@ pub(crate) struct Flags {
     #[command(flatten)]
     typed: Typed,
 
-    /// Where to serve the page. It asks for no password: whoever can reach it sees every server
+    /// Where to serve the page, and /metrics and /targets for Prometheus. It asks for no password: whoever can reach it sees every server
     #[arg(long, env = "ZKLB_DASHBOARD_LISTEN", value_name = "ADDR")]
     #[arg(default_value = "127.0.0.1:8080", value_parser = listening_address)]
     listen: SocketAddr,

@@ -1,8 +1,6 @@
 // Sessions per server over time.
 
-const MARGIN = { top: 10, right: 8, bottom: 24, left: 48 };
-// Samples come every second. A longer gap is an outage, and breaks the line.
-const MAX_GAP_MS = 3000;
+const MARGIN = { top: 10, right: 8, bottom: 24, left: 52 };
 
 function shape(kind, attributes, text = "") {
   const element = document.createElementNS("http://www.w3.org/2000/svg", kind);
@@ -18,7 +16,8 @@ function roundStep(least) {
 }
 
 // `lines` is a list of { name, hue, points: [[time, value]] }, and `losses` a list of times.
-function drawChart(svg, { lines, losses, from, to }) {
+// Points further apart than `maxGap` have an outage between them, which breaks the line.
+function drawChart(svg, { lines, losses, from, to, maxGap }) {
   const { width, height } = svg.getBoundingClientRect();
   const [left, right] = [MARGIN.left, width - MARGIN.right];
   const [top, bottom] = [MARGIN.top, height - MARGIN.bottom];
@@ -31,7 +30,7 @@ function drawChart(svg, { lines, losses, from, to }) {
   const shapes = [];
   for (let value = 0; value <= ceiling; value += step) {
     shapes.push(shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }));
-    shapes.push(shape("text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, value));
+    shapes.push(shape("text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, number(value)));
   }
   const tick = 1000 * roundStep((to - from) / 1000 / Math.max((right - left) / 110, 2));
   for (let ago = 0; x(to - ago) > left + 20; ago += tick) {
@@ -43,7 +42,7 @@ function drawChart(svg, { lines, losses, from, to }) {
   }
   for (const { name, hue, points } of lines) {
     const steps = points.map(([time, value], index) => {
-      const joined = index > 0 && time - points[index - 1][0] <= MAX_GAP_MS;
+      const joined = index > 0 && time - points[index - 1][0] <= maxGap;
       return `${joined ? "L" : "M"}${x(time).toFixed(1)} ${y(value).toFixed(1)}`;
     });
     const path = shape("path", { d: steps.join(""), style: `--hue: ${hue}` });

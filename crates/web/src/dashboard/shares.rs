@@ -1,0 +1,29 @@
+//! How far the servers of a service are from level.
+
+use zklb_balance::{Count, Member, fair_shares};
+use zklb_registry::State;
+
+use crate::survey::ServerStatus;
+
+/// The sessions that each would have if all were level. One that drains or has no known count has no share.
+pub(super) fn shares(servers: &[ServerStatus]) -> Vec<Option<f64>> {
+    let has_share = |server: &ServerStatus| server.is_counted && server.state == State::Up;
+    let member =
+        |&ServerStatus { connections, weight, ramp, max_connections, .. }: &ServerStatus| {
+            let count = Count { connections, weight, ramp, ..Count::default() };
+            Member { id: 0, count, cap: max_connections.unwrap_or(u32::MAX) }
+        };
+    let members = Vec::from_iter(servers.iter().filter(|server| has_share(server)).map(member));
+    let mut shares = fair_shares(&members);
+    servers.iter().map(|server| has_share(server).then(|| shares.next())?).collect()
+}
+
+/// The largest gap between a server's count and its share, as a fraction of that share. The first session of a
+/// gap is not counted, because sessions are whole.
+pub(super) fn imbalance(servers: &[ServerStatus], shares: &[Option<f64>]) -> Option<f64> {
+    let gap = |(server, share): (&ServerStatus, &Option<f64>)| {
+        let gap = (f64::from(server.connections) - (*share)?).abs();
+        Some((gap - 1.0).max(0.0) / (*share)?.max(1.0))
+    };
+    servers.iter().zip(shares).filter_map(gap).reduce(f64::max)
+}

@@ -1,0 +1,135 @@
+//! What has happened to servers, as told by the differences between reads.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::Serialize;
+use zklb_registry::State;
+
+use crate::survey::{ServerStatus, ServiceStatus};
+
+pub(super) const MAX_EVENTS: usize = 200;
+/// For how long a server that went without draining is shown, unless it comes back.
+pub(super) const MISSING_FOR_MS: u64 = 10 * 60 * 1000;
+pub(super) const MAX_MISSING: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Change {
+    Joined,
+    /// Another process has taken over the address.
+    Restarted,
+    Draining,
+    Undrained,
+    /// Unlisted after draining.
+    Left,
+    /// Unlisted while it was up and held sessions.
+    Lost,
+    /// Unlisted while it was up, but it held no known session, or may have drained between two reads.
+    Gone,
+    Elected,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub(super) struct Event {
+    at: u64,
+    service: String,
+    endpoint: String,
+    pub(super) change: Change,
+    /// The server's last count, if that is known.
+    connections: Option<u32>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Timeline {
+    events: VecDeque<Event>,
+    /// How each server went that is lost or gone, and not back. The oldest is first.
+    missing: VecDeque<Event>,
+}
+
+impl Timeline {
+    pub(super) fn record(
+        &mut self,
+        before: &[ServiceStatus],
+        after: &[ServiceStatus],
+        sees_every_drain: bool,
+        at: u64,
+    ) {
+        let hidden = before.iter().chain(after).filter(|service| is_hidden(service));
+        let hidden = BTreeSet::from_iter(hidden.map(|service| service.service.as_str()));
+        let (before, after) = (index(before), index(after));
+        self.missing.retain(|Event { at: since, service, endpoint, .. }| {
+            at < since + MISSING_FOR_MS && !after.contains_key(&(service, endpoint))
+        });
+        for (&(service, endpoint), server, change) in changes(&before, &after, sees_every_drain) {
+            if hidden.contains(service) {
+                continue;
+            }
+            let connections = server.is_counted.then_some(server.connections);
+            let (service, endpoint) = (service.into(), endpoint.into());
+            let event = Event { at, service, endpoint, change, connections };
+            if matches!(change, Change::Lost | Change::Gone) {
+                self.missing.push_back(event.clone());
+            }
+            self.events.push_back(event);
+        }
+        self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS));
+        self.missing.drain(..self.missing.len().saturating_sub(MAX_MISSING));
+    }
+
+    pub(super) fn since(&self, after: u64) -> impl Iterator<Item = &Event> {
+        self.events.iter().filter(move |event| event.at > after)
+    }
+
+    pub(super) fn missing_from(&self, service: &str) -> impl Iterator<Item = &Event> {
+        self.missing.iter().filter(move |event| event.service == service)
+    }
+
+    pub(super) fn services_with_missing_servers(&self) -> impl Iterator<Item = &str> {
+        self.missing.iter().map(|event| event.service.as_str())
+    }
+}
+
+/// Whether the service may have servers that could not be read.
+pub(super) fn is_hidden(service: &ServiceStatus) -> bool {
+    service.error.is_some() && service.servers.is_empty()
+}
+
+/// A service and an endpoint.
+type Key<'a> = (&'a str, &'a str);
+/// Each server, with whether it leads.
+type Index<'a> = BTreeMap<Key<'a>, (&'a ServerStatus, bool)>;
+
+fn index(services: &[ServiceStatus]) -> Index<'_> {
+    let servers = services.iter().flat_map(|service| {
+        service.servers.iter().map(move |server| {
+            let leads = service.leader.as_ref() == Some(&server.endpoint);
+            ((service.service.as_str(), server.endpoint.as_str()), (server, leads))
+        })
+    });
+    servers.collect()
+}
+
+fn changes<'a>(
+    before: &'a Index<'a>,
+    after: &'a Index<'a>,
+    sees_every_drain: bool,
+) -> impl Iterator<Item = (&'a Key<'a>, &'a ServerStatus, Change)> {
+    let unlisted = before.iter().filter(|(key, _)| !after.contains_key(key));
+    let unlisted = unlisted.map(move |(key, &(old, _))| match old.state {
+        State::Up if sees_every_drain && old.connections > 0 => (key, old, Change::Lost),
+        State::Up => (key, old, Change::Gone),
+        _ => (key, old, Change::Left),
+    });
+    let changed = after.iter().filter_map(|(key, &(new, leads))| {
+        let change = match before.get(key) {
+            old if leads && !old.is_some_and(|(_, led)| *led) => Change::Elected,
+            None => Change::Joined,
+            Some((old, _)) if old.id != new.id => Change::Restarted,
+            Some((old, _)) if old.state == new.state => return None,
+            Some(_) if new.state == State::Up => Change::Undrained,
+            Some(_) => Change::Draining,
+        };
+        Some((key, new, change))
+    });
+    unlisted.chain(changed)
+}

@@ -1,0 +1,62 @@
+//! The services as the page gets them: the loads each time, and the rest only when it has changed.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::shares::shares;
+use super::timeline::{Event, Timeline};
+use crate::survey::{ServerStatus, ServiceStatus};
+
+/// A service without its loads.
+#[derive(Debug, PartialEq, Serialize)]
+struct Outline {
+    #[serde(flatten)]
+    status: ServiceStatus,
+    missing: Vec<Event>,
+}
+
+/// Each service's outline, with the time since when it has been so.
+#[derive(Debug, Default)]
+pub(super) struct Outlines(BTreeMap<String, (Outline, u64)>);
+
+#[derive(Serialize)]
+pub(super) struct ServiceView<'a> {
+    service: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    outline: Option<&'a Outline>,
+    /// The count, the fair share and the traffic of each server of the outline.
+    loads: Vec<(Option<u32>, Option<f64>, Option<u64>)>,
+}
+
+impl Outlines {
+    pub(super) fn record(&mut self, services: &[ServiceStatus], timeline: &Timeline, at: u64) {
+        let outline = |service: &ServiceStatus| {
+            let (name, mut status) = (&service.service, service.clone());
+            for server in &mut status.servers {
+                (server.connections, server.traffic) = (0, None);
+            }
+            let new = Outline { status, missing: timeline.missing_from(name).cloned().collect() };
+            let unchanged = self.0.remove(name).filter(|(old, _)| *old == new);
+            (name.clone(), unchanged.unwrap_or((new, at)))
+        };
+        self.0 = services.iter().map(outline).collect();
+    }
+
+    pub(super) fn views<'a>(
+        &'a self,
+        services: &'a [ServiceStatus],
+        after: u64,
+    ) -> Vec<ServiceView<'a>> {
+        let load = |(server, share): (&ServerStatus, Option<f64>)| {
+            let share = share.map(|share| (share * 10.0).round() / 10.0);
+            (server.is_counted.then_some(server.connections), share, server.traffic)
+        };
+        let view = |ServiceStatus { service, servers, .. }: &'a ServiceStatus| {
+            let changed = self.0.get(service).filter(|(_, since)| *since > after);
+            let loads = servers.iter().zip(shares(servers)).map(load).collect();
+            ServiceView { service, outline: changed.map(|(outline, _)| outline), loads }
+        };
+        services.iter().map(view).collect()
+    }
+}
