@@ -1,10 +1,10 @@
 //! `zklb locks`, and the timeouts that name a holder. `peers.rs` has the same for Curator's and kazoo's nodes.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::{Value, json};
 use zklb_election::Election;
-use zklb_lock::{Error, Naming};
+use zklb_lock::{Locks, Naming};
 use zklb_testkit::{Cluster, Process, eventually_eq};
 
 async fn shown(cluster: &Cluster, path: &str) -> Value {
@@ -23,15 +23,12 @@ async fn shows(cluster: &Cluster, path: &str, expected: [&[&str]; 2]) {
     .await;
 }
 
-fn holders<T: std::fmt::Debug>(outcome: Result<T, Error>) -> Vec<String> {
-    match outcome {
-        Err(Error::TimedOut { holders, .. }) => holders.into_iter().map(|it| it.id).collect(),
-        other => panic!("{other:?}"),
-    }
+async fn holders(locks: &Locks, path: &str) -> Vec<String> {
+    locks.holders(path).await.unwrap().into_iter().map(|it| it.id).collect()
 }
 
 #[tokio::test]
-async fn holders_are_told_from_waiters_and_a_timeout_names_them() {
+async fn holders_are_told_from_waiters_in_every_recipe() {
     let cluster = Cluster::shared().await;
     for naming in [Naming::Curator, Naming::Kazoo] {
         // All are on one session, so that only their order tells them apart.
@@ -40,10 +37,9 @@ async fn holders_are_told_from_waiters_and_a_timeout_names_them() {
         let path = &format!("/{}/{naming:?}-rw", cluster.name);
         let [first, second, writer, late] = [&a, &b, &c, &d].map(|it| it.rwlock(path).unwrap());
         let _reading = (first.read().await.unwrap(), second.read().await.unwrap());
-        assert_eq!(holders(writer.write_within(Duration::ZERO).await), ["a", "b"]);
         tokio::spawn(async move { writer.write().await });
         shows(&cluster, path, [&["a", "b"], &["c"]]).await;
-        assert_eq!(holders(late.read_within(Duration::ZERO).await), ["a", "b"]);
+        assert_eq!(holders(&locks, path).await, ["a", "b"]);
         tokio::spawn(async move { late.read().await });
         shows(&cluster, path, [&["a", "b"], &["c", "d"]]).await;
 
@@ -51,16 +47,15 @@ async fn holders_are_told_from_waiters_and_a_timeout_names_them() {
         let [first, second, third, late] =
             [&a, &b, &c, &d].map(|it| it.semaphore(path, 2).unwrap());
         let _permits = (first.acquire().await.unwrap(), second.acquire().await.unwrap());
-        assert_eq!(holders(third.acquire_within(Duration::ZERO).await), ["a", "b"]);
         tokio::spawn(async move { third.acquire().await });
         shows(&cluster, path, [&["a", "b"], &["c"]]).await;
-        assert_eq!(holders(late.acquire_within(Duration::ZERO).await), ["a", "b"]);
+        assert_eq!(holders(&locks, path).await, ["a", "b"]);
         tokio::spawn(async move { late.acquire().await });
         shows(&cluster, path, [&["a", "b"], &["c", "d"]]).await;
 
-        let election = Election::new(&locks, &format!("/{}/{naming:?}-e", cluster.name)).unwrap();
-        let _leading = election.campaign_within("a", Duration::ZERO).await.unwrap();
-        assert_eq!(holders(election.campaign_within("b", Duration::ZERO).await), ["a"]);
+        let path = &format!("/{}/{naming:?}-election", cluster.name);
+        let _leading = Election::new(&locks, path).unwrap().campaign("a").await.unwrap();
+        assert_eq!(holders(&locks, path).await, ["a"]);
     }
 }
 

@@ -45,6 +45,8 @@ mod access;
 #[cfg(target_os = "linux")]
 mod access_log;
 #[cfg(target_os = "linux")]
+mod agent_checks;
+#[cfg(target_os = "linux")]
 mod agents;
 #[cfg(target_os = "linux")]
 mod dashboard;

@@ -44,6 +44,7 @@ pub use rebalance::offer::{Answers, Offer, Plan};
 pub use rebalance::review::Rebalancer;
 pub use rebalance::selection::{Usage, in_order_of_asking};
 pub use rebalance::share::{Member, fair_shares};
+pub use rebalance::steering::Steering;
 pub use sample::{Sampler, write_gap};
 pub use servers::candidate::Candidate;
 pub use servers::clock_offset::ClockOffset;

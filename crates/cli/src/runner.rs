@@ -152,6 +152,7 @@ impl Flags {
         let (tls, (servers, service)) = (self.tls.load()?, self.servers(join)?);
         let client = self.client.settings(servers).tls(tls.clone());
         Ok(RoleSpec {
+            agent_check: None,
             service,
             sidecar: Sidecar::Listener(self.plain.listener(), client, address),
             reload_tls: tls.map(|tls| Arc::new(move || tls.reload()) as _),

@@ -178,7 +178,14 @@ impl Flags {
             Role::Echo => bail!("a server needs --forward or --observe"),
         };
         let reload_tls = tls.map(|tls| Arc::new(move || tls.reload()) as _);
-        Ok(RoleSpec { service: name, sidecar, reload_tls, settings: Default::default() })
+        let agent_check = self.program.agent_check;
+        Ok(RoleSpec {
+            service: name,
+            sidecar,
+            agent_check,
+            reload_tls,
+            settings: Default::default(),
+        })
     }
 }
 

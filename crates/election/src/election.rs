@@ -34,15 +34,6 @@ impl Election {
         Ok(self.0.lead(value.as_ref(), Some(timeout)).await?.map(Leadership))
     }
 
-    /// The same, but running out of time is [`Error::TimedOut`], which names the leader.
-    pub async fn campaign_within(
-        &self,
-        value: impl AsRef<[u8]>,
-        timeout: Duration,
-    ) -> Result<Leadership, Error> {
-        self.0.or_timed_out(self.campaign_timeout(value, timeout).await?).await
-    }
-
     /// An observer of this election, on the same session.
     pub fn observer(&self) -> Observer {
         Observer { zk: self.0.zookeeper().clone(), path: self.0.path().clone() }

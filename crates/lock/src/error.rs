@@ -1,8 +1,6 @@
 use zklb_zk::zookeeper_client::Error as ZkError;
 use zklb_zk::{ParseError, ZooKeeper};
 
-use crate::participant::{Participant, held_by};
-
 /// Why a lock was not taken, or a guard could not act.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -90,15 +88,6 @@ pub enum Error {
         path: String,
         /// What ZooKeeper said.
         cause: String,
-    },
-    /// Others kept the lock for longer than the caller would wait.
-    #[error("timed out waiting for {path}{}", held_by(.holders))]
-    #[non_exhaustive]
-    TimedOut {
-        /// The lock's path.
-        path: String,
-        /// Who held it just afterwards. It is empty if they had gone, or could not be read at once.
-        holders: Vec<Participant>,
     },
 }
 

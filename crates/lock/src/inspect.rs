@@ -1,13 +1,13 @@
-//! Reading who holds a path and who waits for it, whatever the recipe. For `zklb locks`, and for timeouts.
+//! Reading who holds a path and who waits for it, whatever the recipe.
 
 use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
 use zklb_zk::{NodePath, ZooKeeper, children, read_children, sys};
 
 use crate::error::Error;
 use crate::name::{CURATOR_FOLDERS, Contender, Recipe, is_kazoo_permit, kazoo_gate, line};
-pub use crate::participant::held_by;
 use crate::participant::{LEADER, Participant};
 use crate::position::is_at_front;
+use crate::queue::{resolve, while_reachable};
 
 const PERMIT: &str = "permit";
 
@@ -20,15 +20,17 @@ pub struct Participants {
     pub others: Vec<String>,
 }
 
-/// Those at `path`, which has been resolved, and at most `max_waiters` of each queue's waiters. It waits for
-/// ZooKeeper without end.
+/// Those at `path`, with at most `max_waiters` of each queue's waiters.
 pub async fn participants(
     zk: &ZooKeeper,
-    path: &NodePath,
+    path: &str,
     max_waiters: usize,
 ) -> Result<Participants, Error> {
+    let path = &resolve(zk, path)?;
     let read = |client| async move { read(&client, path, max_waiters).await };
-    zk.retry(read).await.map_err(|error| Error::from_zookeeper(zk, error, path))
+    let found =
+        async { zk.retry(read).await.map_err(|error| Error::from_zookeeper(zk, error, path)) };
+    while_reachable(zk, Some(zk.session_timeout()), found).await
 }
 
 async fn read(

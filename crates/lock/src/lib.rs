@@ -26,7 +26,7 @@
 mod error;
 mod guard;
 mod handoff;
-// For `zklb locks` and `zklb lock`.
+// For `zklb locks`.
 #[doc(hidden)]
 pub mod inspect;
 mod locks;

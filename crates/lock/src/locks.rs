@@ -5,8 +5,10 @@ use std::sync::Arc;
 use zklb_zk::{Config, ZooKeeper, sys};
 
 use crate::error::Error;
+use crate::inspect::participants;
 use crate::mutex::{Mutex, RwLock};
 use crate::name::Naming;
+use crate::participant::Participant;
 use crate::queue::Queue;
 use crate::semaphore::Semaphore;
 use crate::strays::Sweeper;
@@ -66,6 +68,11 @@ impl Locks {
     /// The semaphore at `path`. All its users must agree on the number of `permits`.
     pub fn semaphore(&self, path: &str, permits: usize) -> Result<Semaphore, Error> {
         Semaphore::new(Queue::new(self, path)?, permits)
+    }
+
+    /// Who holds the lock, the semaphore or the election at `path` now, as for a message after a timeout.
+    pub async fn holders(&self, path: &str) -> Result<Vec<Participant>, Error> {
+        Ok(participants(&self.zk, path, 0).await?.holders)
     }
 
     /// Loses every guard and ends the session, so that successors need not wait for its timeout.

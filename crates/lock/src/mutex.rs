@@ -30,11 +30,6 @@ impl Mutex {
     pub async fn lock_timeout(&self, timeout: Duration) -> Result<Option<Guard>, Error> {
         acquire(&self.0, Kind::Mutex, Some(timeout)).await
     }
-
-    /// The same, but running out of time is [`Error::TimedOut`], which names the holder.
-    pub async fn lock_within(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.0.or_timed_out(self.lock_timeout(timeout).await?).await
-    }
 }
 
 /// Many readers or one writer, in order of arrival, so neither starves. It waits and fails as a
@@ -70,11 +65,6 @@ impl RwLock {
         acquire(&self.0, Kind::Read, Some(timeout)).await
     }
 
-    /// The same, but running out of time is [`Error::TimedOut`], which names the holders.
-    pub async fn read_within(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.0.or_timed_out(self.read_timeout(timeout).await?).await
-    }
-
     /// Waits for everyone who came first.
     pub async fn write(&self) -> Result<Guard, Error> {
         granted(acquire(&self.0, Kind::Write, None).await)
@@ -88,11 +78,6 @@ impl RwLock {
     /// Waits at most `timeout` for others.
     pub async fn write_timeout(&self, timeout: Duration) -> Result<Option<Guard>, Error> {
         acquire(&self.0, Kind::Write, Some(timeout)).await
-    }
-
-    /// The same, but running out of time is [`Error::TimedOut`], which names the holders.
-    pub async fn write_within(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.0.or_timed_out(self.write_timeout(timeout).await?).await
     }
 }
 

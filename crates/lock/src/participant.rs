@@ -10,8 +10,6 @@ use crate::name::is_zklb;
 
 /// The most characters of an id that a message quotes.
 const MAX_QUOTED: usize = 100;
-/// The most holders that a message names.
-const MAX_NAMED: usize = 3;
 
 /// One who holds a lock or waits for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,15 +77,5 @@ impl fmt::Display for Participant {
         }
         let age = humantime::format_duration(Duration::from_secs(self.age.as_secs()));
         write!(f, " (queued {age} ago)")
-    }
-}
-
-/// The end of a sentence about a lock, which is empty if no holder is known.
-pub fn held_by(holders: &[Participant]) -> String {
-    let named = Vec::from_iter(holders.iter().take(MAX_NAMED).map(Participant::to_string));
-    match holders.len() {
-        0 => String::new(),
-        1..=MAX_NAMED => format!(", held by {}", named.join(", ")),
-        all => format!(", held by {} and {} more", named.join(", "), all - MAX_NAMED),
     }
 }

@@ -13,7 +13,6 @@ use zklb_zk::{NodePath, ZooKeeper, children};
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::handoff;
-use crate::inspect::participants;
 use crate::locks::Locks;
 use crate::name::{Contender, Kind, line};
 use crate::position::{Position, turn};
@@ -57,18 +56,6 @@ impl Queue {
         patience: Option<Duration>,
     ) -> Result<Option<Guard>, Error> {
         self.acquire(Kind::Leadership, value, patience).await
-    }
-
-    /// What a wait with a timeout has given, or else the error that names the holders. ZooKeeper gets a sixth of a
-    /// session timeout to tell those.
-    pub async fn or_timed_out<T>(&self, outcome: Option<T>) -> Result<T, Error> {
-        if let Some(held) = outcome {
-            return Ok(held);
-        }
-        let (zk, path) = (self.zookeeper(), &self.folder.top);
-        let found = timeout(zk.session_timeout() / 6, participants(zk, path, 0)).await;
-        let holders = found.ok().and_then(Result::ok).unwrap_or_default().holders;
-        Err(Error::TimedOut { path: path.to_string(), holders })
     }
 
     /// Waits for others for at most `patience`, or with `None` for as long as it takes.

@@ -65,11 +65,6 @@ impl Semaphore {
         self.wait(Some(timeout)).await
     }
 
-    /// The same, but running out of time is [`Error::TimedOut`], which names the holders.
-    pub async fn acquire_within(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.gate.or_timed_out(self.acquire_timeout(timeout).await?).await
-    }
-
     async fn wait(&self, patience: Option<Duration>) -> Result<Option<Guard>, Error> {
         let (zk, id) = (self.gate.zookeeper(), self.gate.locks.id.as_bytes());
         let (at_the_gate, mut give_up) = (run_out(patience), pin!(run_out(patience)));

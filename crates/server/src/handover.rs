@@ -1,5 +1,6 @@
 //! What an agent needs of a server in order to put another in its place.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use zklb_zk::sys::TcpListener;
 use crate::admission::pending::PendingHandshakes;
 use crate::builder::Builder;
 use crate::presence::address::listening_ip;
+use crate::rebalance::agent_check;
 use crate::stage::{Identity, Stage};
 use crate::state::State;
 
@@ -50,7 +52,13 @@ impl Handover {
             id: self.state.znode.clone(),
             age: self.state.inherited_age().saturating_add(self.state.started.elapsed()),
             is_up: !self.state.counter.status().is_down(),
+            unseen: self.state.steering.lock().unseen.round() as u32,
         }
+    }
+
+    /// Answers HAProxy's agent-check on `listener`, in those stages in which the server is the incumbent.
+    pub async fn answer_agent_checks(&self, listener: &TcpListener) -> Infallible {
+        agent_check::run(&self.state, listener).await
     }
 
     /// Its listening socket, while that is open.

@@ -1,7 +1,9 @@
 //! The task that decides when sessions should leave: all of them in a drain, and otherwise those over
 //! the server's share.
 
+pub(crate) mod agent_check;
 mod offers;
+mod peers;
 pub(crate) mod slow_start;
 
 use std::convert::Infallible;
@@ -9,10 +11,10 @@ use std::future::pending;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use zklb_balance::{Answers, Count, Member, Plan, Rebalancer};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use zklb_balance::{Answers, Plan, Rebalancer};
 use zklb_log::{info, warn};
-use zklb_registry::{Entry, Peers, Protocol, Record, Registry, State as RecordState};
+use zklb_registry::{Peers, Protocol, Registry};
 use zklb_zk::pauses;
 
 use crate::rebalance::offers::Offers;
@@ -20,8 +22,6 @@ use crate::stage::Stage;
 use crate::state::State;
 use crate::state::directives::Directives;
 
-/// Records that take longer than this to read are too old to act on.
-const READ_WITHIN: Duration = Duration::from_secs(2);
 const STAYERS_CHECK: Duration = Duration::from_millis(250);
 
 pub(crate) async fn run(state: &State) -> Infallible {
@@ -107,7 +107,10 @@ async fn rebalance(
     offers.take_asked();
     let (mut peers, mut rebalancer, mut rng) = (Peers::new(registry), start_over(), Rng::new());
     loop {
-        let view = read_peers(state, registry, &mut peers).await;
+        let view = match state.counter.count().connections {
+            0 => None,
+            _ => peers::read(state, registry, &mut peers).await,
+        };
         let (answers, tolerance, now) =
             (offers.take_answers(), directives.settings.rebalance_tolerance, Instant::now());
         match answers.moved {
@@ -145,45 +148,4 @@ async fn rebalance(
         }
         sleep_until(next_review).await;
     }
-}
-
-/// This server as it is and a sample of its peers as ZooKeeper has them now, unless there is nothing to shed or
-/// ZooKeeper cannot be relied on. A list without this server is not the whole truth.
-async fn read_peers(
-    state: &State,
-    registry: &Registry,
-    peers: &mut Peers,
-) -> Option<(Member, Vec<(Member, f64)>)> {
-    if state.counter.count().connections == 0 || !registry.is_connected() {
-        return None;
-    }
-    let (address, is_zoned) = (state.counter.status().address?, state.table.is_zoned());
-    let is_peer = |record: &Record| {
-        record.address != address
-            && record.state == RecordState::Up
-            && record.protocol == state.config.protocol
-            && record.tls == state.config.tls.is_some()
-            && (!is_zoned || record.zone == state.config.zone)
-    };
-    let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
-    peers.names().binary_search(&state.znode).ok()?;
-    let status = state.counter.status();
-    let sample = sample.iter().map(|(entry, share)| (member(entry), *share));
-    Some((
-        Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap },
-        sample.collect(),
-    ))
-}
-
-fn member(Entry { created, record, .. }: &Entry) -> Member {
-    Member {
-        id: *created,
-        count: staying(record.count(), record.leaving),
-        cap: record.max_connections.unwrap_or(u32::MAX),
-    }
-}
-
-/// A client that is leaving may have its next connection already, and must not count twice.
-fn staying(count: Count, leaving: u32) -> Count {
-    Count { connections: count.connections.saturating_sub(leaving), ..count }
 }

@@ -26,4 +26,6 @@ pub struct Identity {
     pub age: Duration,
     /// Whether its program passes the checks.
     pub is_up: bool,
+    /// Its estimate of the connections that a balancer with an agent-check does not see.
+    pub unseen: u32,
 }

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use zklb_balance::Steering;
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
 use zklb_log::{info, warn};
 use zklb_registry::Registry;
@@ -64,6 +65,8 @@ pub(crate) struct State {
     pub(crate) has_seen_foreign: AtomicBool,
     pub(crate) metrics: Metrics,
     pub(crate) traffic: Traffic,
+    /// What is behind the weight that it gives to an agent-check.
+    pub(crate) steering: Mutex<Steering>,
     /// The sessions' heartbeats keep in step from this moment.
     pub(crate) started: Instant,
 }
@@ -110,6 +113,7 @@ impl State {
             has_seen_foreign: AtomicBool::new(false),
             metrics: Metrics::default(),
             traffic: Traffic::new(Instant::now()),
+            steering: Steering::resume(predecessor.map_or(0, |it| it.unseen).into()).into(),
             started: Instant::now(),
             config,
         })

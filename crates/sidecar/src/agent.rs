@@ -106,7 +106,7 @@ impl Agent {
             None => None,
             Some(address) => Some(
                 (sockets.listen(address, Some(SocketUse::Admin)).await)
-                    .map_err(|cause| AgentError::Admin { address, cause })?,
+                    .map_err(|cause| AgentError::Listen { flag: "--admin", address, cause })?,
             ),
         };
         let inherited = control.zip(sockets.take_control()).map(ControlSocket::inherit);

@@ -63,6 +63,28 @@ impl Program {
         .await
     }
 
+    /// Starts HAProxy with `balance leastconn`. Each server is a port and that of its agent-check, if it has one,
+    /// which is asked at `interval`.
+    pub async fn agent_checking(servers: &[(u16, Option<u16>)], interval: &str) -> Self {
+        let server = |(port, agent): &(u16, Option<u16>)| {
+            let check =
+                agent.map(|it| format!("agent-check agent-port {it} agent-inter {interval}"));
+            format!("\nserver s{port} 127.0.0.1:{port} weight 100 {}", check.unwrap_or_default())
+        };
+        let config = format!(
+            "listen programs
+               mode tcp
+               bind 127.0.0.1:PORT
+               maxconn 4000
+               balance leastconn
+               timeout connect 5s
+               timeout client 1h
+               timeout server 1h{}",
+            String::from_iter(servers.iter().map(server))
+        );
+        Self::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", &config).await
+    }
+
     /// Starts Debian's PostgreSQL, which trusts the user `postgres`. Stop it with SIGQUIT, or it leaves a segment of
     /// shared memory behind.
     pub async fn postgres() -> Self {

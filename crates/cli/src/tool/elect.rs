@@ -50,18 +50,11 @@ pub(crate) async fn run(
     let campaign = async {
         let election = Election::new(&locks, &path)?;
         match contender.timeout {
-            None => election.campaign(locks.id()).await,
-            Some(timeout) => election.campaign_within(locks.id(), timeout).await,
+            None => election.campaign(locks.id()).await.map(Some),
+            Some(timeout) => election.campaign_timeout(locks.id(), timeout).await,
         }
     };
-    wrapper::run(
-        &locks,
-        &format!("the leadership of {path:?}"),
-        campaign,
-        Leadership::guard,
-        &command,
-    )
-    .await
+    wrapper::run(&locks, ("the leadership of", &path), campaign, Leadership::guard, &command).await
 }
 
 async fn follow(observer: Observer) -> anyhow::Result<()> {

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use clap::builder::BoolishValueParser;
+use zklb_lock::{Error, Guard};
 
 use crate::process::command_line::Typed;
 use crate::tool::wrapper::{self, ContenderFlags};
@@ -38,15 +39,14 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let (locks, path) = (flags.contender.locks()?, &flags.path);
     let acquire = async {
         let (mutex, rwlock) = (locks.mutex(path)?, locks.rwlock(path)?);
-        match flags.contender.timeout {
-            None if shared => rwlock.read().await,
-            None if flags.write => rwlock.write().await,
-            None => mutex.lock().await,
-            Some(timeout) if shared => rwlock.read_within(timeout).await,
-            Some(timeout) if flags.write => rwlock.write_within(timeout).await,
-            Some(timeout) => mutex.lock_within(timeout).await,
-        }
+        Ok::<Option<Guard>, Error>(match flags.contender.timeout {
+            None if shared => Some(rwlock.read().await?),
+            None if flags.write => Some(rwlock.write().await?),
+            None => Some(mutex.lock().await?),
+            Some(timeout) if shared => rwlock.read_timeout(timeout).await?,
+            Some(timeout) if flags.write => rwlock.write_timeout(timeout).await?,
+            Some(timeout) => mutex.lock_timeout(timeout).await?,
+        })
     };
-    wrapper::run(&locks, &format!("the lock {path:?}"), acquire, |guard| guard, &flags.command)
-        .await
+    wrapper::run(&locks, ("the lock", path), acquire, |guard| guard, &flags.command).await
 }

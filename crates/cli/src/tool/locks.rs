@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use zklb_lock::Participant;
 use zklb_lock::inspect::{Participants, participants};
-use zklb_lock::queue::{resolve, while_reachable};
 use zklb_zk::{NodePath, ZooKeeper};
 
 use crate::flags::zookeeper::ZooKeeperFlags;
@@ -33,8 +32,7 @@ pub(crate) struct Flags {
 
 pub(crate) async fn run(Flags { path, json, zookeeper }: Flags) -> anyhow::Result<()> {
     let zk = ZooKeeper::open(zookeeper.config()?);
-    let read = async { participants(&zk, &resolve(&zk, path.as_str())?, usize::MAX).await };
-    let found = while_reachable(&zk, Some(zk.session_timeout()), read).await;
+    let found = participants(&zk, path.as_str(), usize::MAX).await;
     zk.close().await;
     let found = found?;
     Ok(say(if json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)

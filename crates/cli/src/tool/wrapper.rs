@@ -11,7 +11,6 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
-use zklb_lock::inspect::held_by;
 use zklb_lock::{Error, Guard, Locks, Naming};
 use zklb_log::warn;
 
@@ -34,6 +33,9 @@ const FAILED: Status = Status(125);
 const SUSPEND_GRACE: Duration = Duration::from_millis(100);
 /// How long what the command leaves running gets between SIGTERM and SIGKILL.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+/// After a timeout, ZooKeeper gets this long to name the holders, and the message names so many of them.
+const NAME_WITHIN: Duration = Duration::from_secs(1);
+const MAX_NAMED: usize = 3;
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -75,28 +77,45 @@ impl ContenderFlags {
     }
 }
 
-/// Runs `command` while holding `what`, which `acquire` gets from `locks`.
+/// The end of a sentence about `path`, which is empty if no holder can be found at once.
+async fn held_by(locks: &Locks, path: &str) -> String {
+    let holders = timeout(NAME_WITHIN, locks.holders(path))
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .unwrap_or_default();
+    let named = Vec::from_iter(holders.iter().take(MAX_NAMED).map(ToString::to_string)).join(", ");
+    match holders.len() {
+        0 => String::new(),
+        1..=MAX_NAMED => format!(", held by {named}"),
+        all => format!(", held by {named} and {} more", all - MAX_NAMED),
+    }
+}
+
+/// Runs `command` while holding `what` at `path`, which `acquire` gets from `locks`.
 pub(crate) async fn run<Hold>(
     locks: &Locks,
-    what: &str,
-    acquire: impl Future<Output = Result<Hold, Error>>,
+    (what, path): (&str, &str),
+    acquire: impl Future<Output = Result<Option<Hold>, Error>>,
     guard: impl Fn(&Hold) -> &Guard,
     command: &[OsString],
 ) -> anyhow::Result<()> {
     let mut signals = Signals::catch().context(FAILED)?;
     let outcome = async {
         let hold = tokio::select! {
-            hold = acquire => hold,
+            hold = acquire => hold?,
             signal = signals.fatal() => return Ok(Status(128 + signal.as_raw() as u8)),
         };
-        let hold = hold.map_err(|error| match error {
-            Error::TimedOut { holders, .. } => {
-                anyhow!("timed out waiting for {what}{}", held_by(&holders)).context(TIMED_OUT)
-            }
-            error => error.into(),
-        })?;
+        let Some(hold) = hold else {
+            let holders = held_by(locks, path).await;
+            return Err(
+                anyhow!("timed out waiting for {what} {path:?}{holders}").context(TIMED_OUT)
+            );
+        };
         let status = supervise(command, guard(&hold), &mut signals).await?;
-        status.ok_or_else(|| anyhow!("lost {what}, so the command was stopped").context(LOST))
+        status.ok_or_else(|| {
+            anyhow!("lost {what} {path:?}, so the command was stopped").context(LOST)
+        })
     };
     let outcome = outcome.await;
     locks.close().await;

@@ -1,5 +1,6 @@
 //! The flags that make a `work-server` stand for a plain TCP program.
 
+use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use super::escapes::unescape;
 use crate::flags::control::ControlFlags;
 use crate::flags::relay::RelayFlags;
 use crate::flags::tls::ServerTlsFlags;
-use crate::flags::{SettingFlag, parser};
+use crate::flags::{SettingFlag, listening_address, parser};
 use crate::process::command_line::Typed;
 
 pub(crate) const OF_FRAMES: &[&str] = &["max-requests", "max-frame", "max-buffered"];
@@ -62,6 +63,10 @@ pub(super) struct ProgramFlags {
     /// Reset the streams over the fair share, and all in a drain; for other protocols whose clients reconnect
     #[arg(long, env = "ZKLB_REBALANCE_STREAMS", value_parser = BoolishValueParser::new())]
     rebalance_streams: bool,
+
+    /// Tell HAProxy's agent-check the health, any drain and a weight here: 9777 for loopback, or :9777 for every address
+    #[arg(long, env = "ZKLB_AGENT_CHECK", value_name = "ADDR", value_parser = listening_address)]
+    pub(super) agent_check: Option<SocketAddr>,
 
     #[command(flatten)]
     relay: RelayFlags,
@@ -163,7 +168,7 @@ impl ProgramFlags {
         )?;
         typed.refuse(
             !forwards && !observes,
-            &[OF_CHECKS, &["control"]].concat(),
+            &[OF_CHECKS, &["control", "agent-check"]].concat(),
             "needs --forward or --observe",
         )?;
         typed.refuse(!forwards, &[OF_FORWARDERS, RelayFlags::NAMES].concat(), "needs --forward")?;
@@ -171,6 +176,11 @@ impl ProgramFlags {
         let moves = self.rebalance_streams || protocol.is_some();
         typed.refuse(forwards && !moves, OF_MOVES, "needs --protocol or --rebalance-streams")?;
         typed.refuse(!self.plain, &["accept-proxy"], "needs --plain")?;
+        typed.refuse(
+            forwards && !self.plain,
+            &["agent-check"],
+            "needs --observe, or --plain to take HAProxy's connections",
+        )?;
         typed.forbid_both("rebalance-streams", "protocol")?;
         typed.forbid_both("rebalance-streams", "ha")?;
 

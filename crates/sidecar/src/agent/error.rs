@@ -16,10 +16,10 @@ pub enum AgentError {
     /// A sidecar cannot start.
     #[error(transparent)]
     Sidecar(#[from] Error),
-    /// The admin port cannot be listened on.
-    #[error("cannot listen on {address} for --admin: {cause}")]
+    /// The port for metrics or for agent-checks cannot be listened on.
+    #[error("cannot listen on {address} for {flag}: {cause}")]
     #[allow(missing_docs)]
-    Admin { address: SocketAddr, cause: io::Error },
+    Listen { flag: &'static str, address: SocketAddr, cause: io::Error },
     /// The control socket can be neither reached nor made.
     #[error("cannot use {} for --control: {cause}", path.display())]
     #[allow(missing_docs)]

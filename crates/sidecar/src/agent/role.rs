@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use zklb_registry::Address;
 use zklb_server::{Identity, Stage};
@@ -40,6 +41,8 @@ pub struct RoleSpec {
     pub service: String,
     /// What it runs.
     pub sidecar: Sidecar,
+    /// Where a forwarder or an observer answers HAProxy's agent-check.
+    pub agent_check: Option<SocketAddr>,
     /// Reads its TLS files again, if it has any.
     pub reload_tls: Option<ReloadTls>,
     /// Its settings as text. A reload leaves a role alone if these are the same.
@@ -90,6 +93,7 @@ pub(super) struct Role {
     pub(super) end: CancellationToken,
     settings: BTreeMap<String, String>,
     handle: Handle,
+    agent_check: Weak<TcpListener>,
 }
 
 impl Role {
@@ -130,6 +134,11 @@ impl Role {
             Handle::Forwarder(server, _) => server.port()?.as_fd().try_clone_to_owned(),
             Handle::Observer(_) => return None,
         })
+    }
+
+    /// The same of its socket for agent-checks.
+    pub(super) fn agent_check(&self) -> Option<io::Result<OwnedFd>> {
+        Some(self.agent_check.upgrade()?.as_fd().try_clone_to_owned())
     }
 
     /// Waits until it has read what it must from ZooKeeper.

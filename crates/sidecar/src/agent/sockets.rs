@@ -38,7 +38,9 @@ impl Sockets {
         match purpose {
             SocketUse::Control => self.control = Some(socket),
             SocketUse::Activated => self.activated.push(Arc::new(socket.into())),
-            SocketUse::Admin | SocketUse::Role(_) => self.inherited.push((purpose, socket.into())),
+            SocketUse::Admin | SocketUse::Role(_) | SocketUse::AgentCheck(_) => {
+                self.inherited.push((purpose, socket.into()))
+            }
         }
     }
 

@@ -175,12 +175,7 @@ async fn every_ending_looks_as_it_does_without_a_relay() {
                 play(script, connected().await)
             );
             assert_eq!([&with, &with_tls], [&without; 2], "{script:?}");
-            until(|| {
-                until(|| guards.iter().chain([&guard]).all(|it| it.cause_to_reset().is_some()))
-                    .await;
-                &&!guards.iter().any(|guard| guard.cause_to_reset().is_none())
-            })
-            .await;
+            until(|| guards.iter().chain([&guard]).all(|it| it.cause_to_reset().is_some())).await;
         }
     }
 }

@@ -87,6 +87,8 @@ pub(in crate::agent) enum SocketUse {
     /// It is the service manager's.
     Activated,
     Role(usize),
+    /// Of that role.
+    AgentCheck(usize),
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -105,16 +107,18 @@ pub(in crate::agent) struct OfferedServer {
     id: String,
     age_ms: u64,
     up: bool,
+    #[serde(default)]
+    unseen: u32,
 }
 
 impl From<Identity> for OfferedServer {
-    fn from(Identity { id, age, is_up }: Identity) -> Self {
-        Self { id, age_ms: age.as_millis() as u64, up: is_up }
+    fn from(Identity { id, age, is_up, unseen }: Identity) -> Self {
+        Self { id, age_ms: age.as_millis() as u64, up: is_up, unseen }
     }
 }
 
 impl From<OfferedServer> for Identity {
-    fn from(OfferedServer { id, age_ms, up }: OfferedServer) -> Self {
-        Self { id, age: Duration::from_millis(age_ms), is_up: up }
+    fn from(OfferedServer { id, age_ms, up, unseen }: OfferedServer) -> Self {
+        Self { id, age: Duration::from_millis(age_ms), is_up: up, unseen }
     }
 }

@@ -110,11 +110,11 @@ async fn offer(
         }
         Err(error) => return Err(error),
     }
-    let ports = roles
-        .iter()
-        .enumerate()
-        .filter_map(|(index, role)| Some(role.port()?.map(|port| (SocketUse::Role(index), port))));
-    let ports = ports.collect::<Result<Vec<_>, _>>()?;
+    let mut ports = Vec::new();
+    for (index, role) in roles.iter().enumerate() {
+        ports.extend(role.port().transpose()?.map(|it| (SocketUse::Role(index), it)));
+        ports.extend(role.agent_check().transpose()?.map(|it| (SocketUse::AgentCheck(index), it)));
+    }
     let sockets =
         Vec::from_iter(ports.iter().map(|(purpose, it)| (*purpose, it.as_fd())).chain(own));
     for some in sockets.chunks(MAX_DESCRIPTORS) {

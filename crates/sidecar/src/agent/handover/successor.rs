@@ -14,7 +14,7 @@ use zklb_server::Stage;
 
 use super::PREPARE_WITHIN;
 use super::channel::{Channel, unexpected, within};
-use super::message::{Message, OfferedRole, SocketUse, VERSION};
+use super::message::{Message, OfferedRole, VERSION};
 use crate::agent::Task;
 use crate::agent::error::{AgentError, HandoverError};
 use crate::agent::name::pair;
@@ -88,7 +88,7 @@ pub(in crate::agent) async fn start_roles(
     for ((spec, name), index) in specs.into_iter().zip(&names).zip(pairs) {
         let inherited = index.filter(|index| !offered[*index].ha && !spec.is_ha());
         let identity = inherited.and_then(|index| offered[index].server.clone()).map(Into::into);
-        let start = Role::start(spec, environment, (sockets, index.map(SocketUse::Role)), identity);
+        let start = Role::start(spec, environment, (sockets, index), identity);
         let (role, task) = start.await.map_err(|error| environment.blame(name, error))?;
         heirs.0.extend(inherited.map(|index| (index, role.clone())));
         started.roles.push(role);

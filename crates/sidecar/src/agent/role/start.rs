@@ -4,8 +4,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use zklb_log::info;
 use zklb_server::{BindError, Identity, Stage};
 
 use super::{Handle, Role, RoleMonitor, RoleSpec, Sidecar};
@@ -37,18 +39,21 @@ impl Environment {
 }
 
 impl Role {
-    /// It is left in [`Stage::Preparing`]. `port` is the predecessor's socket that stands for a port of 0.
+    /// It is left in [`Stage::Preparing`]. `offered` is its predecessor's index in the offer, whose sockets stand for
+    /// ports of 0.
     pub(in crate::agent) async fn start(
         spec: RoleSpec,
         environment: &Environment,
-        (sockets, port): (&mut Sockets, Option<SocketUse>),
+        (sockets, offered): (&mut Sockets, Option<usize>),
         predecessor: Option<Identity>,
     ) -> Result<(Arc<Self>, Task), AgentError> {
         let (name, is_ha, threads) = (spec.name(), spec.is_ha(), environment.threads.clone());
-        let RoleSpec { sidecar, reload_tls, settings, .. } = spec;
+        let RoleSpec { sidecar, agent_check, reload_tls, settings, .. } = spec;
         let (stop, end) = (environment.stop.child_token(), CancellationToken::new());
         let (stopped, is_monitored) = (stop.clone().cancelled_owned(), environment.is_monitored);
-        let admin = environment.admin;
+        let (admin, port) = (environment.admin, offered.map(SocketUse::Role));
+        let checks = agent_check.map(|address| listen_for_checks(sockets, address, offered));
+        let checks = OptionFuture::from(checks).await.transpose()?;
         let (address, monitor, handle, serve) = match sidecar {
             Sidecar::Listener(listener, client, address) => {
                 let socket = listen(sockets, address, port).await?;
@@ -90,11 +95,49 @@ impl Role {
                 )
             }
         };
+        let agent_check = checks.as_ref().map(Arc::downgrade).unwrap_or_default();
         let ending = end.clone().drop_guard();
-        let task = tokio::spawn(async move { _ = ending.token().run_until_cancelled(serve).await });
-        let role = Self { name, address, is_ha, monitor, reload_tls, stop, end, settings, handle };
+        let role = Self {
+            name,
+            address,
+            is_ha,
+            monitor,
+            reload_tls,
+            stop,
+            end,
+            settings,
+            handle,
+            agent_check,
+        };
+        let checks = role.server().cloned().zip(checks);
+        let task = tokio::spawn(async move {
+            let answer = checks.as_ref().map(|(server, socket)| server.answer_agent_checks(socket));
+            tokio::select! {
+                _ = ending.token().run_until_cancelled(serve) => {}
+                Some(never) = OptionFuture::from(answer) => match never {},
+            }
+        });
         Ok((role.into(), AbortOnDropHandle::new(task)))
     }
+}
+
+async fn listen_for_checks(
+    sockets: &mut Sockets,
+    address: SocketAddr,
+    offered: Option<usize>,
+) -> Result<Arc<tokio::net::TcpListener>, AgentError> {
+    let listen = async {
+        let socket = sockets.listen(address, offered.map(SocketUse::AgentCheck)).await?;
+        info!(
+            "agent-check at {}; HAProxy needs \"balance leastconn\" and \"weight 100\"",
+            socket.local_addr()?
+        );
+        tokio::net::TcpListener::from_std(socket)
+    };
+    Ok(listen
+        .await
+        .map_err(|cause| AgentError::Listen { flag: "--agent-check", address, cause })?
+        .into())
 }
 
 async fn listen(

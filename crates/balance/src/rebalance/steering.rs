@@ -1,0 +1,58 @@
+//! The weight that a server asks of a least-connections balancer which sees only some of its connections.
+//!
+//! To such a balancer a weight is not a rate but a target: it keeps its own connections in the ratio of the weights.
+//! So a weight that follows the gap to the fair share either leaves a gap or swings. This one follows an estimate of
+//! the connections that the balancer does not see, and the gap only corrects that estimate.
+
+use crate::rebalance::share::{Member, Sampled, level};
+
+/// The part of a gap that one review corrects. A balancer takes a review or two to hear of a new weight, and the
+/// same gap is seen again meanwhile.
+const GAIN: f64 = 0.5;
+/// A gap of this many connections, or of this part of the share, is left alone.
+const TOLERANCE: (f64, f64) = (2.0, 0.01);
+/// The part of the estimate that is forgotten at each review with traffic, so that those of a fleet cannot creep up
+/// together.
+const DECAY: f64 = 0.01;
+
+/// One server's estimate, from review to review.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Steering {
+    /// How many more connections than its peers it has that the balancer does not see.
+    pub unseen: f64,
+    /// The fair share and the gap to it, at the last review.
+    last: Option<(f64, f64)>,
+}
+
+impl Steering {
+    /// One that goes on from a predecessor's estimate.
+    pub fn resume(unseen: f64) -> Self {
+        Self { unseen, last: None }
+    }
+
+    /// The weight to ask for, from 1 to 100 percent. Each peer comes with the number of servers that it stands for.
+    pub fn review(&mut self, own: Member, peers: &[Sampled]) -> u8 {
+        let members = || peers.iter().copied().chain([(own, 1.0)]);
+        let share = (level(members(), 0.0) * own.count.capacity()).min(own.cap.into());
+        let connections = f64::from(own.count.connections);
+        let gap = connections - share;
+        // With no traffic a gap stays whatever the weight is, and so says nothing about it.
+        if let Some((last_share, last_gap)) = self.last.replace((share, gap))
+            && (share, gap) != (last_share, last_gap)
+        {
+            let is_closing = last_gap.abs() - gap.abs() >= (share - last_share).abs() / 2.0;
+            self.unseen *= 1.0 - DECAY;
+            if gap.abs() > TOLERANCE.0.max(TOLERANCE.1 * share) && !is_closing {
+                self.unseen += GAIN * gap;
+            }
+        }
+        self.unseen = self.unseen.max(0.0).min(connections);
+
+        let heaviest = members().map(|(member, _)| member.count.weight.get()).fold(1, u32::max);
+        let seen = 1.0 - self.unseen / share.max(1.0);
+        (100.0 * seen * own.count.capacity() / f64::from(heaviest)).round().clamp(1.0, 100.0) as u8
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,53 @@
+//! The servers with which this one shares its clients.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+use zklb_balance::{Count, Member};
+use zklb_registry::{Entry, Peers, Record, Registry, State as RecordState};
+
+use crate::state::State;
+
+/// Records that take longer than this to read are too old to act on.
+const READ_WITHIN: Duration = Duration::from_secs(2);
+
+/// This server as it is and a sample of its peers as ZooKeeper has them now, unless ZooKeeper cannot be relied on.
+/// A list without this server is not the whole truth.
+pub(super) async fn read(
+    state: &State,
+    registry: &Registry,
+    peers: &mut Peers,
+) -> Option<(Member, Vec<(Member, f64)>)> {
+    if !registry.is_connected() {
+        return None;
+    }
+    let (address, is_zoned) = (state.counter.status().address?, state.table.is_zoned());
+    let is_peer = |record: &Record| {
+        record.address != address
+            && record.state == RecordState::Up
+            && record.protocol == state.config.protocol
+            && record.tls == state.config.tls.is_some()
+            && (!is_zoned || record.zone == state.config.zone)
+    };
+    let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
+    peers.names().binary_search(&state.znode).ok()?;
+    let status = state.counter.status();
+    let sample = sample.iter().map(|(entry, share)| (member(entry), *share));
+    Some((
+        Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap },
+        sample.collect(),
+    ))
+}
+
+fn member(Entry { created, record, .. }: &Entry) -> Member {
+    Member {
+        id: *created,
+        count: staying(record.count(), record.leaving),
+        cap: record.max_connections.unwrap_or(u32::MAX),
+    }
+}
+
+/// A client that is leaving may have its next connection already, and must not count twice.
+fn staying(count: Count, leaving: u32) -> Count {
+    Count { connections: count.connections.saturating_sub(leaving), ..count }
+}
