@@ -26,7 +26,8 @@ async fn the_page_follows_a_failover_and_says_when_its_data_is_old() {
     let mut servers = cluster.servers(3).await;
     let _holder = cluster.runner(30, "--rate 0");
     let sessions = async || {
-        page.texts("td.sessions").await.iter().map(|n| n.parse().unwrap()).collect::<Vec<u32>>()
+        let counts = page.texts("tr:not(.missing) td.sessions").await;
+        Vec::<u32>::from_iter(counts.iter().map(|n| n.parse().unwrap()))
     };
     let shows_the_counts_of = async |servers: &[WorkServer]| {
         eventually("the table to match the servers", async || {
@@ -41,7 +42,9 @@ async fn the_page_follows_a_failover_and_says_when_its_data_is_old() {
     let victim = servers.remove(0).address();
     shows_the_counts_of(&servers).await;
     page.shows("li", &format!("{victim} was lost, last seen with {orphans} sessions")).await;
-    assert_eq!(page.texts("li").await.len(), 4);
+    page.shows("#findings li", &format!("{victim} was lost")).await;
+    assert_eq!(page.texts("tr.missing .endpoint").await, [victim.to_string()]);
+    assert_eq!(page.texts("#timeline li").await.len(), 4);
     assert_eq!((page.texts("svg path").await.len(), page.texts("svg .lost").await.len()), (3, 1));
 
     let leaver = cluster.server("").await;
@@ -96,4 +99,47 @@ async fn text_from_zookeeper_stays_text_and_is_readable_in_light_and_dark() {
         let found = page.eval(contrast).await;
         assert!(found[0].as_f64().unwrap() >= 4.5 && found[1] == (scheme == "dark"), "{found}");
     }
+}
+
+#[tokio::test]
+async fn a_large_fleet_shows_its_trouble_first_and_can_be_filtered() {
+    let cluster = Cluster::start(1).await;
+    for (service, server) in (0..50).flat_map(|service| (0..6).map(move |server| (service, server)))
+    {
+        let connections = if (service, server) == (37, 2) { 400 } else { 100 };
+        let zklb = json!({ "protocol": "zklb/1", "connections": connections, "revision": 1 });
+        let record =
+            json!({ "address": format!("host-{service}-{server}"), "port": 1, "zklb": zklb });
+        cluster
+            .plant_in(&format!("/services/app-{service:02}"), &format!("id-{server}"), record)
+            .await;
+    }
+    cluster.plant_in("/services/legacy", "id", json!({ "address": "old", "port": 1 })).await;
+    cluster.plant_in("/services", "retired", json!({})).await;
+
+    let (_dashboard, port, page) = open(&cluster).await;
+    page.shows("#summary", "51 services, 301 servers").await;
+    page.shows("#findings", "host-37-2:1 has 400 sessions, where its share is 150").await;
+    page.shows("#dead", "1 service with no server").await;
+    assert_eq!((page.texts(".tile").await.len(), page.texts(".cells i").await.len()), (51, 301));
+    assert_eq!(page.texts("#services .name").await[0], "app-37");
+
+    for (filter, endpoint, sessions) in
+        [("HOST-12-4", "host-12-4:1", "100"), ("legacy", "old:1", "unknown")]
+    {
+        let typing = format!("filter.value = '{filter}', filter.dispatchEvent(new Event('input'))");
+        page.eval(&format!("({typing})")).await;
+        eventually_eq("the rows", [endpoint, sessions], async || {
+            page.texts(".endpoint, td.sessions").await
+        })
+        .await;
+    }
+    assert_eq!(page.errors().await, json!([]));
+
+    let metrics = get(port, "/metrics").await.1;
+    let sessions = r#"zklb_fleet_server_sessions{server="host-37-2:1",service="app-37"} 400"#;
+    assert!(
+        metrics.contains(sessions) && !metrics.contains(r#"sessions{server="old:1""#),
+        "{metrics}"
+    );
 }

@@ -50,7 +50,7 @@ async fn a_record_has_the_documented_fields_and_a_dialable_address() {
         "enabled": true, "uriSpec": null,
         "zklb": {
             "protocol": "zklb/1", "connections": 0, "revision": null, "max_connections": 1000,
-            "weight": 2, "zone": "a", "state": "up",
+            "weight": 2, "zone": "a", "state": "up", "traffic": 0,
         },
     });
     assert_eq!(record, expected);

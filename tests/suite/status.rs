@@ -32,7 +32,7 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
     assert_eq!(code, Some(0));
     for expected in [
         format!("{}: 7 sessions on 1 server", cluster.name),
-        format!("{address} {} 7 {} 50 2 eu up", &id[..8], "█".repeat(10)),
+        format!("{address} {} 7 <1 KiB/s {} 50 2 eu up", &id[..8], "█".repeat(10)),
         format!("up, leader leader: {} standing by: {}", leader.address(), standby.address()),
     ] {
         assert!(text.contains(&expected), "{expected} is not in {text}");
@@ -42,7 +42,7 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
     let server = json!({
         "id": id, "address": "127.0.0.1", "port": address.port(), "endpoint": address.to_string(),
         "connections": 7, "max_connections": 50, "weight": 2, "ramp": 100, "zone": "eu", "state": "up",
-        "protocol": "zklb/1", "tls": false,
+        "protocol": "zklb/1", "tls": false, "traffic": 0,
     });
     assert_eq!(
         one.parse::<Value>().unwrap(),

@@ -188,8 +188,9 @@ impl Connection {
         }
         while let Poll::Ready(frame) = self.poll_frame(cx) {
             let violation = |message| Some((Farewell::Violation, message));
-            match frame.inspect(|frame| self.log.count(frame)) {
+            match frame {
                 Ok(Frame::Request { id, timeout, payload }) => {
+                    self.log.received(&payload);
                     let deadline = timeout.map(|timeout| (Instant::now() + timeout).into_std());
                     self.inbox.push(Request { id, deadline, payload });
                 }
@@ -259,7 +260,7 @@ impl Connection {
     }
 
     fn queue(&mut self, frame: Frame) {
-        self.log.count(&frame);
+        self.log.queued(&frame);
         self.link.queue(frame);
     }
 
@@ -310,7 +311,7 @@ impl Connection {
         let has_moved = matches!(goodbye, Some((Farewell::Moved, _)));
         session.close(if has_moved { Progress::Moved } else { Progress::Closed });
         for frame in session.take() {
-            log.count(&frame);
+            log.queued(&frame);
             link.queue(frame);
         }
         let Some((farewell, message)) = goodbye else { return };

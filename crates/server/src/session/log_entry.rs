@@ -30,12 +30,14 @@ impl LogEntry {
     }
 
     /// Only payloads count, so that an idle session has no traffic.
-    pub(super) fn count(&mut self, frame: &Frame) {
-        self.unreported += match frame {
-            Frame::Request { payload, .. } => Volume::incoming(payload.len()),
-            Frame::Reply { payload, .. } | Frame::Push(payload) => Volume::outgoing(payload.len()),
-            _ => return,
-        };
+    pub(super) fn received(&mut self, payload: &[u8]) {
+        self.unreported += Volume::incoming(payload.len());
+    }
+
+    pub(super) fn queued(&mut self, frame: &Frame) {
+        if let Frame::Reply { payload, .. } | Frame::Push(payload) = frame {
+            self.unreported += Volume::outgoing(payload.len());
+        }
     }
 
     /// Sessions share the server's counters, and so touch them once for each batch.

@@ -117,7 +117,7 @@ fn the_page_of_a_busy_fleet_gets_little_and_what_is_kept_is_bounded() {
         Vec::from_iter([large].into_iter().chain(small))
     };
     let mut history = History::default();
-    (0..400).for_each(|tick| history.record(fleet(tick), u64::from(tick) * 1000));
+    (1..400).for_each(|tick| history.record(fleet(tick), u64::from(tick) * 1000));
     let update = to_value(history.update(0, 0)).unwrap();
     let length = |key: &str| update[key].as_array().unwrap().len();
     assert_eq!((length("samples"), length("events")), (301, MAX_EVENTS));
