@@ -53,6 +53,6 @@ async fn one_connection_too_many_from_an_address_is_blamed_on_max_client_cnxns()
     for locks in &others {
         drop(locks.mutex("/m").unwrap().lock().await.unwrap());
     }
-    cluster.observer().await;
+    let _fourth = cluster.observer().await;
     cluster.runner(1, "").logs("maxClientCnxns").await;
 }
