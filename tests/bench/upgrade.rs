@@ -24,6 +24,8 @@ const SPARE_DESCRIPTORS: usize = 800;
 const UPGRADES: usize = 20;
 /// So many streams are busy. They are spread evenly, from the oldest on.
 const PROBES: usize = 20;
+/// The most idle streams that wake around one upgrade.
+const WAKING: u32 = 200;
 /// So many reconnect before each upgrade, which is why every old worker of HAProxy has some.
 const TURNOVER: usize = 50;
 /// Between the echoes of a busy stream, and between new connections.
@@ -106,11 +108,14 @@ async fn measure(table: &mut Table, name: &str, mut relay: Relay<'_>, port: u16,
             idle.pop_front();
             idle.push_back(open(port).await);
         }
-        let (stream, connection) = longest_waits(&mut busy, port, relay.upgrade()).await;
-        table.add("longest echo on a stream in an upgrade, ms", name, stream);
+        let [stream, woken, connection] =
+            longest_waits(&mut busy, idle.make_contiguous(), port, relay.upgrade()).await;
+        table.add("longest echo on a busy stream in an upgrade, ms", name, stream);
+        table.add("longest echo on a stream that was idle, ms", name, woken);
         table.add("longest wait of a new connection in an upgrade, ms", name, connection);
-        let (stream, _) = longest_waits(&mut busy, port, async {}).await;
-        table.add("longest echo on a stream between upgrades, ms", name, stream);
+        let [stream, ..] = longest_waits(&mut busy, idle.make_contiguous(), port, async {}).await;
+        table.add("longest echo on a busy stream between upgrades, ms", name, stream);
+        idle.rotate_left(count / UPGRADES);
     }
     for stream in &mut idle {
         bare::echo(stream).await;
@@ -132,12 +137,13 @@ fn add_footprint(table: &mut Table, name: &str, relay: &Relay, when: &str) {
     table.add(&format!("MiB (PSS) {when}"), name, bytes as f64 / f64::from(1 << 20));
 }
 
-/// The longest echo on any of `streams` around `event`, and the longest time to a new connection's first reply.
+/// The longest echo around `event` on any of `streams`, on the `idle` ones as they wake in turn, and on a new connection.
 async fn longest_waits(
     streams: &mut [TcpStream],
+    idle: &mut [TcpStream],
     port: u16,
     event: impl Future<Output = ()>,
-) -> (f64, f64) {
+) -> [f64; 3] {
     let over = CancellationToken::new();
     let event = async {
         sleep(MARGIN).await;
@@ -160,9 +166,13 @@ async fn longest_waits(
         }
         connections.join_all().await
     };
-    let ((), echoes, arrivals) = tokio::join!(event, echoes, arrivals);
+    let wakings = join_all(idle.iter_mut().zip(0..WAKING).map(async |(stream, turn)| {
+        let woken = over.run_until_cancelled(sleep(GAP * turn)).await;
+        if woken.is_some() { time(bare::echo(stream)).await } else { Duration::ZERO }
+    }));
+    let ((), echoes, wakings, arrivals) = tokio::join!(event, echoes, wakings, arrivals);
     let longest = |times: Vec<Duration>| times.into_iter().max().unwrap().as_secs_f64() * 1e3;
-    (longest(echoes), longest(arrivals))
+    [echoes, wakings, arrivals].map(longest)
 }
 
 async fn time<T>(work: impl Future<Output = T>) -> Duration {

@@ -21,7 +21,7 @@ pub(crate) struct History {
 pub(crate) struct SavedHistory {
     client: SocketAddr,
     started: u64,
-    active: u64,
+    pub(super) active: u64,
     bytes_in: u64,
     bytes_out: u64,
 }

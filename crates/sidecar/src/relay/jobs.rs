@@ -1,5 +1,6 @@
 //! One sidecar's jobs, on threads that it may share with others.
 
+use std::cmp::Reverse;
 use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -60,7 +61,8 @@ impl Jobs {
         self.inboxes.clone().into()
     }
 
-    /// Stops the streams that another process can go on with, in batches of at most `size`.
+    /// Stops the streams that another process can go on with, in batches of at most `size`. Those that were last active
+    /// come first, and so are the first to go on.
     pub(crate) async fn suspend(&self, size: usize) -> Vec<Batch> {
         let mut replies = Vec::new();
         self.inboxes.command_all(|commands| {
@@ -71,8 +73,10 @@ impl Jobs {
         // In a task of its own, so that no stream is dropped with a reply if the caller is cancelled.
         let jobs = self.clone();
         let collect = tokio::spawn(async move {
-            let mut streams = join_all(replies).await.into_iter().flatten().flatten().peekable();
-            let mut batches = Vec::new();
+            let mut streams =
+                Vec::from_iter(join_all(replies).await.into_iter().flatten().flatten());
+            streams.sort_by_cached_key(|it| Reverse(it.saved.history.as_ref().map(|it| it.active)));
+            let (mut streams, mut batches) = (streams.into_iter().peekable(), Vec::new());
             while streams.peek().is_some() {
                 let streams = streams.by_ref().take(size).collect();
                 batches.push(Batch { streams, jobs: jobs.clone() });
