@@ -1,7 +1,7 @@
 //! What an agent needs of a server in order to put another in its place.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use zklb_zk::sys::TcpListener;
@@ -25,6 +25,11 @@ impl Builder {
     /// Whether it is an active/standby server, whose streams and record end with its term and cannot be passed on.
     pub fn is_ha(&self) -> bool {
         self.ha
+    }
+
+    /// The address that it has been told to listen on.
+    pub fn chosen_ip(&self) -> Option<IpAddr> {
+        self.ip
     }
 
     /// Where it would listen, given its port.

@@ -1,5 +1,6 @@
 //! `zklb agent`.
 
+mod clashes;
 mod configuration;
 mod detach;
 mod file;

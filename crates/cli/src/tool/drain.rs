@@ -41,7 +41,7 @@ pub(crate) struct Flags {
     #[arg(long, env = "ZKLB_DRAIN_RATE", value_name = "N", value_parser = pace)]
     rate: Option<f64>,
 
-    /// Keep draining whichever server has this address, across restarts
+    /// Keep draining across restarts, for as long as the server advertises the same address
     #[arg(long, env = "ZKLB_DRAIN_KEEP", value_parser = BoolishValueParser::new())]
     keep: bool,
 

@@ -27,21 +27,21 @@ pub struct RoleName {
 }
 
 impl RoleName {
-    fn differences(&self, other: &Self) -> Option<usize> {
-        let differs = [
-            self.service != other.service,
-            self.entrance != other.entrance,
-            self.program != other.program,
+    /// How far `other` is from being the same role, if it may take its place: not at all, by its port or its program,
+    /// or by its service.
+    fn distance(&self, other: &Self) -> Option<u8> {
+        let same = [
+            self.service == other.service,
+            self.entrance == other.entrance,
+            self.program == other.program,
         ];
-        (self.kind == other.kind).then(|| differs.into_iter().filter(|it| *it).count())
-    }
-
-    /// Whether the two cannot run side by side.
-    pub fn clashes_with(&self, other: &Self) -> bool {
-        let is_any_port = self.entrance == "0" || self.entrance.ends_with(":0");
-        match self.kind {
-            Kind::Observer => self == other,
-            _ => self.kind == other.kind && self.entrance == other.entrance && !is_any_port,
+        match same {
+            _ if self.kind != other.kind => None,
+            [true, true, true] => Some(0),
+            // Two listeners with fixed lists would have nothing in common.
+            [true, false, true] | [true, true, false] if !self.service.is_empty() => Some(1),
+            [false, true, true] => Some(2),
+            _ => None,
         }
     }
 }
@@ -59,13 +59,13 @@ impl fmt::Display for RoleName {
 }
 
 /// For each `new` role, the index of the `old` one whose place it takes: one of the same name or, of those that are
-/// then left, one whose name differs in a single part.
+/// then left, the nearest whose name differs in a single part.
 pub(super) fn pair(old: &[&RoleName], new: &[&RoleName]) -> Vec<Option<usize>> {
     let mut pairs = vec![None; new.len()];
-    for differences in [0, 1] {
+    for distance in 0..=2 {
         for (index, name) in new.iter().enumerate() {
             let fits = |candidate: &usize| {
-                old[*candidate].differences(name) == Some(differences)
+                old[*candidate].distance(name) == Some(distance)
                     && !pairs.contains(&Some(*candidate))
             };
             pairs[index] = pairs[index].or_else(|| (0..old.len()).find(fits));
@@ -80,7 +80,8 @@ mod tests {
 
     fn pairs(old: &[&str], new: &[&str]) -> Vec<Option<usize>> {
         let name = |text: &&str| {
-            let [kind, service, entrance, program] = [0, 1, 2, 3].map(|i| text[i..=i].to_owned());
+            let [kind, service, entrance, program] =
+                [0, 1, 2, 3].map(|i| text[i..=i].replace('-', ""));
             let kind = if kind == "L" { Kind::Listener } else { Kind::Forwarder };
             RoleName { kind, service, entrance, program }
         };
@@ -92,6 +93,16 @@ mod tests {
     fn a_role_of_the_same_name_comes_before_one_that_is_like_it() {
         assert_eq!(pairs(&["La1-"], &["La2-", "La1-"]), [None, Some(0)]);
         assert_eq!(pairs(&["La1-", "Lb2-"], &["Lb3-", "Lc1-"]), [Some(1), Some(0)]);
+    }
+
+    #[test]
+    fn a_service_keeps_its_streams_when_it_takes_the_port_of_another() {
+        assert_eq!(pairs(&["La1-", "Lb2-"], &["Lb1-"]), [Some(1)]);
+    }
+
+    #[test]
+    fn a_listener_with_a_fixed_list_is_known_by_its_address_alone() {
+        assert_eq!(pairs(&["L-1-", "L-2-"], &["L-3-", "La2-"]), [None, Some(1)]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ mod start;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
@@ -62,6 +62,17 @@ impl RoleSpec {
             }
         };
         RoleName { kind, service: self.service.clone(), entrance, program }
+    }
+
+    /// The ports that it listens on, each with its IP address if that is known before it starts.
+    pub fn ports(&self) -> Vec<(Option<IpAddr>, u16)> {
+        let split = |address: SocketAddr| (Some(address.ip()), address.port());
+        let entrance = match &self.sidecar {
+            Sidecar::Listener(.., address) => Some(split(*address)),
+            Sidecar::Forwarder(_, server, port) => Some((server.chosen_ip(), *port)),
+            Sidecar::Observer(..) => None,
+        };
+        entrance.into_iter().chain(self.agent_check.map(split)).collect()
     }
 
     pub(super) fn is_ha(&self) -> bool {

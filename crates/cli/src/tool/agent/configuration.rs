@@ -9,6 +9,7 @@ use tracing::level_filters::LevelFilter;
 use zklb_registry::Service;
 use zklb_sidecar::agent::{RoleSpec, Settings};
 
+use super::clashes::clash;
 use super::file::{Entry, File, Table};
 use crate::flags::access_log::AccessLogFlags;
 use crate::flags::admin::AdminFlags;
@@ -197,31 +198,14 @@ impl Configuration {
                 top.iter().filter(|it| flag(command, &it.key).is_some()).chain(&table.entries);
             let settings = in_force.map(|entry| (entry.key.clone(), entry.value.clone())).collect();
             let role = RoleSpec { settings, ..role };
-            if let Some(other) =
-                roles.iter().position(|other| other.name().clashes_with(&role.name()))
-            {
-                let (name, line) = (role.name(), tables[other].line);
-                return Err(self
-                    .file
-                    .error(table.line, format!("{name} clashes with the one at line {line}")));
-            }
-            if let Some(other) = roles.iter().position(|other| overwrites_cache(&role, other)) {
-                let line = tables[other].line;
-                let problem =
-                    format!("the listener at line {line} has this cache-file for another service");
+            let others = Vec::from_iter(roles.iter().zip(tables.iter().map(|it| it.line)));
+            if let Some(problem) = clash(&role, &others, self.process().admin) {
                 return Err(self.file.error(table.line, problem));
             }
             roles.push(role);
         }
         Ok(roles)
     }
-}
-
-/// A cache file holds one service.
-fn overwrites_cache(one: &RoleSpec, other: &RoleSpec) -> bool {
-    let [file, others] =
-        [one, other].map(|it| it.settings.get("cache-file").filter(|_| !it.service.is_empty()));
-    file.is_some() && file == others && one.service != other.service
 }
 
 /// Whether the flag `key` means something to a listener, a forwarder or an observer.

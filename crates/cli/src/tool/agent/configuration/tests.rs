@@ -87,6 +87,18 @@ fn an_error_has_the_line_and_the_cause() {
             "[[server]]\nforward = 127.0.0.1:1",
             "2: invalid float, expected nothing; put an address in quotes",
         ),
+        (
+            "admin = 1\n[[listener]]\nlisten = 1",
+            "2: the listener on 127.0.0.1:1 (work) clashes with the admin",
+        ),
+        (
+            "[[listener]]\nlisten = ':1'\n[[server]]\nforward = 2\nport = 1",
+            "3: the forwarder on port 1 (work) clashes",
+        ),
+        (
+            "agent-check = 1\n[[server]]\nobserve = 2\n[[server]]\nobserve = 3",
+            "4: the observer of 127.0.0.1:3 (work) clashes",
+        ),
         ("--weight = 2", r#"1: unknown key "--weight"; the nearest is "weight""#),
         ("timeout = '1s'\n[[listener]]\nlisten = 1", "1: timeout is for framed sessions"),
         ("[[listener]]\nlisten = 1\nservice = ['a', 'b']", "3: service takes one value"),
@@ -102,6 +114,12 @@ fn an_error_has_the_line_and_the_cause() {
         let found = roles(text).err().unwrap().to_string();
         assert!(found.starts_with(&format!("/etc/agent.toml:{error}")), "{found}");
     }
+}
+
+#[test]
+fn one_port_can_be_used_on_two_addresses() {
+    let server = |ip| format!("[[server]]\nforward = 1\nbind = '{ip}'\n");
+    assert_eq!(roles(&(server("127.0.0.1") + &server("127.0.0.2"))).unwrap().len(), 2);
 }
 
 #[test]
