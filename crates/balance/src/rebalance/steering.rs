@@ -20,7 +20,7 @@ const DECAY: f64 = 0.01;
 pub struct Steering {
     /// How many more connections than its peers it has that the balancer does not see.
     pub unseen: f64,
-    /// The fair share and the gap to it, at the last review.
+    /// Its fair share and its connections at the last review.
     last: Option<(f64, f64)>,
 }
 
@@ -35,14 +35,18 @@ impl Steering {
         let members = || peers.iter().copied().chain([(own, 1.0)]);
         let share = (level(members(), 0.0) * own.count.capacity()).min(own.cap.into());
         let connections = f64::from(own.count.connections);
-        let gap = connections - share;
+        let (gap, tolerance) = (connections - share, TOLERANCE.0.max(TOLERANCE.1 * share));
         // With no traffic a gap stays whatever the weight is, and so says nothing about it.
-        if let Some((last_share, last_gap)) = self.last.replace((share, gap))
-            && (share, gap) != (last_share, last_gap)
+        if let Some((last_share, last_connections)) = self.last.replace((share, connections))
+            && (share, connections) != (last_share, last_connections)
         {
-            let is_closing = last_gap.abs() - gap.abs() >= (share - last_share).abs() / 2.0;
+            let is_closing = (last_connections - last_share).abs() - gap.abs()
+                >= (share - last_share).abs() / 2.0;
             self.unseen *= 1.0 - DECAY;
-            if gap.abs() > TOLERANCE.0.max(TOLERANCE.1 * share) && !is_closing {
+            // An excess that comes of a fall in the share, as when a peer joins, is not the balancer's doing.
+            let is_steered =
+                gap < 0.0 || connections > last_connections && share > last_share - tolerance;
+            if gap.abs() > tolerance && is_steered && !is_closing {
                 self.unseen += GAIN * gap;
             }
         }

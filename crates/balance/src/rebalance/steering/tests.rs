@@ -144,10 +144,11 @@ fn a_gap_that_the_balancer_sees_for_itself_changes_no_weight() {
     fleet.run(20, 1, 0);
     fleet.servers[0] = Server::new(1, 0);
     fleet.run(60, 0, 0);
+    assert!(fleet.servers.iter().all(|server| server.percent == 100));
     fleet.run(5, 1, 0);
     let percents = Vec::from_iter(fleet.servers.iter().map(|server| server.percent));
     assert!(
-        fleet.spread() <= 30.0 && percents.iter().all(|percent| *percent >= 90),
+        fleet.spread() <= 30.0 && percents.iter().all(|percent| *percent >= 97),
         "{percents:?}"
     );
 }
