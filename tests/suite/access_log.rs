@@ -107,6 +107,19 @@ async fn both_hops_name_the_peer_that_ended_a_stream_and_its_exact_bytes_be_they
 }
 
 #[tokio::test]
+async fn a_client_that_resets_after_its_server_has_closed_is_not_blamed() {
+    let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let listener = Listening::fixed(&program.local_addr().unwrap().to_string(), LOG).await;
+    let (mut client, from) = connect(listener.port).await;
+    client.write_u8(0).await.unwrap();
+    accept(&program).await.write_all(b"bye").await.unwrap();
+    in_time("the end", client.read_to_end(&mut Vec::new())).await.unwrap();
+    client.set_zero_linger().unwrap();
+    drop(client);
+    assert_eq!(listener.ending(from).await, "server_closed 1 3");
+}
+
+#[tokio::test]
 async fn a_stream_that_is_refused_finds_no_server_is_shed_or_outlasts_a_drain_says_so() {
     let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
     let flags = format!("{LOG} --max-connections 1 --rebalance-streams");

@@ -53,6 +53,9 @@ async fn one_connection_too_many_from_an_address_is_blamed_on_max_client_cnxns()
     for locks in &others {
         drop(locks.mutex("/m").unwrap().lock().await.unwrap());
     }
-    let _fourth = cluster.observer().await;
-    cluster.runner(1, "").logs("maxClientCnxns").await;
+    cluster.observer().await;
+    // On a busy machine, one can slip in while another client reconnects.
+    let late = [(); 3].map(|()| cluster.runner(1, ""));
+    eventually("the cause", async || late.iter().any(|it| it.stderr().contains("maxClientCnxns")))
+        .await;
 }

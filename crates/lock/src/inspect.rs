@@ -16,7 +16,7 @@ const PERMIT: &str = "permit";
 pub struct Participants {
     pub holders: Vec<Participant>,
     pub waiters: Vec<Participant>,
-    /// The names of the children that are neither, such as the folders of other locks.
+    /// The names of the children that are not in its queue, such as the folders of other locks.
     pub others: Vec<String>,
 }
 
@@ -54,13 +54,13 @@ async fn read(
     // A semaphore has a gate and a folder of permits, in one of two layouts.
     let (gate, folder, permits) = match CURATOR_FOLDERS.map(|name| path.child(name)) {
         [Ok(gate), Ok(leases)] if names.iter().any(|name| name == CURATOR_FOLDERS[1]) => {
-            found.others.retain(|name| !CURATOR_FOLDERS.contains(&name.as_str()));
             let mut permits = children(client, &leases).await?;
             permits.retain(|name| name.contains("lease-"));
             (gate, leases, permits)
         }
         _ => {
-            let permits = Vec::from_iter(found.others.extract_if(.., |name| is_kazoo_permit(name)));
+            let permits =
+                Vec::from_iter(found.others.iter().filter(|name| is_kazoo_permit(name)).cloned());
             match kazoo_gate(path) {
                 Ok(gate) if !permits.is_empty() => (gate, path.clone(), permits),
                 _ => return Ok(found),
@@ -70,7 +70,7 @@ async fn read(
     let permits = permits.into_iter().map(|name| (name, PERMIT)).collect();
     let mut permits = describe(client, &folder, permits).await?;
     // The folder of another lock can have a name like a permit's, but is not ephemeral.
-    found.others.extend(permits.extract_if(.., |it| it.session == 0).map(|it| it.node));
+    permits.retain(|it| it.session != 0);
     permits.sort_by_key(|permit| permit.token);
     let at_the_gate = children(client, &gate).await?;
     let at_the_gate = line(&at_the_gate).into_iter().take(max_waiters.max(1));

@@ -244,6 +244,10 @@ impl<T: Guard> Relay<T> {
         self.ending = Some(match Ending::failure(PEERS[side], cause) {
             _ if is_dead => Ending::ServerDead,
             Ending::Closed(peer) => Ending::Closed(self.history.first_to_close.unwrap_or(peer)),
+            // A client resets when it closes with a server's goodbye unread, or writes after it.
+            Ending::Reset(Peer::Client) if self.history.first_to_close == Some(Peer::Server) => {
+                Ending::Closed(Peer::Server)
+            }
             ending => ending,
         });
         self.failure = Some((failure, now + LINGER));

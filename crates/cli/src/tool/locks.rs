@@ -63,7 +63,12 @@ fn table(path: &NodePath, found: Participants) -> io::Result<String> {
         for Participant { id, claim, age, token, session, .. } in all {
             let who = if id.is_empty() { "-".into() } else { shown(&id, MAX_ID) };
             let age = humantime::format_duration(Duration::from_secs(age.as_secs()));
-            writeln!(text, "  {state}\t{who}\t{claim}\t{age}\t{token}\t{session:#x}")?;
+            let session = if session == 0 {
+                "none: it never expires".into()
+            } else {
+                format!("{session:#x}")
+            };
+            writeln!(text, "  {state}\t{who}\t{claim}\t{age}\t{token}\t{session}")?;
         }
     }
     let text = text.into_inner().map_err(|error| error.error().kind())?;

@@ -32,14 +32,14 @@ fn kafka_broker(json: &Value) -> Result<Record, RecordError> {
     let endpoint = |endpoint: &Value| endpoint.as_str()?.split_once("://")?.1.parse().ok();
     let first = || json["endpoints"].as_array()?.iter().find_map(endpoint);
     let address = host_and_port(json).or_else(|error| first().ok_or(error))?;
-    let zone = json["rack"].as_str().map(String::from);
+    let zone = json["rack"].as_str().filter(|rack| !rack.is_empty()).map(String::from);
     Ok(Record { zone, ..Record::new(address, Protocol::Tcp) })
 }
 
 /// Its weight is HAProxy's, of which 0 takes no connections. Kafka's oldest records have this form too.
 fn nerve_service(json: &Value) -> Result<Record, RecordError> {
     let record = Record::new(host_and_port(json)?, Protocol::Tcp);
-    let weight = number(&json["weight"]).unwrap_or(1).try_into().unwrap_or(u32::MAX);
+    let weight = number(&json["weight"]).unwrap_or(1.0).ceil() as u32;
     Ok(match NonZeroU32::new(weight) {
         Some(weight) => Record { weight, ..record },
         None => Record { state: State::Draining, ..record },
@@ -52,11 +52,13 @@ fn host_and_port(json: &Value) -> Result<Address, RecordError> {
 }
 
 pub(super) fn port(json: &Value) -> Result<u16, RecordError> {
-    let port = number(json).and_then(|port| port.try_into().ok());
+    let port = number(json)
+        .filter(|port| port.fract() == 0.0)
+        .and_then(|port| (port as i64).try_into().ok());
     port.filter(|port| *port > 0).ok_or(RecordError::NoPort)
 }
 
 /// Nerve copies numbers from its configuration, where they may be in quotes.
-fn number(json: &Value) -> Option<u64> {
-    json.as_u64().or_else(|| json.as_str()?.trim().parse().ok())
+fn number(json: &Value) -> Option<f64> {
+    json.as_f64().or_else(|| json.as_str()?.trim().parse().ok())
 }

@@ -36,6 +36,8 @@ fn other_registries_records_and_bare_addresses_are_plain_servers() {
         r#"{"address": "db", "port": 5432, "payload": {"metadata": {"instance_status": " "}}}"#,
         r#"{"address": "db", "port": 5432, "sslPort": 5433}"#,
         r#"{"host": "db", "port": "5432", "name": "db-1"}"#,
+        r#"{"host": "db", "port": 5432, "weight": 1.0}"#,
+        r#"{"host": "db", "port": 5432, "endpoints": [], "rack": ""}"#,
         r#"{"version": 1, "host": "db", "port": 5432, "jmx_port": -1}"#,
         r#"{"host": "db", "port": 5432, "endpoints": ["SSL://db:1", "PLAINTEXT://db:5432"]}"#,
         r#"{"host": null, "port": -1, "endpoints": ["INNER://:1", "SASL_SSL://db:5432"]}"#,

@@ -91,7 +91,7 @@ function showEvent(event, part) {
   put(part("time"), clock(event.at));
   put(part("b"), event.endpoint);
   put(part(".what"), describe(event)).dataset.mood = mood;
-  put(part("bdi"), services.length > 1 ? event.service : "");
+  put(part("bdi"), services.length > 1 ? `in ${event.service}` : "");
 }
 
 function showFreshness(problem) {

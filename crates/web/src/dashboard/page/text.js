@@ -8,9 +8,10 @@ const count = (n, noun) => `${number(n)} ${noun}${number(n) === "1" ? "" : "s"}`
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 const highest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
 
+// A server publishes anything less than 1 KiB/s as 0.
 function bytesPerSecond(bytes) {
-  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), 4);
-  return `${threeDigits(bytes / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}/s`;
+  const power = Math.min(Math.floor(Math.log2(bytes) / 10), 4);
+  return power < 1 ? "<1 KiB/s" : `${threeDigits(bytes / 1024 ** power)} ${"KMGT"[power - 1]}iB/s`;
 }
 
 // Text that has not changed is left alone, so that it can be selected.
