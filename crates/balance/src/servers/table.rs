@@ -12,11 +12,13 @@ pub(crate) struct Table<K> {
     servers: Vec<(K, Candidate)>,
     /// The positions of those whose records were read last, in a fleet that is too large to be read whole.
     sample: Vec<usize>,
+    /// The position that was last offered a place in the sample.
+    cursor: Option<usize>,
 }
 
 impl<K> Table<K> {
     pub(crate) fn new() -> Self {
-        Self { servers: Vec::new(), sample: Vec::new() }
+        Self { servers: Vec::new(), sample: Vec::new(), cursor: None }
     }
 
     /// The sample, or all if there is none.
@@ -30,10 +32,13 @@ impl<K> Table<K> {
         !self.sample.is_empty()
     }
 
-    /// Swaps the most loaded server of the sample for one at random.
+    /// Swaps the most loaded server of the sample for the next in turn, from a random start. Random draws would leave
+    /// a few servers out of even a long wave.
     pub(crate) fn rotate_sample(&mut self, rng: &mut Rng) {
         let load = |index: &usize| self.servers[*index].1.load();
-        if let Some(next) = rng.choice(0..self.servers.len())
+        let next = self.cursor.map(|last| last + 1).or_else(|| rng.choice(0..self.servers.len()));
+        self.cursor = next.and_then(|next| next.checked_rem(self.servers.len()));
+        if let Some(next) = self.cursor
             && !self.sample.contains(&next)
             && let Some(fullest) = self.sample.iter_mut().max_by(|a, b| load(a).total_cmp(&load(b)))
         {

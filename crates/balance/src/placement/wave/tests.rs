@@ -169,3 +169,20 @@ fn sixteen_waves_fill_a_server_that_is_behind_only_once() {
         assert!(landing.round_trips < 8.8);
     }
 }
+
+#[test]
+fn a_wave_reaches_every_server_outside_its_sample() {
+    for seed in 0..10 {
+        let (mut roster, mut rng) =
+            (roster(&[count(0, 1); 160], Instant::now()), Rng::with_seed(seed));
+        roster.servers.set_sample(0..128);
+        let mut proposed = [count(0, 1); 160];
+        for _ in 0..800 {
+            let round = Pick::default().next_round(&mut roster, &mut rng);
+            let Some(Round::Checked { server, .. }) = round else { panic!("{round:?}") };
+            roster.dialing(&server);
+            proposed[server].connections += 1;
+        }
+        assert!(spread(&proposed) <= 2, "seed {seed}: {}", spread(&proposed));
+    }
+}
