@@ -21,18 +21,19 @@ fn runner(cluster: &Cluster, sessions: usize) -> Runner {
 
 #[test]
 fn a_thousand_sessions_land_and_fail_over_in_a_few_round_trips() {
-    with_seeds(0..2, FAR, async |cluster| {
+    // Every segment takes the same time, or the slowest of hundreds would decide.
+    let round_trip = FAR.latency * 2;
+    with_seeds(0..2, Network { slowest: 1, ..FAR }, async |cluster| {
         let servers = cluster.servers(4, cluster.settings().rebalance(false)).await;
         let (began, runner) = (Instant::now(), runner(&cluster, 1000));
         runner.landed().await;
-        // Five of them are for ZooKeeper.
-        assert!(began.elapsed() < round_trips(7), "{:?}", began.elapsed());
+        assert!(began.elapsed() < round_trip.mul_f64(5.5), "{:?}", began.elapsed());
         assert_eq!(cluster.settles(&servers, 1000).await, [250; 4]);
 
         let killed = Instant::now();
         servers[3].kill();
         runner.fails_over(250).await;
-        assert!(killed.elapsed() < round_trips(3), "{:?}", killed.elapsed());
+        assert!(killed.elapsed() < round_trip.mul_f64(2.5), "{:?}", killed.elapsed());
         assert!(spread(&cluster.settles(&servers[..3], 1000).await) <= 1);
     });
 }

@@ -14,8 +14,10 @@ const RETRANSMISSION: Duration = Duration::from_millis(200);
 /// The network while nothing is partitioned.
 #[derive(Clone, Copy, Debug)]
 pub struct Network {
-    /// The least time that a segment takes. Most take a little more, and none over three times as much.
+    /// The least time that a segment takes. Most take a little more.
     pub latency: Duration,
+    /// None takes over so many times that.
+    pub slowest: u32,
     /// The chance that a link loses what it is given in one tick. TCP shows that as a delay.
     pub loss: f64,
     /// The writes that a connection holds unread before its writer has to wait.
@@ -23,7 +25,8 @@ pub struct Network {
 }
 
 impl Network {
-    pub const LAN: Self = Self { latency: Duration::from_millis(1), loss: 0.0, window: 4096 };
+    pub const LAN: Self =
+        Self { latency: Duration::from_millis(1), slowest: 3, loss: 0.0, window: 4096 };
 
     /// Anything from a LAN to a lossy link between regions.
     pub fn random(rng: &mut Rng) -> Self {
@@ -37,7 +40,7 @@ impl Network {
     }
 
     pub(crate) fn max_latency(self) -> Duration {
-        self.latency * 3
+        self.latency * self.slowest
     }
 }
 
