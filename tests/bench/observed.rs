@@ -70,7 +70,7 @@ pub async fn agent_check() -> Table {
         "8 programs, one with 200 direct connections; 100 more a second, through 4 HAProxy instances",
     );
     let cluster = Cluster::start(1).await;
-    for round in rounds(3) {
+    for round in rounds(5) {
         // Both wait most of the time, so they can run side by side.
         let service = format!("round-{round}");
         let (told, alone) =

@@ -9,6 +9,8 @@ use crate::rebalance::share::{Member, Sampled, level};
 /// The part of a gap that one review corrects. A balancer takes a review or two to hear of a new weight, and the
 /// same gap is seen again meanwhile.
 const GAIN: f64 = 0.5;
+/// An excess over this part of the share is corrected whole, because no weight takes a connection back.
+const GROSS: f64 = 0.25;
 /// A gap of this many connections, or of this part of the share, is left alone.
 const TOLERANCE: (f64, f64) = (2.0, 0.01);
 /// The part of the estimate that is forgotten at each review with traffic, so that those of a fleet cannot creep up
@@ -47,7 +49,7 @@ impl Steering {
             let is_steered =
                 gap < 0.0 || connections > last_connections && share > last_share - tolerance;
             if gap.abs() > tolerance && is_steered && !is_closing {
-                self.unseen += GAIN * gap;
+                self.unseen += if gap > GROSS * share { gap } else { GAIN * gap };
             }
         }
         self.unseen = self.unseen.max(0.0).min(connections);
