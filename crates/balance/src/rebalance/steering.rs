@@ -11,6 +11,8 @@ use crate::rebalance::share::{Member, Sampled, level};
 const GAIN: f64 = 0.5;
 /// An excess over this part of the share is corrected whole, because no weight takes a connection back.
 const GROSS: f64 = 0.25;
+/// A gap that narrows by this part in one review, and by half as much as the share moves, needs no correction.
+const CLOSING: f64 = 0.1;
 /// A gap of this many connections, or of this part of the share, is left alone.
 const TOLERANCE: (f64, f64) = (2.0, 0.01);
 /// The part of the estimate that is forgotten at each review with traffic, so that those of a fleet cannot creep up
@@ -42,8 +44,9 @@ impl Steering {
         if let Some((last_share, last_connections)) = self.last.replace((share, connections))
             && (share, connections) != (last_share, last_connections)
         {
-            let is_closing = (last_connections - last_share).abs() - gap.abs()
-                >= (share - last_share).abs() / 2.0;
+            let narrowed = (last_connections - last_share).abs() - gap.abs();
+            let is_closing =
+                narrowed >= ((share - last_share).abs() / 2.0).max(CLOSING * gap.abs());
             self.unseen *= 1.0 - DECAY;
             // An excess that comes of a fall in the share, as when a peer joins, is not the balancer's doing.
             let is_steered =
