@@ -55,7 +55,7 @@ impl Source {
             Some(path) => Directory::cached(&registry, path),
             None => Directory::open(&registry),
         };
-        let listeners = ports.map(|ports| Company::join(&registry, ports));
+        let listeners = ports.map(|ports| Company::join_with(&registry, ports));
         Self::ZooKeeper(Registered { registry, directory, settings, listeners }.into())
     }
 

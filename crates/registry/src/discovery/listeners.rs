@@ -28,7 +28,12 @@ pub struct Company {
 
 impl Company {
     /// Joins in the background. Needs a tokio runtime.
-    pub fn join(registry: &Registry, ports: ListenerPorts) -> Self {
+    pub fn join(registry: &Registry) -> Self {
+        Self::join_with(registry, ListenerPorts::default())
+    }
+
+    /// The same, and tells operators of its `ports`.
+    pub fn join_with(registry: &Registry, ports: ListenerPorts) -> Self {
         let (folder, registry, size) = (registry.own(LISTENERS), registry.clone(), Arc::default());
         let (id, found) = (sys::unique_id().to_string(), Arc::clone(&size));
         let zk = registry.zookeeper().clone();

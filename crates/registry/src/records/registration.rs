@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,7 +35,8 @@ pub struct Registration {
     written: CancellationToken,
     settled: CancellationToken,
     writer: AbortOnDropHandle<()>,
-    _node: Arc<Node>,
+    /// Only ever dropped, so a panic cannot show it in a broken state.
+    _node: AssertUnwindSafe<Arc<Node>>,
 }
 
 impl Registration {
@@ -83,7 +85,13 @@ impl Registration {
                 .await;
         };
         let writer = sys::spawn(async { tokio::join!(writer.run(), look_around).1 });
-        Self { id, written, settled, writer: AbortOnDropHandle::new(writer), _node: node }
+        Self {
+            id,
+            written,
+            settled,
+            writer: AbortOnDropHandle::new(writer),
+            _node: AssertUnwindSafe(node),
+        }
     }
 
     /// The name of its znode.
