@@ -22,8 +22,8 @@ fn runner(cluster: &Cluster, sessions: usize) -> Runner {
 #[test]
 fn a_thousand_sessions_land_and_fail_over_in_a_few_round_trips() {
     // Every segment takes the same time, or the slowest of hundreds would decide.
-    let round_trip = FAR.latency * 2;
     with_seeds(0..2, Network { slowest: 1, ..FAR }, async |cluster| {
+        let round_trip = FAR.latency * 2;
         let servers = cluster.servers(4, cluster.settings().rebalance(false)).await;
         let (began, runner) = (Instant::now(), runner(&cluster, 1000));
         runner.landed().await;
