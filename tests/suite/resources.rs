@@ -34,6 +34,7 @@ pub(crate) async fn stay_idle(processes: &[&Process], period: Duration) {
 }
 
 #[tokio::test]
+#[ignore = "it needs the machine to itself, so scripts/test runs it last"]
 async fn a_server_started_with_the_usual_soft_limit_holds_fifteen_thousand_sessions() {
     let cluster = Cluster::shared().await;
     let servers = [server_under(&cluster, "-Sn 1024", "0.0.0.0").await];
