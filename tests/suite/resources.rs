@@ -9,8 +9,8 @@ use zklb_localzk::free_port;
 use zklb_testkit::procfs::{cpu_time, established, limit_descriptors};
 use zklb_testkit::{Cluster, Process, Runner, WorkServer, binary, eventually_eq};
 
-/// A `work-server` that a shell starts after `ulimit` with these arguments, and that listens on `bind`.
-async fn server_under(cluster: &Cluster, ulimit: &str, bind: &str) -> WorkServer {
+/// A `work-server` that a shell starts after `ulimit` with these arguments.
+async fn server_under(cluster: &Cluster, ulimit: &str) -> WorkServer {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!(r#"ulimit {ulimit} && exec "$@""#), "sh"]);
     shell.arg(binary("work-server").get_program()).args([
@@ -18,8 +18,6 @@ async fn server_under(cluster: &Cluster, ulimit: &str, bind: &str) -> WorkServer
         &cluster.zk,
         "--service",
         &cluster.name,
-        "--bind",
-        bind,
     ]);
     WorkServer::start(shell, free_port().unwrap()).await
 }
@@ -37,32 +35,23 @@ pub(crate) async fn stay_idle(processes: &[&Process], period: Duration) {
 #[ignore = "it needs the machine to itself, so scripts/test runs it last"]
 async fn a_server_started_with_the_usual_soft_limit_holds_fifteen_thousand_sessions() {
     let cluster = Cluster::shared().await;
-    let servers = [server_under(&cluster, "-Sn 1024", "0.0.0.0").await];
+    let servers = [server_under(&cluster, "-Sn 1024").await];
     servers[0].logs("registered as").await;
     let cap = cluster.records().await[0].0["zklb"]["max_connections"].as_u64().unwrap();
     assert!(cap >= 15_000, "this test needs a hard limit of 16384 open files (ulimit -Hn)");
 
-    // To two addresses, because Linux's search for a free port gets slow once half of those to one are taken.
-    let flags = "--rate 0 --heartbeat 30s";
-    let runners = [
-        cluster.runner(10_000, flags),
-        Runner::fixed(&format!("127.0.0.2:{}", servers[0].port), 5_000, flags),
-    ];
-    for runner in &runners {
-        runner.landed().await;
-    }
+    let runner = cluster.runner(15_000, "--rate 0 --heartbeat 30s");
+    runner.landed().await;
     cluster.settles(&servers, 15_000).await;
     eventually_eq("the kernel's count", 15_000, async || established(servers[0].port)).await;
-    for runner in runners {
-        assert_eq!(runner.finish().await["failovers"], 0);
-    }
+    assert_eq!(runner.finish().await["failovers"], 0);
     cluster.settles(&servers, 0).await;
 }
 
 #[tokio::test]
 async fn a_server_short_of_descriptors_says_full_and_can_still_reach_zookeeper() {
     let mut cluster = Cluster::start(1).await;
-    let servers = [server_under(&cluster, "-n 128", "127.0.0.1").await];
+    let servers = [server_under(&cluster, "-n 128").await];
     let runner = cluster.runner(200, "--rate 5");
     runner.logs("all servers full").await;
     cluster.settles(&servers, 70).await;
