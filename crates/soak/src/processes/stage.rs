@@ -5,12 +5,15 @@ mod quorum_relay;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
+use std::future::pending;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Context, bail};
 use rustix::process::{Pid, kill_process};
+use tokio::runtime::{self, Handle};
 use zklb_localzk::{Ensemble, Node, free_port};
 use zklb_testkit::{Backup, Fault as Misbehaviour, Pki, Process, Proxy, Signal, reconfigure};
 use zklb_zk::{Config, ZooKeeper};
@@ -81,8 +84,9 @@ impl Stage {
             routes.extend(nodes.map(|(to, node)| ([actor, to], Proxy::start(node.port()))));
         }
         let (mut addresses, mut fronts) = (Vec::new(), BTreeMap::new());
+        let sessions_path = runtime_apart()?;
         for server in Role::Server.members().chain(Role::HaServer.members()) {
-            let port = free_port()?;
+            let (port, _apart) = (free_port()?, sessions_path.enter());
             let proxy = Proxy::start(port);
             addresses.push(Address { server, port, advertised: proxy.port() });
             fronts.insert(server, proxy);
@@ -207,6 +211,15 @@ impl Stage {
             }
         }
     }
+}
+
+/// A runtime with a thread of its own. The conductor's blocks while it kills and copies, and is swamped by
+/// reconnects while a node is down. Sessions that were relayed there would miss their heartbeats.
+fn runtime_apart() -> io::Result<Handle> {
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    thread::spawn(move || runtime.block_on(pending::<()>()));
+    Ok(handle)
 }
 
 /// Lines for `zoo.cfg`, in which -1 stands for the default of two ticks.
