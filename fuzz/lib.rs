@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use futures_util::{FutureExt, stream};
-use tokio_util::codec::{Decoder, Encoder};
 use tokio_util::io::StreamReader;
 use zklb_lock::queue::in_order;
 use zklb_registry::{Address, ConnectString, Document, Grants, Key, NodePath, Record};
@@ -21,16 +20,16 @@ pub fn frames(data: &[u8]) {
     let socket = tokio::io::join(StreamReader::new(stream::iter(pieces)), tokio::io::sink());
     let mut link = Link::new(socket, LIMIT);
     let mut receive = || loop {
-        if let Some(outcome) = link.recv().now_or_never() {
+        if let Some(outcome) = link.recv_message().now_or_never() {
             break outcome;
         }
     };
-    let (mut codec, mut whole) = (Codec::new(LIMIT), BytesMut::from(data));
-    while let Ok(Some(frame)) = codec.decode(&mut whole) {
+    let (codec, mut whole) = (Codec::new(LIMIT), BytesMut::from(data));
+    while let Ok(Some(frame)) = codec.decode_message(&mut whole) {
         assert_eq!(receive().unwrap(), frame);
         let mut again = BytesMut::new();
-        codec.encode(frame.clone(), &mut again).unwrap();
-        assert_eq!(Codec::new(usize::MAX).decode(&mut again).unwrap(), Some(frame));
+        codec.encode_message(frame.clone(), &mut again);
+        assert_eq!(Codec::new(usize::MAX).decode_message(&mut again).unwrap(), Some(frame));
     }
     is_fit_for_a_log(receive().unwrap_err());
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 use zklb_client::Client;
-use zklb_testkit::Cluster;
+use zklb_testkit::{Cluster, WorkServer};
 
 use crate::bare;
 use crate::effort::rounds;
@@ -25,11 +25,15 @@ pub async fn run() -> Table {
     let proxy = HaProxy::plain(&servers).await;
     let [direct, proxied] =
         [servers[0].address(), proxy.address.clone()].map(|to| Client::new(vec![to]));
+    let concurrent_server = WorkServer::unregistered("--concurrency 64").await;
+    let concurrent = Client::new(vec![concurrent_server.address()]);
     for _ in rounds(15) {
         table.add(SINGLY, "zklb", framed(&direct, 1).await);
+        table.add(SINGLY, "zklb, concurrent", framed(&concurrent, 1).await);
         table.add(SINGLY, "bare tokio echo", unframed(floor.port).await);
         table.add(SINGLY, "zklb through HAProxy", framed(&proxied, 1).await);
         table.add(DEEP, "zklb", framed(&direct, 64).await);
+        table.add(DEEP, "zklb, concurrent", framed(&concurrent, 64).await);
         table.add(DEEP, "zklb through HAProxy", framed(&proxied, 64).await);
         table.add(DEEP, "zklb, one at a time", framed(&direct, 1).await);
     }

@@ -12,9 +12,23 @@ use zklb_client::{BreakerMode, Policy};
 use zklb_localzk::free_port;
 use zklb_registry::{Directory, Document, Protocol, Record, Registry, Service, State};
 use zklb_testkit::in_time;
-use zklb_wire::{Ask, Codec, Count, Farewell, Frame, Hello, Origin, Reason, SessionId, Status};
+use zklb_wire::{
+    Ask, Codec, Count, Farewell, Frame, Hello, Message, Metadata, Origin, Reason, SessionId,
+    Status, Terms,
+};
 
 /// What each line of `frames.txt` means.
+/// The bytes of each frame of the first release, by name.
+pub(crate) fn released_frames() -> BTreeMap<&'static str, BytesMut> {
+    by_name(include_str!("../samples/1/frames.txt"))
+}
+
+fn by_name(samples: &str) -> BTreeMap<&str, BytesMut> {
+    let byte = |pair: &[u8]| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap();
+    let lines = samples.lines().map(|line| line.split_once(' ').unwrap());
+    lines.map(|(name, hex)| (name, hex.trim().as_bytes().chunks(2).map(byte).collect())).collect()
+}
+
 fn frames() -> BTreeMap<String, Frame> {
     let (state, payload) = (Bytes::from("st"), Bytes::from("hi"));
     let count = Count { connections: 3, weight: 2.try_into().unwrap(), ramp: 50, revision: 7 };
@@ -74,16 +88,49 @@ fn frames() -> BTreeMap<String, Frame> {
 #[test]
 fn frames_are_read_and_written_as_in_version_1() {
     let (mut meanings, mut codec) = (frames(), Codec::new(1024));
-    for line in include_str!("../samples/1/frames.txt").lines() {
-        let (name, hex) = line.split_once(' ').unwrap();
-        let byte = |pair: &[u8]| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap();
-        let sample = BytesMut::from_iter(hex.trim().as_bytes().chunks(2).map(byte));
+    for (name, sample) in released_frames() {
         let (frame, mut written) = (meanings.remove(name).unwrap(), BytesMut::new());
         assert_eq!(codec.decode(&mut sample.clone()).unwrap().as_ref(), Some(&frame), "{name}");
         codec.encode(frame, &mut written).unwrap();
         assert!(written[4..].starts_with(&sample[4..]), "{name}");
     }
     assert!(meanings.is_empty(), "{meanings:?}");
+}
+
+#[test]
+fn the_frames_of_features_are_read_and_written_as_in_their_sample() {
+    let (mut frames, mut metadata) = (frames(), Metadata::default());
+    metadata.insert("k", "vv");
+    let Some(Frame::Seat(count)) = frames.get("seat").cloned() else { panic!() };
+    let mut handshake =
+        |name, terms| (name, Message::Handshake(frames.remove(name).unwrap(), terms));
+    let timeout = Some(Duration::from_millis(200));
+    let meanings = BTreeMap::from([
+        handshake("hello", Terms::CLIENT),
+        handshake("seat", Terms::SERVER),
+        handshake("welcome", Terms::CLIENT.answer(64.try_into().ok())),
+        (
+            "refusal-9",
+            Frame::Refusal { reason: Reason::Denied, count, message: "no".into() }.into(),
+        ),
+        ("goodbye-4", Frame::Goodbye { farewell: Farewell::Closed, message: "bye".into() }.into()),
+        ("request", Message::Request { id: 1, timeout, metadata, payload: "hi".into() }),
+        ("cancel", Message::Cancel(1)),
+        ("running", Message::Running(1)),
+        ("credentials", Message::Credentials("pw".into())),
+    ]);
+    let (samples, codec) = (by_name(include_str!("../samples/features/1.txt")), Codec::new(1024));
+    assert!(samples.keys().eq(meanings.keys()));
+    for ((name, sample), meaning) in samples.into_iter().zip(meanings.into_values()) {
+        assert_eq!(
+            codec.decode_message(&mut sample.clone()).unwrap().as_ref(),
+            Some(&meaning),
+            "{name}"
+        );
+        let mut written = BytesMut::new();
+        codec.encode_message(meaning, &mut written);
+        assert_eq!(written, sample, "{name}");
+    }
 }
 
 fn record(address: &str, protocol: Protocol, change: impl FnOnce(&mut Record)) -> Record {

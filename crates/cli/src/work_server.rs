@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use clap::builder::BoolishValueParser;
 use zklb_registry::{Service, settings};
-use zklb_server::{Builder, Host, Monitor, Request, Server, ServerTls};
+use zklb_server::{Builder, Concurrent, Host, Monitor, Request, Server, ServerTls};
 use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
 
 pub(crate) use self::program_flags::OF_FRAMES;
@@ -56,6 +56,10 @@ pub struct Flags {
     /// The most requests to run at once; more are shed, and do not run
     #[arg(setting = &settings::MAX_REQUESTS, value_parser = parser(&settings::MAX_REQUESTS))]
     max_requests: OrOff<NonZeroU32>,
+
+    /// Run up to this many requests of a session at once, and reply as they end, rather than in order
+    #[arg(long, env = "ZKLB_CONCURRENCY", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    concurrency: Option<u16>,
 
     /// Capacity relative to the other servers
     #[arg(setting = &settings::WEIGHT, value_parser = parser(&settings::WEIGHT))]
@@ -212,5 +216,11 @@ async fn echo(flags: Flags) -> anyhow::Result<()> {
     let _admin = admin.map(|admin| admin.serve(server.monitor(), Monitor::metrics, Monitor::ready));
     let echo = |request: Request| async { Ok(request.into_payload()) };
     // On the runtime's own threads, a new session starts without a hand-over between threads.
-    Ok(tokio::spawn(server.serve(move |_| echo, stop)).await?)
+    let serving = match flags.concurrency {
+        None => tokio::spawn(server.serve(move |_| echo, stop)),
+        Some(limit) => {
+            tokio::spawn(server.serve(move |_| Concurrent::new(echo, limit.into()), stop))
+        }
+    };
+    Ok(serving.await?)
 }

@@ -13,6 +13,7 @@ use crate::discovery::filter::Mode;
 use crate::error::ConnectError;
 use crate::monitor::Monitor;
 use crate::placement::Placer;
+use crate::placement::applicant::{Applicant, CredentialSource};
 use crate::placement::search::Purpose;
 use crate::session::events::Events;
 use crate::session::{RetryBudget, Session};
@@ -24,6 +25,7 @@ pub struct Client {
     placer: Arc<Placer>,
     budget: RetryBudget,
     key: Option<Arc<[u8]>>,
+    credentials: Option<CredentialSource>,
 }
 
 impl Builder {
@@ -33,6 +35,7 @@ impl Builder {
             placer: Placer::start(self, Mode::Sessions),
             budget: RetryBudget::default(),
             key: None,
+            credentials: None,
         }
     }
 }
@@ -61,9 +64,27 @@ impl Client {
         Self { key: Some(key.as_ref().into()), ..self.clone() }
     }
 
+    /// A clone whose sessions present credentials of up to 16 KiB, such as a token. Only TLS keeps them secret.
+    ///
+    /// `current` is called for each server that a session comes to, so have it return a fresh token, and not block. A
+    /// server that denies them ends the session, also in a move or a failover. One that is too old to take them is not used.
+    ///
+    /// ```
+    /// # async fn example(client: zklb_client::Client, token: String) -> Result<(), zklb_client::ConnectError> {
+    /// let session = client.with_credentials(move || token.clone()).connect().await?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn with_credentials<C: Into<Bytes>>(
+        &self,
+        current: impl Fn() -> C + Send + Sync + 'static,
+    ) -> Self {
+        Self { credentials: Some(Arc::new(move || current().into())), ..self.clone() }
+    }
+
     /// Opens a session where the policy says. Pushes to it are discarded.
     ///
-    /// While no server takes it, this keeps trying until the connect timeout.
+    /// While no server takes it, this keeps trying until the connect timeout. A denial ends it at once.
     pub async fn connect(&self) -> Result<Session, ConnectError> {
         self.connect_with_events().await.map(|(session, _)| session)
     }
@@ -84,9 +105,11 @@ impl Client {
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
         let id = SessionId::from_bytes(unique_id().into_bytes());
         let key = self.key.clone().unwrap_or_else(|| id.to_bytes().into());
-        let purpose = Purpose::Session(id, Bytes::new());
-        let placed = self.placer.place_in_time(purpose, key.clone()).await?;
-        Ok(Session::start(id, key, placed, self.placer.clone(), self.budget.clone()))
+        let applicant =
+            Applicant { id, state: Bytes::new(), credentials: self.credentials.clone() };
+        let placed =
+            self.placer.place_in_time(Purpose::Session(applicant.clone()), key.clone()).await?;
+        Ok(Session::start(applicant, key, placed, self.placer.clone(), self.budget.clone()))
     }
 
     /// Why the latest attempt to place a session failed, unless one has succeeded since.
@@ -116,7 +139,7 @@ impl Client {
         Monitor::new(self.placer.clone())
     }
 
-    /// Ends the ZooKeeper session and saves any cache file, before the process exits. Sessions go on with the servers that
+    /// Ends the ZooKeeper session, or its part in a shared one, and saves any cache file, before the process exits. Sessions go on with the servers that
     /// are known now.
     pub async fn close(&self) {
         self.placer.discovery().source().close().await;

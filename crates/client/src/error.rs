@@ -46,6 +46,9 @@ pub enum ConnectError {
     /// Servers were asked, but time ran out before any of them answered.
     #[error("no server answered in time")]
     TimedOut,
+    /// The service's application will not have this client. No other server is asked, and no breaker counts it.
+    #[error("the session was denied: {0:?}")]
+    Denied(String),
 }
 
 fn describe(causes: &[(Address, String)]) -> String {
@@ -96,7 +99,7 @@ pub enum CallError {
     /// The session has been without a server for the connect timeout. It keeps looking.
     #[error("the request did not run: {0}")]
     Unavailable(ConnectError),
-    /// The payload is over the server's limit.
+    /// The payload and any metadata are over the server's limit, or the metadata alone is over 4 KiB.
     #[error("the request did not run: its {size} bytes are over the server's limit of {limit}")]
     #[non_exhaustive]
     TooLarge {
@@ -105,13 +108,28 @@ pub enum CallError {
         /// The server's limit.
         limit: usize,
     },
+    /// The server's application has closed the session, and said this.
+    #[error("the request did not run: the server has closed the session: {0:?}")]
+    ClosedByServer(String),
+    /// The session has ended, because the server that it moved or failed over to would not have it, and said this.
+    #[error("the request did not run: the session was denied: {0:?}")]
+    Denied(String),
+    /// The request needs this feature, which the release of its server lacks.
+    #[error("the request did not run: its server is too old to take {0}")]
+    Unsupported(&'static str),
+    /// A typed request cannot be written as JSON.
+    #[error("the request did not run: it cannot be encoded: {0}")]
+    Unencodable(String),
+    /// A typed request was answered with something else than its reply's type.
+    #[error("the reply is bad: {0:?}")]
+    BadReply(String),
 }
 
 impl CallError {
     /// Whether a handler may have seen the request. If not, sending it again is always safe.
     pub fn may_have_run(&self) -> bool {
-        use CallError::{BadRequest, Failed, Interrupted, Panicked, TimedOut};
-        matches!(self, Failed(_) | BadRequest(_) | Panicked | Interrupted | TimedOut)
+        use CallError::{BadReply, BadRequest, Failed, Interrupted, Panicked, TimedOut};
+        matches!(self, Failed(_) | BadRequest(_) | BadReply(_) | Panicked | Interrupted | TimedOut)
     }
 }
 

@@ -29,6 +29,7 @@
 //! | `tls` | on | TLS to servers and to ZooKeeper |
 //! | `metrics` | on | Prometheus metrics from a [`Monitor`] |
 //! | `hyper` | on | A [`Connector`] is a connector for hyper and tonic |
+//! | `serde` | off | `Session::invoke`, for requests that have types |
 
 mod builder;
 mod bulkhead;
@@ -61,4 +62,6 @@ pub use zklb_registry::{
 };
 #[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
+#[cfg(feature = "serde")]
+pub use zklb_wire::Method;
 pub use zklb_wire::SessionId;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use zklb_log::access::Volume;
-use zklb_wire::{Frame, Reason};
+use zklb_wire::{Frame, Message, Reason};
 
 #[cfg(feature = "metrics")]
 use self::series::Series;
@@ -53,13 +53,16 @@ impl Metrics {
         self.0.get().inspect(|series| series.record(metric));
     }
 
-    /// Counts the payload of a session's frame.
-    pub(crate) fn count(&self, frame: &Frame) {
-        self.record(Metric::Passed(match frame {
-            Frame::Request { payload, .. } => Volume::incoming(payload.len()),
-            Frame::Reply { payload, .. } | Frame::Push(payload) => Volume::outgoing(payload.len()),
-            _ => return,
-        }));
+    pub(crate) fn count_sent(&self, message: &Message) {
+        if let Message::Request { payload, .. } = message {
+            self.record(Metric::Passed(Volume::incoming(payload.len())));
+        }
+    }
+
+    pub(crate) fn count_received(&self, message: &Message) {
+        if let Message::Frame(Frame::Reply { payload, .. } | Frame::Push(payload)) = message {
+            self.record(Metric::Passed(Volume::outgoing(payload.len())));
+        }
     }
 
     pub(crate) fn stopwatch(self: &Arc<Self>) -> Option<Stopwatch> {

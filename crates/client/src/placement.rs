@@ -1,5 +1,6 @@
 //! Finding a server for a session or a stream: all searches at once, and few at all while they fail.
 
+pub(crate) mod applicant;
 pub(crate) mod claim;
 mod deadline;
 pub(crate) mod dial;
@@ -19,9 +20,9 @@ use tokio::time::{Instant, timeout};
 use zklb_balance::Pick;
 use zklb_log::warn;
 use zklb_registry::Address;
-use zklb_wire::SessionId;
 use zklb_zk::pauses;
 
+use self::applicant::Applicant;
 use self::dial::{Placed, Seat};
 use self::dialer::Dialer;
 use self::queue::{Priority, SearchQueue, Turn, wave_size};
@@ -110,24 +111,24 @@ impl Placer {
             let own = OwnObstacle::default();
             let search = self.place(purpose, Pick::new(key), Priority::New, &own);
             let placed = timeout(self.connect_timeout(), search).await;
-            placed.map_err(|_| self.obstacle_for(&own).unwrap_or(ConnectError::TimedOut))
+            placed.map_err(|_| self.obstacle_for(&own).unwrap_or(ConnectError::TimedOut))?
         });
         search.await
     }
 
-    /// Searches until a server takes the session. Safe to cancel.
+    /// Searches until a server takes the session, or denies it. Safe to cancel.
     pub(crate) async fn place(
         &self,
         purpose: Purpose,
         pick: Pick<Address>,
         priority: Priority,
         own: &OwnObstacle,
-    ) -> Placed {
+    ) -> Result<Placed, ConnectError> {
         let (mut pause, mut changes) = (pauses(), self.discovery().source().list_changes());
         let mut news_at = None;
         loop {
-            if let Some(placed) = self.attempt(&purpose, &pick, priority, news_at, own).await {
-                return placed;
+            if let Some(outcome) = self.attempt(&purpose, &pick, priority, news_at, own).await {
+                return outcome;
             }
             news_at = timeout(pause(), changes.next()).await.is_ok().then(Instant::now);
         }
@@ -141,7 +142,7 @@ impl Placer {
         priority: Priority,
         news_at: Option<Instant>,
         own: &OwnObstacle,
-    ) -> Option<Placed> {
+    ) -> Option<Result<Placed, ConnectError>> {
         if self.discovery().source().why_unknown().is_some() {
             return None;
         }
@@ -158,9 +159,9 @@ impl Placer {
         // Boxed, so that a session in the line is small.
         let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open()).await;
         let Failure { error, is_general } = match outcome {
-            Ok(placed) => {
+            Ok(_) | Err(Failure { error: ConnectError::Denied(_), .. }) => {
                 *self.obstacle.lock() = None;
-                return Some(placed);
+                return Some(outcome.map_err(|failure| failure.error));
             }
             Err(failure) => failure,
         };
@@ -173,11 +174,11 @@ impl Placer {
     }
 
     /// One search for a seat. To find none is no obstacle, since the session still has its server.
-    pub(crate) async fn seat(&self, session: SessionId, pick: Pick<Address>) -> Option<Seat> {
+    pub(crate) async fn seat(&self, applicant: Applicant, pick: Pick<Address>) -> Option<Seat> {
         let priority = if pick.must_leave() { Priority::Drain } else { Priority::Rebalance };
         let _turn = timeout(pick.longest_wait(), self.turn(priority)).await.ok()??;
         self.dialer.catch_up().await;
-        Search::new(self, &Purpose::Seat(session), pick).seat().await
+        Search::new(self, &Purpose::Seat(applicant), pick).seat().await
     }
 
     async fn turn(&self, priority: Priority) -> Option<Turn> {
@@ -201,7 +202,6 @@ mod tests {
     use futures_util::FutureExt;
     use zklb_balance::Offer;
 
-    use super::dialer::NO_SESSION;
     use super::*;
 
     #[tokio::test(start_paused = true)]
@@ -214,7 +214,8 @@ mod tests {
             ahead.push(turn);
         }
         let gives_up = async |offer| {
-            let search = placer.seat(NO_SESSION, Pick::default().leaving(server.clone(), offer));
+            let search =
+                placer.seat(Applicant::NOBODY, Pick::default().leaving(server.clone(), offer));
             timeout(Offer::STANDS_FOR, search).await.is_ok_and(|seat| seat.is_none())
         };
         assert!(gives_up(Offer { level: 250.0, load: 285.5 }).await);

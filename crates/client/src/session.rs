@@ -7,6 +7,8 @@ pub(crate) mod events;
 mod mailbox;
 pub(crate) mod request;
 pub(crate) mod scope;
+#[cfg(feature = "serde")]
+mod typed;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,18 +17,21 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::timeout_at;
+use tracing::debug_span;
+use tracing::field::Empty;
 use zklb_registry::Address;
 use zklb_wire::SessionId;
 
 use self::call::{Call, Outcome};
 pub(crate) use self::driver::RetryBudget;
-use self::driver::{Driver, Handle};
+use self::driver::{Driver, Handle, Standing};
 use self::events::Events;
 use self::request::Request;
 use crate::bulkhead::Bulkhead;
 use crate::error::CallError;
 use crate::metrics::{Metric, Metrics};
 use crate::placement::Placer;
+use crate::placement::applicant::Applicant;
 use crate::placement::dial::Placed;
 
 /// Unanswered requests take slots of this size, at least one each: 1,024 small ones, or 16 MiB.
@@ -38,29 +43,30 @@ struct Inner {
     placer: Arc<Placer>,
     mailbox: mailbox::Sender,
     slots: Arc<Semaphore>,
-    server: watch::Receiver<Option<(Address, usize)>>,
+    standing: watch::Receiver<Standing>,
 }
 
 /// A long-lived session, which moves when its server asks it to, and finds a new server whenever it
 /// loses one.
 ///
-/// Requests run in the order in which they are sent. Clones are the same session, and it closes once
-/// no clone and no [`Reply`] is left.
+/// Requests run in the order in which they are sent, unless the server has chosen to run them concurrently. Clones are
+/// the same session, and it closes once no clone and no [`Reply`] is left.
 #[derive(Clone)]
 pub struct Session(Arc<Inner>);
 
 impl Session {
     pub(crate) fn start(
-        id: SessionId,
+        applicant: Applicant,
         key: Arc<[u8]>,
         placed: Placed,
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> (Self, Events) {
-        let Handle { mailbox, server, events } =
-            Driver::spawn(id, key, placed, placer.clone(), budget);
+        let id = applicant.id;
+        let Handle { mailbox, standing, events } =
+            Driver::spawn(applicant, key, placed, placer.clone(), budget);
         let slots = Arc::new(Semaphore::new(SLOTS));
-        (Self(Arc::new(Inner { id, placer, mailbox, slots, server })), events)
+        (Self(Arc::new(Inner { id, placer, mailbox, slots, standing })), events)
     }
 
     /// The id that every server of this session sees.
@@ -70,19 +76,26 @@ impl Session {
 
     /// The server that it is on, unless it is between two.
     pub fn server(&self) -> Option<Address> {
-        self.0.server.borrow().as_ref().map(|(address, _)| address.clone())
+        match &*self.0.standing.borrow() {
+            Standing::On { server, .. } => Some(server.clone()),
+            Standing::Between | Standing::Ended(_) => None,
+        }
     }
 
     // For `client-runner`'s console: the largest request that its server takes.
     #[doc(hidden)]
     pub fn max_payload(&self) -> Option<usize> {
-        self.0.server.borrow().as_ref().map(|(_, max_payload)| *max_payload)
+        match *self.0.standing.borrow() {
+            Standing::On { max_payload, .. } => Some(max_payload),
+            Standing::Between | Standing::Ended(_) => None,
+        }
     }
 
     /// Sends a request and waits for its reply: until its timeout, or else for however long a live
     /// server's handler takes.
     ///
-    /// Cancelling does not recall a request that has been written, but it is not sent again.
+    /// A request whose call is dropped, or times out, is not sent again. If it has been written it may still run, but is
+    /// cancelled wherever its handler allows that.
     pub async fn call(&self, request: impl Into<Request>) -> Result<Bytes, CallError> {
         self.send(request).await.await
     }
@@ -116,8 +129,16 @@ impl Session {
         let (mut request, discovery) = (request.into(), self.0.placer.discovery());
         let (timeout, bulkhead) = discovery.settings(|it| (it.values.timeout, it.bulkhead.clone()));
         request.timeout = request.timeout.or(timeout);
-        let room = self.room(request.payload.len(), bulkhead);
-        let (mut call, outcome) = Call::new(request, self.metrics().stopwatch());
+        let room = self.room(request.size(), bulkhead);
+        let span = debug_span!(
+            target: "zklb_client",
+            "call",
+            session = %self.0.id,
+            id = Empty,
+            traceparent = request.metadata.get("traceparent"),
+            error = Empty,
+        );
+        let (mut call, outcome) = Call::new(request, self.metrics().stopwatch(), span);
         let room = match call.deadline {
             Some(deadline) => timeout_at(deadline, room).await.unwrap_or(Err(CallError::Expired)),
             None => room.await,
@@ -125,7 +146,7 @@ impl Session {
         match room {
             Ok((bulkhead, slots)) => {
                 call.hold(bulkhead, slots);
-                self.0.mailbox.post(call);
+                self.0.mailbox.post(call, || self.why_closed());
             }
             Err(error) => call.end(Err(error)),
         }
@@ -136,7 +157,21 @@ impl Session {
     pub async fn close(self) {
         self.0.mailbox.close();
         // The driver holds the other end for as long as it runs.
-        let _ = self.0.server.clone().wait_for(|_| false).await;
+        let _ = self.0.standing.clone().wait_for(|_| false).await;
+    }
+
+    /// Waits until the session is over, and returns the error that calls get from then on:
+    /// [`Closed`](CallError::Closed), [`ClosedByServer`](CallError::ClosedByServer) or [`Denied`](CallError::Denied).
+    pub async fn closed(&self) -> CallError {
+        let _ = self.0.standing.clone().wait_for(|now| matches!(now, Standing::Ended(_))).await;
+        self.why_closed()
+    }
+
+    fn why_closed(&self) -> CallError {
+        match &*self.0.standing.borrow() {
+            Standing::Ended(cause) => cause.clone(),
+            Standing::On { .. } | Standing::Between => CallError::Closed,
+        }
     }
 
     fn metrics(&self) -> &Arc<Metrics> {
@@ -166,7 +201,7 @@ impl std::fmt::Debug for Session {
     }
 }
 
-/// The outcome of a request that has been sent.
+/// The outcome of a request that has been sent. To drop it is to drop the [call](Session::call).
 #[derive(Debug)]
 #[must_use = "a request whose reply is dropped may never be sent"]
 pub struct Reply {
@@ -191,6 +226,15 @@ impl Reply {
                 self.session.metrics().record(Metric::Fallback { answered: outcome.is_ok() });
                 outcome
             }
+        }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if !self.outcome.is_terminated() {
+            self.outcome.close();
+            self.session.0.mailbox.note_dropped_call();
         }
     }
 }

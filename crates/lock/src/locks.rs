@@ -77,7 +77,12 @@ impl Locks {
 
     /// Loses every guard and ends the session, so that successors need not wait for its timeout.
     /// Call it before the process exits, once the protected work has stopped.
+    ///
+    /// A [shared](Config::shared) session goes on, without the nodes of these locks.
     pub async fn close(&self) {
+        // No guard may be held once its node can be gone.
+        self.zk.begin_close();
+        self.sweeper.clear(&self.zk);
         self.zk.close().await;
     }
 }

@@ -50,10 +50,26 @@ const MARKERS: [(&str, Recipe, bool); 6] = [
     ("__rlock__", Recipe::Kazoo, true),
 ];
 
+/// Tells the nodes of one [`Locks`](crate::Locks) from all others of a shared session. It follows the signature.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owner(u32);
+
+impl Owner {
+    pub(crate) fn new() -> Self {
+        Self(unique_id().as_fields().0)
+    }
+
+    pub(crate) fn owns(self, name: &str) -> bool {
+        let digits = name.trim_start_matches("_c_").replace('-', "");
+        digits.starts_with(&format!("{SIGNATURE:x}{:08x}", self.0))
+    }
+}
+
 /// A node's name up to its sequence number. The reply may be lost after the create commits, so the
 /// name must let us find our node again.
-pub(crate) fn unique_prefix(naming: Naming, kind: Kind) -> String {
-    let id = Uuid::from_u128(u128::from(SIGNATURE) << 96 | unique_id().as_u128() & u128::MAX >> 32);
+pub(crate) fn unique_prefix(naming: Naming, kind: Kind, owner: Owner) -> String {
+    let unique = unique_id().as_u128() & u128::from(u64::MAX);
+    let id = Uuid::from_u128(u128::from(SIGNATURE) << 96 | u128::from(owner.0) << 64 | unique);
     match (naming, kind) {
         (Naming::Curator, Kind::Mutex) => format!("_c_{id}-lock-"),
         (Naming::Curator, Kind::Read) => format!("_c_{id}-__READ__"),
@@ -143,12 +159,14 @@ mod tests {
 
     #[test]
     fn our_names_have_the_peers_shapes() {
-        let curator = unique_prefix(Naming::Curator, Kind::Mutex);
+        let owner = Owner::new();
+        let curator = unique_prefix(Naming::Curator, Kind::Mutex, owner);
         assert!(curator[3..39].parse::<Uuid>().is_ok() && &curator[39..] == "-lock-");
-        let kazoo = unique_prefix(Naming::Kazoo, Kind::Mutex);
+        let kazoo = unique_prefix(Naming::Kazoo, Kind::Mutex, owner);
         assert!(kazoo[..32].parse::<Uuid>().is_ok() && &kazoo[32..] == "__lock__");
         for prefix in [curator, kazoo] {
             assert!(Contender::parse(&format!("{prefix}0000000000")).unwrap().is_zklb());
+            assert!(owner.owns(&prefix) && !Owner(!owner.0).owns(&prefix));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Removing nodes that our session owns, and that no ticket stands for.
+//! Removing nodes of ours that the session owns, and that no ticket stands for.
 //!
 //! An ensemble that is restored from a copy of its data brings back nodes that we have deleted. They would keep
 //! everyone waiting, us too, for as long as the session lasts.
@@ -12,12 +12,15 @@ use zklb_log::warn;
 use zklb_zk::zookeeper_client::{Client, Error as ZkError};
 use zklb_zk::{ZooKeeper, sys};
 
+use crate::name::Owner;
+
 /// The unique prefixes of the names of a session's tickets.
 type Prefixes = Arc<Mutex<BTreeSet<String>>>;
 
 /// Looks for strays after every reconnect, until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Sweeper {
+    pub(crate) owner: Owner,
     in_use: Prefixes,
     _task: AbortOnDropHandle<()>,
 }
@@ -31,9 +34,17 @@ pub(crate) struct InUse {
 
 impl Sweeper {
     pub(crate) fn start(zk: &ZooKeeper) -> Arc<Self> {
-        let in_use = Prefixes::default();
-        let task = sys::spawn(run(zk.clone(), in_use.clone()));
-        Arc::new(Self { in_use, _task: AbortOnDropHandle::new(task) })
+        let (owner, in_use) = (Owner::new(), Prefixes::default());
+        let task = sys::spawn(run(zk.clone(), owner, in_use.clone()));
+        Arc::new(Self { owner, in_use, _task: AbortOnDropHandle::new(task) })
+    }
+
+    /// Removes all our nodes, in use or not, if `zk` is a share of a session that would keep them.
+    pub(crate) fn clear(&self, zk: &ZooKeeper) {
+        let owner = self.owner;
+        zk.clean_up(async move |session| {
+            let _ = session.retry(|client| remove(client, move |name| owner.owns(name))).await;
+        });
     }
 
     /// To be called before the node is asked for.
@@ -49,13 +60,13 @@ impl Drop for InUse {
     }
 }
 
-async fn run(zk: ZooKeeper, in_use: Prefixes) {
+async fn run(zk: ZooKeeper, owner: Owner, in_use: Prefixes) {
     let (in_use, mut is_first) = (&in_use, true);
     let sweep_and_wait = |client| {
         let is_resumed = !std::mem::take(&mut is_first);
         async move {
             if is_resumed {
-                sweep(client, in_use).await?;
+                sweep(client, owner, in_use).await?;
             }
             std::future::pending::<Result<(), _>>().await
         }
@@ -63,28 +74,38 @@ async fn run(zk: ZooKeeper, in_use: Prefixes) {
     let _ = zk.retry(sweep_and_wait).await;
 }
 
-/// Fails only if it is worth trying again.
-async fn sweep(client: Client, in_use: &Prefixes) -> Result<(), ZkError> {
-    let is_stray = |path: &String| {
-        let name = path.rsplit('/').next().unwrap_or_default();
+async fn sweep(client: Client, owner: Owner, in_use: &Prefixes) -> Result<(), ZkError> {
+    let is_stray = |name: &str| {
         let in_use = in_use.lock();
-        !in_use.range(..name.to_owned()).next_back().is_some_and(|it| name.starts_with(it))
+        let prefix = in_use.range(..name.to_owned()).next_back();
+        owner.owns(name) && !prefix.is_some_and(|it| name.starts_with(it))
     };
+    for path in remove(client, is_stray).await? {
+        warn!("removed {path}, a node of ours that nobody was using");
+    }
+    Ok(())
+}
+
+/// Deletes the session's nodes whose names are `doomed`, and returns their paths. Fails only if it is worth trying again.
+async fn remove(client: Client, doomed: impl Fn(&str) -> bool) -> Result<Vec<String>, ZkError> {
     let remove_all = async {
-        for path in client.list_ephemerals("/").await?.into_iter().filter(is_stray) {
-            match client.delete(&path, None).await {
-                Ok(()) => warn!("removed {path}, a node of ours that nobody was using"),
-                Err(ZkError::NoNode) => {}
-                Err(error) => return Err(error),
+        let mut removed = Vec::new();
+        for path in client.list_ephemerals("/").await? {
+            if doomed(path.rsplit('/').next().unwrap_or_default()) {
+                match client.delete(&path, None).await {
+                    Ok(()) => removed.push(path),
+                    Err(ZkError::NoNode) => {}
+                    Err(error) => return Err(error),
+                }
             }
         }
-        Ok(())
+        Ok(removed)
     };
     remove_all.await.or_else(|error| {
         if zklb_zk::is_transient(&error) {
             return Err(error);
         }
         warn!("cannot clear away unused nodes of ours: {error}");
-        Ok(())
+        Ok(Vec::new())
     })
 }

@@ -72,10 +72,10 @@ impl Ticket {
         kind: Kind,
         data: &[u8],
     ) -> Result<(Self, Vec<String>), Error> {
-        let (naming, prefix) = (*naming, &unique_prefix(*naming, kind));
+        let (naming, prefix) = (*naming, &unique_prefix(*naming, kind, sweeper.owner));
         let (runtime, target) = (Handle::current(), Target::Nothing);
         let mut removal = Removal {
-            zk: zk.clone(),
+            zk: zk.whole().clone(),
             runtime,
             folder: folder.path.clone(),
             target,

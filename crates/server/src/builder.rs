@@ -216,7 +216,7 @@ impl Builder {
         self
     }
 
-    /// How long a connection has to send its hello and keep its seat. The default is 5 s.
+    /// How long a connection has to send its hello, keep its seat and get its handler. The default is 5 s.
     pub fn hello_timeout(mut self, timeout: Duration) -> Self {
         self.settings.hello_timeout = timeout;
         self

@@ -15,7 +15,8 @@
 //!
 //! Each session gets a [`Handler`] of its own, and a [`Session`] through which to push.
 //! Sessions move between servers to keep them level, and a handler hands over to the next one with
-//! [`Session::leave_state`].
+//! [`Session::leave_state`]. Requests run in order, unless the handler is [`Concurrent`]. [`Server::serve_with`] can
+//! check a client's credentials first.
 //!
 //! An [`Acceptor`] does the same for a server with a protocol of its own, such as HTTP or gRPC.
 //!
@@ -25,6 +26,7 @@
 //! |---|---|---|
 //! | `tls` | on | TLS to clients and to ZooKeeper |
 //! | `metrics` | on | Prometheus metrics from a [`Monitor`] |
+//! | `serde` | off | `Typed`, a handler of requests that have types |
 //! | `axum` | off | An [`Acceptor`] is a listener for `axum::serve` |
 //! | `tonic` | off | An [`Acceptor`] is the incoming connections of a tonic server |
 
@@ -51,7 +53,8 @@ pub use error::{BindError, PushError};
 pub use monitor::{Monitor, NotReady};
 pub use server::Server;
 pub use session::Session;
-pub use session::handler::{Failure, Handler, Rejection, Request};
+pub use session::handler::{Concurrent, Denied, Failure, Handler, Rejection};
+pub use session::request::Request;
 pub use signal::stop_signal;
 pub use stream::{Acceptor, Stream};
 pub use zklb_registry::{
@@ -60,6 +63,8 @@ pub use zklb_registry::{
 #[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
 pub use zklb_wire::{SessionId, StreamProtocol};
+#[cfg(feature = "serde")]
+pub use {session::typed::Typed, zklb_wire::Method};
 // For `zklb-sidecar`, whose servers stand for another program, and whose relay runs outside tokio.
 #[doc(hidden)]
 pub use {

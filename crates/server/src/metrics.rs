@@ -21,6 +21,8 @@ pub(crate) enum Event {
     Passed(Volume),
     /// With its time in the handler, if it ran.
     Answered(Status, Option<Duration>),
+    /// Its handler gave it up after this time, because nobody waited for it.
+    Cancelled(Option<Duration>),
 }
 
 #[derive(Clone, Copy)]

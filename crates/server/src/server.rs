@@ -1,16 +1,18 @@
 //! A server of framed sessions.
 
+use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use zklb_zk::sys::DescriptorBudget;
 
+use crate::admission::handshake::Pace;
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::lifecycle::Endpoint;
 use crate::monitor::Monitor;
-use crate::session::handler::Handler;
-use crate::session::{Session, connection};
+use crate::session::handler::{Failure, Handler};
+use crate::session::{Session, opening};
 
 /// A server that listens, and is about to [`serve`](Self::serve).
 #[derive(Debug)]
@@ -55,9 +57,46 @@ impl Server {
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
         stop: impl Future<Output = ()>,
     ) {
+        self.run(move |session| ready(Ok(new_handler(session))), Pace::Prompt, stop).await;
+    }
+
+    /// Like [`Self::serve`], with a `new_handler` that can wait, and can turn a client away.
+    ///
+    /// It runs for each server that a session comes to, within the [hello timeout](Builder::hello_timeout). A
+    /// [`Denied`](crate::Denied) ends the session. Any other failure is logged, and the client tries another server.
+    ///
+    /// ```no_run
+    /// # use zklb_server::{Denied, Failure, Request, Server, Session};
+    /// # async fn user_of(_token: &[u8]) -> Result<Option<String>, Failure> { Ok(None) }
+    /// # async fn example(server: Server) {
+    /// let log_in = async |session: Session| {
+    ///     let token = session.credentials().ok_or(Denied::because("log in first"))?;
+    ///     let user = user_of(token).await?.ok_or(Denied::because("the token has expired"))?;
+    ///     Ok(move |_: Request| std::future::ready(Ok(user.clone().into())))
+    /// };
+    /// server.serve_with(log_in, std::future::pending()).await;
+    /// # }
+    /// ```
+    pub async fn serve_with<H: Handler, Opening>(
+        self,
+        new_handler: impl Fn(Session) -> Opening + Send + Sync + 'static,
+        stop: impl Future<Output = ()>,
+    ) where
+        Opening: Future<Output = Result<H, Failure>> + Send + 'static,
+    {
+        self.run(new_handler, Pace::Slow, stop).await;
+    }
+
+    async fn run<H: Handler, Opening>(
+        self,
+        new_handler: impl Fn(Session) -> Opening + Send + Sync + 'static,
+        pace: Pace,
+        stop: impl Future<Output = ()>,
+    ) where
+        Opening: Future<Output = Result<H, Failure>> + Send + 'static,
+    {
         let (state, new_handler) = (self.0.state.clone(), Arc::new(new_handler));
-        self.0
-            .run(|incoming| connection::run(incoming, state.clone(), new_handler.clone()), stop)
-            .await;
+        let serve = |incoming| opening::run(incoming, state.clone(), new_handler.clone(), pace);
+        self.0.run(serve, stop).await;
     }
 }

@@ -1,12 +1,18 @@
 //! Framed sessions, and the application's handle on one.
 
 mod account;
-pub(crate) mod connection;
+mod cancellation;
+mod connection;
 pub(crate) mod handler;
 mod inbox;
 mod log_entry;
+pub(crate) mod opening;
 mod outbox;
+pub(crate) mod request;
+#[cfg(feature = "serde")]
+pub(crate) mod typed;
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,12 +21,15 @@ use bytes::Bytes;
 use zklb_balance::Offer;
 use zklb_wire::{MAX_STATE, SessionId};
 
+use self::cancellation::Cancellations;
 use self::outbox::Outbox;
 use crate::admission::handshake::VerifiedHello;
 use crate::error::PushError;
 use crate::state::offer::{Movable, Progress};
 
-#[derive(Debug)]
+/// A goodbye must fit the least limit on frames.
+const MAX_FAREWELL: usize = 1000;
+
 struct Inner {
     id: SessionId,
     peer: SocketAddr,
@@ -28,7 +37,19 @@ struct Inner {
     term: Option<u64>,
     max_payload: usize,
     state_from_client: Bytes,
+    credentials: Bytes,
     outbox: Outbox,
+    cancellations: Arc<Cancellations>,
+}
+
+/// The credentials and the state may be secrets.
+impl fmt::Debug for Inner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inner")
+            .field("id", &self.id)
+            .field("peer", &self.peer)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Movable for Inner {
@@ -47,7 +68,7 @@ pub struct Session(Arc<Inner>);
 
 impl Session {
     fn new(
-        VerifiedHello { hello, peer, certificate, term, .. }: VerifiedHello<'_>,
+        VerifiedHello { hello, credentials, peer, certificate, term, .. }: VerifiedHello<'_>,
         max_payload: usize,
     ) -> (Self, SessionGuard) {
         let inner = Arc::new(Inner {
@@ -57,7 +78,9 @@ impl Session {
             term,
             max_payload,
             state_from_client: hello.state.clone(),
+            credentials,
             outbox: Outbox::new(),
+            cancellations: Arc::default(),
         });
         (Self(inner.clone()), SessionGuard(inner))
     }
@@ -78,6 +101,12 @@ impl Session {
     /// itself is proven, not even the session's id.
     pub fn client_certificate(&self) -> Option<&[u8]> {
         self.0.certificate.as_deref()
+    }
+
+    /// What the client has presented with `Client::with_credentials`, if anything. Check it in
+    /// [`Server::serve_with`](crate::Server::serve_with).
+    pub fn credentials(&self) -> Option<&Bytes> {
+        Some(&self.0.credentials).filter(|credentials| !credentials.is_empty())
     }
 
     /// On an active/standby server, the term of the leadership that admitted the session. Pass it to
@@ -102,9 +131,27 @@ impl Session {
         self.0.outbox.leave_state(within(state.into(), self.0.max_payload.min(MAX_STATE))?)
     }
 
-    /// Whether the session has left this server.
+    /// Ends the session for good. Its client is told the first 1,000 bytes of `message`, and looks for no other server.
+    ///
+    /// Earlier pushes still arrive, and no further request begins. Those that are running are
+    /// [cancelled](crate::Request::unless_cancelled), or else have the drain timeout in which to reply.
+    ///
+    /// A client that misses the goodbye, ignores it, or is of a release without this, comes back. To keep one out,
+    /// [deny](crate::Denied) it too.
+    pub fn close(&self, message: &str) {
+        if self.0.outbox.dismiss(&message[..message.floor_char_boundary(MAX_FAREWELL)]) {
+            self.0.cancellations.cancel_all();
+        }
+    }
+
+    /// Whether the session has been closed, or has left this server.
     pub fn is_closed(&self) -> bool {
         self.0.outbox.is_closed()
+    }
+
+    /// Waits until it [is closed](Self::is_closed), as a task that pushes to it should.
+    pub async fn closed(&self) {
+        self.0.outbox.closed().await;
     }
 
     /// Queues `payload` for the client, waiting while 1 MiB is queued already.
@@ -142,5 +189,6 @@ impl Drop for SessionGuard {
     fn drop(&mut self) {
         self.close(Progress::Closed);
         drop(self.take());
+        self.0.cancellations.cancel_all();
     }
 }

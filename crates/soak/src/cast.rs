@@ -96,6 +96,11 @@ impl Member {
         self.0 == Role::Node || (self.1 > 0 && self.0 != Role::Sidecar)
     }
 
+    /// Of a server: every second one is, so that sessions move between the two kinds.
+    pub fn is_concurrent(self) -> bool {
+        self.1 % 2 == 1
+    }
+
     /// Of a program or its sidecar: the last pair forwards, and the others observe.
     pub fn is_forwarded(self) -> bool {
         self.1 + 1 == Role::Program.count()

@@ -1,6 +1,6 @@
 //! What clients and servers do while the faults strike.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -15,15 +15,24 @@ use crate::history::{Event, Outcome, Recorder, RequestId, now};
 const BETWEEN_VISITS: Duration = Duration::from_millis(500);
 /// Long enough for faults and moves to find requests under way.
 const WORK: Duration = Duration::from_millis(25);
+/// Longer than a move waits in a concurrent session, so that drains leave stragglers.
+const SLOW_WORK: Duration = Duration::from_millis(900);
+/// The key of the metadata that asks for it.
+const SLOW: &str = "slow";
+/// Low enough for calls to wait at their client.
+pub const CONCURRENCY: usize = 3;
 
-/// A handler that echoes, and records each request that it runs.
-pub fn echo(history: Recorder, term: Option<u64>) -> impl Handler {
+/// A handler that echoes, and records each request that it runs. Only a concurrent `server` is ever slow.
+pub fn echo(server: Member, history: Recorder, term: Option<u64>) -> impl Handler + Clone {
     move |request: zklb_server::Request| {
-        let (history, payload) = (history.clone(), request.into_payload());
+        let history = history.clone();
         async move {
-            history.record(Event::Ran { request: serde_json::from_slice(&payload)?, term })?;
-            sleep(WORK).await;
-            Ok(payload)
+            history
+                .record(Event::Ran { request: serde_json::from_slice(request.payload())?, term })?;
+            let is_slow = server.is_concurrent() && request.metadata(SLOW).is_some();
+            let work = if is_slow { SLOW_WORK } else { WORK.mul_f64(0.5 + fastrand::f64()) };
+            request.unless_cancelled(sleep(work)).await?;
+            Ok(request.into_payload())
         }
     }
 }
@@ -69,7 +78,12 @@ impl Actor<'_> {
 
     async fn session(&self, bursts: usize) -> anyhow::Result<()> {
         let (id, began) = (fastrand::u64(..1 << 48), now());
-        let (session, events) = match self.client.connect_with_events().await {
+        let client = if fastrand::bool() {
+            self.client.with_credentials(|| "token")
+        } else {
+            self.client.clone()
+        };
+        let (session, events) = match client.connect_with_events().await {
             Ok(opened) => opened,
             Err(error) => return Ok(self.history.record(Event::Unopened(error.to_string()))?),
         };
@@ -78,25 +92,45 @@ impl Actor<'_> {
         Ok(())
     }
 
-    /// Sends bursts of one to three pipelined requests.
+    /// Sends bursts of one to three pipelined requests, and now and then a slow one beside them.
     async fn work(&self, id: u64, session: Session, bursts: usize) -> anyhow::Result<()> {
-        let mut numbers = 0..;
-        for burst in (0..bursts).take_while(|_| !self.is_over()) {
-            if burst > 0 {
-                sleep(Duration::from_millis(fastrand::u64(100..400))).await;
+        let sent = AtomicU64::new(0);
+        let call = |is_slow| {
+            self.call(&session, RequestId(id, sent.fetch_add(1, Ordering::Relaxed)), is_slow)
+        };
+        let quick = async {
+            for burst in (0..bursts).take_while(|_| !self.is_over()) {
+                if burst > 0 {
+                    sleep(Duration::from_millis(fastrand::u64(100..400))).await;
+                }
+                try_join_all((0..fastrand::usize(1..=3)).map(|_| call(false))).await?;
             }
-            let numbers = numbers.by_ref().take(fastrand::usize(1..=3));
-            try_join_all(numbers.map(|number| self.call(&session, RequestId(id, number)))).await?;
-        }
+            anyhow::Ok(())
+        };
+        let slow = async {
+            while bursts > 1 && !self.is_over() {
+                sleep(SLOW_WORK.mul_f64(fastrand::f64() * 4.0)).await;
+                call(true).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(quick, slow)?;
         session.close().await;
         Ok(())
     }
 
-    async fn call(&self, session: &Session, request: RequestId) -> anyhow::Result<()> {
+    async fn call(
+        &self,
+        session: &Session,
+        request: RequestId,
+        is_slow: bool,
+    ) -> anyhow::Result<()> {
         let (payload, idempotent) = (serde_json::to_vec(&request)?, fastrand::bool());
         self.history.record(Event::Sent { request, idempotent })?;
         let make = if idempotent { Request::idempotent } else { Request::new };
-        let outcome = match session.call(make(payload.clone())).await {
+        let sent =
+            if is_slow { make(payload.clone()).metadata(SLOW, "") } else { make(payload.clone()) };
+        let outcome = match session.call(sent).await {
             Ok(reply) if reply == payload => Outcome::Answered,
             Ok(_) => Outcome::Garbled,
             Err(error) if error.may_have_run() => Outcome::MayHaveRun(error.to_string()),

@@ -3,7 +3,9 @@
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use zklb_client::Address;
-use zklb_server::{Builder, Handler, Server, Session};
+use zklb_server::{Builder, Failure, Handler, Server, Session};
+
+use crate::peer::true_count;
 
 /// It serves until the test ends, unless it is stopped.
 pub struct Serving {
@@ -32,5 +34,24 @@ impl Serving {
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
     ) -> Self {
         Self::with(Server::builder(), new_handler).await
+    }
+
+    /// Like [`Self::with`], by `Server::serve_with`.
+    pub async fn checking<H: Handler, Opening>(
+        settings: Builder,
+        new_handler: impl Fn(Session) -> Opening + Send + Sync + 'static,
+    ) -> Self
+    where
+        Opening: Future<Output = Result<H, Failure>> + Send + 'static,
+    {
+        let (server, stop) = (settings.bind(0).await.unwrap(), CancellationToken::new());
+        let address = server.local_addr().into();
+        let task = tokio::spawn(server.serve_with(new_handler, stop.clone().cancelled_owned()));
+        Self { address, stop, task }
+    }
+
+    /// Its true count.
+    pub async fn count(&self) -> u32 {
+        true_count(self.address.port()).await
     }
 }

@@ -59,7 +59,7 @@ pub enum Frame {
         /// The application's bytes.
         payload: Bytes,
     },
-    /// The end of the oldest unanswered request.
+    /// The end of a request: of the oldest unanswered one, unless the session is concurrent.
     Reply {
         /// The request's id.
         id: u64,
@@ -74,7 +74,7 @@ pub enum Frame {
     Ping,
     /// A sign of life.
     Pong,
-    /// The server's last word. Requests that have no reply by now did not run.
+    /// The server's last word. Requests that have no reply by now did not run, unless it has said that they are running.
     Goodbye {
         /// Why, for programs.
         farewell: Farewell,
@@ -198,6 +198,8 @@ pub enum Reason {
     Tls,
     /// Anything else, including the reasons of later releases.
     Other,
+    /// The application will not have this client, here or on any other server.
+    Denied,
 }
 
 impl Reason {
@@ -212,6 +214,7 @@ impl Reason {
         Self::NotLeader,
         Self::Down,
         Self::Tls,
+        Self::Denied,
     ];
 
     /// Its name in metrics.
@@ -225,6 +228,7 @@ impl Reason {
             Self::NotLeader => "not_leader",
             Self::Down => "down",
             Self::Tls => "tls",
+            Self::Denied => "denied",
             Self::Other => "other",
         }
     }
@@ -259,4 +263,6 @@ pub enum Farewell {
     Moved,
     /// Anything else, including the reasons of later releases.
     Other,
+    /// The application has closed the session, which is not to look for another server.
+    Closed,
 }

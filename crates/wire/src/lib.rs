@@ -3,7 +3,7 @@
 //! This is for zklb's own crates. Only what those re-export is kept from release to release.
 //!
 //! [`Codec`] turns bytes into [`Frame`]s and back. [`Link`] runs it over any stream, and adds
-//! batched writes and heartbeats.
+//! batched writes and heartbeats. A [`Message`] is a frame, or something that peers must first agree on.
 //!
 //! ```
 //! use zklb_wire::{Frame, Link};
@@ -23,6 +23,10 @@ mod follower;
 mod frame;
 mod heartbeat;
 mod link;
+mod message;
+mod metadata;
+#[cfg(feature = "serde")]
+mod method;
 mod outbound;
 mod session_id;
 
@@ -34,4 +38,8 @@ pub use frame::{
 };
 pub use heartbeat::Role;
 pub use link::{Link, LinkError};
+pub use message::{CANCELLED, Feature, MAX_CREDENTIALS, Message, Terms};
+pub use metadata::{MAX_METADATA, Metadata};
+#[cfg(feature = "serde")]
+pub use method::Method;
 pub use session_id::SessionId;

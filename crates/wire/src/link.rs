@@ -10,12 +10,12 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep_until};
-use tokio_util::codec::Decoder;
 use tokio_util::io::poll_read_buf;
 
 use crate::codec::{Codec, FrameError, missing};
 use crate::frame::Frame;
 use crate::heartbeat::{Heartbeat, Role, Traffic, Verdict};
+use crate::message::Message;
 use crate::outbound::Outbound;
 
 const READ_CHUNK: usize = 16 * 1024;
@@ -111,7 +111,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Adds a frame to the next write, and returns its end as a position in the stream.
     pub fn queue(&mut self, frame: Frame) -> u64 {
-        self.outbound.push(frame);
+        self.queue_message(frame.into())
+    }
+
+    /// Like [`Self::queue`], for any message.
+    pub fn queue_message(&mut self, message: Message) -> u64 {
+        self.outbound.push(message);
         self.written + self.outbound.remaining() as u64
     }
 
@@ -172,12 +177,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Waits for a frame, keeping the link up meanwhile. Safe to cancel.
     pub async fn recv(&mut self) -> Result<Frame, LinkError> {
+        Ok(self.recv_message().await?.try_into()?)
+    }
+
+    /// Like [`Self::recv`], for any message.
+    pub async fn recv_message(&mut self) -> Result<Message, LinkError> {
         poll_fn(|cx| {
-            let frame = self.poll_recv(cx);
-            if frame.is_pending() {
+            let message = self.poll_message(cx);
+            if message.is_pending() {
                 self.upkeep(cx, true)?;
             }
-            frame
+            message
         })
         .await
     }
@@ -203,8 +213,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Reads the next frame that is not a heartbeat. Call [`Self::upkeep`] once it is pending.
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
+        self.poll_message(cx).map(|message| Ok(message?.try_into()?))
+    }
+
+    /// Like [`Self::poll_recv`], for any message.
+    pub fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message, LinkError>> {
         loop {
-            let Some(frame) = self.codec.decode(&mut self.inbound)? else {
+            let Some(message) = self.codec.decode_message(&mut self.inbound)? else {
                 if self.paused_frame().is_some() {
                     return Poll::Pending;
                 }
@@ -225,10 +240,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             if self.inbound.is_empty() {
                 self.inbound = BytesMut::new();
             }
-            match frame {
-                Frame::Ping if self.heartbeat.is_some() => self.beat(Frame::Pong),
-                Frame::Pong if self.heartbeat.is_some() => {}
-                frame => return Poll::Ready(Ok(frame)),
+            match message {
+                Message::Frame(Frame::Ping) if self.heartbeat.is_some() => self.beat(Frame::Pong),
+                Message::Frame(Frame::Pong) if self.heartbeat.is_some() => {}
+                message => return Poll::Ready(Ok(message)),
             }
         }
     }
@@ -273,7 +288,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// Any frame is a sign of life, so heartbeats never pile up behind others.
     fn beat(&mut self, frame: Frame) {
         if !self.has_backlog() {
-            self.outbound.push(frame);
+            self.queue(frame);
         }
     }
 

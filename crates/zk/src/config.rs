@@ -7,7 +7,9 @@ pub(crate) mod grants;
 pub(crate) mod parse_error;
 pub(crate) mod path;
 
+use std::any::Any;
 use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use zklb_tls::ClientTls;
@@ -22,6 +24,10 @@ pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(6);
 /// The session timeouts that can be asked for.
 pub const SESSION_TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_hours(24);
+
+/// The session that the clones of a shared [`Config`] have opened, while it lasts. Its type is erased, because a
+/// session has a `Config`.
+pub(crate) type SharedSlot = Arc<Mutex<Option<Weak<dyn Any + Send + Sync>>>>;
 
 /// How to reach an ensemble.
 ///
@@ -41,30 +47,32 @@ pub struct Config {
     pub(crate) credentials: Option<Credentials>,
     pub(crate) tls: Option<ClientTls>,
     grants: Option<Grants>,
+    /// Where its clones find their one session.
+    pub(crate) shared: Option<SharedSlot>,
 }
 
 impl Config {
     /// The ensemble, with a session timeout of 6 s, no credentials and no TLS.
     pub fn new(ensemble: ConnectString) -> Self {
         let session_timeout = DEFAULT_SESSION_TIMEOUT;
-        Self { ensemble, session_timeout, credentials: None, tls: None, grants: None }
+        Self { ensemble, session_timeout, credentials: None, tls: None, grants: None, shared: None }
     }
 
     /// How long ZooKeeper keeps a silent session, from 100 ms to 24 h. The ensemble may narrow it.
     pub fn session_timeout(self, timeout: Duration) -> Self {
         let session_timeout = timeout.clamp(*SESSION_TIMEOUTS.start(), *SESSION_TIMEOUTS.end());
-        Self { session_timeout, ..self }
+        Self { session_timeout, ..self.apart() }
     }
 
     /// Signs in, and keeps the right to change the znodes that it creates to this user.
     pub fn credentials(self, credentials: impl Into<Option<Credentials>>) -> Self {
-        Self { credentials: credentials.into(), ..self }
+        Self { credentials: credentials.into(), ..self.apart() }
     }
 
     /// What others may do with the znodes that it creates. By default anyone may read them, and if there
     /// are no credentials, do anything.
     pub fn grants(self, grants: impl Into<Option<Grants>>) -> Self {
-        Self { grants: grants.into(), ..self }
+        Self { grants: grants.into(), ..self.apart() }
     }
 
     /// Speaks only TLS to the ensemble. The files are read again whenever the connection is lost.
@@ -73,7 +81,23 @@ impl Config {
     /// none. So install a provider of your own before you connect.
     #[cfg(feature = "tls")]
     pub fn tls(self, tls: impl Into<Option<ClientTls>>) -> Self {
-        Self { tls: tls.into(), ..self }
+        Self { tls: tls.into(), ..self.apart() }
+    }
+
+    /// Has all the clients, servers, locks and observers that are given this, or a clone of it, use one session. By
+    /// default each has its own.
+    ///
+    /// Each can be closed alone, which removes only its own znodes. The session ends when the last is dropped. Like that
+    /// of locks, it makes eight tiny writes per session timeout.
+    ///
+    /// Call it last: a clone whose settings are changed afterwards no longer shares with the rest.
+    pub fn shared(self) -> Self {
+        Self { shared: Some(self.shared.unwrap_or_default()), ..self }
+    }
+
+    /// One session cannot have two sets of settings.
+    fn apart(self) -> Self {
+        Self { shared: self.shared.map(|_| SharedSlot::default()), ..self }
     }
 
     /// The ensemble.

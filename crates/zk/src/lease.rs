@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use zookeeper_client::{Client, Error};
 
 use self::ledger::{Ledger, Moment};
@@ -25,14 +26,20 @@ const WAKE_CHECK: Duration = Duration::from_millis(100);
 pub struct Lease {
     ledger: watch::Receiver<Ledger>,
     epoch: u64,
+    /// Its holder's handle is closed, which on a shared session does not end the session.
+    closed: CancellationToken,
 }
 
 impl Lease {
-    pub(crate) async fn wait(mut ledger: watch::Receiver<Ledger>, session: i64) -> Option<Self> {
+    pub(crate) async fn wait(
+        mut ledger: watch::Receiver<Ledger>,
+        session: i64,
+        closed: CancellationToken,
+    ) -> Option<Self> {
         let decided =
             |ledger: &Ledger| ledger.session != session || !ledger.time_left(uptime()).is_zero();
         let epoch = ledger.wait_for(decided).await.ok().filter(|now| now.session == session)?.epoch;
-        Some(Self { ledger, epoch })
+        Some(Self { ledger, epoch, closed })
     }
 
     /// Whether it still holds. This reads the clock, so it is right even just after a pause. Once
@@ -51,14 +58,17 @@ impl Lease {
     pub async fn ended(&self) {
         let mut changes = self.ledger.clone();
         while self.is_valid() {
-            let _ = timeout(self.read(Ledger::time_left), changes.changed()).await;
+            let change = self.closed.run_until_cancelled(changes.changed());
+            let _ = timeout(self.read(Ledger::time_left), change).await;
         }
     }
 
     /// The clock is read under the ledger's lock, so no renewal can undo a lapse that was seen.
     fn read(&self, remaining: fn(&Ledger, Moment) -> Duration) -> Duration {
         let ledger = self.ledger.borrow();
-        let current = ledger.epoch == self.epoch && self.ledger.has_changed().is_ok();
+        let current = ledger.epoch == self.epoch
+            && self.ledger.has_changed().is_ok()
+            && !self.closed.is_cancelled();
         if current { remaining(&ledger, uptime()) } else { Duration::ZERO }
     }
 }

@@ -44,15 +44,15 @@ pub struct ZooKeeper {
 }
 
 impl ZooKeeper {
-    /// Starts connecting in the background. Needs a tokio runtime.
+    /// Starts connecting in the background, or joins the session of a [shared](Config::shared) `config`. Needs a tokio runtime.
     pub fn open(config: Config) -> Self {
-        Self::start(config, false)
+        Self::join(&config).unwrap_or_else(|| Self::start(config, false))
     }
 
     /// Like [`Self::open`], and keeps a [`Lease`] at the cost of eight tiny writes per session
     /// timeout.
     pub fn open_leased(config: Config) -> Self {
-        Self::start(config, true)
+        Self::join(&config).unwrap_or_else(|| Self::start(config, true))
     }
 
     fn start(config: Config, leased: bool) -> Self {
@@ -151,7 +151,10 @@ impl ZooKeeper {
     /// Waits for a lease on `session`, or returns `None` once that session is over. Only a handle
     /// from [`Self::open_leased`] grants any.
     pub async fn lease(&self, session: i64) -> Option<Lease> {
-        Lease::wait(self.ledger.clone(), session).await
+        let closed = self.stop.token();
+        closed
+            .run_until_cancelled(Lease::wait(self.ledger.clone(), session, closed.clone()))
+            .await?
     }
 
     /// The session timeout that was asked for.

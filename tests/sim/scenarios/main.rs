@@ -1,5 +1,6 @@
 //! What a real clock cannot show: that nothing happens, and what comes of an exact order of events.
 
+mod concurrency;
 mod contract;
 mod departures;
 mod drains;

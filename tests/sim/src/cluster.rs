@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use zklb_registry::{Registry, Store};
-use zklb_server::{Address, Builder, Bytes, Failure, Handler, Request, Server, Service, Session};
+use zklb_server::{Address, Builder, Bytes, Concurrent, Failure, Handler, Request, Server, Service, Session};
 use zookeeper_client::Server as ZooKeeper;
 
 use crate::host::Host;
@@ -128,6 +128,26 @@ impl SimServer {
         settings: Builder,
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
     ) -> Self {
+        Self::counting(host, settings, move |session, _alive| Counted { handler: new_handler(session), _alive })
+    }
+
+    /// Like [`Self::start`], with up to `limit` requests of a session at once.
+    pub fn concurrent<H: Handler + Clone>(
+        host: Host,
+        settings: Builder,
+        limit: usize,
+        new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
+    ) -> Self {
+        Self::counting(host, settings, move |session, _alive| {
+            Concurrent::new(Counted { handler: new_handler(session), _alive }, limit)
+        })
+    }
+
+    fn counting<H: Handler>(
+        host: Host,
+        settings: Builder,
+        new_handler: impl Fn(Session, Alive) -> H + Send + Sync + 'static,
+    ) -> Self {
         let (handlers, new_handler) = (Arc::new(()), Arc::new(new_handler));
         let alive = Arc::downgrade(&handlers);
         let launch = move |host: &Host, stop: CancellationToken| {
@@ -137,7 +157,7 @@ impl SimServer {
                 alive.clone(),
             );
             let counted =
-                move |session| Counted { handler: new_handler(session), _alive: alive.upgrade() };
+                move |session| new_handler(session, alive.upgrade().into());
             host.start(async {
                 settings
                     .bind(Cluster::PORT)
@@ -189,9 +209,13 @@ impl Deref for SimServer {
     }
 }
 
+/// One handler's part in its server's count, which its clones share.
+type Alive = Arc<Option<Arc<()>>>;
+
+#[derive(Clone)]
 struct Counted<H> {
     handler: H,
-    _alive: Option<Arc<()>>,
+    _alive: Alive,
 }
 
 impl<H: Handler> Handler for Counted<H> {

@@ -69,9 +69,12 @@ impl Stage {
         let host = |member: Member| cluster.world.host(&member.to_string());
         let start_server = |member| {
             let history = history.of(member);
-            SimServer::start(host(member), Server::builder().register(service.clone()), move |_| {
-                workload::echo(history.clone(), None)
-            })
+            let (host, settings) = (host(member), Server::builder().register(service.clone()));
+            let echo = move |_| workload::echo(member, history.clone(), None);
+            match member.is_concurrent() {
+                true => SimServer::concurrent(host, settings, workload::CONCURRENCY, echo),
+                false => SimServer::start(host, settings, echo),
+            }
         };
         let servers = Vec::from_iter(Role::Server.members().map(start_server));
         let clients = Role::Client.members().map(host).collect();

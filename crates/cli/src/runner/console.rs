@@ -3,9 +3,9 @@
 use std::io::{self, IsTerminal};
 use std::pin::pin;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use tracing::error;
-use zklb_client::{Client, Event, Events, Session};
+use zklb_client::{Client, ConnectError, Event, Events, Session};
 use zklb_log::{info, warn};
 
 use super::lines::{Line, Lines};
@@ -26,6 +26,7 @@ pub(super) async fn run(
     let (session, mut events) = tokio::select! {
         connected = client.connect_with_events() => match connected {
             Ok(connected) => connected,
+            Err(denied @ ConnectError::Denied(_)) => return Err(denied.into()),
             Err(_) => return never_connected(client),
         },
         () = &mut stop => return never_connected(client),
@@ -38,7 +39,10 @@ pub(super) async fn run(
         // Pushes that came before a reply are printed before it.
         biased;
         () = stop => {}
-        outcome = narrate(&mut events) => outcome?,
+        outcome = narrate(&mut events) => {
+            outcome?;
+            bail!("the session is over, and for any further line {}", session.closed().await);
+        }
         outcome = converse(&session, options, &mut unanswered) => outcome?,
     }
     ensure!(unanswered == 0, "{unanswered} of the requests got no reply");

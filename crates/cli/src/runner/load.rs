@@ -12,7 +12,7 @@ use futures_util::stream::FuturesOrdered;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval_at, timeout};
 use tokio_util::sync::CancellationToken;
-use zklb_client::{Bytes, CallError, Client, Event, Events, Loss, Session};
+use zklb_client::{Bytes, CallError, Client, ConnectError, Event, Events, Loss, Session};
 use zklb_log::warn;
 
 use super::board::Board;
@@ -66,17 +66,24 @@ impl Run {
         let connect = async {
             let key = self.plan.options.key.clone().unwrap_or_else(|| number.to_string());
             loop {
-                // The client logs why it is still trying.
-                if let Ok(connected) = self.client.with_key(&key).connect_with_events().await {
-                    return connected;
+                match self.client.with_key(&key).connect_with_events().await {
+                    Ok(connected) => return Some(connected),
+                    Err(denied @ ConnectError::Denied(_)) => {
+                        warn!("{denied}");
+                        return None;
+                    }
+                    // The client logs why it is still trying.
+                    Err(_) => {}
                 }
             }
         };
-        let Some((session, events)) = stopping.run_until_cancelled(connect).await else { return };
+        let Some(Some((session, events))) = stopping.run_until_cancelled(connect).await else {
+            return;
+        };
         self.stats.borrow_mut().opened += 1;
         tokio::select! {
             biased;
-            () = self.report(number, events) => {}
+            () = self.report(number, events) => warn!("session {number} is over: {}", session.closed().await),
             () = self.send(&session, &stopping) => {}
         }
     }

@@ -18,7 +18,7 @@ use crate::flags::tls::ServerTlsFlags;
 use crate::flags::{SettingFlag, listening_address, parser};
 use crate::process::command_line::Typed;
 
-pub(crate) const OF_FRAMES: &[&str] = &["max-requests", "max-frame", "max-buffered"];
+pub(crate) const OF_FRAMES: &[&str] = &["concurrency", "max-requests", "max-frame", "max-buffered"];
 const OF_CHECKS: &[&str] = &[
     "check-send",
     "check-expect",

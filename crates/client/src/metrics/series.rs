@@ -12,7 +12,7 @@ use super::Metric;
 use crate::error::{CallError, Loss};
 
 const CAUSES: [&str; 4] = ["broken", "silent", "dismissed", "tripped"];
-const FAILURES: [&str; 12] = [
+const FAILURES: [&str; 14] = [
     "failed",
     "bad_request",
     "panicked",
@@ -25,6 +25,8 @@ const FAILURES: [&str; 12] = [
     "closed",
     "unavailable",
     "too_large",
+    "denied",
+    "unsupported",
 ];
 /// The labels of an outcome that is false, and of one that is true.
 const RETRIES: [&str; 2] = ["over_budget", "sent"];
@@ -161,10 +163,12 @@ fn reason(error: &CallError) -> &'static str {
         closed,
         unavailable,
         too_large,
+        denied,
+        unsupported,
     ] = FAILURES;
     match error {
-        CallError::Failed(_) => failed,
-        CallError::BadRequest(_) => bad_request,
+        CallError::Failed(_) | CallError::BadReply(_) => failed,
+        CallError::BadRequest(_) | CallError::Unencodable(_) => bad_request,
         CallError::Panicked => panicked,
         CallError::Interrupted => interrupted,
         CallError::TimedOut => timed_out,
@@ -172,8 +176,10 @@ fn reason(error: &CallError) -> &'static str {
         CallError::Overloaded => overloaded,
         CallError::Rejected => rejected,
         CallError::ShortCircuited => short_circuited,
-        CallError::Closed => closed,
+        CallError::Closed | CallError::ClosedByServer(_) => closed,
         CallError::Unavailable(_) => unavailable,
         CallError::TooLarge { .. } => too_large,
+        CallError::Denied(_) => denied,
+        CallError::Unsupported(_) => unsupported,
     }
 }

@@ -3,19 +3,22 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 use zklb_balance::{Patience, Rank};
 use zklb_tls::ClientTls;
-use zklb_wire::{Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Reason, Role};
+use zklb_wire::{
+    Ask, Frame, FrameError, Hello, Link, LinkError, MAX_CREDENTIALS, MAX_HELLO, Message, Reason,
+    Role, Terms,
+};
 use zklb_zk::net::{self, Doubt};
 use zklb_zk::sys::{self, Transport};
 
 use crate::discovery::filter::Preamble;
 use crate::error::ConnectError;
-use crate::metrics::Metric;
+use crate::metrics::{Metric, Metrics};
+use crate::placement::applicant::Applicant;
 use crate::placement::claim::{Claim, DialKind};
 use crate::placement::stopwatch::until_woken;
 
@@ -27,6 +30,7 @@ pub(crate) struct Placed {
     pub(crate) link: Link<Transport>,
     pub(crate) claim: Claim,
     pub(crate) max_payload: usize,
+    pub(crate) terms: Terms,
 }
 
 /// A seat on a server. Dropping it gives it back.
@@ -35,6 +39,7 @@ pub(crate) struct Seat {
     claim: Claim,
     options: LinkOptions,
     pub(crate) load: f64,
+    pub(crate) terms: Terms,
 }
 
 /// How a link is to be run once its server has welcomed it.
@@ -52,6 +57,8 @@ pub(crate) enum Answer {
     Seat(Seat),
     AboveCeiling,
     Full,
+    /// No server will have this client.
+    Denied(String),
     /// The server will not have us, for another reason.
     Refused(Reason, String),
     /// The dial failed, and that counts against the server.
@@ -79,6 +86,7 @@ impl Answer {
             Self::Failed(..) | Self::Unable(_) => Metric::DialFailed,
             Self::AboveCeiling => Metric::Refused(Reason::AboveCeiling),
             Self::Full => Metric::Refused(Reason::Full),
+            Self::Denied(_) => Metric::Refused(Reason::Denied),
             Self::Refused(reason, _) => Metric::Refused(*reason),
         })
     }
@@ -111,7 +119,8 @@ pub(crate) async fn dial(
         *ceiling = claim.greet(|server, roster| {
             rank.map_or(*ceiling, |rank| rank.ceiling(*ceiling, server, roster, patience))
         });
-        ask(link, Frame::Hello(hello)).await
+        let terms = if framed && !is_probe { Terms::CLIENT } else { Terms::default() };
+        ask(link, Message::Handshake(Frame::Hello(hello), terms)).await
     };
     let outcome = within_limit(options, exchange).await;
     if outcome.is_ok() {
@@ -144,7 +153,7 @@ async fn dial_plain(
     };
     claim.connected(began, link.is_some());
     link.map_or(Answer::AboveCeiling, |link| {
-        Answer::Welcome(Placed { link, claim, max_payload: 0 })
+        Answer::Welcome(Placed { link, claim, max_payload: 0, terms: Terms::default() })
     })
 }
 
@@ -174,12 +183,26 @@ async fn connect(
 }
 
 impl Seat {
-    pub(crate) async fn keep(self, state: Bytes) -> Result<Placed, ConnectError> {
-        let Self { link, claim, options, .. } = self;
-        let server = claim.server.clone();
-        let outcome = within_limit(options, ask(link, Frame::Keep { state })).await;
-        let cause = match interpret(outcome, claim, options) {
+    pub(crate) async fn keep(
+        self,
+        applicant: Applicant,
+        metrics: &Metrics,
+    ) -> Result<Placed, ConnectError> {
+        let Self { mut link, claim, options, .. } = self;
+        if let Some(credentials) = applicant.credentials.map(|source| source()) {
+            if credentials.len() > MAX_CREDENTIALS {
+                let cause =
+                    format!("its credentials are over the limit of {MAX_CREDENTIALS} bytes");
+                return Err(ConnectError::Denied(cause));
+            }
+            link.queue_message(Message::Credentials(credentials));
+        }
+        let (server, keep) = (claim.server.clone(), Frame::Keep { state: applicant.state });
+        let answer = interpret(within_limit(options, ask(link, keep.into())).await, claim, options);
+        answer.metric().into_iter().for_each(|metric| metrics.record(metric));
+        let cause = match answer {
             Answer::Welcome(placed) => return Ok(placed),
+            Answer::Denied(message) => return Err(ConnectError::Denied(message)),
             Answer::Refused(_, cause) | Answer::Failed(_, cause) | Answer::Unable(cause) => cause,
             _ => "it took its seat back".into(),
         };
@@ -187,11 +210,11 @@ impl Seat {
     }
 }
 
-type Exchange = Result<(Link<Transport>, Frame), LinkError>;
+type Exchange = Result<(Link<Transport>, Message), LinkError>;
 
-async fn ask(mut link: Link<Transport>, question: Frame) -> Exchange {
-    link.queue(question);
-    let answer = link.recv().await?;
+async fn ask(mut link: Link<Transport>, question: Message) -> Exchange {
+    link.queue_message(question);
+    let answer = link.recv_message().await?;
     Ok((link, answer))
 }
 
@@ -206,35 +229,35 @@ async fn within_limit<T>(
 
 fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answer {
     match outcome {
-        Ok((mut link, Frame::Welcome { count, max_payload })) => {
+        Ok((mut link, Message::Handshake(Frame::Welcome { count, max_payload }, terms))) => {
             claim.welcomed(count);
             let max_payload = max_payload as usize;
             if options.framed {
                 link.open_in_step(Role::Client, options.heartbeat, max_payload, options.epoch);
             }
-            Answer::Welcome(Placed { link, claim, max_payload })
+            Answer::Welcome(Placed { link, claim, max_payload, terms })
         }
-        Ok((link, Frame::Seat(count))) => {
+        Ok((link, Message::Handshake(Frame::Seat(count), terms))) => {
             let load = claim.seated(count);
-            Answer::Seat(Seat { link, claim, options, load })
+            Answer::Seat(Seat { link, claim, options, load, terms })
         }
-        Ok((
-            _,
-            Frame::Refusal {
-                reason: reason @ (Reason::AboveCeiling | Reason::Full), count, ..
-            },
-        )) => {
-            claim.refused(count, options.is_probe);
-            if reason == Reason::AboveCeiling {
-                return Answer::AboveCeiling;
+        Ok((_, Message::Frame(Frame::Refusal { reason, count, message }))) => match reason {
+            Reason::AboveCeiling => {
+                claim.refused(count, options.is_probe);
+                Answer::AboveCeiling
             }
-            claim.roster.lock().full(&claim.server);
-            Answer::Full
-        }
-        Ok((_, Frame::Refusal { reason, message, .. })) => {
-            claim.roster.lock().refused(&claim.server, Instant::now().into());
-            Answer::Refused(reason, format!("refused with {message:?}"))
-        }
+            Reason::Full => {
+                claim.refused(count, options.is_probe);
+                claim.roster.lock().full(&claim.server);
+                Answer::Full
+            }
+            // That is the client's fault, and says nothing against the server.
+            Reason::Denied => Answer::Denied(message),
+            _ => {
+                claim.roster.lock().refused(&claim.server, Instant::now().into());
+                Answer::Refused(reason, format!("refused with {message:?}"))
+            }
+        },
         Ok(_) => failure(&claim, FrameError::Malformed("it is out of place").into()),
         Err(error) => failure(&claim, error),
     }

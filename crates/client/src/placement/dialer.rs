@@ -16,6 +16,7 @@ use zklb_tls::ClientTls;
 use zklb_wire::{Ask, Hello, SessionId};
 use zklb_zk::sys::spawn_in;
 
+use super::applicant::Applicant;
 use super::claim::Claim;
 use super::dial::{Answer, dial};
 use crate::builder::Builder;
@@ -27,8 +28,6 @@ use crate::metrics::Metrics;
 const PROBES_PER_SEARCH: usize = 3;
 /// The most servers that are probed before a wave.
 const PROBES_PER_WAVE: usize = 128;
-/// For a hello that opens no session.
-pub(super) const NO_SESSION: SessionId = SessionId::from_bytes([0; 16]);
 
 pub(crate) type Dial = BoxFuture<'static, Dialed>;
 /// The server, the time that it took, and its answer.
@@ -121,7 +120,7 @@ impl Dialer {
     }
 
     pub(crate) fn ask_count(&self, claim: Claim) -> Dial {
-        self.dial(claim, self.hello(NO_SESSION, Ask::COUNT), None)
+        self.dial(claim, self.hello(Applicant::NOBODY.id, Ask::COUNT), None)
     }
 
     pub(super) fn hello(&self, session: SessionId, ask: Ask) -> Hello {

@@ -4,35 +4,49 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::FutureExt;
 use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 use zklb_balance::{Pick, Round};
 use zklb_registry::Address;
-use zklb_wire::{Ask, Hello, Origin, SessionId};
+use zklb_wire::{Ask, Feature, Hello, Origin};
 
 use crate::error::ConnectError;
 use crate::placement::Placer;
+use crate::placement::applicant::Applicant;
 use crate::placement::claim::Claim;
 use crate::placement::deadline::Deadline;
 use crate::placement::dial::{Answer, Placed, Seat};
-use crate::placement::dialer::{Dial, Dialed, Dialer, NO_SESSION};
+use crate::placement::dialer::{Dial, Dialed, Dialer};
 
 /// What a search is for.
 pub(crate) enum Purpose {
-    /// To open a session, whose last server has left this state.
-    Session(SessionId, Bytes),
+    /// To open a session.
+    Session(Applicant),
     /// Only to take a seat, so that no handler starts while the session still has one.
-    Seat(SessionId),
+    Seat(Applicant),
     /// To open a byte stream.
     Stream(Origin),
+}
+
+impl Purpose {
+    fn applicant(&self) -> Option<&Applicant> {
+        match self {
+            Self::Session(applicant) | Self::Seat(applicant) => Some(applicant),
+            Self::Stream(_) => None,
+        }
+    }
+
+    fn has_credentials(&self) -> bool {
+        self.applicant().is_some_and(|applicant| applicant.credentials.is_some())
+    }
 }
 
 enum Grant {
     Welcome(Placed),
     Seat(Seat),
+    Denied(String),
 }
 
 /// Why a search has found no server.
@@ -44,7 +58,7 @@ pub(crate) struct Failure {
 
 impl From<ConnectError> for Failure {
     fn from(error: ConnectError) -> Self {
-        Self { error, is_general: true }
+        Self { is_general: !matches!(error, ConnectError::Denied(_)), error }
     }
 }
 
@@ -59,20 +73,33 @@ pub(crate) struct Search<'a> {
     dials: Vec<(Dial, bool)>,
     /// The servers that would not have the session. `None` stands for "full".
     refusals: Vec<(Address, Option<String>)>,
+    /// Whether any of those would have had it without credentials.
+    met_old_server: bool,
 }
 
 impl<'a> Search<'a> {
     pub(crate) fn new(placer: &'a Placer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
         let (dials, refusals) = (Vec::new(), Vec::new());
-        Self { placer, dialer: &placer.dialer, purpose, pick, dials, refusals }
+        Self {
+            placer,
+            dialer: &placer.dialer,
+            purpose,
+            pick,
+            dials,
+            refusals,
+            met_old_server: false,
+        }
     }
 
     pub(crate) async fn open(self) -> Result<Placed, Failure> {
-        Ok(match (self.purpose, self.run().await?) {
-            (_, Grant::Welcome(placed)) => placed,
-            (Purpose::Session(_, state), Grant::Seat(seat)) => seat.keep(state.clone()).await?,
-            (_, Grant::Seat(seat)) => seat.keep(Bytes::new()).await?,
-        })
+        let (applicant, metrics) = (self.purpose.applicant(), &self.dialer.metrics);
+        match self.run().await? {
+            Grant::Welcome(placed) => Ok(placed),
+            Grant::Seat(seat) => {
+                Ok(seat.keep(applicant.cloned().unwrap_or(Applicant::NOBODY), metrics).await?)
+            }
+            Grant::Denied(message) => Err(ConnectError::Denied(message).into()),
+        }
     }
 
     pub(crate) async fn seat(self) -> Option<Seat> {
@@ -89,7 +116,8 @@ impl<'a> Search<'a> {
             // With only late servers left, this goes on looking for any that join meanwhile.
             let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
-                let is_general = !self.pick.was_selective(&self.dialer.discovery.roster.lock());
+                let is_general = !self.met_old_server
+                    && !self.pick.was_selective(&self.dialer.discovery.roster.lock());
                 let error = self.failure(is_general);
                 if let Some(scout) = scout.filter(|_| is_general) {
                     scout.fail(&error);
@@ -158,14 +186,15 @@ impl<'a> Search<'a> {
 
     fn hello(&self, ask: Ask) -> Hello {
         match (self.purpose, ask) {
-            (Purpose::Session(id, state), Ask::Session { .. }) => {
+            (Purpose::Session(Applicant { id, state, credentials: None }), Ask::Session { .. }) => {
                 Hello { state: state.clone(), ..self.dialer.hello(*id, ask) }
             }
-            (Purpose::Session(id, _) | Purpose::Seat(id), _) => {
+            // Credentials go to the one server whose seat is kept, which has said by then that it takes them.
+            (Purpose::Session(Applicant { id, .. }) | Purpose::Seat(Applicant { id, .. }), _) => {
                 self.dialer.hello(*id, Ask::Seat { ceiling: ask.ceiling() })
             }
             (Purpose::Stream(origin), _) => {
-                Hello { stream: Some(*origin), ..self.dialer.hello(NO_SESSION, ask) }
+                Hello { stream: Some(*origin), ..self.dialer.hello(Applicant::NOBODY.id, ask) }
             }
         }
     }
@@ -181,6 +210,13 @@ impl<'a> Search<'a> {
             awaited.retain(|other| *other != server);
             match answer {
                 Answer::Welcome(placed) => return Some(Grant::Welcome(placed)),
+                Answer::Denied(message) => return Some(Grant::Denied(message)),
+                Answer::Seat(seat)
+                    if self.purpose.has_credentials() && !seat.terms.has(Feature::Credentials) =>
+                {
+                    self.met_old_server = true;
+                    self.refusals.push((server, Some("it is too old to take credentials".into())));
+                }
                 Answer::Seat(seat) if lowest.as_ref().is_some_and(|low| low.load <= seat.load) => {}
                 Answer::Seat(seat) => lowest = Some(seat),
                 Answer::AboveCeiling if self.pick.above_ceiling(&server) => {}

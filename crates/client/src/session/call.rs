@@ -3,6 +3,8 @@
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
+use tracing::Span;
+use tracing::field::display;
 use zklb_registry::settings::value::YEAR;
 
 use crate::error::CallError;
@@ -15,6 +17,7 @@ pub(crate) type Outcome = Result<Bytes, CallError>;
 struct Caller {
     answer: oneshot::Sender<Outcome>,
     stopwatch: Option<Stopwatch>,
+    span: Span,
     bulkhead: Option<OwnedSemaphorePermit>,
 }
 
@@ -36,11 +39,12 @@ impl Call {
     pub(crate) fn new(
         mut request: Request,
         stopwatch: Option<Stopwatch>,
+        span: Span,
     ) -> (Self, oneshot::Receiver<Outcome>) {
         let (answer, outcome) = oneshot::channel();
         request.timeout = request.timeout.map(|timeout| timeout.min(YEAR));
         let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
-        let caller = Some(Caller { answer, stopwatch, bulkhead: None });
+        let caller = Some(Caller { answer, stopwatch, span, bulkhead: None });
         let (losses, retries, earlier) = (0, 0, None);
         (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
     }
@@ -58,6 +62,19 @@ impl Call {
         }
     }
 
+    pub(crate) fn number(&mut self, id: u64) {
+        self.id = id;
+        if let Some(caller) = &self.caller {
+            caller.span.record("id", id);
+        }
+    }
+
+    /// It is to be sent again after `error`.
+    pub(crate) fn count_retry(&mut self, error: CallError) {
+        self.retries += 1;
+        self.earlier = Some(error).filter(CallError::may_have_run).or(self.earlier.take());
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.caller.is_none()
     }
@@ -66,13 +83,18 @@ impl Call {
         self.caller.as_ref().is_some_and(|caller| !caller.answer.is_closed())
     }
 
+    /// Whether the application has dropped it before its end.
+    pub(crate) fn is_dropped(&self) -> bool {
+        !self.has_ended() && !self.is_awaited()
+    }
+
     pub(crate) fn is_late(&self, now: Instant) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= now)
     }
 
     /// Only the first outcome counts.
     pub(crate) fn end(&mut self, outcome: Outcome) {
-        let Some(Caller { answer, stopwatch, bulkhead }) = self.caller.take() else { return };
+        let Some(Caller { answer, stopwatch, span, bulkhead }) = self.caller.take() else { return };
         // "Did not run" must hold for every try that the request has had.
         let outcome = outcome.map_err(|error| match self.earlier.take() {
             Some(_) if error == CallError::Expired => CallError::TimedOut,
@@ -81,6 +103,9 @@ impl Call {
         });
         if let Some(stopwatch) = stopwatch {
             stopwatch.stop(outcome.as_ref().err());
+        }
+        if let Err(error) = &outcome {
+            span.record("error", display(error));
         }
         // The caller's next request must find this one's place free.
         drop(bulkhead);

@@ -1,6 +1,9 @@
 //! A session's unanswered requests, and what becomes of each when it fails, is late or loses its
 //! server. No I/O, and the time is passed in.
 
+mod concurrent;
+mod sent;
+
 use std::collections::VecDeque;
 use std::mem;
 
@@ -8,74 +11,55 @@ use bytes::Bytes;
 use fastrand::Rng;
 use tokio::time::Instant;
 use zklb_balance::{Outcomes, retry_pause};
-use zklb_wire::{Frame, Status};
+use zklb_wire::{CANCELLED, Feature, MAX_METADATA, Message, Status, Terms};
 
+pub(crate) use self::concurrent::SLOW_AFTER;
+use self::sent::Sent;
 use crate::error::CallError;
 use crate::session::call::Call;
+use crate::session::request::Request;
 
 /// A request that has been on this many servers when they died is suspected of killing them.
 const MAX_LOSSES: u8 = 5;
 
-struct Sent {
-    call: Call,
-    at: Instant,
-    /// The position in the stream at which its frame ends.
-    end: u64,
-    /// Whether it has counted for or against the server.
-    judged: bool,
-}
-
-impl Sent {
-    /// When the lack of a reply counts against the server: at the deadline, but not before the server has
-    /// had half of the timeout, since the rest may have been lost on our side.
-    fn overdue_at(&self) -> Option<Instant> {
-        let (deadline, timeout) = self.call.deadline.zip(self.call.request.timeout)?;
-        (!self.judged).then(|| deadline.max(self.at + timeout / 2))
-    }
-
-    fn judge(&mut self, status: Status, now: Instant, outcomes: &mut Option<Outcomes>) {
-        let is_early = || self.overdue_at().is_some_and(|at| now < at);
-        if status == Status::Expired && is_early() || mem::replace(&mut self.judged, true) {
-            return;
-        }
-        let sent_at = self.at.into_std();
-        let all =
-            outcomes.get_or_insert(Outcomes { calls: 0, failures: 0, sent_at, round_trip: None });
-        all.calls += 1;
-        all.failures += u32::from(!matches!(status, Status::Ok | Status::BadRequest));
-        all.sent_at = sent_at;
-        if let Status::Ok | Status::Expired = status {
-            all.round_trip = Some(now - self.at);
-        }
-    }
-}
-
-/// Those in `failed` are older than those in `sent`, and those are older than those in `waiting`.
+/// In an ordered session those in `failed` are older than those in `sent`, and those are older than those in `waiting`.
 #[derive(Default)]
 pub(crate) struct Calls {
     last_id: u64,
+    /// Those of the latest server.
+    terms: Terms,
     /// Safe to retry, and still in order if none of those sent behind them runs to an end.
     failed: Vec<(Call, CallError)>,
     sent: VecDeque<Sent>,
     waiting: VecDeque<Call>,
-    /// The end of the pause before a retry.
+    /// Retries that hold no other call up, each with the end of its pause.
+    paused: Vec<(Instant, Call)>,
+    /// The end of the pause before a retry that does.
     resume_at: Option<Instant>,
-    /// No later than the earliest deadline or verdict.
+    /// No later than the earliest deadline, verdict or end of a pause in `paused`.
     expire_at: Option<Instant>,
     outcomes: Option<Outcomes>,
 }
 
 impl Calls {
+    /// The session has a new server.
+    pub(crate) fn arrive(&mut self, terms: Terms) {
+        self.terms = terms;
+    }
+
     pub(crate) fn push(&mut self, mut call: Call) {
         self.last_id += 1;
-        call.id = self.last_id;
+        call.number(self.last_id);
         self.expire_at = earliest(self.expire_at, call.deadline);
         append(&mut self.waiting, call);
     }
 
     /// Whether no call is left to wait for.
     pub(crate) fn is_empty(&self) -> bool {
-        self.failed.is_empty() && self.waiting.is_empty() && !self.any_awaited()
+        self.failed.is_empty()
+            && self.waiting.is_empty()
+            && self.paused.is_empty()
+            && !self.any_awaited()
     }
 
     /// Whether a server owes replies.
@@ -88,9 +72,19 @@ impl Calls {
         self.sent.iter().any(|sent| sent.call.is_awaited())
     }
 
-    /// Whether there are calls to send, and no retry that they must wait for.
+    /// Whether there are calls to send, and no retry or reply that they must wait for.
     pub(crate) fn any_due(&self) -> bool {
-        !self.waiting.is_empty() && self.failed.is_empty() && self.resume_at.is_none()
+        !self.waiting.is_empty()
+            && self.failed.is_empty()
+            && self.resume_at.is_none()
+            && self.room() > 0
+    }
+
+    /// How many more requests the server takes. Those that it would only queue are safer here, if it is lost.
+    fn room(&self) -> usize {
+        self.terms
+            .concurrency
+            .map_or(usize::MAX, |limit| usize::from(limit.get()).saturating_sub(self.sent.len()))
     }
 
     /// Passes up to `most` waiting requests to `queue`, which returns the position at which each frame
@@ -100,50 +94,76 @@ impl Calls {
         most: usize,
         limit: usize,
         now: Instant,
-        mut queue: impl FnMut(Frame) -> u64,
+        mut queue: impl FnMut(Message) -> u64,
     ) -> u32 {
-        let (before, mut first_tries) = (self.sent.len(), 0);
+        let (before, most, mut first_tries) = (self.sent.len(), most.min(self.room()), 0);
         while self.sent.len() - before < most
             && let Some(mut call) = self.waiting.pop_front()
         {
-            let payload = call.request.payload.clone();
-            if payload.len() > limit {
-                call.end(Err(CallError::TooLarge { size: payload.len(), limit }));
+            if let Err(error) = vet(&call.request, limit, self.terms) {
+                call.end(Err(error));
             } else if call.is_late(now) {
                 call.end(Err(CallError::Expired));
             } else if call.is_awaited() {
                 let timeout = call.deadline.map(|deadline| deadline - now);
-                let end = queue(Frame::Request { id: call.id, timeout, payload });
+                let (metadata, payload) =
+                    (call.request.metadata.clone(), call.request.payload.clone());
+                let end = queue(Message::Request { id: call.id, timeout, metadata, payload });
                 first_tries += u32::from(call.retries == 0 && call.losses == 0);
-                append(&mut self.sent, Sent { call, at: now, end, judged: false });
+                append(&mut self.sent, Sent::new(call, now, end));
             }
         }
         first_tries
     }
 
-    /// Takes in the reply to the oldest request. Returns false if `id` is not its id.
+    /// Passes a cancel to `queue` for each call that has been dropped while the server has it.
+    pub(crate) fn cancel_dropped(&mut self, mut queue: impl FnMut(Message) -> u64) {
+        if !self.terms.has(Feature::Cancel) {
+            return;
+        }
+        for sent in self.sent.iter_mut().filter(|sent| sent.call.is_dropped()) {
+            if !mem::replace(&mut sent.is_cancelled, true) {
+                queue(Message::Cancel(sent.call.id));
+            }
+        }
+    }
+
+    /// Where `id` is in `sent`, if the server may answer it now.
+    fn position(&self, id: u64) -> Option<usize> {
+        let answerable = if self.is_concurrent() { usize::MAX } else { 1 };
+        self.sent.iter().take(answerable).position(|sent| sent.call.id == id)
+    }
+
+    /// Takes in a reply. Returns false if it is out of turn.
     pub(crate) fn answer(&mut self, id: u64, status: Status, payload: Bytes, now: Instant) -> bool {
-        let Some(mut sent) = self.sent.pop_front_if(|sent| sent.call.id == id) else {
+        let Some(mut sent) = self.position(id).and_then(|index| self.sent.remove(index)) else {
             return false;
         };
-        sent.judge(status, now, &mut self.outcomes);
+        let is_cancelled = status == Status::Failed && payload == CANCELLED;
+        if !is_cancelled {
+            sent.judge(status, now, &mut self.outcomes);
+        } else if sent.call.is_late(now) {
+            sent.judge(Status::Expired, now, &mut self.outcomes);
+        }
         let mut call = sent.call;
         let message = || String::from_utf8_lossy(&payload).into();
         let outcome = match status {
             Status::Ok => Ok(payload),
+            Status::Failed if is_cancelled && call.is_late(now) => Err(CallError::TimedOut),
+            Status::Failed if is_cancelled => Err(CallError::Interrupted),
             Status::Failed => Err(CallError::Failed(message())),
             Status::Panicked => Err(CallError::Panicked),
             Status::BadRequest => Err(CallError::BadRequest(message())),
             Status::Overloaded => Err(CallError::Overloaded),
             Status::Expired => Err(CallError::Expired),
         };
-        let may_retry =
-            status == Status::Overloaded || status == Status::Failed && call.request.idempotent;
+        let may_retry = status == Status::Overloaded
+            || status == Status::Failed && call.request.idempotent && !is_cancelled;
         match outcome {
             Err(error) if may_retry && !call.has_ended() => self.failed.push((call, error)),
             outcome => {
                 if outcome.as_ref().err().is_none_or(CallError::may_have_run) {
-                    self.give_up();
+                    self.keep_order();
                 }
                 call.end(outcome);
             }
@@ -154,15 +174,16 @@ impl Calls {
     /// Once nothing else is with the server, each failed call is retried if `allow` grants it one more
     /// than the retries that it has had. The newest go first, since none may run after a later one.
     pub(crate) fn retry(&mut self, now: Instant, mut allow: impl FnMut(u32) -> bool) {
-        if self.any_sent() {
+        if self.is_concurrent() {
+            return self.retry_each(now, allow);
+        } else if self.any_sent() {
             return;
         }
         while let Some((mut call, error)) =
             self.failed.pop_if(|(call, _)| call.is_awaited() && allow(call.retries))
         {
             self.resume_at = Some(now + retry_pause(call.retries, &mut Rng::new()));
-            call.retries += 1;
-            call.earlier = Some(error).filter(CallError::may_have_run).or(call.earlier.take());
+            call.count_retry(error);
             self.waiting.push_front(call);
         }
         self.give_up();
@@ -182,6 +203,9 @@ impl Calls {
         if self.failed.iter().any(|(call, _)| call.is_late(now)) {
             self.give_up();
         }
+        for (_, call) in self.paused.extract_if(.., |(until, _)| *until <= now) {
+            self.waiting.push_front(call);
+        }
         for call in self.waiting.iter_mut().filter(|call| call.is_late(now)) {
             call.end(Err(CallError::Expired));
         }
@@ -194,6 +218,7 @@ impl Calls {
         let sent = self.sent.iter().flat_map(|sent| [sent.call.deadline, sent.overdue_at()]);
         let unsent = self.failed.iter().map(|(call, _)| call).chain(&self.waiting);
         let times = sent.chain(unsent.map(|call| call.deadline)).flatten();
+        let times = times.chain(self.paused.iter().map(|(until, _)| *until));
         self.expire_at = times.filter(|at| *at > now).min();
     }
 
@@ -212,7 +237,7 @@ impl Calls {
     /// one behind them may have run.
     pub(crate) fn take_back(&mut self, reached: u64) {
         if self.sent.front().is_some_and(|sent| sent.end <= reached) {
-            self.give_up();
+            self.keep_order();
         }
         for Sent { mut call, end, .. } in self.sent.drain(..).rev() {
             if end <= reached {
@@ -227,11 +252,30 @@ impl Calls {
     }
 
     pub(crate) fn fail_waiting(&mut self, error: &CallError) {
-        self.waiting.drain(..).for_each(|mut call| call.end(Err(error.clone())));
+        let paused = self.paused.drain(..).map(|(_, call)| call);
+        self.waiting.drain(..).chain(paused).for_each(|mut call| call.end(Err(error.clone())));
     }
 
-    fn give_up(&mut self) {
+    /// A request may have run, so in an ordered session no older one is retried.
+    fn keep_order(&mut self) {
+        if !self.is_concurrent() {
+            self.give_up();
+        }
+    }
+
+    /// Ends the failed calls with their failures.
+    pub(crate) fn give_up(&mut self) {
         mem::take(&mut self.failed).into_iter().for_each(|(mut call, error)| call.end(Err(error)));
+    }
+}
+
+/// Whether a server with these `terms` and this `limit` on payloads takes `request`.
+fn vet(request: &Request, limit: usize, terms: Terms) -> Result<(), CallError> {
+    match (request.size(), request.metadata.as_bytes().len()) {
+        (_, 1..) if !terms.has(Feature::Metadata) => Err(CallError::Unsupported("metadata")),
+        (_, size) if size > MAX_METADATA => Err(CallError::TooLarge { size, limit: MAX_METADATA }),
+        (size, _) if size > limit => Err(CallError::TooLarge { size, limit }),
+        _ => Ok(()),
     }
 }
 

@@ -1,31 +1,36 @@
 //! The task behind a session: one state machine, which holds a server for as long as that lasts and then
 //! finds the next.
 
+mod ending;
 mod failover;
 mod moves;
 mod requests;
 mod state;
+mod stragglers;
 
 use std::future::poll_fn;
+use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::{Affinity, Budget, Offer};
 use zklb_registry::Address;
-use zklb_wire::{CUT_OFF, Farewell, Frame, LinkError, SessionId, Status};
+use zklb_wire::{CUT_OFF, Farewell, Frame, LinkError, Message, Status};
 use zklb_zk::sys;
 
 use self::failover::Flapping;
+use self::requests::keep_time;
 use self::state::{Connection, State, Step, Timer};
+use self::stragglers::Stragglers;
 use super::calls::Calls;
 use super::events::{self, Event, EventSender, Events};
 use super::mailbox::{self, Wish, mailbox};
-use crate::error::Loss;
+use crate::error::{CallError, Loss};
 use crate::placement::Placer;
+use crate::placement::applicant::Applicant;
 use crate::placement::dial::Placed;
 
 /// The one budget of all a client's sessions.
@@ -34,26 +39,44 @@ pub(crate) type RetryBudget = Arc<Mutex<Budget>>;
 /// The application's ends of a driver's channels.
 pub(super) struct Handle {
     pub(super) mailbox: mailbox::Sender,
-    pub(super) server: watch::Receiver<Option<(Address, usize)>>,
+    pub(super) standing: watch::Receiver<Standing>,
     pub(super) events: Events,
+}
+
+/// What the application can see of a session's state.
+pub(super) enum Standing {
+    On {
+        server: Address,
+        max_payload: usize,
+    },
+    Between,
+    /// A server has ended it, and calls fail with this.
+    Ended(CallError),
+}
+
+impl Standing {
+    fn on(placed: &Placed) -> Self {
+        Self::On { server: placed.claim.server.clone(), max_payload: placed.max_payload }
+    }
 }
 
 /// All of a session that outlasts its servers.
 pub(super) struct Driver {
-    id: SessionId,
+    applicant: Applicant,
     affinity: Affinity<Address>,
     placer: Arc<Placer>,
     budget: RetryBudget,
     mailbox: mailbox::Receiver,
-    /// The session's server, and the largest payload that it takes.
-    server: watch::Sender<Option<(Address, usize)>>,
+    standing: watch::Sender<Standing>,
     events: EventSender,
     calls: Calls,
     /// Made when a call first has a deadline or a retry.
     alarm: Option<Timer>,
+    /// Whether a call has been dropped since the server was last told.
+    any_dropped: bool,
+    /// Each holds a call, and so the session's slots bound them.
+    stragglers: Vec<Stragglers>,
     closing: bool,
-    /// What the handler has left for the next one.
-    handler_state: Bytes,
     flapping: Flapping,
 }
 
@@ -63,35 +86,38 @@ enum Disconnect {
     Closed,
     /// The server has answered a leave.
     Released,
+    /// The server's application is done with the session, and has said this.
+    Dismissed(String),
     Lost(Loss),
 }
 
 impl Driver {
     /// The task ends when the session is closed, or when it and all its replies are dropped.
     pub(super) fn spawn(
-        id: SessionId,
+        applicant: Applicant,
         key: Arc<[u8]>,
         placed: Placed,
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> Handle {
         let ((posting, mailbox), (sender, events)) = (mailbox(), events::channel());
-        let (publisher, server) =
-            watch::channel(Some((placed.claim.server.clone(), placed.max_payload)));
+        let (publisher, standing) = watch::channel(Standing::on(&placed));
         let mut driver = Self {
-            id,
+            applicant,
             affinity: Affinity::new(key),
             placer,
             budget,
             mailbox,
-            server: publisher,
+            standing: publisher,
             events: sender,
             calls: Calls::default(),
             alarm: None,
+            any_dropped: false,
+            stragglers: Vec::new(),
             closing: false,
-            handler_state: Bytes::new(),
             flapping: Flapping::new(),
         };
+        driver.calls.arrive(placed.terms);
         let mut state = Some(State::Serving(Connection::new(placed)));
         sys::spawn(poll_fn(move |cx| {
             while let Some(current) = state.take() {
@@ -106,11 +132,12 @@ impl Driver {
             }
             Poll::Ready(())
         }));
-        Handle { mailbox: posting, server, events }
+        Handle { mailbox: posting, standing, events }
     }
 
     /// Every transition of a session.
     fn step(&mut self, mut state: State, cx: &mut Context<'_>) -> Step {
+        self.follow_stragglers(cx);
         let exchanged = match &mut state {
             State::Serving(connection) | State::Seeking { connection, .. } => {
                 self.exchange(connection, true, cx)
@@ -118,12 +145,12 @@ impl Driver {
             State::Flushing { connection, .. }
             | State::Reseating { connection, .. }
             | State::Leaving { connection, .. } => self.exchange(connection, false, cx),
-            State::Joining { .. } | State::Reconnecting(_) => Ok(()),
+            State::Joining { .. } | State::Reconnecting(_) | State::Ending(_) => Ok(()),
         };
         match (state, exchanged) {
             (_, Err(Disconnect::Closed)) => Step::Closed,
             (State::Leaving { connection, seat, .. }, Err(Disconnect::Released)) => {
-                self.keep_seat(connection, *seat)
+                self.keep_seat(*connection, *seat)
             }
             (
                 State::Serving(connection)
@@ -132,7 +159,16 @@ impl Driver {
                 | State::Reseating { connection, .. }
                 | State::Leaving { connection, .. },
                 Err(disconnect),
-            ) => self.lose(*connection, disconnect.into()),
+            ) => match disconnect {
+                Disconnect::Dismissed(message) => {
+                    self.hang_up(*connection, true);
+                    self.end(CallError::ClosedByServer(message))
+                }
+                Disconnect::Lost(cause) => self.lose(*connection, cause),
+                Disconnect::Closed | Disconnect::Released => {
+                    self.lose(*connection, Loss::Broken("a goodbye came out of turn".into()))
+                }
+            },
 
             (State::Serving(connection), _) => self.serving(connection, cx),
             (State::Seeking { connection, motive, pick, search }, _) => {
@@ -149,18 +185,25 @@ impl Driver {
             }
             (State::Joining { old, welcome }, _) => self.joining(old, welcome, cx),
             (State::Reconnecting(outage), _) => self.reconnecting(outage, cx),
+            (State::Ending(cause), _) => self.ending(cause, cx),
         }
     }
 
     /// Takes in new calls. Ready when the application is done with the session.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        match self.mailbox.collect(cx, |call| self.calls.push(call)) {
+        let (wish, any_dropped) = self.mailbox.collect(cx, |call| self.calls.push(call));
+        self.any_dropped |= any_dropped;
+        match wish {
             Wish::Stay => {}
             Wish::Close => self.closing = true,
             Wish::Abandon => return Poll::Ready(()),
         }
-        self.keep_time(cx);
-        if self.closing && self.calls.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        keep_time(&mut self.calls, &mut self.alarm, cx);
+        if self.is_done() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    fn is_done(&self) -> bool {
+        self.closing && self.calls.is_empty() && self.stragglers.is_empty()
     }
 
     /// Moves whatever can move in either direction, requests only if it `may_send`, and has the task woken when
@@ -178,10 +221,13 @@ impl Driver {
         let abandoned = self.poll_closed(cx).is_ready();
         self.report(connection.server(), now);
         let listening = listening?;
+        if mem::take(&mut self.any_dropped) {
+            self.calls.cancel_dropped(|cancel| connection.placed.link.queue_message(cancel));
+        }
         if may_send {
             self.send(connection, now);
         }
-        if abandoned || self.closing && self.calls.is_empty() {
+        if abandoned || self.is_done() {
             return Err(Disconnect::Closed);
         }
         Ok(connection.placed.link.upkeep(cx, listening)?)
@@ -196,11 +242,20 @@ impl Driver {
     ) -> Result<bool, Disconnect> {
         let lost = |loss| Err(Disconnect::Lost(loss));
         while self.events.poll_room(cx).is_ready() {
-            let Poll::Ready(frame) = connection.placed.link.poll_recv(cx)? else { return Ok(true) };
-            self.placer.metrics().count(&frame);
+            let Poll::Ready(message) = connection.placed.link.poll_message(cx)? else {
+                return Ok(true);
+            };
+            self.placer.metrics().count_received(&message);
+            let frame = match message {
+                Message::Frame(frame) => frame,
+                Message::Running(id) if self.calls.outlast_goodbye(id) => continue,
+                _ => return lost(Loss::Broken("an unexpected frame came".into())),
+            };
             match frame {
                 Frame::Push(payload) => self.events.emit(Event::Push(payload)),
-                Frame::Reply { status: Status::Failed, payload, .. } if payload == CUT_OFF => {
+                Frame::Reply { status: Status::Failed, payload, .. }
+                    if payload == CUT_OFF && !self.calls.is_concurrent() =>
+                {
                     connection.cut_off = self.calls.end_of_oldest();
                 }
                 Frame::Reply { id, status, payload } => {
@@ -208,12 +263,15 @@ impl Driver {
                         return lost(Loss::Broken("a reply came out of turn".into()));
                     }
                 }
-                Frame::State(state) => self.handler_state = state,
+                Frame::State(state) => self.applicant.state = state,
                 Frame::Move { level, load } => connection.offer = Some(Offer { level, load }),
                 Frame::Goodbye { farewell: Farewell::Moved, .. } => {
                     return Err(Disconnect::Released);
                 }
                 Frame::Goodbye { farewell: Farewell::Draining, .. } => return lost(Loss::Drained),
+                Frame::Goodbye { farewell: Farewell::Closed, message } => {
+                    return Err(Disconnect::Dismissed(message));
+                }
                 Frame::Goodbye { message, .. } => return lost(Loss::Dismissed(message)),
                 _ => return lost(Loss::Broken("an unexpected frame came".into())),
             }
@@ -223,9 +281,9 @@ impl Driver {
 
     /// Makes `placed` the session's server, and returns the state that serves it.
     fn arrive(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
+        self.standing.send_replace(Standing::on(&placed));
+        self.calls.arrive(placed.terms);
         let connection = Connection::new(placed);
-        self.server
-            .send_replace(Some((connection.server().clone(), connection.placed.max_payload)));
         self.events.emit(event(connection.server().clone()));
         Step::Next(State::Serving(connection))
     }
@@ -237,16 +295,5 @@ impl From<LinkError> for Disconnect {
             LinkError::Silent(silence) => Loss::Silent(silence),
             other => Loss::Broken(other.to_string()),
         })
-    }
-}
-
-impl From<Disconnect> for Loss {
-    fn from(disconnect: Disconnect) -> Self {
-        match disconnect {
-            Disconnect::Lost(loss) => loss,
-            Disconnect::Closed | Disconnect::Released => {
-                Self::Broken("a goodbye came out of turn".into())
-            }
-        }
     }
 }

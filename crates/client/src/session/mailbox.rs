@@ -3,6 +3,7 @@
 //! tokio's channel holds room for 32 even while it is empty, and that of `futures` allocates for each.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
@@ -27,6 +28,8 @@ pub(super) enum Wish {
 struct Posted {
     calls: VecDeque<Call>,
     wish: Wish,
+    /// Whether a call has been dropped since the driver last asked.
+    any_dropped: bool,
     driver: Option<Waker>,
 }
 
@@ -42,12 +45,16 @@ pub(super) fn mailbox() -> (Sender, Receiver) {
 }
 
 impl Sender {
-    /// Hands `call` to the driver, or ends it if the session is closing.
-    pub(super) fn post(&self, mut call: Call) {
+    /// Hands `call` to the driver, or ends it with `refusal` if the session is closing.
+    pub(super) fn post(&self, mut call: Call, refusal: impl FnOnce() -> CallError) {
         self.change(|posted| match posted.wish {
             Wish::Stay => append(&mut posted.calls, call),
-            Wish::Close | Wish::Abandon => call.end(Err(CallError::Closed)),
+            Wish::Close | Wish::Abandon => call.end(Err(refusal())),
         });
+    }
+
+    pub(super) fn note_dropped_call(&self) {
+        self.change(|posted| posted.any_dropped = true);
     }
 
     pub(super) fn close(&self) {
@@ -70,13 +77,22 @@ impl Drop for Sender {
 }
 
 impl Receiver {
-    /// Passes the new calls to `take`, and has the task woken at the next change.
-    pub(super) fn collect(&self, cx: &Context<'_>, take: impl FnMut(Call)) -> Wish {
+    /// Passes the new calls to `take`, and has the task woken at the next change. Also returns whether any call has
+    /// been dropped.
+    pub(super) fn collect(&self, cx: &Context<'_>, take: impl FnMut(Call)) -> (Wish, bool) {
         let mut posted = self.0.lock();
         posted.calls.drain(..).for_each(take);
         // A driver is only ever polled by its own task.
         posted.driver.get_or_insert_with(|| cx.waker().clone());
-        posted.wish
+        (posted.wish, mem::take(&mut posted.any_dropped))
+    }
+
+    /// Takes no more calls.
+    pub(super) fn close(&self) {
+        let wish = &mut self.0.lock().wish;
+        if *wish == Wish::Stay {
+            *wish = Wish::Close;
+        }
     }
 }
 

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use zklb_wire::Metadata;
 
 /// A payload, and whether it is safe to run twice. Anything that converts to [`Bytes`] converts to
 /// a request that is not.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(crate) payload: Bytes,
+    pub(crate) metadata: Metadata,
     pub(crate) idempotent: bool,
     pub(crate) timeout: Option<Duration>,
 }
@@ -16,7 +18,12 @@ pub struct Request {
 impl Request {
     /// A request that runs at most once.
     pub fn new(payload: impl Into<Bytes>) -> Self {
-        Self { payload: payload.into(), idempotent: false, timeout: None }
+        Self {
+            payload: payload.into(),
+            metadata: Metadata::default(),
+            idempotent: false,
+            timeout: None,
+        }
     }
 
     /// A request that is sent again if its server is lost before replying, or its handler fails.
@@ -30,6 +37,21 @@ impl Request {
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Sets `key` beside the payload, such as `traceparent`, in place of any earlier value.
+    ///
+    /// All keys and values together, with 4 bytes for each pair, may take 4 KiB. On a server that is too old to take
+    /// metadata, the request fails as [`Unsupported`](crate::CallError::Unsupported).
+    #[must_use]
+    pub fn metadata(mut self, key: &str, value: &str) -> Self {
+        self.metadata.insert(key, value);
+        self
+    }
+
+    /// What it counts for against the server's limit.
+    pub(crate) fn size(&self) -> usize {
+        self.metadata.size() + self.payload.len()
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
+use zklb_wire::Metadata;
 
 use crate::error::CallError;
 use crate::metrics::Metric;
@@ -16,13 +17,16 @@ use crate::session::request::Request;
 const MAX_CALLS: usize = 1024;
 const MAX_BYTES: usize = 16 << 20;
 
+/// Metadata may change the answer, as a language or a user does.
+type Key = (Bytes, Metadata);
+
 #[derive(Debug, Default)]
 struct ReplyCache {
-    calls: HashMap<Bytes, Arc<OnceCell<Outcome>>>,
+    calls: HashMap<Key, Arc<OnceCell<Outcome>>>,
     bytes: usize,
 }
 
-/// Calls on one session, of which the idempotent ones with equal payloads are made once and share the
+/// Calls on one session, of which the idempotent ones with equal payloads and metadata are made once and share the
 /// reply. Make one for a unit of work, such as the rendering of a page, and then drop it.
 ///
 /// A failure is shared only by those that were waiting for it. Everything is forgotten at a call that
@@ -58,8 +62,8 @@ impl Scope {
             *self.cache.lock() = ReplyCache::default();
             return reply.await;
         }
-        let (payload, mut is_shared) = (request.payload.clone(), true);
-        let cell = self.cache.lock().cell(&payload);
+        let (key, mut is_shared) = ((request.payload.clone(), request.metadata.clone()), true);
+        let cell = self.cache.lock().cell(&key);
         let call = || async {
             is_shared = false;
             self.session.call(request).await
@@ -69,21 +73,21 @@ impl Scope {
         match &outcome {
             _ if is_shared => self.session.metrics().record(Metric::SharedReply),
             Ok(reply) => cache.bytes += reply.len(),
-            Err(_) => drop(cache.calls.remove(&payload)),
+            Err(_) => drop(cache.calls.remove(&key)),
         }
         outcome
     }
 }
 
 impl ReplyCache {
-    fn cell(&mut self, payload: &Bytes) -> Arc<OnceCell<Outcome>> {
-        if let Some(cell) = self.calls.get(payload) {
+    fn cell(&mut self, key @ (payload, metadata): &Key) -> Arc<OnceCell<Outcome>> {
+        if let Some(cell) = self.calls.get(key) {
             return cell.clone();
         }
         if self.calls.len() >= MAX_CALLS || self.bytes >= MAX_BYTES {
             *self = Self::default();
         }
-        self.bytes += payload.len();
-        self.calls.entry(payload.clone()).or_default().clone()
+        self.bytes += payload.len() + metadata.size();
+        self.calls.entry(key.clone()).or_default().clone()
     }
 }

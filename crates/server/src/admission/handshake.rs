@@ -4,11 +4,15 @@
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 
+use bytes::Bytes;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 use zklb_log::access::Arrival;
 use zklb_registry::Protocol;
-use zklb_wire::{Ask, Count, Frame, HEARTBEATS, Hello, Link, LinkError, Origin, Reason, Role};
+use zklb_wire::{
+    Ask, Count, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Message, Origin, Reason, Role,
+    Terms,
+};
 use zklb_zk::net::canonical;
 use zklb_zk::sys::{Transport, has_hung_up, reset_on_close};
 
@@ -35,11 +39,34 @@ pub(crate) struct Admission {
 /// A hello that has passed every check, with what is known of its client.
 pub(crate) struct VerifiedHello<'a> {
     pub(crate) hello: &'a Hello,
+    pub(crate) terms: Terms,
+    pub(crate) credentials: Bytes,
     pub(crate) peer: SocketAddr,
     pub(crate) certificate: Option<&'a [u8]>,
     pub(crate) term: Option<u64>,
     /// Whether the client has hung up already.
     pub(crate) is_abandoned: bool,
+}
+
+/// What is to serve a connection, and the terms of its welcome.
+pub(crate) struct Opened<T> {
+    pub(crate) server: T,
+    pub(crate) terms: Terms,
+}
+
+/// How long it takes to make what serves a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    Prompt,
+    /// A client would take a late welcome for a sick server, and ask others too. So it gets a seat first.
+    Slow,
+}
+
+/// All that a client has said by the time that it waits for its welcome.
+struct Application {
+    hello: Hello,
+    terms: Terms,
+    credentials: Bytes,
 }
 
 impl From<Reason> for Refusal {
@@ -101,24 +128,34 @@ pub(crate) async fn admit_plain(
 
 /// Admits a connection by its hello, and queues its welcome. `open` makes what is to serve it, and has the last
 /// chance to refuse it.
-pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>(
+pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Refusal>>>(
     Incoming { socket, arrival, slot }: Incoming,
     state: &State,
+    pace: Pace,
     open: impl FnOnce(VerifiedHello<'_>) -> Opening,
-) -> Option<(Link<Transport>, Admission, T)> {
+) -> Option<(Link<Transport>, Admission, Opened<T>)> {
     let (config, mut out_of_time, peer) = (&state.config, pin!(out_of_time(state)), arrival.client);
     let secured = in_time(tls::secure(socket, arrival, state), &slot, out_of_time.as_mut()).await;
     let secured = secured.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
     let (mut link, mut applicant) = (Link::new(secured, config.max_hello), Some(peer));
     let handshake = async {
-        let (hello, counted, count) = admit(&mut link, slot, state, &mut applicant).await?;
+        let (Application { hello, terms, credentials }, counted, count) =
+            admit(&mut link, slot, state, pace, &mut applicant).await?;
         let (term, certificate) = (state.current_term()?, link.stream().peer_certificate());
         let number = term.as_ref().map(|term| term.leadership.term());
         let is_abandoned = has_hung_up(link.stream().socket());
-        let opened =
-            open(VerifiedHello { hello: &hello, peer, certificate, term: number, is_abandoned })
-                .await?;
-        link.queue(Frame::Welcome { count, max_payload: config.max_frame as u32 });
+        let verified = VerifiedHello {
+            hello: &hello,
+            terms,
+            credentials,
+            peer,
+            certificate,
+            term: number,
+            is_abandoned,
+        };
+        let opened = open(verified).await?;
+        let welcome = Frame::Welcome { count, max_payload: config.max_frame as u32 };
+        link.queue_message(Message::Handshake(welcome, opened.terms));
         if hello.stream.is_none() {
             link.open_in_step(Role::Server, hello.heartbeat, config.max_frame, state.started);
         }
@@ -137,7 +174,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<T, Refusal>>>
             Some((link, admission, opened))
         }
         Err(Refusal(reason, message)) => {
-            debug!("refusing {peer}: {message}");
+            debug!("refusing {peer}: {message:?}");
             if let Some(client) = applicant {
                 state.note_refusal(Arrival { client, ..arrival }, reason);
             }
@@ -180,10 +217,11 @@ async fn admit(
     link: &mut Link<Transport>,
     slot: PendingSlot,
     state: &State,
+    pace: Pace,
     applicant: &mut Option<SocketAddr>,
-) -> Result<(Hello, Counted, Count), Refusal> {
-    let first = slot.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
-    let Frame::Hello(hello) = first else {
+) -> Result<(Application, Counted, Count), Refusal> {
+    let first = slot.unless_evicted(link.recv_message()).await.ok_or_else(evicted)??;
+    let Message::Handshake(Frame::Hello(hello), terms) = first else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
     *applicant =
@@ -193,18 +231,22 @@ async fn admit(
     let (counted, count) = state.counter.admit(hello.ask)?;
     // Only now, so that the connection is pending or counted at every moment.
     drop(slot);
-    if let Ask::Session { .. } = hello.ask {
-        return Ok((hello, counted, count));
+    let seats_first = pace == Pace::Slow && terms.has(Feature::SeatFirst);
+    let mut application = Application { hello, terms, credentials: Bytes::new() };
+    if matches!(application.hello.ask, Ask::Session { .. }) && !seats_first {
+        return Ok((application, counted, count));
     }
-    link.send(Frame::Seat(count)).await?;
-    let answer = link.recv().await;
+    link.queue_message(Message::Handshake(Frame::Seat(count), terms.answer(None)));
+    let mut answer = link.recv_message().await;
+    if let Ok(Message::Credentials(credentials)) = answer {
+        (application.credentials, answer) = (credentials, link.recv_message().await);
+    }
     *applicant = applicant.filter(|_| answer.is_ok());
-    match answer? {
-        Frame::Keep { state: carried } => {
-            Ok((Hello { state: carried, ..hello }, counted, state.counter.count()))
-        }
-        _ => Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into())),
-    }
+    let Message::Frame(Frame::Keep { state: carried }) = answer? else {
+        return Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into()));
+    };
+    application.hello.state = carried;
+    Ok((application, counted, state.counter.count()))
 }
 
 fn vet(hello: &Hello, config: &Builder) -> Result<(), Refusal> {

@@ -31,6 +31,7 @@ pub(crate) struct Series {
     requests: Histogram,
     /// In the order of [`FAILURES`].
     failures: [IntCounter; FAILURES.len()],
+    cancelled: IntCounter,
     pub(crate) sessions: IntGauge,
     pub(crate) cap: IntGauge,
     pub(crate) weight: IntGauge,
@@ -74,6 +75,7 @@ impl Series {
             bytes_out: bytes.with_label_values(&["out"]),
             requests: histogram!("request_duration_seconds", "Time in the handler.", seconds, all)?,
             failures: FAILURES.map(|(_, reason)| failures.with_label_values(&[reason])),
+            cancelled: failures.with_label_values(&["cancelled"]),
             sessions: gauge!("sessions", "Open sessions and seats.", all)?,
             cap: gauge!("max_sessions", "The cap on sessions.", all)?,
             weight: gauge!("weight", "Capacity relative to the other servers.", all)?,
@@ -101,6 +103,10 @@ impl Series {
                 if let Some(index) = FAILURES.iter().position(|(failure, _)| *failure == status) {
                     self.failures[index].inc();
                 }
+            }
+            Event::Cancelled(took) => {
+                took.inspect(|took| self.requests.observe(took.as_secs_f64()));
+                self.cancelled.inc();
             }
         }
     }

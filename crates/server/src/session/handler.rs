@@ -1,8 +1,13 @@
 //! What an application implements.
 
-use std::time::Instant;
+use std::num::NonZeroU16;
 
 use bytes::Bytes;
+
+use super::request::Request;
+
+/// No client has more requests unanswered.
+const MAX_CONCURRENCY: usize = 1024;
 
 /// An error that ends one request. The client gets its message, and the session goes on.
 ///
@@ -30,8 +35,21 @@ impl Rejection {
     }
 }
 
-/// Answers the requests of one session, one at a time and in order. It is dropped when the session
-/// leaves this server.
+/// A [`Failure`] by which [`Server::serve_with`](crate::Server::serve_with) turns a client away for good. The client
+/// gets the message, and asks no other server.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Denied(String);
+
+impl Denied {
+    /// A denial with the message of `cause`.
+    pub fn because(cause: impl std::fmt::Display) -> Self {
+        Self(cause.to_string())
+    }
+}
+
+/// Answers the requests of one session, one at a time and in order unless it is [`Concurrent`]. It is dropped
+/// when the session leaves this server.
 ///
 /// A closure from a [`Request`] to a future is a handler too.
 ///
@@ -56,6 +74,15 @@ pub trait Handler: Send + 'static {
     /// thread: use `spawn_blocking`. If the client goes away, it has the drain timeout to finish.
     /// If it panics, the client is told and starts over with a new handler.
     fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send;
+
+    // For `Concurrent` alone. The prefix keeps it from clashing with a method of an application's.
+    #[doc(hidden)]
+    fn zklb_concurrency(&self) -> Option<Concurrency<Self>>
+    where
+        Self: Sized,
+    {
+        None
+    }
 }
 
 impl<F, Reply> Handler for F
@@ -68,33 +95,49 @@ where
     }
 }
 
-/// One request of a session.
+/// Runs several requests of a session at once, each on a clone of a handler. Replies leave as they are ready, so a
+/// slow request holds up no other.
+///
+/// ```no_run
+/// # use zklb_server::{Concurrent, Request, Server};
+/// # async fn example(server: Server) {
+/// let echo = |request: Request| async { Ok(request.into_payload()) };
+/// server.serve(move |_session| Concurrent::new(echo, 100), std::future::pending()).await;
+/// # }
+/// ```
+///
+/// The requests share their session's task: spawn what should use other cores. It must be the outermost
+/// handler. A client of a release that cannot take replies out of order is served in order.
+///
+/// A drain does not wait for a request that has run for over half a second. That one ends here while its session goes on
+/// elsewhere, and can no longer push or leave state.
 #[derive(Clone, Debug)]
-pub struct Request {
-    pub(crate) id: u64,
-    pub(crate) deadline: Option<Instant>,
-    pub(crate) payload: Bytes,
+pub struct Concurrent<H> {
+    handler: H,
+    limit: NonZeroU16,
 }
 
-impl Request {
-    /// Unique within the session, and the same on every retry on any server.
-    pub fn id(&self) -> u64 {
-        self.id
+/// How a handler runs requests side by side.
+pub struct Concurrency<H> {
+    pub(super) limit: NonZeroU16,
+    /// Makes the handler for one request.
+    pub(super) fork: fn(&H) -> H,
+}
+
+impl<H: Handler + Clone> Concurrent<H> {
+    /// Runs up to `limit` requests at once, from 1 to 1,024. The client holds any more back.
+    pub fn new(handler: H, limit: usize) -> Self {
+        let limit = NonZeroU16::new(limit.min(MAX_CONCURRENCY) as u16).unwrap_or(NonZeroU16::MIN);
+        Self { handler, limit }
+    }
+}
+
+impl<H: Handler + Clone> Handler for Concurrent<H> {
+    fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send {
+        self.handler.handle(request)
     }
 
-    /// When the client stops waiting, if it has a timeout. A request that is late before its turn
-    /// reaches no handler, but one that has begun is not cut off.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
-    }
-
-    /// What the client sent.
-    pub fn payload(&self) -> &Bytes {
-        &self.payload
-    }
-
-    /// What the client sent, to keep.
-    pub fn into_payload(self) -> Bytes {
-        self.payload
+    fn zklb_concurrency(&self) -> Option<Concurrency<Self>> {
+        Some(Concurrency { limit: self.limit, fork: Self::clone })
     }
 }

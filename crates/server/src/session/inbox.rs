@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::session::handler::Request;
+use super::request::Request;
 
 const MAX_REQUESTS: usize = 256;
 const MAX_BYTES: usize = 256 * 1024;
@@ -28,14 +28,18 @@ impl Inbox {
         self.bytes
     }
 
+    pub(crate) fn contains(&self, id: u64) -> bool {
+        self.requests.iter().any(|request| request.id == id)
+    }
+
     pub(crate) fn push(&mut self, request: Request) {
-        self.bytes += request.payload.len();
+        self.bytes += request.size();
         self.requests.push_back(request);
     }
 
     pub(crate) fn pop(&mut self) -> Option<Request> {
         let request = self.requests.pop_front()?;
-        self.bytes -= request.payload.len();
+        self.bytes -= request.size();
         if self.requests.is_empty() {
             *self = Self::default();
         }

@@ -60,6 +60,7 @@ impl LogEntry {
         self.ending = match farewell {
             Farewell::Moved => Ending::Moved,
             Farewell::Draining => Ending::ServerStopped,
+            Farewell::Closed => Ending::Closed(Peer::Server),
             Farewell::Violation => Ending::Error(Peer::Client),
             _ => Ending::InternalError,
         };

@@ -1,4 +1,4 @@
-//! What other tasks have for a session's client: pushes, a state, and an offer to move.
+//! What other tasks have for a session's client: pushes, a state, an offer to move, and the word to go.
 //!
 //! It is not a tokio channel, because one of those costs over a kilobyte while it is empty and is
 //! bounded in messages rather than bytes.
@@ -9,7 +9,7 @@ use std::task::Context;
 use bytes::Bytes;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, TryAcquireError};
+use tokio::sync::{Notify, Semaphore, TryAcquireError};
 use zklb_balance::Offer;
 use zklb_wire::Frame;
 
@@ -30,6 +30,8 @@ struct Queued {
     state: Option<Bytes>,
     offer: Option<Offer>,
     progress: Progress,
+    /// What the application said as it closed the session.
+    dismissal: Option<Box<str>>,
 }
 
 impl Queued {
@@ -44,12 +46,18 @@ pub(super) struct Outbox {
     queued: Mutex<Queued>,
     room: Semaphore,
     connection: AtomicWaker,
+    closed: Notify,
 }
 
 impl Outbox {
     pub(super) fn new() -> Self {
         let room = Semaphore::new(QUEUE_BYTES);
-        Self { queued: Mutex::default(), room, connection: AtomicWaker::new() }
+        Self {
+            queued: Mutex::default(),
+            room,
+            connection: AtomicWaker::new(),
+            closed: Notify::new(),
+        }
     }
 
     pub(super) async fn push(&self, payload: Bytes) -> Result<(), PushError> {
@@ -119,6 +127,29 @@ impl Outbox {
         if !queued.progress.has_ended() {
             (queued.offer, queued.progress) = (None, end);
             self.room.close();
+            self.closed.notify_waiters();
+        }
+    }
+
+    /// Closes it for the application. Returns false if it is closed already.
+    pub(super) fn dismiss(&self, message: &str) -> bool {
+        let is_open =
+            self.post(|queued| _ = queued.dismissal.get_or_insert(message.into())).is_ok();
+        if is_open {
+            self.close(Progress::Closed);
+            self.connection.wake();
+        }
+        is_open
+    }
+
+    pub(super) fn dismissal(&self) -> Option<String> {
+        self.queued.lock().dismissal.as_deref().map(String::from)
+    }
+
+    pub(super) async fn closed(&self) {
+        let closed = self.closed.notified();
+        if !self.is_closed() {
+            closed.await;
         }
     }
 

@@ -9,14 +9,14 @@ use tokio::time::timeout;
 use zklb_log::access::{self, Arrival, Connection, Ending, Peer};
 use zklb_log::warn;
 use zklb_registry::Address;
-use zklb_wire::Reason;
+use zklb_wire::{Reason, Terms};
 use zklb_zk::net;
 use zklb_zk::sys::{TcpStream, reset_on_close};
 
 use super::counted::{Forwarded, Stream};
 use super::guard::StreamGuard;
 use crate::admission::accept::Incoming;
-use crate::admission::handshake::{Refusal, VerifiedHello, admit_plain, shake_hands};
+use crate::admission::handshake::{Opened, Pace, Refusal, VerifiedHello, admit_plain, shake_hands};
 use crate::builder::Forwarding;
 use crate::state::State;
 use crate::state::term::Term;
@@ -78,11 +78,15 @@ async fn after_hello(
             let origin = origin.ok_or(Reason::WrongService)?;
             let down =
                 |error| Refusal(Reason::Down, format!("the server's program is down: {error}"));
-            Ok((peer, origin, connect(program).await.map_err(down)?))
+            Ok(Opened {
+                server: (peer, origin, connect(program).await.map_err(down)?),
+                terms: Terms::default(),
+            })
         }
     };
     let at = incoming.arrival.at;
-    let (mut link, admission, (peer, origin, program)) = shake_hands(incoming, state, open).await?;
+    let (mut link, admission, Opened { server: (peer, origin, program), .. }) =
+        shake_hands(incoming, state, Pace::Prompt, open).await?;
     if link.flush().await.is_err() {
         reset_on_close(&program);
         let attempt = Connection::unserved(state.service(), Arrival { client: origin.source, at });

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
+use super::sessions::SILENCE;
 use super::{Breach, Promise, Timeline};
 use crate::cast::{Member, Role};
 use crate::history::{Entry, Event, Outcome, RequestId, Seconds};
-use crate::schedule::Harm;
+use crate::schedule::{Fault, Harm};
 
 /// A request and the loss of its session are recorded by different tasks, in either order.
 const SKEW: Seconds = 0.5;
@@ -14,6 +15,8 @@ const SKEW: Seconds = 0.5;
 struct Story<'a> {
     sent: Option<(Seconds, Member, bool)>,
     runs: usize,
+    /// The server that ran it last.
+    server: Option<Member>,
     ends: Vec<(Seconds, &'a Outcome)>,
 }
 
@@ -25,7 +28,10 @@ pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
             Event::Sent { request, idempotent } => {
                 stories.entry(request).or_default().sent = by.map(|by| (at, by, idempotent));
             }
-            Event::Ran { request, .. } => stories.entry(request).or_default().runs += 1,
+            Event::Ran { request, .. } => {
+                let story = stories.entry(request).or_default();
+                (story.runs, story.server) = (story.runs + 1, by);
+            }
             Event::Ended { request, ref outcome } => {
                 stories.entry(request).or_default().ends.push((at, outcome));
             }
@@ -61,6 +67,14 @@ impl Story<'_> {
             _ => return Some("ended twice"),
         };
         let was_cut = losses.iter().any(|lost| (sent - SKEW..=ended + SKEW).contains(lost));
+        // A straggler's connection can be cut when its session is no longer on it.
+        let was_stranded =
+            self.server.filter(|server| server.is_concurrent()).is_some_and(|server| {
+                faults.during(sent - SILENCE, ended).any(|fault| {
+                    fault.victim == server && fault.strands_sessions()
+                        || fault == Fault { harm: Harm::Freeze, victim: client }
+                })
+            });
         match outcome {
             Outcome::Garbled => Some("got another's reply"),
             Outcome::Answered => (self.runs == 0).then_some("was answered, and never ran"),
@@ -72,7 +86,7 @@ impl Story<'_> {
             // Nothing sends a plain call again. One that its program had begun is judged in `programs`.
             _ if client.0 == Role::PlainClient => None,
             _ if idempotent => Some("failed, though it could be sent again"),
-            _ => (!was_cut).then_some("failed, though its session lost no server"),
+            _ => (!was_cut && !was_stranded).then_some("failed, though its session lost no server"),
         }
     }
 }

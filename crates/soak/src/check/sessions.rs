@@ -11,7 +11,7 @@ use crate::schedule::Harm;
 /// ZooKeeper hears from a client three times per timeout, so it gives none up sooner than this.
 const STALL: Seconds = SESSION_TIMEOUT.as_secs_f64() * 2.0 / 3.0;
 /// What it takes to give a silent side up, which can also happen this long after its fault has healed.
-const SILENCE: Seconds = HEARTBEAT.as_secs_f64() * 3.0;
+pub(super) const SILENCE: Seconds = HEARTBEAT.as_secs_f64() * 3.0;
 
 /// A time in which a session had no reply, or a client waited for a new session.
 pub(crate) struct Wait {

@@ -1,9 +1,17 @@
+use std::net::IpAddr;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use bytes::Bytes;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::{
+    Ask, Count, Hello, MAX_METADATA, MAX_STATE, Metadata, Origin, Reason, SessionId, Terms,
+};
 
 fn count() -> impl Strategy<Value = Count> {
     (any::<(u32, NonZeroU32, u64)>(), 1..=100u8).prop_map(
@@ -66,10 +74,33 @@ fn frame() -> impl Strategy<Value = Frame> {
     ]
 }
 
-fn encode(frames: impl IntoIterator<Item = Frame>) -> BytesMut {
+fn message() -> impl Strategy<Value = Message> {
+    let terms = any::<(u32, Option<NonZeroU16>)>()
+        .prop_map(|(features, concurrency)| Terms { features, concurrency });
+    let extended =
+        (frame(), terms, vec((".{0,5}", ".{0,9}"), 0..3)).prop_map(|(frame, terms, pairs)| {
+            let mut message = Message::from(frame);
+            match &mut message {
+                Message::Handshake(_, none) => *none = terms,
+                Message::Request { metadata, .. } => {
+                    pairs.iter().for_each(|(key, value)| metadata.insert(key, value));
+                }
+                _ => {}
+            }
+            message
+        });
+    prop_oneof![
+        10 => extended,
+        1 => any::<u64>().prop_map(Message::Cancel),
+        1 => any::<u64>().prop_map(Message::Running),
+        1 => payload().prop_map(Message::Credentials),
+    ]
+}
+
+fn encode(messages: impl IntoIterator<Item = impl Into<Message>>) -> BytesMut {
     let mut bytes = BytesMut::new();
-    for frame in frames {
-        Codec::new(0).encode(frame, &mut bytes).unwrap();
+    for message in messages {
+        Codec::new(0).encode_message(message.into(), &mut bytes);
     }
     bytes
 }
@@ -82,11 +113,11 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn frames_survive_however_the_stream_is_cut(frames in vec(frame(), 0..10), step in 1..64usize) {
-        let (mut codec, mut buffer, mut decoded) = (Codec::new(1024), BytesMut::new(), Vec::new());
+    fn frames_survive_however_the_stream_is_cut(frames in vec(message(), 0..10), step in 1..64usize) {
+        let (codec, mut buffer, mut decoded) = (Codec::new(1024), BytesMut::new(), Vec::new());
         for piece in encode(frames.clone()).chunks(step) {
             buffer.put(piece);
-            while let Some(frame) = codec.decode(&mut buffer)? {
+            while let Some(frame) = codec.decode_message(&mut buffer)? {
                 decoded.push(frame);
             }
         }
@@ -96,15 +127,16 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_is_an_error_or_a_frame_that_round_trips(
-        frame in frame(),
+        frame in message(),
         damage in vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
         let mut bytes = encode([frame]);
         for (at, byte) in damage {
             *at.get_mut(&mut bytes) = byte;
         }
-        if let Ok(Some(frame)) = decode(&bytes) {
-            prop_assert_eq!(decode(&encode([frame.clone()]))?, Some(frame));
+        let codec = Codec::new(1024);
+        if let Ok(Some(frame)) = codec.decode_message(&mut bytes) {
+            prop_assert_eq!(codec.decode_message(&mut encode([frame.clone()]))?, Some(frame));
         }
     }
 }
@@ -174,4 +206,20 @@ fn fields_and_codes_of_later_releases_are_tolerated() {
 #[test]
 fn a_later_version_is_named() {
     assert!(matches!(decode(b"\0\0\0\x06\x01ZKLB\x07"), Err(FrameError::Version(7))));
+}
+
+#[test]
+fn metadata_keeps_the_last_value_of_a_key_and_has_a_limit_of_its_own() {
+    let decode = |size| {
+        let mut metadata = Metadata::default();
+        for (key, value) in [("a", "old"), ("", ""), ("a", &"x".repeat(size))] {
+            metadata.insert(key, value);
+        }
+        let request = Message::Request { id: 1, timeout: None, metadata, payload: "p".into() };
+        Codec::new(1 << 20).decode_message(&mut encode([request]))
+    };
+    let Ok(Some(Message::Request { metadata, .. })) = decode(2) else { panic!() };
+    assert_eq!(Vec::from_iter(metadata.iter()), [("", ""), ("a", "xx")]);
+    assert!(decode(MAX_METADATA - 9).is_ok());
+    assert!(matches!(decode(MAX_METADATA - 8), Err(FrameError::TooLarge { limit: MAX_METADATA })));
 }

@@ -2,7 +2,7 @@
 //!
 //! The end of a session is what removes ephemeral nodes. One who leaves a session that goes on must delete them.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -11,6 +11,7 @@ use tokio_util::task::TaskTracker;
 use zookeeper_client::{Client, Error, Stat};
 
 use super::ZooKeeper;
+use crate::config::Config;
 use crate::config::path::NodePath;
 use crate::sys;
 
@@ -18,7 +19,7 @@ const CLOSE_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Share {
-    session: ZooKeeper,
+    session: Arc<ZooKeeper>,
     removals: TaskTracker,
 }
 
@@ -67,24 +68,55 @@ impl ZooKeeper {
     /// Another handle on this session. Closing it leaves the session open, and waits only until its
     /// [ephemeral nodes](Self::ephemeral) are gone.
     pub fn share(&self) -> Self {
-        let stop = Arc::new(self.stop.token().child_token().drop_guard());
-        let share = Share { session: self.clone(), removals: TaskTracker::new() };
-        Self { stop, share: Some(share.into()), ..self.clone() }
+        Self::share_of(self.clone().into())
+    }
+
+    /// A share of the session of a shared `config`, which is opened if nobody has it.
+    pub(super) fn join(config: &Config) -> Option<Self> {
+        let mut slot = config.shared.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
+        let open = slot.as_ref().and_then(|session| session.upgrade()?.downcast::<Self>().ok());
+        // The task of a session that another runtime has opened may have gone with that runtime.
+        let open = open.filter(|session| session.connection.has_changed().is_ok());
+        let session = open.unwrap_or_else(|| Self::start(config.clone(), true).into());
+        *slot = Some(Arc::downgrade(&session) as _);
+        Some(Self::share_of(session))
+    }
+
+    fn share_of(session: Arc<Self>) -> Self {
+        let stop = Arc::new(session.stop.token().child_token().drop_guard());
+        let share = Share { session: session.clone(), removals: TaskTracker::new() };
+        Self { stop, share: Some(share.into()), ..Arc::unwrap_or_clone(session) }
+    }
+
+    /// The handle that outlasts the closing of this one if it is a share, and otherwise this one.
+    pub fn whole(&self) -> &Self {
+        self.share.as_ref().map_or(self, |share| &share.session)
+    }
+
+    /// If this is a share, starts the `removal` of nodes on the session that goes on. [`Self::close`] waits for it.
+    pub fn clean_up<Removal>(&self, removal: impl FnOnce(Self) -> Removal)
+    where
+        Removal: Future<Output = ()> + Send + 'static,
+    {
+        if let Some(share) = &self.share {
+            let (session, removal) = (share.session.clone(), removal(self.whole().clone()));
+            sys::spawn(share.removals.track_future(async move {
+                removal.await;
+                drop(session);
+            }));
+        }
     }
 
     /// Keeps track of the ephemeral node that the caller is going to create at `path`. Needs a tokio runtime.
     pub fn ephemeral(&self, path: NodePath) -> Ephemeral {
         let (sender, mut creation) = watch::channel(Creation::NotBegun);
-        if let Some(share) = &self.share {
-            let session = share.session.clone();
-            sys::spawn(share.removals.track_future(async move {
-                while creation.changed().await.is_ok() {}
-                let creation = *creation.borrow();
-                if creation != Creation::NotBegun {
-                    let _ = session.retry(|client| remove(client, &path, creation)).await;
-                }
-            }));
-        }
+        self.clean_up(async move |session| {
+            while creation.changed().await.is_ok() {}
+            let creation = *creation.borrow();
+            if creation != Creation::NotBegun {
+                let _ = session.retry(|client| remove(client, &path, creation)).await;
+            }
+        });
         Ephemeral(sender)
     }
 

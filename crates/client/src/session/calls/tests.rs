@@ -5,14 +5,13 @@ use tokio::sync::oneshot;
 use super::*;
 use crate::error::ConnectError;
 use crate::session::call::Outcome;
-use crate::session::request::Request;
 
 const SECOND: Duration = Duration::from_secs(1);
 
 type Reply = oneshot::Receiver<Outcome>;
 
 fn push(calls: &mut Calls, request: Request) -> Reply {
-    let (call, reply) = Call::new(request, None);
+    let (call, reply) = Call::new(request, None, tracing::Span::none());
     calls.push(call);
     reply
 }
@@ -21,7 +20,7 @@ fn push(calls: &mut Calls, request: Request) -> Reply {
 fn send(calls: &mut Calls) -> Vec<u64> {
     let mut ids = Vec::new();
     calls.send(usize::MAX, 10, Instant::now(), |frame| {
-        let Frame::Request { id, .. } = frame else { panic!("{frame:?}") };
+        let Message::Request { id, .. } = frame else { panic!("{frame:?}") };
         ids.push(id);
         ids.len() as u64
     });
@@ -163,4 +162,68 @@ fn no_request_is_retried_after_a_later_one_has_failed_for_good_by_timing_out() {
     calls.tick(Instant::now() + SECOND * 10);
     answer(&mut calls, &[Status::Overloaded], 9);
     assert_eq!(send(&mut calls), [3]);
+}
+
+fn concurrent(limit: u16) -> Calls {
+    let mut calls = Calls::default();
+    calls.arrive(Terms::CLIENT.answer(limit.try_into().ok()));
+    calls
+}
+
+#[test]
+fn a_concurrent_session_keeps_to_its_bound_and_no_call_waits_for_the_retry_of_another() {
+    let (mut calls, now) = (concurrent(3), Instant::now());
+    let mut replies = [(); 5].map(|()| push(&mut calls, "".into()));
+    assert_eq!((send(&mut calls), calls.any_due()), (vec![1, 2, 3], false));
+
+    assert!(calls.answer(2, Status::Overloaded, Bytes::new(), now));
+    assert!(calls.answer(3, Status::Ok, Bytes::new(), now));
+    assert!(!calls.answer(3, Status::Ok, Bytes::new(), now));
+    calls.retry(now, |_| true);
+    assert_eq!(send(&mut calls), [4, 5]);
+
+    assert!(calls.answer(5, Status::Ok, Bytes::new(), now));
+    calls.tick(calls.alarm().unwrap());
+    assert_eq!(send(&mut calls), [2]);
+    assert_eq!(
+        replies.each_mut().map(|it| it.try_recv().is_ok()),
+        [false, false, true, false, true]
+    );
+}
+
+#[test]
+fn a_dropped_call_is_cancelled_once_and_not_held_against_its_server() {
+    for (mut calls, expected) in
+        [(concurrent(2), &[Message::Cancel(2)][..]), (Calls::default(), &[])]
+    {
+        let [_kept, dropped] = [(); 2].map(|()| push(&mut calls, "".into()));
+        send(&mut calls);
+        drop(dropped);
+        let mut cancels = Vec::new();
+        for _ in 0..2 {
+            calls.cancel_dropped(|cancel| {
+                cancels.push(cancel);
+                0
+            });
+        }
+        assert_eq!(cancels, expected);
+        calls.answer(2, Status::Failed, CANCELLED.into(), Instant::now());
+        assert_eq!(calls.take_outcomes(), None);
+    }
+}
+
+#[test]
+fn stragglers_that_lose_their_server_may_have_run_and_the_idempotent_go_again() {
+    let mut calls = concurrent(3);
+    let requests = [Request::idempotent("a"), "b".into(), "not begun".into()];
+    let mut replies = requests.map(|request| push(&mut calls, request));
+    send(&mut calls);
+    assert!(calls.outlast_goodbye(1) && calls.outlast_goodbye(2) && !calls.outlast_goodbye(9));
+
+    let mut stragglers = calls.split_off_stragglers();
+    calls.take_back(0);
+    assert_eq!(send(&mut calls), [3]);
+    stragglers.take_back(u64::MAX);
+    calls.adopt(&mut stragglers);
+    assert_eq!((send(&mut calls), error(&mut replies[1])), (vec![1], Some(CallError::Interrupted)));
 }

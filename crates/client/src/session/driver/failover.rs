@@ -10,12 +10,12 @@ use tokio::time::{Instant, sleep};
 use zklb_balance::failover_jitter;
 use zklb_zk::pauses;
 
-use super::Driver;
 use super::state::{Connection, Outage, State, Step};
-use crate::error::{CallError, Loss};
+use super::{Driver, Standing};
+use crate::error::{CallError, ConnectError, Loss};
 use crate::metrics::Metric;
 use crate::placement::OwnObstacle;
-use crate::placement::dial::Placed;
+use crate::placement::claim::Claim;
 use crate::placement::queue::Priority;
 use crate::placement::search::Purpose;
 use crate::session::events::Event;
@@ -51,13 +51,16 @@ impl Flapping {
 impl Driver {
     /// Hangs up, takes back the requests that have no reply, and begins the search for another server.
     pub(super) fn lose(&mut self, connection: Connection, cause: Loss) -> Step {
-        let (Placed { link, claim, .. }, noticed) = (connection.placed, Instant::now());
-        let said_goodbye = matches!(cause, Loss::Drained | Loss::Dismissed(_));
-        self.calls.take_back(if said_goodbye { connection.cut_off } else { link.written() });
+        let claim = self.hang_up(connection, matches!(cause, Loss::Drained | Loss::Dismissed(_)));
+        self.fail_over(claim, cause)
+    }
+
+    pub(super) fn fail_over(&mut self, claim: Claim, cause: Loss) -> Step {
+        let noticed = Instant::now();
         self.retry(noticed);
 
         let lost = claim.server.clone();
-        self.server.send_replace(None);
+        self.standing.send_replace(Standing::Between);
         self.events.emit(Event::Lost { server: lost.clone(), cause: cause.clone() });
         drop(claim);
 
@@ -71,7 +74,7 @@ impl Driver {
         drop(roster);
 
         let (placer, pick) = (self.placer.clone(), self.affinity.pick().after_losing(lost.clone()));
-        let purpose = Purpose::Session(self.id, self.handler_state.clone());
+        let purpose = Purpose::Session(self.applicant.clone());
         let obstacle = Arc::<OwnObstacle>::default();
         let own = obstacle.clone();
         let search = Box::pin(async move {
@@ -86,7 +89,7 @@ impl Driver {
         ))
     }
 
-    /// Searches until it succeeds or the application is done. Merely standing in line behind other sessions
+    /// Searches until it succeeds, is denied, or the application is done. Merely standing in line behind other sessions
     /// fails no call.
     pub(super) fn reconnecting(&mut self, mut outage: Box<Outage>, cx: &mut Context<'_>) -> Step {
         if self.poll_closed(cx).is_ready() {
@@ -96,6 +99,11 @@ impl Driver {
             && let Poll::Ready(placed) = outage.search.poll_unpin(cx)
         {
             let Outage { lost: from, cause, noticed, .. } = *outage;
+            let placed = match placed {
+                Ok(placed) => placed,
+                Err(ConnectError::Denied(message)) => return self.end(CallError::Denied(message)),
+                Err(other) => return self.end(CallError::Unavailable(other)),
+            };
             let silence = if let Loss::Silent(silence) = cause { silence } else { Duration::ZERO };
             let after = silence + noticed.elapsed();
             self.flapping.connected_at = Instant::now();

@@ -2,22 +2,26 @@
 //!
 //! No request is with a server when the session changes hands, so none can fail or run twice. The old
 //! handler is gone before the new one is made, so the new one gets its very last state.
+//!
+//! The exception is a concurrent session that must leave. Its slow calls stay behind as stragglers.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use zklb_balance::{Advice, Offer, Pick};
 use zklb_registry::Address;
 use zklb_wire::Frame;
 
 use super::Driver;
-use super::state::{Connection, Motive, SeatSearch, State, Step, Timer};
-use crate::error::{ConnectError, Loss};
+use super::state::{Connection, Motive, SeatSearch, State, Step, Tie, Timer};
+use crate::error::{CallError, ConnectError, Loss};
 use crate::metrics::Metric;
+use crate::placement::claim::Claim;
 use crate::placement::dial::{Placed, Seat};
+use crate::session::calls::SLOW_AFTER;
 use crate::session::events::Event;
 
 /// A seat expires, so one that has waited this long for a slow handler is given back.
@@ -33,7 +37,7 @@ impl Driver {
         cx: &mut Context<'_>,
     ) -> Step {
         if connection.wakeup.as_mut().is_none_or(|wakeup| wakeup.poll_unpin(cx).is_ready()) {
-            if connection.said_bound && !self.placer.discovery().is_bound() {
+            if connection.tie == Some(Tie::Policy) && self.tie() != connection.tie {
                 self.decline(&mut connection);
             }
             return match self.take_advice(&mut connection) {
@@ -43,8 +47,11 @@ impl Driver {
             };
         }
         match connection.offer.take() {
+            None if connection.tie == Some(Tie::SlowCall) && self.tie() != connection.tie => {
+                self.stay(connection, Motive::Offered)
+            }
             None => Step::Wait(State::Serving(connection)),
-            Some(offer) if offer != Offer::ANYWHERE && self.placer.discovery().is_bound() => {
+            Some(offer) if offer != Offer::ANYWHERE && self.tie().is_some() => {
                 self.stay(connection, Motive::Offered)
             }
             Some(offer) => {
@@ -66,7 +73,8 @@ impl Driver {
             Poll::Pending => Step::Wait(State::Seeking { connection, motive, pick, search }),
             Poll::Ready(None) => self.stay(connection, motive),
             Poll::Ready(seat) => {
-                let (seat, expiry) = (seat.map(Box::new), Box::pin(sleep(SEAT_KEPT_FOR)));
+                let patience = if self.calls.is_concurrent() { SLOW_AFTER } else { SEAT_KEPT_FOR };
+                let (seat, expiry) = (seat.map(Box::new), Box::pin(sleep(patience)));
                 Step::Next(State::Flushing { connection, motive, pick, seat, expiry })
             }
         }
@@ -81,7 +89,25 @@ impl Driver {
         mut expiry: Timer,
         cx: &mut Context<'_>,
     ) -> Step {
-        let seat = seat.filter(|_| expiry.poll_unpin(cx).is_pending());
+        let is_patient = expiry.poll_unpin(cx).is_pending();
+        let seat = match seat {
+            Some(seat) if self.calls.is_concurrent() => {
+                return if is_patient && self.calls.any_recent(Instant::now()) {
+                    Step::Wait(State::Flushing {
+                        connection,
+                        motive,
+                        pick,
+                        seat: Some(seat),
+                        expiry,
+                    })
+                } else if !self.calls.any_sent() || pick.must_leave() || motive == Motive::Fleeing {
+                    Self::leave(connection, motive, seat)
+                } else {
+                    self.stay(connection, motive)
+                };
+            }
+            seat => seat.filter(|_| is_patient),
+        };
         if !self.calls.any_sent() {
             return match seat {
                 Some(seat) => Self::leave(connection, motive, seat),
@@ -129,13 +155,15 @@ impl Driver {
         Step::Wait(State::Leaving { connection, seat, deadline })
     }
 
-    pub(super) fn keep_seat(&self, old: Box<Connection>, seat: Seat) -> Step {
-        Step::Next(State::Joining { old, welcome: seat.keep(self.handler_state.clone()).boxed() })
+    pub(super) fn keep_seat(&mut self, old: Connection, seat: Seat) -> Step {
+        let (applicant, metrics) = (self.applicant.clone(), self.placer.metrics().clone());
+        let welcome = async move { seat.keep(applicant, &metrics).await }.boxed();
+        Step::Next(State::Joining { old: self.hang_up(old, true).into(), welcome })
     }
 
     pub(super) fn joining(
         &mut self,
-        old: Box<Connection>,
+        old: Box<Claim>,
         mut welcome: BoxFuture<'static, Result<Placed, ConnectError>>,
         cx: &mut Context<'_>,
     ) -> Step {
@@ -143,11 +171,12 @@ impl Driver {
         let _ = self.poll_closed(cx);
         match welcome.poll_unpin(cx) {
             Poll::Pending => Step::Wait(State::Joining { old, welcome }),
+            Poll::Ready(Err(ConnectError::Denied(message))) => self.end(CallError::Denied(message)),
             Poll::Ready(Err(error)) => {
-                self.lose(*old, Loss::Broken(format!("a move failed, because {error}")))
+                self.fail_over(*old, Loss::Broken(format!("a move failed, because {error}")))
             }
             Poll::Ready(Ok(placed)) => {
-                let from = old.server().clone();
+                let from = old.server.clone();
                 drop(old);
                 self.placer.metrics().record(Metric::Moved);
                 self.arrive(placed, |to| Event::Moved { from, to })
@@ -177,8 +206,8 @@ impl Driver {
     }
 
     fn search(&self, pick: Pick<Address>) -> SeatSearch {
-        let (placer, id) = (self.placer.clone(), self.id);
-        async move { placer.seat(id, pick).await }.boxed()
+        let (placer, applicant) = (self.placer.clone(), self.applicant.clone());
+        async move { placer.seat(applicant, pick).await }.boxed()
     }
 
     fn leave(mut connection: Box<Connection>, motive: Motive, seat: Box<Seat>) -> Step {
@@ -199,7 +228,14 @@ impl Driver {
 
     /// Tells the server that the session stays, and whether further offers are of any use.
     fn decline(&self, connection: &mut Connection) {
-        connection.said_bound = self.placer.discovery().is_bound();
-        connection.placed.link.queue(Frame::Stay { bound: connection.said_bound });
+        connection.tie = self.tie();
+        connection.placed.link.queue(Frame::Stay { bound: connection.tie.is_some() });
+    }
+
+    fn tie(&self) -> Option<Tie> {
+        if self.placer.discovery().is_bound() {
+            return Some(Tie::Policy);
+        }
+        self.calls.any_slow(Instant::now()).then_some(Tie::SlowCall)
     }
 }

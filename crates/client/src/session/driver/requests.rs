@@ -7,26 +7,27 @@ use zklb_balance::Permit;
 use zklb_registry::Address;
 
 use super::Driver;
-use super::state::Connection;
+use super::state::{Connection, Timer};
 use crate::error::CallError;
 use crate::metrics::Metric;
 use crate::placement::dial::Placed;
+use crate::session::calls::Calls;
+
+/// Has the task woken at the next deadline of `calls`, or at the end of a pause before a retry.
+pub(super) fn keep_time(calls: &mut Calls, alarm: &mut Option<Timer>, cx: &mut Context<'_>) {
+    while let Some(at) = calls.alarm() {
+        let alarm = alarm.get_or_insert_with(|| Box::pin(sleep_until(at)));
+        if alarm.deadline() != at {
+            alarm.as_mut().reset(at);
+        }
+        if alarm.as_mut().poll(cx).is_pending() {
+            return;
+        }
+        calls.tick(Instant::now().max(at));
+    }
+}
 
 impl Driver {
-    /// Has the task woken at the next deadline, or at the end of the pause before a retry.
-    pub(super) fn keep_time(&mut self, cx: &mut Context<'_>) {
-        while let Some(at) = self.calls.alarm() {
-            let alarm = self.alarm.get_or_insert_with(|| Box::pin(sleep_until(at)));
-            if alarm.deadline() != at {
-                alarm.as_mut().reset(at);
-            }
-            if alarm.as_mut().poll(cx).is_pending() {
-                return;
-            }
-            self.calls.tick(Instant::now().max(at));
-        }
-    }
-
     pub(super) fn retry(&mut self, now: Instant) {
         let Self { placer, budget, calls, .. } = self;
         calls.retry(now, |retries| {
@@ -50,7 +51,7 @@ impl Driver {
 
     /// Sends what the breaker permits. What it does not waits for the trial or for the move.
     pub(super) fn send(&mut self, connection: &mut Connection, now: Instant) {
-        let Placed { link, claim, max_payload } = &mut connection.placed;
+        let Placed { link, claim, max_payload, .. } = &mut connection.placed;
         if !self.calls.any_due() {
             return;
         }
@@ -63,9 +64,9 @@ impl Driver {
             }
             Permit::Denied | Permit::Later => return,
         };
-        let first_tries = self.calls.send(most, *max_payload, now, |frame| {
-            self.placer.metrics().count(&frame);
-            link.queue(frame)
+        let first_tries = self.calls.send(most, *max_payload, now, |request| {
+            self.placer.metrics().count_sent(&request);
+            link.queue_message(request)
         });
         self.budget.lock().earn(first_tries, now.into());
     }

@@ -9,8 +9,9 @@ use zklb_balance::{Offer, Pick};
 use zklb_registry::Address;
 
 use crate::discovery::roster::Wakeup;
-use crate::error::{ConnectError, Loss};
+use crate::error::{CallError, ConnectError, Loss};
 use crate::placement::OwnObstacle;
+use crate::placement::claim::Claim;
 use crate::placement::dial::{Placed, Seat};
 
 pub(super) type Timer = Pin<Box<Sleep>>;
@@ -27,7 +28,8 @@ pub(super) enum State {
         pick: Box<Pick<Address>>,
         search: SeatSearch,
     },
-    /// It holds new requests back, and waits for the replies to the others. The seat goes back at `expiry`.
+    /// It holds new requests back, and waits for the replies to the others. At `expiry` an ordered session
+    /// gives the seat back, and a concurrent one waits no longer.
     Flushing {
         connection: Box<Connection>,
         motive: Motive,
@@ -40,9 +42,11 @@ pub(super) enum State {
     /// It has said that it leaves, and waits for the goodbye that follows the handler's last state.
     Leaving { connection: Box<Connection>, seat: Box<Seat>, deadline: Option<Timer> },
     /// It has been let go, and waits for the welcome of the server with its seat.
-    Joining { old: Box<Connection>, welcome: BoxFuture<'static, Result<Placed, ConnectError>> },
+    Joining { old: Box<Claim>, welcome: BoxFuture<'static, Result<Placed, ConnectError>> },
     /// It has lost its server, and looks for any other.
     Reconnecting(Box<Outage>),
+    /// A server has closed or denied it, for this cause. Only stragglers are left to wait for.
+    Ending(Box<CallError>),
 }
 
 /// What a state makes of being polled.
@@ -76,20 +80,22 @@ pub(super) struct Connection {
     pub(super) wakeup: Option<Wakeup>,
     /// Set while the server's breaker is open, and no other server has room.
     pub(super) stranded: bool,
-    /// Whether the server has been told to make no more offers.
-    pub(super) said_bound: bool,
+    /// Why the server has been told to make no more offers.
+    pub(super) tie: Option<Tie>,
+}
+
+/// What keeps a session from moving for the sake of balance.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tie {
+    /// The client's policy would bring it back.
+    Policy,
+    /// A move would take a slow call's pushes and state from it.
+    SlowCall,
 }
 
 impl Connection {
     pub(super) fn new(placed: Placed) -> Box<Self> {
-        Box::new(Self {
-            placed,
-            offer: None,
-            cut_off: 0,
-            wakeup: None,
-            stranded: false,
-            said_bound: false,
-        })
+        Box::new(Self { placed, offer: None, cut_off: 0, wakeup: None, stranded: false, tie: None })
     }
 
     pub(super) fn server(&self) -> &Address {
@@ -102,7 +108,7 @@ pub(super) struct Outage {
     pub(super) lost: Address,
     pub(super) cause: Loss,
     pub(super) noticed: Instant,
-    pub(super) search: BoxFuture<'static, Placed>,
+    pub(super) search: BoxFuture<'static, Result<Placed, ConnectError>>,
     pub(super) obstacle: Arc<OwnObstacle>,
     /// From this time on, calls fail whenever searches do.
     pub(super) connect_timeout: Timer,

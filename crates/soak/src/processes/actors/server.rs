@@ -1,6 +1,6 @@
 //! A process that runs the workload's server.
 
-use zklb_server::{Server, ServerTls, Session, stop_signal};
+use zklb_server::{Concurrent, Server, ServerTls, Session, stop_signal};
 
 use super::{Part, curtain};
 use crate::cast::Role;
@@ -22,14 +22,24 @@ pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
         .bind(own.port)
         .await?;
 
-    let history = history.clone();
-    let new_handler = move |session: Session| workload::echo(history.clone(), session.term());
+    let (member, history) = (part.member, history.clone());
+    let new_handler =
+        move |session: Session| workload::echo(member, history.clone(), session.term());
     let stop = async {
         tokio::select! {
             () = terminated => {}
             () = curtain() => {}
         }
     };
-    server.serve(new_handler, stop).await;
+    if member.is_concurrent() {
+        server
+            .serve(
+                move |session| Concurrent::new(new_handler(session), workload::CONCURRENCY),
+                stop,
+            )
+            .await;
+    } else {
+        server.serve(new_handler, stop).await;
+    }
     Ok(())
 }

@@ -1,0 +1,23 @@
+//! What a session shows to each server that it comes to.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use zklb_wire::SessionId;
+
+/// Asked anew for each server, so that a token can be renewed.
+pub(crate) type CredentialSource = Arc<dyn Fn() -> Bytes + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Applicant {
+    pub(crate) id: SessionId,
+    /// What its last handler has left for the next one.
+    pub(crate) state: Bytes,
+    pub(crate) credentials: Option<CredentialSource>,
+}
+
+impl Applicant {
+    /// For a hello that opens no session.
+    pub(crate) const NOBODY: Self =
+        Self { id: SessionId::from_bytes([0; 16]), state: Bytes::new(), credentials: None };
+}

@@ -1,0 +1,69 @@
+//! What becomes of calls only in a concurrent session, where none waits for another.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::time::Instant;
+use zklb_balance::retry_pause;
+
+use super::{Calls, earliest};
+
+/// A move holds new calls back only for replies that come this soon after their requests.
+pub(crate) const SLOW_AFTER: Duration = Duration::from_millis(500);
+
+impl Calls {
+    pub(crate) fn is_concurrent(&self) -> bool {
+        self.terms.concurrency.is_some()
+    }
+
+    /// Whether the server of a concurrent session has had any call for long.
+    pub(crate) fn any_slow(&self, now: Instant) -> bool {
+        self.is_concurrent()
+            && self.sent.front().is_some_and(|oldest| oldest.at + SLOW_AFTER <= now)
+    }
+
+    /// Whether the server has any call that is not yet slow.
+    pub(crate) fn any_recent(&self, now: Instant) -> bool {
+        self.sent.back().is_some_and(|newest| now < newest.at + SLOW_AFTER)
+    }
+
+    /// The server will answer this request after its goodbye. Returns false if it has no such request.
+    pub(crate) fn outlast_goodbye(&mut self, id: u64) -> bool {
+        let sent = self.position(id).filter(|_| self.is_concurrent());
+        sent.map(|index| self.sent[index].outlasts_goodbye = true).is_some()
+    }
+
+    /// Takes out the calls that stay with the server after its goodbye.
+    pub(crate) fn split_off_stragglers(&mut self) -> Self {
+        let (stragglers, rest): (VecDeque<_>, _) =
+            mem::take(&mut self.sent).into_iter().partition(|sent| sent.outlasts_goodbye);
+        self.sent = rest;
+        Self { sent: stragglers, terms: self.terms, expire_at: self.expire_at, ..Self::default() }
+    }
+
+    /// Takes over those of the `stragglers` that their server has failed or lost.
+    pub(crate) fn adopt(&mut self, stragglers: &mut Self) {
+        if !(stragglers.failed.is_empty() && stragglers.waiting.is_empty()) {
+            self.expire_at = earliest(self.expire_at, stragglers.expire_at);
+            self.failed.append(&mut stragglers.failed);
+            self.waiting.append(&mut stragglers.waiting);
+        }
+    }
+
+    /// Each failed call gets a pause of its own before its retry, or ends.
+    pub(super) fn retry_each(&mut self, now: Instant, mut allow: impl FnMut(u32) -> bool) {
+        for (mut call, error) in self.failed.drain(..) {
+            if call.is_awaited() && allow(call.retries) {
+                let until = now + retry_pause(call.retries, &mut Rng::new());
+                let until = call.deadline.map_or(until, |deadline| deadline.min(until));
+                call.count_retry(error);
+                self.expire_at = earliest(self.expire_at, Some(until));
+                self.paused.push((until, call));
+            } else {
+                call.end(Err(error));
+            }
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Which of a session's requests nobody waits for any more.
+//!
+//! A token for each request would cost every one of them an allocation, and nearly none is ever cancelled.
+
+use std::panic::{RefUnwindSafe, UnwindSafe};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use zklb_wire::CANCELLED;
+
+/// The failure of a request whose handler has let it be cancelled.
+#[derive(Debug, thiserror::Error)]
+#[error("{CANCELLED}")]
+pub(super) struct Cancelled;
+
+#[derive(Debug, Default)]
+pub(crate) struct Cancellations {
+    cancelled: Mutex<Requests>,
+    changed: Notify,
+}
+
+#[derive(Debug, Default)]
+struct Requests {
+    all: bool,
+    /// Only unanswered ones, which bounds it.
+    ids: Vec<u64>,
+}
+
+// No handler's code runs under the lock, so no panic can leave it half changed.
+impl UnwindSafe for Cancellations {}
+impl RefUnwindSafe for Cancellations {}
+
+impl Cancellations {
+    pub(super) fn cancel(&self, id: u64) {
+        let ids = &mut self.cancelled.lock().ids;
+        if !ids.contains(&id) {
+            ids.push(id);
+            self.changed.notify_waiters();
+        }
+    }
+
+    pub(super) fn cancel_all(&self) {
+        self.cancelled.lock().all = true;
+        self.changed.notify_waiters();
+    }
+
+    /// The request has been answered. Returns whether any other is cancelled.
+    pub(super) fn forget(&self, id: u64) -> bool {
+        let ids = &mut self.cancelled.lock().ids;
+        ids.retain(|other| *other != id);
+        !ids.is_empty()
+    }
+
+    /// Waits until the request is cancelled.
+    pub(super) async fn wait_for(&self, id: u64) {
+        loop {
+            let changed = self.changed.notified();
+            if self.has(id) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    fn has(&self, id: u64) -> bool {
+        let cancelled = self.cancelled.lock();
+        cancelled.all || cancelled.ids.contains(&id)
+    }
+}

@@ -1,0 +1,129 @@
+//! Requests side by side. The goodbye names those that are still running, and their replies follow it, so that no
+//! slow request keeps its session from going on elsewhere.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::timeout;
+use tracing::Span;
+use zklb_wire::{Farewell, LinkError};
+
+use super::Connection;
+use super::replies::{Begun, Outcome, handle};
+use crate::session::handler::{Concurrency, Handler};
+use crate::session::request::Request;
+use crate::state::State;
+
+/// How long a stopping server holds its goodbye back for running requests, which can leave no state after it.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// The requests that handlers have.
+type Work<Task> = FuturesUnordered<Task>;
+
+impl Connection {
+    pub(in crate::session) async fn serve_concurrently<H: Handler>(
+        mut self: Box<Self>,
+        handler: H,
+        Concurrency { limit, fork }: Concurrency<H>,
+        state: &State,
+    ) {
+        let start = move |begun, request, span| {
+            let mut handler = fork(&handler);
+            async move { (begun, handle(&mut handler, request, span).await) }
+        };
+        let mut work = Work::new();
+        let serve = async {
+            self.take_requests(&mut work, limit.get().into(), start, state).await?;
+            self.say_goodbye();
+            self.finish_stragglers(&mut work, state).await
+        };
+        match serve.await {
+            Ok(()) => {
+                drop(work);
+                self.hang_up().await;
+            }
+            Err(error) => {
+                self.lost(&error);
+                let _ = timeout(state.settings().drain_timeout, work.count()).await;
+            }
+        }
+    }
+
+    /// Runs up to `limit` requests at once, until it is time to say goodbye. The handler goes with `start`.
+    async fn take_requests<'a, Task: Future<Output = (Begun<'a>, Outcome)>>(
+        &mut self,
+        work: &mut Work<Task>,
+        limit: usize,
+        mut start: impl FnMut(Begun<'a>, Request, Span) -> Task,
+        state: &'a State,
+    ) -> Result<(), LinkError> {
+        let take = |cx: &mut Context<'_>| loop {
+            self.finish_ready(work, cx, state);
+            if work.len() >= limit {
+                self.exchange(cx)?;
+            }
+            if self.goodbye.is_some() {
+                return Poll::Ready(Ok::<_, LinkError>(()));
+            } else if work.len() >= limit {
+                return Poll::Pending;
+            }
+            if let Some(request) = ready!(self.poll_request(cx, state))?
+                && let Some(begun) = self.begin(&request, state)
+            {
+                let span = self.span(&request);
+                work.push(start(begun, request, span));
+            }
+        };
+        poll_fn(take).await?;
+        match self.farewell() {
+            Some(Farewell::Draining) => self.finish_within(GRACE, work, state).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn finish_stragglers<'a>(
+        &mut self,
+        work: &mut Work<impl Future<Output = (Begun<'a>, Outcome)>>,
+        state: &State,
+    ) -> Result<(), LinkError> {
+        let limit = match self.farewell() {
+            // After a move there is no hurry, and a stop has its own limit.
+            Some(Farewell::Moved | Farewell::Draining) => Duration::MAX,
+            _ => state.settings().drain_timeout,
+        };
+        self.finish_within(limit, work, state).await
+    }
+
+    /// Waits until every running request has been answered, for `limit` at most.
+    async fn finish_within<'a>(
+        &mut self,
+        limit: Duration,
+        work: &mut Work<impl Future<Output = (Begun<'a>, Outcome)>>,
+        state: &State,
+    ) -> Result<(), LinkError> {
+        let all_done = poll_fn(|cx| {
+            self.finish_ready(work, cx, state);
+            if work.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            self.exchange(cx)?;
+            Poll::Pending
+        });
+        timeout(limit, all_done).await.unwrap_or(Ok(()))
+    }
+
+    /// Answers the requests that are done, and has the task woken when another is.
+    fn finish_ready<'a>(
+        &mut self,
+        work: &mut Work<impl Future<Output = (Begun<'a>, Outcome)>>,
+        cx: &mut Context<'_>,
+        state: &State,
+    ) {
+        while let Poll::Ready(Some((begun, outcome))) = work.poll_next_unpin(cx) {
+            self.finish(begun, outcome, state);
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The end of a connection.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tracing::debug;
+use zklb_wire::{Farewell, Frame, LinkError, Message};
+
+use super::Connection;
+use crate::session::inbox::Inbox;
+use crate::state::offer::Progress;
+
+/// How long a client has to hang up after the goodbye.
+const LINGER: Duration = Duration::from_secs(5);
+
+impl Connection {
+    pub(super) fn farewell(&self) -> Option<Farewell> {
+        self.goodbye.as_ref().map(|(farewell, _)| *farewell)
+    }
+
+    pub(super) fn has_said_goodbye(&self) -> bool {
+        self.counted.is_none()
+    }
+
+    /// Begins nothing more if the application has closed the session. That overrules any other farewell.
+    pub(super) fn heed_dismissal(&mut self) {
+        if self.session.is_closed()
+            && self.farewell() != Some(Farewell::Closed)
+            && let Some(message) = self.session.dismissal()
+        {
+            (self.inbox, self.goodbye) = (Inbox::default(), Some((Farewell::Closed, message)));
+        }
+    }
+
+    /// Counts the session out, and queues its last pushes, its last state and the goodbye.
+    pub(super) fn say_goodbye(&mut self) {
+        (self.counted, self.inbox) = (None, Inbox::default());
+        let has_moved = self.farewell() == Some(Farewell::Moved);
+        self.session.close(if has_moved { Progress::Moved } else { Progress::Closed });
+        self.heed_dismissal();
+        self.queue_outbox();
+        for id in &self.running {
+            self.link.queue_message(Message::Running(*id));
+        }
+        if let Some((farewell, message)) = self.goodbye.clone() {
+            self.log.dismissed(farewell);
+            self.link.queue(Frame::Goodbye { farewell, message });
+        }
+    }
+
+    /// Sees the last frames out.
+    pub(super) async fn hang_up(self: Box<Self>) {
+        let Self { mut link, log, account: _account, .. } = *self;
+        drop(log);
+        if link.flush().await.is_ok() {
+            let _ = timeout(LINGER, link.linger()).await;
+        }
+    }
+
+    /// The session stops counting now, though its handlers may go on.
+    pub(super) fn lost(mut self: Box<Self>, error: &LinkError) {
+        if !self.has_said_goodbye() {
+            self.log.lost(error);
+        }
+        debug!("session {} ended: {error}", self.session.0.id);
+    }
+}

@@ -1,0 +1,94 @@
+//! Requests one at a time. The goodbye follows the last reply, so it must not wait for ever on a handler.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
+use zklb_wire::{CUT_OFF, Farewell, Message};
+
+use super::Connection;
+use super::replies::handle;
+use crate::session::handler::Handler;
+use crate::state::State;
+
+/// So long before the drain timeout, a request that holds up others is given up, to leave time for a goodbye.
+const GOODBYE_TIME: Duration = Duration::from_millis(100);
+
+impl Connection {
+    pub(in crate::session) async fn serve_in_order(
+        mut self: Box<Self>,
+        mut handler: impl Handler,
+        state: &State,
+    ) {
+        loop {
+            let request = match poll_fn(|cx| self.poll_request(cx, state)).await {
+                Ok(Some(request)) => request,
+                Ok(None) => break,
+                Err(error) => return self.lost(&error),
+            };
+            let Some(begun) = self.begin(&request, state) else { continue };
+            let span = self.span(&request);
+            let (mut work, mut cut_off) = (pin!(handle(&mut handler, request, span)), None);
+            let outcome = poll_fn(|cx| {
+                if let Poll::Ready(outcome) = work.as_mut().poll(cx) {
+                    return Poll::Ready(Ok(outcome));
+                }
+                self.exchange(cx)?;
+                ready!(self.poll_cut_off(cx, &mut cut_off, state));
+                Poll::Ready(Ok(Ok(Err(CUT_OFF.into()))))
+            });
+            match outcome.await {
+                Ok(outcome) => self.finish(begun, outcome, state),
+                Err(error) => {
+                    self.lost(&error);
+                    let _ = Box::pin(timeout(state.settings().drain_timeout, work)).await;
+                    return;
+                }
+            }
+        }
+        drop(handler);
+        self.say_goodbye();
+        Box::pin(self.hang_up()).await;
+    }
+
+    /// Ready when the running request is to be dropped: it has had its time in a closed session, or a stop is about to
+    /// cut it off with others behind it. Without a goodbye, the client would have to assume that those have run too.
+    fn poll_cut_off(
+        &mut self,
+        cx: &mut Context<'_>,
+        timer: &mut Option<Pin<Box<Sleep>>>,
+        state: &State,
+    ) -> Poll<()> {
+        let mut expire = |start: &dyn Fn() -> Sleep| {
+            timer.get_or_insert_with(|| Box::pin(start())).as_mut().poll(cx)
+        };
+        match self.farewell() {
+            Some(Farewell::Closed) => return expire(&|| sleep(state.settings().drain_timeout)),
+            Some(Farewell::Draining) => {
+                ready!(expire(&|| sleep_until(before_timeout(state, Duration::ZERO))))
+            }
+            _ => return Poll::Pending,
+        }
+        let mut unread = std::iter::from_fn(|| match self.link.poll_message(cx) {
+            Poll::Ready(message) => message.ok(),
+            Poll::Pending => None,
+        });
+        let holds_up = !self.inbox.is_empty()
+            || unread.any(|message| matches!(message, Message::Request { .. }))
+            || self.link.paused_frame().is_some();
+        if holds_up { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// A request that begins in the last quarter might be cut off, and the client can send it to another server.
+    pub(super) fn is_too_late_to_begin(&self, state: &State) -> bool {
+        self.farewell() == Some(Farewell::Draining)
+            && Instant::now() >= before_timeout(state, state.settings().drain_timeout / 4)
+    }
+}
+
+/// The moment that leaves a stopping server `time` until its drain timeout, and at least the time for a goodbye.
+fn before_timeout(state: &State, time: Duration) -> Instant {
+    state.begin_stop() + state.settings().drain_timeout.saturating_sub(time.max(GOODBYE_TIME))
+}

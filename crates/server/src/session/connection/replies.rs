@@ -1,0 +1,138 @@
+//! One request's way through its handler.
+
+use std::panic::AssertUnwindSafe;
+use std::thread;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::time::Instant;
+use tracing::{Instrument, Span, debug_span};
+use zklb_log::warn;
+use zklb_wire::{Farewell, Frame, Status};
+
+use super::Connection;
+use crate::metrics::Event;
+use crate::session::account::SMALL_FRAME;
+use crate::session::cancellation::Cancelled;
+use crate::session::handler::{Failure, Handler, Rejection};
+use crate::session::inbox::Inbox;
+use crate::session::request::Request;
+use crate::state::State;
+use crate::state::request_limit::Running;
+
+/// What a handler has made of a request, unless it has panicked.
+pub(super) type Outcome = thread::Result<Result<Bytes, Failure>>;
+
+/// A request that a handler has, as its connection remembers it.
+pub(super) struct Begun<'a> {
+    id: u64,
+    size: usize,
+    at: Option<Instant>,
+    _running: Running<'a>,
+}
+
+pub(super) fn handle(
+    handler: &mut impl Handler,
+    request: Request,
+    span: Span,
+) -> impl Future<Output = Outcome> {
+    AssertUnwindSafe(async { handler.handle(request).await }).catch_unwind().instrument(span)
+}
+
+impl Connection {
+    /// Counts a request in or, if it is not to run, answers it.
+    pub(super) fn begin<'a>(&mut self, request: &Request, state: &'a State) -> Option<Begun<'a>> {
+        let (id, size) = (request.id, request.size());
+        let status = if request.deadline.is_some_and(|at| at <= Instant::now().into_std()) {
+            Status::Expired
+        } else if let Some(_running) = state.request_limit.begin() {
+            self.running.push(id);
+            self.handling += size;
+            return Some(Begun {
+                id,
+                size,
+                at: state.metrics.is_enabled().then(Instant::now),
+                _running,
+            });
+        } else {
+            Status::Overloaded
+        };
+        self.reply(id, status, Bytes::new());
+        state.metrics.record(Event::Answered(status, None));
+        None
+    }
+
+    pub(super) fn span(&self, request: &Request) -> Span {
+        debug_span!(
+            target: "zklb_server",
+            parent: None,
+            "request",
+            session = %self.session.0.id,
+            id = request.id,
+            traceparent = request.metadata("traceparent"),
+        )
+    }
+
+    /// Counts a request out, and answers it.
+    pub(super) fn finish(
+        &mut self,
+        Begun { id, size, at, .. }: Begun<'_>,
+        outcome: Outcome,
+        state: &State,
+    ) {
+        if let Some(index) = self.running.iter().position(|other| *other == id) {
+            self.running.swap_remove(index);
+        }
+        let is_cancelled = matches!(&outcome, Ok(Err(failure)) if failure.is::<Cancelled>());
+        let (status, payload) = match outcome {
+            Ok(result) => encode(result, self.session.0.max_payload),
+            Err(_panic) => {
+                self.give_up_after_panic();
+                (Status::Panicked, Bytes::new())
+            }
+        };
+        self.handling -= size;
+        self.has_small_replies = payload.len() <= SMALL_FRAME;
+        self.queue_outbox();
+        self.reply(id, status, payload);
+        let took = at.map(|at| at.elapsed());
+        state.metrics.record(if is_cancelled {
+            Event::Cancelled(took)
+        } else {
+            Event::Answered(status, took)
+        });
+    }
+
+    fn reply(&mut self, id: u64, status: Status, payload: Bytes) {
+        self.has_cancelled = self.has_cancelled && self.session.0.cancellations.forget(id);
+        self.queue(Frame::Reply { id, status, payload });
+    }
+
+    /// The handler's state cannot be trusted any more, so the requests that have not begun do not run.
+    fn give_up_after_panic(&mut self) {
+        warn!("the handler of session {} panicked; closing that session", self.session.0.id);
+        self.inbox = Inbox::default();
+        if !self.has_said_goodbye() {
+            self.goodbye = Some((Farewell::Other, "the handler panicked".into()));
+        }
+    }
+}
+
+fn encode(result: Result<Bytes, Failure>, limit: usize) -> (Status, Bytes) {
+    let failed = |status, mut message: String| {
+        message.truncate(message.floor_char_boundary(limit));
+        (status, message.into())
+    };
+    match result {
+        Ok(reply) if reply.len() <= limit => (Status::Ok, reply),
+        Ok(reply) => {
+            let size = reply.len();
+            failed(Status::Failed, format!("a reply of {size} bytes is over the limit of {limit}"))
+        }
+        Err(failure) => match failure.downcast_ref() {
+            Some(Rejection::Overloaded) => (Status::Overloaded, Bytes::new()),
+            Some(Rejection::BadRequest(message)) => failed(Status::BadRequest, message.clone()),
+            None => failed(Status::Failed, failure.to_string()),
+        },
+    }
+}

@@ -1,0 +1,73 @@
+//! The whole life of a session's connection, and its first part: from the handshake to a handler.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use zklb_log::warn;
+use zklb_wire::Reason;
+
+use super::Session;
+use super::connection::Connection;
+use super::handler::{Denied, Failure, Handler};
+use crate::admission::accept::Incoming;
+use crate::admission::handshake::{Admission, Opened, Pace, Refusal, VerifiedHello, shake_hands};
+use crate::state::State;
+
+pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>>(
+    incoming: Incoming,
+    state: Arc<State>,
+    new_handler: Arc<impl Fn(Session) -> Opening>,
+    pace: Pace,
+) {
+    let max_payload = state.config.max_frame;
+    let open = move |hello: VerifiedHello<'_>| {
+        let (is_abandoned, terms) = (hello.is_abandoned, hello.terms);
+        let (session, guard) = Session::new(hello, max_payload);
+        async move {
+            // Its client has found another server meanwhile.
+            if is_abandoned {
+                return Err(Reason::Other.into());
+            }
+            let made = AssertUnwindSafe(async { new_handler(session).await }).catch_unwind().await;
+            let handler = made.map_err(|_panic| Reason::Other)?.map_err(refusal)?;
+            let terms = terms.answer(handler.zklb_concurrency().map(|it| it.limit));
+            Ok(Opened { terms, server: (handler, guard) })
+        }
+    };
+    // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
+    let opening = async {
+        let started = incoming.arrival.at;
+        let (
+            link,
+            Admission { counted, term, at_home },
+            Opened { terms, server: (handler, session) },
+        ) = shake_hands(incoming, &state, pace, open).await?;
+        let counted = (state.table.insert(session.0.clone(), at_home), counted);
+        let concurrency = terms.concurrency.and(handler.zklb_concurrency());
+        Some((Connection::new(link, session, counted, &state, started), handler, concurrency, term))
+    };
+    let Some((connection, handler, concurrency, term)) = Box::pin(opening).await else { return };
+    let state = &state;
+    match (concurrency, term) {
+        (None, None) => connection.serve_in_order(handler, state).await,
+        (None, Some(term)) => {
+            Box::pin(term.confine(connection.serve_in_order(handler, state))).await
+        }
+        (Some(how), None) => Box::pin(connection.serve_concurrently(handler, how, state)).await,
+        (Some(how), Some(term)) => {
+            Box::pin(term.confine(connection.serve_concurrently(handler, how, state))).await;
+        }
+    }
+}
+
+/// Only a denial is meant for the client, which has yet to prove who it is.
+fn refusal(failure: Failure) -> Refusal {
+    match failure.downcast::<Denied>() {
+        Ok(denied) => Refusal(Reason::Denied, denied.to_string()),
+        Err(failure) => {
+            warn!("cannot open a session: {:?}", failure.to_string());
+            Reason::Other.into()
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What a handler is given.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use tokio::time::sleep_until;
+use zklb_wire::Metadata;
+
+use super::cancellation::{Cancellations, Cancelled};
+use super::handler::Failure;
+
+/// One request of a session.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(super) id: u64,
+    pub(super) deadline: Option<Instant>,
+    pub(super) metadata: Metadata,
+    pub(super) payload: Bytes,
+    pub(super) cancellations: Arc<Cancellations>,
+}
+
+impl Request {
+    /// Unique within the session, and the same on every retry on any server.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// When the client stops waiting, if it has a timeout. A request that is late before its turn
+    /// reaches no handler. One that has begun is cut off only within [`Self::unless_cancelled`].
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// What the client has set under `key`, such as `traceparent`. Case matters.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key)
+    }
+
+    /// All the keys and values that the client has set.
+    pub fn all_metadata(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.metadata.iter()
+    }
+
+    /// What the client sent.
+    pub fn payload(&self) -> &Bytes {
+        &self.payload
+    }
+
+    /// What the client sent, to keep.
+    pub fn into_payload(self) -> Bytes {
+        self.payload
+    }
+
+    /// Runs `work`, but drops it and fails once nobody waits for the reply: the client has dropped its call or has gone,
+    /// the deadline has passed, or the session has been [closed](crate::Session::close).
+    ///
+    /// Nothing else cancels a request, so wrap only what is safe to leave half done. Return the failure as it is.
+    ///
+    /// ```
+    /// # use zklb_server::{Bytes, Failure, Request};
+    /// # async fn search(_query: &[u8]) -> Bytes { Bytes::new() }
+    /// async fn handle(request: Request) -> Result<Bytes, Failure> {
+    ///     request.unless_cancelled(search(request.payload())).await
+    /// }
+    /// ```
+    pub async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        let late = async {
+            match self.deadline {
+                Some(deadline) => sleep_until(deadline.into()).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.cancellations.wait_for(self.id) => Err(Cancelled.into()),
+            done = work => Ok(done),
+            () = late => Err(Cancelled.into()),
+        }
+    }
+
+    /// What it counts for against the limits on buffers.
+    pub(super) fn size(&self) -> usize {
+        self.metadata.size() + self.payload.len()
+    }
+}

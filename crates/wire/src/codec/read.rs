@@ -1,0 +1,144 @@
+//! From a frame's bytes to its meaning.
+
+use std::net::{Ipv6Addr, SocketAddr};
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+
+use super::{FAREWELLS, FrameError, MAGIC, STATUSES, kind};
+use crate::frame::{
+    Ask, Count, Farewell, Frame, Hello, MAX_STATE, Origin, Reason, Status, VERSION,
+};
+use crate::message::{MAX_CREDENTIALS, Message, Terms};
+use crate::metadata::Metadata;
+use crate::session_id::SessionId;
+
+/// Bytes after a frame's last field are ignored, so that later releases can add fields.
+pub(super) fn message(mut body: Bytes) -> Result<Message, FrameError> {
+    Ok(match body.try_get_u8()? {
+        kind @ (kind::REQUEST | kind::REQUEST_WITH_METADATA) => Message::Request {
+            id: body.try_get_u64()?,
+            timeout: Some(get_millis(&mut body)?).filter(|timeout| !timeout.is_zero()),
+            metadata: match kind {
+                kind::REQUEST => Metadata::default(),
+                _ => Metadata::parse(get_bytes(&mut body)?.into())?,
+            },
+            payload: body,
+        },
+        kind::HELLO => Message::Handshake(Frame::Hello(get_hello(&mut body)?), get_terms(body)),
+        kind::SEAT => Message::Handshake(Frame::Seat(get_count(&mut body)?), get_terms(body)),
+        kind::WELCOME => {
+            let (count, max_payload) = (get_count(&mut body)?, body.try_get_u32()?);
+            Message::Handshake(Frame::Welcome { count, max_payload }, get_terms(body))
+        }
+        kind::CANCEL => Message::Cancel(body.try_get_u64()?),
+        kind::RUNNING => Message::Running(body.try_get_u64()?),
+        kind::CREDENTIALS => Message::Credentials(get_up_to(MAX_CREDENTIALS, &mut body)?),
+        kind => Message::Frame(frame(kind, body)?),
+    })
+}
+
+fn frame(kind: u8, mut body: Bytes) -> Result<Frame, FrameError> {
+    Ok(match kind {
+        kind::KEEP => Frame::Keep { state: get_up_to(MAX_STATE, &mut body)? },
+        kind::REFUSAL => Frame::Refusal {
+            reason: get_code(&mut body, Reason::ALL)?.unwrap_or(Reason::Other),
+            count: get_count(&mut body)?,
+            message: get_text(&mut body)?,
+        },
+        kind::REPLY => Frame::Reply {
+            id: body.try_get_u64()?,
+            status: get_code(&mut body, &STATUSES)?.unwrap_or(Status::Failed),
+            payload: body,
+        },
+        kind::PUSH => Frame::Push(body),
+        kind::PING => Frame::Ping,
+        kind::PONG => Frame::Pong,
+        kind::GOODBYE => Frame::Goodbye {
+            farewell: get_code(&mut body, &FAREWELLS)?.unwrap_or(Farewell::Other),
+            message: get_text(&mut body)?,
+        },
+        kind::STATE => Frame::State(get_up_to(MAX_STATE, &mut body)?),
+        kind::MOVE => Frame::Move { level: get_load(&mut body)?, load: get_load(&mut body)? },
+        kind::LEAVE => Frame::Leave,
+        kind::STAY => Frame::Stay { bound: body.try_get_u8()? != 0 },
+        _ => return Err(FrameError::Malformed("unknown kind")),
+    })
+}
+
+fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
+    if body.try_get_u32()? != MAGIC {
+        return Err(FrameError::Malformed("the hello lacks the magic \"ZKLB\""));
+    }
+    match body.try_get_u8()? {
+        VERSION => {}
+        other => return Err(FrameError::Version(other)),
+    }
+    let session = SessionId(body.try_get_u128()?.to_be_bytes());
+    let heartbeat = get_millis(body)?;
+    let ask = match (body.try_get_u8()?, get_load(body)?) {
+        (0, ceiling) => Ask::Session { ceiling },
+        (1, ceiling) => Ask::Seat { ceiling },
+        _ => return Err(FrameError::Malformed("the hello asks for neither session nor seat")),
+    };
+    let (service, zone, state) = (get_text(body)?, get_text(body)?, get_up_to(MAX_STATE, body)?);
+    let stream = match body.try_get_u8()? {
+        0 => None,
+        1 => Some(Origin {
+            source: get_endpoint(body)?,
+            destination: get_endpoint(body)?,
+            bound: body.try_get_u8()? != 0,
+        }),
+        _ => return Err(FrameError::Malformed("the hello asks for neither frames nor a stream")),
+    };
+    Ok(Hello { session, heartbeat, ask, service, zone, state, stream })
+}
+
+/// A peer of the first release sends none.
+fn get_terms(mut rest: Bytes) -> Terms {
+    let features = rest.try_get_u32().unwrap_or(0);
+    Terms { features, concurrency: rest.try_get_u16().ok().and_then(NonZeroU16::new) }
+}
+
+fn get_endpoint(body: &mut Bytes) -> Result<SocketAddr, FrameError> {
+    Ok((Ipv6Addr::from_bits(body.try_get_u128()?).to_canonical(), body.try_get_u16()?).into())
+}
+
+fn get_millis(body: &mut Bytes) -> Result<Duration, FrameError> {
+    Ok(Duration::from_millis(body.try_get_u32()?.into()))
+}
+
+fn get_load(body: &mut Bytes) -> Result<f64, FrameError> {
+    let load = Some(body.try_get_f64()?).filter(|load| !load.is_nan());
+    load.ok_or(FrameError::Malformed("a load is not a number"))
+}
+
+fn get_count(body: &mut Bytes) -> Result<Count, FrameError> {
+    Ok(Count {
+        connections: body.try_get_u32()?,
+        weight: NonZeroU32::new(body.try_get_u32()?).ok_or(FrameError::Malformed("weight 0"))?,
+        ramp: body.try_get_u8()?.clamp(1, 100),
+        revision: body.try_get_u64()?,
+    })
+}
+
+fn get_code<T: Copy>(body: &mut Bytes, table: &[T]) -> Result<Option<T>, FrameError> {
+    Ok(table.get(usize::from(body.try_get_u8()?)).copied())
+}
+
+/// A copy, which can be kept without pinning the frames that it was read with.
+fn get_bytes(body: &mut Bytes) -> Result<Vec<u8>, FrameError> {
+    let mut bytes = vec![0; body.try_get_u16()?.into()];
+    body.try_copy_to_slice(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn get_text(body: &mut Bytes) -> Result<String, FrameError> {
+    String::from_utf8(get_bytes(body)?).map_err(|_| FrameError::Malformed("text is not UTF-8"))
+}
+
+fn get_up_to(limit: usize, body: &mut Bytes) -> Result<Bytes, FrameError> {
+    let bytes = Some(get_bytes(body)?).filter(|bytes| bytes.len() <= limit);
+    bytes.map(Bytes::from).ok_or(FrameError::TooLarge { limit })
+}

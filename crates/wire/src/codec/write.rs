@@ -1,0 +1,168 @@
+//! From a frame's meaning to its bytes.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU16;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes, BytesMut};
+
+use super::{FAREWELLS, LENGTH_BYTES, MAGIC, STATUSES, kind};
+use crate::frame::{Ask, Count, Frame, Hello, Origin, Reason, VERSION};
+use crate::message::{Message, Terms};
+use crate::metadata::Metadata;
+
+/// Writes all of `message` but its payload, which it returns for the caller to copy or share.
+pub(crate) fn put_head(message: Message, dst: &mut BytesMut) -> Bytes {
+    let start = dst.len();
+    dst.put_u32(0);
+    let mut tail = Bytes::new();
+    match message {
+        Message::Frame(frame) => tail = put_frame(frame, dst),
+        Message::Request { id, timeout, metadata, payload } => {
+            put_request(id, timeout, &metadata, dst);
+            tail = payload;
+        }
+        Message::Handshake(frame, terms) => {
+            tail = put_frame(frame, dst);
+            if terms != Terms::default() {
+                dst.put_u32(terms.features);
+                dst.put_u16(terms.concurrency.map_or(0, NonZeroU16::get));
+            }
+        }
+        Message::Cancel(id) => {
+            dst.put_u8(kind::CANCEL);
+            dst.put_u64(id);
+        }
+        Message::Running(id) => {
+            dst.put_u8(kind::RUNNING);
+            dst.put_u64(id);
+        }
+        Message::Credentials(credentials) => {
+            dst.put_u8(kind::CREDENTIALS);
+            put_bytes(&credentials, dst);
+        }
+    }
+    // A length that does not fit saturates, and so is refused by the peer rather than misread.
+    let size = u32::try_from(dst.len() - start - LENGTH_BYTES + tail.len()).unwrap_or(u32::MAX);
+    dst[start..start + LENGTH_BYTES].copy_from_slice(&size.to_be_bytes());
+    tail
+}
+
+fn put_frame(frame: Frame, dst: &mut BytesMut) -> Bytes {
+    let mut tail = Bytes::new();
+    match frame {
+        Frame::Hello(hello) => {
+            dst.put_u8(kind::HELLO);
+            put_hello(&hello, dst);
+        }
+        Frame::Seat(count) => {
+            dst.put_u8(kind::SEAT);
+            put_count(count, dst);
+        }
+        Frame::Keep { state } => {
+            dst.put_u8(kind::KEEP);
+            put_bytes(&state, dst);
+        }
+        Frame::Welcome { count, max_payload } => {
+            dst.put_u8(kind::WELCOME);
+            put_count(count, dst);
+            dst.put_u32(max_payload);
+        }
+        Frame::Refusal { reason, count, message } => {
+            dst.put_slice(&[kind::REFUSAL, code(reason, Reason::ALL)]);
+            put_count(count, dst);
+            put_text(&message, dst);
+        }
+        Frame::Request { id, timeout, payload } => {
+            put_request(id, timeout, &Metadata::default(), dst);
+            tail = payload;
+        }
+        Frame::Reply { id, status, payload } => {
+            dst.put_u8(kind::REPLY);
+            dst.put_u64(id);
+            dst.put_u8(code(status, &STATUSES));
+            tail = payload;
+        }
+        Frame::Push(payload) => {
+            dst.put_u8(kind::PUSH);
+            tail = payload;
+        }
+        Frame::Ping => dst.put_u8(kind::PING),
+        Frame::Pong => dst.put_u8(kind::PONG),
+        Frame::Goodbye { farewell, message } => {
+            dst.put_slice(&[kind::GOODBYE, code(farewell, &FAREWELLS)]);
+            put_text(&message, dst);
+        }
+        Frame::State(state) => {
+            dst.put_u8(kind::STATE);
+            put_bytes(&state, dst);
+        }
+        Frame::Move { level, load } => {
+            dst.put_u8(kind::MOVE);
+            dst.put_f64(level);
+            dst.put_f64(load);
+        }
+        Frame::Leave => dst.put_u8(kind::LEAVE),
+        Frame::Stay { bound } => dst.put_slice(&[kind::STAY, bound.into()]),
+    }
+    tail
+}
+
+fn put_request(id: u64, timeout: Option<Duration>, metadata: &Metadata, dst: &mut BytesMut) {
+    dst.put_u8(if metadata.is_empty() { kind::REQUEST } else { kind::REQUEST_WITH_METADATA });
+    dst.put_u64(id);
+    // One that does not fit travels as none, so that no request is dropped early.
+    let millis = timeout.map_or(0, |timeout| timeout.as_nanos().div_ceil(1_000_000).max(1));
+    dst.put_u32(millis.try_into().unwrap_or(0));
+    if !metadata.is_empty() {
+        put_bytes(metadata.as_bytes(), dst);
+    }
+}
+
+fn put_hello(hello: &Hello, dst: &mut BytesMut) {
+    dst.put_u32(MAGIC);
+    dst.put_u8(VERSION);
+    dst.put_slice(&hello.session.0);
+    dst.put_u32(hello.heartbeat.as_millis().try_into().unwrap_or(u32::MAX));
+    dst.put_u8(matches!(hello.ask, Ask::Seat { .. }).into());
+    dst.put_f64(hello.ask.ceiling());
+    put_text(&hello.service, dst);
+    put_text(&hello.zone, dst);
+    put_bytes(&hello.state, dst);
+    dst.put_u8(hello.stream.is_some().into());
+    if let Some(Origin { source, destination, bound }) = hello.stream {
+        put_endpoint(source, dst);
+        put_endpoint(destination, dst);
+        dst.put_u8(bound.into());
+    }
+}
+
+fn put_endpoint(endpoint: SocketAddr, dst: &mut BytesMut) {
+    let ip = match endpoint.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    dst.put_u128(ip.to_bits());
+    dst.put_u16(endpoint.port());
+}
+
+fn put_count(count: Count, dst: &mut BytesMut) {
+    dst.put_u32(count.connections);
+    dst.put_u32(count.weight.get());
+    dst.put_u8(count.ramp);
+    dst.put_u64(count.revision);
+}
+
+fn code<T: PartialEq>(value: T, table: &[T]) -> u8 {
+    table.iter().position(|entry| *entry == value).unwrap_or(0) as u8
+}
+
+pub(crate) fn put_text(text: &str, dst: &mut BytesMut) {
+    put_bytes(&text.as_bytes()[..text.floor_char_boundary(u16::MAX.into())], dst);
+}
+
+fn put_bytes(bytes: &[u8], dst: &mut BytesMut) {
+    let length = u16::try_from(bytes.len()).unwrap_or(u16::MAX);
+    dst.put_u16(length);
+    dst.put_slice(&bytes[..length.into()]);
+}

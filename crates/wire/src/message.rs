@@ -1,0 +1,124 @@
+//! The frames and fields that peers may use once the handshake has shown that both know them.
+
+use std::num::NonZeroU16;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::codec::FrameError;
+use crate::frame::Frame;
+use crate::metadata::Metadata;
+
+/// The most bytes of credentials that a client can present.
+pub const MAX_CREDENTIALS: usize = 16 * 1024;
+
+/// The message of a failure by which a server says that a handler has let its request be cancelled.
+pub const CANCELLED: &str = "the request was cancelled at the server";
+
+/// All that can be said on a link. A [`Frame`] is what every release understands.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Message {
+    /// A hello, a seat or a welcome, with what its sender can do.
+    Handshake(Frame, Terms),
+    /// Who the client says that it is. It comes between a seat and its keep.
+    Credentials(Bytes),
+    /// Work for the handler. With no metadata it travels as a [`Frame::Request`].
+    Request {
+        /// The same on every retry.
+        id: u64,
+        /// How much longer the client will wait.
+        timeout: Option<Duration>,
+        /// What the application says about the request.
+        metadata: Metadata,
+        /// The application's bytes.
+        payload: Bytes,
+    },
+    /// Nobody waits for the reply to this request any more. It is answered all the same.
+    Cancel(u64),
+    /// This request has begun, and will be answered after the goodbye that follows.
+    Running(u64),
+    /// Any other frame.
+    Frame(Frame),
+}
+
+/// What a peer says of itself in the handshake. The default is what a peer of the first release stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    /// One bit for each [`Feature`] that it has.
+    pub(crate) features: u32,
+    /// In a welcome: the session is concurrent, and this many requests may be unanswered.
+    pub concurrency: Option<NonZeroU16>,
+}
+
+/// Something that a peer may lack. Its value is its bit on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Feature {
+    /// A client takes replies in any order, and after a goodbye.
+    Concurrency = 1,
+    /// A client takes a seat as the answer to a hello that asks for a session.
+    SeatFirst = 2,
+    /// A server takes [`Message::Cancel`].
+    Cancel = 4,
+    /// A server takes requests with metadata.
+    Metadata = 8,
+    /// A server takes [`Message::Credentials`].
+    Credentials = 16,
+}
+
+impl Terms {
+    /// Those of this release's client.
+    pub const CLIENT: Self = Self::with(Feature::Concurrency as u32 | Feature::SeatFirst as u32);
+    /// Those of this release's server.
+    pub const SERVER: Self =
+        Self::with(Feature::Cancel as u32 | Feature::Metadata as u32 | Feature::Credentials as u32);
+
+    const fn with(features: u32) -> Self {
+        Self { features, concurrency: None }
+    }
+
+    /// Whether the peer has `feature`.
+    pub fn has(self, feature: Feature) -> bool {
+        self.features & feature as u32 != 0
+    }
+
+    /// What a server tells a client with these terms, if its handler can run `concurrency` requests at once. One
+    /// that has named no feature is told nothing.
+    #[must_use]
+    pub fn answer(self, concurrency: Option<NonZeroU16>) -> Self {
+        if self.features == 0 {
+            return Self::default();
+        }
+        Self { concurrency: concurrency.filter(|_| self.has(Feature::Concurrency)), ..Self::SERVER }
+    }
+}
+
+impl From<Frame> for Message {
+    fn from(frame: Frame) -> Self {
+        match frame {
+            Frame::Hello(_) | Frame::Seat(_) | Frame::Welcome { .. } => {
+                Self::Handshake(frame, Terms::default())
+            }
+            Frame::Request { id, timeout, payload } => {
+                Self::Request { id, timeout, metadata: Metadata::default(), payload }
+            }
+            frame => Self::Frame(frame),
+        }
+    }
+}
+
+/// Reads a message as a peer with no features would.
+impl TryFrom<Message> for Frame {
+    type Error = FrameError;
+
+    fn try_from(message: Message) -> Result<Self, FrameError> {
+        match message {
+            Message::Handshake(frame, _) | Message::Frame(frame) => Ok(frame),
+            Message::Request { id, timeout, metadata, payload } if metadata.is_empty() => {
+                Ok(Self::Request { id, timeout, payload })
+            }
+            _ => Err(FrameError::Malformed("unknown kind")),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Keys and values beside a request's payload.
+
+use std::{fmt, iter};
+
+use bytes::{Bytes, BytesMut};
+
+use crate::codec::FrameError;
+use crate::codec::write::put_text;
+
+/// The most bytes of metadata on one request, with four for each entry.
+pub const MAX_METADATA: usize = 4 * 1024;
+
+/// Pairs of texts, kept as they travel, so that none allocates when it is read.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Metadata(Bytes);
+
+impl Metadata {
+    pub(crate) fn parse(bytes: Bytes) -> Result<Self, FrameError> {
+        if bytes.len() > MAX_METADATA {
+            return Err(FrameError::TooLarge { limit: MAX_METADATA });
+        }
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            entry(&mut rest).ok_or(FrameError::Malformed("metadata is not pairs of texts"))?;
+        }
+        Ok(Self(bytes))
+    }
+
+    /// Sets `key`, in place of any earlier value.
+    pub fn insert(&mut self, key: &str, value: &str) {
+        let mut bytes = BytesMut::new();
+        for (key, value) in self.iter().filter(|(other, _)| *other != key).chain([(key, value)]) {
+            put_text(key, &mut bytes);
+            put_text(value, &mut bytes);
+        }
+        self.0 = bytes.freeze();
+    }
+
+    /// The value of `key`.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.iter().find_map(|(other, value)| (other == key).then_some(value))
+    }
+
+    /// The keys and values, in the order in which they were set.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mut rest = &self.0[..];
+        iter::from_fn(move || entry(&mut rest))
+    }
+
+    /// Whether it has no entry.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Its entries as they travel. They must be within [`MAX_METADATA`] to be sent.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// What it takes of the limit on a request's payload: its entries, and their length if there are any.
+    pub fn size(&self) -> usize {
+        if self.is_empty() { 0 } else { size_of::<u16>() + self.0.len() }
+    }
+}
+
+/// The values may be secrets.
+impl fmt::Debug for Metadata {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.iter().map(|(key, _)| key)).finish()
+    }
+}
+
+fn entry<'a>(rest: &mut &'a [u8]) -> Option<(&'a str, &'a str)> {
+    let mut text = || {
+        let length = rest.split_off(..size_of::<u16>())?.first_chunk()?;
+        str::from_utf8(rest.split_off(..u16::from_be_bytes(*length).into())?).ok()
+    };
+    text().zip(text())
+}

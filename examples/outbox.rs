@@ -1,0 +1,164 @@
+//! Events delivered from an outbox table to another service: each takes effect once, and those of one key in order.
+//! `docs/transactions.md` is the guide.
+//!
+//! ```text
+//! cargo run --bin outbox -- ship DIR          # the consumer; as many as you like
+//! cargo run --bin outbox -- relay DIR         # likewise, and one of them is elected
+//! cargo run --bin outbox -- amend DIR 1000    # changes 20 orders 1,000 times in all
+//! ```
+//!
+//! Kill any of them at any time. The table `shipments` in `DIR/shipping.db` comes to equal `orders` in `DIR/orders.db`.
+
+mod database;
+
+use std::path::Path;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rusqlite::{OptionalExtension, Transaction};
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use zklb_client::{Client, Config, Method, Service, Session};
+use zklb_election::{Election, Locks};
+use zklb_server::{Concurrent, Request, Server, Typed, stop_signal};
+
+use crate::database::Database;
+
+const ORDERS: &str = "
+    CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, version INTEGER NOT NULL, items TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS outbox (order_id INTEGER, version INTEGER, item TEXT NOT NULL, PRIMARY KEY (order_id, version))";
+const SHIPPING: &str = "CREATE TABLE IF NOT EXISTS shipments (id INTEGER PRIMARY KEY, version INTEGER NOT NULL, items TEXT NOT NULL)";
+/// How many keys are delivered at once.
+const CONCURRENCY: usize = 16;
+const POLL: Duration = Duration::from_millis(100);
+
+/// An item was added to an order. The order is the key, and its versions count up from 1.
+#[derive(Clone, Serialize, Deserialize)]
+struct ItemAdded {
+    order: i64,
+    version: i64,
+    item: String,
+}
+
+impl Method for ItemAdded {
+    type Reply = ();
+
+    fn is_idempotent(&self) -> bool {
+        true
+    }
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let zk = env::var("ZKLB_ZK").unwrap_or("127.0.0.1:2181".into());
+    let zk = Config::new(zk.parse()?).session_timeout(Duration::from_secs(2)).shared();
+    let shipping = Service::on(zk, "shipping")?;
+    let open = |folder: &str, file, schema| {
+        fs::create_dir_all(folder).with_context(|| format!("cannot create {folder}"))?;
+        Database::open(&Path::new(folder).join(file), schema)
+    };
+    let words = Vec::from_iter(env::args().skip(1));
+    match Vec::from_iter(words.iter().map(String::as_str))[..] {
+        ["amend", folder, count] => {
+            let count = count.parse().context("COUNT must be a whole number")?;
+            amend(open(folder, "orders.db", ORDERS)?, count).await
+        }
+        ["relay", folder] => relay(open(folder, "orders.db", ORDERS)?, shipping).await,
+        ["ship", folder] => ship(open(folder, "shipping.db", SHIPPING)?, shipping).await,
+        _ => anyhow::bail!("usage: outbox amend DIR COUNT | outbox relay DIR | outbox ship DIR"),
+    }
+}
+
+/// The producer. A change and its event are one transaction, so there is never one without the other.
+async fn amend(orders: Database, count: u32) -> anyhow::Result<()> {
+    let add_item = |db: &Transaction| {
+        let (order, item) = (fastrand::i64(1..=20), fastrand::alphabetic().to_string());
+        let amend = "INSERT INTO orders VALUES (?1, 1, ?2)
+                     ON CONFLICT DO UPDATE SET version = version + 1, items = items || ?2 RETURNING version";
+        let version: i64 = db.query_row(amend, (order, &item), |row| row.get(0))?;
+        Ok(db.execute("INSERT INTO outbox VALUES (?, ?, ?)", (order, version, item))?)
+    };
+    for _ in 0..count {
+        orders.transaction(add_item).await?;
+    }
+    Ok(())
+}
+
+/// The election only spares duplicates. Two relays at once, as after a pause, would do no harm.
+async fn relay(orders: Database, shipping: Service) -> anyhow::Result<()> {
+    let election =
+        Election::new(&Locks::open(shipping.zookeeper().clone()), "/examples/outbox/relay")?;
+    let client = Client::builder(shipping).timeout(Duration::from_secs(5)).build();
+    loop {
+        let leadership = election.campaign("").await?;
+        println!("relaying");
+        tokio::select! {
+            () = leadership.lost() => {}
+            Err(error) = deliver_all(&orders, &client) => eprintln!("resigning: {error:#}"),
+        }
+    }
+}
+
+/// Sends the oldest event of each key, and that key's next only once this has been taken.
+async fn deliver_all(orders: &Database, client: &Client) -> anyhow::Result<()> {
+    let session = client.connect().await?;
+    loop {
+        let events = orders.transaction(oldest_of_each_key).await?;
+        let deliveries = stream::iter(events).map(|event| deliver(orders, &session, event));
+        let delivered: Vec<bool> = deliveries.buffer_unordered(CONCURRENCY).try_collect().await?;
+        if !delivered.contains(&true) {
+            sleep(POLL).await;
+        }
+    }
+}
+
+fn oldest_of_each_key(db: &Transaction) -> anyhow::Result<Vec<ItemAdded>> {
+    let mut query =
+        db.prepare("SELECT order_id, min(version), item FROM outbox GROUP BY order_id")?;
+    let events = query.query_map((), |row| {
+        Ok(ItemAdded { order: row.get(0)?, version: row.get(1)?, item: row.get(2)? })
+    })?;
+    Ok(events.collect::<Result<_, _>>()?)
+}
+
+/// An event leaves the outbox only after its reply. So it is sent at least once, and a crash sends it again.
+async fn deliver(orders: &Database, session: &Session, event: ItemAdded) -> anyhow::Result<bool> {
+    let ItemAdded { order, version, .. } = event;
+    if let Err(error) = session.invoke(&event).await {
+        eprintln!("version {version} of order {order} stays in the outbox: {error}");
+        return Ok(false);
+    }
+    let delete = "DELETE FROM outbox WHERE order_id = ? AND version = ?";
+    orders.transaction(move |db| Ok(db.execute(delete, (order, version))?)).await?;
+    Ok(true)
+}
+
+async fn ship(shipments: Database, shipping: Service) -> anyhow::Result<()> {
+    let handler = Typed::new(move |event: ItemAdded, _: Request| {
+        let shipments = shipments.clone();
+        async move { Ok(shipments.transaction(move |db| apply(db, &event)).await?) }
+    });
+    let server = Server::builder().register(shipping).bind(0).await?;
+    server.serve(move |_| Concurrent::new(handler.clone(), CONCURRENCY), stop_signal()?).await;
+    Ok(())
+}
+
+/// The consumer. The effect and the version that records it are one transaction, so a duplicate is always known.
+fn apply(db: &Transaction, ItemAdded { order, version, item }: &ItemAdded) -> anyhow::Result<()> {
+    let applied =
+        db.query_row("SELECT version FROM shipments WHERE id = ?", [order], |row| row.get(0));
+    let applied: i64 = applied.optional()?.unwrap_or(0);
+    if *version <= applied {
+        println!("version {version} of order {order} is a duplicate");
+        return Ok(());
+    }
+    ensure!(
+        *version == applied + 1,
+        "order {order} has version {applied}, and cannot skip to {version}"
+    );
+    let append = "INSERT INTO shipments VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET version = ?2, items = items || ?3";
+    db.execute(append, (order, version, item))?;
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! Concurrent sessions with slow calls, through offers, stops and crashes.
+
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use zklb_client::{CallError, Client, Request, Session};
+use zklb_server::Builder;
+use zklb_sim::{Cluster, SimServer, eventually};
+
+use crate::{QUIET, ms, on_a_lan};
+
+/// Answers a number of milliseconds after that long, and anything else never.
+fn start(cluster: &Cluster, settings: Builder) -> SimServer {
+    SimServer::concurrent(cluster.host("server"), settings, 8, |_| {
+        async |request: zklb_server::Request| {
+            match String::from_utf8_lossy(request.payload()).parse() {
+                Ok(millis) => sleep(ms(millis)).await,
+                Err(_) => pending().await,
+            }
+            Ok(request.into_payload())
+        }
+    })
+}
+
+/// The longest that a quick call takes, over `time`.
+async fn longest_wait(session: &Session, time: Duration) -> Duration {
+    let (until, mut longest) = (Instant::now() + time, Duration::ZERO);
+    while Instant::now() < until {
+        let began = Instant::now();
+        session.call("5").await.unwrap();
+        longest = longest.max(began.elapsed());
+    }
+    longest
+}
+
+#[test]
+fn a_stop_holds_no_call_up_for_a_slow_one_which_has_the_whole_drain_timeout() {
+    on_a_lan(async |cluster| {
+        let old = start(&cluster, cluster.settings());
+        let session = Client::new(cluster.service()).connect().await.unwrap();
+        let new = start(&cluster, cluster.settings());
+        let (slow, hung) = (session.send("9000").await, session.send("never").await);
+        let again = session.send(Request::idempotent("12000")).await;
+        sleep(ms(1000)).await;
+
+        old.stop();
+        assert!(longest_wait(&session, QUIET).await < ms(100));
+        assert_eq!((session.server(), old.is_running()), (Some(new.address()), false));
+        assert_eq!((slow.await, hung.await), (Ok("9000".into()), Err(CallError::Interrupted)));
+        assert_eq!(again.await, Ok("12000".into()));
+    });
+}
+
+#[test]
+fn a_session_that_finds_no_seat_in_a_stop_leaves_its_slow_call_behind_too() {
+    on_a_lan(async |cluster| {
+        let old = start(&cluster, cluster.settings());
+        let session = Client::new(cluster.service()).connect().await.unwrap();
+        let slow = session.send("9000").await;
+        old.stop();
+        assert!(longest_wait(&session, ms(4000)).await < ms(100));
+
+        sleep(ms(2000)).await;
+        let new = start(&cluster, cluster.settings());
+        session.call("0").await.unwrap();
+        assert!(old.is_running() && session.server() == Some(new.address()));
+        assert_eq!(slow.await, Ok("9000".into()));
+    });
+}
+
+#[test]
+fn sessions_with_slow_calls_move_for_balance_only_when_those_have_ended() {
+    on_a_lan(async |cluster| {
+        let old = start(&cluster, cluster.settings());
+        let (client, mut calls) = (Client::new(cluster.service()), Vec::new());
+        for _ in 0..20 {
+            let session = client.connect().await.unwrap();
+            calls.push((session.send("30000").await, session));
+        }
+        sleep(ms(1000)).await;
+        let new = start(&cluster, cluster.settings());
+        assert!(longest_wait(&calls[0].1, QUIET).await < ms(100));
+        assert_eq!((old.count(), new.count()), (20, 0));
+
+        for (reply, _) in &mut calls {
+            reply.await.unwrap();
+        }
+        eventually("the servers to level", || new.count() >= 9).await;
+    });
+}
+
+#[test]
+fn a_crash_interrupts_only_the_calls_that_were_within_the_bound() {
+    on_a_lan(async |cluster| {
+        let old = start(&cluster, cluster.settings());
+        let session = Client::new(cluster.service()).connect().await.unwrap();
+        let (_new, mut replies) = (start(&cluster, cluster.settings()), Vec::new());
+        for _ in 0..20 {
+            replies.push(session.send("2000").await);
+        }
+        sleep(ms(1000)).await;
+        old.kill();
+        for (index, reply) in replies.into_iter().enumerate() {
+            assert_eq!(reply.await.err(), (index < 8).then_some(CallError::Interrupted));
+        }
+    });
+}
