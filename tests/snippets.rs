@@ -25,5 +25,8 @@ mod faults {}
 #[doc = include_str!("../docs/security.md")]
 mod security {}
 
+#[doc = include_str!("../docs/sessions.md")]
+mod sessions {}
+
 #[doc = include_str!("../docs/streams.md")]
 mod streams {}

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use zklb_registry::{Registry, Store};
-use zklb_server::{Address, Builder, Bytes, Concurrent, Failure, Handler, Request, Server, Service, Session};
+use zklb_server::{
+    Address, Builder, Bytes, Concurrent, Failure, Handler, Request, Server, Service, Session,
+};
 use zookeeper_client::Server as ZooKeeper;
 
 use crate::host::Host;
@@ -128,7 +130,10 @@ impl SimServer {
         settings: Builder,
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
     ) -> Self {
-        Self::counting(host, settings, move |session, _alive| Counted { handler: new_handler(session), _alive })
+        Self::counting(host, settings, move |session, _alive| Counted {
+            handler: new_handler(session),
+            _alive,
+        })
     }
 
     /// Like [`Self::start`], with up to `limit` requests of a session at once.
@@ -156,8 +161,7 @@ impl SimServer {
                 new_handler.clone(),
                 alive.clone(),
             );
-            let counted =
-                move |session| new_handler(session, alive.upgrade().into());
+            let counted = move |session| new_handler(session, alive.upgrade().into());
             host.start(async {
                 settings
                     .bind(Cluster::PORT)
