@@ -76,6 +76,11 @@ impl Actor<'_> {
         self.over.load(Ordering::Relaxed)
     }
 
+    async fn goes_on_after(&self, pause: Duration) -> bool {
+        sleep(pause).await;
+        !self.is_over()
+    }
+
     async fn session(&self, bursts: usize) -> anyhow::Result<()> {
         let (id, began) = (fastrand::u64(..1 << 48), now());
         let client = if fastrand::bool() {
@@ -108,8 +113,9 @@ impl Actor<'_> {
             anyhow::Ok(())
         };
         let slow = async {
-            while bursts > 1 && !self.is_over() {
-                sleep(SLOW_WORK.mul_f64(fastrand::f64() * 4.0)).await;
+            let is_resident = bursts > 1;
+            while is_resident && self.goes_on_after(SLOW_WORK.mul_f64(fastrand::f64() * 4.0)).await
+            {
                 call(true).await?;
             }
             Ok(())
