@@ -11,18 +11,20 @@
 
 mod database;
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, ensure};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use anyhow::Context;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use rusqlite::{OptionalExtension, Transaction};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use zklb_client::{Client, Config, Method, Service, Session};
 use zklb_election::{Election, Locks};
-use zklb_server::{Concurrent, Request, Server, Typed, stop_signal};
+use zklb_server::{Concurrent, Rejection, Request, Server, Typed, stop_signal};
 
 use crate::database::Database;
 
@@ -33,6 +35,7 @@ const SHIPPING: &str = "CREATE TABLE IF NOT EXISTS shipments (id INTEGER PRIMARY
 /// How many keys are delivered at once.
 const CONCURRENCY: usize = 16;
 const POLL: Duration = Duration::from_millis(100);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// An item was added to an order. The order is the key, and its versions count up from 1.
 #[derive(Clone, Serialize, Deserialize)]
@@ -101,22 +104,32 @@ async fn relay(orders: Database, shipping: Service) -> anyhow::Result<()> {
     }
 }
 
-/// Sends the oldest event of each key, and that key's next only once this has been taken.
+/// Has the oldest event of several keys under way at once, and never two of one key.
 async fn deliver_all(orders: &Database, client: &Client) -> anyhow::Result<()> {
     let session = client.connect().await?;
+    let (mut busy, mut deliveries) = (HashSet::new(), FuturesUnordered::new());
     loop {
-        let events = orders.transaction(oldest_of_each_key).await?;
-        let deliveries = stream::iter(events).map(|event| deliver(orders, &session, event));
-        let delivered: Vec<bool> = deliveries.buffer_unordered(CONCURRENCY).try_collect().await?;
-        if !delivered.contains(&true) {
-            sleep(POLL).await;
+        for event in orders.transaction(oldest_of_each_key).await? {
+            if busy.len() < CONCURRENCY && busy.insert(event.order) {
+                deliveries.push(deliver(orders, &session, event));
+            }
+        }
+        tokio::select! {
+                   Some(order) = deliveries.next() => {
+        busy.remove(&order?);
+        }
+                   () = sleep(POLL) => {}
+               }
+        while let Some(Some(order)) = deliveries.next().now_or_never() {
+            busy.remove(&order?);
         }
     }
 }
 
 fn oldest_of_each_key(db: &Transaction) -> anyhow::Result<Vec<ItemAdded>> {
-    let mut query =
-        db.prepare("SELECT order_id, min(version), item FROM outbox GROUP BY order_id")?;
+    let mut query = db.prepare(
+        "SELECT order_id, min(version), item FROM outbox GROUP BY order_id ORDER BY rowid",
+    )?;
     let events = query.query_map((), |row| {
         Ok(ItemAdded { order: row.get(0)?, version: row.get(1)?, item: row.get(2)? })
     })?;
@@ -124,21 +137,23 @@ fn oldest_of_each_key(db: &Transaction) -> anyhow::Result<Vec<ItemAdded>> {
 }
 
 /// An event leaves the outbox only after its reply. So it is sent at least once, and a crash sends it again.
-async fn deliver(orders: &Database, session: &Session, event: ItemAdded) -> anyhow::Result<bool> {
+/// Returns its key.
+async fn deliver(orders: &Database, session: &Session, event: ItemAdded) -> anyhow::Result<i64> {
     let ItemAdded { order, version, .. } = event;
     if let Err(error) = session.invoke(&event).await {
         eprintln!("version {version} of order {order} stays in the outbox: {error}");
-        return Ok(false);
+        sleep(RETRY_PAUSE).await;
+        return Ok(order);
     }
     let delete = "DELETE FROM outbox WHERE order_id = ? AND version = ?";
     orders.transaction(move |db| Ok(db.execute(delete, (order, version))?)).await?;
-    Ok(true)
+    Ok(order)
 }
 
 async fn ship(shipments: Database, shipping: Service) -> anyhow::Result<()> {
     let handler = Typed::new(move |event: ItemAdded, _: Request| {
         let shipments = shipments.clone();
-        async move { Ok(shipments.transaction(move |db| apply(db, &event)).await?) }
+        async move { Ok(shipments.transaction(move |db| apply(db, &event)).await??) }
     });
     let server = Server::builder().register(shipping).bind(0).await?;
     server.serve(move |_| Concurrent::new(handler.clone(), CONCURRENCY), stop_signal()?).await;
@@ -146,19 +161,21 @@ async fn ship(shipments: Database, shipping: Service) -> anyhow::Result<()> {
 }
 
 /// The consumer. The effect and the version that records it are one transaction, so a duplicate is always known.
-fn apply(db: &Transaction, ItemAdded { order, version, item }: &ItemAdded) -> anyhow::Result<()> {
+fn apply(
+    db: &Transaction,
+    ItemAdded { order, version, item }: &ItemAdded,
+) -> anyhow::Result<Result<(), Rejection>> {
     let applied =
         db.query_row("SELECT version FROM shipments WHERE id = ?", [order], |row| row.get(0));
     let applied: i64 = applied.optional()?.unwrap_or(0);
     if *version <= applied {
         println!("version {version} of order {order} is a duplicate");
-        return Ok(());
+    } else if *version == applied + 1 {
+        let append = "INSERT INTO shipments VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET version = ?2, items = items || ?3";
+        db.execute(append, (order, version, item))?;
+    } else {
+        // As a bad request, it counts with no breaker.
+        return Ok(Err(Rejection::bad_request(format!("the next version is {}", applied + 1))));
     }
-    ensure!(
-        *version == applied + 1,
-        "order {order} has version {applied}, and cannot skip to {version}"
-    );
-    let append = "INSERT INTO shipments VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET version = ?2, items = items || ?3";
-    db.execute(append, (order, version, item))?;
-    Ok(())
+    Ok(Ok(()))
 }

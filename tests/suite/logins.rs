@@ -201,3 +201,14 @@ async fn a_hung_handler_keeps_no_closed_session_open_and_each_side_sees_the_othe
         in_time("the server's end", opened.recv().await.unwrap().closed()).await;
     }
 }
+
+#[tokio::test]
+async fn logins_that_outlast_the_client_open_no_breaker() {
+    let server = doorman(Server::builder(), Duration::from_secs(60), &Arc::default()).await;
+    let settings =
+        Client::builder(vec![server.address.clone()]).heartbeat(Duration::from_millis(500));
+    let client =
+        settings.connect_timeout(Duration::from_secs(2)).build().with_credentials(|| "good");
+    assert!(join_all([(); 8].map(|()| client.connect())).await.iter().all(Result::is_err));
+    assert_eq!(client.breakers()[0].1, BreakerState::Closed);
+}

@@ -103,7 +103,7 @@ fn the_frames_of_features_are_read_and_written_as_in_their_sample() {
     metadata.insert("k", "vv");
     let Some(Frame::Seat(count)) = frames.get("seat").cloned() else { panic!() };
     let mut handshake =
-        |name, terms| (name, Message::Handshake(frames.remove(name).unwrap(), terms));
+        |name, terms| (name, Message::Handshake(frames.remove(name).unwrap().into(), terms));
     let timeout = Some(Duration::from_millis(200));
     let meanings = BTreeMap::from([
         handshake("hello", Terms::CLIENT),

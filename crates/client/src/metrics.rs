@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use zklb_log::access::Volume;
-use zklb_wire::{Frame, Message, Reason};
+use zklb_wire::{Message, Reason};
 
 #[cfg(feature = "metrics")]
 use self::series::Series;
@@ -60,7 +60,7 @@ impl Metrics {
     }
 
     pub(crate) fn count_received(&self, message: &Message) {
-        if let Message::Frame(Frame::Reply { payload, .. } | Frame::Push(payload)) = message {
+        if let Message::Reply { payload, .. } | Message::Push(payload) = message {
             self.record(Metric::Passed(Volume::outgoing(payload.len())));
         }
     }

@@ -47,7 +47,7 @@ impl Service {
     }
 
     /// How long the record of a dead server lingers. The default is 6 s. Failover does not wait
-    /// for it.
+    /// for it. This takes the service off a [shared](Config::shared) session, so set it on that `Config` instead.
     pub fn session_timeout(mut self, timeout: Duration) -> Self {
         *self.zk = self.zk.session_timeout(timeout);
         self

@@ -210,7 +210,7 @@ impl Builder {
         self
     }
 
-    /// The largest hello, from 8 KiB up so that a session's state fits. The default is 64 KiB.
+    /// The largest hello, from 8 KiB up so that a session's state fits. It limits credentials too. The default is 64 KiB.
     pub fn max_hello(mut self, bytes: usize) -> Self {
         self.max_hello = bytes.max(MIN_HELLO);
         self

@@ -102,9 +102,7 @@ impl Codec {
         src.advance(LENGTH_BYTES);
         match read::message(src.split_to(size).freeze())? {
             // These two have shorter heads, so the check of the length leaves them some slack.
-            Message::Frame(Frame::Reply { payload, .. } | Frame::Push(payload))
-                if payload.len() > limit =>
-            {
+            Message::Reply { payload, .. } | Message::Push(payload) if payload.len() > limit => {
                 Err(FrameError::TooLarge { limit })
             }
             message => Ok(Some(message)),

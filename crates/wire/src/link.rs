@@ -241,8 +241,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
                 self.inbound = BytesMut::new();
             }
             match message {
-                Message::Frame(Frame::Ping) if self.heartbeat.is_some() => self.beat(Frame::Pong),
-                Message::Frame(Frame::Pong) if self.heartbeat.is_some() => {}
+                Message::Ping if self.heartbeat.is_some() => self.beat(Message::Pong),
+                Message::Pong if self.heartbeat.is_some() => {}
                 message => return Poll::Ready(Ok(message)),
             }
         }
@@ -277,8 +277,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             timer.as_mut().reset(heartbeat.alarm());
             match (verdict, heartbeat.role) {
                 (Verdict::Wait, _) => {}
-                (Verdict::Beat, Role::Client) => self.beat(Frame::Ping),
-                (Verdict::Beat, Role::Server) => self.beat(Frame::Pong),
+                (Verdict::Beat, Role::Client) => self.beat(Message::Ping),
+                (Verdict::Beat, Role::Server) => self.beat(Message::Pong),
                 (Verdict::Silent(time), _) => return Err(LinkError::Silent(time)),
                 (Verdict::Stalled(time), _) => return Err(LinkError::Stalled(time)),
             }
@@ -286,9 +286,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     }
 
     /// Any frame is a sign of life, so heartbeats never pile up behind others.
-    fn beat(&mut self, frame: Frame) {
+    fn beat(&mut self, beat: Message) {
         if !self.has_backlog() {
-            self.queue(frame);
+            self.outbound.push(beat);
         }
     }
 

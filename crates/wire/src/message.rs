@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::codec::FrameError;
-use crate::frame::Frame;
+use crate::frame::{Frame, Status};
 use crate::metadata::Metadata;
 
 /// The most bytes of credentials that a client can present.
@@ -16,11 +16,14 @@ pub const MAX_CREDENTIALS: usize = 16 * 1024;
 pub const CANCELLED: &str = "the request was cancelled at the server";
 
 /// All that can be said on a link. A [`Frame`] is what every release understands.
+///
+/// Frames are large, and copying them would be a sixth of the cost of a small request. So the frequent ones have
+/// variants of their own, and the rest are boxed.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Message {
     /// A hello, a seat or a welcome, with what its sender can do.
-    Handshake(Frame, Terms),
+    Handshake(Box<Frame>, Terms),
     /// Who the client says that it is. It comes between a seat and its keep.
     Credentials(Bytes),
     /// Work for the handler. With no metadata it travels as a [`Frame::Request`].
@@ -38,8 +41,23 @@ pub enum Message {
     Cancel(u64),
     /// This request has begun, and will be answered after the goodbye that follows.
     Running(u64),
+    /// As [`Frame::Reply`].
+    Reply {
+        /// The request's id.
+        id: u64,
+        /// How it ended.
+        status: Status,
+        /// The application's bytes, or a message.
+        payload: Bytes,
+    },
+    /// As [`Frame::Push`].
+    Push(Bytes),
+    /// As [`Frame::Ping`].
+    Ping,
+    /// As [`Frame::Pong`].
+    Pong,
     /// Any other frame.
-    Frame(Frame),
+    Frame(Box<Frame>),
 }
 
 /// What a peer says of itself in the handshake. The default is what a peer of the first release stands for.
@@ -94,16 +112,27 @@ impl Terms {
     }
 }
 
+impl Message {
+    /// Those that it carries, or else the default.
+    pub fn terms(&self) -> Terms {
+        if let Self::Handshake(_, terms) = self { *terms } else { Terms::default() }
+    }
+}
+
 impl From<Frame> for Message {
     fn from(frame: Frame) -> Self {
         match frame {
             Frame::Hello(_) | Frame::Seat(_) | Frame::Welcome { .. } => {
-                Self::Handshake(frame, Terms::default())
+                Self::Handshake(frame.into(), Terms::default())
             }
             Frame::Request { id, timeout, payload } => {
                 Self::Request { id, timeout, metadata: Metadata::default(), payload }
             }
-            frame => Self::Frame(frame),
+            Frame::Reply { id, status, payload } => Self::Reply { id, status, payload },
+            Frame::Push(payload) => Self::Push(payload),
+            Frame::Ping => Self::Ping,
+            Frame::Pong => Self::Pong,
+            frame => Self::Frame(frame.into()),
         }
     }
 }
@@ -114,7 +143,11 @@ impl TryFrom<Message> for Frame {
 
     fn try_from(message: Message) -> Result<Self, FrameError> {
         match message {
-            Message::Handshake(frame, _) | Message::Frame(frame) => Ok(frame),
+            Message::Handshake(frame, _) | Message::Frame(frame) => Ok(*frame),
+            Message::Reply { id, status, payload } => Ok(Self::Reply { id, status, payload }),
+            Message::Push(payload) => Ok(Self::Push(payload)),
+            Message::Ping => Ok(Self::Ping),
+            Message::Pong => Ok(Self::Pong),
             Message::Request { id, timeout, metadata, payload } if metadata.is_empty() => {
                 Ok(Self::Request { id, timeout, payload })
             }

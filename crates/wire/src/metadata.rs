@@ -1,8 +1,9 @@
 //! Keys and values beside a request's payload.
 
+use std::sync::Arc;
 use std::{fmt, iter};
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 
 use crate::codec::FrameError;
 use crate::codec::write::put_text;
@@ -10,20 +11,20 @@ use crate::codec::write::put_text;
 /// The most bytes of metadata on one request, with four for each entry.
 pub const MAX_METADATA: usize = 4 * 1024;
 
-/// Pairs of texts, kept as they travel, so that none allocates when it is read.
+/// Pairs of texts, kept as they travel. With none, it is small and free to clone.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Metadata(Bytes);
+pub struct Metadata(Option<Arc<[u8]>>);
 
 impl Metadata {
-    pub(crate) fn parse(bytes: Bytes) -> Result<Self, FrameError> {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, FrameError> {
         if bytes.len() > MAX_METADATA {
             return Err(FrameError::TooLarge { limit: MAX_METADATA });
         }
-        let mut rest = &bytes[..];
+        let mut rest = bytes;
         while !rest.is_empty() {
             entry(&mut rest).ok_or(FrameError::Malformed("metadata is not pairs of texts"))?;
         }
-        Ok(Self(bytes))
+        Ok(Self((!bytes.is_empty()).then(|| bytes.into())))
     }
 
     /// Sets `key`, in place of any earlier value.
@@ -33,7 +34,7 @@ impl Metadata {
             put_text(key, &mut bytes);
             put_text(value, &mut bytes);
         }
-        self.0 = bytes.freeze();
+        self.0 = Some(bytes[..].into());
     }
 
     /// The value of `key`.
@@ -43,23 +44,23 @@ impl Metadata {
 
     /// The keys and values, in the order in which they were set.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mut rest = &self.0[..];
+        let mut rest = self.as_bytes();
         iter::from_fn(move || entry(&mut rest))
     }
 
     /// Whether it has no entry.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.is_none()
     }
 
     /// Its entries as they travel. They must be within [`MAX_METADATA`] to be sent.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        self.0.as_deref().unwrap_or_default()
     }
 
     /// What it takes of the limit on a request's payload: its entries, and their length if there are any.
     pub fn size(&self) -> usize {
-        if self.is_empty() { 0 } else { size_of::<u16>() + self.0.len() }
+        self.0.as_ref().map_or(0, |bytes| size_of::<u16>() + bytes.len())
     }
 }
 

@@ -3,7 +3,8 @@
 use std::future::pending;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep, timeout};
 use zklb_client::{CallError, Client, Request, Session};
 use zklb_server::Builder;
 use zklb_sim::{Cluster, SimServer, eventually};
@@ -104,5 +105,47 @@ fn a_crash_interrupts_only_the_calls_that_were_within_the_bound() {
         for (index, reply) in replies.into_iter().enumerate() {
             assert_eq!(reply.await.err(), (index < 8).then_some(CallError::Interrupted));
         }
+    });
+}
+
+#[test]
+fn a_session_whose_bound_is_filled_by_hung_calls_that_were_given_up_starts_afresh() {
+    on_a_lan(async |cluster| {
+        let _server = start(&cluster, cluster.settings());
+        let session = Client::new(cluster.service()).connect().await.unwrap();
+        for _ in 0..8 {
+            timeout(ms(100), session.call("never")).await.unwrap_err();
+        }
+        let began = Instant::now();
+        timeout(ms(100), session.call("0")).await.unwrap_err();
+        timeout(QUIET, session.call("0")).await.unwrap().unwrap();
+        assert!(began.elapsed() > ms(9000));
+    });
+}
+
+#[test]
+fn a_straggler_that_fails_while_there_is_no_server_ends() {
+    on_a_lan(async |cluster| {
+        let failing = |_| async |_| Err(sleep(ms(8000)).map(|()| "no").await.into());
+        let server = SimServer::concurrent(cluster.host("server"), cluster.settings(), 8, failing);
+        let session = Client::new(cluster.service()).connect().await.unwrap();
+        let reply = session.send(Request::idempotent("")).await;
+        server.stop();
+        assert_eq!(timeout(QUIET, reply).await.unwrap(), Err(CallError::Failed("no".into())));
+    });
+}
+
+#[test]
+fn a_short_drain_timeout_leaves_time_to_hand_back_what_has_not_begun() {
+    on_a_lan(async |cluster| {
+        let old = start(&cluster, cluster.settings().drain_timeout(ms(600)));
+        let session = Client::new(cluster.service()).connect().await.unwrap();
+        let _hung = session.send("never").await;
+        old.stop();
+        sleep(ms(400)).await;
+        let unread = session.send("0").await;
+        old.exit().await;
+        let _new = start(&cluster, cluster.settings());
+        assert_eq!(unread.await, Ok("0".into()));
     });
 }

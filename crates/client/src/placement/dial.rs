@@ -120,7 +120,7 @@ pub(crate) async fn dial(
             rank.map_or(*ceiling, |rank| rank.ceiling(*ceiling, server, roster, patience))
         });
         let terms = if framed && !is_probe { Terms::CLIENT } else { Terms::default() };
-        ask(link, Message::Handshake(Frame::Hello(hello), terms)).await
+        ask(link, Message::Handshake(Frame::Hello(hello).into(), terms)).await
     };
     let outcome = within_limit(options, exchange).await;
     if outcome.is_ok() {
@@ -198,7 +198,15 @@ impl Seat {
             link.queue_message(Message::Credentials(credentials));
         }
         let (server, keep) = (claim.server.clone(), Frame::Keep { state: applicant.state });
-        let answer = interpret(within_limit(options, ask(link, keep.into())).await, claim, options);
+        let answer = match within_limit(options, ask(link, keep.into())).await {
+            // It has only just given the seat, so it is the application's login that is slow. A breaker would
+            // drive the sessions that are well to that same login elsewhere.
+            Err(silence @ LinkError::Silent(_)) => {
+                claim.roster.lock().avoid(&server, Instant::now().into());
+                Answer::Refused(Reason::Other, format!("it gave a seat, and was then {silence}"))
+            }
+            outcome => interpret(outcome, claim, options),
+        };
         answer.metric().into_iter().for_each(|metric| metrics.record(metric));
         let cause = match answer {
             Answer::Welcome(placed) => return Ok(placed),
@@ -210,12 +218,12 @@ impl Seat {
     }
 }
 
-type Exchange = Result<(Link<Transport>, Message), LinkError>;
+type Exchange = Result<(Link<Transport>, Terms, Frame), LinkError>;
 
 async fn ask(mut link: Link<Transport>, question: Message) -> Exchange {
     link.queue_message(question);
     let answer = link.recv_message().await?;
-    Ok((link, answer))
+    Ok((link, answer.terms(), answer.try_into()?))
 }
 
 /// Bounds a dial by three heartbeats, as in a session, but enough for a lost SYN and no more than a server waits.
@@ -229,7 +237,7 @@ async fn within_limit<T>(
 
 fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answer {
     match outcome {
-        Ok((mut link, Message::Handshake(Frame::Welcome { count, max_payload }, terms))) => {
+        Ok((mut link, terms, Frame::Welcome { count, max_payload })) => {
             claim.welcomed(count);
             let max_payload = max_payload as usize;
             if options.framed {
@@ -237,11 +245,11 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
             }
             Answer::Welcome(Placed { link, claim, max_payload, terms })
         }
-        Ok((link, Message::Handshake(Frame::Seat(count), terms))) => {
+        Ok((link, terms, Frame::Seat(count))) => {
             let load = claim.seated(count);
             Answer::Seat(Seat { link, claim, options, load, terms })
         }
-        Ok((_, Message::Frame(Frame::Refusal { reason, count, message }))) => match reason {
+        Ok((_, _, Frame::Refusal { reason, count, message })) => match reason {
             Reason::AboveCeiling => {
                 claim.refused(count, options.is_probe);
                 Answer::AboveCeiling

@@ -58,7 +58,7 @@ pub(crate) struct Failure {
 
 impl From<ConnectError> for Failure {
     fn from(error: ConnectError) -> Self {
-        Self { is_general: !matches!(error, ConnectError::Denied(_)), error }
+        Self { error, is_general: true }
     }
 }
 
@@ -93,10 +93,14 @@ impl<'a> Search<'a> {
 
     pub(crate) async fn open(self) -> Result<Placed, Failure> {
         let (applicant, metrics) = (self.purpose.applicant(), &self.dialer.metrics);
+        let is_general = !self.purpose.has_credentials();
         match self.run().await? {
             Grant::Welcome(placed) => Ok(placed),
             Grant::Seat(seat) => {
-                Ok(seat.keep(applicant.cloned().unwrap_or(Applicant::NOBODY), metrics).await?)
+                let kept =
+                    seat.keep(applicant.cloned().unwrap_or(Applicant::NOBODY), metrics).await;
+                // What a server makes of these credentials tells nothing of others.
+                kept.map_err(|error| Failure { error, is_general })
             }
             Grant::Denied(message) => Err(ConnectError::Denied(message).into()),
         }

@@ -17,10 +17,12 @@ pub(crate) type Outcome = Result<Bytes, CallError>;
 struct Caller {
     answer: oneshot::Sender<Outcome>,
     stopwatch: Option<Stopwatch>,
-    span: Span,
+    /// `None` if nobody listens.
+    span: Option<Box<Span>>,
     bulkhead: Option<OwnedSemaphorePermit>,
 }
 
+/// It is copied from queue to queue, so what it seldom has is boxed.
 pub(crate) struct Call {
     pub(crate) id: u64,
     pub(crate) request: Request,
@@ -31,7 +33,7 @@ pub(crate) struct Call {
     pub(crate) losses: u8,
     pub(crate) retries: u32,
     /// The last failure after which it may have run.
-    pub(crate) earlier: Option<CallError>,
+    pub(crate) earlier: Option<Box<CallError>>,
     _slots: Option<OwnedSemaphorePermit>,
 }
 
@@ -44,6 +46,7 @@ impl Call {
         let (answer, outcome) = oneshot::channel();
         request.timeout = request.timeout.map(|timeout| timeout.min(YEAR));
         let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
+        let span = (!span.is_disabled()).then(|| span.into());
         let caller = Some(Caller { answer, stopwatch, span, bulkhead: None });
         let (losses, retries, earlier) = (0, 0, None);
         (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
@@ -64,15 +67,16 @@ impl Call {
 
     pub(crate) fn number(&mut self, id: u64) {
         self.id = id;
-        if let Some(caller) = &self.caller {
-            caller.span.record("id", id);
+        if let Some(Caller { span: Some(span), .. }) = &self.caller {
+            span.record("id", id);
         }
     }
 
     /// It is to be sent again after `error`.
     pub(crate) fn count_retry(&mut self, error: CallError) {
         self.retries += 1;
-        self.earlier = Some(error).filter(CallError::may_have_run).or(self.earlier.take());
+        self.earlier =
+            Some(error).filter(CallError::may_have_run).map(Box::new).or(self.earlier.take());
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -98,13 +102,13 @@ impl Call {
         // "Did not run" must hold for every try that the request has had.
         let outcome = outcome.map_err(|error| match self.earlier.take() {
             Some(_) if error == CallError::Expired => CallError::TimedOut,
-            Some(earlier) if !error.may_have_run() => earlier,
+            Some(earlier) if !error.may_have_run() => *earlier,
             _ => error,
         });
         if let Some(stopwatch) = stopwatch {
             stopwatch.stop(outcome.as_ref().err());
         }
-        if let Err(error) = &outcome {
+        if let (Some(span), Err(error)) = (span, &outcome) {
             span.record("error", display(error));
         }
         // The caller's next request must find this one's place free.

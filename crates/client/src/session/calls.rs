@@ -36,7 +36,7 @@ pub(crate) struct Calls {
     paused: Vec<(Instant, Call)>,
     /// The end of the pause before a retry that does.
     resume_at: Option<Instant>,
-    /// No later than the earliest deadline, verdict or end of a pause in `paused`.
+    /// No later than the earliest deadline, verdict, end of a pause in `paused`, or moment of being clogged.
     expire_at: Option<Instant>,
     outcomes: Option<Outcomes>,
 }
@@ -113,7 +113,13 @@ impl Calls {
                 append(&mut self.sent, Sent::new(call, now, end));
             }
         }
+        self.expire_at = earliest(self.expire_at, self.clogged_at());
         first_tries
+    }
+
+    /// Forgets the calls that have been dropped before they were sent.
+    pub(crate) fn forget_dropped(&mut self) {
+        self.waiting.retain(Call::is_awaited);
     }
 
     /// Passes a cancel to `queue` for each call that has been dropped while the server has it.
@@ -218,7 +224,8 @@ impl Calls {
         let sent = self.sent.iter().flat_map(|sent| [sent.call.deadline, sent.overdue_at()]);
         let unsent = self.failed.iter().map(|(call, _)| call).chain(&self.waiting);
         let times = sent.chain(unsent.map(|call| call.deadline)).flatten();
-        let times = times.chain(self.paused.iter().map(|(until, _)| *until));
+        let times =
+            times.chain(self.paused.iter().map(|(until, _)| *until)).chain(self.clogged_at());
         self.expire_at = times.filter(|at| *at > now).min();
     }
 
@@ -241,9 +248,11 @@ impl Calls {
         }
         for Sent { mut call, end, .. } in self.sent.drain(..).rev() {
             if end <= reached {
-                (call.losses, call.earlier) = (call.losses + 1, Some(CallError::Interrupted));
+                (call.losses, call.earlier) =
+                    (call.losses + 1, Some(CallError::Interrupted.into()));
             }
-            if call.losses >= if call.request.idempotent { MAX_LOSSES } else { 1 } {
+            let most = if call.request.idempotent { MAX_LOSSES } else { 1 };
+            if call.losses >= most {
                 call.end(Err(CallError::Interrupted));
             } else if !call.has_ended() {
                 self.waiting.push_front(call);

@@ -33,6 +33,8 @@ use crate::placement::Placer;
 use crate::placement::applicant::Applicant;
 use crate::placement::dial::Placed;
 
+const CLOGGED: &str = "it takes no more requests, and answers none of those that were given up";
+
 /// The one budget of all a client's sessions.
 pub(crate) type RetryBudget = Arc<Mutex<Budget>>;
 
@@ -161,7 +163,7 @@ impl Driver {
                 Err(disconnect),
             ) => match disconnect {
                 Disconnect::Dismissed(message) => {
-                    self.hang_up(*connection, true);
+                    self.after_goodbye(*connection);
                     self.end(CallError::ClosedByServer(message))
                 }
                 Disconnect::Lost(cause) => self.lose(*connection, cause),
@@ -192,7 +194,10 @@ impl Driver {
     /// Takes in new calls. Ready when the application is done with the session.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let (wish, any_dropped) = self.mailbox.collect(cx, |call| self.calls.push(call));
-        self.any_dropped |= any_dropped;
+        if any_dropped {
+            self.calls.forget_dropped();
+            self.any_dropped = true;
+        }
         match wish {
             Wish::Stay => {}
             Wish::Close => self.closing = true,
@@ -230,6 +235,9 @@ impl Driver {
         if abandoned || self.is_done() {
             return Err(Disconnect::Closed);
         }
+        if self.calls.is_clogged(now) {
+            return Err(Disconnect::Lost(Loss::Broken(CLOGGED.into())));
+        }
         Ok(connection.placed.link.upkeep(cx, listening)?)
     }
 
@@ -246,34 +254,29 @@ impl Driver {
                 return Ok(true);
             };
             self.placer.metrics().count_received(&message);
-            let frame = match message {
-                Message::Frame(frame) => frame,
-                Message::Running(id) if self.calls.outlast_goodbye(id) => continue,
-                _ => return lost(Loss::Broken("an unexpected frame came".into())),
-            };
-            match frame {
-                Frame::Push(payload) => self.events.emit(Event::Push(payload)),
-                Frame::Reply { status: Status::Failed, payload, .. }
+            match message {
+                Message::Push(payload) => self.events.emit(Event::Push(payload)),
+                Message::Reply { status: Status::Failed, payload, .. }
                     if payload == CUT_OFF && !self.calls.is_concurrent() =>
                 {
                     connection.cut_off = self.calls.end_of_oldest();
                 }
-                Frame::Reply { id, status, payload } => {
+                Message::Reply { id, status, payload } => {
                     if !self.calls.answer(id, status, payload, now) {
                         return lost(Loss::Broken("a reply came out of turn".into()));
                     }
                 }
-                Frame::State(state) => self.applicant.state = state,
-                Frame::Move { level, load } => connection.offer = Some(Offer { level, load }),
-                Frame::Goodbye { farewell: Farewell::Moved, .. } => {
-                    return Err(Disconnect::Released);
-                }
-                Frame::Goodbye { farewell: Farewell::Draining, .. } => return lost(Loss::Drained),
-                Frame::Goodbye { farewell: Farewell::Closed, message } => {
-                    return Err(Disconnect::Dismissed(message));
-                }
-                Frame::Goodbye { message, .. } => return lost(Loss::Dismissed(message)),
-                _ => return lost(Loss::Broken("an unexpected frame came".into())),
+                Message::Running(id) if self.calls.outlast_goodbye(id) => {}
+                other => match other.try_into() {
+                    Ok(Frame::State(state)) => self.applicant.state = state,
+                    Ok(Frame::Move { level, load }) => {
+                        connection.offer = Some(Offer { level, load })
+                    }
+                    Ok(Frame::Goodbye { farewell, message }) => {
+                        return Err(Disconnect::after(farewell, message));
+                    }
+                    _ => return lost(Loss::Broken("an unexpected frame came".into())),
+                },
             }
         }
         Ok(false)
@@ -286,6 +289,17 @@ impl Driver {
         let connection = Connection::new(placed);
         self.events.emit(event(connection.server().clone()));
         Step::Next(State::Serving(connection))
+    }
+}
+
+impl Disconnect {
+    fn after(farewell: Farewell, message: String) -> Self {
+        match farewell {
+            Farewell::Moved => Self::Released,
+            Farewell::Closed => Self::Dismissed(message),
+            Farewell::Draining => Self::Lost(Loss::Drained),
+            _ => Self::Lost(Loss::Dismissed(message)),
+        }
     }
 }
 

@@ -155,7 +155,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
         };
         let opened = open(verified).await?;
         let welcome = Frame::Welcome { count, max_payload: config.max_frame as u32 };
-        link.queue_message(Message::Handshake(welcome, opened.terms));
+        link.queue_message(Message::Handshake(welcome.into(), opened.terms));
         if hello.stream.is_none() {
             link.open_in_step(Role::Server, hello.heartbeat, config.max_frame, state.started);
         }
@@ -221,7 +221,7 @@ async fn admit(
     applicant: &mut Option<SocketAddr>,
 ) -> Result<(Application, Counted, Count), Refusal> {
     let first = slot.unless_evicted(link.recv_message()).await.ok_or_else(evicted)??;
-    let Message::Handshake(Frame::Hello(hello), terms) = first else {
+    let (terms, Ok(Frame::Hello(hello))) = (first.terms(), first.try_into()) else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
     *applicant =
@@ -236,13 +236,13 @@ async fn admit(
     if matches!(application.hello.ask, Ask::Session { .. }) && !seats_first {
         return Ok((application, counted, count));
     }
-    link.queue_message(Message::Handshake(Frame::Seat(count), terms.answer(None)));
+    link.queue_message(Message::Handshake(Frame::Seat(count).into(), terms.answer(None)));
     let mut answer = link.recv_message().await;
     if let Ok(Message::Credentials(credentials)) = answer {
         (application.credentials, answer) = (credentials, link.recv_message().await);
     }
     *applicant = applicant.filter(|_| answer.is_ok());
-    let Message::Frame(Frame::Keep { state: carried }) = answer? else {
+    let Ok(Frame::Keep { state: carried }) = answer?.try_into() else {
         return Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into()));
     };
     application.hello.state = carried;

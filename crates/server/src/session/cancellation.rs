@@ -44,11 +44,9 @@ impl Cancellations {
         self.changed.notify_waiters();
     }
 
-    /// The request has been answered. Returns whether any other is cancelled.
-    pub(super) fn forget(&self, id: u64) -> bool {
-        let ids = &mut self.cancelled.lock().ids;
-        ids.retain(|other| *other != id);
-        !ids.is_empty()
+    /// The request has been answered.
+    pub(super) fn forget(&self, id: u64) {
+        self.cancelled.lock().ids.retain(|other| *other != id);
     }
 
     /// Waits until the request is cancelled.

@@ -36,7 +36,7 @@ pub(super) struct Connection {
     running: Vec<u64>,
     /// Their size.
     handling: usize,
-    /// Whether the client has cancelled any that is unanswered.
+    /// Whether the client has ever cancelled one. Until then no reply takes the lock on cancellations.
     has_cancelled: bool,
     /// Whether there has been a reply, and the last was small.
     has_small_replies: bool,
@@ -143,19 +143,21 @@ impl Connection {
         match message {
             Ok(Message::Cancel(id)) => self.cancel(id),
             // It has crossed the goodbye, from which its client knows that it had no effect.
-            message if self.has_said_goodbye() => drop(message?),
+            Ok(_) if self.has_said_goodbye() => {}
             Ok(Message::Request { id, timeout, metadata, payload }) => {
                 self.log.received(&payload);
                 let deadline = timeout.map(|timeout| (Instant::now() + timeout).into_std());
                 let cancellations = self.session.0.cancellations.clone();
                 self.inbox.push(Request { id, deadline, metadata, payload, cancellations });
             }
-            Ok(Message::Frame(Frame::Leave)) => {
-                self.goodbye = Some((Farewell::Moved, String::new()))
+            Ok(other) => match other.try_into() {
+                Ok(Frame::Leave) => self.goodbye = Some((Farewell::Moved, String::new())),
+                Ok(Frame::Stay { bound }) => self.session.declined(bound),
+                _ => self.goodbye = violation("a frame came out of place".into()),
+            },
+            Err(LinkError::Frame(error)) if !self.has_said_goodbye() => {
+                self.goodbye = violation(error.to_string())
             }
-            Ok(Message::Frame(Frame::Stay { bound })) => self.session.declined(bound),
-            Ok(_) => self.goodbye = violation("a frame came out of place".into()),
-            Err(LinkError::Frame(error)) => self.goodbye = violation(error.to_string()),
             Err(error) => return Err(error),
         }
         Ok(())
@@ -206,13 +208,13 @@ impl Connection {
     }
 
     fn queue_outbox(&mut self) {
-        for frame in self.session.take() {
-            self.queue(frame);
+        for message in self.session.take() {
+            self.queue(message);
         }
     }
 
-    fn queue(&mut self, frame: Frame) {
-        self.log.queued(&frame);
-        self.link.queue_message(Message::Frame(frame));
+    fn queue(&mut self, message: Message) {
+        self.log.queued(&message);
+        self.link.queue_message(message);
     }
 }

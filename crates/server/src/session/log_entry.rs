@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use zklb_log::access::{self, Arrival, Connection, Ending, Peer, Volume};
-use zklb_wire::{Farewell, Frame, LinkError};
+use zklb_wire::{Farewell, LinkError, Message};
 
 use super::Inner;
 use crate::state::State;
@@ -34,8 +34,8 @@ impl LogEntry {
         self.unreported += Volume::incoming(payload.len());
     }
 
-    pub(super) fn queued(&mut self, frame: &Frame) {
-        if let Frame::Reply { payload, .. } | Frame::Push(payload) = frame {
+    pub(super) fn queued(&mut self, message: &Message) {
+        if let Message::Reply { payload, .. } | Message::Push(payload) = message {
             self.unreported += Volume::outgoing(payload.len());
         }
     }

@@ -11,7 +11,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, TryAcquireError};
 use zklb_balance::Offer;
-use zklb_wire::Frame;
+use zklb_wire::{Frame, Message};
 
 use crate::error::PushError;
 use crate::state::offer::Progress;
@@ -87,7 +87,10 @@ impl Outbox {
     }
 
     pub(super) fn declined(&self, bound: bool) {
-        self.queued.lock().progress = Progress::Declined { bound };
+        let progress = &mut self.queued.lock().progress;
+        if !progress.has_ended() {
+            *progress = Progress::Declined { bound };
+        }
     }
 
     pub(super) fn progress(&self) -> Progress {
@@ -107,7 +110,7 @@ impl Outbox {
         queued.bytes
     }
 
-    pub(super) fn take(&self) -> Vec<Frame> {
+    pub(super) fn take(&self) -> Vec<Message> {
         let Queued { pushes, bytes, withheld, state, offer, .. } = &mut *self.queued.lock();
         // This runs for every request, and the outbox is nearly always empty.
         if pushes.is_empty() && *withheld == 0 && state.is_none() && offer.is_none() {
@@ -118,7 +121,7 @@ impl Outbox {
         *bytes = 0;
         let (pushes, state) = (mem::take(pushes).into_iter(), state.take().map(Frame::State));
         let offer = offer.take().map(|Offer { level, load }| Frame::Move { level, load });
-        pushes.map(Frame::Push).chain(state).chain(offer).collect()
+        pushes.map(Message::Push).chain(state.into_iter().chain(offer).map(Message::from)).collect()
     }
 
     /// Accepts nothing more, so that one more [`Self::take`] gets all that ever was accepted.

@@ -22,20 +22,32 @@ pub(super) fn message(mut body: Bytes) -> Result<Message, FrameError> {
             timeout: Some(get_millis(&mut body)?).filter(|timeout| !timeout.is_zero()),
             metadata: match kind {
                 kind::REQUEST => Metadata::default(),
-                _ => Metadata::parse(get_bytes(&mut body)?.into())?,
+                _ => Metadata::parse(&get_bytes(&mut body)?)?,
             },
             payload: body,
         },
-        kind::HELLO => Message::Handshake(Frame::Hello(get_hello(&mut body)?), get_terms(body)),
-        kind::SEAT => Message::Handshake(Frame::Seat(get_count(&mut body)?), get_terms(body)),
+        kind::REPLY => Message::Reply {
+            id: body.try_get_u64()?,
+            status: get_code(&mut body, &STATUSES)?.unwrap_or(Status::Failed),
+            payload: body,
+        },
+        kind::PUSH => Message::Push(body),
+        kind::PING => Message::Ping,
+        kind::PONG => Message::Pong,
+        kind::HELLO => {
+            Message::Handshake(Frame::Hello(get_hello(&mut body)?).into(), get_terms(body))
+        }
+        kind::SEAT => {
+            Message::Handshake(Frame::Seat(get_count(&mut body)?).into(), get_terms(body))
+        }
         kind::WELCOME => {
             let (count, max_payload) = (get_count(&mut body)?, body.try_get_u32()?);
-            Message::Handshake(Frame::Welcome { count, max_payload }, get_terms(body))
+            Message::Handshake(Frame::Welcome { count, max_payload }.into(), get_terms(body))
         }
         kind::CANCEL => Message::Cancel(body.try_get_u64()?),
         kind::RUNNING => Message::Running(body.try_get_u64()?),
         kind::CREDENTIALS => Message::Credentials(get_up_to(MAX_CREDENTIALS, &mut body)?),
-        kind => Message::Frame(frame(kind, body)?),
+        kind => Message::Frame(frame(kind, body)?.into()),
     })
 }
 
@@ -47,14 +59,6 @@ fn frame(kind: u8, mut body: Bytes) -> Result<Frame, FrameError> {
             count: get_count(&mut body)?,
             message: get_text(&mut body)?,
         },
-        kind::REPLY => Frame::Reply {
-            id: body.try_get_u64()?,
-            status: get_code(&mut body, &STATUSES)?.unwrap_or(Status::Failed),
-            payload: body,
-        },
-        kind::PUSH => Frame::Push(body),
-        kind::PING => Frame::Ping,
-        kind::PONG => Frame::Pong,
         kind::GOODBYE => Frame::Goodbye {
             farewell: get_code(&mut body, &FAREWELLS)?.unwrap_or(Farewell::Other),
             message: get_text(&mut body)?,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::{FAREWELLS, LENGTH_BYTES, MAGIC, STATUSES, kind};
-use crate::frame::{Ask, Count, Frame, Hello, Origin, Reason, VERSION};
+use crate::frame::{Ask, Count, Frame, Hello, Origin, Reason, Status, VERSION};
 use crate::message::{Message, Terms};
 use crate::metadata::Metadata;
 
@@ -17,13 +17,23 @@ pub(crate) fn put_head(message: Message, dst: &mut BytesMut) -> Bytes {
     dst.put_u32(0);
     let mut tail = Bytes::new();
     match message {
-        Message::Frame(frame) => tail = put_frame(frame, dst),
+        Message::Frame(frame) => tail = put_frame(*frame, dst),
+        Message::Reply { id, status, payload } => {
+            put_reply(id, status, dst);
+            tail = payload;
+        }
+        Message::Push(payload) => {
+            dst.put_u8(kind::PUSH);
+            tail = payload;
+        }
+        Message::Ping => dst.put_u8(kind::PING),
+        Message::Pong => dst.put_u8(kind::PONG),
         Message::Request { id, timeout, metadata, payload } => {
             put_request(id, timeout, &metadata, dst);
             tail = payload;
         }
         Message::Handshake(frame, terms) => {
-            tail = put_frame(frame, dst);
+            tail = put_frame(*frame, dst);
             if terms != Terms::default() {
                 dst.put_u32(terms.features);
                 dst.put_u16(terms.concurrency.map_or(0, NonZeroU16::get));
@@ -78,9 +88,7 @@ fn put_frame(frame: Frame, dst: &mut BytesMut) -> Bytes {
             tail = payload;
         }
         Frame::Reply { id, status, payload } => {
-            dst.put_u8(kind::REPLY);
-            dst.put_u64(id);
-            dst.put_u8(code(status, &STATUSES));
+            put_reply(id, status, dst);
             tail = payload;
         }
         Frame::Push(payload) => {
@@ -117,6 +125,12 @@ fn put_request(id: u64, timeout: Option<Duration>, metadata: &Metadata, dst: &mu
     if !metadata.is_empty() {
         put_bytes(metadata.as_bytes(), dst);
     }
+}
+
+fn put_reply(id: u64, status: Status, dst: &mut BytesMut) {
+    dst.put_u8(kind::REPLY);
+    dst.put_u64(id);
+    dst.put_u8(code(status, &STATUSES));
 }
 
 fn put_hello(hello: &Hello, dst: &mut BytesMut) {

@@ -12,16 +12,28 @@ use super::{Calls, earliest};
 
 /// A move holds new calls back only for replies that come this soon after their requests.
 pub(crate) const SLOW_AFTER: Duration = Duration::from_millis(500);
+/// Long enough that a new connection is no way around the bound for a server that is merely slow.
+const CLOGGED_AFTER: Duration = Duration::from_secs(10);
 
 impl Calls {
     pub(crate) fn is_concurrent(&self) -> bool {
         self.terms.concurrency.is_some()
     }
 
-    /// Whether the server of a concurrent session has had any call for long.
+    /// Whether a concurrent session awaits a call that its server has had for long.
     pub(crate) fn any_slow(&self, now: Instant) -> bool {
-        self.is_concurrent()
-            && self.sent.front().is_some_and(|oldest| oldest.at + SLOW_AFTER <= now)
+        let mut slow = self.sent.iter().take_while(|sent| sent.at + SLOW_AFTER <= now);
+        self.is_concurrent() && slow.any(|sent| sent.call.is_awaited())
+    }
+
+    /// Whether calls wait behind a bound that has long been filled by requests which nobody awaits.
+    pub(crate) fn is_clogged(&self, now: Instant) -> bool {
+        !self.waiting.is_empty()
+            && self.clogged_at().is_some_and(|at| at <= now && !self.any_awaited())
+    }
+
+    pub(super) fn clogged_at(&self) -> Option<Instant> {
+        self.sent.back().filter(|_| self.room() == 0).map(|newest| newest.at + CLOGGED_AFTER)
     }
 
     /// Whether the server has any call that is not yet slow.

@@ -51,7 +51,12 @@ impl Flapping {
 impl Driver {
     /// Hangs up, takes back the requests that have no reply, and begins the search for another server.
     pub(super) fn lose(&mut self, connection: Connection, cause: Loss) -> Step {
-        let claim = self.hang_up(connection, matches!(cause, Loss::Drained | Loss::Dismissed(_)));
+        let claim = if let Loss::Drained | Loss::Dismissed(_) = cause {
+            self.after_goodbye(connection)
+        } else {
+            self.calls.take_back(connection.placed.link.written());
+            connection.placed.claim
+        };
         self.fail_over(claim, cause)
     }
 

@@ -90,24 +90,18 @@ impl Driver {
         cx: &mut Context<'_>,
     ) -> Step {
         let is_patient = expiry.poll_unpin(cx).is_pending();
-        let seat = match seat {
-            Some(seat) if self.calls.is_concurrent() => {
-                return if is_patient && self.calls.any_recent(Instant::now()) {
-                    Step::Wait(State::Flushing {
-                        connection,
-                        motive,
-                        pick,
-                        seat: Some(seat),
-                        expiry,
-                    })
-                } else if !self.calls.any_sent() || pick.must_leave() || motive == Motive::Fleeing {
-                    Self::leave(connection, motive, seat)
-                } else {
-                    self.stay(connection, motive)
-                };
+        if self.calls.is_concurrent() {
+            if is_patient && self.calls.any_recent(Instant::now()) {
+                return Step::Wait(State::Flushing { connection, motive, pick, seat, expiry });
             }
-            seat => seat.filter(|_| is_patient),
-        };
+            let may_go =
+                !self.calls.any_awaited() || pick.must_leave() || motive == Motive::Fleeing;
+            return match seat.filter(|_| may_go) {
+                Some(seat) => Self::leave(connection, motive, seat),
+                None => self.stay(connection, motive),
+            };
+        }
+        let seat = seat.filter(|_| is_patient);
         if !self.calls.any_sent() {
             return match seat {
                 Some(seat) => Self::leave(connection, motive, seat),
@@ -158,7 +152,7 @@ impl Driver {
     pub(super) fn keep_seat(&mut self, old: Connection, seat: Seat) -> Step {
         let (applicant, metrics) = (self.applicant.clone(), self.placer.metrics().clone());
         let welcome = async move { seat.keep(applicant, &metrics).await }.boxed();
-        Step::Next(State::Joining { old: self.hang_up(old, true).into(), welcome })
+        Step::Next(State::Joining { old: self.after_goodbye(old).into(), welcome })
     }
 
     pub(super) fn joining(
@@ -190,6 +184,7 @@ impl Driver {
         connection.wakeup = Some(roster.listen(!matches!(advice, Advice::Stay)));
         connection.stranded = matches!(advice, Advice::Stranded);
         match advice {
+            Advice::Return(_) if self.calls.any_slow(Instant::now()) => None,
             Advice::Return(pick) => Some((Motive::Returning, pick)),
             Advice::Flee(pick) => Some((Motive::Fleeing, pick)),
             Advice::Stay | Advice::Wait | Advice::Stranded => None,

@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use tokio::time::Instant;
-use zklb_wire::{Frame, Link, Message};
+use zklb_wire::{Link, Message};
 use zklb_zk::sys::Transport;
 
 use super::Driver;
@@ -27,7 +27,7 @@ impl Stragglers {
         while let Poll::Ready(message) = self.link.poll_message(cx) {
             let Ok(message) = message else { return false };
             metrics.count_received(&message);
-            let Message::Frame(Frame::Reply { id, status, payload }) = message else {
+            let Message::Reply { id, status, payload } = message else {
                 return false;
             };
             if !self.calls.answer(id, status, payload, Instant::now()) {
@@ -41,24 +41,22 @@ impl Stragglers {
 }
 
 impl Driver {
-    /// Takes back the calls that have no reply, but for those that the server has kept as it `said_goodbye`. The
-    /// connection stays open only for those.
-    pub(super) fn hang_up(&mut self, connection: Connection, said_goodbye: bool) -> Claim {
-        let Placed { link, claim, .. } = connection.placed;
-        if said_goodbye {
-            let calls = self.calls.split_off_stragglers();
-            self.calls.take_back(connection.cut_off);
-            if calls.any_sent() {
-                self.stragglers.push(Stragglers { link, calls, alarm: None });
-            }
-        } else {
-            self.calls.take_back(link.written());
+    /// Keeps the connection open for any calls that its server is still running. The rest have not run, and are taken back.
+    pub(super) fn after_goodbye(&mut self, connection: Connection) -> Claim {
+        let (Placed { link, claim, .. }, calls) =
+            (connection.placed, self.calls.split_off_stragglers());
+        self.calls.take_back(connection.cut_off);
+        if calls.any_sent() {
+            self.stragglers.push(Stragglers { link, calls, alarm: None });
         }
         claim
     }
 
     /// Takes in the stragglers' replies. Those that are to be sent again join the session's other calls.
     pub(super) fn follow_stragglers(&mut self, cx: &mut Context<'_>) {
+        if self.stragglers.is_empty() {
+            return;
+        }
         self.stragglers.retain_mut(|stragglers| {
             let is_open = stragglers.exchange(self.placer.metrics(), cx);
             if !is_open {
@@ -67,5 +65,6 @@ impl Driver {
             self.calls.adopt(&mut stragglers.calls);
             is_open
         });
+        self.retry(Instant::now());
     }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::Span;
 use zklb_wire::{Farewell, LinkError};
 
 use super::Connection;
+use super::goodbye::before_timeout;
 use super::replies::{Begun, Outcome, handle};
 use crate::session::handler::{Concurrency, Handler};
 use crate::session::request::Request;
@@ -78,10 +79,11 @@ impl Connection {
             }
         };
         poll_fn(take).await?;
-        match self.farewell() {
-            Some(Farewell::Draining) => self.finish_within(GRACE, work, state).await,
-            _ => Ok(()),
+        if self.farewell() == Some(Farewell::Draining) {
+            let left = before_timeout(state, Duration::ZERO) - Instant::now();
+            self.finish_within(GRACE.min(left), work, state).await?;
         }
+        Ok(())
     }
 
     async fn finish_stragglers<'a>(

@@ -2,16 +2,24 @@
 
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::debug;
 use zklb_wire::{Farewell, Frame, LinkError, Message};
 
 use super::Connection;
 use crate::session::inbox::Inbox;
+use crate::state::State;
 use crate::state::offer::Progress;
 
 /// How long a client has to hang up after the goodbye.
 const LINGER: Duration = Duration::from_secs(5);
+/// So long before the drain timeout, a goodbye waits for no request any more.
+const GOODBYE_TIME: Duration = Duration::from_millis(100);
+
+/// The moment that leaves a stopping server `time` until its drain timeout, and at least the time for a goodbye.
+pub(super) fn before_timeout(state: &State, time: Duration) -> Instant {
+    state.begin_stop() + state.settings().drain_timeout.saturating_sub(time.max(GOODBYE_TIME))
+}
 
 impl Connection {
     pub(super) fn farewell(&self) -> Option<Farewell> {

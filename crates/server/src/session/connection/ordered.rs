@@ -5,16 +5,15 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
+use tokio::time::{Instant, Sleep, sleep_until, timeout};
+use zklb_registry::settings::value::YEAR;
 use zklb_wire::{CUT_OFF, Farewell, Message};
 
 use super::Connection;
-use super::replies::handle;
+use super::goodbye::before_timeout;
+use super::replies::{Outcome, handle};
 use crate::session::handler::Handler;
 use crate::state::State;
-
-/// So long before the drain timeout, a request that holds up others is given up, to leave time for a goodbye.
-const GOODBYE_TIME: Duration = Duration::from_millis(100);
 
 impl Connection {
     pub(in crate::session) async fn serve_in_order(
@@ -37,7 +36,8 @@ impl Connection {
                 }
                 self.exchange(cx)?;
                 ready!(self.poll_cut_off(cx, &mut cut_off, state));
-                Poll::Ready(Ok(Ok(Err(CUT_OFF.into()))))
+                let cut_off: Outcome = Ok(Err(CUT_OFF.into()));
+                Poll::Ready(Ok(cut_off))
             });
             match outcome.await {
                 Ok(outcome) => self.finish(begun, outcome, state),
@@ -61,16 +61,14 @@ impl Connection {
         timer: &mut Option<Pin<Box<Sleep>>>,
         state: &State,
     ) -> Poll<()> {
-        let mut expire = |start: &dyn Fn() -> Sleep| {
-            timer.get_or_insert_with(|| Box::pin(start())).as_mut().poll(cx)
-        };
-        match self.farewell() {
-            Some(Farewell::Closed) => return expire(&|| sleep(state.settings().drain_timeout)),
-            Some(Farewell::Draining) => {
-                ready!(expire(&|| sleep_until(before_timeout(state, Duration::ZERO))))
+        let (is_closed, cut_off_at) = match self.farewell() {
+            Some(Farewell::Closed) => {
+                (true, Instant::now() + state.settings().drain_timeout.min(YEAR))
             }
+            Some(Farewell::Draining) => (false, before_timeout(state, Duration::ZERO)),
             _ => return Poll::Pending,
-        }
+        };
+        ready!(timer.get_or_insert_with(|| Box::pin(sleep_until(cut_off_at))).as_mut().poll(cx));
         let mut unread = std::iter::from_fn(|| match self.link.poll_message(cx) {
             Poll::Ready(message) => message.ok(),
             Poll::Pending => None,
@@ -78,7 +76,7 @@ impl Connection {
         let holds_up = !self.inbox.is_empty()
             || unread.any(|message| matches!(message, Message::Request { .. }))
             || self.link.paused_frame().is_some();
-        if holds_up { Poll::Ready(()) } else { Poll::Pending }
+        if is_closed || holds_up { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// A request that begins in the last quarter might be cut off, and the client can send it to another server.
@@ -86,9 +84,4 @@ impl Connection {
         self.farewell() == Some(Farewell::Draining)
             && Instant::now() >= before_timeout(state, state.settings().drain_timeout / 4)
     }
-}
-
-/// The moment that leaves a stopping server `time` until its drain timeout, and at least the time for a goodbye.
-fn before_timeout(state: &State, time: Duration) -> Instant {
-    state.begin_stop() + state.settings().drain_timeout.saturating_sub(time.max(GOODBYE_TIME))
 }

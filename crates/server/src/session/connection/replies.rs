@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use tokio::time::Instant;
 use tracing::{Instrument, Span, debug_span};
 use zklb_log::warn;
-use zklb_wire::{Farewell, Frame, Status};
+use zklb_wire::{Farewell, Message, Status};
 
 use super::Connection;
 use crate::metrics::Event;
@@ -104,8 +104,10 @@ impl Connection {
     }
 
     fn reply(&mut self, id: u64, status: Status, payload: Bytes) {
-        self.has_cancelled = self.has_cancelled && self.session.0.cancellations.forget(id);
-        self.queue(Frame::Reply { id, status, payload });
+        if self.has_cancelled {
+            self.session.0.cancellations.forget(id);
+        }
+        self.queue(Message::Reply { id, status, payload });
     }
 
     /// The handler's state cannot be trusted any more, so the requests that have not begun do not run.
