@@ -12,16 +12,17 @@
 mod database;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::Context;
+use clap::{Parser, Subcommand};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rusqlite::{OptionalExtension, Transaction};
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use zklb_client::{Client, Config, Method, Service, Session};
 use zklb_election::{Election, Locks};
 use zklb_server::{Concurrent, Rejection, Request, Server, Typed, stop_signal};
@@ -53,24 +54,46 @@ impl Method for ItemAdded {
     }
 }
 
+/// Delivers changes of orders to a shipping service through an outbox table.
+#[derive(Parser)]
+#[command(name = "outbox")]
+struct Flags {
+    /// The ZooKeeper ensemble
+    #[arg(
+        long,
+        env = "ZKLB_ZK",
+        value_name = "HOSTS",
+        default_value = "127.0.0.1:2181",
+        global = true
+    )]
+    zk: String,
+    #[command(subcommand)]
+    role: Role,
+}
+
+#[derive(Subcommand)]
+enum Role {
+    /// Change orders COUNT times
+    Amend { dir: PathBuf, count: u32 },
+    /// Deliver the outbox, whenever elected
+    Relay { dir: PathBuf },
+    /// Serve the shipping service
+    Ship { dir: PathBuf },
+}
+
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let zk = env::var("ZKLB_ZK").unwrap_or("127.0.0.1:2181".into());
+    let Flags { zk, role } = Flags::parse();
     let zk = Config::new(zk.parse()?).session_timeout(Duration::from_secs(2)).shared();
     let shipping = Service::on(zk, "shipping")?;
-    let open = |folder: &str, file, schema| {
-        fs::create_dir_all(folder).with_context(|| format!("cannot create {folder}"))?;
-        Database::open(&Path::new(folder).join(file), schema)
+    let open = |dir: PathBuf, file, schema| {
+        fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+        Database::open(&dir.join(file), schema)
     };
-    let words = Vec::from_iter(env::args().skip(1));
-    match Vec::from_iter(words.iter().map(String::as_str))[..] {
-        ["amend", folder, count] => {
-            let count = count.parse().context("COUNT must be a whole number")?;
-            amend(open(folder, "orders.db", ORDERS)?, count).await
-        }
-        ["relay", folder] => relay(open(folder, "orders.db", ORDERS)?, shipping).await,
-        ["ship", folder] => ship(open(folder, "shipping.db", SHIPPING)?, shipping).await,
-        _ => anyhow::bail!("usage: outbox amend DIR COUNT | outbox relay DIR | outbox ship DIR"),
+    match role {
+        Role::Amend { dir, count } => amend(open(dir, "orders.db", ORDERS)?, count).await,
+        Role::Relay { dir } => relay(open(dir, "orders.db", ORDERS)?, shipping).await,
+        Role::Ship { dir } => ship(open(dir, "shipping.db", SHIPPING)?, shipping).await,
     }
 }
 
@@ -114,14 +137,13 @@ async fn deliver_all(orders: &Database, client: &Client) -> anyhow::Result<()> {
                 deliveries.push(deliver(orders, &session, event));
             }
         }
-        tokio::select! {
-                   Some(order) = deliveries.next() => {
-        busy.remove(&order?);
+        if deliveries.is_empty() {
+            sleep(POLL).await;
         }
-                   () = sleep(POLL) => {}
-               }
-        while let Some(Some(order)) = deliveries.next().now_or_never() {
+        let mut done = timeout(POLL, deliveries.next()).await.ok();
+        while let Some(Some(order)) = done {
             busy.remove(&order?);
+            done = deliveries.next().now_or_never();
         }
     }
 }

@@ -62,6 +62,9 @@ async fn main() -> anyhow::Result<()> {
     let flags = Flags::parse();
     let zk = flags.zookeeper()?;
     let Some(role) = &flags.role else { return run::all(&flags).await };
+    // A paused process cannot notice the end of its stdin.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     let work = async {
         match Bank::BOTH.into_iter().find(|bank| bank.name() == role) {
             Some(bank) => bank::serve(bank, flags.service(&zk, bank)?, &flags.data).await,

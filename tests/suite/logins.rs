@@ -21,7 +21,7 @@ async fn doorman(settings: Builder, delay: Duration, checks: &Arc<AtomicU32>) ->
             sleep(delay).await;
             let token = session.credentials().cloned().ok_or(Denied::because("log in first"))?;
             if !token.starts_with(b"good") {
-                return Err(Denied::because("a bad token").into());
+                return Err(anyhow::Error::from(Denied::because("a bad token")).into());
             }
             Ok(move |_: Request| std::future::ready(Ok(token.clone())))
         }

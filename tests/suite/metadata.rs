@@ -24,20 +24,18 @@ async fn metadata_reaches_the_handler_within_its_limits_and_tells_the_calls_of_a
         r#"user=Zoë;lang=fr; Some("fr")"#
     );
 
-    for (payload, value, limit) in [
+    let too_much = Some("its metadata is over the limit of 4096 bytes");
+    let too_large = Some("its 8193 bytes are over the server's limit of 8192");
+    for (payload, value, cause) in [
         (0, 4091, None),
-        (0, 4092, Some(4096)),
-        (0, 70_000, Some(4096)),
+        (0, 4092, too_much),
+        (0, 70_000, too_much),
         (8185, 0, None),
-        (8186, 0, Some(8192)),
+        (8186, 0, too_large),
     ] {
-        let outcome =
-            session.call(Request::new(vec![0; payload]).metadata("k", &"v".repeat(value))).await;
-        let exceeded = outcome.err().map(|error| match error {
-            CallError::TooLarge { limit, .. } => limit,
-            other => panic!("{other}"),
-        });
-        assert_eq!(exceeded, limit, "{payload} and {value}");
+        let request = Request::new(vec![0; payload]).metadata("k", &"v".repeat(value));
+        let error = session.call(request).await.err().map(|error| error.to_string());
+        assert_eq!(error.as_deref().and_then(|error| error.rsplit(": ").next()), cause);
     }
 }
 

@@ -99,7 +99,7 @@ pub enum CallError {
     /// The session has been without a server for the connect timeout. It keeps looking.
     #[error("the request did not run: {0}")]
     Unavailable(ConnectError),
-    /// The payload and any metadata are over the server's limit, or the metadata alone is over 4 KiB.
+    /// The payload and any metadata are over the server's limit.
     #[error("the request did not run: its {size} bytes are over the server's limit of {limit}")]
     #[non_exhaustive]
     TooLarge {
@@ -117,7 +117,7 @@ pub enum CallError {
     /// The request needs this feature, which the release of its server lacks.
     #[error("the request did not run: its server is too old to take {0}")]
     Unsupported(&'static str),
-    /// A typed request cannot be written as JSON.
+    /// Its metadata is over 4 KiB, or it is a typed request that cannot be written as JSON.
     #[error("the request did not run: it cannot be encoded: {0}")]
     Unencodable(String),
     /// A typed request was answered with something else than its reply's type.

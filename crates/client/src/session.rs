@@ -16,6 +16,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use tokio::task::coop::consume_budget;
 use tokio::time::timeout_at;
 use tracing::debug_span;
 use tracing::field::Empty;
@@ -129,7 +130,7 @@ impl Session {
         let (mut request, discovery) = (request.into(), self.0.placer.discovery());
         let (timeout, bulkhead) = discovery.settings(|it| (it.values.timeout, it.bulkhead.clone()));
         request.timeout = request.timeout.or(timeout);
-        let room = self.room(request.size(), bulkhead);
+        let slots = request.size().div_ceil(SLOT_BYTES).clamp(1, SLOTS) as u32;
         let span = debug_span!(
             target: "zklb_client",
             "call",
@@ -139,9 +140,15 @@ impl Session {
             error = Empty,
         );
         let (mut call, outcome) = Call::new(request, self.metrics().stopwatch(), span);
-        let room = match call.deadline {
-            Some(deadline) => timeout_at(deadline, room).await.unwrap_or(Err(CallError::Expired)),
-            None => room.await,
+        consume_budget().await;
+        // Nearly always there is no wait, and so no need for a timer or a place in a line.
+        let free = bulkhead.is_none().then(|| self.0.slots.clone().try_acquire_many_owned(slots));
+        let room = match (free, call.deadline) {
+            (Some(Ok(slots)), _) => Ok((None, slots)),
+            (_, Some(at)) => {
+                timeout_at(at, self.room(slots, bulkhead)).await.unwrap_or(Err(CallError::Expired))
+            }
+            (_, None) => self.room(slots, bulkhead).await,
         };
         match room {
             Ok((bulkhead, slots)) => {
@@ -181,14 +188,13 @@ impl Session {
     /// Waits for a place in the bulkhead, and for slots in the session's pipeline.
     async fn room(
         &self,
-        bytes: usize,
+        slots: u32,
         bulkhead: Option<Arc<Bulkhead>>,
     ) -> Result<(Option<OwnedSemaphorePermit>, OwnedSemaphorePermit), CallError> {
         let place = match bulkhead {
             Some(bulkhead) => Some(bulkhead.enter().await?),
             None => None,
         };
-        let slots = bytes.div_ceil(SLOT_BYTES).clamp(1, SLOTS) as u32;
         let slots = self.0.slots.clone().acquire_many_owned(slots).await;
         Ok((place, slots.map_err(|_| CallError::Closed)?))
     }
@@ -218,9 +224,10 @@ impl Reply {
         fallback: impl AsyncFnOnce(CallError) -> Result<Bytes, CallError>,
     ) -> Result<Bytes, CallError> {
         match (&mut self).await {
-            outcome @ (Ok(_) | Err(CallError::BadRequest(_) | CallError::TooLarge { .. })) => {
-                outcome
-            }
+            outcome @ (Ok(_)
+            | Err(
+                CallError::BadRequest(_) | CallError::TooLarge { .. } | CallError::Unencodable(_),
+            )) => outcome,
             Err(error) => {
                 let outcome = fallback(error).await;
                 self.session.metrics().record(Metric::Fallback { answered: outcome.is_ok() });

@@ -137,7 +137,7 @@ impl Session {
     /// [cancelled](crate::Request::unless_cancelled), or else have the drain timeout in which to reply.
     ///
     /// A client that misses the goodbye, ignores it, or is of a release without this, comes back. To keep one out,
-    /// [deny](crate::Denied) it too.
+    /// [deny](crate::Denied) it too. This does nothing to a session that has left for another server.
     pub fn close(&self, message: &str) {
         if self.0.outbox.dismiss(&message[..message.floor_char_boundary(MAX_FAREWELL)]) {
             self.0.cancellations.cancel_all();

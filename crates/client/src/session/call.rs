@@ -22,7 +22,7 @@ struct Caller {
     bulkhead: Option<OwnedSemaphorePermit>,
 }
 
-/// It is copied from queue to queue, so what it seldom has is boxed.
+/// It is boxed, since to copy it from queue to queue would cost more.
 pub(crate) struct Call {
     pub(crate) id: u64,
     pub(crate) request: Request,
@@ -42,14 +42,26 @@ impl Call {
         mut request: Request,
         stopwatch: Option<Stopwatch>,
         span: Span,
-    ) -> (Self, oneshot::Receiver<Outcome>) {
+    ) -> (Box<Self>, oneshot::Receiver<Outcome>) {
         let (answer, outcome) = oneshot::channel();
         request.timeout = request.timeout.map(|timeout| timeout.min(YEAR));
         let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
         let span = (!span.is_disabled()).then(|| span.into());
         let caller = Some(Caller { answer, stopwatch, span, bulkhead: None });
         let (losses, retries, earlier) = (0, 0, None);
-        (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
+        (
+            Box::new(Self {
+                id: 0,
+                request,
+                deadline,
+                caller,
+                losses,
+                retries,
+                earlier,
+                _slots: None,
+            }),
+            outcome,
+        )
     }
 
     /// Gives it its place in the bulkhead, which it holds until it ends, and in its session's

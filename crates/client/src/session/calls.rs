@@ -29,11 +29,11 @@ pub(crate) struct Calls {
     /// Those of the latest server.
     terms: Terms,
     /// Safe to retry, and still in order if none of those sent behind them runs to an end.
-    failed: Vec<(Call, CallError)>,
+    failed: Vec<(Box<Call>, CallError)>,
     sent: VecDeque<Sent>,
-    waiting: VecDeque<Call>,
+    waiting: VecDeque<Box<Call>>,
     /// Retries that hold no other call up, each with the end of its pause.
-    paused: Vec<(Instant, Call)>,
+    paused: Vec<(Instant, Box<Call>)>,
     /// The end of the pause before a retry that does.
     resume_at: Option<Instant>,
     /// No later than the earliest deadline, verdict, end of a pause in `paused`, or moment of being clogged.
@@ -47,7 +47,7 @@ impl Calls {
         self.terms = terms;
     }
 
-    pub(crate) fn push(&mut self, mut call: Call) {
+    pub(crate) fn push(&mut self, mut call: Box<Call>) {
         self.last_id += 1;
         call.number(self.last_id);
         self.expire_at = earliest(self.expire_at, call.deadline);
@@ -119,7 +119,7 @@ impl Calls {
 
     /// Forgets the calls that have been dropped before they were sent.
     pub(crate) fn forget_dropped(&mut self) {
-        self.waiting.retain(Call::is_awaited);
+        self.waiting.retain(|call| call.is_awaited());
     }
 
     /// Passes a cancel to `queue` for each call that has been dropped while the server has it.
@@ -156,7 +156,6 @@ impl Calls {
         let outcome = match status {
             Status::Ok => Ok(payload),
             Status::Failed if is_cancelled && call.is_late(now) => Err(CallError::TimedOut),
-            Status::Failed if is_cancelled => Err(CallError::Interrupted),
             Status::Failed => Err(CallError::Failed(message())),
             Status::Panicked => Err(CallError::Panicked),
             Status::BadRequest => Err(CallError::BadRequest(message())),
@@ -282,7 +281,9 @@ impl Calls {
 fn vet(request: &Request, limit: usize, terms: Terms) -> Result<(), CallError> {
     match (request.size(), request.metadata.as_bytes().len()) {
         (_, 1..) if !terms.has(Feature::Metadata) => Err(CallError::Unsupported("metadata")),
-        (_, size) if size > MAX_METADATA => Err(CallError::TooLarge { size, limit: MAX_METADATA }),
+        (_, size) if size > MAX_METADATA => Err(CallError::Unencodable(format!(
+            "its metadata is over the limit of {MAX_METADATA} bytes"
+        ))),
         (size, _) if size > limit => Err(CallError::TooLarge { size, limit }),
         _ => Ok(()),
     }

@@ -36,15 +36,26 @@ impl Rejection {
 }
 
 /// A [`Failure`] by which [`Server::serve_with`](crate::Server::serve_with) turns a client away for good. The client
-/// gets the message, and asks no other server.
+/// gets the message, and asks no other server. It may be wrapped in other errors, such as anyhow's.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the client is denied")]
+pub struct Denied(#[source] Grounds);
+
+/// A wrapper may hide an error's type, but not that of its source.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Denied(String);
+struct Grounds(String);
 
 impl Denied {
     /// A denial with the message of `cause`.
     pub fn because(cause: impl std::fmt::Display) -> Self {
-        Self(cause.to_string())
+        Self(Grounds(cause.to_string()))
+    }
+
+    /// The message of the denial that is behind `failure`, if one is.
+    pub(super) fn behind(failure: &Failure) -> Option<String> {
+        let mut sources = std::iter::successors(failure.source(), |error| error.source());
+        sources.find_map(|error| Some(error.downcast_ref::<Grounds>()?.0.clone()))
     }
 }
 

@@ -63,9 +63,9 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
 
 /// Only a denial is meant for the client, which has yet to prove who it is.
 fn refusal(failure: Failure) -> Refusal {
-    match failure.downcast::<Denied>() {
-        Ok(denied) => Refusal(Reason::Denied, denied.to_string()),
-        Err(failure) => {
+    match Denied::behind(&failure) {
+        Some(message) => Refusal(Reason::Denied, message),
+        None => {
             warn!("cannot open a session: {:?}", failure.to_string());
             Reason::Other.into()
         }
