@@ -14,7 +14,7 @@ use zklb_zk::zookeeper_client::{self, Acls, CreateMode, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
 use crate::listening::Listening;
-use crate::process::{Process, binary};
+use crate::process::{Process, binary, build_binaries};
 use crate::runner::Runner;
 use crate::wait::{eventually, eventually_eq, in_time};
 use crate::work_server::WorkServer;
@@ -50,6 +50,7 @@ impl DerefMut for Nodes {
 }
 
 async fn start(nodes: usize) -> Ensemble {
+    build_binaries();
     Ensemble::start(nodes).await.unwrap_or_else(|error| panic!("{error}"))
 }
 

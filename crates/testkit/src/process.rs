@@ -31,6 +31,12 @@ static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 });
 
+/// Builds them now if they are not yet built. That blocks, and so must not wait until a test's own servers have
+/// sessions to lose.
+pub(crate) fn build_binaries() {
+    LazyLock::force(&BINARIES);
+}
+
 /// A command for one of the workspace's binaries, free of the caller's `ZKLB_*` settings.
 pub fn binary(name: &str) -> Command {
     let mut command = Command::new(BINARIES.join(name));
