@@ -3,8 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use zklb_registry::{Registry, Store};
@@ -130,10 +131,7 @@ impl SimServer {
         settings: Builder,
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
     ) -> Self {
-        Self::counting(host, settings, move |session, _alive| Counted {
-            handler: new_handler(session),
-            _alive,
-        })
+        Self::ordered(host, settings, Box::new(move |session| Box::new(new_handler(session))))
     }
 
     /// Like [`Self::start`], with up to `limit` requests of a session at once.
@@ -143,8 +141,29 @@ impl SimServer {
         limit: usize,
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
     ) -> Self {
-        Self::counting(host, settings, move |session, _alive| {
-            Concurrent::new(Counted { handler: new_handler(session), _alive }, limit)
+        let new_handler = move |session| -> Fork {
+            let handler = Mutex::new(new_handler(session));
+            Arc::new(move || Box::new(handler.lock().unwrap().clone()))
+        };
+        Self::forking(host, settings, limit, Box::new(new_handler))
+    }
+
+    fn ordered(host: Host, settings: Builder, new_handler: Factory<Box<dyn AnyHandler>>) -> Self {
+        Self::counting(host, settings, move |session, _alive| Counted {
+            handler: new_handler(session),
+            _alive,
+        })
+    }
+
+    fn forking(host: Host, settings: Builder, limit: usize, new_handler: Factory<Fork>) -> Self {
+        Self::counting(host, settings, move |session, alive| {
+            // The clones share one part in the count.
+            let shared = Arc::new((new_handler(session), alive));
+            let handle = move |request| {
+                let mut handler = shared.0();
+                async move { handler.handle_boxed(request).await }
+            };
+            Concurrent::new(handle, limit)
         })
     }
 
@@ -161,7 +180,7 @@ impl SimServer {
                 new_handler.clone(),
                 alive.clone(),
             );
-            let counted = move |session| new_handler(session, alive.upgrade().into());
+            let counted = move |session| new_handler(session, alive.upgrade());
             host.start(async {
                 settings
                     .bind(Cluster::PORT)
@@ -213,18 +232,31 @@ impl Deref for SimServer {
     }
 }
 
-/// One handler's part in its server's count, which its clones share.
-type Alive = Arc<Option<Arc<()>>>;
+/// One session's part in its server's count.
+type Alive = Option<Arc<()>>;
+type Factory<T> = Box<dyn Fn(Session) -> T + Send + Sync>;
+/// Makes the handler for one request of a concurrent session.
+type Fork = Arc<dyn Fn() -> Box<dyn AnyHandler> + Send + Sync>;
 
-#[derive(Clone)]
-struct Counted<H> {
-    handler: H,
+/// Hides a handler's type, so that the server is not compiled and optimised again for each scenario.
+trait AnyHandler: Send {
+    fn handle_boxed(&mut self, request: Request) -> BoxFuture<'_, Result<Bytes, Failure>>;
+}
+
+impl<H: Handler> AnyHandler for H {
+    fn handle_boxed(&mut self, request: Request) -> BoxFuture<'_, Result<Bytes, Failure>> {
+        Box::pin(self.handle(request))
+    }
+}
+
+struct Counted {
+    handler: Box<dyn AnyHandler>,
     _alive: Alive,
 }
 
-impl<H: Handler> Handler for Counted<H> {
+impl Handler for Counted {
     fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send {
-        self.handler.handle(request)
+        self.handler.handle_boxed(request)
     }
 }
 
