@@ -1,56 +1,39 @@
 //! What zklb's tests and benchmarks share. Everything here panics on failure, and says why.
 #![allow(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::unwrap_used)]
 
-mod browser;
-mod cluster;
-#[cfg(target_os = "linux")]
-mod control_relay;
-mod greeter;
-mod hoarder;
+mod doubles;
+mod faults;
 pub mod http;
-mod java;
-mod listening;
-mod maintenance;
-mod moody;
-#[cfg(target_os = "linux")]
-mod namespace;
-mod peer;
-mod pki;
-mod process;
-#[cfg(target_os = "linux")]
-pub mod procfs;
-mod program;
-mod proxy;
-mod runner;
-mod serving;
+mod product;
 pub mod simulation;
 pub mod stock;
-mod traffic;
-mod upgradable;
+mod system;
+mod tools;
 mod wait;
-mod work_server;
 
-pub use browser::Browser;
-pub use cluster::{Cluster, spread};
+pub use doubles::greeter::{Greeter, greeted};
+pub use doubles::hoarder::Hoarder;
+pub use doubles::moody::{Mood, Moody, addresses, counts};
+pub use doubles::peer::{hello, shake_hands, true_count};
+pub use doubles::serving::Serving;
+pub use doubles::traffic::{Pace, Traffic};
 #[cfg(target_os = "linux")]
-pub use control_relay::{ControlRelay, Step};
-pub use greeter::{Greeter, greeted};
-pub use hoarder::Hoarder;
-pub use java::java;
-pub use listening::Listening;
-pub use maintenance::{Backup, reconfigure};
-pub use moody::{Mood, Moody, addresses, counts};
-#[cfg(target_os = "linux")]
-pub use namespace::Namespace;
-pub use peer::{hello, shake_hands, true_count};
-pub use pki::Pki;
-pub use process::{Process, binary};
-pub use program::{NOBODY, Program};
-pub use proxy::{Fault, Proxy};
-pub use runner::Runner;
+pub use faults::control_relay::{ControlRelay, Step};
+pub use faults::maintenance::{Backup, reconfigure};
+pub use faults::proxy::{Fault, Proxy};
+pub use product::cluster::{Cluster, spread};
+pub use product::listening::Listening;
+pub use product::runner::Runner;
+pub use product::upgradable::{Upgradable, forwarder_table, listener_table, observer_table};
+pub use product::work_server::WorkServer;
 pub use rustix::process::Signal;
-pub use serving::Serving;
-pub use traffic::{Pace, Traffic};
-pub use upgradable::{Upgradable, forwarder_table, listener_table, observer_table};
+#[cfg(target_os = "linux")]
+pub use system::namespace::Namespace;
+pub use system::process::{Process, binary};
+#[cfg(target_os = "linux")]
+pub use system::procfs;
+pub use tools::browser::Browser;
+pub use tools::java::java;
+pub use tools::pki::Pki;
+pub use tools::program::{NOBODY, Program};
 pub use wait::{eventually, eventually_eq, in_time};
-pub use work_server::WorkServer;

@@ -8,7 +8,7 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::codec::Encoder;
 use zklb_wire::{Ask, Codec, Frame};
 
-use crate::peer::{hello, shake_hands};
+use crate::doubles::peer::{hello, shake_hands};
 
 /// So long that its silence alone would not end it in any test.
 const HEARTBEAT: Duration = Duration::from_secs(60);

@@ -9,8 +9,8 @@ use tokio::sync::watch;
 use zklb_client::Address;
 use zklb_server::{Builder, Rejection, Request};
 
-use crate::peer::true_count;
-use crate::serving::Serving;
+use crate::doubles::peer::true_count;
+use crate::doubles::serving::Serving;
 
 /// How a [`Moody`] server treats each request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

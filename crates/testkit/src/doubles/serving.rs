@@ -5,7 +5,7 @@ use tokio_util::sync::CancellationToken;
 use zklb_client::Address;
 use zklb_server::{Builder, Failure, Handler, Server, Session};
 
-use crate::peer::true_count;
+use crate::doubles::peer::true_count;
 
 /// It serves until the test ends, unless it is stopped.
 pub struct Serving {

@@ -13,11 +13,11 @@ use zklb_registry::{Directory, Registry};
 use zklb_zk::zookeeper_client::{self, Acls, CreateMode, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
-use crate::listening::Listening;
-use crate::process::{Process, binary, build_binaries};
-use crate::runner::Runner;
+use crate::product::listening::Listening;
+use crate::product::runner::Runner;
+use crate::product::work_server::WorkServer;
+use crate::system::process::{Process, binary, build_binaries};
 use crate::wait::{eventually, eventually_eq, in_time};
-use crate::work_server::WorkServer;
 
 /// An ensemble and one service on it.
 pub struct Cluster {

@@ -6,8 +6,8 @@ use std::process::Command;
 use tokio::net::TcpStream;
 use zklb_localzk::free_port;
 
-use crate::greeter::greeted;
-use crate::process::{Process, binary};
+use crate::doubles::greeter::greeted;
+use crate::system::process::{Process, binary};
 
 /// A listener process.
 pub struct Listening {

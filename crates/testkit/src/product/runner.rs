@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::process::{Process, binary};
+use crate::system::process::{Process, binary};
 use crate::wait::eventually_eq;
 
 /// A `client-runner --sessions N --json` process.

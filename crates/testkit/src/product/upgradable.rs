@@ -8,8 +8,8 @@ use std::{fs, mem};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::cluster::Cluster;
-use crate::process::{Process, binary};
+use crate::product::cluster::Cluster;
+use crate::system::process::{Process, binary};
 use crate::wait::eventually;
 
 const CONFIG: &str = "agent.toml";

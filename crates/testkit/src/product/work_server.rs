@@ -6,8 +6,8 @@ use std::process::Command;
 use zklb_client::Address;
 use zklb_localzk::free_port;
 
-use crate::peer::true_count;
-use crate::process::{Process, binary};
+use crate::doubles::peer::true_count;
+use crate::system::process::{Process, binary};
 use crate::wait::eventually_eq;
 
 /// A server process.

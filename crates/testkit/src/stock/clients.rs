@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use super::python;
-use crate::cluster::spread;
-use crate::java::grpc_java;
-use crate::process::Process;
+use crate::product::cluster::spread;
+use crate::system::process::Process;
+use crate::tools::java::grpc_java;
 use crate::wait::eventually_eq;
 
 /// Numbered clients in one process, which dial a port of loopback and work until its input ends. It prints:

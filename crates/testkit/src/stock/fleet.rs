@@ -7,10 +7,10 @@ use zklb_localzk::free_port;
 
 use super::clients::Clients;
 use super::servers::StockServer;
-use crate::cluster::Cluster;
-use crate::program::Program;
+use crate::product::cluster::Cluster;
+use crate::product::work_server::WorkServer;
+use crate::tools::program::Program;
 use crate::wait::eventually_eq;
-use crate::work_server::WorkServer;
 
 const MOST: usize = 4;
 

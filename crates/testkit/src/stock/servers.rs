@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::python;
-use crate::process::Process;
-use crate::program::Program;
+use crate::system::process::Process;
+use crate::tools::program::Program;
 
 /// A server program that knows nothing of zklb.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use std::{env, fs, thread};
 use tempfile::TempDir;
 use tokio::net::UdpSocket;
 
-use crate::process::{BUILT, Process, binary};
+use crate::system::process::{BUILT, Process, binary};
 
 /// Set for the run of a test that is inside.
 const INSIDE: &str = "TESTKIT_IN_NAMESPACE";

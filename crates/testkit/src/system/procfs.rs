@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
-use crate::process::Process;
+use crate::system::process::Process;
 
 fn read(process: &Process, file: &str) -> String {
     fs::read_to_string(format!("/proc/{}/{file}", process.pid())).unwrap()

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use zklb_localzk::free_port;
 
 use crate::http::request;
-use crate::process::Process;
+use crate::system::process::Process;
 use crate::wait::eventually;
 
 /// One tab. The browser is killed when this is dropped.

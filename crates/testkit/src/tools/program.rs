@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 use zklb_localzk::free_port;
 
-use crate::process::Process;
+use crate::system::process::Process;
 use crate::wait::eventually;
 
 /// The user and the group that own nothing.

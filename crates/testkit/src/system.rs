@@ -1,0 +1,7 @@
+//! Child processes, and what the kernel knows of them.
+
+#[cfg(target_os = "linux")]
+pub(crate) mod namespace;
+pub(crate) mod process;
+#[cfg(target_os = "linux")]
+pub mod procfs;

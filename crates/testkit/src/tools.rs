@@ -1,0 +1,6 @@
+//! Other people's programs.
+
+pub(crate) mod browser;
+pub(crate) mod java;
+pub(crate) mod pki;
+pub(crate) mod program;
