@@ -68,7 +68,7 @@ async fn a_goaway_waits_for_the_end_of_a_frame_and_a_client_that_stays_is_cut_at
     written.unwrap();
 
     is_reset(&mut idle).await;
-    scene.forwarder.logs("have not left within 5s").await;
+    scene.forwarder.logs("still open 5s after being asked to leave").await;
     other.write_all(b"still here").await.unwrap();
     receives(&mut foreign, b"still here").await;
     assert_eq!(scene.forwarder.stderr().matches("does not speak HTTP/2").count(), 1);

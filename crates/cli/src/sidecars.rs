@@ -5,7 +5,7 @@ use std::future::pending;
 use std::net::TcpListener;
 use std::pin::pin;
 
-use zklb_log::{info, warn};
+use zklb_log::{info, plural, warn};
 use zklb_registry::Service;
 use zklb_sidecar::agent::{Agent, Monitor, RoleSpec, Settings};
 use zklb_zk::ZooKeeper;
@@ -104,7 +104,7 @@ async fn serve(
         match outcome {
             Ok(streams) => {
                 systemd::succeeded_by(pid);
-                info!("handed {streams} streams over to process {pid}");
+                info!("handed {} over to process {pid}", plural(streams, "stream"));
                 break true;
             }
             Err(error) => warn!("the hand-over has failed, so this process goes on: {error}"),

@@ -11,6 +11,11 @@ mod ration;
 #[doc(hidden)]
 pub use {ration::Ration, tracing};
 
+/// "1 session", or "2 sessions".
+pub fn plural<N: std::fmt::Display + PartialEq + From<u8>>(count: N, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == N::from(1) { "" } else { "s" })
+}
+
 /// Logs a warning, within the ration of its place in the code.
 #[macro_export]
 macro_rules! warn {

@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_balance::Offer;
-use zklb_log::{info, warn};
+use zklb_log::{info, plural, warn};
 use zklb_registry::Protocol;
 use zklb_zk::sys::{self, DescriptorBudget, TcpListener, Traffic};
 
@@ -181,7 +181,8 @@ async fn drain(state: &State, mut connections: JoinSet<()>) {
     state.stopping.cancel();
     let all_done = async { while connections.join_next().await.is_some() {} };
     if timeout(limit.saturating_sub(began.elapsed()), all_done).await.is_err() || stayers > 0 {
-        warn!("cutting {} connections off at the drain timeout", connections.len().max(stayers));
+        let left = plural(connections.len().max(stayers), "connection");
+        warn!("cutting {left} off at the drain timeout");
         connections.shutdown().await;
     }
     // It stays listed for a moment, so that those who watch can tell its leaving from a crash. An active server

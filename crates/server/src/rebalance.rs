@@ -13,7 +13,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use zklb_balance::{Answers, Plan, Rebalancer};
-use zklb_log::{info, warn};
+use zklb_log::{info, plural, warn};
 use zklb_registry::{Peers, Protocol, Registry};
 use zklb_zk::pauses;
 
@@ -67,10 +67,8 @@ async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives
             && state.config.protocol == Protocol::Framed
             && !std::mem::replace(&mut is_stuck, true)
         {
-            warn!(
-                "no other server takes the {} sessions that are left",
-                state.counter.count().connections
-            );
+            let left = plural(state.counter.count().connections, "session");
+            warn!("no other server takes the {left} still here");
         }
         sleep(pause()).await;
     }
@@ -88,9 +86,8 @@ async fn cut_stayers(state: &State) -> Infallible {
         let cut =
             state.table.all().iter().filter(|stream| stream.cut_if_asked_before(then)).count();
         if cut > 0 {
-            warn!(
-                "reset {cut} streams whose clients have not left within {timeout:?} of being asked"
-            );
+            let cut = plural(cut, "stream");
+            warn!("reset {cut} still open {timeout:?} after being asked to leave");
         }
         then += STAYERS_CHECK;
     }
@@ -115,11 +112,11 @@ async fn rebalance(
             (offers.take_answers(), directives.settings.rebalance_tolerance, Instant::now());
         match answers.moved {
             0 => {}
-            moved if is_framed => info!("moved {moved} sessions to other servers"),
+            moved if is_framed => info!("moved {} to other servers", plural(moved, "session")),
             reset if state.config.forwards(|it| it.resets) => {
-                info!("reset {reset} streams to level the load")
+                info!("reset {} to level the load", plural(reset, "stream"))
             }
-            left => info!("{left} clients have left, as they were asked to"),
+            left => info!("{} left when asked to", plural(left, "client")),
         }
         // A stream is out of the count from when it is asked, however long it then takes to end.
         let asked = offers.take_asked();

@@ -20,7 +20,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use zklb_balance::Steering;
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
-use zklb_log::{info, warn};
+use zklb_log::{info, plural, warn};
 use zklb_registry::Registry;
 use zklb_registry::settings::ServerSettings;
 use zklb_wire::Reason;
@@ -196,7 +196,10 @@ impl State {
     pub(crate) fn begin_stop(&self) -> Instant {
         let mut began = Instant::now();
         if self.is_incumbent() && self.directives.borrow().stop.is_none() {
-            info!("stopping, with {} sessions to see off", self.counter.count().connections);
+            info!(
+                "stopping, with {} to see off",
+                plural(self.counter.count().connections, "session")
+            );
         }
         self.direct(|directives| began = *directives.stop.get_or_insert(began));
         began

@@ -24,7 +24,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinError;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use zklb_log::info;
+use zklb_log::{info, plural};
 
 pub use self::connections::inspect;
 pub use self::control::Successor;
@@ -120,7 +120,7 @@ impl Agent {
         };
         let started = start_roles(specs, &environment, &mut sockets, offer).await?;
         if let Some((pid, streams)) = started.taken_over {
-            info!("took over {streams} streams from process {pid}");
+            info!("took over {} from process {pid}", plural(streams, "stream"));
         }
         control.iter_mut().for_each(|socket| socket.set_owned(true));
         let monitor = Monitor::new(labels_roles);

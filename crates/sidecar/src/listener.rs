@@ -17,7 +17,7 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use zklb_client::{Builder, ConnectError, Connector, Monitor, Stream};
-use zklb_log::{info, warn};
+use zklb_log::{info, plural, warn};
 use zklb_registry::settings::DRAIN_TIMEOUT;
 use zklb_server::{BindError, Stage};
 use zklb_wire::Origin;
@@ -202,9 +202,10 @@ impl Listener {
             if !stop.is_terminated() {
                 stop.await;
             }
-            info!("stopping, with {} streams to wait for", handover.connections());
+            info!("stopping, with {} to wait for", plural(handover.connections(), "stream"));
             if timeout(drain_timeout, permits.acquire_many(*max_streams)).await.is_err() {
-                warn!("cutting {} streams off at the drain timeout", handover.connections());
+                let left = plural(handover.connections(), "stream");
+                warn!("cutting {left} off at the drain timeout");
             }
         };
         let pass_on_news = async {

@@ -42,10 +42,6 @@ fn steers(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-pub(crate) fn plural(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// Suspending takes a lock, through which a full stdout pipe would also block the logs.
 fn above_bars<T>(write: impl FnOnce() -> T) -> T {
     if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use zklb_log::{info, warn};
+use zklb_log::{info, plural, warn};
 use zklb_sidecar::agent::{Agent, Changes, Settings};
 
 use self::configuration::Configuration;
@@ -20,7 +20,7 @@ use crate::flags::control::ControlFlags;
 use crate::process::command_line::Typed;
 use crate::process::launch::cause;
 use crate::process::log;
-use crate::process::terminal::{plural, say};
+use crate::process::terminal::say;
 use crate::sidecars::{Hooks, Host};
 
 #[derive(Debug, clap::Args)]
@@ -72,7 +72,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         return Ok(say(format_args!(
             "{} is valid, with {}",
             flags.config.display(),
-            plural(roles as u64, "role")
+            plural(roles, "role")
         ))?);
     }
     let mut settings = configuration.process();

@@ -10,13 +10,14 @@ use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use tabwriter::TabWriter;
+use zklb_log::plural;
 use zklb_registry::{Address, Host, ParseError};
 use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
 use zklb_zk::net::canonical;
 
 use crate::flags::time;
 use crate::process::access_log::timestamp;
-use crate::process::terminal::{json_line, plural, say, tame};
+use crate::process::terminal::{json_line, say, tame};
 
 // The filters have no variables, since one that is set for other commands would hide connections unnoticed.
 #[derive(Debug, clap::Args)]
@@ -114,7 +115,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         return Ok(());
     }
     let done = if flags.close.is_some() { "closed " } else { "" };
-    Ok(say(format_args!("{}{done}{}", table(&found)?, plural(found.len() as u64, "connection")))?)
+    Ok(say(format_args!("{}{done}{}", table(&found)?, plural(found.len(), "connection")))?)
 }
 
 fn explain(error: AgentError) -> anyhow::Error {

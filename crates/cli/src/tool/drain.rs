@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{sleep, timeout};
-use zklb_log::warn;
+use zklb_log::{plural, warn};
 use zklb_registry::{
     Drain, DrainOrder, Entry, Folder, KeptOrder, Protocol, Record, Registry, Service, Snapshot,
     State,
@@ -17,7 +17,7 @@ use crate::flags::zookeeper::ServiceFlags;
 use crate::flags::{pace, time};
 use crate::process::command_line::Typed;
 use crate::process::signals;
-use crate::process::terminal::{BARS, plural, say};
+use crate::process::terminal::{BARS, say};
 use crate::tool::target::{Names, Target};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -93,10 +93,7 @@ pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
             warn_of_shortage(entry, &listed);
             let record = server.turns(State::Draining).await?;
             let sessions = record.with_context(|| server.unlisted())?.connections;
-            say(format_args!(
-                "{address} is draining, with {}",
-                plural(sessions.into(), "session")
-            ))?;
+            say(format_args!("{address} is draining, with {}", plural(sessions, "session")))?;
             if !wait {
                 return Ok(());
             }
@@ -238,7 +235,7 @@ impl Server {
     async fn empties_within(&self, mut left: u32, limit: Option<Duration>) -> anyhow::Result<()> {
         let Some(limit) = limit else { return self.empties(&mut left).await };
         let outcome = timeout(limit, self.empties(&mut left)).await;
-        let (address, left) = (&self.entry.record.address, plural(left.into(), "session"));
+        let (address, left) = (&self.entry.record.address, plural(left, "session"));
         outcome.unwrap_or_else(|_| {
             bail!("{address} has {left} left after {limit:?}, and goes on draining")
         })
@@ -270,7 +267,7 @@ impl Server {
                 }
                 Ok(None) => bail!(
                     "{address} is no longer listed; it last had {}",
-                    plural(before.into(), "session")
+                    plural(before, "session")
                 ),
                 Err(error) => {
                     warn!("{error}; still trying");
@@ -292,7 +289,7 @@ impl Server {
             }
             bar.set_position(sessions.saturating_sub(now).into());
             if BARS.is_hidden() && said.0.elapsed() >= LINE_GAP && said.1 != now {
-                say(format_args!("{} left", plural(now.into(), "session")))?;
+                say(format_args!("{} left", plural(now, "session")))?;
                 said = (Instant::now(), now);
             }
         }

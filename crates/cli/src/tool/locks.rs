@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use zklb_lock::Participant;
 use zklb_lock::inspect::{Participants, participants};
+use zklb_log::plural;
 use zklb_zk::{NodePath, ZooKeeper};
 
 use crate::flags::zookeeper::ZooKeeperFlags;
-use crate::process::terminal::{json_line, plural, say, shown};
+use crate::process::terminal::{json_line, say, shown};
 
 const MAX_ID: usize = 100;
 /// The most children of an idle path that are named.

@@ -1,11 +1,12 @@
 //! `zklb protect`: ACLs for znodes that were made without them, or with others.
 
 use anyhow::{anyhow, ensure};
+use zklb_log::plural;
 use zklb_registry::{NodePath, Registry};
 
 use crate::flags::zookeeper::ServiceFlags;
 use crate::process::launch::BAD_COMMAND_LINE;
-use crate::process::terminal::{plural, say};
+use crate::process::terminal::say;
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -35,7 +36,7 @@ pub(crate) async fn run(Flags { paths, service }: Flags) -> anyhow::Result<()> {
     let report = |done: Vec<(NodePath, usize)>| {
         done.iter().try_for_each(|(path, count)| match count {
             0 => say(format_args!("created {path}, which did not exist")),
-            _ => say(format_args!("protected {path} ({})", plural(*count as u64, "znode"))),
+            _ => say(format_args!("protected {path} ({})", plural(*count, "znode"))),
         })
     };
     let outcome = async {

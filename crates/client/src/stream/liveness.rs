@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
-use zklb_log::warn;
+use zklb_log::{plural, warn};
 use zklb_registry::Address;
 use zklb_wire::Reason;
 use zklb_zk::net::{Doubt, SharedDoubt};
@@ -123,7 +123,8 @@ fn take_in(finding: Finding, server: &Address, life: &Arc<ServerLife>, placer: &
     match finding {
         Finding::Frozen(cause) if !has_spoken => {
             warn!(
-                "{server} has left the directory and fails a check ({cause}); closing its {streams} streams"
+                "{server} has left the directory and fails a check ({cause}); closing its {}",
+                plural(streams, "stream")
             );
             placer.metrics().record(Metric::Severed(streams));
             life.is_dead.store(true, Ordering::Relaxed);
@@ -132,7 +133,8 @@ fn take_in(finding: Finding, server: &Address, life: &Arc<ServerLife>, placer: &
         Finding::Doubt(doubt) if life.doubt.set(doubt) => {
             if doubt == Doubt::Silent {
                 warn!(
-                    "{server} has left the directory and answers no dial; probing its {streams} streams"
+                    "{server} has left the directory and answers no dial; probing its {}",
+                    plural(streams, "stream")
                 );
             }
             true

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use zklb_log::warn;
+use zklb_log::{plural, warn};
 use zklb_zk::sys::spawn_blocking;
 
 use crate::discovery::state::DirectoryState;
@@ -109,7 +109,8 @@ impl Cache {
     }
 
     fn use_saved(&self, saved: Vec<Entry>, state: &DirectoryState) {
-        warn!("ZooKeeper has not answered; using the {} servers in {:?}", saved.len(), self.path);
+        let servers = plural(saved.len(), "server");
+        warn!("ZooKeeper has not answered; using the {servers} in {:?}", self.path);
         state.snapshot.send_if_modified(|snapshot| {
             let is_unknown = !snapshot.is_known();
             if is_unknown {

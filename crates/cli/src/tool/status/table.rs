@@ -4,10 +4,11 @@ use std::io::{self, Write};
 
 use indicatif::HumanBytes;
 use tabwriter::TabWriter;
+use zklb_log::plural;
 use zklb_registry::{Protocol, State};
 use zklb_web::{ListenerStatus, ServerStatus, ServiceStatus};
 
-use crate::process::terminal::{plural, shown};
+use crate::process::terminal::shown;
 use crate::tool::target::SHORT_ID;
 
 const BAR_WIDTH: f64 = 10.0;
@@ -74,7 +75,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
 }
 
 fn totals(servers: &[ServerStatus]) -> String {
-    let sessions = servers.iter().map(|server| u64::from(server.connections)).sum();
+    let sessions: u64 = servers.iter().map(|server| u64::from(server.connections)).sum();
     let uncounted = servers.iter().filter(|server| !server.is_counted).count() as u64;
     let counted = servers.len() as u64 - uncounted;
     let known = format!("{} on {}", plural(sessions, "session"), plural(counted, "server"));

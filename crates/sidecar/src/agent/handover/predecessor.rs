@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
-use zklb_log::{info, warn};
+use zklb_log::{info, plural, warn};
 use zklb_server::Stage;
 
 use super::PREPARE_WITHIN;
@@ -190,7 +190,7 @@ async fn see_off(channel: Channel, roles: Offered) {
     if let Err(error) = outcome {
         let left = roles.iter().map(|(_, role)| role.connections()).sum::<u32>();
         if left > 0 {
-            warn!("draining the {left} connections that are left, since {error}");
+            warn!("draining the {} still here, since {error}", plural(left, "connection"));
         }
         for (_, role) in &roles {
             if role.connections() == 0 { role.end.cancel() } else { stop(role) }
@@ -236,9 +236,7 @@ async fn pass_on_the_rest(
         let left = remaining.iter().map(|(_, left)| left).sum::<u32>();
         if left > 0 && began.elapsed() >= LINGERS_AFTER && !std::mem::replace(&mut has_logged, true)
         {
-            info!(
-                "keeping {left} connections until they end, since they have TLS or no server yet"
-            );
+            info!("staying for {} with TLS or no server yet", plural(left, "connection"));
         }
         if remaining != reported {
             reported.clone_from(&remaining);
