@@ -22,7 +22,7 @@ struct Caller {
     bulkhead: Option<OwnedSemaphorePermit>,
 }
 
-/// It is boxed, since to copy it from queue to queue would cost more.
+/// To copy it from queue to queue costs less than to box it, so what few calls have is boxed to keep it small.
 pub(crate) struct Call {
     pub(crate) id: u64,
     pub(crate) request: Request,
@@ -42,26 +42,14 @@ impl Call {
         mut request: Request,
         stopwatch: Option<Stopwatch>,
         span: Span,
-    ) -> (Box<Self>, oneshot::Receiver<Outcome>) {
+    ) -> (Self, oneshot::Receiver<Outcome>) {
         let (answer, outcome) = oneshot::channel();
         request.timeout = request.timeout.map(|timeout| timeout.min(YEAR));
         let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
         let span = (!span.is_disabled()).then(|| span.into());
         let caller = Some(Caller { answer, stopwatch, span, bulkhead: None });
         let (losses, retries, earlier) = (0, 0, None);
-        (
-            Box::new(Self {
-                id: 0,
-                request,
-                deadline,
-                caller,
-                losses,
-                retries,
-                earlier,
-                _slots: None,
-            }),
-            outcome,
-        )
+        (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
     }
 
     /// Gives it its place in the bulkhead, which it holds until it ends, and in its session's

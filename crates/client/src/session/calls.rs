@@ -29,11 +29,11 @@ pub(crate) struct Calls {
     /// Those of the latest server.
     terms: Terms,
     /// Safe to retry, and still in order if none of those sent behind them runs to an end.
-    failed: Vec<(Box<Call>, CallError)>,
+    failed: Vec<(Call, CallError)>,
     sent: VecDeque<Sent>,
-    waiting: VecDeque<Box<Call>>,
+    waiting: VecDeque<Call>,
     /// Retries that hold no other call up, each with the end of its pause.
-    paused: Vec<(Instant, Box<Call>)>,
+    paused: Vec<(Instant, Call)>,
     /// The end of the pause before a retry that does.
     resume_at: Option<Instant>,
     /// No later than the earliest deadline, verdict, end of a pause in `paused`, or moment of being clogged.
@@ -47,11 +47,18 @@ impl Calls {
         self.terms = terms;
     }
 
-    pub(crate) fn push(&mut self, mut call: Box<Call>) {
-        self.last_id += 1;
-        call.number(self.last_id);
-        self.expire_at = earliest(self.expire_at, call.deadline);
-        append(&mut self.waiting, call);
+    /// Takes all of `new`, to be sent after those that wait.
+    pub(crate) fn take_in(&mut self, new: &mut VecDeque<Call>) {
+        for call in new.iter_mut() {
+            self.last_id += 1;
+            call.number(self.last_id);
+            self.expire_at = earliest(self.expire_at, call.deadline);
+        }
+        if self.waiting.is_empty() {
+            mem::swap(&mut self.waiting, new);
+        } else {
+            self.waiting.append(new);
+        }
     }
 
     /// Whether no call is left to wait for.

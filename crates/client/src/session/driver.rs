@@ -193,7 +193,7 @@ impl Driver {
 
     /// Takes in new calls. Ready when the application is done with the session.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let (wish, any_dropped) = self.mailbox.collect(cx, |call| self.calls.push(call));
+        let (wish, any_dropped) = self.mailbox.collect(cx, |new| self.calls.take_in(new));
         if any_dropped {
             self.calls.forget_dropped();
             self.any_dropped = true;

@@ -26,7 +26,7 @@ pub(super) enum Wish {
 
 #[derive(Default)]
 struct Posted {
-    calls: VecDeque<Box<Call>>,
+    calls: VecDeque<Call>,
     wish: Wish,
     /// Whether a call has been dropped since the driver last asked.
     any_dropped: bool,
@@ -46,7 +46,7 @@ pub(super) fn mailbox() -> (Sender, Receiver) {
 
 impl Sender {
     /// Hands `call` to the driver, or ends it with `refusal` if the session is closing.
-    pub(super) fn post(&self, mut call: Box<Call>, refusal: impl FnOnce() -> CallError) {
+    pub(super) fn post(&self, mut call: Call, refusal: impl FnOnce() -> CallError) {
         self.change(|posted| match posted.wish {
             Wish::Stay => append(&mut posted.calls, call),
             Wish::Close | Wish::Abandon => call.end(Err(refusal())),
@@ -79,9 +79,13 @@ impl Drop for Sender {
 impl Receiver {
     /// Passes the new calls to `take`, and has the task woken at the next change. Also returns whether any call has
     /// been dropped.
-    pub(super) fn collect(&self, cx: &Context<'_>, take: impl FnMut(Box<Call>)) -> (Wish, bool) {
+    pub(super) fn collect(
+        &self,
+        cx: &Context<'_>,
+        take: impl FnOnce(&mut VecDeque<Call>),
+    ) -> (Wish, bool) {
         let mut posted = self.0.lock();
-        posted.calls.drain(..).for_each(take);
+        take(&mut posted.calls);
         // A driver is only ever polled by its own task.
         posted.driver.get_or_insert_with(|| cx.waker().clone());
         (posted.wish, mem::take(&mut posted.any_dropped))

@@ -9,7 +9,7 @@ use zklb_wire::Status;
 use crate::session::call::Call;
 
 pub(super) struct Sent {
-    pub(super) call: Box<Call>,
+    pub(super) call: Call,
     pub(super) at: Instant,
     /// The position in the stream at which its frame ends.
     pub(super) end: u64,
@@ -22,7 +22,7 @@ pub(super) struct Sent {
 }
 
 impl Sent {
-    pub(super) fn new(call: Box<Call>, at: Instant, end: u64) -> Self {
+    pub(super) fn new(call: Call, at: Instant, end: u64) -> Self {
         Self { call, at, end, judged: false, is_cancelled: false, outlasts_goodbye: false }
     }
 

@@ -12,7 +12,7 @@ type Reply = oneshot::Receiver<Outcome>;
 
 fn push(calls: &mut Calls, request: Request) -> Reply {
     let (call, reply) = Call::new(request, None, tracing::Span::none());
-    calls.push(call);
+    calls.take_in(&mut [call].into());
     reply
 }
 
