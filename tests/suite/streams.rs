@@ -221,7 +221,7 @@ async fn a_listener_that_stops_waits_for_its_streams_until_the_drain_timeout() {
             Listening::fixed(&list(&program), &format!("{flags} --admin {admin}")).await;
         let (_, mut stream) = greeted(listener.port).await.unwrap();
         listener.signal(Signal::TERM);
-        listener.logs("stopping, with 1 streams").await;
+        listener.logs("stopping, with 1 stream to wait for").await;
         assert_eq!(greeted(listener.port).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
         if !is_cut {
             assert_eq!(get(admin, "/readyz").await, (503, "stopping\n".into()));
