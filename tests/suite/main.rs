@@ -73,6 +73,8 @@ mod protocols;
 #[cfg(target_os = "linux")]
 mod resources;
 #[cfg(target_os = "linux")]
+mod two_hosts;
+#[cfg(target_os = "linux")]
 mod upgrades;
 #[cfg(target_os = "linux")]
 mod wrappers;

@@ -210,7 +210,7 @@ async fn echo(flags: Flags) -> anyhow::Result<()> {
     let _log = flags.access_log.open()?;
     let (stop, admin, tls) = (signals::stop()?, flags.admin.bind().await?, flags.tls.load()?);
     let _reload = reload::on_hangup(tls.clone(), ServerTls::reload, &flags.service)?;
-    let server = flags.settings(flags.service.service()?).tls(tls);
+    let server = flags.settings(flags.service.service()?).stateless(true).tls(tls);
     let server = server.admin(admin.as_ref().and_then(|it| it.0.local_addr().ok()));
     let server = server.bind(flags.port).await?;
     let _admin = admin.map(|admin| admin.serve(server.monitor(), Monitor::metrics, Monitor::ready));

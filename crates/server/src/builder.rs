@@ -25,6 +25,8 @@ pub struct Builder {
     pub(crate) protocol: Protocol,
     /// Whether connections may be asked to leave.
     pub(crate) movable: bool,
+    /// Whether its handlers keep nothing that a move would lose.
+    pub(crate) is_stateless: bool,
     /// Whether it stands for a program that outlives it.
     pub(crate) is_external: bool,
     pub(crate) stream_protocol: Option<StreamProtocol>,
@@ -66,6 +68,7 @@ impl Builder {
             service: None,
             protocol: Protocol::Framed,
             movable: true,
+            is_stateless: false,
             is_external: false,
             stream_protocol: None,
             forwarding: None,
@@ -157,11 +160,18 @@ impl Builder {
         self
     }
 
-    /// Whether the server moves the sessions over its fair share to less loaded servers, as it does by
-    /// default. A move fails no request, but the next handler knows only what this one has
-    /// [left with the client](crate::Session::leave_state).
+    /// Whether the server moves the connections over its fair share to less loaded servers, as it does by
+    /// default. It makes only the moves that lose nothing: a session moves once its handler has
+    /// [left state with the client](crate::Session::leave_state), or if the server is [stateless](Self::stateless).
     pub fn rebalance(mut self, rebalance: bool) -> Self {
         self.settings.rebalance = rebalance;
+        self
+    }
+
+    /// Says that a handler remembers nothing between requests that the next one would miss, so that any session
+    /// may move for the sake of balance.
+    pub fn stateless(mut self, stateless: bool) -> Self {
+        self.is_stateless = stateless;
         self
     }
 

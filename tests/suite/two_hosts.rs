@@ -1,0 +1,1 @@
+//! Servers and clients on different hosts, each of which is a network namespace.
