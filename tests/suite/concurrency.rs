@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tokio::sync::{Semaphore, mpsc};
 use zklb_client::{BreakerState, CallError, Client, Event, Request};
 use zklb_server::{Builder, Concurrent, Handler, Server, Session};
-use zklb_testkit::{Cluster, Serving, Signal, eventually, eventually_eq, in_time};
+use zklb_testkit::{Cluster, Process, Serving, Signal, eventually, eventually_eq, in_time};
 
 /// A handler that does as it is told, and reports on the requests that wait.
 struct Script {
@@ -91,6 +91,38 @@ async fn with_one_call_hung_the_others_are_answered_and_the_session_can_be_drain
     // The drain has not cost it its reply.
     script.gate.add_permits(1);
     assert_eq!(in_time("the hung call", hung).await.unwrap(), "wait");
+}
+
+#[tokio::test]
+async fn a_drain_waits_for_stragglers_and_cuts_none_even_if_its_caller_has_given_up() {
+    const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
+    let cluster = Cluster::shared().await;
+    let mut script = Script::new();
+    let settings = Server::builder().register(cluster.service()).drain_timeout(DRAIN_TIMEOUT);
+    let old = script.serve(settings.clone(), 8).await;
+    let client = Client::new(cluster.service());
+    let patient = client.connect().await.unwrap();
+    let hasty = client.connect().await.unwrap();
+    let awaited = patient.send("wait").await;
+    script.reports("waits").await;
+    let given_up = hasty.send("wait").await;
+    script.reports("waits").await;
+    let new = script.serve(settings, 8).await;
+    cluster.has_children(&cluster.folder(), 2).await;
+
+    let drain = format!("drain {} --wait", old.address);
+    let mut wait = Process::spawn(&mut cluster.command("zklb", &drain));
+    eventually_eq("the counts", [0, 2], async || [old.count().await, new.count().await]).await;
+    drop(given_up);
+    let error = cluster.zklb(&format!("{drain} --timeout 1s")).await.unwrap_err();
+    assert!(error.contains("has 2 sessions left"), "{error}");
+    assert!(cluster.zklb("status").await.unwrap().contains("draining, 2 finishing"));
+    assert!(wait.is_running());
+
+    script.gate.add_permits(2);
+    assert_eq!(in_time("the straggler", awaited).await.unwrap(), "wait");
+    assert!(wait.exit().await.success());
+    assert_eq!(script.gate.available_permits(), 0);
 }
 
 #[tokio::test]

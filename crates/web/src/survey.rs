@@ -72,6 +72,8 @@ pub struct ServerStatus {
     pub endpoint: String,
     /// Its sessions and seats.
     pub connections: u32,
+    /// The connections that are no load any more, though something still runs on them.
+    pub finishing: u32,
     /// Its cap.
     pub max_connections: Option<u32>,
     /// Its capacity relative to its peers.
@@ -104,6 +106,7 @@ impl ServerStatus {
             port: record.address.port(),
             endpoint: record.address.to_string(),
             connections: record.connections,
+            finishing: record.finishing,
             max_connections: record.max_connections,
             weight: record.weight,
             ramp: record.ramp,
@@ -122,7 +125,13 @@ impl ServerStatus {
 // By hand, because the value of `connections` depends on another field.
 impl Serialize for ServerStatus {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let optional = [self.program.is_some(), self.traffic.is_some(), self.admin.is_some()];
+        let finishing = Some(self.finishing).filter(|count| *count > 0);
+        let optional = [
+            finishing.is_some(),
+            self.program.is_some(),
+            self.traffic.is_some(),
+            self.admin.is_some(),
+        ];
         let length = 12 + optional.into_iter().map(usize::from).sum::<usize>();
         let mut fields = serializer.serialize_struct("ServerStatus", length)?;
         fields.serialize_field("id", &self.id)?;
@@ -137,6 +146,7 @@ impl Serialize for ServerStatus {
         fields.serialize_field("state", &self.state)?;
         fields.serialize_field("protocol", &self.protocol)?;
         fields.serialize_field("tls", &self.tls)?;
+        finishing.iter().try_for_each(|it| fields.serialize_field("finishing", it))?;
         self.program.iter().try_for_each(|it| fields.serialize_field("program", it))?;
         self.traffic.iter().try_for_each(|it| fields.serialize_field("traffic", it))?;
         self.admin.iter().try_for_each(|it| fields.serialize_field("admin", it))?;

@@ -45,7 +45,7 @@ pub(crate) struct Flags {
     #[arg(long, env = "ZKLB_DRAIN_KEEP", value_parser = BoolishValueParser::new())]
     keep: bool,
 
-    /// Show progress until the server is empty; Ctrl-C ends the wait, not the drain
+    /// Show progress until nothing runs on the server; Ctrl-C ends the wait, not the drain
     #[arg(long, env = "ZKLB_WAIT", value_parser = BoolishValueParser::new())]
     wait: bool,
 
@@ -92,7 +92,7 @@ pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
             }
             warn_of_shortage(entry, &listed);
             let record = server.turns(State::Draining).await?;
-            let sessions = record.with_context(|| server.unlisted())?.connections;
+            let sessions = record.with_context(|| server.unlisted())?.unfinished();
             say(format_args!("{address} is draining, with {}", plural(sessions, "session")))?;
             if !wait {
                 return Ok(());
@@ -253,11 +253,11 @@ impl Server {
         while *left > 0 {
             sleep(POLL).await;
             let before = *left;
-            let now = match self.record().await {
+            let record = match self.record().await {
                 Ok(Some(record)) if record.state == State::Up => bail!("{address} was undrained"),
                 Ok(Some(record)) => {
                     missing_since = None;
-                    record.connections
+                    record
                 }
                 Ok(None)
                     if missing_since.get_or_insert_with(Instant::now).elapsed()
@@ -275,11 +275,13 @@ impl Server {
                     continue;
                 }
             };
+            let now = record.unfinished();
             *left = now;
             if now < before {
                 progress_at = Some(Instant::now());
             } else if progress_at.take_if(|at| at.elapsed() >= STALLED_AFTER).is_some() {
-                let cause = match is_framed(&self.entry.record) {
+                let cause = match is_framed(&record) {
+                    _ if record.finishing >= now => "what runs on them has yet to end",
                     true => "their clients may know no other server with room",
                     false => {
                         "a plain stream stays until its client ends it, unless --protocol can ask that client to leave"

@@ -46,6 +46,9 @@ pub struct Record {
     pub last_resort: bool,
     /// Those of its streams that have just been asked to leave. Their clients may have new ones elsewhere already.
     pub leaving: u32,
+    /// The connections that are no load, though something still runs on them: those in `leaving`, and those that are
+    /// out of `connections` already, such as a session that has moved and left a slow call behind.
+    pub finishing: u32,
     /// The program behind a forwarder, as that dials it.
     pub program: Option<Address>,
     /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
@@ -154,6 +157,8 @@ struct Ours {
     #[serde(skip_serializing_if = "Option::is_none")]
     leaving: Option<NonZeroU32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    finishing: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     program: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     traffic: Option<u64>,
@@ -168,6 +173,11 @@ impl Record {
         Count { connections, weight, ramp, revision }
     }
 
+    /// The connections on which anything still runs, whether or not they are load. A drain is complete at zero.
+    pub fn unfinished(&self) -> u32 {
+        self.connections.saturating_add(self.finishing.saturating_sub(self.leaving))
+    }
+
     /// Whether its writer counts connections. Other registries do not.
     pub fn is_counted(&self) -> bool {
         self.revision > 0 || self.connections > 0
@@ -175,8 +185,8 @@ impl Record {
 
     /// Whether `other` says the same, but for how loaded the server is.
     pub(crate) fn differs_only_in_load(&self, other: &Self) -> bool {
-        let Self { connections, leaving, ramp, revision, traffic, .. } = *other;
-        *other == Self { connections, leaving, ramp, revision, traffic, ..self.clone() }
+        let Self { connections, leaving, finishing, ramp, revision, traffic, .. } = *other;
+        *other == Self { connections, leaving, finishing, ramp, revision, traffic, ..self.clone() }
     }
 
     /// A server that is up, empty and of weight 1.
@@ -202,6 +212,7 @@ impl Record {
             state,
             last_resort,
             leaving,
+            finishing,
             program,
             traffic,
             admin,
@@ -220,6 +231,7 @@ impl Record {
             state,
             last_resort,
             leaving: leaving.map_or(0, NonZeroU32::get),
+            finishing: finishing.map_or(0, NonZeroU32::get),
             program: program.and_then(|program| program.parse().ok()),
             traffic,
             admin: admin
@@ -303,6 +315,7 @@ impl Record {
                 state: self.state,
                 last_resort: self.last_resort,
                 leaving: NonZeroU32::new(self.leaving),
+                finishing: NonZeroU32::new(self.finishing),
                 program: self.program.as_ref().map(Address::to_string),
                 traffic: self.traffic,
                 admin: self.admin.as_ref().map(Address::to_string),

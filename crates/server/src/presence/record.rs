@@ -54,6 +54,7 @@ fn register(state: &State, registry: &Registry) -> Registration {
         record.zone = zone.clone();
         record.tls = tls;
         record.leaving = status.leaving;
+        record.finishing = status.finishing();
         record.traffic = Some(status.traffic);
         record.program = program.clone();
         record.admin = admin.and_then(|admin| reachable_at(admin, record.address.host()));

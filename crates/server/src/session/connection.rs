@@ -22,7 +22,7 @@ use super::inbox::Inbox;
 use super::log_entry::LogEntry;
 use super::request::Request;
 use crate::state::State;
-use crate::state::counter::Counted;
+use crate::state::counter::{Counted, Straggler};
 use crate::state::table::TableEntry;
 
 /// Replies that are ready at once are written together, but none waits longer than this.
@@ -43,6 +43,8 @@ pub(super) struct Connection {
     /// `None` once the goodbye is said. Dropped before `session`, so that a session which is seen to have left no
     /// longer counts.
     counted: Option<(TableEntry, Counted)>,
+    /// Set if requests were still running at the goodbye.
+    straggler: Option<Straggler>,
     log: LogEntry,
     session: SessionGuard,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
@@ -69,6 +71,7 @@ impl Connection {
             has_cancelled: false,
             has_small_replies: false,
             counted: Some(counted),
+            straggler: None,
             log: LogEntry::new(state.clone(), session.0.clone(), started),
             session,
             // Polling a token takes its lock, so each session has a token of its own.

@@ -20,6 +20,8 @@ pub(crate) struct Status {
     pub(crate) count: Count,
     /// Those of the count that have just been asked to leave.
     pub(crate) leaving: u32,
+    /// Sessions that are out of the count, and whose handlers still run requests here.
+    stragglers: u32,
     pub(crate) elsewhere: Elsewhere,
     pub(crate) cap: u32,
     /// In bytes a second.
@@ -61,6 +63,11 @@ pub enum Health {
 }
 
 impl Status {
+    /// The connections that are no load any more, though something still runs on them.
+    pub(crate) fn finishing(&self) -> u32 {
+        self.leaving.saturating_add(self.stragglers)
+    }
+
     pub(crate) fn is_down(&self) -> bool {
         self.health != Health::Up
     }
@@ -114,6 +121,7 @@ impl ConnectionCounter {
             // Starting from the clock keeps revisions growing across a restart.
             count: Count { weight, revision: Record::revision_now(), ..Count::default() },
             leaving: 0,
+            stragglers: 0,
             elsewhere: Elsewhere::default(),
             cap,
             traffic: 0,
@@ -163,6 +171,12 @@ impl ConnectionCounter {
     pub(crate) fn mark_leaving(self: &Arc<Self>) -> Leaving {
         self.0.send_modify(|status| status.leaving += 1);
         Leaving(self.clone())
+    }
+
+    /// Call this before the session is counted out, so that no status shows the server as idle in between.
+    pub(crate) fn mark_straggler(self: &Arc<Self>) -> Straggler {
+        self.0.send_modify(|status| status.stragglers += 1);
+        Straggler(self.clone())
     }
 
     pub(crate) fn count(&self) -> zklb_wire::Count {
@@ -246,6 +260,16 @@ pub(crate) struct Leaving(Arc<ConnectionCounter>);
 impl Drop for Leaving {
     fn drop(&mut self) {
         self.0.0.send_modify(|status| status.leaving -= 1);
+    }
+}
+
+/// One session that has left with requests still running. It counts as finishing until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Straggler(Arc<ConnectionCounter>);
+
+impl Drop for Straggler {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|status| status.stragglers -= 1);
     }
 }
 

@@ -16,6 +16,7 @@ fn server(port: u16, connections: u32) -> ServerStatus {
         port,
         endpoint: format!("a:{port}"),
         connections,
+        finishing: 0,
         max_connections: None,
         weight: NonZeroU32::MIN,
         ramp: 100,

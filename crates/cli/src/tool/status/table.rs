@@ -132,5 +132,9 @@ fn state(server: &ServerStatus, leads: bool) -> String {
     let ramp =
         if server.ramp < 100 { format!(", warming {}%", server.ramp) } else { String::new() };
     let tls = if server.tls { ", TLS" } else { "" };
-    format!("{state}{ramp}{}{protocol}{tls}", if leads { ", leader" } else { "" })
+    let finishing = match server.finishing {
+        0 => String::new(),
+        count => format!(", {count} finishing"),
+    };
+    format!("{state}{finishing}{ramp}{}{protocol}{tls}", if leads { ", leader" } else { "" })
 }

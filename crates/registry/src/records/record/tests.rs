@@ -17,6 +17,7 @@ fn a_record_survives_its_bytes() {
         state: State::Draining,
         last_resort: true,
         leaving: 2,
+        finishing: 5,
         program: "localhost:9000".parse().ok(),
         traffic: Some(2048),
         admin: "[fd00::5]:9090".parse().ok(),

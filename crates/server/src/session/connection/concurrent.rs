@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::Span;
 use zklb_wire::{Farewell, LinkError};
 
@@ -24,6 +24,15 @@ const GRACE: Duration = Duration::from_millis(500);
 /// The requests that handlers have.
 type Work<Task> = FuturesUnordered<Task>;
 
+/// Ends when the requests of a lost connection are to be dropped. A client that has moved hangs up once it awaits
+/// none of them, and an ordered drain must not cut what would have run to its end without the move.
+async fn out_of_time(state: &State, has_moved: bool) {
+    sleep(state.settings().drain_timeout).await;
+    if has_moved {
+        let _ = state.directives().wait_for(|now| now.drain.is_none()).await;
+    }
+}
+
 impl Connection {
     pub(in crate::session) async fn serve_concurrently<H: Handler>(
         mut self: Box<Self>,
@@ -38,7 +47,7 @@ impl Connection {
         let mut work = Work::new();
         let serve = async {
             self.take_requests(&mut work, limit.get().into(), start, state).await?;
-            self.say_goodbye();
+            self.say_goodbye(state);
             self.finish_stragglers(&mut work, state).await
         };
         match serve.await {
@@ -47,8 +56,12 @@ impl Connection {
                 self.hang_up().await;
             }
             Err(error) => {
-                self.lost(&error);
-                let _ = timeout(state.settings().drain_timeout, work.count()).await;
+                let has_moved = self.farewell() == Some(Farewell::Moved);
+                let _straggler = self.lost(&error, state);
+                tokio::select! {
+                    _ = work.count() => {}
+                    () = out_of_time(state, has_moved) => {}
+                }
             }
         }
     }

@@ -9,6 +9,7 @@ use zklb_wire::{Farewell, Frame, LinkError, Message};
 use super::Connection;
 use crate::session::inbox::Inbox;
 use crate::state::State;
+use crate::state::counter::Straggler;
 use crate::state::offer::Progress;
 
 /// How long a client has to hang up after the goodbye.
@@ -41,8 +42,10 @@ impl Connection {
     }
 
     /// Counts the session out, and queues its last pushes, its last state and the goodbye.
-    pub(super) fn say_goodbye(&mut self) {
-        (self.counted, self.inbox) = (None, Inbox::default());
+    pub(super) fn say_goodbye(&mut self, state: &State) {
+        self.straggler = self.mark_straggler(state);
+        self.counted = None;
+        self.inbox = Inbox::default();
         let has_moved = self.farewell() == Some(Farewell::Moved);
         self.session.close(if has_moved { Progress::Moved } else { Progress::Closed });
         self.heed_dismissal();
@@ -58,18 +61,25 @@ impl Connection {
 
     /// Sees the last frames out.
     pub(super) async fn hang_up(self: Box<Self>) {
-        let Self { mut link, log, account: _account, .. } = *self;
+        let Self { mut link, log, account: _account, straggler, .. } = *self;
         drop(log);
-        if link.flush().await.is_ok() {
+        let flushed = link.flush().await;
+        drop(straggler);
+        if flushed.is_ok() {
             let _ = timeout(LINGER, link.linger()).await;
         }
     }
 
-    /// The session stops counting now, though its handlers may go on.
-    pub(super) fn lost(mut self: Box<Self>, error: &LinkError) {
+    /// The session stops counting now, though its handlers may go on. Keep the result for as long as they do.
+    pub(super) fn lost(mut self: Box<Self>, error: &LinkError, state: &State) -> Option<Straggler> {
         if !self.has_said_goodbye() {
             self.log.lost(error);
         }
         debug!("session {} ended: {error}", self.session.0.id);
+        self.straggler.take().or_else(|| self.mark_straggler(state))
+    }
+
+    fn mark_straggler(&self, state: &State) -> Option<Straggler> {
+        (!self.running.is_empty()).then(|| state.counter.mark_straggler())
     }
 }

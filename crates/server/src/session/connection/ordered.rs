@@ -25,7 +25,7 @@ impl Connection {
             let request = match poll_fn(|cx| self.poll_request(cx, state)).await {
                 Ok(Some(request)) => request,
                 Ok(None) => break,
-                Err(error) => return self.lost(&error),
+                Err(error) => return drop(self.lost(&error, state)),
             };
             let Some(begun) = self.begin(&request, state) else { continue };
             let span = self.span(&request);
@@ -42,14 +42,14 @@ impl Connection {
             match outcome.await {
                 Ok(outcome) => self.finish(begun, outcome, state),
                 Err(error) => {
-                    self.lost(&error);
+                    let _straggler = self.lost(&error, state);
                     let _ = Box::pin(timeout(state.settings().drain_timeout, work)).await;
                     return;
                 }
             }
         }
         drop(handler);
-        self.say_goodbye();
+        self.say_goodbye(state);
         Box::pin(self.hang_up()).await;
     }
 
