@@ -3,6 +3,8 @@
 use std::array;
 
 use rustix::process::Signal;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use zklb_localzk::free_port;
 
 use super::clients::Clients;
@@ -95,10 +97,16 @@ impl<'a> Fleet<'a> {
     }
 
     /// Starts HAProxy in front, with the algorithm `balance`, and with `options` for each server.
+    ///
+    /// HAProxy takes a server to be up until it has checked it, and would send clients to those that have yet to
+    /// join. So this waits for its first check of each.
     pub async fn haproxy(&self, balance: &str, options: &str) -> Program {
+        let stats = free_port().unwrap();
         let server = |port| format!("\nserver s{port} 127.0.0.1:{port} {options}");
         let config = format!(
-            "listen fleet
+            "global
+               stats socket 127.0.0.1:{stats}
+             listen fleet
                mode tcp
                bind 127.0.0.1:PORT
                maxconn 1000
@@ -111,6 +119,25 @@ impl<'a> Fleet<'a> {
                default-server check inter 500ms{}",
             String::from_iter(self.front_ports().map(server))
         );
-        Program::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", &config).await
+        let haproxy =
+            Program::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", &config).await;
+        let expected: [_; MOST] =
+            array::from_fn(|index| if index < self.members.len() { "UP" } else { "DOWN" });
+        eventually_eq("HAProxy's first checks", expected, async || statuses(stats).await).await;
+        haproxy
     }
+}
+
+/// The status of each server that HAProxy has checked, from its stats socket on `port`.
+async fn statuses(port: u16) -> Vec<String> {
+    let Ok(mut socket) = TcpStream::connect(("127.0.0.1", port)).await else { return Vec::new() };
+    // The arguments select the servers of every proxy.
+    socket.write_all(b"show stat -1 4 -1\n").await.unwrap();
+    let mut table = String::new();
+    socket.read_to_string(&mut table).await.unwrap();
+    let mut rows = table.trim_end().lines().map(|line| Vec::from_iter(line.split(',')));
+    let header = rows.next().unwrap();
+    let column = |name| header.iter().position(|it| *it == name).unwrap();
+    let checked = rows.filter(|row| !row[column("check_status")].ends_with("INI"));
+    checked.map(|row| row[column("status")].into()).collect()
 }
