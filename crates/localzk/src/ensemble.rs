@@ -1,5 +1,7 @@
 //! Nodes that know of each other.
 
+use std::net::Ipv4Addr;
+
 use tempfile::TempDir;
 
 use crate::error::Error;
@@ -23,7 +25,12 @@ impl Ensemble {
 
     /// Starts a node on each of these client ports, and waits until all of them serve.
     pub async fn start_on(ports: &[u16]) -> Result<Self, Error> {
-        Self::launch(Install::find()?, ports, "", |_, port| port).await
+        Self::launch(Install::find()?, Ipv4Addr::LOCALHOST, ports, "", |_, port| port).await
+    }
+
+    /// Starts one node that takes clients at `ip` in place of loopback, and waits until it serves.
+    pub async fn start_at(ip: Ipv4Addr, port: u16) -> Result<Self, Error> {
+        Self::launch(Install::find()?, ip, &[port], "", |_, port| port).await
     }
 
     /// Like [`Self::start`], with more lines for each node's `zoo.cfg` and more options for its Java.
@@ -34,7 +41,8 @@ impl Ensemble {
     ) -> Result<Self, Error> {
         let java_options = java_options.iter().map(|option| option.to_string()).collect();
         let install = Install { java_options, ..Install::find()? };
-        Self::launch(install, &free_ports(size)?, settings, |_, port| port).await
+        Self::launch(install, Ipv4Addr::LOCALHOST, &free_ports(size)?, settings, |_, port| port)
+            .await
     }
 
     /// Like [`Self::start`], for testing partitions: when the node at some index follows the leader
@@ -43,11 +51,12 @@ impl Ensemble {
         size: usize,
         route: impl FnMut(usize, u16) -> u16,
     ) -> Result<Self, Error> {
-        Self::launch(Install::find()?, &free_ports(size)?, "", route).await
+        Self::launch(Install::find()?, Ipv4Addr::LOCALHOST, &free_ports(size)?, "", route).await
     }
 
     async fn launch(
         install: Install,
+        ip: Ipv4Addr,
         ports: &[u16],
         settings: &str,
         mut route: impl FnMut(usize, u16) -> u16,
@@ -64,7 +73,13 @@ impl Ensemble {
             };
             let peers: String = (1..).zip(&peers).map(line).collect();
             let home = directory.path().join(id.to_string());
-            Node::create(install.clone(), home, id, ports::check(port)?, &(peers + settings))
+            Node::create(
+                install.clone(),
+                home,
+                id,
+                (ip, ports::check(port)?).into(),
+                &(peers + settings),
+            )
         };
         let nodes = (1..).zip(ports).map(create).collect::<Result<_, _>>()?;
         let mut ensemble = Self { nodes, _directory: directory };
@@ -83,7 +98,7 @@ impl Ensemble {
 
     /// What clients pass as `--zk`.
     pub fn connect_string(&self) -> String {
-        let addresses = self.nodes.iter().map(|node| format!("127.0.0.1:{}", node.port()));
+        let addresses = self.nodes.iter().map(|node| node.address().to_string());
         addresses.collect::<Vec<_>>().join(",")
     }
 

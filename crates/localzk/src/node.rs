@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -24,7 +24,6 @@ syncLimit=10
 maxSessionTimeout=60000
 maxClientCnxns=0
 autopurge.purgeInterval=1
-clientPortAddress=127.0.0.1
 admin.enableServer=false
 4lw.commands.whitelist=srvr,ruok,mntr
 dataDir=data
@@ -54,7 +53,7 @@ pub enum Mode {
 pub struct Node {
     install: Install,
     directory: PathBuf,
-    port: u16,
+    address: SocketAddr,
     process: Option<Child>,
 }
 
@@ -63,18 +62,23 @@ impl Node {
         install: Install,
         directory: PathBuf,
         id: usize,
-        port: u16,
+        address: SocketAddr,
         settings: &str,
     ) -> Result<Self, Error> {
         fs::create_dir_all(directory.join("data"))?;
         fs::write(directory.join("data/myid"), id.to_string())?;
-        fs::write(directory.join("zoo.cfg"), format!("{SETTINGS}clientPort={port}\n{settings}"))?;
-        Ok(Self { install, directory, port, process: None })
+        let clients = format!("clientPortAddress={}\nclientPort={}", address.ip(), address.port());
+        fs::write(directory.join("zoo.cfg"), format!("{SETTINGS}{clients}\n{settings}"))?;
+        Ok(Self { install, directory, address, process: None })
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
     }
 
     /// The port for clients.
     pub fn port(&self) -> u16 {
-        self.port
+        self.address.port()
     }
 
     /// The id of its process, unless that has been killed.
@@ -140,7 +144,7 @@ impl Node {
     /// Sends one of the four-letter commands `srvr`, `ruok` and `mntr`, and returns the answer.
     pub async fn ask(&self, command: &str) -> io::Result<String> {
         let exchange = async {
-            let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await?;
+            let mut stream = TcpStream::connect(self.address).await?;
             stream.write_all(command.as_bytes()).await?;
             let mut answer = String::new();
             stream.read_to_string(&mut answer).await?;
@@ -160,7 +164,7 @@ impl Node {
     fn failure(&self, what: &'static str) -> Error {
         let log = fs::read_to_string(self.directory.join("log")).unwrap_or_default();
         let last = log.lines().rfind(|line| !line.is_empty() && !line.starts_with('\t'));
-        Error::Failed { port: self.port, what, log: last.unwrap_or("(empty)").into() }
+        Error::Failed { port: self.port(), what, log: last.unwrap_or("(empty)").into() }
     }
 }
 

@@ -28,6 +28,8 @@ pub use product::upgradable::{Upgradable, forwarder_table, listener_table, obser
 pub use product::work_server::WorkServer;
 pub use rustix::process::Signal;
 #[cfg(target_os = "linux")]
+pub use system::host::Host;
+#[cfg(target_os = "linux")]
 pub use system::namespace::Namespace;
 pub use system::process::{Process, binary};
 #[cfg(target_os = "linux")]

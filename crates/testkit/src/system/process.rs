@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
@@ -37,9 +37,18 @@ pub(crate) fn build_binaries() {
     LazyLock::force(&BINARIES);
 }
 
+/// Where the workspace's binaries are.
+pub(crate) fn binary_folder() -> &'static Path {
+    &BINARIES
+}
+
 /// A command for one of the workspace's binaries, free of the caller's `ZKLB_*` settings.
 pub fn binary(name: &str) -> Command {
-    let mut command = Command::new(BINARIES.join(name));
+    without_settings(Command::new(binary_folder().join(name)))
+}
+
+/// Keeps the caller's `ZKLB_*` variables from `command`.
+pub(crate) fn without_settings(mut command: Command) -> Command {
     for (key, _) in
         std::env::vars_os().filter(|(key, _)| key.to_string_lossy().starts_with("ZKLB_"))
     {

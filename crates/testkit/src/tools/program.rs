@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use rustix::process::geteuid;
@@ -88,10 +89,7 @@ impl Program {
     /// Starts Debian's PostgreSQL, which trusts the user `postgres`. Stop it with SIGQUIT, or it leaves a segment of
     /// shared memory behind.
     pub async fn postgres() -> Self {
-        let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
-        let folders = versions.map(|version| version.unwrap().path().join("bin"));
-        let binaries = folders.filter(|folder| folder.join("initdb").exists()).max();
-        let binaries = binaries.expect("PostgreSQL is missing; scripts/test installs it");
+        let binaries = postgres_folder();
         let (port, folder) = (free_port().unwrap(), TempDir::new().unwrap());
         let command = |name, arguments: &str| {
             let mut command = Command::new(binaries.join(name));
@@ -116,6 +114,14 @@ impl Program {
     pub fn address(&self) -> String {
         format!("127.0.0.1:{}", self.port)
     }
+}
+
+/// Where Debian keeps PostgreSQL's commands.
+pub(crate) fn postgres_folder() -> PathBuf {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
+    let folders = versions.map(|version| version.unwrap().path().join("bin"));
+    let newest = folders.filter(|folder| folder.join("initdb").exists()).max();
+    newest.expect("PostgreSQL is missing; scripts/test installs it")
 }
 
 impl Deref for Program {

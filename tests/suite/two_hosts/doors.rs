@@ -1,0 +1,1 @@
+//! Who can reach a program through a forwarder on another host.
