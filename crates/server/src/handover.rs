@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use zklb_zk::sys::TcpListener;
 
@@ -49,6 +50,11 @@ impl Handover {
     /// Moves on to `stage`.
     pub fn set_stage(&self, stage: Stage) {
         self.state.direct(|directives| directives.stage = stage);
+    }
+
+    /// Says that it is about to stop for good, so that its program is not kept as a last resort meanwhile.
+    pub fn set_removed(&self) {
+        self.state.is_removed.store(true, Ordering::Relaxed);
     }
 
     /// What its successor must know.

@@ -21,8 +21,8 @@ use tokio_util::sync::CancellationToken;
 use zklb_balance::Steering;
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
 use zklb_log::{info, plural, warn};
-use zklb_registry::Registry;
 use zklb_registry::settings::ServerSettings;
+use zklb_registry::{Address, Registry};
 use zklb_wire::Reason;
 use zklb_zk::sys::{self, TcpListener};
 
@@ -57,6 +57,10 @@ pub(crate) struct State {
     pub(crate) registry: Option<Registry>,
     /// The name of its record.
     pub(crate) znode: String,
+    /// The address that it advertises, which is known before ZooKeeper has answered.
+    pub(crate) advertised: watch::Sender<Option<Address>>,
+    /// Set if an agent stops it because it is no longer in the agent's file.
+    pub(crate) is_removed: Arc<AtomicBool>,
     /// Set once the record has been in ZooKeeper.
     pub(crate) registered: AtomicBool,
     /// Cancelled once no predecessor's record is left.
@@ -108,6 +112,8 @@ impl State {
             term: Mutex::default(),
             registry: config.service.clone().map(Registry::open),
             znode: id,
+            advertised: watch::Sender::new(None),
+            is_removed: Arc::default(),
             registered: AtomicBool::new(false),
             has_replaced_record: CancellationToken::new(),
             has_seen_foreign: AtomicBool::new(false),

@@ -86,7 +86,10 @@ pub(in crate::agent) async fn hand_over(
         role.server().inspect(|server| server.set_passed_on(*sent as u32));
     }
     batches.into_iter().flatten().for_each(Batch::release);
-    dropped.iter().for_each(|(_, role)| role.stop.cancel());
+    for (_, role) in &dropped {
+        role.server().inspect(|server| server.set_removed());
+        role.stop.cancel();
+    }
     Ok(HandedOver {
         roles: retired.len(),
         streams: counts.iter().sum(),
