@@ -1,0 +1,200 @@
+//! MQTT 3.1, 3.1.1 and 5.
+//!
+//! A move waits until every publish and subscription has been acknowledged. The broker then gets a DISCONNECT in the
+//! client's name, so that it discards the will, and only then is the client told. It therefore cannot reconnect to a
+//! cluster that still takes its old connection for alive.
+//!
+//! A busy connection may never have a moment with nothing in flight. There, new publishes are dropped until the earlier
+//! ones are done. They stay unacknowledged, so their sender has them still.
+
+pub(crate) mod packets;
+
+use std::time::{Duration, Instant};
+
+use self::packets::{
+    AUTH, CONNACK, CONNECT, DISCONNECT, Packet, Packets, is_publish, needs_acknowledgement,
+};
+use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
+use crate::timing::{PATIENCE, Timing, Urgency};
+
+/// A DISCONNECT with the reason 0x9C and a reason string, without which paho's client reads no reason at all.
+const USE_ANOTHER_SERVER: &[u8] = b"\xe0\x0b\x9c\x09\x1f\x00\x06moving";
+/// A client's normal DISCONNECT, which is the same in every version.
+const NORMAL_DISCONNECT: &[u8] = &[DISCONNECT, 0];
+/// The longest that publishes are dropped for the sake of an acknowledgement that does not come.
+const LONGEST_DROP: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Mqtt {
+    pub(crate) phase: Phase,
+    /// Known from the CONNACK, which has properties only in version 5.
+    pub(crate) is_version_5: Option<bool>,
+    pub(crate) from_server: Packets,
+    /// `None` if the client's packet boundaries are unknown, so that nothing can be inserted among them.
+    pub(crate) from_client: Option<Packets>,
+    /// Since when publishes have been dropped.
+    pub(crate) dropping_since: Option<Instant>,
+    /// Set once the broker has had its DISCONNECT.
+    pub(crate) has_told_broker: bool,
+}
+
+impl Default for Mqtt {
+    fn default() -> Self {
+        Self {
+            phase: Phase::Opening,
+            is_version_5: None,
+            from_server: Packets::default(),
+            from_client: Some(Packets::default()),
+            dropping_since: None,
+            has_told_broker: false,
+        }
+    }
+}
+
+impl Mqtt {
+    fn has_unacknowledged(&self) -> bool {
+        let counts =
+            |client: &Packets| client.unacknowledged > 0 || self.from_server.unacknowledged > 0;
+        self.from_client.as_ref().is_some_and(counts)
+    }
+
+    /// Whether a packet that begins with `first` is dropped.
+    fn drops_packet(&self, first: u8, timing: &Timing) -> bool {
+        if self.dropping_since.is_some() {
+            return is_publish(first);
+        }
+        is_publish(first)
+            && needs_acknowledgement(first)
+            && self.phase == Phase::Open
+            && self.has_unacknowledged()
+            && timing.lossy_request().is_some_and(|it| timing.now >= it.since + PATIENCE)
+    }
+
+    fn packets(&mut self, source: Peer) -> Option<&mut Packets> {
+        match source {
+            Peer::Client => self.from_client.as_mut(),
+            Peer::Server => Some(&mut self.from_server),
+        }
+    }
+
+    /// Whether a packet from `source` can begin with `first` at this point.
+    fn expects(&self, source: Peer, first: u8) -> bool {
+        match source {
+            Peer::Server if self.phase == Phase::Opening => matches!(first, CONNACK | AUTH),
+            _ => first >= CONNECT,
+        }
+    }
+
+    fn note_invalid(&mut self, source: Peer) {
+        match source {
+            Peer::Client if self.dropping_since.is_none() => self.from_client = None,
+            _ => self.phase = Phase::Foreign,
+        }
+    }
+
+    fn note_packet(&mut self, source: Peer, packet: Packet) {
+        match packet.first {
+            // Once a packet may be half dropped, the bytes can no longer pass unread.
+            DISCONNECT if self.phase != Phase::Finishing => self.phase = Phase::Passing,
+            CONNACK if source == Peer::Server && self.phase == Phase::Opening => {
+                self.is_version_5 = Some(packet.length > 2);
+                self.phase = if packet.length < 2 { Phase::Foreign } else { Phase::Open };
+            }
+            _ if packet.completes_exchange() => {
+                let other = if source == Peer::Client { Peer::Server } else { Peer::Client };
+                if let Some(other) = self.packets(other) {
+                    other.unacknowledged = other.unacknowledged.saturating_sub(1);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// When the connection is to end, given that its packets allow that.
+    fn end_due_at(&self, timing: &Timing) -> Option<Instant> {
+        let request = timing.lossy_request();
+        match (self.dropping_since, self.has_unacknowledged()) {
+            _ if request.is_some_and(|it| it.urgency == Urgency::Immediate) => Some(timing.now),
+            (Some(since), true) => Some(since + LONGEST_DROP),
+            (Some(since), false) => Some(since),
+            (None, true) => None,
+            (None, false) => request.map(|request| timing.once_quiet(request)),
+        }
+    }
+}
+
+impl Dialect for Mqtt {
+    fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    fn readiness(&self) -> Readiness {
+        if self.has_unacknowledged() { Readiness::Busy } else { Readiness::Lossy }
+    }
+
+    fn read(&mut self, source: Peer, bytes: &[u8], timing: &Timing) -> usize {
+        let is_dropped = self.drops(source, bytes[0], timing);
+        let is_expected = self.expects(source, bytes[0]);
+        if source == Peer::Client && self.has_told_broker {
+            return bytes.len();
+        }
+        if is_dropped {
+            self.dropping_since.get_or_insert(timing.now);
+            self.phase = Phase::Finishing;
+        }
+        let Some(packets) = self.packets(source) else { return bytes.len() };
+        if let Some(skipped) = packets.cursor.skip_payload(bytes) {
+            return skipped;
+        }
+        if packets.cursor.is_between_frames() && !is_expected {
+            self.note_invalid(source);
+            return 1;
+        }
+        match packets.read_header(bytes[0], is_dropped) {
+            Ok(Some(packet)) => self.note_packet(source, packet),
+            Ok(None) => {}
+            Err(packets::Invalid) => self.note_invalid(source),
+        }
+        1
+    }
+
+    fn drops(&self, source: Peer, next: u8, timing: &Timing) -> bool {
+        let packets = match source {
+            Peer::Client if self.has_told_broker => return true,
+            Peer::Server if self.phase == Phase::Closed => return true,
+            _ if !self.is_following() => return false,
+            Peer::Client => self.from_client.as_ref(),
+            Peer::Server => Some(&self.from_server),
+        };
+        packets.is_some_and(|packets| match packets.cursor.is_between_frames() {
+            true => self.drops_packet(next, timing),
+            false => packets.is_dropped,
+        })
+    }
+
+    fn insertion_due_at(&self, source: Peer, timing: &Timing) -> Option<Instant> {
+        if !matches!(self.phase, Phase::Open | Phase::Finishing) {
+            return None;
+        }
+        match (source, &self.from_client) {
+            (Peer::Client, Some(packets)) if !self.has_told_broker && packets.is_at_boundary() => {
+                self.end_due_at(timing)
+            }
+            (Peer::Client, _) => None,
+            (Peer::Server, _) if !self.from_server.is_at_boundary() => None,
+            (Peer::Server, Some(_)) => self.has_told_broker.then_some(timing.inserted_at),
+            (Peer::Server, None) => self.end_due_at(timing),
+        }
+    }
+
+    fn insert(&mut self, source: Peer) -> Insertion {
+        let bytes = match source {
+            Peer::Client => NORMAL_DISCONNECT,
+            Peer::Server if self.is_version_5 == Some(true) => USE_ANOTHER_SERVER,
+            Peer::Server => &[],
+        };
+        self.has_told_broker |= source == Peer::Client;
+        self.phase = if source == Peer::Client { Phase::Finishing } else { Phase::Closed };
+        Insertion { bytes: bytes.into(), ends_output: true }
+    }
+}

@@ -1,0 +1,204 @@
+//! A follower in the hand-over format, for another process to go on with. A key may be added with a default, and none
+//! may be renamed. The format has no times, so every wait begins anew.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cursor::{Cursor, Header};
+use crate::dialect::Phase;
+use crate::follower::{Follower, Protocol};
+use crate::http2::Http2;
+use crate::http2::calls::Calls;
+use crate::http2::user_agent::{Tolerance, UserAgent};
+use crate::mqtt::Mqtt;
+use crate::mqtt::packets::Packets;
+use crate::timing::Timing;
+use crate::websocket::frames::Frames;
+use crate::websocket::handshake::{Handshake, Headers};
+use crate::websocket::{Unanswered, WebSocket};
+
+/// What [`Follower::save`] gives, and [`Follower::restore`] takes.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct SavedFollower {
+    dialect: SavedDialect,
+    phase: Phase,
+    /// The bytes that are left of the payload of the server's frame.
+    skip: u64,
+}
+
+/// Each `header` is the part of a frame's header that the server has sent.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum SavedDialect {
+    Http2 {
+        header: Header,
+        has_settings: bool,
+        in_header_block: bool,
+        is_going_away: bool,
+        calls: SavedCalls,
+        #[serde(default)]
+        tolerance: Tolerance,
+    },
+    WebSocket(SavedWebSocket),
+    Mqtt {
+        header: Header,
+        is_version_5: Option<bool>,
+        #[serde(default)]
+        unacknowledged: u32,
+        #[serde(default)]
+        has_new_publish: bool,
+        client: Option<Packets>,
+    },
+}
+
+/// The client's side of HTTP/2.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+struct SavedCalls {
+    prefaced: usize,
+    header: Header,
+    skip: u64,
+    open: Vec<u32>,
+    #[serde(default)]
+    uploading: Vec<u32>,
+    latest: u32,
+    has_lost_track: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum SavedWebSocket {
+    Status(usize),
+    Headers(Headers),
+    Frames {
+        header: Header,
+        in_message: bool,
+        client: Option<Frames>,
+        #[serde(default)]
+        unanswered: u32,
+    },
+}
+
+impl Follower {
+    /// `None` in the last steps of an MQTT move, which end the connection within seconds.
+    pub fn save(&self) -> Option<SavedFollower> {
+        let (dialect, skip) = match self.protocol.clone() {
+            Protocol::Http2(it) => save_http2(it),
+            Protocol::WebSocket(it) => save_websocket(it),
+            Protocol::Mqtt(it) => save_mqtt(it)?,
+        };
+        Some(SavedFollower { dialect, phase: self.phase(), skip })
+    }
+
+    /// Goes on where the saved follower was. Any request to leave must be [made](Self::set_request) again.
+    pub fn restore(SavedFollower { dialect, phase, skip }: SavedFollower, now: Instant) -> Self {
+        let cursor = |header| Cursor { header, payload_left: skip };
+        let protocol = match dialect {
+            SavedDialect::Http2 { header, in_header_block, calls, tolerance, .. } => {
+                Protocol::Http2(Http2 {
+                    phase,
+                    from_server: cursor(header),
+                    in_header_block,
+                    from_client: Cursor { header: calls.header, payload_left: calls.skip },
+                    prefaced: calls.prefaced,
+                    user_agent: match calls.latest {
+                        0 => UserAgent::Awaited,
+                        _ => UserAgent::Known(tolerance),
+                    },
+                    calls: Calls {
+                        unanswered: calls.open,
+                        uploading: calls.uploading,
+                        latest: calls.latest,
+                        has_lost_track: calls.has_lost_track,
+                    },
+                })
+            }
+            SavedDialect::WebSocket(saved) => {
+                let mut websocket = WebSocket { phase, ..WebSocket::default() };
+                match saved {
+                    SavedWebSocket::Status(at) => websocket.handshake = Handshake::Status(at),
+                    SavedWebSocket::Headers(it) => websocket.handshake = Handshake::Headers(it),
+                    SavedWebSocket::Frames { header, in_message, client, unanswered: count } => {
+                        websocket.from_server = Frames { cursor: cursor(header), in_message };
+                        websocket.from_client = client;
+                        websocket.unanswered =
+                            (count > 0).then_some(Unanswered { count, since: now, latest_at: now });
+                    }
+                }
+                Protocol::WebSocket(websocket)
+            }
+            SavedDialect::Mqtt {
+                header,
+                is_version_5,
+                unacknowledged,
+                has_new_publish,
+                client,
+            } => {
+                let cursor = cursor(header);
+                let from_server =
+                    Packets { cursor, unacknowledged, has_new_publish, is_dropped: false };
+                let fresh = Mqtt::default();
+                Protocol::Mqtt(Mqtt {
+                    phase,
+                    is_version_5,
+                    from_server,
+                    from_client: client,
+                    ..fresh
+                })
+            }
+        };
+        Self { protocol, timing: Timing::new(now) }
+    }
+}
+
+fn save_http2(http2: Http2) -> (SavedDialect, u64) {
+    let Http2 { phase, from_server, in_header_block, from_client, prefaced, calls, user_agent } =
+        http2;
+    let dialect = SavedDialect::Http2 {
+        header: from_server.header,
+        has_settings: phase != Phase::Opening,
+        in_header_block,
+        is_going_away: matches!(phase, Phase::Finishing | Phase::Closed),
+        calls: SavedCalls {
+            prefaced,
+            header: from_client.header,
+            skip: from_client.payload_left,
+            open: calls.unanswered,
+            uploading: calls.uploading,
+            latest: calls.latest,
+            has_lost_track: calls.has_lost_track,
+        },
+        tolerance: user_agent.tolerance(),
+    };
+    (dialect, from_server.payload_left)
+}
+
+fn save_websocket(websocket: WebSocket) -> (SavedDialect, u64) {
+    let WebSocket { phase, handshake, from_server, from_client, unanswered } = websocket;
+    let saved = match (phase, handshake) {
+        (Phase::Opening, Handshake::Status(at)) => SavedWebSocket::Status(at),
+        (Phase::Opening, Handshake::Headers(headers)) => SavedWebSocket::Headers(headers),
+        _ => SavedWebSocket::Frames {
+            header: from_server.cursor.header,
+            in_message: from_server.in_message,
+            client: from_client,
+            unanswered: unanswered.map_or(0, |it| it.count),
+        },
+    };
+    (SavedDialect::WebSocket(saved), from_server.cursor.payload_left)
+}
+
+fn save_mqtt(mqtt: Mqtt) -> Option<(SavedDialect, u64)> {
+    if mqtt.dropping_since.is_some() || mqtt.has_told_broker {
+        return None;
+    }
+    let Packets { cursor, unacknowledged, has_new_publish, .. } = mqtt.from_server;
+    let dialect = SavedDialect::Mqtt {
+        header: cursor.header,
+        is_version_5: mqtt.is_version_5,
+        unacknowledged,
+        has_new_publish,
+        client: mqtt.from_client,
+    };
+    Some((dialect, cursor.payload_left))
+}

@@ -1,0 +1,77 @@
+//! The frames of one direction of a WebSocket.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cursor::Cursor;
+use crate::dialect::Peer;
+
+const FIN: u8 = 0x80;
+const MASKED: u8 = 0x80;
+const MASK_LENGTH: u64 = 4;
+
+const CONTINUATION: u8 = 0;
+const TEXT: u8 = 1;
+const BINARY: u8 = 2;
+const CLOSE: u8 = 8;
+const PING: u8 = 9;
+const PONG: u8 = 10;
+
+/// A close frame with the code 1012. The client answers with one of its own, on which the server ends the connection.
+pub(super) const SERVICE_RESTART: &[u8] = &[FIN | CLOSE, 2, 0x03, 0xf4];
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Frames {
+    pub(crate) cursor: Cursor,
+    /// Set between the fragments of a message.
+    pub(crate) in_message: bool,
+}
+
+/// What a frame's header has announced.
+pub(super) enum Event {
+    /// A text or binary message begins.
+    Message,
+    Close,
+    Invalid,
+}
+
+impl Frames {
+    /// A close frame between a message's fragments would lose that message.
+    pub(super) fn is_between_messages(&self) -> bool {
+        self.cursor.is_between_frames() && !self.in_message
+    }
+
+    /// Reads a byte of a header or a piece of a payload, and returns how many bytes that was.
+    pub(super) fn read(&mut self, source: Peer, bytes: &[u8]) -> (usize, Option<Event>) {
+        match self.cursor.skip_payload(bytes) {
+            Some(skipped) => (skipped, None),
+            None => (1, self.read_header(source, bytes[0])),
+        }
+    }
+
+    fn read_header(&mut self, source: Peer, byte: u8) -> Option<Event> {
+        let &[first, second, ref extended @ ..] = self.cursor.header.push(byte) else {
+            return None;
+        };
+        let is_masked = second & MASKED != 0;
+        if is_masked != (source == Peer::Client) {
+            return Some(Event::Invalid);
+        }
+        let length = match (second & !MASKED, extended) {
+            (length @ ..126, []) => length.into(),
+            (126, &[high, low]) => u16::from_be_bytes([high, low]).into(),
+            (127, extended) => u64::from_be_bytes(extended.try_into().ok()?),
+            _ => return None,
+        };
+        self.cursor.begin_payload(length.saturating_add(if is_masked { MASK_LENGTH } else { 0 }));
+        match first & 0x0f {
+            opcode @ (CONTINUATION | TEXT | BINARY) => {
+                self.in_message = first & FIN == 0;
+                (opcode != CONTINUATION).then_some(Event::Message)
+            }
+            CLOSE => Some(Event::Close),
+            // These may come between a message's fragments.
+            PING | PONG => None,
+            _ => Some(Event::Invalid),
+        }
+    }
+}
