@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use clap::builder::BoolishValueParser;
 use zklb_registry::{Service, settings};
-use zklb_server::{Builder, Concurrent, Host, Monitor, Request, Server, ServerTls};
+use zklb_server::{Builder, Concurrent, Host, Monitor, Networks, Request, Server, ServerTls};
 use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
 
 pub(crate) use self::program_flags::OF_FRAMES;
@@ -44,6 +44,10 @@ pub struct Flags {
     /// The address to listen on [default: the local end of the route to ZooKeeper]
     #[arg(long, env = "ZKLB_BIND", value_name = "IP", value_parser = ip)]
     bind: Option<IpAddr>,
+
+    /// Admit only peers in these networks, such as 10.0.0.0/8,127.0.0.1 [default: any that can reach the port]
+    #[arg(long, env = "ZKLB_ALLOW", value_name = "CIDR,...")]
+    allow: Option<Networks>,
 
     /// What clients should dial, if not the address that is listened on
     #[arg(long, env = "ZKLB_ADVERTISE", value_name = "HOST[:PORT]", value_parser = advertised)]
@@ -136,26 +140,19 @@ fn advertised(text: &str) -> anyhow::Result<(Host, Option<u16>)> {
 }
 
 impl Flags {
+    /// The settings that every kind of server has. A variable may be meant for another kind, so the rest are added
+    /// only where they apply.
     fn settings(&self, service: Service) -> Builder {
         let mut server = Server::builder()
             .register(service)
             .ha(self.ha)
             .max_connections(self.max_connections)
-            .max_requests(self.max_requests)
             .weight(self.weight)
             .rebalance(!self.no_rebalance)
             .rebalance_rate(self.rebalance_rate)
             .rebalance_tolerance(self.rebalance_tolerance)
             .slow_start(self.slow_start)
-            .drain_timeout(self.drain_timeout)
-            .max_frame(self.max_frame)
-            .max_buffered(self.max_buffered)
-            .max_hello(self.max_hello)
-            .max_handshakes(self.max_handshakes)
-            .hello_timeout(self.hello_timeout);
-        if let Some(ip) = self.bind {
-            server = server.ip(ip);
-        }
+            .drain_timeout(self.drain_timeout);
         if let Some((host, port)) = self.advertise.clone() {
             server = server.advertise(host, port);
         }
@@ -165,18 +162,31 @@ impl Flags {
         server
     }
 
+    /// Adds the settings of a server that takes connections itself.
+    fn with_port(&self, server: Builder) -> Builder {
+        let mut server = server
+            .allow(self.allow.clone())
+            .max_handshakes(self.max_handshakes)
+            .hello_timeout(self.hello_timeout);
+        if let Some(ip) = self.bind {
+            server = server.ip(ip);
+        }
+        if self.program.takes_hellos() { server.max_hello(self.max_hello) } else { server }
+    }
+
     /// The forwarder or observer that these describe, with its TLS files. `join` gives its service a session.
     pub(crate) fn sidecar(
         &self,
         join: impl FnOnce(Service) -> Service,
     ) -> anyhow::Result<RoleSpec> {
-        let role = self.program.role(&self.typed)?;
+        let role = self.program.role(&self.typed, self.ha)?;
         let tls = if matches!(role, Role::Observe(..)) { None } else { self.tls.load()? };
         let service = self.service.service()?;
         let (name, server) = (service.name().into(), self.settings(join(service)).tls(tls.clone()));
         let sidecar = match role {
             Role::Forward(forwarder, protocol) => {
-                Sidecar::Forwarder(forwarder, server.stream_protocol(protocol), self.port)
+                let server = self.with_port(server).stream_protocol(protocol);
+                Sidecar::Forwarder(forwarder, server, self.port)
             }
             Role::Observe(program, check) => Sidecar::Observer(check, server, program),
             Role::Echo => bail!("a server needs --forward or --observe"),
@@ -195,7 +205,7 @@ impl Flags {
 
 /// Serves until a signal, and then drains until a second one.
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
-    if let Role::Echo = flags.program.role(&flags.typed)? {
+    if let Role::Echo = flags.program.role(&flags.typed, flags.ha)? {
         return echo(flags).await;
     }
     let (host, _log) = (sidecars::Host::new()?, flags.access_log.open()?);
@@ -210,7 +220,13 @@ async fn echo(flags: Flags) -> anyhow::Result<()> {
     let _log = flags.access_log.open()?;
     let (stop, admin, tls) = (signals::stop()?, flags.admin.bind().await?, flags.tls.load()?);
     let _reload = reload::on_hangup(tls.clone(), ServerTls::reload, &flags.service)?;
-    let server = flags.settings(flags.service.service()?).stateless(true).tls(tls);
+    let server = flags
+        .with_port(flags.settings(flags.service.service()?))
+        .stateless(true)
+        .max_requests(flags.max_requests)
+        .max_frame(flags.max_frame)
+        .max_buffered(flags.max_buffered)
+        .tls(tls);
     let server = server.admin(admin.as_ref().and_then(|it| it.0.local_addr().ok()));
     let server = server.bind(flags.port).await?;
     let _admin = admin.map(|admin| admin.serve(server.monitor(), Monitor::metrics, Monitor::ready));

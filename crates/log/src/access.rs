@@ -131,6 +131,8 @@ pub enum Ending {
     DrainTimeout,
     /// An active/standby server stopped leading.
     TermEnded,
+    /// Its peer's certificate was revoked.
+    Revoked,
     /// An operator closed it.
     OperatorClosed,
     /// A listener found no server in time.
@@ -179,6 +181,7 @@ impl Display for Ending {
             Self::Shed => f.write_str("shed"),
             Self::DrainTimeout => f.write_str("drain_timeout"),
             Self::TermEnded => f.write_str("term_ended"),
+            Self::Revoked => f.write_str("certificate_revoked"),
             Self::OperatorClosed => f.write_str("operator_closed"),
             Self::NoServer => f.write_str("no_server"),
             Self::Refused(reason) => write!(f, "refused_{reason}"),

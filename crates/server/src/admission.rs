@@ -2,6 +2,7 @@
 
 pub(crate) mod accept;
 pub(crate) mod handshake;
+pub(crate) mod origin;
 pub(crate) mod pending;
 pub(crate) mod port;
 mod proxy_header;

@@ -1,18 +1,20 @@
 //! A server's settings.
 
+mod vet;
+
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use zklb_protocols::StreamProtocol;
 use zklb_registry::settings::value::{MAX_WEIGHT, MIN_HELLO, PACES, SIZES};
 use zklb_registry::settings::{
     MAX_BUFFERED, MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START, ServerSettings,
 };
 use zklb_registry::{Address, Host, Protocol, Service};
 use zklb_tls::ServerTls;
-use zklb_wire::StreamProtocol;
 
-use crate::error::BindError;
+use crate::networks::Networks;
 use crate::stage::{Identity, Stage};
 
 /// The settings of a [`Server`](crate::Server) or an [`Acceptor`](crate::Acceptor) that is not yet listening.
@@ -30,12 +32,17 @@ pub struct Builder {
     /// Whether it stands for a program that outlives it.
     pub(crate) is_external: bool,
     pub(crate) stream_protocol: Option<StreamProtocol>,
+    /// Whether streams may be moved for balance though that can lose something.
+    pub(crate) rebalances_streams: bool,
     /// Set for a forwarder.
     pub(crate) forwarding: Option<Forwarding>,
     pub(crate) first_stage: Stage,
     pub(crate) predecessor: Option<Identity>,
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
+    /// Set if `ip` is to be the local end of a route to ZooKeeper that did not exist at the start.
+    pub(crate) awaits_route: bool,
+    pub(crate) allowed: Option<Networks>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
     pub(crate) admin: Option<SocketAddr>,
     pub(crate) zone: Option<String>,
@@ -71,11 +78,14 @@ impl Builder {
             is_stateless: false,
             is_external: false,
             stream_protocol: None,
+            rebalances_streams: false,
             forwarding: None,
             first_stage: Stage::Serving,
             predecessor: None,
             ha: false,
             ip: None,
+            awaits_route: false,
+            allowed: None,
             advertise: None,
             admin: None,
             zone: None,
@@ -108,8 +118,16 @@ impl Builder {
 
     /// The address to listen on. The default is the local end of the route to ZooKeeper, loopback
     /// without ZooKeeper, and every address when a host other than loopback is advertised.
+    ///
+    /// While there is no such route, the server accepts nothing, and its `local_addr` is on loopback.
     pub fn ip(mut self, ip: IpAddr) -> Self {
         self.ip = Some(ip);
+        self
+    }
+
+    /// Admits only peers in these networks, and resets the connection of any other. Loopback is not implied.
+    pub fn allow(mut self, networks: impl Into<Option<Networks>>) -> Self {
+        self.allowed = networks.into();
         self
     }
 
@@ -178,8 +196,17 @@ impl Builder {
     /// What the streams of an [`Acceptor`](crate::Acceptor) or a forwarder speak. It then rebalances and drains them
     /// by asking their clients to leave in that protocol, with no help from the application, and TLS offers the
     /// protocol by ALPN. A stream that turns out to speak another is left as it is.
+    ///
+    /// For balance it makes only the moves that lose nothing, unless [told otherwise](Self::rebalance_streams).
     pub fn stream_protocol(mut self, protocol: impl Into<Option<StreamProtocol>>) -> Self {
         self.stream_protocol = protocol.into();
+        self
+    }
+
+    /// Consents to moves for balance that can lose something. Those are all moves of WebSocket and MQTT, whose
+    /// subscriptions stay behind, and those of HTTP/2 clients that may fail a call.
+    pub fn rebalance_streams(mut self, rebalance_streams: bool) -> Self {
+        self.rebalances_streams = rebalance_streams;
         self
     }
 
@@ -248,13 +275,5 @@ impl Builder {
 
     pub(crate) fn forwards(&self, does: impl FnOnce(&Forwarding) -> bool) -> bool {
         self.forwarding.as_ref().is_some_and(does)
-    }
-
-    pub(crate) fn vet(&self) -> Result<(), BindError> {
-        match &self.advertise {
-            Some((host, _)) if host.is_wildcard() => Err(BindError::Wildcard(host.clone())),
-            _ if self.ha && self.service.is_none() => Err(BindError::StandbyWithoutService),
-            _ => Ok(()),
-        }
     }
 }

@@ -5,11 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use zklb_registry::Protocol;
 use zklb_zk::sys::TcpListener;
 
 use crate::admission::pending::PendingHandshakes;
-use crate::builder::Builder;
-use crate::presence::address::listening_ip;
+use crate::builder::{Builder, Forwarding};
+use crate::error::BindError;
+use crate::presence::address::listening_address;
 use crate::rebalance::agent_check;
 use crate::stage::{Identity, Stage};
 use crate::state::State;
@@ -33,9 +35,22 @@ impl Builder {
         self.ip
     }
 
-    /// Where it would listen, given its port.
-    pub async fn listening_address(&self, port: u16) -> SocketAddr {
-        SocketAddr::new(listening_ip(self).await, port)
+    /// Makes these the settings of a forwarder, and returns where that is to listen. Fails if they do not go together,
+    /// or if it would be open to other hosts with nothing to say which.
+    pub async fn prepare_forwarder(
+        &mut self,
+        forwarding: Forwarding,
+        port: u16,
+    ) -> Result<SocketAddr, BindError> {
+        let is_followed = self.stream_protocol.is_some();
+        self.protocol = if forwarding.is_plain { Protocol::Tcp } else { Protocol::Stream };
+        self.rebalances_streams |= forwarding.resets;
+        self.movable = self.rebalances_streams || is_followed;
+        let resets = self.rebalances_streams && !is_followed;
+        self.forwarding = Some(Forwarding { resets, ..forwarding });
+        self.vet()?;
+        let address = listening_address(self, port).await;
+        self.vet_exposure(address).map(|()| address)
     }
 }
 

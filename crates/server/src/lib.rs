@@ -38,6 +38,7 @@ mod handover;
 mod lifecycle;
 mod metrics;
 mod monitor;
+mod networks;
 mod presence;
 mod rebalance;
 mod server;
@@ -51,23 +52,26 @@ pub use builder::Builder;
 pub use bytes::Bytes;
 pub use error::{BindError, PushError};
 pub use monitor::{Monitor, NotReady};
+pub use networks::{Networks, NetworksError};
 pub use server::Server;
 pub use session::Session;
 pub use session::handler::{Concurrent, Denied, Failure, Handler, Rejection};
 pub use session::request::Request;
 pub use signal::stop_signal;
 pub use stream::{Acceptor, Stream};
+pub use zklb_protocols::StreamProtocol;
 pub use zklb_registry::{
     Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
 };
 #[cfg(feature = "tls")]
 pub use zklb_tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
-pub use zklb_wire::{SessionId, StreamProtocol};
+pub use zklb_wire::SessionId;
 #[cfg(feature = "serde")]
 pub use {session::typed::Typed, zklb_wire::Method};
 // For `zklb-sidecar`, whose servers stand for another program, and whose relay runs outside tokio.
 #[doc(hidden)]
 pub use {
+    admission::origin::origin_across,
     external::{ExternalServer, HealthReport},
     handover::Handover,
     stage::{Identity, Stage},

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use zklb_balance::Offer;
 use zklb_log::{info, plural, warn};
 use zklb_registry::Protocol;
-use zklb_zk::sys::{self, DescriptorBudget, TcpListener, Traffic};
+use zklb_zk::sys::{DescriptorBudget, TcpListener};
 
 use crate::admission::accept::{Incoming, accept};
 use crate::admission::pending::PendingHandshakes;
@@ -48,16 +48,14 @@ impl fmt::Debug for Endpoint {
 
 impl Endpoint {
     pub(crate) async fn bind(
-        config: Builder,
+        mut config: Builder,
         port: u16,
         budget: DescriptorBudget,
     ) -> Result<Self, BindError> {
         config.vet()?;
-        let address = SocketAddr::new(address::listening_ip(&config).await, port);
-        let traffic =
-            if config.protocol == Protocol::Framed { Traffic::Frames } else { Traffic::Bytes };
-        let listen = async { Self::new(config, sys::listen(address, traffic).await?, budget) };
-        listen.await.map_err(|cause| BindError::Listen { address, cause })
+        let address = address::listening_address(&mut config, port).await;
+        let listener = address::listen(&config, address).await?;
+        Self::new(config, listener, budget).map_err(|cause| BindError::Listen { address, cause })
     }
 
     pub(crate) fn new(
@@ -77,10 +75,20 @@ impl Endpoint {
         serve: impl Fn(Incoming) -> Task,
         stop: impl Future<Output = ()>,
     ) {
-        let Self { listener, pending, local_addr, max_sockets, state, _stop } = self;
+        let Self { mut listener, pending, mut local_addr, max_sockets, state, _stop } = self;
+        let mut stop = pin!(stop.fuse());
+        if state.config.awaits_route {
+            let routed = tokio::select! {
+                () = &mut stop => return,
+                routed = Box::pin(address::listen_once_routed(&state.config, local_addr)) => routed,
+            };
+            if let Some((socket, address)) = routed {
+                listener = share(&state, socket);
+                local_addr = address;
+            }
+        }
         info!("listening on {local_addr}");
-        let limits = (max_sockets, state.config.max_handshakes.get() as usize);
-        let (mut stop, mut connections) = (pin!(stop.fuse()), JoinSet::new());
+        let mut connections = JoinSet::new();
         let work = async {
             let mut listener = listener;
             port::ready(&state).await;
@@ -93,8 +101,16 @@ impl Endpoint {
                             () = state.until_stage(|stage| stage != Stage::Serving) => {}
                         }
                     };
-                    accept(&listener, &pending, limits, &mut connections, &serve, interruption)
-                        .await;
+                    accept(
+                        &listener,
+                        &pending,
+                        &state,
+                        max_sockets,
+                        &mut connections,
+                        &serve,
+                        interruption,
+                    )
+                    .await;
                 }
                 if stop.is_terminated() {
                     return connections;
@@ -160,7 +176,8 @@ pub(crate) async fn run_registered(
 }
 
 /// For half of the drain timeout connections are asked to leave at a pace. Then sessions get their goodbyes,
-/// and streams are all asked at once. What is left at the end is cut off.
+/// and streams are all asked at once. Near the end a stream's goodbye no longer waits for a good moment, and what is
+/// left at the end is cut off.
 async fn drain(state: &State, mut connections: JoinSet<()>) {
     let (began, limit) = (state.begin_stop(), state.settings().drain_timeout);
     let mut status = state.counter.subscribe();
@@ -175,7 +192,11 @@ async fn drain(state: &State, mut connections: JoinSet<()>) {
         && state.config.protocol != Protocol::Framed
     {
         state.table.round().for_each(|stream| _ = stream.offer(Offer::ANYWHERE));
-        empties_within(limit).await;
+        let last_goodbyes_at = state.directives().borrow().last_goodbyes_at().unwrap_or(began);
+        if !empties_within(last_goodbyes_at - began).await {
+            state.table.reconsider_offers();
+            empties_within(limit).await;
+        }
         stayers = state.table.all().len();
     }
     state.stopping.cancel();

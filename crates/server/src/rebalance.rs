@@ -8,12 +8,12 @@ pub(crate) mod slow_start;
 
 use std::convert::Infallible;
 use std::future::pending;
-use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use zklb_balance::{Answers, Plan, Rebalancer};
 use zklb_log::{info, plural, warn};
+use zklb_protocols::has_lossless_moves;
 use zklb_registry::{Peers, Protocol, Registry};
 use zklb_zk::pauses;
 
@@ -22,18 +22,29 @@ use crate::stage::Stage;
 use crate::state::State;
 use crate::state::directives::Directives;
 
-const STAYERS_CHECK: Duration = Duration::from_millis(250);
-
 pub(crate) async fn run(state: &State) -> Infallible {
     let (mut offers, mut changes) = (Offers::new(state), state.directives());
+    let mut was_draining = false;
+    if let Some(protocol) = state.config.stream_protocol
+        && !(has_lossless_moves(protocol) || state.config.rebalances_streams || state.config.ha)
+    {
+        info!(
+            "{protocol} clients are moved only in a drain, since a move can lose messages; \
+             --rebalance-streams also moves them for balance"
+        );
+    }
     loop {
         let directives = *changes.borrow_and_update();
+        if was_draining || directives.is_draining() {
+            state.table.reconsider_offers();
+        }
+        was_draining = directives.is_draining();
         let obey = async {
             match &state.registry {
                 // Nobody else admits before an active server has resigned.
                 _ if state.config.ha || !state.config.movable => pending().await,
                 _ if directives.is_draining() && directives.stage != Stage::Paused => {
-                    tokio::join!(evacuate(state, &mut offers, directives), cut_stayers(state)).0
+                    evacuate(state, &mut offers, directives).await
                 }
                 Some(registry)
                     if directives.settings.rebalance && directives.stage == Stage::Serving =>
@@ -71,25 +82,6 @@ async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives
             warn!("no other server takes the {left} still here");
         }
         sleep(pause()).await;
-    }
-}
-
-/// A client that has been asked in its own protocol has the drain timeout to leave, also in a drain by order.
-async fn cut_stayers(state: &State) -> Infallible {
-    if state.config.stream_protocol.is_none() || state.directives().borrow().stop.is_some() {
-        return pending().await;
-    }
-    let timeout = state.settings().drain_timeout;
-    let mut then = Instant::now();
-    loop {
-        sleep_until(then + timeout).await;
-        let cut =
-            state.table.all().iter().filter(|stream| stream.cut_if_asked_before(then)).count();
-        if cut > 0 {
-            let cut = plural(cut, "stream");
-            warn!("reset {cut} still open {timeout:?} after being asked to leave");
-        }
-        then += STAYERS_CHECK;
     }
 }
 

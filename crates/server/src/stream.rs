@@ -64,7 +64,7 @@ const QUEUE: usize = 64;
 /// # Ok(()) }
 /// ```
 ///
-/// Of the [`Builder`]'s settings, those for frames and requests have no effect, and the hello timeout bounds
+/// Of the [`Builder`]'s settings, those for frames and requests are errors, and the hello timeout bounds
 /// the handshake of TLS. A connection is reset if it comes at the cap, to a standby, or over half a second into
 /// a drain. Clients that follow the record rarely make one.
 ///
@@ -103,9 +103,12 @@ impl Acceptor {
     /// Takes a socket that listens already, such as one from systemd, and turns Nagle's algorithm off on it.
     /// Needs a tokio runtime.
     pub fn from_listener(settings: Builder, listener: TcpListener) -> Result<Self, BindError> {
-        settings.vet()?;
-        let budget = DescriptorBudget::for_server().map_err(BindError::Descriptors)?;
         let config = Builder { protocol: Protocol::Tcp, ..settings };
+        config.vet()?;
+        if config.ip.is_some_and(|ip| listener.local_addr().is_ok_and(|it| it.ip() != ip)) {
+            return Err(BindError::Unused { setting: "ip", reason: "the socket is bound already" });
+        }
+        let budget = DescriptorBudget::for_server().map_err(BindError::Descriptors)?;
         let endpoint =
             sys::set_nodelay(&listener).and_then(|()| Endpoint::new(config, listener, budget));
         Ok(Self::new(endpoint.map_err(BindError::Listener)?))
@@ -113,29 +116,20 @@ impl Acceptor {
 
     /// An acceptor whose streams come with a connection to a program. Unless it is plain, they begin with a hello and
     /// are welcomed only once that is open, so that after a failure the client can try another server.
+    /// `config` has been through [`Builder::prepare_forwarder`].
     // For the forwarder of `zklb-sidecar`.
     #[doc(hidden)]
     pub fn forwarding(
-        settings: Builder,
-        (listener, budget): (TcpListener, DescriptorBudget),
-        forwarding: Forwarding,
+        config: Builder,
+        listener: TcpListener,
+        budget: DescriptorBudget,
     ) -> Result<(Self, HealthReport, Handover), BindError> {
-        settings.vet()?;
-        let protocol = if forwarding.is_plain { Protocol::Tcp } else { Protocol::Stream };
-        let is_followed = settings.stream_protocol.is_some();
-        let (movable, resets) =
-            (forwarding.resets || is_followed, forwarding.resets && !is_followed);
-        let forwarding = Some(Forwarding { resets, ..forwarding });
-        let config = Builder { protocol, movable, forwarding, ..settings };
-        let is_guarded = config.tls.as_ref().is_some_and(zklb_tls::authenticates_clients);
+        let is_open_to_all = config.protocol == Protocol::Stream && !config.says_who_may_connect();
         let endpoint = Endpoint::new(config, listener, budget).map_err(BindError::Listener)?;
-        if protocol == Protocol::Stream
-            && !is_guarded
-            && !endpoint.local_addr.ip().to_canonical().is_loopback()
-        {
+        if is_open_to_all && !endpoint.local_addr.ip().to_canonical().is_loopback() {
             warn!(
                 "anyone who can reach {} reaches the program, as if from this machine; to prevent that, \
-                 require client certificates (--tls-cert and --tls-ca)",
+                 use --allow, or require client certificates (--tls-cert and --tls-ca)",
                 endpoint.local_addr
             );
         }

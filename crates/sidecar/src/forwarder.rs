@@ -101,9 +101,9 @@ impl ForwarderBuilder {
         Self { proxy_protocol, ..self }
     }
 
-    /// Resets streams wherever a framed server would move sessions: those over its share, and all in a
-    /// drain. This is for protocols whose clients reconnect, and has no effect with a
-    /// [`stream_protocol`](Builder::stream_protocol).
+    /// Consents to moves that can lose something, for clients that reconnect. With a
+    /// [`stream_protocol`](Builder::stream_protocol) it is the same as [`Builder::rebalance_streams`]. Without one,
+    /// the streams over its share are reset, and so are all in a drain.
     pub fn rebalance_streams(mut self, rebalance_streams: bool) -> Self {
         self.forwarding.resets = rebalance_streams;
         self
@@ -129,12 +129,24 @@ impl ForwarderBuilder {
     }
 
     /// Listens on `port`, or on a free one if it is 0, with the settings of `server`.
-    pub async fn bind(self, server: Builder, port: u16) -> Result<Forwarder, Error> {
-        let address = server.listening_address(port).await;
+    ///
+    /// Off loopback, those must say who may connect, by [`Builder::allow`] or by TLS with a client CA, or must choose
+    /// the [address](Builder::ip). Otherwise any host would reach the program as if from this one.
+    pub async fn bind(self, mut server: Builder, port: u16) -> Result<Forwarder, Error> {
+        let address = self.prepare(&mut server, port).await?;
         let socket = sys::listen(address, Traffic::Bytes).await;
         let socket = socket.map_err(|cause| BindError::Listen { address, cause })?;
         let threads = RelayThreads::start(self.relaying.threads).map_err(Error::Threads)?;
         self.on(server, socket, threads)
+    }
+
+    /// Completes and checks the settings of `server`, and returns where it is to listen.
+    pub(crate) async fn prepare(
+        &self,
+        server: &mut Builder,
+        port: u16,
+    ) -> Result<SocketAddr, Error> {
+        Ok(server.prepare_forwarder(self.forwarding.clone(), port).await?)
     }
 
     /// Whether it closes its port while it is out of service.
@@ -146,6 +158,7 @@ impl ForwarderBuilder {
         &self.forwarding.program
     }
 
+    /// `server` has been [prepared](Self::prepare).
     pub(crate) fn on(
         self,
         server: Builder,
@@ -155,9 +168,8 @@ impl ForwarderBuilder {
         let Self { forwarding, check, proxy_protocol, relaying } = self;
         let budget =
             DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
-        let program = forwarding.program.clone();
-        let (acceptor, health, handover) =
-            Acceptor::forwarding(server, (socket, budget), forwarding)?;
+        let program = forwarding.program;
+        let (acceptor, health, handover) = Acceptor::forwarding(server, socket, budget)?;
         rule_out_loop(acceptor.local_addr(), &program)?;
         let jobs = OwnedJobs::new(threads);
         let streams = Streams::new(jobs.jobs.clone(), program.clone(), relaying, proxy_protocol);

@@ -3,7 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
+use mio::net::TcpStream;
 use proxy_header::{ProxiedAddress, ProxyHeader};
+use zklb_server::origin_across;
 use zklb_wire::Origin;
 
 /// The header for a stream from `origin`, or with none for a connection of our own.
@@ -14,6 +16,12 @@ pub(crate) fn encode(origin: Option<Origin>) -> Bytes {
     // Only addresses of two families fail to be encoded.
     let _ = header.encode_v2(&mut bytes);
     bytes.into()
+}
+
+/// The header that a listener sends on its connection to a server, which may be on another host.
+pub(crate) fn encode_for(origin: Origin, to_server: &TcpStream) -> Bytes {
+    let ends = to_server.local_addr().and_then(|local| Ok((local, to_server.peer_addr()?)));
+    encode(ends.ok().map(|(local, server)| origin_across(origin, local, server)))
 }
 
 fn in_one_family(Origin { source, destination, .. }: Origin) -> ProxiedAddress {

@@ -29,12 +29,12 @@ use mio::event::Event;
 use mio::net::TcpStream;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{self, Connection, Ending, Peer, Volume};
-use zklb_wire::Follower;
+use zklb_protocols::Follower;
 use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next, Transferable};
-use crate::relay::flow::{Flow, FlowError, Following, Stop};
+use crate::relay::flow::{Flow, FlowError, Stop};
 use crate::relay::history::{History, LiveConnection};
 use crate::relay::keepalive::Keepalives;
 use crate::relay::saved::SavedStream;
@@ -46,6 +46,9 @@ const LINGER: Duration = Duration::from_secs(2);
 /// The index of the server's end. The client's is 0.
 const SERVER: usize = 1;
 const PEERS: [Peer; 2] = [Peer::Client, Peer::Server];
+/// The same, as a follower names them.
+const SOURCES: [zklb_protocols::Peer; 2] =
+    [zklb_protocols::Peer::Client, zklb_protocols::Peer::Server];
 
 /// What keeps a stream counted while it lasts, and tells when it must end.
 pub(crate) trait Guard: Send + 'static {
@@ -80,6 +83,11 @@ pub(crate) trait Guard: Send + 'static {
     /// Lends out the follower that the bytes must pass, if there is one.
     fn with_follower<T>(&mut self, _: Instant, work: impl FnOnce(Option<&mut Follower>) -> T) -> T {
         work(None)
+    }
+
+    /// Whether another process could go on with the stream.
+    fn can_be_saved(&self) -> bool {
+        true
     }
 
     /// Its own part of what another process needs in order to go on with the stream.
@@ -172,12 +180,7 @@ impl<T: Guard> Relay<T> {
         let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
         let (flow, now) = (&mut self.flows[from], cx.now);
         let passed = self.guard.with_follower(now, |follower| {
-            let following = match follower {
-                Some(follower) if from == SERVER => Following::Server(follower),
-                Some(follower) if follower.must_see_client() => Following::Client(follower),
-                _ => Following::Neither,
-            };
-            flow.pass(source, sink, following, cx)
+            flow.pass(source, sink, follower.zip(Some(SOURCES[from])), cx)
         });
         let (read, written) = (mem::take(&mut flow.read), mem::take(&mut flow.written));
         if flow.has_ended {
@@ -223,20 +226,43 @@ impl<T: Guard> Relay<T> {
             }
         }
         if self.flows.iter().all(|flow| flow.has_ended) && self.ends.iter().all(End::is_flushed) {
-            self.ends.iter_mut().for_each(|end| end.is_whole = true);
-            return Ok(
-                self.end(Ending::Closed(self.history.first_to_close.unwrap_or(Peer::Client)))
-            );
+            let first = self.history.first_to_close.unwrap_or(Peer::Client);
+            return Ok(self.end_in_order(Ending::Closed(first)));
         }
+        let (insertion_at, closes_at) = self.deadlines_of_follower(cx.now);
+        // A close with bytes unsent would turn into a reset if the client wrote again, and those would be lost.
+        if closes_at.is_some_and(|at| at <= cx.now)
+            && !self.flows.iter().any(Flow::has_output)
+            && !self.ends.iter().any(End::has_unsent)
+        {
+            self.ends.iter_mut().for_each(End::end_output);
+            return Ok(self.end_in_order(Ending::Moved));
+        }
+        // The bytes of one direction can make an insertion due in the other.
+        has_more |= insertion_at.is_some_and(|at| at <= cx.now);
         let alarm = self.keepalive.update(
             &self.ends,
             self.flows.each_ref().map(Flow::awaits_source),
             self.guard.doubt(),
             cx.now,
         );
-        let departure = self.guard.with_follower(cx.now, |follower| follower?.due_at());
-        let alarm = alarm.into_iter().chain(departure.filter(|at| *at > cx.now)).min();
-        Ok(if has_more { Next::Again } else { Next::Wait(alarm) })
+        let alarms = [alarm, insertion_at, closes_at.filter(|at| *at > cx.now)];
+        Ok(if has_more { Next::Again } else { Next::Wait(alarms.into_iter().flatten().min()) })
+    }
+
+    /// When the follower has an insertion for a flow that could take it, and when it wants the stream closed.
+    fn deadlines_of_follower(&mut self, now: Instant) -> (Option<Instant>, Option<Instant>) {
+        self.guard.with_follower(now, |follower| {
+            let Some(follower) = follower else { return (None, None) };
+            let waiting = SOURCES.iter().zip(&self.flows).filter(|(_, flow)| flow.awaits_source());
+            let due = waiting.filter_map(|(source, _)| follower.insertion_due_at(*source));
+            (due.min(), follower.closes_at())
+        })
+    }
+
+    fn end_in_order(&mut self, ending: Ending) -> Next {
+        self.ends.iter_mut().for_each(|end| end.is_whole = true);
+        self.end(ending)
     }
 
     fn fail(&mut self, failure @ Failure { side, cause }: Failure, now: Instant) {
@@ -287,6 +313,9 @@ impl<T: Guard> Job for Relay<T> {
         if let Some(ending) = self.guard.cause_to_reset() {
             return self.end(ending);
         }
+        if self.ends.iter().any(End::is_revoked) {
+            return self.end(Ending::Revoked);
+        }
         let next = match self.failure {
             Some(failure) => self.pass_last_bytes(failure, cx),
             None => self.pass_both(cx).unwrap_or_else(|failure| {
@@ -310,15 +339,20 @@ impl<T: Guard> Job for Relay<T> {
         self.end(ending);
     }
 
-    /// The keys of TLS stay in this process, and a stream that is failing ends within moments.
+    /// The keys of TLS stay in this process. A stream that is failing, or that cannot be saved, ends within moments.
     fn as_transferable(&mut self) -> Option<&mut dyn Transferable> {
-        (self.ends.iter().all(End::is_plain) && self.failure.is_none()).then_some(self)
+        let is_plain = self.ends.iter().all(End::is_plain);
+        (is_plain && self.failure.is_none() && self.guard.can_be_saved()).then_some(self)
     }
 }
 
 impl<T: Guard> Transferable for Relay<T> {
     fn suspend(&mut self, registry: &Registry) -> SavedStream {
-        self.ends.iter_mut().for_each(|end| end.unwatch(registry));
+        for end in &mut self.ends {
+            end.unwatch(registry);
+            // The option is the socket's, and so would reach a successor that may not know to clear it.
+            end.set_reset_on_close(false);
+        }
         let [from_client, from_server] = self.flows.each_mut().map(Flow::save);
         SavedStream {
             from_client,

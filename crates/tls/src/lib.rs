@@ -9,7 +9,7 @@
 //! let server = ServerTls::builder("server.crt", "server.key").client_ca("ca.crt").load()?;
 //! let client = ClientTls::builder("ca.crt").identity("client.crt", "client.key").load()?;
 //!
-//! // After the files have been renewed. Connections that are open stay as they are.
+//! // After the files have been renewed. Connections that are open stay, unless their peer is now revoked.
 //! server.reload()?;
 //! # Ok(()) }
 //! ```

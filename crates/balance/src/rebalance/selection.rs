@@ -13,15 +13,18 @@ pub struct Usage {
     pub age: Duration,
     /// For how long no byte has passed.
     pub idle: Duration,
+    /// Whether it awaits a reply or an acknowledgement that a move could lose.
+    pub is_busy: bool,
 }
 
-/// The longest idle first, but those that are new beside the rest last. A client cannot be known again by its
-/// address, which many may share. What shows that it has just been moved is that its connection is new.
+/// The longest idle first, but last those that are busy, and before them those that are new beside the rest. A client
+/// cannot be known again by its address, which many may share. What shows that it has just been moved is that its
+/// connection is new.
 pub fn in_order_of_asking<T>(mut streams: Vec<(T, Usage)>) -> impl Iterator<Item = T> {
     let oldest = streams.iter().map(|(_, usage)| usage.age).max().unwrap_or_default();
     let settled_after = SETTLED_AFTER.min(oldest / 2);
-    streams.sort_by_key(|(_, Usage { age, idle })| {
-        (Reverse((*age).min(settled_after)), Reverse(*idle))
+    streams.sort_by_key(|(_, Usage { age, idle, is_busy })| {
+        (*is_busy, Reverse((*age).min(settled_after)), Reverse(*idle))
     });
     streams.into_iter().map(|(stream, _)| stream)
 }
@@ -33,6 +36,7 @@ mod tests {
     #[test]
     fn quiet_streams_go_first_unless_they_have_only_just_come() {
         let streams = [
+            ("waiting", 900, 90),
             ("busy", 900, 0),
             ("newest", 2, 2),
             ("quiet", 100, 80),
@@ -40,9 +44,10 @@ mod tests {
             ("calm", 500, 5),
         ];
         let streams = streams.map(|(name, age, idle)| {
-            (name, Usage { age: Duration::from_secs(age), idle: Duration::from_secs(idle) })
+            let [age, idle] = [age, idle].map(Duration::from_secs);
+            (name, Usage { age, idle, is_busy: name == "waiting" })
         });
         let order = Vec::from_iter(in_order_of_asking(streams.into()));
-        assert_eq!(order, ["quiet", "calm", "busy", "new", "newest"]);
+        assert_eq!(order, ["quiet", "calm", "busy", "new", "newest", "waiting"]);
     }
 }

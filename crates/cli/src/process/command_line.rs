@@ -1,9 +1,11 @@
 //! Reading flags, from the command line and from `ZKLB_*` variables.
 
 use std::collections::HashMap;
+use std::env;
+use std::error::Error;
 
 use anyhow::anyhow;
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
 use tracing::level_filters::LevelFilter;
@@ -11,6 +13,9 @@ use tracing::level_filters::LevelFilter;
 use crate::process::launch::BAD_COMMAND_LINE;
 use crate::process::log::Format;
 use crate::process::variables;
+
+/// The flag whose value may have a password in it.
+const HOLDS_SECRETS: &str = "--check-send";
 
 #[derive(clap::Parser)]
 pub(crate) struct CommandLine<Flags: clap::Args> {
@@ -61,6 +66,9 @@ pub(crate) fn in_one_line(error: &clap::Error) -> String {
     if text.contains("-----BEGIN") {
         return "give the name of a PEM file, not what the file holds".into();
     }
+    if let Some(problem) = without_secrets(error) {
+        return problem;
+    }
     let is_cause = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
     let words = text
         .trim_start_matches("error: ")
@@ -68,6 +76,19 @@ pub(crate) fn in_one_line(error: &clap::Error) -> String {
         .take_while(is_cause)
         .flat_map(str::split_whitespace);
     words.collect::<Vec<_>>().join(" ").replace(" tip:", "; tip:")
+}
+
+/// What to say in place of `error`, if that could repeat a password.
+fn without_secrets(error: &clap::Error) -> Option<String> {
+    let argument = error.get(ContextKind::InvalidArg)?.to_string();
+    if error.kind() == ErrorKind::UnknownArgument {
+        // Text that was left unquoted comes apart into further arguments.
+        let is_typed = env::args_os().any(|it| it.to_string_lossy().starts_with(HOLDS_SECRETS));
+        return (is_typed && !argument.starts_with("--"))
+            .then(|| format!("an unexpected argument; put the text of {HOLDS_SECRETS} in quotes"));
+    }
+    let cause = error.source().filter(|_| argument.starts_with(HOLDS_SECRETS))?;
+    Some(format!("invalid value for '{argument}': {cause}"))
 }
 
 /// Which flags were typed. An exported variable is meant for many commands, so it must neither

@@ -8,7 +8,7 @@ mod file;
 use std::convert::identity;
 use std::path::PathBuf;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use zklb_log::{info, plural, warn};
 use zklb_sidecar::agent::{Agent, Changes, Settings};
@@ -67,14 +67,18 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     // First, so that no SIGHUP ends the process.
     let hangups = signal(SignalKind::hangup())?;
     let configuration = Configuration::read(&flags.config)?;
-    let roles = configuration.roles(identity)?.len();
+    let roles = configuration.roles(identity)?;
     if flags.check {
+        for role in &roles {
+            role.vet().await.with_context(|| role.name().to_string())?;
+        }
         return Ok(say(format_args!(
             "{} is valid, with {}",
             flags.config.display(),
-            plural(roles, "role")
+            plural(roles.len(), "role")
         ))?);
     }
+    drop(roles);
     let mut settings = configuration.process();
     settings.control =
         flags.control.control.clone().filter(|_| flags.typed.has("control")).or(settings.control);

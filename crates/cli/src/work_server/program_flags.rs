@@ -5,6 +5,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
+use zklb_protocols::has_lossless_moves;
 use zklb_registry::ParseError;
 use zklb_registry::settings;
 use zklb_server::{Address, Bytes, StreamProtocol};
@@ -30,7 +31,7 @@ const OF_CHECKS: &[&str] = &[
 const OF_FORWARDERS: &[&str] =
     &["protocol", "plain", "accept-proxy", "proxy-protocol", "rebalance-streams"];
 const OF_DATA_PATHS: &[&str] =
-    &["port", "bind", "ha", "max-hello", "hello-timeout", "max-handshakes", "access-log"];
+    &["port", "bind", "allow", "ha", "max-hello", "hello-timeout", "max-handshakes", "access-log"];
 const OF_MOVES: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
 
 #[derive(Debug, clap::Args)]
@@ -44,7 +45,7 @@ pub(super) struct ProgramFlags {
     #[arg(long, env = "ZKLB_OBSERVE", value_name = "HOST:PORT", value_parser = program)]
     observe: Option<Address>,
 
-    /// What the program speaks; its clients are then asked to reconnect, to level the load and in a drain
+    /// What the program speaks; its clients are then asked to reconnect in a drain, and for balance if that loses nothing
     #[arg(long, env = "ZKLB_PROTOCOL", ignore_case = true)]
     protocol: Option<ProtocolName>,
 
@@ -60,7 +61,7 @@ pub(super) struct ProgramFlags {
     #[arg(long, env = "ZKLB_PROXY_PROTOCOL", value_parser = BoolishValueParser::new())]
     proxy_protocol: bool,
 
-    /// Reset the streams over the fair share, and all in a drain; for other protocols whose clients reconnect
+    /// Also make moves for balance that can lose something; without --protocol, reset the streams that must go
     #[arg(long, env = "ZKLB_REBALANCE_STREAMS", value_parser = BoolishValueParser::new())]
     rebalance_streams: bool,
 
@@ -149,7 +150,12 @@ impl ProgramFlags {
         Settings { relaying, control: self.control.control.clone(), ..Settings::default() }
     }
 
-    pub(super) fn role(&self, typed: &Typed) -> anyhow::Result<Role> {
+    /// Whether its clients begin with a hello, if it has any of its own.
+    pub(super) fn takes_hellos(&self) -> bool {
+        self.forward.is_none() || !self.plain
+    }
+
+    pub(super) fn role(&self, typed: &Typed, is_ha: bool) -> anyhow::Result<Role> {
         let (forward, observe) =
             typed.either(("forward", self.forward.clone()), ("observe", self.observe.clone()))?;
         let (forwards, observes) = (forward.is_some(), observe.is_some());
@@ -172,17 +178,20 @@ impl ProgramFlags {
             "needs --forward or --observe",
         )?;
         typed.refuse(!forwards, &[OF_FORWARDERS, RelayFlags::NAMES].concat(), "needs --forward")?;
-        let protocol = self.protocol.filter(|_| !typed.has("rebalance-streams"));
+        let protocol = self.protocol.map(StreamProtocol::from);
         let moves = self.rebalance_streams || protocol.is_some();
         typed.refuse(forwards && !moves, OF_MOVES, "needs --protocol or --rebalance-streams")?;
+        let levels = self.rebalance_streams || protocol.is_some_and(has_lossless_moves);
+        typed.refuse(forwards && !levels, &["rebalance-tolerance"], "needs --rebalance-streams")?;
+        typed.refuse(is_ha, OF_MOVES, "cannot be used with --ha, where nothing moves")?;
         typed.refuse(!self.plain, &["accept-proxy"], "needs --plain")?;
+        typed.refuse(forwards && self.plain, &["max-hello"], "cannot be used with --plain")?;
         typed.refuse(
             forwards && !self.plain,
             &["agent-check"],
             "needs --observe, or --plain to take HAProxy's connections",
         )?;
-        typed.forbid_both("rebalance-streams", "protocol")?;
-        typed.forbid_both("rebalance-streams", "ha")?;
+        typed.refuse(is_ha, &["rebalance-streams"], "cannot be used with --ha")?;
 
         let check = Check::default()
             .send(self.check_send.clone().unwrap_or_default())
@@ -196,11 +205,11 @@ impl ProgramFlags {
                 Forwarder::builder(program)
                     .check(check)
                     .proxy_protocol(self.proxy_protocol)
-                    .rebalance_streams(self.rebalance_streams)
+                    .rebalance_streams(self.rebalance_streams && !is_ha)
                     .plain(self.plain)
-                    .accept_proxy(self.accept_proxy)
+                    .accept_proxy(self.accept_proxy && self.plain)
                     .relaying(self.relay.settings()),
-                protocol.map(Into::into),
+                protocol,
             ),
             (_, Some(program)) => Role::Observe(program, check),
             _ => Role::Echo,

@@ -9,10 +9,12 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use zklb_log::access::Arrival;
 use zklb_log::warn;
+use zklb_wire::Reason;
 use zklb_zk::net::canonical;
-use zklb_zk::sys::{TcpListener, TcpStream, spawn_in};
+use zklb_zk::sys::{TcpListener, TcpStream, reset_on_close, spawn_in};
 
 use crate::admission::pending::{PendingHandshakes, PendingSlot};
+use crate::state::State;
 
 /// The pause after a failed accept, which is nearly always for want of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -30,11 +32,13 @@ pub(crate) struct Incoming {
 pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     listener: &TcpListener,
     pending: &Arc<PendingHandshakes>,
-    (max_sockets, max_handshakes): (usize, usize),
+    state: &State,
+    max_sockets: usize,
     connections: &mut JoinSet<()>,
     serve: impl Fn(Incoming) -> Task,
     closing: impl Future<Output = T>,
 ) -> T {
+    let max_handshakes = state.config.max_handshakes.get() as usize;
     let mut failing = false;
     let start = |connections: &mut JoinSet<()>, (socket, peer): (TcpStream, SocketAddr)| {
         let (peer, now) = (canonical(peer), Instant::now());
@@ -59,6 +63,9 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
                 }
             };
             failing = false;
+            if !admits(state, &accepted) {
+                continue;
+            }
             while connections.try_join_next().is_some() {}
             while connections.len() >= max_sockets || pending.len() >= max_handshakes {
                 if let Some(source) = pending.evict(Instant::now()) {
@@ -79,7 +86,21 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     while connections.len() < max_sockets
         && let Some(Ok(accepted)) = listener.accept().now_or_never()
     {
-        start(connections, accepted);
+        if admits(state, &accepted) {
+            start(connections, accepted);
+        }
     }
     outcome
+}
+
+/// Whether the peer is in the allowed networks. Any other is reset, unread and without taking anybody's place.
+fn admits(state: &State, (socket, peer): &(TcpStream, SocketAddr)) -> bool {
+    let client = canonical(*peer);
+    let Some(allowed) = state.config.allowed.as_ref().filter(|it| !it.contains(client.ip())) else {
+        return true;
+    };
+    warn!("refusing {client}: it is not in the allowed networks, {allowed}");
+    state.note_refusal(Arrival { client, at: Instant::now().into() }, Reason::Denied);
+    reset_on_close(socket);
+    false
 }

@@ -17,6 +17,7 @@ use zklb_zk::net::canonical;
 use zklb_zk::sys::{Transport, has_hung_up, reset_on_close};
 
 use super::accept::Incoming;
+use super::origin::origin_across;
 use super::pending::PendingSlot;
 use super::{proxy_header, tls};
 use crate::builder::Builder;
@@ -95,13 +96,15 @@ pub(crate) async fn admit_plain(
     state: &State,
 ) -> Option<(Transport, Origin, Admission)> {
     let open = async {
-        let mut destination = canonical(socket.local_addr().ok()?);
+        let destination = canonical(socket.local_addr().ok()?);
+        let mut origin = Origin { source: arrival.client, destination, bound: false };
         if state.config.forwards(|it| it.accepts_proxy)
             && let Some(named) = Box::pin(proxy_header::read(&mut socket, arrival, state)).await?
         {
-            (arrival.client, destination) = (named.source, named.destination);
+            let named = Origin { source: named.source, destination: named.destination, ..origin };
+            origin = origin_across(named, origin.source, origin.destination);
+            arrival.client = origin.source;
         }
-        let origin = Origin { source: arrival.client, destination, bound: false };
         Some((tls::secure(socket, arrival, state).await?, origin))
     };
     let opened = in_time(open, &slot, pin!(out_of_time(state))).await;
@@ -140,7 +143,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
     let (mut link, mut applicant) = (Link::new(secured, config.max_hello), Some(peer));
     let handshake = async {
         let (Application { hello, terms, credentials }, counted, count) =
-            admit(&mut link, slot, state, pace, &mut applicant).await?;
+            admit(&mut link, slot, state, pace, peer, &mut applicant).await?;
         let (term, certificate) = (state.current_term()?, link.stream().peer_certificate());
         let number = term.as_ref().map(|term| term.leadership.term());
         let is_abandoned = has_hung_up(link.stream().socket());
@@ -218,12 +221,17 @@ async fn admit(
     slot: PendingSlot,
     state: &State,
     pace: Pace,
+    peer: SocketAddr,
     applicant: &mut Option<SocketAddr>,
 ) -> Result<(Application, Counted, Count), Refusal> {
     let first = slot.unless_evicted(link.recv_message()).await.ok_or_else(evicted)??;
-    let (terms, Ok(Frame::Hello(hello))) = (first.terms(), first.try_into()) else {
+    let (terms, Ok(Frame::Hello(mut hello))) = (first.terms(), first.try_into()) else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
+    if let Some(origin) = &mut hello.stream {
+        let local = link.stream().socket().local_addr().unwrap_or(peer);
+        *origin = origin_across(*origin, peer, local);
+    }
     *applicant =
         hello.stream.map(|it| it.source).or(*applicant).filter(|_| hello.ask != Ask::COUNT);
     vet(&hello, &state.config)?;

@@ -7,7 +7,7 @@ use zklb_log::access::Arrival;
 use zklb_log::warn;
 use zklb_registry::Protocol;
 use zklb_tls::{ServerTls, is_tls_fault};
-use zklb_wire::{Count, Frame, Link, Reason, StreamProtocol};
+use zklb_wire::{Count, Frame, Link, Reason};
 use zklb_zk::sys::{TcpStream, Transport};
 
 use crate::builder::Builder;
@@ -52,7 +52,7 @@ async fn require(
                 report(&error);
             }
         };
-        let offered = config.stream_protocol.map_or(&[][..], StreamProtocol::alpn);
+        let offered = config.stream_protocol.map_or(&[][..], zklb_protocols::alpn);
         return zklb_tls::accept_offering(tls, offered, socket, failed).await;
     }
     report(&"it does not speak TLS");

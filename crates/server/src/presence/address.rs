@@ -8,31 +8,70 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use zklb_log::{info, warn};
-use zklb_registry::{Address, ConnectString, Service};
+use zklb_registry::{Address, ConnectString, Protocol, Service};
 use zklb_zk::net::{every_address, is_local, route_to};
+use zklb_zk::sys::{self, TcpListener, Traffic};
 
 use crate::builder::Builder;
+use crate::error::BindError;
 use crate::state::State;
 
 const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
 const ADDRESS_CHECK: Duration = Duration::from_secs(1);
 
-pub(crate) async fn listening_ip(config: &Builder) -> IpAddr {
+/// Where a server with these settings listens. While that depends on a route to ZooKeeper that does not exist yet, it
+/// is a port of loopback, which only reserves the number, and the settings are marked as awaiting the route.
+pub(crate) async fn listening_address(config: &mut Builder, port: u16) -> SocketAddr {
+    let ip = listening_ip(config).await;
+    config.awaits_route = ip.is_none();
+    SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), port)
+}
+
+async fn listening_ip(config: &Builder) -> Option<IpAddr> {
     match (config.ip, &config.advertise, &config.service) {
-        (Some(ip), ..) => ip,
+        (Some(ip), ..) => Some(ip),
         (_, Some((host, _)), _) if !host.is_loopback() => match host.ip() {
-            Some(IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
-            _ => every_address(),
+            Some(IpAddr::V4(_)) => Some(Ipv4Addr::UNSPECIFIED.into()),
+            _ => Some(every_address()),
         },
-        (.., None) => Ipv4Addr::LOCALHOST.into(),
-        (.., Some(service)) => route_to(service.ensemble(), true).await.unwrap_or_else(|| {
-            warn!(
-                "no route to ZooKeeper at {} yet; listening on every address",
-                service.ensemble()
-            );
-            every_address()
-        }),
+        (.., None) => Some(Ipv4Addr::LOCALHOST.into()),
+        (.., Some(service)) => route_to(service.ensemble(), true).await,
     }
+}
+
+/// Waits for the route to ZooKeeper, and listens at its local end. `None` if that is the `reserved` address itself.
+pub(crate) async fn listen_once_routed(
+    config: &Builder,
+    reserved: SocketAddr,
+) -> Option<(TcpListener, SocketAddr)> {
+    let mut reported = String::new();
+    loop {
+        let problem =
+            match listening_ip(config).await.map(|ip| SocketAddr::new(ip, reserved.port())) {
+                Some(address) if address == reserved => return None,
+                Some(address) => match listen(config, address).await {
+                    Ok(listener) => return Some((listener, address)),
+                    Err(error) => error.to_string(),
+                },
+                None => "there is no route to ZooKeeper yet, which tells where to listen".into(),
+            };
+        if problem != reported {
+            warn!("accepting no connections: {problem}");
+            reported = problem;
+        }
+        sleep(LOOKUP_PAUSE).await;
+    }
+}
+
+/// Opens the server's port, if its settings allow it to be at `address`.
+pub(crate) async fn listen(
+    config: &Builder,
+    address: SocketAddr,
+) -> Result<TcpListener, BindError> {
+    config.vet_exposure(address)?;
+    let traffic =
+        if config.protocol == Protocol::Framed { Traffic::Frames } else { Traffic::Bytes };
+    sys::listen(address, traffic).await.map_err(|cause| BindError::Listen { address, cause })
 }
 
 /// Keeps the address to advertise in `found`, or none while the machine has lost it.

@@ -23,6 +23,12 @@ impl Directives {
         self.stop.is_some() || self.drain.is_some()
     }
 
+    /// When a server that is stopping says goodbye to its streams, whatever is under way on them. A tenth of the
+    /// drain timeout is then left for that to arrive.
+    pub(crate) fn last_goodbyes_at(&self) -> Option<Instant> {
+        self.stop.map(|began| began + self.settings.drain_timeout.mul_f64(0.9))
+    }
+
     /// The most offers a second of a server that has `sessions`. One that is stopping has made them
     /// all within a quarter of its drain timeout.
     pub(crate) fn rate(&self, sessions: u32) -> f64 {

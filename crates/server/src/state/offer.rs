@@ -20,10 +20,8 @@ pub(crate) trait Movable: Debug + Send + Sync {
         Usage::default()
     }
 
-    /// Cuts it off if its client was asked to leave in its own protocol before `then`. Returns whether it was.
-    fn cut_if_asked_before(&self, _then: Instant) -> bool {
-        false
-    }
+    /// A drain has begun, has ended or has become more urgent, which may change what an open offer means.
+    fn reconsider(&self) {}
 }
 
 /// What has become of the latest offer, or of the connection.

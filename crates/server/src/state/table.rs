@@ -52,6 +52,11 @@ impl SessionTable {
         self.0.lock().by_number.values().cloned().collect()
     }
 
+    /// Tells each that the terms of any offer to it may have changed.
+    pub(crate) fn reconsider_offers(&self) {
+        self.all().iter().for_each(|session| session.reconsider());
+    }
+
     /// Streams, those first that a reconnect disturbs least.
     pub(crate) fn quietest_first(&self) -> impl Iterator<Item = Arc<dyn Movable>> + use<> {
         let now = Instant::now();

@@ -1,6 +1,7 @@
 //! Taking on a stream that a predecessor has admitted.
 
-use zklb_wire::Follower;
+use tokio::time::Instant;
+use zklb_protocols::{Follower, SavedFollower};
 use zklb_zk::sys;
 
 use super::guard::StreamGuard;
@@ -17,7 +18,7 @@ pub struct StreamStatus {
     /// Whether it has been asked to leave.
     pub is_asked: bool,
     /// Where its frames end.
-    pub follower: Option<Follower>,
+    pub follower: Option<SavedFollower>,
 }
 
 impl Handover {
@@ -28,6 +29,7 @@ impl Handover {
     ) -> StreamGuard {
         let admission =
             Admission { counted: self.state.counter.adopt(), term: None, at_home: is_at_home };
+        let follower = follower.map(|saved| Follower::restore(saved, Instant::now().into()));
         let guard = StreamGuard::following(follower, admission, &self.state, is_bound);
         if is_asked {
             guard.resume_departure();

@@ -8,7 +8,7 @@ use std::time::Instant;
 use zklb_election::Leadership;
 use zklb_log::access::{Ending, Volume};
 use zklb_log::warn;
-use zklb_wire::{Follower, Phase};
+use zklb_protocols::{Follower, Phase, Readiness};
 
 use super::adoption::StreamStatus;
 use super::signals::{Half, Signals};
@@ -27,13 +27,16 @@ pub struct StreamGuard {
     term: Option<(Weak<Leadership>, u64)>,
     signals: Arc<Signals>,
     follower: Option<Box<Follower>>,
-    state: Arc<State>,
+    /// What the signals were last told of the follower.
+    readiness: Readiness,
 }
 
 impl StreamGuard {
     /// A stream that is `bound` would only come back, and is asked to leave only when it must.
     pub(super) fn new(admission: Admission, state: &Arc<State>, bound: bool) -> Self {
-        Self::following(state.config.stream_protocol.map(Follower::new), admission, state, bound)
+        let now = tokio::time::Instant::now().into();
+        let follower = state.config.stream_protocol.map(|protocol| Follower::new(protocol, now));
+        Self::following(follower, admission, state, bound)
     }
 
     pub(super) fn following(
@@ -42,28 +45,30 @@ impl StreamGuard {
         state: &Arc<State>,
         bound: bool,
     ) -> Self {
-        let progress = if bound { Progress::Declined { bound } } else { Progress::Unasked };
         let term = term.map(|term| (Arc::downgrade(&term.leadership), term.leadership.term()));
-        let signals = Signals::new(progress, state.counter.clone());
-        let is_reset = state.config.forwards(|it| it.resets);
-        signals.can_leave.store(is_reset, Ordering::Relaxed);
+        let signals = Signals::new(state.clone(), bound);
         Self {
             counted: Some((state.table.insert(signals.clone(), at_home), counted)),
             term,
             signals,
             follower: follower.map(Box::new),
-            state: state.clone(),
+            readiness: Readiness::Unable,
         }
     }
 
-    /// What a successor needs in order to [adopt](crate::Handover::adopt) the stream.
-    pub fn status(&self) -> StreamStatus {
-        StreamStatus {
-            is_bound: self.signals.progress() == Progress::Declined { bound: true },
+    /// What a successor needs in order to [adopt](crate::Handover::adopt) the stream. `None` if its follower is in the
+    /// last steps of a move, which no other process can finish.
+    pub fn status(&self) -> Option<StreamStatus> {
+        let follower = match &self.follower {
+            Some(follower) => Some(follower.save()?),
+            None => None,
+        };
+        Some(StreamStatus {
+            is_bound: self.signals.is_bound,
             is_at_home: self.counted.as_ref().is_some_and(|(entry, _)| entry.at_home),
             is_asked: self.is_asked_to_leave(),
-            follower: self.follower.as_deref().cloned(),
-        }
+            follower,
+        })
     }
 
     pub(super) fn resume_departure(&self) {
@@ -103,21 +108,18 @@ impl StreamGuard {
     }
 
     /// Bytes have passed, in either direction.
-    pub fn note_activity(&mut self, at: Instant) {
+    pub fn note_activity(&self, at: Instant) {
         self.signals.note_activity(at.into());
-        if let Some(follower) = &mut self.follower {
-            follower.note_activity(at);
-        }
     }
 
     /// Counts bytes toward the server's traffic.
     pub fn count_bytes(&self, volume: Volume) {
-        self.state.count_bytes(volume);
+        self.signals.state.count_bytes(volume);
     }
 
     /// The name of its service.
     pub fn service(&self) -> &str {
-        self.state.service()
+        self.signals.state.service()
     }
 
     /// Lends out the follower of its bytes, while there is anything for one to do.
@@ -127,14 +129,14 @@ impl StreamGuard {
         work: impl FnOnce(Option<&mut Follower>) -> T,
     ) -> T {
         let is_asked = self.is_asked_to_leave();
-        let (Some(follower), state) = (self.follower.as_deref_mut(), &self.state) else {
-            return work(None);
-        };
-        if is_asked {
-            follower.ask(now);
-        }
+        let Some(follower) = self.follower.as_deref_mut() else { return work(None) };
+        follower.set_request(is_asked.then(|| self.signals.urgency()), now);
         let outcome = work(Some(follower));
-        self.signals.is_followed.store(follower.phase() == Phase::Open, Ordering::Relaxed);
+        if follower.readiness() != self.readiness {
+            self.readiness = follower.readiness();
+            self.signals.set_readiness(self.readiness);
+        }
+        let state = &self.signals.state;
         if let (Phase::Foreign, Some(protocol)) = (follower.phase(), state.config.stream_protocol)
             && !state.has_seen_foreign.swap(true, Ordering::Relaxed)
         {
@@ -142,7 +144,7 @@ impl StreamGuard {
                 "a stream does not speak {protocol}, or not in the clear; it and any like it are never moved"
             );
         }
-        if !follower.must_see_bytes() {
+        if follower.is_retired() {
             self.follower = None;
         }
         outcome
@@ -177,6 +179,10 @@ impl StreamGuard {
                 })
                 .await;
         }
+    }
+
+    pub(super) fn wake(&self, half: Half) {
+        self.signals.wakers[half as usize].wake();
     }
 
     pub(super) fn term(&self) -> Option<u64> {

@@ -1,5 +1,5 @@
-//! An [`Acceptor`] where other libraries take a listener. These never see a request to leave, so they get new
-//! connections by their load but shed none.
+//! An [`Acceptor`] where other libraries take a listener. These never see a request to leave, so they shed
+//! connections only with a stream protocol.
 
 use std::convert::Infallible;
 use std::pin::Pin;

@@ -10,8 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use zklb_balance::{Offer, Usage};
+use zklb_protocols::{REST, Readiness, Urgency};
 
-use crate::state::counter::{ConnectionCounter, Leaving};
+use crate::state::State;
+use crate::state::counter::Leaving;
 use crate::state::offer::{Movable, Progress};
 
 /// The two halves of a stream may be polled by different tasks.
@@ -21,14 +23,13 @@ pub(super) enum Half {
     Write,
 }
 
-#[derive(Debug)]
 pub(super) struct Signals {
+    pub(super) state: Arc<State>,
     request: Mutex<Request>,
-    counter: Arc<ConnectionCounter>,
-    /// Set once the application listens for a request to leave.
+    /// Whether its client would only come back, so that it is asked to leave only when it must.
+    pub(super) is_bound: bool,
+    /// Set once the application listens for a request to leave, and so takes on what a move costs.
     pub(super) can_leave: AtomicBool,
-    /// Set while its client can be asked in its own protocol. Without either flag, no request is made.
-    pub(super) is_followed: AtomicBool,
     pub(super) is_asked: AtomicBool,
     pub(super) is_cut: AtomicBool,
     opened_at: Instant,
@@ -44,29 +45,32 @@ pub(super) struct Signals {
 #[derive(Debug, Default)]
 struct Request {
     progress: Progress,
-    /// When its client was asked in its own protocol.
-    asked_at: Option<Instant>,
+    /// What the stream's follower last reported.
+    readiness: Readiness,
     leaving: Option<Leaving>,
 }
 
+/// The server's state leads back to this, through its table.
+impl std::fmt::Debug for Signals {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Signals").field("request", &self.request).finish_non_exhaustive()
+    }
+}
+
 impl Signals {
-    pub(super) fn new(progress: Progress, counter: Arc<ConnectionCounter>) -> Arc<Self> {
-        let (can_leave, is_followed, is_asked, is_cut, active_after, changed, wakers, watcher) =
-            Default::default();
-        let (request, opened_at) =
-            (Request { progress, ..Request::default() }.into(), Instant::now());
+    pub(super) fn new(state: Arc<State>, is_bound: bool) -> Arc<Self> {
         Arc::new(Self {
-            request,
-            counter,
-            can_leave,
-            is_followed,
-            is_asked,
-            is_cut,
-            opened_at,
-            active_after,
-            changed,
-            wakers,
-            watcher,
+            request: Mutex::new(Request { progress: unasked(is_bound), ..Request::default() }),
+            is_bound,
+            can_leave: state.config.forwards(|it| it.resets).into(),
+            is_asked: AtomicBool::new(false),
+            is_cut: AtomicBool::new(false),
+            opened_at: Instant::now(),
+            active_after: AtomicU64::new(0),
+            changed: Notify::new(),
+            wakers: Default::default(),
+            watcher: OnceLock::new(),
+            state,
         })
     }
 
@@ -81,10 +85,25 @@ impl Signals {
         self.active_after.store((at - self.opened_at).as_micros() as u64, Ordering::Relaxed);
     }
 
-    /// A predecessor has asked the client to leave. Its deadline in a drain begins anew.
+    pub(super) fn set_readiness(&self, readiness: Readiness) {
+        self.request.lock().readiness = readiness;
+    }
+
+    /// What a move may cost the client now. Only a drain or the user's consent lets it cost anything.
+    pub(super) fn urgency(&self) -> Urgency {
+        let directives = *self.state.directives().borrow();
+        match directives.last_goodbyes_at() {
+            Some(at) if at <= Instant::now() => Urgency::Immediate,
+            Some(_) => Urgency::Prompt,
+            None if directives.is_draining() => Urgency::Patient,
+            None if self.state.config.rebalances_streams => Urgency::Prompt,
+            None => Urgency::Lossless,
+        }
+    }
+
+    /// A predecessor has asked the client to leave.
     pub(super) fn resume_departure(&self) {
-        let asked_at = Some(Instant::now());
-        *self.request.lock() = Request { progress: Progress::Open, asked_at, leaving: None };
+        self.request.lock().progress = Progress::Open;
         self.raise(&self.is_asked);
     }
 
@@ -102,6 +121,26 @@ impl Signals {
             changed.await;
         }
     }
+
+    fn idle_time(&self, now: Instant) -> Duration {
+        let active_after = Duration::from_micros(self.active_after.load(Ordering::Relaxed));
+        (now - self.opened_at).saturating_sub(active_after)
+    }
+
+    /// Whether its follower can ask the client to leave at a cost that `urgency` allows.
+    fn can_be_asked(&self, readiness: Readiness, urgency: Urgency) -> bool {
+        match readiness {
+            Readiness::Unable => false,
+            _ if urgency > Urgency::Lossless => true,
+            Readiness::Lossless => true,
+            Readiness::Resting => self.idle_time(Instant::now()) >= REST,
+            Readiness::Busy | Readiness::Lossy => false,
+        }
+    }
+}
+
+fn unasked(is_bound: bool) -> Progress {
+    if is_bound { Progress::Declined { bound: true } } else { Progress::Unasked }
 }
 
 /// Wakes the tasks of both halves.
@@ -113,16 +152,15 @@ impl Wake for Signals {
 
 impl Movable for Signals {
     fn offer(&self, offer: Offer) -> bool {
-        let (mut request, is_followed) =
-            (self.request.lock(), self.is_followed.load(Ordering::Relaxed));
-        if !is_followed && !self.can_leave.load(Ordering::Relaxed)
-            || !request.progress.allows(offer)
-        {
+        let urgency = self.urgency();
+        let mut request = self.request.lock();
+        let can_leave =
+            self.can_leave.load(Ordering::Relaxed) || self.can_be_asked(request.readiness, urgency);
+        if !can_leave || !request.progress.allows(offer) {
             return false;
         }
-        let (asked_at, leaving) =
-            (is_followed.then(Instant::now), Some(self.counter.mark_leaving()));
-        *request = Request { progress: Progress::Open, asked_at, leaving };
+        request.progress = Progress::Open;
+        request.leaving = Some(self.state.counter.mark_leaving());
         drop(request);
         self.raise(&self.is_asked);
         true
@@ -134,18 +172,30 @@ impl Movable for Signals {
 
     fn lapse(&self) {
         self.request.lock().leaving = None;
+        self.reconsider();
     }
 
     fn usage(&self, now: Instant) -> Usage {
-        let (age, active_after) = (now - self.opened_at, self.active_after.load(Ordering::Relaxed));
-        Usage { age, idle: age.saturating_sub(Duration::from_micros(active_after)) }
+        let is_busy = self.request.lock().readiness == Readiness::Busy;
+        Usage { age: now - self.opened_at, idle: self.idle_time(now), is_busy }
     }
 
-    fn cut_if_asked_before(&self, then: Instant) -> bool {
-        let is_overdue = self.request.lock().asked_at.take_if(|at| *at <= then).is_some();
-        if is_overdue {
-            self.raise(&self.is_cut);
+    /// Outside a drain, a request that has reached neither the client nor the application is taken back.
+    fn reconsider(&self) {
+        let is_draining = self.state.directives().borrow().is_draining();
+        let mut request = self.request.lock();
+        if request.progress != Progress::Open {
+            return;
         }
-        is_overdue
+        let is_heard =
+            request.readiness == Readiness::Unable || self.can_leave.load(Ordering::Relaxed);
+        if is_draining || is_heard {
+            drop(request);
+            self.raise(&self.is_asked);
+        } else {
+            request.progress = unasked(self.is_bound);
+            request.leaving = None;
+            self.is_asked.store(false, Ordering::Release);
+        }
     }
 }

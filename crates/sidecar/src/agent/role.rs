@@ -17,6 +17,7 @@ use zklb_tls::TlsError;
 
 pub(super) use self::start::Environment;
 use super::name::{Kind, RoleName};
+use crate::error::Error;
 use crate::forwarder::streams::Streams;
 use crate::relay::jobs::{Batch, Jobs};
 use crate::relay::saved::SavedStream;
@@ -73,6 +74,14 @@ impl RoleSpec {
             Sidecar::Observer(..) => None,
         };
         entrance.into_iter().chain(self.agent_check.map(split)).collect()
+    }
+
+    /// Fails if it is a forwarder that would refuse to start on this machine. It opens no port.
+    pub async fn vet(&self) -> Result<(), Error> {
+        if let Sidecar::Forwarder(forwarder, server, port) = &self.sidecar {
+            forwarder.prepare(&mut server.clone(), *port).await?;
+        }
+        Ok(())
     }
 
     pub(super) fn is_ha(&self) -> bool {

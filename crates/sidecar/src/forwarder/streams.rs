@@ -8,9 +8,10 @@ use std::time::Instant;
 use bytes::Bytes;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{Arrival, Ending, Volume};
+use zklb_protocols::{Follower, Peer};
 use zklb_registry::Address;
 use zklb_server::{Forwarded, Handover, Stream, StreamGuard, StreamStatus};
-use zklb_wire::{Follower, Origin};
+use zklb_wire::Origin;
 use zklb_zk::net::{Doubt, SharedDoubt};
 use zklb_zk::sys::Transport;
 
@@ -62,7 +63,9 @@ impl Streams {
     pub(super) fn relay(&self, stream: Stream) {
         let Some((mut guard, client, forwarded)) = stream.into_parts() else { return };
         let Forwarded { origin, at, early, program } = *forwarded;
-        guard.with_follower(Instant::now(), |follower| follower.map(|it| it.follow_client(&early)));
+        // Nothing is changed before the server has spoken.
+        let follow = |it: &mut Follower| it.pass(Peer::Client, &early, at, |bytes, _| bytes.len());
+        guard.with_follower(at, |follower| follower.map(follow));
         if let [Ok(client), Ok(program)] = [client, Transport::Plain(program)].map(End::from_tokio)
         {
             let first = [&self.preamble(Some(origin))[..], &early].concat().into();
@@ -133,8 +136,13 @@ impl Guard for ForwarderGuard {
         self.stream.with_follower(now, work)
     }
 
+    fn can_be_saved(&self) -> bool {
+        self.stream.status().is_some()
+    }
+
     fn save(&self) -> SavedStream {
-        let StreamStatus { is_bound, is_at_home, is_asked, follower } = self.stream.status();
+        let StreamStatus { is_bound, is_at_home, is_asked, follower } =
+            self.stream.status().unwrap_or_default();
         SavedStream {
             bound: is_bound,
             at_home: is_at_home,

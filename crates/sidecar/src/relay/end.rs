@@ -16,7 +16,8 @@ use crate::relay::event_loop::Context;
 use crate::relay::os::{INTEREST, SEND_FLAGS, has_unsent};
 use crate::relay::tls::Tls;
 
-/// Dropping it resets the peer, unless its stream has ended in order, so that no cut stream passes for a complete one.
+/// Closing it resets the peer, unless its stream has ended in order, so that no cut stream passes for a complete one.
+/// The socket is set for that before any byte passes, since a process that is killed runs no code.
 pub(crate) struct End {
     pub(crate) socket: TcpStream,
     tls: Option<Box<Tls>>,
@@ -27,21 +28,33 @@ pub(crate) struct End {
     pub(crate) has_marks: bool,
     /// Set once its stream has ended in order.
     pub(crate) is_whole: bool,
+    /// Whether the socket is set to reset its peer when it is closed.
+    resets_on_close: bool,
     has_error: bool,
     watched_for: Option<Interest>,
 }
 
 impl End {
     pub(crate) fn new(socket: TcpStream) -> Self {
-        let (readable, writable, has_marks, is_whole, has_error, watched_for) = Default::default();
-        Self { socket, tls: None, readable, writable, has_marks, is_whole, has_error, watched_for }
+        Self {
+            socket,
+            tls: None,
+            readable: false,
+            writable: false,
+            has_marks: false,
+            is_whole: false,
+            resets_on_close: false,
+            has_error: false,
+            watched_for: None,
+        }
     }
 
     pub(crate) fn from_tokio(transport: Transport) -> io::Result<Self> {
         let (socket, tls) = transport.into_parts();
         let mut end = Self::new(TcpStream::from_std(socket.into_std()?));
         // TLS may have read ahead, and no event would tell of that.
-        (end.readable, end.tls) = (tls.is_some(), tls.map(Tls::new).map(Box::new));
+        end.readable = tls.is_some();
+        end.tls = tls.map(|(connection, standing)| Tls::new(connection, standing).into());
         Ok(end)
     }
 
@@ -56,8 +69,25 @@ impl End {
         match self.watched_for.replace(wanted) {
             Some(old) if old == wanted => Ok(()),
             Some(_) => cx.registry.reregister(&mut self.socket, cx.token(side), wanted),
-            None => cx.registry.register(&mut self.socket, cx.token(side), wanted),
+            None => {
+                self.set_reset_on_close(true);
+                if let Some(tls) = &self.tls {
+                    tls.standing.wake_on_revocation(&cx.reviewer());
+                }
+                cx.registry.register(&mut self.socket, cx.token(side), wanted)
+            }
         }
+    }
+
+    pub(crate) fn set_reset_on_close(&mut self, resets: bool) {
+        if mem::replace(&mut self.resets_on_close, resets) != resets {
+            let _ = SockRef::from(&self.socket).set_linger(resets.then_some(Duration::ZERO));
+        }
+    }
+
+    /// Whether its peer's certificate has been revoked since the handshake.
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.standing.is_revoked())
     }
 
     pub(crate) fn unwatch(&mut self, registry: &Registry) {
@@ -85,6 +115,7 @@ impl End {
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<usize, ErrorKind> {
+        self.set_reset_on_close(true);
         if let Some(tls) = &mut self.tls {
             return tls.write(&self.socket, bytes, &mut self.writable);
         }
@@ -142,8 +173,6 @@ pub(crate) fn unless_blocked<T>(
 
 impl Drop for End {
     fn drop(&mut self) {
-        if !self.is_whole {
-            let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
-        }
+        self.set_reset_on_close(!self.is_whole);
     }
 }

@@ -7,6 +7,7 @@ use std::ops::ControlFlow;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use mio::event::Event;
@@ -83,7 +84,7 @@ pub(crate) struct Context<'a> {
     key: usize,
     owner: Owner,
     event_loop: usize,
-    inboxes: &'a Inboxes,
+    inboxes: &'a Arc<Inboxes>,
     started: &'a mut Vec<Box<dyn Job>>,
 }
 
@@ -91,6 +92,11 @@ impl Context<'_> {
     /// What to register the job's socket 0 or 1 under.
     pub(crate) fn token(&self, side: usize) -> Token {
         Token(2 * self.key + side)
+    }
+
+    /// A waker that has every job advanced soon.
+    pub(crate) fn reviewer(&self) -> Waker {
+        self.inboxes.clone().into()
     }
 
     /// Starts a job on the event loop whose turn it is.

@@ -2,9 +2,10 @@
 
 use std::io::ErrorKind;
 use std::mem;
+use std::time::Instant;
 
 use bytes::{Buf, Bytes};
-use zklb_wire::{Departure, Follower, Phase};
+use zklb_protocols::{Follower, Insertion, Peer};
 
 use crate::relay::end::{End, unless_blocked};
 use crate::relay::event_loop::Context;
@@ -38,13 +39,8 @@ enum Backlog {
     Spliced(Pipe),
 }
 
-/// A follower, by the direction of the bytes that it is shown.
-pub(crate) enum Following<'a> {
-    Neither,
-    Client(&'a mut Follower),
-    /// Its request to leave goes among these bytes when that is due.
-    Server(&'a mut Follower),
-}
+/// The follower that a flow's bytes go through, if there is one, and the peer that they come from.
+pub(crate) type Following<'a> = Option<(&'a mut Follower, Peer)>;
 
 pub(crate) struct Flow {
     backlog: Option<Backlog>,
@@ -91,6 +87,11 @@ impl Flow {
         !self.has_ended && self.backlog.is_none()
     }
 
+    /// Whether bytes or an end have yet to reach the sink.
+    pub(crate) fn has_output(&self) -> bool {
+        self.backlog.is_some() || self.ends_early
+    }
+
     pub(crate) fn pass(
         &mut self,
         source: &mut End,
@@ -108,18 +109,17 @@ impl Flow {
                 sink.end_output();
             }
             if !source.readable {
-                let Following::Server(follower) = &mut following else { return Ok(Stop::Blocked) };
-                let Some(departure) = follower.depart(cx.now) else {
-                    return Ok(Stop::Blocked);
-                };
-                self.queue(&[], departure, &[]);
-                continue;
+                self.send(&[], sink, &mut following, cx.now)?;
+                if self.has_output() {
+                    continue;
+                }
+                return Ok(Stop::Blocked);
             }
             if passed >= TURN {
                 return Ok(Stop::TurnIsOver);
             }
             let may_splice = self.bulk
-                && matches!(following, Following::Neither)
+                && following.is_none()
                 && !source.has_marks
                 && source.is_plain()
                 && sink.is_plain();
@@ -153,40 +153,48 @@ impl Flow {
         let Some(read) = source.read(cx.buffer).map_err(FlowError::Source)? else {
             return Ok(None);
         };
-        let bytes = &cx.buffer[..read];
         self.read += read;
-        self.has_ended = read == 0;
-        let may_pass = match following {
-            Following::Neither => true,
-            Following::Client(follower) => follower.follow_client(bytes),
-            Following::Server(follower) => follower.phase() != Phase::Closed,
-        };
-        if read == 0 || !may_pass {
-            return Ok(Some(read));
+        self.send(&cx.buffer[..read], sink, following, cx.now)?;
+        if read == 0 {
+            // An insertion goes ahead of the end, which is then read again.
+            self.has_ended = !self.has_output();
+            source.readable = true;
         }
-        if let Following::Server(follower) = following {
-            follower.note_activity(cx.now);
-            let (before, after) = bytes.split_at(follower.follow(bytes, cx.now));
-            if let Some(departure) = follower.depart(cx.now) {
-                self.queue(
-                    before,
-                    departure,
-                    if follower.phase() == Phase::Closed { &[] } else { after },
-                );
-                return Ok(Some(read));
-            }
-        }
-        let written = sink.write(bytes).map_err(FlowError::Sink)?;
-        self.written += written;
-        let rest = &bytes[written..];
-        self.backlog = (!rest.is_empty()).then(|| Backlog::Copied(Bytes::copy_from_slice(rest)));
         Ok(Some(read))
     }
 
-    fn queue(&mut self, before: &[u8], Departure { bytes, ends_output }: Departure, after: &[u8]) {
-        let all = [before, &bytes, after].concat();
-        (self.backlog, self.ends_early) =
-            ((!all.is_empty()).then(|| Backlog::Copied(all.into())), ends_output);
+    /// Sends `bytes` on as the follower decides. What the sink does not take at once becomes the backlog.
+    fn send(
+        &mut self,
+        bytes: &[u8],
+        sink: &mut End,
+        following: &mut Following<'_>,
+        now: Instant,
+    ) -> Result<(), FlowError> {
+        let mut unsent = Insertion::default();
+        let mut failure = None;
+        let mut send = |passed: &[u8], insertion: Insertion| {
+            let mut rest = passed;
+            // Bytes and the goodbye after them leave in one write, so that a client cannot act on them before it has it.
+            if !passed.is_empty() && unsent.is_empty() && insertion.is_empty() {
+                let written = sink.write(passed).inspect_err(|cause| failure = Some(*cause));
+                self.written += written.unwrap_or(0);
+                rest = &passed[written.unwrap_or(0)..];
+            }
+            unsent.bytes.extend_from_slice(rest);
+            unsent.append(insertion);
+            passed.len()
+        };
+        match following {
+            Some((follower, source)) => follower.pass(*source, bytes, now, send),
+            None => send(bytes, Insertion::default()),
+        };
+        if let Some(cause) = failure {
+            return Err(FlowError::Sink(cause));
+        }
+        self.ends_early = unsent.ends_output;
+        self.backlog = (!unsent.bytes.is_empty()).then(|| Backlog::Copied(unsent.bytes.into()));
+        Ok(())
     }
 
     fn write_backlog(&mut self, sink: &mut End) -> Result<(), ErrorKind> {

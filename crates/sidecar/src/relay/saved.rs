@@ -5,7 +5,7 @@ use std::ops::Not;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use zklb_wire::Follower;
+use zklb_protocols::SavedFollower;
 
 use crate::relay::history::SavedHistory;
 
@@ -36,7 +36,7 @@ pub(crate) struct SavedStream {
     #[serde(skip_serializing_if = "Not::not")]
     pub(crate) asked: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) follower: Option<Box<Follower>>,
+    pub(crate) follower: Option<Box<SavedFollower>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]

@@ -7,19 +7,21 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 
 use mio::net::TcpStream;
+use zklb_tls::Standing;
 use zklb_tls::rustls::Connection;
 
 use crate::relay::end::unless_blocked;
 
 pub(crate) struct Tls {
     connection: Connection,
+    pub(crate) standing: Standing,
     /// Set while the socket's output is to end once all is sent.
     is_ending: bool,
 }
 
 impl Tls {
-    pub(crate) fn new(connection: Connection) -> Self {
-        Self { connection, is_ending: false }
+    pub(crate) fn new(connection: Connection, standing: Standing) -> Self {
+        Self { connection, standing, is_ending: false }
     }
 
     /// Fills `buffer` as far as it can. A failure comes after the bytes before it, and then comes again.

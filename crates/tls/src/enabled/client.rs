@@ -17,13 +17,20 @@ use super::fault::{explain, fault};
 use super::identity::IdentityFiles;
 use super::pem::Warning;
 use super::provider;
+use super::revocation::{OpenPeers, Verifier};
 use super::transport::Transport;
 use super::trust::Trust;
 use super::trust_settings::Peers;
 
 /// The CAs that a client trusts, and its own certificate. Clones share them, also after a reload.
 #[derive(Clone)]
-pub struct ClientTls(Arc<(ClientTlsBuilder, RwLock<Loaded>)>);
+pub struct ClientTls(Arc<Shared>);
+
+struct Shared {
+    files: ClientTlsBuilder,
+    loaded: RwLock<Loaded>,
+    peers: OpenPeers,
+}
 
 /// The files of a [`ClientTls`].
 #[derive(Clone, Debug)]
@@ -36,6 +43,7 @@ pub struct ClientTlsBuilder {
 
 struct Loaded {
     config: Arc<ClientConfig>,
+    verifier: Verifier,
     texts: Arc<PemTexts>,
     warnings: Vec<Warning>,
 }
@@ -54,15 +62,19 @@ impl ClientTls {
         ClientTlsBuilder { ca: ca.into(), identity: None, server_name: None }
     }
 
-    /// Reads the files again, for the connections to come. If it fails, nothing has changed.
+    /// Reads the files again, for the connections to come. Those that are open stay, unless their server's certificate
+    /// is now revoked. If it fails, nothing has changed.
     pub fn reload(&self) -> Result<(), TlsError> {
-        let (files, current) = &*self.0;
+        let Shared { files, loaded: current, peers } = &*self.0;
         let loaded = files.read()?;
         // The files for ZooKeeper are read at every try to reconnect.
         if loaded.warnings != current.read().warnings {
             loaded.warnings.iter().for_each(Warning::log);
         }
+        let verifier = loaded.verifier.clone();
+        let texts = loaded.texts.clone();
         *current.write() = loaded;
+        peers.check(verifier, &texts.ca);
         Ok(())
     }
 }
@@ -73,17 +85,17 @@ pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
     host: &str,
     socket: S,
 ) -> io::Result<Transport<S>> {
-    let (files, loaded) = &*tls.0;
+    let Shared { files, loaded, peers } = &*tls.0;
     let name = name(files.server_name.as_deref().unwrap_or(host));
     let name = name.map_err(|error| fault(error.to_string()))?;
     let connector = TlsConnector::from(loaded.read().config.clone());
     let (stream, anonymous) = (connector.connect(name, socket).await, files.identity.is_none());
-    Ok(Transport::secure(stream.map_err(|error| explain(error, anonymous))?, anonymous))
+    Ok(Transport::secure(stream.map_err(|error| explain(error, anonymous))?, anonymous, peers))
 }
 
 /// What the files of `tls` held when they were last read.
 pub fn pem_texts(tls: &ClientTls) -> Arc<PemTexts> {
-    tls.0.1.read().texts.clone()
+    tls.0.loaded.read().texts.clone()
 }
 
 impl ClientTlsBuilder {
@@ -104,7 +116,8 @@ impl ClientTlsBuilder {
         self.server_name.as_deref().map(name).transpose()?;
         let loaded = self.read()?;
         loaded.warnings.iter().for_each(Warning::log);
-        Ok(ClientTls(Arc::new((self, loaded.into()))))
+        let peers = OpenPeers::default();
+        Ok(ClientTls(Arc::new(Shared { files: self, loaded: loaded.into(), peers })))
     }
 
     fn read(&self) -> Result<Loaded, TlsError> {
@@ -113,17 +126,19 @@ impl ClientTlsBuilder {
         let load =
             |files: &IdentityFiles| files.load(KeyUsage::client_auth(), &provider, &mut warnings);
         let identity = self.identity.as_ref().map(load).transpose()?;
-        let builder = ClientConfig::builder_with_provider(provider.clone())
+        let verifier = trust.of_servers(provider.clone())?;
+        let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(TlsError::setup)?
-            .with_webpki_verifier(trust.of_servers(provider)?);
+            .with_webpki_verifier(verifier.clone());
         let mut config = match &identity {
             Some(identity) => builder.with_client_cert_resolver(identity.resolver.clone()),
             None => builder.with_no_client_auth(),
         };
         config.resumption = Resumption::disabled();
         let texts = PemTexts { ca: trust.text, identity: identity.map(|own| own.texts) };
-        Ok(Loaded { config: config.into(), texts: texts.into(), warnings })
+        let verifier = Verifier::OfServers(verifier);
+        Ok(Loaded { config: config.into(), verifier, texts: texts.into(), warnings })
     }
 }
 
@@ -133,6 +148,6 @@ fn name(text: &str) -> Result<ServerName<'static>, TlsError> {
 
 impl fmt::Debug for ClientTls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ClientTls").field(&self.0.0).finish()
+        f.debug_tuple("ClientTls").field(&self.0.files).finish()
     }
 }

@@ -44,7 +44,7 @@ pub(crate) enum Kind {
 }
 
 /// A section of no use, in a file that works without it.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Warning {
     role: &'static str,
     path: PathBuf,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use parking_lot::RwLock;
 use rustls::ServerConfig;
@@ -16,13 +16,29 @@ use super::fault::explain;
 use super::identity::IdentityFiles;
 use super::pem::Warning;
 use super::provider;
+use super::revocation::{OpenPeers, Verifier};
 use super::transport::Transport;
 use super::trust::Trust;
 use super::trust_settings::Peers;
 
 /// A server's certificate, and the CAs of its clients. Clones share them, also after a reload.
 #[derive(Clone)]
-pub struct ServerTls(Arc<(ServerTlsBuilder, RwLock<Arc<ServerConfig>>)>);
+pub struct ServerTls(Arc<Shared>);
+
+struct Shared {
+    files: ServerTlsBuilder,
+    loaded: RwLock<Loaded>,
+    peers: OpenPeers,
+}
+
+#[derive(Clone)]
+struct Loaded {
+    config: Arc<ServerConfig>,
+    verifier: Verifier,
+    /// The CAs and the revocation lists.
+    trust: String,
+    warnings: Vec<Warning>,
+}
 
 /// The files of a [`ServerTls`].
 #[derive(Clone, Debug)]
@@ -39,16 +55,22 @@ impl ServerTls {
         ServerTlsBuilder { identity, client_ca: None }
     }
 
-    /// Reads the files again, for the connections to come. If it fails, nothing has changed.
+    /// Reads the files again, for the connections to come. Those that are open stay, unless their client's certificate
+    /// is now revoked. If it fails, nothing has changed.
     pub fn reload(&self) -> Result<(), TlsError> {
-        let (files, current) = &*self.0;
-        files.config().map(|config| *current.write() = config)
+        let loaded = self.0.files.read()?;
+        let before = mem::replace(&mut *self.0.loaded.write(), loaded.clone());
+        if loaded.warnings != before.warnings {
+            loaded.warnings.iter().for_each(Warning::log);
+        }
+        self.0.peers.check(loaded.verifier, &loaded.trust);
+        Ok(())
     }
 }
 
 /// Whether `tls` admits only clients with a certificate.
 pub fn authenticates_clients(tls: &ServerTls) -> bool {
-    tls.0.0.client_ca.is_some()
+    tls.0.files.client_ca.is_some()
 }
 
 /// Shakes hands. After a failure, `failed` hears why, and the client gets until it hangs up to read the
@@ -68,14 +90,14 @@ pub async fn accept_offering<S: AsyncRead + AsyncWrite + Unpin>(
     socket: S,
     failed: impl FnOnce(io::Error),
 ) -> Option<Transport<S>> {
-    let mut config = tls.0.1.read().clone();
+    let mut config = tls.0.loaded.read().config.clone();
     if !protocols.is_empty() {
         Arc::make_mut(&mut config).alpn_protocols =
             protocols.iter().map(|name| name.as_bytes().into()).collect();
     }
     let acceptor = TlsAcceptor::from(config);
     let (error, mut socket) = match acceptor.accept(socket).into_fallible().await {
-        Ok(stream) => return Some(Transport::secure(stream, false)),
+        Ok(stream) => return Some(Transport::secure(stream, false, &tls.0.peers)),
         Err(failure) => failure,
     };
     failed(explain(error, false));
@@ -92,34 +114,37 @@ impl ServerTlsBuilder {
 
     /// Reads the files.
     pub fn load(self) -> Result<ServerTls, TlsError> {
-        let config = self.config()?;
-        Ok(ServerTls(Arc::new((self, config.into()))))
+        let loaded = self.read()?;
+        loaded.warnings.iter().for_each(Warning::log);
+        let peers = OpenPeers::default();
+        Ok(ServerTls(Arc::new(Shared { files: self, loaded: loaded.into(), peers })))
     }
 
-    fn config(&self) -> Result<Arc<ServerConfig>, TlsError> {
+    fn read(&self) -> Result<Loaded, TlsError> {
         let (provider, mut warnings) = (provider::seeded()?, Vec::new());
         let identity = self.identity.load(KeyUsage::server_auth(), &provider, &mut warnings)?;
-        let verifier = match &self.client_ca {
+        let (verifier, trust) = match &self.client_ca {
             Some(path) => {
-                Trust::load(path, Peers::Clients, &mut warnings)?.of_clients(provider.clone())?
+                let trust = Trust::load(path, Peers::Clients, &mut warnings)?;
+                (trust.of_clients(provider.clone())?, trust.text)
             }
-            None => WebPkiClientVerifier::no_client_auth(),
+            None => (WebPkiClientVerifier::no_client_auth(), String::new()),
         };
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(TlsError::setup)?
-            .with_client_cert_verifier(verifier)
+            .with_client_cert_verifier(verifier.clone())
             .with_cert_resolver(identity.resolver);
         // A session that is resumed skips the checks of expiry and revocation.
         (config.session_storage, config.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);
-        warnings.iter().for_each(Warning::log);
-        Ok(config.into())
+        let verifier = Verifier::OfClients(verifier);
+        Ok(Loaded { config: config.into(), verifier, trust, warnings })
     }
 }
 
 impl fmt::Debug for ServerTls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ServerTls").field(&self.0.0).finish()
+        f.debug_tuple("ServerTls").field(&self.0.files).finish()
     }
 }

@@ -8,7 +8,8 @@ use rustls::Connection;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsStream;
 
-use super::fault::explain;
+use super::fault::{explain, fault};
+use super::revocation::{OpenPeers, Standing};
 
 /// A socket `S`, with or without TLS. What is written to it may wait for a flush.
 #[derive(Debug)]
@@ -21,12 +22,20 @@ pub enum Transport<S> {
         stream: Box<TlsStream<S>>,
         /// Whether this is a client that has no certificate.
         anonymous: bool,
+        /// Once its peer is revoked, every read and write fails.
+        standing: Standing,
     },
 }
 
 impl<S> Transport<S> {
-    pub(crate) fn secure(stream: impl Into<TlsStream<S>>, anonymous: bool) -> Self {
-        Self::Secure { stream: Box::new(stream.into()), anonymous }
+    pub(crate) fn secure(
+        stream: impl Into<TlsStream<S>>,
+        anonymous: bool,
+        peers: &OpenPeers,
+    ) -> Self {
+        let stream = Box::new(stream.into());
+        let standing = peers.add(stream.get_ref().1.peer_certificates());
+        Self::Secure { stream, anonymous, standing }
     }
 
     /// The certificate by which the peer was verified, in DER.
@@ -44,16 +53,19 @@ impl<S> Transport<S> {
     }
 
     /// The socket, and the state of TLS on it, in which bytes may be waiting either way.
-    pub fn into_parts(self) -> (S, Option<Connection>) {
-        fn widen<S>(parts: (S, impl Into<Connection>)) -> (S, Option<Connection>) {
-            (parts.0, Some(parts.1.into()))
+    pub fn into_parts(self) -> (S, Option<(Connection, Standing)>) {
+        fn widen<S>((socket, tls): (S, impl Into<Connection>)) -> (S, Connection) {
+            (socket, tls.into())
         }
         match self {
             Self::Plain(socket) => (socket, None),
-            Self::Secure { stream, .. } => match *stream {
-                TlsStream::Client(stream) => widen(stream.into_inner()),
-                TlsStream::Server(stream) => widen(stream.into_inner()),
-            },
+            Self::Secure { stream, standing, .. } => {
+                let (socket, connection) = match *stream {
+                    TlsStream::Client(stream) => widen(stream.into_inner()),
+                    TlsStream::Server(stream) => widen(stream.into_inner()),
+                };
+                (socket, Some((connection, standing)))
+            }
         }
     }
 }
@@ -62,7 +74,10 @@ macro_rules! either {
     ($transport:ident.$method:ident($($argument:ident),*)) => {
         match $transport.get_mut() {
             Self::Plain(socket) => Pin::new(socket).$method($($argument),*),
-            Self::Secure { stream, anonymous } => {
+            Self::Secure { standing, .. } if standing.is_revoked() => {
+                Poll::Ready(Err(fault("its certificate has been revoked")))
+            }
+            Self::Secure { stream, anonymous, .. } => {
                 Pin::new(stream).$method($($argument),*).map_err(|error| explain(error, *anonymous))
             }
         }
@@ -76,6 +91,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Transport<S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if let Self::Secure { standing, .. } = &*self {
+            standing.wake_on_revocation(cx.waker());
+        }
         either!(self.poll_read(cx, buffer))
     }
 }

@@ -25,7 +25,7 @@ use crate::{runner, work_server};
 const LISTENER: &str = "listener";
 const SERVER: &str = "server";
 /// The keys whose flags take several values, with commas between them.
-const LISTS: [&str; 3] = ["zk", "zk-acl", "servers"];
+const LISTS: [&str; 4] = ["zk", "zk-acl", "servers", "allow"];
 
 /// The flags that an agent has once. `--keepalive` is among them only because it comes with `--threads`.
 #[derive(Debug, clap::Args)]

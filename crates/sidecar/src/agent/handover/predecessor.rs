@@ -1,10 +1,12 @@
 //! The side that has the roles.
 
+use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::{info, plural, warn};
@@ -26,6 +28,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LAST_PAUSE: Duration = Duration::from_millis(200);
 /// After this long, those that are left are worth a line in the log.
 const LINGERS_AFTER: Duration = Duration::from_secs(1);
+const REVOCATION_CHECK: Duration = Duration::from_secs(1);
 
 /// A connection to the control socket, with what it has said first.
 #[derive(Debug)]
@@ -189,6 +192,7 @@ async fn see_off(channel: Channel, roles: Offered) {
         biased;
         outcome = pass_on_the_rest(&channel, roles.clone(), |index| replaced.lock().contains(&index)) => outcome,
         outcome = listen => outcome,
+        never = follow_revocations(&roles) => match never {},
     };
     if let Err(error) = outcome {
         let left = roles.iter().map(|(_, role)| role.connections()).sum::<u32>();
@@ -198,6 +202,17 @@ async fn see_off(channel: Channel, roles: Offered) {
         for (_, role) in &roles {
             if role.connections() == 0 { role.end.cancel() } else { stop(role) }
         }
+    }
+}
+
+/// A retired role keeps its streams with TLS, but an operator's SIGHUP goes to its successor. So it reads its TLS files
+/// again by itself. Their faults are for the successor to report.
+async fn follow_revocations(roles: &Offered) -> Infallible {
+    loop {
+        sleep(REVOCATION_CHECK).await;
+        let open = roles.iter().filter(|(_, role)| role.connections() > 0);
+        let reloads = Vec::from_iter(open.filter_map(|(_, role)| role.reload_tls.clone()));
+        let _ = spawn_blocking(move || reloads.iter().for_each(|reload| _ = reload())).await;
     }
 }
 

@@ -66,8 +66,8 @@ impl Role {
                     listener.serve(stopped).boxed(),
                 )
             }
-            Sidecar::Forwarder(forwarder, server, number) => {
-                let address = server.listening_address(number).await;
+            Sidecar::Forwarder(forwarder, mut server, number) => {
+                let address = forwarder.prepare(&mut server, number).await?;
                 if forwarder.is_plain() && sockets.is_activated(address) {
                     return Err(AgentError::Activated(address));
                 }

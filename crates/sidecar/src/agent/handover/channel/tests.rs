@@ -3,6 +3,7 @@ use std::os::fd::AsFd;
 use std::time::Instant;
 
 use serde_json::Value;
+use zklb_protocols::{Follower, Peer, Urgency};
 
 use super::*;
 use crate::relay::saved::SavedFlow;
@@ -60,12 +61,22 @@ fn version_1_is_read_whole() {
 fn a_follower_of_version_1_finds_the_end_of_the_frame_that_was_under_way() {
     let requests = [&b"\0\0\x08\x07"[..], b"\x88\x02\x03\xf4", b"\xe0\x0b\x9c"];
     for (stream, request) in streams_of_the_sample(1).into_iter().zip(requests) {
-        let (mut follower, now) = (stream.follower.unwrap(), Instant::now());
-        follower.ask(now);
-        let later = now + Duration::from_secs(1);
-        assert_eq!(follower.depart(later), None);
-        assert_eq!(follower.follow(b"\x01x\x81", later), 2);
-        assert!(follower.depart(later).unwrap().bytes.starts_with(request));
+        let now = Instant::now();
+        let mut follower = Follower::restore(*stream.follower.unwrap(), now);
+        follower.set_request(Some(Urgency::Prompt), now);
+        let mut output = Vec::new();
+        for bytes in [&b""[..], b"\x01x\x81"] {
+            follower.pass(
+                Peer::Server,
+                bytes,
+                now + Duration::from_secs(1),
+                |passed, insertion| {
+                    output.extend([passed, &insertion.bytes].concat());
+                    passed.len()
+                },
+            );
+        }
+        assert!(output.starts_with(&[b"\x01x", request].concat()), "{}", output.escape_ascii());
     }
 }
 
