@@ -22,7 +22,7 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn serve(service: Service) -> anyhow::Result<()> {
-    let server = Server::builder().register(service).bind(0).await?;
+    let server = Server::builder().register(service).stateless(true).bind(0).await?;
     println!("serving on {}", server.local_addr());
     let echo = |request: Request| async { Ok(request.into_payload()) };
     server.serve(move |_session| echo, stop_signal()?).await;

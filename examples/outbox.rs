@@ -177,7 +177,7 @@ async fn ship(shipments: Database, shipping: Service) -> anyhow::Result<()> {
         let shipments = shipments.clone();
         async move { Ok(shipments.transaction(move |db| apply(db, &event)).await??) }
     });
-    let server = Server::builder().register(shipping).bind(0).await?;
+    let server = Server::builder().register(shipping).stateless(true).bind(0).await?;
     server.serve(move |_| Concurrent::new(handler.clone(), CONCURRENCY), stop_signal()?).await;
     Ok(())
 }

@@ -65,7 +65,7 @@ fn apply(path: PathBuf, id: &str, amount: u32) -> io::Result<usize> {
 }
 
 async fn serve(service: Service, ledger: PathBuf, delay: Duration) -> anyhow::Result<()> {
-    let server = Server::builder().register(service).bind(0).await?;
+    let server = Server::builder().register(service).stateless(true).bind(0).await?;
     let till = move |session: zklb_server::Session| Till {
         session: session.id(),
         ledger: ledger.clone(),

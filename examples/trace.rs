@@ -111,7 +111,7 @@ async fn count_down(
 }
 
 async fn serve(service: Service) -> anyhow::Result<()> {
-    let server = Server::builder().register(service.clone()).bind(0).await?;
+    let server = Server::builder().register(service.clone()).stateless(true).bind(0).await?;
     let client = Client::new(service).with_credentials(|| PASSWORD);
     let log_in = move |session: Session| {
         let client = client.clone();

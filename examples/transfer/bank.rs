@@ -101,7 +101,7 @@ pub async fn serve(bank: Bank, service: Service, folder: &Path) -> anyhow::Resul
             Ok(state)
         }
     });
-    let server = Server::builder().register(service).bind(0).await?;
+    let server = Server::builder().register(service).stateless(true).bind(0).await?;
     server.serve(move |_| Concurrent::new(handler.clone(), 64), std::future::pending()).await;
     Ok(())
 }

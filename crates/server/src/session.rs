@@ -16,8 +16,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
+use tokio::sync::watch;
 use zklb_balance::Offer;
 use zklb_wire::{MAX_STATE, SessionId};
 
@@ -25,6 +27,8 @@ use self::cancellation::Cancellations;
 use self::outbox::Outbox;
 use crate::admission::handshake::VerifiedHello;
 use crate::error::PushError;
+use crate::state::State;
+use crate::state::directives::Directives;
 use crate::state::offer::{Movable, Progress};
 
 /// A goodbye must fit the least limit on frames.
@@ -38,6 +42,9 @@ struct Inner {
     max_payload: usize,
     state_from_client: Bytes,
     credentials: Bytes,
+    /// Whether a move loses nothing: the server is stateless, or the handler carries its memory in the session's state.
+    is_portable: AtomicBool,
+    directives: watch::Receiver<Directives>,
     outbox: Outbox,
     cancellations: Arc<Cancellations>,
 }
@@ -53,8 +60,12 @@ impl fmt::Debug for Inner {
 }
 
 impl Movable for Inner {
+    /// Only a drain may cost a session its handler's memory. A server that is over its cap makes the same offer as one
+    /// that drains, so the offer does not tell which it is.
     fn offer(&self, offer: Offer) -> bool {
-        self.outbox.offer(offer)
+        let may_move =
+            self.is_portable.load(Ordering::Relaxed) || self.directives.borrow().is_draining();
+        may_move && self.outbox.offer(offer)
     }
 
     fn progress(&self) -> Progress {
@@ -69,16 +80,18 @@ pub struct Session(Arc<Inner>);
 impl Session {
     fn new(
         VerifiedHello { hello, credentials, peer, certificate, term, .. }: VerifiedHello<'_>,
-        max_payload: usize,
+        state: &State,
     ) -> (Self, SessionGuard) {
         let inner = Arc::new(Inner {
             id: hello.session,
             peer,
             certificate: certificate.map(Into::into),
             term,
-            max_payload,
+            max_payload: state.config.max_frame,
             state_from_client: hello.state.clone(),
             credentials,
+            is_portable: AtomicBool::new(state.config.is_stateless || !hello.state.is_empty()),
+            directives: state.directives(),
             outbox: Outbox::new(),
             cancellations: Arc::default(),
         });
@@ -127,8 +140,12 @@ impl Session {
     ///
     /// A move carries the very last state, even one left by the handler's `drop`. After a crash the
     /// next handler gets one that is no older than the last reply that the client saw.
+    ///
+    /// The first call, even with an empty state, also lets the session move for the sake of balance.
     pub fn leave_state(&self, state: impl Into<Bytes>) -> Result<(), PushError> {
-        self.0.outbox.leave_state(within(state.into(), self.0.max_payload.min(MAX_STATE))?)
+        self.0.outbox.leave_state(within(state.into(), self.0.max_payload.min(MAX_STATE))?)?;
+        self.0.is_portable.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Ends the session for good. Its client is told the first 1,000 bytes of `message`, and looks for no other server.

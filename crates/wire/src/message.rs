@@ -83,6 +83,8 @@ pub enum Feature {
     Metadata = 8,
     /// A server takes [`Message::Credentials`].
     Credentials = 16,
+    /// In a welcome: the handler may remember things, so that a move loses them unless the session has a state.
+    Stateful = 32,
 }
 
 impl Terms {
@@ -99,6 +101,16 @@ impl Terms {
     /// Whether the peer has `feature`.
     pub fn has(self, feature: Feature) -> bool {
         self.features & feature as u32 != 0
+    }
+
+    /// These terms with `feature` too. Those that name no feature stay empty, since they are for a peer that knows none.
+    #[must_use]
+    pub fn and(self, feature: Feature) -> Self {
+        if self.features == 0 {
+            self
+        } else {
+            Self { features: self.features | feature as u32, ..self }
+        }
     }
 
     /// What a server tells a client with these terms, if its handler can run `concurrency` requests at once. One

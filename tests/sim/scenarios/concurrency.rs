@@ -13,7 +13,7 @@ use crate::{QUIET, ms, on_a_lan};
 
 /// Answers a number of milliseconds after that long, and anything else never.
 fn start(cluster: &Cluster, settings: Builder) -> SimServer {
-    SimServer::concurrent(cluster.host("server"), settings, 8, |_| {
+    SimServer::concurrent(cluster.host("server"), settings.stateless(true), 8, |_| {
         async |request: zklb_server::Request| {
             match String::from_utf8_lossy(request.payload()).parse() {
                 Ok(millis) => sleep(ms(millis)).await,

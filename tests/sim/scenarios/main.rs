@@ -6,6 +6,7 @@ mod departures;
 mod drains;
 mod failover;
 mod locks;
+mod memory;
 mod moves;
 mod policies;
 mod rebalancing;

@@ -65,10 +65,10 @@ impl Cluster {
         self.world.host(&format!("{kind}-{}", self.hosts.replace(self.hosts.get() + 1)))
     }
 
-    /// Starts an echo server, and waits until it has registered.
+    /// Starts a stateless echo server, and waits until it has registered.
     pub async fn server(&self, settings: Builder) -> SimServer {
         let server =
-            self.serve(settings, |_| |request: Request| async { Ok(request.into_payload()) });
+            self.serve(settings.stateless(true), |_| |request: Request| async { Ok(request.into_payload()) });
         eventually("its record", || !self.published(&server).is_empty()).await;
         server
     }

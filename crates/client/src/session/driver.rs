@@ -268,7 +268,10 @@ impl Driver {
                 }
                 Message::Running(id) if self.calls.outlast_goodbye(id) => {}
                 other => match other.try_into() {
-                    Ok(Frame::State(state)) => self.applicant.state = state,
+                    Ok(Frame::State(state)) => {
+                        self.applicant.state = state;
+                        connection.has_left_state = true;
+                    }
                     Ok(Frame::Move { level, load }) => {
                         connection.offer = Some(Offer { level, load })
                     }

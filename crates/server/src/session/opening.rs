@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use zklb_log::warn;
-use zklb_wire::Reason;
+use zklb_wire::{Feature, Reason};
 
 use super::Session;
 use super::connection::Connection;
@@ -20,10 +20,10 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
     new_handler: Arc<impl Fn(Session) -> Opening>,
     pace: Pace,
 ) {
-    let max_payload = state.config.max_frame;
+    let state = &state;
     let open = move |hello: VerifiedHello<'_>| {
         let (is_abandoned, terms) = (hello.is_abandoned, hello.terms);
-        let (session, guard) = Session::new(hello, max_payload);
+        let (session, guard) = Session::new(hello, state);
         async move {
             // Its client has found another server meanwhile.
             if is_abandoned {
@@ -31,7 +31,10 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
             }
             let made = AssertUnwindSafe(async { new_handler(session).await }).catch_unwind().await;
             let handler = made.map_err(|_panic| Reason::Other)?.map_err(refusal)?;
-            let terms = terms.answer(handler.zklb_concurrency().map(|it| it.limit));
+            let mut terms = terms.answer(handler.zklb_concurrency().map(|it| it.limit));
+            if !state.config.is_stateless {
+                terms = terms.and(Feature::Stateful);
+            }
             Ok(Opened { terms, server: (handler, guard) })
         }
     };
@@ -42,13 +45,12 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
             link,
             Admission { counted, term, at_home },
             Opened { terms, server: (handler, session) },
-        ) = shake_hands(incoming, &state, pace, open).await?;
+        ) = shake_hands(incoming, state, pace, open).await?;
         let counted = (state.table.insert(session.0.clone(), at_home), counted);
         let concurrency = terms.concurrency.and(handler.zklb_concurrency());
-        Some((Connection::new(link, session, counted, &state, started), handler, concurrency, term))
+        Some((Connection::new(link, session, counted, state, started), handler, concurrency, term))
     };
     let Some((connection, handler, concurrency, term)) = Box::pin(opening).await else { return };
-    let state = &state;
     match (concurrency, term) {
         (None, None) => connection.serve_in_order(handler, state).await,
         (None, Some(term)) => {

@@ -18,8 +18,8 @@ async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_writer(io::stderr).init();
     let diary = Arc::new(OpenOptions::new().create(true).append(true).open(file)?);
     let service = Service::new(&env::var("ZKLB_ZK")?, &env::var("ZKLB_SERVICE")?)?;
-    let (stop, server) =
-        (stop_signal()?, Server::builder().register(service).bind(port.parse()?).await?);
+    let stop = stop_signal()?;
+    let server = Server::builder().register(service).stateless(true).bind(port.parse()?).await?;
     let handler = move |session: Session| {
         let diary = diary.clone();
         move |request: Request| {

@@ -53,7 +53,11 @@ impl Moody {
                 Ok(request.into_payload())
             }
         };
-        Self { serving: Serving::with(settings, move |_| handler.clone()).await, mood, runs }
+        Self {
+            serving: Serving::with(settings.stateless(true), move |_| handler.clone()).await,
+            mood,
+            runs,
+        }
     }
 
     /// Starts `count` of them.

@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 use zklb_balance::{Advice, Offer, Pick};
 use zklb_registry::Address;
-use zklb_wire::Frame;
+use zklb_wire::{Feature, Frame};
 
 use super::Driver;
 use super::state::{Connection, Motive, SeatSearch, State, Step, Tie, Timer};
@@ -185,10 +185,21 @@ impl Driver {
         connection.stranded = matches!(advice, Advice::Stranded);
         match advice {
             Advice::Return(_) if self.calls.any_slow(Instant::now()) => None,
+            // Only the agreement on a key, which the application has asked for, is worth a handler's memory.
+            Advice::Return(_) if !self.is_portable(connection) && !roster.rules().keys_agree() => {
+                None
+            }
             Advice::Return(pick) => Some((Motive::Returning, pick)),
             Advice::Flee(pick) => Some((Motive::Fleeing, pick)),
             Advice::Stay | Advice::Wait | Advice::Stranded => None,
         }
+    }
+
+    /// Whether the next handler would know all that this one does.
+    fn is_portable(&self, connection: &Connection) -> bool {
+        !connection.placed.terms.has(Feature::Stateful)
+            || connection.has_left_state
+            || !self.applicant.state.is_empty()
     }
 
     fn seek(&self, connection: Box<Connection>, motive: Motive, pick: Pick<Address>) -> Step {

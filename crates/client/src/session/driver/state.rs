@@ -80,6 +80,8 @@ pub(super) struct Connection {
     pub(super) wakeup: Option<Wakeup>,
     /// Set while the server's breaker is open, and no other server has room.
     pub(super) stranded: bool,
+    /// Set once the handler has left a state, even an empty one.
+    pub(super) has_left_state: bool,
     /// Why the server has been told to make no more offers.
     pub(super) tie: Option<Tie>,
 }
@@ -95,7 +97,15 @@ pub(super) enum Tie {
 
 impl Connection {
     pub(super) fn new(placed: Placed) -> Box<Self> {
-        Box::new(Self { placed, offer: None, cut_off: 0, wakeup: None, stranded: false, tie: None })
+        Box::new(Self {
+            placed,
+            offer: None,
+            cut_off: 0,
+            wakeup: None,
+            stranded: false,
+            has_left_state: false,
+            tie: None,
+        })
     }
 
     pub(super) fn server(&self) -> &Address {

@@ -16,6 +16,7 @@ pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
     });
     let server = Server::builder()
         .register(part.service()?)
+        .stateless(true)
         .ha(part.member.0 == Role::HaServer)
         .tls(tls.transpose()?)
         .advertise("127.0.0.1".parse()?, Some(own.advertised))
