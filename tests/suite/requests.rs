@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use futures_util::future::{join, join_all};
 use futures_util::{FutureExt, poll};
 use tower::{Service, ServiceBuilder, ServiceExt};
-use zklb_client::{CallError, Client, Request};
+use zklb_client::{Bytes, CallError, Client, Request};
 use zklb_localzk::free_port;
-use zklb_server::{Rejection, Server};
+use zklb_server::{Concurrent, Failure, Handler, Rejection, Server};
 use zklb_testkit::http::metric;
 use zklb_testkit::{
-    Cluster, Mood, Moody, Process, Serving, addresses, binary, eventually, eventually_eq,
+    Cluster, Mood, Moody, Process, Serving, addresses, binary, eventually, eventually_eq, in_time,
 };
 
 const BRIEF: Duration = Duration::from_millis(300);
@@ -41,6 +41,71 @@ async fn a_handler_sees_the_deadline_and_the_same_id_on_each_retry() {
     let timed = Request::new("").timeout(Duration::from_secs(599));
     assert_eq!(session.call(timed).await.unwrap(), "[1, 1, 1] Some(9)");
     assert_eq!(session.call("").await.unwrap(), "[1, 1, 1, 2] None");
+}
+
+#[tokio::test]
+async fn an_error_with_the_text_of_one_of_ours_is_a_failure_like_any_other() {
+    let fail_once = |_| {
+        let mut last_id = 0;
+        move |request: zklb_server::Request| {
+            let is_retry = std::mem::replace(&mut last_id, request.id()) == request.id();
+            let text = String::from_utf8_lossy(request.payload()).into_owned();
+            std::future::ready(if is_retry { Ok("retried".into()) } else { Err(text.into()) })
+        }
+    };
+    let server = Serving::start(fail_once).await;
+    let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
+    for text in [
+        "the request was cancelled at the server",
+        "the server stopped before the request was done",
+    ] {
+        assert_eq!(in_time(text, session.call(text)).await, Err(CallError::Failed(text.into())));
+        assert_eq!(
+            in_time(text, session.call(Request::idempotent(text))).await.unwrap(),
+            "retried"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_rejection_keeps_its_meaning_inside_other_errors() {
+    let reject = async |request: zklb_server::Request| {
+        let bad = Rejection::bad_request("no such item");
+        Err::<_, Failure>(match &request.payload()[..] {
+            b"anyhow" => anyhow::Error::from(bad).into(),
+            b"context" => anyhow::Error::from(bad).context("in the cart").into(),
+            b"io" => std::io::Error::other(bad).into(),
+            _ => anyhow::Error::from(Rejection::Overloaded).into(),
+        })
+    };
+    let server = Serving::start(move |_| reject).await;
+    let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
+    for wrapper in ["anyhow", "context", "io"] {
+        assert_eq!(session.call(wrapper).await, Err(CallError::BadRequest("no such item".into())));
+    }
+    assert_eq!(session.call("busy").await, Err(CallError::Overloaded));
+}
+
+#[tokio::test]
+async fn middleware_works_inside_concurrent_and_is_an_error_around_it() {
+    #[derive(Clone)]
+    struct Logged<H>(H);
+
+    impl<H: Handler> Handler for Logged<H> {
+        async fn handle(&mut self, request: zklb_server::Request) -> Result<Bytes, Failure> {
+            self.0.handle(request).await
+        }
+    }
+
+    let echo = async |request: zklb_server::Request| Ok(request.into_payload());
+    let call = async |server: Serving| {
+        Client::new(vec![server.address]).connect().await.unwrap().call("hi").await
+    };
+    let inside = Serving::start(move |_| Concurrent::new(Logged(echo), 8)).await;
+    assert_eq!(call(inside).await.unwrap(), "hi");
+    let around = Serving::start(move |_| Logged(Concurrent::new(echo, 8))).await;
+    let error = call(around).await.unwrap_err().to_string();
+    assert!(error.contains("must be the outermost handler"), "{error}");
 }
 
 #[tokio::test]

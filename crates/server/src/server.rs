@@ -11,7 +11,8 @@ use crate::builder::Builder;
 use crate::error::BindError;
 use crate::lifecycle::Endpoint;
 use crate::monitor::Monitor;
-use crate::session::handler::{Failure, Handler};
+use crate::session::failure::Failure;
+use crate::session::handler::Handler;
 use crate::session::{Session, opening};
 
 /// A server that listens, and is about to [`serve`](Self::serve).

@@ -3,6 +3,7 @@
 mod account;
 mod cancellation;
 mod connection;
+pub(crate) mod failure;
 pub(crate) mod handler;
 mod inbox;
 mod log_entry;

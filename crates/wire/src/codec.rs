@@ -41,13 +41,15 @@ mod kind {
 // A value's code is its place in its table.
 const FAREWELLS: [Farewell; 5] =
     [Farewell::Other, Farewell::Draining, Farewell::Violation, Farewell::Moved, Farewell::Closed];
-const STATUSES: [Status; 6] = [
+const STATUSES: [Status; 8] = [
     Status::Ok,
     Status::Failed,
     Status::Panicked,
     Status::BadRequest,
     Status::Overloaded,
     Status::Expired,
+    Status::Cancelled,
+    Status::CutOff,
 ];
 
 /// Why bytes are not a frame.

@@ -119,9 +119,6 @@ pub struct Hello {
     pub stream: Option<Origin>,
 }
 
-/// The message of a failure by which a stopping server says that it has dropped a request half done. A goodbye follows.
-pub const CUT_OFF: &str = "the server stopped before the request was done";
-
 /// The plain connection that a stream stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {
@@ -249,6 +246,10 @@ pub enum Status {
     Overloaded,
     /// It did not run, because its time was up.
     Expired,
+    /// The handler has let it be cancelled, part of the way through.
+    Cancelled,
+    /// The server has dropped it half done. A goodbye follows.
+    CutOff,
 }
 
 /// Why a server ends a session.

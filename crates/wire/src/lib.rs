@@ -33,12 +33,12 @@ mod session_id;
 pub use codec::{Codec, FrameError};
 pub use follower::{Departure, Follower, Phase, StreamProtocol};
 pub use frame::{
-    Ask, CUT_OFF, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason,
-    Status, VERSION,
+    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason, Status,
+    VERSION,
 };
 pub use heartbeat::Role;
 pub use link::{Link, LinkError};
-pub use message::{CANCELLED, Feature, MAX_CREDENTIALS, Message, Terms};
+pub use message::{Feature, MAX_CREDENTIALS, Message, Terms};
 pub use metadata::{MAX_METADATA, Metadata};
 #[cfg(feature = "serde")]
 pub use method::Method;

@@ -12,9 +12,6 @@ use crate::metadata::Metadata;
 /// The most bytes of credentials that a client can present.
 pub const MAX_CREDENTIALS: usize = 16 * 1024;
 
-/// The message of a failure by which a server says that a handler has let its request be cancelled.
-pub const CANCELLED: &str = "the request was cancelled at the server";
-
 /// All that can be said on a link. A [`Frame`] is what every release understands.
 ///
 /// Frames are large, and copying them would be a sixth of the cost of a small request. So the frequent ones have

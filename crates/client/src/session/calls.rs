@@ -11,7 +11,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use tokio::time::Instant;
 use zklb_balance::{Outcomes, retry_pause};
-use zklb_wire::{CANCELLED, Feature, MAX_METADATA, Message, Status, Terms};
+use zklb_wire::{Feature, MAX_METADATA, Message, Status, Terms};
 
 pub(crate) use self::concurrent::SLOW_AFTER;
 use self::sent::Sent;
@@ -152,7 +152,9 @@ impl Calls {
         let Some(mut sent) = self.position(id).and_then(|index| self.sent.remove(index)) else {
             return false;
         };
-        let is_cancelled = status == Status::Failed && payload == CANCELLED;
+        // A handler that is told of a cancel may well pass it on as an error of its own.
+        let is_cancelled =
+            status == Status::Cancelled || status == Status::Failed && sent.is_cancelled;
         if !is_cancelled {
             sent.judge(status, now, &mut self.outcomes);
         } else if sent.call.is_late(now) {
@@ -162,8 +164,9 @@ impl Calls {
         let message = || String::from_utf8_lossy(&payload).into();
         let outcome = match status {
             Status::Ok => Ok(payload),
-            Status::Failed if is_cancelled && call.is_late(now) => Err(CallError::TimedOut),
-            Status::Failed => Err(CallError::Failed(message())),
+            Status::Cancelled if call.is_late(now) => Err(CallError::TimedOut),
+            Status::Failed | Status::Cancelled => Err(CallError::Failed(message())),
+            Status::CutOff => Err(CallError::Interrupted),
             Status::Panicked => Err(CallError::Panicked),
             Status::BadRequest => Err(CallError::BadRequest(message())),
             Status::Overloaded => Err(CallError::Overloaded),

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::{Affinity, Budget, Offer};
 use zklb_registry::Address;
-use zklb_wire::{CUT_OFF, Farewell, Frame, LinkError, Message, Status};
+use zklb_wire::{Farewell, Frame, LinkError, Message, Status};
 use zklb_zk::sys;
 
 use self::failover::Flapping;
@@ -256,9 +256,7 @@ impl Driver {
             self.placer.metrics().count_received(&message);
             match message {
                 Message::Push(payload) => self.events.emit(Event::Push(payload)),
-                Message::Reply { status: Status::Failed, payload, .. }
-                    if payload == CUT_OFF && !self.calls.is_concurrent() =>
-                {
+                Message::Reply { status: Status::CutOff, .. } if !self.calls.is_concurrent() => {
                     connection.cut_off = self.calls.end_of_oldest();
                 }
                 Message::Reply { id, status, payload } => {

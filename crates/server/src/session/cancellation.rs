@@ -6,12 +6,6 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use zklb_wire::CANCELLED;
-
-/// The failure of a request whose handler has let it be cancelled.
-#[derive(Debug, thiserror::Error)]
-#[error("{CANCELLED}")]
-pub(super) struct Cancelled;
 
 #[derive(Debug, Default)]
 pub(crate) struct Cancellations {

@@ -3,61 +3,15 @@
 use std::num::NonZeroU16;
 
 use bytes::Bytes;
+use zklb_log::warn;
 
+use super::failure::Failure;
 use super::request::Request;
 
 /// No client has more requests unanswered.
 const MAX_CONCURRENCY: usize = 1024;
-
-/// An error that ends one request. The client gets its message, and the session goes on.
-///
-/// Unless it is a [`Rejection::BadRequest`], it counts with the client's circuit breaker, and an
-/// idempotent request may be sent again.
-pub type Failure = Box<dyn std::error::Error + Send + Sync>;
-
-/// A [`Failure`] that tells the client more than a message.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Rejection {
-    /// The request is at fault, and would fail on any server. It is not sent again.
-    #[error("{0}")]
-    BadRequest(String),
-    /// The handler has too much to do, and has done nothing of this request. Any request may be sent
-    /// again after this.
-    #[error("overloaded")]
-    Overloaded,
-}
-
-impl Rejection {
-    /// A [`Self::BadRequest`] with the message of `cause`.
-    pub fn bad_request(cause: impl std::fmt::Display) -> Self {
-        Self::BadRequest(cause.to_string())
-    }
-}
-
-/// A [`Failure`] by which [`Server::serve_with`](crate::Server::serve_with) turns a client away for good. The client
-/// gets the message, and asks no other server. It may be wrapped in other errors, such as anyhow's.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the client is denied")]
-pub struct Denied(#[source] Grounds);
-
-/// A wrapper may hide an error's type, but not that of its source.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-struct Grounds(String);
-
-impl Denied {
-    /// A denial with the message of `cause`.
-    pub fn because(cause: impl std::fmt::Display) -> Self {
-        Self(Grounds(cause.to_string()))
-    }
-
-    /// The message of the denial that is behind `failure`, if one is.
-    pub(super) fn behind(failure: &Failure) -> Option<String> {
-        let mut sources = std::iter::successors(failure.source(), |error| error.source());
-        sources.find_map(|error| Some(error.downcast_ref::<Grounds>()?.0.clone()))
-    }
-}
+const NOT_OUTERMOST: &str =
+    "Concurrent must be the outermost handler; write Concurrent::new(Middleware(handler), limit)";
 
 /// Answers the requests of one session, one at a time and in order unless it is [`Concurrent`]. It is dropped
 /// when the session leaves this server.
@@ -86,9 +40,9 @@ pub trait Handler: Send + 'static {
     /// If it panics, the client is told and starts over with a new handler.
     fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send;
 
-    // For `Concurrent` alone. The prefix keeps it from clashing with a method of an application's.
+    // For `Concurrent` alone. The server calls it on the outermost handler before any request. The prefix keeps it from clashing with a method of an application's.
     #[doc(hidden)]
-    fn zklb_concurrency(&self) -> Option<Concurrency<Self>>
+    fn zklb_concurrency(&mut self) -> Option<Concurrency<Self>>
     where
         Self: Sized,
     {
@@ -118,7 +72,8 @@ where
 /// ```
 ///
 /// The requests share their session's task: spawn what should use other cores. It must be the outermost
-/// handler. A client of a release that cannot take replies out of order is served in order.
+/// handler: inside another it could run only one request at a time, so there it fails each with an error that says so.
+/// A client of a release that cannot take replies out of order is served in order.
 ///
 /// A drain does not wait for a request that has run for over half a second. That one ends here while its session goes on
 /// elsewhere, and can no longer push or leave state.
@@ -126,6 +81,8 @@ where
 pub struct Concurrent<H> {
     handler: H,
     limit: NonZeroU16,
+    /// Set once the server has found it, which it cannot inside another handler.
+    is_outermost: bool,
 }
 
 /// How a handler runs requests side by side.
@@ -139,16 +96,21 @@ impl<H: Handler + Clone> Concurrent<H> {
     /// Runs up to `limit` requests at once, from 1 to 1,024. The client holds any more back.
     pub fn new(handler: H, limit: usize) -> Self {
         let limit = NonZeroU16::new(limit.min(MAX_CONCURRENCY) as u16).unwrap_or(NonZeroU16::MIN);
-        Self { handler, limit }
+        Self { handler, limit, is_outermost: false }
     }
 }
 
 impl<H: Handler + Clone> Handler for Concurrent<H> {
-    fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send {
-        self.handler.handle(request)
+    async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
+        if !self.is_outermost {
+            warn!("{NOT_OUTERMOST}");
+            return Err(NOT_OUTERMOST.into());
+        }
+        self.handler.handle(request).await
     }
 
-    fn zklb_concurrency(&self) -> Option<Concurrency<Self>> {
+    fn zklb_concurrency(&mut self) -> Option<Concurrency<Self>> {
+        self.is_outermost = true;
         Some(Concurrency { limit: self.limit, fork: Self::clone })
     }
 }

@@ -9,7 +9,8 @@ use zklb_wire::{Feature, Reason};
 
 use super::Session;
 use super::connection::Connection;
-use super::handler::{Denied, Failure, Handler};
+use super::failure::{Denied, Failure};
+use super::handler::Handler;
 use crate::admission::accept::Incoming;
 use crate::admission::handshake::{Admission, Opened, Pace, Refusal, VerifiedHello, shake_hands};
 use crate::state::State;
@@ -30,7 +31,7 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
                 return Err(Reason::Other.into());
             }
             let made = AssertUnwindSafe(async { new_handler(session).await }).catch_unwind().await;
-            let handler = made.map_err(|_panic| Reason::Other)?.map_err(refusal)?;
+            let mut handler = made.map_err(|_panic| Reason::Other)?.map_err(refusal)?;
             let mut terms = terms.answer(handler.zklb_concurrency().map(|it| it.limit));
             if !state.config.is_stateless {
                 terms = terms.and(Feature::Stateful);
@@ -44,7 +45,7 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
         let (
             link,
             Admission { counted, term, at_home },
-            Opened { terms, server: (handler, session) },
+            Opened { terms, server: (mut handler, session) },
         ) = shake_hands(incoming, state, pace, open).await?;
         let counted = (state.table.insert(session.0.clone(), at_home), counted);
         let concurrency = terms.concurrency.and(handler.zklb_concurrency());

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use tokio::time::sleep_until;
 use zklb_wire::Metadata;
 
-use super::cancellation::{Cancellations, Cancelled};
-use super::handler::Failure;
+use super::cancellation::Cancellations;
+use super::failure::{Cancelled, Failure};
 
 /// One request of a session.
 #[derive(Clone, Debug)]
@@ -56,7 +56,7 @@ impl Request {
     /// Runs `work`, but drops it and fails once nobody waits for the reply: the client has dropped its call or has gone,
     /// the deadline has passed, or the session has been [closed](crate::Session::close).
     ///
-    /// Nothing else cancels a request, so wrap only what is safe to leave half done. Return the failure as it is.
+    /// Nothing else cancels a request, so wrap only what is safe to leave half done. Return the failure, wrapped or not.
     ///
     /// ```
     /// # use zklb_server::{Bytes, Failure, Request};

@@ -6,7 +6,8 @@ use std::marker::PhantomData;
 use bytes::Bytes;
 use zklb_wire::Method;
 
-use super::handler::{Failure, Handler, Rejection};
+use super::failure::{Failure, Rejection};
+use super::handler::Handler;
 use super::request::Request;
 
 /// A handler of one [`Method`], made from a closure. A payload that is not that method is a bad request.

@@ -207,7 +207,7 @@ fn a_dropped_call_is_cancelled_once_and_not_held_against_its_server() {
             });
         }
         assert_eq!(cancels, expected);
-        calls.answer(2, Status::Failed, CANCELLED.into(), Instant::now());
+        calls.answer(2, Status::Cancelled, Bytes::new(), Instant::now());
         assert_eq!(calls.take_outcomes(), None);
     }
 }

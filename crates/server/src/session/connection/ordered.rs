@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use zklb_registry::settings::value::YEAR;
-use zklb_wire::{CUT_OFF, Farewell, Message};
+use zklb_wire::{Farewell, Message};
 
 use super::Connection;
 use super::goodbye::before_timeout;
 use super::replies::{Outcome, handle};
+use crate::session::failure::CutOff;
 use crate::session::handler::Handler;
 use crate::state::State;
 
@@ -36,7 +37,7 @@ impl Connection {
                 }
                 self.exchange(cx)?;
                 ready!(self.poll_cut_off(cx, &mut cut_off, state));
-                let cut_off: Outcome = Ok(Err(CUT_OFF.into()));
+                let cut_off: Outcome = Ok(Err(CutOff.into()));
                 Poll::Ready(Ok(cut_off))
             });
             match outcome.await {

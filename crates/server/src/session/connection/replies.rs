@@ -13,8 +13,8 @@ use zklb_wire::{Farewell, Message, Status};
 use super::Connection;
 use crate::metrics::Event;
 use crate::session::account::SMALL_FRAME;
-use crate::session::cancellation::Cancelled;
-use crate::session::handler::{Failure, Handler, Rejection};
+use crate::session::failure::{Failure, classify};
+use crate::session::handler::Handler;
 use crate::session::inbox::Inbox;
 use crate::session::request::Request;
 use crate::state::State;
@@ -83,7 +83,6 @@ impl Connection {
         if let Some(index) = self.running.iter().position(|other| *other == id) {
             self.running.swap_remove(index);
         }
-        let is_cancelled = matches!(&outcome, Ok(Err(failure)) if failure.is::<Cancelled>());
         let (status, payload) = match outcome {
             Ok(result) => encode(result, self.session.0.max_payload),
             Err(_panic) => {
@@ -96,10 +95,10 @@ impl Connection {
         self.queue_outbox();
         self.reply(id, status, payload);
         let took = at.map(|at| at.elapsed());
-        state.metrics.record(if is_cancelled {
-            Event::Cancelled(took)
-        } else {
-            Event::Answered(status, took)
+        state.metrics.record(match status {
+            Status::Cancelled => Event::Cancelled(took),
+            Status::CutOff => Event::Answered(Status::Failed, took),
+            _ => Event::Answered(status, took),
         });
     }
 
@@ -131,10 +130,9 @@ fn encode(result: Result<Bytes, Failure>, limit: usize) -> (Status, Bytes) {
             let size = reply.len();
             failed(Status::Failed, format!("a reply of {size} bytes is over the limit of {limit}"))
         }
-        Err(failure) => match failure.downcast_ref() {
-            Some(Rejection::Overloaded) => (Status::Overloaded, Bytes::new()),
-            Some(Rejection::BadRequest(message)) => failed(Status::BadRequest, message.clone()),
-            None => failed(Status::Failed, failure.to_string()),
+        Err(failure) => match classify(&failure) {
+            (Status::Overloaded, _) => (Status::Overloaded, Bytes::new()),
+            (status, message) => failed(status, message),
         },
     }
 }
