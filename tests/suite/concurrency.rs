@@ -2,9 +2,11 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::poll;
 use tokio::sync::{Semaphore, mpsc};
 use zklb_client::{BreakerState, CallError, Client, Event, Request};
 use zklb_server::{Builder, Concurrent, Handler, Server, Session};
@@ -176,6 +178,42 @@ async fn a_drop_a_deadline_and_a_client_that_goes_cancel_what_the_handler_allows
         drop((session, call));
         script.reports("cancelled").await;
     }
+}
+
+#[tokio::test]
+async fn a_scope_keeps_no_reply_that_has_overtaken_a_write_even_if_that_is_given_up() {
+    let gate = Arc::new(Semaphore::new(0));
+    let value = Arc::new(AtomicU8::new(0));
+    let shared = (gate.clone(), value.clone());
+    let handler = move |request: zklb_server::Request| {
+        let (gate, value) = shared.clone();
+        async move {
+            if request.payload() == "add" {
+                gate.acquire().await?.forget();
+                value.fetch_add(1, Ordering::Relaxed);
+            }
+            Ok(value.load(Ordering::Relaxed).to_string().into())
+        }
+    };
+    let server = Serving::start(move |_| Concurrent::new(handler.clone(), 8)).await;
+    let scope = Client::new(vec![server.address.clone()]).connect().await.unwrap().scope();
+    let read = async || scope.call(Request::idempotent("get")).await.unwrap();
+
+    let mut write = Box::pin(scope.call("add"));
+    assert!(poll!(&mut write).is_pending());
+    assert_eq!(read().await, "0");
+    gate.add_permits(1);
+    write.await.unwrap();
+    assert_eq!(read().await, "1");
+
+    let mut write = Box::pin(scope.call("add"));
+    assert!(poll!(&mut write).is_pending());
+    assert_eq!(read().await, "1");
+    drop(write);
+    assert_eq!(read().await, "1");
+    gate.add_permits(1);
+    eventually_eq("the write", 2, async || value.load(Ordering::Relaxed)).await;
+    assert_eq!(read().await, "2");
 }
 
 #[tokio::test]

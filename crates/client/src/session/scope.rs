@@ -24,13 +24,16 @@ type Key = (Bytes, Metadata);
 struct ReplyCache {
     calls: HashMap<Key, Arc<OnceCell<Outcome>>>,
     bytes: usize,
+    /// Set once a call may change the answers at a time that we will not learn.
+    is_off: bool,
 }
 
 /// Calls on one session, of which the idempotent ones with equal payloads and metadata are made once and share the
 /// reply. Make one for a unit of work, such as the rendering of a page, and then drop it.
 ///
-/// A failure is shared only by those that were waiting for it. Everything is forgotten at a call that
-/// is not idempotent, since that may change the answers, and past 1,024 calls or 16 MiB.
+/// A failure is shared only by those that were waiting for it. Everything is forgotten past 1,024 calls or 16 MiB, and
+/// both when a call that is not idempotent begins and when it ends, since that may change the answers. If such a call is
+/// dropped, times out or loses its server, it may take effect at any later time, and the scope shares nothing more.
 ///
 /// ```
 /// # use zklb_client::{CallError, Request, Session};
@@ -59,8 +62,10 @@ impl Scope {
         let request = request.into();
         if !request.idempotent {
             let reply = self.session.send(request).await;
-            *self.cache.lock() = ReplyCache::default();
-            return reply.await;
+            let mut write = Write::begin(&self.cache);
+            let outcome = reply.await;
+            write.has_ended = !matches!(outcome, Err(CallError::TimedOut | CallError::Interrupted));
+            return outcome;
         }
         let (key, mut is_shared) = ((request.payload.clone(), request.metadata.clone()), true);
         let cell = self.cache.lock().cell(&key);
@@ -79,13 +84,43 @@ impl Scope {
     }
 }
 
+/// A call that is not idempotent, while it is under way. On a concurrent session other calls overtake it, so what they
+/// have read must be forgotten when this is dropped.
+struct Write<'a> {
+    cache: &'a Mutex<ReplyCache>,
+    /// Whether the server is known to be done with it.
+    has_ended: bool,
+}
+
+impl<'a> Write<'a> {
+    fn begin(cache: &'a Mutex<ReplyCache>) -> Self {
+        cache.lock().clear();
+        Self { cache, has_ended: false }
+    }
+}
+
+impl Drop for Write<'_> {
+    fn drop(&mut self) {
+        let mut cache = self.cache.lock();
+        cache.clear();
+        cache.is_off |= !self.has_ended;
+    }
+}
+
 impl ReplyCache {
+    fn clear(&mut self) {
+        *self = Self { is_off: self.is_off, ..Self::default() };
+    }
+
     fn cell(&mut self, key @ (payload, metadata): &Key) -> Arc<OnceCell<Outcome>> {
+        if self.is_off {
+            return Arc::default();
+        }
         if let Some(cell) = self.calls.get(key) {
             return cell.clone();
         }
         if self.calls.len() >= MAX_CALLS || self.bytes >= MAX_BYTES {
-            *self = Self::default();
+            self.clear();
         }
         self.bytes += payload.len() + metadata.size();
         self.calls.entry(key.clone()).or_default().clone()
