@@ -16,8 +16,11 @@ impl Database {
     pub fn open(path: &Path, schema: &str) -> anyhow::Result<Self> {
         let open = || {
             let connection = Connection::open(path)?;
-            // A commit outlasts a killed process. For it to outlast a power cut too, make this FULL.
-            connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
+            // With less than FULL, a power cut could undo a commit that others have been told of. macOS
+            // needs `fullfsync` for that too.
+            connection.execute_batch(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON",
+            )?;
             connection.execute_batch(schema).map(|()| connection)
         };
         let connection = open().with_context(|| format!("cannot open {}", path.display()))?;

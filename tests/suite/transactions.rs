@@ -7,8 +7,23 @@ use rusqlite::types::FromSql;
 use tempfile::TempDir;
 use zklb_testkit::{Cluster, Process, Signal, eventually, eventually_eq};
 
+#[expect(unreachable_pub, reason = "the examples share it as it is")]
+#[path = "../../examples/database.rs"]
+mod database;
+
 fn ask<T: FromSql>(file: &Path, query: &str) -> T {
     Connection::open(file).unwrap().query_row(query, (), |row| row.get(0)).unwrap()
+}
+
+#[tokio::test]
+async fn the_examples_databases_sync_every_commit() {
+    /// SQLite's number for `FULL`.
+    const FULL: i64 = 2;
+    let data = TempDir::new().unwrap();
+    let database = database::Database::open(&data.path().join("money.db"), "").unwrap();
+    let level = database
+        .transaction(|db| Ok(db.query_row("PRAGMA synchronous", (), |row| row.get::<_, i64>(0))?));
+    assert_eq!(level.await.unwrap(), FULL);
 }
 
 #[tokio::test]
