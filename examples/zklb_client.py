@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A zklb/1 client (docs/protocol.md): each line of stdin is one idempotent request."""
+"""A zklb/1 client (docs/protocol.md): each line of stdin is one request."""
 
 import argparse
 import math
@@ -19,6 +19,10 @@ IN_SESSION = REPLY, PUSH, PONG, GOODBYE, STATE, MOVE
 SILENT_STATUSES = {2: "panic", 4: "overloaded", 5: "too late"}
 STEP_TIMEOUT = 1.5  # To connect, and for each answer: a seat lapses after 5 s by default.
 REPLY_TIMEOUT = 60  # Across failovers. Heartbeats cannot tell a stuck handler from a slow one.
+
+
+class Goodbye(ConnectionError):
+    """The server has ended the session in order, so a request that has no reply did not run."""
 
 
 class Link:
@@ -108,7 +112,9 @@ def text(fields, offset):
 class Session:
     """What outlives a connection: the session id, its state, and the request without a reply."""
 
-    def __init__(self, addresses, heartbeat):
+    def __init__(self, addresses, heartbeat, idempotent: bool):
+        self.idempotent = idempotent
+        self.failures = 0
         self.addresses, self.terms = set(addresses), (os.urandom(16), heartbeat)
         self.id, self.unanswered, self.state, self.offer = 0, None, b"", None
         self.place()
@@ -185,7 +191,7 @@ class Session:
 
     def handle(self, kind, fields):
         if kind == GOODBYE:
-            raise ConnectionError(f"goodbye: {text(fields, 1)}")
+            raise Goodbye(f"goodbye: {text(fields, 1)}")
         if kind == PUSH:
             emit(b"push: " + fields)
         if kind == STATE:
@@ -200,8 +206,11 @@ class Session:
             if status == 0:
                 emit(fields[9:])
             else:
-                cause = SILENT_STATUSES.get(status) or fields[9:].decode(errors="replace")
-                print(f"request {request_id} failed: {cause}", file=sys.stderr)
+                self.fail(SILENT_STATUSES.get(status) or fields[9:].decode(errors="replace"))
+
+    def fail(self, cause: str) -> None:
+        self.failures += 1
+        print(f"request {self.id} failed: {cause}", file=sys.stderr)
 
     def step(self, deadline, watch=()):
         """Handle at most one frame, and fail over if the connection ends."""
@@ -212,6 +221,10 @@ class Session:
         except (OSError, struct.error) as error:
             self.link.sock.close()
             print(f"lost {self.link.address}: {error}", file=sys.stderr)
+            may_have_run = self.unanswered is not None and not isinstance(error, Goodbye)
+            if may_have_run and not self.idempotent:
+                self.unanswered = None
+                self.fail("its server was lost, and it may have run")
             sleep(random.uniform(0, 0.2))  # Spreads out the clients that lost the same server.
             self.place(lost={self.link.address})
             self.transmit()
@@ -231,6 +244,8 @@ class Session:
             self.check(line)
         if line:
             self.call(line)
+        if self.failures:
+            sys.exit(f"{self.failures} of the requests failed")
 
 
 def emit(line):
@@ -245,6 +260,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.error = sys.exit  # One line, without the usage.
     parser.add_argument("--heartbeat", type=float, default=2, metavar="SECONDS", help="default: 2")
+    parser.add_argument("--idempotent", action="store_true", help="send a line again if its reply is lost")
     parser.add_argument("servers", nargs="+", metavar="HOST:PORT")
     args = parser.parse_args()
     if not 0.01 <= args.heartbeat <= 300:
@@ -255,7 +271,7 @@ def main():
             sys.exit(f"{address!r} is not HOST:PORT")
     try:
         with open(0, "rb", buffering=0) as stdin:  # Unbuffered, so that select sees all input.
-            Session(args.servers, args.heartbeat).run(stdin)
+            Session(args.servers, args.heartbeat, args.idempotent).run(stdin)
     except OSError as error:
         sys.exit(f"stdin: {error}")
     except KeyboardInterrupt:

@@ -44,6 +44,8 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("client-runner --listen 1 --sessions 1", "cannot be used with"),
         ("client-runner --listen 1 --timeout 1s", "sees no requests"),
         ("client-runner --listen 1 --threads 0", "from 1 to"),
+        ("client-runner --listen 1 --idempotent", "sees no requests"),
+        ("client-runner --idempotent --no-retry", "cannot be used with"),
         ("client-runner --keepalive off", "needs --listen"),
         (&format!("client-runner --listen {taken}"), "already in use"),
         (&format!("client-runner --listen {free} --servers localhost:{free}"), "own address"),
@@ -73,6 +75,23 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         let stderr = process.stderr();
         assert!(stderr.lines().count() == 1 && stderr.contains(cause), "{line}: {stderr}");
         assert_eq!(process.stdout(), "");
+    }
+}
+
+#[tokio::test]
+async fn a_flag_of_the_runner_that_has_no_effect_beside_the_others_is_named() {
+    let server = WorkServer::unregistered("").await;
+    for (flags, warning) in [
+        ("--hash-bound 1.25", "hash-bound has no effect"),
+        ("--max-queued 5", "max-queued has no effect"),
+        ("--retries 0 --retry-floor 5", "retry-floor have no effect"),
+        ("--breaker closed --breaker-pause 1s", "breakers have no effect"),
+        ("--service other", "--service has no effect with --servers"),
+    ] {
+        let line = format!("client-runner --servers {} {flags}", server.address());
+        let mut console = Process::spawn(&mut run(&line));
+        assert!(console.exit().await.success());
+        assert!(console.stderr().contains(warning), "{flags}");
     }
 }
 

@@ -102,6 +102,7 @@ async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_fails_over_
     assert_eq!((busy.count().await, idle.count().await), (1, 1));
 
     idle.signal(Signal::KILL);
+    python.logs("lost").await;
     python.write("two\n");
     python.prints("two").await;
 

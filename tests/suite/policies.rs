@@ -8,7 +8,8 @@ use futures_util::future::{join_all, try_join_all};
 use zklb_client::{Address, Client, Policy, Session};
 use zklb_server::{Request, Server};
 use zklb_testkit::{
-    Cluster, Mood, Moody, Serving, Signal, addresses, counts, eventually, eventually_eq, spread,
+    Cluster, Mood, Moody, Process, Serving, Signal, addresses, counts, eventually, eventually_eq,
+    spread,
 };
 
 async fn open(client: &Client, keys: std::ops::Range<u32>) -> Vec<Session> {
@@ -90,12 +91,30 @@ async fn response_time_spares_a_slow_server() {
     let servers = Moody::several(2, Server::builder()).await;
     servers[0].turn(Mood::Slow(Duration::from_millis(500)));
     let client = Client::builder(addresses(&servers)).policy(Policy::ResponseTime).build();
-    let scouts = open(&client, 0..200).await;
+    let open = async |count| try_join_all((0..count).map(|_| client.connect())).await.unwrap();
+    let scouts = open(200).await;
     join_all(scouts.into_iter().map(async |session| session.call("").await.unwrap())).await;
     eventually_eq("the scouts to leave", [0, 0], async || counts(&servers).await).await;
 
-    let _sessions = open(&client, 0..100).await;
+    let _sessions = open(100).await;
     assert!(servers[0].count().await < 30);
+}
+
+#[tokio::test]
+async fn a_key_is_an_error_unless_the_builder_or_a_live_setting_hashes_it() {
+    let cluster = Cluster::shared().await;
+    let _server = cluster.server("").await;
+    let connect = async || Client::new(cluster.service()).with_key("room-7").connect().await;
+    let error = connect().await.unwrap_err().to_string();
+    assert!(error.contains(r#"a key needs the policy "hash""#), "{error}");
+    for flags in ["--key room-7", "--key room-7 --sessions 2"] {
+        let mut runner = Process::spawn(&mut cluster.command("client-runner", flags));
+        assert_eq!(runner.exit().await.code(), Some(1));
+        assert!(runner.stderr().contains(&error), "{flags}");
+    }
+
+    cluster.zklb("config set policy=hash").await.unwrap();
+    connect().await.unwrap();
 }
 
 #[tokio::test]

@@ -11,7 +11,8 @@ use zklb_localzk::free_port;
 use zklb_server::{Concurrent, Failure, Handler, Rejection, Server};
 use zklb_testkit::http::metric;
 use zklb_testkit::{
-    Cluster, Mood, Moody, Process, Serving, addresses, binary, eventually, eventually_eq, in_time,
+    Cluster, Fault, Mood, Moody, Process, Proxy, Serving, addresses, binary, eventually,
+    eventually_eq, in_time,
 };
 
 const BRIEF: Duration = Duration::from_millis(300);
@@ -214,6 +215,34 @@ async fn live_settings_turn_the_timeout_the_bulkhead_and_shedding_on_and_off() {
     assert!(metric(admin, "zklb_client_fallbacks_total", &[]).await >= 3.0);
     let summary = runner.finish().await;
     assert!(summary["failed"] != 0 && summary["fallbacks"] == summary["failed"], "{summary}");
+}
+
+#[tokio::test]
+async fn a_line_whose_reply_is_lost_runs_again_only_if_it_is_said_to_be_idempotent() {
+    let python = || {
+        let mut python = std::process::Command::new("python3");
+        python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/zklb_client.py"));
+        python
+    };
+    for idempotent in [false, true] {
+        let mut console = binary("client-runner");
+        console.arg("--servers");
+        for mut command in [console, python()] {
+            let (server, _) = stuck(Server::builder()).await;
+            let proxy = Proxy::start(server.address.port());
+            command.arg(proxy.address()).args(idempotent.then_some("--idempotent"));
+            let mut console = Process::spawn(&mut command);
+            console.write("pay 100\n");
+            eventually_eq("the payment", 1, async || server.runs()).await;
+
+            proxy.abandon(Fault::Reset);
+            console.logs("lost").await;
+            server.turn(Mood::Well);
+            assert_eq!(console.exit().await.success(), idempotent, "{command:?}");
+            assert_eq!(server.runs(), if idempotent { 2 } else { 1 });
+            assert_eq!(console.stderr().contains("may have run"), !idempotent);
+        }
+    }
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
 use tokio::time::timeout;
 use zklb_client::{Client, ClientTls, ConnectError, Monitor, Servers};
+use zklb_log::warn;
 use zklb_registry::{Service, settings};
 use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
 
@@ -39,10 +40,25 @@ use crate::process::terminal::say;
 use crate::sidecars;
 
 const OF_LOAD: &[&str] = &["rate", "duration", "json"];
+/// The flags that mean nothing with a fixed list of servers. The library speaks of a zone and a cache file.
+const OF_ZOOKEEPER: &[&str] = &[
+    "zk",
+    "zk-user",
+    "zk-password-file",
+    "zk-auth",
+    "zk-acl",
+    "zk-tls-ca",
+    "zk-tls-cert",
+    "zk-tls-key",
+    "session-timeout",
+    "service",
+    "registry-path",
+    "max-record",
+];
 
 /// Whether `flag` means nothing to a listener.
 pub(crate) fn is_of_sessions(flag: &str) -> bool {
-    [&["sessions", "key"], OF_LOAD, listen::OF_REQUESTS].concat().contains(&flag)
+    [&["sessions", "key", "idempotent"], OF_LOAD, listen::OF_REQUESTS].concat().contains(&flag)
 }
 
 /// Holds sessions on the least loaded servers, and fails over
@@ -71,7 +87,11 @@ pub struct Flags {
     #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
 
-    /// Do not mark requests idempotent, so none runs twice
+    /// The console's lines are safe to run twice, so send one again if its reply is lost or its handler fails
+    #[arg(long, env = "ZKLB_IDEMPOTENT", value_parser = BoolishValueParser::new())]
+    idempotent: bool,
+
+    /// Mark no request idempotent, not even the filler that --sessions sends, so that none runs twice
     #[arg(long, env = "ZKLB_NO_RETRY", value_parser = BoolishValueParser::new())]
     no_retry: bool,
 
@@ -127,14 +147,30 @@ impl Flags {
         let (sessions, listen) =
             self.typed.either(("sessions", self.sessions), ("listen", self.plain.listen))?;
         self.typed.refuse(sessions.is_none(), OF_LOAD, "needs --sessions")?;
+        self.typed.refuse(
+            listen.is_some(),
+            &["idempotent"],
+            "cannot be used with --listen, which sees no requests",
+        )?;
+        self.typed.forbid_both("idempotent", "no-retry")?;
         listen::vet(&self.typed, listen.is_some())?;
         Ok((sessions, listen))
+    }
+
+    /// A line of the console may be a payment, so it runs twice only by consent. The filler of a load run means nothing.
+    fn is_idempotent(&self, is_load: bool) -> bool {
+        self.typed.has("idempotent") || !self.no_retry && (self.idempotent || is_load)
     }
 
     /// Where the servers are found, and the name of any service. `join` gives that a session.
     fn servers(&self, join: impl FnOnce(Service) -> Service) -> anyhow::Result<(Servers, String)> {
         match self.servers.clone().filter(|_| self.typed.has("servers") || !self.typed.has("zk")) {
-            Some(servers) => Ok((servers, String::new())),
+            Some(servers) => {
+                for flag in OF_ZOOKEEPER.iter().filter(|flag| self.typed.has(flag)) {
+                    warn!("--{flag} has no effect with --servers, which uses no ZooKeeper");
+                }
+                Ok((servers, String::new()))
+            }
             None => {
                 let service = self.service.service()?.max_record(self.max_record);
                 let name = service.name().into();
@@ -181,8 +217,9 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         .transpose()?;
     let client = flags.client.settings(flags.servers(identity)?.0).tls(tls).build();
     let _admin = admin.map(|admin| admin.serve(client.monitor(), Monitor::metrics, Monitor::ready));
+    let idempotent = flags.is_idempotent(sessions.is_some());
     let fallback = flags.fallback.map(Into::into);
-    let options = RequestOptions { no_retry: flags.no_retry, key: flags.key, fallback };
+    let options = RequestOptions { idempotent, key: flags.key, fallback };
 
     let outcome = async {
         let Some(sessions) = sessions else {

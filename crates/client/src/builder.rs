@@ -6,11 +6,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use zklb_balance::{BreakerMode, Policy};
+use zklb_log::warn;
 use zklb_registry::settings::ClientSettings;
 use zklb_registry::settings::value::{BOUNDS, YEAR};
 use zklb_registry::{Address, ListenerPorts, Service};
 use zklb_tls::ClientTls;
 use zklb_wire::HEARTBEATS;
+
+use crate::discovery::filter::Mode;
 
 /// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.
 // The variants are hidden, so that what they hold can change.
@@ -59,6 +62,44 @@ impl Builder {
             cache_file: None,
             ports: ListenerPorts::default(),
             settings: ClientSettings::default(),
+        }
+    }
+
+    /// Names each setting that does nothing beside the others. None is an error, since a live setting may yet give it
+    /// an effect, and one builder may serve both a client and a connector.
+    pub(crate) fn warn_of_idle_settings(&self, mode: &Mode) {
+        let own = &self.settings;
+        let default = ClientSettings::default();
+        if own.hash_bound.is_some() && own.policy != Policy::Hash {
+            warn!("hash-bound has no effect unless the policy is hash");
+        }
+        if own.max_queued > 0 && own.max_in_flight.is_none() {
+            warn!("max-queued has no effect unless max-in-flight is set");
+        }
+        let changes_retry_budget =
+            own.retry_budget != default.retry_budget || own.retry_floor != default.retry_floor;
+        if changes_retry_budget && own.retries == 0 {
+            warn!("retry-budget and retry-floor have no effect while retries is 0");
+        }
+        let judges_calls = own.breaker_threshold != default.breaker_threshold
+            || own.breaker_calls != default.breaker_calls
+            || own.breaker_window != default.breaker_window;
+        let tunes_breaker = judges_calls
+            || own.breaker_dials != default.breaker_dials
+            || own.breaker_pause != default.breaker_pause;
+        if tunes_breaker && own.breaker != BreakerMode::Auto {
+            warn!("the settings of breakers have no effect unless breaker is auto");
+        }
+        let is_of_requests = judges_calls
+            || changes_retry_budget
+            || own.retries != default.retries
+            || own.timeout.is_some()
+            || own.max_in_flight.is_some();
+        if is_of_requests && !matches!(mode, Mode::Sessions) {
+            warn!(
+                "a connector sees no requests, so a timeout, retries, a bulkhead and a breaker's limits on calls \
+                 have no effect"
+            );
         }
     }
 

@@ -11,6 +11,7 @@ use zklb_zk::sys::unique_id;
 use crate::builder::{Builder, Servers};
 use crate::discovery::filter::Mode;
 use crate::error::ConnectError;
+use crate::key::Key;
 use crate::monitor::Monitor;
 use crate::placement::Placer;
 use crate::placement::applicant::{Applicant, CredentialSource};
@@ -24,17 +25,18 @@ use crate::session::{RetryBudget, Session};
 pub struct Client {
     placer: Arc<Placer>,
     budget: RetryBudget,
-    key: Option<Arc<[u8]>>,
+    key: Key,
     credentials: Option<CredentialSource>,
 }
 
 impl Builder {
     /// Makes the client, which starts following ZooKeeper in the background. Needs a tokio runtime.
     pub fn build(self) -> Client {
+        self.warn_of_idle_settings(&Mode::Sessions);
         Client {
+            key: Key::none(&self.settings.policy),
             placer: Placer::start(self, Mode::Sessions),
             budget: RetryBudget::default(),
-            key: None,
             credentials: None,
         }
     }
@@ -54,6 +56,9 @@ impl Client {
     /// A clone whose sessions have `key`, for [`Policy::Hash`](crate::Policy::Hash) or a custom policy.
     /// Otherwise a session's key is its id.
     ///
+    /// If neither the builder nor a live setting has such a policy, [`connect`](Self::connect) fails with
+    /// [`KeyWithoutHashing`](ConnectError::KeyWithoutHashing).
+    ///
     /// ```
     /// # async fn example(client: zklb_client::Client) -> Result<(), zklb_client::ConnectError> {
     /// let session = client.with_key("room-7").connect().await?;
@@ -61,7 +66,15 @@ impl Client {
     /// ```
     #[must_use]
     pub fn with_key(&self, key: impl AsRef<[u8]>) -> Self {
-        Self { key: Some(key.as_ref().into()), ..self.clone() }
+        Self { key: self.key.binding(key.as_ref()), ..self.clone() }
+    }
+
+    /// Like [`Self::with_key`], for a key that the policy is free to ignore.
+    // For `client-runner`, whose sessions go by their numbers.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_optional_key(&self, key: impl AsRef<[u8]>) -> Self {
+        Self { key: self.key.optional(key.as_ref()), ..self.clone() }
     }
 
     /// A clone whose sessions present credentials of up to 16 KiB, such as a token. Only TLS keeps them secret.
@@ -104,11 +117,12 @@ impl Client {
     /// ```
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
         let id = SessionId::from_bytes(unique_id().into_bytes());
-        let key = self.key.clone().unwrap_or_else(|| id.to_bytes().into());
+        let key = self.key.value.clone().unwrap_or_else(|| id.to_bytes().into());
         let applicant =
             Applicant { id, state: Bytes::new(), credentials: self.credentials.clone() };
         let placed =
             self.placer.place_in_time(Purpose::Session(applicant.clone()), key.clone()).await?;
+        self.key.check(&self.placer)?;
         Ok(Session::start(applicant, key, placed, self.placer.clone(), self.budget.clone()))
     }
 

@@ -49,6 +49,9 @@ pub enum ConnectError {
     /// The service's application will not have this client. No other server is asked, and no breaker counts it.
     #[error("the session was denied: {0:?}")]
     Denied(String),
+    /// A key was given, and the policy would place the session with no regard to it.
+    #[error("a key needs the policy \"hash\", or a custom one; set that policy, or give no key")]
+    KeyWithoutHashing,
 }
 
 fn describe(causes: &[(Address, String)]) -> String {

@@ -36,6 +36,7 @@ mod bulkhead;
 mod client;
 mod discovery;
 mod error;
+mod key;
 mod metrics;
 mod monitor;
 mod placement;

@@ -26,7 +26,9 @@ pub(super) async fn run(
     let (session, mut events) = tokio::select! {
         connected = client.connect_with_events() => match connected {
             Ok(connected) => connected,
-            Err(denied @ ConnectError::Denied(_)) => return Err(denied.into()),
+            Err(error @ (ConnectError::Denied(_) | ConnectError::KeyWithoutHashing)) => {
+                return Err(error.into());
+            }
             Err(_) => return never_connected(client),
         },
         () = &mut stop => return never_connected(client),

@@ -53,6 +53,7 @@ pub(crate) async fn run(
     let mut board = Board::new(client, run.plan.sessions)?;
     tokio::select! {
         () = stop => board.finish()?,
+        Some(error) = first_failure(&mut sessions) => return Err(error.into()),
         Err(error) = board.follow(&run.stats) => return Err(error.into()),
     }
     run.stopping.cancel();
@@ -60,32 +61,45 @@ pub(crate) async fn run(
     Ok(run.stats.borrow().summary())
 }
 
+async fn first_failure(sessions: &mut JoinSet<Result<(), ConnectError>>) -> Option<ConnectError> {
+    loop {
+        if let Ok(Err(error)) = sessions.join_next().await? {
+            return Some(error);
+        }
+    }
+}
+
 impl Run {
-    async fn hold(self: Rc<Self>, number: u32) {
+    /// Fails only for a mistake in the flags, which all sessions share.
+    async fn hold(self: Rc<Self>, number: u32) -> Result<(), ConnectError> {
         let stopping = self.stopping.child_token();
         let connect = async {
-            let key = self.plan.options.key.clone().unwrap_or_else(|| number.to_string());
+            let client = match &self.plan.options.key {
+                Some(key) => self.client.with_key(key),
+                None => self.client.with_optional_key(number.to_string()),
+            };
             loop {
-                match self.client.with_key(&key).connect_with_events().await {
-                    Ok(connected) => return Some(connected),
+                match client.connect_with_events().await {
+                    Ok(connected) => return Ok(Some(connected)),
+                    Err(error @ ConnectError::KeyWithoutHashing) => return Err(error),
                     Err(denied @ ConnectError::Denied(_)) => {
                         warn!("{denied}");
-                        return None;
+                        return Ok(None);
                     }
                     // The client logs why it is still trying.
                     Err(_) => {}
                 }
             }
         };
-        let Some(Some((session, events))) = stopping.run_until_cancelled(connect).await else {
-            return;
-        };
+        let connected = stopping.run_until_cancelled(connect).await.transpose()?;
+        let Some((session, events)) = connected.flatten() else { return Ok(()) };
         self.stats.borrow_mut().opened += 1;
         tokio::select! {
             biased;
             () = self.report(number, events) => warn!("session {number} is over: {}", session.closed().await),
             () = self.send(&session, &stopping) => {}
         }
+        Ok(())
     }
 
     async fn send(&self, session: &Session, stopping: &CancellationToken) {

@@ -4,7 +4,8 @@ use zklb_client::{Bytes, CallError, Reply, Request};
 
 #[derive(Clone, Default)]
 pub(crate) struct RequestOptions {
-    pub(crate) no_retry: bool,
+    /// Whether a request may run twice.
+    pub(crate) idempotent: bool,
     pub(crate) key: Option<String>,
     pub(crate) fallback: Option<Bytes>,
 }
@@ -17,7 +18,7 @@ pub(super) enum Answer {
 
 impl RequestOptions {
     pub(super) fn request(&self, payload: impl Into<Bytes>) -> Request {
-        if self.no_retry { Request::new(payload) } else { Request::idempotent(payload) }
+        if self.idempotent { Request::idempotent(payload) } else { Request::new(payload) }
     }
 
     pub(super) async fn answer(&self, reply: Reply) -> Result<Answer, CallError> {

@@ -40,7 +40,8 @@ async fn show() -> anyhow::Result<()> {
 
     say(format_args!("== Opening {SESSIONS} sessions, each sending 20 requests a second"))?;
     let mut story = Ok(());
-    let plan = Plan { sessions: SESSIONS, rate: 20.0, options: RequestOptions::default() };
+    let options = RequestOptions { idempotent: true, ..RequestOptions::default() };
+    let plan = Plan { sessions: SESSIONS, rate: 20.0, options };
     let summary =
         load::run(&client, plan, async { story = crash(&client, &mut servers).await }).await?;
     story?;
