@@ -367,3 +367,50 @@ async fn a_password_appears_in_no_log_and_no_help() {
     }
     assert!(said.contains("ZKLB_ZK_PASSWORD") && !said.contains("s3cret"), "{said}");
 }
+
+#[tokio::test]
+async fn a_password_typed_into_another_flag_is_not_in_the_error() {
+    for flags in [
+        "--zk app:s3cret",
+        "--zk app:s3cret/more@127.0.0.1:1",
+        "--zk app:p@s3cret",
+        "--zk 127.0.0.1:1?password=s3cret",
+        "--zk 127.0.0.1:1;password=s3cret",
+        "--zk 127.0.0.1:1/a,app:s3cret",
+        "--zk 127.0.0.1:1 --zk-acl s3cret",
+        "--zk 127.0.0.1:1 --zk-acl digest:app:s3cret:cdrwa",
+        "--zk 127.0.0.1:1 --zk-acl sasl:app:s3cret:cdrwa",
+        "--zk 127.0.0.1:1 --zk-auth digest:app:s3cret",
+    ] {
+        let mut status = Process::spawn(binary("zklb").arg("status").args(flags.split(' ')));
+        assert_eq!(status.exit().await.code(), Some(2), "{flags}");
+        assert!(!status.stderr().contains("s3cret"), "{}", status.stderr());
+    }
+}
+
+#[tokio::test]
+async fn a_digest_password_goes_to_a_remote_ensemble_in_the_clear_only_by_consent() {
+    /// To zklb this is a name like any remote host's. The resolver reads it as 127.0.0.1, and asks nobody.
+    const FAR: &str = "0x7f000001";
+    let (mut cluster, _jaas) = with_sasl("").await;
+    let local = cluster.zk.clone();
+    cluster.zk = local.replace("127.0.0.1", FAR);
+    let (digest, _digest_file) = signing_in("digest", PASSWORD);
+    let (sasl, _sasl_file) = signing_in("sasl", PASSWORD);
+
+    let said = cluster.zklb(&format!("lock /a/job {digest} true")).await.unwrap_err();
+    assert!(said.contains("--zk-allow-cleartext-password"), "{said}");
+    let config = Config::new(cluster.zk.parse().unwrap())
+        .session_timeout(Duration::from_millis(300))
+        .credentials(Credentials::digest("app", PASSWORD).unwrap());
+    let said = Locks::open(config).mutex("/a/job").unwrap().lock().await.unwrap_err().to_string();
+    assert!(said.contains("allow_cleartext_password"), "{said}");
+    assert_eq!(cluster.children("/").await, ["zookeeper"]);
+
+    cluster
+        .zklb(&format!("lock /a/job {digest} --zk-allow-cleartext-password true"))
+        .await
+        .unwrap();
+    cluster.zklb(&format!("lock /a/job {digest} --zk {local} true")).await.unwrap();
+    cluster.zklb(&format!("lock /b/job {sasl} true")).await.unwrap();
+}

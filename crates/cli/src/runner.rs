@@ -46,6 +46,7 @@ const OF_ZOOKEEPER: &[&str] = &[
     "zk-user",
     "zk-password-file",
     "zk-auth",
+    "zk-allow-cleartext-password",
     "zk-acl",
     "zk-tls-ca",
     "zk-tls-cert",

@@ -16,7 +16,7 @@ use zklb_tls::ClientTls;
 use zookeeper_client::{Acl, Permission};
 
 use crate::config::connect_string::ConnectString;
-use crate::config::credentials::Credentials;
+use crate::config::credentials::{Credentials, Scheme};
 use crate::config::grants::Grants;
 
 /// The session timeout of a new [`Config`].
@@ -47,6 +47,7 @@ pub struct Config {
     pub(crate) credentials: Option<Credentials>,
     pub(crate) tls: Option<ClientTls>,
     grants: Option<Grants>,
+    allows_cleartext_password: bool,
     /// Where its clones find their one session.
     pub(crate) shared: Option<SharedSlot>,
 }
@@ -55,7 +56,15 @@ impl Config {
     /// The ensemble, with a session timeout of 6 s, no credentials and no TLS.
     pub fn new(ensemble: ConnectString) -> Self {
         let session_timeout = DEFAULT_SESSION_TIMEOUT;
-        Self { ensemble, session_timeout, credentials: None, tls: None, grants: None, shared: None }
+        Self {
+            ensemble,
+            session_timeout,
+            credentials: None,
+            tls: None,
+            grants: None,
+            allows_cleartext_password: false,
+            shared: None,
+        }
     }
 
     /// How long ZooKeeper keeps a silent session, from 100 ms to 24 h. The ensemble may narrow it.
@@ -67,6 +76,21 @@ impl Config {
     /// Signs in, and keeps the right to change the znodes that it creates to this user.
     pub fn credentials(self, credentials: impl Into<Option<Credentials>>) -> Self {
         Self { credentials: credentials.into(), ..self.apart() }
+    }
+
+    /// Lets a [digest](Credentials::digest) password go to another machine without TLS, so that anyone on the way can
+    /// read it. By default such a session is never opened, and its users fail with that cause.
+    pub fn allow_cleartext_password(self, allow: bool) -> Self {
+        Self { allows_cleartext_password: allow, ..self.apart() }
+    }
+
+    /// Whether a password would cross the network in the clear, with no consent. SASL never sends it.
+    // For the commands, which refuse to start.
+    #[doc(hidden)]
+    pub fn exposes_password(&self) -> bool {
+        let is_remote = self.ensemble.nodes().iter().any(|node| !node.host().is_loopback());
+        let is_digest = self.credentials.as_ref().is_some_and(|own| own.scheme == Scheme::Digest);
+        is_digest && is_remote && self.tls.is_none() && !self.allows_cleartext_password
     }
 
     /// What others may do with the znodes that it creates. By default anyone may read them, and if there

@@ -8,8 +8,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use clap::ValueEnum;
+use clap::builder::BoolishValueParser;
 use zklb_client::ClientTls;
 use zklb_lock::{Config, Credentials, Grants};
+use zklb_log::warn;
 use zklb_registry::settings;
 use zklb_registry::{NodePath, ParseError, Service};
 
@@ -18,7 +21,7 @@ use crate::flags::{SettingFlag, parser};
 use crate::process::launch::BAD_COMMAND_LINE;
 
 /// It has no flag, because any user of the machine can read a command line.
-const PASSWORD: &str = "ZKLB_ZK_PASSWORD";
+pub(crate) const PASSWORD: &str = "ZKLB_ZK_PASSWORD";
 const MAX_PASSWORD: usize = 4096;
 
 #[derive(Debug, clap::Args)]
@@ -46,15 +49,19 @@ pub(crate) struct ZooKeeperFlags {
     #[arg(long, env = "ZKLB_ZK_PASSWORD_FILE", value_name = "FILE", hide_env_values = true)]
     zk_password_file: Option<PathBuf>,
 
-    /// How to sign in; sasl is DIGEST-MD5
+    /// How to sign in: digest, or sasl for DIGEST-MD5
     #[arg(
         long,
         env = "ZKLB_ZK_AUTH",
         value_name = "SCHEME",
         default_value = "digest",
-        ignore_case = true
+        hide_env_values = true
     )]
-    zk_auth: Scheme,
+    zk_auth: String,
+
+    /// Send a digest password to a remote ZooKeeper without TLS, though anyone on the way can read it
+    #[arg(long, env = "ZKLB_ZK_ALLOW_CLEARTEXT_PASSWORD", value_parser = BoolishValueParser::new())]
+    zk_allow_cleartext_password: bool,
 
     /// What others may do with our znodes, such as sasl:ops:cdrwa, or none [default: world:anyone:r; with no user, everything]
     #[arg(long, env = "ZKLB_ZK_ACL", value_name = "ACL", hide_env_values = true)]
@@ -73,7 +80,7 @@ pub(crate) struct ZooKeeperFlags {
     zk_tls_key: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Scheme {
     Digest,
     #[value(alias = "digest-md5")]
@@ -85,7 +92,16 @@ impl ZooKeeperFlags {
         let grants =
             self.zk_acl.as_deref().map(|acl| parse::<Grants>("--zk-acl", acl)).transpose()?;
         let config = Config::new(parse("--zk", &self.zk)?).session_timeout(self.session_timeout);
-        Ok(config.credentials(self.credentials()?).grants(grants).tls(self.tls()?))
+        let config = config.credentials(self.credentials()?).grants(grants).tls(self.tls()?);
+        let config = config.allow_cleartext_password(self.zk_allow_cleartext_password);
+        if config.exposes_password() {
+            let error = anyhow!(
+                "the password of --zk-user would cross the network in the clear; add --zk-tls-ca or --zk-auth sasl, \
+                 or accept that with --zk-allow-cleartext-password"
+            );
+            return Err(error.context(BAD_COMMAND_LINE));
+        }
+        Ok(config)
     }
 
     pub(crate) fn has_tls(&self) -> bool {
@@ -97,6 +113,12 @@ impl ZooKeeperFlags {
     }
 
     fn credentials(&self) -> anyhow::Result<Option<Credentials>> {
+        // clap's own error would quote the value, and ZooKeeper's shell has the password follow the scheme.
+        let scheme = Scheme::from_str(self.zk_auth.trim(), true)
+            .map_err(|_| anyhow!("--zk-auth is either digest or sasl").context(BAD_COMMAND_LINE))?;
+        if scheme == Scheme::Sasl && self.zk_user.is_none() {
+            warn!("--zk-auth has no effect without --zk-user");
+        }
         let password = match (&self.zk_password_file, env::var(PASSWORD)) {
             (Some(path), _) => Some(read_password(path)?),
             (None, Err(VarError::NotUnicode(_))) => bail!("{PASSWORD} is not UTF-8 text"),
@@ -122,7 +144,7 @@ impl ZooKeeperFlags {
             !password.contains(['\n', '\0']),
             "the password for ZooKeeper must be one line of UTF-8 text"
         );
-        let credentials = match self.zk_auth {
+        let credentials = match scheme {
             Scheme::Digest => Credentials::digest(user, password),
             Scheme::Sasl => Credentials::sasl(user, password),
         };

@@ -32,16 +32,19 @@ impl ConnectString {
 impl FromStr for ConnectString {
     type Err = ParseError;
 
+    /// People put passwords into connect strings, so an error quotes no part that could be one.
     fn from_str(text: &str) -> Result<Self, ParseError> {
+        Self::parse(text).map_err(|error| match text.contains('@') {
+            true => ParseError::new("@", "comes after a user; give that and its password apart"),
+            false => error.without_secrets(),
+        })
+    }
+}
+
+impl ConnectString {
+    fn parse(text: &str) -> Result<Self, ParseError> {
         let schemes = ["zookeeper://", "zk://", "tcp://"];
         let bare = schemes.iter().fold(text.to_owned(), |text, scheme| text.replace(scheme, ""));
-        if let Some((_, hosts)) = bare.rsplit_once('@').filter(|(before, _)| !before.contains('/'))
-        {
-            return Err(ParseError::new(
-                hosts,
-                "comes after a user; give that and its password apart",
-            ));
-        }
         if let Some((scheme, _)) = bare.split_once("://") {
             return Err(ParseError::new(
                 scheme,
@@ -87,7 +90,8 @@ mod tests {
         for (typed, fault) in [
             (" , ", "names no host"),
             ("a:1,b:x", r#""b:x" needs a port"#),
-            ("tcp+tls://user:secret@a:1", r#""tcp+tls" is an unsupported scheme"#),
+            ("zk://user:secret@a:1", "comes after a user"),
+            ("tcp+tls://a:1", r#""tcp+tls" is an unsupported scheme"#),
             ("a:1/x,b:2/x", "one chroot only"),
             ("a:1/../x", "cannot be the name"),
         ] {

@@ -25,7 +25,7 @@ pub(crate) enum Scheme {
 
 impl Credentials {
     /// For the `digest` scheme, which needs nothing set up in ZooKeeper. The password travels as it is, so
-    /// use TLS too.
+    /// an ensemble on another machine needs TLS too, or [consent](crate::Config::allow_cleartext_password).
     pub fn digest(user: &str, password: impl Into<String>) -> Result<Self, ParseError> {
         Self::new(Scheme::Digest, user, password.into())
     }

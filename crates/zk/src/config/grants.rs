@@ -51,7 +51,9 @@ impl FromStr for Grants {
                 }
                 _ => "does not start an entry such as world:anyone:r or sasl:ops:cdrwa",
             };
-            return Err(ParseError::new(scheme, problem));
+            // Any other word may be a password.
+            let is_scheme = ["", "world", "auth", "digest", "ip", "sasl", "x509"].contains(&scheme);
+            return Err(ParseError::new(if is_scheme { scheme } else { "…" }, problem));
         }
         Ok(Self(grants))
     }
@@ -69,9 +71,13 @@ fn grant(entry: &str) -> Option<Acl> {
         "world" => id == "anyone",
         "x509" => !id.is_empty() && !id.contains(':'),
         _ if id.contains(',') => false,
+        // A password after the name would be stored for others to read.
+        "sasl" => !id.contains(':'),
         "digest" => id.split_once(':').is_some_and(|(_, hash)| is_hash(hash)),
         _ => !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_alphanumeric()),
     };
+    // ZooKeeper ignores the id of `auth`, where people often write `user:password`.
+    let id = if scheme == "auth" { "" } else { id };
     (is_whole && !letters.is_empty()).then(|| Acl::new(permission, AuthId::new(scheme, id)))
 }
 
@@ -118,6 +124,7 @@ mod tests {
             "world:all:r",
             "sasl:a:rx,sasl:b:r",
             "digest:ops:r",
+            "sasl:ops:password:r",
             "digest:ops:password:r",
             "ip:10.0.0.1:x,sasl:b:r",
             "x509:CN=a,sasl:b:r",

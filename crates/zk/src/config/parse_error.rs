@@ -13,4 +13,14 @@ impl ParseError {
         // The text may come from a znode, and ends up in a log.
         Self { text: text.chars().take(100).collect(), problem }
     }
+
+    /// Quotes nothing after a `:` or a `=`, where a password may have been typed, unless it is a slip in a port.
+    pub(crate) fn without_secrets(self) -> Self {
+        let after_ipv6 = self.text.find(']').filter(|_| self.text.starts_with('[')).unwrap_or(0);
+        let Some(index) = self.text[after_ipv6..].find([':', '=']) else { return self };
+        let (shown, rest) = self.text.split_at(after_ipv6 + index + 1);
+        let is_like_port =
+            rest.len() <= 5 && rest.chars().filter(|c| !c.is_ascii_digit()).count() <= 1;
+        if is_like_port { self } else { Self { text: format!("{shown}…"), ..self } }
+    }
 }

@@ -1,6 +1,7 @@
 //! Getting a session, however long that takes, and saying meanwhile why there is none.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,6 @@ use zookeeper_client::{Client, Error, SessionInfo};
 
 use crate::config::Config;
 use crate::config::address::Address;
-use crate::config::credentials::Scheme;
 use crate::lease::ledger::Ledger;
 use crate::retry::pauses;
 use crate::session::certificates::Certificates;
@@ -23,6 +23,8 @@ use crate::sys::uptime;
 /// A healthy node can be this quiet while it writes to disk.
 const MIN_SILENCE: Duration = Duration::from_secs(1);
 const DIAGNOSIS_GAP: Duration = Duration::from_secs(2);
+const EXPOSED_PASSWORD: &str = "a digest password would cross the network in the clear; use Config::tls or \
+    Credentials::sasl, or accept that with Config::allow_cleartext_password";
 
 pub(crate) struct Connector {
     config: Arc<Config>,
@@ -40,11 +42,6 @@ pub(crate) struct Connector {
 
 impl Connector {
     pub(crate) fn new(config: Arc<Config>, leased: bool, ledger: watch::Sender<Ledger>) -> Self {
-        let is_remote = config.ensemble.nodes().iter().any(|node| !node.host().is_loopback());
-        let is_digest = config.credentials.as_ref().is_some_and(|own| own.scheme == Scheme::Digest);
-        if is_digest && is_remote && config.tls.is_none() {
-            warn!("the password for ZooKeeper crosses the network in the clear; use TLS or SASL");
-        }
         let certificates = config.tls.clone().map(Certificates::new);
         let (session, last, rejection) = Default::default();
         Self { config, leased, certificates, ledger, session, last, rejection }
@@ -52,6 +49,11 @@ impl Connector {
 
     /// A connection on the last session or, once that has expired, on a new one.
     pub(crate) async fn connect(&mut self) -> Connection {
+        if self.config.exposes_password() {
+            warn!("not connecting to ZooKeeper at {}: {EXPOSED_PASSWORD}", self.config.ensemble);
+            self.rejection.send_replace(Some(EXPOSED_PASSWORD.into()));
+            return pending().await;
+        }
         let (config, rejection) = (self.config.clone(), self.rejection.clone());
         let (failure, failures) = watch::channel(Error::NoHosts);
         let tries = async {
