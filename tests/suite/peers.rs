@@ -102,6 +102,7 @@ async fn every_recipe_excludes_curators_and_other_namings_are_errors() {
     exclude_each_other(&cluster, &mut curator, &locks).await;
     is_reported(&mut curator, &locks, &[("write", "mutex"), ("mutex", "read"), ("mutex", "lead")])
         .await;
+    is_reported(&mut curator, &locks, &[("semaphore", "mutex"), ("mutex", "semaphore")]).await;
     let as_kazoo = locks.with_naming(Naming::Kazoo);
     is_reported(&mut curator, &as_kazoo, &[("mutex", "mutex"), ("semaphore", "semaphore")]).await;
 }
@@ -114,9 +115,38 @@ async fn every_recipe_excludes_kazoos_and_other_namings_are_errors() {
     is_reported(
         &mut kazoo,
         &locks,
-        &[("mutex", "mutex"), ("lead", "lead"), ("semaphore", "semaphore")],
+        &[
+            ("mutex", "mutex"),
+            ("lead", "lead"),
+            ("semaphore", "semaphore"),
+            ("semaphore", "mutex"),
+            ("semaphore", "lead"),
+            ("read", "write"),
+        ],
     )
     .await;
+}
+
+#[tokio::test]
+async fn a_command_does_not_run_beside_kazoo_under_the_default_naming_whichever_comes_first() {
+    let cluster = Cluster::shared().await;
+    let mut kazoo = kazoo(&cluster);
+    for (recipe, verb) in [("mutex", "lock"), ("lead", "elect")] {
+        let path = format!("/{}-{verb}", cluster.name);
+        let wrap = || {
+            let mut zklb = cluster.command("zklb", &format!("{verb} {path} -- sh -c"));
+            Process::spawn(zklb.arg("echo running; sleep 100"))
+        };
+        let mut first = wrap();
+        first.prints("running").await;
+        kazoo.write(&format!("{recipe} {path}\n"));
+        assert_eq!(first.exit().await.code(), Some(123));
+
+        let mut second = wrap();
+        assert_eq!((second.exit().await.code(), second.stdout()), (Some(125), String::new()));
+        assert!([first, second].iter().all(|it| it.stderr().contains("use kazoo's naming")));
+        kazoo.write("release\n");
+    }
 }
 
 #[tokio::test]

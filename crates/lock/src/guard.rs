@@ -1,6 +1,7 @@
 //! A held lock.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -8,14 +9,17 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, MultiWriteError};
-use zklb_zk::{Lease, NodePath, ZooKeeper, is_transient};
+use zklb_zk::{Lease, NodePath, ZooKeeper, is_transient, watch_children};
 
 use crate::error::Error;
+use crate::position::conflict;
 use crate::queue::{change_of, resolve};
 use crate::ticket::Ticket;
 
 /// A lock that is held for less than this spends no request on watching its own node.
 const WATCH_AFTER: Duration = Duration::from_millis(20);
+/// A holder lists a busy queue for conflicts no more often than this.
+const CONFLICT_CHECK_GAP: Duration = Duration::from_millis(100);
 /// A request over about 1 MB drops the connection, and fails other calls with it.
 const MAX_WRITE: usize = 1_000_000;
 
@@ -59,6 +63,28 @@ impl Guard {
     /// Waits until it is no longer held.
     pub async fn lost(&self) {
         self.deleted.run_until_cancelled(self.lease.ended()).await;
+    }
+
+    /// Waits until a contender of another library or recipe comes that does not wait for ours, and so holds the path
+    /// too. Returns its [`Error::OtherNaming`]. Nothing can keep such a contender out, but the holder can stop.
+    ///
+    /// While this is awaited, each change of the queue wakes the holder. For a semaphore's permit it never ends.
+    pub async fn conflict(&self) -> Error {
+        let folder = self.ticket.folder();
+        let watch = |client: Client| async move {
+            loop {
+                let (names, watcher) = watch_children(&client, folder).await?;
+                if let Some(error) = conflict(folder.as_str(), &names, &self.ticket.node.name) {
+                    return Ok(error);
+                }
+                tokio::join!(watcher.changed(), sleep(CONFLICT_CHECK_GAP));
+            }
+        };
+        match self.zk.retry(watch).await {
+            Ok(error) => error,
+            // The session is closed, which `lost` reports, or we may no longer list the queue.
+            Err(_) => pending().await,
+        }
     }
 
     /// How long it is, at least, until a successor can start. When a lease runs out, this is a tenth

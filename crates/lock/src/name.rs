@@ -40,6 +40,18 @@ pub(crate) enum Recipe {
     Kazoo,
 }
 
+impl Recipe {
+    /// What an error calls it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::CuratorMutex => "Curator's mutex",
+            Self::CuratorReadWrite => "Curator's read-write lock",
+            Self::CuratorLatch => "Curator's leader latch",
+            Self::Kazoo => "kazoo",
+        }
+    }
+}
+
 /// What stands before the sequence number, its recipe, and whether it shares.
 const MARKERS: [(&str, Recipe, bool); 6] = [
     ("lock-", Recipe::CuratorMutex, false),

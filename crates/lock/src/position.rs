@@ -32,6 +32,15 @@ pub(crate) fn turn<'a>(
     Ok(ahead.max_by_key(|other| other.sequence).map_or(Position::Ours, Position::Behind))
 }
 
+/// The error for a contender among the `children` of `path` that takes its turn with no regard to the node `ours`.
+/// One of zklb's is none, since it sees the clash itself and leaves.
+pub(crate) fn conflict(path: &str, children: &[String], ours: &str) -> Option<Error> {
+    let us = Contender::parse(ours)?;
+    let mut contenders = children.iter().filter_map(|name| Contender::parse(name));
+    let stranger = contenders.find(|other| !other.is_zklb() && !keeps_order_with(other, &us))?;
+    Some(other_naming(path, stranger.name, stranger.recipe, us.recipe))
+}
+
 /// Whether `contender` waits for nobody in `queue`. Each recipe at a path has a front of its own.
 pub(crate) fn is_at_front(contender: &Contender<'_>, queue: &[Contender<'_>]) -> bool {
     !queue.iter().any(|other| blocks(other, contender) && keeps_order_with(other, contender))
@@ -53,13 +62,7 @@ fn other_naming(path: &str, node: &str, theirs: Recipe, ours: Recipe) -> Error {
         (_, Recipe::Kazoo) => "use Curator's naming, or another path",
         _ => "use that recipe, or another path",
     };
-    let theirs = match theirs {
-        Recipe::CuratorMutex => "Curator's mutex",
-        Recipe::CuratorReadWrite => "Curator's read-write lock",
-        Recipe::CuratorLatch => "Curator's leader latch",
-        Recipe::Kazoo => "kazoo",
-    };
-    Error::OtherNaming { path: path.into(), node: node.into(), theirs, advice }
+    Error::OtherNaming { path: path.into(), node: node.into(), theirs: theirs.name(), advice }
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::guard::Guard;
 use crate::handoff;
 use crate::locks::Locks;
-use crate::name::{Contender, Kind, line};
+use crate::name::{CURATOR_FOLDERS, Contender, Kind, is_kazoo_permit, is_zklb, line};
 use crate::position::{Position, turn};
 use crate::ticket::{QueueFolder, Ticket};
 
@@ -87,6 +87,7 @@ impl Queue {
     ) -> Result<Option<Ticket>, Error> {
         let path = &self.folder.path;
         let (mut ticket, mut children) = self.take_ticket(kind, data).await?;
+        self.check_for_semaphore(&children).await?;
         let contended = children.len() > 1;
         loop {
             let ahead = match turn(path.as_str(), &children, &ticket.node.name)? {
@@ -108,6 +109,35 @@ impl Queue {
             ticket.hand_off_on_removal();
         }
         Ok(Some(ticket))
+    }
+
+    /// Fails if a peer holds a semaphore at this path, whose children are `names`. Its permits are in no queue.
+    async fn check_for_semaphore(&self, names: &[String]) -> Result<(), Error> {
+        let zk = &self.locks.zk;
+        let path = &self.folder.path;
+        let clash = |node: &str, theirs| Error::OtherNaming {
+            path: path.to_string(),
+            node: node.into(),
+            theirs,
+            advice: "use a semaphore, or another path",
+        };
+        for name in names.iter().filter(|name| !is_zklb(name) && Contender::parse(name).is_none()) {
+            let Ok(child) = &path.child(name) else { continue };
+            if name == CURATOR_FOLDERS[1] {
+                let is_permit = |name: &&String| name.contains("-lease-") && !is_zklb(name);
+                if let Some(permit) = self.children(child).await?.iter().find(is_permit) {
+                    return Err(clash(permit, "Curator's semaphore"));
+                }
+            } else if is_kazoo_permit(name) {
+                // The folder of another lock can have such a name too, but is not ephemeral.
+                let stat =
+                    zk.retry(|client| async move { client.check_stat(child.as_str()).await });
+                if stat.await.ok().flatten().is_some_and(|stat| stat.ephemeral_owner != 0) {
+                    return Err(clash(name, "kazoo's semaphore"));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Waits until `ahead` changes or is gone, or until a reconnect, after which our own node may be gone.

@@ -13,7 +13,7 @@ use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::mutex::granted;
-use crate::name::{CURATOR_FOLDERS, Kind, Naming, is_kazoo_permit, kazoo_gate};
+use crate::name::{CURATOR_FOLDERS, Contender, Kind, Naming, is_kazoo_permit, kazoo_gate};
 use crate::queue::{Queue, run_out, while_reachable};
 use crate::ticket::QueueFolder;
 
@@ -181,7 +181,8 @@ impl Semaphore {
         }
     }
 
-    /// Curator keeps two folders at the semaphore's path, and kazoo keeps its holders there.
+    /// Curator keeps two folders at the semaphore's path, and kazoo keeps its holders there. A peer's lock at
+    /// that path would wait for neither.
     async fn check_layout(&self) -> Result<(), Error> {
         let top = &self.gate.folder.top;
         let is_curators = |name: &str| CURATOR_FOLDERS.contains(&name);
@@ -194,9 +195,18 @@ impl Semaphore {
                     (&is_curators, "Curator's semaphore", "use Curator's naming, or another path")
                 }
             };
-        match self.gate.children(top).await?.into_iter().find(|name| is_foreign(name)) {
-            Some(node) => Err(Error::OtherNaming { path: top.to_string(), node, theirs, advice }),
-            None => Ok(()),
+        let clash = |node: &str, theirs, advice| {
+            Err(Error::OtherNaming { path: top.to_string(), node: node.into(), theirs, advice })
+        };
+        for name in self.gate.children(top).await? {
+            match Contender::parse(&name) {
+                Some(peer) if !peer.is_zklb() => {
+                    return clash(&name, peer.recipe.name(), "use that recipe, or another path");
+                }
+                _ if is_foreign(&name) => return clash(&name, theirs, advice),
+                _ => {}
+            }
         }
+        Ok(())
     }
 }

@@ -108,6 +108,10 @@ impl Ticket {
         format!("{}/{}", self.removal.folder, self.node.name)
     }
 
+    pub(crate) fn folder(&self) -> &NodePath {
+        &self.removal.folder
+    }
+
     /// Has the removal leave a hand-off marker. Only for an exclusive node with nobody ahead of it.
     pub(crate) fn hand_off_on_removal(&mut self) {
         self.removal.hands_off = true;
