@@ -61,6 +61,7 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("zklb lock /p --shared --write -- true", "cannot be used with"),
         ("zklb elect /p", "a command or --watch"),
         ("zklb elect /p --watch -- true", "a command or --watch"),
+        ("zklb elect /p --watch --id me", "--id is for a candidate"),
         ("work-server --admin nowhere:1", "an IP address and a port"),
         (&format!("work-server --admin {taken}"), "for --admin: Address already in use"),
         (&format!("zklb dashboard --listen {taken}"), "for --listen: Address already in use"),
@@ -145,6 +146,13 @@ async fn failure(line: &str, variables: &[(&str, &str)]) -> String {
     let mut process = Process::spawn(run(line).envs(variables));
     assert!(!process.exit().await.success(), "{line}");
     process.stderr()
+}
+
+#[tokio::test]
+async fn variables_that_ask_for_a_shared_and_an_exclusive_lock_at_once_are_refused() {
+    let said =
+        failure("zklb lock /p --zk 127.0.0.1:1 true", &[("SHARED", "1"), ("WRITE", "1")]).await;
+    assert!(said.contains("are both set"), "{said}");
 }
 
 #[tokio::test]

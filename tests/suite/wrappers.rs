@@ -1,9 +1,9 @@
 //! `zklb lock` and `zklb elect` around real commands.
 
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::{Pid, geteuid, kill_process, kill_process_group, test_kill_process};
 use zklb_localzk::free_port;
 use zklb_testkit::{Cluster, Fault, Process, Proxy, Signal, eventually};
 use zklb_zk::zookeeper_client::{Acls, CreateMode};
@@ -148,6 +148,63 @@ async fn killing_the_wrapper_kills_its_command() {
     wrapper.signal(Signal::KILL);
     // This also waits for the end of the output, which the command would hold open.
     assert_eq!(wrapper.exit().await.signal(), Some(9));
+}
+
+/// Whether it has exited, whether or not anyone has reaped it.
+fn has_exited(pid: &Pid) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"));
+    stat.ok().is_none_or(|stat| stat.contains(") Z "))
+}
+
+#[tokio::test]
+async fn whatever_kills_or_stops_the_wrapper_the_whole_command_is_dead_before_the_next_holder_starts()
+ {
+    let mut cluster = Cluster::start(1).await;
+    cluster.session_timeout = "3s";
+    let strike = async |verb: &str, victim: &str| {
+        let path = format!("/{verb}-{victim}");
+        let mut command = cluster.command("zklb", &format!("{verb} {path} -- sh -c"));
+        command.arg(format!("{STUBBORN_FAMILY}; echo $PPID >&2; wait")).process_group(0);
+        let wrapper = Process::spawn(&mut command);
+        let family = family_of(&wrapper).await;
+        wrapper.logs("\n").await;
+        let parent = wrapper.stderr().lines().find_map(|line| Pid::from_raw(line.parse().ok()?));
+        match victim {
+            "wrapper" => wrapper.signal(Signal::KILL),
+            "group" => kill_process_group(wrapper.pid(), Signal::KILL).unwrap(),
+            "parent" => kill_process(parent.unwrap(), Signal::KILL).unwrap(),
+            _ => wrapper.signal(Signal::STOP),
+        }
+        let _next = cluster.locks().mutex(&path).unwrap().lock().await.unwrap();
+        assert!(family.len() == 3 && family.iter().all(has_exited), "{path}");
+    };
+    tokio::join!(
+        strike("lock", "wrapper"),
+        strike("elect", "wrapper"),
+        strike("lock", "group"),
+        strike("lock", "parent"),
+        strike("lock", "stopped"),
+    );
+}
+
+#[tokio::test]
+async fn the_command_finds_no_secret_in_its_environment_or_in_those_of_our_processes() {
+    let cluster = Cluster::start(1).await;
+    let script = r#"wrapper=$(cut -d' ' -f4 /proc/$PPID/stat); env
+        for process in $PPID $wrapper; do tr '\0' '\n' </proc/$process/environ; done; echo done"#;
+    for verb in ["lock", "elect"] {
+        let mut command = Command::new("setpriv");
+        // Root's capabilities would let the command read any process's memory.
+        command.args(geteuid().is_root().then_some("--bounding-set=-all"));
+        command.arg(zklb_testkit::binary("zklb").get_program());
+        command.args([verb, "/locks/p", "--zk", &cluster.zk, "--zk-user", "app"]);
+        command.envs([("ZKLB_ZK_PASSWORD", "s3cret"), ("ZKLB_CHECK_SEND", "AUTH s3cret")]);
+        let mut wrapper = Process::spawn(command.args(["--", "sh", "-c", script]));
+        assert!(wrapper.exit().await.success());
+        let said = wrapper.stdout();
+        assert!(said.contains("ZKLB_FENCING_TOKEN") && said.ends_with("done\n"));
+        assert!(!said.contains("s3cret"));
+    }
 }
 
 /// A change of user clears the parent-death signal. So does this, and it needs no root.

@@ -58,7 +58,7 @@ enum Command {
     #[command(name = wrapper::EXEC, hide = true)]
     Exec(wrapper::Exec),
     #[command(name = wrapper::WATCHDOG, hide = true)]
-    Watchdog,
+    Watchdog(wrapper::Watchdog),
 }
 
 /// Runs the subcommand.
@@ -79,6 +79,6 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Elect(flags) => elect::run(flags).await,
         Command::Completions(flags) => completions::run(flags),
         Command::Exec(exec) => Err(exec.exec()),
-        Command::Watchdog => wrapper::watch(),
+        Command::Watchdog(watchdog) => watchdog.run().await,
     }
 }

@@ -40,6 +40,11 @@ pub(crate) async fn run(
     Flags { typed, path, watch, command, contender }: Flags,
 ) -> anyhow::Result<()> {
     typed.forbid_both("watch", "timeout")?;
+    typed.refuse(
+        watch && command.is_empty(),
+        &["id", "timeout"],
+        "is for a candidate; leave it out with --watch",
+    )?;
     if command.is_empty() && !watch || !command.is_empty() && typed.has("watch") {
         return Err(anyhow!("give either a command or --watch").context(BAD_COMMAND_LINE));
     }

@@ -34,17 +34,20 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
-    flags.typed.forbid_both("shared", "write")?;
-    let shared = flags.shared && !flags.typed.has("write");
+    let (shared, write) = flags
+        .typed
+        .either(("shared", flags.shared.then_some(())), ("write", flags.write.then_some(())))?;
+    let shared = shared.is_some();
+    let write = write.is_some();
     let (locks, path) = (flags.contender.locks()?, &flags.path);
     let acquire = async {
         let (mutex, rwlock) = (locks.mutex(path)?, locks.rwlock(path)?);
         Ok::<Option<Guard>, Error>(match flags.contender.timeout {
             None if shared => Some(rwlock.read().await?),
-            None if flags.write => Some(rwlock.write().await?),
+            None if write => Some(rwlock.write().await?),
             None => Some(mutex.lock().await?),
             Some(timeout) if shared => rwlock.read_timeout(timeout).await?,
-            Some(timeout) if flags.write => rwlock.write_timeout(timeout).await?,
+            Some(timeout) if write => rwlock.write_timeout(timeout).await?,
             Some(timeout) => mutex.lock_timeout(timeout).await?,
         })
     };

@@ -1,8 +1,11 @@
 //! Runs a command only while a guard is held, as flock(1) and timeout(1) would.
 
+mod channel;
+mod environment;
 mod exec;
 mod job;
 mod signals;
+mod supervision;
 mod watchdog;
 
 use std::ffi::OsString;
@@ -10,14 +13,13 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use rustix::process::Signal;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use zklb_lock::{Error, Guard, Locks, Naming};
-use zklb_log::warn;
 
 pub(crate) use self::exec::{EXEC, Exec};
-use self::job::Job;
 use self::signals::{Signals, act_by_default};
-pub(crate) use self::watchdog::{WATCHDOG, watch};
+use self::supervision::{Ending, supervise};
+pub(crate) use self::watchdog::{WATCHDOG, Watchdog};
 use crate::flags::time_in;
 use crate::flags::zookeeper::ZooKeeperFlags;
 use crate::process::launch::Status;
@@ -29,10 +31,6 @@ const LOST: Status = Status(123);
 const TIMED_OUT: Status = Status(124);
 const FAILED: Status = Status(125);
 
-/// Time for a program that handles Ctrl-Z itself to put the terminal in order.
-const SUSPEND_GRACE: Duration = Duration::from_millis(100);
-/// How long what the command leaves running gets between SIGTERM and SIGKILL.
-const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 /// After a timeout, ZooKeeper gets this long to name the holders, and the message names so many of them.
 const NAME_WITHIN: Duration = Duration::from_secs(1);
 const MAX_NAMED: usize = 3;
@@ -112,10 +110,15 @@ pub(crate) async fn run<Hold>(
                 anyhow!("timed out waiting for {what} {path:?}{holders}").context(TIMED_OUT)
             );
         };
-        let status = supervise(command, guard(&hold), &mut signals).await?;
-        status.ok_or_else(|| {
-            anyhow!("lost {what} {path:?}, so the command was stopped").context(LOST)
-        })
+        let cause = match supervise(command, guard(&hold), &mut signals).await? {
+            Ending::Exited(status) => return Ok(status),
+            Ending::Lost => format!("lost {what} {path:?}, so the command was stopped"),
+            Ending::Conflict(error) => {
+                format!("lost {what} {path:?}, so the command was stopped: {error}")
+            }
+            Ending::Unwatched => "zklb's watchdog has died, so the command was stopped".into(),
+        };
+        Err(anyhow!(cause).context(LOST))
     };
     let outcome = outcome.await;
     locks.close().await;
@@ -133,57 +136,4 @@ pub(crate) async fn run<Hold>(
 /// Gives a failure of zklb's own a status that the command's cannot be taken for.
 fn as_ours(error: anyhow::Error) -> anyhow::Error {
     if error.is::<Status>() { error } else { error.context(FAILED) }
-}
-
-/// The command's status, or `None` if the guard was lost first. Either way, no process of the
-/// command is left when this returns.
-async fn supervise(
-    command: &[OsString],
-    guard: &Guard,
-    signals: &mut Signals,
-) -> anyhow::Result<Option<Status>> {
-    if !guard.is_held() {
-        return Ok(None);
-    }
-    let mut job = Job::start(command, guard.token())?;
-    let status = loop {
-        tokio::select! {
-            biased;
-            () = guard.lost() => break None,
-            status = job.command_status() => break Some(status),
-            signal = signals.next() => match signal.number {
-                Signal::TSTP => suspend(&job, guard).await,
-                _ if signal.from_terminal && job.shares_our_group() => {}
-                other => job.signal_command(other),
-            },
-        }
-    };
-    if !job.is_over() {
-        if status.is_some() {
-            warn!("the command has left processes running; stopping them before the release");
-        }
-        job.signal_all(Signal::TERM);
-        let out_of_time = async {
-            let _ = timeout(LEFTOVER_GRACE, guard.lost()).await;
-            if !guard.is_held() {
-                sleep(guard.margin() / 2).await;
-            }
-        };
-        tokio::select! {
-            () = job.over() => {}
-            () = out_of_time => job.kill().await,
-        }
-    }
-    Ok(status)
-}
-
-/// Ctrl-Z. Our lease lapses while we are stopped, so nothing of the command may run on, not even what
-/// the terminal does not reach. Returns once we are continued.
-async fn suspend(job: &Job, guard: &Guard) {
-    let _ = timeout(SUSPEND_GRACE, guard.lost()).await;
-    job.signal_all(Signal::STOP);
-    act_by_default(Signal::TSTP);
-    if guard.is_held() {
-        job.signal_all(Signal::CONT);
-    }
 }

@@ -1,5 +1,5 @@
-//! The step between a wrapper and its command: a hidden subcommand that asks the kernel to kill it
-//! if the wrapper dies, and then becomes the command. Doing that in `pre_exec` would need `unsafe`.
+//! The step between a watchdog and its command: a hidden subcommand that asks the kernel to kill it
+//! if the watchdog dies, and then becomes the command. Doing that in `pre_exec` would need `unsafe`.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -15,7 +15,7 @@ pub(crate) const EXEC: &str = "tether";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Exec {
-    wrapper: u32,
+    parent: u32,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -31,10 +31,6 @@ impl Exec {
     pub(super) fn command(command: &[OsString]) -> io::Result<Command> {
         let mut exec = own_binary()?;
         exec.args([EXEC, &process::id().to_string(), "--"]).args(command);
-        // How we hold this lock must not decide how the command holds its own.
-        for variable in ["ZKLB_SHARED", "ZKLB_WRITE", "ZKLB_ELECT_WATCH", "ZKLB_WATCH"] {
-            exec.env_remove(variable);
-        }
         Ok(exec)
     }
 
@@ -44,9 +40,9 @@ impl Exec {
         let _ =
             rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
         let Some((program, arguments)) =
-            self.command.split_first().filter(|_| parent_id() == self.wrapper)
+            self.command.split_first().filter(|_| parent_id() == self.parent)
         else {
-            return anyhow!("the wrapper has gone");
+            return anyhow!("the watchdog has gone");
         };
         let error = Command::new(program).args(arguments).exec();
         let status = Status(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });

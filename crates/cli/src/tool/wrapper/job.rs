@@ -3,18 +3,15 @@
 //! The command stays in our process group, so the terminal and job control work as if we were not
 //! there. On Linux we adopt its orphans instead, which also catches those that leave the group.
 
-use std::ffi::OsString;
 use std::io;
+use std::process::Command;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, getpid, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpid, kill_process, wait};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::timeout;
-use zklb_log::info;
 
-use super::Exec;
-use super::watchdog::Watchdog;
 use crate::process::launch::Status;
 
 /// How soon to look again for processes that were forked while their parents were being killed.
@@ -26,23 +23,17 @@ pub(super) struct Job {
     exits: unix::Signal,
     /// Children that we had before the command, such as a shell's `> >(gzip)`. They are not its work.
     inherited: Vec<Pid>,
-    /// It runs until the command itself has exited.
-    watchdog: Option<Watchdog>,
 }
 
 impl Job {
-    pub(super) fn start(command: &[OsString], token: u64) -> io::Result<Self> {
+    pub(super) fn start(mut command: Command) -> io::Result<Self> {
         #[cfg(target_os = "linux")]
         rustix::process::set_child_subreaper(Some(getpid()))?;
         let exits = unix::signal(SignalKind::child())?;
         let has_children = wait(WaitOptions::NOHANG).is_ok();
         let inherited = if has_children { descendants(&[]) } else { Vec::new() };
-        let child = Exec::command(command)?.env("ZKLB_FENCING_TOKEN", token.to_string()).spawn()?;
-        let command = Pid::from_child(&child);
-        let watchdog = Watchdog::start(command).inspect_err(|error| {
-            info!("the command may outlive a SIGKILL of zklb, which has no watchdog: {error}");
-        });
-        Ok(Self { command, status: None, exits, inherited, watchdog: watchdog.ok() })
+        let command = Pid::from_child(&command.spawn()?);
+        Ok(Self { command, status: None, exits, inherited })
     }
 
     /// Reaps whatever has exited. True when no process is left.
@@ -52,14 +43,8 @@ impl Job {
                 Ok(Some((pid, status))) if pid == self.command => {
                     let by_signal = status.terminating_signal().map(|signal| 128 + signal);
                     self.status = status.exit_status().or(by_signal).map(|code| Status(code as u8));
-                    if let Some(watchdog) = self.watchdog.take() {
-                        watchdog.stop();
-                    }
                 }
-                Ok(Some((other, _))) => {
-                    self.inherited.retain(|pid| *pid != other);
-                    self.watchdog.take_if(|watchdog| watchdog.pid() == other);
-                }
+                Ok(Some((other, _))) => self.inherited.retain(|pid| *pid != other),
                 Ok(None) if self.inherited.is_empty() || self.status.is_none() => return false,
                 Ok(None) => return descendants(&self.inherited).is_empty(),
                 Err(_no_children) => return true,
@@ -67,27 +52,26 @@ impl Job {
         }
     }
 
-    /// Waits for the command itself. Safe to cancel.
-    pub(super) async fn command_status(&mut self) -> Status {
-        loop {
-            self.is_over();
-            if let Some(status) = self.status {
-                return status;
-            }
-            self.exits.recv().await;
-        }
+    /// The command's status, once [`Self::is_over`] has reaped it.
+    pub(super) fn status(&self) -> Option<Status> {
+        self.status
+    }
+
+    /// Waits until a child may have exited. Safe to cancel.
+    pub(super) async fn any_exit(&mut self) {
+        self.exits.recv().await;
     }
 
     /// Waits until no process is left. Safe to cancel.
     pub(super) async fn over(&mut self) {
         while !self.is_over() {
-            self.exits.recv().await;
+            self.any_exit().await;
         }
     }
 
-    /// Whether what the terminal sends to us reaches the command too.
-    pub(super) fn shares_our_group(&self) -> bool {
-        getpgid(Some(self.command)) == Ok(getpgrp())
+    /// Whether what the terminal sends to the process group `group` reaches the command too.
+    pub(super) fn is_in_group(&self, group: Pid) -> bool {
+        getpgid(Some(self.command)) == Ok(group)
     }
 
     pub(super) fn signal_command(&self, signal: Signal) {
@@ -98,9 +82,7 @@ impl Job {
     }
 
     pub(super) fn signal_all(&self, signal: Signal) {
-        let mut spared = self.inherited.clone();
-        spared.extend(self.watchdog.as_ref().map(Watchdog::pid));
-        for process in descendants(&spared) {
+        for process in descendants(&self.inherited) {
             let _ = kill_process(process, signal);
         }
     }

@@ -1,58 +1,92 @@
-//! A process that kills the command if the wrapper dies. The kernel's parent-death signal does that too,
-//! but is cleared when the command changes its user or group.
+//! The process between a wrapper and its command. It kills the command, and all that the command has started, when the
+//! wrapper dies or stops renewing their time. The kernel's parent-death signal would reach only the command itself, and
+//! not even that once it has changed its user.
 //!
-//! The watchdog's stdin is a pipe that only the wrapper holds open. Its stdout is a pidfd of the command,
-//! which unlike a process id can never come to mean another process.
+//! Both processes adopt orphans, so whichever of the two is killed, the other finds everything.
 
-use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::ffi::OsString;
+use std::time::Duration;
 
-use rustix::process::Pid;
+use rustix::process::{Signal, getpgrp, setsid};
+use tokio::time::sleep;
+use zklb_zk::sys::uptime;
 
-use super::exec::own_binary;
+use super::channel::{self, Order, Report};
+use super::exec::Exec;
+use super::job::Job;
+use super::signals::Signals;
+use crate::process::launch::Status;
 
 /// Unlike anything that people type, since clap suggests hidden subcommands too.
 pub(crate) const WATCHDOG: &str = "tether-watchdog";
 
-/// The wrapper's end. Dropping it has the command killed.
-pub(super) struct Watchdog(Child);
+/// Timers stand still while the machine is suspended, so the uptime is read at least this often.
+const CLOCK_CHECK: Duration = Duration::from_secs(1);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Watchdog {
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
 
 impl Watchdog {
-    /// `command` must be a child of ours that has not been reaped.
-    pub(super) fn start(command: Pid) -> io::Result<Self> {
-        let mut watchdog = own_binary()?;
-        watchdog.arg(WATCHDOG).stdin(Stdio::piped()).stdout(pidfd(command)?).stderr(Stdio::null());
-        // In a group of its own, it gets neither Ctrl-C nor Ctrl-Z.
-        watchdog.process_group(0).spawn().map(Self)
-    }
+    /// Returns when no process of the command is left.
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
+        let mut signals = Signals::catch()?;
+        let (reports, mut orders, stdin) = channel::accept()?;
+        let mut deadline = match orders.receive().await {
+            Some(Order::RunUntil(deadline)) if uptime() < deadline => deadline,
+            _ => {
+                reports.send(&Report::Expired);
+                return Ok(());
+            }
+        };
+        let mut command = Exec::command(&self.command)?;
+        command.stdin(stdin);
+        let mut job = Job::start(command)?;
+        // The command stays in the wrapper's process group. We leave it, to survive a SIGKILL of that group.
+        let wrappers_group = getpgrp();
+        let _ = setsid();
 
-    pub(super) fn pid(&self) -> Pid {
-        Pid::from_child(&self.0)
-    }
-
-    /// Kills and reaps the watchdog, which must not have been reaped already.
-    pub(super) fn stop(mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let mut has_exited = false;
+        loop {
+            tokio::select! {
+                biased;
+                order = orders.receive() => match order {
+                    None => break,
+                    Some(Order::RunUntil(later)) => deadline = later,
+                    Some(Order::Forward { from_terminal: true, .. }) if job.is_in_group(wrappers_group) => {}
+                    Some(Order::Forward { signal, .. }) => {
+                        Signal::from_named_raw(signal).inspect(|it| job.signal_command(*it));
+                    }
+                    Some(Order::SignalAll(signal)) => {
+                        Signal::from_named_raw(signal).inspect(|it| job.signal_all(*it));
+                    }
+                },
+                () = until(deadline) => {
+                    reports.send(&Report::Expired);
+                    break;
+                }
+                () = job.any_exit() => {
+                    let has_leftovers = !job.is_over();
+                    if let Some(Status(status)) = job.status().filter(|_| !has_exited) {
+                        has_exited = true;
+                        reports.send(&Report::Exited { status, has_leftovers });
+                    }
+                    if !has_leftovers {
+                        break;
+                    }
+                }
+                signal = signals.next() => job.signal_command(signal.number),
+            }
+        }
+        job.kill().await;
+        Ok(())
     }
 }
 
-#[cfg(target_os = "linux")]
-fn pidfd(process: Pid) -> io::Result<OwnedFd> {
-    Ok(rustix::process::pidfd_open(process, rustix::process::PidfdFlags::empty())?)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn pidfd(_: Pid) -> io::Result<OwnedFd> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-/// The hidden subcommand that is the watchdog.
-pub(crate) fn watch() -> anyhow::Result<()> {
-    io::copy(&mut io::stdin(), &mut io::sink())?;
-    #[cfg(target_os = "linux")]
-    rustix::process::pidfd_send_signal(io::stdout(), rustix::process::Signal::KILL)?;
-    Ok(())
+async fn until(deadline: Duration) {
+    while let Some(left) = deadline.checked_sub(uptime()) {
+        sleep(left.min(CLOCK_CHECK)).await;
+    }
 }
