@@ -11,7 +11,8 @@ const READS: &str = "zk_cnt_services_read_per_namespace";
 
 /// Starts `count` more, and waits until they have registered.
 async fn add(cluster: &Cluster, servers: &mut Vec<Serving>, count: usize, rebalance: bool) {
-    let settings = Server::builder().register(cluster.service()).rebalance(rebalance);
+    let settings =
+        Server::builder().register(cluster.service()).stateless(true).rebalance(rebalance);
     let echo = |_| |request: Request| async { Ok(request.into_payload()) };
     servers.extend(join_all((0..count).map(|_| Serving::with(settings.clone(), echo))).await);
     cluster.has_children(&cluster.folder(), servers.len()).await;
