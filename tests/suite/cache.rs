@@ -3,8 +3,12 @@
 use std::fs;
 use std::path::Path;
 
+use serde_json::Value;
 use tempfile::TempDir;
-use zklb_testkit::{Cluster, Process, eventually};
+use zklb_localzk::free_port;
+use zklb_testkit::{
+    Cluster, Greeter, Listening, Process, Signal, eventually, eventually_eq, greeted,
+};
 
 /// Runs a console for one request, and returns its log.
 async fn say_hello(cluster: &Cluster, cache: &Path) -> String {
@@ -47,4 +51,71 @@ async fn trouble_with_the_file_is_a_warning_and_loses_nothing() {
 
     assert!(say_hello(&cluster, scratch.path()).await.contains("not a regular file"));
     assert!(say_hello(&cluster, &cache.join("under")).await.contains("Not a directory"));
+}
+
+/// Waits until the file lists exactly the servers at `ports` of loopback.
+async fn lists(cache: &Path, ports: &[u16]) {
+    let mut expected = Vec::from_iter(ports.iter().map(|port| format!("127.0.0.1:{port}")));
+    expected.sort();
+    eventually_eq("the servers in the file", Some(expected), async || {
+        let content: Value = fs::read_to_string(cache).ok()?.parse().unwrap();
+        let servers = content["servers"].as_array().unwrap().iter();
+        Some(
+            servers
+                .map(|server| server["address"].as_str().unwrap().to_owned())
+                .collect::<Vec<_>>(),
+        )
+    })
+    .await;
+}
+
+/// Starts a listener that has only the file.
+async fn listener_without_zookeeper(cluster: &Cluster, cache: &Path) -> Listening {
+    let nowhere = free_port().unwrap();
+    let flags =
+        format!("--zk 127.0.0.1:{nowhere} --connect-timeout 2s --cache-file {}", cache.display());
+    cluster.listener(&flags).await
+}
+
+#[tokio::test]
+async fn the_file_holds_no_plain_server_that_is_drained_or_has_left() {
+    let cluster = Cluster::shared().await;
+    let scratch = TempDir::new().unwrap();
+    let cache = scratch.path().join("servers.json");
+    let (kept, drained) = tokio::join!(Greeter::start(), Greeter::start());
+    let mut observers =
+        [cluster.observe(kept.port, "").await, cluster.observe(drained.port, "").await];
+    let _writer = cluster.listener(&format!("--cache-file {}", cache.display())).await;
+    lists(&cache, &[kept.port, drained.port]).await;
+
+    cluster.zklb(&format!("drain 127.0.0.1:{} --keep", drained.port)).await.unwrap();
+    lists(&cache, &[kept.port]).await;
+    let reader = listener_without_zookeeper(&cluster, &cache).await;
+    reader.logs("using the 1 server in").await;
+    assert!(reader.open(20).await.iter().all(|(port, _)| *port == kept.port));
+
+    // With no notice of a drain, only the emptied list tells that the last server has gone.
+    for observer in &mut observers {
+        observer.signal(Signal::KILL);
+        observer.exit().await;
+    }
+    cluster.clear().await;
+    lists(&cache, &[]).await;
+}
+
+#[tokio::test]
+async fn a_plain_server_in_a_file_that_is_over_five_minutes_old_is_not_dialled() {
+    let cluster = Cluster::shared().await;
+    let scratch = TempDir::new().unwrap();
+    let cache = scratch.path().join("servers.json");
+    let program = Greeter::start().await;
+    let _observer = cluster.observe(program.port, "").await;
+    let writer = cluster.listener(&format!("--cache-file {}", cache.display())).await;
+    lists(&cache, &[program.port]).await;
+    drop(writer);
+
+    Process::run(&format!("touch -t 202001010000 {}", cache.display())).await;
+    let reader = listener_without_zookeeper(&cluster, &cache).await;
+    greeted(reader.port).await.unwrap_err();
+    reader.logs("not using 1 plain server in").await;
 }

@@ -203,7 +203,8 @@ async fn an_observer_that_is_out_of_descriptors_does_not_withdraw_its_program() 
 }
 
 #[tokio::test]
-async fn the_only_program_is_used_while_its_observer_restarts_but_not_while_it_is_drained() {
+async fn the_only_program_is_used_while_its_observer_stops_but_not_while_it_is_drained_or_unlisted()
+{
     let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
     let mut observer = cluster.observe(program.port, "--drain-timeout 1h").await;
     let listener = cluster.listener("--connect-timeout 1s").await;
@@ -223,5 +224,8 @@ async fn the_only_program_is_used_while_its_observer_restarts_but_not_while_it_i
     echoes(&mut first[0].1).await;
     drop(first);
     assert!(observer.exit().await.success());
-    drop((listener.open(1).await, newcomer.open(1).await));
+    eventually("the end of the last resort", is_refused).await;
+
+    let patient = cluster.listener("--connect-timeout 1m").await;
+    tokio::join!(patient.open(1), cluster.observe(program.port, ""));
 }

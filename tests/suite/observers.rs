@@ -1,11 +1,19 @@
 //! `work-server --observe`.
 
 use std::io::ErrorKind;
+use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::net::TcpStream;
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::sleep;
+use zklb_client::Connector;
 use zklb_localzk::free_port;
-use zklb_testkit::{Cluster, Greeter, Process, Signal, eventually, eventually_eq, greeted, spread};
+use zklb_testkit::{
+    Cluster, Greeter, Process, Signal, Upgradable, eventually, eventually_eq, greeted, http,
+    in_time, listener_table, observer_table, spread,
+};
 
 use crate::streams::{counts, echoes};
 
@@ -114,4 +122,80 @@ async fn an_observer_that_stops_does_not_hide_the_one_that_has_replaced_it() {
         async || cluster.records().await.iter().filter(|(it, _)| it["enabled"] == false).count();
     eventually_eq("the draining records", 1, draining).await;
     cluster.listener("").await.open(1).await;
+}
+
+/// Waits until `/readyz` on the port `admin` has this `status`, which shows whether a listener knows any server.
+async fn has_readiness(admin: u16, status: u16) {
+    eventually_eq("the readiness", status, async || http::get(admin, "/readyz").await.0).await;
+}
+
+#[tokio::test]
+async fn a_program_that_takes_the_port_of_a_stopped_one_gets_no_connection() {
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let port = program.port;
+    let mut observer = cluster.observe(port, "").await;
+    let admin = free_port().unwrap();
+    let listener = cluster.listener(&format!("--connect-timeout 500ms --admin {admin}")).await;
+    eventually("a stream", async || greeted(listener.port).await.is_ok()).await;
+
+    observer.signal(Signal::TERM);
+    assert!(observer.exit().await.success());
+    drop(program);
+    has_readiness(admin, 503).await;
+    let _stranger = Greeter::on("127.0.0.1", port).await;
+    assert_eq!(greeted(listener.port).await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
+}
+
+#[tokio::test]
+async fn an_observer_that_is_removed_from_the_agents_file_is_no_last_resort() {
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let port = free_port().unwrap();
+    let listener = listener_table(&cluster.name, port) + "connect-timeout = '500ms'\n";
+    let observer = observer_table(&cluster.name, program.port) + "drain-timeout = '1h'\n";
+    let agent = Upgradable::agent(&cluster, &format!("{listener}{observer}")).await;
+    cluster.has_children(&cluster.folder(), 1).await;
+    eventually("a stream", async || greeted(port).await.is_ok()).await;
+    let (_, mut pooled) = greeted(port).await.unwrap();
+
+    agent.reload(&listener).await.unwrap();
+    eventually("the drain to reach the listener", async || greeted(port).await.is_err()).await;
+    echoes(&mut pooled).await;
+    drop(pooled);
+    cluster.has_children(&cluster.folder(), 0).await;
+    assert_eq!(greeted(port).await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
+}
+
+/// The connector's first stream lies unread, as in a pool, so only its socket shows that it has ended.
+#[tokio::test]
+async fn a_program_whose_record_has_vanished_is_dialled_only_while_an_earlier_stream_is_open() {
+    let cluster = Cluster::shared().await;
+    let program = TcpListener::bind(("127.0.0.1", free_port().unwrap())).await.unwrap();
+    let port = program.local_addr().unwrap().port();
+    cluster.plant("program", json!({"address": "127.0.0.1", "port": port})).await;
+    let admin = free_port().unwrap();
+    let listener = cluster.listener(&format!("--connect-timeout 1s --admin {admin}")).await;
+    let connector = Connector::builder(cluster.service())
+        .connect_timeout(Duration::from_secs(1))
+        .build_connector();
+    has_readiness(admin, 200).await;
+    eventually("the list", async || connector.monitor().ready().is_ok()).await;
+    let open_both = async || {
+        let relayed = TcpStream::connect(("127.0.0.1", listener.port)).await.unwrap();
+        let direct = connector.connect().await.unwrap();
+        let accept = async || in_time("a stream", program.accept()).await.unwrap();
+        (relayed, direct, [accept().await, accept().await])
+    };
+    let (mut relayed, _direct, earlier) = open_both().await;
+
+    cluster.clear().await;
+    sleep(Duration::from_secs(6)).await;
+    let _later = open_both().await;
+
+    drop(earlier);
+    assert_eq!(relayed.read_u8().await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    eventually("the connector to stop", async || connector.connect().await.is_err()).await;
+    let refused = in_time("the listener to give up", greeted(listener.port)).await;
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::UnexpectedEof);
 }

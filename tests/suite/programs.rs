@@ -74,7 +74,19 @@ async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_b
     redis.signal(Signal::CONT);
     eventually("its return", async || ping(listener.port).await.is_ok()).await;
     Process::run(&format!("redis-cli -p {} config set requirepass secret", redis.port)).await;
-    observer.logs(r#"its answer "-NOAUTH Authentication required.\r\n" lacks "+PONG""#).await;
+    observer.logs("with the status -NOAUTH, lacks what the check expects").await;
+}
+
+#[tokio::test]
+async fn a_password_that_redis_repeats_in_its_error_is_not_logged() {
+    let (cluster, redis) = (Cluster::shared().await, Program::redis().await);
+    for mode in ["--observe", "--port 0 --forward"] {
+        let mut command = cluster.command("work-server", &format!("{mode} {}", redis.port));
+        command.env("ZKLB_CHECK_SEND", r"AUHT sesame\r\n").env("ZKLB_CHECK_EXPECT", "+OK");
+        let sidecar = Process::spawn(command.args(["--check-timeout", "500ms"]));
+        sidecar.logs("its answer").await;
+        assert!(!sidecar.stderr().contains("sesame"), "{}", sidecar.stderr());
+    }
 }
 
 #[tokio::test]

@@ -44,13 +44,15 @@ async fn a_record_has_the_documented_fields_and_a_dialable_address() {
         record["registrationTimeUTC"].take().is_u64() && record["zklb"]["revision"].take().is_u64()
     );
     assert!(record["uriSpec"].take().is_object());
+    let loopback = record["zklb"]["loopback"].take();
+    assert!(loopback["host"].is_string() && loopback["id"].is_string());
     let expected = json!({
         "name": cluster.name, "id": null, "address": "127.0.0.1", "port": server.port,
         "sslPort": null, "payload": null, "registrationTimeUTC": null, "serviceType": "DYNAMIC",
         "enabled": true, "uriSpec": null,
         "zklb": {
             "protocol": "zklb/1", "connections": 0, "revision": null, "max_connections": 1000,
-            "weight": 2, "zone": "a", "state": "up", "traffic": 0,
+            "weight": 2, "zone": "a", "state": "up", "traffic": 0, "loopback": null,
         },
     });
     assert_eq!(record, expected);

@@ -1,6 +1,7 @@
 //! Servers and clients on different hosts, each of which is a network namespace.
 
 mod doors;
+mod loopback;
 
 use zklb_testkit::Namespace;
 

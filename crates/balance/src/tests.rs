@@ -185,6 +185,26 @@ fn an_unlisted_server_is_a_last_resort_until_it_fails_or_time_passes() {
 }
 
 #[test]
+fn an_unlisted_plain_server_has_five_seconds_and_more_only_while_it_is_known_to_run() {
+    let (now, mut rng) = (Instant::now(), Rng::with_seed(1));
+    let mut roster = Roster::default();
+    roster.list([0, 1].map(|server| Listing { plain: true, ..Listing::new(server) }), now);
+    for server in [0, 1] {
+        roster.dialing(&server);
+        roster.landed(&server, now);
+    }
+    roster.list([], now);
+    roster.tick(now + 4 * SECOND);
+    assert_eq!(asked(&mut roster, &mut rng).len(), 2);
+    roster.tick_sparing(now + 5 * SECOND, |server| *server == 1);
+    assert_eq!(asked(&mut roster, &mut rng), [1]);
+    roster.tick_sparing(now + 600 * SECOND, |_| true);
+    assert_eq!(asked(&mut roster, &mut rng), [1]);
+    roster.tick(now + 601 * SECOND);
+    assert_eq!(asked(&mut roster, &mut rng), []);
+}
+
+#[test]
 fn an_avoided_server_comes_back_by_answering_or_registering_anew_not_by_waiting() {
     let (now, mut rng) = (Instant::now(), Rng::with_seed(1));
     let counts = [count(0, 1), count(9, 1)];

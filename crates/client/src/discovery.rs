@@ -1,10 +1,12 @@
 //! What a client knows of its servers and its settings, kept in step with where they come from.
 
 pub(crate) mod filter;
+pub(crate) mod open_streams;
 pub(crate) mod roster;
 mod settings;
 mod source;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -13,9 +15,10 @@ use tokio::time::Instant;
 use zklb_balance::{BreakerMode, BreakerState, ClockOffset, Listing, Policy, Roster};
 use zklb_log::warn;
 use zklb_registry::settings::ClientSettings;
-use zklb_registry::{Address, Company, Document, Entry, Protocol, Snapshot, State};
+use zklb_registry::{Address, Company, Document, Entry, Locality, Protocol, Snapshot, State};
 
 use self::filter::{Filter, Mode};
+use self::open_streams::OpenStreams;
 use self::roster::{Locked, SharedRoster};
 use self::settings::InForce;
 use self::source::{Registered, Source};
@@ -25,6 +28,8 @@ use crate::error::ConnectError;
 pub(crate) struct Discovery {
     pub(crate) roster: SharedRoster,
     pub(crate) zone: Option<String>,
+    /// Locked after the roster.
+    pub(crate) open_streams: OpenStreams,
     source: Source,
     filter: Filter,
     /// The settings as the application gave them.
@@ -47,6 +52,7 @@ struct Inputs {
     forced: HashMap<Address, BreakerMode>,
     clocks: Clocks,
     zone_is_missing: bool,
+    skips_loopback: bool,
     is_direct: bool,
 }
 
@@ -55,8 +61,12 @@ impl Discovery {
         Builder { servers, tls, zone, cache_file, ports, settings }: Builder,
         mode: Mode,
     ) -> Self {
-        let (filter, in_force) =
-            (Filter { mode, tls: tls.is_some() }, InForce::new(settings.clone(), None));
+        let locality = match &servers {
+            Servers::Registered(service) => Some(Locality::new(service.ensemble())),
+            Servers::Fixed(_) => None,
+        };
+        let filter = Filter { mode, tls: tls.is_some(), locality };
+        let in_force = InForce::new(settings.clone(), None);
         let (mut roster, mut inputs, now) =
             (Roster::new(zone.clone()), Inputs::default(), Instant::now().into());
         roster.set_rules(in_force.rules());
@@ -79,7 +89,16 @@ impl Discovery {
         };
         let (roster, inputs, in_force) =
             (SharedRoster::new(roster), inputs.into(), in_force.into());
-        Self { roster, zone, source, filter, own: settings, inputs, in_force }
+        Self {
+            roster,
+            zone,
+            open_streams: OpenStreams::default(),
+            source,
+            filter,
+            own: settings,
+            inputs,
+            in_force,
+        }
     }
 
     pub(crate) fn source(&self) -> &Source {
@@ -119,9 +138,13 @@ impl Discovery {
             let has_new_list = !Arc::ptr_eq(&snapshot, &inputs.snapshot);
             let has_new_settings = !Arc::ptr_eq(&settings, &inputs.settings);
             let has_new_sample = !Arc::ptr_eq(&sample, &inputs.sample);
+            let was_cached = inputs.snapshot.is_cached();
             (inputs.snapshot, inputs.sample, inputs.settings) = (snapshot, sample, settings);
             if has_new_list {
                 self.take_in_list(&mut roster, &mut inputs);
+                if was_cached {
+                    roster.forget_vanished_plain();
+                }
             }
             if has_new_sample && !Arc::ptr_eq(&inputs.sample, &inputs.snapshot) {
                 let (Inputs { sample, clocks, .. }, now) = (&mut *inputs, Instant::now().into());
@@ -138,20 +161,23 @@ impl Discovery {
                 self.set_modes(&mut roster, &inputs);
             }
         }
-        roster.tick(Instant::now().into());
+        roster.tick_sparing(Instant::now().into(), |server| self.open_streams.any_to(server));
         roster
     }
 
     fn take_in_list(&self, roster: &mut Roster<Address>, inputs: &mut Inputs) {
         let entries = inputs.snapshot.entries();
-        let usable = Vec::from_iter(entries.iter().filter(|entry| self.filter.passes(entry)));
+        let mut usable = Vec::from_iter(entries.iter().filter(|entry| self.filter.passes(entry)));
+        // Two records of one loopback address can both pass, if only one of them names its host. The newer counts.
+        usable.sort_by_key(|entry| (&entry.record.address, Reverse(entry.created)));
+        usable.dedup_by_key(|entry| &entry.record.address);
         let now = Instant::now().into();
         inputs.clocks.retain(|server, _| {
             entries.binary_search_by_key(&server, |it| &it.record.address).is_ok()
         });
         roster.list(usable.iter().map(|entry| listing(entry, &mut inputs.clocks, now)), now);
         for Entry { record, .. } in usable.iter().filter(|entry| entry.record.last_resort) {
-            roster.keep_as_last_resort(&record.address, now);
+            roster.keep_as_last_resort(&record.address);
         }
 
         let is_direct = |Entry { record, .. }: &Entry| {
@@ -159,6 +185,12 @@ impl Discovery {
         };
         inputs.is_direct =
             !self.filter.is_framed() && !self.filter.tls && usable.into_iter().all(is_direct);
+
+        let skipped = self.filter.explain_loopback(entries);
+        if let Some(cause) = skipped.as_ref().filter(|_| !inputs.skips_loopback) {
+            warn!("skipping a server of {:?}: {cause}", self.service());
+        }
+        inputs.skips_loopback = skipped.is_some();
 
         // A misspelt zone would otherwise go unnoticed.
         if let (Some(zone), [_, ..]) = (&self.zone, entries) {

@@ -10,11 +10,13 @@ mod relay;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use zklb_balance::{BreakerMode, BreakerState, StreamEvent};
 use zklb_registry::Address;
 use zklb_wire::Origin;
-use zklb_zk::sys::unique_id;
+use zklb_zk::sys::{Transport, unique_id};
 
 pub use self::counted::Stream;
 pub use self::guard::StreamGuard;
@@ -22,6 +24,7 @@ use self::liveness::Liveness;
 pub use self::relay::Proposal;
 use crate::builder::{Builder, Servers};
 use crate::discovery::filter::Mode;
+use crate::discovery::open_streams::SharedTransport;
 use crate::error::ConnectError;
 use crate::metrics::Metric;
 use crate::monitor::Monitor;
@@ -90,7 +93,10 @@ impl Connector {
     /// Opens a stream. While no server takes it, this keeps trying until the connect timeout.
     pub async fn connect(&self) -> Result<Stream, ConnectError> {
         let key = self.key.clone().unwrap_or_else(|| unique_id().into_bytes().into());
-        self.open(OWN_ADDRESS, OWN_ADDRESS, key).await
+        let (claim, transport, greeting) = self.open(OWN_ADDRESS, OWN_ADDRESS, key).await?;
+        let transport = Arc::new(Mutex::new(transport));
+        let guard = self.guard(claim, Some(transport.clone()), &greeting);
+        Ok(Stream::new(transport, greeting, guard))
     }
 
     /// The known servers in order of address, each with the number of this connector's streams on it.
@@ -118,29 +124,34 @@ impl Connector {
         self.placer.discovery().source().close().await;
     }
 
-    /// A forwarder passes `source` and `destination` on to its program.
+    /// A forwarder passes `source` and `destination` on to its program. The bytes are those already read from the server.
     async fn open(
         &self,
         source: SocketAddr,
         destination: SocketAddr,
         key: Arc<[u8]>,
-    ) -> Result<Stream, ConnectError> {
+    ) -> Result<(Claim, Transport, Bytes), ConnectError> {
         let origin = Origin { source, destination, bound: self.placer.discovery().is_bound() };
         let placed = self.placer.place_in_time(Purpose::Stream(origin), key).await;
         let Placed { link, claim, .. } = placed
             .inspect_err(|_| self.placer.metrics().record(Metric::Stream { opened: false }))?;
         let (transport, greeting) = link.into_parts();
-        let mut guard = self.guard(claim);
+        Ok((claim, transport, greeting))
+    }
+
+    fn guard(
+        &self,
+        claim: Claim,
+        transport: Option<SharedTransport>,
+        greeting: &[u8],
+    ) -> StreamGuard {
+        self.placer.metrics().record(Metric::Stream { opened: true });
+        let life = self.liveness.of(&claim.server);
+        let mut guard = StreamGuard::new(claim, transport, life, self.placer.clone());
         if !greeting.is_empty() {
             guard.note(StreamEvent::Received, Instant::now().into());
         }
-        Ok(Stream::new(transport, greeting, guard))
-    }
-
-    fn guard(&self, claim: Claim) -> StreamGuard {
-        self.placer.metrics().record(Metric::Stream { opened: true });
-        let life = self.liveness.of(&claim.server);
-        StreamGuard::new(claim, life, self.placer.clone())
+        guard
     }
 }
 

@@ -42,6 +42,7 @@ pub use discovery::listeners::Company;
 pub use error::Error;
 pub use records::folder::Folder;
 pub use records::listener::{ListenerPorts, ListenerRecord, Listeners};
+pub use records::loopback::{Locality, Loopback};
 pub use records::record::{Protocol, Record, RecordError, State};
 pub use records::registration::Registration;
 pub use records::sample::Peers;

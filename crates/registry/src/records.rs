@@ -3,6 +3,7 @@
 pub(crate) mod folder;
 mod foreign;
 pub(crate) mod listener;
+pub(crate) mod loopback;
 mod node;
 pub(crate) mod record;
 pub(crate) mod registration;

@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use zklb_log::access::Volume;
-use zklb_registry::{Host, Protocol};
+use zklb_registry::{Address, Host, Protocol};
 
 use crate::builder::Builder;
 use crate::error::BindError;
@@ -48,7 +49,6 @@ impl ExternalServer {
         program: SocketAddr,
         name: Option<Host>,
     ) -> Result<(Self, HealthReport), BindError> {
-        settings.vet()?;
         if settings.ha {
             return Err(BindError::StandbyOffThePath);
         }
@@ -63,9 +63,15 @@ impl ExternalServer {
             advertise,
             ..settings
         };
+        config.vet()?;
         let state = State::new(config, u32::MAX);
         let health = HealthReport::new(&state);
         Ok((Self { _stop: StopGuard(state.clone()), state, program }, health))
+    }
+
+    /// The address that it advertises, which is known once it serves and has any route that it needs.
+    pub fn advertised(&self) -> watch::Receiver<Option<Address>> {
+        self.state.advertised.subscribe()
     }
 
     /// The program had this many connections at the time `revision`.

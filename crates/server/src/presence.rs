@@ -7,19 +7,23 @@ mod standby;
 
 use std::future::pending;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use zklb_election::Locks;
-use zklb_registry::Drain;
+use zklb_registry::{Drain, Loopback};
 
 use crate::stage::Stage;
 use crate::state::State;
 
 /// An order that cannot be withdrawn in this time is left for a later one to clear away.
 const WITHDRAW_WITHIN: Duration = Duration::from_millis(500);
+
+/// Whose loopback the advertised address is on, if it is on one. It is set before that address is published.
+type OwnLoopback = Arc<Mutex<Option<Loopback>>>;
 
 /// Keeps the server in ZooKeeper until it has `drained`, and then takes it out.
 pub(crate) async fn keep(state: &State, local_addr: SocketAddr, drained: &CancellationToken) {
@@ -35,13 +39,13 @@ pub(crate) async fn keep(state: &State, local_addr: SocketAddr, drained: &Cancel
             None => pending().await,
         }
     };
-    let address = watch::Sender::new(None);
+    let loopback = OwnLoopback::default();
     let Ok(drain) = Drain::of(registry, &state.znode) else { return };
     let duties = async {
         tokio::join!(
-            address::follow(state, service, local_addr, &address),
-            control::follow(state, registry, address.subscribe()),
-            record::keep(state, registry),
+            address::follow(state, service, local_addr, &state.advertised),
+            control::follow(state, registry, state.advertised.subscribe(), &loopback),
+            record::keep(state, registry, &loopback),
             candidacy,
         )
     };

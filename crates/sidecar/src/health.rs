@@ -1,5 +1,6 @@
 //! When a program counts as up.
 
+mod mismatch;
 pub(crate) mod probe;
 mod verdicts;
 
@@ -118,9 +119,9 @@ impl Check {
     }
 }
 
-/// Leaves out what is sent, which may hold a password.
+/// Leaves out what is sent, which may hold a password, and what is expected, which may repeat it.
 impl fmt::Debug for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Check").field("expect", &self.expect).finish_non_exhaustive()
+        f.debug_struct("Check").field("timeout", &self.timeout).finish_non_exhaustive()
     }
 }

@@ -3,6 +3,7 @@
 mod accept;
 mod connection;
 pub(crate) mod handover;
+mod preamble;
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
@@ -16,19 +17,18 @@ use futures_util::future::FusedFuture;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use zklb_client::{Builder, ConnectError, Connector, Monitor, Stream};
+use zklb_client::{Builder, ConnectError, Connector, Monitor, StreamGuard};
 use zklb_log::{info, plural, warn};
 use zklb_registry::settings::DRAIN_TIMEOUT;
 use zklb_server::{BindError, Stage};
 use zklb_wire::Origin;
-use zklb_zk::sys::{self, DescriptorBudget, Traffic};
+use zklb_zk::sys::{self, DescriptorBudget, Traffic, Transport};
 
 use crate::error::Error;
 use crate::listener::accept::AcceptLoop;
 use crate::listener::connection::{PendingConnection, Shared};
 use crate::listener::handover::Handover;
 use crate::locality::rule_out_loop;
-use crate::proxy_header;
 use crate::relay::end::End;
 use crate::relay::jobs::{Jobs, OwnedJobs};
 use crate::relay::settings::Relaying;
@@ -107,7 +107,7 @@ impl ListenerBuilder {
         };
         let client = client.listening_on(local_addr);
         let connector =
-            Connector::filtered(client, may_dial, proxy_protocol.then_some(proxy_header::encode));
+            Connector::filtered(client, may_dial, proxy_protocol.then_some(preamble::proxy_header));
         connector
             .streams_by_server()
             .iter()
@@ -239,8 +239,7 @@ async fn run_searches(
         tokio::select! {
             Some(pending) = waiting.recv() => drop(searches.spawn(search(pending))),
             Some(found) = searches.join_next() => match found {
-                Ok((pending, Ok(stream))) => {
-                    let (guard, transport, greeting) = stream.into_parts();
+                Ok((pending, Ok((guard, transport, greeting)))) => {
                     if let Ok(server) = End::from_tokio(transport) {
                         jobs.start(pending.join(Bytes::new(), (server, greeting), guard));
                     }
@@ -256,7 +255,9 @@ async fn run_searches(
     }
 }
 
-async fn search(pending: PendingConnection) -> (PendingConnection, Result<Stream, ConnectError>) {
+async fn search(
+    pending: PendingConnection,
+) -> (PendingConnection, Result<(StreamGuard, Transport, Bytes), ConnectError>) {
     let Origin { source, destination, .. } = pending.origin();
     let found = pending.shared().connector.connect_for(source, destination).await;
     (pending, found)

@@ -7,18 +7,24 @@ mod diagnostics;
 mod socket_count;
 mod traffic;
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::time::timeout;
 use zklb_log::info;
 use zklb_registry::Address;
-use zklb_server::{Builder, ExternalServer, Handover, HealthReport, Monitor};
+use zklb_server::{Builder, ExternalServer, Handover, Health, HealthReport, Monitor};
 use zklb_zk::net::{is_local, resolve};
 
 use crate::error::Error;
 use crate::health::Check;
 use crate::health::probe::Prober;
 use crate::observer::counter::Counter;
+
+/// How long the first check waits to learn the advertised address.
+const ADDRESS_WAIT: Duration = Duration::from_secs(3);
 
 /// Registers a plain TCP program on this machine, and stays off its data path. It needs Linux.
 ///
@@ -64,7 +70,7 @@ impl Observer {
         Ok(Self { server, report, check: Check::default(), counter })
     }
 
-    /// The program's health check.
+    /// The program's health check. It goes to the advertised address, as clients do.
     pub fn check(self, check: Check) -> Self {
         Self { check, ..self }
     }
@@ -86,8 +92,31 @@ impl Observer {
         info!("observing {}", counter.prober.program);
         tokio::select! {
             () = server.serve(stop) => {}
-            never = check.keep(&counter.prober, |health, _| report.set(health)) => match never {},
+            never = check_advertised(&check, &counter, &server, &report) => match never {},
             never = counter.keep(&server) => match never {},
+        }
+    }
+}
+
+/// Checks the program where clients will dial it. A program that serves only loopback would pass a check of
+/// `0.0.0.0`, and refuse every client.
+async fn check_advertised(
+    check: &Check,
+    counter: &Counter,
+    server: &ExternalServer,
+    report: &HealthReport,
+) -> Infallible {
+    let mut advertised = server.advertised();
+    let _ = timeout(ADDRESS_WAIT, advertised.wait_for(Option::is_some)).await;
+    loop {
+        // With no route to ZooKeeper there is no record, but an agent-check still asks for the health.
+        let target = advertised.borrow_and_update().clone();
+        let target = target.unwrap_or_else(|| counter.prober.program.clone());
+        let prober = counter.prober.through(target.clone());
+        let has_moved = |now: &Option<Address>| now.as_ref().is_some_and(|now| *now != target);
+        tokio::select! {
+            never = check.keep(&prober, |health, _| report.set(health)) => match never {},
+            Ok(_) = advertised.wait_for(has_moved) => report.set(Health::Failing),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What zklb's tests and benchmarks share. Everything here panics on failure, and says why.
 #![allow(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::unwrap_used)]
 
+pub mod conversations;
 mod doubles;
 mod faults;
 pub mod http;

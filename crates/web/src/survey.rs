@@ -70,6 +70,8 @@ pub struct ServerStatus {
     pub port: u16,
     /// Both, as a client dials them.
     pub endpoint: String,
+    /// The IP address of the only host that can use it, if it is on loopback and ZooKeeper is not.
+    pub loopback_host: Option<String>,
     /// Its sessions and seats.
     pub connections: u32,
     /// The connections that are no load any more, though something still runs on them.
@@ -105,6 +107,7 @@ impl ServerStatus {
             address: record.address.host().as_str().into(),
             port: record.address.port(),
             endpoint: record.address.to_string(),
+            loopback_host: record.loopback.as_ref().and_then(|it| Some(it.host.ip()?.to_string())),
             connections: record.connections,
             finishing: record.finishing,
             max_connections: record.max_connections,
@@ -131,6 +134,7 @@ impl Serialize for ServerStatus {
             self.program.is_some(),
             self.traffic.is_some(),
             self.admin.is_some(),
+            self.loopback_host.is_some(),
         ];
         let length = 12 + optional.into_iter().map(usize::from).sum::<usize>();
         let mut fields = serializer.serialize_struct("ServerStatus", length)?;
@@ -150,6 +154,7 @@ impl Serialize for ServerStatus {
         self.program.iter().try_for_each(|it| fields.serialize_field("program", it))?;
         self.traffic.iter().try_for_each(|it| fields.serialize_field("traffic", it))?;
         self.admin.iter().try_for_each(|it| fields.serialize_field("admin", it))?;
+        self.loopback_host.iter().try_for_each(|it| fields.serialize_field("loopback_host", it))?;
         fields.end()
     }
 }

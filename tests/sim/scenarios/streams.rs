@@ -235,3 +235,20 @@ fn a_stream_that_the_application_keeps_does_not_keep_a_lost_leadership() {
         assert_eq!(kept.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionAborted);
     });
 }
+
+#[test]
+fn a_plain_server_that_vanishes_from_the_list_is_dialled_for_five_seconds_more() {
+    on_a_lan(async |cluster| {
+        let server = Greeter::start(&cluster, cluster.settings(), OnLeave::Leave).await;
+        let connector = Connector::new(cluster.service());
+        eventually("the list", || !connector.streams_by_server().is_empty()).await;
+        cluster.world.partition(server.host.ip, cluster.zk.ip, Partition::Both);
+        eventually("an empty list", || connector.streams_by_server().is_empty()).await;
+
+        sleep(ms(4500)).await;
+        // A stream that opens now may have met any program, so it does not prolong the time.
+        let _late = connector.connect().await.unwrap();
+        sleep(ms(600)).await;
+        connector.connect().await.unwrap_err();
+    });
+}

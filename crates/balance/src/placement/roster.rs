@@ -13,8 +13,12 @@ use crate::placement::policy::Policy;
 use crate::servers::candidate::{Candidate, Membership};
 use crate::servers::table::{Entry, Table};
 
-/// How long a server that left the list without draining is kept as a last resort.
+/// How long a server that left the list without draining is kept as a last resort. Its hello names the service, so
+/// no other program can pass for it.
 const REMEMBER_FOR: Duration = Duration::from_secs(5 * 60);
+/// The same for a plain server, whose port any program may take. It is long enough for a server whose ZooKeeper
+/// session has expired to register again.
+const REMEMBER_PLAIN_FOR: Duration = Duration::from_secs(5);
 
 /// After an outage of all servers, how long the rest get to follow the first that is back.
 const RECOVERY: Duration = Duration::from_secs(1);
@@ -194,8 +198,11 @@ impl<K: Ord + Clone> Roster<K> {
         self.servers.set_sample([]);
         self.servers.update_all(|server| {
             server.membership = match server.membership {
+                Membership::Listed if server.estimate.is_plain() => {
+                    Membership::Remembered { until: now + REMEMBER_PLAIN_FOR }
+                }
                 Membership::Listed => Membership::Remembered { until: now + REMEMBER_FOR },
-                Membership::Draining => Membership::Forgotten,
+                Membership::Draining | Membership::LastResort => Membership::Forgotten,
                 gone => gone,
             };
         });
@@ -220,10 +227,19 @@ impl<K: Ord + Clone> Roster<K> {
         }
     }
 
-    /// Keeps a `server` that is listed as draining as a last resort, like one that has vanished.
-    pub fn keep_as_last_resort(&mut self, server: &K, now: Instant) {
-        self.update(server, |it| {
-            it.membership = Membership::Remembered { until: now + REMEMBER_FOR }
+    /// Keeps a `server` that is listed as draining as a last resort, until the next list.
+    pub fn keep_as_last_resort(&mut self, server: &K) {
+        self.update(server, |it| it.membership = Membership::LastResort);
+    }
+
+    /// Forgets the plain servers that have left the list, because the earlier list was of unknown age.
+    pub fn forget_vanished_plain(&mut self) {
+        self.servers.update_all(|server| {
+            if server.estimate.is_plain()
+                && matches!(server.membership, Membership::Remembered { .. })
+            {
+                server.membership = Membership::Forgotten;
+            }
         });
     }
 
@@ -248,8 +264,14 @@ impl<K: Ord + Clone> Roster<K> {
     }
 
     /// Lets time pass: breakers allow trials, and servers that have been unlisted and unused for some
-    /// minutes are forgotten.
+    /// minutes are forgotten. A plain server is forgotten after some seconds, used or not.
     pub fn tick(&mut self, now: Instant) {
+        self.tick_sparing(now, |_| false);
+    }
+
+    /// The same, but an unlisted plain server is remembered for as long as it `still_runs`, which means that the process
+    /// at its address is known to be the one that was listed.
+    pub fn tick_sparing(&mut self, now: Instant, still_runs: impl Fn(&K) -> bool) {
         let tick = TICK.max(TICK_PER_SERVER * self.entries().len() as u32);
         if self.ticked_at.is_some_and(|last| now < last + tick) {
             return;
@@ -258,6 +280,14 @@ impl<K: Ord + Clone> Roster<K> {
         let lasting = self.entries().filter(|(_, server)| server.breaker.has_lasting_stream(now));
         for server in Vec::from_iter(lasting.map(|(key, _)| key.clone())) {
             self.judge(&server, now, |breaker, _| breaker.served(now));
+        }
+        let is_unproven = |(key, server): &Entry<'_, K>| {
+            matches!(server.membership, Membership::Remembered { until } if until <= now)
+                && server.estimate.is_plain()
+                && !still_runs(key)
+        };
+        for key in Vec::from_iter(self.entries().filter(is_unproven).map(|(key, _)| key.clone())) {
+            self.update(&key, |server| server.membership = Membership::Forgotten);
         }
         self.servers.update_all(|server| {
             server.breaker.tick(&self.rules.breaker, now);
@@ -268,7 +298,7 @@ impl<K: Ord + Clone> Roster<K> {
         self.servers.retain(|server| {
             let in_use = server.estimate.held() + server.estimate.dialing > 0;
             match server.membership {
-                Membership::Listed | Membership::Draining => true,
+                Membership::Listed | Membership::Draining | Membership::LastResort => true,
                 Membership::Remembered { until } => in_use || now < until,
                 Membership::Forgotten => in_use,
             }
@@ -297,7 +327,12 @@ impl<K: Ord + Clone> Roster<K> {
         self.get(server).is_some_and(|server| server.estimate.is_plain())
     }
 
-    /// Whether every server is.
+    /// Whether `server` is listed as up.
+    pub fn is_up(&self, server: &K) -> bool {
+        self.get(server).is_some_and(|server| server.membership == Membership::Listed)
+    }
+
+    /// Whether every server is dialled with no handshake.
     pub fn is_all_plain(&self) -> bool {
         self.entries().all(|(_, server)| server.estimate.is_plain()) && self.entries().len() > 0
     }

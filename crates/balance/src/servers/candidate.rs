@@ -64,6 +64,9 @@ pub(crate) struct Summary {
 pub(crate) enum Membership {
     Listed,
     Draining,
+    /// Listed as draining only because its observer is stopping.
+    LastResort,
+    /// It has left the list without being seen to drain.
     Remembered {
         until: Instant,
     },
@@ -173,7 +176,7 @@ impl Candidate {
             Membership::Listed if self.avoided => either(Tier::Avoided, Tier::AvoidedAbroad),
             Membership::Listed if seems_full => either(Tier::SeemsFull, Tier::SeemsFullAbroad),
             Membership::Listed => either(Tier::Eligible, Tier::EligibleAbroad),
-            Membership::Remembered { .. } => Tier::Remembered,
+            Membership::LastResort | Membership::Remembered { .. } => Tier::Remembered,
             Membership::Draining | Membership::Forgotten => Tier::Never,
         };
         self.summary = Summary {

@@ -112,16 +112,22 @@ pub(crate) async fn undrain(which: Which) -> anyhow::Result<()> {
             let (listed, kept) = tokio::try_join!(folder.read(), KeptOrder::list(registry))?;
             let entries = listed.entries();
             let is_away =
-                |order: &&KeptOrder| entries.iter().all(|it| it.record.address != order.address);
-            let away = kept.iter().filter(is_away).map(Names::from);
-            let known = Vec::from_iter(entries.iter().map(Names::from).chain(away));
+                |order: &&KeptOrder| !entries.iter().any(|it| order.applies_to(&it.record));
+            let away = Vec::from_iter(kept.iter().filter(is_away));
+            let away_names = away.iter().copied().map(Names::from);
+            let known = Vec::from_iter(entries.iter().map(Names::from).chain(away_names));
             let index = target.position(&known).await?;
             let index = index.with_context(|| target.not_found(registry.service().name()))?;
 
             let address = known[index].address;
-            let kept = kept.iter().find(|order| order.address == *address);
-            if let Some(kept) = kept {
-                kept.withdraw(registry).await?;
+            let kept = match entries.get(index) {
+                Some(entry) => kept.iter().filter(|it| it.applies_to(&entry.record)).collect(),
+                None => vec![away[index - entries.len()]],
+            };
+            for order in &kept {
+                order.withdraw(registry).await?;
+            }
+            if !kept.is_empty() {
                 say(format_args!("the kept order for {address} is withdrawn"))?;
             }
             let Some(entry) = entries.get(index) else { return Ok(()) };
@@ -132,7 +138,7 @@ pub(crate) async fn undrain(which: Which) -> anyhow::Result<()> {
             match server.turns(State::Up).await? {
                 Some(_) => Ok(say(format_args!("{address} admits sessions again"))?),
                 // The record was that of a server which had just stopped or died.
-                None if kept.is_some() => Ok(()),
+                None if !kept.is_empty() => Ok(()),
                 None => bail!(server.unlisted()),
             }
         })
@@ -167,6 +173,7 @@ fn warn_of_shortage(Entry { id, record, .. }: &Entry, listed: &Snapshot) {
         other.id != *id
             && other.record.state == State::Up
             && is_framed(&other.record) == is_framed(record)
+            && (other.record.loopback.is_none() || other.record.loopback == record.loopback)
     };
     let room = |Entry { record, .. }: &Entry| {
         u64::from(record.max_connections.unwrap_or(u32::MAX).saturating_sub(record.connections))

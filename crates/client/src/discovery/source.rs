@@ -97,6 +97,11 @@ impl Source {
         }
     }
 
+    /// Whether ZooKeeper is there to tell of each server that leaves.
+    pub(crate) fn is_watched(&self) -> bool {
+        self.registered().is_some_and(|it| it.directory.age() == Some(Duration::ZERO))
+    }
+
     /// Has every record read again.
     pub(crate) fn reread(&self) {
         self.registered().inspect(|it| it.directory.reread());

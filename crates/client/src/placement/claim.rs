@@ -12,6 +12,8 @@ pub(crate) struct Claim {
     pub(crate) kind: DialKind,
     /// Set once TCP has connected.
     pub(crate) is_accepted: bool,
+    /// Whether the server was listed as up when it was chosen.
+    pub(crate) was_up: bool,
     stage: Stage,
 }
 
@@ -50,14 +52,24 @@ impl Claim {
         if stage == Stage::Connecting {
             locked.connecting(&server, true);
         }
-        Self { roster: roster.clone(), server, kind, is_accepted: false, stage }
+        let was_up = locked.is_up(&server);
+        Self { roster: roster.clone(), server, kind, is_accepted: false, was_up, stage }
     }
 
     /// For a stream that another process has opened.
     pub(crate) fn adopt(roster: &SharedRoster, server: Address, is_plain: bool) -> Self {
-        roster.lock().adopted(server.clone(), is_plain, Instant::now().into());
+        let mut locked = roster.lock();
+        locked.adopted(server.clone(), is_plain, Instant::now().into());
+        let was_up = locked.is_up(&server);
         let kind = if is_plain { DialKind::Plain } else { DialKind::Handshake };
-        Self { roster: roster.clone(), server, kind, is_accepted: true, stage: Stage::Landed }
+        Self {
+            roster: roster.clone(),
+            server,
+            kind,
+            is_accepted: true,
+            was_up,
+            stage: Stage::Landed,
+        }
     }
 
     /// Its hello is about to be written. Returns what `revise` makes of the roster at this moment.

@@ -9,8 +9,8 @@ use tokio::time::{Instant, timeout};
 use zklb_balance::{Patience, Rank};
 use zklb_tls::ClientTls;
 use zklb_wire::{
-    Ask, Frame, FrameError, Hello, Link, LinkError, MAX_CREDENTIALS, MAX_HELLO, Message, Reason,
-    Role, Terms,
+    Ask, Frame, FrameError, Hello, Link, LinkError, MAX_CREDENTIALS, MAX_HELLO, Message, Origin,
+    Reason, Role, Terms,
 };
 use zklb_zk::net::{self, Doubt};
 use zklb_zk::sys::{self, Transport};
@@ -105,11 +105,11 @@ pub(crate) async fn dial(
     let (options, began) =
         (LinkOptions { heartbeat: hello.heartbeat, framed, is_probe, epoch }, Instant::now());
     if claim.kind != DialKind::Handshake {
-        let preamble = preamble.map(|make| make(hello.stream)).unwrap_or_default();
-        return dial_plain(claim, options, &preamble, tls, patience).await;
+        let preamble = preamble.map(|make| (make, hello.stream));
+        return dial_plain(claim, options, preamble, tls, patience).await;
     }
     let exchange = async {
-        let link = connect(&mut claim, &[], tls, patience).await?;
+        let link = connect(&mut claim, None, tls, patience).await?;
         if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
             let socket = link.stream().socket();
             (origin.source, origin.destination) = (socket.local_addr()?, socket.peer_addr()?);
@@ -133,7 +133,7 @@ pub(crate) async fn dial(
 async fn dial_plain(
     mut claim: Claim,
     options @ LinkOptions { is_probe, .. }: LinkOptions,
-    preamble: &[u8],
+    preamble: Option<(Preamble, Option<Origin>)>,
     tls: Option<&ClientTls>,
     patience: &Mutex<Patience>,
 ) -> Answer {
@@ -159,7 +159,7 @@ async fn dial_plain(
 
 async fn connect(
     Claim { server, is_accepted, .. }: &mut Claim,
-    preamble: &[u8],
+    preamble: Option<(Preamble, Option<Origin>)>,
     tls: Option<&ClientTls>,
     patience: &Mutex<Patience>,
 ) -> Result<Link<Transport>, LinkError> {
@@ -173,7 +173,9 @@ async fn connect(
     };
     *is_accepted = true;
     socket.set_nodelay(true)?;
-    socket.write_all(preamble).await?;
+    if let Some((make, origin)) = preamble {
+        socket.write_all(&make(origin, socket.local_addr()?, socket.peer_addr()?)).await?;
+    }
     let transport = match tls {
         // Boxed, so that a plain dial does not carry the state of this handshake.
         Some(tls) => Box::pin(zklb_tls::connect(tls, server.host().as_str(), socket)).await?,

@@ -17,6 +17,7 @@ use zklb_zk::net::Keepalive;
 use zklb_zk::sys::{Transport, set_keepalive};
 
 use super::guard::StreamGuard;
+use crate::discovery::open_streams::SharedTransport;
 
 /// A connection from a [`Connector`](crate::Connector), whose picks count it until it is dropped.
 ///
@@ -24,7 +25,8 @@ use super::guard::StreamGuard;
 /// [`ErrorKind::ConnectionAborted`], and so does a read that would have to wait.
 pub struct Stream {
     guard: StreamGuard,
-    transport: Transport,
+    /// Never locked across a call of the guard, which takes the locks that are held while others lock this.
+    transport: SharedTransport,
     /// What a forwarder's program has sent along with the welcome.
     greeting: Bytes,
     /// One for each [`Half`], made when that first has to wait.
@@ -44,7 +46,7 @@ enum Half {
 }
 
 impl Stream {
-    pub(super) fn new(transport: Transport, greeting: Bytes, guard: StreamGuard) -> Self {
+    pub(super) fn new(transport: SharedTransport, greeting: Bytes, guard: StreamGuard) -> Self {
         let (news, awaits_input, keepalive, is_severed) = Default::default();
         Self { guard, transport, greeting, news, awaits_input, keepalive, is_severed }
     }
@@ -52,13 +54,6 @@ impl Stream {
     /// The server that it is on.
     pub fn server(&self) -> &Address {
         &self.guard.claim.server
-    }
-
-    /// Splits the stream into its guard, its transport and the bytes already read from the server.
-    // For the relay of `zklb-sidecar`, which drives sockets outside tokio.
-    #[doc(hidden)]
-    pub fn into_parts(self) -> (StreamGuard, Transport, Bytes) {
-        (self.guard, self.transport, self.greeting)
     }
 
     /// Runs `io` unless the server is dead. A task that has to wait is woken by news of the server too.
@@ -70,7 +65,7 @@ impl Stream {
     ) -> Poll<io::Result<T>> {
         // What a server sent before it went, its end of input too, can still be read.
         if half == Half::Read || !self.is_dead() {
-            let polled = io(Pin::new(&mut self.transport), cx);
+            let polled = io(Pin::new(&mut self.transport.lock()), cx);
             if half == Half::Read {
                 self.awaits_input = polled.is_pending();
             }
@@ -128,7 +123,7 @@ impl Stream {
     fn heed_doubt(&mut self) {
         let wanted = Keepalive::new(None, self.guard.doubt(), self.awaits_input);
         if mem::replace(&mut self.keepalive, wanted) != wanted {
-            self.is_severed |= !set_keepalive(self.transport.socket(), wanted);
+            self.is_severed |= !set_keepalive(self.transport.lock().socket(), wanted);
         }
     }
 }
@@ -155,7 +150,8 @@ impl AsyncRead for Stream {
             this.guard.note(StreamEvent::ServerEnded, Instant::now().into());
         }
         // An application that has read an error as a rule reads no further, and so never meets the reset behind it.
-        if this.guard.opening.awaits_reset() && this.transport.socket().peer_addr().is_err() {
+        if this.guard.opening.awaits_reset() && this.transport.lock().socket().peer_addr().is_err()
+        {
             this.guard.note(StreamEvent::Reset, Instant::now().into());
         }
         Poll::Ready(Ok(()))
@@ -180,7 +176,7 @@ impl AsyncWrite for Stream {
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.transport.is_write_vectored()
+        self.transport.lock().is_write_vectored()
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

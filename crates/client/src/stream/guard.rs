@@ -11,6 +11,7 @@ use zklb_registry::Address;
 use zklb_zk::net::Doubt;
 
 use super::liveness::ServerLife;
+use crate::discovery::open_streams::{SharedTransport, StreamKey};
 use crate::metrics::Metric;
 use crate::placement::Placer;
 use crate::placement::claim::{Claim, DialKind};
@@ -20,14 +21,35 @@ pub struct StreamGuard {
     pub(super) claim: Claim,
     pub(super) life: Arc<ServerLife>,
     pub(super) opening: Opening,
+    /// Set while it is among the connector's [open streams](crate::discovery::open_streams).
+    open_key: Option<StreamKey>,
     /// Keeps the checks of its server going once the connector is dropped.
     placer: Arc<Placer>,
 }
 
 impl StreamGuard {
-    pub(super) fn new(claim: Claim, life: Arc<ServerLife>, placer: Arc<Placer>) -> Self {
+    pub(super) fn new(
+        claim: Claim,
+        transport: Option<SharedTransport>,
+        life: Arc<ServerLife>,
+        placer: Arc<Placer>,
+    ) -> Self {
+        let discovery = placer.discovery();
+        // A stream that opens while ZooKeeper is out of reach may already have met another program.
+        let is_evidence =
+            claim.kind != DialKind::Handshake && claim.was_up && discovery.source().is_watched();
+        let open_key =
+            is_evidence.then(|| discovery.open_streams.insert(claim.server.clone(), transport));
         let soonest_answer = placer.dialer.patience.lock().soonest_answer();
-        Self { claim, life, opening: Opening::new(soonest_answer, Instant::now().into()), placer }
+        let opening = Opening::new(soonest_answer, Instant::now().into());
+        Self { claim, life, opening, open_key, placer }
+    }
+
+    /// The stream is no longer open both ways.
+    fn leave_open_streams(&mut self) {
+        if let Some(key) = self.open_key.take() {
+            self.placer.discovery().open_streams.remove(&key);
+        }
     }
 
     /// Whether its server has been found dead.
@@ -62,8 +84,10 @@ impl StreamGuard {
     /// Takes in what has happened on the stream. Bytes are sent `at` a time before their write, and received at one
     /// after their read, so that no answer seems quicker than it was.
     pub fn note(&mut self, event: StreamEvent, at: std::time::Instant) {
-        if event == StreamEvent::Received {
-            self.life.spoke();
+        match event {
+            StreamEvent::Sent => {}
+            StreamEvent::Received => self.life.spoke(),
+            _ => self.leave_open_streams(),
         }
         let Claim { roster, server, .. } = &self.claim;
         if self.opening.note(event, at).is_some_and(|it| roster.lock().received(server, it, at)) {
@@ -75,6 +99,7 @@ impl StreamGuard {
 
     /// The connection to the server has failed. Returns whether that shows a doubted server to be gone.
     pub fn failed(&mut self, cause: ErrorKind) -> bool {
+        self.leave_open_streams();
         let was_reset = matches!(cause, ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
         if was_reset {
             self.note(StreamEvent::Reset, Instant::now().into());

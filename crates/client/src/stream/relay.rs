@@ -5,12 +5,14 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use fastrand::Rng;
 use tokio::time::Instant;
 use zklb_balance::{Opening, Pick, Policy, Round};
 use zklb_registry::Address;
+use zklb_zk::sys::Transport;
 
-use super::{Connector, Stream, StreamGuard};
+use super::{Connector, StreamGuard};
 use crate::builder::Builder;
 use crate::discovery::filter::{Mode, Preamble};
 use crate::error::ConnectError;
@@ -41,13 +43,14 @@ impl Connector {
     }
 
     /// Like [`Self::connect`], for the connection from `source` to `destination`. Its key is the IP address of
-    /// `source`.
+    /// `source`. Returns the stream's guard, its transport and the bytes already read from the server.
     pub async fn connect_for(
         &self,
         source: SocketAddr,
         destination: SocketAddr,
-    ) -> Result<Stream, ConnectError> {
-        self.open(source, destination, key(source)).await
+    ) -> Result<(StreamGuard, Transport, Bytes), ConnectError> {
+        let (claim, transport, greeting) = self.open(source, destination, key(source)).await?;
+        Ok((self.guard(claim, None, &greeting), transport, greeting))
     }
 
     /// The first choice for a connection from `source`, if that takes no waiting for a count, a name or a
@@ -79,7 +82,7 @@ impl Connector {
     pub fn connected(&self, Proposal { began, mut claim, .. }: Proposal) -> StreamGuard {
         claim.connected(began, true);
         self.placer.succeeded(began.elapsed());
-        self.guard(claim)
+        self.guard(claim, None, &[])
     }
 
     /// The dial of a proposal has failed or, with no `error`, is late.
@@ -107,7 +110,7 @@ impl Connector {
     pub fn adopt(&self, server: Address, is_plain: bool) -> StreamGuard {
         let life = self.liveness.of(&server);
         let claim = Claim::adopt(&self.placer.discovery().roster, server, is_plain);
-        let mut guard = StreamGuard::new(claim, life, self.placer.clone());
+        let mut guard = StreamGuard::new(claim, None, life, self.placer.clone());
         guard.opening = Opening::over(Instant::now().into());
         guard
     }

@@ -1,14 +1,15 @@
 //! Orders to drain. One names a server's id, which is new at each start, so a restart ends it.
-//! A kept one names the server's address, and lasts until it is withdrawn.
+//! A kept one names the server's address, with its host if that is on loopback, and lasts until it is withdrawn.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
-use zklb_zk::{Address, NodePath, children};
+use zklb_zk::{Address, Host, NodePath, children};
 
 use crate::control::live::Live;
 use crate::error::Error;
+use crate::records::record::Record;
 use crate::records::snapshot::Entry;
 use crate::registry::Registry;
 use crate::settings::value::pace;
@@ -46,6 +47,8 @@ impl DrainOrder {
 pub struct KeptOrder {
     /// The advertised address that it applies to.
     pub address: Address,
+    /// The host whose loopback that address is on. Without one, the order applies on every host.
+    pub host: Option<Host>,
     /// The id of the server that was there when it was given, which has an order of its own.
     pub id: Option<String>,
     /// The program behind that server, if it was a forwarder.
@@ -59,18 +62,22 @@ impl KeptOrder {
         let read = |client: Client| async move {
             let mut orders = Vec::new();
             for name in children(&client, folder).await? {
-                // No server follows another spelling of its address.
-                let address = name.parse::<Address>().ok().filter(|it| it.to_string() == name);
-                let Some(address) = address else { continue };
+                let Some((address, host)) = parse_kept_name(&name) else { continue };
                 match client.get_data(&format!("{folder}/{name}")).await {
                     Err(ZkError::NoNode) => {}
-                    found => orders.push(Self::decode(address, &found?.0)),
+                    found => orders.push(Self::decode(address, host, &found?.0)),
                 }
             }
-            orders.sort_by(|a, b| a.address.cmp(&b.address));
+            orders.sort_by(|a, b| (&a.address, &a.host).cmp(&(&b.address, &b.host)));
             Ok(orders)
         };
         registry.ask(folder, read).await
+    }
+
+    /// Whether the server of `record` follows it.
+    pub fn applies_to(&self, record: &Record) -> bool {
+        self.address == record.address
+            && (self.host.is_none() || self.host.as_ref() == host_of(record))
     }
 
     /// Takes it back, with the order that was given beside it: an unlisted server may still be running.
@@ -79,14 +86,32 @@ impl KeptOrder {
         if let Some(by_id) = self.id.as_ref().and_then(|id| Drain::of(registry, id).ok()) {
             by_id.withdraw().await?;
         }
-        Drain::kept(registry, &self.address).withdraw().await.map(drop)
+        Drain::kept(registry, &self.address, self.host.as_ref()).withdraw().await.map(drop)
     }
 
-    fn decode(address: Address, data: &[u8]) -> Self {
+    fn decode(address: Address, host: Option<Host>, data: &[u8]) -> Self {
         let json: Value = serde_json::from_slice(data).unwrap_or_default();
         let program = json["program"].as_str().and_then(|program| program.parse().ok());
-        Self { address, id: json["id"].as_str().map(String::from), program }
+        Self { address, host, id: json["id"].as_str().map(String::from), program }
     }
+}
+
+fn host_of(record: &Record) -> Option<&Host> {
+    record.loopback.as_ref().map(|loopback| &loopback.host)
+}
+
+/// The name of a kept order's znode: `ADDRESS`, or `ADDRESS@HOST`.
+fn kept_name(address: &Address, host: Option<&Host>) -> String {
+    host.map_or_else(|| address.to_string(), |host| format!("{address}@{host}"))
+}
+
+fn parse_kept_name(name: &str) -> Option<(Address, Option<Host>)> {
+    let (address, host) = match name.split_once('@') {
+        Some((address, host)) => (address.parse().ok()?, Some(host.parse().ok()?)),
+        None => (name.parse().ok()?, None),
+    };
+    // No server follows another spelling of its name.
+    (kept_name(&address, host.as_ref()) == name).then_some((address, host))
 }
 
 /// The place for one server's drain order.
@@ -102,10 +127,10 @@ impl Drain {
         Ok(Self { registry: registry.clone(), path: registry.own(BY_ID).child(id)? })
     }
 
-    /// The place for the kept order to whichever server advertises `address`.
-    pub fn kept(registry: &Registry, address: &Address) -> Self {
+    /// The place for the kept order to whichever server advertises `address`, on `host` or else on any.
+    pub fn kept(registry: &Registry, address: &Address, host: Option<&Host>) -> Self {
         // Every address is a valid name for a znode.
-        let path = registry.own(KEPT).child(&address.to_string()).unwrap_or_default();
+        let path = registry.own(KEPT).child(&kept_name(address, host)).unwrap_or_default();
         Self { registry: registry.clone(), path }
     }
 
@@ -125,7 +150,9 @@ impl Drain {
     pub async fn keep(&self, order: DrainOrder, server: &Entry) -> Result<(), Error> {
         let program = server.record.program.as_ref().map(Address::to_string);
         let kept = json!({ "rate": order.rate, "id": server.id, "program": program });
-        Self::kept(&self.registry, &server.record.address).write(&kept).await?;
+        Self::kept(&self.registry, &server.record.address, host_of(&server.record))
+            .write(&kept)
+            .await?;
         self.order(order).await
     }
 

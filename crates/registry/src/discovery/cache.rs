@@ -6,16 +6,17 @@ use std::num::NonZeroU32;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_log::{plural, warn};
-use zklb_zk::sys::spawn_blocking;
+use zklb_zk::sys::{spawn_blocking, unix_time};
 
 use crate::discovery::state::DirectoryState;
-use crate::records::record::{Protocol, Record};
+use crate::records::loopback::{Locality, Loopback};
+use crate::records::record::{Protocol, Record, State};
 use crate::records::snapshot::{Entry, Snapshot};
 use crate::registry::Registry;
 use crate::text::{excerpt, loggable, trim_saved};
@@ -25,16 +26,22 @@ const MAX_BYTES: u64 = 16 << 20;
 /// The file may be old, so it is used only when ZooKeeper has had this long.
 const FIRST_ANSWER_WITHIN: Duration = Duration::from_secs(1);
 const WRITE_GAP: Duration = Duration::from_secs(1);
+/// A plain server cannot prove its service, so the file's word for it holds only this long.
+const PLAIN_EXPIRES_AFTER: Duration = Duration::from_mins(5);
+/// How often a file with plain servers is written again, while ZooKeeper lists them.
+const RENEW_EVERY: Duration = Duration::from_mins(1);
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Content {
     zklb_cache: u32,
     folder: String,
+    /// When ZooKeeper was last known to list them, in seconds since 1970. The first release does not write it.
+    confirmed: Option<u64>,
     servers: Vec<Server>,
 }
 
 /// No count, which would be wrong by the time it is read and would make every session a write.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Server {
     address: String,
     created: u64,
@@ -43,6 +50,35 @@ struct Server {
     tls: bool,
     weight: NonZeroU32,
     zone: Option<String>,
+    /// Only of a plain server. It changes at a reboot, after which the others are still worth a hello.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    loopback: Option<Loopback>,
+}
+
+impl Server {
+    fn of(Entry { created, record, .. }: &Entry) -> Self {
+        Self {
+            address: record.address.to_string(),
+            created: *created,
+            protocol: record.protocol,
+            tls: record.tls,
+            weight: record.weight,
+            zone: record.zone.clone(),
+            loopback: record.loopback.clone().filter(|_| record.protocol == Protocol::Tcp),
+        }
+    }
+
+    fn is_plain(&self) -> bool {
+        self.protocol == Protocol::Tcp
+    }
+}
+
+/// What a file is good for.
+#[derive(Debug, Default)]
+struct Saved {
+    entries: Vec<Entry>,
+    /// How many plain servers it has besides, which are too old to use.
+    expired: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,11 +96,13 @@ enum Fault {
 pub(crate) struct Cache {
     path: PathBuf,
     folder: String,
+    locality: Locality,
 }
 
 impl Cache {
     pub(crate) fn new(path: PathBuf, registry: &Registry) -> Self {
-        Self { path, folder: registry.folder().to_string() }
+        let locality = Locality::new(registry.service().ensemble());
+        Self { path, folder: registry.folder().to_string(), locality }
     }
 
     /// Once `closing` is cancelled, it saves what there is to save and ends.
@@ -75,23 +113,30 @@ impl Cache {
             Err(fault) => {
                 warn!("ignoring the cache file {:?}: {fault}", self.path);
                 let Fault::Content(_) = fault else { return };
-                Vec::new()
+                Saved::default()
             }
         };
-        let mut written = servers_of(&saved);
+        let mut written = self.servers_of(&saved.entries);
         let answer = snapshots.wait_for(|snapshot| snapshot.is_known());
         let answer = closing.run_until_cancelled(timeout(FIRST_ANSWER_WITHIN, answer));
-        if answer.await.is_some_and(|answer| answer.is_err()) && !saved.is_empty() {
+        if answer.await.is_some_and(|answer| answer.is_err()) {
             self.use_saved(saved, &state);
         }
 
         let mut is_failing = false;
+        let mut renew_at = Instant::now();
         loop {
             let is_last = closing.is_cancelled();
-            let servers = servers_of(snapshots.borrow_and_update().entries());
-            // A list that has emptied is more likely ZooKeeper's loss than the service's end.
-            if servers != written && !servers.is_empty() {
-                match self.blocking(move |cache| cache.write(servers)).await {
+            let snapshot = snapshots.borrow_and_update().clone();
+            // The first snapshot is published a moment before the list counts as watched.
+            let age = state.freshness.lock().age().unwrap_or_default();
+            let servers = self.to_save(&snapshot, &written);
+            let is_due =
+                age.is_zero() && Instant::now() >= renew_at && servers.iter().any(Server::is_plain);
+            if snapshot.is_known() && !snapshot.is_cached() && (servers != written || is_due) {
+                renew_at = Instant::now() + RENEW_EVERY;
+                let confirmed = unix_time().saturating_sub(age);
+                match self.blocking(move |cache| cache.write(servers, confirmed)).await {
                     Ok(servers) => (written, is_failing) = (servers, false),
                     Err(_) if is_failing => {}
                     Err(fault) => {
@@ -104,17 +149,45 @@ impl Cache {
                 return;
             }
             closing.run_until_cancelled(sleep(WRITE_GAP)).await;
-            closing.run_until_cancelled(snapshots.changed()).await;
+            closing.run_until_cancelled(timeout(RENEW_EVERY, snapshots.changed())).await;
         }
     }
 
-    fn use_saved(&self, saved: Vec<Entry>, state: &DirectoryState) {
-        let servers = plural(saved.len(), "server");
+    /// What the file should hold in place of `written`.
+    fn to_save(&self, snapshot: &Snapshot, written: &[Server]) -> Vec<Server> {
+        if !snapshot.entries().is_empty() {
+            return self.servers_of(snapshot.entries());
+        }
+        // An empty list is more likely ZooKeeper's loss than the service's end. That guess is safe only for servers
+        // whose hello names the service.
+        written.iter().filter(|server| !server.is_plain()).cloned().collect()
+    }
+
+    fn servers_of(&self, entries: &[Entry]) -> Vec<Server> {
+        let is_usable = |Entry { record, .. }: &&Entry| {
+            record.state == State::Up && self.locality.reaches(record)
+        };
+        entries.iter().filter(is_usable).map(Server::of).collect()
+    }
+
+    fn use_saved(&self, Saved { entries, expired }: Saved, state: &DirectoryState) {
+        if expired > 0 {
+            warn!(
+                "not using {} in {:?}: ZooKeeper has not listed them for {}, and another program may be at their addresses",
+                plural(expired, "plain server"),
+                self.path,
+                humantime::format_duration(PLAIN_EXPIRES_AFTER)
+            );
+        }
+        if entries.is_empty() {
+            return;
+        }
+        let servers = plural(entries.len(), "server");
         warn!("ZooKeeper has not answered; using the {servers} in {:?}", self.path);
         state.snapshot.send_if_modified(|snapshot| {
             let is_unknown = !snapshot.is_known();
             if is_unknown {
-                *snapshot = Arc::new(Snapshot::new(saved, Instant::now()));
+                *snapshot = Arc::new(Snapshot::cached(entries));
             }
             is_unknown
         });
@@ -129,22 +202,29 @@ impl Cache {
         spawn_blocking(move || work(&cache)).await.map_err(io::Error::from)?
     }
 
-    fn read(&self) -> Result<Vec<Entry>, Fault> {
+    fn read(&self) -> Result<Saved, Fault> {
         match fs::metadata(&self.path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Saved::default()),
             Ok(metadata) if !metadata.is_file() => return Err(Fault::Irregular),
             _ => {}
         }
         let mut data = Vec::new();
-        File::open(&self.path)?.take(MAX_BYTES + 1).read_to_end(&mut data)?;
-        decode(&data, &self.folder).map_err(Fault::Content)
+        let file = File::open(&self.path)?;
+        let modified = file.metadata()?.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+        file.take(MAX_BYTES + 1).read_to_end(&mut data)?;
+        decode(&data, &self.folder, modified, unix_time()).map_err(Fault::Content)
     }
 
-    fn write(&self, servers: Vec<Server>) -> Result<Vec<Server>, Fault> {
+    fn write(&self, servers: Vec<Server>, confirmed: Duration) -> Result<Vec<Server>, Fault> {
         let path = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
         let folder = path.parent().unwrap_or(Path::new(""));
         fs::create_dir_all(folder)?;
-        let content = Content { zklb_cache: VERSION, folder: self.folder.clone(), servers };
+        let content = Content {
+            zklb_cache: VERSION,
+            folder: self.folder.clone(),
+            confirmed: Some(confirmed.as_secs()),
+            servers,
+        };
         let mut file = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o644))
             .tempfile_in(folder)?;
@@ -160,25 +240,14 @@ impl Cache {
     }
 }
 
-fn servers_of(entries: &[Entry]) -> Vec<Server> {
-    let server = |Entry { created, record, .. }: &Entry| Server {
-        address: record.address.to_string(),
-        created: *created,
-        protocol: record.protocol,
-        tls: record.tls,
-        weight: record.weight,
-        zone: record.zone.clone(),
-    };
-    entries.iter().map(server).collect()
-}
-
-fn decode(data: &[u8], folder: &str) -> Result<Vec<Entry>, String> {
+/// Reads a file that was last `modified` at that time. Both times count from 1970.
+fn decode(data: &[u8], folder: &str, modified: Duration, now: Duration) -> Result<Saved, String> {
     if data.len() as u64 > MAX_BYTES {
         return Err("it is over 16 MiB".into());
     }
     let text = trim_saved(data);
     if text.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Saved::default());
     }
     let content: Content =
         serde_json::from_slice(text).map_err(|cause| format!("it is damaged: {cause}"))?;
@@ -188,12 +257,18 @@ fn decode(data: &[u8], folder: &str) -> Result<Vec<Entry>, String> {
     if content.folder != folder {
         return Err(format!("it lists {}, not {folder}", excerpt(&content.folder)));
     }
-    let entry = |Server { address, created, protocol, tls, weight, zone }| {
+    let entry = |Server { address, created, protocol, tls, weight, zone, loopback }| {
         let parsed = address.parse().map_err(|cause| format!("it is damaged: {cause}"))?;
-        let record = Record { tls, weight, zone, ..Record::new(parsed, protocol) };
+        let record = Record { tls, weight, zone, loopback, ..Record::new(parsed, protocol) };
         Ok(Entry { id: address, created, record })
     };
-    content.servers.into_iter().map(entry).collect()
+    let confirmed = content.confirmed.map_or(modified, |it| Duration::from_secs(it).min(modified));
+    // A time far ahead shows a clock that has been set back, so the file's age is unknown.
+    let is_recent = now.abs_diff(confirmed) < PLAIN_EXPIRES_AFTER;
+    let (usable, expired): (Vec<_>, Vec<_>) =
+        content.servers.into_iter().partition(|server| is_recent || !server.is_plain());
+    let entries = usable.into_iter().map(entry).collect::<Result<_, String>>()?;
+    Ok(Saved { entries, expired: expired.len() })
 }
 
 #[cfg(test)]
@@ -203,13 +278,42 @@ mod tests {
     const SAMPLE: &str = r#"{"zklb_cache": 1, "folder": "/services/work", "servers": [
         {"address": "db:1", "created": 7, "protocol": "zklb/1", "weight": 2, "zone": "a"}]}"#;
 
+    fn read(text: &str) -> Result<Saved, String> {
+        decode(text.as_bytes(), "/services/work", Duration::ZERO, Duration::ZERO)
+    }
+
+    #[test]
+    fn only_plain_servers_expire_and_by_the_earlier_of_the_files_two_times() {
+        let now = Duration::from_secs(1000);
+        for (protocol, confirmed, modified, usable) in [
+            ("tcp", "701", 1000, 1),
+            ("tcp", "700", 1000, 0),
+            ("tcp", "1000", 700, 0),
+            ("tcp", "null", 701, 1),
+            ("tcp", "null", 700, 0),
+            ("tcp", "2000", 2000, 0),
+            ("zklb/1", "0", 0, 1),
+            ("zklb-stream/1", "0", 0, 1),
+        ] {
+            let text = SAMPLE.replace("zklb/1", protocol);
+            let text = text.replacen('{', &format!(r#"{{"confirmed": {confirmed},"#), 1);
+            let modified = Duration::from_secs(modified);
+            let saved = decode(text.as_bytes(), "/services/work", modified, now).unwrap();
+            assert_eq!((saved.entries.len(), saved.expired), (usable, 1 - usable), "{text}");
+        }
+    }
+
     #[test]
     fn a_file_of_version_1_opens_however_an_editor_has_saved_it() {
         let (address, protocol, zone) = ("db:1".into(), Protocol::Framed, Some("a".into()));
         let weight = NonZeroU32::new(2).unwrap();
-        let expected = [Server { address, created: 7, protocol, tls: false, weight, zone }];
+        let expected =
+            [Server { address, created: 7, protocol, tls: false, weight, zone, loopback: None }];
         for text in [SAMPLE, &format!("\u{feff}{}\r\n", SAMPLE.replace('\n', "\r\n"))] {
-            assert_eq!(servers_of(&decode(text.as_bytes(), "/services/work").unwrap()), expected);
+            assert_eq!(
+                Vec::from_iter(read(text).unwrap().entries.iter().map(Server::of)),
+                expected
+            );
         }
     }
 
@@ -222,7 +326,7 @@ mod tests {
             (&SAMPLE.replace("db:1", "db"), "damaged"),
             (&SAMPLE.replace(": 2,", ": 0,"), "damaged"),
         ] {
-            let fault = Fault::Content(decode(text.as_bytes(), "/services/work").unwrap_err());
+            let fault = Fault::Content(read(text).unwrap_err());
             let fault = fault.to_string();
             assert!(fault.contains(cause) && !fault.contains(char::is_control), "{fault}");
         }

@@ -16,7 +16,7 @@ use zklb_zk::sys;
 
 use crate::discovery::cache::Cache;
 use crate::discovery::reader::Reader;
-use crate::discovery::state::{DirectoryState, Freshness};
+use crate::discovery::state::DirectoryState;
 use crate::records::folder::Folder;
 use crate::records::snapshot::Snapshot;
 use crate::registry::Registry;
@@ -78,11 +78,7 @@ impl Directory {
     /// For how long a join or a leave could have gone unseen: zero while ZooKeeper is there to tell
     /// of it, and `None` before the first read.
     pub fn age(&self) -> Option<Duration> {
-        match *self.state.freshness.lock() {
-            Freshness::Unread => None,
-            Freshness::Watched => Some(Duration::ZERO),
-            Freshness::LapsedAt(at) => Some(at.elapsed()),
-        }
+        self.state.freshness.lock().age()
     }
 
     /// A receiver that is told whenever the list of servers has been read anew.

@@ -35,6 +35,15 @@ pub(crate) enum Freshness {
 }
 
 impl Freshness {
+    /// For how long a join or a leave could have gone unseen, unless the list has never been read.
+    pub(crate) fn age(self) -> Option<Duration> {
+        match self {
+            Self::Unread => None,
+            Self::Watched => Some(Duration::ZERO),
+            Self::LapsedAt(at) => Some(at.elapsed()),
+        }
+    }
+
     pub(crate) fn lapse(&mut self) {
         if let Self::Watched = self {
             *self = Self::LapsedAt(Instant::now());

@@ -9,6 +9,7 @@ use zklb_balance::Count;
 use zklb_zk::{Address, ParseError, sys};
 
 use crate::records::foreign;
+use crate::records::loopback::Loopback;
 use crate::settings::value::MAX_WEIGHT;
 use crate::text::loggable;
 
@@ -23,6 +24,8 @@ const TOO_LATE_A_REVISION: u64 = 1 << 53;
 pub struct Record {
     /// Where clients dial it.
     pub address: Address,
+    /// Whose loopback that address is on, if it is on one and its writer says so.
+    pub loopback: Option<Loopback>,
     /// What it speaks.
     pub protocol: Protocol,
     /// Whether it takes only TLS.
@@ -164,6 +167,8 @@ struct Ours {
     traffic: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     admin: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    loopback: Option<Loopback>,
 }
 
 impl Record {
@@ -216,9 +221,11 @@ impl Record {
             program,
             traffic,
             admin,
+            loopback,
         } = ours;
         let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
         Self {
+            loopback: loopback.filter(|_| address.host().is_loopback()),
             address,
             protocol,
             tls,
@@ -319,6 +326,7 @@ impl Record {
                 program: self.program.as_ref().map(Address::to_string),
                 traffic: self.traffic,
                 admin: self.admin.as_ref().map(Address::to_string),
+                loopback: self.loopback.clone(),
             },
         });
         instance.to_string().into_bytes()

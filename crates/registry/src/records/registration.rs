@@ -199,7 +199,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         Ok(())
     }
 
-    /// Clients fall back on a server that has merely vanished, and a plain one cannot refuse them. So
+    /// Clients briefly fall back on a server that has merely vanished, and a plain one cannot refuse them. So
     /// it comes back as draining first, in a new node, which even idle clients read.
     async fn withdraw(&mut self, client: &Client) -> Result<(), Error> {
         self.node.remove(client).await?;

@@ -10,6 +10,7 @@ use zklb_zk::zookeeper_client::{Client, Error as ZkError};
 
 use crate::error::Error;
 use crate::records::folder::Folder;
+use crate::records::loopback::Locality;
 use crate::records::record::{Record, State};
 use crate::records::snapshot::{Entry, Snapshot};
 use crate::registry::Registry;
@@ -42,6 +43,7 @@ fn loads<'a>(entries: impl Iterator<Item = &'a Entry>) -> impl Iterator<Item = (
 #[derive(Debug)]
 pub struct Peers {
     folder: Folder,
+    locality: Locality,
     sampler: Sampler<String>,
     /// The last transaction to have added or removed a child, when they were listed.
     listed_at: Option<i64>,
@@ -50,7 +52,12 @@ pub struct Peers {
 impl Peers {
     /// The servers of `registry`'s service.
     pub fn new(registry: &Registry) -> Self {
-        Self { folder: Folder::new(registry), sampler: Sampler::for_reviews(), listed_at: None }
+        Self {
+            folder: Folder::new(registry),
+            locality: Locality::new(registry.service().ensemble()),
+            sampler: Sampler::for_reviews(),
+            listed_at: None,
+        }
     }
 
     /// The names of their znodes in order, as of the last read.
@@ -58,11 +65,14 @@ impl Peers {
         self.sampler.servers()
     }
 
-    /// The records that are `wanted` in a new sample, each with the number of servers that it stands for.
+    /// The records that are `wanted` in a new sample, each with the number of servers that it stands for. A
+    /// server on another host's loopback is no peer, since this server's clients cannot move there.
     pub async fn read(
         &mut self,
         wanted: impl Fn(&Record) -> bool,
     ) -> Result<Vec<(Entry, f64)>, Error> {
+        let locality = self.locality.clone();
+        let wanted = |record: &Record| locality.reaches(record) && wanted(record);
         let (zk, this, is_wanted) = (self.folder.registry.zookeeper().clone(), &mut *self, &wanted);
         let read = zk.while_connected(|client| async move {
             this.list(&client).await?;

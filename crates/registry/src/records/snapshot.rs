@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 
 use tokio::time::Instant;
+use zklb_zk::Address;
 
+use crate::records::loopback::Loopback;
 use crate::records::record::Record;
 
 /// A record and its znode.
@@ -18,19 +20,38 @@ pub struct Entry {
     pub record: Record,
 }
 
-/// The servers of a service, one per address.
+impl Entry {
+    /// What tells its server from every other.
+    fn place(&self) -> (&Address, Option<&Loopback>) {
+        (&self.record.address, self.record.loopback.as_ref())
+    }
+}
+
+/// The servers of a service, one per address. The same loopback address on two hosts is two servers.
 #[derive(Debug, Default)]
 pub struct Snapshot {
     entries: Vec<Entry>,
     pub(crate) read_at: Option<Instant>,
+    is_cached: bool,
 }
 
 impl Snapshot {
     /// A server that restarts has two records until its old session expires. The newer one counts.
     pub(crate) fn new(mut entries: Vec<Entry>, read_at: Instant) -> Self {
-        entries.sort_by_key(|entry| (entry.record.address.clone(), Reverse(entry.created)));
-        entries.dedup_by(|a, b| a.record.address == b.record.address);
-        Self { entries, read_at: Some(read_at) }
+        entries
+            .sort_by(|a, b| (a.place(), Reverse(a.created)).cmp(&(b.place(), Reverse(b.created))));
+        entries.dedup_by(|a, b| a.place() == b.place());
+        Self { entries, read_at: Some(read_at), is_cached: false }
+    }
+
+    /// One that a cache file has supplied.
+    pub(crate) fn cached(entries: Vec<Entry>) -> Self {
+        Self { is_cached: true, ..Self::new(entries, Instant::now()) }
+    }
+
+    /// Whether it comes from a cache file, and not from ZooKeeper.
+    pub fn is_cached(&self) -> bool {
+        self.is_cached
     }
 
     /// The servers, in order of address.

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::watch;
-use zklb_log::info;
-use zklb_registry::{Address, Document, Drain, DrainOrder, Live, Registry, Store};
+use zklb_log::{info, warn};
+use zklb_registry::{Address, Document, Drain, DrainOrder, Host, Live, Loopback, Registry, Store};
 
+use super::OwnLoopback;
 use crate::state::State;
 
 /// An address is advertised only once its settings and orders apply, so no record shows a cap that is
@@ -18,13 +19,14 @@ pub(super) async fn follow(
     state: &State,
     registry: &Registry,
     mut addresses: watch::Receiver<Option<Address>>,
+    loopback: &OwnLoopback,
 ) -> Infallible {
     let mut settings = Store::new(registry).follow();
     loop {
         let address = addresses.borrow_and_update().clone();
         let advertise = async {
             match &address {
-                Some(address) => advertise(state, registry, address, &mut settings).await,
+                Some(address) => advertise(state, registry, address, loopback, &mut settings).await,
                 None => pending().await,
             }
         };
@@ -39,13 +41,23 @@ async fn advertise(
     state: &State,
     registry: &Registry,
     address: &Address,
+    own_loopback: &OwnLoopback,
     settings: &mut Live<Arc<Document>>,
 ) -> Infallible {
+    let mut loopback = None;
+    if address.host().is_loopback() {
+        // The route to ZooKeeper names this host, and is sure to exist once ZooKeeper has answered.
+        settings.settled().await;
+        loopback = Some(Loopback::own(registry.service().ensemble()).await);
+        warn_if_hidden(state, registry, address);
+    }
+    let host = loopback.as_ref().map(|it| &it.host);
     // All the reads are under way before any is waited for, so they share a round trip.
-    let mut orders = DrainOrders::follow(state, registry, address);
+    let mut orders = DrainOrders::follow(state, registry, address, host);
     settings.settled().await;
     orders.settled().await;
     apply(state, address, &settings.get(), orders.get());
+    *own_loopback.lock() = loopback;
     state.counter.set_address(Some(address.clone()));
     loop {
         tokio::select! {
@@ -53,6 +65,17 @@ async fn advertise(
             () = orders.changed() => {}
         }
         apply(state, address, &settings.get(), orders.get());
+    }
+}
+
+/// A ZooKeeper on another host suggests clients on other hosts, which an observed program's loopback address leaves out.
+fn warn_if_hidden(state: &State, registry: &Registry, address: &Address) {
+    let nodes = registry.service().ensemble().nodes();
+    if state.config.is_external && !nodes.iter().all(|node| node.host().is_loopback()) {
+        warn!(
+            "only listeners on this host will use {address}; to serve other hosts, have the program listen on this host's own address, and observe 0.0.0.0:{}",
+            address.port()
+        );
     }
 }
 
@@ -72,13 +95,15 @@ fn apply(state: &State, address: &Address, settings: &Document, order: Option<Dr
 struct DrainOrders(Vec<Live<Option<DrainOrder>>>);
 
 impl DrainOrders {
-    fn follow(state: &State, registry: &Registry, address: &Address) -> Self {
+    fn follow(state: &State, registry: &Registry, address: &Address, host: Option<&Host>) -> Self {
         if state.config.ha {
             // A drain would shut out every client, and still keep the standbys waiting.
             return Self(Vec::new());
         }
         let by_id = Drain::of(registry, &state.znode).ok();
-        let places = by_id.into_iter().chain([Drain::kept(registry, address)]);
+        let on_this_host = host.map(|host| Drain::kept(registry, address, Some(host)));
+        let on_any_host = Drain::kept(registry, address, None);
+        let places = by_id.into_iter().chain(on_this_host).chain([on_any_host]);
         Self(places.map(|place| place.follow()).collect())
     }
 

@@ -7,15 +7,16 @@ use tokio::time::sleep;
 use zklb_registry::{Record, Registration, Registry, State as RecordState};
 use zklb_zk::net::reachable_at;
 
+use super::OwnLoopback;
 use crate::stage::Stage;
 use crate::state::State;
 use crate::state::counter::Status;
 use crate::state::traffic::TRAFFIC_PERIOD;
 
 /// Writes the record for as long as the server serves, and then keeps it until a successor has replaced it.
-pub(super) async fn keep(state: &State, registry: &Registry) {
+pub(super) async fn keep(state: &State, registry: &Registry, loopback: &OwnLoopback) {
     state.until_stage(|stage| stage >= Stage::Serving).await;
-    let registration = register(state, registry);
+    let registration = register(state, registry, loopback.clone());
     let report = async {
         registration.settled().await;
         state.has_replaced_record.cancel();
@@ -38,14 +39,16 @@ pub(super) async fn keep(state: &State, registry: &Registry) {
 }
 
 /// There is a record while the server has an address, is up and is no standby.
-fn register(state: &State, registry: &Registry) -> Registration {
+fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Registration {
     let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
     let (tls, is_external) = (state.config.tls.is_some(), state.config.is_external);
     let program = state.config.forwarding.as_ref().map(|it| it.program.clone());
     let admin = state.config.admin;
+    let is_removed = state.is_removed.clone();
     let describe = move |status: &Status| {
         let address = status.address.clone().filter(|_| !status.standby && !status.is_down())?;
         let mut record = Record::new(address, protocol);
+        record.loopback = loopback.lock().clone();
         record.connections = status.count.connections;
         record.revision = status.count.revision;
         record.weight = status.count.weight;
@@ -59,7 +62,8 @@ fn register(state: &State, registry: &Registry) -> Registration {
         record.program = program.clone();
         record.admin = admin.and_then(|admin| reachable_at(admin, record.address.host()));
         record.state = if status.is_draining() { RecordState::Draining } else { RecordState::Up };
-        record.last_resort = is_external && status.is_draining() && !status.is_ordered;
+        let is_taken_out = status.is_ordered || is_removed.load(Ordering::Relaxed);
+        record.last_resort = is_external && status.is_draining() && !is_taken_out;
         Some(record)
     };
     Registration::start_as(state.znode.clone(), registry, state.counter.subscribe(), describe)

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
@@ -10,13 +11,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
 use zklb_registry::Address;
-use zklb_zk::net::{connect_with, is_local_fault};
+use zklb_zk::net::{connect_with, is_local, is_local_fault};
 use zklb_zk::sys::half_open;
 
 use crate::health::Check;
+use crate::health::mismatch;
 
 const MAX_ANSWER: usize = 16 * 1024;
-const SHOWN: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ProbeError {
@@ -28,8 +29,9 @@ pub(crate) enum ProbeError {
     Silent(Duration),
     #[error("it hung up without an answer")]
     HungUp,
-    #[error("its answer \"{}\" lacks \"{}\"", .answer[..SHOWN.min(.answer.len())].escape_ascii(), .expected.escape_ascii())]
-    Wrong { answer: Vec<u8>, expected: Bytes },
+    /// It holds only a description that is safe to log.
+    #[error("{0}")]
+    Wrong(String),
 }
 
 impl ProbeError {
@@ -45,15 +47,30 @@ impl ProbeError {
 #[derive(Debug)]
 pub(crate) struct Prober {
     pub(crate) program: Address,
+    /// The program's own address, if `program` may be that of a proxy which accepts connections in its place.
+    behind: Option<Address>,
     /// What every connection to the program must begin with.
     preamble: Bytes,
     /// Our end of the latest probe, known before that connects.
-    port: Mutex<Option<u16>>,
+    port: Arc<Mutex<Option<u16>>>,
 }
 
 impl Prober {
     pub(crate) fn new(program: Address, preamble: Bytes) -> Self {
-        Self { program, preamble, port: Mutex::default() }
+        Self { program, behind: None, preamble, port: Arc::default() }
+    }
+
+    /// A prober of the same program at its `advertised` address. The two report the same [port](Self::port).
+    pub(crate) fn through(&self, advertised: Address) -> Self {
+        let is_own_ip = advertised.host().ip().is_some_and(|ip| is_local(ip).unwrap_or(false));
+        let is_direct =
+            advertised == self.program || is_own_ip && advertised.port() == self.program.port();
+        Self {
+            program: advertised,
+            behind: (!is_direct).then(|| self.program.clone()),
+            preamble: self.preamble.clone(),
+            port: self.port.clone(),
+        }
     }
 
     pub(crate) fn port(&self) -> Option<u16> {
@@ -63,9 +80,13 @@ impl Prober {
     pub(crate) async fn probe(&self, check: &Check) -> Result<(), ProbeError> {
         let deadline = Instant::now() + check.timeout;
         if check.send.is_empty() && check.expect.is_empty() {
-            return self.connect(deadline, check, half_open).await;
+            if let Some(behind) = &self.behind {
+                Self::connect(behind, deadline, check, half_open).await?;
+            }
+            return Self::connect(&self.program, deadline, check, half_open).await;
         }
-        let mut stream = self.connect(deadline, check, |address| self.dial(address)).await?;
+        let mut stream =
+            Self::connect(&self.program, deadline, check, |address| self.dial(address)).await?;
         let mut answer = Vec::new();
         let exchange = async {
             stream.write_all_buf(&mut Buf::chain(&self.preamble[..], &check.send[..])).await?;
@@ -81,14 +102,14 @@ impl Prober {
         match timeout_at(deadline, exchange).await.unwrap_or(Err(ProbeError::Silent(check.timeout)))
         {
             Err(_) if !answer.is_empty() => {
-                Err(ProbeError::Wrong { answer, expected: check.expect.clone() })
+                Err(ProbeError::Wrong(mismatch::describe(&answer, check)))
             }
             outcome => outcome,
         }
     }
 
     async fn connect<T, Dial: Future<Output = io::Result<T>>>(
-        &self,
+        target: &Address,
         deadline: Instant,
         check: &Check,
         dial: impl Fn(SocketAddr) -> Dial,
@@ -99,7 +120,7 @@ impl Prober {
                 format!("no connection within {:?}", check.timeout),
             ))
         };
-        let connected = timeout_at(deadline, connect_with(&self.program, dial)).await;
+        let connected = timeout_at(deadline, connect_with(target, dial)).await;
         connected.unwrap_or_else(late).map_err(ProbeError::Connect)
     }
 

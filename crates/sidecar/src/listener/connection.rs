@@ -184,8 +184,9 @@ impl Job for Connection {
                 Ok(()) if server.writable => {
                     let shared = pending.shared();
                     let stream = shared.connector.connected(proposal);
-                    let header =
-                        shared.proxy_protocol.then(|| proxy_header::encode(Some(pending.origin())));
+                    let header = shared
+                        .proxy_protocol
+                        .then(|| proxy_header::encode_for(pending.origin(), &server.socket));
                     let mut relay =
                         pending.join(header.unwrap_or_default(), (server, Bytes::new()), stream);
                     let next = relay.advance(cx);

@@ -3,8 +3,10 @@
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use tokio::sync::{Semaphore, watch};
+use zklb_balance::StreamEvent;
 use zklb_client::Connector;
 use zklb_server::Stage;
 
@@ -36,7 +38,13 @@ impl Handover {
 
     /// `None` if the stream is not a listener's.
     pub(crate) fn adopt(&self, sockets: [OwnedFd; 2], saved: SavedStream) -> Option<Box<dyn Job>> {
-        let stream = self.connector.adopt(saved.server.parse().ok()?, saved.plain);
+        let mut stream = self.connector.adopt(saved.server.parse().ok()?, saved.plain);
+        if saved.from_client.ended {
+            stream.note(StreamEvent::ClientEnded, Instant::now());
+        }
+        if saved.from_server.ended {
+            stream.note(StreamEvent::ServerEnded, Instant::now());
+        }
         let guard =
             ListenerGuard { stream, _permit: self.permits.clone().try_acquire_owned().ok() };
         Some(Box::new(Relay::restore(sockets, saved, self.relaying, guard)))

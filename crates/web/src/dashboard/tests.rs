@@ -15,6 +15,7 @@ fn server(port: u16, connections: u32) -> ServerStatus {
         address: "a".into(),
         port,
         endpoint: format!("a:{port}"),
+        loopback_host: None,
         connections,
         finishing: 0,
         max_connections: None,

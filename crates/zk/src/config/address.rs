@@ -7,6 +7,10 @@ use std::sync::Arc;
 
 use crate::config::parse_error::ParseError;
 
+/// The names that stock `/etc/hosts` files give to loopback. RFC 6761 reserves those under `localhost` too.
+const LOOPBACK_NAMES: [&str; 4] =
+    ["localhost", "localhost.localdomain", "ip6-localhost", "ip6-loopback"];
+
 /// An IP address or a DNS name. It holds no character that could disturb a log or a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Host(Arc<str>);
@@ -24,7 +28,9 @@ impl Host {
 
     /// Whether only this machine can reach it.
     pub fn is_loopback(&self) -> bool {
-        self.ip().map_or(&*self.0 == "localhost", |ip| ip.is_loopback())
+        let name = self.0.trim_end_matches('.');
+        let is_loopback_name = LOOPBACK_NAMES.contains(&name) || name.ends_with(".localhost");
+        self.ip().map_or(is_loopback_name, |ip| ip.is_loopback())
     }
 
     /// Whether it is `0.0.0.0` or `::`, which can be bound but not dialled.
@@ -163,6 +169,17 @@ mod tests {
         ] {
             assert_eq!(typed.parse::<Address>().unwrap().to_string(), spelled);
         }
+    }
+
+    #[test]
+    fn loopback_is_known_by_its_usual_names() {
+        let is_loopback = |host: &str| host.parse::<Host>().unwrap().is_loopback();
+        assert!(
+            ["127.0.1.1", "::1", "LocalHost.", "db.localhost", "ip6-localhost"]
+                .into_iter()
+                .all(is_loopback)
+        );
+        assert!(!["10.0.0.5", "localhost.example", "notlocalhost"].into_iter().any(is_loopback));
     }
 
     #[test]

@@ -1,19 +1,21 @@
 //! The operating system itself.
 
-use std::io;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
+use futures_util::FutureExt;
 use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, SockRef, Socket, Type};
+use tokio::io::Interest;
 use tokio::net::TcpSocket;
 pub use tokio::net::{TcpListener, TcpStream};
 pub use tokio::spawn;
-use tokio::task::JoinSet;
 pub use tokio::task::spawn_blocking;
+use tokio::task::{JoinSet, unconstrained};
 use uuid::Uuid;
 
 use super::Traffic;
@@ -72,6 +74,13 @@ pub fn has_hung_up(socket: &TcpStream) -> bool {
     matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
 }
 
+/// Whether the peer of `socket` has ended or reset the connection, even if bytes before that are unread. It asks only
+/// tokio's reactor, so it takes neither data nor an error away from the socket's reader.
+pub fn has_peer_ended(socket: &TcpStream) -> bool {
+    let readiness = unconstrained(socket.ready(Interest::READABLE)).now_or_never();
+    readiness.is_some_and(|ready| ready.map_or(true, |ready| ready.is_read_closed()))
+}
+
 /// Starts `task` in `tasks`.
 pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
     tasks.spawn(task);
@@ -105,6 +114,16 @@ pub fn uptime() -> Duration {
 /// The name of this machine.
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// An id that processes share if they share a loopback interface. On Linux that is one network namespace during one
+/// boot. Without `/proc` it is the machine's name.
+pub fn loopback_id() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    match (boot, fs::read_link("/proc/thread-self/ns/net")) {
+        (Ok(boot), Ok(namespace)) => format!("{}/{}", boot.trim(), namespace.display()),
+        _ => host_name(),
+    }
 }
 
 /// An id that no other process makes.

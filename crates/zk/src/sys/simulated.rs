@@ -38,6 +38,10 @@ pub fn has_hung_up(_: &TcpStream) -> bool {
     false
 }
 
+pub fn has_peer_ended(_: &TcpStream) -> bool {
+    false
+}
+
 pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
     tasks.spawn_local(task);
 }
@@ -68,6 +72,10 @@ pub fn suspend(time: Duration) {
 
 pub fn host_name() -> String {
     "simulated".into()
+}
+
+pub fn loopback_id() -> String {
+    host_name()
 }
 
 pub fn unique_id() -> Uuid {

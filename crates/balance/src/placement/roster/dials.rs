@@ -120,7 +120,7 @@ impl<K: Ord + Clone> Roster<K> {
     pub fn refused(&mut self, server: &K, now: Instant) {
         self.update(server, |server| {
             server.avoid(now);
-            if let Membership::Remembered { .. } = server.membership {
+            if let Membership::LastResort | Membership::Remembered { .. } = server.membership {
                 server.membership = Membership::Forgotten;
             }
         });

@@ -136,5 +136,7 @@ fn state(server: &ServerStatus, leads: bool) -> String {
         0 => String::new(),
         count => format!(", {count} finishing"),
     };
-    format!("{state}{finishing}{ramp}{}{protocol}{tls}", if leads { ", leader" } else { "" })
+    let leader = if leads { ", leader" } else { "" };
+    let host = server.loopback_host.as_ref().map(|host| format!(", only on {host}"));
+    format!("{state}{finishing}{ramp}{leader}{protocol}{tls}{}", host.unwrap_or_default())
 }

@@ -82,6 +82,7 @@ fn nonsense_is_an_error_that_is_safe_to_log() {
         ours(r#""connections": 1e99"#),
         ours(r#""connections": 4294967295"#),
         ours(r#""revision": 18446744073709551615"#),
+        ours(r#""loopback": {"host": "\u001b", "id": ""}"#),
         ours(r#""weight": 0"#),
         ours(r#""weight": 65536"#),
     ] {
