@@ -1,7 +1,9 @@
 //! Servers and clients on different hosts, each of which is a network namespace.
 
 mod doors;
+mod guide;
 mod loopback;
+mod quick_starts;
 
 use zklb_testkit::Namespace;
 
