@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use zklb_client::{Address, Client, Policy, Session};
+use zklb_client::{Address, Client, Connector, Policy, Session};
 use zklb_server::{Request, Server};
 use zklb_testkit::{
-    Cluster, Mood, Moody, Process, Serving, Signal, addresses, counts, eventually, eventually_eq,
-    spread,
+    Cluster, Greeter, Mood, Moody, Process, Serving, Signal, addresses, counts, eventually,
+    eventually_eq, spread,
 };
 
 async fn open(client: &Client, keys: std::ops::Range<u32>) -> Vec<Session> {
@@ -112,6 +112,10 @@ async fn a_key_is_an_error_unless_the_builder_or_a_live_setting_hashes_it() {
         assert_eq!(runner.exit().await.code(), Some(1));
         assert!(runner.stderr().contains(&error), "{flags}");
     }
+
+    let program = Greeter::start().await;
+    let connector = Connector::new(vec![format!("127.0.0.1:{}", program.port).parse().unwrap()]);
+    assert_eq!(connector.with_key("room-7").connect().await.unwrap_err().to_string(), error);
 
     cluster.zklb("config set policy=hash").await.unwrap();
     connect().await.unwrap();

@@ -13,8 +13,6 @@ use zklb_registry::{Address, ListenerPorts, Service};
 use zklb_tls::ClientTls;
 use zklb_wire::HEARTBEATS;
 
-use crate::discovery::filter::Mode;
-
 /// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.
 // The variants are hidden, so that what they hold can change.
 #[derive(Clone, Debug)]
@@ -67,7 +65,7 @@ impl Builder {
 
     /// Names each setting that does nothing beside the others. None is an error, since a live setting may yet give it
     /// an effect, and one builder may serve both a client and a connector.
-    pub(crate) fn warn_of_idle_settings(&self, mode: &Mode) {
+    pub(crate) fn warn_of_idle_settings(&self, sees_requests: bool) {
         let own = &self.settings;
         let default = ClientSettings::default();
         if own.hash_bound.is_some() && own.policy != Policy::Hash {
@@ -95,7 +93,7 @@ impl Builder {
             || own.retries != default.retries
             || own.timeout.is_some()
             || own.max_in_flight.is_some();
-        if is_of_requests && !matches!(mode, Mode::Sessions) {
+        if is_of_requests && !sees_requests {
             warn!(
                 "a connector sees no requests, so a timeout, retries, a bulkhead and a breaker's limits on calls \
                  have no effect"

@@ -32,7 +32,8 @@ pub struct Client {
 impl Builder {
     /// Makes the client, which starts following ZooKeeper in the background. Needs a tokio runtime.
     pub fn build(self) -> Client {
-        self.warn_of_idle_settings(&Mode::Sessions);
+        let sees_requests = true;
+        self.warn_of_idle_settings(sees_requests);
         Client {
             key: Key::none(&self.settings.policy),
             placer: Placer::start(self, Mode::Sessions),

@@ -26,6 +26,7 @@ use crate::builder::{Builder, Servers};
 use crate::discovery::filter::Mode;
 use crate::discovery::open_streams::SharedTransport;
 use crate::error::ConnectError;
+use crate::key::Key;
 use crate::metrics::Metric;
 use crate::monitor::Monitor;
 use crate::placement::Placer;
@@ -57,7 +58,7 @@ use crate::placement::search::Purpose;
 pub struct Connector {
     placer: Arc<Placer>,
     liveness: Arc<Liveness>,
-    key: Option<Arc<[u8]>>,
+    key: Key,
 }
 
 impl Builder {
@@ -79,20 +80,23 @@ impl Connector {
     }
 
     fn start(settings: Builder, mode: Mode) -> Self {
+        let sees_requests = false;
+        settings.warn_of_idle_settings(sees_requests);
+        let key = Key::none(&settings.settings.policy);
         let placer = Placer::start(settings, mode);
-        Self { liveness: Liveness::start(&placer), placer, key: None }
+        Self { liveness: Liveness::start(&placer), placer, key }
     }
 
     /// A clone whose streams have `key`, for [`Policy::Hash`](crate::Policy::Hash) or a custom policy. Otherwise
-    /// each stream has a random one.
+    /// each stream has a random one. With no such policy, [`connect`](Self::connect) fails.
     #[must_use]
     pub fn with_key(&self, key: impl AsRef<[u8]>) -> Self {
-        Self { key: Some(key.as_ref().into()), ..self.clone() }
+        Self { key: self.key.binding(key.as_ref()), ..self.clone() }
     }
 
     /// Opens a stream. While no server takes it, this keeps trying until the connect timeout.
     pub async fn connect(&self) -> Result<Stream, ConnectError> {
-        let key = self.key.clone().unwrap_or_else(|| unique_id().into_bytes().into());
+        let key = self.key.value.clone().unwrap_or_else(|| unique_id().into_bytes().into());
         let (claim, transport, greeting) = self.open(OWN_ADDRESS, OWN_ADDRESS, key).await?;
         let transport = Arc::new(Mutex::new(transport));
         let guard = self.guard(claim, Some(transport.clone()), &greeting);
@@ -135,6 +139,7 @@ impl Connector {
         let placed = self.placer.place_in_time(Purpose::Stream(origin), key).await;
         let Placed { link, claim, .. } = placed
             .inspect_err(|_| self.placer.metrics().record(Metric::Stream { opened: false }))?;
+        self.key.check(&self.placer)?;
         let (transport, greeting) = link.into_parts();
         Ok((claim, transport, greeting))
     }
