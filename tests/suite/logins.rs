@@ -212,3 +212,28 @@ async fn logins_that_outlast_the_client_open_no_breaker() {
     assert!(join_all([(); 8].map(|()| client.connect())).await.iter().all(Result::is_err));
     assert_eq!(client.breakers()[0].1, BreakerState::Closed);
 }
+
+#[cfg(target_os = "linux")]
+mod namespaces {
+    use zklb_testkit::Namespace;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn credentials_go_to_another_machine_without_tls_only_by_consent() {
+        Namespace::run(async |_| {
+            // A connection to this address comes from another one, as it would between two machines.
+            Process::run("ip route add local 10.9.0.5 dev lo src 127.0.0.1").await;
+            let settings = Server::builder().ip([10, 9, 0, 5].into());
+            let checks = Arc::default();
+            let server = doorman(settings, Duration::ZERO, &checks).await;
+            let client = Client::new(vec![server.address.clone()]);
+
+            let error = client.with_credentials(|| "good").connect().await.unwrap_err().to_string();
+            assert!(error.contains("with_cleartext_credentials"), "{error}");
+            assert_eq!(checks.load(Ordering::Relaxed), 0);
+            client.with_cleartext_credentials(|| "good").connect().await.unwrap();
+        })
+        .await;
+    }
+}

@@ -9,12 +9,13 @@ use zklb_wire::SessionId;
 use zklb_zk::sys::unique_id;
 
 use crate::builder::{Builder, Servers};
+use crate::credentials::CredentialSource;
 use crate::discovery::filter::Mode;
 use crate::error::ConnectError;
 use crate::key::Key;
 use crate::monitor::Monitor;
 use crate::placement::Placer;
-use crate::placement::applicant::{Applicant, CredentialSource};
+use crate::placement::applicant::Applicant;
 use crate::placement::search::Purpose;
 use crate::session::events::Events;
 use crate::session::{RetryBudget, Session};
@@ -78,7 +79,8 @@ impl Client {
         Self { key: self.key.optional(key.as_ref()), ..self.clone() }
     }
 
-    /// A clone whose sessions present credentials of up to 16 KiB, such as a token. Only TLS keeps them secret.
+    /// A clone whose sessions present credentials of up to 16 KiB, such as a token. They go to another machine only
+    /// under TLS: without it the session is [denied](ConnectError::Denied), and they are not sent.
     ///
     /// `current` is called for each server that a session comes to, so have it return a fresh token, and not block. A
     /// server that denies them ends the session, also in a move or a failover. One that is too old to take them is not used.
@@ -93,7 +95,17 @@ impl Client {
         &self,
         current: impl Fn() -> C + Send + Sync + 'static,
     ) -> Self {
-        Self { credentials: Some(Arc::new(move || current().into())), ..self.clone() }
+        Self { credentials: Some(CredentialSource::new(current, false)), ..self.clone() }
+    }
+
+    /// Like [`Self::with_credentials`], but they also go to another machine without TLS, where anyone on the way can
+    /// read them.
+    #[must_use]
+    pub fn with_cleartext_credentials<C: Into<Bytes>>(
+        &self,
+        current: impl Fn() -> C + Send + Sync + 'static,
+    ) -> Self {
+        Self { credentials: Some(CredentialSource::new(current, true)), ..self.clone() }
     }
 
     /// Opens a session where the policy says. Pushes to it are discarded.

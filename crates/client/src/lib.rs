@@ -34,6 +34,7 @@
 mod builder;
 mod bulkhead;
 mod client;
+mod credentials;
 mod discovery;
 mod error;
 mod key;

@@ -84,7 +84,7 @@ impl Actor<'_> {
     async fn session(&self, bursts: usize) -> anyhow::Result<()> {
         let (id, began) = (fastrand::u64(..1 << 48), now());
         let client = if fastrand::bool() {
-            self.client.with_credentials(|| "token")
+            self.client.with_cleartext_credentials(|| "token")
         } else {
             self.client.clone()
         };

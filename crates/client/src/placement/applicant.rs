@@ -1,12 +1,9 @@
 //! What a session shows to each server that it comes to.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use zklb_wire::SessionId;
 
-/// Asked anew for each server, so that a token can be renewed.
-pub(crate) type CredentialSource = Arc<dyn Fn() -> Bytes + Send + Sync>;
+use crate::credentials::CredentialSource;
 
 #[derive(Clone)]
 pub(crate) struct Applicant {

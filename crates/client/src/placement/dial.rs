@@ -9,8 +9,7 @@ use tokio::time::{Instant, timeout};
 use zklb_balance::{Patience, Rank};
 use zklb_tls::ClientTls;
 use zklb_wire::{
-    Ask, Frame, FrameError, Hello, Link, LinkError, MAX_CREDENTIALS, MAX_HELLO, Message, Origin,
-    Reason, Role, Terms,
+    Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Message, Origin, Reason, Role, Terms,
 };
 use zklb_zk::net::{self, Doubt};
 use zklb_zk::sys::{self, Transport};
@@ -191,12 +190,8 @@ impl Seat {
         metrics: &Metrics,
     ) -> Result<Placed, ConnectError> {
         let Self { mut link, claim, options, .. } = self;
-        if let Some(credentials) = applicant.credentials.map(|source| source()) {
-            if credentials.len() > MAX_CREDENTIALS {
-                let cause =
-                    format!("its credentials are over the limit of {MAX_CREDENTIALS} bytes");
-                return Err(ConnectError::Denied(cause));
-            }
+        if let Some(source) = applicant.credentials {
+            let credentials = source.for_sending_on(link.stream())?;
             link.queue_message(Message::Credentials(credentials));
         }
         let (server, keep) = (claim.server.clone(), Frame::Keep { state: applicant.state });
