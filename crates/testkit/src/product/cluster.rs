@@ -162,9 +162,14 @@ impl Cluster {
         Runner::start(self.command("client-runner", flags), sessions)
     }
 
-    /// Starts a `client-runner --listen`.
+    /// Starts a `client-runner --listen`. Unless `flags` name another ZooKeeper, it waits for the session too, so that
+    /// a first client does not spend its connect timeout on that.
     pub async fn listener(&self, flags: &str) -> Listening {
-        Listening::start(self.command("client-runner", flags)).await
+        let listener = Listening::start(self.command("client-runner", flags)).await;
+        if !flags.split_whitespace().any(|flag| flag == "--zk") {
+            listener.logs("connected to ZooKeeper").await;
+        }
+        listener
     }
 
     /// Starts a `work-server` that forwards to `port`, and waits until it has registered.
