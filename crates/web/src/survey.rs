@@ -11,8 +11,8 @@ use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 use zklb_election::Observer;
 use zklb_registry::{
-    Address, Entry, Error, Folder, KeptOrder, ListenerRecord, Listeners, Protocol, Registry,
-    Service, State,
+    Address, Entry, Error, Folder, KeptOrder, ListenerRecord, Listeners, Locality, Protocol,
+    Registry, Service, State,
 };
 
 /// One service at one moment. Scripts rely on the JSON of these fields.
@@ -101,7 +101,10 @@ pub struct ServerStatus {
 }
 
 impl ServerStatus {
-    fn of(Entry { id, record, .. }: &Entry) -> Self {
+    fn of(Entry { id, record, .. }: &Entry, locality: &Locality) -> Self {
+        // Whoever scrapes another host's loopback address would get the metrics of a process on its own host.
+        let admin =
+            record.admin.as_ref().filter(|it| !it.host().is_loopback() || locality.reaches(record));
         Self {
             id: id.clone(),
             address: record.address.host().as_str().into(),
@@ -120,7 +123,7 @@ impl ServerStatus {
             program: record.program.as_ref().map(Address::to_string),
             is_counted: record.is_counted(),
             traffic: record.traffic,
-            admin: record.admin.as_ref().map(Address::to_string),
+            admin: admin.map(Address::to_string),
         }
     }
 }
@@ -259,7 +262,11 @@ async fn read_service(
         Err(error) => status.error = Some(error.to_string()),
     }
     match snapshot {
-        Ok(snapshot) => status.servers = snapshot.entries().iter().map(ServerStatus::of).collect(),
+        Ok(snapshot) => {
+            let locality = Locality::new(registry.service().ensemble());
+            let entries = snapshot.entries().iter();
+            status.servers = entries.map(|entry| ServerStatus::of(entry, &locality)).collect();
+        }
         Err(error @ (Error::Unreachable { .. } | Error::Rejected { .. })) => return Err(error),
         Err(error) => status.error = Some(error.to_string()),
     }

@@ -117,12 +117,14 @@ async fn a_loopback_record_that_names_no_host_is_tried_only_if_a_hello_can_prove
 }
 
 #[tokio::test]
-async fn a_framed_client_is_told_that_its_only_server_is_on_another_hosts_loopback() {
+async fn neither_a_framed_client_nor_a_scraper_is_sent_to_another_hosts_loopback() {
     Namespace::run(async |network| {
         let _cluster = network.cluster().await;
         let (first, second) = tokio::join!(network.host(5), network.host(6));
-        let server = first.spawn("work-server --bind 127.0.0.1 --port 18080");
+        let server = first.spawn("work-server --bind 127.0.0.1 --port 18080 --admin 9090");
         server.logs("registered as").await;
+        assert!(first.run("zklb status --json").await.contains("127.0.0.1:9090"));
+        assert!(!second.run("zklb status --json").await.contains("127.0.0.1:9090"));
         assert_eq!(first.run("echo hello | client-runner").await, "hello\n");
         let failure = second.try_run("echo hello | client-runner --connect-timeout 1s").await;
         assert!(failure.unwrap_err().contains("is on the loopback of another host, 10.0.0.5"));
