@@ -49,8 +49,8 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// One for the program that listens at `program`. Of the settings of `server`, those for listening,
-    /// requests and rebalancing have no effect, and it is the listeners that keep to the cap.
+    /// One for the program that listens at `program`. It refuses settings of `server` that are for listening,
+    /// requests or moving streams, and it is the listeners that keep to the cap.
     pub async fn new(program: Address, server: Builder) -> Result<Self, Error> {
         let found = resolve(&program).await;
         let found = found.map_err(|cause| Error::Lookup { program: program.clone(), cause })?;
