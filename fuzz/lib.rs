@@ -9,8 +9,11 @@ use bytes::BytesMut;
 use futures_util::{FutureExt, stream};
 use tokio_util::io::StreamReader;
 use zklb_lock::queue::in_order;
+use zklb_protocols::{Follower, Insertion, Peer, StreamProtocol, Urgency};
 use zklb_registry::{Address, ConnectString, Document, Grants, Key, NodePath, Record};
-use zklb_wire::{Codec, Follower, Link, Phase, StreamProtocol};
+use zklb_wire::{Codec, Link};
+
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// A link reads the same frames as the codec however the bytes are cut up, and each frame encodes to itself.
 pub fn frames(data: &[u8]) {
@@ -98,38 +101,38 @@ fn survives_printing<T: FromStr<Err: Display + Debug> + Display + Debug + Partia
     }
 }
 
-/// A follower ends in one phase however the bytes are cut up. Once asked, it stops only where its request can go,
-/// and one that has not been asked agrees that a frame ends there.
+/// A follower that is not asked changes nothing, and ends in one phase however the bytes are cut up. One that is asked
+/// consumes every byte, and sends nothing once it has ended an output. The input is sent by the server, and then by
+/// the client after its protocol's opening.
 pub fn follower(protocol: StreamProtocol, data: &[u8]) {
     let Some(([piece, asked_at], data)) = data.split_first_chunk() else { return };
-    let (long_ago, pieces) = (Instant::now(), data.chunks(usize::from(*piece) + 1));
+    let long_ago = Instant::now();
     let now = long_ago + Duration::from_secs(60);
-    let after = |bytes: &[u8]| {
-        let mut follower = Follower::new(protocol);
-        follower.follow_sent(bytes);
-        follower
+    let preface = matches!(protocol, StreamProtocol::Http2).then_some(HTTP2_PREFACE);
+    let play = |size: usize, asked_at: Option<usize>| {
+        let mut follower = Follower::new(protocol, long_ago);
+        let mut outputs = [Insertion::default(), Insertion::default()];
+        let of_server = data.chunks(size).map(|piece| (Peer::Server, piece));
+        let of_client = preface.into_iter().chain(data.chunks(size)).map(|it| (Peer::Client, it));
+        for (index, (source, piece)) in of_server.chain(of_client).enumerate() {
+            if Some(index) == asked_at {
+                follower.set_request(Some(Urgency::Prompt), long_ago);
+            }
+            let output = &mut outputs[source as usize];
+            let consumed = follower.pass(source, piece, now, |passed, insertion| {
+                assert!(!output.ends_output);
+                output.bytes.extend(passed);
+                output.append(insertion);
+                passed.len()
+            });
+            assert_eq!(consumed, piece.len());
+        }
+        (outputs.map(|output| output.bytes), follower.phase())
     };
-    let mut of_client = Follower::new(protocol);
-    of_client.follow_client(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
-    assert!(pieces.clone().all(|piece| of_client.follow_client(piece)));
-
-    let (mut follower, mut followed) = (Follower::new(protocol), 0);
-    for (index, piece) in pieces.enumerate() {
-        if index == usize::from(*asked_at) {
-            follower.ask(long_ago);
-        }
-        let taken = follower.follow(piece, now);
-        followed += taken;
-        if let Some(departure) = follower.depart(now) {
-            let mut unasked = after(&data[..followed]);
-            unasked.ask(long_ago);
-            assert_eq!(unasked.depart(now), Some(departure));
-            assert!(follower.depart(now).is_none() && follower.phase() != Phase::Open);
-            return;
-        }
-        assert_eq!(taken, piece.len());
-    }
-    assert_eq!(follower.phase(), after(data).phase());
+    let size = usize::from(*piece) + 1;
+    let unchanged = [[preface.unwrap_or_default(), data].concat(), data.into()];
+    assert_eq!(play(size, None), (unchanged, play(usize::MAX, None).1));
+    play(size, Some(usize::from(*asked_at)));
 }
 
 /// Short, on one line, and with nothing that a terminal would obey.

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    zklb_fuzz::follower(zklb_wire::StreamProtocol::Http2, data)
+    zklb_fuzz::follower(zklb_protocols::StreamProtocol::Http2, data)
 });

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    zklb_fuzz::follower(zklb_wire::StreamProtocol::WebSocket, data)
+    zklb_fuzz::follower(zklb_protocols::StreamProtocol::WebSocket, data)
 });

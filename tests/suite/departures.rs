@@ -4,12 +4,14 @@ use std::io::ErrorKind;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use zklb_testkit::{Cluster, Greeter, Listening, WorkServer, eventually, greeted, in_time};
+use zklb_testkit::{Cluster, Greeter, Listening, Signal, WorkServer, eventually, greeted, in_time};
 
 use crate::streams::{echoes, is_reset};
 
 const SETTINGS: &[u8] = b"\0\0\0\x04\0\0\0\0\0";
 const GOAWAY: &[u8] = b"\0\0\x08\x07\0\0\0\0\0\x7f\xff\xff\xff\0\0\0\0";
+const UPGRADE: &[u8] = b"HTTP/1.1 101 OK\r\nSec-WebSocket-Accept: x\r\n\r\n";
+const SERVICE_RESTART: &[u8] = b"\x88\x02\x03\xf4";
 
 /// A plain forwarder, and the port of a program that the test plays itself.
 struct Scene {
@@ -50,11 +52,11 @@ async fn receives(stream: &mut TcpStream, expected: &[u8]) {
 }
 
 #[tokio::test]
-async fn a_goaway_waits_for_the_end_of_a_frame_and_a_client_that_stays_is_cut_at_the_deadline() {
-    let scene = Scene::set("--protocol http2 --drain-timeout 5s").await;
+async fn a_goaway_waits_for_the_end_of_a_frame_and_only_a_stop_cuts_a_client_that_stays() {
+    let scene = Scene::set("--protocol http2 --drain-timeout 1s").await;
     let (header, payload) = (b"\x0f\x42\x40\0\0\0\0\0\x01", vec![7; 1_000_000]);
     let [mut in_frame, mut sender] = scene.connect(&[SETTINGS, header].concat()).await;
-    let [mut idle, _server] = scene.connect(SETTINGS).await;
+    let [mut idle, mut server] = scene.connect(SETTINGS).await;
     let [mut foreign, mut other] = scene.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
     let _another = scene.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
 
@@ -67,20 +69,76 @@ async fn a_goaway_waits_for_the_end_of_a_frame_and_a_client_that_stays_is_cut_at
     let (written, ()) = tokio::join!(sender.write_all(&sent), receives(&mut in_frame, &expected));
     written.unwrap();
 
-    is_reset(&mut idle).await;
-    scene.forwarder.logs("still open 5s after being asked to leave").await;
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    server.write_all(SETTINGS).await.unwrap();
+    receives(&mut idle, SETTINGS).await;
     other.write_all(b"still here").await.unwrap();
     receives(&mut foreign, b"still here").await;
     assert_eq!(scene.forwarder.stderr().matches("does not speak HTTP/2").count(), 1);
+
+    scene.forwarder.signal(Signal::TERM);
+    is_reset(&mut idle).await;
 }
 
 #[tokio::test]
-async fn a_lone_silent_client_is_cut_at_the_deadline() {
-    let scene = Scene::set("--protocol http2 --drain-timeout 1s --keepalive 1h").await;
-    let [mut client, _server] = scene.connect(SETTINGS).await;
+async fn a_drain_ends_though_a_silent_client_never_answers_its_last_goodbye() {
+    let scene = Scene::set("--protocol websocket --keepalive 1h").await;
+    let [mut client, mut server] = scene.connect(UPGRADE).await;
     scene.drain().await;
-    receives(&mut client, GOAWAY).await;
-    is_reset(&mut client).await;
+    receives(&mut client, SERVICE_RESTART).await;
+    for peer in [&mut client, &mut server] {
+        assert_eq!(in_time("the end", peer.read(&mut [0])).await.unwrap(), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_broker_is_spared_the_will_even_if_its_forwarder_stops_with_a_publish_unacknowledged() {
+    let scene = Scene::set("--protocol mqtt --drain-timeout 5s").await;
+    let [mut client, mut broker] = scene.connect(b"\x20\x02\0\0").await;
+    let publish = b"\x32\x05\0\x01t\0\x01";
+    broker.write_all(publish).await.unwrap();
+    receives(&mut client, publish).await;
+    scene.forwarder.signal(Signal::TERM);
+    receives(&mut broker, b"\xe0\0").await;
+    assert_eq!(in_time("the end", client.read(&mut [0])).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_move_that_is_still_waiting_is_called_off_with_its_drain() {
+    let scene = Scene::set("--protocol websocket").await;
+    let [mut client, mut server] = scene.connect(UPGRADE).await;
+    let [mut idle, _its_server] = scene.connect(UPGRADE).await;
+    let request = b"\x81\x81\0\0\0\0?";
+    client.write_all(request).await.unwrap();
+    receives(&mut server, request).await;
+    scene.drain().await;
+    receives(&mut idle, SERVICE_RESTART).await;
+
+    let program = scene.program.local_addr().unwrap();
+    scene.cluster.zklb(&format!("undrain {program}")).await.unwrap();
+    scene.forwarder.logs("accepting connections on").await;
+    for _ in 0..2 {
+        server.write_all(b"\x81\x01!").await.unwrap();
+        receives(&mut client, b"\x81\x01!").await;
+        // Longer than a goodbye waits for a quiet moment.
+        tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_relay_that_is_killed_resets_both_peers_so_that_half_an_upload_does_not_look_whole() {
+    for is_listener_killed in [true, false] {
+        let scene = Scene::set("").await;
+        let listener = scene.cluster.listener("").await;
+        let mut client = TcpStream::connect(("127.0.0.1", listener.port)).await.unwrap();
+        client.write_all(b"the first half").await.unwrap();
+        let (mut server, _) = in_time("the connection", scene.program.accept()).await.unwrap();
+        receives(&mut server, b"the first half").await;
+        let relay = if is_listener_killed { &listener.process } else { &scene.forwarder.process };
+        relay.signal(Signal::KILL);
+        is_reset(&mut server).await;
+        is_reset(&mut client).await;
+    }
 }
 
 #[tokio::test]
@@ -107,15 +165,14 @@ async fn an_http2_client_that_waits_for_the_server_to_hang_up_is_let_go_after_it
 #[tokio::test]
 async fn a_websocket_gets_nothing_after_its_close_frame_and_plain_http_is_left_alone() {
     let scene = Scene::set("--protocol websocket").await;
-    let [mut client, mut server] =
-        scene.connect(b"HTTP/1.1 101 OK\r\nSec-WebSocket-Accept: x\r\n\r\n").await;
+    let [mut client, mut server] = scene.connect(UPGRADE).await;
     let [mut browser, mut site] = scene.connect(b"HTTP/1.1 200 OK\r\n\r\n").await;
     scene.drain().await;
-    receives(&mut client, b"\x88\x02\x03\xf4").await;
+    receives(&mut client, SERVICE_RESTART).await;
 
     client.write_all(b"its own close").await.unwrap();
     receives(&mut server, b"its own close").await;
-    server.write_all(b"\x88\x02\x03\xf4").await.unwrap();
+    server.write_all(SERVICE_RESTART).await.unwrap();
     drop(server);
     assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap(), 0);
     site.write_all(b"page").await.unwrap();

@@ -282,6 +282,7 @@ async fn a_forwarder_warns_if_strangers_can_reach_it() {
         ("--bind 0.0.0.0".into(), true),
         (format!("--bind 0.0.0.0 {}", pki.identity("tls", "server")), true),
         (format!("--bind 0.0.0.0 {}", pki.mutual("server")), false),
+        ("--bind 0.0.0.0 --allow 127.0.0.1".into(), false),
     ] {
         let forwarder =
             WorkServer::unregistered(&format!("--forward {} {flags}", program.port)).await;

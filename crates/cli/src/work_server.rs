@@ -164,6 +164,7 @@ impl Flags {
 
     /// Adds the settings of a server that takes connections itself.
     fn with_port(&self, server: Builder) -> Builder {
+        self.program.warn_of_idle_flags(&self.typed, self.ha);
         let mut server = server
             .allow(self.allow.clone())
             .max_handshakes(self.max_handshakes)

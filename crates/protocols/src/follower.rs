@@ -184,3 +184,6 @@ impl Follower {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -12,7 +12,7 @@ pub(crate) mod packets;
 use std::time::{Duration, Instant};
 
 use self::packets::{
-    AUTH, CONNACK, CONNECT, DISCONNECT, Packet, Packets, is_publish, needs_acknowledgement,
+    AUTH, CONNACK, CONNECT, DISCONNECT, Event, Packets, is_publish, needs_acknowledgement,
 };
 use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
 use crate::timing::{PATIENCE, Timing, Urgency};
@@ -20,7 +20,7 @@ use crate::timing::{PATIENCE, Timing, Urgency};
 /// A DISCONNECT with the reason 0x9C and a reason string, without which paho's client reads no reason at all.
 const USE_ANOTHER_SERVER: &[u8] = b"\xe0\x0b\x9c\x09\x1f\x00\x06moving";
 /// A client's normal DISCONNECT, which is the same in every version.
-const NORMAL_DISCONNECT: &[u8] = &[DISCONNECT, 0];
+pub(crate) const NORMAL_DISCONNECT: &[u8] = &[DISCONNECT, 0];
 /// The longest that publishes are dropped for the sake of an acknowledgement that does not come.
 const LONGEST_DROP: Duration = Duration::from_secs(10);
 
@@ -53,9 +53,9 @@ impl Default for Mqtt {
 
 impl Mqtt {
     fn has_unacknowledged(&self) -> bool {
-        let counts =
-            |client: &Packets| client.unacknowledged > 0 || self.from_server.unacknowledged > 0;
-        self.from_client.as_ref().is_some_and(counts)
+        self.from_client.as_ref().is_some_and(|from_client| {
+            from_client.is_owed_acknowledgement() || self.from_server.is_owed_acknowledgement()
+        })
     }
 
     /// Whether a packet that begins with `first` is dropped.
@@ -85,28 +85,29 @@ impl Mqtt {
         }
     }
 
-    fn note_invalid(&mut self, source: Peer) {
-        match source {
-            Peer::Client if self.dropping_since.is_none() => self.from_client = None,
-            _ => self.phase = Phase::Foreign,
-        }
-    }
-
-    fn note_packet(&mut self, source: Peer, packet: Packet) {
-        match packet.first {
-            // Once a packet may be half dropped, the bytes can no longer pass unread.
-            DISCONNECT if self.phase != Phase::Finishing => self.phase = Phase::Passing,
-            CONNACK if source == Peer::Server && self.phase == Phase::Opening => {
-                self.is_version_5 = Some(packet.length > 2);
-                self.phase = if packet.length < 2 { Phase::Foreign } else { Phase::Open };
+    fn note(&mut self, source: Peer, event: Event) {
+        match event {
+            Event::Invalid if source == Peer::Client && self.dropping_since.is_none() => {
+                self.from_client = None;
             }
-            _ if packet.completes_exchange() => {
+            Event::Invalid => self.phase = Phase::Foreign,
+            // Once a packet may be half dropped, the bytes can no longer pass unread.
+            Event::Header(DISCONNECT, _) if self.phase != Phase::Finishing => {
+                self.phase = Phase::Passing;
+            }
+            Event::Header(CONNACK, length)
+                if source == Peer::Server && self.phase == Phase::Opening =>
+            {
+                self.is_version_5 = Some(length > 2);
+                self.phase = if length < 2 { Phase::Foreign } else { Phase::Open };
+            }
+            Event::Header(..) => {}
+            Event::Acknowledged(id) => {
                 let other = if source == Peer::Client { Peer::Server } else { Peer::Client };
                 if let Some(other) = self.packets(other) {
-                    other.unacknowledged = other.unacknowledged.saturating_sub(1);
+                    other.unacknowledged.remove(&id);
                 }
             }
-            _ => {}
         }
     }
 
@@ -143,19 +144,15 @@ impl Dialect for Mqtt {
             self.phase = Phase::Finishing;
         }
         let Some(packets) = self.packets(source) else { return bytes.len() };
-        if let Some(skipped) = packets.cursor.skip_payload(bytes) {
-            return skipped;
+        packets.is_dropped = is_dropped;
+        let (read, event) = match packets.cursor.is_between_frames() && !is_expected {
+            true => (1, Some(Event::Invalid)),
+            false => packets.read(bytes),
+        };
+        if let Some(event) = event {
+            self.note(source, event);
         }
-        if packets.cursor.is_between_frames() && !is_expected {
-            self.note_invalid(source);
-            return 1;
-        }
-        match packets.read_header(bytes[0], is_dropped) {
-            Ok(Some(packet)) => self.note_packet(source, packet),
-            Ok(None) => {}
-            Err(packets::Invalid) => self.note_invalid(source),
-        }
-        1
+        read
     }
 
     fn drops(&self, source: Peer, next: u8, timing: &Timing) -> bool {

@@ -1,6 +1,7 @@
 //! A follower in the hand-over format, for another process to go on with. A key may be added with a default, and none
 //! may be renamed. The format has no times, so every wait begins anew.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
@@ -12,9 +13,9 @@ use crate::http2::Http2;
 use crate::http2::calls::Calls;
 use crate::http2::user_agent::{Tolerance, UserAgent};
 use crate::mqtt::Mqtt;
-use crate::mqtt::packets::Packets;
+use crate::mqtt::packets::{Body, Packets};
 use crate::timing::Timing;
-use crate::websocket::frames::Frames;
+use crate::websocket::frames::{Frames, Payload};
 use crate::websocket::handshake::{Handshake, Headers};
 use crate::websocket::{Unanswered, WebSocket};
 
@@ -45,9 +46,9 @@ enum SavedDialect {
         header: Header,
         is_version_5: Option<bool>,
         #[serde(default)]
-        unacknowledged: u32,
+        unacknowledged: BTreeSet<u16>,
         #[serde(default)]
-        has_new_publish: bool,
+        body: Body,
         client: Option<Packets>,
     },
 }
@@ -76,6 +77,9 @@ enum SavedWebSocket {
         client: Option<Frames>,
         #[serde(default)]
         unanswered: u32,
+        #[serde(default)]
+        payload: Payload,
+        mqtt: Option<Box<SavedFollower>>,
     },
 }
 
@@ -84,7 +88,7 @@ impl Follower {
     pub fn save(&self) -> Option<SavedFollower> {
         let (dialect, skip) = match self.protocol.clone() {
             Protocol::Http2(it) => save_http2(it),
-            Protocol::WebSocket(it) => save_websocket(it),
+            Protocol::WebSocket(it) => save_websocket(it)?,
             Protocol::Mqtt(it) => save_mqtt(it)?,
         };
         Some(SavedFollower { dialect, phase: self.phase(), skip })
@@ -118,25 +122,30 @@ impl Follower {
                 match saved {
                     SavedWebSocket::Status(at) => websocket.handshake = Handshake::Status(at),
                     SavedWebSocket::Headers(it) => websocket.handshake = Handshake::Headers(it),
-                    SavedWebSocket::Frames { header, in_message, client, unanswered: count } => {
-                        websocket.from_server = Frames { cursor: cursor(header), in_message };
+                    SavedWebSocket::Frames {
+                        header,
+                        in_message,
+                        client,
+                        unanswered: count,
+                        payload,
+                        mqtt,
+                    } => {
+                        websocket.from_server =
+                            Frames { cursor: cursor(header), in_message, payload };
                         websocket.from_client = client;
+                        websocket.mqtt = match mqtt.map(|it| Self::restore(*it, now).protocol) {
+                            Some(Protocol::Mqtt(mqtt)) => Some(mqtt.into()),
+                            _ => None,
+                        };
                         websocket.unanswered =
                             (count > 0).then_some(Unanswered { count, since: now, latest_at: now });
                     }
                 }
                 Protocol::WebSocket(websocket)
             }
-            SavedDialect::Mqtt {
-                header,
-                is_version_5,
-                unacknowledged,
-                has_new_publish,
-                client,
-            } => {
+            SavedDialect::Mqtt { header, is_version_5, unacknowledged, body, client } => {
                 let cursor = cursor(header);
-                let from_server =
-                    Packets { cursor, unacknowledged, has_new_publish, is_dropped: false };
+                let from_server = Packets { cursor, unacknowledged, body, is_dropped: false };
                 let fresh = Mqtt::default();
                 Protocol::Mqtt(Mqtt {
                     phase,
@@ -173,8 +182,12 @@ fn save_http2(http2: Http2) -> (SavedDialect, u64) {
     (dialect, from_server.payload_left)
 }
 
-fn save_websocket(websocket: WebSocket) -> (SavedDialect, u64) {
-    let WebSocket { phase, handshake, from_server, from_client, unanswered } = websocket;
+fn save_websocket(websocket: WebSocket) -> Option<(SavedDialect, u64)> {
+    let WebSocket { phase, handshake, from_server, from_client, unanswered, mqtt, has_told_broker } =
+        websocket;
+    if has_told_broker {
+        return None;
+    }
     let saved = match (phase, handshake) {
         (Phase::Opening, Handshake::Status(at)) => SavedWebSocket::Status(at),
         (Phase::Opening, Handshake::Headers(headers)) => SavedWebSocket::Headers(headers),
@@ -183,21 +196,27 @@ fn save_websocket(websocket: WebSocket) -> (SavedDialect, u64) {
             in_message: from_server.in_message,
             client: from_client,
             unanswered: unanswered.map_or(0, |it| it.count),
+            payload: from_server.payload,
+            mqtt: mqtt.and_then(|mqtt| {
+                let phase = mqtt.phase;
+                let (dialect, skip) = save_mqtt(*mqtt)?;
+                Some(SavedFollower { dialect, phase, skip }.into())
+            }),
         },
     };
-    (SavedDialect::WebSocket(saved), from_server.cursor.payload_left)
+    Some((SavedDialect::WebSocket(saved), from_server.cursor.payload_left))
 }
 
 fn save_mqtt(mqtt: Mqtt) -> Option<(SavedDialect, u64)> {
     if mqtt.dropping_since.is_some() || mqtt.has_told_broker {
         return None;
     }
-    let Packets { cursor, unacknowledged, has_new_publish, .. } = mqtt.from_server;
+    let Packets { cursor, unacknowledged, body, .. } = mqtt.from_server;
     let dialect = SavedDialect::Mqtt {
         header: cursor.header,
         is_version_5: mqtt.is_version_5,
         unacknowledged,
-        has_new_publish,
+        body,
         client: mqtt.from_client,
     };
     Some((dialect, cursor.payload_left))

@@ -1,22 +1,28 @@
 //! WebSocket, by RFC 6455: an HTTP/1.1 response, and then frames.
 //!
 //! The protocol has no requests or replies. Each of the server's messages is taken to answer one of the client's, and
-//! the close frame waits for the answers that are outstanding.
+//! the close frame waits for the answers that are outstanding. It then goes out in a silence or, if the connection stays
+//! busy, together with a message, so that the client's next request does not cross it.
+//!
+//! Where the messages carry MQTT, that tells what is outstanding, and the broker gets its DISCONNECT first.
 
 pub(crate) mod frames;
 pub(crate) mod handshake;
 
 use std::time::{Duration, Instant};
 
-use self::frames::{Event, Frames, SERVICE_RESTART};
+use self::frames::{Event, Frames, SERVICE_RESTART, clients_last_message};
 use self::handshake::Handshake;
 use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
-use crate::timing::{Request, Timing, Urgency};
+use crate::mqtt::{Mqtt, NORMAL_DISCONNECT};
+use crate::timing::{PATIENCE, Request, Timing, Urgency};
 
 /// A message that has had no answer for this long is taken to need none.
 const LONGEST_REPLY: Duration = Duration::from_secs(30);
 /// How long a [prompt](Urgency::Prompt) move waits for an answer.
 const PROMPT_REPLY: Duration = Duration::from_secs(5);
+/// After this much silence, a client is taken to have reacted to all that it has been sent, however far away it is.
+const SILENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct WebSocket {
@@ -27,6 +33,10 @@ pub(crate) struct WebSocket {
     /// `None` while the client's frame boundaries are unknown.
     pub(crate) from_client: Option<Frames>,
     pub(crate) unanswered: Option<Unanswered>,
+    /// The MQTT connection that the messages carry, while its packets can be read.
+    pub(crate) mqtt: Option<Box<Mqtt>>,
+    /// Set once that connection's broker has had its DISCONNECT.
+    pub(crate) has_told_broker: bool,
 }
 
 /// The client's messages that the server has yet to answer.
@@ -38,11 +48,19 @@ pub(crate) struct Unanswered {
     pub(crate) latest_at: Instant,
 }
 
+/// How long a move waits for what is outstanding.
+fn longest_wait(request: Request) -> Duration {
+    match request.urgency {
+        Urgency::Lossless | Urgency::Patient => LONGEST_REPLY,
+        Urgency::Prompt => PROMPT_REPLY,
+        Urgency::Immediate => Duration::ZERO,
+    }
+}
+
 impl Unanswered {
     /// A client that keeps sending messages which need no answer is not waited for anew with each.
     fn given_up_at(self, request: Request) -> Instant {
-        let wait = if request.urgency == Urgency::Patient { LONGEST_REPLY } else { PROMPT_REPLY };
-        self.latest_at.min(self.since.max(request.since)) + wait
+        self.latest_at.min(self.since.max(request.since)) + longest_wait(request)
     }
 }
 
@@ -52,40 +70,78 @@ impl WebSocket {
         if self.phase == Phase::Open {
             // A client sends no frame before it has had the response.
             self.from_client = Some(Frames::default());
+            self.mqtt = self.handshake.names_mqtt().then(Box::default);
         }
     }
 
-    fn read_server(&mut self, bytes: &[u8]) -> usize {
-        let (read, event) = self.from_server.read(Peer::Server, bytes);
+    fn read_frames(&mut self, source: Peer, bytes: &[u8], timing: &Timing) -> usize {
+        let frames = match (source, &mut self.from_client) {
+            (Peer::Server, _) => &mut self.from_server,
+            (Peer::Client, Some(frames)) if self.phase == Phase::Open => frames,
+            (Peer::Client, _) => return bytes.len(),
+        };
+        let (read, event) = frames.read(source, bytes);
         match event {
-            Some(Event::Message) => {
-                let one_less = |it: Unanswered| Unanswered { count: it.count - 1, ..it };
-                self.unanswered = self.unanswered.filter(|it| it.count > 1).map(one_less);
+            Some(Event::Payload) => {
+                if let Some(mqtt) = &mut self.mqtt {
+                    // Without the request it only reads. A packet cannot be dropped from within a message.
+                    let timing = Timing { request: None, ..*timing };
+                    mqtt.read_all(source, &frames.payload.unmask(&bytes[..read]), &timing);
+                }
+            }
+            Some(Event::Message { is_compressed }) => {
+                self.mqtt.take_if(|_| is_compressed);
+                self.count_message(source, timing.now);
             }
             Some(Event::Close) => self.phase = Phase::Passing,
-            Some(Event::Invalid) => self.phase = Phase::Foreign,
+            Some(Event::Invalid) if source == Peer::Server => self.phase = Phase::Foreign,
+            Some(Event::Invalid) => {
+                self.from_client = None;
+                self.mqtt = None;
+            }
             None => {}
         }
         read
     }
 
-    fn read_client(&mut self, bytes: &[u8], now: Instant) -> usize {
-        let Some(frames) = &mut self.from_client else { return bytes.len() };
-        let (read, event) = frames.read(Peer::Client, bytes);
-        match event {
-            Some(Event::Message) => {
-                let earlier = self.unanswered.filter(|it| now < it.latest_at + LONGEST_REPLY);
-                self.unanswered = Some(Unanswered {
-                    count: earlier.map_or(1, |it| it.count.saturating_add(1)),
-                    since: earlier.map_or(now, |it| it.since),
-                    latest_at: now,
-                });
+    fn count_message(&mut self, source: Peer, now: Instant) {
+        let earlier = self.unanswered.filter(|it| now < it.latest_at + LONGEST_REPLY);
+        self.unanswered = match source {
+            Peer::Client => Some(Unanswered {
+                count: earlier.map_or(1, |it| it.count.saturating_add(1)),
+                since: earlier.map_or(now, |it| it.since),
+                latest_at: now,
+            }),
+            Peer::Server => {
+                earlier.filter(|it| it.count > 1).map(|it| Unanswered { count: it.count - 1, ..it })
             }
-            Some(Event::Close) => self.phase = Phase::Passing,
-            Some(Event::Invalid) => self.from_client = None,
-            None => {}
-        }
-        read
+        };
+    }
+
+    /// The MQTT connection inside, if its broker can be given a DISCONNECT.
+    fn open_mqtt(&self) -> Option<&Mqtt> {
+        self.mqtt.as_deref().filter(|mqtt| mqtt.phase == Phase::Open && mqtt.from_client.is_some())
+    }
+
+    fn close_due_at(&self, timing: &Timing) -> Option<Instant> {
+        let request = timing.lossy_request()?;
+        Some(match self.unanswered {
+            _ if request.urgency == Urgency::Immediate => request.since,
+            Some(unanswered) => unanswered.given_up_at(request),
+            // A client may answer the message that is passing now, unless the close frame comes with it.
+            None if timing.active_at == timing.now => request.since + PATIENCE,
+            None => timing.active_at + SILENCE,
+        })
+    }
+
+    fn disconnect_due_at(&self, mqtt: &Mqtt, timing: &Timing) -> Option<Instant> {
+        let request = timing.lossy_request()?;
+        let is_at_boundary = self.from_client.as_ref()?.is_between_messages()
+            && mqtt.from_client.as_ref()?.cursor.is_between_frames();
+        is_at_boundary.then(|| match mqtt.readiness() {
+            Readiness::Busy => request.since + longest_wait(request),
+            _ => timing.once_quiet(request),
+        })
     }
 }
 
@@ -95,43 +151,48 @@ impl Dialect for WebSocket {
     }
 
     fn readiness(&self) -> Readiness {
-        if self.unanswered.is_some() { Readiness::Busy } else { Readiness::Lossy }
+        match self.open_mqtt() {
+            Some(mqtt) => mqtt.readiness(),
+            None if self.unanswered.is_some() => Readiness::Busy,
+            None => Readiness::Lossy,
+        }
     }
 
     fn read(&mut self, source: Peer, bytes: &[u8], timing: &Timing) -> usize {
-        match source {
-            Peer::Client => self.read_client(bytes, timing.now),
-            Peer::Server if self.phase == Phase::Open => self.read_server(bytes),
-            Peer::Server => {
-                self.read_handshake(bytes[0]);
-                1
-            }
+        if source == Peer::Server && self.phase == Phase::Opening {
+            self.read_handshake(bytes[0]);
+            return 1;
         }
+        self.read_frames(source, bytes, timing)
     }
 
-    /// No frame may follow a close frame. The client's last messages and its own close frame still reach the server.
+    /// No frame may follow a close frame. Unless the server has had one in the client's name, the client's last
+    /// messages and its own close frame still reach it.
     fn drops(&self, source: Peer, _: u8, _: &Timing) -> bool {
-        source == Peer::Server && self.phase == Phase::Closed
+        match source {
+            Peer::Client => self.has_told_broker,
+            Peer::Server => self.phase == Phase::Closed,
+        }
     }
 
     fn insertion_due_at(&self, source: Peer, timing: &Timing) -> Option<Instant> {
-        if source == Peer::Client
-            || self.phase != Phase::Open
-            || !self.from_server.is_between_messages()
-        {
-            return None;
+        match (source, self.phase, self.open_mqtt()) {
+            (Peer::Client, Phase::Open, Some(mqtt)) => self.disconnect_due_at(mqtt, timing),
+            (Peer::Client, ..) => None,
+            _ if !self.from_server.is_between_messages() => None,
+            (_, Phase::Open, None) => self.close_due_at(timing),
+            (_, Phase::Finishing, _) => Some(timing.inserted_at),
+            _ => None,
         }
-        let request = timing.lossy_request()?;
-        let quiet_at = timing.once_quiet(request);
-        Some(match self.unanswered {
-            _ if request.urgency == Urgency::Immediate => request.since,
-            Some(unanswered) => unanswered.given_up_at(request).max(quiet_at),
-            None => quiet_at,
-        })
     }
 
-    fn insert(&mut self, _: Peer) -> Insertion {
-        self.phase = Phase::Closed;
-        Insertion { bytes: SERVICE_RESTART.into(), ends_output: false }
+    fn insert(&mut self, source: Peer) -> Insertion {
+        if source == Peer::Server {
+            self.phase = Phase::Closed;
+            return Insertion { bytes: SERVICE_RESTART.into(), ends_output: false };
+        }
+        self.phase = Phase::Finishing;
+        self.has_told_broker = true;
+        Insertion { bytes: clients_last_message(NORMAL_DISCONNECT), ends_output: false }
     }
 }

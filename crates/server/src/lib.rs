@@ -6,7 +6,7 @@
 //! #[tokio::main]
 //! async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //!     let service = Service::new("127.0.0.1:2181", "work")?;
-//!     let server = Server::builder().register(service).bind(18080).await?;
+//!     let server = Server::builder().register(service).stateless(true).bind(18080).await?;
 //!     let echo = |request: Request| async { Ok(request.into_payload()) };
 //!     server.serve(move |_session| echo, stop_signal()?).await;
 //!     Ok(())
@@ -14,8 +14,8 @@
 //! ```
 //!
 //! Each session gets a [`Handler`] of its own, and a [`Session`] through which to push.
-//! Sessions move between servers to keep them level, and a handler hands over to the next one with
-//! [`Session::leave_state`]. Requests run in order, unless the handler is [`Concurrent`]. [`Server::serve_with`] can
+//! A session moves between servers to keep them level if its server is [stateless](Builder::stateless), or once its handler has
+//! told the next one what it must know by [`Session::leave_state`]. Requests run in order, unless the handler is [`Concurrent`]. [`Server::serve_with`] can
 //! check a client's credentials first.
 //!
 //! An [`Acceptor`] does the same for a server with a protocol of its own, such as HTTP or gRPC.

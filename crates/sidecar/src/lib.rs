@@ -6,15 +6,16 @@
 //!
 //! ```no_run
 //! use zklb_sidecar::client::{Client, Service};
-//! use zklb_sidecar::server::{Server, stop_signal};
+//! use zklb_sidecar::server::{Networks, Server, stop_signal};
 //! use zklb_sidecar::{Check, Forwarder, Listener};
 //!
 //! #[tokio::main]
 //! async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //!     let service = Service::new("127.0.0.1:2181", "redis")?;
+//!     let clients = "10.0.0.0/8,127.0.0.1".parse::<Networks>()?;
 //!     let forwarder = Forwarder::builder("127.0.0.1:6379".parse()?)
 //!         .check(Check::default().send("PING\r\n").expect("+PONG"))
-//!         .bind(Server::builder().register(service.clone()), 18080)
+//!         .bind(Server::builder().register(service.clone()).allow(clients), 18080)
 //!         .await?;
 //!     let listener = Listener::builder().bind(Client::builder(service), "127.0.0.1:7000".parse()?).await?;
 //!     tokio::join!(forwarder.serve(stop_signal()?), listener.serve(stop_signal()?));

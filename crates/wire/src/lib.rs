@@ -19,7 +19,6 @@
 //! ```
 
 mod codec;
-mod follower;
 mod frame;
 mod heartbeat;
 mod link;
@@ -31,7 +30,6 @@ mod outbound;
 mod session_id;
 
 pub use codec::{Codec, FrameError};
-pub use follower::{Departure, Follower, Phase, StreamProtocol};
 pub use frame::{
     Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason, Status,
     VERSION,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until};
 use zklb_testkit::stock::{Clients, Fleet, StockServer};
-use zklb_testkit::{Cluster, eventually_eq, spread};
+use zklb_testkit::{Cluster, spread};
 
 use super::{tonic_client, until_level};
 use crate::effort::effort;
@@ -37,6 +37,7 @@ pub async fn run() -> Table {
     let contenders: [(_, _, Library); _] = [
         ("zklb, grpcio", Listener, Clients::grpcio),
         ("zklb, Java", Listener, Clients::grpc_java),
+        ("zklb, Go", Listener, |port, count| Clients::go(port, count, "grpc")),
         ("zklb, tonic", Listener, tonic_client::mixed),
         ("zklb, tonic, unary only", Listener, tonic_client::unary),
         ("zklb --plain, grpcio", Plain("random"), Clients::grpcio),
@@ -73,7 +74,7 @@ async fn deploy(
         Balancer::HaProxy => (StockServer::Grpcio, None),
         Balancer::MaxAge => (StockServer::GrpcioWithMaxAge(MAX_AGE), None),
     };
-    let patience = if flags.is_some() { Duration::from_secs(60) } else { WINDOW };
+    let patience = if flags.is_some() { WINDOW * 2 } else { WINDOW };
     let mut fleet = Fleet::start(cluster, server, 3, flags.as_deref()).await;
     let (listener, haproxy) = match balancer {
         Balancer::Listener => (Some(cluster.listener(&service).await), None),
@@ -82,8 +83,7 @@ async fn deploy(
     };
     let port = listener.as_ref().map(|it| it.port).or(haproxy.as_ref().map(|it| it.port));
     let mut clients = library(port.unwrap(), CHANNELS);
-    let landed = async || clients.counts(fleet.ports()).iter().sum::<u32>();
-    eventually_eq("the channels", CHANNELS, landed).await;
+    clients.arrive(fleet.ports()).await;
     until_level(&clients, fleet.ports(), patience).await;
     // Channels that were asked to leave while the others arrived have yet to come back.
     sleep(Duration::from_secs(2)).await;

@@ -13,14 +13,16 @@ use crate::table::Table;
 const CLIENTS: u32 = 400;
 /// Longer than the two reviews after which a server sheds.
 const REVIEWS: Duration = Duration::from_secs(3);
+const CONSENTED: &str = "--protocol websocket --rebalance-streams";
 const CLOSED: &str = "connections closed once it has joined";
 
 pub async fn run() -> Table {
     let mut table =
         Table::new("400 clients that pause for 1 to 3 s before they reconnect; 3 servers become 4");
     for who in rounds(3).flat_map(|_| ["--protocol websocket", "--rebalance-streams"]) {
+        let flags = if who.contains("protocol") { CONSENTED } else { who };
         let cluster = Cluster::start(1).await;
-        let mut fleet = Fleet::start(&cluster, StockServer::Websockets, 3, Some(who)).await;
+        let mut fleet = Fleet::start(&cluster, StockServer::Websockets, 3, Some(flags)).await;
         let listener = cluster.listener("").await;
         let mut clients = Clients::websockets(listener.port, CLIENTS);
         clients.level(fleet.ports()).await;

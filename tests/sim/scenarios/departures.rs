@@ -18,10 +18,10 @@ const PUBLISH: &[u8] = b"\x30\x06\0\x01t\0hi";
 const DISCONNECT: u8 = 0xe0;
 
 /// Answers each byte with a message, which it writes in two parts from a task of its own.
-async fn broker(cluster: &Cluster) -> Host {
+async fn broker_with(cluster: &Cluster, has_consent: bool) -> Host {
     let host = cluster.host("broker");
-    let settings =
-        cluster.settings().advertise(host.ip.into(), None).stream_protocol(StreamProtocol::Mqtt);
+    let settings = cluster.settings().advertise(host.ip.into(), None);
+    let settings = settings.stream_protocol(StreamProtocol::Mqtt).rebalance_streams(has_consent);
     host.start(async move {
         let mut acceptor = Acceptor::bind(settings, Cluster::PORT).await.unwrap();
         while let Some(stream) = acceptor.accept().await {
@@ -43,6 +43,10 @@ async fn broker(cluster: &Cluster) -> Host {
     });
     eventually("its record", || !cluster.published(&host).is_empty()).await;
     host
+}
+
+async fn broker(cluster: &Cluster) -> Host {
+    broker_with(cluster, true).await
 }
 
 /// The ids of the clients that have been asked to leave, once for each time.
@@ -105,6 +109,19 @@ fn only_the_excess_is_asked_the_quiet_first_and_the_busy_between_two_messages() 
         second.sort_unstable();
         second.dedup();
         assert_eq!((second.len(), spread(&counts(&cluster, &brokers))), (16, 0));
+    });
+}
+
+#[test]
+fn without_consent_nobody_is_asked_for_the_sake_of_balance() {
+    on_a_lan(async |cluster| {
+        let mut brokers = vec![broker_with(&cluster, false).await];
+        let moves = Moves::default();
+        clients(&Connector::new(cluster.service()), 0..24, false, &moves);
+        sleep(ms(5000)).await;
+        brokers.push(broker_with(&cluster, false).await);
+        sleep(QUIET * 6).await;
+        assert_eq!((moves.take(), counts(&cluster, &brokers)), (vec![], vec![24, 0]));
     });
 }
 

@@ -1,10 +1,15 @@
 //! grpcio's channels, with unary and streaming calls and the default retries.
 
-use tokio::sync::oneshot;
+use std::time::Duration;
+
+use futures_util::stream;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
+use tokio::time::sleep;
 use zklb_server::{Acceptor, Server, StreamProtocol};
+use zklb_testkit::stock::tonic_client::{channel, streaming_call};
 use zklb_testkit::stock::{Clients, Fleet, StockServer, serve_tonic};
-use zklb_testkit::{Cluster, Pki, eventually, in_time};
+use zklb_testkit::{Cluster, Pki, Process, eventually, in_time};
 
 const CHANNELS: u32 = 60;
 
@@ -48,6 +53,34 @@ async fn channels_move_between_plain_forwarders_that_end_tls_after_a_proxy_heade
     fleet.add().await;
     clients.level(fleet.ports()).await;
     clients.finish_unharmed().await;
+}
+
+#[tokio::test]
+async fn an_ordered_drain_waits_for_a_call_that_outlasts_the_drain_timeout() {
+    let cluster = Cluster::shared().await;
+    let flags = "--protocol grpc --drain-timeout 1s";
+    let _fleet = Fleet::start(&cluster, StockServer::Grpcio, 2, Some(flags)).await;
+    let listener = cluster.listener("").await;
+    let (requests, mut queued) = mpsc::channel(1);
+    requests.send(String::new()).await.unwrap();
+    let channel = channel(listener.port);
+    let call = streaming_call(&channel, stream::poll_fn(move |cx| queued.poll_recv(cx)));
+    let mut replies = in_time("the call", call).await.unwrap();
+    let first = replies.message().await.unwrap().unwrap();
+    let (program, _) = first.split_once(' ').unwrap();
+
+    let order = format!("drain 127.0.0.1:{program} --wait --timeout 5m");
+    let mut drain = Process::spawn(&mut cluster.command("zklb", &order));
+    let is_draining = async || cluster.zklb("status").await.unwrap().contains("draining");
+    eventually("the drain", is_draining).await;
+    sleep(Duration::from_secs(3)).await;
+    requests.send(String::new()).await.unwrap();
+    assert_eq!(replies.message().await.unwrap(), Some(first));
+    assert!(drain.is_running());
+
+    drop(requests);
+    assert_eq!(replies.message().await.unwrap(), None);
+    assert!(drain.exit().await.success());
 }
 
 /// A tonic server on an `Acceptor`. It never looks whether a stream is asked to leave.

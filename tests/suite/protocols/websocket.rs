@@ -1,21 +1,20 @@
 //! Python's websockets and a real Chromium.
 
-use std::time::Duration;
-
 use serde_json::json;
 use tokio::time::sleep;
 use zklb_testkit::stock::{Clients, Fleet, StockServer};
 use zklb_testkit::{Browser, Cluster};
 
+use super::REVIEWS;
+
 const FLAGS: Option<&str> = Some("--protocol websocket");
+const CONSENTED: Option<&str> = Some("--protocol websocket --rebalance-streams");
 const SERVICE_RESTART: u16 = 1012;
-/// Longer than the two reviews after which a server sheds.
-const REVIEWS: Duration = Duration::from_secs(3);
 
 #[tokio::test]
 async fn a_fourth_server_closes_little_more_than_its_share_of_clients_that_are_slow_to_return() {
     let cluster = Cluster::shared().await;
-    let mut fleet = Fleet::start(&cluster, StockServer::Websockets, 3, FLAGS).await;
+    let mut fleet = Fleet::start(&cluster, StockServer::Websockets, 3, CONSENTED).await;
     let listener = cluster.listener("").await;
     let mut clients = Clients::websockets(listener.port, 400);
     clients.level(fleet.ports()).await;
@@ -30,6 +29,35 @@ async fn a_fourth_server_closes_little_more_than_its_share_of_clients_that_are_s
     let codes = clients.close_codes();
     assert!(codes.len() <= 115, "{} were closed", codes.len());
     assert!(codes.iter().all(|code| *code == SERVICE_RESTART), "{codes:?}");
+}
+
+#[tokio::test]
+async fn a_join_closes_nobody_without_consent_and_a_drain_loses_no_reply() {
+    let cluster = Cluster::shared().await;
+    let mut fleet = Fleet::start(&cluster, StockServer::SlowWebsockets, 1, FLAGS).await;
+    let listener = cluster.listener("").await;
+    let mut clients = Clients::websocket_requests(listener.port, 40);
+    clients.arrive(fleet.ports()).await;
+    fleet.add().await;
+    sleep(REVIEWS).await;
+    assert_eq!(clients.close_codes(), [0; 0]);
+
+    cluster.zklb(&format!("drain 127.0.0.1:{} --wait", fleet.ports()[0])).await.unwrap();
+    clients.arrive(&fleet.ports()[1..]).await;
+    clients.finish_unharmed().await;
+    assert_eq!(clients.close_codes(), [SERVICE_RESTART; 40]);
+}
+
+#[tokio::test]
+async fn with_consent_a_join_levels_busy_clients_and_loses_no_reply() {
+    let cluster = Cluster::shared().await;
+    let mut fleet = Fleet::start(&cluster, StockServer::SlowWebsockets, 1, CONSENTED).await;
+    let listener = cluster.listener("").await;
+    let mut clients = Clients::websocket_requests(listener.port, 40);
+    clients.arrive(fleet.ports()).await;
+    fleet.add().await;
+    clients.level(fleet.ports()).await;
+    clients.finish_unharmed().await;
 }
 
 #[tokio::test]

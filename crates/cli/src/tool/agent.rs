@@ -67,8 +67,8 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     // First, so that no SIGHUP ends the process.
     let hangups = signal(SignalKind::hangup())?;
     let configuration = Configuration::read(&flags.config)?;
-    let roles = configuration.roles(identity)?;
     if flags.check {
+        let roles = configuration.roles(identity)?;
         for role in &roles {
             role.vet().await.with_context(|| role.name().to_string())?;
         }
@@ -78,7 +78,6 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
             plural(roles.len(), "role")
         ))?);
     }
-    drop(roles);
     let mut settings = configuration.process();
     settings.control =
         flags.control.control.clone().filter(|_| flags.typed.has("control")).or(settings.control);

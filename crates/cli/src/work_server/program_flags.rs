@@ -5,6 +5,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
+use zklb_log::warn;
 use zklb_protocols::has_lossless_moves;
 use zklb_registry::ParseError;
 use zklb_registry::settings;
@@ -150,6 +151,24 @@ impl ProgramFlags {
         Settings { relaying, control: self.control.control.clone(), ..Settings::default() }
     }
 
+    /// Warns of the flags that have no effect. They are no errors, since a saved agent's file may have them.
+    pub(super) fn warn_of_idle_flags(&self, typed: &Typed, is_ha: bool) {
+        let is_lossy = self.protocol.is_some_and(|it| !has_lossless_moves(it.into()));
+        for (applies, flags, reason) in [
+            (is_ha, OF_MOVES, "with --ha, where nothing moves"),
+            (!self.takes_hellos(), &["max-hello"], "with --plain, whose clients say no hello"),
+            (
+                is_lossy && !self.rebalance_streams,
+                &["rebalance-tolerance"],
+                "without --rebalance-streams",
+            ),
+        ] {
+            for flag in flags.iter().filter(|flag| applies && typed.has(flag)) {
+                warn!("--{flag} has no effect {reason}");
+            }
+        }
+    }
+
     /// Whether its clients begin with a hello, if it has any of its own.
     pub(super) fn takes_hellos(&self) -> bool {
         self.forward.is_none() || !self.plain
@@ -181,11 +200,7 @@ impl ProgramFlags {
         let protocol = self.protocol.map(StreamProtocol::from);
         let moves = self.rebalance_streams || protocol.is_some();
         typed.refuse(forwards && !moves, OF_MOVES, "needs --protocol or --rebalance-streams")?;
-        let levels = self.rebalance_streams || protocol.is_some_and(has_lossless_moves);
-        typed.refuse(forwards && !levels, &["rebalance-tolerance"], "needs --rebalance-streams")?;
-        typed.refuse(is_ha, OF_MOVES, "cannot be used with --ha, where nothing moves")?;
         typed.refuse(!self.plain, &["accept-proxy"], "needs --plain")?;
-        typed.refuse(forwards && self.plain, &["max-hello"], "cannot be used with --plain")?;
         typed.refuse(
             forwards && !self.plain,
             &["agent-check"],

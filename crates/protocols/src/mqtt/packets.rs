@@ -1,5 +1,7 @@
 //! The packets of one direction of an MQTT connection.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::cursor::Cursor;
@@ -19,33 +21,55 @@ pub(super) const DISCONNECT: u8 = 0xe0;
 pub(super) const AUTH: u8 = 0xf0;
 
 const QOS: u8 = 0x06;
-const DUPLICATE: u8 = 0x08;
 /// Set in each byte of a length but the last.
 const CONTINUES: u8 = 0x80;
 const MAX_LENGTH_BYTES: usize = 4;
-/// In version 5, a PUBREC's reason code is its third byte, and from this value up it refuses the publish.
+/// In version 5 a reason code follows a PUBREC's id, and from this value up it refuses the publish.
 const FIRST_ERROR: u8 = 0x80;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Packets {
     pub(crate) cursor: Cursor,
-    /// How many publishes and changes of subscription the other peer has yet to acknowledge in full.
-    pub(crate) unacknowledged: u32,
-    /// Set by the first publish that is not a resend from an earlier connection.
-    pub(crate) has_new_publish: bool,
+    pub(crate) body: Body,
+    /// The ids of the publishes and changes of subscription that the other peer has yet to acknowledge in full.
+    pub(crate) unacknowledged: BTreeSet<u16>,
     /// Whether the packet at the cursor is being dropped.
     #[serde(skip)]
     pub(crate) is_dropped: bool,
 }
 
-pub(super) struct Packet {
-    pub(super) first: u8,
-    pub(super) length: u64,
-    is_refusal: bool,
+/// How far the body of the packet at the cursor has been searched for its id.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Body {
+    /// The packet's first byte.
+    first: u8,
+    next: Field,
+    /// The high byte of the number that is being read.
+    high: Option<u8>,
 }
 
-/// The bytes are not a packet.
-pub(super) struct Invalid;
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Field {
+    TopicLength,
+    /// So many bytes of it are left.
+    Topic(u16),
+    Id,
+    /// That of the PUBREC with this id.
+    Reason(u16),
+    /// Nothing more is of interest.
+    #[default]
+    Rest,
+}
+
+/// What has been read.
+pub(super) enum Event {
+    /// A packet's header, with its first byte and the length of its body.
+    Header(u8, u64),
+    /// The last acknowledgement of the other peer's packet with this id.
+    Acknowledged(u16),
+    Invalid,
+}
 
 pub(super) fn is_publish(first: u8) -> bool {
     first & 0xf0 == PUBLISH
@@ -55,54 +79,75 @@ pub(super) fn needs_acknowledgement(first: u8) -> bool {
     is_publish(first) && first & QOS != 0 || matches!(first, SUBSCRIBE | UNSUBSCRIBE)
 }
 
-impl Packet {
-    /// Whether it is the last acknowledgement of something that the other peer has sent.
-    pub(super) fn completes_exchange(&self) -> bool {
-        matches!(self.first, PUBACK | PUBCOMP | SUBACK | UNSUBACK) || self.is_refusal
-    }
-}
-
 impl Packets {
     /// Whether the other peer has had whole packets only.
     pub(super) fn is_at_boundary(&self) -> bool {
         self.cursor.is_between_frames() || self.is_dropped
     }
 
-    /// Adds `byte` to the header at the cursor, and returns the packet once enough of it is known.
-    pub(super) fn read_header(
-        &mut self,
-        byte: u8,
-        is_dropped: bool,
-    ) -> Result<Option<Packet>, Invalid> {
-        self.is_dropped = is_dropped;
-        let &[first, ref rest @ ..] = self.cursor.header.push(byte) else { return Ok(None) };
-        let Some(last_digit) = rest.iter().position(|digit| digit & CONTINUES == 0) else {
-            return if rest.len() < MAX_LENGTH_BYTES { Ok(None) } else { Err(Invalid) };
-        };
-        let (digits, body) = rest.split_at(last_digit + 1);
-        let length = digits.iter().rfold(0, |all, digit| all << 7 | u64::from(digit & !CONTINUES));
-        let is_refusal = match body {
-            _ if first != PUBREC || length < 3 => false,
-            [_, _, reason] => *reason >= FIRST_ERROR,
-            _ => return Ok(None),
-        };
-        let payload_left = length.saturating_sub(body.len() as u64);
-        self.cursor.begin_payload(payload_left);
-        if !is_dropped {
-            self.count(first);
-        }
-        Ok(Some(Packet { first, length, is_refusal }))
+    /// Whether the other peer owes an acknowledgement, or is being sent a packet that will need one.
+    pub(super) fn is_owed_acknowledgement(&self) -> bool {
+        !self.unacknowledged.is_empty()
+            || !self.is_at_boundary() && needs_acknowledgement(self.body.first)
     }
 
-    /// Resends from an earlier connection come first. A duplicate after those repeats a publish that is counted.
-    fn count(&mut self, first: u8) {
-        if !needs_acknowledgement(first) {
-            return;
+    /// Reads a byte of a header or a piece of a body, and returns how many bytes that was.
+    pub(super) fn read(&mut self, bytes: &[u8]) -> (usize, Option<Event>) {
+        let wanted = match self.body.next {
+            Field::Rest => bytes.len(),
+            Field::Topic(left) => bytes.len().min(left.into()),
+            _ => 1,
+        };
+        match self.cursor.skip_payload(&bytes[..wanted.max(1)]) {
+            Some(read) => (read, self.read_body(&bytes[..read])),
+            None => (1, self.read_header(bytes[0])),
         }
-        let is_duplicate = is_publish(first) && first & DUPLICATE != 0;
-        if !(is_duplicate && self.has_new_publish) {
-            self.unacknowledged = self.unacknowledged.saturating_add(1);
+    }
+
+    fn read_header(&mut self, byte: u8) -> Option<Event> {
+        let (&first, digits) = self.cursor.header.push(byte).split_first()?;
+        let next = match first {
+            _ if self.is_dropped => Field::Rest,
+            _ if is_publish(first) && needs_acknowledgement(first) => Field::TopicLength,
+            SUBSCRIBE | UNSUBSCRIBE | PUBACK | PUBREC | PUBCOMP | SUBACK | UNSUBACK => Field::Id,
+            _ => Field::Rest,
+        };
+        self.body = Body { first, next, high: None };
+        if digits.last()? & CONTINUES != 0 {
+            return (digits.len() == MAX_LENGTH_BYTES).then_some(Event::Invalid);
         }
-        self.has_new_publish |= is_publish(first) && !is_duplicate;
+        let length = digits.iter().rfold(0, |all, digit| all << 7 | u64::from(digit & !CONTINUES));
+        self.cursor.begin_payload(length);
+        Some(Event::Header(first, length))
+    }
+
+    /// `bytes` lie within one field, and are a single byte unless that is a topic or the rest.
+    fn read_body(&mut self, bytes: &[u8]) -> Option<Event> {
+        let Body { first, next, high } = &mut self.body;
+        let topic = |left| if left == 0 { Field::Id } else { Field::Topic(left) };
+        let mut number = || {
+            let number = high.take().map(|high| u16::from_be_bytes([high, bytes[0]]));
+            *high = number.is_none().then_some(bytes[0]);
+            number
+        };
+        match *next {
+            Field::TopicLength => *next = topic(number()?),
+            Field::Topic(left) => *next = topic(left.saturating_sub(bytes.len() as u16)),
+            Field::Id => {
+                let id = number()?;
+                *next = if *first == PUBREC { Field::Reason(id) } else { Field::Rest };
+                if needs_acknowledgement(*first) {
+                    self.unacknowledged.insert(id);
+                } else if *first != PUBREC {
+                    return Some(Event::Acknowledged(id));
+                }
+            }
+            Field::Reason(id) => {
+                *next = Field::Rest;
+                return (bytes[0] >= FIRST_ERROR).then_some(Event::Acknowledged(id));
+            }
+            Field::Rest => {}
+        }
+        None
     }
 }

@@ -10,6 +10,8 @@ const STATUS_LINE: &[u8] = b"HTTP/1.x 101";
 const STATUS_CODE: usize = 9;
 /// Only the response to a WebSocket's handshake has this header.
 const ACCEPT_HEADER: &[u8] = b"sec-websocket-accept:";
+/// How the header begins by which the server agrees to MQTT, without its spaces. Old clients add a version.
+const MQTT_HEADER: &[u8] = b"sec-websocket-protocol:mqtt";
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Handshake {
@@ -18,14 +20,19 @@ pub(crate) enum Handshake {
     Headers(Headers),
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub(crate) struct Headers {
-    /// So many bytes into a line, not counting a carriage return.
+    /// So many bytes into a line, not counting blanks.
     column: usize,
     /// Whether the line has begun as [`ACCEPT_HEADER`] does so far.
     matches: bool,
     /// Whether that header has come.
     accepts: bool,
+    /// Whether the line has begun as [`MQTT_HEADER`] does so far.
+    matches_mqtt: bool,
+    /// Whether that header has come.
+    names_mqtt: bool,
 }
 
 impl Default for Handshake {
@@ -35,6 +42,11 @@ impl Default for Handshake {
 }
 
 impl Handshake {
+    /// Whether the server has chosen MQTT as the subprotocol.
+    pub(super) fn names_mqtt(&self) -> bool {
+        matches!(self, Self::Headers(Headers { names_mqtt: true, .. }))
+    }
+
     /// Reads the next `byte`, and returns the phase that the connection is in after it.
     pub(super) fn read(&mut self, byte: u8) -> Phase {
         match self {
@@ -45,7 +57,7 @@ impl Handshake {
             }
             Self::Status(at) if *at + 1 < STATUS_LINE.len() => *at += 1,
             Self::Status(_) => {
-                *self = Self::Headers(Headers { column: 1, matches: false, accepts: false });
+                *self = Self::Headers(Headers { column: 1, ..Headers::default() });
             }
             Self::Headers(headers) => return headers.read(byte),
         }
@@ -56,14 +68,17 @@ impl Handshake {
 impl Headers {
     fn read(&mut self, byte: u8) -> Phase {
         match byte {
-            b'\r' => {}
+            b'\r' | b' ' | b'\t' => {}
             b'\n' if self.column == 0 && self.accepts => return Phase::Open,
             b'\n' if self.column == 0 => return Phase::Passing,
-            b'\n' => *self = Self { column: 0, matches: true, accepts: self.accepts },
+            b'\n' => *self = Self { column: 0, matches: true, matches_mqtt: true, ..*self },
             _ => {
-                self.matches &= ACCEPT_HEADER.get(self.column) == Some(&byte.to_ascii_lowercase());
+                let byte = byte.to_ascii_lowercase();
+                self.matches &= ACCEPT_HEADER.get(self.column) == Some(&byte);
+                self.matches_mqtt &= MQTT_HEADER.get(self.column) == Some(&byte);
                 self.column = self.column.saturating_add(1);
                 self.accepts |= self.matches && self.column == ACCEPT_HEADER.len();
+                self.names_mqtt |= self.matches_mqtt && self.column == MQTT_HEADER.len();
             }
         }
         Phase::Opening

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep_until};
-use zklb_protocols::{Insertion, Peer};
+use zklb_protocols::{Insertion, Peer, Phase};
 
 use super::guard::StreamGuard;
 use super::signals::Half;
@@ -48,6 +48,12 @@ impl Departing {
         if buffer.filled().len() > start || self.unread.is_empty() {
             return read.map(Ok);
         }
+        if self.unread.bytes.is_empty() {
+            // An application that has read the end of its input would no longer drive the goodbye.
+            let phase = guard.with_follower(Instant::now().into(), |it| Some(it?.phase()));
+            let is_pending = phase == Some(Phase::Finishing);
+            return if is_pending { Poll::Pending } else { self.poll_sent(guard, transport) };
+        }
         let length = self.unread.bytes.len().min(buffer.remaining());
         buffer.put_slice(self.unread.bytes.drain(..length).as_slice());
         Poll::Ready(Ok(()))
@@ -66,6 +72,9 @@ impl Departing {
             ready!(self.poll_sent(guard, transport))?;
             let (consumed, last_write) = self.follow_output(guard, transport, cx, bytes);
             self.advance(guard, transport);
+            if consumed > 0 && self.unread.ends_output {
+                guard.wake(Half::Read);
+            }
             match last_write {
                 Some(outcome) if consumed == 0 => return outcome,
                 // An insertion has gone ahead of them.
@@ -188,3 +197,6 @@ impl Departing {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -294,3 +294,6 @@ fn make_due(slot: &mut Slot, key: usize, due: &mut Vec<usize>) {
         due.push(key);
     }
 }
+
+#[cfg(test)]
+mod tests;

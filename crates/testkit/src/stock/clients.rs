@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::process::Command;
 
-use super::python;
+use super::{python, source};
 use crate::product::cluster::spread;
-use crate::system::process::Process;
-use crate::tools::java::grpc_java;
+use crate::system::process::{Process, binary};
+use crate::tools::java::{QUICK_START, grpc_java};
 use crate::wait::eventually_eq;
 
 /// Numbered clients in one process, which dial a port of loopback and work until its input ends. It prints:
@@ -43,6 +43,42 @@ impl Clients {
     /// Channels of grpc-java.
     pub fn grpc_java(port: u16, count: u32) -> Self {
         Self::start(grpc_java("Client.java"), port, count, &[])
+    }
+
+    /// Channels of grpc-go, or with `library` set to `http` connections of Go's own HTTP/2 client.
+    pub fn go(port: u16, count: u32, library: &str) -> Self {
+        let mut go = Command::new("go");
+        go.arg("run").arg(source("grpc/client.go"));
+        go.env("GO111MODULE", "off").env("GOPATH", "/usr/share/gocode");
+        Self::start(go, port, count, &[library])
+    }
+
+    /// Channels of tonic, whose `calls` are `mixed` or only `unary`.
+    pub fn tonic(port: u16, count: u32, calls: &str) -> Self {
+        Self::start(binary("tonic-channels"), port, count, &[calls])
+    }
+
+    /// HTTP/2 connections of Python's httpx, whose `calls` are `overlapping` or only `occasional`.
+    pub fn httpx(port: u16, count: u32, calls: &str) -> Self {
+        Self::start(python("http2/httpx_client.py"), port, count, &[calls])
+    }
+
+    /// HTTP/2 connections of the JDK's client, which needs TLS for that. It trusts the file `ca`.
+    pub fn jdk(port: u16, count: u32, ca: &Path) -> Self {
+        let mut java = Command::new("java");
+        java.args(QUICK_START).arg(source("http2/JdkClient.java"));
+        Self::start(java, port, count, &[ca.to_str().unwrap()])
+    }
+
+    /// Clients of Python's websockets that await one slow reply after another.
+    pub fn websocket_requests(port: u16, count: u32) -> Self {
+        Self::start(python("websocket/requests_client.py"), port, count, &[])
+    }
+
+    /// Clients of paho that have wills, and publish numbered messages at QoS 2. Their `transport` is `tcp` or
+    /// `websockets`.
+    pub fn paho_devices(port: u16, count: u32, version: &str, transport: &str) -> Self {
+        Self::start(python("mqtt/devices.py"), port, count, &[version, transport])
     }
 
     /// Clients of Python's websockets, which pause for 1 to 3 s before they reconnect.
@@ -99,6 +135,12 @@ impl Clients {
     pub async fn level(&self, ports: &[u16]) {
         let uneven = async || (!self.is_level(ports)).then(|| self.counts(ports));
         eventually_eq("the counts that are not level", None, uneven).await;
+    }
+
+    /// Waits until all have connected to one of `ports`.
+    pub async fn arrive(&self, ports: &[u16]) {
+        let arrived = async || self.counts(ports).iter().sum::<u32>();
+        eventually_eq("the clients that have connected", self.count, arrived).await;
     }
 
     /// Lets them finish what is under way. Returns how many calls or messages succeeded.

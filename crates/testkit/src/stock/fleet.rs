@@ -65,6 +65,11 @@ impl<'a> Fleet<'a> {
         if self.forwarder_flags.is_some() { self.forwarder_ports } else { self.program_ports }
     }
 
+    /// The forwarder of the program at `index`.
+    pub fn forwarder(&mut self, index: usize) -> &mut WorkServer {
+        self.members[index].forwarder.as_mut().unwrap()
+    }
+
     /// Starts one more.
     pub async fn add(&mut self) {
         let member = self.start_member(self.members.len()).await;

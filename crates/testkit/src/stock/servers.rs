@@ -15,6 +15,8 @@ pub enum StockServer {
     GrpcioWithMaxAge(Duration),
     /// Python's websockets.
     Websockets,
+    /// The same, with a pause of 200 ms before each reply.
+    SlowWebsockets,
     /// The MQTT broker.
     Mosquitto,
 }
@@ -34,8 +36,13 @@ impl StockServer {
                 Program::spawn(port, script("grpc/server.py").arg(age)).await
             }
             Self::Websockets => Program::spawn(port, &mut script("websocket/server.py")).await,
+            Self::SlowWebsockets => {
+                Program::spawn(port, &mut script("websocket/slow_server.py")).await
+            }
             Self::Mosquitto => {
-                let config = "listener PORT 127.0.0.1\nallow_anonymous true";
+                // After any reconnect paho sends its whole backlog at once, and mosquitto would discard all but 20.
+                let config =
+                    "listener PORT 127.0.0.1\nallow_anonymous true\nmax_inflight_messages 0";
                 let broker = Program::start(port, "/usr/sbin/mosquitto -c config", config).await;
                 let to = format!("-h 127.0.0.1 -p {port} -t broker");
                 Process::run(&format!("mosquitto_pub {to} -q 1 --retain -m {port}")).await;

@@ -8,18 +8,20 @@ const CURATOR: &str = "zookeeper zookeeper-jute curator-client curator-framework
 const GRPC: &str = "grpc-api grpc-context grpc-core grpc-netty grpc-stub guava perfmark-api \
     netty-buffer netty-codec netty-codec-http netty-codec-http2 netty-common netty-handler \
     netty-handler-proxy netty-resolver netty-transport";
+/// These lower the CPU of a short run, and are for drivers whose speed is not measured.
+pub(crate) const QUICK_START: [&str; 2] = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"];
 
 /// A command that runs the Curator driver in the file `source`.
 pub fn java(source: &str) -> Command {
-    command(CURATOR, &format!("curator/{source}"))
+    command(CURATOR, &[], &format!("curator/{source}"))
 }
 
 /// A command that runs the gRPC driver in the file `source`.
 pub(crate) fn grpc_java(source: &str) -> Command {
-    command(GRPC, &format!("grpc/{source}"))
+    command(GRPC, &QUICK_START, &format!("grpc/{source}"))
 }
 
-fn command(jars: &str, source: &str) -> Command {
+fn command(jars: &str, options: &[&str], source: &str) -> Command {
     let jars: Vec<_> = jars.split(' ').map(|jar| format!("/usr/share/java/{jar}.jar")).collect();
     for jar in &jars {
         assert!(
@@ -28,7 +30,8 @@ fn command(jars: &str, source: &str) -> Command {
         );
     }
     let mut java = Command::new("java");
-    java.args(["-cp", &jars.join(":")])
+    java.args(options)
+        .args(["-cp", &jars.join(":")])
         .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests").join(source));
     java
 }
