@@ -6,6 +6,8 @@
 //! cargo run --bin trace -- ask sesame     # the servers count down from 3, each calling the next
 //! ```
 //!
+//! The password here is no secret, so it may cross the network in the clear. A real one needs TLS and `with_credentials`.
+//!
 //! Every line of the count has the same trace id. With OpenTelemetry, its propagator would write and read `traceparent`.
 #![allow(clippy::disallowed_macros, reason = "only zklb's own log lines are rate-limited")]
 
@@ -112,7 +114,7 @@ async fn count_down(
 
 async fn serve(service: Service) -> anyhow::Result<()> {
     let server = Server::builder().register(service.clone()).stateless(true).bind(0).await?;
-    let client = Client::new(service).with_credentials(|| PASSWORD);
+    let client = Client::new(service).with_cleartext_credentials(|| PASSWORD);
     let log_in = move |session: Session| {
         let client = client.clone();
         async move {
@@ -129,7 +131,8 @@ async fn serve(service: Service) -> anyhow::Result<()> {
 }
 
 async fn ask(service: Service, password: String) -> anyhow::Result<()> {
-    let session = Client::new(service).with_credentials(move || password.clone()).connect().await?;
+    let client = Client::new(service).with_cleartext_credentials(move || password.clone());
+    let session = client.connect().await?;
     let own = TraceParent::root();
     let counted = call(&session, 3, own).instrument(info_span!("ask")).await?;
     info!(%own, "counted {counted:?}");

@@ -17,7 +17,8 @@ pub(super) async fn observe(part: &Part) -> anyhow::Result<()> {
 
 pub(super) async fn forward(part: &Part) -> anyhow::Result<()> {
     let (program, port) = program_of(part)?;
-    Forwarder::builder(program).bind(settings(part)?, port).await?.serve(curtain()).await;
+    let settings = settings(part)?.ip(Ipv4Addr::LOCALHOST.into());
+    Forwarder::builder(program).bind(settings, port).await?.serve(curtain()).await;
     Ok(())
 }
 
@@ -35,6 +36,6 @@ fn program_of(part: &Part) -> anyhow::Result<(Address, u16)> {
 }
 
 fn settings(part: &Part) -> anyhow::Result<Builder> {
-    let settings = Server::builder().register(part.service()?).ip(Ipv4Addr::LOCALHOST.into());
+    let settings = Server::builder().register(part.service()?);
     Ok(settings.advertise("127.0.0.1".parse()?, None))
 }
