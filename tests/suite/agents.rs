@@ -150,6 +150,23 @@ async fn a_reload_that_cannot_be_done_whole_changes_nothing() {
 }
 
 #[tokio::test]
+async fn a_program_that_a_reload_gives_to_another_service_gets_no_more_of_the_old_ones_clients() {
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let config = |service: &str| {
+        format!("drain-timeout = \"100ms\"\n{}", observer_table(service, program.port))
+    };
+    let agent = Upgradable::agent(&cluster, &config(&cluster.name)).await;
+    cluster.has_children(&cluster.folder(), 1).await;
+    let listener = cluster.listener("--connect-timeout 1s").await;
+    let (_, mut earlier) = greeted(listener.port).await.unwrap();
+
+    agent.reload(&config(&format!("{}-other", cluster.name))).await.unwrap();
+    eventually("a refusal", async || greeted(listener.port).await.is_err()).await;
+    echoes(&mut earlier).await;
+}
+
+#[tokio::test]
 async fn a_hundred_services_share_one_session_and_one_admin_port() {
     let (mut cluster, programs) = (Cluster::shared().await, Greeter::many(100).await);
     let proxy = Proxy::start(cluster.zk.rsplit_once(':').unwrap().1.parse().unwrap());

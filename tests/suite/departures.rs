@@ -92,6 +92,35 @@ async fn a_drain_ends_though_a_silent_client_never_answers_its_last_goodbye() {
 }
 
 #[tokio::test]
+async fn a_drain_waits_for_a_client_that_has_stopped_reading_and_it_may_write_when_it_goes_on() {
+    let scene = Scene::set("--protocol http2").await;
+    let call = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x01\x05\0\0\0\x01";
+    let window_update = b"\0\0\x04\x08\0\0\0\0\0\0\x01\0\0";
+    // The first fits into the client's socket, and the second waits in the forwarder's.
+    let download = async |size: u32| {
+        let [mut client, mut server] = scene.connect(SETTINGS).await;
+        client.write_all(call).await.unwrap();
+        receives(&mut server, call).await;
+        let header = [&size.to_be_bytes()[1..], b"\0\x01\0\0\0\x01"].concat();
+        let answer = [header, vec![7; size as usize]].concat();
+        in_time("the answer to leave", server.write_all(&answer)).await.unwrap();
+        (client, server, answer)
+    };
+    let downloads = [download(20_000).await, download(600_000).await];
+    scene.drain().await;
+    // Longer than the two goodbyes take, and the time that a client then has to hang up.
+    tokio::time::sleep(std::time::Duration::from_secs(8)).await;
+    assert!(scene.cluster.published().await[0].1 >= 1);
+
+    for (mut client, _server, answer) in downloads {
+        for piece in answer.chunks(5000) {
+            client.write_all(window_update).await.unwrap();
+            receives(&mut client, piece).await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_broker_is_spared_the_will_even_if_its_forwarder_stops_with_a_publish_unacknowledged() {
     let scene = Scene::set("--protocol mqtt --drain-timeout 5s").await;
     let [mut client, mut broker] = scene.connect(b"\x20\x02\0\0").await;

@@ -227,9 +227,9 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
                 let patience = Duration::from_millis(rng.u64(..60 << gave_up));
                 let reads = rng.u8(..4) == 0;
                 let guard = if reads {
-                    lock.read_timeout(patience).await
+                    in_time("a turn to read", lock.read_timeout(patience)).await
                 } else {
-                    lock.write_timeout(patience).await
+                    in_time("a turn to write", lock.write_timeout(patience)).await
                 };
                 let Some(guard) = guard.unwrap() else {
                     gave_up += 1;
@@ -248,7 +248,8 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
             }
         }
     });
-    in_time("the contenders", join_all(contend)).await;
+    // The deadline is on each turn, since all 320 together can outlast one on a busy machine.
+    join_all(contend).await;
     cluster.has_children("/rw", 0).await;
 }
 

@@ -10,7 +10,9 @@ use crate::timing::{Request, Timing, Urgency};
 use crate::websocket::WebSocket;
 
 /// How long a client that has had its last goodbye may stay silent without hanging up.
-const LINGER: Duration = Duration::from_secs(5);
+const TIME_TO_HANG_UP: Duration = Duration::from_secs(5);
+/// How long such a client's socket is kept after [that](Follower::closes_at), since it may only be slow to read.
+pub const LINGERING_CLOSE: Duration = Duration::from_secs(120);
 
 /// Follows both directions of one connection. It keeps no message, and changes nothing until its client is to leave.
 #[derive(Clone, Debug)]
@@ -139,7 +141,7 @@ impl Follower {
     /// Nothing is under way on it by then.
     pub fn closes_at(&self) -> Option<Instant> {
         let Timing { active_at, inserted_at, .. } = self.timing;
-        (self.phase() == Phase::Closed).then(|| active_at.max(inserted_at) + LINGER)
+        (self.phase() == Phase::Closed).then(|| active_at.max(inserted_at) + TIME_TO_HANG_UP)
     }
 
     fn read(&mut self, source: Peer, bytes: &[u8]) {

@@ -18,7 +18,7 @@ mod websocket;
 use std::fmt;
 
 pub use dialect::{Insertion, Peer, Phase, Readiness};
-pub use follower::Follower;
+pub use follower::{Follower, LINGERING_CLOSE};
 pub use saved::SavedFollower;
 pub use timing::{REST, Urgency};
 

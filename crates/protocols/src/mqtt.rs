@@ -4,8 +4,9 @@
 //! client's name, so that it discards the will, and only then is the client told. It therefore cannot reconnect to a
 //! cluster that still takes its old connection for alive.
 //!
-//! A busy connection may never have a moment with nothing in flight. There, new publishes are dropped until the earlier
-//! ones are done. They stay unacknowledged, so their sender has them still.
+//! A busy connection may never have a moment with nothing in flight. Once its acknowledgements are seen to keep coming,
+//! new publishes are dropped until the earlier ones are done. That ends the connection for them a round trip early:
+//! they stay unacknowledged, so a sender that keeps its session sends them again.
 
 pub(crate) mod packets;
 
@@ -21,7 +22,7 @@ use crate::timing::{PATIENCE, Timing, Urgency};
 const USE_ANOTHER_SERVER: &[u8] = b"\xe0\x0b\x9c\x09\x1f\x00\x06moving";
 /// A client's normal DISCONNECT, which is the same in every version.
 pub(crate) const NORMAL_DISCONNECT: &[u8] = &[DISCONNECT, 0];
-/// The longest that publishes are dropped for the sake of an acknowledgement that does not come.
+/// The longest that publishes are dropped for an acknowledgement that does not come, unless the move is patient.
 const LONGEST_DROP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
@@ -32,6 +33,8 @@ pub(crate) struct Mqtt {
     pub(crate) from_server: Packets,
     /// `None` if the client's packet boundaries are unknown, so that nothing can be inserted among them.
     pub(crate) from_client: Option<Packets>,
+    /// Whether the packets that were in flight at the request to leave have been marked.
+    pub(crate) has_marked: bool,
     /// Since when publishes have been dropped.
     pub(crate) dropping_since: Option<Instant>,
     /// Set once the broker has had its DISCONNECT.
@@ -45,6 +48,7 @@ impl Default for Mqtt {
             is_version_5: None,
             from_server: Packets::default(),
             from_client: Some(Packets::default()),
+            has_marked: false,
             dropping_since: None,
             has_told_broker: false,
         }
@@ -60,14 +64,29 @@ impl Mqtt {
 
     /// Whether a packet that begins with `first` is dropped.
     fn drops_packet(&self, first: u8, timing: &Timing) -> bool {
+        let is_reliable = is_publish(first) && needs_acknowledgement(first);
         if self.dropping_since.is_some() {
-            return is_publish(first);
+            // In version 5 a publish at QoS 0 may use a topic alias that a dropped one has defined.
+            return is_reliable || is_publish(first) && self.is_version_5 == Some(true);
         }
-        is_publish(first)
-            && needs_acknowledgement(first)
+        let mut directions = self.from_client.iter().chain([&self.from_server]);
+        is_reliable
             && self.phase == Phase::Open
             && self.has_unacknowledged()
+            && self.has_marked
+            && directions.all(|packets| packets.marked.is_empty())
             && timing.lossy_request().is_some_and(|it| timing.now >= it.since + PATIENCE)
+    }
+
+    /// Notes what is in flight when the request to leave is first seen.
+    fn mark_in_flight(&mut self, timing: &Timing) {
+        let is_asked = timing.lossy_request().is_some();
+        if is_asked && !self.has_marked {
+            for packets in self.from_client.iter_mut().chain([&mut self.from_server]) {
+                packets.marked = packets.unacknowledged.clone();
+            }
+        }
+        self.has_marked = is_asked;
     }
 
     fn packets(&mut self, source: Peer) -> Option<&mut Packets> {
@@ -91,7 +110,7 @@ impl Mqtt {
                 self.from_client = None;
             }
             Event::Invalid => self.phase = Phase::Foreign,
-            // Once a packet may be half dropped, the bytes can no longer pass unread.
+            // A move that has begun goes on instead, since passing the bytes unread could send half a dropped packet.
             Event::Header(DISCONNECT, _) if self.phase != Phase::Finishing => {
                 self.phase = Phase::Passing;
             }
@@ -106,6 +125,7 @@ impl Mqtt {
                 let other = if source == Peer::Client { Peer::Server } else { Peer::Client };
                 if let Some(other) = self.packets(other) {
                     other.unacknowledged.remove(&id);
+                    other.marked.remove(&id);
                 }
             }
         }
@@ -116,6 +136,7 @@ impl Mqtt {
         let request = timing.lossy_request();
         match (self.dropping_since, self.has_unacknowledged()) {
             _ if request.is_some_and(|it| it.urgency == Urgency::Immediate) => Some(timing.now),
+            (Some(_), true) if request.is_some_and(|it| it.urgency == Urgency::Patient) => None,
             (Some(since), true) => Some(since + LONGEST_DROP),
             (Some(since), false) => Some(since),
             (None, true) => None,
@@ -130,11 +151,17 @@ impl Dialect for Mqtt {
     }
 
     fn readiness(&self) -> Readiness {
-        if self.has_unacknowledged() { Readiness::Busy } else { Readiness::Lossy }
+        // With the client's packets unknown, anything may be in flight.
+        if self.has_unacknowledged() || self.from_client.is_none() {
+            Readiness::Busy
+        } else {
+            Readiness::Lossy
+        }
     }
 
     fn read(&mut self, source: Peer, bytes: &[u8], timing: &Timing) -> usize {
         let is_dropped = self.drops(source, bytes[0], timing);
+        self.mark_in_flight(timing);
         let is_expected = self.expects(source, bytes[0]);
         if source == Peer::Client && self.has_told_broker {
             return bytes.len();

@@ -145,7 +145,7 @@ impl Follower {
             }
             SavedDialect::Mqtt { header, is_version_5, unacknowledged, body, client } => {
                 let cursor = cursor(header);
-                let from_server = Packets { cursor, unacknowledged, body, is_dropped: false };
+                let from_server = Packets { cursor, unacknowledged, body, ..Packets::default() };
                 let fresh = Mqtt::default();
                 Protocol::Mqtt(Mqtt {
                     phase,

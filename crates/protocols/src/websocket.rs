@@ -48,19 +48,11 @@ pub(crate) struct Unanswered {
     pub(crate) latest_at: Instant,
 }
 
-/// How long a move waits for what is outstanding.
-fn longest_wait(request: Request) -> Duration {
-    match request.urgency {
-        Urgency::Lossless | Urgency::Patient => LONGEST_REPLY,
-        Urgency::Prompt => PROMPT_REPLY,
-        Urgency::Immediate => Duration::ZERO,
-    }
-}
-
 impl Unanswered {
     /// A client that keeps sending messages which need no answer is not waited for anew with each.
     fn given_up_at(self, request: Request) -> Instant {
-        self.latest_at.min(self.since.max(request.since)) + longest_wait(request)
+        let wait = if request.urgency == Urgency::Patient { LONGEST_REPLY } else { PROMPT_REPLY };
+        self.latest_at.min(self.since.max(request.since)) + wait
     }
 }
 
@@ -138,10 +130,12 @@ impl WebSocket {
         let request = timing.lossy_request()?;
         let is_at_boundary = self.from_client.as_ref()?.is_between_messages()
             && mqtt.from_client.as_ref()?.cursor.is_between_frames();
-        is_at_boundary.then(|| match mqtt.readiness() {
-            Readiness::Busy => request.since + longest_wait(request),
-            _ => timing.once_quiet(request),
-        })
+        match mqtt.readiness() {
+            _ if !is_at_boundary => None,
+            _ if request.urgency == Urgency::Immediate => Some(request.since),
+            Readiness::Busy => None,
+            _ => Some(timing.once_quiet(request)),
+        }
     }
 }
 

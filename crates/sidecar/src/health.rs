@@ -23,7 +23,7 @@ use self::verdicts::Verdicts;
 
 /// A program's health check. By default it only asks the kernel whether the port is open. On Linux the program
 /// does not see that, and a frozen one passes.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Check {
     pub(crate) send: Bytes,

@@ -3,7 +3,6 @@
 mod accept;
 mod connection;
 pub(crate) mod handover;
-mod preamble;
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
@@ -29,6 +28,7 @@ use crate::listener::accept::AcceptLoop;
 use crate::listener::connection::{PendingConnection, Shared};
 use crate::listener::handover::Handover;
 use crate::locality::rule_out_loop;
+use crate::proxy_header;
 use crate::relay::end::End;
 use crate::relay::jobs::{Jobs, OwnedJobs};
 use crate::relay::settings::Relaying;
@@ -106,8 +106,11 @@ impl ListenerBuilder {
             rule_out_loop(local_addr, server).inspect_err(report).is_ok()
         };
         let client = client.listening_on(local_addr);
-        let connector =
-            Connector::filtered(client, may_dial, proxy_protocol.then_some(preamble::proxy_header));
+        let connector = Connector::filtered(
+            client,
+            may_dial,
+            proxy_protocol.then_some(proxy_header::encode_across),
+        );
         connector
             .streams_by_server()
             .iter()

@@ -3,7 +3,6 @@
 use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
-use mio::net::TcpStream;
 use proxy_header::{ProxiedAddress, ProxyHeader};
 use zklb_server::origin_across;
 use zklb_wire::Origin;
@@ -18,10 +17,13 @@ pub(crate) fn encode(origin: Option<Origin>) -> Bytes {
     bytes.into()
 }
 
-/// The header that a listener sends on its connection to a server, which may be on another host.
-pub(crate) fn encode_for(origin: Origin, to_server: &TcpStream) -> Bytes {
-    let ends = to_server.local_addr().and_then(|local| Ok((local, to_server.peer_addr()?)));
-    encode(ends.ok().map(|(local, server)| origin_across(origin, local, server)))
+/// The header that a listener sends from `local` to `server`, which may be on another host.
+pub(crate) fn encode_across(
+    origin: Option<Origin>,
+    local: SocketAddr,
+    server: SocketAddr,
+) -> Bytes {
+    encode(origin.map(|origin| origin_across(origin, local, server)))
 }
 
 fn in_one_family(Origin { source, destination, .. }: Origin) -> ProxiedAddress {

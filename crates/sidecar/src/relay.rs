@@ -9,6 +9,7 @@ mod flow;
 pub(crate) mod history;
 pub(crate) mod jobs;
 mod keepalive;
+mod lingering;
 #[cfg_attr(target_os = "linux", path = "relay/os/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "relay/os/portable.rs")]
 pub(crate) mod os;
@@ -37,6 +38,7 @@ use crate::relay::event_loop::{Context, Job, Next, Transferable};
 use crate::relay::flow::{Flow, FlowError, Stop};
 use crate::relay::history::{History, LiveConnection};
 use crate::relay::keepalive::Keepalives;
+use crate::relay::lingering::Lingering;
 use crate::relay::saved::SavedStream;
 use crate::relay::settings::Relaying;
 
@@ -230,12 +232,15 @@ impl<T: Guard> Relay<T> {
             return Ok(self.end_in_order(Ending::Closed(first)));
         }
         let (insertion_at, closes_at) = self.deadlines_of_follower(cx.now);
-        // A close with bytes unsent would turn into a reset if the client wrote again, and those would be lost.
         if closes_at.is_some_and(|at| at <= cx.now)
             && !self.flows.iter().any(Flow::has_output)
             && !self.ends.iter().any(End::has_unsent)
         {
             self.ends.iter_mut().for_each(End::end_output);
+            self.ends[0].unwatch(cx.registry);
+            if let Ok(lingering) = Lingering::new(&self.ends[0].socket, cx.now) {
+                cx.start(Box::new(lingering));
+            }
             return Ok(self.end_in_order(Ending::Moved));
         }
         // The bytes of one direction can make an insertion due in the other.

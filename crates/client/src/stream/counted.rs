@@ -25,7 +25,8 @@ use crate::discovery::open_streams::SharedTransport;
 /// [`ErrorKind::ConnectionAborted`], and so does a read that would have to wait.
 pub struct Stream {
     guard: StreamGuard,
-    /// Never locked across a call of the guard, which takes the locks that are held while others lock this.
+    /// Locks are taken in the order roster, open streams, transport. The guard takes the first two, so this one is
+    /// never held across a call of the guard.
     transport: SharedTransport,
     /// What a forwarder's program has sent along with the welcome.
     greeting: Bytes,

@@ -123,7 +123,7 @@ fn an_http2_connection_ends_once_both_peers_have_ended_or_either_has_reset_each_
     connection.clock = 2000;
     assert_eq!(connection.pass(Server, b""), frame(7, 0, 0, &[0, 0, 0, 5, 0, 0, 0, 0]));
     assert_eq!(connection.pass(Client, &frame(1, 5, 7, b"")), b"");
-    assert_eq!(connection.follower.closes_at(), Some(connection.now() + LINGER));
+    assert_eq!(connection.follower.closes_at(), Some(connection.now() + TIME_TO_HANG_UP));
 }
 
 #[test]
@@ -216,25 +216,30 @@ fn a_websocket_client_that_needs_no_replies_is_waited_for_only_once() {
 }
 
 #[test]
-fn an_mqtt_move_waits_for_acknowledgements_and_drops_new_publishes_only_for_a_while() {
+fn an_mqtt_move_drops_new_publishes_only_once_acknowledgements_are_seen_to_come() {
     let publish = |id| [0x34, 5, 0, 1, b't', 0, id];
-    let mut connection = Connection::new(Mqtt, b"\x20\x02\0\0");
-    connection.pass(Client, &publish(1));
-    connection.hand_over();
-    connection.ask(Lossless);
-    connection.clock = 60_000;
-    assert_eq!(connection.pass(Client, &publish(2)), publish(2));
-    connection.ask(Patient);
-    assert_eq!(connection.due(Client), None);
-    assert_eq!(connection.pass(Client, &publish(3)), b"");
-    assert!(connection.follower.save().is_none());
-    assert_eq!(connection.due(Client), Some(70_000));
-
-    for id in [1, 2] {
+    let complete = |connection: &mut Connection, id| {
         for (source, first) in [(Server, 0x50), (Client, 0x62), (Server, 0x70)] {
             assert_eq!(connection.pass(source, &[first, 2, 0, id]), [first, 2, 0, id]);
         }
-    }
+    };
+    let mut connection = Connection::new(Mqtt, b"\x20\x02\0\0");
+    connection.pass(Client, &publish(1));
+    connection.hand_over();
+    connection.ask(Patient);
+    connection.clock = 60_000;
+    assert_eq!(connection.pass(Client, &publish(2)), publish(2));
+    assert_eq!(connection.due(Client), None);
+
+    complete(&mut connection, 1);
+    let at_most_once = b"\x30\x03\0\x01t";
+    assert_eq!(connection.pass(Client, &[&publish(3)[..], at_most_once].concat()), at_most_once);
+    assert!(connection.follower.save().is_none());
+    assert_eq!(connection.due(Client), None);
+    connection.ask(Prompt);
+    assert_eq!(connection.due(Client), Some(70_000));
+
+    complete(&mut connection, 2);
     assert_eq!(connection.due(Server), None, "the broker must hear first");
     assert_eq!(connection.pass(Client, b""), b"\xe0\0");
     assert_eq!(connection.due(Server), Some(60_000));
@@ -266,7 +271,7 @@ fn mqtt_within_a_websocket_is_acknowledged_and_disconnected_before_the_close_fra
         connection.hand_over();
     }
     connection.ask(Patient);
-    assert_eq!([Client, Server].map(|source| connection.due(source)), [Some(30_000), None]);
+    assert_eq!([Client, Server].map(|source| connection.due(source)), [None, None]);
     connection.clock = 2000;
     assert_eq!(connection.pass(Server, b"\x82\x04\x40\x02\0\x01"), b"\x82\x04\x40\x02\0\x01");
     let goodbye = b"\x82\x82\0\0\0\0\xe0\0\x88\x82\0\0\0\0\x03\xf4";

@@ -50,7 +50,8 @@ struct Server {
     tls: bool,
     weight: NonZeroU32,
     zone: Option<String>,
-    /// Only of a plain server. It changes at a reboot, after which the others are still worth a hello.
+    /// Kept only for a plain server. A reboot changes it, and a server that proves its service in a hello is safe to
+    /// dial even then.
     #[serde(skip_serializing_if = "Option::is_none")]
     loopback: Option<Loopback>,
 }

@@ -6,11 +6,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::Instant;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout};
 use zklb_log::access::Volume;
+use zklb_protocols::LINGERING_CLOSE;
 use zklb_wire::Origin;
-use zklb_zk::sys::{TcpStream, Transport, reset_on_close};
+use zklb_zk::sys::{TcpStream, Transport, reset_on_close, spawn};
 
 use super::departure::Departing;
 use super::guard::{CutFlag, StreamGuard};
@@ -37,14 +39,31 @@ struct Socket {
     /// `None` once a relay has taken it.
     transport: Option<Transport>,
     cut: CutFlag,
+    /// Set if the stream has been ended for a client that has yet to hang up.
+    lingers: bool,
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
         if let Some(transport) = self.transport.as_ref().filter(|_| self.cut.is_set()) {
             reset_on_close(transport.socket());
+        } else if self.lingers
+            && Handle::try_current().is_ok()
+            && let Some(transport) = self.transport.take()
+        {
+            spawn(linger(transport));
         }
     }
+}
+
+/// A lingering close. A client that is slow to read may still write, and a closed socket would answer that with a
+/// reset, which discards what the client has yet to read.
+async fn linger(mut transport: Transport) {
+    let until_hung_up = async {
+        let _ = transport.shutdown().await;
+        copy(&mut transport, &mut sink()).await
+    };
+    let _ = timeout(LINGERING_CLOSE, until_hung_up).await;
 }
 
 /// What a forwarder's stream has besides its client's connection.
@@ -86,7 +105,7 @@ impl Stream {
         guard: StreamGuard,
         forwarded: Option<Forwarded>,
     ) -> Self {
-        let socket = Socket { transport: Some(transport), cut: guard.cut_flag() };
+        let socket = Socket { transport: Some(transport), cut: guard.cut_flag(), lingers: false };
         let departing = guard.has_follower().then(Box::default);
         Self { guard, socket, peer, forwarded: forwarded.map(Box::new), departing }
     }
@@ -191,6 +210,7 @@ impl AsyncRead for Stream {
             read
         });
         this.guard.count_bytes(Volume::incoming(buffer.filled().len() - before));
+        this.socket.lingers = this.departing.as_ref().is_some_and(|it| it.has_given_up_on_client());
         read
     }
 }

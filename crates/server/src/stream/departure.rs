@@ -20,10 +20,17 @@ pub(super) struct Departing {
     unsent: Option<Insertion>,
     /// What the application is to read next, once the follower has changed its input.
     unread: Insertion,
+    /// Whether the client has ended its output.
+    has_client_ended: bool,
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl Departing {
+    /// Whether the application has been given an end of input that the client has not sent.
+    pub(super) fn has_given_up_on_client(&self) -> bool {
+        self.unread.ends_output && !self.has_client_ended
+    }
+
     /// Reads the client's bytes, as the follower lets them reach the application.
     pub(super) fn poll_read(
         &mut self,
@@ -37,6 +44,11 @@ impl Departing {
         if self.unread.is_empty() {
             read = Pin::new(&mut *transport).poll_read(cx, buffer)?;
             let bytes = &buffer.filled()[start..];
+            if read.is_ready() && bytes.is_empty() && buffer.remaining() > 0 {
+                // Nothing is said in the name of a client that has gone by itself.
+                self.has_client_ended = true;
+                return Poll::Ready(Ok(()));
+            }
             if !self.follow_input(guard, bytes) {
                 buffer.set_filled(start);
                 // The transport has registered no waker, and may have more.
@@ -183,7 +195,9 @@ impl Departing {
         let _ = self.poll_sent(guard, transport);
         let Some(deadlines @ [input_due_at, _, closes_at]) = deadlines else { return };
         let is_due = |at: Option<_>| at.is_some_and(|at| at <= now);
-        if is_due(input_due_at) || is_due(closes_at) && !self.unread.ends_output {
+        if is_due(input_due_at) && !self.has_client_ended
+            || is_due(closes_at) && !self.unread.ends_output
+        {
             self.unread.ends_output |= is_due(closes_at);
             guard.wake(Half::Read);
         }

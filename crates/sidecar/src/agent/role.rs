@@ -84,6 +84,15 @@ impl RoleSpec {
         Ok(())
     }
 
+    /// Whether it is a server whose clients say no hello, and so are not told of a wrong service.
+    pub(super) fn is_plain_server(&self) -> bool {
+        match &self.sidecar {
+            Sidecar::Listener(..) => false,
+            Sidecar::Forwarder(forwarder, ..) => forwarder.is_plain(),
+            Sidecar::Observer(..) => true,
+        }
+    }
+
     pub(super) fn is_ha(&self) -> bool {
         matches!(&self.sidecar, Sidecar::Forwarder(_, server, _) if server.is_ha())
     }

@@ -183,10 +183,13 @@ impl Job for Connection {
             Self::Dialing(pending, mut server, proposal) => match server.check() {
                 Ok(()) if server.writable => {
                     let shared = pending.shared();
+                    let header = shared.proxy_protocol.then(|| {
+                        let local = server.socket.local_addr();
+                        let origin = local.is_ok().then(|| pending.origin());
+                        let local = local.unwrap_or(proposal.address);
+                        proxy_header::encode_across(origin, local, proposal.address)
+                    });
                     let stream = shared.connector.connected(proposal);
-                    let header = shared
-                        .proxy_protocol
-                        .then(|| proxy_header::encode_for(pending.origin(), &server.socket));
                     let mut relay =
                         pending.join(header.unwrap_or_default(), (server, Bytes::new()), stream);
                     let next = relay.advance(cx);

@@ -84,7 +84,7 @@ impl Flow {
     }
 
     pub(crate) fn awaits_source(&self) -> bool {
-        !self.has_ended && self.backlog.is_none()
+        !self.has_ended && !self.has_output()
     }
 
     /// Whether bytes or an end have yet to reach the sink.
@@ -103,6 +103,10 @@ impl Flow {
         while !self.has_ended {
             self.write_backlog(sink).map_err(FlowError::Sink)?;
             if self.backlog.is_some() {
+                return Ok(Stop::Blocked);
+            }
+            // Once a socket's output has ended, the kernel no longer tells whether all of it has been sent.
+            if self.ends_early && sink.has_unsent() {
                 return Ok(Stop::Blocked);
             }
             if mem::take(&mut self.ends_early) {
@@ -154,9 +158,12 @@ impl Flow {
             return Ok(None);
         };
         self.read += read;
-        self.send(&cx.buffer[..read], sink, following, cx.now)?;
+        // Nothing is said in the name of a client that has gone by itself.
+        if read > 0 || matches!(following, Some((_, Peer::Server))) {
+            self.send(&cx.buffer[..read], sink, following, cx.now)?;
+        }
         if read == 0 {
-            // An insertion goes ahead of the end, which is then read again.
+            // A goodbye goes ahead of the end, which is then read again.
             self.has_ended = !self.has_output();
             source.readable = true;
         }

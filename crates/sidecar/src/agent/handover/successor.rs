@@ -86,7 +86,11 @@ pub(in crate::agent) async fn start_roles(
     let (mut started, mut heirs) =
         (Started { roles: Vec::new(), tasks: Vec::new(), taken_over: None }, Heirs(Vec::new()));
     for ((spec, name), index) in specs.into_iter().zip(&names).zip(pairs) {
-        let inherited = index.filter(|index| !offered[*index].ha && !spec.is_ha());
+        // A plain server must be seen to leave its old service, or that one's listeners would go on dialling it.
+        let changes_service =
+            |old: &OfferedRole| spec.is_plain_server() && old.name.service != spec.service;
+        let can_inherit = |old: &OfferedRole| !old.ha && !spec.is_ha() && !changes_service(old);
+        let inherited = index.filter(|index| can_inherit(&offered[*index]));
         let identity = inherited.and_then(|index| offered[index].server.clone()).map(Into::into);
         let start = Role::start(spec, environment, (sockets, index), identity);
         let (role, task) = start.await.map_err(|error| environment.blame(name, error))?;

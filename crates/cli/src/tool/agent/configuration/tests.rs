@@ -38,7 +38,7 @@ fn version_1_is_read_whole() {
                 "weight: 2",
             ],
         ),
-        ("the observer of 127.0.0.1:6379 (redis)", &["+PONG", "weight: 3", "rebalance: false"]),
+        ("the observer of 127.0.0.1:6379 (redis)", &["weight: 3", "rebalance: false"]),
     ];
     let roles = configuration.roles(identity).unwrap();
     assert_eq!(roles.len(), expected.len());
@@ -49,6 +49,11 @@ fn version_1_is_read_whole() {
             assert!(format!("{sidecar:?}").contains(part), "{part} in {sidecar:?}")
         });
     }
+    // A check does not show its texts.
+    let Some(Sidecar::Observer(check, ..)) = roles.last().map(|role| &role.sidecar) else {
+        panic!("the last role is no observer");
+    };
+    assert_eq!(*check, check.clone().send("PING\r\n").expect("+PONG"));
 }
 
 #[test]
