@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use clap::builder::BoolishValueParser;
+use zklb_log::warn;
 use zklb_registry::{Service, settings};
 use zklb_server::{Builder, Concurrent, Host, Monitor, Networks, Request, Server, ServerTls};
 use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
@@ -189,7 +190,12 @@ impl Flags {
                 let server = self.with_port(server).stream_protocol(protocol);
                 Sidecar::Forwarder(forwarder, server, self.port)
             }
-            Role::Observe(program, check) => Sidecar::Observer(check, server, program),
+            Role::Observe(program, check) => {
+                if self.allow.is_some() {
+                    warn!("allow does not guard {program}, since an observer is off the data path");
+                }
+                Sidecar::Observer(check, server, program)
+            }
             Role::Echo => bail!("a server needs --forward or --observe"),
         };
         let reload_tls = tls.map(|tls| Arc::new(move || tls.reload()) as _);

@@ -15,9 +15,10 @@ use crate::http2::user_agent::{Tolerance, UserAgent};
 use crate::mqtt::Mqtt;
 use crate::mqtt::packets::{Body, Packets};
 use crate::timing::Timing;
+use crate::websocket::WebSocket;
 use crate::websocket::frames::{Frames, Payload};
 use crate::websocket::handshake::{Handshake, Headers};
-use crate::websocket::{Unanswered, WebSocket};
+use crate::websocket::replies::Replies;
 
 /// What [`Follower::save`] gives, and [`Follower::restore`] takes.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -126,7 +127,7 @@ impl Follower {
                         header,
                         in_message,
                         client,
-                        unanswered: count,
+                        unanswered,
                         payload,
                         mqtt,
                     } => {
@@ -137,8 +138,7 @@ impl Follower {
                             Some(Protocol::Mqtt(mqtt)) => Some(mqtt.into()),
                             _ => None,
                         };
-                        websocket.unanswered =
-                            (count > 0).then_some(Unanswered { count, since: now, latest_at: now });
+                        websocket.replies = Replies::restore(unanswered, now);
                     }
                 }
                 Protocol::WebSocket(websocket)
@@ -183,7 +183,7 @@ fn save_http2(http2: Http2) -> (SavedDialect, u64) {
 }
 
 fn save_websocket(websocket: WebSocket) -> Option<(SavedDialect, u64)> {
-    let WebSocket { phase, handshake, from_server, from_client, unanswered, mqtt, has_told_broker } =
+    let WebSocket { phase, handshake, from_server, from_client, replies, mqtt, has_told_broker } =
         websocket;
     if has_told_broker {
         return None;
@@ -195,7 +195,7 @@ fn save_websocket(websocket: WebSocket) -> Option<(SavedDialect, u64)> {
             header: from_server.cursor.header,
             in_message: from_server.in_message,
             client: from_client,
-            unanswered: unanswered.map_or(0, |it| it.count),
+            unanswered: replies.unanswered,
             payload: from_server.payload,
             mqtt: mqtt.and_then(|mqtt| {
                 let phase = mqtt.phase;

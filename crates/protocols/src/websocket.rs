@@ -1,26 +1,23 @@
 //! WebSocket, by RFC 6455: an HTTP/1.1 response, and then frames.
 //!
-//! The protocol has no requests or replies. Each of the server's messages is taken to answer one of the client's, and
-//! the close frame waits for the answers that are outstanding. It then goes out in a silence or, if the connection stays
+//! The close frame waits for the replies that are outstanding. It then goes out in a silence or, if the connection stays
 //! busy, together with a message, so that the client's next request does not cross it.
 //!
 //! Where the messages carry MQTT, that tells what is outstanding, and the broker gets its DISCONNECT first.
 
 pub(crate) mod frames;
 pub(crate) mod handshake;
+pub(crate) mod replies;
 
 use std::time::{Duration, Instant};
 
 use self::frames::{Event, Frames, SERVICE_RESTART, clients_last_message};
 use self::handshake::Handshake;
+use self::replies::Replies;
 use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
 use crate::mqtt::{Mqtt, NORMAL_DISCONNECT};
-use crate::timing::{PATIENCE, Request, Timing, Urgency};
+use crate::timing::{PATIENCE, Timing, Urgency};
 
-/// A message that has had no answer for this long is taken to need none.
-const LONGEST_REPLY: Duration = Duration::from_secs(30);
-/// How long a [prompt](Urgency::Prompt) move waits for an answer.
-const PROMPT_REPLY: Duration = Duration::from_secs(5);
 /// After this much silence, a client is taken to have reacted to all that it has been sent, however far away it is.
 const SILENCE: Duration = Duration::from_secs(1);
 
@@ -32,28 +29,11 @@ pub(crate) struct WebSocket {
     pub(crate) from_server: Frames,
     /// `None` while the client's frame boundaries are unknown.
     pub(crate) from_client: Option<Frames>,
-    pub(crate) unanswered: Option<Unanswered>,
+    pub(crate) replies: Replies,
     /// The MQTT connection that the messages carry, while its packets can be read.
     pub(crate) mqtt: Option<Box<Mqtt>>,
     /// Set once that connection's broker has had its DISCONNECT.
     pub(crate) has_told_broker: bool,
-}
-
-/// The client's messages that the server has yet to answer.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Unanswered {
-    pub(crate) count: u32,
-    /// Since when there have been any.
-    pub(crate) since: Instant,
-    pub(crate) latest_at: Instant,
-}
-
-impl Unanswered {
-    /// A client that keeps sending messages which need no answer is not waited for anew with each.
-    fn given_up_at(self, request: Request) -> Instant {
-        let wait = if request.urgency == Urgency::Patient { LONGEST_REPLY } else { PROMPT_REPLY };
-        self.latest_at.min(self.since.max(request.since)) + wait
-    }
 }
 
 impl WebSocket {
@@ -83,7 +63,10 @@ impl WebSocket {
             }
             Some(Event::Message { is_compressed }) => {
                 self.mqtt.take_if(|_| is_compressed);
-                self.count_message(source, timing.now);
+                match source {
+                    Peer::Client => self.replies.note_request(timing.now),
+                    Peer::Server => self.replies.note_reply(),
+                }
             }
             Some(Event::Close) => self.phase = Phase::Passing,
             Some(Event::Invalid) if source == Peer::Server => self.phase = Phase::Foreign,
@@ -96,20 +79,6 @@ impl WebSocket {
         read
     }
 
-    fn count_message(&mut self, source: Peer, now: Instant) {
-        let earlier = self.unanswered.filter(|it| now < it.latest_at + LONGEST_REPLY);
-        self.unanswered = match source {
-            Peer::Client => Some(Unanswered {
-                count: earlier.map_or(1, |it| it.count.saturating_add(1)),
-                since: earlier.map_or(now, |it| it.since),
-                latest_at: now,
-            }),
-            Peer::Server => {
-                earlier.filter(|it| it.count > 1).map(|it| Unanswered { count: it.count - 1, ..it })
-            }
-        };
-    }
-
     /// The MQTT connection inside, if its broker can be given a DISCONNECT.
     fn open_mqtt(&self) -> Option<&Mqtt> {
         self.mqtt.as_deref().filter(|mqtt| mqtt.phase == Phase::Open && mqtt.from_client.is_some())
@@ -117,9 +86,9 @@ impl WebSocket {
 
     fn close_due_at(&self, timing: &Timing) -> Option<Instant> {
         let request = timing.lossy_request()?;
-        Some(match self.unanswered {
+        Some(match self.replies.given_up_at(request) {
             _ if request.urgency == Urgency::Immediate => request.since,
-            Some(unanswered) => unanswered.given_up_at(request),
+            Some(at) => at,
             // A client may answer the message that is passing now, unless the close frame comes with it.
             None if timing.active_at == timing.now => request.since + PATIENCE,
             None => timing.active_at + SILENCE,
@@ -147,7 +116,7 @@ impl Dialect for WebSocket {
     fn readiness(&self) -> Readiness {
         match self.open_mqtt() {
             Some(mqtt) => mqtt.readiness(),
-            None if self.unanswered.is_some() => Readiness::Busy,
+            None if self.replies.is_awaited() => Readiness::Busy,
             None => Readiness::Lossy,
         }
     }

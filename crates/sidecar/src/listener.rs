@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use zklb_client::{Builder, ConnectError, Connector, Monitor, StreamGuard};
 use zklb_log::{info, plural, warn};
 use zklb_registry::settings::DRAIN_TIMEOUT;
-use zklb_server::{BindError, Stage};
+use zklb_server::{BindError, Networks, Stage};
 use zklb_wire::Origin;
 use zklb_zk::sys::{self, DescriptorBudget, Traffic, Transport};
 
@@ -58,9 +58,15 @@ pub struct ListenerBuilder {
     relaying: Relaying,
     drain_timeout: Duration,
     proxy_protocol: bool,
+    allowed: Option<Networks>,
 }
 
 impl ListenerBuilder {
+    /// Admits, besides clients on loopback, only those in these networks, and resets the connection of any other.
+    pub fn allow(self, networks: impl Into<Option<Networks>>) -> Self {
+        Self { allowed: networks.into(), ..self }
+    }
+
     /// How it relays.
     pub fn relaying(self, relaying: Relaying) -> Self {
         Self { relaying, ..self }
@@ -93,11 +99,17 @@ impl ListenerBuilder {
         threads: Arc<RelayThreads>,
         stage: Stage,
     ) -> Result<Listener, Error> {
-        let Self { relaying, drain_timeout, proxy_protocol } = self;
+        let Self { relaying, drain_timeout, proxy_protocol, allowed } = self;
         let budget =
             DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
         let max_streams = budget.connections.min(Semaphore::MAX_PERMITS) as u32;
         let local_addr = socket.local_addr().map_err(BindError::Listener)?;
+        if allowed.is_none() && !local_addr.ip().to_canonical().is_loopback() {
+            warn!(
+                "anyone who can reach {local_addr} reaches the servers, as if from this machine; to prevent that, \
+                 use --allow"
+            );
+        }
         let accepting = socket.try_clone().map_err(BindError::Listener)?;
         let warning = Once::new();
         let may_dial = move |server: &_| {
@@ -127,7 +139,8 @@ impl ListenerBuilder {
             jobs: jobs.jobs.clone(),
         };
         let (sender, searches) = mpsc::unbounded_channel();
-        let shared = Arc::new(Shared { connector, relaying, proxy_protocol, searches: sender });
+        let shared =
+            Arc::new(Shared { connector, relaying, proxy_protocol, allowed, searches: sender });
         Ok(Listener {
             socket,
             accepting,
@@ -148,6 +161,7 @@ impl Listener {
             relaying: Relaying::default(),
             drain_timeout: (DRAIN_TIMEOUT.default)(),
             proxy_protocol: false,
+            allowed: None,
         }
     }
 

@@ -51,6 +51,29 @@ async fn a_forwarder_lets_no_other_host_in_as_localhost_until_it_is_told_which()
 }
 
 #[tokio::test]
+async fn a_listener_off_loopback_admits_its_own_host_and_those_that_the_agents_file_allows() {
+    Namespace::run(async |network| {
+        let _cluster = network.cluster().await;
+        let (host, friend, stranger) =
+            tokio::join!(network.host(5), network.host(6), network.host(7));
+        let _redis = host.redis(6379, "").await;
+        let file =
+            "allow = ['10.0.0.6']\n[[listener]]\nlisten = ':7000'\n[[server]]\nobserve = 6379";
+        std::fs::write(host.folder().join("agent.toml"), file).unwrap();
+        let agent = host.spawn("zklb agent --config agent.toml");
+        agent.logs("allow does not guard 127.0.0.1:6379").await;
+        agent.logs("registered as").await;
+
+        assert_eq!(host.run("redis-cli -p 7000 ping").await, "PONG\n");
+        let ping = "redis-cli -h 10.0.0.5 -p 7000 ping";
+        assert_eq!(friend.run(ping).await, "PONG\n");
+        stranger.try_run(ping).await.unwrap_err();
+        agent.logs("it is not in the allowed networks").await;
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_successor_that_refuses_its_flags_leaves_the_old_forwarder_serving() {
     Namespace::run(async |network| {
         let _cluster = network.cluster().await;

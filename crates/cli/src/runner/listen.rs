@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use zklb_registry::settings;
+use zklb_server::Networks;
 use zklb_sidecar::agent::Settings;
 use zklb_sidecar::{Listener, ListenerBuilder};
 
@@ -35,6 +36,10 @@ pub(super) struct ListenFlags {
     #[arg(long, env = "ZKLB_LISTEN", value_name = "ADDR", value_parser = listening_address)]
     pub(super) listen: Option<SocketAddr>,
 
+    /// Admit only clients on loopback and in these networks, such as 10.0.0.0/8 [default: any that can reach the port]
+    #[arg(long, env = "ZKLB_ALLOW", value_name = "CIDR,...")]
+    allow: Option<Networks>,
+
     /// Begin each connection to a plain server with the client's address, in PROXY protocol version 2
     #[arg(long, env = "ZKLB_LISTEN_PROXY_PROTOCOL", value_parser = BoolishValueParser::new())]
     proxy_protocol: bool,
@@ -56,8 +61,11 @@ pub(super) struct ListenFlags {
 pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
     typed.refuse(
         !listens,
-        &[&["drain-timeout", "proxy-protocol", "control", "access-log"], RelayFlags::NAMES]
-            .concat(),
+        &[
+            &["allow", "drain-timeout", "proxy-protocol", "control", "access-log"],
+            RelayFlags::NAMES,
+        ]
+        .concat(),
         "needs --listen",
     )?;
     typed.refuse(
@@ -71,6 +79,7 @@ pub(super) fn vet(typed: &Typed, listens: bool) -> anyhow::Result<()> {
 impl ListenFlags {
     pub(super) fn listener(&self) -> ListenerBuilder {
         Listener::builder()
+            .allow(self.allow.clone())
             .relaying(self.relay.settings())
             .drain_timeout(self.drain_timeout)
             .proxy_protocol(self.proxy_protocol)

@@ -81,7 +81,7 @@ impl Target {
         match found[..] {
             [] | [_] => Ok(found.pop()),
             _ => bail!(
-                "{self} could be any of {} servers; name one by its own address or its whole id",
+                "{self} could be any of {} servers; name one by its own address, or by the id that \"zklb status\" shows",
                 found.len()
             ),
         }

@@ -155,6 +155,11 @@ impl ProgramFlags {
     pub(super) fn warn_of_idle_flags(&self, typed: &Typed, is_ha: bool) {
         let is_lossy = self.protocol.is_some_and(|it| !has_lossless_moves(it.into()));
         for (applies, flags, reason) in [
+            (
+                self.protocol.is_some() && typed.has("no-rebalance"),
+                &["rebalance-streams"][..],
+                "with --no-rebalance, unless a live setting overrules that",
+            ),
             (is_ha, OF_MOVES, "with --ha, where nothing moves"),
             (!self.takes_hellos(), &["max-hello"], "with --plain, whose clients say no hello"),
             (

@@ -64,7 +64,12 @@ impl Filter {
         let Record { address, loopback, protocol, .. } = &entries.iter().find(is_hidden)?.record;
         let place = match loopback {
             Some(loopback) => format!("is on the loopback of another host, {}", loopback.host),
-            None => "is a loopback address, and its record does not say of which host".into(),
+            None => {
+                return Some(format!(
+                    "{address} is a loopback address, and its record does not say of which host; upgrade its \
+                     observer, or have that server listen on its host's own address and advertise it"
+                ));
+            }
         };
         let example = match protocol {
             Protocol::Tcp => format!(", as --observe 0.0.0.0:{} does", address.port()),

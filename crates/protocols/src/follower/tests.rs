@@ -205,6 +205,20 @@ fn a_close_frame_does_not_follow_a_reply_that_its_client_may_be_answering() {
 }
 
 #[test]
+fn a_close_frame_waits_for_as_many_messages_as_the_last_requests_have_had() {
+    let mut connection = Connection::new(WebSocket, UPGRADE);
+    for _ in 0..2 {
+        connection.pass(Client, REQUEST);
+        connection.pass(Server, &REPLY.repeat(2));
+    }
+    connection.ask(Patient);
+    connection.clock = 2000;
+    connection.pass(Client, REQUEST);
+    assert_eq!(connection.pass(Server, REPLY), REPLY);
+    assert_eq!(connection.pass(Server, REPLY), [REPLY, CLOSE].concat());
+}
+
+#[test]
 fn a_websocket_client_that_needs_no_replies_is_waited_for_only_once() {
     let mut connection = Connection::new(WebSocket, UPGRADE);
     connection.ask(Prompt);

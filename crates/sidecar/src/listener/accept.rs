@@ -56,7 +56,9 @@ impl AcceptLoop {
                 accepted => accepted?,
             };
             let pending = PendingConnection::new(self.shared.clone(), accepted, permit);
-            cx.start(Box::new(Connection::New(pending)));
+            if let Some(pending) = pending.vet() {
+                cx.start(Box::new(Connection::New(pending)));
+            }
         }
         Ok(true)
     }

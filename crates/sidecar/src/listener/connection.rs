@@ -18,7 +18,9 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use zklb_balance::StreamEvent;
 use zklb_client::{Connector, Proposal, StreamGuard};
 use zklb_log::access::{self, Arrival, Ending, Volume};
-use zklb_wire::Origin;
+use zklb_log::warn;
+use zklb_server::Networks;
+use zklb_wire::{Origin, Reason};
 use zklb_zk::net::{Doubt, canonical};
 
 use crate::proxy_header;
@@ -35,6 +37,7 @@ pub(crate) struct Shared {
     pub(crate) connector: Connector,
     pub(crate) relaying: Relaying,
     pub(crate) proxy_protocol: bool,
+    pub(crate) allowed: Option<Networks>,
     /// Bounded, since each pending connection holds a permit.
     pub(crate) searches: mpsc::UnboundedSender<PendingConnection>,
 }
@@ -140,6 +143,18 @@ impl PendingConnection {
         let (history, guard) =
             (History::new(attempt.arrival), ListenerGuard { stream, _permit: Some(permit) });
         Relay::new([(end, preamble), server], history, attempt.shared.relaying, guard)
+    }
+
+    /// Itself if its client may connect. Any other is reset.
+    pub(crate) fn vet(mut self) -> Option<Self> {
+        let client = self.attempt.arrival.client;
+        let excludes = |it: &&Networks| !it.contains(client.ip()) && !client.ip().is_loopback();
+        let Some(allowed) = self.shared().allowed.as_ref().filter(excludes) else {
+            return Some(self);
+        };
+        warn!("refusing {client}: it is not in the allowed networks, {allowed}");
+        self.attempt.ending = Some(Ending::Refused(Reason::Denied.name()));
+        None
     }
 
     /// Closes it in order, since no server has taken it.
