@@ -67,8 +67,9 @@ impl Cluster {
 
     /// Starts a stateless echo server, and waits until it has registered.
     pub async fn server(&self, settings: Builder) -> SimServer {
-        let server =
-            self.serve(settings.stateless(true), |_| |request: Request| async { Ok(request.into_payload()) });
+        let server = self.serve(settings.stateless(true), |_| {
+            |request: Request| async { Ok(request.into_payload()) }
+        });
         eventually("its record", || !self.published(&server).is_empty()).await;
         server
     }

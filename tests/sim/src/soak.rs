@@ -69,7 +69,8 @@ impl Stage {
         let host = |member: Member| cluster.world.host(&member.to_string());
         let start_server = |member| {
             let history = history.of(member);
-            let (host, settings) = (host(member), Server::builder().register(service.clone()).stateless(true));
+            let (host, settings) =
+                (host(member), Server::builder().register(service.clone()).stateless(true));
             let echo = move |_| workload::echo(member, history.clone(), None);
             match member.is_concurrent() {
                 true => SimServer::concurrent(host, settings, workload::CONCURRENCY, echo),
