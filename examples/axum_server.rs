@@ -9,14 +9,20 @@
 
 use std::env;
 use std::pin::pin;
+use std::time::Duration;
 
 use axum::Router;
 use axum::routing::get;
+use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use zklb_server::{Acceptor, Server, Service, Stream, stop_signal};
+
+const FIRST_REQUEST_WITHIN: Duration = Duration::from_secs(5);
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
@@ -35,13 +41,23 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn serve(stream: Stream, app: Router) {
-    let (asked_to_leave, http) =
-        (stream.asked_to_leave(), auto::Builder::new(TokioExecutor::new()));
-    let mut connection =
-        pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(app)));
+    let first_request = CancellationToken::new();
+    let asked_to_leave = stream.asked_to_leave();
+    // Before a connection's first request, hyper's graceful shutdown hangs up with no GOAWAY and fails that request.
+    let time_to_leave = async {
+        asked_to_leave.await;
+        let _ = timeout(FIRST_REQUEST_WITHIN, first_request.cancelled()).await;
+    };
+    let app = TowerToHyperService::new(app);
+    let service = service_fn(|request| {
+        first_request.cancel();
+        app.call(request)
+    });
+    let http = auto::Builder::new(TokioExecutor::new());
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,
-        () = asked_to_leave => connection.as_mut().graceful_shutdown(),
+        () = time_to_leave => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
 }

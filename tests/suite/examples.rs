@@ -1,8 +1,14 @@
 //! The programs in `examples/`, run as their headers say.
 
 use std::process::Command;
+use std::time::Duration;
 
-use zklb_testkit::{Cluster, Process, Signal, WorkServer, eventually, eventually_eq, spread};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::sleep;
+use zklb_testkit::{
+    Cluster, Process, Signal, WorkServer, eventually, eventually_eq, in_time, spread,
+};
 
 #[tokio::test]
 async fn echo_echoes() {
@@ -42,6 +48,25 @@ async fn tonic_channels_land_evenly_on_axum_servers_and_follow_a_join_and_a_stop
     assert!(servers[0].exit().await.success());
     levels(3).await;
     assert_eq!(client.stderr(), "");
+}
+
+#[tokio::test]
+async fn an_axum_server_that_is_stopping_answers_the_first_request_of_a_new_connection() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.name = "api".into();
+    let server = Process::spawn(&mut cluster.command("axum-server", ""));
+    cluster.has_children(&cluster.folder(), 1).await;
+    let port = cluster.published().await[0].0;
+    let mut connection = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+    eventually_eq("its count", [(port, 1)], async || cluster.published().await).await;
+
+    server.signal(Signal::TERM);
+    // A stream is asked to leave within milliseconds of the signal.
+    sleep(Duration::from_millis(300)).await;
+    connection.write_all(b"GET / HTTP/1.1\r\nHost: api\r\n\r\n").await.unwrap();
+    let mut response = String::new();
+    in_time("the response", connection.read_to_string(&mut response)).await.unwrap();
+    assert!(response.ends_with("hello\n"), "{response:?}");
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use anyhow::bail;
 use zklb_testkit::stock::tonic_client;
 
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     match &Vec::from_iter(std::env::args())[1..] {
         [port, count, calls] => tonic_client::run(port.parse()?, count.parse()?, calls).await,
