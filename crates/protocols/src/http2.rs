@@ -84,7 +84,7 @@ impl Http2 {
         match (request.urgency, self.user_agent.tolerance(), self.has_open_call()) {
             (Urgency::Immediate, ..) => Some(request.since),
             (Urgency::Lossless, Tolerance::Unknown, Some(false)) => Some(timing.active_at + REST),
-            (Urgency::Lossless, Tolerance::Unknown | Tolerance::Fragile, _) => None,
+            (Urgency::Lossless, tolerance, _) if tolerance != Tolerance::Graceful => None,
             // The GOAWAY would end the very calls that a drain is waiting for.
             (_, Tolerance::Fragile, Some(true)) => None,
             (.., Some(true)) => Some(request.since + PATIENCE),

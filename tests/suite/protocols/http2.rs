@@ -74,7 +74,8 @@ async fn a_join_moves_grpcio_grpc_java_and_go_and_fails_no_call_of_theirs_or_of_
         Clients::go(port, 3, "http"),
     ];
     let others = vec![
-        Clients::tonic(port, 8, "mixed"),
+        Clients::tonic(port, 4, "mixed"),
+        Clients::tonic(port, 4, "unary"),
         Clients::httpx(port, 4, "overlapping"),
         Clients::httpx(port, 4, "occasional"),
     ];
@@ -93,16 +94,4 @@ async fn a_join_fails_no_call_of_the_jdks_client() {
     let graceful = Clients::grpcio_tls(haproxy.port, 2, &pki.path("ca.crt"));
     let jdk = Clients::jdk(haproxy.port, 8, &pki.path("ca.crt"));
     only_the_graceful_move(&mut fleet, vec![graceful], vec![jdk]).await;
-}
-
-#[tokio::test]
-async fn tonic_channels_are_levelled_while_they_rest_between_calls() {
-    let cluster = Cluster::shared().await;
-    let mut fleet = Fleet::start(&cluster, StockServer::Grpcio, 1, Some("--protocol grpc")).await;
-    let listener = cluster.listener("").await;
-    let mut clients = Clients::tonic(listener.port, 12, "unary");
-    clients.level(fleet.ports()).await;
-    fleet.add().await;
-    clients.level(fleet.ports()).await;
-    clients.finish_unharmed().await;
 }

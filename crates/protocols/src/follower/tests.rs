@@ -89,7 +89,7 @@ fn an_http2_client_gets_its_goaway_only_when_it_can_bear_one() {
         ("grpc-python-asyncio/1.51.1 grpc-c/29.0.0 (linux; chttp2)", graceful),
         ("billing/2 grpc-java-netty/1.41.3", graceful),
         ("grpc-go/1.33.3", graceful),
-        ("tonic/0.14.2", unknown),
+        ("tonic/0.14.2", [None, Some(1000), None, Some(50)]),
         ("not-grpc-go/1", unknown),
         ("python-httpx/0.23.3", fragile),
         ("Java-http-client/17.0.15", fragile),

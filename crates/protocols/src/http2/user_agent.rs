@@ -23,7 +23,9 @@ const FRAGILE: [&str; 3] = ["python-httpx/", "grpc-python-grpclib/", "Java-http-
 pub(crate) enum Tolerance {
     /// It loses nothing by a GOAWAY.
     Graceful,
-    /// It may fail a call if one is open. hyper, and so tonic, fails the next call then.
+    /// It finishes its open calls, but can fail one that it begins as the GOAWAY arrives. tonic does.
+    DropsNewCall,
+    /// It may fail a call if one is open.
     #[default]
     Unknown,
     /// It can fail a call whenever the GOAWAY comes.
@@ -98,6 +100,8 @@ fn tolerance_of(user_agent: &str) -> Tolerance {
     };
     if names_any(&FRAGILE) {
         Tolerance::Fragile
+    } else if names_any(&["tonic/"]) {
+        Tolerance::DropsNewCall
     } else if names_any(&GRACEFUL) {
         Tolerance::Graceful
     } else {
