@@ -89,7 +89,11 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
     relay.pass_until(Before("end")).await.unwrap();
     let earlier = failures(&agent);
     successor.signal(Signal::STOP);
-    relay.pass_until(After("end")).await.unwrap();
+    // If the successor froze with its socket full of streams, the last message cannot reach it.
+    tokio::select! {
+        passed = relay.pass_until(After("end")) => passed.unwrap(),
+        () = gives_up(&agent, earlier) => {}
+    }
     gives_up(&agent, earlier).await;
     traffic.flows("while the successor is frozen").await;
     // It wakes with a copy of every socket, and must leave them alone.
