@@ -32,7 +32,8 @@ struct Rooms(Mutex<HashMap<String, Vec<Session>>>);
 impl Rooms {
     fn broadcast(&self, room: &str, line: String) {
         // All members share these bytes. One who has left, or is far behind, is dropped.
-        let (line, mut rooms) = (Bytes::from(line), self.0.lock());
+        let line = Bytes::from(line);
+        let mut rooms = self.0.lock();
         if let Some(members) = rooms.get_mut(room) {
             members.retain(|member| member.try_push(line.clone()).is_ok());
         }

@@ -100,7 +100,8 @@ async fn main() -> anyhow::Result<()> {
 /// The producer. A change and its event are one transaction, so there is never one without the other.
 async fn amend(orders: Database, count: u32) -> anyhow::Result<()> {
     let add_item = |db: &Transaction| {
-        let (order, item) = (fastrand::i64(1..=20), fastrand::alphabetic().to_string());
+        let order = fastrand::i64(1..=20);
+        let item = fastrand::alphabetic().to_string();
         let amend = "INSERT INTO orders VALUES (?1, 1, ?2)
                      ON CONFLICT DO UPDATE SET version = version + 1, items = items || ?2 RETURNING version";
         let version: i64 = db.query_row(amend, (order, &item), |row| row.get(0))?;
@@ -130,7 +131,8 @@ async fn relay(orders: Database, shipping: Service) -> anyhow::Result<()> {
 /// Has the oldest event of several keys under way at once, and never two of one key.
 async fn deliver_all(orders: &Database, client: &Client) -> anyhow::Result<()> {
     let session = client.connect().await?;
-    let (mut busy, mut deliveries) = (HashSet::new(), FuturesUnordered::new());
+    let mut busy = HashSet::new();
+    let mut deliveries = FuturesUnordered::new();
     loop {
         for event in orders.transaction(oldest_of_each_key).await? {
             if busy.len() < CONCURRENCY && busy.insert(event.order) {

@@ -42,7 +42,8 @@ impl Handler for Till {
     async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
         let amount = String::from_utf8_lossy(request.payload()).parse();
         let amount: u32 = amount.map_err(Rejection::bad_request)?;
-        let (ledger, id) = (self.ledger.clone(), format!("{}/{}", self.session, request.id()));
+        let ledger = self.ledger.clone();
+        let id = format!("{}/{}", self.session, request.id());
         let receipt = tokio::task::spawn_blocking(move || apply(ledger, &id, amount)).await??;
         tokio::time::sleep(self.delay).await;
         Ok(format!("paid {amount}, receipt {receipt}").into())
@@ -53,7 +54,8 @@ impl Handler for Till {
 fn apply(path: PathBuf, id: &str, amount: u32) -> io::Result<usize> {
     let mut ledger = File::options().create(true).append(true).open(&path)?;
     ledger.lock()?;
-    let (payments, line) = (fs::read_to_string(path)?, format!("{id} {amount}"));
+    let payments = fs::read_to_string(path)?;
+    let line = format!("{id} {amount}");
     if let Some(index) = payments.lines().position(|payment| payment == line) {
         println!("{id} is a duplicate");
         return Ok(index + 1);

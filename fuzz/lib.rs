@@ -27,7 +27,8 @@ pub fn frames(data: &[u8]) {
             break outcome;
         }
     };
-    let (codec, mut whole) = (Codec::new(LIMIT), BytesMut::from(data));
+    let codec = Codec::new(LIMIT);
+    let mut whole = BytesMut::from(data);
     while let Ok(Some(frame)) = codec.decode_message(&mut whole) {
         assert_eq!(receive().unwrap(), frame);
         let mut again = BytesMut::new();

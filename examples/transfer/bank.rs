@@ -88,9 +88,11 @@ impl State {
 }
 
 pub async fn serve(bank: Bank, service: Service, folder: &Path) -> anyhow::Result<()> {
-    let (ledger, faults) = (bank.open(folder)?, Arc::new(BankFaults::next(bank, folder)?));
+    let ledger = bank.open(folder)?;
+    let faults = Arc::new(BankFaults::next(bank, folder)?);
     let handler = Typed::new(move |call: Call, _: Request| {
-        let (ledger, faults) = (ledger.clone(), faults.clone());
+        let ledger = ledger.clone();
+        let faults = faults.clone();
         async move {
             let inside = faults.clone();
             let work = move |db: &Transaction| {

@@ -25,7 +25,8 @@ const TOTAL: i64 = 2 * ACCOUNTS * OPENING_BALANCE;
 const POLL: Duration = Duration::from_millis(50);
 
 pub async fn all(flags: &Flags) -> anyhow::Result<()> {
-    let (began, folder) = (Instant::now(), flags.data.display());
+    let began = Instant::now();
+    let folder = flags.data.display();
     let log = fs::create_dir_all(&flags.data).and_then(|()| {
         File::options().create(true).append(true).open(flags.data.join(faults::LOG))
     });
@@ -62,11 +63,9 @@ fn order_transfers(db: &Transaction) -> anyhow::Result<()> {
     db.execute("UPDATE leader SET term = 0", ())?;
     for number in 0..TRANSFERS {
         let amount = if number % 7 == 0 { TOTAL + 1 } else { fastrand::i64(1..100) };
-        let (a, b, sign) = (
-            fastrand::i64(1..=ACCOUNTS),
-            fastrand::i64(1..=ACCOUNTS),
-            if fastrand::bool() { 1 } else { -1 },
-        );
+        let a = fastrand::i64(1..=ACCOUNTS);
+        let b = fastrand::i64(1..=ACCOUNTS);
+        let sign = if fastrand::bool() { 1 } else { -1 };
         db.execute(
             "INSERT INTO transfers (account_a, account_b, amount) VALUES (?, ?, ?)",
             (a, b, sign * amount),
@@ -134,7 +133,8 @@ async fn audit(flags: &Flags, journal: &Database) -> anyhow::Result<()> {
         };
         database.transaction(read).await
     };
-    let (mut total, mut reserved) = (0, 0);
+    let mut total = 0;
+    let mut reserved = 0;
     for (bank, changes) in [
         (
             Bank::A,
@@ -145,7 +145,8 @@ async fn audit(flags: &Flags, journal: &Database) -> anyhow::Result<()> {
             "SELECT account_b, -sum(amount) FROM transfers WHERE state = 'confirmed' GROUP BY 1",
         ),
     ] {
-        let (ledger, changes) = (bank.open(&flags.data)?, pairs(journal, changes).await?);
+        let ledger = bank.open(&flags.data)?;
+        let changes = pairs(journal, changes).await?;
         for (account, balance) in pairs(&ledger, "SELECT id, balance FROM accounts").await? {
             let due = OPENING_BALANCE + changes.get(&account).unwrap_or(&0);
             ensure!(
@@ -158,8 +159,8 @@ async fn audit(flags: &Flags, journal: &Database) -> anyhow::Result<()> {
         reserved +=
             pairs(&ledger, "SELECT id, reserved FROM accounts").await?.values().sum::<i64>();
     }
-    let (confirmed, cancelled) =
-        (count(journal, "= 'confirmed'").await?, count(journal, "= 'cancelled'").await?);
+    let confirmed = count(journal, "= 'confirmed'").await?;
+    let cancelled = count(journal, "= 'cancelled'").await?;
     println!("{} transfers: {confirmed} confirmed, {cancelled} cancelled", confirmed + cancelled);
     println!("the banks hold {total}, of which {reserved} is reserved");
     ensure!((total, reserved) == (TOTAL, 0), "that should be {TOTAL} and 0");

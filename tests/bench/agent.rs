@@ -26,14 +26,17 @@ enum Role {
 pub async fn run() -> Table {
     use Role::*;
     let mut table = Table::new("one idle agent with 100 services, and the default checks");
-    let (cluster, programs) = (Cluster::start(1).await, Greeter::many(SERVICES).await);
+    let cluster = Cluster::start(1).await;
+    let programs = Greeter::many(SERVICES).await;
     let mixes: [(_, &[_]); 2] =
         [("the three roles in turn", &[Listener, Forwarder, Observer]), ("observers", &[Observer])];
     for round in rounds(3) {
         for (mix, (name, roles)) in mixes.into_iter().enumerate() {
-            let (mut config, mut folders) = (String::new(), Vec::new());
+            let mut config = String::new();
+            let mut folders = Vec::new();
             for (number, (program, role)) in programs.iter().zip(roles.iter().cycle()).enumerate() {
-                let (service, port) = (format!("s-{round}-{mix}-{number}"), free_port().unwrap());
+                let service = format!("s-{round}-{mix}-{number}");
+                let port = free_port().unwrap();
                 config += &match role {
                     Listener => listener_table(&service, port),
                     Forwarder => forwarder_table(&service, port, program.port),
@@ -72,7 +75,8 @@ async fn measure(
     }
     sleep(SETTLING).await;
 
-    let (idle, used) = (Duration::from_secs(effort(10, 3)), thread_time(&agent));
+    let idle = Duration::from_secs(effort(10, 3));
+    let used = thread_time(&agent);
     sleep(idle).await;
     let share = thread_time(&agent).saturating_sub(used).div_duration_f64(idle);
     table.add("MiB resident", name, resident(&agent) as f64 / f64::from(1 << 20));

@@ -36,7 +36,8 @@ pub async fn serve(kind: &str, port: u16) -> ! {
         bytes.to_vec().leak()
     };
     let count = Count { connections: 1, weight: 1.try_into().unwrap(), ramp: 100, revision: 1 };
-    let (welcome, pong) = (encode(Frame::Welcome { count, max_payload: 0 }), encode(Frame::Pong));
+    let welcome = encode(Frame::Welcome { count, max_payload: 0 });
+    let pong = encode(Frame::Pong);
     let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
     eprintln!("listening on {port}");
     loop {

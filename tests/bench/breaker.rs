@@ -24,7 +24,8 @@ pub async fn run(mood: Mood) -> Table {
 
 /// `extra` makes the rounds recover at different moments of the breaker's pause.
 async fn round(table: &mut Table, mood: Mood, extra: Duration) {
-    let (cluster, admin) = (Cluster::start(1).await, free_port().unwrap());
+    let cluster = Cluster::start(1).await;
+    let admin = free_port().unwrap();
     let servers = Moody::several(4, Server::builder().register(cluster.service())).await;
     eventually_eq("the records", 4, async || cluster.records().await.len()).await;
     let runner =
@@ -34,7 +35,8 @@ async fn round(table: &mut Table, mood: Mood, extra: Duration) {
     sleep(Duration::from_secs(11)).await;
 
     servers[0].turn(mood);
-    let (mut seconds, mut totals) = (interval(Duration::from_secs(1)), Vec::new());
+    let mut seconds = interval(Duration::from_secs(1));
+    let mut totals = Vec::new();
     for _ in 0..=SICK_FOR {
         seconds.tick().await;
         let failed = metric(admin, "zklb_client_request_failures_total", &[]).await;

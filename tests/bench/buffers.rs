@@ -22,7 +22,9 @@ pub async fn run() -> Table {
             let client = Client::new(vec![server.address()]);
             let _hoarders = JoinSet::from_iter((0..200).map(|_| hoarder.run(server.port, 8 << 20)));
             sleep(Duration::from_secs(3)).await;
-            let (began, mut most, mut times) = (Instant::now(), 0, Vec::new());
+            let began = Instant::now();
+            let mut most = 0;
+            let mut times = Vec::new();
             while began.elapsed() < Duration::from_secs(6) {
                 let asked = Instant::now();
                 client.connect().await.unwrap().call("x").await.unwrap();

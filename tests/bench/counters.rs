@@ -12,10 +12,13 @@ pub async fn run() -> Table {
     let mut table = Table::new("one server under churn, a three-node ensemble");
     let cluster = Cluster::start(3).await;
     let server = cluster.server("").await;
-    let (client, mut kept) = (Client::new(vec![server.address()]), Vec::new());
+    let client = Client::new(vec![server.address()]);
+    let mut kept = Vec::new();
     let version = async || cluster.records().await[0].1.version;
     for _ in rounds(20) {
-        let (before, began, mut changes) = (version().await, Instant::now(), 0.0);
+        let before = version().await;
+        let began = Instant::now();
+        let mut changes = 0.0;
         // Ends at a random point between two writes.
         let churn = Duration::from_millis(fastrand::u64(1000..1050));
         while began.elapsed() < churn {

@@ -88,7 +88,8 @@ struct Worker {
 }
 
 pub async fn run(scene: Scene) -> Table {
-    let (mut table, cluster) = (Table::new(scene.title), Cluster::start(1).await);
+    let mut table = Table::new(scene.title);
+    let cluster = Cluster::start(1).await;
     free_ports_at_once();
     for _ in rounds(5) {
         let servers = far_servers(&cluster, scene.servers, "").await;
@@ -108,15 +109,18 @@ pub async fn run(scene: Scene) -> Table {
 }
 
 async fn strike(table: &mut Table, who: &str, scene: Scene, route: Route, servers: &[WorkServer]) {
-    let ((works_again, mut times), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
+    let (works_again, mut times) = mpsc::unbounded_channel();
+    let mut tasks = JoinSet::new();
     let worker = Worker { scene, tally: Arc::default(), works_again: Some(works_again) };
-    let (tally, newcomer) = (worker.tally.clone(), Worker { works_again: None, ..worker.clone() });
+    let tally = worker.tally.clone();
+    let newcomer = Worker { works_again: None, ..worker.clone() };
     for _ in 0..scene.sessions {
         tasks.spawn(worker.clone().work(route.clone()));
     }
     eventually_eq("the sessions", scene.sessions as u64, async || tally.opened.load(Relaxed)).await;
     sleep(Duration::from_millis(500)).await;
-    let (began, before) = (Instant::now(), tally.replies.load(Relaxed));
+    let began = Instant::now();
+    let before = tally.replies.load(Relaxed);
     sleep(Duration::from_millis(fastrand::u64(1000..1200))).await;
     let replies = (tally.replies.load(Relaxed) - before) as f64;
     let request_time = began.elapsed().as_secs_f64() * 1e3 * scene.sessions as f64 / replies;
@@ -126,7 +130,8 @@ async fn strike(table: &mut Table, who: &str, scene: Scene, route: Route, server
     for _ in 0..scene.opening {
         tasks.spawn(newcomer.clone().work(route.clone()));
     }
-    let (struck, mut took) = (Instant::now(), Vec::new());
+    let struck = Instant::now();
+    let mut took = Vec::new();
     servers[0].signal(scene.signal);
     for _ in 0..victims {
         let at = timeout_at((struck + GIVE_UP).into(), times.recv()).await;

@@ -35,7 +35,8 @@ fn busy(servers: &[WorkServer]) -> Duration {
 
 /// The share of a core that `clock` counts while nothing is asked of anybody.
 async fn at_rest(clock: impl Fn() -> Duration) -> f64 {
-    let (began, used) = (Instant::now(), clock());
+    let began = Instant::now();
+    let used = clock();
     sleep(IDLE).await;
     (clock() - used).div_duration_f64(began.elapsed())
 }
@@ -46,7 +47,8 @@ pub async fn sessions() -> Table {
     for _ in rounds(5) {
         for (who, count) in [("15,000 sessions", 15_000), ("1,500 sessions", 1_500)] {
             let servers = cluster.servers(1).await;
-            let (client, before) = (Client::new(vec![servers[0].address()]), resident(&servers[0]));
+            let client = Client::new(vec![servers[0].address()]);
+            let before = resident(&servers[0]);
             let sessions = open(&client, count).await;
             let opening = busy(&servers).as_secs_f64();
             let share = at_rest(|| busy(&servers)).await;
@@ -57,8 +59,10 @@ pub async fn sessions() -> Table {
             table.add(GROWTH, who, (resident(&servers[0]) - before) as f64 / 1024.0 / count as f64);
             join_all(sessions.into_iter().map(Session::close)).await;
         }
-        let (server, who) = (bare::start_ponging().await, "bare tokio, 15,000");
-        let (client, before) = (Client::new(vec![server.address()]), resident(&server));
+        let server = bare::start_ponging().await;
+        let who = "bare tokio, 15,000";
+        let client = Client::new(vec![server.address()]);
+        let before = resident(&server);
         let mut sessions = Vec::new();
         for _ in 0..15_000 {
             sessions.push(client.connect().await.unwrap());
@@ -104,7 +108,8 @@ pub async fn large() -> Table {
         for (who, count, sessions, heartbeat) in fleets {
             let flags = format!("--rate 0 --heartbeat {heartbeat}");
             let servers = cluster.servers(count).await;
-            let (began, before) = (Instant::now(), busy(&servers) + zookeeper());
+            let began = Instant::now();
+            let before = busy(&servers) + zookeeper();
             let start = |_| cluster.runner(sessions / PROCESSES, &flags);
             let runners = Vec::from_iter((0..PROCESSES).map(start));
             let counts = async || join_all(servers.iter().map(WorkServer::count)).await;
@@ -137,7 +142,8 @@ pub async fn servers() -> Table {
             cluster.settles(&servers, 0).await;
             let client = Client::new(cluster.service());
             let clocks = || [ours(), busy(&servers), zookeeper()];
-            let (before, sessions) = (clocks(), open(&client, count * EACH).await);
+            let before = clocks();
+            let sessions = open(&client, count * EACH).await;
             let each = |time: f64| time * 1e6 / sessions.len() as f64;
             let after = clocks();
             let all = after.iter().sum::<Duration>() - before.iter().sum();
@@ -171,7 +177,8 @@ pub async fn clients() -> Table {
     let read = async || join_all(counters.map(|(_, name)| cluster.metric(name))).await;
     for _ in rounds(5) {
         for (who, count) in [("300 clients", 300), ("30 clients", 30)] {
-            let (mut clients, mut sessions) = (Vec::new(), Vec::new());
+            let mut clients = Vec::new();
+            let mut sessions = Vec::new();
             for _ in 0..count {
                 sessions.extend(open(clients.push_mut(Client::new(cluster.service())), 1).await);
             }

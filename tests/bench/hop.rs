@@ -57,8 +57,8 @@ impl Contender {
         const GLOBAL: &str = "nbthread 1\nmaxconn 6000";
         const SPLICE: &str = "option splice-request\noption splice-response";
         let service = format!("--service hop-{program}");
-        let (sidecar, ours) =
-            (format!("{service} --check-interval 1h"), format!("{service} --threads 1"));
+        let sidecar = format!("{service} --check-interval 1h");
+        let ours = format!("{service} --threads 1");
         let (forwarder, observer) = match self {
             Self::OneHop | Self::Logging => (None, Some(cluster.observe(program, &sidecar).await)),
             Self::TwoHops => (

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 use zklb_client::{Client, Service};
+use zklb_net::sys::unix_time;
 use zklb_testkit::{Cluster, Process, WorkServer, eventually_eq, spread};
-use zklb_zk::sys::unix_time;
 use zklb_zk::{Config, ZooKeeper};
 
 use crate::effort::rounds;
@@ -31,7 +31,8 @@ pub async fn run(processes: usize, servers: usize) -> Table {
     let cluster = Cluster::start(1).await;
     let servers = far_servers(&cluster, servers, "--no-rebalance").await;
     let proxies = join_all((0..processes).map(|_| HaProxy::plain(&servers))).await;
-    let (zk, each) = (far_zookeeper(&cluster), SESSIONS / processes);
+    let zk = far_zookeeper(&cluster);
+    let each = SESSIONS / processes;
     let direct = |way: &str| vec![format!("{way} {each} {zk} {}", cluster.name); processes];
     let proxied = proxies.iter().map(|proxy| format!("proxy {each} {}", proxy.address.port()));
     let mut contenders = vec![("zklb", direct("zklb")), ("HAProxy", proxied.collect())];
@@ -57,7 +58,8 @@ async fn start(clients: &[String]) -> (Vec<Process>, Duration) {
         let mut command = Command::new(std::env::current_exe().unwrap());
         Process::spawn(command.arg(ROLE).args(arguments.split(' ')))
     };
-    let (clients, mut latest) = (Vec::from_iter(clients.iter().map(spawn)), Duration::ZERO);
+    let clients = Vec::from_iter(clients.iter().map(spawn));
+    let mut latest = Duration::ZERO;
     for client in &clients {
         client.prints("\n").await;
         latest = latest.max(Duration::from_micros(client.stdout().trim().parse().unwrap()));
@@ -78,7 +80,8 @@ async fn counts(servers: &[WorkServer]) -> Vec<u32> {
 
 /// Opens its sessions all at once, prints when it had them all, and holds them.
 pub async fn client(arguments: &[&str]) -> ! {
-    let (count, mut landing) = (arguments[1].parse().unwrap(), JoinSet::new());
+    let count = arguments[1].parse().unwrap();
+    let mut landing = JoinSet::new();
     let mut time = None;
     match *arguments {
         ["zklb", _, zk, name] => {

@@ -20,7 +20,8 @@ const HELD_FOR: Duration = Duration::from_millis(500);
 pub async fn run() -> Table {
     let mut table = Table::new("new connections through a listener and 4 forwarders");
     free_ports_at_once();
-    let (cluster, flags) = (Cluster::start(1).await, far_flags());
+    let cluster = Cluster::start(1).await;
+    let flags = far_flags();
     let programs = join_all((0..4).map(|_| bare::start())).await;
     let _forwarders = join_all(programs.iter().map(|it| cluster.forward(it.port, &flags))).await;
     let listener = cluster.listener(&format!("--zk {}", far_zookeeper(&cluster))).await;
@@ -42,7 +43,8 @@ pub async fn run() -> Table {
 
 /// No arrival waits for an earlier one, so a queue shows in the times.
 async fn arrive(port: u16, rate: u32) -> Vec<f64> {
-    let (began, mut connections) = (Instant::now(), JoinSet::new());
+    let began = Instant::now();
+    let mut connections = JoinSet::new();
     for number in 0..rate * SECONDS {
         sleep_until(began + Duration::from_secs(number.into()) / rate).await;
         let arrived = Instant::now();

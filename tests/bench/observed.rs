@@ -23,7 +23,8 @@ pub async fn run() -> Table {
     );
     let cluster = Cluster::start(1).await;
     for round in rounds(5) {
-        let (programs, service) = (Greeter::many(8).await, format!("--service round-{round}"));
+        let programs = Greeter::many(8).await;
+        let service = format!("--service round-{round}");
         let _observers =
             join_all(programs.iter().map(|it| cluster.observe(it.port, &service))).await;
         let listeners = join_all((0..4).map(|_| cluster.listener(&service))).await;
@@ -101,7 +102,8 @@ async fn spreads(cluster: &Cluster, service: Option<&str>) -> Vec<u32> {
     let start = |_| Program::agent_checking(&servers, "2s");
     let proxies = join_all((0..4).map(start)).await;
 
-    let (mut streams, mut spreads) = (Vec::new(), Vec::new());
+    let mut streams = Vec::new();
+    let mut spreads = Vec::new();
     for _ in 0..DIRECT {
         streams.push(greeted(programs[0].port).await.unwrap());
     }

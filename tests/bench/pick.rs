@@ -23,7 +23,8 @@ fn fleet(servers: usize, rng: &mut Rng) -> Roster<String> {
         let count = Some(Count { connections, weight, ..Count::default() });
         Listing { count, cap: Some(10_000), ..Listing::new(address.clone()) }
     };
-    let (mut roster, now) = (Roster::default(), Instant::now());
+    let mut roster = Roster::default();
+    let now = Instant::now();
     roster.list(addresses.iter().map(listing), now);
     let mut sampler = Sampler::for_picks();
     sampler.list(addresses.clone(), rng);
@@ -38,7 +39,8 @@ fn fleet(servers: usize, rng: &mut Rng) -> Roster<String> {
 }
 
 pub fn run() -> Table {
-    let (mut table, mut rng) = (Table::new("one decision among 1,000 servers"), Rng::with_seed(1));
+    let mut table = Table::new("one decision among 1,000 servers");
+    let mut rng = Rng::with_seed(1);
     let keys = Vec::from_iter((0..1000).map(|n| Arc::from(format!("user:{n}").as_bytes())));
     for (name, servers, policy, hash_bound) in [
         ("least-connections", 1000, Policy::LeastConnections, None),

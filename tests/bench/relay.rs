@@ -87,8 +87,9 @@ async fn cost(
     program: impl AsyncFn() -> Program,
     load: impl AsyncFn(u16) -> f64,
 ) -> Table {
-    let (mut table, cluster, mut contenders) =
-        (Table::new(title), Cluster::start(1).await, Vec::new());
+    let mut table = Table::new(title);
+    let cluster = Cluster::start(1).await;
+    let mut contenders = Vec::new();
     for contender in entrants {
         let program = program().await;
         contenders.push((contender.name(), contender.start(&cluster, program.port).await, program));
@@ -97,7 +98,8 @@ async fn cost(
         for (name, hop, _) in &contenders {
             // iperf3 listens anew after each client.
             sleep(Duration::from_millis(50)).await;
-            let (began, used) = (Instant::now(), hop.cpu_time());
+            let began = Instant::now();
+            let used = hop.cpu_time();
             let units = load(hop.port).await;
             table.add(
                 per_unit,
@@ -114,13 +116,15 @@ async fn cost(
 pub async fn idle() -> Table {
     let mut table = Table::new("5,000 idle connections, after 100 kB each way on each");
     let text = "x".repeat(100_000);
-    let (request, mut reply) =
-        (format!("*2\r\n$4\r\nECHO\r\n$100000\r\n{text}\r\n"), vec![0; text.len() + 11]);
+    let request = format!("*2\r\n$4\r\nECHO\r\n$100000\r\n{text}\r\n");
+    let mut reply = vec![0; text.len() + 11];
     let cluster = Cluster::start(1).await;
     for contender in rounds(3).flat_map(|_| Contender::ALL) {
         let redis = Program::redis().await;
-        let (name, hop) = (contender.name(), contender.start(&cluster, redis.port).await);
-        let (before, mut streams) = (hop.resident(), Vec::new());
+        let name = contender.name();
+        let hop = contender.start(&cluster, redis.port).await;
+        let before = hop.resident();
+        let mut streams = Vec::new();
         for _ in 0..IDLE_CONNECTIONS {
             let mut stream = bare::connect(hop.port).await;
             stream.write_all(request.as_bytes()).await.unwrap();

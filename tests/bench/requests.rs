@@ -21,7 +21,8 @@ const SPAN: Duration = Duration::from_secs(1);
 pub async fn run() -> Table {
     let mut table = Table::new("64 bytes each way, 50 sessions, one server");
     let cluster = Cluster::start(1).await;
-    let (servers, floor) = (cluster.servers(1).await, bare::start().await);
+    let servers = cluster.servers(1).await;
+    let floor = bare::start().await;
     let proxy = HaProxy::plain(&servers).await;
     let [direct, proxied] =
         [servers[0].address(), proxy.address.clone()].map(|to| Client::new(vec![to]));
@@ -42,7 +43,8 @@ pub async fn run() -> Table {
 
 pub async fn framed(client: &Client, depth: usize) -> f64 {
     rate(open(client, SESSIONS).await, |session, until| async move {
-        let (mut replies, mut answered) = (VecDeque::new(), 0);
+        let mut replies = VecDeque::new();
+        let mut answered = 0;
         while Instant::now() < until {
             while replies.len() < depth {
                 replies.push_back(session.send(&[0; 64][..]).await);

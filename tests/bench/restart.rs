@@ -50,11 +50,14 @@ async fn restart(
     runner.landed().await;
     sleep(Duration::from_secs(3)).await;
     let victim = servers.pop().unwrap();
-    let (port, orphans) = (victim.port, victim.count().await);
+    let port = victim.port;
+    let orphans = victim.count().await;
     drop(victim);
     runner.fails_over(orphans as usize).await;
 
-    let (restarted, moves_before, mut level_after) = (Instant::now(), runner.moves(), None);
+    let restarted = Instant::now();
+    let moves_before = runner.moves();
+    let mut level_after = None;
     servers.push(cluster.server_on(port, &format!("{} {flags}", far_flags())).await);
     let gap = || spread(&Vec::from_iter(servers.iter().map(|server| established(server.port))));
     while restarted.elapsed() < Duration::from_secs(effort(10, 6)) {

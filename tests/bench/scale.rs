@@ -49,7 +49,8 @@ pub async fn run() -> Table {
 
     let mut readers = [(); 4].map(|()| Peers::new(&Registry::open(cluster.service())));
     let mut review_for = async |time| {
-        let (began, reviews) = (Instant::now(), Cell::new(0));
+        let began = Instant::now();
+        let reviews = Cell::new(0);
         let review = async |peers: &mut Peers| {
             while began.elapsed() < time {
                 peers.read(|_| true).await.unwrap();
@@ -62,7 +63,8 @@ pub async fn run() -> Table {
     review_for(Duration::from_secs(5)).await;
     for _ in rounds(5) {
         table.add("reviews read a second", "zklb", review_for(Duration::from_secs(2)).await);
-        let (began, directory) = (Instant::now(), cluster.directory());
+        let began = Instant::now();
+        let directory = cluster.directory();
         directory.changes().changed().await.unwrap();
         assert_eq!(directory.snapshot().entries().len(), SERVERS);
         table.add("ms for a new client to read all", "zklb", began.elapsed().as_secs_f64() * 1e3);

@@ -16,8 +16,9 @@ const AT_ONCE: usize = 8;
 pub async fn run() -> Table {
     let mut table = Table::new("8 tasks open and close sessions, with the counters in ZooKeeper");
     free_ports_at_once();
-    let (one, eight, floor) =
-        (Cluster::start(1).await, Cluster::start(1).await, bare::start().await);
+    let one = Cluster::start(1).await;
+    let eight = Cluster::start(1).await;
+    let floor = bare::start().await;
     let _servers = (one.servers(1).await, eight.servers(8).await);
     let [one, eight] = [&one, &eight].map(|cluster| Client::new(cluster.service()));
     for _ in rounds(9) {

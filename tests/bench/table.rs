@@ -79,7 +79,8 @@ impl fmt::Display for Table {
         let mut measure = "";
         for (row, spread, ratio) in self.figures() {
             if row.measure != measure {
-                (measure, first) = (&row.measure, &row.contender);
+                measure = &row.measure;
+                first = &row.contender;
                 writeln!(f, "  {measure}")?;
             }
             let [least, median, most] = spread.map(figure);

@@ -42,7 +42,8 @@ async fn measure(table: &mut Table, who: &str, client: &Client, processes: &[&Pr
     let memory =
         || processes.iter().map(|process| resident(process)).sum::<usize>() as f64 / 1024.0;
     // The first sessions page the code in.
-    let (_first, before) = (open(client, 10).await, memory());
+    let _first = open(client, 10).await;
+    let before = memory();
     let idle = open(client, IDLE_SESSIONS).await;
     table.add("KiB of growth per idle session", who, (memory() - before) / IDLE_SESSIONS as f64);
     drop(idle);

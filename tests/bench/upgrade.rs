@@ -70,7 +70,8 @@ pub async fn run() -> Table {
     ));
     let cluster = Cluster::start(1).await;
     for round in rounds(3) {
-        let (program, port) = (bare::start().await, free_port().unwrap());
+        let program = bare::start().await;
+        let port = free_port().unwrap();
         let service = format!("--service listener-{round}");
         let observer = cluster.observe(program.port, &service).await;
         let flags = format!("{service} --listen {port}");
@@ -95,7 +96,8 @@ pub async fn run() -> Table {
 }
 
 async fn measure(table: &mut Table, name: &str, mut relay: Relay<'_>, port: u16, count: usize) {
-    let (mut busy, mut idle) = (Vec::new(), VecDeque::new());
+    let mut busy = Vec::new();
+    let mut idle = VecDeque::new();
     for _ in 0..PROBES {
         busy.push(open(port).await);
         for _ in 1..count / PROBES {
@@ -160,7 +162,8 @@ async fn longest_waits(
         longest
     }));
     let arrivals = async {
-        let (mut ticks, mut connections) = (interval(GAP), JoinSet::new());
+        let mut ticks = interval(GAP);
+        let mut connections = JoinSet::new();
         while over.run_until_cancelled(ticks.tick()).await.is_some() {
             connections.spawn(time(open(port)));
         }

@@ -12,7 +12,8 @@ pub async fn run() -> Table {
     let mut table = Table::new("from ZooKeeper's dropping a killed server until it is shown");
     let mut cluster = Cluster::start(3).await;
     cluster.session_timeout = "2s";
-    let (_survivors, port) = (cluster.servers(2).await, free_port().unwrap());
+    let _survivors = cluster.servers(2).await;
+    let port = free_port().unwrap();
     let status = Process::spawn(&mut cluster.command("zklb", "status --watch --json"));
     let dashboard =
         Process::spawn(&mut cluster.command("zklb", &format!("dashboard --listen {port}")));

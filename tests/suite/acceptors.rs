@@ -41,8 +41,9 @@ impl Greeting {
     }
 
     fn on(mut acceptor: Acceptor) -> Self {
-        let ((stop, stopped), address, monitor) =
-            (oneshot::channel(), acceptor.local_addr(), acceptor.monitor());
+        let (stop, stopped) = oneshot::channel();
+        let address = acceptor.local_addr();
+        let monitor = acceptor.monitor();
         acceptor.stop_on(async { _ = stopped.await });
         let task = tokio::spawn(async move {
             while let Some(mut stream) = acceptor.accept().await {
@@ -143,8 +144,8 @@ async fn the_cap_is_exact_and_a_live_one_sheds_what_is_over_it() {
 #[tokio::test]
 async fn a_drain_empties_an_acceptor_and_a_stop_deregisters_it() {
     let cluster = Cluster::shared().await;
-    let (old, new) =
-        (Greeting::start(registered(&cluster)).await, Greeting::start(registered(&cluster)).await);
+    let old = Greeting::start(registered(&cluster)).await;
+    let new = Greeting::start(registered(&cluster)).await;
     let connector = Connector::new(cluster.service());
     let _streams = open(&connector, 10).await;
     cluster.zklb(&format!("drain {} --wait", old.address)).await.unwrap();
@@ -166,7 +167,8 @@ async fn a_stream_that_outlasts_its_dropped_acceptors_drain_timeout_fails_and_re
         Acceptor::bind(Server::builder().drain_timeout(Duration::from_millis(200)), 0)
             .await
             .unwrap();
-    let (address, stopped) = (acceptor.local_addr(), acceptor.stopped());
+    let address = acceptor.local_addr();
+    let stopped = acceptor.stopped();
     let mut peer = TcpStream::connect(address).await.unwrap();
     let mut stream = acceptor.accept().await.unwrap();
     let mut other_peer = TcpStream::connect(address).await.unwrap();
@@ -188,14 +190,16 @@ async fn a_stream_that_outlasts_its_dropped_acceptors_drain_timeout_fails_and_re
 
 #[tokio::test]
 async fn under_mutual_tls_only_a_verified_client_is_counted() {
-    let (cluster, (client, server)) = (Cluster::shared().await, Pki::default().sides());
+    let cluster = Cluster::shared().await;
+    let (client, server) = Pki::default().sides();
     let mut acceptor = Acceptor::bind(registered(&cluster).tls(server), 0).await.unwrap();
     let mut stranger = TcpStream::connect(acceptor.local_addr()).await.unwrap();
     stranger.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
 
     let connector = Connector::builder(cluster.service()).tls(client).build_connector();
     let (near, far) = tokio::join!(connector.connect(), in_time("a stream", acceptor.accept()));
-    let (mut near, mut far) = (near.unwrap(), far.unwrap());
+    let mut near = near.unwrap();
+    let mut far = far.unwrap();
     assert!(far.client_certificate().is_some() && far.peer() != stranger.local_addr().unwrap());
     near.write_u8(7).await.unwrap();
     assert_eq!(far.read_u8().await.unwrap(), 7);
@@ -232,8 +236,8 @@ async fn a_connector_keeps_to_its_zone_its_keys_and_its_breakers() {
 
 #[tokio::test]
 async fn a_connector_reaches_a_forwarder_and_a_listener_reaches_an_acceptor() {
-    let (cluster, program) =
-        (Cluster::shared().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let cluster = Cluster::shared().await;
+    let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let forwarder = cluster.forward(program.local_addr().unwrap().port(), "--proxy-protocol").await;
     let _stream = Connector::new(cluster.service()).connect().await.unwrap();
     let mut header = [0; 28];
@@ -244,7 +248,8 @@ async fn a_connector_reaches_a_forwarder_and_a_listener_reaches_an_acceptor() {
     );
     drop(forwarder);
 
-    let (cluster, greeter) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let greeter = Greeter::start().await;
     let _forwarder = cluster.forward(greeter.port, "").await;
     assert_eq!(
         Connector::new(cluster.service()).connect().await.unwrap().read_u16().await.unwrap(),
@@ -262,7 +267,8 @@ async fn axum_serves_an_existing_listener_and_hyper_spreads_its_connections() {
     for name in ["0", "1"] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let acceptor = Acceptor::from_listener(registered(&cluster), listener).unwrap();
-        let ((stop, stopping), stopped) = (oneshot::channel::<()>(), acceptor.stopped());
+        let (stop, stopping) = oneshot::channel::<()>();
+        let stopped = acceptor.stopped();
         acceptor.stop_on(async { _ = stopping.await });
         let closed = acceptor.closed();
         let serve = axum::serve(acceptor, Router::new().route("/", get(name)));
@@ -272,8 +278,9 @@ async fn axum_serves_an_existing_listener_and_hyper_spreads_its_connections() {
     eventually_eq("the records", 2, async || cluster.records().await.len()).await;
 
     // Each client keeps one connection alive.
-    let (connector, mut clients, mut counts) =
-        (Connector::new(cluster.service()), Vec::new(), [0; 2]);
+    let connector = Connector::new(cluster.service());
+    let mut clients = Vec::new();
+    let mut counts = [0; 2];
     for _ in 0..20 {
         let client = clients.push_mut(
             HttpClient::builder(TokioExecutor::new()).build::<_, Empty<Bytes>>(connector.clone()),

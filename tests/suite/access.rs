@@ -42,13 +42,15 @@ async fn with_tls(pki: &Pki) -> Cluster {
         pki.path("ca.crt").display(),
     );
     let mut cluster = Cluster::on(Ensemble::start_with(1, &settings, &[]).await.unwrap());
-    (cluster.zk, cluster.session_timeout) = (format!("127.0.0.1:{port}"), "3s");
+    cluster.zk = format!("127.0.0.1:{port}");
+    cluster.session_timeout = "3s";
     cluster
 }
 
 /// Tries to add to, change, take over and delete each znode from `roots` down. Returns how many there are.
 async fn all_resist(stranger: &Client, roots: &[&str]) -> usize {
-    let (mut left, mut count) = (Vec::from_iter(roots.iter().map(|root| root.to_string())), 0);
+    let mut left = Vec::from_iter(roots.iter().map(|root| root.to_string()));
+    let mut count = 0;
     let anything = CreateMode::Persistent.with_acls(Acls::anyone_all());
     while let Some(path) = left.pop() {
         count += 1;
@@ -90,7 +92,8 @@ async fn nobody_else_changes_anything(
     credentials: Credentials,
 ) {
     let (ours, _file) = signing_in(scheme, PASSWORD);
-    let (server, stranger) = (cluster.server(&ours).await, cluster.observer().await);
+    let server = cluster.server(&ours).await;
+    let stranger = cluster.observer().await;
     assert_eq!(all_resist(&stranger, &["/services", "/zklb"]).await, 5);
 
     let _others = (cluster.server(&format!("{ours} --ha")).await, cluster.listener(&ours).await);
@@ -196,8 +199,8 @@ async fn with_sasl_nobody_else_changes_anything() {
 async fn an_ensemble_that_requires_sasl_has_a_wrong_or_missing_password_named() {
     let (mut cluster, _jaas) = with_sasl("sessionRequireClientSASLAuth=true").await;
     cluster.session_timeout = "3s";
-    let ((right, _one), (wrong, _other)) =
-        (signing_in("sasl", PASSWORD), signing_in("sasl", "guess"));
+    let (right, _one) = signing_in("sasl", PASSWORD);
+    let (wrong, _other) = signing_in("sasl", "guess");
     cluster.zklb(&format!("lock /locks/job {right} true")).await.unwrap();
     let cases = [
         (format!("status {wrong}"), r#"the password of "app" is wrong"#),
@@ -214,9 +217,11 @@ async fn an_ensemble_that_requires_sasl_has_a_wrong_or_missing_password_named() 
 
 #[tokio::test]
 async fn tls_to_the_ensemble_works_names_each_fault_and_takes_renewed_files() {
-    let (pki, other) = (Pki::default(), Pki::default());
+    let pki = Pki::default();
+    let other = Pki::default();
     let mut cluster = with_tls(&pki).await;
-    let (trust, identity) = (pki.trust("zk-tls"), pki.identity("zk-tls", "client"));
+    let trust = pki.trust("zk-tls");
+    let identity = pki.identity("zk-tls", "client");
     let server = cluster.server(&format!("{trust} {identity}")).await;
     pki.openssl("x509 -in ca.crt -addtrust serverAuth -out trusted.crt");
     let trusted = trust.replace("ca.crt", "trusted.crt");
@@ -280,7 +285,8 @@ async fn an_outage_under_tls_is_idle_even_when_connecting_fails_at_once() {
 
 #[tokio::test]
 async fn znodes_from_before_the_credentials_are_warned_of_until_they_are_protected() {
-    let (cluster, (ours, _file)) = (Cluster::start(1).await, signing_in("digest", PASSWORD));
+    let cluster = Cluster::start(1).await;
+    let (ours, _file) = signing_in("digest", PASSWORD);
     cluster.server("").await.signal(Signal::TERM);
     for order in ["config set heartbeat 1s", "lock /locks/job true"] {
         cluster.zklb(order).await.unwrap();
@@ -308,9 +314,10 @@ async fn znodes_from_before_the_credentials_are_warned_of_until_they_are_protect
 
 #[tokio::test]
 async fn a_digest_password_is_changed_by_granting_the_new_one_first() {
-    let (cluster, pki) = (Cluster::start(1).await, Pki::default());
-    let ((old, _one), (new, _other)) =
-        (signing_in("digest", PASSWORD), signing_in("digest", "new"));
+    let cluster = Cluster::start(1).await;
+    let pki = Pki::default();
+    let (old, _one) = signing_in("digest", PASSWORD);
+    let (new, _other) = signing_in("digest", "new");
     cluster.zklb(&format!("config set heartbeat 1s {old}")).await.unwrap();
     fs::write(pki.path("id"), "app:new").unwrap();
     pki.openssl("sha1 -binary -out hash id");
@@ -327,7 +334,8 @@ async fn a_digest_password_is_changed_by_granting_the_new_one_first() {
 
 #[tokio::test]
 async fn an_acl_that_nobody_could_mend_is_refused_and_a_strangers_folder_is_named() {
-    let (cluster, (ours, _file)) = (Cluster::start(1).await, signing_in("digest", PASSWORD));
+    let cluster = Cluster::start(1).await;
+    let (ours, _file) = signing_in("digest", PASSWORD);
     let said = cluster.zklb("config set heartbeat 1s --zk-acl world:anyone:r").await.unwrap_err();
     assert!(said.contains(r#"gives nobody the right "a""#), "{said}");
     assert_eq!(cluster.children("/").await, ["zookeeper"]);

@@ -35,7 +35,8 @@ async fn open(port: u16) -> (TcpStream, SocketAddr) {
 }
 
 async fn pass(from: &mut TcpStream, to: &mut TcpStream, size: usize) {
-    let (sent, mut received) = (vec![7; size], vec![0; size]);
+    let sent = vec![7; size];
+    let mut received = vec![0; size];
     let both = async { tokio::try_join!(from.write_all(&sent), to.read_exact(&mut received)) };
     in_time("bytes to pass", both).await.unwrap();
 }
@@ -53,12 +54,13 @@ async fn accept(program: &TcpListener) -> TcpStream {
 #[tokio::test]
 async fn both_hops_name_the_peer_that_ended_a_stream_and_its_exact_bytes_be_they_copied_spliced_or_encrypted()
  {
-    let (cluster, pki) = (Cluster::shared().await, Pki::default());
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
     let secure = (pki.mutual("client"), pki.mutual("server"));
     for (index, (near, far)) in [Default::default(), secure].into_iter().enumerate() {
         let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, admins) =
-            (program.local_addr().unwrap(), [(); 2].map(|()| free_port().unwrap()));
+        let address = program.local_addr().unwrap();
+        let admins = [(); 2].map(|()| free_port().unwrap());
         let service = format!(r#"{}-{index}"<é>\"#, cluster.name);
         let flags = |admin| format!("{LOG} --service {service} --admin {admin}");
         let forwarder = cluster
@@ -121,7 +123,8 @@ async fn a_client_that_resets_after_its_server_has_closed_is_not_blamed() {
 
 #[tokio::test]
 async fn a_stream_that_is_refused_finds_no_server_is_shed_or_outlasts_a_drain_says_so() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let flags = format!("{LOG} --max-connections 1 --rebalance-streams");
     let forwarder = cluster.forward(program.port, &flags).await;
     let mut listener =
@@ -167,8 +170,8 @@ async fn a_stream_that_is_refused_finds_no_server_is_shed_or_outlasts_a_drain_sa
 #[tokio::test]
 async fn a_client_that_leaves_when_it_is_asked_in_its_protocol_has_moved() {
     const SETTINGS: &[u8] = &[0, 0, 0, 4, 0, 0, 0, 0, 0];
-    let (cluster, program) =
-        (Cluster::shared().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let cluster = Cluster::shared().await;
+    let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let flags = format!("{LOG} --protocol http2 --check-interval 1h --drain-timeout 4s");
     let forwarder = cluster.forward(program.local_addr().unwrap().port(), &flags).await;
     let listener = cluster.listener("").await;
@@ -196,8 +199,8 @@ async fn a_sessions_line_has_its_id_its_payloads_and_its_cause() {
     session.call("eleven byte").await.unwrap();
     let id = session.id();
     drop(session);
-    let (address, end) =
-        (server.address(), r#""bytes_in":11,"bytes_out":11,"end":"client_closed""#);
+    let address = server.address();
+    let end = r#""bytes_in":11,"bytes_out":11,"end":"client_closed""#;
     server.prints(&format!(r#""server":"{address}",{end},"session":"{id}"}}"#)).await;
 
     let welcomed = async |heartbeat| {
@@ -229,8 +232,9 @@ async fn a_sessions_line_has_its_id_its_payloads_and_its_cause() {
 
 #[tokio::test]
 async fn the_file_is_reopened_at_sighup_and_a_full_or_stalled_one_holds_no_connection_up() {
-    let (program, folder, admin) =
-        (Greeter::start().await, TempDir::new().unwrap(), free_port().unwrap());
+    let program = Greeter::start().await;
+    let folder = TempDir::new().unwrap();
+    let admin = free_port().unwrap();
     let [path, rotated] = ["log", "log.1"].map(|name| folder.path().join(name));
     let flags = format!("--access-log {} --admin {admin}", path.display());
     let mut listener = Listening::fixed(&format!("127.0.0.1:{}", program.port), &flags).await;
@@ -278,8 +282,9 @@ async fn the_file_is_reopened_at_sighup_and_a_full_or_stalled_one_holds_no_conne
 
 #[tokio::test]
 async fn each_kind_of_server_publishes_its_traffic_and_an_idle_one_writes_nothing() {
-    let (cluster, programs, admin) =
-        (Cluster::shared().await, Greeter::many(2).await, free_port().unwrap());
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(2).await;
+    let admin = free_port().unwrap();
     let idle = cluster.server("").await;
     let record_of = async |port: u16| {
         cluster.records().await.into_iter().find(|(record, _)| record["port"] == port).unwrap()
@@ -295,7 +300,8 @@ async fn each_kind_of_server_publishes_its_traffic_and_an_idle_one_writes_nothin
     session.call(vec![0; 500_000]).await.unwrap();
     let mut streams = [open(forwarder.port).await.0, open(programs[1].port).await.0];
     for stream in &mut streams {
-        let ((mut input, mut output), mut echo) = (stream.split(), vec![0; 500_000]);
+        let (mut input, mut output) = stream.split();
+        let mut echo = vec![0; 500_000];
         tokio::try_join!(output.write_all(&[0; 500_000]), input.read_exact(&mut echo)).unwrap();
     }
     let mut unseen = vec![framed.port, forwarder.port, programs[1].port];

@@ -25,8 +25,8 @@ async fn becomes(port: u16, status: u16, why: &str) {
 
 #[tokio::test]
 async fn metrics_count_sessions_refusals_requests_and_failovers() {
-    let (cluster, [first, runner]) =
-        (Cluster::shared().await, [(); 2].map(|()| free_port().unwrap()));
+    let cluster = Cluster::shared().await;
+    let [first, runner] = [(); 2].map(|()| free_port().unwrap());
     let capped = cluster.server(&format!("--max-connections 3 --weight 2 --admin {first}")).await;
     let holder = cluster.runner(4, &format!("--rate 20 --admin localhost:{runner}"));
     holder.logs("all servers full").await;
@@ -58,8 +58,8 @@ async fn metrics_count_sessions_refusals_requests_and_failovers() {
 
 #[tokio::test]
 async fn the_catalogue_lists_exactly_the_metrics_that_are_served() {
-    let (cluster, [server, runner]) =
-        (Cluster::shared().await, [(); 2].map(|()| free_port().unwrap()));
+    let cluster = Cluster::shared().await;
+    let [server, runner] = [(); 2].map(|()| free_port().unwrap());
     let _server = cluster.server(&format!("--admin {server}")).await;
     let holder = cluster.runner(1, &format!("--admin {runner}"));
     holder.landed().await;
@@ -76,8 +76,8 @@ async fn the_catalogue_lists_exactly_the_metrics_that_are_served() {
 
 #[tokio::test]
 async fn readiness_waits_for_zookeeper_once_and_then_outlasts_it() {
-    let (mut cluster, [server, runner]) =
-        (Cluster::start(1).await, [(); 2].map(|()| free_port().unwrap()));
+    let mut cluster = Cluster::start(1).await;
+    let [server, runner] = [(); 2].map(|()| free_port().unwrap());
     cluster.ensemble.nodes_mut()[0].kill();
     let _server = cluster.server_on(free_port().unwrap(), &format!("--admin {server}")).await;
     let holder = cluster.runner(2, &format!("--admin {runner}"));
@@ -106,7 +106,8 @@ async fn readiness_waits_for_zookeeper_once_and_then_outlasts_it() {
 
 #[tokio::test]
 async fn a_standby_is_healthy_but_not_ready() {
-    let (cluster, admin) = (Cluster::shared().await, free_port().unwrap());
+    let cluster = Cluster::shared().await;
+    let admin = free_port().unwrap();
     let leader = cluster.server("--ha").await;
     let _standby = cluster.server_on(free_port().unwrap(), &format!("--ha --admin {admin}")).await;
     becomes(admin, 503, "standing by").await;

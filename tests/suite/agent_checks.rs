@@ -37,13 +37,16 @@ async fn sends_to(haproxy: &Program, ports: &[u16]) {
 #[tokio::test]
 async fn haproxy_follows_drains_health_caps_and_restarts() {
     let cluster = Cluster::shared().await;
-    let (steady, program) = (Greeter::start().await, Greeter::start().await);
-    let (port, agent) = (program.port, free_port().unwrap());
+    let steady = Greeter::start().await;
+    let program = Greeter::start().await;
+    let port = program.port;
+    let agent = free_port().unwrap();
     let flags = format!("--agent-check {agent} --check-interval 100ms --drain-timeout 1m");
     let mut observer = cluster.observe(port, &flags).await;
     let haproxy =
         Program::agent_checking(&[(steady.port, None), (port, Some(agent))], "100ms").await;
-    let (both, one) = ([steady.port, port], [steady.port]);
+    let both = [steady.port, port];
+    let one = [steady.port];
     assert_eq!(answer(agent).await, "100% ready up\n");
     sends_to(&haproxy, &both).await;
 
@@ -77,7 +80,8 @@ async fn haproxy_follows_drains_health_caps_and_restarts() {
 #[tokio::test]
 async fn direct_connections_lower_the_weight_and_an_upgrade_keeps_it() {
     let cluster = Cluster::shared().await;
-    let (busy, idle) = (Greeter::start().await, Greeter::start().await);
+    let busy = Greeter::start().await;
+    let idle = Greeter::start().await;
     let [of_busy, of_idle] = [(); 2].map(|()| free_port().unwrap());
     let flags = format!("--observe {} --agent-check {of_busy}", busy.port);
     let mut observer = Upgradable::start(&cluster, "work-server", &flags).await;

@@ -31,7 +31,8 @@ struct Service<'a> {
 impl<'a> Service<'a> {
     async fn new(cluster: &'a Cluster, name: &str) -> Self {
         let [listener, forwarder] = [(); 2].map(|()| free_port().unwrap());
-        let (name, program) = (format!("{}-{name}", cluster.name), Greeter::start().await);
+        let name = format!("{}-{name}", cluster.name);
+        let program = Greeter::start().await;
         Self { cluster, name, program, listener, forwarder }
     }
 
@@ -82,7 +83,8 @@ async fn a_reload_leaves_changes_starts_and_drains_roles_and_cuts_no_stream() {
     for service in [&kept, &changed, &removed] {
         service.publishes("connections", 1).await;
     }
-    let (untouched, (before, _)) = (kept.record().await.unwrap(), changed.record().await.unwrap());
+    let untouched = kept.record().await.unwrap();
+    let (before, _) = changed.record().await.unwrap();
 
     // Both of its roles change, and the tables come in another order.
     let _old_program = std::mem::replace(&mut changed.program, Greeter::start().await);
@@ -118,15 +120,16 @@ async fn a_reload_leaves_changes_starts_and_drains_roles_and_cuts_no_stream() {
 #[tokio::test]
 async fn a_reload_that_cannot_be_done_whole_changes_nothing() {
     let cluster = Cluster::shared().await;
-    let (service, added) =
-        (Service::new(&cluster, "old").await, Service::new(&cluster, "new").await);
+    let service = Service::new(&cluster, "old").await;
+    let added = Service::new(&cluster, "new").await;
     let agent = Upgradable::agent(&cluster, &[PATIENCE, &service.tables()].concat()).await;
     let mut stream = service.open().await;
     service.publishes("connections", 1).await;
     let before = service.record().await;
 
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (taken, path) = (taken.local_addr().unwrap(), agent.config_path());
+    let taken = taken.local_addr().unwrap();
+    let path = agent.config_path();
     let good = [PATIENCE, &service.tables(), "weight = 3\n", &added.tables()].concat();
     // Two lines come before those of the test.
     let place = format!("{}:{}: ", path.display(), good.lines().count() + 3);
@@ -168,14 +171,16 @@ async fn a_program_that_a_reload_gives_to_another_service_gets_no_more_of_the_ol
 
 #[tokio::test]
 async fn a_hundred_services_share_one_session_and_one_admin_port() {
-    let (mut cluster, programs) = (Cluster::shared().await, Greeter::many(100).await);
+    let mut cluster = Cluster::shared().await;
+    let programs = Greeter::many(100).await;
     let proxy = Proxy::start(cluster.zk.rsplit_once(':').unwrap().1.parse().unwrap());
     cluster.zk = proxy.address();
     let admin = free_port().unwrap();
     let mut config = format!("{PATIENCE}admin = \"127.0.0.1:{admin}\"\n");
     let mut services = Vec::new();
     for (number, program) in programs.iter().enumerate() {
-        let (name, listener) = (format!("{}-{number}", cluster.name), free_port().unwrap());
+        let name = format!("{}-{number}", cluster.name);
+        let listener = free_port().unwrap();
         config += &listener_table(&name, listener);
         let server = if number % 2 == 0 { free_port().unwrap() } else { program.port };
         config += &match number % 2 {
@@ -186,7 +191,8 @@ async fn a_hundred_services_share_one_session_and_one_admin_port() {
     }
     let mut agent = Upgradable::agent(&cluster, &config).await;
 
-    let (mut streams, mut owners) = (Vec::new(), BTreeSet::new());
+    let mut streams = Vec::new();
+    let mut owners = BTreeSet::new();
     for ((name, listener, _), program) in services.iter().zip(&programs) {
         let (port, stream) = greeted(*listener).await.unwrap();
         assert_eq!(port, program.port);

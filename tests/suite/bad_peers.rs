@@ -52,7 +52,8 @@ impl Target {
 
 /// The last frame other than a pong before the server hangs up.
 async fn last_word(stream: TcpStream) -> Option<Frame> {
-    let (mut link, mut last) = (Link::new(stream, 1 << 20), None);
+    let mut link = Link::new(stream, 1 << 20);
+    let mut last = None;
     while let Ok(frame) = in_time("the server to hang up", link.recv()).await {
         last = Some(frame).filter(|frame| *frame != Frame::Pong).or(last);
     }
@@ -127,7 +128,8 @@ async fn a_peer_that_never_reads_is_pushed_back_and_then_dropped() {
     let target = Target::start().await;
     let request =
         bytes_of(Frame::Request { id: 1, timeout: None, payload: vec![0; 64 * 1024].into() });
-    let (mut stream, mut taken) = (target.session().await, 0);
+    let mut stream = target.session().await;
+    let mut taken = 0;
     while in_time("the server to hang up", stream.write_all(&request)).await.is_ok() {
         taken += request.len();
         assert!(taken < 128 << 20, "the server takes input without bound");

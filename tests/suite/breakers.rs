@@ -18,7 +18,8 @@ const FAILED: &str = "zklb_client_request_failures_total";
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sessions_leave_a_slow_or_failing_server_and_come_back_when_it_recovers() {
-    let (cluster, admin) = (Cluster::shared().await, free_port().unwrap());
+    let cluster = Cluster::shared().await;
+    let admin = free_port().unwrap();
     let servers = Moody::several(4, Server::builder().register(cluster.service())).await;
     eventually_eq("the records", 4, async || cluster.records().await.len()).await;
     let flags = "--rate 20 --no-retry --timeout 1s --breaker-window 2s --breaker-pause 1s";
@@ -34,7 +35,8 @@ async fn sessions_leave_a_slow_or_failing_server_and_come_back_when_it_recovers(
         assert_eq!(metric(admin, "zklb_client_breaker", &closed).await, 0.0);
         assert!(metric(admin, FAILED, &[&format!(r#"reason="{reason}""#)]).await >= 10.0);
 
-        let (runs, answered) = (servers[0].runs(), metric(admin, ANSWERED, &[]).await);
+        let runs = servers[0].runs();
+        let answered = metric(admin, ANSWERED, &[]).await;
         let failed = metric(admin, FAILED, &[]).await;
         eventually("traffic", async || metric(admin, ANSWERED, &[]).await > answered + 3000.0)
             .await;
@@ -131,8 +133,11 @@ async fn neither_a_move_nor_a_cancelled_call_keeps_a_session_behind_a_hung_handl
 async fn a_session_with_nowhere_to_flee_is_short_circuited_until_there_is_room() {
     let servers = Moody::several(2, Server::builder().max_connections(NonZeroU32::MIN)).await;
     let client = Client::new(addresses(&servers));
-    let (session, other) = (client.connect().await.unwrap(), client.connect().await.unwrap());
-    let (home, refuge, monitor) = (session.server(), other.server(), client.monitor());
+    let session = client.connect().await.unwrap();
+    let other = client.connect().await.unwrap();
+    let home = session.server();
+    let refuge = other.server();
+    let monitor = client.monitor();
 
     client.force_breaker(home.as_ref().unwrap(), BreakerMode::Open);
     assert_eq!(session.call("x").await, Err(CallError::ShortCircuited));
@@ -163,7 +168,8 @@ async fn a_breaker_is_forced_open_and_back_by_a_live_setting_with_no_request_fai
 
 #[tokio::test]
 async fn failed_dials_open_a_breaker_and_an_answer_closes_it() {
-    let (alive, port) = (WorkServer::unregistered("").await, free_port().unwrap());
+    let alive = WorkServer::unregistered("").await;
+    let port = free_port().unwrap();
     let flags = "--breaker-dials 1 --breaker-pause 200ms --policy hash";
     let runner = Runner::fixed(&format!("{},127.0.0.1:{port}", alive.address()), 40, flags);
     runner.logs(&format!("the breaker for 127.0.0.1:{port} has opened")).await;

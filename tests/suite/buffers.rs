@@ -32,7 +32,8 @@ async fn outlasts(hoarder: Hoarder) {
     eventually("the buffers to fill", async || buffered(admin).await > LIMIT / 2).await;
 
     let large = async {
-        let (session, request) = (client.connect().await.unwrap(), Bytes::from(vec![7; 5 * MIB]));
+        let session = client.connect().await.unwrap();
+        let request = Bytes::from(vec![7; 5 * MIB]);
         assert!(session.call(request.clone()).await.unwrap() == request);
     };
     let small = async {
@@ -64,7 +65,8 @@ async fn large_requests_that_do_not_fit_together_or_even_alone_take_turns_and_no
     let server = WorkServer::unregistered(&format!("--max-buffered 1MiB --admin {admin}")).await;
     let client = Client::new(vec![server.address()]);
     let echo = async |size: usize| {
-        let (session, request) = (client.connect().await.unwrap(), Bytes::from(vec![7; size]));
+        let session = client.connect().await.unwrap();
+        let request = Bytes::from(vec![7; size]);
         let replies = [session.send(request.clone()).await, session.send(request.clone()).await];
         assert!(join_all(replies).await.into_iter().all(|reply| reply.unwrap() == request));
         session
@@ -104,7 +106,8 @@ async fn sessions_whose_replies_turn_large_are_held_back_at_twice_the_limit() {
     let made = Arc::new(AtomicUsize::new(0));
     let large_replies = made.clone();
     let server = Serving::with(Server::builder().max_buffered(LIMIT), move |_| {
-        let (made, mut calls) = (made.clone(), 0);
+        let made = made.clone();
+        let mut calls = 0;
         move |_: Request| {
             calls += 1;
             made.fetch_add(usize::from(calls > 1), Relaxed);

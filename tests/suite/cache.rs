@@ -21,7 +21,8 @@ async fn say_hello(cluster: &Cluster, cache: &Path) -> String {
 
 #[tokio::test]
 async fn a_client_starts_from_the_file_while_zookeeper_is_down_and_then_follows_zookeeper() {
-    let (mut cluster, scratch) = (Cluster::start(1).await, TempDir::new().unwrap());
+    let mut cluster = Cluster::start(1).await;
+    let scratch = TempDir::new().unwrap();
     let cache = scratch.path().join("not yet/servers.json");
     let servers = [cluster.server("").await, cluster.server("--weight 3").await];
     assert!(!say_hello(&cluster, &cache).await.contains("cache file"));
@@ -42,8 +43,10 @@ async fn a_client_starts_from_the_file_while_zookeeper_is_down_and_then_follows_
 
 #[tokio::test]
 async fn trouble_with_the_file_is_a_warning_and_loses_nothing() {
-    let (cluster, scratch) = (Cluster::shared().await, TempDir::new().unwrap());
-    let (_server, cache) = (cluster.server("").await, scratch.path().join("notes.txt"));
+    let cluster = Cluster::shared().await;
+    let scratch = TempDir::new().unwrap();
+    let _server = cluster.server("").await;
+    let cache = scratch.path().join("notes.txt");
     fs::write(&cache, "not ours").unwrap();
     assert!(say_hello(&cluster, &cache).await.contains("it is damaged"));
     assert_eq!(fs::read_to_string(cache.with_extension("txt.bad")).unwrap(), "not ours");

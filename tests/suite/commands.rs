@@ -19,7 +19,8 @@ fn run(line: &str) -> std::process::Command {
 #[tokio::test]
 async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (taken, free) = (taken.local_addr().unwrap().port(), free_port().unwrap());
+    let taken = taken.local_addr().unwrap().port();
+    let free = free_port().unwrap();
     for (line, cause) in [
         ("work-server --port 70000", "'70000' for '--port"),
         (&format!("work-server --port {taken}"), "already in use"),
@@ -118,7 +119,8 @@ async fn variables_yield_to_flags_and_count_as_unset_when_empty() {
 
 #[tokio::test]
 async fn what_kubernetes_and_docker_links_inject_is_ignored_with_a_warning() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let mut observer = cluster.command("work-server", &format!("--observe {}", program.port));
     let observer = Process::spawn(observer.env("ZKLB_PORT", "tcp://10.0.0.1:80"));
     observer.logs("ignoring ZKLB_PORT").await;
@@ -194,10 +196,12 @@ async fn a_bad_value_is_blamed_on_the_variable_that_it_came_from_and_on_no_other
 
 #[tokio::test]
 async fn sighup_ends_nothing_that_serves_though_it_has_no_tls() {
-    let (cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(2).await;
     let forwarder = cluster.forward(programs[0].port, "").await;
     let observer = cluster.observe(programs[1].port, "").await;
-    let (listener, server) = (cluster.listener("").await, WorkServer::unregistered("").await);
+    let listener = cluster.listener("").await;
+    let server = WorkServer::unregistered("").await;
     let mut streams = listener.open(4).await;
     let dashboard = Process::spawn(&mut cluster.command("zklb", "dashboard --listen 0 --log info"));
     dashboard.prints("http://").await;
@@ -213,7 +217,8 @@ async fn sighup_ends_nothing_that_serves_though_it_has_no_tls() {
 
 #[tokio::test]
 async fn a_log_that_nobody_reads_does_not_stop_a_server() {
-    let (port, nobody) = (free_port().unwrap(), free_port().unwrap());
+    let port = free_port().unwrap();
+    let nobody = free_port().unwrap();
     let mut shell = std::process::Command::new("sh");
     shell
         .args(["-c", r#"mkfifo log && exec "$@" 2<>log"#, "sh"])
@@ -333,7 +338,8 @@ async fn the_json_summary_has_its_fixed_keys_also_after_sigint() {
 
 #[tokio::test]
 async fn zklb_zookeeper_runs_a_real_one_and_clears_it_away() {
-    let (scratch, port) = (TempDir::new().unwrap(), free_port().unwrap());
+    let scratch = TempDir::new().unwrap();
+    let port = free_port().unwrap();
     let mut zookeeper =
         Process::spawn(run(&format!("zklb zookeeper --port {port}")).env("TMPDIR", scratch.path()));
     zookeeper.prints(&format!("127.0.0.1:{port}")).await;

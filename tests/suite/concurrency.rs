@@ -26,7 +26,8 @@ impl Script {
     }
 
     fn handlers(&self) -> impl Fn(Session) -> Scripted + use<> {
-        let (gate, reports) = (self.gate.clone(), self.sender.clone());
+        let gate = self.gate.clone();
+        let reports = self.sender.clone();
         move |session| Scripted { session, gate: gate.clone(), reports: reports.clone() }
     }
 
@@ -73,7 +74,8 @@ impl Handler for Scripted {
 
 #[tokio::test]
 async fn with_one_call_hung_the_others_are_answered_and_the_session_can_be_drained() {
-    let (cluster, mut script) = (Cluster::shared().await, Script::new());
+    let cluster = Cluster::shared().await;
+    let mut script = Script::new();
     let settings = Server::builder().register(cluster.service());
     let old = script.serve(settings.clone(), 8).await;
     let (session, mut events) = Client::new(cluster.service()).connect_with_events().await.unwrap();
@@ -233,7 +235,8 @@ async fn a_panic_costs_only_its_own_request() {
 async fn a_rolling_restart_between_ordered_and_concurrent_servers_fails_no_request() {
     let cluster = Cluster::shared().await;
     let mut server = cluster.server("").await;
-    let (client, stop) = (Client::new(cluster.service()), Arc::new(Semaphore::new(0)));
+    let client = Client::new(cluster.service());
+    let stop = Arc::new(Semaphore::new(0));
     let keep_busy = |session: zklb_client::Session, stop: Arc<Semaphore>| async move {
         while !stop.is_closed() {
             let calls = (0..20).map(async |number| {

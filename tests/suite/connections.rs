@@ -9,9 +9,11 @@ use crate::streams::is_reset;
 
 #[tokio::test]
 async fn streams_are_listed_filtered_and_closed_and_keep_their_history_through_an_upgrade() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let [entrance, direct] = [(); 2].map(|()| free_port().unwrap());
-    let (inner, outer) = (format!("{}-inner", cluster.name), format!("{}-outer", cluster.name));
+    let inner = format!("{}-inner", cluster.name);
+    let outer = format!("{}-outer", cluster.name);
     let config = format!(
         "access-log = \"-\"\n{}servers = \"127.0.0.1:{}\"\n{}plain = true",
         listener_table(&outer, entrance),
@@ -30,8 +32,8 @@ async fn streams_are_listed_filtered_and_closed_and_keep_their_history_through_a
     };
     assert_eq!(ask("").await.unwrap(), "0 connections\n");
 
-    let ((_, mut first), (_, _second)) =
-        (greeted(direct).await.unwrap(), greeted(entrance).await.unwrap());
+    let (_, mut first) = greeted(direct).await.unwrap();
+    let (_, _second) = greeted(entrance).await.unwrap();
     let client = first.local_addr().unwrap();
     first.write_all(b"hello").await.unwrap();
     first.read_exact(&mut [0; 5]).await.unwrap();

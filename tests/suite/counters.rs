@@ -13,7 +13,8 @@ async fn under_churn_writes_merge_and_the_last_value_arrives() {
     let version = async || cluster.records().await[0].1.version;
 
     let began = Instant::now();
-    let (before, mut kept) = (version().await, Vec::new());
+    let before = version().await;
+    let mut kept = Vec::new();
     for round in 0..3000 {
         let session = client.connect().await.unwrap();
         kept.extend((round % 100 == 0).then_some(session));

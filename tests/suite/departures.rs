@@ -22,8 +22,8 @@ struct Scene {
 
 impl Scene {
     async fn set(flags: &str) -> Self {
-        let (cluster, program) =
-            (Cluster::shared().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let cluster = Cluster::shared().await;
+        let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let forwarder = cluster
             .forward(program.local_addr().unwrap().port(), &format!("--plain {flags}"))
             .await;
@@ -54,7 +54,8 @@ async fn receives(stream: &mut TcpStream, expected: &[u8]) {
 #[tokio::test]
 async fn a_goaway_waits_for_the_end_of_a_frame_and_only_a_stop_cuts_a_client_that_stays() {
     let scene = Scene::set("--protocol http2 --drain-timeout 1s").await;
-    let (header, payload) = (b"\x0f\x42\x40\0\0\0\0\0\x01", vec![7; 1_000_000]);
+    let header = b"\x0f\x42\x40\0\0\0\0\0\x01";
+    let payload = vec![7; 1_000_000];
     let [mut in_frame, mut sender] = scene.connect(&[SETTINGS, header].concat()).await;
     let [mut idle, mut server] = scene.connect(SETTINGS).await;
     let [mut foreign, mut other] = scene.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
@@ -64,8 +65,8 @@ async fn a_goaway_waits_for_the_end_of_a_frame_and_only_a_stop_cuts_a_client_tha
     receives(&mut idle, GOAWAY).await;
     // Until then it would wait for a quiet moment.
     tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
-    let (sent, expected) =
-        ([&payload, &header[..4]].concat(), [&payload, GOAWAY, &header[..4]].concat());
+    let sent = [&payload, &header[..4]].concat();
+    let expected = [&payload, GOAWAY, &header[..4]].concat();
     let (written, ()) = tokio::join!(sender.write_all(&sent), receives(&mut in_frame, &expected));
     written.unwrap();
 
@@ -211,8 +212,10 @@ async fn a_websocket_gets_nothing_after_its_close_frame_and_plain_http_is_left_a
 
 #[tokio::test]
 async fn a_plain_forwarder_refuses_while_it_drains_or_its_program_is_down() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
-    let (port, address) = (program.port, format!("127.0.0.1:{}", program.port));
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let port = program.port;
+    let address = format!("127.0.0.1:{}", program.port);
     let forwarder = cluster.forward(port, "--plain --check-interval 50ms").await;
     assert!(cluster.zklb("status").await.unwrap().contains(&format!("{address}  up, tcp")));
     let is_refused = async || {
@@ -240,7 +243,8 @@ async fn the_clients_address_passes_through_proxy_headers_of_either_version_howe
 {
     let scene = Scene::set("--accept-proxy --proxy-protocol").await;
     let named = async || {
-        let (mut server, mut header) = (scene.program.accept().await.unwrap().0, [0; 28]);
+        let mut server = scene.program.accept().await.unwrap().0;
+        let mut header = [0; 28];
         server.read_exact(&mut header).await.unwrap();
         receives(&mut server, b"hello").await;
         (header[16..20].to_vec(), u16::from_be_bytes([header[24], header[25]]))

@@ -13,13 +13,14 @@ async fn a_drain_keeps_its_pace_and_an_undrain_stops_it() {
     cluster.settles(&servers, 200).await;
     servers.push(cluster.server("--no-rebalance").await);
 
-    let (began, address) = (Instant::now(), servers[0].address());
+    let began = Instant::now();
+    let address = servers[0].address();
     let mut wait =
         Process::spawn(&mut cluster.command("zklb", &format!("drain {address} --rate 20 --wait")));
     eventually("half of them to go", async || servers[0].count().await <= 100).await;
     cluster.zklb(&format!("undrain localhost:{}", address.port())).await.unwrap();
-    let (allowed, stayed) =
-        (20.0 * began.elapsed().as_secs_f64() + 2.0, cluster.settles(&servers, 200).await[0]);
+    let allowed = 20.0 * began.elapsed().as_secs_f64() + 2.0;
+    let stayed = cluster.settles(&servers, 200).await[0];
     assert!(
         stayed > 0 && f64::from(200 - stayed) <= allowed,
         "{stayed} after {:?}",
@@ -59,7 +60,8 @@ async fn a_drain_by_id_empties_the_server_and_ends_with_its_restart() {
 async fn a_kept_drain_outlasts_restarts_and_is_withdrawn_whether_or_not_the_server_is_listed() {
     let cluster = Cluster::shared().await;
     let mut server = cluster.server("").await;
-    let (port, address) = (server.port, server.address());
+    let port = server.port;
+    let address = server.address();
     let orders =
         async |folder: &str| cluster.children(&format!("/zklb/{}/{folder}", cluster.name)).await;
     let stop = async |server: &mut WorkServer| {

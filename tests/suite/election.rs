@@ -57,8 +57,8 @@ async fn across_an_outage_past_the_session_timeout_there_are_never_two_leaders_a
     let config = Config::new(cluster.zk.parse().unwrap()).session_timeout(Duration::from_secs(2));
     let (won, mut wins) = mpsc::unbounded_channel();
     for _ in 0..3 {
-        let (election, won) =
-            (Election::new(&Locks::open(config.clone()), "/e").unwrap(), won.clone());
+        let election = Election::new(&Locks::open(config.clone()), "/e").unwrap();
+        let won = won.clone();
         tokio::spawn(async move {
             loop {
                 let Ok(leadership) = election.campaign("").await else { continue };
@@ -185,7 +185,7 @@ async fn a_handler_sees_its_servers_term() {
 #[tokio::test]
 async fn services_of_one_name_under_different_registry_paths_each_have_a_leader() {
     let cluster = Cluster::start(1).await;
-    let (default, staging) =
-        (cluster.server("--ha").await, cluster.server("--ha --registry-path /staging").await);
+    let default = cluster.server("--ha").await;
+    let staging = cluster.server("--ha --registry-path /staging").await;
     assert!(!refuses_as_standby(&default).await && !refuses_as_standby(&staging).await);
 }

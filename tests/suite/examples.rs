@@ -74,7 +74,8 @@ async fn chat_members_find_their_room_again_after_a_crash_and_after_a_move() {
     let cluster = Cluster::start(1).await;
     let chat = |arguments| Process::spawn(&mut cluster.command("chat", arguments));
     let mut server = chat("serve");
-    let (one, outsider) = (chat("join red one"), chat("join blue outsider"));
+    let one = chat("join red one");
+    let outsider = chat("join blue outsider");
     one.prints("* one joined red").await;
     outsider.prints("* outsider joined blue").await;
     let mut two = chat("join red two");
@@ -98,9 +99,11 @@ async fn chat_members_find_their_room_again_after_a_crash_and_after_a_move() {
 
 #[tokio::test]
 async fn a_payment_is_applied_once_though_its_server_is_killed_before_it_replies() {
-    let (cluster, scratch) = (Cluster::start(1).await, tempfile::TempDir::new().unwrap());
+    let cluster = Cluster::start(1).await;
+    let scratch = tempfile::TempDir::new().unwrap();
     let run = |words| Process::spawn(cluster.command("payment", words).current_dir(&scratch));
-    let (doomed, mut payer) = (run("serve ledger slowly"), run("pay 25"));
+    let doomed = run("serve ledger slowly");
+    let mut payer = run("pay 25");
     doomed.prints("applied").await;
     doomed.signal(Signal::KILL);
 
@@ -114,7 +117,8 @@ async fn a_payment_is_applied_once_though_its_server_is_killed_before_it_replies
 
 #[tokio::test]
 async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_fails_over_and_moves() {
-    let (busy, idle) = (WorkServer::unregistered("").await, WorkServer::unregistered("").await);
+    let busy = WorkServer::unregistered("").await;
+    let idle = WorkServer::unregistered("").await;
     let _other = zklb_client::Client::new(vec![busy.address()]).connect().await.unwrap();
     let mut python = Command::new("python3");
     python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/zklb_client.py"));
@@ -142,7 +146,8 @@ async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_fails_over_
 
 #[tokio::test]
 async fn copies_of_the_lock_example_lose_no_increment() {
-    let (cluster, scratch) = (Cluster::start(1).await, tempfile::TempDir::new().unwrap());
+    let cluster = Cluster::start(1).await;
+    let scratch = tempfile::TempDir::new().unwrap();
     let file = scratch.path().join("count");
     for mut copy in [(); 10].map(|()| Process::spawn(cluster.command("lock", "").arg(&file))) {
         assert!(copy.exit().await.success());

@@ -33,7 +33,8 @@ async fn a_killed_servers_sessions_resume_elsewhere_and_no_idempotent_request_fa
 async fn a_frozen_servers_sessions_resume_elsewhere_and_no_idempotent_request_fails() {
     let cluster = cluster_that_never_notices().await;
     let servers = cluster.servers(3).await;
-    let (frozen, onto_frozen) = (&servers[2], format!("to {}", servers[2].address()));
+    let frozen = &servers[2];
+    let onto_frozen = format!("to {}", servers[2].address());
     // Each session sends at least once within the three heartbeats.
     let runner = cluster.runner(60, "--rate 2 --heartbeat 500ms");
     runner.landed().await;

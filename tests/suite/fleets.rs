@@ -28,7 +28,8 @@ async fn counts(servers: &[Serving]) -> Vec<u32> {
 
 #[tokio::test]
 async fn picks_read_a_sample_and_still_reach_every_server_and_a_newcomer_first() {
-    let (cluster, mut servers) = (Cluster::start(1).await, Vec::new());
+    let cluster = Cluster::start(1).await;
+    let mut servers = Vec::new();
     add(&cluster, &mut servers, 160, false).await;
     let client = Client::new(cluster.service());
     let _sessions = open(&client, 800).await;
@@ -62,19 +63,21 @@ async fn picks_read_a_sample_and_still_reach_every_server_and_a_newcomer_first()
 
 #[tokio::test]
 async fn reviews_of_samples_fill_a_newcomer_and_writes_slow_down_with_the_fleet() {
-    let (cluster, mut servers) = (Cluster::shared().await, Vec::new());
+    let cluster = Cluster::shared().await;
+    let mut servers = Vec::new();
     add(&cluster, &mut servers, 40, true).await;
     let _sessions = open(&Client::new(cluster.service()), 820).await;
     add(&cluster, &mut servers, 1, true).await;
     eventually("a level fleet", async || spread(&counts(&servers).await) <= 2).await;
 
-    let (port, direct) =
-        (servers[40].address.port(), Client::new(vec![servers[40].address.clone()]));
+    let port = servers[40].address.port();
+    let direct = Client::new(vec![servers[40].address.clone()]);
     let version = async || {
         let records = cluster.records().await;
         records.iter().find(|(record, _)| record["port"] == port).unwrap().1.version
     };
-    let (began, before) = (Instant::now(), version().await);
+    let began = Instant::now();
+    let before = version().await;
     while began.elapsed().as_secs() < 2 {
         direct.connect().await.unwrap().close().await;
     }

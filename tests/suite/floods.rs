@@ -33,7 +33,8 @@ async fn connections_that_never_finish_their_hello_make_room_for_real_clients() 
         // Each thread may be closing a connection that has just lost its place.
         command.env("TOKIO_WORKER_THREADS", "1");
         let server = WorkServer::start(command, free_port().unwrap()).await;
-        let (idle, port) = (descriptors(&server), server.port);
+        let idle = descriptors(&server);
+        let port = server.port;
         let slow_but_honest = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
         let again_and_again = async |n: usize| {
             for _ in 0..1000 {
@@ -60,7 +61,8 @@ async fn connections_that_never_finish_their_hello_make_room_for_real_clients() 
 
 #[tokio::test]
 async fn a_fault_that_repeats_is_logged_within_a_ration_that_counts_the_rest() {
-    let (pki, began) = (Pki::default(), Instant::now());
+    let pki = Pki::default();
+    let began = Instant::now();
     let server = WorkServer::unregistered(&pki.mutual("server")).await;
     let mut faults = 0;
     eventually("a line that counts", async || {
@@ -82,8 +84,9 @@ async fn a_fault_that_repeats_is_logged_within_a_ration_that_counts_the_rest() {
 
 #[tokio::test]
 async fn nonsense_in_a_record_draws_no_traffic() {
-    let (cluster, honest, odd) =
-        (Cluster::shared().await, Greeter::many(2).await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let honest = Greeter::many(2).await;
+    let odd = Greeter::start().await;
     for program in &honest {
         cluster
             .plant(&program.port.to_string(), json!({"address": "127.0.0.1", "port": program.port}))

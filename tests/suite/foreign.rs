@@ -14,7 +14,8 @@ async fn use_folder(
     child: &str,
     record: impl Fn(u16, bool) -> Option<Value>,
 ) -> Value {
-    let (programs, parent) = (Greeter::many(3).await, format!("/{}{parent}", cluster.name));
+    let programs = Greeter::many(3).await;
+    let parent = format!("/{}{parent}", cluster.name);
     let folder = format!("{parent}/{name}");
     for (index, program) in programs.iter().enumerate() {
         if let Some(record) = record(program.port, index < 2) {
@@ -51,7 +52,8 @@ async fn use_folder(
 
 #[tokio::test]
 async fn a_folder_of_finagle_nerve_kafka_or_spring_cloud_works_as_it_is() {
-    let (cluster, host) = (&Cluster::shared().await, "127.0.0.1");
+    let cluster = &Cluster::shared().await;
+    let host = "127.0.0.1";
     let finagle =
         use_folder(cluster, ("/aurora/www/prod", "web"), "member_000000000", |port, is_up| {
             Some(json!({
@@ -92,7 +94,9 @@ async fn a_folder_of_finagle_nerve_kafka_or_spring_cloud_works_as_it_is() {
 
 #[tokio::test]
 async fn a_curator_instance_with_only_an_ssl_port_is_dialled_with_tls() {
-    let (cluster, pki, program) = (Cluster::shared().await, Pki::default(), Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
+    let program = Greeter::start().await;
     let flags = format!("--plain --service {}-tls {}", cluster.name, pki.identity("tls", "server"));
     let server = cluster.forward(program.port, &flags).await;
     cluster

@@ -19,7 +19,8 @@ async fn forward_all(cluster: &Cluster, programs: &[Greeter], flags: &str) -> Ve
 
 #[tokio::test]
 async fn streams_that_arrive_at_once_land_evenly_and_never_pass_a_cap() {
-    let (cluster, programs) = (Cluster::shared().await, Greeter::many(4).await);
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(4).await;
     let forwarders =
         forward_all(&cluster, &programs, "--max-connections 60 --check-interval 1h").await;
     let listeners = join_all((0..4).map(|_| cluster.listener("--connect-timeout 1m"))).await;
@@ -41,8 +42,8 @@ async fn streams_that_arrive_at_once_land_evenly_and_never_pass_a_cap() {
 
 #[tokio::test]
 async fn a_forwarder_is_listed_only_while_its_program_is_up() {
-    let (cluster, [port, admin]) =
-        (Cluster::shared().await, [(); 2].map(|()| free_port().unwrap()));
+    let cluster = Cluster::shared().await;
+    let [port, admin] = [(); 2].map(|()| free_port().unwrap());
     let flags = format!("--forward localhost:{port} {QUICK_CHECKS} --admin {admin}");
     let forwarder = cluster.server_on(free_port().unwrap(), &flags).await;
     forwarder.logs("is down, and withdrawn until it passes a check: Connection refused").await;
@@ -74,7 +75,8 @@ async fn a_framed_client_is_told_that_a_forwarder_takes_plain_tcp() {
 
 #[tokio::test]
 async fn streams_are_severed_only_from_a_server_that_is_both_unlisted_and_dead() {
-    let (mut cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let mut cluster = Cluster::shared().await;
+    let programs = Greeter::many(2).await;
     cluster.session_timeout = "2s";
     let frozen = cluster.forward(programs[0].port, "").await;
     cluster
@@ -95,7 +97,8 @@ async fn streams_are_severed_only_from_a_server_that_is_both_unlisted_and_dead()
 
 #[tokio::test]
 async fn streams_stay_through_a_join_and_a_drain_until_a_stopping_server_times_out() {
-    let (cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(2).await;
     let mut first = cluster.forward(programs[0].port, "--drain-timeout 2s").await;
     let listener = cluster.listener("").await;
     let mut streams = listener.open(20).await;
@@ -120,13 +123,16 @@ async fn streams_stay_through_a_join_and_a_drain_until_a_stopping_server_times_o
 #[tokio::test]
 async fn with_leave_to_rebalance_only_the_excess_is_closed_and_a_drain_closes_all() {
     const FLAGS: &str = "--rebalance-streams --check-interval 1h";
-    let (cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(2).await;
     let first = cluster.forward(programs[0].port, FLAGS).await;
-    let (listener, hashing) = (cluster.listener("").await, cluster.listener("--policy hash").await);
+    let listener = cluster.listener("").await;
+    let hashing = cluster.listener("--policy hash").await;
     let mut bound = hashing.open(10).await;
     let (reconnects, mut count) = tokio::sync::mpsc::unbounded_channel();
     for (_, mut stream) in listener.open(50).await {
-        let (port, reconnects) = (listener.port, reconnects.clone());
+        let port = listener.port;
+        let reconnects = reconnects.clone();
         tokio::spawn(async move {
             while stream.read_u8().await.is_err() && reconnects.send(()).is_ok() {
                 let Ok((_, next)) = greeted(port).await else { return };
@@ -151,7 +157,8 @@ async fn with_leave_to_rebalance_only_the_excess_is_closed_and_a_drain_closes_al
 
 #[tokio::test]
 async fn an_active_forwarder_whose_program_dies_hands_over_to_the_standby() {
-    let (cluster, mut programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let cluster = Cluster::shared().await;
+    let mut programs = Greeter::many(2).await;
     let active = cluster.forward(programs[0].port, &format!("--ha {QUICK_CHECKS}")).await;
     let flags = format!("--forward {} --ha", programs[1].port);
     let standby = cluster.server_on(free_port().unwrap(), &flags).await;

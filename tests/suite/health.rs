@@ -35,8 +35,9 @@ enum Stop {
 }
 
 async fn a_call_outlasts(kind: &str, stop: Stop) {
-    let (cluster, port, socket) =
-        (Cluster::shared().await, free_port().unwrap(), TcpSocket::new_v4().unwrap());
+    let cluster = Cluster::shared().await;
+    let port = free_port().unwrap();
+    let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], port).into()).unwrap();
     let program = socket.listen(1).unwrap();
     let sidecar = sidecar(&cluster, kind, port, QUICKLY).await;
@@ -84,9 +85,10 @@ async fn set_max_clients(redis: &mut TcpStream, count: u32) {
 #[tokio::test]
 async fn a_full_redis_is_soon_avoided_in_every_mode_and_used_again_once_it_has_room() {
     for mode in ["--observe", "--forward", "--servers"] {
-        let (cluster, (programs, mut holder)) =
-            (Cluster::shared().await, redis_with_one_full().await);
-        let (mut sidecars, flags) = (Vec::new(), "--breaker-pause 2s");
+        let cluster = Cluster::shared().await;
+        let (programs, mut holder) = redis_with_one_full().await;
+        let mut sidecars = Vec::new();
+        let flags = "--breaker-pause 2s";
         let listener = if mode == "--servers" {
             Listening::fixed(&programs.each_ref().map(Program::address).join(","), flags).await
         } else {
@@ -118,7 +120,8 @@ async fn a_connector_avoids_a_full_redis_too() {
         Connector::new(Vec::from_iter(programs.iter().map(|it| it.address().parse().unwrap())));
     let mut streams = Vec::new();
     for _ in 0..100 {
-        let (mut stream, mut answer) = (connector.connect().await.unwrap(), [0; 7]);
+        let mut stream = connector.connect().await.unwrap();
+        let mut answer = [0; 7];
         let exchange = async {
             stream.write_all(b"PING\r\n").await?;
             stream.read_exact(&mut answer).await.map(drop)
@@ -170,8 +173,8 @@ async fn short_exchanges_are_no_fault() {
 
 #[tokio::test]
 async fn the_program_never_sees_the_default_check() {
-    let (cluster, program) =
-        (Cluster::shared().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let cluster = Cluster::shared().await;
+    let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = program.local_addr().unwrap().port();
     let _observer = cluster.observe(port, "").await;
     let _forwarder = cluster.forward(port, "--proxy-protocol").await;
@@ -181,7 +184,8 @@ async fn the_program_never_sees_the_default_check() {
 
 #[tokio::test]
 async fn a_program_must_pass_as_often_as_asked_and_stay_well_for_longer_if_it_keeps_failing() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let port = program.port;
     let observer = cluster.observe(port, &format!("{QUICKLY} --check-passes 3")).await;
     drop(program);
@@ -194,7 +198,8 @@ async fn a_program_must_pass_as_often_as_asked_and_stay_well_for_longer_if_it_ke
 
 #[tokio::test]
 async fn an_observer_that_is_out_of_descriptors_does_not_withdraw_its_program() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let observer = cluster.observe(program.port, QUICKLY).await;
     Process::run(&format!("prlimit --pid {} --nofile=3:", observer.pid().as_raw_nonzero())).await;
     observer.logs("so its health stays as it was").await;
@@ -205,7 +210,8 @@ async fn an_observer_that_is_out_of_descriptors_does_not_withdraw_its_program() 
 #[tokio::test]
 async fn the_only_program_is_used_while_its_observer_stops_but_not_while_it_is_drained_or_unlisted()
 {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let mut observer = cluster.observe(program.port, "--drain-timeout 1h").await;
     let listener = cluster.listener("--connect-timeout 1s").await;
     let mut first = listener.open(1).await;

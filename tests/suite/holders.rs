@@ -62,15 +62,19 @@ async fn holders_are_told_from_waiters_in_every_recipe() {
 #[tokio::test]
 async fn the_commands_say_who_holds_and_since_when_in_text_that_is_safe_to_print() {
     let cluster = Cluster::shared().await;
-    let (path, locks, began) = (&format!("/{}/job", cluster.name), cluster.locks(), Instant::now());
+    let path = &format!("/{}/job", cluster.name);
+    let locks = cluster.locks();
+    let began = Instant::now();
     let held = locks.mutex(path).unwrap().lock().await.unwrap();
-    let (odd, steering) = ("\x1b[2J\t\n\u{9b}\u{202e}", ['\x1b', '\t', '\u{9b}', '\u{202e}']);
+    let odd = "\x1b[2J\t\n\u{9b}\u{202e}";
+    let steering = ['\x1b', '\t', '\u{9b}', '\u{202e}'];
     let next = locks.clone().with_id(odd).mutex(path).unwrap();
     let next = tokio::spawn(async move { next.lock().await });
     shows(&cluster, path, [&[locks.id()], &[odd]]).await;
 
     let holder = &shown(&cluster, path).await["holders"][0];
-    let (host, pid) = (zklb_zk::sys::host_name(), std::process::id());
+    let host = zklb_net::sys::host_name();
+    let pid = std::process::id();
     assert_eq!(
         json!([holder["host"], holder["pid"], holder["token"]]),
         json!([host, pid, held.token()])

@@ -30,7 +30,8 @@ async fn stops_before_its_successor_starts(
     cut_off: impl FnOnce(),
 ) {
     let heir = mutex_at(zk, Duration::from_secs(10));
-    let (lost, heir) = (holder.lost(), heir.lock());
+    let lost = holder.lost();
+    let heir = heir.lock();
     tokio::pin!(lost, heir);
     tokio::select! {
         _ = &mut heir => panic!("two holders"),
@@ -109,7 +110,8 @@ async fn a_holder_whose_follower_is_cut_off_from_the_quorum_stops_before_its_suc
         port
     };
     let mut cluster = Cluster::on(Ensemble::start_routed(3, route).await.unwrap());
-    let (mut follower, mut leader) = (0, 0);
+    let mut follower = 0;
+    let mut leader = 0;
     for (index, node) in cluster.ensemble.nodes_mut().iter_mut().enumerate() {
         *if node.ready().await.unwrap() == Mode::Leader { &mut leader } else { &mut follower } =
             index;
@@ -188,7 +190,8 @@ async fn eight_processes_count_to_two_thousand_while_nodes_links_and_holders_fai
 
     for round in 0..10 {
         // A worker lingers over this count, so every fault strikes while the lock is held.
-        let (lingering, mut holder) = (format!("holding {}\n", round * 200 + 100), None);
+        let lingering = format!("holding {}\n", round * 200 + 100);
+        let mut holder = None;
         eventually("a lingering holder", async || {
             holder = workers.iter().position(|(process, _)| process.stdout().contains(&lingering));
             holder.is_some()

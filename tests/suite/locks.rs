@@ -41,7 +41,8 @@ async fn a_mutex_is_granted_in_order_with_rising_tokens_and_a_release_wakes_one_
 #[tokio::test]
 async fn try_and_timeout_give_up_and_leave_nothing_and_a_drop_releases() {
     let cluster = Cluster::start(1).await;
-    let (locks, zk) = (cluster.locks().with_id("one"), cluster.observer().await);
+    let locks = cluster.locks().with_id("one");
+    let zk = cluster.observer().await;
     let mutex = locks.mutex("m/").unwrap();
     let guard = mutex.try_lock().await.unwrap().unwrap();
     assert_eq!(
@@ -63,7 +64,8 @@ async fn try_and_timeout_give_up_and_leave_nothing_and_a_drop_releases() {
 async fn readers_share_and_a_waiting_writer_holds_later_readers_back() {
     let cluster = Cluster::start(1).await;
     let lock = cluster.locks().rwlock("/rw").unwrap();
-    let (first, second) = (lock.read().await.unwrap(), lock.try_read().await.unwrap().unwrap());
+    let first = lock.read().await.unwrap();
+    let second = lock.try_read().await.unwrap().unwrap();
     assert!(lock.try_write().await.unwrap().is_none());
     assert!(cluster.locks().mutex("/rw").unwrap().try_lock().await.unwrap().is_none());
     cluster.has_children("/rw", 2).await;
@@ -92,7 +94,8 @@ async fn a_semaphore_admits_exactly_its_permits() {
     assert!(semaphores[0].acquire_timeout(MOMENT).await.unwrap().is_none());
     drop(tries);
 
-    let (inside, most) = (&AtomicUsize::new(0), &AtomicUsize::new(0));
+    let inside = &AtomicUsize::new(0);
+    let most = &AtomicUsize::new(0);
     let contend = semaphores.iter().map(|semaphore| async move {
         for _ in 0..5 {
             let _permit = semaphore.acquire().await.unwrap();
@@ -109,7 +112,8 @@ async fn a_semaphore_admits_exactly_its_permits() {
 
 /// Drops `future` after `polls` polls. Returns false if it completed, or came to rest, before that.
 async fn interrupt(future: impl Future, polls: usize) -> bool {
-    let (mut future, mut left) = (Box::pin(future), polls);
+    let mut future = Box::pin(future);
+    let mut left = polls;
     let run = poll_fn(|cx| {
         left -= 1;
         match future.as_mut().poll(cx) {
@@ -127,12 +131,15 @@ async fn interrupt(future: impl Future, polls: usize) -> bool {
 #[tokio::test]
 async fn dropping_an_acquisition_at_any_await_leaves_no_node_and_the_next_waiter_gets_it() {
     let cluster = Cluster::start(3).await;
-    let (ours, theirs) = (cluster.locks(), cluster.locks());
+    let ours = cluster.locks();
+    let theirs = cluster.locks();
     for contended in [false, true] {
         for polls in 1.. {
             // New paths each time, so that making the folders is interrupted too.
-            let (m, s) = (format!("/m/{contended}/{polls}"), format!("/s/{contended}/{polls}"));
-            let (mutex, semaphore) = (theirs.mutex(&m).unwrap(), theirs.semaphore(&s, 1).unwrap());
+            let m = format!("/m/{contended}/{polls}");
+            let s = format!("/s/{contended}/{polls}");
+            let mutex = theirs.mutex(&m).unwrap();
+            let semaphore = theirs.semaphore(&s, 1).unwrap();
             let held = match contended {
                 true => Some((mutex.lock().await.unwrap(), semaphore.acquire().await.unwrap())),
                 false => None,
@@ -157,7 +164,8 @@ async fn dropping_an_acquisition_at_any_await_leaves_no_node_and_the_next_waiter
 #[tokio::test]
 async fn a_fenced_write_succeeds_only_while_the_lock_is_held() {
     let cluster = Cluster::start(1).await;
-    let (locks, zk) = (cluster.locks(), cluster.observer().await);
+    let locks = cluster.locks();
+    let zk = cluster.observer().await;
     let mutex = locks.mutex("/m").unwrap();
     let guard = mutex.lock().await.unwrap();
     guard.write("/data", b"created").await.unwrap();
@@ -192,7 +200,8 @@ async fn closing_loses_the_guards_fails_the_waiters_and_frees_the_lock() {
 #[tokio::test]
 async fn a_bad_path_a_missing_permission_and_a_missing_ensemble_are_typed_errors() {
     let cluster = Cluster::start(1).await;
-    let (locks, zk) = (cluster.locks(), cluster.observer().await);
+    let locks = cluster.locks();
+    let zk = cluster.observer().await;
     assert!(matches!(locks.mutex("/a/../b"), Err(Error::Parse(_))));
     assert!(matches!(locks.mutex("/"), Err(Error::Invalid(_))));
     assert!(matches!(locks.semaphore("/s", 0), Err(Error::Invalid(_))));
@@ -215,13 +224,15 @@ async fn a_bad_path_a_missing_permission_and_a_missing_ensemble_are_typed_errors
 #[tokio::test]
 async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() {
     let cluster = Cluster::start(3).await;
-    let (writers, readers, last_token) =
-        (&AtomicUsize::new(0), &AtomicUsize::new(0), &AtomicUsize::new(0));
+    let writers = &AtomicUsize::new(0);
+    let readers = &AtomicUsize::new(0);
+    let last_token = &AtomicUsize::new(0);
     let contend = (0..8).map(|seed| {
-        let (lock, mut rng) =
-            (cluster.locks().rwlock("/rw").unwrap(), fastrand::Rng::with_seed(seed));
+        let lock = cluster.locks().rwlock("/rw").unwrap();
+        let mut rng = fastrand::Rng::with_seed(seed);
         async move {
-            let (mut held, mut gave_up) = (0, 0);
+            let mut held = 0;
+            let mut gave_up = 0;
             while held < 40 {
                 // It grows, because on a slow machine no fixed patience would reach the front.
                 let patience = Duration::from_millis(rng.u64(..60 << gave_up));
@@ -244,7 +255,8 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
                 inside.fetch_add(1, Ordering::SeqCst);
                 sleep(Duration::from_millis(rng.u64(..5))).await;
                 inside.fetch_sub(1, Ordering::SeqCst);
-                (held, gave_up) = (held + 1, 0);
+                held = held + 1;
+                gave_up = 0;
             }
         }
     });
@@ -256,7 +268,8 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
 #[tokio::test]
 async fn only_the_permissions_that_a_lock_needs_matter_and_a_refusal_leaves_no_node() {
     let cluster = Cluster::start(1).await;
-    let (locks, zk) = (cluster.locks(), cluster.observer().await);
+    let locks = cluster.locks();
+    let zk = cluster.observer().await;
     zk.mkdir("/corp/locks", &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
     zk.set_acl("/corp", &Acls::anyone_read(), None).await.unwrap();
     assert!(locks.mutex("/corp/locks/job").unwrap().try_lock().await.unwrap().is_some());

@@ -31,7 +31,8 @@ async fn doorman(settings: Builder, delay: Duration, checks: &Arc<AtomicU32>) ->
 
 #[tokio::test]
 async fn a_denied_client_is_told_at_once_holds_no_seat_and_trips_no_breaker() {
-    let (cluster, checks) = (Cluster::shared().await, Arc::default());
+    let cluster = Cluster::shared().await;
+    let checks = Arc::default();
     let settings = Server::builder().register(cluster.service()).max_connections(1.try_into().ok());
     let servers =
         join_all([(); 2].map(|()| doorman(settings.clone(), Duration::ZERO, &checks))).await;
@@ -59,7 +60,8 @@ async fn a_denied_client_is_told_at_once_holds_no_seat_and_trips_no_breaker() {
 
 #[tokio::test]
 async fn slow_logins_run_once_each_and_land_evenly() {
-    let (cluster, checks) = (Cluster::shared().await, Arc::default());
+    let cluster = Cluster::shared().await;
+    let checks = Arc::default();
     let settings = Server::builder().register(cluster.service()).rebalance(false);
     let servers =
         join_all([(); 3].map(|()| doorman(settings.clone(), Duration::from_millis(700), &checks)))
@@ -77,12 +79,14 @@ async fn slow_logins_run_once_each_and_land_evenly() {
 async fn the_current_credentials_are_presented_at_each_move_and_failover_and_a_denial_ends_the_session()
  {
     for is_graceful in [true, false] {
-        let (cluster, checks) = (Cluster::shared().await, Arc::default());
+        let cluster = Cluster::shared().await;
+        let checks = Arc::default();
         let start =
             || doorman(Server::builder().register(cluster.service()), Duration::ZERO, &checks);
         let (renew, token) = watch::channel("good 1");
         let client = Client::new(cluster.service()).with_credentials(move || *token.borrow());
-        let (mut server, session) = (start().await, client.connect().await.unwrap());
+        let mut server = start().await;
+        let session = client.connect().await.unwrap();
         let mut replace_server = async |token| {
             renew.send_replace(token);
             let old = std::mem::replace(&mut server, start().await);
@@ -158,7 +162,8 @@ async fn a_session_that_its_server_closes_gets_what_was_sent_and_stays_closed() 
         let (session, mut events) =
             Client::new(vec![server.address.clone()]).connect_with_events().await.unwrap();
         let handle = opened.recv().await.unwrap();
-        let (first, second) = (session.send("log out").await, session.send("too late").await);
+        let first = session.send("log out").await;
+        let second = session.send("too late").await;
         in_time("the server's end", handle.closed()).await;
 
         let closed = CallError::ClosedByServer("logged out".into());

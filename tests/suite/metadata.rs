@@ -83,8 +83,8 @@ async fn the_trace_example_keeps_one_trace_id_through_the_spans_of_every_hop() {
     let server = Process::spawn(&mut cluster.command("trace", "serve"));
     let mut client = Process::spawn(&mut cluster.command("trace", "ask sesame"));
     assert!(client.exit().await.success());
-    let (said, own) =
-        (client.stdout(), |line: &str| line.rsplit_once("own=").unwrap().1[..55].to_owned());
+    let said = client.stdout();
+    let own = |line: &str| line.rsplit_once("own=").unwrap().1[..55].to_owned();
     assert!(said.contains("counted [3, 2, 1, 0]"), "{said}");
 
     server.prints("counting 0").await;

@@ -75,10 +75,11 @@ async fn a_state_is_bounded_and_an_empty_one_clears_it() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move() {
     let accepted = Arc::new(AtomicU32::new(0));
-    let (counter, only_first) = (accepted.clone(), Arc::new(Semaphore::new(1)));
+    let counter = accepted.clone();
+    let only_first = Arc::new(Semaphore::new(1));
     let flood = move |session: Session| {
-        let (accepted, is_first) =
-            (counter.clone(), only_first.try_acquire().map(|p| p.forget()).is_ok());
+        let accepted = counter.clone();
+        let is_first = only_first.try_acquire().map(|p| p.forget()).is_ok();
         tokio::spawn(async move {
             while is_first && session.push("news").await.is_ok() {
                 accepted.fetch_add(1, Ordering::SeqCst);
@@ -96,7 +97,8 @@ async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move
 
 #[tokio::test]
 async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
-    let (cluster, scratch) = (Cluster::shared().await, tempfile::TempDir::new().unwrap());
+    let cluster = Cluster::shared().await;
+    let scratch = tempfile::TempDir::new().unwrap();
     let diary = scratch.path().join("diary");
     // A drain then ends with its last move, however busy the machine is. The simulation holds it to the default.
     cluster.zklb("config set drain-timeout 1m").await.unwrap();
@@ -107,7 +109,8 @@ async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
         server
     };
     let mut servers = join_all([(); 4].map(|()| start(free_port().unwrap()))).await;
-    let (client, done) = (Client::new(cluster.service()), CancellationToken::new());
+    let client = Client::new(cluster.service());
+    let done = CancellationToken::new();
     let sessions = join_all((0..100).map(|_| tokio::spawn(count_up(client.clone(), done.clone()))));
     cluster.settles(&servers, 100).await;
 
@@ -120,7 +123,8 @@ async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
     done.cancel();
 
     let mut ran = HashMap::<_, Vec<u32>>::new();
-    let (sessions, diary) = (sessions.await, std::fs::read_to_string(&diary).unwrap());
+    let sessions = sessions.await;
+    let diary = std::fs::read_to_string(&diary).unwrap();
     for (session, number) in diary.lines().map(|line| line.split_once(' ').unwrap()) {
         ran.entry(session).or_default().push(number.parse().unwrap());
     }
@@ -137,8 +141,10 @@ async fn count_up(client: Client, done: CancellationToken) -> (SessionId, u32, u
     /// With no bound, a busy machine builds a backlog that outlasts the drain.
     const AHEAD: usize = 4;
     let (session, mut events) = client.connect_with_events().await.unwrap();
-    let (mut ticks, mut replies) = (interval(Duration::from_millis(50)), VecDeque::new());
-    let (mut sent, mut moves) = (0, 0);
+    let mut ticks = interval(Duration::from_millis(50));
+    let mut replies = VecDeque::new();
+    let mut sent = 0;
+    let mut moves = 0;
     let mut check = async |(number, reply): (u32, Reply)| {
         assert_eq!(reply.await.unwrap(), number.to_string());
         loop {

@@ -41,7 +41,8 @@ async fn every_address_of_zookeepers_name_is_a_node_and_the_name_is_looked_up_ag
 #[tokio::test]
 async fn a_program_is_reached_past_a_silent_address_and_when_the_name_server_is_silent_too() {
     Namespace::run(async |machine| {
-        let (cluster, _program) = (Cluster::start(1).await, Greeter::on("127.0.0.3", 7001).await);
+        let cluster = Cluster::start(1).await;
+        let _program = Greeter::on("127.0.0.3", 7001).await;
         machine.unplug("127.0.0.2").await;
         machine.set_hosts("127.0.0.2 store.test\n127.0.0.3 store.test");
         let forwarder = cluster.server("--forward store.test:7001 --check-interval 100ms").await;
@@ -116,10 +117,12 @@ async fn an_address_that_can_be_bound_is_not_therefore_our_own() {
 #[tokio::test]
 async fn streams_to_a_machine_that_is_gone_end_whether_they_are_idle_or_sending() {
     Namespace::run(async |machine| {
-        let (cluster, _program) = (Cluster::start(1).await, Greeter::on("127.0.0.2", 7001).await);
+        let cluster = Cluster::start(1).await;
+        let _program = Greeter::on("127.0.0.2", 7001).await;
         cluster.plant("program", json!({"address": "127.0.0.2", "port": 7001})).await;
         let listener = cluster.listener("--heartbeat 100ms --keepalive off --access-log -").await;
-        let (mut relayed, connector) = (listener.open(2).await, Connector::new(cluster.service()));
+        let mut relayed = listener.open(2).await;
+        let connector = Connector::new(cluster.service());
         let mut direct = connector.connect().await.unwrap();
         direct.read_u16().await.unwrap();
         let forwarder =

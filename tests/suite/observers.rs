@@ -19,7 +19,8 @@ use crate::streams::{counts, echoes};
 
 #[tokio::test]
 async fn four_listeners_level_out_connections_that_bypass_them() {
-    let (cluster, programs) = (Cluster::shared().await, Greeter::many(8).await);
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(8).await;
     let mut streams = Vec::new();
     for _ in 0..200 {
         streams.push(greeted(programs[0].port).await.unwrap());
@@ -36,12 +37,14 @@ async fn four_listeners_level_out_connections_that_bypass_them() {
 
 #[tokio::test]
 async fn a_listener_that_is_left_alone_levels_a_burst_beside_direct_connections() {
-    let (mut cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let mut cluster = Cluster::shared().await;
+    let programs = Greeter::many(2).await;
     cluster.session_timeout = "30s";
     let _direct = join_all((0..40).map(|_| greeted(programs[0].port))).await;
     let _observers =
         join_all(programs.iter().map(|it| cluster.observe(it.port, "--check-interval 1h"))).await;
-    let (listener, mut other) = (cluster.listener("").await, cluster.listener("").await);
+    let listener = cluster.listener("").await;
+    let mut other = cluster.listener("").await;
     let company = format!("/zklb/{}/listeners", cluster.name);
     cluster.has_children(&company, 2).await;
     other.signal(Signal::TERM);
@@ -57,8 +60,8 @@ async fn a_listener_that_is_left_alone_levels_a_burst_beside_direct_connections(
 
 #[tokio::test]
 async fn the_record_has_the_programs_address_and_the_kernels_count_without_the_probes() {
-    let (cluster, program) =
-        (Cluster::shared().await, Greeter::on("::", free_port().unwrap()).await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::on("::", free_port().unwrap()).await;
     let port = program.port;
     let mut streams =
         vec![greeted(port).await.unwrap().1, TcpStream::connect(("::1", port)).await.unwrap()];
@@ -83,7 +86,8 @@ async fn the_record_has_the_programs_address_and_the_kernels_count_without_the_p
 
 #[tokio::test]
 async fn listeners_keep_to_an_observed_cap_and_a_stopping_observer_waits_for_the_connections() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let mut observer =
         cluster.observe(program.port, "--max-connections 3 --drain-timeout 1h").await;
     let listener = cluster.listener("--connect-timeout 1s").await;
@@ -109,7 +113,8 @@ async fn an_observer_says_when_its_port_has_no_listener() {
 
 #[tokio::test]
 async fn an_observer_that_stops_does_not_hide_the_one_that_has_replaced_it() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let old = cluster.observe(program.port, "--drain-timeout 1h").await;
     let _keeps_it_draining = zklb_testkit::greeted(program.port).await.unwrap();
     let _new = cluster.observe(program.port, "").await;

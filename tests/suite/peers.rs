@@ -98,7 +98,8 @@ async fn is_reported(peer: &mut Process, locks: &Locks, pairs: &[(&str, &str)]) 
 #[tokio::test]
 async fn every_recipe_excludes_curators_and_other_namings_are_errors() {
     let cluster = Cluster::start(3).await;
-    let (mut curator, locks) = (curator(&cluster), cluster.locks());
+    let mut curator = curator(&cluster);
+    let locks = cluster.locks();
     exclude_each_other(&cluster, &mut curator, &locks).await;
     is_reported(&mut curator, &locks, &[("write", "mutex"), ("mutex", "read"), ("mutex", "lead")])
         .await;
@@ -110,7 +111,8 @@ async fn every_recipe_excludes_curators_and_other_namings_are_errors() {
 #[tokio::test]
 async fn every_recipe_excludes_kazoos_and_other_namings_are_errors() {
     let cluster = Cluster::start(3).await;
-    let (mut kazoo, locks) = (kazoo(&cluster), cluster.locks());
+    let mut kazoo = kazoo(&cluster);
+    let locks = cluster.locks();
     exclude_each_other(&cluster, &mut kazoo, &locks.clone().with_naming(Naming::Kazoo)).await;
     is_reported(
         &mut kazoo,
@@ -152,7 +154,8 @@ async fn a_command_does_not_run_beside_kazoo_under_the_default_naming_whichever_
 #[tokio::test]
 async fn a_semaphore_keeps_its_count_where_kazoo_does_and_each_refuses_another() {
     let cluster = Cluster::start(1).await;
-    let (mut kazoo, zk) = (kazoo(&cluster), cluster.observer().await);
+    let mut kazoo = kazoo(&cluster);
+    let zk = cluster.observer().await;
     let locks = cluster.locks().with_naming(Naming::Kazoo);
     let take = async |path, permits| locks.semaphore(path, permits)?.try_acquire().await;
     let stored = async |path| zk.get_data(path).await.unwrap().0;
@@ -245,7 +248,8 @@ async fn past_the_last_sequence_number_order_is_kept_and_newcomers_get_an_error(
 #[tokio::test]
 async fn curator_lists_our_servers_and_we_use_its_instances() {
     let cluster = Cluster::start(1).await;
-    let (servers, port) = (cluster.servers(2).await, free_port().unwrap());
+    let servers = cluster.servers(2).await;
+    let port = free_port().unwrap();
     let curator =
         Process::spawn(java("Discover.java").args([&cluster.zk, &cluster.name, &port.to_string()]));
     curator.prints("registered").await;

@@ -26,7 +26,9 @@ async fn two_thousand_sessions_from_sixteen_processes_at_once_land_evenly() {
 async fn sessions_from_one_process_are_level_after_every_arrival() {
     let cluster = Cluster::shared().await;
     let servers = cluster.servers(8).await;
-    let (client, mut sessions, mut counts) = (Client::new(cluster.service()), Vec::new(), [0; 8]);
+    let client = Client::new(cluster.service());
+    let mut sessions = Vec::new();
+    let mut counts = [0; 8];
     for _ in 0..2000 {
         let session = client.connect().await.unwrap();
         counts[servers.iter().position(|s| Some(s.address()) == session.server()).unwrap()] += 1;
@@ -102,7 +104,8 @@ async fn a_server_that_answers_late_gets_no_more_than_half() {
 
 #[tokio::test]
 async fn a_fixed_list_balances_and_fails_over_with_no_zookeeper() {
-    let (busy, idle) = (WorkServer::unregistered("").await, WorkServer::unregistered("").await);
+    let busy = WorkServer::unregistered("").await;
+    let idle = WorkServer::unregistered("").await;
     let direct = Runner::fixed(&busy.address().to_string(), 20, "--rate 0");
     direct.landed().await;
 
@@ -129,12 +132,14 @@ async fn a_search_that_waits_for_its_server_does_not_wake_its_own_task() {
             self.0.fetch_add(1, Relaxed);
         }
     }
-    let (cluster, wakes) = (Cluster::shared().await, Arc::new(Wakes(0.into())));
+    let cluster = Cluster::shared().await;
+    let wakes = Arc::new(Wakes(0.into()));
     let _server = cluster.server("").await;
     let client = Client::new(cluster.service());
     let _first = client.connect().await.unwrap();
 
-    let (waker, mut search) = (Waker::from(wakes.clone()), pin!(client.connect()));
+    let waker = Waker::from(wakes.clone());
+    let mut search = pin!(client.connect());
     loop {
         let before = wakes.0.load(Relaxed);
         if search.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {

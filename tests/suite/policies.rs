@@ -32,7 +32,8 @@ async fn round_robin_follows_weights_and_is_rebalanced_once_the_policy_changes()
 
 #[tokio::test]
 async fn clients_agree_on_each_key_through_a_join_and_a_leave_and_its_requests_stay_in_order() {
-    let (cluster, last_ids) = (Cluster::shared().await, Arc::new(Mutex::new(HashMap::new())));
+    let cluster = Cluster::shared().await;
+    let last_ids = Arc::new(Mutex::new(HashMap::new()));
     let start = async || {
         let last_ids = last_ids.clone();
         let new_handler = move |session: zklb_server::Session| {

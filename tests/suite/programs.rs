@@ -10,7 +10,8 @@ use zklb_testkit::{Cluster, Process, Program, Signal, eventually, eventually_eq,
 const PING: &str = r"--check-send PING\r\n --check-expect +PONG --check-interval 100ms";
 
 pub async fn ping(port: u16) -> std::io::Result<TcpStream> {
-    let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port)).await?, [0; 7]);
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).await?;
+    let mut answer = [0; 7];
     stream.write_all(b"PING\r\n").await?;
     in_time("a pong", stream.read_exact(&mut answer)).await?;
     if &answer == b"+PONG\r\n" {
@@ -59,7 +60,8 @@ async fn redis_works_forwarded_and_observed_and_no_connection_fails_for_a_dead_o
 
 #[tokio::test]
 async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_back_on_it() {
-    let (cluster, redis) = (Cluster::shared().await, Program::redis().await);
+    let cluster = Cluster::shared().await;
+    let redis = Program::redis().await;
     let observer = cluster.observe(redis.port, &format!("{PING} --check-timeout 500ms")).await;
     let listener = cluster.listener("--connect-timeout 2s").await;
     ping(listener.port).await.unwrap();
@@ -79,7 +81,8 @@ async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_b
 
 #[tokio::test]
 async fn a_password_that_redis_repeats_in_its_error_is_not_logged() {
-    let (cluster, redis) = (Cluster::shared().await, Program::redis().await);
+    let cluster = Cluster::shared().await;
+    let redis = Program::redis().await;
     for mode in ["--observe", "--port 0 --forward"] {
         let mut command = cluster.command("work-server", &format!("{mode} {}", redis.port));
         command.env("ZKLB_CHECK_SEND", r"AUHT sesame\r\n").env("ZKLB_CHECK_EXPECT", "+OK");
@@ -91,10 +94,12 @@ async fn a_password_that_redis_repeats_in_its_error_is_not_logged() {
 
 #[tokio::test]
 async fn a_forwarded_program_keeps_its_streams_while_it_is_full_and_loses_them_when_it_freezes() {
-    let (cluster, redis) = (Cluster::shared().await, Program::redis().await);
+    let cluster = Cluster::shared().await;
+    let redis = Program::redis().await;
     let forwarder = cluster.forward(redis.port, &format!("{PING} --check-timeout 2s")).await;
     let listener = cluster.listener("").await;
-    let (mut stream, mut answer) = (ping(listener.port).await.unwrap(), [0; 5]);
+    let mut stream = ping(listener.port).await.unwrap();
+    let mut answer = [0; 5];
     stream.write_all(b"CONFIG SET maxclients 1\r\n").await.unwrap();
     stream.read_exact(&mut answer).await.unwrap();
     forwarder.logs("is down").await;
@@ -113,8 +118,8 @@ async fn mosquitto_delivers_through_a_forwarder() {
     let broker =
         Program::start(free_port().unwrap(), "/usr/sbin/mosquitto -c config", config).await;
     let cluster = Cluster::start(1).await;
-    let (_forwarder, listener) =
-        (cluster.forward(broker.port, "").await, cluster.listener("").await);
+    let _forwarder = cluster.forward(broker.port, "").await;
+    let listener = cluster.listener("").await;
     let to = format!("-h 127.0.0.1 -p {} -t news -q 2", listener.port);
 
     let subscriber = Process::spawn(Command::new("mosquitto_sub").args(to.split(' ')));
@@ -142,12 +147,11 @@ async fn haproxy_reads_the_clients_address_from_the_proxy_protocol() {
     for (socket, from, to) in
         [(TcpSocket::new_v4(), "127.0.0.7", "127.0.0.8"), (TcpSocket::new_v6(), "::1", "::1")]
     {
-        let (socket, address) = (socket.unwrap(), |ip: &str, port| {
-            (ip.parse::<std::net::IpAddr>().unwrap(), port).into()
-        });
+        let socket = socket.unwrap();
+        let address = |ip: &str, port| (ip.parse::<std::net::IpAddr>().unwrap(), port).into();
         socket.bind(address(from, 0)).unwrap();
-        let (mut stream, mut answer) =
-            (socket.connect(address(to, port)).await.unwrap(), String::new());
+        let mut stream = socket.connect(address(to, port)).await.unwrap();
+        let mut answer = String::new();
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
         in_time("the answer", stream.read_to_string(&mut answer)).await.unwrap();
         let own = stream.local_addr().unwrap().port();

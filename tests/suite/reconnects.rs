@@ -32,7 +32,8 @@ async fn a_leader_leads_again_when_a_restore_has_brought_its_old_node_back() {
     cluster.session_timeout = "30s";
     let (leader, election) =
         (cluster.server("--ha").await, format!("/zklb/{}/leader", cluster.name));
-    let (backup, old) = (Backup::of(&cluster.ensemble), cluster.children(&election).await);
+    let backup = Backup::of(&cluster.ensemble);
+    let old = cluster.children(&election).await;
     cluster.observer().await.delete(&format!("{election}/{}", old[0]), None).await.unwrap();
     let terms = async || leader.stderr().matches("leading, in term").count();
     eventually_eq("its terms", 2, terms).await;

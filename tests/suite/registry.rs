@@ -62,7 +62,8 @@ async fn a_record_has_the_documented_fields_and_a_dialable_address() {
 async fn a_record_comes_back_whatever_is_done_to_it() {
     let cluster = Cluster::shared().await;
     let servers = cluster.servers(1).await;
-    let (zk, folder) = (cluster.observer().await, cluster.folder());
+    let zk = cluster.observer().await;
+    let folder = cluster.folder();
     let path = format!("{folder}/{}", zk.list_children(&folder).await.unwrap()[0]);
 
     zk.set_data(&path, b"overwritten", None).await.unwrap();
@@ -86,7 +87,8 @@ async fn a_record_comes_back_whatever_is_done_to_it() {
 async fn a_server_restarted_before_its_old_session_expires_is_one_server_throughout() {
     let mut cluster = Cluster::shared().await;
     cluster.session_timeout = "4s";
-    let (old, directory) = (cluster.server("").await, cluster.directory());
+    let old = cluster.server("").await;
+    let directory = cluster.directory();
     eventually_eq("the directory", 1, async || ports(&directory).len()).await;
 
     let port = old.port;
@@ -109,7 +111,8 @@ async fn a_server_restarted_before_its_old_session_expires_is_one_server_through
 #[tokio::test]
 async fn a_thousand_quick_joins_and_leaves_end_in_the_right_list() {
     let cluster = Cluster::shared().await;
-    let (service, directory) = (cluster.service(), cluster.directory());
+    let service = cluster.service();
+    let directory = cluster.directory();
     let mut members = VecDeque::new();
     for batch in 0..50 {
         let joining = (1..=20).map(|n| batch * 20 + n);
@@ -147,7 +150,8 @@ async fn directories_end_up_right_after_a_rolling_restart_amid_joins_and_leaves(
 async fn children_that_are_not_records_are_skipped_with_one_warning_each() {
     let cluster = Cluster::shared().await;
     let mut servers = cluster.servers_with(1, "--no-rebalance").await;
-    let (zk, huge) = (cluster.observer().await, vec![b'x'; 100_000]);
+    let zk = cluster.observer().await;
+    let huge = vec![b'x'; 100_000];
     let junk =
         [("empty", &b""[..]), ("binary", b"\xff\x1b[2J"), ("cut", br#"{"addr"#), ("huge", &huge)];
     for (name, data) in junk {

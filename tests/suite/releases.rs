@@ -119,7 +119,8 @@ async fn a_released_server_is_sent_nothing_new_and_what_it_lacks_is_named() {
     });
     let client = Client::builder(vec![old.clone()]).connect_timeout(Duration::from_secs(2)).build();
     let session = client.connect().await.unwrap();
-    let (first, dropped) = (session.send("one").await, session.send("two").await);
+    let first = session.send("one").await;
+    let dropped = session.send("two").await;
     assert_eq!(first.await.unwrap(), "hi");
     drop(dropped);
     let traced = zklb_client::Request::new("").metadata("traceparent", "t");

@@ -113,7 +113,8 @@ async fn middleware_works_inside_concurrent_and_is_an_error_around_it() {
 async fn a_request_times_out_between_servers_too_and_a_timeout_holds_up_no_close() {
     let (server, client) = stuck(Server::builder().drain_timeout(BRIEF)).await;
     let client = client.timeout(BRIEF).connect_timeout(Duration::from_secs(600)).build();
-    let (session, closing) = (client.connect().await.unwrap(), client.connect().await.unwrap());
+    let session = client.connect().await.unwrap();
+    let closing = client.connect().await.unwrap();
     assert_eq!(closing.call("").await, Err(CallError::TimedOut));
     closing.clone().close().await;
     assert_eq!(closing.call("").await, Err(CallError::Closed));
@@ -127,7 +128,8 @@ async fn a_request_times_out_between_servers_too_and_a_timeout_holds_up_no_close
 async fn the_bulkhead_spans_sessions_queues_a_few_and_rejects_the_rest_at_once() {
     let (server, client) = stuck(Server::builder()).await;
     let client = client.max_in_flight(NonZeroU32::new(2)).max_queued(1).build();
-    let (one, two) = (client.connect().await.unwrap(), client.connect().await.unwrap());
+    let one = client.connect().await.unwrap();
+    let two = client.connect().await.unwrap();
     let flying = [one.send("a").await, two.send("b").await];
     assert_eq!(one.call(Request::new("").timeout(BRIEF)).await, Err(CallError::Expired));
 
@@ -144,8 +146,10 @@ async fn the_bulkhead_spans_sessions_queues_a_few_and_rejects_the_rest_at_once()
 async fn a_server_sheds_what_is_over_its_limit_without_running_it() {
     let (server, client) = stuck(Server::builder().max_requests(NonZeroU32::MIN)).await;
     let client = client.build();
-    let (one, two) = (client.connect().await.unwrap(), client.connect().await.unwrap());
-    let (running, monitor) = (one.send("a").await, client.monitor());
+    let one = client.connect().await.unwrap();
+    let two = client.connect().await.unwrap();
+    let running = one.send("a").await;
+    let monitor = client.monitor();
     eventually_eq("the first request", 1, async || server.runs()).await;
 
     let error = two.call("b").await.unwrap_err();
@@ -174,7 +178,8 @@ async fn a_scope_makes_identical_idempotent_calls_once_and_keeps_no_failure() {
     assert!(matches!(join(scope.call("put"), scope.call("put")).await, (Ok(_), Ok(_))));
     assert_eq!((get("b").await.unwrap(), server.runs()), ("b".into(), 6));
 
-    let (mut cancelled, mut waiting) = (Box::pin(get("c")), Box::pin(get("c")));
+    let mut cancelled = Box::pin(get("c"));
+    let mut waiting = Box::pin(get("c"));
     assert!(poll!(&mut cancelled).is_pending() && poll!(&mut waiting).is_pending());
     drop(cancelled);
     assert_eq!(waiting.await.unwrap(), "c");
@@ -193,7 +198,8 @@ async fn a_client_makes_sessions_that_go_under_towers_layers() {
 
 #[tokio::test]
 async fn live_settings_turn_the_timeout_the_bulkhead_and_shedding_on_and_off() {
-    let (cluster, admin) = (Cluster::shared().await, free_port().unwrap());
+    let cluster = Cluster::shared().await;
+    let admin = free_port().unwrap();
     let (server, _) = stuck(Server::builder().register(cluster.service())).await;
     let runner = cluster.runner(3, &format!("--rate 20 --fallback none --admin {admin}"));
     runner.landed().await;

@@ -30,7 +30,8 @@ fn by_name(samples: &str) -> BTreeMap<&str, BytesMut> {
 }
 
 fn frames() -> BTreeMap<String, Frame> {
-    let (state, payload) = (Bytes::from("st"), Bytes::from("hi"));
+    let state = Bytes::from("st");
+    let payload = Bytes::from("hi");
     let count = Count { connections: 3, weight: 2.try_into().unwrap(), ramp: 50, revision: 7 };
     let hello = Hello {
         session: SessionId::from_bytes(*b"0123456789abcdef"),
@@ -87,9 +88,11 @@ fn frames() -> BTreeMap<String, Frame> {
 /// A later release may add fields, so what it writes need only begin as the sample does.
 #[test]
 fn frames_are_read_and_written_as_in_version_1() {
-    let (mut meanings, mut codec) = (frames(), Codec::new(1024));
+    let mut meanings = frames();
+    let mut codec = Codec::new(1024);
     for (name, sample) in released_frames() {
-        let (frame, mut written) = (meanings.remove(name).unwrap(), BytesMut::new());
+        let frame = meanings.remove(name).unwrap();
+        let mut written = BytesMut::new();
         assert_eq!(codec.decode(&mut sample.clone()).unwrap().as_ref(), Some(&frame), "{name}");
         codec.encode(frame, &mut written).unwrap();
         assert!(written[4..].starts_with(&sample[4..]), "{name}");
@@ -99,7 +102,8 @@ fn frames_are_read_and_written_as_in_version_1() {
 
 #[test]
 fn the_frames_of_features_are_read_and_written_as_in_their_sample() {
-    let (mut frames, mut metadata) = (frames(), Metadata::default());
+    let mut frames = frames();
+    let mut metadata = Metadata::default();
     metadata.insert("k", "vv");
     let Some(Frame::Seat(count)) = frames.get("seat").cloned() else { panic!() };
     let mut handshake =
@@ -119,7 +123,8 @@ fn the_frames_of_features_are_read_and_written_as_in_their_sample() {
         ("running", Message::Running(1)),
         ("credentials", Message::Credentials("pw".into())),
     ]);
-    let (samples, codec) = (by_name(include_str!("../samples/features/1.txt")), Codec::new(1024));
+    let samples = by_name(include_str!("../samples/features/1.txt"));
+    let codec = Codec::new(1024);
     assert!(samples.keys().eq(meanings.keys()));
     for ((name, sample), meaning) in samples.into_iter().zip(meanings.into_values()) {
         assert_eq!(
@@ -142,15 +147,21 @@ fn record(address: &str, protocol: Protocol, change: impl FnOnce(&mut Record)) -
 /// As far as the cache file keeps it.
 fn cached_server() -> Record {
     record("10.0.0.5:18080", Protocol::Framed, |it| {
-        (it.tls, it.weight, it.zone) = (true, 2.try_into().unwrap(), Some("a".into()));
+        it.tls = true;
+        it.weight = 2.try_into().unwrap();
+        it.zone = Some("a".into());
     })
 }
 
 #[test]
 fn a_record_is_read_and_written_as_in_version_1() {
-    let (sample, mut meaning) = (include_bytes!("../samples/1/record.json"), cached_server());
-    (meaning.connections, meaning.max_connections) = (3, Some(1000));
-    (meaning.revision, meaning.ramp, meaning.state) = (1_798_218_053_020_417, 50, State::Draining);
+    let sample = include_bytes!("../samples/1/record.json");
+    let mut meaning = cached_server();
+    meaning.connections = 3;
+    meaning.max_connections = Some(1000);
+    meaning.revision = 1_798_218_053_020_417;
+    meaning.ramp = 50;
+    meaning.state = State::Draining;
     assert_eq!(Record::decode(sample, sample.len()).unwrap(), meaning);
 
     fn holds(new: &Value, old: &Value) -> bool {
@@ -165,7 +176,8 @@ fn a_record_is_read_and_written_as_in_version_1() {
 fn settings_are_read_as_in_version_1() {
     let document = Document::decode(include_bytes!("../samples/1/settings.json")).unwrap();
     assert_eq!(document.faults(), []);
-    let (all, own) = (document.for_service(), document.for_server(&cached_server().address));
+    let all = document.for_service();
+    let own = document.for_server(&cached_server().address);
     assert_eq!((own.weight, own.breaker), (NonZeroU32::new(5), Some(BreakerMode::Open)));
     assert_eq!((all.weight, all.breaker), (None, Some(BreakerMode::Closed)));
     assert_eq!((&all.policy, all.rebalance), (&Some(Policy::RoundRobin), Some(false)));

@@ -46,7 +46,8 @@ async fn pipelined_requests_of_every_size_run_in_order() {
         }
     };
     let session = client_of(&Serving::start(counting).await).connect().await.unwrap();
-    let (mut rng, mut calls) = (fastrand::Rng::with_seed(1), Vec::new());
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut calls = Vec::new();
     for n in 1..=5000u32 {
         let size = if n % 100 == 0 { rng.usize(..300_000) } else { rng.usize(..2000) };
         let payload = Bytes::from(vec![n as u8; size]);
@@ -120,7 +121,8 @@ async fn a_panic_while_making_the_handler_is_a_refusal() {
 async fn a_handler_that_hangs_is_cut_off_at_the_drain_timeout() {
     let server = Serving::with(Server::builder().drain_timeout(HEARTBEAT), Puppet).await;
     let session = client_of(&server).connect().await.unwrap();
-    let (before, hung) = (session.send("x").await, session.send("hang").await);
+    let before = session.send("x").await;
+    let hung = session.send("hang").await;
     before.await.unwrap();
     server.stop.cancel();
     in_time("the server to stop", server.task).await.unwrap();
@@ -133,9 +135,11 @@ async fn work_whose_client_has_gone_is_uncounted_at_once_and_still_finishes() {
     let gate = Arc::new(Semaphore::new(0));
     let held = gate.clone();
     let server = Serving::start(move |_| {
-        let (progress, gate) = (progress.clone(), held.clone());
+        let progress = progress.clone();
+        let gate = held.clone();
         move |_: Request| {
-            let (progress, gate) = (progress.clone(), gate.clone());
+            let progress = progress.clone();
+            let gate = gate.clone();
             async move {
                 progress.send("begun")?;
                 let _pass = gate.acquire().await?;

@@ -18,7 +18,8 @@ async fn published(cluster: &Cluster, weight: u32, cap: u32) {
 
 #[tokio::test]
 async fn a_servers_setting_overrules_the_services_and_that_overrules_the_flag() {
-    let (cluster, port) = (Cluster::shared().await, free_port().unwrap());
+    let cluster = Cluster::shared().await;
+    let port = free_port().unwrap();
     let own = format!("--server 127.0.0.1:{port}");
     cluster.zklb(&format!("config set weight=3 max_connections 10 {own}")).await.unwrap();
     cluster.zklb("config set max-connections 20").await.unwrap();
@@ -105,8 +106,10 @@ async fn a_newcomer_takes_what_is_valid_in_a_bad_document_and_its_faults_are_men
 async fn a_reader_keeps_its_last_good_document_and_says_why() {
     let cluster = Cluster::shared().await;
     cluster.zklb("config set max-connections 20").await.unwrap();
-    let (server, runner) = (cluster.server("--max-connections 30").await, cluster.runner(1, ""));
-    let (zk, path) = (cluster.observer().await, format!("/zklb/{}/settings", cluster.name));
+    let server = cluster.server("--max-connections 30").await;
+    let runner = cluster.runner(1, "");
+    let zk = cluster.observer().await;
+    let path = format!("/zklb/{}/settings", cluster.name);
 
     for (text, why) in [
         ("{\"max-connections\": 5,", "is not JSON"),

@@ -23,8 +23,10 @@ async fn they_share_one_session_and_each_that_closes_takes_only_its_own_nodes_al
     let cluster = Cluster::start(1).await;
     let zk = Config::new(cluster.zk.parse().unwrap()).shared();
     let service = Service::on(zk.clone(), &cluster.name).unwrap();
-    let (server, client) = (serve(&service).await, Client::new(service.clone()));
-    let (closing, staying) = (Locks::open(zk.clone()), Locks::open(zk.clone()));
+    let server = serve(&service).await;
+    let client = Client::new(service.clone());
+    let closing = Locks::open(zk.clone());
+    let staying = Locks::open(zk.clone());
     client.connect().await.unwrap().call("hi").await.unwrap();
     let lost = closing.mutex("/lost").unwrap().lock().await.unwrap();
     let kept = staying.mutex("/kept").unwrap().lock().await.unwrap();
@@ -69,7 +71,8 @@ async fn after_a_reconnect_no_lock_clears_away_the_nodes_of_the_others() {
         .session_timeout(Duration::from_secs(20))
         .shared();
     let _server = serve(&Service::on(zk.clone(), &cluster.name).unwrap()).await;
-    let (one, two) = (Locks::open(zk.clone()), Locks::open(zk));
+    let one = Locks::open(zk.clone());
+    let two = Locks::open(zk);
     let guards = [
         one.mutex("/one").unwrap().lock().await.unwrap(),
         two.mutex("/two").unwrap().lock().await.unwrap(),

@@ -26,7 +26,8 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
     let standby = cluster.server_on(free_port().unwrap(), "--service pair --ha").await;
     cluster.has_children("/zklb/pair/leader", 2).await;
 
-    let (address, id) = (servers[0].address(), &cluster.children(&cluster.folder()).await[0]);
+    let address = servers[0].address();
+    let id = &cluster.children(&cluster.folder()).await[0];
     let (code, text) = status(&cluster, "").await;
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
     assert_eq!(code, Some(0));
@@ -53,17 +54,18 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
 
 #[tokio::test]
 async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let _observer = cluster.observe(program.port, "--admin 0").await;
     let _near = cluster.server("--admin 0").await;
     let far = cluster.server("--admin 0 --bind 127.0.0.1 --advertise app-1.invalid").await;
     let zklb = json!({ "protocol": "zklb/1", "connections": 3, "revision": 1, "traffic": 3 << 20 });
     cluster.plant("busy", json!({ "address": "busy.invalid", "port": 1, "zklb": zklb })).await;
-    let (listener, folder) =
-        (cluster.listener("--admin 0").await, format!("/zklb/{}/listeners", cluster.name));
+    let listener = cluster.listener("--admin 0").await;
+    let folder = format!("/zklb/{}/listeners", cluster.name);
     // Those of the first release are empty.
-    let (zk, options) =
-        (cluster.observer().await, CreateMode::Ephemeral.with_acls(Acls::anyone_all()));
+    let zk = cluster.observer().await;
+    let options = CreateMode::Ephemeral.with_acls(Acls::anyone_all());
     cluster.has_children(&folder, 1).await;
     for name in ["old", "older"] {
         zk.create(&format!("{folder}/{name}"), b"", &options).await.unwrap();
@@ -71,7 +73,8 @@ async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() 
 
     let json: Value = cluster.zklb("status --json").await.unwrap().parse().unwrap();
     let [old, _, new] = &json["listeners"].as_array().unwrap()[..] else { panic!("{json}") };
-    let (host, version) = (zklb_zk::sys::host_name(), env!("CARGO_PKG_VERSION"));
+    let host = zklb_net::sys::host_name();
+    let version = env!("CARGO_PKG_VERSION");
     let listen = format!("127.0.0.1:{}", listener.port);
     assert_eq!(*old, json!({ "host": null, "version": null, "listen": null, "admin": null }));
     assert_eq!([&new["host"], &new["version"], &new["listen"]], [&host, version, &listen]);

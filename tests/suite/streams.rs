@@ -33,9 +33,10 @@ pub async fn is_reset(stream: &mut TcpStream) {
 #[tokio::test]
 async fn a_gibibyte_each_way_arrives_unchanged_through_two_hops() {
     const TOTAL: usize = 1 << 30;
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
-    let (_forwarder, listener) =
-        (cluster.forward(program.port, "").await, cluster.listener("").await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let _forwarder = cluster.forward(program.port, "").await;
+    let listener = cluster.listener("").await;
     let (_, mut stream) = greeted(listener.port).await.unwrap();
     let (mut reader, mut writer) = stream.split();
 
@@ -67,7 +68,8 @@ async fn readers_that_stop_hold_up_their_own_writers_and_nobody_else() {
     // More than there are pipes, so that the last ones and the live stream have to copy.
     let mut stalled = listener.open(40).await;
     let floods = stalled.iter_mut().map(async |(_, stream)| {
-        let (block, mut taken) = (vec![1; 1 << 16], 0);
+        let block = vec![1; 1 << 16];
+        let mut taken = 0;
         while let Ok(written) = timeout(Duration::from_millis(500), stream.write(&block)).await {
             taken += written.unwrap();
             // The kernel's buffers along the way come to less.
@@ -77,8 +79,9 @@ async fn readers_that_stop_hold_up_their_own_writers_and_nobody_else() {
     futures_util::future::join_all(floods).await;
 
     let (_, mut live) = greeted(listener.port).await.unwrap();
-    let ((mut reader, mut writer), sent, mut received) =
-        (live.split(), vec![2; 8 << 20], vec![0; 8 << 20]);
+    let (mut reader, mut writer) = live.split();
+    let sent = vec![2; 8 << 20];
+    let mut received = vec![0; 8 << 20];
     for stalled in [Some(stalled), None] {
         let exchange =
             async { tokio::try_join!(writer.write_all(&sent), reader.read_exact(&mut received)) };
@@ -91,7 +94,8 @@ async fn readers_that_stop_hold_up_their_own_writers_and_nobody_else() {
 
 #[tokio::test]
 async fn a_fixed_list_is_filled_exactly_and_a_dead_entry_costs_no_connection() {
-    let (mut programs, late) = (Greeter::many(3).await, free_port().unwrap());
+    let mut programs = Greeter::many(3).await;
+    let late = free_port().unwrap();
     let listener =
         Listening::fixed(&format!("{}localhost:{late}", list(&programs)), "--breaker closed").await;
     let mut streams = listener.open(30).await;
@@ -107,7 +111,8 @@ async fn a_fixed_list_is_filled_exactly_and_a_dead_entry_costs_no_connection() {
 /// An IP address is dialled by the relay's own thread, which a name never is.
 #[tokio::test]
 async fn a_refused_dial_of_an_ip_address_costs_no_connection() {
-    let (programs, dead) = (Greeter::many(2).await, free_port().unwrap());
+    let programs = Greeter::many(2).await;
+    let dead = free_port().unwrap();
     let listener = Listening::fixed(&format!("{}127.0.0.1:{dead}", list(&programs)), "").await;
     let mut streams = listener.open(20).await;
     assert_eq!(counts(&programs), [10; 2]);
@@ -118,21 +123,23 @@ async fn a_refused_dial_of_an_ip_address_costs_no_connection() {
 
 #[tokio::test]
 async fn every_policy_works_with_every_kind_of_server_in_one_service() {
-    let (cluster, programs) = (Cluster::shared().await, Greeter::many(3).await);
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(3).await;
     let _framed = cluster.server("").await;
     let _forwarder = cluster.forward(programs[0].port, "").await;
     cluster
         .plant("curator", serde_json::json!({"address": "127.0.0.1", "port": programs[1].port}))
         .await;
-    let (path, bare) =
-        (format!("{}/bare", cluster.folder()), format!("localhost:{}\n", programs[2].port));
+    let path = format!("{}/bare", cluster.folder());
+    let bare = format!("localhost:{}\n", programs[2].port);
     let options = CreateMode::Ephemeral.with_acls(Acls::anyone_all());
     cluster.observer().await.create(&path, bare.as_bytes(), &options).await.unwrap();
 
     let all = BTreeSet::from_iter(programs.iter().map(|program| program.port));
     for policy in ["least-connections", "round-robin", "random", "response-time"] {
         let listener = cluster.listener(&format!("--policy {policy}")).await;
-        let (mut streams, mut used) = (Vec::new(), BTreeSet::new());
+        let mut streams = Vec::new();
+        let mut used = BTreeSet::new();
         eventually(policy, async || {
             streams.extend(listener.open(3).await);
             used.extend(streams.iter().map(|(port, _)| *port));
@@ -151,7 +158,8 @@ async fn every_policy_works_with_every_kind_of_server_in_one_service() {
 async fn hash_gives_a_source_address_one_server_through_every_listener() {
     let programs = Greeter::many(3).await;
     let start = async || Listening::fixed(&list(&programs), "--policy hash").await;
-    let (listeners, mut used) = ([start().await, start().await], BTreeSet::new());
+    let listeners = [start().await, start().await];
+    let mut used = BTreeSet::new();
     for source in 1..=60 {
         let mut servers = BTreeSet::new();
         for listener in listeners.iter().chain(&listeners) {
@@ -168,8 +176,9 @@ async fn hash_gives_a_source_address_one_server_through_every_listener() {
 
 #[tokio::test]
 async fn with_no_server_a_connection_waits_and_is_then_closed_with_the_cause_in_the_log() {
-    let (cluster, program, admin) =
-        (Cluster::shared().await, Greeter::start().await, free_port().unwrap());
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let admin = free_port().unwrap();
     let hasty = cluster.listener(&format!("--connect-timeout 1s --admin {admin}")).await;
     assert_eq!(greeted(hasty.port).await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
     hasty.logs("closed the connection from 127.0.0.1:").await;
@@ -199,7 +208,8 @@ async fn a_listener_skips_a_record_of_its_own_address() {
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn at_its_limit_on_open_files_a_listener_takes_the_next_when_one_leaves() {
-    let (program, mut limited) = ([Greeter::start().await], std::process::Command::new("prlimit"));
+    let program = [Greeter::start().await];
+    let mut limited = std::process::Command::new("prlimit");
     limited.arg("--nofile=100").arg(zklb_testkit::binary("client-runner").get_program());
     limited.args(["--threads", "2", "--servers", &list(&program)]);
     let listener = Listening::start(limited).await;
@@ -239,14 +249,12 @@ async fn a_listener_that_stops_waits_for_its_streams_until_the_drain_timeout() {
 #[tokio::test]
 async fn a_listener_whose_future_is_dropped_leaves_zookeeper_though_its_monitor_is_kept() {
     let cluster = Cluster::shared().await;
-    let (settings, members) = (
-        zklb_client::Client::builder(cluster.service()),
-        format!("/zklb/{}/listeners", cluster.name),
-    );
+    let settings = zklb_client::Client::builder(cluster.service());
+    let members = format!("/zklb/{}/listeners", cluster.name);
     let listener =
         zklb_sidecar::Listener::builder().bind(settings, ([127, 0, 0, 1], 0).into()).await.unwrap();
-    let (_monitor, serving) =
-        (listener.monitor(), tokio::spawn(listener.serve(std::future::pending())));
+    let _monitor = listener.monitor();
+    let serving = tokio::spawn(listener.serve(std::future::pending()));
     cluster.has_children(&members, 1).await;
     serving.abort();
     cluster.has_children(&members, 0).await;

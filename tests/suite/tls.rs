@@ -32,7 +32,8 @@ async fn complaint(address: &Address, flags: &str) -> String {
 
 #[tokio::test]
 async fn sessions_land_move_and_fail_over_under_mutual_tls() {
-    let (cluster, pki) = (Cluster::shared().await, Pki::default());
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
     let mut servers = cluster.servers_with(1, &pki.mutual("server")).await;
     let runner = cluster.runner(20, &format!("--rate 20 {}", pki.mutual("client")));
     runner.landed().await;
@@ -84,12 +85,15 @@ async fn a_handler_knows_the_clients_certificate_and_large_frames_pass_whole() {
 
 #[tokio::test]
 async fn both_sides_name_what_is_wrong_with_a_certificate() {
-    let (pki, other, admin) = (Pki::default(), Pki::default(), free_port().unwrap());
+    let pki = Pki::default();
+    let other = Pki::default();
+    let admin = free_port().unwrap();
     pki.issue("dismissed");
     pki.revoke("dismissed");
     let server =
         WorkServer::unregistered(&format!("{} --admin {admin}", pki.mutual("server"))).await;
-    let (trust, identity) = (pki.trust("tls"), pki.identity("tls", "client"));
+    let trust = pki.trust("tls");
+    let identity = pki.identity("tls", "client");
     let cases = [
         (String::new(), "this server takes only TLS", "it does not speak TLS"),
         (
@@ -151,8 +155,10 @@ async fn a_peers_expired_certificate_is_named_with_its_date() {
 
 #[tokio::test]
 async fn a_peer_without_a_certificate_gets_no_seat_no_count_and_no_handler() {
-    let (pki, handlers) = (Pki::default(), Arc::new(AtomicU32::new(0)));
-    let ((client_tls, server_tls), made) = (pki.sides(), handlers.clone());
+    let pki = Pki::default();
+    let handlers = Arc::new(AtomicU32::new(0));
+    let (client_tls, server_tls) = pki.sides();
+    let made = handlers.clone();
     let new_handler = move |_| {
         made.fetch_add(1, Ordering::Relaxed);
         |request: Request| async { Ok(request.into_payload()) }
@@ -180,15 +186,15 @@ async fn a_peer_without_a_certificate_gets_no_seat_no_count_and_no_handler() {
 
 #[tokio::test]
 async fn a_client_that_is_set_for_tls_never_speaks_plain_whatever_the_records_say() {
-    let (cluster, pki) = (Cluster::shared().await, Pki::default());
-    let (plain, program) = (cluster.server("").await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
+    let plain = cluster.server("").await;
+    let program = Greeter::start().await;
     cluster
         .plant("program", serde_json::json!({"address": "127.0.0.1", "port": program.port}))
         .await;
-    let (runner, listener) = (
-        cluster.runner(1, &pki.trust("tls")),
-        cluster.listener(&format!("--connect-timeout 1s {}", pki.trust("tls"))).await,
-    );
+    let runner = cluster.runner(1, &pki.trust("tls"));
+    let listener = cluster.listener(&format!("--connect-timeout 1s {}", pki.trust("tls"))).await;
     runner.logs("take TLS; 1 are without it").await;
     greeted(listener.port).await.unwrap_err();
     listener.logs("take TLS; 1 are without it").await;
@@ -201,7 +207,8 @@ async fn a_client_that_is_set_for_tls_never_speaks_plain_whatever_the_records_sa
 
 #[tokio::test]
 async fn plain_and_tls_servers_share_a_service_while_it_changes_over() {
-    let (cluster, pki) = (Cluster::shared().await, Pki::default());
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
     let secure = cluster.server(&pki.identity("tls", "server")).await;
     let old = cluster.runner(6, "--rate 10");
     old.logs("take a client without TLS; 1 require it").await;
@@ -219,7 +226,8 @@ async fn plain_and_tls_servers_share_a_service_while_it_changes_over() {
 
 #[tokio::test]
 async fn sighup_changes_both_sides_to_another_ca_and_drops_no_session() {
-    let (pki, next) = (Pki::default(), Pki::default());
+    let pki = Pki::default();
+    let next = Pki::default();
     let server =
         WorkServer::unregistered(&format!("{} --max-connections 5", pki.mutual("server"))).await;
     let runner = Runner::fixed(
@@ -252,7 +260,9 @@ async fn sighup_changes_both_sides_to_another_ca_and_drops_no_session() {
 
 #[tokio::test]
 async fn a_forwarder_passes_on_the_streams_of_known_listeners_and_no_others() {
-    let (cluster, pki, program) = (Cluster::shared().await, Pki::default(), Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
+    let program = Greeter::start().await;
     let flags = format!("--check-interval 1h {}", pki.mutual("server"));
     let _forwarder = cluster.forward(program.port, &flags).await;
     let listener = cluster.listener(&pki.mutual("client")).await;
@@ -265,7 +275,8 @@ async fn a_forwarder_passes_on_the_streams_of_known_listeners_and_no_others() {
     program.holds(1).await;
 
     let sent = Vec::from_iter((0..1 << 24).map(|n: u32| (n % 251) as u8));
-    let ((mut input, mut output), mut received) = (stream.split(), Vec::new());
+    let (mut input, mut output) = stream.split();
+    let mut received = Vec::new();
     let send = async { output.write_all(&sent).await.and(output.shutdown().await) };
     in_time("the echo", async { tokio::try_join!(send, input.read_to_end(&mut received)) })
         .await
@@ -275,7 +286,8 @@ async fn a_forwarder_passes_on_the_streams_of_known_listeners_and_no_others() {
 
 #[tokio::test]
 async fn a_forwarder_warns_if_strangers_can_reach_it() {
-    let (pki, program) = (Pki::default(), Greeter::start().await);
+    let pki = Pki::default();
+    let program = Greeter::start().await;
     // A wildcard is not loopback, and needs no other interface to be there.
     for (flags, warns) in [
         ("--bind 127.0.0.1".into(), false),

@@ -59,7 +59,8 @@ async fn a_chain_and_its_key_work_in_one_file_however_that_was_saved() {
 
 #[tokio::test]
 async fn a_ca_with_openssls_trust_settings_is_trusted_for_what_they_allow() {
-    let (pki, other) = (Pki::default(), Pki::default());
+    let pki = Pki::default();
+    let other = Pki::default();
     let echo = |request: Request| async { Ok(request.into_payload()) };
     let call = async |(client, server): (ClientTls, ServerTls)| {
         let serving = Serving::with(Server::builder().tls(server), move |_| echo).await;
@@ -121,7 +122,8 @@ async fn every_section_that_is_not_used_gets_a_warning_with_its_file_and_line() 
         let server = WorkServer::unregistered(&pki.mutual("server")).await;
         let start = sound.lines().count() + 1;
         let line = if why == "no BEGIN line" { start + extra.lines().count() - 1 } else { start };
-        let (said, place) = (server.stderr(), format!("{file}\", at line {line},"));
+        let said = server.stderr();
+        let place = format!("{file}\", at line {line},");
         assert!(said.lines().any(|it| it.contains(&place) && it.contains(why)), "{why}: {said}");
         fs::write(pki.path(file), sound).unwrap();
     }

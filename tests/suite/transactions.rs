@@ -28,7 +28,8 @@ async fn the_examples_databases_sync_every_commit() {
 
 #[tokio::test]
 async fn a_thousand_transfers_keep_the_books_straight_through_kills_at_every_step_and_a_pause() {
-    let (cluster, data) = (Cluster::start(1).await, TempDir::new().unwrap());
+    let cluster = Cluster::start(1).await;
+    let data = TempDir::new().unwrap();
     let mut transfer = Process::spawn(cluster.command("transfer", "--data").arg(data.path()));
     assert!(transfer.exit().await.success());
 
@@ -86,14 +87,17 @@ async fn a_thousand_transfers_keep_the_books_straight_through_kills_at_every_ste
 
 #[tokio::test]
 async fn an_outbox_takes_effect_once_and_in_order_though_relays_and_consumers_are_killed() {
-    let (cluster, data) = (Cluster::start(1).await, TempDir::new().unwrap());
+    let cluster = Cluster::start(1).await;
+    let data = TempDir::new().unwrap();
     let run = |words| Process::spawn(cluster.command("outbox", words).current_dir(&data));
-    let (orders, shipping) = (data.path().join("orders.db"), data.path().join("shipping.db"));
+    let orders = data.path().join("orders.db");
+    let shipping = data.path().join("shipping.db");
     let left = || ask::<i64>(&orders, "SELECT count(*) FROM outbox");
     assert!(run("amend . 2000").exit().await.success());
     let sent_again = "INSERT OR IGNORE INTO outbox SELECT id, 1, substr(items, 1, 1) FROM orders";
 
-    let (mut relay, mut consumer) = (run("relay ."), run("ship ."));
+    let mut relay = run("relay .");
+    let mut consumer = run("ship .");
     for round in 0..4 {
         let before = left();
         eventually("some deliveries", async || left() <= (before - 100).max(0)).await;

@@ -42,7 +42,8 @@ async fn publishes(cluster: &Cluster, port: u16, count: u32) {
 
 /// Reads the only record at each change. It ends, with the reason, if that is missing or counts under `least`.
 async fn watch_record(cluster: &Cluster, least: u32) -> AbortOnDropHandle<String> {
-    let (zk, folder) = (cluster.observer().await, cluster.folder());
+    let zk = cluster.observer().await;
+    let folder = cluster.folder();
     let path = format!("{folder}/{}", cluster.children(&folder).await[0]);
     AbortOnDropHandle::new(tokio::spawn(async move {
         loop {
@@ -67,7 +68,8 @@ async fn assert_record_held(watch: AbortOnDropHandle<String>) {
 
 #[tokio::test]
 async fn a_thousand_streams_and_new_connections_are_unharmed_by_twenty_upgrades() {
-    let (cluster, mut traffic) = (Cluster::shared().await, Traffic::start());
+    let cluster = Cluster::shared().await;
+    let mut traffic = Traffic::start();
     let TwoHops { mut agent, listener, forwarder, .. } =
         TwoHops::start(&cluster, traffic.port).await;
     let (pipes, others) = pipes_and_others(&agent);
@@ -122,7 +124,8 @@ fn logged_port(process: &Upgradable, text: &str) -> u16 {
 
 #[tokio::test]
 async fn the_two_commands_are_upgraded_at_once_and_keep_the_ports_that_the_kernel_chose() {
-    let (cluster, mut traffic) = (Cluster::shared().await, Traffic::start());
+    let cluster = Cluster::shared().await;
+    let mut traffic = Traffic::start();
     let flags = format!("--forward {} --port 0 --admin 0 --check-timeout 1m", traffic.port);
     let mut forwarder = Upgradable::start(&cluster, "work-server", &flags).await;
     let flags = "--listen 0 --admin 0 --connect-timeout 1m";

@@ -13,7 +13,8 @@ const STUBBORN_FAMILY: &str = r#"trap "" TERM; sleep 100 & a=$!; b=$(setsid slee
 
 /// The wrapper leaves ignored signals ignored, and tests that run in the background inherit some.
 fn wrap(cluster: &Cluster, flags: &str, script: &str) -> Process {
-    let (zklb, mut env) = (cluster.command("zklb", flags), Command::new("env"));
+    let zklb = cluster.command("zklb", flags);
+    let mut env = Command::new("env");
     for (name, value) in zklb.get_envs() {
         match value {
             Some(value) => env.env(name, value),

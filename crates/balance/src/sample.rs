@@ -64,7 +64,8 @@ impl<K: Ord + Clone> Sampler<K> {
         let mut watched = rng.choose_multiple(new.cloned(), self.size / 4);
         watched.extend(self.watched.drain(..).filter(|it| servers.binary_search(it).is_ok()));
         watched.truncate(self.size / 4);
-        (self.servers, self.watched) = (servers, watched);
+        self.servers = servers;
+        self.watched = watched;
     }
 
     /// The next sample, with no server twice. Each comes with the number of servers that it stands for.
@@ -110,14 +111,16 @@ mod tests {
 
     #[test]
     fn a_small_fleet_is_read_whole() {
-        let (mut sampler, mut rng) = (Sampler::for_reviews(), Rng::with_seed(1));
+        let mut sampler = Sampler::for_reviews();
+        let mut rng = Rng::with_seed(1);
         sampler.list((0..32).collect(), &mut rng);
         assert_eq!(read(&mut sampler, |_| 0.0, &mut rng), Vec::from_iter(0..32));
     }
 
     #[test]
     fn servers_that_stay_empty_do_not_keep_the_next_lowest_from_a_second_reading() {
-        let (mut sampler, mut rng) = (Sampler::for_reviews(), Rng::with_seed(1));
+        let mut sampler = Sampler::for_reviews();
+        let mut rng = Rng::with_seed(1);
         sampler.list((0..200).collect(), &mut rng);
         let load = |server| match server {
             _ if server % 20 == 0 => 0.0,
@@ -133,7 +136,8 @@ mod tests {
 
     #[test]
     fn a_newcomer_is_in_every_sample_until_it_has_caught_up() {
-        let (mut sampler, mut rng) = (Sampler::for_reviews(), Rng::with_seed(1));
+        let mut sampler = Sampler::for_reviews();
+        let mut rng = Rng::with_seed(1);
         sampler.list((0..10_000).collect(), &mut rng);
         sampler.list((0..=10_000).collect(), &mut rng);
         for (load, is_kept) in [(0.0, true), (500.0, true), (1001.0, false)] {

@@ -58,7 +58,8 @@ fn asked(roster: &mut Roster<usize>, rng: &mut Rng) -> Vec<usize> {
 
 /// Places one session on servers whose true counts are `truth`.
 fn place(roster: &mut Roster<usize>, truth: &mut [Count], rng: &mut Rng) {
-    let (mut pick, now) = (Pick::default(), Instant::now());
+    let mut pick = Pick::default();
+    let now = Instant::now();
     let server = loop {
         match pick.next_round(roster, rng).unwrap() {
             Round::Checked { server, ceiling } if truth[server].load() <= ceiling => break server,
@@ -121,9 +122,11 @@ proptest! {
         lag in 0..50usize,
         seed: u64,
     ) {
-        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
+        let mut rng = Rng::with_seed(seed);
+        let now = Instant::now();
         let mut truth = vec![count(30, 1); servers];
-        let (mut roster, mut history) = (roster(&truth, now), Vec::new());
+        let mut roster = roster(&truth, now);
+        let mut history = Vec::new();
         for step in 0..100usize {
             history.push(truth.clone());
             roster.list(listings(&history[step.saturating_sub(lag)]), now);
@@ -149,7 +152,8 @@ fn clients_that_share_one_stale_view_do_not_herd() {
 #[test]
 fn sessions_follow_the_weights() {
     let mut truth = [count(0, 1), count(0, 2), count(0, 5)];
-    let (mut roster, mut rng) = (roster(&truth, Instant::now()), Rng::with_seed(1));
+    let mut roster = roster(&truth, Instant::now());
+    let mut rng = Rng::with_seed(1);
     (0..800).for_each(|_| place(&mut roster, &mut truth, &mut rng));
     assert_eq!(truth.map(|count| count.connections), [100, 200, 500]);
 }
@@ -166,7 +170,8 @@ fn a_handshake_that_is_already_published_is_not_counted_twice() {
 #[test]
 fn a_server_that_seems_full_is_still_asked_but_a_draining_one_is_not() {
     let mut listed = listings(&[count(0, 1), count(1, 1), count(9, 1)]);
-    (listed[0].draining, listed[1].cap) = (true, Some(1));
+    listed[0].draining = true;
+    listed[1].cap = Some(1);
     let mut roster = Roster::default();
     roster.list(listed, Instant::now());
     assert_eq!(asked(&mut roster, &mut Rng::with_seed(1)), [2, 1]);
@@ -174,7 +179,8 @@ fn a_server_that_seems_full_is_still_asked_but_a_draining_one_is_not() {
 
 #[test]
 fn an_unlisted_server_is_a_last_resort_until_it_fails_or_time_passes() {
-    let (now, mut rng) = (Instant::now(), Rng::with_seed(1));
+    let now = Instant::now();
+    let mut rng = Rng::with_seed(1);
     let counts = [count(9, 1), count(0, 1), count(0, 1)];
     let mut roster = roster(&counts, now);
     roster.list(listings(&counts[..1]), now);
@@ -186,7 +192,8 @@ fn an_unlisted_server_is_a_last_resort_until_it_fails_or_time_passes() {
 
 #[test]
 fn an_unlisted_plain_server_has_five_seconds_and_more_only_while_it_is_known_to_run() {
-    let (now, mut rng) = (Instant::now(), Rng::with_seed(1));
+    let now = Instant::now();
+    let mut rng = Rng::with_seed(1);
     let mut roster = Roster::default();
     roster.list([0, 1].map(|server| Listing { plain: true, ..Listing::new(server) }), now);
     for server in [0, 1] {
@@ -206,7 +213,8 @@ fn an_unlisted_plain_server_has_five_seconds_and_more_only_while_it_is_known_to_
 
 #[test]
 fn an_avoided_server_comes_back_by_answering_or_registering_anew_not_by_waiting() {
-    let (now, mut rng) = (Instant::now(), Rng::with_seed(1));
+    let now = Instant::now();
+    let mut rng = Rng::with_seed(1);
     let counts = [count(0, 1), count(9, 1)];
     let mut roster = roster(&counts, now);
     roster.avoid(&0, now);

@@ -63,7 +63,7 @@ pub(crate) fn ip(text: &str) -> anyhow::Result<IpAddr> {
 pub(crate) fn listening_address(text: &str) -> anyhow::Result<SocketAddr> {
     let (ip, port) = match text.trim().rsplit_once(':') {
         None => (Some(Ipv4Addr::LOCALHOST.into()), text.trim()),
-        Some(("", port)) => (Some(zklb_zk::net::every_address()), port),
+        Some(("", port)) => (Some(zklb_net::every_address()), port),
         Some((host, port)) => (ip(host).ok(), port),
     };
     (ip.zip(port.parse().ok()).map(SocketAddr::from))

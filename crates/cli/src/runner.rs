@@ -139,7 +139,7 @@ fn rate(text: &str) -> anyhow::Result<f64> {
 }
 
 fn servers(text: &str) -> anyhow::Result<Servers> {
-    Ok(zklb_zk::address_list(text, None)?.into())
+    Ok(zklb_net::address_list(text, None)?.into())
 }
 
 impl Flags {
@@ -186,7 +186,8 @@ impl Flags {
         join: impl FnOnce(Service) -> Service,
     ) -> anyhow::Result<RoleSpec> {
         let address = self.mode()?.1.context("a listener needs --listen")?;
-        let (tls, (servers, service)) = (self.tls.load()?, self.servers(join)?);
+        let tls = self.tls.load()?;
+        let (servers, service) = self.servers(join)?;
         let client = self.client.settings(servers).tls(tls.clone());
         Ok(RoleSpec {
             agent_check: None,
@@ -199,7 +200,8 @@ impl Flags {
 }
 
 async fn listen(flags: Flags) -> anyhow::Result<()> {
-    let (host, _log) = (sidecars::Host::new()?, flags.plain.access_log.open()?);
+    let host = sidecars::Host::new()?;
+    let _log = flags.plain.access_log.open()?;
     let role = flags.sidecar(|service| host.join(service))?;
     let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
     let settings = Settings { admin: flags.admin.admin, ..flags.plain.process() };
@@ -210,7 +212,8 @@ async fn listen(flags: Flags) -> anyhow::Result<()> {
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
     let (sessions, None) = flags.mode()? else { return listen(flags).await };
     raise_descriptor_limit()?;
-    let (signal, admin) = (signals::stop()?, flags.admin.bind().await?);
+    let signal = signals::stop()?;
+    let admin = flags.admin.bind().await?;
     let tls = flags.tls.load()?;
     // A console or a load run that has nothing to reload ends with its terminal.
     let _reload = (tls.is_some() || flags.service.zookeeper.has_tls())

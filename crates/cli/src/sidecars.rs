@@ -72,8 +72,8 @@ async fn serve(
     mut hooks: impl Hooks,
     host: &Host,
 ) -> anyhow::Result<()> {
-    let (mut stop, says_ready) =
-        (pin!(signals::stop()?), settings.control.is_some() || settings.labels_roles);
+    let mut stop = pin!(signals::stop()?);
+    let says_ready = settings.control.is_some() || settings.labels_roles;
     // A signal must not end a successor that may have been given the streams, so it takes effect after the start.
     let mut agent = Agent::start(settings, roles).await?;
     let admin = agent

@@ -135,7 +135,7 @@ pub struct Flags {
 }
 
 fn advertised(text: &str) -> anyhow::Result<(Host, Option<u16>)> {
-    let (host, port) = zklb_zk::host_and_port(text)?;
+    let (host, port) = zklb_net::host_and_port(text)?;
     ensure!(!host.is_wildcard(), "clients cannot dial a wildcard; name a real address");
     Ok((host, port))
 }
@@ -184,7 +184,8 @@ impl Flags {
         let role = self.program.role(&self.typed, self.ha)?;
         let tls = if matches!(role, Role::Observe(..)) { None } else { self.tls.load()? };
         let service = self.service.service()?;
-        let (name, server) = (service.name().into(), self.settings(join(service)).tls(tls.clone()));
+        let name = service.name().into();
+        let server = self.settings(join(service)).tls(tls.clone());
         let sidecar = match role {
             Role::Forward(forwarder, protocol) => {
                 let server = self.with_port(server).stream_protocol(protocol);
@@ -215,7 +216,8 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     if let Role::Echo = flags.program.role(&flags.typed, flags.ha)? {
         return echo(flags).await;
     }
-    let (host, _log) = (sidecars::Host::new()?, flags.access_log.open()?);
+    let host = sidecars::Host::new()?;
+    let _log = flags.access_log.open()?;
     let role = flags.sidecar(|service| host.join(service))?;
     let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
     let settings = Settings { admin: flags.admin.admin, ..flags.program.process() };
@@ -225,7 +227,9 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
 async fn echo(flags: Flags) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
     let _log = flags.access_log.open()?;
-    let (stop, admin, tls) = (signals::stop()?, flags.admin.bind().await?, flags.tls.load()?);
+    let stop = signals::stop()?;
+    let admin = flags.admin.bind().await?;
+    let tls = flags.tls.load()?;
     let _reload = reload::on_hangup(tls.clone(), ServerTls::reload, &flags.service)?;
     let server = flags
         .with_port(flags.settings(flags.service.service()?))

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use zklb_balance::{BreakerMode, Policy};
 use zklb_log::warn;
+use zklb_net::tls::ClientTls;
 use zklb_registry::settings::ClientSettings;
 use zklb_registry::settings::value::{BOUNDS, YEAR};
 use zklb_registry::{Address, ListenerPorts, Service};
-use zklb_tls::ClientTls;
 use zklb_wire::HEARTBEATS;
 
 /// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use zklb_balance::{BreakerMode, BreakerState};
+use zklb_net::sys::unique_id;
 use zklb_registry::Address;
 use zklb_wire::SessionId;
-use zklb_zk::sys::unique_id;
 
 use crate::builder::{Builder, Servers};
 use crate::credentials::CredentialSource;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use zklb_net::sys::Transport;
 use zklb_wire::MAX_CREDENTIALS;
-use zklb_zk::sys::Transport;
 
 use crate::error::ConnectError;
 

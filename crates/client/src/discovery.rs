@@ -15,7 +15,9 @@ use tokio::time::Instant;
 use zklb_balance::{BreakerMode, BreakerState, ClockOffset, Listing, Policy, Roster};
 use zklb_log::warn;
 use zklb_registry::settings::ClientSettings;
-use zklb_registry::{Address, Company, Document, Entry, Locality, Protocol, Snapshot, State};
+use zklb_registry::{
+    Address, Document, Entry, ListenerMembership, Locality, Protocol, Snapshot, State,
+};
 
 use self::filter::{Filter, Mode};
 use self::open_streams::OpenStreams;
@@ -67,8 +69,9 @@ impl Discovery {
         };
         let filter = Filter { mode, tls: tls.is_some(), locality };
         let in_force = InForce::new(settings.clone(), None);
-        let (mut roster, mut inputs, now) =
-            (Roster::new(zone.clone()), Inputs::default(), Instant::now().into());
+        let mut roster = Roster::new(zone.clone());
+        let mut inputs = Inputs::default();
+        let now = Instant::now().into();
         roster.set_rules(in_force.rules());
         let source = match servers {
             Servers::Registered(service) => {
@@ -87,8 +90,9 @@ impl Discovery {
                 Source::Fixed
             }
         };
-        let (roster, inputs, in_force) =
-            (SharedRoster::new(roster), inputs.into(), in_force.into());
+        let roster = SharedRoster::new(roster);
+        let inputs = inputs.into();
+        let in_force = in_force.into();
         Self {
             roster,
             zone,
@@ -130,16 +134,19 @@ impl Discovery {
     pub(crate) fn current(&self) -> Locked<'_> {
         let mut roster = self.roster.lock();
         if let Some(Registered { directory, settings, listeners, .. }) = self.source.registered() {
-            roster.set_company(listeners.as_ref().and_then(Company::size));
+            roster.set_listener_count(listeners.as_ref().and_then(ListenerMembership::size));
             // In this order, so that the list is no older than the sample.
-            let (sample, snapshot) = (directory.sample(), directory.snapshot());
+            let sample = directory.sample();
+            let snapshot = directory.snapshot();
             let settings = settings.get();
             let mut inputs = self.inputs.lock();
             let has_new_list = !Arc::ptr_eq(&snapshot, &inputs.snapshot);
             let has_new_settings = !Arc::ptr_eq(&settings, &inputs.settings);
             let has_new_sample = !Arc::ptr_eq(&sample, &inputs.sample);
             let was_cached = inputs.snapshot.is_cached();
-            (inputs.snapshot, inputs.sample, inputs.settings) = (snapshot, sample, settings);
+            inputs.snapshot = snapshot;
+            inputs.sample = sample;
+            inputs.settings = settings;
             if has_new_list {
                 self.take_in_list(&mut roster, &mut inputs);
                 if was_cached {
@@ -147,13 +154,14 @@ impl Discovery {
                 }
             }
             if has_new_sample && !Arc::ptr_eq(&inputs.sample, &inputs.snapshot) {
-                let (Inputs { sample, clocks, .. }, now) = (&mut *inputs, Instant::now().into());
+                let Inputs { sample, clocks, .. } = &mut *inputs;
+                let now = Instant::now().into();
                 let usable = sample.entries().iter().filter(|it| self.filter.passes(it));
                 roster.sample(usable.map(|entry| listing(entry, clocks, now)), now);
             }
             if has_new_settings {
-                let (values, mut in_force) =
-                    (self.own.overruled_by(inputs.settings.for_service()), self.in_force.write());
+                let values = self.own.overruled_by(inputs.settings.for_service());
+                let mut in_force = self.in_force.write();
                 *in_force = InForce::new(values, in_force.bulkhead.take());
                 roster.set_rules(in_force.rules());
             }
@@ -202,7 +210,8 @@ impl Discovery {
     }
 
     pub(crate) fn force_breaker(&self, server: &Address, mode: BreakerMode) {
-        let (mut roster, mut inputs) = (self.roster.lock(), self.inputs.lock());
+        let mut roster = self.roster.lock();
+        let mut inputs = self.inputs.lock();
         inputs.forced.insert(server.clone(), mode);
         self.set_modes(&mut roster, &inputs);
     }
@@ -218,7 +227,8 @@ impl Discovery {
         let Some(Registered { registry, directory, .. }) = self.source.registered() else {
             return ConnectError::NoServers { detail: " were given".into() };
         };
-        let (name, ensemble) = (registry.service().name(), registry.service().ensemble());
+        let name = registry.service().name();
+        let ensemble = registry.service().ensemble();
         let cause = self.filter.explain(directory.snapshot().entries());
         let cause = cause.unwrap_or_else(|| format!("are up in ZooKeeper at {ensemble}"));
         ConnectError::NoServers { detail: format!(" of {name:?} {cause}") }

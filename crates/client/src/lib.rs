@@ -59,11 +59,11 @@ pub use stream::{Connector, Stream};
 #[doc(hidden)]
 pub use stream::{Proposal, StreamGuard};
 pub use zklb_balance::{BreakerMode, BreakerState, Candidate, Policy};
+#[cfg(feature = "tls")]
+pub use zklb_net::tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zklb_registry::{
     Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
 };
-#[cfg(feature = "tls")]
-pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
 #[cfg(feature = "serde")]
 pub use zklb_wire::Method;
 pub use zklb_wire::SessionId;

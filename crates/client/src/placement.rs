@@ -19,8 +19,8 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 use zklb_balance::Pick;
 use zklb_log::warn;
+use zklb_net::Backoff;
 use zklb_registry::Address;
-use zklb_zk::pauses;
 
 use self::applicant::Applicant;
 use self::dial::{Placed, Seat};
@@ -124,13 +124,15 @@ impl Placer {
         priority: Priority,
         own: &OwnObstacle,
     ) -> Result<Placed, ConnectError> {
-        let (mut pause, mut changes) = (pauses(), self.discovery().source().list_changes());
+        let mut backoff = Backoff::default();
+        let mut changes = self.discovery().source().list_changes();
         let mut news_at = None;
         loop {
             if let Some(outcome) = self.attempt(&purpose, &pick, priority, news_at, own).await {
                 return outcome;
             }
-            news_at = timeout(pause(), changes.next()).await.is_ok().then(Instant::now);
+            news_at =
+                timeout(backoff.next_pause(), changes.next()).await.is_ok().then(Instant::now);
         }
     }
 

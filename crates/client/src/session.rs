@@ -127,7 +127,8 @@ impl Session {
     /// # Ok(()) }
     /// ```
     pub async fn send(&self, request: impl Into<Request>) -> Reply {
-        let (mut request, discovery) = (request.into(), self.0.placer.discovery());
+        let mut request = request.into();
+        let discovery = self.0.placer.discovery();
         let (timeout, bulkhead) = discovery.settings(|it| (it.values.timeout, it.bulkhead.clone()));
         request.timeout = request.timeout.or(timeout);
         let slots = request.size().div_ceil(SLOT_BYTES).clamp(1, SLOTS) as u32;

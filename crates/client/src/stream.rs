@@ -14,9 +14,9 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use zklb_balance::{BreakerMode, BreakerState, StreamEvent};
+use zklb_net::sys::{Transport, unique_id};
 use zklb_registry::Address;
 use zklb_wire::Origin;
-use zklb_zk::sys::{Transport, unique_id};
 
 pub use self::counted::Stream;
 pub use self::guard::StreamGuard;

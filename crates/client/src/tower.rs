@@ -22,7 +22,8 @@ impl<R: Into<Request>> Service<R> for Session {
     }
 
     fn call(&mut self, request: R) -> Self::Future {
-        let (session, request) = (self.clone(), request.into());
+        let session = self.clone();
+        let request = request.into();
         Box::pin(async move { Self::call(&session, request).await })
     }
 }

@@ -1,5 +1,6 @@
+use zklb_net::ParseError;
+use zklb_zk::ZooKeeper;
 use zklb_zk::zookeeper_client::Error as ZkError;
-use zklb_zk::{ParseError, ZooKeeper};
 
 /// Why a lock was not taken, or a guard could not act.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -95,7 +96,8 @@ impl Error {
     // For `zklb-election`, which shares this type.
     #[doc(hidden)]
     pub fn from_zookeeper(zk: &ZooKeeper, error: ZkError, path: impl ToString) -> Self {
-        let (path, cause) = (path.to_string(), zk.explain(&error));
+        let path = path.to_string();
+        let cause = zk.explain(&error);
         match error {
             ZkError::ClientClosed => Self::Closed,
             ZkError::NoAuth | ZkError::AuthFailed => Self::Denied { path, cause },

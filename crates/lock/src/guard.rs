@@ -40,7 +40,8 @@ pub struct Guard {
 impl Guard {
     /// A guard for a ticket whose turn has come, unless its session has ended meanwhile.
     pub(crate) async fn claim(zk: &ZooKeeper, ticket: Ticket) -> Option<Self> {
-        let (lease, deleted) = (zk.lease(ticket.node.session).await?, CancellationToken::new());
+        let lease = zk.lease(ticket.node.session).await?;
+        let deleted = CancellationToken::new();
         let watch = tokio::spawn(watch_own_node(zk.clone(), ticket.path(), deleted.clone()));
         Some(Self { zk: zk.clone(), lease, deleted, _watch: AbortOnDropHandle::new(watch), ticket })
     }
@@ -96,7 +97,8 @@ impl Guard {
     /// Sets the data of the znode at `path`, or creates it, in one transaction with a check that the
     /// lock is held. Its parent must exist. No pause of this process can defeat the check.
     pub async fn write(&self, path: &str, data: &[u8]) -> Result<(), Error> {
-        let (path, own) = (&resolve(&self.zk, path)?, &self.ticket.path());
+        let path = &resolve(&self.zk, path)?;
+        let own = &self.ticket.path();
         if data.len() + path.as_str().len() + own.len() > MAX_WRITE {
             return Err(Error::Invalid("ZooKeeper takes at most 1,000,000 bytes in one write"));
         }

@@ -24,7 +24,8 @@ fn marker_of(node: &str) -> String {
 
 /// Deletes `node`, which has nobody ahead of it.
 pub(crate) async fn release(zk: &ZooKeeper, client: &Client, node: &str) -> Result<(), ZkError> {
-    let (marker, mut transaction) = (marker_of(node), client.new_multi_writer());
+    let marker = marker_of(node);
+    let mut transaction = client.new_multi_writer();
     transaction.add_create(&marker, &[], &zk.creating(CreateMode::Ephemeral))?;
     transaction.add_delete(&marker, None)?;
     transaction.add_delete(node, None)?;
@@ -33,8 +34,8 @@ pub(crate) async fn release(zk: &ZooKeeper, client: &Client, node: &str) -> Resu
 
 /// Waits until `node` changes or is gone. Returns true if it has left its hand-off marker.
 pub(crate) async fn wait(client: &Client, node: &str, listed_at: Instant) -> Result<bool, ZkError> {
-    let (marker, ahead) =
-        (client.check_and_watch_stat(&marker_of(node)), client.get_and_watch_data(node));
+    let marker = client.check_and_watch_stat(&marker_of(node));
+    let ahead = client.get_and_watch_data(node);
     let ((_, marker), (_, _, ahead)) = tokio::try_join!(marker, ahead)?;
     let mut changed = pin!(ahead.changed());
     if timeout_at(listed_at + TRUSTED_FOR, &mut changed).await.is_err() {

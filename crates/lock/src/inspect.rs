@@ -1,7 +1,8 @@
 //! Reading who holds a path and who waits for it, whatever the recipe.
 
+use zklb_net::sys;
 use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
-use zklb_zk::{NodePath, ZooKeeper, children, read_children, sys};
+use zklb_zk::{NodePath, ZooKeeper, children, read_children};
 
 use crate::error::Error;
 use crate::name::{CURATOR_FOLDERS, Contender, Recipe, is_kazoo_permit, kazoo_gate, line};
@@ -107,7 +108,8 @@ async fn describe(
 ) -> Result<Vec<Participant>, ZkError> {
     let (names, claims): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
     let results = read_children(client, folder, &names).await?;
-    let (mut found, now) = (Vec::new(), sys::unix_time());
+    let mut found = Vec::new();
+    let now = sys::unix_time();
     for ((name, result), claim) in results.into_iter().zip(claims) {
         match result {
             MultiReadResult::Data { data, stat } => {

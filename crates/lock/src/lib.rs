@@ -48,6 +48,7 @@ pub use mutex::{Mutex, RwLock};
 pub use name::Naming;
 pub use participant::Participant;
 pub use semaphore::Semaphore;
+pub use zklb_net::ParseError;
 #[cfg(feature = "tls")]
 pub use zklb_zk::{ClientTls, ClientTlsBuilder, TlsError};
-pub use zklb_zk::{Config, ConnectString, Credentials, Grants, ParseError};
+pub use zklb_zk::{Config, ConnectString, Credentials, Grants};

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use zklb_zk::{Config, ZooKeeper, sys};
+use zklb_net::sys;
+use zklb_zk::{Config, ZooKeeper};
 
 use crate::error::Error;
 use crate::inspect::participants;

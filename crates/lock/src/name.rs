@@ -1,8 +1,9 @@
 //! The names of contenders' nodes: ours, Curator's and kazoo's.
 
 use uuid::Uuid;
-use zklb_zk::sys::unique_id;
-use zklb_zk::{NodePath, ParseError};
+use zklb_net::ParseError;
+use zklb_net::sys::unique_id;
+use zklb_zk::NodePath;
 
 /// "zklb" in hexadecimal. Our unique ids begin with it, so that we know each other's nodes.
 const SIGNATURE: u32 = 0x7a6b_6c62;

@@ -143,7 +143,8 @@ impl Queue {
     /// Waits until `ahead` changes or is gone, or until a reconnect, after which our own node may be gone.
     /// Returns true if it has handed over to us.
     async fn wait_for(&self, ahead: Contender<'_>) -> Result<bool, Error> {
-        let (zk, node) = (&self.locks.zk, &format!("{}/{}", self.folder.path, ahead.name));
+        let zk = &self.locks.zk;
+        let node = &format!("{}/{}", self.folder.path, ahead.name);
         let mut listed_at = Some(Instant::now());
         let wait = |client: Client| {
             let listed_at = listed_at.take();

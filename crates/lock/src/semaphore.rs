@@ -66,8 +66,10 @@ impl Semaphore {
     }
 
     async fn wait(&self, patience: Option<Duration>) -> Result<Option<Guard>, Error> {
-        let (zk, id) = (self.gate.zookeeper(), self.gate.locks.id.as_bytes());
-        let (at_the_gate, mut give_up) = (run_out(patience), pin!(run_out(patience)));
+        let zk = self.gate.zookeeper();
+        let id = self.gate.locks.id.as_bytes();
+        let at_the_gate = run_out(patience);
+        let mut give_up = pin!(run_out(patience));
         // Others hold the gate for a moment even when permits are free, which is no reason to fail.
         let mut give_up_at_the_gate = pin!(async {
             at_the_gate.await;
@@ -120,7 +122,8 @@ impl Semaphore {
 
     /// Watches the holders until their names satisfy `condition`.
     async fn until(&self, condition: impl Fn(&[String]) -> bool) -> Result<Vec<String>, Error> {
-        let (path, condition) = (self.holders.path(), &condition);
+        let path = self.holders.path();
+        let condition = &condition;
         let watch = |client| async move {
             loop {
                 match watch_children(&client, path).await? {
@@ -139,7 +142,8 @@ impl Semaphore {
         if self.gate.locks.naming == Naming::Curator {
             return Ok(());
         }
-        let (zk, top) = (self.gate.zookeeper(), &self.gate.folder.top);
+        let zk = self.gate.zookeeper();
+        let top = &self.gate.folder.top;
         let data = zk.retry(|client| async move { self.read_or_store_permits(&client).await });
         let data = data.await.map_err(|error| Error::from_zookeeper(zk, error, top))?;
         match String::from_utf8_lossy(&data).trim().parse() {
@@ -152,7 +156,8 @@ impl Semaphore {
 
     /// The folder's data, which becomes our number if the folder is missing or empty.
     async fn read_or_store_permits(&self, client: &Client) -> Result<Vec<u8>, ZkError> {
-        let (top, ours) = (&self.gate.folder.top, self.permits.to_string().into_bytes());
+        let top = &self.gate.folder.top;
+        let ours = self.permits.to_string().into_bytes();
         let options = self.gate.zookeeper().creating(CreateMode::Persistent);
         loop {
             let stored = match client.get_data(top.as_str()).await {

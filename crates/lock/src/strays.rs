@@ -9,8 +9,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::warn;
+use zklb_net::sys;
+use zklb_zk::ZooKeeper;
 use zklb_zk::zookeeper_client::{Client, Error as ZkError};
-use zklb_zk::{ZooKeeper, sys};
 
 use crate::name::Owner;
 
@@ -34,7 +35,8 @@ pub(crate) struct InUse {
 
 impl Sweeper {
     pub(crate) fn start(zk: &ZooKeeper) -> Arc<Self> {
-        let (owner, in_use) = (Owner::new(), Prefixes::default());
+        let owner = Owner::new();
+        let in_use = Prefixes::default();
         let task = sys::spawn(run(zk.clone(), owner, in_use.clone()));
         Arc::new(Self { owner, in_use, _task: AbortOnDropHandle::new(task) })
     }
@@ -61,7 +63,8 @@ impl Drop for InUse {
 }
 
 async fn run(zk: ZooKeeper, owner: Owner, in_use: Prefixes) {
-    let (in_use, mut is_first) = (&in_use, true);
+    let in_use = &in_use;
+    let mut is_first = true;
     let sweep_and_wait = |client| {
         let is_resumed = !std::mem::take(&mut is_first);
         async move {

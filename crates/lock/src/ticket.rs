@@ -73,7 +73,8 @@ impl Ticket {
         data: &[u8],
     ) -> Result<(Self, Vec<String>), Error> {
         let (naming, prefix) = (*naming, &unique_prefix(*naming, kind, sweeper.owner));
-        let (runtime, target) = (Handle::current(), Target::Nothing);
+        let runtime = Handle::current();
+        let target = Target::Nothing;
         let mut removal = Removal {
             zk: zk.whole().clone(),
             runtime,
@@ -181,7 +182,9 @@ struct Removal {
 
 impl Removal {
     fn start(&mut self) -> Option<JoinHandle<Result<(), Error>>> {
-        let (zk, folder, hands_off) = (self.zk.clone(), self.folder.clone(), self.hands_off);
+        let zk = self.zk.clone();
+        let folder = self.folder.clone();
+        let hands_off = self.hands_off;
         let target = mem::replace(&mut self.target, Target::Nothing);
         if target == Target::Nothing {
             return None;

@@ -48,7 +48,8 @@ mod tests {
 
     #[test]
     fn a_flood_gets_a_burst_and_then_a_line_a_second_that_counts_the_rest() {
-        let (ration, start) = (Ration::new(), Instant::now());
+        let ration = Ration::new();
+        let start = Instant::now();
         let flood = |from: u32| {
             let times = (from..from + 3000).map(|ms| start + Duration::from_millis(1) * ms);
             Vec::from_iter(times.filter_map(|now| ration.draw(now)))

@@ -1,11 +1,9 @@
 //! How a background task takes failure: it says so once, pauses, and tries again.
 
-use std::time::Duration;
-
 use tokio::time::sleep;
 use zklb_log::warn;
 use zklb_zk::zookeeper_client::Error;
-use zklb_zk::{ZooKeeper, is_transient, pauses};
+use zklb_zk::{ZooKeeper, is_transient};
 
 use crate::registry::Registry;
 
@@ -13,13 +11,18 @@ pub(crate) struct Backoff {
     /// What the task cannot do, such as "read /services/work".
     job: String,
     zk: ZooKeeper,
-    pause: Box<dyn FnMut() -> Duration + Send>,
+    pause: zklb_net::Backoff,
     reported: Option<Error>,
 }
 
 impl Backoff {
     pub(crate) fn new(registry: &Registry, job: String) -> Self {
-        Self { job, zk: registry.zookeeper().clone(), pause: Box::new(pauses()), reported: None }
+        Self {
+            job,
+            zk: registry.zookeeper().clone(),
+            pause: zklb_net::Backoff::default(),
+            reported: None,
+        }
     }
 
     /// Waits longer each time. A broken connection is for the session to report.
@@ -28,11 +31,12 @@ impl Backoff {
             warn!("cannot {}: {}; still trying", self.job, self.zk.explain(&error));
             self.reported = Some(error);
         }
-        sleep((self.pause)()).await;
+        sleep(self.pause.next_pause()).await;
     }
 
     /// The task has succeeded.
     pub(crate) fn clear(&mut self) {
-        (self.pause, self.reported) = (Box::new(pauses()), None);
+        self.pause.reset();
+        self.reported = None;
     }
 }

@@ -38,7 +38,7 @@ pub use control::drain::{Drain, DrainOrder, KeptOrder};
 pub use control::live::Live;
 pub use control::store::Store;
 pub use discovery::directory::Directory;
-pub use discovery::listeners::Company;
+pub use discovery::listeners::ListenerMembership;
 pub use error::Error;
 pub use records::folder::Folder;
 pub use records::listener::{ListenerPorts, ListenerRecord, Listeners};
@@ -53,6 +53,5 @@ pub use settings::document::Document;
 pub use settings::draft::Draft;
 pub use settings::error::SettingsError;
 pub use settings::{Key, Settings};
-pub use zklb_zk::{
-    Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError,
-};
+pub use zklb_net::{Address, Host, ParseError};
+pub use zklb_zk::{Config, ConnectString, Credentials, Grants, NodePath};

@@ -17,7 +17,8 @@ const SPRING: &str = "org.springframework.cloud.";
 impl Registry {
     /// Names the services that exist if there are some and ours is not among them, as after a typing mistake.
     pub(crate) async fn warn_if_unknown(&self, client: &Client) -> Result<(), Error> {
-        let (mut names, ours) = (children(client, &self.root()).await?, self.service().name());
+        let mut names = children(client, &self.root()).await?;
+        let ours = self.service().name();
         if !names.is_empty() && !names.iter().any(|name| name == ours) {
             names.sort_by_cached_key(|name| {
                 (strsim::damerau_levenshtein(ours, &excerpt(name)), name.clone())

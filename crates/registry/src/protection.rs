@@ -24,7 +24,8 @@ impl Registry {
 
     /// Creates `top` if need be. Each znode has a session timeout of its own, so the tree may be of any size.
     async fn protect_resolved(&self, top: &NodePath) -> Result<Vec<(NodePath, usize)>, Error> {
-        let (zk, mut done) = (self.zookeeper(), Vec::new());
+        let zk = self.zookeeper();
+        let mut done = Vec::new();
         let create = async |client: Client| match client.check_stat(top.as_str()).await? {
             Some(_) => Ok(false),
             None => client
@@ -38,7 +39,8 @@ impl Registry {
         {
             done.push((parent.clone(), 1));
         }
-        let (mut left, mut count) = (vec![top.clone()], 0);
+        let mut left = vec![top.clone()];
+        let mut count = 0;
         while let Some(path) = &left.pop() {
             // Closed before it is listed, so that no child can be added unseen.
             let close = async |client| match zk.protect(&client, path).await {
@@ -64,7 +66,8 @@ impl Registry {
     /// Whoever creates the folder of the settings decides who can write them, so that must not be left to the
     /// first who comes.
     pub(crate) async fn claim_home(&self, client: &Client) {
-        let (zk, home) = (self.zookeeper(), self.home());
+        let zk = self.zookeeper();
+        let home = self.home();
         if zk.is_signed_in() {
             let _ = client.mkdir(home.as_str(), &zk.creating(CreateMode::Persistent)).await;
             zk.audit_writers(client, &home).await;

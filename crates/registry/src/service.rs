@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use zklb_zk::{Config, ConnectString, NodePath, ParseError, ZooKeeper};
+use zklb_net::ParseError;
+use zklb_zk::{Config, ConnectString, NodePath, ZooKeeper};
 
 use crate::settings::MAX_RECORD;
 

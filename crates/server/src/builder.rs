@@ -6,13 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use zklb_net::tls::ServerTls;
 use zklb_protocols::StreamProtocol;
 use zklb_registry::settings::value::{MAX_WEIGHT, MIN_HELLO, PACES, SIZES};
 use zklb_registry::settings::{
     MAX_BUFFERED, MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START, ServerSettings,
 };
 use zklb_registry::{Address, Host, Protocol, Service};
-use zklb_tls::ServerTls;
 
 use crate::networks::Networks;
 use crate::stage::{Identity, Stage};

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use zklb_net::sys::TcpListener;
 use zklb_registry::Protocol;
-use zklb_zk::sys::TcpListener;
 
 use crate::admission::pending::PendingHandshakes;
 use crate::builder::{Builder, Forwarding};
@@ -21,7 +21,8 @@ use crate::state::State;
 impl Builder {
     /// Has the server wait in [`Stage::Preparing`], and then be the same server as any `predecessor`.
     pub fn staged(mut self, predecessor: Option<Identity>) -> Self {
-        (self.first_stage, self.predecessor) = (Stage::Preparing, predecessor);
+        self.first_stage = Stage::Preparing;
+        self.predecessor = predecessor;
         self
     }
 
@@ -119,7 +120,8 @@ impl Handover {
     /// The connections that it or its predecessor has, admitted or not. An observed program's are not among them.
     pub fn connections(&self) -> u32 {
         // In this order, a connection that is just being admitted can count twice, but is never missed.
-        let (pending, status) = (self.pending.len() as u32, self.state.counter.status());
+        let pending = self.pending.len() as u32;
+        let status = self.state.counter.status();
         let counted = status.count.connections.saturating_sub(status.elsewhere.successor);
         if self.state.config.is_external { 0 } else { counted.saturating_add(pending) }
     }

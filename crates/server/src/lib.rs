@@ -60,12 +60,12 @@ pub use session::handler::{Concurrent, Handler};
 pub use session::request::Request;
 pub use signal::stop_signal;
 pub use stream::{Acceptor, Stream};
+#[cfg(feature = "tls")]
+pub use zklb_net::tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
 pub use zklb_protocols::StreamProtocol;
 pub use zklb_registry::{
     Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
 };
-#[cfg(feature = "tls")]
-pub use zklb_tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
 pub use zklb_wire::SessionId;
 #[cfg(feature = "serde")]
 pub use {session::typed::Typed, zklb_wire::Method};

@@ -15,8 +15,8 @@ use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_balance::Offer;
 use zklb_log::{info, plural, warn};
+use zklb_net::sys::{DescriptorBudget, TcpListener};
 use zklb_registry::Protocol;
-use zklb_zk::sys::{DescriptorBudget, TcpListener};
 
 use crate::admission::accept::{Incoming, accept};
 use crate::admission::pending::PendingHandshakes;
@@ -63,8 +63,10 @@ impl Endpoint {
         listener: TcpListener,
         budget: DescriptorBudget,
     ) -> io::Result<Self> {
-        let (local_addr, state) = (listener.local_addr()?, State::new(config, budget.admitted));
-        let (listener, pending) = (share(&state, listener), Arc::default());
+        let local_addr = listener.local_addr()?;
+        let state = State::new(config, budget.admitted);
+        let listener = share(&state, listener);
+        let pending = Arc::default();
         let _stop = StopGuard(state.clone());
         Ok(Self { listener, pending, local_addr, max_sockets: budget.connections, state, _stop })
     }
@@ -179,7 +181,8 @@ pub(crate) async fn run_registered(
 /// and streams are all asked at once. Near the end a stream's goodbye no longer waits for a good moment, and what is
 /// left at the end is cut off.
 async fn drain(state: &State, mut connections: JoinSet<()>) {
-    let (began, limit) = (state.begin_stop(), state.settings().drain_timeout);
+    let began = state.begin_stop();
+    let limit = state.settings().drain_timeout;
     let mut status = state.counter.subscribe();
     let mut empties_within = async |time: Duration| {
         let empty = status.wait_for(|now| now.count.connections == 0);

@@ -69,7 +69,8 @@ impl Monitor {
     #[doc(hidden)]
     #[cfg(feature = "metrics")]
     pub fn families(&self) -> Vec<prometheus::proto::MetricFamily> {
-        let (series, status) = (self.series(), self.0.counter.status());
+        let series = self.series();
+        let status = self.0.counter.status();
         series.sessions.set(status.count.connections.into());
         series.cap.set(status.cap.into());
         series.weight.set(status.count.weight.get().into());

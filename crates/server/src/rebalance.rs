@@ -13,9 +13,9 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use zklb_balance::{Answers, Plan, Rebalancer};
 use zklb_log::{info, plural, warn};
+use zklb_net::Backoff;
 use zklb_protocols::has_lossless_moves;
 use zklb_registry::{Peers, Protocol, Registry};
-use zklb_zk::pauses;
 
 use crate::rebalance::offers::Offers;
 use crate::stage::Stage;
@@ -23,7 +23,8 @@ use crate::state::State;
 use crate::state::directives::Directives;
 
 pub(crate) async fn run(state: &State) -> Infallible {
-    let (mut offers, mut changes) = (Offers::new(state), state.directives());
+    let mut offers = Offers::new(state);
+    let mut changes = state.directives();
     let mut was_draining = false;
     if let Some(protocol) = state.config.stream_protocol
         && !(has_lossless_moves(protocol) || state.config.rebalances_streams || state.config.ha)
@@ -66,14 +67,15 @@ pub(crate) async fn run(state: &State) -> Infallible {
 
 /// Needs no ZooKeeper: the clients know where else to go.
 async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives) -> Infallible {
-    let (rate, mut pause) = (directives.rate(state.counter.count().connections), pauses());
+    let rate = directives.rate(state.counter.count().connections);
+    let mut backoff = Backoff::default();
     let mut is_stuck = false;
     loop {
         offers.take_answers();
         offers.carry_out(Plan::evict(0), rate).await;
         let answers = offers.take_answers();
         if answers.moved > 0 {
-            pause = pauses();
+            backoff.reset();
         } else if answers.all_declined()
             && state.config.protocol == Protocol::Framed
             && !std::mem::replace(&mut is_stuck, true)
@@ -81,7 +83,7 @@ async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives
             let left = plural(state.counter.count().connections, "session");
             warn!("no other server takes the {left} still here");
         }
-        sleep(pause()).await;
+        sleep(backoff.next_pause()).await;
     }
 }
 
@@ -94,14 +96,17 @@ async fn rebalance(
     let is_framed = state.config.protocol == Protocol::Framed;
     let start_over = if is_framed { Rebalancer::default } else { Rebalancer::for_reconnects };
     offers.take_asked();
-    let (mut peers, mut rebalancer, mut rng) = (Peers::new(registry), start_over(), Rng::new());
+    let mut peers = Peers::new(registry);
+    let mut rebalancer = start_over();
+    let mut rng = Rng::new();
     loop {
         let view = match state.counter.count().connections {
             0 => None,
             _ => peers::read(state, registry, &mut peers).await,
         };
-        let (answers, tolerance, now) =
-            (offers.take_answers(), directives.settings.rebalance_tolerance, Instant::now());
+        let answers = offers.take_answers();
+        let tolerance = directives.settings.rebalance_tolerance;
+        let now = Instant::now();
         match answers.moved {
             0 => {}
             moved if is_framed => info!("moved {} to other servers", plural(moved, "session")),

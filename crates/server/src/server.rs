@@ -4,7 +4,7 @@ use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use zklb_zk::sys::DescriptorBudget;
+use zklb_net::sys::DescriptorBudget;
 
 use crate::admission::handshake::Pace;
 use crate::builder::Builder;
@@ -96,7 +96,8 @@ impl Server {
     ) where
         Opening: Future<Output = Result<H, Failure>> + Send + 'static,
     {
-        let (state, new_handler) = (self.0.state.clone(), Arc::new(new_handler));
+        let state = self.0.state.clone();
+        let new_handler = Arc::new(new_handler);
         let serve = |incoming| opening::run(incoming, state.clone(), new_handler.clone(), pace);
         self.0.run(serve, stop).await;
     }

@@ -21,10 +21,10 @@ use tokio_util::sync::CancellationToken;
 use zklb_balance::Steering;
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
 use zklb_log::{info, plural, warn};
+use zklb_net::sys::{self, TcpListener};
 use zklb_registry::settings::ServerSettings;
 use zklb_registry::{Address, Registry};
 use zklb_wire::Reason;
-use zklb_zk::sys::{self, TcpListener};
 
 use self::counter::ConnectionCounter;
 use self::directives::Directives;
@@ -95,10 +95,12 @@ impl Drop for StopGuard {
 
 impl State {
     pub(crate) fn new(config: Builder, max_admitted: u32) -> Arc<Self> {
-        let (settings, request_limit) = (config.settings, RequestLimit::default());
+        let settings = config.settings;
+        let request_limit = RequestLimit::default();
         request_limit.set(settings.max_requests);
         let cap = cap(settings.max_connections, max_admitted);
-        let (stage, predecessor) = (config.first_stage, config.predecessor.as_ref());
+        let stage = config.first_stage;
+        let predecessor = config.predecessor.as_ref();
         let id = predecessor.map_or_else(|| sys::unique_id().to_string(), |it| it.id.clone());
         Arc::new(Self {
             directives: watch::Sender::new(Directives { settings, drain: None, stop: None, stage }),

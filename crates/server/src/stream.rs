@@ -20,8 +20,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use zklb_log::warn;
+use zklb_net::sys::{self, DescriptorBudget, TcpListener};
 use zklb_registry::Protocol;
-use zklb_zk::sys::{self, DescriptorBudget, TcpListener};
 
 pub use self::adoption::StreamStatus;
 pub use self::counted::{Forwarded, Stream};
@@ -140,8 +140,8 @@ impl Acceptor {
     }
 
     fn new(endpoint: Endpoint) -> Self {
-        let ((sender, streams), [closed, stopped]) =
-            (mpsc::channel(QUEUE), <[CancellationToken; 2]>::default());
+        let (sender, streams) = mpsc::channel(QUEUE);
+        let [closed, stopped] = <[CancellationToken; 2]>::default();
         Self {
             local_addr: endpoint.local_addr,
             state: endpoint.state.clone(),

@@ -96,7 +96,8 @@ impl Agent {
     pub async fn start(settings: Settings, specs: Vec<RoleSpec>) -> Result<Self, AgentError> {
         let Settings { relaying, control, admin, labels_roles, activated } = settings;
         let mut sockets = Sockets::from_service_manager(activated);
-        let (mut own, mut offer) = (None, None);
+        let mut own = None;
+        let mut offer = None;
         match OptionFuture::from(control.as_deref().map(control::claim)).await.transpose()? {
             Some(Claim::Vacant(socket)) => own = Some(socket),
             Some(Claim::Taken(channel)) => offer = Some(Offer::ask(channel, &mut sockets).await?),
@@ -149,7 +150,8 @@ impl Agent {
 
     /// Has `specs` be its roles. If this fails, nothing has changed. It takes 10 s at most, and must not be cancelled.
     pub async fn reload(&mut self, mut specs: Vec<RoleSpec>) -> Result<Changes, AgentError> {
-        let (mut kept, mut outgoing) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut outgoing = Vec::new();
         for role in &self.roles {
             match specs.iter().position(|spec| role.is_as(spec)) {
                 Some(index) => kept.push((role.clone(), specs.remove(index))),
@@ -178,7 +180,7 @@ impl Agent {
     }
 
     /// Has each role read its TLS files again, and returns how that went for those that have any.
-    pub async fn reload_tls(&self) -> Vec<Result<(), zklb_tls::TlsError>> {
+    pub async fn reload_tls(&self) -> Vec<Result<(), zklb_net::tls::TlsError>> {
         let reloads = Vec::from_iter(self.roles.iter().filter_map(|role| role.reload_tls.clone()));
         let reload_all = move || reloads.iter().map(|reload| reload()).collect();
         tokio::task::spawn_blocking(reload_all).await.unwrap_or_default()

@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
+use zklb_net::sys::{self, DescriptorBudget, TcpListener, Traffic};
 use zklb_registry::Address;
 use zklb_server::{Acceptor, BindError, Builder, Forwarding, Handover, HealthReport, Monitor};
-use zklb_zk::sys::{self, DescriptorBudget, TcpListener, Traffic};
 
 use crate::error::Error;
 use crate::forwarder::streams::Streams;

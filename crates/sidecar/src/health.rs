@@ -12,11 +12,11 @@ use std::{fmt, mem};
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 use zklb_log::{info, warn};
+use zklb_net::KeepaliveTrigger;
 use zklb_registry::settings::{
     CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_PASSES, CHECK_TIMEOUT,
 };
 use zklb_server::Health;
-use zklb_zk::net::Doubt;
 
 use self::probe::{ProbeError, Prober};
 use self::verdicts::Verdicts;
@@ -80,8 +80,13 @@ impl Check {
     }
 
     /// Checks the program for ever. After each check it reports the health, and any doubt about open connections.
-    pub(crate) async fn keep(&self, prober: &Prober, report: impl Fn(Health, Doubt)) -> Infallible {
-        let (program, mut verdicts) = (&prober.program, Verdicts::new(self.failures, self.passes));
+    pub(crate) async fn keep(
+        &self,
+        prober: &Prober,
+        report: impl Fn(Health, KeepaliveTrigger),
+    ) -> Infallible {
+        let program = &prober.program;
+        let mut verdicts = Verdicts::new(self.failures, self.passes);
         let mut is_unable = false;
         loop {
             match prober.probe(self).await {
@@ -105,12 +110,14 @@ impl Check {
                         }
                     }
                     match outcome {
-                        _ if verdicts.is_up() => report(Health::Up, Doubt::None),
-                        Err(ProbeError::Silent(_)) => report(Health::Silent, Doubt::None),
-                        Err(ProbeError::Connect(error)) => {
-                            report(Health::Failing, Doubt::after(&error));
+                        _ if verdicts.is_up() => report(Health::Up, KeepaliveTrigger::None),
+                        Err(ProbeError::Silent(_)) => {
+                            report(Health::Silent, KeepaliveTrigger::None)
                         }
-                        _ => report(Health::Failing, Doubt::None),
+                        Err(ProbeError::Connect(error)) => {
+                            report(Health::Failing, KeepaliveTrigger::after(&error));
+                        }
+                        _ => report(Health::Failing, KeepaliveTrigger::None),
                     }
                 }
             }

@@ -18,10 +18,10 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use zklb_client::{Builder, ConnectError, Connector, Monitor, StreamGuard};
 use zklb_log::{info, plural, warn};
+use zklb_net::sys::{self, DescriptorBudget, Traffic, Transport};
 use zklb_registry::settings::DRAIN_TIMEOUT;
 use zklb_server::{BindError, Networks, Stage};
 use zklb_wire::Origin;
-use zklb_zk::sys::{self, DescriptorBudget, Traffic, Transport};
 
 use crate::error::Error;
 use crate::listener::accept::AcceptLoop;
@@ -128,7 +128,8 @@ impl ListenerBuilder {
             .iter()
             .try_for_each(|(server, _)| rule_out_loop(local_addr, server))?;
 
-        let (socket, jobs) = (Arc::new(socket), OwnedJobs::new(threads));
+        let socket = Arc::new(socket);
+        let jobs = OwnedJobs::new(threads);
         let handover = Handover {
             stage: watch::Sender::new(stage),
             port: Arc::downgrade(&socket),
@@ -193,7 +194,8 @@ impl Listener {
             searches,
         } = self;
         let Handover { stage, permits, max_streams, jobs, .. } = &handover;
-        let (mut stop, is_open) = (pin!(stop.fuse()), watch::Sender::new(true));
+        let mut stop = pin!(stop.fuse());
+        let is_open = watch::Sender::new(true);
         let accept = async {
             let mut stage = stage.subscribe();
             let _ = stage.wait_for(|stage| *stage >= Stage::Serving).await;

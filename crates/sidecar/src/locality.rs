@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use zklb_net::is_local;
 use zklb_registry::Address;
-use zklb_zk::net::is_local;
 
 use crate::error::Error;
 

@@ -14,9 +14,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::timeout;
 use zklb_log::info;
+use zklb_net::{is_local, resolve};
 use zklb_registry::Address;
 use zklb_server::{Builder, ExternalServer, Handover, Health, HealthReport, Monitor};
-use zklb_zk::net::{is_local, resolve};
 
 use crate::error::Error;
 use crate::health::Check;

@@ -30,8 +30,8 @@ use mio::event::Event;
 use mio::net::TcpStream;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{self, Connection, Ending, Peer, Volume};
+use zklb_net::KeepaliveTrigger;
 use zklb_protocols::Follower;
-use zklb_zk::net::Doubt;
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next, Transferable};
@@ -70,8 +70,8 @@ pub(crate) trait Guard: Send + 'static {
     }
 
     /// Why the server's side should be probed at once. A change takes effect by the next review.
-    fn doubt(&self) -> Doubt {
-        Doubt::None
+    fn keepalive_trigger(&self) -> KeepaliveTrigger {
+        KeepaliveTrigger::None
     }
 
     /// Takes in what has happened on the stream.
@@ -167,8 +167,8 @@ impl<T: Guard> Relay<T> {
     }
 
     fn connection(&self) -> Connection<'_> {
-        let ((service, server), History { arrival, volume, .. }) =
-            (self.guard.route(), self.history);
+        let (service, server) = self.guard.route();
+        let History { arrival, volume, .. } = self.history;
         Connection { service, arrival, server: Some(server), session: None, volume }
     }
 
@@ -180,11 +180,13 @@ impl<T: Guard> Relay<T> {
     fn pass(&mut self, from: usize, cx: &mut Context<'_>) -> Result<Stop, Failure> {
         let [near, far] = &mut self.ends;
         let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
-        let (flow, now) = (&mut self.flows[from], cx.now);
+        let flow = &mut self.flows[from];
+        let now = cx.now;
         let passed = self.guard.with_follower(now, |follower| {
             flow.pass(source, sink, follower.zip(Some(SOURCES[from])), cx)
         });
-        let (read, written) = (mem::take(&mut flow.read), mem::take(&mut flow.written));
+        let read = mem::take(&mut flow.read);
+        let written = mem::take(&mut flow.written);
         if flow.has_ended {
             self.history.first_to_close.get_or_insert(PEERS[from]);
         }
@@ -248,7 +250,7 @@ impl<T: Guard> Relay<T> {
         let alarm = self.keepalive.update(
             &self.ends,
             self.flows.each_ref().map(Flow::awaits_source),
-            self.guard.doubt(),
+            self.guard.keepalive_trigger(),
             cx.now,
         );
         let alarms = [alarm, insertion_at, closes_at.filter(|at| *at > cx.now)];
@@ -290,7 +292,8 @@ impl<T: Guard> Relay<T> {
         (Failure { side, cause }, until): (Failure, Instant),
         cx: &mut Context<'_>,
     ) -> Next {
-        let (flushed, passed) = (self.ends[1 - side].flush(), self.pass(side, cx));
+        let flushed = self.ends[1 - side].flush();
+        let passed = self.pass(side, cx);
         let survivor = &mut self.ends[1 - side];
         match passed {
             _ if cx.now >= until || flushed.is_err() => Next::Done,

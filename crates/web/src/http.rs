@@ -53,7 +53,8 @@ pub(crate) async fn serve(
     listener: TcpListener,
     route: impl Fn(&Uri) -> Response + Send + Sync + 'static,
 ) -> Infallible {
-    let (route, mut connections) = (Arc::new(route), VecDeque::<AbortOnDropHandle<()>>::new());
+    let route = Arc::new(route);
+    let mut connections = VecDeque::<AbortOnDropHandle<()>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;

@@ -257,7 +257,8 @@ async fn read_service(
             let address = |value| str::from_utf8(value).ok()?.parse::<Address>().ok();
             let mut addresses = (candidates.iter())
                 .map(|candidate| address(&candidate.value).map_or("?".into(), |a| a.to_string()));
-            (status.leader, status.standbys) = (addresses.next(), addresses.collect());
+            status.leader = addresses.next();
+            status.standbys = addresses.collect();
         }
         Err(error) => status.error = Some(error.to_string()),
     }

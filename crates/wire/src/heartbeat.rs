@@ -59,10 +59,12 @@ impl Heartbeat {
 
     pub(crate) fn note(&mut self, traffic: Traffic, now: Instant) {
         if traffic.heard {
-            (self.heard, self.excused) = (now, false);
+            self.heard = now;
+            self.excused = false;
         }
         if traffic.wrote {
-            (self.spoke, self.blocked) = (now, None);
+            self.spoke = now;
+            self.blocked = None;
         }
         if traffic.backlog && self.role == Role::Server {
             self.blocked.get_or_insert(now);
@@ -77,7 +79,8 @@ impl Heartbeat {
 
     /// The first tick from the deadline on.
     pub(crate) fn alarm(&self) -> Instant {
-        let (deadline, tick) = (self.deadline(), (self.interval / TICKS).as_nanos().max(1));
+        let deadline = self.deadline();
+        let tick = (self.interval / TICKS).as_nanos().max(1);
         let since = deadline.duration_since(self.epoch).as_nanos();
         deadline + Duration::from_nanos((since.next_multiple_of(tick) - since) as u64)
     }
@@ -86,7 +89,8 @@ impl Heartbeat {
         // Far past the deadline it is this process that slept, and the peer's words may lie unread
         // in the socket. The peer gets one more interval, once.
         if now > self.deadline() + self.interval && now >= self.silent_at() && !self.excused {
-            (self.heard, self.excused) = (now - self.interval * (MISSES - 1), true);
+            self.heard = now - self.interval * (MISSES - 1);
+            self.excused = true;
         }
         if now >= self.silent_at() {
             Verdict::Silent(now - self.heard)

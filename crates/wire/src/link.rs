@@ -236,7 +236,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
                 }
                 continue;
             };
-            (self.progress, self.resumed) = (MIN_PROGRESS, false);
+            self.progress = MIN_PROGRESS;
+            self.resumed = false;
             if self.inbound.is_empty() {
                 self.inbound = BytesMut::new();
             }

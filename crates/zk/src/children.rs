@@ -39,7 +39,8 @@ pub async fn read_children<'a>(
 ) -> Result<Vec<(&'a str, MultiReadResult)>, Error> {
     let mut results = Vec::with_capacity(names.len());
     for batch in names.chunks(READS_PER_REQUEST) {
-        let (mut request, mut asked) = (client.new_multi_reader(), Vec::new());
+        let mut request = client.new_multi_reader();
+        let mut asked = Vec::new();
         for name in batch {
             match request.add_get_data(&format!("{folder}/{name}")) {
                 Ok(()) => asked.push(name.as_str()),

@@ -1,10 +1,8 @@
 //! How to reach an ensemble, and as whom.
 
-pub(crate) mod address;
 pub(crate) mod connect_string;
 pub(crate) mod credentials;
 pub(crate) mod grants;
-pub(crate) mod parse_error;
 pub(crate) mod path;
 
 use std::any::Any;
@@ -12,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use zklb_tls::ClientTls;
+use zklb_net::tls::ClientTls;
 use zookeeper_client::{Acl, Permission};
 
 use crate::config::connect_string::ConnectString;

@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use zookeeper_client::{Client, Error};
 
 use self::ledger::{Ledger, Moment};
-use crate::retry::pauses;
-use crate::sys::uptime;
+use zklb_net::Backoff;
+use zklb_net::sys::uptime;
 
 /// How soon after its machine wakes a holder hears that its lease has ended.
 const WAKE_CHECK: Duration = Duration::from_millis(100);
@@ -86,15 +86,16 @@ pub async fn barrier(client: &Client) -> Result<(), Error> {
 }
 
 pub(crate) async fn renew(client: &Client, ledger: &watch::Sender<Ledger>) -> Infallible {
-    let (pause, mut backoff) = (ledger.borrow().renewal_pause(), pauses());
+    let pause = ledger.borrow().renewal_pause();
+    let mut backoff = Backoff::default();
     loop {
         let sent = uptime();
         if barrier(client).await.is_ok() {
             ledger.send_modify(|ledger| ledger.committed(sent, uptime()));
-            backoff = pauses();
+            backoff.reset();
             sleep(pause).await;
         } else {
-            sleep(backoff().min(pause)).await;
+            sleep(backoff.next_pause().min(pause)).await;
         }
     }
 }

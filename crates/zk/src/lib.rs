@@ -19,22 +19,18 @@
 mod children;
 mod config;
 mod lease;
-pub mod net;
 mod retry;
 mod session;
-pub mod sys;
 
 pub use children::{children, read_children, watch_children};
-pub use config::address::{Address, Host, address_list, host_and_port};
 pub use config::connect_string::ConnectString;
 pub use config::credentials::Credentials;
 pub use config::grants::Grants;
-pub use config::parse_error::ParseError;
 pub use config::path::NodePath;
 pub use config::{Config, DEFAULT_SESSION_TIMEOUT, SESSION_TIMEOUTS};
 pub use lease::{Lease, barrier};
-pub use retry::{is_transient, pauses};
+pub use retry::is_transient;
 pub use session::{Ephemeral, ZooKeeper};
 #[cfg(feature = "tls")]
-pub use zklb_tls::{ClientTls, ClientTlsBuilder, TlsError};
+pub use zklb_net::tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zookeeper_client;

@@ -16,6 +16,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
+use zklb_net::Backoff;
 use zookeeper_client::{Client, Error};
 
 use crate::config::Config;
@@ -24,7 +25,7 @@ use crate::config::grants::Grants;
 use crate::config::path::NodePath;
 use crate::lease::Lease;
 use crate::lease::ledger::Ledger;
-use crate::retry::{is_transient, pauses};
+use crate::retry::is_transient;
 use crate::session::connection::Connection;
 pub use crate::session::share::Ephemeral;
 use crate::session::share::Share;
@@ -56,12 +57,14 @@ impl ZooKeeper {
     }
 
     fn start(config: Config, leased: bool) -> Self {
-        let (config, stop) = (Arc::new(config), CancellationToken::new());
+        let config = Arc::new(config);
+        let stop = CancellationToken::new();
         let supervisor = Supervisor::new(config.clone(), leased);
-        let (connection, ledger) =
-            (supervisor.connection.subscribe(), supervisor.ledger.subscribe());
-        let (rejection, acl) = (supervisor.connector.rejection.subscribe(), config.acl().into());
-        crate::sys::spawn(supervisor.run(stop.clone()));
+        let connection = supervisor.connection.subscribe();
+        let ledger = supervisor.ledger.subscribe();
+        let rejection = supervisor.connector.rejection.subscribe();
+        let acl = config.acl().into();
+        zklb_net::sys::spawn(supervisor.run(stop.clone()));
         let stop = Arc::new(stop.drop_guard());
         Self { connection, ledger, rejection, config, acl, stop, share: None }
     }
@@ -132,11 +135,11 @@ impl ZooKeeper {
         &self,
         mut operation: impl FnMut(Client) -> Attempt,
     ) -> Result<T, Error> {
-        let mut pause = pauses();
+        let mut backoff = Backoff::default();
         let tries = async {
             loop {
                 match self.while_connected(&mut operation).await {
-                    Err(error) if is_transient(&error) => sleep(pause()).await,
+                    Err(error) if is_transient(&error) => sleep(backoff.next_pause()).await,
                     outcome => return outcome,
                 }
             }

@@ -88,7 +88,9 @@ async fn deploy(
     // Channels that were asked to leave while the others arrived have yet to come back.
     sleep(Duration::from_secs(2)).await;
 
-    let (mut samples, mut uneven, at_start) = (Vec::new(), 0.0, clients.connections());
+    let mut samples = Vec::new();
+    let mut uneven = 0.0;
+    let at_start = clients.connections();
     let mut watch = async |measure, fleet: &Fleet<'_>| {
         match until_level(&clients, fleet.ports(), patience).await {
             Some(seconds) => samples.push((measure, seconds)),

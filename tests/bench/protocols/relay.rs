@@ -124,7 +124,8 @@ impl Script {
     /// MQTT 5, where each side publishes at QoS 0 to the topic `t`.
     fn mqtt(load: Load) -> Self {
         let packet = |kind: u8, body: &[u8]| {
-            let (mut packet, mut length) = (vec![kind], body.len());
+            let mut packet = vec![kind];
+            let mut length = body.len();
             while length >= 0x80 {
                 packet.push(length as u8 | 0x80);
                 length >>= 7;
@@ -162,7 +163,8 @@ impl Script {
     }
 
     async fn play(&self, port: u16, requests: u32) {
-        let (mut stream, mut heard) = (bare::connect(port).await, Vec::new());
+        let mut stream = bare::connect(port).await;
+        let mut heard = Vec::new();
         for [request, reply] in self.steps().take(1 + requests as usize) {
             stream.write_all(request).await.unwrap();
             heard.resize(reply.len(), 0);

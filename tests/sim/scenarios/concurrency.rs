@@ -26,7 +26,8 @@ fn start(cluster: &Cluster, settings: Builder) -> SimServer {
 
 /// The longest that a quick call takes, over `time`.
 async fn longest_wait(session: &Session, time: Duration) -> Duration {
-    let (until, mut longest) = (Instant::now() + time, Duration::ZERO);
+    let until = Instant::now() + time;
+    let mut longest = Duration::ZERO;
     while Instant::now() < until {
         let began = Instant::now();
         session.call("5").await.unwrap();
@@ -41,7 +42,8 @@ fn a_stop_holds_no_call_up_for_a_slow_one_which_has_the_whole_drain_timeout() {
         let old = start(&cluster, cluster.settings());
         let session = Client::new(cluster.service()).connect().await.unwrap();
         let new = start(&cluster, cluster.settings());
-        let (slow, hung) = (session.send("9000").await, session.send("never").await);
+        let slow = session.send("9000").await;
+        let hung = session.send("never").await;
         let again = session.send(Request::idempotent("12000")).await;
         sleep(ms(1000)).await;
 
@@ -74,7 +76,8 @@ fn a_session_that_finds_no_seat_in_a_stop_leaves_its_slow_call_behind_too() {
 fn sessions_with_slow_calls_move_for_balance_only_when_those_have_ended() {
     on_a_lan(async |cluster| {
         let old = start(&cluster, cluster.settings());
-        let (client, mut calls) = (Client::new(cluster.service()), Vec::new());
+        let client = Client::new(cluster.service());
+        let mut calls = Vec::new();
         for _ in 0..20 {
             let session = client.connect().await.unwrap();
             calls.push((session.send("30000").await, session));
@@ -96,7 +99,8 @@ fn a_crash_interrupts_only_the_calls_that_were_within_the_bound() {
     on_a_lan(async |cluster| {
         let old = start(&cluster, cluster.settings());
         let session = Client::new(cluster.service()).connect().await.unwrap();
-        let (_new, mut replies) = (start(&cluster, cluster.settings()), Vec::new());
+        let _new = start(&cluster, cluster.settings());
+        let mut replies = Vec::new();
         for _ in 0..20 {
             replies.push(session.send("2000").await);
         }

@@ -28,7 +28,8 @@ impl rules::Subject for Model {
     }
 
     async fn silence_proxy(&mut self, silent: bool) {
-        let (world, proxy) = (&self.cluster.world, self.proxy.ip);
+        let world = &self.cluster.world;
+        let proxy = self.proxy.ip;
         if silent {
             world.partition(proxy, world.own_ip, Partition::Both)
         } else {
@@ -48,7 +49,8 @@ impl rules::Subject for Model {
 #[test]
 fn the_model_keeps_the_contract() {
     on_a_lan(async |cluster| {
-        let (proxy, zk) = (cluster.host("proxy"), cluster.zk.ip);
+        let proxy = cluster.host("proxy");
+        let zk = cluster.zk.ip;
         proxy.start(async move {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, Server::PORT)).await.unwrap();
             while let Ok((mut near, _)) = listener.accept().await {

@@ -25,8 +25,8 @@ async fn broker_with(cluster: &Cluster, has_consent: bool) -> Host {
     host.start(async move {
         let mut acceptor = Acceptor::bind(settings, Cluster::PORT).await.unwrap();
         while let Some(stream) = acceptor.accept().await {
-            let ((mut input, mut output), (ask, mut asked)) =
-                (tokio::io::split(stream), tokio::sync::mpsc::unbounded_channel());
+            let (mut input, mut output) = tokio::io::split(stream);
+            let (ask, mut asked) = tokio::sync::mpsc::unbounded_channel();
             spawn_local(
                 async move { while input.read_u8().await.is_ok() && ask.send(()).is_ok() {} },
             );
@@ -55,13 +55,14 @@ type Moves = Rc<RefCell<Vec<usize>>>;
 /// Clients that reconnect after 1 to 3 s. Those that are `busy` never pause between messages.
 fn clients(connector: &Connector, ids: Range<usize>, is_busy: bool, moves: &Moves) {
     for id in ids {
-        let (connector, moves) = (connector.clone(), moves.clone());
+        let connector = connector.clone();
+        let moves = moves.clone();
         spawn_local(async move {
             loop {
                 let mut stream = connector.connect().await.unwrap();
                 loop {
-                    let (kind, length) =
-                        (stream.read_u8().await.unwrap(), stream.read_u8().await.unwrap());
+                    let kind = stream.read_u8().await.unwrap();
+                    let length = stream.read_u8().await.unwrap();
                     let mut packet = [&[kind, length], &vec![0; length.into()][..]].concat();
                     stream.read_exact(&mut packet[2..]).await.unwrap();
                     if kind == DISCONNECT {
@@ -90,7 +91,8 @@ fn counts(cluster: &Cluster, brokers: &[Host]) -> Vec<u32> {
 fn only_the_excess_is_asked_the_quiet_first_and_the_busy_between_two_messages() {
     on_a_lan(async |cluster| {
         let mut brokers = vec![broker(&cluster).await];
-        let (connector, moves) = (Connector::new(cluster.service()), Moves::default());
+        let connector = Connector::new(cluster.service());
+        let moves = Moves::default();
         clients(&connector, 0..12, true, &moves);
         clients(&connector, 12..24, false, &moves);
         sleep(ms(5000)).await;

@@ -20,7 +20,8 @@ fn a_frozen_server_is_left_and_nobody_goes_back_until_it_answers() {
             cluster.servers(3, Server::builder().register(service).rebalance(false)).await;
         let settings = Client::builder(cluster.service()).heartbeat(ms(300));
         let runner = Runner::sending(&cluster, settings, 300, 2, Request::idempotent("ping"));
-        let (frozen, orphans) = (&servers[2], cluster.settles(&servers, 300).await[2]);
+        let frozen = &servers[2];
+        let orphans = cluster.settles(&servers, 300).await[2];
 
         frozen.pause();
         runner.fails_over(orphans).await;
@@ -34,7 +35,8 @@ fn a_frozen_server_is_left_and_nobody_goes_back_until_it_answers() {
         );
 
         // A process that has never met it finds it listed, and the least loaded.
-        let (newcomer, mut sessions) = (Client::new(cluster.service()), Vec::new());
+        let newcomer = Client::new(cluster.service());
+        let mut sessions = Vec::new();
         for _ in 0..10 {
             sessions.push(newcomer.connect().await.unwrap());
         }

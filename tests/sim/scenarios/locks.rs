@@ -23,7 +23,8 @@ async fn has_children(cluster: &Cluster, path: &str, count: usize) {
 fn no_waiter_gets_a_mutex_before_its_turn() {
     on_a_lan(async |cluster| {
         let mutex = || locks(&cluster, ms(6000)).mutex("/m").unwrap();
-        let (mut holder, mut waiters) = (mutex().lock().await.unwrap(), Vec::new());
+        let mut holder = mutex().lock().await.unwrap();
+        let mut waiters = Vec::new();
         for place in 2..=6 {
             let mutex = mutex();
             waiters.push(spawn_local(async move { mutex.lock().await.unwrap() }));
@@ -42,7 +43,8 @@ fn no_waiter_gets_a_mutex_before_its_turn() {
 fn a_writer_waits_for_the_last_reader() {
     on_a_lan(async |cluster| {
         let lock = locks(&cluster, ms(6000)).rwlock("/rw").unwrap();
-        let (first, second) = (lock.read().await.unwrap(), lock.read().await.unwrap());
+        let first = lock.read().await.unwrap();
+        let second = lock.read().await.unwrap();
         let writer = spawn_local(async move { lock.write().await.unwrap() });
         has_children(&cluster, "/rw", 3).await;
         second.release().await.unwrap();

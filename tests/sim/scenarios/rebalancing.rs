@@ -158,17 +158,16 @@ fn peers_that_are_listed_but_take_no_sessions_keep_no_real_one_from_filling() {
         let runner = runner(&cluster, 120, 5);
         cluster.settles(&servers, 120).await;
 
-        let (refuses, silent) = (cluster.host("refuses"), cluster.host("silent"));
+        let refuses = cluster.host("refuses");
+        let silent = cluster.host("silent");
         cluster.world.partition(silent.ip, runner.ip, Partition::Both);
         let zk =
             zookeeper_client::Client::connector().connect(&cluster.connect_string()).await.unwrap();
         for ip in [refuses.ip, silent.ip] {
             let record =
                 serde_json::json!({ "address": ip, "port": 1, "zklb": { "protocol": "zklb/1" } });
-            let (path, options) = (
-                format!("{}/{ip}", Cluster::FOLDER),
-                CreateMode::Persistent.with_acls(Acls::anyone_all()),
-            );
+            let path = format!("{}/{ip}", Cluster::FOLDER);
+            let options = CreateMode::Persistent.with_acls(Acls::anyone_all());
             zk.create(&path, record.to_string().as_bytes(), &options).await.unwrap();
         }
         servers.push(cluster.server(cluster.settings()).await);

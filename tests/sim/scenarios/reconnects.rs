@@ -49,7 +49,8 @@ fn nodes_that_a_restore_brings_back_are_removed_and_those_in_use_are_not() {
     on_a_lan(async |cluster| {
         let locks = locks(&cluster, ms(6000));
         let lock = async |path| locks.mutex(path).unwrap().lock().await.unwrap();
-        let (kept, released) = (lock("/kept").await, lock("/released").await);
+        let kept = lock("/kept").await;
+        let released = lock("/released").await;
         let restore = cluster.model.back_up();
         released.release().await.unwrap();
         let too_new = lock("/new").await;
@@ -66,7 +67,8 @@ fn nodes_that_a_restore_brings_back_are_removed_and_those_in_use_are_not() {
 fn a_waiter_whose_node_a_restore_has_taken_stands_in_line_again_at_once() {
     on_a_lan(async |cluster| {
         let mutex = || locks(&cluster, ms(6000)).mutex("/m").unwrap();
-        let (holder, second) = (mutex().lock().await.unwrap(), mutex());
+        let holder = mutex().lock().await.unwrap();
+        let second = mutex();
         let restore = cluster.model.back_up();
         let waiter = spawn_local(async move { second.lock().await.unwrap() });
         eventually_eq("the queue", 2, || contenders(&cluster, "/m").len()).await;
@@ -109,7 +111,7 @@ fn a_holder_whose_machine_was_suspended_is_woken_by_the_loss() {
         cluster.zk.pause();
         spawn_local(async {
             sleep(ms(500)).await;
-            zklb_zk::sys::suspend(ms(60_000));
+            zklb_net::sys::suspend(ms(60_000));
         });
         let began = Instant::now();
         guard.lost().await;

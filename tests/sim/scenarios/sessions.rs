@@ -19,7 +19,8 @@ fn gated(
     gate: &Arc<Semaphore>,
     log: &mpsc::UnboundedSender<(u64, usize)>,
 ) -> impl Handler + Clone + Sync + use<> {
-    let (gate, log) = (gate.clone(), log.clone());
+    let gate = gate.clone();
+    let log = log.clone();
     move |request: Request| {
         log.send((request.id(), name)).unwrap();
         let gate = gate.clone();
@@ -31,7 +32,8 @@ fn gated(
 fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsewhere() {
     const DRAIN_TIMEOUT: Duration = ms(6000);
     on_a_lan(async |cluster| {
-        let ((log, mut ran), gate) = (mpsc::unbounded_channel(), Arc::new(Semaphore::new(0)));
+        let (log, mut ran) = mpsc::unbounded_channel();
+        let gate = Arc::new(Semaphore::new(0));
         let servers = [0, 1].map(|name| {
             let handler = gated(name, &gate, &log);
             cluster.serve(cluster.settings().drain_timeout(DRAIN_TIMEOUT), move |_| handler.clone())
@@ -62,7 +64,8 @@ fn a_stopping_server_answers_what_it_accepted_and_the_rest_runs_once_elsewhere()
 #[test]
 fn a_server_drops_the_requests_that_are_late_and_the_session_goes_on() {
     on_a_lan(async |cluster| {
-        let ((log, ran), gate) = (mpsc::unbounded_channel(), Arc::new(Semaphore::new(0)));
+        let (log, ran) = mpsc::unbounded_channel();
+        let gate = Arc::new(Semaphore::new(0));
         let handler = gated(0, &gate, &log);
         let _server = cluster.serve(cluster.settings(), move |_| handler.clone());
         let session =
@@ -89,9 +92,11 @@ fn unread_events_push_back_on_the_server_and_lose_nothing() {
         });
         let (session, mut events) =
             Client::new(cluster.service()).connect_with_events().await.unwrap();
-        let (handle, pushed) = (opened.recv().await.unwrap(), Arc::new(AtomicU32::new(0)));
+        let handle = opened.recv().await.unwrap();
+        let pushed = Arc::new(AtomicU32::new(0));
         let payload = |n: u32| Bytes::from(n.to_be_bytes().repeat(16 * 1024));
-        let (pusher, progress) = (handle.clone(), pushed.clone());
+        let pusher = handle.clone();
+        let progress = pushed.clone();
         tokio::spawn(async move {
             for n in 0..PUSHES {
                 pusher.push(payload(n)).await.unwrap();

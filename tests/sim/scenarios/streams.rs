@@ -36,17 +36,15 @@ impl Greeter {
             stop: CancellationToken::new(),
             streams: Rc::new(()),
         };
-        let (settings, stop) =
-            (settings.advertise(greeter.host.ip.into(), None), greeter.stop.clone());
+        let settings = settings.advertise(greeter.host.ip.into(), None);
+        let stop = greeter.stop.clone();
         let streams = Rc::downgrade(&greeter.streams);
         greeter.host.start(async move {
             let mut acceptor = Acceptor::bind(settings, Cluster::PORT).await.unwrap();
             acceptor.stop_on(stop.cancelled_owned());
             while let Some(mut stream) = acceptor.accept().await {
-                let (counted, asked) = (
-                    streams.upgrade(),
-                    (on_leave != OnLeave::NeverListen).then(|| stream.asked_to_leave()),
-                );
+                let counted = streams.upgrade();
+                let asked = (on_leave != OnLeave::NeverListen).then(|| stream.asked_to_leave());
                 spawn_local(async move {
                     let _counted = counted;
                     tokio::select! {
@@ -73,7 +71,8 @@ fn counts(greeters: &[Greeter]) -> Vec<u32> {
 fn hold(connector: &Connector, count: usize) -> Rc<std::cell::Cell<u32>> {
     let ended = Rc::<std::cell::Cell<u32>>::default();
     for _ in 0..count {
-        let (connector, ended) = (connector.clone(), ended.clone());
+        let connector = connector.clone();
+        let ended = ended.clone();
         spawn_local(async move {
             loop {
                 let mut stream = connector.connect().await.unwrap();
@@ -107,7 +106,8 @@ fn streams_that_leave_when_asked_follow_a_join_and_a_stop_and_are_otherwise_left
         leaving.stop.cancel();
         timeout(ms(1000), eventually("it to exit", || !leaving.host.is_running())).await.unwrap();
         sleep(QUIET).await;
-        let (counts, before) = (counts(&servers), ended.get());
+        let counts = counts(&servers);
+        let before = ended.get();
         assert!(counts.iter().sum::<u32>() == 120 && spread(&counts) <= 2, "{counts:?}");
         sleep(QUIET).await;
         assert_eq!(ended.get(), before);
@@ -119,8 +119,8 @@ fn streams_that_leave_when_asked_follow_a_join_and_a_stop_and_are_otherwise_left
 fn an_idle_connector_hears_of_a_drain() {
     with_seeds(0..3, Network { latency: ms(20), ..Network::LAN }, async |cluster| {
         let start = || Greeter::start(&cluster, cluster.settings(), OnLeave::Leave);
-        let (servers, connector) =
-            ([start().await, start().await], Connector::new(cluster.service()));
+        let servers = [start().await, start().await];
+        let connector = Connector::new(cluster.service());
         sleep(QUIET).await;
         let registry = Registry::open(cluster.service());
         let first = Folder::new(&registry).read().await.unwrap().entries()[0].id.clone();

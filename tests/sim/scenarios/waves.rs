@@ -25,7 +25,8 @@ fn a_thousand_sessions_land_and_fail_over_in_a_few_round_trips() {
     with_seeds(0..2, Network { slowest: 1, ..FAR }, async |cluster| {
         let round_trip = FAR.latency * 2;
         let servers = cluster.servers(4, cluster.settings().rebalance(false)).await;
-        let (began, runner) = (Instant::now(), runner(&cluster, 1000));
+        let began = Instant::now();
+        let runner = runner(&cluster, 1000);
         runner.landed().await;
         assert!(began.elapsed() < round_trip.mul_f64(5.5), "{:?}", began.elapsed());
         assert_eq!(cluster.settles(&servers, 1000).await, [250; 4]);

@@ -34,8 +34,8 @@ fn clients_that_only_hold_sessions_read_nothing() {
 fn ten_session_timeouts_without_zookeeper_fail_nothing() {
     on_a_lan(async |cluster| {
         let mut servers = cluster.servers(3, cluster.settings()).await;
-        let (settings, ping) =
-            (Client::builder(cluster.service()), zklb_client::Request::idempotent("ping"));
+        let settings = Client::builder(cluster.service());
+        let ping = zklb_client::Request::idempotent("ping");
         let runner = Runner::sending(&cluster, settings, 30, 10, ping);
         let orphans = cluster.settles(&servers, 30).await[2];
         let client = Client::new(cluster.service());

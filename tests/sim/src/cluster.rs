@@ -106,7 +106,8 @@ impl Cluster {
 
     /// As `zklb config set`, for one server or for all.
     pub async fn set(&self, server: Option<&SimServer>, key: &str, value: &str) {
-        let (registry, server) = (Registry::open(self.service()), server.map(SimServer::address));
+        let registry = Registry::open(self.service());
+        let server = server.map(SimServer::address);
         Store::new(&registry)
             .edit(|draft| draft.set(server.as_ref(), key.parse()?, value))
             .await
@@ -173,14 +174,13 @@ impl SimServer {
         settings: Builder,
         new_handler: impl Fn(Session, Alive) -> H + Send + Sync + 'static,
     ) -> Self {
-        let (handlers, new_handler) = (Arc::new(()), Arc::new(new_handler));
+        let handlers = Arc::new(());
+        let new_handler = Arc::new(new_handler);
         let alive = Arc::downgrade(&handlers);
         let launch = move |host: &Host, stop: CancellationToken| {
-            let (settings, new_handler, alive) = (
-                settings.clone().advertise(host.ip.into(), None),
-                new_handler.clone(),
-                alive.clone(),
-            );
+            let settings = settings.clone().advertise(host.ip.into(), None);
+            let new_handler = new_handler.clone();
+            let alive = alive.clone();
             let counted = move |session| new_handler(session, alive.upgrade());
             host.start(async {
                 settings

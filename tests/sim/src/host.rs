@@ -39,8 +39,8 @@ enum Schedule {
 impl Host {
     /// The handle, and what turmoil is to run on the host.
     pub(crate) fn new(ip: IpAddr) -> (Self, LocalBoxFuture<'static, turmoil::Result>) {
-        let ((commands, received), is_running) =
-            (mpsc::unbounded_channel(), Rc::<Cell<bool>>::default());
+        let (commands, received) = mpsc::unbounded_channel();
+        let is_running = Rc::<Cell<bool>>::default();
         (
             Self { ip, commands, is_running: is_running.clone() },
             supervise(received, is_running).boxed_local(),
@@ -87,7 +87,8 @@ async fn supervise(
     mut commands: mpsc::UnboundedReceiver<Command>,
     is_running: Rc<Cell<bool>>,
 ) -> turmoil::Result {
-    let (mut process, mut schedule) = (None, Schedule::Always);
+    let mut process = None;
+    let mut schedule = Schedule::Always;
     loop {
         tokio::select! {
             biased;

@@ -71,7 +71,8 @@ fn main() -> anyhow::Result<()> {
 }
 
 fn print(flags: &Flags, history: &[Entry]) -> io::Result<()> {
-    let (seed, mut out) = (flags.seed, stdout().lock());
+    let seed = flags.seed;
+    let mut out = stdout().lock();
     if flags.history {
         history.iter().try_for_each(|entry| writeln!(out, "{}", serde_json::to_string(entry)?))
     } else {
@@ -80,9 +81,11 @@ fn print(flags: &Flags, history: &[Entry]) -> io::Result<()> {
 }
 
 fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {
-    let (runs, left) = (seeds.end - seeds.start, Mutex::new(seeds));
+    let runs = seeds.end - seeds.start;
+    let left = Mutex::new(seeds);
     let next = || left.lock().unwrap().next();
-    let (faults, failed) = (Mutex::new(0), Mutex::new(Vec::new()));
+    let faults = Mutex::new(0);
+    let failed = Mutex::new(Vec::new());
     let work = || {
         while let Some(seed) = next() {
             let history = catch_unwind(|| soak::run(seed));

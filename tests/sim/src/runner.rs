@@ -50,9 +50,11 @@ impl Runner {
             seen: Rc::default(),
             stop: CancellationToken::new(),
         };
-        let (seen, stop) = (runner.seen.clone(), runner.stop.clone());
+        let seen = runner.seen.clone();
+        let stop = runner.stop.clone();
         runner.host.start(async move {
-            let (client, mut tasks) = (settings.build(), JoinSet::new());
+            let client = settings.build();
+            let mut tasks = JoinSet::new();
             for _ in 0..sessions {
                 tasks.spawn_local(hold(
                     client.clone(),

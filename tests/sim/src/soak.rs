@@ -69,8 +69,8 @@ impl Stage {
         let host = |member: Member| cluster.world.host(&member.to_string());
         let start_server = |member| {
             let history = history.of(member);
-            let (host, settings) =
-                (host(member), Server::builder().register(service.clone()).stateless(true));
+            let host = host(member);
+            let settings = Server::builder().register(service.clone()).stateless(true);
             let echo = move |_| workload::echo(member, history.clone(), None);
             match member.is_concurrent() {
                 true => SimServer::concurrent(host, settings, workload::CONCURRENCY, echo),
@@ -99,7 +99,8 @@ impl Stage {
             .heartbeat(HEARTBEAT)
             .cache_file(self.caches.path().join(member.to_string()));
         let addresses = Vec::from_iter(self.servers.iter().map(SimServer::address));
-        let (history, dismissed) = (self.history.of(member), self.dismissed.clone());
+        let history = self.history.of(member);
+        let dismissed = self.dismissed.clone();
         self.host(member).start(async move {
             let server_at = |address: &Address| {
                 addresses

@@ -62,9 +62,10 @@ pub fn simulate<T: 'static>(
         .max_message_latency(network.max_latency())
         .tcp_capacity(network.window)
         .build();
-    let (world, outcome) =
-        (World { own_ip: sim.lookup("script"), changes: Rc::default() }, Rc::new(Cell::new(None)));
-    let (changes, result) = (world.changes.clone(), outcome.clone());
+    let world = World { own_ip: sim.lookup("script"), changes: Rc::default() };
+    let outcome = Rc::new(Cell::new(None));
+    let changes = world.changes.clone();
+    let result = outcome.clone();
     let mut links = Links::new(network, fastrand::Rng::new());
     links.add_host(world.own_ip);
     sim.client("script", async move {

@@ -73,8 +73,10 @@ async fn znodes_have_versions_and_parents(zk: &Client) {
 
     assert_eq!(zk.set_data("/a/c", b"two", Some(1)).await.unwrap_err(), Error::BadVersion);
     // Requests are sent when they are called, and answered in that order.
-    let (set, read) = (zk.set_data("/a/c", b"two", Some(0)), zk.get_data("/a/c"));
-    let ((data, stat), set) = (read.await.unwrap(), set.await.unwrap());
+    let set = zk.set_data("/a/c", b"two", Some(0));
+    let read = zk.get_data("/a/c");
+    let (data, stat) = read.await.unwrap();
+    let set = set.await.unwrap();
     assert_eq!((&data[..], stat), (&b"two"[..], set));
     assert!(stat.version == 1 && stat.czxid == created.czxid && stat.mzxid > created.mzxid);
 
@@ -162,7 +164,8 @@ async fn ephemeral_nodes_go_with_the_last_clone_of_their_client(
     let (created, _) = owner.create("/e", b"", EPHEMERAL).await.unwrap();
     assert_eq!(created.ephemeral_owner, owner.session_id().0);
     assert_eq!(owner.list_ephemerals("/").await.unwrap(), ["/e"]);
-    let (clone, mut states) = (owner.clone(), owner.state_watcher());
+    let clone = owner.clone();
+    let mut states = owner.state_watcher();
     drop(owner);
     assert!(clone.check_stat("/e").await.unwrap().is_some());
 

@@ -35,7 +35,8 @@ async fn behind_a_listener_a_deploy_is_level_and_fails_no_call() {
 
 #[tokio::test]
 async fn behind_a_random_balancer_a_deploy_is_level_and_fails_no_call() {
-    let (cluster, flags) = (Cluster::shared().await, "--protocol grpc --plain");
+    let cluster = Cluster::shared().await;
+    let flags = "--protocol grpc --plain";
     let mut fleet = Fleet::start(&cluster, StockServer::Grpcio, 3, Some(flags)).await;
     let haproxy = fleet.haproxy("random", "").await;
     deploy_is_level_and_fails_no_call(&mut fleet, Clients::grpcio(haproxy.port, CHANNELS)).await;
@@ -44,7 +45,8 @@ async fn behind_a_random_balancer_a_deploy_is_level_and_fails_no_call() {
 /// grpcio refuses a server that does not choose `h2` by ALPN.
 #[tokio::test]
 async fn channels_move_between_plain_forwarders_that_end_tls_after_a_proxy_header() {
-    let (cluster, pki) = (Cluster::shared().await, Pki::default());
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
     let flags = format!("--protocol grpc --plain --accept-proxy {}", pki.identity("tls", "server"));
     let mut fleet = Fleet::start(&cluster, StockServer::Grpcio, 1, Some(&flags)).await;
     let haproxy = fleet.haproxy("leastconn", "send-proxy-v2").await;
@@ -95,9 +97,11 @@ impl Tonic {
         let settings =
             Server::builder().register(cluster.service()).stream_protocol(StreamProtocol::Grpc);
         let acceptor = Acceptor::bind(settings, 0).await.unwrap();
-        let (port, (stop, stopping)) = (acceptor.local_addr().port(), oneshot::channel());
+        let port = acceptor.local_addr().port();
+        let (stop, stopping) = oneshot::channel();
         acceptor.stop_on(async { _ = stopping.await });
-        let (monitor, task) = (acceptor.monitor(), tokio::spawn(serve_tonic(port, acceptor)));
+        let monitor = acceptor.monitor();
+        let task = tokio::spawn(serve_tonic(port, acceptor));
         eventually("its record", async || monitor.ready().is_ok()).await;
         Self { port, stop, task }
     }
@@ -106,7 +110,8 @@ impl Tonic {
 #[tokio::test]
 async fn tonic_servers_on_acceptors_level_and_stop_and_fail_no_call() {
     let cluster = Cluster::shared().await;
-    let (first, listener) = (Tonic::start(&cluster).await, cluster.listener("").await);
+    let first = Tonic::start(&cluster).await;
+    let listener = cluster.listener("").await;
     let mut clients = Clients::grpcio(listener.port, 12);
     clients.level(&[first.port]).await;
 

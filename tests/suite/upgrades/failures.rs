@@ -46,7 +46,8 @@ fn failures(old: &Upgradable) -> usize {
 
 #[tokio::test]
 async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
-    let (cluster, mut traffic) = (Cluster::shared().await, Traffic::start());
+    let cluster = Cluster::shared().await;
+    let mut traffic = Traffic::start();
     let TwoHops { mut agent, listener, forwarder, .. } =
         TwoHops::start(&cluster, traffic.port).await;
     // Their descriptors need several messages.
@@ -59,14 +60,16 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
     ];
     traffic.open(listener, &mix).await;
     publishes(&cluster, forwarder, 150).await;
-    let (record, (_, descriptors)) = (watch_record(&cluster, 150).await, pipes_and_others(&agent));
+    let record = watch_record(&cluster, 150).await;
+    let (_, descriptors) = pipes_and_others(&agent);
     traffic.start_arrivals(listener, 100);
 
     let messages = ["take_over", "sockets", "offer", "ready", "streams", "end"];
     let steps = messages.into_iter().flat_map(|message| [Before(message), After(message)]);
     let mut took = Default::default();
     for step in steps.chain([Before(POINT_OF_NO_RETURN)]) {
-        let (began, earlier) = (Instant::now(), failures(&agent));
+        let began = Instant::now();
+        let earlier = failures(&agent);
         let (successor, mut relay) = successor_behind_relay(&agent);
         relay.pass_until(step).await.unwrap_or_else(|error| panic!("{step:?}: {error}"));
         took = began.elapsed();
@@ -114,7 +117,8 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
 
 #[tokio::test]
 async fn a_successor_with_a_bad_file_a_taken_port_or_no_zookeeper_exits_and_the_old_one_goes_on() {
-    let (cluster, mut traffic) = (Cluster::shared().await, Traffic::start());
+    let cluster = Cluster::shared().await;
+    let mut traffic = Traffic::start();
     let TwoHops { mut agent, config, listener, forwarder } =
         TwoHops::start(&cluster, traffic.port).await;
     traffic.open(listener, &[(1, Trickle, Trickle), (1, Idle, Idle)]).await;
@@ -122,8 +126,10 @@ async fn a_successor_with_a_bad_file_a_taken_port_or_no_zookeeper_exits_and_the_
     let record = watch_record(&cluster, 2).await;
     traffic.start_arrivals(listener, 20);
 
-    let (path, taken) = (agent.config_path(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (good, taken) = (fs::read_to_string(&path).unwrap(), taken.local_addr().unwrap());
+    let path = agent.config_path();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let good = fs::read_to_string(&path).unwrap();
+    let taken = taken.local_addr().unwrap();
     let nowhere = format!("127.0.0.1:{}", free_port().unwrap());
     for (file, cause) in [
         (good.clone() + "wieght = 2\n", "weight".into()),
@@ -148,8 +154,9 @@ async fn a_successor_with_a_bad_file_a_taken_port_or_no_zookeeper_exits_and_the_
 #[tokio::test]
 async fn a_successor_of_another_user_is_refused() {
     assert!(rustix::process::geteuid().is_root(), "only root can be another user");
-    let (cluster, program, port) =
-        (Cluster::shared().await, Greeter::start().await, free_port().unwrap());
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let port = free_port().unwrap();
     let flags = format!("--forward {} --plain --port {port}", program.port);
     let mut old = Upgradable::start(&cluster, "work-server", &flags).await;
     publishes(&cluster, port, 0).await;
@@ -163,7 +170,8 @@ async fn a_successor_of_another_user_is_refused() {
             }
         }
         // The path is relative, since that user may have no way to the binary's folder.
-        let (own, mut other) = (old.command(), Command::new("setpriv"));
+        let own = old.command();
+        let mut other = Command::new("setpriv");
         other.current_dir(Path::new(own.get_program()).parent().unwrap());
         other.args([format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")]);
         other.args(["--clear-groups", "./work-server", "--zk", &cluster.zk]).args(own.get_args());

@@ -33,7 +33,8 @@ async fn listener<'a>(cluster: &'a Cluster, flags: &str) -> (Upgradable<'a>, u16
 #[tokio::test]
 async fn a_cap_stays_exact_and_a_connection_that_waits_for_room_keeps_waiting() {
     const CAP: u32 = 40;
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let (mut forwarder, port) =
         forwarder(&cluster, &program, &format!("--max-connections {CAP}")).await;
     let (mut listener, front) = listener(&cluster, "").await;
@@ -72,7 +73,9 @@ async fn a_cap_stays_exact_and_a_connection_that_waits_for_room_keeps_waiting() 
 
 #[tokio::test]
 async fn tls_streams_stay_with_the_old_process_and_in_the_count_until_they_end() {
-    let (cluster, pki, program) = (Cluster::shared().await, Pki::default(), Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let pki = Pki::default();
+    let program = Greeter::start().await;
     let flags = format!("--max-connections 3 {}", pki.mutual("server"));
     let (mut forwarder, port) = forwarder(&cluster, &program, &flags).await;
     let (mut listener, front) = listener(&cluster, &pki.mutual("client")).await;
@@ -106,7 +109,8 @@ async fn tls_streams_stay_with_the_old_process_and_in_the_count_until_they_end()
 
 #[tokio::test]
 async fn a_leader_resigns_and_resets_its_streams_and_its_successor_stands_by() {
-    let (cluster, programs) = (Cluster::shared().await, Greeter::many(2).await);
+    let cluster = Cluster::shared().await;
+    let programs = Greeter::many(2).await;
     let (mut leader, port) = forwarder(&cluster, &programs[0], "--ha").await;
     let flags = format!("--forward {} --ha", programs[1].port);
     let standby = cluster.server_on(free_port().unwrap(), &flags).await;
@@ -127,7 +131,8 @@ async fn a_leader_resigns_and_resets_its_streams_and_its_successor_stands_by() {
 
 #[tokio::test]
 async fn a_drain_order_carries_over_and_can_be_taken_back() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let (mut forwarder, port) = forwarder(&cluster, &program, "").await;
     let listener = cluster.listener("--connect-timeout 1m").await;
     let (_, mut stream) = greeted(listener.port).await.unwrap();
@@ -149,7 +154,8 @@ async fn a_drain_order_carries_over_and_can_be_taken_back() {
 
 #[tokio::test]
 async fn an_observers_record_never_lapses() {
-    let (cluster, program) = (Cluster::shared().await, Greeter::start().await);
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
     let _direct = greeted(program.port).await.unwrap();
     let flags = format!("--observe {} --check-timeout 1m", program.port);
     let mut observer = Upgradable::start(&cluster, "work-server", &flags).await;

@@ -28,7 +28,8 @@ pub struct BreakerRules {
 
 impl Default for BreakerRules {
     fn default() -> Self {
-        let (window, pause) = (Duration::from_secs(10), Duration::from_secs(5));
+        let window = Duration::from_secs(10);
+        let pause = Duration::from_secs(5);
         Self { threshold: 0.5, calls: 20, window, dials: 3, pause }
     }
 }
@@ -283,7 +284,8 @@ impl Breaker {
         }
         // A stream from before it opened must not spare it its trial.
         if self.state() == BreakerState::Closed {
-            (self.hang_ups, self.has_served) = (0, true);
+            self.hang_ups = 0;
+            self.has_served = true;
         }
         self.lasting_since = None;
     }
@@ -295,7 +297,9 @@ impl Breaker {
 
     fn enter(&mut self, phase: Phase, now: Instant) {
         if self.mode == BreakerMode::Auto {
-            (self.phase, self.since, *self.calls) = (phase, now, Window::default());
+            self.phase = phase;
+            self.since = now;
+            *self.calls = Window::default();
         }
     }
 }

@@ -46,7 +46,8 @@ mod tests {
 
     #[test]
     fn retries_get_a_fifth_of_the_traffic_and_the_floor_and_savings_lapse() {
-        let (mut budget, mut now) = (Budget::default(), Instant::now());
+        let mut budget = Budget::default();
+        let mut now = Instant::now();
         let spend_all = |budget: &mut Budget, now| {
             (0..).take_while(|_| budget.spend(Allowance::default(), now)).count()
         };

@@ -112,7 +112,8 @@ mod tests {
 
     /// The verdicts on events that come `gap` milliseconds apart, where no answer can come within 5.
     fn verdicts(gap: u64, events: &[StreamEvent]) -> Vec<Reception> {
-        let (began, gap) = (Instant::now(), Duration::from_millis(gap));
+        let began = Instant::now();
+        let gap = Duration::from_millis(gap);
         let mut opening = Opening::new(Duration::from_millis(5), began);
         let timed = events.iter().chain([&Closed]).zip(1..);
         timed.filter_map(|(event, step)| opening.note(*event, began + gap * step)).collect()

@@ -28,13 +28,16 @@ pub(crate) struct Window {
 impl Window {
     /// Adds `new`, and returns the sum over the last `length`.
     pub(crate) fn add(&mut self, new: Sum, length: Duration, now: Instant) -> Sum {
-        let (width, began) = (length / BUCKETS as u32, self.newest_began.get_or_insert(now));
+        let width = length / BUCKETS as u32;
+        let began = self.newest_began.get_or_insert(now);
         if now >= *began + length {
-            (self.buckets, *began) = (Default::default(), now);
+            self.buckets = Default::default();
+            *began = now;
         }
         while now >= *began + width && !width.is_zero() {
             self.buckets.rotate_right(1);
-            (self.buckets[0], *began) = (Sum::default(), *began + width);
+            self.buckets[0] = Sum::default();
+            *began = *began + width;
         }
         self.buckets[0] = self.buckets[0].plus(new);
         self.buckets.into_iter().fold(Sum::default(), Sum::plus)

@@ -107,7 +107,8 @@ impl<K: Ord + Clone> Affinity<K> {
         own: &Candidate,
         is_eligible: impl Fn(&Candidate) -> bool,
     ) -> Option<Advice<K>> {
-        let (rules, (server, tries)) = (roster.rules(), self.displaced_from.as_mut()?);
+        let rules = roster.rules();
+        let (server, tries) = self.displaced_from.as_mut()?;
         let home =
             roster.get(server).filter(|home| home.is_listed() && !std::ptr::eq(*home, own))?;
         if rules.keys_agree() || home.foreign && !own.foreign {

@@ -139,7 +139,8 @@ impl<K: Ord + Clone> Pick<K> {
 
     /// The next round, or `None` once every candidate has been asked.
     pub fn next_round(&mut self, roster: &mut Roster<K>, rng: &mut Rng) -> Option<Round<K>> {
-        let (mut position, worst) = (roster.position, self.worst_tier(roster)?);
+        let mut position = roster.position;
+        let worst = self.worst_tier(roster)?;
         let mut tiers = Tier::ASKED.into_iter().take_while(|tier| *tier <= worst);
         let (round, rank) = tiers.find_map(|tier| {
             let among = Some(self.candidates(roster, tier)).filter(|among| !among.is_empty())?;
@@ -167,7 +168,8 @@ impl<K: Ord + Clone> Pick<K> {
             (Round::Checked { server, .. }, Goal::Anywhere | Goal::Zone) => Some(server.clone()),
             _ => self.proposed.take(),
         };
-        (roster.position, self.begun) = (position, true);
+        roster.position = position;
+        self.begun = true;
         Some(round)
     }
 
@@ -262,7 +264,8 @@ impl<K: Ord + Clone> Pick<K> {
         rng: &mut Rng,
     ) -> Option<(Round<K>, Option<Rank>)> {
         const ANY_LOAD: f64 = f64::INFINITY;
-        let (rules, mut rank) = (roster.rules(), None);
+        let rules = roster.rules();
+        let mut rank = None;
         let (server, ceiling) = match (&self.goal, &rules.policy) {
             (Goal::Server(server, ceiling), _) => (server, *ceiling),
             (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
@@ -299,7 +302,8 @@ impl<K: Ord + Clone> Pick<K> {
 /// loaded would draw every client at once.
 fn improve<'a, K>(among: &[Entry<'a, K>], offer: Offer, rng: &mut Rng) -> Option<(&'a K, f64)> {
     policy::race(among.iter().filter_map(|(server, it)| {
-        let (count, ceiling) = (it.count(), offer.ceiling_for(it.count()));
+        let count = it.count();
+        let ceiling = offer.ceiling_for(it.count());
         let room = (ceiling - count.load()) / count.step();
         (room >= 0.0).then(|| ((*server, ceiling), rng.f64(), room.floor() + 1.0))
     }))

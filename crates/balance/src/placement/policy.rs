@@ -71,7 +71,8 @@ impl fmt::Debug for Custom {
 
 /// The least loaded, and its ceiling: the runner-up's load or the mean, whichever is larger.
 pub(crate) fn least_loaded<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<(&'a K, f64)> {
-    let (mut first, mut second) = (f64::INFINITY, f64::INFINITY);
+    let mut first = f64::INFINITY;
+    let mut second = f64::INFINITY;
     let scores = among.iter().map(|(server, it)| (*server, it.load())).inspect(|&(_, load)| {
         if load < second {
             (first, second) = (first.min(load), first.max(load));
@@ -102,7 +103,8 @@ pub(crate) fn take_turn<'a, K>(
 /// first turn after `position`, and returns that as the next position.
 pub(crate) fn next_in_turn<'a, K>(among: &[Entry<'a, K>], position: f64) -> Option<(&'a K, f64)> {
     let turn = |&(server, it): &Entry<'a, K>| {
-        let (Summary { capacity, step, .. }, phase) = (it.summary, unit(it.address_hash));
+        let Summary { capacity, step, .. } = it.summary;
+        let phase = unit(it.address_hash);
         let rounds = (position * capacity) as i64 as f64;
         let this_round = (rounds + phase) * step;
         (server, if this_round > position { this_round } else { (rounds + 1.0 + phase) * step })
@@ -170,7 +172,8 @@ fn totals<K>(among: &[Entry<'_, K>]) -> (f64, f64) {
 
 /// The lowest score that is a number, ties at random.
 fn lowest<T>(scores: impl Iterator<Item = (T, f64)>, rng: &mut Rng) -> Option<T> {
-    let (mut best, mut ties) = (f64::INFINITY, Vec::new());
+    let mut best = f64::INFINITY;
+    let mut ties = Vec::new();
     for (entrant, score) in scores {
         if score < best {
             best = score;
@@ -191,11 +194,13 @@ pub(crate) fn clock(luck: f64, rate: f64) -> f64 {
 /// Of entrants with their luck and rate, the one whose [`clock`] rings first. Each wins in proportion
 /// to its rate.
 pub(crate) fn race<T>(entrants: impl Iterator<Item = (T, f64, f64)>) -> Option<T> {
-    let (mut best, mut winner) = (f64::INFINITY, None);
+    let mut best = f64::INFINITY;
+    let mut winner = None;
     for (entrant, luck, rate) in entrants {
         // -ln(x) is at least 1 - x, which rules out nearly everyone without a logarithm.
         if 1.0 - luck <= best * rate && clock(luck, rate) <= best {
-            (best, winner) = (clock(luck, rate), Some(entrant));
+            best = clock(luck, rate);
+            winner = Some(entrant);
         }
     }
     winner

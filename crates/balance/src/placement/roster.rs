@@ -135,7 +135,7 @@ impl<K> Roster<K> {
     }
 
     /// Says how many clients pick among these servers, this one included, if that is known.
-    pub fn set_company(&mut self, clients: Option<NonZeroU32>) {
+    pub fn set_listener_count(&mut self, clients: Option<NonZeroU32>) {
         self.clients = clients;
     }
 
@@ -215,7 +215,8 @@ impl<K: Ord + Clone> Roster<K> {
                 server.membership =
                     if draining { Membership::Draining } else { Membership::Listed };
                 server.foreign = self.zone.is_some() && zone != self.zone;
-                (server.cap, server.zone) = (cap, zone);
+                server.cap = cap;
+                server.zone = zone;
                 server.estimate.set_plain(plain);
                 if let Some(count) = count {
                     server.read(count, age, now);

@@ -52,7 +52,8 @@ impl Reconnects {
         self.away.take_if(|(_, at)| now > *at + BACK_WITHIN);
         let (away, _) = self.away.as_mut()?;
         let returned = (change + i64::from(left)).clamp(0, (*away).into()) as u32;
-        (*away, self.returned) = (*away - returned, self.returned + returned);
+        *away = *away - returned;
+        self.returned = self.returned + returned;
         (self.returned >= EVIDENCE).then(|| std::mem::take(&mut self.returned))
     }
 }

@@ -39,7 +39,8 @@ impl Steering {
         let members = || peers.iter().copied().chain([(own, 1.0)]);
         let share = (level(members(), 0.0) * own.count.capacity()).min(own.cap.into());
         let connections = f64::from(own.count.connections);
-        let (gap, tolerance) = (connections - share, TOLERANCE.0.max(TOLERANCE.1 * share));
+        let gap = connections - share;
+        let tolerance = TOLERANCE.0.max(TOLERANCE.1 * share);
         // With no traffic a gap stays whatever the weight is, and so says nothing about it.
         if let Some((last_share, last_connections)) = self.last.replace((share, connections))
             && (share, connections) != (last_share, last_connections)

@@ -170,7 +170,8 @@ impl Candidate {
 
     pub(crate) fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
         let outcome = change(self);
-        let (count, seems_full) = (self.count(), self.seems_full());
+        let count = self.count();
+        let seems_full = self.seems_full();
         let either = |home, abroad| if self.foreign { abroad } else { home };
         let tier = match self.membership {
             Membership::Listed if self.avoided => either(Tier::Avoided, Tier::AvoidedAbroad),
@@ -209,12 +210,15 @@ impl Candidate {
     }
 
     pub(crate) fn trust(&mut self, now: Instant) {
-        (self.avoided, self.unanswered_probes, self.probe_at) = (false, 0, now + STALE_AFTER);
+        self.avoided = false;
+        self.unanswered_probes = 0;
+        self.probe_at = now + STALE_AFTER;
     }
 
     pub(crate) fn avoid(&mut self, now: Instant) {
         if !self.avoided {
-            (self.avoided, self.probe_at) = (true, now + FIRST_PROBE_AFTER);
+            self.avoided = true;
+            self.probe_at = now + FIRST_PROBE_AFTER;
         }
     }
 

@@ -40,7 +40,8 @@ mod tests {
     #[test]
     fn the_age_is_the_same_however_wrong_the_servers_clock_is() {
         for clock in [0, 2_000_000, 1 << 50] {
-            let (mut offset, began) = (ClockOffset::default(), Instant::now());
+            let mut offset = ClockOffset::default();
+            let began = Instant::now();
             let ages = [(0, 30), (100, 102), (200, 240), (200, 300)].map(|(taken, read)| {
                 offset.age(clock + taken * 1000, began + Duration::from_millis(read)).as_millis()
             });
@@ -50,7 +51,8 @@ mod tests {
 
     #[test]
     fn a_step_of_the_clock_is_forgotten() {
-        let (mut offset, began) = (ClockOffset::default(), Instant::now());
+        let mut offset = ClockOffset::default();
+        let began = Instant::now();
         let age = |count: u64| {
             let clock = if count < 10 { 500_000 } else { 0 } + count * 1_000_000;
             offset.age(clock, began + Duration::from_secs(count))

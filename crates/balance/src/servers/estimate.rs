@@ -109,8 +109,8 @@ impl LoadEstimate {
     pub(crate) fn adopt(&mut self) {
         self.held += 1;
         if self.others.connections > 0 {
-            (self.others.connections, self.counted) =
-                (self.others.connections - 1, self.counted + 1);
+            self.others.connections = self.others.connections - 1;
+            self.counted = self.counted + 1;
         }
     }
 
@@ -144,8 +144,10 @@ impl LoadEstimate {
     fn learn(&mut self, count: Count, age: Duration, now: Instant) {
         let held =
             |age| self.history.as_ref().and_then(|it| it.held(age, now)).unwrap_or(self.held);
-        let (earlier, later) = (held(age + AGE_ERROR), held(age));
-        let (fewest_ours, most_ours) = (earlier.min(later), earlier.max(later));
+        let earlier = held(age + AGE_ERROR);
+        let later = held(age);
+        let fewest_ours = earlier.min(later);
+        let most_ours = earlier.max(later);
         // Anything from none to all of our handshakes and latest streams may be in the count, so the estimate
         // moves only as far as the count forces it to.
         let most = count.connections.saturating_sub(fewest_ours);

@@ -42,7 +42,8 @@ mod tests {
 
     #[test]
     fn old_samples_fade_however_many_there_were() {
-        let (mut mean, now) = (RoundTrip::default(), Instant::now());
+        let mut mean = RoundTrip::default();
+        let now = Instant::now();
         mean.learn(Duration::from_secs(4), now);
         mean.learn(Duration::from_secs(1), now + HALF_LIFE);
         assert_eq!(mean.seconds(), Some(2.0));

@@ -8,7 +8,7 @@ use anyhow::Context;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::info;
-use zklb_zk::sys::{self, Traffic};
+use zklb_net::sys::{self, Traffic};
 
 use crate::flags::listening_address;
 use crate::process::access_log;

@@ -18,7 +18,8 @@ pub(crate) fn on_hangup<Tls: Send + Sync + 'static>(
     reload: fn(&Tls) -> Result<(), TlsError>,
     service: &ServiceFlags,
 ) -> io::Result<AbortOnDropHandle<()>> {
-    let (mut hangups, files) = (signal(SignalKind::hangup())?, files.map(Arc::new));
+    let mut hangups = signal(SignalKind::hangup())?;
+    let files = files.map(Arc::new);
     let without_files = match service.zookeeper.has_tls() {
         true => "the TLS files for ZooKeeper are read again at the next reconnect",
         false if access::is_enabled() => "opening the access log again",

@@ -92,7 +92,8 @@ impl AccessLog {
     pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
         let output = Output::open(path)
             .with_context(|| format!("cannot open {} for --access-log", path.display()))?;
-        let (queue, (running, finished)) = (Arc::<Queue>::default(), mpsc::channel());
+        let queue = Arc::<Queue>::default();
+        let (running, finished) = mpsc::channel();
         let [writer, sink, signals] = [(); 3].map(|()| queue.clone());
         thread::Builder::new().name("access-log".into()).spawn(move || {
             writer.write_to(output);

@@ -67,7 +67,9 @@ impl<'a> Board<'a> {
 
     fn draw_bars(&mut self, stats: &Stats) {
         let servers = self.client.sessions_by_server();
-        let (headline, answered, failed) = (self.headline(&servers), stats.answers(), stats.errors);
+        let headline = self.headline(&servers);
+        let answered = stats.answers();
+        let failed = stats.errors;
         self.totals
             .set_message(format!("{headline}, {answered} requests answered, {failed} failed"));
 

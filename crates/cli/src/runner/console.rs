@@ -56,7 +56,8 @@ async fn converse(
     options: &RequestOptions,
     unanswered: &mut u64,
 ) -> anyhow::Result<()> {
-    let (mut lines, mut known) = (Lines::of_stdin(), session.max_payload().unwrap_or(USUAL_LIMIT));
+    let mut lines = Lines::of_stdin();
+    let mut known = session.max_payload().unwrap_or(USUAL_LIMIT);
     // Between two servers, the last one's limit holds.
     let mut limit = || {
         known = session.max_payload().unwrap_or(known);

@@ -24,7 +24,8 @@ impl Lines {
     pub(super) fn of_stdin() -> Self {
         let (sender, pieces) = mpsc::channel(1);
         let next_piece = || {
-            let (mut stdin, mut piece) = (io::stdin().lock(), Vec::new());
+            let mut stdin = io::stdin().lock();
+            let mut piece = Vec::new();
             let length = stdin.fill_buf()?.read_until(b'\n', &mut piece)?;
             stdin.consume(length);
             Ok((length > 0).then_some(piece))

@@ -102,7 +102,8 @@ struct Command {
 
 impl Command {
     fn adjust_log(&self) {
-        let ((level, format), typed) = (self.configuration.log(), &self.flags.typed);
+        let (level, format) = self.configuration.log();
+        let typed = &self.flags.typed;
         log::adjust(
             (!typed.has("log")).then_some(level),
             (!typed.has("log-format")).then_some(format),

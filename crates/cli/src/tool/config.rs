@@ -158,7 +158,8 @@ async fn address_of(target: Target, listed: &Snapshot, service: &str) -> anyhow:
 /// Reads `KEY=VALUE` and `KEY VALUE`, and checks each before ZooKeeper is asked.
 fn pairs(words: &[String], for_one_server: bool) -> anyhow::Result<Vec<(Key, &str)>> {
     let some_server = for_one_server.then(|| "server:1".parse()).transpose()?;
-    let (mut words, mut pairs) = (words.iter().filter(|word| *word != "="), Vec::new());
+    let mut words = words.iter().filter(|word| *word != "=");
+    let mut pairs = Vec::new();
     while let Some(word) = words.next() {
         let (name, text) =
             word.split_once('=').map_or((word.as_str(), None), |(name, text)| (name, Some(text)));
@@ -233,7 +234,8 @@ fn show_edited(document: &Document) -> anyhow::Result<()> {
 }
 
 async fn watch(store: &Store, output: &Output) -> anyhow::Result<()> {
-    let (mut settings, mut stop) = (store.follow(), Box::pin(signals::stop()?));
+    let mut settings = store.follow();
+    let mut stop = Box::pin(signals::stop()?);
     loop {
         tokio::select! {
             () = &mut stop => return Ok(()),
@@ -244,7 +246,8 @@ async fn watch(store: &Store, output: &Output) -> anyhow::Result<()> {
 
 impl Output {
     fn show(&self, document: &Document) -> anyhow::Result<()> {
-        let (version, draft) = (document.version(), document.draft());
+        let version = document.version();
+        let draft = document.draft();
         if self.json {
             return Ok(say(json_line(
                 &json!({ "version": version, "settings": draft.to_json() }),

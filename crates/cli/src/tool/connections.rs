@@ -11,9 +11,9 @@ use bytesize::ByteSize;
 use serde::Serialize;
 use tabwriter::TabWriter;
 use zklb_log::plural;
+use zklb_net::canonical;
 use zklb_registry::{Address, Host, ParseError};
 use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
-use zklb_zk::net::canonical;
 
 use crate::flags::time;
 use crate::process::access_log::timestamp;
@@ -57,7 +57,7 @@ pub(crate) struct Flags {
 struct Endpoint(Host, Option<u16>);
 
 fn endpoint(text: &str) -> Result<Endpoint, ParseError> {
-    zklb_zk::host_and_port(text).map(|(host, port)| Endpoint(host, port))
+    zklb_net::host_and_port(text).map(|(host, port)| Endpoint(host, port))
 }
 
 fn client(text: &str) -> anyhow::Result<Endpoint> {

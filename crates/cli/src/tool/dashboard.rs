@@ -29,7 +29,8 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
-    let (stop, listener) = (signals::stop()?, listen(flags.listen, "--listen").await?);
+    let stop = signals::stop()?;
+    let listener = listen(flags.listen, "--listen").await?;
     let _reload = reload::on_hangup(None, ClientTls::reload, &flags.service)?;
     let mut survey = survey(flags.service, !flags.typed.is_set("service"))?;
     say(format_args!("http://{}/", listener.local_addr()?))?;

@@ -79,7 +79,8 @@ pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
                 let hint = if keep { ", and --keep too needs a listed one" } else { "" };
                 target.not_found(registry.service().name()) + hint
             })?;
-            let (server, address) = (Server::new(registry, folder, entry)?, &entry.record.address);
+            let server = Server::new(registry, folder, entry)?;
+            let address = &entry.record.address;
             ensure!(
                 !server.is_elected().await?,
                 "{address} is an active/standby leader; send it SIGTERM to hand over"
@@ -197,7 +198,8 @@ impl Server {
     fn new(registry: &Registry, folder: Folder, entry: &Entry) -> anyhow::Result<Self> {
         let Record { address, revision, .. } = &entry.record;
         ensure!(*revision > 0, "{address} was not registered by zklb, and takes no orders");
-        let (drain, service) = (Drain::of(registry, &entry.id)?, registry.service().clone());
+        let drain = Drain::of(registry, &entry.id)?;
+        let service = registry.service().clone();
         Ok(Self { entry: entry.clone(), folder, drain, service })
     }
 
@@ -242,7 +244,8 @@ impl Server {
     async fn empties_within(&self, mut left: u32, limit: Option<Duration>) -> anyhow::Result<()> {
         let Some(limit) = limit else { return self.empties(&mut left).await };
         let outcome = timeout(limit, self.empties(&mut left)).await;
-        let (address, left) = (&self.entry.record.address, plural(left, "session"));
+        let address = &self.entry.record.address;
+        let left = plural(left, "session");
         outcome.unwrap_or_else(|_| {
             bail!("{address} has {left} left after {limit:?}, and goes on draining")
         })
@@ -250,13 +253,15 @@ impl Server {
 
     /// Keeps the count in `left`. Sits out an outage of ZooKeeper, as the drain itself does.
     async fn empties(&self, left: &mut u32) -> anyhow::Result<()> {
-        let (address, sessions) = (&self.entry.record.address, *left);
+        let address = &self.entry.record.address;
+        let sessions = *left;
         let style =
             ProgressStyle::with_template("{wide_bar:.cyan} {pos}/{len} moved, {eta} to go")?;
         let bar = ProgressBar::new(sessions.into()).with_style(style.progress_chars("█▌ "));
         let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));
         let mut said = (Instant::now(), sessions);
-        let (mut progress_at, mut missing_since) = (Some(Instant::now()), None);
+        let mut progress_at = Some(Instant::now());
+        let mut missing_since = None;
         while *left > 0 {
             sleep(POLL).await;
             let before = *left;

@@ -39,9 +39,11 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         .either(("shared", flags.shared.then_some(())), ("write", flags.write.then_some(())))?;
     let shared = shared.is_some();
     let write = write.is_some();
-    let (locks, path) = (flags.contender.locks()?, &flags.path);
+    let locks = flags.contender.locks()?;
+    let path = &flags.path;
     let acquire = async {
-        let (mutex, rwlock) = (locks.mutex(path)?, locks.rwlock(path)?);
+        let mutex = locks.mutex(path)?;
+        let rwlock = locks.rwlock(path)?;
         Ok::<Option<Guard>, Error>(match flags.contender.timeout {
             None if shared => Some(rwlock.read().await?),
             None if write => Some(rwlock.write().await?),

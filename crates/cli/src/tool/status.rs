@@ -88,7 +88,9 @@ async fn follow(survey: &mut Survey, json: bool) -> anyhow::Result<Infallible> {
     let style = ProgressStyle::with_template("{prefix:.yellow}{msg}")?;
     screen.iter().for_each(|screen| screen.set_style(style.clone()));
 
-    let (mut shown, mut read_at, mut reported) = (None::<Vec<_>>, Instant::now(), None);
+    let mut shown = None::<Vec<_>>;
+    let mut read_at = Instant::now();
+    let mut reported = None;
     loop {
         let mut read = pin!(survey.read());
         let outcome = loop {
@@ -108,7 +110,9 @@ async fn follow(survey: &mut Survey, json: bool) -> anyhow::Result<Infallible> {
                 } else if shown.as_ref() != Some(&services) {
                     print_changes(shown.as_deref().unwrap_or_default(), &services, json)?;
                 }
-                (shown, read_at, reported) = (Some(services), Instant::now(), None);
+                shown = Some(services);
+                read_at = Instant::now();
+                reported = None;
             }
             Err(error) if reported.as_ref() != Some(&error) => {
                 warn!("{}; still trying", reported.insert(error));

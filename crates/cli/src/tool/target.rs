@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use tokio::time::timeout;
+use zklb_net::{is_local, resolve};
 use zklb_registry::{Address, Entry, KeptOrder, Snapshot};
-use zklb_zk::net::{is_local, resolve};
 
 /// The start of a UUID that tells a server from its peers, and that no slip of the finger matches.
 pub(crate) const SHORT_ID: usize = 8;

@@ -4,7 +4,8 @@ use anyhow::{Context, bail};
 use zklb_server::Bytes;
 
 pub(super) fn unescape(text: &str) -> anyhow::Result<Bytes> {
-    let (mut typed, mut bytes) = (text.bytes(), Vec::new());
+    let mut typed = text.bytes();
+    let mut bytes = Vec::new();
     while let Some(byte) = typed.next() {
         bytes.push(match (byte, (byte == b'\\').then(|| typed.next())) {
             (plain, None) => plain,

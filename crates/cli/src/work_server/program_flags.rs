@@ -182,7 +182,8 @@ impl ProgramFlags {
     pub(super) fn role(&self, typed: &Typed, is_ha: bool) -> anyhow::Result<Role> {
         let (forward, observe) =
             typed.either(("forward", self.forward.clone()), ("observe", self.observe.clone()))?;
-        let (forwards, observes) = (forward.is_some(), observe.is_some());
+        let forwards = forward.is_some();
+        let observes = observe.is_some();
         let off_the_path =
             "cannot be used with --observe, which is off the data path; see --forward";
         typed.refuse(

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use zklb_net::sys::{self, Transport};
 use zklb_registry::Address;
-use zklb_zk::sys::{self, Transport};
 
 /// A connection that an application holds. It may lie unread in a pool, so its end shows only on its socket.
 pub(crate) type SharedTransport = Arc<Mutex<Transport>>;

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
-use zklb_registry::{Company, Directory, Document, ListenerPorts, Live, Registry, Service, Store};
+use zklb_registry::{
+    Directory, Document, ListenerMembership, ListenerPorts, Live, Registry, Service, Store,
+};
 
 use crate::error::ConnectError;
 
@@ -25,7 +27,7 @@ pub(crate) struct Registered {
     pub(super) directory: Directory,
     pub(super) settings: Live<Arc<Document>>,
     /// Joined by a client of plain servers, whose picks depend on how many others there are.
-    pub(super) listeners: Option<Company>,
+    pub(super) listeners: Option<ListenerMembership>,
 }
 
 /// Tells of each change of something that may never change.
@@ -55,7 +57,7 @@ impl Source {
             Some(path) => Directory::cached(&registry, path),
             None => Directory::open(&registry),
         };
-        let listeners = ports.map(|ports| Company::join_with(&registry, ports));
+        let listeners = ports.map(|ports| ListenerMembership::join_with(&registry, ports));
         Self::ZooKeeper(Registered { registry, directory, settings, listeners }.into())
     }
 

@@ -27,7 +27,8 @@ impl Monitor {
     /// The gauges are made anew each time, so that a server's series goes when the server does.
     fn readings(&self) -> prometheus::Result<Registry> {
         let discovery = self.0.discovery();
-        let (all, servers) = (registry(discovery.service())?, discovery.sessions_by_server());
+        let all = registry(discovery.service())?;
+        let servers = discovery.sessions_by_server();
         let sessions = gauges!("sessions", "Open sessions on each server.", &["server"], all)?;
         for (server, held) in &servers {
             sessions.with_label_values(&[server.to_string()]).set((*held).into());

@@ -100,7 +100,8 @@ impl Claim {
 
     /// A plain server has accepted the dial that was made when it `began`.
     pub(crate) fn connected(&mut self, began: Instant, landed: bool) {
-        let (mut roster, now) = (self.roster.lock(), Instant::now().into());
+        let mut roster = self.roster.lock();
+        let now = Instant::now().into();
         roster.shook_hands(&self.server, began.elapsed(), now);
         roster.reached(&self.server, now);
         if landed {
@@ -112,7 +113,8 @@ impl Claim {
     fn heard(&mut self, count: zklb_wire::Count, stage: Stage) -> Count {
         let zklb_wire::Count { connections, weight, ramp, revision } = count;
         let count = Count { connections, weight, ramp, revision };
-        let (mut roster, now) = (self.roster.lock(), Instant::now().into());
+        let mut roster = self.roster.lock();
+        let now = Instant::now().into();
         match stage {
             Stage::Landed => roster.landed(&self.server, now),
             Stage::Refused => roster.gave_up(&self.server),

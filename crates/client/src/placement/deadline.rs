@@ -30,8 +30,8 @@ impl Deadline {
         searches: usize,
         roster: &Roster<Address>,
     ) -> bool {
-        let (now, latest) =
-            (Instant::now(), self.began + self.wait + Patience::for_crowd(searches));
+        let now = Instant::now();
+        let latest = self.began + self.wait + Patience::for_crowd(searches);
         let is_working = |server| roster.has_answered(Some(server), (self.at - self.wait).into());
         let are_working = awaited.iter().all(is_working);
         let others_answered =

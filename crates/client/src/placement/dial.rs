@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 use zklb_balance::{Patience, Rank};
-use zklb_tls::ClientTls;
+use zklb_net::KeepaliveTrigger;
+use zklb_net::sys::{self, Transport};
+use zklb_net::tls::ClientTls;
 use zklb_wire::{
     Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Message, Origin, Reason, Role, Terms,
 };
-use zklb_zk::net::{self, Doubt};
-use zklb_zk::sys::{self, Transport};
 
 use crate::discovery::filter::Preamble;
 use crate::error::ConnectError;
@@ -70,7 +70,7 @@ pub(crate) enum Answer {
 #[derive(Clone, Copy)]
 pub(crate) enum Failure {
     /// It was not accepted, with this meaning for open connections.
-    Connect(Doubt),
+    Connect(KeepaliveTrigger),
     /// It was accepted, and then nothing came.
     Frozen,
     /// It was accepted, and then broke.
@@ -100,9 +100,10 @@ pub(crate) async fn dial(
     (preamble, tls): (Option<Preamble>, Option<&ClientTls>),
     epoch: Instant,
 ) -> Answer {
-    let (framed, is_probe) = (hello.stream.is_none(), hello.ask == Ask::COUNT);
-    let (options, began) =
-        (LinkOptions { heartbeat: hello.heartbeat, framed, is_probe, epoch }, Instant::now());
+    let framed = hello.stream.is_none();
+    let is_probe = hello.ask == Ask::COUNT;
+    let options = LinkOptions { heartbeat: hello.heartbeat, framed, is_probe, epoch };
+    let began = Instant::now();
     if claim.kind != DialKind::Handshake {
         let preamble = preamble.map(|make| (make, hello.stream));
         return dial_plain(claim, options, preamble, tls, patience).await;
@@ -111,7 +112,8 @@ pub(crate) async fn dial(
         let link = connect(&mut claim, None, tls, patience).await?;
         if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
             let socket = link.stream().socket();
-            (origin.source, origin.destination) = (socket.local_addr()?, socket.peer_addr()?);
+            origin.source = socket.local_addr()?;
+            origin.destination = socket.peer_addr()?;
         }
         let (Ask::Session { ceiling } | Ask::Seat { ceiling }) = &mut hello.ask;
         let patience = *patience.lock();
@@ -142,7 +144,9 @@ async fn dial_plain(
     let began = Instant::now();
     let opening = async {
         if is_probe && tls.is_none() {
-            return Ok(net::connect_with(&claim.server, sys::half_open).await.map(|()| None)?);
+            return Ok(zklb_net::connect_with(&claim.server, sys::half_open)
+                .await
+                .map(|()| None)?);
         }
         connect(&mut claim, preamble, tls, patience).await.map(Some)
     };
@@ -163,7 +167,8 @@ async fn connect(
     patience: &Mutex<Patience>,
 ) -> Result<Link<Transport>, LinkError> {
     // The distance matters only until a server has turned out to be near.
-    let (opening, is_far) = (net::connect(server), patience.lock().is_far());
+    let opening = zklb_net::connect(server);
+    let is_far = patience.lock().is_far();
     let mut socket = if is_far {
         let (socket, took) = Box::pin(until_woken(opening)).await;
         socket.inspect(|_| patience.lock().learn_distance(took))?
@@ -177,7 +182,7 @@ async fn connect(
     }
     let transport = match tls {
         // Boxed, so that a plain dial does not carry the state of this handshake.
-        Some(tls) => Box::pin(zklb_tls::connect(tls, server.host().as_str(), socket)).await?,
+        Some(tls) => Box::pin(zklb_net::tls::connect(tls, server.host().as_str(), socket)).await?,
         None => Transport::Plain(socket),
     };
     Ok(Link::new(transport, MAX_HELLO))
@@ -194,7 +199,8 @@ impl Seat {
             let credentials = source.for_sending_on(link.stream())?;
             link.queue_message(Message::Credentials(credentials));
         }
-        let (server, keep) = (claim.server.clone(), Frame::Keep { state: applicant.state });
+        let server = claim.server.clone();
+        let keep = Frame::Keep { state: applicant.state };
         let answer = match within_limit(options, ask(link, keep.into())).await {
             // It has only just given the seat, so it is the application's login that is slow. A breaker would
             // drive the sessions that are well to that same login elsewhere.
@@ -270,19 +276,20 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
 
 /// Tells the roster of a dial that failed.
 pub(crate) fn failure(claim: &Claim, error: LinkError) -> Answer {
-    let (mut roster, now) = (claim.roster.lock(), Instant::now().into());
+    let mut roster = claim.roster.lock();
+    let now = Instant::now().into();
     let failure = match &error {
-        LinkError::Io(error) if net::is_local_fault(error) => {
+        LinkError::Io(error) if zklb_net::is_local_fault(error) => {
             // Without descriptors or memory no server can be dialled. Without a port, a route or a name, another may.
-            if !net::is_shortage(error) {
+            if !zklb_net::is_shortage(error) {
                 roster.avoid(&claim.server, now);
             }
             return Answer::Unable(error.to_string());
         }
         LinkError::Silent(_) if claim.is_accepted => Failure::Frozen,
         _ if claim.is_accepted => Failure::Handshake,
-        LinkError::Io(error) => Failure::Connect(Doubt::after(error)),
-        _ => Failure::Connect(Doubt::Silent),
+        LinkError::Io(error) => Failure::Connect(KeepaliveTrigger::after(error)),
+        _ => Failure::Connect(KeepaliveTrigger::Silent),
     };
     roster.failed(&claim.server, now);
     let cause = match error {

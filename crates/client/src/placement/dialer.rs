@@ -11,10 +11,10 @@ use tokio::sync::{OnceCell, oneshot};
 use tokio::task::{JoinSet, yield_now};
 use tokio::time::{Instant, timeout};
 use zklb_balance::{Patience, Rank, Roster};
+use zklb_net::sys::spawn_in;
+use zklb_net::tls::ClientTls;
 use zklb_registry::Address;
-use zklb_tls::ClientTls;
 use zklb_wire::{Ask, Hello, SessionId};
-use zklb_zk::sys::spawn_in;
 
 use super::applicant::Applicant;
 use super::claim::Claim;
@@ -125,16 +125,20 @@ impl Dialer {
 
     pub(super) fn hello(&self, session: SessionId, ask: Ask) -> Hello {
         let heartbeat = self.discovery.settings(|it| it.values.heartbeat);
-        let (service, zone) =
-            (self.discovery.service().into(), self.discovery.zone.clone().unwrap_or_default());
+        let service = self.discovery.service().into();
+        let zone = self.discovery.zone.clone().unwrap_or_default();
         Hello { session, heartbeat, ask, service, zone, state: Bytes::new(), stream: None }
     }
 
     pub(super) fn dial(&self, claim: Claim, hello: Hello, rank: Option<Rank>) -> Dial {
-        let (server, is_probe, began) =
-            (claim.server.clone(), hello.ask == Ask::COUNT, Instant::now());
-        let (metrics, tls, epoch) = (self.metrics.clone(), self.tls.clone(), self.started);
-        let (patience, preamble) = (self.patience.clone(), self.preamble);
+        let server = claim.server.clone();
+        let is_probe = hello.ask == Ask::COUNT;
+        let began = Instant::now();
+        let metrics = self.metrics.clone();
+        let tls = self.tls.clone();
+        let epoch = self.started;
+        let patience = self.patience.clone();
+        let preamble = self.preamble;
         Box::pin(async move {
             let answer = dial(claim, hello, rank, &patience, (preamble, tls.as_ref()), epoch).await;
             if let Some(metric) = answer.metric().filter(|_| !is_probe) {

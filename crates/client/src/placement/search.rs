@@ -79,7 +79,8 @@ pub(crate) struct Search<'a> {
 
 impl<'a> Search<'a> {
     pub(crate) fn new(placer: &'a Placer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
-        let (dials, refusals) = (Vec::new(), Vec::new());
+        let dials = Vec::new();
+        let refusals = Vec::new();
         Self {
             placer,
             dialer: &placer.dialer,
@@ -92,7 +93,8 @@ impl<'a> Search<'a> {
     }
 
     pub(crate) async fn open(self) -> Result<Placed, Failure> {
-        let (applicant, metrics) = (self.purpose.applicant(), &self.dialer.metrics);
+        let applicant = self.purpose.applicant();
+        let metrics = &self.dialer.metrics;
         let is_general = !self.purpose.has_credentials();
         match self.run().await? {
             Grant::Welcome(placed) => Ok(placed),
@@ -148,7 +150,8 @@ impl<'a> Search<'a> {
     /// Most rounds begin at once. Those that must be few wait for a turn, briefly: every round while the servers
     /// come back from an outage, and those for which the pick [wants one](Pick::wants_turn).
     async fn wait_for_turn(&mut self) -> Option<SemaphorePermit<'a>> {
-        let (discovery, now) = (&self.dialer.discovery, Instant::now());
+        let discovery = &self.dialer.discovery;
+        let now = Instant::now();
         let (recovering, wants_turn) = {
             let roster = discovery.roster.lock();
             (roster.recovering_until(now.into()), self.pick.wants_turn(&roster))
@@ -169,7 +172,8 @@ impl<'a> Search<'a> {
 
     /// Dials the next round's servers, and tells who they are and how long to wait for them.
     fn start_round(&mut self) -> (Vec<Address>, Duration) {
-        let (discovery, patience) = (&self.dialer.discovery, *self.dialer.patience.lock());
+        let discovery = &self.dialer.discovery;
+        let patience = *self.dialer.patience.lock();
         let mut roster = discovery.current();
         let (servers, hello, wait) = match self.pick.next_round(&mut roster, &mut Rng::new()) {
             Some(Round::Checked { server, ceiling }) => {

@@ -26,7 +26,8 @@ impl Wake for Alarm {
 
 /// The output of `future`, and the time until it was last woken.
 pub(super) async fn until_woken<T>(future: impl Future<Output = T>) -> (T, Duration) {
-    let (mut future, began) = (pin!(future), Instant::now());
+    let mut future = pin!(future);
+    let began = Instant::now();
     let alarm = Arc::new(Alarm { rang_at: began.into(), task: AtomicWaker::new() });
     let waker = Waker::from(alarm.clone());
     let output = poll_fn(|cx| {

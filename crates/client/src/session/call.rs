@@ -48,7 +48,9 @@ impl Call {
         let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
         let span = (!span.is_disabled()).then(|| span.into());
         let caller = Some(Caller { answer, stopwatch, span, bulkhead: None });
-        let (losses, retries, earlier) = (0, 0, None);
+        let losses = 0;
+        let retries = 0;
+        let earlier = None;
         (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
     }
 

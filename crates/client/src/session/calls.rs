@@ -103,7 +103,9 @@ impl Calls {
         now: Instant,
         mut queue: impl FnMut(Message) -> u64,
     ) -> u32 {
-        let (before, most, mut first_tries) = (self.sent.len(), most.min(self.room()), 0);
+        let before = self.sent.len();
+        let most = most.min(self.room());
+        let mut first_tries = 0;
         while self.sent.len() - before < most
             && let Some(mut call) = self.waiting.pop_front()
         {
@@ -113,8 +115,8 @@ impl Calls {
                 call.end(Err(CallError::Expired));
             } else if call.is_awaited() {
                 let timeout = call.deadline.map(|deadline| deadline - now);
-                let (metadata, payload) =
-                    (call.request.metadata.clone(), call.request.payload.clone());
+                let metadata = call.request.metadata.clone();
+                let payload = call.request.payload.clone();
                 let end = queue(Message::Request { id: call.id, timeout, metadata, payload });
                 first_tries += u32::from(call.retries == 0 && call.losses == 0);
                 append(&mut self.sent, Sent::new(call, now, end));
@@ -257,8 +259,8 @@ impl Calls {
         }
         for Sent { mut call, end, .. } in self.sent.drain(..).rev() {
             if end <= reached {
-                (call.losses, call.earlier) =
-                    (call.losses + 1, Some(CallError::Interrupted.into()));
+                call.losses = call.losses + 1;
+                call.earlier = Some(CallError::Interrupted.into());
             }
             let most = if call.request.idempotent { MAX_LOSSES } else { 1 };
             if call.losses >= most {

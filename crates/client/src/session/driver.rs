@@ -17,9 +17,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::{Affinity, Budget, Offer};
+use zklb_net::sys;
 use zklb_registry::Address;
 use zklb_wire::{Farewell, Frame, LinkError, Message, Status};
-use zklb_zk::sys;
 
 use self::failover::Flapping;
 use self::requests::keep_time;
@@ -102,7 +102,8 @@ impl Driver {
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> Handle {
-        let ((posting, mailbox), (sender, events)) = (mailbox(), events::channel());
+        let (posting, mailbox) = mailbox();
+        let (sender, events) = events::channel();
         let (publisher, standing) = watch::channel(Standing::on(&placed));
         let mut driver = Self {
             applicant,

@@ -67,7 +67,8 @@ fn cost(event: &Event) -> usize {
 
 /// The channel is not tokio's, which would hold room for 32 events even while it is empty.
 pub(crate) fn channel() -> (EventSender, Events) {
-    let ((sender, receiver), backlog) = (mpsc::unbounded(), Arc::<Backlog>::default());
+    let (sender, receiver) = mpsc::unbounded();
+    let backlog = Arc::<Backlog>::default();
     (EventSender { sender, backlog: backlog.clone() }, Events { receiver, backlog })
 }
 

@@ -67,7 +67,8 @@ impl Scope {
             write.has_ended = !matches!(outcome, Err(CallError::TimedOut | CallError::Interrupted));
             return outcome;
         }
-        let (key, mut is_shared) = ((request.payload.clone(), request.metadata.clone()), true);
+        let key = (request.payload.clone(), request.metadata.clone());
+        let mut is_shared = true;
         let cell = self.cache.lock().cell(&key);
         let call = || async {
             is_shared = false;

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use zklb_balance::StreamEvent;
 use zklb_log::access::Volume;
+use zklb_net::Keepalive;
+use zklb_net::sys::{Transport, set_keepalive};
 use zklb_registry::Address;
-use zklb_zk::net::Keepalive;
-use zklb_zk::sys::{Transport, set_keepalive};
 
 use super::guard::StreamGuard;
 use crate::discovery::open_streams::SharedTransport;
@@ -115,14 +115,15 @@ impl Stream {
     }
 
     fn wake_on_news(&mut self, half: Half, cx: &mut Context<'_>) {
-        let (news, life) = (&mut self.news[half as usize], &self.guard.life);
+        let news = &mut self.news[half as usize];
+        let life = &self.guard.life;
         while news.get_or_insert_with(|| Box::pin(life.next_news())).as_mut().poll(cx).is_ready() {
             *news = None;
         }
     }
 
     fn heed_doubt(&mut self) {
-        let wanted = Keepalive::new(None, self.guard.doubt(), self.awaits_input);
+        let wanted = Keepalive::new(None, self.guard.keepalive_trigger(), self.awaits_input);
         if mem::replace(&mut self.keepalive, wanted) != wanted {
             self.is_severed |= !set_keepalive(self.transport.lock().socket(), wanted);
         }

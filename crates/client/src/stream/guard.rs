@@ -7,8 +7,8 @@ use tokio::time::Instant;
 use zklb_balance::{Opening, StreamEvent};
 use zklb_log::access::Volume;
 use zklb_log::warn;
+use zklb_net::KeepaliveTrigger;
 use zklb_registry::Address;
-use zklb_zk::net::Doubt;
 
 use super::liveness::ServerLife;
 use crate::discovery::open_streams::{SharedTransport, StreamKey};
@@ -77,8 +77,8 @@ impl StreamGuard {
     }
 
     /// Why the stream should make sure that its server is still there.
-    pub fn doubt(&self) -> Doubt {
-        self.life.doubt.get()
+    pub fn keepalive_trigger(&self) -> KeepaliveTrigger {
+        self.life.keepalive_trigger.get()
     }
 
     /// Takes in what has happened on the stream. Bytes are sent `at` a time before their write, and received at one
@@ -104,7 +104,7 @@ impl StreamGuard {
         if was_reset {
             self.note(StreamEvent::Reset, Instant::now().into());
         }
-        let is_severed = !was_reset && self.doubt() != Doubt::None;
+        let is_severed = !was_reset && self.keepalive_trigger() != KeepaliveTrigger::None;
         if is_severed {
             self.placer.metrics().record(Metric::Severed(1));
         }

@@ -13,9 +13,9 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use zklb_log::{plural, warn};
+use zklb_net::{KeepaliveTrigger, SharedKeepaliveTrigger};
 use zklb_registry::Address;
 use zklb_wire::Reason;
-use zklb_zk::net::{Doubt, SharedDoubt};
 
 use crate::metrics::Metric;
 use crate::placement::Placer;
@@ -28,7 +28,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 pub(super) struct ServerLife {
     is_dead: AtomicBool,
-    pub(super) doubt: SharedDoubt,
+    pub(super) keepalive_trigger: SharedKeepaliveTrigger,
     /// Whether any stream has had bytes since the last check ended.
     has_spoken: AtomicBool,
     /// Cancelled and replaced when it dies or the doubt changes.
@@ -57,7 +57,7 @@ impl ServerLife {
 enum Finding {
     /// The process behind them does not run, though its kernel would keep them for ever.
     Frozen(String),
-    Doubt(Doubt),
+    KeepaliveTrigger(KeepaliveTrigger),
 }
 
 impl From<Answer> for Finding {
@@ -66,11 +66,13 @@ impl From<Answer> for Finding {
             Answer::Refused(Reason::Down, cause) | Answer::Failed(Failure::Frozen, cause) => {
                 Self::Frozen(cause)
             }
-            Answer::Failed(Failure::Connect(doubt), _) => Self::Doubt(doubt),
-            Answer::Refused(..) | Answer::Failed(Failure::Handshake, _) | Answer::Unable(_) => {
-                Self::Doubt(Doubt::Unavailable)
+            Answer::Failed(Failure::Connect(keepalive_trigger), _) => {
+                Self::KeepaliveTrigger(keepalive_trigger)
             }
-            _ => Self::Doubt(Doubt::None),
+            Answer::Refused(..) | Answer::Failed(Failure::Handshake, _) | Answer::Unable(_) => {
+                Self::KeepaliveTrigger(KeepaliveTrigger::Unavailable)
+            }
+            _ => Self::KeepaliveTrigger(KeepaliveTrigger::None),
         }
     }
 }
@@ -105,7 +107,9 @@ impl Liveness {
             let mut findings =
                 BTreeMap::from_iter(findings.map(|(server, _, answer)| (server, answer.into())));
             self.in_use.lock().retain(|server, life| {
-                let finding = findings.remove(server).unwrap_or(Finding::Doubt(Doubt::None));
+                let finding = findings
+                    .remove(server)
+                    .unwrap_or(Finding::KeepaliveTrigger(KeepaliveTrigger::None));
                 if take_in(finding, server, life, &placer) {
                     mem::take(&mut *life.news.lock()).cancel();
                     self.any_news.notify_one();
@@ -130,8 +134,10 @@ fn take_in(finding: Finding, server: &Address, life: &Arc<ServerLife>, placer: &
             life.is_dead.store(true, Ordering::Relaxed);
             true
         }
-        Finding::Doubt(doubt) if life.doubt.set(doubt) => {
-            if doubt == Doubt::Silent {
+        Finding::KeepaliveTrigger(keepalive_trigger)
+            if life.keepalive_trigger.set(keepalive_trigger) =>
+        {
+            if keepalive_trigger == KeepaliveTrigger::Silent {
                 warn!(
                     "{server} has left the directory and answers no dial; probing its {}",
                     plural(streams, "stream")

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 use tokio::time::Instant;
 use zklb_balance::{Opening, Pick, Policy, Round};
+use zklb_net::sys::Transport;
 use zklb_registry::Address;
-use zklb_zk::sys::Transport;
 
 use super::{Connector, StreamGuard};
 use crate::builder::Builder;
@@ -56,7 +56,8 @@ impl Connector {
     /// The first choice for a connection from `source`, if that takes no waiting for a count, a name or a
     /// handshake. Failing this, or if its dial fails, [`Self::connect_for`] does all that it takes.
     pub fn propose(&self, source: SocketAddr) -> Option<Proposal> {
-        let (discovery, dialer) = (self.placer.discovery(), &self.placer.dialer);
+        let discovery = self.placer.discovery();
+        let dialer = &self.placer.dialer;
         let mut roster = discovery
             .source()
             .is_recent()
@@ -116,7 +117,7 @@ impl Connector {
     }
 
     /// Waits until the streams of a server have been [cut](StreamGuard::is_cut), or the
-    /// [doubt](StreamGuard::doubt) about them has changed.
+    /// [keepalive trigger](StreamGuard::keepalive_trigger) about them has changed.
     pub async fn any_cut(&self) {
         self.liveness.any_news.notified().await;
     }

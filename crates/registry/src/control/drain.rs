@@ -4,8 +4,9 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use zklb_net::{Address, Host};
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
-use zklb_zk::{Address, Host, NodePath, children};
+use zklb_zk::{NodePath, children};
 
 use crate::control::live::Live;
 use crate::error::Error;
@@ -123,7 +124,7 @@ pub struct Drain {
 
 impl Drain {
     /// The place for the order to the server whose record is called `id`.
-    pub fn of(registry: &Registry, id: &str) -> Result<Self, zklb_zk::ParseError> {
+    pub fn of(registry: &Registry, id: &str) -> Result<Self, zklb_net::ParseError> {
         Ok(Self { registry: registry.clone(), path: registry.own(BY_ID).child(id)? })
     }
 

@@ -6,8 +6,9 @@ use std::future::pending;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use zklb_net::sys;
 use zklb_zk::zookeeper_client::{Client, Error, OneshotWatcher, Stat};
-use zklb_zk::{NodePath, is_transient, sys};
+use zklb_zk::{NodePath, is_transient};
 
 use crate::backoff::Backoff;
 use crate::registry::Registry;
@@ -30,7 +31,8 @@ impl<T: Clone + Default + Send + Sync + 'static> Live<T> {
         path: NodePath,
         interpret: impl FnMut(Found) -> Option<T> + Send + 'static,
     ) -> Self {
-        let ((sender, value), settled) = (watch::channel(T::default()), CancellationToken::new());
+        let (sender, value) = watch::channel(T::default());
+        let settled = CancellationToken::new();
         let backoff = Backoff::new(registry, format!("read {path}"));
         let follower =
             Follower { path, interpret, sender, settled: settled.clone(), backoff, seen: None };

@@ -32,7 +32,8 @@ impl Store {
     /// Follows them in the background. A bad document is warned of, and the last good one stays; if
     /// there has been none, what is valid in it applies. Needs a tokio runtime.
     pub fn follow(&self) -> Live<Arc<Document>> {
-        let (path, mut has_good) = (self.path.clone(), false);
+        let path = self.path.clone();
+        let mut has_good = false;
         Live::follow(&self.registry, self.path.clone(), move |found| {
             let document = match parse(&found) {
                 Ok(document) if !has_good => document,
@@ -147,7 +148,8 @@ fn data(found: &Found) -> &[u8] {
 
 /// The document that `draft` makes in place of `found`, and its bytes unless they would change nothing.
 fn successor(found: &Found, draft: &Draft) -> Result<(Document, Option<Vec<u8>>), SettingsError> {
-    let (old, json) = (parse(found).ok(), draft.to_json());
+    let old = parse(found).ok();
+    let json = draft.to_json();
     let is_news = old.as_ref().is_none_or(|old| old.draft().to_json() != json);
     // What is checked is the very bytes that readers will get.
     let data = json.to_string().into_bytes();

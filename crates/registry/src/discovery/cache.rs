@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_log::{plural, warn};
-use zklb_zk::sys::{spawn_blocking, unix_time};
+use zklb_net::sys::{spawn_blocking, unix_time};
 
 use crate::discovery::state::DirectoryState;
 use crate::records::loopback::{Locality, Loopback};
@@ -306,7 +306,9 @@ mod tests {
 
     #[test]
     fn a_file_of_version_1_opens_however_an_editor_has_saved_it() {
-        let (address, protocol, zone) = ("db:1".into(), Protocol::Framed, Some("a".into()));
+        let address = "db:1".into();
+        let protocol = Protocol::Framed;
+        let zone = Some("a".into());
         let weight = NonZeroU32::new(2).unwrap();
         let expected =
             [Server { address, created: 7, protocol, tls: false, weight, zone, loopback: None }];

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use zklb_zk::sys;
+use zklb_net::sys;
 
 use crate::discovery::cache::Cache;
 use crate::discovery::reader::Reader;
@@ -47,7 +47,8 @@ impl Directory {
     /// Like [`Self::open`], and keeps the list in the file at `path`. If ZooKeeper does not answer
     /// within a second, the file stands in for it. Trouble with the file is only ever a warning.
     pub fn cached(registry: &Registry, path: PathBuf) -> Self {
-        let (directory, closing) = (Self::open(registry), CancellationToken::new());
+        let directory = Self::open(registry);
+        let closing = CancellationToken::new();
         let keeper = Cache::new(path, registry).keep(directory.state.clone(), closing.clone());
         *directory.cache.lock() = Some((closing, AbortOnDropHandle::new(sys::spawn(keeper))));
         directory

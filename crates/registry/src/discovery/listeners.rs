@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
+use zklb_net::sys;
 use zklb_zk::zookeeper_client::{Client, CreateMode, Error};
-use zklb_zk::{NodePath, sys, watch_children};
+use zklb_zk::{NodePath, watch_children};
 
 use crate::backoff::Backoff;
 use crate::records::listener::{LISTENERS, ListenerPorts, ListenerRecord};
@@ -21,12 +22,12 @@ const RECOUNT_AFTER: Duration = Duration::from_secs(60);
 
 /// This process's membership among the service's listeners and connectors, which lasts until its [`Registry`] is closed.
 #[derive(Debug)]
-pub struct Company {
+pub struct ListenerMembership {
     size: Arc<AtomicU32>,
     _member: AbortOnDropHandle<()>,
 }
 
-impl Company {
+impl ListenerMembership {
     /// Joins in the background. Needs a tokio runtime.
     pub fn join(registry: &Registry) -> Self {
         Self::join_with(registry, ListenerPorts::default())
@@ -34,8 +35,11 @@ impl Company {
 
     /// The same, and tells operators of its `ports`.
     pub fn join_with(registry: &Registry, ports: ListenerPorts) -> Self {
-        let (folder, registry, size) = (registry.own(LISTENERS), registry.clone(), Arc::default());
-        let (id, found) = (sys::unique_id().to_string(), Arc::clone(&size));
+        let folder = registry.own(LISTENERS);
+        let registry = registry.clone();
+        let size = Arc::default();
+        let id = sys::unique_id().to_string();
+        let found = Arc::clone(&size);
         let zk = registry.zookeeper().clone();
         let node = zk.ephemeral(folder.child(&id).unwrap_or_default());
         let member = async move {

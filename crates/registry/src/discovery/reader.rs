@@ -46,7 +46,8 @@ impl Reader {
     }
 
     async fn follow(&self, client: Client, backoff: &mut Backoff) -> Result<Infallible, Error> {
-        let (client, mut wanted) = (&client, self.state.wanted.subscribe());
+        let client = &client;
+        let mut wanted = self.state.wanted.subscribe();
         let mut known = Known { sampler: Sampler::for_picks(), records: HashMap::new() };
         loop {
             let listed_at = Instant::now();

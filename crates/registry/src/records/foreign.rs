@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use serde_json::Value;
-use zklb_zk::Address;
+use zklb_net::Address;
 
 use crate::records::record::{Protocol, Record, RecordError, State};
 

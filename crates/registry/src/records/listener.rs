@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use zklb_zk::net::{reachable_at, route_to};
+use zklb_net::{Address, sys};
+use zklb_net::{reachable_at, route_to};
 use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
-use zklb_zk::{Address, ConnectString, NodePath, children, read_children, sys};
+use zklb_zk::{ConnectString, NodePath, children, read_children};
 
 use crate::error::Error;
 use crate::registry::Registry;
@@ -45,7 +46,7 @@ impl ListenerRecord {
     pub(crate) async fn own(ports: ListenerPorts, ensemble: &ConnectString) -> Self {
         let admin = async {
             let bound = ports.admin?;
-            reachable_at(bound, &route_to(ensemble, true).await?.into())
+            reachable_at(bound, &route_to(ensemble.nodes(), true).await?.into())
         };
         Self {
             host: Some(sys::host_name()),

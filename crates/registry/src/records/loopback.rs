@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
-use zklb_zk::net::route_to;
-use zklb_zk::{ConnectString, Host, sys};
+use zklb_net::route_to;
+use zklb_net::{Host, sys};
+use zklb_zk::ConnectString;
 
 use crate::records::record::{Protocol, Record};
 
@@ -29,7 +30,7 @@ struct Stored {
 impl Loopback {
     /// This process's own.
     pub async fn own(ensemble: &ConnectString) -> Self {
-        let routed = route_to(ensemble, true).await.filter(|ip| !ip.is_loopback());
+        let routed = route_to(ensemble.nodes(), true).await.filter(|ip| !ip.is_loopback());
         let host = routed.map(Host::from).or_else(|| sys::host_name().parse().ok());
         let host = host.unwrap_or_else(|| IpAddr::from(Ipv4Addr::LOCALHOST).into());
         Self { host, id: sys::loopback_id() }
@@ -37,7 +38,7 @@ impl Loopback {
 }
 
 impl TryFrom<Stored> for Loopback {
-    type Error = zklb_zk::ParseError;
+    type Error = zklb_net::ParseError;
 
     fn try_from(Stored { host, id }: Stored) -> Result<Self, Self::Error> {
         Ok(Self { host: host.parse()?, id })

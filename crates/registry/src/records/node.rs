@@ -42,7 +42,8 @@ impl Node {
 
     /// No listing lacks the node meanwhile.
     async fn replace(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
-        let (path, mut transaction) = (self.path.as_str(), client.new_multi_writer());
+        let path = self.path.as_str();
+        let mut transaction = client.new_multi_writer();
         let options = self.registry.zookeeper().creating(CreateMode::Ephemeral);
         transaction.add_delete(path, None)?;
         transaction.add_create(path, data, &options)?;
@@ -54,7 +55,8 @@ impl Node {
     /// Fires the watches on the folder's children, with a sibling that no listing ever shows. The node itself must
     /// keep its age, by which readers choose between two records of one address.
     pub(super) async fn wake_watchers(&self, client: &Client) -> Result<(), Error> {
-        let (sibling, mut transaction) = (format!("{}.wake", self.path), client.new_multi_writer());
+        let sibling = format!("{}.wake", self.path);
+        let mut transaction = client.new_multi_writer();
         let options = self.registry.zookeeper().creating(CreateMode::Ephemeral);
         transaction.add_create(&sibling, &[], &options)?;
         transaction.add_delete(&sibling, None)?;

@@ -6,7 +6,7 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use zklb_balance::Count;
-use zklb_zk::{Address, ParseError, sys};
+use zklb_net::{Address, ParseError, sys};
 
 use crate::records::foreign;
 use crate::records::loopback::Loopback;
@@ -223,7 +223,8 @@ impl Record {
             admin,
             loopback,
         } = ours;
-        let (weight, ramp) = (weight.unwrap_or(NonZeroU32::MIN), ramp.unwrap_or(100).clamp(1, 100));
+        let weight = weight.unwrap_or(NonZeroU32::MIN);
+        let ramp = ramp.unwrap_or(100).clamp(1, 100);
         Self {
             loopback: loopback.filter(|_| address.host().is_loopback()),
             address,

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_balance::write_gap;
-use zklb_zk::sys;
+use zklb_net::sys;
 use zklb_zk::zookeeper_client::{Client, Error};
 
 use crate::backoff::Backoff;
@@ -76,7 +76,8 @@ impl Registration {
             written: written.clone(),
             settled: settled.clone(),
         };
-        let (registry, is_written) = (registry.clone(), written.clone());
+        let registry = registry.clone();
+        let is_written = written.clone();
         let look_around = async move {
             is_written.cancelled().await;
             let _ = registry

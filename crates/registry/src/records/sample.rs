@@ -73,7 +73,9 @@ impl Peers {
     ) -> Result<Vec<(Entry, f64)>, Error> {
         let locality = self.locality.clone();
         let wanted = |record: &Record| locality.reaches(record) && wanted(record);
-        let (zk, this, is_wanted) = (self.folder.registry.zookeeper().clone(), &mut *self, &wanted);
+        let zk = self.folder.registry.zookeeper().clone();
+        let this = &mut *self;
+        let is_wanted = &wanted;
         let read = zk.while_connected(|client| async move {
             this.list(&client).await?;
             read_sample(&mut this.sampler, &this.folder, &client, is_wanted).await

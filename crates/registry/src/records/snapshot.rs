@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use tokio::time::Instant;
-use zklb_zk::Address;
+use zklb_net::Address;
 
 use crate::records::loopback::Loopback;
 use crate::records::record::Record;

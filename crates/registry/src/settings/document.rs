@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use zklb_zk::Address;
+use zklb_net::Address;
 
 use crate::settings::Settings;
 use crate::settings::draft::{Draft, apply};
@@ -20,7 +20,8 @@ pub struct Document {
 
 impl Document {
     pub(crate) fn new(draft: Draft, version: u32) -> Self {
-        let (mut service, mut servers) = (Settings::default(), BTreeMap::new());
+        let mut service = Settings::default();
+        let mut servers = BTreeMap::new();
         let mut faults = Vec::new();
         // The service's entries come first, so each server's are laid over all of them.
         for (server, name, text) in draft.entries() {
@@ -100,7 +101,8 @@ mod tests {
             "\u{feff} {\"servers\": {\"db:1\": {\"max_connections\": \"7\", \"weight\": null}},\r\n\
              \"max-connections\": 5, \"rebalance\": false, \"heartbeat\": \"1s 500ms\", \"later\": []}\r\n",
         );
-        let (document, server) = (document.unwrap(), |text: &str| text.parse().unwrap());
+        let document = document.unwrap();
+        let server = |text: &str| text.parse().unwrap();
         let service = Settings {
             max_connections: NonZeroU32::new(5),
             rebalance: Some(false),
@@ -116,7 +118,8 @@ mod tests {
     #[test]
     fn an_edit_keeps_what_it_does_not_know_and_replaces_other_spellings() {
         let mut draft = Draft::decode(br#"{"later": [1], "MAX_CONNECTIONS": 5}"#).unwrap();
-        let (server, key) = ("db:1".parse().unwrap(), |name: &str| name.parse().unwrap());
+        let server = "db:1".parse().unwrap();
+        let key = |name: &str| name.parse().unwrap();
         draft.set(None, key("max-connections"), " 6 ").unwrap();
         draft.set(Some(&server), key("rebalance-tolerance"), "2.5 %").unwrap();
         let own = json!({ "db:1": { "rebalance-tolerance": "2.5 %" } });

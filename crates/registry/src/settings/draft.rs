@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
-use zklb_zk::Address;
+use zklb_net::Address;
 
 use crate::settings::error::SettingsError;
 use crate::settings::{Key, Scope, Settings};
@@ -86,7 +86,8 @@ impl Draft {
     /// Removes `name`, known to this release or not. Returns whether it was there.
     pub fn unset(&mut self, server: Option<&Address>, name: &str) -> bool {
         let plain = |name: &str| name.parse().map_or(name.to_owned(), |key: Key| key.name.into());
-        let (object, name) = (self.object(server), plain(name));
+        let object = self.object(server);
+        let name = plain(name);
         let before = object.len();
         object.retain(|other, _| plain(other) != name);
         object.len() < before

@@ -1,6 +1,6 @@
 //! What can be wrong with settings.
 
-use zklb_zk::Address;
+use zklb_net::Address;
 
 use crate::settings::Key;
 use crate::settings::value::BadValue;

@@ -42,7 +42,8 @@ pub fn time_in(
     move |text| {
         let time = humantime::parse_duration(text.trim()).ok();
         let time = or_write(time, "a time with its unit, such as 100ms, 2s or 5m")?;
-        let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
+        let least = format_duration(*range.start());
+        let most = format_duration(*range.end());
         let out_of_range = || BadValue(format!("it must be from {least} to {most}"));
         range.contains(&time).then_some(time).ok_or_else(out_of_range)
     }

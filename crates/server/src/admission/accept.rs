@@ -9,9 +9,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use zklb_log::access::Arrival;
 use zklb_log::warn;
+use zklb_net::canonical;
+use zklb_net::sys::{TcpListener, TcpStream, reset_on_close, spawn_in};
 use zklb_wire::Reason;
-use zklb_zk::net::canonical;
-use zklb_zk::sys::{TcpListener, TcpStream, reset_on_close, spawn_in};
 
 use crate::admission::pending::{PendingHandshakes, PendingSlot};
 use crate::state::State;
@@ -41,9 +41,10 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     let max_handshakes = state.config.max_handshakes.get() as usize;
     let mut failing = false;
     let start = |connections: &mut JoinSet<()>, (socket, peer): (TcpStream, SocketAddr)| {
-        let (peer, now) = (canonical(peer), Instant::now());
-        let (arrival, slot) =
-            (Arrival { client: peer, at: now.into() }, pending.enter(peer.ip(), now));
+        let peer = canonical(peer);
+        let now = Instant::now();
+        let arrival = Arrival { client: peer, at: now.into() };
+        let slot = pending.enter(peer.ip(), now);
         spawn_in(connections, serve(Incoming { socket, arrival, slot }));
     };
     let accept_all = async {

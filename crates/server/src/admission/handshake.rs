@@ -8,13 +8,13 @@ use bytes::Bytes;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 use zklb_log::access::Arrival;
+use zklb_net::canonical;
+use zklb_net::sys::{Transport, has_hung_up, reset_on_close};
 use zklb_registry::Protocol;
 use zklb_wire::{
     Ask, Count, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Message, Origin, Reason, Role,
     Terms,
 };
-use zklb_zk::net::canonical;
-use zklb_zk::sys::{Transport, has_hung_up, reset_on_close};
 
 use super::accept::Incoming;
 use super::origin::origin_across;
@@ -137,14 +137,18 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
     pace: Pace,
     open: impl FnOnce(VerifiedHello<'_>) -> Opening,
 ) -> Option<(Link<Transport>, Admission, Opened<T>)> {
-    let (config, mut out_of_time, peer) = (&state.config, pin!(out_of_time(state)), arrival.client);
+    let config = &state.config;
+    let mut out_of_time = pin!(out_of_time(state));
+    let peer = arrival.client;
     let secured = in_time(tls::secure(socket, arrival, state), &slot, out_of_time.as_mut()).await;
     let secured = secured.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
-    let (mut link, mut applicant) = (Link::new(secured, config.max_hello), Some(peer));
+    let mut link = Link::new(secured, config.max_hello);
+    let mut applicant = Some(peer);
     let handshake = async {
         let (Application { hello, terms, credentials }, counted, count) =
             admit(&mut link, slot, state, pace, peer, &mut applicant).await?;
-        let (term, certificate) = (state.current_term()?, link.stream().peer_certificate());
+        let term = state.current_term()?;
+        let certificate = link.stream().peer_certificate();
         let number = term.as_ref().map(|term| term.leadership.term());
         let is_abandoned = has_hung_up(link.stream().socket());
         let verified = VerifiedHello {
@@ -247,7 +251,8 @@ async fn admit(
     link.queue_message(Message::Handshake(Frame::Seat(count).into(), terms.answer(None)));
     let mut answer = link.recv_message().await;
     if let Ok(Message::Credentials(credentials)) = answer {
-        (application.credentials, answer) = (credentials, link.recv_message().await);
+        application.credentials = credentials;
+        answer = link.recv_message().await;
     }
     *applicant = applicant.filter(|_| answer.is_ok());
     let Ok(Frame::Keep { state: carried }) = answer?.try_into() else {

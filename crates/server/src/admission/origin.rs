@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
+use zklb_net::canonical;
 use zklb_wire::Origin;
-use zklb_zk::net::canonical;
 
 /// `origin`, as the far end of a connection from `source` to `destination` is to be told it.
 ///

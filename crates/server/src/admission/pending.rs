@@ -37,9 +37,11 @@ impl PendingHandshakes {
     }
 
     pub(crate) fn enter(self: &Arc<Self>, peer: IpAddr, now: Instant) -> PendingSlot {
-        let (mut waiting, source, evicted) =
-            (self.0.lock(), source(peer), CancellationToken::new());
-        (waiting.len, waiting.arrivals) = (waiting.len + 1, waiting.arrivals + 1);
+        let mut waiting = self.0.lock();
+        let source = source(peer);
+        let evicted = CancellationToken::new();
+        waiting.len = waiting.len + 1;
+        waiting.arrivals = waiting.arrivals + 1;
         let number = waiting.arrivals;
         waiting.by_source.entry(source).or_default().insert(number, (now, evicted.clone()));
         PendingSlot { pending: self.clone(), source, number, evicted }
@@ -103,7 +105,8 @@ mod tests {
 
     #[test]
     fn the_oldest_of_the_busiest_source_goes_and_only_after_its_grace() {
-        let (pending, start) = (Arc::<PendingHandshakes>::default(), Instant::now());
+        let pending = Arc::<PendingHandshakes>::default();
+        let start = Instant::now();
         let enter =
             |(peer, turn): (&str, u32)| pending.enter(peer.parse().unwrap(), start + GRACE * turn);
         let mut slots = Vec::from([("10.0.0.1", 0), ("fd00::1", 1), ("fd00::2", 2)].map(enter));
@@ -124,7 +127,8 @@ mod tests {
 
     #[test]
     fn a_source_that_has_just_stalled_has_no_grace() {
-        let (pending, start) = (Arc::<PendingHandshakes>::default(), Instant::now());
+        let pending = Arc::<PendingHandshakes>::default();
+        let start = Instant::now();
         let goes = |peer: &str, entered, now| {
             let _slot = pending.enter(peer.parse().unwrap(), start + entered);
             pending.evict(start + now).is_some()

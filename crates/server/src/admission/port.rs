@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use zklb_log::{info, warn};
-use zklb_zk::sys::{self, TcpListener, Traffic};
+use zklb_net::sys::{self, TcpListener, Traffic};
 
 use crate::state::State;
 use crate::state::counter::Status;

@@ -4,8 +4,8 @@ use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader};
 use tokio::io::AsyncReadExt;
 use zklb_log::access::Arrival;
 use zklb_log::warn;
+use zklb_net::sys::TcpStream;
 use zklb_wire::Reason;
-use zklb_zk::sys::TcpStream;
 
 use crate::state::State;
 
@@ -20,7 +20,8 @@ pub(super) async fn read(
     state: &State,
 ) -> Option<Option<ProxiedAddress>> {
     let config = ParseConfig { include_tlvs: false, ..ParseConfig::default() };
-    let (mut buffer, mut taken) = (vec![0; MAX_HEADER], 0);
+    let mut buffer = vec![0; MAX_HEADER];
+    let mut taken = 0;
     loop {
         // A check that only connects is nothing to report.
         let seen = taken + socket.peek(&mut buffer[taken..]).await.ok().filter(|seen| *seen > 0)?;

@@ -5,10 +5,10 @@ use std::num::NonZeroU32;
 
 use zklb_log::access::Arrival;
 use zklb_log::warn;
+use zklb_net::sys::{TcpStream, Transport};
+use zklb_net::tls::{ServerTls, is_tls_fault};
 use zklb_registry::Protocol;
-use zklb_tls::{ServerTls, is_tls_fault};
 use zklb_wire::{Count, Frame, Link, Reason};
-use zklb_zk::sys::{TcpStream, Transport};
 
 use crate::builder::Builder;
 use crate::state::State;
@@ -53,10 +53,11 @@ async fn require(
             }
         };
         let offered = config.stream_protocol.map_or(&[][..], zklb_protocols::alpn);
-        return zklb_tls::accept_offering(tls, offered, socket, failed).await;
+        return zklb_net::tls::accept_offering(tls, offered, socket, failed).await;
     }
     report(&"it does not speak TLS");
-    let (mut link, message) = (Link::new(socket, 0), "this server takes only TLS".into());
+    let mut link = Link::new(socket, 0);
+    let message = "this server takes only TLS".into();
     let count = Count { connections: 0, weight: NonZeroU32::MIN, ramp: 100, revision: 0 };
     link.send(Frame::Refusal { reason: Reason::Tls, count, message }).await.ok()?;
     let _ = link.linger().await;

@@ -31,7 +31,8 @@ impl Builder {
     }
 
     pub(crate) fn says_who_may_connect(&self) -> bool {
-        self.allowed.is_some() || self.tls.as_ref().is_some_and(zklb_tls::authenticates_clients)
+        self.allowed.is_some()
+            || self.tls.as_ref().is_some_and(zklb_net::tls::authenticates_clients)
     }
 
     /// The first setting that differs from its default and means nothing to this kind of server, and why.

@@ -8,9 +8,9 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use zklb_log::{info, warn};
+use zklb_net::sys::{self, TcpListener, Traffic};
+use zklb_net::{every_address, is_local, route_to};
 use zklb_registry::{Address, ConnectString, Protocol, Service};
-use zklb_zk::net::{every_address, is_local, route_to};
-use zklb_zk::sys::{self, TcpListener, Traffic};
 
 use crate::builder::Builder;
 use crate::error::BindError;
@@ -35,7 +35,7 @@ async fn listening_ip(config: &Builder) -> Option<IpAddr> {
             _ => Some(every_address()),
         },
         (.., None) => Some(Ipv4Addr::LOCALHOST.into()),
-        (.., Some(service)) => route_to(service.ensemble(), true).await,
+        (.., Some(service)) => route_to(service.ensemble().nodes(), true).await,
     }
 }
 
@@ -108,7 +108,7 @@ async fn advertised(config: &Builder, ensemble: &ConnectString, local: SocketAdd
     }
     let mut reported = false;
     loop {
-        if let Some(ip) = route_to(ensemble, local.is_ipv6()).await {
+        if let Some(ip) = route_to(ensemble.nodes(), local.is_ipv6()).await {
             return Address::new(ip.into(), local.port());
         }
         if !std::mem::replace(&mut reported, true) {

@@ -4,8 +4,8 @@ use std::future::pending;
 use std::sync::atomic::Ordering;
 
 use tokio::time::sleep;
+use zklb_net::reachable_at;
 use zklb_registry::{Record, Registration, Registry, State as RecordState};
-use zklb_zk::net::reachable_at;
 
 use super::OwnLoopback;
 use crate::stage::Stage;
@@ -40,8 +40,10 @@ pub(super) async fn keep(state: &State, registry: &Registry, loopback: &OwnLoopb
 
 /// There is a record while the server has an address, is up and is no standby.
 fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Registration {
-    let (zone, protocol) = (state.config.zone.clone(), state.config.protocol);
-    let (tls, is_external) = (state.config.tls.is_some(), state.config.is_external);
+    let zone = state.config.zone.clone();
+    let protocol = state.config.protocol;
+    let tls = state.config.tls.is_some();
+    let is_external = state.config.is_external;
     let program = state.config.forwarding.as_ref().map(|it| it.program.clone());
     let admin = state.config.admin;
     let is_removed = state.is_removed.clone();

@@ -18,8 +18,8 @@ pub(super) async fn run(state: &State, registry: &Registry, locks: &Locks) {
     let path = &registry.election_path();
     let goes_down = async || drop(state.counter.subscribe().wait_for(|now| now.is_down()).await);
     let stand = async || loop {
-        let (mut status, is_fit) =
-            (state.counter.subscribe(), |now: &Status| now.address.is_some() && !now.is_down());
+        let mut status = state.counter.subscribe();
+        let is_fit = |now: &Status| now.address.is_some() && !now.is_down();
         let address = status.wait_for(is_fit).await.ok()?.address.clone()?;
         tokio::select! {
             leadership = win(locks, path, &address) => return Some(leadership),

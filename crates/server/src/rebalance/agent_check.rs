@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 use zklb_balance::write_gap;
+use zklb_net::sys::TcpListener;
 use zklb_registry::Peers;
-use zklb_zk::sys::TcpListener;
 
 use crate::rebalance::peers;
 use crate::stage::Stage;

@@ -98,7 +98,8 @@ impl<'a> Offers<'a> {
     }
 
     fn collect(&mut self) {
-        let (answers, now) = (&mut self.answers, Instant::now());
+        let answers = &mut self.answers;
+        let now = Instant::now();
         self.open.retain(|(session, offered_at)| {
             let (count, outcome) = match session.progress() {
                 Progress::Open if now - *offered_at < Offer::STANDS_FOR => return true,

@@ -21,7 +21,8 @@ pub(super) async fn read(
     if !registry.is_connected() {
         return None;
     }
-    let (address, is_zoned) = (state.counter.status().address?, state.table.is_zoned());
+    let address = state.counter.status().address?;
+    let is_zoned = state.table.is_zoned();
     let is_peer = |record: &Record| {
         record.address != address
             && record.state == RecordState::Up

@@ -13,8 +13,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use zklb_log::warn;
+use zklb_net::sys::Transport;
 use zklb_wire::{Farewell, Frame, Link, LinkError, Message};
-use zklb_zk::sys::Transport;
 
 use super::SessionGuard;
 use super::account::{ALLOWANCE, Account, SMALL_FRAME};

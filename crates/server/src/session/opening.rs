@@ -23,7 +23,8 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
 ) {
     let state = &state;
     let open = move |hello: VerifiedHello<'_>| {
-        let (is_abandoned, terms) = (hello.is_abandoned, hello.terms);
+        let is_abandoned = hello.is_abandoned;
+        let terms = hello.terms;
         let (session, guard) = Session::new(hello, state);
         async move {
             // Its client has found another server meanwhile.

@@ -81,7 +81,8 @@ impl Outbox {
     /// Returns whether the session could be asked.
     pub(super) fn offer(&self, offer: Offer) -> bool {
         let make = |queued: &mut Queued| {
-            (queued.offer, queued.progress) = (Some(offer), Progress::Open);
+            queued.offer = Some(offer);
+            queued.progress = Progress::Open;
         };
         self.progress().allows(offer) && self.post(make).is_ok()
     }
@@ -119,7 +120,8 @@ impl Outbox {
         let taken: usize = pushes.iter().map(|push| cost(push) as usize).sum();
         self.room.add_permits(taken + mem::take(withheld));
         *bytes = 0;
-        let (pushes, state) = (mem::take(pushes).into_iter(), state.take().map(Frame::State));
+        let pushes = mem::take(pushes).into_iter();
+        let state = state.take().map(Frame::State);
         let offer = offer.take().map(|Offer { level, load }| Frame::Move { level, load });
         pushes.map(Message::Push).chain(state.into_iter().chain(offer).map(Message::from)).collect()
     }
@@ -128,7 +130,8 @@ impl Outbox {
     pub(super) fn close(&self, end: Progress) {
         let mut queued = self.queued.lock();
         if !queued.progress.has_ended() {
-            (queued.offer, queued.progress) = (None, end);
+            queued.offer = None;
+            queued.progress = end;
             self.room.close();
             self.closed.notify_waiters();
         }

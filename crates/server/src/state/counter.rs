@@ -195,7 +195,8 @@ impl ConnectionCounter {
 
     pub(super) fn resize(&self, cap: u32, weight: NonZeroU32) {
         self.0.send_modify(|status| {
-            (status.cap, status.count.weight) = (cap, weight);
+            status.cap = cap;
+            status.count.weight = weight;
             status.count.revision += 1;
         });
     }
@@ -226,7 +227,8 @@ impl ConnectionCounter {
     /// Takes the count of a server that admits nobody itself.
     pub(crate) fn set_connections(&self, connections: u32, revision: u64) {
         self.0.send_modify(|Status { count, .. }| {
-            (count.connections, count.revision) = (connections, revision.max(count.revision + 1));
+            count.connections = connections;
+            count.revision = revision.max(count.revision + 1);
         });
     }
 

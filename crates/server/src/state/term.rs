@@ -24,7 +24,8 @@ impl Term {
     /// Runs `session`, but never polls it once the lease has ended. The clock is asked each time,
     /// because after a pause a request can be ready before any timer is.
     pub(crate) async fn confine(self, session: impl Future<Output = ()>) {
-        let (ended, mut session) = (self.ended.child_token(), pin!(session));
+        let ended = self.ended.child_token();
+        let mut session = pin!(session);
         let while_leading = poll_fn(|cx| match self.leadership.is_leader() {
             true => session.as_mut().poll(cx),
             false => Poll::Ready(()),

@@ -49,7 +49,8 @@ mod tests {
     #[test]
     fn only_a_clear_change_is_published_and_a_trickle_is_none() {
         let mut now = Instant::now();
-        let (traffic, mut published) = (Traffic::new(now), 0);
+        let traffic = Traffic::new(now);
+        let mut published = 0;
         let rates = [0, 900, 30, 8000, 9900, 6100, 5000, 1100, 1000, 1100, 700, 1000, 0];
         let figures = rates.map(|rate| {
             traffic.add(Volume::incoming(rate * TRAFFIC_PERIOD.as_secs() as usize));

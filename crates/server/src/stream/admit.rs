@@ -10,8 +10,8 @@ use zklb_log::access::{self, Arrival, Connection, Ending, Peer};
 use zklb_log::warn;
 use zklb_registry::Address;
 use zklb_wire::{Reason, Terms};
-use zklb_zk::net;
-use zklb_zk::sys::{TcpStream, reset_on_close};
+
+use zklb_net::sys::{TcpStream, reset_on_close};
 
 use super::counted::{Forwarded, Stream};
 use super::guard::StreamGuard;
@@ -63,7 +63,8 @@ async fn plain(incoming: Incoming, state: &Arc<State>) -> Option<(Stream, Option
         });
         forwarded = Some(Forwarded { origin, at, early: Bytes::new(), program: connected.ok()? });
     }
-    let (term, guard) = (admission.term.clone(), StreamGuard::new(admission, state, false));
+    let term = admission.term.clone();
+    let guard = StreamGuard::new(admission, state, false);
     Some((Stream::new(transport, origin.source, guard, forwarded), term))
 }
 
@@ -94,8 +95,8 @@ async fn after_hello(
         return None;
     }
     let term = admission.term.clone();
-    let ((transport, early), guard) =
-        (link.into_parts(), StreamGuard::new(admission, state, origin.bound));
+    let (transport, early) = link.into_parts();
+    let guard = StreamGuard::new(admission, state, origin.bound);
     Some((
         Stream::new(transport, peer, guard, Some(Forwarded { origin, at, early, program })),
         term,
@@ -103,7 +104,7 @@ async fn after_hello(
 }
 
 async fn connect(program: &Address) -> io::Result<TcpStream> {
-    let socket = net::connect(program).await?;
+    let socket = zklb_net::connect(program).await?;
     socket.set_nodelay(true)?;
     Ok(socket)
 }

@@ -1,8 +1,8 @@
 //! Taking on a stream that a predecessor has admitted.
 
 use tokio::time::Instant;
+use zklb_net::sys;
 use zklb_protocols::{Follower, SavedFollower};
-use zklb_zk::sys;
 
 use super::guard::StreamGuard;
 use crate::admission::handshake::Admission;
@@ -34,7 +34,8 @@ impl Handover {
         if is_asked {
             guard.resume_departure();
         }
-        let (supervisor, stopping) = (guard.supervisor(), self.state.stopping.clone());
+        let supervisor = guard.supervisor();
+        let stopping = self.state.stopping.clone();
         sys::spawn(async move { stopping.run_until_cancelled(supervisor.stream_dropped()).await });
         guard
     }

@@ -10,9 +10,9 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout};
 use zklb_log::access::Volume;
+use zklb_net::sys::{TcpStream, Transport, reset_on_close, spawn};
 use zklb_protocols::LINGERING_CLOSE;
 use zklb_wire::Origin;
-use zklb_zk::sys::{TcpStream, Transport, reset_on_close, spawn};
 
 use super::departure::Departing;
 use super::guard::{CutFlag, StreamGuard};
@@ -198,7 +198,8 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (this, before) = (self.get_mut(), buffer.filled().len());
+        let this = self.get_mut();
+        let before = buffer.filled().len();
         let read = this.poll_uncut(Half::Read, cx, |Parts { guard, transport, departing }, cx| {
             if let Some(departing) = departing {
                 return departing.poll_read(guard, transport, cx, buffer);

@@ -47,7 +47,8 @@ impl Monitor {
 
     /// Prometheus's text format, which allows each family only once.
     pub fn metrics(&self) -> String {
-        let (roles, mut merged) = (self.roles.lock().clone(), BTreeMap::<_, MetricFamily>::new());
+        let roles = self.roles.lock().clone();
+        let mut merged = BTreeMap::<_, MetricFamily>::new();
         for role in roles.iter() {
             let families = match &role.monitor {
                 Some(RoleMonitor::Client(monitor)) => monitor.families(),

@@ -11,9 +11,9 @@ use std::sync::{Arc, Weak};
 
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use zklb_net::tls::TlsError;
 use zklb_registry::Address;
 use zklb_server::{Identity, Stage};
-use zklb_tls::TlsError;
 
 pub(super) use self::start::Environment;
 use super::name::{Kind, RoleName};

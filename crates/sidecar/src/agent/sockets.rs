@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use socket2::SockRef;
 use zklb_log::warn;
-use zklb_zk::sys::{self, Traffic};
+use zklb_net::sys::{self, Traffic};
 
 use super::handover::message::SocketUse;
 

@@ -8,12 +8,12 @@ use std::time::Instant;
 use bytes::Bytes;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{Arrival, Ending, Volume};
+use zklb_net::sys::Transport;
+use zklb_net::{KeepaliveTrigger, SharedKeepaliveTrigger};
 use zklb_protocols::{Follower, Peer};
 use zklb_registry::Address;
 use zklb_server::{Forwarded, Handover, Stream, StreamGuard, StreamStatus};
 use zklb_wire::Origin;
-use zklb_zk::net::{Doubt, SharedDoubt};
-use zklb_zk::sys::Transport;
 
 use crate::proxy_header;
 use crate::relay::end::End;
@@ -34,7 +34,7 @@ pub(crate) struct Streams {
 
 struct Program {
     address: Address,
-    doubt: SharedDoubt,
+    keepalive_trigger: SharedKeepaliveTrigger,
 }
 
 impl Streams {
@@ -44,12 +44,13 @@ impl Streams {
         relaying: Relaying,
         proxy_protocol: bool,
     ) -> Self {
-        let program = Program { address, doubt: SharedDoubt::default() }.into();
+        let program =
+            Program { address, keepalive_trigger: SharedKeepaliveTrigger::default() }.into();
         Self { jobs, relaying, proxy_protocol, program }
     }
 
-    pub(super) fn set_doubt(&self, doubt: Doubt) {
-        if self.program.doubt.set(doubt) {
+    pub(super) fn set_keepalive_trigger(&self, keepalive_trigger: KeepaliveTrigger) {
+        if self.program.keepalive_trigger.set(keepalive_trigger) {
             self.jobs.review();
         }
     }
@@ -120,8 +121,8 @@ impl Guard for ForwarderGuard {
         self.stream.is_asked_to_leave()
     }
 
-    fn doubt(&self) -> Doubt {
-        self.program.doubt.get()
+    fn keepalive_trigger(&self) -> KeepaliveTrigger {
+        self.program.keepalive_trigger.get()
     }
 
     fn note(&mut self, _: StreamEvent, at: Instant) {

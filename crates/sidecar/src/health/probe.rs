@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
+use zklb_net::sys::half_open;
+use zklb_net::{connect_with, is_local, is_local_fault};
 use zklb_registry::Address;
-use zklb_zk::net::{connect_with, is_local, is_local_fault};
-use zklb_zk::sys::half_open;
 
 use crate::health::Check;
 use crate::health::mismatch;

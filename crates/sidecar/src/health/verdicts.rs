@@ -51,7 +51,8 @@ impl Verdicts {
                 self.hold_down = Some(last.map_or(Duration::ZERO, longer));
             }
         }
-        (self.verdict, self.dissent) = (Some((passed, now)), None);
+        self.verdict = Some((passed, now));
+        self.dissent = None;
         true
     }
 
@@ -74,7 +75,8 @@ mod tests {
     /// Whether a program is up (`#`) after each check, which it passes (`#`) or fails, one every `gap` ms.
     fn listed(passes: u32, gap: u64, checks: &str) -> String {
         let [failures, passes] = [2, passes].map(|count| NonZeroU32::new(count).unwrap());
-        let (mut verdicts, began) = (Verdicts::new(failures, passes), Instant::now());
+        let mut verdicts = Verdicts::new(failures, passes);
+        let began = Instant::now();
         let judge = |(check, index)| {
             verdicts.judge(check == '#', began + Duration::from_millis(gap * index));
             if verdicts.is_up() { '#' } else { '.' }

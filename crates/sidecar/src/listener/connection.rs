@@ -19,9 +19,9 @@ use zklb_balance::StreamEvent;
 use zklb_client::{Connector, Proposal, StreamGuard};
 use zklb_log::access::{self, Arrival, Ending, Volume};
 use zklb_log::warn;
+use zklb_net::{KeepaliveTrigger, canonical};
 use zklb_server::Networks;
 use zklb_wire::{Origin, Reason};
-use zklb_zk::net::{Doubt, canonical};
 
 use crate::proxy_header;
 use crate::relay::end::End;
@@ -92,8 +92,8 @@ impl Guard for ListenerGuard {
         self.stream.count_bytes(volume);
     }
 
-    fn doubt(&self) -> Doubt {
-        self.stream.doubt()
+    fn keepalive_trigger(&self) -> KeepaliveTrigger {
+        self.stream.keepalive_trigger()
     }
 
     fn note(&mut self, event: StreamEvent, at: Instant) {
@@ -117,7 +117,8 @@ impl PendingConnection {
         permit: OwnedSemaphorePermit,
     ) -> Self {
         // Nothing else drops a pending connection without saying why.
-        let (arrival, ending) = (Arrival::now(canonical(peer)), Some(Ending::DrainTimeout));
+        let arrival = Arrival::now(canonical(peer));
+        let ending = Some(Ending::DrainTimeout);
         Self { end: End::new(socket), attempt: Attempt { shared, arrival, ending }, permit }
     }
 
@@ -140,8 +141,8 @@ impl PendingConnection {
     ) -> Relay<ListenerGuard> {
         let Self { end, mut attempt, permit } = self;
         attempt.ending = None;
-        let (history, guard) =
-            (History::new(attempt.arrival), ListenerGuard { stream, _permit: Some(permit) });
+        let history = History::new(attempt.arrival);
+        let guard = ListenerGuard { stream, _permit: Some(permit) };
         Relay::new([(end, preamble), server], history, attempt.shared.relaying, guard)
     }
 
@@ -159,7 +160,8 @@ impl PendingConnection {
 
     /// Closes it in order, since no server has taken it.
     pub(crate) fn give_up(mut self) {
-        (self.end.is_whole, self.attempt.ending) = (true, Some(Ending::NoServer));
+        self.end.is_whole = true;
+        self.attempt.ending = Some(Ending::NoServer);
     }
 
     /// Leaves it to a search on the runtime.

@@ -45,7 +45,8 @@ pub(crate) struct Reading {
 
 impl Counter {
     pub(crate) async fn keep(&self, server: &ExternalServer) -> Infallible {
-        let (mut last, mut is_failing) = (None, false);
+        let mut last = None;
+        let mut is_failing = false;
         let mut budget = CpuBudget::new(Instant::now());
         let mut sampled = None::<(Instant, Sample)>;
         loop {
@@ -101,9 +102,12 @@ impl Counter {
 
     fn read(&self, samples: bool) -> io::Result<Reading> {
         let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let (used_before, probe, began) = (used(), self.prober.port(), Record::revision_now());
+        let used_before = used();
+        let probe = self.prober.port();
+        let began = Record::revision_now();
         let sockets = sockets_on_port(self.program.port(), samples)?;
-        let (ended, cost) = (Record::revision_now(), used().saturating_sub(used_before));
+        let ended = Record::revision_now();
+        let cost = used().saturating_sub(used_before);
 
         let mut sample = Sample::new();
         let count = SocketCount::of(

@@ -21,7 +21,8 @@ impl CpuBudget {
     /// Returns the least pause before the next count.
     pub(crate) fn spend(&mut self, cost: Duration, now: Instant) -> Duration {
         let earned = (now - self.at) / SUSTAINED;
-        (self.saved, self.at) = ((self.saved + earned).min(MAX_SAVED).saturating_sub(cost), now);
+        self.saved = (self.saved + earned).min(MAX_SAVED).saturating_sub(cost);
+        self.at = now;
         // Until it can afford another of the same cost.
         (cost.saturating_sub(self.saved) * SUSTAINED).max(cost * BURST).saturating_sub(cost)
     }
@@ -33,8 +34,11 @@ mod tests {
 
     #[test]
     fn a_burst_is_followed_closely_and_lasting_churn_costs_a_twentieth() {
-        let (start, cost) = (Instant::now(), Duration::from_millis(10));
-        let (mut budget, mut now, mut counts) = (CpuBudget::new(start), start, Vec::new());
+        let start = Instant::now();
+        let cost = Duration::from_millis(10);
+        let mut budget = CpuBudget::new(start);
+        let mut now = start;
+        let mut counts = Vec::new();
         while now < start + Duration::from_secs(200) {
             counts.push(now - start);
             now += cost + budget.spend(cost, now + cost);

@@ -31,7 +31,8 @@ pub(crate) fn churn() -> Option<String> {
 
 /// Those that listen or are established. It blocks for as long as the kernel takes to walk its table.
 pub(crate) fn sockets_on_port(port: u16, with_volumes: bool) -> io::Result<Vec<Socket>> {
-    let (kernel, mut sockets) = (netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?, Vec::new());
+    let kernel = netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?;
+    let mut sockets = Vec::new();
     let mut finds = |family, states| {
         let before = sockets.len();
         let extensions = if with_volumes { ExtensionFlags::INFO } else { ExtensionFlags::empty() };
@@ -40,7 +41,8 @@ pub(crate) fn sockets_on_port(port: u16, with_volumes: bool) -> io::Result<Vec<S
     };
     // Listeners are in a small table of their own, and tell which walks of the large one can be spared.
     // A program that listens on :: has its IPv4 clients on IPv6 sockets.
-    let (v4, v6) = (finds(AF_INET, StateFlags::LISTEN)?, finds(AF_INET6, StateFlags::LISTEN)?);
+    let v4 = finds(AF_INET, StateFlags::LISTEN)?;
+    let v6 = finds(AF_INET6, StateFlags::LISTEN)?;
     for (family, is_used) in [(AF_INET, v4 || !v6), (AF_INET6, v6 || !v4)] {
         if is_used {
             finds(family, StateFlags::ESTABLISHED)?;
@@ -114,7 +116,8 @@ mod tests {
 
     #[test]
     fn a_new_connection_shows_in_the_churn_and_on_its_port_alone() {
-        let (listener, before) = (TcpListener::bind("127.0.0.1:0").unwrap(), churn().unwrap());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let before = churn().unwrap();
         let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let _server = listener.accept().unwrap();
         assert_ne!(churn().unwrap(), before);

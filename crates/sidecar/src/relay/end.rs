@@ -10,7 +10,7 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry};
 use rustix::net::{RecvFlags, recv, send};
 use socket2::SockRef;
-use zklb_zk::sys::Transport;
+use zklb_net::sys::Transport;
 
 use crate::relay::event_loop::Context;
 use crate::relay::os::{INTEREST, SEND_FLAGS, has_unsent};

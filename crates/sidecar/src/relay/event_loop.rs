@@ -144,8 +144,10 @@ impl EventLoop {
 
     /// Runs until it is told to stop, and then drops its jobs.
     pub(crate) fn run(mut self) {
-        let (mut events, mut buffer) = (Events::with_capacity(1024), vec![0; BUFFER]);
-        let (mut batch, mut started) = (Vec::new(), Vec::new());
+        let mut events = Events::with_capacity(1024);
+        let mut buffer = vec![0; BUFFER];
+        let mut batch = Vec::new();
+        let mut started = Vec::new();
         while self.wait(&mut events).is_continue() {
             let now = Instant::now();
             self.tick(now);
@@ -209,8 +211,8 @@ impl EventLoop {
     }
 
     fn suspend(&mut self, owner: Owner) -> Vec<Suspended> {
-        let (own, registry) =
-            (self.slots.iter_mut().filter(|(_, it)| it.owner == owner), self.poll.registry());
+        let own = self.slots.iter_mut().filter(|(_, it)| it.owner == owner);
+        let registry = self.poll.registry();
         let saved =
             Vec::from_iter(own.filter_map(|(key, slot)| {
                 Some((key, slot.job.as_transferable()?.suspend(registry)))
@@ -264,7 +266,8 @@ impl EventLoop {
         buffer: &mut [u8],
         started: &mut Vec<Box<dyn Job>>,
     ) {
-        let (slot, registry) = (&mut self.slots[key], self.poll.registry());
+        let slot = &mut self.slots[key];
+        let registry = self.poll.registry();
         let mut cx = Context {
             now,
             buffer,

@@ -79,7 +79,8 @@ impl Flow {
             Some(Backlog::Spliced(mut pipe)) => pipe.read_all().into(),
         };
         self.backlog = (!backlog.is_empty()).then(|| Backlog::Copied(backlog.clone()));
-        let (ends_early, ended) = (self.ends_early, self.has_ended);
+        let ends_early = self.ends_early;
+        let ended = self.has_ended;
         SavedFlow { backlog_length: backlog.len(), backlog, ends_early, ended }
     }
 

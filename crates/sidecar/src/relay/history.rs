@@ -46,7 +46,8 @@ impl History {
     }
 
     pub(crate) fn save(&self) -> SavedHistory {
-        let (now, wall) = (Instant::now(), wall_clock());
+        let now = Instant::now();
+        let wall = wall_clock();
         let [started, active] = [self.arrival.at, self.active_at]
             .map(|at| wall.saturating_sub(now - at).as_secs_f64() * 1e3)
             .map(|milliseconds| milliseconds.round() as u64);
@@ -62,7 +63,8 @@ impl History {
         let Some(SavedHistory { client, started, active, bytes_in, bytes_out }) = saved else {
             return Self::new(Arrival::now(peer().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())));
         };
-        let (now, wall) = (Instant::now(), wall_clock());
+        let now = Instant::now();
+        let wall = wall_clock();
         let [at, active_at] = [started, active].map(|at| {
             now.checked_sub(wall.saturating_sub(Duration::from_millis(at))).unwrap_or(now)
         });

@@ -76,7 +76,8 @@ impl Jobs {
             let mut streams =
                 Vec::from_iter(join_all(replies).await.into_iter().flatten().flatten());
             streams.sort_by_cached_key(|it| Reverse(it.saved.history.as_ref().map(|it| it.active)));
-            let (mut streams, mut batches) = (streams.into_iter().peekable(), Vec::new());
+            let mut streams = streams.into_iter().peekable();
+            let mut batches = Vec::new();
             while streams.peek().is_some() {
                 let streams = streams.by_ref().take(size).collect();
                 batches.push(Batch { streams, jobs: jobs.clone() });

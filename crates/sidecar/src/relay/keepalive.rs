@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use zklb_zk::net::{Doubt, Keepalive};
+use zklb_net::{Keepalive, KeepaliveTrigger};
 
 use crate::relay::end::End;
 
@@ -12,7 +12,7 @@ const SETTLE: Duration = Duration::from_secs(1);
 pub(crate) struct Keepalives {
     idle: Option<Duration>,
     /// What the sockets have been set for: whose bytes are awaited, and the doubt about the server.
-    set_for: ([bool; 2], Doubt),
+    set_for: ([bool; 2], KeepaliveTrigger),
     changes_at: Option<Instant>,
 }
 
@@ -27,17 +27,18 @@ impl Keepalives {
         &mut self,
         [client, server]: &[End; 2],
         awaited: [bool; 2],
-        doubt: Doubt,
+        keepalive_trigger: KeepaliveTrigger,
         now: Instant,
     ) -> Option<Instant> {
-        let has_new_doubt = doubt != self.set_for.1;
-        let is_off = self.idle.is_none() && doubt == Doubt::None;
-        if !has_new_doubt && (is_off || awaited == self.set_for.0) {
+        let has_new_keepalive_trigger = keepalive_trigger != self.set_for.1;
+        let is_off = self.idle.is_none() && keepalive_trigger == KeepaliveTrigger::None;
+        if !has_new_keepalive_trigger && (is_off || awaited == self.set_for.0) {
             self.changes_at = None;
-        } else if has_new_doubt || now >= *self.changes_at.get_or_insert(now + SETTLE) {
-            Keepalive::new(self.idle, Doubt::None, awaited[0]).apply(&client.socket);
-            Keepalive::new(self.idle, doubt, awaited[1]).apply(&server.socket);
-            (self.set_for, self.changes_at) = ((awaited, doubt), None);
+        } else if has_new_keepalive_trigger || now >= *self.changes_at.get_or_insert(now + SETTLE) {
+            Keepalive::new(self.idle, KeepaliveTrigger::None, awaited[0]).apply(&client.socket);
+            Keepalive::new(self.idle, keepalive_trigger, awaited[1]).apply(&server.socket);
+            self.set_for = (awaited, keepalive_trigger);
+            self.changes_at = None;
         }
         self.changes_at
     }

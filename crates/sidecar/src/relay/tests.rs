@@ -7,9 +7,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use zklb_log::access::Arrival;
+use zklb_net::sys::Transport;
+use zklb_net::tls::{ClientTls, ServerTls};
 use zklb_testkit::Pki;
-use zklb_tls::{ClientTls, ServerTls};
-use zklb_zk::sys::Transport;
 
 use super::*;
 use crate::relay::jobs::OwnedJobs;
@@ -57,15 +57,15 @@ impl Guard for Arc<()> {
 async fn secured((client, server): &(ClientTls, ServerTls)) -> [Transport; 2] {
     let [near, far] = connected().await;
     let (near, far) = tokio::join!(
-        zklb_tls::connect(client, "127.0.0.1", near),
-        zklb_tls::accept(server, far, drop)
+        zklb_net::tls::connect(client, "127.0.0.1", near),
+        zklb_net::tls::accept(server, far, drop)
     );
     [near.unwrap(), far.unwrap()]
 }
 
 fn join(threads: &OwnedJobs, ends: [Transport; 2]) -> Arc<()> {
-    let (ends, guard) =
-        (ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new())), Arc::new(()));
+    let ends = ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new()));
+    let guard = Arc::new(());
     let history = History::new(Arrival::now(ends[0].0.socket.local_addr().unwrap()));
     threads.jobs.start(Relay::new(ends, history, Relaying::default(), guard.clone()));
     guard
@@ -76,14 +76,16 @@ async fn tunnelled(
     threads: &OwnedJobs,
     tls: &(ClientTls, ServerTls),
 ) -> ([TcpStream; 2], [Arc<()>; 2]) {
-    let ([client, near], [out, into], [far, server]) =
-        (connected().await, secured(tls).await, connected().await);
+    let [client, near] = connected().await;
+    let [out, into] = secured(tls).await;
+    let [far, server] = connected().await;
     let hops = [[Transport::Plain(near), out], [into, Transport::Plain(far)]];
     ([client, server], hops.map(|ends| join(threads, ends)))
 }
 
 async fn relayed(threads: &OwnedJobs) -> ([TcpStream; 2], Arc<()>) {
-    let ([client, near], [far, server]) = (connected().await, connected().await);
+    let [client, near] = connected().await;
+    let [far, server] = connected().await;
     ([client, server], join(threads, [near, far].map(Transport::Plain)))
 }
 
@@ -132,7 +134,8 @@ async fn take(step: Step, peer: &mut Option<TcpStream>) -> Option<Seen> {
 }
 
 async fn play(script: &[(usize, Step)], peers: [TcpStream; 2]) -> Vec<Seen> {
-    let (mut peers, mut seen) = (peers.map(Some), Vec::new());
+    let mut peers = peers.map(Some);
+    let mut seen = Vec::new();
     for &(peer, step) in script {
         let taken = timeout(Duration::from_secs(60), take(step, &mut peers[peer])).await;
         seen.extend(taken.unwrap_or_else(|_| panic!("{step:?} hangs in {script:?}")));
@@ -142,7 +145,8 @@ async fn play(script: &[(usize, Step)], peers: [TcpStream; 2]) -> Vec<Seen> {
 
 #[tokio::test]
 async fn every_ending_looks_as_it_does_without_a_relay() {
-    let (threads, tls) = (one_thread(), Pki::default().sides());
+    let threads = one_thread();
+    let tls = Pki::default().sides();
     for (a, b) in [(0, 1), (1, 0)] {
         let scripts: &[&[_]] = &[
             &[(a, Close), (b, ReadAll)],
@@ -191,7 +195,8 @@ async fn a_relay_that_is_cut_resets_both_peers() {
 
 #[tokio::test]
 async fn tls_that_ends_without_its_closing_alert_passes_on_as_a_reset_after_its_bytes() {
-    let (threads, [mut cut, near]) = (one_thread(), secured(&Pki::default().sides()).await);
+    let threads = one_thread();
+    let [mut cut, near] = secured(&Pki::default().sides()).await;
     let [far, server] = connected().await;
     let _guard = join(&threads, [near, Transport::Plain(far)]);
     cut.write_all(&[7; 20_000]).await.unwrap();
@@ -205,7 +210,8 @@ async fn tls_that_ends_without_its_closing_alert_passes_on_as_a_reset_after_its_
 #[tokio::test]
 async fn keepalive_probes_no_peer_that_may_have_closed_with_bytes_on_their_way() {
     let threads = one_thread();
-    let ([client, near], [far, server]) = (connected().await, connected().await);
+    let [client, near] = connected().await;
+    let [far, server] = connected().await;
     let copies = [&near, &far].map(|socket| socket2::SockRef::from(socket).try_clone().unwrap());
     let probed = || copies.each_ref().map(|socket| socket.keepalive().unwrap());
     let _guard = join(&threads, [near, far].map(Transport::Plain));
@@ -233,8 +239,8 @@ async fn urgent_data_holds_up_nothing_behind_it() {
 #[tokio::test]
 async fn messages_of_every_size_arrive_whole_as_a_stream_turns_to_bulk_and_back() {
     let threads = one_thread();
-    let ((plain, _guard), (secure, _guards)) =
-        (relayed(&threads).await, tunnelled(&threads, &Pki::default().sides()).await);
+    let (plain, _guard) = relayed(&threads).await;
+    let (secure, _guards) = tunnelled(&threads, &Pki::default().sides()).await;
     let mut rng = fastrand::Rng::with_seed(1);
     for [mut client, mut server] in [plain, secure] {
         for _ in 0..100 {

@@ -120,8 +120,8 @@ impl RelayThreads {
         let mut threads =
             Self { inboxes: Arc::new(Inboxes { each, cursor: 0.into() }), handles: Vec::new() };
         for (index, poll) in polls.into_iter().enumerate() {
-            let (event_loop, runtime) =
-                (EventLoop::new(index, poll, threads.inboxes.clone()), Handle::current());
+            let event_loop = EventLoop::new(index, poll, threads.inboxes.clone());
+            let runtime = Handle::current();
             let run = move || {
                 let _within = runtime.enter();
                 event_loop.run();

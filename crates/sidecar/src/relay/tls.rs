@@ -7,8 +7,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 
 use mio::net::TcpStream;
-use zklb_tls::Standing;
-use zklb_tls::rustls::Connection;
+use zklb_net::tls::Standing;
+use zklb_net::tls::rustls::Connection;
 
 use crate::relay::end::unless_blocked;
 

@@ -56,7 +56,9 @@ impl History {
         self.targets.record(&services, at);
         self.outlines.record(&services, &self.timeline, at);
         self.pace = Pace::for_fleet(&services);
-        (self.read_at, self.services, self.error) = (Some(at), services, None);
+        self.read_at = Some(at);
+        self.services = services;
+        self.error = None;
     }
 
     pub(super) fn failed(&mut self, error: String) {

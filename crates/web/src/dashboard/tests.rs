@@ -64,8 +64,8 @@ fn missing(history: &History) -> Vec<String> {
 
 #[test]
 fn each_change_is_one_event_and_the_first_read_is_none() {
-    let (mut history, restarted) =
-        (History::default(), ServerStatus { id: "new".into(), ..server(3, 5) });
+    let mut history = History::default();
+    let restarted = ServerStatus { id: "new".into(), ..server(3, 5) };
     history.record(work([server(1, 5), server(2, 5), server(3, 5), uncounted(5)]), 10);
     history.record(work([draining(2), restarted.clone(), server(4, 5)]), 20);
     // The clock has been set back.

@@ -56,7 +56,8 @@ impl Timeline {
     ) {
         let hidden = before.iter().chain(after).filter(|service| is_hidden(service));
         let hidden = BTreeSet::from_iter(hidden.map(|service| service.service.as_str()));
-        let (before, after) = (index(before), index(after));
+        let before = index(before);
+        let after = index(after);
         self.missing.retain(|Event { at: since, service, endpoint, .. }| {
             at < since + MISSING_FOR_MS && !after.contains_key(&(service, endpoint))
         });
@@ -65,7 +66,8 @@ impl Timeline {
                 continue;
             }
             let connections = server.is_counted.then_some(server.connections);
-            let (service, endpoint) = (service.into(), endpoint.into());
+            let service = service.into();
+            let endpoint = endpoint.into();
             let event = Event { at, service, endpoint, change, connections };
             if matches!(change, Change::Lost | Change::Gone) {
                 self.missing.push_back(event.clone());

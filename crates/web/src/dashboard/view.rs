@@ -32,9 +32,11 @@ pub(super) struct ServiceView<'a> {
 impl Outlines {
     pub(super) fn record(&mut self, services: &[ServiceStatus], timeline: &Timeline, at: u64) {
         let outline = |service: &ServiceStatus| {
-            let (name, mut status) = (&service.service, service.clone());
+            let name = &service.service;
+            let mut status = service.clone();
             for server in &mut status.servers {
-                (server.connections, server.traffic) = (0, None);
+                server.connections = 0;
+                server.traffic = None;
             }
             let new = Outline { status, missing: timeline.missing_from(name).cloned().collect() };
             let unchanged = self.0.remove(name).filter(|(old, _)| *old == new);

@@ -41,7 +41,8 @@ pub(super) fn message(mut body: Bytes) -> Result<Message, FrameError> {
             Message::Handshake(Frame::Seat(get_count(&mut body)?).into(), get_terms(body))
         }
         kind::WELCOME => {
-            let (count, max_payload) = (get_count(&mut body)?, body.try_get_u32()?);
+            let count = get_count(&mut body)?;
+            let max_payload = body.try_get_u32()?;
             Message::Handshake(Frame::Welcome { count, max_payload }.into(), get_terms(body))
         }
         kind::CANCEL => Message::Cancel(body.try_get_u64()?),
@@ -86,7 +87,9 @@ fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
         (1, ceiling) => Ask::Seat { ceiling },
         _ => return Err(FrameError::Malformed("the hello asks for neither session nor seat")),
     };
-    let (service, zone, state) = (get_text(body)?, get_text(body)?, get_up_to(MAX_STATE, body)?);
+    let service = get_text(body)?;
+    let zone = get_text(body)?;
+    let state = get_up_to(MAX_STATE, body)?;
     let stream = match body.try_get_u8()? {
         0 => None,
         1 => Some(Origin {

@@ -114,7 +114,9 @@ proptest! {
 
     #[test]
     fn frames_survive_however_the_stream_is_cut(frames in vec(message(), 0..10), step in 1..64usize) {
-        let (codec, mut buffer, mut decoded) = (Codec::new(1024), BytesMut::new(), Vec::new());
+        let codec = Codec::new(1024);
+        let mut buffer = BytesMut::new();
+        let mut decoded = Vec::new();
         for piece in encode(frames.clone()).chunks(step) {
             buffer.put(piece);
             while let Some(frame) = codec.decode_message(&mut buffer)? {
@@ -159,7 +161,8 @@ fn a_hello_has_the_documented_bytes() {
 
 #[test]
 fn a_timeout_never_travels_as_a_shorter_one() {
-    let (nanos, millis) = (Duration::from_nanos, |n| Some(Duration::from_millis(n)));
+    let nanos = Duration::from_nanos;
+    let millis = |n| Some(Duration::from_millis(n));
     let request = |timeout| Frame::Request { id: 1, timeout, payload: Bytes::new() };
     for (sent, read) in
         [(nanos(0), millis(1)), (nanos(1_000_001), millis(2)), (Duration::MAX, None)]

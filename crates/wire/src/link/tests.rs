@@ -87,7 +87,8 @@ async fn a_flood_of_input_does_not_starve_the_output() {
 #[tokio::test(start_paused = true)]
 async fn a_stream_that_holds_bytes_back_is_flushed_however_slow_its_reader() {
     let (near, far) = duplex(64);
-    let (mut near, mut far) = (Link::new(tokio::io::BufWriter::new(near), 0), Link::new(far, 1000));
+    let mut near = Link::new(tokio::io::BufWriter::new(near), 0);
+    let mut far = Link::new(far, 1000);
     let push = Frame::Push(vec![1; 1000].into());
     let (sent, received) = tokio::join!(near.send(push.clone()), timeout(SECOND, far.recv()));
     sent.unwrap();

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use sha1::{Digest, Sha1};
 use zookeeper_client::{AuthId, Connector, SaslOptions};
 
-use crate::config::parse_error::ParseError;
+use zklb_net::ParseError;
 
 /// A user and its password, which `Debug` does not show.
 #[derive(Clone)]

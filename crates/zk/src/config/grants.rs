@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use zookeeper_client::{Acl, AuthId, Permission};
 
-use crate::config::parse_error::ParseError;
+use zklb_net::ParseError;
 
 const LETTERS: [(char, Permission); 5] = [
     ('c', Permission::CREATE),
@@ -35,7 +35,8 @@ impl FromStr for Grants {
             return Ok(Self(Vec::new()));
         }
         // An `x509` name has commas of its own, so an entry ends only where it has its rights.
-        let (mut grants, mut entry) = (Vec::new(), String::new());
+        let mut grants = Vec::new();
+        let mut entry = String::new();
         for piece in text.split_inclusive(',') {
             entry += piece;
             if let Some(grant) = grant(&entry) {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::config::parse_error::ParseError;
+use zklb_net::ParseError;
 
 /// The absolute path of a znode. Parsing forgives a missing, doubled or trailing `/`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

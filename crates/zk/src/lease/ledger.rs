@@ -41,7 +41,8 @@ impl Ledger {
     ) {
         if session != self.session {
             self.revoke();
-            (self.session, self.timeout) = (session, granted);
+            self.session = session;
+            self.timeout = granted;
         }
         self.note_lapse(now);
         self.limit(granted, began);

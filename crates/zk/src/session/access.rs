@@ -61,7 +61,8 @@ impl ZooKeeper {
                     "anyone may change {path} in ZooKeeper, whatever our credentials; {cure}"
                 );
             } else if hides_hash_of(&own.user, &acl) && own.scheme == Scheme::Digest {
-                let (user, advice) = (&own.user, charset_advice(own));
+                let user = &own.user;
+                let advice = charset_advice(own);
                 return warn!(
                     "the password of {user:?} is wrong: {path} is kept by another{advice}"
                 );

@@ -2,13 +2,13 @@
 
 use tokio::task::spawn_blocking;
 use zklb_log::warn;
-use zklb_tls::rustls::crypto::aws_lc_rs;
-use zklb_tls::rustls::pki_types::ServerName;
-use zklb_tls::{ClientTls, TlsError};
+use zklb_net::tls::rustls::crypto::aws_lc_rs;
+use zklb_net::tls::rustls::pki_types::ServerName;
+use zklb_net::tls::{ClientTls, TlsError};
 use zookeeper_client::{Client, Connector, Error, TlsCa, TlsCerts, TlsIdentity, TlsOptions};
 
-use crate::config::address::Address;
 use crate::session::nodes::for_tls_client;
+use zklb_net::Address;
 
 pub(crate) struct Certificates {
     files: ClientTls,
@@ -49,7 +49,7 @@ impl Certificates {
 }
 
 fn convert(files: &ClientTls) -> Result<TlsCerts, Error> {
-    let texts = zklb_tls::pem_texts(files);
+    let texts = zklb_net::tls::pem_texts(files);
     let certs = TlsCerts::builder().with_ca(TlsCa::from_pem(&texts.ca)?);
     match &texts.identity {
         Some((certificate, key)) => certs.with_identity(TlsIdentity::from_pem(certificate, key)?),

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use zookeeper_client::{Client, Error, SessionState, StateWatcher};
 
-use crate::sys;
+use zklb_net::sys;
 
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
 
@@ -37,7 +37,8 @@ impl Connection {
     pub(crate) async fn open(
         connect: impl Future<Output = Result<Client, Error>>,
     ) -> Result<Self, Error> {
-        let (mut connect, task) = (pin!(connect), Arc::<TaskSlot>::default());
+        let mut connect = pin!(connect);
+        let task = Arc::<TaskSlot>::default();
         let client = poll_fn(|cx| {
             let _scope = spawns_core::enter(&*task);
             connect.as_mut().poll(cx)

@@ -8,17 +8,17 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use zklb_log::{info, warn};
+use zklb_net::Backoff;
 use zookeeper_client::{Client, Error, SessionInfo};
 
 use crate::config::Config;
-use crate::config::address::Address;
 use crate::lease::ledger::Ledger;
-use crate::retry::pauses;
 use crate::session::certificates::Certificates;
 use crate::session::connection::Connection;
 use crate::session::diagnosis::{Diagnosis, diagnose};
 use crate::session::nodes;
-use crate::sys::uptime;
+use zklb_net::Address;
+use zklb_net::sys::uptime;
 
 /// A healthy node can be this quiet while it writes to disk.
 const MIN_SILENCE: Duration = Duration::from_secs(1);
@@ -54,10 +54,11 @@ impl Connector {
             self.rejection.send_replace(Some(EXPOSED_PASSWORD.into()));
             return pending().await;
         }
-        let (config, rejection) = (self.config.clone(), self.rejection.clone());
+        let config = self.config.clone();
+        let rejection = self.rejection.clone();
         let (failure, failures) = watch::channel(Error::NoHosts);
         let tries = async {
-            let mut pause = pauses();
+            let mut backoff = Backoff::default();
             loop {
                 if let Some(certificates) = &mut self.certificates {
                     certificates.renew().await;
@@ -70,7 +71,7 @@ impl Connector {
                     }
                     Err(error) => {
                         failure.send_replace(error);
-                        sleep(pause()).await;
+                        sleep(backoff.next_pause()).await;
                     }
                 }
             }
@@ -105,8 +106,8 @@ impl Connector {
         }
         let began = uptime();
         let connection = self.open(&node, self.session.clone()).await?;
-        let (session, granted) =
-            (connection.client.session_id().0, connection.client.session_timeout());
+        let session = connection.client.session_id().0;
+        let granted = connection.client.session_timeout();
         self.ledger.send_modify(|ledger| ledger.connected(session, granted, began, uptime()));
         let is_resumed = self.session.replace(connection.client.clone().into_session()).is_some();
 

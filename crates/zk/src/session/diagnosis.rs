@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
-use zklb_tls::{ClientTls, is_tls_fault};
+use zklb_net::tls::{ClientTls, is_tls_fault};
 use zookeeper_client::Error;
 
 use crate::config::Config;
-use crate::config::address::Address;
 use crate::config::credentials::{Credentials, Scheme};
-use crate::net::{connect, is_local_fault, resolve};
+use zklb_net::Address;
+use zklb_net::{connect, is_local_fault, resolve};
 
 const STEP_WITHIN: Duration = Duration::from_secs(1);
 
@@ -76,7 +76,8 @@ async fn examine(node: &Address, tls: Option<&ClientTls>) -> Diagnosis {
         Diagnosis::Rejected(format!("TLS with {node} fails: {cause}"))
     };
     let mut stream =
-        match timeout(STEP_WITHIN, zklb_tls::connect(tls, node.host().as_str(), socket)).await {
+        match timeout(STEP_WITHIN, zklb_net::tls::connect(tls, node.host().as_str(), socket)).await
+        {
             Ok(Ok(stream)) => stream,
             Ok(Err(error)) if is_tls_fault(&error) => return rejected(&error),
             _ => return Diagnosis::Closed("no TLS on this port"),

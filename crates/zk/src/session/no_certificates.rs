@@ -1,9 +1,9 @@
 //! The names of `certificates.rs` in a build without TLS, where no `Config` has any.
 
-use zklb_tls::ClientTls;
+use zklb_net::tls::ClientTls;
 use zookeeper_client::{Client, Connector, Error};
 
-use crate::config::address::Address;
+use zklb_net::Address;
 
 pub(crate) struct Certificates;
 

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use crate::config::Config;
-use crate::config::address::Address;
-use crate::net::resolve;
+use zklb_net::Address;
+use zklb_net::resolve;
 
 /// A name that takes longer sits this round out, and its answer serves the next.
 const LOOKUP_WITHIN: Duration = Duration::from_secs(1);

@@ -13,7 +13,7 @@ use zookeeper_client::{Client, Error, Stat};
 use super::ZooKeeper;
 use crate::config::Config;
 use crate::config::path::NodePath;
-use crate::sys;
+use zklb_net::sys;
 
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
 
@@ -99,7 +99,8 @@ impl ZooKeeper {
         Removal: Future<Output = ()> + Send + 'static,
     {
         if let Some(share) = &self.share {
-            let (session, removal) = (share.session.clone(), removal(self.whole().clone()));
+            let session = share.session.clone();
+            let removal = removal(self.whole().clone());
             sys::spawn(share.removals.track_future(async move {
                 removal.await;
                 drop(session);

@@ -9,11 +9,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use zklb_log::warn;
+use zklb_net::Backoff;
 
 use crate::config::Config;
 use crate::lease::ledger::Ledger;
 use crate::lease::{notice_suspensions, renew};
-use crate::retry::pauses;
 use crate::session::connection::Connection;
 use crate::session::connector::Connector;
 
@@ -35,7 +35,8 @@ impl Supervisor {
     }
 
     pub(crate) async fn run(mut self, stop: CancellationToken) {
-        let (ledger, leased) = (self.ledger.clone(), self.leased);
+        let ledger = self.ledger.clone();
+        let leased = self.leased;
         // The lease ends before any client is dropped, which would take the session's nodes with it.
         let stopped = stop.cancelled().map(|()| ledger.send_modify(Ledger::revoke));
         tokio::select! {
@@ -50,9 +51,10 @@ impl Supervisor {
     }
 
     async fn stay_connected(&mut self) -> Infallible {
-        let mut pause = pauses();
+        let mut backoff = Backoff::default();
         loop {
-            let (connection, connected_at) = (self.connector.connect().await, Instant::now());
+            let connection = self.connector.connect().await;
+            let connected_at = Instant::now();
             self.connection.send_replace(Some(connection.clone()));
             tokio::select! {
                 biased;
@@ -62,9 +64,9 @@ impl Supervisor {
             self.connection.send_replace(None);
             warn!("lost the connection to ZooKeeper; reconnecting");
             if connected_at.elapsed() < SETTLED_AFTER {
-                sleep(pause()).await;
+                sleep(backoff.next_pause()).await;
             } else {
-                pause = pauses();
+                backoff.reset();
             }
         }
     }

@@ -179,7 +179,8 @@ impl Client {
         &self,
         request: Request,
     ) -> impl Future<Output = Result<(Response, OneshotWatcher)>> + use<> {
-        let ((answer, answered), (watcher, event)) = (oneshot::channel(), oneshot::channel());
+        let (answer, answered) = oneshot::channel();
+        let (watcher, event) = oneshot::channel();
         let _ = self.calls.send(Call { request, answer, watcher: Some(watcher) });
         let state = self.state.clone();
         async move {
@@ -333,8 +334,8 @@ impl Connector {
             watchers: Vec::new(),
         };
         let channel = connection.connect().await?;
-        let ((calls, called), (publish, state)) =
-            (mpsc::unbounded_channel(), watch::channel(SessionState::SyncConnected));
+        let (calls, called) = mpsc::unbounded_channel();
+        let (publish, state) = watch::channel(SessionState::SyncConnected);
         let session = SessionId(connection.session.unwrap());
         let session_timeout = connection.session_timeout;
         spawns::spawn(connection.run(channel, called, publish));

@@ -46,7 +46,9 @@ impl Connection {
         let (session, channel) =
             timeout(self.silence_limit, exchange).await.ok().flatten().ok_or(Error::NoHosts)?;
         let (session, granted) = session.ok_or(Error::SessionExpired)?;
-        (self.session, self.session_timeout, self.heard) = (Some(session), granted, Instant::now());
+        self.session = Some(session);
+        self.session_timeout = granted;
+        self.heard = Instant::now();
         self.silence_limit = self.silence_limit.min(granted * 2 / 5);
         Ok(channel)
     }
@@ -90,7 +92,9 @@ impl Connection {
         mut channel: Channel,
         calls: &mut mpsc::UnboundedReceiver<Call>,
     ) -> Option<()> {
-        let (mut awaited, mut spoke, mut is_closing) = (Awaited::default(), Instant::now(), false);
+        let mut awaited = Awaited::default();
+        let mut spoke = Instant::now();
+        let mut is_closing = false;
         while !is_closing || !awaited.0.is_empty() {
             let call = tokio::select! {
                 biased;
@@ -102,7 +106,8 @@ impl Connection {
                 call = calls.recv(), if !is_closing => call.unwrap_or_else(|| own(Request::Close)),
                 () = sleep_until(spoke + self.silence_limit / 2), if !is_closing => own(Request::Ping),
             };
-            (spoke, is_closing) = (Instant::now(), matches!(call.request, Request::Close));
+            spoke = Instant::now();
+            is_closing = matches!(call.request, Request::Close);
             channel.send(&awaited.0.push_back_mut(call).request).await?;
         }
         Some(())

@@ -77,12 +77,15 @@ impl Server {
 
     /// Copies the znodes and the sessions, and returns what puts the copy back while the server is down.
     pub fn back_up(&self) -> impl FnOnce() + use<> {
-        let (disk, state) = (self.0.clone(), self.0.borrow());
-        let (tree, mut sessions) = (state.tree.clone(), state.sessions.clone());
+        let disk = self.0.clone();
+        let state = self.0.borrow();
+        let tree = state.tree.clone();
+        let mut sessions = state.sessions.clone();
         sessions.values_mut().for_each(|it| it.connection = mpsc::unbounded_channel().0);
         move || {
             let mut state = disk.borrow_mut();
-            (state.tree, state.sessions) = (tree, sessions);
+            state.tree = tree;
+            state.sessions = sessions;
         }
     }
 
@@ -140,7 +143,8 @@ impl State {
         }
         let timeout = timeout.min(self.max_timeout.unwrap_or(timeout));
         self.last_session += 1;
-        let (id, mut kept) = (session.unwrap_or(self.last_session), BTreeSet::new());
+        let id = session.unwrap_or(self.last_session);
+        let mut kept = BTreeSet::new();
         for watch in watches {
             match self.tree.missed(&watch, seen) {
                 Some((event, path)) => _ = connection.send(Message::Event(event, path)),

@@ -46,7 +46,9 @@ impl Tree {
         session: i64,
     ) -> Result<((Stat, CreateSequence), Events), (usize, Error)> {
         self.zxid += 1;
-        let (mut draft, mut events, mut made) = (self.clone(), Events::new(), Default::default());
+        let mut draft = self.clone();
+        let mut events = Events::new();
+        let mut made = Default::default();
         for (index, operation) in operations.into_iter().enumerate() {
             made = draft.apply(operation, session, &mut events).map_err(|error| (index, error))?;
         }
@@ -81,8 +83,8 @@ impl Tree {
         session: i64,
         events: &mut Events,
     ) -> Result<(Stat, CreateSequence), Error> {
-        let (zxid, mtime) =
-            (self.zxid, turmoil::since_epoch().unwrap_or_default().as_millis() as i64);
+        let zxid = self.zxid;
+        let mtime = turmoil::since_epoch().unwrap_or_default().as_millis() as i64;
         let stat = match operation {
             Operation::Create { mut path, data, mode } => {
                 let parent = self.get(split(&path).0)?;
@@ -114,10 +116,9 @@ impl Tree {
             }
             Operation::Set { path, data, version } => {
                 let node = self.at_version(&path, version)?;
-                (node.data, node.stat) = (
-                    data,
-                    Stat { mzxid: zxid, mtime, version: node.stat.version + 1, ..node.stat },
-                );
+                node.data = data;
+                node.stat =
+                    Stat { mzxid: zxid, mtime, version: node.stat.version + 1, ..node.stat };
                 events.push((EventType::NodeDataChanged, path));
                 node.stat
             }

@@ -29,7 +29,8 @@ fn session(key: &str) -> Affinity<usize> {
 fn zoned(connections: [u32; 3]) -> Roster<usize> {
     let mut listed = listings(&connections.map(|connections| count(connections, 1)));
     for listing in &mut listed[..2] {
-        (listing.zone, listing.cap) = (Some("a".into()), Some(50));
+        listing.zone = Some("a".into());
+        listing.cap = Some(50);
     }
     let mut roster = Roster::new(Some("a".into()));
     roster.list(listed, Instant::now());
@@ -39,7 +40,8 @@ fn zoned(connections: [u32; 3]) -> Roster<usize> {
 #[test]
 fn sessions_flee_and_one_goes_back_as_the_trial_and_then_the_rest() {
     let mut roster = ruled(&[count(0, 1), count(9, 1)], Rules::default());
-    let (now, mut sessions) = (Instant::now(), [session(""), session("")]);
+    let now = Instant::now();
+    let mut sessions = [session(""), session("")];
     call(&mut roster, 0, 20, now);
     assert_eq!(roster.take_news(), Some(vec![(0, BreakerState::Open)]));
     assert_eq!((roster.permit(&0), asked_for("", &mut roster)), (Permit::Denied, vec![1]));
@@ -62,7 +64,8 @@ fn sessions_flee_and_one_goes_back_as_the_trial_and_then_the_rest() {
 fn a_displaced_session_does_not_go_back_to_make_least_connections_worse() {
     for (policy, advice) in [(Policy::LeastConnections, "Stay"), (Policy::Random, "Return [0]")] {
         let mut roster = ruled(&[count(9, 1); 2], Rules { policy, ..Rules::default() });
-        let (mut session, now) = (session(""), Instant::now());
+        let mut session = session("");
+        let now = Instant::now();
         roster.set_modes(|server| [BreakerMode::Open, BreakerMode::Auto][*server], now);
         assert_eq!(advise(&mut session, &mut roster, 0), "Flee [1]");
         roster.set_modes(|_| BreakerMode::Auto, now);
@@ -102,7 +105,8 @@ fn when_the_first_of_all_recovers_the_rest_are_tried_at_once_and_nobody_flees() 
 fn a_key_returns_to_its_server_but_leaves_none_that_is_merely_late_or_unlisted() {
     let counts = [count(0, 1); 3];
     let mut roster = ruled(&counts, Rules { policy: Policy::Hash, ..Rules::default() });
-    let (mut session, now) = (session("key"), Instant::now());
+    let mut session = session("key");
+    let now = Instant::now();
     let [first, second, third] = asked_for("key", &mut roster)[..] else { panic!() };
     assert_eq!(advise(&mut session, &mut roster, third), format!("Return [{first}]"));
 
@@ -116,7 +120,8 @@ fn a_key_returns_to_its_server_but_leaves_none_that_is_merely_late_or_unlisted()
 
 #[test]
 fn a_new_weight_is_news_wherever_it_is_learned_and_a_new_count_is_not() {
-    let (mut roster, now) = (ruled(&[count(0, 1)], Rules::default()), Instant::now());
+    let mut roster = ruled(&[count(0, 1)], Rules::default());
+    let now = Instant::now();
     roster.take_news();
     for (revision, weight, is_news) in [(2, 1, false), (3, 2, true)] {
         roster.heard(&0, Count { revision, ..count(5, weight) }, now);

@@ -20,7 +20,8 @@ fn first_for(key: u32, roster: &mut Roster<usize>, rng: &mut Rng) -> usize {
 
 /// Opens a session for each key, and returns how many each server has.
 fn open<const N: usize>(roster: &mut Roster<usize>, keys: impl Iterator<Item = u32>) -> [u32; N] {
-    let (mut rng, mut counts) = (Rng::with_seed(1), [0; N]);
+    let mut rng = Rng::with_seed(1);
+    let mut counts = [0; N];
     for key in keys {
         let server = first_for(key, roster, &mut rng);
         roster.dialing(&server);
@@ -38,7 +39,8 @@ fn assert_near<const N: usize>(counts: [u32; N], expected: [u32; N]) {
 }
 
 fn measure(roster: &mut Roster<usize>, server: usize, millis: u64) {
-    let (now, round_trip) = (Instant::now(), Some(Duration::from_millis(millis)));
+    let now = Instant::now();
+    let round_trip = Some(Duration::from_millis(millis));
     roster.called(&server, Outcomes { calls: 1, failures: 0, sent_at: now, round_trip }, now);
 }
 
@@ -55,7 +57,8 @@ fn every_policy_gives_weights_their_shares() {
 
 #[test]
 fn round_robin_is_exact_in_every_round_and_lets_no_absent_server_catch_up() {
-    let (mut roster, now) = (weighted(Policy::RoundRobin), Instant::now());
+    let mut roster = weighted(Policy::RoundRobin);
+    let now = Instant::now();
     (0..100).for_each(|_| assert_eq!(open(&mut roster, 0..8), [1, 2, 5]));
     roster.avoid(&2, now);
     assert_eq!(open(&mut roster, 0..300), [100, 200, 0]);
@@ -78,7 +81,8 @@ fn response_time_divides_weights_by_round_trips_and_takes_no_handshake_for_a_cal
 fn a_tenth_server_takes_a_tenth_of_the_keys_and_no_other_key_moves() {
     let homes = |servers| {
         let rules = Rules { policy: Policy::Hash, ..Rules::default() };
-        let (mut roster, mut rng) = (ruled(&vec![count(0, 1); servers], rules), Rng::with_seed(1));
+        let mut roster = ruled(&vec![count(0, 1); servers], rules);
+        let mut rng = Rng::with_seed(1);
         Vec::from_iter((0..100_000).map(|key| first_for(key, &mut roster, &mut rng)))
     };
     let moved = Vec::from_iter(homes(9).into_iter().zip(homes(10)).filter(|(old, new)| old != new));
@@ -96,7 +100,8 @@ fn the_bound_holds_at_every_step_under_skewed_keys() {
     assert!(open::<8>(&mut roster(None), keys()).into_iter().max() >= Some(2000));
 
     for bound in [1.0, 1.25] {
-        let (mut roster, mut counts) = (roster(Some(bound)), [0; 8]);
+        let mut roster = roster(Some(bound));
+        let mut counts = [0; 8];
         for (sessions, key) in (1..).zip(keys()) {
             let server = first_for(key, &mut roster, &mut Rng::with_seed(1));
             roster.dialing(&server);

@@ -114,7 +114,8 @@ mod tests {
 
     #[test]
     fn servers_that_hang_up_are_ejected_until_it_turns_out_that_all_do() {
-        let (mut roster, now) = (roster(&[count(5, 1); 3], Instant::now()), Instant::now());
+        let mut roster = roster(&[count(5, 1); 3], Instant::now());
+        let now = Instant::now();
         let open_after_three_on = |server| {
             (0..3).for_each(|_| {
                 _ = roster.received(&server, Reception::HungUp { has_spoken: true }, now)
@@ -126,7 +127,8 @@ mod tests {
 
     #[test]
     fn one_that_hangs_up_in_silence_stands_out_among_those_that_speak_and_hang_up() {
-        let (mut roster, now) = (roster(&[count(0, 1); 2], Instant::now()), Instant::now());
+        let mut roster = roster(&[count(0, 1); 2], Instant::now());
+        let now = Instant::now();
         let mut opens =
             |server, has_spoken| roster.received(&server, Reception::HungUp { has_spoken }, now);
         assert!(![0, 1, 0, 1, 0, 1, 0, 1].into_iter().any(|server| opens(server, true)));

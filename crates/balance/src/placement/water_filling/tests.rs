@@ -12,7 +12,8 @@ const PERIOD: Duration = Duration::from_millis(50);
 /// Opens `arrivals` connections at `rate` a second, through `clients` in turn, and returns the counts.
 /// A count takes up to a period to be published.
 fn arrive(direct: &[Count], clients: usize, arrivals: u32, rate: u32, seed: u64) -> Vec<u32> {
-    let (mut rng, start) = (Rng::with_seed(seed), Instant::now() + 2 * PERIOD);
+    let mut rng = Rng::with_seed(seed);
+    let start = Instant::now() + 2 * PERIOD;
     let mut truth = direct.to_vec();
     let mut published = Vec::from_iter(truth.iter().map(|count| (*count, start - PERIOD)));
     let mut pending = published.clone();
@@ -27,7 +28,8 @@ fn arrive(direct: &[Count], clients: usize, arrivals: u32, rate: u32, seed: u64)
                 published[server] = pending[server];
             }
             if now >= counts_at[server] {
-                (pending[server], counts_at[server]) = ((*count, now), now + PERIOD);
+                pending[server] = (*count, now);
+                counts_at[server] = now + PERIOD;
             }
         }
         let (roster, reads_at) = &mut rosters[arrival as usize % clients];
@@ -71,13 +73,15 @@ fn a_lone_client_fills_by_weight_exactly() {
 
 #[test]
 fn a_client_that_knows_it_is_alone_is_exact_in_a_burst_beside_direct_connections() {
-    let (mut roster, mut rng, mut counts) = (Roster::default(), Rng::with_seed(1), [20, 0]);
+    let mut roster = Roster::default();
+    let mut rng = Rng::with_seed(1);
+    let mut counts = [20, 0];
     let plain = |listing| Listing { plain: true, ..listing };
     roster.list(
         listings(&counts.map(|direct| count(direct, 1))).into_iter().map(plain),
         Instant::now(),
     );
-    roster.set_company(Some(NonZeroU32::MIN));
+    roster.set_listener_count(Some(NonZeroU32::MIN));
     for _ in 0..40 {
         let server = pick(&mut roster, &mut rng);
         counts[server] += 1;

@@ -40,11 +40,15 @@ struct Landing {
 
 /// Has `processes` place `each` sessions at once, on a network whose delays vary by a tenth.
 fn land(start: &[Count], processes: usize, each: usize, pick: &Pick<usize>, seed: u64) -> Landing {
-    let (mut rng, now, mut truth) = (Rng::with_seed(seed), Instant::now(), start.to_vec());
+    let mut rng = Rng::with_seed(seed);
+    let now = Instant::now();
+    let mut truth = start.to_vec();
     let mut rosters: Vec<Roster<usize>> = (0..processes).map(|_| roster(start, now)).collect();
     let mut far = Patience::default();
     far.learn_distance(Duration::from_millis(100));
-    let (mut events, mut dials, mut end) = (BTreeMap::new(), 0, 0);
+    let mut events = BTreeMap::new();
+    let mut dials = 0;
+    let mut end = 0;
     for process in 0..processes {
         let began = rng.u64(..2 * HOP);
         for session in 0..each {
@@ -67,7 +71,8 @@ fn land(start: &[Count], processes: usize, each: usize, pick: &Pick<usize>, seed
                     roster.dialing(&dial.server);
                     roster.connecting(&dial.server, true);
                 }
-                (search.rank, dials) = (search.pick.rank(), dials + search.dials.len());
+                search.rank = search.pick.rank();
+                dials = dials + search.dials.len();
                 (Step::WriteHello, 2)
             }
             Step::WriteHello => {
@@ -173,8 +178,8 @@ fn sixteen_waves_fill_a_server_that_is_behind_only_once() {
 #[test]
 fn a_wave_reaches_every_server_outside_its_sample() {
     for seed in 0..10 {
-        let (mut roster, mut rng) =
-            (roster(&[count(0, 1); 160], Instant::now()), Rng::with_seed(seed));
+        let mut roster = roster(&[count(0, 1); 160], Instant::now());
+        let mut rng = Rng::with_seed(seed);
         roster.servers.set_sample(0..128);
         let mut proposed = [count(0, 1); 160];
         for _ in 0..800 {

@@ -28,7 +28,8 @@ impl Fleet {
     fn new(counts: &[u32], balancer: Balancer, pause_ms: std::ops::Range<u64>, seed: u64) -> Self {
         let servers =
             counts.iter().map(|_| (Rebalancer::for_reconnects(), Answers::default())).collect();
-        let (now, rng) = (Instant::now(), Rng::with_seed(seed));
+        let now = Instant::now();
+        let rng = Rng::with_seed(seed);
         Self { counts: counts.into(), servers, away: Vec::new(), balancer, pause_ms, now, rng }
     }
 

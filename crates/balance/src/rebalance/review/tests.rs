@@ -20,7 +20,8 @@ struct Fleet {
 impl Fleet {
     fn new(counts: Vec<Count>, seed: u64) -> Self {
         let (caps, servers) = counts.iter().map(|_| (u32::MAX, Default::default())).unzip();
-        let (now, rng) = (Instant::now(), Rng::with_seed(seed));
+        let now = Instant::now();
+        let rng = Rng::with_seed(seed);
         Self { counts, caps, phantom: None, servers, offers: 0, now, rng }
     }
 
@@ -62,8 +63,8 @@ impl Fleet {
 
     fn try_move(&mut self, from: usize, offer: crate::Offer) {
         self.offers += 1;
-        let (mut roster, mut pick) =
-            (roster(&self.counts, self.now), Pick::default().leaving(from, offer));
+        let mut roster = roster(&self.counts, self.now);
+        let mut pick = Pick::default().leaving(from, offer);
         while let Some(Round::Checked { server, .. }) = pick.next_round(&mut roster, &mut self.rng)
         {
             if self.phantom != Some(server) && self.counts[server].connections < self.caps[server] {
@@ -91,7 +92,8 @@ proptest! {
         fleet.run(30);
         prop_assert_eq!(fleet.run(30), 0);
         let loads = || fleet.counts.iter().map(|count| count.load());
-        let (low, high) = (loads().fold(f64::MAX, f64::min), loads().fold(0.0, f64::max));
+        let low = loads().fold(f64::MAX, f64::min);
+        let high = loads().fold(0.0, f64::max);
         prop_assert!(high - low <= (high / 100.0).max(2.0), "{:?}", fleet.counts);
     }
 }
@@ -105,7 +107,9 @@ fn a_fourth_server_costs_exactly_its_share_in_moves() {
 
 #[test]
 fn sessions_on_their_way_between_two_peers_do_not_lower_the_share() {
-    let (mut rebalancer, mut rng, now) = (Rebalancer::default(), Rng::with_seed(1), Instant::now());
+    let mut rebalancer = Rebalancer::default();
+    let mut rng = Rng::with_seed(1);
+    let now = Instant::now();
     let member = |id, connections| Member { id, count: count(connections, 1), cap: u32::MAX };
     let mut review = |peers: [u32; 3]| {
         let peers = (1..).zip(peers).map(|(id, connections)| member(id, connections));

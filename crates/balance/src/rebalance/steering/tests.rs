@@ -117,7 +117,8 @@ fn direct_connections_are_made_up_for_and_the_fleet_then_stays_level() {
         let mut fleet = Fleet::lopsided(check_every_ms, seed);
         fleet.run(3, 0, 0);
         fleet.run(20, 1, 0);
-        let (arrived, growing) = (fleet.spread(), fleet.run(60, 1, 0));
+        let arrived = fleet.spread();
+        let growing = fleet.run(60, 1, 0);
         fleet.run(30, 0, 0);
         let churning = fleet.run(120, 1, 1);
         assert!(

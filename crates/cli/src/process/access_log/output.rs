@@ -79,7 +79,8 @@ mod tests {
 
     #[test]
     fn a_disk_that_fills_up_and_is_cleared_has_only_whole_lines_and_the_rest_are_counted() {
-        let (mut disk, mut unfinished) = (String::new(), Vec::new());
+        let mut disk = String::new();
+        let mut unfinished = Vec::new();
         let writes = [(6, "one\ntwo\nthree\n"), (1, "four\n"), (6, "five\nsix\n"), (99, "seven\n")];
         let lost = writes.map(|(room, lines)| {
             let mut free = io::Cursor::new(vec![0; room].into_boxed_slice());

@@ -12,7 +12,8 @@ pub(super) fn clash(
     others: &[(&RoleSpec, usize)],
     admin: Option<SocketAddr>,
 ) -> Option<String> {
-    let (name, ports) = (role.name(), role.ports());
+    let name = role.name();
+    let ports = role.ports();
     let shares_port = |theirs: Port| ports.iter().any(|ours| overlap(*ours, theirs));
     if admin.is_some_and(|admin| shares_port((Some(admin.ip()), admin.port()))) {
         return Some(format!("{name} clashes with the admin port"));

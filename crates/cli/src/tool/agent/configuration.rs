@@ -122,8 +122,8 @@ impl Configuration {
             file.top.iter_mut().try_for_each(|entry| vet(entry, &interfaces.all()))?;
             for table in &mut file.tables {
                 let Some(command) = interfaces.of(table) else {
-                    let (name, likely) =
-                        (&table.name, nearest(&table.name, [LISTENER, SERVER].into_iter()));
+                    let name = &table.name;
+                    let likely = nearest(&table.name, [LISTENER, SERVER].into_iter());
                     return Err((
                         table.line,
                         format!("unknown table {name:?}; the nearest is [[{likely}]]"),
@@ -149,7 +149,9 @@ impl Configuration {
 
     pub(super) fn process(&self) -> Settings {
         let ProcessFlags { admin, control, relay, .. } = &self.process.flags;
-        let (relaying, control, admin) = (relay.settings(), control.control.clone(), admin.admin);
+        let relaying = relay.settings();
+        let control = control.control.clone();
+        let admin = admin.admin;
         Settings { relaying, control, admin, ..Settings::default() }
     }
 
@@ -179,7 +181,8 @@ impl Configuration {
 
     /// Loads their TLS files too. `join` gives a service its session.
     pub(super) fn roles(&self, join: impl Fn(Service) -> Service) -> anyhow::Result<Vec<RoleSpec>> {
-        let (interfaces, File { top, tables, .. }) = (Interfaces::new(), &self.file);
+        let interfaces = Interfaces::new();
+        let File { top, tables, .. } = &self.file;
         let mut roles = Vec::<RoleSpec>::new();
         for (table, command) in tables.iter().filter_map(|it| Some((it, interfaces.of(it)?))) {
             let role = match table.name.as_str() {

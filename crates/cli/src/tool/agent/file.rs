@@ -36,7 +36,8 @@ pub(super) struct Entry {
 
 impl File {
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
-        let (mut saved, shown) = (Vec::new(), path.display());
+        let mut saved = Vec::new();
+        let shown = path.display();
         let read =
             fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut saved));
         ensure!(
@@ -60,7 +61,8 @@ impl File {
             file.error(line, format_args!("{}{hint}", error.message()))
         })?;
         let entry = |file: &Self, key: &Spanned<_>, value: &Spanned<DeValue<'_>>| {
-            let (line, key) = (line(key.span().start), format!("{}", key.get_ref()));
+            let line = line(key.span().start);
+            let key = format!("{}", key.get_ref());
             let problem = match value.get_ref().is_table() {
                 true => "is a table within a table; a role is [[listener]] or [[server]] alone",
                 false => "takes a string, a number or true",

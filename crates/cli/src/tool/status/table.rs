@@ -35,7 +35,8 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
     let has_traffic = servers.iter().any(|server| server.traffic.is_some());
     let has_programs = servers.iter().any(|server| server.program.is_some());
     if !servers.is_empty() {
-        let (traffic, program) = (column(has_traffic, "TRAFFIC"), column(has_programs, "PROGRAM"));
+        let traffic = column(has_traffic, "TRAFFIC");
+        let program = column(has_programs, "PROGRAM");
         writeln!(text, "  SERVER\tID\tSESSIONS\t{traffic}LOAD\tCAP\tWEIGHT\tZONE\t{program}STATE")?;
     }
     let highest = servers.iter().map(load).fold(f64::MIN_POSITIVE, f64::max);

@@ -107,7 +107,8 @@ fn descendants(except: &[Pid]) -> Vec<Pid> {
         ProcessRefreshKind::nothing().without_tasks(),
     );
     let pid = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32() as i32);
-    let (mut family, mut next) = (vec![getpid()], 0);
+    let mut family = vec![getpid()];
+    let mut next = 0;
     while let Some(&parent) = family.get(next) {
         let children = system
             .processes()

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 use zklb_lock::{Error, Guard};
 use zklb_log::warn;
-use zklb_zk::sys::uptime;
+use zklb_net::sys::uptime;
 
 use super::channel::{self, Order, Receiver, Report, Sender};
 use super::environment;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::process::{Signal, getpgrp, setsid};
 use tokio::time::sleep;
-use zklb_zk::sys::uptime;
+use zklb_net::sys::uptime;
 
 use super::channel::{self, Order, Report};
 use super::exec::Exec;

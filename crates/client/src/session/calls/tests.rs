@@ -138,7 +138,8 @@ fn a_late_request_ends_at_its_own_deadline_and_its_reply_is_still_taken_in_turn(
 #[test]
 fn a_server_has_half_of_the_timeout_before_it_is_blamed_however_late_it_got_the_request() {
     for answers in [true, false] {
-        let (mut calls, now) = (Calls::default(), Instant::now());
+        let mut calls = Calls::default();
+        let now = Instant::now();
         let _reply = push(&mut calls, Request::new("").timeout(SECOND * 10));
         calls.send(1, 10, now + SECOND * 9, |_| 1);
         calls.tick(now + SECOND * 11);
@@ -172,7 +173,8 @@ fn concurrent(limit: u16) -> Calls {
 
 #[test]
 fn a_concurrent_session_keeps_to_its_bound_and_no_call_waits_for_the_retry_of_another() {
-    let (mut calls, now) = (concurrent(3), Instant::now());
+    let mut calls = concurrent(3);
+    let now = Instant::now();
     let mut replies = [(); 5].map(|()| push(&mut calls, "".into()));
     assert_eq!((send(&mut calls), calls.any_due()), (vec![1, 2, 3], false));
 

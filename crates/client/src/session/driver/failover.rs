@@ -8,7 +8,7 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 use zklb_balance::failover_jitter;
-use zklb_zk::pauses;
+use zklb_net::Backoff;
 
 use super::state::{Connection, Outage, State, Step};
 use super::{Driver, Standing};
@@ -27,7 +27,7 @@ const SETTLED_AFTER: Duration = Duration::from_secs(1);
 pub(super) struct Flapping {
     connected_at: Instant,
     /// Set from a loss that came too soon until one that does not.
-    backoff: Option<Box<dyn FnMut() -> Duration + Send>>,
+    backoff: Option<Backoff>,
 }
 
 impl Flapping {
@@ -40,9 +40,9 @@ impl Flapping {
     fn pause(&mut self, cause: &Loss) -> Duration {
         match &mut self.backoff {
             _ if self.connected_at.elapsed() >= SETTLED_AFTER => self.backoff = None,
-            None => self.backoff = Some(Box::new(pauses())),
+            None => self.backoff = Some(Backoff::default()),
             Some(_) if *cause == Loss::Drained => {}
-            Some(next) => return next(),
+            Some(backoff) => return backoff.next_pause(),
         }
         Duration::ZERO
     }
@@ -78,7 +78,8 @@ impl Driver {
         let delay = failover_jitter(crowd, &mut Rng::new()) + self.flapping.pause(&cause);
         drop(roster);
 
-        let (placer, pick) = (self.placer.clone(), self.affinity.pick().after_losing(lost.clone()));
+        let placer = self.placer.clone();
+        let pick = self.affinity.pick().after_losing(lost.clone());
         let purpose = Purpose::Session(self.applicant.clone());
         let obstacle = Arc::<OwnObstacle>::default();
         let own = obstacle.clone();

@@ -74,7 +74,8 @@ impl Driver {
             Poll::Ready(None) => self.stay(connection, motive),
             Poll::Ready(seat) => {
                 let patience = if self.calls.is_concurrent() { SLOW_AFTER } else { SEAT_KEPT_FOR };
-                let (seat, expiry) = (seat.map(Box::new), Box::pin(sleep(patience)));
+                let seat = seat.map(Box::new);
+                let expiry = Box::pin(sleep(patience));
                 Step::Next(State::Flushing { connection, motive, pick, seat, expiry })
             }
         }
@@ -150,7 +151,8 @@ impl Driver {
     }
 
     pub(super) fn keep_seat(&mut self, old: Connection, seat: Seat) -> Step {
-        let (applicant, metrics) = (self.applicant.clone(), self.placer.metrics().clone());
+        let applicant = self.applicant.clone();
+        let metrics = self.placer.metrics().clone();
         let welcome = async move { seat.keep(applicant, &metrics).await }.boxed();
         Step::Next(State::Joining { old: self.after_goodbye(old).into(), welcome })
     }
@@ -212,7 +214,8 @@ impl Driver {
     }
 
     fn search(&self, pick: Pick<Address>) -> SeatSearch {
-        let (placer, applicant) = (self.placer.clone(), self.applicant.clone());
+        let placer = self.placer.clone();
+        let applicant = self.applicant.clone();
         async move { placer.seat(applicant, pick).await }.boxed()
     }
 

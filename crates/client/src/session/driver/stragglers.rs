@@ -3,8 +3,8 @@
 use std::task::{Context, Poll};
 
 use tokio::time::Instant;
+use zklb_net::sys::Transport;
 use zklb_wire::{Link, Message};
-use zklb_zk::sys::Transport;
 
 use super::Driver;
 use super::requests::keep_time;
@@ -43,8 +43,8 @@ impl Stragglers {
 impl Driver {
     /// Keeps the connection open for any calls that its server is still running. The rest have not run, and are taken back.
     pub(super) fn after_goodbye(&mut self, connection: Connection) -> Claim {
-        let (Placed { link, claim, .. }, calls) =
-            (connection.placed, self.calls.split_off_stragglers());
+        let Placed { link, claim, .. } = connection.placed;
+        let calls = self.calls.split_off_stragglers();
         self.calls.take_back(connection.cut_off);
         if calls.any_sent() {
             self.stragglers.push(Stragglers { link, calls, alarm: None });

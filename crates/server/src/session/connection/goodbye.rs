@@ -37,7 +37,8 @@ impl Connection {
             && self.farewell() != Some(Farewell::Closed)
             && let Some(message) = self.session.dismissal()
         {
-            (self.inbox, self.goodbye) = (Inbox::default(), Some((Farewell::Closed, message)));
+            self.inbox = Inbox::default();
+            self.goodbye = Some((Farewell::Closed, message));
         }
     }
 

@@ -30,7 +30,8 @@ impl Connection {
             };
             let Some(begun) = self.begin(&request, state) else { continue };
             let span = self.span(&request);
-            let (mut work, mut cut_off) = (pin!(handle(&mut handler, request, span)), None);
+            let mut work = pin!(handle(&mut handler, request, span));
+            let mut cut_off = None;
             let outcome = poll_fn(|cx| {
                 if let Poll::Ready(outcome) = work.as_mut().poll(cx) {
                     return Poll::Ready(Ok(outcome));

@@ -42,7 +42,8 @@ pub(super) fn handle(
 impl Connection {
     /// Counts a request in or, if it is not to run, answers it.
     pub(super) fn begin<'a>(&mut self, request: &Request, state: &'a State) -> Option<Begun<'a>> {
-        let (id, size) = (request.id, request.size());
+        let id = request.id;
+        let size = request.size();
         let status = if request.deadline.is_some_and(|at| at <= Instant::now().into_std()) {
             Status::Expired
         } else if let Some(_running) = state.request_limit.begin() {

@@ -60,14 +60,16 @@ impl Channel {
                 Ok(sendmsg(&self.0, &[IoSlice::new(rest)], &mut control, SEND_FLAGS)?)
             };
             let written = self.0.async_io(Interest::WRITABLE, write).await?;
-            (rest, descriptors) = (&rest[written..], &[]);
+            rest = &rest[written..];
+            descriptors = &[];
         }
         Ok(())
     }
 
     /// If this fails or is cancelled, nothing more may be received.
     pub(in crate::agent) async fn receive(&self) -> Result<(Message, Vec<OwnedFd>), HandoverError> {
-        let (mut header, mut descriptors) = ([0; 8], Vec::new());
+        let mut header = [0; 8];
+        let mut descriptors = Vec::new();
         self.read_exact(&mut header, &mut descriptors).await?;
         let [a, b, c, d, e, f, g, h] = header;
         let [json, payload] =

@@ -133,7 +133,8 @@ async fn offer(
         ha: role.is_ha,
         server: role.identity().map(Into::into),
     });
-    let (version, pid) = (VERSION, std::process::id());
+    let version = VERSION;
+    let pid = std::process::id();
     channel.send(&Message::Offer { version, pid, roles: roles.collect() }, &[]).await
 }
 
@@ -227,8 +228,10 @@ async fn pass_on_the_rest(
     mut roles: Offered,
     is_replaced: impl Fn(usize) -> bool,
 ) -> Result<(), HandoverError> {
-    let (began, mut pause, mut reported, mut has_logged) =
-        (Instant::now(), FIRST_PAUSE, Vec::new(), false);
+    let began = Instant::now();
+    let mut pause = FIRST_PAUSE;
+    let mut reported = Vec::new();
+    let mut has_logged = false;
     while !roles.is_empty() {
         sleep(pause).await;
         pause = LAST_PAUSE.min(pause * 3 / 2);

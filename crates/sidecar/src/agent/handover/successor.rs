@@ -83,8 +83,8 @@ pub(in crate::agent) async fn start_roles(
     {
         return Err(AgentError::Unrelated(pid));
     }
-    let (mut started, mut heirs) =
-        (Started { roles: Vec::new(), tasks: Vec::new(), taken_over: None }, Heirs(Vec::new()));
+    let mut started = Started { roles: Vec::new(), tasks: Vec::new(), taken_over: None };
+    let mut heirs = Heirs(Vec::new());
     for ((spec, name), index) in specs.into_iter().zip(&names).zip(pairs) {
         // A plain server must be seen to leave its old service, or that one's listeners would go on dialling it.
         let changes_service =

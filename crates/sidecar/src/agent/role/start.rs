@@ -47,11 +47,16 @@ impl Role {
         (sockets, offered): (&mut Sockets, Option<usize>),
         predecessor: Option<Identity>,
     ) -> Result<(Arc<Self>, Task), AgentError> {
-        let (name, is_ha, threads) = (spec.name(), spec.is_ha(), environment.threads.clone());
+        let name = spec.name();
+        let is_ha = spec.is_ha();
+        let threads = environment.threads.clone();
         let RoleSpec { sidecar, agent_check, reload_tls, settings, .. } = spec;
-        let (stop, end) = (environment.stop.child_token(), CancellationToken::new());
-        let (stopped, is_monitored) = (stop.clone().cancelled_owned(), environment.is_monitored);
-        let (admin, port) = (environment.admin, offered.map(SocketUse::Role));
+        let stop = environment.stop.child_token();
+        let end = CancellationToken::new();
+        let stopped = stop.clone().cancelled_owned();
+        let is_monitored = environment.is_monitored;
+        let admin = environment.admin;
+        let port = offered.map(SocketUse::Role);
         let checks = agent_check.map(|address| listen_for_checks(sockets, address, offered));
         let checks = OptionFuture::from(checks).await.transpose()?;
         let (address, monitor, handle, serve) = match sidecar {

@@ -8,7 +8,7 @@ use mio::net::TcpStream;
 use parking_lot::Mutex;
 use rustix::io::{Errno, read};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
-use zklb_zk::sys::DescriptorBudget;
+use zklb_net::sys::DescriptorBudget;
 
 const SIZE: usize = 1 << 20;
 /// Linux lets a user's pipes have 64 MiB, and shrinks that user's new ones once they do.

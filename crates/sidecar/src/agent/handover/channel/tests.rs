@@ -82,7 +82,8 @@ fn a_follower_of_version_1_finds_the_end_of_the_frame_that_was_under_way() {
 
 #[tokio::test]
 async fn descriptors_stay_with_a_message_that_takes_many_writes() {
-    let ((near, far), (mut reader, writer)) = (Channel::pair().unwrap(), io::pipe().unwrap());
+    let (near, far) = Channel::pair().unwrap();
+    let (mut reader, writer) = io::pipe().unwrap();
     let backlog = Bytes::from(vec![7; 3 << 20]);
     let from_server = SavedFlow {
         backlog_length: backlog.len(),

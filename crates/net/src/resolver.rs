@@ -1,0 +1,150 @@
+//! The process's one cache of names, whose last good answers outlive the name server.
+//!
+//! The system's resolver does the lookups, so that `/etc/hosts`, search domains and NSS apply as they do for any
+//! other program. It tells no time to live, and a lookup cannot be cancelled. So answers are kept briefly, and
+//! each name has one lookup at a time.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroUsize;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use dns_lookup::LookupErrorKind::{NoData, NoName};
+use dns_lookup::{AddrInfoHints, SockType, getaddrinfo};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout_at};
+use zklb_log::{info, warn};
+
+use crate::address::{Address, Host};
+
+const FRESH_FOR: Duration = Duration::from_secs(1);
+/// How long a lookup holds up those who have an earlier answer, counted from its start.
+const PATIENCE: Duration = Duration::from_millis(100);
+const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(16 * 1024).unwrap();
+
+pub(crate) static SYSTEM: LazyLock<Resolver> = LazyLock::new(|| Resolver::new(ask_the_system));
+
+/// The addresses of `address`, in the order in which to try them.
+pub async fn resolve(address: &Address) -> io::Result<Vec<SocketAddr>> {
+    let mut found = match address.host().ip() {
+        Some(ip) => vec![(ip, 0).into()],
+        None => SYSTEM.resolve(address.host()).await.map_err(io::Error::other)?,
+    };
+    found.iter_mut().for_each(|found| found.set_port(address.port()));
+    Ok(found)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum LookupError {
+    #[error("the name {0} does not resolve")]
+    NoSuchName(Host),
+    #[error("no name server answers for {0}")]
+    Unanswered(Host),
+}
+
+/// Socket addresses with no port, since a link-local one needs its scope.
+type Answer = Result<Arc<[SocketAddr]>, LookupError>;
+/// Starts a lookup, which goes on whether or not it is awaited.
+type Ask = Box<dyn Fn(Host) -> BoxFuture<'static, Answer> + Send + Sync>;
+
+fn ask_the_system(host: Host) -> BoxFuture<'static, Answer> {
+    let unanswered = LookupError::Unanswered(host.clone());
+    let hints = AddrInfoHints { socktype: SockType::Stream.into(), ..AddrInfoHints::default() };
+    let lookup =
+        spawn_blocking(move || match getaddrinfo(Some(host.as_str()), None, Some(hints)) {
+            Ok(found) => Ok(found.flatten().map(|info| info.sockaddr).collect()),
+            Err(error) if matches!(error.kind(), NoName | NoData) => {
+                Err(LookupError::NoSuchName(host))
+            }
+            Err(_) => Err(LookupError::Unanswered(host)),
+        });
+    lookup.map(|outcome| outcome.unwrap_or(Err(unanswered))).boxed()
+}
+
+pub(crate) struct Resolver {
+    ask: Ask,
+    names: Mutex<LruCache<Host, Name>>,
+}
+
+#[derive(Clone)]
+struct Name {
+    lookup: Shared<BoxFuture<'static, Answer>>,
+    asked_at: Instant,
+    /// The last addresses before that lookup, unless the name has since been denied.
+    last_good: Option<Arc<[SocketAddr]>>,
+    /// Whether the lookup before it went unanswered.
+    is_stale: bool,
+    preferred: Option<IpAddr>,
+}
+
+impl Resolver {
+    fn new(ask: impl Fn(Host) -> BoxFuture<'static, Answer> + Send + Sync + 'static) -> Self {
+        Self { ask: Box::new(ask), names: Mutex::new(LruCache::sparse(MAX_NAMES)) }
+    }
+
+    async fn resolve(&self, host: &Host) -> Result<Vec<SocketAddr>, LookupError> {
+        let Name { lookup, asked_at, last_good, preferred, .. } = self.refresh(host);
+        let answer = match last_good {
+            None => lookup.await,
+            Some(last_good) => match timeout_at(asked_at + PATIENCE, lookup).await {
+                Err(_) | Ok(Err(LookupError::Unanswered(_))) => Ok(last_good),
+                Ok(answer) => answer,
+            },
+        };
+        let mut found = answer?.to_vec();
+        found.sort_by_key(|address| Some(address.ip()) != preferred);
+        Ok(found)
+    }
+
+    /// Puts `ip` first from now on, since the addresses before it have failed.
+    pub(crate) fn prefer(&self, host: &Host, ip: IpAddr) {
+        if let Some(name) = self.names.lock().get_mut(host) {
+            name.preferred = Some(ip);
+        }
+    }
+
+    /// What is known of `host`, with a new lookup if the last is over and no longer fresh.
+    fn refresh(&self, host: &Host) -> Name {
+        let mut names = self.names.lock();
+        let asked_at = Instant::now();
+        let ask = || (self.ask)(host.clone()).shared();
+        let name = names.get_or_insert_mut(host.clone(), || Name {
+            lookup: ask(),
+            asked_at,
+            last_good: None,
+            is_stale: false,
+            preferred: None,
+        });
+        if asked_at >= name.asked_at + FRESH_FOR
+            && let Some(answer) = name.lookup.clone().now_or_never()
+        {
+            name.take_in(host, answer);
+            name.lookup = ask();
+            name.asked_at = asked_at;
+        }
+        name.clone()
+    }
+}
+
+impl Name {
+    fn take_in(&mut self, host: &Host, answer: Answer) {
+        let is_stale =
+            matches!(answer, Err(LookupError::Unanswered(_))) && self.last_good.is_some();
+        match (std::mem::replace(&mut self.is_stale, is_stale), is_stale) {
+            (false, true) => warn!("no name server answers for {host}; using its last addresses"),
+            (true, false) => info!("a name server answers for {host} again"),
+            _ => {}
+        }
+        if !is_stale {
+            self.last_good = answer.ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

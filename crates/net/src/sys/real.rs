@@ -1,0 +1,137 @@
+//! The operating system itself.
+
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+use std::{fs, io};
+
+use futures_util::FutureExt;
+use rustix::process::{Resource, getrlimit};
+use rustix::time::{ClockId, clock_gettime};
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::io::Interest;
+use tokio::net::TcpSocket;
+pub use tokio::net::{TcpListener, TcpStream};
+pub use tokio::spawn;
+pub use tokio::task::spawn_blocking;
+use tokio::task::{JoinSet, unconstrained};
+use uuid::Uuid;
+
+use super::Traffic;
+use crate::Keepalive;
+
+/// Listens on `address`, for a crowd that may arrive at once. Needs a tokio runtime.
+pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // Accepted sockets inherit these two, which saves system calls on each. The second keeps the
+    // kernel from queueing megabytes for a slow reader, and so shows a heartbeat its progress in small
+    // steps. A stream has no heartbeat, and its bulk would cost half as much again.
+    socket.set_tcp_nodelay(true)?;
+    if traffic == Traffic::Frames {
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_notsent_lowat(128 * 1024)?;
+    }
+    socket.bind(&address.into())?;
+    // The kernel cuts this down to its own limit. A whole server's sessions can arrive at once.
+    socket.listen(u16::MAX.into())?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Whether `address` takes connections. On Linux the last packet of the handshake is held back and a reset sent in
+/// its place, so the program never sees the connection: it logs nothing, and holds no dropped one against us.
+pub async fn half_open(address: SocketAddr) -> io::Result<()> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    #[cfg(target_os = "linux")]
+    SockRef::from(&socket).set_tcp_quickack(false)?;
+    SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+    socket.connect(address).await.map(drop)
+}
+
+/// Turns Nagle's algorithm off for the sockets that `listener` accepts.
+pub fn set_nodelay(listener: &TcpListener) -> io::Result<()> {
+    SockRef::from(listener).set_tcp_nodelay(true)
+}
+
+/// Makes the close of `socket` a reset, which its peer cannot take for the end of a whole answer.
+pub fn reset_on_close(socket: &TcpStream) {
+    let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+}
+
+/// Sets `keepalive` on `socket`. Returns false if the kernel cannot tell that its peer is gone.
+pub fn set_keepalive(socket: &TcpStream, keepalive: Keepalive) -> bool {
+    keepalive.apply(socket);
+    true
+}
+
+/// Whether the peer of `socket` has ended its output, and all of that has been read.
+pub fn has_hung_up(socket: &TcpStream) -> bool {
+    matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
+}
+
+/// Whether the peer of `socket` has ended or reset the connection, even if bytes before that are unread. It asks only
+/// tokio's reactor, so it takes neither data nor an error away from the socket's reader.
+pub fn has_peer_ended(socket: &TcpStream) -> bool {
+    let readiness = unconstrained(socket.ready(Interest::READABLE)).now_or_never();
+    readiness.is_some_and(|ready| ready.map_or(true, |ready| ready.is_read_closed()))
+}
+
+/// Starts `task` in `tasks`.
+pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
+    tasks.spawn(task);
+}
+
+/// The time since 1970.
+pub fn unix_time() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// The same, but it goes on at its pace when the machine's clock is set back.
+pub fn steady_unix_time() -> Duration {
+    static BOOTED_AT_MICROS: AtomicU64 = AtomicU64::new(0);
+    let now = unix_time();
+    let uptime = uptime();
+    let booted_at = now.saturating_sub(uptime).as_micros() as u64;
+    uptime
+        + Duration::from_micros(
+            BOOTED_AT_MICROS.fetch_max(booted_at, Ordering::Relaxed).max(booted_at),
+        )
+}
+
+/// A monotonic clock that, unlike `Instant`, counts the time for which the machine was suspended.
+pub fn uptime() -> Duration {
+    #[cfg(target_os = "linux")]
+    const CLOCK: ClockId = ClockId::Boottime;
+    #[cfg(not(target_os = "linux"))]
+    const CLOCK: ClockId = ClockId::Monotonic;
+    clock_gettime(CLOCK).try_into().unwrap_or_default()
+}
+
+/// The name of this machine.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// An id that processes share if they share a loopback interface. On Linux that is one network namespace during one
+/// boot. Without `/proc` it is the machine's name.
+pub fn loopback_id() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    match (boot, fs::read_link("/proc/thread-self/ns/net")) {
+        (Ok(boot), Ok(namespace)) => format!("{}/{}", boot.trim(), namespace.display()),
+        _ => host_name(),
+    }
+}
+
+/// An id that no other process makes.
+pub fn unique_id() -> Uuid {
+    Uuid::new_v4()
+}
+
+pub(super) fn open_files_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}

@@ -1,0 +1,93 @@
+//! Each request ends once, and what its client is told agrees with what the handlers ran.
+
+use std::collections::HashMap;
+
+use super::sessions::SILENCE;
+use super::{Breach, Promise, Timeline};
+use crate::cast::{Member, Role};
+use crate::history::{Entry, Event, Outcome, RequestId, Seconds};
+use crate::schedule::{Fault, Harm};
+
+/// A request and the loss of its session are recorded by different tasks, in either order.
+const SKEW: Seconds = 0.5;
+
+#[derive(Default)]
+struct Story<'a> {
+    sent: Option<(Seconds, Member, bool)>,
+    runs: usize,
+    /// The server that ran it last.
+    server: Option<Member>,
+    ends: Vec<(Seconds, &'a Outcome)>,
+}
+
+pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
+    let mut stories = HashMap::<RequestId, Story>::new();
+    let mut losses = HashMap::<u64, Vec<Seconds>>::new();
+    for &Entry { at, by, ref event } in history {
+        match *event {
+            Event::Sent { request, idempotent } => {
+                stories.entry(request).or_default().sent = by.map(|by| (at, by, idempotent));
+            }
+            Event::Ran { request, .. } => {
+                let story = stories.entry(request).or_default();
+                story.runs = story.runs + 1;
+                story.server = by;
+            }
+            Event::Ended { request, ref outcome } => {
+                stories.entry(request).or_default().ends.push((at, outcome));
+            }
+            Event::Lost { session, .. } => losses.entry(session).or_default().push(at),
+            _ => {}
+        }
+    }
+    let breach = |(request, story): (&RequestId, &Story)| {
+        let flaw = story.flaw(losses.get(&request.0).map_or(&[], Vec::as_slice), faults)?;
+        let at = story.sent.map_or(0.0, |(at, ..)| at);
+        Some(Promise::NoSilentLoss.broken(at, format!("{request:?} {flaw}: {:?}", story.ends)))
+    };
+    let mut breaches = Vec::from_iter(stories.iter().filter_map(breach));
+    if stories.is_empty() {
+        breaches.push(Promise::Progress.broken(0.0, "no request was sent"));
+    }
+    breaches
+}
+
+impl Story<'_> {
+    fn flaw(&self, losses: &[Seconds], faults: &Timeline) -> Option<&'static str> {
+        /// No request takes as long, so a kill that comes later is no reason for it to have no end.
+        const LONGEST: Seconds = 20.0;
+
+        let Some((sent, client, idempotent)) = self.sent else { return Some("was never sent") };
+        if self.runs > 1 && !idempotent {
+            return Some("ran twice");
+        }
+        let (ended, outcome) = match self.ends[..] {
+            [end] => end,
+            [] if faults.has(Harm::Kill, client, sent, sent + LONGEST) => return None,
+            [] => return Some("never ended"),
+            _ => return Some("ended twice"),
+        };
+        let was_cut = losses.iter().any(|lost| (sent - SKEW..=ended + SKEW).contains(lost));
+        // A straggler's connection can be cut when its session is no longer on it.
+        let was_stranded =
+            self.server.filter(|server| server.is_concurrent()).is_some_and(|server| {
+                faults.during(sent - SILENCE, ended).any(|fault| {
+                    fault.victim == server && fault.strands_sessions()
+                        || fault == Fault { harm: Harm::Freeze, victim: client }
+                })
+            });
+        match outcome {
+            Outcome::Garbled => Some("got another's reply"),
+            Outcome::Answered => (self.runs == 0).then_some("was answered, and never ran"),
+            Outcome::DidNotRun(_) if self.runs > 0 => {
+                Some("ran, and its client was told otherwise")
+            }
+            // The pair is out of service whenever ZooKeeper is.
+            _ if client.0 == Role::HaClient => None,
+            // Nothing sends a plain call again. One that its program had begun is judged in `programs`.
+            _ if client.0 == Role::PlainClient => None,
+            _ if idempotent => Some("failed, though it could be sent again"),
+            _ => (!was_cut && !was_stranded).then_some("failed, though its session lost no server"),
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Stock servers and clients of gRPC, WebSocket and MQTT, and fleets of them. The programs are in `tests/grpc`,
+//! `tests/http2`, `tests/websocket` and `tests/mqtt`.
+
+mod clients;
+mod fleet;
+mod servers;
+pub mod tonic_client;
+mod tonic_server;
+
+pub use clients::Clients;
+pub use fleet::Fleet;
+pub use servers::StockServer;
+pub use tonic_server::serve_tonic;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// A command that runs `script` of `tests`, with the interpreter that sees Debian's packages.
+fn python(script: &str) -> Command {
+    let mut python = Command::new("/usr/bin/python3");
+    python.arg(source(script));
+    python
+}
+
+fn source(file: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file)
+}
