@@ -120,7 +120,7 @@ async fn rebalance(
         let answers = if is_framed { answers } else { Answers { moved: asked, ..answers } };
         let plan = match view {
             Some((own, peers)) => {
-                rebalancer.review_sample(own, peers, answers, tolerance, now.into(), &mut rng)
+                rebalancer.review(own, peers, answers, tolerance, now.into(), &mut rng)
             }
             None => {
                 rebalancer = start_over();

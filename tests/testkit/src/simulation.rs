@@ -312,7 +312,7 @@ impl Fleet {
         let answers = mem::take(&mut server.answers);
         let rng = &mut self.rng;
         server.plan =
-            server.rebalancer.review_sample(own, others, answers, TOLERANCE, self.now, rng);
+            server.rebalancer.review(own, others, answers, TOLERANCE, self.now, rng);
         server.rebalancer.set_fleet(peers.servers().len());
         server.peers = peers;
         server.review_at = self.now + server.rebalancer.period(rng);

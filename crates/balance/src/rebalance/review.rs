@@ -97,23 +97,12 @@ impl Rebalancer {
         self.has_given_up
     }
 
-    /// Takes in the true count of this server, the records of the others that are up, and the answers
-    /// since the last review. `tolerance` is a fraction of the level.
+    /// Decides how many connections this server should shed, if any.
+    ///
+    /// `own` has this server's true count. `peers` are the other servers that are up, or a sample of them, each with
+    /// the number of servers that it represents. `answers` are those since the last review, and `tolerance` is a
+    /// fraction of the level.
     pub fn review(
-        &mut self,
-        own: Member,
-        peers: impl IntoIterator<Item = Member>,
-        answers: Answers,
-        tolerance: f64,
-        now: Instant,
-        rng: &mut Rng,
-    ) -> Option<Plan> {
-        let peers = peers.into_iter().map(|peer| (peer, 1.0));
-        self.review_sample(own, peers, answers, tolerance, now, rng)
-    }
-
-    /// The same for a sample of the others, each with the number of servers that it stands for.
-    pub fn review_sample(
         &mut self,
         own: Member,
         peers: impl IntoIterator<Item = (Member, f64)>,

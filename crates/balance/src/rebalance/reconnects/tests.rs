@@ -46,7 +46,7 @@ impl Fleet {
         }
         let member =
             |id: usize| Member { id: id as u64, count: count(self.counts[id], 1), cap: u32::MAX };
-        let peers = (0..self.counts.len()).filter(|id| *id != own).map(member);
+        let peers = (0..self.counts.len()).filter(|id| *id != own).map(|id| (member(id), 1.0));
         let (rebalancer, answers) = &mut self.servers[own];
         let plan = rebalancer.review(member(own), peers, *answers, 0.01, self.now, &mut self.rng);
         answers.moved = plan.map_or(0, |plan| self.counts[own] - plan.target);

@@ -49,7 +49,7 @@ impl Fleet {
         let members = Vec::from_iter((0..self.counts.len()).map(member));
         for (from, own) in members.iter().enumerate() {
             let (rebalancer, answers) = &mut self.servers[from];
-            let peers = members.iter().copied().filter(|peer| peer.id != own.id);
+            let peers = members.iter().filter(|peer| peer.id != own.id).map(|peer| (*peer, 1.0));
             let answers = std::mem::take(answers);
             let plan = rebalancer.review(*own, peers, answers, 0.01, self.now, &mut self.rng);
             for connections in (0..=own.count.connections).rev() {
@@ -112,7 +112,7 @@ fn sessions_on_their_way_between_two_peers_do_not_lower_the_share() {
     let now = Instant::now();
     let member = |id, connections| Member { id, count: count(connections, 1), cap: u32::MAX };
     let mut review = |peers: [u32; 3]| {
-        let peers = (1..).zip(peers).map(|(id, connections)| member(id, connections));
+        let peers = (1..).zip(peers).map(|(id, connections)| (member(id, connections), 1.0));
         rebalancer.review(member(0, 100), peers, Answers::default(), 0.01, now, &mut rng)
     };
     assert_eq!(review([100, 100, 0]), None);
