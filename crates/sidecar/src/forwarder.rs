@@ -75,7 +75,7 @@ impl Forwarder {
         };
         let report = |found, doubt| {
             health.set(found);
-            streams.set_doubt(doubt);
+            streams.set_keepalive_trigger(doubt);
         };
         let relay_all = async {
             while let Some(stream) = acceptor.accept().await {

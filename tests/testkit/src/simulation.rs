@@ -311,8 +311,7 @@ impl Fleet {
         let others = sample.into_iter().filter(|(peer, _)| peer.id != own.id);
         let answers = mem::take(&mut server.answers);
         let rng = &mut self.rng;
-        server.plan =
-            server.rebalancer.review(own, others, answers, TOLERANCE, self.now, rng);
+        server.plan = server.rebalancer.review(own, others, answers, TOLERANCE, self.now, rng);
         server.rebalancer.set_fleet(peers.servers().len());
         server.peers = peers;
         server.review_at = self.now + server.rebalancer.period(rng);
