@@ -1,129 +1,148 @@
-//! What `docs/architecture.md` says of the code is so.
+//! The code keeps to its layers: crates use only lower crates, and modules do not use each other in a circle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::Value;
+/// The folders of `crates/`, lowest first. A crate may use those of its own layer and of the layers before it.
+const LAYERS: [&[&str]; 7] = [
+    &["log", "net", "wire", "protocols", "balance", "localzk"],
+    &["zk"],
+    &["lock", "election"],
+    &["registry"],
+    &["client", "server", "web"],
+    &["sidecar"],
+    &["cli"],
+];
 
-const PAGE: &str = include_str!("../../docs/architecture.md");
+/// For each module, the modules that it uses.
+type Uses = BTreeMap<String, BTreeSet<String>>;
 
 fn crates() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates")
 }
 
-/// For each row of the table under `heading`, what is in backticks in its first and in its last cell.
-fn table(heading: &str) -> Vec<(String, Vec<&'static str>)> {
-    let rows = PAGE
-        .lines()
-        .skip_while(|line| !line.starts_with(heading))
-        .skip(2)
-        .take_while(|line| line.starts_with('|'));
-    let quoted = |cell: &'static str| cell.split('`').skip(1).step_by(2);
-    let row = |line: &'static str| {
-        let mut cells = line[1..line.len() - 1].split('|');
-        (quoted(cells.next().unwrap()).collect(), quoted(cells.next_back().unwrap()).collect())
-    };
-    let rows = Vec::from_iter(rows.map(row));
-    assert!(!rows.is_empty(), "no table begins with {heading}");
-    rows
+fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path())
 }
 
-fn cargo(arguments: &str) -> String {
+fn stem(path: &Path) -> &str {
+    path.file_stem().unwrap().to_str().unwrap()
+}
+
+/// Every package that the crate in the folder `name` depends on, directly or not.
+fn dependencies(name: &str, flags: &[&str]) -> BTreeSet<String> {
     let output = Command::new(env!("CARGO"))
-        .args(arguments.split(' '))
-        .current_dir(crates())
+        .args(["tree", "--locked", "--edges", "normal", "--prefix", "none"])
+        .args(flags)
+        .current_dir(crates().join(name))
         .output()
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    let tree = String::from_utf8(output.stdout).unwrap();
+    tree.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect()
 }
 
-fn sources(path: &Path) -> String {
-    match fs::read_dir(path) {
-        Ok(files) => files.map(|file| sources(&file.unwrap().path())).collect(),
-        Err(_) if path.ends_with("tests.rs") => String::new(),
-        Err(_) => fs::read_to_string(path).unwrap(),
+/// The Rust in a file or a folder, without comments and unit tests.
+fn code(path: &Path) -> String {
+    if stem(path) == "tests" {
+        return String::new();
     }
+    if path.is_dir() {
+        return children(path).map(|child| code(&child)).collect();
+    }
+    if path.extension().is_none_or(|extension| extension != "rs") {
+        return String::new();
+    }
+    let text = fs::read_to_string(path).unwrap();
+    let before_tests = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+    before_tests.split_inclusive('\n').filter(|line| !line.trim_start().starts_with("//")).collect()
 }
 
-/// Each module at the top of a crate, with all those that it uses, directly or not.
-fn modules(name: &str) -> BTreeMap<String, BTreeSet<String>> {
-    let mut uses = BTreeMap::<String, BTreeSet<String>>::new();
-    for file in fs::read_dir(crates().join(name).join("src")).unwrap() {
-        let (path, text) = file.map(|file| (file.path(), sources(&file.path()))).unwrap();
-        let own = path.file_stem().unwrap().to_str().unwrap();
-        let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
-        let used = code
-            .flat_map(|line| line.split("crate::").skip(1))
-            .flat_map(|rest| rest.split([':', ';']).next());
-        uses.entry(own.into())
-            .or_default()
-            .extend(used.filter(|used| *used != own).map(String::from));
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+/// The names that follow `crate::` in `code`, alone or in braces.
+fn names_at_the_root(code: &str) -> impl Iterator<Item = &str> {
+    code.split("crate::").skip(1).flat_map(|rest| match rest.strip_prefix('{') {
+        Some(list) => list.split(';').next().unwrap().split(',').collect(),
+        None => vec![rest],
+    })
+    .filter_map(|path| words(path).next())
+}
+
+/// What the top-level modules of a crate use directly. An item that `lib.rs` re-exports counts for its module.
+fn module_uses(folder: &Path) -> Uses {
+    let root = code(&folder.join("src/lib.rs"));
+    let mut homes = BTreeMap::new();
+    for statement in root.split("use ").skip(1).filter_map(|rest| rest.split(';').next()) {
+        let mut path = words(statement).skip_while(|word| ["crate", "self"].contains(word));
+        let module = path.next().unwrap();
+        homes.extend(path.map(|item| (item, module)));
     }
-    for through in Vec::from_iter(uses.keys().cloned()) {
-        let further = uses[&through].clone();
-        uses.values_mut()
-            .filter(|used| used.contains(&through))
-            .for_each(|used| used.extend(further.clone()));
+    let modules = Vec::from_iter(children(&folder.join("src")).filter(|it| stem(it) != "lib"));
+    homes.extend(modules.iter().map(|module| (stem(module), stem(module))));
+
+    let mut uses = Uses::new();
+    for module in &modules {
+        let code = code(module);
+        let used = names_at_the_root(&code).filter_map(|name| homes.get(name).copied());
+        let others = used.filter(|used| *used != stem(module)).map(String::from);
+        uses.entry(stem(module).into()).or_default().extend(others);
     }
     uses
 }
 
-#[test]
-fn the_table_of_crates_has_each_with_what_it_uses() {
-    let metadata: Value =
-        serde_json::from_str(&cargo("metadata --no-deps --format-version 1")).unwrap();
-    let mut rows = BTreeMap::from_iter(table("| Folder in `crates/`"));
-    for package in metadata["packages"].as_array().unwrap() {
-        let folder = Path::new(package["manifest_path"].as_str().unwrap()).parent().unwrap();
-        if folder.parent().unwrap().ends_with("crates") {
-            let needed = package["dependencies"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .filter(|it| it["kind"].is_null());
-            let ours = needed.filter_map(|it| it["name"].as_str()?.strip_prefix("zklb-"));
-            assert_eq!(
-                rows.remove(folder.file_name().unwrap().to_str().unwrap()),
-                Some(ours.collect()),
-                "{folder:?}"
-            );
-        }
-    }
-    assert!(rows.is_empty(), "{rows:?}");
-}
-
-#[test]
-fn no_folder_uses_itself_or_a_later_one() {
-    for (name, folders) in table("| Crate | Folders") {
-        let uses = modules(&name);
-        assert!(uses.iter().all(|(module, used)| !used.contains(module)), "{name}: {uses:#?}");
-        for (index, folder) in folders.iter().enumerate() {
-            let later = folders[index..].iter().find(|later| uses[*folder].contains(**later));
-            assert_eq!(later, None, "{name}/{folder}");
+/// The modules that are part of a circle, each with the others of them that it uses.
+fn circles(mut uses: Uses) -> Uses {
+    // A module that uses none of the rest, or that none of the rest uses, is in no circle.
+    loop {
+        let before = uses.clone();
+        uses.values_mut().for_each(|used| used.retain(|module| before.contains_key(module)));
+        uses.retain(|module, used| {
+            !used.is_empty() && before.values().any(|others| others.contains(module))
+        });
+        if uses == before {
+            return uses;
         }
     }
 }
 
 #[test]
-fn the_files_of_the_reading_order_exist() {
-    for file in table("| | To follow").into_iter().flat_map(|(_, files)| files) {
-        assert!(crates().join(file).exists(), "{file}");
+fn no_crate_uses_one_of_a_higher_layer() {
+    let layer = |name: &str| {
+        let found = LAYERS.iter().position(|layer| layer.contains(&name));
+        found.unwrap_or_else(|| panic!("the crate {name} is in no layer"))
+    };
+    for folder in children(&crates()) {
+        let name = stem(&folder);
+        for package in dependencies(name, &["--all-features"]) {
+            let Some(used) = package.strip_prefix("zklb-") else { continue };
+            assert!(layer(used) <= layer(name), "{name} uses {used}");
+            assert!(!matches!((name, used), ("client", "server") | ("server", "client")));
+        }
     }
+}
+
+#[test]
+fn no_crate_has_a_circle_among_its_top_level_modules() {
+    let mut found = BTreeMap::new();
+    for folder in children(&crates()) {
+        found.insert(stem(&folder).to_owned(), circles(module_uses(&folder)));
+    }
+    found.retain(|_, circles| !circles.is_empty());
+    assert!(found.is_empty(), "{found:?}");
 }
 
 #[test]
 fn without_their_features_the_libraries_have_neither_tls_nor_metrics() {
-    for package in ["lock", "election", "client", "server"] {
-        let tree =
-            |flags| cargo(&format!("tree --locked --edges normal --package zklb-{package}{flags}"));
-        let bare = tree(" --no-default-features");
-        assert!(tree("").contains("rustls"));
-        assert!(
-            !["rustls", "aws-lc", "prometheus", "hyper"].iter().any(|it| bare.contains(it)),
-            "{bare}"
-        );
+    for name in ["lock", "election", "client", "server"] {
+        assert!(dependencies(name, &[]).contains("rustls"));
+        for package in dependencies(name, &["--no-default-features"]) {
+            let optional = ["rustls", "aws-lc", "prometheus", "hyper"];
+            assert!(!optional.iter().any(|it| package.contains(it)), "{name} has {package}");
+        }
     }
 }
