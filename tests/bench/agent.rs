@@ -56,7 +56,7 @@ pub async fn run() -> Table {
 /// Gives a listener a server to know of, with no process or session behind its record.
 async fn list_server(cluster: &Cluster, service: &str, port: u16) {
     let record = serde_json::json!({"address": "127.0.0.1", "port": port});
-    cluster.plant_in(&format!("/services/{service}"), "plain", record).await;
+    cluster.put_record_in(&format!("/services/{service}"), "plain", record).await;
 }
 
 async fn measure(

@@ -6,27 +6,27 @@ use tokio::time::{interval, sleep};
 use zklb_localzk::free_port;
 use zklb_server::Server;
 use zklb_testkit::http::metric;
-use zklb_testkit::{Cluster, Mood, Moody, counts, eventually, eventually_eq, spread};
+use zklb_testkit::{Behaviour, Cluster, EchoServer, counts, eventually, eventually_eq, spread};
 
 use crate::effort::rounds;
 use crate::table::Table;
 
 const SICK_FOR: usize = 20;
 
-pub async fn run(mood: Mood) -> Table {
-    let title = format!("one of 4 servers with 200 busy sessions is {mood:?} for 20 s");
+pub async fn run(behaviour: Behaviour) -> Table {
+    let title = format!("one of 4 servers with 200 busy sessions is {behaviour:?} for 20 s");
     let mut table = Table::new(title);
     for number in rounds(3) {
-        round(&mut table, mood, Duration::from_secs(2) * number).await;
+        round(&mut table, behaviour, Duration::from_secs(2) * number).await;
     }
     table
 }
 
 /// `extra` makes the rounds recover at different moments of the breaker's pause.
-async fn round(table: &mut Table, mood: Mood, extra: Duration) {
+async fn round(table: &mut Table, behaviour: Behaviour, extra: Duration) {
     let cluster = Cluster::start(1).await;
     let admin = free_port().unwrap();
-    let servers = Moody::several(4, Server::builder().register(cluster.service())).await;
+    let servers = EchoServer::several(4, Server::builder().register(cluster.service())).await;
     eventually_eq("the records", 4, async || cluster.records().await.len()).await;
     let runner =
         cluster.runner(200, &format!("--rate 10 --no-retry --timeout 200ms --admin {admin}"));
@@ -34,7 +34,7 @@ async fn round(table: &mut Table, mood: Mood, extra: Duration) {
     // A window that is full of successes is the slowest to tip.
     sleep(Duration::from_secs(11)).await;
 
-    servers[0].turn(mood);
+    servers[0].set_behaviour(behaviour);
     let mut seconds = interval(Duration::from_secs(1));
     let mut totals = Vec::new();
     for _ in 0..=SICK_FOR {
@@ -53,7 +53,7 @@ async fn round(table: &mut Table, mood: Mood, extra: Duration) {
 
     sleep(extra).await;
     let recovered = Instant::now();
-    servers[0].turn(Mood::Well);
+    servers[0].set_behaviour(Behaviour::Healthy);
     eventually("its share", async || spread(&counts(&servers).await) <= 2).await;
     table.add("ms from recovery until within 2", "zklb", recovered.elapsed().as_secs_f64() * 1e3);
 }

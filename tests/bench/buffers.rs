@@ -6,7 +6,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use zklb_client::Client;
 use zklb_testkit::procfs::resident;
-use zklb_testkit::{Hoarder, WorkServer};
+use zklb_testkit::{SlowClient, WorkServer};
 
 use crate::effort::rounds;
 use crate::table::{Table, quantile};
@@ -15,12 +15,13 @@ pub async fn run() -> Table {
     let mut table =
         Table::new("200 sessions with requests of 8 MiB, under the default --max-buffered");
     for _ in rounds(3) {
-        for (who, hoarder) in
-            [("unfinished", Hoarder::Unfinished), ("never read", Hoarder::NeverReads)]
+        for (who, slow_client) in
+            [("unfinished", SlowClient::NeverFinishes), ("never read", SlowClient::NeverReads)]
         {
             let server = WorkServer::unregistered("").await;
             let client = Client::new(vec![server.address()]);
-            let _hoarders = JoinSet::from_iter((0..200).map(|_| hoarder.run(server.port, 8 << 20)));
+            let _slow_clients =
+                JoinSet::from_iter((0..200).map(|_| slow_client.run(server.port, 8 << 20)));
             sleep(Duration::from_secs(3)).await;
             let began = Instant::now();
             let mut most = 0;

@@ -24,7 +24,7 @@ const PAYLOAD: Bytes = Bytes::from_static(&[0; 64]);
 const GIVE_UP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
-pub struct Scene {
+pub struct Fixture {
     title: &'static str,
     signal: Signal,
     servers: usize,
@@ -36,7 +36,7 @@ pub struct Scene {
     opening: usize,
 }
 
-pub const KILL: Scene = Scene {
+pub const KILL: Fixture = Fixture {
     title: "kill -9 of one of 4 servers, under 2,000 sessions of one process",
     signal: Signal::KILL,
     servers: 4,
@@ -45,11 +45,14 @@ pub const KILL: Scene = Scene {
     heartbeat: Duration::from_secs(2),
     opening: 0,
 };
-pub const KILL_OPENING: Scene =
-    Scene { title: "the same kill, while the process opens 6,000 more", opening: 6000, ..KILL };
-pub const KILL_SATURATED: Scene =
-    Scene { title: "the same kill, with no pause between requests", pause: Duration::ZERO, ..KILL };
-pub const FREEZE: Scene = Scene {
+pub const KILL_OPENING: Fixture =
+    Fixture { title: "the same kill, while the process opens 6,000 more", opening: 6000, ..KILL };
+pub const KILL_SATURATED: Fixture = Fixture {
+    title: "the same kill, with no pause between requests",
+    pause: Duration::ZERO,
+    ..KILL
+};
+pub const FREEZE: Fixture = Fixture {
     title: "SIGSTOP of one of 3 servers, under 300 busy sessions with a heartbeat of 100 ms",
     signal: Signal::STOP,
     servers: 3,
@@ -58,7 +61,7 @@ pub const FREEZE: Scene = Scene {
     heartbeat: Duration::from_millis(100),
     opening: 0,
 };
-pub const KILL_SMALL: Scene = Scene {
+pub const KILL_SMALL: Fixture = Fixture {
     title: "kill -9 of one of 3 servers, under 300 busy sessions",
     signal: Signal::KILL,
     heartbeat: KILL.heartbeat,
@@ -81,65 +84,72 @@ struct Tally {
 
 #[derive(Clone)]
 struct Worker {
-    scene: Scene,
+    fixture: Fixture,
     tally: Arc<Tally>,
     /// Takes the time of the first reply after a failover. Only sessions from before the fault have it.
     works_again: Option<mpsc::UnboundedSender<Instant>>,
 }
 
-pub async fn run(scene: Scene) -> Table {
-    let mut table = Table::new(scene.title);
+pub async fn run(fixture: Fixture) -> Table {
+    let mut table = Table::new(fixture.title);
     let cluster = Cluster::start(1).await;
     free_ports_at_once();
     for _ in rounds(5) {
-        let servers = far_servers(&cluster, scene.servers, "").await;
-        let client = Client::builder(far_service(&cluster)).heartbeat(scene.heartbeat).build();
-        strike(&mut table, "zklb", scene, Route::Zklb(client.clone()), &servers).await;
+        let servers = far_servers(&cluster, fixture.servers, "").await;
+        let client = Client::builder(far_service(&cluster)).heartbeat(fixture.heartbeat).build();
+        strike(&mut table, "zklb", fixture, Route::Zklb(client.clone()), &servers).await;
         client.close().await;
         drop(servers);
         cluster.clear().await;
 
-        let servers = far_servers(&cluster, scene.servers, "--no-rebalance").await;
+        let servers = far_servers(&cluster, fixture.servers, "--no-rebalance").await;
         let proxy = HaProxy::tuned(&servers).await;
-        strike(&mut table, "HAProxy", scene, Route::Proxy(proxy.address.port()), &servers).await;
+        strike(&mut table, "HAProxy", fixture, Route::Proxy(proxy.address.port()), &servers).await;
         drop(servers);
         cluster.clear().await;
     }
     table
 }
 
-async fn strike(table: &mut Table, who: &str, scene: Scene, route: Route, servers: &[WorkServer]) {
+async fn strike(
+    table: &mut Table,
+    who: &str,
+    fixture: Fixture,
+    route: Route,
+    servers: &[WorkServer],
+) {
     let (works_again, mut times) = mpsc::unbounded_channel();
     let mut tasks = JoinSet::new();
-    let worker = Worker { scene, tally: Arc::default(), works_again: Some(works_again) };
+    let worker = Worker { fixture, tally: Arc::default(), works_again: Some(works_again) };
     let tally = worker.tally.clone();
     let newcomer = Worker { works_again: None, ..worker.clone() };
-    for _ in 0..scene.sessions {
+    for _ in 0..fixture.sessions {
         tasks.spawn(worker.clone().work(route.clone()));
     }
-    eventually_eq("the sessions", scene.sessions as u64, async || tally.opened.load(Relaxed)).await;
+    eventually_eq("the sessions", fixture.sessions as u64, async || tally.opened.load(Relaxed))
+        .await;
     sleep(Duration::from_millis(500)).await;
     let began = Instant::now();
     let before = tally.replies.load(Relaxed);
     sleep(Duration::from_millis(fastrand::u64(1000..1200))).await;
     let replies = (tally.replies.load(Relaxed) - before) as f64;
-    let request_time = began.elapsed().as_secs_f64() * 1e3 * scene.sessions as f64 / replies;
+    let request_time = began.elapsed().as_secs_f64() * 1e3 * fixture.sessions as f64 / replies;
     let victims = servers[0].count().await;
     assert!(times.is_empty(), "sessions failed over before the fault");
 
-    for _ in 0..scene.opening {
+    for _ in 0..fixture.opening {
         tasks.spawn(newcomer.clone().work(route.clone()));
     }
     let struck = Instant::now();
     let mut took = Vec::new();
-    servers[0].signal(scene.signal);
+    servers[0].signal(fixture.signal);
     for _ in 0..victims {
         let at = timeout_at((struck + GIVE_UP).into(), times.recv()).await;
         took.push(at.map_or(GIVE_UP, |at| at.unwrap() - struck).as_secs_f64() * 1e3);
     }
     table.add("ms until working again, p50", who, quantile(&took, 0.5));
     table.add("ms until working again, p99", who, quantile(&took, 0.99));
-    if scene.pause.is_zero() {
+    if fixture.pause.is_zero() {
         table.add("ms that a request took before", who, request_time);
         table.add("p99 in such requests", who, quantile(&took, 0.99) / request_time);
     }
@@ -171,7 +181,7 @@ impl Worker {
     }
 
     async fn through_proxy(mut self, port: u16) {
-        let mut connection = Redialer::connect(port, self.scene.heartbeat).await;
+        let mut connection = Redialer::connect(port, self.fixture.heartbeat).await;
         let mut pause = self.opened();
         loop {
             let mut is_lost = interrupts(pause, connection.failure()).await.is_some();
@@ -189,7 +199,7 @@ impl Worker {
     /// Returns the pause before the first request, which keeps sessions from sending in step.
     fn opened(&self) -> Duration {
         self.tally.opened.fetch_add(1, Relaxed);
-        (self.scene.pause + round_trip()).mul_f64(fastrand::f64())
+        (self.fixture.pause + round_trip()).mul_f64(fastrand::f64())
     }
 
     /// Returns the pause before the next request.
@@ -198,7 +208,7 @@ impl Worker {
         if let Some(works_again) = self.works_again.take_if(|_| is_answered && has_failed_over) {
             let _ = works_again.send(Instant::now());
         }
-        self.scene.pause
+        self.fixture.pause
     }
 }
 

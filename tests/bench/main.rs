@@ -37,7 +37,7 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, ValueEnum};
-use zklb_testkit::Mood;
+use zklb_testkit::Behaviour;
 
 use crate::protocols::tonic_client;
 use crate::table::Table;
@@ -147,8 +147,8 @@ impl Case {
             Self::Freeze => failover::run(failover::FREEZE).await,
             Self::Stop => stop::run().await,
             Self::Listener => listener::run().await,
-            Self::Failing => breaker::run(Mood::Failing).await,
-            Self::Slow => breaker::run(Mood::Slow(Duration::from_secs(1))).await,
+            Self::Failing => breaker::run(Behaviour::Failing).await,
+            Self::Slow => breaker::run(Behaviour::Slow(Duration::from_secs(1))).await,
             Self::Observed => observed::run().await,
             Self::AgentCheck => observed::agent_check().await,
             Self::Grpc => protocols::grpc::run().await,

@@ -42,7 +42,7 @@ pub async fn run() -> Table {
     let plant = async |port: usize| {
         let mut record = record.clone();
         record["port"] = port.into();
-        cluster.plant(&format!("{port:036}"), record).await;
+        cluster.put_record(&format!("{port:036}"), record).await;
     };
     stream::iter(1..SERVERS).for_each_concurrent(100, plant).await;
     table.add("bytes in a record", "zklb", stat.data_length.into());

@@ -12,8 +12,8 @@ use zklb_client::Client;
 use zklb_localzk::free_port;
 use zklb_testkit::http::metric;
 use zklb_testkit::{
-    Cluster, Greeter, Listening, Pki, Process, Signal, eventually, eventually_eq, greeted, hello,
-    in_time, shake_hands,
+    Cluster, Greeter, ListenerProcess, Pki, Process, Signal, eventually, eventually_eq, greeted,
+    hello, in_time, shake_hands,
 };
 use zklb_wire::{Ask, Frame};
 
@@ -111,7 +111,7 @@ async fn both_hops_name_the_peer_that_ended_a_stream_and_its_exact_bytes_be_they
 #[tokio::test]
 async fn a_client_that_resets_after_its_server_has_closed_is_not_blamed() {
     let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let listener = Listening::fixed(&program.local_addr().unwrap().to_string(), LOG).await;
+    let listener = ListenerProcess::fixed(&program.local_addr().unwrap().to_string(), LOG).await;
     let (mut client, from) = connect(listener.port).await;
     client.write_u8(0).await.unwrap();
     accept(&program).await.write_all(b"bye").await.unwrap();
@@ -237,7 +237,7 @@ async fn the_file_is_reopened_at_sighup_and_a_full_or_stalled_one_holds_no_conne
     let admin = free_port().unwrap();
     let [path, rotated] = ["log", "log.1"].map(|name| folder.path().join(name));
     let flags = format!("--access-log {} --admin {admin}", path.display());
-    let mut listener = Listening::fixed(&format!("127.0.0.1:{}", program.port), &flags).await;
+    let mut listener = ListenerProcess::fixed(&format!("127.0.0.1:{}", program.port), &flags).await;
     let has_lines = async |count| {
         let lines = async || fs::read_to_string(&path).ok().map(|log| log.lines().count());
         eventually_eq("the lines of the log", Some(count), lines).await;

@@ -66,11 +66,13 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 
 /// The names that follow `crate::` in `code`, alone or in braces.
 fn names_at_the_root(code: &str) -> impl Iterator<Item = &str> {
-    code.split("crate::").skip(1).flat_map(|rest| match rest.strip_prefix('{') {
-        Some(list) => list.split(';').next().unwrap().split(',').collect(),
-        None => vec![rest],
-    })
-    .filter_map(|path| words(path).next())
+    code.split("crate::")
+        .skip(1)
+        .flat_map(|rest| match rest.strip_prefix('{') {
+            Some(list) => list.split(';').next().unwrap().split(',').collect(),
+            None => vec![rest],
+        })
+        .filter_map(|path| words(path).next())
 }
 
 /// What the top-level modules of a crate use directly. An item that `lib.rs` re-exports counts for its module.

@@ -9,8 +9,8 @@ use zklb_localzk::free_port;
 use zklb_server::Server;
 use zklb_testkit::http::metric;
 use zklb_testkit::{
-    Cluster, Mood, Moody, Runner, WorkServer, addresses, counts, eventually, eventually_eq,
-    in_time, spread,
+    Behaviour, Cluster, EchoServer, Runner, WorkServer, addresses, counts, eventually,
+    eventually_eq, in_time, spread,
 };
 
 const ANSWERED: &str = "zklb_client_request_duration_seconds_count";
@@ -20,17 +20,17 @@ const FAILED: &str = "zklb_client_request_failures_total";
 async fn sessions_leave_a_slow_or_failing_server_and_come_back_when_it_recovers() {
     let cluster = Cluster::shared().await;
     let admin = free_port().unwrap();
-    let servers = Moody::several(4, Server::builder().register(cluster.service())).await;
+    let servers = EchoServer::several(4, Server::builder().register(cluster.service())).await;
     eventually_eq("the records", 4, async || cluster.records().await.len()).await;
     let flags = "--rate 20 --no-retry --timeout 1s --breaker-window 2s --breaker-pause 1s";
     let runner = cluster.runner(40, &format!("{flags} --admin {admin}"));
     runner.landed().await;
     let closed = [&format!(r#"server="{}""#, servers[0].address), r#"state="closed""#];
 
-    for (mood, reason) in
-        [(Mood::Slow(Duration::from_secs(2)), "timed_out"), (Mood::Failing, "failed")]
+    for (behaviour, reason) in
+        [(Behaviour::Slow(Duration::from_secs(2)), "timed_out"), (Behaviour::Failing, "failed")]
     {
-        servers[0].turn(mood);
+        servers[0].set_behaviour(behaviour);
         eventually_eq("the sessions on it", 0, async || servers[0].count().await).await;
         assert_eq!(metric(admin, "zklb_client_breaker", &closed).await, 0.0);
         assert!(metric(admin, FAILED, &[&format!(r#"reason="{reason}""#)]).await >= 10.0);
@@ -43,7 +43,7 @@ async fn sessions_leave_a_slow_or_failing_server_and_come_back_when_it_recovers(
         assert!(metric(admin, FAILED, &[]).await - failed < 30.0);
         assert!((1..30).contains(&(servers[0].runs() - runs)), "only trials reach it");
 
-        servers[0].turn(Mood::Well);
+        servers[0].set_behaviour(Behaviour::Healthy);
         eventually("its share", async || spread(&counts(&servers).await) <= 2).await;
         assert_eq!(metric(admin, "zklb_client_breaker", &closed).await, 1.0);
     }
@@ -52,7 +52,7 @@ async fn sessions_leave_a_slow_or_failing_server_and_come_back_when_it_recovers(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn with_every_server_failing_none_is_shut_out_and_retries_add_at_most_the_budget() {
-    let servers = Moody::several(3, Server::builder()).await;
+    let servers = EchoServer::several(3, Server::builder()).await;
     let client = Client::builder(addresses(&servers))
         .retry_floor(0)
         .breaker_pause(Duration::from_millis(200))
@@ -61,19 +61,19 @@ async fn with_every_server_failing_none_is_shut_out_and_retries_add_at_most_the_
     for _ in 0..30 {
         sessions.push(client.connect().await.unwrap());
     }
-    servers.iter().for_each(|server| server.turn(Mood::Failing));
+    servers.iter().for_each(|server| server.set_behaviour(Behaviour::Failing));
     let call_all = async || {
         let calls = sessions.iter().map(|session| session.call(Request::idempotent("")));
         futures_util::future::join_all(calls).await
     };
     for _ in 0..50 {
-        assert_eq!(call_all().await, vec![Err(CallError::Failed("in a bad mood".into())); 30]);
+        assert_eq!(call_all().await, vec![Err(CallError::Failed("told to fail".into())); 30]);
     }
-    let runs: u64 = servers.iter().map(Moody::runs).sum();
+    let runs: u64 = servers.iter().map(EchoServer::runs).sum();
     assert!((1750..=1800).contains(&runs), "1,500 requests ran {runs} times");
     assert!(client.breakers().iter().all(|(_, state)| *state != BreakerState::Closed));
 
-    servers.iter().for_each(|server| server.turn(Mood::Well));
+    servers.iter().for_each(|server| server.set_behaviour(Behaviour::Healthy));
     eventually_eq("closed breakers, and uneven counts", (true, None), async || {
         assert!(call_all().await.iter().all(Result::is_ok));
         let are_closed = client.breakers().iter().all(|(_, state)| *state == BreakerState::Closed);
@@ -84,10 +84,10 @@ async fn with_every_server_failing_none_is_shut_out_and_retries_add_at_most_the_
 
 #[tokio::test]
 async fn bad_requests_are_not_retried_get_no_fallback_and_trip_nothing() {
-    let servers = Moody::several(1, Server::builder()).await;
+    let servers = EchoServer::several(1, Server::builder()).await;
     let client = Client::new(addresses(&servers));
     let session = client.connect().await.unwrap();
-    servers[0].turn(Mood::Picky);
+    servers[0].set_behaviour(Behaviour::Rejecting);
     for _ in 0..50 {
         let outcome = session.call_or(Request::idempotent(""), async |_| Ok("stale".into())).await;
         assert_eq!(outcome, Err(CallError::BadRequest("not like that".into())));
@@ -97,11 +97,11 @@ async fn bad_requests_are_not_retried_get_no_fallback_and_trip_nothing() {
 
 #[tokio::test]
 async fn a_session_does_not_wait_for_a_tripped_servers_hung_handler() {
-    let servers = Moody::several(2, Server::builder()).await;
+    let servers = EchoServer::several(2, Server::builder()).await;
     let client = Client::builder(addresses(&servers)).breaker_calls(2).build();
     let (session, events) = client.connect_with_events().await.unwrap();
     let hung = servers.iter().find(|it| session.server().as_ref() == Some(&it.address)).unwrap();
-    hung.turn(Mood::Stuck);
+    hung.set_behaviour(Behaviour::Stuck);
     for _ in 0..2 {
         let request = Request::new("").timeout(Duration::from_millis(300));
         assert_eq!(session.call(request).await, Err(CallError::TimedOut));
@@ -115,11 +115,11 @@ async fn a_session_does_not_wait_for_a_tripped_servers_hung_handler() {
 #[tokio::test]
 async fn neither_a_move_nor_a_cancelled_call_keeps_a_session_behind_a_hung_handler() {
     let servers =
-        Moody::several(2, Server::builder().drain_timeout(Duration::from_secs(600))).await;
+        EchoServer::several(2, Server::builder().drain_timeout(Duration::from_secs(600))).await;
     let client = Client::builder(addresses(&servers)).breaker_calls(2).build();
     let session = client.connect().await.unwrap();
     let hung = servers.iter().find(|it| session.server().as_ref() == Some(&it.address)).unwrap();
-    hung.turn(Mood::Stuck);
+    hung.set_behaviour(Behaviour::Stuck);
     let cancelled = session.send("").await;
     eventually_eq("the request", 1, async || hung.runs()).await;
     drop(cancelled);
@@ -131,7 +131,7 @@ async fn neither_a_move_nor_a_cancelled_call_keeps_a_session_behind_a_hung_handl
 
 #[tokio::test]
 async fn a_session_with_nowhere_to_flee_is_short_circuited_until_there_is_room() {
-    let servers = Moody::several(2, Server::builder().max_connections(NonZeroU32::MIN)).await;
+    let servers = EchoServer::several(2, Server::builder().max_connections(NonZeroU32::MIN)).await;
     let client = Client::new(addresses(&servers));
     let session = client.connect().await.unwrap();
     let other = client.connect().await.unwrap();

@@ -11,7 +11,7 @@ use zklb_client::Client;
 use zklb_localzk::free_port;
 use zklb_server::{PushError, Request, Server, Session};
 use zklb_testkit::http::metric;
-use zklb_testkit::{Hoarder, Serving, WorkServer, eventually, hello, in_time, shake_hands};
+use zklb_testkit::{SlowClient, TestServer, WorkServer, eventually, hello, in_time, shake_hands};
 use zklb_wire::{Ask, Frame};
 
 const MIB: usize = 1 << 20;
@@ -21,14 +21,14 @@ async fn buffered(admin: u16) -> usize {
     metric(admin, "zklb_server_buffered_bytes", &[]).await as usize
 }
 
-/// Twice as many hoarders as fit are ended in turn, while small requests are answered. Then a large one is.
-async fn outlasts(hoarder: Hoarder) {
+/// Twice as many slow clients as fit are ended in turn, while small requests are answered. Then a large one is.
+async fn outlasts(slow_client: SlowClient) {
     let admin = free_port().unwrap();
     let server =
         WorkServer::unregistered(&format!("--max-buffered 8MiB --admin {admin} --access-log -"))
             .await;
     let client = Client::new(vec![server.address()]);
-    let _hoarders = JoinSet::from_iter((0..6).map(|_| hoarder.run(server.port, 2 * MIB)));
+    let _slow_clients = JoinSet::from_iter((0..6).map(|_| slow_client.run(server.port, 2 * MIB)));
     eventually("the buffers to fill", async || buffered(admin).await > LIMIT / 2).await;
 
     let large = async {
@@ -51,12 +51,12 @@ async fn outlasts(hoarder: Hoarder) {
 
 #[tokio::test]
 async fn sessions_that_never_finish_a_request_are_ended_and_hold_up_no_small_one() {
-    outlasts(Hoarder::Unfinished).await;
+    outlasts(SlowClient::NeverFinishes).await;
 }
 
 #[tokio::test]
 async fn sessions_that_never_read_are_ended_and_hold_up_no_small_request() {
-    outlasts(Hoarder::NeverReads).await;
+    outlasts(SlowClient::NeverReads).await;
 }
 
 #[tokio::test]
@@ -81,7 +81,7 @@ async fn large_requests_that_do_not_fit_together_or_even_alone_take_turns_and_no
 async fn handlers_wait_while_unread_replies_fill_the_budget_unless_their_replies_are_small() {
     let large_replies = Arc::new(AtomicUsize::new(0));
     let made = large_replies.clone();
-    let server = Serving::with(Server::builder().max_buffered(LIMIT), move |_| {
+    let server = TestServer::with(Server::builder().max_buffered(LIMIT), move |_| {
         let made = made.clone();
         move |request: Request| {
             let size = if request.payload() == "small" { 1 } else { 6 * MIB };
@@ -93,8 +93,8 @@ async fn handlers_wait_while_unread_replies_fill_the_budget_unless_their_replies
     let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
     session.call("small").await.unwrap();
 
-    let hoard = |_| Hoarder::NeverReads.run(server.address.port(), 1);
-    let _hoarders = JoinSet::from_iter((0..20).map(hoard));
+    let never_read = |_| SlowClient::NeverReads.run(server.address.port(), 1);
+    let _slow_clients = JoinSet::from_iter((0..20).map(never_read));
     eventually("two replies", async || large_replies.load(Relaxed) >= 2).await;
     session.call("small").await.unwrap();
     assert_eq!(large_replies.load(Relaxed), 2);
@@ -105,7 +105,7 @@ async fn handlers_wait_while_unread_replies_fill_the_budget_unless_their_replies
 async fn sessions_whose_replies_turn_large_are_held_back_at_twice_the_limit() {
     let made = Arc::new(AtomicUsize::new(0));
     let large_replies = made.clone();
-    let server = Serving::with(Server::builder().max_buffered(LIMIT), move |_| {
+    let server = TestServer::with(Server::builder().max_buffered(LIMIT), move |_| {
         let made = made.clone();
         let mut calls = 0;
         move |_: Request| {
@@ -133,12 +133,12 @@ async fn sessions_whose_replies_turn_large_are_held_back_at_twice_the_limit() {
 #[tokio::test]
 async fn pushes_to_a_client_that_never_reads_are_refused_and_then_it_is_ended() {
     let (opened, mut sessions) = tokio::sync::mpsc::unbounded_channel::<Session>();
-    let server = Serving::with(Server::builder().max_buffered(MIB), move |session| {
+    let server = TestServer::with(Server::builder().max_buffered(MIB), move |session| {
         opened.send(session).unwrap();
         |_: Request| async { Ok(Bytes::new()) }
     })
     .await;
-    let _hoarder = JoinSet::from_iter([Hoarder::NeverReads.run(server.address.port(), 1)]);
+    let _slow_client = JoinSet::from_iter([SlowClient::NeverReads.run(server.address.port(), 1)]);
     let session = sessions.recv().await.unwrap();
     session.push(vec![0; 6 * MIB]).await.unwrap();
     tokio::time::sleep(Duration::from_millis(100)).await;

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use zklb_localzk::free_port;
 use zklb_testkit::{
-    Cluster, Greeter, Listening, Process, Signal, eventually, eventually_eq, greeted,
+    Cluster, Greeter, ListenerProcess, Process, Signal, eventually, eventually_eq, greeted,
 };
 
 /// Runs a console for one request, and returns its log.
@@ -73,7 +73,7 @@ async fn lists(cache: &Path, ports: &[u16]) {
 }
 
 /// Starts a listener that has only the file.
-async fn listener_without_zookeeper(cluster: &Cluster, cache: &Path) -> Listening {
+async fn listener_without_zookeeper(cluster: &Cluster, cache: &Path) -> ListenerProcess {
     let nowhere = free_port().unwrap();
     let flags =
         format!("--zk 127.0.0.1:{nowhere} --connect-timeout 2s --cache-file {}", cache.display());

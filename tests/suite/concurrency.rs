@@ -10,7 +10,7 @@ use futures_util::poll;
 use tokio::sync::{Semaphore, mpsc};
 use zklb_client::{BreakerState, CallError, Client, Event, Request};
 use zklb_server::{Builder, Concurrent, Handler, Server, Session};
-use zklb_testkit::{Cluster, Process, Serving, Signal, eventually, eventually_eq, in_time};
+use zklb_testkit::{Cluster, Process, Signal, TestServer, eventually, eventually_eq, in_time};
 
 /// A handler that does as it is told, and reports on the requests that wait.
 struct Script {
@@ -31,9 +31,10 @@ impl Script {
         move |session| Scripted { session, gate: gate.clone(), reports: reports.clone() }
     }
 
-    async fn serve(&self, settings: Builder, limit: usize) -> Serving {
+    async fn serve(&self, settings: Builder, limit: usize) -> TestServer {
         let new_handler = self.handlers();
-        Serving::with(settings, move |session| Concurrent::new(new_handler(session), limit)).await
+        TestServer::with(settings, move |session| Concurrent::new(new_handler(session), limit))
+            .await
     }
 
     async fn reports(&mut self, expected: &str) {
@@ -149,7 +150,7 @@ async fn no_more_requests_run_at_once_than_the_bound() {
 #[tokio::test]
 async fn a_drop_a_deadline_and_a_client_that_goes_cancel_what_the_handler_allows() {
     let mut script = Script::new();
-    let ordered = Serving::start(script.handlers()).await;
+    let ordered = TestServer::start(script.handlers()).await;
     for server in [script.serve(Server::builder(), 1).await, ordered] {
         let client = Client::new(vec![server.address.clone()]);
         let session = client.connect().await.unwrap();
@@ -197,7 +198,7 @@ async fn a_scope_keeps_no_reply_that_has_overtaken_a_write_even_if_that_is_given
             Ok(value.load(Ordering::Relaxed).to_string().into())
         }
     };
-    let server = Serving::start(move |_| Concurrent::new(handler.clone(), 8)).await;
+    let server = TestServer::start(move |_| Concurrent::new(handler.clone(), 8)).await;
     let scope = Client::new(vec![server.address.clone()]).connect().await.unwrap().scope();
     let read = async || scope.call(Request::idempotent("get")).await.unwrap();
 

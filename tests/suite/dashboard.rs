@@ -74,7 +74,7 @@ async fn text_from_zookeeper_stays_text_and_is_readable_in_light_and_dark() {
     for name in [markup, "__proto__"] {
         cluster.name = name.into();
         cluster
-            .plant(markup, json!({ "address": "db", "port": 1, "zklb": { "zone": markup } }))
+            .put_record(markup, json!({ "address": "db", "port": 1, "zklb": { "zone": markup } }))
             .await;
         page.shows("h2", name).await;
     }
@@ -111,11 +111,11 @@ async fn a_large_fleet_shows_its_trouble_first_and_can_be_filtered() {
         let record =
             json!({ "address": format!("host-{service}-{server}"), "port": 1, "zklb": zklb });
         cluster
-            .plant_in(&format!("/services/app-{service:02}"), &format!("id-{server}"), record)
+            .put_record_in(&format!("/services/app-{service:02}"), &format!("id-{server}"), record)
             .await;
     }
-    cluster.plant_in("/services/legacy", "id", json!({ "address": "old", "port": 1 })).await;
-    cluster.plant_in("/services", "retired", json!({})).await;
+    cluster.put_record_in("/services/legacy", "id", json!({ "address": "old", "port": 1 })).await;
+    cluster.put_record_in("/services", "retired", json!({})).await;
 
     let (_dashboard, port, page) = open(&cluster).await;
     page.shows("#summary", "51 services, 301 servers").await;

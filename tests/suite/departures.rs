@@ -4,7 +4,9 @@ use std::io::ErrorKind;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use zklb_testkit::{Cluster, Greeter, Listening, Signal, WorkServer, eventually, greeted, in_time};
+use zklb_testkit::{
+    Cluster, Greeter, ListenerProcess, Signal, WorkServer, eventually, greeted, in_time,
+};
 
 use crate::streams::{echoes, is_reset};
 
@@ -14,14 +16,14 @@ const UPGRADE: &[u8] = b"HTTP/1.1 101 OK\r\nSec-WebSocket-Accept: x\r\n\r\n";
 const SERVICE_RESTART: &[u8] = b"\x88\x02\x03\xf4";
 
 /// A plain forwarder, and the port of a program that the test plays itself.
-struct Scene {
+struct Fixture {
     cluster: Cluster,
     program: TcpListener,
     forwarder: WorkServer,
 }
 
-impl Scene {
-    async fn set(flags: &str) -> Self {
+impl Fixture {
+    async fn start(flags: &str) -> Self {
         let cluster = Cluster::shared().await;
         let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let forwarder = cluster
@@ -53,15 +55,15 @@ async fn receives(stream: &mut TcpStream, expected: &[u8]) {
 
 #[tokio::test]
 async fn a_goaway_waits_for_the_end_of_a_frame_and_only_a_stop_cuts_a_client_that_stays() {
-    let scene = Scene::set("--protocol http2 --drain-timeout 1s").await;
+    let fixture = Fixture::start("--protocol http2 --drain-timeout 1s").await;
     let header = b"\x0f\x42\x40\0\0\0\0\0\x01";
     let payload = vec![7; 1_000_000];
-    let [mut in_frame, mut sender] = scene.connect(&[SETTINGS, header].concat()).await;
-    let [mut idle, mut server] = scene.connect(SETTINGS).await;
-    let [mut foreign, mut other] = scene.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
-    let _another = scene.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
+    let [mut in_frame, mut sender] = fixture.connect(&[SETTINGS, header].concat()).await;
+    let [mut idle, mut server] = fixture.connect(SETTINGS).await;
+    let [mut foreign, mut other] = fixture.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
+    let _another = fixture.connect(b"HTTP/1.1 400 Bad Request\r\n").await;
 
-    scene.drain().await;
+    fixture.drain().await;
     receives(&mut idle, GOAWAY).await;
     // Until then it would wait for a quiet moment.
     tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
@@ -75,17 +77,17 @@ async fn a_goaway_waits_for_the_end_of_a_frame_and_only_a_stop_cuts_a_client_tha
     receives(&mut idle, SETTINGS).await;
     other.write_all(b"still here").await.unwrap();
     receives(&mut foreign, b"still here").await;
-    assert_eq!(scene.forwarder.stderr().matches("does not speak HTTP/2").count(), 1);
+    assert_eq!(fixture.forwarder.stderr().matches("does not speak HTTP/2").count(), 1);
 
-    scene.forwarder.signal(Signal::TERM);
+    fixture.forwarder.signal(Signal::TERM);
     is_reset(&mut idle).await;
 }
 
 #[tokio::test]
 async fn a_drain_ends_though_a_silent_client_never_answers_its_last_goodbye() {
-    let scene = Scene::set("--protocol websocket --keepalive 1h").await;
-    let [mut client, mut server] = scene.connect(UPGRADE).await;
-    scene.drain().await;
+    let fixture = Fixture::start("--protocol websocket --keepalive 1h").await;
+    let [mut client, mut server] = fixture.connect(UPGRADE).await;
+    fixture.drain().await;
     receives(&mut client, SERVICE_RESTART).await;
     for peer in [&mut client, &mut server] {
         assert_eq!(in_time("the end", peer.read(&mut [0])).await.unwrap(), 0);
@@ -94,12 +96,12 @@ async fn a_drain_ends_though_a_silent_client_never_answers_its_last_goodbye() {
 
 #[tokio::test]
 async fn a_drain_waits_for_a_client_that_has_stopped_reading_and_it_may_write_when_it_goes_on() {
-    let scene = Scene::set("--protocol http2").await;
+    let fixture = Fixture::start("--protocol http2").await;
     let call = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x01\x05\0\0\0\x01";
     let window_update = b"\0\0\x04\x08\0\0\0\0\0\0\x01\0\0";
     // The first fits into the client's socket, and the second waits in the forwarder's.
     let download = async |size: u32| {
-        let [mut client, mut server] = scene.connect(SETTINGS).await;
+        let [mut client, mut server] = fixture.connect(SETTINGS).await;
         client.write_all(call).await.unwrap();
         receives(&mut server, call).await;
         let header = [&size.to_be_bytes()[1..], b"\0\x01\0\0\0\x01"].concat();
@@ -108,10 +110,10 @@ async fn a_drain_waits_for_a_client_that_has_stopped_reading_and_it_may_write_wh
         (client, server, answer)
     };
     let downloads = [download(20_000).await, download(600_000).await];
-    scene.drain().await;
+    fixture.drain().await;
     // Longer than the two goodbyes take, and the time that a client then has to hang up.
     tokio::time::sleep(std::time::Duration::from_secs(8)).await;
-    assert!(scene.cluster.published().await[0].1 >= 1);
+    assert!(fixture.cluster.published().await[0].1 >= 1);
 
     for (mut client, _server, answer) in downloads {
         for piece in answer.chunks(5000) {
@@ -123,30 +125,30 @@ async fn a_drain_waits_for_a_client_that_has_stopped_reading_and_it_may_write_wh
 
 #[tokio::test]
 async fn a_broker_is_spared_the_will_even_if_its_forwarder_stops_with_a_publish_unacknowledged() {
-    let scene = Scene::set("--protocol mqtt --drain-timeout 5s").await;
-    let [mut client, mut broker] = scene.connect(b"\x20\x02\0\0").await;
+    let fixture = Fixture::start("--protocol mqtt --drain-timeout 5s").await;
+    let [mut client, mut broker] = fixture.connect(b"\x20\x02\0\0").await;
     let publish = b"\x32\x05\0\x01t\0\x01";
     broker.write_all(publish).await.unwrap();
     receives(&mut client, publish).await;
-    scene.forwarder.signal(Signal::TERM);
+    fixture.forwarder.signal(Signal::TERM);
     receives(&mut broker, b"\xe0\0").await;
     assert_eq!(in_time("the end", client.read(&mut [0])).await.unwrap(), 0);
 }
 
 #[tokio::test]
 async fn a_move_that_is_still_waiting_is_called_off_with_its_drain() {
-    let scene = Scene::set("--protocol websocket").await;
-    let [mut client, mut server] = scene.connect(UPGRADE).await;
-    let [mut idle, _its_server] = scene.connect(UPGRADE).await;
+    let fixture = Fixture::start("--protocol websocket").await;
+    let [mut client, mut server] = fixture.connect(UPGRADE).await;
+    let [mut idle, _its_server] = fixture.connect(UPGRADE).await;
     let request = b"\x81\x81\0\0\0\0?";
     client.write_all(request).await.unwrap();
     receives(&mut server, request).await;
-    scene.drain().await;
+    fixture.drain().await;
     receives(&mut idle, SERVICE_RESTART).await;
 
-    let program = scene.program.local_addr().unwrap();
-    scene.cluster.zklb(&format!("undrain {program}")).await.unwrap();
-    scene.forwarder.logs("accepting connections on").await;
+    let program = fixture.program.local_addr().unwrap();
+    fixture.cluster.zklb(&format!("undrain {program}")).await.unwrap();
+    fixture.forwarder.logs("accepting connections on").await;
     for _ in 0..2 {
         server.write_all(b"\x81\x01!").await.unwrap();
         receives(&mut client, b"\x81\x01!").await;
@@ -158,13 +160,13 @@ async fn a_move_that_is_still_waiting_is_called_off_with_its_drain() {
 #[tokio::test]
 async fn a_relay_that_is_killed_resets_both_peers_so_that_half_an_upload_does_not_look_whole() {
     for is_listener_killed in [true, false] {
-        let scene = Scene::set("").await;
-        let listener = scene.cluster.listener("").await;
+        let fixture = Fixture::start("").await;
+        let listener = fixture.cluster.listener("").await;
         let mut client = TcpStream::connect(("127.0.0.1", listener.port)).await.unwrap();
         client.write_all(b"the first half").await.unwrap();
-        let (mut server, _) = in_time("the connection", scene.program.accept()).await.unwrap();
+        let (mut server, _) = in_time("the connection", fixture.program.accept()).await.unwrap();
         receives(&mut server, b"the first half").await;
-        let relay = if is_listener_killed { &listener.process } else { &scene.forwarder.process };
+        let relay = if is_listener_killed { &listener.process } else { &fixture.forwarder.process };
         relay.signal(Signal::KILL);
         is_reset(&mut server).await;
         is_reset(&mut client).await;
@@ -173,12 +175,12 @@ async fn a_relay_that_is_killed_resets_both_peers_so_that_half_an_upload_does_no
 
 #[tokio::test]
 async fn an_http2_client_that_waits_for_the_server_to_hang_up_is_let_go_after_its_last_call() {
-    let scene = Scene::set("--protocol grpc --drain-timeout 1m").await;
-    let [mut client, mut server] = scene.connect(SETTINGS).await;
+    let fixture = Fixture::start("--protocol grpc --drain-timeout 1m").await;
+    let [mut client, mut server] = fixture.connect(SETTINGS).await;
     let call = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x01\x05\0\0\0\x01";
     client.write_all(call).await.unwrap();
     receives(&mut server, call).await;
-    scene.drain().await;
+    fixture.drain().await;
     receives(&mut client, GOAWAY).await;
 
     // Longer than a connection with no call is kept.
@@ -194,10 +196,10 @@ async fn an_http2_client_that_waits_for_the_server_to_hang_up_is_let_go_after_it
 
 #[tokio::test]
 async fn a_websocket_gets_nothing_after_its_close_frame_and_plain_http_is_left_alone() {
-    let scene = Scene::set("--protocol websocket").await;
-    let [mut client, mut server] = scene.connect(UPGRADE).await;
-    let [mut browser, mut site] = scene.connect(b"HTTP/1.1 200 OK\r\n\r\n").await;
-    scene.drain().await;
+    let fixture = Fixture::start("--protocol websocket").await;
+    let [mut client, mut server] = fixture.connect(UPGRADE).await;
+    let [mut browser, mut site] = fixture.connect(b"HTTP/1.1 200 OK\r\n\r\n").await;
+    fixture.drain().await;
     receives(&mut client, SERVICE_RESTART).await;
 
     client.write_all(b"its own close").await.unwrap();
@@ -207,7 +209,7 @@ async fn a_websocket_gets_nothing_after_its_close_frame_and_plain_http_is_left_a
     assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap(), 0);
     site.write_all(b"page").await.unwrap();
     receives(&mut browser, b"page").await;
-    assert!(!scene.forwarder.stderr().contains("does not speak"));
+    assert!(!fixture.forwarder.stderr().contains("does not speak"));
 }
 
 #[tokio::test]
@@ -241,9 +243,9 @@ async fn a_plain_forwarder_refuses_while_it_drains_or_its_program_is_down() {
 #[tokio::test]
 async fn the_clients_address_passes_through_proxy_headers_of_either_version_however_they_are_split()
 {
-    let scene = Scene::set("--accept-proxy --proxy-protocol").await;
+    let fixture = Fixture::start("--accept-proxy --proxy-protocol").await;
     let named = async || {
-        let mut server = scene.program.accept().await.unwrap().0;
+        let mut server = fixture.program.accept().await.unwrap().0;
         let mut header = [0; 28];
         server.read_exact(&mut header).await.unwrap();
         receives(&mut server, b"hello").await;
@@ -252,7 +254,7 @@ async fn the_clients_address_passes_through_proxy_headers_of_either_version_howe
     let connect = async |port| TcpStream::connect(("127.0.0.1", port)).await.unwrap();
 
     for size in [1, 7, 99] {
-        let mut client = connect(scene.forwarder.port).await;
+        let mut client = connect(fixture.forwarder.port).await;
         client.set_nodelay(true).unwrap();
         for piece in b"PROXY TCP4 192.0.2.7 192.0.2.8 1234 80\r\nhello".chunks(size) {
             client.write_all(piece).await.unwrap();
@@ -262,8 +264,11 @@ async fn the_clients_address_passes_through_proxy_headers_of_either_version_howe
     }
     // A listener dials an IP address on its relay's thread, and a name by a search.
     for host in ["127.0.0.1", "localhost"] {
-        let listener =
-            Listening::fixed(&format!("{host}:{}", scene.forwarder.port), "--proxy-protocol").await;
+        let listener = ListenerProcess::fixed(
+            &format!("{host}:{}", fixture.forwarder.port),
+            "--proxy-protocol",
+        )
+        .await;
         let mut client = connect(listener.port).await;
         client.write_all(b"hello").await.unwrap();
         assert_eq!(
@@ -271,6 +276,6 @@ async fn the_clients_address_passes_through_proxy_headers_of_either_version_howe
             (vec![127, 0, 0, 1], client.local_addr().unwrap().port())
         );
     }
-    connect(scene.forwarder.port).await.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
-    scene.forwarder.logs("does not begin with a PROXY header").await;
+    connect(fixture.forwarder.port).await.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+    fixture.forwarder.logs("does not begin with a PROXY header").await;
 }

@@ -154,8 +154,8 @@ async fn a_stopping_server_moves_its_sessions_without_zookeeper() {
 async fn a_server_that_cannot_be_drained_is_named_with_the_reason() {
     let cluster = Cluster::shared().await;
     let server = cluster.server("").await;
-    cluster.plant("foreigner", json!({ "address": "127.0.0.1", "port": 1 })).await;
-    cluster.plant("foreigner-2", json!({ "address": "127.0.0.1", "port": 2 })).await;
+    cluster.put_record("foreigner", json!({ "address": "127.0.0.1", "port": 1 })).await;
+    cluster.put_record("foreigner-2", json!({ "address": "127.0.0.1", "port": 2 })).await;
     for (command, cause) in [
         ("drain 18080", "write host:port, or an id"),
         ("drain 127.0.0.1:3", "127.0.0.1:3 is not a server of"),

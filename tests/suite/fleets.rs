@@ -5,16 +5,16 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use zklb_client::{Client, Session};
 use zklb_server::{Request, Server};
-use zklb_testkit::{Cluster, Serving, eventually, eventually_eq, spread, true_count};
+use zklb_testkit::{Cluster, TestServer, eventually, eventually_eq, spread, true_count};
 
 const READS: &str = "zk_cnt_services_read_per_namespace";
 
 /// Starts `count` more, and waits until they have registered.
-async fn add(cluster: &Cluster, servers: &mut Vec<Serving>, count: usize, rebalance: bool) {
+async fn add(cluster: &Cluster, servers: &mut Vec<TestServer>, count: usize, rebalance: bool) {
     let settings =
         Server::builder().register(cluster.service()).stateless(true).rebalance(rebalance);
     let echo = |_| |request: Request| async { Ok(request.into_payload()) };
-    servers.extend(join_all((0..count).map(|_| Serving::with(settings.clone(), echo))).await);
+    servers.extend(join_all((0..count).map(|_| TestServer::with(settings.clone(), echo))).await);
     cluster.has_children(&cluster.folder(), servers.len()).await;
 }
 
@@ -22,7 +22,7 @@ async fn open(client: &Client, count: usize) -> Vec<Session> {
     join_all((0..count).map(async |_| client.connect().await.unwrap())).await
 }
 
-async fn counts(servers: &[Serving]) -> Vec<u32> {
+async fn counts(servers: &[TestServer]) -> Vec<u32> {
     join_all(servers.iter().map(|server| true_count(server.address.port()))).await
 }
 

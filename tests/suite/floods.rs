@@ -89,7 +89,10 @@ async fn nonsense_in_a_record_draws_no_traffic() {
     let odd = Greeter::start().await;
     for program in &honest {
         cluster
-            .plant(&program.port.to_string(), json!({"address": "127.0.0.1", "port": program.port}))
+            .put_record(
+                &program.port.to_string(),
+                json!({"address": "127.0.0.1", "port": program.port}),
+            )
             .await;
     }
     let nonsense = [
@@ -105,14 +108,16 @@ async fn nonsense_in_a_record_draws_no_traffic() {
     ];
     for (n, ours) in nonsense.iter().enumerate() {
         cluster
-            .plant(
+            .put_record(
                 &format!("odd-{n}"),
                 json!({"address": "127.0.0.1", "port": odd.port, "zklb": ours}),
             )
             .await;
     }
     for port in [0, -1, i64::from(odd.port) + 65_536] {
-        cluster.plant(&format!("port{port}"), json!({"address": "127.0.0.1", "port": port})).await;
+        cluster
+            .put_record(&format!("port{port}"), json!({"address": "127.0.0.1", "port": port}))
+            .await;
     }
     let listener = cluster.listener("").await;
     let streams = join_all((0..40).map(|_| greeted(listener.port))).await;
@@ -131,7 +136,7 @@ async fn a_record_that_flatters_a_framed_server_is_overruled_by_its_handshake() 
     let servers = cluster.servers_with(3, "--no-rebalance").await;
     let flattery = json!({"protocol": "zklb/1", "connections": 0, "weight": 65_535, "revision": (1_u64 << 53) - 1});
     cluster
-        .plant(
+        .put_record(
             "flattery",
             json!({"address": "127.0.0.1", "port": servers[0].port, "zklb": flattery}),
         )

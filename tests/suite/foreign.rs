@@ -19,11 +19,11 @@ async fn use_folder(
     let folder = format!("{parent}/{name}");
     for (index, program) in programs.iter().enumerate() {
         if let Some(record) = record(program.port, index < 2) {
-            cluster.plant_in(&folder, &format!("{child}{index}"), record).await;
+            cluster.put_record_in(&folder, &format!("{child}{index}"), record).await;
         }
     }
     // Finagle keeps weights beside the members.
-    cluster.plant_in(&folder, "vector_0000000009", json!({ "vector": [] })).await;
+    cluster.put_record_in(&folder, "vector_0000000009", json!({ "vector": [] })).await;
 
     let flags = format!("--registry-path {parent} --service {name}");
     let listener = cluster.listener(&flags).await;
@@ -100,7 +100,7 @@ async fn a_curator_instance_with_only_an_ssl_port_is_dialled_with_tls() {
     let flags = format!("--plain --service {}-tls {}", cluster.name, pki.identity("tls", "server"));
     let server = cluster.forward(program.port, &flags).await;
     cluster
-        .plant("a", json!({ "address": "127.0.0.1", "port": null, "sslPort": server.port }))
+        .put_record("a", json!({ "address": "127.0.0.1", "port": null, "sslPort": server.port }))
         .await;
 
     assert_eq!(cluster.listener(&pki.trust("tls")).await.open(1).await[0].0, program.port);

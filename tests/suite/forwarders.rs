@@ -80,7 +80,10 @@ async fn streams_are_severed_only_from_a_server_that_is_both_unlisted_and_dead()
     cluster.session_timeout = "2s";
     let frozen = cluster.forward(programs[0].port, "").await;
     cluster
-        .plant("unlisted", serde_json::json!({"address": "127.0.0.1", "port": programs[1].port}))
+        .put_record(
+            "unlisted",
+            serde_json::json!({"address": "127.0.0.1", "port": programs[1].port}),
+        )
         .await;
     let listener = cluster.listener("--heartbeat 500ms --policy round-robin").await;
     let mut streams = listener.open(4).await;

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use zklb_client::{BreakerState, Connector};
 use zklb_localzk::free_port;
 use zklb_testkit::{
-    Cluster, Greeter, Listening, Process, Program, Signal, eventually, eventually_eq, in_time,
+    Cluster, Greeter, ListenerProcess, Process, Program, Signal, eventually, eventually_eq, in_time,
 };
 
 use crate::programs::ping;
@@ -90,7 +90,8 @@ async fn a_full_redis_is_soon_avoided_in_every_mode_and_used_again_once_it_has_r
         let mut sidecars = Vec::new();
         let flags = "--breaker-pause 2s";
         let listener = if mode == "--servers" {
-            Listening::fixed(&programs.each_ref().map(Program::address).join(","), flags).await
+            ListenerProcess::fixed(&programs.each_ref().map(Program::address).join(","), flags)
+                .await
         } else {
             for program in &programs {
                 sidecars.push(sidecar(&cluster, mode, program.port, "").await);

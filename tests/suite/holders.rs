@@ -102,7 +102,7 @@ async fn the_commands_say_who_holds_and_since_when_in_text_that_is_safe_to_print
         "{said}"
     );
 
-    cluster.plant_in(&format!("/{}/leases", cluster.name), "lease-2024", json!({})).await;
+    cluster.put_record_in(&format!("/{}/leases", cluster.name), "lease-2024", json!({})).await;
     let above = cluster.zklb(&format!("locks {}/", cluster.name)).await.unwrap();
     assert_eq!(above.trim(), format!("nobody holds /{}; below it are job, leases", cluster.name));
     let unused = shown(&cluster, &format!("{path}-unused")).await;

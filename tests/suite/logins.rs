@@ -10,10 +10,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use zklb_client::{BreakerState, Bytes, CallError, Client, ConnectError, Event};
 use zklb_server::{Builder, Concurrent, Denied, Failure, Request, Server, Session};
-use zklb_testkit::{Cluster, Process, Serving, eventually_eq, in_time, spread};
+use zklb_testkit::{Cluster, Process, TestServer, eventually_eq, in_time, spread};
 
 /// Admits the tokens that begin with "good" after `delay`, and answers every request with the token.
-async fn doorman(settings: Builder, delay: Duration, checks: &Arc<AtomicU32>) -> Serving {
+async fn login_server(settings: Builder, delay: Duration, checks: &Arc<AtomicU32>) -> TestServer {
     let checks = checks.clone();
     let log_in = move |session: Session| {
         checks.fetch_add(1, Ordering::Relaxed);
@@ -26,7 +26,7 @@ async fn doorman(settings: Builder, delay: Duration, checks: &Arc<AtomicU32>) ->
             Ok(move |_: Request| std::future::ready(Ok(token.clone())))
         }
     };
-    Serving::checking(settings, log_in).await
+    TestServer::checking(settings, log_in).await
 }
 
 #[tokio::test]
@@ -35,7 +35,7 @@ async fn a_denied_client_is_told_at_once_holds_no_seat_and_trips_no_breaker() {
     let checks = Arc::default();
     let settings = Server::builder().register(cluster.service()).max_connections(1.try_into().ok());
     let servers =
-        join_all([(); 2].map(|()| doorman(settings.clone(), Duration::ZERO, &checks))).await;
+        join_all([(); 2].map(|()| login_server(settings.clone(), Duration::ZERO, &checks))).await;
     let client = Client::new(cluster.service());
     for _ in 0..25 {
         for (client, cause) in
@@ -63,15 +63,16 @@ async fn slow_logins_run_once_each_and_land_evenly() {
     let cluster = Cluster::shared().await;
     let checks = Arc::default();
     let settings = Server::builder().register(cluster.service()).rebalance(false);
-    let servers =
-        join_all([(); 3].map(|()| doorman(settings.clone(), Duration::from_millis(700), &checks)))
-            .await;
+    let servers = join_all(
+        [(); 3].map(|()| login_server(settings.clone(), Duration::from_millis(700), &checks)),
+    )
+    .await;
     cluster.has_children(&cluster.folder(), 3).await;
     let client = Client::new(cluster.service()).with_credentials(|| "good");
     let sessions = join_all((0..90).map(|_| client.connect())).await;
     assert!(sessions.iter().all(Result::is_ok));
     assert_eq!(checks.load(Ordering::Relaxed), 90);
-    let counts = join_all(servers.iter().map(Serving::count)).await;
+    let counts = join_all(servers.iter().map(TestServer::count)).await;
     assert!(spread(&counts) <= 2, "{counts:?}");
 }
 
@@ -82,7 +83,7 @@ async fn the_current_credentials_are_presented_at_each_move_and_failover_and_a_d
         let cluster = Cluster::shared().await;
         let checks = Arc::default();
         let start =
-            || doorman(Server::builder().register(cluster.service()), Duration::ZERO, &checks);
+            || login_server(Server::builder().register(cluster.service()), Duration::ZERO, &checks);
         let (renew, token) = watch::channel("good 1");
         let client = Client::new(cluster.service()).with_credentials(move || *token.borrow());
         let mut server = start().await;
@@ -123,9 +124,10 @@ async fn a_login_that_fails_panics_or_hangs_sends_the_client_on_and_tells_it_no_
                 _ => pending().await,
             }
         };
-        Serving::checking(Server::builder().hello_timeout(Duration::from_millis(500)), log_in).await
+        TestServer::checking(Server::builder().hello_timeout(Duration::from_millis(500)), log_in)
+            .await
     };
-    let good = doorman(Server::builder(), Duration::ZERO, &Arc::default()).await;
+    let good = login_server(Server::builder(), Duration::ZERO, &Arc::default()).await;
     for how in ["fails", "panics", "hangs"] {
         let broken = broken(how).await;
         let alone =
@@ -156,8 +158,9 @@ async fn a_session_that_its_server_closes_gets_what_was_sent_and_stays_closed() 
             async { Ok(request.into_payload()) }
         }
     };
-    let ordered = Serving::start(new_handler.clone()).await;
-    let concurrent = Serving::start(move |session| Concurrent::new(new_handler(session), 8)).await;
+    let ordered = TestServer::start(new_handler.clone()).await;
+    let concurrent =
+        TestServer::start(move |session| Concurrent::new(new_handler(session), 8)).await;
     for server in [ordered, concurrent] {
         let (session, mut events) =
             Client::new(vec![server.address.clone()]).connect_with_events().await.unwrap();
@@ -188,9 +191,9 @@ async fn a_hung_handler_keeps_no_closed_session_open_and_each_side_sees_the_othe
         }
     };
     let settings = Server::builder().drain_timeout(Duration::from_millis(300));
-    let ordered = Serving::with(settings.clone(), new_handler.clone()).await;
+    let ordered = TestServer::with(settings.clone(), new_handler.clone()).await;
     let concurrent =
-        Serving::with(settings, move |session| Concurrent::new(new_handler(session), 8)).await;
+        TestServer::with(settings, move |session| Concurrent::new(new_handler(session), 8)).await;
     for server in [ordered, concurrent] {
         let client = Client::new(vec![server.address.clone()]);
         let session = client.connect().await.unwrap();
@@ -209,7 +212,7 @@ async fn a_hung_handler_keeps_no_closed_session_open_and_each_side_sees_the_othe
 
 #[tokio::test]
 async fn logins_that_outlast_the_client_open_no_breaker() {
-    let server = doorman(Server::builder(), Duration::from_secs(60), &Arc::default()).await;
+    let server = login_server(Server::builder(), Duration::from_secs(60), &Arc::default()).await;
     let settings =
         Client::builder(vec![server.address.clone()]).heartbeat(Duration::from_millis(500));
     let client =
@@ -231,7 +234,7 @@ mod namespaces {
             Process::run("ip route add local 10.9.0.5 dev lo src 127.0.0.1").await;
             let settings = Server::builder().ip([10, 9, 0, 5].into());
             let checks = Arc::default();
-            let server = doorman(settings, Duration::ZERO, &checks).await;
+            let server = login_server(settings, Duration::ZERO, &checks).await;
             let client = Client::new(vec![server.address.clone()]);
 
             let error = client.with_credentials(|| "good").connect().await.unwrap_err().to_string();

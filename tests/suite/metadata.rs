@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use zklb_client::{CallError, Client, Method, Request};
 use zklb_server::{Server, Typed};
-use zklb_testkit::{Cluster, Process, Serving};
+use zklb_testkit::{Cluster, Process, TestServer};
 
 #[tokio::test]
 async fn metadata_reaches_the_handler_within_its_limits_and_tells_the_calls_of_a_scope_apart() {
@@ -14,7 +14,7 @@ async fn metadata_reaches_the_handler_within_its_limits_and_tells_the_calls_of_a
             String::from_iter(request.all_metadata().map(|(key, value)| format!("{key}={value};")));
         async move { Ok(format!("{all} {:?}", request.metadata("lang")).into()) }
     };
-    let server = Serving::with(Server::builder().max_frame(8192), move |_| list).await;
+    let server = TestServer::with(Server::builder().max_frame(8192), move |_| list).await;
     let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
     let request = Request::idempotent("").metadata("lang", "en").metadata("user", "Zoë");
     let scope = session.scope();
@@ -65,7 +65,8 @@ impl Method for Grid {
 #[tokio::test]
 async fn a_typed_call_gets_its_reply_or_an_error_that_tells_whether_it_has_run() {
     let server =
-        Serving::start(|_| Typed::new(|Sum(terms), _| async move { Ok(terms.iter().sum()) })).await;
+        TestServer::start(|_| Typed::new(|Sum(terms), _| async move { Ok(terms.iter().sum()) }))
+            .await;
     let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
     assert_eq!(session.invoke(&Sum(vec![1, 2, 3])).await, Ok(6));
     assert_eq!(session.call("[4, 5]").await.unwrap(), "9");

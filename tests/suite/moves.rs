@@ -16,24 +16,24 @@ use zklb_client::{Address, Client, Event, Reply, SessionId};
 use zklb_localzk::free_port;
 use zklb_server::{Bytes, PushError, Request, Server, Session};
 use zklb_testkit::{
-    Cluster, Fault, Proxy, Serving, Signal, WorkServer, eventually, eventually_eq, in_time,
+    Cluster, Fault, Proxy, Signal, TestServer, WorkServer, eventually, eventually_eq, in_time,
 };
 
 use self::counter::Counter;
 
 /// Two servers, of which the first is the one that `session` is on.
-fn in_order(mut servers: [Serving; 2], session: &zklb_client::Session) -> [Serving; 2] {
+fn in_order(mut servers: [TestServer; 2], session: &zklb_client::Session) -> [TestServer; 2] {
     servers.sort_by_key(|server| Some(&server.address) != session.server().as_ref());
     servers
 }
 
-fn client_of(servers: &[Serving]) -> Client {
+fn client_of(servers: &[TestServer]) -> Client {
     Client::new(Vec::from_iter(servers.iter().map(|server| server.address.clone())))
 }
 
 #[tokio::test]
 async fn after_a_crash_the_next_handler_gets_the_state_of_the_last_reply() {
-    let server = Serving::start(Counter::new).await;
+    let server = TestServer::start(Counter::new).await;
     let proxy = Proxy::start(server.address.port());
     let client = Client::new(vec![proxy.address().parse::<Address>().unwrap()]);
     let (session, events) = client.connect_with_events().await.unwrap();
@@ -58,7 +58,7 @@ async fn a_state_is_bounded_and_an_empty_one_clears_it() {
         }
     };
     let settings = Server::builder().max_hello(0);
-    let server = Serving::with(settings, keeper).await;
+    let server = TestServer::with(settings, keeper).await;
     let proxy = Proxy::start(server.address.port());
     let client = Client::new(vec![proxy.address().parse::<Address>().unwrap()]);
     let (session, mut events) = client.connect_with_events().await.unwrap();
@@ -87,7 +87,7 @@ async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move
         });
         |request: Request| async { Ok(request.into_payload()) }
     };
-    let servers = [Serving::start(flood.clone()).await, Serving::start(flood).await];
+    let servers = [TestServer::start(flood.clone()).await, TestServer::start(flood).await];
     let (session, events) = client_of(&servers).connect_with_events().await.unwrap();
     in_order(servers, &session)[0].stop.cancel();
     let pushes = events.take_while(|event| std::future::ready(matches!(event, Event::Push(_))));
@@ -99,12 +99,13 @@ async fn every_push_that_a_server_accepted_arrives_though_it_races_with_the_move
 async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
     let cluster = Cluster::shared().await;
     let scratch = tempfile::TempDir::new().unwrap();
-    let diary = scratch.path().join("diary");
+    let journal = scratch.path().join("journal");
     // A drain then ends with its last move, however busy the machine is. The simulation holds it to the default.
     cluster.zklb("config set drain-timeout 1m").await.unwrap();
     let start = async |port| {
         let server =
-            WorkServer::start(cluster.command("diarist", diary.to_str().unwrap()), port).await;
+            WorkServer::start(cluster.command("recording-server", journal.to_str().unwrap()), port)
+                .await;
         server.logs("registered as").await;
         server
     };
@@ -124,8 +125,8 @@ async fn a_rolling_restart_fails_no_request_and_runs_each_once_and_in_order() {
 
     let mut ran = HashMap::<_, Vec<u32>>::new();
     let sessions = sessions.await;
-    let diary = std::fs::read_to_string(&diary).unwrap();
-    for (session, number) in diary.lines().map(|line| line.split_once(' ').unwrap()) {
+    let journal = std::fs::read_to_string(&journal).unwrap();
+    for (session, number) in journal.lines().map(|line| line.split_once(' ').unwrap()) {
         ran.entry(session).or_default().push(number.parse().unwrap());
     }
     let mut all_moves = 0;

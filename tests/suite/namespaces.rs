@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use zklb_client::Connector;
-use zklb_testkit::{Cluster, Greeter, Listening, Namespace, Process, binary, in_time};
+use zklb_testkit::{Cluster, Greeter, ListenerProcess, Namespace, Process, binary, in_time};
 
 use crate::streams::{echoes, is_reset};
 
@@ -46,7 +46,8 @@ async fn a_program_is_reached_past_a_silent_address_and_when_the_name_server_is_
         machine.unplug("127.0.0.2").await;
         machine.set_hosts("127.0.0.2 store.test\n127.0.0.3 store.test");
         let forwarder = cluster.server("--forward store.test:7001 --check-interval 100ms").await;
-        let listeners = [cluster.listener("").await, Listening::fixed("store.test:7001", "").await];
+        let listeners =
+            [cluster.listener("").await, ListenerProcess::fixed("store.test:7001", "").await];
         let mut streams = [listeners[0].open(1).await, listeners[1].open(1).await];
 
         machine.set_hosts("");
@@ -119,7 +120,7 @@ async fn streams_to_a_machine_that_is_gone_end_whether_they_are_idle_or_sending(
     Namespace::run(async |machine| {
         let cluster = Cluster::start(1).await;
         let _program = Greeter::on("127.0.0.2", 7001).await;
-        cluster.plant("program", json!({"address": "127.0.0.2", "port": 7001})).await;
+        cluster.put_record("program", json!({"address": "127.0.0.2", "port": 7001})).await;
         let listener = cluster.listener("--heartbeat 100ms --keepalive off --access-log -").await;
         let mut relayed = listener.open(2).await;
         let connector = Connector::new(cluster.service());
@@ -130,7 +131,8 @@ async fn streams_to_a_machine_that_is_gone_end_whether_they_are_idle_or_sending(
         let forwarded = cluster.listener("--service other").await;
         let mut behind = forwarded.open(1).await;
         let _near = Greeter::on("127.0.0.1", 7002).await;
-        let watchful = Listening::fixed("127.0.0.1:7002", "--keepalive 1s --access-log -").await;
+        let watchful =
+            ListenerProcess::fixed("127.0.0.1:7002", "--keepalive 1s --access-log -").await;
         let remote = TcpSocket::new_v4().unwrap();
         remote.bind("127.0.0.2:0".parse().unwrap()).unwrap();
         let mut remote = remote.connect(([127, 0, 0, 1], watchful.port).into()).await.unwrap();

@@ -178,7 +178,7 @@ async fn a_program_whose_record_has_vanished_is_dialled_only_while_an_earlier_st
     let cluster = Cluster::shared().await;
     let program = TcpListener::bind(("127.0.0.1", free_port().unwrap())).await.unwrap();
     let port = program.local_addr().unwrap().port();
-    cluster.plant("program", json!({"address": "127.0.0.1", "port": port})).await;
+    cluster.put_record("program", json!({"address": "127.0.0.1", "port": port})).await;
     let admin = free_port().unwrap();
     let listener = cluster.listener(&format!("--connect-timeout 1s --admin {admin}")).await;
     let connector = Connector::builder(cluster.service())

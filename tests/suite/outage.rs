@@ -10,7 +10,7 @@ use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, eventu
 const SESSION_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Three servers under load from a runner, and a library client that has read the directory.
-struct Scene {
+struct Fixture {
     cluster: Cluster,
     servers: Vec<WorkServer>,
     runner: Runner,
@@ -18,8 +18,8 @@ struct Scene {
     sessions: Vec<Session>,
 }
 
-impl Scene {
-    async fn set(mut cluster: Cluster) -> Self {
+impl Fixture {
+    async fn start(mut cluster: Cluster) -> Self {
         cluster.session_timeout = "2s";
         let servers = cluster.servers(3).await;
         // The runner may ask a node that has yet to hear of the last server.
@@ -64,19 +64,19 @@ impl Scene {
 
 #[tokio::test]
 async fn the_death_of_zookeepers_leader_fails_nothing() {
-    let mut scene = Scene::set(Cluster::start(3).await).await;
-    scene.cluster.kill_leader().await;
-    scene.failover_and_new_sessions_work().await;
-    scene.recovers().await;
+    let mut fixture = Fixture::start(Cluster::start(3).await).await;
+    fixture.cluster.kill_leader().await;
+    fixture.failover_and_new_sessions_work().await;
+    fixture.recovers().await;
 }
 
 #[tokio::test]
 async fn a_lost_quorum_fails_nothing() {
-    let mut scene = Scene::set(Cluster::start(3).await).await;
-    scene.cluster.ensemble.nodes_mut()[1..].iter_mut().for_each(Node::kill);
+    let mut fixture = Fixture::start(Cluster::start(3).await).await;
+    fixture.cluster.ensemble.nodes_mut()[1..].iter_mut().for_each(Node::kill);
     sleep(SESSION_TIMEOUT * 2).await;
-    scene.failover_and_new_sessions_work().await;
-    scene.recovers().await;
+    fixture.failover_and_new_sessions_work().await;
+    fixture.recovers().await;
 }
 
 #[tokio::test]
@@ -96,11 +96,11 @@ async fn when_every_servers_session_expires_the_empty_list_stops_nothing() {
 
     proxy.set(Fault::BlackHole);
     eventually_eq("the directory", 0, async || client.sessions_by_server().len()).await;
-    let mut scene = Scene { cluster, servers, runner, client, sessions: Vec::new() };
-    scene.new_sessions_open().await;
-    assert!(scene.runner.failovers().is_empty());
+    let mut fixture = Fixture { cluster, servers, runner, client, sessions: Vec::new() };
+    fixture.new_sessions_open().await;
+    assert!(fixture.runner.failovers().is_empty());
     proxy.set(Fault::None);
-    scene.recovers().await;
+    fixture.recovers().await;
 }
 
 #[tokio::test]

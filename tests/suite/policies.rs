@@ -8,8 +8,8 @@ use futures_util::future::{join_all, try_join_all};
 use zklb_client::{Address, Client, Connector, Policy, Session};
 use zklb_server::{Request, Server};
 use zklb_testkit::{
-    Cluster, Greeter, Mood, Moody, Process, Serving, Signal, addresses, counts, eventually,
-    eventually_eq, spread,
+    Behaviour, Cluster, EchoServer, Greeter, Process, Signal, TestServer, addresses, counts,
+    eventually, eventually_eq, spread,
 };
 
 async fn open(client: &Client, keys: std::ops::Range<u32>) -> Vec<Session> {
@@ -44,7 +44,7 @@ async fn clients_agree_on_each_key_through_a_join_and_a_leave_and_its_requests_s
                 async move { if is_next { Ok("".into()) } else { Err("out of order".into()) } }
             }
         };
-        Serving::with(Server::builder().register(cluster.service()), new_handler).await
+        TestServer::with(Server::builder().register(cluster.service()), new_handler).await
     };
     let client = || Client::builder(cluster.service()).policy(Policy::Hash).build();
     let homes = |sessions: &[Session]| Vec::from_iter(sessions.iter().map(Session::server));
@@ -59,7 +59,7 @@ async fn clients_agree_on_each_key_through_a_join_and_a_leave_and_its_requests_s
         })
         .await;
     };
-    let among = async |servers: &[&Serving]| {
+    let among = async |servers: &[&TestServer]| {
         let servers = Vec::from_iter(servers.iter().map(|server| server.address.clone()));
         homes(&open(&Client::builder(servers).policy(Policy::Hash).build(), 0..100).await)
     };
@@ -89,8 +89,8 @@ async fn the_bound_holds_when_several_processes_bring_one_key() {
 
 #[tokio::test]
 async fn response_time_spares_a_slow_server() {
-    let servers = Moody::several(2, Server::builder()).await;
-    servers[0].turn(Mood::Slow(Duration::from_millis(500)));
+    let servers = EchoServer::several(2, Server::builder()).await;
+    servers[0].set_behaviour(Behaviour::Slow(Duration::from_millis(500)));
     let client = Client::builder(addresses(&servers)).policy(Policy::ResponseTime).build();
     let open = async |count| try_join_all((0..count).map(|_| client.connect())).await.unwrap();
     let scouts = open(200).await;
@@ -124,7 +124,7 @@ async fn a_key_is_an_error_unless_the_builder_or_a_live_setting_hashes_it() {
 
 #[tokio::test]
 async fn an_application_brings_its_own_policy() {
-    let servers = Moody::several(3, Server::builder()).await;
+    let servers = EchoServer::several(3, Server::builder()).await;
     let pinned = Policy::custom(|key, server| (server.address().as_bytes() == key).then_some(0.0));
     let client = Client::builder(addresses(&servers)).policy(pinned).build();
     for server in addresses(&servers) {

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use zklb_client::{Bytes, CallError, Client};
 use zklb_server::{Concurrent, Denied, Request, Server, Session};
-use zklb_testkit::{Serving, in_time};
+use zklb_testkit::{TestServer, in_time};
 
 use crate::samples::released_frames;
 
@@ -38,7 +38,7 @@ async fn read(stream: &mut TcpStream) -> Option<Vec<u8>> {
     }
 }
 
-async fn say_hello(server: &Serving) -> (TcpStream, Vec<u8>) {
+async fn say_hello(server: &TestServer) -> (TcpStream, Vec<u8>) {
     let mut stream = TcpStream::connect(("127.0.0.1", server.address.port())).await.unwrap();
     stream.write_all(&sample("hello")).await.unwrap();
     let answer = read(&mut stream).await.unwrap();
@@ -61,7 +61,7 @@ async fn a_released_client_is_welcomed_as_ever_and_served_in_order_by_a_concurre
         };
         Ok(Concurrent::new(handler, 8))
     };
-    let server = Serving::checking(Server::builder(), open).await;
+    let server = TestServer::checking(Server::builder(), open).await;
     let (mut stream, welcome) = say_hello(&server).await;
     assert_eq!(welcome[..=KIND], sample("welcome")[..=KIND]);
 
@@ -80,7 +80,7 @@ async fn a_released_client_is_welcomed_as_ever_and_served_in_order_by_a_concurre
 async fn a_released_client_is_told_why_it_is_denied() {
     let deny =
         async |_| Err::<fn(Request) -> std::future::Ready<_>, _>(Denied::because("no").into());
-    let (_, refusal) = say_hello(&Serving::checking(Server::builder(), deny).await).await;
+    let (_, refusal) = say_hello(&TestServer::checking(Server::builder(), deny).await).await;
     assert_eq!(refusal[..=KIND], sample("refusal-0")[..=KIND]);
     assert!(refusal.ends_with(b"\0\x02no"));
 }
@@ -133,7 +133,7 @@ async fn a_released_server_is_sent_nothing_new_and_what_it_lacks_is_named() {
         "{error}"
     );
 
-    let new = Serving::start(|_| async |_| Ok(Bytes::new())).await;
+    let new = TestServer::start(|_| async |_| Ok(Bytes::new())).await;
     let client = Client::new(vec![old, new.address.clone()]).with_credentials(|| "token");
     let mut sessions = Vec::new();
     for _ in 0..10 {

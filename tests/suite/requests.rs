@@ -11,22 +11,22 @@ use zklb_localzk::free_port;
 use zklb_server::{Concurrent, Failure, Handler, Rejection, Server};
 use zklb_testkit::http::metric;
 use zklb_testkit::{
-    Cluster, Fault, Mood, Moody, Process, Proxy, Serving, addresses, binary, eventually,
-    eventually_eq, in_time,
+    Behaviour, Cluster, EchoServer, Fault, Process, Proxy, TestServer, addresses, binary,
+    eventually, eventually_eq, in_time,
 };
 
 const BRIEF: Duration = Duration::from_millis(300);
 
-async fn stuck(settings: zklb_server::Builder) -> (Moody, zklb_client::Builder) {
-    let server = Moody::start(settings).await;
-    server.turn(Mood::Stuck);
+async fn stuck(settings: zklb_server::Builder) -> (EchoServer, zklb_client::Builder) {
+    let server = EchoServer::start(settings).await;
+    server.set_behaviour(Behaviour::Stuck);
     let client = Client::builder(vec![server.address.clone()]);
     (server, client)
 }
 
 #[tokio::test]
 async fn a_handler_sees_the_deadline_and_the_same_id_on_each_retry() {
-    let server = Serving::start(|_| {
+    let server = TestServer::start(|_| {
         let mut ids = Vec::new();
         move |request: zklb_server::Request| {
             ids.push(request.id());
@@ -54,7 +54,7 @@ async fn an_error_with_the_text_of_one_of_ours_is_a_failure_like_any_other() {
             std::future::ready(if is_retry { Ok("retried".into()) } else { Err(text.into()) })
         }
     };
-    let server = Serving::start(fail_once).await;
+    let server = TestServer::start(fail_once).await;
     let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
     for text in [
         "the request was cancelled at the server",
@@ -79,7 +79,7 @@ async fn a_rejection_keeps_its_meaning_inside_other_errors() {
             _ => anyhow::Error::from(Rejection::Overloaded).into(),
         })
     };
-    let server = Serving::start(move |_| reject).await;
+    let server = TestServer::start(move |_| reject).await;
     let session = Client::new(vec![server.address.clone()]).connect().await.unwrap();
     for wrapper in ["anyhow", "context", "io"] {
         assert_eq!(session.call(wrapper).await, Err(CallError::BadRequest("no such item".into())));
@@ -99,12 +99,12 @@ async fn middleware_works_inside_concurrent_and_is_an_error_around_it() {
     }
 
     let echo = async |request: zklb_server::Request| Ok(request.into_payload());
-    let call = async |server: Serving| {
+    let call = async |server: TestServer| {
         Client::new(vec![server.address]).connect().await.unwrap().call("hi").await
     };
-    let inside = Serving::start(move |_| Concurrent::new(Logged(echo), 8)).await;
+    let inside = TestServer::start(move |_| Concurrent::new(Logged(echo), 8)).await;
     assert_eq!(call(inside).await.unwrap(), "hi");
-    let around = Serving::start(move |_| Logged(Concurrent::new(echo, 8))).await;
+    let around = TestServer::start(move |_| Logged(Concurrent::new(echo, 8))).await;
     let error = call(around).await.unwrap_err().to_string();
     assert!(error.contains("must be the outermost handler"), "{error}");
 }
@@ -137,7 +137,7 @@ async fn the_bulkhead_spans_sessions_queues_a_few_and_rejects_the_rest_at_once()
     assert!(poll!(&mut queued).is_pending());
     assert_eq!(two.call("d").now_or_never(), Some(Err(CallError::Rejected)));
 
-    server.turn(Mood::Well);
+    server.set_behaviour(Behaviour::Healthy);
     assert_eq!(join_all(flying).await, [Ok("a".into()), Ok("b".into())]);
     assert_eq!((queued.await.unwrap(), server.runs()), ("c".into(), 3));
 }
@@ -155,22 +155,22 @@ async fn a_server_sheds_what_is_over_its_limit_without_running_it() {
     let error = two.call("b").await.unwrap_err();
     assert_eq!((error.may_have_run(), error), (false, CallError::Overloaded));
     assert!(monitor.metrics().contains(r#"retries_total{outcome="sent"} 2"#));
-    server.turn(Mood::Well);
+    server.set_behaviour(Behaviour::Healthy);
     running.await.unwrap();
     assert_eq!((two.call("b").await.unwrap(), server.runs()), ("b".into(), 2));
 }
 
 #[tokio::test]
 async fn a_scope_makes_identical_idempotent_calls_once_and_keeps_no_failure() {
-    let server = Moody::start(Server::builder()).await;
+    let server = EchoServer::start(Server::builder()).await;
     let client = Client::builder(vec![server.address.clone()]).retries(0).build();
     let session = client.connect().await.unwrap();
     let scope = session.scope();
     let get = |text| scope.call(Request::idempotent(text));
 
-    server.turn(Mood::Failing);
+    server.set_behaviour(Behaviour::Failing);
     assert!(matches!(join(get("a"), get("a")).await, (Err(_), Err(_))));
-    server.turn(Mood::Well);
+    server.set_behaviour(Behaviour::Healthy);
     let replies = join_all(["a", "b", "a"].map(get)).await;
     assert_eq!(replies, ["a", "b", "a"].map(|text| Ok(text.into())));
     assert_eq!((get("b").await.unwrap(), server.runs()), ("b".into(), 3));
@@ -187,7 +187,7 @@ async fn a_scope_makes_identical_idempotent_calls_once_and_keeps_no_failure() {
 
 #[tokio::test]
 async fn a_client_makes_sessions_that_go_under_towers_layers() {
-    let servers = Moody::several(1, Server::builder()).await;
+    let servers = EchoServer::several(1, Server::builder()).await;
     let session = Client::new(addresses(&servers)).oneshot(()).await.unwrap();
     let mut service = ServiceBuilder::new()
         .concurrency_limit(1)
@@ -210,14 +210,14 @@ async fn live_settings_turn_the_timeout_the_bulkhead_and_shedding_on_and_off() {
     ] {
         cluster.zklb(&format!("config set {settings}")).await.unwrap();
         if reason == "overloaded" {
-            server.turn(Mood::Slow(BRIEF));
+            server.set_behaviour(Behaviour::Slow(BRIEF));
         }
         let reason = &format!(r#"reason="{reason}""#);
         let failures =
             async || metric(admin, "zklb_client_request_failures_total", &[reason]).await;
         eventually(reason, async || failures().await > 0.0).await;
     }
-    server.turn(Mood::Well);
+    server.set_behaviour(Behaviour::Healthy);
     assert!(metric(admin, "zklb_client_fallbacks_total", &[]).await >= 3.0);
     let summary = runner.finish().await;
     assert!(summary["failed"] != 0 && summary["fallbacks"] == summary["failed"], "{summary}");
@@ -243,7 +243,7 @@ async fn a_line_whose_reply_is_lost_runs_again_only_if_it_is_said_to_be_idempote
 
             proxy.abandon(Fault::Reset);
             console.logs("lost").await;
-            server.turn(Mood::Well);
+            server.set_behaviour(Behaviour::Healthy);
             assert_eq!(console.exit().await.success(), idempotent, "{command:?}");
             assert_eq!(server.runs(), if idempotent { 2 } else { 1 });
             assert_eq!(console.stderr().contains("may have run"), !idempotent);

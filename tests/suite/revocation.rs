@@ -6,7 +6,7 @@ use tokio::io::AsyncReadExt;
 use zklb_client::{Client, Connector};
 use zklb_server::{Acceptor, Request, Server};
 use zklb_testkit::{
-    Cluster, Greeter, Pki, Serving, Signal, Upgradable, eventually, greeted, in_time,
+    Cluster, Greeter, Pki, Signal, TestServer, Upgradable, eventually, greeted, in_time,
 };
 
 use crate::streams::{echoes, is_reset};
@@ -65,7 +65,7 @@ async fn a_reload_ends_a_revoked_clients_framed_session_and_its_stream_to_an_acc
     let (client_tls, server_tls) = pki.sides();
     let settings = Server::builder().tls(server_tls.clone());
     let echo = |_| |request: Request| async { Ok(request.into_payload()) };
-    let server = Serving::with(settings.clone(), echo).await;
+    let server = TestServer::with(settings.clone(), echo).await;
     let client = Client::builder(vec![server.address.clone()]).tls(client_tls.clone());
     let session = client.connect_timeout(Duration::from_secs(1)).build().connect().await.unwrap();
     session.call("before").await.unwrap();

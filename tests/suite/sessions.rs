@@ -9,18 +9,18 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::time::sleep;
 use zklb_client::{CallError, Client, Event};
 use zklb_server::{Bytes, Failure, Handler, Request, Server, Session};
-use zklb_testkit::{Serving, eventually, eventually_eq, in_time, true_count};
+use zklb_testkit::{TestServer, eventually, eventually_eq, in_time, true_count};
 
 const HEARTBEAT: Duration = Duration::from_millis(300);
 
-fn client_of(server: &Serving) -> Client {
+fn client_of(server: &TestServer) -> Client {
     Client::builder(vec![server.address.clone()]).heartbeat(HEARTBEAT).build()
 }
 
 /// Obeys a few commands, and otherwise echoes.
-struct Puppet(Session);
+struct Commands(Session);
 
-impl Handler for Puppet {
+impl Handler for Commands {
     async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
         match &request.payload()[..] {
             b"fail" => return Err("as asked".into()),
@@ -45,7 +45,7 @@ async fn pipelined_requests_of_every_size_run_in_order() {
             async move { Ok([&seen.to_be_bytes()[..], request.payload()].concat().into()) }
         }
     };
-    let session = client_of(&Serving::start(counting).await).connect().await.unwrap();
+    let session = client_of(&TestServer::start(counting).await).connect().await.unwrap();
     let mut rng = fastrand::Rng::with_seed(1);
     let mut calls = Vec::new();
     for n in 1..=5000u32 {
@@ -61,7 +61,7 @@ async fn pipelined_requests_of_every_size_run_in_order() {
 #[tokio::test]
 async fn failures_and_limits_end_one_request_and_not_the_session() {
     let (session, mut events) =
-        client_of(&Serving::start(Puppet).await).connect_with_events().await.unwrap();
+        client_of(&TestServer::start(Commands).await).connect_with_events().await.unwrap();
     let limit = 8 << 20;
     assert_eq!(session.call(vec![1; limit]).await.unwrap().len(), limit);
     let refused = session.call(vec![1; limit + 1]).await;
@@ -83,7 +83,7 @@ async fn failures_and_limits_end_one_request_and_not_the_session() {
 
 #[tokio::test]
 async fn a_slow_handler_misses_no_heartbeat_even_behind_a_full_pipeline() {
-    let session = client_of(&Serving::start(Puppet).await).connect().await.unwrap();
+    let session = client_of(&TestServer::start(Commands).await).connect().await.unwrap();
     let mut replies = vec![session.send("sleep").await];
     for _ in 0..1000 {
         replies.push(session.send(vec![0; 10_000]).await);
@@ -93,7 +93,7 @@ async fn a_slow_handler_misses_no_heartbeat_even_behind_a_full_pipeline() {
 
 #[tokio::test]
 async fn a_panic_costs_one_request_and_the_session_goes_on_under_its_id() {
-    let server = Serving::start(Puppet).await;
+    let server = TestServer::start(Commands).await;
     let (bystander, mut events) = client_of(&server).connect_with_events().await.unwrap();
     let session = client_of(&server).connect().await.unwrap();
 
@@ -109,7 +109,7 @@ async fn a_panic_costs_one_request_and_the_session_goes_on_under_its_id() {
 
 #[tokio::test]
 async fn a_panic_while_making_the_handler_is_a_refusal() {
-    let server = Serving::start(|_| -> Puppet { panic!("as asked") }).await;
+    let server = TestServer::start(|_| -> Commands { panic!("as asked") }).await;
     let client = Client::builder(vec![server.address.clone()]).connect_timeout(HEARTBEAT).build();
     let is_named =
         async || client.connect().await.unwrap_err().to_string().contains("could not open");
@@ -119,7 +119,7 @@ async fn a_panic_while_making_the_handler_is_a_refusal() {
 
 #[tokio::test]
 async fn a_handler_that_hangs_is_cut_off_at_the_drain_timeout() {
-    let server = Serving::with(Server::builder().drain_timeout(HEARTBEAT), Puppet).await;
+    let server = TestServer::with(Server::builder().drain_timeout(HEARTBEAT), Commands).await;
     let session = client_of(&server).connect().await.unwrap();
     let before = session.send("x").await;
     let hung = session.send("hang").await;
@@ -134,7 +134,7 @@ async fn work_whose_client_has_gone_is_uncounted_at_once_and_still_finishes() {
     let (progress, mut steps) = mpsc::unbounded_channel();
     let gate = Arc::new(Semaphore::new(0));
     let held = gate.clone();
-    let server = Serving::start(move |_| {
+    let server = TestServer::start(move |_| {
         let progress = progress.clone();
         let gate = held.clone();
         move |_: Request| {
@@ -161,9 +161,10 @@ async fn work_whose_client_has_gone_is_uncounted_at_once_and_still_finishes() {
 #[tokio::test]
 async fn a_server_that_thaws_after_its_session_has_landed_elsewhere_builds_no_handler_for_it() {
     let frozen = Server::builder().bind(0).await.unwrap();
-    let other =
-        zklb_testkit::Serving::start(|_| |request: Request| async { Ok(request.into_payload()) })
-            .await;
+    let other = zklb_testkit::TestServer::start(|_| {
+        |request: Request| async { Ok(request.into_payload()) }
+    })
+    .await;
     let first_choice = zklb_client::Address::from(frozen.local_addr());
     let name = first_choice.to_string();
     let policy =

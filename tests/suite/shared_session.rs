@@ -5,11 +5,11 @@ use std::time::Duration;
 use zklb_client::{Client, Config, Service};
 use zklb_lock::{Error, Locks};
 use zklb_server::{Request, Server};
-use zklb_testkit::{Cluster, Fault, Proxy, Serving, eventually, eventually_eq, in_time};
+use zklb_testkit::{Cluster, Fault, Proxy, TestServer, eventually, eventually_eq, in_time};
 
-async fn serve(service: &Service) -> Serving {
+async fn serve(service: &Service) -> TestServer {
     let echo = |request: Request| async { Ok(request.into_payload()) };
-    Serving::with(Server::builder().register(service.clone()), move |_| echo).await
+    TestServer::with(Server::builder().register(service.clone()), move |_| echo).await
 }
 
 async fn sessions(cluster: &Cluster) -> u64 {

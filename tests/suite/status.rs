@@ -60,7 +60,7 @@ async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() 
     let _near = cluster.server("--admin 0").await;
     let far = cluster.server("--admin 0 --bind 127.0.0.1 --advertise app-1.invalid").await;
     let zklb = json!({ "protocol": "zklb/1", "connections": 3, "revision": 1, "traffic": 3 << 20 });
-    cluster.plant("busy", json!({ "address": "busy.invalid", "port": 1, "zklb": zklb })).await;
+    cluster.put_record("busy", json!({ "address": "busy.invalid", "port": 1, "zklb": zklb })).await;
     let listener = cluster.listener("--admin 0").await;
     let folder = format!("/zklb/{}/listeners", cluster.name);
     // Those of the first release are empty.
@@ -103,10 +103,12 @@ async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() 
 async fn text_from_zookeeper_cannot_steer_the_terminal_and_a_closed_service_hides_no_other() {
     let cluster = Cluster::start(1).await;
     let zone = "\x1b[2J\t\n\u{9b}\u{202e}";
-    cluster.plant("odd", json!({ "address": "db", "port": 1, "zklb": { "zone": zone } })).await;
+    cluster
+        .put_record("odd", json!({ "address": "db", "port": 1, "zklb": { "zone": zone } }))
+        .await;
     let listeners = format!("/zklb/{}/listeners", cluster.name);
     cluster
-        .plant_in(&listeners, "odd", json!({ "host": zone, "version": zone, "listen": zone }))
+        .put_record_in(&listeners, "odd", json!({ "host": zone, "version": zone, "listen": zone }))
         .await;
     for flags in ["", "--json --all"] {
         let (_, text) = status(&cluster, flags).await;

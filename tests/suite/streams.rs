@@ -9,7 +9,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 use zklb_localzk::free_port;
 use zklb_testkit::http::{get, metric};
-use zklb_testkit::{Cluster, Greeter, Listening, Signal, eventually, greeted, in_time};
+use zklb_testkit::{Cluster, Greeter, ListenerProcess, Signal, eventually, greeted, in_time};
 use zklb_zk::zookeeper_client::{Acls, CreateMode};
 
 fn list(programs: &[Greeter]) -> String {
@@ -64,7 +64,7 @@ async fn a_gibibyte_each_way_arrives_unchanged_through_two_hops() {
 #[tokio::test]
 async fn readers_that_stop_hold_up_their_own_writers_and_nobody_else() {
     let program = [Greeter::start().await];
-    let listener = Listening::fixed(&list(&program), "--threads 1").await;
+    let listener = ListenerProcess::fixed(&list(&program), "--threads 1").await;
     // More than there are pipes, so that the last ones and the live stream have to copy.
     let mut stalled = listener.open(40).await;
     let floods = stalled.iter_mut().map(async |(_, stream)| {
@@ -97,7 +97,8 @@ async fn a_fixed_list_is_filled_exactly_and_a_dead_entry_costs_no_connection() {
     let mut programs = Greeter::many(3).await;
     let late = free_port().unwrap();
     let listener =
-        Listening::fixed(&format!("{}localhost:{late}", list(&programs)), "--breaker closed").await;
+        ListenerProcess::fixed(&format!("{}localhost:{late}", list(&programs)), "--breaker closed")
+            .await;
     let mut streams = listener.open(30).await;
     assert_eq!(counts(&programs), [10; 3]);
 
@@ -113,7 +114,8 @@ async fn a_fixed_list_is_filled_exactly_and_a_dead_entry_costs_no_connection() {
 async fn a_refused_dial_of_an_ip_address_costs_no_connection() {
     let programs = Greeter::many(2).await;
     let dead = free_port().unwrap();
-    let listener = Listening::fixed(&format!("{}127.0.0.1:{dead}", list(&programs)), "").await;
+    let listener =
+        ListenerProcess::fixed(&format!("{}127.0.0.1:{dead}", list(&programs)), "").await;
     let mut streams = listener.open(20).await;
     assert_eq!(counts(&programs), [10; 2]);
     for (_, stream) in &mut streams {
@@ -128,7 +130,10 @@ async fn every_policy_works_with_every_kind_of_server_in_one_service() {
     let _framed = cluster.server("").await;
     let _forwarder = cluster.forward(programs[0].port, "").await;
     cluster
-        .plant("curator", serde_json::json!({"address": "127.0.0.1", "port": programs[1].port}))
+        .put_record(
+            "curator",
+            serde_json::json!({"address": "127.0.0.1", "port": programs[1].port}),
+        )
         .await;
     let path = format!("{}/bare", cluster.folder());
     let bare = format!("localhost:{}\n", programs[2].port);
@@ -157,7 +162,7 @@ async fn every_policy_works_with_every_kind_of_server_in_one_service() {
 #[tokio::test]
 async fn hash_gives_a_source_address_one_server_through_every_listener() {
     let programs = Greeter::many(3).await;
-    let start = async || Listening::fixed(&list(&programs), "--policy hash").await;
+    let start = async || ListenerProcess::fixed(&list(&programs), "--policy hash").await;
     let listeners = [start().await, start().await];
     let mut used = BTreeSet::new();
     for source in 1..=60 {
@@ -200,7 +205,9 @@ async fn with_no_server_a_connection_waits_and_is_then_closed_with_the_cause_in_
 async fn a_listener_skips_a_record_of_its_own_address() {
     let cluster = Cluster::shared().await;
     let listener = cluster.listener("--connect-timeout 1s").await;
-    cluster.plant("loop", serde_json::json!({"address": "127.0.0.1", "port": listener.port})).await;
+    cluster
+        .put_record("loop", serde_json::json!({"address": "127.0.0.1", "port": listener.port}))
+        .await;
     listener.logs("is this process's own address").await;
     assert_eq!(greeted(listener.port).await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
 }
@@ -212,7 +219,7 @@ async fn at_its_limit_on_open_files_a_listener_takes_the_next_when_one_leaves() 
     let mut limited = std::process::Command::new("prlimit");
     limited.arg("--nofile=100").arg(zklb_testkit::binary("client-runner").get_program());
     limited.args(["--threads", "2", "--servers", &list(&program)]);
-    let listener = Listening::start(limited).await;
+    let listener = ListenerProcess::start(limited).await;
     let mut streams = listener.open(18).await;
 
     let waiting = tokio::spawn(greeted(listener.port));
@@ -228,7 +235,7 @@ async fn a_listener_that_stops_waits_for_its_streams_until_the_drain_timeout() {
     for (flags, is_cut) in [("--drain-timeout 1h", false), ("--drain-timeout 100ms", true)] {
         let admin = free_port().unwrap();
         let mut listener =
-            Listening::fixed(&list(&program), &format!("{flags} --admin {admin}")).await;
+            ListenerProcess::fixed(&list(&program), &format!("{flags} --admin {admin}")).await;
         let (_, mut stream) = greeted(listener.port).await.unwrap();
         listener.signal(Signal::TERM);
         listener.logs("stopping, with 1 stream to wait for").await;

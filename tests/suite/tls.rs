@@ -13,7 +13,7 @@ use zklb_localzk::free_port;
 use zklb_server::{Request, Server, Session};
 use zklb_testkit::http::metric;
 use zklb_testkit::{
-    Cluster, Greeter, Pki, Process, Program, Runner, Serving, Signal, WorkServer, binary,
+    Cluster, Greeter, Pki, Process, Program, Runner, Signal, TestServer, WorkServer, binary,
     eventually, greeted, hello, in_time, shake_hands,
 };
 use zklb_wire::{Ask, Frame, Reason};
@@ -69,7 +69,7 @@ async fn a_handler_knows_the_clients_certificate_and_large_frames_pass_whole() {
             async { Ok(reply) }
         }
     };
-    let server = Serving::with(Server::builder().tls(server_tls), new_handler).await;
+    let server = TestServer::with(Server::builder().tls(server_tls), new_handler).await;
     let session =
         Client::builder(vec![server.address]).tls(client_tls).build().connect().await.unwrap();
 
@@ -164,7 +164,7 @@ async fn a_peer_without_a_certificate_gets_no_seat_no_count_and_no_handler() {
         |request: Request| async { Ok(request.into_payload()) }
     };
     let settings = Server::builder().tls(server_tls).max_connections(std::num::NonZeroU32::new(2));
-    let address = Serving::with(settings, new_handler).await.address;
+    let address = TestServer::with(settings, new_handler).await.address;
     let client = |tls| {
         Client::builder(vec![address.clone()])
             .tls(tls)
@@ -191,7 +191,7 @@ async fn a_client_that_is_set_for_tls_never_speaks_plain_whatever_the_records_sa
     let plain = cluster.server("").await;
     let program = Greeter::start().await;
     cluster
-        .plant("program", serde_json::json!({"address": "127.0.0.1", "port": program.port}))
+        .put_record("program", serde_json::json!({"address": "127.0.0.1", "port": program.port}))
         .await;
     let runner = cluster.runner(1, &pki.trust("tls"));
     let listener = cluster.listener(&format!("--connect-timeout 1s {}", pki.trust("tls"))).await;
@@ -200,7 +200,7 @@ async fn a_client_that_is_set_for_tls_never_speaks_plain_whatever_the_records_sa
     listener.logs("take TLS; 1 are without it").await;
 
     let lie = serde_json::json!({"address": "127.0.0.1", "port": plain.port, "zklb": {"protocol": "zklb/1", "tls": true}});
-    cluster.plant("lie", lie).await;
+    cluster.put_record("lie", lie).await;
     runner.logs("it does not speak TLS").await;
     assert_eq!(plain.count().await, 0);
 }

@@ -4,13 +4,13 @@ use std::fs;
 
 use zklb_client::{Client, ClientTls};
 use zklb_server::{Request, Server, ServerTls};
-use zklb_testkit::{Pki, Process, Serving, WorkServer, binary, eventually};
+use zklb_testkit::{Pki, Process, TestServer, WorkServer, binary, eventually};
 
 async fn serves(pki: &Pki, certificate: &str, key: &str) {
     let server = ServerTls::builder(pki.path(certificate), pki.path(key)).load();
     let server = Server::builder().tls(server.unwrap_or_else(|error| panic!("{error}")));
     let echo = |request: Request| async { Ok(request.into_payload()) };
-    let address = Serving::with(server, move |_| echo).await.address;
+    let address = TestServer::with(server, move |_| echo).await.address;
     let client = ClientTls::builder(pki.path("ca.crt")).load().unwrap();
     let session = Client::builder(vec![address]).tls(client).build().connect().await;
     assert_eq!(session.unwrap().call("hello").await.unwrap(), "hello", "{certificate}");
@@ -63,7 +63,7 @@ async fn a_ca_with_openssls_trust_settings_is_trusted_for_what_they_allow() {
     let other = Pki::default();
     let echo = |request: Request| async { Ok(request.into_payload()) };
     let call = async |(client, server): (ClientTls, ServerTls)| {
-        let serving = Serving::with(Server::builder().tls(server), move |_| echo).await;
+        let serving = TestServer::with(Server::builder().tls(server), move |_| echo).await;
         let client = Client::builder(vec![serving.address.clone()]).tls(client).build();
         let refused = eventually("a refusal", async || {
             client.obstacle().is_some_and(|cause| cause.to_string().contains("CA"))

@@ -1,6 +1,6 @@
 //! Servers and clients on different hosts, each of which is a network namespace.
 
-mod doors;
+mod access;
 mod guide;
 mod loopback;
 mod quick_starts;

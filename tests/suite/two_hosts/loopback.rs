@@ -96,7 +96,7 @@ async fn a_loopback_record_that_names_no_host_is_tried_only_if_a_hello_can_prove
         cluster.name = "redis".into();
         let host = network.host(5).await;
         let _redis = host.redis(6379, "").await;
-        cluster.plant("foreign", json!({"address": "localhost", "port": 6379})).await;
+        cluster.put_record("foreign", json!({"address": "localhost", "port": 6379})).await;
         let listener = listen(&host, "--listen 7000").await;
         assert!(!writes(&host, 7000).await);
         listener
@@ -109,7 +109,7 @@ async fn a_loopback_record_that_names_no_host_is_tried_only_if_a_hello_can_prove
         forwarder.logs("registered as").await;
         let zklb = json!({"protocol": "zklb-stream/1"});
         cluster
-            .plant("released", json!({"address": "127.0.0.1", "port": 18080, "zklb": zklb}))
+            .put_record("released", json!({"address": "127.0.0.1", "port": 18080, "zklb": zklb}))
             .await;
         eventually("the forwarder", async || writes(&host, 7000).await).await;
     })

@@ -12,18 +12,18 @@ mod system;
 mod tools;
 mod wait;
 
+pub use doubles::echo_server::{Behaviour, EchoServer, addresses, counts};
 pub use doubles::greeter::{Greeter, greeted};
-pub use doubles::hoarder::Hoarder;
-pub use doubles::moody::{Mood, Moody, addresses, counts};
 pub use doubles::peer::{hello, shake_hands, true_count};
-pub use doubles::serving::Serving;
+pub use doubles::slow_client::SlowClient;
+pub use doubles::test_server::TestServer;
 pub use doubles::traffic::{Pace, Traffic};
 #[cfg(target_os = "linux")]
 pub use faults::control_relay::{ControlRelay, Step};
 pub use faults::maintenance::{Backup, reconfigure};
 pub use faults::proxy::{Fault, Proxy};
 pub use product::cluster::{Cluster, spread};
-pub use product::listening::Listening;
+pub use product::listener_process::ListenerProcess;
 pub use product::runner::Runner;
 pub use product::upgradable::{Upgradable, forwarder_table, listener_table, observer_table};
 pub use product::work_server::WorkServer;

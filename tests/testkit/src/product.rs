@@ -1,7 +1,7 @@
 //! zklb's own commands and a real ensemble, as a test drives them.
 
 pub(crate) mod cluster;
-pub(crate) mod listening;
+pub(crate) mod listener_process;
 pub(crate) mod runner;
 pub(crate) mod upgradable;
 pub(crate) mod work_server;

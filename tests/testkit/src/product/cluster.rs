@@ -13,7 +13,7 @@ use zklb_registry::{Directory, Registry};
 use zklb_zk::zookeeper_client::{self, Acls, CreateMode, Error, Stat};
 use zklb_zk::{Config, ZooKeeper};
 
-use crate::product::listening::Listening;
+use crate::product::listener_process::ListenerProcess;
 use crate::product::runner::Runner;
 use crate::product::work_server::WorkServer;
 use crate::system::process::{Process, binary, build_binaries};
@@ -164,8 +164,8 @@ impl Cluster {
 
     /// Starts a `client-runner --listen`. Unless `flags` name another ZooKeeper, it waits for the session too, so that
     /// a first client does not spend its connect timeout on that.
-    pub async fn listener(&self, flags: &str) -> Listening {
-        let listener = Listening::start(self.command("client-runner", flags)).await;
+    pub async fn listener(&self, flags: &str) -> ListenerProcess {
+        let listener = ListenerProcess::start(self.command("client-runner", flags)).await;
         if !flags.split_whitespace().any(|flag| flag == "--zk") {
             listener.logs("connected to ZooKeeper").await;
         }
@@ -186,12 +186,12 @@ impl Cluster {
     }
 
     /// Puts a record of somebody else's making into the folder, for good.
-    pub async fn plant(&self, id: &str, record: Value) {
-        self.plant_in(&self.folder(), id, record).await;
+    pub async fn put_record(&self, id: &str, record: Value) {
+        self.put_record_in(&self.folder(), id, record).await;
     }
 
     /// The same, into the folder of any service.
-    pub async fn plant_in(&self, folder: &str, id: &str, record: Value) {
+    pub async fn put_record_in(&self, folder: &str, id: &str, record: Value) {
         let zk = self.observer().await;
         let options = CreateMode::Persistent.with_acls(Acls::anyone_all());
         zk.mkdir(folder, &options).await.unwrap();

@@ -31,7 +31,7 @@ impl Namespace {
     /// Runs the calling test again inside new namespaces, where `test` is its body.
     pub async fn run(test: impl AsyncFnOnce(&Self)) {
         if env::var_os(INSIDE).is_some() {
-            return test(&Self::furnish().await).await;
+            return test(&Self::set_up().await).await;
         }
         // The binaries are built out here.
         binary("zklb");
@@ -45,7 +45,7 @@ impl Namespace {
         assert!(run.status.success() && output.contains(" 1 passed"), "{output}");
     }
 
-    async fn furnish() -> Self {
+    async fn set_up() -> Self {
         let files = TempDir::new().unwrap();
         Process::run("ip link set lo up").await;
         for (name, text) in [

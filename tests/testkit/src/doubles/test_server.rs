@@ -8,7 +8,7 @@ use zklb_server::{Builder, Failure, Handler, Server, Session};
 use crate::doubles::peer::true_count;
 
 /// It serves until the test ends, unless it is stopped.
-pub struct Serving {
+pub struct TestServer {
     /// Where it listens.
     pub address: Address,
     /// Stops it, as a signal would.
@@ -17,7 +17,7 @@ pub struct Serving {
     pub task: JoinHandle<()>,
 }
 
-impl Serving {
+impl TestServer {
     /// Starts one with `settings`.
     pub async fn with<H: Handler>(
         settings: Builder,

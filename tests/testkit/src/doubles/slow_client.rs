@@ -10,20 +10,20 @@ use zklb_wire::{Ask, Codec, Frame};
 
 use crate::doubles::peer::{hello, shake_hands};
 
-/// So long that its silence alone would not end it in any test.
+/// A heartbeat so long that no test lasts until the server gives a silent client up.
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
-/// A way to hold a server's memory.
+/// How a client keeps the server's buffers occupied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hoarder {
+pub enum SlowClient {
     /// Sends all of a request but its last byte.
-    Unfinished,
+    NeverFinishes,
     /// Sends three requests, and reads no reply.
     NeverReads,
 }
 
-impl Hoarder {
-    /// Does so to the server on `port`, with requests of `size` bytes, until it is dropped.
+impl SlowClient {
+    /// Behaves in this way towards the server on `port`, with requests of `size` bytes, until the future is dropped.
     pub async fn run(self, port: u16, size: usize) {
         let (mut socket, _) =
             shake_hands(port, hello(Ask::ANY_LOAD, HEARTBEAT)).await.0.into_parts();
@@ -31,7 +31,7 @@ impl Hoarder {
         let request = Frame::Request { id: 1, timeout: None, payload: vec![0; size].into() };
         Codec::new(size).encode(request, &mut bytes).unwrap();
         let parts = match self {
-            Self::Unfinished => vec![&bytes[..bytes.len() - 1]],
+            Self::NeverFinishes => vec![&bytes[..bytes.len() - 1]],
             Self::NeverReads => vec![&bytes[..]; 3],
         };
         for part in parts {

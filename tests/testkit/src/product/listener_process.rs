@@ -10,14 +10,14 @@ use crate::doubles::greeter::greeted;
 use crate::system::process::{Process, binary};
 
 /// A listener process.
-pub struct Listening {
+pub struct ListenerProcess {
     /// Its port on loopback.
     pub port: u16,
     /// The process.
     pub process: Process,
 }
 
-impl Listening {
+impl ListenerProcess {
     /// Runs `command` on a free port, and waits until it listens.
     pub async fn start(mut command: Command) -> Self {
         let port = free_port().unwrap();
@@ -43,7 +43,7 @@ impl Listening {
     }
 }
 
-impl Deref for Listening {
+impl Deref for ListenerProcess {
     type Target = Process;
 
     fn deref(&self) -> &Process {
@@ -51,7 +51,7 @@ impl Deref for Listening {
     }
 }
 
-impl DerefMut for Listening {
+impl DerefMut for ListenerProcess {
     fn deref_mut(&mut self) -> &mut Process {
         &mut self.process
     }
