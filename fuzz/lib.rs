@@ -11,7 +11,7 @@ use tokio_util::io::StreamReader;
 use zklb_lock::queue::in_order;
 use zklb_protocols::{Follower, Insertion, Peer, StreamProtocol, Urgency};
 use zklb_registry::{Address, ConnectString, Document, Grants, Key, NodePath, Record};
-use zklb_wire::{Codec, Link};
+use zklb_wire::{Frame, Link};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
@@ -23,17 +23,16 @@ pub fn frames(data: &[u8]) {
     let socket = tokio::io::join(StreamReader::new(stream::iter(pieces)), tokio::io::sink());
     let mut link = Link::new(socket, LIMIT);
     let mut receive = || loop {
-        if let Some(outcome) = link.recv_message().now_or_never() {
+        if let Some(outcome) = link.recv().now_or_never() {
             break outcome;
         }
     };
-    let codec = Codec::new(LIMIT);
     let mut whole = BytesMut::from(data);
-    while let Ok(Some(frame)) = codec.decode_message(&mut whole) {
+    while let Ok(Some(frame)) = Frame::decode(&mut whole, LIMIT) {
         assert_eq!(receive().unwrap(), frame);
         let mut again = BytesMut::new();
-        codec.encode_message(frame.clone(), &mut again);
-        assert_eq!(Codec::new(usize::MAX).decode_message(&mut again).unwrap(), Some(frame));
+        frame.clone().encode(&mut again);
+        assert_eq!(Frame::decode(&mut again, usize::MAX).unwrap(), Some(frame));
     }
     is_fit_for_a_log(receive().unwrap_err());
 }

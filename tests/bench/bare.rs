@@ -5,10 +5,10 @@ use std::process::Command;
 use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_util::codec::Encoder;
+use zklb_balance::Count;
 use zklb_localzk::free_port;
 use zklb_testkit::WorkServer;
-use zklb_wire::{Codec, Count, Frame};
+use zklb_wire::Frame;
 
 /// The argument that makes the benchmark's own executable such a server.
 pub const ROLE: &str = "bare";
@@ -32,11 +32,12 @@ async fn start_as(kind: &str) -> WorkServer {
 pub async fn serve(kind: &str, port: u16) -> ! {
     let encode = |frame| -> &[u8] {
         let mut bytes = BytesMut::new();
-        Codec::new(0).encode(frame, &mut bytes).unwrap();
+        Frame::encode(frame, &mut bytes);
         bytes.to_vec().leak()
     };
     let count = Count { connections: 1, weight: 1.try_into().unwrap(), ramp: 100, revision: 1 };
-    let welcome = encode(Frame::Welcome { count, max_payload: 0 });
+    let welcome =
+        encode(Frame::Welcome { count, max_payload: 0, capabilities: Default::default() });
     let pong = encode(Frame::Pong);
     let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
     eprintln!("listening on {port}");

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
-use tokio_util::codec::Encoder;
 use zklb_client::Address;
 use zklb_localzk::free_port;
 use zklb_testkit::{Program, WorkServer, hello};
-use zklb_wire::{Ask, Codec, Frame};
+use zklb_wire::{Ask, Frame};
 
 use crate::network::{far_host, round_trip};
 
@@ -26,9 +25,7 @@ impl HaProxy {
     /// refused connection.
     pub async fn tuned(servers: &[WorkServer]) -> Self {
         let mut check = BytesMut::new();
-        Codec::new(0)
-            .encode(Frame::Hello(hello(Ask::COUNT, Duration::from_secs(1))), &mut check)
-            .unwrap();
+        Frame::from(hello(Ask::COUNT, Duration::from_secs(1))).encode(&mut check);
         // A check takes two round trips.
         let patience = 200 + 2 * round_trip().as_millis();
         let tuning = format!(

@@ -32,7 +32,12 @@ impl Redialer {
     }
 
     pub async fn call(&mut self, payload: Bytes) -> Result<Frame, LinkError> {
-        self.link.queue(Frame::Request { id: 1, timeout: None, payload });
+        self.link.queue(Frame::Request {
+            id: 1,
+            timeout: None,
+            metadata: Default::default(),
+            payload,
+        });
         self.link.recv().await
     }
 }
@@ -41,8 +46,8 @@ async fn dial(port: u16, heartbeat: Duration) -> Option<Link<TcpStream>> {
     let socket = TcpStream::connect(("127.0.0.1", port)).await.ok()?;
     socket.set_nodelay(true).ok()?;
     let mut link = Link::new(socket, 1 << 20);
-    link.queue(Frame::Hello(hello(Ask::ANY_LOAD, heartbeat)));
+    link.queue(Frame::from(hello(Ask::ANY_LOAD, heartbeat)));
     let Ok(Frame::Welcome { .. }) = link.recv().await else { return None };
-    link.open(Role::Client, heartbeat, 1 << 20);
+    link.open(Role::Client, heartbeat, 1 << 20, tokio::time::Instant::now());
     Some(link)
 }

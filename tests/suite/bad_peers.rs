@@ -5,16 +5,15 @@ use std::time::Duration;
 use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_util::codec::Encoder;
 use zklb_client::Client;
 use zklb_testkit::{Runner, WorkServer, eventually, hello, in_time, shake_hands};
-use zklb_wire::{Ask, Codec, Farewell, Frame, Hello, Link, LinkError, Reason};
+use zklb_wire::{Ask, Frame, GoodbyeReason, Hello, Link, LinkError, Reason};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 
 fn bytes_of(frame: Frame) -> Vec<u8> {
     let mut bytes = BytesMut::new();
-    Codec::new(0).encode(frame, &mut bytes).unwrap();
+    frame.encode(&mut bytes);
     bytes.into()
 }
 
@@ -38,7 +37,7 @@ impl Target {
 
     async fn session(&self) -> TcpStream {
         let mut stream = self.dial().await;
-        stream.write_all(&bytes_of(Frame::Hello(hello(Ask::ANY_LOAD, HEARTBEAT)))).await.unwrap();
+        stream.write_all(&bytes_of(Frame::from(hello(Ask::ANY_LOAD, HEARTBEAT)))).await.unwrap();
         let mut welcome = vec![0; stream.read_u32().await.unwrap() as usize];
         stream.read_exact(&mut welcome).await.unwrap();
         stream
@@ -64,7 +63,7 @@ async fn last_word(stream: TcpStream) -> Option<Frame> {
 async fn whatever_is_not_a_good_hello_is_refused_by_name_and_never_counted() {
     let target = Target::start().await;
     let good = hello(Ask::ANY_LOAD, HEARTBEAT);
-    let of = |hello| bytes_of(Frame::Hello(hello));
+    let of = |hello: Hello| bytes_of(Frame::from(hello));
     let revision =
         async || match shake_hands(target.server.port, hello(Ask::COUNT, HEARTBEAT)).await.1 {
             Frame::Refusal { count, .. } => count.revision,
@@ -107,7 +106,7 @@ async fn a_bad_frame_in_a_session_ends_that_session() {
         stream.write_all(input).await.unwrap();
         let last = last_word(stream).await;
         assert!(
-            matches!(last, Some(Frame::Goodbye { farewell: Farewell::Violation, .. })),
+            matches!(last, Some(Frame::Goodbye { reason: GoodbyeReason::Violation, .. })),
             "{last:?}"
         );
     }
@@ -126,8 +125,12 @@ async fn a_bad_frame_in_a_session_ends_that_session() {
 #[tokio::test]
 async fn a_peer_that_never_reads_is_pushed_back_and_then_dropped() {
     let target = Target::start().await;
-    let request =
-        bytes_of(Frame::Request { id: 1, timeout: None, payload: vec![0; 64 * 1024].into() });
+    let request = bytes_of(Frame::Request {
+        id: 1,
+        timeout: None,
+        metadata: Default::default(),
+        payload: vec![0; 64 * 1024].into(),
+    });
     let mut stream = target.session().await;
     let mut taken = 0;
     while in_time("the server to hang up", stream.write_all(&request)).await.is_ok() {
@@ -143,7 +146,7 @@ async fn a_seat_counts_until_it_is_given_back_or_expires() {
     let ask = async |ask| shake_hands(server.port, hello(ask, HEARTBEAT)).await;
 
     let (given_back, answer) = ask(Ask::ANY_SEAT).await;
-    assert!(matches!(answer, Frame::Seat(count) if count.connections == 1));
+    assert!(matches!(answer, Frame::Seat { count, .. } if count.connections == 1));
     assert!(matches!(ask(Ask::ANY_LOAD).await.1, Frame::Refusal { reason: Reason::Full, .. }));
     drop(given_back);
     server.holds(0).await;

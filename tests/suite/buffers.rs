@@ -120,11 +120,23 @@ async fn sessions_whose_replies_turn_large_are_held_back_at_twice_the_limit() {
     for _ in 0..20 {
         let greeting = hello(Ask::ANY_LOAD, Duration::from_secs(60));
         let link = links.push_mut(shake_hands(server.address.port(), greeting).await.0);
-        link.queue(Frame::Request { id: 1, timeout: None, payload: Bytes::new() });
+        link.queue(Frame::Request {
+            id: 1,
+            timeout: None,
+            metadata: Default::default(),
+            payload: Bytes::new(),
+        });
         link.recv().await.unwrap();
     }
     for link in &mut links {
-        link.send(Frame::Request { id: 2, timeout: None, payload: Bytes::new() }).await.unwrap();
+        link.send(Frame::Request {
+            id: 2,
+            timeout: None,
+            metadata: Default::default(),
+            payload: Bytes::new(),
+        })
+        .await
+        .unwrap();
     }
     eventually("three replies", async || large_replies.load(Relaxed) >= 3).await;
     assert_eq!(large_replies.load(Relaxed), 3);

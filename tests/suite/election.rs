@@ -155,7 +155,14 @@ async fn a_leader_resumed_after_its_timeout_answers_nothing_that_waited_for_it()
 
     old.signal(Signal::STOP);
     new.logs("leading").await;
-    link.send(Frame::Request { id: 1, timeout: None, payload: "stale".into() }).await.unwrap();
+    link.send(Frame::Request {
+        id: 1,
+        timeout: None,
+        metadata: Default::default(),
+        payload: "stale".into(),
+    })
+    .await
+    .unwrap();
     let (refused, ()) = tokio::join!(refuses_as_standby(&old), async {
         sleep(Duration::from_millis(100)).await;
         old.signal(Signal::CONT);

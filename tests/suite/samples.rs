@@ -7,14 +7,13 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use serde_json::Value;
 use tempfile::NamedTempFile;
-use tokio_util::codec::{Decoder, Encoder};
+use zklb_balance::Count;
 use zklb_client::{BreakerMode, Policy};
 use zklb_localzk::free_port;
 use zklb_registry::{Directory, Document, Protocol, Record, Registry, Service, State};
 use zklb_testkit::in_time;
 use zklb_wire::{
-    Ask, Codec, Count, Farewell, Frame, Hello, Message, Metadata, Origin, Reason, SessionId,
-    Status, Terms,
+    Ask, Capabilities, Frame, GoodbyeReason, Hello, Metadata, Origin, Reason, SessionId, Status,
 };
 
 /// What each line of `frames.txt` means.
@@ -33,6 +32,7 @@ fn frames() -> BTreeMap<String, Frame> {
     let state = Bytes::from("st");
     let payload = Bytes::from("hi");
     let count = Count { connections: 3, weight: 2.try_into().unwrap(), ramp: 50, revision: 7 };
+    let capabilities = Capabilities::default();
     let hello = Hello {
         session: SessionId::from_bytes(*b"0123456789abcdef"),
         heartbeat: Duration::from_secs(2),
@@ -41,17 +41,26 @@ fn frames() -> BTreeMap<String, Frame> {
         zone: "a".into(),
         state: state.clone(),
         stream: None,
+        capabilities,
     };
     let [source, destination] = ["10.0.0.9:40000", "10.0.0.1:7000"].map(|it| it.parse().unwrap());
     let stream = Some(Origin { source, destination, bound: true });
     let timeout = Some(Duration::from_millis(200));
     let single = [
-        ("hello-stream", Frame::Hello(Hello { ask: Ask::ANY_SEAT, stream, ..hello.clone() })),
-        ("hello", Frame::Hello(hello)),
-        ("seat", Frame::Seat(count)),
+        ("hello-stream", Frame::from(Hello { ask: Ask::ANY_SEAT, stream, ..hello.clone() })),
+        ("hello", Frame::from(hello)),
+        ("seat", Frame::Seat { count, capabilities }),
         ("keep", Frame::Keep { state: state.clone() }),
-        ("welcome", Frame::Welcome { count, max_payload: 8 << 20 }),
-        ("request", Frame::Request { id: 1, timeout, payload: payload.clone() }),
+        ("welcome", Frame::Welcome { count, max_payload: 8 << 20, capabilities }),
+        (
+            "request",
+            Frame::Request {
+                id: 1,
+                timeout,
+                metadata: Default::default(),
+                payload: payload.clone(),
+            },
+        ),
         ("push", Frame::Push(payload.clone())),
         ("ping", Frame::Ping),
         ("pong", Frame::Pong),
@@ -73,8 +82,13 @@ fn frames() -> BTreeMap<String, Frame> {
             payload: payload.clone(),
         })
     };
-    let goodbyes = [Farewell::Other, Farewell::Draining, Farewell::Violation, Farewell::Moved]
-        .map(|farewell| Frame::Goodbye { farewell, message: "bye".into() });
+    let goodbyes = [
+        GoodbyeReason::Other,
+        GoodbyeReason::Draining,
+        GoodbyeReason::Violation,
+        GoodbyeReason::Moved,
+    ]
+    .map(|reason| Frame::Goodbye { reason, message: "bye".into() });
 
     let mut frames = BTreeMap::from(single.map(|(name, frame)| (name.into(), frame)));
     for (kind, coded) in [("refusal", &refusals[..]), ("reply", &replies), ("goodbye", &goodbyes)] {
@@ -89,12 +103,15 @@ fn frames() -> BTreeMap<String, Frame> {
 #[test]
 fn frames_are_read_and_written_as_in_version_1() {
     let mut meanings = frames();
-    let mut codec = Codec::new(1024);
     for (name, sample) in released_frames() {
         let frame = meanings.remove(name).unwrap();
         let mut written = BytesMut::new();
-        assert_eq!(codec.decode(&mut sample.clone()).unwrap().as_ref(), Some(&frame), "{name}");
-        codec.encode(frame, &mut written).unwrap();
+        assert_eq!(
+            Frame::decode(&mut sample.clone(), 1024).unwrap().as_ref(),
+            Some(&frame),
+            "{name}"
+        );
+        frame.encode(&mut written);
         assert!(written[4..].starts_with(&sample[4..]), "{name}");
     }
     assert!(meanings.is_empty(), "{meanings:?}");
@@ -105,35 +122,31 @@ fn the_frames_of_features_are_read_and_written_as_in_their_sample() {
     let mut frames = frames();
     let mut metadata = Metadata::default();
     metadata.insert("k", "vv");
-    let Some(Frame::Seat(count)) = frames.get("seat").cloned() else { panic!() };
-    let mut handshake =
-        |name, terms| (name, Message::Handshake(frames.remove(name).unwrap().into(), terms));
+    let Some(Frame::Seat { count, .. }) = frames.remove("seat") else { panic!() };
+    let Some(Frame::Hello(hello)) = frames.remove("hello") else { panic!() };
+    let concurrent = Capabilities::CLIENT.answer(64.try_into().ok());
     let timeout = Some(Duration::from_millis(200));
     let meanings = BTreeMap::from([
-        handshake("hello", Terms::CLIENT),
-        handshake("seat", Terms::SERVER),
-        handshake("welcome", Terms::CLIENT.answer(64.try_into().ok())),
-        (
-            "refusal-9",
-            Frame::Refusal { reason: Reason::Denied, count, message: "no".into() }.into(),
-        ),
-        ("goodbye-4", Frame::Goodbye { farewell: Farewell::Closed, message: "bye".into() }.into()),
-        ("request", Message::Request { id: 1, timeout, metadata, payload: "hi".into() }),
-        ("cancel", Message::Cancel(1)),
-        ("running", Message::Running(1)),
-        ("credentials", Message::Credentials("pw".into())),
+        ("hello", Hello { capabilities: Capabilities::CLIENT, ..*hello }.into()),
+        ("seat", Frame::Seat { count, capabilities: Capabilities::SERVER }),
+        ("welcome", Frame::Welcome { count, max_payload: 8 << 20, capabilities: concurrent }),
+        ("refusal-9", Frame::Refusal { reason: Reason::Denied, count, message: "no".into() }),
+        ("goodbye-4", Frame::Goodbye { reason: GoodbyeReason::Closed, message: "bye".into() }),
+        ("request", Frame::Request { id: 1, timeout, metadata, payload: "hi".into() }),
+        ("cancel", Frame::Cancel(1)),
+        ("running", Frame::Running(1)),
+        ("credentials", Frame::Credentials("pw".into())),
     ]);
     let samples = by_name(include_str!("../samples/features/1.txt"));
-    let codec = Codec::new(1024);
     assert!(samples.keys().eq(meanings.keys()));
     for ((name, sample), meaning) in samples.into_iter().zip(meanings.into_values()) {
         assert_eq!(
-            codec.decode_message(&mut sample.clone()).unwrap().as_ref(),
+            Frame::decode(&mut sample.clone(), 1024).unwrap().as_ref(),
             Some(&meaning),
             "{name}"
         );
         let mut written = BytesMut::new();
-        codec.encode_message(meaning, &mut written);
+        meaning.encode(&mut written);
         assert_eq!(written, sample, "{name}");
     }
 }

@@ -35,7 +35,7 @@ pub use faults::breaker::{BreakerMode, BreakerRules, BreakerState, Outcomes, Per
 pub use faults::budget::{Allowance, Budget};
 pub use faults::opening::{Opening, Reception, StreamEvent};
 pub use placement::advice::{Advice, Affinity};
-pub use placement::pace::{Patience, failover_jitter, ramp, retry_pause, turn_limit};
+pub use placement::pace::{Patience, failover_jitter, ramp, turn_limit};
 pub use placement::pick::{Pick, Round};
 pub use placement::policy::{Custom, Policy};
 pub use placement::roster::{Listing, Roster, Rules};

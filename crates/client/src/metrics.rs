@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use zklb_log::access::Volume;
-use zklb_wire::{Message, Reason};
+use zklb_wire::{Frame, Reason};
 
 #[cfg(feature = "metrics")]
 use self::series::Series;
@@ -53,14 +53,14 @@ impl Metrics {
         self.0.get().inspect(|series| series.record(metric));
     }
 
-    pub(crate) fn count_sent(&self, message: &Message) {
-        if let Message::Request { payload, .. } = message {
+    pub(crate) fn count_sent(&self, frame: &Frame) {
+        if let Frame::Request { payload, .. } = frame {
             self.record(Metric::Passed(Volume::incoming(payload.len())));
         }
     }
 
-    pub(crate) fn count_received(&self, message: &Message) {
-        if let Message::Reply { payload, .. } | Message::Push(payload) = message {
+    pub(crate) fn count_received(&self, frame: &Frame) {
+        if let Frame::Reply { payload, .. } | Frame::Push(payload) = frame {
             self.record(Metric::Passed(Volume::outgoing(payload.len())));
         }
     }

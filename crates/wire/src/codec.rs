@@ -3,13 +3,9 @@
 mod read;
 pub(crate) mod write;
 
-use std::io;
-
 use bytes::{Buf, BufMut, BytesMut, TryGetError};
-use tokio_util::codec::{Decoder, Encoder};
 
-use crate::frame::{Farewell, Frame, Status, VERSION};
-use crate::message::Message;
+use crate::frame::{Frame, GoodbyeReason, Status, VERSION};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"ZKLB");
 const LENGTH_BYTES: usize = 4;
@@ -39,8 +35,13 @@ mod kind {
 }
 
 // A value's code is its place in its table.
-const FAREWELLS: [Farewell; 5] =
-    [Farewell::Other, Farewell::Draining, Farewell::Violation, Farewell::Moved, Farewell::Closed];
+const GOODBYE_REASONS: [GoodbyeReason; 5] = [
+    GoodbyeReason::Other,
+    GoodbyeReason::Draining,
+    GoodbyeReason::Violation,
+    GoodbyeReason::Moved,
+    GoodbyeReason::Closed,
+];
 const STATUSES: [Status; 8] = [
     Status::Ok,
     Status::Failed,
@@ -68,9 +69,6 @@ pub enum FrameError {
     /// Anything else that breaks the format.
     #[error("malformed frame: {0}")]
     Malformed(&'static str),
-    /// The stream under a `tokio_util` reader or writer failed.
-    #[error(transparent)]
-    Io(#[from] io::Error),
 }
 
 impl From<TryGetError> for FrameError {
@@ -79,22 +77,11 @@ impl From<TryGetError> for FrameError {
     }
 }
 
-/// Reads and writes frames. It reserves no memory for a length that is only declared.
-#[derive(Clone, Copy, Debug)]
-pub struct Codec {
-    max_payload: usize,
-}
-
-impl Codec {
-    /// A codec that reads frames with up to `max_payload` bytes of payload.
-    pub fn new(max_payload: usize) -> Self {
-        Self { max_payload }
-    }
-
-    /// Takes the first message out of `src`, if all of it is there.
-    pub fn decode_message(&self, src: &mut BytesMut) -> Result<Option<Message>, FrameError> {
+impl Frame {
+    /// Takes the first frame out of `src`, if all of it is there. A frame whose payload would be over `limit` bytes is
+    /// an error as soon as its length has arrived. No memory is reserved for a length that is only declared.
+    pub fn decode(src: &mut BytesMut, limit: usize) -> Result<Option<Self>, FrameError> {
         let Some(size) = declared_size(src) else { return Ok(None) };
-        let limit = self.max_payload;
         if size > limit.saturating_add(MAX_HEAD) {
             return Err(FrameError::TooLarge { limit });
         }
@@ -102,37 +89,19 @@ impl Codec {
             return Ok(None);
         }
         src.advance(LENGTH_BYTES);
-        match read::message(src.split_to(size).freeze())? {
-            // These two have shorter heads, so the check of the length leaves them some slack.
-            Message::Reply { payload, .. } | Message::Push(payload) if payload.len() > limit => {
+        match read::frame(src.split_to(size).freeze())? {
+            // These two have shorter heads than a request, so the check above lets a few bytes too many through.
+            Self::Reply { payload, .. } | Self::Push(payload) if payload.len() > limit => {
                 Err(FrameError::TooLarge { limit })
             }
-            message => Ok(Some(message)),
+            frame => Ok(Some(frame)),
         }
     }
 
-    /// Adds `message` to `dst`.
-    pub fn encode_message(&self, message: Message, dst: &mut BytesMut) {
-        let payload = write::put_head(message, dst);
+    /// Appends the frame's bytes to `dst`.
+    pub fn encode(self, dst: &mut BytesMut) {
+        let payload = write::put_head(self, dst);
         dst.put(payload);
-    }
-}
-
-impl Decoder for Codec {
-    type Item = Frame;
-    type Error = FrameError;
-
-    fn decode(&mut self, src: &mut BytesMut) -> Result<Option<Frame>, FrameError> {
-        self.decode_message(src)?.map(Frame::try_from).transpose()
-    }
-}
-
-impl Encoder<Frame> for Codec {
-    type Error = FrameError;
-
-    fn encode(&mut self, frame: Frame, dst: &mut BytesMut) -> Result<(), FrameError> {
-        self.encode_message(frame.into(), dst);
-        Ok(())
     }
 }
 

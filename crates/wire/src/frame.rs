@@ -1,146 +1,182 @@
-//! What a client and a server can say to each other.
+//! The frames that a client and a server exchange, and the types of their fields.
 
 use std::net::SocketAddr;
-use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
+use zklb_balance::Count;
 
+use crate::capabilities::Capabilities;
+use crate::metadata::Metadata;
 use crate::session_id::SessionId;
 
 /// The version of the protocol that this crate speaks.
 pub const VERSION: u8 = 1;
 
-/// The usual limit, in bytes, on a frame that comes before the welcome.
+/// The default limit, in bytes, on a frame that comes before the welcome.
 pub const MAX_HELLO: usize = 64 * 1024;
 
 /// The most bytes of state that a server can leave with a client.
 pub const MAX_STATE: usize = 4 * 1024;
+
+/// The most bytes of credentials that a client can present.
+pub const MAX_CREDENTIALS: usize = 16 * 1024;
 
 /// The heartbeat intervals that a hello may name.
 pub const HEARTBEATS: RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(300);
 
 /// One message of the protocol.
+///
+/// A frame is moved several times on the path of each request, so no variant may be larger than `Request`. That is
+/// why the hello is boxed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Frame {
-    /// The client's first word.
-    Hello(Hello),
-    /// The server has counted the client in, and waits to hear whether it stays.
-    Seat(Count),
-    /// The client takes its seat.
+    /// The client's first frame.
+    Hello(Box<Hello>),
+    /// A reservation. The server counts the client as a connection, but opens no session until the client sends
+    /// [`Self::Keep`]. A client that hangs up instead gives the seat back.
+    Seat {
+        /// The server's count, this seat included.
+        count: Count,
+        /// What the server supports.
+        capabilities: Capabilities,
+    },
+    /// The client's proof of who it is. It is sent after the seat and before the keep.
+    Credentials(Bytes),
+    /// The client asks for a session in the seat that it holds.
     Keep {
         /// The session's state. It may have changed since the hello.
         state: Bytes,
     },
-    /// The session is open.
+    /// The server has opened the session.
     Welcome {
         /// The server's count, this session included.
         count: Count,
         /// The largest payload that either side may send, in bytes.
         max_payload: u32,
+        /// What the server supports.
+        capabilities: Capabilities,
     },
-    /// The server has not counted the client in, and hangs up.
+    /// The server does not admit the client, and hangs up.
     Refusal {
-        /// Why, for programs.
+        /// The reason, for programs.
         reason: Reason,
-        /// The server's count.
+        /// The server's count, without this client.
         count: Count,
-        /// Why, for people.
+        /// The reason, for people.
         message: String,
     },
-    /// Work for the handler.
+    /// Work for the session's handler.
     Request {
-        /// The same on every retry.
+        /// The request's number in its session. A retry keeps it.
         id: u64,
-        /// How much longer the client will wait. Travels in whole milliseconds, rounded up.
+        /// How much longer the client will wait. It is sent in whole milliseconds, rounded up.
         timeout: Option<Duration>,
+        /// The application's keys and values. A request that has any is sent as another kind of frame.
+        metadata: Metadata,
         /// The application's bytes.
         payload: Bytes,
     },
-    /// The end of a request: of the oldest unanswered one, unless the session is concurrent.
+    /// The client no longer waits for the request with this id. The server still answers it.
+    Cancel(u64),
+    /// The answer to a request. Unless the session is concurrent, it answers the oldest unanswered one.
     Reply {
         /// The request's id.
         id: u64,
-        /// How it ended.
+        /// How the request ended.
         status: Status,
-        /// The application's bytes, or a message if it did not end well.
+        /// The application's bytes, or an error message if the status is not [`Status::Ok`].
         payload: Bytes,
     },
     /// Bytes from the server that answer no request.
     Push(Bytes),
-    /// A sign of life that asks for one in return.
+    /// The client's heartbeat, which the server answers.
     Ping,
-    /// A sign of life.
+    /// The server's heartbeat.
     Pong,
-    /// The server's last word. Requests that have no reply by now did not run, unless it has said that they are running.
+    /// The server has begun the request with this id, and will answer it after the goodbye that follows.
+    Running(u64),
+    /// The server ends the session. An unanswered request did not run, unless [`Self::Running`] has named it.
     Goodbye {
-        /// Why, for programs.
-        farewell: Farewell,
-        /// Why, for people.
+        /// The reason, for programs.
+        reason: GoodbyeReason,
+        /// The reason, for people.
         message: String,
     },
-    /// Bytes for the client to hand to the session's next server, in place of any earlier ones.
+    /// Bytes that the client is to pass to the session's next server. They replace any earlier state.
     State(Bytes),
-    /// An offer to move. The client answers with a leave or a stay.
+    /// An offer: the server asks the session to move to a less loaded server. The client answers with
+    /// [`Self::Leave`] or [`Self::Stay`].
     Move {
         /// The next server's load must be under this.
         level: f64,
-        /// The move is an improvement if the next server's load, with half a session more, is under
-        /// this.
+        /// The move is an improvement if the next server's load, with half a session more, is under this.
         load: f64,
     },
-    /// The client has a seat elsewhere, and sends no more requests.
+    /// The client has a seat on another server, and sends no more requests to this one.
     Leave,
-    /// The client declines the offer, or says unasked that its tie has ended.
+    /// The client declines an offer. It also sends this unasked, with `bound` unset, when it wants offers again.
     Stay {
-        /// Whether it is tied to this server, rather than short of a seat.
+        /// Set if the session is bound to this server, so that further offers are of no use. Unset if the client
+        /// only found no seat elsewhere.
         bound: bool,
     },
 }
 
+const _: () = assert!(size_of::<Frame>() <= 72, "box the variant that has made frames larger");
+
 /// Who the client is and what it wants.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hello {
-    /// The same on every server that the session visits.
+    /// The session's id, which is the same on every server that the session visits.
     pub session: SessionId,
-    /// How long the client stays quiet before it pings. Travels in whole milliseconds.
+    /// How long the client stays quiet before it pings. It is sent in whole milliseconds.
     pub heartbeat: Duration,
-    /// A session, or only a seat.
+    /// Whether the client wants a session or only a seat, and up to which load.
     pub ask: Ask,
     /// The service that the client expects at this address. Empty means any.
     pub service: String,
     /// The zone that the client prefers. Empty means none.
     pub zone: String,
-    /// What the session's last server left with the client, if anything.
+    /// The state that the session's last server left with the client, if any.
     pub state: Bytes,
     /// Set if raw bytes are to follow the welcome, in place of frames.
     pub stream: Option<Origin>,
+    /// What the client supports.
+    pub capabilities: Capabilities,
 }
 
-/// The plain connection that a stream stands for.
+impl From<Hello> for Frame {
+    fn from(hello: Hello) -> Self {
+        Self::Hello(Box::new(hello))
+    }
+}
+
+/// The original TCP connection whose bytes a stream carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {
-    /// Its client.
+    /// The address of the original client.
     pub source: SocketAddr,
-    /// What that client dialled.
+    /// The address that the original client dialled.
     pub destination: SocketAddr,
-    /// Whether it was placed with no regard to load, so that closing it would level nothing.
+    /// Whether the stream was placed with no regard to load. Its client would then come back to the same server, so
+    /// closing it does nothing for balance.
     pub bound: bool,
 }
 
-/// What a hello asks for.
+/// What a hello asks for. The server grants it only if its load is at or under the ceiling.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ask {
-    /// A session, provided that the server's load is at or under the ceiling.
+    /// An open session.
     Session {
-        /// In connections per weight.
+        /// The highest acceptable load, in connections per weight.
         ceiling: f64,
     },
-    /// On the same condition, to be counted in while the client compares servers or leaves its last.
+    /// A [seat](Frame::Seat), which the client holds while it compares servers or leaves its last one.
     Seat {
-        /// In connections per weight.
+        /// The highest acceptable load, in connections per weight.
         ceiling: f64,
     },
 }
@@ -150,7 +186,7 @@ impl Ask {
     pub const ANY_LOAD: Self = Self::Session { ceiling: f64::INFINITY };
     /// A seat at any load.
     pub const ANY_SEAT: Self = Self::Seat { ceiling: f64::INFINITY };
-    /// Only the count: no load is under this ceiling, so the answer is always a refusal.
+    /// Asks only for the count. No load is under this ceiling, so the answer is always a refusal.
     pub const COUNT: Self = Self::Session { ceiling: -1.0 };
 
     /// The highest load at which the server should agree.
@@ -160,47 +196,34 @@ impl Ask {
     }
 }
 
-/// A server's true count at the moment of its answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Count {
-    /// Sessions and seats, including the one that this answer grants.
-    pub connections: u32,
-    /// The server's capacity relative to its peers.
-    pub weight: NonZeroU32,
-    /// The percentage of its weight that counts, from 1 to 100. It is lower during a slow start.
-    pub ramp: u8,
-    /// Grows with every change of the rest, so it tells which of two counts is later.
-    pub revision: u64,
-}
-
-/// Why a server refuses.
+/// Why a server refuses a client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reason {
-    /// Its load is above the hello's ceiling.
+    /// The server's load is above the hello's ceiling.
     AboveCeiling,
-    /// It is at its cap.
+    /// The server is at its cap on connections.
     Full,
-    /// It is draining.
+    /// The server is draining.
     Draining,
-    /// It belongs to another service, or has streams for a session or sessions for a stream.
+    /// The server belongs to another service, or the hello asks a server of streams for a session, or the reverse.
     WrongService,
     /// The hello was late, malformed, too large or of an unknown version.
     BadHello,
-    /// It is a standby.
+    /// The server is a standby.
     NotLeader,
-    /// The program that it stands in front of is down.
+    /// The program that the server forwards to is down.
     Down,
-    /// It takes only TLS.
+    /// The server accepts only TLS.
     Tls,
-    /// Anything else, including the reasons of later releases.
+    /// Any other reason, including those of later releases.
     Other,
-    /// The application will not have this client, here or on any other server.
+    /// The application rejects this client, and would on any other server.
     Denied,
 }
 
 impl Reason {
-    /// Every reason. Its code on the wire is its place here.
+    /// Every reason. A reason's code on the wire is its index here.
     pub const ALL: &[Self] = &[
         Self::Other,
         Self::AboveCeiling,
@@ -214,7 +237,7 @@ impl Reason {
         Self::Denied,
     ];
 
-    /// Its name in metrics.
+    /// The reason's label in metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::AboveCeiling => "above_ceiling",
@@ -234,36 +257,36 @@ impl Reason {
 /// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
-    /// With a reply.
+    /// The handler returned a reply.
     Ok,
-    /// With an error.
+    /// The handler returned an error.
     Failed,
-    /// With a panic, part of the way through.
+    /// The handler panicked part of the way through.
     Panicked,
-    /// With an error that is the request's fault.
+    /// The handler found fault with the request, which would fail on any server.
     BadRequest,
-    /// It did not run, because the server has too much to do.
+    /// The request did not run, because the server has too much to do.
     Overloaded,
-    /// It did not run, because its time was up.
+    /// The request did not run, because its deadline had passed.
     Expired,
-    /// The handler has let it be cancelled, part of the way through.
+    /// The handler let the request be cancelled part of the way through.
     Cancelled,
-    /// The server has dropped it half done. A goodbye follows.
+    /// The server dropped the request half done. A goodbye follows.
     CutOff,
 }
 
 /// Why a server ends a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Farewell {
-    /// It is stopping.
+pub enum GoodbyeReason {
+    /// The server is stopping.
     Draining,
     /// The client broke the protocol.
     Violation,
     /// The client asked to leave.
     Moved,
-    /// Anything else, including the reasons of later releases.
+    /// Any other reason, including those of later releases.
     Other,
-    /// The application has closed the session, which is not to look for another server.
+    /// The application has closed the session, so the client must not look for another server.
     Closed,
 }

@@ -1,9 +1,9 @@
 //! The zklb session protocol, as `docs/protocol.md` specifies it.
 //!
-//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//! This crate is for zklb's own crates. Only the items that those re-export are stable between releases.
 //!
-//! [`Codec`] turns bytes into [`Frame`]s and back. [`Link`] runs it over any stream, and adds
-//! batched writes and heartbeats. A [`Message`] is a frame, or something that peers must first agree on.
+//! A [`Frame`] is one message, and can be [encoded](Frame::encode) and [decoded](Frame::decode) with no I/O. A
+//! [`Link`] exchanges frames over any stream, and adds batched writes and heartbeats.
 //!
 //! ```
 //! use zklb_wire::{Frame, Link};
@@ -18,25 +18,25 @@
 //! # Ok(()) }
 //! ```
 
+mod capabilities;
 mod codec;
 mod frame;
 mod heartbeat;
 mod link;
-mod message;
 mod metadata;
 #[cfg(feature = "serde")]
 mod method;
 mod outbound;
 mod session_id;
 
-pub use codec::{Codec, FrameError};
+pub use capabilities::{Capabilities, Feature};
+pub use codec::FrameError;
 pub use frame::{
-    Ask, Count, Farewell, Frame, HEARTBEATS, Hello, MAX_HELLO, MAX_STATE, Origin, Reason, Status,
-    VERSION,
+    Ask, Frame, GoodbyeReason, HEARTBEATS, Hello, MAX_CREDENTIALS, MAX_HELLO, MAX_STATE, Origin,
+    Reason, Status, VERSION,
 };
 pub use heartbeat::Role;
 pub use link::{Link, LinkError};
-pub use message::{Feature, MAX_CREDENTIALS, Message, Terms};
 pub use metadata::{MAX_METADATA, Metadata};
 #[cfg(feature = "serde")]
 pub use method::Method;

@@ -12,10 +12,9 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_util::io::poll_read_buf;
 
-use crate::codec::{Codec, FrameError, missing};
+use crate::codec::{FrameError, missing};
 use crate::frame::Frame;
 use crate::heartbeat::{Heartbeat, Role, Traffic, Verdict};
-use crate::message::Message;
 use crate::outbound::Outbound;
 
 const READ_CHUNK: usize = 16 * 1024;
@@ -54,7 +53,7 @@ pub enum LinkError {
 #[derive(Debug)]
 pub struct Link<S> {
     stream: S,
-    codec: Codec,
+    max_payload: usize,
     inbound: BytesMut,
     outbound: Outbound,
     written: u64,
@@ -75,7 +74,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     pub fn new(stream: S, max_payload: usize) -> Self {
         Self {
             stream,
-            codec: Codec::new(max_payload),
+            max_payload,
             inbound: BytesMut::new(),
             outbound: Outbound::default(),
             written: 0,
@@ -90,33 +89,19 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     }
 
     /// Ends the handshake: starts the heartbeat and sets the session's limit on payloads.
-    pub fn open(&mut self, role: Role, heartbeat: Duration, max_payload: usize) {
-        self.open_in_step(role, heartbeat, max_payload, Instant::now());
-    }
-
-    /// Like [`Self::open`]. Links with the same `epoch` beat in batches, so that they and their peers are
-    /// woken once for many. Waking costs more than a ping does.
-    pub fn open_in_step(
-        &mut self,
-        role: Role,
-        interval: Duration,
-        max_payload: usize,
-        epoch: Instant,
-    ) {
+    ///
+    /// Links with the same `epoch` send their heartbeats in batches, so that both processes are woken once for many
+    /// links. A wake-up costs more than a ping does.
+    pub fn open(&mut self, role: Role, interval: Duration, max_payload: usize, epoch: Instant) {
         let heartbeat = Heartbeat::new(role, interval, Instant::now()).in_step(epoch);
         let timer = Box::pin(sleep_until(heartbeat.alarm()));
         self.heartbeat = Some((heartbeat, timer));
-        self.codec = Codec::new(max_payload);
+        self.max_payload = max_payload;
     }
 
     /// Adds a frame to the next write, and returns its end as a position in the stream.
     pub fn queue(&mut self, frame: Frame) -> u64 {
-        self.queue_message(frame.into())
-    }
-
-    /// Like [`Self::queue`], for any message.
-    pub fn queue_message(&mut self, message: Message) -> u64 {
-        self.outbound.push(message);
+        self.outbound.push(frame);
         self.written + self.outbound.remaining() as u64
     }
 
@@ -177,17 +162,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Waits for a frame, keeping the link up meanwhile. Safe to cancel.
     pub async fn recv(&mut self) -> Result<Frame, LinkError> {
-        Ok(self.recv_message().await?.try_into()?)
-    }
-
-    /// Like [`Self::recv`], for any message.
-    pub async fn recv_message(&mut self) -> Result<Message, LinkError> {
         poll_fn(|cx| {
-            let message = self.poll_message(cx);
-            if message.is_pending() {
+            let frame = self.poll_recv(cx);
+            if frame.is_pending() {
                 self.upkeep(cx, true)?;
             }
-            message
+            frame
         })
         .await
     }
@@ -213,13 +193,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Reads the next frame that is not a heartbeat. Call [`Self::upkeep`] once it is pending.
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
-        self.poll_message(cx).map(|message| Ok(message?.try_into()?))
-    }
-
-    /// Like [`Self::poll_recv`], for any message.
-    pub fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message, LinkError>> {
         loop {
-            let Some(message) = self.codec.decode_message(&mut self.inbound)? else {
+            let Some(frame) = Frame::decode(&mut self.inbound, self.max_payload)? else {
                 if self.paused_frame().is_some() {
                     return Poll::Pending;
                 }
@@ -241,10 +216,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             if self.inbound.is_empty() {
                 self.inbound = BytesMut::new();
             }
-            match message {
-                Message::Ping if self.heartbeat.is_some() => self.beat(Message::Pong),
-                Message::Pong if self.heartbeat.is_some() => {}
-                message => return Poll::Ready(Ok(message)),
+            match frame {
+                Frame::Ping if self.heartbeat.is_some() => self.beat(Frame::Pong),
+                Frame::Pong if self.heartbeat.is_some() => {}
+                frame => return Poll::Ready(Ok(frame)),
             }
         }
     }
@@ -278,8 +253,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
             timer.as_mut().reset(heartbeat.alarm());
             match (verdict, heartbeat.role) {
                 (Verdict::Wait, _) => {}
-                (Verdict::Beat, Role::Client) => self.beat(Message::Ping),
-                (Verdict::Beat, Role::Server) => self.beat(Message::Pong),
+                (Verdict::Beat, Role::Client) => self.beat(Frame::Ping),
+                (Verdict::Beat, Role::Server) => self.beat(Frame::Pong),
                 (Verdict::Silent(time), _) => return Err(LinkError::Silent(time)),
                 (Verdict::Stalled(time), _) => return Err(LinkError::Stalled(time)),
             }
@@ -287,7 +262,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     }
 
     /// Any frame is a sign of life, so heartbeats never pile up behind others.
-    fn beat(&mut self, beat: Message) {
+    fn beat(&mut self, beat: Frame) {
         if !self.has_backlog() {
             self.outbound.push(beat);
         }

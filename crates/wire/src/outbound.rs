@@ -10,7 +10,7 @@ use tokio::io::AsyncWrite;
 use tokio_util::io::poll_write_buf;
 
 use crate::codec::write::put_head;
-use crate::message::Message;
+use crate::frame::Frame;
 
 /// A payload up to this size is copied beside its head, which costs less than another `iovec`.
 const COPY_UP_TO: usize = 1024;
@@ -26,12 +26,12 @@ pub(crate) struct Outbound {
 }
 
 impl Outbound {
-    pub(crate) fn push(&mut self, message: Message) {
+    pub(crate) fn push(&mut self, frame: Frame) {
         if self.open.capacity() == 0 {
             self.open.reserve(FIRST_CAPACITY);
         }
         let before = self.open.len();
-        let payload = put_head(message, &mut self.open);
+        let payload = put_head(frame, &mut self.open);
         self.len += self.open.len() - before + payload.len();
         if payload.len() <= COPY_UP_TO {
             self.open.put(payload);
@@ -94,14 +94,13 @@ impl Buf for Outbound {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::frame::Frame;
 
     #[test]
     fn a_large_payload_is_shared_and_nothing_is_kept_once_it_has_left() {
         let payload = Bytes::from(vec![7; 5000]);
         let mut outbound = Outbound::default();
-        outbound.push(Frame::Push(payload.clone()).into());
-        outbound.push(Frame::Ping.into());
+        outbound.push(Frame::Push(payload.clone()));
+        outbound.push(Frame::Ping);
 
         outbound.advance(5);
         assert_eq!(outbound.chunk().as_ptr(), payload.as_ptr());

@@ -72,14 +72,6 @@ pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
     (Duration::from_micros(100) * others).min(Duration::from_secs(1)).mul_f64(rng.f64())
 }
 
-/// The pause before a request is sent again, after `retries` earlier ones: at random up to a limit that
-/// starts at 25 ms and doubles to 1 s.
-pub fn retry_pause(retries: u32, rng: &mut Rng) -> Duration {
-    (Duration::from_millis(25) * (1 << retries.min(6)))
-        .min(Duration::from_secs(1))
-        .mul_f64(rng.f64())
-}
-
 /// An equal share of two seconds for each of `waiting`, and a quarter of a second at most. It is kept for
 /// programs that call it: zklb's own searches do not take turns.
 pub fn turn_limit(waiting: usize) -> Duration {

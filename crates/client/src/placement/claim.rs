@@ -81,17 +81,17 @@ impl Claim {
     }
 
     /// The server has told its count in a welcome.
-    pub(crate) fn welcomed(&mut self, count: zklb_wire::Count) {
+    pub(crate) fn welcomed(&mut self, count: Count) {
         self.heard(count, Stage::Landed);
     }
 
     /// The server has told its count with a seat, whose load this returns.
-    pub(crate) fn seated(&mut self, count: zklb_wire::Count) -> f64 {
+    pub(crate) fn seated(&mut self, count: Count) -> f64 {
         self.heard(count, Stage::Dialing).seat()
     }
 
     /// The server has told its count in a refusal.
-    pub(crate) fn refused(&mut self, count: zklb_wire::Count, is_probe: bool) {
+    pub(crate) fn refused(&mut self, count: Count, is_probe: bool) {
         let count = self.heard(count, Stage::Refused);
         if !is_probe {
             self.roster.lock().turned_away(&self.server, count);
@@ -110,9 +110,7 @@ impl Claim {
         }
     }
 
-    fn heard(&mut self, count: zklb_wire::Count, stage: Stage) -> Count {
-        let zklb_wire::Count { connections, weight, ramp, revision } = count;
-        let count = Count { connections, weight, ramp, revision };
+    fn heard(&mut self, count: Count, stage: Stage) -> Count {
         let mut roster = self.roster.lock();
         let now = Instant::now().into();
         match stage {

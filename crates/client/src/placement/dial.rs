@@ -11,7 +11,7 @@ use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::{self, Transport};
 use zklb_net::tls::ClientTls;
 use zklb_wire::{
-    Ask, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Message, Origin, Reason, Role, Terms,
+    Ask, Capabilities, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Origin, Reason, Role,
 };
 
 use crate::discovery::filter::Preamble;
@@ -29,7 +29,7 @@ pub(crate) struct Placed {
     pub(crate) link: Link<Transport>,
     pub(crate) claim: Claim,
     pub(crate) max_payload: usize,
-    pub(crate) terms: Terms,
+    pub(crate) capabilities: Capabilities,
 }
 
 /// A seat on a server. Dropping it gives it back.
@@ -38,7 +38,7 @@ pub(crate) struct Seat {
     claim: Claim,
     options: LinkOptions,
     pub(crate) load: f64,
-    pub(crate) terms: Terms,
+    pub(crate) capabilities: Capabilities,
 }
 
 /// How a link is to be run once its server has welcomed it.
@@ -120,8 +120,10 @@ pub(crate) async fn dial(
         *ceiling = claim.greet(|server, roster| {
             rank.map_or(*ceiling, |rank| rank.ceiling(*ceiling, server, roster, patience))
         });
-        let terms = if framed && !is_probe { Terms::CLIENT } else { Terms::default() };
-        ask(link, Message::Handshake(Frame::Hello(hello).into(), terms)).await
+        if framed && !is_probe {
+            hello.capabilities = Capabilities::CLIENT;
+        }
+        ask(link, hello.into()).await
     };
     let outcome = within_limit(options, exchange).await;
     if outcome.is_ok() {
@@ -156,7 +158,12 @@ async fn dial_plain(
     };
     claim.connected(began, link.is_some());
     link.map_or(Answer::AboveCeiling, |link| {
-        Answer::Welcome(Placed { link, claim, max_payload: 0, terms: Terms::default() })
+        Answer::Welcome(Placed {
+            link,
+            claim,
+            max_payload: 0,
+            capabilities: Capabilities::default(),
+        })
     })
 }
 
@@ -197,11 +204,11 @@ impl Seat {
         let Self { mut link, claim, options, .. } = self;
         if let Some(source) = applicant.credentials {
             let credentials = source.for_sending_on(link.stream())?;
-            link.queue_message(Message::Credentials(credentials));
+            link.queue(Frame::Credentials(credentials));
         }
         let server = claim.server.clone();
         let keep = Frame::Keep { state: applicant.state };
-        let answer = match within_limit(options, ask(link, keep.into())).await {
+        let answer = match within_limit(options, ask(link, keep)).await {
             // It has only just given the seat, so it is the application's login that is slow. A breaker would
             // drive the sessions that are well to that same login elsewhere.
             Err(silence @ LinkError::Silent(_)) => {
@@ -221,12 +228,12 @@ impl Seat {
     }
 }
 
-type Exchange = Result<(Link<Transport>, Terms, Frame), LinkError>;
+type Exchange = Result<(Link<Transport>, Frame), LinkError>;
 
-async fn ask(mut link: Link<Transport>, question: Message) -> Exchange {
-    link.queue_message(question);
-    let answer = link.recv_message().await?;
-    Ok((link, answer.terms(), answer.try_into()?))
+async fn ask(mut link: Link<Transport>, question: Frame) -> Exchange {
+    link.queue(question);
+    let answer = link.recv().await?;
+    Ok((link, answer))
 }
 
 /// Bounds a dial by three heartbeats, as in a session, but enough for a lost SYN and no more than a server waits.
@@ -240,19 +247,19 @@ async fn within_limit<T>(
 
 fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answer {
     match outcome {
-        Ok((mut link, terms, Frame::Welcome { count, max_payload })) => {
+        Ok((mut link, Frame::Welcome { count, max_payload, capabilities })) => {
             claim.welcomed(count);
             let max_payload = max_payload as usize;
             if options.framed {
-                link.open_in_step(Role::Client, options.heartbeat, max_payload, options.epoch);
+                link.open(Role::Client, options.heartbeat, max_payload, options.epoch);
             }
-            Answer::Welcome(Placed { link, claim, max_payload, terms })
+            Answer::Welcome(Placed { link, claim, max_payload, capabilities })
         }
-        Ok((link, terms, Frame::Seat(count))) => {
+        Ok((link, Frame::Seat { count, capabilities })) => {
             let load = claim.seated(count);
-            Answer::Seat(Seat { link, claim, options, load, terms })
+            Answer::Seat(Seat { link, claim, options, load, capabilities })
         }
-        Ok((_, _, Frame::Refusal { reason, count, message })) => match reason {
+        Ok((_, Frame::Refusal { reason, count, message })) => match reason {
             Reason::AboveCeiling => {
                 claim.refused(count, options.is_probe);
                 Answer::AboveCeiling

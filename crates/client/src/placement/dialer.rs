@@ -127,7 +127,16 @@ impl Dialer {
         let heartbeat = self.discovery.settings(|it| it.values.heartbeat);
         let service = self.discovery.service().into();
         let zone = self.discovery.zone.clone().unwrap_or_default();
-        Hello { session, heartbeat, ask, service, zone, state: Bytes::new(), stream: None }
+        Hello {
+            session,
+            heartbeat,
+            ask,
+            service,
+            zone,
+            state: Bytes::new(),
+            stream: None,
+            capabilities: Default::default(),
+        }
     }
 
     pub(super) fn dial(&self, claim: Claim, hello: Hello, rank: Option<Rank>) -> Dial {

@@ -220,7 +220,8 @@ impl<'a> Search<'a> {
                 Answer::Welcome(placed) => return Some(Grant::Welcome(placed)),
                 Answer::Denied(message) => return Some(Grant::Denied(message)),
                 Answer::Seat(seat)
-                    if self.purpose.has_credentials() && !seat.terms.has(Feature::Credentials) =>
+                    if self.purpose.has_credentials()
+                        && !seat.capabilities.has(Feature::Credentials) =>
                 {
                     self.met_old_server = true;
                     self.refusals.push((server, Some("it is too old to take credentials".into())));

@@ -6,12 +6,13 @@ mod sent;
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::Duration;
 
 use bytes::Bytes;
-use fastrand::Rng;
 use tokio::time::Instant;
-use zklb_balance::{Outcomes, retry_pause};
-use zklb_wire::{Feature, MAX_METADATA, Message, Status, Terms};
+use zklb_balance::Outcomes;
+use zklb_net::Backoff;
+use zklb_wire::{Capabilities, Feature, Frame, MAX_METADATA, Status};
 
 pub(crate) use self::concurrent::SLOW_AFTER;
 use self::sent::Sent;
@@ -27,7 +28,7 @@ const MAX_LOSSES: u8 = 5;
 pub(crate) struct Calls {
     last_id: u64,
     /// Those of the latest server.
-    terms: Terms,
+    capabilities: Capabilities,
     /// Safe to retry, and still in order if none of those sent behind them runs to an end.
     failed: Vec<(Call, CallError)>,
     sent: VecDeque<Sent>,
@@ -43,8 +44,8 @@ pub(crate) struct Calls {
 
 impl Calls {
     /// The session has a new server.
-    pub(crate) fn arrive(&mut self, terms: Terms) {
-        self.terms = terms;
+    pub(crate) fn arrive(&mut self, capabilities: Capabilities) {
+        self.capabilities = capabilities;
     }
 
     /// Takes all of `new`, to be sent after those that wait.
@@ -89,7 +90,7 @@ impl Calls {
 
     /// How many more requests the server takes. Those that it would only queue are safer here, if it is lost.
     fn room(&self) -> usize {
-        self.terms
+        self.capabilities
             .concurrency
             .map_or(usize::MAX, |limit| usize::from(limit.get()).saturating_sub(self.sent.len()))
     }
@@ -101,7 +102,7 @@ impl Calls {
         most: usize,
         limit: usize,
         now: Instant,
-        mut queue: impl FnMut(Message) -> u64,
+        mut queue: impl FnMut(Frame) -> u64,
     ) -> u32 {
         let before = self.sent.len();
         let most = most.min(self.room());
@@ -109,7 +110,7 @@ impl Calls {
         while self.sent.len() - before < most
             && let Some(mut call) = self.waiting.pop_front()
         {
-            if let Err(error) = vet(&call.request, limit, self.terms) {
+            if let Err(error) = vet(&call.request, limit, self.capabilities) {
                 call.end(Err(error));
             } else if call.is_late(now) {
                 call.end(Err(CallError::Expired));
@@ -117,7 +118,7 @@ impl Calls {
                 let timeout = call.deadline.map(|deadline| deadline - now);
                 let metadata = call.request.metadata.clone();
                 let payload = call.request.payload.clone();
-                let end = queue(Message::Request { id: call.id, timeout, metadata, payload });
+                let end = queue(Frame::Request { id: call.id, timeout, metadata, payload });
                 first_tries += u32::from(call.retries == 0 && call.losses == 0);
                 append(&mut self.sent, Sent::new(call, now, end));
             }
@@ -132,13 +133,13 @@ impl Calls {
     }
 
     /// Passes a cancel to `queue` for each call that has been dropped while the server has it.
-    pub(crate) fn cancel_dropped(&mut self, mut queue: impl FnMut(Message) -> u64) {
-        if !self.terms.has(Feature::Cancel) {
+    pub(crate) fn cancel_dropped(&mut self, mut queue: impl FnMut(Frame) -> u64) {
+        if !self.capabilities.has(Feature::Cancel) {
             return;
         }
         for sent in self.sent.iter_mut().filter(|sent| sent.call.is_dropped()) {
             if !mem::replace(&mut sent.is_cancelled, true) {
-                queue(Message::Cancel(sent.call.id));
+                queue(Frame::Cancel(sent.call.id));
             }
         }
     }
@@ -199,7 +200,7 @@ impl Calls {
         while let Some((mut call, error)) =
             self.failed.pop_if(|(call, _)| call.is_awaited() && allow(call.retries))
         {
-            self.resume_at = Some(now + retry_pause(call.retries, &mut Rng::new()));
+            self.resume_at = Some(now + retry_pause(call.retries));
             call.count_retry(error);
             self.waiting.push_front(call);
         }
@@ -290,15 +291,21 @@ impl Calls {
 }
 
 /// Whether a server with these `terms` and this `limit` on payloads takes `request`.
-fn vet(request: &Request, limit: usize, terms: Terms) -> Result<(), CallError> {
+fn vet(request: &Request, limit: usize, capabilities: Capabilities) -> Result<(), CallError> {
     match (request.size(), request.metadata.as_bytes().len()) {
-        (_, 1..) if !terms.has(Feature::Metadata) => Err(CallError::Unsupported("metadata")),
+        (_, 1..) if !capabilities.has(Feature::Metadata) => Err(CallError::Unsupported("metadata")),
         (_, size) if size > MAX_METADATA => Err(CallError::Unencodable(format!(
             "its metadata is over the limit of {MAX_METADATA} bytes"
         ))),
         (size, _) if size > limit => Err(CallError::TooLarge { size, limit }),
         _ => Ok(()),
     }
+}
+
+/// The pause before a request is sent again, after `retries` earlier retries. It has full jitter: it is anywhere
+/// between zero and the backoff.
+fn retry_pause(retries: u32) -> Duration {
+    Backoff::default().nth(retries).mul_f64(fastrand::f64())
 }
 
 fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {

@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use zklb_balance::{Affinity, Budget, Offer};
 use zklb_net::sys;
 use zklb_registry::Address;
-use zklb_wire::{Farewell, Frame, LinkError, Message, Status};
+use zklb_wire::{Frame, GoodbyeReason, LinkError, Status};
 
 use self::failover::Flapping;
 use self::requests::keep_time;
@@ -120,7 +120,7 @@ impl Driver {
             closing: false,
             flapping: Flapping::new(),
         };
-        driver.calls.arrive(placed.terms);
+        driver.calls.arrive(placed.capabilities);
         let mut state = Some(State::Serving(Connection::new(placed)));
         sys::spawn(poll_fn(move |cx| {
             while let Some(current) = state.take() {
@@ -228,7 +228,7 @@ impl Driver {
         self.report(connection.server(), now);
         let listening = listening?;
         if mem::take(&mut self.any_dropped) {
-            self.calls.cancel_dropped(|cancel| connection.placed.link.queue_message(cancel));
+            self.calls.cancel_dropped(|cancel| connection.placed.link.queue(cancel));
         }
         if may_send {
             self.send(connection, now);
@@ -251,34 +251,30 @@ impl Driver {
     ) -> Result<bool, Disconnect> {
         let lost = |loss| Err(Disconnect::Lost(loss));
         while self.events.poll_room(cx).is_ready() {
-            let Poll::Ready(message) = connection.placed.link.poll_message(cx)? else {
+            let Poll::Ready(frame) = connection.placed.link.poll_recv(cx)? else {
                 return Ok(true);
             };
-            self.placer.metrics().count_received(&message);
-            match message {
-                Message::Push(payload) => self.events.emit(Event::Push(payload)),
-                Message::Reply { status: Status::CutOff, .. } if !self.calls.is_concurrent() => {
+            self.placer.metrics().count_received(&frame);
+            match frame {
+                Frame::Push(payload) => self.events.emit(Event::Push(payload)),
+                Frame::Reply { status: Status::CutOff, .. } if !self.calls.is_concurrent() => {
                     connection.cut_off = self.calls.end_of_oldest();
                 }
-                Message::Reply { id, status, payload } => {
+                Frame::Reply { id, status, payload } => {
                     if !self.calls.answer(id, status, payload, now) {
                         return lost(Loss::Broken("a reply came out of turn".into()));
                     }
                 }
-                Message::Running(id) if self.calls.outlast_goodbye(id) => {}
-                other => match other.try_into() {
-                    Ok(Frame::State(state)) => {
-                        self.applicant.state = state;
-                        connection.has_left_state = true;
-                    }
-                    Ok(Frame::Move { level, load }) => {
-                        connection.offer = Some(Offer { level, load })
-                    }
-                    Ok(Frame::Goodbye { farewell, message }) => {
-                        return Err(Disconnect::after(farewell, message));
-                    }
-                    _ => return lost(Loss::Broken("an unexpected frame came".into())),
-                },
+                Frame::Running(id) if self.calls.outlast_goodbye(id) => {}
+                Frame::State(state) => {
+                    self.applicant.state = state;
+                    connection.has_left_state = true;
+                }
+                Frame::Move { level, load } => connection.offer = Some(Offer { level, load }),
+                Frame::Goodbye { reason, message } => {
+                    return Err(Disconnect::after(reason, message));
+                }
+                _ => return lost(Loss::Broken("an unexpected frame came".into())),
             }
         }
         Ok(false)
@@ -287,7 +283,7 @@ impl Driver {
     /// Makes `placed` the session's server, and returns the state that serves it.
     fn arrive(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
         self.standing.send_replace(Standing::on(&placed));
-        self.calls.arrive(placed.terms);
+        self.calls.arrive(placed.capabilities);
         let connection = Connection::new(placed);
         self.events.emit(event(connection.server().clone()));
         Step::Next(State::Serving(connection))
@@ -295,11 +291,11 @@ impl Driver {
 }
 
 impl Disconnect {
-    fn after(farewell: Farewell, message: String) -> Self {
-        match farewell {
-            Farewell::Moved => Self::Released,
-            Farewell::Closed => Self::Dismissed(message),
-            Farewell::Draining => Self::Lost(Loss::Drained),
+    fn after(reason: GoodbyeReason, message: String) -> Self {
+        match reason {
+            GoodbyeReason::Moved => Self::Released,
+            GoodbyeReason::Closed => Self::Dismissed(message),
+            GoodbyeReason::Draining => Self::Lost(Loss::Drained),
             _ => Self::Lost(Loss::Dismissed(message)),
         }
     }

@@ -7,13 +7,13 @@ use std::pin::{Pin, pin};
 use bytes::Bytes;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
+use zklb_balance::Count;
 use zklb_log::access::Arrival;
 use zklb_net::canonical;
 use zklb_net::sys::{Transport, has_hung_up, reset_on_close};
 use zklb_registry::Protocol;
 use zklb_wire::{
-    Ask, Count, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Message, Origin, Reason, Role,
-    Terms,
+    Ask, Capabilities, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Origin, Reason, Role,
 };
 
 use super::accept::Incoming;
@@ -40,7 +40,6 @@ pub(crate) struct Admission {
 /// A hello that has passed every check, with what is known of its client.
 pub(crate) struct VerifiedHello<'a> {
     pub(crate) hello: &'a Hello,
-    pub(crate) terms: Terms,
     pub(crate) credentials: Bytes,
     pub(crate) peer: SocketAddr,
     pub(crate) certificate: Option<&'a [u8]>,
@@ -52,7 +51,7 @@ pub(crate) struct VerifiedHello<'a> {
 /// What is to serve a connection, and the terms of its welcome.
 pub(crate) struct Opened<T> {
     pub(crate) server: T,
-    pub(crate) terms: Terms,
+    pub(crate) capabilities: Capabilities,
 }
 
 /// How long it takes to make what serves a connection.
@@ -65,8 +64,7 @@ pub(crate) enum Pace {
 
 /// All that a client has said by the time that it waits for its welcome.
 struct Application {
-    hello: Hello,
-    terms: Terms,
+    hello: Box<Hello>,
     credentials: Bytes,
 }
 
@@ -145,7 +143,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
     let mut link = Link::new(secured, config.max_hello);
     let mut applicant = Some(peer);
     let handshake = async {
-        let (Application { hello, terms, credentials }, counted, count) =
+        let (Application { hello, credentials }, counted, count) =
             admit(&mut link, slot, state, pace, peer, &mut applicant).await?;
         let term = state.current_term()?;
         let certificate = link.stream().peer_certificate();
@@ -153,7 +151,6 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
         let is_abandoned = has_hung_up(link.stream().socket());
         let verified = VerifiedHello {
             hello: &hello,
-            terms,
             credentials,
             peer,
             certificate,
@@ -161,10 +158,10 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
             is_abandoned,
         };
         let opened = open(verified).await?;
-        let welcome = Frame::Welcome { count, max_payload: config.max_frame as u32 };
-        link.queue_message(Message::Handshake(welcome.into(), opened.terms));
+        let max_payload = config.max_frame as u32;
+        link.queue(Frame::Welcome { count, max_payload, capabilities: opened.capabilities });
         if hello.stream.is_none() {
-            link.open_in_step(Role::Server, hello.heartbeat, config.max_frame, state.started);
+            link.open(Role::Server, hello.heartbeat, config.max_frame, state.started);
         }
         let at_home =
             config.zone.as_ref().is_some_and(|zone| *zone == hello.zone && !zone.is_empty());
@@ -228,8 +225,8 @@ async fn admit(
     peer: SocketAddr,
     applicant: &mut Option<SocketAddr>,
 ) -> Result<(Application, Counted, Count), Refusal> {
-    let first = slot.unless_evicted(link.recv_message()).await.ok_or_else(evicted)??;
-    let (terms, Ok(Frame::Hello(mut hello))) = (first.terms(), first.try_into()) else {
+    let first = slot.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
+    let Frame::Hello(mut hello) = first else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
     if let Some(origin) = &mut hello.stream {
@@ -243,19 +240,20 @@ async fn admit(
     let (counted, count) = state.counter.admit(hello.ask)?;
     // Only now, so that the connection is pending or counted at every moment.
     drop(slot);
-    let seats_first = pace == Pace::Slow && terms.has(Feature::SeatFirst);
-    let mut application = Application { hello, terms, credentials: Bytes::new() };
+    let capabilities = hello.capabilities;
+    let seats_first = pace == Pace::Slow && capabilities.has(Feature::SeatFirst);
+    let mut application = Application { hello, credentials: Bytes::new() };
     if matches!(application.hello.ask, Ask::Session { .. }) && !seats_first {
         return Ok((application, counted, count));
     }
-    link.queue_message(Message::Handshake(Frame::Seat(count).into(), terms.answer(None)));
-    let mut answer = link.recv_message().await;
-    if let Ok(Message::Credentials(credentials)) = answer {
+    link.queue(Frame::Seat { count, capabilities: capabilities.answer(None) });
+    let mut answer = link.recv().await;
+    if let Ok(Frame::Credentials(credentials)) = answer {
         application.credentials = credentials;
-        answer = link.recv_message().await;
+        answer = link.recv().await;
     }
     *applicant = applicant.filter(|_| answer.is_ok());
-    let Ok(Frame::Keep { state: carried }) = answer?.try_into() else {
+    let Frame::Keep { state: carried } = answer? else {
         return Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into()));
     };
     application.hello.state = carried;

@@ -3,12 +3,13 @@
 use std::fmt::Display;
 use std::num::NonZeroU32;
 
+use zklb_balance::Count;
 use zklb_log::access::Arrival;
 use zklb_log::warn;
 use zklb_net::sys::{TcpStream, Transport};
 use zklb_net::tls::{ServerTls, is_tls_fault};
 use zklb_registry::Protocol;
-use zklb_wire::{Count, Frame, Link, Reason};
+use zklb_wire::{Frame, Link, Reason};
 
 use crate::builder::Builder;
 use crate::state::State;

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use zklb_log::warn;
 use zklb_net::sys::Transport;
-use zklb_wire::{Farewell, Frame, Link, LinkError, Message};
+use zklb_wire::{Frame, GoodbyeReason, Link, LinkError};
 
 use super::SessionGuard;
 use super::account::{ALLOWANCE, Account, SMALL_FRAME};
@@ -49,7 +49,7 @@ pub(super) struct Connection {
     session: SessionGuard,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
     /// Once set, no more requests are taken in.
-    goodbye: Option<(Farewell, String)>,
+    goodbye: Option<(GoodbyeReason, String)>,
     exchanged_at: Instant,
 }
 
@@ -114,10 +114,10 @@ impl Connection {
     fn exchange(&mut self, cx: &mut Context<'_>) -> Result<(), LinkError> {
         self.exchanged_at = Instant::now();
         if self.goodbye.is_none() && self.stopping.as_mut().poll(cx).is_ready() {
-            self.goodbye = Some((Farewell::Draining, "the server is stopping".into()));
+            self.goodbye = Some((GoodbyeReason::Draining, "the server is stopping".into()));
         }
-        while let Poll::Ready(message) = self.poll_message(cx) {
-            self.receive(message)?;
+        while let Poll::Ready(frame) = self.poll_frame(cx) {
+            self.receive(frame)?;
         }
         self.session.wake_on_post(cx);
         self.heed_dismissal();
@@ -141,23 +141,21 @@ impl Connection {
         })
     }
 
-    fn receive(&mut self, message: Result<Message, LinkError>) -> Result<(), LinkError> {
-        let violation = |message| Some((Farewell::Violation, message));
-        match message {
-            Ok(Message::Cancel(id)) => self.cancel(id),
+    fn receive(&mut self, frame: Result<Frame, LinkError>) -> Result<(), LinkError> {
+        let violation = |message| Some((GoodbyeReason::Violation, message));
+        match frame {
+            Ok(Frame::Cancel(id)) => self.cancel(id),
             // It has crossed the goodbye, from which its client knows that it had no effect.
             Ok(_) if self.has_said_goodbye() => {}
-            Ok(Message::Request { id, timeout, metadata, payload }) => {
+            Ok(Frame::Request { id, timeout, metadata, payload }) => {
                 self.log.received(&payload);
                 let deadline = timeout.map(|timeout| (Instant::now() + timeout).into_std());
                 let cancellations = self.session.0.cancellations.clone();
                 self.inbox.push(Request { id, deadline, metadata, payload, cancellations });
             }
-            Ok(other) => match other.try_into() {
-                Ok(Frame::Leave) => self.goodbye = Some((Farewell::Moved, String::new())),
-                Ok(Frame::Stay { bound }) => self.session.declined(bound),
-                _ => self.goodbye = violation("a frame came out of place".into()),
-            },
+            Ok(Frame::Leave) => self.goodbye = Some((GoodbyeReason::Moved, String::new())),
+            Ok(Frame::Stay { bound }) => self.session.declined(bound),
+            Ok(_) => self.goodbye = violation("a frame came out of place".into()),
             Err(LinkError::Frame(error)) if !self.has_said_goodbye() => {
                 self.goodbye = violation(error.to_string())
             }
@@ -175,13 +173,13 @@ impl Connection {
     }
 
     /// The next frame, if the session has room for it. A large one must first be reserved.
-    fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message, LinkError>> {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
         if !self.is_listening() {
             self.account.stop_reserving();
             return Poll::Pending;
         }
         loop {
-            let frame = self.link.poll_message(cx);
+            let frame = self.link.poll_recv(cx);
             let (Poll::Pending, Some(size)) = (&frame, self.link.paused_frame()) else {
                 return frame;
             };
@@ -194,9 +192,9 @@ impl Connection {
     fn is_listening(&self) -> bool {
         let reads_ahead = !self.inbox.is_empty() && self.link.unfinished() == 0;
         // Requests that outlast the goodbye can still be cancelled.
-        let has_use = match self.farewell() {
+        let has_use = match self.goodbye_reason() {
             None => true,
-            Some(farewell) => self.has_said_goodbye() && farewell != Farewell::Violation,
+            Some(reason) => self.has_said_goodbye() && reason != GoodbyeReason::Violation,
         };
         has_use && self.inbox.has_room() && !(reads_ahead && self.account.is_short())
     }
@@ -211,13 +209,13 @@ impl Connection {
     }
 
     fn queue_outbox(&mut self) {
-        for message in self.session.take() {
-            self.queue(message);
+        for frame in self.session.take() {
+            self.queue(frame);
         }
     }
 
-    fn queue(&mut self, message: Message) {
-        self.log.queued(&message);
-        self.link.queue_message(message);
+    fn queue(&mut self, frame: Frame) {
+        self.log.queued(&frame);
+        self.link.queue(frame);
     }
 }

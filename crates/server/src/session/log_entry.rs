@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use zklb_log::access::{self, Arrival, Connection, Ending, Peer, Volume};
-use zklb_wire::{Farewell, LinkError, Message};
+use zklb_wire::{Frame, GoodbyeReason, LinkError};
 
 use super::Inner;
 use crate::state::State;
@@ -34,8 +34,8 @@ impl LogEntry {
         self.unreported += Volume::incoming(payload.len());
     }
 
-    pub(super) fn queued(&mut self, message: &Message) {
-        if let Message::Reply { payload, .. } | Message::Push(payload) = message {
+    pub(super) fn queued(&mut self, message: &Frame) {
+        if let Frame::Reply { payload, .. } | Frame::Push(payload) = message {
             self.unreported += Volume::outgoing(payload.len());
         }
     }
@@ -56,12 +56,12 @@ impl LogEntry {
         };
     }
 
-    pub(super) fn dismissed(&mut self, farewell: Farewell) {
-        self.ending = match farewell {
-            Farewell::Moved => Ending::Moved,
-            Farewell::Draining => Ending::ServerStopped,
-            Farewell::Closed => Ending::Closed(Peer::Server),
-            Farewell::Violation => Ending::Error(Peer::Client),
+    pub(super) fn dismissed(&mut self, reason: GoodbyeReason) {
+        self.ending = match reason {
+            GoodbyeReason::Moved => Ending::Moved,
+            GoodbyeReason::Draining => Ending::ServerStopped,
+            GoodbyeReason::Closed => Ending::Closed(Peer::Server),
+            GoodbyeReason::Violation => Ending::Error(Peer::Client),
             _ => Ending::InternalError,
         };
     }

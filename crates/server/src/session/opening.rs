@@ -24,7 +24,7 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
     let state = &state;
     let open = move |hello: VerifiedHello<'_>| {
         let is_abandoned = hello.is_abandoned;
-        let terms = hello.terms;
+        let capabilities = hello.hello.capabilities;
         let (session, guard) = Session::new(hello, state);
         async move {
             // Its client has found another server meanwhile.
@@ -33,11 +33,12 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
             }
             let made = AssertUnwindSafe(async { new_handler(session).await }).catch_unwind().await;
             let mut handler = made.map_err(|_panic| Reason::Other)?.map_err(refusal)?;
-            let mut terms = terms.answer(handler.zklb_concurrency().map(|it| it.limit));
+            let mut capabilities =
+                capabilities.answer(handler.zklb_concurrency().map(|it| it.limit));
             if !state.config.is_stateless {
-                terms = terms.and(Feature::Stateful);
+                capabilities = capabilities.and(Feature::Stateful);
             }
-            Ok(Opened { terms, server: (handler, guard) })
+            Ok(Opened { capabilities, server: (handler, guard) })
         }
     };
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
@@ -46,10 +47,10 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
         let (
             link,
             Admission { counted, term, at_home },
-            Opened { terms, server: (mut handler, session) },
+            Opened { capabilities, server: (mut handler, session) },
         ) = shake_hands(incoming, state, pace, open).await?;
         let counted = (state.table.insert(session.0.clone(), at_home), counted);
-        let concurrency = terms.concurrency.and(handler.zklb_concurrency());
+        let concurrency = capabilities.concurrency.and(handler.zklb_concurrency());
         Some((Connection::new(link, session, counted, state, started), handler, concurrency, term))
     };
     let Some((connection, handler, concurrency, term)) = Box::pin(opening).await else { return };

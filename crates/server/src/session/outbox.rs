@@ -11,7 +11,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, TryAcquireError};
 use zklb_balance::Offer;
-use zklb_wire::{Frame, Message};
+use zklb_wire::Frame;
 
 use crate::error::PushError;
 use crate::state::offer::Progress;
@@ -111,7 +111,7 @@ impl Outbox {
         queued.bytes
     }
 
-    pub(super) fn take(&self) -> Vec<Message> {
+    pub(super) fn take(&self) -> Vec<Frame> {
         let Queued { pushes, bytes, withheld, state, offer, .. } = &mut *self.queued.lock();
         // This runs for every request, and the outbox is nearly always empty.
         if pushes.is_empty() && *withheld == 0 && state.is_none() && offer.is_none() {
@@ -123,7 +123,7 @@ impl Outbox {
         let pushes = mem::take(pushes).into_iter();
         let state = state.take().map(Frame::State);
         let offer = offer.take().map(|Offer { level, load }| Frame::Move { level, load });
-        pushes.map(Message::Push).chain(state.into_iter().chain(offer).map(Message::from)).collect()
+        pushes.map(Frame::Push).chain(state).chain(offer).collect()
     }
 
     /// Accepts nothing more, so that one more [`Self::take`] gets all that ever was accepted.

@@ -134,12 +134,12 @@ impl ConnectionCounter {
         })))
     }
 
-    pub(crate) fn admit(self: &Arc<Self>, ask: Ask) -> Result<(Counted, zklb_wire::Count), Reason> {
+    pub(crate) fn admit(self: &Arc<Self>, ask: Ask) -> Result<(Counted, Count), Reason> {
         let mut verdict = Err(Reason::Other);
         self.0.send_if_modified(|status| {
             verdict = status.decide(ask).map(|()| {
                 status.revise(|count| count.connections += 1);
-                on_wire(status.count)
+                status.count
             });
             verdict.is_ok()
         });
@@ -179,8 +179,8 @@ impl ConnectionCounter {
         Straggler(self.clone())
     }
 
-    pub(crate) fn count(&self) -> zklb_wire::Count {
-        on_wire(self.0.borrow().count)
+    pub(crate) fn count(&self) -> Count {
+        self.0.borrow().count
     }
 
     pub(super) fn set_draining(&self, draining: bool, is_ordered: bool) {
@@ -239,10 +239,6 @@ impl ConnectionCounter {
     pub(crate) fn subscribe(&self) -> watch::Receiver<Status> {
         self.0.subscribe()
     }
-}
-
-fn on_wire(Count { connections, weight, ramp, revision }: Count) -> zklb_wire::Count {
-    zklb_wire::Count { connections, weight, ramp, revision }
 }
 
 /// One session, seat or stream, counted until this is dropped.

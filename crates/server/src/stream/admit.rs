@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use zklb_log::access::{self, Arrival, Connection, Ending, Peer};
 use zklb_log::warn;
 use zklb_registry::Address;
-use zklb_wire::{Reason, Terms};
+use zklb_wire::{Capabilities, Reason};
 
 use zklb_net::sys::{TcpStream, reset_on_close};
 
@@ -81,7 +81,7 @@ async fn after_hello(
                 |error| Refusal(Reason::Down, format!("the server's program is down: {error}"));
             Ok(Opened {
                 server: (peer, origin, connect(program).await.map_err(down)?),
-                terms: Terms::default(),
+                capabilities: Capabilities::default(),
             })
         }
     };

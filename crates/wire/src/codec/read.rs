@@ -5,19 +5,20 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use zklb_balance::Count;
 
-use super::{FAREWELLS, FrameError, MAGIC, STATUSES, kind};
+use super::{FrameError, GOODBYE_REASONS, MAGIC, STATUSES, kind};
+use crate::capabilities::Capabilities;
 use crate::frame::{
-    Ask, Count, Farewell, Frame, Hello, MAX_STATE, Origin, Reason, Status, VERSION,
+    Ask, Frame, GoodbyeReason, Hello, MAX_CREDENTIALS, MAX_STATE, Origin, Reason, Status, VERSION,
 };
-use crate::message::{MAX_CREDENTIALS, Message, Terms};
 use crate::metadata::Metadata;
 use crate::session_id::SessionId;
 
 /// Bytes after a frame's last field are ignored, so that later releases can add fields.
-pub(super) fn message(mut body: Bytes) -> Result<Message, FrameError> {
+pub(super) fn frame(mut body: Bytes) -> Result<Frame, FrameError> {
     Ok(match body.try_get_u8()? {
-        kind @ (kind::REQUEST | kind::REQUEST_WITH_METADATA) => Message::Request {
+        kind @ (kind::REQUEST | kind::REQUEST_WITH_METADATA) => Frame::Request {
             id: body.try_get_u64()?,
             timeout: Some(get_millis(&mut body)?).filter(|timeout| !timeout.is_zero()),
             metadata: match kind {
@@ -26,34 +27,26 @@ pub(super) fn message(mut body: Bytes) -> Result<Message, FrameError> {
             },
             payload: body,
         },
-        kind::REPLY => Message::Reply {
+        kind::REPLY => Frame::Reply {
             id: body.try_get_u64()?,
             status: get_code(&mut body, &STATUSES)?.unwrap_or(Status::Failed),
             payload: body,
         },
-        kind::PUSH => Message::Push(body),
-        kind::PING => Message::Ping,
-        kind::PONG => Message::Pong,
-        kind::HELLO => {
-            Message::Handshake(Frame::Hello(get_hello(&mut body)?).into(), get_terms(body))
-        }
+        kind::PUSH => Frame::Push(body),
+        kind::PING => Frame::Ping,
+        kind::PONG => Frame::Pong,
+        kind::HELLO => get_hello(&mut body)?.into(),
         kind::SEAT => {
-            Message::Handshake(Frame::Seat(get_count(&mut body)?).into(), get_terms(body))
+            Frame::Seat { count: get_count(&mut body)?, capabilities: get_capabilities(&mut body) }
         }
-        kind::WELCOME => {
-            let count = get_count(&mut body)?;
-            let max_payload = body.try_get_u32()?;
-            Message::Handshake(Frame::Welcome { count, max_payload }.into(), get_terms(body))
-        }
-        kind::CANCEL => Message::Cancel(body.try_get_u64()?),
-        kind::RUNNING => Message::Running(body.try_get_u64()?),
-        kind::CREDENTIALS => Message::Credentials(get_up_to(MAX_CREDENTIALS, &mut body)?),
-        kind => Message::Frame(frame(kind, body)?.into()),
-    })
-}
-
-fn frame(kind: u8, mut body: Bytes) -> Result<Frame, FrameError> {
-    Ok(match kind {
+        kind::WELCOME => Frame::Welcome {
+            count: get_count(&mut body)?,
+            max_payload: body.try_get_u32()?,
+            capabilities: get_capabilities(&mut body),
+        },
+        kind::CANCEL => Frame::Cancel(body.try_get_u64()?),
+        kind::RUNNING => Frame::Running(body.try_get_u64()?),
+        kind::CREDENTIALS => Frame::Credentials(get_up_to(MAX_CREDENTIALS, &mut body)?),
         kind::KEEP => Frame::Keep { state: get_up_to(MAX_STATE, &mut body)? },
         kind::REFUSAL => Frame::Refusal {
             reason: get_code(&mut body, Reason::ALL)?.unwrap_or(Reason::Other),
@@ -61,7 +54,7 @@ fn frame(kind: u8, mut body: Bytes) -> Result<Frame, FrameError> {
             message: get_text(&mut body)?,
         },
         kind::GOODBYE => Frame::Goodbye {
-            farewell: get_code(&mut body, &FAREWELLS)?.unwrap_or(Farewell::Other),
+            reason: get_code(&mut body, &GOODBYE_REASONS)?.unwrap_or(GoodbyeReason::Other),
             message: get_text(&mut body)?,
         },
         kind::STATE => Frame::State(get_up_to(MAX_STATE, &mut body)?),
@@ -99,13 +92,14 @@ fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
         }),
         _ => return Err(FrameError::Malformed("the hello asks for neither frames nor a stream")),
     };
-    Ok(Hello { session, heartbeat, ask, service, zone, state, stream })
+    let capabilities = get_capabilities(body);
+    Ok(Hello { session, heartbeat, ask, service, zone, state, stream, capabilities })
 }
 
-/// A peer of the first release sends none.
-fn get_terms(mut rest: Bytes) -> Terms {
+/// A peer with no features leaves these fields out.
+fn get_capabilities(rest: &mut Bytes) -> Capabilities {
     let features = rest.try_get_u32().unwrap_or(0);
-    Terms { features, concurrency: rest.try_get_u16().ok().and_then(NonZeroU16::new) }
+    Capabilities { features, concurrency: rest.try_get_u16().ok().and_then(NonZeroU16::new) }
 }
 
 fn get_endpoint(body: &mut Bytes) -> Result<SocketAddr, FrameError> {

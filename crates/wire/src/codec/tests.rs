@@ -7,10 +7,11 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
+use zklb_balance::Count;
 
 use super::*;
 use crate::{
-    Ask, Count, Hello, MAX_METADATA, MAX_STATE, Metadata, Origin, Reason, SessionId, Terms,
+    Ask, Capabilities, Hello, MAX_METADATA, MAX_STATE, Metadata, Origin, Reason, SessionId,
 };
 
 fn count() -> impl Strategy<Value = Count> {
@@ -21,6 +22,20 @@ fn count() -> impl Strategy<Value = Count> {
 
 fn payload() -> impl Strategy<Value = Bytes> {
     vec(any::<u8>(), 0..200).prop_map(Bytes::from)
+}
+
+fn capabilities() -> impl Strategy<Value = Capabilities> {
+    let any = any::<(u32, Option<NonZeroU16>)>()
+        .prop_map(|(features, concurrency)| Capabilities { features, concurrency });
+    prop_oneof![Just(Capabilities::default()), any]
+}
+
+fn metadata() -> impl Strategy<Value = Metadata> {
+    vec((".{0,5}", ".{0,9}"), 0..3).prop_map(|pairs| {
+        let mut metadata = Metadata::default();
+        pairs.iter().for_each(|(key, value)| metadata.insert(key, value));
+        metadata
+    })
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
@@ -34,8 +49,8 @@ fn hello() -> impl Strategy<Value = Hello> {
     let origin = (endpoint(), endpoint(), any::<bool>())
         .prop_map(|(source, destination, bound)| Origin { source, destination, bound });
     let stream = prop::option::of(origin);
-    (any::<([u8; 16], u32)>(), ask, ".{0,20}", ".{0,5}", payload(), stream).prop_map(
-        |((id, millis), ask, service, zone, state, stream)| Hello {
+    (any::<([u8; 16], u32)>(), ask, ".{0,20}", ".{0,5}", payload(), stream, capabilities())
+        .prop_map(|((id, millis), ask, service, zone, state, stream, capabilities)| Hello {
             session: SessionId(id),
             heartbeat: Duration::from_millis(millis.into()),
             ask,
@@ -43,8 +58,8 @@ fn hello() -> impl Strategy<Value = Hello> {
             zone,
             state,
             stream,
-        },
-    )
+            capabilities,
+        })
 }
 
 fn frame() -> impl Strategy<Value = Frame> {
@@ -54,72 +69,51 @@ fn frame() -> impl Strategy<Value = Frame> {
         payload().prop_map(Frame::State),
         (0.0..1e9, 0.0..1e9).prop_map(|(level, load)| Frame::Move { level, load }),
         any::<bool>().prop_map(|bound| Frame::Stay { bound }),
-        hello().prop_map(Frame::Hello),
-        count().prop_map(Frame::Seat),
+        hello().prop_map(Frame::from),
+        (count(), capabilities())
+            .prop_map(|(count, capabilities)| Frame::Seat { count, capabilities }),
+        payload().prop_map(Frame::Credentials),
+        any::<u64>().prop_map(Frame::Cancel),
+        any::<u64>().prop_map(Frame::Running),
         payload().prop_map(Frame::Push),
-        (count(), any::<u32>())
-            .prop_map(|(count, max_payload)| Frame::Welcome { count, max_payload }),
+        (count(), any::<u32>(), capabilities()).prop_map(|(count, max_payload, capabilities)| {
+            Frame::Welcome { count, max_payload, capabilities }
+        }),
         (select(Reason::ALL), count(), ".{0,20}")
             .prop_map(|(reason, count, message)| Frame::Refusal { reason, count, message }),
-        (any::<u64>(), prop::option::of(1..=u32::MAX), payload()).prop_map(
-            |(id, millis, payload)| {
+        (any::<u64>(), prop::option::of(1..=u32::MAX), metadata(), payload()).prop_map(
+            |(id, millis, metadata, payload)| {
                 let timeout = millis.map(|millis| Duration::from_millis(millis.into()));
-                Frame::Request { id, timeout, payload }
+                Frame::Request { id, timeout, metadata, payload }
             }
         ),
         (any::<u64>(), select(&STATUSES), payload())
             .prop_map(|(id, status, payload)| Frame::Reply { id, status, payload }),
-        (select(&FAREWELLS), ".{0,20}")
-            .prop_map(|(farewell, message)| Frame::Goodbye { farewell, message }),
+        (select(&GOODBYE_REASONS), ".{0,20}")
+            .prop_map(|(reason, message)| Frame::Goodbye { reason, message }),
     ]
 }
 
-fn message() -> impl Strategy<Value = Message> {
-    let terms = any::<(u32, Option<NonZeroU16>)>()
-        .prop_map(|(features, concurrency)| Terms { features, concurrency });
-    let extended =
-        (frame(), terms, vec((".{0,5}", ".{0,9}"), 0..3)).prop_map(|(frame, terms, pairs)| {
-            let mut message = Message::from(frame);
-            match &mut message {
-                Message::Handshake(_, none) => *none = terms,
-                Message::Request { metadata, .. } => {
-                    pairs.iter().for_each(|(key, value)| metadata.insert(key, value));
-                }
-                _ => {}
-            }
-            message
-        });
-    prop_oneof![
-        10 => extended,
-        1 => any::<u64>().prop_map(Message::Cancel),
-        1 => any::<u64>().prop_map(Message::Running),
-        1 => payload().prop_map(Message::Credentials),
-    ]
-}
-
-fn encode(messages: impl IntoIterator<Item = impl Into<Message>>) -> BytesMut {
+fn encode(frames: impl IntoIterator<Item = Frame>) -> BytesMut {
     let mut bytes = BytesMut::new();
-    for message in messages {
-        Codec::new(0).encode_message(message.into(), &mut bytes);
-    }
+    frames.into_iter().for_each(|frame| frame.encode(&mut bytes));
     bytes
 }
 
 fn decode(bytes: &[u8]) -> Result<Option<Frame>, FrameError> {
-    Codec::new(1024).decode(&mut bytes.into())
+    Frame::decode(&mut bytes.into(), 1024)
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn frames_survive_however_the_stream_is_cut(frames in vec(message(), 0..10), step in 1..64usize) {
-        let codec = Codec::new(1024);
+    fn frames_survive_however_the_stream_is_cut(frames in vec(frame(), 0..10), step in 1..64usize) {
         let mut buffer = BytesMut::new();
         let mut decoded = Vec::new();
         for piece in encode(frames.clone()).chunks(step) {
             buffer.put(piece);
-            while let Some(frame) = codec.decode_message(&mut buffer)? {
+            while let Some(frame) = Frame::decode(&mut buffer, 1024)? {
                 decoded.push(frame);
             }
         }
@@ -129,16 +123,15 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_is_an_error_or_a_frame_that_round_trips(
-        frame in message(),
+        frame in frame(),
         damage in vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
         let mut bytes = encode([frame]);
         for (at, byte) in damage {
             *at.get_mut(&mut bytes) = byte;
         }
-        let codec = Codec::new(1024);
-        if let Ok(Some(frame)) = codec.decode_message(&mut bytes) {
-            prop_assert_eq!(codec.decode_message(&mut encode([frame.clone()]))?, Some(frame));
+        if let Ok(Some(frame)) = decode(&bytes) {
+            prop_assert_eq!(decode(&encode([frame.clone()]))?, Some(frame));
         }
     }
 }
@@ -153,17 +146,23 @@ fn a_hello_has_the_documented_bytes() {
         zone: String::new(),
         state: Bytes::new(),
         stream: None,
+        capabilities: Capabilities::default(),
     };
     let bytes =
         b"\0\0\0\x2e\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work\0\0\0\0\0";
-    assert_eq!(encode([Frame::Hello(hello)]), &bytes[..]);
+    assert_eq!(encode([hello.into()]), &bytes[..]);
 }
 
 #[test]
 fn a_timeout_never_travels_as_a_shorter_one() {
     let nanos = Duration::from_nanos;
     let millis = |n| Some(Duration::from_millis(n));
-    let request = |timeout| Frame::Request { id: 1, timeout, payload: Bytes::new() };
+    let request = |timeout| Frame::Request {
+        id: 1,
+        timeout,
+        metadata: Default::default(),
+        payload: Bytes::new(),
+    };
     for (sent, read) in
         [(nanos(0), millis(1)), (nanos(1_000_001), millis(2)), (Duration::MAX, None)]
     {
@@ -181,7 +180,12 @@ fn a_payload_of_exactly_the_limit_fits() {
     let carrying = |size| {
         let payload = Bytes::from(vec![0; size]);
         [
-            Frame::Request { id: 1, timeout: None, payload: payload.clone() },
+            Frame::Request {
+                id: 1,
+                timeout: None,
+                metadata: Default::default(),
+                payload: payload.clone(),
+            },
             Frame::Reply { id: 1, status: Status::Ok, payload: payload.clone() },
             Frame::Push(payload),
         ]
@@ -194,15 +198,14 @@ fn a_payload_of_exactly_the_limit_fits() {
 
 #[test]
 fn a_state_has_a_limit_of_its_own() {
-    let decode =
-        |size| Codec::new(1 << 20).decode(&mut encode([Frame::State(vec![0; size].into())]));
+    let decode = |size| Frame::decode(&mut encode([Frame::State(vec![0; size].into())]), 1 << 20);
     assert!(decode(MAX_STATE).is_ok());
     assert!(matches!(decode(MAX_STATE + 1), Err(FrameError::TooLarge { limit: MAX_STATE })));
 }
 
 #[test]
 fn fields_and_codes_of_later_releases_are_tolerated() {
-    let goodbye = Frame::Goodbye { farewell: Farewell::Other, message: "hi".into() };
+    let goodbye = Frame::Goodbye { reason: GoodbyeReason::Other, message: "hi".into() };
     assert_eq!(decode(b"\0\0\0\x0a\x0b\xee\0\x02himore").unwrap(), Some(goodbye));
 }
 
@@ -218,10 +221,10 @@ fn metadata_keeps_the_last_value_of_a_key_and_has_a_limit_of_its_own() {
         for (key, value) in [("a", "old"), ("", ""), ("a", &"x".repeat(size))] {
             metadata.insert(key, value);
         }
-        let request = Message::Request { id: 1, timeout: None, metadata, payload: "p".into() };
-        Codec::new(1 << 20).decode_message(&mut encode([request]))
+        let request = Frame::Request { id: 1, timeout: None, metadata, payload: "p".into() };
+        Frame::decode(&mut encode([request]), 1 << 20)
     };
-    let Ok(Some(Message::Request { metadata, .. })) = decode(2) else { panic!() };
+    let Ok(Some(Frame::Request { metadata, .. })) = decode(2) else { panic!() };
     assert_eq!(Vec::from_iter(metadata.iter()), [("", ""), ("a", "xx")]);
     assert!(decode(MAX_METADATA - 9).is_ok());
     assert!(matches!(decode(MAX_METADATA - 8), Err(FrameError::TooLarge { limit: MAX_METADATA })));

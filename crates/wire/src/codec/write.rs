@@ -5,90 +5,69 @@ use std::num::NonZeroU16;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
+use zklb_balance::Count;
 
-use super::{FAREWELLS, LENGTH_BYTES, MAGIC, STATUSES, kind};
-use crate::frame::{Ask, Count, Frame, Hello, Origin, Reason, Status, VERSION};
-use crate::message::{Message, Terms};
+use super::{GOODBYE_REASONS, LENGTH_BYTES, MAGIC, STATUSES, kind};
+use crate::capabilities::Capabilities;
+use crate::frame::{Ask, Frame, Hello, Origin, Reason, VERSION};
 use crate::metadata::Metadata;
 
-/// Writes all of `message` but its payload, which it returns for the caller to copy or share.
-pub(crate) fn put_head(message: Message, dst: &mut BytesMut) -> Bytes {
+/// Writes all of `frame` but its payload, which it returns for the caller to copy or share.
+pub(crate) fn put_head(frame: Frame, dst: &mut BytesMut) -> Bytes {
     let start = dst.len();
     dst.put_u32(0);
-    let mut tail = Bytes::new();
-    match message {
-        Message::Frame(frame) => tail = put_frame(*frame, dst),
-        Message::Reply { id, status, payload } => {
-            put_reply(id, status, dst);
-            tail = payload;
-        }
-        Message::Push(payload) => {
-            dst.put_u8(kind::PUSH);
-            tail = payload;
-        }
-        Message::Ping => dst.put_u8(kind::PING),
-        Message::Pong => dst.put_u8(kind::PONG),
-        Message::Request { id, timeout, metadata, payload } => {
-            put_request(id, timeout, &metadata, dst);
-            tail = payload;
-        }
-        Message::Handshake(frame, terms) => {
-            tail = put_frame(*frame, dst);
-            if terms != Terms::default() {
-                dst.put_u32(terms.features);
-                dst.put_u16(terms.concurrency.map_or(0, NonZeroU16::get));
-            }
-        }
-        Message::Cancel(id) => {
-            dst.put_u8(kind::CANCEL);
-            dst.put_u64(id);
-        }
-        Message::Running(id) => {
-            dst.put_u8(kind::RUNNING);
-            dst.put_u64(id);
-        }
-        Message::Credentials(credentials) => {
-            dst.put_u8(kind::CREDENTIALS);
-            put_bytes(&credentials, dst);
-        }
-    }
+    let tail = put_fields(frame, dst);
     // A length that does not fit saturates, and so is refused by the peer rather than misread.
     let size = u32::try_from(dst.len() - start - LENGTH_BYTES + tail.len()).unwrap_or(u32::MAX);
     dst[start..start + LENGTH_BYTES].copy_from_slice(&size.to_be_bytes());
     tail
 }
 
-fn put_frame(frame: Frame, dst: &mut BytesMut) -> Bytes {
+/// Writes the frame's kind and fields, and returns its payload.
+#[inline]
+fn put_fields(frame: Frame, dst: &mut BytesMut) -> Bytes {
     let mut tail = Bytes::new();
     match frame {
         Frame::Hello(hello) => {
             dst.put_u8(kind::HELLO);
             put_hello(&hello, dst);
         }
-        Frame::Seat(count) => {
+        Frame::Seat { count, capabilities } => {
             dst.put_u8(kind::SEAT);
             put_count(count, dst);
+            put_capabilities(capabilities, dst);
+        }
+        Frame::Credentials(credentials) => {
+            dst.put_u8(kind::CREDENTIALS);
+            put_bytes(&credentials, dst);
         }
         Frame::Keep { state } => {
             dst.put_u8(kind::KEEP);
             put_bytes(&state, dst);
         }
-        Frame::Welcome { count, max_payload } => {
+        Frame::Welcome { count, max_payload, capabilities } => {
             dst.put_u8(kind::WELCOME);
             put_count(count, dst);
             dst.put_u32(max_payload);
+            put_capabilities(capabilities, dst);
         }
         Frame::Refusal { reason, count, message } => {
             dst.put_slice(&[kind::REFUSAL, code(reason, Reason::ALL)]);
             put_count(count, dst);
             put_text(&message, dst);
         }
-        Frame::Request { id, timeout, payload } => {
-            put_request(id, timeout, &Metadata::default(), dst);
+        Frame::Request { id, timeout, metadata, payload } => {
+            put_request(id, timeout, &metadata, dst);
             tail = payload;
         }
+        Frame::Cancel(id) => {
+            dst.put_u8(kind::CANCEL);
+            dst.put_u64(id);
+        }
         Frame::Reply { id, status, payload } => {
-            put_reply(id, status, dst);
+            dst.put_u8(kind::REPLY);
+            dst.put_u64(id);
+            dst.put_u8(code(status, &STATUSES));
             tail = payload;
         }
         Frame::Push(payload) => {
@@ -97,8 +76,12 @@ fn put_frame(frame: Frame, dst: &mut BytesMut) -> Bytes {
         }
         Frame::Ping => dst.put_u8(kind::PING),
         Frame::Pong => dst.put_u8(kind::PONG),
-        Frame::Goodbye { farewell, message } => {
-            dst.put_slice(&[kind::GOODBYE, code(farewell, &FAREWELLS)]);
+        Frame::Running(id) => {
+            dst.put_u8(kind::RUNNING);
+            dst.put_u64(id);
+        }
+        Frame::Goodbye { reason, message } => {
+            dst.put_slice(&[kind::GOODBYE, code(reason, &GOODBYE_REASONS)]);
             put_text(&message, dst);
         }
         Frame::State(state) => {
@@ -127,12 +110,6 @@ fn put_request(id: u64, timeout: Option<Duration>, metadata: &Metadata, dst: &mu
     }
 }
 
-fn put_reply(id: u64, status: Status, dst: &mut BytesMut) {
-    dst.put_u8(kind::REPLY);
-    dst.put_u64(id);
-    dst.put_u8(code(status, &STATUSES));
-}
-
 fn put_hello(hello: &Hello, dst: &mut BytesMut) {
     dst.put_u32(MAGIC);
     dst.put_u8(VERSION);
@@ -148,6 +125,14 @@ fn put_hello(hello: &Hello, dst: &mut BytesMut) {
         put_endpoint(source, dst);
         put_endpoint(destination, dst);
         dst.put_u8(bound.into());
+    }
+    put_capabilities(hello.capabilities, dst);
+}
+
+fn put_capabilities(capabilities: Capabilities, dst: &mut BytesMut) {
+    if capabilities != Capabilities::default() {
+        dst.put_u32(capabilities.features);
+        dst.put_u16(capabilities.concurrency.map_or(0, NonZeroU16::get));
     }
 }
 

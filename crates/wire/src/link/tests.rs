@@ -7,7 +7,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn open(stream: DuplexStream, role: Role) -> Link<DuplexStream> {
     let mut link = Link::new(stream, 0);
-    link.open(role, SECOND, 8 << 20);
+    link.open(role, SECOND, 8 << 20, Instant::now());
     link
 }
 
@@ -32,7 +32,12 @@ async fn a_quiet_link_stays_up_and_keeps_no_buffer() {
 #[tokio::test(start_paused = true)]
 async fn a_server_too_busy_to_read_is_not_taken_for_dead() {
     let (mut client, mut server) = pair();
-    client.queue(Frame::Request { id: 1, timeout: None, payload: vec![0; 1 << 20].into() });
+    client.queue(Frame::Request {
+        id: 1,
+        timeout: None,
+        metadata: Default::default(),
+        payload: vec![0; 1 << 20].into(),
+    });
     let busy = poll_fn(|cx| server.upkeep(cx, false).err().map_or(Poll::Pending, Poll::Ready));
     tokio::select! {
         error = busy => panic!("the server gave up: {error}"),

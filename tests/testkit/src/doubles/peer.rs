@@ -17,13 +17,14 @@ pub fn hello(ask: Ask, heartbeat: Duration) -> Hello {
         zone: String::new(),
         state: Default::default(),
         stream: None,
+        capabilities: Default::default(),
     }
 }
 
 /// Says `hello` to the server on `port`, and returns its answer.
 pub async fn shake_hands(port: u16, hello: Hello) -> (Link<TcpStream>, Frame) {
     let mut link = Link::new(TcpStream::connect(("127.0.0.1", port)).await.unwrap(), 8 << 20);
-    link.queue(Frame::Hello(hello));
+    link.queue(Frame::from(hello));
     let answer = in_time("the answer to a hello", link.recv()).await.unwrap();
     (link, answer)
 }

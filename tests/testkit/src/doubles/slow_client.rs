@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use tokio::io::AsyncWriteExt;
-use tokio_util::codec::Encoder;
-use zklb_wire::{Ask, Codec, Frame};
+use zklb_wire::{Ask, Frame};
 
 use crate::doubles::peer::{hello, shake_hands};
 
@@ -28,8 +27,13 @@ impl SlowClient {
         let (mut socket, _) =
             shake_hands(port, hello(Ask::ANY_LOAD, HEARTBEAT)).await.0.into_parts();
         let mut bytes = BytesMut::new();
-        let request = Frame::Request { id: 1, timeout: None, payload: vec![0; size].into() };
-        Codec::new(size).encode(request, &mut bytes).unwrap();
+        let request = Frame::Request {
+            id: 1,
+            timeout: None,
+            metadata: Default::default(),
+            payload: vec![0; size].into(),
+        };
+        request.encode(&mut bytes);
         let parts = match self {
             Self::NeverFinishes => vec![&bytes[..bytes.len() - 1]],
             Self::NeverReads => vec![&bytes[..]; 3],

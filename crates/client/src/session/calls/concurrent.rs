@@ -4,11 +4,9 @@ use std::collections::VecDeque;
 use std::mem;
 use std::time::Duration;
 
-use fastrand::Rng;
 use tokio::time::Instant;
-use zklb_balance::retry_pause;
 
-use super::{Calls, earliest};
+use super::{Calls, earliest, retry_pause};
 
 /// A move holds new calls back only for replies that come this soon after their requests.
 pub(crate) const SLOW_AFTER: Duration = Duration::from_millis(500);
@@ -17,7 +15,7 @@ const CLOGGED_AFTER: Duration = Duration::from_secs(10);
 
 impl Calls {
     pub(crate) fn is_concurrent(&self) -> bool {
-        self.terms.concurrency.is_some()
+        self.capabilities.concurrency.is_some()
     }
 
     /// Whether a concurrent session awaits a call that its server has had for long.
@@ -52,7 +50,12 @@ impl Calls {
         let (stragglers, rest): (VecDeque<_>, _) =
             mem::take(&mut self.sent).into_iter().partition(|sent| sent.outlasts_goodbye);
         self.sent = rest;
-        Self { sent: stragglers, terms: self.terms, expire_at: self.expire_at, ..Self::default() }
+        Self {
+            sent: stragglers,
+            capabilities: self.capabilities,
+            expire_at: self.expire_at,
+            ..Self::default()
+        }
     }
 
     /// Takes over those of the `stragglers` that their server has failed or lost.
@@ -68,7 +71,7 @@ impl Calls {
     pub(super) fn retry_each(&mut self, now: Instant, mut allow: impl FnMut(u32) -> bool) {
         for (mut call, error) in self.failed.drain(..) {
             if call.is_awaited() && allow(call.retries) {
-                let until = now + retry_pause(call.retries, &mut Rng::new());
+                let until = now + retry_pause(call.retries);
                 let until = call.deadline.map_or(until, |deadline| deadline.min(until));
                 call.count_retry(error);
                 self.expire_at = earliest(self.expire_at, Some(until));

@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use tokio::sync::oneshot;
 
 use super::*;
@@ -20,7 +18,7 @@ fn push(calls: &mut Calls, request: Request) -> Reply {
 fn send(calls: &mut Calls) -> Vec<u64> {
     let mut ids = Vec::new();
     calls.send(usize::MAX, 10, Instant::now(), |frame| {
-        let Message::Request { id, .. } = frame else { panic!("{frame:?}") };
+        let Frame::Request { id, .. } = frame else { panic!("{frame:?}") };
         ids.push(id);
         ids.len() as u64
     });
@@ -167,7 +165,7 @@ fn no_request_is_retried_after_a_later_one_has_failed_for_good_by_timing_out() {
 
 fn concurrent(limit: u16) -> Calls {
     let mut calls = Calls::default();
-    calls.arrive(Terms::CLIENT.answer(limit.try_into().ok()));
+    calls.arrive(Capabilities::CLIENT.answer(limit.try_into().ok()));
     calls
 }
 
@@ -195,8 +193,7 @@ fn a_concurrent_session_keeps_to_its_bound_and_no_call_waits_for_the_retry_of_an
 
 #[test]
 fn a_dropped_call_is_cancelled_once_and_not_held_against_its_server() {
-    for (mut calls, expected) in
-        [(concurrent(2), &[Message::Cancel(2)][..]), (Calls::default(), &[])]
+    for (mut calls, expected) in [(concurrent(2), &[Frame::Cancel(2)][..]), (Calls::default(), &[])]
     {
         let [_kept, dropped] = [(); 2].map(|()| push(&mut calls, "".into()));
         send(&mut calls);

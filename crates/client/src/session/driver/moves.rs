@@ -199,7 +199,7 @@ impl Driver {
 
     /// Whether the next handler would know all that this one does.
     fn is_portable(&self, connection: &Connection) -> bool {
-        !connection.placed.terms.has(Feature::Stateful)
+        !connection.placed.capabilities.has(Feature::Stateful)
             || connection.has_left_state
             || !self.applicant.state.is_empty()
     }

@@ -66,7 +66,7 @@ impl Driver {
         };
         let first_tries = self.calls.send(most, *max_payload, now, |request| {
             self.placer.metrics().count_sent(&request);
-            link.queue_message(request)
+            link.queue(request)
         });
         self.budget.lock().earn(first_tries, now.into());
     }

@@ -4,7 +4,7 @@ use std::task::{Context, Poll};
 
 use tokio::time::Instant;
 use zklb_net::sys::Transport;
-use zklb_wire::{Link, Message};
+use zklb_wire::{Frame, Link};
 
 use super::Driver;
 use super::requests::keep_time;
@@ -24,10 +24,10 @@ pub(super) struct Stragglers {
 impl Stragglers {
     /// Returns whether the connection is of any further use. To drop it cancels what the server still has.
     fn exchange(&mut self, metrics: &Metrics, cx: &mut Context<'_>) -> bool {
-        while let Poll::Ready(message) = self.link.poll_message(cx) {
-            let Ok(message) = message else { return false };
-            metrics.count_received(&message);
-            let Message::Reply { id, status, payload } = message else {
+        while let Poll::Ready(frame) = self.link.poll_recv(cx) {
+            let Ok(frame) = frame else { return false };
+            metrics.count_received(&frame);
+            let Frame::Reply { id, status, payload } = frame else {
                 return false;
             };
             if !self.calls.answer(id, status, payload, Instant::now()) {
@@ -35,7 +35,7 @@ impl Stragglers {
             }
         }
         keep_time(&mut self.calls, &mut self.alarm, cx);
-        self.calls.cancel_dropped(|cancel| self.link.queue_message(cancel));
+        self.calls.cancel_dropped(|cancel| self.link.queue(cancel));
         self.calls.any_awaited() && self.link.upkeep(cx, true).is_ok()
     }
 }

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Span;
-use zklb_wire::{Farewell, LinkError};
+use zklb_wire::{GoodbyeReason, LinkError};
 
 use super::Connection;
 use super::goodbye::before_timeout;
@@ -56,7 +56,7 @@ impl Connection {
                 self.hang_up().await;
             }
             Err(error) => {
-                let has_moved = self.farewell() == Some(Farewell::Moved);
+                let has_moved = self.goodbye_reason() == Some(GoodbyeReason::Moved);
                 let _straggler = self.lost(&error, state);
                 tokio::select! {
                     _ = work.count() => {}
@@ -92,7 +92,7 @@ impl Connection {
             }
         };
         poll_fn(take).await?;
-        if self.farewell() == Some(Farewell::Draining) {
+        if self.goodbye_reason() == Some(GoodbyeReason::Draining) {
             let left = before_timeout(state, Duration::ZERO) - Instant::now();
             self.finish_within(GRACE.min(left), work, state).await?;
         }
@@ -104,9 +104,9 @@ impl Connection {
         work: &mut Work<impl Future<Output = (Begun<'a>, Outcome)>>,
         state: &State,
     ) -> Result<(), LinkError> {
-        let limit = match self.farewell() {
+        let limit = match self.goodbye_reason() {
             // After a move there is no hurry, and a stop has its own limit.
-            Some(Farewell::Moved | Farewell::Draining) => Duration::MAX,
+            Some(GoodbyeReason::Moved | GoodbyeReason::Draining) => Duration::MAX,
             _ => state.settings().drain_timeout,
         };
         self.finish_within(limit, work, state).await

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 use tracing::debug;
-use zklb_wire::{Farewell, Frame, LinkError, Message};
+use zklb_wire::{Frame, GoodbyeReason, LinkError};
 
 use super::Connection;
 use crate::session::inbox::Inbox;
@@ -23,22 +23,22 @@ pub(super) fn before_timeout(state: &State, time: Duration) -> Instant {
 }
 
 impl Connection {
-    pub(super) fn farewell(&self) -> Option<Farewell> {
-        self.goodbye.as_ref().map(|(farewell, _)| *farewell)
+    pub(super) fn goodbye_reason(&self) -> Option<GoodbyeReason> {
+        self.goodbye.as_ref().map(|(reason, _)| *reason)
     }
 
     pub(super) fn has_said_goodbye(&self) -> bool {
         self.counted.is_none()
     }
 
-    /// Begins nothing more if the application has closed the session. That overrules any other farewell.
+    /// Begins nothing more if the application has closed the session. That overrules any other reason.
     pub(super) fn heed_dismissal(&mut self) {
         if self.session.is_closed()
-            && self.farewell() != Some(Farewell::Closed)
+            && self.goodbye_reason() != Some(GoodbyeReason::Closed)
             && let Some(message) = self.session.dismissal()
         {
             self.inbox = Inbox::default();
-            self.goodbye = Some((Farewell::Closed, message));
+            self.goodbye = Some((GoodbyeReason::Closed, message));
         }
     }
 
@@ -47,16 +47,16 @@ impl Connection {
         self.straggler = self.mark_straggler(state);
         self.counted = None;
         self.inbox = Inbox::default();
-        let has_moved = self.farewell() == Some(Farewell::Moved);
+        let has_moved = self.goodbye_reason() == Some(GoodbyeReason::Moved);
         self.session.close(if has_moved { Progress::Moved } else { Progress::Closed });
         self.heed_dismissal();
         self.queue_outbox();
         for id in &self.running {
-            self.link.queue_message(Message::Running(*id));
+            self.link.queue(Frame::Running(*id));
         }
-        if let Some((farewell, message)) = self.goodbye.clone() {
-            self.log.dismissed(farewell);
-            self.link.queue(Frame::Goodbye { farewell, message });
+        if let Some((reason, message)) = self.goodbye.clone() {
+            self.log.dismissed(reason);
+            self.link.queue(Frame::Goodbye { reason, message });
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use zklb_registry::settings::value::YEAR;
-use zklb_wire::{Farewell, Message};
+use zklb_wire::{Frame, GoodbyeReason};
 
 use super::Connection;
 use super::goodbye::before_timeout;
@@ -63,27 +63,27 @@ impl Connection {
         timer: &mut Option<Pin<Box<Sleep>>>,
         state: &State,
     ) -> Poll<()> {
-        let (is_closed, cut_off_at) = match self.farewell() {
-            Some(Farewell::Closed) => {
+        let (is_closed, cut_off_at) = match self.goodbye_reason() {
+            Some(GoodbyeReason::Closed) => {
                 (true, Instant::now() + state.settings().drain_timeout.min(YEAR))
             }
-            Some(Farewell::Draining) => (false, before_timeout(state, Duration::ZERO)),
+            Some(GoodbyeReason::Draining) => (false, before_timeout(state, Duration::ZERO)),
             _ => return Poll::Pending,
         };
         ready!(timer.get_or_insert_with(|| Box::pin(sleep_until(cut_off_at))).as_mut().poll(cx));
-        let mut unread = std::iter::from_fn(|| match self.link.poll_message(cx) {
-            Poll::Ready(message) => message.ok(),
+        let mut unread = std::iter::from_fn(|| match self.link.poll_recv(cx) {
+            Poll::Ready(frame) => frame.ok(),
             Poll::Pending => None,
         });
         let holds_up = !self.inbox.is_empty()
-            || unread.any(|message| matches!(message, Message::Request { .. }))
+            || unread.any(|frame| matches!(frame, Frame::Request { .. }))
             || self.link.paused_frame().is_some();
         if is_closed || holds_up { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// A request that begins in the last quarter might be cut off, and the client can send it to another server.
     pub(super) fn is_too_late_to_begin(&self, state: &State) -> bool {
-        self.farewell() == Some(Farewell::Draining)
+        self.goodbye_reason() == Some(GoodbyeReason::Draining)
             && Instant::now() >= before_timeout(state, state.settings().drain_timeout / 4)
     }
 }

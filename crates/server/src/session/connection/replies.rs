@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use tokio::time::Instant;
 use tracing::{Instrument, Span, debug_span};
 use zklb_log::warn;
-use zklb_wire::{Farewell, Message, Status};
+use zklb_wire::{Frame, GoodbyeReason, Status};
 
 use super::Connection;
 use crate::metrics::Event;
@@ -107,7 +107,7 @@ impl Connection {
         if self.has_cancelled {
             self.session.0.cancellations.forget(id);
         }
-        self.queue(Message::Reply { id, status, payload });
+        self.queue(Frame::Reply { id, status, payload });
     }
 
     /// The handler's state cannot be trusted any more, so the requests that have not begun do not run.
@@ -115,7 +115,7 @@ impl Connection {
         warn!("the handler of session {} panicked; closing that session", self.session.0.id);
         self.inbox = Inbox::default();
         if !self.has_said_goodbye() {
-            self.goodbye = Some((Farewell::Other, "the handler panicked".into()));
+            self.goodbye = Some((GoodbyeReason::Other, "the handler panicked".into()));
         }
     }
 }
