@@ -5,15 +5,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use crate::timing::Timing;
-
-/// One end of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Peer {
-    /// The end that is asked to reconnect.
-    Client,
-    /// The program that it talks to.
-    Server,
-}
+use crate::{Peer, Readiness};
 
 /// How far a connection has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -34,26 +26,10 @@ pub enum Phase {
     Foreign,
 }
 
-/// What a move would cost the client at present.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Readiness {
-    /// The client cannot be asked.
-    #[default]
-    Unable,
-    /// A call, a reply or an acknowledgement is outstanding, and could be lost.
-    Busy,
-    /// Nothing is outstanding, but a move could lose something all the same.
-    Lossy,
-    /// A move loses nothing once the connection has been silent for [`REST`](crate::REST).
-    Resting,
-    /// A move loses nothing.
-    Lossless,
-}
-
 /// Bytes of the follower's own, which go to a peer at a frame boundary.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Insertion {
-    /// They may be none.
+    /// What to send. This is empty if the output merely ends.
     pub bytes: Vec<u8>,
     /// Whether the output to that peer ends after them.
     pub ends_output: bool,
@@ -72,7 +48,8 @@ impl Insertion {
     }
 }
 
-/// Each `source` names a direction: the bytes that this peer sends, and the insertions among them.
+/// The rules of one protocol. In each method, `source` names a direction: the bytes that this peer sends, and the
+/// insertions among them.
 pub(crate) trait Dialect {
     fn phase(&self) -> Phase;
 

@@ -2,16 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use crate::StreamProtocol;
-use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
+use crate::dialect::{Dialect, Insertion, Phase};
 use crate::http2::Http2;
 use crate::mqtt::Mqtt;
 use crate::timing::{Request, Timing, Urgency};
 use crate::websocket::WebSocket;
+use crate::{Peer, Readiness, StreamProtocol};
 
 /// How long a client that has had its last goodbye may stay silent without hanging up.
 const TIME_TO_HANG_UP: Duration = Duration::from_secs(5);
-/// How long such a client's socket is kept after [that](Follower::closes_at), since it may only be slow to read.
+/// How long a client's socket is kept after its connection has been [closed](Follower::closes_at), since the client
+/// may only be slow to read.
 pub const LINGERING_CLOSE: Duration = Duration::from_secs(120);
 
 /// Follows both directions of one connection. It keeps no message, and changes nothing until its client is to leave.
@@ -19,6 +20,8 @@ pub const LINGERING_CLOSE: Duration = Duration::from_secs(120);
 pub struct Follower {
     pub(crate) protocol: Protocol,
     pub(crate) timing: Timing,
+    /// Set until either peer has sent a byte.
+    pub(crate) is_unused: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -54,14 +57,14 @@ struct Run {
 }
 
 impl Follower {
-    /// For a connection on which nothing has passed yet.
+    /// A follower for a connection on which nothing has passed yet.
     pub fn new(protocol: StreamProtocol, now: Instant) -> Self {
         let protocol = match protocol {
             StreamProtocol::Grpc | StreamProtocol::Http2 => Protocol::Http2(Http2::default()),
             StreamProtocol::WebSocket => Protocol::WebSocket(WebSocket::default()),
             StreamProtocol::Mqtt => Protocol::Mqtt(Mqtt::default()),
         };
-        Self { protocol, timing: Timing::new(now) }
+        Self { protocol, timing: Timing::new(now), is_unused: true }
     }
 
     /// How far the connection has come.
@@ -73,6 +76,7 @@ impl Follower {
     pub fn readiness(&self) -> Readiness {
         match self.phase() {
             Phase::Open => self.protocol.dialect().readiness(),
+            _ if self.is_unused => Readiness::Switchable,
             _ => Readiness::Unable,
         }
     }
@@ -86,6 +90,13 @@ impl Follower {
     pub fn set_request(&mut self, urgency: Option<Urgency>, now: Instant) {
         let since = self.timing.request.map_or(now, |request| request.since);
         self.timing.request = urgency.map(|urgency| Request { urgency, since });
+    }
+
+    /// Whether the requested move is to be made now, by putting another server under the client's connection. The
+    /// caller passes no more bytes until it has done so, and then withdraws the request. A caller that has only one
+    /// server ignores this, and the client is asked to reconnect once that is possible.
+    pub fn is_switch_due(&self) -> bool {
+        self.timing.request.is_some() && self.readiness() == Readiness::Switchable
     }
 
     /// Passes the next `bytes` from `source` to the other peer, and returns how many it has consumed. Call it with no
@@ -102,6 +113,7 @@ impl Follower {
         mut send: impl FnMut(&[u8], Insertion) -> usize,
     ) -> usize {
         self.timing.now = now;
+        self.is_unused &= bytes.is_empty();
         // What a server sends after the last goodbye goes nowhere, and must not keep the connection open.
         if !bytes.is_empty() && (source == Peer::Client || self.phase() != Phase::Closed) {
             self.timing.active_at = now;
@@ -132,7 +144,8 @@ impl Follower {
         }
     }
 
-    /// From when on it has something to insert among the bytes from `source`, unless more of them come first.
+    /// The time from which the follower has something to insert among the bytes from `source`, unless more of those
+    /// come first.
     pub fn insertion_due_at(&self, source: Peer) -> Option<Instant> {
         self.protocol.dialect().insertion_due_at(source, &self.timing)
     }

@@ -13,8 +13,9 @@ use self::calls::Calls;
 use self::frame::{CONTINUATION, END_HEADERS, Frame, GOAWAY, HEADERS, PUSH_PROMISE, SETTINGS};
 use self::user_agent::{Tolerance, UserAgent};
 use crate::cursor::Cursor;
-use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
-use crate::timing::{PATIENCE, REST, Timing, Urgency};
+use crate::dialect::{Dialect, Insertion, Phase};
+use crate::timing::{REST, Timing, Urgency, WAIT_FOR_QUIET};
+use crate::{Peer, Readiness};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const HIGHEST_STREAM: u32 = u32::MAX >> 1;
@@ -29,7 +30,7 @@ pub(crate) struct Http2 {
     pub(crate) in_header_block: bool,
     pub(crate) from_client: Cursor,
     /// How many bytes of the preface the client has sent.
-    pub(crate) prefaced: usize,
+    pub(crate) preface_read: usize,
     pub(crate) calls: Calls,
     pub(crate) user_agent: UserAgent,
 }
@@ -37,7 +38,7 @@ pub(crate) struct Http2 {
 impl Http2 {
     /// Whether a call is open, if that is known. A frame that the client has only begun may be opening one.
     fn has_open_call(&self) -> Option<bool> {
-        let is_known = self.prefaced == PREFACE.len() && !self.calls.has_lost_track;
+        let is_known = self.preface_read == PREFACE.len() && !self.calls.has_lost_track;
         is_known.then(|| self.calls.any_open() || !self.from_client.is_between_frames())
     }
 
@@ -66,9 +67,9 @@ impl Http2 {
         if self.calls.has_lost_track {
             return bytes.len();
         }
-        if let Some(expected) = PREFACE.get(self.prefaced) {
+        if let Some(expected) = PREFACE.get(self.preface_read) {
             self.calls.has_lost_track = bytes[0] != *expected;
-            self.prefaced += 1;
+            self.preface_read += 1;
         } else if let Some(skipped) = self.from_client.skip_payload(bytes) {
             self.user_agent.read_payload(&bytes[..skipped]);
             return skipped;
@@ -87,7 +88,7 @@ impl Http2 {
             (Urgency::Lossless, tolerance, _) if tolerance != Tolerance::Graceful => None,
             // The GOAWAY would end the very calls that a drain is waiting for.
             (_, Tolerance::Fragile, Some(true)) => None,
-            (.., Some(true)) => Some(request.since + PATIENCE),
+            (.., Some(true)) => Some(request.since + WAIT_FOR_QUIET),
             _ => Some(timing.once_quiet(request)),
         }
     }

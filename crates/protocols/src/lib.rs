@@ -1,26 +1,34 @@
-//! Asking a stock client to reconnect, in its own protocol and at the moment that loses least.
-//!
-//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//! Moving a stock client's connection to another server, in its own protocol and at the moment that loses least.
 //!
 //! A [`Follower`] is a state machine with no I/O, to which the time is passed in. Every byte of a connection goes
 //! through [`Follower::pass`], in both directions. The follower decides what is sent on, what is dropped and what is
-//! inserted, so a caller cannot send a byte that it has not seen.
+//! inserted, so a caller cannot send a byte that it has not seen. The listener, the forwarder and the `Acceptor` all
+//! drive it in the same way:
+//!
+//! 1. [`Follower::readiness`] tells what a move would cost at present, so that the cheapest connections are chosen.
+//! 2. [`Follower::set_request`] asks for a move, and says how much it may cost.
+//! 3. The follower ends the move in one of two ways. It inserts the protocol's goodbye, after which the client
+//!    reconnects. Or it [has the caller switch servers](Follower::is_switch_due), of which the client notices nothing.
 
 mod cursor;
 mod dialect;
 mod follower;
 mod http2;
 mod mqtt;
+mod peer;
+mod readiness;
 mod saved;
 mod timing;
 mod websocket;
 
 use std::fmt;
 
-pub use dialect::{Insertion, Peer, Phase, Readiness};
+pub use dialect::{Insertion, Phase};
 pub use follower::{Follower, LINGERING_CLOSE};
+pub use peer::{Peer, PerPeer};
+pub use readiness::Readiness;
 pub use saved::SavedFollower;
-pub use timing::{REST, Urgency};
+pub use timing::Urgency;
 
 /// A protocol whose stock clients can be asked to reconnect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,8 +15,9 @@ use std::time::{Duration, Instant};
 use self::packets::{
     AUTH, CONNACK, CONNECT, DISCONNECT, Event, Packets, is_publish, needs_acknowledgement,
 };
-use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
-use crate::timing::{PATIENCE, Timing, Urgency};
+use crate::dialect::{Dialect, Insertion, Phase};
+use crate::timing::{Timing, Urgency, WAIT_FOR_QUIET};
+use crate::{Peer, Readiness};
 
 /// A DISCONNECT with the reason 0x9C and a reason string, without which paho's client reads no reason at all.
 const USE_ANOTHER_SERVER: &[u8] = b"\xe0\x0b\x9c\x09\x1f\x00\x06moving";
@@ -75,7 +76,7 @@ impl Mqtt {
             && self.has_unacknowledged()
             && self.has_marked
             && directions.all(|packets| packets.marked.is_empty())
-            && timing.lossy_request().is_some_and(|it| timing.now >= it.since + PATIENCE)
+            && timing.lossy_request().is_some_and(|it| timing.now >= it.since + WAIT_FOR_QUIET)
     }
 
     /// Notes what is in flight when the request to leave is first seen.
@@ -122,8 +123,7 @@ impl Mqtt {
             }
             Event::Header(..) => {}
             Event::Acknowledged(id) => {
-                let other = if source == Peer::Client { Peer::Server } else { Peer::Client };
-                if let Some(other) = self.packets(other) {
+                if let Some(other) = self.packets(source.other()) {
                     other.unacknowledged.remove(&id);
                     other.marked.remove(&id);
                 }

@@ -2,6 +2,7 @@
 //! may be renamed. The format has no times, so every wait begins anew.
 
 use std::collections::BTreeSet;
+use std::ops::Not;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,9 @@ pub struct SavedFollower {
     phase: Phase,
     /// The bytes that are left of the payload of the server's frame.
     skip: u64,
+    /// Set if neither peer has sent a byte.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    unused: bool,
 }
 
 /// Each `header` is the part of a frame's header that the server has sent.
@@ -85,18 +89,32 @@ enum SavedWebSocket {
 }
 
 impl Follower {
-    /// `None` in the last steps of an MQTT move, which end the connection within seconds.
+    /// Whether another process could go on from here. It could not in the last steps of an MQTT move, which end the
+    /// connection within seconds.
+    pub fn can_be_saved(&self) -> bool {
+        match &self.protocol {
+            Protocol::Http2(_) => true,
+            Protocol::WebSocket(websocket) => !websocket.has_told_broker,
+            Protocol::Mqtt(mqtt) => mqtt.dropping_since.is_none() && !mqtt.has_told_broker,
+        }
+    }
+
+    /// The follower's state for another process, if it [can be saved](Self::can_be_saved).
     pub fn save(&self) -> Option<SavedFollower> {
+        if !self.can_be_saved() {
+            return None;
+        }
         let (dialect, skip) = match self.protocol.clone() {
             Protocol::Http2(it) => save_http2(it),
-            Protocol::WebSocket(it) => save_websocket(it)?,
-            Protocol::Mqtt(it) => save_mqtt(it)?,
+            Protocol::WebSocket(it) => save_websocket(it),
+            Protocol::Mqtt(it) => save_mqtt(it),
         };
-        Some(SavedFollower { dialect, phase: self.phase(), skip })
+        Some(SavedFollower { dialect, phase: self.phase(), skip, unused: self.is_unused })
     }
 
     /// Goes on where the saved follower was. Any request to leave must be [made](Self::set_request) again.
-    pub fn restore(SavedFollower { dialect, phase, skip }: SavedFollower, now: Instant) -> Self {
+    pub fn restore(saved: SavedFollower, now: Instant) -> Self {
+        let SavedFollower { dialect, phase, skip, unused } = saved;
         let cursor = |header| Cursor { header, payload_left: skip };
         let protocol = match dialect {
             SavedDialect::Http2 { header, in_header_block, calls, tolerance, .. } => {
@@ -105,7 +123,7 @@ impl Follower {
                     from_server: cursor(header),
                     in_header_block,
                     from_client: Cursor { header: calls.header, payload_left: calls.skip },
-                    prefaced: calls.prefaced,
+                    preface_read: calls.prefaced,
                     user_agent: match calls.latest {
                         0 => UserAgent::Awaited,
                         _ => UserAgent::Known(tolerance),
@@ -156,12 +174,12 @@ impl Follower {
                 })
             }
         };
-        Self { protocol, timing: Timing::new(now) }
+        Self { protocol, timing: Timing::new(now), is_unused: unused }
     }
 }
 
 fn save_http2(http2: Http2) -> (SavedDialect, u64) {
-    let Http2 { phase, from_server, in_header_block, from_client, prefaced, calls, user_agent } =
+    let Http2 { phase, from_server, in_header_block, from_client, preface_read, calls, user_agent } =
         http2;
     let dialect = SavedDialect::Http2 {
         header: from_server.header,
@@ -169,7 +187,7 @@ fn save_http2(http2: Http2) -> (SavedDialect, u64) {
         in_header_block,
         is_going_away: matches!(phase, Phase::Finishing | Phase::Closed),
         calls: SavedCalls {
-            prefaced,
+            prefaced: preface_read,
             header: from_client.header,
             skip: from_client.payload_left,
             open: calls.unanswered,
@@ -182,12 +200,8 @@ fn save_http2(http2: Http2) -> (SavedDialect, u64) {
     (dialect, from_server.payload_left)
 }
 
-fn save_websocket(websocket: WebSocket) -> Option<(SavedDialect, u64)> {
-    let WebSocket { phase, handshake, from_server, from_client, replies, mqtt, has_told_broker } =
-        websocket;
-    if has_told_broker {
-        return None;
-    }
+fn save_websocket(websocket: WebSocket) -> (SavedDialect, u64) {
+    let WebSocket { phase, handshake, from_server, from_client, replies, mqtt, .. } = websocket;
     let saved = match (phase, handshake) {
         (Phase::Opening, Handshake::Status(at)) => SavedWebSocket::Status(at),
         (Phase::Opening, Handshake::Headers(headers)) => SavedWebSocket::Headers(headers),
@@ -197,20 +211,17 @@ fn save_websocket(websocket: WebSocket) -> Option<(SavedDialect, u64)> {
             client: from_client,
             unanswered: replies.unanswered,
             payload: from_server.payload,
-            mqtt: mqtt.and_then(|mqtt| {
+            mqtt: mqtt.map(|mqtt| {
                 let phase = mqtt.phase;
-                let (dialect, skip) = save_mqtt(*mqtt)?;
-                Some(SavedFollower { dialect, phase, skip }.into())
+                let (dialect, skip) = save_mqtt(*mqtt);
+                SavedFollower { dialect, phase, skip, unused: false }.into()
             }),
         },
     };
-    Some((SavedDialect::WebSocket(saved), from_server.cursor.payload_left))
+    (SavedDialect::WebSocket(saved), from_server.cursor.payload_left)
 }
 
-fn save_mqtt(mqtt: Mqtt) -> Option<(SavedDialect, u64)> {
-    if mqtt.dropping_since.is_some() || mqtt.has_told_broker {
-        return None;
-    }
+fn save_mqtt(mqtt: Mqtt) -> (SavedDialect, u64) {
     let Packets { cursor, unacknowledged, body, .. } = mqtt.from_server;
     let dialect = SavedDialect::Mqtt {
         header: cursor.header,
@@ -219,5 +230,5 @@ fn save_mqtt(mqtt: Mqtt) -> Option<(SavedDialect, u64)> {
         body,
         client: mqtt.from_client,
     };
-    Some((dialect, cursor.payload_left))
+    (dialect, cursor.payload_left)
 }

@@ -2,15 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 /// Messages that cross a goodbye can be lost, so a goodbye waits until nothing has passed for this long.
 const QUIET: Duration = Duration::from_millis(50);
 /// How long a goodbye waits for a connection to be quiet.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const WAIT_FOR_QUIET: Duration = Duration::from_secs(1);
 /// A connection that is [`Resting`](crate::Readiness::Resting) moves without loss once it has been silent this long.
-pub const REST: Duration = Duration::from_millis(250);
+pub(crate) const REST: Duration = Duration::from_millis(250);
 
 /// How much a move may cost its client. Each allows more than the one before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Urgency {
     /// The move is made only at a moment when it loses nothing, which may never come.
     Lossless,
@@ -48,8 +51,8 @@ impl Timing {
         self.request.filter(|request| request.urgency > Urgency::Lossless)
     }
 
-    /// When the connection will have been quiet, or else when the patience for that ends.
+    /// When the connection will have been quiet, or else when the wait for that is over.
     pub(crate) fn once_quiet(&self, request: Request) -> Instant {
-        (self.active_at + QUIET).min(request.since + PATIENCE)
+        (self.active_at + QUIET).min(request.since + WAIT_FOR_QUIET)
     }
 }

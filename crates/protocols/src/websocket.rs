@@ -14,9 +14,10 @@ use std::time::{Duration, Instant};
 use self::frames::{Event, Frames, SERVICE_RESTART, clients_last_message};
 use self::handshake::Handshake;
 use self::replies::Replies;
-use crate::dialect::{Dialect, Insertion, Peer, Phase, Readiness};
+use crate::dialect::{Dialect, Insertion, Phase};
 use crate::mqtt::{Mqtt, NORMAL_DISCONNECT};
-use crate::timing::{PATIENCE, Timing, Urgency};
+use crate::timing::{Timing, Urgency, WAIT_FOR_QUIET};
+use crate::{Peer, Readiness};
 
 /// After this much silence, a client is taken to have reacted to all that it has been sent, however far away it is.
 const SILENCE: Duration = Duration::from_secs(1);
@@ -90,7 +91,7 @@ impl WebSocket {
             _ if request.urgency == Urgency::Immediate => request.since,
             Some(at) => at,
             // A client may answer the message that is passing now, unless the close frame comes with it.
-            None if timing.active_at == timing.now => request.since + PATIENCE,
+            None if timing.active_at == timing.now => request.since + WAIT_FOR_QUIET,
             None => timing.active_at + SILENCE,
         })
     }

@@ -2,10 +2,14 @@
 //!
 //! An end of input passes on as one, and the other direction goes on. A failure passes on as a reset,
 //! after the bytes that came before it.
+//!
+//! A relay runs on an [event loop](event_loop), not as a tokio task. Its [`Guard`] ties it to the listener or
+//! forwarder that owns it, and may have a protocol's follower that the bytes must pass.
 
 pub(crate) mod end;
 pub(crate) mod event_loop;
 mod flow;
+mod guard;
 pub(crate) mod history;
 pub(crate) mod jobs;
 mod keepalive;
@@ -17,122 +21,70 @@ pub(crate) mod saved;
 pub(crate) mod settings;
 pub(crate) mod threads;
 mod tls;
+mod transfer;
 
-use std::fmt::Display;
 use std::io::ErrorKind;
 use std::mem;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use mio::Registry;
 use mio::event::Event;
-use mio::net::TcpStream;
 use zklb_balance::StreamEvent;
-use zklb_log::access::{self, Connection, Ending, Peer, Volume};
-use zklb_net::KeepaliveTrigger;
-use zklb_protocols::Follower;
+use zklb_log::access::{self, Connection, Ending, Volume};
+use zklb_protocols::{Peer, PerPeer};
 
 use crate::relay::end::End;
 use crate::relay::event_loop::{Context, Job, Next, Transferable};
 use crate::relay::flow::{Flow, FlowError, Stop};
-use crate::relay::history::{History, LiveConnection};
+pub(crate) use crate::relay::guard::Guard;
+use crate::relay::history::{History, LiveConnection, as_logged};
 use crate::relay::keepalive::Keepalives;
 use crate::relay::lingering::Lingering;
-use crate::relay::saved::SavedStream;
 use crate::relay::settings::Relaying;
 
 /// How long a peer gets to take the last bytes of one that has failed.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// The index of the server's end. The client's is 0.
-const SERVER: usize = 1;
-const PEERS: [Peer; 2] = [Peer::Client, Peer::Server];
-/// The same, as a follower names them.
-const SOURCES: [zklb_protocols::Peer; 2] =
-    [zklb_protocols::Peer::Client, zklb_protocols::Peer::Server];
-
-/// What keeps a stream counted while it lasts, and tells when it must end.
-pub(crate) trait Guard: Send + 'static {
-    /// Why the stream may not go on, if so. No more bytes pass then, and both peers are reset by the event loop's
-    /// next review.
-    fn cause_to_reset(&self) -> Option<Ending>;
-
-    /// Its service, and the server or the program that it leads to.
-    fn route(&self) -> (&str, &dyn Display);
-
-    /// Counts bytes that have passed.
-    fn count_bytes(&self, _: Volume) {}
-
-    /// Whether its client has been asked to leave.
-    fn is_leaving(&self) -> bool {
-        false
-    }
-
-    /// Why the server's side should be probed at once. A change takes effect by the next review.
-    fn keepalive_trigger(&self) -> KeepaliveTrigger {
-        KeepaliveTrigger::None
-    }
-
-    /// Takes in what has happened on the stream.
-    fn note(&mut self, _: StreamEvent, _: Instant) {}
-
-    /// The connection to the server has failed. Returns whether that shows the server to be dead.
-    fn failed(&mut self, _: ErrorKind) -> bool {
-        false
-    }
-
-    /// Lends out the follower that the bytes must pass, if there is one.
-    fn with_follower<T>(&mut self, _: Instant, work: impl FnOnce(Option<&mut Follower>) -> T) -> T {
-        work(None)
-    }
-
-    /// Whether another process could go on with the stream.
-    fn can_be_saved(&self) -> bool {
-        true
-    }
-
-    /// Its own part of what another process needs in order to go on with the stream.
-    fn save(&self) -> SavedStream {
-        SavedStream::default()
-    }
-}
-
+/// The peer whose socket has failed, and how.
 #[derive(Clone, Copy)]
 struct Failure {
-    side: usize,
+    peer: Peer,
     cause: ErrorKind,
 }
 
-/// It is logged when it is dropped, unless another process has gone on with it.
+/// One stream. It is logged when it is dropped, unless another process has taken it over.
 pub(crate) struct Relay<T: Guard> {
     /// Dropped first, so that a stream which is seen to be closed no longer counts.
-    guard: T,
-    pub(crate) ends: [End; 2],
-    /// Each has the end of its own index for its source.
-    flows: [Flow; 2],
+    pub(crate) guard: T,
+    pub(crate) ends: PerPeer<End>,
+    /// The bytes that each peer sends, on their way to the other.
+    flows: PerPeer<Flow>,
     keepalive: Keepalives,
+    /// Set once a socket has failed, with the time until which the other peer may take the last bytes.
     failure: Option<(Failure, Instant)>,
-    history: History,
-    /// The first cause that it has had to end.
+    pub(crate) history: History,
+    /// The first cause that the stream has had to end.
     ending: Option<Ending>,
+    /// Set once another process has taken the stream over.
     is_released: bool,
 }
 
 impl<T: Guard> Relay<T> {
-    /// Each end comes with what has been read from it, or is to pass for that.
+    /// Each end comes with bytes that go to the other peer ahead of all that is read from it. The follower does not see
+    /// those.
     pub(crate) fn new(
-        [(near, early), (far, greeting)]: [(End, Bytes); 2],
+        (client, from_client): (End, Bytes),
+        (server, from_server): (End, Bytes),
         history: History,
         settings: Relaying,
         guard: T,
     ) -> Self {
-        let keepalive = Keepalives::new(settings.keepalive);
         Self {
             guard,
-            ends: [near, far],
-            flows: [early, greeting].map(Flow::new),
-            keepalive,
+            ends: PerPeer { client, server },
+            flows: PerPeer { client: Flow::new(from_client), server: Flow::new(from_server) },
+            keepalive: Keepalives::new(settings.keepalive),
             failure: None,
             history,
             ending: None,
@@ -140,21 +92,24 @@ impl<T: Guard> Relay<T> {
         }
     }
 
-    /// Goes on with a stream that has been [suspended](Transferable::suspend).
-    pub(crate) fn restore(
-        sockets: [OwnedFd; 2],
-        saved: SavedStream,
-        settings: Relaying,
-        guard: T,
-    ) -> Self {
-        let ends =
-            sockets.map(|socket| (End::new(TcpStream::from_std(socket.into())), Bytes::new()));
-        let mut history = History::restore(saved.history, || ends[0].0.socket.peer_addr().ok());
-        let flows = [saved.from_client, saved.from_server].map(Flow::restore);
-        history.first_to_close = flows.iter().position(|it| it.has_ended).map(|side| PEERS[side]);
-        let mut relay = Self::new(ends, history, settings, guard);
-        relay.flows = flows;
-        relay
+    /// Whether the follower wants another server put under the client now. Nothing is on its way to either peer then.
+    pub(crate) fn is_switch_due(&mut self, now: Instant) -> bool {
+        self.guard.with_follower(now, |follower| follower.is_some_and(|it| it.is_switch_due()))
+            && self.failure.is_none()
+            && self.flows.both().into_iter().all(Flow::awaits_source)
+    }
+
+    /// Puts `server` under the client's connection, and closes the old server's connection in order. `greeting` is
+    /// what has been read from the new server already. The relay must not be [watched](Self::unwatch).
+    pub(crate) fn switch_server(&mut self, server: End, greeting: Bytes) {
+        mem::replace(&mut self.ends.server, server).ends_in_order = true;
+        self.flows.server = Flow::new(greeting);
+        self.keepalive.forget();
+    }
+
+    /// Takes its sockets off the event loop. It can be started again on any other.
+    pub(crate) fn unwatch(&mut self, registry: &Registry) {
+        self.ends.both_mut().into_iter().for_each(|end| end.unwatch(registry));
     }
 
     /// Counts bytes from the client or to it.
@@ -177,130 +132,135 @@ impl<T: Guard> Relay<T> {
         Next::Done
     }
 
-    fn pass(&mut self, from: usize, cx: &mut Context<'_>) -> Result<Stop, Failure> {
-        let [near, far] = &mut self.ends;
-        let (source, sink) = if from == 0 { (near, far) } else { (far, near) };
+    fn end_in_order(&mut self, ending: Ending) -> Next {
+        self.ends.both_mut().into_iter().for_each(|end| end.ends_in_order = true);
+        self.end(ending)
+    }
+
+    /// Passes what `from` has sent, until a socket blocks or the stream's turn is over.
+    fn pass(&mut self, from: Peer, cx: &mut Context<'_>) -> Result<Stop, Failure> {
+        let (source, sink) = self.ends.source_and_sink(from);
         let flow = &mut self.flows[from];
-        let now = cx.now;
-        let passed = self.guard.with_follower(now, |follower| {
-            flow.pass(source, sink, follower.zip(Some(SOURCES[from])), cx)
+        let passed = self.guard.with_follower(cx.now, |follower| {
+            flow.pass(source, sink, follower.zip(Some(from)), cx)
         });
         let read = mem::take(&mut flow.read);
         let written = mem::take(&mut flow.written);
         if flow.has_ended {
-            self.history.first_to_close.get_or_insert(PEERS[from]);
+            self.history.first_to_close.get_or_insert(from);
         }
-        self.count_bytes(
-            if from == SERVER { Volume::outgoing(written) } else { Volume::incoming(read) },
-            now,
-        );
-        if read > 0 {
-            match from {
-                SERVER => self.guard.note(StreamEvent::Received, Instant::now()),
-                _ => self.guard.note(StreamEvent::Sent, cx.now),
-            }
+        match from {
+            Peer::Client => self.count_bytes(Volume::incoming(read), cx.now),
+            Peer::Server => self.count_bytes(Volume::outgoing(written), cx.now),
         }
-        passed.map_err(|broken| match broken {
-            FlowError::Source(cause) => Failure { side: from, cause },
-            FlowError::Sink(cause) => Failure { side: 1 - from, cause },
+        match from {
+            _ if read == 0 => {}
+            Peer::Client => self.guard.note(StreamEvent::Sent, cx.now),
+            Peer::Server => self.guard.note(StreamEvent::Received, Instant::now()),
+        }
+        passed.map_err(|error| match error {
+            FlowError::Source(cause) => Failure { peer: from, cause },
+            FlowError::Sink(cause) => Failure { peer: from.other(), cause },
         })
     }
 
+    /// Passes on the end of the output of `from`.
+    fn pass_end(&mut self, from: Peer, now: Instant) {
+        let event = match from {
+            Peer::Client => StreamEvent::ClientEnded,
+            Peer::Server => StreamEvent::ServerEnded,
+        };
+        self.guard.note(event, now);
+        let sink = from.other();
+        // If the other direction has ended too, closing a plain socket does the same with one system call less.
+        if !(self.flows[sink].has_ended && self.ends[sink].is_plain()) {
+            self.ends[sink].end_output();
+        }
+    }
+
     fn pass_both(&mut self, cx: &mut Context<'_>) -> Result<Next, Failure> {
-        for (side, end) in self.ends.iter_mut().enumerate() {
-            end.check().map_err(|error| Failure { side, cause: error.kind() })?;
-            end.flush().map_err(|cause| Failure { side, cause })?;
+        for peer in Peer::BOTH {
+            self.ends[peer].check().map_err(|error| Failure { peer, cause: error.kind() })?;
+            self.ends[peer].flush().map_err(|cause| Failure { peer, cause })?;
         }
         let mut has_more = false;
-        for from in [0, 1] {
-            if self.flows[from].has_ended {
-                continue;
-            }
-            let stop = self.pass(from, cx)?;
-            if stop == Stop::Ended {
-                self.guard.note([StreamEvent::ClientEnded, StreamEvent::ServerEnded][from], cx.now);
-            }
-            match stop {
-                Stop::Blocked => {}
-                Stop::TurnIsOver => has_more = true,
-                // Closing a plain socket passes the second end on.
-                Stop::Ended if self.flows[1 - from].has_ended && self.ends[1 - from].is_plain() => {
+        for from in Peer::BOTH {
+            if !self.flows[from].has_ended {
+                match self.pass(from, cx)? {
+                    Stop::Blocked => {}
+                    Stop::TurnIsOver => has_more = true,
+                    Stop::Ended => self.pass_end(from, cx.now),
                 }
-                Stop::Ended => self.ends[1 - from].end_output(),
             }
         }
-        if self.flows.iter().all(|flow| flow.has_ended) && self.ends.iter().all(End::is_flushed) {
+        if Peer::BOTH.iter().all(|&peer| self.flows[peer].has_ended && self.ends[peer].is_flushed())
+        {
             let first = self.history.first_to_close.unwrap_or(Peer::Client);
-            return Ok(self.end_in_order(Ending::Closed(first)));
+            return Ok(self.end_in_order(Ending::Closed(as_logged(first))));
         }
         let (insertion_at, closes_at) = self.deadlines_of_follower(cx.now);
-        if closes_at.is_some_and(|at| at <= cx.now)
-            && !self.flows.iter().any(Flow::has_output)
-            && !self.ends.iter().any(End::has_unsent)
-        {
-            self.ends.iter_mut().for_each(End::end_output);
-            self.ends[0].unwatch(cx.registry);
-            if let Ok(lingering) = Lingering::new(&self.ends[0].socket, cx.now) {
-                cx.start(Box::new(lingering));
-            }
-            return Ok(self.end_in_order(Ending::Moved));
+        if closes_at.is_some_and(|at| at <= cx.now) && !self.has_unsent() {
+            return Ok(self.close_after_goodbye(cx));
         }
         // The bytes of one direction can make an insertion due in the other.
         has_more |= insertion_at.is_some_and(|at| at <= cx.now);
-        let alarm = self.keepalive.update(
-            &self.ends,
-            self.flows.each_ref().map(Flow::awaits_source),
-            self.guard.keepalive_trigger(),
-            cx.now,
-        );
-        let alarms = [alarm, insertion_at, closes_at.filter(|at| *at > cx.now)];
+        let awaited = PerPeer {
+            client: self.flows.client.awaits_source(),
+            server: self.flows.server.awaits_source(),
+        };
+        let trigger = self.guard.keepalive_trigger();
+        let keepalive_at = self.keepalive.update(&self.ends, awaited, trigger, cx.now);
+        let alarms = [keepalive_at, insertion_at, closes_at.filter(|at| *at > cx.now)];
         Ok(if has_more { Next::Again } else { Next::Wait(alarms.into_iter().flatten().min()) })
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.flows.both().into_iter().any(Flow::has_output)
+            || self.ends.both().into_iter().any(End::has_unsent)
+    }
+
+    /// Ends the stream of a client that has had its last goodbye and has not hung up.
+    fn close_after_goodbye(&mut self, cx: &mut Context<'_>) -> Next {
+        self.ends.both_mut().into_iter().for_each(End::end_output);
+        self.ends.client.unwatch(cx.registry);
+        if let Ok(lingering) = Lingering::new(&self.ends.client.socket, cx.now) {
+            cx.start(Box::new(lingering));
+        }
+        self.end_in_order(Ending::Moved)
     }
 
     /// When the follower has an insertion for a flow that could take it, and when it wants the stream closed.
     fn deadlines_of_follower(&mut self, now: Instant) -> (Option<Instant>, Option<Instant>) {
         self.guard.with_follower(now, |follower| {
             let Some(follower) = follower else { return (None, None) };
-            let waiting = SOURCES.iter().zip(&self.flows).filter(|(_, flow)| flow.awaits_source());
-            let due = waiting.filter_map(|(source, _)| follower.insertion_due_at(*source));
+            let waiting = Peer::BOTH.into_iter().filter(|&peer| self.flows[peer].awaits_source());
+            let due = waiting.filter_map(|source| follower.insertion_due_at(source));
             (due.min(), follower.closes_at())
         })
     }
 
-    fn end_in_order(&mut self, ending: Ending) -> Next {
-        self.ends.iter_mut().for_each(|end| end.is_whole = true);
-        self.end(ending)
-    }
-
-    fn fail(&mut self, failure @ Failure { side, cause }: Failure, now: Instant) {
-        let is_dead = side == SERVER && self.guard.failed(cause);
-        self.ending = Some(match Ending::failure(PEERS[side], cause) {
-            _ if is_dead => Ending::ServerDead,
-            Ending::Closed(peer) => Ending::Closed(self.history.first_to_close.unwrap_or(peer)),
-            // A client resets when it closes with a server's goodbye unread, or writes after it.
-            Ending::Reset(Peer::Client) if self.history.first_to_close == Some(Peer::Server) => {
-                Ending::Closed(Peer::Server)
-            }
-            ending => ending,
+    fn fail(&mut self, failure: Failure, now: Instant) {
+        let Failure { peer, cause } = failure;
+        let is_server_dead = peer == Peer::Server && self.guard.failed(cause);
+        self.ending = Some(match is_server_dead {
+            true => Ending::ServerDead,
+            false => self.history.ending_of_failure(peer, cause),
         });
         self.failure = Some((failure, now + LINGER));
     }
 
-    /// What a peer sent before it failed can still be read.
-    fn pass_last_bytes(
-        &mut self,
-        (Failure { side, cause }, until): (Failure, Instant),
-        cx: &mut Context<'_>,
-    ) -> Next {
-        let flushed = self.ends[1 - side].flush();
-        let passed = self.pass(side, cx);
-        let survivor = &mut self.ends[1 - side];
+    /// Passes on what a peer sent before it failed, which can still be read.
+    fn pass_last_bytes(&mut self, failure: Failure, until: Instant, cx: &mut Context<'_>) -> Next {
+        let Failure { peer, cause } = failure;
+        let flushed = self.ends[peer.other()].flush();
+        let passed = self.pass(peer, cx);
+        let survivor = &mut self.ends[peer.other()];
         match passed {
             _ if cx.now >= until || flushed.is_err() => Next::Done,
-            Err(failure) if failure.side != side => Next::Done,
+            Err(next_failure) if next_failure.peer != peer => Next::Done,
             Ok(Stop::TurnIsOver) => Next::Again,
             Ok(Stop::Blocked) => Next::Wait(Some(until)),
-            // The reset would discard it.
+            // A reset would discard the bytes that the survivor's socket has yet to send.
             _ if survivor.has_unsent() => Next::Wait(Some(until)),
             // This is the error of a peer that had ended its output before it reset.
             Ok(Stop::Ended) if cause == ErrorKind::BrokenPipe => {
@@ -313,26 +273,26 @@ impl<T: Guard> Relay<T> {
 }
 
 impl<T: Guard> Job for Relay<T> {
-    fn note(&mut self, side: usize, event: &Event) {
-        self.ends[side].note(event);
+    fn note(&mut self, peer: Peer, event: &Event) {
+        self.ends[peer].note(event);
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
         if let Some(ending) = self.guard.cause_to_reset() {
             return self.end(ending);
         }
-        if self.ends.iter().any(End::is_revoked) {
+        if self.ends.both().into_iter().any(End::is_revoked) {
             return self.end(Ending::Revoked);
         }
         let next = match self.failure {
-            Some(failure) => self.pass_last_bytes(failure, cx),
+            Some((failure, until)) => self.pass_last_bytes(failure, until, cx),
             None => self.pass_both(cx).unwrap_or_else(|failure| {
                 self.fail(failure, cx.now);
                 Next::Again
             }),
         };
-        let mut ends = self.ends.iter_mut().enumerate();
-        if next == Next::Done || ends.all(|(side, end)| end.watch(side, cx).is_ok()) {
+        let watch = |peer| self.ends[peer].watch(peer, cx).is_ok();
+        if next == Next::Done || Peer::BOTH.into_iter().all(watch) {
             next
         } else {
             self.end(Ending::InternalError)
@@ -343,40 +303,14 @@ impl<T: Guard> Job for Relay<T> {
         Some(LiveConnection::new(&self.connection(), self.history.active_at))
     }
 
-    fn blame(&mut self, ending: Ending) {
+    fn set_ending(&mut self, ending: Ending) {
         self.end(ending);
     }
 
     /// The keys of TLS stay in this process. A stream that is failing, or that cannot be saved, ends within moments.
     fn as_transferable(&mut self) -> Option<&mut dyn Transferable> {
-        let is_plain = self.ends.iter().all(End::is_plain);
+        let is_plain = self.ends.both().into_iter().all(End::is_plain);
         (is_plain && self.failure.is_none() && self.guard.can_be_saved()).then_some(self)
-    }
-}
-
-impl<T: Guard> Transferable for Relay<T> {
-    fn suspend(&mut self, registry: &Registry) -> SavedStream {
-        for end in &mut self.ends {
-            end.unwatch(registry);
-            // The option is the socket's, and so would reach a successor that may not know to clear it.
-            end.set_reset_on_close(false);
-        }
-        let [from_client, from_server] = self.flows.each_mut().map(Flow::save);
-        SavedStream {
-            from_client,
-            from_server,
-            history: Some(self.history.save()),
-            ..self.guard.save()
-        }
-    }
-
-    fn sockets(&self) -> [BorrowedFd<'_>; 2] {
-        self.ends.each_ref().map(|end| end.socket.as_fd())
-    }
-
-    fn release(&mut self) {
-        self.ends.iter_mut().for_each(|end| end.is_whole = true);
-        self.is_released = true;
     }
 }
 
@@ -385,16 +319,15 @@ impl<T: Guard> Drop for Relay<T> {
         if self.is_released || !access::is_enabled() {
             return;
         }
-        let ending = match self.ending.or_else(|| self.guard.cause_to_reset()) {
-            Some(Ending::Closed(Peer::Client) | Ending::Reset(Peer::Client))
-                if self.guard.is_leaving() =>
-            {
-                Ending::Moved
-            }
-            Some(ending) => ending,
-            // A sidecar drops its jobs when its drain is over.
-            None => Ending::DrainTimeout,
-        };
+        let ending =
+            match self.ending.or_else(|| self.guard.cause_to_reset()) {
+                Some(
+                    Ending::Closed(access::Peer::Client) | Ending::Reset(access::Peer::Client),
+                ) if self.guard.is_leaving() => Ending::Moved,
+                Some(ending) => ending,
+                // A sidecar drops its jobs when its drain is over.
+                None => Ending::DrainTimeout,
+            };
         access::record(&self.connection(), ending);
     }
 }

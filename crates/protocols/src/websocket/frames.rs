@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Peer;
 use crate::cursor::Cursor;
-use crate::dialect::Peer;
 
 const FIN: u8 = 0x80;
 const MASKED: u8 = 0x80;

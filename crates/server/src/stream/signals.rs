@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use zklb_balance::{Offer, Usage};
-use zklb_protocols::{REST, Readiness, Urgency};
+use zklb_protocols::{Readiness, Urgency};
 
 use crate::state::State;
 use crate::state::counter::Leaving;
@@ -126,17 +126,6 @@ impl Signals {
         let active_after = Duration::from_micros(self.active_after.load(Ordering::Relaxed));
         (now - self.opened_at).saturating_sub(active_after)
     }
-
-    /// Whether its follower can ask the client to leave at a cost that `urgency` allows.
-    fn can_be_asked(&self, readiness: Readiness, urgency: Urgency) -> bool {
-        match readiness {
-            Readiness::Unable => false,
-            _ if urgency > Urgency::Lossless => true,
-            Readiness::Lossless => true,
-            Readiness::Resting => self.idle_time(Instant::now()) >= REST,
-            Readiness::Busy | Readiness::Lossy => false,
-        }
-    }
 }
 
 fn unasked(is_bound: bool) -> Progress {
@@ -154,8 +143,8 @@ impl Movable for Signals {
     fn offer(&self, offer: Offer) -> bool {
         let urgency = self.urgency();
         let mut request = self.request.lock();
-        let can_leave =
-            self.can_leave.load(Ordering::Relaxed) || self.can_be_asked(request.readiness, urgency);
+        let can_leave = self.can_leave.load(Ordering::Relaxed)
+            || request.readiness.allows_goodbye(urgency, self.idle_time(Instant::now()));
         if !can_leave || !request.progress.allows(offer) {
             return false;
         }

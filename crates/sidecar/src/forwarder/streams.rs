@@ -70,9 +70,14 @@ impl Streams {
         if let [Ok(client), Ok(program)] = [client, Transport::Plain(program)].map(End::from_tokio)
         {
             let first = [&self.preamble(Some(origin))[..], &early].concat().into();
-            let ends = [(client, first), (program, Bytes::new())];
             let history = History::new(Arrival { client: origin.source, at });
-            let mut relay = Relay::new(ends, history, self.relaying, self.guard(guard));
+            let mut relay = Relay::new(
+                (client, first),
+                (program, Bytes::new()),
+                history,
+                self.relaying,
+                self.guard(guard),
+            );
             relay.count_bytes(Volume::incoming(early.len()), at);
             self.jobs.start(relay);
         }

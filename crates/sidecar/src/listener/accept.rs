@@ -10,6 +10,7 @@ use mio::event::Event;
 use mio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use zklb_log::warn;
+use zklb_protocols::Peer;
 
 use crate::listener::connection::{Connection, PendingConnection, Shared};
 use crate::relay::event_loop::{Context, Job, Next};
@@ -43,7 +44,7 @@ impl AcceptLoop {
     /// Accepts some, and returns whether more may be waiting.
     fn admit(&mut self, cx: &mut Context<'_>) -> std::io::Result<bool> {
         if !self.is_watched {
-            cx.registry.register(&mut self.socket, cx.token(0), Interest::READABLE)?;
+            cx.registry.register(&mut self.socket, cx.token(Peer::Client), Interest::READABLE)?;
             self.is_watched = true;
         }
         for _ in 0..BATCH {
@@ -65,7 +66,7 @@ impl AcceptLoop {
 }
 
 impl Job for AcceptLoop {
-    fn note(&mut self, _: usize, _: &Event) {}
+    fn note(&mut self, _: Peer, _: &Event) {}
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
         if !*self.is_open.borrow() {

@@ -20,6 +20,7 @@ use zklb_client::{Connector, Proposal, StreamGuard};
 use zklb_log::access::{self, Arrival, Ending, Volume};
 use zklb_log::warn;
 use zklb_net::{KeepaliveTrigger, canonical};
+use zklb_protocols::Peer;
 use zklb_server::Networks;
 use zklb_wire::{Origin, Reason};
 
@@ -143,7 +144,7 @@ impl PendingConnection {
         attempt.ending = None;
         let history = History::new(attempt.arrival);
         let guard = ListenerGuard { stream, _permit: Some(permit) };
-        Relay::new([(end, preamble), server], history, attempt.shared.relaying, guard)
+        Relay::new((end, preamble), server, history, attempt.shared.relaying, guard)
     }
 
     /// Itself if its client may connect. Any other is reset.
@@ -160,7 +161,7 @@ impl PendingConnection {
 
     /// Closes it in order, since no server has taken it.
     pub(crate) fn give_up(mut self) {
-        self.end.is_whole = true;
+        self.end.ends_in_order = true;
         self.attempt.ending = Some(Ending::NoServer);
     }
 
@@ -183,10 +184,11 @@ pub(crate) enum Connection {
 }
 
 impl Job for Connection {
-    fn note(&mut self, side: usize, event: &Event) {
+    fn note(&mut self, peer: Peer, event: &Event) {
         match self {
-            Self::Dialing(pending, server, _) => [&mut pending.end, server][side].note(event),
-            Self::Open(relay) => relay.note(side, event),
+            Self::Dialing(pending, ..) if peer == Peer::Client => pending.end.note(event),
+            Self::Dialing(_, server, _) => server.note(event),
+            Self::Open(relay) => relay.note(peer, event),
             Self::New(..) | Self::Gone => {}
         }
     }
@@ -210,7 +212,7 @@ impl Job for Connection {
                     let mut relay =
                         pending.join(header.unwrap_or_default(), (server, Bytes::new()), stream);
                     let next = relay.advance(cx);
-                    acknowledge(&relay.ends[1].socket);
+                    acknowledge(&relay.ends.server.socket);
                     *self = Self::Open(relay);
                     next
                 }
@@ -228,9 +230,9 @@ impl Job for Connection {
         if let Self::Open(relay) = self { relay.describe() } else { None }
     }
 
-    fn blame(&mut self, ending: Ending) {
+    fn set_ending(&mut self, ending: Ending) {
         if let Self::Open(relay) = self {
-            relay.blame(ending);
+            relay.set_ending(ending);
         }
     }
 
@@ -245,7 +247,7 @@ impl Connection {
         else {
             return pending.search(cx);
         };
-        match pending.end.watch(0, cx).and_then(|()| dial(proposal.address, cx)) {
+        match pending.end.watch(Peer::Client, cx).and_then(|()| dial(proposal.address, cx)) {
             Ok(server) => self.wait(pending, server, proposal),
             Err(error) => {
                 pending.shared().connector.failed(proposal, Some(error));
@@ -269,5 +271,5 @@ fn dial(address: SocketAddr, cx: &Context<'_>) -> io::Result<End> {
         _ => {}
     }
     let mut server = End::new(TcpStream::from_std(socket.into()));
-    server.watch(1, cx).map(|()| server)
+    server.watch(Peer::Server, cx).map(|()| server)
 }

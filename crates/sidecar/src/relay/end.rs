@@ -11,12 +11,13 @@ use mio::{Interest, Registry};
 use rustix::net::{RecvFlags, recv, send};
 use socket2::SockRef;
 use zklb_net::sys::Transport;
+use zklb_protocols::Peer;
 
 use crate::relay::event_loop::Context;
 use crate::relay::os::{INTEREST, SEND_FLAGS, has_unsent};
 use crate::relay::tls::Tls;
 
-/// Closing it resets the peer, unless its stream has ended in order, so that no cut stream passes for a complete one.
+/// Closing an end resets its peer, unless its stream has ended in order, so that no cut stream passes for a complete one.
 /// The socket is set for that before any byte passes, since a process that is killed runs no code.
 pub(crate) struct End {
     pub(crate) socket: TcpStream,
@@ -25,9 +26,9 @@ pub(crate) struct End {
     pub(crate) writable: bool,
     /// Set once the input has an end or urgent data in it. A short read stops before either, and a
     /// splice never gets past the second.
-    pub(crate) has_marks: bool,
-    /// Set once its stream has ended in order.
-    pub(crate) is_whole: bool,
+    pub(crate) has_eof_or_urgent: bool,
+    /// Set once the stream has ended in order, so that closing the socket resets nobody.
+    pub(crate) ends_in_order: bool,
     /// Whether the socket is set to reset its peer when it is closed.
     resets_on_close: bool,
     has_error: bool,
@@ -41,8 +42,8 @@ impl End {
             tls: None,
             readable: false,
             writable: false,
-            has_marks: false,
-            is_whole: false,
+            has_eof_or_urgent: false,
+            ends_in_order: false,
             resets_on_close: false,
             has_error: false,
             watched_for: None,
@@ -63,18 +64,20 @@ impl End {
         self.tls.is_none()
     }
 
-    /// Has its events sent to the running job. While input is known to wait, more of it wakes nobody.
-    pub(crate) fn watch(&mut self, side: usize, cx: &Context<'_>) -> io::Result<()> {
-        let wanted = if self.readable && !self.has_marks { Interest::WRITABLE } else { INTEREST };
+    /// Has its events sent to the running job. While unread input is known to be there, more input raises
+    /// no event.
+    pub(crate) fn watch(&mut self, peer: Peer, cx: &Context<'_>) -> io::Result<()> {
+        let wanted =
+            if self.readable && !self.has_eof_or_urgent { Interest::WRITABLE } else { INTEREST };
         match self.watched_for.replace(wanted) {
             Some(old) if old == wanted => Ok(()),
-            Some(_) => cx.registry.reregister(&mut self.socket, cx.token(side), wanted),
+            Some(_) => cx.registry.reregister(&mut self.socket, cx.token(peer), wanted),
             None => {
                 self.set_reset_on_close(true);
                 if let Some(tls) = &self.tls {
                     tls.standing.wake_on_revocation(&cx.reviewer());
                 }
-                cx.registry.register(&mut self.socket, cx.token(side), wanted)
+                cx.registry.register(&mut self.socket, cx.token(peer), wanted)
             }
         }
     }
@@ -99,7 +102,7 @@ impl End {
     pub(crate) fn note(&mut self, event: &Event) {
         self.readable |= event.is_readable();
         self.writable |= event.is_writable();
-        self.has_marks |= event.is_read_closed() || event.is_priority();
+        self.has_eof_or_urgent |= event.is_read_closed() || event.is_priority();
         self.has_error |= event.is_error();
     }
 
@@ -110,7 +113,7 @@ impl End {
         }
         let read = recv(&self.socket, &mut *buffer, RecvFlags::empty()).map(|(read, _)| read);
         // This spares the read that would find nothing.
-        self.readable = read == Ok(buffer.len()) || self.has_marks;
+        self.readable = read == Ok(buffer.len()) || self.has_eof_or_urgent;
         unless_blocked(read.map_err(Into::into), &mut self.readable)
     }
 
@@ -173,6 +176,6 @@ pub(crate) fn unless_blocked<T>(
 
 impl Drop for End {
     fn drop(&mut self) {
-        self.set_reset_on_close(!self.is_whole);
+        self.set_reset_on_close(!self.ends_in_order);
     }
 }

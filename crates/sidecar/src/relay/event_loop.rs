@@ -14,20 +14,21 @@ use mio::event::Event;
 use mio::{Events, Poll, Registry, Token};
 use slab::Slab;
 use zklb_log::access::Ending;
+use zklb_protocols::Peer;
 
 use crate::relay::history::LiveConnection;
 use crate::relay::saved::SavedStream;
 use crate::relay::threads::{Commands, Inboxes, Inspection};
 
 pub(crate) const WAKER: Token = Token(usize::MAX);
-/// Alarms and reviews come this late at most.
+/// Alarms and reviews come this late at most. A review advances every job, so that each sees the news of its guard.
 const TICK: Duration = Duration::from_millis(20);
 const BUFFER: usize = 64 * 1024;
 
 /// Something with one or two sockets, which never blocks.
 pub(crate) trait Job: Send {
-    /// Takes in an event of its socket 0 or 1.
-    fn note(&mut self, side: usize, event: &Event);
+    /// Takes in an event of the socket that leads to `peer`. A job with one socket registers it as the client's.
+    fn note(&mut self, peer: Peer, event: &Event);
 
     /// Does what can be done. This follows its start, its events and its alarm, and may come at any time.
     fn advance(&mut self, cx: &mut Context<'_>) -> Next;
@@ -37,10 +38,10 @@ pub(crate) trait Job: Send {
         None
     }
 
-    /// It is about to be dropped, for this cause.
-    fn blame(&mut self, _: Ending) {}
+    /// Tells the job why it is about to be dropped, for the access log.
+    fn set_ending(&mut self, _: Ending) {}
 
-    /// Itself, if it is a stream that another process can go on with.
+    /// The job itself, if it is a stream that another process can go on with.
     fn as_transferable(&mut self) -> Option<&mut dyn Transferable> {
         None
     }
@@ -53,7 +54,7 @@ pub(crate) trait Transferable {
 
     fn sockets(&self) -> [BorrowedFd<'_>; 2];
 
-    /// Another process has it now, so its peers must notice nothing when it is dropped.
+    /// Takes in that another process has the stream now, so that its peers notice nothing when it is dropped.
     fn release(&mut self);
 }
 
@@ -89,9 +90,9 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// What to register the job's socket 0 or 1 under.
-    pub(crate) fn token(&self, side: usize) -> Token {
-        Token(2 * self.key + side)
+    /// The token under which the job registers its socket that leads to `peer`.
+    pub(crate) fn token(&self, peer: Peer) -> Token {
+        Token(2 * self.key + peer as usize)
     }
 
     /// A waker that has every job advanced soon.
@@ -129,14 +130,13 @@ pub(crate) struct EventLoop {
 
 impl EventLoop {
     pub(crate) fn new(index: usize, poll: Poll, inboxes: Arc<Inboxes>) -> Self {
-        let (slots, due, alarmed) = Default::default();
         Self {
             index,
             poll,
             inboxes,
-            slots,
-            due,
-            alarmed,
+            slots: Slab::new(),
+            due: Vec::new(),
+            alarmed: Vec::new(),
             is_review_due: false,
             next_tick: Instant::now(),
         }
@@ -175,18 +175,18 @@ impl EventLoop {
             if event.token() == WAKER {
                 has_commands = true;
             } else if let Some(slot) = self.slots.get_mut(event.token().0 / 2) {
-                slot.job.note(event.token().0 % 2, event);
+                slot.job.note(Peer::BOTH[event.token().0 % 2], event);
                 make_due(slot, event.token().0 / 2, &mut self.due);
             }
         }
         if has_commands {
-            self.obey(self.inboxes.take(self.index))
+            self.carry_out(self.inboxes.take(self.index))
         } else {
             ControlFlow::Continue(())
         }
     }
 
-    fn obey(
+    fn carry_out(
         &mut self,
         Commands { jobs, suspend, inspect, cut, review, stop }: Commands,
     ) -> ControlFlow<()> {
@@ -232,7 +232,7 @@ impl EventLoop {
             found.push(connection);
             let closes = matches!(inspection, Inspection::Close { .. });
             if closes {
-                job.blame(Ending::OperatorClosed);
+                job.set_ending(Ending::OperatorClosed);
             }
             !closes
         });

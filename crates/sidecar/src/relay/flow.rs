@@ -125,7 +125,7 @@ impl Flow {
             }
             let may_splice = self.bulk
                 && following.is_none()
-                && !source.has_marks
+                && !source.has_eof_or_urgent
                 && source.is_plain()
                 && sink.is_plain();
             let read = match may_splice.then(Pipe::borrow).flatten() {
@@ -140,7 +140,7 @@ impl Flow {
         Ok(Stop::Ended)
     }
 
-    /// If it reads nothing, the copy that follows finds out why.
+    /// Reads into `pipe`. A splice cannot tell an end of input from urgent data, so that is left to the next copy.
     fn splice(&mut self, source: &mut End, mut pipe: Pipe) -> Result<Option<usize>, ErrorKind> {
         let read = unless_blocked(pipe.fill(&source.socket), &mut source.readable)?;
         self.read += read.unwrap_or(0);

@@ -1,10 +1,12 @@
 //! What has happened on a stream so far, for the access log and for the list of connections.
 
+use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use zklb_log::access::{Arrival, Connection, Peer, Volume};
+use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
+use zklb_protocols::Peer;
 
 #[derive(Clone, Copy)]
 pub(crate) struct History {
@@ -28,21 +30,38 @@ pub(crate) struct SavedHistory {
 
 /// An open stream, as an operator is shown it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[allow(missing_docs)]
 pub struct LiveConnection {
+    /// How long it has been open.
     pub duration_ms: u64,
-    /// Since bytes last passed.
+    /// How long ago bytes last passed.
     pub idle_ms: u64,
+    /// The name of its service.
     pub service: String,
+    /// The client's address and port.
     pub client: SocketAddr,
+    /// The server or the program that it leads to.
     pub server: String,
+    /// The bytes that the client has sent.
     pub bytes_in: u64,
+    /// The bytes that the client has been sent.
     pub bytes_out: u64,
 }
 
 impl History {
     pub(crate) fn new(arrival: Arrival) -> Self {
         Self { arrival, volume: Volume::default(), active_at: arrival.at, first_to_close: None }
+    }
+
+    /// What the access log is to say of a stream on which the socket of `peer` has failed.
+    pub(crate) fn ending_of_failure(&self, peer: Peer, cause: ErrorKind) -> Ending {
+        match (Ending::failure(as_logged(peer), cause), self.first_to_close) {
+            (Ending::Closed(_), Some(first)) => Ending::Closed(as_logged(first)),
+            // A client resets when it closes with a server's goodbye unread, or writes after it.
+            (Ending::Reset(access::Peer::Client), Some(Peer::Server)) => {
+                Ending::Closed(access::Peer::Server)
+            }
+            (ending, _) => ending,
+        }
     }
 
     pub(crate) fn save(&self) -> SavedHistory {
@@ -70,6 +89,14 @@ impl History {
         });
         let volume = Volume { bytes_in, bytes_out };
         Self { volume, active_at, ..Self::new(Arrival { client, at }) }
+    }
+}
+
+/// `peer` as the access log names it.
+pub(crate) fn as_logged(peer: Peer) -> access::Peer {
+    match peer {
+        Peer::Client => access::Peer::Client,
+        Peer::Server => access::Peer::Server,
     }
 }
 

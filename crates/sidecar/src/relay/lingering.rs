@@ -10,7 +10,7 @@ use std::time::Instant;
 use mio::Interest;
 use mio::event::Event;
 use mio::net::TcpStream;
-use zklb_protocols::LINGERING_CLOSE;
+use zklb_protocols::{LINGERING_CLOSE, Peer};
 
 use crate::relay::event_loop::{Context, Job, Next};
 
@@ -29,7 +29,7 @@ impl Lingering {
 
     fn discard_input(&mut self, cx: &mut Context<'_>) -> io::Result<Next> {
         if !self.is_watched {
-            cx.registry.register(&mut self.socket, cx.token(0), Interest::READABLE)?;
+            cx.registry.register(&mut self.socket, cx.token(Peer::Client), Interest::READABLE)?;
             self.is_watched = true;
         }
         match self.socket.read(cx.buffer) {
@@ -40,7 +40,7 @@ impl Lingering {
 }
 
 impl Job for Lingering {
-    fn note(&mut self, _: usize, _: &Event) {}
+    fn note(&mut self, _: Peer, _: &Event) {}
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
         if cx.now >= self.until { Next::Done } else { self.discard_input(cx).unwrap_or(Next::Done) }

@@ -1,5 +1,6 @@
 //! Each way of ending is played twice, with and without a relay, and must look the same.
 
+use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -64,10 +65,10 @@ async fn secured((client, server): &(ClientTls, ServerTls)) -> [Transport; 2] {
 }
 
 fn join(threads: &OwnedJobs, ends: [Transport; 2]) -> Arc<()> {
-    let ends = ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new()));
+    let [client, server] = ends.map(|end| (End::from_tokio(end).unwrap(), Bytes::new()));
     let guard = Arc::new(());
-    let history = History::new(Arrival::now(ends[0].0.socket.local_addr().unwrap()));
-    threads.jobs.start(Relay::new(ends, history, Relaying::default(), guard.clone()));
+    let history = History::new(Arrival::now(client.0.socket.local_addr().unwrap()));
+    threads.jobs.start(Relay::new(client, server, history, Relaying::default(), guard.clone()));
     guard
 }
 

@@ -22,12 +22,12 @@ use crate::relay::history::LiveConnection;
 #[derive(Default)]
 pub(crate) struct Commands {
     pub(crate) jobs: Vec<(Owner, Box<dyn Job>)>,
-    /// To take out the streams that can go to another process.
+    /// Requests to take out an owner's streams that can go to another process.
     pub(crate) suspend: Vec<(Owner, oneshot::Sender<Vec<Suspended>>)>,
     pub(crate) inspect: Vec<(Inspection, oneshot::Sender<Vec<LiveConnection>>)>,
-    /// To drop all of these owners' jobs.
+    /// The owners whose jobs are all to be dropped.
     pub(crate) cut: Vec<Owner>,
-    /// To advance every job soon, because some are to end.
+    /// Set if every job is to be advanced soon, because some are to end or to move.
     pub(crate) review: bool,
     pub(crate) stop: bool,
 }
@@ -35,13 +35,13 @@ pub(crate) struct Commands {
 /// What an operator wants of the open streams.
 #[derive(Clone, Debug)]
 pub enum Inspection {
-    /// To see them all.
+    /// Lists them all.
     List,
-    /// To reset those of a client.
+    /// Resets the streams of one client.
     Close {
-        /// Its address and port.
+        /// The client's address and port.
         client: SocketAddr,
-        /// `None` for any.
+        /// The service whose streams are meant, or `None` for all services.
         service: Option<String>,
     },
 }
@@ -112,7 +112,7 @@ impl RelayThreads {
         self.handles.len()
     }
 
-    /// Jobs can spawn tasks on the caller's runtime.
+    /// Starts `count` event loops, whose jobs can spawn tasks on the caller's runtime.
     pub(crate) fn start(count: NonZeroUsize) -> io::Result<Arc<Self>> {
         let polls = (0..count.get()).map(|_| Poll::new()).collect::<io::Result<Vec<_>>>()?;
         let inbox = |poll: &Poll| Ok((Mutex::default(), Waker::new(poll.registry(), WAKER)?));

@@ -75,7 +75,7 @@ impl Bench {
             Followed { follower: Follower::new(protocol, now), is_draining: is_draining.clone() };
         let history = History::new(Arrival::now(([127, 0, 0, 1], 1).into()));
         let settings = Relaying { threads: NonZeroUsize::MIN, keepalive: None };
-        let relay = Relay::new([near, far], history, settings, guard);
+        let relay = Relay::new(near, far, history, settings, guard);
         let poll = Poll::new().unwrap();
         let peers = [client, server];
         let mut bench = Self { relay, peers, is_draining, now, alarm: None, poll, inboxes };
@@ -87,7 +87,7 @@ impl Bench {
         let mut events = Events::with_capacity(2);
         loop {
             self.poll.poll(&mut events, Some(Duration::ZERO)).unwrap();
-            events.iter().for_each(|event| self.relay.note(event.token().0, event));
+            events.iter().for_each(|event| self.relay.note(Peer::BOTH[event.token().0], event));
             if !is_due && events.is_empty() {
                 break;
             }

@@ -21,6 +21,7 @@ static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
 
 struct Pool {
     empty: Vec<(OwnedFd, OwnedFd)>,
+    /// How many more pipes the budget of descriptors allows.
     unmade: usize,
 }
 
@@ -31,13 +32,13 @@ pub(crate) struct Pipe {
 }
 
 impl Pipe {
-    /// `None` while all are out.
+    /// Takes a pipe from the pool. `None` while all that the budget allows are in use.
     pub(crate) fn borrow() -> Option<Self> {
         let mut pool = POOL.lock();
         let ends = pool.empty.pop().or_else(|| {
             let unmade = pool.unmade.checked_sub(1)?;
             let ends = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-            // One that stays small only takes more calls.
+            // If this fails the pipe stays small, which only costs more system calls.
             let _ = fcntl_setpipe_size(&ends.0, SIZE);
             pool.unmade = unmade;
             Some(ends)
