@@ -22,7 +22,7 @@ use tokio::time::timeout;
 use zklb_client::{Client, ClientTls, ConnectError, Monitor, Servers};
 use zklb_log::warn;
 use zklb_registry::{Service, settings};
-use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
+use zklb_sidecar::agent::{AgentSettings, RoleSpec, Sidecar};
 
 use self::client_flags::ClientFlags;
 use self::listen::ListenFlags;
@@ -189,13 +189,10 @@ impl Flags {
         let tls = self.tls.load()?;
         let (servers, service) = self.servers(join)?;
         let client = self.client.settings(servers).tls(tls.clone());
-        Ok(RoleSpec {
-            agent_check: None,
-            service,
-            sidecar: Sidecar::Listener(self.plain.listener(), client, address),
-            reload_tls: tls.map(|tls| Arc::new(move || tls.reload()) as _),
-            settings: Default::default(),
-        })
+        let sidecar = Sidecar::Listener { listener: self.plain.listener(), client, address };
+        let mut role = RoleSpec::new(service, sidecar);
+        role.reload_tls = tls.map(|tls| Arc::new(move || tls.reload()) as _);
+        Ok(role)
     }
 }
 
@@ -204,7 +201,7 @@ async fn listen(flags: Flags) -> anyhow::Result<()> {
     let _log = flags.plain.access_log.open()?;
     let role = flags.sidecar(|service| host.join(service))?;
     let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
-    let settings = Settings { admin: flags.admin.admin, ..flags.plain.process() };
+    let settings = AgentSettings { admin: flags.admin.admin, ..flags.plain.process() };
     host.run(settings, vec![role], ()).await
 }
 

@@ -7,7 +7,7 @@ use std::pin::pin;
 
 use zklb_log::{info, plural, warn};
 use zklb_registry::Service;
-use zklb_sidecar::agent::{Agent, Monitor, RoleSpec, Settings};
+use zklb_sidecar::agent::{Agent, AgentSettings, Monitor, RoleSpec};
 use zklb_zk::ZooKeeper;
 
 use crate::flags::admin::Admin;
@@ -51,14 +51,18 @@ impl Host {
     /// Serves until a signal or a successor, and then until the last stream has gone.
     pub(crate) async fn run(
         self,
-        settings: Settings,
+        settings: AgentSettings,
         roles: Vec<RoleSpec>,
         hooks: impl Hooks,
     ) -> anyhow::Result<()> {
         raise_descriptor_limit()?;
-        let outcome =
-            serve(Settings { activated: self.activated.take(), ..settings }, roles, hooks, &self)
-                .await;
+        let outcome = serve(
+            AgentSettings { activated: self.activated.take(), ..settings },
+            roles,
+            hooks,
+            &self,
+        )
+        .await;
         if let Some(session) = self.zookeeper.get() {
             session.close().await;
         }
@@ -67,7 +71,7 @@ impl Host {
 }
 
 async fn serve(
-    settings: Settings,
+    settings: AgentSettings,
     roles: Vec<RoleSpec>,
     mut hooks: impl Hooks,
     host: &Host,

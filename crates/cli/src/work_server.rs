@@ -13,7 +13,7 @@ use clap::builder::BoolishValueParser;
 use zklb_log::warn;
 use zklb_registry::{Service, settings};
 use zklb_server::{Builder, Concurrent, Host, Monitor, Networks, Request, Server, ServerTls};
-use zklb_sidecar::agent::{RoleSpec, Settings, Sidecar};
+use zklb_sidecar::agent::{AgentSettings, RoleSpec, Sidecar};
 
 pub(crate) use self::program_flags::OF_FRAMES;
 use self::program_flags::{ProgramFlags, Role};
@@ -184,30 +184,25 @@ impl Flags {
         let role = self.program.role(&self.typed, self.ha)?;
         let tls = if matches!(role, Role::Observe(..)) { None } else { self.tls.load()? };
         let service = self.service.service()?;
-        let name = service.name().into();
+        let name = service.name().to_owned();
         let server = self.settings(join(service)).tls(tls.clone());
         let sidecar = match role {
             Role::Forward(forwarder, protocol) => {
                 let server = self.with_port(server).stream_protocol(protocol);
-                Sidecar::Forwarder(forwarder, server, self.port)
+                Sidecar::Forwarder { forwarder, server, port: self.port }
             }
             Role::Observe(program, check) => {
                 if self.allow.is_some() {
                     warn!("allow does not guard {program}, since an observer is off the data path");
                 }
-                Sidecar::Observer(check, server, program)
+                Sidecar::Observer { check, server, program }
             }
             Role::Echo => bail!("a server needs --forward or --observe"),
         };
-        let reload_tls = tls.map(|tls| Arc::new(move || tls.reload()) as _);
-        let agent_check = self.program.agent_check;
-        Ok(RoleSpec {
-            service: name,
-            sidecar,
-            agent_check,
-            reload_tls,
-            settings: Default::default(),
-        })
+        let mut role = RoleSpec::new(name, sidecar);
+        role.reload_tls = tls.map(|tls| Arc::new(move || tls.reload()) as _);
+        role.agent_check = self.program.agent_check;
+        Ok(role)
     }
 }
 
@@ -220,7 +215,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     let _log = flags.access_log.open()?;
     let role = flags.sidecar(|service| host.join(service))?;
     let _reload = reload::on_hangup(role.reload_tls.clone(), |reload| reload(), &flags.service)?;
-    let settings = Settings { admin: flags.admin.admin, ..flags.program.process() };
+    let settings = AgentSettings { admin: flags.admin.admin, ..flags.program.process() };
     host.run(settings, vec![role], ()).await
 }
 

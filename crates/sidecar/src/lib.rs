@@ -23,8 +23,6 @@
 //! }
 //! ```
 
-// For the commands.
-#[doc(hidden)]
 pub mod agent;
 mod error;
 mod forwarder;

@@ -14,7 +14,7 @@ use crate::flags::{OrOff, SettingFlag, parser};
 pub(crate) struct RelayFlags {
     /// The threads that relay [default: one for each core]
     #[arg(long, env = "ZKLB_THREADS", value_name = "N", value_parser = threads)]
-    threads: Option<NonZeroUsize>,
+    pub(crate) threads: Option<NonZeroUsize>,
 
     /// How long a stream is silent before TCP keepalive checks its peers, or off
     #[arg(setting = &settings::KEEPALIVE, value_parser = parser(&settings::KEEPALIVE))]

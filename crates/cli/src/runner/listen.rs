@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use zklb_registry::settings;
 use zklb_server::Networks;
-use zklb_sidecar::agent::Settings;
+use zklb_sidecar::agent::AgentSettings;
 use zklb_sidecar::{Listener, ListenerBuilder};
 
 use crate::flags::access_log::AccessLogFlags;
@@ -86,8 +86,8 @@ impl ListenFlags {
     }
 
     /// The settings of a process that has only this role.
-    pub(super) fn process(&self) -> Settings {
+    pub(super) fn process(&self) -> AgentSettings {
         let control = self.control.control.clone();
-        Settings { relaying: self.relay.settings(), control, ..Settings::default() }
+        AgentSettings { threads: self.relay.threads, control, ..AgentSettings::default() }
     }
 }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use zklb_log::{info, plural, warn};
-use zklb_sidecar::agent::{Agent, Changes, Settings};
+use zklb_sidecar::agent::{Agent, AgentSettings, Changes};
 
 use self::configuration::Configuration;
 use crate::flags::access_log::AccessLogFlags;
@@ -70,7 +70,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     if flags.check {
         let roles = configuration.roles(identity)?;
         for role in &roles {
-            role.vet().await.with_context(|| role.name().to_string())?;
+            role.validate().await.with_context(|| role.name().to_string())?;
         }
         return Ok(say(format_args!(
             "{} is valid, with {}",
@@ -90,7 +90,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         false => command.configuration.access_log().open()?,
     };
     let roles = command.configuration.roles(|service| host.join(service))?;
-    host.run(Settings { labels_roles: true, ..settings }, roles, command).await
+    host.run(AgentSettings { labels_roles: true, ..settings }, roles, command).await
 }
 
 struct Command {

@@ -10,8 +10,8 @@ use zklb_protocols::has_lossless_moves;
 use zklb_registry::ParseError;
 use zklb_registry::settings;
 use zklb_server::{Address, Bytes, StreamProtocol};
-use zklb_sidecar::agent::Settings;
-use zklb_sidecar::{Check, Forwarder, ForwarderBuilder, Relaying};
+use zklb_sidecar::agent::AgentSettings;
+use zklb_sidecar::{Check, Forwarder, ForwarderBuilder};
 
 use super::escapes::unescape;
 use crate::flags::control::ControlFlags;
@@ -144,11 +144,10 @@ fn program(text: &str) -> Result<Address, ParseError> {
 
 impl ProgramFlags {
     /// The settings of a process that has only this role.
-    pub(super) fn process(&self) -> Settings {
+    pub(super) fn process(&self) -> AgentSettings {
         // An observer relays nothing.
-        let threads = self.forward.is_none().then_some(NonZeroUsize::MIN);
-        let relaying = threads.into_iter().fold(self.relay.settings(), Relaying::threads);
-        Settings { relaying, control: self.control.control.clone(), ..Settings::default() }
+        let threads = self.forward.is_none().then_some(NonZeroUsize::MIN).or(self.relay.threads);
+        AgentSettings { threads, control: self.control.control.clone(), ..AgentSettings::default() }
     }
 
     /// Warns of the flags that have no effect. They are no errors, since a saved agent's file may have them.

@@ -10,11 +10,12 @@ use super::handover::message::Message;
 use crate::relay::history::LiveConnection;
 use crate::relay::threads::{Inboxes, Inspection};
 
-/// The process answers only between its reloads and hand-overs.
+/// This is long, because an agent does not answer during a reload or a hand-over.
 const ANSWER_WITHIN: Duration = Duration::from_secs(40);
 const BATCH_SIZE: usize = 1000;
 
-/// Asks the process at the control socket `path`. Returns the streams that it has listed or closed.
+/// Asks the agent at the control socket `path` to list or close streams, and returns those streams. The caller must
+/// run as the same user as the agent.
 pub async fn inspect(
     path: &Path,
     inspection: Inspection,
@@ -40,7 +41,7 @@ pub async fn inspect(
     within(ANSWER_WITHIN, ask).await.map_err(AgentError::Inspection)
 }
 
-/// What `message` asks, if it is an operator's.
+/// The inspection that `message` requests, or `None` for a message of the hand-over.
 pub(super) fn inspection(message: &Message) -> Option<Inspection> {
     match message {
         Message::ListConnections => Some(Inspection::List),
@@ -51,7 +52,7 @@ pub(super) fn inspection(message: &Message) -> Option<Inspection> {
     }
 }
 
-/// An operator who has gone, or reads nothing, gets no more.
+/// Carries out `inspection`, and sends the result. Gives up if the peer has gone or does not read.
 pub(super) async fn answer(channel: &Channel, inspection: Inspection, relays: &Inboxes) {
     let answer = async {
         for some in relays.inspect(inspection).await.chunks(BATCH_SIZE) {

@@ -1,4 +1,4 @@
-//! The Unix socket at which a successor finds its predecessor, and an operator the streams.
+//! The control socket: a Unix socket at which a successor asks to take over, and `zklb connections` lists the streams.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -22,7 +22,7 @@ use crate::relay::threads::Inboxes;
 
 /// The pause after a failed accept, which is nearly always for want of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
-/// More wait in the kernel's queue.
+/// The most connections that are served at once. Others wait in the kernel's queue.
 const MAX_REQUESTS: usize = 8;
 
 /// A process that has asked to take over.
@@ -33,26 +33,28 @@ pub struct Successor {
     pub pid: Option<i32>,
 }
 
-/// The socket itself passes from process to process, so its path never leads nowhere.
+/// The listening socket itself passes from process to process, so there is no moment at which the path is unbound.
 pub(super) struct ControlSocket {
     listener: UnixListener,
     path: PathBuf,
-    /// Whether its file is to be removed with it.
+    /// Whether this process removes the socket's file when it drops the socket.
     is_owned: bool,
     requests: JoinSet<Option<Successor>>,
 }
 
+/// The outcome of [`claim`].
 pub(super) enum Claim {
-    Vacant(ControlSocket),
-    /// By a process, to which this leads.
-    Taken(Channel),
+    /// No process had the path, so this one has bound it.
+    Bound(ControlSocket),
+    /// A running process has the path, and this is a connection to it.
+    Connected(Channel),
 }
 
 /// Connects to the process at `path`, or listens there if there is none.
 pub(super) async fn claim(path: &Path) -> Result<Claim, AgentError> {
     let claim = async {
         match connect(path).await {
-            Ok(channel) => return Ok(Claim::Taken(channel)),
+            Ok(channel) => return Ok(Claim::Connected(channel)),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => remove_stale(path)?,
             Err(error) => return Err(error),
@@ -61,7 +63,7 @@ pub(super) async fn claim(path: &Path) -> Result<Claim, AgentError> {
         let socket =
             ControlSocket { listener, path: path.into(), is_owned: true, requests: JoinSet::new() };
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
-        Ok(Claim::Vacant(socket))
+        Ok(Claim::Bound(socket))
     };
     claim.await.map_err(|cause| AgentError::Control { path: path.into(), cause })
 }
@@ -78,7 +80,7 @@ fn remove_stale(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Whoever is at the other end gets or gives every stream, so not even root will do.
+/// The peer can take or supply every stream, so it must run as the same user. Even root is refused.
 fn require_own_user(stream: &UnixStream) -> io::Result<()> {
     match (stream.peer_cred()?.uid(), geteuid().as_raw()) {
         (theirs, ours) if theirs == ours => Ok(()),
@@ -90,7 +92,7 @@ fn require_own_user(stream: &UnixStream) -> io::Result<()> {
 }
 
 impl ControlSocket {
-    /// It is not [owned](Self::set_owned) yet.
+    /// Wraps a predecessor's socket. The file is not [owned](Self::set_owned) until the hand-over has succeeded.
     pub(super) fn inherit((path, socket): (PathBuf, OwnedFd)) -> Result<Self, AgentError> {
         match UnixListener::from_std(socket.into()) {
             Ok(listener) => Ok(Self { listener, path, is_owned: false, requests: JoinSet::new() }),
@@ -102,7 +104,7 @@ impl ControlSocket {
         self.is_owned = is_owned;
     }
 
-    /// Answers operators until a successor comes. Safe to cancel.
+    /// Answers requests to list or close streams until a successor comes. Safe to cancel.
     pub(super) async fn next_successor(&mut self, relays: &Arc<Inboxes>) -> Successor {
         loop {
             tokio::select! {
@@ -120,7 +122,7 @@ impl ControlSocket {
     }
 }
 
-/// The next process of our own user, with its id. Safe to cancel.
+/// Accepts the next connection from a process of our own user, and returns it with that process's id. Safe to cancel.
 async fn accept(listener: &UnixListener, path: &Path) -> (Channel, Option<i32>) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -135,7 +137,7 @@ async fn accept(listener: &UnixListener, path: &Path) -> (Channel, Option<i32>) 
     }
 }
 
-/// Whoever is not an operator is taken for a successor.
+/// Answers a request to list or close streams. A peer that sends anything else is returned as a successor.
 async fn serve(channel: Channel, pid: Option<i32>, relays: Arc<Inboxes>) -> Option<Successor> {
     let request = Request::read(channel).await;
     let Some(inspection) = request.first.as_ref().ok().and_then(connections::inspection) else {

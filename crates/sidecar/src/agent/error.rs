@@ -1,3 +1,5 @@
+//! The errors of an agent.
+
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -6,11 +8,11 @@ use std::time::Duration;
 use super::name::RoleName;
 use crate::error::Error;
 
-/// Why an agent cannot start, reload or be asked.
+/// Why an agent cannot start, reload or be inspected.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum AgentError {
-    /// One of several roles cannot.
+    /// The named role has failed with this error.
     #[error("{0}: {1}")]
     Role(Box<RoleName>, Box<AgentError>),
     /// A sidecar cannot start.
@@ -18,12 +20,22 @@ pub enum AgentError {
     Sidecar(#[from] Error),
     /// The port for metrics or for agent-checks cannot be listened on.
     #[error("cannot listen on {address} for {flag}: {cause}")]
-    #[allow(missing_docs)]
-    Listen { flag: &'static str, address: SocketAddr, cause: io::Error },
+    Listen {
+        /// The flag that sets the address.
+        flag: &'static str,
+        /// The address that could not be bound.
+        address: SocketAddr,
+        /// The system's error.
+        cause: io::Error,
+    },
     /// The control socket can be neither reached nor made.
     #[error("cannot use {} for --control: {cause}", path.display())]
-    #[allow(missing_docs)]
-    Control { path: PathBuf, cause: io::Error },
+    Control {
+        /// The socket's path.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
     /// A plain forwarder has been given a socket of the service manager's.
     #[error(
         "--plain must close its port while it is out of service, so take {0} out of the socket unit"
@@ -31,11 +43,11 @@ pub enum AgentError {
     Activated(SocketAddr),
     /// A role that is to take another's place has not heard from ZooKeeper in time.
     #[error("cannot take over, since ZooKeeper has not answered within {0:?}")]
-    Uninformed(Duration),
-    /// Its program fails the new check, though it passes the old one.
+    ZooKeeperTimeout(Duration),
+    /// A role's program fails the new health check, though it passes the predecessor's.
     #[error("cannot take over, since the program has passed no check within {0:?}")]
-    Unwell(Duration),
-    /// Two sidecars that are meant to run side by side may have been given one control socket.
+    Unhealthy(Duration),
+    /// The process with this id has the control socket, but none of our roles. The two may be meant to run side by side.
     #[error(
         "process {0} has the control socket, and no role like ours; stop it first, or give each a path of its own"
     )]
@@ -43,7 +55,7 @@ pub enum AgentError {
     /// The predecessor has not handed over.
     #[error("cannot take over: {0}")]
     Handover(#[from] HandoverError),
-    /// The process at the control socket has not told of its streams.
+    /// The process at the control socket has not listed its streams.
     #[error(transparent)]
     Inspection(HandoverError),
 }
@@ -58,7 +70,7 @@ pub enum HandoverError {
     /// A message is overdue.
     #[error("the other process has not answered within {0:?}")]
     Late(Duration),
-    /// The other process says why not.
+    /// The other process has refused, for this reason.
     #[error("the other process refuses: {0}")]
     Refused(String),
     /// The predecessor writes a later format.
@@ -66,7 +78,7 @@ pub enum HandoverError {
         "the other process has version {0} of the hand-over format, which this release cannot read"
     )]
     Version(u32),
-    /// A message makes no sense, or none at this point.
+    /// A message cannot be parsed, or has come out of order.
     #[error("the other process has sent {0}")]
     Malformed(String),
     /// Descriptors have been lost on the way.

@@ -10,14 +10,14 @@ use prometheus::proto::{LabelPair, MetricFamily};
 
 use super::role::{Role, RoleMonitor};
 
-/// An agent as its operator's probes see it.
+/// A cheap, cloneable handle on the metrics and readiness of all the roles of an agent.
 #[derive(Clone)]
 pub struct Monitor {
     roles: Arc<Mutex<Arc<[Arc<Role>]>>>,
     labels_roles: bool,
 }
 
-/// Why each role that is not ready is not, on a line of its own.
+/// Some roles are not ready. It displays the reason of each on a line of its own.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct NotReady(String);
@@ -27,11 +27,11 @@ impl Monitor {
         Self { roles: Arc::default(), labels_roles }
     }
 
-    pub(super) fn show(&self, roles: &[Arc<Role>]) {
+    pub(super) fn set_roles(&self, roles: &[Arc<Role>]) {
         *self.roles.lock() = roles.into();
     }
 
-    /// Whether every role is.
+    /// Succeeds if every role is ready.
     pub fn ready(&self) -> Result<(), NotReady> {
         let roles = self.roles.lock().clone();
         let causes = Vec::from_iter(roles.iter().filter_map(|role| {
@@ -45,7 +45,7 @@ impl Monitor {
         if causes.is_empty() { Ok(()) } else { Err(NotReady(causes.join("\n"))) }
     }
 
-    /// Prometheus's text format, which allows each family only once.
+    /// The metrics in Prometheus's text format. That allows each family only once, so the roles' families are merged.
     pub fn metrics(&self) -> String {
         let roles = self.roles.lock().clone();
         let mut merged = BTreeMap::<_, MetricFamily>::new();

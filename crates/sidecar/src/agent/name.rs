@@ -1,38 +1,38 @@
-//! Telling which new role takes the place of which old one.
+//! The names of roles, and matching each new role with the old one whose place it takes.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// What a role does.
+/// The three kinds of sidecar. The names are part of the hand-over format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[allow(missing_docs)]
-pub enum Kind {
+pub(super) enum RoleKind {
     Listener,
     Forwarder,
     Observer,
 }
 
-/// What an operator knows a role by.
+/// Identifies a role in logs and in a hand-over. It displays as, for example, `the listener on 127.0.0.1:7000 (redis)`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct RoleName {
-    pub(super) kind: Kind,
+    pub(super) kind: RoleKind,
     /// Empty for a fixed list of servers.
     pub(super) service: String,
     /// Where clients connect, as it was given: an address, a port, or an observed program.
-    pub(super) entrance: String,
+    #[serde(rename = "entrance")]
+    pub(super) listens_on: String,
     /// Empty for a listener.
     pub(super) program: String,
 }
 
 impl RoleName {
-    /// How far `other` is from being the same role, if it may take its place: not at all, by its port or its program,
-    /// or by its service.
+    /// How much `other` differs: 0 for the same name, 1 for another port or program, and 2 for another service. `None`
+    /// if it differs too much to take this role's place.
     fn distance(&self, other: &Self) -> Option<u8> {
         let same = [
             self.service == other.service,
-            self.entrance == other.entrance,
+            self.listens_on == other.listens_on,
             self.program == other.program,
         ];
         match same {
@@ -48,11 +48,11 @@ impl RoleName {
 
 impl fmt::Display for RoleName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, service, entrance, program } = self;
+        let Self { kind, service, listens_on, program } = self;
         match kind {
-            Kind::Listener => write!(f, "the listener on {entrance}")?,
-            Kind::Forwarder => write!(f, "the forwarder on port {entrance}")?,
-            Kind::Observer => write!(f, "the observer of {program}")?,
+            RoleKind::Listener => write!(f, "the listener on {listens_on}")?,
+            RoleKind::Forwarder => write!(f, "the forwarder on port {listens_on}")?,
+            RoleKind::Observer => write!(f, "the observer of {program}")?,
         }
         if service.is_empty() { Ok(()) } else { write!(f, " ({service})") }
     }
@@ -60,7 +60,7 @@ impl fmt::Display for RoleName {
 
 /// For each `new` role, the index of the `old` one whose place it takes: one of the same name or, of those that are
 /// then left, the nearest whose name differs in a single part.
-pub(super) fn pair(old: &[&RoleName], new: &[&RoleName]) -> Vec<Option<usize>> {
+pub(super) fn match_roles(old: &[&RoleName], new: &[&RoleName]) -> Vec<Option<usize>> {
     let mut pairs = vec![None; new.len()];
     for distance in 0..=2 {
         for (index, name) in new.iter().enumerate() {
@@ -80,13 +80,13 @@ mod tests {
 
     fn pairs(old: &[&str], new: &[&str]) -> Vec<Option<usize>> {
         let name = |text: &&str| {
-            let [kind, service, entrance, program] =
+            let [kind, service, listens_on, program] =
                 [0, 1, 2, 3].map(|i| text[i..=i].replace('-', ""));
-            let kind = if kind == "L" { Kind::Listener } else { Kind::Forwarder };
-            RoleName { kind, service, entrance, program }
+            let kind = if kind == "L" { RoleKind::Listener } else { RoleKind::Forwarder };
+            RoleName { kind, service, listens_on, program }
         };
         let [old, new] = [old, new].map(|names| Vec::from_iter(names.iter().map(name)));
-        pair(&Vec::from_iter(&old), &Vec::from_iter(&new))
+        match_roles(&Vec::from_iter(&old), &Vec::from_iter(&new))
     }
 
     #[test]

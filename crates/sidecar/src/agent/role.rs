@@ -4,99 +4,21 @@ mod start;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use zklb_net::tls::TlsError;
-use zklb_registry::Address;
 use zklb_server::{Identity, Stage};
 
-pub(super) use self::start::Environment;
-use super::name::{Kind, RoleName};
-use crate::error::Error;
+pub(super) use self::start::RoleContext;
+use super::name::RoleName;
+use super::spec::{ReloadTls, RoleSpec};
 use crate::forwarder::streams::Streams;
+use crate::listener;
 use crate::relay::jobs::{Batch, Jobs};
 use crate::relay::saved::SavedStream;
-use crate::{Check, ForwarderBuilder, ListenerBuilder, listener};
-
-type ReloadTls = Arc<dyn Fn() -> Result<(), TlsError> + Send + Sync>;
-
-/// A sidecar's settings.
-#[derive(Debug)]
-pub enum Sidecar {
-    /// With its address.
-    Listener(ListenerBuilder, zklb_client::Builder, SocketAddr),
-    /// With its port.
-    Forwarder(ForwarderBuilder, zklb_server::Builder, u16),
-    /// With its program.
-    Observer(Check, zklb_server::Builder, Address),
-}
-
-/// A role that has yet to start.
-pub struct RoleSpec {
-    /// Its service's name, or nothing for a fixed list of servers.
-    pub service: String,
-    /// What it runs.
-    pub sidecar: Sidecar,
-    /// Where a forwarder or an observer answers HAProxy's agent-check.
-    pub agent_check: Option<SocketAddr>,
-    /// Reads its TLS files again, if it has any.
-    pub reload_tls: Option<ReloadTls>,
-    /// Its settings as text. A reload leaves a role alone if these are the same.
-    pub settings: BTreeMap<String, String>,
-}
-
-impl RoleSpec {
-    /// What an operator knows it by.
-    pub fn name(&self) -> RoleName {
-        let (kind, entrance, program) = match &self.sidecar {
-            Sidecar::Listener(.., address) => (Kind::Listener, address.to_string(), String::new()),
-            Sidecar::Forwarder(forwarder, _, port) => {
-                (Kind::Forwarder, port.to_string(), forwarder.program().to_string())
-            }
-            Sidecar::Observer(.., program) => {
-                (Kind::Observer, program.to_string(), program.to_string())
-            }
-        };
-        RoleName { kind, service: self.service.clone(), entrance, program }
-    }
-
-    /// The ports that it listens on, each with its IP address if that is known before it starts.
-    pub fn ports(&self) -> Vec<(Option<IpAddr>, u16)> {
-        let split = |address: SocketAddr| (Some(address.ip()), address.port());
-        let entrance = match &self.sidecar {
-            Sidecar::Listener(.., address) => Some(split(*address)),
-            Sidecar::Forwarder(_, server, port) => Some((server.chosen_ip(), *port)),
-            Sidecar::Observer(..) => None,
-        };
-        entrance.into_iter().chain(self.agent_check.map(split)).collect()
-    }
-
-    /// Fails if it is a forwarder that would refuse to start on this machine. It opens no port.
-    pub async fn vet(&self) -> Result<(), Error> {
-        if let Sidecar::Forwarder(forwarder, server, port) = &self.sidecar {
-            forwarder.prepare(&mut server.clone(), *port).await?;
-        }
-        Ok(())
-    }
-
-    /// Whether it is a server whose clients say no hello, and so are not told of a wrong service.
-    pub(super) fn is_plain_server(&self) -> bool {
-        match &self.sidecar {
-            Sidecar::Listener(..) => false,
-            Sidecar::Forwarder(forwarder, ..) => forwarder.is_plain(),
-            Sidecar::Observer(..) => true,
-        }
-    }
-
-    pub(super) fn is_ha(&self) -> bool {
-        matches!(&self.sidecar, Sidecar::Forwarder(_, server, _) if server.is_ha())
-    }
-}
 
 pub(super) enum RoleMonitor {
     Client(zklb_client::Monitor),
@@ -120,14 +42,14 @@ pub(super) struct Role {
     pub(super) stop: CancellationToken,
     /// Ends it at once. Also cancelled when it has ended by itself.
     pub(super) end: CancellationToken,
-    settings: BTreeMap<String, String>,
+    fingerprint: BTreeMap<String, String>,
     handle: Handle,
     agent_check: Weak<TcpListener>,
 }
 
 impl Role {
-    pub(super) fn is_as(&self, spec: &RoleSpec) -> bool {
-        self.name == spec.name() && self.settings == spec.settings
+    pub(super) fn has_config_of(&self, spec: &RoleSpec) -> bool {
+        self.name == spec.name() && self.fingerprint == spec.fingerprint
     }
 
     pub(super) fn server(&self) -> Option<&zklb_server::Handover> {

@@ -15,7 +15,7 @@ use super::handover::message::SocketUse;
 pub(super) struct Sockets {
     /// The service manager keeps these open, so their ports can never be bound anew.
     activated: Vec<Arc<TcpListener>>,
-    /// The ports of those that have been asked for.
+    /// The ports that roles have asked for.
     wanted: Vec<u16>,
     inherited: Vec<(SocketUse, TcpListener)>,
     control: Option<OwnedFd>,
@@ -24,7 +24,7 @@ pub(super) struct Sockets {
 impl Sockets {
     pub(super) fn from_service_manager(sockets: Vec<TcpListener>) -> Self {
         for socket in &sockets {
-            // As `sys::listen` has them.
+            // These are the options that `sys::listen` sets on a new socket.
             let _ = (socket.set_nonblocking(true), SockRef::from(socket).set_tcp_nodelay(true));
         }
         Self::with_activated(sockets.into_iter().map(Arc::new).collect())
@@ -52,7 +52,7 @@ impl Sockets {
         self.activated.iter().any(|socket| is_at(socket, address))
     }
 
-    /// A socket at `address`. A port of 0 is that of the socket which the predecessor has for `purpose`.
+    /// Finds or binds a socket at `address`. For port 0, the socket that the predecessor used for `purpose` is kept.
     pub(super) async fn listen(
         &mut self,
         address: SocketAddr,
@@ -73,19 +73,20 @@ impl Sockets {
         }
         let held =
             self.activated.iter().map(Arc::as_ref).chain(self.inherited.iter().map(|it| &it.1));
-        let rival =
+        let conflicting =
             held.filter_map(|it| it.local_addr().ok()).find(|it| it.port() == address.port());
-        match (sys::listen(address, Traffic::Bytes).await, rival) {
-            (Err(error), Some(rival)) if error.kind() == io::ErrorKind::AddrInUse => {
-                let cause =
-                    format!("its port is open as {rival}, and a socket cannot change its address");
+        match (sys::listen(address, Traffic::Bytes).await, conflicting) {
+            (Err(error), Some(conflicting)) if error.kind() == io::ErrorKind::AddrInUse => {
+                let cause = format!(
+                    "its port is open as {conflicting}, and a socket cannot change its address"
+                );
                 Err(io::Error::new(error.kind(), cause))
             }
             (socket, _) => socket?.into_std(),
         }
     }
 
-    /// Closes the inherited sockets that nobody has asked for, and warns of such among the others.
+    /// Returns the service manager's sockets, with a warning for each that no role uses. Unused inherited sockets close.
     pub(super) fn into_activated(self) -> Vec<Arc<TcpListener>> {
         for address in self.activated.iter().filter_map(|socket| socket.local_addr().ok()) {
             if !self.wanted.contains(&address.port()) {

@@ -22,7 +22,7 @@ pub(super) fn clash(
         return Some(format!("{name} clashes with its own agent-check"));
     }
     others.iter().find_map(|(other, line)| {
-        let is_twin = matches!(role.sidecar, Sidecar::Observer(..)) && other.name() == name;
+        let is_twin = matches!(role.sidecar, Sidecar::Observer { .. }) && other.name() == name;
         if is_twin || other.ports().into_iter().any(shares_port) {
             Some(format!("{name} clashes with the one at line {line}"))
         } else {
@@ -48,6 +48,6 @@ fn overlap((ip, port): Port, (other_ip, other_port): Port) -> bool {
 /// A cache file holds one service.
 fn overwrites_cache(one: &RoleSpec, other: &RoleSpec) -> bool {
     let [file, others] =
-        [one, other].map(|it| it.settings.get("cache-file").filter(|_| !it.service.is_empty()));
+        [one, other].map(|it| it.fingerprint.get("cache-file").filter(|_| !it.service.is_empty()));
     file.is_some() && file == others && one.service != other.service
 }

@@ -7,7 +7,7 @@ use std::path::{self, Path};
 use clap::{Arg, ArgAction, Args, Command, CommandFactory, FromArgMatches};
 use tracing::level_filters::LevelFilter;
 use zklb_registry::Service;
-use zklb_sidecar::agent::{RoleSpec, Settings};
+use zklb_sidecar::agent::{AgentSettings, RoleSpec};
 
 use super::clashes::clash;
 use super::file::{Entry, File, Table};
@@ -147,12 +147,12 @@ impl Configuration {
         Ok(Self { file, process })
     }
 
-    pub(super) fn process(&self) -> Settings {
+    pub(super) fn process(&self) -> AgentSettings {
         let ProcessFlags { admin, control, relay, .. } = &self.process.flags;
-        let relaying = relay.settings();
+        let threads = relay.threads;
         let control = control.control.clone();
         let admin = admin.admin;
-        Settings { relaying, control, admin, ..Settings::default() }
+        AgentSettings { threads, control, admin, ..AgentSettings::default() }
     }
 
     pub(super) fn access_log(&self) -> &AccessLogFlags {
@@ -191,7 +191,7 @@ impl Configuration {
                 _ => parse(command, top, &table.entries)
                     .and_then(|it: work_server::Flags| it.sidecar(&join)),
             };
-            let role = role.map_err(|error| {
+            let mut role = role.map_err(|error| {
                 let problem = cause(&error);
                 let line = culprit(&problem, table.entries.iter().chain(top))
                     .map_or(table.line, |it| it.line);
@@ -199,8 +199,8 @@ impl Configuration {
             })?;
             let in_force =
                 top.iter().filter(|it| flag(command, &it.key).is_some()).chain(&table.entries);
-            let settings = in_force.map(|entry| (entry.key.clone(), entry.value.clone())).collect();
-            let role = RoleSpec { settings, ..role };
+            role.fingerprint =
+                in_force.map(|entry| (entry.key.clone(), entry.value.clone())).collect();
             let others = Vec::from_iter(roles.iter().zip(tables.iter().map(|it| it.line)));
             if let Some(problem) = clash(&role, &others, self.process().admin) {
                 return Err(self.file.error(table.line, problem));

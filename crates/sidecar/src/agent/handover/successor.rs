@@ -17,9 +17,10 @@ use super::channel::{Channel, unexpected, within};
 use super::message::{Message, OfferedRole, VERSION};
 use crate::agent::Task;
 use crate::agent::error::{AgentError, HandoverError};
-use crate::agent::name::pair;
-use crate::agent::role::{Environment, Role, RoleSpec};
+use crate::agent::name::match_roles;
+use crate::agent::role::{Role, RoleContext};
 use crate::agent::sockets::Sockets;
+use crate::agent::spec::RoleSpec;
 use crate::relay::saved::SavedStream;
 
 /// The predecessor may be busy with a reload, or with another successor.
@@ -71,13 +72,14 @@ impl Offer {
 /// Has all of `specs` serve, or none. They take over what they can of any `offer`.
 pub(in crate::agent) async fn start_roles(
     specs: Vec<RoleSpec>,
-    environment: &Environment,
+    context: &RoleContext,
     sockets: &mut Sockets,
     offer: Option<Offer>,
 ) -> Result<Started, AgentError> {
     let offered = offer.as_ref().map_or(&[][..], |offer| &offer.roles);
     let names = Vec::from_iter(specs.iter().map(RoleSpec::name));
-    let pairs = pair(&Vec::from_iter(offered.iter().map(|it| &it.name)), &Vec::from_iter(&names));
+    let pairs =
+        match_roles(&Vec::from_iter(offered.iter().map(|it| &it.name)), &Vec::from_iter(&names));
     if let Some(Offer { pid, is_own: false, .. }) = offer
         && pairs.iter().all(Option::is_none)
     {
@@ -92,8 +94,8 @@ pub(in crate::agent) async fn start_roles(
         let can_inherit = |old: &OfferedRole| !old.ha && !spec.is_ha() && !changes_service(old);
         let inherited = index.filter(|index| can_inherit(&offered[*index]));
         let identity = inherited.and_then(|index| offered[index].server.clone()).map(Into::into);
-        let start = Role::start(spec, environment, (sockets, index), identity);
-        let (role, task) = start.await.map_err(|error| environment.blame(name, error))?;
+        let start = Role::start(spec, context, (sockets, index), identity);
+        let (role, task) = start.await.map_err(|error| context.name_role(name, error))?;
         heirs.0.extend(inherited.map(|index| (index, role.clone())));
         started.roles.push(role);
         started.tasks.push(task);
@@ -101,7 +103,7 @@ pub(in crate::agent) async fn start_roles(
     if let Some(Offer { channel, pid, roles, .. }) = offer {
         let streams = roles.iter().fold(0, |all: u32, role| all.saturating_add(role.connections));
         channel.make_room(streams.saturating_mul(2).saturating_add(SPARE));
-        heirs.prepare(environment).await?;
+        heirs.prepare(context).await?;
         started.taken_over = Some((pid, heirs.take_over(&channel).await?));
         started.tasks.push(AbortOnDropHandle::new(tokio::spawn(heirs.follow(channel))));
     }
@@ -116,15 +118,15 @@ type Streams = Vec<([OwnedFd; 2], SavedStream)>;
 
 impl Heirs {
     /// Waits until each could serve as well as its predecessor does.
-    async fn prepare(&self, environment: &Environment) -> Result<(), AgentError> {
+    async fn prepare(&self, context: &RoleContext) -> Result<(), AgentError> {
         let deadline = Instant::now() + PREPARE_WITHIN;
         for (_, role) in &self.0 {
-            let blame = |error| environment.blame(&role.name, error);
+            let blame = |error| context.name_role(&role.name, error);
             let informed = timeout_at(deadline, role.informed()).await;
-            informed.map_err(|_| blame(AgentError::Uninformed(PREPARE_WITHIN)))?;
+            informed.map_err(|_| blame(AgentError::ZooKeeperTimeout(PREPARE_WITHIN)))?;
             if let Some(server) = role.server() {
                 let well = timeout_at(deadline, server.as_well_as_predecessor()).await;
-                well.map_err(|_| blame(AgentError::Unwell(PREPARE_WITHIN)))?;
+                well.map_err(|_| blame(AgentError::Unhealthy(PREPARE_WITHIN)))?;
             }
         }
         Ok(())

@@ -10,31 +10,32 @@ use tokio_util::task::AbortOnDropHandle;
 use zklb_log::info;
 use zklb_server::{BindError, Identity, Stage};
 
-use super::{Handle, Role, RoleMonitor, RoleSpec, Sidecar};
+use super::{Handle, Role, RoleMonitor};
 use crate::Observer;
 use crate::agent::Task;
 use crate::agent::error::AgentError;
 use crate::agent::handover::message::SocketUse;
 use crate::agent::name::RoleName;
 use crate::agent::sockets::Sockets;
+use crate::agent::spec::{RoleSpec, Sidecar};
 use crate::error::Error;
 use crate::relay::threads::RelayThreads;
 
 /// What all of an agent's roles share.
-pub(in crate::agent) struct Environment {
+pub(in crate::agent) struct RoleContext {
     pub(in crate::agent) threads: Arc<RelayThreads>,
     pub(in crate::agent) stop: CancellationToken,
     /// Without a monitor, a role counts nothing.
     pub(in crate::agent) is_monitored: bool,
     /// What the admin port is bound to.
     pub(in crate::agent) admin: Option<SocketAddr>,
-    pub(in crate::agent) names_roles: bool,
+    pub(in crate::agent) labels_roles: bool,
 }
 
-impl Environment {
+impl RoleContext {
     /// `error`, with the role that it is about if there can be several.
-    pub(in crate::agent) fn blame(&self, role: &RoleName, error: AgentError) -> AgentError {
-        if self.names_roles { AgentError::Role(role.clone().into(), error.into()) } else { error }
+    pub(in crate::agent) fn name_role(&self, role: &RoleName, error: AgentError) -> AgentError {
+        if self.labels_roles { AgentError::Role(role.clone().into(), error.into()) } else { error }
     }
 }
 
@@ -43,24 +44,24 @@ impl Role {
     /// ports of 0.
     pub(in crate::agent) async fn start(
         spec: RoleSpec,
-        environment: &Environment,
+        context: &RoleContext,
         (sockets, offered): (&mut Sockets, Option<usize>),
         predecessor: Option<Identity>,
     ) -> Result<(Arc<Self>, Task), AgentError> {
         let name = spec.name();
         let is_ha = spec.is_ha();
-        let threads = environment.threads.clone();
-        let RoleSpec { sidecar, agent_check, reload_tls, settings, .. } = spec;
-        let stop = environment.stop.child_token();
+        let threads = context.threads.clone();
+        let RoleSpec { sidecar, agent_check, reload_tls, fingerprint, .. } = spec;
+        let stop = context.stop.child_token();
         let end = CancellationToken::new();
         let stopped = stop.clone().cancelled_owned();
-        let is_monitored = environment.is_monitored;
-        let admin = environment.admin;
+        let is_monitored = context.is_monitored;
+        let admin = context.admin;
         let port = offered.map(SocketUse::Role);
         let checks = agent_check.map(|address| listen_for_checks(sockets, address, offered));
         let checks = OptionFuture::from(checks).await.transpose()?;
         let (address, monitor, handle, serve) = match sidecar {
-            Sidecar::Listener(listener, client, address) => {
+            Sidecar::Listener { listener, client, address } => {
                 let socket = listen(sockets, address, port).await?;
                 let listener =
                     listener.on(client.admin(admin), socket, threads, Stage::Preparing)?;
@@ -71,7 +72,7 @@ impl Role {
                     listener.serve(stopped).boxed(),
                 )
             }
-            Sidecar::Forwarder(forwarder, mut server, number) => {
+            Sidecar::Forwarder { forwarder, mut server, port: number } => {
                 let address = forwarder.prepare(&mut server, number).await?;
                 if forwarder.is_plain() && sockets.is_activated(address) {
                     return Err(AgentError::Activated(address));
@@ -88,7 +89,7 @@ impl Role {
                     forwarder.serve(stopped).boxed(),
                 )
             }
-            Sidecar::Observer(check, server, program) => {
+            Sidecar::Observer { check, server, program } => {
                 let observer = Observer::new(program, server.admin(admin).staged(predecessor))
                     .await?
                     .check(check);
@@ -110,7 +111,7 @@ impl Role {
             reload_tls,
             stop,
             end,
-            settings,
+            fingerprint,
             handle,
             agent_check,
         };

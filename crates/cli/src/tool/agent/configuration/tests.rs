@@ -17,9 +17,9 @@ fn roles(text: &str) -> anyhow::Result<Vec<RoleSpec>> {
 #[test]
 fn version_1_is_read_whole() {
     let configuration = read(SAMPLE).unwrap();
-    let Settings { control, admin, relaying, .. } = configuration.process();
+    let AgentSettings { control, admin, threads, .. } = configuration.process();
     assert_eq!((control, admin), (Some("/etc/agent.sock".into()), "127.0.0.1:9090".parse().ok()));
-    assert_eq!(format!("{relaying:?}"), "Relaying { threads: 2, keepalive: None }");
+    assert_eq!(threads, 2.try_into().ok());
     assert_eq!(configuration.log(), (LevelFilter::DEBUG, Format::Text));
 
     let expected = [
@@ -50,7 +50,7 @@ fn version_1_is_read_whole() {
         });
     }
     // A check does not show its texts.
-    let Some(Sidecar::Observer(check, ..)) = roles.last().map(|role| &role.sidecar) else {
+    let Some(Sidecar::Observer { check, .. }) = roles.last().map(|role| &role.sidecar) else {
         panic!("the last role is no observer");
     };
     assert_eq!(*check, check.clone().send("PING\r\n").expect("+PONG"));
@@ -132,7 +132,7 @@ fn a_role_changes_only_with_the_keys_that_it_has() {
     let [before, after] = [SAMPLE, &SAMPLE.replace("weight = 2", "weight = 0x4 # raised")]
         .map(|it| roles(it).unwrap());
     let changes =
-        before.iter().zip(&after).map(|(before, after)| before.settings != after.settings);
+        before.iter().zip(&after).map(|(before, after)| before.fingerprint != after.fingerprint);
     assert_eq!(Vec::from_iter(changes), [false, false, true, false]);
 }
 
