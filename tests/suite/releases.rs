@@ -126,21 +126,5 @@ async fn a_released_server_is_sent_nothing_new_and_what_it_lacks_is_named() {
     let traced = zklb_client::Request::new("").metadata("traceparent", "t");
     assert_eq!(session.call(traced).await, Err(CallError::Unsupported("metadata")));
     assert_eq!(session.call("four").await.unwrap(), "hi");
-
-    let error = client.with_credentials(|| "token").connect().await.unwrap_err();
-    assert!(
-        error.to_string().contains(&format!("{old}: it is too old to take credentials")),
-        "{error}"
-    );
-
-    let new = TestServer::start(|_| async |_| Ok(Bytes::new())).await;
-    let client = Client::new(vec![old, new.address.clone()]).with_credentials(|| "token");
-    let mut sessions = Vec::new();
-    for _ in 0..10 {
-        assert_eq!(
-            sessions.push_mut(client.connect().await.unwrap()).server(),
-            Some(new.address.clone())
-        );
-    }
     assert!(upsets.try_recv().is_err());
 }

@@ -2,5 +2,5 @@
 
 pub(crate) mod breaker;
 pub(crate) mod budget;
-pub(crate) mod opening;
+pub(crate) mod hang_up;
 pub(crate) mod window;

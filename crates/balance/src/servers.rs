@@ -4,5 +4,5 @@ pub(crate) mod candidate;
 pub(crate) mod clock_offset;
 pub(crate) mod count_history;
 pub(crate) mod estimate;
-pub(crate) mod round_trip;
+pub(crate) mod ewma;
 pub(crate) mod table;

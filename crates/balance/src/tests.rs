@@ -186,7 +186,7 @@ fn an_unlisted_server_is_a_last_resort_until_it_fails_or_time_passes() {
     roster.list(listings(&counts[..1]), now);
     roster.failed(&1, now);
     assert_eq!(asked(&mut roster, &mut rng), [0, 2]);
-    roster.tick(now + 600 * SECOND);
+    roster.tick(now + 600 * SECOND, |_| false);
     assert_eq!(asked(&mut roster, &mut rng), [0]);
 }
 
@@ -201,13 +201,13 @@ fn an_unlisted_plain_server_has_five_seconds_and_more_only_while_it_is_known_to_
         roster.landed(&server, now);
     }
     roster.list([], now);
-    roster.tick(now + 4 * SECOND);
+    roster.tick(now + 4 * SECOND, |_| false);
     assert_eq!(asked(&mut roster, &mut rng).len(), 2);
-    roster.tick_sparing(now + 5 * SECOND, |server| *server == 1);
+    roster.tick(now + 5 * SECOND, |server| *server == 1);
     assert_eq!(asked(&mut roster, &mut rng), [1]);
-    roster.tick_sparing(now + 600 * SECOND, |_| true);
+    roster.tick(now + 600 * SECOND, |_| true);
     assert_eq!(asked(&mut roster, &mut rng), [1]);
-    roster.tick(now + 601 * SECOND);
+    roster.tick(now + 601 * SECOND, |_| false);
     assert_eq!(asked(&mut roster, &mut rng), []);
 }
 

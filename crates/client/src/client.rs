@@ -15,7 +15,7 @@ use crate::error::ConnectError;
 use crate::key::Key;
 use crate::monitor::Monitor;
 use crate::placement::Placer;
-use crate::placement::applicant::Applicant;
+use crate::placement::identity::SessionIdentity;
 use crate::placement::search::Purpose;
 use crate::session::events::Events;
 use crate::session::{RetryBudget, Session};
@@ -83,7 +83,7 @@ impl Client {
     /// under TLS: without it the session is [denied](ConnectError::Denied), and they are not sent.
     ///
     /// `current` is called for each server that a session comes to, so have it return a fresh token, and not block. A
-    /// server that denies them ends the session, also in a move or a failover. One that is too old to take them is not used.
+    /// server that denies them ends the session, also in a move or a failover.
     ///
     /// ```
     /// # async fn example(client: zklb_client::Client, token: String) -> Result<(), zklb_client::ConnectError> {
@@ -131,12 +131,12 @@ impl Client {
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
         let id = SessionId::from_bytes(unique_id().into_bytes());
         let key = self.key.value.clone().unwrap_or_else(|| id.to_bytes().into());
-        let applicant =
-            Applicant { id, state: Bytes::new(), credentials: self.credentials.clone() };
+        let identity =
+            SessionIdentity { id, state: Bytes::new(), credentials: self.credentials.clone() };
         let placed =
-            self.placer.place_in_time(Purpose::Session(applicant.clone()), key.clone()).await?;
+            self.placer.place_in_time(Purpose::Session(identity.clone()), key.clone()).await?;
         self.key.check(&self.placer)?;
-        Ok(Session::start(applicant, key, placed, self.placer.clone(), self.budget.clone()))
+        Ok(Session::start(identity, key, placed, self.placer.clone(), self.budget.clone()))
     }
 
     /// Why the latest attempt to place a session failed, unless one has succeeded since.

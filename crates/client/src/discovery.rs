@@ -22,7 +22,7 @@ use zklb_registry::{
 use self::filter::{Filter, Mode};
 use self::open_streams::OpenStreams;
 use self::roster::{Locked, SharedRoster};
-use self::settings::InForce;
+use self::settings::EffectiveSettings;
 use self::source::{Registered, Source};
 use crate::builder::{Builder, Servers};
 use crate::error::ConnectError;
@@ -39,7 +39,7 @@ pub(crate) struct Discovery {
     /// Locked after the roster.
     inputs: Mutex<Inputs>,
     /// Locked after the inputs.
-    in_force: RwLock<InForce>,
+    effective: RwLock<EffectiveSettings>,
 }
 
 /// The clock of each listed plain server.
@@ -68,11 +68,11 @@ impl Discovery {
             Servers::Fixed(_) => None,
         };
         let filter = Filter { mode, tls: tls.is_some(), locality };
-        let in_force = InForce::new(settings.clone(), None);
+        let effective = EffectiveSettings::new(settings.clone(), None);
         let mut roster = Roster::new(zone.clone());
         let mut inputs = Inputs::default();
         let now = Instant::now().into();
-        roster.set_rules(in_force.rules());
+        roster.set_rules(effective.rules());
         let source = match servers {
             Servers::Registered(service) => {
                 Source::open(service, cache_file, (!filter.is_framed()).then_some(ports))
@@ -92,7 +92,7 @@ impl Discovery {
         };
         let roster = SharedRoster::new(roster);
         let inputs = inputs.into();
-        let in_force = in_force.into();
+        let effective = effective.into();
         Self {
             roster,
             zone,
@@ -101,7 +101,7 @@ impl Discovery {
             filter,
             own: settings,
             inputs,
-            in_force,
+            effective,
         }
     }
 
@@ -114,8 +114,8 @@ impl Discovery {
         self.source.registered().map_or("", |it| it.registry.service().name())
     }
 
-    pub(crate) fn settings<T>(&self, read: impl FnOnce(&InForce) -> T) -> T {
-        read(&self.in_force.read())
+    pub(crate) fn settings<T>(&self, read: impl FnOnce(&EffectiveSettings) -> T) -> T {
+        read(&self.effective.read())
     }
 
     /// Whether no session would move to make loads more even.
@@ -161,15 +161,15 @@ impl Discovery {
             }
             if has_new_settings {
                 let values = self.own.overruled_by(inputs.settings.for_service());
-                let mut in_force = self.in_force.write();
-                *in_force = InForce::new(values, in_force.bulkhead.take());
-                roster.set_rules(in_force.rules());
+                let mut effective = self.effective.write();
+                *effective = EffectiveSettings::new(values, effective.bulkhead.take());
+                roster.set_rules(effective.rules());
             }
             if has_new_list || has_new_settings {
                 self.set_modes(&mut roster, &inputs);
             }
         }
-        roster.tick_sparing(Instant::now().into(), |server| self.open_streams.any_to(server));
+        roster.tick(Instant::now().into(), |server| self.open_streams.any_to(server));
         roster
     }
 

@@ -58,7 +58,7 @@ pub use stream::{Connector, Stream};
 // For the listener of `zklb-sidecar`, which dials and relays outside tokio.
 #[doc(hidden)]
 pub use stream::{Proposal, StreamGuard};
-pub use zklb_balance::{BreakerMode, BreakerState, Candidate, Policy};
+pub use zklb_balance::{BreakerMode, BreakerState, Candidate, CustomPolicy, Policy};
 #[cfg(feature = "tls")]
 pub use zklb_net::tls::{ClientTls, ClientTlsBuilder, TlsError};
 pub use zklb_registry::{

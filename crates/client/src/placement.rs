@@ -1,14 +1,15 @@
 //! Finding a server for a session or a stream: all searches at once, and few at all while they fail.
 
-pub(crate) mod applicant;
 pub(crate) mod claim;
 mod deadline;
 pub(crate) mod dial;
 mod dialer;
+pub(crate) mod direct;
+pub(crate) mod identity;
 pub(crate) mod queue;
 mod refresh;
-mod scout;
 pub(crate) mod search;
+mod single_flight;
 mod stopwatch;
 
 use std::sync::Arc;
@@ -22,12 +23,12 @@ use zklb_log::warn;
 use zklb_net::Backoff;
 use zklb_registry::Address;
 
-use self::applicant::Applicant;
 use self::dial::{Placed, Seat};
 use self::dialer::Dialer;
+use self::identity::SessionIdentity;
 use self::queue::{Priority, SearchQueue, Turn, wave_size};
-use self::scout::Scouts;
 use self::search::{Failure, Purpose, Search};
+use self::single_flight::SingleFlight;
 use crate::builder::Builder;
 use crate::discovery::Discovery;
 use crate::discovery::filter::Mode;
@@ -38,7 +39,7 @@ use crate::metrics::Metrics;
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
 /// How many rounds run at once, of those that must be few. Every seat in flight blurs the counts that other
 /// searches compare.
-const CAREFUL_ROUNDS: usize = 2;
+const LIMITED_ROUNDS: usize = 2;
 
 /// Why one session's latest search failed, if the cause lies in its key.
 pub(crate) type OwnObstacle = Mutex<Option<ConnectError>>;
@@ -47,8 +48,8 @@ pub(crate) type OwnObstacle = Mutex<Option<ConnectError>>;
 pub(crate) struct Placer {
     pub(crate) dialer: Arc<Dialer>,
     queue: SearchQueue,
-    scouts: Scouts,
-    careful_rounds: Semaphore,
+    single_flight: SingleFlight,
+    limited_rounds: Semaphore,
     /// The failure of the latest search if it holds for every key, and when that search began.
     obstacle: Mutex<Option<(Instant, ConnectError)>>,
     /// The latest failure to be logged, and when it was.
@@ -62,8 +63,8 @@ impl Placer {
         Arc::new(Self {
             dialer,
             queue: SearchQueue::default(),
-            scouts: Scouts::default(),
-            careful_rounds: Semaphore::new(CAREFUL_ROUNDS),
+            single_flight: SingleFlight::default(),
+            limited_rounds: Semaphore::new(LIMITED_ROUNDS),
             obstacle: Mutex::default(),
             reported: Mutex::default(),
         })
@@ -94,10 +95,9 @@ impl Placer {
         own.lock().clone().or_else(|| self.obstacle())
     }
 
-    /// A dial that was made outside any search has succeeded, in this time.
-    pub(crate) fn succeeded(&self, took: Duration) {
-        self.dialer.patience.lock().learn(took);
-        *self.obstacle.lock() = None;
+    /// A time within which no server can answer, to judge by the handshakes so far.
+    pub(crate) fn soonest_answer(&self) -> Duration {
+        self.dialer.times.lock().soonest_answer()
     }
 
     /// Searches for a new session or stream, for the connect timeout at most.
@@ -176,11 +176,15 @@ impl Placer {
     }
 
     /// One search for a seat. To find none is no obstacle, since the session still has its server.
-    pub(crate) async fn seat(&self, applicant: Applicant, pick: Pick<Address>) -> Option<Seat> {
+    pub(crate) async fn seat(
+        &self,
+        identity: SessionIdentity,
+        pick: Pick<Address>,
+    ) -> Option<Seat> {
         let priority = if pick.must_leave() { Priority::Drain } else { Priority::Rebalance };
         let _turn = timeout(pick.longest_wait(), self.turn(priority)).await.ok()??;
         self.dialer.catch_up().await;
-        Search::new(self, &Purpose::Seat(applicant), pick).seat().await
+        Search::new(self, &Purpose::Seat(identity), pick).seat().await
     }
 
     async fn turn(&self, priority: Priority) -> Option<Turn> {
@@ -217,7 +221,7 @@ mod tests {
         }
         let gives_up = async |offer| {
             let search =
-                placer.seat(Applicant::NOBODY, Pick::default().leaving(server.clone(), offer));
+                placer.seat(SessionIdentity::NONE, Pick::default().leaving(server.clone(), offer));
             timeout(Offer::STANDS_FOR, search).await.is_ok_and(|seat| seat.is_none())
         };
         assert!(gives_up(Offer { level: 250.0, load: 285.5 }).await);

@@ -32,8 +32,8 @@ use crate::bulkhead::Bulkhead;
 use crate::error::CallError;
 use crate::metrics::{Metric, Metrics};
 use crate::placement::Placer;
-use crate::placement::applicant::Applicant;
 use crate::placement::dial::Placed;
+use crate::placement::identity::SessionIdentity;
 
 /// Unanswered requests take slots of this size, at least one each: 1,024 small ones, or 16 MiB.
 const SLOT_BYTES: usize = 16 * 1024;
@@ -57,15 +57,15 @@ pub struct Session(Arc<Inner>);
 
 impl Session {
     pub(crate) fn start(
-        applicant: Applicant,
+        identity: SessionIdentity,
         key: Arc<[u8]>,
         placed: Placed,
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> (Self, Events) {
-        let id = applicant.id;
+        let id = identity.id;
         let Handle { mailbox, standing, events } =
-            Driver::spawn(applicant, key, placed, placer.clone(), budget);
+            Driver::spawn(identity, key, placed, placer.clone(), budget);
         let slots = Arc::new(Semaphore::new(SLOTS));
         (Self(Arc::new(Inner { id, placer, mailbox, slots, standing })), events)
     }

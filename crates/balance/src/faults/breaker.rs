@@ -2,13 +2,13 @@
 //!
 //! Calls belong to sessions, and an open breaker sends the sessions away. So a trial has two parts: one
 //! session is let back in, and one call is let through. A stream has no calls, so its trial is that the server
-//! does not [hang up at once](super::opening).
+//! does not [hang up at once](super::hang_up).
 
 use std::fmt;
 use std::mem;
 use std::time::{Duration, Instant};
 
-use crate::faults::opening::SERVED_AFTER;
+use crate::faults::hang_up::SERVED_AFTER;
 use crate::faults::window::{Sum, Window};
 
 /// When breakers open, and for how long.
@@ -165,7 +165,7 @@ impl Breaker {
     /// Lets time pass.
     pub(crate) fn tick(&mut self, rules: &BreakerRules, now: Instant) {
         match self.phase {
-            Phase::Open if now >= self.since + rules.pause => self.relent(now),
+            Phase::Open if now >= self.since + rules.pause => self.end_pause(now),
             Phase::HalfOpen { granted, .. } if now >= granted + rules.pause => {
                 self.phase = Phase::trial(now);
             }
@@ -174,7 +174,7 @@ impl Breaker {
     }
 
     /// Ends the pause.
-    pub(crate) fn relent(&mut self, now: Instant) {
+    pub(crate) fn end_pause(&mut self, now: Instant) {
         if let Phase::Open = self.phase {
             self.enter(Phase::trial(now), now);
         }

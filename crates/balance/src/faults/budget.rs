@@ -8,14 +8,14 @@ const WINDOW: Duration = Duration::from_secs(10);
 
 /// How many retries the requests of the last ten seconds pay for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Allowance {
+pub struct BudgetRules {
     /// Retries per request.
     pub share: f64,
     /// Retries per second on top, so that a quiet client can retry too.
     pub floor: u32,
 }
 
-impl Default for Allowance {
+impl Default for BudgetRules {
     fn default() -> Self {
         Self { share: 0.2, floor: 10 }
     }
@@ -32,7 +32,7 @@ impl Budget {
     }
 
     /// Pays for one retry, if it can.
-    pub fn spend(&mut self, Allowance { share, floor }: Allowance, now: Instant) -> bool {
+    pub fn spend(&mut self, BudgetRules { share, floor }: BudgetRules, now: Instant) -> bool {
         let Sum { all: requests, marked: retries } = self.0.add(Sum::default(), WINDOW, now);
         let allowed = (requests as f64 * share) as u64 + u64::from(floor) * WINDOW.as_secs();
         self.0.add(Sum { all: 0, marked: (retries < allowed).into() }, WINDOW, now);
@@ -49,7 +49,7 @@ mod tests {
         let mut budget = Budget::default();
         let mut now = Instant::now();
         let spend_all = |budget: &mut Budget, now| {
-            (0..).take_while(|_| budget.spend(Allowance::default(), now)).count()
+            (0..).take_while(|_| budget.spend(BudgetRules::default(), now)).count()
         };
         let mut retries = 0;
         for _ in 0..600 {

@@ -16,7 +16,7 @@ use fastrand::Rng;
 use crate::placement::policy::{self, Policy};
 use crate::placement::roster::Roster;
 use crate::placement::water_filling::by_water_filling;
-use crate::placement::wave::{self, Rank};
+use crate::placement::wave::{self, WavePosition};
 use crate::rebalance::offer::Offer;
 use crate::sample::PICK_SAMPLE;
 use crate::servers::candidate::Tier;
@@ -39,6 +39,26 @@ pub enum Round<K> {
     },
     /// Ask each for a seat, keep the lowest and give the others back.
     Seats(Vec<K>),
+}
+
+impl<K> Round<K> {
+    /// The servers to dial.
+    pub fn servers(&self) -> &[K] {
+        match self {
+            Self::Checked { server, .. } => std::slice::from_ref(server),
+            Self::Seats(servers) => servers,
+        }
+    }
+
+    /// Converts each server, as from its address to a dial of it.
+    pub fn map<T>(self, mut convert: impl FnMut(K) -> T) -> Round<T> {
+        match self {
+            Self::Checked { server, ceiling } => {
+                Round::Checked { server: convert(server), ceiling }
+            }
+            Self::Seats(servers) => Round::Seats(servers.into_iter().map(convert).collect()),
+        }
+    }
 }
 
 /// Where a session may go.
@@ -64,8 +84,8 @@ pub struct Pick<K> {
     asked_again: BTreeSet<K>,
     /// The server that the session has just lost.
     lost: Option<K>,
-    /// The last round's server and rank, if that was a proposal by least connections.
-    ranked: Option<(K, Rank)>,
+    /// The last round's server and wave_position, if that was a proposal by least connections.
+    last_proposal: Option<(K, WavePosition)>,
     begun: bool,
     /// How many of its ceilings have been refused.
     refusals: u8,
@@ -89,7 +109,7 @@ impl<K> Pick<K> {
             asked: BTreeSet::new(),
             asked_again: BTreeSet::new(),
             lost: None,
-            ranked: None,
+            last_proposal: None,
             begun: false,
             refusals: 0,
             may_compare: true,
@@ -112,9 +132,9 @@ impl<K> Pick<K> {
         self.may_compare = false;
     }
 
-    /// The rank of the last round's proposal, by which its ceiling is to be revised.
-    pub fn rank(&self) -> Option<Rank> {
-        self.ranked.as_ref().map(|(_, rank)| *rank)
+    /// The wave_position of the last round's proposal, by which its ceiling is to be revised.
+    pub fn wave_position(&self) -> Option<WavePosition> {
+        self.last_proposal.as_ref().map(|(_, wave_position)| *wave_position)
     }
 
     /// How long it may wait for its turn. A move that comes after its offer has lapsed is one too many.
@@ -142,14 +162,11 @@ impl<K: Ord + Clone> Pick<K> {
         let mut position = roster.position;
         let worst = self.worst_tier(roster)?;
         let mut tiers = Tier::ASKED.into_iter().take_while(|tier| *tier <= worst);
-        let (round, rank) = tiers.find_map(|tier| {
+        let (round, wave_position) = tiers.find_map(|tier| {
             let among = Some(self.candidates(roster, tier)).filter(|among| !among.is_empty())?;
             self.choose(roster, tier, &among, &mut position, rng)
         })?;
-        let servers = match &round {
-            Round::Checked { server, .. } => std::slice::from_ref(server),
-            Round::Seats(servers) => servers,
-        };
+        let servers = round.servers();
         let mut is_crowded = false;
         for server in servers {
             roster.update(server, |server| {
@@ -163,7 +180,9 @@ impl<K: Ord + Clone> Pick<K> {
         if is_crowded && roster.servers.has_sample() {
             roster.servers.rotate_sample(rng);
         }
-        self.ranked = rank.zip(servers.first()).map(|(rank, server)| (server.clone(), rank));
+        self.last_proposal = wave_position
+            .zip(servers.first())
+            .map(|(wave_position, server)| (server.clone(), wave_position));
         self.proposed = match (&round, &self.goal) {
             (Round::Checked { server, .. }, Goal::Anywhere | Goal::Zone) => Some(server.clone()),
             _ => self.proposed.take(),
@@ -179,7 +198,7 @@ impl<K: Ord + Clone> Pick<K> {
     pub fn wants_turn(&self, roster: &Roster<K>) -> bool {
         match roster.rules().policy {
             Policy::Hash => self.refusals > 0 && self.may_compare,
-            _ => self.ranked.is_some() && self.compares_seats(roster),
+            _ => self.last_proposal.is_some() && self.compares_seats(roster),
         }
     }
 
@@ -202,19 +221,19 @@ impl<K: Ord + Clone> Pick<K> {
     }
 
     fn worst_tier(&self, roster: &Roster<K>) -> Option<Tier> {
-        let is_at_home = |server| roster.get(server).is_some_and(|it| !it.foreign);
+        let is_at_home = |server| roster.get(server).is_some_and(|it| !it.is_remote);
         Some(match &self.goal {
             Goal::Anywhere => Tier::Remembered,
             Goal::Improvement(..) if self.asked.len() > SEATS => return None,
             Goal::Improvement(from, _) if is_at_home(from) => Tier::Eligible,
             Goal::Zone => Tier::Eligible,
-            Goal::Server(..) | Goal::Improvement(..) => Tier::EligibleAbroad,
+            Goal::Server(..) | Goal::Improvement(..) => Tier::EligibleRemote,
         })
     }
 
     fn candidates<'a>(&self, roster: &'a Roster<K>, tier: Tier) -> Vec<Entry<'a, K>> {
-        let heed = roster.heeds_breakers();
-        let is_in_tier = |(_, it): &Entry<'_, K>| it.tier(heed) == tier;
+        let breakers_apply = roster.breakers_apply();
+        let is_in_tier = |(_, it): &Entry<'_, K>| it.tier(breakers_apply) == tier;
         let of_all = || self.open(roster.entries().filter(is_in_tier), roster.size());
         if roster.rules().policy != Policy::LeastConnections {
             return of_all();
@@ -249,8 +268,8 @@ impl<K: Ord + Clone> Pick<K> {
 
     /// Whether least connections is to compare seats among eligible servers, rather than to propose one.
     fn compares_seats(&self, roster: &Roster<K>) -> bool {
-        let was_in_wave = self.ranked.as_ref().is_some_and(|(server, rank)| {
-            roster.get(server).is_some_and(|server| rank.is_followed(server))
+        let was_in_wave = self.last_proposal.as_ref().is_some_and(|(server, wave_position)| {
+            roster.get(server).is_some_and(|server| wave_position.is_followed(server))
         });
         self.begun && self.may_compare && !was_in_wave
     }
@@ -262,10 +281,10 @@ impl<K: Ord + Clone> Pick<K> {
         among: &[Entry<'_, K>],
         position: &mut Option<f64>,
         rng: &mut Rng,
-    ) -> Option<(Round<K>, Option<Rank>)> {
+    ) -> Option<(Round<K>, Option<WavePosition>)> {
         const ANY_LOAD: f64 = f64::INFINITY;
         let rules = roster.rules();
-        let mut rank = None;
+        let mut wave_position = None;
         let (server, ceiling) = match (&self.goal, &rules.policy) {
             (Goal::Server(server, ceiling), _) => (server, *ceiling),
             (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
@@ -276,8 +295,9 @@ impl<K: Ord + Clone> Pick<K> {
                 return Some((Round::Seats(draw(among, rng)), None));
             }
             (_, Policy::LeastConnections) if self.may_compare => {
-                let (server, ceiling, ranked) = wave::propose(among, self.refusals, position, rng)?;
-                rank = Some(ranked);
+                let (server, ceiling, last_proposal) =
+                    wave::propose(among, self.refusals, position, rng)?;
+                wave_position = Some(last_proposal);
                 (server, ceiling)
             }
             (_, Policy::LeastConnections | Policy::RoundRobin) => {
@@ -294,7 +314,7 @@ impl<K: Ord + Clone> Pick<K> {
             }
             (_, Policy::Custom(custom)) => (custom.choose(among, &self.key, rng)?, ANY_LOAD),
         };
-        Some((Round::Checked { server: server.clone(), ceiling }, rank))
+        Some((Round::Checked { server: server.clone(), ceiling }, wave_position))
     }
 }
 

@@ -30,9 +30,7 @@ pub enum Policy {
     /// To the server that the session's key has in every client.
     Hash,
     /// Made by [`Policy::custom`].
-    // Its field has no use outside `zklb-balance`.
-    #[doc(hidden)]
-    Custom(Custom),
+    Custom(CustomPolicy),
 }
 
 impl Policy {
@@ -49,23 +47,23 @@ impl Policy {
     pub fn custom(
         score: impl Fn(&[u8], &Candidate) -> Option<f64> + Send + Sync + 'static,
     ) -> Self {
-        Self::Custom(Custom(Arc::new(score)))
+        Self::Custom(CustomPolicy(Arc::new(score)))
     }
 }
 
-/// An application's own policy.
+/// An application's own scoring function, as [`Policy::custom`] wraps it. It equals only its own clones.
 #[derive(Clone)]
-pub struct Custom(Arc<Score>);
+pub struct CustomPolicy(Arc<Score>);
 
-impl PartialEq for Custom {
+impl PartialEq for CustomPolicy {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl fmt::Debug for Custom {
+impl fmt::Debug for CustomPolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Custom").finish_non_exhaustive()
+        f.debug_struct("CustomPolicy").finish_non_exhaustive()
     }
 }
 
@@ -151,7 +149,7 @@ pub(crate) fn bounded_ceiling<K>(among: &[Entry<'_, K>], bound: f64) -> f64 {
     }
 }
 
-impl Custom {
+impl CustomPolicy {
     pub(crate) fn choose<'a, K>(
         &self,
         among: &[Entry<'a, K>],

@@ -139,9 +139,9 @@ impl<K> Roster<K> {
         self.clients = clients;
     }
 
-    /// `Some` if a session that was [advised](crate::Affinity::advise) to stay may now have to move. It
+    /// `Some` if a session that was [advised](crate::Affinity::decide) to stay may now have to move. It
     /// holds the breakers that have opened or closed.
-    pub fn take_news(&mut self) -> Option<Vec<(K, BreakerState)>> {
+    pub fn take_changes(&mut self) -> Option<Vec<(K, BreakerState)>> {
         self.news.take()
     }
 
@@ -161,20 +161,20 @@ impl<K> Roster<K> {
 
     /// Whether any server is believed to be up and to have room.
     pub fn has_eligible(&self) -> bool {
-        let heed = self.heeds_breakers();
-        self.entries().any(|(_, server)| server.tier(heed).is_eligible())
+        let breakers_apply = self.breakers_apply();
+        self.entries().any(|(_, server)| server.tier(breakers_apply).is_eligible())
     }
 
     /// Until when a wave should be held back, because the first servers to be back from an outage would get all of it.
     pub fn recovering_until(&self, now: Instant) -> Option<Instant> {
-        let is_out = |(_, it): Entry<'_, K>| it.membership == Membership::Listed && !is_sound(it);
+        let is_out = |(_, it): Entry<'_, K>| it.membership == Membership::Listed && !is_healthy(it);
         let until = self.recovered_at? + RECOVERY;
         (now < until && self.servers.sampled().any(is_out)).then_some(until)
     }
 
     /// Breakers count only while they leave a server that is up.
-    pub(crate) fn heeds_breakers(&self) -> bool {
-        self.entries().any(|(_, server)| is_sound(server))
+    pub(crate) fn breakers_apply(&self) -> bool {
+        self.entries().any(|(_, server)| is_healthy(server))
     }
 
     pub(crate) fn entries(&self) -> impl ExactSizeIterator<Item = Entry<'_, K>> {
@@ -182,7 +182,7 @@ impl<K> Roster<K> {
     }
 }
 
-fn is_sound(server: &Candidate) -> bool {
+fn is_healthy(server: &Candidate) -> bool {
     server.membership == Membership::Listed
         && !server.avoided
         && server.breaker.state() == BreakerState::Closed
@@ -214,7 +214,7 @@ impl<K: Ord + Clone> Roster<K> {
                 }
                 server.membership =
                     if draining { Membership::Draining } else { Membership::Listed };
-                server.foreign = self.zone.is_some() && zone != self.zone;
+                server.is_remote = self.zone.is_some() && zone != self.zone;
                 server.cap = cap;
                 server.zone = zone;
                 server.estimate.set_plain(plain);
@@ -261,18 +261,15 @@ impl<K: Ord + Clone> Roster<K> {
     /// As much of the list as decides where a session belongs.
     fn outline(&self) -> Vec<impl PartialEq + use<K>> {
         let listed = self.entries().map(|(_, server)| server).filter(|server| server.is_listed());
-        listed.map(|it| (it.address_hash, it.incarnation, it.weight(), it.foreign)).collect()
+        listed.map(|it| (it.address_hash, it.incarnation, it.weight(), it.is_remote)).collect()
     }
 
     /// Lets time pass: breakers allow trials, and servers that have been unlisted and unused for some
     /// minutes are forgotten. A plain server is forgotten after some seconds, used or not.
-    pub fn tick(&mut self, now: Instant) {
-        self.tick_sparing(now, |_| false);
-    }
-
-    /// The same, but an unlisted plain server is remembered for as long as it `still_runs`, which means that the process
-    /// at its address is known to be the one that was listed.
-    pub fn tick_sparing(&mut self, now: Instant, still_runs: impl Fn(&K) -> bool) {
+    ///
+    /// An unlisted plain server is kept for as long as it `still_runs`, which means that the process at its address is
+    /// known to be the one that was listed.
+    pub fn tick(&mut self, now: Instant, still_runs: impl Fn(&K) -> bool) {
         let tick = TICK.max(TICK_PER_SERVER * self.entries().len() as u32);
         if self.ticked_at.is_some_and(|last| now < last + tick) {
             return;
@@ -280,7 +277,7 @@ impl<K: Ord + Clone> Roster<K> {
         self.ticked_at = Some(now);
         let lasting = self.entries().filter(|(_, server)| server.breaker.has_lasting_stream(now));
         for server in Vec::from_iter(lasting.map(|(key, _)| key.clone())) {
-            self.judge(&server, now, |breaker, _| breaker.served(now));
+            self.update_breaker(&server, now, |breaker, _| breaker.served(now));
         }
         let is_unproven = |(key, server): &Entry<'_, K>| {
             matches!(server.membership, Membership::Remembered { until } if until <= now)

@@ -15,9 +15,9 @@
 
 use fastrand::Rng;
 
-use crate::placement::pace::Patience;
 use crate::placement::policy;
 use crate::placement::roster::Roster;
+use crate::placement::timing::HandshakeTimes;
 use crate::servers::candidate::Candidate;
 use crate::servers::table::Entry;
 
@@ -26,7 +26,7 @@ const LARGEST_SHARE: f64 = 0.95;
 
 /// A proposal's place among those that its process makes to one server.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rank {
+pub struct WavePosition {
     /// The server's count of proposals, this one included.
     number: u64,
     /// The load at which the server was expected to be when it gets this one, and what one session adds to it.
@@ -36,13 +36,13 @@ pub struct Rank {
     level: f64,
 }
 
-/// The server for a session whose ceilings have had so many `refusals`, its ceiling if it stays alone, and its rank.
+/// The server for a session whose ceilings have had so many `refusals`, its ceiling if it stays alone, and its wave_position.
 pub(crate) fn propose<'a, K: PartialEq>(
     among: &[Entry<'a, K>],
     refusals: u8,
     position: &mut Option<f64>,
     rng: &mut Rng,
-) -> Option<(&'a K, f64, Rank)> {
+) -> Option<(&'a K, f64, WavePosition)> {
     let entry = |server| among.iter().copied().find(|(other, _)| *other == server);
     let (least_loaded, ceiling) = policy::least_loaded(among, rng)?;
     let (mut server, mut it) = entry(least_loaded)?;
@@ -63,21 +63,22 @@ pub(crate) fn propose<'a, K: PartialEq>(
         (server, it) = entry(policy::take_turn(among, position, rng)?)?;
     }
     let level = if is_deal { f64::INFINITY } else { highest };
-    let rank = Rank { number: it.proposals + 1, load: it.load(), step: it.summary.step, level };
-    Some((server, ceiling, rank))
+    let wave_position =
+        WavePosition { number: it.proposals + 1, load: it.load(), step: it.summary.step, level };
+    Some((server, ceiling, wave_position))
 }
 
-impl Rank {
+impl WavePosition {
     /// The ceiling for a hello to `server` that is written now, and was proposed with the ceiling `alone`.
     pub fn ceiling<K: Ord + Clone>(
         self,
         alone: f64,
         server: &K,
         roster: &Roster<K>,
-        patience: Patience,
+        times: HandshakeTimes,
     ) -> f64 {
         let is_in_wave =
-            |it: &&Candidate| self.is_followed(it) || it.estimate.dialing > 1 && patience.is_far();
+            |it: &&Candidate| self.is_followed(it) || it.estimate.dialing > 1 && times.is_far();
         let Some(server) = roster.get(server).filter(is_in_wave) else { return alone };
         // Those that follow may overtake it. The half keeps rounding from deciding.
         let followers = server.proposals.saturating_sub(self.number) as f64 + 0.5;

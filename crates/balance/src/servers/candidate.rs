@@ -4,27 +4,28 @@ use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::xxh3_64;
+use zklb_net::Backoff;
 
 use crate::count::Count;
 use crate::faults::breaker::{Breaker, BreakerMode};
 use crate::servers::estimate::LoadEstimate;
-use crate::servers::round_trip::RoundTrip;
+use crate::servers::ewma::Ewma;
 
 /// With no directory to read, a count this old is worth a probe.
 const STALE_AFTER: Duration = Duration::from_secs(5);
-const FIRST_PROBE_AFTER: Duration = Duration::from_millis(250);
-const MAX_DOUBLINGS: u32 = 4;
+/// The pauses between probes of a server that does not answer.
+const PROBE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(4));
 
 /// The order in which servers are worth asking. A policy orders only those of one tier. Each comes in
 /// two: first in the client's zone, then abroad.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Tier {
     Eligible,
-    EligibleAbroad,
+    EligibleRemote,
     SeemsFull,
-    SeemsFullAbroad,
+    SeemsFullRemote,
     Avoided,
-    AvoidedAbroad,
+    AvoidedRemote,
     Remembered,
     #[default]
     Never,
@@ -33,16 +34,16 @@ pub(crate) enum Tier {
 impl Tier {
     pub(crate) const ASKED: [Self; 7] = [
         Self::Eligible,
-        Self::EligibleAbroad,
+        Self::EligibleRemote,
         Self::SeemsFull,
-        Self::SeemsFullAbroad,
+        Self::SeemsFullRemote,
         Self::Avoided,
-        Self::AvoidedAbroad,
+        Self::AvoidedRemote,
         Self::Remembered,
     ];
 
     pub(crate) fn is_eligible(self) -> bool {
-        self <= Self::EligibleAbroad
+        self <= Self::EligibleRemote
     }
 }
 
@@ -82,7 +83,7 @@ pub struct Candidate {
     pub(crate) address_hash: u64,
     pub(crate) zone: Option<String>,
     /// Whether the client prefers another zone.
-    pub(crate) foreign: bool,
+    pub(crate) is_remote: bool,
     pub(crate) membership: Membership,
     pub(crate) incarnation: u64,
     pub(crate) cap: Option<u32>,
@@ -92,8 +93,8 @@ pub struct Candidate {
     /// How many sessions of ours have been proposed to it.
     pub(crate) proposals: u64,
     pub(crate) breaker: Breaker,
-    pub(crate) calls: RoundTrip,
-    pub(crate) handshakes: RoundTrip,
+    pub(crate) calls: Ewma,
+    pub(crate) handshakes: Ewma,
     pub(crate) avoided: bool,
     pub(crate) probe_at: Instant,
     unanswered_probes: u32,
@@ -136,7 +137,7 @@ impl Candidate {
             address_hash: xxh3_64(address.as_bytes()),
             address,
             zone: None,
-            foreign: false,
+            is_remote: false,
             membership: Membership::Listed,
             incarnation: 0,
             cap: None,
@@ -144,8 +145,8 @@ impl Candidate {
             estimate: LoadEstimate::default(),
             proposals: 0,
             breaker: Breaker::new(BreakerMode::Auto, now),
-            calls: RoundTrip::default(),
-            handshakes: RoundTrip::default(),
+            calls: Ewma::default(),
+            handshakes: Ewma::default(),
             avoided: false,
             probe_at: now + STALE_AFTER,
             unanswered_probes: 0,
@@ -164,19 +165,19 @@ impl Candidate {
         self.said_full || self.cap.is_some_and(|cap| self.count().connections >= cap)
     }
 
-    pub(crate) fn tier(&self, heed_breaker: bool) -> Tier {
-        self.summary.tiers[usize::from(heed_breaker)]
+    pub(crate) fn tier(&self, breakers_apply: bool) -> Tier {
+        self.summary.tiers[usize::from(breakers_apply)]
     }
 
     pub(crate) fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
         let outcome = change(self);
         let count = self.count();
         let seems_full = self.seems_full();
-        let either = |home, abroad| if self.foreign { abroad } else { home };
+        let either = |home, abroad| if self.is_remote { abroad } else { home };
         let tier = match self.membership {
-            Membership::Listed if self.avoided => either(Tier::Avoided, Tier::AvoidedAbroad),
-            Membership::Listed if seems_full => either(Tier::SeemsFull, Tier::SeemsFullAbroad),
-            Membership::Listed => either(Tier::Eligible, Tier::EligibleAbroad),
+            Membership::Listed if self.avoided => either(Tier::Avoided, Tier::AvoidedRemote),
+            Membership::Listed if seems_full => either(Tier::SeemsFull, Tier::SeemsFullRemote),
+            Membership::Listed => either(Tier::Eligible, Tier::EligibleRemote),
             Membership::LastResort | Membership::Remembered { .. } => Tier::Remembered,
             Membership::Draining | Membership::Forgotten => Tier::Never,
         };
@@ -218,12 +219,12 @@ impl Candidate {
     pub(crate) fn avoid(&mut self, now: Instant) {
         if !self.avoided {
             self.avoided = true;
-            self.probe_at = now + FIRST_PROBE_AFTER;
+            self.probe_at = now + PROBE_BACKOFF.nth(0);
         }
     }
 
     pub(crate) fn probe(&mut self, now: Instant) {
-        self.unanswered_probes = MAX_DOUBLINGS.min(self.unanswered_probes + 1);
-        self.probe_at = now + FIRST_PROBE_AFTER * (1 << self.unanswered_probes);
+        self.unanswered_probes = self.unanswered_probes.saturating_add(1);
+        self.probe_at = now + PROBE_BACKOFF.nth(self.unanswered_probes);
     }
 }

@@ -42,7 +42,7 @@ pub(crate) struct Locked<'a>(MutexGuard<'a, RosterCell>);
 
 impl Locked<'_> {
     /// A wake-up at the next news or, if `remind` is set, at the next reminder if that is sooner.
-    pub(crate) fn listen(&mut self, remind: bool) -> Wakeup {
+    pub(crate) fn wakeup(&mut self, remind: bool) -> Wakeup {
         let RosterCell { news, reminder, .. } = &mut *self.0;
         let token = if remind { reminder.get_or_insert_with(|| news.child_token()) } else { news };
         // Polling a token takes its lock, so each session has a token of its own.
@@ -63,7 +63,7 @@ impl Locked<'_> {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        let Some(verdicts) = self.take_news() else { return };
+        let Some(verdicts) = self.take_changes() else { return };
         for (server, state) in verdicts {
             if state == BreakerState::Closed {
                 info!("the breaker for {server} has closed");

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use zklb_balance::{Allowance, BreakerRules, Rules};
+use zklb_balance::{BreakerRules, BudgetRules, Rules};
 use zklb_registry::settings::ClientSettings;
 
 use crate::bulkhead::Bulkhead;
 
-pub(crate) struct InForce {
+pub(crate) struct EffectiveSettings {
     pub(crate) values: ClientSettings,
     pub(crate) bulkhead: Option<Arc<Bulkhead>>,
 }
 
-impl InForce {
+impl EffectiveSettings {
     /// Keeps the `old` bulkhead if its size is right. The requests in one of another size finish there, and do
     /// not count in the new one.
     pub(super) fn new(values: ClientSettings, old: Option<Arc<Bulkhead>>) -> Self {
@@ -22,8 +22,8 @@ impl InForce {
         Self { values, bulkhead }
     }
 
-    pub(crate) fn retry_allowance(&self) -> Allowance {
-        Allowance { share: self.values.retry_budget, floor: self.values.retry_floor }
+    pub(crate) fn budget_rules(&self) -> BudgetRules {
+        BudgetRules { share: self.values.retry_budget, floor: self.values.retry_floor }
     }
 
     pub(super) fn rules(&self) -> Rules {

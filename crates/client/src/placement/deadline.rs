@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use zklb_balance::{Patience, Roster};
+use zklb_balance::{HandshakeTimes, Roster};
 use zklb_registry::Address;
 
 pub(super) struct Deadline {
@@ -31,7 +31,7 @@ impl Deadline {
         roster: &Roster<Address>,
     ) -> bool {
         let now = Instant::now();
-        let latest = self.began + self.wait + Patience::for_crowd(searches);
+        let latest = self.began + self.wait + HandshakeTimes::longest_extension(searches);
         let is_working = |server| roster.has_answered(Some(server), (self.at - self.wait).into());
         let are_working = awaited.iter().all(is_working);
         let others_answered =

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
-use zklb_balance::{Patience, Rank};
+use zklb_balance::{HandshakeTimes, WavePosition};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::{self, Transport};
 use zklb_net::tls::ClientTls;
@@ -17,8 +17,8 @@ use zklb_wire::{
 use crate::discovery::filter::Preamble;
 use crate::error::ConnectError;
 use crate::metrics::{Metric, Metrics};
-use crate::placement::applicant::Applicant;
 use crate::placement::claim::{Claim, DialKind};
+use crate::placement::identity::SessionIdentity;
 use crate::placement::stopwatch::until_woken;
 
 /// The origin of a stream that begins in this process. Each dial puts its own socket's addresses in its place.
@@ -38,7 +38,6 @@ pub(crate) struct Seat {
     claim: Claim,
     options: LinkOptions,
     pub(crate) load: f64,
-    pub(crate) capabilities: Capabilities,
 }
 
 /// How a link is to be run once its server has welcomed it.
@@ -78,25 +77,25 @@ pub(crate) enum Failure {
 }
 
 impl Answer {
-    /// The metric that this answer adds to. A welcome or a seat adds to none.
-    pub(crate) fn metric(&self) -> Option<Metric<'static>> {
-        Some(match self {
-            Self::Welcome(_) | Self::Seat(_) => return None,
+    /// Counts a refusal or a failure in `metrics`.
+    pub(super) fn record(&self, metrics: &Metrics) {
+        metrics.record(match self {
+            Self::Welcome(_) | Self::Seat(_) => return,
             Self::Failed(..) | Self::Unable(_) => Metric::DialFailed,
             Self::AboveCeiling => Metric::Refused(Reason::AboveCeiling),
             Self::Full => Metric::Refused(Reason::Full),
             Self::Denied(_) => Metric::Refused(Reason::Denied),
             Self::Refused(reason, _) => Metric::Refused(*reason),
-        })
+        });
     }
 }
 
-/// Says `hello` to the claimed server. With a `rank`, its ceiling is settled once the connection is open.
+/// Says `hello` to the claimed server. With a `wave_position`, its ceiling is settled once the connection is open.
 pub(crate) async fn dial(
     mut claim: Claim,
     mut hello: Hello,
-    rank: Option<Rank>,
-    patience: &Mutex<Patience>,
+    wave_position: Option<WavePosition>,
+    times: &Mutex<HandshakeTimes>,
     (preamble, tls): (Option<Preamble>, Option<&ClientTls>),
     epoch: Instant,
 ) -> Answer {
@@ -106,19 +105,21 @@ pub(crate) async fn dial(
     let began = Instant::now();
     if claim.kind != DialKind::Handshake {
         let preamble = preamble.map(|make| (make, hello.stream));
-        return dial_plain(claim, options, preamble, tls, patience).await;
+        return dial_plain(claim, options, preamble, tls, times).await;
     }
     let exchange = async {
-        let link = connect(&mut claim, None, tls, patience).await?;
+        let link = connect(&mut claim, None, tls, times).await?;
         if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
             let socket = link.stream().socket();
             origin.source = socket.local_addr()?;
             origin.destination = socket.peer_addr()?;
         }
         let (Ask::Session { ceiling } | Ask::Seat { ceiling }) = &mut hello.ask;
-        let patience = *patience.lock();
+        let times = *times.lock();
         *ceiling = claim.greet(|server, roster| {
-            rank.map_or(*ceiling, |rank| rank.ceiling(*ceiling, server, roster, patience))
+            wave_position.map_or(*ceiling, |wave_position| {
+                wave_position.ceiling(*ceiling, server, roster, times)
+            })
         });
         if framed && !is_probe {
             hello.capabilities = Capabilities::CLIENT;
@@ -138,7 +139,7 @@ async fn dial_plain(
     options @ LinkOptions { is_probe, .. }: LinkOptions,
     preamble: Option<(Preamble, Option<Origin>)>,
     tls: Option<&ClientTls>,
-    patience: &Mutex<Patience>,
+    times: &Mutex<HandshakeTimes>,
 ) -> Answer {
     if claim.kind == DialKind::PlainButFull && !is_probe {
         return Answer::Full;
@@ -150,7 +151,7 @@ async fn dial_plain(
                 .await
                 .map(|()| None)?);
         }
-        connect(&mut claim, preamble, tls, patience).await.map(Some)
+        connect(&mut claim, preamble, tls, times).await.map(Some)
     };
     let link = match within_limit(options, opening).await {
         Ok(link) => link.filter(|_| !is_probe),
@@ -171,14 +172,14 @@ async fn connect(
     Claim { server, is_accepted, .. }: &mut Claim,
     preamble: Option<(Preamble, Option<Origin>)>,
     tls: Option<&ClientTls>,
-    patience: &Mutex<Patience>,
+    times: &Mutex<HandshakeTimes>,
 ) -> Result<Link<Transport>, LinkError> {
     // The distance matters only until a server has turned out to be near.
     let opening = zklb_net::connect(server);
-    let is_far = patience.lock().is_far();
+    let is_far = times.lock().is_far();
     let mut socket = if is_far {
         let (socket, took) = Box::pin(until_woken(opening)).await;
-        socket.inspect(|_| patience.lock().learn_distance(took))?
+        socket.inspect(|_| times.lock().learn_distance(took))?
     } else {
         opening.await?
     };
@@ -198,16 +199,16 @@ async fn connect(
 impl Seat {
     pub(crate) async fn keep(
         self,
-        applicant: Applicant,
+        identity: SessionIdentity,
         metrics: &Metrics,
     ) -> Result<Placed, ConnectError> {
         let Self { mut link, claim, options, .. } = self;
-        if let Some(source) = applicant.credentials {
+        if let Some(source) = identity.credentials {
             let credentials = source.for_sending_on(link.stream())?;
             link.queue(Frame::Credentials(credentials));
         }
         let server = claim.server.clone();
-        let keep = Frame::Keep { state: applicant.state };
+        let keep = Frame::Keep { state: identity.state };
         let answer = match within_limit(options, ask(link, keep)).await {
             // It has only just given the seat, so it is the application's login that is slow. A breaker would
             // drive the sessions that are well to that same login elsewhere.
@@ -217,7 +218,7 @@ impl Seat {
             }
             outcome => interpret(outcome, claim, options),
         };
-        answer.metric().into_iter().for_each(|metric| metrics.record(metric));
+        answer.record(metrics);
         let cause = match answer {
             Answer::Welcome(placed) => return Ok(placed),
             Answer::Denied(message) => return Err(ConnectError::Denied(message)),
@@ -255,9 +256,9 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
             }
             Answer::Welcome(Placed { link, claim, max_payload, capabilities })
         }
-        Ok((link, Frame::Seat { count, capabilities })) => {
+        Ok((link, Frame::Seat { count, .. })) => {
             let load = claim.seated(count);
-            Answer::Seat(Seat { link, claim, options, load, capabilities })
+            Answer::Seat(Seat { link, claim, options, load })
         }
         Ok((_, Frame::Refusal { reason, count, message })) => match reason {
             Reason::AboveCeiling => {
@@ -282,7 +283,7 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
 }
 
 /// Tells the roster of a dial that failed.
-pub(crate) fn failure(claim: &Claim, error: LinkError) -> Answer {
+pub(super) fn failure(claim: &Claim, error: LinkError) -> Answer {
     let mut roster = claim.roster.lock();
     let now = Instant::now().into();
     let failure = match &error {

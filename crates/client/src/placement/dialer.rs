@@ -4,21 +4,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, oneshot};
 use tokio::task::{JoinSet, yield_now};
 use tokio::time::{Instant, timeout};
-use zklb_balance::{Patience, Rank, Roster};
+use zklb_balance::{HandshakeTimes, Pick, Roster, Round, WavePosition};
 use zklb_net::sys::spawn_in;
 use zklb_net::tls::ClientTls;
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, SessionId};
 
-use super::applicant::Applicant;
 use super::claim::Claim;
 use super::dial::{Answer, dial};
+use super::identity::SessionIdentity;
 use crate::builder::Builder;
 use crate::discovery::Discovery;
 use crate::discovery::filter::{Mode, Preamble};
@@ -36,7 +37,7 @@ pub(crate) type Dialed = (Address, Duration, Answer);
 pub(crate) struct Dialer {
     pub(crate) discovery: Discovery,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) patience: Arc<Mutex<Patience>>,
+    pub(super) times: Arc<Mutex<HandshakeTimes>>,
     tls: Option<ClientTls>,
     preamble: Option<Preamble>,
     started: Instant,
@@ -52,7 +53,7 @@ impl Dialer {
             preamble: if let Mode::Streams { preamble, .. } = mode { preamble } else { None },
             discovery: Discovery::new(settings, mode),
             metrics: Arc::default(),
-            patience: Arc::default(),
+            times: Arc::default(),
             started: Instant::now(),
             surveyed: OnceCell::new(),
             background: Mutex::default(),
@@ -63,6 +64,32 @@ impl Dialer {
         self.tls.is_some()
     }
 
+    /// Picks the next round's servers and claims them under one lock, so that the next pick sees these dials.
+    /// Also returns the hedge delay, after which they are late.
+    pub(super) fn claim_round(
+        &self,
+        pick: &mut Pick<Address>,
+        roster: &mut Locked<'_>,
+    ) -> Option<(Round<Claim>, Duration)> {
+        let round = pick.next_round(roster, &mut Rng::new())?;
+        let times = *self.times.lock();
+        let delay = match round {
+            Round::Checked { .. } => times.proposal_delay(),
+            Round::Seats(_) => times.seats_delay(),
+        };
+        Some((round.map(|server| Claim::new(&self.discovery.roster, roster, server)), delay))
+    }
+
+    /// Records that a server has granted a session, a stream or a seat in the time `took`.
+    pub(super) fn granted(&self, took: Duration) {
+        self.times.lock().learn(took);
+    }
+
+    /// Records that `server` has not answered within the hedge delay. It is asked last until it answers.
+    pub(super) fn late(&self, server: &Address) {
+        self.discovery.roster.lock().avoid(server, Instant::now().into());
+    }
+
     /// Waits briefly for recent counters, and sends the probes that are due.
     pub(super) async fn catch_up(&self) {
         self.discovery.source().refresh().await;
@@ -70,7 +97,7 @@ impl Dialer {
     }
 
     /// Asks a few of the servers that are avoided, or whose counts are stale.
-    pub(crate) fn probe(&self, roster: Locked<'_>) {
+    pub(super) fn probe(&self, roster: Locked<'_>) {
         for probe in self.probes(roster, PROBES_PER_SEARCH, Roster::next_probe) {
             self.in_background(probe);
         }
@@ -100,7 +127,7 @@ impl Dialer {
         // In the background, so that a late answer still teaches the roster.
         let (done, all_done) = oneshot::channel();
         self.in_background(join_all(probes).map(|_| done.send(())));
-        timeout(self.patience.lock().for_proposal(), all_done).map(drop)
+        timeout(self.times.lock().proposal_delay(), all_done).map(drop)
     }
 
     fn probes(
@@ -120,7 +147,7 @@ impl Dialer {
     }
 
     pub(crate) fn ask_count(&self, claim: Claim) -> Dial {
-        self.dial(claim, self.hello(Applicant::NOBODY.id, Ask::COUNT), None)
+        self.dial(claim, self.hello(SessionIdentity::NONE.id, Ask::COUNT), None)
     }
 
     pub(super) fn hello(&self, session: SessionId, ask: Ask) -> Hello {
@@ -139,19 +166,25 @@ impl Dialer {
         }
     }
 
-    pub(super) fn dial(&self, claim: Claim, hello: Hello, rank: Option<Rank>) -> Dial {
+    pub(super) fn dial(
+        &self,
+        claim: Claim,
+        hello: Hello,
+        wave_position: Option<WavePosition>,
+    ) -> Dial {
         let server = claim.server.clone();
         let is_probe = hello.ask == Ask::COUNT;
         let began = Instant::now();
         let metrics = self.metrics.clone();
         let tls = self.tls.clone();
         let epoch = self.started;
-        let patience = self.patience.clone();
+        let times = self.times.clone();
         let preamble = self.preamble;
         Box::pin(async move {
-            let answer = dial(claim, hello, rank, &patience, (preamble, tls.as_ref()), epoch).await;
-            if let Some(metric) = answer.metric().filter(|_| !is_probe) {
-                metrics.record(metric);
+            let answer =
+                dial(claim, hello, wave_position, &times, (preamble, tls.as_ref()), epoch).await;
+            if !is_probe {
+                answer.record(&metrics);
             }
             (server, began.elapsed(), answer)
         })

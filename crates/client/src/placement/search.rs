@@ -4,42 +4,40 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use fastrand::Rng;
 use futures_util::FutureExt;
 use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 use zklb_balance::{Pick, Round};
 use zklb_registry::Address;
-use zklb_wire::{Ask, Feature, Hello, Origin};
+use zklb_wire::{Ask, Hello, Origin};
 
 use crate::error::ConnectError;
 use crate::placement::Placer;
-use crate::placement::applicant::Applicant;
-use crate::placement::claim::Claim;
 use crate::placement::deadline::Deadline;
 use crate::placement::dial::{Answer, Placed, Seat};
 use crate::placement::dialer::{Dial, Dialed, Dialer};
+use crate::placement::identity::SessionIdentity;
 
 /// What a search is for.
 pub(crate) enum Purpose {
     /// To open a session.
-    Session(Applicant),
+    Session(SessionIdentity),
     /// Only to take a seat, so that no handler starts while the session still has one.
-    Seat(Applicant),
+    Seat(SessionIdentity),
     /// To open a byte stream.
     Stream(Origin),
 }
 
 impl Purpose {
-    fn applicant(&self) -> Option<&Applicant> {
+    fn identity(&self) -> Option<&SessionIdentity> {
         match self {
-            Self::Session(applicant) | Self::Seat(applicant) => Some(applicant),
+            Self::Session(identity) | Self::Seat(identity) => Some(identity),
             Self::Stream(_) => None,
         }
     }
 
     fn has_credentials(&self) -> bool {
-        self.applicant().is_some_and(|applicant| applicant.credentials.is_some())
+        self.identity().is_some_and(|identity| identity.credentials.is_some())
     }
 }
 
@@ -73,34 +71,29 @@ pub(crate) struct Search<'a> {
     dials: Vec<(Dial, bool)>,
     /// The servers that would not have the session. `None` stands for "full".
     refusals: Vec<(Address, Option<String>)>,
-    /// Whether any of those would have had it without credentials.
-    met_old_server: bool,
 }
 
 impl<'a> Search<'a> {
     pub(crate) fn new(placer: &'a Placer, purpose: &'a Purpose, pick: Pick<Address>) -> Self {
-        let dials = Vec::new();
-        let refusals = Vec::new();
         Self {
             placer,
             dialer: &placer.dialer,
             purpose,
             pick,
-            dials,
-            refusals,
-            met_old_server: false,
+            dials: Vec::new(),
+            refusals: Vec::new(),
         }
     }
 
     pub(crate) async fn open(self) -> Result<Placed, Failure> {
-        let applicant = self.purpose.applicant();
+        let identity = self.purpose.identity();
         let metrics = &self.dialer.metrics;
         let is_general = !self.purpose.has_credentials();
         match self.run().await? {
             Grant::Welcome(placed) => Ok(placed),
             Grant::Seat(seat) => {
                 let kept =
-                    seat.keep(applicant.cloned().unwrap_or(Applicant::NOBODY), metrics).await;
+                    seat.keep(identity.cloned().unwrap_or(SessionIdentity::NONE), metrics).await;
                 // What a server makes of these credentials tells nothing of others.
                 kept.map_err(|error| Failure { error, is_general })
             }
@@ -113,20 +106,19 @@ impl<'a> Search<'a> {
     }
 
     async fn run(mut self) -> Result<Grant, Failure> {
-        let mut scout = None;
+        let mut leader = None;
         loop {
-            if scout.is_none() && self.needs_scout() {
-                scout = self.placer.scouts.lead_or_follow().await?;
+            if leader.is_none() && self.needs_single_flight() {
+                leader = self.placer.single_flight.lead_or_follow().await?;
             }
             let _turn = self.wait_for_turn().await;
             // With only late servers left, this goes on looking for any that join meanwhile.
             let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
-                let is_general = !self.met_old_server
-                    && !self.pick.was_selective(&self.dialer.discovery.roster.lock());
+                let is_general = !self.pick.was_selective(&self.dialer.discovery.roster.lock());
                 let error = self.failure(is_general);
-                if let Some(scout) = scout.filter(|_| is_general) {
-                    scout.fail(&error);
+                if let Some(leader) = leader.filter(|_| is_general) {
+                    leader.fail(&error);
                 }
                 return Err(Failure { error, is_general });
             }
@@ -140,8 +132,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// A move waits for no scout: its session is well where it is, and its server sets the pace.
-    fn needs_scout(&self) -> bool {
+    /// A move waits for no leader: its session is well where it is, and its server sets the pace.
+    fn needs_single_flight(&self) -> bool {
         !matches!(self.purpose, Purpose::Seat(_))
             && self.dials.is_empty()
             && !self.dialer.discovery.roster.lock().has_eligible()
@@ -159,8 +151,8 @@ impl<'a> Search<'a> {
         if recovering.is_none() && !wants_turn {
             return None;
         }
-        let until = recovering.map_or(now + self.dialer.patience.lock().for_seats(), Into::into);
-        let turn = timeout_at(until, self.placer.careful_rounds.acquire()).await;
+        let until = recovering.map_or(now + self.dialer.times.lock().seats_delay(), Into::into);
+        let turn = timeout_at(until, self.placer.limited_rounds.acquire()).await;
         if turn.is_err() && wants_turn {
             self.pick.forgo_turn();
         }
@@ -172,37 +164,38 @@ impl<'a> Search<'a> {
 
     /// Dials the next round's servers, and tells who they are and how long to wait for them.
     fn start_round(&mut self) -> (Vec<Address>, Duration) {
-        let discovery = &self.dialer.discovery;
-        let patience = *self.dialer.patience.lock();
-        let mut roster = discovery.current();
-        let (servers, hello, wait) = match self.pick.next_round(&mut roster, &mut Rng::new()) {
-            Some(Round::Checked { server, ceiling }) => {
-                (vec![server], self.hello(Ask::Session { ceiling }), patience.for_proposal())
-            }
-            Some(Round::Seats(servers)) => {
-                (servers, self.hello(Ask::ANY_SEAT), patience.for_seats())
-            }
-            None => return (Vec::new(), patience.for_seats()),
+        let claimed = self.dialer.claim_round(&mut self.pick, &mut self.dialer.discovery.current());
+        let Some((round, delay)) = claimed else {
+            return (Vec::new(), self.dialer.times.lock().seats_delay());
         };
-        for server in &servers {
-            let claim = Claim::new(&discovery.roster, &mut roster, server.clone());
-            let dial = self.dialer.dial(claim, hello.clone(), self.pick.rank());
+        let (claims, hello) = match round {
+            Round::Checked { server, ceiling } => {
+                (vec![server], self.hello(Ask::Session { ceiling }))
+            }
+            Round::Seats(claims) => (claims, self.hello(Ask::ANY_SEAT)),
+        };
+        let servers = claims.iter().map(|claim| claim.server.clone()).collect();
+        for claim in claims {
+            let dial = self.dialer.dial(claim, hello.clone(), self.pick.wave_position());
             self.dials.push((dial, matches!(hello.ask, Ask::Seat { .. })));
         }
-        (servers, wait)
+        (servers, delay)
     }
 
     fn hello(&self, ask: Ask) -> Hello {
         match (self.purpose, ask) {
-            (Purpose::Session(Applicant { id, state, credentials: None }), Ask::Session { .. }) => {
-                Hello { state: state.clone(), ..self.dialer.hello(*id, ask) }
-            }
-            // Credentials go to the one server whose seat is kept, which has said by then that it takes them.
-            (Purpose::Session(Applicant { id, .. }) | Purpose::Seat(Applicant { id, .. }), _) => {
-                self.dialer.hello(*id, Ask::Seat { ceiling: ask.ceiling() })
-            }
+            (
+                Purpose::Session(SessionIdentity { id, state, credentials: None }),
+                Ask::Session { .. },
+            ) => Hello { state: state.clone(), ..self.dialer.hello(*id, ask) },
+            // Credentials go to the one server whose seat is kept.
+            (
+                Purpose::Session(SessionIdentity { id, .. })
+                | Purpose::Seat(SessionIdentity { id, .. }),
+                _,
+            ) => self.dialer.hello(*id, Ask::Seat { ceiling: ask.ceiling() }),
             (Purpose::Stream(origin), _) => {
-                Hello { stream: Some(*origin), ..self.dialer.hello(Applicant::NOBODY.id, ask) }
+                Hello { stream: Some(*origin), ..self.dialer.hello(SessionIdentity::NONE.id, ask) }
             }
         }
     }
@@ -213,19 +206,12 @@ impl<'a> Search<'a> {
         let mut lowest: Option<Seat> = None;
         while let Some((server, took, answer)) = self.next_answer(&awaited, &mut deadline).await {
             if lowest.is_none() && matches!(answer, Answer::Welcome(_) | Answer::Seat(_)) {
-                self.dialer.patience.lock().learn(took);
+                self.dialer.granted(took);
             }
             awaited.retain(|other| *other != server);
             match answer {
                 Answer::Welcome(placed) => return Some(Grant::Welcome(placed)),
                 Answer::Denied(message) => return Some(Grant::Denied(message)),
-                Answer::Seat(seat)
-                    if self.purpose.has_credentials()
-                        && !seat.capabilities.has(Feature::Credentials) =>
-                {
-                    self.met_old_server = true;
-                    self.refusals.push((server, Some("it is too old to take credentials".into())));
-                }
                 Answer::Seat(seat) if lowest.as_ref().is_some_and(|low| low.load <= seat.load) => {}
                 Answer::Seat(seat) => lowest = Some(seat),
                 Answer::AboveCeiling if self.pick.above_ceiling(&server) => {}
@@ -241,8 +227,8 @@ impl<'a> Search<'a> {
                 break;
             }
         }
-        for late in awaited {
-            self.dialer.discovery.roster.lock().avoid(&late, Instant::now().into());
+        for server in &awaited {
+            self.dialer.late(server);
         }
         lowest.map(Grant::Seat)
     }

@@ -30,8 +30,8 @@ use super::events::{self, Event, EventSender, Events};
 use super::mailbox::{self, Wish, mailbox};
 use crate::error::{CallError, Loss};
 use crate::placement::Placer;
-use crate::placement::applicant::Applicant;
 use crate::placement::dial::Placed;
+use crate::placement::identity::SessionIdentity;
 
 const CLOGGED: &str = "it takes no more requests, and answers none of those that were given up";
 
@@ -64,7 +64,7 @@ impl Standing {
 
 /// All of a session that outlasts its servers.
 pub(super) struct Driver {
-    applicant: Applicant,
+    identity: SessionIdentity,
     affinity: Affinity<Address>,
     placer: Arc<Placer>,
     budget: RetryBudget,
@@ -96,7 +96,7 @@ enum Disconnect {
 impl Driver {
     /// The task ends when the session is closed, or when it and all its replies are dropped.
     pub(super) fn spawn(
-        applicant: Applicant,
+        identity: SessionIdentity,
         key: Arc<[u8]>,
         placed: Placed,
         placer: Arc<Placer>,
@@ -106,7 +106,7 @@ impl Driver {
         let (sender, events) = events::channel();
         let (publisher, standing) = watch::channel(Standing::on(&placed));
         let mut driver = Self {
-            applicant,
+            identity,
             affinity: Affinity::new(key),
             placer,
             budget,
@@ -267,7 +267,7 @@ impl Driver {
                 }
                 Frame::Running(id) if self.calls.outlast_goodbye(id) => {}
                 Frame::State(state) => {
-                    self.applicant.state = state;
+                    self.identity.state = state;
                     connection.has_left_state = true;
                 }
                 Frame::Move { level, load } => connection.offer = Some(Offer { level, load }),

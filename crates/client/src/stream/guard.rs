@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use tokio::time::Instant;
-use zklb_balance::{Opening, StreamEvent};
+use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::access::Volume;
 use zklb_log::warn;
 use zklb_net::KeepaliveTrigger;
@@ -20,7 +20,7 @@ use crate::placement::claim::{Claim, DialKind};
 pub struct StreamGuard {
     pub(super) claim: Claim,
     pub(super) life: Arc<ServerLife>,
-    pub(super) opening: Opening,
+    pub(super) opening: HangUpDetector,
     /// Set while it is among the connector's [open streams](crate::discovery::open_streams).
     open_key: Option<StreamKey>,
     /// Keeps the checks of its server going once the connector is dropped.
@@ -40,8 +40,8 @@ impl StreamGuard {
             claim.kind != DialKind::Handshake && claim.was_up && discovery.source().is_watched();
         let open_key =
             is_evidence.then(|| discovery.open_streams.insert(claim.server.clone(), transport));
-        let soonest_answer = placer.dialer.patience.lock().soonest_answer();
-        let opening = Opening::new(soonest_answer, Instant::now().into());
+        let soonest_answer = placer.soonest_answer();
+        let opening = HangUpDetector::new(soonest_answer, Instant::now().into());
         Self { claim, life, opening, open_key, placer }
     }
 
@@ -90,7 +90,11 @@ impl StreamGuard {
             _ => self.leave_open_streams(),
         }
         let Claim { roster, server, .. } = &self.claim;
-        if self.opening.note(event, at).is_some_and(|it| roster.lock().received(server, it, at)) {
+        if self
+            .opening
+            .note(event, at)
+            .is_some_and(|it| roster.lock().record_stream(server, it, at))
+        {
             warn!(
                 "{server} accepts connections and hangs up at once, as a full program does; avoiding it"
             );

@@ -6,9 +6,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use fastrand::Rng;
 use tokio::time::Instant;
-use zklb_balance::{Opening, Pick, Policy, Round};
+use zklb_balance::HangUpDetector;
 use zklb_net::sys::Transport;
 use zklb_registry::Address;
 
@@ -16,18 +15,8 @@ use super::{Connector, StreamGuard};
 use crate::builder::Builder;
 use crate::discovery::filter::{Mode, Preamble};
 use crate::error::ConnectError;
-use crate::placement::claim::{Claim, DialKind};
-use crate::placement::dial::failure;
-
-/// A pick that the caller is to dial itself, and then to report on.
-pub struct Proposal {
-    /// What to dial.
-    pub address: SocketAddr,
-    /// When to give up on it.
-    pub deadline: std::time::Instant,
-    began: Instant,
-    claim: Claim,
-}
+use crate::placement::claim::Claim;
+pub use crate::placement::direct::Proposal;
 
 // For the listener of `zklb-sidecar`.
 #[doc(hidden)]
@@ -56,44 +45,17 @@ impl Connector {
     /// The first choice for a connection from `source`, if that takes no waiting for a count, a name or a
     /// handshake. Failing this, or if its dial fails, [`Self::connect_for`] does all that it takes.
     pub fn propose(&self, source: SocketAddr) -> Option<Proposal> {
-        let discovery = self.placer.discovery();
-        let dialer = &self.placer.dialer;
-        let mut roster = discovery
-            .source()
-            .is_recent()
-            .then(|| discovery.current())
-            .filter(|_| discovery.is_direct())?;
-        let mut pick = match roster.rules().policy {
-            Policy::Hash | Policy::Custom(_) => Pick::new(key(source)),
-            _ => Pick::default(),
-        };
-        let Round::Checked { server, .. } = pick.next_round(&mut roster, &mut Rng::new())? else {
-            return None;
-        };
-        let address = (server.host().ip()?, server.port()).into();
-        let claim = Claim::new(&discovery.roster, &mut roster, server);
-        dialer.probe(roster);
-
-        let began = Instant::now();
-        let deadline = (began + dialer.patience.lock().for_proposal()).into();
-        (claim.kind == DialKind::Plain).then_some(Proposal { address, deadline, began, claim })
+        self.placer.propose(|| key(source))
     }
 
     /// The dial of a proposal has succeeded.
-    pub fn connected(&self, Proposal { began, mut claim, .. }: Proposal) -> StreamGuard {
-        claim.connected(began, true);
-        self.placer.succeeded(began.elapsed());
-        self.guard(claim, None, &[])
+    pub fn connected(&self, proposal: Proposal) -> StreamGuard {
+        self.guard(self.placer.connected(proposal), None, &[])
     }
 
     /// The dial of a proposal has failed or, with no `error`, is late.
-    pub fn failed(&self, Proposal { claim, .. }: Proposal, error: Option<io::Error>) {
-        let Some(error) = error else {
-            return claim.roster.lock().avoid(&claim.server, Instant::now().into());
-        };
-        if let Some(metric) = failure(&claim, error.into()).metric() {
-            self.placer.metrics().record(metric);
-        }
+    pub fn failed(&self, proposal: Proposal, error: Option<io::Error>) {
+        self.placer.failed(proposal, error);
     }
 
     /// The name of its service, or nothing for a fixed list of servers.
@@ -112,7 +74,7 @@ impl Connector {
         let life = self.liveness.of(&server);
         let claim = Claim::adopt(&self.placer.discovery().roster, server, is_plain);
         let mut guard = StreamGuard::new(claim, None, life, self.placer.clone());
-        guard.opening = Opening::over(Instant::now().into());
+        guard.opening = HangUpDetector::finished(Instant::now().into());
         guard
     }
 

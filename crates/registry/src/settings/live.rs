@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use zklb_balance::{Allowance, BreakerMode, BreakerRules, Policy};
+use zklb_balance::{BreakerMode, BreakerRules, BudgetRules, Policy};
 use zklb_wire::HEARTBEATS;
 
 use super::format::{
@@ -125,10 +125,10 @@ live_settings! {
         retries: u32 = 2, WHOLE;
 
         RETRY_BUDGET, "retry-budget", Clients, "Retries as a part of a client's requests, such as 20%",
-        retry_budget: f64 = Allowance::default().share, PERCENTAGE;
+        retry_budget: f64 = BudgetRules::default().share, PERCENTAGE;
 
         RETRY_FLOOR, "retry-floor", Clients, "Retries a second on top of the budget",
-        retry_floor: u32 = Allowance::default().floor, WHOLE;
+        retry_floor: u32 = BudgetRules::default().floor, WHOLE;
 
         MAX_IN_FLIGHT, "max-in-flight", Clients, "The most unanswered requests of a client, or off",
         max_in_flight: Option<NonZeroU32> = None, POSITIVE_OR_OFF;

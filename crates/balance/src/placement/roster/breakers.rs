@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use super::{Roster, is_sound};
+use super::{Roster, is_healthy};
 use crate::faults::breaker::{Breaker, BreakerMode, BreakerRules, BreakerState, Outcomes, Permit};
-use crate::faults::opening::Reception;
+use crate::faults::hang_up::StreamOutcome;
 use crate::servers::candidate::Candidate;
 
 impl<K: Ord + Clone> Roster<K> {
@@ -12,26 +12,26 @@ impl<K: Ord + Clone> Roster<K> {
     pub fn set_modes(&mut self, mode: impl Fn(&K) -> BreakerMode, now: Instant) {
         let changes = self.entries().filter(|(key, server)| mode(key) != server.breaker.mode());
         for key in Vec::from_iter(changes.map(|(key, _)| key.clone())) {
-            self.judge(&key, now, |breaker, _| *breaker = Breaker::new(mode(&key), now));
+            self.update_breaker(&key, now, |breaker, _| *breaker = Breaker::new(mode(&key), now));
         }
     }
 
     /// A dial failed. That counts as a refusal, and with the breaker too.
     pub fn failed(&mut self, server: &K, now: Instant) {
         self.refused(server, now);
-        self.judge(server, now, |breaker, rules| breaker.dial_failed(rules, now));
+        self.update_breaker(server, now, |breaker, rules| breaker.dial_failed(rules, now));
     }
 
     /// Whether sessions should leave `server`.
     pub fn has_tripped(&self, server: &K) -> bool {
         self.get(server).is_some_and(|server| server.breaker.state() == BreakerState::Open)
-            && self.heeds_breakers()
+            && self.breakers_apply()
     }
 
     /// Asks for a session on `server` that has calls waiting.
     pub fn permit(&mut self, server: &K) -> Permit {
         match self.servers.update(server, |server| server.breaker.permit()) {
-            Some(permit) if permit != Permit::All && self.heeds_breakers() => permit,
+            Some(permit) if permit != Permit::All && self.breakers_apply() => permit,
             _ => Permit::All,
         }
     }
@@ -41,19 +41,19 @@ impl<K: Ord + Clone> Roster<K> {
         if let Some(took) = outcomes.round_trip {
             self.update(server, |server| server.calls.learn(took, now));
         }
-        self.judge(server, now, |breaker, rules| breaker.called(outcomes, rules, now));
+        self.update_breaker(server, now, |breaker, rules| breaker.called(outcomes, rules, now));
     }
 
     /// `server` has shown what it makes of a stream. Returns whether that has opened its breaker.
-    pub fn received(&mut self, server: &K, reception: Reception, now: Instant) -> bool {
+    pub fn record_stream(&mut self, server: &K, outcome: StreamOutcome, now: Instant) -> bool {
         self.update(server, |it| {
-            it.breaker.has_spoken = reception != Reception::HungUp { has_spoken: false }
+            it.breaker.has_spoken = outcome != StreamOutcome::HungUp { has_spoken: false }
         });
-        let has_spoken = match reception {
-            Reception::HungUp { has_spoken } => has_spoken,
-            Reception::Greeted => return false,
-            Reception::Served => {
-                self.judge(server, now, |breaker, _| breaker.served(now));
+        let has_spoken = match outcome {
+            StreamOutcome::HungUp { has_spoken } => has_spoken,
+            StreamOutcome::Greeted => return false,
+            StreamOutcome::Served => {
+                self.update_breaker(server, now, |breaker, _| breaker.served(now));
                 return false;
             }
         };
@@ -62,25 +62,27 @@ impl<K: Ord + Clone> Roster<K> {
                 || breaker.has_spoken && !has_spoken
         };
         let stands_out =
-            self.entries().any(|(other, it)| other != server && is_sound(it) && does_better(it));
+            self.entries().any(|(other, it)| other != server && is_healthy(it) && does_better(it));
         let state = |roster: &Self| roster.get(server).map(|it| it.breaker.state());
         let before = state(self);
-        self.judge(server, now, |breaker, rules| breaker.hung_up(stands_out, rules, now));
+        self.update_breaker(server, now, |breaker, rules| breaker.hung_up(stands_out, rules, now));
         // The others may have seemed worse only because a client that every server turns away reached them first.
         // One that hangs up in silence is still worse than one that has spoken.
         if !stands_out && before == Some(BreakerState::Closed) {
-            let unsound = self
+            let unhealthy = self
                 .entries()
-                .filter(|(_, it)| !is_sound(it) && (it.breaker.has_spoken || !has_spoken));
-            for other in Vec::from_iter(unsound.map(|(key, _)| key.clone())) {
-                self.judge(&other, now, |breaker, rules| breaker.forgive_hang_ups(rules, now));
+                .filter(|(_, it)| !is_healthy(it) && (it.breaker.has_spoken || !has_spoken));
+            for other in Vec::from_iter(unhealthy.map(|(key, _)| key.clone())) {
+                self.update_breaker(&other, now, |breaker, rules| {
+                    breaker.forgive_hang_ups(rules, now)
+                });
             }
         }
         (before, state(self)) == (Some(BreakerState::Closed), Some(BreakerState::Open))
     }
 
     /// Changes a breaker, and makes news of its verdict.
-    pub(super) fn judge(
+    pub(super) fn update_breaker(
         &mut self,
         key: &K,
         now: Instant,
@@ -99,9 +101,9 @@ impl<K: Ord + Clone> Roster<K> {
 
         // Servers that failed together have often recovered together. Unless the rest are tried now,
         // every session would flee to this one.
-        let is_alone = || !self.entries().any(|(other, server)| other != key && is_sound(server));
+        let is_alone = || !self.entries().any(|(other, server)| other != key && is_healthy(server));
         if after == BreakerState::Closed && is_alone() {
-            self.servers.update_all(|server| server.breaker.relent(now));
+            self.servers.update_all(|server| server.breaker.end_pause(now));
             self.recovered_at = Some(now);
         }
     }
@@ -118,7 +120,7 @@ mod tests {
         let now = Instant::now();
         let open_after_three_on = |server| {
             (0..3).for_each(|_| {
-                _ = roster.received(&server, Reception::HungUp { has_spoken: true }, now)
+                _ = roster.record_stream(&server, StreamOutcome::HungUp { has_spoken: true }, now)
             });
             roster.sessions().filter(|(.., state)| *state == BreakerState::Open).count()
         };
@@ -129,8 +131,9 @@ mod tests {
     fn one_that_hangs_up_in_silence_stands_out_among_those_that_speak_and_hang_up() {
         let mut roster = roster(&[count(0, 1); 2], Instant::now());
         let now = Instant::now();
-        let mut opens =
-            |server, has_spoken| roster.received(&server, Reception::HungUp { has_spoken }, now);
+        let mut opens = |server, has_spoken| {
+            roster.record_stream(&server, StreamOutcome::HungUp { has_spoken }, now)
+        };
         assert!(![0, 1, 0, 1, 0, 1, 0, 1].into_iter().any(|server| opens(server, true)));
         assert_eq!([opens(0, false), opens(0, false)], [false, true]);
         opens(1, true);

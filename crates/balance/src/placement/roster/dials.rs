@@ -30,7 +30,7 @@ impl<K: Ord + Clone> Roster<K> {
     pub fn landed(&mut self, server: &K, now: Instant) {
         self.gave_up(server);
         self.update(server, |server| server.estimate.hold(1, now));
-        self.judge(server, now, |breaker, _| breaker.dial_answered(true, now));
+        self.update_breaker(server, now, |breaker, _| breaker.dial_answered(true, now));
     }
 
     /// Another process has passed on a session, which lasts until [`Self::closed`]. Its server may have left the list,
@@ -75,7 +75,7 @@ impl<K: Ord + Clone> Roster<K> {
         // The fault may have been on our side. Unless the rest are asked now, the first server to
         // answer would be the only eligible one, and get every waiting session.
         if self.servers.get(server).is_some_and(|server| server.avoided) {
-            if !self.heeds_breakers() {
+            if !self.breakers_apply() {
                 self.recovered_at = Some(now);
             }
             self.servers.update_all(|other| {
@@ -85,7 +85,7 @@ impl<K: Ord + Clone> Roster<K> {
             });
         }
         self.update(server, |server| server.trust(now));
-        self.judge(server, now, |breaker, _| breaker.dial_answered(false, now));
+        self.update_breaker(server, now, |breaker, _| breaker.dial_answered(false, now));
     }
 
     /// What was just [heard](Self::heard) came with a refusal for being full.

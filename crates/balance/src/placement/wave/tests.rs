@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use crate::tests::{count, roster, spread};
-use crate::{Count, Patience, Pick, Rank, Roster, Round};
+use crate::{Count, HandshakeTimes, Pick, Roster, Round, WavePosition};
 
 /// Half a round trip, in the model's units of time.
 const HOP: u64 = 1000;
@@ -20,7 +20,7 @@ struct Dial {
 struct Search {
     process: usize,
     pick: Pick<usize>,
-    rank: Option<Rank>,
+    wave_position: Option<WavePosition>,
     dials: Vec<Dial>,
 }
 
@@ -44,7 +44,7 @@ fn land(start: &[Count], processes: usize, each: usize, pick: &Pick<usize>, seed
     let now = Instant::now();
     let mut truth = start.to_vec();
     let mut rosters: Vec<Roster<usize>> = (0..processes).map(|_| roster(start, now)).collect();
-    let mut far = Patience::default();
+    let mut far = HandshakeTimes::default();
     far.learn_distance(Duration::from_millis(100));
     let mut events = BTreeMap::new();
     let mut dials = 0;
@@ -52,7 +52,8 @@ fn land(start: &[Count], processes: usize, each: usize, pick: &Pick<usize>, seed
     for process in 0..processes {
         let began = rng.u64(..2 * HOP);
         for session in 0..each {
-            let search = Search { process, pick: pick.clone(), rank: None, dials: Vec::new() };
+            let search =
+                Search { process, pick: pick.clone(), wave_position: None, dials: Vec::new() };
             events.insert((began, process * each + session), (Step::Pick, began, search));
         }
     }
@@ -71,15 +72,17 @@ fn land(start: &[Count], processes: usize, each: usize, pick: &Pick<usize>, seed
                     roster.dialing(&dial.server);
                     roster.connecting(&dial.server, true);
                 }
-                search.rank = search.pick.rank();
+                search.wave_position = search.pick.wave_position();
                 dials = dials + search.dials.len();
                 (Step::WriteHello, 2)
             }
             Step::WriteHello => {
                 for Dial { server, ceiling, .. } in &mut search.dials {
                     roster.connecting(server, false);
-                    let revise = |rank: Rank| rank.ceiling(*ceiling, server, roster, far);
-                    *ceiling = search.rank.map_or(*ceiling, revise);
+                    let revise = |wave_position: WavePosition| {
+                        wave_position.ceiling(*ceiling, server, roster, far)
+                    };
+                    *ceiling = search.wave_position.map_or(*ceiling, revise);
                 }
                 (Step::Admit, 1)
             }

@@ -80,7 +80,7 @@ impl Driver {
 
         let placer = self.placer.clone();
         let pick = self.affinity.pick().after_losing(lost.clone());
-        let purpose = Purpose::Session(self.applicant.clone());
+        let purpose = Purpose::Session(self.identity.clone());
         let obstacle = Arc::<OwnObstacle>::default();
         let own = obstacle.clone();
         let search = Box::pin(async move {

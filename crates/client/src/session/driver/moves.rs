@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
-use zklb_balance::{Advice, Offer, Pick};
+use zklb_balance::{MoveDecision, Offer, Pick};
 use zklb_registry::Address;
 use zklb_wire::{Feature, Frame};
 
@@ -151,9 +151,9 @@ impl Driver {
     }
 
     pub(super) fn keep_seat(&mut self, old: Connection, seat: Seat) -> Step {
-        let applicant = self.applicant.clone();
+        let identity = self.identity.clone();
         let metrics = self.placer.metrics().clone();
-        let welcome = async move { seat.keep(applicant, &metrics).await }.boxed();
+        let welcome = async move { seat.keep(identity, &metrics).await }.boxed();
         Step::Next(State::Joining { old: self.after_goodbye(old).into(), welcome })
     }
 
@@ -182,18 +182,20 @@ impl Driver {
 
     fn take_advice(&mut self, connection: &mut Connection) -> Option<(Motive, Pick<Address>)> {
         let mut roster = self.placer.discovery().roster.lock();
-        let advice = self.affinity.advise(&roster, connection.server());
-        connection.wakeup = Some(roster.listen(!matches!(advice, Advice::Stay)));
-        connection.stranded = matches!(advice, Advice::Stranded);
+        let advice = self.affinity.decide(&roster, connection.server());
+        connection.wakeup = Some(roster.wakeup(!matches!(advice, MoveDecision::Stay)));
+        connection.stranded = matches!(advice, MoveDecision::Blocked);
         match advice {
-            Advice::Return(_) if self.calls.any_slow(Instant::now()) => None,
+            MoveDecision::Return(_) if self.calls.any_slow(Instant::now()) => None,
             // Only the agreement on a key, which the application has asked for, is worth a handler's memory.
-            Advice::Return(_) if !self.is_portable(connection) && !roster.rules().keys_agree() => {
+            MoveDecision::Return(_)
+                if !self.is_portable(connection) && !roster.rules().keys_agree() =>
+            {
                 None
             }
-            Advice::Return(pick) => Some((Motive::Returning, pick)),
-            Advice::Flee(pick) => Some((Motive::Fleeing, pick)),
-            Advice::Stay | Advice::Wait | Advice::Stranded => None,
+            MoveDecision::Return(pick) => Some((Motive::Returning, pick)),
+            MoveDecision::Evacuate(pick) => Some((Motive::Fleeing, pick)),
+            MoveDecision::Stay | MoveDecision::Wait | MoveDecision::Blocked => None,
         }
     }
 
@@ -201,7 +203,7 @@ impl Driver {
     fn is_portable(&self, connection: &Connection) -> bool {
         !connection.placed.capabilities.has(Feature::Stateful)
             || connection.has_left_state
-            || !self.applicant.state.is_empty()
+            || !self.identity.state.is_empty()
     }
 
     fn seek(&self, connection: Box<Connection>, motive: Motive, pick: Pick<Address>) -> Step {
@@ -215,8 +217,8 @@ impl Driver {
 
     fn search(&self, pick: Pick<Address>) -> SeatSearch {
         let placer = self.placer.clone();
-        let applicant = self.applicant.clone();
-        async move { placer.seat(applicant, pick).await }.boxed()
+        let identity = self.identity.clone();
+        async move { placer.seat(identity, pick).await }.boxed()
     }
 
     fn leave(mut connection: Box<Connection>, motive: Motive, seat: Box<Seat>) -> Step {

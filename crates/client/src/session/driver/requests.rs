@@ -31,12 +31,12 @@ impl Driver {
     pub(super) fn retry(&mut self, now: Instant) {
         let Self { placer, budget, calls, .. } = self;
         calls.retry(now, |retries| {
-            let (most, allowance) =
-                placer.discovery().settings(|it| (it.values.retries, it.retry_allowance()));
+            let (most, rules) =
+                placer.discovery().settings(|it| (it.values.retries, it.budget_rules()));
             if retries >= most {
                 return false;
             }
-            let within_budget = budget.lock().spend(allowance, now.into());
+            let within_budget = budget.lock().spend(rules, now.into());
             placer.metrics().record(Metric::Retry { within_budget });
             within_budget
         });

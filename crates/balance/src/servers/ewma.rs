@@ -7,14 +7,14 @@ const HALF_LIFE: Duration = Duration::from_secs(3);
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct RoundTrip {
+pub(crate) struct Ewma {
     seconds: f64,
     /// How many fresh samples the mean is worth.
     weight: f64,
     sampled_at: Option<Instant>,
 }
 
-impl RoundTrip {
+impl Ewma {
     pub(crate) fn learn(&mut self, sample: Duration, now: Instant) {
         let age = now - self.sampled_at.replace(now).unwrap_or(now);
         self.weight = self.weight * (-age.div_duration_f64(HALF_LIFE)).exp2() + 1.0;
@@ -42,7 +42,7 @@ mod tests {
 
     #[test]
     fn old_samples_fade_however_many_there_were() {
-        let mut mean = RoundTrip::default();
+        let mut mean = Ewma::default();
         let now = Instant::now();
         mean.learn(Duration::from_secs(4), now);
         mean.learn(Duration::from_secs(1), now + HALF_LIFE);

@@ -13,10 +13,14 @@ fn call(roster: &mut Roster<usize>, server: usize, failures: u32, now: Instant) 
 }
 
 /// The advice, and where its pick would go.
-fn advise(session: &mut Affinity<usize>, roster: &mut Roster<usize>, server: usize) -> String {
-    match session.advise(roster, &server) {
-        Advice::Return(pick) => format!("Return {:?}", walk(pick, roster, &mut Rng::with_seed(1))),
-        Advice::Flee(pick) => format!("Flee {:?}", walk(pick, roster, &mut Rng::with_seed(1))),
+fn decide(session: &mut Affinity<usize>, roster: &mut Roster<usize>, server: usize) -> String {
+    match session.decide(roster, &server) {
+        MoveDecision::Return(pick) => {
+            format!("Return {:?}", walk(pick, roster, &mut Rng::with_seed(1)))
+        }
+        MoveDecision::Evacuate(pick) => {
+            format!("Evacuate {:?}", walk(pick, roster, &mut Rng::with_seed(1)))
+        }
         other => format!("{other:?}"),
     }
 }
@@ -43,19 +47,19 @@ fn sessions_flee_and_one_goes_back_as_the_trial_and_then_the_rest() {
     let now = Instant::now();
     let mut sessions = [session(""), session("")];
     call(&mut roster, 0, 20, now);
-    assert_eq!(roster.take_news(), Some(vec![(0, BreakerState::Open)]));
+    assert_eq!(roster.take_changes(), Some(vec![(0, BreakerState::Open)]));
     assert_eq!((roster.permit(&0), asked_for("", &mut roster)), (Permit::Denied, vec![1]));
     for session in &mut sessions {
-        assert_eq!([0, 1].map(|at| advise(session, &mut roster, at)), ["Flee [1]", "Wait"]);
+        assert_eq!([0, 1].map(|at| decide(session, &mut roster, at)), ["Evacuate [1]", "Wait"]);
     }
 
-    roster.tick(now + PAUSE);
-    assert_eq!(sessions.each_mut().map(|it| advise(it, &mut roster, 1)), ["Return [0]", "Wait"]);
+    roster.tick(now + PAUSE, |_| false);
+    assert_eq!(sessions.each_mut().map(|it| decide(it, &mut roster, 1)), ["Return [0]", "Wait"]);
     call(&mut roster, 0, 0, now + PAUSE);
-    assert_eq!(roster.take_news(), Some(vec![(0, BreakerState::Closed)]));
-    assert_eq!(advise(&mut sessions[0], &mut roster, 0), "Stay");
+    assert_eq!(roster.take_changes(), Some(vec![(0, BreakerState::Closed)]));
+    assert_eq!(decide(&mut sessions[0], &mut roster, 0), "Stay");
     assert_eq!(
-        [1, 0, 1].map(|at| advise(&mut sessions[1], &mut roster, at)),
+        [1, 0, 1].map(|at| decide(&mut sessions[1], &mut roster, at)),
         ["Return [0]", "Stay", "Stay"]
     );
 }
@@ -67,10 +71,10 @@ fn a_displaced_session_does_not_go_back_to_make_least_connections_worse() {
         let mut session = session("");
         let now = Instant::now();
         roster.set_modes(|server| [BreakerMode::Open, BreakerMode::Auto][*server], now);
-        assert_eq!(advise(&mut session, &mut roster, 0), "Flee [1]");
+        assert_eq!(decide(&mut session, &mut roster, 0), "Evacuate [1]");
         roster.set_modes(|_| BreakerMode::Auto, now);
-        (0..RETURN_TRIES).for_each(|_| assert_ne!(advise(&mut session, &mut roster, 1), "Stay"));
-        assert_eq!(advise(&mut session, &mut roster, 1), advice);
+        (0..RETURN_TRIES).for_each(|_| assert_ne!(decide(&mut session, &mut roster, 1), "Stay"));
+        assert_eq!(decide(&mut session, &mut roster, 1), advice);
     }
 }
 
@@ -80,13 +84,13 @@ fn breakers_never_shut_out_the_last_server_that_is_up() {
     let now = Instant::now();
     (0..2).for_each(|server| call(&mut roster, server, 20, now));
     roster.full(&2);
-    assert_eq!(advise(&mut session(""), &mut roster, 0), "Stranded");
+    assert_eq!(decide(&mut session(""), &mut roster, 0), "Blocked");
 
     roster.avoid(&2, now);
     assert_eq!((roster.permit(&0), asked_for("", &mut roster).len()), (Permit::All, 3));
     roster.set_modes(|_| BreakerMode::Open, now);
     assert_eq!((roster.permit(&0), asked_for("", &mut roster).len()), (Permit::All, 3));
-    assert_eq!(advise(&mut session(""), &mut roster, 0), "Wait");
+    assert_eq!(decide(&mut session(""), &mut roster, 0), "Wait");
 }
 
 #[test]
@@ -95,9 +99,9 @@ fn when_the_first_of_all_recovers_the_rest_are_tried_at_once_and_nobody_flees() 
     let now = Instant::now();
     call(&mut roster, 0, 20, now);
     call(&mut roster, 1, 20, now + PAUSE / 2);
-    roster.tick(now + PAUSE);
+    roster.tick(now + PAUSE, |_| false);
     call(&mut roster, 0, 0, now + PAUSE);
-    assert_eq!(advise(&mut session(""), &mut roster, 1), "Wait");
+    assert_eq!(decide(&mut session(""), &mut roster, 1), "Wait");
     assert_eq!(roster.permit(&1), Permit::One);
 }
 
@@ -108,28 +112,28 @@ fn a_key_returns_to_its_server_but_leaves_none_that_is_merely_late_or_unlisted()
     let mut session = session("key");
     let now = Instant::now();
     let [first, second, third] = asked_for("key", &mut roster)[..] else { panic!() };
-    assert_eq!(advise(&mut session, &mut roster, third), format!("Return [{first}]"));
+    assert_eq!(decide(&mut session, &mut roster, third), format!("Return [{first}]"));
 
     roster.avoid(&first, now);
-    let advice = [first, second, third].map(|at| advise(&mut session, &mut roster, at));
+    let advice = [first, second, third].map(|at| decide(&mut session, &mut roster, at));
     assert_eq!(advice, ["Stay", "Wait", &format!("Return [{second}]")]);
 
     roster.list(listings(&counts).into_iter().filter(|it| it.server != third), now);
-    assert_eq!(advise(&mut session, &mut roster, third), "Stay");
+    assert_eq!(decide(&mut session, &mut roster, third), "Stay");
 }
 
 #[test]
 fn a_new_weight_is_news_wherever_it_is_learned_and_a_new_count_is_not() {
     let mut roster = ruled(&[count(0, 1)], Rules::default());
     let now = Instant::now();
-    roster.take_news();
+    roster.take_changes();
     for (revision, weight, is_news) in [(2, 1, false), (3, 2, true)] {
         roster.heard(&0, Count { revision, ..count(5, weight) }, now);
-        assert_eq!(roster.take_news().is_some(), is_news);
+        assert_eq!(roster.take_changes().is_some(), is_news);
     }
     for (revision, weight, is_news) in [(4, 2, false), (5, 3, true)] {
         roster.list(listings(&[Count { revision, ..count(9, weight) }]), now);
-        assert_eq!(roster.take_news().is_some(), is_news);
+        assert_eq!(roster.take_changes().is_some(), is_news);
     }
 }
 
@@ -137,11 +141,11 @@ fn a_new_weight_is_news_wherever_it_is_learned_and_a_new_count_is_not() {
 fn a_zone_is_preferred_until_it_is_full_or_failing_and_then_returned_to() {
     assert_eq!(asked_for("", &mut zoned([40, 30, 0])), [1, 0, 2]);
     let mut roster = zoned([50, 30, 0]);
-    assert_eq!(advise(&mut session(""), &mut roster, 2), "Return [1]");
+    assert_eq!(decide(&mut session(""), &mut roster, 2), "Return [1]");
 
     call(&mut roster, 1, 20, Instant::now());
     assert_eq!(asked_for("", &mut roster), [2, 0]);
-    assert_eq!([0, 2].map(|at| advise(&mut session(""), &mut roster, at)), ["Stay", "Wait"]);
+    assert_eq!([0, 2].map(|at| decide(&mut session(""), &mut roster, at)), ["Stay", "Wait"]);
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub enum StreamEvent {
 
 /// What a server has made of a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reception {
+pub enum StreamOutcome {
     /// It has answered.
     Served,
     /// It has spoken first, and the client has left it at that.
@@ -41,7 +41,7 @@ pub enum Reception {
 
 /// The first moments of one stream.
 #[derive(Debug)]
-pub struct Opening {
+pub struct HangUpDetector {
     began: Instant,
     /// Bytes that come sooner after the client's first have crossed those, and are no answer.
     soonest_answer: Duration,
@@ -58,7 +58,7 @@ enum Stage {
     Judged,
 }
 
-impl Opening {
+impl HangUpDetector {
     /// Of a stream that has opened `now`, on a network whose round trip is `soonest_answer` at least.
     pub fn new(soonest_answer: Duration, now: Instant) -> Self {
         Self {
@@ -71,7 +71,7 @@ impl Opening {
     }
 
     /// Of a stream that is past its first moments, and gives no verdict.
-    pub fn over(now: Instant) -> Self {
+    pub fn finished(now: Instant) -> Self {
         Self { stage: Stage::Judged, ..Self::new(Duration::ZERO, now) }
     }
 
@@ -81,22 +81,22 @@ impl Opening {
     }
 
     /// Takes in an event. One of a stream's events at most gives a verdict.
-    pub fn note(&mut self, event: StreamEvent, now: Instant) -> Option<Reception> {
+    pub fn note(&mut self, event: StreamEvent, now: Instant) -> Option<StreamOutcome> {
         use Stage::{Answered, Asked, Judged, Quiet};
         use StreamEvent::{ClientEnded, Closed, Received, Reset, Sent, ServerEnded};
         self.has_client_ended |= event == ClientEnded;
         self.has_spoken |= event == Received;
-        let hung_up = Reception::HungUp { has_spoken: self.has_spoken };
+        let hung_up = StreamOutcome::HungUp { has_spoken: self.has_spoken };
         let (stage, verdict) = match (self.stage, event) {
             (Judged, _) => return None,
             _ if now >= self.began + SERVED_AFTER => (Judged, None),
             (Quiet, Sent) => (Asked(now), None),
             (Asked(at), Received) if now >= at + self.soonest_answer => (Answered, None),
             // Until then the answer may turn out to be an error that was written without reading.
-            (Answered, Sent | Closed) => (Judged, Some(Reception::Served)),
+            (Answered, Sent | Closed) => (Judged, Some(StreamOutcome::Served)),
             (_, Reset) => (Judged, Some(hung_up)),
             (Quiet | Asked(_), ServerEnded) if !self.has_client_ended => (Judged, Some(hung_up)),
-            (_, Closed) if self.has_spoken => (Judged, Some(Reception::Greeted)),
+            (_, Closed) if self.has_spoken => (Judged, Some(StreamOutcome::Greeted)),
             (stage, _) => (stage, None),
         };
         self.stage = stage;
@@ -106,15 +106,15 @@ impl Opening {
 
 #[cfg(test)]
 mod tests {
-    use super::Reception::{Greeted, HungUp, Served};
     use super::StreamEvent::{ClientEnded, Closed, Received, Reset, Sent, ServerEnded};
+    use super::StreamOutcome::{Greeted, HungUp, Served};
     use super::*;
 
     /// The verdicts on events that come `gap` milliseconds apart, where no answer can come within 5.
-    fn verdicts(gap: u64, events: &[StreamEvent]) -> Vec<Reception> {
+    fn verdicts(gap: u64, events: &[StreamEvent]) -> Vec<StreamOutcome> {
         let began = Instant::now();
         let gap = Duration::from_millis(gap);
-        let mut opening = Opening::new(Duration::from_millis(5), began);
+        let mut opening = HangUpDetector::new(Duration::from_millis(5), began);
         let timed = events.iter().chain([&Closed]).zip(1..);
         timed.filter_map(|(event, step)| opening.note(*event, began + gap * step)).collect()
     }

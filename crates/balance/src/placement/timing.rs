@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 /// How long to wait for a server's answer before also asking others: a few handshakes' time.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct HandshakeTimes {
     handshake: Duration,
     /// The shortest time that connecting has taken, which is the network's own round trip.
     nearest: Duration,
@@ -14,13 +14,13 @@ pub struct Patience {
     quickest: Duration,
 }
 
-impl Default for Patience {
+impl Default for HandshakeTimes {
     fn default() -> Self {
         Self { handshake: Duration::from_millis(50), nearest: Duration::MAX, quickest: Self::MAX }
     }
 }
 
-impl Patience {
+impl HandshakeTimes {
     /// Under this, a late answer says more about a scheduler than about the server.
     const MIN: Duration = Duration::from_millis(50);
     const MIN_FOR_PROPOSAL: Duration = Duration::from_millis(300);
@@ -50,18 +50,18 @@ impl Patience {
 
     /// The wait for the server that is believed to be the least loaded. Passing it over costs
     /// evenness, so a mere hiccup is sat out.
-    pub fn for_proposal(self) -> Duration {
-        self.for_seats().max(Self::MIN_FOR_PROPOSAL)
+    pub fn proposal_delay(self) -> Duration {
+        self.seats_delay().max(Self::MIN_FOR_PROPOSAL)
     }
 
     /// The wait for a round of seats, while those that have come count against their servers.
-    pub fn for_seats(self) -> Duration {
+    pub fn seats_delay(self) -> Duration {
         (self.handshake * 4).clamp(Self::MIN, Self::MAX)
     }
 
     /// By how much either may be stretched while the process runs so many `searches`. Their answers queue up
     /// behind each other, on both sides, which is no server's fault.
-    pub fn for_crowd(searches: usize) -> Duration {
+    pub fn longest_extension(searches: usize) -> Duration {
         Duration::from_millis(20 * searches.saturating_sub(1) as u64).min(Self::MAX * 3)
     }
 }
@@ -70,12 +70,6 @@ impl Patience {
 /// `others` sessions of other processes for the same reason. It spreads them to 10,000 a second on each.
 pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
     (Duration::from_micros(100) * others).min(Duration::from_secs(1)).mul_f64(rng.f64())
-}
-
-/// An equal share of two seconds for each of `waiting`, and a quarter of a second at most. It is kept for
-/// programs that call it: zklb's own searches do not take turns.
-pub fn turn_limit(waiting: usize) -> Duration {
-    Duration::from_secs(2).div_f64(waiting.max(8) as f64)
 }
 
 /// The percentage of its weight that counts for a server of this `age`. It starts at a tenth, so that

@@ -16,17 +16,17 @@ const RETURN_TRIES: u8 = 10;
 
 /// What a session that has a server should do.
 #[derive(Debug)]
-pub enum Advice<K> {
-    /// Nothing, until the roster has [news](Roster::take_news).
+pub enum MoveDecision<K> {
+    /// Nothing, until the roster has [news](Roster::take_changes).
     Stay,
     /// Ask again now and then: it belongs on a server that cannot have it yet.
     Wait,
     /// Move, once its replies have come.
     Return(Pick<K>),
     /// Move, because the breaker of its server is open.
-    Flee(Pick<K>),
+    Evacuate(Pick<K>),
     /// It should flee, but no other server has room. Ask again now and then.
-    Stranded,
+    Blocked,
 }
 
 /// What decides where one session belongs.
@@ -54,29 +54,31 @@ impl<K: Ord + Clone> Affinity<K> {
     }
 
     /// What the session should do, now that it is on `server`.
-    pub fn advise(&mut self, roster: &Roster<K>, server: &K) -> Advice<K> {
-        let Some(own) = roster.get(server) else { return Advice::Stay };
-        let heed = roster.heeds_breakers();
-        let is_eligible = |it: &Candidate| it.tier(heed).is_eligible();
+    pub fn decide(&mut self, roster: &Roster<K>, server: &K) -> MoveDecision<K> {
+        let Some(own) = roster.get(server) else { return MoveDecision::Stay };
+        let breakers_apply = roster.breakers_apply();
+        let is_eligible = |it: &Candidate| it.tier(breakers_apply).is_eligible();
         if roster.has_tripped(server) {
             self.displaced_from.get_or_insert_with(|| (server.clone(), RETURN_TRIES));
             return match roster.entries().any(|(_, it)| is_eligible(it)) {
-                true => Advice::Flee(self.pick().leaving(server.clone(), Offer::ANYWHERE)),
-                false => Advice::Stranded,
+                true => {
+                    MoveDecision::Evacuate(self.pick().leaving(server.clone(), Offer::ANYWHERE))
+                }
+                false => MoveDecision::Blocked,
             };
         }
         if own.breaker.state() != BreakerState::Closed {
-            return Advice::Wait;
+            return MoveDecision::Wait;
         }
         if let Some(goal) = self.better(roster, (server, own), is_eligible) {
-            return Advice::Return(self.pick().toward(goal));
+            return MoveDecision::Return(self.pick().toward(goal));
         }
         if let Some(advice) = self.return_after_trip(roster, own, is_eligible) {
             return advice;
         }
         self.displaced_from = None;
         self.better(roster, (server, own), Candidate::is_listed)
-            .map_or(Advice::Stay, |_| Advice::Wait)
+            .map_or(MoveDecision::Stay, |_| MoveDecision::Wait)
     }
 
     /// Where among the `open` servers the zone or the key would rather have the session.
@@ -87,14 +89,14 @@ impl<K: Ord + Clone> Affinity<K> {
         open: impl Fn(&Candidate) -> bool,
     ) -> Option<Goal<K>> {
         let open = || roster.entries().filter(|(_, it)| open(it));
-        if own.foreign && open().any(|(_, it)| !it.foreign) {
+        if own.is_remote && open().any(|(_, it)| !it.is_remote) {
             return Some(Goal::Zone);
         }
         // A list that lacks a server which is serving us is not one to act on.
         if !roster.rules().keys_agree() || !own.is_listed() {
             return None;
         }
-        let rivals = open().filter(|(_, it)| it.foreign == own.foreign);
+        let rivals = open().filter(|(_, it)| it.is_remote == own.is_remote);
         let (winner, _) = rendezvous(rivals.chain([(server, own)]), &self.key)?;
         (winner != server).then(|| Goal::Server(winner.clone(), f64::INFINITY))
     }
@@ -106,20 +108,20 @@ impl<K: Ord + Clone> Affinity<K> {
         roster: &Roster<K>,
         own: &Candidate,
         is_eligible: impl Fn(&Candidate) -> bool,
-    ) -> Option<Advice<K>> {
+    ) -> Option<MoveDecision<K>> {
         let rules = roster.rules();
         let (server, tries) = self.displaced_from.as_mut()?;
         let home =
             roster.get(server).filter(|home| home.is_listed() && !std::ptr::eq(*home, own))?;
-        if rules.keys_agree() || home.foreign && !own.foreign {
+        if rules.keys_agree() || home.is_remote && !own.is_remote {
             return None;
         }
         if !is_eligible(home) {
-            return Some(Advice::Wait);
+            return Some(MoveDecision::Wait);
         }
         let share = || {
             let peers =
-                roster.entries().filter(|(_, it)| it.is_listed() && it.foreign == home.foreign);
+                roster.entries().filter(|(_, it)| it.is_listed() && it.is_remote == home.is_remote);
             mean_load(&Vec::from_iter(peers))
         };
         let ceiling = match rules.policy {
@@ -130,9 +132,9 @@ impl<K: Ord + Clone> Affinity<K> {
         };
         if home.load() > ceiling {
             *tries = tries.checked_sub(1)?;
-            return Some(Advice::Wait);
+            return Some(MoveDecision::Wait);
         }
-        Some(Advice::Return(
+        Some(MoveDecision::Return(
             Pick::new(self.key.clone()).toward(Goal::Server(server.clone(), ceiling)),
         ))
     }
