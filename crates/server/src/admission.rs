@@ -5,5 +5,4 @@ pub(crate) mod handshake;
 pub(crate) mod origin;
 pub(crate) mod pending;
 pub(crate) mod port;
-mod proxy_header;
 pub(crate) mod tls;

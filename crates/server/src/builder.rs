@@ -1,6 +1,7 @@
 //! A server's settings.
 
-mod vet;
+pub(crate) mod networks;
+pub(crate) mod validation;
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
@@ -14,7 +15,7 @@ use zklb_registry::settings::{
 };
 use zklb_registry::{Address, Host, Protocol, Service};
 
-use crate::networks::Networks;
+use self::networks::Networks;
 use crate::stage::{Identity, Stage};
 
 /// The settings of a [`Server`](crate::Server) or an [`Acceptor`](crate::Acceptor) that is not yet listening.
@@ -25,17 +26,16 @@ use crate::stage::{Identity, Stage};
 pub struct Builder {
     pub(crate) service: Option<Service>,
     pub(crate) protocol: Protocol,
-    /// Whether connections may be asked to leave.
-    pub(crate) movable: bool,
+    pub(crate) shedding: Shedding,
     /// Whether its handlers keep nothing that a move would lose.
     pub(crate) is_stateless: bool,
-    /// Whether it stands for a program that outlives it.
-    pub(crate) is_external: bool,
     pub(crate) stream_protocol: Option<StreamProtocol>,
     /// Whether streams may be moved for balance though that can lose something.
     pub(crate) rebalances_streams: bool,
-    /// Set for a forwarder.
-    pub(crate) forwarding: Option<Forwarding>,
+    /// Whether the port is closed while the server is down, draining or a standby.
+    pub(crate) closes_port_when_unavailable: bool,
+    /// Where the server passes its streams on to, as published in its record.
+    pub(crate) upstream: Option<Address>,
     pub(crate) first_stage: Stage,
     pub(crate) predecessor: Option<Identity>,
     pub(crate) ha: bool,
@@ -56,17 +56,15 @@ pub struct Builder {
     pub(crate) settings: ServerSettings,
 }
 
-/// What sets a forwarder apart from other acceptors.
-#[derive(Clone, Debug)]
-pub struct Forwarding {
-    /// The program behind it.
-    pub program: Address,
-    /// Whether it takes any TCP client, in place of a listener's hello.
-    pub is_plain: bool,
-    /// Whether such a client's connection begins with a PROXY header.
-    pub accepts_proxy: bool,
-    /// Whether a stream that is asked to leave is reset, if there is no protocol to ask in.
-    pub resets: bool,
+/// How a server gets rid of connections, in a drain or for balance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shedding {
+    /// It has no way to, so connections stay until they end or the server stops.
+    Never,
+    /// It asks the client or the application to end the connection, where one of them can be asked.
+    Ask,
+    /// It has the connection reset.
+    Reset,
 }
 
 impl Builder {
@@ -74,12 +72,12 @@ impl Builder {
         Self {
             service: None,
             protocol: Protocol::Framed,
-            movable: true,
+            shedding: Shedding::Ask,
             is_stateless: false,
-            is_external: false,
             stream_protocol: None,
             rebalances_streams: false,
-            forwarding: None,
+            closes_port_when_unavailable: false,
+            upstream: None,
             first_stage: Stage::Serving,
             predecessor: None,
             ha: false,
@@ -137,9 +135,8 @@ impl Builder {
         self
     }
 
-    /// Publishes where others can reach the admin port that is bound to `address`.
-    // For the commands and the agent, which own that port.
-    #[doc(hidden)]
+    /// Publishes the address of the process's admin port in the record, so that tools can find its metrics. `address`
+    /// is what that port is bound to. The application serves the port itself, such as from a [`Monitor`](crate::Monitor).
     pub fn admin(mut self, address: Option<SocketAddr>) -> Self {
         self.admin = address;
         self
@@ -271,9 +268,5 @@ impl Builder {
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.settings.drain_timeout = timeout;
         self
-    }
-
-    pub(crate) fn forwards(&self, does: impl FnOnce(&Forwarding) -> bool) -> bool {
-        self.forwarding.as_ref().is_some_and(does)
     }
 }

@@ -1,7 +1,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use zklb_registry::{Address, Host};
+use zklb_registry::Host;
 
 /// Why a server cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -18,20 +18,6 @@ pub enum BindError {
     /// The advertised host is a wildcard.
     #[error("cannot advertise {0}, because clients cannot dial a wildcard; name a real address")]
     Wildcard(Host),
-    /// A forwarder would let any host in, and nothing says that it should.
-    #[error(
-        "any host that can reach {address} would reach {program} as if from this machine, which a program may trust \
-         with no password; say who may connect with --allow (such as --allow 10.0.0.0/8) or --tls-ca, or open the \
-         port to all with --bind {}",
-        address.ip()
-    )]
-    #[non_exhaustive]
-    Exposed {
-        /// Where it would listen.
-        address: SocketAddr,
-        /// The program behind it.
-        program: Address,
-    },
     /// A setting would have no effect on this kind of server.
     #[error("{setting} would have no effect: {reason}")]
     #[non_exhaustive]

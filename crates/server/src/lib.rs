@@ -18,7 +18,8 @@
 //! told the next one what it must know by [`Session::leave_state`]. Requests run in order, unless the handler is [`Concurrent`]. [`Server::serve_with`] can
 //! check a client's credentials first.
 //!
-//! An [`Acceptor`] does the same for a server with a protocol of its own, such as HTTP or gRPC.
+//! An [`Acceptor`] does the same for a server with a protocol of its own, such as HTTP or gRPC. To build a proxy
+//! or another kind of server on this crate, see [`extension`].
 //!
 //! # Features
 //!
@@ -33,33 +34,29 @@
 mod admission;
 mod builder;
 mod error;
-mod external;
-mod handover;
+pub mod extension;
 mod lifecycle;
-mod metrics;
 mod monitor;
-mod networks;
 mod presence;
 mod rebalance;
-mod server;
 mod session;
-mod signal;
 mod stage;
 mod state;
 mod stream;
 
 pub use builder::Builder;
+pub use builder::networks::{Networks, NetworksError};
 pub use bytes::Bytes;
 pub use error::{BindError, PushError};
+pub use lifecycle::signal::stop_signal;
 pub use monitor::{Monitor, NotReady};
-pub use networks::{Networks, NetworksError};
-pub use server::Server;
 pub use session::Session;
 pub use session::failure::{Denied, Failure, Rejection};
 pub use session::handler::{Concurrent, Handler};
 pub use session::request::Request;
-pub use signal::stop_signal;
-pub use stream::{Acceptor, Stream};
+pub use session::server::Server;
+pub use stream::acceptor::Acceptor;
+pub use stream::counted::Stream;
 #[cfg(feature = "tls")]
 pub use zklb_net::tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
 pub use zklb_protocols::StreamProtocol;
@@ -69,14 +66,3 @@ pub use zklb_registry::{
 pub use zklb_wire::SessionId;
 #[cfg(feature = "serde")]
 pub use {session::typed::Typed, zklb_wire::Method};
-// For `zklb-sidecar`, whose servers stand for another program, and whose relay runs outside tokio.
-#[doc(hidden)]
-pub use {
-    admission::origin::origin_across,
-    external::{ExternalServer, HealthReport},
-    handover::Handover,
-    stage::{Identity, Stage},
-    state::counter::Health,
-    state::traffic::TRAFFIC_PERIOD,
-    stream::{Forwarded, Forwarding, StreamGuard, StreamStatus},
-};

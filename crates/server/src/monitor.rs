@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-#[cfg(feature = "metrics")]
-use crate::metrics::series::Series;
 use crate::state::State;
+#[cfg(feature = "metrics")]
+use crate::state::metrics::series::Series;
 
 /// Why a server takes no new sessions. A ZooKeeper outage is no such reason.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,13 +62,12 @@ impl Monitor {
     /// The `zklb_server_*` metrics in Prometheus's text format, to serve or to append to others.
     #[cfg(feature = "metrics")]
     pub fn metrics(&self) -> String {
-        prometheus::TextEncoder::new().encode_to_string(&self.families()).unwrap_or_default()
+        prometheus::TextEncoder::new().encode_to_string(&self.metric_families()).unwrap_or_default()
     }
 
-    // For the agent, which merges the metrics of its roles.
-    #[doc(hidden)]
+    /// The same metrics as [`Self::metrics`] before they are encoded, for merging with those of other servers.
     #[cfg(feature = "metrics")]
-    pub fn families(&self) -> Vec<prometheus::proto::MetricFamily> {
+    pub fn metric_families(&self) -> Vec<prometheus::proto::MetricFamily> {
         let series = self.series();
         let status = self.0.counter.status();
         series.sessions.set(status.count.connections.into());

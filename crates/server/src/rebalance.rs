@@ -1,9 +1,8 @@
 //! The task that decides when sessions should leave: all of them in a drain, and otherwise those over
 //! the server's share.
 
-pub(crate) mod agent_check;
 mod offers;
-mod peers;
+pub(crate) mod peers;
 pub(crate) mod slow_start;
 
 use std::convert::Infallible;
@@ -17,6 +16,7 @@ use zklb_net::Backoff;
 use zklb_protocols::has_lossless_moves;
 use zklb_registry::{Peers, Protocol, Registry};
 
+use crate::builder::Shedding;
 use crate::rebalance::offers::Offers;
 use crate::stage::Stage;
 use crate::state::State;
@@ -43,7 +43,7 @@ pub(crate) async fn run(state: &State) -> Infallible {
         let obey = async {
             match &state.registry {
                 // Nobody else admits before an active server has resigned.
-                _ if state.config.ha || !state.config.movable => pending().await,
+                _ if state.config.ha || state.config.shedding == Shedding::Never => pending().await,
                 _ if directives.is_draining() && directives.stage != Stage::Paused => {
                     evacuate(state, &mut offers, directives).await
                 }
@@ -110,7 +110,7 @@ async fn rebalance(
         match answers.moved {
             0 => {}
             moved if is_framed => info!("moved {} to other servers", plural(moved, "session")),
-            reset if state.config.forwards(|it| it.resets) => {
+            reset if state.config.shedding == Shedding::Reset => {
                 info!("reset {} to level the load", plural(reset, "stream"))
             }
             left => info!("{} left when asked to", plural(left, "client")),

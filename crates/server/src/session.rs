@@ -10,6 +10,7 @@ mod log_entry;
 pub(crate) mod opening;
 mod outbox;
 pub(crate) mod request;
+pub(crate) mod server;
 #[cfg(feature = "serde")]
 pub(crate) mod typed;
 

@@ -1,31 +1,30 @@
-//! How far a server is in taking the place of another, or in giving up its own.
+//! The stages in which one server takes the place of another.
 
 use std::time::Duration;
 
-/// The stages come in this order, except that a pause can end in serving again.
+/// How far a server has come in replacing its predecessor, or in being replaced by its successor.
+///
+/// The stages come in this order, except that a paused server serves again if the hand-over fails. A server that is not
+/// [staged](crate::Builder::staged) begins in `Serving`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
-    /// It reads ZooKeeper and checks its program, but neither accepts nor registers.
+    /// The server reads its settings from ZooKeeper, but neither accepts connections nor registers.
     Preparing,
-    /// The only stage of a server that no agent runs.
+    /// The server accepts connections, writes its record and rebalances.
     Serving,
-    /// It is offering its streams to a successor, and accepts and moves none meanwhile.
+    /// The server's streams are being offered to a successor. It accepts no connection and asks none to leave.
     Paused,
-    /// The successor has its port. It leaves its record as it is, and serves the streams that it still has.
+    /// The successor has the port. This server keeps its record without updating it, and serves its remaining streams.
     Retired,
-    /// The successor has its record too.
+    /// The successor has replaced the record too.
     Replaced,
 }
 
-/// What a server passes on, so that its successor is the same server to everyone else.
+/// What a server passes to its successor, so that clients and operators see the two as one server.
 #[derive(Clone, Debug)]
 pub struct Identity {
-    /// The name of its record, which drain orders go by.
+    /// The name of the server's record, by which drain orders address it.
     pub id: String,
-    /// For how long it has served, which a slow start goes by.
+    /// How long the server and its predecessors have served, so that a slow start does not begin again.
     pub age: Duration,
-    /// Whether its program passes the checks.
-    pub is_up: bool,
-    /// Its estimate of the connections that a balancer with an agent-check does not see.
-    pub unseen: u32,
 }

@@ -3,6 +3,7 @@
 pub(crate) mod counter;
 pub(crate) mod directives;
 pub(crate) mod memory;
+pub(crate) mod metrics;
 pub(crate) mod offer;
 pub(crate) mod request_limit;
 pub(crate) mod table;
@@ -18,7 +19,6 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use zklb_balance::Steering;
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
 use zklb_log::{info, plural, warn};
 use zklb_net::sys::{self, TcpListener};
@@ -29,12 +29,12 @@ use zklb_wire::Reason;
 use self::counter::ConnectionCounter;
 use self::directives::Directives;
 use self::memory::MemoryBudget;
+use self::metrics::{Event, Metrics};
 use self::request_limit::RequestLimit;
 use self::table::SessionTable;
 use self::term::Term;
 use self::traffic::Traffic;
 use crate::builder::Builder;
-use crate::metrics::{Event, Metrics};
 use crate::stage::Stage;
 
 #[derive(Debug)]
@@ -59,8 +59,8 @@ pub(crate) struct State {
     pub(crate) znode: String,
     /// The address that it advertises, which is known before ZooKeeper has answered.
     pub(crate) advertised: watch::Sender<Option<Address>>,
-    /// Set if an agent stops it because it is no longer in the agent's file.
-    pub(crate) is_removed: Arc<AtomicBool>,
+    /// Whether clients that have no other server may still use this one while it stops.
+    pub(crate) is_last_resort: Arc<AtomicBool>,
     /// Set once the record has been in ZooKeeper.
     pub(crate) registered: AtomicBool,
     /// Cancelled once no predecessor's record is left.
@@ -69,8 +69,6 @@ pub(crate) struct State {
     pub(crate) has_seen_foreign: AtomicBool,
     pub(crate) metrics: Metrics,
     pub(crate) traffic: Traffic,
-    /// What is behind the weight that it gives to an agent-check.
-    pub(crate) steering: Mutex<Steering>,
     /// The sessions' heartbeats keep in step from this moment.
     pub(crate) started: Instant,
 }
@@ -115,13 +113,12 @@ impl State {
             registry: config.service.clone().map(Registry::open),
             znode: id,
             advertised: watch::Sender::new(None),
-            is_removed: Arc::default(),
+            is_last_resort: Arc::default(),
             registered: AtomicBool::new(false),
             has_replaced_record: CancellationToken::new(),
             has_seen_foreign: AtomicBool::new(false),
             metrics: Metrics::default(),
             traffic: Traffic::new(Instant::now()),
-            steering: Steering::resume(predecessor.map_or(0, |it| it.unseen).into()).into(),
             started: Instant::now(),
             config,
         })

@@ -11,6 +11,23 @@ pub enum Error {
     /// It cannot listen, or its settings do not go together.
     #[error(transparent)]
     Bind(#[from] BindError),
+    /// A forwarder would be open to every host, and its settings do not say that it should be.
+    #[error(
+        "any host that can reach {address} would reach {program} as if from this machine, which a program may trust \
+         with no password; say who may connect with --allow (such as --allow 10.0.0.0/8) or --tls-ca, or open the \
+         port to all with --bind {}",
+        address.ip()
+    )]
+    #[non_exhaustive]
+    Exposed {
+        /// Where the forwarder would listen.
+        address: SocketAddr,
+        /// The program behind it.
+        program: Address,
+    },
+    /// A forwarder that is not plain was told to accept PROXY headers. Its clients' hellos name their origin instead.
+    #[error("accept_proxy would have no effect: it needs a plain forwarder")]
+    AcceptProxyWithoutPlain,
     /// The system has no threads or descriptors for its relay.
     #[error("cannot start the threads that relay: {0}")]
     Threads(io::Error),

@@ -1,16 +1,23 @@
-//! Standing in front of a program: the checked pick and an exact cap, and then raw bytes.
+//! The forwarder: a server that stands in front of a plain TCP program, and relays each admitted stream to it.
+//!
+//! It is a [`StreamServer`], so it has the checked pick and an exact cap. Its [`handler`] dials the program before a
+//! listener is welcomed, so that after a failed dial the listener can still try another server. [`streams`] then joins
+//! the two sockets on the relay's threads.
 
+mod handler;
 pub(crate) mod streams;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
+use zklb_log::warn;
 use zklb_net::sys::{self, DescriptorBudget, TcpListener, Traffic};
 use zklb_registry::Address;
-use zklb_server::{Acceptor, BindError, Builder, Forwarding, Handover, HealthReport, Monitor};
+use zklb_server::extension::{ServerHandle, StreamOptions, StreamServer, UnboundStreamServer};
+use zklb_server::{BindError, Builder, Monitor};
 
 use crate::error::Error;
+use crate::forwarder::handler::{Access, Handler};
 use crate::forwarder::streams::Streams;
 use crate::health::Check;
 use crate::health::probe::Prober;
@@ -24,12 +31,9 @@ use crate::relay::threads::RelayThreads;
 /// With a [`stream_protocol`](Builder::stream_protocol) in its settings, it rebalances and drains by asking clients
 /// to leave in that protocol.
 pub struct Forwarder {
-    acceptor: Acceptor,
-    health: HealthReport,
-    pub(crate) handover: Handover,
-    pub(crate) streams: Streams,
+    server: StreamServer,
+    handler: Handler,
     jobs: OwnedJobs,
-    program: Address,
     check: Check,
 }
 
@@ -37,7 +41,10 @@ pub struct Forwarder {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ForwarderBuilder {
-    forwarding: Forwarding,
+    program: Address,
+    is_plain: bool,
+    accepts_proxy: bool,
+    rebalances_streams: bool,
     check: Check,
     proxy_protocol: bool,
     relaying: Relaying,
@@ -46,44 +53,49 @@ pub struct ForwarderBuilder {
 impl Forwarder {
     /// The default settings, for the program that listens at `program`.
     pub fn builder(program: Address) -> ForwarderBuilder {
-        let (check, relaying) = Default::default();
-        let forwarding =
-            Forwarding { program, is_plain: false, accepts_proxy: false, resets: false };
-        ForwarderBuilder { forwarding, check, proxy_protocol: false, relaying }
+        ForwarderBuilder {
+            program,
+            is_plain: false,
+            accepts_proxy: false,
+            rebalances_streams: false,
+            check: Check::default(),
+            proxy_protocol: false,
+            relaying: Relaying::default(),
+        }
     }
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
-        self.acceptor.local_addr()
+        self.server.local_addr()
     }
 
     /// Its metrics and readiness, in which a stream is a session.
     pub fn monitor(&self) -> Monitor {
-        self.acceptor.monitor()
+        self.handle().monitor()
     }
 
-    /// Is registered and admits while the program is up, until `stop` completes. It then waits for its
+    pub(crate) fn handle(&self) -> ServerHandle {
+        self.server.handle()
+    }
+
+    pub(crate) fn streams(&self) -> Streams {
+        self.handler.streams.clone()
+    }
+
+    /// Stays registered and admits streams whenever the program is up, until `stop` completes. It then waits for its
     /// streams until the drain timeout, and resets those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { mut acceptor, health, streams, jobs: _jobs, program, check, .. } = self;
-        let prober = Prober::new(program, streams.preamble(None));
-        let (stopping, stopped) = oneshot::channel::<()>();
-        acceptor.stop_on(async { _ = stopped.await });
-        let stop = async {
-            stop.await;
-            drop(stopping);
-        };
-        let report = |found, doubt| {
-            health.set(found);
-            streams.set_keepalive_trigger(doubt);
-        };
-        let relay_all = async {
-            while let Some(stream) = acceptor.accept().await {
-                streams.relay(stream);
-            }
+        let handle = self.handle();
+        let streams = self.streams();
+        let Self { server, handler, jobs: _jobs, check } = self;
+        let prober = Prober::new(handler.access.program.clone(), streams.preamble(None));
+        let report = |health, keepalive_trigger| {
+            handle.set_health(health);
+            streams.set_keepalive_trigger(keepalive_trigger);
         };
         tokio::select! {
-            _ = async { tokio::join!(stop, relay_all) } => {}
+            // Boxed, or its depth would count against the compiler's recursion limit in whoever awaits a forwarder.
+            () = Box::pin(server.serve(handler, stop)) => {}
             never = check.keep(&prober, report) => match never {},
         }
     }
@@ -105,21 +117,21 @@ impl ForwarderBuilder {
     /// [`stream_protocol`](Builder::stream_protocol) it is the same as [`Builder::rebalance_streams`]. Without one,
     /// the streams over its share are reset, and so are all in a drain.
     pub fn rebalance_streams(mut self, rebalance_streams: bool) -> Self {
-        self.forwarding.resets = rebalance_streams;
+        self.rebalances_streams = rebalance_streams;
         self
     }
 
     /// Takes any TCP client, with no listener, as from behind another balancer. Its port is closed while it drains,
     /// stands by or has no program, so that such a balancer tries another.
     pub fn plain(mut self, plain: bool) -> Self {
-        self.forwarding.is_plain = plain;
+        self.is_plain = plain;
         self
     }
 
     /// Has a [plain](Self::plain) forwarder require a PROXY header of either version on each connection. It takes the
     /// sender's word for the addresses.
     pub fn accept_proxy(mut self, accept_proxy: bool) -> Self {
-        self.forwarding.accepts_proxy = accept_proxy;
+        self.accepts_proxy = accept_proxy;
         self
     }
 
@@ -132,48 +144,88 @@ impl ForwarderBuilder {
     ///
     /// Off loopback, those must say who may connect, by [`Builder::allow`] or by TLS with a client CA, or must choose
     /// the [address](Builder::ip). Otherwise any host would reach the program as if from this one.
-    pub async fn bind(self, mut server: Builder, port: u16) -> Result<Forwarder, Error> {
-        let address = self.prepare(&mut server, port).await?;
+    pub async fn bind(self, server: Builder, port: u16) -> Result<Forwarder, Error> {
+        let unbound = self.prepare(server, port).await?;
+        let address = unbound.address();
         let socket = sys::listen(address, Traffic::Bytes).await;
         let socket = socket.map_err(|cause| BindError::Listen { address, cause })?;
         let threads = RelayThreads::start(self.relaying.threads).map_err(Error::Threads)?;
-        self.on(server, socket, threads)
+        unbound.on(socket, threads)
     }
 
-    /// Completes and checks the settings of `server`, and returns where it is to listen.
+    /// Validates the settings, and works out where the forwarder should listen. It opens no port.
     pub(crate) async fn prepare(
         &self,
-        server: &mut Builder,
+        mut server: Builder,
         port: u16,
-    ) -> Result<SocketAddr, Error> {
-        Ok(server.prepare_forwarder(self.forwarding.clone(), port).await?)
+    ) -> Result<UnboundForwarder, Error> {
+        if self.accepts_proxy && !self.is_plain {
+            return Err(Error::AcceptProxyWithoutPlain);
+        }
+        if self.rebalances_streams {
+            server = server.rebalance_streams(true);
+        }
+        let restricts_clients = server.restricts_clients();
+        let access = Access {
+            program: self.program.clone(),
+            accepts_proxy: self.accepts_proxy,
+            may_leave_loopback: restricts_clients || server.chosen_ip().is_some(),
+        };
+        let options = StreamOptions {
+            requires_hello: !self.is_plain,
+            closes_port_when_unavailable: self.is_plain,
+            upstream: Some(self.program.clone()),
+        };
+        let server = UnboundStreamServer::new(server, options, port).await?;
+        access.check_exposure(server.address())?;
+        Ok(UnboundForwarder { server, access, restricts_clients, settings: self.clone() })
     }
 
-    /// Whether it closes its port while it is out of service.
+    /// Whether it takes clients that send no hello. Such a forwarder closes its port while it is unavailable.
     pub(crate) fn is_plain(&self) -> bool {
-        self.forwarding.is_plain
+        self.is_plain
     }
 
     pub(crate) fn program(&self) -> &Address {
-        &self.forwarding.program
+        &self.program
+    }
+}
+
+/// A forwarder whose settings are valid, and which still needs its listening socket and its relay's threads.
+pub(crate) struct UnboundForwarder {
+    server: UnboundStreamServer,
+    access: Access,
+    restricts_clients: bool,
+    settings: ForwarderBuilder,
+}
+
+impl UnboundForwarder {
+    /// Where it should listen.
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.server.address()
     }
 
-    /// `server` has been [prepared](Self::prepare).
     pub(crate) fn on(
         self,
-        server: Builder,
         socket: TcpListener,
         threads: Arc<RelayThreads>,
     ) -> Result<Forwarder, Error> {
-        let Self { forwarding, check, proxy_protocol, relaying } = self;
+        let Self { server, access, restricts_clients, settings } = self;
+        let ForwarderBuilder { program, is_plain, check, proxy_protocol, relaying, .. } = settings;
         let budget =
             DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
-        let program = forwarding.program;
-        let (acceptor, health, handover) = Acceptor::forwarding(server, socket, budget)?;
-        rule_out_loop(acceptor.local_addr(), &program)?;
+        let server = server.with_listener(socket, budget)?;
+        let address = server.local_addr();
+        if !is_plain && !restricts_clients && !address.ip().to_canonical().is_loopback() {
+            warn!(
+                "anyone who can reach {address} reaches the program, as if from this machine; to prevent that, \
+                 use --allow, or require client certificates (--tls-cert and --tls-ca)"
+            );
+        }
+        rule_out_loop(address, &program)?;
         let jobs = OwnedJobs::new(threads);
-        let streams = Streams::new(jobs.jobs.clone(), program.clone(), relaying, proxy_protocol);
-        Ok(Forwarder { acceptor, health, handover, streams, jobs, program, check })
+        let streams = Streams::new(jobs.jobs.clone(), program, relaying, proxy_protocol);
+        Ok(Forwarder { server, handler: Handler { access, streams }, jobs, check })
     }
 }
 

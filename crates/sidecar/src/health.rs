@@ -16,7 +16,7 @@ use zklb_net::KeepaliveTrigger;
 use zklb_registry::settings::{
     CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_PASSES, CHECK_TIMEOUT,
 };
-use zklb_server::Health;
+use zklb_server::extension::Health;
 
 use self::probe::{ProbeError, Prober};
 use self::verdicts::Verdicts;

@@ -24,6 +24,7 @@
 //! ```
 
 pub mod agent;
+mod agent_check;
 mod error;
 mod forwarder;
 mod health;

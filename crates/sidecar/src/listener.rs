@@ -20,7 +20,8 @@ use zklb_client::{Builder, ConnectError, Connector, Monitor, StreamGuard};
 use zklb_log::{info, plural, warn};
 use zklb_net::sys::{self, DescriptorBudget, Traffic, Transport};
 use zklb_registry::settings::DRAIN_TIMEOUT;
-use zklb_server::{BindError, Networks, Stage};
+use zklb_server::extension::Stage;
+use zklb_server::{BindError, Networks};
 use zklb_wire::Origin;
 
 use crate::error::Error;

@@ -16,7 +16,8 @@ use tokio::time::timeout;
 use zklb_log::info;
 use zklb_net::{is_local, resolve};
 use zklb_registry::Address;
-use zklb_server::{Builder, ExternalServer, Handover, Health, HealthReport, Monitor};
+use zklb_server::extension::{ExternalServer, Health, ServerHandle};
+use zklb_server::{Builder, Monitor};
 
 use crate::error::Error;
 use crate::health::Check;
@@ -43,7 +44,6 @@ const ADDRESS_WAIT: Duration = Duration::from_secs(3);
 #[must_use]
 pub struct Observer {
     server: ExternalServer,
-    report: HealthReport,
     check: Check,
     counter: Counter,
 }
@@ -63,11 +63,11 @@ impl Observer {
 
         let counter =
             Counter { program: address, prober: Prober::new(program, Bytes::new()).into() };
-        let (server, report) = ExternalServer::new(server, address, name)?;
+        let server = ExternalServer::new(server, address, name)?;
         // The first record must not call a busy program empty.
         let first = counter.count(false).await.map_err(Error::Diagnostics)?;
         server.counted(first.count.connections, first.revision);
-        Ok(Self { server, report, check: Check::default(), counter })
+        Ok(Self { server, check: Check::default(), counter })
     }
 
     /// The program's health check. It goes to the advertised address, as clients do.
@@ -77,22 +77,22 @@ impl Observer {
 
     /// Its metrics and readiness, in which a connection is a session.
     pub fn monitor(&self) -> Monitor {
-        self.server.monitor()
+        self.handle().monitor()
     }
 
-    pub(crate) fn handover(&self) -> Handover {
-        self.server.handover()
+    pub(crate) fn handle(&self) -> ServerHandle {
+        self.server.handle()
     }
 
     /// Keeps the program registered while it is up, until `stop` completes. The record then says
     /// `draining` until the connections have gone, or until the drain timeout. Listeners that have no other
     /// server go on using the program.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { server, report, check, counter } = self;
+        let Self { server, check, counter } = self;
         info!("observing {}", counter.prober.program);
         tokio::select! {
             () = server.serve(stop) => {}
-            never = check_advertised(&check, &counter, &server, &report) => match never {},
+            never = check_advertised(&check, &counter, &server) => match never {},
             never = counter.keep(&server) => match never {},
         }
     }
@@ -100,12 +100,8 @@ impl Observer {
 
 /// Checks the program where clients will dial it. A program that serves only loopback would pass a check of
 /// `0.0.0.0`, and refuse every client.
-async fn check_advertised(
-    check: &Check,
-    counter: &Counter,
-    server: &ExternalServer,
-    report: &HealthReport,
-) -> Infallible {
+async fn check_advertised(check: &Check, counter: &Counter, server: &ExternalServer) -> Infallible {
+    let handle = server.handle();
     let mut advertised = server.advertised();
     let _ = timeout(ADDRESS_WAIT, advertised.wait_for(Option::is_some)).await;
     loop {
@@ -115,8 +111,8 @@ async fn check_advertised(
         let prober = counter.prober.through(target.clone());
         let has_moved = |now: &Option<Address>| now.as_ref().is_some_and(|now| *now != target);
         tokio::select! {
-            never = check.keep(&prober, |health, _| report.set(health)) => match never {},
-            Ok(_) = advertised.wait_for(has_moved) => report.set(Health::Failing),
+            never = check.keep(&prober, |health, _| handle.set_health(health)) => match never {},
+            Ok(_) = advertised.wait_for(has_moved) => handle.set_health(Health::Failing),
         }
     }
 }

@@ -97,10 +97,9 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
 /// Whether the peer is in the allowed networks. Any other is reset, unread and without taking anybody's place.
 fn admits(state: &State, (socket, peer): &(TcpStream, SocketAddr)) -> bool {
     let client = canonical(*peer);
-    let Some(allowed) = state.config.allowed.as_ref().filter(|it| !it.contains(client.ip())) else {
+    if state.config.allowed.as_ref().is_none_or(|allowed| allowed.admits(client)) {
         return true;
-    };
-    warn!("refusing {client}: it is not in the allowed networks, {allowed}");
+    }
     state.note_refusal(Arrival { client, at: Instant::now().into() }, Reason::Denied);
     reset_on_close(socket);
     false

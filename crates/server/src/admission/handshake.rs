@@ -9,21 +9,20 @@ use tokio::time::{sleep, timeout};
 use tracing::debug;
 use zklb_balance::Count;
 use zklb_log::access::Arrival;
-use zklb_net::canonical;
-use zklb_net::sys::{Transport, has_hung_up, reset_on_close};
+use zklb_net::sys::{Transport, has_hung_up};
 use zklb_registry::Protocol;
 use zklb_wire::{
-    Ask, Capabilities, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Origin, Reason, Role,
+    Ask, Capabilities, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role,
 };
 
 use super::accept::Incoming;
 use super::origin::origin_across;
 use super::pending::PendingSlot;
-use super::{proxy_header, tls};
+use super::tls;
 use crate::builder::Builder;
-use crate::metrics::Event;
 use crate::state::State;
 use crate::state::counter::Counted;
+use crate::state::metrics::Event;
 use crate::state::term::Term;
 
 pub(crate) struct Refusal(pub(crate) Reason, pub(crate) String);
@@ -85,45 +84,6 @@ impl From<Reason> for Refusal {
 impl From<LinkError> for Refusal {
     fn from(error: LinkError) -> Self {
         Self(Reason::BadHello, error.to_string())
-    }
-}
-
-/// Admits a connection that says no hello. One that is refused is reset, since there is no way to tell it why.
-pub(crate) async fn admit_plain(
-    Incoming { mut socket, mut arrival, slot }: Incoming,
-    state: &State,
-) -> Option<(Transport, Origin, Admission)> {
-    let open = async {
-        let destination = canonical(socket.local_addr().ok()?);
-        let mut origin = Origin { source: arrival.client, destination, bound: false };
-        if state.config.forwards(|it| it.accepts_proxy)
-            && let Some(named) = Box::pin(proxy_header::read(&mut socket, arrival, state)).await?
-        {
-            let named = Origin { source: named.source, destination: named.destination, ..origin };
-            origin = origin_across(named, origin.source, origin.destination);
-            arrival.client = origin.source;
-        }
-        Some((tls::secure(socket, arrival, state).await?, origin))
-    };
-    let opened = in_time(open, &slot, pin!(out_of_time(state))).await;
-    let (transport, origin) = opened.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
-    let admission = state.current_term().and_then(|term| {
-        let (counted, _) = state.counter.admit(Ask::ANY_LOAD)?;
-        // Its client's zone is unknown. One that prefers this zone would only come back to it, so a server
-        // that has a zone levels its load within that zone.
-        Ok(Admission { counted, term, at_home: state.config.zone.is_some() })
-    });
-    match admission {
-        Ok(admission) => {
-            state.metrics.record(Event::Opened);
-            Some((transport, origin, admission))
-        }
-        Err(reason) => {
-            debug!("refusing {}: {}", arrival.client, Refusal::from(reason).1);
-            state.note_refusal(arrival, reason);
-            reset_on_close(transport.socket());
-            None
-        }
     }
 }
 
@@ -190,7 +150,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
 }
 
 /// Ends when a connection has taken too long to be admitted, or the server takes no more.
-async fn out_of_time(state: &State) -> Refusal {
+pub(crate) async fn out_of_time(state: &State) -> Refusal {
     let limit = state.settings().hello_timeout;
     match state.stopping.run_until_cancelled(sleep(limit)).await {
         Some(()) => Refusal(Reason::BadHello, format!("no handshake within {limit:?}")),
@@ -199,7 +159,7 @@ async fn out_of_time(state: &State) -> Refusal {
 }
 
 /// Runs a `step` of the handshake, unless its time runs out or its place is needed.
-async fn in_time<T>(
+pub(crate) async fn in_time<T>(
     step: impl Future<Output = T>,
     slot: &PendingSlot,
     out_of_time: Pin<&mut impl Future<Output = Refusal>>,

@@ -1,7 +1,7 @@
-//! A plain forwarder's port, which is open only while it is in service.
+//! Closing the port while the server is unavailable, for a server whose settings ask for that.
 //!
-//! A balancer in front reads no record, and takes an open connection for a good one. A refusal is what makes it try
-//! another server, and what its checks notice.
+//! A balancer in front reads no record, and takes any connection that opens for a good one. Only a refused connection
+//! makes it try another server, and fails its checks.
 
 use std::future::pending;
 use std::net::SocketAddr;
@@ -18,28 +18,24 @@ use crate::state::counter::Status;
 const FIRST_CHECK: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-fn follows_service(state: &State) -> bool {
-    state.config.forwards(|it| it.is_plain)
-}
-
 async fn until(state: &State, condition: impl FnMut(&Status) -> bool) {
     let _ = state.counter.subscribe().wait_for(condition).await;
 }
 
 /// Waits until it is time to begin accepting.
 pub(crate) async fn ready(state: &State) {
-    if follows_service(state) && state.config.predecessor.is_none() {
+    if state.config.closes_port_when_unavailable && state.config.predecessor.is_none() {
         let _ = timeout(FIRST_CHECK, until(state, Status::is_in_service)).await;
     }
 }
 
 pub(crate) fn is_out_of_service(state: &State) -> bool {
-    follows_service(state) && !state.counter.status().is_in_service()
+    state.config.closes_port_when_unavailable && !state.counter.status().is_in_service()
 }
 
 /// Waits until the port is to be closed for a while. That of any other server never is.
 pub(crate) async fn out_of_service(state: &State) {
-    if !follows_service(state) {
+    if !state.config.closes_port_when_unavailable {
         return pending().await;
     }
     until(state, |status| !status.is_in_service()).await;

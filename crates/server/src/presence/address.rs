@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -18,6 +19,9 @@ use crate::state::State;
 
 const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
 const ADDRESS_CHECK: Duration = Duration::from_secs(1);
+
+/// Fails if the server must not listen on the given address.
+pub(crate) type AddressCheck = Box<dyn Fn(SocketAddr) -> io::Result<()> + Send + Sync>;
 
 /// Where a server with these settings listens. While that depends on a route to ZooKeeper that does not exist yet, it
 /// is a port of loopback, which only reserves the number, and the settings are marked as awaiting the route.
@@ -43,15 +47,19 @@ async fn listening_ip(config: &Builder) -> Option<IpAddr> {
 pub(crate) async fn listen_once_routed(
     config: &Builder,
     reserved: SocketAddr,
+    check: &AddressCheck,
 ) -> Option<(TcpListener, SocketAddr)> {
     let mut reported = String::new();
     loop {
         let problem =
             match listening_ip(config).await.map(|ip| SocketAddr::new(ip, reserved.port())) {
                 Some(address) if address == reserved => return None,
-                Some(address) => match listen(config, address).await {
-                    Ok(listener) => return Some((listener, address)),
-                    Err(error) => error.to_string(),
+                Some(address) => match check(address) {
+                    Ok(()) => match listen(config, address).await {
+                        Ok(listener) => return Some((listener, address)),
+                        Err(error) => error.to_string(),
+                    },
+                    Err(objection) => objection.to_string(),
                 },
                 None => "there is no route to ZooKeeper yet, which tells where to listen".into(),
             };
@@ -63,12 +71,11 @@ pub(crate) async fn listen_once_routed(
     }
 }
 
-/// Opens the server's port, if its settings allow it to be at `address`.
+/// Opens the server's port at `address`.
 pub(crate) async fn listen(
     config: &Builder,
     address: SocketAddr,
 ) -> Result<TcpListener, BindError> {
-    config.vet_exposure(address)?;
     let traffic =
         if config.protocol == Protocol::Framed { Traffic::Frames } else { Traffic::Bytes };
     sys::listen(address, traffic).await.map_err(|cause| BindError::Listen { address, cause })

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::watch;
-use zklb_log::{info, warn};
+use zklb_log::info;
 use zklb_registry::{Address, Document, Drain, DrainOrder, Host, Live, Loopback, Registry, Store};
 
 use super::OwnLoopback;
@@ -49,7 +49,6 @@ async fn advertise(
         // The route to ZooKeeper names this host, and is sure to exist once ZooKeeper has answered.
         settings.settled().await;
         loopback = Some(Loopback::own(registry.service().ensemble()).await);
-        warn_if_hidden(state, registry, address);
     }
     let host = loopback.as_ref().map(|it| &it.host);
     // All the reads are under way before any is waited for, so they share a round trip.
@@ -65,17 +64,6 @@ async fn advertise(
             () = orders.changed() => {}
         }
         apply(state, address, &settings.get(), orders.get());
-    }
-}
-
-/// A ZooKeeper on another host suggests clients on other hosts, which an observed program's loopback address leaves out.
-fn warn_if_hidden(state: &State, registry: &Registry, address: &Address) {
-    let nodes = registry.service().ensemble().nodes();
-    if state.config.is_external && !nodes.iter().all(|node| node.host().is_loopback()) {
-        warn!(
-            "only listeners on this host will use {address}; to serve other hosts, have the program listen on this host's own address, and observe 0.0.0.0:{}",
-            address.port()
-        );
     }
 }
 

@@ -3,7 +3,6 @@
 use std::future::pending;
 use std::sync::atomic::Ordering;
 
-use tokio::time::sleep;
 use zklb_net::reachable_at;
 use zklb_registry::{Record, Registration, Registry, State as RecordState};
 
@@ -11,7 +10,6 @@ use super::OwnLoopback;
 use crate::stage::Stage;
 use crate::state::State;
 use crate::state::counter::Status;
-use crate::state::traffic::TRAFFIC_PERIOD;
 
 /// Writes the record for as long as the server serves, and then keeps it until a successor has replaced it.
 pub(super) async fn keep(state: &State, registry: &Registry, loopback: &OwnLoopback) {
@@ -22,14 +20,7 @@ pub(super) async fn keep(state: &State, registry: &Registry, loopback: &OwnLoopb
         state.has_replaced_record.cancel();
         registration.written().await;
         state.registered.store(true, Ordering::Relaxed);
-        // An observer reviews its traffic as it samples it.
-        if state.config.is_external {
-            return pending().await;
-        }
-        loop {
-            sleep(TRAFFIC_PERIOD).await;
-            state.review_traffic();
-        }
+        pending().await
     };
     tokio::select! {
         () = state.until_stage(|stage| stage >= Stage::Retired) => registration.stop_writing(),
@@ -43,10 +34,9 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
     let zone = state.config.zone.clone();
     let protocol = state.config.protocol;
     let tls = state.config.tls.is_some();
-    let is_external = state.config.is_external;
-    let program = state.config.forwarding.as_ref().map(|it| it.program.clone());
+    let program = state.config.upstream.clone();
     let admin = state.config.admin;
-    let is_removed = state.is_removed.clone();
+    let is_last_resort = state.is_last_resort.clone();
     let describe = move |status: &Status| {
         let address = status.address.clone().filter(|_| !status.standby && !status.is_down())?;
         let mut record = Record::new(address, protocol);
@@ -64,8 +54,8 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
         record.program = program.clone();
         record.admin = admin.and_then(|admin| reachable_at(admin, record.address.host()));
         record.state = if status.is_draining() { RecordState::Draining } else { RecordState::Up };
-        let is_taken_out = status.is_ordered || is_removed.load(Ordering::Relaxed);
-        record.last_resort = is_external && status.is_draining() && !is_taken_out;
+        record.last_resort =
+            status.is_draining() && !status.is_ordered && is_last_resort.load(Ordering::Relaxed);
         Some(record)
     };
     Registration::start_as(state.znode.clone(), registry, state.counter.subscribe(), describe)

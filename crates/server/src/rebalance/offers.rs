@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use zklb_balance::{Answers, Offer, Plan};
 use zklb_registry::Protocol;
 
-use crate::metrics::{Event, OfferOutcome};
 use crate::state::State;
+use crate::state::metrics::{Event, OfferOutcome};
 use crate::state::offer::{Movable, Progress};
 
 /// The most offers that await their answers, unless the server is stopping.

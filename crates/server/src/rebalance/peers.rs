@@ -13,7 +13,7 @@ const READ_WITHIN: Duration = Duration::from_secs(2);
 
 /// This server as it is and a sample of its peers as ZooKeeper has them now, unless ZooKeeper cannot be relied on.
 /// A list without this server is not the whole truth.
-pub(super) async fn read(
+pub(crate) async fn read(
     state: &State,
     registry: &Registry,
     peers: &mut Peers,

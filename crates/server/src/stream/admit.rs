@@ -1,44 +1,53 @@
-//! The task behind a stream: it admits the connection, and later cuts it off if it must.
+//! The task behind a stream. It admits the connection, passes it to the handler, and later cuts it off if it must.
 
-use std::io;
+use std::io::ErrorKind;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::sync::mpsc;
 use tokio::time::timeout;
+use tracing::debug;
 use zklb_log::access::{self, Arrival, Connection, Ending, Peer};
 use zklb_log::warn;
-use zklb_registry::Address;
-use zklb_wire::{Capabilities, Reason};
+use zklb_net::canonical;
+use zklb_net::sys::{TcpStream, Transport, reset_on_close};
+use zklb_registry::Protocol;
+use zklb_wire::{Ask, Capabilities, Origin, Reason};
 
-use zklb_net::sys::{TcpStream, reset_on_close};
-
-use super::counted::{Forwarded, Stream};
 use super::guard::StreamGuard;
+use super::handler::{AdmittedStream, StreamHandler};
 use crate::admission::accept::Incoming;
-use crate::admission::handshake::{Opened, Pace, Refusal, VerifiedHello, admit_plain, shake_hands};
-use crate::builder::Forwarding;
+use crate::admission::handshake::{
+    Admission, Opened, Pace, Refusal, VerifiedHello, in_time, out_of_time, shake_hands,
+};
+use crate::admission::origin::origin_across;
+use crate::admission::tls;
 use crate::state::State;
+use crate::state::metrics::Event;
 use crate::state::term::Term;
 
-/// Lasts until the application drops the stream. To end sooner, or to be aborted, is to cut the stream off.
-pub(super) async fn run(incoming: Incoming, state: Arc<State>, streams: mpsc::Sender<Stream>) {
-    // Boxed, so that an idle stream does not carry the handshake's state.
-    let opening = async {
-        match &state.config.forwarding {
-            Some(Forwarding { program, is_plain: false, .. }) => {
-                after_hello(incoming, &state, program).await
-            }
-            _ => plain(incoming, &state).await,
-        }
-    };
-    let Some((stream, term)) = Box::pin(opening).await else { return };
-    let supervisor = stream.guard().supervisor();
-    let hand_over = Box::pin(async move { streams.send(stream).await.is_ok() });
+/// A stream that is ready for its handler.
+struct Ready<T> {
+    stream: AdmittedStream,
+    prepared: T,
+    term: Option<Term>,
+}
+
+/// Runs until the stream's guard is dropped. If the task ends or is aborted before that, the stream is cut off.
+pub(crate) async fn run(incoming: Incoming, state: Arc<State>, handler: Arc<impl StreamHandler>) {
+    // These two futures are boxed, so that the task of an idle stream does not carry their state.
+    let opening = Box::pin(async {
+        let Ready { stream, prepared, term } = match state.config.protocol {
+            Protocol::Stream => with_hello(incoming, &state, &*handler).await?,
+            _ => without_hello(incoming, &state, &*handler).await?,
+        };
+        let supervisor = stream.guard.supervisor();
+        Some((supervisor, Box::pin(handler.serve(stream, prepared)), term))
+    });
+    let Some((supervisor, serve, term)) = opening.await else { return };
     let life = async {
-        if hand_over.await {
-            supervisor.stream_dropped().await;
-        }
+        serve.await;
+        supervisor.stream_dropped().await;
     };
     match term {
         None => life.await,
@@ -47,64 +56,100 @@ pub(super) async fn run(incoming: Incoming, state: Arc<State>, streams: mpsc::Se
     }
 }
 
-async fn plain(incoming: Incoming, state: &Arc<State>) -> Option<(Stream, Option<Term>)> {
-    let at = incoming.arrival.at;
-    let (transport, origin, admission) = admit_plain(incoming, state).await?;
-    let mut forwarded = None;
-    if let Some(Forwarding { program, .. }) = &state.config.forwarding {
-        let connected = timeout(state.settings().hello_timeout, connect(program)).await;
-        let connected = connected.unwrap_or_else(|late| Err(late.into())).inspect_err(|error| {
-            warn!(
-                "resetting the connection from {}, since {program} takes none: {error}",
-                origin.source
-            );
-            state.note_refusal(Arrival { client: origin.source, at }, Reason::Down);
-            reset_on_close(transport.socket());
-        });
-        forwarded = Some(Forwarded { origin, at, early: Bytes::new(), program: connected.ok()? });
-    }
-    let term = admission.term.clone();
-    let guard = StreamGuard::new(admission, state, false);
-    Some((Stream::new(transport, origin.source, guard, forwarded), term))
-}
-
-async fn after_hello(
+async fn with_hello<H: StreamHandler>(
     incoming: Incoming,
     state: &Arc<State>,
-    program: &Address,
-) -> Option<(Stream, Option<Term>)> {
-    let open = |VerifiedHello { hello, peer, .. }: VerifiedHello<'_>| {
+    handler: &H,
+) -> Option<Ready<H::Prepared>> {
+    let open = |VerifiedHello { hello, .. }: VerifiedHello<'_>| {
         let origin = hello.stream;
         async move {
             let origin = origin.ok_or(Reason::WrongService)?;
-            let down =
-                |error| Refusal(Reason::Down, format!("the server's program is down: {error}"));
-            Ok(Opened {
-                server: (peer, origin, connect(program).await.map_err(down)?),
-                capabilities: Capabilities::default(),
-            })
+            let prepared = handler.prepare().await;
+            let prepared = prepared.map_err(|error| Refusal(Reason::Down, error.to_string()))?;
+            Ok(Opened { server: (origin, prepared), capabilities: Capabilities::default() })
         }
     };
-    let at = incoming.arrival.at;
-    let (mut link, admission, Opened { server: (peer, origin, program), .. }) =
+    let accepted_at = incoming.arrival.at;
+    let (mut link, admission, Opened { server: (origin, prepared), .. }) =
         shake_hands(incoming, state, Pace::Prompt, open).await?;
     if link.flush().await.is_err() {
-        reset_on_close(&program);
-        let attempt = Connection::unserved(state.service(), Arrival { client: origin.source, at });
+        handler.discard(prepared);
+        let arrival = Arrival { client: origin.source, at: accepted_at };
+        let attempt = Connection::unserved(state.service(), arrival);
         access::record(&attempt, Ending::Reset(Peer::Client));
         return None;
     }
     let term = admission.term.clone();
-    let (transport, early) = link.into_parts();
+    let (transport, early_bytes) = link.into_parts();
     let guard = StreamGuard::new(admission, state, origin.bound);
-    Some((
-        Stream::new(transport, peer, guard, Some(Forwarded { origin, at, early, program })),
-        term,
-    ))
+    let stream = AdmittedStream { guard, transport, origin, accepted_at, early_bytes };
+    Some(Ready { stream, prepared, term })
 }
 
-async fn connect(program: &Address) -> io::Result<TcpStream> {
-    let socket = zklb_net::connect(program).await?;
-    socket.set_nodelay(true)?;
-    Ok(socket)
+/// A client that sends no hello cannot be told why it is refused, so it is reset.
+async fn without_hello<H: StreamHandler>(
+    Incoming { socket, mut arrival, slot }: Incoming,
+    state: &Arc<State>,
+    handler: &H,
+) -> Option<Ready<H::Prepared>> {
+    let opening = open_transport(socket, &mut arrival, state, handler);
+    let opened = in_time(opening, &slot, pin!(out_of_time(state))).await;
+    let (transport, origin) = opened.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
+    let refuse = |reason| {
+        state.note_refusal(arrival, reason);
+        reset_on_close(transport.socket());
+    };
+    let admission = count_in(state).inspect_err(|reason| {
+        debug!("refusing {}: {}", arrival.client, Refusal::from(*reason).1);
+        refuse(*reason);
+    });
+    let admission = admission.ok()?;
+    // The slot is given up only now, so that the connection is pending or counted at every moment.
+    drop(slot);
+    state.metrics.record(Event::Opened);
+
+    let prepared = timeout(state.settings().hello_timeout, handler.prepare()).await;
+    let prepared = prepared.unwrap_or_else(|late| Err(late.into())).inspect_err(|error| {
+        warn!("resetting the connection from {}, which cannot be served: {error}", origin.source);
+        refuse(Reason::Down);
+    });
+    let prepared = prepared.ok()?;
+    let term = admission.term.clone();
+    let guard = StreamGuard::new(admission, state, false);
+    let early_bytes = Bytes::new();
+    let stream = AdmittedStream { guard, transport, origin, accepted_at: arrival.at, early_bytes };
+    Some(Ready { stream, prepared, term })
+}
+
+/// Reads any preamble and runs any TLS handshake. If the preamble names a client, `arrival` is changed to that client.
+async fn open_transport(
+    mut socket: TcpStream,
+    arrival: &mut Arrival,
+    state: &State,
+    handler: &impl StreamHandler,
+) -> Option<(Transport, Origin)> {
+    let source = arrival.client;
+    let destination = canonical(socket.local_addr().ok()?);
+    let origin = match handler.read_preamble(&mut socket).await {
+        Ok(Some(named)) => origin_across(named, source, destination),
+        Ok(None) => Origin { source, destination, bound: false },
+        Err(error) => {
+            if error.kind() == ErrorKind::InvalidData {
+                warn!("refusing {source}: {error}");
+                state.note_refusal(*arrival, Reason::BadHello);
+            }
+            return None;
+        }
+    };
+    arrival.client = origin.source;
+    Some((tls::secure(socket, *arrival, state).await?, origin))
+}
+
+fn count_in(state: &State) -> Result<Admission, Reason> {
+    let term = state.current_term()?;
+    let (counted, _) = state.counter.admit(Ask::ANY_LOAD)?;
+    // Without a hello the client's zone is unknown. A client that prefers this zone would only come back to it, so a
+    // server that has a zone assumes that all do, and levels its load within that zone.
+    Ok(Admission { counted, term, at_home: state.config.zone.is_some() })
 }

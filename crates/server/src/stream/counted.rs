@@ -5,14 +5,12 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout};
 use zklb_log::access::Volume;
-use zklb_net::sys::{TcpStream, Transport, reset_on_close, spawn};
+use zklb_net::sys::{Transport, reset_on_close, spawn};
 use zklb_protocols::LINGERING_CLOSE;
-use zklb_wire::Origin;
 
 use super::departure::Departing;
 use super::guard::{CutFlag, StreamGuard};
@@ -28,7 +26,6 @@ pub struct Stream {
     guard: StreamGuard,
     socket: Socket,
     peer: SocketAddr,
-    forwarded: Option<Box<Forwarded>>,
     /// Kept if the server has a protocol to ask clients to leave in.
     departing: Option<Box<Departing>>,
 }
@@ -36,7 +33,7 @@ pub struct Stream {
 /// Resets the peer as it is dropped if the stream was cut off, so that half an answer does not pass for a whole one.
 #[derive(Debug)]
 struct Socket {
-    /// `None` once a relay has taken it.
+    /// `None` only during the drop, once a lingering close has taken it.
     transport: Option<Transport>,
     cut: CutFlag,
     /// Set if the stream has been ended for a client that has yet to hang up.
@@ -66,19 +63,6 @@ async fn linger(mut transport: Transport) {
     let _ = timeout(LINGERING_CLOSE, until_hung_up).await;
 }
 
-/// What a forwarder's stream has besides its client's connection.
-#[derive(Debug)]
-pub struct Forwarded {
-    /// The connection that the listener took.
-    pub origin: Origin,
-    /// When the forwarder accepted its own.
-    pub at: std::time::Instant,
-    /// What has been read from the client past its hello.
-    pub early: Bytes,
-    /// The connection to the program.
-    pub program: TcpStream,
-}
-
 struct Parts<'a> {
     guard: &'a mut StreamGuard,
     transport: &'a mut Transport,
@@ -99,15 +83,10 @@ impl Parts<'_> {
 }
 
 impl Stream {
-    pub(super) fn new(
-        transport: Transport,
-        peer: SocketAddr,
-        guard: StreamGuard,
-        forwarded: Option<Forwarded>,
-    ) -> Self {
+    pub(super) fn new(transport: Transport, peer: SocketAddr, guard: StreamGuard) -> Self {
         let socket = Socket { transport: Some(transport), cut: guard.cut_flag(), lingers: false };
         let departing = guard.has_follower().then(Box::default);
-        Self { guard, socket, peer, forwarded: forwarded.map(Box::new), departing }
+        Self { guard, socket, peer, departing }
     }
 
     /// The client's address.
@@ -133,17 +112,6 @@ impl Stream {
     /// [protocol](crate::Builder::stream_protocol) to ask in by itself.
     pub fn asked_to_leave(&self) -> impl Future<Output = ()> + Send + use<> {
         self.guard.asked_to_leave()
-    }
-
-    /// Takes the stream of a [forwarding](crate::Acceptor::forwarding) acceptor apart. Any other gives `None`.
-    // For the relay of `zklb-sidecar`, which drives sockets outside tokio.
-    #[doc(hidden)]
-    pub fn into_parts(mut self) -> Option<(StreamGuard, Transport, Box<Forwarded>)> {
-        Some((self.guard, self.socket.transport.take()?, self.forwarded?))
-    }
-
-    pub(super) fn guard(&self) -> &StreamGuard {
-        &self.guard
     }
 
     #[cfg(feature = "tonic")]

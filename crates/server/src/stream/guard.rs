@@ -56,7 +56,7 @@ impl StreamGuard {
         }
     }
 
-    /// What a successor needs in order to [adopt](crate::Handover::adopt) the stream. `None` if its follower is in the
+    /// What a successor needs in order to [adopt](crate::extension::ServerHandle::adopt) the stream. `None` if its follower is in the
     /// last steps of a move, which no other process can finish.
     pub fn status(&self) -> Option<StreamStatus> {
         let follower = match &self.follower {

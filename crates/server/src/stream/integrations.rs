@@ -5,7 +5,8 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use super::{Acceptor, Stream};
+use super::acceptor::Acceptor;
+use super::counted::Stream;
 
 /// Its items are results, as tonic's `serve_with_incoming` takes them.
 impl futures_util::Stream for Acceptor {
@@ -31,7 +32,7 @@ impl axum::serve::Listener for Acceptor {
     }
 
     fn local_addr(&self) -> std::io::Result<Self::Addr> {
-        Ok(self.local_addr)
+        Ok(Acceptor::local_addr(self))
     }
 }
 

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use zklb_balance::{Offer, Usage};
 use zklb_protocols::{Readiness, Urgency};
 
+use crate::builder::Shedding;
 use crate::state::State;
 use crate::state::counter::Leaving;
 use crate::state::offer::{Movable, Progress};
@@ -62,7 +63,7 @@ impl Signals {
         Arc::new(Self {
             request: Mutex::new(Request { progress: unasked(is_bound), ..Request::default() }),
             is_bound,
-            can_leave: state.config.forwards(|it| it.resets).into(),
+            can_leave: AtomicBool::new(state.config.shedding == Shedding::Reset),
             is_asked: AtomicBool::new(false),
             is_cut: AtomicBool::new(false),
             opened_at: Instant::now(),

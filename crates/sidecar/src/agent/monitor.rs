@@ -52,7 +52,7 @@ impl Monitor {
         for role in roles.iter() {
             let families = match &role.monitor {
                 Some(RoleMonitor::Client(monitor)) => monitor.families(),
-                Some(RoleMonitor::Server(monitor)) => monitor.families(),
+                Some(RoleMonitor::Server(monitor)) => monitor.metric_families(),
                 None => continue,
             };
             for mut family in families {

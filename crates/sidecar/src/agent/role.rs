@@ -5,16 +5,18 @@ mod start;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Weak;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
 
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use zklb_server::{Identity, Stage};
+use zklb_server::extension::{ServerHandle, Stage};
 
 pub(super) use self::start::RoleContext;
+use super::handover::message::OfferedServer;
 use super::name::RoleName;
 use super::spec::{ReloadTls, RoleSpec};
+use crate::agent_check::Responder;
 use crate::forwarder::streams::Streams;
 use crate::listener;
 use crate::relay::jobs::{Batch, Jobs};
@@ -27,8 +29,8 @@ pub(super) enum RoleMonitor {
 
 enum Handle {
     Listener(listener::handover::Handover, AtomicU32),
-    Forwarder(zklb_server::Handover, Streams),
-    Observer(zklb_server::Handover),
+    Forwarder(ServerHandle, Streams),
+    Observer(ServerHandle),
 }
 
 pub(super) struct Role {
@@ -45,6 +47,7 @@ pub(super) struct Role {
     fingerprint: BTreeMap<String, String>,
     handle: Handle,
     agent_check: Weak<TcpListener>,
+    responder: Responder,
 }
 
 impl Role {
@@ -52,7 +55,7 @@ impl Role {
         self.name == spec.name() && self.fingerprint == spec.fingerprint
     }
 
-    pub(super) fn server(&self) -> Option<&zklb_server::Handover> {
+    pub(super) fn server(&self) -> Option<&ServerHandle> {
         match &self.handle {
             Handle::Listener(..) => None,
             Handle::Forwarder(server, _) | Handle::Observer(server) => Some(server),
@@ -67,8 +70,8 @@ impl Role {
         }
     }
 
-    pub(super) fn identity(&self) -> Option<Identity> {
-        self.server().map(zklb_server::Handover::identity)
+    pub(super) fn offered_server(&self) -> Option<OfferedServer> {
+        self.server().map(|server| OfferedServer::new(server, self.responder.unseen()))
     }
 
     pub(super) fn set_stage(&self, stage: Stage) {
@@ -82,7 +85,7 @@ impl Role {
     pub(super) fn port(&self) -> Option<io::Result<OwnedFd>> {
         Some(match &self.handle {
             Handle::Listener(listener, _) => listener.port.upgrade()?.as_fd().try_clone_to_owned(),
-            Handle::Forwarder(server, _) => server.port()?.as_fd().try_clone_to_owned(),
+            Handle::Forwarder(server, _) => server.listener()?.as_fd().try_clone_to_owned(),
             Handle::Observer(_) => return None,
         })
     }
@@ -96,7 +99,9 @@ impl Role {
     pub(super) async fn informed(&self) {
         match &self.handle {
             Handle::Listener(listener, _) => listener.connector.informed().await,
-            Handle::Forwarder(server, _) | Handle::Observer(server) => server.informed().await,
+            Handle::Forwarder(server, _) | Handle::Observer(server) => {
+                server.settings_loaded().await
+            }
         }
     }
 
@@ -113,7 +118,7 @@ impl Role {
     pub(super) fn set_left_behind(&self, connections: u32) {
         match &self.handle {
             Handle::Listener(_, left_behind) => left_behind.store(connections, Ordering::Relaxed),
-            Handle::Forwarder(server, _) => server.set_left_behind(connections),
+            Handle::Forwarder(server, _) => server.set_predecessor_connections(connections),
             Handle::Observer(_) => {}
         }
     }

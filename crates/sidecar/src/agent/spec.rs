@@ -101,7 +101,7 @@ impl RoleSpec {
     /// Fails if the role is a forwarder that would refuse to start on this machine. No port is opened.
     pub async fn validate(&self) -> Result<(), Error> {
         if let Sidecar::Forwarder { forwarder, server, port } = &self.sidecar {
-            forwarder.prepare(&mut server.clone(), *port).await?;
+            forwarder.prepare(server.clone(), *port).await?;
         }
         Ok(())
     }

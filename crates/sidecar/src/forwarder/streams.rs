@@ -8,11 +8,11 @@ use std::time::Instant;
 use bytes::Bytes;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{Arrival, Ending, Volume};
-use zklb_net::sys::Transport;
+use zklb_net::sys::{TcpStream, Transport};
 use zklb_net::{KeepaliveTrigger, SharedKeepaliveTrigger};
 use zklb_protocols::{Follower, Peer};
 use zklb_registry::Address;
-use zklb_server::{Forwarded, Handover, Stream, StreamGuard, StreamStatus};
+use zklb_server::extension::{AdmittedStream, ServerHandle, StreamGuard, StreamStatus};
 use zklb_wire::Origin;
 
 use crate::proxy_header;
@@ -61,9 +61,15 @@ impl Streams {
     }
 
     /// Joins a stream to its connection to the program.
-    pub(super) fn relay(&self, stream: Stream) {
-        let Some((mut guard, client, forwarded)) = stream.into_parts() else { return };
-        let Forwarded { origin, at, early, program } = *forwarded;
+    pub(super) fn relay(&self, stream: AdmittedStream, program: TcpStream) {
+        let AdmittedStream {
+            mut guard,
+            transport: client,
+            origin,
+            accepted_at: at,
+            early_bytes: early,
+            ..
+        } = stream;
         // Nothing is changed before the server has spoken.
         let follow = |it: &mut Follower| it.pass(Peer::Client, &early, at, |bytes, _| bytes.len());
         guard.with_follower(at, |follower| follower.map(follow));
@@ -85,7 +91,7 @@ impl Streams {
 
     pub(crate) fn adopt(
         &self,
-        server: &Handover,
+        server: &ServerHandle,
         sockets: [OwnedFd; 2],
         mut saved: SavedStream,
     ) -> Box<dyn Job> {

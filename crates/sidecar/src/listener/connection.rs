@@ -18,7 +18,6 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use zklb_balance::StreamEvent;
 use zklb_client::{Connector, Proposal, StreamGuard};
 use zklb_log::access::{self, Arrival, Ending, Volume};
-use zklb_log::warn;
 use zklb_net::{KeepaliveTrigger, canonical};
 use zklb_protocols::Peer;
 use zklb_server::Networks;
@@ -150,11 +149,10 @@ impl PendingConnection {
     /// Itself if its client may connect. Any other is reset.
     pub(crate) fn vet(mut self) -> Option<Self> {
         let client = self.attempt.arrival.client;
-        let excludes = |it: &&Networks| !it.contains(client.ip()) && !client.ip().is_loopback();
-        let Some(allowed) = self.shared().allowed.as_ref().filter(excludes) else {
+        let allowed = self.shared().allowed.as_ref();
+        if client.ip().is_loopback() || allowed.is_none_or(|allowed| allowed.admits(client)) {
             return Some(self);
-        };
-        warn!("refusing {client}: it is not in the allowed networks, {allowed}");
+        }
         self.attempt.ending = Some(Ending::Refused(Reason::Denied.name()));
         None
     }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use tokio::sync::{Semaphore, watch};
 use zklb_balance::StreamEvent;
 use zklb_client::Connector;
-use zklb_server::Stage;
+use zklb_server::extension::Stage;
 
 use crate::listener::connection::ListenerGuard;
 use crate::relay::Relay;

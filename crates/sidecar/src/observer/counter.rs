@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use zklb_log::warn;
 use zklb_registry::Record;
-use zklb_server::{ExternalServer, TRAFFIC_PERIOD};
+use zklb_server::extension::{ExternalServer, TRAFFIC_PERIOD};
 
 use crate::error::Error;
 use crate::health::probe::Prober;

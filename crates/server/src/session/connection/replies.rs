@@ -11,13 +11,13 @@ use zklb_log::warn;
 use zklb_wire::{Frame, GoodbyeReason, Status};
 
 use super::Connection;
-use crate::metrics::Event;
 use crate::session::account::SMALL_FRAME;
 use crate::session::failure::{Failure, classify};
 use crate::session::handler::Handler;
 use crate::session::inbox::Inbox;
 use crate::session::request::Request;
 use crate::state::State;
+use crate::state::metrics::Event;
 use crate::state::request_limit::Running;
 
 /// What a handler has made of a request, unless it has panicked.

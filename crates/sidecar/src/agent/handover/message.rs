@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use zklb_server::Identity;
+use zklb_server::extension::{Identity, ServerHandle};
 
 use crate::agent::name::RoleName;
 use crate::relay::history::LiveConnection;
@@ -106,19 +106,20 @@ pub(in crate::agent) struct OfferedRole {
 pub(in crate::agent) struct OfferedServer {
     id: String,
     age_ms: u64,
-    up: bool,
+    /// Whether its program passes the health check.
+    pub(in crate::agent) up: bool,
+    /// Its estimate of the connections that HAProxy does not see, on which the agent-check's weight rests.
     #[serde(default)]
-    unseen: u32,
+    pub(in crate::agent) unseen: u32,
 }
 
-impl From<Identity> for OfferedServer {
-    fn from(Identity { id, age, is_up, unseen }: Identity) -> Self {
-        Self { id, age_ms: age.as_millis() as u64, up: is_up, unseen }
+impl OfferedServer {
+    pub(in crate::agent) fn new(server: &ServerHandle, unseen: u32) -> Self {
+        let Identity { id, age } = server.identity();
+        Self { id, age_ms: age.as_millis() as u64, up: !server.status().is_down, unseen }
     }
-}
 
-impl From<OfferedServer> for Identity {
-    fn from(OfferedServer { id, age_ms, up, unseen }: OfferedServer) -> Self {
-        Self { id, age: Duration::from_millis(age_ms), is_up: up, unseen }
+    pub(in crate::agent) fn identity(&self) -> Identity {
+        Identity { id: self.id.clone(), age: Duration::from_millis(self.age_ms) }
     }
 }

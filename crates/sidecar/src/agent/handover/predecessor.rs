@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::{info, plural, warn};
-use zklb_server::Stage;
+use zklb_server::extension::Stage;
 
 use super::PREPARE_WITHIN;
 use super::channel::{Channel, MAX_DESCRIPTORS, unexpected, within};
@@ -86,7 +86,7 @@ pub(in crate::agent) async fn hand_over(
 
     let retired = pause.retire();
     for ((_, role), sent) in retired.iter().zip(&counts) {
-        role.server().inspect(|server| server.set_passed_on(*sent as u32));
+        role.server().inspect(|server| server.set_successor_connections(*sent as u32));
     }
     batches.into_iter().flatten().for_each(Batch::release);
     for (_, role) in &dropped {
@@ -131,7 +131,7 @@ async fn offer(
         name: role.name.clone(),
         connections: role.connections(),
         ha: role.is_ha,
-        server: role.identity().map(Into::into),
+        server: role.offered_server(),
     });
     let version = VERSION;
     let pid = std::process::id();
@@ -218,7 +218,7 @@ async fn follow_revocations(roles: &Offered) -> Infallible {
 }
 
 fn stop(role: &Role) {
-    role.server().inspect(|server| server.set_passed_on(0));
+    role.server().inspect(|server| server.set_successor_connections(0));
     role.stop.cancel();
 }
 

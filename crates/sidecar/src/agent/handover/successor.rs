@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
-use zklb_server::Stage;
+use zklb_server::extension::Stage;
 
 use super::PREPARE_WITHIN;
 use super::channel::{Channel, unexpected, within};
@@ -93,8 +93,8 @@ pub(in crate::agent) async fn start_roles(
             |old: &OfferedRole| spec.is_plain_server() && old.name.service != spec.service;
         let can_inherit = |old: &OfferedRole| !old.ha && !spec.is_ha() && !changes_service(old);
         let inherited = index.filter(|index| can_inherit(&offered[*index]));
-        let identity = inherited.and_then(|index| offered[index].server.clone()).map(Into::into);
-        let start = Role::start(spec, context, (sockets, index), identity);
+        let predecessor = inherited.and_then(|index| offered[index].server.as_ref());
+        let start = Role::start(spec, context, (sockets, index), predecessor);
         let (role, task) = start.await.map_err(|error| context.name_role(name, error))?;
         heirs.0.extend(inherited.map(|index| (index, role.clone())));
         started.roles.push(role);
@@ -103,7 +103,7 @@ pub(in crate::agent) async fn start_roles(
     if let Some(Offer { channel, pid, roles, .. }) = offer {
         let streams = roles.iter().fold(0, |all: u32, role| all.saturating_add(role.connections));
         channel.make_room(streams.saturating_mul(2).saturating_add(SPARE));
-        heirs.prepare(context).await?;
+        heirs.prepare(&roles, context).await?;
         started.taken_over = Some((pid, heirs.take_over(&channel).await?));
         started.tasks.push(AbortOnDropHandle::new(tokio::spawn(heirs.follow(channel))));
     }
@@ -118,15 +118,20 @@ type Streams = Vec<([OwnedFd; 2], SavedStream)>;
 
 impl Heirs {
     /// Waits until each could serve as well as its predecessor does.
-    async fn prepare(&self, context: &RoleContext) -> Result<(), AgentError> {
+    async fn prepare(
+        &self,
+        offered: &[OfferedRole],
+        context: &RoleContext,
+    ) -> Result<(), AgentError> {
         let deadline = Instant::now() + PREPARE_WITHIN;
-        for (_, role) in &self.0 {
+        for (index, role) in &self.0 {
             let blame = |error| context.name_role(&role.name, error);
             let informed = timeout_at(deadline, role.informed()).await;
             informed.map_err(|_| blame(AgentError::ZooKeeperTimeout(PREPARE_WITHIN)))?;
-            if let Some(server) = role.server() {
-                let well = timeout_at(deadline, server.as_well_as_predecessor()).await;
-                well.map_err(|_| blame(AgentError::Unhealthy(PREPARE_WITHIN)))?;
+            let was_up = offered[*index].server.as_ref().is_some_and(|server| server.up);
+            if let Some(server) = role.server().filter(|_| was_up) {
+                let healthy = timeout_at(deadline, server.healthy()).await;
+                healthy.map_err(|_| blame(AgentError::Unhealthy(PREPARE_WITHIN)))?;
             }
         }
         Ok(())

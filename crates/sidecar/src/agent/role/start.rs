@@ -8,16 +8,18 @@ use futures_util::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::info;
-use zklb_server::{BindError, Identity, Stage};
+use zklb_server::BindError;
+use zklb_server::extension::Stage;
 
 use super::{Handle, Role, RoleMonitor};
 use crate::Observer;
 use crate::agent::Task;
 use crate::agent::error::AgentError;
-use crate::agent::handover::message::SocketUse;
+use crate::agent::handover::message::{OfferedServer, SocketUse};
 use crate::agent::name::RoleName;
 use crate::agent::sockets::Sockets;
 use crate::agent::spec::{RoleSpec, Sidecar};
+use crate::agent_check::Responder;
 use crate::error::Error;
 use crate::relay::threads::RelayThreads;
 
@@ -46,8 +48,10 @@ impl Role {
         spec: RoleSpec,
         context: &RoleContext,
         (sockets, offered): (&mut Sockets, Option<usize>),
-        predecessor: Option<Identity>,
+        predecessor: Option<&OfferedServer>,
     ) -> Result<(Arc<Self>, Task), AgentError> {
+        let responder = Responder::new(predecessor.map_or(0, |server| server.unseen));
+        let predecessor = predecessor.map(OfferedServer::identity);
         let name = spec.name();
         let is_ha = spec.is_ha();
         let threads = context.threads.clone();
@@ -72,20 +76,21 @@ impl Role {
                     listener.serve(stopped).boxed(),
                 )
             }
-            Sidecar::Forwarder { forwarder, mut server, port: number } => {
-                let address = forwarder.prepare(&mut server, number).await?;
+            Sidecar::Forwarder { forwarder, server, port: number } => {
+                let server = server.admin(admin).staged(predecessor);
+                let unbound = forwarder.prepare(server, number).await?;
+                let address = unbound.address();
                 if forwarder.is_plain() && sockets.is_activated(address) {
                     return Err(AgentError::Activated(address));
                 }
                 let socket =
                     tokio::net::TcpListener::from_std(listen(sockets, address, port).await?);
                 let socket = socket.map_err(|cause| Error::from(BindError::Listener(cause)))?;
-                let forwarder =
-                    forwarder.on(server.admin(admin).staged(predecessor), socket, threads)?;
+                let forwarder = unbound.on(socket, threads)?;
                 (
                     forwarder.local_addr().to_string(),
                     is_monitored.then(|| RoleMonitor::Server(forwarder.monitor())),
-                    Handle::Forwarder(forwarder.handover.clone(), forwarder.streams.clone()),
+                    Handle::Forwarder(forwarder.handle(), forwarder.streams()),
                     forwarder.serve(stopped).boxed(),
                 )
             }
@@ -96,7 +101,7 @@ impl Role {
                 (
                     name.program.clone(),
                     is_monitored.then(|| RoleMonitor::Server(observer.monitor())),
-                    Handle::Observer(observer.handover()),
+                    Handle::Observer(observer.handle()),
                     observer.serve(stopped).boxed(),
                 )
             }
@@ -114,10 +119,11 @@ impl Role {
             fingerprint,
             handle,
             agent_check,
+            responder: responder.clone(),
         };
         let checks = role.server().cloned().zip(checks);
         let task = tokio::spawn(async move {
-            let answer = checks.as_ref().map(|(server, socket)| server.answer_agent_checks(socket));
+            let answer = checks.as_ref().map(|(server, socket)| responder.run(server, socket));
             tokio::select! {
                 _ = ending.token().run_until_cancelled(serve) => {}
                 Some(never) = OptionFuture::from(answer) => match never {},

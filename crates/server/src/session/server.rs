@@ -9,7 +9,7 @@ use zklb_net::sys::DescriptorBudget;
 use crate::admission::handshake::Pace;
 use crate::builder::Builder;
 use crate::error::BindError;
-use crate::lifecycle::Endpoint;
+use crate::lifecycle::endpoint::Endpoint;
 use crate::monitor::Monitor;
 use crate::session::failure::Failure;
 use crate::session::handler::Handler;
@@ -23,6 +23,7 @@ impl Builder {
     /// Listens on `port`, or on a free one if it is 0. Does not wait for ZooKeeper.
     pub async fn bind(self, port: u16) -> Result<Server, BindError> {
         let budget = DescriptorBudget::for_server().map_err(BindError::Descriptors)?;
+        self.validate()?;
         Endpoint::bind(self, port, budget).await.map(Server)
     }
 }

@@ -1,10 +1,11 @@
 //! The networks whose hosts may connect.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use zklb_log::warn;
 
 /// One or more networks in CIDR notation, such as `10.0.0.0/8,127.0.0.1,fd00::/8`. A lone address is that host alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +20,15 @@ impl Networks {
     /// Whether `ip` is in one of them.
     pub fn contains(&self, ip: IpAddr) -> bool {
         self.0.iter().any(|network| network.contains(&ip.to_canonical()))
+    }
+
+    /// Whether a server that allows only these networks admits `client`. A refusal is logged as a warning.
+    pub fn admits(&self, client: SocketAddr) -> bool {
+        let is_allowed = self.contains(client.ip());
+        if !is_allowed {
+            warn!("refusing {client}: it is not in the allowed networks, {self}");
+        }
+        is_allowed
     }
 }
 
