@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use futures_util::{FutureExt, stream};
 use tokio_util::io::StreamReader;
-use zklb_lock::queue::in_order;
+use zklb_lock::inspect::queue_order;
 use zklb_protocols::{Follower, Insertion, Peer, StreamProtocol, Urgency};
 use zklb_registry::{Address, ConnectString, Document, Grants, Key, NodePath, Record};
 use zklb_wire::{Frame, Link};
@@ -88,7 +88,7 @@ pub fn lock_names(data: &[u8]) {
     children.retain(|name| !known.contains(name));
     children.extend(known.iter().rev().cloned());
 
-    let mut order = in_order(&children);
+    let mut order = queue_order(&children);
     assert!(order.iter().all(|name| name.ends_with(|last: char| last.is_ascii_digit())));
     order.retain(|name| known.iter().any(|known| known == name));
     assert_eq!(order, known);

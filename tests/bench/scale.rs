@@ -38,14 +38,14 @@ pub async fn run() -> Table {
     simulate(&mut table);
     let cluster = Cluster::start(1).await;
     let _model = cluster.server("").await;
-    let (record, stat) = cluster.records().await.remove(0);
+    let (record, _) = cluster.records().await.remove(0);
     let plant = async |port: usize| {
         let mut record = record.clone();
         record["port"] = port.into();
         cluster.put_record(&format!("{port:036}"), record).await;
     };
     stream::iter(1..SERVERS).for_each_concurrent(100, plant).await;
-    table.add("bytes in a record", "zklb", stat.data_length.into());
+    table.add("bytes in a record", "zklb", record.to_string().len() as f64);
 
     let mut readers = [(); 4].map(|()| Peers::new(&Registry::open(cluster.service())));
     let mut review_for = async |time| {

@@ -8,7 +8,8 @@ use tempfile::NamedTempFile;
 use zklb_localzk::{Ensemble, free_port};
 use zklb_lock::{Config, Credentials, Locks};
 use zklb_testkit::{Cluster, Pki, Process, Signal, binary, eventually};
-use zklb_zk::zookeeper_client::{Acls, Client, CreateMode, Error};
+use zklb_zk::{Acl, Client, CreateMode, Error, Permission};
+use zookeeper_client as stock;
 
 const PASSWORD: &str = "s3cret: pass word";
 
@@ -51,11 +52,10 @@ async fn with_tls(pki: &Pki) -> Cluster {
 async fn all_resist(stranger: &Client, roots: &[&str]) -> usize {
     let mut left = Vec::from_iter(roots.iter().map(|root| root.to_string()));
     let mut count = 0;
-    let anything = CreateMode::Persistent.with_acls(Acls::anyone_all());
     while let Some(path) = left.pop() {
         count += 1;
         assert_eq!(
-            stranger.create(&format!("{path}/x"), b"", &anything).await.err(),
+            stranger.create(&format!("{path}/x"), b"", CreateMode::Persistent).await.err(),
             Some(Error::NoAuth),
             "{path}"
         );
@@ -65,7 +65,7 @@ async fn all_resist(stranger: &Client, roots: &[&str]) -> usize {
             "{path}"
         );
         assert_eq!(
-            stranger.set_acl(&path, &Acls::anyone_all(), None).await.err(),
+            stranger.set_acl(&path, &[Acl::anyone(Permission::ALL)]).await.err(),
             Some(Error::NoAuth),
             "{path}"
         );
@@ -178,9 +178,9 @@ async fn every_letter_of_a_digest_password_counts_on_a_jvm_that_reads_only_ascii
 #[tokio::test]
 async fn a_digest_password_beyond_ascii_shares_folders_with_clients_that_send_it_as_it_is() {
     let cluster = with_charset("UTF-8").await;
-    let theirs = Client::connector().with_auth("digest", "app:wörd".as_bytes());
+    let theirs = stock::Client::connector().with_auth("digest", "app:wörd".as_bytes());
     let theirs = theirs.connect(&cluster.zk).await.unwrap();
-    let private = CreateMode::Persistent.with_acls(Acls::creator_all());
+    let private = stock::CreateMode::Persistent.with_acls(stock::Acls::creator_all());
     theirs.create("/theirs", b"", &private).await.unwrap();
     for path in ["/theirs/job", "/ours/job"] {
         lock_as(&cluster, "app", "wörd", path).await.unwrap();

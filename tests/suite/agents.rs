@@ -13,7 +13,7 @@ use zklb_testkit::{
     Cluster, Greeter, Proxy, Signal, Upgradable, eventually, eventually_eq, forwarder_table,
     greeted, listener_table, observer_table,
 };
-use zklb_zk::zookeeper_client::Stat;
+use zklb_zk::Stat;
 
 use crate::streams::echoes;
 

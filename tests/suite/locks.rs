@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use zklb_localzk::free_port;
 use zklb_lock::{Config, Error, Locks};
 use zklb_testkit::{Cluster, eventually, in_time};
-use zklb_zk::zookeeper_client::{Acl, Acls, AuthId, CreateMode, Permission};
+use zklb_zk::{Acl, Permission};
 
 const MOMENT: Duration = Duration::from_millis(200);
 
@@ -50,7 +50,7 @@ async fn try_and_timeout_give_up_and_leave_nothing_and_a_drop_releases() {
         b"one"
     );
     // Neither of these is a contender.
-    zk.mkdir("/m/锁", &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
+    zk.mkdir("/m/锁").await.unwrap();
     let _nested = locks.mutex("/m/nested").unwrap().lock().await.unwrap();
 
     assert!(mutex.try_lock().await.unwrap().is_none());
@@ -206,7 +206,8 @@ async fn a_bad_path_a_missing_permission_and_a_missing_ensemble_are_typed_errors
     assert!(matches!(locks.mutex("/"), Err(Error::Invalid(_))));
     assert!(matches!(locks.semaphore("/s", 0), Err(Error::Invalid(_))));
 
-    zk.mkdir("/closed", &CreateMode::Persistent.with_acls(Acls::anyone_read())).await.unwrap();
+    zk.mkdir("/closed").await.unwrap();
+    zk.set_acl("/closed", &[Acl::anyone(Permission::READ)]).await.unwrap();
     for path in ["/closed", "/closed/below"] {
         let error = locks.mutex(path).unwrap().lock().await.unwrap_err();
         assert!(matches!(&error, Error::Denied { path: denied, .. } if denied == path), "{error}");
@@ -270,12 +271,13 @@ async fn only_the_permissions_that_a_lock_needs_matter_and_a_refusal_leaves_no_n
     let cluster = Cluster::start(1).await;
     let locks = cluster.locks();
     let zk = cluster.observer().await;
-    zk.mkdir("/corp/locks", &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
-    zk.set_acl("/corp", &Acls::anyone_read(), None).await.unwrap();
+    zk.mkdir("/corp/locks").await.unwrap();
+    zk.set_acl("/corp", &[Acl::anyone(Permission::READ)]).await.unwrap();
     assert!(locks.mutex("/corp/locks/job").unwrap().try_lock().await.unwrap().is_some());
 
-    let blind = [Acl::new(Permission::CREATE | Permission::DELETE, AuthId::anyone())];
-    zk.mkdir("/blind", &CreateMode::Persistent.with_acls(Acls::new(&blind))).await.unwrap();
+    let blind = [Acl::anyone(Permission::CREATE | Permission::DELETE)];
+    zk.mkdir("/blind").await.unwrap();
+    zk.set_acl("/blind", &blind).await.unwrap();
     assert!(matches!(locks.mutex("/blind").unwrap().lock().await, Err(Error::Denied { .. })));
     // Only an empty folder can be deleted.
     eventually("the node to go", async || zk.delete("/blind", None).await.is_ok()).await;

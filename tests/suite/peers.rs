@@ -10,7 +10,7 @@ use zklb_localzk::free_port;
 use zklb_lock::{Error, Locks, Naming};
 use zklb_registry::Protocol;
 use zklb_testkit::{Cluster, Greeter, Process, eventually, eventually_eq, in_time, java};
-use zklb_zk::zookeeper_client::{Acl, Acls, AuthId, CreateMode, Permission};
+use zklb_zk::{Acl, CreateMode, Permission};
 
 /// Long enough for a contender that would not wait to show it.
 const WHILE: Duration = Duration::from_millis(500);
@@ -172,13 +172,14 @@ async fn a_semaphore_keeps_its_count_where_kazoo_does_and_each_refuses_another()
     assert!(take("/theirs", 5).await.unwrap().is_some());
 
     // Version 0.1.0 left the folder empty. Other data, and a folder that we may not write, stay as they are.
-    let no_writing = [Acl::new(Permission::READ | Permission::CREATE, AuthId::anyone())];
-    for (path, acl, before, after) in [
-        ("/empty", Acls::anyone_all(), "", "2"),
-        ("/noted", Acls::anyone_all(), "imports", "imports"),
-        ("/guarded", Acls::new(&no_writing), "", ""),
+    let no_writing = Permission::READ | Permission::CREATE;
+    for (path, rights, before, after) in [
+        ("/empty", Permission::ALL, "", "2"),
+        ("/noted", Permission::ALL, "imports", "imports"),
+        ("/guarded", no_writing, "", ""),
     ] {
-        zk.create(path, before.as_bytes(), &CreateMode::Persistent.with_acls(acl)).await.unwrap();
+        zk.create(path, before.as_bytes(), CreateMode::Persistent).await.unwrap();
+        zk.set_acl(path, &[Acl::anyone(rights)]).await.unwrap();
         assert!(take(path, 2).await.unwrap().is_some());
         assert_eq!(stored(path).await, after.as_bytes());
     }

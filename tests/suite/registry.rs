@@ -8,9 +8,8 @@ use tokio::sync::watch;
 use zklb_client::{Client, ConnectError};
 use zklb_registry::{Address, Directory, Protocol, Record, Registration, Registry, Service};
 use zklb_testkit::{Cluster, Process, Signal, eventually, eventually_eq};
-use zklb_zk::zookeeper_client::{Acls, CreateMode, CreateOptions};
-
-const PERSISTENT: CreateOptions<'static> = CreateMode::Persistent.with_acls(Acls::anyone_all());
+use zklb_zk::{CreateMode, Operation};
+use zookeeper_client as stock;
 
 fn ports(directory: &Directory) -> BTreeSet<u16> {
     directory.snapshot().entries().iter().map(|entry| entry.record.address.port()).collect()
@@ -21,7 +20,10 @@ fn register(service: &Service, port: u16) -> (Registry, Registration) {
     let address = Address::new("127.0.0.1".parse().unwrap(), port);
     let (_, record) = watch::channel(Record::new(address, Protocol::Tcp));
     let registry = Registry::open(service.clone());
-    let registration = Registration::start(&registry, record, |record| Some(record.clone()));
+    let registration =
+        Registration::start(zklb_net::sys::unique_id().to_string(), &registry, record, |record| {
+            Some(record.clone())
+        });
     (registry, registration)
 }
 
@@ -69,16 +71,12 @@ async fn a_record_comes_back_whatever_is_done_to_it() {
     zk.set_data(&path, b"overwritten", None).await.unwrap();
     cluster.settles(&servers, 0).await;
 
-    let mut with_its_folder = zk.new_multi_writer();
-    with_its_folder.add_delete(&path, None).unwrap();
-    with_its_folder.add_delete(&folder, None).unwrap();
-    with_its_folder.commit().await.unwrap();
+    zk.multi(&[Operation::Delete(&path), Operation::Delete(&folder)]).await.unwrap();
     cluster.settles(&servers, 0).await;
 
-    let mut impostor = zk.new_multi_writer();
-    impostor.add_delete(&path, None).unwrap();
-    impostor.add_create(&path, &zk.get_data(&path).await.unwrap().0, &PERSISTENT).unwrap();
-    impostor.commit().await.unwrap();
+    let (copy, _) = zk.get_data(&path).await.unwrap();
+    let impostor = Operation::Create(&path, &copy, CreateMode::Persistent);
+    zk.multi(&[Operation::Delete(&path), impostor]).await.unwrap();
     let is_ephemeral = async || cluster.records().await.iter().any(|(_, s)| s.ephemeral_owner != 0);
     eventually("an ephemeral record", is_ephemeral).await;
 }
@@ -155,7 +153,9 @@ async fn children_that_are_not_records_are_skipped_with_one_warning_each() {
     let junk =
         [("empty", &b""[..]), ("binary", b"\xff\x1b[2J"), ("cut", br#"{"addr"#), ("huge", &huge)];
     for (name, data) in junk {
-        zk.create(&format!("{}/{name}", cluster.folder()), data, &PERSISTENT).await.unwrap();
+        zk.create(&format!("{}/{name}", cluster.folder()), data, CreateMode::Persistent)
+            .await
+            .unwrap();
     }
     let runner = cluster.runner(20, "--rate 10");
     runner.landed().await;
@@ -202,11 +202,14 @@ async fn a_connect_string_works_as_typed_and_its_chroot_is_created() {
 #[tokio::test]
 async fn a_folder_that_may_not_be_used_is_named() {
     let cluster = Cluster::start(1).await;
-    let zk = cluster.observer().await;
+    let zk = stock::Client::connect(&cluster.zk).await.unwrap();
     zk.auth("digest", b"owner:secret").await.unwrap();
-    zk.mkdir(&cluster.folder(), &CreateMode::Persistent.with_acls(Acls::creator_all()))
-        .await
-        .unwrap();
+    zk.mkdir(
+        &cluster.folder(),
+        &stock::CreateMode::Persistent.with_acls(stock::Acls::creator_all()),
+    )
+    .await
+    .unwrap();
 
     let server = cluster.server_on(zklb_localzk::free_port().unwrap(), "").await;
     server.logs(&format!("cannot register under {}: permission is denied", cluster.folder())).await;
@@ -214,7 +217,7 @@ async fn a_folder_that_may_not_be_used_is_named() {
     runner.logs(&format!("cannot read {}: permission is denied", cluster.folder())).await;
 
     // Once it may, it needs no permission above the folder.
-    zk.set_acl("/services", &Acls::anyone_read(), None).await.unwrap();
-    zk.set_acl(&cluster.folder(), &Acls::anyone_all(), None).await.unwrap();
+    zk.set_acl("/services", &stock::Acls::anyone_read(), None).await.unwrap();
+    zk.set_acl(&cluster.folder(), &stock::Acls::anyone_all(), None).await.unwrap();
     runner.landed().await;
 }

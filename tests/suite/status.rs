@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use zklb_localzk::free_port;
 use zklb_registry::Address;
 use zklb_testkit::{Cluster, Greeter, Process, Signal, eventually_eq, http};
-use zklb_zk::zookeeper_client::{Acl, Acls, CreateMode, Permission};
+use zklb_zk::{Acl, CreateMode, Permission};
 
 async fn status(cluster: &Cluster, flags: &str) -> (Option<i32>, String) {
     let mut command = cluster.command("zklb", &format!("status {flags}"));
@@ -65,10 +65,9 @@ async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() 
     let folder = format!("/zklb/{}/listeners", cluster.name);
     // Those of the first release are empty.
     let zk = cluster.observer().await;
-    let options = CreateMode::Ephemeral.with_acls(Acls::anyone_all());
     cluster.has_children(&folder, 1).await;
     for name in ["old", "older"] {
-        zk.create(&format!("{folder}/{name}"), b"", &options).await.unwrap();
+        zk.create(&format!("{folder}/{name}"), b"", CreateMode::Ephemeral).await.unwrap();
     }
 
     let json: Value = cluster.zklb("status --json").await.unwrap().parse().unwrap();
@@ -120,9 +119,10 @@ async fn text_from_zookeeper_cannot_steer_the_terminal_and_a_closed_service_hide
     let listed: Value = status(&cluster, "--json --all").await.1.parse().unwrap();
     assert_eq!(listed["servers"][0]["zone"], zone);
 
-    let closed = [Acl::new_const(Permission::ALL, "digest", "somebody:else")];
-    let options = CreateMode::Persistent.with_acls(Acls::new(&closed));
-    cluster.observer().await.create("/services/closed", b"", &options).await.unwrap();
+    let closed = [Acl::new(Permission::ALL, "digest", "somebody:else")];
+    let zk = cluster.observer().await;
+    zk.mkdir("/services/closed").await.unwrap();
+    zk.set_acl("/services/closed", &closed).await.unwrap();
     let (code, text) = status(&cluster, "").await;
     assert!(code == Some(1) && text.contains("db:1") && text.contains("refuses /services/closed"));
 }

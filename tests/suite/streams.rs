@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use zklb_localzk::free_port;
 use zklb_testkit::http::{get, metric};
 use zklb_testkit::{Cluster, Greeter, ListenerProcess, Signal, eventually, greeted, in_time};
-use zklb_zk::zookeeper_client::{Acls, CreateMode};
+use zklb_zk::CreateMode;
 
 fn list(programs: &[Greeter]) -> String {
     programs.iter().map(|program| format!("127.0.0.1:{},", program.port)).collect()
@@ -137,8 +137,7 @@ async fn every_policy_works_with_every_kind_of_server_in_one_service() {
         .await;
     let path = format!("{}/bare", cluster.folder());
     let bare = format!("localhost:{}\n", programs[2].port);
-    let options = CreateMode::Ephemeral.with_acls(Acls::anyone_all());
-    cluster.observer().await.create(&path, bare.as_bytes(), &options).await.unwrap();
+    cluster.observer().await.create(&path, bare.as_bytes(), CreateMode::Ephemeral).await.unwrap();
 
     let all = BTreeSet::from_iter(programs.iter().map(|program| program.port));
     for policy in ["least-connections", "round-robin", "random", "response-time"] {

@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::{Pid, geteuid, kill_process, kill_process_group, test_kill_process};
 use zklb_localzk::free_port;
 use zklb_testkit::{Cluster, Fault, Process, Proxy, Signal, eventually};
-use zklb_zk::zookeeper_client::{Acls, CreateMode};
+use zklb_zk::{Acl, Permission};
 
 /// Starts three processes that ignore SIGTERM, one of them a daemon, and prints their ids.
 const STUBBORN_FAMILY: &str = r#"trap "" TERM; sleep 100 & a=$!; b=$(setsid sleep 100 >/dev/null 2>&1 & echo $!); echo "$$ $a $b started""#;
@@ -252,8 +252,9 @@ async fn elect_runs_one_copy_and_watch_prints_each_leader_as_text() {
 #[tokio::test]
 async fn without_the_lock_the_command_does_not_run_and_the_cause_is_named() {
     let cluster = Cluster::start(1).await;
-    let read_only = CreateMode::Persistent.with_acls(Acls::anyone_read());
-    cluster.observer().await.mkdir("/closed", &read_only).await.unwrap();
+    let zk = cluster.observer().await;
+    zk.mkdir("/closed").await.unwrap();
+    zk.set_acl("/closed", &[Acl::anyone(Permission::READ)]).await.unwrap();
     let kazoo_named = wrap(&cluster, "lock /k --naming kazoo", "echo in; cat");
     kazoo_named.prints("in").await;
     let nowhere = format!("/p --session-timeout 500ms --zk 127.0.0.1:{}", free_port().unwrap());

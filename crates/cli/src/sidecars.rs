@@ -45,7 +45,7 @@ impl Host {
 
     pub(crate) fn join(&self, service: Service) -> Service {
         let session = self.zookeeper.get_or_init(|| ZooKeeper::open(service.zookeeper().clone()));
-        service.sharing(session.clone())
+        service.with_session(session.clone())
     }
 
     /// Serves until a signal or a successor, and then until the last stream has gone.

@@ -2,19 +2,22 @@
 
 use std::time::Duration;
 
-use zklb_lock::queue::Queue;
-use zklb_lock::{Error, Guard, Locks};
+use zklb_lock::{Error, Guard, LeaderLatch, Locks};
 
 use crate::observer::Observer;
 
 /// An election in which this process can stand. Candidates lead in order of arrival.
 #[derive(Clone, Debug)]
-pub struct Election(Queue);
+pub struct Election {
+    latch: LeaderLatch,
+    observer: Observer,
+}
 
 impl Election {
     /// The election at `path`, with the session and the naming of `locks`.
     pub fn new(locks: &Locks, path: &str) -> Result<Self, Error> {
-        Queue::new(locks, path).map(Self)
+        let observer = Observer::with_session(locks.session().clone(), path)?;
+        Ok(Self { latch: locks.leader_latch(path)?, observer })
     }
 
     /// Stands with `value`, of up to 64 KiB, and waits to lead. Dropping the future withdraws.
@@ -22,7 +25,7 @@ impl Election {
     /// It fails if ZooKeeper is not there within a session timeout. Once it stands, it sits out any
     /// outage, and stands again if its session expires.
     pub async fn campaign(&self, value: impl AsRef<[u8]>) -> Result<Leadership, Error> {
-        self.0.lead(value.as_ref(), None).await?.map(Leadership).ok_or(Error::Closed)
+        self.latch.acquire(value.as_ref()).await.map(Leadership)
     }
 
     /// Like [`Self::campaign`], but withdraws after waiting `timeout` for other candidates.
@@ -31,12 +34,12 @@ impl Election {
         value: impl AsRef<[u8]>,
         timeout: Duration,
     ) -> Result<Option<Leadership>, Error> {
-        Ok(self.0.lead(value.as_ref(), Some(timeout)).await?.map(Leadership))
+        Ok(self.latch.acquire_timeout(value.as_ref(), timeout).await?.map(Leadership))
     }
 
     /// An observer of this election, on the same session.
     pub fn observer(&self) -> Observer {
-        Observer { zk: self.0.zookeeper().clone(), path: self.0.path().clone() }
+        self.observer.clone()
     }
 }
 

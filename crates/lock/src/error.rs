@@ -1,6 +1,5 @@
 use zklb_net::ParseError;
-use zklb_zk::ZooKeeper;
-use zklb_zk::zookeeper_client::Error as ZkError;
+use zklb_zk::{Error as ZkError, ZooKeeper};
 
 /// Why a lock was not taken, or a guard could not act.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,11 +44,9 @@ pub enum Error {
         path: String,
         /// The contender's node.
         node: String,
-        // For `zklb-election`, which shares this type.
-        #[doc(hidden)]
+        /// The library and the recipe that the contender belongs to, such as "Curator's mutex".
         theirs: &'static str,
-        // For `zklb-election`, which shares this type.
-        #[doc(hidden)]
+        /// What to change in order to share the path, or to avoid it.
         advice: &'static str,
     },
     /// With kazoo's naming, the semaphore's folder holds another number of permits.
@@ -93,9 +90,7 @@ pub enum Error {
 }
 
 impl Error {
-    // For `zklb-election`, which shares this type.
-    #[doc(hidden)]
-    pub fn from_zookeeper(zk: &ZooKeeper, error: ZkError, path: impl ToString) -> Self {
+    pub(crate) fn from_zookeeper(zk: &ZooKeeper, error: ZkError, path: impl ToString) -> Self {
         let path = path.to_string();
         let cause = zk.explain(&error);
         match error {

@@ -8,13 +8,16 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, MultiWriteError};
-use zklb_zk::{Lease, NodePath, ZooKeeper, is_transient, watch_children};
+use zklb_zk::{
+    Client, CreateMode, Error as ZkError, Lease, MultiError, NodePath, Operation, ZooKeeper,
+    watch_children,
+};
 
 use crate::error::Error;
+use crate::path::resolve;
 use crate::position::conflict;
-use crate::queue::{change_of, resolve};
 use crate::ticket::Ticket;
+use crate::wait::change_of;
 
 /// A lock that is held for less than this spends no request on watching its own node.
 const WATCH_AFTER: Duration = Duration::from_millis(20);
@@ -108,9 +111,9 @@ impl Guard {
                 return Ok(false);
             }
             let doubted_before = in_doubt.swap(true, Ordering::Relaxed);
-            let outcome = fenced_write(&self.zk, &client, own, path, data).await;
+            let outcome = fenced_write(&client, own, path, data).await;
             in_doubt.store(
-                doubted_before || outcome.as_ref().is_err_and(is_transient),
+                doubted_before || outcome.as_ref().is_err_and(ZkError::is_transient),
                 Ordering::Relaxed,
             );
             outcome
@@ -148,7 +151,6 @@ impl Guard {
 
 /// Returns false if the node `own` is gone.
 async fn fenced_write(
-    zk: &ZooKeeper,
     client: &Client,
     own: &str,
     path: &NodePath,
@@ -156,22 +158,15 @@ async fn fenced_write(
 ) -> Result<bool, ZkError> {
     let mut exists = true;
     loop {
-        let mut transaction = client.new_multi_writer();
-        transaction.add_check_version(own, -1)?;
-        if exists {
-            transaction.add_set_data(path.as_str(), data, None)?;
-        } else {
-            transaction.add_create(path.as_str(), data, &zk.creating(CreateMode::Persistent))?;
-        }
-        exists = match transaction.commit().await {
-            Ok(_) => return Ok(true),
-            Err(MultiWriteError::OperationFailed { index: 0, source: ZkError::NoNode }) => {
-                return Ok(false);
-            }
-            Err(MultiWriteError::OperationFailed { source: ZkError::NoNode, .. }) if exists => {
-                false
-            }
-            Err(MultiWriteError::OperationFailed { source: ZkError::NodeExists, .. }) => true,
+        let write = match exists {
+            true => Operation::SetData(path.as_str(), data),
+            false => Operation::Create(path.as_str(), data, CreateMode::Persistent),
+        };
+        exists = match client.multi(&[Operation::Check(own), write]).await {
+            Ok(()) => return Ok(true),
+            Err(MultiError { index: Some(0), cause: ZkError::NoNode }) => return Ok(false),
+            Err(MultiError { index: Some(_), cause: ZkError::NoNode }) if exists => false,
+            Err(MultiError { index: Some(_), cause: ZkError::NodeExists }) => true,
             Err(error) => return Err(error.into()),
         };
     }

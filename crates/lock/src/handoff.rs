@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
-use zklb_zk::ZooKeeper;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, EventType};
+use zklb_zk::{Client, CreateMode, Error as ZkError, Event, Operation};
 
 /// A marker says nothing of the waiter's own node, nor of contenders that came later, so it counts
 /// only this soon after the queue was listed.
@@ -23,13 +22,10 @@ fn marker_of(node: &str) -> String {
 }
 
 /// Deletes `node`, which has nobody ahead of it.
-pub(crate) async fn release(zk: &ZooKeeper, client: &Client, node: &str) -> Result<(), ZkError> {
+pub(crate) async fn release(client: &Client, node: &str) -> Result<(), ZkError> {
     let marker = marker_of(node);
-    let mut transaction = client.new_multi_writer();
-    transaction.add_create(&marker, &[], &zk.creating(CreateMode::Ephemeral))?;
-    transaction.add_delete(&marker, None)?;
-    transaction.add_delete(node, None)?;
-    Ok(transaction.commit().await.map(drop)?)
+    let create = Operation::Create(&marker, &[], CreateMode::Ephemeral);
+    Ok(client.multi(&[create, Operation::Delete(&marker), Operation::Delete(node)]).await?)
 }
 
 /// Waits until `node` changes or is gone. Returns true if it has left its hand-off marker.
@@ -44,9 +40,6 @@ pub(crate) async fn wait(client: &Client, node: &str, listed_at: Instant) -> Res
         return Ok(false);
     }
     // ZooKeeper reports the events of a transaction in order, so any marker is here by now.
-    let passed = marker
-        .changed()
-        .now_or_never()
-        .is_some_and(|event| event.event_type == EventType::NodeCreated);
+    let passed = marker.changed().now_or_never() == Some(Event::Created);
     Ok(passed && listed_at.elapsed() < TRUSTED_FOR)
 }

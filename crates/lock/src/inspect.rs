@@ -1,37 +1,130 @@
 //! Reading who holds a path and who waits for it, whatever the recipe.
 
 use zklb_net::sys;
-use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
-use zklb_zk::{NodePath, ZooKeeper, children, read_children};
+use zklb_zk::{
+    Client, Data, Error as ZkError, NodePath, Watch, ZooKeeper, children, read_children,
+    watch_children,
+};
 
 use crate::error::Error;
 use crate::name::{CURATOR_FOLDERS, Contender, Recipe, is_kazoo_permit, kazoo_gate, line};
-use crate::participant::{LEADER, Participant};
+use crate::participant::{Claim, Participant};
+use crate::path::resolve;
 use crate::position::is_at_front;
-use crate::queue::{resolve, while_reachable};
+use crate::wait::while_reachable;
 
-const PERMIT: &str = "permit";
-
-/// Those at one path, each list in order of arrival.
+/// The holders and the waiters at one path, each in order of arrival.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Participants {
+    /// Those who hold the lock or a permit.
     pub holders: Vec<Participant>,
+    /// Those who wait.
     pub waiters: Vec<Participant>,
-    /// The names of the children that are not in its queue, such as the folders of other locks.
+    /// The names of the children that are not in the queue, such as the folders of other locks.
     pub others: Vec<String>,
 }
 
-/// Those at `path`, with at most `max_waiters` of each queue's waiters.
-pub async fn participants(
-    zk: &ZooKeeper,
-    path: &str,
-    max_waiters: usize,
-) -> Result<Participants, Error> {
-    let path = &resolve(zk, path)?;
-    let read = |client| async move { read(&client, path, max_waiters).await };
-    let found =
-        async { zk.retry(read).await.map_err(|error| Error::from_zookeeper(zk, error, path)) };
-    while_reachable(zk, Some(zk.session_timeout()), found).await
+/// One node in a queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The node's data, byte for byte.
+    pub data: Vec<u8>,
+    /// The fencing token that its owner has, or will have, as holder.
+    pub token: u64,
+}
+
+impl Entry {
+    fn new((data, stat): Data) -> Self {
+        Self { data, token: stat.czxid as u64 }
+    }
+}
+
+/// Reads the queue at one path without joining it. It writes nothing, and what it reports may be slightly out of date.
+#[derive(Clone, Debug)]
+pub struct Inspector {
+    zk: ZooKeeper,
+    path: NodePath,
+}
+
+impl Inspector {
+    /// An inspector of `path`, on the session `zk`.
+    pub fn new(zk: ZooKeeper, path: &str) -> Result<Self, Error> {
+        Ok(Self { path: resolve(&zk, path)?, zk })
+    }
+
+    /// Reads the holders of any recipe, and at most `max_waiters` of each queue's waiters.
+    pub async fn participants(&self, max_waiters: usize) -> Result<Participants, Error> {
+        let found =
+            self.retry(|client| async move { read(&client, &self.path, max_waiters).await });
+        while_reachable(&self.zk, Some(self.zk.session_timeout()), found).await
+    }
+
+    /// Reads the queue's nodes in order of arrival.
+    pub async fn entries(&self) -> Result<Vec<Entry>, Error> {
+        let found = self.retry(|client| async move {
+            let mut entries = Vec::new();
+            for name in queue_order(&children(&client, &self.path).await?) {
+                match client.get_data(&format!("{}/{name}", self.path)).await {
+                    Err(ZkError::NoNode) => {}
+                    data => entries.push(Entry::new(data?)),
+                }
+            }
+            Ok(entries)
+        });
+        while_reachable(&self.zk, Some(self.zk.session_timeout()), found).await
+    }
+
+    /// Reads the first node of the queue, or `None` if the queue is empty. It fails if ZooKeeper is not there within a
+    /// session timeout.
+    pub async fn first(&self) -> Result<Option<Entry>, Error> {
+        let found = self.retry(|client| async move { Ok(self.watch_first(&client).await?.0) });
+        while_reachable(&self.zk, None, found).await
+    }
+
+    /// Waits, through any outage, until [`Self::first`] would give something other than `last`, and returns that.
+    pub async fn first_after(&self, last: &Option<Entry>) -> Result<Option<Entry>, Error> {
+        let change = |client| async move {
+            loop {
+                match self.watch_first(&client).await? {
+                    (first, _) if first != *last => return Ok(first),
+                    (_, watch) => watch.changed().await,
+                };
+            }
+        };
+        self.retry(change).await
+    }
+
+    /// While there is a first node only that is watched, so that other contenders wake no inspector.
+    async fn watch_first(&self, client: &Client) -> Result<(Option<Entry>, Watch), ZkError> {
+        loop {
+            let (names, children_watch) = watch_children(client, &self.path).await?;
+            let Some(first) = queue_order(&names).first().copied() else {
+                return Ok((None, children_watch));
+            };
+            match client.get_and_watch_data(&format!("{}/{first}", self.path)).await {
+                Ok((data, stat, watch)) => return Ok((Some(Entry::new((data, stat))), watch)),
+                Err(ZkError::NoNode) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn retry<T, Attempt: Future<Output = Result<T, ZkError>>>(
+        &self,
+        operation: impl FnMut(Client) -> Attempt,
+    ) -> Result<T, Error> {
+        self.zk
+            .retry(operation)
+            .await
+            .map_err(|error| Error::from_zookeeper(&self.zk, error, &self.path))
+    }
+}
+
+/// Picks the contenders out of a folder's `children`, and puts them in order of arrival.
+pub fn queue_order(children: &[String]) -> Vec<&str> {
+    line(children).iter().map(|contender| contender.name).collect()
 }
 
 async fn read(
@@ -68,14 +161,14 @@ async fn read(
             }
         }
     };
-    let permits = permits.into_iter().map(|name| (name, PERMIT)).collect();
+    let permits = permits.into_iter().map(|name| (name, Claim::Permit)).collect();
     let mut permits = describe(client, &folder, permits).await?;
     // The folder of another lock can have a name like a permit's, but is not ephemeral.
     permits.retain(|it| it.session != 0);
     permits.sort_by_key(|permit| permit.token);
     let at_the_gate = children(client, &gate).await?;
     let at_the_gate = line(&at_the_gate).into_iter().take(max_waiters.max(1));
-    let at_the_gate = at_the_gate.map(|it| (it.name.into(), PERMIT)).collect();
+    let at_the_gate = at_the_gate.map(|it| (it.name.into(), Claim::Permit)).collect();
     let waiters = describe(client, &gate, at_the_gate).await?;
     permits.pop_if(|last| waiters.first().is_some_and(|first| is_still_awaited(last, first)));
     found.holders.extend(permits);
@@ -92,11 +185,11 @@ fn is_still_awaited(permit: &Participant, first: &Participant) -> bool {
         && !Contender::parse(&first.node).is_some_and(is_kazoo)
 }
 
-fn claim(contender: &Contender<'_>) -> &'static str {
+fn claim(contender: &Contender<'_>) -> Claim {
     match contender.recipe {
-        _ if contender.shares => "shared",
-        Recipe::CuratorLatch => LEADER,
-        _ => "exclusive",
+        _ if contender.shares => Claim::Shared,
+        Recipe::CuratorLatch => Claim::Leader,
+        _ => Claim::Exclusive,
     }
 }
 
@@ -104,7 +197,7 @@ fn claim(contender: &Contender<'_>) -> &'static str {
 async fn describe(
     client: &Client,
     folder: &NodePath,
-    nodes: Vec<(String, &'static str)>,
+    nodes: Vec<(String, Claim)>,
 ) -> Result<Vec<Participant>, ZkError> {
     let (names, claims): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
     let results = read_children(client, folder, &names).await?;
@@ -112,11 +205,11 @@ async fn describe(
     let now = sys::unix_time();
     for ((name, result), claim) in results.into_iter().zip(claims) {
         match result {
-            MultiReadResult::Data { data, stat } => {
+            Ok((data, stat)) => {
                 found.push(Participant::new(name, claim, (&data, &stat), now));
             }
-            MultiReadResult::Error { err } if err != ZkError::NoNode => return Err(err),
-            _ => {}
+            Err(ZkError::NoNode) => {}
+            Err(error) => return Err(error),
         }
     }
     Ok(found)

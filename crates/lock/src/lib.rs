@@ -23,30 +23,31 @@
 //!
 //! Every acquiring future is safe to drop at any point, and leaves no node behind.
 
+mod context;
 mod error;
 mod guard;
 mod handoff;
-// For `zklb locks`.
-#[doc(hidden)]
 pub mod inspect;
+mod latch;
 mod locks;
 mod mutex;
 mod name;
+mod orphans;
 mod participant;
+mod path;
 mod position;
-// For `zklb-election`, whose candidates stand in the same queue.
-#[doc(hidden)]
-pub mod queue;
+mod queue;
 mod semaphore;
-mod strays;
 mod ticket;
+mod wait;
 
 pub use error::Error;
 pub use guard::Guard;
+pub use latch::LeaderLatch;
 pub use locks::Locks;
 pub use mutex::{Mutex, RwLock};
 pub use name::Naming;
-pub use participant::Participant;
+pub use participant::{Claim, Participant};
 pub use semaphore::Semaphore;
 pub use zklb_net::ParseError;
 #[cfg(feature = "tls")]

@@ -1,30 +1,25 @@
 //! The session that locks share.
 
-use std::sync::Arc;
-
 use zklb_net::sys;
 use zklb_zk::{Config, ZooKeeper};
 
+use crate::context::Context;
 use crate::error::Error;
-use crate::inspect::participants;
+use crate::inspect::Inspector;
+use crate::latch::LeaderLatch;
 use crate::mutex::{Mutex, RwLock};
 use crate::name::Naming;
+use crate::orphans::Sweeper;
 use crate::participant::Participant;
 use crate::queue::Queue;
 use crate::semaphore::Semaphore;
-use crate::strays::Sweeper;
 
 /// One ZooKeeper session for any number of locks. Cheap to clone.
 ///
 /// It renews its lease with eight tiny writes per session timeout, whether or not it holds anything,
 /// until it and its locks and guards are dropped.
 #[derive(Clone, Debug)]
-pub struct Locks {
-    pub(crate) zk: ZooKeeper,
-    pub(crate) sweeper: Arc<Sweeper>,
-    pub(crate) naming: Naming,
-    pub(crate) id: Arc<str>,
-}
+pub struct Locks(Context);
 
 impl Locks {
     /// Starts connecting to the ensemble, with a session timeout of 6 s. Needs a tokio runtime.
@@ -36,44 +31,54 @@ impl Locks {
     pub fn open(config: Config) -> Self {
         let id = format!("{}:{}", sys::host_name(), std::process::id());
         let zk = ZooKeeper::open_leased(config);
-        Self { sweeper: Sweeper::start(&zk), zk, naming: Naming::default(), id: id.into() }
+        Self(Context { sweeper: Sweeper::start(&zk), zk, naming: Naming::default(), id: id.into() })
     }
 
     /// Whose node names the locks made from now on use. The default is Curator's.
     #[must_use]
     pub fn with_naming(self, naming: Naming) -> Self {
-        Self { naming, ..self }
+        Self(Context { naming, ..self.0 })
     }
 
     /// What our nodes hold, to tell an operator who we are. The default is `hostname:pid`.
     #[must_use]
     pub fn with_id(self, id: &str) -> Self {
-        Self { id: id.into(), ..self }
+        Self(Context { id: id.into(), ..self.0 })
     }
 
     /// What our nodes hold.
     pub fn id(&self) -> &str {
-        &self.id
+        &self.0.id
+    }
+
+    /// The session, for reading other znodes. A read on it sees every write that was made before a lock was granted.
+    pub fn session(&self) -> &ZooKeeper {
+        &self.0.zk
     }
 
     /// The mutex at `path`.
     pub fn mutex(&self, path: &str) -> Result<Mutex, Error> {
-        Queue::new(self, path).map(Mutex)
+        Queue::new(&self.0, path).map(Mutex)
     }
 
     /// The read-write lock at `path`.
     pub fn rwlock(&self, path: &str) -> Result<RwLock, Error> {
-        Queue::new(self, path).map(RwLock)
+        Queue::new(&self.0, path).map(RwLock)
     }
 
     /// The semaphore at `path`. All its users must agree on the number of `permits`.
     pub fn semaphore(&self, path: &str, permits: usize) -> Result<Semaphore, Error> {
-        Semaphore::new(Queue::new(self, path)?, permits)
+        Semaphore::new(Queue::new(&self.0, path)?, permits)
+    }
+
+    /// The leader latch at `path`.
+    pub fn leader_latch(&self, path: &str) -> Result<LeaderLatch, Error> {
+        Queue::new(&self.0, path).map(LeaderLatch)
     }
 
     /// Who holds the lock, the semaphore or the election at `path` now, as for a message after a timeout.
     pub async fn holders(&self, path: &str) -> Result<Vec<Participant>, Error> {
-        Ok(participants(&self.zk, path, 0).await?.holders)
+        Ok(Inspector::new(self.0.zk.clone(), path)?.participants(0).await?.holders)
     }
 
     /// Loses every guard and ends the session, so that successors need not wait for its timeout.
@@ -82,8 +87,8 @@ impl Locks {
     /// A [shared](Config::shared) session goes on, without the nodes of these locks.
     pub async fn close(&self) {
         // No guard may be held once its node can be gone.
-        self.zk.begin_close();
-        self.sweeper.clear(&self.zk);
-        self.zk.close().await;
+        self.0.zk.begin_close();
+        self.0.sweeper.clear(&self.0.zk);
+        self.0.zk.close().await;
     }
 }

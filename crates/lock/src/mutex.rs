@@ -86,7 +86,7 @@ async fn acquire(
     kind: Kind,
     patience: Option<Duration>,
 ) -> Result<Option<Guard>, Error> {
-    queue.acquire(kind, queue.locks.id.as_bytes(), patience).await
+    queue.acquire(kind, queue.context.id.as_bytes(), patience).await
 }
 
 /// A wait with no timeout ends only in a guard or an error.

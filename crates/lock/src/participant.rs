@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use zklb_zk::zookeeper_client::Stat;
+use zklb_zk::Stat;
 
 use crate::name::is_zklb;
 
@@ -24,18 +24,42 @@ pub struct Participant {
     pub session: u64,
     /// The fencing token of its node.
     pub token: u64,
-    // For `zklb locks`, as is `claim`.
-    #[doc(hidden)]
+    /// The name of its node.
     pub node: String,
-    #[doc(hidden)]
-    pub claim: &'static str,
+    /// What it holds or waits for.
+    pub claim: Claim,
+}
+
+/// What a [`Participant`] holds or waits for. It is displayed as its name in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Claim {
+    /// A mutex, or a read-write lock for writing.
+    Exclusive,
+    /// A read-write lock for reading.
+    Shared,
+    /// A permit of a semaphore.
+    Permit,
+    /// The leadership of an election.
+    Leader,
+}
+
+impl fmt::Display for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Exclusive => "exclusive",
+            Self::Shared => "shared",
+            Self::Permit => "permit",
+            Self::Leader => "leader",
+        })
+    }
 }
 
 impl Participant {
     /// `now` is the time since 1970.
     pub(crate) fn new(
         node: &str,
-        claim: &'static str,
+        claim: Claim,
         (data, stat): (&[u8], &Stat),
         now: Duration,
     ) -> Self {
@@ -49,9 +73,7 @@ impl Participant {
         }
     }
 
-    /// The host and the process that its id names, if that has a default's form.
-    // For `zklb locks`.
-    #[doc(hidden)]
+    /// The host and the process id in its [`id`](Self::id), where that has the form that zklb or Curator gives it by default.
     pub fn host_and_pid(&self) -> (Option<&str>, Option<u32>) {
         if self.id.parse::<IpAddr>().is_ok() {
             return (Some(&self.id), None);
@@ -59,14 +81,13 @@ impl Participant {
         let parts = self.id.rsplit_once(':').filter(|_| is_zklb(&self.node));
         match parts.and_then(|(host, number)| Some((host, number.parse().ok()?))) {
             // A candidate is as likely to stand with `host:port`.
-            Some((host, number)) => (Some(host), Some(number).filter(|_| self.claim != LEADER)),
+            Some((host, number)) => {
+                (Some(host), Some(number).filter(|_| self.claim != Claim::Leader))
+            }
             None => (None, None),
         }
     }
 }
-
-/// The claim of a candidate in an election.
-pub(crate) const LEADER: &str = "leader";
 
 /// It is safe to print.
 impl fmt::Display for Participant {

@@ -1,61 +1,46 @@
-//! The waiting queue under every lock, and under `zklb-election`. Not an API for anyone else.
+//! The waiting queue under every lock: ZooKeeper's
+//! [lock recipe](https://zookeeper.apache.org/doc/current/recipes.html#sc_recipes_Locks).
+//!
+//! Each contender creates an ephemeral sequential node in the lock's folder. It holds the lock when no node with a lower
+//! number excludes it. Until then it watches only the nearest such node, so a release wakes no herd.
 
-use std::future::pending;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::OnceCell;
-use tokio::time::{Instant, sleep, timeout};
-use zklb_zk::zookeeper_client::{Client, Error as ZkError};
-use zklb_zk::{NodePath, ZooKeeper, children};
+use tokio::time::Instant;
+use zklb_zk::{Client, Error as ZkError, NodePath, children};
 
+use crate::context::Context;
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::handoff;
-use crate::locks::Locks;
-use crate::name::{CURATOR_FOLDERS, Contender, Kind, is_kazoo_permit, is_zklb, line};
+use crate::name::{CURATOR_FOLDERS, Contender, Kind, is_kazoo_permit, is_zklb};
+use crate::path::resolve;
 use crate::position::{Position, turn};
 use crate::ticket::{QueueFolder, Ticket};
+use crate::wait::{change_of, run_out, while_reachable};
 
 /// The most that a contender's node may hold.
 const MAX_DATA: usize = 64 * 1024;
-/// An oversized request would drop the connection on every retry.
-const MAX_PATH: usize = 4096;
 
 /// Contenders at one path, served in order of arrival.
 #[derive(Clone, Debug)]
-pub struct Queue {
-    pub(crate) locks: Locks,
+pub(crate) struct Queue {
+    pub(crate) context: Context,
     pub(crate) folder: QueueFolder,
     audited: Arc<OnceCell<()>>,
 }
 
 impl Queue {
-    pub fn new(locks: &Locks, path: &str) -> Result<Self, Error> {
-        let path = resolve(&locks.zk, path)?;
-        Ok(Self::in_folder(locks, QueueFolder { top: path.clone(), path }))
+    pub(crate) fn new(context: &Context, path: &str) -> Result<Self, Error> {
+        let path = resolve(&context.zk, path)?;
+        Ok(Self::in_folder(context, QueueFolder { top: path.clone(), path }))
     }
 
-    pub(crate) fn in_folder(locks: &Locks, folder: QueueFolder) -> Self {
-        Self { locks: locks.clone(), folder, audited: Arc::default() }
-    }
-
-    pub fn zookeeper(&self) -> &ZooKeeper {
-        &self.locks.zk
-    }
-
-    pub fn path(&self) -> &NodePath {
-        &self.folder.path
-    }
-
-    /// Waits for leadership, with `value` in our node.
-    pub async fn lead(
-        &self,
-        value: &[u8],
-        patience: Option<Duration>,
-    ) -> Result<Option<Guard>, Error> {
-        self.acquire(Kind::Leadership, value, patience).await
+    pub(crate) fn in_folder(context: &Context, folder: QueueFolder) -> Self {
+        Self { context: context.clone(), folder, audited: Arc::default() }
     }
 
     /// Waits for others for at most `patience`, or with `None` for as long as it takes.
@@ -65,7 +50,7 @@ impl Queue {
         data: &[u8],
         patience: Option<Duration>,
     ) -> Result<Option<Guard>, Error> {
-        let zk = &self.locks.zk;
+        let zk = &self.context.zk;
         let mut give_up = pin!(run_out(patience));
         let acquire = async {
             while let Some(ticket) = self.reach_front(kind, data, give_up.as_mut()).await? {
@@ -113,7 +98,7 @@ impl Queue {
 
     /// Fails if a peer holds a semaphore at this path, whose children are `names`. Its permits are in no queue.
     async fn check_for_semaphore(&self, names: &[String]) -> Result<(), Error> {
-        let zk = &self.locks.zk;
+        let zk = &self.context.zk;
         let path = &self.folder.path;
         let clash = |node: &str, theirs| Error::OtherNaming {
             path: path.to_string(),
@@ -143,7 +128,7 @@ impl Queue {
     /// Waits until `ahead` changes or is gone, or until a reconnect, after which our own node may be gone.
     /// Returns true if it has handed over to us.
     async fn wait_for(&self, ahead: Contender<'_>) -> Result<bool, Error> {
-        let zk = &self.locks.zk;
+        let zk = &self.context.zk;
         let node = &format!("{}/{}", self.folder.path, ahead.name);
         let mut listed_at = Some(Instant::now());
         let wait = |client: Client| {
@@ -166,11 +151,11 @@ impl Queue {
 
     pub(crate) async fn children(&self, path: &NodePath) -> Result<Vec<String>, Error> {
         let list = |client| async move { children(&client, path).await };
-        self.locks
+        self.context
             .zk
             .retry(list)
             .await
-            .map_err(|error| Error::from_zookeeper(&self.locks.zk, error, path))
+            .map_err(|error| Error::from_zookeeper(&self.context.zk, error, path))
     }
 
     pub(crate) async fn take_ticket(
@@ -181,59 +166,7 @@ impl Queue {
         if data.len() > MAX_DATA {
             return Err(Error::Invalid("a contender's id or value may be at most 64 KiB"));
         }
-        self.audited.get_or_init(|| self.locks.zk.audit(&self.folder.top)).await;
-        Ticket::take(&self.locks, &self.folder, kind, data).await
+        self.audited.get_or_init(|| self.context.zk.audit(&self.folder.top)).await;
+        Ticket::take(&self.context, &self.folder, kind, data).await
     }
-}
-
-/// The path of a queue as the user wrote it, below any chroot.
-pub fn resolve(zk: &ZooKeeper, path: &str) -> Result<NodePath, Error> {
-    if path.len() > MAX_PATH {
-        return Err(Error::Invalid("a path may be at most 4 KiB"));
-    }
-    let path: NodePath = path.parse()?;
-    path.parent().ok_or(Error::Invalid("the path must be below the root, such as /locks/job"))?;
-    Ok(zk.resolve(&path))
-}
-
-/// The names among `children` that contend, first in line first.
-pub fn in_order(children: &[String]) -> Vec<&str> {
-    line(children).iter().map(|contender| contender.name).collect()
-}
-
-/// Bounds the waits for ZooKeeper, as opposed to those for other contenders.
-///
-/// With patience, ZooKeeper gets a third of a session timeout on top. Without, it must be there
-/// within a session timeout, and `work` then sits out any outage.
-pub async fn while_reachable<T>(
-    zk: &ZooKeeper,
-    patience: Option<Duration>,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let unreachable = |_| Error::unreachable(zk);
-    let Some(patience) = patience else {
-        let connected = timeout(zk.session_timeout(), zk.retry(|_| async { Ok(()) }));
-        connected.await.map_err(unreachable)?.map_err(|_| Error::Closed)?;
-        return work.await;
-    };
-    timeout(patience.saturating_add(zk.session_timeout() / 3), work).await.map_err(unreachable)?
-}
-
-/// Completes `patience` after this call.
-pub(crate) fn run_out(patience: Option<Duration>) -> impl Future<Output = ()> {
-    let timer = patience.map(sleep);
-    async {
-        match timer {
-            Some(timer) => timer.await,
-            None => pending().await,
-        }
-    }
-}
-
-/// Waits until the node at `path` changes or is deleted. Fails with `NoNode` if it has gone already.
-pub(crate) async fn change_of(client: &Client, path: &str) -> Result<(), ZkError> {
-    // Unlike a watch on existence, this leaves none behind on a missing node.
-    let (_, _, watcher) = client.get_and_watch_data(path).await?;
-    watcher.changed().await;
-    Ok(())
 }

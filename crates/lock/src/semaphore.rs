@@ -7,15 +7,15 @@ use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use tokio::time::timeout;
-use zklb_zk::watch_children;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
+use zklb_zk::{Client, CreateMode, Error as ZkError, watch_children};
 
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::mutex::granted;
 use crate::name::{CURATOR_FOLDERS, Contender, Kind, Naming, is_kazoo_permit, kazoo_gate};
-use crate::queue::{Queue, run_out, while_reachable};
+use crate::queue::Queue;
 use crate::ticket::QueueFolder;
+use crate::wait::{run_out, while_reachable};
 
 /// At most a set number of holders, admitted in order of arrival. It waits and fails as a
 /// [`Mutex`](crate::Mutex) does.
@@ -37,16 +37,16 @@ pub struct Semaphore {
 }
 
 impl Semaphore {
-    pub(crate) fn new(Queue { locks, folder, .. }: Queue, permits: usize) -> Result<Self, Error> {
+    pub(crate) fn new(Queue { context, folder, .. }: Queue, permits: usize) -> Result<Self, Error> {
         if permits == 0 {
             return Err(Error::Invalid("a semaphore needs at least one permit"));
         }
         let top = folder.top;
-        let [gate, holders] = match locks.naming {
+        let [gate, holders] = match context.naming {
             Naming::Curator => CURATOR_FOLDERS.map(|name| top.child(name)),
             Naming::Kazoo => [kazoo_gate(&top), Ok(top.clone())],
         };
-        let queue = |path| Queue::in_folder(&locks, QueueFolder { path, top: top.clone() });
+        let queue = |path| Queue::in_folder(&context, QueueFolder { path, top: top.clone() });
         Ok(Self { gate: queue(gate?), holders: queue(holders?), permits })
     }
 
@@ -66,8 +66,8 @@ impl Semaphore {
     }
 
     async fn wait(&self, patience: Option<Duration>) -> Result<Option<Guard>, Error> {
-        let zk = self.gate.zookeeper();
-        let id = self.gate.locks.id.as_bytes();
+        let zk = &self.gate.context.zk;
+        let id = self.gate.context.id.as_bytes();
         let at_the_gate = run_out(patience);
         let mut give_up = pin!(run_out(patience));
         // Others hold the gate for a moment even when permits are free, which is no reason to fail.
@@ -122,7 +122,7 @@ impl Semaphore {
 
     /// Watches the holders until their names satisfy `condition`.
     async fn until(&self, condition: impl Fn(&[String]) -> bool) -> Result<Vec<String>, Error> {
-        let path = self.holders.path();
+        let path = &self.holders.folder.path;
         let condition = &condition;
         let watch = |client| async move {
             loop {
@@ -132,17 +132,17 @@ impl Semaphore {
                 };
             }
         };
-        let zk = self.gate.zookeeper();
+        let zk = &self.gate.context.zk;
         zk.retry(watch).await.map_err(|error| Error::from_zookeeper(zk, error, path))
     }
 
     /// kazoo keeps the number of permits as the folder's data, and ignores data that is no number.
     /// Curator keeps none.
     async fn check_permits(&self) -> Result<(), Error> {
-        if self.gate.locks.naming == Naming::Curator {
+        if self.gate.context.naming == Naming::Curator {
             return Ok(());
         }
-        let zk = self.gate.zookeeper();
+        let zk = &self.gate.context.zk;
         let top = &self.gate.folder.top;
         let data = zk.retry(|client| async move { self.read_or_store_permits(&client).await });
         let data = data.await.map_err(|error| Error::from_zookeeper(zk, error, top))?;
@@ -158,7 +158,6 @@ impl Semaphore {
     async fn read_or_store_permits(&self, client: &Client) -> Result<Vec<u8>, ZkError> {
         let top = &self.gate.folder.top;
         let ours = self.permits.to_string().into_bytes();
-        let options = self.gate.zookeeper().creating(CreateMode::Persistent);
         loop {
             let stored = match client.get_data(top.as_str()).await {
                 Ok((data, _)) if !data.is_empty() => return Ok(data),
@@ -170,7 +169,7 @@ impl Semaphore {
                     }
                 }
                 Err(ZkError::NoNode) => {
-                    client.create(top.as_str(), &ours, &options).await.map(drop)
+                    client.create(top.as_str(), &ours, CreateMode::Persistent).await.map(drop)
                 }
                 Err(error) => Err(error),
             };
@@ -179,7 +178,7 @@ impl Semaphore {
                 // Somebody else was first.
                 Err(ZkError::BadVersion | ZkError::NodeExists) => {}
                 Err(ZkError::NoNode) => {
-                    client.mkdir(top.parent().unwrap_or_default().as_str(), &options).await?;
+                    client.mkdir(top.parent().unwrap_or_default().as_str()).await?;
                 }
                 Err(error) => return Err(error),
             }
@@ -192,7 +191,7 @@ impl Semaphore {
         let top = &self.gate.folder.top;
         let is_curators = |name: &str| CURATOR_FOLDERS.contains(&name);
         let (is_foreign, theirs, advice): (&(dyn Fn(&str) -> bool + Sync), _, _) =
-            match self.gate.locks.naming {
+            match self.gate.context.naming {
                 Naming::Curator => {
                     (&is_kazoo_permit, "kazoo", "use kazoo's naming, or another path")
                 }

@@ -6,14 +6,13 @@ use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use zklb_log::warn;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, Stat};
-use zklb_zk::{NodePath, ZooKeeper, barrier, children};
+use zklb_zk::{Client, CreateMode, Error as ZkError, NodePath, Stat, ZooKeeper, barrier, children};
 
+use crate::context::Context;
 use crate::error::Error;
 use crate::handoff;
-use crate::locks::Locks;
 use crate::name::{Kind, Naming, unique_prefix};
-use crate::strays::InUse;
+use crate::orphans::InUse;
 
 /// The folder of a queue, and the part of its path that exists only for the queue's sake.
 #[derive(Clone, Debug)]
@@ -26,13 +25,13 @@ pub(crate) struct QueueFolder {
 impl QueueFolder {
     /// ZooKeeper removes an empty container, so a lock per user leaves no trail. kazoo assumes that
     /// a folder which it has seen stays, so it gets a persistent one.
-    async fn create(&self, zk: &ZooKeeper, client: &Client, naming: Naming) -> Result<(), ZkError> {
+    async fn create(&self, client: &Client, naming: Naming) -> Result<(), ZkError> {
         // From the bottom up, because creating a parent that exists may well be forbidden.
         let mut missing = vec![self.path.clone()];
         while let Some(path) = missing.last() {
             let is_container = naming == Naming::Curator && [&self.path, &self.top].contains(&path);
             let mode = if is_container { CreateMode::Container } else { CreateMode::Persistent };
-            match client.create(path.as_str(), &[], &zk.creating(mode)).await {
+            match client.create(path.as_str(), &[], mode).await {
                 Ok(_) | Err(ZkError::NodeExists) => drop(missing.pop()),
                 Err(ZkError::NoNode) => missing.push(path.parent().ok_or(ZkError::NoNode)?),
                 Err(error) => return Err(error),
@@ -67,19 +66,17 @@ impl Ticket {
     /// Creates exactly one node, however many replies are lost, and lists its folder. If this is
     /// dropped, no node is left.
     pub(crate) async fn take(
-        Locks { zk, sweeper, naming, .. }: &Locks,
+        Context { zk, sweeper, naming, .. }: &Context,
         folder: &QueueFolder,
         kind: Kind,
         data: &[u8],
     ) -> Result<(Self, Vec<String>), Error> {
-        let (naming, prefix) = (*naming, &unique_prefix(*naming, kind, sweeper.owner));
-        let runtime = Handle::current();
-        let target = Target::Nothing;
+        let prefix = &unique_prefix(*naming, kind, sweeper.owner);
         let mut removal = Removal {
             zk: zk.whole().clone(),
-            runtime,
+            runtime: Handle::current(),
             folder: folder.path.clone(),
-            target,
+            target: Target::Nothing,
             hands_off: false,
             in_use: Some(sweeper.spare(prefix)),
         };
@@ -91,7 +88,7 @@ impl Ticket {
                 {
                     return Ok((node, None));
                 }
-                create(zk, &client, folder, naming, prefix, data).await
+                create(&client, folder, *naming, prefix, data).await
             }
         };
         let failed = |error| Error::from_zookeeper(zk, error, &folder.top);
@@ -125,25 +122,23 @@ impl Ticket {
 }
 
 async fn create(
-    zk: &ZooKeeper,
     client: &Client,
     folder: &QueueFolder,
     naming: Naming,
     prefix: &str,
     data: &[u8],
 ) -> Result<(Node, Option<Vec<String>>), ZkError> {
-    let options = zk.creating(CreateMode::EphemeralSequential);
     let path = format!("{}/{prefix}", folder.path);
     loop {
         // The two requests travel together, and are answered in order.
-        let created = client.create(&path, data, &options);
+        let created = client.create(&path, data, CreateMode::EphemeralSequential);
         let listed = client.list_children(folder.path.as_str());
         match created.await {
             // A container can vanish again before we are in it.
-            Err(ZkError::NoNode) => folder.create(zk, client, naming).await?,
+            Err(ZkError::NoNode) => folder.create(client, naming).await?,
             Err(error) => return Err(error),
             Ok((stat, sequence)) => {
-                let name = format!("{prefix}{:010}", sequence.into_i64());
+                let name = format!("{prefix}{sequence:010}");
                 return Ok((Node::new(name, &stat), listed.await.ok()));
             }
         }
@@ -192,7 +187,7 @@ impl Removal {
         let in_use = self.in_use.take();
         let mut removal = Box::pin(async move {
             let _in_use = in_use;
-            match zk.retry(|client| remove(&zk, client, &folder, &target, hands_off)).await {
+            match zk.retry(|client| remove(client, &folder, &target, hands_off)).await {
                 Ok(()) | Err(ZkError::NoNode | ZkError::ClientClosed) => Ok(()),
                 Err(error) => {
                     warn!(
@@ -221,7 +216,6 @@ impl Drop for Removal {
 }
 
 async fn remove(
-    zk: &ZooKeeper,
     client: Client,
     folder: &NodePath,
     target: &Target,
@@ -233,7 +227,7 @@ async fn remove(
         Target::Name(name) => Some(name.clone()),
     };
     let node = format!("{folder}/{}", name.ok_or(ZkError::NoNode)?);
-    if hands_off && handoff::release(zk, &client, &node).await.is_ok() {
+    if hands_off && handoff::release(&client, &node).await.is_ok() {
         return Ok(());
     }
     client.delete(&node, None).await

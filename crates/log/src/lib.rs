@@ -1,40 +1,40 @@
-//! `warn!` and `info!`, rationed so that a fault which repeats cannot flood the log, and the [`access`] log.
+//! `warn!` and `info!` with a rate limit, so that a repeating fault cannot flood the log, and the [`access`] log.
 //!
-//! Each place in the code may log 20 lines at once, and one a second after that. The next line that it
-//! gets through has a field `left_out`, with the number that did not. This is for zklb's own crates, and
-//! is not an API.
+//! Each call site has its own [`RateLimiter`]. The first line that passes after some were dropped has a field
+//! `left_out` with their number. This crate serves zklb's other crates, and may change in any release.
 
 pub mod access;
-mod ration;
+mod rate_limiter;
 
-// For the expansions of the macros.
+pub use rate_limiter::RateLimiter;
+// The macros expand to calls of this crate.
 #[doc(hidden)]
-pub use {ration::Ration, tracing};
+pub use tracing;
 
-/// "1 session", or "2 sessions".
+/// Writes a count with its noun, as in "1 session" or "2 sessions".
 pub fn plural<N: std::fmt::Display + PartialEq + From<u8>>(count: N, noun: &str) -> String {
     format!("{count} {noun}{}", if count == N::from(1) { "" } else { "s" })
 }
 
-/// Logs a warning, within the ration of its place in the code.
+/// Logs a warning, unless this call site is over its rate limit.
 #[macro_export]
 macro_rules! warn {
-    ($($message:tt)+) => { $crate::rationed!(WARN, $($message)+) };
+    ($($message:tt)+) => { $crate::rate_limited!(WARN, $($message)+) };
 }
 
-/// Logs news, within the ration of its place in the code.
+/// Logs at the level INFO, unless this call site is over its rate limit.
 #[macro_export]
 macro_rules! info {
-    ($($message:tt)+) => { $crate::rationed!(INFO, $($message)+) };
+    ($($message:tt)+) => { $crate::rate_limited!(INFO, $($message)+) };
 }
 
 // The body of the two macros above.
 #[doc(hidden)]
 #[macro_export]
-macro_rules! rationed {
+macro_rules! rate_limited {
     ($level:ident, $($message:tt)+) => {{
-        static RATION: $crate::Ration = $crate::Ration::new();
-        if let Some(left_out) = RATION.draw(::std::time::Instant::now()) {
+        static LIMITER: $crate::RateLimiter = $crate::RateLimiter::new();
+        if let Some(left_out) = LIMITER.try_acquire(::std::time::Instant::now()) {
             let left_out = ::std::num::NonZeroU64::new(left_out);
             $crate::tracing::event!($crate::tracing::Level::$level, left_out, $($message)+);
         }

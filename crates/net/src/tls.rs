@@ -14,13 +14,25 @@
 //!
 //! It speaks TLS 1.2 and 1.3. No session is resumed, so each connection is checked against the files as
 //! they were last read.
+//!
+//! What only zklb's crates call is a function rather than a method, which keeps it off the types that they re-export.
 
-#[cfg(not(feature = "tls"))]
-mod disabled;
-#[cfg(feature = "tls")]
-mod enabled;
+mod client;
+mod error;
+mod fault;
+mod identity;
+mod pem;
+mod provider;
+mod revocation;
+mod server;
+mod transport;
+mod trust;
+mod trust_settings;
 
-#[cfg(not(feature = "tls"))]
-pub use disabled::*;
-#[cfg(feature = "tls")]
-pub use enabled::*;
+pub use client::{ClientTls, ClientTlsBuilder, PemTexts, connect, pem_texts};
+pub use error::TlsError;
+pub use fault::is_tls_fault;
+pub use revocation::RevocationFlag;
+pub use rustls;
+pub use server::{ServerTls, ServerTlsBuilder, accept, authenticates_clients};
+pub use transport::Transport;

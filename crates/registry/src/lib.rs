@@ -22,10 +22,10 @@
 //! # Ok(()) }
 //! ```
 
-mod backoff;
 mod control;
 mod discovery;
 mod error;
+mod logged_backoff;
 mod neighbours;
 mod protection;
 mod records;

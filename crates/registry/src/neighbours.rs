@@ -3,8 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use zklb_log::warn;
-use zklb_zk::children;
-use zklb_zk::zookeeper_client::{Client, Error};
+use zklb_zk::{Client, Error, children};
 
 use crate::registry::Registry;
 use crate::text::excerpt;

@@ -1,7 +1,6 @@
 //! Creating a service's znodes with our ACL, and keeping strangers out of its two folders.
 
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError, Stat};
-use zklb_zk::{NodePath, children};
+use zklb_zk::{Client, CreateMode, Error as ZkError, NodePath, Stat, children};
 
 use crate::error::Error;
 use crate::registry::Registry;
@@ -28,10 +27,7 @@ impl Registry {
         let mut done = Vec::new();
         let create = async |client: Client| match client.check_stat(top.as_str()).await? {
             Some(_) => Ok(false),
-            None => client
-                .mkdir(top.as_str(), &zk.creating(CreateMode::Persistent))
-                .await
-                .map(|()| true),
+            None => client.mkdir(top.as_str()).await.map(|()| true),
         };
         let is_new = self.ask(top, create).await?;
         if let Some(parent) = &top.parent().filter(|parent| parent.parent().is_some())
@@ -69,7 +65,7 @@ impl Registry {
         let zk = self.zookeeper();
         let home = self.home();
         if zk.is_signed_in() {
-            let _ = client.mkdir(home.as_str(), &zk.creating(CreateMode::Persistent)).await;
+            let _ = client.mkdir(home.as_str()).await;
             zk.audit_writers(client, &home).await;
         }
     }
@@ -82,13 +78,12 @@ impl Registry {
         data: &[u8],
         mode: CreateMode,
     ) -> Result<Stat, ZkError> {
-        let zk = self.zookeeper();
-        let create = || client.create(path.as_str(), data, &zk.creating(mode));
+        let create = || client.create(path.as_str(), data, mode);
         let (stat, _) = match create().await {
             // Only now, because creating a folder that exists may well be forbidden.
             Err(ZkError::NoNode) => {
                 let folder = path.parent().unwrap_or_default();
-                client.mkdir(folder.as_str(), &zk.creating(CreateMode::Persistent)).await?;
+                client.mkdir(folder.as_str()).await?;
                 create().await?
             }
             created => created?,

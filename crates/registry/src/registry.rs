@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use tokio::time::timeout;
-use zklb_zk::zookeeper_client::{self, Client};
-use zklb_zk::{NodePath, ZooKeeper, children};
+use zklb_zk::{Client, NodePath, ZooKeeper, children};
 
 use crate::error::Error;
 use crate::service::Service;
@@ -88,16 +87,16 @@ impl Registry {
     pub(crate) async fn while_connected<Work>(
         &self,
         work: impl FnOnce(Client) -> Work,
-    ) -> zookeeper_client::Error
+    ) -> zklb_zk::Error
     where
-        Work: Future<Output = Result<Infallible, zookeeper_client::Error>>,
+        Work: Future<Output = Result<Infallible, zklb_zk::Error>>,
     {
         let Err(error) = self.zk.while_connected(work).await;
         error
     }
 
     /// Runs `operation` on `path` until ZooKeeper has answered it, for a session timeout at most.
-    pub(crate) async fn ask<T, Attempt: Future<Output = Result<T, zookeeper_client::Error>>>(
+    pub(crate) async fn ask<T, Attempt: Future<Output = Result<T, zklb_zk::Error>>>(
         &self,
         path: &NodePath,
         operation: impl FnMut(Client) -> Attempt,

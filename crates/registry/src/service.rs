@@ -60,10 +60,9 @@ impl Service {
         self
     }
 
-    /// Has its servers and clients share `session`, which must be on the same ensemble.
-    // For the agent, whose roles have one session between them.
-    #[doc(hidden)]
-    pub fn sharing(mut self, session: ZooKeeper) -> Self {
+    /// Makes its servers and clients use a session that is already open on the same ensemble. Closing one of them
+    /// removes only its own znodes. Unlike [`Config::shared`], this adds no lease, and so no periodic writes.
+    pub fn with_session(mut self, session: ZooKeeper) -> Self {
         self.session = Some(session.into());
         self
     }

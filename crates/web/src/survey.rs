@@ -240,7 +240,7 @@ async fn read_service(
     let mut status = ServiceStatus { service: name_of(registry).into(), ..Default::default() };
     let candidates = async {
         let path = registry.election_path();
-        Observer::on(registry.zookeeper().clone(), &path)?.candidates().await
+        Observer::with_session(registry.zookeeper().clone(), &path)?.candidates().await
     };
     let (snapshot, candidates, kept, listeners) =
         tokio::join!(folder.read(), candidates, KeptOrder::list(registry), listeners.read());

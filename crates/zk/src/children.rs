@@ -1,7 +1,8 @@
 //! Listing a folder that may not exist yet, or any more. It then has no children.
 
-use zookeeper_client::{Client, Error, MultiReadResult, OneshotWatcher};
-
+use crate::client::Client;
+use crate::client::error::Error;
+use crate::client::types::{Data, Watch};
 use crate::config::path::NodePath;
 
 /// A request over about 1 MB drops the connection.
@@ -19,7 +20,7 @@ pub async fn children(client: &Client, folder: &NodePath) -> Result<Vec<String>,
 pub async fn watch_children(
     client: &Client,
     folder: &NodePath,
-) -> Result<(Vec<String>, OneshotWatcher), Error> {
+) -> Result<(Vec<String>, Watch), Error> {
     loop {
         match client.list_and_watch_children(folder.as_str()).await {
             Err(Error::NoNode) => {}
@@ -36,18 +37,11 @@ pub async fn read_children<'a>(
     client: &Client,
     folder: &NodePath,
     names: &'a [String],
-) -> Result<Vec<(&'a str, MultiReadResult)>, Error> {
+) -> Result<Vec<(&'a str, Result<Data, Error>)>, Error> {
     let mut results = Vec::with_capacity(names.len());
     for batch in names.chunks(READS_PER_REQUEST) {
-        let mut request = client.new_multi_reader();
-        let mut asked = Vec::new();
-        for name in batch {
-            match request.add_get_data(&format!("{folder}/{name}")) {
-                Ok(()) => asked.push(name.as_str()),
-                Err(err) => results.push((name.as_str(), MultiReadResult::Error { err })),
-            }
-        }
-        results.extend(asked.into_iter().zip(request.commit().await?));
+        let paths = Vec::from_iter(batch.iter().map(|name| format!("{folder}/{name}")));
+        results.extend(batch.iter().map(String::as_str).zip(client.get_many(&paths).await?));
     }
     Ok(results)
 }

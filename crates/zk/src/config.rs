@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use zklb_net::tls::ClientTls;
-use zookeeper_client::{Acl, Permission};
 
+use crate::client::acl::{Acl, Permission};
 use crate::config::connect_string::ConnectString;
 use crate::config::credentials::{Credentials, Scheme};
 use crate::config::grants::Grants;
@@ -82,9 +82,8 @@ impl Config {
         Self { allows_cleartext_password: allow, ..self.apart() }
     }
 
-    /// Whether a password would cross the network in the clear, with no consent. SASL never sends it.
-    // For the commands, which refuse to start.
-    #[doc(hidden)]
+    /// Whether these settings would send a digest password to another machine without TLS, and without
+    /// [consent](Self::allow_cleartext_password). No session is opened then, so a program can check this and fail early.
     pub fn exposes_password(&self) -> bool {
         let is_remote = self.ensemble.nodes().iter().any(|node| !node.host().is_loopback());
         let is_digest = self.credentials.as_ref().is_some_and(|own| own.scheme == Scheme::Digest);
@@ -127,14 +126,16 @@ impl Config {
         &self.ensemble
     }
 
-    /// The ACL of the znodes that we create. One that nobody could ever mend is left empty, for ZooKeeper to refuse.
-    pub(crate) fn acl(&self) -> Grants {
-        let own = self.credentials.iter().flat_map(Credentials::ids);
-        let own = own.map(|id| Acl::new(Permission::ALL, id));
-        let others = if self.credentials.is_some() { Permission::READ } else { Permission::ALL };
-        let usual = Grants::to_anyone(others);
-        let acl = Vec::from_iter(own.chain(self.grants.clone().unwrap_or(usual).0));
-        let has_admin = acl.iter().any(|entry| entry.permission().has(Permission::ADMIN));
-        Grants(if has_admin { acl } else { Vec::new() })
+    /// The ACL of the znodes that we create. If it would give nobody the right to change it, it is empty, which
+    /// ZooKeeper refuses.
+    pub(crate) fn acl(&self) -> Vec<Acl> {
+        let mut acl = Vec::from_iter(self.credentials.iter().flat_map(Credentials::full_rights));
+        match (&self.grants, &self.credentials) {
+            (Some(Grants(entries)), _) => acl.extend_from_slice(entries),
+            (None, Some(_)) => acl.push(Acl::anyone(Permission::READ)),
+            (None, None) => acl.push(Acl::anyone(Permission::ALL)),
+        }
+        let has_admin = acl.iter().any(|entry| entry.permission.has(Permission::ADMIN));
+        if has_admin { acl } else { Vec::new() }
     }
 }

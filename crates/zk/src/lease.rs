@@ -12,11 +12,13 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use zookeeper_client::{Client, Error};
-
-use self::ledger::{Ledger, Moment};
 use zklb_net::Backoff;
 use zklb_net::sys::uptime;
+
+use self::ledger::{Ledger, Moment};
+use crate::client::Client;
+use crate::client::error::Error;
+use crate::client::types::Operation;
 
 /// How soon after its machine wakes a holder hears that its lease has ended.
 const WAKE_CHECK: Duration = Duration::from_millis(100);
@@ -76,11 +78,9 @@ impl Lease {
 /// Has the quorum commit a transaction that changes nothing. Reads that follow it see every earlier
 /// write of the session, also one that was sent on a connection since lost.
 pub async fn barrier(client: &Client) -> Result<(), Error> {
-    let mut transaction = client.new_multi_writer();
-    transaction.add_check_version("/", -1)?;
-    match transaction.commit().await.map_err(Error::from) {
+    match client.multi(&[Operation::Check("/")]).await.map_err(Error::from) {
         // A refusal is committed too, after the session has been checked.
-        Ok(_) | Err(Error::NoAuth) => Ok(()),
+        Ok(()) | Err(Error::NoAuth) => Ok(()),
         Err(error) => Err(error),
     }
 }

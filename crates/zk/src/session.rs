@@ -1,9 +1,8 @@
 //! The handle on a supervised session.
 
 mod access;
-#[cfg_attr(not(feature = "tls"), path = "session/no_certificates.rs")]
+#[cfg(feature = "tls")]
 mod certificates;
-mod connection;
 mod connector;
 mod diagnosis;
 mod nodes;
@@ -17,16 +16,14 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use zklb_net::Backoff;
-use zookeeper_client::{Client, Error};
 
+use crate::client::Client;
+use crate::client::error::Error;
 use crate::config::Config;
 use crate::config::connect_string::ConnectString;
-use crate::config::grants::Grants;
 use crate::config::path::NodePath;
 use crate::lease::Lease;
 use crate::lease::ledger::Ledger;
-use crate::retry::is_transient;
-use crate::session::connection::Connection;
 pub use crate::session::share::Ephemeral;
 use crate::session::share::Share;
 use crate::session::supervisor::Supervisor;
@@ -35,11 +32,10 @@ use crate::session::supervisor::Supervisor;
 /// last clone is dropped.
 #[derive(Clone, Debug)]
 pub struct ZooKeeper {
-    connection: watch::Receiver<Option<Connection>>,
+    client: watch::Receiver<Option<Client>>,
     ledger: watch::Receiver<Ledger>,
     rejection: watch::Receiver<Option<String>>,
     pub(crate) config: Arc<Config>,
-    pub(crate) acl: Arc<Grants>,
     stop: Arc<DropGuard>,
     share: Option<Arc<Share>>,
 }
@@ -60,13 +56,12 @@ impl ZooKeeper {
         let config = Arc::new(config);
         let stop = CancellationToken::new();
         let supervisor = Supervisor::new(config.clone(), leased);
-        let connection = supervisor.connection.subscribe();
+        let client = supervisor.client.subscribe();
         let ledger = supervisor.ledger.subscribe();
         let rejection = supervisor.connector.rejection.subscribe();
-        let acl = config.acl().into();
         zklb_net::sys::spawn(supervisor.run(stop.clone()));
         let stop = Arc::new(stop.drop_guard());
-        Self { connection, ledger, rejection, config, acl, stop, share: None }
+        Self { client, ledger, rejection, config, stop, share: None }
     }
 
     /// `path` below the connect string's chroot. Clients see the whole tree, so a missing chroot is
@@ -77,24 +72,19 @@ impl ZooKeeper {
 
     /// The client, if it is connected now.
     pub fn current(&self) -> Option<Client> {
-        let connection = self.connection.borrow();
-        connection.as_ref().filter(|_| !self.is_closed_share()).map(|it| it.client.clone())
+        self.client.borrow().clone().filter(|_| !self.is_closed_share())
     }
 
-    /// Waits until there is a connected client. After [`Self::close`] there never is.
+    /// Waits until there is a connected client. After [`Self::close`] it waits for ever.
     ///
-    /// It serves for one connection, after which its calls fail. Set watches only within [`Self::while_connected`]
-    /// or [`Self::retry`]: one that is still awaited after its connection has ended panics.
+    /// The client serves one connection, after which its calls fail and its watches never fire. So set watches only
+    /// within [`Self::while_connected`] or [`Self::retry`].
     pub async fn connected(&self) -> Client {
-        self.connection().await.client
-    }
-
-    async fn connection(&self) -> Connection {
-        let mut connection = self.connection.clone();
+        let mut client = self.client.clone();
         let is_open =
-            |now: &Option<Connection>| now.as_ref().is_some_and(|it| !it.lost.is_cancelled());
-        match connection.wait_for(is_open).await.ok().and_then(|now| now.clone()) {
-            Some(connection) if !self.is_closed_share() => connection,
+            |now: &Option<Client>| now.as_ref().is_some_and(|it| !it.lost().is_cancelled());
+        match client.wait_for(is_open).await.ok().and_then(|now| now.clone()) {
+            Some(client) if !self.is_closed_share() => client,
             _ => std::future::pending().await,
         }
     }
@@ -106,7 +96,7 @@ impl ZooKeeper {
 
     /// Waits until the present connection, if there is one, has ended.
     pub async fn disconnected(&self) {
-        let lost = self.connection.borrow().as_ref().map(|connection| connection.lost.clone());
+        let lost = self.client.borrow().as_ref().map(|client| client.lost().clone());
         if let Some(lost) = lost {
             self.stop.token().run_until_cancelled(lost.cancelled()).await;
         }
@@ -118,11 +108,11 @@ impl ZooKeeper {
         &self,
         work: impl FnOnce(Client) -> Work,
     ) -> Result<T, Error> {
-        let connection = self.connection().await;
+        let client = self.connected().await;
         tokio::select! {
             biased;
-            outcome = work(connection.client.clone()) => outcome,
-            () = connection.lost.cancelled() => Err(Error::ConnectionLoss),
+            outcome = work(client.clone()) => outcome,
+            () = client.lost().cancelled() => Err(Error::ConnectionLoss),
             // A client that outlived a stop would keep the session from being closed.
             () = self.stop.token().cancelled() => Err(Error::ClientClosed),
         }
@@ -139,7 +129,7 @@ impl ZooKeeper {
         let tries = async {
             loop {
                 match self.while_connected(&mut operation).await {
-                    Err(error) if is_transient(&error) => sleep(backoff.next_pause()).await,
+                    Err(error) if error.is_transient() => sleep(backoff.next_pause()).await,
                     outcome => return outcome,
                 }
             }
@@ -187,7 +177,7 @@ impl ZooKeeper {
         if let Some(share) = &self.share {
             return share.close().await;
         }
-        let mut connection = self.connection.clone();
-        while connection.changed().await.is_ok() {}
+        let mut client = self.client.clone();
+        while client.changed().await.is_ok() {}
     }
 }

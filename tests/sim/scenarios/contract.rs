@@ -8,8 +8,8 @@ use std::net::Ipv4Addr;
 use tokio::io::copy_bidirectional;
 use tokio::task::spawn_local;
 use turmoil::net::{TcpListener, TcpStream};
+use zklb_sim::zookeeper::Server;
 use zklb_sim::{Cluster, Partition};
-use zookeeper_client::Server;
 
 use crate::on_a_lan;
 

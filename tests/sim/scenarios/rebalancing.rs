@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use zklb_client::Client;
 use zklb_sim::{Cluster, Network, Partition, Runner, SimServer, counts, eventually, spread};
-use zklb_zk::zookeeper_client::{self, Acls, CreateMode};
+use zklb_zk::{CreateMode, ZooKeeper};
 
 use crate::{QUIET, ms, on_a_lan, with_seeds};
 
@@ -161,14 +161,13 @@ fn peers_that_are_listed_but_take_no_sessions_keep_no_real_one_from_filling() {
         let refuses = cluster.host("refuses");
         let silent = cluster.host("silent");
         cluster.world.partition(silent.ip, runner.ip, Partition::Both);
-        let zk =
-            zookeeper_client::Client::connector().connect(&cluster.connect_string()).await.unwrap();
+        let session = ZooKeeper::open(cluster.service().zookeeper().clone());
+        let zk = session.connected().await;
         for ip in [refuses.ip, silent.ip] {
             let record =
                 serde_json::json!({ "address": ip, "port": 1, "zklb": { "protocol": "zklb/1" } });
             let path = format!("{}/{ip}", Cluster::FOLDER);
-            let options = CreateMode::Persistent.with_acls(Acls::anyone_all());
-            zk.create(&path, record.to_string().as_bytes(), &options).await.unwrap();
+            zk.create(&path, record.to_string().as_bytes(), CreateMode::Persistent).await.unwrap();
         }
         servers.push(cluster.server(cluster.settings()).await);
         comes_to_rest(&servers, &[40; 3], &runner).await;

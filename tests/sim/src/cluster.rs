@@ -12,11 +12,11 @@ use zklb_registry::{Registry, Store};
 use zklb_server::{
     Address, Builder, Bytes, Concurrent, Failure, Handler, Request, Server, Service, Session,
 };
-use zookeeper_client::Server as ZooKeeper;
 
 use crate::host::Host;
 use crate::wait::{eventually, eventually_eq};
 use crate::world::World;
+use crate::zookeeper::Server as ZooKeeper;
 
 pub struct Cluster {
     pub world: World,

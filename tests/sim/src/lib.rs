@@ -13,6 +13,7 @@ mod runner;
 pub mod soak;
 mod wait;
 mod world;
+pub mod zookeeper;
 
 pub use cluster::{Cluster, SimServer, counts, spread};
 pub use host::Host;

@@ -52,6 +52,7 @@ pub fn simulate<T: 'static>(
     script: impl AsyncFnOnce(World) -> T + 'static,
 ) -> T {
     fastrand::seed(seed);
+    crate::zookeeper::install();
     let mut sim = turmoil::Builder::new()
         .rng_seed(seed)
         .enable_random_order()

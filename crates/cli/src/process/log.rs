@@ -58,7 +58,7 @@ pub(crate) fn adjust(level: Option<LevelFilter>, format: Option<Format>) {
 fn filter(level: LevelFilter) -> Targets {
     // Our session reports what matters; the client library would log every retry.
     let chatter = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
-    Targets::new().with_default(level).with_target("zookeeper_client", chatter)
+    Targets::new().with_default(level).with_target(zklb_zk::LIBRARY_LOG_TARGET, chatter)
 }
 
 /// Writes why a command failed, whatever the level.

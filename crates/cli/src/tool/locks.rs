@@ -7,7 +7,7 @@ use clap::builder::BoolishValueParser;
 use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use zklb_lock::Participant;
-use zklb_lock::inspect::{Participants, participants};
+use zklb_lock::inspect::{Inspector, Participants};
 use zklb_log::plural;
 use zklb_zk::{NodePath, ZooKeeper};
 
@@ -33,7 +33,8 @@ pub(crate) struct Flags {
 
 pub(crate) async fn run(Flags { path, json, zookeeper }: Flags) -> anyhow::Result<()> {
     let zk = ZooKeeper::open(zookeeper.config()?);
-    let found = participants(&zk, path.as_str(), usize::MAX).await;
+    let found =
+        async { Inspector::new(zk.clone(), path.as_str())?.participants(usize::MAX).await }.await;
     zk.close().await;
     let found = found?;
     Ok(say(if json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)
@@ -43,7 +44,7 @@ fn as_json(path: &NodePath, Participants { holders, waiters, .. }: &Participants
     let one = |it: &Participant| {
         let (host, pid) = it.host_and_pid();
         json!({
-            "id": it.id, "host": host, "pid": pid, "claim": it.claim, "age_ms": it.age.as_millis() as u64,
+            "id": it.id, "host": host, "pid": pid, "claim": it.claim.to_string(), "age_ms": it.age.as_millis() as u64,
             "token": it.token, "session": format!("{:#x}", it.session), "node": it.node,
         })
     };
@@ -52,7 +53,7 @@ fn as_json(path: &NodePath, Participants { holders, waiters, .. }: &Participants
 }
 
 fn table(path: &NodePath, found: Participants) -> io::Result<String> {
-    let Participants { holders, waiters, others } = found;
+    let Participants { holders, waiters, others, .. } = found;
     if holders.is_empty() && waiters.is_empty() {
         return Ok(idle(path, others));
     }

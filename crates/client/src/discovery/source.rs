@@ -57,7 +57,7 @@ impl Source {
             Some(path) => Directory::cached(&registry, path),
             None => Directory::open(&registry),
         };
-        let listeners = ports.map(|ports| ListenerMembership::join_with(&registry, ports));
+        let listeners = ports.map(|ports| ListenerMembership::join(&registry, ports));
         Self::ZooKeeper(Registered { registry, directory, settings, listeners }.into())
     }
 

@@ -20,12 +20,7 @@ pub async fn connect<S>(tls: &ClientTls, _host: &str, _socket: S) -> io::Result<
 }
 
 /// Cannot be called.
-pub async fn accept<S>(tls: &ServerTls, _: S, _: impl FnOnce(io::Error)) -> Option<Transport<S>> {
-    match *tls {}
-}
-
-/// Cannot be called.
-pub async fn accept_offering<S>(
+pub async fn accept<S>(
     tls: &ServerTls,
     _: &[&str],
     _: S,

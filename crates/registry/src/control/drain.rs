@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use zklb_net::{Address, Host};
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
-use zklb_zk::{NodePath, children};
+use zklb_zk::{Client, CreateMode, Error as ZkError, NodePath, children};
 
 use crate::control::live::Live;
 use crate::error::Error;

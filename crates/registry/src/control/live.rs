@@ -7,10 +7,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_net::sys;
-use zklb_zk::zookeeper_client::{Client, Error, OneshotWatcher, Stat};
-use zklb_zk::{NodePath, is_transient};
+use zklb_zk::{Client, Error, NodePath, Stat, Watch};
 
-use crate::backoff::Backoff;
+use crate::logged_backoff::LoggedBackoff;
 use crate::registry::Registry;
 
 /// A znode's data and its metadata, if it exists.
@@ -33,7 +32,7 @@ impl<T: Clone + Default + Send + Sync + 'static> Live<T> {
     ) -> Self {
         let (sender, value) = watch::channel(T::default());
         let settled = CancellationToken::new();
-        let backoff = Backoff::new(registry, format!("read {path}"));
+        let backoff = LoggedBackoff::new(registry, format!("read {path}"));
         let follower =
             Follower { path, interpret, sender, settled: settled.clone(), backoff, seen: None };
         let follower = sys::spawn(follower.run(registry.clone()));
@@ -74,7 +73,7 @@ struct Follower<T, I> {
     interpret: I,
     sender: watch::Sender<T>,
     settled: CancellationToken,
-    backoff: Backoff,
+    backoff: LoggedBackoff,
     /// The transaction that wrote the state last interpreted, and its time. After a restore, numbers repeat.
     seen: Option<(i64, i64)>,
 }
@@ -83,7 +82,7 @@ impl<T, I: FnMut(Found) -> Option<T>> Follower<T, I> {
     async fn run(mut self, registry: Registry) {
         loop {
             let error = registry.while_connected(|client| self.follow(client)).await;
-            if !is_transient(&error) {
+            if !error.is_transient() {
                 self.settled.cancel();
             }
             self.backoff.wait_after(error).await;
@@ -100,16 +99,13 @@ impl<T, I: FnMut(Found) -> Option<T>> Follower<T, I> {
                 self.sender.send_replace(value);
             }
             self.settled.cancel();
-            self.backoff.clear();
+            self.backoff.reset();
             watcher.changed().await;
         }
     }
 }
 
-async fn read_and_watch(
-    client: &Client,
-    path: &NodePath,
-) -> Result<(Found, OneshotWatcher), Error> {
+async fn read_and_watch(client: &Client, path: &NodePath) -> Result<(Found, Watch), Error> {
     loop {
         if let (None, watcher) = client.check_and_watch_stat(path.as_str()).await? {
             return Ok((None, watcher));

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zklb_log::{info, warn};
-use zklb_zk::NodePath;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error as ZkError};
+use zklb_zk::{Client, CreateMode, Error as ZkError, NodePath};
 
 use crate::control::live::{Found, Live};
 use crate::error::Error;

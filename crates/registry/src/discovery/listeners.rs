@@ -9,10 +9,9 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_net::sys;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error};
-use zklb_zk::{NodePath, watch_children};
+use zklb_zk::{Client, CreateMode, Error, NodePath, watch_children};
 
-use crate::backoff::Backoff;
+use crate::logged_backoff::LoggedBackoff;
 use crate::records::listener::{LISTENERS, ListenerPorts, ListenerRecord};
 use crate::registry::Registry;
 
@@ -28,13 +27,8 @@ pub struct ListenerMembership {
 }
 
 impl ListenerMembership {
-    /// Joins in the background. Needs a tokio runtime.
-    pub fn join(registry: &Registry) -> Self {
-        Self::join_with(registry, ListenerPorts::default())
-    }
-
-    /// The same, and tells operators of its `ports`.
-    pub fn join_with(registry: &Registry, ports: ListenerPorts) -> Self {
+    /// Joins in the background, and tells operators of its `ports`. Needs a tokio runtime.
+    pub fn join(registry: &Registry, ports: ListenerPorts) -> Self {
         let folder = registry.own(LISTENERS);
         let registry = registry.clone();
         let size = Arc::default();
@@ -44,7 +38,7 @@ impl ListenerMembership {
         let node = zk.ephemeral(folder.child(&id).unwrap_or_default());
         let member = async move {
             node.creating();
-            let mut backoff = Backoff::new(&registry, format!("register under {folder}"));
+            let mut backoff = LoggedBackoff::new(&registry, format!("register under {folder}"));
             loop {
                 let error = registry
                     .while_connected(|client| {
@@ -76,7 +70,7 @@ async fn join_and_count(
     id: &str,
     ports: ListenerPorts,
     size: &AtomicU32,
-    backoff: &mut Backoff,
+    backoff: &mut LoggedBackoff,
 ) -> Result<Infallible, Error> {
     loop {
         let (members, watcher) = watch_children(&client, folder).await?;
@@ -86,7 +80,7 @@ async fn join_and_count(
             registry.create(&client, &path, &record.encode(), CreateMode::Ephemeral).await?;
             continue;
         }
-        backoff.clear();
+        backoff.reset();
         if members.len() <= FEW {
             size.store(members.len() as u32, Ordering::Relaxed);
             watcher.changed().await;

@@ -9,11 +9,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::time::{Instant, sleep_until};
 use zklb_balance::Sampler;
-use zklb_zk::watch_children;
-use zklb_zk::zookeeper_client::{Client, Error};
+use zklb_zk::{Client, Error, watch_children};
 
-use crate::backoff::Backoff;
 use crate::discovery::state::{DirectoryState, Freshness};
+use crate::logged_backoff::LoggedBackoff;
 use crate::records::folder::Folder;
 use crate::records::record::Protocol;
 use crate::records::sample::read_sample;
@@ -36,7 +35,7 @@ struct Known {
 impl Reader {
     pub(crate) async fn run(self) {
         let registry = &self.folder.registry;
-        let mut backoff = Backoff::new(registry, format!("read {}", self.folder.path));
+        let mut backoff = LoggedBackoff::new(registry, format!("read {}", self.folder.path));
         registry.audit().await;
         loop {
             let error = registry.while_connected(|client| self.follow(client, &mut backoff)).await;
@@ -45,7 +44,11 @@ impl Reader {
         }
     }
 
-    async fn follow(&self, client: Client, backoff: &mut Backoff) -> Result<Infallible, Error> {
+    async fn follow(
+        &self,
+        client: Client,
+        backoff: &mut LoggedBackoff,
+    ) -> Result<Infallible, Error> {
         let client = &client;
         let mut wanted = self.state.wanted.subscribe();
         let mut known = Known { sampler: Sampler::for_picks(), records: HashMap::new() };
@@ -56,7 +59,7 @@ impl Reader {
             self.take_in(client, children, &mut known).await?;
             *self.state.freshness.lock() = Freshness::Watched;
             self.state.listed.send_replace(());
-            backoff.clear();
+            backoff.reset();
             if may_be_misspelt {
                 let _ = self.folder.registry.warn_if_unknown(client).await;
             }

@@ -6,8 +6,7 @@ use std::fmt::Display;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use zklb_log::warn;
-use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
-use zklb_zk::{NodePath, children, read_children};
+use zklb_zk::{Client, Data, Error as ZkError, NodePath, children, read_children};
 
 use crate::error::Error;
 use crate::records::record::Record;
@@ -53,10 +52,10 @@ impl Folder {
         Ok(results.into_iter().filter_map(|(id, result)| self.entry(id, result)).collect())
     }
 
-    fn entry(&self, id: &str, result: MultiReadResult) -> Option<Entry> {
+    fn entry(&self, id: &str, result: Result<Data, ZkError>) -> Option<Entry> {
         let limit = self.registry.service().max_record;
         match result {
-            MultiReadResult::Data { data, stat } => match Record::decode(&data, limit) {
+            Ok((data, stat)) => match Record::decode(&data, limit) {
                 Ok(record) => {
                     // Only others' records have no revision.
                     if record.revision == 0 {
@@ -66,8 +65,8 @@ impl Folder {
                 }
                 Err(error) => self.skip(id, error),
             },
-            MultiReadResult::Error { err } if err != ZkError::NoNode => self.skip(id, err),
-            _ => {}
+            Err(ZkError::NoNode) => {}
+            Err(error) => self.skip(id, error),
         }
         None
     }

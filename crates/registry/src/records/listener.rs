@@ -7,8 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use zklb_net::{Address, sys};
 use zklb_net::{reachable_at, route_to};
-use zklb_zk::zookeeper_client::{Client, Error as ZkError, MultiReadResult};
-use zklb_zk::{ConnectString, NodePath, children, read_children};
+use zklb_zk::{Client, ConnectString, Error as ZkError, NodePath, children, read_children};
 
 use crate::error::Error;
 use crate::registry::Registry;
@@ -107,9 +106,9 @@ impl Listeners {
         names.retain(|name| !self.known.lock().contains_key(name));
         for (name, result) in read_children(&client, &self.path, &names).await? {
             let record = match result {
-                MultiReadResult::Data { data, .. } => ListenerRecord::decode(&data),
-                MultiReadResult::Error { err: ZkError::NoNode } => continue,
-                _ => ListenerRecord::default(),
+                Ok((data, _)) => ListenerRecord::decode(&data),
+                Err(ZkError::NoNode) => continue,
+                Err(_) => ListenerRecord::default(),
             };
             self.known.lock().insert(name.into(), record);
         }

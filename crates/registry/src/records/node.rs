@@ -1,8 +1,7 @@
 //! The ephemeral znode of one record.
 
 use zklb_log::info;
-use zklb_zk::zookeeper_client::{Client, CreateMode, Error, Stat};
-use zklb_zk::{Ephemeral, NodePath};
+use zklb_zk::{Client, CreateMode, Ephemeral, Error, NodePath, Operation, Stat};
 
 use crate::registry::Registry;
 
@@ -43,12 +42,10 @@ impl Node {
     /// No listing lacks the node meanwhile.
     async fn replace(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
         let path = self.path.as_str();
-        let mut transaction = client.new_multi_writer();
-        let options = self.registry.zookeeper().creating(CreateMode::Ephemeral);
-        transaction.add_delete(path, None)?;
-        transaction.add_create(path, data, &options)?;
         self.own.creating();
-        transaction.commit().await?;
+        client
+            .multi(&[Operation::Delete(path), Operation::Create(path, data, CreateMode::Ephemeral)])
+            .await?;
         client.set_data(path, data, None).await.inspect(|stat| self.own.created(stat))
     }
 
@@ -56,11 +53,8 @@ impl Node {
     /// keep its age, by which readers choose between two records of one address.
     pub(super) async fn wake_watchers(&self, client: &Client) -> Result<(), Error> {
         let sibling = format!("{}.wake", self.path);
-        let mut transaction = client.new_multi_writer();
-        let options = self.registry.zookeeper().creating(CreateMode::Ephemeral);
-        transaction.add_create(&sibling, &[], &options)?;
-        transaction.add_delete(&sibling, None)?;
-        Ok(transaction.commit().await.map(drop)?)
+        let create = Operation::Create(&sibling, &[], CreateMode::Ephemeral);
+        Ok(client.multi(&[create, Operation::Delete(&sibling)]).await?)
     }
 
     pub(super) async fn remove(&self, client: &Client) -> Result<(), Error> {

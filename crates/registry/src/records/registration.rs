@@ -12,9 +12,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_balance::write_gap;
 use zklb_net::sys;
-use zklb_zk::zookeeper_client::{Client, Error};
+use zklb_zk::{Client, Error};
 
-use crate::backoff::Backoff;
+use crate::logged_backoff::LoggedBackoff;
 use crate::records::node::Node;
 use crate::records::record::{Protocol, Record, State};
 use crate::registry::Registry;
@@ -40,31 +40,24 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// Publishes `describe` of the latest `source` in the background, or no record while that is
-    /// `None`. Needs a tokio runtime.
+    /// Publishes `describe` of the latest `source` as the znode `id`, in the background. While `describe` gives `None`,
+    /// there is no record. An existing record of that name is replaced in one step, so that no listing lacks it. Needs a
+    /// tokio runtime.
     pub fn start<T: Send + Sync + 'static>(
-        registry: &Registry,
-        source: watch::Receiver<T>,
-        describe: impl Fn(&T) -> Option<Record> + Send + Sync + 'static,
-    ) -> Self {
-        Self::start_as(sys::unique_id().to_string(), registry, source, describe)
-    }
-
-    /// The same under a given name. A record of that name is replaced in one step, so it never lapses.
-    pub fn start_as<T: Send + Sync + 'static>(
         id: String,
         registry: &Registry,
         source: watch::Receiver<T>,
         describe: impl Fn(&T) -> Option<Record> + Send + Sync + 'static,
     ) -> Self {
         let folder = registry.folder();
-        let backoff = Backoff::new(registry, format!("register under {folder}"));
+        let backoff = LoggedBackoff::new(registry, format!("register under {folder}"));
         let node = Arc::new(Node::new(registry, folder.child(&id).unwrap_or_default()));
         let name = registry.service().name().to_owned();
         let registered_ms = sys::unix_time().as_millis() as u64;
         let own_id = id.clone();
         let encode = move |record: &Record| record.encode(&name, &own_id, registered_ms);
-        let [written, settled] = <[CancellationToken; 2]>::default();
+        let written = CancellationToken::new();
+        let settled = CancellationToken::new();
         let writer = Writer {
             node: node.clone(),
             source,
@@ -121,7 +114,7 @@ struct Writer<T, D, E> {
     source: watch::Receiver<T>,
     describe: D,
     encode: E,
-    backoff: Backoff,
+    backoff: LoggedBackoff,
     /// The last record that was written, until it is withdrawn.
     listed: Option<Record>,
     /// The number of the folder's children, and when they were counted.
@@ -165,7 +158,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
             self.listed = Some(record.clone());
             self.written.cancel();
             self.settled.cancel();
-            self.backoff.clear();
+            self.backoff.reset();
             self.pause(client, &record).await?;
 
             // Under churn the next write repairs the node anyway, so only a quiet one is watched.

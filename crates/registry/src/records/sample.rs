@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use fastrand::Rng;
 use tokio::time::Instant;
 use zklb_balance::Sampler;
-use zklb_zk::children;
-use zklb_zk::zookeeper_client::{Client, Error as ZkError};
+use zklb_zk::{Client, Error as ZkError, children};
 
 use crate::error::Error;
 use crate::records::folder::Folder;

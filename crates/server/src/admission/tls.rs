@@ -54,7 +54,7 @@ async fn require(
             }
         };
         let offered = config.stream_protocol.map_or(&[][..], zklb_protocols::alpn);
-        return zklb_net::tls::accept_offering(tls, offered, socket, failed).await;
+        return zklb_net::tls::accept(tls, offered, socket, failed).await;
     }
     report(&"it does not speak TLS");
     let mut link = Link::new(socket, 0);

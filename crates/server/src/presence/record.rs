@@ -58,5 +58,5 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
             status.is_draining() && !status.is_ordered && is_last_resort.load(Ordering::Relaxed);
         Some(record)
     };
-    Registration::start_as(state.znode.clone(), registry, state.counter.subscribe(), describe)
+    Registration::start(state.znode.clone(), registry, state.counter.subscribe(), describe)
 }

@@ -59,7 +59,7 @@ async fn secured((client, server): &(ClientTls, ServerTls)) -> [Transport; 2] {
     let [near, far] = connected().await;
     let (near, far) = tokio::join!(
         zklb_net::tls::connect(client, "127.0.0.1", near),
-        zklb_net::tls::accept(server, far, drop)
+        zklb_net::tls::accept(server, &[], far, drop)
     );
     [near.unwrap(), far.unwrap()]
 }

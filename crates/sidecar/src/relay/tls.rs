@@ -7,20 +7,20 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 
 use mio::net::TcpStream;
-use zklb_net::tls::Standing;
+use zklb_net::tls::RevocationFlag;
 use zklb_net::tls::rustls::Connection;
 
 use crate::relay::end::unless_blocked;
 
 pub(crate) struct Tls {
     connection: Connection,
-    pub(crate) standing: Standing,
+    pub(crate) standing: RevocationFlag,
     /// Set while the socket's output is to end once all is sent.
     is_ending: bool,
 }
 
 impl Tls {
-    pub(crate) fn new(connection: Connection, standing: Standing) -> Self {
+    pub(crate) fn new(connection: Connection, standing: RevocationFlag) -> Self {
         Self { connection, standing, is_ending: false }
     }
 

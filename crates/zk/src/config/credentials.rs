@@ -5,16 +5,16 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sha1::{Digest, Sha1};
-use zookeeper_client::{AuthId, Connector, SaslOptions};
-
 use zklb_net::ParseError;
+
+use crate::client::acl::{Acl, Permission};
 
 /// A user and its password, which `Debug` does not show.
 #[derive(Clone)]
 pub struct Credentials {
     pub(crate) scheme: Scheme,
     pub(crate) user: String,
-    password: String,
+    pub(crate) password: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,27 +56,17 @@ impl Credentials {
         }
     }
 
-    pub(crate) fn sign_in(&self, connector: Connector) -> Connector {
-        match self.scheme {
-            Scheme::Digest => (self.digest_logins().iter())
-                .fold(connector, |connector, it| connector.with_auth("digest", it.as_bytes())),
-            Scheme::Sasl => {
-                let Self { user, password, .. } = self.clone();
-                connector.with_sasl(SaslOptions::digest_md5(user, password))
-            }
-        }
-    }
-
-    /// Our names in an ACL. ZooKeeper's shorthand `auth` would also stand for our client certificate, which
-    /// others may share.
-    pub(crate) fn ids(&self) -> Vec<AuthId> {
+    /// The ACL entries that give this user every right. ZooKeeper's shorthand `auth` is not used, because it would also
+    /// stand for our client certificate, which others may share.
+    pub(crate) fn full_rights(&self) -> Vec<Acl> {
         let digest = |login: String| {
             let user = login.split(':').next().unwrap_or_default();
-            AuthId::new("digest", &format!("{user}:{}", STANDARD.encode(Sha1::digest(&login))))
+            let id = format!("{user}:{}", STANDARD.encode(Sha1::digest(&login)));
+            Acl::new(Permission::ALL, "digest", &id)
         };
         match self.scheme {
             Scheme::Digest => self.digest_logins().into_iter().map(digest).collect(),
-            Scheme::Sasl => vec![AuthId::new("sasl", &self.user)],
+            Scheme::Sasl => vec![Acl::new(Permission::ALL, "sasl", &self.user)],
         }
     }
 
@@ -89,7 +79,7 @@ impl Credentials {
     /// ZooKeeper decodes a login in its JVM's charset before it hashes it, so only the encoded one has the
     /// same hash everywhere. The hash that an ASCII JVM makes of the first must never be granted anything:
     /// there, all other letters are alike.
-    fn digest_logins(&self) -> Vec<String> {
+    pub(crate) fn digest_logins(&self) -> Vec<String> {
         let login = format!("{}:{}", self.user, self.password);
         let encode = |byte: u8| match byte.is_ascii() {
             true => char::from(byte).to_string(),

@@ -1,31 +1,16 @@
 //! Lists of rights, as ZooKeeper's shell writes them.
 
-use std::fmt;
 use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use zookeeper_client::{Acl, AuthId, Permission};
-
 use zklb_net::ParseError;
 
-const LETTERS: [(char, Permission); 5] = [
-    ('c', Permission::CREATE),
-    ('d', Permission::DELETE),
-    ('r', Permission::READ),
-    ('w', Permission::WRITE),
-    ('a', Permission::ADMIN),
-];
+use crate::client::acl::{Acl, Permission};
 
 /// Who may do what with a znode: `world:anyone:r,sasl:ops:cdrwa`, or `none`.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grants(pub(crate) Vec<Acl>);
-
-impl Grants {
-    pub(crate) fn to_anyone(permission: Permission) -> Self {
-        Self(vec![Acl::new(permission, AuthId::anyone())])
-    }
-}
 
 impl FromStr for Grants {
     type Err = ParseError;
@@ -64,7 +49,8 @@ fn grant(entry: &str) -> Option<Acl> {
     let (who, letters) = entry.trim_end_matches(',').trim().rsplit_once(':')?;
     let (scheme, id) = who.split_once(':')?;
     let add = |all: Permission, letter: char| {
-        let (_, one) = LETTERS.iter().find(|(known, _)| known.eq_ignore_ascii_case(&letter))?;
+        let (_, one) =
+            Permission::LETTERS.iter().find(|(known, _)| known.eq_ignore_ascii_case(&letter))?;
         Some(all | *one)
     };
     let permission = letters.chars().try_fold(Permission::NONE, add)?;
@@ -79,20 +65,12 @@ fn grant(entry: &str) -> Option<Acl> {
     };
     // ZooKeeper ignores the id of `auth`, where people often write `user:password`.
     let id = if scheme == "auth" { "" } else { id };
-    (is_whole && !letters.is_empty()).then(|| Acl::new(permission, AuthId::new(scheme, id)))
+    (is_whole && !letters.is_empty()).then(|| Acl::new(permission, scheme, id))
 }
 
 /// A password in its place would grant nothing, and be stored for others to read.
 fn is_hash(text: &str) -> bool {
     STANDARD.decode(text).is_ok_and(|hash| hash.len() >= 20)
-}
-
-/// Without the ids, since that of a digest user is a hash of its password.
-impl fmt::Debug for Grants {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let entry = |acl: &Acl| format!("{}:…:{}", acl.scheme(), acl.permission());
-        f.debug_list().entries(self.0.iter().map(entry)).finish()
-    }
 }
 
 #[cfg(test)]
@@ -103,14 +81,13 @@ mod tests {
     fn it_reads_what_zookeepers_shell_takes() {
         let typed = " world:anyone:R, digest:ops:a+b/cAAAAAAAAAAAAAAAAAAAAAA=:cdrwa,x509:CN=a,O=b:rw,ip:fd00::/8:r,auth::c,\r\n";
         let Grants(read) = typed.parse().unwrap();
-        let read =
-            read.iter().map(|acl| format!("{} {} {}", acl.scheme(), acl.id(), acl.permission()));
+        let read = read.iter().map(|acl| format!("{} {} {}", acl.scheme, acl.id, acl.permission));
         let expected = [
-            "world anyone READ",
-            "digest ops:a+b/cAAAAAAAAAAAAAAAAAAAAAA= ALL",
-            "x509 CN=a,O=b READ|WRITE",
-            "ip fd00::/8 READ",
-            "auth  CREATE",
+            "world anyone r",
+            "digest ops:a+b/cAAAAAAAAAAAAAAAAAAAAAA= cdrwa",
+            "x509 CN=a,O=b rw",
+            "ip fd00::/8 r",
+            "auth  c",
         ];
         assert_eq!(Vec::from_iter(read), expected);
         assert_eq!("None".parse(), Ok(Grants(Vec::new())));

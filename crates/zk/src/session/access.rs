@@ -1,18 +1,15 @@
 //! Keeping znodes from strangers, and naming the cause when we are the stranger.
 
 use zklb_log::warn;
-use zookeeper_client::{Acl, AuthId, Client, CreateMode, CreateOptions, Error, Permission};
 
+use crate::client::Client;
+use crate::client::acl::{Acl, Permission};
+use crate::client::error::Error;
 use crate::config::credentials::{Credentials, Scheme};
 use crate::config::path::NodePath;
 use crate::session::ZooKeeper;
 
 impl ZooKeeper {
-    /// How to create a znode, with our ACL.
-    pub fn creating(&self, mode: CreateMode) -> CreateOptions<'_> {
-        mode.with_acls(self.acl.0.as_slice().into())
-    }
-
     /// Whether there are credentials, and so whether strangers are meant to be kept out.
     pub fn is_signed_in(&self) -> bool {
         self.config.credentials.is_some()
@@ -50,7 +47,7 @@ impl ZooKeeper {
         let Some(own) = &self.config.credentials else { return };
         for path in [path, &path.parent().unwrap_or_default()] {
             let read = self.retry(|client| async move { client.get_acl(path.as_str()).await });
-            let Ok((acl, _)) = read.await else { continue };
+            let Ok(acl) = read.await else { continue };
             if is_open(&acl) {
                 let cure = if path.parent().is_some() {
                     "\"zklb protect\" closes it"
@@ -73,8 +70,9 @@ impl ZooKeeper {
     /// Warns if somebody whom our ACL does not name may change the znode at `path`. One that is open to anyone is
     /// left to [`Self::audit`].
     pub async fn audit_writers(&self, client: &Client, path: &NodePath) {
-        let Ok((acl, _)) = client.get_acl(path.as_str()).await else { return };
-        let is_ours = |entry: &&Acl| self.acl.0.iter().any(|ours| name(ours) == name(entry));
+        let Ok(acl) = client.get_acl(path.as_str()).await else { return };
+        let own = self.config.acl();
+        let is_ours = |entry: &&Acl| own.iter().any(|ours| name(ours) == name(entry));
         let mut writers = acl.iter().filter(|entry| may_change(entry));
         if let Some(stranger) = writers.find(|entry| !is_ours(entry)).filter(|_| !is_open(&acl)) {
             warn!(
@@ -86,12 +84,12 @@ impl ZooKeeper {
 
     /// Gives our ACL to the znode at `path`.
     pub async fn protect(&self, client: &Client, path: &NodePath) -> Result<(), Error> {
-        client.set_acl(path.as_str(), &self.acl.0, None).await.map(drop)
+        client.set_acl(path.as_str(), &self.config.acl()).await
     }
 
     /// The same if it is open to anyone. Returns whether it was.
     pub async fn protect_if_open(&self, client: &Client, path: &NodePath) -> Result<bool, Error> {
-        if !client.get_acl(path.as_str()).await.is_ok_and(|(acl, _)| is_open(&acl)) {
+        if !client.get_acl(path.as_str()).await.is_ok_and(|acl| is_open(&acl)) {
             return Ok(false);
         }
         self.protect(client, path).await.map(|()| true)
@@ -110,22 +108,24 @@ fn charset_advice(own: &Credentials) -> &'static str {
 
 /// Whom an entry is for, without the hash of a digest user.
 fn name(entry: &Acl) -> String {
-    match (entry.scheme(), entry.id().split_once(':')) {
+    match (entry.scheme.as_str(), entry.id.split_once(':')) {
         ("digest", Some((user, _))) => format!("digest:{user}"),
-        (scheme, _) => format!("{scheme}:{}", entry.id()),
+        (scheme, _) => format!("{scheme}:{}", entry.id),
     }
 }
 
 fn may_change(entry: &Acl) -> bool {
-    !Permission::READ.has(entry.permission())
+    !Permission::READ.has(entry.permission)
 }
 
 fn is_open(acl: &[Acl]) -> bool {
-    acl.iter().any(|entry| *entry.auth_id() == AuthId::anyone() && may_change(entry))
+    acl.iter().any(|entry| name(entry) == "world:anyone" && may_change(entry))
 }
 
 /// ZooKeeper shows `x` for the hashes to all but a znode's admins.
 fn hides_hash_of(user: &str, acl: &[Acl]) -> bool {
-    let hidden = AuthId::new("digest", &format!("{user}:x"));
-    acl.iter().any(|entry| *entry.auth_id() == hidden && entry.permission().has(Permission::ADMIN))
+    let hidden = format!("{user}:x");
+    acl.iter().any(|entry| {
+        entry.scheme == "digest" && entry.id == hidden && entry.permission.has(Permission::ADMIN)
+    })
 }

@@ -8,17 +8,16 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use zklb_log::{info, warn};
-use zklb_net::Backoff;
-use zookeeper_client::{Client, Error, SessionInfo};
+use zklb_net::sys::uptime;
+use zklb_net::{Address, Backoff};
 
+use crate::client::error::Error;
+use crate::client::types::Session;
+use crate::client::{Client, ConnectOptions};
 use crate::config::Config;
 use crate::lease::ledger::Ledger;
-use crate::session::certificates::Certificates;
-use crate::session::connection::Connection;
 use crate::session::diagnosis::{Diagnosis, diagnose};
 use crate::session::nodes;
-use zklb_net::Address;
-use zklb_net::sys::uptime;
 
 /// A healthy node can be this quiet while it writes to disk.
 const MIN_SILENCE: Duration = Duration::from_secs(1);
@@ -29,11 +28,12 @@ const EXPOSED_PASSWORD: &str = "a digest password would cross the network in the
 pub(crate) struct Connector {
     config: Arc<Config>,
     leased: bool,
-    certificates: Option<Certificates>,
+    #[cfg(feature = "tls")]
+    certificates: super::certificates::Reloader,
     ledger: watch::Sender<Ledger>,
     /// The session to resume. A restarted ensemble revives it and its nodes however long the outage was, so a
     /// new one would leave ghosts.
-    session: Option<SessionInfo>,
+    session: Option<Session>,
     /// The node of the last connection, and the timeout that it granted.
     last: Option<(Address, Duration)>,
     /// Set while the ensemble is there, and will not have us.
@@ -42,13 +42,20 @@ pub(crate) struct Connector {
 
 impl Connector {
     pub(crate) fn new(config: Arc<Config>, leased: bool, ledger: watch::Sender<Ledger>) -> Self {
-        let certificates = config.tls.clone().map(Certificates::new);
-        let (session, last, rejection) = Default::default();
-        Self { config, leased, certificates, ledger, session, last, rejection }
+        Self {
+            config,
+            leased,
+            #[cfg(feature = "tls")]
+            certificates: Default::default(),
+            ledger,
+            session: None,
+            last: None,
+            rejection: watch::Sender::default(),
+        }
     }
 
     /// A connection on the last session or, once that has expired, on a new one.
-    pub(crate) async fn connect(&mut self) -> Connection {
+    pub(crate) async fn connect(&mut self) -> Client {
         if self.config.exposes_password() {
             warn!("not connecting to ZooKeeper at {}: {EXPOSED_PASSWORD}", self.config.ensemble);
             self.rejection.send_replace(Some(EXPOSED_PASSWORD.into()));
@@ -56,15 +63,16 @@ impl Connector {
         }
         let config = self.config.clone();
         let rejection = self.rejection.clone();
-        let (failure, failures) = watch::channel(Error::NoHosts);
+        let (failure, failures) = watch::channel(Error::Unreachable);
         let tries = async {
             let mut backoff = Backoff::default();
             loop {
-                if let Some(certificates) = &mut self.certificates {
-                    certificates.renew().await;
+                #[cfg(feature = "tls")]
+                if let Some(tls) = config.tls.clone() {
+                    self.certificates.reload(tls).await;
                 }
                 match self.try_each_node().await {
-                    Ok(connection) => return connection,
+                    Ok(client) => return client,
                     Err(Error::SessionExpired) if self.session.take().is_some() => {
                         self.ledger.send_modify(Ledger::revoke);
                         warn!("the ZooKeeper session has expired; opening a new one");
@@ -77,39 +85,38 @@ impl Connector {
             }
         };
         // Side by side, so that asking a silent node holds no try up.
-        let connection = tokio::select! {
-            connection = tries => connection,
+        let client = tokio::select! {
+            client = tries => client,
             never = report(failures, &config, &rejection) => match never {},
         };
         rejection.send_replace(None);
-        connection
+        client
     }
 
-    async fn try_each_node(&mut self) -> Result<Connection, Error> {
+    async fn try_each_node(&mut self) -> Result<Client, Error> {
         for node in nodes::in_turn(&self.config, self.last.as_ref().map(|(node, _)| node)).await {
             match self.try_node(node).await {
-                Err(Error::NoHosts | Error::Timeout) => {}
+                Err(Error::Unreachable) => {}
                 outcome => return outcome,
             }
         }
-        Err(Error::NoHosts)
+        Err(Error::Unreachable)
     }
 
-    async fn try_node(&mut self, node: Address) -> Result<Connection, Error> {
+    async fn try_node(&mut self, node: Address) -> Result<Client, Error> {
         // A node applies its limits to our session as soon as it hears of it, and its answer may be lost. So
         // while the lease counts on the old timeout, a spare session finds the new one out first.
         if !self.ledger.borrow().until_expiry(uptime()).is_zero() {
             let spare = self.open(&node, None).await?;
-            let granted = spare.client.session_timeout();
+            let granted = spare.session().timeout;
             self.ledger.send_modify(|ledger| ledger.limit(granted, uptime()));
             spare.close().await;
         }
         let began = uptime();
-        let connection = self.open(&node, self.session.clone()).await?;
-        let session = connection.client.session_id().0;
-        let granted = connection.client.session_timeout();
-        self.ledger.send_modify(|ledger| ledger.connected(session, granted, began, uptime()));
-        let is_resumed = self.session.replace(connection.client.clone().into_session()).is_some();
+        let client = self.open(&node, self.session.clone()).await?;
+        let Session { id, timeout: granted, .. } = *client.session();
+        self.ledger.send_modify(|ledger| ledger.connected(id, granted, began, uptime()));
+        let is_resumed = self.session.replace(client.session().clone()).is_some();
 
         let Config { ensemble, session_timeout: wanted, .. } = &*self.config;
         let before = self.last.replace((node, granted)).map(|(_, granted)| granted);
@@ -118,39 +125,30 @@ impl Connector {
         }
         if before.is_some() {
             // The node may lag behind what we have seen and written.
-            let _ = connection.lost.run_until_cancelled(connection.client.sync("/")).await;
+            let _ = client.sync().await;
         }
         match is_resumed {
             true => info!("reconnected to ZooKeeper"),
             false => info!("connected to ZooKeeper at {ensemble}"),
         }
-        Ok(connection)
+        Ok(client)
     }
 
-    async fn open(
-        &self,
-        node: &Address,
-        session: Option<SessionInfo>,
-    ) -> Result<Connection, Error> {
-        let Config { session_timeout, credentials, .. } = &*self.config;
-        let mut connector =
-            Client::connector().with_session_timeout(*session_timeout).with_fail_eagerly();
-        if self.leased {
-            // The client waits 0.4 T on a node that hangs, and two such waits would outlast the lease.
-            let timeout = self.last.as_ref().map_or(*session_timeout, |(_, granted)| *granted);
-            let limit = (timeout / 6).max(MIN_SILENCE).min(timeout * 2 / 5);
-            connector = connector.with_connection_timeout(limit);
-        }
-        if let Some(session) = session {
-            connector = connector.with_session(session);
-        }
-        if let Some(credentials) = credentials {
-            connector = credentials.sign_in(connector);
-        }
-        match &self.certificates {
-            Some(certificates) => Connection::open(certificates.connect(connector, node)).await,
-            None => Connection::open(connector.connect(&nodes::for_client(node))).await,
-        }
+    async fn open(&self, node: &Address, resume: Option<Session>) -> Result<Client, Error> {
+        let config = &self.config;
+        // By default a node may hang for 0.4 session timeouts, and two such waits would outlast the lease.
+        let timeout = self.last.as_ref().map_or(config.session_timeout, |(_, granted)| *granted);
+        let silence_limit = (timeout / 6).max(MIN_SILENCE).min(timeout * 2 / 5);
+        let options = ConnectOptions {
+            node: node.clone(),
+            session_timeout: config.session_timeout,
+            silence_limit: self.leased.then_some(silence_limit),
+            resume,
+            credentials: config.credentials.clone(),
+            tls: config.tls.clone(),
+            acl: config.acl(),
+        };
+        Client::connect(options).await
     }
 }
 

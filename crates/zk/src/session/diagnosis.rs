@@ -5,12 +5,11 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 use zklb_net::tls::{ClientTls, is_tls_fault};
-use zookeeper_client::Error;
+use zklb_net::{Address, connect, is_local_fault, resolve};
 
+use crate::client::error::Error;
 use crate::config::Config;
 use crate::config::credentials::{Credentials, Scheme};
-use zklb_net::Address;
-use zklb_net::{connect, is_local_fault, resolve};
 
 const STEP_WITHIN: Duration = Duration::from_secs(1);
 
@@ -35,7 +34,7 @@ pub(crate) enum Diagnosis {
 
 pub(crate) async fn diagnose(error: &Error, config: &Config) -> Diagnosis {
     match (error, &config.credentials) {
-        (Error::NoHosts | Error::Timeout, _) => {}
+        (Error::Unreachable, _) => {}
         (Error::AuthFailed, Some(Credentials { scheme: Scheme::Sasl, user, .. })) => {
             return Diagnosis::Rejected(format!(
                 "the password of {user:?} is wrong, or there is no such user"

@@ -3,19 +3,18 @@
 //! The end of a session is what removes ephemeral nodes. One who leaves a session that goes on must delete them.
 
 use std::sync::{Arc, PoisonError};
-use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
-use zookeeper_client::{Client, Error, Stat};
-
-use super::ZooKeeper;
-use crate::config::Config;
-use crate::config::path::NodePath;
 use zklb_net::sys;
 
-const CLOSE_WAIT: Duration = Duration::from_secs(1);
+use super::ZooKeeper;
+use crate::client::error::Error;
+use crate::client::types::Stat;
+use crate::client::{CLOSE_WAIT, Client};
+use crate::config::Config;
+use crate::config::path::NodePath;
 
 #[derive(Debug)]
 pub(super) struct Share {
@@ -76,7 +75,7 @@ impl ZooKeeper {
         let mut slot = config.shared.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
         let open = slot.as_ref().and_then(|session| session.upgrade()?.downcast::<Self>().ok());
         // The task of a session that another runtime has opened may have gone with that runtime.
-        let open = open.filter(|session| session.connection.has_changed().is_ok());
+        let open = open.filter(|session| session.client.has_changed().is_ok());
         let session = open.unwrap_or_else(|| Self::start(config.clone(), true).into());
         *slot = Some(Arc::downgrade(&session) as _);
         Some(Self::share_of(session))
@@ -138,5 +137,5 @@ async fn remove(client: Client, path: &NodePath, creation: Creation) -> Result<(
 }
 
 fn is_owned(stat: &Stat, client: &Client) -> bool {
-    stat.ephemeral_owner == client.session_id().0
+    stat.ephemeral_owner == client.session().id
 }

@@ -11,10 +11,10 @@ use tokio_util::sync::CancellationToken;
 use zklb_log::warn;
 use zklb_net::Backoff;
 
+use crate::client::Client;
 use crate::config::Config;
 use crate::lease::ledger::Ledger;
 use crate::lease::{notice_suspensions, renew};
-use crate::session::connection::Connection;
 use crate::session::connector::Connector;
 
 /// After connections that break sooner than this, the next one waits.
@@ -23,7 +23,7 @@ const SETTLED_AFTER: Duration = Duration::from_secs(1);
 pub(crate) struct Supervisor {
     leased: bool,
     pub(crate) connector: Connector,
-    pub(crate) connection: watch::Sender<Option<Connection>>,
+    pub(crate) client: watch::Sender<Option<Client>>,
     pub(crate) ledger: watch::Sender<Ledger>,
 }
 
@@ -31,7 +31,7 @@ impl Supervisor {
     pub(crate) fn new(config: Arc<Config>, leased: bool) -> Self {
         let ledger = watch::Sender::default();
         let connector = Connector::new(config, leased, ledger.clone());
-        Self { leased, connector, connection: watch::Sender::default(), ledger }
+        Self { leased, connector, client: watch::Sender::default(), ledger }
     }
 
     pub(crate) async fn run(mut self, stop: CancellationToken) {
@@ -45,23 +45,23 @@ impl Supervisor {
             never = self.stay_connected() => match never {},
             never = notice_suspensions(&ledger), if leased => match never {},
         }
-        if let Some(connection) = self.connection.send_replace(None) {
-            connection.close().await;
+        if let Some(client) = self.client.send_replace(None) {
+            client.close().await;
         }
     }
 
     async fn stay_connected(&mut self) -> Infallible {
         let mut backoff = Backoff::default();
         loop {
-            let connection = self.connector.connect().await;
+            let client = self.connector.connect().await;
             let connected_at = Instant::now();
-            self.connection.send_replace(Some(connection.clone()));
+            self.client.send_replace(Some(client.clone()));
             tokio::select! {
                 biased;
-                () = connection.lost.cancelled() => {}
-                never = renew(&connection.client, &self.ledger), if self.leased => match never {},
+                () = client.lost().cancelled() => {}
+                never = renew(&client, &self.ledger), if self.leased => match never {},
             }
-            self.connection.send_replace(None);
+            self.client.send_replace(None);
             warn!("lost the connection to ZooKeeper; reconnecting");
             if connected_at.elapsed() < SETTLED_AFTER {
                 sleep(backoff.next_pause()).await;

@@ -10,8 +10,7 @@ use zklb_client::Service;
 use zklb_localzk::{Ensemble, Mode, free_port};
 use zklb_lock::Locks;
 use zklb_registry::{Directory, Registry};
-use zklb_zk::zookeeper_client::{self, Acls, CreateMode, Error, Stat};
-use zklb_zk::{Config, ZooKeeper};
+use zklb_zk::{Config, CreateMode, Error, Stat, ZooKeeper};
 
 use crate::product::listener_process::ListenerProcess;
 use crate::product::runner::Runner;
@@ -113,7 +112,7 @@ impl Cluster {
     }
 
     /// A ZooKeeper client of the test's own.
-    pub async fn observer(&self) -> zookeeper_client::Client {
+    pub async fn observer(&self) -> zklb_zk::Client {
         in_time("ZooKeeper", self.observer.connected()).await
     }
 
@@ -193,10 +192,9 @@ impl Cluster {
     /// The same, into the folder of any service.
     pub async fn put_record_in(&self, folder: &str, id: &str, record: Value) {
         let zk = self.observer().await;
-        let options = CreateMode::Persistent.with_acls(Acls::anyone_all());
-        zk.mkdir(folder, &options).await.unwrap();
+        zk.mkdir(folder).await.unwrap();
         let path = format!("{folder}/{id}");
-        zk.create(&path, record.to_string().as_bytes(), &options).await.unwrap();
+        zk.create(&path, record.to_string().as_bytes(), CreateMode::Persistent).await.unwrap();
     }
 
     /// Deletes every record, so that those of killed servers need not be waited out.
@@ -237,7 +235,7 @@ impl Cluster {
         let path = &path.parse().unwrap();
         let list = self.observer.retry(|zk| async move {
             // The observer's node may lag behind the one that the test has just written through.
-            zk.sync("/").await?;
+            zk.sync().await?;
             zklb_zk::children(&zk, path).await
         });
         in_time("a list of children", list).await.unwrap()

@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use zklb_lock::queue::Queue;
 use zklb_lock::{Error, Guard, Locks};
-use zklb_zk::ZooKeeper;
-use zklb_zk::zookeeper_client::Error as ZkError;
+use zklb_zk::{Error as ZkError, ZooKeeper};
 
 use super::{Part, curtain};
 use crate::history::{Counter, Event, Landed, Recorder, now};
@@ -20,7 +18,6 @@ const BETWEEN_CHECKS: Duration = Duration::from_millis(20);
 pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
     let locks = Locks::open(part.zookeeper()?);
     let mutex = locks.mutex(LOCK)?;
-    let queue = Queue::new(&locks, LOCK)?;
     let contend = async {
         loop {
             let guard = match mutex.lock().await {
@@ -29,7 +26,7 @@ pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
             };
             // The checks go on while a partition holds the counting up.
             tokio::select! {
-                outcome = count(queue.zookeeper(), &guard, history) => outcome?,
+                outcome = count(locks.session(), &guard, history) => outcome?,
                 Err(error) = keep_asking(&guard, history) => return Err(error),
             }
         }

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use serde_json::Value;
 use zklb_testkit::procfs;
-use zklb_zk::zookeeper_client::{Client, Error as ZkError};
+use zklb_zk::{Client, Error as ZkError};
 
 use super::{Actor, Stage};
 use crate::cast::Role;

@@ -18,7 +18,7 @@ use zklb_log::{plural, warn};
 
 /// Tells one connection whether its peer's certificate still stands.
 #[derive(Debug, Default)]
-pub struct Standing(Arc<Flag>);
+pub struct RevocationFlag(Arc<Flag>);
 
 #[derive(Debug, Default)]
 struct Flag {
@@ -26,7 +26,7 @@ struct Flag {
     waker: AtomicWaker,
 }
 
-impl Standing {
+impl RevocationFlag {
     /// Whether the certificate has been revoked, so that no more bytes may pass.
     pub fn is_revoked(&self) -> bool {
         self.0.is_revoked.load(Ordering::Acquire)
@@ -93,9 +93,9 @@ struct Peer {
 
 impl OpenPeers {
     /// Adds a connection whose peer has just been verified by `chain`, if by any.
-    pub(crate) fn add(&self, chain: Option<&[CertificateDer<'static>]>) -> Standing {
-        let standing = Standing::default();
-        let Some(chain) = chain else { return standing };
+    pub(crate) fn add(&self, chain: Option<&[CertificateDer<'static>]>) -> RevocationFlag {
+        let revocation = RevocationFlag::default();
+        let Some(chain) = chain else { return revocation };
         let verified_at = UnixTime::now();
         let mut peers = self.0.lock();
         match peers.until_sweep.checked_sub(1) {
@@ -106,12 +106,12 @@ impl OpenPeers {
         let verifier = peers.verifier.clone().filter(|_| !peers.by_chain.contains_key(chain));
         let peer = Peer { verified_at, connections: Vec::new() };
         let connections = &mut peers.by_chain.entry(chain.into()).or_insert(peer).connections;
-        connections.push(Arc::downgrade(&standing.0));
+        connections.push(Arc::downgrade(&revocation.0));
         drop(peers);
         if verifier.is_some_and(|verifier| verifier.revokes(chain, verified_at)) {
             self.end_connections_of(chain);
         }
-        standing
+        revocation
     }
 
     /// Ends the connections whose certificates `verifier` revokes, if its `trust` has changed. New handshakes go on

@@ -73,18 +73,11 @@ pub fn authenticates_clients(tls: &ServerTls) -> bool {
     tls.0.files.client_ca.is_some()
 }
 
-/// Shakes hands. After a failure, `failed` hears why, and the client gets until it hangs up to read the
-/// alert, which a reset could destroy. The caller bounds the wait.
+/// Does the server's side of the handshake, and offers `protocols` by ALPN.
+///
+/// After a failure it calls `failed` with the cause, and then waits for the client to hang up, because a reset could
+/// destroy the alert before the client reads it. The caller bounds that wait.
 pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
-    tls: &ServerTls,
-    socket: S,
-    failed: impl FnOnce(io::Error),
-) -> Option<Transport<S>> {
-    accept_offering(tls, &[], socket, failed).await
-}
-
-/// The same, with these `protocols` for a client to choose from by ALPN.
-pub async fn accept_offering<S: AsyncRead + AsyncWrite + Unpin>(
     tls: &ServerTls,
     protocols: &[&str],
     socket: S,

@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsStream;
 
 use super::fault::{explain, fault};
-use super::revocation::{OpenPeers, Standing};
+use super::revocation::{OpenPeers, RevocationFlag};
 
 /// A socket `S`, with or without TLS. What is written to it may wait for a flush.
 #[derive(Debug)]
@@ -23,7 +23,7 @@ pub enum Transport<S> {
         /// Whether this is a client that has no certificate.
         anonymous: bool,
         /// Once its peer is revoked, every read and write fails.
-        standing: Standing,
+        revocation: RevocationFlag,
     },
 }
 
@@ -34,8 +34,8 @@ impl<S> Transport<S> {
         peers: &OpenPeers,
     ) -> Self {
         let stream = Box::new(stream.into());
-        let standing = peers.add(stream.get_ref().1.peer_certificates());
-        Self::Secure { stream, anonymous, standing }
+        let revocation = peers.add(stream.get_ref().1.peer_certificates());
+        Self::Secure { stream, anonymous, revocation }
     }
 
     /// The certificate by which the peer was verified, in DER.
@@ -53,18 +53,18 @@ impl<S> Transport<S> {
     }
 
     /// The socket, and the state of TLS on it, in which bytes may be waiting either way.
-    pub fn into_parts(self) -> (S, Option<(Connection, Standing)>) {
+    pub fn into_parts(self) -> (S, Option<(Connection, RevocationFlag)>) {
         fn widen<S>((socket, tls): (S, impl Into<Connection>)) -> (S, Connection) {
             (socket, tls.into())
         }
         match self {
             Self::Plain(socket) => (socket, None),
-            Self::Secure { stream, standing, .. } => {
+            Self::Secure { stream, revocation, .. } => {
                 let (socket, connection) = match *stream {
                     TlsStream::Client(stream) => widen(stream.into_inner()),
                     TlsStream::Server(stream) => widen(stream.into_inner()),
                 };
-                (socket, Some((connection, standing)))
+                (socket, Some((connection, revocation)))
             }
         }
     }
@@ -74,7 +74,7 @@ macro_rules! either {
     ($transport:ident.$method:ident($($argument:ident),*)) => {
         match $transport.get_mut() {
             Self::Plain(socket) => Pin::new(socket).$method($($argument),*),
-            Self::Secure { standing, .. } if standing.is_revoked() => {
+            Self::Secure { revocation, .. } if revocation.is_revoked() => {
                 Poll::Ready(Err(fault("its certificate has been revoked")))
             }
             Self::Secure { stream, anonymous, .. } => {
@@ -91,8 +91,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Transport<S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if let Self::Secure { standing, .. } = &*self {
-            standing.wake_on_revocation(cx.waker());
+        if let Self::Secure { revocation, .. } = &*self {
+            revocation.wake_on_revocation(cx.waker());
         }
         either!(self.poll_read(cx, buffer))
     }

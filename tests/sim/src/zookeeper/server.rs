@@ -11,9 +11,8 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 use turmoil::net::TcpListener;
 
-use crate::protocol::{Channel, Connect, Connected, Message, Operation, Request, Response, Watch};
-use crate::tree::Tree;
-use crate::types::MultiReadResult;
+use super::protocol::{Channel, Connect, Connected, Message, Request, Response, Watch, Write};
+use super::tree::Tree;
 
 /// Sessions expire at multiples of this.
 const TICK: Duration = Duration::from_millis(200);
@@ -66,7 +65,7 @@ impl Server {
         spawn_local(self.clone().expire_sessions());
         let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, Self::PORT)).await.unwrap();
         while let Ok((stream, _)) = listener.accept().await {
-            spawn_local(self.clone().serve(Channel::new(stream)));
+            spawn_local(self.clone().serve(Channel(stream)));
         }
     }
 
@@ -120,12 +119,12 @@ impl Server {
         let (connection, mut outgoing) = mpsc::unbounded_channel();
         let connect = channel.recv().await?;
         let session = self.0.borrow_mut().connect(connect, connection);
-        channel.send(&session).await?;
+        channel.send(session).await?;
         let (session, _) = session?;
         loop {
             tokio::select! {
                 biased;
-                message = outgoing.recv() => channel.send(&message?).await?,
+                message = outgoing.recv() => channel.send(message?).await?,
                 request = channel.recv() => self.0.borrow_mut().handle(session, request?),
             }
         }
@@ -135,7 +134,7 @@ impl Server {
 impl State {
     fn connect(
         &mut self,
-        Connect { session, timeout, watches: (watches, seen) }: Connect,
+        Connect { session, timeout }: Connect,
         connection: mpsc::UnboundedSender<Message>,
     ) -> Connected {
         if session.is_some_and(|id| !self.sessions.contains_key(&id)) {
@@ -144,15 +143,8 @@ impl State {
         let timeout = timeout.min(self.max_timeout.unwrap_or(timeout));
         self.last_session += 1;
         let id = session.unwrap_or(self.last_session);
-        let mut kept = BTreeSet::new();
-        for watch in watches {
-            match self.tree.missed(&watch, seen) {
-                Some((event, path)) => _ = connection.send(Message::Event(event, path)),
-                None => _ = kept.insert(watch),
-            }
-        }
-        self.sessions
-            .insert(id, Session { timeout, heard: Instant::now(), connection, watches: kept });
+        let watches = BTreeSet::new();
+        self.sessions.insert(id, Session { timeout, heard: Instant::now(), connection, watches });
         Some((id, timeout))
     }
 
@@ -181,34 +173,32 @@ impl State {
             }
             Request::ManyData(paths) => {
                 self.reads += paths.len();
-                let one = |path: &String| match read(&self.tree, path) {
-                    Ok((data, stat)) => MultiReadResult::Data { data, stat },
-                    Err(err) => MultiReadResult::Error { err },
-                };
-                (Response::ManyData(paths.iter().map(one).collect()), None)
+                (
+                    Response::ManyData(paths.iter().map(|path| read(&self.tree, path)).collect()),
+                    None,
+                )
             }
             Request::Ephemerals => (Response::Children(Ok(self.tree.owned_by(id).collect())), None),
-            Request::Ping => (Response::Done, None),
+            Request::Ping => (Response::Done(()), None),
             Request::Close => {
                 self.end(id);
-                (Response::Done, None)
+                (Response::Done(()), None)
             }
         };
         if let Some(session) = self.sessions.get_mut(&id) {
             session.heard = Instant::now();
             session.watches.extend(watch.clone());
         }
-        let _ = connection.send(Message::Response { zxid: self.tree.zxid, response, watch });
+        let _ = connection.send(Message::Response { response, watch });
     }
 
     fn end(&mut self, id: i64) {
         self.sessions.remove(&id);
-        let deletions =
-            self.tree.owned_by(id).map(|path| Operation::Delete { path, version: None });
+        let deletions = self.tree.owned_by(id).map(|path| Write::Delete { path, version: None });
         self.write(deletions.collect(), id);
     }
 
-    fn write(&mut self, operations: Vec<Operation>, session: i64) -> Response {
+    fn write(&mut self, operations: Vec<Write>, session: i64) -> Response {
         Response::Written(self.tree.transact(operations, session).map(|(made, events)| {
             for (event, path) in events {
                 for Session { connection, watches, .. } in self.sessions.values_mut() {

@@ -10,8 +10,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::warn;
 use zklb_net::sys;
-use zklb_zk::ZooKeeper;
-use zklb_zk::zookeeper_client::{Client, Error as ZkError};
+use zklb_zk::{Client, Error as ZkError, ZooKeeper};
 
 use crate::name::Owner;
 
@@ -93,7 +92,7 @@ async fn sweep(client: Client, owner: Owner, in_use: &Prefixes) -> Result<(), Zk
 async fn remove(client: Client, doomed: impl Fn(&str) -> bool) -> Result<Vec<String>, ZkError> {
     let remove_all = async {
         let mut removed = Vec::new();
-        for path in client.list_ephemerals("/").await? {
+        for path in client.list_ephemerals().await? {
             if doomed(path.rsplit('/').next().unwrap_or_default()) {
                 match client.delete(&path, None).await {
                     Ok(()) => removed.push(path),
@@ -105,7 +104,7 @@ async fn remove(client: Client, doomed: impl Fn(&str) -> bool) -> Result<Vec<Str
         Ok(removed)
     };
     remove_all.await.or_else(|error| {
-        if zklb_zk::is_transient(&error) {
+        if error.is_transient() {
             return Err(error);
         }
         warn!("cannot clear away unused nodes of ours: {error}");

@@ -1,0 +1,17 @@
+//! What every lock of one [`Locks`](crate::Locks) works with.
+
+use std::sync::Arc;
+
+use zklb_zk::ZooKeeper;
+
+use crate::name::Naming;
+use crate::orphans::Sweeper;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Context {
+    pub(crate) zk: ZooKeeper,
+    pub(crate) sweeper: Arc<Sweeper>,
+    pub(crate) naming: Naming,
+    /// The data of our nodes, which tells an operator who we are.
+    pub(crate) id: Arc<str>,
+}
