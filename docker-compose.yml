@@ -1,5 +1,5 @@
 # Three ZooKeeper nodes, three servers, a client under load, and a dashboard at http://127.0.0.1:8080.
-# docs/compose.md walks through it.
+# docs/guides/compose.md walks through it.
 
 x-build: &build
   context: .

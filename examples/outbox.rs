@@ -1,5 +1,5 @@
 //! Events delivered from an outbox table to another service: each takes effect once, and those of one key in order.
-//! `docs/transactions.md` is the guide.
+//! `docs/guides/transactions.md` is the guide.
 //!
 //! ```text
 //! cargo run --bin outbox -- ship DIR          # the consumer; as many as you like

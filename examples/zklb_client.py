@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A zklb/1 client (docs/protocol.md): each line of stdin is one request."""
+"""A zklb/1 client (docs/reference/protocol.md): each line of stdin is one request."""
 
 import argparse
 import math

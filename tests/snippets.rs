@@ -4,29 +4,23 @@
 #[doc = include_str!("../README.md")]
 mod readme {}
 
-#[doc = include_str!("../docs/grpc.md")]
-mod grpc {}
-
-#[doc = include_str!("../docs/locks.md")]
+#[doc = include_str!("../docs/guides/locks.md")]
 mod locks {}
 
-#[doc = include_str!("../docs/election.md")]
+#[doc = include_str!("../docs/guides/election.md")]
 mod election {}
 
-#[doc = include_str!("../docs/moves.md")]
-mod moves {}
-
-#[doc = include_str!("../docs/policies.md")]
+#[doc = include_str!("../docs/guides/policies.md")]
 mod policies {}
 
-#[doc = include_str!("../docs/faults.md")]
+#[doc = include_str!("../docs/guides/faults.md")]
 mod faults {}
 
-#[doc = include_str!("../docs/security.md")]
+#[doc = include_str!("../docs/operating/security.md")]
 mod security {}
 
-#[doc = include_str!("../docs/sessions.md")]
+#[doc = include_str!("../docs/guides/sessions.md")]
 mod sessions {}
 
-#[doc = include_str!("../docs/streams.md")]
-mod streams {}
+#[doc = include_str!("../docs/guides/rust-servers.md")]
+mod rust_servers {}

@@ -1,5 +1,5 @@
 //! Money moved between two banks by try, confirm and cancel, while the banks and the coordinators are killed at every
-//! step. `docs/transactions.md` is the guide.
+//! step. `docs/guides/transactions.md` is the guide.
 //!
 //! ```text
 //! cargo run --bin transfer -- --zk 127.0.0.1:2181 --data DIR

@@ -1,4 +1,4 @@
-//! zklb beside its peers, on loopback or with delay. `scripts/bench` runs this; `docs/performance.md` explains it.
+//! zklb beside its peers, on loopback or with delay. `scripts/bench` runs this; `docs/internals/benchmarks.md` explains it.
 
 mod agent;
 mod bare;

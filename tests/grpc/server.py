@@ -2,9 +2,11 @@
 
 A stock grpcio server. Both methods of test.Where answer each message with "PORT PEER", which names the
 server and the connection. Messages are protobuf's StringValue. SIGTERM stops it gracefully.
+It listens on loopback, or on the address in the variable BIND.
 """
 
 import asyncio
+import os
 import signal
 import sys
 
@@ -34,7 +36,7 @@ async def main():
         "Stream": grpc.stream_stream_rpc_method_handler(stream),
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test.Where", methods)])
-    server.add_insecure_port(f"127.0.0.1:{port}")
+    server.add_insecure_port(f"{os.environ.get('BIND', '127.0.0.1')}:{port}")
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     await server.start()

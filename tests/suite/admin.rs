@@ -66,7 +66,7 @@ async fn the_catalogue_lists_exactly_the_metrics_that_are_served() {
 
     let text = get(server, "/metrics").await.1 + &get(runner, "/metrics").await.1;
     let served = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
-    let rows = include_str!("../../docs/metrics.md").lines().filter_map(|row| {
+    let rows = include_str!("../../docs/reference/metrics.md").lines().filter_map(|row| {
         let mut cells =
             row.strip_prefix("| `").filter(|row| row.starts_with("zklb_"))?.split(" | ");
         Some((cells.next()?.split(['{', '`']).next()?, cells.next()?))

@@ -1,4 +1,4 @@
-//! What a client counts. `docs/metrics.md` is the catalogue.
+//! What a client counts. `docs/reference/metrics.md` is the catalogue.
 #![cfg_attr(not(feature = "metrics"), allow(dead_code))]
 
 #[cfg(feature = "metrics")]

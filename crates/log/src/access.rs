@@ -1,4 +1,4 @@
-//! What is recorded of each connection as it ends. `docs/troubleshooting.md` has the format.
+//! What is recorded of each connection as it ends. `docs/operating/troubleshooting.md` has the format.
 //!
 //! Like the other log it has one destination for the whole process, and costs nothing until a command has set that.
 

@@ -1,4 +1,4 @@
-//! The zklb session protocol, as `docs/protocol.md` specifies it.
+//! The zklb session protocol, as `docs/reference/protocol.md` specifies it.
 //!
 //! This crate is for zklb's own crates. Only the items that those re-export are stable between releases.
 //!

@@ -79,15 +79,31 @@ async fn is_greeted(host: &Host, variables: &str, url: &str) {
 }
 
 #[tokio::test]
-async fn grpc_through_a_listener() {
+async fn grpc_through_a_listener_and_observers() {
+    on_two_hosts(async |_, _, server, client| {
+        let _program = server
+            .spawn(&format!("BIND=0.0.0.0 /usr/bin/python3 {TESTS}/grpc/server.py 50051"));
+        server.listens(50051).await;
+        for guide in ["README.md", "docs/guides/grpc.md"].map(Guide::open) {
+            let observer = register(server, &guide.command("--observe")).await;
+            let listener = listen(client, &guide.command("client-runner --service api")).await;
+            calls_succeed(client, &[]).await;
+            stop(listener).await;
+            stop(observer).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn grpc_through_a_listener_and_forwarders() {
     on_two_hosts(async |_, _, server, client| {
         let _program = python_server(server, "grpc", 50051).await;
-        for guide in ["README.md", "docs/grpc.md"].map(Guide::open) {
-            let forwarder = register(server, &guide.command("--protocol grpc")).await;
-            let _listener = listen(client, &guide.command("client-runner --service api")).await;
-            calls_succeed(client, &[]).await;
-            stop(forwarder).await;
-        }
+        let guide = Guide::open("docs/guides/grpc.md");
+        let (forwarder, listener) = guide.block("sh", "--allow").split_once('\n').unwrap();
+        let _forwarder = register(server, forwarder).await;
+        let _listener = listen(client, listener.trim()).await;
+        calls_succeed(client, &[]).await;
     })
     .await;
 }
@@ -105,8 +121,8 @@ async fn grpc_websocket_and_mqtt_with_nothing_of_zklb_at_the_clients() {
             server.mosquitto(1884)
         );
 
-        let forwarder = register(server, &Guide::open("docs/grpc.md").command("--plain")).await;
-        let backend = Guide::open("docs/plain-tcp.md").block("text", "backend api").to_owned();
+        let forwarder = register(server, &Guide::open("docs/guides/grpc.md").command("--plain")).await;
+        let backend = Guide::open("docs/guides/existing-balancer.md").block("text", "backend api").to_owned();
         let config = format!("frontend api\n bind 127.0.0.1:7000\n default_backend api\n{backend}");
         let balancer = haproxy(client, &config, 7000).await;
         calls_succeed(client, &[&ca]).await;
@@ -114,11 +130,11 @@ async fn grpc_websocket_and_mqtt_with_nothing_of_zklb_at_the_clients() {
         stop(forwarder).await;
 
         let _forwarder =
-            register(server, &Guide::open("docs/websocket.md").command("--plain")).await;
+            register(server, &Guide::open("docs/guides/websocket.md").command("--plain")).await;
         let _balancer = haproxy(client, &config, 7000).await;
         is_greeted(client, &format!("SSL_CERT_FILE={ca}"), "wss://127.0.0.1:7000/").await;
 
-        let _forwarder = register(server, &Guide::open("docs/mqtt.md").command("--plain")).await;
+        let _forwarder = register(server, &Guide::open("docs/guides/mqtt.md").command("--plain")).await;
         client.run("mosquitto_pub -h 10.0.0.5 -t greeting -m hello -q 1 --retain").await;
         assert_eq!(client.run("mosquitto_sub -h 10.0.0.5 -t greeting -C 1").await, "hello\n");
     })
@@ -129,14 +145,14 @@ async fn grpc_websocket_and_mqtt_with_nothing_of_zklb_at_the_clients() {
 async fn redis_through_a_listener_and_behind_haproxy() {
     on_two_hosts(async |network, cluster, first, second| {
         let _programs = tokio::join!(open_redis(first), open_redis(second));
-        let readme = Guide::open("README.md");
-        let observer = register(first, &readme.command("--observe")).await;
-        let _listener = listen(second, &readme.command("client-runner --service redis")).await;
-        assert_eq!(second.run(&readme.command("redis-cli")).await, "PONG\n");
+        let guide = Guide::open("docs/guides/plain-tcp.md");
+        let observer = register(first, &guide.command("--observe")).await;
+        let _listener = listen(second, &guide.command("client-runner --service redis")).await;
+        assert_eq!(second.run(&guide.command("redis-cli")).await, "PONG\n");
         assert_eq!(second.run("redis-cli -p 7000 get host").await, "10.0.0.5\n");
         stop(observer).await;
 
-        let guide = Guide::open("docs/haproxy.md");
+        let guide = Guide::open("docs/guides/existing-balancer.md");
         let command = guide.command("--agent-check");
         let _observers = tokio::join!(register(first, &command), register(second, &command));
         let front = network.host(7).await;
@@ -153,7 +169,7 @@ async fn redis_through_a_listener_and_behind_haproxy() {
 #[tokio::test]
 async fn the_walk_through_of_plain_tcp() {
     on_two_hosts(async |_, cluster, host, _| {
-        let guide = Guide::open("docs/plain-tcp.md");
+        let guide = Guide::open("docs/guides/plain-tcp.md");
         let lines = guide.block("sh", "for port in").lines();
         let commands = lines.filter(|line| !line.starts_with("zklb zookeeper"));
         let script = Vec::from_iter(commands.chain(["wait"])).join("\n");
@@ -177,7 +193,7 @@ async fn the_agents_files_of_the_guide_and_of_systemd() {
         first
             .run("mount -t tmpfs none /run; mount -t tmpfs none /var/cache; mkdir /run/zklb")
             .await;
-        let guide = Guide::open("docs/agent.md");
+        let guide = Guide::open("docs/guides/agent.md");
         fs::write(first.folder().join("agent.toml"), guide.block("toml", "[[server]]")).unwrap();
         let packaged = Guide::open("systemd/agent.toml").text.replace("127.0.0.1:2181", Host::ZK);
         fs::write(second.folder().join("agent.toml"), packaged).unwrap();
@@ -207,20 +223,20 @@ async fn the_agents_files_of_the_guide_and_of_systemd() {
 #[tokio::test]
 async fn sessions_with_and_without_tls_and_active_standby() {
     on_two_hosts(async |_, cluster, first, second| {
-        let readme = Guide::open("README.md");
-        let server = register(first, &readme.command("work-server --port 18080")).await;
-        let runner = second.spawn(&readme.command("client-runner --sessions"));
+        let sessions = Guide::open("docs/guides/sessions.md");
+        let server = register(first, &sessions.command("work-server --port 18080")).await;
+        let runner = second.spawn(&sessions.command("client-runner --sessions"));
         let counts = async || {
             let mut published = cluster.records().await.into_iter();
             published.all(|(record, _)| record["zklb"]["connections"].as_u64() >= Some(45))
         };
         eventually("the sessions", counts).await;
-        let joined = register(second, &readme.command("work-server --port 18081")).await;
+        let joined = register(second, &sessions.command("work-server --port 18081")).await;
         eventually("half of the sessions", counts).await;
         drop(runner);
         tokio::join!(stop(server), stop(joined));
 
-        let security = Guide::open("docs/security.md");
+        let security = Guide::open("docs/operating/security.md");
         let (certificates, _) =
             security.block("sh", "openssl req").split_once("work-server").unwrap();
         first
@@ -230,7 +246,7 @@ async fn sessions_with_and_without_tls_and_active_standby() {
         assert_eq!(second.run(&security.command("client-runner --tls-ca")).await, "hello\n");
         stop(server).await;
 
-        let election = Guide::open("docs/election.md");
+        let election = Guide::open("docs/guides/election.md");
         let leader = register(first, &election.command("--ha --port 18080")).await;
         let standby = listen(second, &election.command("--ha --port 18081")).await;
         assert_eq!(second.run("echo hello | client-runner").await, "hello\n");
@@ -244,7 +260,7 @@ async fn sessions_with_and_without_tls_and_active_standby() {
 #[tokio::test]
 async fn the_examples_of_streams_and_sessions() {
     on_two_hosts(async |_, _, first, second| {
-        let streams = Guide::open("docs/streams.md");
+        let streams = Guide::open("docs/guides/rust-servers.md");
         let _server = first.spawn(&streams.command("axum-server"));
         let client = second.spawn(&streams.command("tonic-client"));
         client.prints("=60\n").await;
@@ -257,21 +273,21 @@ async fn the_examples_of_streams_and_sessions() {
         })
         .await;
 
-        let sessions = Guide::open("docs/sessions.md");
+        let sessions = Guide::open("docs/guides/sessions.md");
         let _server = first.spawn(&sessions.command("trace -- serve"));
         second.run(&sessions.command("trace -- ask")).await;
     })
     .await;
 }
 
-/// The guides to locks and elections leave their commands to `commands.md`.
 #[tokio::test]
 async fn a_lock_and_an_election_run_one_command_at_a_time() {
     on_two_hosts(async |_, cluster, first, second| {
-        let guide = Guide::open("docs/commands.md");
-        for (script, path) in
-            [("./backup.sh", "/locks/backup"), ("./scheduler", "/elections/scheduler")]
-        {
+        for (page, script, path) in [
+            ("docs/guides/locks.md", "./backup.sh", "/locks/backup"),
+            ("docs/guides/election.md", "./scheduler", "/elections/scheduler"),
+        ] {
+            let guide = Guide::open(page);
             for host in [first, second] {
                 fs::write(host.folder().join(script), "#!/bin/sh\nhostname\ncat\n").unwrap();
                 host.run(&format!("chmod +x {script}")).await;

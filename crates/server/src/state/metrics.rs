@@ -1,4 +1,4 @@
-//! What a server counts. `docs/metrics.md` is the catalogue.
+//! What a server counts. `docs/reference/metrics.md` is the catalogue.
 #![cfg_attr(not(feature = "metrics"), allow(dead_code))]
 
 #[cfg(feature = "metrics")]

@@ -112,7 +112,7 @@ fn the_bound_holds_at_every_step_under_skewed_keys() {
     }
 }
 
-/// The orders were worked out from `docs/policies.md`, with Python's binding of the reference xxHash.
+/// The orders were worked out from `docs/guides/policies.md`, with Python's binding of the reference xxHash.
 #[test]
 fn keys_have_the_servers_that_they_will_have_in_every_release() {
     let servers = [
