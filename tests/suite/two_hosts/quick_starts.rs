@@ -81,8 +81,8 @@ async fn is_greeted(host: &Host, variables: &str, url: &str) {
 #[tokio::test]
 async fn grpc_through_a_listener_and_observers() {
     on_two_hosts(async |_, _, server, client| {
-        let _program = server
-            .spawn(&format!("BIND=0.0.0.0 /usr/bin/python3 {TESTS}/grpc/server.py 50051"));
+        let _program =
+            server.spawn(&format!("BIND=0.0.0.0 /usr/bin/python3 {TESTS}/grpc/server.py 50051"));
         server.listens(50051).await;
         for guide in ["README.md", "docs/guides/grpc.md"].map(Guide::open) {
             let observer = register(server, &guide.command("--observe")).await;
@@ -121,8 +121,10 @@ async fn grpc_websocket_and_mqtt_with_nothing_of_zklb_at_the_clients() {
             server.mosquitto(1884)
         );
 
-        let forwarder = register(server, &Guide::open("docs/guides/grpc.md").command("--plain")).await;
-        let backend = Guide::open("docs/guides/existing-balancer.md").block("text", "backend api").to_owned();
+        let forwarder =
+            register(server, &Guide::open("docs/guides/grpc.md").command("--plain")).await;
+        let backend =
+            Guide::open("docs/guides/existing-balancer.md").block("text", "backend api").to_owned();
         let config = format!("frontend api\n bind 127.0.0.1:7000\n default_backend api\n{backend}");
         let balancer = haproxy(client, &config, 7000).await;
         calls_succeed(client, &[&ca]).await;
@@ -134,7 +136,8 @@ async fn grpc_websocket_and_mqtt_with_nothing_of_zklb_at_the_clients() {
         let _balancer = haproxy(client, &config, 7000).await;
         is_greeted(client, &format!("SSL_CERT_FILE={ca}"), "wss://127.0.0.1:7000/").await;
 
-        let _forwarder = register(server, &Guide::open("docs/guides/mqtt.md").command("--plain")).await;
+        let _forwarder =
+            register(server, &Guide::open("docs/guides/mqtt.md").command("--plain")).await;
         client.run("mosquitto_pub -h 10.0.0.5 -t greeting -m hello -q 1 --retain").await;
         assert_eq!(client.run("mosquitto_sub -h 10.0.0.5 -t greeting -C 1").await, "hello\n");
     })
