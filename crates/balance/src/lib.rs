@@ -41,6 +41,7 @@ pub use placement::roster::{Listing, Roster, Rules};
 pub use placement::timing::{HandshakeTimes, failover_jitter, ramp};
 pub use placement::wave::WavePosition;
 pub use rebalance::offer::{Answers, Offer, Plan};
+pub use rebalance::parts::Holding;
 pub use rebalance::review::Rebalancer;
 pub use rebalance::selection::{Usage, in_order_of_asking};
 pub use rebalance::share::{Member, fair_shares};

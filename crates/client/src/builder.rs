@@ -14,15 +14,12 @@ use zklb_registry::{Address, ListenerPorts, Service};
 use zklb_wire::HEARTBEATS;
 
 /// Where a client finds its servers. Made from a [`Service`] or a `Vec` of [`Address`]es.
-// The variants are hidden, so that what they hold can change.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Servers {
-    /// In ZooKeeper.
-    #[doc(hidden)]
+    /// The servers that are registered in ZooKeeper.
     Registered(Service),
-    /// In this list, with no ZooKeeper at all.
-    #[doc(hidden)]
+    /// The servers in this list, with no ZooKeeper at all.
     Fixed(Vec<Address>),
 }
 
@@ -63,7 +60,7 @@ impl Builder {
         }
     }
 
-    /// Names each setting that does nothing beside the others. None is an error, since a live setting may yet give it
+    /// Names each setting that does nothing beside the others. Such a setting is no error, since a live setting may yet give it
     /// an effect, and one builder may serve both a client and a connector.
     pub(crate) fn warn_of_idle_settings(&self, sees_requests: bool) {
         let own = &self.settings;
@@ -101,17 +98,8 @@ impl Builder {
         }
     }
 
-    /// Has a connector publish the address that its listener is bound to.
-    // For the listener of `zklb-sidecar`.
-    #[doc(hidden)]
-    pub fn listening_on(mut self, address: SocketAddr) -> Self {
-        self.ports.listen = Some(address);
-        self
-    }
-
-    /// Has a connector publish where others can reach the admin port that is bound to `address`.
-    // For the agent, which owns that port.
-    #[doc(hidden)]
+    /// Has a connector publish where operators can reach the admin endpoints that the application serves on `address`.
+    /// `zklb status` and the dashboard show that. The connector binds nothing itself.
     pub fn admin(mut self, address: Option<SocketAddr>) -> Self {
         self.ports.admin = address;
         self

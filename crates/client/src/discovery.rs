@@ -114,6 +114,11 @@ impl Discovery {
         self.source.registered().map_or("", |it| it.registry.service().name())
     }
 
+    /// Whether this client could use the server of `entry`, if that were up.
+    pub(crate) fn may_use(&self, entry: &Entry) -> bool {
+        self.filter.passes(entry)
+    }
+
     pub(crate) fn settings<T>(&self, read: impl FnOnce(&EffectiveSettings) -> T) -> T {
         read(&self.effective.read())
     }

@@ -54,10 +54,7 @@ pub use session::events::{Event, Events};
 pub use session::request::Request;
 pub use session::scope::Scope;
 pub use session::{Reply, Session};
-pub use stream::{Connector, Stream};
-// For the listener of `zklb-sidecar`, which dials and relays outside tokio.
-#[doc(hidden)]
-pub use stream::{Proposal, StreamGuard};
+pub use stream::{Connector, Stream, relay};
 pub use zklb_balance::{BreakerMode, BreakerState, Candidate, CustomPolicy, Policy};
 #[cfg(feature = "tls")]
 pub use zklb_net::tls::{ClientTls, ClientTlsBuilder, TlsError};

@@ -5,7 +5,8 @@ mod guard;
 #[cfg(feature = "hyper")]
 mod hyper;
 mod liveness;
-mod relay;
+mod moves;
+pub mod relay;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,9 +20,9 @@ use zklb_registry::Address;
 use zklb_wire::Origin;
 
 pub use self::counted::Stream;
-pub use self::guard::StreamGuard;
+use self::guard::StreamGuard;
 use self::liveness::Liveness;
-pub use self::relay::Proposal;
+use self::moves::Moves;
 use crate::builder::{Builder, Servers};
 use crate::discovery::filter::Mode;
 use crate::discovery::open_streams::SharedTransport;
@@ -58,13 +59,16 @@ use crate::placement::search::Purpose;
 pub struct Connector {
     placer: Arc<Placer>,
     liveness: Arc<Liveness>,
+    moves: Arc<Moves>,
     key: Key,
 }
 
 impl Builder {
     /// Makes a connector, which starts following ZooKeeper in the background. Needs a tokio runtime.
     pub fn build_connector(self) -> Connector {
-        Connector::start(self, Mode::Streams { may_dial: Box::new(|_| true), preamble: None })
+        let mode = Mode::Streams { may_dial: Box::new(|_| true), preamble: None };
+        let allows_loss = false;
+        Connector::start(self, mode, allows_loss)
     }
 }
 
@@ -79,12 +83,14 @@ impl Connector {
         Builder::new(servers.into())
     }
 
-    fn start(settings: Builder, mode: Mode) -> Self {
+    fn start(settings: Builder, mode: Mode, allows_loss: bool) -> Self {
         let sees_requests = false;
         settings.warn_of_idle_settings(sees_requests);
         let key = Key::none(&settings.settings.policy);
         let placer = Placer::start(settings, mode);
-        Self { liveness: Liveness::start(&placer), placer, key }
+        let liveness = Liveness::start(&placer);
+        let moves = Moves::new(allows_loss, liveness.any_news.clone());
+        Self { placer, liveness, moves, key }
     }
 
     /// A clone whose streams have `key`, for [`Policy::Hash`](crate::Policy::Hash) or a custom policy. Otherwise
@@ -128,7 +134,8 @@ impl Connector {
         self.placer.discovery().source().close().await;
     }
 
-    /// A forwarder passes `source` and `destination` on to its program. The bytes are those already read from the server.
+    /// Places a stream. A forwarder passes `source` and `destination` on to its program. The bytes that this returns
+    /// have been read from the server already.
     async fn open(
         &self,
         source: SocketAddr,
@@ -151,8 +158,7 @@ impl Connector {
         greeting: &[u8],
     ) -> StreamGuard {
         self.placer.metrics().record(Metric::Stream { opened: true });
-        let life = self.liveness.of(&claim.server);
-        let mut guard = StreamGuard::new(claim, transport, life, self.placer.clone());
+        let mut guard = StreamGuard::new(claim, transport, self);
         if !greeting.is_empty() {
             guard.note(StreamEvent::Received, Instant::now().into());
         }

@@ -25,6 +25,14 @@ pub enum Urgency {
     Immediate,
 }
 
+impl Urgency {
+    /// How far into a stop its goodbyes become [immediate](Self::Immediate). A tenth of `drain_timeout` is then left
+    /// for them to arrive.
+    pub fn immediate_after(drain_timeout: Duration) -> Duration {
+        drain_timeout - drain_timeout / 10
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {
     pub(crate) urgency: Urgency,

@@ -49,4 +49,7 @@ pub enum Error {
     /// The kernel does not list its sockets.
     #[error("cannot ask the kernel for its sockets: {0}")]
     Diagnostics(io::Error),
+    /// A listener is to rebalance streams, and has no protocol in which to ask its clients to leave.
+    #[error("a listener can rebalance streams only if it is given their protocol")]
+    ConsentWithoutProtocol,
 }

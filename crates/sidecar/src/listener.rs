@@ -2,36 +2,36 @@
 
 mod accept;
 mod connection;
+mod guard;
 pub(crate) mod handover;
+mod pending;
+mod search;
 
-use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::pin::pin;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::FusedFuture;
 use tokio::sync::{Semaphore, mpsc, watch};
-use tokio::task::JoinSet;
-use tokio::time::timeout;
-use zklb_client::{Builder, ConnectError, Connector, Monitor, StreamGuard};
+use zklb_client::relay::{Options, RelayConnector};
+use zklb_client::{Builder, Monitor};
 use zklb_log::{info, plural, warn};
-use zklb_net::sys::{self, DescriptorBudget, Traffic, Transport};
+use zklb_net::sys::{self, DescriptorBudget, Traffic};
+use zklb_protocols::{StreamProtocol, has_lossless_moves};
 use zklb_registry::settings::DRAIN_TIMEOUT;
 use zklb_server::extension::Stage;
 use zklb_server::{BindError, Networks};
-use zklb_wire::Origin;
 
 use crate::error::Error;
 use crate::listener::accept::AcceptLoop;
-use crate::listener::connection::{PendingConnection, Shared};
 use crate::listener::handover::Handover;
+use crate::listener::pending::Shared;
+use crate::listener::search::Search;
 use crate::locality::rule_out_loop;
 use crate::proxy_header;
-use crate::relay::end::End;
-use crate::relay::jobs::{Jobs, OwnedJobs};
+use crate::relay::jobs::OwnedJobs;
 use crate::relay::settings::Relaying;
 use crate::relay::threads::RelayThreads;
 
@@ -42,14 +42,14 @@ use crate::relay::threads::RelayThreads;
 #[must_use]
 pub struct Listener {
     socket: Arc<TcpListener>,
-    /// Another descriptor of the same, for the event loop that accepts.
+    /// Another descriptor of the same socket, for the event loop that accepts.
     accepting: TcpListener,
     local_addr: SocketAddr,
     drain_timeout: Duration,
     handover: Handover,
     jobs: OwnedJobs,
     shared: Arc<Shared>,
-    searches: mpsc::UnboundedReceiver<PendingConnection>,
+    searches: mpsc::UnboundedReceiver<Search>,
 }
 
 /// The settings of a [`Listener`] that a client does not have.
@@ -60,12 +60,26 @@ pub struct ListenerBuilder {
     drain_timeout: Duration,
     proxy_protocol: bool,
     allowed: Option<Networks>,
+    protocol: Option<StreamProtocol>,
+    rebalances_streams: bool,
 }
 
 impl ListenerBuilder {
     /// Admits, besides clients on loopback, only those in these networks, and resets the connection of any other.
     pub fn allow(self, networks: impl Into<Option<Networks>>) -> Self {
         Self { allowed: networks.into(), ..self }
+    }
+
+    /// The protocol that its clients speak, in the clear. The listener then levels and drains observed programs, by
+    /// asking clients to reconnect when an observer wants them gone. It also says goodbye to its clients when it stops.
+    pub fn protocol(self, protocol: impl Into<Option<StreamProtocol>>) -> Self {
+        Self { protocol: protocol.into(), ..self }
+    }
+
+    /// Consents to moves for balance that can lose something, as any move of a WebSocket or an MQTT client can. It needs
+    /// a [protocol](Self::protocol). An observer's own consent has the same effect.
+    pub fn rebalance_streams(self, rebalances_streams: bool) -> Self {
+        Self { rebalances_streams, ..self }
     }
 
     /// How it relays.
@@ -100,7 +114,16 @@ impl ListenerBuilder {
         threads: Arc<RelayThreads>,
         stage: Stage,
     ) -> Result<Listener, Error> {
-        let Self { relaying, drain_timeout, proxy_protocol, allowed } = self;
+        let Self { relaying, drain_timeout, proxy_protocol, allowed, protocol, rebalances_streams } =
+            self;
+        match protocol {
+            None if rebalances_streams => return Err(Error::ConsentWithoutProtocol),
+            Some(protocol) if !rebalances_streams && !has_lossless_moves(protocol) => info!(
+                "{protocol} clients are moved only in a drain, since a move can lose messages; \
+                 --rebalance-streams, here or on the observers, also moves them for balance"
+            ),
+            _ => {}
+        }
         let budget =
             DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
         let max_streams = budget.connections.min(Semaphore::MAX_PERMITS) as u32;
@@ -118,31 +141,37 @@ impl ListenerBuilder {
                 |error: &_| warning.call_once(|| warn!("skipping a listed server: {error}"));
             rule_out_loop(local_addr, server).inspect_err(report).is_ok()
         };
-        let client = client.listening_on(local_addr);
-        let connector = Connector::filtered(
-            client,
-            may_dial,
-            proxy_protocol.then_some(proxy_header::encode_across),
-        );
-        connector
-            .streams_by_server()
-            .iter()
-            .try_for_each(|(server, _)| rule_out_loop(local_addr, server))?;
+        let options = Options {
+            listen: local_addr,
+            may_dial: Box::new(may_dial),
+            preamble: proxy_protocol.then_some(proxy_header::encode_across),
+            moves_streams: protocol.is_some(),
+            allows_loss: rebalances_streams,
+        };
+        let connector = RelayConnector::new(client, options);
+        connector.servers().try_for_each(|server| rule_out_loop(local_addr, &server))?;
 
         let socket = Arc::new(socket);
         let jobs = OwnedJobs::new(threads);
+        let (sender, searches) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared {
+            connector,
+            relaying,
+            protocol,
+            has_seen_foreign: false.into(),
+            proxy_protocol,
+            allowed,
+            searches: sender,
+        });
         let handover = Handover {
             stage: watch::Sender::new(stage),
             port: Arc::downgrade(&socket),
-            connector: connector.clone(),
-            relaying,
+            connector: shared.connector.clone(),
+            shared: Arc::downgrade(&shared),
             max_streams,
             permits: Semaphore::new(max_streams as usize).into(),
             jobs: jobs.jobs.clone(),
         };
-        let (sender, searches) = mpsc::unbounded_channel();
-        let shared =
-            Arc::new(Shared { connector, relaying, proxy_protocol, allowed, searches: sender });
         Ok(Listener {
             socket,
             accepting,
@@ -164,6 +193,8 @@ impl Listener {
             drain_timeout: (DRAIN_TIMEOUT.default)(),
             proxy_protocol: false,
             allowed: None,
+            protocol: None,
+            rebalances_streams: false,
         }
     }
 
@@ -181,8 +212,8 @@ impl Listener {
         self.handover.clone()
     }
 
-    /// Relays until `stop` completes. It then waits for its streams until the drain timeout, and resets
-    /// those that are left.
+    /// Relays until `stop` completes. It then asks its clients to leave if it knows their protocol, waits for its
+    /// streams until the drain timeout, and resets those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
         let Self {
             socket,
@@ -194,7 +225,7 @@ impl Listener {
             shared,
             searches,
         } = self;
-        let Handover { stage, permits, max_streams, jobs, .. } = &handover;
+        let Handover { stage, permits, jobs, .. } = &handover;
         let mut stop = pin!(stop.fuse());
         let is_open = watch::Sender::new(true);
         let accept = async {
@@ -223,21 +254,18 @@ impl Listener {
                 stop.await;
             }
             info!("stopping, with {} to wait for", plural(handover.connections(), "stream"));
-            if timeout(drain_timeout, permits.acquire_many(*max_streams)).await.is_err() {
-                let left = plural(handover.connections(), "stream");
-                warn!("cutting {left} off at the drain timeout");
-            }
+            handover.drain(drain_timeout).await;
         };
         let pass_on_news = async {
             loop {
-                shared.connector.any_cut().await;
+                shared.connector.news().await;
                 jobs.review();
             }
         };
         tokio::select! {
             () = life => {}
             () = pass_on_news => {}
-            never = run_searches(searches, jobs) => match never {},
+            never = search::run_all(searches, jobs) => match never {},
         }
         drop(owned);
         shared.connector.close().await;
@@ -248,37 +276,4 @@ impl std::fmt::Debug for Listener {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Listener").field("local_addr", &self.local_addr).finish_non_exhaustive()
     }
-}
-
-async fn run_searches(
-    mut waiting: mpsc::UnboundedReceiver<PendingConnection>,
-    jobs: &Jobs,
-) -> Infallible {
-    let mut searches = JoinSet::new();
-    loop {
-        tokio::select! {
-            Some(pending) = waiting.recv() => drop(searches.spawn(search(pending))),
-            Some(found) = searches.join_next() => match found {
-                Ok((pending, Ok((guard, transport, greeting)))) => {
-                    if let Ok(server) = End::from_tokio(transport) {
-                        jobs.start(pending.join(Bytes::new(), (server, greeting), guard));
-                    }
-                }
-                Ok((pending, Err(error))) => {
-                    warn!("closed the connection from {}: {error}", pending.origin().source);
-                    pending.give_up();
-                }
-                // A custom policy has panicked.
-                Err(_) => {}
-            }
-        }
-    }
-}
-
-async fn search(
-    pending: PendingConnection,
-) -> (PendingConnection, Result<(StreamGuard, Transport, Bytes), ConnectError>) {
-    let Origin { source, destination, .. } = pending.origin();
-    let found = pending.shared().connector.connect_for(source, destination).await;
-    (pending, found)
 }

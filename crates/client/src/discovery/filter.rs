@@ -6,10 +6,11 @@ use bytes::Bytes;
 use zklb_registry::{Address, Entry, Locality, Protocol, Record};
 use zklb_wire::Origin;
 
-pub(crate) type MayDial = Box<dyn Fn(&Address) -> bool + Send + Sync>;
+/// Tells whether the server that is listed at an address may be dialled.
+pub type MayDial = Box<dyn Fn(&Address) -> bool + Send + Sync>;
 /// Makes what a connection to a plain server begins with: that of a stream, or with no origin that of a probe.
 /// The addresses are the local and the remote end of that connection.
-pub(crate) type Preamble = fn(Option<Origin>, SocketAddr, SocketAddr) -> Bytes;
+pub type Preamble = fn(Option<Origin>, SocketAddr, SocketAddr) -> Bytes;
 
 /// What a client opens.
 pub(crate) enum Mode {

@@ -109,6 +109,15 @@ impl Source {
         self.registered().inspect(|it| it.directory.reread());
     }
 
+    pub(crate) fn registry(&self) -> Option<&Registry> {
+        self.registered().map(|it| &it.registry)
+    }
+
+    /// The latest records. A fixed list has none.
+    pub(crate) fn snapshot(&self) -> Arc<zklb_registry::Snapshot> {
+        self.registered().map(|it| it.directory.snapshot()).unwrap_or_default()
+    }
+
     pub(crate) fn list_changes(&self) -> Changes<()> {
         Changes(self.registered().map(|it| it.directory.changes()))
     }

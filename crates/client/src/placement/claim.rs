@@ -110,6 +110,11 @@ impl Claim {
         }
     }
 
+    /// Takes in that the roster has been told of the connection's end already, so that dropping this does nothing.
+    pub(crate) fn forget(&mut self) {
+        self.stage = Stage::Refused;
+    }
+
     fn heard(&mut self, count: Count, stage: Stage) -> Count {
         let mut roster = self.roster.lock();
         let now = Instant::now().into();

@@ -48,13 +48,28 @@ enum Half {
 
 impl Stream {
     pub(super) fn new(transport: SharedTransport, greeting: Bytes, guard: StreamGuard) -> Self {
-        let (news, awaits_input, keepalive, is_severed) = Default::default();
-        Self { guard, transport, greeting, news, awaits_input, keepalive, is_severed }
+        Self {
+            guard,
+            transport,
+            greeting,
+            news: [None, None],
+            awaits_input: false,
+            keepalive: Keepalive::default(),
+            is_severed: false,
+        }
     }
 
     /// The server that it is on.
     pub fn server(&self) -> &Address {
         &self.guard.claim.server
+    }
+
+    /// A future that completes when the stream should be closed at a good moment and opened again, because its server
+    /// has more than its share or drains. Only an observed program's streams are asked this way.
+    ///
+    /// A stream is never asked unless this has been called. Needs a tokio runtime.
+    pub fn asked_to_leave(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.guard.asked_to_leave()
     }
 
     /// Runs `io` unless the server is dead. A task that has to wait is woken by news of the server too.
@@ -73,7 +88,7 @@ impl Stream {
             if polled.is_pending() {
                 self.wake_on_news(half, cx);
             }
-            self.heed_doubt();
+            self.update_keepalive();
             match polled {
                 Poll::Ready(Err(error)) if self.guard.failed(error.kind()) => {
                     self.is_severed = true
@@ -86,7 +101,7 @@ impl Stream {
         Poll::Ready(Err(io::Error::new(ErrorKind::ConnectionAborted, cause)))
     }
 
-    /// The same for output, whose success is `event`.
+    /// Runs `io` on the output unless the server is dead, and notes `event` if that succeeds.
     fn poll_output<T>(
         &mut self,
         event: StreamEvent,
@@ -99,7 +114,7 @@ impl Stream {
         Poll::Ready(Ok(done))
     }
 
-    /// The same for a write, whose bytes it counts.
+    /// Runs `write` unless the server is dead, and counts its bytes.
     fn poll_written(
         &mut self,
         cx: &mut Context<'_>,
@@ -116,13 +131,14 @@ impl Stream {
 
     fn wake_on_news(&mut self, half: Half, cx: &mut Context<'_>) {
         let news = &mut self.news[half as usize];
-        let life = &self.guard.life;
-        while news.get_or_insert_with(|| Box::pin(life.next_news())).as_mut().poll(cx).is_ready() {
+        let status = &self.guard.status;
+        while news.get_or_insert_with(|| Box::pin(status.next_news())).as_mut().poll(cx).is_ready()
+        {
             *news = None;
         }
     }
 
-    fn heed_doubt(&mut self) {
+    fn update_keepalive(&mut self) {
         let wanted = Keepalive::new(None, self.guard.keepalive_trigger(), self.awaits_input);
         if mem::replace(&mut self.keepalive, wanted) != wanted {
             self.is_severed |= !set_keepalive(self.transport.lock().socket(), wanted);

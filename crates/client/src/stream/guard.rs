@@ -1,16 +1,19 @@
-//! What ties a stream to its server: its count, and what either finds out about the other.
+//! What ties a stream to its server: its place in the count, news of the server's death, and requests to leave.
 
 use std::io::ErrorKind;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio::time::Instant;
 use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::access::Volume;
 use zklb_log::warn;
 use zklb_net::KeepaliveTrigger;
+use zklb_protocols::{Follower, Readiness, Urgency};
 use zklb_registry::Address;
 
-use super::liveness::ServerLife;
+use super::Connector;
+use super::liveness::ServerStatus;
+use super::moves::{Enrolment, Moves, Signal};
 use crate::discovery::open_streams::{SharedTransport, StreamKey};
 use crate::metrics::Metric;
 use crate::placement::Placer;
@@ -19,21 +22,28 @@ use crate::placement::claim::{Claim, DialKind};
 /// A stream counts on its server until this is dropped.
 pub struct StreamGuard {
     pub(super) claim: Claim,
-    pub(super) life: Arc<ServerLife>,
+    pub(super) status: Arc<ServerStatus>,
     pub(super) opening: HangUpDetector,
     /// Set while it is among the connector's [open streams](crate::discovery::open_streams).
     open_key: Option<StreamKey>,
     /// Keeps the checks of its server going once the connector is dropped.
     placer: Arc<Placer>,
+    moves: Arc<Moves>,
+    /// Set once the stream can be asked to leave.
+    enrolment: OnceLock<Enrolment>,
+    follower: Option<Box<Follower>>,
+    /// What the enrolment was last told of the follower.
+    readiness: Readiness,
 }
 
 impl StreamGuard {
     pub(super) fn new(
         claim: Claim,
         transport: Option<SharedTransport>,
-        life: Arc<ServerLife>,
-        placer: Arc<Placer>,
+        connector: &Connector,
     ) -> Self {
+        let placer = connector.placer.clone();
+        let status = connector.liveness.of(&claim.server);
         let discovery = placer.discovery();
         // A stream that opens while ZooKeeper is out of reach may already have met another program.
         let is_evidence =
@@ -42,10 +52,20 @@ impl StreamGuard {
             is_evidence.then(|| discovery.open_streams.insert(claim.server.clone(), transport));
         let soonest_answer = placer.soonest_answer();
         let opening = HangUpDetector::new(soonest_answer, Instant::now().into());
-        Self { claim, life, opening, open_key, placer }
+        Self {
+            claim,
+            status,
+            opening,
+            open_key,
+            placer,
+            moves: connector.moves.clone(),
+            enrolment: OnceLock::new(),
+            follower: None,
+            readiness: Readiness::Unable,
+        }
     }
 
-    /// The stream is no longer open both ways.
+    /// Takes in that the stream is no longer open both ways.
     fn leave_open_streams(&mut self) {
         if let Some(key) = self.open_key.take() {
             self.placer.discovery().open_streams.remove(&key);
@@ -54,13 +74,65 @@ impl StreamGuard {
 
     /// Whether its server has been found dead.
     pub fn is_cut(&self) -> bool {
-        self.life.is_dead()
+        self.status.is_dead()
     }
-}
 
-// For the relay of `zklb-sidecar`.
-#[doc(hidden)]
-impl StreamGuard {
+    /// Lets the stream be asked to leave through `follower`, which must see all of its bytes from now on. `is_leaving` is
+    /// set for a stream whose client has had a goodbye from another process.
+    pub fn follow(&mut self, follower: Follower, is_leaving: bool) {
+        self.readiness = follower.readiness();
+        self.follower = Some(follower.into());
+        self.enrol(|| Signal::followed(self.readiness, is_leaving.then_some(Urgency::Lossless)));
+    }
+
+    /// Lends out the stream's follower, while there is anything for one to do. It has been told of any request to leave.
+    pub fn with_follower<T>(
+        &mut self,
+        now: std::time::Instant,
+        work: impl FnOnce(Option<&mut Follower>) -> T,
+    ) -> T {
+        let (Some(follower), Some(Enrolment { signal, .. })) =
+            (self.follower.as_deref_mut(), self.enrolment.get())
+        else {
+            return work(None);
+        };
+        follower.set_request(signal.request(), now);
+        let outcome = work(Some(follower));
+        if follower.readiness() != self.readiness {
+            self.readiness = follower.readiness();
+            signal.set_readiness(self.readiness);
+        }
+        self.follower.take_if(|follower| follower.is_retired());
+        outcome
+    }
+
+    /// The stream's follower, while there is anything for one to do.
+    pub fn follower(&self) -> Option<&Follower> {
+        self.follower.as_deref()
+    }
+
+    /// Whether the client has been told to leave.
+    pub fn is_leaving(&self) -> bool {
+        self.enrolment
+            .get()
+            .is_some_and(|it| it.signal.request().is_some() && it.signal.has_been_told())
+    }
+
+    /// Turns down a request to leave, for want of another server. It may be made again.
+    pub fn stay(&self) {
+        self.enrolment.get().inspect(|it| it.signal.take_back());
+    }
+
+    pub(super) fn asked_to_leave(&self) -> impl Future<Output = ()> + Send + use<> {
+        let signal = &self.enrol(Signal::for_application).signal;
+        signal.application.clone().unwrap_or_default().cancelled_owned()
+    }
+
+    fn enrol(&self, signal: impl FnOnce() -> Signal) -> &Enrolment {
+        self.moves.start(&self.placer);
+        self.enrolment.get_or_init(|| self.moves.enrol(&self.claim.server, signal()))
+    }
+
     /// Its server, and whether that is a plain one.
     pub fn server(&self) -> (&Address, bool) {
         (&self.claim.server, self.claim.kind != DialKind::Handshake)
@@ -78,15 +150,18 @@ impl StreamGuard {
 
     /// Why the stream should make sure that its server is still there.
     pub fn keepalive_trigger(&self) -> KeepaliveTrigger {
-        self.life.keepalive_trigger.get()
+        self.status.keepalive_trigger.get()
     }
 
     /// Takes in what has happened on the stream. Bytes are sent `at` a time before their write, and received at one
     /// after their read, so that no answer seems quicker than it was.
     pub fn note(&mut self, event: StreamEvent, at: std::time::Instant) {
+        if let Some(enrolment) = self.enrolment.get() {
+            enrolment.signal.note_activity(at.into());
+        }
         match event {
             StreamEvent::Sent => {}
-            StreamEvent::Received => self.life.spoke(),
+            StreamEvent::Received => self.status.note_input(),
             _ => self.leave_open_streams(),
         }
         let Claim { roster, server, .. } = &self.claim;
@@ -101,7 +176,8 @@ impl StreamGuard {
         }
     }
 
-    /// The connection to the server has failed. Returns whether that shows a doubted server to be gone.
+    /// Takes in that the connection to the server has failed. Returns whether that shows a server which has left the
+    /// directory to be dead.
     pub fn failed(&mut self, cause: ErrorKind) -> bool {
         self.leave_open_streams();
         let was_reset = matches!(cause, ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
@@ -119,5 +195,8 @@ impl StreamGuard {
 impl Drop for StreamGuard {
     fn drop(&mut self) {
         self.note(StreamEvent::Closed, Instant::now().into());
+        if self.enrolment.take().is_some_and(|it| !it.withdraw(&self.claim.server)) {
+            self.claim.forget();
+        }
     }
 }

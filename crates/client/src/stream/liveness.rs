@@ -26,24 +26,24 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// What is known of one server's streams. Each of them holds a clone.
 #[derive(Debug, Default)]
-pub(super) struct ServerLife {
+pub(super) struct ServerStatus {
     is_dead: AtomicBool,
     pub(super) keepalive_trigger: SharedKeepaliveTrigger,
     /// Whether any stream has had bytes since the last check ended.
-    has_spoken: AtomicBool,
-    /// Cancelled and replaced when it dies or the doubt changes.
+    has_had_input: AtomicBool,
+    /// Cancelled and replaced when the server dies or the keepalive trigger changes.
     news: Mutex<CancellationToken>,
 }
 
-impl ServerLife {
+impl ServerStatus {
     pub(super) fn is_dead(&self) -> bool {
         self.is_dead.load(Ordering::Relaxed)
     }
 
-    pub(super) fn spoke(&self) {
+    pub(super) fn note_input(&self) {
         // Streams on several threads share this, and only reading it is cheap.
-        if !self.has_spoken.load(Ordering::Relaxed) {
-            self.has_spoken.store(true, Ordering::Relaxed);
+        if !self.has_had_input.load(Ordering::Relaxed) {
+            self.has_had_input.store(true, Ordering::Relaxed);
         }
     }
 
@@ -79,8 +79,9 @@ impl From<Answer> for Finding {
 
 #[derive(Default)]
 pub(super) struct Liveness {
-    in_use: Mutex<BTreeMap<Address, Arc<ServerLife>>>,
-    pub(super) any_news: Notify,
+    in_use: Mutex<BTreeMap<Address, Arc<ServerStatus>>>,
+    /// Tells a relay that the guard of some stream has news for it.
+    pub(super) any_news: Arc<Notify>,
 }
 
 impl Liveness {
@@ -91,12 +92,12 @@ impl Liveness {
         liveness
     }
 
-    pub(super) fn of(&self, server: &Address) -> Arc<ServerLife> {
+    pub(super) fn of(&self, server: &Address) -> Arc<ServerStatus> {
         self.in_use.lock().entry(server.clone()).or_default().clone()
     }
 
-    /// Only a server that has left the directory is checked. Either sign alone may be the fault of ZooKeeper, or of
-    /// a moment.
+    /// A server's streams are cut only if it has left the directory and also fails a check. The first alone may be
+    /// ZooKeeper's fault, and the second alone a passing one.
     async fn run(self: Arc<Self>, placer: Weak<Placer>) -> Option<()> {
         loop {
             sleep(CHECK_EVERY).await;
@@ -106,36 +107,41 @@ impl Liveness {
             let findings = join_all(checks).await.into_iter();
             let mut findings =
                 BTreeMap::from_iter(findings.map(|(server, _, answer)| (server, answer.into())));
-            self.in_use.lock().retain(|server, life| {
+            self.in_use.lock().retain(|server, status| {
                 let finding = findings
                     .remove(server)
                     .unwrap_or(Finding::KeepaliveTrigger(KeepaliveTrigger::None));
-                if take_in(finding, server, life, &placer) {
-                    mem::take(&mut *life.news.lock()).cancel();
+                if take_in(finding, server, status, &placer) {
+                    mem::take(&mut *status.news.lock()).cancel();
                     self.any_news.notify_one();
                 }
-                Arc::strong_count(life) > 1 && !life.is_dead()
+                Arc::strong_count(status) > 1 && !status.is_dead()
             });
         }
     }
 }
 
-/// Returns whether the streams must hear of it.
-fn take_in(finding: Finding, server: &Address, life: &Arc<ServerLife>, placer: &Placer) -> bool {
-    let has_spoken = life.has_spoken.swap(false, Ordering::Relaxed);
-    let streams = Arc::strong_count(life) - 1;
+/// Applies `finding` to `server`, and returns whether its streams must be woken.
+fn take_in(
+    finding: Finding,
+    server: &Address,
+    status: &Arc<ServerStatus>,
+    placer: &Placer,
+) -> bool {
+    let has_had_input = status.has_had_input.swap(false, Ordering::Relaxed);
+    let streams = Arc::strong_count(status) - 1;
     match finding {
-        Finding::Frozen(cause) if !has_spoken => {
+        Finding::Frozen(cause) if !has_had_input => {
             warn!(
                 "{server} has left the directory and fails a check ({cause}); closing its {}",
                 plural(streams, "stream")
             );
             placer.metrics().record(Metric::Severed(streams));
-            life.is_dead.store(true, Ordering::Relaxed);
+            status.is_dead.store(true, Ordering::Relaxed);
             true
         }
         Finding::KeepaliveTrigger(keepalive_trigger)
-            if life.keepalive_trigger.set(keepalive_trigger) =>
+            if status.keepalive_trigger.set(keepalive_trigger) =>
         {
             if keepalive_trigger == KeepaliveTrigger::Silent {
                 warn!(

@@ -1,5 +1,8 @@
-//! What a relay needs of a [`Connector`] besides: to connect for a client of its own, and to make the usual
-//! dial on its own thread, which spares each connection two hand-overs between threads.
+//! Balancing connections that the caller relays by itself, as the listener of `zklb-sidecar` does.
+//!
+//! A relay connects on behalf of its own clients, and runs outside tokio. So it can make the usual dial on its own thread,
+//! which spares each connection two hand-overs between threads, and it gets a [`StreamGuard`] in place of a
+//! [`Stream`](crate::Stream). This module follows the needs of the listener, and may change with any release.
 
 use std::io;
 use std::net::SocketAddr;
@@ -9,84 +12,125 @@ use bytes::Bytes;
 use tokio::time::Instant;
 use zklb_balance::HangUpDetector;
 use zklb_net::sys::Transport;
+use zklb_protocols::Urgency;
 use zklb_registry::Address;
 
-use super::{Connector, StreamGuard};
+use super::Connector;
+pub use super::guard::StreamGuard;
 use crate::builder::Builder;
-use crate::discovery::filter::{Mode, Preamble};
+use crate::discovery::filter::Mode;
+pub use crate::discovery::filter::{MayDial, Preamble};
 use crate::error::ConnectError;
+use crate::monitor::Monitor;
 use crate::placement::claim::Claim;
 pub use crate::placement::direct::Proposal;
 
-// For the listener of `zklb-sidecar`.
-#[doc(hidden)]
-impl Connector {
-    /// Of the servers in ZooKeeper, it uses those that it `may_dial`. Its own dials of plain servers begin with
-    /// any `preamble`, ahead of TLS.
-    pub fn filtered(
-        settings: Builder,
-        may_dial: impl Fn(&Address) -> bool + Send + Sync + 'static,
-        preamble: Option<Preamble>,
-    ) -> Self {
-        Self::start(settings, Mode::Streams { may_dial: Box::new(may_dial), preamble })
+/// What a relay adds to the settings of a client.
+pub struct Options {
+    /// The address that it takes connections on, which is published for operators.
+    pub listen: SocketAddr,
+    /// Of the servers in ZooKeeper, it uses only those for which this is true.
+    pub may_dial: MayDial,
+    /// What the connector's own dials of plain servers begin with, ahead of TLS.
+    pub preamble: Option<Preamble>,
+    /// Whether its streams will be [followed](StreamGuard::follow), so that observers can ask for moves.
+    pub moves_streams: bool,
+    /// Whether a move for balance may lose something, though the observer has not said so.
+    pub allows_loss: bool,
+}
+
+/// A [`Connector`] for a relay.
+#[derive(Clone, Debug)]
+pub struct RelayConnector(Connector);
+
+impl RelayConnector {
+    /// Starts following ZooKeeper in the background. Needs a tokio runtime.
+    pub fn new(mut settings: Builder, options: Options) -> Self {
+        let Options { listen, may_dial, preamble, moves_streams, allows_loss } = options;
+        settings.ports.listen = Some(listen);
+        let connector =
+            Connector::start(settings, Mode::Streams { may_dial, preamble }, allows_loss);
+        if moves_streams {
+            connector.moves.start(&connector.placer);
+        }
+        Self(connector)
     }
 
-    /// Like [`Self::connect`], for the connection from `source` to `destination`. Its key is the IP address of
+    /// Its metrics and readiness, in which a stream is a session.
+    pub fn monitor(&self) -> Monitor {
+        self.0.monitor()
+    }
+
+    /// The servers that it knows of.
+    pub fn servers(&self) -> impl Iterator<Item = Address> {
+        self.0.streams_by_server().into_iter().map(|(server, _)| server)
+    }
+
+    /// Like [`Connector::connect`], for the connection from `source` to `destination`. Its key is the IP address of
     /// `source`. Returns the stream's guard, its transport and the bytes already read from the server.
     pub async fn connect_for(
         &self,
         source: SocketAddr,
         destination: SocketAddr,
     ) -> Result<(StreamGuard, Transport, Bytes), ConnectError> {
-        let (claim, transport, greeting) = self.open(source, destination, key(source)).await?;
-        Ok((self.guard(claim, None, &greeting), transport, greeting))
+        let (claim, transport, greeting) = self.0.open(source, destination, key(source)).await?;
+        Ok((self.0.guard(claim, None, &greeting), transport, greeting))
     }
 
     /// The first choice for a connection from `source`, if that takes no waiting for a count, a name or a
     /// handshake. Failing this, or if its dial fails, [`Self::connect_for`] does all that it takes.
     pub fn propose(&self, source: SocketAddr) -> Option<Proposal> {
-        self.placer.propose(|| key(source))
+        self.0.placer.propose(|| key(source))
     }
 
     /// The dial of a proposal has succeeded.
     pub fn connected(&self, proposal: Proposal) -> StreamGuard {
-        self.guard(self.placer.connected(proposal), None, &[])
+        self.0.guard(self.0.placer.connected(proposal), None, &[])
     }
 
     /// The dial of a proposal has failed or, with no `error`, is late.
     pub fn failed(&self, proposal: Proposal, error: Option<io::Error>) {
-        self.placer.failed(proposal, error);
+        self.0.placer.failed(proposal, error);
     }
 
     /// The name of its service, or nothing for a fixed list of servers.
     pub fn service(&self) -> &str {
-        self.placer.discovery().service()
+        self.0.placer.discovery().service()
     }
 
     /// Waits until it knows the servers and the live settings.
     pub async fn informed(&self) {
-        self.placer.discovery().source().informed().await;
-        drop(self.placer.discovery().current());
+        self.0.placer.discovery().source().informed().await;
+        drop(self.0.placer.discovery().current());
     }
 
     /// Takes on a stream that another process has opened to this [server](StreamGuard::server).
     pub fn adopt(&self, server: Address, is_plain: bool) -> StreamGuard {
-        let life = self.liveness.of(&server);
-        let claim = Claim::adopt(&self.placer.discovery().roster, server, is_plain);
-        let mut guard = StreamGuard::new(claim, None, life, self.placer.clone());
+        let claim = Claim::adopt(&self.0.placer.discovery().roster, server, is_plain);
+        let mut guard = StreamGuard::new(claim, None, &self.0);
         guard.opening = HangUpDetector::finished(Instant::now().into());
         guard
     }
 
-    /// Waits until the streams of a server have been [cut](StreamGuard::is_cut), or the
-    /// [keepalive trigger](StreamGuard::keepalive_trigger) about them has changed.
-    pub async fn any_cut(&self) {
-        self.liveness.any_news.notified().await;
+    /// Waits until the guard of some stream has news: it is [cut](StreamGuard::is_cut), its
+    /// [keepalive trigger](StreamGuard::keepalive_trigger) has changed, or it is to leave.
+    pub async fn news(&self) {
+        self.0.liveness.any_news.notified().await;
+    }
+
+    /// Asks every followed stream to leave, because the relay is stopping. A later call can raise the urgency.
+    pub fn ask_all_to_leave(&self, urgency: Urgency) {
+        self.0.moves.stop(urgency);
+    }
+
+    /// Ends the ZooKeeper session and saves any cache file.
+    pub async fn close(&self) {
+        self.0.close().await;
     }
 
     /// Ends the ZooKeeper session in the background.
     pub fn begin_close(&self) {
-        self.placer.discovery().source().begin_close();
+        self.0.placer.discovery().source().begin_close();
     }
 }
 

@@ -26,7 +26,7 @@ pub struct ListenerPorts {
     pub admin: Option<SocketAddr>,
 }
 
-/// One listener or connector, as it is published. Those of the first release say nothing.
+/// One listener or connector, as it is published. Each field may be missing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct ListenerRecord {

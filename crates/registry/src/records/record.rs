@@ -10,12 +10,13 @@ use zklb_net::{Address, ParseError, sys};
 
 use crate::records::foreign;
 use crate::records::loopback::Loopback;
+use crate::records::shed::Shed;
 use crate::settings::value::MAX_WEIGHT;
 use crate::text::loggable;
 
 /// No Linux process can open this many files.
 const TOO_MANY_CONNECTIONS: u32 = 1 << 30;
-/// As a time, the year 2255. One that no true count can follow would stay believed for good.
+/// As a time, this is the year 2255. A later revision is refused, since no true count could ever replace it.
 const TOO_LATE_A_REVISION: u64 = 1 << 53;
 
 /// One server, as it is published.
@@ -24,18 +25,18 @@ const TOO_LATE_A_REVISION: u64 = 1 << 53;
 pub struct Record {
     /// Where clients dial it.
     pub address: Address,
-    /// Whose loopback that address is on, if it is on one and its writer says so.
+    /// Which host the address belongs to, if it is a loopback address and its writer says so.
     pub loopback: Option<Loopback>,
     /// What it speaks.
     pub protocol: Protocol,
     /// Whether it takes only TLS.
     pub tls: bool,
-    /// Its sessions and seats.
+    /// How many connections it counts as load: its sessions, seats or streams.
     pub connections: u32,
     /// Grows with every change of `connections`, `weight` or `ramp`. Zero when the server does not say.
     /// That of a [`Protocol::Tcp`] server is the time of the count by its own clock, in microseconds.
     pub revision: u64,
-    /// Its cap.
+    /// The most connections that it takes.
     pub max_connections: Option<u32>,
     /// Its capacity relative to its peers.
     pub weight: NonZeroU32,
@@ -52,7 +53,9 @@ pub struct Record {
     /// The connections that are no load, though something still runs on them: those in `leaving`, and those that are
     /// out of `connections` already, such as a session that has moved and left a slow call behind.
     pub finishing: u32,
-    /// The program behind a forwarder, as that dials it.
+    /// An observer's request that listeners move some or all of its connections.
+    pub shed: Option<Shed>,
+    /// The program behind a forwarder, at the address that the forwarder dials.
     pub program: Option<Address>,
     /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
     pub traffic: Option<u64>,
@@ -84,10 +87,10 @@ pub enum Protocol {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum State {
-    /// It does.
+    /// The server takes new sessions.
     #[default]
     Up,
-    /// It does not. Any state that this release does not know reads as this one.
+    /// The server takes no new sessions. Any state that this release does not know reads as this one.
     #[serde(other)]
     Draining,
 }
@@ -140,7 +143,7 @@ struct Instance {
     zklb: Option<Ours>,
 }
 
-/// Our object in it. It stands beside `payload`, because any payload breaks some Curator readers.
+/// zklb's own object in a `ServiceInstance`. It stands beside `payload`, because any payload breaks some Curator readers.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Ours {
@@ -161,6 +164,9 @@ struct Ours {
     leaving: Option<NonZeroU32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     finishing: Option<NonZeroU32>,
+    /// It is parsed apart, so that a request which this release does not understand costs no more than the request.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    shed: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
     program: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -172,7 +178,7 @@ struct Ours {
 }
 
 impl Record {
-    /// Its count.
+    /// Its connections and its weight, from which its load follows.
     pub fn count(&self) -> Count {
         let Self { connections, weight, ramp, revision, .. } = *self;
         Count { connections, weight, ramp, revision }
@@ -218,6 +224,7 @@ impl Record {
             last_resort,
             leaving,
             finishing,
+            shed,
             program,
             traffic,
             admin,
@@ -240,6 +247,7 @@ impl Record {
             last_resort,
             leaving: leaving.map_or(0, NonZeroU32::get),
             finishing: finishing.map_or(0, NonZeroU32::get),
+            shed: Option::deserialize(shed).unwrap_or_default(),
             program: program.and_then(|program| program.parse().ok()),
             traffic,
             admin: admin
@@ -324,6 +332,7 @@ impl Record {
                 last_resort: self.last_resort,
                 leaving: NonZeroU32::new(self.leaving),
                 finishing: NonZeroU32::new(self.finishing),
+                shed: json!(self.shed),
                 program: self.program.as_ref().map(Address::to_string),
                 traffic: self.traffic,
                 admin: self.admin.as_ref().map(Address::to_string),

@@ -109,6 +109,14 @@ impl Registration {
     }
 }
 
+/// Whether clients must be woken to read `next`. They watch only the folder's children, and a plain server has no way
+/// of its own to tell them that it drains, or that connections should leave.
+fn must_announce(last: &Record, next: &Record) -> bool {
+    let has_new_state = (last.state, last.last_resort) != (next.state, next.last_resort);
+    let has_new_request = next.shed.is_some() && next.shed != last.shed;
+    next.protocol == Protocol::Tcp && (has_new_state || has_new_request)
+}
+
 struct Writer<T, D, E> {
     node: Arc<Node>,
     source: watch::Receiver<T>,
@@ -147,12 +155,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 continue;
             };
             let written = self.node.put(client, &(self.encode)(&record)).await?;
-            // Clients watch only the children, and a plain server cannot tell one that it drains.
-            if record.protocol == Protocol::Tcp
-                && self.listed.as_ref().is_some_and(|last| {
-                    (last.state, last.last_resort) != (record.state, record.last_resort)
-                })
-            {
+            if self.listed.as_ref().is_some_and(|last| must_announce(last, &record)) {
                 self.node.wake_watchers(client).await?;
             }
             self.listed = Some(record.clone());
@@ -198,8 +201,12 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
     async fn withdraw(&mut self, client: &Client) -> Result<(), Error> {
         self.node.remove(client).await?;
         if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
-            let notice =
-                (self.encode)(&Record { state: State::Draining, last_resort: false, ..last });
+            let notice = (self.encode)(&Record {
+                state: State::Draining,
+                last_resort: false,
+                shed: None,
+                ..last
+            });
             self.node.create(client, &notice).await?;
             sleep(NOTICE).await;
             self.node.remove(client).await?;

@@ -12,12 +12,13 @@ use tokio::sync::{Semaphore, watch};
 use zklb_log::warn;
 use zklb_protocols::Peer;
 
-use crate::listener::connection::{Connection, PendingConnection, Shared};
+use crate::listener::connection::Connection;
+use crate::listener::pending::{PendingConnection, Shared};
 use crate::relay::event_loop::{Context, Job, Next};
 
 /// The pause while there are no descriptors to be had.
 const PAUSE: Duration = Duration::from_millis(50);
-/// After this many, the thread's other jobs have their turn.
+/// After this many accepts, the thread's other jobs have their turn.
 const BATCH: usize = 64;
 
 pub(crate) struct AcceptLoop {
@@ -41,7 +42,7 @@ impl AcceptLoop {
         Self { socket, shared, permits, is_open, is_watched: false, is_failing: false }
     }
 
-    /// Accepts some, and returns whether more may be waiting.
+    /// Accepts a batch of connections, and returns whether more may be waiting.
     fn admit(&mut self, cx: &mut Context<'_>) -> std::io::Result<bool> {
         if !self.is_watched {
             cx.registry.register(&mut self.socket, cx.token(Peer::Client), Interest::READABLE)?;

@@ -1,21 +1,25 @@
-//! What an agent needs of a listener in order to put another in its place.
+//! A handle on a running listener, by which it is drained, or by which an agent puts another in its place.
 
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 use zklb_balance::StreamEvent;
-use zklb_client::Connector;
+use zklb_client::relay::RelayConnector;
+use zklb_log::{plural, warn};
+use zklb_protocols::{Follower, Urgency};
 use zklb_server::extension::Stage;
 
-use crate::listener::connection::ListenerGuard;
+use crate::listener::connection::Connection;
+use crate::listener::guard::ListenerGuard;
+use crate::listener::pending::Shared;
 use crate::relay::Relay;
 use crate::relay::event_loop::Job;
 use crate::relay::jobs::Jobs;
 use crate::relay::saved::SavedStream;
-use crate::relay::settings::Relaying;
 
 #[derive(Clone)]
 pub(crate) struct Handover {
@@ -23,9 +27,10 @@ pub(crate) struct Handover {
     pub(crate) stage: watch::Sender<Stage>,
     /// Its listening socket, while it may yet accept.
     pub(crate) port: Weak<TcpListener>,
-    pub(crate) connector: Connector,
+    pub(crate) connector: RelayConnector,
     pub(crate) jobs: Jobs,
-    pub(super) relaying: Relaying,
+    /// Weak, because a listener leaves ZooKeeper when this is dropped.
+    pub(super) shared: Weak<Shared>,
     pub(super) max_streams: u32,
     pub(super) permits: Arc<Semaphore>,
 }
@@ -36,8 +41,29 @@ impl Handover {
         self.max_streams - self.permits.available_permits() as u32
     }
 
-    /// `None` if the stream is not a listener's.
-    pub(crate) fn adopt(&self, sockets: [OwnedFd; 2], saved: SavedStream) -> Option<Box<dyn Job>> {
+    /// Asks the clients to leave, and waits for the streams to end within `limit`.
+    pub(super) async fn drain(&self, limit: Duration) {
+        let last_goodbyes_after = Urgency::immediate_after(limit);
+        let stages = [
+            (Urgency::Prompt, last_goodbyes_after),
+            (Urgency::Immediate, limit - last_goodbyes_after),
+        ];
+        for (urgency, time) in stages {
+            self.connector.ask_all_to_leave(urgency);
+            if timeout(time, self.permits.acquire_many(self.max_streams)).await.is_ok() {
+                return;
+            }
+        }
+        warn!("cutting {} off at the drain timeout", plural(self.connections(), "stream"));
+    }
+
+    /// Goes on with a predecessor's stream. `None` if that is not a listener's.
+    pub(crate) fn adopt(
+        &self,
+        sockets: [OwnedFd; 2],
+        mut saved: SavedStream,
+    ) -> Option<Box<dyn Job>> {
+        let shared = self.shared.upgrade()?;
         let mut stream = self.connector.adopt(saved.server.parse().ok()?, saved.plain);
         if saved.from_client.ended {
             stream.note(StreamEvent::ClientEnded, Instant::now());
@@ -45,8 +71,18 @@ impl Handover {
         if saved.from_server.ended {
             stream.note(StreamEvent::ServerEnded, Instant::now());
         }
-        let guard =
-            ListenerGuard { stream, _permit: self.permits.clone().try_acquire_owned().ok() };
-        Some(Box::new(Relay::restore(sockets, saved, self.relaying, guard)))
+        // A listener that has lost its protocol still finishes the moves that have begun.
+        if let Some(follower) =
+            saved.follower.take().filter(|_| shared.protocol.is_some() || saved.asked)
+        {
+            stream.follow(Follower::restore(*follower, Instant::now()), saved.asked);
+        }
+        let relaying = shared.relaying;
+        let guard = ListenerGuard {
+            stream,
+            shared,
+            _permit: self.permits.clone().try_acquire_owned().ok(),
+        };
+        Some(Box::new(Connection::Open(Relay::restore(sockets, saved, relaying, guard))))
     }
 }

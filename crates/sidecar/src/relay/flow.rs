@@ -1,4 +1,7 @@
-//! One direction of a stream. It holds memory only for bytes that its sink has not yet taken.
+//! One direction of a stream. It holds memory only for bytes that its sink has not yet taken, which is one read's worth.
+//!
+//! Small reads are copied through the event loop's one buffer. On Linux, bulk is spliced through a pipe from a small
+//! pool, unless it must pass TLS or a follower.
 
 use std::io::ErrorKind;
 use std::mem;

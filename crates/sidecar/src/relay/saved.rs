@@ -32,9 +32,10 @@ pub(crate) struct SavedStream {
     /// Whether the client prefers the forwarder's zone.
     #[serde(skip_serializing_if = "Not::not")]
     pub(crate) at_home: bool,
-    /// Whether the client is to leave.
+    /// Whether the client has been asked to leave.
     #[serde(skip_serializing_if = "Not::not")]
     pub(crate) asked: bool,
+    /// Without one, the stream is relayed as it is and never asked to leave in its protocol.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) follower: Option<Box<SavedFollower>>,
 }

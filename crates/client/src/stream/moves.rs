@@ -1,0 +1,222 @@
+//! Moving streams off observed programs, at the request of their observers.
+//!
+//! An observer is not on the data path, so it can only publish how many connections should leave: a
+//! [`Shed`](zklb_registry::Shed). This process takes its part of that, asks those streams to leave, and reports back
+//! what it has asked, so that the observer counts nobody twice. The streams' clients then reconnect, and are placed
+//! like any others.
+
+mod server;
+mod signal;
+
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::sync::{Arc, Once, Weak};
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep_until};
+use zklb_log::{info, plural};
+use zklb_protocols::Urgency;
+use zklb_registry::{Address, Entry, MoverReport, Movers, Record, Shed, Snapshot, State};
+
+use self::server::{Demand, ServerStreams};
+pub(super) use self::signal::Signal;
+use crate::discovery::Discovery;
+use crate::placement::Placer;
+
+/// The streams of one connector that can be moved.
+pub(super) struct Moves {
+    table: Mutex<Table>,
+    /// Whether the user has consented to moves for balance that can lose something.
+    allows_loss: bool,
+    /// Wakes the task ahead of time.
+    nudge: Notify,
+    /// Tells a relay that a stream has been asked to leave.
+    news: Arc<Notify>,
+    start: Once,
+}
+
+#[derive(Default)]
+struct Table {
+    servers: BTreeMap<Address, ServerStreams>,
+    last_number: u64,
+    /// Set once this process is stopping, and every stream is to leave.
+    stopping: Option<Urgency>,
+}
+
+/// A stream's place among the [`Moves`].
+pub(super) struct Enrolment {
+    moves: Arc<Moves>,
+    number: u64,
+    pub(super) signal: Arc<Signal>,
+}
+
+impl Enrolment {
+    /// Takes the stream out as it closes. Returns whether the roster still counts it.
+    pub(super) fn withdraw(self, server: &Address) -> bool {
+        let mut table = self.moves.table.lock();
+        let is_counted = table.servers.get_mut(server).is_none_or(|it| it.remove(self.number));
+        if self.signal.request().is_some() {
+            self.moves.nudge.notify_one();
+        }
+        is_counted
+    }
+}
+
+impl Moves {
+    pub(super) fn new(allows_loss: bool, news: Arc<Notify>) -> Arc<Self> {
+        let table = Mutex::default();
+        Arc::new(Self { table, allows_loss, nudge: Notify::new(), news, start: Once::new() })
+    }
+
+    /// Joins the service's movers and begins to follow the observers' requests, unless it has already.
+    pub(super) fn start(self: &Arc<Self>, placer: &Arc<Placer>) {
+        self.start.call_once(|| {
+            let discovery = placer.discovery();
+            let report = MoverReport { zone: discovery.zone.clone(), servers: Vec::new() };
+            let (reports, published) = watch::channel(report);
+            if let Some(registry) = discovery.source().registry() {
+                placer.dialer.in_background(Movers::new(registry).join(published));
+            }
+            placer.dialer.in_background(self.clone().run(Arc::downgrade(placer), reports));
+        });
+    }
+
+    /// Adds a stream that is open to `server`.
+    pub(super) fn enrol(self: &Arc<Self>, server: &Address, signal: Signal) -> Enrolment {
+        let signal = Arc::new(signal);
+        let mut table = self.table.lock();
+        table.last_number += 1;
+        let number = table.last_number;
+        // The task need only wake if the server could be draining without its knowing.
+        let is_news = table.servers.get(server).is_none_or(ServerStreams::may_be_overlooked)
+            || signal.request().is_some();
+        let streams = table.servers.entry(server.clone()).or_default();
+        streams.insert(number, signal.clone(), Instant::now());
+        if is_news || table.stopping.is_some() {
+            self.nudge.notify_one();
+        }
+        Enrolment { moves: self.clone(), number, signal }
+    }
+
+    /// Asks every stream to leave, now and from now on.
+    pub(super) fn stop(&self, urgency: Urgency) {
+        self.table.lock().stopping = Some(urgency);
+        self.nudge.notify_one();
+    }
+
+    /// Runs for as long as `placer` lives. While no server asks for anything, it does not wake.
+    async fn run(
+        self: Arc<Self>,
+        placer: Weak<Placer>,
+        reports: watch::Sender<MoverReport>,
+    ) -> Option<()> {
+        let mut list_changes = placer.upgrade()?.discovery().source().list_changes();
+        let mut rng = Rng::new();
+        loop {
+            let next_at = self.step(placer.upgrade()?.discovery(), &reports, &mut rng);
+            let timer = async {
+                match next_at {
+                    Some(at) => sleep_until(at).await,
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                () = list_changes.next() => {}
+                () = self.nudge.notified() => {}
+                () = timer => {}
+            }
+        }
+    }
+
+    /// Does what is due for each server, and returns when more will be.
+    fn step(
+        &self,
+        discovery: &Discovery,
+        reports: &watch::Sender<MoverReport>,
+        rng: &mut Rng,
+    ) -> Option<Instant> {
+        let now = Instant::now();
+        // This takes in the live settings, which may have changed the policy.
+        drop(discovery.current());
+        let snapshot = discovery.source().snapshot();
+        let is_bound = discovery.is_bound();
+        let mut next_at = None::<Instant>;
+        let mut departures = Vec::new();
+        let mut finishing = Vec::new();
+
+        let mut table = self.table.lock();
+        let stopping = table.stopping;
+        table.servers.retain(|server, streams| {
+            let has_alternative = || {
+                let mut others =
+                    snapshot.entries().iter().filter(|it| it.record.address != *server);
+                others.any(|it| it.record.state == State::Up && discovery.may_use(it))
+            };
+            let entry = entry_of(&snapshot, server, discovery);
+            let demand = match (stopping, entry) {
+                (Some(urgency), _) => Demand::Stop(urgency),
+                (None, Some(entry)) => self.demand_of(&entry.record, is_bound, has_alternative),
+                (None, None) => Demand::Unknown,
+            };
+            let progress = streams.advance(demand, now, rng);
+            if progress.has_news {
+                self.news.notify_one();
+            }
+            if let Some(asked) = progress.completed_round {
+                info!("asked {} to leave {server}, to level the load", plural(asked, "client"));
+            }
+            finishing.extend(std::iter::repeat_n(server.clone(), progress.newly_finishing));
+            next_at = next_at.into_iter().chain(progress.next_at).min();
+            let report = entry.and_then(|entry| streams.report(&entry.id));
+            let is_needed = report.is_some() || !streams.is_empty();
+            departures.extend(report);
+            is_needed
+        });
+        drop(table);
+
+        // The observer takes these out of its count, so this process must not count them for its picks either.
+        finishing.iter().for_each(|server| discovery.roster.lock().closed(server, now.into()));
+        reports.send_if_modified(|report| {
+            let has_changed = report.servers != departures;
+            report.servers = departures;
+            has_changed
+        });
+        next_at
+    }
+
+    /// What the `record` of a server asks of this process. Under a policy that `is_bound`, or with no alternative to the
+    /// server, a client that is sent away would only come back.
+    fn demand_of(
+        &self,
+        record: &Record,
+        is_bound: bool,
+        has_alternative: impl Fn() -> bool,
+    ) -> Demand {
+        match (record.state, record.shed) {
+            (State::Up, Some(shed @ Shed { count: Some(count), .. }))
+                if !is_bound && has_alternative() =>
+            {
+                let least = if self.allows_loss { Urgency::Prompt } else { Urgency::Lossless };
+                Demand::Round(Shed { urgency: shed.urgency.max(least), ..shed }, count)
+            }
+            (State::Draining, Some(shed @ Shed { count: None, .. })) if has_alternative() => {
+                Demand::Drain(shed)
+            }
+            _ => Demand::None,
+        }
+    }
+}
+
+/// The entry of `server`. One loopback address can be listed for several hosts, of which this process can use one.
+fn entry_of<'a>(
+    snapshot: &'a Snapshot,
+    server: &Address,
+    discovery: &Discovery,
+) -> Option<&'a Entry> {
+    let entries = snapshot.entries();
+    let first = entries.partition_point(|entry| entry.record.address < *server);
+    let listed = entries[first..].iter().take_while(|entry| entry.record.address == *server);
+    listed.filter(|entry| discovery.may_use(entry)).max_by_key(|entry| entry.created)
+}

@@ -1,0 +1,135 @@
+//! A listener's connection that has no server yet.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+use bytes::Bytes;
+use mio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use zklb_client::relay::{RelayConnector, StreamGuard};
+use zklb_log::access::{self, Arrival, Ending};
+use zklb_net::canonical;
+use zklb_protocols::{Follower, StreamProtocol};
+use zklb_server::Networks;
+use zklb_wire::{Origin, Reason};
+
+use crate::listener::guard::ListenerGuard;
+use crate::listener::search::Search;
+use crate::relay::Relay;
+use crate::relay::end::End;
+use crate::relay::history::History;
+use crate::relay::settings::Relaying;
+
+/// What all the connections of a listener share.
+pub(crate) struct Shared {
+    pub(crate) connector: RelayConnector,
+    pub(crate) relaying: Relaying,
+    pub(crate) protocol: Option<StreamProtocol>,
+    /// Set once a stream that does not speak the protocol has been warned of.
+    pub(crate) has_seen_foreign: AtomicBool,
+    pub(crate) proxy_protocol: bool,
+    pub(crate) allowed: Option<Networks>,
+    /// Bounded, since each search holds its connection's permit.
+    pub(crate) searches: mpsc::UnboundedSender<Search>,
+}
+
+/// A listener that is dropped leaves ZooKeeper, though a monitor keeps its connector.
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.connector.begin_close();
+    }
+}
+
+/// A connection that has no server, and from which nothing has been read.
+pub(crate) struct PendingConnection {
+    pub(crate) end: End,
+    attempt: Attempt,
+    permit: OwnedSemaphorePermit,
+}
+
+/// A pending connection's line in the access log, which is written when this is dropped.
+struct Attempt {
+    shared: Arc<Shared>,
+    arrival: Arrival,
+    /// `None` once a relay has taken the line over.
+    ending: Option<Ending>,
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        if let Some(ending) = self.ending {
+            let service = self.shared.connector.service();
+            access::record(&access::Connection::unserved(service, self.arrival), ending);
+        }
+    }
+}
+
+impl PendingConnection {
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        (socket, peer): (TcpStream, SocketAddr),
+        permit: OwnedSemaphorePermit,
+    ) -> Self {
+        // Nothing else drops a pending connection without saying why.
+        let arrival = Arrival::now(canonical(peer));
+        let ending = Some(Ending::DrainTimeout);
+        Self { end: End::new(socket), attempt: Attempt { shared, arrival, ending }, permit }
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.attempt.shared
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        origin_of(&self.end, self.client())
+    }
+
+    pub(crate) fn client(&self) -> SocketAddr {
+        self.attempt.arrival.client
+    }
+
+    /// Joins the client to `server`, which comes with the bytes that have been read from it. `preamble` goes to the server
+    /// ahead of the client's bytes.
+    pub(crate) fn join(
+        self,
+        preamble: Bytes,
+        server: (End, Bytes),
+        mut stream: StreamGuard,
+    ) -> Relay<ListenerGuard> {
+        let Self { end, mut attempt, permit } = self;
+        attempt.ending = None;
+        let history = History::new(attempt.arrival);
+        let shared = attempt.shared.clone();
+        if let Some(protocol) = shared.protocol {
+            stream.follow(Follower::new(protocol, Instant::now()), false);
+        }
+        let mut guard = ListenerGuard { stream, shared, _permit: Some(permit) };
+        guard.follow_greeting(&server.1);
+        Relay::new((end, preamble), server, history, attempt.shared.relaying, guard)
+    }
+
+    /// Returns the connection if its client is allowed, and otherwise resets it.
+    pub(crate) fn vet(mut self) -> Option<Self> {
+        let client = self.attempt.arrival.client;
+        let allowed = self.shared().allowed.as_ref();
+        if client.ip().is_loopback() || allowed.is_none_or(|allowed| allowed.admits(client)) {
+            return Some(self);
+        }
+        self.attempt.ending = Some(Ending::Refused(Reason::Denied.name()));
+        None
+    }
+
+    /// Closes it in order, since no server has taken it.
+    pub(crate) fn give_up(mut self) {
+        self.end.ends_in_order = true;
+        self.attempt.ending = Some(Ending::NoServer);
+    }
+}
+
+/// The addresses of the connection that `client` has made to the socket of `end`.
+pub(crate) fn origin_of(end: &End, client: SocketAddr) -> Origin {
+    let destination = end.socket.local_addr().map_or(client, canonical);
+    Origin { source: client, destination, bound: false }
+}

@@ -1,0 +1,96 @@
+//! Finding a server for a connection on the tokio runtime, where a search can wait, shake hands and try again.
+
+use std::convert::Infallible;
+
+use bytes::Bytes;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use zklb_client::ConnectError;
+use zklb_client::relay::StreamGuard;
+use zklb_log::warn;
+use zklb_wire::Origin;
+
+use crate::listener::connection::Connection;
+use crate::listener::guard::ListenerGuard;
+use crate::listener::pending::{PendingConnection, Shared, origin_of};
+use crate::relay::Relay;
+use crate::relay::end::End;
+use crate::relay::jobs::Jobs;
+
+/// A connection that needs a server. Nothing is read from it meanwhile.
+pub(crate) enum Search {
+    /// The connection has had no server yet.
+    First(PendingConnection),
+    /// Another server is to be put under the open connection. It keeps the old one until the new one has taken it.
+    Switch(Box<Relay<ListenerGuard>>),
+}
+
+/// A connection to a server, with the bytes that have been read from it.
+struct Found {
+    stream: StreamGuard,
+    server: End,
+    greeting: Bytes,
+}
+
+/// Why a search has found no server.
+#[derive(Debug, thiserror::Error)]
+enum SearchError {
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
+    #[error(transparent)]
+    Socket(#[from] std::io::Error),
+}
+
+/// Runs each search that is `waiting`, and puts its connection back on the relay's threads.
+pub(super) async fn run_all(
+    mut waiting: mpsc::UnboundedReceiver<Search>,
+    jobs: &Jobs,
+) -> Infallible {
+    let mut searches = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(search) = waiting.recv() => drop(searches.spawn(search.run())),
+            // A search fails to join only if a custom policy has panicked.
+            Some(joined) = searches.join_next() => if let Ok(Some(relay)) = joined {
+                jobs.start(Connection::Open(relay));
+            }
+        }
+    }
+}
+
+impl Search {
+    async fn run(self) -> Option<Relay<ListenerGuard>> {
+        match self {
+            Self::First(pending) => match find(pending.shared(), pending.origin()).await {
+                Ok(Found { stream, server, greeting }) => {
+                    Some(pending.join(Bytes::new(), (server, greeting), stream))
+                }
+                Err(error) => {
+                    warn!("closed the connection from {}: {error}", pending.client());
+                    pending.give_up();
+                    None
+                }
+            },
+            Self::Switch(mut relay) => {
+                let origin = origin_of(&relay.ends.client, relay.history.arrival.client);
+                match find(&relay.guard.shared.clone(), origin).await {
+                    Ok(Found { stream, server, greeting }) => {
+                        relay.guard.switch_to(stream, &greeting);
+                        relay.switch_server(server, greeting);
+                    }
+                    Err(error) => {
+                        warn!("the connection from {} stays on its server: {error}", origin.source);
+                        relay.guard.stream.stay();
+                    }
+                }
+                Some(*relay)
+            }
+        }
+    }
+}
+
+async fn find(shared: &Shared, origin: Origin) -> Result<Found, SearchError> {
+    let connecting = shared.connector.connect_for(origin.source, origin.destination);
+    let (stream, transport, greeting) = connecting.await?;
+    Ok(Found { stream, server: End::from_tokio(transport)?, greeting })
+}
