@@ -65,6 +65,8 @@ pub(crate) enum Shedding {
     Ask,
     /// It has the connection reset.
     Reset,
+    /// It is not on the data path, and publishes how many should leave for listeners to move them.
+    ThroughListeners,
 }
 
 impl Builder {

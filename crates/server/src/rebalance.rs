@@ -1,28 +1,33 @@
 //! The task that decides when sessions should leave: all of them in a drain, and otherwise those over
 //! the server's share.
 
+mod listeners;
 mod offers;
 pub(crate) mod peers;
+mod reviews;
 pub(crate) mod slow_start;
 
 use std::convert::Infallible;
 use std::future::pending;
 
-use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use zklb_balance::{Answers, Plan, Rebalancer};
+use zklb_balance::{Answers, Plan};
 use zklb_log::{info, plural, warn};
 use zklb_net::Backoff;
 use zklb_protocols::has_lossless_moves;
-use zklb_registry::{Peers, Protocol, Registry};
+use zklb_registry::{Protocol, Registry};
 
 use crate::builder::Shedding;
 use crate::rebalance::offers::Offers;
+use crate::rebalance::reviews::Reviews;
 use crate::stage::Stage;
 use crate::state::State;
 use crate::state::directives::Directives;
 
 pub(crate) async fn run(state: &State) -> Infallible {
+    if let (Shedding::ThroughListeners, Some(registry)) = (state.config.shedding, &state.registry) {
+        return listeners::run(state, registry).await;
+    }
     let mut offers = Offers::new(state);
     let mut changes = state.directives();
     let mut was_draining = false;
@@ -94,19 +99,11 @@ async fn rebalance(
     registry: &Registry,
 ) -> Infallible {
     let is_framed = state.config.protocol == Protocol::Framed;
-    let start_over = if is_framed { Rebalancer::default } else { Rebalancer::for_reconnects };
     offers.take_asked();
-    let mut peers = Peers::new(registry);
-    let mut rebalancer = start_over();
-    let mut rng = Rng::new();
+    let mut reviews = Reviews::new(state, registry);
     loop {
-        let view = match state.counter.count().connections {
-            0 => None,
-            _ => peers::read(state, registry, &mut peers).await,
-        };
+        let view = reviews.read(state.table.is_zoned()).await;
         let answers = offers.take_answers();
-        let tolerance = directives.settings.rebalance_tolerance;
-        let now = Instant::now();
         match answers.moved {
             0 => {}
             moved if is_framed => info!("moved {} to other servers", plural(moved, "session")),
@@ -118,27 +115,11 @@ async fn rebalance(
         // A stream is out of the count from when it is asked, however long it then takes to end.
         let asked = offers.take_asked();
         let answers = if is_framed { answers } else { Answers { moved: asked, ..answers } };
-        let plan = match view {
-            Some((own, peers)) => {
-                rebalancer.review(own, peers, answers, tolerance, now.into(), &mut rng)
-            }
-            None => {
-                rebalancer = start_over();
-                None
-            }
-        };
-        if rebalancer.has_given_up() {
-            warn!(
-                "clients that leave keep coming back here, as behind a sticky balancer or with a peer out of their \
-                 reach; shedding less often"
-            );
-        }
-        rebalancer.set_fleet(peers.names().len());
-        let next_review = now + rebalancer.period(&mut rng);
+        let (plan, period) = reviews.decide(view, answers, directives.settings.rebalance_tolerance);
+        let next_review = Instant::now() + period;
         if let Some(plan) = plan {
-            let _ =
-                timeout_at(next_review, offers.carry_out(plan, directives.settings.rebalance_rate))
-                    .await;
+            let rate = directives.settings.rebalance_rate;
+            let _ = timeout_at(next_review, offers.carry_out(plan, rate)).await;
         }
         sleep_until(next_review).await;
     }

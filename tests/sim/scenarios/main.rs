@@ -8,6 +8,7 @@ mod failover;
 mod locks;
 mod memory;
 mod moves;
+mod observers;
 mod policies;
 mod rebalancing;
 mod reconnects;

@@ -152,7 +152,7 @@ impl Moves {
             let has_alternative = || {
                 let mut others =
                     snapshot.entries().iter().filter(|it| it.record.address != *server);
-                others.any(|it| it.record.state == State::Up && discovery.may_use(it))
+                others.any(|it| takes_connections(&it.record) && discovery.may_use(it))
             };
             let entry = entry_of(&snapshot, server, discovery);
             let demand = match (stopping, entry) {
@@ -219,4 +219,8 @@ fn entry_of<'a>(
     let first = entries.partition_point(|entry| entry.record.address < *server);
     let listed = entries[first..].iter().take_while(|entry| entry.record.address == *server);
     listed.filter(|entry| discovery.may_use(entry)).max_by_key(|entry| entry.created)
+}
+
+fn takes_connections(record: &Record) -> bool {
+    record.state == State::Up && record.max_connections.is_none_or(|cap| record.connections < cap)
 }

@@ -23,6 +23,8 @@ use crate::state::{State, StopGuard};
 ///
 /// Its owner reports the program's connections and health. The program counts as down until
 /// [`ServerHandle::set_health`] says otherwise.
+///
+/// While the service has listeners that follow their clients' protocol, it has them level and drain the program.
 #[derive(Debug)]
 pub struct ExternalServer {
     state: Arc<State>,
@@ -46,10 +48,9 @@ impl ExternalServer {
         }
         let advertise = settings.advertise.clone().or(name.map(|name| (name, None)));
         let config =
-            Builder { protocol: Protocol::Tcp, shedding: Shedding::Never, advertise, ..settings };
+            Builder { protocol: Protocol::Tcp, shedding: Shedding::ThroughListeners, advertise, ..settings };
         config.validate()?;
         let reason = "an observer is not between the program and its clients";
-        config.reject(SettingGroup::Streams, reason)?;
         config.reject(SettingGroup::Port, reason)?;
         let state = State::new(config, u32::MAX);
         state.counter.set_health(Health::Failing);

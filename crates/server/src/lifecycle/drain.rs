@@ -28,7 +28,11 @@ pub(super) async fn drain(state: &State, mut connections: JoinSet<()>) {
     let limit = state.settings().drain_timeout;
     let mut status = state.counter.subscribe();
     let mut empties_within = async |time: Duration| {
-        let empty = status.wait_for(|now| now.count.connections == 0);
+        // A session's stragglers are waited for below, with its task.
+        let empty = status.wait_for(|now| match state.config.protocol {
+            Protocol::Framed => now.count.connections == 0,
+            _ => now.open() == 0,
+        });
         timeout(time.saturating_sub(began.elapsed()), empty).await.is_ok()
     };
     // Streams are counted by the table, because an adopted one has no task among `connections`.

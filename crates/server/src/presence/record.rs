@@ -49,6 +49,7 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
         record.zone = zone.clone();
         record.tls = tls;
         record.leaving = status.leaving;
+        record.shed = status.shed;
         record.finishing = status.finishing();
         record.traffic = Some(status.traffic);
         record.program = program.clone();

@@ -13,16 +13,17 @@ const READ_WITHIN: Duration = Duration::from_secs(2);
 
 /// This server as it is and a sample of its peers as ZooKeeper has them now, unless ZooKeeper cannot be relied on.
 /// A list without this server is not the whole truth.
+/// If the clients keep to its zone, so that it `is_zoned`, only the servers there are its peers.
 pub(crate) async fn read(
     state: &State,
     registry: &Registry,
     peers: &mut Peers,
+    is_zoned: bool,
 ) -> Option<(Member, Vec<(Member, f64)>)> {
     if !registry.is_connected() {
         return None;
     }
     let address = state.counter.status().address?;
-    let is_zoned = state.table.is_zoned();
     let is_peer = |record: &Record| {
         record.address != address
             && record.state == RecordState::Up

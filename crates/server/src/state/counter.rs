@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::Count;
-use zklb_registry::{Address, Protocol, Record};
+use zklb_registry::{Address, Protocol, Record, Shed};
 use zklb_wire::{Ask, Reason};
 
 /// How long clients may take to see in the record that a server drains.
@@ -20,8 +20,10 @@ pub(crate) struct Status {
     pub(crate) count: Count,
     /// Those of the count that have just been asked to leave.
     pub(crate) leaving: u32,
-    /// Sessions that are out of the count, and whose handlers still run requests here.
+    /// Connections that are out of the count though they still run requests here, because their clients have moved on.
     stragglers: u32,
+    /// What listeners are asked to move, if the server is not on the data path.
+    pub(crate) shed: Option<Shed>,
     pub(crate) elsewhere: Elsewhere,
     pub(crate) cap: u32,
     /// In bytes a second.
@@ -66,6 +68,18 @@ impl Status {
     /// The connections that are no load any more, though something still runs on them.
     pub(crate) fn finishing(&self) -> u32 {
         self.leaving.saturating_add(self.stragglers)
+    }
+
+    /// All connections on which anything runs, whether or not they are load.
+    pub(crate) fn open(&self) -> u32 {
+        self.count.connections.saturating_add(self.stragglers)
+    }
+
+    /// Divides a count of the `open` connections into the stragglers and the load.
+    fn split_open(&mut self, open: u32) {
+        self.stragglers = self.stragglers.min(open);
+        self.count.connections = open - self.stragglers;
+        self.leaving = self.leaving.min(self.count.connections);
     }
 
     pub(crate) fn is_down(&self) -> bool {
@@ -122,6 +136,7 @@ impl ConnectionCounter {
             count: Count { weight, revision: Record::revision_now(), ..Count::default() },
             leaving: 0,
             stragglers: 0,
+            shed: None,
             elsewhere: Elsewhere::default(),
             cap,
             traffic: 0,
@@ -225,10 +240,37 @@ impl ConnectionCounter {
     }
 
     /// Takes the count of a server that admits nobody itself.
-    pub(crate) fn set_connections(&self, connections: u32, revision: u64) {
-        self.0.send_modify(|Status { count, .. }| {
-            count.connections = connections;
-            count.revision = revision.max(count.revision + 1);
+    pub(crate) fn set_connections(&self, open: u32, revision: u64) {
+        self.0.send_modify(|status| {
+            // Until the listeners report again, a connection that closes is most likely one that was leaving.
+            status.leaving = status.leaving.saturating_sub(status.open().saturating_sub(open));
+            status.split_open(open);
+            status.count.revision = revision.max(status.count.revision + 1);
+        });
+    }
+
+    /// Takes what listeners report of such a server's connections: how many are about to close, and how many stay open
+    /// after their goodbye.
+    pub(crate) fn set_departures(&self, leaving: u32, stragglers: u32) {
+        self.0.send_if_modified(|status| {
+            let before = (status.leaving, status.stragglers);
+            let open = status.open();
+            status.leaving = leaving;
+            status.stragglers = stragglers;
+            status.split_open(open);
+            if status.stragglers != before.1 {
+                status.revise(|_| {});
+            }
+            (status.leaving, status.stragglers) != before
+        });
+    }
+
+    /// Publishes or withdraws a request to listeners. Those that it asks to leave count as leaving at once.
+    pub(crate) fn set_shed(&self, shed: Option<Shed>) {
+        self.0.send_if_modified(|status| {
+            let asked = shed.and_then(|shed| shed.count).unwrap_or(0);
+            status.leaving = status.leaving.saturating_add(asked).min(status.count.connections);
+            mem::replace(&mut status.shed, shed) != shed
         });
     }
 

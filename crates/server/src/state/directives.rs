@@ -1,6 +1,7 @@
 //! All that can be asked of a server while it runs.
 
 use tokio::time::Instant;
+use zklb_protocols::Urgency;
 use zklb_registry::DrainOrder;
 use zklb_registry::settings::ServerSettings;
 
@@ -26,7 +27,18 @@ impl Directives {
     /// When a server that is stopping says goodbye to its streams, whatever is under way on them. A tenth of the
     /// drain timeout is then left for that to arrive.
     pub(crate) fn last_goodbyes_at(&self) -> Option<Instant> {
-        self.stop.map(|began| began + self.settings.drain_timeout.mul_f64(0.9))
+        self.stop.map(|began| began + Urgency::immediate_after(self.settings.drain_timeout))
+    }
+
+    /// What a move may cost a client now. Only a drain lets it cost anything, unless the user `allows_loss`.
+    pub(crate) fn urgency(&self, allows_loss: bool) -> Urgency {
+        match self.last_goodbyes_at() {
+            Some(at) if at <= Instant::now() => Urgency::Immediate,
+            Some(_) => Urgency::Prompt,
+            None if self.is_draining() => Urgency::Patient,
+            None if allows_loss => Urgency::Prompt,
+            None => Urgency::Lossless,
+        }
     }
 
     /// The most offers a second of a server that has `sessions`. One that is stopping has made them

@@ -92,14 +92,7 @@ impl Signals {
 
     /// What a move may cost the client now. Only a drain or the user's consent lets it cost anything.
     pub(super) fn urgency(&self) -> Urgency {
-        let directives = *self.state.directives().borrow();
-        match directives.last_goodbyes_at() {
-            Some(at) if at <= Instant::now() => Urgency::Immediate,
-            Some(_) => Urgency::Prompt,
-            None if directives.is_draining() => Urgency::Patient,
-            None if self.state.config.rebalances_streams => Urgency::Prompt,
-            None => Urgency::Lossless,
-        }
+        self.state.directives().borrow().urgency(self.state.config.rebalances_streams)
     }
 
     /// A predecessor has asked the client to leave.

@@ -11,24 +11,33 @@ use super::clients::Clients;
 use super::servers::StockServer;
 use crate::product::cluster::Cluster;
 use crate::product::work_server::WorkServer;
+use crate::system::process::Process;
 use crate::tools::program::Program;
 use crate::wait::eventually_eq;
 
 const MOST: usize = 4;
 
-/// Up to four server programs, each perhaps behind a forwarder. Their ports are fixed from the start, so that a
+/// Up to four server programs, each perhaps with a forwarder or an observer. Their ports are fixed from the start, so that a
 /// balancer can list those that have yet to join.
 pub struct Fleet<'a> {
     cluster: &'a Cluster,
     server: StockServer,
-    forwarder_flags: Option<String>,
+    sidecar: Sidecar,
     program_ports: [u16; MOST],
     forwarder_ports: [u16; MOST],
     members: Vec<Member>,
 }
 
+/// What runs with each program, and its flags.
+enum Sidecar {
+    None,
+    Forwarder(String),
+    Observer(String),
+}
+
 struct Member {
     forwarder: Option<WorkServer>,
+    observer: Option<Process>,
     program: Program,
 }
 
@@ -40,11 +49,21 @@ impl<'a> Fleet<'a> {
         count: usize,
         forwarder_flags: Option<&str>,
     ) -> Self {
+        let sidecar = forwarder_flags.map_or(Sidecar::None, |it| Sidecar::Forwarder(it.into()));
+        Self::with(cluster, server, count, sidecar).await
+    }
+
+    /// Starts `count` programs, each with an observer that has `flags`.
+    pub async fn observed(cluster: &'a Cluster, server: StockServer, count: usize, flags: &str) -> Self {
+        Self::with(cluster, server, count, Sidecar::Observer(flags.into())).await
+    }
+
+    async fn with(cluster: &'a Cluster, server: StockServer, count: usize, sidecar: Sidecar) -> Self {
         let ports = || array::from_fn(|_| free_port().unwrap());
         let mut fleet = Self {
             cluster,
             server,
-            forwarder_flags: forwarder_flags.map(Into::into),
+            sidecar,
             program_ports: ports(),
             forwarder_ports: ports(),
             members: Vec::new(),
@@ -62,7 +81,10 @@ impl<'a> Fleet<'a> {
 
     /// Where each takes connections, whether or not it has joined.
     pub fn front_ports(&self) -> [u16; MOST] {
-        if self.forwarder_flags.is_some() { self.forwarder_ports } else { self.program_ports }
+        match self.sidecar {
+ Sidecar::Forwarder(_) => self.forwarder_ports,
+ _ => self.program_ports,
+ }
     }
 
     /// The forwarder of the program at `index`.
@@ -76,12 +98,12 @@ impl<'a> Fleet<'a> {
         self.members.push(member);
     }
 
-    /// Stops a forwarder and then its program, each by SIGTERM. Starts both again once `clients` are elsewhere.
+    /// Stops a sidecar and then its program, each by SIGTERM. Starts both again once `clients` are elsewhere.
     pub async fn restart(&mut self, index: usize, clients: &Clients) {
-        let Member { forwarder, program } = &mut self.members[index];
-        if let Some(forwarder) = forwarder {
-            forwarder.signal(Signal::TERM);
-            assert!(forwarder.exit().await.success());
+        let Member { forwarder, observer, program } = &mut self.members[index];
+        if let Some(sidecar) = forwarder.as_mut().map(|it| &mut it.process).or(observer.as_mut()) {
+            sidecar.signal(Signal::TERM);
+            assert!(sidecar.exit().await.success());
         }
         program.signal(Signal::TERM);
         program.exit().await;
@@ -92,13 +114,19 @@ impl<'a> Fleet<'a> {
 
     async fn start_member(&self, index: usize) -> Member {
         let program = self.server.start(self.program_ports[index]).await;
-        let Some(flags) = &self.forwarder_flags else {
-            return Member { forwarder: None, program };
-        };
-        let flags = format!("--forward {} {flags}", program.port);
-        let forwarder = self.cluster.server_on(self.forwarder_ports[index], &flags).await;
-        forwarder.logs("registered as").await;
-        Member { forwarder: Some(forwarder), program }
+        let mut member = Member { forwarder: None, observer: None, program };
+        let port = member.program.port;
+        match &self.sidecar {
+            Sidecar::None => {}
+            Sidecar::Observer(flags) => member.observer = Some(self.cluster.observe(port, flags).await),
+            Sidecar::Forwarder(flags) => {
+                let flags = format!("--forward {port} {flags}");
+                let forwarder = self.cluster.server_on(self.forwarder_ports[index], &flags).await;
+                forwarder.logs("registered as").await;
+                member.forwarder = Some(forwarder);
+            }
+        }
+        member
     }
 
     /// Starts HAProxy in front, with the algorithm `balance`, and with `options` for each server.
