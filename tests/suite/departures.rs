@@ -10,10 +10,10 @@ use zklb_testkit::{
 
 use crate::streams::{echoes, is_reset};
 
-const SETTINGS: &[u8] = b"\0\0\0\x04\0\0\0\0\0";
-const GOAWAY: &[u8] = b"\0\0\x08\x07\0\0\0\0\0\x7f\xff\xff\xff\0\0\0\0";
-const UPGRADE: &[u8] = b"HTTP/1.1 101 OK\r\nSec-WebSocket-Accept: x\r\n\r\n";
-const SERVICE_RESTART: &[u8] = b"\x88\x02\x03\xf4";
+pub(crate) const SETTINGS: &[u8] = b"\0\0\0\x04\0\0\0\0\0";
+pub(crate) const GOAWAY: &[u8] = b"\0\0\x08\x07\0\0\0\0\0\x7f\xff\xff\xff\0\0\0\0";
+pub(crate) const UPGRADE: &[u8] = b"HTTP/1.1 101 OK\r\nSec-WebSocket-Accept: x\r\n\r\n";
+pub(crate) const SERVICE_RESTART: &[u8] = b"\x88\x02\x03\xf4";
 
 /// A plain forwarder, and the port of a program that the test plays itself.
 struct Fixture {
@@ -47,7 +47,7 @@ impl Fixture {
     }
 }
 
-async fn receives(stream: &mut TcpStream, expected: &[u8]) {
+pub(crate) async fn receives(stream: &mut TcpStream, expected: &[u8]) {
     let mut bytes = vec![0; expected.len()];
     in_time("the bytes", stream.read_exact(&mut bytes)).await.unwrap();
     assert!(bytes == expected, "{}", bytes[..bytes.len().min(99)].escape_ascii());

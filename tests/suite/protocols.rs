@@ -2,6 +2,7 @@
 
 mod grpc;
 mod http2;
+mod listeners;
 mod mqtt;
 mod websocket;
 

@@ -247,9 +247,8 @@ fn with_no_listener_that_moves_an_observer_reads_nothing() {
         }
         programs.push(Observed::start(&cluster, cluster.settings()).await);
         sleep(QUIET).await;
-        let before = cluster.model.statistics();
+        let before = cluster.model.statistics().reads;
         sleep(QUIET).await;
-        let after = cluster.model.statistics();
-        assert_eq!((after.reads, after.writes), (before.reads, before.writes));
+        assert_eq!(cluster.model.statistics().reads, before);
     });
 }

@@ -15,7 +15,7 @@ const CONNECTION_LOST: u16 = 7;
 const CONSENTED: Option<&str> = Some("--protocol mqtt --rebalance-streams");
 
 /// Prints the topic and the payload of all that is published on the broker at `port`.
-async fn subscriber(port: u16) -> Process {
+pub(super) async fn subscriber(port: u16) -> Process {
     let arguments = format!("-h 127.0.0.1 -p {port} -t # -v");
     let subscriber = Process::spawn(Command::new("mosquitto_sub").args(arguments.split(' ')));
     subscriber.prints("broker").await;
@@ -23,7 +23,7 @@ async fn subscriber(port: u16) -> Process {
 }
 
 /// Every reading has reached one broker once, and no will has reached any.
-async fn nothing_is_lost(mut devices: Clients, subscribers: &[Process]) {
+pub(super) async fn nothing_is_lost(mut devices: Clients, subscribers: &[Process]) {
     let published = devices.finish().await;
     assert_eq!(devices.failures(), [""; 0]);
     let seen = |topic: &str| {
