@@ -5,7 +5,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use zklb_localzk::free_port;
 use zklb_testkit::stock::{Clients, Fleet, StockServer};
-use zklb_testkit::{Cluster, Process, Signal, Upgradable, eventually, eventually_eq, in_time, spread};
+use zklb_testkit::{
+    Cluster, Process, Signal, Upgradable, eventually, eventually_eq, in_time, spread,
+};
 
 use super::REVIEWS;
 use super::mqtt::{nothing_is_lost, subscriber};
@@ -29,8 +31,14 @@ async fn grpc_through_two_unequal_listeners_follows_a_join_and_a_rolling_drain_f
     let smaller = cluster.listener("--protocol grpc").await;
     let mut groups = [Clients::grpcio(larger.port, 45), Clients::grpcio(smaller.port, 15)];
     level(&groups, fleet.ports(), 60).await;
+    sleep(REVIEWS).await;
+    let connections = |groups: &[Clients]| groups.iter().map(Clients::connections).sum::<usize>();
+    let before = connections(&groups);
     fleet.add().await;
     level(&groups, fleet.ports(), 60).await;
+    sleep(REVIEWS).await;
+    let reconnects = connections(&groups) - before;
+    assert!(reconnects <= 17, "{reconnects}");
 
     for port in fleet.ports() {
         cluster.zklb(&format!("drain 127.0.0.1:{port} --wait")).await.unwrap();

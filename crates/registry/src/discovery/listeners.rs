@@ -1,4 +1,5 @@
-//! How many clients of a service pick among its plain servers. One that knows it is alone need not fear a herd.
+//! How many processes pick among a service's plain servers. Each allows for the others acting on the same counts, so
+//! one that knows that it is alone can place its connections exactly.
 
 use std::convert::Infallible;
 use std::num::NonZeroU32;
@@ -15,8 +16,9 @@ use crate::logged_backoff::LoggedBackoff;
 use crate::records::listener::{LISTENERS, ListenerPorts, ListenerRecord};
 use crate::registry::Registry;
 
-/// Past this many, the number matters little, and a watch would wake them all for every change.
+/// Up to this many listeners watch their number. Past that it matters little, and each change would wake them all.
 const FEW: usize = 16;
+/// How often listeners count themselves while they are too many to watch.
 const RECOUNT_AFTER: Duration = Duration::from_secs(60);
 
 /// This process's membership among the service's listeners and connectors, which lasts until its [`Registry`] is closed.
@@ -36,7 +38,7 @@ impl ListenerMembership {
         let found = Arc::clone(&size);
         let zk = registry.zookeeper().clone();
         let node = zk.ephemeral(folder.child(&id).unwrap_or_default());
-        let member = async move {
+        let keep_joined = async move {
             node.creating();
             let mut backoff = LoggedBackoff::new(&registry, format!("register under {folder}"));
             loop {
@@ -51,7 +53,7 @@ impl ListenerMembership {
         let member = async move {
             tokio::select! {
                 () = zk.closing() => {}
-                () = member => {}
+                () = keep_joined => {}
             }
         };
         Self { size, _member: AbortOnDropHandle::new(sys::spawn(member)) }

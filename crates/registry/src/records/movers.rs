@@ -10,11 +10,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::sleep;
 use zklb_net::sys;
-use zklb_zk::zookeeper_client::{Client, MultiReadResult};
-use zklb_zk::{NodePath, children, read_children, watch_children};
+use zklb_zk::{Client, NodePath, children, read_children, watch_children};
 
-use crate::backoff::Backoff;
 use crate::error::Error;
+use crate::logged_backoff::LoggedBackoff;
 use crate::records::node::Node;
 use crate::registry::Registry;
 
@@ -77,7 +76,7 @@ impl Movers {
                 }
             }
         };
-        let mut backoff = Backoff::new(registry, format!("register under {folder}"));
+        let mut backoff = LoggedBackoff::new(registry, format!("register under {folder}"));
         loop {
             tokio::select! {
                 () = registry.zookeeper().closing() => return,
@@ -95,7 +94,7 @@ impl Movers {
             }
             watcher.changed().await;
         };
-        let mut backoff = Backoff::new(&self.registry, format!("read {}", self.folder));
+        let mut backoff = LoggedBackoff::new(&self.registry, format!("read {}", self.folder));
         while let Err(error) = self.registry.zookeeper().retry(wait).await {
             backoff.wait_after(error).await;
         }
@@ -106,13 +105,8 @@ impl Movers {
         let read = async |client: Client| {
             let names = children(&client, &self.folder).await?;
             let results = read_children(&client, &self.folder, &names).await?;
-            let decode = |(_, result)| match result {
-                MultiReadResult::Data { data, .. } => {
-                    Some(serde_json::from_slice(&data).unwrap_or_default())
-                }
-                _ => None,
-            };
-            Ok(results.into_iter().filter_map(decode).collect())
+            let found = results.into_iter().filter_map(|(_, result)| result.ok());
+            Ok(found.map(|(data, _)| serde_json::from_slice(&data).unwrap_or_default()).collect())
         };
         self.registry.ask(&self.folder, read).await
     }

@@ -47,8 +47,12 @@ impl ExternalServer {
             return Err(BindError::TlsOffThePath);
         }
         let advertise = settings.advertise.clone().or(name.map(|name| (name, None)));
-        let config =
-            Builder { protocol: Protocol::Tcp, shedding: Shedding::ThroughListeners, advertise, ..settings };
+        let config = Builder {
+            protocol: Protocol::Tcp,
+            shedding: Shedding::ThroughListeners,
+            advertise,
+            ..settings
+        };
         config.validate()?;
         let reason = "an observer is not between the program and its clients";
         config.reject(SettingGroup::Port, reason)?;

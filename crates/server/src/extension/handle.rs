@@ -162,7 +162,8 @@ impl PeerReader {
     /// The server itself and a sample of its peers, each peer with the number of servers that it represents. `None`
     /// while ZooKeeper is away, is slow, or does not list this server.
     pub async fn read(&mut self) -> Option<(Member, Vec<(Member, f64)>)> {
-        peers::read(&self.state, self.state.registry.as_ref(, self.state.table.is_zoned())?, &mut self.peers).await
+        let is_zoned = self.state.table.is_zoned();
+        peers::read(&self.state, self.state.registry.as_ref()?, &mut self.peers, is_zoned).await
     }
 
     /// How many servers the service had at the last read.

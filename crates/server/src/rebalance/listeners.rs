@@ -88,7 +88,11 @@ async fn level(state: &State, registry: &Registry, movers: &Movers, directives: 
             state.counter.set_departures(leaving, finishing);
             if round.take().is_some() {
                 empty_rounds = if asked == 0 { empty_rounds + 1 } else { 0 };
-                answers = Answers { moved: asked, unwilling: (empty_rounds >= EMPTY_ROUNDS).into(), no_seat: 0 };
+                answers = Answers {
+                    moved: asked,
+                    unwilling: (empty_rounds >= EMPTY_ROUNDS).into(),
+                    no_seat: 0,
+                };
                 note_moves(state, asked);
             }
         }

@@ -37,12 +37,19 @@ impl<'a> Reviews<'a> {
     }
 
     /// Returns what to shed, and the time until the next review. With no `view`, the reviews start over.
-    pub(super) fn decide(&mut self, view: Option<View>, answers: Answers, tolerance: f64) -> (Option<Plan>, Duration) {
+    pub(super) fn decide(
+        &mut self,
+        view: Option<View>,
+        answers: Answers,
+        tolerance: f64,
+    ) -> (Option<Plan>, Duration) {
         if view.is_none() {
             self.rebalancer = rebalancer_for(self.state);
         }
         let now = Instant::now().into();
-        let plan = view.and_then(|(own, peers)| self.rebalancer.review(own, peers, answers, tolerance, now, &mut self.rng));
+        let plan = view.and_then(|(own, peers)| {
+            self.rebalancer.review(own, peers, answers, tolerance, now, &mut self.rng)
+        });
         if self.rebalancer.has_given_up() {
             warn!(
                 "clients that leave keep coming back here, as behind a sticky balancer or with a peer out of their \

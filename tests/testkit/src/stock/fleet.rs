@@ -54,11 +54,21 @@ impl<'a> Fleet<'a> {
     }
 
     /// Starts `count` programs, each with an observer that has `flags`.
-    pub async fn observed(cluster: &'a Cluster, server: StockServer, count: usize, flags: &str) -> Self {
+    pub async fn observed(
+        cluster: &'a Cluster,
+        server: StockServer,
+        count: usize,
+        flags: &str,
+    ) -> Self {
         Self::with(cluster, server, count, Sidecar::Observer(flags.into())).await
     }
 
-    async fn with(cluster: &'a Cluster, server: StockServer, count: usize, sidecar: Sidecar) -> Self {
+    async fn with(
+        cluster: &'a Cluster,
+        server: StockServer,
+        count: usize,
+        sidecar: Sidecar,
+    ) -> Self {
         let ports = || array::from_fn(|_| free_port().unwrap());
         let mut fleet = Self {
             cluster,
@@ -82,9 +92,9 @@ impl<'a> Fleet<'a> {
     /// Where each takes connections, whether or not it has joined.
     pub fn front_ports(&self) -> [u16; MOST] {
         match self.sidecar {
- Sidecar::Forwarder(_) => self.forwarder_ports,
- _ => self.program_ports,
- }
+            Sidecar::Forwarder(_) => self.forwarder_ports,
+            _ => self.program_ports,
+        }
     }
 
     /// The forwarder of the program at `index`.
@@ -118,7 +128,9 @@ impl<'a> Fleet<'a> {
         let port = member.program.port;
         match &self.sidecar {
             Sidecar::None => {}
-            Sidecar::Observer(flags) => member.observer = Some(self.cluster.observe(port, flags).await),
+            Sidecar::Observer(flags) => {
+                member.observer = Some(self.cluster.observe(port, flags).await)
+            }
             Sidecar::Forwarder(flags) => {
                 let flags = format!("--forward {port} {flags}");
                 let forwarder = self.cluster.server_on(self.forwarder_ports[index], &flags).await;
