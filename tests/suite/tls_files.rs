@@ -66,7 +66,7 @@ async fn a_ca_with_openssls_trust_settings_is_trusted_for_what_they_allow() {
         let serving = TestServer::with(Server::builder().tls(server), move |_| echo).await;
         let client = Client::builder(vec![serving.address.clone()]).tls(client).build();
         let refused = eventually("a refusal", async || {
-            client.obstacle().is_some_and(|cause| cause.to_string().contains("CA"))
+            client.last_connect_error().is_some_and(|cause| cause.to_string().contains("CA"))
         });
         tokio::select! {
             session = client.connect() => session.unwrap().call("hello").await.is_ok(),

@@ -246,7 +246,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
 }
 
 fn never_connected(client: &Client) -> anyhow::Result<()> {
-    match client.obstacle().unwrap_or(ConnectError::TimedOut) {
+    match client.last_connect_error().unwrap_or(ConnectError::TimedOut) {
         error @ ConnectError::NoDirectory { .. } => {
             bail!(r#"never got a session: {error}, start one with "zklb zookeeper", or pass --zk"#)
         }

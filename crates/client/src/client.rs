@@ -71,11 +71,10 @@ impl Client {
         Self { key: self.key.binding(key.as_ref()), ..self.clone() }
     }
 
-    /// Like [`Self::with_key`], for a key that the policy is free to ignore.
-    // For `client-runner`, whose sessions go by their numbers.
-    #[doc(hidden)]
+    /// Like [`Self::with_key`], but it is no error if the policy ignores keys. Use it for a key that only matters if
+    /// an operator turns hashing on.
     #[must_use]
-    pub fn with_optional_key(&self, key: impl AsRef<[u8]>) -> Self {
+    pub fn with_key_hint(&self, key: impl AsRef<[u8]>) -> Self {
         Self { key: self.key.optional(key.as_ref()), ..self.clone() }
     }
 
@@ -139,10 +138,9 @@ impl Client {
         Ok(Session::start(identity, key, placed, self.placer.clone(), self.budget.clone()))
     }
 
-    /// Why the latest attempt to place a session failed, unless one has succeeded since.
-    // For `client-runner`, which names the cause when it is stopped while it waits.
-    #[doc(hidden)]
-    pub fn obstacle(&self) -> Option<ConnectError> {
+    /// Why the latest attempt to find a server failed, unless one has succeeded since. It tells why a
+    /// [`connect`](Self::connect) or a failover is still waiting.
+    pub fn last_connect_error(&self) -> Option<ConnectError> {
         self.placer.obstacle()
     }
 

@@ -29,8 +29,7 @@ pub enum ConnectError {
     #[error("no servers{detail}")]
     #[non_exhaustive]
     NoServers {
-        // The rest of the message, whose wording may change.
-        #[doc(hidden)]
+        /// The rest of the message, which says why. It is for people, and its wording may change.
         detail: String,
     },
     /// Every server said that it is at its cap.
@@ -118,7 +117,7 @@ pub enum CallError {
     #[error("the request did not run: the session was denied: {0:?}")]
     Denied(String),
     /// The request needs this feature, which the release of its server lacks.
-    #[error("the request did not run: its server is too old to take {0}")]
+    #[error("the request did not run: its server does not support {0}")]
     Unsupported(&'static str),
     /// Its metadata is over 4 KiB, or it is a typed request that cannot be written as JSON.
     #[error("the request did not run: it cannot be encoded: {0}")]

@@ -83,8 +83,8 @@ impl Session {
         }
     }
 
-    // For `client-runner`'s console: the largest request that its server takes.
-    #[doc(hidden)]
+    /// The largest request that the session's server accepts, in bytes of payload and metadata. It can differ from
+    /// server to server, and is `None` while the session has no server.
     pub fn max_payload(&self) -> Option<usize> {
         match *self.0.standing.borrow() {
             Standing::On { max_payload, .. } => Some(max_payload),

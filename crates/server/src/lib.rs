@@ -52,7 +52,7 @@ pub use lifecycle::signal::stop_signal;
 pub use monitor::{Monitor, NotReady};
 pub use session::Session;
 pub use session::failure::{Denied, Failure, Rejection};
-pub use session::handler::{Concurrent, Handler};
+pub use session::handler::{Concurrency, Concurrent, Handler};
 pub use session::request::Request;
 pub use session::server::Server;
 pub use stream::acceptor::Acceptor;

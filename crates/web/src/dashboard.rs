@@ -72,7 +72,6 @@ fn route(uri: &Uri, history: &History, now: u64) -> Response {
         "/chart" => {
             json(history.samples.chart(&parameter(uri, "service").unwrap_or_default(), after))
         }
-        "/update" => json(history.update(after, now)),
         "/metrics" => respond(METRICS_TYPE, metrics::render(history, now)),
         // Prometheus keeps the targets that it has after an error, but not after an empty list.
         "/targets" if history.read_at.is_none() => readiness(history.fresh(now)),

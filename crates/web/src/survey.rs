@@ -4,7 +4,6 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
-use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use serde::ser::SerializeStruct;
@@ -190,11 +189,6 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// How long a live view waits between reads.
-    // For `zklb status --watch`, which keeps the pace of the dashboard.
-    #[doc(hidden)]
-    pub const PERIOD: Duration = Duration::from_millis(250);
-
     /// Surveys `service`. Needs a tokio runtime.
     pub fn of(service: Service) -> Self {
         Self { registry: Registry::open(service), all: false, folders: HashMap::new() }

@@ -22,6 +22,7 @@ mod capabilities;
 mod codec;
 mod frame;
 mod heartbeat;
+mod length_prefix;
 mod link;
 mod metadata;
 #[cfg(feature = "serde")]

@@ -5,8 +5,7 @@ use std::{fmt, iter};
 
 use bytes::BytesMut;
 
-use crate::codec::FrameError;
-use crate::codec::write::put_text;
+use crate::length_prefix::put_text;
 
 /// The most bytes of metadata on one request, with four for each entry.
 pub const MAX_METADATA: usize = 4 * 1024;
@@ -16,15 +15,13 @@ pub const MAX_METADATA: usize = 4 * 1024;
 pub struct Metadata(Option<Arc<[u8]>>);
 
 impl Metadata {
-    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, FrameError> {
-        if bytes.len() > MAX_METADATA {
-            return Err(FrameError::TooLarge { limit: MAX_METADATA });
-        }
+    /// Returns `None` unless `bytes` are whole pairs of texts.
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
         let mut rest = bytes;
         while !rest.is_empty() {
-            entry(&mut rest).ok_or(FrameError::Malformed("metadata is not pairs of texts"))?;
+            entry(&mut rest)?;
         }
-        Ok(Self((!bytes.is_empty()).then(|| bytes.into())))
+        Some(Self((!bytes.is_empty()).then(|| bytes.into())))
     }
 
     /// Sets `key`, in place of any earlier value.

@@ -76,7 +76,7 @@ impl Run {
         let connect = async {
             let client = match &self.plan.options.key {
                 Some(key) => self.client.with_key(key),
-                None => self.client.with_optional_key(number.to_string()),
+                None => self.client.with_key_hint(number.to_string()),
             };
             loop {
                 match client.connect_with_events().await {

@@ -18,6 +18,9 @@ use crate::process::command_line::Typed;
 use crate::process::signals;
 use crate::process::terminal::{BARS, json_line, say};
 
+/// How long `--watch` waits between reads.
+const WATCH_PERIOD: Duration = Duration::from_millis(250);
+
 /// A read that takes longer than this has the age of the last one shown.
 const OVERDUE: Duration = Duration::from_secs(1);
 
@@ -119,6 +122,6 @@ async fn follow(survey: &mut Survey, json: bool) -> anyhow::Result<Infallible> {
             }
             Err(_) => {}
         }
-        sleep(Survey::PERIOD).await;
+        sleep(WATCH_PERIOD).await;
     }
 }

@@ -12,7 +12,7 @@ use super::Metric;
 use crate::error::{CallError, Loss};
 
 const CAUSES: [&str; 4] = ["broken", "silent", "dismissed", "tripped"];
-const FAILURES: [&str; 14] = [
+const FAILURES: [&str; 13] = [
     "failed",
     "bad_request",
     "panicked",
@@ -26,7 +26,6 @@ const FAILURES: [&str; 14] = [
     "unavailable",
     "too_large",
     "denied",
-    "unsupported",
 ];
 /// The labels of an outcome that is false, and of one that is true.
 const RETRIES: [&str; 2] = ["over_budget", "sent"];
@@ -164,11 +163,10 @@ fn reason(error: &CallError) -> &'static str {
         unavailable,
         too_large,
         denied,
-        unsupported,
     ] = FAILURES;
     match error {
         CallError::Failed(_) | CallError::BadReply(_) => failed,
-        CallError::BadRequest(_) | CallError::Unencodable(_) => bad_request,
+        CallError::BadRequest(_) | CallError::Unencodable(_) | CallError::Unsupported(_) => bad_request,
         CallError::Panicked => panicked,
         CallError::Interrupted => interrupted,
         CallError::TimedOut => timed_out,
@@ -180,6 +178,5 @@ fn reason(error: &CallError) -> &'static str {
         CallError::Unavailable(_) => unavailable,
         CallError::TooLarge { .. } => too_large,
         CallError::Denied(_) => denied,
-        CallError::Unsupported(_) => unsupported,
     }
 }

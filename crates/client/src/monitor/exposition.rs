@@ -13,12 +13,11 @@ use crate::metrics::series::registry;
 impl Monitor {
     /// The `zklb_client_*` metrics in Prometheus's text format, to serve or to append to others.
     pub fn metrics(&self) -> String {
-        TextEncoder::new().encode_to_string(&self.families()).unwrap_or_default()
+        TextEncoder::new().encode_to_string(&self.metric_families()).unwrap_or_default()
     }
 
-    // For the agent, which merges the metrics of its roles.
-    #[doc(hidden)]
-    pub fn families(&self) -> Vec<MetricFamily> {
+    /// The same metrics as values, to merge with those of other clients or servers in the process.
+    pub fn metric_families(&self) -> Vec<MetricFamily> {
         let mut families = self.0.metrics().enable(self.0.discovery().service()).registry.gather();
         families.extend(self.readings().iter().flat_map(Registry::gather));
         families

@@ -6,13 +6,14 @@ mod sent;
 
 use std::collections::VecDeque;
 use std::mem;
+use std::num::NonZeroU16;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::Instant;
 use zklb_balance::Outcomes;
 use zklb_net::Backoff;
-use zklb_wire::{Capabilities, Feature, Frame, MAX_METADATA, Status};
+use zklb_wire::{Frame, MAX_METADATA, Status};
 
 pub(crate) use self::concurrent::SLOW_AFTER;
 use self::sent::Sent;
@@ -27,8 +28,8 @@ const MAX_LOSSES: u8 = 5;
 #[derive(Default)]
 pub(crate) struct Calls {
     last_id: u64,
-    /// Those of the latest server.
-    capabilities: Capabilities,
+    /// How many requests the current server runs at once. It is `None` in an ordered session.
+    concurrency: Option<NonZeroU16>,
     /// Safe to retry, and still in order if none of those sent behind them runs to an end.
     failed: Vec<(Call, CallError)>,
     sent: VecDeque<Sent>,
@@ -43,9 +44,9 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    /// The session has a new server.
-    pub(crate) fn arrive(&mut self, capabilities: Capabilities) {
-        self.capabilities = capabilities;
+    /// Records the concurrency that the session's new server has granted.
+    pub(crate) fn set_concurrency(&mut self, concurrency: Option<NonZeroU16>) {
+        self.concurrency = concurrency;
     }
 
     /// Takes all of `new`, to be sent after those that wait.
@@ -90,8 +91,7 @@ impl Calls {
 
     /// How many more requests the server takes. Those that it would only queue are safer here, if it is lost.
     fn room(&self) -> usize {
-        self.capabilities
-            .concurrency
+        self.concurrency
             .map_or(usize::MAX, |limit| usize::from(limit.get()).saturating_sub(self.sent.len()))
     }
 
@@ -110,7 +110,7 @@ impl Calls {
         while self.sent.len() - before < most
             && let Some(mut call) = self.waiting.pop_front()
         {
-            if let Err(error) = vet(&call.request, limit, self.capabilities) {
+            if let Err(error) = check_size(&call.request, limit) {
                 call.end(Err(error));
             } else if call.is_late(now) {
                 call.end(Err(CallError::Expired));
@@ -134,9 +134,6 @@ impl Calls {
 
     /// Passes a cancel to `queue` for each call that has been dropped while the server has it.
     pub(crate) fn cancel_dropped(&mut self, mut queue: impl FnMut(Frame) -> u64) {
-        if !self.capabilities.has(Feature::Cancel) {
-            return;
-        }
         for sent in self.sent.iter_mut().filter(|sent| sent.call.is_dropped()) {
             if !mem::replace(&mut sent.is_cancelled, true) {
                 queue(Frame::Cancel(sent.call.id));
@@ -290,16 +287,14 @@ impl Calls {
     }
 }
 
-/// Whether a server with these `terms` and this `limit` on payloads takes `request`.
-fn vet(request: &Request, limit: usize, capabilities: Capabilities) -> Result<(), CallError> {
-    match (request.size(), request.metadata.as_bytes().len()) {
-        (_, 1..) if !capabilities.has(Feature::Metadata) => Err(CallError::Unsupported("metadata")),
-        (_, size) if size > MAX_METADATA => Err(CallError::Unencodable(format!(
-            "its metadata is over the limit of {MAX_METADATA} bytes"
-        ))),
-        (size, _) if size > limit => Err(CallError::TooLarge { size, limit }),
-        _ => Ok(()),
+/// Fails if `request` is too large for a server with this `limit` on payloads.
+fn check_size(request: &Request, limit: usize) -> Result<(), CallError> {
+    if request.metadata.as_bytes().len() > MAX_METADATA {
+        let cause = format!("its metadata is over the limit of {MAX_METADATA} bytes");
+        return Err(CallError::Unencodable(cause));
     }
+    let size = request.size();
+    if size > limit { Err(CallError::TooLarge { size, limit }) } else { Ok(()) }
 }
 
 /// The pause before a request is sent again, after `retries` earlier retries. It has full jitter: it is anywhere

@@ -120,7 +120,7 @@ impl Driver {
             closing: false,
             flapping: Flapping::new(),
         };
-        driver.calls.arrive(placed.capabilities);
+        driver.calls.set_concurrency(placed.capabilities.concurrency);
         let mut state = Some(State::Serving(Connection::new(placed)));
         sys::spawn(poll_fn(move |cx| {
             while let Some(current) = state.take() {
@@ -283,7 +283,7 @@ impl Driver {
     /// Makes `placed` the session's server, and returns the state that serves it.
     fn arrive(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
         self.standing.send_replace(Standing::on(&placed));
-        self.calls.arrive(placed.capabilities);
+        self.calls.set_concurrency(placed.capabilities.concurrency);
         let connection = Connection::new(placed);
         self.events.emit(event(connection.server().clone()));
         Step::Next(State::Serving(connection))

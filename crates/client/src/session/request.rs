@@ -41,8 +41,7 @@ impl Request {
 
     /// Sets `key` beside the payload, such as `traceparent`, in place of any earlier value.
     ///
-    /// All keys and values together, with 4 bytes for each pair, may take 4 KiB. On a server that is too old to take
-    /// metadata, the request fails as [`Unsupported`](crate::CallError::Unsupported).
+    /// All keys and values together, with 4 bytes for each pair, may take 4 KiB. They are sent again with each retry.
     #[must_use]
     pub fn metadata(mut self, key: &str, value: &str) -> Self {
         self.metadata.insert(key, value);

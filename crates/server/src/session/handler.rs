@@ -40,9 +40,12 @@ pub trait Handler: Send + 'static {
     /// If it panics, the client is told and starts over with a new handler.
     fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send;
 
-    // For `Concurrent` alone. The server calls it on the outermost handler before any request. The prefix keeps it from clashing with a method of an application's.
-    #[doc(hidden)]
-    fn zklb_concurrency(&mut self) -> Option<Concurrency<Self>>
+    /// Whether the handler runs several requests at once. By default it does not, and [`Concurrent`] is the usual way
+    /// to change that.
+    ///
+    /// The server asks once, before the session's first request, and asks only the outermost handler. This is not a
+    /// method, so that it hides no method of the implementing type.
+    fn concurrency(_handler: &mut Self) -> Option<Concurrency<Self>>
     where
         Self: Sized,
     {
@@ -73,29 +76,32 @@ where
 ///
 /// The requests share their session's task: spawn what should use other cores. It must be the outermost
 /// handler: inside another it could run only one request at a time, so there it fails each with an error that says so.
-/// A client of a release that cannot take replies out of order is served in order.
+/// A client that cannot take replies out of order is served in order.
 ///
-/// A drain does not wait for a request that has run for over half a second. That one ends here while its session goes on
-/// elsewhere, and can no longer push or leave state.
+/// | | An ordered session | A concurrent session |
+/// |---|---|---|
+/// | Requests | One runs, and the others queue. | Up to the limit run. The rest wait at the client, where a crash cannot interrupt them. |
+/// | A retry | Holds later requests back, or is given up. | Holds nothing back. |
+/// | A move for balance, a key or a zone | Waits for every reply. | Waits up to half a second. With a slower call, the session stays until that has ended. |
+/// | A drain, a stop or an open breaker | Waits for every reply. | Waits up to half a second, and leaves slower calls behind. |
+/// | A panic | Fails its request, and the session gets a new handler. | The same, and the other running requests are left behind. |
+///
+/// A call that is left behind is a *straggler*. It runs on and is answered over the old connection, while its session
+/// goes on elsewhere. Its handler can no longer push or leave state.
+///
+/// A request counts against the limit until its handler ends, even if its caller has given up. When such requests have
+/// filled the limit for 10 s and others are waiting, the client fails the session over.
 #[derive(Clone, Debug)]
 pub struct Concurrent<H> {
     handler: H,
-    limit: NonZeroU16,
-    /// Set once the server has found it, which it cannot inside another handler.
+    limit: usize,
+    /// Set when the server asks for the concurrency, which it does only of the outermost handler.
     is_outermost: bool,
-}
-
-/// How a handler runs requests side by side.
-pub struct Concurrency<H> {
-    pub(super) limit: NonZeroU16,
-    /// Makes the handler for one request.
-    pub(super) fork: fn(&H) -> H,
 }
 
 impl<H: Handler + Clone> Concurrent<H> {
     /// Runs up to `limit` requests at once, from 1 to 1,024. The client holds any more back.
     pub fn new(handler: H, limit: usize) -> Self {
-        let limit = NonZeroU16::new(limit.min(MAX_CONCURRENCY) as u16).unwrap_or(NonZeroU16::MIN);
         Self { handler, limit, is_outermost: false }
     }
 }
@@ -109,8 +115,24 @@ impl<H: Handler + Clone> Handler for Concurrent<H> {
         self.handler.handle(request).await
     }
 
-    fn zklb_concurrency(&mut self) -> Option<Concurrency<Self>> {
-        self.is_outermost = true;
-        Some(Concurrency { limit: self.limit, fork: Self::clone })
+    fn concurrency(handler: &mut Self) -> Option<Concurrency<Self>> {
+        handler.is_outermost = true;
+        Some(Concurrency::up_to(handler.limit))
+    }
+}
+
+/// How many requests a handler runs at once, as [`Handler::concurrency`] returns it.
+#[derive(Debug)]
+pub struct Concurrency<H> {
+    pub(super) limit: NonZeroU16,
+    /// Makes the handler for one request.
+    pub(super) fork: fn(&H) -> H,
+}
+
+impl<H: Clone> Concurrency<H> {
+    /// Up to `limit` requests, from 1 to 1,024, each on a clone of the handler.
+    pub fn up_to(limit: usize) -> Self {
+        let limit = NonZeroU16::new(limit.min(MAX_CONCURRENCY) as u16).unwrap_or(NonZeroU16::MIN);
+        Self { limit, fork: H::clone }
     }
 }

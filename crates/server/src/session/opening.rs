@@ -33,24 +33,23 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
             }
             let made = AssertUnwindSafe(async { new_handler(session).await }).catch_unwind().await;
             let mut handler = made.map_err(|_panic| Reason::Other)?.map_err(refusal)?;
-            let mut capabilities =
-                capabilities.answer(handler.zklb_concurrency().map(|it| it.limit));
+            let concurrency = H::concurrency(&mut handler);
+            let mut capabilities = capabilities.answer(concurrency.as_ref().map(|it| it.limit));
+            // A client that cannot take replies out of order is served in order.
+            let concurrency = capabilities.concurrency.and(concurrency);
             if !state.config.is_stateless {
                 capabilities = capabilities.and(Feature::Stateful);
             }
-            Ok(Opened { capabilities, server: (handler, guard) })
+            Ok(Opened { capabilities, server: (handler, concurrency, guard) })
         }
     };
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
     let opening = async {
         let started = incoming.arrival.at;
-        let (
-            link,
-            Admission { counted, term, at_home },
-            Opened { capabilities, server: (mut handler, session) },
-        ) = shake_hands(incoming, state, pace, open).await?;
+        let (link, admission, opened) = shake_hands(incoming, state, pace, open).await?;
+        let Admission { counted, term, at_home } = admission;
+        let (handler, concurrency, session) = opened.server;
         let counted = (state.table.insert(session.0.clone(), at_home), counted);
-        let concurrency = capabilities.concurrency.and(handler.zklb_concurrency());
         Some((Connection::new(link, session, counted, state, started), handler, concurrency, term))
     };
     let Some((connection, handler, concurrency, term)) = Box::pin(opening).await else { return };

@@ -51,8 +51,8 @@ impl Monitor {
         let mut merged = BTreeMap::<_, MetricFamily>::new();
         for role in roles.iter() {
             let families = match &role.monitor {
-                Some(RoleMonitor::Client(monitor)) => monitor.families(),
                 Some(RoleMonitor::Server(monitor)) => monitor.metric_families(),
+                Some(RoleMonitor::Client(monitor)) => monitor.metric_families(),
                 None => continue,
             };
             for mut family in families {

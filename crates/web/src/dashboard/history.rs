@@ -5,7 +5,7 @@
 use serde::Serialize;
 
 use super::pace::Pace;
-use super::samples::{SPAN_MS, Sample, Samples};
+use super::samples::{SPAN_MS, Samples};
 use super::targets::Targets;
 use super::timeline::{Event, Timeline};
 use super::view::{Outlines, ServiceView};
@@ -26,15 +26,13 @@ pub(super) struct History {
 
 /// The fleet now, and the events since some earlier read.
 #[derive(Serialize)]
-pub(super) struct Update<'a, Services> {
+pub(super) struct Update<'a> {
     now: u64,
     span_ms: u64,
     period_ms: u128,
     read_at: Option<u64>,
     stale: Option<&'a str>,
-    services: Services,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    samples: Option<Vec<&'a Sample>>,
+    services: Vec<ServiceView<'a>>,
     events: Vec<&'a Event>,
 }
 
@@ -73,31 +71,15 @@ impl History {
         }
     }
 
-    /// For a script: every record in full, and every count since the read at `after`.
-    pub(super) fn update(&self, after: u64, now: u64) -> Update<'_, &[ServiceStatus]> {
-        let samples = Some(self.samples.since(after).collect());
-        Update { samples, ..self.update_with(&self.services[..], after, now) }
-    }
-
-    /// For a page that has seen the read at `after`: only what it lacks.
-    pub(super) fn view(&self, after: u64, now: u64) -> Update<'_, Vec<ServiceView<'_>>> {
-        self.update_with(self.outlines.views(&self.services, after), after, now)
-    }
-
-    fn update_with<Services>(
-        &self,
-        services: Services,
-        after: u64,
-        now: u64,
-    ) -> Update<'_, Services> {
+    /// What a page lacks if it has seen the read at `after`.
+    pub(super) fn view(&self, after: u64, now: u64) -> Update<'_> {
         Update {
             now,
             span_ms: SPAN_MS,
             period_ms: self.pace.period().as_millis(),
             read_at: self.read_at,
             stale: self.fresh(now).err(),
-            services,
-            samples: None,
+            services: self.outlines.views(&self.services, after),
             events: self.timeline.since(after).collect(),
         }
     }

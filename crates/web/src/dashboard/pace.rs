@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use crate::survey::{ServiceStatus, Survey};
+use crate::survey::ServiceStatus;
 
 /// What a server adds to the period. Records are read many to a request.
 const PER_SERVER: Duration = Duration::from_micros(500);
 /// What a service adds. Each takes several requests, even if it has no server.
 const PER_SERVICE: Duration = Duration::from_millis(5);
+const MIN_PERIOD: Duration = Duration::from_millis(250);
 const MAX_PERIOD: Duration = Duration::from_secs(10);
 /// A server that stops stays listed for 500 ms, and can take 50 ms to publish that it drains.
 const SHORTEST_DRAIN: Duration = Duration::from_millis(450);
@@ -25,7 +26,7 @@ impl Pace {
 
     /// The time from the start of one read to that of the next.
     pub(super) fn period(self) -> Duration {
-        self.0.clamp(Survey::PERIOD, MAX_PERIOD)
+        self.0.clamp(MIN_PERIOD, MAX_PERIOD)
     }
 
     /// A ZooKeeper that is slow gets a rest too.

@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use serde::{Serialize, Serializer};
-
 use crate::survey::ServiceStatus;
 
 pub(super) const SPAN_MS: u64 = 5 * 60 * 1000;
@@ -15,14 +13,14 @@ const MAX_LINES: usize = 12;
 #[derive(Debug, Default)]
 pub(super) struct Samples(VecDeque<Sample>);
 
-#[derive(Debug, Serialize)]
-pub(super) struct Sample {
+#[derive(Debug)]
+struct Sample {
     at: u64,
     /// By service.
     connections: BTreeMap<String, Counts>,
 }
 
-/// The known counts of one service. Its JSON is a map by endpoint.
+/// The known counts of one service.
 #[derive(Debug)]
 struct Counts {
     /// Shared with the sample before, unless they differ.
@@ -44,14 +42,10 @@ impl Samples {
         self.0.retain(|sample| sample.at + SPAN_MS >= at);
     }
 
-    pub(super) fn since(&self, after: u64) -> impl Iterator<Item = &Sample> {
-        self.0.iter().filter(move |sample| sample.at > after)
-    }
-
     /// The lines of one service's chart by their names, each a list of times and counts.
     pub(super) fn chart(&self, service: &str, after: u64) -> BTreeMap<&str, Vec<(u64, u32)>> {
         let mut lines = BTreeMap::<_, Vec<_>>::new();
-        for Sample { at, connections } in self.since(after) {
+        for Sample { at, connections } in self.0.iter().filter(|sample| sample.at > after) {
             for (name, count) in connections.get(service).into_iter().flat_map(Counts::charted) {
                 lines.entry(name).or_default().push((*at, count));
             }
@@ -85,11 +79,5 @@ impl Counts {
             }
             _ => self.by_endpoint().collect(),
         }
-    }
-}
-
-impl Serialize for Counts {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.by_endpoint())
     }
 }

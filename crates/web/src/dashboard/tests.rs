@@ -120,10 +120,9 @@ fn the_page_of_a_busy_fleet_gets_little_and_what_is_kept_is_bounded() {
     };
     let mut history = History::default();
     (1..400).for_each(|tick| history.record(fleet(tick), u64::from(tick) * 1000));
-    let update = to_value(history.update(0, 0)).unwrap();
-    let length = |key: &str| update[key].as_array().unwrap().len();
-    assert_eq!((length("samples"), length("events")), (301, MAX_EVENTS));
-    assert_eq!(update["samples"][300]["connections"]["service-01"]["a:3"], 402);
+    let line = &history.samples.chart("service-01", 0)["a:3"];
+    assert_eq!((line.len(), line.last()), (301, Some(&(399_000, 402))));
+    assert_eq!(told(&view(&history, 0)["events"]).len(), MAX_EVENTS);
     assert!(history.pace.sees_every_drain());
 
     // Only the large service has changed in more than its loads.

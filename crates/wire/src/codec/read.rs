@@ -12,7 +12,7 @@ use crate::capabilities::Capabilities;
 use crate::frame::{
     Ask, Frame, GoodbyeReason, Hello, MAX_CREDENTIALS, MAX_STATE, Origin, Reason, Status, VERSION,
 };
-use crate::metadata::Metadata;
+use crate::metadata::{MAX_METADATA, Metadata};
 use crate::session_id::SessionId;
 
 /// Bytes after a frame's last field are ignored, so that later releases can add fields.
@@ -23,7 +23,7 @@ pub(super) fn frame(mut body: Bytes) -> Result<Frame, FrameError> {
             timeout: Some(get_millis(&mut body)?).filter(|timeout| !timeout.is_zero()),
             metadata: match kind {
                 kind::REQUEST => Metadata::default(),
-                _ => Metadata::parse(&get_bytes(&mut body)?)?,
+                _ => get_metadata(&mut body)?,
             },
             payload: body,
         },
@@ -100,6 +100,14 @@ fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
 fn get_capabilities(rest: &mut Bytes) -> Capabilities {
     let features = rest.try_get_u32().unwrap_or(0);
     Capabilities { features, concurrency: rest.try_get_u16().ok().and_then(NonZeroU16::new) }
+}
+
+fn get_metadata(body: &mut Bytes) -> Result<Metadata, FrameError> {
+    let bytes = get_bytes(body)?;
+    if bytes.len() > MAX_METADATA {
+        return Err(FrameError::TooLarge { limit: MAX_METADATA });
+    }
+    Metadata::parse(&bytes).ok_or(FrameError::Malformed("metadata is not pairs of texts"))
 }
 
 fn get_endpoint(body: &mut Bytes) -> Result<SocketAddr, FrameError> {

@@ -10,6 +10,7 @@ use zklb_balance::Count;
 use super::{GOODBYE_REASONS, LENGTH_BYTES, MAGIC, STATUSES, kind};
 use crate::capabilities::Capabilities;
 use crate::frame::{Ask, Frame, Hello, Origin, Reason, VERSION};
+use crate::length_prefix::{put_bytes, put_text};
 use crate::metadata::Metadata;
 
 /// Writes all of `frame` but its payload, which it returns for the caller to copy or share.
@@ -154,14 +155,4 @@ fn put_count(count: Count, dst: &mut BytesMut) {
 
 fn code<T: PartialEq>(value: T, table: &[T]) -> u8 {
     table.iter().position(|entry| *entry == value).unwrap_or(0) as u8
-}
-
-pub(crate) fn put_text(text: &str, dst: &mut BytesMut) {
-    put_bytes(&text.as_bytes()[..text.floor_char_boundary(u16::MAX.into())], dst);
-}
-
-fn put_bytes(bytes: &[u8], dst: &mut BytesMut) {
-    let length = u16::try_from(bytes.len()).unwrap_or(u16::MAX);
-    dst.put_u16(length);
-    dst.put_slice(&bytes[..length.into()]);
 }

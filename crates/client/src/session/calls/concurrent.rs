@@ -15,7 +15,7 @@ const CLOGGED_AFTER: Duration = Duration::from_secs(10);
 
 impl Calls {
     pub(crate) fn is_concurrent(&self) -> bool {
-        self.capabilities.concurrency.is_some()
+        self.concurrency.is_some()
     }
 
     /// Whether a concurrent session awaits a call that its server has had for long.
@@ -52,7 +52,7 @@ impl Calls {
         self.sent = rest;
         Self {
             sent: stragglers,
-            capabilities: self.capabilities,
+            concurrency: self.concurrency,
             expire_at: self.expire_at,
             ..Self::default()
         }

@@ -165,7 +165,7 @@ fn no_request_is_retried_after_a_later_one_has_failed_for_good_by_timing_out() {
 
 fn concurrent(limit: u16) -> Calls {
     let mut calls = Calls::default();
-    calls.arrive(Capabilities::CLIENT.answer(limit.try_into().ok()));
+    calls.set_concurrency(NonZeroU16::new(limit));
     calls
 }
 
@@ -193,22 +193,20 @@ fn a_concurrent_session_keeps_to_its_bound_and_no_call_waits_for_the_retry_of_an
 
 #[test]
 fn a_dropped_call_is_cancelled_once_and_not_held_against_its_server() {
-    for (mut calls, expected) in [(concurrent(2), &[Frame::Cancel(2)][..]), (Calls::default(), &[])]
-    {
-        let [_kept, dropped] = [(); 2].map(|()| push(&mut calls, "".into()));
-        send(&mut calls);
-        drop(dropped);
-        let mut cancels = Vec::new();
-        for _ in 0..2 {
-            calls.cancel_dropped(|cancel| {
-                cancels.push(cancel);
-                0
-            });
-        }
-        assert_eq!(cancels, expected);
-        calls.answer(2, Status::Cancelled, Bytes::new(), Instant::now());
-        assert_eq!(calls.take_outcomes(), None);
+    let mut calls = concurrent(2);
+    let [_kept, dropped] = [(); 2].map(|()| push(&mut calls, "".into()));
+    send(&mut calls);
+    drop(dropped);
+    let mut cancels = Vec::new();
+    for _ in 0..2 {
+        calls.cancel_dropped(|cancel| {
+            cancels.push(cancel);
+            0
+        });
     }
+    assert_eq!(cancels, [Frame::Cancel(2)]);
+    assert!(calls.answer(2, Status::Cancelled, Bytes::new(), Instant::now()));
+    assert_eq!(calls.take_outcomes(), None);
 }
 
 #[test]
