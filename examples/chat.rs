@@ -31,7 +31,7 @@ struct Rooms(Mutex<HashMap<String, Vec<Session>>>);
 
 impl Rooms {
     fn broadcast(&self, room: &str, line: String) {
-        // All members share these bytes. One who has left, or is far behind, is dropped.
+        // All members share these bytes. A member who has left, or is far behind, is dropped from the room.
         let line = Bytes::from(line);
         let mut rooms = self.0.lock();
         if let Some(members) = rooms.get_mut(room) {
@@ -61,13 +61,13 @@ impl Member {
         let mut member = Self { rooms, session: session.clone(), room_and_name: None };
         // The state is the request that joined, so a client gains nothing by forging it.
         if let Some(state) = session.state_from_client() {
-            let _ = member.obey(state);
+            let _ = member.apply(state);
         }
         member
     }
 
-    fn obey(&mut self, request: &Bytes) -> Result<(), Failure> {
-        // What one member types must not steer the terminals of the others.
+    fn apply(&mut self, request: &Bytes) -> Result<(), Failure> {
+        // Control characters are removed, so that no member can send escape sequences to the terminals of the others.
         let text = String::from_utf8_lossy(request).replace(char::is_control, " ");
         match (text.split_once(' '), &self.room_and_name) {
             (Some(("join", rest)), None) => {
@@ -90,7 +90,7 @@ impl Member {
 
 impl Handler for Member {
     async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
-        self.obey(request.payload()).map(|()| Bytes::new())
+        self.apply(request.payload()).map(|()| Bytes::new())
     }
 }
 

@@ -15,7 +15,7 @@ async fn main() -> anyhow::Result<()> {
     let locks = Locks::new(&env::var("ZKLB_ZK").unwrap_or("127.0.0.1:2181".into()))?;
     let election = Election::new(&locks, "/examples/election")?;
     let outcome = tokio::select! {
-        outcome = stand(&election, &name) => outcome,
+        outcome = campaign(&election, &name) => outcome,
         outcome = report(&election) => outcome,
         outcome = tokio::signal::ctrl_c() => outcome.map_err(Into::into),
     };
@@ -23,7 +23,7 @@ async fn main() -> anyhow::Result<()> {
     outcome
 }
 
-async fn stand(election: &Election, name: &str) -> anyhow::Result<()> {
+async fn campaign(election: &Election, name: &str) -> anyhow::Result<()> {
     loop {
         let leadership = election.campaign(name).await?;
         println!("I lead, in term {}", leadership.term());

@@ -113,7 +113,7 @@ async fn amend(orders: Database, count: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The election only spares duplicates. Two relays at once, as after a pause, would do no harm.
+/// The relay. It is elected only to avoid duplicates: two relays at once, as after a pause, would do no harm.
 async fn relay(orders: Database, shipping: Service) -> anyhow::Result<()> {
     let election =
         Election::new(&Locks::open(shipping.zookeeper().clone()), "/examples/outbox/relay")?;
@@ -128,7 +128,7 @@ async fn relay(orders: Database, shipping: Service) -> anyhow::Result<()> {
     }
 }
 
-/// Has the oldest event of several keys under way at once, and never two of one key.
+/// Delivers the oldest event of several keys at once, and never two events of one key.
 async fn deliver_all(orders: &Database, client: &Client) -> anyhow::Result<()> {
     let session = client.connect().await?;
     let mut busy = HashSet::new();
@@ -160,8 +160,8 @@ fn oldest_of_each_key(db: &Transaction) -> anyhow::Result<Vec<ItemAdded>> {
     Ok(events.collect::<Result<_, _>>()?)
 }
 
-/// An event leaves the outbox only after its reply. So it is sent at least once, and a crash sends it again.
-/// Returns its key.
+/// Delivers one event, and returns its key. The event leaves the outbox only after its reply, so it is sent at least
+/// once, and again after a crash.
 async fn deliver(orders: &Database, session: &Session, event: ItemAdded) -> anyhow::Result<i64> {
     let ItemAdded { order, version, .. } = event;
     if let Err(error) = session.invoke(&event).await {
@@ -198,7 +198,7 @@ fn apply(
         let append = "INSERT INTO shipments VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET version = ?2, items = items || ?3";
         db.execute(append, (order, version, item))?;
     } else {
-        // As a bad request, it counts with no breaker.
+        // A bad request does not count against this server's circuit breaker.
         return Ok(Err(Rejection::bad_request(format!("the next version is {}", applied + 1))));
     }
     Ok(Ok(()))

@@ -32,13 +32,13 @@ async fn main() -> anyhow::Result<()> {
     }
 }
 
-struct Till {
+struct Payments {
     session: SessionId,
     ledger: PathBuf,
     delay: Duration,
 }
 
-impl Handler for Till {
+impl Handler for Payments {
     async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
         let amount = String::from_utf8_lossy(request.payload()).parse();
         let amount: u32 = amount.map_err(Rejection::bad_request)?;
@@ -68,12 +68,12 @@ fn apply(path: PathBuf, id: &str, amount: u32) -> io::Result<usize> {
 
 async fn serve(service: Service, ledger: PathBuf, delay: Duration) -> anyhow::Result<()> {
     let server = Server::builder().register(service).stateless(true).bind(0).await?;
-    let till = move |session: zklb_server::Session| Till {
+    let new_handler = move |session: zklb_server::Session| Payments {
         session: session.id(),
         ledger: ledger.clone(),
         delay,
     };
-    server.serve(till, stop_signal()?).await;
+    server.serve(new_handler, stop_signal()?).await;
     Ok(())
 }
 

@@ -99,7 +99,7 @@ async fn count_down(
     CountDown(from): CountDown,
     request: Request,
 ) -> Result<Vec<u8>, Failure> {
-    // The standard has a missing or bad header begin a new trace.
+    // The standard says that a missing or bad header begins a new trace.
     let parent = request.metadata("traceparent").and_then(TraceParent::parse);
     let own = parent.map_or_else(TraceParent::root, TraceParent::child);
     info!(%own, "counting {from}");

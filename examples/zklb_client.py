@@ -16,7 +16,7 @@ from time import monotonic, sleep
 HELLO, SEAT, KEEP, WELCOME, REFUSAL, REQUEST, REPLY, PUSH = range(1, 9)
 PING, PONG, GOODBYE, STATE, MOVE, LEAVE, STAY = range(9, 16)
 IN_SESSION = REPLY, PUSH, PONG, GOODBYE, STATE, MOVE
-SILENT_STATUSES = {2: "panic", 4: "overloaded", 5: "too late"}
+STATUSES_WITHOUT_MESSAGE = {2: "panic", 4: "overloaded", 5: "too late"}
 STEP_TIMEOUT = 1.5  # To connect, and for each answer: a seat lapses after 5 s by default.
 REPLY_TIMEOUT = 60  # Across failovers. Heartbeats cannot tell a stuck handler from a slow one.
 
@@ -26,28 +26,35 @@ class Goodbye(ConnectionError):
 
 
 class Link:
-    """One connection to one server, which holds a seat once it is constructed."""
+    """One connection to one server, which holds a seat once it is constructed.
+
+    A seat is a reservation: the server counts us and tells its load, but opens no session until we keep the seat.
+    """
 
     def __init__(self, address, session, heartbeat):
         host, _, port = address.rpartition(":")
         self.sock = socket.create_connection((host.strip("[]"), int(port)), STEP_TIMEOUT)
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock.setblocking(False)
-        self.address, self.heartbeat, self.max_payload = address, heartbeat, 64 * 1024
-        self.inbox, self.outbox, self.welcomed = bytearray(), bytearray(), False
-        self.heard = self.spoke = monotonic()
+        self.address = address
+        self.heartbeat = heartbeat
+        self.max_payload = 64 * 1024
+        self.inbox = bytearray()
+        self.outbox = bytearray()
+        self.welcomed = False
+        self.heard_at = self.sent_at = monotonic()
         hello = struct.pack(">4sB16sI", b"ZKLB", 1, session, round(heartbeat * 1000))
         hello += struct.pack(">BdHHHB", 1, math.inf, 0, 0, 0, 0)  # A seat, at any load, of any service.
-        connections, weight, ramp = self.shake(HELLO, hello, SEAT, ">IIB")
+        connections, weight, ramp = self.handshake_step(HELLO, hello, SEAT, ">IIB")
         self.capacity = max(weight * ramp, 1) / 100
         self.load = (connections - 1) / self.capacity
 
     def keep(self, state):
         fields = struct.pack(">H", len(state)) + state
-        (self.max_payload,) = self.shake(KEEP, fields, WELCOME, ">17xI")
+        (self.max_payload,) = self.handshake_step(KEEP, fields, WELCOME, ">17xI")
         self.welcomed = True
 
-    def shake(self, kind, fields, answer, layout):
+    def handshake_step(self, kind, fields, answer, layout):
         self.send(kind, fields)
         kind, fields = self.receive(monotonic() + STEP_TIMEOUT, (answer, REFUSAL))
         if kind is None:
@@ -72,41 +79,42 @@ class Link:
                 if len(self.inbox) >= 4 + length:
                     fields = self.inbox[5 : 4 + length]
                     del self.inbox[: 4 + length]
-                    self.heard = monotonic()
+                    self.heard_at = monotonic()
                     return kind, fields
-            now, wake = monotonic(), deadline
+            now = monotonic()
+            wake = deadline
             if now >= deadline:
                 return None, None
             if self.welcomed:
-                if not self.outbox and now >= self.spoke + self.heartbeat:
+                if not self.outbox and now >= self.sent_at + self.heartbeat:
                     self.send(PING)
-                ping_at = deadline if self.outbox else self.spoke + self.heartbeat
-                wake = min(deadline, ping_at, self.heard + 3 * self.heartbeat)
+                ping_at = deadline if self.outbox else self.sent_at + self.heartbeat
+                wake = min(deadline, ping_at, self.heard_at + 3 * self.heartbeat)
             writers = [self.sock] if self.outbox else []
             readable, writable, _ = select([self.sock, *watch], writers, [], max(wake - now, 0))
             if writable:
                 del self.outbox[: self.sock.send(self.outbox)]
-                self.spoke = monotonic()
+                self.sent_at = monotonic()
             if self.sock in readable:
                 kib = len(self.inbox) // 1024
                 if not (data := self.sock.recv(1 << 18)):
                     raise ConnectionError("closed by the server")
                 self.inbox += data
                 if len(self.inbox) // 1024 > kib:
-                    self.heard = monotonic()
-            elif self.welcomed and monotonic() >= self.heard + 3 * self.heartbeat:
+                    self.heard_at = monotonic()
+            elif self.welcomed and monotonic() >= self.heard_at + 3 * self.heartbeat:
                 raise ConnectionError("silent for three heartbeats")
             elif readable:
                 return None, None
 
 
-def counted(fields, offset):
+def length_prefixed(fields, offset):
     (size,) = struct.unpack_from(">H", fields, offset)
     return bytes(fields[offset + 2 : offset + 2 + size])
 
 
 def text(fields, offset):
-    return counted(fields, offset).decode(errors="replace")
+    return length_prefixed(fields, offset).decode(errors="replace")
 
 
 class Session:
@@ -115,8 +123,13 @@ class Session:
     def __init__(self, addresses, heartbeat, idempotent: bool):
         self.idempotent = idempotent
         self.failures = 0
-        self.addresses, self.terms = set(addresses), (os.urandom(16), heartbeat)
-        self.id, self.unanswered, self.state, self.offer = 0, None, b"", None
+        self.addresses = set(addresses)
+        self.session_id = os.urandom(16)
+        self.heartbeat = heartbeat
+        self.id = 0  # Of the latest request.
+        self.unanswered = None
+        self.state = b""
+        self.offer = None
         self.place()
 
     def seats(self, addresses, causes):
@@ -124,7 +137,7 @@ class Session:
 
         def ask(address):
             try:
-                return Link(address, *self.terms)
+                return Link(address, self.session_id, self.heartbeat)
             except (OSError, UnicodeError, struct.error) as error:
                 causes.append(f"{address}: {error}")
 
@@ -141,7 +154,8 @@ class Session:
 
     def take(self, seat):
         seat.keep(self.state)
-        self.link, self.offer = seat, None
+        self.link = seat
+        self.offer = None
         print(f"connected to {seat.address}", file=sys.stderr)
 
     def place(self, lost=frozenset()):
@@ -157,8 +171,9 @@ class Session:
         sys.exit(f"no server took the session ({'; '.join(causes)})")
 
     def move(self):
-        """Answer the offer. No request is outstanding, so none can be lost."""
-        (level, load), self.offer = self.offer, None
+        """Answer the server's offer to move. No request is outstanding, so none can be lost."""
+        level, load = self.offer
+        self.offer = None
         with closing(self.seats(self.addresses - {self.link.address}, [])) as seats:
             seat = next((s for s in seats if s.load < min(level, load - 0.5 / s.capacity)), None)
             if seat is None:
@@ -181,7 +196,8 @@ class Session:
             self.link.send(REQUEST, struct.pack(">QI", self.id, 0) + self.unanswered)
 
     def call(self, payload):
-        self.id, self.unanswered = self.id + 1, payload
+        self.id += 1
+        self.unanswered = payload
         self.transmit()
         deadline = monotonic() + REPLY_TIMEOUT
         while self.unanswered is not None:
@@ -195,7 +211,7 @@ class Session:
         if kind == PUSH:
             emit(b"push: " + fields)
         if kind == STATE:
-            self.state = counted(fields, 0)
+            self.state = length_prefixed(fields, 0)
         if kind == MOVE:
             self.offer = struct.unpack_from(">dd", fields)
         if kind == REPLY:
@@ -206,7 +222,7 @@ class Session:
             if status == 0:
                 emit(fields[9:])
             else:
-                self.fail(SILENT_STATUSES.get(status) or fields[9:].decode(errors="replace"))
+                self.fail(STATUSES_WITHOUT_MESSAGE.get(status) or fields[9:].decode(errors="replace"))
 
     def fail(self, cause: str) -> None:
         self.failures += 1

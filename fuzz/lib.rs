@@ -15,7 +15,7 @@ use zklb_wire::{Frame, Link};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-/// A link reads the same frames as the codec however the bytes are cut up, and each frame encodes to itself.
+/// A link reads the same frames as `Frame::decode` however the bytes are cut up, and each frame survives a round trip.
 pub fn frames(data: &[u8]) {
     const LIMIT: usize = 20_000;
     let Some((&piece, data)) = data.split_first() else { return };
@@ -34,10 +34,10 @@ pub fn frames(data: &[u8]) {
         frame.clone().encode(&mut again);
         assert_eq!(Frame::decode(&mut again, usize::MAX).unwrap(), Some(frame));
     }
-    is_fit_for_a_log(receive().unwrap_err());
+    assert_safe_to_log(receive().unwrap_err());
 }
 
-/// A record that is read can be dialled, and is written as itself.
+/// A record that decodes has an address that can be dialled, and survives a round trip.
 pub fn records(data: &[u8]) {
     match Record::decode(data, 4096) {
         Ok(record) => {
@@ -49,7 +49,7 @@ pub fn records(data: &[u8]) {
                 record
             );
         }
-        Err(error) => is_fit_for_a_log(error),
+        Err(error) => assert_safe_to_log(error),
     }
 }
 
@@ -57,9 +57,9 @@ pub fn records(data: &[u8]) {
 pub fn settings(data: &[u8]) {
     let document = match Document::decode(data) {
         Ok(document) => document,
-        Err(error) => return is_fit_for_a_log(error),
+        Err(error) => return assert_safe_to_log(error),
     };
-    document.faults().iter().for_each(is_fit_for_a_log);
+    document.faults().iter().for_each(assert_safe_to_log);
     let mut draft = document.draft().clone();
     let elsewhere: Address = "elsewhere.invalid:1".parse().unwrap();
     draft.set(Some(&elsewhere), "weight".parse::<Key>().unwrap(), "2").unwrap();
@@ -76,7 +76,7 @@ pub fn connect_strings(data: &[u8]) {
     survives_printing::<ConnectString>(text);
     survives_printing::<Address>(text);
     survives_printing::<NodePath>(text);
-    text.parse::<Grants>().err().into_iter().for_each(is_fit_for_a_log);
+    text.parse::<Grants>().err().into_iter().for_each(assert_safe_to_log);
 }
 
 /// Whatever else is in a lock's folder, with one name to a line, contenders keep ZooKeeper's order.
@@ -97,7 +97,7 @@ pub fn lock_names(data: &[u8]) {
 fn survives_printing<T: FromStr<Err: Display + Debug> + Display + Debug + PartialEq>(text: &str) {
     match text.parse::<T>() {
         Ok(value) => assert_eq!(value.to_string().parse::<T>().unwrap(), value),
-        Err(error) => is_fit_for_a_log(error),
+        Err(error) => assert_safe_to_log(error),
     }
 }
 
@@ -135,8 +135,8 @@ pub fn follower(protocol: StreamProtocol, data: &[u8]) {
     play(size, Some(usize::from(*asked_at)));
 }
 
-/// Short, on one line, and with nothing that a terminal would obey.
-fn is_fit_for_a_log(error: impl Display) {
+/// Asserts that an error's message is short, on one line, and free of control characters.
+fn assert_safe_to_log(error: impl Display) {
     let message = error.to_string();
     assert!(message.len() < 2500 && !message.contains(char::is_control), "{message:?}");
 }

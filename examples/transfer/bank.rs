@@ -1,5 +1,6 @@
-//! A participant. It keeps a row for each transfer that it has heard of, and changes that row in the same local
-//! transaction as the money. That makes each call safe to repeat, and to get late.
+//! A bank, which is a participant in the transaction. It keeps a row for each transfer that it has heard of, and
+//! changes that row in the same local transaction as the money. That makes each call safe to repeat, and safe to arrive
+//! late.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -43,7 +44,7 @@ impl Bank {
 pub enum Phase {
     /// Promise to make the change, if that is possible.
     Try,
-    /// Make it. This cannot be refused.
+    /// Make the change. This cannot be refused.
     Confirm,
     /// Take the promise back, or never give it.
     Cancel,
@@ -67,7 +68,7 @@ impl Method for Call {
     }
 }
 
-/// Where that half stands. Its number is what the table holds.
+/// The state of one bank's half of a transfer. The table holds its number.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum State {
     Promised = 0,
@@ -131,7 +132,7 @@ fn apply(
         (None, Phase::Try) => State::Declined,
         (Some(State::Promised), Phase::Confirm) if adjust(change, -held)? => State::Confirmed,
         (Some(State::Promised), Phase::Cancel) if adjust(0, -held)? => State::Cancelled,
-        // Its try may still be on the way. Without this row, that would reserve money for ever.
+        // The transfer's try may still be on the way. Without this row, that try would reserve money for ever.
         (None, Phase::Cancel) => State::CancelledBeforeTry,
         (Some(state @ State::CancelledBeforeTry), Phase::Try) => {
             println!(
@@ -140,7 +141,7 @@ fn apply(
             );
             state
         }
-        // A repeat gets the answer that there is.
+        // A repeated call changes nothing, and gets the current state.
         (Some(state), Phase::Try)
         | (Some(state @ State::Confirmed), Phase::Confirm)
         | (

@@ -20,13 +20,13 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 struct Coordinator {
     leadership: Leadership,
     journal: Journal,
-    /// With bank A and bank B.
+    /// The sessions with bank A and bank B, in that order.
     sessions: Vec<Session>,
     faults: CoordinatorFaults,
 }
 
 /// Waits to be elected, and leads until there is no work left or it is deposed.
-pub async fn stand(flags: &Flags, zk: Config) -> anyhow::Result<()> {
+pub async fn campaign(flags: &Flags, zk: Config) -> anyhow::Result<()> {
     let election =
         Election::new(&Locks::open(zk.clone()), &format!("{}/coordinator", flags.home()?))?;
     let leadership = election.campaign("").await?;
@@ -61,7 +61,8 @@ impl Coordinator {
         )
         .await?;
 
-        // Those under way go on when the leadership is lost, as they would after a pause. The journal stops them.
+        // Transfers that are under way go on when the leadership is lost, as they would after a pause. The journal's
+        // fencing stops them.
         let work = async |_| {
             while self.leadership.is_leader()
                 && let Some(transfer) = self.journal.begin().await?
@@ -77,7 +78,8 @@ impl Coordinator {
         self.reach(Step::Begun).await;
         let mut decision = Decision::Confirm;
         for bank in Bank::BOTH {
-            // No answer is as good as a no: the cancel undoes the try if it has run, and bars it if it has not.
+            // A missing answer counts as a refusal. The cancel undoes the try if that has run, and blocks it if it has
+            // not.
             if self.call(bank, Phase::Try, transfer).await != Some(State::Promised) {
                 decision = Decision::Cancel;
                 break;
@@ -109,7 +111,7 @@ impl Coordinator {
         self.journal.finish(transfer, decision).await.map(drop)
     }
 
-    /// Asks until the bank answers, or this is no longer the leader. A try is given up sooner.
+    /// Repeats a call until the bank answers, or this process is no longer the leader. A try is not repeated.
     async fn call(&self, bank: Bank, phase: Phase, transfer: Transfer) -> Option<State> {
         let change = if bank == Bank::A { transfer.amount } else { -transfer.amount };
         let call = Call {

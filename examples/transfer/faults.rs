@@ -1,6 +1,6 @@
-//! Where the processes are struck. Each signals itself, which makes the moment exact.
+//! Fault injection. Each process sends the signal to itself, which makes the moment exact.
 //!
-//! `faults.log` has a line for each fault, so a new process knows which is its own.
+//! `faults.log` has a line for each fault so far, from which a new process knows which fault is next.
 
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
@@ -30,7 +30,7 @@ struct Log {
 }
 
 impl Log {
-    /// Also returns how many faults the role has had.
+    /// Opens the log, and returns it with the number of faults that the role has had.
     fn open(folder: &Path, role: &'static str) -> io::Result<(Self, usize)> {
         let path = folder.join(LOG);
         let count =
@@ -38,7 +38,7 @@ impl Log {
         Ok((Self { path, role }, count))
     }
 
-    fn strike(&self, signal: Signal, what: &str) {
+    fn inject(&self, signal: Signal, what: &str) {
         let line = format!("{} is {what}\n", self.role);
         print!("{line}");
         let logged = File::options()
@@ -46,12 +46,12 @@ impl Log {
             .open(&self.path)
             .and_then(|mut log| log.write_all(line.as_bytes()));
         if let Err(error) = logged.and_then(|()| Ok(kill_process(getpid(), signal)?)) {
-            eprintln!("{} cannot be struck: {error}", self.role);
+            eprintln!("{} cannot signal itself: {error}", self.role);
         }
     }
 }
 
-/// Which side of a bank's commit. Both come before its reply.
+/// Whether a fault comes before or after a bank's commit. Both moments come before its reply.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Moment {
     Before,
@@ -77,7 +77,7 @@ impl BankFaults {
     pub fn reach(&self, phase: Phase, moment: Moment) {
         let calls = self.calls.fetch_add((moment == Moment::After).into(), Ordering::Relaxed);
         if calls >= QUIET_START && self.fatal == Some((phase, moment)) {
-            self.log.strike(
+            self.log.inject(
                 Signal::KILL,
                 &format!("killed {moment:?} it commits a {phase:?}").to_lowercase(),
             );
@@ -99,10 +99,11 @@ const STEPS: usize = 1 + 2 + 2 + 4;
 /// A coordinator that has run out of transfers goes on without its fault after this time.
 const GATHER_WITHIN: Duration = Duration::from_secs(5);
 
-/// Each change of leader takes a session timeout. So a coordinator holds one transfer at every step, and is struck once.
+/// The fault of one coordinator. Each change of leader takes a session timeout, so one fault covers all steps: the
+/// coordinator holds one transfer at every step, and is then killed or paused.
 pub struct CoordinatorFaults {
     log: Log,
-    fate: Cell<Option<(Signal, &'static str)>>,
+    fault: Cell<Option<(Signal, &'static str)>>,
     begun: Cell<u32>,
     held: RefCell<Vec<Step>>,
     all_held: Barrier,
@@ -111,12 +112,12 @@ pub struct CoordinatorFaults {
 impl CoordinatorFaults {
     pub fn next(folder: &Path) -> io::Result<Self> {
         let (log, count) = Log::open(folder, "the coordinator")?;
-        let fate = [(Signal::KILL, "killed"), (Signal::STOP, PAUSED), (Signal::KILL, "killed")]
+        let fault = [(Signal::KILL, "killed"), (Signal::STOP, PAUSED), (Signal::KILL, "killed")]
             .get(count)
             .copied();
         Ok(Self {
             log,
-            fate: fate.into(),
+            fault: fault.into(),
             begun: 0.into(),
             held: RefCell::default(),
             all_held: Barrier::new(STEPS),
@@ -125,7 +126,7 @@ impl CoordinatorFaults {
 
     pub async fn reach(&self, step: Step, journal: &Database) {
         self.begun.update(|begun| begun + u32::from(step == Step::Begun));
-        let Some((signal, what)) = self.fate.get() else { return };
+        let Some((signal, what)) = self.fault.get() else { return };
         if self.begun.get() < QUIET_START || self.held.borrow().contains(&step) {
             return;
         }
@@ -134,13 +135,13 @@ impl CoordinatorFaults {
             Ok(arrival) if arrival.is_leader() => {
                 // A process that was paused in a write would keep SQLite's file locked. A database server would end it.
                 let _between_writes = journal.0.lock();
-                self.log.strike(
+                self.log.inject(
                     signal,
                     &format!("{what} with a transfer at each of its {STEPS} steps"),
                 );
             }
             Ok(_) => {}
-            Err(_) => self.fate.set(None),
+            Err(_) => self.fault.set(None),
         }
     }
 }

@@ -42,7 +42,7 @@ impl Decision {
     }
 }
 
-/// The journal as one leader has it. A write does nothing, and returns `None`, once a later one has taken over.
+/// One leader's access to the journal. Once a later leader has taken over, a write does nothing and returns `None`.
 pub struct Journal {
     pub database: Database,
     pub term: i64,
@@ -68,7 +68,8 @@ impl Journal {
         .await
     }
 
-    /// The next new transfer. This comes before its first try, so that a successor knows to cancel that.
+    /// Marks the next new transfer as begun, and returns it. This comes before its first try, so that a successor knows
+    /// to cancel it.
     pub async fn begin(&self) -> anyhow::Result<Option<Transfer>> {
         let begin = "UPDATE transfers SET state = 'trying'
                      WHERE id = (SELECT min(id) FROM transfers WHERE state = 'new') RETURNING *";

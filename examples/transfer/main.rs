@@ -5,7 +5,14 @@
 //! cargo run --bin transfer -- --zk 127.0.0.1:2181 --data DIR
 //! ```
 //!
-//! The pattern is in `bank.rs`, `coordinator.rs` and `journal.rs`. The rest runs the processes and breaks them.
+//! The pattern is in `bank.rs`, `coordinator.rs` and `journal.rs`. The rest runs the processes and injects faults. It
+//! kills each bank before and after it commits each of the three calls. It kills two coordinators and pauses one, each
+//! with a transfer held at every step. The paused one resumes once its successor has finished its work.
+//!
+//! The example leaves out what is not part of the pattern. The journal is a SQLite file, which serves only one machine,
+//! and which stays locked if a process is paused in a write. Use a database server, with a limit on idle transactions.
+//! No row is ever deleted: keep a cancelled one for longer than any try can be delayed. After ZooKeeper is restored
+//! from a copy, terms can go back, and the journal's term must then be reset by hand.
 
 mod bank;
 mod coordinator;
@@ -35,18 +42,20 @@ struct Flags {
     /// The folder for the databases; a later run goes on with the same accounts
     #[arg(long, value_name = "DIR")]
     data: PathBuf,
-    /// What one of the run's own processes is: a bank's name, or "coordinator"
+    /// The role of a process that the run starts: a bank's name, or "coordinator"
     #[arg(long, hide = true)]
     role: Option<String>,
 }
 
 impl Flags {
-    /// A process's clients and its election share one session. Its timeout is how long a dead leader is waited for.
+    /// The one ZooKeeper session of a process's clients and its election. Its timeout is how long a dead leader is
+    /// waited for.
     fn zookeeper(&self) -> anyhow::Result<Config> {
         Ok(Config::new(self.zk.parse()?).session_timeout(Duration::from_secs(2)).shared())
     }
 
-    /// The znode under which this folder's processes meet, apart from those of other runs.
+    /// The znode under which this run's processes register. It depends on the data folder, so that other runs stay
+    /// apart.
     fn home(&self) -> anyhow::Result<String> {
         let id = BuildHasherDefault::<DefaultHasher>::new().hash_one(self.data.canonicalize()?);
         Ok(format!("/examples/transfer/{id:016x}"))
@@ -62,13 +71,13 @@ async fn main() -> anyhow::Result<()> {
     let flags = Flags::parse();
     let zk = flags.zookeeper()?;
     let Some(role) = &flags.role else { return run::all(&flags).await };
-    // A paused process cannot notice the end of its stdin.
+    // A paused process cannot notice the end of its stdin, so the kernel is asked to kill it when its parent dies.
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     let work = async {
         match Bank::BOTH.into_iter().find(|bank| bank.name() == role) {
             Some(bank) => bank::serve(bank, flags.service(&zk, bank)?, &flags.data).await,
-            None => coordinator::stand(&flags, zk).await,
+            None => coordinator::campaign(&flags, zk).await,
         }
     };
     // The end of stdin tells that the run is gone, however it has ended.
@@ -76,6 +85,6 @@ async fn main() -> anyhow::Result<()> {
         outcome = work => outcome,
         _ = async { stdin().read_u8().await } => Ok(()),
     };
-    // To return would wait for that read.
+    // Returning would wait for the read of stdin, which cannot be cancelled.
     std::process::exit(outcome.inspect_err(|error| eprintln!("{role}: {error:#}")).is_err().into())
 }

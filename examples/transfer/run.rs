@@ -40,10 +40,10 @@ pub async fn all(flags: &Flags) -> anyhow::Result<()> {
     }
     journal.transaction(order_transfers).await?;
 
-    let banks = select_all(Bank::BOTH.map(|bank| Box::pin(keep_bank(flags, bank))));
+    let banks = select_all(Bank::BOTH.map(|bank| Box::pin(supervise_bank(flags, bank))));
     tokio::select! {
         (outcome, ..) = banks => outcome?,
-        outcome = try_join_all([(); 2].map(|()| keep_coordinator(flags, &journal))) => drop(outcome?),
+        outcome = try_join_all([(); 2].map(|()| supervise_coordinator(flags, &journal))) => drop(outcome?),
     }
     audit(flags, &journal).await?;
     println!("done in {:.1?}", began.elapsed());
@@ -57,7 +57,7 @@ fn open_accounts(db: &Transaction) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Every seventh is for more than there is, so that its payer declines it.
+/// Adds the transfers. Every seventh is for more money than there is, so that its payer declines it.
 fn order_transfers(db: &Transaction) -> anyhow::Result<()> {
     // No coordinator runs yet, and the last run may have had another ensemble, with other terms.
     db.execute("UPDATE leader SET term = 0", ())?;
@@ -74,27 +74,28 @@ fn order_transfers(db: &Transaction) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The process ends when either half of the pair is dropped.
+/// Starts a process in `role`, and returns it with its stdin. The process ends when either is dropped.
 fn start(flags: &Flags, role: &str) -> io::Result<(Child, impl Sized + use<>)> {
     let mut command = Command::new(env::current_exe()?);
     command.args(["--role", role, "--zk", &flags.zk, "--data"]).arg(&flags.data);
     let mut child = command.stdin(Stdio::piped()).kill_on_drop(true).spawn()?;
-    let lifeline = child.stdin.take();
-    Ok((child, lifeline))
+    let stdin = child.stdin.take();
+    Ok((child, stdin))
 }
 
 /// Starts the bank again whenever it is killed.
-async fn keep_bank(flags: &Flags, bank: Bank) -> anyhow::Result<()> {
+async fn supervise_bank(flags: &Flags, bank: Bank) -> anyhow::Result<()> {
     loop {
-        let (mut child, _lifeline) = start(flags, bank.name())?;
+        let (mut child, _stdin) = start(flags, bank.name())?;
         ensure!(child.wait().await?.code().is_none(), "{} has failed", bank.name());
     }
 }
 
-/// Keeps a coordinator running while there is work. If it is paused, it is resumed once a successor has got on with that.
-async fn keep_coordinator(flags: &Flags, journal: &Database) -> anyhow::Result<()> {
+/// Keeps a coordinator running while there is work. If it is paused, it is resumed once a successor has finished the
+/// transfers that it inherited.
+async fn supervise_coordinator(flags: &Flags, journal: &Database) -> anyhow::Result<()> {
     while count(journal, "NOT IN ('confirmed', 'cancelled')").await? > 0 {
-        let (mut child, _lifeline) = start(flags, "coordinator")?;
+        let (mut child, _stdin) = start(flags, "coordinator")?;
         let pid =
             child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())).context("no process id")?;
         let mut new_at_pause = None;

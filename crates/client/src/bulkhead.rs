@@ -7,6 +7,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::CallError;
 
+/// When a live setting changes the limits, a new bulkhead replaces this one. The requests that are already in flight do
+/// not count against the new limits.
 #[derive(Debug)]
 pub(crate) struct Bulkhead {
     /// The most requests in flight, and the most that wait.
@@ -21,7 +23,7 @@ impl Bulkhead {
         Self { size, flight: Arc::new(room(in_flight.get())), queue: room(queued) }
     }
 
-    /// First come, first served. Safe to cancel.
+    /// Waits for a place, in order of arrival, or fails at once if the queue is full. Safe to cancel.
     pub(crate) async fn enter(&self) -> Result<OwnedSemaphorePermit, CallError> {
         if let Ok(place) = self.flight.clone().try_acquire_owned() {
             return Ok(place);

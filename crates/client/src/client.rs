@@ -50,7 +50,7 @@ impl Client {
         Self::builder(servers).build()
     }
 
-    /// The default settings, to change.
+    /// A builder that starts from the default settings.
     pub fn builder(servers: impl Into<Servers>) -> Builder {
         Builder::new(servers.into())
     }
@@ -81,8 +81,8 @@ impl Client {
     /// A clone whose sessions present credentials of up to 16 KiB, such as a token. They go to another machine only
     /// under TLS: without it the session is [denied](ConnectError::Denied), and they are not sent.
     ///
-    /// `current` is called for each server that a session comes to, so have it return a fresh token, and not block. A
-    /// server that denies them ends the session, also in a move or a failover.
+    /// `current` is called for each server that the session connects to, so have it return a fresh token, and not
+    /// block. A server that denies the credentials ends the session, also in a move or a failover.
     ///
     /// ```
     /// # async fn example(client: zklb_client::Client, token: String) -> Result<(), zklb_client::ConnectError> {
@@ -107,7 +107,7 @@ impl Client {
         Self { credentials: Some(CredentialSource::new(current, true)), ..self.clone() }
     }
 
-    /// Opens a session where the policy says. Pushes to it are discarded.
+    /// Opens a session on the server that the policy picks. The server's pushes are discarded.
     ///
     /// While no server takes it, this keeps trying until the connect timeout. A denial ends it at once.
     pub async fn connect(&self) -> Result<Session, ConnectError> {
@@ -164,8 +164,8 @@ impl Client {
         Monitor::new(self.placer.clone())
     }
 
-    /// Ends the ZooKeeper session, or its part in a shared one, and saves any cache file, before the process exits. Sessions go on with the servers that
-    /// are known now.
+    /// Ends the ZooKeeper session, or this client's part in a shared one, and saves any cache file. Call it before the
+    /// process exits. Open sessions go on, and fail over among the servers that are known now.
     pub async fn close(&self) {
         self.placer.discovery().source().close().await;
     }

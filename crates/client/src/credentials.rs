@@ -1,4 +1,4 @@
-//! What a session presents to log in, and where it may send that.
+//! The credentials with which a session logs in, and the rule for when they may be sent.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::error::ConnectError;
 pub(crate) struct CredentialSource(Arc<Source>);
 
 struct Source {
-    /// Asked anew for each server, so that a token can be renewed.
+    /// Called anew for each server, so that a token can be renewed.
     current: Box<dyn Fn() -> Bytes + Send + Sync>,
     allows_cleartext: bool,
 }
@@ -25,7 +25,8 @@ impl CredentialSource {
         Self(Arc::new(Source { current: Box::new(move || current().into()), allows_cleartext }))
     }
 
-    /// The credentials to send on `transport`, or the denial of those that must not be sent there.
+    /// The credentials to send on `transport`. Fails with a denial if they are too large, or would cross the network in
+    /// the clear.
     pub(crate) fn for_sending_on(&self, transport: &Transport) -> Result<Bytes, ConnectError> {
         if !self.0.allows_cleartext && !is_private(transport) {
             let cause = "its credentials would cross the network in the clear; use TLS, or accept that with \
@@ -41,7 +42,7 @@ impl CredentialSource {
     }
 }
 
-/// Whether it has TLS, or stays on this machine.
+/// Whether the connection has TLS, or stays on this machine.
 fn is_private(transport: &Transport) -> bool {
     let socket = transport.socket();
     let ends = socket.local_addr().ok().zip(socket.peer_addr().ok());

@@ -1,4 +1,4 @@
-//! Why there is no session, no reply, or no longer a server.
+//! The errors of connecting and of calls, and the ways in which a session loses its server.
 
 use std::time::Duration;
 
@@ -15,14 +15,14 @@ pub enum ConnectError {
         /// The connect string.
         ensemble: String,
     },
-    /// The list has never been read, because ZooKeeper will not take our password or certificate, or we will not
-    /// take its certificate.
+    /// The list has never been read, because ZooKeeper rejects our password or certificate, or we reject its
+    /// certificate.
     #[error("no session with ZooKeeper at {ensemble}: {cause}")]
     #[non_exhaustive]
     Rejected {
         /// The connect string.
         ensemble: String,
-        /// Which of those it is.
+        /// What was rejected, and by whom.
         cause: String,
     },
     /// The list holds no server that takes sessions.
@@ -45,7 +45,7 @@ pub enum ConnectError {
     /// Servers were asked, but time ran out before any of them answered.
     #[error("no server answered in time")]
     TimedOut,
-    /// The service's application will not have this client. No other server is asked, and no breaker counts it.
+    /// The service's application rejects this client. No other server is asked, and no breaker counts it.
     #[error("the session was denied: {0:?}")]
     Denied(String),
     /// A key was given, and the policy would place the session with no regard to it.
@@ -83,10 +83,10 @@ pub enum CallError {
     /// The timeout passed after a server had got the request.
     #[error("the request may have run: it timed out")]
     TimedOut,
-    /// The timeout passed before any handler began it.
+    /// The timeout passed before any handler began the request.
     #[error("the request did not run: it timed out before its turn")]
     Expired,
-    /// The server shed it.
+    /// The server was overloaded, and did not run the request.
     #[error("the request did not run: the server is overloaded")]
     Overloaded,
     /// The client's bulkhead and its queue are full.
@@ -95,7 +95,7 @@ pub enum CallError {
     /// The breaker of the session's server is open, and no other server has room for the session.
     #[error("the request did not run: its server's breaker is open, and no other has room")]
     ShortCircuited,
-    /// A clone of the session has closed it.
+    /// The application has closed the session, through this or another clone.
     #[error("the request did not run: the session is closed")]
     Closed,
     /// The session has been without a server for the connect timeout. It keeps looking.
@@ -113,16 +113,16 @@ pub enum CallError {
     /// The server's application has closed the session, and said this.
     #[error("the request did not run: the server has closed the session: {0:?}")]
     ClosedByServer(String),
-    /// The session has ended, because the server that it moved or failed over to would not have it, and said this.
+    /// The session has ended, because the server that it moved or failed over to denied it with this message.
     #[error("the request did not run: the session was denied: {0:?}")]
     Denied(String),
-    /// The request needs this feature, which the release of its server lacks.
+    /// This is no longer returned: every supported server has all the features that a request can need.
     #[error("the request did not run: its server does not support {0}")]
     Unsupported(&'static str),
-    /// Its metadata is over 4 KiB, or it is a typed request that cannot be written as JSON.
+    /// The request's metadata is over 4 KiB, or it is a typed request that cannot be written as JSON.
     #[error("the request did not run: it cannot be encoded: {0}")]
     Unencodable(String),
-    /// A typed request was answered with something else than its reply's type.
+    /// The reply to a typed request does not have the reply's type.
     #[error("the reply is bad: {0:?}")]
     BadReply(String),
 }
@@ -142,16 +142,16 @@ pub enum Loss {
     /// The server stopped before the session had found another, and said goodbye. No request fails for this.
     #[error("it is stopping")]
     Drained,
-    /// The server said goodbye for another reason, which this is.
+    /// The server ended the session for another reason, with this message.
     #[error("it said {0:?}")]
     Dismissed(String),
     /// The server missed three heartbeats.
     #[error("silent for {0:.1?}")]
     Silent(Duration),
-    /// Its breaker is open, and it was too slow to let the session go.
+    /// The server's breaker is open, and the server was too slow to let the session move.
     #[error("its breaker is open")]
     Tripped,
-    /// The connection was closed, was reset, or carried nonsense.
+    /// The connection was closed or reset, or the server broke the protocol.
     #[error("{0}")]
     Broken(String),
 }

@@ -15,6 +15,7 @@ use zklb_wire::{Frame, Reason};
 use self::series::Series;
 use crate::error::{CallError, Loss};
 
+/// An event that changes a client's metrics.
 #[derive(Clone, Copy)]
 pub(crate) enum Metric<'a> {
     Refused(Reason),
@@ -30,7 +31,9 @@ pub(crate) enum Metric<'a> {
     Fallback {
         answered: bool,
     },
+    /// A scope has answered a call with the reply to an identical one.
     SharedReply,
+    /// Bytes of the application's have been sent or received.
     Passed(Volume),
     Stream {
         opened: bool,

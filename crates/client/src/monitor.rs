@@ -1,4 +1,4 @@
-//! A client as its operator's probes see it.
+//! A client's metrics and readiness.
 
 #[cfg(feature = "metrics")]
 mod exposition;
@@ -19,8 +19,8 @@ impl Monitor {
         Self(placer)
     }
 
-    /// Whether the client holds a session, or else knows servers and nothing against them. A
-    /// ZooKeeper outage does not change that.
+    /// Succeeds if the client holds a session, or else if it knows of servers and its last attempt to connect did not
+    /// fail. A ZooKeeper outage does not change the answer.
     pub fn ready(&self) -> Result<(), ConnectError> {
         let servers = self.0.discovery().sessions_by_server();
         match self.0.obstacle() {

@@ -1,4 +1,11 @@
 //! Framed sessions, and the application's handle on one.
+//!
+//! A [`Session`] posts each call to a `mailbox`. One task for each session, the `driver`, takes the calls from there,
+//! owns the connection, and replaces the server when it must. `calls` decides what becomes of each request, with no
+//! I/O.
+//!
+//! The sessions of one client share its settings, breakers and retry budget. So each request takes one read lock, and
+//! each batch of requests with its replies takes a shared mutex three times.
 
 mod call;
 mod calls;
@@ -25,7 +32,7 @@ use zklb_wire::SessionId;
 
 use self::call::{Call, Outcome};
 pub(crate) use self::driver::RetryBudget;
-use self::driver::{Driver, Handle, Standing};
+use self::driver::{Driver, Handle, SessionStatus};
 use self::events::Events;
 use self::request::Request;
 use crate::bulkhead::Bulkhead;
@@ -35,7 +42,8 @@ use crate::placement::Placer;
 use crate::placement::dial::Placed;
 use crate::placement::identity::SessionIdentity;
 
-/// Unanswered requests take slots of this size, at least one each: 1,024 small ones, or 16 MiB.
+/// An unanswered request takes one slot for each this many bytes, and at least one. So a session has at most 1,024
+/// requests or 16 MiB unanswered.
 const SLOT_BYTES: usize = 16 * 1024;
 const SLOTS: usize = 1024;
 
@@ -44,7 +52,7 @@ struct Inner {
     placer: Arc<Placer>,
     mailbox: mailbox::Sender,
     slots: Arc<Semaphore>,
-    standing: watch::Receiver<Standing>,
+    status: watch::Receiver<SessionStatus>,
 }
 
 /// A long-lived session, which moves when its server asks it to, and finds a new server whenever it
@@ -64,10 +72,10 @@ impl Session {
         budget: RetryBudget,
     ) -> (Self, Events) {
         let id = identity.id;
-        let Handle { mailbox, standing, events } =
+        let Handle { mailbox, status, events } =
             Driver::spawn(identity, key, placed, placer.clone(), budget);
         let slots = Arc::new(Semaphore::new(SLOTS));
-        (Self(Arc::new(Inner { id, placer, mailbox, slots, standing })), events)
+        (Self(Arc::new(Inner { id, placer, mailbox, slots, status })), events)
     }
 
     /// The id that every server of this session sees.
@@ -75,28 +83,31 @@ impl Session {
         self.0.id
     }
 
-    /// The server that it is on, unless it is between two.
+    /// The session's server, or `None` while it is failing over or has ended.
     pub fn server(&self) -> Option<Address> {
-        match &*self.0.standing.borrow() {
-            Standing::On { server, .. } => Some(server.clone()),
-            Standing::Between | Standing::Ended(_) => None,
+        match &*self.0.status.borrow() {
+            SessionStatus::Connected { server, .. } => Some(server.clone()),
+            SessionStatus::Reconnecting | SessionStatus::Ended(_) => None,
         }
     }
 
     /// The largest request that the session's server accepts, in bytes of payload and metadata. It can differ from
     /// server to server, and is `None` while the session has no server.
     pub fn max_payload(&self) -> Option<usize> {
-        match *self.0.standing.borrow() {
-            Standing::On { max_payload, .. } => Some(max_payload),
-            Standing::Between | Standing::Ended(_) => None,
+        match *self.0.status.borrow() {
+            SessionStatus::Connected { max_payload, .. } => Some(max_payload),
+            SessionStatus::Reconnecting | SessionStatus::Ended(_) => None,
         }
     }
 
-    /// Sends a request and waits for its reply: until its timeout, or else for however long a live
-    /// server's handler takes.
+    /// Sends a request and waits for its reply: until its timeout, or else for however long a live server's handler
+    /// takes.
     ///
-    /// A request whose call is dropped, or times out, is not sent again. If it has been written it may still run, but is
-    /// cancelled wherever its handler allows that.
+    /// A request whose call is dropped, or times out, is not sent again. If it has been written it may still run, but
+    /// is cancelled wherever its handler allows that.
+    ///
+    /// Each call has a `tracing` span named `call`, at the debug level, with the target `zklb_client`. It lasts over
+    /// all retries, and has the fields `session`, `id`, `traceparent` and `error`.
     pub async fn call(&self, request: impl Into<Request>) -> Result<Bytes, CallError> {
         self.send(request).await.await
     }
@@ -122,7 +133,8 @@ impl Session {
     ///
     /// ```
     /// # async fn example(session: zklb_client::Session) -> Result<(), zklb_client::CallError> {
-    /// let (first, second) = (session.send("one").await, session.send("two").await);
+    /// let first = session.send("one").await;
+    /// let second = session.send("two").await;
     /// println!("{:?} {:?}", first.await?, second.await?);
     /// # Ok(()) }
     /// ```
@@ -142,7 +154,7 @@ impl Session {
         );
         let (mut call, outcome) = Call::new(request, self.metrics().stopwatch(), span);
         consume_budget().await;
-        // Nearly always there is no wait, and so no need for a timer or a place in a line.
+        // There is nearly always room at once, which saves setting a timer and queueing.
         let free = bulkhead.is_none().then(|| self.0.slots.clone().try_acquire_many_owned(slots));
         let room = match (free, call.deadline) {
             (Some(Ok(slots)), _) => Ok((None, slots)),
@@ -165,20 +177,20 @@ impl Session {
     pub async fn close(self) {
         self.0.mailbox.close();
         // The driver holds the other end for as long as it runs.
-        let _ = self.0.standing.clone().wait_for(|_| false).await;
+        let _ = self.0.status.clone().wait_for(|_| false).await;
     }
 
     /// Waits until the session is over, and returns the error that calls get from then on:
     /// [`Closed`](CallError::Closed), [`ClosedByServer`](CallError::ClosedByServer) or [`Denied`](CallError::Denied).
     pub async fn closed(&self) -> CallError {
-        let _ = self.0.standing.clone().wait_for(|now| matches!(now, Standing::Ended(_))).await;
+        let _ = self.0.status.clone().wait_for(|now| matches!(now, SessionStatus::Ended(_))).await;
         self.why_closed()
     }
 
     fn why_closed(&self) -> CallError {
-        match &*self.0.standing.borrow() {
-            Standing::Ended(cause) => cause.clone(),
-            Standing::On { .. } | Standing::Between => CallError::Closed,
+        match &*self.0.status.borrow() {
+            SessionStatus::Ended(cause) => cause.clone(),
+            SessionStatus::Connected { .. } | SessionStatus::Reconnecting => CallError::Closed,
         }
     }
 
@@ -217,7 +229,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// The reply or, in place of an error, what `fallback` makes of that. It may hand the error back.
+    /// Waits for the reply. If the call fails, `fallback` gets the error, and returns a substitute or an error.
     ///
     /// A request that is itself at fault, as bad or too large, gets no fallback.
     pub async fn or(

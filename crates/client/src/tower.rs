@@ -1,4 +1,4 @@
-//! The client under tower's middleware.
+//! `tower::Service` for a client and for a session.
 
 use std::task::{Context, Poll};
 
@@ -11,7 +11,7 @@ use crate::error::{CallError, ConnectError};
 use crate::session::Session;
 use crate::session::request::Request;
 
-/// Always ready, since the bulkhead queues or rejects. A request is sent when its future is first polled.
+/// A session is always ready, since the bulkhead queues or rejects. A request is sent when its future is first polled.
 impl<R: Into<Request>> Service<R> for Session {
     type Response = Bytes;
     type Error = CallError;
@@ -28,7 +28,7 @@ impl<R: Into<Request>> Service<R> for Session {
     }
 }
 
-/// Opens a session, and so is tower's `MakeService`.
+/// A call opens a session, which makes a client a tower `MakeService`.
 impl Service<()> for Client {
     type Response = Session;
     type Error = ConnectError;

@@ -1,4 +1,9 @@
 //! Framed sessions, and the application's handle on one.
+//!
+//! Each session is one task, and sessions share no lock. `opening` takes a connection through its handshake and makes
+//! its handler. `connection` then reads requests, calls the handler, writes replies, and keeps the heartbeat while the
+//! handler waits. Concurrent requests are futures of that same task. Other tasks reach the session through its
+//! `outbox`.
 
 mod account;
 mod cancellation;
@@ -33,8 +38,8 @@ use crate::state::State;
 use crate::state::directives::Directives;
 use crate::state::offer::{Movable, Progress};
 
-/// A goodbye must fit the least limit on frames.
-const MAX_FAREWELL: usize = 1000;
+/// The longest message in a goodbye, which must fit the smallest limit on frames that a server can have.
+const MAX_GOODBYE_MESSAGE: usize = 1000;
 
 struct Inner {
     id: SessionId,
@@ -51,7 +56,7 @@ struct Inner {
     cancellations: Arc<Cancellations>,
 }
 
-/// The credentials and the state may be secrets.
+/// Leaves out the credentials and the state, which may be secrets.
 impl fmt::Debug for Inner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Inner")
@@ -62,8 +67,8 @@ impl fmt::Debug for Inner {
 }
 
 impl Movable for Inner {
-    /// Only a drain may cost a session its handler's memory. A server that is over its cap makes the same offer as one
-    /// that drains, so the offer does not tell which it is.
+    /// A session whose move would lose its handler's memory is offered one only in a drain. A server that is over its
+    /// cap makes the same offer as one that drains, so this asks the directives which it is.
     fn offer(&self, offer: Offer) -> bool {
         let may_move =
             self.is_portable.load(Ordering::Relaxed) || self.directives.borrow().is_draining();
@@ -120,6 +125,9 @@ impl Session {
 
     /// What the client has presented with `Client::with_credentials`, if anything. Check it in
     /// [`Server::serve_with`](crate::Server::serve_with).
+    ///
+    /// The check must end within the hello timeout, and within three of the client's heartbeats or 1.5 s, whichever is
+    /// longer. Otherwise the client tries another server.
     pub fn credentials(&self) -> Option<&Bytes> {
         Some(&self.0.credentials).filter(|credentials| !credentials.is_empty())
     }
@@ -153,12 +161,18 @@ impl Session {
     /// Ends the session for good. Its client is told the first 1,000 bytes of `message`, and looks for no other server.
     ///
     /// Earlier pushes still arrive, and no further request begins. Those that are running are
-    /// [cancelled](crate::Request::unless_cancelled), or else have the drain timeout in which to reply.
+    /// [cancelled](crate::Request::unless_cancelled), or else have the drain timeout in which to reply. At the client,
+    /// a cancelled request fails as `Failed`, one that is cut off as `Interrupted`, and later calls as
+    /// `ClosedByServer`.
     ///
-    /// A client that misses the goodbye, ignores it, or is of a release without this, comes back. To keep one out,
-    /// [deny](crate::Denied) it too. This does nothing to a session that has left for another server.
+    /// A client that misses or ignores the goodbye comes back. To keep it out, [deny](crate::Denied) it too. This does
+    /// nothing to a session that has left for another server.
     pub fn close(&self, message: &str) {
-        if self.0.outbox.dismiss(&message[..message.floor_char_boundary(MAX_FAREWELL)]) {
+        if self
+            .0
+            .outbox
+            .close_by_application(&message[..message.floor_char_boundary(MAX_GOODBYE_MESSAGE)])
+        {
             self.0.cancellations.cancel_all();
         }
     }
@@ -192,7 +206,7 @@ fn within(payload: Bytes, limit: usize) -> Result<Bytes, PushError> {
     if payload.len() > limit { Err(PushError::TooLarge { limit }) } else { Ok(payload) }
 }
 
-/// The connection's hold on the session. Dropping it closes the session.
+/// The connection's reference to the session. Dropping it closes the session.
 #[derive(Debug)]
 struct SessionGuard(Arc<Inner>);
 

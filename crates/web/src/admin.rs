@@ -1,4 +1,4 @@
-//! What Prometheus and an orchestrator ask of a process.
+//! The admin port: the metrics, liveness and readiness of one process.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -6,7 +6,7 @@ use std::fmt::Display;
 use hyper::StatusCode;
 use tokio::net::TcpListener;
 
-use crate::http::{self, Response, respond, say};
+use crate::http::{self, Response, plain_text, respond};
 
 pub(crate) const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -19,16 +19,16 @@ pub async fn admin<E: Display>(
 ) -> Infallible {
     http::serve(listener, move |uri| match uri.path() {
         "/metrics" => respond(METRICS_TYPE, metrics()),
-        "/healthz" => say(StatusCode::OK, "ok"),
+        "/healthz" => plain_text(StatusCode::OK, "ok"),
         "/readyz" => readiness(ready()),
-        _ => say(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+        _ => plain_text(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
     })
     .await
 }
 
 pub(crate) fn readiness(ready: Result<(), impl Display>) -> Response {
     match ready {
-        Ok(()) => say(StatusCode::OK, "ok"),
-        Err(why) => say(StatusCode::SERVICE_UNAVAILABLE, &why.to_string()),
+        Ok(()) => plain_text(StatusCode::OK, "ok"),
+        Err(why) => plain_text(StatusCode::SERVICE_UNAVAILABLE, &why.to_string()),
     }
 }

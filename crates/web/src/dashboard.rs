@@ -1,4 +1,4 @@
-//! A fleet for people and for Prometheus: one page with its data, metrics, and the targets to scrape.
+//! The dashboard: one page and its data for people, and for Prometheus the fleet's metrics and the targets to scrape.
 
 mod history;
 mod metrics;
@@ -25,7 +25,7 @@ use tokio::time::{Instant, sleep};
 
 use self::history::History;
 use crate::admin::{METRICS_TYPE, readiness};
-use crate::http::{self, Response, respond, say};
+use crate::http::{self, Response, plain_text, respond};
 use crate::survey::Survey;
 
 const PAGE: &str = concat!(
@@ -73,12 +73,16 @@ fn route(uri: &Uri, history: &History, now: u64) -> Response {
             json(history.samples.chart(&parameter(uri, "service").unwrap_or_default(), after))
         }
         "/metrics" => respond(METRICS_TYPE, metrics::render(history, now)),
-        // Prometheus keeps the targets that it has after an error, but not after an empty list.
+        // Before the first read this is an error, because Prometheus keeps its targets after an error, but drops them
+        // after an empty list.
         "/targets" if history.read_at.is_none() => readiness(history.fresh(now)),
         "/targets" => json(history.targets.groups()),
-        "/healthz" => say(StatusCode::OK, "ok"),
+        "/healthz" => plain_text(StatusCode::OK, "ok"),
         "/readyz" => readiness(history.fresh(now)),
-        _ => say(StatusCode::NOT_FOUND, "the dashboard is at /, and has /metrics and /targets"),
+        _ => plain_text(
+            StatusCode::NOT_FOUND,
+            "the dashboard is at /, and has /metrics and /targets",
+        ),
     }
 }
 

@@ -17,13 +17,13 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-/// One more closes the oldest, so idle connections cannot keep a health check waiting.
+/// A connection beyond this many closes the oldest, so that idle connections cannot keep a health check waiting.
 const MAX_CONNECTIONS: usize = 16;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 64 * 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// Nothing may load from elsewhere, and no string may become markup.
+/// The content security policy: nothing may load from elsewhere, and no string may become markup.
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
     connect-src 'self'; img-src data:; require-trusted-types-for 'script'";
 
@@ -42,13 +42,13 @@ pub(crate) fn respond(kind: &'static str, body: impl Into<Bytes>) -> Response {
     response
 }
 
-pub(crate) fn say(status: StatusCode, line: &str) -> Response {
+pub(crate) fn plain_text(status: StatusCode, line: &str) -> Response {
     let mut response = respond("text/plain; charset=utf-8", format!("{line}\n"));
     *response.status_mut() = status;
     response
 }
 
-/// Answers each GET and HEAD with `route`, one to a connection.
+/// Answers each GET and HEAD with `route`. A connection carries one request.
 pub(crate) async fn serve(
     listener: TcpListener,
     route: impl Fn(&Uri) -> Response + Send + Sync + 'static,
@@ -64,7 +64,7 @@ pub(crate) async fn serve(
         if connections.len() == MAX_CONNECTIONS
             && let Some(oldest) = connections.pop_front()
         {
-            // A burst of honest requests ends by itself within this time.
+            // The oldest is closed only after this wait, within which a burst of ordinary requests ends by itself.
             let _ = timeout(ACCEPT_PAUSE, oldest).await;
         }
         connections.push_back(AbortOnDropHandle::new(tokio::spawn(answer(stream, route.clone()))));
@@ -76,7 +76,8 @@ async fn answer(stream: TcpStream, route: Arc<impl Fn(&Uri) -> Response>) {
         let response = if matches!(*request.method(), Method::GET | Method::HEAD) {
             route(request.uri())
         } else {
-            let mut refusal = say(StatusCode::METHOD_NOT_ALLOWED, "this server is read-only");
+            let mut refusal =
+                plain_text(StatusCode::METHOD_NOT_ALLOWED, "this server is read-only");
             refusal.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
             refusal
         };

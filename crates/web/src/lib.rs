@@ -3,7 +3,8 @@
 //! ```no_run
 //! # async fn example(server: zklb_server::Server) -> std::io::Result<()> {
 //! let listener = tokio::net::TcpListener::bind("127.0.0.1:9090").await?;
-//! let (metrics, health) = (server.monitor(), server.monitor());
+//! let metrics = server.monitor();
+//! let health = server.monitor();
 //! tokio::spawn(zklb_web::admin(listener, move || metrics.metrics(), move || health.ready()));
 //! # Ok(()) }
 //! ```

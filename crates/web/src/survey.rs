@@ -1,6 +1,6 @@
-//! What ZooKeeper says of whole services, for people to look at.
+//! Reads the state of whole services from ZooKeeper, for `zklb status` and the dashboard.
 //!
-//! It is polled, because a watch on the counters would be woken by every write.
+//! A survey polls, because a watch on the records would be woken by every change of a count.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -36,7 +36,7 @@ pub struct ServiceStatus {
     pub error: Option<String>,
 }
 
-/// What a listener or a connector says of itself. Those of the first release say nothing.
+/// What a listener or a connector publishes about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ListenerStatus {
@@ -52,8 +52,12 @@ pub struct ListenerStatus {
 
 impl ListenerStatus {
     fn of(ListenerRecord { host, version, listen, admin, .. }: ListenerRecord) -> Self {
-        let [listen, admin] = [listen, admin].map(|it| it.as_ref().map(Address::to_string));
-        Self { host, version, listen, admin }
+        Self {
+            host,
+            version,
+            listen: listen.as_ref().map(Address::to_string),
+            admin: admin.as_ref().map(Address::to_string),
+        }
     }
 }
 
@@ -67,25 +71,25 @@ pub struct ServerStatus {
     pub address: String,
     /// Its port.
     pub port: u16,
-    /// Both, as a client dials them.
+    /// Its host and port, as a client dials them.
     pub endpoint: String,
     /// The IP address of the only host that can use it, if it is on loopback and ZooKeeper is not.
     pub loopback_host: Option<String>,
-    /// Its sessions and seats.
+    /// Its open connections, including seats, which are places reserved for clients that are still choosing a server.
     pub connections: u32,
-    /// The connections that are no load any more, though something still runs on them.
+    /// The connections that no longer count as load, though something still runs on them.
     pub finishing: u32,
-    /// Its cap.
+    /// The most connections that it admits.
     pub max_connections: Option<u32>,
     /// Its capacity relative to its peers.
     pub weight: NonZeroU32,
     /// The percentage of its weight that counts. It is under 100 during a slow start.
     pub ramp: u8,
-    /// Where it runs.
+    /// The zone in which it runs.
     pub zone: Option<String>,
     /// Whether it takes new sessions.
     pub state: State,
-    /// What it speaks.
+    /// The protocol that it speaks.
     pub protocol: Protocol,
     /// Whether it takes only TLS.
     pub tls: bool,
@@ -101,7 +105,8 @@ pub struct ServerStatus {
 
 impl ServerStatus {
     fn of(Entry { id, record, .. }: &Entry, locality: &Locality) -> Self {
-        // Whoever scrapes another host's loopback address would get the metrics of a process on its own host.
+        // Another host's loopback address is left out. Whoever scraped it would get the metrics of a process on their
+        // own host.
         let admin =
             record.admin.as_ref().filter(|it| !it.host().is_loopback() || locality.reaches(record));
         Self {
@@ -127,7 +132,7 @@ impl ServerStatus {
     }
 }
 
-// By hand, because the value of `connections` depends on another field.
+// This is not derived, because the value of `connections` depends on another field.
 impl Serialize for ServerStatus {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let finishing = Some(self.finishing).filter(|count| *count > 0);
@@ -184,7 +189,8 @@ pub struct SurveyError(Error);
 pub struct Survey {
     registry: Registry,
     all: bool,
-    /// Kept between reads, so that a bad record is warned of once, and a listener's is read once.
+    /// The readers of each service. They are kept between reads, so that a bad record is warned of once, and a
+    /// listener's record is read once.
     folders: HashMap<String, (Folder, Listeners)>,
 }
 
@@ -226,7 +232,8 @@ fn name_of(registry: &Registry) -> &str {
     registry.service().name()
 }
 
-/// A service that we may not read says so, and hides no other.
+/// Reads one service. If part of it cannot be read, that goes into its `error`, so that the other services are still
+/// shown. Only the loss of ZooKeeper fails the whole survey.
 async fn read_service(
     registry: &Registry,
     (folder, listeners): &(Folder, Listeners),

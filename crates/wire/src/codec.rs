@@ -9,7 +9,7 @@ use crate::frame::{Frame, GoodbyeReason, Status, VERSION};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"ZKLB");
 const LENGTH_BYTES: usize = 4;
-/// The most that stands between a length and a payload: a request's kind, id and timeout.
+/// The most bytes between a frame's length and its payload, which are a request's kind, id and timeout.
 const MAX_HEAD: usize = 13;
 
 mod kind {
@@ -34,7 +34,7 @@ mod kind {
     pub(super) const CREDENTIALS: u8 = 19;
 }
 
-// A value's code is its place in its table.
+// A value's code on the wire is its index in its table.
 const GOODBYE_REASONS: [GoodbyeReason; 5] = [
     GoodbyeReason::Other,
     GoodbyeReason::Draining,
@@ -57,16 +57,16 @@ const STATUSES: [Status; 8] = [
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum FrameError {
-    /// The frame is past the limit, or declares that it will be.
+    /// The frame is over the limit, or its declared length is.
     #[error("a frame's content is over the limit of {limit} bytes")]
     TooLarge {
         /// The limit on payloads.
         limit: usize,
     },
-    /// A hello of a version that this crate does not speak.
+    /// The hello is of a version that this crate does not speak.
     #[error("protocol version {0} is not supported, only {VERSION}")]
     Version(u8),
-    /// Anything else that breaks the format.
+    /// The frame breaks the format in another way.
     #[error("malformed frame: {0}")]
     Malformed(&'static str),
 }

@@ -1,4 +1,7 @@
-//! Frames over a stream. Unlike `Framed`, a link holds no buffer while it is idle.
+//! Frames over a stream, with batched writes and heartbeats.
+//!
+//! Unlike tokio's `Framed`, a link holds no buffer while it is idle, so that an idle session is small. Input passes
+//! through a buffer on the stack into an allocation of its own size, which the frames in it then share.
 
 use std::future::poll_fn;
 use std::io;
@@ -14,14 +17,16 @@ use tokio_util::io::poll_read_buf;
 
 use crate::codec::{FrameError, missing};
 use crate::frame::Frame;
-use crate::heartbeat::{Heartbeat, Role, Traffic, Verdict};
+use crate::heartbeat::{Action, Activity, Heartbeat, Role};
 use crate::outbound::Outbound;
 
 const READ_CHUNK: usize = 16 * 1024;
-/// Reads between two upkeeps. A flood must not use up the task's budget before it can write.
+/// The most reads between two calls of [`Link::drive`]. Without a limit, a flood of input would use up the task's
+/// tokio budget before it could write.
 const READS_PER_TURN: u8 = 16;
+/// The link is congested while this many bytes wait to be written.
 const HIGH_WATER: usize = 64 * 1024;
-/// Part of a frame is a sign of life only in steps of this size, so a trickle cannot hold a link.
+/// An unfinished frame is a sign of life only for each this many bytes, so that a trickle cannot keep a link open.
 const MIN_PROGRESS: usize = 1024;
 
 /// Why a link is over.
@@ -48,7 +53,7 @@ pub enum LinkError {
 /// One end of a connection.
 ///
 /// A handshake uses [`send`](Self::send) and [`recv`](Self::recv). After [`open`](Self::open), the
-/// owner ends each poll of its task with [`upkeep`](Self::upkeep), so that whatever it has
+/// owner ends each poll of its task with [`drive`](Self::drive), so that whatever it has
 /// [`queue`](Self::queue)d meanwhile leaves in one write.
 #[derive(Debug)]
 pub struct Link<S> {
@@ -58,11 +63,12 @@ pub struct Link<S> {
     outbound: Outbound,
     written: u64,
     read: u64,
-    /// A frame over this size is read to its end only once it has been `resumed`.
+    /// A frame over this size is read to its end only after [`Self::resume_frame`].
     pause_over: usize,
     resumed: bool,
     /// Set while the stream may hold bytes back, as TLS does when its socket is full.
     unflushed: bool,
+    /// The reads since the last [`Self::drive`].
     reads: u8,
     /// Bytes read since the last sign of life. A whole frame counts as enough.
     progress: usize,
@@ -93,8 +99,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// Links with the same `epoch` send their heartbeats in batches, so that both processes are woken once for many
     /// links. A wake-up costs more than a ping does.
     pub fn open(&mut self, role: Role, interval: Duration, max_payload: usize, epoch: Instant) {
-        let heartbeat = Heartbeat::new(role, interval, Instant::now()).in_step(epoch);
-        let timer = Box::pin(sleep_until(heartbeat.alarm()));
+        let heartbeat = Heartbeat::new(role, interval, Instant::now()).aligned_to(epoch);
+        let timer = Box::pin(sleep_until(heartbeat.rounded_deadline()));
         self.heartbeat = Some((heartbeat, timer));
         self.max_payload = max_payload;
     }
@@ -105,13 +111,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         self.written + self.outbound.remaining() as u64
     }
 
-    /// The position up to which the stream has taken bytes. No frame that ends later has arrived.
-    pub fn written(&self) -> u64 {
+    /// How many bytes the stream has taken. A frame that ends after this position cannot have reached the peer.
+    pub fn bytes_written(&self) -> u64 {
         self.written
     }
 
     /// How many bytes have been read from the stream.
-    pub fn read(&self) -> u64 {
+    pub fn bytes_read(&self) -> u64 {
         self.read
     }
 
@@ -120,7 +126,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         self.outbound.remaining()
     }
 
-    /// Has the reading of each frame over `size` pause after its first bytes, so that the owner can make room.
+    /// Makes reading pause after the first bytes of each frame over `size`, so that the owner can reserve memory for
+    /// it.
     pub fn pause_frames_over(&mut self, size: usize) {
         self.pause_over = size;
     }
@@ -136,7 +143,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     }
 
     /// The whole size of a frame that has been resumed and has yet to end, or else zero.
-    pub fn unfinished(&self) -> usize {
+    pub fn resumed_frame_size(&self) -> usize {
         if self.resumed { self.next_frame_size() } else { 0 }
     }
 
@@ -154,18 +161,18 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// Writes whatever was queued.
     pub async fn flush(&mut self) -> Result<(), LinkError> {
         poll_fn(|cx| {
-            self.upkeep(cx, false)?;
+            self.drive(cx, false)?;
             if self.has_backlog() { Poll::Pending } else { Poll::Ready(Ok(())) }
         })
         .await
     }
 
-    /// Waits for a frame, keeping the link up meanwhile. Safe to cancel.
+    /// Waits for a frame, and meanwhile writes and keeps the heartbeat. Safe to cancel.
     pub async fn recv(&mut self) -> Result<Frame, LinkError> {
         poll_fn(|cx| {
             let frame = self.poll_recv(cx);
             if frame.is_pending() {
-                self.upkeep(cx, true)?;
+                self.drive(cx, true)?;
             }
             frame
         })
@@ -191,7 +198,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await.map(drop)
     }
 
-    /// Reads the next frame that is not a heartbeat. Call [`Self::upkeep`] once it is pending.
+    /// Reads the next frame that is not a heartbeat. Call [`Self::drive`] after this has returned `Pending`.
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
         loop {
             let Some(frame) = Frame::decode(&mut self.inbound, self.max_payload)? else {
@@ -228,7 +235,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     ///
     /// An owner that has stopped reading passes `listening: false`; the peer's silence then does
     /// not count against it.
-    pub fn upkeep(&mut self, cx: &mut Context<'_>, listening: bool) -> Result<(), LinkError> {
+    pub fn drive(&mut self, cx: &mut Context<'_>, listening: bool) -> Result<(), LinkError> {
         self.reads = 0;
         loop {
             let wrote = self.write(cx)?;
@@ -239,36 +246,36 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
                 self.progress = 0;
             }
             let now = Instant::now();
-            heartbeat.note(Traffic { heard: heard || !listening, wrote, backlog }, now);
+            heartbeat.record(Activity { heard: heard || !listening, wrote, backlog }, now);
 
-            // Traffic only ever postpones the deadline, so a busy link lets its timer fire early.
-            // An idle one moves it, which spares the task a second wake-up for each heartbeat.
+            // Activity only ever postpones the deadline, so a busy link saves resetting its timer and lets it fire
+            // early. An idle link resets it, which saves the task a second wake-up for each heartbeat.
             if heartbeat.deadline() > timer.deadline() + heartbeat.interval / 2 {
-                timer.as_mut().reset(heartbeat.alarm());
+                timer.as_mut().reset(heartbeat.rounded_deadline());
             }
             if timer.as_mut().poll(cx).is_pending() {
                 return Ok(());
             }
-            let verdict = heartbeat.check(now);
-            timer.as_mut().reset(heartbeat.alarm());
-            match (verdict, heartbeat.role) {
-                (Verdict::Wait, _) => {}
-                (Verdict::Beat, Role::Client) => self.beat(Frame::Ping),
-                (Verdict::Beat, Role::Server) => self.beat(Frame::Pong),
-                (Verdict::Silent(time), _) => return Err(LinkError::Silent(time)),
-                (Verdict::Stalled(time), _) => return Err(LinkError::Stalled(time)),
+            let action = heartbeat.check(now);
+            timer.as_mut().reset(heartbeat.rounded_deadline());
+            match (action, heartbeat.role) {
+                (Action::Wait, _) => {}
+                (Action::Beat, Role::Client) => self.beat(Frame::Ping),
+                (Action::Beat, Role::Server) => self.beat(Frame::Pong),
+                (Action::Silent(time), _) => return Err(LinkError::Silent(time)),
+                (Action::Stalled(time), _) => return Err(LinkError::Stalled(time)),
             }
         }
     }
 
-    /// Any frame is a sign of life, so heartbeats never pile up behind others.
+    /// Queues a heartbeat unless other frames are waiting. Any frame is a sign of life, so heartbeats need not pile up.
     fn beat(&mut self, beat: Frame) {
         if !self.has_backlog() {
             self.outbound.push(beat);
         }
     }
 
-    /// Zero if all of it has arrived.
+    /// The size of the frame that is being read, or zero if all of it has arrived.
     fn next_frame_size(&self) -> usize {
         match missing(&self.inbound) {
             0 => 0,

@@ -7,10 +7,10 @@ use bytes::BytesMut;
 
 use crate::length_prefix::put_text;
 
-/// The most bytes of metadata on one request, with four for each entry.
+/// The most bytes of metadata on one request. Each entry takes four bytes besides its key and value.
 pub const MAX_METADATA: usize = 4 * 1024;
 
-/// Pairs of texts, kept as they travel. With none, it is small and free to clone.
+/// Pairs of texts, stored in their wire format. Empty metadata allocates nothing.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Metadata(Option<Arc<[u8]>>);
 
@@ -45,23 +45,23 @@ impl Metadata {
         iter::from_fn(move || entry(&mut rest))
     }
 
-    /// Whether it has no entry.
+    /// Whether there is no entry.
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
     }
 
-    /// Its entries as they travel. They must be within [`MAX_METADATA`] to be sent.
+    /// The entries in their wire format. They can be sent only if they are within [`MAX_METADATA`].
     pub fn as_bytes(&self) -> &[u8] {
         self.0.as_deref().unwrap_or_default()
     }
 
-    /// What it takes of the limit on a request's payload: its entries, and their length if there are any.
+    /// How many bytes count against the limit on a request's payload: the entries, and their length if there are any.
     pub fn size(&self) -> usize {
         self.0.as_ref().map_or(0, |bytes| size_of::<u16>() + bytes.len())
     }
 }
 
-/// The values may be secrets.
+/// Shows only the keys, because the values may be secrets.
 impl fmt::Debug for Metadata {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_set().entries(self.iter().map(|(key, _)| key)).finish()

@@ -10,7 +10,7 @@ pub trait Method: Serialize + DeserializeOwned {
     /// What the handler answers.
     type Reply: Serialize + DeserializeOwned;
 
-    /// Whether it is safe to run twice, and so may be sent again after a failure. By default it is not.
+    /// Whether the request is safe to run twice, and so may be sent again after a failure. By default it is not.
     fn is_idempotent(&self) -> bool {
         false
     }

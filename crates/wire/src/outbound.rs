@@ -1,4 +1,4 @@
-//! Frames on their way out, gathered so that many leave in one system call.
+//! The write buffer of a link. It gathers frames, so that many leave in one system call.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -14,10 +14,11 @@ use crate::frame::Frame;
 
 /// A payload up to this size is copied beside its head, which costs less than another `iovec`.
 const COPY_UP_TO: usize = 1024;
-/// Spares a batch of small frames its first few reallocations.
+/// The buffer's initial size, which saves a batch of small frames its first few reallocations.
 const FIRST_CAPACITY: usize = 256;
 
-/// The bytes of `sealed` and then of `open`. Holds no memory while it is empty.
+/// The bytes that wait to be written: first those of `sealed`, then those of `open`. Small frames are appended to
+/// `open`. A large payload is not copied, but becomes a chunk of its own in `sealed`. An empty buffer holds no memory.
 #[derive(Debug, Default)]
 pub(crate) struct Outbound {
     sealed: VecDeque<Bytes>,

@@ -1,4 +1,4 @@
-//! The one thing on the wire that applications see.
+//! The id of a session.
 
 use std::fmt;
 
@@ -12,7 +12,7 @@ impl SessionId {
         Self(bytes)
     }
 
-    /// As it is on the wire.
+    /// The id's 16 bytes, as they are sent.
     pub const fn to_bytes(self) -> [u8; 16] {
         self.0
     }

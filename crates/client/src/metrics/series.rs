@@ -27,7 +27,7 @@ const FAILURES: [&str; 13] = [
     "too_large",
     "denied",
 ];
-/// The labels of an outcome that is false, and of one that is true.
+/// In each of these pairs, the first label is for an outcome of `false`, and the second for `true`.
 const RETRIES: [&str; 2] = ["over_budget", "sent"];
 const FALLBACKS: [&str; 2] = ["failed", "answered"];
 const STREAMS: [&str; 2] = ["unplaced", "opened"];
@@ -136,7 +136,7 @@ impl Series {
     }
 }
 
-/// `None` for a goodbye in a drain, which counts as a move.
+/// The label of a failover. It is `None` for a goodbye in a drain, which counts as a move.
 fn cause(loss: &Loss) -> Option<&'static str> {
     let [broken, silent, dismissed, tripped] = CAUSES;
     Some(match loss {
@@ -166,7 +166,9 @@ fn reason(error: &CallError) -> &'static str {
     ] = FAILURES;
     match error {
         CallError::Failed(_) | CallError::BadReply(_) => failed,
-        CallError::BadRequest(_) | CallError::Unencodable(_) | CallError::Unsupported(_) => bad_request,
+        CallError::BadRequest(_) | CallError::Unencodable(_) | CallError::Unsupported(_) => {
+            bad_request
+        }
         CallError::Panicked => panicked,
         CallError::Interrupted => interrupted,
         CallError::TimedOut => timed_out,

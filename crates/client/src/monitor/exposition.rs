@@ -23,7 +23,7 @@ impl Monitor {
         families
     }
 
-    /// The gauges are made anew each time, so that a server's series goes when the server does.
+    /// Reads the gauges into a new registry, so that a server's series disappear when the server does.
     fn readings(&self) -> prometheus::Result<Registry> {
         let discovery = self.0.discovery();
         let all = registry(discovery.service())?;

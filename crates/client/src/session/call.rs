@@ -13,27 +13,28 @@ use crate::session::request::Request;
 
 pub(crate) type Outcome = Result<Bytes, CallError>;
 
-/// The application's end of a call, and what is held until the call ends.
+/// The channel to the caller, and the resources that are released when the call ends.
 struct Caller {
     answer: oneshot::Sender<Outcome>,
     stopwatch: Option<Stopwatch>,
-    /// `None` if nobody listens.
+    /// `None` if no subscriber records the span.
     span: Option<Box<Span>>,
     bulkhead: Option<OwnedSemaphorePermit>,
 }
 
-/// To copy it from queue to queue costs less than to box it, so what few calls have is boxed to keep it small.
+/// A request and its progress. Moving it between queues costs less than boxing it, so the fields that few calls use are
+/// boxed to keep it small.
 pub(crate) struct Call {
     pub(crate) id: u64,
     pub(crate) request: Request,
     pub(crate) deadline: Option<Instant>,
-    /// `None` once it has ended. One that has timed out stays until its server answers it.
+    /// `None` once the call has ended. A call that has timed out is kept until its server answers it.
     caller: Option<Caller>,
-    /// How many lost servers may have run it.
+    /// How many servers have been lost that may have run the request.
     pub(crate) losses: u8,
     pub(crate) retries: u32,
-    /// The last failure after which it may have run.
-    pub(crate) earlier: Option<Box<CallError>>,
+    /// The last failure after which the request may have run.
+    pub(crate) earlier_failure: Option<Box<CallError>>,
     _slots: Option<OwnedSemaphorePermit>,
 }
 
@@ -48,14 +49,20 @@ impl Call {
         let deadline = request.timeout.map(|timeout| Instant::now() + timeout);
         let span = (!span.is_disabled()).then(|| span.into());
         let caller = Some(Caller { answer, stopwatch, span, bulkhead: None });
-        let losses = 0;
-        let retries = 0;
-        let earlier = None;
-        (Self { id: 0, request, deadline, caller, losses, retries, earlier, _slots: None }, outcome)
+        let call = Self {
+            id: 0,
+            request,
+            deadline,
+            caller,
+            losses: 0,
+            retries: 0,
+            earlier_failure: None,
+            _slots: None,
+        };
+        (call, outcome)
     }
 
-    /// Gives it its place in the bulkhead, which it holds until it ends, and in its session's
-    /// pipeline, which it holds until it is dropped.
+    /// Gives the call its permits. It holds the bulkhead's until it ends, and the session's slots until it is dropped.
     pub(crate) fn hold(
         &mut self,
         bulkhead: Option<OwnedSemaphorePermit>,
@@ -67,29 +74,32 @@ impl Call {
         }
     }
 
-    pub(crate) fn number(&mut self, id: u64) {
+    pub(crate) fn set_id(&mut self, id: u64) {
         self.id = id;
         if let Some(Caller { span: Some(span), .. }) = &self.caller {
             span.record("id", id);
         }
     }
 
-    /// It is to be sent again after `error`.
+    /// Records that the request is to be sent again after `error`.
     pub(crate) fn count_retry(&mut self, error: CallError) {
         self.retries += 1;
-        self.earlier =
-            Some(error).filter(CallError::may_have_run).map(Box::new).or(self.earlier.take());
+        self.earlier_failure = Some(error)
+            .filter(CallError::may_have_run)
+            .map(Box::new)
+            .or(self.earlier_failure.take());
     }
 
     pub(crate) fn has_ended(&self) -> bool {
         self.caller.is_none()
     }
 
+    /// Whether the caller still waits for the outcome.
     pub(crate) fn is_awaited(&self) -> bool {
         self.caller.as_ref().is_some_and(|caller| !caller.answer.is_closed())
     }
 
-    /// Whether the application has dropped it before its end.
+    /// Whether the application has dropped the call before it ended.
     pub(crate) fn is_dropped(&self) -> bool {
         !self.has_ended() && !self.is_awaited()
     }
@@ -98,11 +108,11 @@ impl Call {
         self.deadline.is_some_and(|deadline| deadline <= now)
     }
 
-    /// Only the first outcome counts.
+    /// Gives the caller its outcome. Any later outcome is ignored.
     pub(crate) fn end(&mut self, outcome: Outcome) {
         let Some(Caller { answer, stopwatch, span, bulkhead }) = self.caller.take() else { return };
-        // "Did not run" must hold for every try that the request has had.
-        let outcome = outcome.map_err(|error| match self.earlier.take() {
+        // An error may say "did not run" only if that holds for every try of the request.
+        let outcome = outcome.map_err(|error| match self.earlier_failure.take() {
             Some(_) if error == CallError::Expired => CallError::TimedOut,
             Some(earlier) if !error.may_have_run() => *earlier,
             _ => error,
@@ -113,7 +123,7 @@ impl Call {
         if let (Some(span), Err(error)) = (span, &outcome) {
             span.record("error", display(error));
         }
-        // The caller's next request must find this one's place free.
+        // The place is freed first, so that the caller's next request finds it free.
         drop(bulkhead);
         let _ = answer.send(outcome);
     }

@@ -1,5 +1,9 @@
-//! A session's unanswered requests, and what becomes of each when it fails, is late or loses its
-//! server. No I/O, and the time is passed in.
+//! A session's unanswered requests, and what becomes of each when it fails, is late or loses its server. There is no
+//! I/O, and the time is passed in.
+//!
+//! Each request ends in one reply, or in one error that says whether it may have run. A request is sent again only if
+//! it is known not to have run, or is idempotent. In an ordered session no request may run after a later one, so a
+//! retry holds later requests back, and is given up once a later request may have run.
 
 mod concurrent;
 mod sent;
@@ -21,25 +25,31 @@ use crate::error::CallError;
 use crate::session::call::Call;
 use crate::session::request::Request;
 
-/// A request that has been on this many servers when they died is suspected of killing them.
+/// An idempotent request is given up once this many servers have died holding it, since it may be what kills them.
 const MAX_LOSSES: u8 = 5;
 
-/// In an ordered session those in `failed` are older than those in `sent`, and those are older than those in `waiting`.
+/// The queues of a session's calls. In an ordered session, the calls in `failed` are older than those in `sent`, and
+/// those are older than the ones in `waiting`.
 #[derive(Default)]
 pub(crate) struct Calls {
     last_id: u64,
     /// How many requests the current server runs at once. It is `None` in an ordered session.
     concurrency: Option<NonZeroU16>,
-    /// Safe to retry, and still in order if none of those sent behind them runs to an end.
+    /// Calls that have failed and are safe to retry. In an ordered session they wait here until all that was sent
+    /// behind them has been answered.
     failed: Vec<(Call, CallError)>,
+    /// Calls that the server has yet to answer, oldest first.
     sent: VecDeque<Sent>,
+    /// Calls that have yet to be sent, or to be sent again.
     waiting: VecDeque<Call>,
-    /// Retries that hold no other call up, each with the end of its pause.
+    /// In a concurrent session, the calls that wait for their retry, each with the end of its pause.
     paused: Vec<(Instant, Call)>,
-    /// The end of the pause before a retry that does.
+    /// In an ordered session, the end of the pause before a retry. Nothing is sent until then.
     resume_at: Option<Instant>,
-    /// No later than the earliest deadline, verdict, end of a pause in `paused`, or moment of being clogged.
+    /// When [`Self::tick`] must next look at the calls. It is no later than the first of: a deadline, a reply becoming
+    /// overdue, the end of a pause in `paused`, and the session becoming [blocked](Self::is_blocked).
     expire_at: Option<Instant>,
+    /// The successes and failures that the server's breaker has yet to be told.
     outcomes: Option<Outcomes>,
 }
 
@@ -49,11 +59,11 @@ impl Calls {
         self.concurrency = concurrency;
     }
 
-    /// Takes all of `new`, to be sent after those that wait.
-    pub(crate) fn take_in(&mut self, new: &mut VecDeque<Call>) {
+    /// Numbers all the calls in `new`, and moves them behind those that wait to be sent.
+    pub(crate) fn enqueue(&mut self, new: &mut VecDeque<Call>) {
         for call in new.iter_mut() {
             self.last_id += 1;
-            call.number(self.last_id);
+            call.set_id(self.last_id);
             self.expire_at = earliest(self.expire_at, call.deadline);
         }
         if self.waiting.is_empty() {
@@ -76,7 +86,7 @@ impl Calls {
         !self.sent.is_empty()
     }
 
-    /// Whether it owes any that have neither timed out nor been cancelled.
+    /// Whether the server owes a reply to any call that has neither timed out nor been dropped.
     pub(crate) fn any_awaited(&self) -> bool {
         self.sent.iter().any(|sent| sent.call.is_awaited())
     }
@@ -89,7 +99,8 @@ impl Calls {
             && self.room() > 0
     }
 
-    /// How many more requests the server takes. Those that it would only queue are safer here, if it is lost.
+    /// How many more requests may be sent. A concurrent session keeps to the server's limit, because a request that
+    /// waits here cannot be interrupted if the server is lost.
     fn room(&self) -> usize {
         self.concurrency
             .map_or(usize::MAX, |limit| usize::from(limit.get()).saturating_sub(self.sent.len()))
@@ -123,7 +134,7 @@ impl Calls {
                 append(&mut self.sent, Sent::new(call, now, end));
             }
         }
-        self.expire_at = earliest(self.expire_at, self.clogged_at());
+        self.expire_at = earliest(self.expire_at, self.blocked_at());
         first_tries
     }
 
@@ -147,7 +158,7 @@ impl Calls {
         self.sent.iter().take(answerable).position(|sent| sent.call.id == id)
     }
 
-    /// Takes in a reply. Returns false if it is out of turn.
+    /// Handles a reply. Returns false if the server may not answer that request now.
     pub(crate) fn answer(&mut self, id: u64, status: Status, payload: Bytes, now: Instant) -> bool {
         let Some(mut sent) = self.position(id).and_then(|index| self.sent.remove(index)) else {
             return false;
@@ -156,9 +167,9 @@ impl Calls {
         let is_cancelled =
             status == Status::Cancelled || status == Status::Failed && sent.is_cancelled;
         if !is_cancelled {
-            sent.judge(status, now, &mut self.outcomes);
+            sent.count_outcome(status, now, &mut self.outcomes);
         } else if sent.call.is_late(now) {
-            sent.judge(Status::Expired, now, &mut self.outcomes);
+            sent.count_outcome(Status::Expired, now, &mut self.outcomes);
         }
         let mut call = sent.call;
         let message = || String::from_utf8_lossy(&payload).into();
@@ -186,8 +197,11 @@ impl Calls {
         true
     }
 
-    /// Once nothing else is with the server, each failed call is retried if `allow` grants it one more
-    /// than the retries that it has had. The newest go first, since none may run after a later one.
+    /// Queues the failed calls to be sent again, or ends them. `allow` gets the number of retries that a call has had,
+    /// and says whether it may have another.
+    ///
+    /// An ordered session waits until the server has answered everything. It then goes from the newest failure to the
+    /// oldest, and stops at the first that is not allowed, because no request may run after a later one.
     pub(crate) fn retry(&mut self, now: Instant, mut allow: impl FnMut(u32) -> bool) {
         if self.is_concurrent() {
             return self.retry_each(now, allow);
@@ -201,11 +215,11 @@ impl Calls {
             call.count_retry(error);
             self.waiting.push_front(call);
         }
-        self.give_up();
+        self.end_failed();
     }
 
     /// When [`Self::tick`] may next have work.
-    pub(crate) fn alarm(&self) -> Option<Instant> {
+    pub(crate) fn next_tick(&self) -> Option<Instant> {
         earliest(self.resume_at, self.expire_at)
     }
 
@@ -216,7 +230,7 @@ impl Calls {
             return;
         }
         if self.failed.iter().any(|(call, _)| call.is_late(now)) {
-            self.give_up();
+            self.end_failed();
         }
         for (_, call) in self.paused.extract_if(.., |(until, _)| *until <= now) {
             self.waiting.push_front(call);
@@ -227,14 +241,14 @@ impl Calls {
         self.waiting.retain(|call| !call.has_ended());
         for sent in self.sent.iter_mut().filter(|sent| sent.call.is_late(now)) {
             sent.call.end(Err(CallError::TimedOut));
-            sent.judge(Status::Expired, now, &mut self.outcomes);
+            sent.count_outcome(Status::Expired, now, &mut self.outcomes);
         }
 
         let sent = self.sent.iter().flat_map(|sent| [sent.call.deadline, sent.overdue_at()]);
         let unsent = self.failed.iter().map(|(call, _)| call).chain(&self.waiting);
         let times = sent.chain(unsent.map(|call| call.deadline)).flatten();
         let times =
-            times.chain(self.paused.iter().map(|(until, _)| *until)).chain(self.clogged_at());
+            times.chain(self.paused.iter().map(|(until, _)| *until)).chain(self.blocked_at());
         self.expire_at = times.filter(|at| *at > now).min();
     }
 
@@ -243,22 +257,22 @@ impl Calls {
         self.sent.front().map_or(0, |sent| sent.end)
     }
 
-    /// What has been learned of the server since the last call.
+    /// How the calls have ended since this was last asked, for the server's breaker.
     pub(crate) fn take_outcomes(&mut self) -> Option<Outcomes> {
         self.outcomes.take()
     }
 
-    /// The server is gone, and may have run the frames that end at or before `reached`. Whatever is
-    /// safe to send again waits for the next server, in order. Failed calls are left to [`Self::retry`], unless
-    /// one behind them may have run.
-    pub(crate) fn take_back(&mut self, reached: u64) {
+    /// Handles the loss of the server, which may have run the requests whose frames end at or before `reached`. Those
+    /// that are safe to send again wait for the next server, in order, and the rest end. Failed calls are left to
+    /// [`Self::retry`], unless a request behind them may have run.
+    pub(crate) fn requeue_unanswered(&mut self, reached: u64) {
         if self.sent.front().is_some_and(|sent| sent.end <= reached) {
             self.keep_order();
         }
         for Sent { mut call, end, .. } in self.sent.drain(..).rev() {
             if end <= reached {
-                call.losses = call.losses + 1;
-                call.earlier = Some(CallError::Interrupted.into());
+                call.losses += 1;
+                call.earlier_failure = Some(CallError::Interrupted.into());
             }
             let most = if call.request.idempotent { MAX_LOSSES } else { 1 };
             if call.losses >= most {
@@ -269,20 +283,21 @@ impl Calls {
         }
     }
 
+    /// Ends with `error` every call that waits to be sent.
     pub(crate) fn fail_waiting(&mut self, error: &CallError) {
         let paused = self.paused.drain(..).map(|(_, call)| call);
         self.waiting.drain(..).chain(paused).for_each(|mut call| call.end(Err(error.clone())));
     }
 
-    /// A request may have run, so in an ordered session no older one is retried.
+    /// Called when a request may have run. In an ordered session, no older request may then be retried.
     fn keep_order(&mut self) {
         if !self.is_concurrent() {
-            self.give_up();
+            self.end_failed();
         }
     }
 
-    /// Ends the failed calls with their failures.
-    pub(crate) fn give_up(&mut self) {
+    /// Ends each failed call with its own error, in place of a retry.
+    pub(crate) fn end_failed(&mut self) {
         mem::take(&mut self.failed).into_iter().for_each(|(mut call, error)| call.end(Err(error)));
     }
 }
@@ -307,7 +322,8 @@ fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
     a.into_iter().chain(b).min()
 }
 
-/// Most sessions never have a second call under way, and so need no room for four.
+/// Appends `item`. A first push would allocate room for four items, but most sessions never have a second call under
+/// way.
 pub(super) fn append<T>(queue: &mut VecDeque<T>, item: T) {
     if queue.capacity() == 0 {
         queue.reserve_exact(1);

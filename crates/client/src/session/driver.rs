@@ -1,5 +1,8 @@
-//! The task behind a session: one state machine, which holds a server for as long as that lasts and then
-//! finds the next.
+//! The task behind a session. It is one state machine, which uses a server for as long as it can and then finds the
+//! next.
+//!
+//! `state` lists the states, and [`Driver::step`] dispatches on them. `moves` has the planned changes of server,
+//! `failover` the unplanned ones, and `ending` the end of a session that its service has closed or denied.
 
 mod ending;
 mod failover;
@@ -22,61 +25,62 @@ use zklb_registry::Address;
 use zklb_wire::{Frame, GoodbyeReason, LinkError, Status};
 
 use self::failover::Flapping;
-use self::requests::keep_time;
+use self::requests::poll_deadlines;
 use self::state::{Connection, State, Step, Timer};
 use self::stragglers::Stragglers;
 use super::calls::Calls;
 use super::events::{self, Event, EventSender, Events};
-use super::mailbox::{self, Wish, mailbox};
+use super::mailbox::{self, Intent, mailbox};
 use crate::error::{CallError, Loss};
 use crate::placement::Placer;
 use crate::placement::dial::Placed;
 use crate::placement::identity::SessionIdentity;
 
-const CLOGGED: &str = "it takes no more requests, and answers none of those that were given up";
+const BLOCKED: &str = "it takes no more requests, and answers none of those that were given up";
 
-/// The one budget of all a client's sessions.
+/// The retry budget, which all of a client's sessions share.
 pub(crate) type RetryBudget = Arc<Mutex<Budget>>;
 
 /// The application's ends of a driver's channels.
 pub(super) struct Handle {
     pub(super) mailbox: mailbox::Sender,
-    pub(super) standing: watch::Receiver<Standing>,
+    pub(super) status: watch::Receiver<SessionStatus>,
     pub(super) events: Events,
 }
 
 /// What the application can see of a session's state.
-pub(super) enum Standing {
-    On {
+pub(super) enum SessionStatus {
+    Connected {
         server: Address,
         max_payload: usize,
     },
-    Between,
-    /// A server has ended it, and calls fail with this.
+    /// The session has lost its server, and is looking for another.
+    Reconnecting,
+    /// A server has ended the session, and calls fail with this error.
     Ended(CallError),
 }
 
-impl Standing {
-    fn on(placed: &Placed) -> Self {
-        Self::On { server: placed.claim.server.clone(), max_payload: placed.max_payload }
+impl SessionStatus {
+    fn connected(placed: &Placed) -> Self {
+        Self::Connected { server: placed.claim.server.clone(), max_payload: placed.max_payload }
     }
 }
 
-/// All of a session that outlasts its servers.
+/// The part of a session that outlasts its connections.
 pub(super) struct Driver {
     identity: SessionIdentity,
     affinity: Affinity<Address>,
     placer: Arc<Placer>,
     budget: RetryBudget,
     mailbox: mailbox::Receiver,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<SessionStatus>,
     events: EventSender,
     calls: Calls,
-    /// Made when a call first has a deadline or a retry.
-    alarm: Option<Timer>,
+    /// The timer for deadlines and retries. It is made when a call first needs it.
+    timer: Option<Timer>,
     /// Whether a call has been dropped since the server was last told.
     any_dropped: bool,
-    /// Each holds a call, and so the session's slots bound them.
+    /// Old connections on which calls are still running. Each holds a call, so the session's slots bound their number.
     stragglers: Vec<Stragglers>,
     closing: bool,
     flapping: Flapping,
@@ -86,15 +90,16 @@ pub(super) struct Driver {
 enum Disconnect {
     /// The application is done with the session.
     Closed,
-    /// The server has answered a leave.
-    Released,
-    /// The server's application is done with the session, and has said this.
-    Dismissed(String),
+    /// The server has answered a leave with its goodbye.
+    Moved,
+    /// The server's application has closed the session, with this message.
+    ClosedByServer(String),
     Lost(Loss),
 }
 
 impl Driver {
-    /// The task ends when the session is closed, or when it and all its replies are dropped.
+    /// Starts the session's task. It ends when the session is closed, or when the session and all its replies are
+    /// dropped.
     pub(super) fn spawn(
         identity: SessionIdentity,
         key: Arc<[u8]>,
@@ -102,19 +107,19 @@ impl Driver {
         placer: Arc<Placer>,
         budget: RetryBudget,
     ) -> Handle {
-        let (posting, mailbox) = mailbox();
+        let (poster, mailbox) = mailbox();
         let (sender, events) = events::channel();
-        let (publisher, standing) = watch::channel(Standing::on(&placed));
+        let (publisher, status) = watch::channel(SessionStatus::connected(&placed));
         let mut driver = Self {
             identity,
             affinity: Affinity::new(key),
             placer,
             budget,
             mailbox,
-            standing: publisher,
+            status: publisher,
             events: sender,
             calls: Calls::default(),
-            alarm: None,
+            timer: None,
             any_dropped: false,
             stragglers: Vec::new(),
             closing: false,
@@ -135,12 +140,12 @@ impl Driver {
             }
             Poll::Ready(())
         }));
-        Handle { mailbox: posting, standing, events }
+        Handle { mailbox: poster, status, events }
     }
 
-    /// Every transition of a session.
+    /// Does the I/O of the current state, and then makes any transition that is due.
     fn step(&mut self, mut state: State, cx: &mut Context<'_>) -> Step {
-        self.follow_stragglers(cx);
+        self.poll_stragglers(cx);
         let exchanged = match &mut state {
             State::Serving(connection) | State::Seeking { connection, .. } => {
                 self.exchange(connection, true, cx)
@@ -152,7 +157,7 @@ impl Driver {
         };
         match (state, exchanged) {
             (_, Err(Disconnect::Closed)) => Step::Closed,
-            (State::Leaving { connection, seat, .. }, Err(Disconnect::Released)) => {
+            (State::Leaving { connection, seat, .. }, Err(Disconnect::Moved)) => {
                 self.keep_seat(*connection, *seat)
             }
             (
@@ -163,25 +168,25 @@ impl Driver {
                 | State::Leaving { connection, .. },
                 Err(disconnect),
             ) => match disconnect {
-                Disconnect::Dismissed(message) => {
+                Disconnect::ClosedByServer(message) => {
                     self.after_goodbye(*connection);
                     self.end(CallError::ClosedByServer(message))
                 }
-                Disconnect::Lost(cause) => self.lose(*connection, cause),
-                Disconnect::Closed | Disconnect::Released => {
-                    self.lose(*connection, Loss::Broken("a goodbye came out of turn".into()))
+                Disconnect::Lost(cause) => self.lose_server(*connection, cause),
+                Disconnect::Closed | Disconnect::Moved => {
+                    self.lose_server(*connection, Loss::Broken("a goodbye came out of turn".into()))
                 }
             },
 
             (State::Serving(connection), _) => self.serving(connection, cx),
-            (State::Seeking { connection, motive, pick, search }, _) => {
-                self.seeking(connection, motive, pick, search, cx)
+            (State::Seeking { connection, cause, pick, search }, _) => {
+                self.seeking(connection, cause, pick, search, cx)
             }
-            (State::Flushing { connection, motive, pick, seat, expiry }, _) => {
-                self.flushing(connection, motive, pick, seat, expiry, cx)
+            (State::Flushing { connection, cause, pick, seat, expiry }, _) => {
+                self.flushing(connection, cause, pick, seat, expiry, cx)
             }
-            (State::Reseating { connection, motive, search }, _) => {
-                self.reseating(connection, motive, search, cx)
+            (State::Reseating { connection, cause, search }, _) => {
+                self.reseating(connection, cause, search, cx)
             }
             (State::Leaving { connection, seat, deadline }, _) => {
                 self.leaving(connection, seat, deadline, cx)
@@ -192,19 +197,20 @@ impl Driver {
         }
     }
 
-    /// Takes in new calls. Ready when the application is done with the session.
+    /// Takes new calls from the mailbox, and ends those that are late. Ready when the application is done with the
+    /// session.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let (wish, any_dropped) = self.mailbox.collect(cx, |new| self.calls.take_in(new));
+        let (intent, any_dropped) = self.mailbox.collect(cx, |new| self.calls.enqueue(new));
         if any_dropped {
             self.calls.forget_dropped();
             self.any_dropped = true;
         }
-        match wish {
-            Wish::Stay => {}
-            Wish::Close => self.closing = true,
-            Wish::Abandon => return Poll::Ready(()),
+        match intent {
+            Intent::KeepOpen => {}
+            Intent::Close => self.closing = true,
+            Intent::Abandon => return Poll::Ready(()),
         }
-        keep_time(&mut self.calls, &mut self.alarm, cx);
+        poll_deadlines(&mut self.calls, &mut self.timer, cx);
         if self.is_done() { Poll::Ready(()) } else { Poll::Pending }
     }
 
@@ -212,8 +218,8 @@ impl Driver {
         self.closing && self.calls.is_empty() && self.stragglers.is_empty()
     }
 
-    /// Moves whatever can move in either direction, requests only if it `may_send`, and has the task woken when
-    /// more can.
+    /// Reads and writes all that it can, and has the task woken when it can do more. New requests are sent only if
+    /// `may_send` is set.
     fn exchange(
         &mut self,
         connection: &mut Connection,
@@ -225,7 +231,7 @@ impl Driver {
         let listening = self.read(connection, now, cx);
         self.retry(now);
         let abandoned = self.poll_closed(cx).is_ready();
-        self.report(connection.server(), now);
+        self.report_to_breaker(connection.server(), now);
         let listening = listening?;
         if mem::take(&mut self.any_dropped) {
             self.calls.cancel_dropped(|cancel| connection.placed.link.queue(cancel));
@@ -236,13 +242,14 @@ impl Driver {
         if abandoned || self.is_done() {
             return Err(Disconnect::Closed);
         }
-        if self.calls.is_clogged(now) {
-            return Err(Disconnect::Lost(Loss::Broken(CLOGGED.into())));
+        if self.calls.is_blocked(now) {
+            return Err(Disconnect::Lost(Loss::Broken(BLOCKED.into())));
         }
-        Ok(connection.placed.link.upkeep(cx, listening)?)
+        Ok(connection.placed.link.drive(cx, listening)?)
     }
 
-    /// Returns false if it has stopped reading because the application is behind with its events.
+    /// Handles the frames that have arrived. Returns false if it has stopped reading because the application is behind
+    /// with its events.
     fn read(
         &mut self,
         connection: &mut Connection,
@@ -281,8 +288,8 @@ impl Driver {
     }
 
     /// Makes `placed` the session's server, and returns the state that serves it.
-    fn arrive(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
-        self.standing.send_replace(Standing::on(&placed));
+    fn switch_to(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
+        self.status.send_replace(SessionStatus::connected(&placed));
         self.calls.set_concurrency(placed.capabilities.concurrency);
         let connection = Connection::new(placed);
         self.events.emit(event(connection.server().clone()));
@@ -293,8 +300,8 @@ impl Driver {
 impl Disconnect {
     fn after(reason: GoodbyeReason, message: String) -> Self {
         match reason {
-            GoodbyeReason::Moved => Self::Released,
-            GoodbyeReason::Closed => Self::Dismissed(message),
+            GoodbyeReason::Moved => Self::Moved,
+            GoodbyeReason::Closed => Self::ClosedByServer(message),
             GoodbyeReason::Draining => Self::Lost(Loss::Drained),
             _ => Self::Lost(Loss::Dismissed(message)),
         }

@@ -15,22 +15,22 @@ use zklb_registry::Address;
 use crate::error::Loss;
 
 const QUEUE_BYTES: usize = 4 << 20;
-/// Charged for each event on top of its payload.
+/// The bytes that each event counts for besides its payload, so that empty events are bounded too.
 const OVERHEAD: usize = 128;
 
 /// Something that happened to a session.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The server sent this unasked.
+    /// Bytes that the server has sent unasked.
     Push(Bytes),
-    /// The session has changed servers by plan, with no request or push lost. The pushes before this
-    /// event are the old server's, and those after it the new one's.
+    /// The session has moved to another server, with no request or push lost. The pushes before this event are the old
+    /// server's, and those after it the new one's.
     #[non_exhaustive]
     Moved {
-        /// The server that it has left.
+        /// The old server.
         from: Address,
-        /// The server that it is on.
+        /// The new server.
         to: Address,
     },
     /// The session has lost its server, and is looking for another.
@@ -65,7 +65,8 @@ fn cost(event: &Event) -> usize {
     OVERHEAD + if let Event::Push(payload) = event { payload.len() } else { 0 }
 }
 
-/// The channel is not tokio's, which would hold room for 32 events even while it is empty.
+/// Makes a session's event queue. It is not tokio's channel, which would hold room for 32 events even while it is
+/// empty.
 pub(crate) fn channel() -> (EventSender, Events) {
     let (sender, receiver) = mpsc::unbounded();
     let backlog = Arc::<Backlog>::default();

@@ -1,6 +1,7 @@
 //! Calls on their way from the application to a session's driver.
 //!
-//! tokio's channel holds room for 32 even while it is empty, and that of `futures` allocates for each.
+//! It is not a channel, because tokio's holds room for 32 items even while it is empty, and that of `futures` allocates
+//! for each item.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -15,19 +16,19 @@ use crate::error::CallError;
 
 /// What the application wants of the session.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Wish {
+pub(super) enum Intent {
     #[default]
-    Stay,
-    /// To close once the calls that it has made have ended.
+    KeepOpen,
+    /// Close the session once the calls that have been made have ended.
     Close,
-    /// Nothing: it has dropped the session.
+    /// Close the session at once, because the application has dropped it.
     Abandon,
 }
 
 #[derive(Default)]
 struct Posted {
     calls: VecDeque<Call>,
-    wish: Wish,
+    intent: Intent,
     /// Whether a call has been dropped since the driver last asked.
     any_dropped: bool,
     driver: Option<Waker>,
@@ -47,9 +48,9 @@ pub(super) fn mailbox() -> (Sender, Receiver) {
 impl Sender {
     /// Hands `call` to the driver, or ends it with `refusal` if the session is closing.
     pub(super) fn post(&self, mut call: Call, refusal: impl FnOnce() -> CallError) {
-        self.change(|posted| match posted.wish {
-            Wish::Stay => append(&mut posted.calls, call),
-            Wish::Close | Wish::Abandon => call.end(Err(refusal())),
+        self.change(|posted| match posted.intent {
+            Intent::KeepOpen => append(&mut posted.calls, call),
+            Intent::Close | Intent::Abandon => call.end(Err(refusal())),
         });
     }
 
@@ -58,7 +59,7 @@ impl Sender {
     }
 
     pub(super) fn close(&self) {
-        self.change(|posted| posted.wish = Wish::Close);
+        self.change(|posted| posted.intent = Intent::Close);
     }
 
     fn change(&self, change: impl FnOnce(&mut Posted)) {
@@ -72,7 +73,7 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        self.change(|posted| posted.wish = Wish::Abandon);
+        self.change(|posted| posted.intent = Intent::Abandon);
     }
 }
 
@@ -83,27 +84,27 @@ impl Receiver {
         &self,
         cx: &Context<'_>,
         take: impl FnOnce(&mut VecDeque<Call>),
-    ) -> (Wish, bool) {
+    ) -> (Intent, bool) {
         let mut posted = self.0.lock();
         take(&mut posted.calls);
         // A driver is only ever polled by its own task.
         posted.driver.get_or_insert_with(|| cx.waker().clone());
-        (posted.wish, mem::take(&mut posted.any_dropped))
+        (posted.intent, mem::take(&mut posted.any_dropped))
     }
 
     /// Takes no more calls.
     pub(super) fn close(&self) {
-        let wish = &mut self.0.lock().wish;
-        if *wish == Wish::Stay {
-            *wish = Wish::Close;
+        let intent = &mut self.0.lock().intent;
+        if *intent == Intent::KeepOpen {
+            *intent = Intent::Close;
         }
     }
 }
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        let Posted { calls, wish, .. } = &mut *self.0.lock();
-        *wish = Wish::Close;
+        let Posted { calls, intent, .. } = &mut *self.0.lock();
+        *intent = Intent::Close;
         calls.drain(..).for_each(|mut call| call.end(Err(CallError::Closed)));
     }
 }

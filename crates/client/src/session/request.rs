@@ -33,7 +33,7 @@ impl Request {
         Self { idempotent: true, ..Self::new(payload) }
     }
 
-    /// Its own timeout, in place of the client's.
+    /// Gives the request its own timeout, in place of the client's.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
@@ -48,7 +48,7 @@ impl Request {
         self
     }
 
-    /// What it counts for against the server's limit.
+    /// The bytes that count against the server's limit on payloads.
     pub(crate) fn size(&self) -> usize {
         self.metadata.size() + self.payload.len()
     }

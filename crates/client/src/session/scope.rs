@@ -1,4 +1,4 @@
-//! Making identical calls once.
+//! Request collapsing: identical idempotent calls are made once, and share the reply.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,15 +17,15 @@ use crate::session::request::Request;
 const MAX_CALLS: usize = 1024;
 const MAX_BYTES: usize = 16 << 20;
 
-/// Metadata may change the answer, as a language or a user does.
+/// The metadata is part of the key, because it may change the answer, as a language or a user does.
 type Key = (Bytes, Metadata);
 
 #[derive(Debug, Default)]
 struct ReplyCache {
     calls: HashMap<Key, Arc<OnceCell<Outcome>>>,
     bytes: usize,
-    /// Set once a call may change the answers at a time that we will not learn.
-    is_off: bool,
+    /// Set for good once a write has an unknown outcome, because it may then change the answers at any later time.
+    is_disabled: bool,
 }
 
 /// Calls on one session, of which the idempotent ones with equal payloads and metadata are made once and share the
@@ -89,7 +89,7 @@ impl Scope {
 /// have read must be forgotten when this is dropped.
 struct Write<'a> {
     cache: &'a Mutex<ReplyCache>,
-    /// Whether the server is known to be done with it.
+    /// Whether the server is known to be done with the call.
     has_ended: bool,
 }
 
@@ -104,17 +104,17 @@ impl Drop for Write<'_> {
     fn drop(&mut self) {
         let mut cache = self.cache.lock();
         cache.clear();
-        cache.is_off |= !self.has_ended;
+        cache.is_disabled |= !self.has_ended;
     }
 }
 
 impl ReplyCache {
     fn clear(&mut self) {
-        *self = Self { is_off: self.is_off, ..Self::default() };
+        *self = Self { is_disabled: self.is_disabled, ..Self::default() };
     }
 
     fn cell(&mut self, key @ (payload, metadata): &Key) -> Arc<OnceCell<Outcome>> {
-        if self.is_off {
+        if self.is_disabled {
             return Arc::default();
         }
         if let Some(cell) = self.calls.get(key) {

@@ -1,4 +1,8 @@
-//! One session's part of the server's memory budget.
+//! One session's part of the server's limit on buffered bytes.
+//!
+//! A session counts its requests until they are answered, and its replies and pushes until the client has taken them.
+//! Only what exceeds an allowance is charged to the server's budget, so most sessions never touch that. A large request
+//! is reserved in full before the rest of it is read, so half-read requests never wait for each other.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -11,23 +15,27 @@ use zklb_wire::LinkError;
 
 use crate::state::memory::{Charge, MemoryBudget};
 
-/// What a session may hold without asking, so that small requests never wait and never touch the budget.
+/// The bytes that a session may hold without charging the budget, so that small requests never wait.
 pub(super) const ALLOWANCE: usize = 32 * 1024;
-/// The largest frame that is read without a reservation. With the read that ends it, it is within the allowance.
+/// The largest frame that is read without a reservation. Together with the read that completes it, it fits the
+/// allowance.
 pub(super) const SMALL_FRAME: usize = ALLOWANCE / 2;
-/// While memory is short, a client that holds some up must move this much in each period.
+/// While memory is short, a client whose session holds some must send or read this many bytes in each period.
 const MIN_PROGRESS: u64 = 64 * 1024;
 const PROGRESS_PERIOD: Duration = Duration::from_secs(2);
 
-pub(super) struct Account {
+pub(super) struct MemoryAccount {
     charge: Charge,
+    /// The wait for memory for a large frame.
     reservation: Option<BoxFuture<'static, Charge>>,
+    /// The wait for the budget to have room for another reply.
     recovery: Option<BoxFuture<'static, ()>>,
-    /// While the client is awaited: the end of the period, which yields the bytes moved before it began.
+    /// Set while the server waits for the client. It ends with the period, and yields how many bytes had been moved
+    /// when that began.
     period: Option<BoxFuture<'static, u64>>,
 }
 
-impl Account {
+impl MemoryAccount {
     pub(super) fn new(budget: Arc<MemoryBudget>) -> Self {
         Self { charge: Charge::new(budget), reservation: None, recovery: None, period: None }
     }
@@ -45,12 +53,12 @@ impl Account {
         Poll::Ready(())
     }
 
-    /// Leaves the line for a reservation, so as not to hold up those behind.
+    /// Gives up the wait for a reservation, so that it does not hold up the sessions behind it.
     pub(super) fn stop_reserving(&mut self) {
         self.reservation = None;
     }
 
-    /// Ready once a handler may run, which is or is not expected to make a small reply.
+    /// Ready once the budget has room for a handler to run. `is_small` says whether its reply is expected to be small.
     pub(super) fn poll_room(&mut self, cx: &mut Context<'_>, is_small: bool) -> Poll<()> {
         if !self.charge.budget.has_room(is_small) {
             let recover = || self.charge.budget.clone().room(is_small).boxed();
@@ -60,12 +68,14 @@ impl Account {
         Poll::Ready(())
     }
 
-    /// The session now holds so many bytes.
+    /// Records that the session now holds so many bytes in all.
     pub(super) fn hold(&mut self, bytes: usize) {
         self.charge.set(bytes.saturating_sub(ALLOWANCE));
     }
 
-    /// Fails if the client is `awaited`, holds up memory that others need, and has `moved` too few bytes lately.
+    /// Fails if the session holds memory that others need, and its client is too slow to free it. `awaited` says
+    /// whether the server is waiting for the client to send or read, and `moved` is the total of bytes in both
+    /// directions so far.
     pub(super) fn check_progress(
         &mut self,
         cx: &mut Context<'_>,

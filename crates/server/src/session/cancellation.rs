@@ -1,6 +1,7 @@
 //! Which of a session's requests nobody waits for any more.
 //!
-//! A token for each request would cost every one of them an allocation, and nearly none is ever cancelled.
+//! Requests share this list, because a token for each would cost every request an allocation, and hardly any is ever
+//! cancelled.
 
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
@@ -16,7 +17,7 @@ pub(crate) struct Cancellations {
 #[derive(Debug, Default)]
 struct Requests {
     all: bool,
-    /// Only unanswered ones, which bounds it.
+    /// The cancelled requests. Only unanswered ones are kept, which bounds the list.
     ids: Vec<u64>,
 }
 
@@ -38,7 +39,7 @@ impl Cancellations {
         self.changed.notify_waiters();
     }
 
-    /// The request has been answered.
+    /// Forgets a request that has been answered.
     pub(super) fn forget(&self, id: u64) {
         self.cancelled.lock().ids.retain(|other| *other != id);
     }

@@ -17,7 +17,7 @@ use zklb_net::sys::Transport;
 use zklb_wire::{Frame, GoodbyeReason, Link, LinkError};
 
 use super::SessionGuard;
-use super::account::{ALLOWANCE, Account, SMALL_FRAME};
+use super::account::{ALLOWANCE, MemoryAccount, SMALL_FRAME};
 use super::inbox::Inbox;
 use super::log_entry::LogEntry;
 use super::request::Request;
@@ -31,24 +31,24 @@ const MAX_BATCH_DELAY: Duration = Duration::from_millis(1);
 pub(super) struct Connection {
     link: Link<Transport>,
     inbox: Inbox,
-    account: Account,
+    account: MemoryAccount,
     /// The ids of the requests that handlers have.
     running: Vec<u64>,
-    /// Their size.
-    handling: usize,
-    /// Whether the client has ever cancelled one. Until then no reply takes the lock on cancellations.
+    /// The total size of the running requests.
+    running_bytes: usize,
+    /// Whether the client has ever cancelled a request. Until it has, no reply takes the lock on cancellations.
     has_cancelled: bool,
-    /// Whether there has been a reply, and the last was small.
+    /// Whether the last reply was small, which predicts that the next will be. It is false before the first.
     has_small_replies: bool,
-    /// `None` once the goodbye is said. Dropped before `session`, so that a session which is seen to have left no
-    /// longer counts.
+    /// The session's place in the server's table and count, or `None` once the goodbye is queued. It is dropped before
+    /// `session`, so that a session which is seen to have left no longer counts.
     counted: Option<(TableEntry, Counted)>,
-    /// Set if requests were still running at the goodbye.
+    /// Set if requests were still running at the goodbye, so that a drain can wait for them.
     straggler: Option<Straggler>,
     log: LogEntry,
     session: SessionGuard,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
-    /// Once set, no more requests are taken in.
+    /// The goodbye that is due. Once it is set, no more requests are read.
     goodbye: Option<(GoodbyeReason, String)>,
     exchanged_at: Instant,
 }
@@ -65,9 +65,9 @@ impl Connection {
         Box::new(Self {
             link,
             inbox: Inbox::default(),
-            account: Account::new(state.memory.clone()),
+            account: MemoryAccount::new(state.memory.clone()),
             running: Vec::new(),
-            handling: 0,
+            running_bytes: 0,
             has_cancelled: false,
             has_small_replies: false,
             counted: Some(counted),
@@ -87,7 +87,7 @@ impl Connection {
         cx: &mut Context<'_>,
         state: &State,
     ) -> Poll<Result<Option<Request>, LinkError>> {
-        self.heed_dismissal();
+        self.check_closed_by_application();
         let batching = !self.inbox.is_empty() && self.exchanged_at.elapsed() < MAX_BATCH_DELAY;
         if !batching || self.link.is_congested() {
             self.exchange(cx)?;
@@ -98,19 +98,20 @@ impl Connection {
         if self.link.is_congested() || self.inbox.is_empty() && self.goodbye.is_none() {
             return Poll::Pending;
         }
-        // Any reply may be large. But a request that holds memory itself can free it only by running.
+        // Any reply may be large, so a handler waits for room in the memory budget. The exception is requests that are
+        // themselves charged to the budget, since they can free that memory only by running.
         if !self.inbox.is_empty()
             && self.inbox.bytes() <= ALLOWANCE
             && self.account.poll_room(cx, self.has_small_replies).is_pending()
         {
-            // What has been batched must not wait too.
+            // The replies that have been batched must not wait for the budget too.
             self.exchange(cx)?;
             return Poll::Pending;
         }
         Poll::Ready(Ok(self.inbox.pop()))
     }
 
-    /// Moves whatever can move in either direction, and has the task woken when more can.
+    /// Reads and writes all that it can, and has the task woken when it can do more.
     fn exchange(&mut self, cx: &mut Context<'_>) -> Result<(), LinkError> {
         self.exchanged_at = Instant::now();
         if self.goodbye.is_none() && self.stopping.as_mut().poll(cx).is_ready() {
@@ -120,22 +121,22 @@ impl Connection {
             self.receive(frame)?;
         }
         self.session.wake_on_post(cx);
-        self.heed_dismissal();
+        self.check_closed_by_application();
         loop {
             let was_congested = self.link.is_congested();
             if !was_congested {
                 self.queue_outbox();
             }
-            self.link.upkeep(cx, self.is_listening() && self.link.paused_frame().is_none())?;
+            self.link.drive(cx, self.is_listening() && self.link.paused_frame().is_none())?;
             if !was_congested || self.link.is_congested() {
                 break;
             }
         }
-        self.settle_account();
+        self.update_memory_account();
         self.log.report();
         let awaits_client =
-            self.link.unwritten() > 0 || self.link.unfinished() > 0 && self.is_listening();
-        let moved = self.link.written() + self.link.read();
+            self.link.unwritten() > 0 || self.link.resumed_frame_size() > 0 && self.is_listening();
+        let moved = self.link.bytes_written() + self.link.bytes_read();
         self.account.check_progress(cx, awaits_client, moved).inspect_err(|_| {
             warn!("ending session {}, which holds buffers that others wait for", self.session.0.id);
         })
@@ -145,7 +146,7 @@ impl Connection {
         let violation = |message| Some((GoodbyeReason::Violation, message));
         match frame {
             Ok(Frame::Cancel(id)) => self.cancel(id),
-            // It has crossed the goodbye, from which its client knows that it had no effect.
+            // This frame has crossed the goodbye, which tells the client that it had no effect.
             Ok(_) if self.has_said_goodbye() => {}
             Ok(Frame::Request { id, timeout, metadata, payload }) => {
                 self.log.received(&payload);
@@ -164,7 +165,7 @@ impl Connection {
         Ok(())
     }
 
-    /// A cancel can cross the reply.
+    /// Cancels a request, unless the cancel has crossed its reply.
     fn cancel(&mut self, id: u64) {
         if self.running.contains(&id) || self.inbox.contains(id) {
             self.has_cancelled = true;
@@ -172,7 +173,7 @@ impl Connection {
         }
     }
 
-    /// The next frame, if the session has room for it. A large one must first be reserved.
+    /// The next frame, if the session has room for it. Memory for a large frame is reserved first.
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, LinkError>> {
         if !self.is_listening() {
             self.account.stop_reserving();
@@ -188,23 +189,25 @@ impl Connection {
         }
     }
 
-    /// While memory is short a session reads nothing ahead, except for the rest of a frame that it has reserved.
+    /// Whether the session reads from its client now. While memory is short it reads no request ahead, except for the
+    /// rest of a frame that it has reserved.
     fn is_listening(&self) -> bool {
-        let reads_ahead = !self.inbox.is_empty() && self.link.unfinished() == 0;
+        let reads_ahead = !self.inbox.is_empty() && self.link.resumed_frame_size() == 0;
         // Requests that outlast the goodbye can still be cancelled.
-        let has_use = match self.goodbye_reason() {
+        let wants_frames = match self.goodbye_reason() {
             None => true,
             Some(reason) => self.has_said_goodbye() && reason != GoodbyeReason::Violation,
         };
-        has_use && self.inbox.has_room() && !(reads_ahead && self.account.is_short())
+        wants_frames && self.inbox.has_room() && !(reads_ahead && self.account.is_short())
     }
 
-    fn settle_account(&mut self) {
+    /// Tells the memory account how many bytes the session holds now.
+    fn update_memory_account(&mut self) {
         let pushes = match self.link.is_congested() {
             true => self.session.backlog(self.account.is_short()),
             false => 0,
         };
-        let requests = self.link.unfinished() + self.inbox.bytes() + self.handling;
+        let requests = self.link.resumed_frame_size() + self.inbox.bytes() + self.running_bytes;
         self.account.hold(requests + self.link.unwritten() + pushes);
     }
 

@@ -15,7 +15,7 @@ use zklb_wire::Status;
 /// idempotent request may be sent again.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// A [`Failure`] that tells the client more than a message. It may be wrapped in other errors, such as anyhow's.
+/// A [`Failure`] that gives the reply a status of its own. It may be wrapped in other errors, such as anyhow's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rejection {
@@ -38,8 +38,8 @@ impl fmt::Display for Rejection {
 impl Error for Rejection {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         Some(match self {
-            Self::BadRequest(_) => &Marker(Status::BadRequest),
-            Self::Overloaded => &Marker(Status::Overloaded),
+            Self::BadRequest(_) => &StatusMarker(Status::BadRequest),
+            Self::Overloaded => &StatusMarker(Status::Overloaded),
         })
     }
 }
@@ -55,22 +55,22 @@ impl Rejection {
 /// gets the message, and asks no other server. It may be wrapped in other errors, such as anyhow's.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the client is denied")]
-pub struct Denied(#[source] Grounds);
+pub struct Denied(#[source] DenialMessage);
 
-/// The source of a denial.
+/// The message of a denial. It is the denial's source, so that it can be found inside a wrapper.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-struct Grounds(String);
+struct DenialMessage(String);
 
 impl Denied {
     /// A denial with the message of `cause`.
     pub fn because(cause: impl std::fmt::Display) -> Self {
-        Self(Grounds(cause.to_string()))
+        Self(DenialMessage(cause.to_string()))
     }
 
-    /// The message of the denial that is behind `failure`, if one is.
-    pub(super) fn behind(failure: &Failure) -> Option<String> {
-        chain(failure).find_map(|error| Some(error.downcast_ref::<Grounds>()?.0.clone()))
+    /// The message of the denial that `failure` is or wraps, if there is one.
+    pub(super) fn find_in(failure: &Failure) -> Option<String> {
+        chain(failure).find_map(|error| Some(error.downcast_ref::<DenialMessage>()?.0.clone()))
     }
 }
 
@@ -86,7 +86,7 @@ impl fmt::Display for Cancelled {
 
 impl Error for Cancelled {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(&Marker(Status::Cancelled))
+        Some(&StatusMarker(Status::Cancelled))
     }
 }
 
@@ -102,19 +102,19 @@ impl fmt::Display for CutOff {
 
 impl Error for CutOff {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(&Marker(Status::CutOff))
+        Some(&StatusMarker(Status::CutOff))
     }
 }
 
 /// The source of an error whose reply has a status of its own.
 #[derive(Debug, thiserror::Error)]
 #[error("the reply's status is {0:?}")]
-struct Marker(Status);
+struct StatusMarker(Status);
 
 /// The status and the message of the reply to a request that has ended in `failure`.
 pub(super) fn classify(failure: &Failure) -> (Status, String) {
     let marked = chain(failure).find_map(|error| {
-        let Marker(status) = error.source()?.downcast_ref()?;
+        let StatusMarker(status) = error.source()?.downcast_ref()?;
         Some((*status, error.to_string()))
     });
     marked.unwrap_or_else(|| (Status::Failed, failure.to_string()))

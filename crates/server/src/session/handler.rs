@@ -8,7 +8,7 @@ use zklb_log::warn;
 use super::failure::Failure;
 use super::request::Request;
 
-/// No client has more requests unanswered.
+/// zklb's client never has more requests unanswered than this.
 const MAX_CONCURRENCY: usize = 1024;
 const NOT_OUTERMOST: &str =
     "Concurrent must be the outermost handler; write Concurrent::new(Middleware(handler), limit)";

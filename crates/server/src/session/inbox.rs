@@ -7,7 +7,7 @@ use super::request::Request;
 const MAX_REQUESTS: usize = 256;
 const MAX_BYTES: usize = 256 * 1024;
 
-/// Holds no memory while it is empty.
+/// A bounded queue of requests. It holds no memory while it is empty.
 #[derive(Debug, Default)]
 pub(crate) struct Inbox {
     requests: VecDeque<Request>,
@@ -15,7 +15,7 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
-    /// Without room the session stops reading, and TCP pushes back on the client.
+    /// Whether another request may be read. Without room the session stops reading, and TCP pushes back on the client.
     pub(crate) fn has_room(&self) -> bool {
         self.requests.len() < MAX_REQUESTS && self.bytes < MAX_BYTES
     }

@@ -10,37 +10,43 @@ use zklb_wire::{Frame, GoodbyeReason, LinkError};
 use super::Inner;
 use crate::state::State;
 
-/// It is logged when it is dropped, so also if the session's task is aborted.
+/// The line is written when this is dropped, so it is also written if the session's task is aborted.
 pub(super) struct LogEntry {
     state: Arc<State>,
     session: Arc<Inner>,
     started: Instant,
     volume: Volume,
-    /// The part of that which the server has yet to count.
+    /// The bytes that have yet to be added to `volume` and to the server's counters.
     unreported: Volume,
     ending: Ending,
 }
 
 impl LogEntry {
     pub(super) fn new(state: Arc<State>, session: Arc<Inner>, started: Instant) -> Self {
-        // These are the only causes of an abort.
+        // This ending stands only if the task is aborted, and these are the only causes of an abort.
         let ending = if state.config.ha { Ending::TermEnded } else { Ending::DrainTimeout };
-        let (volume, unreported) = Default::default();
-        Self { state, session, started, volume, unreported, ending }
+        Self {
+            state,
+            session,
+            started,
+            volume: Volume::default(),
+            unreported: Volume::default(),
+            ending,
+        }
     }
 
-    /// Only payloads count, so that an idle session has no traffic.
+    /// Counts a request. Only payloads count, so that an idle session has no traffic.
     pub(super) fn received(&mut self, payload: &[u8]) {
         self.unreported += Volume::incoming(payload.len());
     }
 
-    pub(super) fn queued(&mut self, message: &Frame) {
-        if let Frame::Reply { payload, .. } | Frame::Push(payload) = message {
+    pub(super) fn queued(&mut self, frame: &Frame) {
+        if let Frame::Reply { payload, .. } | Frame::Push(payload) = frame {
             self.unreported += Volume::outgoing(payload.len());
         }
     }
 
-    /// Sessions share the server's counters, and so touch them once for each batch.
+    /// Adds the latest bytes to the server's counters. Sessions share those, so each does this only once for a batch.
     pub(super) fn report(&mut self) {
         self.volume += self.unreported;
         self.state.count_bytes(mem::take(&mut self.unreported));
@@ -56,7 +62,7 @@ impl LogEntry {
         };
     }
 
-    pub(super) fn dismissed(&mut self, reason: GoodbyeReason) {
+    pub(super) fn said_goodbye(&mut self, reason: GoodbyeReason) {
         self.ending = match reason {
             GoodbyeReason::Moved => Ending::Moved,
             GoodbyeReason::Draining => Ending::ServerStopped,

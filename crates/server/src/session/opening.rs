@@ -1,4 +1,4 @@
-//! The whole life of a session's connection, and its first part: from the handshake to a handler.
+//! A session's task: the handshake, the making of the handler, and then the loop that serves it.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
         let capabilities = hello.hello.capabilities;
         let (session, guard) = Session::new(hello, state);
         async move {
-            // Its client has found another server meanwhile.
+            // The client has hung up, most likely because another server answered first, so no handler is made.
             if is_abandoned {
                 return Err(Reason::Other.into());
             }
@@ -65,9 +65,10 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
     }
 }
 
-/// Only a denial is meant for the client, which has yet to prove who it is.
+/// The refusal for a handler that could not be made. Only a denial's message is sent, because the client has yet to
+/// prove who it is. Any other cause is logged.
 fn refusal(failure: Failure) -> Refusal {
-    match Denied::behind(&failure) {
+    match Denied::find_in(&failure) {
         Some(message) => Refusal(Reason::Denied, message),
         None => {
             warn!("cannot open a session: {:?}", failure.to_string());

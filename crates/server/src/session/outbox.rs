@@ -1,4 +1,5 @@
-//! What other tasks have for a session's client: pushes, a state, an offer to move, and the word to go.
+//! What other tasks have for a session's client: pushes, a state, an offer to move, and the application's order to
+//! close.
 //!
 //! It is not a tokio channel, because one of those costs over a kilobyte while it is empty and is
 //! bounded in messages rather than bytes.
@@ -17,7 +18,7 @@ use crate::error::PushError;
 use crate::state::offer::Progress;
 
 const QUEUE_BYTES: usize = 1 << 20;
-/// Charged on top of each payload, so that empty pushes are bounded too.
+/// The bytes that each push counts for besides its payload, so that empty pushes are bounded too.
 const OVERHEAD: usize = 64;
 
 #[derive(Debug, Default)]
@@ -25,13 +26,13 @@ struct Queued {
     pushes: Vec<Bytes>,
     /// The size of the pushes.
     bytes: usize,
-    /// The room that has been withdrawn until they are taken.
+    /// The room that has been taken out of the queue while memory is short. It is given back when the pushes are taken.
     withheld: usize,
     state: Option<Bytes>,
     offer: Option<Offer>,
     progress: Progress,
     /// What the application said as it closed the session.
-    dismissal: Option<Box<str>>,
+    close_message: Option<Box<str>>,
 }
 
 impl Queued {
@@ -78,7 +79,7 @@ impl Outbox {
         self.post(|queued| queued.state = Some(state))
     }
 
-    /// Returns whether the session could be asked.
+    /// Queues an offer to move. Returns false if the session is closed, or cannot be asked now.
     pub(super) fn offer(&self, offer: Offer) -> bool {
         let make = |queued: &mut Queued| {
             queued.offer = Some(offer);
@@ -102,7 +103,7 @@ impl Outbox {
         self.connection.register(cx.waker());
     }
 
-    /// The size of what waits to be taken. If `is_short`, no more is accepted until then.
+    /// The size of the pushes that wait to be taken. If memory `is_short`, no more are accepted until they have been.
     pub(super) fn backlog(&self, is_short: bool) -> usize {
         let mut queued = self.queued.lock();
         if is_short {
@@ -137,10 +138,10 @@ impl Outbox {
         }
     }
 
-    /// Closes it for the application. Returns false if it is closed already.
-    pub(super) fn dismiss(&self, message: &str) -> bool {
+    /// Closes the session at the application's request. Returns false if it is closed already.
+    pub(super) fn close_by_application(&self, message: &str) -> bool {
         let is_open =
-            self.post(|queued| _ = queued.dismissal.get_or_insert(message.into())).is_ok();
+            self.post(|queued| _ = queued.close_message.get_or_insert(message.into())).is_ok();
         if is_open {
             self.close(Progress::Closed);
             self.connection.wake();
@@ -148,8 +149,8 @@ impl Outbox {
         is_open
     }
 
-    pub(super) fn dismissal(&self) -> Option<String> {
-        self.queued.lock().dismissal.as_deref().map(String::from)
+    pub(super) fn close_message(&self) -> Option<String> {
+        self.queued.lock().close_message.as_deref().map(String::from)
     }
 
     pub(super) async fn closed(&self) {
@@ -173,7 +174,7 @@ impl Outbox {
     }
 }
 
-/// A payload larger than the queue takes all of it.
+/// The room that a push takes. A payload that is larger than the queue takes all of it.
 fn cost(payload: &Bytes) -> u32 {
     (payload.len() + OVERHEAD).min(QUEUE_BYTES) as u32
 }

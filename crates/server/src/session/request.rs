@@ -12,6 +12,9 @@ use super::cancellation::Cancellations;
 use super::failure::{Cancelled, Failure};
 
 /// One request of a session.
+///
+/// Its handler runs in a `tracing` span named `request`, at the debug level, with the target `zklb_server`. The span
+/// has no parent, and has the fields `session`, `id` and `traceparent`.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(super) id: u64,
@@ -22,7 +25,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Unique within the session, and the same on every retry on any server.
+    /// The request's number, which is unique within the session, and the same on every retry on any server.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -56,7 +59,11 @@ impl Request {
     /// Runs `work`, but drops it and fails once nobody waits for the reply: the client has dropped its call or has gone,
     /// the deadline has passed, or the session has been [closed](crate::Session::close).
     ///
-    /// Nothing else cancels a request, so wrap only what is safe to leave half done. Return the failure, wrapped or not.
+    /// Nothing else cancels a request, so wrap only what is safe to leave half done. Return the failure, wrapped or
+    /// not.
+    ///
+    /// The server does not read a client's cancel while 256 requests or 256 KiB are queued, nor late in a stop. The
+    /// deadline still works then.
     ///
     /// ```
     /// # use zklb_server::{Bytes, Failure, Request};
@@ -80,7 +87,7 @@ impl Request {
         }
     }
 
-    /// What it counts for against the limits on buffers.
+    /// The bytes that count against the limits on buffers.
     pub(super) fn size(&self) -> usize {
         self.metadata.size() + self.payload.len()
     }

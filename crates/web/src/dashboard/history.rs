@@ -24,7 +24,7 @@ pub(super) struct History {
     error: Option<String>,
 }
 
-/// The fleet now, and the events since some earlier read.
+/// What the page polls for: the fleet now, and the events since an earlier read.
 #[derive(Serialize)]
 pub(super) struct Update<'a> {
     now: u64,
@@ -38,7 +38,8 @@ pub(super) struct Update<'a> {
 
 impl History {
     pub(super) fn record(&mut self, mut services: Vec<ServiceStatus>, now: u64) {
-        // Pages ask for what came after their last read, so reads stay in order if the clock does not.
+        // Pages ask for what came after their last read, so the times of reads must increase even if the clock is set
+        // back.
         let at = self.read_at.map_or(now, |last| now.max(last + 1));
         if self.read_at.is_some() {
             self.timeline.record(&self.services, &services, self.pace.sees_every_drain(), at);

@@ -8,7 +8,7 @@ use zklb_registry::State;
 
 use super::history::History;
 use super::shares::{imbalance, shares};
-use super::timeline::{Change, is_hidden};
+use super::timeline::{Change, is_unreadable};
 use crate::survey::ServiceStatus;
 
 pub(super) fn render(history: &History, now: u64) -> String {
@@ -16,7 +16,7 @@ pub(super) fn render(history: &History, now: u64) -> String {
     readings(history, now).and_then(text).unwrap_or_default()
 }
 
-/// The gauges are made anew each time, so that a server's series goes when the server does.
+/// Reads the gauges into a new registry, so that a server's series disappear when the server does.
 fn readings(history: &History, now: u64) -> prometheus::Result<Registry> {
     let all = Registry::new_custom(Some("zklb_fleet".into()), None)?;
     let is_fresh = history.fresh(now).is_ok();
@@ -42,7 +42,7 @@ fn read_services(history: &History, all: &Registry) -> prometheus::Result<()> {
     for service in &history.services {
         let name = service.service.as_str();
         unreadable.with_label_values(&[name]).set(service.error.is_some().into());
-        if is_hidden(service) {
+        if is_unreadable(service) {
             continue;
         }
         let up = service.servers.iter().filter(|server| server.state == State::Up).count();

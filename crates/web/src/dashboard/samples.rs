@@ -7,7 +7,7 @@ use crate::survey::ServiceStatus;
 
 pub(super) const SPAN_MS: u64 = 5 * 60 * 1000;
 const GAP_MS: u64 = 1000;
-/// More lines than this cannot be told apart.
+/// The most lines in a chart. More cannot be told apart.
 const MAX_LINES: usize = 12;
 
 #[derive(Debug, Default)]
@@ -16,14 +16,14 @@ pub(super) struct Samples(VecDeque<Sample>);
 #[derive(Debug)]
 struct Sample {
     at: u64,
-    /// By service.
+    /// The counts of each service, by its name.
     connections: BTreeMap<String, Counts>,
 }
 
 /// The known counts of one service.
 #[derive(Debug)]
 struct Counts {
-    /// Shared with the sample before, unless they differ.
+    /// The servers that `counts` belong to. The list is shared with the previous sample if it has not changed.
     endpoints: Arc<[String]>,
     counts: Vec<u32>,
 }
@@ -69,7 +69,7 @@ impl Counts {
         self.endpoints.iter().map(String::as_str).zip(self.counts.iter().copied())
     }
 
-    /// Each server's count or, if there are many, three that sum them up.
+    /// Each server's count or, if there are too many servers, the highest, the median and the lowest.
     fn charted(&self) -> Vec<(&str, u32)> {
         let mut sorted = self.counts.clone();
         sorted.sort_unstable();

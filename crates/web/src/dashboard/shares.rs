@@ -5,7 +5,7 @@ use zklb_registry::State;
 
 use crate::survey::ServerStatus;
 
-/// The sessions that each would have if all were level. One that drains or has no known count has no share.
+/// The sessions that each server would have if all were level. A server that drains or has no known count has no share.
 pub(super) fn shares(servers: &[ServerStatus]) -> Vec<Option<f64>> {
     let has_share = |server: &ServerStatus| server.is_counted && server.state == State::Up;
     let member =

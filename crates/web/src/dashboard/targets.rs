@@ -8,13 +8,13 @@ use zklb_registry::Address;
 use super::timeline::MISSING_FOR_MS;
 use crate::survey::ServiceStatus;
 
-/// Beyond this many, a port is dropped as soon as nothing lists it.
+/// Beyond this many entries, a port is dropped as soon as no record lists it.
 const MAX_REMEMBERED: usize = 20_000;
 
 /// The services behind each admin port, with the time when each was last listed there.
 ///
-/// A port stays for a while, because a process whose program is down, or that is cut off from ZooKeeper, is not
-/// listed, and its metrics are what tells why.
+/// A port stays for a while after its record has gone. A process whose program is down, or that is cut off from
+/// ZooKeeper, has no record, and its metrics are what tells why.
 #[derive(Debug, Default)]
 pub(super) struct Targets(BTreeMap<(Address, String), u64>);
 
@@ -31,14 +31,15 @@ impl Targets {
         self.0.retain(|_, listed_at| at <= *listed_at + keep_for);
     }
 
-    /// One group for each port. Prometheus drops its label after relabelling, so it collides with none that is scraped.
+    /// One target group for each port. Prometheus drops `__meta` labels after relabelling, so the label collides with
+    /// none that is scraped.
     pub(super) fn groups(&self) -> Vec<Value> {
         let mut ports = BTreeMap::<_, BTreeSet<_>>::new();
         for (address, service) in self.0.keys() {
             ports.entry(address).or_default().insert(service.as_str());
         }
         let group = |(address, services): (&Address, BTreeSet<&str>)| {
-            // No name of a znode holds a slash.
+            // A slash is a safe separator, because no name of a znode holds one.
             let services = format!("/{}/", Vec::from_iter(services).join("/"));
             json!({ "targets": [address.to_string()], "labels": { "__meta_zklb_services": services } })
         };

@@ -52,14 +52,14 @@ fn view(history: &History, after: u64) -> Value {
     to_value(history.view(after, 0)).unwrap()
 }
 
-fn told(events: &Value) -> Vec<String> {
-    let tell =
+fn described(events: &Value) -> Vec<String> {
+    let describe =
         |event: &Value| format!("{} {}", event["endpoint"], event["change"]).replace('"', "");
-    events.as_array().unwrap().iter().map(tell).collect()
+    events.as_array().unwrap().iter().map(describe).collect()
 }
 
 fn missing(history: &History) -> Vec<String> {
-    told(&view(history, 0)["services"][0]["outline"]["missing"])
+    described(&view(history, 0)["services"][0]["outline"]["missing"])
 }
 
 #[test]
@@ -72,8 +72,8 @@ fn each_change_is_one_event_and_the_first_read_is_none() {
     history.record(work([restarted, server(4, 5)]), 5);
 
     let all = ["a:1 lost", "a:5 gone", "a:2 draining", "a:3 restarted", "a:4 joined", "a:2 left"];
-    assert_eq!(told(&view(&history, 0)["events"]), all);
-    assert_eq!(told(&view(&history, 20)["events"]), ["a:2 left"]);
+    assert_eq!(described(&view(&history, 0)["events"]), all);
+    assert_eq!(described(&view(&history, 20)["events"]), ["a:2 left"]);
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn the_page_of_a_busy_fleet_gets_little_and_what_is_kept_is_bounded() {
     (1..400).for_each(|tick| history.record(fleet(tick), u64::from(tick) * 1000));
     let line = &history.samples.chart("service-01", 0)["a:3"];
     assert_eq!((line.len(), line.last()), (301, Some(&(399_000, 402))));
-    assert_eq!(told(&view(&history, 0)["events"]).len(), MAX_EVENTS);
+    assert_eq!(described(&view(&history, 0)["events"]).len(), MAX_EVENTS);
     assert!(history.pace.sees_every_drain());
 
     // Only the large service has changed in more than its loads.

@@ -20,11 +20,12 @@ pub(super) enum Change {
     Restarted,
     Draining,
     Undrained,
-    /// Unlisted after draining.
+    /// The server was draining, and its record has gone.
     Left,
-    /// Unlisted while it was up and held sessions.
+    /// The server's record has gone while it was up and held sessions.
     Lost,
-    /// Unlisted while it was up, but it held no known session, or may have drained between two reads.
+    /// The server's record has gone while it was up, but it held no known session, or may have drained between two
+    /// reads.
     Gone,
     Elected,
 }
@@ -42,7 +43,7 @@ pub(super) struct Event {
 #[derive(Debug, Default)]
 pub(super) struct Timeline {
     events: VecDeque<Event>,
-    /// How each server went that is lost or gone, and not back. The oldest is first.
+    /// The last event of each server that is lost or gone and has not come back, oldest first.
     missing: VecDeque<Event>,
 }
 
@@ -54,21 +55,25 @@ impl Timeline {
         sees_every_drain: bool,
         at: u64,
     ) {
-        let hidden = before.iter().chain(after).filter(|service| is_hidden(service));
-        let hidden = BTreeSet::from_iter(hidden.map(|service| service.service.as_str()));
+        let unreadable = before.iter().chain(after).filter(|service| is_unreadable(service));
+        let unreadable = BTreeSet::from_iter(unreadable.map(|service| service.service.as_str()));
         let before = index(before);
         let after = index(after);
         self.missing.retain(|Event { at: since, service, endpoint, .. }| {
             at < since + MISSING_FOR_MS && !after.contains_key(&(service, endpoint))
         });
         for (&(service, endpoint), server, change) in changes(&before, &after, sees_every_drain) {
-            if hidden.contains(service) {
+            if unreadable.contains(service) {
                 continue;
             }
             let connections = server.is_counted.then_some(server.connections);
-            let service = service.into();
-            let endpoint = endpoint.into();
-            let event = Event { at, service, endpoint, change, connections };
+            let event = Event {
+                at,
+                service: service.into(),
+                endpoint: endpoint.into(),
+                change,
+                connections,
+            };
             if matches!(change, Change::Lost | Change::Gone) {
                 self.missing.push_back(event.clone());
             }
@@ -92,7 +97,7 @@ impl Timeline {
 }
 
 /// Whether the service may have servers that could not be read.
-pub(super) fn is_hidden(service: &ServiceStatus) -> bool {
+pub(super) fn is_unreadable(service: &ServiceStatus) -> bool {
     service.error.is_some() && service.servers.is_empty()
 }
 

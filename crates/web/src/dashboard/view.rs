@@ -8,7 +8,7 @@ use super::shares::shares;
 use super::timeline::{Event, Timeline};
 use crate::survey::{ServerStatus, ServiceStatus};
 
-/// A service without its loads.
+/// The part of a service's status that seldom changes: everything but the counts and the traffic.
 #[derive(Debug, PartialEq, Serialize)]
 struct Outline {
     #[serde(flatten)]
@@ -16,7 +16,7 @@ struct Outline {
     missing: Vec<Event>,
 }
 
-/// Each service's outline, with the time since when it has been so.
+/// Each service's outline, with the time of its last change.
 #[derive(Debug, Default)]
 pub(super) struct Outlines(BTreeMap<String, (Outline, u64)>);
 

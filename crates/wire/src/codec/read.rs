@@ -1,4 +1,4 @@
-//! From a frame's bytes to its meaning.
+//! Decodes one frame.
 
 use std::net::{Ipv6Addr, SocketAddr};
 use std::num::{NonZeroU16, NonZeroU32};
@@ -15,7 +15,8 @@ use crate::frame::{
 use crate::metadata::{MAX_METADATA, Metadata};
 use crate::session_id::SessionId;
 
-/// Bytes after a frame's last field are ignored, so that later releases can add fields.
+/// Decodes the bytes that follow a frame's length. Any bytes after the last field are ignored, so that later releases
+/// can add fields.
 pub(super) fn frame(mut body: Bytes) -> Result<Frame, FrameError> {
     Ok(match body.try_get_u8()? {
         kind @ (kind::REQUEST | kind::REQUEST_WITH_METADATA) => Frame::Request {
@@ -136,7 +137,7 @@ fn get_code<T: Copy>(body: &mut Bytes, table: &[T]) -> Result<Option<T>, FrameEr
     Ok(table.get(usize::from(body.try_get_u8()?)).copied())
 }
 
-/// A copy, which can be kept without pinning the frames that it was read with.
+/// Reads a field with a two-byte length. It is copied, so that keeping it does not keep the whole read buffer alive.
 fn get_bytes(body: &mut Bytes) -> Result<Vec<u8>, FrameError> {
     let mut bytes = vec![0; body.try_get_u16()?.into()];
     body.try_copy_to_slice(&mut bytes)?;

@@ -1,4 +1,4 @@
-//! From a frame's meaning to its bytes.
+//! Encodes one frame.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
@@ -18,7 +18,7 @@ pub(crate) fn put_head(frame: Frame, dst: &mut BytesMut) -> Bytes {
     let start = dst.len();
     dst.put_u32(0);
     let tail = put_fields(frame, dst);
-    // A length that does not fit saturates, and so is refused by the peer rather than misread.
+    // A length that does not fit saturates, so the peer refuses the frame and cannot misread it.
     let size = u32::try_from(dst.len() - start - LENGTH_BYTES + tail.len()).unwrap_or(u32::MAX);
     dst[start..start + LENGTH_BYTES].copy_from_slice(&size.to_be_bytes());
     tail
@@ -103,7 +103,7 @@ fn put_fields(frame: Frame, dst: &mut BytesMut) -> Bytes {
 fn put_request(id: u64, timeout: Option<Duration>, metadata: &Metadata, dst: &mut BytesMut) {
     dst.put_u8(if metadata.is_empty() { kind::REQUEST } else { kind::REQUEST_WITH_METADATA });
     dst.put_u64(id);
-    // One that does not fit travels as none, so that no request is dropped early.
+    // A timeout that does not fit is sent as no timeout, so that the server never drops a request early.
     let millis = timeout.map_or(0, |timeout| timeout.as_nanos().div_ceil(1_000_000).max(1));
     dst.put_u32(millis.try_into().unwrap_or(0));
     if !metadata.is_empty() {

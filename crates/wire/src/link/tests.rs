@@ -38,7 +38,7 @@ async fn a_server_too_busy_to_read_is_not_taken_for_dead() {
         metadata: Default::default(),
         payload: vec![0; 1 << 20].into(),
     });
-    let busy = poll_fn(|cx| server.upkeep(cx, false).err().map_or(Poll::Pending, Poll::Ready));
+    let busy = poll_fn(|cx| server.drive(cx, false).err().map_or(Poll::Pending, Poll::Ready));
     tokio::select! {
         error = busy => panic!("the server gave up: {error}"),
         result = client.recv() => panic!("the client gave up: {result:?}"),
@@ -70,7 +70,7 @@ async fn positions_tell_which_frames_never_left() {
     let fits = client.queue(Frame::Push(vec![0; 4000].into()));
     let cut = client.queue(Frame::Push(vec![0; 4000].into()));
     assert!(client.recv().await.is_err());
-    assert!(fits <= client.written() && client.written() < cut);
+    assert!(fits <= client.bytes_written() && client.bytes_written() < cut);
 }
 
 #[tokio::test]
@@ -82,11 +82,11 @@ async fn a_flood_of_input_does_not_starve_the_output() {
     tokio::task::yield_now().await;
     poll_fn(|cx| {
         assert!(link.poll_recv(cx).is_pending());
-        Poll::Ready(link.upkeep(cx, true))
+        Poll::Ready(link.drive(cx, true))
     })
     .await
     .unwrap();
-    assert_eq!(link.written(), end);
+    assert_eq!(link.bytes_written(), end);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,4 +1,4 @@
-//! What becomes of calls only in a concurrent session, where none waits for another.
+//! The rules that apply only to a concurrent session, in which no call waits for another.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -8,30 +8,31 @@ use tokio::time::Instant;
 
 use super::{Calls, earliest, retry_pause};
 
-/// A move holds new calls back only for replies that come this soon after their requests.
+/// A call that its server has had for this long is slow. A move does not wait for slow calls.
 pub(crate) const SLOW_AFTER: Duration = Duration::from_millis(500);
-/// Long enough that a new connection is no way around the bound for a server that is merely slow.
-const CLOGGED_AFTER: Duration = Duration::from_secs(10);
+/// How long abandoned requests may fill the server's limit before the session fails over. It is long, so that
+/// reconnecting is no way around the limit of a server that is merely slow.
+const BLOCKED_AFTER: Duration = Duration::from_secs(10);
 
 impl Calls {
     pub(crate) fn is_concurrent(&self) -> bool {
         self.concurrency.is_some()
     }
 
-    /// Whether a concurrent session awaits a call that its server has had for long.
+    /// Whether the session is concurrent and awaits a [slow](SLOW_AFTER) call.
     pub(crate) fn any_slow(&self, now: Instant) -> bool {
         let mut slow = self.sent.iter().take_while(|sent| sent.at + SLOW_AFTER <= now);
         self.is_concurrent() && slow.any(|sent| sent.call.is_awaited())
     }
 
-    /// Whether calls wait behind a bound that has long been filled by requests which nobody awaits.
-    pub(crate) fn is_clogged(&self, now: Instant) -> bool {
+    /// Whether calls cannot be sent, because requests that nobody awaits have filled the server's limit for too long.
+    pub(crate) fn is_blocked(&self, now: Instant) -> bool {
         !self.waiting.is_empty()
-            && self.clogged_at().is_some_and(|at| at <= now && !self.any_awaited())
+            && self.blocked_at().is_some_and(|at| at <= now && !self.any_awaited())
     }
 
-    pub(super) fn clogged_at(&self) -> Option<Instant> {
-        self.sent.back().filter(|_| self.room() == 0).map(|newest| newest.at + CLOGGED_AFTER)
+    pub(super) fn blocked_at(&self) -> Option<Instant> {
+        self.sent.back().filter(|_| self.room() == 0).map(|newest| newest.at + BLOCKED_AFTER)
     }
 
     /// Whether the server has any call that is not yet slow.
@@ -39,7 +40,7 @@ impl Calls {
         self.sent.back().is_some_and(|newest| now < newest.at + SLOW_AFTER)
     }
 
-    /// The server will answer this request after its goodbye. Returns false if it has no such request.
+    /// Records that the server will answer this request after its goodbye. Returns false if it has no such request.
     pub(crate) fn outlast_goodbye(&mut self, id: u64) -> bool {
         let sent = self.position(id).filter(|_| self.is_concurrent());
         sent.map(|index| self.sent[index].outlasts_goodbye = true).is_some()
@@ -58,7 +59,7 @@ impl Calls {
         }
     }
 
-    /// Takes over those of the `stragglers` that their server has failed or lost.
+    /// Takes back the `stragglers` that have failed or lost their server, so that the session can send them again.
     pub(crate) fn adopt(&mut self, stragglers: &mut Self) {
         if !(stragglers.failed.is_empty() && stragglers.waiting.is_empty()) {
             self.expire_at = earliest(self.expire_at, stragglers.expire_at);
@@ -67,7 +68,7 @@ impl Calls {
         }
     }
 
-    /// Each failed call gets a pause of its own before its retry, or ends.
+    /// Gives each failed call a pause of its own before its retry, or ends it.
     pub(super) fn retry_each(&mut self, now: Instant, mut allow: impl FnMut(u32) -> bool) {
         for (mut call, error) in self.failed.drain(..) {
             if call.is_awaited() && allow(call.retries) {

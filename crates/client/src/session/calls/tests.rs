@@ -10,7 +10,7 @@ type Reply = oneshot::Receiver<Outcome>;
 
 fn push(calls: &mut Calls, request: Request) -> Reply {
     let (call, reply) = Call::new(request, None, tracing::Span::none());
-    calls.take_in(&mut [call].into());
+    calls.enqueue(&mut [call].into());
     reply
 }
 
@@ -45,7 +45,7 @@ fn after_a_crash_the_unwritten_and_the_idempotent_go_again_in_order() {
     assert_eq!(send(&mut calls), [1, 2, 3]);
     let _later = push(&mut calls, "d".into());
 
-    calls.take_back(2);
+    calls.requeue_unanswered(2);
     assert_eq!(error(&mut replies[1]), Some(CallError::Interrupted));
     assert_eq!(send(&mut calls), [1, 3, 4]);
 }
@@ -55,7 +55,7 @@ fn a_request_that_a_handler_saw_is_never_said_not_to_have_run() {
     let mut calls = Calls::default();
     let mut replies = ["a", "b"].map(|text| push(&mut calls, Request::idempotent(text)));
     send(&mut calls);
-    calls.take_back(1);
+    calls.requeue_unanswered(1);
     calls.fail_waiting(&CallError::Unavailable(ConnectError::AllFull));
     assert_eq!(replies.each_mut().map(|it| error(it).unwrap().may_have_run()), [true, false]);
 
@@ -74,7 +74,7 @@ fn a_request_that_kills_its_servers_is_given_up() {
     let mut reply = push(&mut calls, Request::idempotent("poison"));
     for _ in 0..MAX_LOSSES {
         assert_eq!(send(&mut calls), [1]);
-        calls.take_back(u64::MAX);
+        calls.requeue_unanswered(u64::MAX);
     }
     assert_eq!(error(&mut reply), Some(CallError::Interrupted));
 }
@@ -124,7 +124,7 @@ fn a_late_request_ends_at_its_own_deadline_and_its_reply_is_still_taken_in_turn(
     calls.tick(Instant::now() + SECOND * 10);
     let errors = [&mut patient, &mut hasty, &mut unsent].map(error);
     assert_eq!(errors, [None, Some(CallError::TimedOut), Some(CallError::Expired)]);
-    assert_eq!(calls.alarm(), calls.sent[0].call.deadline);
+    assert_eq!(calls.next_tick(), calls.sent[0].call.deadline);
 
     answer(&mut calls, &[Status::Ok], 9);
     assert!(calls.is_empty() && calls.any_sent());
@@ -146,8 +146,8 @@ fn a_server_has_half_of_the_timeout_before_it_is_blamed_however_late_it_got_the_
             calls.answer(1, Status::Ok, Bytes::new(), now + SECOND * 13);
         }
         calls.tick(now + SECOND * 14);
-        let verdict = calls.take_outcomes().map(|it| (it.calls, it.failures));
-        assert_eq!((verdict, calls.alarm()), (Some((1, u32::from(!answers))), None));
+        let outcomes = calls.take_outcomes().map(|it| (it.calls, it.failures));
+        assert_eq!((outcomes, calls.next_tick()), (Some((1, u32::from(!answers))), None));
     }
 }
 
@@ -183,7 +183,7 @@ fn a_concurrent_session_keeps_to_its_bound_and_no_call_waits_for_the_retry_of_an
     assert_eq!(send(&mut calls), [4, 5]);
 
     assert!(calls.answer(5, Status::Ok, Bytes::new(), now));
-    calls.tick(calls.alarm().unwrap());
+    calls.tick(calls.next_tick().unwrap());
     assert_eq!(send(&mut calls), [2]);
     assert_eq!(
         replies.each_mut().map(|it| it.try_recv().is_ok()),
@@ -218,9 +218,9 @@ fn stragglers_that_lose_their_server_may_have_run_and_the_idempotent_go_again() 
     assert!(calls.outlast_goodbye(1) && calls.outlast_goodbye(2) && !calls.outlast_goodbye(9));
 
     let mut stragglers = calls.split_off_stragglers();
-    calls.take_back(0);
+    calls.requeue_unanswered(0);
     assert_eq!(send(&mut calls), [3]);
-    stragglers.take_back(u64::MAX);
+    stragglers.requeue_unanswered(u64::MAX);
     calls.adopt(&mut stragglers);
     assert_eq!((send(&mut calls), error(&mut replies[1])), (vec![1], Some(CallError::Interrupted)));
 }

@@ -1,4 +1,8 @@
-//! From the loss of a server to the next one.
+//! Failover: from the loss of a server to the welcome of the next.
+//!
+//! It does not wait for ZooKeeper, since a closed socket or missed heartbeats tell first. The session keeps its id, and
+//! each request keeps its own. The search begins at once, unless so many other processes have lost the same server that
+//! the rest could not take them all together. It goes on for as long as the session is open.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,7 +15,7 @@ use zklb_balance::failover_jitter;
 use zklb_net::Backoff;
 
 use super::state::{Connection, Outage, State, Step};
-use super::{Driver, Standing};
+use super::{Driver, SessionStatus};
 use crate::error::{CallError, ConnectError, Loss};
 use crate::metrics::Metric;
 use crate::placement::OwnObstacle;
@@ -50,32 +54,35 @@ impl Flapping {
 
 impl Driver {
     /// Hangs up, takes back the requests that have no reply, and begins the search for another server.
-    pub(super) fn lose(&mut self, connection: Connection, cause: Loss) -> Step {
+    pub(super) fn lose_server(&mut self, connection: Connection, cause: Loss) -> Step {
         let claim = if let Loss::Drained | Loss::Dismissed(_) = cause {
             self.after_goodbye(connection)
         } else {
-            self.calls.take_back(connection.placed.link.written());
+            self.calls.requeue_unanswered(connection.placed.link.bytes_written());
             connection.placed.claim
         };
         self.fail_over(claim, cause)
     }
 
+    /// Reports the loss of the server in `claim`, and begins the search for another.
     pub(super) fn fail_over(&mut self, claim: Claim, cause: Loss) -> Step {
         let noticed = Instant::now();
         self.retry(noticed);
 
         let lost = claim.server.clone();
-        self.standing.send_replace(Standing::Between);
+        self.status.send_replace(SessionStatus::Reconnecting);
         self.events.emit(Event::Lost { server: lost.clone(), cause: cause.clone() });
         drop(claim);
 
         let mut roster = self.placer.discovery().roster.lock();
-        // A closed connection may be our own fault, and a dead server refuses the next dial at once.
+        // A server that merely closed the connection is not avoided. The fault may be ours, and if the server is dead
+        // it refuses the next dial at once.
         if matches!(cause, Loss::Silent(_) | Loss::Drained) {
             roster.avoid(&lost, noticed.into());
         }
-        let crowd = roster.others(&lost) / (roster.size().max(2) - 1) as u32;
-        let delay = failover_jitter(crowd, &mut Rng::new()) + self.flapping.pause(&cause);
+        let others_per_server = roster.others(&lost) / (roster.size().max(2) - 1) as u32;
+        let delay =
+            failover_jitter(others_per_server, &mut Rng::new()) + self.flapping.pause(&cause);
         drop(roster);
 
         let placer = self.placer.clone();
@@ -95,8 +102,8 @@ impl Driver {
         ))
     }
 
-    /// Searches until it succeeds, is denied, or the application is done. Merely standing in line behind other sessions
-    /// fails no call.
+    /// Searches until it succeeds, is denied, or the application is done. After the connect timeout, waiting calls fail
+    /// whenever searches do. No call fails only because the search is queued behind those of other sessions.
     pub(super) fn reconnecting(&mut self, mut outage: Box<Outage>, cx: &mut Context<'_>) -> Step {
         if self.poll_closed(cx).is_ready() {
             return Step::Closed;
@@ -114,7 +121,7 @@ impl Driver {
             let after = silence + noticed.elapsed();
             self.flapping.connected_at = Instant::now();
             self.placer.metrics().record(Metric::Resumed(&cause, after));
-            return self.arrive(placed, |to| Event::Resumed { from, to, cause, after });
+            return self.switch_to(placed, |to| Event::Resumed { from, to, cause, after });
         }
         if outage.connect_timeout.poll_unpin(cx).is_ready()
             && let Some(obstacle) = self.placer.obstacle_for(&outage.obstacle)

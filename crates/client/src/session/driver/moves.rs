@@ -1,9 +1,12 @@
-//! A move, make before break: take a seat, let the replies arrive, leave, and keep the seat.
+//! A planned change of server, make before break. The session takes a seat on another server, waits for its outstanding
+//! replies, leaves the old server, and then keeps the seat. A seat is a reservation: the new server counts the session,
+//! but makes no handler yet.
 //!
-//! No request is with a server when the session changes hands, so none can fail or run twice. The old
-//! handler is gone before the new one is made, so the new one gets its very last state.
+//! No request is outstanding when the session changes servers, so none can fail or run twice. The old handler is
+//! dropped before the new one is made, so the new one gets its very last state.
 //!
-//! The exception is a concurrent session that must leave. Its slow calls stay behind as stragglers.
+//! The exception is a concurrent session that must leave. Its slow calls stay behind on the old connection, as
+//! stragglers.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -16,7 +19,7 @@ use zklb_registry::Address;
 use zklb_wire::{Feature, Frame};
 
 use super::Driver;
-use super::state::{Connection, Motive, SeatSearch, State, Step, Tie, Timer};
+use super::state::{BoundBy, Connection, MoveCause, SeatSearch, State, Step, Timer};
 use crate::error::{CallError, ConnectError, Loss};
 use crate::metrics::Metric;
 use crate::placement::claim::Claim;
@@ -24,39 +27,44 @@ use crate::placement::dial::{Placed, Seat};
 use crate::session::calls::SLOW_AFTER;
 use crate::session::events::Event;
 
-/// A seat expires, so one that has waited this long for a slow handler is given back.
+/// How long an ordered session holds a seat while it waits for replies. The server would let the seat expire, so the
+/// session gives it back first.
 const SEAT_KEPT_FOR: Duration = Duration::from_secs(1);
 /// How long a server whose breaker is open gets to answer a leave.
-const FLEE_WITHIN: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Driver {
-    /// Begins a move that the roster advises, or else one that the server has offered.
+    /// Begins a move that the roster calls for, or else one that the server has offered.
     pub(super) fn serving(
         &mut self,
         mut connection: Box<Connection>,
         cx: &mut Context<'_>,
     ) -> Step {
         if connection.wakeup.as_mut().is_none_or(|wakeup| wakeup.poll_unpin(cx).is_ready()) {
-            if connection.tie == Some(Tie::Policy) && self.tie() != connection.tie {
+            if connection.bound_by == Some(BoundBy::Policy)
+                && self.bound_by() != connection.bound_by
+            {
                 self.decline(&mut connection);
             }
-            return match self.take_advice(&mut connection) {
-                Some((motive, pick)) => self.seek(connection, motive, pick),
-                // The advice may let calls go that were held back, and the new wake-up has yet to be polled.
+            return match self.decide_move(&mut connection) {
+                Some((cause, pick)) => self.seek(connection, cause, pick),
+                // The decision may let calls go that were held back, and the new wake-up has yet to be polled.
                 None => Step::Next(State::Serving(connection)),
             };
         }
         match connection.offer.take() {
-            None if connection.tie == Some(Tie::SlowCall) && self.tie() != connection.tie => {
-                self.stay(connection, Motive::Offered)
+            None if connection.bound_by == Some(BoundBy::SlowCall)
+                && self.bound_by() != connection.bound_by =>
+            {
+                self.stay(connection, MoveCause::Offered)
             }
             None => Step::Wait(State::Serving(connection)),
-            Some(offer) if offer != Offer::ANYWHERE && self.tie().is_some() => {
-                self.stay(connection, Motive::Offered)
+            Some(offer) if offer != Offer::ANYWHERE && self.bound_by().is_some() => {
+                self.stay(connection, MoveCause::Offered)
             }
             Some(offer) => {
                 let pick = self.affinity.pick().leaving(connection.server().clone(), offer);
-                self.seek(connection, Motive::Offered, pick)
+                self.seek(connection, MoveCause::Offered, pick)
             }
         }
     }
@@ -64,19 +72,19 @@ impl Driver {
     pub(super) fn seeking(
         &mut self,
         connection: Box<Connection>,
-        motive: Motive,
+        cause: MoveCause,
         pick: Box<Pick<Address>>,
         mut search: SeatSearch,
         cx: &mut Context<'_>,
     ) -> Step {
         match search.poll_unpin(cx) {
-            Poll::Pending => Step::Wait(State::Seeking { connection, motive, pick, search }),
-            Poll::Ready(None) => self.stay(connection, motive),
+            Poll::Pending => Step::Wait(State::Seeking { connection, cause, pick, search }),
+            Poll::Ready(None) => self.stay(connection, cause),
             Poll::Ready(seat) => {
-                let patience = if self.calls.is_concurrent() { SLOW_AFTER } else { SEAT_KEPT_FOR };
+                let wait = if self.calls.is_concurrent() { SLOW_AFTER } else { SEAT_KEPT_FOR };
                 let seat = seat.map(Box::new);
-                let expiry = Box::pin(sleep(patience));
-                Step::Next(State::Flushing { connection, motive, pick, seat, expiry })
+                let expiry = Box::pin(sleep(wait));
+                Step::Next(State::Flushing { connection, cause, pick, seat, expiry })
             }
         }
     }
@@ -84,56 +92,56 @@ impl Driver {
     pub(super) fn flushing(
         &mut self,
         connection: Box<Connection>,
-        motive: Motive,
+        cause: MoveCause,
         pick: Box<Pick<Address>>,
         seat: Option<Box<Seat>>,
         mut expiry: Timer,
         cx: &mut Context<'_>,
     ) -> Step {
-        let is_patient = expiry.poll_unpin(cx).is_pending();
+        let has_time = expiry.poll_unpin(cx).is_pending();
         if self.calls.is_concurrent() {
-            if is_patient && self.calls.any_recent(Instant::now()) {
-                return Step::Wait(State::Flushing { connection, motive, pick, seat, expiry });
+            if has_time && self.calls.any_recent(Instant::now()) {
+                return Step::Wait(State::Flushing { connection, cause, pick, seat, expiry });
             }
             let may_go =
-                !self.calls.any_awaited() || pick.must_leave() || motive == Motive::Fleeing;
+                !self.calls.any_awaited() || pick.must_leave() || cause == MoveCause::BreakerOpen;
             return match seat.filter(|_| may_go) {
-                Some(seat) => Self::leave(connection, motive, seat),
-                None => self.stay(connection, motive),
+                Some(seat) => Self::leave(connection, cause, seat),
+                None => self.stay(connection, cause),
             };
         }
-        let seat = seat.filter(|_| is_patient);
+        let seat = seat.filter(|_| has_time);
         if !self.calls.any_sent() {
             return match seat {
-                Some(seat) => Self::leave(connection, motive, seat),
+                Some(seat) => Self::leave(connection, cause, seat),
                 None => {
-                    Step::Next(State::Reseating { connection, motive, search: self.search(*pick) })
+                    Step::Next(State::Reseating { connection, cause, search: self.search(*pick) })
                 }
             };
         }
-        // Replies that nobody awaits may never come. Only a trip is worth leaving without them, since
-        // their requests may then run after later ones.
+        // Replies that nobody awaits may never come. The session leaves without them only if the server's breaker is
+        // open, because their requests may then run after later ones.
         if !self.calls.any_awaited() {
             if self.placer.discovery().roster.lock().has_tripped(connection.server()) {
-                return self.lose(*connection, Loss::Tripped);
+                return self.lose_server(*connection, Loss::Tripped);
             } else if seat.is_none() {
-                return self.stay(connection, motive);
+                return self.stay(connection, cause);
             }
         }
-        Step::Wait(State::Flushing { connection, motive, pick, seat, expiry })
+        Step::Wait(State::Flushing { connection, cause, pick, seat, expiry })
     }
 
     pub(super) fn reseating(
         &mut self,
         connection: Box<Connection>,
-        motive: Motive,
+        cause: MoveCause,
         mut search: SeatSearch,
         cx: &mut Context<'_>,
     ) -> Step {
         match search.poll_unpin(cx) {
-            Poll::Pending => Step::Wait(State::Reseating { connection, motive, search }),
-            Poll::Ready(None) => self.stay(connection, motive),
-            Poll::Ready(Some(seat)) => Self::leave(connection, motive, seat.into()),
+            Poll::Pending => Step::Wait(State::Reseating { connection, cause, search }),
+            Poll::Ready(None) => self.stay(connection, cause),
+            Poll::Ready(Some(seat)) => Self::leave(connection, cause, seat.into()),
         }
     }
 
@@ -145,7 +153,7 @@ impl Driver {
         cx: &mut Context<'_>,
     ) -> Step {
         if deadline.as_mut().is_some_and(|deadline| deadline.poll_unpin(cx).is_ready()) {
-            return self.lose(*connection, Loss::Tripped);
+            return self.lose_server(*connection, Loss::Tripped);
         }
         Step::Wait(State::Leaving { connection, seat, deadline })
     }
@@ -163,7 +171,8 @@ impl Driver {
         mut welcome: BoxFuture<'static, Result<Placed, ConnectError>>,
         cx: &mut Context<'_>,
     ) -> Step {
-        // Calls time out meanwhile. An end of the session can wait until it has its server.
+        // This lets calls time out meanwhile. If the application has closed the session, that is handled in the next
+        // state.
         let _ = self.poll_closed(cx);
         match welcome.poll_unpin(cx) {
             Poll::Pending => Step::Wait(State::Joining { old, welcome }),
@@ -175,41 +184,44 @@ impl Driver {
                 let from = old.server.clone();
                 drop(old);
                 self.placer.metrics().record(Metric::Moved);
-                self.arrive(placed, |to| Event::Moved { from, to })
+                self.switch_to(placed, |to| Event::Moved { from, to })
             }
         }
     }
 
-    fn take_advice(&mut self, connection: &mut Connection) -> Option<(Motive, Pick<Address>)> {
+    /// Asks the roster whether the session should move, and arranges to be woken when the answer may change.
+    fn decide_move(&mut self, connection: &mut Connection) -> Option<(MoveCause, Pick<Address>)> {
         let mut roster = self.placer.discovery().roster.lock();
-        let advice = self.affinity.decide(&roster, connection.server());
-        connection.wakeup = Some(roster.wakeup(!matches!(advice, MoveDecision::Stay)));
-        connection.stranded = matches!(advice, MoveDecision::Blocked);
-        match advice {
+        let decision = self.affinity.decide(&roster, connection.server());
+        connection.wakeup = Some(roster.wakeup(!matches!(decision, MoveDecision::Stay)));
+        connection.stranded = matches!(decision, MoveDecision::Blocked);
+        match decision {
             MoveDecision::Return(_) if self.calls.any_slow(Instant::now()) => None,
-            // Only the agreement on a key, which the application has asked for, is worth a handler's memory.
+            // A move would lose what the handler remembers. That is worth it only to bring the sessions of one key
+            // together, which the application has asked for.
             MoveDecision::Return(_)
                 if !self.is_portable(connection) && !roster.rules().keys_agree() =>
             {
                 None
             }
-            MoveDecision::Return(pick) => Some((Motive::Returning, pick)),
-            MoveDecision::Evacuate(pick) => Some((Motive::Fleeing, pick)),
+            MoveDecision::Return(pick) => Some((MoveCause::Affinity, pick)),
+            MoveDecision::Evacuate(pick) => Some((MoveCause::BreakerOpen, pick)),
             MoveDecision::Stay | MoveDecision::Wait | MoveDecision::Blocked => None,
         }
     }
 
-    /// Whether the next handler would know all that this one does.
+    /// Whether a move would lose nothing, because the server is stateless or the handler has left its state with the
+    /// client.
     fn is_portable(&self, connection: &Connection) -> bool {
         !connection.placed.capabilities.has(Feature::Stateful)
             || connection.has_left_state
             || !self.identity.state.is_empty()
     }
 
-    fn seek(&self, connection: Box<Connection>, motive: Motive, pick: Pick<Address>) -> Step {
+    fn seek(&self, connection: Box<Connection>, cause: MoveCause, pick: Pick<Address>) -> Step {
         Step::Next(State::Seeking {
             connection,
-            motive,
+            cause,
             search: self.search(pick.clone()),
             pick: pick.into(),
         })
@@ -221,32 +233,32 @@ impl Driver {
         async move { placer.seat(identity, pick).await }.boxed()
     }
 
-    fn leave(mut connection: Box<Connection>, motive: Motive, seat: Box<Seat>) -> Step {
+    fn leave(mut connection: Box<Connection>, cause: MoveCause, seat: Box<Seat>) -> Step {
         connection.placed.link.queue(Frame::Leave);
-        let deadline = (motive == Motive::Fleeing).then(|| Box::pin(sleep(FLEE_WITHIN)));
+        let deadline = (cause == MoveCause::BreakerOpen).then(|| Box::pin(sleep(LEAVE_TIMEOUT)));
         Step::Next(State::Leaving { connection, seat, deadline })
     }
 
-    /// Gives the move up.
-    fn stay(&self, mut connection: Box<Connection>, motive: Motive) -> Step {
-        match motive {
-            Motive::Offered => self.decline(&mut connection),
-            Motive::Returning => {}
-            Motive::Fleeing => connection.stranded = true,
+    /// Gives the move up, and goes on with the current server.
+    fn stay(&self, mut connection: Box<Connection>, cause: MoveCause) -> Step {
+        match cause {
+            MoveCause::Offered => self.decline(&mut connection),
+            MoveCause::Affinity => {}
+            MoveCause::BreakerOpen => connection.stranded = true,
         }
         Step::Next(State::Serving(connection))
     }
 
     /// Tells the server that the session stays, and whether further offers are of any use.
     fn decline(&self, connection: &mut Connection) {
-        connection.tie = self.tie();
-        connection.placed.link.queue(Frame::Stay { bound: connection.tie.is_some() });
+        connection.bound_by = self.bound_by();
+        connection.placed.link.queue(Frame::Stay { bound: connection.bound_by.is_some() });
     }
 
-    fn tie(&self) -> Option<Tie> {
+    fn bound_by(&self) -> Option<BoundBy> {
         if self.placer.discovery().is_bound() {
-            return Some(Tie::Policy);
+            return Some(BoundBy::Policy);
         }
-        self.calls.any_slow(Instant::now()).then_some(Tie::SlowCall)
+        self.calls.any_slow(Instant::now()).then_some(BoundBy::SlowCall)
     }
 }

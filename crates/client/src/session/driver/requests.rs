@@ -1,4 +1,4 @@
-//! What stands between a session's calls and its link: deadlines, the retry budget and the breaker.
+//! Applies deadlines, the retry budget and the circuit breaker to a session's calls.
 
 use std::task::Context;
 
@@ -13,14 +13,14 @@ use crate::metrics::Metric;
 use crate::placement::dial::Placed;
 use crate::session::calls::Calls;
 
-/// Has the task woken at the next deadline of `calls`, or at the end of a pause before a retry.
-pub(super) fn keep_time(calls: &mut Calls, alarm: &mut Option<Timer>, cx: &mut Context<'_>) {
-    while let Some(at) = calls.alarm() {
-        let alarm = alarm.get_or_insert_with(|| Box::pin(sleep_until(at)));
-        if alarm.deadline() != at {
-            alarm.as_mut().reset(at);
+/// Ends the calls that are late, and has the task woken at the next deadline or at the end of a pause before a retry.
+pub(super) fn poll_deadlines(calls: &mut Calls, timer: &mut Option<Timer>, cx: &mut Context<'_>) {
+    while let Some(at) = calls.next_tick() {
+        let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(at)));
+        if timer.deadline() != at {
+            timer.as_mut().reset(at);
         }
-        if alarm.as_mut().poll(cx).is_pending() {
+        if timer.as_mut().poll(cx).is_pending() {
             return;
         }
         calls.tick(Instant::now().max(at));
@@ -28,6 +28,7 @@ pub(super) fn keep_time(calls: &mut Calls, alarm: &mut Option<Timer>, cx: &mut C
 }
 
 impl Driver {
+    /// Retries the failed calls that the limit on retries and the client's budget allow, and ends the rest.
     pub(super) fn retry(&mut self, now: Instant) {
         let Self { placer, budget, calls, .. } = self;
         calls.retry(now, |retries| {
@@ -43,13 +44,14 @@ impl Driver {
     }
 
     /// Tells the breaker how calls have ended, a batch at a time.
-    pub(super) fn report(&mut self, server: &Address, now: Instant) {
+    pub(super) fn report_to_breaker(&mut self, server: &Address, now: Instant) {
         if let Some(outcomes) = self.calls.take_outcomes() {
             self.placer.discovery().roster.lock().called(server, outcomes, now.into());
         }
     }
 
-    /// Sends what the breaker permits. What it does not waits for the trial or for the move.
+    /// Sends the requests that the server's breaker permits. The rest wait for the outcome of a trial request, or for a
+    /// move.
     pub(super) fn send(&mut self, connection: &mut Connection, now: Instant) {
         let Placed { link, claim, max_payload, .. } = &mut connection.placed;
         if !self.calls.any_due() {

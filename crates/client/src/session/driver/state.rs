@@ -1,4 +1,20 @@
-//! The states of a session. `docs/architecture.md` has them as a diagram.
+//! The states of a session.
+//!
+//! | From | When | To |
+//! |---|---|---|
+//! | `Serving` | The server offers a move, or the session's zone, key or breaker calls for one. | `Seeking` |
+//! | `Seeking` | Another server gives a seat. | `Flushing` |
+//! | `Flushing` | The last reply has come, or only slow calls are left. | `Leaving` |
+//! | `Flushing` | The last reply has come, but the seat has been given back. | `Reseating` |
+//! | `Reseating` | Another server gives a seat. | `Leaving` |
+//! | `Seeking`, `Reseating` | There is no seat. | `Serving` |
+//! | `Flushing` | The replies are too slow, and the session need not go. | `Serving` |
+//! | `Leaving` | The old server says goodbye. | `Joining` |
+//! | `Joining`, `Reconnecting` | A server welcomes the session. | `Serving` |
+//! | `Joining`, or any state with a connection | The server is lost. | `Reconnecting` |
+//! | Any state | A server closes or denies the session. | `Ending` |
+//!
+//! Requests are sent in `Serving` and `Seeking`, and wait in the other states. Stragglers are followed in all states.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,39 +33,39 @@ use crate::placement::dial::{Placed, Seat};
 pub(super) type Timer = Pin<Box<Sleep>>;
 pub(super) type SeatSearch = BoxFuture<'static, Option<Seat>>;
 
-/// Where a session stands with its server. Large fields are boxed, so that an idle session stays small.
+/// The state of a session. Large fields are boxed, so that an idle session stays small.
 pub(super) enum State {
-    /// It sends requests to its server.
+    /// The session sends requests to its server.
     Serving(Box<Connection>),
-    /// It still sends, and looks for a seat on another server.
+    /// The session still sends requests, and looks for a seat on another server.
     Seeking {
         connection: Box<Connection>,
-        motive: Motive,
+        cause: MoveCause,
         pick: Box<Pick<Address>>,
         search: SeatSearch,
     },
-    /// It holds new requests back, and waits for the replies to the others. At `expiry` an ordered session
-    /// gives the seat back, and a concurrent one waits no longer.
+    /// The session holds new requests back, and waits for the replies to the others. At `expiry` an ordered session
+    /// gives the seat back, and a concurrent one stops waiting.
     Flushing {
         connection: Box<Connection>,
-        motive: Motive,
+        cause: MoveCause,
         pick: Box<Pick<Address>>,
         seat: Option<Box<Seat>>,
         expiry: Timer,
     },
-    /// The replies came too late for its seat, and it looks for another.
-    Reseating { connection: Box<Connection>, motive: Motive, search: SeatSearch },
-    /// It has said that it leaves, and waits for the goodbye that follows the handler's last state.
+    /// The replies came after the seat was given back, so the session looks for another seat.
+    Reseating { connection: Box<Connection>, cause: MoveCause, search: SeatSearch },
+    /// The session has sent a leave, and waits for the goodbye that follows the handler's last state.
     Leaving { connection: Box<Connection>, seat: Box<Seat>, deadline: Option<Timer> },
-    /// It has been let go, and waits for the welcome of the server with its seat.
+    /// The old server has said goodbye, and the session waits for the welcome of the server that holds its seat.
     Joining { old: Box<Claim>, welcome: BoxFuture<'static, Result<Placed, ConnectError>> },
-    /// It has lost its server, and looks for any other.
+    /// The session has lost its server, and looks for any other.
     Reconnecting(Box<Outage>),
-    /// A server has closed or denied it, for this cause. Only stragglers are left to wait for.
+    /// A server has closed or denied the session, with this error. Only stragglers are left to wait for.
     Ending(Box<CallError>),
 }
 
-/// What a state makes of being polled.
+/// The result of polling a state.
 pub(super) enum Step {
     /// Nothing more can be done until the task is woken.
     Wait(State),
@@ -60,38 +76,40 @@ pub(super) enum Step {
 
 /// Why a session moves.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Motive {
-    /// Its server has asked it to.
+pub(super) enum MoveCause {
+    /// The server has offered a move.
     Offered,
-    /// Its zone, its key or a breaker that has closed again would have it elsewhere.
-    Returning,
-    /// Its server's breaker is open.
-    Fleeing,
+    /// The session belongs elsewhere: in its own zone, on its key's server, or on a server whose breaker has closed
+    /// again.
+    Affinity,
+    /// The server's breaker is open.
+    BreakerOpen,
 }
 
-/// A server, and all that holds only while the session is on it.
+/// The connection to a server, and the state that lasts only as long as it does.
 pub(super) struct Connection {
     pub(super) placed: Placed,
-    /// An offer that has yet to be taken up.
+    /// An offer that the session has yet to act on.
     pub(super) offer: Option<Offer>,
-    /// Where the request ends that the server has dropped half done, or 0.
+    /// The position in the stream at which the request ends that the server has dropped half done, or 0 if there is
+    /// none.
     pub(super) cut_off: u64,
-    /// When to ask the roster's advice again. `None` is now.
+    /// Ready when the roster should be asked again whether the session should move. `None` means at once.
     pub(super) wakeup: Option<Wakeup>,
     /// Set while the server's breaker is open, and no other server has room.
     pub(super) stranded: bool,
     /// Set once the handler has left a state, even an empty one.
     pub(super) has_left_state: bool,
     /// Why the server has been told to make no more offers.
-    pub(super) tie: Option<Tie>,
+    pub(super) bound_by: Option<BoundBy>,
 }
 
 /// What keeps a session from moving for the sake of balance.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Tie {
-    /// The client's policy would bring it back.
+pub(super) enum BoundBy {
+    /// The client's policy would bring the session back to this server.
     Policy,
-    /// A move would take a slow call's pushes and state from it.
+    /// A slow call is running, whose handler could no longer push or leave state after a move.
     SlowCall,
 }
 
@@ -104,7 +122,7 @@ impl Connection {
             wakeup: None,
             stranded: false,
             has_left_state: false,
-            tie: None,
+            bound_by: None,
         })
     }
 
@@ -113,7 +131,7 @@ impl Connection {
     }
 }
 
-/// A time without a server.
+/// A failover that is under way.
 pub(super) struct Outage {
     pub(super) lost: Address,
     pub(super) cause: Loss,

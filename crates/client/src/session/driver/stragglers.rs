@@ -1,4 +1,5 @@
-//! Calls that a concurrent session has left behind with a server, which answers them after its goodbye.
+//! Stragglers: slow calls that a concurrent session has left behind on its old server, which answers them after its
+//! goodbye.
 
 use std::task::{Context, Poll};
 
@@ -7,7 +8,7 @@ use zklb_net::sys::Transport;
 use zklb_wire::{Frame, Link};
 
 use super::Driver;
-use super::requests::keep_time;
+use super::requests::poll_deadlines;
 use super::state::{Connection, Timer};
 use crate::metrics::Metrics;
 use crate::placement::claim::Claim;
@@ -18,11 +19,12 @@ use crate::session::calls::Calls;
 pub(super) struct Stragglers {
     link: Link<Transport>,
     calls: Calls,
-    alarm: Option<Timer>,
+    timer: Option<Timer>,
 }
 
 impl Stragglers {
-    /// Returns whether the connection is of any further use. To drop it cancels what the server still has.
+    /// Reads replies and sends cancels. Returns whether the connection is still needed. Dropping it cancels the calls
+    /// that the server still has.
     fn exchange(&mut self, metrics: &Metrics, cx: &mut Context<'_>) -> bool {
         while let Poll::Ready(frame) = self.link.poll_recv(cx) {
             let Ok(frame) = frame else { return false };
@@ -34,9 +36,9 @@ impl Stragglers {
                 return false;
             }
         }
-        keep_time(&mut self.calls, &mut self.alarm, cx);
+        poll_deadlines(&mut self.calls, &mut self.timer, cx);
         self.calls.cancel_dropped(|cancel| self.link.queue(cancel));
-        self.calls.any_awaited() && self.link.upkeep(cx, true).is_ok()
+        self.calls.any_awaited() && self.link.drive(cx, true).is_ok()
     }
 }
 
@@ -45,22 +47,22 @@ impl Driver {
     pub(super) fn after_goodbye(&mut self, connection: Connection) -> Claim {
         let Placed { link, claim, .. } = connection.placed;
         let calls = self.calls.split_off_stragglers();
-        self.calls.take_back(connection.cut_off);
+        self.calls.requeue_unanswered(connection.cut_off);
         if calls.any_sent() {
-            self.stragglers.push(Stragglers { link, calls, alarm: None });
+            self.stragglers.push(Stragglers { link, calls, timer: None });
         }
         claim
     }
 
-    /// Takes in the stragglers' replies. Those that are to be sent again join the session's other calls.
-    pub(super) fn follow_stragglers(&mut self, cx: &mut Context<'_>) {
+    /// Handles the stragglers' replies. Those that are to be sent again join the session's other calls.
+    pub(super) fn poll_stragglers(&mut self, cx: &mut Context<'_>) {
         if self.stragglers.is_empty() {
             return;
         }
         self.stragglers.retain_mut(|stragglers| {
             let is_open = stragglers.exchange(self.placer.metrics(), cx);
             if !is_open {
-                stragglers.calls.take_back(u64::MAX);
+                stragglers.calls.requeue_unanswered(u64::MAX);
             }
             self.calls.adopt(&mut stragglers.calls);
             is_open

@@ -1,5 +1,5 @@
-//! Requests side by side. The goodbye names those that are still running, and their replies follow it, so that no
-//! slow request keeps its session from going on elsewhere.
+//! Serves a session's requests concurrently. The server names the requests that are still running just before its
+//! goodbye, and their replies follow it. So no slow request keeps its session from going on elsewhere.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
@@ -12,20 +12,22 @@ use tracing::Span;
 use zklb_wire::{GoodbyeReason, LinkError};
 
 use super::Connection;
-use super::goodbye::before_timeout;
-use super::replies::{Begun, Outcome, handle};
+use super::goodbye::before_drain_timeout;
+use super::replies::{InFlight, Outcome, handle};
 use crate::session::handler::{Concurrency, Handler};
 use crate::session::request::Request;
 use crate::state::State;
 
-/// How long a stopping server holds its goodbye back for running requests, which can leave no state after it.
+/// How long a stopping server holds its goodbye back for running requests. They can leave no state after the goodbye.
 const GRACE: Duration = Duration::from_millis(500);
 
 /// The requests that handlers have.
 type Work<Task> = FuturesUnordered<Task>;
 
-/// Ends when the requests of a lost connection are to be dropped. A client that has moved hangs up once it awaits
-/// none of them, and an ordered drain must not cut what would have run to its end without the move.
+/// Ends when the running requests of a lost connection are to be dropped, which is after the drain timeout.
+///
+/// A client that has moved hangs up once it awaits none of its stragglers. Those are kept for as long as an operator's
+/// drain lasts, because they would have run to their end without the move.
 async fn out_of_time(state: &State, has_moved: bool) {
     sleep(state.settings().drain_timeout).await;
     if has_moved {
@@ -40,9 +42,9 @@ impl Connection {
         Concurrency { limit, fork }: Concurrency<H>,
         state: &State,
     ) {
-        let start = move |begun, request, span| {
+        let start = move |in_flight, request, span| {
             let mut handler = fork(&handler);
-            async move { (begun, handle(&mut handler, request, span).await) }
+            async move { (in_flight, handle(&mut handler, request, span).await) }
         };
         let mut work = Work::new();
         let serve = async {
@@ -66,12 +68,13 @@ impl Connection {
         }
     }
 
-    /// Runs up to `limit` requests at once, until it is time to say goodbye. The handler goes with `start`.
-    async fn take_requests<'a, Task: Future<Output = (Begun<'a>, Outcome)>>(
+    /// Runs up to `limit` requests at once, until it is time to say goodbye. `start` owns the session's handler, which
+    /// is so dropped before the goodbye.
+    async fn take_requests<'a, Task: Future<Output = (InFlight<'a>, Outcome)>>(
         &mut self,
         work: &mut Work<Task>,
         limit: usize,
-        mut start: impl FnMut(Begun<'a>, Request, Span) -> Task,
+        mut start: impl FnMut(InFlight<'a>, Request, Span) -> Task,
         state: &'a State,
     ) -> Result<(), LinkError> {
         let take = |cx: &mut Context<'_>| loop {
@@ -85,15 +88,15 @@ impl Connection {
                 return Poll::Pending;
             }
             if let Some(request) = ready!(self.poll_request(cx, state))?
-                && let Some(begun) = self.begin(&request, state)
+                && let Some(in_flight) = self.begin(&request, state)
             {
                 let span = self.span(&request);
-                work.push(start(begun, request, span));
+                work.push(start(in_flight, request, span));
             }
         };
         poll_fn(take).await?;
         if self.goodbye_reason() == Some(GoodbyeReason::Draining) {
-            let left = before_timeout(state, Duration::ZERO) - Instant::now();
+            let left = before_drain_timeout(state, Duration::ZERO) - Instant::now();
             self.finish_within(GRACE.min(left), work, state).await?;
         }
         Ok(())
@@ -101,11 +104,11 @@ impl Connection {
 
     async fn finish_stragglers<'a>(
         &mut self,
-        work: &mut Work<impl Future<Output = (Begun<'a>, Outcome)>>,
+        work: &mut Work<impl Future<Output = (InFlight<'a>, Outcome)>>,
         state: &State,
     ) -> Result<(), LinkError> {
         let limit = match self.goodbye_reason() {
-            // After a move there is no hurry, and a stop has its own limit.
+            // After a move the requests may take any time. In a stop, the drain timeout aborts the whole task.
             Some(GoodbyeReason::Moved | GoodbyeReason::Draining) => Duration::MAX,
             _ => state.settings().drain_timeout,
         };
@@ -116,7 +119,7 @@ impl Connection {
     async fn finish_within<'a>(
         &mut self,
         limit: Duration,
-        work: &mut Work<impl Future<Output = (Begun<'a>, Outcome)>>,
+        work: &mut Work<impl Future<Output = (InFlight<'a>, Outcome)>>,
         state: &State,
     ) -> Result<(), LinkError> {
         let all_done = poll_fn(|cx| {
@@ -133,12 +136,12 @@ impl Connection {
     /// Answers the requests that are done, and has the task woken when another is.
     fn finish_ready<'a>(
         &mut self,
-        work: &mut Work<impl Future<Output = (Begun<'a>, Outcome)>>,
+        work: &mut Work<impl Future<Output = (InFlight<'a>, Outcome)>>,
         cx: &mut Context<'_>,
         state: &State,
     ) {
-        while let Poll::Ready(Some((begun, outcome))) = work.poll_next_unpin(cx) {
-            self.finish(begun, outcome, state);
+        while let Poll::Ready(Some((in_flight, outcome))) = work.poll_next_unpin(cx) {
+            self.finish(in_flight, outcome, state);
         }
     }
 }

@@ -14,11 +14,11 @@ use crate::state::offer::Progress;
 
 /// How long a client has to hang up after the goodbye.
 const LINGER: Duration = Duration::from_secs(5);
-/// So long before the drain timeout, a goodbye waits for no request any more.
+/// The time before the drain timeout that is set aside for the goodbye. No request is waited for after that.
 const GOODBYE_TIME: Duration = Duration::from_millis(100);
 
-/// The moment that leaves a stopping server `time` until its drain timeout, and at least the time for a goodbye.
-pub(super) fn before_timeout(state: &State, time: Duration) -> Instant {
+/// The instant that is `time` before a stopping server's drain timeout, but early enough for a goodbye.
+pub(super) fn before_drain_timeout(state: &State, time: Duration) -> Instant {
     state.begin_stop() + state.settings().drain_timeout.saturating_sub(time.max(GOODBYE_TIME))
 }
 
@@ -31,36 +31,37 @@ impl Connection {
         self.counted.is_none()
     }
 
-    /// Begins nothing more if the application has closed the session. That overrules any other reason.
-    pub(super) fn heed_dismissal(&mut self) {
+    /// If the application has closed the session, drops the queued requests and makes that the goodbye's reason, in
+    /// place of any other.
+    pub(super) fn check_closed_by_application(&mut self) {
         if self.session.is_closed()
             && self.goodbye_reason() != Some(GoodbyeReason::Closed)
-            && let Some(message) = self.session.dismissal()
+            && let Some(message) = self.session.close_message()
         {
             self.inbox = Inbox::default();
             self.goodbye = Some((GoodbyeReason::Closed, message));
         }
     }
 
-    /// Counts the session out, and queues its last pushes, its last state and the goodbye.
+    /// Takes the session out of the server's count, and queues its last pushes, its last state and the goodbye.
     pub(super) fn say_goodbye(&mut self, state: &State) {
         self.straggler = self.mark_straggler(state);
         self.counted = None;
         self.inbox = Inbox::default();
         let has_moved = self.goodbye_reason() == Some(GoodbyeReason::Moved);
         self.session.close(if has_moved { Progress::Moved } else { Progress::Closed });
-        self.heed_dismissal();
+        self.check_closed_by_application();
         self.queue_outbox();
         for id in &self.running {
             self.link.queue(Frame::Running(*id));
         }
         if let Some((reason, message)) = self.goodbye.clone() {
-            self.log.dismissed(reason);
+            self.log.said_goodbye(reason);
             self.link.queue(Frame::Goodbye { reason, message });
         }
     }
 
-    /// Sees the last frames out.
+    /// Writes the last frames, and gives the client time to read them and hang up.
     pub(super) async fn hang_up(self: Box<Self>) {
         let Self { mut link, log, account: _account, straggler, .. } = *self;
         drop(log);
@@ -71,7 +72,8 @@ impl Connection {
         }
     }
 
-    /// The session stops counting now, though its handlers may go on. Keep the result for as long as they do.
+    /// Ends a connection that has failed. The session stops counting now, though its handlers may go on. Keep the
+    /// result for as long as they do.
     pub(super) fn lost(mut self: Box<Self>, error: &LinkError, state: &State) -> Option<Straggler> {
         if !self.has_said_goodbye() {
             self.log.lost(error);

@@ -1,4 +1,5 @@
-//! Requests one at a time. The goodbye follows the last reply, so it must not wait for ever on a handler.
+//! Serves a session's requests one at a time. The goodbye follows the last reply, so a handler that does not end must
+//! be cut off in time for it.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -10,7 +11,7 @@ use zklb_registry::settings::value::YEAR;
 use zklb_wire::{Frame, GoodbyeReason};
 
 use super::Connection;
-use super::goodbye::before_timeout;
+use super::goodbye::before_drain_timeout;
 use super::replies::{Outcome, handle};
 use crate::session::failure::CutOff;
 use crate::session::handler::Handler;
@@ -28,7 +29,7 @@ impl Connection {
                 Ok(None) => break,
                 Err(error) => return drop(self.lost(&error, state)),
             };
-            let Some(begun) = self.begin(&request, state) else { continue };
+            let Some(in_flight) = self.begin(&request, state) else { continue };
             let span = self.span(&request);
             let mut work = pin!(handle(&mut handler, request, span));
             let mut cut_off = None;
@@ -42,7 +43,7 @@ impl Connection {
                 Poll::Ready(Ok(cut_off))
             });
             match outcome.await {
-                Ok(outcome) => self.finish(begun, outcome, state),
+                Ok(outcome) => self.finish(in_flight, outcome, state),
                 Err(error) => {
                     let _straggler = self.lost(&error, state);
                     let _ = Box::pin(timeout(state.settings().drain_timeout, work)).await;
@@ -55,8 +56,10 @@ impl Connection {
         Box::pin(self.hang_up()).await;
     }
 
-    /// Ready when the running request is to be dropped: it has had its time in a closed session, or a stop is about to
-    /// cut it off with others behind it. Without a goodbye, the client would have to assume that those have run too.
+    /// Ready when the running request is to be dropped. In a closed session, that is after the drain timeout.
+    ///
+    /// In a stop, it is just before the drain timeout, and only if other requests wait behind this one. The timeout
+    /// would end the connection with no goodbye, and the client would have to assume that those requests have run too.
     fn poll_cut_off(
         &mut self,
         cx: &mut Context<'_>,
@@ -67,7 +70,7 @@ impl Connection {
             Some(GoodbyeReason::Closed) => {
                 (true, Instant::now() + state.settings().drain_timeout.min(YEAR))
             }
-            Some(GoodbyeReason::Draining) => (false, before_timeout(state, Duration::ZERO)),
+            Some(GoodbyeReason::Draining) => (false, before_drain_timeout(state, Duration::ZERO)),
             _ => return Poll::Pending,
         };
         ready!(timer.get_or_insert_with(|| Box::pin(sleep_until(cut_off_at))).as_mut().poll(cx));
@@ -75,15 +78,16 @@ impl Connection {
             Poll::Ready(frame) => frame.ok(),
             Poll::Pending => None,
         });
-        let holds_up = !self.inbox.is_empty()
+        let blocks_others = !self.inbox.is_empty()
             || unread.any(|frame| matches!(frame, Frame::Request { .. }))
             || self.link.paused_frame().is_some();
-        if is_closed || holds_up { Poll::Ready(()) } else { Poll::Pending }
+        if is_closed || blocks_others { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// A request that begins in the last quarter might be cut off, and the client can send it to another server.
+    /// Whether a stop is in the last quarter of its drain timeout. A request that began then might be cut off, so it is
+    /// left for the client to send to another server.
     pub(super) fn is_too_late_to_begin(&self, state: &State) -> bool {
         self.goodbye_reason() == Some(GoodbyeReason::Draining)
-            && Instant::now() >= before_timeout(state, state.settings().drain_timeout / 4)
+            && Instant::now() >= before_drain_timeout(state, state.settings().drain_timeout / 4)
     }
 }

@@ -1,4 +1,4 @@
-//! One request's way through its handler.
+//! The start and the end of one request, in ordered and concurrent sessions alike.
 
 use std::panic::AssertUnwindSafe;
 use std::thread;
@@ -20,11 +20,11 @@ use crate::state::State;
 use crate::state::metrics::Event;
 use crate::state::request_limit::Running;
 
-/// What a handler has made of a request, unless it has panicked.
+/// The result of a handler, or its panic.
 pub(super) type Outcome = thread::Result<Result<Bytes, Failure>>;
 
-/// A request that a handler has, as its connection remembers it.
-pub(super) struct Begun<'a> {
+/// What the connection remembers of a request while its handler runs.
+pub(super) struct InFlight<'a> {
     id: u64,
     size: usize,
     at: Option<Instant>,
@@ -40,16 +40,21 @@ pub(super) fn handle(
 }
 
 impl Connection {
-    /// Counts a request in or, if it is not to run, answers it.
-    pub(super) fn begin<'a>(&mut self, request: &Request, state: &'a State) -> Option<Begun<'a>> {
+    /// Counts a request as running. If it has expired or the server is overloaded, answers it at once and returns
+    /// `None`.
+    pub(super) fn begin<'a>(
+        &mut self,
+        request: &Request,
+        state: &'a State,
+    ) -> Option<InFlight<'a>> {
         let id = request.id;
         let size = request.size();
         let status = if request.deadline.is_some_and(|at| at <= Instant::now().into_std()) {
             Status::Expired
         } else if let Some(_running) = state.request_limit.begin() {
             self.running.push(id);
-            self.handling += size;
-            return Some(Begun {
+            self.running_bytes += size;
+            return Some(InFlight {
                 id,
                 size,
                 at: state.metrics.is_enabled().then(Instant::now),
@@ -74,10 +79,10 @@ impl Connection {
         )
     }
 
-    /// Counts a request out, and answers it.
+    /// Counts a request as ended, and queues its reply.
     pub(super) fn finish(
         &mut self,
-        Begun { id, size, at, .. }: Begun<'_>,
+        InFlight { id, size, at, .. }: InFlight<'_>,
         outcome: Outcome,
         state: &State,
     ) {
@@ -91,7 +96,7 @@ impl Connection {
                 (Status::Panicked, Bytes::new())
             }
         };
-        self.handling -= size;
+        self.running_bytes -= size;
         self.has_small_replies = payload.len() <= SMALL_FRAME;
         self.queue_outbox();
         self.reply(id, status, payload);
@@ -110,7 +115,8 @@ impl Connection {
         self.queue(Frame::Reply { id, status, payload });
     }
 
-    /// The handler's state cannot be trusted any more, so the requests that have not begun do not run.
+    /// Ends the session after a panic. The handler's state cannot be trusted any more, so the requests that have not
+    /// begun do not run.
     fn give_up_after_panic(&mut self) {
         warn!("the handler of session {} panicked; closing that session", self.session.0.id);
         self.inbox = Inbox::default();

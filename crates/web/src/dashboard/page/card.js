@@ -28,7 +28,8 @@ function showBar(track, value, mark, full) {
   track.classList.toggle("marked", mark > 0);
 }
 
-// What a full bar stands for. Level bars end halfway, which leaves room to see one that is over.
+// The values that a full bar stands for. The bars of level servers end halfway, which leaves room to see one that is
+// over.
 function scaleOf(servers) {
   const of = (key) => servers.map((server) => server[key]);
   const traffic = of("traffic").filter((bytes) => bytes !== null);
@@ -94,7 +95,8 @@ function showChart(part, name, chart, hues) {
 function showCard(service, part, card) {
   const { name, servers, totals, standbys, findings, matches } = service;
   const chart = charts.get(name) ?? { lines: new Map() };
-  const [hues, scale] = [huesOf(chart), scaleOf(servers)];
+  const hues = huesOf(chart);
+  const scale = scaleOf(servers);
   card.classList.toggle("unmeasured", totals.traffic === null);
   put(part(".name"), name);
   put(part(".totals"), describeTotals(totals, servers.length));

@@ -18,10 +18,15 @@ async function ask(path) {
 async function pollFleet() {
   let view = await ask(`view?after=${latest.read_at ?? 0}`);
   const outlineOf = ({ service, outline }) => outline ?? outlines.get(service);
-  // A dashboard that was restarted with an earlier clock takes too much for known.
+  // A dashboard that was restarted with an earlier clock leaves out outlines that this page lacks, so the page then
+  // asks for everything.
   const fits = (service) => outlineOf(service)?.servers.length === service.loads.length;
-  if (view.read_at < latest.read_at || !view.services.every(fits)) [view, events] = [await ask("view"), []];
-  [latest, answeredAt] = [view, performance.now()];
+  if (view.read_at < latest.read_at || !view.services.every(fits)) {
+    view = await ask("view");
+    events = [];
+  }
+  latest = view;
+  answeredAt = performance.now();
   outlines = new Map(view.services.map((service) => [service.service, outlineOf(service)]));
   services = view.services.map(({ service, loads }) => assess(outlines.get(service), loads));
   events = [...events, ...view.events].slice(-MAX_EVENTS);

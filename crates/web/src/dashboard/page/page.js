@@ -3,7 +3,7 @@
 const POLL_MS = { small: 250, large: 1000 };
 const MAX_CARDS = 4;
 const MAX_TROUBLE = 8;
-// Of one service's servers with the same finding, more than this many get one line together.
+// If more than this many servers of a service have the same finding, they share one line.
 const MAX_ALIKE = 2;
 // A fleet with one service and up to this many servers needs no overview, and a tile with more is wide.
 const FEW_SERVERS = 12;
@@ -102,7 +102,8 @@ function showFreshness(problem) {
 }
 
 function show() {
-  const [passes, chosen] = [filterOf(choice("filter")), choice("service")];
+  const passes = filterOf(choice("filter"));
+  const chosen = choice("service");
   const found = services.flatMap((service) => filtered(service, passes));
   const [alive, shown] = [services, found].map((list) => worstFirst(list.filter(({ isDead }) => !isDead)));
   const servers = sum(alive.map((service) => service.servers.length));
@@ -153,6 +154,6 @@ for (;;) {
   show();
   const pause = latest.period_ms > POLL_MS.small ? POLL_MS.large : POLL_MS.small;
   await new Promise((resolve) => setTimeout(resolve, pause));
-  // No frame is drawn in a hidden tab, which so downloads nothing.
+  // A hidden tab draws no frame, so it waits here and downloads nothing.
   await new Promise(requestAnimationFrame);
 }

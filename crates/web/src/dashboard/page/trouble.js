@@ -4,7 +4,8 @@ const MOODS = ["bad", "warn", "good"];
 const NEAR_CAP = 0.9;
 // A count is uneven if it is off its share by this fraction, and by this many sessions.
 const UNEVEN = { fraction: 0.25, sessions: 5 };
-// A server is busy if its sessions carry so many times the traffic of its peers', and it has so many bytes a second.
+// A server is busy if its sessions carry `times` the traffic of its peers' sessions, and it passes at least `bytes` a
+// second.
 const BUSY = { times: 3, bytes: 100_000 };
 
 const finding = (mood, label, text) => ({ mood, label, text });
@@ -68,7 +69,8 @@ function assess(outline, loads) {
   const absent = (endpoint, ...found) => ({ endpoint, isMissing: true, findings: [finding(...found)] });
   const rows = [
     ...missing.map((event) => {
-      const [mood, time] = [event.change === "lost" ? "bad" : "warn", clock(event.at)];
+      const mood = event.change === "lost" ? "bad" : "warn";
+      const time = clock(event.at);
       return absent(event.endpoint, mood, `${event.change} at ${time}`, `${howItWent(event)}, at ${time}`);
     }),
     ...servers.map((server) => ({ ...server, findings: serverFindings(server, totals) })),
