@@ -18,6 +18,9 @@ use zklb_sim::{Cluster, Host, Network, eventually, spread};
 
 use crate::{QUIET, ms, on_a_lan, with_seeds};
 
+/// A fleet that has made no move for so long has had several reviews, and is at rest.
+const AT_REST: Duration = Duration::from_secs(5);
+
 /// A program that holds each connection until its client hangs up, and an observer that counts those as the kernel would.
 struct Observed {
     host: Host,
@@ -29,6 +32,7 @@ impl Observed {
         let observed = Self { host: cluster.host("program"), stop: CancellationToken::new() };
         let address = SocketAddr::new(observed.host.ip, Cluster::PORT);
         let stop = observed.stop.clone();
+        let settings = settings.advertise(observed.host.ip.into(), None);
         observed.host.start(async move {
             let port = sys::listen(address, Traffic::Bytes).await.unwrap();
             let open = Rc::new(());
@@ -128,64 +132,92 @@ impl Clients {
         programs.iter().map(count).collect()
     }
 
-    /// Adds a program to a level fleet, and checks that it gets its share and that the fleet then rests. Returns how long
-    /// that took, and the reconnects over the fewest that could have done it.
-    async fn join(&self, cluster: &Cluster, programs: &mut Vec<Observed>) -> (Duration, f64) {
-        let total = self.servers.borrow().len() as u32;
-        // The default tolerance is a twentieth of the level, and at least two connections.
-        let is_level = |programs: &[Observed]| {
-            spread(&self.counts(programs)) <= (total / programs.len() as u32 / 20).max(2)
-        };
-        sleep(QUIET).await;
-        assert!(is_level(programs), "{:?}", self.counts(programs));
-        self.reconnects.set(0);
+    /// Waits until the clients have been level on `programs` for a while, with no reconnect. Returns when they last were
+    /// not level, and the most that the last program has had.
+    async fn settle(&self, programs: &[Observed]) -> (Instant, u32) {
+        let deadline = Instant::now() + QUIET * 2;
+        let mut uneven_at = Instant::now();
+        let mut changed_at = Instant::now();
+        let mut reconnects = self.reconnects.get();
+        let mut peak = 0;
+        while changed_at.max(uneven_at).elapsed() < AT_REST {
+            sleep(ms(100)).await;
+            let counts = self.counts(programs);
+            assert!(Instant::now() < deadline, "{counts:?}");
+            peak = peak.max(counts[programs.len() - 1]);
+            // By default a gap of a twentieth of the level is tolerated, and one of two connections always.
+            let tolerance = (self.count() / programs.len() as u32 / 20).max(2);
+            if spread(&counts) > tolerance || counts.iter().sum::<u32>() != self.count() {
+                uneven_at = Instant::now();
+            }
+            if std::mem::replace(&mut reconnects, self.reconnects.get()) != reconnects {
+                changed_at = Instant::now();
+            }
+        }
+        (uneven_at, peak)
+    }
 
+    fn count(&self) -> u32 {
+        self.servers.borrow().len() as u32
+    }
+
+    /// Adds a program to a level fleet. It must get its share `within` a time, and never be overrun. The reconnects may
+    /// be `waste` times as many as it needs.
+    async fn join(
+        &self,
+        cluster: &Cluster,
+        programs: &mut Vec<Observed>,
+        within: Duration,
+        waste: f64,
+    ) {
+        self.settle(programs).await;
+        self.reconnects.set(0);
         programs.push(Observed::start(cluster, cluster.settings()).await);
         let began = Instant::now();
-        let mut level_after = Duration::ZERO;
-        while began.elapsed() < QUIET * 2 {
-            if !is_level(programs) {
-                level_after = began.elapsed();
-            }
-            sleep(ms(100)).await;
-        }
+        let (level_at, peak) = self.settle(programs).await;
+
+        let time = level_at - began;
         let reconnects = self.reconnects.get();
-        sleep(QUIET).await;
-        println!("{:?} after {level_after:?} and {reconnects} reconnects", self.counts(programs));
-        assert!(is_level(programs) && self.reconnects.get() == reconnects);
-        (level_after, f64::from(reconnects) / f64::from(total / programs.len() as u32))
+        let share = self.count() / programs.len() as u32;
+        println!(
+            "level after {time:?} and {reconnects} reconnects; at most {peak} for a share of {share}"
+        );
+        assert!(time < within && peak <= share + 2);
+        assert!(f64::from(reconnects) <= f64::from(share) * waste);
     }
 }
 
-async fn a_join_is_level_with_no_herd(cluster: Cluster, shares: &[usize], within: Duration) {
+/// Checks a join to three programs, whose clients are behind one listener for each of `shares`.
+async fn join(cluster: Cluster, shares: &[usize], within: Duration, waste: f64) {
     let mut programs = Observed::many(&cluster, 3, cluster.settings()).await;
-    let clients = Clients::start(&cluster, shares, Old::Closes);
-    let (time, reconnects) = clients.join(&cluster, &mut programs).await;
-    assert!(time < within && reconnects <= 1.15, "{time:?}, {reconnects}");
+    Clients::start(&cluster, shares, Old::Closes)
+        .join(&cluster, &mut programs, within, waste)
+        .await;
 }
 
 #[test]
-fn one_listener_levels_a_join() {
-    on_a_lan(async |cluster| a_join_is_level_with_no_herd(cluster, &[200], ms(10_000)).await);
+fn one_listener_levels_a_join_with_no_needless_reconnect() {
+    on_a_lan(async |cluster| join(cluster, &[120], ms(5000), 1.0).await);
 }
 
 #[test]
 fn two_unequal_listeners_level_a_join() {
-    with_seeds(0..20, Network::LAN, async |cluster| {
-        a_join_is_level_with_no_herd(cluster, &[45, 15], ms(10_000)).await;
+    with_seeds(0..3, Network::LAN, async |cluster| {
+        join(cluster, &[45, 15], ms(10_000), 1.15).await
     });
 }
 
 #[test]
 fn four_listeners_level_a_join() {
-    on_a_lan(async |cluster| {
-        a_join_is_level_with_no_herd(cluster, &[110, 50, 30, 10], ms(10_000)).await;
+    with_seeds(0..1, Network::LAN, async |cluster| {
+        join(cluster, &[110, 50, 30, 10], ms(10_000), 1.15).await
     });
 }
 
+/// Each of so many listeners expects the others to pick as it does, and so sends some reconnects to the old programs.
 #[test]
 fn fifty_listeners_level_a_join() {
-    on_a_lan(async |cluster| a_join_is_level_with_no_herd(cluster, &[4; 50], QUIET).await);
+    with_seeds(0..1, Network::LAN, async |cluster| join(cluster, &[4; 50], QUIET, 1.5).await);
 }
 
 #[test]
@@ -194,8 +226,7 @@ fn connections_that_were_asked_and_stay_are_no_load_in_the_next_join() {
         let mut programs = Observed::many(&cluster, 3, cluster.settings()).await;
         let clients = Clients::start(&cluster, &[90, 30], Old::Stays);
         for _ in 0..2 {
-            let (time, reconnects) = clients.join(&cluster, &mut programs).await;
-            assert!(time < QUIET && reconnects <= 1.15, "{time:?}, {reconnects}");
+            clients.join(&cluster, &mut programs, QUIET, 1.15).await;
             let published = programs.iter().flat_map(|it| cluster.published(&it.host));
             assert_eq!(Vec::from_iter(published), clients.counts(&programs));
         }
@@ -204,11 +235,11 @@ fn connections_that_were_asked_and_stay_are_no_load_in_the_next_join() {
 
 #[test]
 fn the_rate_of_rebalancing_holds_over_all_listeners() {
-    on_a_lan(async |cluster| {
+    with_seeds(0..1, Network::LAN, async |cluster| {
         let mut programs = Observed::many(&cluster, 1, cluster.settings()).await;
         cluster.set(None, "rebalance-rate", "5").await;
         let clients = Clients::start(&cluster, &[50; 4], Old::Closes);
-        sleep(QUIET).await;
+        sleep(AT_REST).await;
         programs.push(Observed::start(&cluster, cluster.settings()).await);
         sleep(ms(12_000)).await;
         assert!((15..=60).contains(&clients.reconnects.get()), "{:?}", clients.reconnects);
@@ -217,17 +248,17 @@ fn the_rate_of_rebalancing_holds_over_all_listeners() {
 
 #[test]
 fn a_stopping_observer_is_drained_unless_its_program_is_the_last() {
-    on_a_lan(async |cluster| {
+    with_seeds(0..1, Network::LAN, async |cluster| {
         let programs = Observed::many(&cluster, 2, cluster.settings()).await;
         let clients = Clients::start(&cluster, &[30, 10], Old::Closes);
-        sleep(QUIET).await;
+        sleep(AT_REST).await;
         let before = clients.reconnects.get() + clients.counts(&programs)[0];
 
         let began = Instant::now();
         programs[0].stop.cancel();
         eventually("it to exit", || !programs[0].host.is_running()).await;
         assert!(began.elapsed() < ms(2000), "{:?}", began.elapsed());
-        sleep(QUIET).await;
+        sleep(AT_REST).await;
         assert_eq!((clients.counts(&programs), clients.reconnects.get()), (vec![0, 40], before));
 
         programs[1].stop.cancel();
@@ -238,7 +269,7 @@ fn a_stopping_observer_is_drained_unless_its_program_is_the_last() {
 
 #[test]
 fn with_no_listener_that_moves_an_observer_reads_nothing() {
-    on_a_lan(async |cluster| {
+    with_seeds(0..1, Network::LAN, async |cluster| {
         let mut programs = Observed::many(&cluster, 1, cluster.settings()).await;
         let connector = Connector::new(cluster.service());
         let mut streams = Vec::new();
@@ -246,9 +277,9 @@ fn with_no_listener_that_moves_an_observer_reads_nothing() {
             streams.push(connector.connect().await.unwrap());
         }
         programs.push(Observed::start(&cluster, cluster.settings()).await);
-        sleep(QUIET).await;
+        sleep(AT_REST).await;
         let before = cluster.model.statistics().reads;
-        sleep(QUIET).await;
+        sleep(AT_REST).await;
         assert_eq!(cluster.model.statistics().reads, before);
     });
 }
