@@ -5,13 +5,13 @@ use std::num::NonZeroU32;
 /// How many connections a server had at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {
-    /// Sessions and seats.
+    /// Its open sessions and streams, and the seats that it has granted.
     pub connections: u32,
     /// The server's capacity relative to its peers.
     pub weight: NonZeroU32,
     /// The percentage of its weight that counts, from 1 to 100. It is lower during a slow start.
     pub ramp: u8,
-    /// Grows with every change of the rest, so it tells which of two counts is later.
+    /// Grows whenever another field changes, so it tells which of two counts is later.
     pub revision: u64,
 }
 
@@ -22,23 +22,22 @@ impl Default for Count {
 }
 
 impl Count {
-    /// The part of the weight that counts.
+    /// The weight, scaled down during a slow start.
     pub fn capacity(self) -> f64 {
         self.hundredths() / 100.0
     }
 
-    /// Connections per capacity. It is one division of whole numbers, so equal ratios give equal
-    /// loads.
+    /// Connections per capacity. It is computed in one division of whole numbers, so equal ratios give equal loads.
     pub fn load(self) -> f64 {
         f64::from(self.connections) * 100.0 / self.hundredths()
     }
 
-    /// The load just before the last connection was counted in: that connection's seat.
+    /// The load just before the last connection was counted in. Clients compare seats by it.
     pub fn seat(self) -> f64 {
         Self { connections: self.connections.saturating_sub(1), ..self }.load()
     }
 
-    /// The load that one session makes.
+    /// The load that one connection adds.
     pub(crate) fn step(self) -> f64 {
         self.capacity().recip()
     }

@@ -1,12 +1,13 @@
-//! Where a session should go. Nothing here does I/O: time and randomness are passed in.
+//! The decisions of zklb's load balancing. Nothing here does I/O: time and randomness are passed in.
 //!
 //! This is for zklb's own crates. Only what those re-export is kept from release to release.
 //!
-//! A [`Roster`] is what one client process believes about the servers. A [`Pick`] walks it for one
-//! session as the [`Policy`] says, a [`Round`] of dials at a time, until a server takes the session.
-//! The session's [`Affinity`] tells when it should move on, and a [`Budget`] when it may retry. A
-//! [`Rebalancer`] tells one server how many sessions to [`Offer`] a move. In a large fleet, a [`Sampler`]
-//! tells both whose records to read.
+//! - A [`Roster`] is what one client process believes about the servers.
+//! - A [`Pick`] walks the roster for one session as the [`Policy`] says, a [`Round`] of dials at a time, until a
+//!   server takes the session.
+//! - A session's [`Affinity`] decides when it should move, and a [`Budget`] whether it may retry.
+//! - A [`Rebalancer`] tells one server how many sessions to [`Offer`] a move.
+//! - In a large fleet, a [`Sampler`] tells clients and servers whose records to read.
 //!
 //! ```
 //! use std::time::Instant;

@@ -1,8 +1,9 @@
-//! What keeps a large fleet cheap for ZooKeeper: each reader takes a sample of the records, and each server writes
-//! less often.
+//! Bounds what a large fleet costs ZooKeeper: each reader takes a sample of the records, and each server writes less
+//! often.
 //!
-//! Most of a sample is drawn at random, and so stands for the fleet. But the few servers that matter most, those
-//! with room, would seldom be in it. So a quarter goes to the servers that are new or were last seen behind.
+//! Most of a sample is drawn at random, and so represents the fleet. But the few servers that matter most, those
+//! with room, would seldom be in it. So a quarter of each sample is reserved for **watched** servers: those that are
+//! new, or were the least loaded when last seen.
 
 use std::time::Duration;
 
@@ -10,13 +11,13 @@ use fastrand::Rng;
 
 /// The most records that a client reads for its picks.
 pub(crate) const PICK_SAMPLE: usize = 128;
-/// The most that a server reads for a review.
+/// The most records that a server reads for a review.
 const REVIEW_SAMPLE: usize = 32;
-/// After a join or a leave, so many servers read the new list in each round of reviews.
+/// After a join or a leave, about this many servers read the new list in each round of reviews.
 const LISTINGS_PER_ROUND: usize = 1000;
 
-/// The pause between two writes of one server's count, in a fleet of so many `servers`. Together they write 200
-/// times a second at most, until the pause reaches the age at which a count is of little use.
+/// The pause between two writes of one server's count, in a fleet of `servers`. It holds the whole fleet to 200
+/// writes a second, up to 500 servers. It grows no further, because an older count is of little use.
 pub fn write_gap(servers: usize) -> Duration {
     Duration::from_millis(5 * servers.clamp(10, 500) as u64)
 }
@@ -25,19 +26,19 @@ pub fn write_gap(servers: usize) -> Duration {
 #[derive(Debug)]
 pub struct Sampler<K> {
     size: usize,
-    /// In order.
+    /// All the servers, sorted.
     servers: Vec<K>,
-    /// Those that are in every sample, until others are seen further behind.
+    /// The servers that are in every sample, until others are seen to be less loaded.
     watched: Vec<K>,
 }
 
 impl<K: Ord + Clone> Sampler<K> {
-    /// For a client's picks.
+    /// A sampler of the size that a client's picks use.
     pub fn for_picks() -> Self {
         Self { size: PICK_SAMPLE, servers: Vec::new(), watched: Vec::new() }
     }
 
-    /// For a server's reviews.
+    /// A sampler of the size that a server's reviews use.
     pub fn for_reviews() -> Self {
         Self { size: REVIEW_SAMPLE, ..Self::for_picks() }
     }
@@ -47,7 +48,7 @@ impl<K: Ord + Clone> Sampler<K> {
         self.servers.len() <= self.size
     }
 
-    /// The servers, in order.
+    /// All the servers, sorted.
     pub fn servers(&self) -> &[K] {
         &self.servers
     }
@@ -57,7 +58,7 @@ impl<K: Ord + Clone> Sampler<K> {
         rng.usize(..self.servers.len().max(1)) < LISTINGS_PER_ROUND
     }
 
-    /// Takes in the list of all servers.
+    /// Replaces the list of all servers. New servers become watched.
     pub fn list(&mut self, mut servers: Vec<K>, rng: &mut Rng) {
         servers.sort_unstable();
         let new = servers.iter().filter(|server| self.servers.binary_search(server).is_err());
@@ -68,12 +69,12 @@ impl<K: Ord + Clone> Sampler<K> {
         self.watched = watched;
     }
 
-    /// The next sample, with no server twice. Each comes with the number of servers that it stands for.
+    /// Draws the next sample, with no server twice. Each server comes with the number of servers that it represents.
     pub fn draw(&self, rng: &mut Rng) -> Vec<(K, f64)> {
         if self.is_whole() {
             return self.servers.iter().map(|server| (server.clone(), 1.0)).collect();
         }
-        // Names are random, so a run of them is as good as any other choice.
+        // Names are random, so a run of consecutive names is a random sample.
         let (before, after) = self.servers.split_at(rng.usize(..self.servers.len()));
         let others = after.iter().chain(before).filter(|server| !self.watched.contains(server));
         let drawn = self.size - self.watched.len();
@@ -82,11 +83,12 @@ impl<K: Ord + Clone> Sampler<K> {
         watched.chain(others.take(drawn).map(|server| (server.clone(), share))).collect()
     }
 
-    /// Takes in the loads of those in a sample that can take sessions.
+    /// Chooses the watched servers from the `loads` of the last sample. Pass only servers that can take sessions.
     pub fn seen(&mut self, loads: impl IntoIterator<Item = (K, f64)>) {
         let mut loads = Vec::from_iter(loads);
         loads.sort_by(|a, b| a.1.total_cmp(&b.1));
-        // A few places go to the lowest of the rest, or servers that are empty but take no sessions would keep all.
+        // A few places go to the least loaded of the unwatched. Otherwise servers that stay empty, because no client
+        // can use them, would hold every place.
         let is_new = |(server, _): &mut (K, f64)| !self.watched.contains(server);
         let new = Vec::from_iter(loads.extract_if(.., is_new).take(self.size / 16));
         let watched = new.into_iter().chain(loads).take(self.size / 4);

@@ -1,4 +1,11 @@
-//! What a client knows of its servers and its settings, kept in step with where they come from.
+//! Service discovery: keeps a client's roster and settings in step with ZooKeeper, or with a fixed list.
+//!
+//! The registry's directory watches the children of the service's folder, and reads the records when those change or
+//! when there is a pick to make. It does not watch the counts, because every write would then wake every client. A
+//! client whose sessions are all where they belong reads nothing.
+//!
+//! Nothing is pushed into the roster. Whoever needs it calls [`Discovery::current`], which applies any new snapshot,
+//! sample or settings first. The locks are taken in this order: the roster, the inputs, the effective settings.
 
 pub(crate) mod filter;
 pub(crate) mod open_streams;
@@ -34,7 +41,7 @@ pub(crate) struct Discovery {
     pub(crate) open_streams: OpenStreams,
     source: Source,
     filter: Filter,
-    /// The settings as the application gave them.
+    /// The settings as the application gave them, before live settings overrule them.
     own: ClientSettings,
     /// Locked after the roster.
     inputs: Mutex<Inputs>,
@@ -45,7 +52,7 @@ pub(crate) struct Discovery {
 /// The clock of each listed plain server.
 type Clocks = BTreeMap<Address, ClockOffset>;
 
-/// What the roster last took in.
+/// What was last applied to the roster, and what follows from it.
 #[derive(Default)]
 struct Inputs {
     snapshot: Arc<Snapshot>,
@@ -90,18 +97,15 @@ impl Discovery {
                 Source::Fixed
             }
         };
-        let roster = SharedRoster::new(roster);
-        let inputs = inputs.into();
-        let effective = effective.into();
         Self {
-            roster,
+            roster: SharedRoster::new(roster),
             zone,
             open_streams: OpenStreams::default(),
             source,
             filter,
             own: settings,
-            inputs,
-            effective,
+            inputs: inputs.into(),
+            effective: effective.into(),
         }
     }
 
@@ -109,7 +113,8 @@ impl Discovery {
         &self.source
     }
 
-    /// The name to put in hellos. A fixed list is taken on trust.
+    /// The service's name, to put in hellos. It is empty for a fixed list, whose servers are not asked to prove
+    /// their service.
     pub(crate) fn service(&self) -> &str {
         self.source.registered().map_or("", |it| it.registry.service().name())
     }
@@ -123,7 +128,8 @@ impl Discovery {
         read(&self.effective.read())
     }
 
-    /// Whether no session would move to make loads more even.
+    /// Whether sessions are tied to their servers, by the policy or by a fixed list of one, so that none would move
+    /// for balance.
     pub(crate) fn is_bound(&self) -> bool {
         let roster = self.roster.lock();
         roster.rules().policy != Policy::LeastConnections
@@ -135,12 +141,12 @@ impl Discovery {
         self.inputs.lock().is_direct
     }
 
-    /// The roster, brought up to the latest snapshot and settings.
+    /// Locks the roster, and brings it up to the latest snapshot and settings.
     pub(crate) fn current(&self) -> Locked<'_> {
         let mut roster = self.roster.lock();
         if let Some(Registered { directory, settings, listeners, .. }) = self.source.registered() {
             roster.set_listener_count(listeners.as_ref().and_then(ListenerMembership::size));
-            // In this order, so that the list is no older than the sample.
+            // The sample is read first, so that the list is no older than it.
             let sample = directory.sample();
             let snapshot = directory.snapshot();
             let settings = settings.get();
@@ -153,7 +159,7 @@ impl Discovery {
             inputs.sample = sample;
             inputs.settings = settings;
             if has_new_list {
-                self.take_in_list(&mut roster, &mut inputs);
+                self.apply_list(&mut roster, &mut inputs);
                 if was_cached {
                     roster.forget_vanished_plain();
                 }
@@ -178,7 +184,7 @@ impl Discovery {
         roster
     }
 
-    fn take_in_list(&self, roster: &mut Roster<Address>, inputs: &mut Inputs) {
+    fn apply_list(&self, roster: &mut Roster<Address>, inputs: &mut Inputs) {
         let entries = inputs.snapshot.entries();
         let mut usable = Vec::from_iter(entries.iter().filter(|entry| self.filter.passes(entry)));
         // Two records of one loopback address can both pass, if only one of them names its host. The newer counts.
@@ -227,7 +233,7 @@ impl Discovery {
         roster.set_modes(mode, Instant::now().into());
     }
 
-    /// The error for a pick that found nobody to ask.
+    /// The error for a pick that found no server to ask.
     pub(crate) fn why_empty(&self) -> ConnectError {
         let Some(Registered { registry, directory, .. }) = self.source.registered() else {
             return ConnectError::NoServers { detail: " were given".into() };

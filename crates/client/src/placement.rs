@@ -1,4 +1,17 @@
-//! Finding a server for a session or a stream: all searches at once, and few at all while they fail.
+//! Finds a server for a session or a stream. The decisions are [`zklb_balance`]'s, and this module does their I/O.
+//!
+//! 1. A [`Placer`] lets a search begin when there is room in the [queue]. Usually there is, so all of a process's
+//!    searches run at once, as a wave.
+//! 2. The [search] asks a [`Pick`] for a round of servers, and takes a [claim] on each, so that the next pick counts
+//!    it.
+//! 3. Each [dial] connects and says hello, and tells the roster what it finds out.
+//! 4. The search takes the first welcome or the lowest seat. If it gets neither, or the answers are
+//!    [late](deadline), it begins the next round. Late dials go on meanwhile, as hedged requests do.
+//! 5. When the pick has no server left, the search has failed. Its error is the **obstacle** that callers report,
+//!    and the placer tries again after a backoff, or at once when the list changes.
+//!
+//! While searches fail, few are made: see [`single_flight`] and [`SHARE_FAILURE_FOR`]. A listener makes the first
+//! round on its own thread, through [direct].
 
 pub(crate) mod claim;
 mod deadline;
@@ -35,13 +48,13 @@ use crate::discovery::filter::Mode;
 use crate::error::ConnectError;
 use crate::metrics::Metrics;
 
-/// After a search has failed, the process's other waiting sessions take its word for this long.
+/// After a search has failed, the process's other waiting sessions reuse its error for this long, and do not dial.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
-/// How many rounds run at once, of those that must be few. Every seat in flight blurs the counts that other
-/// searches compare.
+/// How many rounds run at once, of those that [wait for a turn](Pick::wants_turn). Every seat in flight counts as
+/// load, and so blurs the counts that other searches compare.
 const LIMITED_ROUNDS: usize = 2;
 
-/// Why one session's latest search failed, if the cause lies in its key.
+/// Why one session's latest search failed, if the cause is peculiar to it: its key or its credentials.
 pub(crate) type OwnObstacle = Mutex<Option<ConnectError>>;
 
 /// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
@@ -90,7 +103,7 @@ impl Placer {
             .or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
     }
 
-    /// What keeps one session from a server: its `own` obstacle, or else the general one.
+    /// Why one session has no server: its `own` obstacle, or else the one that holds for all.
     pub(crate) fn obstacle_for(&self, own: &OwnObstacle) -> Option<ConnectError> {
         own.lock().clone().or_else(|| self.obstacle())
     }
@@ -116,7 +129,7 @@ impl Placer {
         search.await
     }
 
-    /// Searches until a server takes the session, or denies it. Safe to cancel.
+    /// Searches until a server takes the session or denies it. Safe to cancel.
     pub(crate) async fn place(
         &self,
         purpose: Purpose,
@@ -126,23 +139,26 @@ impl Placer {
     ) -> Result<Placed, ConnectError> {
         let mut backoff = Backoff::default();
         let mut changes = self.discovery().source().list_changes();
-        let mut news_at = None;
+        let mut list_changed_at = None;
         loop {
-            if let Some(outcome) = self.attempt(&purpose, &pick, priority, news_at, own).await {
+            if let Some(outcome) =
+                self.attempt(&purpose, &pick, priority, list_changed_at, own).await
+            {
                 return outcome;
             }
-            news_at =
+            list_changed_at =
                 timeout(backoff.next_pause(), changes.next()).await.is_ok().then(Instant::now);
         }
     }
 
-    /// One search, unless another has just failed and there has been no news since it began.
+    /// Makes one search, unless another has just failed and the list has not changed since that began. `None` means
+    /// that the caller should try again.
     async fn attempt(
         &self,
         purpose: &Purpose,
         pick: &Pick<Address>,
         priority: Priority,
-        news_at: Option<Instant>,
+        list_changed_at: Option<Instant>,
         own: &OwnObstacle,
     ) -> Option<Result<Placed, ConnectError>> {
         if self.discovery().source().why_unknown().is_some() {
@@ -151,14 +167,14 @@ impl Placer {
         let _turn = self.turn(priority).await?;
         if let Some((at, _)) = *self.obstacle.lock()
             && at.elapsed() < SHARE_FAILURE_FOR
-            && news_at.is_none_or(|news| news < at)
+            && list_changed_at.is_none_or(|changed| changed < at)
         {
             return None;
         }
         self.dialer.survey_fixed_list(|| self.queue.running() > 1).await;
         self.dialer.catch_up().await;
         let began = Instant::now();
-        // Boxed, so that a session in the line is small.
+        // Boxed, so that a session that waits in the queue is small.
         let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open()).await;
         let Failure { error, is_general } = match outcome {
             Ok(_) | Err(Failure { error: ConnectError::Denied(_), .. }) => {
@@ -175,7 +191,8 @@ impl Placer {
         None
     }
 
-    /// One search for a seat. To find none is no obstacle, since the session still has its server.
+    /// Makes one search for a seat, for a move. A failure is not recorded as an obstacle, since the session still
+    /// has its server.
     pub(crate) async fn seat(
         &self,
         identity: SessionIdentity,
@@ -211,7 +228,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_move_leaves_a_long_line_before_its_offer_lapses_unless_the_server_drains() {
+    async fn a_move_leaves_a_long_queue_before_its_offer_lapses_unless_the_server_drains() {
         let server: Address = "127.0.0.1:1".parse().unwrap();
         let placer = Placer::start(Builder::new(vec![server.clone()].into()), Mode::Sessions);
         let mut ahead = Vec::new();

@@ -1,8 +1,19 @@
-//! One client's circuit breaker for one server.
+//! One client's [circuit breaker] for one server.
 //!
-//! Calls belong to sessions, and an open breaker sends the sessions away. So a trial has two parts: one
-//! session is let back in, and one call is let through. A stream has no calls, so its trial is that the server
-//! does not [hang up at once](super::hang_up).
+//! Three things open it: too many failed calls in a sliding window, failed dials in a row, and streams in a row that
+//! the server [hangs up on](super::hang_up). After a pause it is half open and allows one trial, of the kind that
+//! opened it:
+//!
+//! - Calls belong to sessions, and an open breaker sends the sessions away. So the trial of calls has two parts: one
+//!   session is let back in, and one call is let through. (The session decides which calls have failed. A late one
+//!   counts once its server has had it for half of the timeout.)
+//! - The trial of dials is a dial.
+//! - The trial of streams is a stream that the server does not hang up on.
+//!
+//! A trial that has no outcome is granted again after the next pause. The [roster](crate::Roster) ignores all
+//! breakers while they would shut out every server.
+//!
+//! [circuit breaker]: https://martinfowler.com/bliki/CircuitBreaker.html
 
 use std::fmt;
 use std::mem;
@@ -14,15 +25,15 @@ use crate::faults::window::{Sum, Window};
 /// When breakers open, and for how long.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BreakerRules {
-    /// The fraction of calls that must fail.
+    /// The fraction of calls that must fail to open a breaker.
     pub threshold: f64,
-    /// The fewest calls to judge by.
+    /// The fewest calls in the window for the threshold to apply.
     pub calls: u32,
     /// How far back calls count.
     pub window: Duration,
-    /// The failed dials in a row that open it too, and the streams in a row that the server hangs up on.
+    /// How many failed dials in a row open a breaker. As many hang-ups in a row do the same.
     pub dials: u32,
-    /// The time until a trial.
+    /// How long a breaker stays open before it allows a trial.
     pub pause: Duration,
 }
 
@@ -34,27 +45,27 @@ impl Default for BreakerRules {
     }
 }
 
-/// Who decides whether a breaker is open.
+/// Whether a breaker is automatic or forced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BreakerMode {
-    /// The server's calls and dials do.
+    /// The outcomes of calls and dials open and close the breaker.
     #[default]
     Auto,
-    /// It is forced open.
+    /// The breaker is forced open.
     Open,
-    /// It is forced closed.
+    /// The breaker is forced closed.
     Closed,
 }
 
 /// Whether a client uses a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BreakerState {
-    /// It does.
+    /// The client uses the server.
     Closed,
-    /// It does not, and its sessions leave.
+    /// The client sends the server no new session, and moves its sessions away.
     Open,
-    /// It does for one trial.
+    /// The client uses the server for one trial.
     HalfOpen,
 }
 
@@ -71,26 +82,26 @@ impl fmt::Display for BreakerState {
 /// Which of its waiting calls a session may send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permit {
-    /// All.
+    /// The session may send all its calls.
     All,
-    /// The first, as the trial.
+    /// The session may send its first call, as the trial.
     One,
-    /// None until the trial has ended.
+    /// The session must wait until the trial has ended.
     Later,
-    /// None.
+    /// The breaker is open, and the session may send no call.
     Denied,
 }
 
-/// The calls on one server that have ended together.
+/// A batch of calls to one server that have ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Outcomes {
-    /// How many there were.
+    /// How many calls there were.
     pub calls: u32,
-    /// How many of them speak against the server.
+    /// How many of the calls count as failures of the server.
     pub failures: u32,
-    /// When the last of them was sent.
+    /// When the last of the calls was sent.
     pub sent_at: Instant,
-    /// The round trip of one that did not fail early, which would flatter the server.
+    /// The round trip of one of the calls. Errors are left out, since a server that fails fast would seem quick.
     pub round_trip: Option<Duration>,
 }
 
@@ -98,7 +109,8 @@ pub struct Outcomes {
 enum Phase {
     Closed,
     Open,
-    /// The trial's session may stay idle or its call may hang, so both are granted anew after a pause.
+    /// `session` and `call` are true until that part of the trial has been used. The trial's session may stay idle
+    /// or its call may hang, so both are granted again after a pause.
     HalfOpen {
         granted: Instant,
         session: bool,
@@ -116,37 +128,35 @@ impl Phase {
 pub(crate) struct Breaker {
     mode: BreakerMode,
     phase: Phase,
-    /// Calls that were sent before the phase began say nothing about it.
+    /// When the phase began. Calls that were sent earlier are ignored.
     since: Instant,
     calls: Box<Window>,
     failed_dials: u32,
-    /// Whether dials opened it, and so can close it.
-    by_dials: bool,
-    /// The streams in a row that the server has hung up on. It stays at 1 while no other server does better.
+    /// Whether failed dials opened the breaker, so that a successful dial may close it.
+    opened_by_dials: bool,
+    /// How many streams in a row the server has hung up on. It stays at 1 while no other server does better.
     hang_ups: u32,
-    /// When the first stream since the last of those opened.
-    lasting_since: Option<Instant>,
+    /// When the first stream after the last hang-up was opened.
+    stream_open_since: Option<Instant>,
     has_served: bool,
-    /// Whether the server wrote anything on the last stream that was judged.
-    pub(crate) has_spoken: bool,
+    /// Whether the server wrote anything on the last stream that had an outcome.
+    pub(crate) has_written: bool,
 }
 
 impl Breaker {
     pub(crate) fn new(mode: BreakerMode, since: Instant) -> Self {
         let phase = if mode == BreakerMode::Open { Phase::Open } else { Phase::Closed };
-        let (calls, failed_dials, by_dials, hang_ups, lasting_since, has_served, has_spoken) =
-            Default::default();
         Self {
             mode,
             phase,
             since,
-            calls,
-            failed_dials,
-            by_dials,
-            hang_ups,
-            lasting_since,
-            has_served,
-            has_spoken,
+            calls: Box::default(),
+            failed_dials: 0,
+            opened_by_dials: false,
+            hang_ups: 0,
+            stream_open_since: None,
+            has_served: false,
+            has_written: false,
         }
     }
 
@@ -162,7 +172,7 @@ impl Breaker {
         }
     }
 
-    /// Lets time pass.
+    /// Grants a trial once the pause has passed.
     pub(crate) fn tick(&mut self, rules: &BreakerRules, now: Instant) {
         match self.phase {
             Phase::Open if now >= self.since + rules.pause => self.end_pause(now),
@@ -173,7 +183,7 @@ impl Breaker {
         }
     }
 
-    /// Ends the pause.
+    /// Makes an open breaker half open at once.
     pub(crate) fn end_pause(&mut self, now: Instant) {
         if let Phase::Open = self.phase {
             self.enter(Phase::trial(now), now);
@@ -219,7 +229,7 @@ impl Breaker {
             }
         };
         if is_failing {
-            self.by_dials = false;
+            self.opened_by_dials = false;
             self.enter(Phase::Open, now);
         }
     }
@@ -227,71 +237,76 @@ impl Breaker {
     pub(crate) fn dial_failed(&mut self, rules: &BreakerRules, now: Instant) {
         self.failed_dials = self.failed_dials.saturating_add(1);
         match self.phase {
-            Phase::Closed if self.failed_dials >= rules.dials => self.by_dials = true,
+            Phase::Closed if self.failed_dials >= rules.dials => self.opened_by_dials = true,
             Phase::HalfOpen { .. } => {}
             _ => return,
         }
         self.enter(Phase::Open, now);
     }
 
-    /// A server that fails its calls may well shake hands, so that is a trial only of its dials. A
-    /// session that has `landed` there as a last resort is one even during the pause.
+    /// Records a successful dial. It closes only a breaker that dials opened, since a server whose calls fail may
+    /// still shake hands. A session that has `landed` there as a last resort closes it even during the pause.
     pub(crate) fn dial_answered(&mut self, landed: bool, now: Instant) {
         self.failed_dials = 0;
         if landed && self.hang_ups > 0 {
-            self.lasting_since.get_or_insert(now);
+            self.stream_open_since.get_or_insert(now);
         }
-        if (landed || matches!(self.phase, Phase::HalfOpen { .. })) && mem::take(&mut self.by_dials)
+        if (landed || matches!(self.phase, Phase::HalfOpen { .. }))
+            && mem::take(&mut self.opened_by_dials)
         {
             self.enter(Phase::Closed, now);
         }
     }
 
-    /// The server has hung up on a stream. Where no other does better, that is how the protocol goes or the client's fault.
-    pub(crate) fn hung_up(&mut self, stands_out: bool, rules: &BreakerRules, now: Instant) {
-        if stands_out || self.state() != BreakerState::Open {
-            self.hang_ups = if stands_out { self.hang_ups.saturating_add(1) } else { 1 };
+    /// Records that the server has hung up on a stream. That counts only if the server `is_outlier`. When all
+    /// servers do it, it is the protocol's normal course or the client's fault.
+    pub(crate) fn hung_up(&mut self, is_outlier: bool, rules: &BreakerRules, now: Instant) {
+        if is_outlier || self.state() != BreakerState::Open {
+            self.hang_ups = if is_outlier { self.hang_ups.saturating_add(1) } else { 1 };
         }
-        self.lasting_since = None;
+        self.stream_open_since = None;
         match self.phase {
-            Phase::HalfOpen { .. } if !stands_out => self.enter(Phase::Closed, now),
-            Phase::Closed if !self.keeps_hanging_up(rules) || !stands_out => {}
+            Phase::HalfOpen { .. } if !is_outlier => self.enter(Phase::Closed, now),
+            Phase::Closed if !self.keeps_hanging_up(rules) || !is_outlier => {}
             Phase::Open => {}
             Phase::Closed | Phase::HalfOpen { .. } => self.enter(Phase::Open, now),
         }
     }
 
-    /// Whether the server has hung up on enough streams in a row to open it.
+    /// Whether the server has hung up on enough streams in a row to open the breaker.
     fn keeps_hanging_up(&self, rules: &BreakerRules) -> bool {
         self.hang_ups >= rules.dials
     }
 
-    /// Closes it if hang-ups have opened it.
-    pub(crate) fn forgive_hang_ups(&mut self, rules: &BreakerRules, now: Instant) {
-        if self.keeps_hanging_up(rules) && !self.by_dials && self.state() != BreakerState::Closed {
+    /// Closes the breaker if hang-ups opened it.
+    pub(crate) fn close_after_hang_ups(&mut self, rules: &BreakerRules, now: Instant) {
+        if self.keeps_hanging_up(rules)
+            && !self.opened_by_dials
+            && self.state() != BreakerState::Closed
+        {
             self.enter(Phase::Closed, now);
         }
     }
 
-    /// Whether a stream has lasted since the last hang-up, which is as good as one that is known to be served.
+    /// Whether a stream opened since the last hang-up is old enough to count as served.
     pub(crate) fn has_lasting_stream(&self, now: Instant) -> bool {
-        self.lasting_since.is_some_and(|opened| now >= opened + SERVED_AFTER)
+        self.stream_open_since.is_some_and(|opened| now >= opened + SERVED_AFTER)
     }
 
     pub(crate) fn served(&mut self, now: Instant) {
         if self.hang_ups > 0 && self.state() == BreakerState::HalfOpen {
             self.enter(Phase::Closed, now);
         }
-        // A stream from before it opened must not spare it its trial.
+        // A stream from before the breaker opened must not replace the trial.
         if self.state() == BreakerState::Closed {
             self.hang_ups = 0;
             self.has_served = true;
         }
-        self.lasting_since = None;
+        self.stream_open_since = None;
     }
 
-    /// Whether the server is known to keep or to answer its streams, given that it has `connections`.
-    pub(crate) fn receives_well(&self, connections: u32) -> bool {
+    /// Whether the server is known to answer its streams, or to keep some open as `connections`.
+    pub(crate) fn serves_streams(&self, connections: u32) -> bool {
         self.hang_ups == 0 && (self.has_served || connections > 0)
     }
 

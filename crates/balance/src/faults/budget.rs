@@ -1,4 +1,5 @@
-//! A bound on retries, so that they cannot multiply the load on servers that are already failing.
+//! A retry budget: retries are limited to a share of recent requests, so that they cannot multiply the load on
+//! servers that are already failing.
 
 use std::time::{Duration, Instant};
 
@@ -6,12 +7,12 @@ use crate::faults::window::{Sum, Window};
 
 const WINDOW: Duration = Duration::from_secs(10);
 
-/// How many retries the requests of the last ten seconds pay for.
+/// How many retries a [`Budget`] allows, over the last ten seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BudgetRules {
     /// Retries per request.
     pub share: f64,
-    /// Retries per second on top, so that a quiet client can retry too.
+    /// Retries per second that are allowed in addition, so that a quiet client can retry too.
     pub floor: u32,
 }
 
@@ -26,12 +27,12 @@ impl Default for BudgetRules {
 pub struct Budget(Window);
 
 impl Budget {
-    /// `requests` have been sent for the first time.
+    /// Records that `requests` have been sent for the first time.
     pub fn earn(&mut self, requests: u32, now: Instant) {
         self.0.add(Sum { all: requests.into(), marked: 0 }, WINDOW, now);
     }
 
-    /// Pays for one retry, if it can.
+    /// Returns whether one more retry is allowed, and counts it if so.
     pub fn spend(&mut self, BudgetRules { share, floor }: BudgetRules, now: Instant) -> bool {
         let Sum { all: requests, marked: retries } = self.0.add(Sum::default(), WINDOW, now);
         let allowed = (requests as f64 * share) as u64 + u64::from(floor) * WINDOW.as_secs();

@@ -1,10 +1,10 @@
-//! Counting over the recent past, in constant space.
+//! A sliding-window counter in constant space: a ring of buckets, each a tenth of the window.
 
 use std::time::{Duration, Instant};
 
 const BUCKETS: usize = 10;
 
-/// Events in all, and the marked ones among them: failures of calls, or retries of requests.
+/// A number of events, and how many of them are marked. A breaker marks failures, and a budget marks retries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Sum {
     pub(crate) all: u64,
@@ -20,7 +20,7 @@ impl Sum {
 /// An event is forgotten after between nine and ten tenths of the window's length.
 #[derive(Debug, Default)]
 pub(crate) struct Window {
-    /// The newest first.
+    /// The newest bucket is first.
     buckets: [Sum; BUCKETS],
     newest_began: Option<Instant>,
 }

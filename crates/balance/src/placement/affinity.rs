@@ -1,4 +1,5 @@
-//! When a session moves of its own accord: away from a tripped server, and back to where it belongs.
+//! When a session moves without an offer from its server: away from a server whose breaker is open, and back to the
+//! server or zone where it belongs.
 
 use std::sync::Arc;
 
@@ -10,22 +11,22 @@ use crate::rebalance::offer::Offer;
 use crate::servers::candidate::Candidate;
 use crate::servers::table::Entry;
 
-/// How often a session that a breaker has displaced finds its old server at its share before it settles where
-/// it is. That share may be made up of other displaced sessions, which are about to leave.
+/// How many times a session that a breaker displaced finds its old server at its share before it stops trying to
+/// return. One look is not enough: that share may consist of other displaced sessions, which are about to leave.
 const RETURN_TRIES: u8 = 10;
 
 /// What a session that has a server should do.
 #[derive(Debug)]
 pub enum MoveDecision<K> {
-    /// Nothing, until the roster has [news](Roster::take_changes).
+    /// Stay, and decide again only when the roster [changes](Roster::take_changes).
     Stay,
-    /// Ask again now and then: it belongs on a server that cannot have it yet.
+    /// Stay, and decide again periodically: the session belongs on a server that cannot take it yet.
     Wait,
-    /// Move, once its replies have come.
+    /// Move to where the session belongs, once its replies have come.
     Return(Pick<K>),
-    /// Move, because the breaker of its server is open.
+    /// Move, because the breaker of the session's server is open.
     Evacuate(Pick<K>),
-    /// It should flee, but no other server has room. Ask again now and then.
+    /// The breaker is open, but no other server has room. Decide again periodically.
     Blocked,
 }
 
@@ -33,7 +34,7 @@ pub enum MoveDecision<K> {
 #[derive(Debug)]
 pub struct Affinity<K> {
     key: Arc<[u8]>,
-    /// The server that a breaker drove it from, and what is left of [`RETURN_TRIES`].
+    /// The server that the session left because of its breaker, and what is left of [`RETURN_TRIES`].
     displaced_from: Option<(K, u8)>,
 }
 
@@ -48,7 +49,7 @@ impl<K: Ord + Clone> Affinity<K> {
         &self.key
     }
 
-    /// A search for this session.
+    /// Begins a pick for this session.
     pub fn pick(&self) -> Pick<K> {
         Pick::new(self.key.clone())
     }
@@ -73,15 +74,15 @@ impl<K: Ord + Clone> Affinity<K> {
         if let Some(goal) = self.better(roster, (server, own), is_eligible) {
             return MoveDecision::Return(self.pick().toward(goal));
         }
-        if let Some(advice) = self.return_after_trip(roster, own, is_eligible) {
-            return advice;
+        if let Some(decision) = self.return_after_trip(roster, own, is_eligible) {
+            return decision;
         }
         self.displaced_from = None;
         self.better(roster, (server, own), Candidate::is_listed)
             .map_or(MoveDecision::Stay, |_| MoveDecision::Wait)
     }
 
-    /// Where among the `open` servers the zone or the key would rather have the session.
+    /// Where the session's zone or key would place it among the servers that are `open`, if that is not where it is.
     fn better(
         &self,
         roster: &Roster<K>,
@@ -92,17 +93,17 @@ impl<K: Ord + Clone> Affinity<K> {
         if own.is_remote && open().any(|(_, it)| !it.is_remote) {
             return Some(Goal::Zone);
         }
-        // A list that lacks a server which is serving us is not one to act on.
+        // A list that lacks the server which is serving this session is wrong, so keys are not moved by it.
         if !roster.rules().keys_agree() || !own.is_listed() {
             return None;
         }
-        let rivals = open().filter(|(_, it)| it.is_remote == own.is_remote);
-        let (winner, _) = rendezvous(rivals.chain([(server, own)]), &self.key)?;
+        let peers = open().filter(|(_, it)| it.is_remote == own.is_remote);
+        let (winner, _) = rendezvous(peers.chain([(server, own)]), &self.key)?;
         (winner != server).then(|| Goal::Server(winner.clone(), f64::INFINITY))
     }
 
-    /// One displaced session goes back as the trial, and the rest once that has passed. Where the policy minds load,
-    /// they fill their old server only up to its share.
+    /// Decides whether a displaced session returns to its old server. One session goes as the breaker's trial, and
+    /// the rest when that has passed. Under a policy that balances load, they fill the server only up to its share.
     fn return_after_trip(
         &mut self,
         roster: &Roster<K>,

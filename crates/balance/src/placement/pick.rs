@@ -1,11 +1,19 @@
 //! One session's walk through the servers: tier by tier, and within a tier as the policy says.
 //!
-//! Least connections is the checked pick. Published counts are always a little old, so clients that
-//! take the minimum all take the same server. Here the minimum is only a proposal, which the server
-//! checks against its true count. If it refuses, the view is known to be stale, and the client compares
-//! seats on servers drawn at random instead of going down the same stale order as everyone else. A
-//! session that is part of a [wave](super::wave) joins the next wave instead, since a crowd's seats would
-//! mostly count each other.
+//! Least connections is the **checked pick**. Published counts are always a little old, so clients that take the
+//! minimum all take the same server. Here the server, which knows its true count, has the last word:
+//!
+//! 1. The client proposes the least loaded server. Its hello carries a **ceiling**: the runner-up's load or the
+//!    mean, whichever is larger. A lone candidate gets none.
+//! 2. If the server's true load is at or under the ceiling, it admits the session. That is the usual case.
+//! 3. Otherwise it refuses, and the client knows that its view is stale. It does not go down the same stale order as
+//!    everyone else. It asks up to three servers, drawn at random by weight, for a **seat**: each counts the client
+//!    in and tells its load. The client keeps the lowest seat and gives the others back. This is the power of random
+//!    choices, on exact counts.
+//!
+//! Seats in flight blur the counts that others compare, so comparisons [take turns](Pick::wants_turn), and a refused
+//! session that is part of a [wave](super::wave) joins the next wave instead. Plain servers cannot check a pick, and
+//! get [water-filling](super::water_filling).
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,22 +30,23 @@ use crate::sample::PICK_SAMPLE;
 use crate::servers::candidate::Tier;
 use crate::servers::table::Entry;
 
-/// How many servers are asked for a seat at once, and how many in turn for a move.
+/// How many servers are asked for a seat at once. It is also the most that a move for balance tries, one after
+/// another.
 const SEATS: usize = 3;
-/// How many waves a server may refuse a session without using up its one second chance.
-const WAVES: u8 = 3;
+/// A pick's first refusals, one for each wave, do not rule their servers out.
+const FREE_REFUSALS: u8 = 3;
 
 /// The dials to make next, all at once.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Round<K> {
     /// Ask one server to take the session, provided that its load is at or under the ceiling.
     Checked {
-        /// The best, as far as the roster knows.
+        /// The best server, as far as the roster knows.
         server: K,
         /// Infinite when load does not matter, or there is nowhere else to go.
         ceiling: f64,
     },
-    /// Ask each for a seat, keep the lowest and give the others back.
+    /// Ask each of these servers for a seat, keep the lowest and give the others back.
     Seats(Vec<K>),
 }
 
@@ -78,16 +87,18 @@ pub(crate) enum Goal<K> {
 pub struct Pick<K> {
     key: Arc<[u8]>,
     goal: Goal<K>,
+    /// The server of the latest proposal, if it may be asked again after refusing the ceiling.
     proposed: Option<K>,
     asked: BTreeSet<K>,
-    /// Those that have refused a ceiling, and have been given another chance.
+    /// The servers that have refused a ceiling after the free refusals, and were given one more chance. That keeps a
+    /// hot key on its first servers under a hash bound, when the bound rises as other processes land.
     asked_again: BTreeSet<K>,
     /// The server that the session has just lost.
     lost: Option<K>,
-    /// The last round's server and wave_position, if that was a proposal by least connections.
+    /// The last round's server and position in its wave, if that round was a proposal by least connections.
     last_proposal: Option<(K, WavePosition)>,
-    begun: bool,
-    /// How many of its ceilings have been refused.
+    has_begun: bool,
+    /// How many of this pick's ceilings have been refused.
     refusals: u8,
     /// Whether seats may be compared while there are eligible servers.
     may_compare: bool,
@@ -100,7 +111,7 @@ impl<K> Default for Pick<K> {
 }
 
 impl<K> Pick<K> {
-    /// The search of a session that has no server.
+    /// A pick for a session that has no server.
     pub fn new(key: Arc<[u8]>) -> Self {
         Self {
             key,
@@ -110,14 +121,14 @@ impl<K> Pick<K> {
             asked_again: BTreeSet::new(),
             lost: None,
             last_proposal: None,
-            begun: false,
+            has_begun: false,
             refusals: 0,
             may_compare: true,
         }
     }
 
-    /// Makes it the search of a session that has lost `server`. That now seems the least loaded and may well be
-    /// dead, so least connections asks its peers first.
+    /// Makes this the pick of a session that has lost `server`. That server now seems the least loaded and may well
+    /// be dead, so least connections asks it last. Otherwise nearly every failover would waste a dial on it.
     pub fn after_losing(self, server: K) -> Self {
         Self { lost: Some(server), ..self }
     }
@@ -127,17 +138,19 @@ impl<K> Pick<K> {
         matches!(self.goal, Goal::Anywhere)
     }
 
-    /// Its turn has not come, so it wants no other. It is dealt out where it would have compared seats.
-    pub fn forgo_turn(&mut self) {
+    /// Records that the wait for a [turn](Self::wants_turn) has timed out. The pick waits for no other, and goes
+    /// round robin where it would have compared seats.
+    pub fn missed_turn(&mut self) {
         self.may_compare = false;
     }
 
-    /// The wave_position of the last round's proposal, by which its ceiling is to be revised.
+    /// The last proposal's position in its wave, by which its ceiling is settled when the hello is written.
     pub fn wave_position(&self) -> Option<WavePosition> {
         self.last_proposal.as_ref().map(|(_, wave_position)| *wave_position)
     }
 
-    /// How long it may wait for its turn. A move that comes after its offer has lapsed is one too many.
+    /// How long the search may wait to begin. A move for balance must not come after its offer has lapsed, since the
+    /// server will have asked another session by then.
     pub fn longest_wait(&self) -> Duration {
         match self.goal {
             Goal::Improvement(..) => Offer::STANDS_FOR / 2,
@@ -151,7 +164,7 @@ impl<K> Pick<K> {
 }
 
 impl<K: Ord + Clone> Pick<K> {
-    /// Makes it the search of a session that is to leave `server` on the terms of `offer`.
+    /// Makes this the pick of a session that is to leave `server` on the terms of `offer`.
     pub fn leaving(mut self, server: K, offer: Offer) -> Self {
         self.asked.insert(server.clone());
         if offer == Offer::ANYWHERE { self } else { self.toward(Goal::Improvement(server, offer)) }
@@ -167,17 +180,17 @@ impl<K: Ord + Clone> Pick<K> {
             self.choose(roster, tier, &among, &mut position, rng)
         })?;
         let servers = round.servers();
-        let mut is_crowded = false;
+        let mut is_wave = false;
         for server in servers {
             roster.update(server, |server| {
                 server.breaker.admit_session();
                 server.proposals += u64::from(matches!(round, Round::Checked { .. }));
-                is_crowded |= server.estimate.dialing > 0;
+                is_wave |= server.estimate.dialing > 0;
             });
             self.asked.insert(server.clone());
         }
-        // A wave that has gone round the sample spreads beyond it.
-        if is_crowded && roster.servers.has_sample() {
+        // Once a wave comes back to a server that it is already dialling, it spreads beyond the sample.
+        if is_wave && roster.servers.has_sample() {
             roster.servers.rotate_sample(rng);
         }
         self.last_proposal = wave_position
@@ -188,13 +201,15 @@ impl<K: Ord + Clone> Pick<K> {
             _ => self.proposed.take(),
         };
         roster.position = position;
-        self.begun = true;
+        self.has_begun = true;
         Some(round)
     }
 
-    /// Whether the next round goes wrong among many others, and so should wait for a turn: it compares seats
-    /// after a proposal that came to nothing, or a hash bound has been refused. A wave that tried again at its
-    /// first refusal would take the servers that have yet to answer for empty, and scatter its key over them.
+    /// Whether the next round should wait until few others like it are running. There are two such rounds:
+    ///
+    /// - A comparison of seats after a failed proposal. Many at once would mostly count each other's seats.
+    /// - A round after a hash bound has been refused. A wave that tried again at its first refusal would take the
+    ///   servers that have yet to answer for empty, and scatter its key over them.
     pub fn wants_turn(&self, roster: &Roster<K>) -> bool {
         match roster.rules().policy {
             Policy::Hash => self.refusals > 0 && self.may_compare,
@@ -202,30 +217,30 @@ impl<K: Ord + Clone> Pick<K> {
         }
     }
 
-    /// `server` refused the ceiling. It may still be the best there is, so it can be asked once more.
-    /// Returns false if it will not be.
+    /// Records that `server` has refused the ceiling, and returns whether it may be asked again. It may still be the
+    /// best server there is.
     pub fn above_ceiling(&mut self, server: &K) -> bool {
         self.refusals = self.refusals.saturating_add(1);
         let proposed = self.proposed.take_if(|proposed| proposed == server);
-        // A deal that left out the servers which have refused a wave would not be even.
-        let was_in_wave = self.refusals <= WAVES;
-        let is_forgiven = |server| was_in_wave || self.asked_again.insert(server);
-        proposed.is_some_and(is_forgiven) && self.asked.remove(server)
+        // An even split that left out the servers which have refused an earlier wave would not be even.
+        let is_free = self.refusals <= FREE_REFUSALS;
+        let may_ask_again = |server| is_free || self.asked_again.insert(server);
+        proposed.is_some_and(may_ask_again) && self.asked.remove(server)
     }
 
-    /// Whether a search that has come to its end was kept from some server by a custom policy. Its failure then
-    /// says nothing of other keys.
+    /// Whether a custom policy kept this finished pick from some server. Its failure then says nothing about other
+    /// keys.
     pub fn was_selective(&self, roster: &Roster<K>) -> bool {
         matches!(roster.rules().policy, Policy::Custom(_))
             && Tier::ASKED.into_iter().any(|tier| !self.candidates(roster, tier).is_empty())
     }
 
     fn worst_tier(&self, roster: &Roster<K>) -> Option<Tier> {
-        let is_at_home = |server| roster.get(server).is_some_and(|it| !it.is_remote);
+        let is_local = |server| roster.get(server).is_some_and(|it| !it.is_remote);
         Some(match &self.goal {
             Goal::Anywhere => Tier::Remembered,
             Goal::Improvement(..) if self.asked.len() > SEATS => return None,
-            Goal::Improvement(from, _) if is_at_home(from) => Tier::Eligible,
+            Goal::Improvement(from, _) if is_local(from) => Tier::Eligible,
             Goal::Zone => Tier::Eligible,
             Goal::Server(..) | Goal::Improvement(..) => Tier::EligibleRemote,
         })
@@ -234,12 +249,12 @@ impl<K: Ord + Clone> Pick<K> {
     fn candidates<'a>(&self, roster: &'a Roster<K>, tier: Tier) -> Vec<Entry<'a, K>> {
         let breakers_apply = roster.breakers_apply();
         let is_in_tier = |(_, it): &Entry<'_, K>| it.tier(breakers_apply) == tier;
-        let of_all = || self.open(roster.entries().filter(is_in_tier), roster.size());
+        let of_all = || self.unasked(roster.entries().filter(is_in_tier), roster.size());
         if roster.rules().policy != Policy::LeastConnections {
             return of_all();
         }
         let sampled = roster.servers.sampled().filter(is_in_tier);
-        let mut among = self.open(sampled, roster.size().min(PICK_SAMPLE));
+        let mut among = self.unasked(sampled, roster.size().min(PICK_SAMPLE));
         if among.is_empty() && roster.servers.has_sample() {
             among = of_all();
         }
@@ -249,8 +264,8 @@ impl<K: Ord + Clone> Pick<K> {
         among
     }
 
-    /// Those of `servers` that the session may still ask. There are so many at `most`.
-    fn open<'a>(
+    /// Those of `servers` that the session may still ask. `most` is the capacity to allocate.
+    fn unasked<'a>(
         &self,
         servers: impl Iterator<Item = Entry<'a, K>>,
         most: usize,
@@ -271,7 +286,7 @@ impl<K: Ord + Clone> Pick<K> {
         let was_in_wave = self.last_proposal.as_ref().is_some_and(|(server, wave_position)| {
             roster.get(server).is_some_and(|server| wave_position.is_followed(server))
         });
-        self.begun && self.may_compare && !was_in_wave
+        self.has_begun && self.may_compare && !was_in_wave
     }
 
     fn choose(
@@ -289,10 +304,10 @@ impl<K: Ord + Clone> Pick<K> {
             (Goal::Server(server, ceiling), _) => (server, *ceiling),
             (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
             (_, Policy::LeastConnections) if among.iter().any(|(_, it)| it.estimate.is_plain()) => {
-                (by_water_filling(among, roster.clients, rng)?, ANY_LOAD)
+                (by_water_filling(among, roster.listeners, rng)?, ANY_LOAD)
             }
             (_, Policy::LeastConnections) if !tier.is_eligible() || self.compares_seats(roster) => {
-                return Some((Round::Seats(draw(among, rng)), None));
+                return Some((Round::Seats(draw_for_seats(among, rng)), None));
             }
             (_, Policy::LeastConnections) if self.may_compare => {
                 let (server, ceiling, last_proposal) =
@@ -301,7 +316,7 @@ impl<K: Ord + Clone> Pick<K> {
                 (server, ceiling)
             }
             (_, Policy::LeastConnections | Policy::RoundRobin) => {
-                (policy::take_turn(among, position, rng)?, ANY_LOAD)
+                (policy::round_robin(among, position, rng)?, ANY_LOAD)
             }
             (_, Policy::Random) => (policy::at_random(among, rng)?, ANY_LOAD),
             (_, Policy::ResponseTime) => (policy::by_round_trip(among, rng)?, ANY_LOAD),
@@ -318,10 +333,10 @@ impl<K: Ord + Clone> Pick<K> {
     }
 }
 
-/// A candidate under the ceiling that `offer` sets for it, at random by its room there. The least
-/// loaded would draw every client at once.
+/// Chooses among the candidates that are under the ceiling which `offer` sets for them, at random by their room.
+/// Always taking the least loaded would send every client to the same one.
 fn improve<'a, K>(among: &[Entry<'a, K>], offer: Offer, rng: &mut Rng) -> Option<(&'a K, f64)> {
-    policy::race(among.iter().filter_map(|(server, it)| {
+    policy::weighted_choice(among.iter().filter_map(|(server, it)| {
         let count = it.count();
         let ceiling = offer.ceiling_for(it.count());
         let room = (ceiling - count.load()) / count.step();
@@ -330,12 +345,12 @@ fn improve<'a, K>(among: &[Entry<'a, K>], offer: Offer, rng: &mut Rng) -> Option
 }
 
 /// Up to [`SEATS`] candidates at random by weight.
-fn draw<K: Clone>(among: &[Entry<'_, K>], rng: &mut Rng) -> Vec<K> {
-    let mut race: Vec<_> = (among.iter())
-        .map(|(server, it)| (policy::clock(rng.f64(), it.summary.capacity), *server))
+fn draw_for_seats<K: Clone>(among: &[Entry<'_, K>], rng: &mut Rng) -> Vec<K> {
+    let mut drawn: Vec<_> = (among.iter())
+        .map(|(server, it)| (policy::exponential(rng.f64(), it.summary.capacity), *server))
         .collect();
-    if race.len() > SEATS {
-        race.select_nth_unstable_by(SEATS, |a, b| a.0.total_cmp(&b.0));
+    if drawn.len() > SEATS {
+        drawn.select_nth_unstable_by(SEATS, |a, b| a.0.total_cmp(&b.0));
     }
-    race.into_iter().take(SEATS).map(|(_, server)| server.clone()).collect()
+    drawn.into_iter().take(SEATS).map(|(_, server)| server.clone()).collect()
 }

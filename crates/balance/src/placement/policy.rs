@@ -1,4 +1,5 @@
-//! Which of several equally fit servers to ask next. Asking again without it gives the fallbacks.
+//! The balancing policies: which server of one tier to ask next. A pick gets its fallbacks by asking again without
+//! the servers that it has tried.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,7 +10,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::servers::candidate::{Candidate, Summary};
 use crate::servers::table::Entry;
 
-/// Differences under this are a scheduler's doing, and not a server's.
+/// Round trips count as at least this many seconds, since smaller differences come from scheduling and not from
+/// servers.
 const SHORTEST_ROUND_TRIP: f64 = 1e-3;
 
 type Score = dyn Fn(&[u8], &Candidate) -> Option<f64> + Send + Sync;
@@ -67,13 +69,14 @@ impl fmt::Debug for CustomPolicy {
     }
 }
 
-/// The least loaded, and its ceiling: the runner-up's load or the mean, whichever is larger.
+/// The least loaded server, and its ceiling: the runner-up's load or the mean, whichever is larger.
 pub(crate) fn least_loaded<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<(&'a K, f64)> {
     let mut first = f64::INFINITY;
     let mut second = f64::INFINITY;
     let scores = among.iter().map(|(server, it)| (*server, it.load())).inspect(|&(_, load)| {
         if load < second {
-            (first, second) = (first.min(load), first.max(load));
+            second = first.max(load);
+            first = first.min(load);
         }
     });
     let server = lowest(scores, rng)?;
@@ -85,9 +88,9 @@ pub(crate) fn mean_load<K>(among: &[Entry<'_, K>]) -> f64 {
     connections / capacity
 }
 
-/// The next server in turn from `position`, which moves on. It begins anywhere, since clients that all began with
-/// the same server would make a herd.
-pub(crate) fn take_turn<'a, K>(
+/// Weighted round robin: returns the next server after `position`, and advances that. The first position is random,
+/// since clients that all began with the same server would make a herd.
+pub(crate) fn round_robin<'a, K>(
     among: &[Entry<'a, K>],
     position: &mut Option<f64>,
     rng: &mut Rng,
@@ -97,12 +100,13 @@ pub(crate) fn take_turn<'a, K>(
     Some(server)
 }
 
-/// Each server's turns come round as often as its capacity says, at a phase of its own. This takes the
-/// first turn after `position`, and returns that as the next position.
+/// Each server has turns on a shared timeline, as frequent as its capacity and offset by a hash of its address. This
+/// returns the first turn after `position`, and its place on the timeline. No state is kept for any server, so the
+/// list may change between calls.
 pub(crate) fn next_in_turn<'a, K>(among: &[Entry<'a, K>], position: f64) -> Option<(&'a K, f64)> {
     let turn = |&(server, it): &Entry<'a, K>| {
         let Summary { capacity, step, .. } = it.summary;
-        let phase = unit(it.address_hash);
+        let phase = unit_interval(it.address_hash);
         let rounds = (position * capacity) as i64 as f64;
         let this_round = (rounds + phase) * step;
         (server, if this_round > position { this_round } else { (rounds + 1.0 + phase) * step })
@@ -111,35 +115,38 @@ pub(crate) fn next_in_turn<'a, K>(among: &[Entry<'a, K>], position: f64) -> Opti
 }
 
 pub(crate) fn at_random<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
-    race(among.iter().map(|(server, it)| (*server, rng.f64(), it.summary.capacity)))
+    weighted_choice(among.iter().map(|(server, it)| (*server, rng.f64(), it.summary.capacity)))
 }
 
-/// A handshake runs no handler, so a server without calls counts as no faster than the others' mean.
+/// Draws a server in proportion to its capacity over the [average](crate::servers::ewma) time of its calls. Timeouts
+/// count as samples and errors do not, since failing fast is no merit. A server with no recent call counts with the
+/// others' mean, or with the time of its handshakes if that is longer: a handshake runs no handler, so it can only
+/// prove a server slow.
 pub(crate) fn by_round_trip<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
     let measured = among.iter().filter_map(|(_, it)| it.calls.seconds());
     let (sum, count) = measured.fold((0.0, 0_u32), |(sum, count), time| (sum + time, count + 1));
     let typical = sum / f64::from(count.max(1));
-    race(among.iter().map(|(server, it)| {
+    weighted_choice(among.iter().map(|(server, it)| {
         let guess = || typical.max(it.handshakes.seconds().unwrap_or(0.0));
         let seconds = it.calls.seconds().unwrap_or_else(guess).max(SHORTEST_ROUND_TRIP);
         (*server, rng.f64(), it.summary.capacity / seconds)
     }))
 }
 
-/// Weighted rendezvous hashing. Clients of all releases must agree on it, so it never changes. A slow
-/// start is left out, because no two clients see the same moment of one.
+/// Weighted rendezvous hashing. Clients of all releases must agree on the result, so this must never change. A slow
+/// start is ignored, because no two clients see the same moment of it.
 pub(crate) fn rendezvous<'a, K: 'a>(
     among: impl Iterator<Item = Entry<'a, K>>,
     key: &[u8],
 ) -> Option<Entry<'a, K>> {
     let key = xxh3_64(key).to_le_bytes();
-    race(among.map(|entry @ (_, it)| {
-        (entry, unit(xxh3_64_with_seed(&key, it.address_hash)), it.weight().get().into())
+    weighted_choice(among.map(|entry @ (_, it)| {
+        (entry, unit_interval(xxh3_64_with_seed(&key, it.address_hash)), it.weight().get().into())
     }))
 }
 
-/// The highest load from which one more session leaves a server with `bound` times its share, rounded
-/// up. With a bound of 1 or more, some server is always under it.
+/// The ceiling of hashing with bounded loads: the highest load at which one more session leaves a server within
+/// `bound` times its share, rounded up. With a bound of 1 or more, some server is always under it.
 pub(crate) fn bounded_ceiling<K>(among: &[Entry<'_, K>], bound: f64) -> f64 {
     let (connections, capacity) = totals(among);
     if among.len() > 1 {
@@ -160,7 +167,7 @@ impl CustomPolicy {
     }
 }
 
-/// The connections and the capacity of all.
+/// The sums of the servers' connections and of their capacities.
 fn totals<K>(among: &[Entry<'_, K>]) -> (f64, f64) {
     let add = |(connections, capacity), (_, it): &Entry<'_, K>| {
         (connections + f64::from(it.connections()), capacity + it.summary.capacity)
@@ -168,44 +175,44 @@ fn totals<K>(among: &[Entry<'_, K>]) -> (f64, f64) {
     among.iter().fold((0.0, 0.0), add)
 }
 
-/// The lowest score that is a number, ties at random.
+/// The item with the lowest score, ties at random. A score of NaN never wins.
 fn lowest<T>(scores: impl Iterator<Item = (T, f64)>, rng: &mut Rng) -> Option<T> {
     let mut best = f64::INFINITY;
     let mut ties = Vec::new();
-    for (entrant, score) in scores {
+    for (item, score) in scores {
         if score < best {
             best = score;
             ties.clear();
         }
         if score == best {
-            ties.push(entrant);
+            ties.push(item);
         }
     }
     rng.choice(ties)
 }
 
-/// When an exponential clock of this `rate` rings, for `luck` drawn evenly from 0 to 1.
-pub(crate) fn clock(luck: f64, rate: f64) -> f64 {
-    -luck.ln() / rate
+/// An exponential variate of this `rate`, from a `draw` that is uniform between 0 and 1.
+pub(crate) fn exponential(draw: f64, rate: f64) -> f64 {
+    -draw.ln() / rate
 }
 
-/// Of entrants with their luck and rate, the one whose [`clock`] rings first. Each wins in proportion
+/// Chooses among `(item, draw, rate)` the item with the lowest [`exponential`] variate. Each item wins in proportion
 /// to its rate.
-pub(crate) fn race<T>(entrants: impl Iterator<Item = (T, f64, f64)>) -> Option<T> {
+pub(crate) fn weighted_choice<T>(items: impl Iterator<Item = (T, f64, f64)>) -> Option<T> {
     let mut best = f64::INFINITY;
     let mut winner = None;
-    for (entrant, luck, rate) in entrants {
-        // -ln(x) is at least 1 - x, which rules out nearly everyone without a logarithm.
-        if 1.0 - luck <= best * rate && clock(luck, rate) <= best {
-            best = clock(luck, rate);
-            winner = Some(entrant);
+    for (item, draw, rate) in items {
+        // -ln(x) is at least 1 - x, which rules out nearly every item without a logarithm.
+        if 1.0 - draw <= best * rate && exponential(draw, rate) <= best {
+            best = exponential(draw, rate);
+            winner = Some(item);
         }
     }
     winner
 }
 
-/// From above 0 up to 1.
-fn unit(hash: u64) -> f64 {
+/// Maps a hash into (0, 1].
+fn unit_interval(hash: u64) -> f64 {
     ((hash >> 11) as i64 + 1) as f64 / (1_u64 << 53) as f64
 }
 

@@ -1,4 +1,14 @@
-//! What one client process knows of the servers: who is listed, how loaded, and who to avoid.
+//! What one client process believes about the servers: which are listed, how loaded they are, and which to avoid.
+//!
+//! The directory and the answers to dials both feed it, and picks read it. A server's
+//! [tier](crate::servers::candidate::Tier) sums up what is known.
+//!
+//! An **avoided** server returns only when it answers or registers anew, never by the passing of time. Each pick
+//! sends a few probes in the background, to servers that are avoided or whose count is stale, so no session waits to
+//! find out.
+//!
+//! A server that leaves the list without draining is **remembered** as a last resort, so that a list which is
+//! wrongly empty stops no session. It is forgotten when a dial to it fails, or after a time.
 
 mod breakers;
 mod dials;
@@ -13,39 +23,40 @@ use crate::placement::policy::Policy;
 use crate::servers::candidate::{Candidate, Membership};
 use crate::servers::table::{Entry, Table};
 
-/// How long a server that left the list without draining is kept as a last resort. Its hello names the service, so
-/// no other program can pass for it.
+/// How long a server that left the list without draining is remembered. That is safe, because a hello names the
+/// service, so no other program can pass for the server.
 const REMEMBER_FOR: Duration = Duration::from_secs(5 * 60);
-/// The same for a plain server, whose port any program may take. It is long enough for a server whose ZooKeeper
-/// session has expired to register again.
+/// How long a plain server is remembered. Any program may take its port, so this is only long enough for a server
+/// whose ZooKeeper session has expired to register again.
 const REMEMBER_PLAIN_FOR: Duration = Duration::from_secs(5);
 
-/// After an outage of all servers, how long the rest get to follow the first that is back.
+/// After an outage of all servers, how long a wave is held back for the rest to follow the first that returns.
 const RECOVERY: Duration = Duration::from_secs(1);
 
-/// Picks within this time share a pass over the servers. It is longer in a large fleet, so that passes take
-/// the same share of the time.
+/// The least time between two passes of [`Roster::tick`] over all servers.
 const TICK: Duration = Duration::from_millis(10);
+/// In a large fleet the time between passes grows by this much for each server, so that their share of the CPU stays
+/// the same.
 const TICK_PER_SERVER: Duration = Duration::from_micros(100);
 
 /// A server as the directory shows it.
 #[derive(Clone, Debug)]
 pub struct Listing<K> {
-    /// Its address.
+    /// The server's address.
     pub server: K,
     /// Changes when the address is registered anew.
     pub incarnation: u64,
-    /// Its published count, if it publishes one.
+    /// The server's published count, if it publishes one.
     pub count: Option<Count>,
-    /// Whether it is dialled with no handshake, and so neither checks a pick nor tells its count.
+    /// Whether the server is dialled with no handshake, and so neither checks a pick nor tells its count.
     pub plain: bool,
     /// How long ago a plain server was counted.
     pub age: Duration,
-    /// The most connections that it takes.
+    /// The most connections that the server takes.
     pub cap: Option<u32>,
-    /// Where it runs.
+    /// The server's zone.
     pub zone: Option<String>,
-    /// Whether it is on its way out.
+    /// Whether the server has stopped taking new connections.
     pub draining: bool,
 }
 
@@ -65,7 +76,7 @@ impl<K> Listing<K> {
     }
 }
 
-/// What of a client's settings bears on where its sessions go, and can change while it runs.
+/// The settings that decide where a client's sessions go. They can change while it runs.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
     /// The policy.
@@ -90,15 +101,17 @@ pub struct Roster<K> {
     pub(crate) servers: Table<K>,
     zone: Option<String>,
     rules: Rules,
-    /// The most clients that there are, this one included.
-    pub(crate) clients: Option<NonZeroU32>,
-    /// How far round robin has come.
+    /// How many clients pick among the same plain servers, this one included, if that is known.
+    pub(crate) listeners: Option<NonZeroU32>,
+    /// The position of round robin.
     pub(crate) position: Option<f64>,
     ticked_at: Option<Instant>,
+    /// When any server last answered a hello.
     answered_at: Option<Instant>,
-    /// When a server was last seen to be the first one back.
+    /// When the first server came back after the latest outage of all.
     recovered_at: Option<Instant>,
-    news: Option<Vec<(K, BreakerState)>>,
+    /// What [`Self::take_changes`] returns next.
+    changes: Option<Vec<(K, BreakerState)>>,
 }
 
 impl<K> Default for Roster<K> {
@@ -114,12 +127,12 @@ impl<K> Roster<K> {
             servers: Table::new(),
             zone,
             rules: Rules::default(),
-            clients: None,
+            listeners: None,
             position: None,
             ticked_at: None,
             answered_at: None,
             recovered_at: None,
-            news: None,
+            changes: None,
         }
     }
 
@@ -131,21 +144,21 @@ impl<K> Roster<K> {
     /// Puts `rules` in force.
     pub fn set_rules(&mut self, rules: Rules) {
         self.rules = rules;
-        self.news.get_or_insert_default();
+        self.changes.get_or_insert_default();
     }
 
     /// Says how many clients pick among these servers, this one included, if that is known.
-    pub fn set_listener_count(&mut self, clients: Option<NonZeroU32>) {
-        self.clients = clients;
+    pub fn set_listener_count(&mut self, listeners: Option<NonZeroU32>) {
+        self.listeners = listeners;
     }
 
-    /// `Some` if a session that was [advised](crate::Affinity::decide) to stay may now have to move. It
-    /// holds the breakers that have opened or closed.
+    /// Returns `Some` if anything has changed that could make a session [decide](crate::Affinity::decide) to move.
+    /// It lists the breakers that have opened or closed since the last call.
     pub fn take_changes(&mut self) -> Option<Vec<(K, BreakerState)>> {
-        self.news.take()
+        self.changes.take()
     }
 
-    /// Each server that is listed or in use, with the number of our sessions on it and its breaker.
+    /// Each server that is listed or in use, with this process's sessions on it and the state of its breaker.
     pub fn sessions(&self) -> impl Iterator<Item = (&K, u32, BreakerState)> {
         (self.entries())
             .filter(|(_, server)| {
@@ -165,14 +178,15 @@ impl<K> Roster<K> {
         self.entries().any(|(_, server)| server.tier(breakers_apply).is_eligible())
     }
 
-    /// Until when a wave should be held back, because the first servers to be back from an outage would get all of it.
+    /// Until when a wave should be held back after an outage of all servers, because the first to return would get
+    /// all of it.
     pub fn recovering_until(&self, now: Instant) -> Option<Instant> {
         let is_out = |(_, it): Entry<'_, K>| it.membership == Membership::Listed && !is_healthy(it);
         let until = self.recovered_at? + RECOVERY;
         (now < until && self.servers.sampled().any(is_out)).then_some(until)
     }
 
-    /// Breakers count only while they leave a server that is up.
+    /// Breakers apply only while they leave at least one healthy server. Otherwise all are ignored, forced ones too.
     pub(crate) fn breakers_apply(&self) -> bool {
         self.entries().any(|(_, server)| is_healthy(server))
     }
@@ -189,12 +203,12 @@ fn is_healthy(server: &Candidate) -> bool {
 }
 
 impl<K: Ord + Clone> Roster<K> {
-    /// Takes in the whole directory.
+    /// Replaces the list of servers with the whole directory.
     pub fn list(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant)
     where
         K: Display,
     {
-        let before = self.outline();
+        let before = self.fingerprint();
         self.servers.set_sample([]);
         self.servers.update_all(|server| {
             server.membership = match server.membership {
@@ -223,8 +237,8 @@ impl<K: Ord + Clone> Roster<K> {
                 }
             });
         }
-        if self.outline() != before {
-            self.news.get_or_insert_default();
+        if self.fingerprint() != before {
+            self.changes.get_or_insert_default();
         }
     }
 
@@ -233,7 +247,8 @@ impl<K: Ord + Clone> Roster<K> {
         self.update(server, |it| it.membership = Membership::LastResort);
     }
 
-    /// Forgets the plain servers that have left the list, because the earlier list was of unknown age.
+    /// Forgets the plain servers that have left the list. Call it when the previous list was of unknown age, as a
+    /// cached one is.
     pub fn forget_vanished_plain(&mut self) {
         self.servers.update_all(|server| {
             if server.estimate.is_plain()
@@ -244,8 +259,8 @@ impl<K: Ord + Clone> Roster<K> {
         });
     }
 
-    /// Takes in the counts of some of the listed servers. Least connections picks among these from now on, since
-    /// the others' counts may be of any age.
+    /// Records the counts of a sample of the listed servers. Least connections picks within the sample from now on,
+    /// since the other counts may be of any age.
     pub fn sample(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant) {
         let mut sample = Vec::new();
         for Listing { server, incarnation, count, age, .. } in listings {
@@ -258,13 +273,13 @@ impl<K: Ord + Clone> Roster<K> {
         self.servers.set_sample(sample);
     }
 
-    /// As much of the list as decides where a session belongs.
-    fn outline(&self) -> Vec<impl PartialEq + use<K>> {
+    /// The parts of the list that decide where a session belongs, to compare before and after a change.
+    fn fingerprint(&self) -> Vec<impl PartialEq + use<K>> {
         let listed = self.entries().map(|(_, server)| server).filter(|server| server.is_listed());
         listed.map(|it| (it.address_hash, it.incarnation, it.weight(), it.is_remote)).collect()
     }
 
-    /// Lets time pass: breakers allow trials, and servers that have been unlisted and unused for some
+    /// Applies the passing of time: breakers allow trials, and servers that have been unlisted and unused for some
     /// minutes are forgotten. A plain server is forgotten after some seconds, used or not.
     ///
     /// An unlisted plain server is kept for as long as it `still_runs`, which means that the process at its address is
@@ -279,12 +294,12 @@ impl<K: Ord + Clone> Roster<K> {
         for server in Vec::from_iter(lasting.map(|(key, _)| key.clone())) {
             self.update_breaker(&server, now, |breaker, _| breaker.served(now));
         }
-        let is_unproven = |(key, server): &Entry<'_, K>| {
+        let has_expired = |(key, server): &Entry<'_, K>| {
             matches!(server.membership, Membership::Remembered { until } if until <= now)
                 && server.estimate.is_plain()
                 && !still_runs(key)
         };
-        for key in Vec::from_iter(self.entries().filter(is_unproven).map(|(key, _)| key.clone())) {
+        for key in Vec::from_iter(self.entries().filter(has_expired).map(|(key, _)| key.clone())) {
             self.update(&key, |server| server.membership = Membership::Forgotten);
         }
         self.servers.update_all(|server| {
@@ -303,14 +318,13 @@ impl<K: Ord + Clone> Roster<K> {
         });
     }
 
-    /// A listed server to ask for its count in the background, where no session waits on it: one
-    /// that is avoided, or whose count has gone stale.
+    /// The next listed server that is due for a probe, because it is avoided or its count is stale.
     pub fn next_probe(&mut self, now: Instant) -> Option<K> {
         let is_due = |(_, it): &Entry<'_, K>| {
             let is_worth_asking = it.avoided || !it.estimate.is_plain();
             it.probe_at <= now && it.membership == Membership::Listed && is_worth_asking
         };
-        // Other policies pick outside the sample too.
+        // Policies other than least connections also pick outside the sample.
         let picks_all = self.servers.has_sample() && self.rules.policy != Policy::LeastConnections;
         let avoided = self.entries().take_while(|_| picks_all).filter(|(_, it)| it.avoided);
         let due = self.servers.sampled().chain(avoided).filter(is_due);
@@ -340,7 +354,7 @@ impl<K: Ord + Clone> Roster<K> {
         self.get(server).is_some_and(Candidate::seems_full)
     }
 
-    /// The servers that have left the list, and still have sessions of ours.
+    /// The servers that have left the list, and still have sessions of this process.
     pub fn departed(&self) -> impl Iterator<Item = &K> {
         let has_departed = |server: &Candidate| !server.is_listed() && server.estimate.held() > 0;
         self.entries().filter(move |(_, server)| has_departed(server)).map(|(key, _)| key)

@@ -1,17 +1,22 @@
-//! Least connections for many sessions of one process at once.
+//! Least connections for a **wave**: the many sessions that one process places at once.
 //!
-//! No session waits for another. Each is proposed to the server that will be the least loaded once the dials
-//! before it have landed, so a crowd first fills the servers that are behind and is then dealt out evenly. What
-//! differs is how each is checked, and that is settled only when its hello is written, a round trip later:
+//! No session waits for another, so a thousand take the same two round trips as one. Each is proposed to the server
+//! that will be the least loaded once the dials before it have landed. So a wave first fills the servers that are
+//! behind, and is then split evenly. What differs is each proposal's ceiling. That is settled only when its hello is
+//! written, a round trip after the pick, when the process knows which proposals have followed it:
 //!
-//! - A **fill** rests on counts that other processes act on too. It is admitted up to the highest load.
-//! - A **deal** is right however many processes do the same, so it has no ceiling.
-//! - The **last** proposal to each server may be the remainder of a deal, or a session on its own. It keeps the
-//!   ceiling of the checked pick. But if the servers are far, a remainder is dealt like the rest.
+//! | The proposal | Its ceiling | Why |
+//! |---|---|---|
+//! | Fills a server that is behind. | The highest load. | Other processes see the same gap, which must be filled once. |
+//! | Is part of an even split. | None. | An even split is right however many processes make one. |
+//! | Is the last to its server, or alone. | That of the [checked pick](super::pick). | The remainders of many splits add up. |
 //!
-//! Those refused form a second wave, all of which is checked, and then a third, which is a deal. While other
-//! processes are landing too, counts mostly tell whose turn on a processor it has been. Then the second wave is
-//! left out, and deals go to each server in turn.
+//! If the servers are [far](HandshakeTimes::is_far), the last proposal is not checked either.
+//!
+//! The refused sessions form a second wave, which is checked against the counts that the refusals carried. Those
+//! refused again go round robin. While other processes are landing too, counts change too fast to be of use, so the
+//! second wave goes round robin at once. In the simulation that saves 16 processes a fifth of their dials. Never
+//! checking the second wave would double their spread at a round trip of 100 ms.
 
 use fastrand::Rng;
 
@@ -21,22 +26,25 @@ use crate::placement::timing::HandshakeTimes;
 use crate::servers::candidate::Candidate;
 use crate::servers::table::Entry;
 
-/// A deal in which one server has more than this share rests on its weight alone, which may be a lie.
+/// A split that gives one server more than this share rests on its published weight alone, so it is checked like a
+/// fill. With a false weight in one record, that server would otherwise take nearly the whole wave.
 const LARGEST_SHARE: f64 = 0.95;
 
 /// A proposal's place among those that its process makes to one server.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct WavePosition {
-    /// The server's count of proposals, this one included.
+    /// The number of proposals that the process has made to the server, this one included.
     number: u64,
-    /// The load at which the server was expected to be when it gets this one, and what one session adds to it.
+    /// The load that the server is expected to have when this proposal reaches it.
     load: f64,
+    /// The load that one session adds.
     step: f64,
-    /// The load up to which the server was being filled. Infinite for a deal.
+    /// The load up to which the server is being filled. It is infinite for an even split.
     level: f64,
 }
 
-/// The server for a session whose ceilings have had so many `refusals`, its ceiling if it stays alone, and its wave_position.
+/// Chooses the server for a session whose ceilings have been refused `refusals` times. Also returns the ceiling that
+/// applies if the session turns out to be alone, and its position in the wave.
 pub(crate) fn propose<'a, K: PartialEq>(
     among: &[Entry<'a, K>],
     refusals: u8,
@@ -49,27 +57,27 @@ pub(crate) fn propose<'a, K: PartialEq>(
 
     let highest = among.iter().map(|(_, it)| it.summary.settled_load).fold(0.0, f64::max);
     let capacity: f64 = among.iter().map(|(_, it)| it.summary.capacity).sum();
-    let is_contended = among.iter().filter(|(_, it)| it.estimate.is_rising()).count() > 1;
-    let is_deal = match refusals {
+    let is_even_split = match refusals {
         0 => {
-            let is_believable =
+            let is_plausible =
                 it.estimate.is_known() && it.summary.capacity <= LARGEST_SHARE * capacity;
-            is_believable && it.load() >= highest
+            is_plausible && it.load() >= highest
         }
-        1 => is_contended,
+        // Other processes are landing too if more than one count is rising.
+        1 => among.iter().filter(|(_, it)| it.estimate.is_rising()).count() > 1,
         _ => true,
     };
-    if is_deal && (refusals > 0 || is_contended && it.estimate.dialing > 0) {
-        (server, it) = entry(policy::take_turn(among, position, rng)?)?;
+    if is_even_split && refusals > 0 {
+        (server, it) = entry(policy::round_robin(among, position, rng)?)?;
     }
-    let level = if is_deal { f64::INFINITY } else { highest };
+    let level = if is_even_split { f64::INFINITY } else { highest };
     let wave_position =
         WavePosition { number: it.proposals + 1, load: it.load(), step: it.summary.step, level };
     Some((server, ceiling, wave_position))
 }
 
 impl WavePosition {
-    /// The ceiling for a hello to `server` that is written now, and was proposed with the ceiling `alone`.
+    /// The ceiling for a hello to `server` that is written now. `alone` is the ceiling that the pick gave.
     pub fn ceiling<K: Ord + Clone>(
         self,
         alone: f64,
@@ -80,12 +88,13 @@ impl WavePosition {
         let is_in_wave =
             |it: &&Candidate| self.is_followed(it) || it.estimate.dialing > 1 && times.is_far();
         let Some(server) = roster.get(server).filter(is_in_wave) else { return alone };
-        // Those that follow may overtake it. The half keeps rounding from deciding.
+        // Later proposals may overtake this one, and must not get it refused: a lone process would then land with a
+        // spread of 11 instead of 0 in the simulation. The half keeps rounding from deciding.
         let followers = server.proposals.saturating_sub(self.number) as f64 + 0.5;
         alone.max(self.level).max(self.load + followers * self.step)
     }
 
-    /// Whether it is part of a wave.
+    /// Whether a later proposal has gone to the same server, which makes this one part of a wave.
     pub(crate) fn is_followed(self, server: &Candidate) -> bool {
         server.proposals > self.number
     }

@@ -11,27 +11,34 @@ use crate::faults::breaker::{Breaker, BreakerMode};
 use crate::servers::estimate::LoadEstimate;
 use crate::servers::ewma::Ewma;
 
-/// With no directory to read, a count this old is worth a probe.
+/// A count this old is refreshed by a probe. That keeps a fixed list balanced, and a client during a ZooKeeper
+/// outage.
 const STALE_AFTER: Duration = Duration::from_secs(5);
 /// The pauses between probes of a server that does not answer.
 const PROBE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(4));
 
-/// The order in which servers are worth asking. A policy orders only those of one tier. Each comes in
-/// two: first in the client's zone, then abroad.
+/// The order in which servers are asked. A policy orders only the servers within one tier. The `Remote` tiers hold
+/// the servers outside the client's zone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Tier {
+    /// Listed, and believed to have room.
     Eligible,
     EligibleRemote,
+    /// Listed, but believed to be at its cap.
     SeemsFull,
     SeemsFullRemote,
+    /// Listed, but it fell silent, is stopping, failed a dial or answered late.
     Avoided,
     AvoidedRemote,
+    /// It left the list without being seen to drain, or only its observer is stopping.
     Remembered,
+    /// Draining, forgotten, or shut out by its breaker.
     #[default]
     Never,
 }
 
 impl Tier {
+    /// The tiers that a pick may ask, best first.
     pub(crate) const ASKED: [Self; 7] = [
         Self::Eligible,
         Self::EligibleRemote,
@@ -47,17 +54,17 @@ impl Tier {
     }
 }
 
-/// What a pick reads of every server, worked out when the server changes rather than at each pick.
+/// What a pick reads of every server. It is computed when the server changes, and not at each pick.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Summary {
-    /// Its tier ignoring the breaker, and its tier heeding it.
+    /// The server's tier when breakers are ignored, and when they apply.
     tiers: [Tier; 2],
     connections: u32,
     load: f64,
-    /// Its load without our dials.
+    /// The load without this process's dials in flight.
     pub(crate) settled_load: f64,
     pub(crate) capacity: f64,
-    /// The load that one session makes.
+    /// The load that one session adds.
     pub(crate) step: f64,
 }
 
@@ -67,11 +74,11 @@ pub(crate) enum Membership {
     Draining,
     /// Listed as draining only because its observer is stopping.
     LastResort,
-    /// It has left the list without being seen to drain.
+    /// The server has left the list without being seen to drain, which may be ZooKeeper's mistake.
     Remembered {
         until: Instant,
     },
-    /// Kept only until our last connection to it has been given back.
+    /// The server is never dialled, and is dropped when this process's last connection to it ends.
     Forgotten,
 }
 
@@ -82,15 +89,15 @@ pub struct Candidate {
     address: String,
     pub(crate) address_hash: u64,
     pub(crate) zone: Option<String>,
-    /// Whether the client prefers another zone.
+    /// Whether the server is outside the zone that the client prefers.
     pub(crate) is_remote: bool,
     pub(crate) membership: Membership,
     pub(crate) incarnation: u64,
     pub(crate) cap: Option<u32>,
-    /// Whether its last answer was "full", which is all that is known of an unpublished cap.
+    /// Whether the server's last answer was "full". That is the only sign of a cap that is not published.
     pub(crate) said_full: bool,
     pub(crate) estimate: LoadEstimate,
-    /// How many sessions of ours have been proposed to it.
+    /// How many sessions this process has proposed to the server.
     pub(crate) proposals: u64,
     pub(crate) breaker: Breaker,
     pub(crate) calls: Ewma,
@@ -101,32 +108,33 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// Its `host:port`.
+    /// The server's `host:port`.
     pub fn address(&self) -> &str {
         &self.address
     }
 
-    /// Where it runs, if it says.
+    /// The server's zone, if it publishes one.
     pub fn zone(&self) -> Option<&str> {
         self.zone.as_deref()
     }
 
-    /// The sessions of all clients, as far as this one knows.
+    /// The server's connections from all clients, as far as this client knows.
     pub fn connections(&self) -> u32 {
         self.summary.connections
     }
 
-    /// Its capacity relative to its peers.
+    /// The server's capacity relative to its peers.
     pub fn weight(&self) -> NonZeroU32 {
         self.count().weight
     }
 
-    /// Connections per weight, of which only a part counts during a slow start.
+    /// Connections per weight. The weight is scaled down during a slow start.
     pub fn load(&self) -> f64 {
         self.summary.load
     }
 
-    /// The decaying mean time of this client's calls there, if it has made any in the last minute.
+    /// The moving average of this client's call times on the server, if it has made any call in the last minute. A
+    /// sample loses half its weight every 3 s.
     pub fn round_trip(&self) -> Option<Duration> {
         Duration::try_from_secs_f64(self.calls.seconds()?).ok()
     }
@@ -169,11 +177,12 @@ impl Candidate {
         self.summary.tiers[usize::from(breakers_apply)]
     }
 
+    /// Applies `change`, and then recomputes the summary.
     pub(crate) fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
         let outcome = change(self);
         let count = self.count();
         let seems_full = self.seems_full();
-        let either = |home, abroad| if self.is_remote { abroad } else { home };
+        let either = |local, remote| if self.is_remote { remote } else { local };
         let tier = match self.membership {
             Membership::Listed if self.avoided => either(Tier::Avoided, Tier::AvoidedRemote),
             Membership::Listed if seems_full => either(Tier::SeemsFull, Tier::SeemsFullRemote),
@@ -192,16 +201,17 @@ impl Candidate {
         outcome
     }
 
-    /// Drops what was learned of a process that is no longer there.
+    /// Drops what was learned of the previous process at this address.
     pub(crate) fn restart(&mut self, incarnation: u64, now: Instant) {
         self.incarnation = incarnation;
         self.breaker = Breaker::new(self.breaker.mode(), now);
-        (self.calls, self.handshakes) = Default::default();
+        self.calls = Ewma::default();
+        self.handshakes = Ewma::default();
         self.estimate.forget_others();
         self.trust(now);
     }
 
-    /// Takes in the count in its record.
+    /// Records the count in the server's record.
     pub(crate) fn read(&mut self, count: Count, age: Duration, now: Instant) {
         self.estimate.read(count, age, now);
         self.said_full = false;
@@ -210,6 +220,7 @@ impl Candidate {
         }
     }
 
+    /// Stops avoiding the server, and puts off its next probe until its count is stale.
     pub(crate) fn trust(&mut self, now: Instant) {
         self.avoided = false;
         self.unanswered_probes = 0;
@@ -223,6 +234,7 @@ impl Candidate {
         }
     }
 
+    /// Records that a probe is being sent, and schedules the next in case it goes unanswered.
     pub(crate) fn probe(&mut self, now: Instant) {
         self.unanswered_probes = self.unanswered_probes.saturating_add(1);
         self.probe_at = now + PROBE_BACKOFF.nth(self.unanswered_probes);

@@ -1,15 +1,16 @@
-//! A mean of round trips in which each counts less as it ages.
+//! An exponentially weighted moving average (EWMA) of round trips. It decays with time, not with the number of
+//! samples: a sample loses half its weight every 3 s.
 
 use std::time::{Duration, Instant};
 
 const HALF_LIFE: Duration = Duration::from_secs(3);
-/// With no newer sample, the mean says nothing about the server any more.
+/// With no sample for this long, the average is dropped as out of date.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Ewma {
     seconds: f64,
-    /// How many fresh samples the mean is worth.
+    /// The sum of the samples' decayed weights.
     weight: f64,
     sampled_at: Option<Instant>,
 }

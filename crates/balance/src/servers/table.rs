@@ -1,5 +1,5 @@
-//! The candidates in order of address, laid out for a pick to scan. Every change goes through here, so
-//! that no [`Summary`](crate::servers::candidate::Summary) is ever stale.
+//! The candidates, sorted by address in one vector for a pick to scan. Every change goes through this table, so no
+//! [`Summary`](crate::servers::candidate::Summary) is ever stale.
 
 use fastrand::Rng;
 
@@ -10,9 +10,10 @@ pub(crate) type Entry<'a, K> = (&'a K, &'a Candidate);
 #[derive(Debug)]
 pub(crate) struct Table<K> {
     servers: Vec<(K, Candidate)>,
-    /// The positions of those whose records were read last, in a fleet that is too large to be read whole.
+    /// The indices of the servers whose records were read last. It is empty unless the fleet is too large to read
+    /// whole.
     sample: Vec<usize>,
-    /// The position that was last offered a place in the sample.
+    /// The index of the server that was last rotated into the sample.
     cursor: Option<usize>,
 }
 
@@ -21,7 +22,7 @@ impl<K> Table<K> {
         Self { servers: Vec::new(), sample: Vec::new(), cursor: None }
     }
 
-    /// The sample, or all if there is none.
+    /// The servers of the sample, or all servers if there is no sample.
     pub(crate) fn sampled(&self) -> impl Iterator<Item = Entry<'_, K>> {
         let all = if self.sample.is_empty() { &self.servers[..] } else { &[] };
         let sample = self.sample.iter().map(|index| &self.servers[*index]);
@@ -32,8 +33,9 @@ impl<K> Table<K> {
         !self.sample.is_empty()
     }
 
-    /// Swaps the most loaded server of the sample for the next in turn, from a random start. Random draws would leave
-    /// a few servers out of even a long wave.
+    /// Swaps the most loaded server of the sample for the next server of the fleet, so that a large wave is not
+    /// piled onto the sample alone. It goes round robin from a random start, because random draws would miss a few
+    /// servers even in a long wave.
     pub(crate) fn rotate_sample(&mut self, rng: &mut Rng) {
         let load = |index: &usize| self.servers[*index].1.load();
         let next = self.cursor.map(|last| last + 1).or_else(|| rng.choice(0..self.servers.len()));

@@ -6,10 +6,10 @@ use bytes::Bytes;
 use zklb_registry::{Address, Entry, Locality, Protocol, Record};
 use zklb_wire::Origin;
 
-/// Tells whether the server that is listed at an address may be dialled.
+/// Decides whether a connector may dial a listed server.
 pub type MayDial = Box<dyn Fn(&Address) -> bool + Send + Sync>;
-/// Makes what a connection to a plain server begins with: that of a stream, or with no origin that of a probe.
-/// The addresses are the local and the remote end of that connection.
+/// Makes the first bytes of a connection to a plain server, such as a PROXY header. The origin is the stream's, or
+/// `None` for a probe. The two addresses are the local and the remote end of the new connection.
 pub type Preamble = fn(Option<Origin>, SocketAddr, SocketAddr) -> Bytes;
 
 /// What a client opens.
@@ -21,7 +21,7 @@ pub(crate) enum Mode {
 pub(super) struct Filter {
     pub(super) mode: Mode,
     pub(super) tls: bool,
-    /// A fixed list has none, and is taken on trust.
+    /// Tells which loopback addresses are this host's. A fixed list has none, and all its servers are dialled.
     pub(super) locality: Option<Locality>,
 }
 
@@ -46,23 +46,24 @@ impl Filter {
         if let Some(cause) = self.explain_loopback(entries) {
             return Some(format!("can be used from this host: {cause}"));
         }
-        let (foreign, ours): (Vec<_>, Vec<_>) =
+        let (other_protocol, same_protocol): (Vec<_>, Vec<_>) =
             entries.iter().partition(|entry| !self.speaks(entry));
-        let at_odds = ours.iter().filter(|entry| !self.agrees_on_tls(entry)).count();
+        let mismatched = same_protocol.iter().filter(|entry| !self.agrees_on_tls(entry)).count();
         let wanted = if self.is_framed() { "framed sessions" } else { "plain TCP" };
-        Some(match (at_odds, foreign.len()) {
+        Some(match (mismatched, other_protocol.len()) {
             (0, 0) => return None,
-            (0, foreign) => format!("take {wanted}; {foreign} speak another protocol"),
-            _ if self.tls => format!("take TLS; {at_odds} are without it"),
-            _ => format!("take a client without TLS; {at_odds} require it"),
+            (0, others) => format!("take {wanted}; {others} speak another protocol"),
+            _ if self.tls => format!("take TLS; {mismatched} are without it"),
+            _ => format!("take a client without TLS; {mismatched} require it"),
         })
     }
 
     /// Names the first of `entries` that would pass but for its loopback address, and says what to do about it.
     pub(super) fn explain_loopback(&self, entries: &[Entry]) -> Option<String> {
-        let is_hidden =
+        let is_unreachable =
             |it: &&Entry| self.speaks(it) && self.agrees_on_tls(it) && !self.reaches(it);
-        let Record { address, loopback, protocol, .. } = &entries.iter().find(is_hidden)?.record;
+        let Record { address, loopback, protocol, .. } =
+            &entries.iter().find(is_unreachable)?.record;
         let place = match loopback {
             Some(loopback) => format!("is on the loopback of another host, {}", loopback.host),
             None => {
@@ -92,7 +93,8 @@ impl Filter {
         }
     }
 
-    /// The record only saves a dial. What a client speaks depends on its own settings alone.
+    /// Whether the record's use of TLS matches the client's. This only saves a futile dial: a record can never make
+    /// a client drop TLS.
     fn agrees_on_tls(&self, entry: &Entry) -> bool {
         entry.record.tls == self.tls
     }

@@ -13,7 +13,7 @@ use zklb_registry::Address;
 /// A connection that an application holds. It may lie unread in a pool, so its end shows only on its socket.
 pub(crate) type SharedTransport = Arc<Mutex<Transport>>;
 
-/// A stream's server, and a number that tells it from the server's other streams.
+/// A stream's server, and a number that is unique among the connector's streams.
 pub(crate) type StreamKey = (Address, u64);
 
 #[derive(Default)]
@@ -21,7 +21,8 @@ pub(crate) struct OpenStreams(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// A relay reads its sockets all the time and reports their ends, so it shares no transport.
+    /// A relayed stream has `None`: the relay reads its sockets all the time, and removes the entry when either side
+    /// ends.
     streams: BTreeMap<StreamKey, Option<SharedTransport>>,
     last_number: u64,
 }

@@ -1,4 +1,4 @@
-//! The roster under its lock, and the wake-ups that tell sessions when to ask its advice again.
+//! The roster under its lock, and the wake-ups that tell sessions to reconsider where they belong.
 
 use std::mem;
 use std::ops::{Deref, DerefMut};
@@ -11,14 +11,14 @@ use zklb_balance::{BreakerState, Roster};
 use zklb_log::{info, warn};
 use zklb_registry::Address;
 
-/// Completes when a session should ask the roster's advice again.
+/// Completes when a session should [decide](zklb_balance::Affinity::decide) again whether to move.
 pub(crate) type Wakeup = Pin<Box<WaitForCancellationFutureOwned>>;
 
 struct RosterCell {
     roster: Roster<Address>,
-    /// Cancelled and replaced whenever the roster has news.
-    news: CancellationToken,
-    /// A child of `news`, while any session has asked to be reminded.
+    /// Cancelled and replaced whenever the roster reports changes.
+    changed: CancellationToken,
+    /// A child of `changed` that is also cancelled periodically. It exists while any session is waiting to move.
     reminder: Option<CancellationToken>,
     trips: u64,
 }
@@ -28,8 +28,8 @@ pub(crate) struct SharedRoster(Arc<Mutex<RosterCell>>);
 
 impl SharedRoster {
     pub(crate) fn new(roster: Roster<Address>) -> Self {
-        let news = CancellationToken::new();
-        Self(Arc::new(Mutex::new(RosterCell { roster, news, reminder: None, trips: 0 })))
+        let changed = CancellationToken::new();
+        Self(Arc::new(Mutex::new(RosterCell { roster, changed, reminder: None, trips: 0 })))
     }
 
     pub(crate) fn lock(&self) -> Locked<'_> {
@@ -37,14 +37,16 @@ impl SharedRoster {
     }
 }
 
-/// Wakes the sessions as it unlocks, if the roster has news.
+/// The locked roster. Dropping it wakes the sessions if the roster has changed.
 pub(crate) struct Locked<'a>(MutexGuard<'a, RosterCell>);
 
 impl Locked<'_> {
-    /// A wake-up at the next news or, if `remind` is set, at the next reminder if that is sooner.
+    /// A wake-up at the roster's next change. With `remind`, it comes at the next periodic reminder if that is
+    /// sooner.
     pub(crate) fn wakeup(&mut self, remind: bool) -> Wakeup {
-        let RosterCell { news, reminder, .. } = &mut *self.0;
-        let token = if remind { reminder.get_or_insert_with(|| news.child_token()) } else { news };
+        let RosterCell { changed, reminder, .. } = &mut *self.0;
+        let token =
+            if remind { reminder.get_or_insert_with(|| changed.child_token()) } else { changed };
         // Polling a token takes its lock, so each session has a token of its own.
         Box::pin(token.child_token().cancelled_owned())
     }
@@ -63,8 +65,8 @@ impl Locked<'_> {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        let Some(verdicts) = self.take_changes() else { return };
-        for (server, state) in verdicts {
+        let Some(breakers) = self.take_changes() else { return };
+        for (server, state) in breakers {
             if state == BreakerState::Closed {
                 info!("the breaker for {server} has closed");
             } else {
@@ -73,7 +75,7 @@ impl Drop for Locked<'_> {
             }
         }
         self.0.reminder = None;
-        mem::take(&mut self.0.news).cancel();
+        mem::take(&mut self.0.changed).cancel();
     }
 }
 

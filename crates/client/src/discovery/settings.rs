@@ -1,4 +1,4 @@
-//! The settings in force: the builder's, overruled by the live ones.
+//! The effective settings: the builder's, overruled by the live ones.
 
 use std::sync::Arc;
 

@@ -13,7 +13,8 @@ use zklb_registry::{
 
 use crate::error::ConnectError;
 
-/// The first settings and the first list come together, but in either order.
+/// How long a first pick waits for the live settings. They are read together with the list, but may arrive just
+/// after it.
 const SETTINGS_WAIT: Duration = Duration::from_millis(20);
 
 pub(crate) enum Source {
@@ -26,11 +27,11 @@ pub(crate) struct Registered {
     pub(super) registry: Registry,
     pub(super) directory: Directory,
     pub(super) settings: Live<Arc<Document>>,
-    /// Joined by a client of plain servers, whose picks depend on how many others there are.
+    /// Only a client of plain servers joins the listeners, since its picks depend on how many others there are.
     pub(super) listeners: Option<ListenerMembership>,
 }
 
-/// Tells of each change of something that may never change.
+/// Notifications of change. Those of a fixed list never come.
 pub(crate) struct Changes<T>(Option<watch::Receiver<T>>);
 
 impl<T> Changes<T> {
@@ -69,7 +70,7 @@ impl Source {
         if let Self::ZooKeeper(registered) = self { Some(registered) } else { None }
     }
 
-    /// Asks for recent counters, and waits for them only briefly.
+    /// Asks for recent counts, and waits for them only briefly.
     pub(crate) async fn refresh(&self) {
         if let Some(Registered { registry, directory, settings, .. }) = self.registered()
             && !self.is_recent()
@@ -81,7 +82,7 @@ impl Source {
         }
     }
 
-    /// Asks for recent counters, and tells whether a pick need not wait for them.
+    /// Asks for recent counts in the background, and returns whether a pick can go ahead without waiting for them.
     pub(crate) fn is_recent(&self) -> bool {
         self.registered().is_none_or(|Registered { registry, directory, settings, .. }| {
             directory.is_recent() && (settings.is_settled() || !registry.is_connected())
@@ -99,12 +100,12 @@ impl Source {
         }
     }
 
-    /// Whether ZooKeeper is there to tell of each server that leaves.
+    /// Whether the directory is being watched, so that a server's departure would be seen.
     pub(crate) fn is_watched(&self) -> bool {
         self.registered().is_some_and(|it| it.directory.age() == Some(Duration::ZERO))
     }
 
-    /// Has every record read again.
+    /// Makes the directory read every record again.
     pub(crate) fn reread(&self) {
         self.registered().inspect(|it| it.directory.reread());
     }
@@ -126,7 +127,7 @@ impl Source {
         Changes(self.registered().map(|it| it.settings.changes()))
     }
 
-    /// The error for as long as the list of servers has never been read.
+    /// The error to report while the list of servers has never been read, and `None` after that.
     pub(crate) fn why_unknown(&self) -> Option<ConnectError> {
         let Registered { registry, directory, .. } = self.registered()?;
         let error = || {

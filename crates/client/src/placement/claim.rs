@@ -1,4 +1,8 @@
-//! Our share of a server's count in the roster: a dial at first, then a session.
+//! A guard for one connection's part in the roster's count of a server.
+//!
+//! A claim is taken under the same lock as the pick, so the next pick already sees it. It counts as a dial at first
+//! and then as a session, and dropping it gives it back however the connection ended. It locks the roster to do so,
+//! and must not be dropped while that lock is held.
 
 use tokio::time::Instant;
 use zklb_balance::{Count, Roster};
@@ -12,7 +16,7 @@ pub(crate) struct Claim {
     pub(crate) kind: DialKind,
     /// Set once TCP has connected.
     pub(crate) is_accepted: bool,
-    /// Whether the server was listed as up when it was chosen.
+    /// Whether the server was listed as up when it was picked.
     pub(crate) was_up: bool,
     stage: Stage,
 }
@@ -31,12 +35,13 @@ enum Stage {
 pub(crate) enum DialKind {
     Handshake,
     Plain,
-    /// A plain server cannot say that it is full, so the roster says it in its place.
+    /// A plain server that has reached its published cap. It cannot refuse, so the dial answers "full" without
+    /// connecting.
     PlainButFull,
 }
 
 impl Claim {
-    /// `locked` is the lock on `roster` under which `server` was chosen, so that no other pick comes in between.
+    /// `locked` is the lock on `roster` under which `server` was picked, so that no other pick comes in between.
     pub(crate) fn new(
         roster: &SharedRoster,
         locked: &mut Roster<Address>,
@@ -56,7 +61,7 @@ impl Claim {
         Self { roster: roster.clone(), server, kind, is_accepted: false, was_up, stage }
     }
 
-    /// For a stream that another process has opened.
+    /// A claim for a stream that another process has opened and handed over.
     pub(crate) fn adopt(roster: &SharedRoster, server: Address, is_plain: bool) -> Self {
         let mut locked = roster.lock();
         locked.adopted(server.clone(), is_plain, Instant::now().into());
@@ -72,7 +77,7 @@ impl Claim {
         }
     }
 
-    /// Its hello is about to be written. Returns what `revise` makes of the roster at this moment.
+    /// Records that the hello is about to be written, and calls `revise` under the same lock.
     pub(crate) fn greet<T>(&mut self, revise: impl FnOnce(&Address, &Roster<Address>) -> T) -> T {
         let mut roster = self.roster.lock();
         roster.connecting(&self.server, false);
@@ -80,25 +85,22 @@ impl Claim {
         revise(&self.server, &roster)
     }
 
-    /// The server has told its count in a welcome.
+    /// Records a welcome, and the count in it.
     pub(crate) fn welcomed(&mut self, count: Count) {
         self.heard(count, Stage::Landed);
     }
 
-    /// The server has told its count with a seat, whose load this returns.
+    /// Records the count that came with a seat, and returns the seat's load.
     pub(crate) fn seated(&mut self, count: Count) -> f64 {
         self.heard(count, Stage::Dialing).seat()
     }
 
-    /// The server has told its count in a refusal.
-    pub(crate) fn refused(&mut self, count: Count, is_probe: bool) {
-        let count = self.heard(count, Stage::Refused);
-        if !is_probe {
-            self.roster.lock().turned_away(&self.server, count);
-        }
+    /// Records a refusal, and the count in it.
+    pub(crate) fn refused(&mut self, count: Count) {
+        self.heard(count, Stage::Refused);
     }
 
-    /// A plain server has accepted the dial that was made when it `began`.
+    /// Records that a plain server has accepted the dial that `began` then. Only a probe has not `landed`.
     pub(crate) fn connected(&mut self, began: Instant, landed: bool) {
         let mut roster = self.roster.lock();
         let now = Instant::now().into();

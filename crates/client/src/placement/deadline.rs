@@ -1,4 +1,8 @@
-//! When a server is late with its answer, so that a search goes on without it.
+//! The moment at which a round's servers are late, so that the search avoids them and hedges with others.
+//!
+//! It begins as the [hedge delay](HandshakeTimes). But in a wave, answers queue behind each other on both sides, and
+//! to dial the whole wave again would only lengthen those queues. So the deadline is extended, within a limit, while
+//! the awaited servers are answering other dials, or while no server answers at all.
 
 use std::mem;
 use std::time::Duration;
@@ -11,7 +15,7 @@ pub(super) struct Deadline {
     pub(super) at: Instant,
     began: Instant,
     wait: Duration,
-    /// Whether any server had answered when it last passed.
+    /// Whether any server had answered when the deadline last passed.
     others_answer: bool,
 }
 
@@ -21,9 +25,8 @@ impl Deadline {
         Self { at: began + wait, began, wait, others_answer: false }
     }
 
-    /// Moves it once it has passed, if the `awaited` are merely working through a wave of so many `searches`, or
-    /// if no server is any quicker. To dial a whole wave again would only add to the queues. Returns whether it
-    /// has moved.
+    /// Call this when the deadline has passed, with the number of `searches` that are running. Returns whether it
+    /// has been extended.
     pub(super) fn extend(
         &mut self,
         awaited: &[Address],

@@ -1,4 +1,5 @@
-//! One handshake with one server, or one connect to a plain one. Whatever it finds out goes into the roster.
+//! One handshake with one server, or one connect to a plain server. Whatever it finds out goes into the roster, even
+//! if its search has gone on without it.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -21,7 +22,8 @@ use crate::placement::claim::{Claim, DialKind};
 use crate::placement::identity::SessionIdentity;
 use crate::placement::stopwatch::until_woken;
 
-/// The origin of a stream that begins in this process. Each dial puts its own socket's addresses in its place.
+/// A placeholder for the origin of a stream that begins in this process. Each dial replaces it by its own socket's
+/// addresses.
 pub(crate) const OWN_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 /// An open session or stream on a server.
@@ -46,33 +48,34 @@ struct LinkOptions {
     heartbeat: Duration,
     framed: bool,
     is_probe: bool,
-    /// The moment from which the heartbeats of the client's sessions keep in step.
+    /// All of a client's sessions time their heartbeats from this moment, so that they are sent in batches.
     epoch: Instant,
 }
 
+/// The outcome of a dial.
 pub(crate) enum Answer {
     Welcome(Placed),
     Seat(Seat),
     AboveCeiling,
     Full,
-    /// No server will have this client.
+    /// The server has rejected the client itself, so no other server is tried.
     Denied(String),
-    /// The server will not have us, for another reason.
+    /// The server has refused for another reason, such as that it is draining.
     Refused(Reason, String),
     /// The dial failed, and that counts against the server.
     Failed(Failure, String),
-    /// The dial failed for a fault of this machine.
+    /// The dial failed for a fault of this machine, which does not count towards the server's breaker.
     Unable(String),
 }
 
 /// How far a failed dial got.
 #[derive(Clone, Copy)]
 pub(crate) enum Failure {
-    /// It was not accepted, with this meaning for open connections.
+    /// The connection was not accepted. The trigger says what that suggests about the server's open connections.
     Connect(KeepaliveTrigger),
-    /// It was accepted, and then nothing came.
+    /// The connection was accepted, and then no answer came.
     Frozen,
-    /// It was accepted, and then broke.
+    /// The connection was accepted, and then broke.
     Handshake,
 }
 
@@ -117,14 +120,12 @@ pub(crate) async fn dial(
         let (Ask::Session { ceiling } | Ask::Seat { ceiling }) = &mut hello.ask;
         let times = *times.lock();
         *ceiling = claim.greet(|server, roster| {
-            wave_position.map_or(*ceiling, |wave_position| {
-                wave_position.ceiling(*ceiling, server, roster, times)
-            })
+            wave_position.map_or(*ceiling, |it| it.ceiling(*ceiling, server, roster, times))
         });
         if framed && !is_probe {
             hello.capabilities = Capabilities::CLIENT;
         }
-        ask(link, hello.into()).await
+        exchange_frames(link, hello.into()).await
     };
     let outcome = within_limit(options, exchange).await;
     if outcome.is_ok() {
@@ -133,7 +134,8 @@ pub(crate) async fn dial(
     interpret(outcome, claim, options)
 }
 
-/// Answers as a server would: a connection that opens is a welcome, unless it was only a probe.
+/// Connects to a plain server, and makes up the answer that a framed server would give: a connection that opens is a
+/// welcome, and a probe that succeeds is a refusal of its ceiling.
 async fn dial_plain(
     mut claim: Claim,
     options @ LinkOptions { is_probe, .. }: LinkOptions,
@@ -197,6 +199,7 @@ async fn connect(
 }
 
 impl Seat {
+    /// Turns the seat into a session, by sending any credentials and the session's state.
     pub(crate) async fn keep(
         self,
         identity: SessionIdentity,
@@ -209,9 +212,9 @@ impl Seat {
         }
         let server = claim.server.clone();
         let keep = Frame::Keep { state: identity.state };
-        let answer = match within_limit(options, ask(link, keep)).await {
-            // It has only just given the seat, so it is the application's login that is slow. A breaker would
-            // drive the sessions that are well to that same login elsewhere.
+        let answer = match within_limit(options, exchange_frames(link, keep)).await {
+            // The server has only just granted the seat, so it is the application's login that is slow. This must
+            // not count towards the breaker, which would move healthy sessions and make them all log in again.
             Err(silence @ LinkError::Silent(_)) => {
                 claim.roster.lock().avoid(&server, Instant::now().into());
                 Answer::Refused(Reason::Other, format!("it gave a seat, and was then {silence}"))
@@ -231,13 +234,14 @@ impl Seat {
 
 type Exchange = Result<(Link<Transport>, Frame), LinkError>;
 
-async fn ask(mut link: Link<Transport>, question: Frame) -> Exchange {
+async fn exchange_frames(mut link: Link<Transport>, question: Frame) -> Exchange {
     link.queue(question);
     let answer = link.recv().await?;
     Ok((link, answer))
 }
 
-/// Bounds a dial by three heartbeats, as in a session, but enough for a lost SYN and no more than a server waits.
+/// Gives up on a dial after three heartbeats, as a session does on its server. The limit is at least long enough to
+/// resend a lost SYN, and no longer than a server waits for a hello.
 async fn within_limit<T>(
     options: LinkOptions,
     exchange: impl Future<Output = Result<T, LinkError>>,
@@ -262,15 +266,15 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
         }
         Ok((_, Frame::Refusal { reason, count, message })) => match reason {
             Reason::AboveCeiling => {
-                claim.refused(count, options.is_probe);
+                claim.refused(count);
                 Answer::AboveCeiling
             }
             Reason::Full => {
-                claim.refused(count, options.is_probe);
+                claim.refused(count);
                 claim.roster.lock().full(&claim.server);
                 Answer::Full
             }
-            // That is the client's fault, and says nothing against the server.
+            // A denial is the client's fault, and does not count against the server.
             Reason::Denied => Answer::Denied(message),
             _ => {
                 claim.roster.lock().refused(&claim.server, Instant::now().into());
@@ -282,13 +286,14 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
     }
 }
 
-/// Tells the roster of a dial that failed.
+/// Classifies the error of a dial, and records it in the roster.
 pub(super) fn failure(claim: &Claim, error: LinkError) -> Answer {
     let mut roster = claim.roster.lock();
     let now = Instant::now().into();
     let failure = match &error {
         LinkError::Io(error) if zklb_net::is_local_fault(error) => {
-            // Without descriptors or memory no server can be dialled. Without a port, a route or a name, another may.
+            // A lack of descriptors or memory affects all servers alike. A lack of a port, a route or a name may
+            // affect only this one.
             if !zklb_net::is_shortage(error) {
                 roster.avoid(&claim.server, now);
             }

@@ -1,4 +1,5 @@
-//! Starting dials: those of a search, and probes that no session waits for.
+//! Starts dials: those of a search, and probes. A probe asks a server for its count in the background, and no
+//! session waits for it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,11 +28,11 @@ use crate::discovery::roster::Locked;
 use crate::metrics::Metrics;
 
 const PROBES_PER_SEARCH: usize = 3;
-/// The most servers that are probed before a wave.
+/// The most servers of a fixed list that are asked for their counts before its first wave.
 const PROBES_PER_WAVE: usize = 128;
 
 pub(crate) type Dial = BoxFuture<'static, Dialed>;
-/// The server, the time that it took, and its answer.
+/// The server, the time that the dial took, and its outcome.
 pub(crate) type Dialed = (Address, Duration, Answer);
 
 pub(crate) struct Dialer {
@@ -42,7 +43,7 @@ pub(crate) struct Dialer {
     preamble: Option<Preamble>,
     started: Instant,
     surveyed: OnceCell<()>,
-    /// Tasks that end with the client. The answers to dials among them still teach the roster.
+    /// Tasks that end with the client. Dials among them still report to the roster.
     background: Mutex<JoinSet<()>>,
 }
 
@@ -90,21 +91,22 @@ impl Dialer {
         self.discovery.roster.lock().avoid(server, Instant::now().into());
     }
 
-    /// Waits briefly for recent counters, and sends the probes that are due.
+    /// Waits briefly for recent counts, and sends the probes that are due.
     pub(super) async fn catch_up(&self) {
         self.discovery.source().refresh().await;
         self.probe(self.discovery.current());
     }
 
-    /// Asks a few of the servers that are avoided, or whose counts are stale.
+    /// Probes a few of the servers that are avoided, or whose counts are stale. It releases the lock.
     pub(super) fn probe(&self, roster: Locked<'_>) {
         for probe in self.probes(roster, PROBES_PER_SEARCH, Roster::next_probe) {
             self.in_background(probe);
         }
     }
 
-    /// A fixed list has no records. So if its first search turns out to be part of a wave, that begins by asking
-    /// for the counts.
+    /// A fixed list has no records. So if its first search is part of a wave, the wave begins by asking each server
+    /// for its count. That costs two round trips, once. Without it the wave knows no weights and no loads: in the
+    /// simulation, 8 processes left a spread of 39 instead of 2 beside a server that was already busy.
     pub(super) async fn survey_fixed_list(&self, is_wave: impl Fn() -> bool) {
         let survey = async || {
             yield_now().await;
@@ -117,14 +119,14 @@ impl Dialer {
         }
     }
 
-    /// The future ends when they have answered or are late.
+    /// Probes every server. The future ends when all have answered or are late.
     fn probe_all(&self) -> impl Future<Output = ()> + use<> {
         let roster = self.discovery.roster.lock();
         let servers = roster.sessions().map(|(server, ..)| server.clone());
         let mut servers =
             Vec::from_iter(servers.filter(|it| roster.size() > 1 && !roster.is_plain(it)));
         let probes = self.probes(roster, PROBES_PER_WAVE, |_, _| servers.pop());
-        // In the background, so that a late answer still teaches the roster.
+        // The probes run in the background, so that a late answer still reaches the roster.
         let (done, all_done) = oneshot::channel();
         self.in_background(join_all(probes).map(|_| done.send(())));
         timeout(self.times.lock().proposal_delay(), all_done).map(drop)

@@ -1,4 +1,7 @@
-//! The line in which a process's searches wait while a whole wave of others is under way.
+//! A semaphore with priorities, which bounds the searches that one process runs at once.
+//!
+//! A wave must fit the servers' backlogs and their limits on handshakes. Searches beyond that wait here, and
+//! failovers go first.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,14 +9,16 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// Half of a server's default `--max-handshakes`.
+/// The searches that may run for each known server: half of a server's default `--max-handshakes`.
 const WAVE_PER_SERVER: usize = 512;
-/// A TLS handshake costs ten times as much, and a server gives each only so long while others wait.
+/// The limit for each server with TLS. Such a handshake costs ten times as much, and a server times out those that
+/// wait too long.
 const TLS_WAVE_PER_SERVER: usize = 64;
-/// A failover's handshakes queue behind those under way, in this process's own runtime.
+/// The limit however many servers there are, because a failover's handshakes queue behind those under way in this
+/// process's own runtime.
 const LARGEST_WAVE: usize = 2048;
 
-/// The order in which searches leave the line.
+/// The order in which searches leave the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Priority {
     Failover,
@@ -23,17 +28,17 @@ pub(crate) enum Priority {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct SearchQueue(Arc<Mutex<Line>>);
+pub(super) struct SearchQueue(Arc<Mutex<State>>);
 
 #[derive(Default)]
-struct Line {
+struct State {
     running: usize,
     limit: usize,
-    /// By priority. A search that has been cancelled is dropped when it comes up.
+    /// One queue for each priority. A cancelled search is skipped when it reaches the front.
     waiting: [VecDeque<oneshot::Sender<Turn>>; 4],
 }
 
-/// The right to run one search.
+/// A permit to run one search.
 pub(super) struct Turn(Option<SearchQueue>);
 
 /// The most searches that a process runs at once.
@@ -43,18 +48,18 @@ pub(super) fn wave_size(servers: usize, uses_tls: bool) -> usize {
 }
 
 impl SearchQueue {
-    /// Waits until fewer than `limit` searches run, and none that goes first waits. Safe to cancel.
+    /// Waits until fewer than `limit` searches run, and none is ahead in the queue. Safe to cancel.
     pub(super) async fn turn(&self, priority: Priority, limit: usize) -> Option<Turn> {
         let turn = {
-            let mut line = self.0.lock();
-            line.limit = limit;
-            self.admit(&mut line);
-            if line.running < limit {
-                line.running += 1;
+            let mut state = self.0.lock();
+            state.limit = limit;
+            self.admit(&mut state);
+            if state.running < limit {
+                state.running += 1;
                 return Some(Turn(Some(self.clone())));
             }
             let (sender, turn) = oneshot::channel();
-            line.waiting[priority as usize].push_back(sender);
+            state.waiting[priority as usize].push_back(sender);
             turn
         };
         turn.await.ok()
@@ -64,12 +69,12 @@ impl SearchQueue {
         self.0.lock().running
     }
 
-    fn admit(&self, line: &mut Line) {
-        while line.running < line.limit
-            && let Some(next) = line.waiting.iter_mut().find_map(VecDeque::pop_front)
+    fn admit(&self, state: &mut State) {
+        while state.running < state.limit
+            && let Some(next) = state.waiting.iter_mut().find_map(VecDeque::pop_front)
         {
             match next.send(Turn(Some(self.clone()))) {
-                Ok(()) => line.running += 1,
+                Ok(()) => state.running += 1,
                 Err(mut unwanted) => unwanted.0 = None,
             }
         }
@@ -79,9 +84,9 @@ impl SearchQueue {
 impl Drop for Turn {
     fn drop(&mut self) {
         if let Some(queue) = &self.0 {
-            let mut line = queue.0.lock();
-            line.running -= 1;
-            queue.admit(&mut line);
+            let mut state = queue.0.lock();
+            state.running -= 1;
+            queue.admit(&mut state);
         }
     }
 }
@@ -98,13 +103,13 @@ mod tests {
         let queue = SearchQueue::default();
         let mut turn = queue.turn(Rebalance, 1).now_or_never().unwrap();
         let join = |priority| (priority, Box::pin(queue.turn(priority, 1)));
-        let mut line = Vec::from([Failover, Rebalance, New, Drain, Failover, New].map(join));
-        assert!(line.iter_mut().all(|(_, search)| search.now_or_never().is_none()));
-        drop(line.remove(0));
+        let mut waiting = Vec::from([Failover, Rebalance, New, Drain, Failover, New].map(join));
+        assert!(waiting.iter_mut().all(|(_, search)| search.now_or_never().is_none()));
+        drop(waiting.remove(0));
 
         let mut order = Vec::new();
-        while turn.take().is_some() && !line.is_empty() {
-            line.retain_mut(|(priority, search)| {
+        while turn.take().is_some() && !waiting.is_empty() {
+            waiting.retain_mut(|(priority, search)| {
                 let Some(next) = search.now_or_never() else { return true };
                 turn = next;
                 order.push(*priority);

@@ -8,10 +8,11 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use super::dialer::Dialer;
 
+/// How often the sessions that are waiting to move decide again.
 const REMIND_EVERY: Duration = Duration::from_secs(1);
 
-/// Keeps the roster current. It reads counters and probes only while some session waits to move, so an idle
-/// client sends nothing.
+/// Applies changes of the list and the settings as they come. It reads counts and sends probes only while some
+/// session waits to move, so an idle client sends nothing.
 pub(super) async fn run(dialer: Weak<Dialer>) -> Option<()> {
     let (mut list, mut settings) = dialer.upgrade().map(|dialer| {
         let source = dialer.discovery.source();
@@ -31,7 +32,7 @@ pub(super) async fn run(dialer: Weak<Dialer>) -> Option<()> {
             _ = ticks.tick() => {
                 let dialer = dialer.upgrade()?;
                 let reminder = dialer.discovery.roster.lock().take_reminder();
-                // Where keys decide, a change of weight moves sessions without an offer.
+                // Under plain hashing, a change of weight remaps keys, and no server makes an offer for that.
                 let weights_matter = || dialer.discovery.roster.lock().rules().keys_agree();
                 if mem::take(&mut records_lag) && weights_matter() {
                     dialer.discovery.source().reread();

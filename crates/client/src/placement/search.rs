@@ -1,4 +1,4 @@
-//! One walk through the candidates for one session: the rounds of a [`Pick`], over the network.
+//! One search for a server: the rounds of a [`Pick`], carried out over the network.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};
@@ -22,7 +22,7 @@ use crate::placement::identity::SessionIdentity;
 pub(crate) enum Purpose {
     /// To open a session.
     Session(SessionIdentity),
-    /// Only to take a seat, so that no handler starts while the session still has one.
+    /// To take only a seat, for a move. No handler may start while the session still has one.
     Seat(SessionIdentity),
     /// To open a byte stream.
     Stream(Origin),
@@ -50,7 +50,7 @@ enum Grant {
 /// Why a search has found no server.
 pub(crate) struct Failure {
     pub(crate) error: ConnectError,
-    /// Whether a search for any other key would have failed too.
+    /// Whether any other session's search would have failed too.
     pub(crate) is_general: bool,
 }
 
@@ -65,11 +65,12 @@ pub(crate) struct Search<'a> {
     dialer: &'a Dialer,
     purpose: &'a Purpose,
     pick: Pick<Address>,
-    /// This round's dials, and late ones of earlier rounds. A `FuturesUnordered` would wake its own task after each
-    /// step, and on a `LocalSet` a wave of such tasks starves all that are woken from other threads.
-    /// Each is marked if it asks only for a seat.
+    /// This round's dials, and late ones of earlier rounds, each with whether it asks only for a seat.
+    ///
+    /// This is no `FuturesUnordered`, which wakes its own task after each step. On a `LocalSet`, a wave of such
+    /// tasks starves all that are woken from other threads.
     dials: Vec<(Dial, bool)>,
-    /// The servers that would not have the session. `None` stands for "full".
+    /// The servers that did not take the session, each with the cause. `None` stands for "full".
     refusals: Vec<(Address, Option<String>)>,
 }
 
@@ -94,7 +95,7 @@ impl<'a> Search<'a> {
             Grant::Seat(seat) => {
                 let kept =
                     seat.keep(identity.cloned().unwrap_or(SessionIdentity::NONE), metrics).await;
-                // What a server makes of these credentials tells nothing of others.
+                // A failure with these credentials says nothing about sessions that have others.
                 kept.map_err(|error| Failure { error, is_general })
             }
             Grant::Denied(message) => Err(ConnectError::Denied(message).into()),
@@ -112,7 +113,8 @@ impl<'a> Search<'a> {
                 leader = self.placer.single_flight.lead_or_follow().await?;
             }
             let _turn = self.wait_for_turn().await;
-            // With only late servers left, this goes on looking for any that join meanwhile.
+            // When only late servers are left, the round is empty. The loop then waits for those, and sees any
+            // server that joins meanwhile.
             let (awaited, wait) = self.start_round();
             if self.dials.is_empty() {
                 let is_general = !self.pick.was_selective(&self.dialer.discovery.roster.lock());
@@ -123,8 +125,8 @@ impl<'a> Search<'a> {
                 return Err(Failure { error, is_general });
             }
             if let Some(grant) = self.best_grant(awaited, wait).await {
-                // A late answer still teaches the roster. But a late welcome would be a second handler for the
-                // session, or a second connection to a program, so such a dial is hung up on.
+                // A late seat is left to report to the roster. But a late welcome would make a second handler for
+                // the session, or a second connection to a program, so other late dials are closed.
                 let seats = self.dials.into_iter().filter(|(_, asks_for_seat)| *asks_for_seat);
                 seats.for_each(|(late, _)| self.dialer.in_background(late));
                 return Ok(grant);
@@ -132,15 +134,16 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// A move waits for no leader: its session is well where it is, and its server sets the pace.
+    /// Whether this search should lead or follow a single flight. A move does neither: its session has a server,
+    /// which limits the rate of moves.
     fn needs_single_flight(&self) -> bool {
         !matches!(self.purpose, Purpose::Seat(_))
             && self.dials.is_empty()
             && !self.dialer.discovery.roster.lock().has_eligible()
     }
 
-    /// Most rounds begin at once. Those that must be few wait for a turn, briefly: every round while the servers
-    /// come back from an outage, and those for which the pick [wants one](Pick::wants_turn).
+    /// Most rounds begin at once. Two kinds wait briefly for one of a few permits: all rounds while the servers
+    /// return from an outage, and those for which the pick [wants a turn](Pick::wants_turn).
     async fn wait_for_turn(&mut self) -> Option<SemaphorePermit<'a>> {
         let discovery = &self.dialer.discovery;
         let now = Instant::now();
@@ -154,7 +157,7 @@ impl<'a> Search<'a> {
         let until = recovering.map_or(now + self.dialer.times.lock().seats_delay(), Into::into);
         let turn = timeout_at(until, self.placer.limited_rounds.acquire()).await;
         if turn.is_err() && wants_turn {
-            self.pick.forgo_turn();
+            self.pick.missed_turn();
         }
         let roster = discovery.current();
         let is_needed = wants_turn || roster.recovering_until(Instant::now().into()).is_some();
@@ -162,7 +165,7 @@ impl<'a> Search<'a> {
         turn.ok()?.ok().filter(|_| is_needed)
     }
 
-    /// Dials the next round's servers, and tells who they are and how long to wait for them.
+    /// Dials the next round's servers. Returns their addresses and the hedge delay.
     fn start_round(&mut self) -> (Vec<Address>, Duration) {
         let claimed = self.dialer.claim_round(&mut self.pick, &mut self.dialer.discovery.current());
         let Some((round, delay)) = claimed else {
@@ -188,7 +191,7 @@ impl<'a> Search<'a> {
                 Purpose::Session(SessionIdentity { id, state, credentials: None }),
                 Ask::Session { .. },
             ) => Hello { state: state.clone(), ..self.dialer.hello(*id, ask) },
-            // Credentials go to the one server whose seat is kept.
+            // A session with credentials asks for a seat, so that they go only to the server whose seat it keeps.
             (
                 Purpose::Session(SessionIdentity { id, .. })
                 | Purpose::Seat(SessionIdentity { id, .. }),
@@ -200,7 +203,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The first welcome, or else the lowest seat once `awaited` have answered or are late.
+    /// Returns the first welcome or denial, or else the lowest seat once all of `awaited` have answered or are late.
     async fn best_grant(&mut self, mut awaited: Vec<Address>, wait: Duration) -> Option<Grant> {
         let mut deadline = Deadline::after(wait);
         let mut lowest: Option<Seat> = None;

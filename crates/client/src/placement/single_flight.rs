@@ -1,31 +1,33 @@
-//! While no server is believed to have room, one search asks them all, and the others wait for its report.
-//! Otherwise each of a thousand sessions would dial each of a thousand servers.
+//! Single flight: while no server is believed to have room, one search asks them all and the others wait for its
+//! outcome. Otherwise each of a thousand sessions would dial each of a thousand servers.
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::error::ConnectError;
 
-type Report = Option<ConnectError>;
+type Outcome = Option<ConnectError>;
 
 #[derive(Default)]
-pub(super) struct SingleFlight(Mutex<Option<watch::Receiver<Report>>>);
+pub(super) struct SingleFlight(Mutex<Option<watch::Receiver<Outcome>>>);
 
-/// The search that goes ahead. Unless it has failed, the others make a round when this is dropped.
-pub(super) struct Leader(watch::Sender<Report>);
+/// Held by the search that goes ahead. If it is dropped without [failing](Self::fail), each follower makes a round
+/// of its own.
+pub(super) struct Leader(watch::Sender<Outcome>);
 
 impl SingleFlight {
-    /// Makes the caller the leader. If there is one already, this ends when that does, and with its error.
+    /// Makes the caller the leader, if there is none. Otherwise this waits for the leader, and returns its error or
+    /// `None`.
     pub(super) async fn lead_or_follow(&self) -> Result<Option<Leader>, ConnectError> {
-        let mut report = match &mut *self.0.lock() {
-            Some(report) if report.has_changed().is_ok() => report.clone(),
+        let mut outcome = match &mut *self.0.lock() {
+            Some(outcome) if outcome.has_changed().is_ok() => outcome.clone(),
             vacant => {
-                let (leader, report) = watch::channel(None);
-                *vacant = Some(report);
+                let (leader, outcome) = watch::channel(None);
+                *vacant = Some(outcome);
                 return Ok(Some(Leader(leader)));
             }
         };
-        let failure = report.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        let failure = outcome.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
         failure.map_or(Ok(None), Err)
     }
 }

@@ -12,7 +12,7 @@ fn call(roster: &mut Roster<usize>, server: usize, failures: u32, now: Instant) 
     roster.called(&server, Outcomes { calls: 20, failures, sent_at: now, round_trip: None }, now);
 }
 
-/// The advice, and where its pick would go.
+/// The decision, and where its pick would go.
 fn decide(session: &mut Affinity<usize>, roster: &mut Roster<usize>, server: usize) -> String {
     match session.decide(roster, &server) {
         MoveDecision::Return(pick) => {
@@ -42,7 +42,7 @@ fn zoned(connections: [u32; 3]) -> Roster<usize> {
 }
 
 #[test]
-fn sessions_flee_and_one_goes_back_as_the_trial_and_then_the_rest() {
+fn sessions_evacuate_and_one_goes_back_as_the_trial_and_then_the_rest() {
     let mut roster = ruled(&[count(0, 1), count(9, 1)], Rules::default());
     let now = Instant::now();
     let mut sessions = [session(""), session("")];
@@ -66,7 +66,7 @@ fn sessions_flee_and_one_goes_back_as_the_trial_and_then_the_rest() {
 
 #[test]
 fn a_displaced_session_does_not_go_back_to_make_least_connections_worse() {
-    for (policy, advice) in [(Policy::LeastConnections, "Stay"), (Policy::Random, "Return [0]")] {
+    for (policy, decision) in [(Policy::LeastConnections, "Stay"), (Policy::Random, "Return [0]")] {
         let mut roster = ruled(&[count(9, 1); 2], Rules { policy, ..Rules::default() });
         let mut session = session("");
         let now = Instant::now();
@@ -74,7 +74,7 @@ fn a_displaced_session_does_not_go_back_to_make_least_connections_worse() {
         assert_eq!(decide(&mut session, &mut roster, 0), "Evacuate [1]");
         roster.set_modes(|_| BreakerMode::Auto, now);
         (0..RETURN_TRIES).for_each(|_| assert_ne!(decide(&mut session, &mut roster, 1), "Stay"));
-        assert_eq!(decide(&mut session, &mut roster, 1), advice);
+        assert_eq!(decide(&mut session, &mut roster, 1), decision);
     }
 }
 
@@ -94,7 +94,7 @@ fn breakers_never_shut_out_the_last_server_that_is_up() {
 }
 
 #[test]
-fn when_the_first_of_all_recovers_the_rest_are_tried_at_once_and_nobody_flees() {
+fn when_the_first_of_all_recovers_the_rest_are_tried_at_once_and_nobody_leaves() {
     let mut roster = ruled(&[count(0, 1); 2], Rules::default());
     let now = Instant::now();
     call(&mut roster, 0, 20, now);
@@ -115,25 +115,25 @@ fn a_key_returns_to_its_server_but_leaves_none_that_is_merely_late_or_unlisted()
     assert_eq!(decide(&mut session, &mut roster, third), format!("Return [{first}]"));
 
     roster.avoid(&first, now);
-    let advice = [first, second, third].map(|at| decide(&mut session, &mut roster, at));
-    assert_eq!(advice, ["Stay", "Wait", &format!("Return [{second}]")]);
+    let decision = [first, second, third].map(|at| decide(&mut session, &mut roster, at));
+    assert_eq!(decision, ["Stay", "Wait", &format!("Return [{second}]")]);
 
     roster.list(listings(&counts).into_iter().filter(|it| it.server != third), now);
     assert_eq!(decide(&mut session, &mut roster, third), "Stay");
 }
 
 #[test]
-fn a_new_weight_is_news_wherever_it_is_learned_and_a_new_count_is_not() {
+fn a_new_weight_is_a_change_wherever_it_is_learned_and_a_new_count_is_not() {
     let mut roster = ruled(&[count(0, 1)], Rules::default());
     let now = Instant::now();
     roster.take_changes();
-    for (revision, weight, is_news) in [(2, 1, false), (3, 2, true)] {
+    for (revision, weight, is_change) in [(2, 1, false), (3, 2, true)] {
         roster.heard(&0, Count { revision, ..count(5, weight) }, now);
-        assert_eq!(roster.take_changes().is_some(), is_news);
+        assert_eq!(roster.take_changes().is_some(), is_change);
     }
-    for (revision, weight, is_news) in [(4, 2, false), (5, 3, true)] {
+    for (revision, weight, is_change) in [(4, 2, false), (5, 3, true)] {
         roster.list(listings(&[Count { revision, ..count(9, weight) }]), now);
-        assert_eq!(roster.take_changes().is_some(), is_news);
+        assert_eq!(roster.take_changes().is_some(), is_change);
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a roster learns from dials, and from the sessions that come of them.
+//! What a roster learns from dials, and from the sessions that they open.
 
 use std::fmt::Display;
 use std::time::{Duration, Instant};
@@ -8,12 +8,12 @@ use crate::count::Count;
 use crate::servers::candidate::{Candidate, Membership};
 
 impl<K: Ord + Clone> Roster<K> {
-    /// A handshake with `server` begins. It ends with [`Self::landed`] or [`Self::gave_up`].
+    /// Records that a dial of `server` has begun. It must end with [`Self::landed`] or [`Self::gave_up`].
     pub fn dialing(&mut self, server: &K) {
         self.update(server, |server| server.estimate.dialing += 1);
     }
 
-    /// A handshake that has begun is known to have written no hello yet, or that is no longer so.
+    /// Records that a dial has yet to write its hello or, with `false`, that this is no longer so.
     pub fn connecting(&mut self, server: &K, is_connecting: bool) {
         let change = if is_connecting { 1 } else { -1 };
         self.update(server, |Candidate { estimate, .. }| {
@@ -21,20 +21,20 @@ impl<K: Ord + Clone> Roster<K> {
         });
     }
 
-    /// A handshake ended without a session.
+    /// Records that a dial has ended without a session.
     pub fn gave_up(&mut self, server: &K) {
-        self.update(server, |server| server.estimate.end_dial());
+        self.update(server, |server| server.estimate.dialing -= 1);
     }
 
-    /// A handshake ended with a session, which lasts until [`Self::closed`].
+    /// Records that a dial has opened a session, which counts until [`Self::closed`].
     pub fn landed(&mut self, server: &K, now: Instant) {
         self.gave_up(server);
         self.update(server, |server| server.estimate.hold(1, now));
         self.update_breaker(server, now, |breaker, _| breaker.dial_answered(true, now));
     }
 
-    /// Another process has passed on a session, which lasts until [`Self::closed`]. Its server may have left the list,
-    /// and is then taken to be `plain` or not as it was.
+    /// Records a stream that another process has handed over, which counts until [`Self::closed`]. If its server is
+    /// no longer listed, `plain` says what kind it was.
     pub fn adopted(&mut self, server: K, plain: bool, now: Instant)
     where
         K: Display,
@@ -48,7 +48,7 @@ impl<K: Ord + Clone> Roster<K> {
         self.servers.upsert(server, unlisted, |server| server.estimate.adopt());
     }
 
-    /// A session ended.
+    /// Records that a session has ended.
     pub fn closed(&mut self, server: &K, now: Instant) {
         self.update(server, |server| {
             server.estimate.hold(-1, now);
@@ -56,7 +56,7 @@ impl<K: Ord + Clone> Roster<K> {
         });
     }
 
-    /// The server itself told its count, so it is also alive.
+    /// Records the count in a server's answer, which also shows that it is alive.
     pub fn heard(&mut self, server: &K, count: Count, now: Instant) {
         let weights = self.servers.update(server, |server| {
             let before = server.weight();
@@ -65,14 +65,14 @@ impl<K: Ord + Clone> Roster<K> {
             (before, server.weight())
         });
         if weights.is_some_and(|(before, after)| before != after) {
-            self.news.get_or_insert_default();
+            self.changes.get_or_insert_default();
         }
         self.reached(server, now);
     }
 
-    /// The server has answered a dial.
+    /// Records that the server has answered a dial, so that it is no longer avoided.
     pub fn reached(&mut self, server: &K, now: Instant) {
-        // The fault may have been on our side. Unless the rest are asked now, the first server to
+        // The fault may have been this machine's. Unless the other avoided servers are probed now, the first to
         // answer would be the only eligible one, and get every waiting session.
         if self.servers.get(server).is_some_and(|server| server.avoided) {
             if !self.breakers_apply() {
@@ -88,35 +88,30 @@ impl<K: Ord + Clone> Roster<K> {
         self.update_breaker(server, now, |breaker, _| breaker.dial_answered(false, now));
     }
 
-    /// What was just [heard](Self::heard) came with a refusal for being full.
+    /// Records that the server has refused for being full. Call it after [`Self::heard`], which clears this.
     pub fn full(&mut self, server: &K) {
         self.update(server, |server| server.said_full = true);
     }
 
-    /// The `count` that was just [heard](Self::heard) came with the refusal of a session.
-    pub fn turned_away(&mut self, server: &K, count: Count) {
-        self.update(server, |server| server.estimate.turned_away(count));
-    }
-
-    /// The server answered a hello after this long.
+    /// Records that the server has answered a hello in the time `took`.
     pub fn shook_hands(&mut self, server: &K, took: Duration, now: Instant) {
         self.update(server, |server| server.handshakes.learn(took, now));
         self.answered_at = Some(now);
     }
 
-    /// Whether a hello has been answered `since` then, by `server` or else by any.
+    /// Whether `server` has answered a hello `since` that moment. With no server, whether any has.
     pub fn has_answered(&self, server: Option<&K>, since: Instant) -> bool {
         let at =
             server.map_or(self.answered_at, |server| self.get(server)?.handshakes.sampled_at());
         at.is_some_and(|at| at >= since)
     }
 
-    /// The server is late, silent or stopping. It is asked last until it is heard again.
+    /// Records that the server is late, silent or stopping. It is asked last until it answers again.
     pub fn avoid(&mut self, server: &K, now: Instant) {
         self.update(server, |server| server.avoid(now));
     }
 
-    /// The server will have no session. It is avoided, or forgotten if it was only remembered.
+    /// Records that the server takes no sessions at all. It is avoided, or forgotten if it was only remembered.
     pub fn refused(&mut self, server: &K, now: Instant) {
         self.update(server, |server| {
             server.avoid(now);

@@ -115,9 +115,6 @@ fn land(start: &[Count], processes: usize, each: usize, pick: &Pick<usize>, seed
                         }
                     }
                     roster.heard(&server, count, now);
-                    if !admits {
-                        roster.turned_away(&server, count);
-                    }
                 }
                 if is_placed {
                     end = end.max(time - began);
