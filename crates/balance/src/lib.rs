@@ -44,7 +44,7 @@ pub use placement::wave::WavePosition;
 pub use rebalance::offer::{Answers, Offer, Plan};
 pub use rebalance::parts::Holding;
 pub use rebalance::review::Rebalancer;
-pub use rebalance::selection::{Usage, in_order_of_asking};
+pub use rebalance::selection::{Usage, in_shedding_order};
 pub use rebalance::share::{Member, fair_shares};
 pub use rebalance::steering::Steering;
 pub use sample::{Sampler, write_gap};

@@ -27,20 +27,20 @@ pub struct Builder {
     pub(crate) service: Option<Service>,
     pub(crate) protocol: Protocol,
     pub(crate) shedding: Shedding,
-    /// Whether its handlers keep nothing that a move would lose.
+    /// Whether the handlers keep nothing that a move would lose.
     pub(crate) is_stateless: bool,
     pub(crate) stream_protocol: Option<StreamProtocol>,
-    /// Whether streams may be moved for balance though that can lose something.
+    /// Whether streams may be moved for balance even if that can lose something.
     pub(crate) rebalances_streams: bool,
     /// Whether the port is closed while the server is down, draining or a standby.
-    pub(crate) closes_port_when_unavailable: bool,
+    pub(crate) closes_port_when_out_of_service: bool,
     /// Where the server passes its streams on to, as published in its record.
     pub(crate) upstream: Option<Address>,
     pub(crate) first_stage: Stage,
     pub(crate) predecessor: Option<Identity>,
     pub(crate) ha: bool,
     pub(crate) ip: Option<IpAddr>,
-    /// Set if `ip` is to be the local end of a route to ZooKeeper that did not exist at the start.
+    /// Set if the server should listen on the local end of its route to ZooKeeper, and had no such route at its start.
     pub(crate) awaits_route: bool,
     pub(crate) allowed: Option<Networks>,
     pub(crate) advertise: Option<(Host, Option<u16>)>,
@@ -52,7 +52,7 @@ pub struct Builder {
     pub(crate) max_buffered: usize,
     pub(crate) max_hello: usize,
     pub(crate) slow_start: Duration,
-    /// The values that a live setting overrules.
+    /// The settings that the service's live settings can overrule.
     pub(crate) settings: ServerSettings,
 }
 
@@ -78,7 +78,7 @@ impl Builder {
             is_stateless: false,
             stream_protocol: None,
             rebalances_streams: false,
-            closes_port_when_unavailable: false,
+            closes_port_when_out_of_service: false,
             upstream: None,
             first_stage: Stage::Serving,
             predecessor: None,
@@ -144,7 +144,8 @@ impl Builder {
         self
     }
 
-    /// Takes only TLS, and says so in its record. Keep a clone to [reload](ServerTls::reload).
+    /// Accepts only TLS connections, and says so in the server's record. Keep a clone to [reload](ServerTls::reload)
+    /// it.
     #[cfg(feature = "tls")]
     pub fn tls(mut self, tls: impl Into<Option<ServerTls>>) -> Self {
         self.tls = tls.into();
@@ -157,8 +158,8 @@ impl Builder {
         self
     }
 
-    /// The most requests that handlers run at once, over all sessions. One more is answered at once as
-    /// overloaded, and does not run. The default is no limit.
+    /// The most requests that handlers run at once, over all sessions. Any further request is answered as overloaded,
+    /// and does not run. The default is no limit.
     pub fn max_requests(mut self, limit: impl Into<Option<NonZeroU32>>) -> Self {
         self.settings.max_requests = limit.into();
         self
@@ -171,7 +172,7 @@ impl Builder {
         self
     }
 
-    /// Raises the weight that counts from a tenth to the whole over this time, while caches warm up.
+    /// Raises the server's effective weight from a tenth to the whole over this time, so that its caches can warm up.
     pub fn slow_start(mut self, time: Duration) -> Self {
         self.slow_start = time;
         self
@@ -192,11 +193,12 @@ impl Builder {
         self
     }
 
-    /// What the streams of an [`Acceptor`](crate::Acceptor) or a forwarder speak. It then rebalances and drains them
-    /// by asking their clients to leave in that protocol, with no help from the application, and TLS offers the
-    /// protocol by ALPN. A stream that turns out to speak another is left as it is.
+    /// The protocol that the streams of an [`Acceptor`](crate::Acceptor) or a forwarder speak. The server then
+    /// rebalances and drains by asking clients to leave in that protocol, with no help from the application, and TLS
+    /// offers the protocol by ALPN. A stream that turns out to speak another protocol is never moved.
     ///
-    /// For balance it makes only the moves that lose nothing, unless [told otherwise](Self::rebalance_streams).
+    /// For balance, the server makes only the moves that lose nothing, unless [told
+    /// otherwise](Self::rebalance_streams).
     pub fn stream_protocol(mut self, protocol: impl Into<Option<StreamProtocol>>) -> Self {
         self.stream_protocol = protocol.into();
         self
@@ -209,21 +211,21 @@ impl Builder {
         self
     }
 
-    /// The most sessions that it moves in a second, from 0.01 up. The default is 100.
+    /// The most sessions that the server moves in a second, from 0.01 up. The default is 100.
     pub fn rebalance_rate(mut self, rate: f64) -> Self {
         self.settings.rebalance_rate = rate.max(*PACES.start());
         self
     }
 
-    /// The gap to the least loaded server that moves nothing, as a fraction of the fair load. The
-    /// default is 0.01. A gap of two sessions never moves any.
+    /// How far the server's load may be above the least loaded server's before it moves sessions, as a fraction of the
+    /// fair load. The default is 0.01. A gap of two sessions never moves any.
     pub fn rebalance_tolerance(mut self, fraction: f64) -> Self {
         self.settings.rebalance_tolerance = fraction;
         self
     }
 
-    /// A label for where the server runs, published in its record. While most of its sessions prefer
-    /// this zone, it levels them only with the servers in it.
+    /// A label for where the server runs, published in its record. While most of its sessions prefer this zone, the
+    /// server levels its load only with the servers in the zone.
     pub fn zone(mut self, zone: impl Into<String>) -> Self {
         self.zone = Some(zone.into());
         self
@@ -235,12 +237,12 @@ impl Builder {
         self
     }
 
-    /// The most that all sessions hold together, beyond 32 KiB each: requests that are unfinished or unanswered,
-    /// and replies and pushes that their clients have yet to read. The default is 256 MiB.
+    /// The most bytes that all sessions may buffer together, beyond 32 KiB each. That covers requests that are
+    /// incomplete or unanswered, and replies and pushes that clients have yet to read. The default is 256 MiB.
     ///
-    /// Near it, large requests wait their turn and small ones go on. Meanwhile a session that holds memory is ended
-    /// if its client moves under 64 KiB in 2 s. Replies can overdraw it, since their size is not known beforehand.
-    /// Requests then wait, but those of sessions with small replies only at twice the limit.
+    /// Near the limit, large requests wait their turn while small ones go on, and a session that holds memory is ended
+    /// if its client transfers under 64 KiB in 2 s. Replies can exceed the limit, since their size is not known
+    /// beforehand. Requests then wait, though those of sessions with small replies wait only at twice the limit.
     pub fn max_buffered(mut self, bytes: usize) -> Self {
         self.max_buffered = bytes;
         self
@@ -258,8 +260,8 @@ impl Builder {
         self
     }
 
-    /// The most connections that have yet to say hello. For one more, it closes the one that has waited
-    /// longest, of the address that has the most. The default is 1,024.
+    /// The most connections that may be waiting to send their hello. To make room for another, the server closes the
+    /// oldest one from the address that has the most. The default is 1,024.
     pub fn max_handshakes(mut self, limit: NonZeroU32) -> Self {
         self.max_handshakes = limit;
         self

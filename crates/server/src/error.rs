@@ -1,3 +1,5 @@
+//! The errors of starting a server and of pushing to a session.
+
 use std::io;
 use std::net::SocketAddr;
 
@@ -7,12 +9,12 @@ use zklb_registry::Host;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum BindError {
-    /// The address cannot be had.
+    /// The server cannot listen on its address.
     #[error("cannot listen on {address}: {cause}")]
     Listen {
         /// The address.
         address: SocketAddr,
-        /// Why not.
+        /// The system's error.
         cause: io::Error,
     },
     /// The advertised host is a wildcard.
@@ -22,18 +24,18 @@ pub enum BindError {
     #[error("{setting} would have no effect: {reason}")]
     #[non_exhaustive]
     Unused {
-        /// The name of its method on the builder.
+        /// The name of the setting's method on the builder.
         setting: &'static str,
-        /// Why not.
+        /// Why the setting does not apply.
         reason: &'static str,
     },
-    /// A standby was asked for, with no service to be elected in.
+    /// Active/standby was asked for without a service, which the election needs.
     #[error("an active/standby server must be registered under a service")]
     StandbyWithoutService,
-    /// A standby was asked of an observer.
+    /// Active/standby was asked of an observer, which is not on the data path.
     #[error("an observer cannot keep clients from a standby; forward to the program instead")]
     StandbyOffThePath,
-    /// TLS was asked of an observer.
+    /// TLS was asked of an observer, which is not on the data path.
     #[error("an observer cannot give its program TLS; forward to the program instead")]
     TlsOffThePath,
     /// The process may open too few files to serve anyone.

@@ -1,4 +1,4 @@
-//! A server as its operator's probes see it.
+//! A server's readiness and metrics, for an operator's probes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -11,16 +11,16 @@ use crate::state::metrics::series::Series;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum NotReady {
-    /// It is draining.
+    /// The server is draining.
     #[error("draining")]
     Draining,
-    /// The program that it stands for fails its health check.
+    /// The program that the server registers fails its health check.
     #[error("its program is down")]
     Down,
-    /// It is an active/standby server that does not lead.
+    /// The server is active/standby, and does not lead.
     #[error("standing by")]
     Standby,
-    /// Clients cannot find it: it has yet to register, or has no address to advertise.
+    /// Clients cannot find the server, because it has yet to register or has no address to advertise.
     #[error("not registered in ZooKeeper")]
     Unregistered,
 }

@@ -1,4 +1,7 @@
-//! A server's presence in ZooKeeper: its record, the settings and drain orders that it follows and, for active/standby, its candidacy.
+//! All that a server does in ZooKeeper.
+//!
+//! It finds the [`address`] to advertise, follows the settings and drain orders for that address ([`control`]), and
+//! then publishes its [`record`]. An active/standby server also runs for election ([`standby`]).
 
 pub(crate) mod address;
 mod control;
@@ -19,10 +22,10 @@ use zklb_registry::{Drain, Loopback};
 use crate::stage::Stage;
 use crate::state::State;
 
-/// An order that cannot be withdrawn in this time is left for a later one to clear away.
+/// How long a stopping server tries to delete its drain order. One that is left over is deleted by a later order.
 const WITHDRAW_WITHIN: Duration = Duration::from_millis(500);
 
-/// Whose loopback the advertised address is on, if it is on one. It is set before that address is published.
+/// Identifies this host's loopback, if the advertised address is on it. It is set before that address is published.
 type OwnLoopback = Arc<Mutex<Option<Loopback>>>;
 
 /// Keeps the server in ZooKeeper until it has `drained`, and then takes it out.
@@ -41,7 +44,7 @@ pub(crate) async fn keep(state: &State, local_addr: SocketAddr, drained: &Cancel
     };
     let loopback = OwnLoopback::default();
     let Ok(drain) = Drain::of(registry, &state.znode) else { return };
-    let duties = async {
+    let tasks = async {
         tokio::join!(
             address::follow(state, service, local_addr, &state.advertised),
             control::follow(state, registry, state.advertised.subscribe(), &loopback),
@@ -49,12 +52,13 @@ pub(crate) async fn keep(state: &State, local_addr: SocketAddr, drained: &Cancel
             candidacy,
         )
     };
-    drained.run_until_cancelled(duties).await;
+    drained.run_until_cancelled(tasks).await;
 
     if state.is_incumbent() && state.directives().borrow().drain.is_some() {
         let _ = timeout(WITHDRAW_WITHIN, drain.withdraw()).await;
     }
-    // The record goes first, so that a successor's is never listed beside it.
+    // The record is deleted before the leadership is resigned, so that the next leader's record is never listed beside
+    // it.
     registry.close().await;
     *state.term.lock() = None;
     if let Some(locks) = locks {

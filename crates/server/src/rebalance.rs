@@ -1,5 +1,11 @@
-//! The task that decides when sessions should leave: all of them in a drain, and otherwise those over
-//! the server's share.
+//! The task that decides when connections should leave: all of them in a drain, and otherwise those over the server's
+//! fair share.
+//!
+//! About once a second, a server that has connections reads its [`peers`], and its [`Rebalancer`] turns their loads
+//! into a plan. [`offers`] carries the plan out at the configured rate. The rules are in `zklb_balance`, and do no I/O.
+//!
+//! Nothing moves for balance while ZooKeeper is away, is slow, or does not list this server, since the list may then be
+//! wrong. A drain needs no ZooKeeper.
 
 mod listeners;
 mod offers;
@@ -45,12 +51,12 @@ pub(crate) async fn run(state: &State) -> Infallible {
             state.table.reconsider_offers();
         }
         was_draining = directives.is_draining();
-        let obey = async {
+        let work = async {
             match &state.registry {
-                // Nobody else admits before an active server has resigned.
+                // An active server moves nothing, because no standby admits before it has resigned.
                 _ if state.config.ha || state.config.shedding == Shedding::Never => pending().await,
                 _ if directives.is_draining() && directives.stage != Stage::Paused => {
-                    evacuate(state, &mut offers, directives).await
+                    drain(state, &mut offers, directives).await
                 }
                 Some(registry)
                     if directives.settings.rebalance && directives.stage == Stage::Serving =>
@@ -64,20 +70,20 @@ pub(crate) async fn run(state: &State) -> Infallible {
             }
         };
         tokio::select! {
-            never = obey => match never {},
+            never = work => match never {},
             _ = changes.changed() => {}
         }
     }
 }
 
-/// Needs no ZooKeeper: the clients know where else to go.
-async fn evacuate(state: &State, offers: &mut Offers<'_>, directives: Directives) -> Infallible {
+/// Offers every connection a move, again and again. This needs no ZooKeeper, since the clients know where else to go.
+async fn drain(state: &State, offers: &mut Offers<'_>, directives: Directives) -> Infallible {
     let rate = directives.rate(state.counter.count().connections);
     let mut backoff = Backoff::default();
     let mut is_stuck = false;
     loop {
         offers.take_answers();
-        offers.carry_out(Plan::evict(0), rate).await;
+        offers.execute(Plan::evict(0), rate).await;
         let answers = offers.take_answers();
         if answers.moved > 0 {
             backoff.reset();
@@ -102,7 +108,7 @@ async fn rebalance(
     offers.take_asked();
     let mut reviews = Reviews::new(state, registry);
     loop {
-        let view = reviews.read(state.table.is_zoned()).await;
+        let view = reviews.read(state.table.prefers_own_zone()).await;
         let answers = offers.take_answers();
         match answers.moved {
             0 => {}
@@ -112,14 +118,14 @@ async fn rebalance(
             }
             left => info!("{} left when asked to", plural(left, "client")),
         }
-        // A stream is out of the count from when it is asked, however long it then takes to end.
+        // A stream counts as moved from when it is asked, however long it then takes to end.
         let asked = offers.take_asked();
         let answers = if is_framed { answers } else { Answers { moved: asked, ..answers } };
         let (plan, period) = reviews.decide(view, answers, directives.settings.rebalance_tolerance);
         let next_review = Instant::now() + period;
         if let Some(plan) = plan {
             let rate = directives.settings.rebalance_rate;
-            let _ = timeout_at(next_review, offers.carry_out(plan, rate)).await;
+            let _ = timeout_at(next_review, offers.execute(plan, rate)).await;
         }
         sleep_until(next_review).await;
     }

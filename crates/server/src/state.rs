@@ -42,11 +42,11 @@ pub(crate) struct State {
     /// The settings as the application gave them.
     pub(crate) config: Builder,
     directives: watch::Sender<Directives>,
-    /// The sessions that the limit on open files allows.
+    /// The most connections that the limit on open files allows.
     max_admitted: u32,
     pub(crate) counter: Arc<ConnectionCounter>,
     pub(crate) table: Arc<SessionTable>,
-    /// Its listening socket, while that is open.
+    /// The server's listening socket, while that is open.
     pub(crate) port: Mutex<Weak<TcpListener>>,
     pub(crate) request_limit: RequestLimit,
     pub(crate) memory: Arc<MemoryBudget>,
@@ -55,9 +55,10 @@ pub(crate) struct State {
     /// Set while an active/standby server leads.
     pub(crate) term: Mutex<Option<Term>>,
     pub(crate) registry: Option<Registry>,
-    /// The name of its record.
+    /// The name of the server's record.
     pub(crate) znode: String,
-    /// The address that it advertises, which is known before ZooKeeper has answered.
+    /// The address that the server advertises. It is known before ZooKeeper has answered, unlike the one in the
+    /// counter.
     pub(crate) advertised: watch::Sender<Option<Address>>,
     /// Whether clients that have no other server may still use this one while it stops.
     pub(crate) is_last_resort: Arc<AtomicBool>,
@@ -65,22 +66,23 @@ pub(crate) struct State {
     pub(crate) registered: AtomicBool,
     /// Cancelled once no predecessor's record is left.
     pub(crate) has_replaced_record: CancellationToken,
-    /// Set once a stream has turned out not to speak the protocol.
-    pub(crate) has_seen_foreign: AtomicBool,
+    /// Set once the server has warned of a stream that does not speak its protocol.
+    pub(crate) has_warned_of_protocol: AtomicBool,
     pub(crate) metrics: Metrics,
     pub(crate) traffic: Traffic,
-    /// The sessions' heartbeats keep in step from this moment.
+    /// When the server was made. The heartbeat timers of all sessions are aligned to this moment.
     pub(crate) started: Instant,
 }
 
-/// Gives up what a server holds in ZooKeeper when it is dropped, though a [`Monitor`](crate::Monitor) keeps the state.
+/// Stops the server and gives up what it holds in ZooKeeper when dropped. `State` cannot do that in its own drop,
+/// because a [`Monitor`](crate::Monitor) may keep it alive.
 #[derive(Debug)]
 pub(crate) struct StopGuard(pub(crate) Arc<State>);
 
 impl Drop for StopGuard {
     fn drop(&mut self) {
         let state = &self.0;
-        state.direct(|directives| _ = directives.stop.get_or_insert_with(Instant::now));
+        state.update_directives(|directives| _ = directives.stop.get_or_insert_with(Instant::now));
         state.stopping.cancel();
         if let Some(registry) = &state.registry {
             registry.zookeeper().begin_close();
@@ -116,7 +118,7 @@ impl State {
             is_last_resort: Arc::default(),
             registered: AtomicBool::new(false),
             has_replaced_record: CancellationToken::new(),
-            has_seen_foreign: AtomicBool::new(false),
+            has_warned_of_protocol: AtomicBool::new(false),
             metrics: Metrics::default(),
             traffic: Traffic::new(Instant::now()),
             started: Instant::now(),
@@ -124,12 +126,12 @@ impl State {
         })
     }
 
-    /// Its service's name, or nothing without ZooKeeper.
+    /// The service's name, which is empty without ZooKeeper.
     pub(crate) fn service(&self) -> &str {
         self.config.service.as_ref().map_or("", |service| service.name())
     }
 
-    /// Counts bytes that have passed on any of its connections.
+    /// Counts bytes that have passed on any of the server's connections.
     pub(crate) fn count_bytes(&self, volume: Volume) {
         if volume != Volume::default() {
             self.traffic.add(volume);
@@ -137,7 +139,7 @@ impl State {
         }
     }
 
-    /// Brings the traffic in its record up to date.
+    /// Brings the traffic figure in the server's record up to date.
     pub(crate) fn review_traffic(&self) {
         self.counter
             .set_traffic(self.traffic.review(self.counter.status().traffic, Instant::now()));
@@ -146,7 +148,7 @@ impl State {
     /// Counts and logs a connection that is turned away.
     pub(crate) fn note_refusal(&self, arrival: Arrival, reason: Reason) {
         self.metrics.record(Event::Refused(reason));
-        // That one is a step of a pick, and its client goes on to another server.
+        // A refusal for load is a normal step of a pick, after which the client goes on to another server.
         if reason != Reason::AboveCeiling {
             let attempt = Connection::unserved(self.service(), arrival);
             access::record(&attempt, Ending::Refused(reason.name()));
@@ -176,13 +178,13 @@ impl State {
         matches!(self.stage(), Stage::Serving | Stage::Paused)
     }
 
-    /// How old its predecessors were together when it began.
+    /// How long the server's predecessors had served when it began.
     pub(crate) fn inherited_age(&self) -> Duration {
         self.config.predecessor.as_ref().map_or(Duration::ZERO, |it| it.age)
     }
 
-    /// Changes the directives, and with them whom the counter admits.
-    pub(crate) fn direct(&self, change: impl FnOnce(&mut Directives)) {
+    /// Changes the directives, and applies the new ones to the counter and the request limit.
+    pub(crate) fn update_directives(&self, change: impl FnOnce(&mut Directives)) {
         self.directives.send_if_modified(|directives| {
             let before = *directives;
             change(directives);
@@ -202,11 +204,11 @@ impl State {
         let mut began = Instant::now();
         if self.is_incumbent() && self.directives.borrow().stop.is_none() {
             info!(
-                "stopping, with {} to see off",
+                "stopping, with {} to drain",
                 plural(self.counter.count().connections, "session")
             );
         }
-        self.direct(|directives| began = *directives.stop.get_or_insert(began));
+        self.update_directives(|directives| began = *directives.stop.get_or_insert(began));
         began
     }
 

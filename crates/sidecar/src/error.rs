@@ -1,3 +1,5 @@
+//! The errors of starting a sidecar.
+
 use std::io;
 use std::net::SocketAddr;
 
@@ -8,7 +10,7 @@ use zklb_server::BindError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// It cannot listen, or its settings do not go together.
+    /// The sidecar cannot listen, or its settings do not fit together.
     #[error(transparent)]
     Bind(#[from] BindError),
     /// A forwarder would be open to every host, and its settings do not say that it should be.
@@ -28,10 +30,10 @@ pub enum Error {
     /// A forwarder that is not plain was told to accept PROXY headers. Its clients' hellos name their origin instead.
     #[error("accept_proxy would have no effect: it needs a plain forwarder")]
     AcceptProxyWithoutPlain,
-    /// The system has no threads or descriptors for its relay.
+    /// The system has no threads or descriptors left for the relay.
     #[error("cannot start the threads that relay: {0}")]
     Threads(io::Error),
-    /// It would pass each connection on to itself.
+    /// The sidecar would pass each connection on to itself.
     #[error("{0} is this process's own address, so each connection would go round for ever")]
     Loop(SocketAddr),
     /// The name of the program to observe has no address.
@@ -40,7 +42,7 @@ pub enum Error {
     Lookup {
         /// The program.
         program: Address,
-        /// Why not.
+        /// The resolver's error.
         cause: io::Error,
     },
     /// The program to observe is on another machine, or in another network namespace.

@@ -21,10 +21,10 @@ use crate::forwarder::handler::{Access, Handler};
 use crate::forwarder::streams::Streams;
 use crate::health::Check;
 use crate::health::probe::Prober;
-use crate::locality::rule_out_loop;
 use crate::relay::jobs::OwnedJobs;
 use crate::relay::settings::Relaying;
 use crate::relay::threads::RelayThreads;
+use crate::self_dial::rule_out_loop;
 
 /// A server that passes the streams of [`Listener`](crate::Listener)s, or of any client, on to a plain TCP program.
 ///
@@ -69,7 +69,7 @@ impl Forwarder {
         self.server.local_addr()
     }
 
-    /// Its metrics and readiness, in which a stream is a session.
+    /// The forwarder's metrics and readiness, in which a stream is a session.
     pub fn monitor(&self) -> Monitor {
         self.handle().monitor()
     }
@@ -96,7 +96,7 @@ impl Forwarder {
         tokio::select! {
             // Boxed, or its depth would count against the compiler's recursion limit in whoever awaits a forwarder.
             () = Box::pin(server.serve(handler, stop)) => {}
-            never = check.keep(&prober, report) => match never {},
+            never = check.run(&prober, report) => match never {},
         }
     }
 }
@@ -121,29 +121,30 @@ impl ForwarderBuilder {
         self
     }
 
-    /// Takes any TCP client, with no listener, as from behind another balancer. Its port is closed while it drains,
-    /// stands by or has no program, so that such a balancer tries another.
+    /// Accepts any TCP client, with no listener in between, as is needed behind another balancer. The port is then
+    /// closed while the forwarder drains, stands by or finds its program down, so that the balancer tries another
+    /// server.
     pub fn plain(mut self, plain: bool) -> Self {
         self.is_plain = plain;
         self
     }
 
-    /// Has a [plain](Self::plain) forwarder require a PROXY header of either version on each connection. It takes the
-    /// sender's word for the addresses.
+    /// Makes a [plain](Self::plain) forwarder require a PROXY header of either version on each connection. The
+    /// forwarder trusts the addresses in it.
     pub fn accept_proxy(mut self, accept_proxy: bool) -> Self {
         self.accepts_proxy = accept_proxy;
         self
     }
 
-    /// How it relays.
+    /// The settings of the relay.
     pub fn relaying(self, relaying: Relaying) -> Self {
         Self { relaying, ..self }
     }
 
     /// Listens on `port`, or on a free one if it is 0, with the settings of `server`.
     ///
-    /// Off loopback, those must say who may connect, by [`Builder::allow`] or by TLS with a client CA, or must choose
-    /// the [address](Builder::ip). Otherwise any host would reach the program as if from this one.
+    /// To listen off loopback, those settings must say who may connect, by [`Builder::allow`] or by TLS with a client
+    /// CA, or must choose the [address](Builder::ip). Otherwise any host would reach the program as if from this one.
     pub async fn bind(self, server: Builder, port: u16) -> Result<Forwarder, Error> {
         let unbound = self.prepare(server, port).await?;
         let address = unbound.address();
@@ -173,7 +174,7 @@ impl ForwarderBuilder {
         };
         let options = StreamOptions {
             requires_hello: !self.is_plain,
-            closes_port_when_unavailable: self.is_plain,
+            closes_port_when_out_of_service: self.is_plain,
             upstream: Some(self.program.clone()),
         };
         let server = UnboundStreamServer::new(server, options, port).await?;
@@ -181,7 +182,7 @@ impl ForwarderBuilder {
         Ok(UnboundForwarder { server, access, restricts_clients, settings: self.clone() })
     }
 
-    /// Whether it takes clients that send no hello. Such a forwarder closes its port while it is unavailable.
+    /// Whether it takes clients that send no hello. Such a forwarder closes its port while it is out of service.
     pub(crate) fn is_plain(&self) -> bool {
         self.is_plain
     }

@@ -1,8 +1,11 @@
-//! When a program counts as up.
+//! Active health checks of a program.
+//!
+//! [`probe`] makes one check, and [`tracker`] decides from a series of them whether the program is up. A check that
+//! this machine cannot make, for lack of descriptors, ports or a name server, leaves the health as it was.
 
 mod mismatch;
 pub(crate) mod probe;
-mod verdicts;
+mod tracker;
 
 use std::convert::Infallible;
 use std::num::NonZeroU32;
@@ -19,7 +22,7 @@ use zklb_registry::settings::{
 use zklb_server::extension::Health;
 
 use self::probe::{ProbeError, Prober};
-use self::verdicts::Verdicts;
+use self::tracker::HealthTracker;
 
 /// A program's health check. By default it only asks the kernel whether the port is open. On Linux the program
 /// does not see that, and a frozen one passes.
@@ -48,12 +51,12 @@ impl Default for Check {
 }
 
 impl Check {
-    /// Sends this, and then needs an answer.
+    /// Sends these bytes to the program. The check then passes only if the program answers.
     pub fn send(self, bytes: impl Into<Bytes>) -> Self {
         Self { send: bytes.into(), ..self }
     }
 
-    /// Needs this somewhere in the first 16 KiB that the program sends.
+    /// Requires these bytes somewhere in the first 16 KiB that the program sends.
     pub fn expect(self, bytes: impl Into<Bytes>) -> Self {
         Self { expect: bytes.into(), ..self }
     }
@@ -73,52 +76,53 @@ impl Check {
         Self { failures, ..self }
     }
 
-    /// How many checks in a row must pass to bring a program back that has been up before. The default is 1.
-    /// One that keeps going down must also stay well for longer each time, from 2 s to a minute.
+    /// How many checks in a row must pass to bring back a program that has been up before. The default is 1. A program
+    /// that keeps going down must also pass for longer each time, from 2 s to a minute.
     pub fn passes(self, passes: NonZeroU32) -> Self {
         Self { passes, ..self }
     }
 
-    /// Checks the program for ever. After each check it reports the health, and any doubt about open connections.
-    pub(crate) async fn keep(
+    /// Checks the program for ever. After each check it reports the health, and whether the failure is a reason to
+    /// probe the open connections with keepalives.
+    pub(crate) async fn run(
         &self,
         prober: &Prober,
         report: impl Fn(Health, KeepaliveTrigger),
     ) -> Infallible {
         let program = &prober.program;
-        let mut verdicts = Verdicts::new(self.failures, self.passes);
-        let mut is_unable = false;
+        let mut tracker = HealthTracker::new(self.failures, self.passes);
+        let mut has_warned = false;
         loop {
             match prober.probe(self).await {
                 Err(error) if error.is_inconclusive() => {
-                    if !mem::replace(&mut is_unable, true) {
+                    if !mem::replace(&mut has_warned, true) {
                         warn!(
                             "this machine cannot check {program}, so its health stays as it was: {error}"
                         );
                     }
                 }
                 outcome => {
-                    is_unable = false;
-                    match (verdicts.judge(outcome.is_ok(), Instant::now().into()), &outcome) {
-                        (false, _) => {}
-                        (true, Ok(())) => info!("{program} is up"),
-                        (true, Err(cause)) => {
-                            warn!(
+                    has_warned = false;
+                    if tracker.record(outcome.is_ok(), Instant::now().into()) {
+                        match &outcome {
+                            Ok(()) => info!("{program} is up"),
+                            Err(cause) => warn!(
                                 "{program} is down, and withdrawn until it {}: {cause}",
-                                verdicts.terms()
-                            );
+                                tracker.recovery_condition()
+                            ),
                         }
                     }
-                    match outcome {
-                        _ if verdicts.is_up() => report(Health::Up, KeepaliveTrigger::None),
+                    let (health, keepalive_trigger) = match outcome {
+                        _ if tracker.is_up() => (Health::Up, KeepaliveTrigger::None),
                         Err(ProbeError::Silent(_)) => {
-                            report(Health::Silent, KeepaliveTrigger::None)
+                            (Health::Unresponsive, KeepaliveTrigger::None)
                         }
                         Err(ProbeError::Connect(error)) => {
-                            report(Health::Failing, KeepaliveTrigger::after(&error));
+                            (Health::Failing, KeepaliveTrigger::after(&error))
                         }
-                        _ => report(Health::Failing, KeepaliveTrigger::None),
-                    }
+                        _ => (Health::Failing, KeepaliveTrigger::None),
+                    };
+                    report(health, keepalive_trigger);
                 }
             }
             sleep(self.interval).await;

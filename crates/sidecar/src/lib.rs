@@ -29,10 +29,10 @@ mod error;
 mod forwarder;
 mod health;
 mod listener;
-mod locality;
 mod observer;
 mod proxy_header;
 mod relay;
+mod self_dial;
 
 pub use error::Error;
 pub use forwarder::{Forwarder, ForwarderBuilder};

@@ -29,11 +29,11 @@ use crate::listener::accept::AcceptLoop;
 use crate::listener::handover::Handover;
 use crate::listener::pending::Shared;
 use crate::listener::search::Search;
-use crate::locality::rule_out_loop;
 use crate::proxy_header;
 use crate::relay::jobs::OwnedJobs;
 use crate::relay::settings::Relaying;
 use crate::relay::threads::RelayThreads;
+use crate::self_dial::rule_out_loop;
 
 /// Balances the connections of plain TCP clients over forwarded, observed and plain servers.
 ///

@@ -111,7 +111,7 @@ async fn check_advertised(check: &Check, counter: &Counter, server: &ExternalSer
         let prober = counter.prober.through(target.clone());
         let has_moved = |now: &Option<Address>| now.as_ref().is_some_and(|now| *now != target);
         tokio::select! {
-            never = check.keep(&prober, |health, _| handle.set_health(health)) => match never {},
+            never = check.run(&prober, |health, _| handle.set_health(health)) => match never {},
             Ok(_) = advertised.wait_for(has_moved) => handle.set_health(Health::Failing),
         }
     }

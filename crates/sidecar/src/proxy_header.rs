@@ -71,6 +71,7 @@ pub(crate) fn encode_across(
     encode(origin.map(|origin| origin_across(origin, local, server)))
 }
 
+/// A header has both addresses in one family, so an IPv4 address beside an IPv6 one is mapped to IPv6.
 fn in_one_family(Origin { source, destination, .. }: Origin) -> ProxiedAddress {
     let widen = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) if source.is_ipv6() || destination.is_ipv6() => {

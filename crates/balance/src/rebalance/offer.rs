@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::count::Count;
 
-/// Keeps rounding from passing off a mere swap as an improvement.
+/// A margin that keeps rounding errors from making a mere swap look like an improvement.
 const EPSILON: f64 = 1e-12;
 
 /// The terms that the next server must meet, for a session that is asked to move.
@@ -36,11 +36,11 @@ impl Offer {
 /// What became of a server's offers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Answers {
-    /// The session left.
+    /// How many sessions have left.
     pub moved: u32,
-    /// The client found no seat on the terms.
+    /// How many clients have found no server that meets the terms.
     pub no_seat: u32,
-    /// The client is tied to this server, or did not answer.
+    /// How many clients are bound to this server, or have not answered.
     pub unwilling: u32,
 }
 
@@ -51,22 +51,22 @@ impl Answers {
     }
 }
 
-/// How many sessions a server means to be rid of.
+/// How many sessions a server intends to shed, and on what terms.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Plan {
-    /// The count at which it stops.
+    /// The count at which the server stops making offers.
     pub target: u32,
-    /// `None` when the sessions must go wherever they can.
+    /// The level that the next server must be under. `None` if the sessions must go wherever they can.
     pub(crate) level: Option<f64>,
 }
 
 impl Plan {
-    /// Down to `target`, to any server that has room.
+    /// A plan to shed sessions until `target` are left, to any server that has room.
     pub fn evict(target: u32) -> Self {
         Self { target, level: None }
     }
 
-    /// The next offer of a server whose count, less the offers that it has made, is `own`.
+    /// The next offer, or `None` if the plan is met. `own` is the server's count, less the offers that it has made.
     pub fn offer(self, own: Count) -> Option<Offer> {
         let improving = |level| Offer { level, load: own.load() - own.step() / 2.0 };
         (own.connections > self.target).then(|| self.level.map_or(Offer::ANYWHERE, improving))

@@ -9,18 +9,20 @@ const SETTLED_AFTER: Duration = Duration::from_secs(60);
 /// How a stream has been used.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    /// For how long it has been open.
+    /// How long the stream has been open.
     pub age: Duration,
-    /// For how long no byte has passed.
+    /// How long it is since a byte last passed.
     pub idle: Duration,
-    /// Whether it awaits a reply or an acknowledgement that a move could lose.
+    /// Whether the stream awaits a reply or an acknowledgement that a move could lose.
     pub is_busy: bool,
 }
 
-/// The longest idle first, but last those that are busy, and before them those that are new beside the rest. A client
-/// cannot be known again by its address, which many may share. What shows that it has just been moved is that its
-/// connection is new.
-pub fn in_order_of_asking<T>(mut streams: Vec<(T, Usage)>) -> impl Iterator<Item = T> {
+/// Orders streams for being asked to leave. The longest idle come first, since a quiet client loses least. Streams that
+/// are new compared with the rest come later, and busy ones last.
+///
+/// A new connection is the only sign that a client has just been moved. Its address does not tell, because many clients
+/// may share one.
+pub fn in_shedding_order<T>(mut streams: Vec<(T, Usage)>) -> impl Iterator<Item = T> {
     let oldest = streams.iter().map(|(_, usage)| usage.age).max().unwrap_or_default();
     let settled_after = SETTLED_AFTER.min(oldest / 2);
     streams.sort_by_key(|(_, Usage { age, idle, is_busy })| {
@@ -47,7 +49,7 @@ mod tests {
             let [age, idle] = [age, idle].map(Duration::from_secs);
             (name, Usage { age, idle, is_busy: name == "waiting" })
         });
-        let order = Vec::from_iter(in_order_of_asking(streams.into()));
+        let order = Vec::from_iter(in_shedding_order(streams.into()));
         assert_eq!(order, ["quiet", "calm", "busy", "new", "newest", "waiting"]);
     }
 }

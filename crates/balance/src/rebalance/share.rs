@@ -5,11 +5,11 @@ use crate::count::Count;
 /// A server that takes sessions.
 #[derive(Clone, Copy, Debug)]
 pub struct Member {
-    /// Tells it from its peers, and from an earlier process at its address.
+    /// Distinguishes the server from its peers, and from an earlier process at its address.
     pub id: u64,
-    /// Its count.
+    /// The server's connections and weight.
     pub count: Count,
-    /// The most connections that it takes.
+    /// The most connections that the server takes.
     pub cap: u32,
 }
 
@@ -19,11 +19,11 @@ impl Member {
     }
 }
 
-/// A member, and the number of servers that it stands for.
+/// A member of a sample, and the number of servers that it represents.
 pub(crate) type Sampled = (Member, f64);
 
-/// The load that each would have if their sessions, and so many `more`, were poured over them like water: a server stops
-/// at its cap, and the others rise further. Infinite if that fills them all.
+/// The level, by water-filling: the load of each member if all their sessions, and `more` besides, were shared by
+/// weight. A server stops at its cap, and the others rise further. The level is infinite if that fills them all.
 pub(crate) fn level(members: impl Iterator<Item = Sampled>, more: f64) -> f64 {
     let mut open = Vec::from_iter(members);
     let mut sessions = more + total(&open, |member| member.count.connections.into());
@@ -48,18 +48,18 @@ pub fn fair_shares(members: &[Member]) -> impl Iterator<Item = f64> {
 
 /// The standard error of a level that rests on those of `members` which were drawn at random.
 pub(crate) fn sampling_error(members: impl Iterator<Item = Sampled>) -> f64 {
-    let drawn = members.filter(|(member, share)| *share > 1.0 && member.has_room());
-    let (loads, shares): (Vec<f64>, Vec<f64>) =
-        drawn.map(|(member, share)| (member.count.load(), share)).unzip();
-    let [share, _, ..] = shares[..] else { return 0.0 };
+    let drawn = members.filter(|(member, represents)| *represents > 1.0 && member.has_room());
+    let (loads, represented): (Vec<f64>, Vec<f64>) =
+        drawn.map(|(member, represents)| (member.count.load(), represents)).unzip();
+    let [represents, _, ..] = represented[..] else { return 0.0 };
     let size = loads.len() as f64;
     let mean = loads.iter().sum::<f64>() / size;
     let variance = loads.iter().map(|load| (load - mean).powi(2)).sum::<f64>() / (size - 1.0);
-    (variance / size * (1.0 - share.recip())).sqrt()
+    (variance / size * (1.0 - represents.recip())).sqrt()
 }
 
 fn total(members: &[Sampled], of: impl Fn(&Member) -> f64) -> f64 {
-    members.iter().map(|(member, share)| of(member) * share).sum()
+    members.iter().map(|(member, represents)| of(member) * represents).sum()
 }
 
 #[cfg(test)]

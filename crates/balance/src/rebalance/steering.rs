@@ -6,41 +6,44 @@
 
 use crate::rebalance::share::{Member, Sampled, level};
 
-/// The part of a gap that one review corrects. A balancer takes a review or two to hear of a new weight, and the
+/// The fraction of a gap that one review corrects. A balancer takes a review or two to hear of a new weight, and the
 /// same gap is seen again meanwhile.
 const GAIN: f64 = 0.5;
-/// An excess over this part of the share is corrected whole, because no weight takes a connection back.
-const GROSS: f64 = 0.25;
-/// A gap that narrows by this part in one review, and by half as much as the share moves, needs no correction.
+/// An excess over this fraction of the share is corrected in full, because no later weight takes a connection back.
+const LARGE_EXCESS: f64 = 0.25;
+/// A gap needs no correction if one review sees it narrow by this fraction, and by half as much as the share has moved.
 const CLOSING: f64 = 0.1;
-/// A gap of this many connections, or of this part of the share, is left alone.
-const TOLERANCE: (f64, f64) = (2.0, 0.01);
-/// The part of the estimate that is forgotten at each review with traffic, so that those of a fleet cannot creep up
-/// together.
+/// A gap of up to this many connections is left alone.
+const MIN_GAP: f64 = 2.0;
+/// A gap of up to this fraction of the share is left alone.
+const TOLERANCE: f64 = 0.01;
+/// The fraction of the estimate that is forgotten at each review with traffic, so that the estimates of a fleet cannot
+/// creep up together.
 const DECAY: f64 = 0.01;
 
-/// One server's estimate, from review to review.
+/// One server's estimate of its unseen connections, which it keeps from review to review.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Steering {
-    /// How many more connections than its peers it has that the balancer does not see.
+    /// How many more connections this server has than its peers, of those that the balancer does not see.
     pub unseen: f64,
-    /// Its fair share and its connections at the last review.
+    /// The server's fair share and its connections at the last review.
     last: Option<(f64, f64)>,
 }
 
 impl Steering {
-    /// One that goes on from a predecessor's estimate.
+    /// Continues from a predecessor's estimate.
     pub fn resume(unseen: f64) -> Self {
         Self { unseen, last: None }
     }
 
-    /// The weight to ask for, from 1 to 100 percent. Each peer comes with the number of servers that it stands for.
+    /// Updates the estimate, and returns the weight to ask for, from 1 to 100 percent. Each peer comes with the number
+    /// of servers that it represents.
     pub fn review(&mut self, own: Member, peers: &[Sampled]) -> u8 {
         let members = || peers.iter().copied().chain([(own, 1.0)]);
         let share = (level(members(), 0.0) * own.count.capacity()).min(own.cap.into());
         let connections = f64::from(own.count.connections);
         let gap = connections - share;
-        let tolerance = TOLERANCE.0.max(TOLERANCE.1 * share);
+        let tolerance = MIN_GAP.max(TOLERANCE * share);
         // With no traffic a gap stays whatever the weight is, and so says nothing about it.
         if let Some((last_share, last_connections)) = self.last.replace((share, connections))
             && (share, connections) != (last_share, last_connections)
@@ -49,11 +52,11 @@ impl Steering {
             let is_closing =
                 narrowed >= ((share - last_share).abs() / 2.0).max(CLOSING * gap.abs());
             self.unseen *= 1.0 - DECAY;
-            // An excess that comes of a fall in the share, as when a peer joins, is not the balancer's doing.
-            let is_steered =
+            // The balancer has not caused an excess that results from a fall in the share, as when a peer joins.
+            let is_due_to_balancer =
                 gap < 0.0 || connections > last_connections && share > last_share - tolerance;
-            if gap.abs() > tolerance && is_steered && !is_closing {
-                self.unseen += if gap > GROSS * share { gap } else { GAIN * gap };
+            if gap.abs() > tolerance && is_due_to_balancer && !is_closing {
+                self.unseen += if gap > LARGE_EXCESS * share { gap } else { GAIN * gap };
             }
         }
         self.unseen = self.unseen.max(0.0).min(connections);

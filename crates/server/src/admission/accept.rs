@@ -1,4 +1,4 @@
-//! Taking connections in, and making room for them among those that stall.
+//! The accept loop. When there is no room for another connection, it evicts one that has stalled in its handshake.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,12 +16,12 @@ use zklb_wire::Reason;
 use crate::admission::pending::{PendingHandshakes, PendingSlot};
 use crate::state::State;
 
-/// The pause after a failed accept, which is nearly always for want of descriptors or memory.
+/// The pause after a failed accept, whose cause is nearly always a lack of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-/// The pause between looks at whether there is room again, while there is none.
+/// How often the loop checks for room while the server has none.
 const ROOM_PAUSE: Duration = Duration::from_millis(5);
 
-/// A connection from which nothing has been read.
+/// A connection that has just been accepted. Nothing has been read from it.
 pub(crate) struct Incoming {
     pub(crate) socket: TcpStream,
     pub(crate) arrival: Arrival,
@@ -83,7 +83,8 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
         outcome = closing => outcome,
         never = accept_all => never,
     };
-    // To a client that says no hello these are open already, and closing the port would reset them.
+    // A client that sends no hello regards a connection in the kernel's backlog as open, and closing the port would
+    // reset it. So the backlog is emptied first.
     while connections.len() < max_sockets
         && let Some(Ok(accepted)) = listener.accept().now_or_never()
     {
@@ -94,7 +95,7 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     outcome
 }
 
-/// Whether the peer is in the allowed networks. Any other is reset, unread and without taking anybody's place.
+/// Applies the allow list. A peer that is not on it is reset before it is read from or takes a pending slot.
 fn admits(state: &State, (socket, peer): &(TcpStream, SocketAddr)) -> bool {
     let client = canonical(*peer);
     if state.config.allowed.as_ref().is_none_or(|allowed| allowed.admits(client)) {

@@ -33,7 +33,7 @@ pub(crate) struct Admission {
     pub(crate) counted: Counted,
     pub(crate) term: Option<Term>,
     /// Whether its client prefers this server's zone.
-    pub(crate) at_home: bool,
+    pub(crate) prefers_zone: bool,
 }
 
 /// A hello that has passed every check, with what is known of its client.
@@ -123,9 +123,9 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
         if hello.stream.is_none() {
             link.open(Role::Server, hello.heartbeat, config.max_frame, state.started);
         }
-        let at_home =
+        let prefers_zone =
             config.zone.as_ref().is_some_and(|zone| *zone == hello.zone && !zone.is_empty());
-        Ok((Admission { counted, term, at_home }, opened))
+        Ok((Admission { counted, term, prefers_zone }, opened))
     };
     let outcome = tokio::select! {
         biased;

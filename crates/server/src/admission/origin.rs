@@ -1,14 +1,14 @@
-//! Which client a relayed connection is said to come from.
+//! Keeping a remote peer from passing its client off as a local one.
 
 use std::net::SocketAddr;
 
 use zklb_net::canonical;
 use zklb_wire::Origin;
 
-/// `origin`, as the far end of a connection from `source` to `destination` is to be told it.
+/// Corrects an `origin` that is named on a connection from `source` to `destination`.
 ///
-/// A loopback address means something only on its own host, and programs trust it. So if the connection is not on
-/// loopback, its own addresses take the place of any such in `origin`.
+/// A loopback address has a meaning only on its own host, and programs trust it. So unless the connection itself is on
+/// loopback, its own addresses replace any loopback or wildcard address in `origin`.
 pub fn origin_across(origin: Origin, source: SocketAddr, destination: SocketAddr) -> Origin {
     if means_this_host(source) {
         return origin;

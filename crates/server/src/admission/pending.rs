@@ -1,7 +1,8 @@
-//! The connections that have yet to say hello, and which of them must go when there is no room for more.
+//! The connections that have not finished their hello, and which of them is evicted when there is no room for more.
 //!
-//! A real client says hello at once, and one that stalls keeps its place only until the place is needed. So
-//! the first to go is the one that has waited longest, of the address that has the most.
+//! This defends against slowloris attacks. A real client sends its hello at once, and one that stalls keeps its slot
+//! only until the slot is needed. The first to be evicted is the oldest connection of the source address that has the
+//! most.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -12,10 +13,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-/// No connection is evicted sooner, or a crowd of real clients would push each other out.
+/// A connection is not evicted before it has waited this long, or a burst of real clients would evict each other.
 const GRACE: Duration = Duration::from_millis(200);
-/// For this long after it has been seen to stall, a source has no grace. Nobody is accepted while a grace is
-/// waited out, so one source could otherwise keep the kernel's queue full.
+/// A source that has stalled gets no grace for this long. The server accepts nobody while it waits for a grace to end,
+/// so one source could otherwise keep the kernel's backlog full.
 const PENALTY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
@@ -27,7 +28,7 @@ struct Waiting {
     by_source: BTreeMap<IpAddr, BTreeMap<u64, (Instant, CancellationToken)>>,
     len: usize,
     arrivals: u64,
-    /// The last source to have let a grace run out, and when.
+    /// The last source whose connection has outlasted its grace, and when that was.
     stalled: Option<(IpAddr, Instant)>,
 }
 
@@ -40,14 +41,15 @@ impl PendingHandshakes {
         let mut waiting = self.0.lock();
         let source = source(peer);
         let evicted = CancellationToken::new();
-        waiting.len = waiting.len + 1;
-        waiting.arrivals = waiting.arrivals + 1;
+        waiting.len += 1;
+        waiting.arrivals += 1;
         let number = waiting.arrivals;
         waiting.by_source.entry(source).or_default().insert(number, (now, evicted.clone()));
         PendingSlot { pending: self.clone(), source, number, evicted }
     }
 
-    /// Tells one connection to go, if its grace is over, and returns its source. It has its place until it has gone.
+    /// Tells one connection to close, if its grace is over, and returns its source. It keeps its slot until it has
+    /// closed.
     pub(crate) fn evict(&self, now: Instant) -> Option<IpAddr> {
         let Waiting { by_source, stalled, .. } = &mut *self.0.lock();
         let oldest = by_source.iter().filter_map(|(source, connections)| {
@@ -63,7 +65,7 @@ impl PendingHandshakes {
     }
 }
 
-/// The address that `peer` counts under. One machine can have a whole /64.
+/// The address under which `peer` is counted. An IPv6 /64 is one address, because one machine can own all of it.
 fn source(peer: IpAddr) -> IpAddr {
     match peer.to_canonical() {
         IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),

@@ -1,4 +1,4 @@
-//! Closing the port while the server is unavailable, for a server whose settings ask for that.
+//! Closing the port while the server is out of service, for a server whose settings ask for that.
 //!
 //! A balancer in front reads no record, and takes any connection that opens for a good one. Only a refused connection
 //! makes it try another server, and fails its checks.
@@ -14,7 +14,8 @@ use zklb_net::sys::{self, TcpListener, Traffic};
 use crate::state::State;
 use crate::state::counter::Status;
 
-/// Time for the first check of the program, in which connections wait in the backlog.
+/// How long a new server waits for its first health report before it closes its port. Connections wait in the backlog
+/// meanwhile.
 const FIRST_CHECK: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -22,20 +23,20 @@ async fn until(state: &State, condition: impl FnMut(&Status) -> bool) {
     let _ = state.counter.subscribe().wait_for(condition).await;
 }
 
-/// Waits until it is time to begin accepting.
+/// Waits until the server should begin to accept. A successor does not wait, because its health is known by then.
 pub(crate) async fn ready(state: &State) {
-    if state.config.closes_port_when_unavailable && state.config.predecessor.is_none() {
+    if state.config.closes_port_when_out_of_service && state.config.predecessor.is_none() {
         let _ = timeout(FIRST_CHECK, until(state, Status::is_in_service)).await;
     }
 }
 
 pub(crate) fn is_out_of_service(state: &State) -> bool {
-    state.config.closes_port_when_unavailable && !state.counter.status().is_in_service()
+    state.config.closes_port_when_out_of_service && !state.counter.status().is_in_service()
 }
 
-/// Waits until the port is to be closed for a while. That of any other server never is.
+/// Waits until the port should be closed. It never returns for a server that keeps its port open.
 pub(crate) async fn out_of_service(state: &State) {
-    if !state.config.closes_port_when_unavailable {
+    if !state.config.closes_port_when_out_of_service {
         return pending().await;
     }
     until(state, |status| !status.is_in_service()).await;

@@ -14,11 +14,11 @@ use zklb_wire::{Frame, Link, Reason};
 use crate::builder::Builder;
 use crate::state::State;
 
-/// The first byte of TLS. That of a hello is 0.
+/// The first byte of a TLS connection. The first byte of a hello is 0.
 const HANDSHAKE_RECORD: u8 = 22;
 
-/// Shakes hands if the server takes TLS. `None` once the peer has been turned away and has gone. The caller
-/// bounds the wait.
+/// Runs the TLS handshake if the server requires TLS. Returns `None` once the peer has been refused and has gone. The
+/// caller bounds the wait.
 pub(crate) async fn secure(
     socket: TcpStream,
     arrival: Arrival,
@@ -42,11 +42,11 @@ async fn require(
     report: impl Fn(&dyn Display),
 ) -> Option<Transport> {
     let mut first = [0];
-    // A health check that only connects, or a client that gives its dial up, is nothing to report.
+    // A health check that only connects, or a client that abandons its dial, is not worth a warning.
     if socket.peek(&mut first).await.ok()? == 0 {
         return None;
     }
-    // A client that says no hello would not understand our refusal, and gets an alert instead.
+    // A client that sends no hello would not understand a refusal frame, so it gets a TLS alert instead.
     if first == [HANDSHAKE_RECORD] || config.protocol == Protocol::Tcp {
         let failed = |error| {
             if is_tls_fault(&error) {

@@ -17,7 +17,7 @@ pub struct Networks(Vec<IpNet>);
 pub struct NetworksError(String);
 
 impl Networks {
-    /// Whether `ip` is in one of them.
+    /// Whether `ip` is in one of the networks.
     pub fn contains(&self, ip: IpAddr) -> bool {
         self.0.iter().any(|network| network.contains(&ip.to_canonical()))
     }

@@ -86,7 +86,7 @@ impl ServerHandle {
 impl ServerHandle {
     /// Moves the server to `stage`.
     pub fn set_stage(&self, stage: Stage) {
-        self.state.direct(|directives| directives.stage = stage);
+        self.state.update_directives(|directives| directives.stage = stage);
     }
 
     /// Waits until the server is in `stage` or a later one.
@@ -130,19 +130,19 @@ impl ServerHandle {
         // Reading the pending ones first can count a connection twice as it is admitted, but never misses it.
         let Some(pending) = self.pending.as_ref().map(|it| it.len() as u32) else { return 0 };
         let status = self.state.counter.status();
-        let counted = status.count.connections.saturating_sub(status.elsewhere.successor);
+        let counted = status.count.connections.saturating_sub(status.handover.successor);
         counted.saturating_add(pending)
     }
 
     /// Says how many connections the predecessor still holds. They count toward this server's load and cap.
     pub fn set_predecessor_connections(&self, connections: u32) {
-        self.state.counter.set_elsewhere(|it| it.predecessor = connections);
+        self.state.counter.update_handover_counts(|it| it.predecessor = connections);
     }
 
     /// Says how many connections have gone to the successor. They still count toward this server's cap, so that the
     /// handshakes under way here cannot exceed it.
     pub fn set_successor_connections(&self, connections: u32) {
-        self.state.counter.set_elsewhere(|it| it.successor = connections);
+        self.state.counter.update_handover_counts(|it| it.successor = connections);
     }
 
     /// Says that the server is about to stop and will not come back. Clients then do not fall back on an
@@ -162,8 +162,9 @@ impl PeerReader {
     /// The server itself and a sample of its peers, each peer with the number of servers that it represents. `None`
     /// while ZooKeeper is away, is slow, or does not list this server.
     pub async fn read(&mut self) -> Option<(Member, Vec<(Member, f64)>)> {
-        let is_zoned = self.state.table.is_zoned();
-        peers::read(&self.state, self.state.registry.as_ref()?, &mut self.peers, is_zoned).await
+        let prefers_own_zone = self.state.table.prefers_own_zone();
+        peers::read(&self.state, self.state.registry.as_ref()?, &mut self.peers, prefers_own_zone)
+            .await
     }
 
     /// How many servers the service had at the last read.

@@ -21,7 +21,7 @@ pub struct StreamOptions {
     pub requires_hello: bool,
     /// Whether the port is closed while the server is down, draining or a standby. A balancer that reads no record
     /// then sends its connections elsewhere.
-    pub closes_port_when_unavailable: bool,
+    pub closes_port_when_out_of_service: bool,
     /// Where the server passes its streams on to. It is published in the record, for operators to see.
     pub upstream: Option<Address>,
 }
@@ -58,7 +58,7 @@ impl UnboundStreamServer {
         let mut config = Builder {
             protocol: if options.requires_hello { Protocol::Stream } else { Protocol::Tcp },
             shedding,
-            closes_port_when_unavailable: options.closes_port_when_unavailable,
+            closes_port_when_out_of_service: options.closes_port_when_out_of_service,
             upstream: options.upstream,
             ..settings
         };

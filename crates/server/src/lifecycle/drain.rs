@@ -21,7 +21,7 @@ use zklb_log::{plural, warn};
 use zklb_registry::Protocol;
 
 use crate::state::State;
-use crate::state::counter::NOTICE;
+use crate::state::counter::DRAIN_NOTICE;
 
 pub(super) async fn drain(state: &State, mut connections: JoinSet<()>) {
     let began = state.begin_stop();
@@ -57,6 +57,6 @@ pub(super) async fn drain(state: &State, mut connections: JoinSet<()>) {
         connections.shutdown().await;
     }
     if state.registered.load(Ordering::Relaxed) && !state.config.ha && state.is_incumbent() {
-        sleep_until(began + NOTICE.min(limit)).await;
+        sleep_until(began + DRAIN_NOTICE.min(limit)).await;
     }
 }

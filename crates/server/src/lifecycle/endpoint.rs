@@ -1,7 +1,7 @@
 //! A server's listening socket, and the loop that accepts on it.
 //!
 //! The loop stops accepting while the server is paused for a hand-over, and closes the port when the server retires or,
-//! if its settings say so, while it is unavailable.
+//! if its settings say so, while it is out of service.
 //!
 //! The limit on open files caps the connections. A [`DescriptorBudget`] leaves 48 descriptors to ZooKeeper and the
 //! application, and keeps some more back so that a full server can still tell clients that it is full.

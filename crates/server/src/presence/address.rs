@@ -23,8 +23,8 @@ const ADDRESS_CHECK: Duration = Duration::from_secs(1);
 /// Fails if the server must not listen on the given address.
 pub(crate) type AddressCheck = Box<dyn Fn(SocketAddr) -> io::Result<()> + Send + Sync>;
 
-/// Where a server with these settings listens. While that depends on a route to ZooKeeper that does not exist yet, it
-/// is a port of loopback, which only reserves the number, and the settings are marked as awaiting the route.
+/// Where a server with these settings listens. If that depends on a route to ZooKeeper that does not exist yet, this
+/// sets `awaits_route` and returns a loopback address, which only reserves the port number.
 pub(crate) async fn listening_address(config: &mut Builder, port: u16) -> SocketAddr {
     let ip = listening_ip(config).await;
     config.awaits_route = ip.is_none();
@@ -43,7 +43,8 @@ async fn listening_ip(config: &Builder) -> Option<IpAddr> {
     }
 }
 
-/// Waits for the route to ZooKeeper, and listens at its local end. `None` if that is the `reserved` address itself.
+/// Waits for a route to ZooKeeper, and listens at its local end. Returns `None` if that is the `reserved` address
+/// itself.
 pub(crate) async fn listen_once_routed(
     config: &Builder,
     reserved: SocketAddr,
@@ -81,7 +82,7 @@ pub(crate) async fn listen(
     sys::listen(address, traffic).await.map_err(|cause| BindError::Listen { address, cause })
 }
 
-/// Keeps the address to advertise in `found`, or none while the machine has lost it.
+/// Keeps the address to advertise in `found`. That holds `None` while the machine has lost the address.
 pub(super) async fn follow(
     state: &State,
     service: &Service,
@@ -102,7 +103,8 @@ pub(super) async fn follow(
     }
 }
 
-/// The address to advertise, which is never a wildcard. In place of one it waits, if it must, for a route to the ensemble.
+/// The address to advertise, which is never a wildcard. A server that listens on a wildcard advertises the local end of
+/// its route to ZooKeeper, and waits for that route if it must.
 async fn advertised(config: &Builder, ensemble: &ConnectString, local: SocketAddr) -> Address {
     if let Some((host, port)) = &config.advertise {
         return Address::new(host.clone(), port.unwrap_or(local.port()));

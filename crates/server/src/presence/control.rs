@@ -13,8 +13,10 @@ use zklb_registry::{Address, Document, Drain, DrainOrder, Host, Live, Loopback, 
 use super::OwnLoopback;
 use crate::state::State;
 
-/// An address is advertised only once its settings and orders apply, so no record shows a cap that is
-/// overruled, or shows a drained server as up.
+/// Applies the settings and drain orders for the server's current address.
+///
+/// An address is published only after those have been applied. So no record shows a cap that a live setting overrules,
+/// or shows a drained server as up.
 pub(super) async fn follow(
     state: &State,
     registry: &Registry,
@@ -69,7 +71,7 @@ async fn advertise(
 
 fn apply(state: &State, address: &Address, settings: &Document, order: Option<DrainOrder>) {
     let in_force = state.config.settings.overruled_by(settings.for_server(address));
-    state.direct(|directives| {
+    state.update_directives(|directives| {
         directives.settings = in_force;
         match (mem::replace(&mut directives.drain, order), order) {
             (None, Some(_)) => info!("draining, as ordered"),
@@ -85,7 +87,8 @@ struct DrainOrders(Vec<Live<Option<DrainOrder>>>);
 impl DrainOrders {
     fn follow(state: &State, registry: &Registry, address: &Address, host: Option<&Host>) -> Self {
         if state.config.ha {
-            // A drain would shut out every client, and still keep the standbys waiting.
+            // An active/standby server ignores drain orders. A drained leader would refuse every client, and still keep
+            // the standbys waiting.
             return Self(Vec::new());
         }
         let by_id = Drain::of(registry, &state.znode).ok();

@@ -1,4 +1,4 @@
-//! The record that a server's status makes.
+//! Publishing the server's status as its record in ZooKeeper.
 
 use std::future::pending;
 use std::sync::atomic::Ordering;
@@ -11,7 +11,7 @@ use crate::stage::Stage;
 use crate::state::State;
 use crate::state::counter::Status;
 
-/// Writes the record for as long as the server serves, and then keeps it until a successor has replaced it.
+/// Updates the record until the server retires. The record then stays as it is until a successor has replaced it.
 pub(super) async fn keep(state: &State, registry: &Registry, loopback: &OwnLoopback) {
     state.until_stage(|stage| stage >= Stage::Serving).await;
     let registration = register(state, registry, loopback.clone());
@@ -29,7 +29,7 @@ pub(super) async fn keep(state: &State, registry: &Registry, loopback: &OwnLoopb
     state.until_stage(|stage| stage == Stage::Replaced).await;
 }
 
-/// There is a record while the server has an address, is up and is no standby.
+/// The server has a record while it has an address, is up, and is not a standby.
 fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Registration {
     let zone = state.config.zone.clone();
     let protocol = state.config.protocol;

@@ -1,4 +1,4 @@
-//! An active/standby server's candidacy.
+//! An active/standby server's part in its service's leader election.
 
 use std::time::Duration;
 
@@ -13,14 +13,14 @@ use crate::state::term::Term;
 
 const CAMPAIGN_PAUSE: Duration = Duration::from_secs(1);
 
-/// Leads whenever it is elected and not down, until the server is stopping.
+/// Runs for election whenever the server is up, and leads when it is elected, until the server stops.
 pub(super) async fn run(state: &State, registry: &Registry, locks: &Locks) {
     let path = &registry.election_path();
     let goes_down = async || drop(state.counter.subscribe().wait_for(|now| now.is_down()).await);
     let stand = async || loop {
         let mut status = state.counter.subscribe();
-        let is_fit = |now: &Status| now.address.is_some() && !now.is_down();
-        let address = status.wait_for(is_fit).await.ok()?.address.clone()?;
+        let is_eligible = |now: &Status| now.address.is_some() && !now.is_down();
+        let address = status.wait_for(is_eligible).await.ok()?.address.clone()?;
         tokio::select! {
             leadership = win(locks, path, &address) => return Some(leadership),
             () = goes_down() => {}

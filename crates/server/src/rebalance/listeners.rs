@@ -70,7 +70,7 @@ async fn level(state: &State, registry: &Registry, movers: &Movers, directives: 
     let mut reviews = Reviews::new(state, registry);
     let mut round = None::<Shed>;
     let mut empty_rounds = 0;
-    let mut is_zoned = false;
+    let mut prefers_own_zone = false;
     let mut read_at = Instant::now();
     loop {
         let mut answers = Answers::default();
@@ -83,7 +83,8 @@ async fn level(state: &State, registry: &Registry, movers: &Movers, directives: 
                 return;
             }
             read_at = Instant::now() + IDLE_READS;
-            is_zoned = reports.iter().any(|it| it.zone.is_some() && it.zone == state.config.zone);
+            prefers_own_zone =
+                reports.iter().any(|it| it.zone.is_some() && it.zone == state.config.zone);
             let Departures { asked, leaving, finishing, .. } = total(&reports, &state.znode, round);
             state.counter.set_departures(leaving, finishing);
             if round.take().is_some() {
@@ -97,7 +98,7 @@ async fn level(state: &State, registry: &Registry, movers: &Movers, directives: 
             }
         }
 
-        let view = if may_shed { reviews.read(is_zoned).await } else { None };
+        let view = if may_shed { reviews.read(prefers_own_zone).await } else { None };
         let (plan, period) = reviews.decide(view, answers, directives.settings.rebalance_tolerance);
         round = plan.and_then(|plan| round_for(plan, period, state, directives));
         state.counter.set_shed(round);

@@ -1,4 +1,4 @@
-//! Carrying out a plan: offers go to one session after another, at a pace, and answers come back.
+//! Carrying out a plan: making offers to one connection after another at a limited rate, and collecting the answers.
 
 use std::mem;
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use crate::state::State;
 use crate::state::metrics::{Event, OfferOutcome};
 use crate::state::offer::{Movable, Progress};
 
-/// The most offers that await their answers, unless the server is stopping.
+/// The most offers that may await an answer, unless the server is stopping.
 const MAX_OPEN: usize = 512;
-/// If this many find no seat before any has found one, the rest are not asked, unless the server
-/// is stopping and has no later chance.
-const HOPELESS_AFTER: u32 = 32;
-/// How often answers are looked for, and so how far the pace can catch up in a burst.
+/// If this many clients find no seat before any has found one, the rest are not asked. A server that is stopping asks
+/// them all, since it has no later chance.
+const MAX_NO_SEAT: u32 = 32;
+/// How often answers are collected. This also bounds the burst with which late offers catch up.
 const TICK: Duration = Duration::from_millis(10);
 
 pub(crate) struct Offers<'a> {
@@ -39,9 +39,9 @@ impl<'a> Offers<'a> {
         }
     }
 
-    /// Ends when the plan needs no more offers or each session has had one, and all have been answered.
-    /// An offer that finds no seat is not made up for. Safe to cancel.
-    pub(crate) async fn carry_out(&mut self, plan: Plan, rate: f64) {
+    /// Makes offers until the plan is met or each connection has had one, and waits for their answers. An offer that
+    /// finds no seat is not replaced by another. Safe to cancel.
+    pub(crate) async fn execute(&mut self, plan: Plan, rate: f64) {
         let gap = Duration::from_secs_f64(rate.recip());
         let mut round: Box<dyn Iterator<Item = _> + Send> = match self.state.config.protocol {
             Protocol::Framed => Box::new(self.state.table.round()),
@@ -54,17 +54,18 @@ impl<'a> Offers<'a> {
             if self.next_at > Instant::now() {
                 sleep_until(self.next_at).await;
             }
-            // In this order a session that is just leaving can be subtracted twice, but never missed.
+            // Answers are collected before the count is read. A session that is just leaving can then be subtracted
+            // twice, but is never missed.
             if self.open.len() < MAX_OPEN || Instant::now() >= collect_at {
                 self.collect();
                 collect_at = Instant::now() + TICK;
             }
             let mut own = self.state.counter.status().count;
-            let spoken_for = self.open.len() as u32 + self.answers.no_seat;
-            own.connections = own.connections.saturating_sub(spoken_for);
+            let offered = self.open.len() as u32 + self.answers.no_seat;
+            own.connections = own.connections.saturating_sub(offered);
 
-            let has_hope = self.answers.moved > 0 || self.answers.no_seat < HOPELESS_AFTER;
-            let may_ask = must_ask_all || has_hope && self.open.len() < MAX_OPEN;
+            let is_worth_asking = self.answers.moved > 0 || self.answers.no_seat < MAX_NO_SEAT;
+            let may_ask = must_ask_all || is_worth_asking && self.open.len() < MAX_OPEN;
             let offer = plan.offer(own).filter(|_| may_ask);
             match offer.and_then(|offer| round.find(|session| session.offer(offer))) {
                 Some(session) => {
@@ -89,7 +90,7 @@ impl<'a> Offers<'a> {
         mem::take(&mut self.asked)
     }
 
-    /// Ends when each offer has been answered or has lapsed.
+    /// Waits until each offer has been answered or has expired.
     pub(crate) async fn await_answers(&mut self) {
         while !self.open.is_empty() {
             sleep(TICK).await;
@@ -104,7 +105,7 @@ impl<'a> Offers<'a> {
             let (count, outcome) = match session.progress() {
                 Progress::Open if now - *offered_at < Offer::STANDS_FOR => return true,
                 Progress::Open => {
-                    session.lapse();
+                    session.expire();
                     (&mut answers.unwilling, OfferOutcome::Unanswered)
                 }
                 Progress::Declined { bound: true } => (&mut answers.unwilling, OfferOutcome::Bound),

@@ -11,14 +11,15 @@ use crate::state::State;
 /// Records that take longer than this to read are too old to act on.
 const READ_WITHIN: Duration = Duration::from_secs(2);
 
-/// This server as it is and a sample of its peers as ZooKeeper has them now, unless ZooKeeper cannot be relied on.
-/// A list without this server is not the whole truth.
-/// If the clients keep to its zone, so that it `is_zoned`, only the servers there are its peers.
+/// Reads this server's true count, and a sample of its peers' records. Each peer comes with the number of servers that
+/// it represents.
+///
+/// Returns `None` if ZooKeeper cannot be relied on: it is away, is slow, or does not list this server.
 pub(crate) async fn read(
     state: &State,
     registry: &Registry,
     peers: &mut Peers,
-    is_zoned: bool,
+    prefers_own_zone: bool,
 ) -> Option<(Member, Vec<(Member, f64)>)> {
     if !registry.is_connected() {
         return None;
@@ -29,7 +30,7 @@ pub(crate) async fn read(
             && record.state == RecordState::Up
             && record.protocol == state.config.protocol
             && record.tls == state.config.tls.is_some()
-            && (!is_zoned || record.zone == state.config.zone)
+            && (!prefers_own_zone || record.zone == state.config.zone)
     };
     let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
     peers.names().binary_search(&state.znode).ok()?;
@@ -49,7 +50,8 @@ fn member(Entry { created, record, .. }: &Entry) -> Member {
     }
 }
 
-/// A client that is leaving may have its next connection already, and must not count twice.
+/// Leaves out the clients that have been asked to leave. They may have their next connection already, and must not
+/// count twice.
 fn staying(count: Count, leaving: u32) -> Count {
     Count { connections: count.connections.saturating_sub(leaving), ..count }
 }

@@ -29,10 +29,10 @@ impl<'a> Reviews<'a> {
     }
 
     /// Reads the records of the peers. A server with no connections has nothing to shed, and reads nothing.
-    pub(super) async fn read(&mut self, is_zoned: bool) -> Option<View> {
+    pub(super) async fn read(&mut self, prefers_own_zone: bool) -> Option<View> {
         match self.state.counter.count().connections {
             0 => None,
-            _ => peers::read(self.state, self.registry, &mut self.peers, is_zoned).await,
+            _ => peers::read(self.state, self.registry, &mut self.peers, prefers_own_zone).await,
         }
     }
 

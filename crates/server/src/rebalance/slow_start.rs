@@ -1,4 +1,4 @@
-//! Raising a new server's share by degrees.
+//! Slow start: raising a new server's effective weight gradually.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::state::counter::ConnectionCounter;
 
-/// Raises the part of the weight that counts to the whole, over what a server of this `age` has left of `time`.
+/// Raises the effective weight to 100% by the time that the server is `time` old. It is `age` old at the call.
 pub(crate) async fn run(counter: &ConnectionCounter, time: Duration, age: Duration) {
     let began = Instant::now();
     loop {

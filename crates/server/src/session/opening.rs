@@ -47,20 +47,21 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
     let opening = async {
         let started = incoming.arrival.at;
         let (link, admission, opened) = shake_hands(incoming, state, pace, open).await?;
-        let Admission { counted, term, at_home } = admission;
+        let Admission { counted, term, prefers_zone } = admission;
         let (handler, concurrency, session) = opened.server;
-        let counted = (state.table.insert(session.0.clone(), at_home), counted);
+        let counted = (state.table.insert(session.0.clone(), prefers_zone), counted);
         Some((Connection::new(link, session, counted, state, started), handler, concurrency, term))
     };
     let Some((connection, handler, concurrency, term)) = Box::pin(opening).await else { return };
     match (concurrency, term) {
         (None, None) => connection.serve_in_order(handler, state).await,
         (None, Some(term)) => {
-            Box::pin(term.confine(connection.serve_in_order(handler, state))).await
+            Box::pin(term.run_while_leading(connection.serve_in_order(handler, state))).await
         }
         (Some(how), None) => Box::pin(connection.serve_concurrently(handler, how, state)).await,
         (Some(how), Some(term)) => {
-            Box::pin(term.confine(connection.serve_concurrently(handler, how, state))).await;
+            Box::pin(term.run_while_leading(connection.serve_concurrently(handler, how, state)))
+                .await;
         }
     }
 }

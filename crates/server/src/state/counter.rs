@@ -1,4 +1,4 @@
-//! The true count, and the last word on who is admitted.
+//! The server's true count of connections, and the final decision on whom it admits.
 
 use std::mem;
 use std::num::NonZeroU32;
@@ -12,21 +12,21 @@ use zklb_registry::{Address, Protocol, Record, Shed};
 use zklb_wire::{Ask, Reason};
 
 /// How long clients may take to see in the record that a server drains.
-pub(crate) const NOTICE: Duration = Duration::from_millis(500);
+pub(crate) const DRAIN_NOTICE: Duration = Duration::from_millis(500);
 
 /// All that the server's record depends on.
 #[derive(Clone, Debug)]
 pub(crate) struct Status {
     pub(crate) count: Count,
-    /// Those of the count that have just been asked to leave.
+    /// How many of the counted connections have just been asked to leave.
     pub(crate) leaving: u32,
     /// Connections that are out of the count though they still run requests here, because their clients have moved on.
     stragglers: u32,
     /// What listeners are asked to move, if the server is not on the data path.
     pub(crate) shed: Option<Shed>,
-    pub(crate) elsewhere: Elsewhere,
+    pub(crate) handover: HandoverCounts,
     pub(crate) cap: u32,
-    /// In bytes a second.
+    /// The published traffic, in bytes a second.
     pub(crate) traffic: u64,
     draining_since: Option<Instant>,
     /// Whether an operator has ordered the drain.
@@ -36,36 +36,36 @@ pub(crate) struct Status {
     /// Set while an active/standby server does not lead.
     pub(crate) standby: bool,
     health: Health,
-    /// Set if clients say no hello, so that a refusal cannot send them elsewhere.
+    /// Set if clients send no hello, so that a refusal cannot direct them to another server.
     is_plain: bool,
 }
 
-/// Those of the count that are in other processes, during a hand-over.
+/// The counted connections that other processes hold during a hand-over.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Elsewhere {
+pub(crate) struct HandoverCounts {
     pub(crate) predecessor: u32,
     pub(crate) successor: u32,
 }
 
-impl Elsewhere {
+impl HandoverCounts {
     fn total(self) -> u32 {
         self.predecessor.saturating_add(self.successor)
     }
 }
 
-/// How the program that a server stands for does in its checks.
+/// The outcome of the health checks that a server's owner makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
-    /// It passes them.
+    /// The checks pass.
     Up,
-    /// It takes no connection, or gives a wrong answer. Those that it has may be well.
+    /// New connections are refused or get a wrong answer. Those that are open may still work.
     Failing,
-    /// It accepts them, and does not answer.
-    Silent,
+    /// Connections are accepted but get no answer. Listeners that learn of this close their streams to the server.
+    Unresponsive,
 }
 
 impl Status {
-    /// The connections that are no load any more, though something still runs on them.
+    /// The connections that no longer count as load, though something still runs on them.
     pub(crate) fn finishing(&self) -> u32 {
         self.leaving.saturating_add(self.stragglers)
     }
@@ -90,16 +90,20 @@ impl Status {
         self.draining_since.is_some()
     }
 
-    /// Whether it is meant to get new connections at all.
+    /// Whether the server should get new connections at all.
     pub(crate) fn is_in_service(&self) -> bool {
         !self.is_down() && !self.is_draining() && !self.standby
     }
 
     fn decide(&self, ask: Ask) -> Result<(), Reason> {
-        // A listener that asks for the count and hears "down" cuts its streams.
-        if self.health == Health::Silent || self.is_down() && ask != Ask::COUNT {
+        // A listener that asks only for the count, and is told "down", closes its streams to this server. So it is told
+        // that only if those streams are stuck too.
+        if self.health == Health::Unresponsive || self.is_down() && ask != Ask::COUNT {
             Err(Reason::Down)
-        } else if self.draining_since.is_some_and(|at| !self.is_plain || at.elapsed() >= NOTICE) {
+        } else if self
+            .draining_since
+            .is_some_and(|at| !self.is_plain || at.elapsed() >= DRAIN_NOTICE)
+        {
             Err(Reason::Draining)
         } else if self.count.connections >= self.cap {
             Err(Reason::Full)
@@ -110,8 +114,8 @@ impl Status {
         }
     }
 
-    /// Changes the count and advances its revision. A plain server's revision is the time, from which a client
-    /// tells which of its connections the count includes.
+    /// Changes the count and advances its revision. A plain server's revision is the time, from which a client can tell
+    /// which of its own connections the count includes.
     fn revise(&mut self, change: impl FnOnce(&mut Count)) {
         change(&mut self.count);
         let time = if self.is_plain { Record::revision_now() } else { 0 };
@@ -137,7 +141,7 @@ impl ConnectionCounter {
             leaving: 0,
             stragglers: 0,
             shed: None,
-            elsewhere: Elsewhere::default(),
+            handover: HandoverCounts::default(),
             cap,
             traffic: 0,
             draining_since: None,
@@ -167,12 +171,12 @@ impl ConnectionCounter {
         Counted(self.clone())
     }
 
-    /// Sets how many of its connections the predecessor has, or the successor. They count like any other.
-    pub(crate) fn set_elsewhere(&self, change: impl FnOnce(&mut Elsewhere)) {
+    /// Changes how many connections the predecessor or the successor holds. They count like any other.
+    pub(crate) fn update_handover_counts(&self, change: impl FnOnce(&mut HandoverCounts)) {
         self.0.send_if_modified(|status| {
-            let before = status.elsewhere.total();
-            change(&mut status.elsewhere);
-            let after = status.elsewhere.total();
+            let before = status.handover.total();
+            change(&mut status.handover);
+            let after = status.handover.total();
             if after != before {
                 status.revise(|count| {
                     count.connections =
@@ -239,7 +243,7 @@ impl ConnectionCounter {
         self.0.send_if_modified(|status| mem::replace(&mut status.health, health) != health);
     }
 
-    /// Takes the count of a server that admits nobody itself.
+    /// Sets the count of a server that admits nobody itself, and is told its count.
     pub(crate) fn set_connections(&self, open: u32, revision: u64) {
         self.0.send_modify(|status| {
             // Until the listeners report again, a connection that closes is most likely one that was leaving.

@@ -1,4 +1,4 @@
-//! All that can be asked of a server while it runs.
+//! What a running server has been told to do: its live settings, any drain order, any stop, and its stage.
 
 use tokio::time::Instant;
 use zklb_protocols::Urgency;
@@ -14,7 +14,7 @@ const STOPPING_RATE: f64 = 1000.0;
 pub(crate) struct Directives {
     pub(crate) settings: ServerSettings,
     pub(crate) drain: Option<DrainOrder>,
-    /// When the application told it to stop.
+    /// When the application told the server to stop.
     pub(crate) stop: Option<Instant>,
     pub(crate) stage: Stage,
 }
@@ -24,8 +24,8 @@ impl Directives {
         self.stop.is_some() || self.drain.is_some()
     }
 
-    /// When a server that is stopping says goodbye to its streams, whatever is under way on them. A tenth of the
-    /// drain timeout is then left for that to arrive.
+    /// When a stopping server says goodbye to its streams, whatever is under way on them. That leaves a tenth of the
+    /// drain timeout for the goodbyes to arrive.
     pub(crate) fn last_goodbyes_at(&self) -> Option<Instant> {
         self.stop.map(|began| began + Urgency::immediate_after(self.settings.drain_timeout))
     }
@@ -41,8 +41,8 @@ impl Directives {
         }
     }
 
-    /// The most offers a second of a server that has `sessions`. One that is stopping has made them
-    /// all within a quarter of its drain timeout.
+    /// The most offers a second that a draining server with `sessions` makes. A stopping server makes them all within a
+    /// quarter of its drain timeout.
     pub(crate) fn rate(&self, sessions: u32) -> f64 {
         let ordered =
             self.drain.and_then(|order| order.rate).unwrap_or(self.settings.rebalance_rate);

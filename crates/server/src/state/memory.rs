@@ -1,9 +1,15 @@
-//! The bytes that all sessions hold together, and the line of those that wait for more.
+//! The budget for the bytes that all sessions buffer together.
 //!
-//! A large request is read only once all of it has been reserved, so half-read frames never wait for each other.
-//! The size of a reply or a push is known only when it exists, so it is charged afterwards. A quarter of the
-//! budget is left for those, and if they overdraw it, handlers wait: first those whose replies may well be large,
-//! and at twice the budget all.
+//! A large request is read only once all of it has been reserved, so half-read requests never wait for each other. The
+//! size of a reply or a push is known only when it exists, so it is charged afterwards. Reservations leave a quarter of
+//! the budget for those.
+//!
+//! | When | What happens |
+//! |---|---|
+//! | A request is large. | It waits for its reservation, in order of arrival. One of over half the budget waits only until a quarter is in use. |
+//! | A reservation waits, or three quarters are used. | Memory [is short](MemoryBudget::is_short). Sessions read no request ahead, and one that holds memory for a very slow client is ended. |
+//! | Replies and pushes exceed the budget. | Requests wait if their session is new, or its last reply was large. |
+//! | They reach twice the budget. | All requests wait. |
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -15,9 +21,10 @@ pub(crate) struct MemoryBudget {
     limit: usize,
     used: AtomicUsize,
     freed: Notify,
-    /// Held by the first of those that wait for a reservation, so that small ones cannot starve a large one.
-    line: Mutex<()>,
-    /// Whether that one is waiting for memory.
+    /// Held by the first task that waits for a reservation. The lock is fair, so small reservations cannot starve a
+    /// large one.
+    queue: Mutex<()>,
+    /// Whether a reservation is waiting for memory.
     is_awaited: AtomicBool,
 }
 
@@ -30,8 +37,13 @@ pub(crate) struct Charge {
 
 impl MemoryBudget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        let (used, freed, line, is_awaited) = Default::default();
-        Arc::new(Self { limit, used, freed, line, is_awaited })
+        Arc::new(Self {
+            limit,
+            used: AtomicUsize::new(0),
+            freed: Notify::new(),
+            queue: Mutex::new(()),
+            is_awaited: AtomicBool::new(false),
+        })
     }
 
     pub(crate) fn used(&self) -> usize {
@@ -43,23 +55,23 @@ impl MemoryBudget {
         self.used() > self.reservable() || self.is_awaited.load(SeqCst)
     }
 
-    /// Whether a handler may run, which is or is not expected to make a small reply.
+    /// Whether a handler may run. `is_small` says whether its reply is expected to be small.
     pub(crate) fn has_room(&self, is_small: bool) -> bool {
         self.used() <= if is_small { self.limit.saturating_mul(2) } else { self.limit }
     }
 
-    /// Waits until it [has room](Self::has_room).
+    /// Waits until the budget [has room](Self::has_room).
     pub(crate) async fn room(self: Arc<Self>, is_small: bool) {
         self.until(|| self.has_room(is_small)).await;
     }
 
-    /// Waits its turn for `bytes`. More than half of the budget is granted as if it were half, or it might
-    /// never be.
+    /// Reserves `bytes`, after any earlier reservations. A request for more than half of the budget is granted as if it
+    /// were for half, or it might never be granted.
     pub(crate) async fn reserve(self: Arc<Self>, bytes: usize) -> Charge {
         let fits = || self.used() + bytes.min(self.limit / 2) <= self.reservable();
-        let _first = self.line.lock().await;
+        let _first = self.queue.lock().await;
         if !fits() {
-            let _waiting = Raised::new(&self.is_awaited);
+            let _waiting = FlagGuard::new(&self.is_awaited);
             self.until(fits).await;
         }
         let mut charge = Charge::new(self.clone());
@@ -91,7 +103,7 @@ impl Charge {
         self.bytes
     }
 
-    /// Makes it `bytes`, whether or not the budget has them.
+    /// Sets the charge to `bytes`, even if that exceeds the budget.
     pub(crate) fn set(&mut self, bytes: usize) {
         let before = std::mem::replace(&mut self.bytes, bytes);
         if bytes > before {
@@ -114,16 +126,16 @@ impl Drop for Charge {
 }
 
 /// Keeps a flag set until it is dropped.
-struct Raised<'a>(&'a AtomicBool);
+struct FlagGuard<'a>(&'a AtomicBool);
 
-impl<'a> Raised<'a> {
+impl<'a> FlagGuard<'a> {
     fn new(flag: &'a AtomicBool) -> Self {
         flag.store(true, SeqCst);
         Self(flag)
     }
 }
 
-impl Drop for Raised<'_> {
+impl Drop for FlagGuard<'_> {
     fn drop(&mut self) {
         self.0.store(false, SeqCst);
     }

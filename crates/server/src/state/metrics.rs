@@ -19,9 +19,9 @@ pub(crate) enum Event {
     Refused(Reason),
     Offered(OfferOutcome),
     Passed(Volume),
-    /// With its time in the handler, if it ran.
+    /// A request was answered. If it ran, this has its time in the handler.
     Answered(Status, Option<Duration>),
-    /// Its handler gave it up after this time, because nobody waited for it.
+    /// A handler gave a request up after this time, because nobody waited for the reply.
     Cancelled(Option<Duration>),
 }
 

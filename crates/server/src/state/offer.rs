@@ -1,4 +1,4 @@
-//! An offer to move, as the session or the stream that it was made to holds it.
+//! How the rebalancer offers a move to a session or a stream, and follows what becomes of the offer.
 
 use std::fmt::Debug;
 
@@ -7,20 +7,20 @@ use zklb_balance::{Offer, Usage};
 
 /// A session or a stream, as the rebalancer sees it.
 pub(crate) trait Movable: Debug + Send + Sync {
-    /// Asks it to leave, and returns whether it could be asked.
+    /// Asks the connection to leave, and returns whether it could be asked.
     fn offer(&self, offer: Offer) -> bool;
 
     fn progress(&self) -> Progress;
 
-    /// Its offer has had no answer in time.
-    fn lapse(&self) {}
+    /// Called when the connection's offer has had no answer in time.
+    fn expire(&self) {}
 
-    /// Streams are asked in an order that goes by this.
+    /// How the connection has been used, which decides the order in which streams are asked.
     fn usage(&self, _now: Instant) -> Usage {
         Usage::default()
     }
 
-    /// A drain has begun, has ended or has become more urgent, which may change what an open offer means.
+    /// Called when a drain begins, ends or becomes more urgent, since that can change what an open offer means.
     fn reconsider(&self) {}
 }
 
@@ -30,7 +30,7 @@ pub(crate) enum Progress {
     #[default]
     Unasked,
     Open,
-    /// A client that is `bound` has a policy that would bring it back.
+    /// The client stays. If it is `bound`, its policy would bring it back to this server.
     Declined {
         bound: bool,
     },
@@ -43,7 +43,8 @@ impl Progress {
         matches!(self, Self::Moved | Self::Closed)
     }
 
-    /// A connection has one offer at a time, and one that is bound to this server only an offer to go anywhere.
+    /// Whether `offer` may be made now. A connection has one offer at a time, and one that is bound to this server gets
+    /// only an offer to go anywhere.
     pub(crate) fn allows(self, offer: Offer) -> bool {
         match self {
             Self::Unasked | Self::Declined { bound: false } => true,

@@ -1,12 +1,13 @@
-//! How many handlers are running, so that a server can shed what is too much.
+//! The limit on the requests that run at once, by which a server sheds excess load.
 
 use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-/// The cap on requests. With none nothing is counted, and so sessions on different cores share no write.
+/// Counts running requests against the limit. With no limit nothing is counted, so that sessions on different cores
+/// write to no shared memory.
 #[derive(Debug, Default)]
 pub(crate) struct RequestLimit {
-    /// 0 for none.
+    /// The limit, or 0 if there is none.
     limit: AtomicU32,
     running: AtomicU32,
 }
@@ -16,7 +17,7 @@ impl RequestLimit {
         self.limit.store(limit.map_or(0, u32::from), Ordering::Relaxed);
     }
 
-    /// `None` at the limit.
+    /// Counts a request in. Returns `None` if the limit has been reached.
     pub(crate) fn begin(&self) -> Option<Running<'_>> {
         let limit = self.limit.load(Ordering::Relaxed);
         if limit == 0 {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use zklb_balance::in_order_of_asking;
+use zklb_balance::in_shedding_order;
 
 use super::offer::Movable;
 
@@ -18,31 +18,35 @@ pub(crate) struct SessionTable(Mutex<Sessions>);
 #[derive(Debug, Default)]
 struct Sessions {
     by_number: BTreeMap<u64, Arc<dyn Movable>>,
-    /// How many of them prefer this server's zone.
-    at_home: usize,
+    /// How many of the connections prefer this server's zone.
+    preferring_zone: usize,
     latest: u64,
-    /// The number from which the next round goes on.
+    /// The number at which the next round begins.
     cursor: u64,
 }
 
 impl SessionTable {
-    pub(crate) fn insert(self: &Arc<Self>, session: Arc<dyn Movable>, at_home: bool) -> TableEntry {
+    pub(crate) fn insert(
+        self: &Arc<Self>,
+        session: Arc<dyn Movable>,
+        prefers_zone: bool,
+    ) -> TableEntry {
         let mut sessions = self.0.lock();
         let number = sessions.latest.wrapping_add(STRIDE);
         sessions.latest = number;
         sessions.by_number.insert(number, session);
-        sessions.at_home += usize::from(at_home);
-        TableEntry { table: self.clone(), number, at_home }
+        sessions.preferring_zone += usize::from(prefers_zone);
+        TableEntry { table: self.clone(), number, prefers_zone }
     }
 
-    /// Whether most sessions would not leave the zone.
-    pub(crate) fn is_zoned(&self) -> bool {
+    /// Whether most connections prefer this server's zone, and so would not move out of it.
+    pub(crate) fn prefers_own_zone(&self) -> bool {
         let sessions = self.0.lock();
-        sessions.at_home * 2 > sessions.by_number.len()
+        sessions.preferring_zone * 2 > sessions.by_number.len()
     }
 
-    /// Goes round once, from where the last round stopped. The order mixes old and new, so that one
-    /// client's many sessions, which may all decline, keep no others waiting.
+    /// Visits each connection once, beginning where the last round stopped. The order mixes old and new connections, so
+    /// that one client's many sessions, which may all decline, do not delay the others.
     pub(crate) fn round(&self) -> impl Iterator<Item = Arc<dyn Movable>> {
         let sessions = self.0.lock().by_number.len();
         std::iter::from_fn(|| self.next_in_turn()).take(sessions)
@@ -52,15 +56,15 @@ impl SessionTable {
         self.0.lock().by_number.values().cloned().collect()
     }
 
-    /// Tells each that the terms of any offer to it may have changed.
+    /// Tells each connection that the terms of any offer to it may have changed.
     pub(crate) fn reconsider_offers(&self) {
         self.all().iter().for_each(|session| session.reconsider());
     }
 
-    /// Streams, those first that a reconnect disturbs least.
+    /// The streams, beginning with those that a reconnect disturbs least.
     pub(crate) fn quietest_first(&self) -> impl Iterator<Item = Arc<dyn Movable>> + use<> {
         let now = Instant::now();
-        in_order_of_asking(
+        in_shedding_order(
             self.all().into_iter().map(|stream| (stream.clone(), stream.usage(now))).collect(),
         )
     }
@@ -78,13 +82,13 @@ impl SessionTable {
 pub(crate) struct TableEntry {
     table: Arc<SessionTable>,
     number: u64,
-    pub(crate) at_home: bool,
+    pub(crate) prefers_zone: bool,
 }
 
 impl Drop for TableEntry {
     fn drop(&mut self) {
         let mut sessions = self.table.0.lock();
         sessions.by_number.remove(&self.number);
-        sessions.at_home -= usize::from(self.at_home);
+        sessions.preferring_zone -= usize::from(self.prefers_zone);
     }
 }

@@ -8,11 +8,12 @@ use std::task::Poll;
 use tokio_util::sync::CancellationToken;
 use zklb_election::Leadership;
 
-/// Every session holds a clone, so the leadership is not resigned before the last handler is gone.
+/// One term of leadership. Every session holds a clone, so the leadership is not resigned before the last handler is
+/// gone.
 #[derive(Clone, Debug)]
 pub(crate) struct Term {
     pub(crate) leadership: Arc<Leadership>,
-    /// Wakes idle sessions at the end, so that they need no timer each.
+    /// Cancelled at the end of the term. It wakes idle sessions, so that they need no timer each.
     pub(crate) ended: CancellationToken,
 }
 
@@ -21,9 +22,9 @@ impl Term {
         Self { leadership: Arc::new(leadership), ended: CancellationToken::new() }
     }
 
-    /// Runs `session`, but never polls it once the lease has ended. The clock is asked each time,
-    /// because after a pause a request can be ready before any timer is.
-    pub(crate) async fn confine(self, session: impl Future<Output = ()>) {
+    /// Runs `session`, but never polls it after the lease has ended. Each poll checks the clock, because after the
+    /// process has been paused, a request can be ready before any timer has fired.
+    pub(crate) async fn run_while_leading(self, session: impl Future<Output = ()>) {
         let ended = self.ended.child_token();
         let mut session = pin!(session);
         let while_leading = poll_fn(|cx| match self.leadership.is_leader() {

@@ -7,16 +7,16 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use zklb_log::access::Volume;
 
-/// How often the rate is measured, and so the least time between two writes for its sake.
+/// How often a server measures its traffic. It updates the figure in its record no more often than this.
 pub const TRAFFIC_PERIOD: Duration = Duration::from_secs(5);
 /// A rate under this, such as that of an idle fleet's pings, is published as 0.
 const FLOOR: u64 = 1024;
-/// A published rate stands until the true one is off by more than this part of it.
+/// A published rate is kept until the true one differs from it by more than this fraction.
 const TOLERANCE: f64 = 0.25;
 
 #[derive(Debug)]
 pub(crate) struct Traffic {
-    /// Since the last review.
+    /// The bytes since the last review.
     bytes: AtomicU64,
     reviewed_at: Mutex<Instant>,
 }

@@ -24,9 +24,9 @@ use crate::error::BindError;
 use crate::lifecycle::endpoint::Endpoint;
 use crate::monitor::Monitor;
 use crate::state::State;
-use crate::state::counter::NOTICE;
+use crate::state::counter::DRAIN_NOTICE;
 
-/// The streams that may wait for [`Acceptor::accept`] in its queue. More wait in their own tasks.
+/// How many streams may wait in the queue for [`Acceptor::accept`]. Any more wait in their own tasks.
 const QUEUE: usize = 64;
 
 /// Accepts ordinary TCP or TLS connections, and publishes how many it has so that clients can balance them.
@@ -89,8 +89,8 @@ impl Acceptor {
         Ok(Self::new(Endpoint::bind(Self::configure(settings)?, port, budget).await?))
     }
 
-    /// Takes a socket that listens already, such as one from systemd, and turns Nagle's algorithm off on it.
-    /// Needs a tokio runtime.
+    /// Uses a socket that is already listening, such as one from systemd, and turns Nagle's algorithm off on it. Needs
+    /// a tokio runtime.
     pub fn from_listener(settings: Builder, listener: TcpListener) -> Result<Self, BindError> {
         let config = Self::configure(settings)?;
         if config.ip.is_some_and(|ip| listener.local_addr().is_ok_and(|it| it.ip() != ip)) {
@@ -137,7 +137,7 @@ impl Acceptor {
         self.local_addr
     }
 
-    /// Its metrics and readiness, in which a stream is a session. It counts nothing unless this is called.
+    /// The server's metrics and readiness, in which a stream is a session. It counts nothing unless this is called.
     pub fn monitor(&self) -> Monitor {
         Monitor::new(self.state.clone())
     }
@@ -148,7 +148,7 @@ impl Acceptor {
         poll_fn(|cx| self.poll_accept(cx)).await
     }
 
-    /// Has it stop when `stop` completes. Needs a tokio runtime.
+    /// Stops the acceptor when `stop` completes. Needs a tokio runtime.
     ///
     /// Its record then says that it drains, and half a second later its port closes. Its streams are
     /// [asked to leave](Stream::asked_to_leave), and those that are left at the drain timeout are cut off. It
@@ -198,10 +198,12 @@ impl Unstarted {
         let close_port = async {
             let _closed = closed;
             stop.cancelled().await;
-            // A client that says no hello takes an open connection for a welcome, and one that was still in the
-            // kernel's queue would be reset under it. So the port stays open until clients have read the record.
+            // A client that sends no hello takes an open connection for a welcome, and closing the port would reset one
+            // that is still in the kernel's backlog. So the port stays open until clients have had time to read the
+            // record.
             state.begin_stop();
-            let _ = timeout(NOTICE.min(state.settings().drain_timeout), streams.closed()).await;
+            let _ =
+                timeout(DRAIN_NOTICE.min(state.settings().drain_timeout), streams.closed()).await;
         };
         let handler = Arc::new(Enqueue(streams.clone()));
         let serve = |incoming| admit::run(incoming, state.clone(), handler.clone());

@@ -52,7 +52,9 @@ pub(crate) async fn run(incoming: Incoming, state: Arc<State>, handler: Arc<impl
     match term {
         None => life.await,
         // A standby is waiting for an active server to go, so its streams get no time to drain.
-        Some(term) => _ = Box::pin(state.stopping.run_until_cancelled(term.confine(life))).await,
+        Some(term) => {
+            _ = Box::pin(state.stopping.run_until_cancelled(term.run_while_leading(life))).await
+        }
     }
 }
 
@@ -151,5 +153,5 @@ fn count_in(state: &State) -> Result<Admission, Reason> {
     let (counted, _) = state.counter.admit(Ask::ANY_LOAD)?;
     // Without a hello the client's zone is unknown. A client that prefers this zone would only come back to it, so a
     // server that has a zone assumes that all do, and levels its load within that zone.
-    Ok(Admission { counted, term, at_home: state.config.zone.is_some() })
+    Ok(Admission { counted, term, prefers_zone: state.config.zone.is_some() })
 }

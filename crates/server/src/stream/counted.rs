@@ -12,7 +12,7 @@ use zklb_log::access::Volume;
 use zklb_net::sys::{Transport, reset_on_close, spawn};
 use zklb_protocols::LINGERING_CLOSE;
 
-use super::departure::Departing;
+use super::departure::FollowerDriver;
 use super::guard::{CutFlag, StreamGuard};
 use super::signals::Half;
 
@@ -26,17 +26,18 @@ pub struct Stream {
     guard: StreamGuard,
     socket: Socket,
     peer: SocketAddr,
-    /// Kept if the server has a protocol to ask clients to leave in.
-    departing: Option<Box<Departing>>,
+    /// Set if the server has a protocol in which to ask the client to leave.
+    driver: Option<Box<FollowerDriver>>,
 }
 
-/// Resets the peer as it is dropped if the stream was cut off, so that half an answer does not pass for a whole one.
+/// A stream's transport. If the stream was cut off, dropping this resets the peer, so that a partial answer is not
+/// taken for a whole one.
 #[derive(Debug)]
 struct Socket {
     /// `None` only during the drop, once a lingering close has taken it.
     transport: Option<Transport>,
     cut: CutFlag,
-    /// Set if the stream has been ended for a client that has yet to hang up.
+    /// Set if the application has been given an end of input although the client has not hung up.
     lingers: bool,
 }
 
@@ -66,7 +67,7 @@ async fn linger(mut transport: Transport) {
 struct Parts<'a> {
     guard: &'a mut StreamGuard,
     transport: &'a mut Transport,
-    departing: Option<&'a mut Departing>,
+    driver: Option<&'a mut FollowerDriver>,
 }
 
 impl Parts<'_> {
@@ -75,8 +76,8 @@ impl Parts<'_> {
         self,
         io: impl FnOnce(Pin<&mut Transport>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        if let Some(departing) = self.departing {
-            ready!(departing.poll_sent(self.guard, self.transport))?;
+        if let Some(driver) = self.driver {
+            ready!(driver.poll_sent(self.guard, self.transport))?;
         }
         io(Pin::new(self.transport))
     }
@@ -85,8 +86,8 @@ impl Parts<'_> {
 impl Stream {
     pub(super) fn new(transport: Transport, peer: SocketAddr, guard: StreamGuard) -> Self {
         let socket = Socket { transport: Some(transport), cut: guard.cut_flag(), lingers: false };
-        let departing = guard.has_follower().then(Box::default);
-        Self { guard, socket, peer, departing }
+        let driver = guard.has_follower().then(Box::default);
+        Self { guard, socket, peer, driver }
     }
 
     /// The client's address.
@@ -126,14 +127,15 @@ impl Stream {
         cx: &mut Context<'_>,
         io: impl FnOnce(Parts<'_>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        let Self { guard, socket, departing, .. } = self;
+        let Self { guard, socket, driver, .. } = self;
         if let Some(transport) = socket.transport.as_mut().filter(|_| !guard.is_cut()) {
-            let departing = departing.as_deref_mut();
-            // First, because sending the request to leave waits on the wakers of both halves.
-            if departing.is_some() {
+            let driver = driver.as_deref_mut();
+            // This registration comes before the I/O, because a goodbye that is being sent waits on the wakers of both
+            // halves.
+            if driver.is_some() {
                 guard.wake_on_cut(half, cx.waker());
             }
-            if let ready @ Poll::Ready(_) = io(Parts { guard, transport, departing }, cx) {
+            if let ready @ Poll::Ready(_) = io(Parts { guard, transport, driver }, cx) {
                 return ready;
             }
             guard.wake_on_cut(half, cx.waker());
@@ -148,7 +150,7 @@ impl Stream {
         )))
     }
 
-    /// The same for a write, whose bytes it counts.
+    /// Like [`Self::poll_uncut`] for a write, whose bytes it counts.
     fn poll_written(
         &mut self,
         cx: &mut Context<'_>,
@@ -168,9 +170,9 @@ impl AsyncRead for Stream {
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         let before = buffer.filled().len();
-        let read = this.poll_uncut(Half::Read, cx, |Parts { guard, transport, departing }, cx| {
-            if let Some(departing) = departing {
-                return departing.poll_read(guard, transport, cx, buffer);
+        let read = this.poll_uncut(Half::Read, cx, |Parts { guard, transport, driver }, cx| {
+            if let Some(driver) = driver {
+                return driver.poll_read(guard, transport, cx, buffer);
             }
             let read = Pin::new(transport).poll_read(cx, buffer);
             if read.is_ready() {
@@ -179,7 +181,7 @@ impl AsyncRead for Stream {
             read
         });
         this.guard.count_bytes(Volume::incoming(buffer.filled().len() - before));
-        this.socket.lingers = this.departing.as_ref().is_some_and(|it| it.has_given_up_on_client());
+        this.socket.lingers = this.driver.as_ref().is_some_and(|it| it.has_ended_input_early());
         read
     }
 }
@@ -190,9 +192,9 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().poll_written(cx, |Parts { guard, transport, departing }, cx| {
-            if let Some(departing) = departing {
-                return departing.poll_write(guard, transport, cx, bytes);
+        self.get_mut().poll_written(cx, |Parts { guard, transport, driver }, cx| {
+            if let Some(driver) = driver {
+                return driver.poll_write(guard, transport, cx, bytes);
             }
             guard.note_activity(Instant::now().into());
             Pin::new(transport).poll_write(cx, bytes)
@@ -215,7 +217,7 @@ impl AsyncWrite for Stream {
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.departing.is_none()
+        self.driver.is_none()
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

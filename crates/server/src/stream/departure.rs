@@ -13,9 +13,10 @@ use zklb_protocols::{Insertion, Peer, Phase};
 use super::guard::StreamGuard;
 use super::signals::Half;
 
-/// The application may not be writing when a goodbye is due, so reads drive the output too.
+/// Passes an acceptor's stream through its follower. The application may not be writing when a goodbye is due, so reads
+/// drive the output too.
 #[derive(Debug, Default)]
-pub(super) struct Departing {
+pub(super) struct FollowerDriver {
     /// What is left to send of the follower's own bytes.
     unsent: Option<Insertion>,
     /// What the application is to read next, once the follower has changed its input.
@@ -25,9 +26,9 @@ pub(super) struct Departing {
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Departing {
+impl FollowerDriver {
     /// Whether the application has been given an end of input that the client has not sent.
-    pub(super) fn has_given_up_on_client(&self) -> bool {
+    pub(super) fn has_ended_input_early(&self) -> bool {
         self.unread.ends_output && !self.has_client_ended
     }
 
@@ -45,7 +46,7 @@ impl Departing {
             read = Pin::new(&mut *transport).poll_read(cx, buffer)?;
             let bytes = &buffer.filled()[start..];
             if read.is_ready() && bytes.is_empty() && buffer.remaining() > 0 {
-                // Nothing is said in the name of a client that has gone by itself.
+                // The client has gone by itself, so the follower must insert nothing on its behalf.
                 self.has_client_ended = true;
                 return Poll::Ready(Ok(()));
             }
@@ -89,7 +90,7 @@ impl Departing {
             }
             match last_write {
                 Some(outcome) if consumed == 0 => return outcome,
-                // An insertion has gone ahead of them.
+                // An insertion has taken the place of the bytes, so they are offered again.
                 None if consumed == 0 && !bytes.is_empty() => {}
                 _ => return Poll::Ready(Ok(consumed)),
             }
@@ -187,8 +188,8 @@ impl Departing {
                 self.unsent.get_or_insert_default().append(insertion);
                 0
             });
-            let [input, output] =
-                [Peer::Client, Peer::Server].map(|it| follower.insertion_due_at(it));
+            let input = follower.insertion_due_at(Peer::Client);
+            let output = follower.insertion_due_at(Peer::Server);
             Some([input, output, follower.closes_at()])
         });
         // The application meets any error at its next read or write.

@@ -18,21 +18,22 @@ use crate::state::counter::Counted;
 use crate::state::offer::{Movable, Progress};
 use crate::state::table::TableEntry;
 
-/// A stream counts on its server until this is dropped.
+/// Keeps a stream counted on its server until it is dropped, and tells its holder when the stream should leave or is
+/// cut off. It can be used outside tokio.
 #[derive(Debug)]
 pub struct StreamGuard {
     counted: Option<(TableEntry, Counted)>,
-    /// With its number. It is weak, because a leadership that is lost keeps the standbys waiting until it is
-    /// dropped, and an application may keep a stream for any time.
+    /// The leadership that admitted the stream, and its term. The reference is weak, because the standbys wait until a
+    /// lost leadership is dropped, and an application may keep a stream for any time.
     term: Option<(Weak<Leadership>, u64)>,
     signals: Arc<Signals>,
     follower: Option<Box<Follower>>,
-    /// What the signals were last told of the follower.
+    /// The follower's readiness, as last reported to `signals`.
     readiness: Readiness,
 }
 
 impl StreamGuard {
-    /// A stream that is `bound` would only come back, and is asked to leave only when it must.
+    /// `bound` says that the client would only come back, so that it is asked to leave only when it must.
     pub(super) fn new(admission: Admission, state: &Arc<State>, bound: bool) -> Self {
         let now = tokio::time::Instant::now().into();
         let follower = state.config.stream_protocol.map(|protocol| Follower::new(protocol, now));
@@ -41,14 +42,14 @@ impl StreamGuard {
 
     pub(super) fn following(
         follower: Option<Follower>,
-        Admission { counted, term, at_home }: Admission,
+        Admission { counted, term, prefers_zone }: Admission,
         state: &Arc<State>,
         bound: bool,
     ) -> Self {
         let term = term.map(|term| (Arc::downgrade(&term.leadership), term.leadership.term()));
         let signals = Signals::new(state.clone(), bound);
         Self {
-            counted: Some((state.table.insert(signals.clone(), at_home), counted)),
+            counted: Some((state.table.insert(signals.clone(), prefers_zone), counted)),
             term,
             signals,
             follower: follower.map(Box::new),
@@ -65,7 +66,7 @@ impl StreamGuard {
         };
         Some(StreamStatus {
             is_bound: self.signals.is_bound,
-            is_at_home: self.counted.as_ref().is_some_and(|(entry, _)| entry.at_home),
+            prefers_zone: self.counted.as_ref().is_some_and(|(entry, _)| entry.prefers_zone),
             is_asked: self.is_asked_to_leave(),
             follower,
         })
@@ -75,13 +76,14 @@ impl StreamGuard {
         self.signals.resume_departure();
     }
 
-    /// Has the first `waker` that it is given woken when the stream is asked to leave, and when it is cut off.
+    /// Has `waker` woken whenever the stream is asked to leave or is cut off. Only the first call has an effect.
     pub fn watch(&self, waker: &Waker) {
         self.signals.watcher.get_or_init(|| waker.clone());
     }
 
-    /// Whether no more bytes may pass. It reads the clock of an active/standby server's lease, because after a
-    /// pause bytes can be ready before any timer is.
+    /// Whether the stream has been cut off, so that no more bytes may pass. On an active/standby server this checks the
+    /// lease against the clock, because after the process has been paused, bytes can be ready before any timer has
+    /// fired.
     pub fn is_cut(&self) -> bool {
         self.signals.is_cut.load(Ordering::Acquire)
             || self.term.as_ref().is_some_and(|(leadership, _)| {
@@ -89,7 +91,8 @@ impl StreamGuard {
             })
     }
 
-    /// Why a relay must reset the stream, if it must: it is cut, or is to leave and has no protocol to be told so in.
+    /// Why the holder must reset the stream, if it must. Either the stream has been cut off, or it should leave and has
+    /// no protocol in which to tell its client.
     pub fn cause_to_reset(&self) -> Option<Ending> {
         if self.is_cut() {
             return Some(if self.term.is_some() {
@@ -98,16 +101,17 @@ impl StreamGuard {
                 Ending::DrainTimeout
             });
         }
-        (self.is_asked_to_leave() && self.signals.can_leave.load(Ordering::Relaxed))
+        (self.is_asked_to_leave() && self.signals.holder_ends_it.load(Ordering::Relaxed))
             .then_some(Ending::Shed)
     }
 
-    /// Whether the server wants it gone.
+    /// Whether the server has asked the stream to leave.
     pub fn is_asked_to_leave(&self) -> bool {
         self.signals.is_asked.load(Ordering::Acquire)
     }
 
-    /// Bytes have passed, in either direction.
+    /// Notes that bytes have passed, in either direction. The streams that have been idle longest are asked to leave
+    /// first.
     pub fn note_activity(&self, at: Instant) {
         self.signals.note_activity(at.into());
     }
@@ -117,12 +121,13 @@ impl StreamGuard {
         self.signals.state.count_bytes(volume);
     }
 
-    /// The name of its service.
+    /// The name of the server's service, which is empty without ZooKeeper.
     pub fn service(&self) -> &str {
         self.signals.state.service()
     }
 
-    /// Lends out the follower of its bytes, while there is anything for one to do.
+    /// Calls `work` with the state machine of the stream's protocol, through which the holder must pass all bytes. It
+    /// gets `None` if the server has no protocol, or the machine has nothing more to do.
     pub fn with_follower<T>(
         &mut self,
         now: Instant,
@@ -138,7 +143,7 @@ impl StreamGuard {
         }
         let state = &self.signals.state;
         if let (Phase::Foreign, Some(protocol)) = (follower.phase(), state.config.stream_protocol)
-            && !state.has_seen_foreign.swap(true, Ordering::Relaxed)
+            && !state.has_warned_of_protocol.swap(true, Ordering::Relaxed)
         {
             warn!(
                 "a stream does not speak {protocol}, or not in the clear; it and any like it are never moved"
@@ -154,14 +159,14 @@ impl StreamGuard {
         self.follower.is_some()
     }
 
-    /// A waker for work that either half may finish.
+    /// A waker that wakes both the reading and the writing task.
     pub(super) fn waker_of_both(&self) -> Waker {
         self.signals.clone().into()
     }
 
-    /// Makes a cut that only the clock has told of known to all.
+    /// Marks the stream as cut off and wakes its tasks. It is needed when only the lease's clock has shown the cut.
     pub(super) fn confirm_cut(&self) {
-        self.signals.raise(&self.signals.is_cut);
+        self.signals.set_and_wake(&self.signals.is_cut);
     }
 
     pub(super) fn wake_on_cut(&self, half: Half, waker: &Waker) {
@@ -170,7 +175,7 @@ impl StreamGuard {
 
     pub(super) fn asked_to_leave(&self) -> impl Future<Output = ()> + Send + use<> {
         let signals = self.signals.clone();
-        signals.can_leave.store(true, Ordering::Relaxed);
+        signals.holder_ends_it.store(true, Ordering::Relaxed);
         async move {
             let is_cut = || signals.is_cut.load(Ordering::Acquire);
             signals
@@ -207,7 +212,7 @@ impl Drop for StreamGuard {
     }
 }
 
-/// The server's hold on a stream. Dropping it cuts the stream off.
+/// Held by the stream's task on the server. Dropping it before the stream has ended cuts the stream off.
 pub(super) struct Supervisor(Arc<Signals>);
 
 impl Supervisor {
@@ -219,7 +224,7 @@ impl Supervisor {
 impl Drop for Supervisor {
     fn drop(&mut self) {
         if !self.0.progress().has_ended() {
-            self.0.raise(&self.0.is_cut);
+            self.0.set_and_wake(&self.0.is_cut);
         }
     }
 }

@@ -1,5 +1,5 @@
-//! An [`Acceptor`] where other libraries take a listener. These never see a request to leave, so they shed
-//! connections only with a stream protocol.
+//! Using an [`Acceptor`] where other libraries take a listener. Those libraries never see a request to leave, so their
+//! connections move only if the server has a stream protocol.
 
 use std::convert::Infallible;
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! What a stream, its task and the session table share.
+//! The state that a stream's guard, its task and the rebalancer share: requests to leave, and being cut off.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -27,19 +27,20 @@ pub(super) enum Half {
 pub(super) struct Signals {
     pub(super) state: Arc<State>,
     request: Mutex<Request>,
-    /// Whether its client would only come back, so that it is asked to leave only when it must.
+    /// Whether the client would only come back, so that it is asked to leave only when it must.
     pub(super) is_bound: bool,
-    /// Set once the application listens for a request to leave, and so takes on what a move costs.
-    pub(super) can_leave: AtomicBool,
+    /// Set if the stream's holder ends it when asked, and so accepts what a move costs. Otherwise only the follower can
+    /// ask the client to leave.
+    pub(super) holder_ends_it: AtomicBool,
     pub(super) is_asked: AtomicBool,
     pub(super) is_cut: AtomicBool,
     opened_at: Instant,
-    /// The microseconds from then until bytes last passed.
+    /// The microseconds from `opened_at` until bytes last passed.
     active_after: AtomicU64,
     changed: Notify,
     /// One for each [`Half`].
     pub(super) wakers: [AtomicWaker; 2],
-    /// That of a relay, which does not register again each time that it has been woken.
+    /// The waker of a holder outside tokio. Unlike `wakers`, it stays registered after it has been woken.
     pub(super) watcher: OnceLock<Waker>,
 }
 
@@ -51,7 +52,7 @@ struct Request {
     leaving: Option<Leaving>,
 }
 
-/// The server's state leads back to this, through its table.
+/// Leaves out the server's state, whose table refers back to this.
 impl std::fmt::Debug for Signals {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Signals").field("request", &self.request).finish_non_exhaustive()
@@ -63,7 +64,7 @@ impl Signals {
         Arc::new(Self {
             request: Mutex::new(Request { progress: unasked(is_bound), ..Request::default() }),
             is_bound,
-            can_leave: AtomicBool::new(state.config.shedding == Shedding::Reset),
+            holder_ends_it: AtomicBool::new(state.config.shedding == Shedding::Reset),
             is_asked: AtomicBool::new(false),
             is_cut: AtomicBool::new(false),
             opened_at: Instant::now(),
@@ -75,7 +76,7 @@ impl Signals {
         })
     }
 
-    pub(super) fn raise(&self, flag: &AtomicBool) {
+    pub(super) fn set_and_wake(&self, flag: &AtomicBool) {
         flag.store(true, Ordering::Release);
         self.changed.notify_waiters();
         self.wakers.iter().for_each(AtomicWaker::wake);
@@ -95,10 +96,10 @@ impl Signals {
         self.state.directives().borrow().urgency(self.state.config.rebalances_streams)
     }
 
-    /// A predecessor has asked the client to leave.
+    /// Marks an adopted stream whose client the predecessor has already asked to leave.
     pub(super) fn resume_departure(&self) {
         self.request.lock().progress = Progress::Open;
-        self.raise(&self.is_asked);
+        self.set_and_wake(&self.is_asked);
     }
 
     pub(super) fn end(&self, progress: Progress) {
@@ -137,7 +138,7 @@ impl Movable for Signals {
     fn offer(&self, offer: Offer) -> bool {
         let urgency = self.urgency();
         let mut request = self.request.lock();
-        let can_leave = self.can_leave.load(Ordering::Relaxed)
+        let can_leave = self.holder_ends_it.load(Ordering::Relaxed)
             || request.readiness.allows_goodbye(urgency, self.idle_time(Instant::now()));
         if !can_leave || !request.progress.allows(offer) {
             return false;
@@ -145,7 +146,7 @@ impl Movable for Signals {
         request.progress = Progress::Open;
         request.leaving = Some(self.state.counter.mark_leaving());
         drop(request);
-        self.raise(&self.is_asked);
+        self.set_and_wake(&self.is_asked);
         true
     }
 
@@ -153,7 +154,7 @@ impl Movable for Signals {
         self.request.lock().progress
     }
 
-    fn lapse(&self) {
+    fn expire(&self) {
         self.request.lock().leaving = None;
         self.reconsider();
     }
@@ -163,7 +164,7 @@ impl Movable for Signals {
         Usage { age: now - self.opened_at, idle: self.idle_time(now), is_busy }
     }
 
-    /// Outside a drain, a request that has reached neither the client nor the application is taken back.
+    /// Outside a drain, this withdraws a request that has reached neither the client nor the application.
     fn reconsider(&self) {
         let is_draining = self.state.directives().borrow().is_draining();
         let mut request = self.request.lock();
@@ -171,10 +172,10 @@ impl Movable for Signals {
             return;
         }
         let is_heard =
-            request.readiness == Readiness::Unable || self.can_leave.load(Ordering::Relaxed);
+            request.readiness == Readiness::Unable || self.holder_ends_it.load(Ordering::Relaxed);
         if is_draining || is_heard {
             drop(request);
-            self.raise(&self.is_asked);
+            self.set_and_wake(&self.is_asked);
         } else {
             request.progress = unasked(self.is_bound);
             request.leaving = None;

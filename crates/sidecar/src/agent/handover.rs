@@ -1,8 +1,25 @@
-//! Passing roles from a predecessor to a successor. `docs/handover.md` has the messages.
+//! Passing roles from a predecessor to a successor. An upgrade does so over the control socket, and a reload over a
+//! socket pair.
 //!
 //! The predecessor alone decides, by sending `commit`. Until then the successor only holds descriptors, and neither
 //! reads nor writes one, so its death costs nothing. After that the predecessor never touches a stream that it has
 //! sent.
+//!
+//! | | From | Message | Says |
+//! |---|---|---|---|
+//! | 1 | Successor | `take_over` | The latest version that it reads. An unknown first message is `refused`. |
+//! | 2 | Predecessor | `sockets`, any number | Its listening sockets, and what each is for. |
+//! | 3 | Predecessor | `offer` | The version that it writes, and its roles. |
+//! | 4 | Successor | `ready` | The roles that it takes. The others will drain. |
+//! | 5 | Predecessor | `streams`, any number | Suspended streams, with their sockets and backlogs. |
+//! | 6 | Predecessor | `end` | All streams have been sent. |
+//! | 7 | Successor | `holding` | It has received them all. |
+//! | 8 | Predecessor | `commit` | The successor has taken over. |
+//! | Then | Predecessor | `streams`, `remaining` | Streams that have opened since, and how many are left. It hangs up when it has none. |
+//! | Then | Successor | `registered`, `stopping` | A role has replaced its record, or has begun to drain. |
+//!
+//! The predecessor waits 30 s for `ready`, and 2 s for each other step. [`channel`] has the framing, and [`message`]
+//! the fields and the rules for versions. `tests/samples/handover/1.txt` has each message of version 1.
 
 pub(super) mod channel;
 pub(super) mod message;
@@ -12,4 +29,4 @@ pub(super) mod successor;
 use std::time::Duration;
 
 /// How long a successor has to read ZooKeeper and check its programs.
-const PREPARE_WITHIN: Duration = Duration::from_secs(10);
+const PREPARE_TIMEOUT: Duration = Duration::from_secs(10);

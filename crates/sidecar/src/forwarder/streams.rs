@@ -1,4 +1,4 @@
-//! Putting a forwarder's streams on the relay, be they its own or a predecessor's.
+//! Putting a forwarder's streams on the relay, both those that it admits and those that it adopts from a predecessor.
 
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
@@ -55,36 +55,32 @@ impl Streams {
         }
     }
 
-    /// What goes to the program ahead of a connection's own bytes.
+    /// The bytes that go to the program ahead of a connection's own.
     pub(super) fn preamble(&self, origin: Option<Origin>) -> Bytes {
         if self.proxy_protocol { proxy_header::encode(origin) } else { Bytes::new() }
     }
 
     /// Joins a stream to its connection to the program.
     pub(super) fn relay(&self, stream: AdmittedStream, program: TcpStream) {
-        let AdmittedStream {
-            mut guard,
-            transport: client,
-            origin,
-            accepted_at: at,
-            early_bytes: early,
-            ..
-        } = stream;
-        // Nothing is changed before the server has spoken.
-        let follow = |it: &mut Follower| it.pass(Peer::Client, &early, at, |bytes, _| bytes.len());
-        guard.with_follower(at, |follower| follower.map(follow));
-        if let [Ok(client), Ok(program)] = [client, Transport::Plain(program)].map(End::from_tokio)
-        {
-            let first = [&self.preamble(Some(origin))[..], &early].concat().into();
-            let history = History::new(Arrival { client: origin.source, at });
+        let AdmittedStream { mut guard, transport, origin, accepted_at, early_bytes, .. } = stream;
+        // The follower must see the early bytes too. It changes nothing before the server has spoken, so all pass.
+        guard.with_follower(accepted_at, |follower| {
+            follower
+                .map(|it| it.pass(Peer::Client, &early_bytes, accepted_at, |bytes, _| bytes.len()))
+        });
+        let client = End::from_tokio(transport);
+        let program = End::from_tokio(Transport::Plain(program));
+        if let (Ok(client), Ok(program)) = (client, program) {
+            let first_bytes = [&self.preamble(Some(origin))[..], &early_bytes].concat().into();
+            let history = History::new(Arrival { client: origin.source, at: accepted_at });
             let mut relay = Relay::new(
-                (client, first),
+                (client, first_bytes),
                 (program, Bytes::new()),
                 history,
                 self.relaying,
                 self.guard(guard),
             );
-            relay.count_bytes(Volume::incoming(early.len()), at);
+            relay.count_bytes(Volume::incoming(early_bytes.len()), accepted_at);
             self.jobs.start(relay);
         }
     }
@@ -97,7 +93,7 @@ impl Streams {
     ) -> Box<dyn Job> {
         let guard = server.adopt(StreamStatus {
             is_bound: saved.bound,
-            is_at_home: saved.at_home,
+            prefers_zone: saved.at_home,
             is_asked: saved.asked,
             follower: saved.follower.take().map(|follower| *follower),
         });
@@ -153,11 +149,11 @@ impl Guard for ForwarderGuard {
     }
 
     fn save(&self) -> SavedStream {
-        let StreamStatus { is_bound, is_at_home, is_asked, follower } =
+        let StreamStatus { is_bound, prefers_zone, is_asked, follower } =
             self.stream.status().unwrap_or_default();
         SavedStream {
             bound: is_bound,
-            at_home: is_at_home,
+            at_home: prefers_zone,
             asked: is_asked,
             follower: follower.map(Box::new),
             ..SavedStream::default()

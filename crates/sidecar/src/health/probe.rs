@@ -29,14 +29,14 @@ pub(crate) enum ProbeError {
     Silent(Duration),
     #[error("it hung up without an answer")]
     HungUp,
-    /// It holds only a description that is safe to log.
+    /// The answer was wrong. The description is safe to log.
     #[error("{0}")]
     Wrong(String),
 }
 
 impl ProbeError {
-    /// Whether this machine was unable to check. To have no way to the program is no such case: a forwarder
-    /// without one cannot serve, and must make way for others.
+    /// Whether the fault is this machine's, so that the check says nothing about the program. A missing route or a
+    /// firewall does not count as such: a forwarder that cannot reach its program cannot serve, and must withdraw.
     pub(crate) fn is_inconclusive(&self) -> bool {
         use ErrorKind::{NetworkDown, NetworkUnreachable, PermissionDenied};
         matches!(self, Self::Connect(error) if is_local_fault(error)
@@ -51,7 +51,8 @@ pub(crate) struct Prober {
     behind: Option<Address>,
     /// What every connection to the program must begin with.
     preamble: Bytes,
-    /// Our end of the latest probe, known before that connects.
+    /// The local port of the latest probe, so that an observer can leave the probe out of its count. It is set before
+    /// the probe connects.
     port: Arc<Mutex<Option<u16>>>,
 }
 
@@ -135,7 +136,7 @@ impl Prober {
     }
 }
 
-/// Any answer has the empty text in it.
+/// Whether `answer` contains `expected`. If nothing is expected, any answer of at least one byte does.
 fn contains(answer: &[u8], expected: &[u8]) -> bool {
     answer.windows(expected.len().max(1)).any(|window| window.starts_with(expected))
 }

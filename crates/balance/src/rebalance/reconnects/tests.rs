@@ -84,7 +84,7 @@ fn behind_a_sticky_balancer_it_gives_up_and_tries_again_rarely_and_with_few() {
     assert!(fleet.run(10) < 3 * 2 * 250);
     fleet.run(3600);
     let in_an_hour = fleet.run(3600);
-    assert!((1..3 * 4 * 4 * EVIDENCE).contains(&in_an_hour), "{in_an_hour}");
+    assert!((1..3 * 4 * 4 * MIN_RETURNS).contains(&in_an_hour), "{in_an_hour}");
 
     fleet.balancer = LEAST_CONNECTIONS;
     fleet.run(1000);

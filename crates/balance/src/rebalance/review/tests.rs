@@ -10,7 +10,7 @@ struct Fleet {
     counts: Vec<Count>,
     caps: Vec<u32>,
     /// A server that is listed, but that the client cannot reach.
-    phantom: Option<usize>,
+    unreachable: Option<usize>,
     servers: Vec<(Rebalancer, Answers)>,
     offers: u32,
     now: Instant,
@@ -22,7 +22,7 @@ impl Fleet {
         let (caps, servers) = counts.iter().map(|_| (u32::MAX, Default::default())).unzip();
         let now = Instant::now();
         let rng = Rng::with_seed(seed);
-        Self { counts, caps, phantom: None, servers, offers: 0, now, rng }
+        Self { counts, caps, unreachable: None, servers, offers: 0, now, rng }
     }
 
     fn of(connections: &[u32]) -> Self {
@@ -67,7 +67,9 @@ impl Fleet {
         let mut pick = Pick::default().leaving(from, offer);
         while let Some(Round::Checked { server, .. }) = pick.next_round(&mut roster, &mut self.rng)
         {
-            if self.phantom != Some(server) && self.counts[server].connections < self.caps[server] {
+            if self.unreachable != Some(server)
+                && self.counts[server].connections < self.caps[server]
+            {
                 let before = self.imbalance();
                 self.counts[from].connections -= 1;
                 self.counts[server].connections += 1;
@@ -153,14 +155,14 @@ fn a_gap_within_the_tolerance_or_of_a_single_reading_moves_nothing() {
 
 #[test]
 fn a_peer_that_takes_no_sessions_holds_no_other_back_and_is_tried_ever_more_rarely() {
-    let mut fleet = Fleet { phantom: Some(3), ..Fleet::of(&[150, 150, 0, 0]) };
+    let mut fleet = Fleet { unreachable: Some(3), ..Fleet::of(&[150, 150, 0, 0]) };
     fleet.run(120);
     assert_eq!(fleet.connections(), [100, 100, 100, 0]);
     fleet.offers = 0;
     assert_eq!(fleet.run(120), 0);
     assert!(fleet.offers <= 2 * 75, "{} offers", fleet.offers);
 
-    fleet.phantom = None;
+    fleet.unreachable = None;
     fleet.run(65);
     assert_eq!(fleet.connections(), [75; 4]);
 }

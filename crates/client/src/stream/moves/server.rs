@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::Instant;
-use zklb_balance::{Holding, Offer, in_order_of_asking};
+use zklb_balance::{Holding, Offer, in_shedding_order};
 use zklb_protocols::Urgency;
 use zklb_registry::{Departures, Shed};
 
@@ -285,7 +285,7 @@ impl ServerStreams {
 
 fn queue_of(streams: &BTreeMap<u64, Arc<Signal>>, now: Instant) -> Vec<u64> {
     let usages = streams.iter().map(|(number, signal)| (*number, signal.usage(now))).collect();
-    let mut queue = Vec::from_iter(in_order_of_asking(usages));
+    let mut queue = Vec::from_iter(in_shedding_order(usages));
     queue.reverse();
     queue
 }

@@ -53,7 +53,7 @@ impl Series {
         let labels = service.map(|name| [("service".into(), name.into())].into());
         let all = Registry::new_custom(Some("zklb_server".into()), labels)?;
         let refusals = counters!("refusals_total", "Connections turned away.", &["reason"], all)?;
-        // A series that first appears as 1 has no rate.
+        // Each series starts at 0, because Prometheus computes no rate for one that first appears as 1.
         for reason in Reason::ALL {
             refusals.with_label_values(&[reason.name()]);
         }

@@ -71,7 +71,7 @@ impl Io for DuplexStream {
 }
 
 struct Accepted {
-    departing: Departing,
+    driver: FollowerDriver,
     guard: StreamGuard,
     transport: DuplexStream,
 }
@@ -79,17 +79,17 @@ struct Accepted {
 impl Io for Accepted {
     fn read(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.guard.wake_on_cut(Half::Read, cx.waker());
-        self.departing.poll_read(&mut self.guard, &mut self.transport, cx, buffer)
+        self.driver.poll_read(&mut self.guard, &mut self.transport, cx, buffer)
     }
 
     fn write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.guard.wake_on_cut(Half::Write, cx.waker());
-        self.departing.poll_write(&mut self.guard, &mut self.transport, cx, bytes)
+        self.driver.poll_write(&mut self.guard, &mut self.transport, cx, bytes)
     }
 }
 
 /// The application runs only when it has something new to write or is woken, as a task would.
-struct Bench {
+struct Fixture {
     state: Arc<State>,
     client: DuplexStream,
     accepted: Accepted,
@@ -97,14 +97,14 @@ struct Bench {
     woken: Arc<Woken>,
 }
 
-impl Bench {
+impl Fixture {
     fn new(protocol: StreamProtocol, capacity: usize) -> Self {
         let state = State::new(Builder::new().stream_protocol(protocol), 1);
         let counted = state.counter.admit(Ask::ANY_LOAD).unwrap().0;
         let guard =
-            StreamGuard::new(Admission { counted, term: None, at_home: false }, &state, false);
+            StreamGuard::new(Admission { counted, term: None, prefers_zone: false }, &state, false);
         let (client, transport) = duplex(capacity);
-        let accepted = Accepted { departing: Departing::default(), guard, transport };
+        let accepted = Accepted { driver: FollowerDriver::default(), guard, transport };
         Self { state, client, accepted, buffers: Default::default(), woken: Arc::default() }
     }
 
@@ -121,7 +121,7 @@ impl Bench {
     }
 }
 
-impl Driver for Bench {
+impl Driver for Fixture {
     fn send(&mut self, from: Peer, bytes: &[u8]) {
         self.buffers[from as usize].unwritten.extend(bytes);
         self.woken.wake_by_ref();
@@ -129,7 +129,7 @@ impl Driver for Bench {
     }
 
     fn drain(&mut self) {
-        self.state.direct(|directives| directives.drain = Some(DrainOrder::default()));
+        self.state.update_directives(|directives| directives.drain = Some(DrainOrder::default()));
         self.state.table.round().for_each(|stream| _ = stream.offer(Offer::ANYWHERE));
         self.run();
     }
@@ -147,11 +147,11 @@ impl Driver for Bench {
 
 async fn check(protocol: StreamProtocol) {
     let trials = Cell::new(0);
-    let new_bench = || {
+    let new_fixture = || {
         trials.set(trials.get() + 1);
-        Bench::new(protocol, [3, 20, 4096][trials.get() % 3])
+        Fixture::new(protocol, [3, 20, 4096][trials.get() % 3])
     };
-    unconstrained(check_every_split(protocol, new_bench)).await;
+    unconstrained(check_every_split(protocol, new_fixture)).await;
 }
 
 #[tokio::test(start_paused = true)]

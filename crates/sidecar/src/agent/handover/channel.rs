@@ -1,7 +1,7 @@
-//! Messages with descriptors, on a Unix stream.
+//! Messages with file descriptors, on a Unix stream.
 //!
-//! Each is the length of its JSON and of its payload, as two big-endian 32-bit numbers, and then those two. Its
-//! descriptors come with its first byte.
+//! A message is two big-endian 32-bit lengths, then that many bytes of JSON, and that many of payload. Up to 252
+//! descriptors come with its first byte, by `SCM_RIGHTS`.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -22,9 +22,10 @@ use crate::agent::error::HandoverError;
 use crate::relay::os::SEND_FLAGS;
 use crate::relay::saved::SavedStream;
 
-/// Linux passes 253 at a time.
+/// The most descriptors in one message. Linux allows 253, and a stream has two.
 pub(super) const MAX_DESCRIPTORS: usize = 252;
-/// The streams of one message have less in flight, even if each holds a full pipe.
+/// The limit on a message's JSON and on its payload. The streams of one message have smaller backlogs than this, even
+/// if each holds a full pipe.
 const MAX_LENGTH: usize = 256 << 20;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
@@ -118,9 +119,9 @@ impl Channel {
         Ok(())
     }
 
-    /// Has the process's table of descriptors grow to `size` now. With several threads, each doubling of it waits
-    /// for every core, which would otherwise be a part of the streams' pause.
-    pub(super) fn make_room(&self, size: u32) {
+    /// Grows the process's table of descriptors to `size` now. In a process with several threads, each doubling of the
+    /// table waits for every core, and that would otherwise lengthen the streams' pause.
+    pub(super) fn reserve_descriptors(&self, size: u32) {
         let _ = rustix::io::fcntl_dupfd_cloexec(&self.0, size.try_into().unwrap_or(i32::MAX));
     }
 }

@@ -1,7 +1,8 @@
 //! What a predecessor and a successor say to each other, and what `zklb connections` asks.
 //!
-//! Every later release must read this. A field may be added with a default, and none may be renamed; anything else
-//! takes a new [`VERSION`].
+//! Readers ignore keys that they do not know, so a field with a default may be added within a version. Any other
+//! change, such as a rename, takes a new [`VERSION`]. A release reads every earlier version, and gives up on a later
+//! one before anything has changed.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -19,64 +20,39 @@ pub(in crate::agent) const VERSION: u32 = 1;
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(in crate::agent) enum Message {
-    /// From the successor, with the latest version that it reads.
-    TakeOver {
-        version: u32,
-    },
-    /// In place of an offer.
-    Refused {
-        reason: String,
-    },
-    /// With one listening socket for each of `uses`.
-    Sockets {
-        uses: Vec<SocketUse>,
-    },
-    Offer {
-        version: u32,
-        pid: u32,
-        roles: Vec<OfferedRole>,
-    },
+    /// The successor asks to take over. `version` is the latest that it reads.
+    TakeOver { version: u32 },
+    /// The predecessor's answer to a request that it does not understand.
+    Refused { reason: String },
+    /// The predecessor's listening sockets. The message carries one descriptor for each of `uses`.
+    Sockets { uses: Vec<SocketUse> },
+    /// The predecessor's roles. `version` is the one that it writes.
+    Offer { version: u32, pid: u32, roles: Vec<OfferedRole> },
     /// The successor is prepared to take the place of these roles. The others will drain.
-    Ready {
-        roles: Vec<usize>,
-    },
-    /// With two sockets for each stream, the client's first, and all backlogs in the same order.
-    Streams {
-        role: usize,
-        streams: Vec<SavedStream>,
-    },
+    Ready { roles: Vec<usize> },
+    /// Suspended streams of a role. The message carries two sockets for each, the client's first, and its payload is
+    /// their backlogs in the same order.
+    Streams { role: usize, streams: Vec<SavedStream> },
     /// No more streams come before the commit.
     End,
-    /// The successor has them all.
+    /// The successor has received all the streams.
     Holding,
-    /// It has taken over. `remaining` has each ready role, with the connections that the predecessor still has.
-    Commit {
-        remaining: Vec<(usize, u32)>,
-    },
-    /// The same, whenever it has changed.
-    Remaining {
-        remaining: Vec<(usize, u32)>,
-    },
+    /// The predecessor has let go, and the successor takes over. `remaining` pairs each ready role with the connections
+    /// that the predecessor still has.
+    Commit { remaining: Vec<(usize, u32)> },
+    /// The connections that the predecessor still has, sent whenever that changes.
+    Remaining { remaining: Vec<(usize, u32)> },
     /// The successor has replaced the role's record, if there is one.
-    Registered {
-        role: usize,
-    },
+    Registered { role: usize },
     /// The successor's role is stopping, and so must what is left of the predecessor's.
-    Stopping {
-        role: usize,
-    },
+    Stopping { role: usize },
 
-    /// From an operator, in place of a request to take over.
+    /// An operator asks for the open streams. This comes in place of a request to take over.
     ListConnections,
-    /// The same, to reset a client's streams in one service or in any.
-    CloseConnection {
-        client: SocketAddr,
-        service: Option<String>,
-    },
+    /// An operator asks to reset a client's streams, in one service or in all.
+    CloseConnection { client: SocketAddr, service: Option<String> },
     /// Some of the streams that were listed or closed. [`Self::End`] follows the last.
-    Connections {
-        connections: Vec<LiveConnection>,
-    },
+    Connections { connections: Vec<LiveConnection> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -84,10 +60,11 @@ pub(in crate::agent) enum Message {
 pub(in crate::agent) enum SocketUse {
     Control,
     Admin,
-    /// It is the service manager's.
+    /// The socket belongs to the service manager.
     Activated,
+    /// The port of the role with this index.
     Role(usize),
-    /// Of that role.
+    /// The agent-check port of the role with this index.
     AgentCheck(usize),
 }
 
@@ -97,7 +74,7 @@ pub(in crate::agent) struct OfferedRole {
     pub(in crate::agent) name: RoleName,
     /// About how many streams are going to come.
     pub(in crate::agent) connections: u32,
-    /// An active/standby server passes on nothing but its port.
+    /// Whether the role is an active/standby server, which passes on nothing but its port.
     pub(in crate::agent) ha: bool,
     pub(in crate::agent) server: Option<OfferedServer>,
 }

@@ -1,4 +1,4 @@
-//! The side that has the roles.
+//! The predecessor's side of a hand-over: it offers its roles, sends their streams, and winds the roles down.
 
 use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,9 +10,10 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use zklb_log::{info, plural, warn};
+use zklb_net::Backoff;
 use zklb_server::extension::Stage;
 
-use super::PREPARE_WITHIN;
+use super::PREPARE_TIMEOUT;
 use super::channel::{Channel, MAX_DESCRIPTORS, unexpected, within};
 use super::message::{Message, OfferedRole, SocketUse, VERSION};
 use crate::agent::Task;
@@ -20,17 +21,17 @@ use crate::agent::error::HandoverError;
 use crate::agent::role::Role;
 use crate::relay::jobs::Batch;
 
-/// How long the successor may keep us waiting for any one message while streams stand still.
-const STEP_WITHIN: Duration = Duration::from_secs(2);
+/// How long the predecessor waits for any one step. Its streams are suspended during most steps.
+const STEP_TIMEOUT: Duration = Duration::from_secs(2);
 const BATCH_SIZE: usize = MAX_DESCRIPTORS / 2;
-/// The pauses between looks for streams that have opened since the commit, which double from the first to the last.
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LAST_PAUSE: Duration = Duration::from_millis(200);
-/// After this long, those that are left are worth a line in the log.
-const LINGERS_AFTER: Duration = Duration::from_secs(1);
+/// The pauses between looks for streams that have opened since the commit.
+const POLL_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
+/// If connections are still here this long after the commit, the predecessor logs why it has not exited.
+const LOG_REMAINING_AFTER: Duration = Duration::from_secs(1);
+/// How often a retired role reloads its TLS files.
 const REVOCATION_CHECK: Duration = Duration::from_secs(1);
 
-/// A connection to the control socket, with what it has said first.
+/// A connection to the control socket, with its first message.
 #[derive(Debug)]
 pub(in crate::agent) struct Request {
     pub(in crate::agent) channel: Channel,
@@ -39,7 +40,7 @@ pub(in crate::agent) struct Request {
 
 impl Request {
     pub(in crate::agent) async fn read(channel: Channel) -> Self {
-        let first = within(STEP_WITHIN, channel.receive()).await.map(|(message, _)| message);
+        let first = within(STEP_TIMEOUT, channel.receive()).await.map(|(message, _)| message);
         Self { channel, first }
     }
 }
@@ -47,20 +48,20 @@ impl Request {
 pub(in crate::agent) struct HandedOver {
     pub(in crate::agent) roles: usize,
     pub(in crate::agent) streams: usize,
-    /// Ends each of those roles once it has nothing left.
+    /// Ends each role that was handed over, once it has no connections left.
     pub(in crate::agent) task: Task,
 }
 
-/// Offers `roles` and the process's own `sockets`. Roles that the successor has no place for are stopped.
-/// If this fails or is cancelled, all go on as they were.
+/// Offers `roles` and the process's own `sockets` to the successor. Roles that the successor does not take are stopped.
+/// If this fails or is cancelled, all roles go on as before.
 pub(in crate::agent) async fn hand_over(
     Request { channel, first }: Request,
     roles: &[Arc<Role>],
     sockets: Vec<(SocketUse, BorrowedFd<'_>)>,
 ) -> Result<HandedOver, HandoverError> {
-    within(STEP_WITHIN, offer(&channel, first, roles, sockets)).await?;
+    within(STEP_TIMEOUT, offer(&channel, first, roles, sockets)).await?;
     let (Message::Ready { roles: wanted }, _) =
-        within(3 * PREPARE_WITHIN, channel.receive()).await?
+        within(3 * PREPARE_TIMEOUT, channel.receive()).await?
     else {
         return Err(unexpected());
     };
@@ -74,14 +75,14 @@ pub(in crate::agent) async fn hand_over(
             send_streams(&channel, *index, batch).await?;
         }
     }
-    within(STEP_WITHIN, channel.send(&Message::End, &[])).await?;
-    let (Message::Holding, _) = within(STEP_WITHIN, channel.receive()).await? else {
+    within(STEP_TIMEOUT, channel.send(&Message::End, &[])).await?;
+    let (Message::Holding, _) = within(STEP_TIMEOUT, channel.receive()).await? else {
         return Err(unexpected());
     };
     let counts = Vec::from_iter(batches.iter().map(|it| it.iter().map(Batch::len).sum::<usize>()));
     let remaining = (pause.0.iter().zip(&counts))
         .map(|((index, role), sent)| (*index, role.connections().saturating_sub(*sent as u32)));
-    within(STEP_WITHIN, channel.send(&Message::Commit { remaining: remaining.collect() }, &[]))
+    within(STEP_TIMEOUT, channel.send(&Message::Commit { remaining: remaining.collect() }, &[]))
         .await?;
 
     let retired = pause.retire();
@@ -96,7 +97,7 @@ pub(in crate::agent) async fn hand_over(
     Ok(HandedOver {
         roles: retired.len(),
         streams: counts.iter().sum(),
-        task: AbortOnDropHandle::new(tokio::spawn(see_off(channel, retired))),
+        task: AbortOnDropHandle::new(tokio::spawn(supervise_retired(channel, retired))),
     })
 }
 
@@ -141,7 +142,7 @@ async fn offer(
 /// Roles with their indices in the offer.
 type Offered = Vec<(usize, Arc<Role>)>;
 
-/// The roles serve again when this is dropped.
+/// Keeps roles paused. They serve again when this is dropped, unless they have been retired.
 struct Pause(Offered);
 
 impl Pause {
@@ -172,11 +173,11 @@ async fn send_streams(
     batch: &mut Batch,
 ) -> Result<(), HandoverError> {
     let (streams, sockets) = batch.contents();
-    within(STEP_WITHIN, channel.send(&Message::Streams { role, streams }, &sockets)).await
+    within(STEP_TIMEOUT, channel.send(&Message::Streams { role, streams }, &sockets)).await
 }
 
-/// Looks after retired roles until they have ended. Without a successor they drain, as if they had been stopped.
-async fn see_off(channel: Channel, roles: Offered) {
+/// Supervises retired roles until they have ended. If the successor goes away, they drain as if they had been stopped.
+async fn supervise_retired(channel: Channel, roles: Offered) {
     let replaced = parking_lot::Mutex::new(Vec::new());
     let listen = async {
         loop {
@@ -191,7 +192,7 @@ async fn see_off(channel: Channel, roles: Offered) {
     };
     let outcome = tokio::select! {
         biased;
-        outcome = pass_on_the_rest(&channel, roles.clone(), |index| replaced.lock().contains(&index)) => outcome,
+        outcome = send_remaining_streams(&channel, roles.clone(), |index| replaced.lock().contains(&index)) => outcome,
         outcome = listen => outcome,
         never = follow_revocations(&roles) => match never {},
     };
@@ -206,8 +207,8 @@ async fn see_off(channel: Channel, roles: Offered) {
     }
 }
 
-/// A retired role keeps its streams with TLS, but an operator's SIGHUP goes to its successor. So it reads its TLS files
-/// again by itself. Their faults are for the successor to report.
+/// A retired role keeps its TLS streams, but an operator's SIGHUP goes to the successor. So the role reloads its TLS
+/// files by itself, in order to learn of revocations. It leaves any error in them for the successor to report.
 async fn follow_revocations(roles: &Offered) -> Infallible {
     loop {
         sleep(REVOCATION_CHECK).await;
@@ -222,19 +223,19 @@ fn stop(role: &Role) {
     role.stop.cancel();
 }
 
-/// Connections that were shaking hands at the commit become streams later, and those with TLS stay until they end.
-async fn pass_on_the_rest(
+/// Sends the streams that open after the commit, from connections that were still in their handshake then. Ends each
+/// role once it is empty. Streams with TLS cannot be sent, and keep their role running until they end.
+async fn send_remaining_streams(
     channel: &Channel,
     mut roles: Offered,
     is_replaced: impl Fn(usize) -> bool,
 ) -> Result<(), HandoverError> {
     let began = Instant::now();
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = POLL_BACKOFF;
     let mut reported = Vec::new();
     let mut has_logged = false;
     while !roles.is_empty() {
-        sleep(pause).await;
-        pause = LAST_PAUSE.min(pause * 3 / 2);
+        sleep(backoff.next_exact()).await;
         for ((index, _), batches) in roles.iter().zip(suspend(&roles).await) {
             for mut batch in batches {
                 send_streams(channel, *index, &mut batch).await?;
@@ -242,10 +243,10 @@ async fn pass_on_the_rest(
             }
         }
         for (index, role) in &roles {
-            // If ZooKeeper is away, the record lapses either way.
-            if is_replaced(*index) || began.elapsed() >= PREPARE_WITHIN {
+            // If ZooKeeper is away, the successor cannot replace the record, and waiting longer would not save it.
+            if is_replaced(*index) || began.elapsed() >= PREPARE_TIMEOUT {
                 role.set_stage(Stage::Replaced);
-                // In this order, since a role that has its port may yet accept.
+                // The port is checked first, because a role that still has its port may yet accept a connection.
                 if role.port().is_none() && role.connections() == 0 {
                     role.end.cancel();
                 }
@@ -255,13 +256,15 @@ async fn pass_on_the_rest(
         let mut remaining = Vec::from_iter(ended.map(|(index, _)| (index, 0)));
         remaining.extend(roles.iter().map(|(index, role)| (*index, role.connections())));
         let left = remaining.iter().map(|(_, left)| left).sum::<u32>();
-        if left > 0 && began.elapsed() >= LINGERS_AFTER && !std::mem::replace(&mut has_logged, true)
+        if left > 0
+            && began.elapsed() >= LOG_REMAINING_AFTER
+            && !std::mem::replace(&mut has_logged, true)
         {
             info!("staying for {} with TLS or no server yet", plural(left, "connection"));
         }
         if remaining != reported {
             reported.clone_from(&remaining);
-            within(STEP_WITHIN, channel.send(&Message::Remaining { remaining }, &[])).await?;
+            within(STEP_TIMEOUT, channel.send(&Message::Remaining { remaining }, &[])).await?;
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The side that starts roles, in the place of a predecessor's or afresh.
+//! The successor's side of a hand-over. It also starts the roles of an agent that has no predecessor.
 
 use std::future::pending;
 use std::os::fd::OwnedFd;
@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use zklb_server::extension::Stage;
 
-use super::PREPARE_WITHIN;
+use super::PREPARE_TIMEOUT;
 use super::channel::{Channel, unexpected, within};
 use super::message::{Message, OfferedRole, VERSION};
 use crate::agent::Task;
@@ -23,16 +23,17 @@ use crate::agent::sockets::Sockets;
 use crate::agent::spec::RoleSpec;
 use crate::relay::saved::SavedStream;
 
-/// The predecessor may be busy with a reload, or with another successor.
-const OFFER_WITHIN: Duration = Duration::from_secs(40);
-/// Descriptors for all but the streams.
-const SPARE: u32 = 1024;
+/// How long the successor waits for a message before the commit. The predecessor may be busy with a reload, or with
+/// another successor.
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(40);
+/// The descriptors that the successor allows for besides those of the streams.
+const SPARE_DESCRIPTORS: u32 = 1024;
 
-/// What a predecessor has, and the way to it.
+/// The roles that a predecessor offers, and the channel to it.
 pub(in crate::agent) struct Offer {
     channel: Channel,
     pid: u32,
-    /// Whether it is this process's own, in a reload.
+    /// Whether the offer comes from this process itself, as in a reload.
     pub(in crate::agent) is_own: bool,
     roles: Vec<OfferedRole>,
 }
@@ -45,14 +46,14 @@ pub(in crate::agent) struct Started {
 }
 
 impl Offer {
-    /// The predecessor's listening sockets go into `sockets`.
+    /// Asks the predecessor for its offer. Its listening sockets go into `sockets`.
     pub(in crate::agent) async fn ask(
         channel: Channel,
         sockets: &mut Sockets,
     ) -> Result<Self, HandoverError> {
         channel.send(&Message::TakeOver { version: VERSION }, &[]).await?;
         loop {
-            match within(OFFER_WITHIN, channel.receive()).await? {
+            match within(PREDECESSOR_TIMEOUT, channel.receive()).await? {
                 (Message::Sockets { uses }, descriptors) => {
                     uses.into_iter()
                         .zip(descriptors)
@@ -69,7 +70,7 @@ impl Offer {
     }
 }
 
-/// Has all of `specs` serve, or none. They take over what they can of any `offer`.
+/// Starts all of `specs`, or none of them. They take over what they can of any `offer`.
 pub(in crate::agent) async fn start_roles(
     specs: Vec<RoleSpec>,
     context: &RoleContext,
@@ -86,9 +87,9 @@ pub(in crate::agent) async fn start_roles(
         return Err(AgentError::Unrelated(pid));
     }
     let mut started = Started { roles: Vec::new(), tasks: Vec::new(), taken_over: None };
-    let mut heirs = Heirs(Vec::new());
+    let mut replacements = Replacements(Vec::new());
     for ((spec, name), index) in specs.into_iter().zip(&names).zip(pairs) {
-        // A plain server must be seen to leave its old service, or that one's listeners would go on dialling it.
+        // A plain server that changes its service must drain, or the old service's listeners would go on dialling it.
         let changes_service =
             |old: &OfferedRole| spec.is_plain_server() && old.name.service != spec.service;
         let can_inherit = |old: &OfferedRole| !old.ha && !spec.is_ha() && !changes_service(old);
@@ -96,55 +97,55 @@ pub(in crate::agent) async fn start_roles(
         let predecessor = inherited.and_then(|index| offered[index].server.as_ref());
         let start = Role::start(spec, context, (sockets, index), predecessor);
         let (role, task) = start.await.map_err(|error| context.name_role(name, error))?;
-        heirs.0.extend(inherited.map(|index| (index, role.clone())));
+        replacements.0.extend(inherited.map(|index| (index, role.clone())));
         started.roles.push(role);
         started.tasks.push(task);
     }
     if let Some(Offer { channel, pid, roles, .. }) = offer {
         let streams = roles.iter().fold(0, |all: u32, role| all.saturating_add(role.connections));
-        channel.make_room(streams.saturating_mul(2).saturating_add(SPARE));
-        heirs.prepare(&roles, context).await?;
-        started.taken_over = Some((pid, heirs.take_over(&channel).await?));
-        started.tasks.push(AbortOnDropHandle::new(tokio::spawn(heirs.follow(channel))));
+        channel.reserve_descriptors(streams.saturating_mul(2).saturating_add(SPARE_DESCRIPTORS));
+        replacements.prepare(&roles, context).await?;
+        started.taken_over = Some((pid, replacements.take_over(&channel).await?));
+        started.tasks.push(AbortOnDropHandle::new(tokio::spawn(replacements.follow(channel))));
     }
     started.roles.iter().for_each(|role| role.set_stage(Stage::Serving));
     Ok(started)
 }
 
 /// The roles that take the place of others, each with the index of that other in the offer.
-struct Heirs(Vec<(usize, Arc<Role>)>);
+struct Replacements(Vec<(usize, Arc<Role>)>);
 
 type Streams = Vec<([OwnedFd; 2], SavedStream)>;
 
-impl Heirs {
-    /// Waits until each could serve as well as its predecessor does.
+impl Replacements {
+    /// Waits until each role has read its settings and, if its predecessor's program is up, has found its own up too.
     async fn prepare(
         &self,
         offered: &[OfferedRole],
         context: &RoleContext,
     ) -> Result<(), AgentError> {
-        let deadline = Instant::now() + PREPARE_WITHIN;
+        let deadline = Instant::now() + PREPARE_TIMEOUT;
         for (index, role) in &self.0 {
-            let blame = |error| context.name_role(&role.name, error);
+            let name_role = |error| context.name_role(&role.name, error);
             let informed = timeout_at(deadline, role.informed()).await;
-            informed.map_err(|_| blame(AgentError::ZooKeeperTimeout(PREPARE_WITHIN)))?;
+            informed.map_err(|_| name_role(AgentError::ZooKeeperTimeout(PREPARE_TIMEOUT)))?;
             let was_up = offered[*index].server.as_ref().is_some_and(|server| server.up);
             if let Some(server) = role.server().filter(|_| was_up) {
                 let healthy = timeout_at(deadline, server.healthy()).await;
-                healthy.map_err(|_| blame(AgentError::Unhealthy(PREPARE_WITHIN)))?;
+                healthy.map_err(|_| name_role(AgentError::Unhealthy(PREPARE_TIMEOUT)))?;
             }
         }
         Ok(())
     }
 
-    /// Returns the number of streams.
+    /// Receives the streams, and adopts them once the predecessor commits. Returns how many there were.
     async fn take_over(&self, channel: &Channel) -> Result<usize, HandoverError> {
         channel
             .send(&Message::Ready { roles: self.0.iter().map(|it| it.0).collect() }, &[])
             .await?;
         let mut held = Vec::new();
         loop {
-            match within(OFFER_WITHIN, channel.receive()).await? {
+            match within(PREDECESSOR_TIMEOUT, channel.receive()).await? {
                 (Message::Streams { role, streams }, sockets) => {
                     held.push((self.of(role)?, with_sockets(streams, sockets)?));
                 }
@@ -153,7 +154,7 @@ impl Heirs {
             }
         }
         channel.send(&Message::Holding, &[]).await?;
-        // With no limit: to give up now could be to drop streams that the predecessor has just let go of.
+        // This wait has no timeout. Giving up now could drop streams that the predecessor has just let go of.
         let (Message::Commit { remaining }, _) = channel.receive().await? else {
             return Err(unexpected());
         };
@@ -163,31 +164,33 @@ impl Heirs {
         Ok(count)
     }
 
-    /// Keeps in touch with the predecessor, until it or these roles have ended.
+    /// Exchanges the messages that follow the commit, until the predecessor or these roles have ended.
     async fn follow(self, channel: Channel) {
-        let tell = async {
-            let mut news = FuturesUnordered::new();
-            for &(role, ref heir) in &self.0 {
+        let report = async {
+            let mut events = FuturesUnordered::new();
+            for &(role, ref replacement) in &self.0 {
                 let replaced =
-                    async { join_all(heir.server().map(|it| it.record_replaced())).await };
-                news.push(replaced.map(move |_| Message::Registered { role }).boxed());
-                news.push(heir.stop.cancelled().map(move |()| Message::Stopping { role }).boxed());
+                    async { join_all(replacement.server().map(|it| it.record_replaced())).await };
+                events.push(replaced.map(move |_| Message::Registered { role }).boxed());
+                events.push(
+                    replacement.stop.cancelled().map(move |()| Message::Stopping { role }).boxed(),
+                );
             }
             // A predecessor that has gone may have left streams in the socket, which must still be read.
-            while let Some(message) = news.next().await
+            while let Some(message) = events.next().await
                 && channel.send(&message, &[]).await.is_ok()
             {}
             pending().await
         };
         tokio::select! {
-            () = tell => {}
+            () = report => {}
             _ = join_all(self.0.iter().map(|(_, role)| role.end.cancelled())) => {}
-            _ = self.take_the_rest(&channel) => {}
+            _ = self.receive_remaining_streams(&channel) => {}
         }
         self.0.iter().for_each(|(_, role)| role.set_left_behind(0));
     }
 
-    async fn take_the_rest(&self, channel: &Channel) -> Result<(), HandoverError> {
+    async fn receive_remaining_streams(&self, channel: &Channel) -> Result<(), HandoverError> {
         loop {
             match channel.receive().await? {
                 (Message::Streams { role, streams }, sockets) => {

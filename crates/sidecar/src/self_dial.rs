@@ -1,4 +1,4 @@
-//! Whether an address is this process's own.
+//! Detecting that a sidecar would dial its own port.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -7,8 +7,8 @@ use zklb_registry::Address;
 
 use crate::error::Error;
 
-/// Fails if a dial to `target` would reach the socket that listens on `own`. Of names, only `localhost`
-/// is known.
+/// Fails if a dial to `target` would reach the socket that listens on `own`. It looks no name up, so of names it
+/// recognises only `localhost`.
 pub(crate) fn rule_out_loop(own: SocketAddr, target: &Address) -> Result<(), Error> {
     let host = target.host();
     let loopback = (host.is_loopback() || host.is_wildcard()).then_some(Ipv4Addr::LOCALHOST.into());
