@@ -7,8 +7,8 @@ use zklb_soak::check::check_sessions;
 #[test]
 fn no_promise_is_broken_under_faults() {
     for seed in 0..8 {
-        let breaches = check_sessions(&zklb_sim::soak::run(seed));
-        assert!(breaches.is_empty(), "seed {seed}: {}", breaches[0]);
+        let violations = check_sessions(&zklb_sim::soak::run(seed));
+        assert!(violations.is_empty(), "seed {seed}: {}", violations[0]);
     }
 }
 

@@ -42,7 +42,7 @@ impl Cluster {
         cluster
     }
 
-    /// Starts it with the data and the sessions that it had.
+    /// Starts ZooKeeper again, with the data and the sessions that it had.
     pub fn restart_zookeeper(&self) {
         self.zk.start(self.model.clone().run());
     }
@@ -74,7 +74,7 @@ impl Cluster {
         server
     }
 
-    /// Starts `count` of them.
+    /// Starts `count` echo servers, and waits until they have registered.
     pub async fn servers(&self, count: usize, settings: Builder) -> Vec<SimServer> {
         futures_util::future::join_all((0..count).map(|_| self.server(settings.clone()))).await
     }
@@ -104,7 +104,7 @@ impl Cluster {
         counts(servers)
     }
 
-    /// As `zklb config set`, for one server or for all.
+    /// Changes a live setting as `zklb config set` does, for one server or for all.
     pub async fn set(&self, server: Option<&SimServer>, key: &str, value: &str) {
         let registry = Registry::open(self.service());
         let server = server.map(SimServer::address);
@@ -123,7 +123,7 @@ pub struct SimServer {
     host: Host,
     launch: Launch,
     stop: RefCell<CancellationToken>,
-    /// Each handler holds a clone.
+    /// Each handler holds a clone of this, so the number of clones tells the number of sessions.
     handlers: Arc<()>,
 }
 
@@ -159,7 +159,7 @@ impl SimServer {
 
     fn forking(host: Host, settings: Builder, limit: usize, new_handler: Factory<Fork>) -> Self {
         Self::counting(host, settings, move |session, alive| {
-            // The clones share one part in the count.
+            // All the handlers of one concurrent session count as one.
             let shared = Arc::new((new_handler(session), alive));
             let handle = move |request| {
                 let mut handler = shared.0();
@@ -202,7 +202,7 @@ impl SimServer {
         (self.launch)(&self.host, self.stop.borrow().clone());
     }
 
-    /// As SIGTERM.
+    /// Stops the server gracefully, as SIGTERM would.
     pub fn stop(&self) {
         self.stop.borrow().cancel();
     }
@@ -215,7 +215,7 @@ impl SimServer {
         SocketAddr::new(self.ip, Cluster::PORT).into()
     }
 
-    /// Its handlers, counted apart from its own counter.
+    /// The number of the server's sessions. It is counted here, so that it does not rely on the server's own counter.
     pub fn count(&self) -> u32 {
         Arc::strong_count(&self.handlers) as u32 - 1
     }
@@ -233,7 +233,7 @@ impl Deref for SimServer {
     }
 }
 
-/// One session's part in its server's count.
+/// A handler that is counted among its server's sessions for as long as it lives.
 type Alive = Option<Arc<()>>;
 type Factory<T> = Box<dyn Fn(Session) -> T + Send + Sync>;
 /// Makes the handler for one request of a concurrent session.
@@ -265,7 +265,7 @@ pub fn counts(servers: &[SimServer]) -> Vec<u32> {
     servers.iter().map(SimServer::count).collect()
 }
 
-/// Most minus fewest.
+/// The highest of `counts` minus the lowest.
 pub fn spread(counts: &[u32]) -> u32 {
     counts.iter().max().unwrap() - counts.iter().min().unwrap()
 }

@@ -37,7 +37,7 @@ enum Schedule {
 }
 
 impl Host {
-    /// The handle, and what turmoil is to run on the host.
+    /// Returns the host's handle, and what turmoil is to run on the host.
     pub(crate) fn new(ip: IpAddr) -> (Self, LocalBoxFuture<'static, turmoil::Result>) {
         let (commands, received) = mpsc::unbounded_channel();
         let is_running = Rc::<Cell<bool>>::default();
@@ -53,23 +53,23 @@ impl Host {
         self.command(Command::Start(main.boxed_local()));
     }
 
-    /// As SIGKILL: its sockets close, and nothing more of it runs.
+    /// Ends the process as SIGKILL would: its sockets close, and nothing more of it runs.
     pub fn kill(&self) {
         self.is_running.set(false);
         self.command(Command::Kill);
     }
 
-    /// As SIGSTOP: the clock goes on without it.
+    /// Pauses the process as SIGSTOP would: the clock goes on without it.
     pub fn pause(&self) {
         self.command(Command::Schedule(Schedule::Never));
     }
 
-    /// Lets it run for a millisecond once in each `period`, as on a machine that is overloaded.
+    /// Lets the process run for only a millisecond in each `period`, as on a machine that is overloaded.
     pub fn starve(&self, period: Duration) {
         self.command(Command::Schedule(Schedule::Every(period)));
     }
 
-    /// Ends a pause or a starving.
+    /// Lets a paused or starved process run normally again.
     pub fn resume(&self) {
         self.command(Command::Schedule(Schedule::Always));
     }

@@ -15,7 +15,7 @@ use zklb_soak::check::check_sessions;
 use zklb_soak::history::{Entry, Event, now};
 use zklb_soak::summary::Summary;
 
-/// The breaches that are printed for one seed. One cause tends to make many.
+/// The violations that are printed for one seed. One cause tends to make many.
 const SHOWN: usize = 10;
 
 /// Runs real clients and servers on a simulated network under faults, and checks that no promise is broken.
@@ -61,7 +61,7 @@ fn main() -> anyhow::Result<()> {
     }
     let history = soak::run(flags.seed);
     match print(&flags, &history) {
-        // The reader has seen enough, as `head` has.
+        // The reader has closed the pipe, as `head` does.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
         printed => printed?,
     }
@@ -89,7 +89,7 @@ fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {
     let work = || {
         while let Some(seed) = next() {
             let history = catch_unwind(|| soak::run(seed));
-            let struck = history.iter().flatten().filter(|it| matches!(it.event, Event::Struck(_)));
+            let struck = history.iter().flatten().filter(|it| matches!(it.event, Event::Injected(_)));
             *faults.lock().unwrap() += struck.count();
             if !history.is_ok_and(|history| keeps_its_promises(seed, &history)) {
                 failed.lock().unwrap().push(seed);
@@ -107,9 +107,9 @@ fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Prints the breaches, if there are any.
+/// Prints the violations, if there are any.
 fn keeps_its_promises(seed: u64, history: &[Entry]) -> bool {
-    let breaches = check_sessions(history);
-    breaches.iter().take(SHOWN).for_each(|breach| eprintln!("seed {seed}: {breach}"));
-    breaches.is_empty()
+    let violations = check_sessions(history);
+    violations.iter().take(SHOWN).for_each(|violation| eprintln!("seed {seed}: {violation}"));
+    violations.is_empty()
 }

@@ -16,7 +16,7 @@ const RETRANSMISSION: Duration = Duration::from_millis(200);
 pub struct Network {
     /// The least time that a segment takes. Most take a little more.
     pub latency: Duration,
-    /// None takes over so many times that.
+    /// No segment takes more than this multiple of the least time.
     pub slowest: u32,
     /// The chance that a link loses what it is given in one tick. TCP shows that as a delay.
     pub loss: f64,
@@ -55,9 +55,9 @@ impl fmt::Display for Network {
 pub enum Partition {
     /// Nothing arrives until it heals, and then everything does, as TCP sends it again.
     Both,
-    /// The same for what the host sends only.
+    /// Only what the host sends is held back.
     Outbound,
-    /// The same for what the host receives only.
+    /// Only what the host receives is held back.
     Inbound,
     /// Dials are refused, and segments are dropped for good, as by a firewall that has forgotten its connections.
     Reject,
@@ -69,7 +69,7 @@ pub(crate) struct Links {
     rng: Rng,
     all: Vec<(IpAddr, IpAddr)>,
     partitions: BTreeMap<(IpAddr, IpAddr), Partition>,
-    /// Those that lose what they are given in this tick.
+    /// The links that lose what they are given in this tick.
     lossy: Vec<(IpAddr, IpAddr)>,
     hosts: BTreeSet<IpAddr>,
 }

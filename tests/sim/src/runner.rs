@@ -36,7 +36,7 @@ impl Runner {
         Self::sending(cluster, settings, sessions, rate, Request::new("ping"))
     }
 
-    /// The same with another request.
+    /// Like [`Self::start`], but each session sends `request`.
     pub fn sending(
         cluster: &Cluster,
         settings: Builder,
@@ -76,7 +76,7 @@ impl Runner {
         self.seen.borrow().moves
     }
 
-    /// The cause and the next server of each.
+    /// The cause of each failover, and the server that the session went to.
     pub fn failovers(&self) -> Vec<(Loss, Address)> {
         self.seen.borrow().failovers.clone()
     }
@@ -85,7 +85,7 @@ impl Runner {
         eventually_eq("the failovers", count as usize, || self.seen.borrow().failovers.len()).await;
     }
 
-    /// Stops it, and checks that it sent requests and that all of them were answered.
+    /// Stops the client, and checks that it sent requests and that all of them were answered.
     pub async fn finish_unharmed(&self) {
         self.stop.cancel();
         eventually("the runner to exit", || !self.is_running()).await;

@@ -8,19 +8,19 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_client::{Address, Client, Service};
 use zklb_server::Server;
-use zklb_soak::cast::{
-    BETWEEN_LOOKS, HEAL_WITHIN, HEARTBEAT, Member, Role, SESSION_TIMEOUT, SETTLE_WITHIN,
+use zklb_soak::members::{
+    POLL_INTERVAL, HEAL_WITHIN, HEARTBEAT, Member, Role, SESSION_TIMEOUT, SETTLE_WITHIN,
 };
-use zklb_soak::census::{Census, Load};
+use zklb_soak::snapshot::{Snapshot, Load};
 use zklb_soak::check::is_settled;
 use zklb_soak::history::{Entry, Event, Recorder};
-use zklb_soak::schedule::{Cue, Fault, Harm, Victims, Way, episodes, steps};
+use zklb_soak::schedule::{TimedFault, Fault, Kind, Targets, Cut, phases, steps};
 use zklb_soak::workload;
 
 use crate::{Cluster, Host, Network, Partition, SimServer, World, eventually, simulate};
 
-/// The episodes of one run: two rounds, each of which has every theme.
-pub const EPISODES: usize = 10;
+/// The phases of one run: two rounds, each of which has every scenario.
+pub const PHASES: usize = 10;
 
 /// The network of the run with this seed.
 pub fn network(seed: u64) -> Network {
@@ -37,21 +37,21 @@ pub fn run(seed: u64) -> Vec<Entry> {
     });
     let caches = TempDir::with_prefix("zklb-sim-").unwrap();
     simulate(seed, network(seed), async move |world| {
-        let stage = Stage::assemble(world, history, caches).await;
-        stage.settle().await;
-        for cues in episodes(seed, Victims::SESSIONS).take(EPISODES) {
-            stage.play(&cues).await;
-            stage.settle().await;
+        let run = Run::start_members(world, history, caches).await;
+        run.settle().await;
+        for faults in phases(seed, Targets::SESSIONS).take(PHASES) {
+            run.run_phase(&faults).await;
+            run.settle().await;
         }
-        stage.dismissed.cancel();
-        eventually("the clients to finish", || !stage.clients.iter().any(Host::is_running)).await;
+        run.stop_clients.cancel();
+        eventually("the clients to finish", || !run.clients.iter().any(Host::is_running)).await;
     });
     let mut entries = std::mem::take(&mut *entries.lock().unwrap());
     entries.sort_by(|a, b| a.at.total_cmp(&b.at));
     entries
 }
 
-struct Stage {
+struct Run {
     cluster: Cluster,
     service: Service,
     servers: Vec<SimServer>,
@@ -59,11 +59,11 @@ struct Stage {
     history: Recorder,
     /// The clients' cache files are real ones.
     caches: TempDir,
-    dismissed: CancellationToken,
+    stop_clients: CancellationToken,
 }
 
-impl Stage {
-    async fn assemble(world: World, history: Recorder, caches: TempDir) -> Self {
+impl Run {
+    async fn start_members(world: World, history: Recorder, caches: TempDir) -> Self {
         let cluster = Cluster::start(world);
         let service = cluster.service().session_timeout(SESSION_TIMEOUT);
         let host = |member: Member| cluster.world.host(&member.to_string());
@@ -81,17 +81,17 @@ impl Stage {
         let clients = Role::Client.members().map(host).collect();
         // Every wait of a client counts as a stall, so they start once the servers are listed.
         cluster.settles(&servers, 0).await;
-        let stage = Self {
+        let run = Self {
             cluster,
             service,
             servers,
             clients,
             history,
             caches,
-            dismissed: CancellationToken::new(),
+            stop_clients: CancellationToken::new(),
         };
-        Role::Client.members().for_each(|client| stage.start_client(client));
-        stage
+        Role::Client.members().for_each(|client| run.start_client(client));
+        run
     }
 
     fn start_client(&self, member: Member) {
@@ -100,7 +100,7 @@ impl Stage {
             .cache_file(self.caches.path().join(member.to_string()));
         let addresses = Vec::from_iter(self.servers.iter().map(SimServer::address));
         let history = self.history.of(member);
-        let dismissed = self.dismissed.clone();
+        let stop_clients = self.stop_clients.clone();
         self.host(member).start(async move {
             let server_at = |address: &Address| {
                 addresses
@@ -113,7 +113,7 @@ impl Stage {
                 member.0.sessions(),
                 &server_at,
                 &history,
-                dismissed.cancelled(),
+                stop_clients.cancelled(),
             )
             .await
             .unwrap();
@@ -128,13 +128,13 @@ impl Stage {
         }
     }
 
-    async fn play(&self, cues: &[Cue]) {
+    async fn run_phase(&self, faults: &[TimedFault]) {
         let began = Instant::now();
-        for (time, fault, begins) in steps(cues) {
+        for (time, fault, begins) in steps(faults) {
             sleep_until(began + time).await;
             if begins {
-                self.record(Event::Struck(fault));
-                self.strike(fault);
+                self.record(Event::Injected(fault));
+                self.inject(fault);
             } else {
                 self.heal(fault).await;
                 self.record(Event::Healed(fault));
@@ -142,60 +142,60 @@ impl Stage {
         }
     }
 
-    fn strike(&self, fault @ Fault { harm, victim }: Fault) {
-        let host = self.host(victim);
-        match harm {
-            Harm::Kill => host.kill(),
-            Harm::Stop => self.servers[victim.1].stop(),
-            Harm::Freeze => host.pause(),
-            Harm::Isolate(way) | Harm::Sever(way) => {
+    fn inject(&self, fault @ Fault { kind, target }: Fault) {
+        let host = self.host(target);
+        match kind {
+            Kind::Kill => host.kill(),
+            Kind::Stop => self.servers[target.1].stop(),
+            Kind::Freeze => host.pause(),
+            Kind::Isolate(cut) | Kind::Sever(cut) => {
                 // A server's clients send it requests, and it sends its own to ZooKeeper.
-                let is_asked = victim.0 == Role::Node || matches!(harm, Harm::Sever(_));
-                let partition = match (way, is_asked) {
-                    (Way::Both, _) => Partition::Both,
-                    (Way::Reset, _) => Partition::Reject,
-                    (Way::Requests, true) | (Way::Replies, false) => Partition::Inbound,
-                    (Way::Requests, false) | (Way::Replies, true) => Partition::Outbound,
+                let is_asked = target.0 == Role::Node || matches!(kind, Kind::Sever(_));
+                let partition = match (cut, is_asked) {
+                    (Cut::Both, _) => Partition::Both,
+                    (Cut::Reset, _) => Partition::Reject,
+                    (Cut::Requests, true) | (Cut::Replies, false) => Partition::Inbound,
+                    (Cut::Requests, false) | (Cut::Replies, true) => Partition::Outbound,
                 };
                 self.cut_off_from(fault)
                     .for_each(|peer| self.cluster.world.partition(host.ip, peer.ip, partition));
             }
-            Harm::Reconfigure(_) | Harm::BackUp | Harm::Restore => {
+            _ => {
                 unreachable!("{fault} is not in the simulation's schedule")
             }
         }
     }
 
-    async fn heal(&self, fault @ Fault { harm, victim }: Fault) {
-        let host = self.host(victim);
-        match (harm, victim.0) {
-            (Harm::Kill, Role::Node) => self.cluster.restart_zookeeper(),
-            (Harm::Kill, Role::Client) => self.start_client(victim),
-            (Harm::Kill | Harm::Stop, _) => {
-                let server = &self.servers[victim.1];
+    async fn heal(&self, fault @ Fault { kind, target }: Fault) {
+        let host = self.host(target);
+        match (kind, target.0) {
+            (Kind::Kill, Role::Node) => self.cluster.restart_zookeeper(),
+            (Kind::Kill, Role::Client) => self.start_client(target),
+            (Kind::Kill | Kind::Stop, _) => {
+                let server = &self.servers[target.1];
                 if timeout(HEAL_WITHIN, server.exit()).await.is_err() {
-                    self.record(Event::Crashed(format!("{victim} does not exit")));
+                    self.record(Event::Crashed(format!("{target} does not exit")));
                 }
                 server.restart();
             }
-            (Harm::Freeze, _) => host.resume(),
-            (Harm::Isolate(_) | Harm::Sever(_), _) => {
+            (Kind::Freeze, _) => host.resume(),
+            (Kind::Isolate(_) | Kind::Sever(_), _) => {
                 self.cut_off_from(fault).for_each(|peer| self.cluster.world.heal(host.ip, peer.ip));
                 // A connection that has lost a segment for good is cut off until its heartbeat tells.
-                if harm == Harm::Sever(Way::Reset) {
+                if kind == Kind::Sever(Cut::Reset) {
                     sleep(HEARTBEAT).await;
                 }
             }
-            (Harm::Reconfigure(_) | Harm::BackUp | Harm::Restore, _) => {
+            _ => {
                 unreachable!("{fault} is not in the simulation's schedule")
             }
         }
     }
 
     /// The hosts on the other side of a partition.
-    fn cut_off_from(&self, Fault { harm, victim }: Fault) -> impl Iterator<Item = &Host> {
-        let roles: &[Role] = match (harm, victim.0) {
-            (Harm::Sever(_), _) => &[Role::Client],
+    fn cut_off_from(&self, Fault { kind, target }: Fault) -> impl Iterator<Item = &Host> {
+        let roles: &[Role] = match (kind, target.0) {
+            (Kind::Sever(_), _) => &[Role::Client],
             (_, Role::Node) => &[Role::Server, Role::Client],
             _ => &[],
         };
@@ -210,22 +210,22 @@ impl Stage {
     async fn settle(&self) {
         let began = Instant::now();
         loop {
-            sleep(BETWEEN_LOOKS).await;
-            let census = self.census(began.elapsed());
-            if is_settled(&census) || began.elapsed() > SETTLE_WITHIN {
-                return self.record(Event::Census(census));
+            sleep(POLL_INTERVAL).await;
+            let snapshot = self.snapshot(began.elapsed());
+            if is_settled(&snapshot) || began.elapsed() > SETTLE_WITHIN {
+                return self.record(Event::Snapshot(snapshot));
             }
         }
     }
 
-    fn census(&self, after: Duration) -> Census {
+    fn snapshot(&self, after: Duration) -> Snapshot {
         let load = |(server, it): (Member, &SimServer)| Load {
             server,
             connections: it.count() as usize,
             published: self.cluster.published(it).into_iter().map(|count| count as usize).collect(),
         };
         let zookeeper = self.cluster.model.statistics();
-        Census {
+        Snapshot {
             after: after.as_secs_f64(),
             loads: Role::Server.members().zip(&self.servers).map(load).collect(),
             increments: None,

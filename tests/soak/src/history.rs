@@ -8,11 +8,11 @@ use std::sync::Arc;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::cast::Member;
-use crate::census::Census;
+use crate::members::Member;
+use crate::snapshot::Snapshot;
 use crate::schedule::Fault;
 
-/// Its name in a run's folder.
+/// The name of the history's file in a run's folder.
 pub const FILE: &str = "history.jsonl";
 
 /// A moment on the machine's monotonic clock, which all processes share, or a length of time.
@@ -26,7 +26,7 @@ pub fn now() -> Seconds {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub at: Seconds,
-    /// Nobody, for the conductor.
+    /// The process that saw the event, or `None` for the runner.
     pub by: Option<Member>,
     pub event: Event,
 }
@@ -38,10 +38,10 @@ pub struct RequestId(pub u64, pub u64);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
     /// Written before the fault begins.
-    Struck(Fault),
+    Injected(Fault),
     /// Written after it has ended.
     Healed(Fault),
-    Census(Census),
+    Snapshot(Snapshot),
     Crashed(String),
 
     /// A client has a new session, after waiting so long.
@@ -75,7 +75,16 @@ pub enum Event {
         outcome: Outcome,
     },
 
-    /// A guard said that it was held, to a question put after `asked`.
+    /// An HTTP/2 stream, whose calls have `stream` as their session, has been asked to leave and has done so.
+    StreamMoved {
+        stream: u64,
+    },
+    /// An HTTP/2 stream could not be opened, or has ended without a goodbye.
+    StreamBroke(String),
+    /// An HTTP/2 client or program has read bytes that its peer did not send.
+    Corrupted(String),
+
+    /// A lock's guard said that it was held. The holder had noted the time `asked` before it asked.
     Held {
         token: u64,
         asked: Seconds,
@@ -102,7 +111,7 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Counter {
     pub value: u64,
-    /// Its writer's.
+    /// The fencing token of the holder that wrote the value.
     pub token: u64,
 }
 

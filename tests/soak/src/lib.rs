@@ -4,8 +4,8 @@
 //! this on real processes, and the simulation in `tests/sim` on simulated ones.
 #![expect(missing_docs, reason = "only the simulation uses this crate")]
 
-pub mod cast;
-pub mod census;
+pub mod members;
+pub mod snapshot;
 pub mod check;
 pub mod history;
 #[cfg(all(feature = "processes", target_os = "linux"))]

@@ -1,11 +1,13 @@
-//! The soak itself, on real processes and a real ensemble.
+//! The soak on real processes and a real ensemble.
 //!
-//! The conductor starts the ensemble and the actors, which are programs on the libraries. It strikes them in
-//! episodes, and takes a census in the calm after each.
+//! The runner starts three ZooKeeper nodes, two real agents, and the workers, which are this executable in the roles of
+//! [`Role`](crate::members::Role). It injects faults in phases. After each it waits for the cluster to settle, and
+//! records a snapshot.
 
-mod actors;
+mod workers;
+mod agent;
 mod command;
-mod conductor;
-mod stage;
+mod runner;
+mod cluster;
 
 pub use command::main;

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use crate::cast::Role;
+use crate::members::Role;
 use crate::check::{Timeline, calls, claims, waits};
 use crate::history::{Entry, Event, Landed, Outcome, Seconds};
-use crate::schedule::Harm;
+use crate::schedule::Kind;
 
 /// What happened how often, and how long recovery took.
 #[derive(Debug, Default)]
@@ -26,7 +26,7 @@ impl Summary {
         summary.time_sessions(history);
         summary.time_holders(history);
         summary.time_calls(history);
-        summary.compare_censuses(history);
+        summary.compare_snapshots(history);
         summary
     }
 
@@ -39,13 +39,13 @@ impl Summary {
         let faults = Timeline::of(history);
         for wait in waits(history).filter(|wait| wait.client.0 == Role::Client) {
             let during = || faults.during(wait.from, wait.to);
-            let mut struck = during().filter(|fault| fault.strands_sessions());
-            let cause = match (struck.next().map(|fault| fault.harm), struck.next()) {
-                _ if faults.has(Harm::Freeze, wait.client, wait.from, wait.to) => continue,
-                (None, _) => "no server struck",
-                (Some(Harm::Kill), None) => "a server killed",
+            let mut stranding = during().filter(|fault| fault.strands_sessions());
+            let cause = match (stranding.next().map(|fault| fault.kind), stranding.next()) {
+                _ if faults.has(Kind::Freeze, wait.client, wait.from, wait.to) => continue,
+                (None, _) => "no server at fault",
+                (Some(Kind::Kill), None) => "a server killed",
                 (Some(_), None) => "a server frozen or severed",
-                (Some(_), Some(_)) => "two servers struck",
+                (Some(_), Some(_)) => "two servers at fault",
             };
             self.note(
                 &format!("wait for a session or its next reply, {cause}"),
@@ -68,22 +68,22 @@ impl Summary {
         }
     }
 
-    fn compare_censuses(&mut self, history: &[Entry]) {
-        let censuses = Vec::from_iter(history.iter().filter_map(|entry| match &entry.event {
-            Event::Census(census) => Some(census),
+    fn compare_snapshots(&mut self, history: &[Entry]) {
+        let snapshots = Vec::from_iter(history.iter().filter_map(|entry| match &entry.event {
+            Event::Snapshot(snapshot) => Some(snapshot),
             _ => None,
         }));
-        censuses.iter().for_each(|it| self.note("time to settle after the last fault", it.after));
-        let [first, .., last] = censuses[..] else { return };
-        let middle = censuses[censuses.len() / 2];
+        snapshots.iter().for_each(|it| self.note("time to settle after the last fault", it.after));
+        let [first, .., last] = snapshots[..] else { return };
+        let middle = snapshots[snapshots.len() / 2];
         let mut row =
             |what: String, values: [usize; 3]| self.footprints.push(format!("{values:?} {what}"));
         let three = [first, middle, last];
-        row("znodes".into(), three.map(|census| census.ephemerals + census.persistents));
-        row("watches".into(), three.map(|census| census.watches));
+        row("znodes".into(), three.map(|snapshot| snapshot.ephemerals + snapshot.persistents));
+        row("watches".into(), three.map(|snapshot| snapshot.watches));
         for ((a, b), c) in first.footprints.iter().zip(&middle.footprints).zip(&last.footprints) {
-            row(format!("KiB of {}", a.actor), [a, b, c].map(|it| it.resident_kib));
-            row(format!("descriptors of {}", a.actor), [a, b, c].map(|it| it.descriptors));
+            row(format!("KiB of {}", a.worker), [a, b, c].map(|it| it.resident_kib));
+            row(format!("descriptors of {}", a.worker), [a, b, c].map(|it| it.descriptors));
         }
     }
 }
@@ -91,17 +91,21 @@ impl Summary {
 /// What an event counts as.
 fn labels(event: &Event) -> &'static [&'static str] {
     match event {
-        Event::Struck(fault) => match fault.harm {
-            Harm::Kill => &["faults", "faults: SIGKILL"],
-            Harm::Stop => &["faults", "faults: SIGTERM"],
-            Harm::Freeze => &["faults", "faults: SIGSTOP"],
-            Harm::Isolate(_) | Harm::Sever(_) => &["faults", "faults: partitions"],
-            Harm::Reconfigure(_) => &["faults", "faults: restarts with other session limits"],
-            Harm::Restore => &["faults", "faults: restores"],
-            Harm::BackUp => &[],
+        Event::Injected(fault) => match fault.kind {
+            Kind::Kill => &["faults", "faults: SIGKILL"],
+            Kind::Stop => &["faults", "faults: SIGTERM"],
+            Kind::Freeze => &["faults", "faults: SIGSTOP"],
+            Kind::Isolate(_) | Kind::Sever(_) => &["faults", "faults: partitions"],
+            Kind::Reconfigure(_) => &["faults", "faults: restarts with other session limits"],
+            Kind::Restore => &["faults", "faults: restores"],
+            Kind::Upgrade => &["upgrades of an agent"],
+            Kind::Reload => &["reloads of an agent"],
+            Kind::Drain => &["drains of an HTTP/2 program"],
+            Kind::BackUp => &[],
         },
         Event::Opened { .. } => &["sessions opened"],
         Event::Moved { .. } => &["sessions moved"],
+        Event::StreamMoved { .. } => &["HTTP/2 streams moved"],
         Event::Lost { .. } => &["sessions that lost their server"],
         Event::Ended { outcome: Outcome::Answered, .. } => &["requests answered"],
         Event::Ended { outcome: Outcome::MayHaveRun(_), .. } => &["requests failed: may have run"],

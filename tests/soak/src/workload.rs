@@ -1,4 +1,4 @@
-//! What clients and servers do while the faults strike.
+//! What the framed clients and servers do during a run.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
@@ -6,20 +6,20 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::future::try_join_all;
 use tokio::time::sleep;
-use zklb_client::{Address, Client, Event as Happening, Events, Loss, Request, Session};
+use zklb_client::{Address, Client, Event as SessionEvent, Events, Loss, Request, Session};
 use zklb_server::Handler;
 
-use crate::cast::Member;
+use crate::members::Member;
 use crate::history::{Event, Outcome, Recorder, RequestId, now};
 
-const BETWEEN_VISITS: Duration = Duration::from_millis(500);
-/// Long enough for faults and moves to find requests under way.
+const BETWEEN_SHORT_SESSIONS: Duration = Duration::from_millis(500);
+/// The mean time of a request. It is long enough for faults and moves to find requests under way.
 const WORK: Duration = Duration::from_millis(25);
-/// Longer than a move waits in a concurrent session, so that drains leave stragglers.
+/// The time of a slow request. It is longer than a move waits in a concurrent session, so that drains leave stragglers.
 const SLOW_WORK: Duration = Duration::from_millis(900);
-/// The key of the metadata that asks for it.
+/// The key of the metadata that marks a request as slow.
 const SLOW: &str = "slow";
-/// Low enough for calls to wait at their client.
+/// How many requests of a session run at once. It is low enough for calls to wait at their client.
 pub const CONCURRENCY: usize = 3;
 
 /// A handler that echoes, and records each request that it runs. Only a concurrent `server` is ever slow.
@@ -37,7 +37,7 @@ pub fn echo(server: Member, history: Recorder, term: Option<u64>) -> impl Handle
     }
 }
 
-/// Keeps this many `sessions` busy until `stop`, while one after another only visits.
+/// Keeps `sessions` sessions busy until `stop`. Beside them it opens one short session after another.
 pub async fn hold_sessions(
     client: Client,
     sessions: usize,
@@ -45,33 +45,33 @@ pub async fn hold_sessions(
     history: &Recorder,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let actor = &Actor { server_at, history, client, over: false.into() };
-    let come = |bursts, pause| async move {
-        while !actor.is_over() {
-            actor.session(bursts).await?;
+    let load = &Load { server_at, history, client, over: false.into() };
+    let keep_opening = |bursts, pause| async move {
+        while !load.is_over() {
+            load.session(bursts).await?;
             sleep(pause).await;
         }
         anyhow::Ok(())
     };
-    let residents = (0..sessions).map(|_| come(usize::MAX, Duration::ZERO));
+    let lasting = (0..sessions).map(|_| keep_opening(usize::MAX, Duration::ZERO));
     let end = async {
         stop.await;
-        actor.over.store(true, Ordering::Relaxed);
+        load.over.store(true, Ordering::Relaxed);
         Ok(())
     };
-    tokio::try_join!(try_join_all(residents), come(1, BETWEEN_VISITS), end)?;
-    actor.client.close().await;
+    tokio::try_join!(try_join_all(lasting), keep_opening(1, BETWEEN_SHORT_SESSIONS), end)?;
+    load.client.close().await;
     Ok(())
 }
 
-struct Actor<'a> {
+struct Load<'a> {
     server_at: &'a dyn Fn(&Address) -> Option<Member>,
     history: &'a Recorder,
     client: Client,
     over: AtomicBool,
 }
 
-impl Actor<'_> {
+impl Load<'_> {
     fn is_over(&self) -> bool {
         self.over.load(Ordering::Relaxed)
     }
@@ -114,8 +114,8 @@ impl Actor<'_> {
             anyhow::Ok(())
         };
         let slow = async {
-            let is_resident = bursts > 1;
-            while is_resident && self.goes_on_after(SLOW_WORK.mul_f64(fastrand::f64() * 4.0)).await
+            let is_lasting = bursts > 1;
+            while is_lasting && self.goes_on_after(SLOW_WORK.mul_f64(fastrand::f64() * 4.0)).await
             {
                 call(true).await?;
             }
@@ -148,12 +148,12 @@ impl Actor<'_> {
     }
 
     async fn follow(&self, session: u64, mut events: Events) -> anyhow::Result<()> {
-        while let Some(happening) = events.recv().await {
-            self.history.record(match happening {
-                Happening::Moved { .. } | Happening::Lost { cause: Loss::Drained, .. } => {
+        while let Some(event) = events.recv().await {
+            self.history.record(match event {
+                SessionEvent::Moved { .. } | SessionEvent::Lost { cause: Loss::Drained, .. } => {
                     Event::Moved { session }
                 }
-                Happening::Lost { server, cause, .. } => {
+                SessionEvent::Lost { server, cause, .. } => {
                     let server = next_server(&cause).unwrap_or(server);
                     let server =
                         (self.server_at)(&server).context("a server that nobody started")?;

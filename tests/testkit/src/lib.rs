@@ -32,7 +32,7 @@ pub use rustix::process::Signal;
 pub use system::host::Host;
 #[cfg(target_os = "linux")]
 pub use system::namespace::Namespace;
-pub use system::process::{Process, binary};
+pub use system::process::{Process, binary, without_settings};
 #[cfg(target_os = "linux")]
 pub use system::procfs;
 pub use tools::browser::Browser;

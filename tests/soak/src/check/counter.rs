@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Breach, Promise, Timeline};
+use super::{Violation, Promise, Timeline};
 use crate::history::{Counter, Entry, Event, Landed, Seconds};
 
 /// One try at adding to the counter.
@@ -11,12 +11,12 @@ struct Increment {
     read: Counter,
     next: Counter,
     landed: Landed,
-    /// The generations in which it began and ended.
+    /// The generations of ZooKeeper's data in which the attempt began and ended.
     began: usize,
     ended: usize,
 }
 
-pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
+pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Violation> {
     let increments = Vec::from_iter(history.iter().filter_map(|entry| {
         let Event::Wrote { token, began, read, landed } = entry.event else { return None };
         let at = entry.at;
@@ -25,12 +25,12 @@ pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
         let ended = faults.generation(at);
         Some(Increment { at, read, next, landed, began, ended })
     }));
-    // Of one that spans a restore, nobody knows which data it read.
+    // An attempt that spans a restore may have read the data of either generation, so it is left out here.
     let within_one = increments.iter().filter(|it| it.began == it.ended);
     let seen = HashSet::<_>::from_iter(within_one.clone().map(|it| (it.began, it.read)));
     let tried = HashSet::<_>::from_iter(within_one.map(|it| (it.began, it.next)));
     let mut taken = HashSet::new();
-    let breach = |&Increment { at, read, next, landed, began, ended }: &Increment| {
+    let violation = |&Increment { at, read, next, landed, began, ended }: &Increment| {
         let Counter { value, token } = next;
         let was_seen = seen.contains(&(began, next));
         let flaw = match landed {
@@ -45,5 +45,5 @@ pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
         };
         Some(Promise::OneHolder.broken(at, format!("token {token} wrote {value} {flaw}")))
     };
-    increments.iter().filter_map(breach).collect()
+    increments.iter().filter_map(violation).collect()
 }

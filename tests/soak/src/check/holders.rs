@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Breach, Promise, Timeline};
-use crate::cast::Member;
+use super::{Violation, Promise, Timeline};
+use crate::members::Member;
 use crate::history::{Entry, Event, Seconds};
 
-/// Longer than an episode and the recovery from it.
+/// How long the lock or the lead may be vacant, which is longer than a phase and the recovery from it.
 const VACANCY: Seconds = 30.0;
 
 /// The check of the holder of `token` said yes at some moment from `asked` to `told`.
@@ -17,7 +17,7 @@ pub(crate) struct Claim {
     pub(crate) told: Seconds,
 }
 
-/// Those of the lock's holders and of the pair's leaders, each in order of `told`.
+/// The claims of the lock's holders and those of the pair's leaders, each list in order of `told`.
 pub(crate) fn claims(history: &[Entry]) -> [(&'static str, Vec<Claim>); 2] {
     let mut lock = Vec::new();
     let mut lead = Vec::new();
@@ -45,24 +45,24 @@ pub(crate) fn claims(history: &[Entry]) -> [(&'static str, Vec<Claim>); 2] {
     [("the lock", lock), ("the lead", lead)]
 }
 
-pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
-    let mut breaches = Vec::new();
+pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Violation> {
+    let mut violations = Vec::new();
     let start = history.first().map(|it| it.at);
     let end = history.last().map(|it| it.at);
     for (what, claims) in claims(history) {
         for claims in by_generation(&claims, faults).values() {
-            breaches.extend(overlaps(what, claims));
-            breaches.extend(shared_tokens(what, claims));
+            violations.extend(overlaps(what, claims));
+            violations.extend(shared_tokens(what, claims));
         }
         let times =
             Vec::from_iter(start.into_iter().chain(claims.iter().map(|it| it.told)).chain(end));
         for pair in times.windows(2).filter(|pair| claims.is_empty() || pair[1] - pair[0] > VACANCY)
         {
             let vacancy = format!("nobody had {what} for {:.0} s", pair[1] - pair[0]);
-            breaches.push(Promise::Progress.broken(pair[0], vacancy));
+            violations.push(Promise::Progress.broken(pair[0], vacancy));
         }
     }
-    breaches
+    violations
 }
 
 /// The claims of each generation of the ensemble's data, since tokens may repeat from one to the next.
@@ -80,8 +80,9 @@ fn by_generation<'a>(claims: &'a [Claim], faults: &Timeline) -> BTreeMap<usize, 
     generations
 }
 
-/// Also finds a token that is lower than its predecessor's, which would defeat any fence.
-fn overlaps(what: &str, claims: &[&Claim]) -> Vec<Breach> {
+/// Finds claims that were made after a claim with a higher token. That also covers a new token that is lower than its
+/// predecessor's, which would defeat any fence.
+fn overlaps(what: &str, claims: &[&Claim]) -> Vec<Violation> {
     let highest = Vec::from_iter(claims.iter().scan(0, |highest, claim| {
         *highest = claim.token.max(*highest);
         Some(*highest)
@@ -96,7 +97,7 @@ fn overlaps(what: &str, claims: &[&Claim]) -> Vec<Breach> {
     claims.iter().filter_map(overlap).collect()
 }
 
-fn shared_tokens(what: &str, claims: &[&Claim]) -> Vec<Breach> {
+fn shared_tokens(what: &str, claims: &[&Claim]) -> Vec<Violation> {
     let mut owners = HashMap::new();
     let shared = |&&Claim { by, token, told, .. }: &&Claim| {
         let owner = *owners.entry(token).or_insert(by);

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::{Breach, Promise};
-use crate::cast::{Member, PROGRAM_DRAIN, Role};
+use super::{Violation, Promise};
+use crate::members::{Member, PROGRAM_DRAIN, Role};
 use crate::history::{Entry, Event, Outcome, RequestId, Seconds};
-use crate::schedule::{Fault, Harm};
+use crate::schedule::{Fault, Kind};
 
 const DRAIN: Seconds = PROGRAM_DRAIN.as_secs_f64();
 
@@ -33,7 +33,7 @@ pub(crate) fn calls(history: &[Entry]) -> impl Iterator<Item = Call<'_>> {
     })
 }
 
-pub(super) fn check(history: &[Entry]) -> Vec<Breach> {
+pub(super) fn check(history: &[Entry]) -> Vec<Violation> {
     let calls = Vec::from_iter(calls(history));
     let cut = |&Call { request, program, began, ended, outcome }: &Call| {
         let Outcome::MayHaveRun(cause) = outcome else { return None };
@@ -41,9 +41,9 @@ pub(super) fn check(history: &[Entry]) -> Vec<Breach> {
             format!("{request:?} was cut {:.1} s after {program} began it: {cause}", ended - began);
         Some(Promise::GracefulStop.broken(ended, what))
     };
-    // A stop that had no call to see through has kept the promise by doing nothing.
+    // A program that is stopped with no call under way does not test the graceful stop.
     let idle = |&Entry { at, ref event, .. }: &Entry| {
-        let Event::Struck(Fault { harm: Harm::Stop, victim: program @ Member(Role::Program, _) }) =
+        let Event::Injected(Fault { kind: Kind::Stop, target: program @ Member(Role::Program, _) }) =
             *event
         else {
             return None;

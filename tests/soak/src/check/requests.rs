@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 
 use super::sessions::SILENCE;
-use super::{Breach, Promise, Timeline};
-use crate::cast::{Member, Role};
+use super::{Violation, Promise, Timeline};
+use crate::members::{Member, Role};
 use crate::history::{Entry, Event, Outcome, RequestId, Seconds};
-use crate::schedule::{Fault, Harm};
+use crate::schedule::{Fault, Kind};
 
 /// A request and the loss of its session are recorded by different tasks, in either order.
 const SKEW: Seconds = 0.5;
 
 #[derive(Default)]
-struct Story<'a> {
+struct RequestLog<'a> {
     sent: Option<(Seconds, Member, bool)>,
     runs: usize,
     /// The server that ran it last.
@@ -20,41 +20,41 @@ struct Story<'a> {
     ends: Vec<(Seconds, &'a Outcome)>,
 }
 
-pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
-    let mut stories = HashMap::<RequestId, Story>::new();
+pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Violation> {
+    let mut logs = HashMap::<RequestId, RequestLog>::new();
     let mut losses = HashMap::<u64, Vec<Seconds>>::new();
     for &Entry { at, by, ref event } in history {
         match *event {
             Event::Sent { request, idempotent } => {
-                stories.entry(request).or_default().sent = by.map(|by| (at, by, idempotent));
+                logs.entry(request).or_default().sent = by.map(|by| (at, by, idempotent));
             }
             Event::Ran { request, .. } => {
-                let story = stories.entry(request).or_default();
-                story.runs = story.runs + 1;
-                story.server = by;
+                let log = logs.entry(request).or_default();
+                log.runs = log.runs + 1;
+                log.server = by;
             }
             Event::Ended { request, ref outcome } => {
-                stories.entry(request).or_default().ends.push((at, outcome));
+                logs.entry(request).or_default().ends.push((at, outcome));
             }
             Event::Lost { session, .. } => losses.entry(session).or_default().push(at),
             _ => {}
         }
     }
-    let breach = |(request, story): (&RequestId, &Story)| {
-        let flaw = story.flaw(losses.get(&request.0).map_or(&[], Vec::as_slice), faults)?;
-        let at = story.sent.map_or(0.0, |(at, ..)| at);
-        Some(Promise::NoSilentLoss.broken(at, format!("{request:?} {flaw}: {:?}", story.ends)))
+    let violation = |(request, log): (&RequestId, &RequestLog)| {
+        let flaw = log.flaw(losses.get(&request.0).map_or(&[], Vec::as_slice), faults)?;
+        let at = log.sent.map_or(0.0, |(at, ..)| at);
+        Some(Promise::NoSilentLoss.broken(at, format!("{request:?} {flaw}: {:?}", log.ends)))
     };
-    let mut breaches = Vec::from_iter(stories.iter().filter_map(breach));
-    if stories.is_empty() {
-        breaches.push(Promise::Progress.broken(0.0, "no request was sent"));
+    let mut violations = Vec::from_iter(logs.iter().filter_map(violation));
+    if logs.is_empty() {
+        violations.push(Promise::Progress.broken(0.0, "no request was sent"));
     }
-    breaches
+    violations
 }
 
-impl Story<'_> {
+impl RequestLog<'_> {
     fn flaw(&self, losses: &[Seconds], faults: &Timeline) -> Option<&'static str> {
-        /// No request takes as long, so a kill that comes later is no reason for it to have no end.
+        /// No request takes this long, so a kill of its client that comes later does not excuse a missing end.
         const LONGEST: Seconds = 20.0;
 
         let Some((sent, client, idempotent)) = self.sent else { return Some("was never sent") };
@@ -63,7 +63,7 @@ impl Story<'_> {
         }
         let (ended, outcome) = match self.ends[..] {
             [end] => end,
-            [] if faults.has(Harm::Kill, client, sent, sent + LONGEST) => return None,
+            [] if faults.has(Kind::Kill, client, sent, sent + LONGEST) => return None,
             [] => return Some("never ended"),
             _ => return Some("ended twice"),
         };
@@ -72,8 +72,8 @@ impl Story<'_> {
         let was_stranded =
             self.server.filter(|server| server.is_concurrent()).is_some_and(|server| {
                 faults.during(sent - SILENCE, ended).any(|fault| {
-                    fault.victim == server && fault.strands_sessions()
-                        || fault == Fault { harm: Harm::Freeze, victim: client }
+                    fault.target == server && fault.strands_sessions()
+                        || fault == Fault { kind: Kind::Freeze, target: client }
                 })
             });
         match outcome {
@@ -84,8 +84,10 @@ impl Story<'_> {
             }
             // The pair is out of service whenever ZooKeeper is.
             _ if client.0 == Role::HaClient => None,
-            // Nothing sends a plain call again. One that its program had begun is judged in `programs`.
+            // A plain call is never retried, so it may fail. `programs` judges those that a program had begun.
             _ if client.0 == Role::PlainClient => None,
+            // An HTTP/2 call fails only with its stream, which `streams` judges.
+            _ if client.0 == Role::Http2Client => None,
             _ if idempotent => Some("failed, though it could be sent again"),
             _ => (!was_cut && !was_stranded).then_some("failed, though its session lost no server"),
         }

@@ -3,14 +3,14 @@
 
 use std::collections::HashMap;
 
-use super::{Breach, Promise, Timeline};
-use crate::cast::{HEARTBEAT, Member, Role, SESSION_TIMEOUT};
+use super::{Violation, Promise, Timeline};
+use crate::members::{HEARTBEAT, Member, Role, SESSION_TIMEOUT};
 use crate::history::{Entry, Event, Outcome, Seconds};
-use crate::schedule::Harm;
+use crate::schedule::Kind;
 
-/// ZooKeeper hears from a client three times per timeout, so it gives none up sooner than this.
+/// The soonest that ZooKeeper could expire a session, since its clients send three pings per session timeout.
 const STALL: Seconds = SESSION_TIMEOUT.as_secs_f64() * 2.0 / 3.0;
-/// What it takes to give a silent side up, which can also happen this long after its fault has healed.
+/// How long a peer must be silent before it is given up. That can also happen this long after its fault has healed.
 pub(super) const SILENCE: Seconds = HEARTBEAT.as_secs_f64() * 3.0;
 
 /// A time in which a session had no reply, or a client waited for a new session.
@@ -35,37 +35,37 @@ pub(crate) fn waits(history: &[Entry]) -> impl Iterator<Item = Wait> {
     })
 }
 
-pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Breach> {
+pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Violation> {
     let stalls = waits(history).filter(|wait| wait.client.0 == Role::Client);
-    let mut breaches = Vec::from_iter(stalls.filter_map(|wait| stall(&wait, faults)));
+    let mut violations = Vec::from_iter(stalls.filter_map(|wait| stall(&wait, faults)));
     for &Entry { at, by, ref event } in history {
         let Some(client @ Member(Role::Client, _)) = by else { continue };
-        let was_frozen = || faults.has(Harm::Freeze, client, at - SILENCE, at);
-        let was_struck = |server| {
+        let was_frozen = || faults.has(Kind::Freeze, client, at - SILENCE, at);
+        let had_fault = |server| {
             let mut recent = faults.during(at - SILENCE, at);
-            recent.any(|fault| fault.victim == server && fault.strands_sessions())
+            recent.any(|fault| fault.target == server && fault.strands_sessions())
         };
         let what = match event {
-            Event::Lost { server, cause, .. } if !was_frozen() && !was_struck(*server) => {
+            Event::Lost { server, cause, .. } if !was_frozen() && !had_fault(*server) => {
                 format!("{client} lost a session on {server}, which was well: {cause}")
             }
             Event::Unopened(why) if !was_frozen() => format!("{client} got no session: {why}"),
             _ => continue,
         };
-        breaches.push(Promise::ZooKeeperOffThePath.broken(at, what));
+        violations.push(Promise::ZooKeeperOffThePath.broken(at, what));
     }
-    breaches
+    violations
 }
 
-fn stall(&Wait { client, from, to }: &Wait, faults: &Timeline) -> Option<Breach> {
-    if to - from < STALL || faults.has(Harm::Freeze, client, from, to) {
+fn stall(&Wait { client, from, to }: &Wait, faults: &Timeline) -> Option<Violation> {
+    if to - from < STALL || faults.has(Kind::Freeze, client, from, to) {
         return None;
     }
     let what = format!("a session of {client} waited for {:.2} s", to - from);
-    // It can fail over to a server that is struck next.
+    // A session can fail over to a server that gets a fault next, so each further such server allows more time.
     match faults.during(from, to).filter(|fault| fault.strands_sessions()).count() {
         0 => Some(Promise::ZooKeeperOffThePath.broken(to, what)),
-        struck if to - from > STALL + SILENCE * (struck - 1) as f64 => {
+        servers if to - from > STALL + SILENCE * (servers - 1) as f64 => {
             Some(Promise::FailoverDoesNotWait.broken(to, what))
         }
         _ => None,

@@ -1,10 +1,10 @@
 //! A good history passes, and each way to spoil it breaks the promise that it should.
 
 use super::*;
-use crate::cast::{Member, Role};
-use crate::census::{Census, Footprint, Load};
+use crate::members::{Member, Role};
+use crate::snapshot::{Snapshot, Footprint, Load};
 use crate::history::{Counter, Landed, Outcome, RequestId};
-use crate::schedule::{Fault, Harm, SessionLimits, Way};
+use crate::schedule::{Fault, Kind, SessionLimits, Cut};
 
 const CLIENT: Member = Member(Role::Client, 0);
 const HA_CLIENT: Member = Member(Role::HaClient, 0);
@@ -17,21 +17,25 @@ const ENSEMBLE: Member = Member(Role::Ensemble, 0);
 const PLAIN_CLIENT: Member = Member(Role::PlainClient, 0);
 const OBSERVED: Member = Member(Role::Program, 1);
 const FORWARDED: Member = Member(Role::Program, 2);
+const AGENT: Member = Member(Role::Agent, 0);
+const HTTP2_CLIENT: Member = Member(Role::Http2Client, 0);
+const HTTP2_PROGRAM: Member = Member(Role::Http2Program, 0);
+const STREAM: u64 = 9;
 const SESSION: u64 = 7;
 
 struct Script(Vec<Entry>);
 
 impl Script {
-    /// A little of everything in the first second, and a census at either end.
+    /// A little of everything in the first second, and a snapshot at either end.
     fn good() -> Self {
         Self(Vec::new())
-            .census(0.0, |_| {})
+            .snapshot(0.0, |_| {})
             .add(0.1, CLIENT, Event::Opened { session: SESSION, waited: 0.1 })
             .call(0.2, false, 1, [Outcome::Answered])
             .held(0.3, 5)
             .wrote(0.4, 5, (0, 0), Landed::Yes)
             .led(0.5, 0.6, 3)
-            .census(20.0, |_| {})
+            .snapshot(20.0, |_| {})
     }
 
     fn add(mut self, at: Seconds, by: impl Into<Option<Member>>, event: Event) -> Self {
@@ -39,19 +43,19 @@ impl Script {
         self
     }
 
-    fn fault(self, harm: Harm, victim: Member, from: Seconds, until: Seconds) -> Self {
-        let fault = Fault { harm, victim };
-        self.add(from, None, Event::Struck(fault)).add(until, None, Event::Healed(fault))
+    fn fault(self, kind: Kind, target: Member, from: Seconds, until: Seconds) -> Self {
+        let fault = Fault { kind, target };
+        self.add(from, None, Event::Injected(fault)).add(until, None, Event::Healed(fault))
     }
 
-    fn census(self, at: Seconds, spoil: impl FnOnce(&mut Census)) -> Self {
+    fn snapshot(self, at: Seconds, spoil: impl FnOnce(&mut Snapshot)) -> Self {
         let load = |server, count| Load { server, connections: count, published: vec![count] };
         let mut loads = Vec::from_iter(Role::Server.members().map(|server| load(server, 10)));
         let standby = Load { published: Vec::new(), ..load(Member(Role::HaServer, 1), 0) };
         loads.extend([load(LEADER, 4), standby]);
         loads.extend(Role::Program.members().map(|program| load(program, 3)));
-        let footprints = vec![Footprint { actor: CLIENT, resident_kib: 9000, descriptors: 30 }];
-        let mut census = Census {
+        let footprints = vec![Footprint { worker: CLIENT, resident_kib: 9000, descriptors: 30 }];
+        let mut snapshot = Snapshot {
             after: 1.0,
             loads,
             increments: Some(2),
@@ -60,8 +64,8 @@ impl Script {
             persistents: 15,
             watches: 20,
         };
-        spoil(&mut census);
-        self.add(at, None, Event::Census(census))
+        spoil(&mut snapshot);
+        self.add(at, None, Event::Snapshot(snapshot))
     }
 
     fn call<const N: usize>(
@@ -131,6 +135,13 @@ impl Script {
             .fold(script, |script, by| script.add(sent, by, Event::Ran { request, term: None }))
     }
 
+    fn http2_call(self, at: Seconds) -> Self {
+        let request = RequestId(STREAM, self.0.len() as u64);
+        self.add(at, HTTP2_CLIENT, Event::Sent { request, idempotent: false })
+            .add(at, HTTP2_PROGRAM, Event::Ran { request, term: None })
+            .add(at, HTTP2_CLIENT, Event::Ended { request, outcome: Outcome::Answered })
+    }
+
     fn led(self, sent: Seconds, ran: Seconds, term: u64) -> Self {
         let request = RequestId(0, self.0.len() as u64);
         self.add(sent, HA_CLIENT, Event::Sent { request, idempotent: false })
@@ -140,7 +151,7 @@ impl Script {
 
     fn broken(mut self) -> Vec<Promise> {
         self.0.sort_by(|a, b| a.at.total_cmp(&b.at));
-        let mut promises = Vec::from_iter(check(&self.0).iter().map(|breach| breach.promise));
+        let mut promises = Vec::from_iter(check(&self.0).iter().map(|violation| violation.promise));
         promises.dedup();
         promises
     }
@@ -161,7 +172,7 @@ fn may_have_run() -> [Outcome; 1] {
 }
 
 fn with_a_killed_server() -> Script {
-    Script::good().fault(Harm::Kill, SERVER, 1.0, 8.0).lost(1.1)
+    Script::good().fault(Kind::Kill, SERVER, 1.0, 8.0).lost(1.1)
 }
 
 #[test]
@@ -169,17 +180,17 @@ fn doing_nothing_keeps_no_promise() {
     Script::good().passes();
     Script(Vec::new()).breaks(Promise::Progress);
     Script::good().add(1.0, SERVER, Event::Crashed("a panic".into())).breaks(Promise::Progress);
-    Script::good().census(60.0, |_| {}).breaks(Promise::Progress);
+    Script::good().snapshot(60.0, |_| {}).breaks(Promise::Progress);
     let mut never_locked = Script::good();
     never_locked.0.retain(|entry| entry.by != Some(HOLDER));
     never_locked.breaks(Promise::Progress);
 }
 
 #[test]
-fn an_uneven_census_fails() {
+fn an_uneven_snapshot_fails() {
     let with = |counts: [usize; 4]| {
-        Script::good().census(21.0, |census| {
-            for (load, count) in census.loads.iter_mut().zip(counts) {
+        Script::good().snapshot(21.0, |snapshot| {
+            for (load, count) in snapshot.loads.iter_mut().zip(counts) {
                 load.connections = count;
                 load.published = vec![count];
             }
@@ -193,30 +204,30 @@ fn an_uneven_census_fails() {
 #[test]
 fn a_wrong_missing_or_doubled_record_fails() {
     for published in [vec![9], vec![], vec![10, 10]] {
-        let spoil = |census: &mut Census| census.loads[2].published = published;
-        Script::good().census(21.0, spoil).breaks(Promise::TrueCounters);
+        let spoil = |snapshot: &mut Snapshot| snapshot.loads[2].published = published;
+        Script::good().snapshot(21.0, spoil).breaks(Promise::TrueCounters);
     }
-    let two_leaders = |census: &mut Census| census.loads[5].published = vec![0];
-    Script::good().census(21.0, two_leaders).breaks(Promise::OneHolder);
+    let two_leaders = |snapshot: &mut Snapshot| snapshot.loads[5].published = vec![0];
+    Script::good().snapshot(21.0, two_leaders).breaks(Promise::OneHolder);
 }
 
 #[test]
 fn growth_fails() {
-    let leaks: [fn(&mut Census); 5] = [
-        |census| census.footprints[0].resident_kib += 4000,
-        |census| census.footprints[0].descriptors += 20,
-        |census| census.ephemerals += 1,
-        |census| census.persistents += 2,
-        |census| census.watches += 20,
+    let leaks: [fn(&mut Snapshot); 5] = [
+        |snapshot| snapshot.footprints[0].resident_kib += 4000,
+        |snapshot| snapshot.footprints[0].descriptors += 20,
+        |snapshot| snapshot.ephemerals += 1,
+        |snapshot| snapshot.persistents += 2,
+        |snapshot| snapshot.watches += 20,
     ];
     for leak in leaks {
-        Script::good().census(21.0, leak).breaks(Promise::NoGrowth);
+        Script::good().snapshot(21.0, leak).breaks(Promise::NoGrowth);
     }
 }
 
 #[test]
-fn harm_from_zookeeper_fails() {
-    let outage = || Script::good().fault(Harm::Kill, NODE, 0.5, 8.0);
+fn kind_from_zookeeper_fails() {
+    let outage = || Script::good().fault(Kind::Kill, NODE, 0.5, 8.0);
     outage().answered(2.0).passes();
     outage().lost(2.0).breaks(Promise::ZooKeeperOffThePath);
     outage().answered(4.0).breaks(Promise::ZooKeeperOffThePath);
@@ -224,7 +235,7 @@ fn harm_from_zookeeper_fails() {
     outage().add(2.0, CLIENT, unopened).breaks(Promise::ZooKeeperOffThePath);
     let slow = Event::Opened { session: 8, waited: 5.0 };
     outage().add(8.0, CLIENT, slow).breaks(Promise::ZooKeeperOffThePath);
-    let isolated = Script::good().fault(Harm::Isolate(Way::Both), SERVER, 1.0, 8.0);
+    let isolated = Script::good().fault(Kind::Isolate(Cut::Both), SERVER, 1.0, 8.0);
     isolated.lost(6.0).breaks(Promise::ZooKeeperOffThePath);
 }
 
@@ -232,10 +243,10 @@ fn harm_from_zookeeper_fails() {
 fn a_failover_as_slow_as_zookeeper_fails() {
     with_a_killed_server().answered(1.5).passes();
     with_a_killed_server().answered(4.0).breaks(Promise::FailoverDoesNotWait);
-    let with_two = || with_a_killed_server().fault(Harm::Freeze, Member(Role::Server, 2), 1.0, 8.0);
+    let with_two = || with_a_killed_server().fault(Kind::Freeze, Member(Role::Server, 2), 1.0, 8.0);
     with_two().answered(3.5).passes();
     with_two().answered(4.2).breaks(Promise::FailoverDoesNotWait);
-    with_a_killed_server().fault(Harm::Freeze, CLIENT, 1.0, 3.9).answered(4.0).passes();
+    with_a_killed_server().fault(Kind::Freeze, CLIENT, 1.0, 3.9).answered(4.0).passes();
 }
 
 #[test]
@@ -243,7 +254,7 @@ fn a_lost_doubled_or_misreported_request_fails() {
     use Outcome::{Answered, DidNotRun, Garbled};
     with_a_killed_server().call(1.0, false, 1, may_have_run()).passes();
     with_a_killed_server().call(1.0, true, 2, [Answered]).passes();
-    Script::good().call(1.0, false, 1, []).fault(Harm::Kill, CLIENT, 1.1, 2.0).passes();
+    Script::good().call(1.0, false, 1, []).fault(Kind::Kill, CLIENT, 1.1, 2.0).passes();
     for spoiled in [
         with_a_killed_server().call(1.0, false, 1, []),
         with_a_killed_server().call(1.0, false, 1, [Answered, Answered]),
@@ -252,7 +263,7 @@ fn a_lost_doubled_or_misreported_request_fails() {
         with_a_killed_server().call(1.0, false, 1, [Garbled]),
         with_a_killed_server().call(1.0, false, 1, [DidNotRun("no server".into())]),
         with_a_killed_server().call(1.0, true, 1, may_have_run()),
-        Script::good().fault(Harm::Stop, SERVER, 0.9, 2.0).call(1.0, false, 1, may_have_run()),
+        Script::good().fault(Kind::Stop, SERVER, 0.9, 2.0).call(1.0, false, 1, may_have_run()),
     ] {
         spoiled.breaks(Promise::NoSilentLoss);
     }
@@ -285,8 +296,8 @@ fn a_write_that_gets_past_the_fence_fails() {
 fn other_session_limits_excuse_no_second_holder() {
     let cut_off = || {
         Script::good()
-            .fault(Harm::Reconfigure(SessionLimits::Lower), NODE, 1.0, 2.0)
-            .fault(Harm::Isolate(Way::Both), HOLDER, 3.0, 6.0)
+            .fault(Kind::Reconfigure(SessionLimits::Lower), NODE, 1.0, 2.0)
+            .fault(Kind::Isolate(Cut::Both), HOLDER, 3.0, 6.0)
             .held_by(RIVAL, 4.7, 6)
             .led(4.7, 4.8, 4)
     };
@@ -296,13 +307,13 @@ fn other_session_limits_excuse_no_second_holder() {
 }
 
 /// Token 50 had the lock and wrote 2, and term 30 had the lead. The ensemble is then down from 3 s to 8 s.
-fn before_an_outage(harm: Harm, victim: Member) -> Script {
+fn before_an_outage(kind: Kind, target: Member) -> Script {
     let script = Script::good().held(2.0, 50).wrote(2.1, 50, (1, 5), Landed::Yes).led(2.0, 2.1, 30);
-    script.fault(harm, victim, 3.0, 8.0)
+    script.fault(kind, target, 3.0, 8.0)
 }
 
 fn restored() -> Script {
-    before_an_outage(Harm::Restore, ENSEMBLE)
+    before_an_outage(Kind::Restore, ENSEMBLE)
 }
 
 #[test]
@@ -316,7 +327,7 @@ fn tokens_and_the_counter_go_back_only_across_a_restore() {
     ];
     for step_back in steps_back {
         step_back(restored()).passes();
-        step_back(before_an_outage(Harm::Kill, NODE)).breaks(Promise::OneHolder);
+        step_back(before_an_outage(Kind::Kill, NODE)).breaks(Promise::OneHolder);
     }
     restored().held(4.0, 6).breaks(Promise::OneHolder);
     restored().held(9.0, 7).held(9.1, 6).breaks(Promise::OneHolder);
@@ -344,24 +355,24 @@ fn a_write_that_gets_past_the_fence_after_a_restore_fails() {
 
 #[test]
 fn a_cluster_that_does_not_settle_after_a_restore_fails() {
-    let settles_as = |spoil: fn(&mut Census)| restored().census(21.0, spoil);
+    let settles_as = |spoil: fn(&mut Snapshot)| restored().snapshot(21.0, spoil);
     settles_as(|_| {}).passes();
-    settles_as(|census| census.loads[0].published.push(10)).breaks(Promise::TrueCounters);
-    settles_as(|census| census.loads[4].published.clear()).breaks(Promise::TrueCounters);
-    let no_leader = |census: &mut Census| {
-        census.loads[4].connections = 0;
-        census.loads[4].published = Vec::new();
+    settles_as(|snapshot| snapshot.loads[0].published.push(10)).breaks(Promise::TrueCounters);
+    settles_as(|snapshot| snapshot.loads[4].published.clear()).breaks(Promise::TrueCounters);
+    let no_leader = |snapshot: &mut Snapshot| {
+        snapshot.loads[4].connections = 0;
+        snapshot.loads[4].published = Vec::new();
     };
     settles_as(no_leader).breaks(Promise::OneHolder);
-    settles_as(|census| census.increments = Some(0)).breaks(Promise::Progress);
-    settles_as(|census| census.ephemerals += 1).breaks(Promise::NoGrowth);
+    settles_as(|snapshot| snapshot.increments = Some(0)).breaks(Promise::Progress);
+    settles_as(|snapshot| snapshot.ephemerals += 1).breaks(Promise::NoGrowth);
 }
 
 #[test]
 fn a_program_that_is_miscounted_or_left_idle_fails() {
     let with = |connections, published| {
         Script::good()
-            .census(21.0, |it| it.loads[7] = Load { server: OBSERVED, connections, published })
+            .snapshot(21.0, |it| it.loads[7] = Load { server: OBSERVED, connections, published })
     };
     with(2, vec![2]).passes();
     with(2, vec![3]).breaks(Promise::TrueCounters);
@@ -372,7 +383,7 @@ fn a_program_that_is_miscounted_or_left_idle_fails() {
 fn cutting_a_call_that_a_program_has_begun_fails() {
     let reset = || Outcome::MayHaveRun("reset".into());
     for program in [OBSERVED, FORWARDED] {
-        let stopping = || Script::good().fault(Harm::Stop, program, 2.0, 8.0);
+        let stopping = || Script::good().fault(Kind::Stop, program, 2.0, 8.0);
         let finished = || stopping().plain_call(Some(program), [1.9, 7.9], Outcome::Answered);
         finished().passes();
         finished().plain_call(None, [7.9, 8.0], reset()).passes();
@@ -385,10 +396,43 @@ fn cutting_a_call_that_a_program_has_begun_fails() {
 #[test]
 fn a_stop_that_finds_no_call_keeps_no_promise() {
     let answered = |program, times| {
-        let stopping = Script::good().fault(Harm::Stop, OBSERVED, 2.0, 8.0);
+        let stopping = Script::good().fault(Kind::Stop, OBSERVED, 2.0, 8.0);
         stopping.plain_call(Some(program), times, Outcome::Answered)
     };
     answered(OBSERVED, [1.8, 2.1]).breaks(Promise::Progress);
     answered(OBSERVED, [9.0, 9.2]).breaks(Promise::Progress);
     answered(FORWARDED, [1.9, 7.9]).breaks(Promise::Progress);
+}
+
+#[test]
+fn an_upgrade_or_a_reload_must_meet_a_stream_and_neither_break_nor_corrupt_any() {
+    for kind in [Kind::Upgrade, Kind::Reload] {
+        let begun = || Script::good().http2_call(1.0).fault(kind, AGENT, 2.0, 3.0);
+        let survived = || begun().http2_call(4.0);
+        survived().passes();
+        begun().breaks(Promise::Progress);
+        for event in [Event::StreamBroke("reset".into()), Event::Corrupted("a bad sum".into())] {
+            survived().add(2.5, HTTP2_CLIENT, event).breaks(Promise::IntactStreams);
+        }
+    }
+}
+
+#[test]
+fn a_drain_must_move_a_stream_of_its_program() {
+    let drained = |program| Script::good().http2_call(1.0).fault(Kind::Drain, program, 2.0, 4.0);
+    let moved = |script: Script, at| script.add(at, HTTP2_CLIENT, Event::StreamMoved { stream: STREAM });
+    moved(drained(HTTP2_PROGRAM), 3.0).passes();
+    moved(drained(HTTP2_PROGRAM), 9.0).breaks(Promise::Progress);
+    moved(drained(Member(Role::Http2Program, 1)), 3.0).breaks(Promise::Progress);
+}
+
+#[test]
+fn an_uneven_pair_of_http2_programs_fails() {
+    let with = |counts: [usize; 4]| {
+        let load = |(server, count)| Load { server, connections: count, published: vec![count] };
+        let loads = Role::Http2Program.members().zip(counts).map(load);
+        Script::good().snapshot(21.0, |snapshot| snapshot.loads.extend(loads))
+    };
+    with([4, 6, 5, 5]).passes();
+    with([5, 5, 3, 7]).breaks(Promise::Even);
 }

@@ -9,11 +9,11 @@ use clap::Parser;
 
 use crate::check::check;
 use crate::history;
-use crate::processes::actors::act;
-use crate::processes::conductor::conduct;
+use crate::processes::workers;
+use crate::processes::runner::run;
 use crate::summary::Summary;
 
-/// The breaches that are printed. One cause tends to make many.
+/// The violations that are printed. One cause tends to make many.
 const SHOWN: usize = 30;
 
 /// Runs a cluster on this machine under faults, and checks that no promise is broken.
@@ -23,7 +23,7 @@ struct Flags {
     /// Fixes the faults, their order and their lengths
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// No episode of faults begins after this time
+    /// No phase of faults begins after this time
     #[arg(long, default_value = "1m", value_parser = humantime::parse_duration)]
     duration: Duration,
     /// Use mutual TLS for sessions, and a password for ZooKeeper
@@ -36,22 +36,22 @@ struct Flags {
     #[arg(long)]
     keep: bool,
     #[arg(long, hide = true)]
-    act: Option<String>,
+    worker: Option<String>,
 }
 
 /// Runs the command.
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() -> anyhow::Result<()> {
     let flags = Flags::parse();
-    if let Some(part) = flags.act {
-        return act(&part).await;
+    if let Some(spec) = flags.worker {
+        return workers::run(&spec).await;
     }
     if let Some(file) = flags.check {
         return judge(&file);
     }
     let folder = tempfile::TempDir::with_prefix("zklb-soak-")?.keep();
     println!("The history and the logs go to {}", folder.display());
-    conduct(&folder, flags.seed, flags.duration, flags.secure).await?;
+    run(&folder, flags.seed, flags.duration, flags.secure).await?;
     judge(&folder.join(history::FILE))?;
     if !flags.keep {
         std::fs::remove_dir_all(folder)?;
@@ -61,10 +61,10 @@ pub async fn main() -> anyhow::Result<()> {
 
 fn judge(file: &Path) -> anyhow::Result<()> {
     let history = history::read(file)?;
-    let breaches = check(&history);
+    let violations = check(&history);
     println!("{}", Summary::of(&history));
-    breaches.iter().take(SHOWN).for_each(|breach| println!("{breach}"));
-    ensure!(breaches.is_empty(), "{} breaches in {}", breaches.len(), file.display());
+    violations.iter().take(SHOWN).for_each(|violation| println!("{violation}"));
+    ensure!(violations.is_empty(), "{} violations in {}", violations.len(), file.display());
     println!("No promise was broken.");
     Ok(())
 }

@@ -48,7 +48,7 @@ pub fn binary(name: &str) -> Command {
 }
 
 /// Keeps the caller's `ZKLB_*` variables from `command`.
-pub(crate) fn without_settings(mut command: Command) -> Command {
+pub fn without_settings(mut command: Command) -> Command {
     for (key, _) in
         std::env::vars_os().filter(|(key, _)| key.to_string_lossy().starts_with("ZKLB_"))
     {

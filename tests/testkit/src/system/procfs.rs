@@ -81,10 +81,15 @@ pub fn limit_descriptors(process: &Process, limit: Option<u64>) {
 
 /// The established IPv4 connections whose local port is `port`.
 pub fn established(port: u16) -> u32 {
-    let local = format!(":{port:04X}");
-    let is_ours = |row: &&str| {
-        let fields: Vec<_> = row.split_whitespace().take(4).collect();
-        fields[1].ends_with(&local) && fields[3] == "01"
+    established_ports().into_iter().filter(|local| *local == port).count() as u32
+}
+
+/// The local port of each established IPv4 connection.
+pub fn established_ports() -> Vec<u16> {
+    let port_if_established = |row: &str| {
+        let mut fields = row.split_whitespace();
+        let (_, port) = fields.nth(1)?.split_once(':')?;
+        u16::from_str_radix(port, 16).ok().filter(|_| fields.nth(1) == Some("01"))
     };
-    fs::read_to_string("/proc/net/tcp").unwrap().lines().filter(is_ours).count() as u32
+    fs::read_to_string("/proc/net/tcp").unwrap().lines().filter_map(port_if_established).collect()
 }

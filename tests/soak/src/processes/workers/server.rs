@@ -2,35 +2,35 @@
 
 use zklb_server::{Concurrent, Server, ServerTls, Session, stop_signal};
 
-use super::{Part, curtain};
-use crate::cast::Role;
+use super::{Spec, end_of_input};
+use crate::members::Role;
 use crate::history::Recorder;
 use crate::workload;
 
-pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
+pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
     let terminated = stop_signal()?;
-    let own = part.address_of(part.member)?;
-    let tls = part.pki.as_ref().map(|pki| {
+    let own = spec.address_of(spec.member)?;
+    let tls = spec.pki.as_ref().map(|pki| {
         let tls = ServerTls::builder(pki.join("server.crt"), pki.join("server.key"));
         tls.client_ca(pki.join("ca.crt")).load()
     });
     let server = Server::builder()
-        .register(part.service()?)
+        .register(spec.service()?)
         .stateless(true)
-        .ha(part.member.0 == Role::HaServer)
+        .ha(spec.member.0 == Role::HaServer)
         .tls(tls.transpose()?)
         .advertise("127.0.0.1".parse()?, Some(own.advertised))
         .bind(own.port)
         .await?;
 
-    let member = part.member;
+    let member = spec.member;
     let history = history.clone();
     let new_handler =
         move |session: Session| workload::echo(member, history.clone(), session.term());
     let stop = async {
         tokio::select! {
             () = terminated => {}
-            () = curtain() => {}
+            () = end_of_input() => {}
         }
     };
     if member.is_concurrent() {

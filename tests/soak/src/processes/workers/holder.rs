@@ -6,17 +6,17 @@ use tokio::time::sleep;
 use zklb_lock::{Error, Guard, Locks};
 use zklb_zk::{Error as ZkError, ZooKeeper};
 
-use super::{Part, curtain};
+use super::{Spec, end_of_input};
 use crate::history::{Counter, Event, Landed, Recorder, now};
 
 const LOCK: &str = "/lock";
 pub(crate) const COUNTER: &str = "/counter";
-/// Between reading the counter and writing it, which is where a pause does harm.
-const THOUGHT: Duration = Duration::from_millis(40);
+/// The time between reading the counter and writing it, in which a pause would lose an update if there were no fence.
+const WRITE_DELAY: Duration = Duration::from_millis(40);
 const BETWEEN_CHECKS: Duration = Duration::from_millis(20);
 
-pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
-    let locks = Locks::open(part.zookeeper()?);
+pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
+    let locks = Locks::open(spec.zookeeper()?);
     let mutex = locks.mutex(LOCK)?;
     let contend = async {
         loop {
@@ -33,7 +33,7 @@ pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
     };
     tokio::select! {
         outcome = contend => outcome,
-        () = curtain() => Ok(()),
+        () = end_of_input() => Ok(()),
     }
 }
 
@@ -47,7 +47,7 @@ async fn keep_asking(guard: &Guard, history: &Recorder) -> anyhow::Result<()> {
     }
 }
 
-/// It never asks whether the lock is held, and so relies on the fence alone.
+/// Adds to the counter a few times. It never asks whether the lock is held, and so relies on the fence alone.
 async fn count(zk: &ZooKeeper, guard: &Guard, history: &Recorder) -> anyhow::Result<()> {
     let token = guard.token();
     for _ in 0..fastrand::usize(1..20) {
@@ -56,7 +56,7 @@ async fn count(zk: &ZooKeeper, guard: &Guard, history: &Recorder) -> anyhow::Res
             Err(ZkError::NoNode) => Counter::default(),
             found => serde_json::from_slice(&found?.0)?,
         };
-        sleep(THOUGHT).await;
+        sleep(WRITE_DELAY).await;
         let next = serde_json::to_vec(&Counter { value: read.value + 1, token })?;
         let landed = match guard.write(COUNTER, &next).await {
             Ok(()) => Landed::Yes,

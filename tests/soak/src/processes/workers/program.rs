@@ -11,18 +11,18 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use zklb_server::stop_signal;
 
-use super::{Part, curtain};
-use crate::cast::PROGRAM_DRAIN;
+use super::{Spec, end_of_input};
+use crate::members::PROGRAM_DRAIN;
 use crate::history::{Event, Recorder};
 
 const WORK: Duration = Duration::from_millis(250);
 
-pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
+pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
     let terminated = stop_signal()?;
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, part.address_of(part.member)?.port)).await?;
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, spec.address_of(spec.member)?.port)).await?;
     tokio::select! {
         outcome = serve(port, terminated, history) => outcome,
-        () = curtain() => Ok(()),
+        () = end_of_input() => Ok(()),
     }
 }
 

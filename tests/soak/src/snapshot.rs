@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cast::{Member, Role};
+use crate::members::{Member, Role};
 use crate::history::Seconds;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Census {
-    /// Since the last fault healed.
+pub struct Snapshot {
+    /// The time since the last fault healed.
     pub after: Seconds,
-    /// Of every server, active/standby ones and programs too.
+    /// The load of every server, including the active/standby pair and the programs.
     pub loads: Vec<Load>,
     /// How far the holders' counter has risen since the last fault healed, in a run that has holders.
     pub increments: Option<u64>,
@@ -17,7 +17,7 @@ pub struct Census {
     pub ephemerals: usize,
     /// The znodes that are not ephemeral.
     pub persistents: usize,
-    /// Over all nodes.
+    /// The watches on all nodes together.
     pub watches: usize,
 }
 
@@ -32,20 +32,20 @@ pub struct Load {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Footprint {
-    pub actor: Member,
+    pub worker: Member,
     pub resident_kib: usize,
     pub descriptors: usize,
 }
 
-impl Census {
+impl Snapshot {
     pub fn loads_of(&self, role: Role) -> impl Iterator<Item = &Load> + Clone {
         self.loads.iter().filter(move |load| load.server.0 == role)
     }
 
-    /// The pair counts as one.
+    /// Whether every server has a record. Of the active/standby pair, only the leader has one.
     pub fn lists_every_server(&self) -> bool {
         let is_listed = |load: &Load| !load.published.is_empty();
-        self.loads_of(Role::Server).chain(self.loads_of(Role::Program)).all(is_listed)
+        self.loads.iter().filter(|load| load.server.0 != Role::HaServer).all(is_listed)
             && self.loads_of(Role::HaServer).any(is_listed)
     }
 }

@@ -1,23 +1,24 @@
-//! Taking a census from the kernel and ZooKeeper.
+//! Taking a snapshot from the kernel and ZooKeeper.
+
+use std::collections::BTreeSet;
 
 use anyhow::Context;
 use serde_json::Value;
 use zklb_testkit::procfs;
 use zklb_zk::{Client, Error as ZkError};
 
-use super::{Actor, Stage};
-use crate::cast::Role;
-use crate::census::{Census, Footprint, Load};
+use super::{Worker, Cluster};
+use crate::snapshot::{Snapshot, Footprint, Load};
 use crate::history::{Counter, Seconds};
-use crate::processes::actors::{Address, COUNTER};
+use crate::processes::workers::{Address, COUNTER};
 
-impl Stage {
+impl Cluster {
     /// Fails while any node does not serve. Increments count from `first_count`, which this sets if it is empty.
-    pub(crate) async fn census(
+    pub(crate) async fn snapshot(
         &self,
         after: Seconds,
         first_count: &mut Option<u64>,
-    ) -> anyhow::Result<Census> {
+    ) -> anyhow::Result<Snapshot> {
         let mut znodes = 0;
         let mut ephemerals = 0;
         let mut watches = 0;
@@ -32,29 +33,31 @@ impl Stage {
             watches += metric("zk_watch_count\t")?;
         }
         let zk = self.observer.current().context("no session with ZooKeeper")?;
-        let mut records = records_of(&zk, Role::Server).await?;
-        records.extend(records_of(&zk, Role::HaServer).await?);
-        records.extend(records_of(&zk, Role::Program).await?);
+        let mut records = Vec::new();
+        for service in BTreeSet::from_iter(self.addresses.iter().map(|it| it.server.service())) {
+            records.extend(records_of(&zk, service).await?);
+        }
         let count = read_counter(&zk).await?.value;
         let increments = Some(count.saturating_sub(*first_count.get_or_insert(count)));
+        let established = procfs::established_ports();
         let load = |address: &Address| {
             let own = records.iter().filter(|record| record["port"] == address.advertised);
             let counts = own.filter_map(|record| record["zklb"]["connections"].as_u64());
             Load {
                 server: address.server,
-                connections: procfs::established(address.port) as usize,
+                connections: established.iter().filter(|port| **port == address.port).count(),
                 published: counts.map(|count| count as usize).collect(),
             }
         };
-        let footprint = |actor: &Actor| Footprint {
-            actor: actor.part.member,
-            resident_kib: procfs::resident(&actor.process) / 1024,
-            descriptors: procfs::descriptors(&actor.process),
+        let footprint = |worker: &Worker| Footprint {
+            worker: worker.spec.member,
+            resident_kib: procfs::resident(&worker.process) / 1024,
+            descriptors: procfs::descriptors(&worker.process),
         };
-        let lasting = self.actors.values().filter(|actor| !actor.part.member.is_mortal());
+        let lasting = self.workers.values().filter(|worker| worker.spec.member.is_watched_for_leaks());
         let loads = self.addresses.iter().map(load).collect();
         let footprints = lasting.map(footprint).collect();
-        Ok(Census {
+        Ok(Snapshot {
             after,
             loads,
             increments,
@@ -66,9 +69,9 @@ impl Stage {
     }
 }
 
-/// As plain JSON, read without our own directory.
-async fn records_of(zk: &Client, role: Role) -> anyhow::Result<Vec<Value>> {
-    let folder = format!("/services/{}", role.service());
+/// The records of `service` as plain JSON, read without zklb's own directory.
+async fn records_of(zk: &Client, service: &str) -> anyhow::Result<Vec<Value>> {
+    let folder = format!("/services/{service}");
     let mut records = Vec::new();
     for child in zk.list_children(&folder).await? {
         let (data, _) = zk.get_data(&format!("{folder}/{child}")).await?;

@@ -10,32 +10,32 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
-use super::{Part, curtain};
+use super::{Spec, end_of_input};
 use crate::history::{Event, Outcome, Recorder, RequestId};
 
 const AFTER_FAILURE: Duration = Duration::from_millis(100);
 
-pub(super) async fn run(part: &Part, history: &Recorder) -> anyhow::Result<()> {
+pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
     let over = &AtomicBool::new(false);
     let keep_connected = |_| async move {
         while !over.load(Ordering::Relaxed) {
-            connection(part.listener, history, over).await?;
+            connection(spec.listener, history, over).await?;
         }
         anyhow::Ok(())
     };
     let end = async {
-        curtain().await;
+        end_of_input().await;
         over.store(true, Ordering::Relaxed);
         Ok(())
     };
-    tokio::try_join!(try_join_all((0..part.member.0.sessions()).map(keep_connected)), end)?;
+    tokio::try_join!(try_join_all((0..spec.member.0.sessions()).map(keep_connected)), end)?;
     Ok(())
 }
 
 /// Makes calls for a few seconds, with no pause between them. Streams are never moved, so it is only new
 /// connections that fill a program again after its restart.
 async fn connection(port: u16, history: &Recorder, over: &AtomicBool) -> anyhow::Result<()> {
-    // The listener may still be starting. If it stays away, the census finds the programs idle.
+    // The listener may still be starting. If it stays away, the snapshot finds the programs idle.
     let Ok(mut socket) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.map(BufReader::new)
     else {
         sleep(AFTER_FAILURE).await;
