@@ -2,6 +2,7 @@
 
 mod failures;
 mod programs;
+mod released;
 mod state;
 
 use serde_json::Value;

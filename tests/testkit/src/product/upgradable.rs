@@ -27,15 +27,22 @@ pub struct Upgradable<'a> {
 impl<'a> Upgradable<'a> {
     /// Starts the binary `name` with `flags`, and waits until it is ready.
     pub async fn start(cluster: &'a Cluster, name: &'static str, flags: &str) -> Self {
-        Self::start_in(TempDir::new().unwrap(), cluster, name, flags.into()).await
+        let first = command(cluster, name, flags);
+        Self::start_in(TempDir::new().unwrap(), cluster, name, flags.into(), first).await
     }
 
     /// Starts an agent whose file has the keys for `cluster` and then `config`, and waits until it is ready.
     pub async fn agent(cluster: &'a Cluster, config: &str) -> Self {
+        Self::agent_by(binary("zklb"), cluster, config).await
+    }
+
+    /// Like [`Self::agent`], but the first process is run by the command `zklb`. Its successors are of this build.
+    pub async fn agent_by(mut zklb: Command, cluster: &'a Cluster, config: &str) -> Self {
         let folder = TempDir::new().unwrap();
         write_config(&folder, cluster, config);
         let flags = format!("agent --config {}", folder.path().join(CONFIG).display());
-        Self::start_in(folder, cluster, "zklb", flags).await
+        zklb.args(flags.split_whitespace());
+        Self::start_in(folder, cluster, "zklb", flags, zklb).await
     }
 
     async fn start_in(
@@ -43,9 +50,9 @@ impl<'a> Upgradable<'a> {
         cluster: &'a Cluster,
         name: &'static str,
         flags: String,
+        mut first: Command,
     ) -> Upgradable<'a> {
-        let mut command = command(cluster, name, &flags);
-        let mut process = Process::spawn(command.arg("--control").arg(control(&folder)));
+        let mut process = Process::spawn(first.arg("--control").arg(control(&folder)));
         is_ready(&mut process).await;
         Self { flags, process, cluster, name, folder }
     }
