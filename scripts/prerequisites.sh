@@ -69,4 +69,13 @@ in_simulation() (
     cd tests/sim && exec env -u RUSTFLAGS -u CARGO_ENCODED_RUSTFLAGS cargo "$@"
 )
 
+# gently COMMAND...: runs it, or a function of this file, on what the rest leaves of the CPU.
+gently() {
+    local session=()
+    # Where Linux weighs whole sessions, `nice` counts only within one.
+    [[ -e /proc/self/autogroup ]] && session=(setsid --wait)
+    ${session[@]+"${session[@]}"} nice -n 19 bash -c \
+        'source scripts/prerequisites.sh; echo 19 2>/dev/null >/proc/self/autogroup; "$@"' gently "$@"
+}
+
 has cargo || fail "Rust is missing; install it from https://rustup.rs"

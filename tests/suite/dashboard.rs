@@ -68,7 +68,7 @@ async fn the_page_follows_a_failover_and_says_when_its_data_is_old() {
 
 #[tokio::test]
 async fn text_from_zookeeper_stays_text_and_is_readable_in_light_and_dark() {
-    let mut cluster = Cluster::start(1).await;
+    let mut cluster = Cluster::chrooted().await;
     let (_dashboard, _, page) = open(&cluster).await;
     let markup = "<img src=x onerror=document.title=1>";
     for name in [markup, "__proto__"] {

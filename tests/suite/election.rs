@@ -172,7 +172,7 @@ async fn a_leader_resumed_after_its_timeout_answers_nothing_that_waited_for_it()
 
 #[tokio::test]
 async fn a_handler_sees_its_servers_term() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let server = Server::builder().register(cluster.service()).ha(true).bind(0).await.unwrap();
     let tell = |session: Session| {
         let term = Bytes::from(format!("{:?}", session.term()));
@@ -191,7 +191,7 @@ async fn a_handler_sees_its_servers_term() {
 
 #[tokio::test]
 async fn services_of_one_name_under_different_registry_paths_each_have_a_leader() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let default = cluster.server("--ha").await;
     let staging = cluster.server("--ha --registry-path /staging").await;
     assert!(!refuses_as_standby(&default).await && !refuses_as_standby(&staging).await);

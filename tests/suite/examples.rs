@@ -12,7 +12,7 @@ use zklb_testkit::{
 
 #[tokio::test]
 async fn echo_echoes() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let _server = Process::spawn(&mut cluster.command("echo", "serve"));
     let mut client = Process::spawn(&mut cluster.command("echo", "say hello there"));
     assert!(client.exit().await.success());
@@ -21,7 +21,7 @@ async fn echo_echoes() {
 
 #[tokio::test]
 async fn tonic_channels_land_evenly_on_axum_servers_and_follow_a_join_and_a_stop() {
-    let mut cluster = Cluster::start(1).await;
+    let mut cluster = Cluster::chrooted().await;
     cluster.name = "api".into();
     let start = || Process::spawn(&mut cluster.command("axum-server", ""));
     let counts = async || Vec::from_iter(cluster.published().await.iter().map(|(_, count)| *count));
@@ -52,7 +52,7 @@ async fn tonic_channels_land_evenly_on_axum_servers_and_follow_a_join_and_a_stop
 
 #[tokio::test]
 async fn an_axum_server_that_is_stopping_answers_the_first_request_of_a_new_connection() {
-    let mut cluster = Cluster::start(1).await;
+    let mut cluster = Cluster::chrooted().await;
     cluster.name = "api".into();
     let server = Process::spawn(&mut cluster.command("axum-server", ""));
     cluster.has_children(&cluster.folder(), 1).await;
@@ -71,7 +71,7 @@ async fn an_axum_server_that_is_stopping_answers_the_first_request_of_a_new_conn
 
 #[tokio::test]
 async fn chat_members_find_their_room_again_after_a_crash_and_after_a_move() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let chat = |arguments| Process::spawn(&mut cluster.command("chat", arguments));
     let mut server = chat("serve");
     let one = chat("join red one");
@@ -99,7 +99,7 @@ async fn chat_members_find_their_room_again_after_a_crash_and_after_a_move() {
 
 #[tokio::test]
 async fn a_payment_is_applied_once_though_its_server_is_killed_before_it_replies() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let scratch = tempfile::TempDir::new().unwrap();
     let run = |words| Process::spawn(cluster.command("payment", words).current_dir(&scratch));
     let doomed = run("serve ledger slowly");
@@ -146,7 +146,7 @@ async fn the_python_client_takes_the_lowest_seat_keeps_its_heartbeat_fails_over_
 
 #[tokio::test]
 async fn copies_of_the_lock_example_lose_no_increment() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let scratch = tempfile::TempDir::new().unwrap();
     let file = scratch.path().join("count");
     for mut copy in [(); 10].map(|()| Process::spawn(cluster.command("lock", "").arg(&file))) {

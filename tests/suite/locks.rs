@@ -40,7 +40,7 @@ async fn a_mutex_is_granted_in_order_with_rising_tokens_and_a_release_wakes_one_
 
 #[tokio::test]
 async fn try_and_timeout_give_up_and_leave_nothing_and_a_drop_releases() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let locks = cluster.locks().with_id("one");
     let zk = cluster.observer().await;
     let mutex = locks.mutex("m/").unwrap();
@@ -62,7 +62,7 @@ async fn try_and_timeout_give_up_and_leave_nothing_and_a_drop_releases() {
 
 #[tokio::test]
 async fn readers_share_and_a_waiting_writer_holds_later_readers_back() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let lock = cluster.locks().rwlock("/rw").unwrap();
     let first = lock.read().await.unwrap();
     let second = lock.try_read().await.unwrap().unwrap();
@@ -87,7 +87,7 @@ async fn readers_share_and_a_waiting_writer_holds_later_readers_back() {
 
 #[tokio::test]
 async fn a_semaphore_admits_exactly_its_permits() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let semaphores = [(); 8].map(|()| cluster.locks().semaphore("/s", 3).unwrap());
     let tries = join_all(semaphores.iter().map(|semaphore| semaphore.try_acquire())).await;
     assert_eq!(tries.iter().filter(|outcome| outcome.as_ref().unwrap().is_some()).count(), 3);
@@ -163,7 +163,7 @@ async fn dropping_an_acquisition_at_any_await_leaves_no_node_and_the_next_waiter
 
 #[tokio::test]
 async fn a_fenced_write_succeeds_only_while_the_lock_is_held() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let locks = cluster.locks();
     let zk = cluster.observer().await;
     let mutex = locks.mutex("/m").unwrap();
@@ -184,7 +184,7 @@ async fn a_fenced_write_succeeds_only_while_the_lock_is_held() {
 
 #[tokio::test]
 async fn closing_loses_the_guards_fails_the_waiters_and_frees_the_lock() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let locks = cluster.locks();
     let mutex = locks.mutex("/m").unwrap();
     let guard = mutex.lock().await.unwrap();
@@ -268,7 +268,7 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
 
 #[tokio::test]
 async fn only_the_permissions_that_a_lock_needs_matter_and_a_refusal_leaves_no_node() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let locks = cluster.locks();
     let zk = cluster.observer().await;
     zk.mkdir("/corp/locks").await.unwrap();

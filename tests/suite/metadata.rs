@@ -80,7 +80,7 @@ async fn a_typed_call_gets_its_reply_or_an_error_that_tells_whether_it_has_run()
 
 #[tokio::test]
 async fn the_trace_example_keeps_one_trace_id_through_the_spans_of_every_hop() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let server = Process::spawn(&mut cluster.command("trace", "serve"));
     let mut client = Process::spawn(&mut cluster.command("trace", "ask sesame"));
     assert!(client.exit().await.success());

@@ -117,7 +117,7 @@ async fn mosquitto_delivers_through_a_forwarder() {
     let config = "listener PORT 127.0.0.1\nallow_anonymous true";
     let broker =
         Program::start(free_port().unwrap(), "/usr/sbin/mosquitto -c config", config).await;
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let _forwarder = cluster.forward(broker.port, "").await;
     let listener = cluster.listener("").await;
     let to = format!("-h 127.0.0.1 -p {} -t news -q 2", listener.port);
@@ -136,7 +136,7 @@ async fn haproxy_reads_the_clients_address_from_the_proxy_protocol() {
         bind 127.0.0.1:PORT accept-proxy
         http-request return content-type text/plain lf-string "%ci:%cp to %fi:%fp""#;
     let haproxy = Program::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", config).await;
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let check = r"--check-send GET\x20/\x20HTTP/1.0\r\n\r\n --check-expect 200";
     let _forwarder = cluster.forward(haproxy.port, &format!("--proxy-protocol {check}")).await;
     let port = free_port().unwrap();

@@ -81,7 +81,7 @@ async fn a_live_setting_overrules_no_rebalance_and_the_flags_rate_then_holds() {
 
 #[tokio::test]
 async fn a_slow_start_gives_a_new_server_its_share_by_degrees() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let mut servers = cluster.servers(1).await;
     let _runner = cluster.runner(220, "--no-retry");
     cluster.settles(&servers, 220).await;

@@ -14,7 +14,7 @@ async fn status(cluster: &Cluster, flags: &str) -> (Option<i32>, String) {
 
 #[tokio::test]
 async fn it_shows_every_service_as_text_and_one_as_json() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     assert!(status(&cluster, "").await.1.starts_with("no server has registered"));
     let nothing: Value = status(&cluster, "--json").await.1.parse().unwrap();
     assert_eq!((&nothing["service"], &nothing["servers"]), (&json!("work"), &json!([])));
@@ -100,7 +100,7 @@ async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() 
 
 #[tokio::test]
 async fn text_from_zookeeper_cannot_steer_the_terminal_and_a_closed_service_hides_no_other() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let zone = "\x1b[2J\t\n\u{9b}\u{202e}";
     cluster
         .put_record("odd", json!({ "address": "db", "port": 1, "zklb": { "zone": zone } }))

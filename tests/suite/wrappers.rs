@@ -36,7 +36,7 @@ fn all_dead(family: &[Pid]) -> bool {
 
 #[tokio::test]
 async fn the_command_gets_its_streams_arguments_and_token_and_gives_its_status() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let mut last_token = 0;
     for verb in ["lock", "elect"] {
         let script = r#"read line; echo "$line $1 $ZKLB_FENCING_TOKEN"; echo oops >&2; exit 7"#;
@@ -61,7 +61,7 @@ async fn the_command_gets_its_streams_arguments_and_token_and_gives_its_status()
 
 #[tokio::test]
 async fn shared_holders_overlap_and_others_wait_time_out_or_are_interrupted() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let mut readers = [(); 2].map(|()| wrap(&cluster, "lock /p --shared", "echo in; cat"));
     for reader in &readers {
         reader.prints("in").await;
@@ -87,7 +87,7 @@ async fn shared_holders_overlap_and_others_wait_time_out_or_are_interrupted() {
 
 #[tokio::test]
 async fn signals_reach_the_command_and_the_lock_is_held_until_it_has_cleaned_up() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let script = r#"trap "echo hup" HUP; trap "echo term; read x; exit 3" TERM; echo up; while :; do sleep 0.05; done"#;
     let mut wrapper = wrap(&cluster, "lock /p", script);
     wrapper.prints("up").await;
@@ -115,7 +115,7 @@ async fn signals_reach_the_command_and_the_lock_is_held_until_it_has_cleaned_up(
 
 #[tokio::test]
 async fn what_the_command_leaves_running_is_dead_before_the_next_holder_starts() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let mut wrapper = wrap(&cluster, "lock /p", STUBBORN_FAMILY);
     let family = family_of(&wrapper).await;
     let _next = cluster.locks().mutex("/p").unwrap().lock().await.unwrap();
@@ -143,7 +143,7 @@ async fn when_the_lock_is_lost_the_whole_command_is_dead_before_the_next_holder_
 
 #[tokio::test]
 async fn killing_the_wrapper_kills_its_command() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let mut wrapper = wrap(&cluster, "lock /p", "echo up; exec sleep 100");
     wrapper.prints("up").await;
     wrapper.signal(Signal::KILL);
@@ -190,7 +190,7 @@ async fn whatever_kills_or_stops_the_wrapper_the_whole_command_is_dead_before_th
 
 #[tokio::test]
 async fn the_command_finds_no_secret_in_its_environment_or_in_those_of_our_processes() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let script = r#"wrapper=$(cut -d' ' -f4 /proc/$PPID/stat); env
         for process in $PPID $wrapper; do tr '\0' '\n' </proc/$process/environ; done; echo done"#;
     for verb in ["lock", "elect"] {
@@ -211,7 +211,7 @@ async fn the_command_finds_no_secret_in_its_environment_or_in_those_of_our_proce
 /// A change of user clears the parent-death signal. So does this, and it needs no root.
 #[tokio::test]
 async fn killing_the_wrapper_kills_a_command_that_has_lost_its_parent_death_signal() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     for flags in ["lock /p", "elect /e"] {
         let script = r#"exec setpriv --pdeathsig clear sh -c 'trap "echo usr1" USR1; echo up
             for _ in $(seq 2000); do sleep 0.05; done'"#;
@@ -251,7 +251,7 @@ async fn elect_runs_one_copy_and_watch_prints_each_leader_as_text() {
 
 #[tokio::test]
 async fn without_the_lock_the_command_does_not_run_and_the_cause_is_named() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let zk = cluster.observer().await;
     zk.mkdir("/closed").await.unwrap();
     zk.set_acl("/closed", &[Acl::anyone(Permission::READ)]).await.unwrap();
@@ -283,7 +283,7 @@ fn shell(cluster: &Cluster, script: &str) -> Process {
 
 #[tokio::test]
 async fn children_that_the_wrapper_inherited_are_neither_killed_nor_awaited() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let sidecar = r#"(while kill -0 $$ 2>/dev/null; do sleep 0.05; done; echo survived) &"#;
     let mut wrapper =
         shell(&cluster, &format!(r#"{sidecar} exec "$zklb" lock /p sh -c 'sleep 100 &'"#));
@@ -293,14 +293,14 @@ async fn children_that_the_wrapper_inherited_are_neither_killed_nor_awaited() {
 
 #[tokio::test]
 async fn a_nested_lock_does_not_inherit_the_outer_ones_sharing() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let script = r#"ZKLB_SHARED=1 "$zklb" lock /a -- "$zklb" lock /b -- "$zklb" lock /b --timeout 0 -- true"#;
     assert_eq!(shell(&cluster, script).exit().await.code(), Some(124));
 }
 
 #[tokio::test]
 async fn an_interrupted_wrapper_releases_and_then_dies_of_the_signal() {
-    let cluster = Cluster::start(1).await;
+    let cluster = Cluster::chrooted().await;
     let mut wrapper = wrap(&cluster, "lock /p", "echo up; exec sleep 100");
     wrapper.prints("up").await;
     wrapper.signal(Signal::INT);

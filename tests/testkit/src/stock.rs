@@ -12,16 +12,13 @@ pub use fleet::Fleet;
 pub use servers::StockServer;
 pub use tonic_server::serve_tonic;
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use crate::tools::compiled::source;
 
 /// A command that runs `script` of `tests`, with the interpreter that sees Debian's packages.
 fn python(script: &str) -> Command {
     let mut python = Command::new("/usr/bin/python3");
     python.arg(source(script));
     python
-}
-
-fn source(file: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file)
 }

@@ -1,6 +1,7 @@
 //! Other people's programs.
 
 pub(crate) mod browser;
+pub(crate) mod compiled;
 pub(crate) mod java;
 pub(crate) mod pki;
 pub(crate) mod program;

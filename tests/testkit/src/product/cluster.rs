@@ -12,6 +12,7 @@ use zklb_lock::Locks;
 use zklb_registry::{Directory, Registry};
 use zklb_zk::{Config, CreateMode, Error, Stat, ZooKeeper};
 
+use crate::product::class_archive;
 use crate::product::listener_process::ListenerProcess;
 use crate::product::runner::Runner;
 use crate::product::work_server::WorkServer;
@@ -50,7 +51,9 @@ impl DerefMut for Nodes {
 
 async fn start(nodes: usize) -> Ensemble {
     build_binaries();
-    Ensemble::start(nodes).await.unwrap_or_else(|error| panic!("{error}"))
+    let options = class_archive::java_options().await;
+    let ensemble = Ensemble::start_with(nodes, "", &options.each_ref().map(String::as_str)).await;
+    ensemble.unwrap_or_else(|error| panic!("{error}"))
 }
 
 impl Cluster {
@@ -70,6 +73,17 @@ impl Cluster {
         };
         *running = Arc::downgrade(&ensemble);
         Self::with(Nodes(ensemble))
+    }
+
+    /// Shares a node as [`Self::shared`] does, but under a chroot of its own. This is for a test that needs an empty
+    /// tree or fixed paths, and neither stops ZooKeeper nor reads its metrics.
+    pub async fn chrooted() -> Self {
+        let mut cluster = Self::shared().await;
+        let root = format!("/root-of-{}", cluster.name);
+        cluster.observer().await.mkdir(&root).await.unwrap();
+        cluster.zk += &root;
+        cluster.observer = ZooKeeper::open(Config::new(cluster.zk.parse().unwrap()));
+        cluster
     }
 
     /// Takes an ensemble that runs.

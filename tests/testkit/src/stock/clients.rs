@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::process::Command;
 
-use super::{python, source};
+use super::python;
 use crate::product::cluster::spread;
 use crate::system::process::{Process, binary};
-use crate::tools::java::{QUICK_START, grpc_java};
+use crate::tools::compiled::compiled;
+use crate::tools::java::{grpc_java, jdk_client};
 use crate::wait::eventually_eq;
 
 /// Numbered clients in one process, which dial a port of loopback and work until its input ends. It prints:
@@ -47,10 +48,13 @@ impl Clients {
 
     /// Channels of grpc-go, or with `library` set to `http` connections of Go's own HTTP/2 client.
     pub fn go(port: u16, count: u32, library: &str) -> Self {
-        let mut go = Command::new("go");
-        go.arg("run").arg(source("grpc/client.go"));
-        go.env("GO111MODULE", "off").env("GOPATH", "/usr/share/gocode");
-        Self::start(go, port, count, &[library])
+        let folder = compiled("grpc/client.go", |output| {
+            let mut go = Command::new("go");
+            go.args(["build", "-o"]).arg(output.join("client"));
+            go.env("GO111MODULE", "off").env("GOPATH", "/usr/share/gocode");
+            go
+        });
+        Self::start(Command::new(folder.join("client")), port, count, &[library])
     }
 
     /// Channels of tonic, whose `calls` are `mixed` or only `unary`.
@@ -65,9 +69,7 @@ impl Clients {
 
     /// HTTP/2 connections of the JDK's client, which needs TLS for that. It trusts the file `ca`.
     pub fn jdk(port: u16, count: u32, ca: &Path) -> Self {
-        let mut java = Command::new("java");
-        java.args(QUICK_START).arg(source("http2/JdkClient.java"));
-        Self::start(java, port, count, &[ca.to_str().unwrap()])
+        Self::start(jdk_client(), port, count, &[ca.to_str().unwrap()])
     }
 
     /// Clients of Python's websockets that await one slow reply after another.
