@@ -1,4 +1,4 @@
-//! The floor: tokio servers with no framing, heartbeats or counting.
+//! The baseline: tokio servers with no framing, heartbeats or counting.
 
 use std::process::Command;
 
@@ -13,12 +13,12 @@ use zklb_wire::Frame;
 /// The argument that makes the benchmark's own executable such a server.
 pub const ROLE: &str = "bare";
 
-/// Starts one that echoes.
+/// Starts a server that echoes.
 pub async fn start() -> WorkServer {
     start_as("echo").await
 }
 
-/// Starts one that answers the first bytes with a welcome, and any others with a pong.
+/// Starts a server that answers the first bytes with a welcome, and any others with a pong.
 pub async fn start_ponging() -> WorkServer {
     start_as("pong").await
 }

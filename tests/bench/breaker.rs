@@ -11,7 +11,7 @@ use zklb_testkit::{Behaviour, Cluster, EchoServer, counts, eventually, eventuall
 use crate::effort::rounds;
 use crate::table::Table;
 
-const SICK_FOR: usize = 20;
+const FAULTY_FOR: usize = 20;
 
 pub async fn run(behaviour: Behaviour) -> Table {
     let title = format!("one of 4 servers with 200 busy sessions is {behaviour:?} for 20 s");
@@ -31,13 +31,13 @@ async fn round(table: &mut Table, behaviour: Behaviour, extra: Duration) {
     let runner =
         cluster.runner(200, &format!("--rate 10 --no-retry --timeout 200ms --admin {admin}"));
     runner.landed().await;
-    // A window that is full of successes is the slowest to tip.
+    // A breaker whose window is full of successes takes the longest to open, so the window is filled first.
     sleep(Duration::from_secs(11)).await;
 
     servers[0].set_behaviour(behaviour);
     let mut seconds = interval(Duration::from_secs(1));
     let mut totals = Vec::new();
-    for _ in 0..=SICK_FOR {
+    for _ in 0..=FAULTY_FOR {
         seconds.tick().await;
         let failed = metric(admin, "zklb_client_request_failures_total", &[]).await;
         let answered = metric(admin, "zklb_client_request_duration_seconds_count", &[]).await;
@@ -46,10 +46,10 @@ async fn round(table: &mut Table, behaviour: Behaviour, extra: Duration) {
     let percent = |from: usize, to: usize| {
         100.0 * (totals[to].0 - totals[from].0) / (totals[to].1 - totals[from].1)
     };
-    let bad = (1..=SICK_FOR).rfind(|second| percent(second - 1, *second) >= 1.0).unwrap_or(0);
+    let bad = (1..=FAULTY_FOR).rfind(|second| percent(second - 1, *second) >= 1.0).unwrap_or(0);
     table.add("% failed from 1 s to 2 s", "zklb", percent(1, 2));
     table.add("s until under 1% for good", "zklb", bad as f64);
-    table.add("% failed from 10 s to 20 s", "zklb", percent(10, SICK_FOR));
+    table.add("% failed from 10 s to 20 s", "zklb", percent(10, FAULTY_FOR));
 
     sleep(extra).await;
     let recovered = Instant::now();

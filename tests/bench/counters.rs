@@ -25,7 +25,7 @@ pub async fn run() -> Table {
             client.connect().await.unwrap().close().await;
             changes += 2.0;
         }
-        // A few that stay, so that the final count is one that no earlier write can have held.
+        // A few sessions stay open, so that the final count is one that no earlier write can have held.
         for _ in 0..3 {
             kept.push(client.connect().await.unwrap());
         }

@@ -9,12 +9,12 @@ pub fn set_quick(quick: bool) {
     QUICK.store(quick, Ordering::Relaxed);
 }
 
-/// The first, or under `--quick` the second.
+/// Chooses the first value in a full run, and the second under `--quick`.
 pub fn effort<T>(full: T, quick: T) -> T {
     if QUICK.load(Ordering::Relaxed) { quick } else { full }
 }
 
-/// So many, or under `--quick` a fifth of them.
+/// The numbers of the rounds to run. Under `--quick` there are a fifth as many.
 pub fn rounds(full: u32) -> Range<u32> {
     0..effort(full, full.div_ceil(5))
 }

@@ -24,19 +24,19 @@ const PAYLOAD: Bytes = Bytes::from_static(&[0; 64]);
 const GIVE_UP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
-pub struct Fixture {
+pub struct Scenario {
     title: &'static str,
     signal: Signal,
     servers: usize,
     sessions: usize,
-    /// Between a reply and the next request.
+    /// The pause between a reply and the next request.
     pause: Duration,
     heartbeat: Duration,
     /// The sessions that begin to open just before the signal.
     opening: usize,
 }
 
-pub const KILL: Fixture = Fixture {
+pub const KILL: Scenario = Scenario {
     title: "kill -9 of one of 4 servers, under 2,000 sessions of one process",
     signal: Signal::KILL,
     servers: 4,
@@ -45,14 +45,14 @@ pub const KILL: Fixture = Fixture {
     heartbeat: Duration::from_secs(2),
     opening: 0,
 };
-pub const KILL_OPENING: Fixture =
-    Fixture { title: "the same kill, while the process opens 6,000 more", opening: 6000, ..KILL };
-pub const KILL_SATURATED: Fixture = Fixture {
+pub const KILL_OPENING: Scenario =
+    Scenario { title: "the same kill, while the process opens 6,000 more", opening: 6000, ..KILL };
+pub const KILL_SATURATED: Scenario = Scenario {
     title: "the same kill, with no pause between requests",
     pause: Duration::ZERO,
     ..KILL
 };
-pub const FREEZE: Fixture = Fixture {
+pub const FREEZE: Scenario = Scenario {
     title: "SIGSTOP of one of 3 servers, under 300 busy sessions with a heartbeat of 100 ms",
     signal: Signal::STOP,
     servers: 3,
@@ -61,7 +61,7 @@ pub const FREEZE: Fixture = Fixture {
     heartbeat: Duration::from_millis(100),
     opening: 0,
 };
-pub const KILL_SMALL: Fixture = Fixture {
+pub const KILL_SMALL: Scenario = Scenario {
     title: "kill -9 of one of 3 servers, under 300 busy sessions",
     signal: Signal::KILL,
     heartbeat: KILL.heartbeat,
@@ -74,7 +74,7 @@ enum Route {
     Proxy(u16),
 }
 
-/// What the sessions tell of themselves.
+/// What the sessions report to the benchmark.
 #[derive(Default)]
 struct Tally {
     opened: AtomicU64,
@@ -84,72 +84,72 @@ struct Tally {
 
 #[derive(Clone)]
 struct Worker {
-    fixture: Fixture,
+    scenario: Scenario,
     tally: Arc<Tally>,
     /// Takes the time of the first reply after a failover. Only sessions from before the fault have it.
     works_again: Option<mpsc::UnboundedSender<Instant>>,
 }
 
-pub async fn run(fixture: Fixture) -> Table {
-    let mut table = Table::new(fixture.title);
+pub async fn run(scenario: Scenario) -> Table {
+    let mut table = Table::new(scenario.title);
     let cluster = Cluster::start(1).await;
     free_ports_at_once();
     for _ in rounds(5) {
-        let servers = far_servers(&cluster, fixture.servers, "").await;
-        let client = Client::builder(far_service(&cluster)).heartbeat(fixture.heartbeat).build();
-        strike(&mut table, "zklb", fixture, Route::Zklb(client.clone()), &servers).await;
+        let servers = far_servers(&cluster, scenario.servers, "").await;
+        let client = Client::builder(far_service(&cluster)).heartbeat(scenario.heartbeat).build();
+        inject(&mut table, "zklb", scenario, Route::Zklb(client.clone()), &servers).await;
         client.close().await;
         drop(servers);
         cluster.clear().await;
 
-        let servers = far_servers(&cluster, fixture.servers, "--no-rebalance").await;
+        let servers = far_servers(&cluster, scenario.servers, "--no-rebalance").await;
         let proxy = HaProxy::tuned(&servers).await;
-        strike(&mut table, "HAProxy", fixture, Route::Proxy(proxy.address.port()), &servers).await;
+        inject(&mut table, "HAProxy", scenario, Route::Proxy(proxy.address.port()), &servers).await;
         drop(servers);
         cluster.clear().await;
     }
     table
 }
 
-async fn strike(
+async fn inject(
     table: &mut Table,
     who: &str,
-    fixture: Fixture,
+    scenario: Scenario,
     route: Route,
     servers: &[WorkServer],
 ) {
     let (works_again, mut times) = mpsc::unbounded_channel();
     let mut tasks = JoinSet::new();
-    let worker = Worker { fixture, tally: Arc::default(), works_again: Some(works_again) };
+    let worker = Worker { scenario, tally: Arc::default(), works_again: Some(works_again) };
     let tally = worker.tally.clone();
     let newcomer = Worker { works_again: None, ..worker.clone() };
-    for _ in 0..fixture.sessions {
+    for _ in 0..scenario.sessions {
         tasks.spawn(worker.clone().work(route.clone()));
     }
-    eventually_eq("the sessions", fixture.sessions as u64, async || tally.opened.load(Relaxed))
+    eventually_eq("the sessions", scenario.sessions as u64, async || tally.opened.load(Relaxed))
         .await;
     sleep(Duration::from_millis(500)).await;
     let began = Instant::now();
     let before = tally.replies.load(Relaxed);
     sleep(Duration::from_millis(fastrand::u64(1000..1200))).await;
     let replies = (tally.replies.load(Relaxed) - before) as f64;
-    let request_time = began.elapsed().as_secs_f64() * 1e3 * fixture.sessions as f64 / replies;
+    let request_time = began.elapsed().as_secs_f64() * 1e3 * scenario.sessions as f64 / replies;
     let victims = servers[0].count().await;
     assert!(times.is_empty(), "sessions failed over before the fault");
 
-    for _ in 0..fixture.opening {
+    for _ in 0..scenario.opening {
         tasks.spawn(newcomer.clone().work(route.clone()));
     }
     let struck = Instant::now();
     let mut took = Vec::new();
-    servers[0].signal(fixture.signal);
+    servers[0].signal(scenario.signal);
     for _ in 0..victims {
         let at = timeout_at((struck + GIVE_UP).into(), times.recv()).await;
         took.push(at.map_or(GIVE_UP, |at| at.unwrap() - struck).as_secs_f64() * 1e3);
     }
     table.add("ms until working again, p50", who, quantile(&took, 0.5));
     table.add("ms until working again, p99", who, quantile(&took, 0.99));
-    if fixture.pause.is_zero() {
+    if scenario.pause.is_zero() {
         table.add("ms that a request took before", who, request_time);
         table.add("p99 in such requests", who, quantile(&took, 0.99) / request_time);
     }
@@ -181,7 +181,7 @@ impl Worker {
     }
 
     async fn through_proxy(mut self, port: u16) {
-        let mut connection = Redialer::connect(port, self.fixture.heartbeat).await;
+        let mut connection = Redialer::connect(port, self.scenario.heartbeat).await;
         let mut pause = self.opened();
         loop {
             let mut is_lost = interrupts(pause, connection.failure()).await.is_some();
@@ -199,7 +199,7 @@ impl Worker {
     /// Returns the pause before the first request, which keeps sessions from sending in step.
     fn opened(&self) -> Duration {
         self.tally.opened.fetch_add(1, Relaxed);
-        (self.fixture.pause + round_trip()).mul_f64(fastrand::f64())
+        (self.scenario.pause + round_trip()).mul_f64(fastrand::f64())
     }
 
     /// Returns the pause before the next request.
@@ -208,11 +208,12 @@ impl Worker {
         if let Some(works_again) = self.works_again.take_if(|_| is_answered && has_failed_over) {
             let _ = works_again.send(Instant::now());
         }
-        self.fixture.pause
+        self.scenario.pause
     }
 }
 
-/// Waits out `pause`, unless `event` comes first. A timer would make no pause a millisecond.
+/// Waits for `pause`, unless `event` comes first. A pause of zero uses no timer, which would round it up to a
+/// millisecond.
 async fn interrupts<T>(pause: Duration, event: impl Future<Output = T>) -> Option<T> {
     if pause.is_zero() { None } else { timeout(pause, event).await.ok() }
 }

@@ -13,13 +13,13 @@ use crate::effort::rounds;
 use crate::sessions::free_ports_at_once;
 use crate::table::Table;
 
-/// Three default heartbeats.
+/// The time over which idle cost is measured, which is three default heartbeats.
 const IDLE: Duration = Duration::from_secs(6);
 const GROWTH: &str = "KiB of growth per session";
 const ALL_PARTIES: &str = "µs of all parties' CPU to open a session";
 const IDLE_COST: &str = "µs of the servers' CPU per idle session and second";
 
-/// Opens them one by one, with a request on each.
+/// Opens the sessions one by one, and makes a request on each.
 pub async fn open(client: &Client, count: usize) -> Vec<Session> {
     let mut sessions = Vec::new();
     for _ in 0..count {

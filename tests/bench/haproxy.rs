@@ -16,7 +16,7 @@ pub struct HaProxy {
 }
 
 impl HaProxy {
-    /// With no health checks, which cost it nothing.
+    /// Starts HAProxy with no health checks, so that it spends nothing on them.
     pub async fn plain(servers: &[WorkServer]) -> Self {
         Self::start(servers, "").await
     }
@@ -47,12 +47,12 @@ impl HaProxy {
     }
 }
 
-/// In front of `ports`, with more lines for its two sections.
+/// Starts HAProxy in front of `ports`, with more lines for its two sections.
 pub async fn run(ports: impl IntoIterator<Item = u16>, global: &str, listen: &str) -> Program {
     run_bound(ports, global, "", listen).await
 }
 
-/// The same, with options for its `bind`.
+/// Starts HAProxy in front of `ports`, with more lines for its two sections and with options for its `bind`.
 pub async fn run_bound(
     ports: impl IntoIterator<Item = u16>,
     global: &str,

@@ -20,7 +20,7 @@ pub enum Contender {
     Logging,
 }
 
-/// A contender that runs.
+/// A relay that has been started.
 pub struct Hop {
     pub port: u16,
     /// The processes that the bytes go through.
@@ -52,7 +52,7 @@ impl Contender {
         }
     }
 
-    /// None of them checks the program's health after its start.
+    /// No relay checks the program's health after its start.
     pub async fn start(self, cluster: &Cluster, program: u16) -> Hop {
         const GLOBAL: &str = "nbthread 1\nmaxconn 6000";
         const SPLICE: &str = "option splice-request\noption splice-response";

@@ -57,10 +57,10 @@ struct Flags {
     /// Print a line of JSON for each case, in place of a table
     #[arg(long)]
     json: bool,
-    /// Set once the case has its namespace.
+    /// Set for the second run of a case, which is inside its namespace.
     #[arg(long, hide = true)]
     alone: bool,
-    /// Cargo adds it.
+    /// Ignored. `cargo bench` adds this flag.
     #[arg(long, hide = true)]
     bench: bool,
 }

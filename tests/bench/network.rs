@@ -14,8 +14,8 @@ use zklb_testkit::{Cluster, Process, WorkServer};
 const DEVICE: &str = "wan";
 const FAR: Ipv4Addr = Ipv4Addr::new(10, 9, 116, 248);
 const NEAR: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 1);
-/// A packet comes back with each address swapped for its twin. The two halves of twins have the same sum, so no
-/// checksum changes.
+/// The pairs of addresses that are swapped in each packet as it comes back. The two 16-bit halves of both addresses of
+/// a pair have the same sum, so no checksum changes.
 const TWINS: [[Ipv4Addr; 2]; 2] = [[FAR, Ipv4Addr::LOCALHOST], [NEAR, Ipv4Addr::new(10, 8, 0, 2)]];
 /// The most packets in the kernel's queue, and in ours.
 const QUEUE: usize = 30_000;

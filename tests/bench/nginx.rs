@@ -5,7 +5,8 @@ use zklb_testkit::Program;
 
 use crate::network::far_host;
 
-/// In front of `ports`. A server that has failed is tried again after a second, in place of the default ten.
+/// Starts nginx in front of `ports`. A server that has failed is tried again after a second, in place of the default
+/// ten.
 pub async fn run(ports: impl IntoIterator<Item = u16>) -> Program {
     let server = |port| format!("server {}:{port} fail_timeout=1s;", far_host());
     let servers = String::from_iter(ports.into_iter().map(server));

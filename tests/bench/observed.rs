@@ -65,7 +65,8 @@ async fn arrive(
     table.add("connections a second", contender, rate);
 }
 
-/// The same through HAProxy, at a steady pace. As many again arrive afterwards, in which a weight that swings would show.
+/// Measures the spread through HAProxy, with arrivals at a steady pace. As many again arrive afterwards, which would
+/// show a weight that oscillates.
 pub async fn agent_check() -> Table {
     let mut table = Table::new(
         "8 programs, one with 200 direct connections; 100 more a second, through 4 HAProxy instances",
@@ -85,7 +86,7 @@ pub async fn agent_check() -> Table {
     table
 }
 
-/// Most minus fewest once the first arrivals are in, and then after each tenth connection. Without a `service`
+/// The spread of the counts once the first arrivals are in, and then after each tenth connection. Without a `service`
 /// there are no observers.
 async fn spreads(cluster: &Cluster, service: Option<&str>) -> Vec<u32> {
     let programs = Greeter::many(8).await;

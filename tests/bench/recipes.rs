@@ -13,7 +13,8 @@ use crate::table::Table;
 
 const SESSIONS: usize = 8;
 const SPAN: Duration = Duration::from_secs(1);
-/// As in real life, a successor has waited too long for the hand-over of a busy lock to apply.
+/// How long a successor waits before a hand-over. As in real use, that is too long for the fast hand-over of a busy
+/// lock to apply.
 const REST: Duration = Duration::from_millis(150);
 
 pub async fn run(nodes: usize) -> Table {
@@ -29,7 +30,7 @@ pub async fn run(nodes: usize) -> Table {
         .map(|node| Locks::new(node).unwrap())
         .collect();
 
-    // Until the compilers of all the JVMs have settled.
+    // Warm up until the compilers of all the JVMs have settled.
     for _ in rounds(20) {
         ask(&mut curator, "hand-offs", SPAN).await;
         hand_offs(&sessions).await;

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use zklb_registry::{Peers, Registry};
 use zklb_testkit::Cluster;
-use zklb_testkit::simulation::life_story;
+use zklb_testkit::simulation::simulate_events;
 
 use crate::effort::{effort, rounds};
 use crate::table::Table;
@@ -16,7 +16,7 @@ const SERVERS: usize = 10_000;
 
 fn simulate(table: &mut Table) {
     let (servers, seconds) = effort((SERVERS, 300), (SERVERS / 10, 90));
-    for (event, report) in life_story(servers, servers as u32 * 1000, seconds) {
+    for (event, report) in simulate_events(servers, servers as u32 * 1000, seconds) {
         let mut add =
             |measure, value| table.add(&format!("simulated, {event}: {measure}"), "zklb", value);
         report.nearly_level_after.inspect(|time| add("s until within 3%", time.as_secs_f64()));

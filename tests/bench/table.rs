@@ -12,7 +12,7 @@ struct Row {
 
 pub struct Table {
     title: String,
-    /// Those of one measure are together.
+    /// The rows of one measure are next to each other.
     rows: Vec<Row>,
 }
 

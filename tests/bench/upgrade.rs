@@ -22,13 +22,13 @@ const STREAMS: usize = 10_000;
 /// A relay needs two descriptors for each stream, and this many more for new connections and for itself.
 const SPARE_DESCRIPTORS: usize = 800;
 const UPGRADES: usize = 20;
-/// So many streams are busy. They are spread evenly, from the oldest on.
+/// The number of busy streams. They are spread evenly, from the oldest on.
 const PROBES: usize = 20;
 /// The most idle streams that wake around one upgrade.
 const WAKING: u32 = 200;
-/// So many reconnect before each upgrade, which is why every old worker of HAProxy has some.
+/// The number of streams that reconnect before each upgrade, which is why every old worker of HAProxy has some.
 const TURNOVER: usize = 50;
-/// Between the echoes of a busy stream, and between new connections.
+/// The pause between the echoes of a busy stream, and between new connections.
 const GAP: Duration = Duration::from_millis(5);
 /// How long the probes run before and after an upgrade.
 const MARGIN: Duration = Duration::from_millis(100);

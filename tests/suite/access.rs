@@ -31,7 +31,7 @@ async fn with_sasl(settings: &str) -> (Cluster, NamedTempFile) {
     (Cluster::on(Ensemble::start_with(1, &settings, &[&option]).await.unwrap()), jaas)
 }
 
-/// The binaries get its secure port. The test's own client keeps the plain one.
+/// A ZooKeeper with TLS. The binaries get its secure port, and the test's own client keeps the plain one.
 async fn with_tls(pki: &Pki) -> Cluster {
     fs::write(pki.path("store.pem"), pki.read("server.key") + &pki.read("server.crt")).unwrap();
     let port = free_port().unwrap();
@@ -268,7 +268,8 @@ async fn tls_to_the_ensemble_works_names_each_fault_and_takes_renewed_files() {
     cluster.settles(&[server], 3).await;
 }
 
-/// The client's own spin, which `resources` tests without TLS, is avoided in another way with it.
+/// Left to itself, the ZooKeeper client spins when connecting fails at once. `resources` tests that without TLS, where
+/// zklb prevents it in another way.
 #[tokio::test]
 async fn an_outage_under_tls_is_idle_even_when_connecting_fails_at_once() {
     let pki = Pki::default();
@@ -363,7 +364,7 @@ async fn a_password_appears_in_no_log_and_no_help() {
         ("zklb", "status"),
     ] {
         let mut command = binary(command);
-        // Also where it does not belong.
+        // The password also goes into variables where it does not belong.
         for variable in
             ["ZK", "ZK_PASSWORD", "ZK_PASSWORD_FILE", "ZK_USER", "TLS_KEY", "ZK_TLS_KEY"]
         {

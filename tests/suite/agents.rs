@@ -36,7 +36,7 @@ impl<'a> Service<'a> {
         Self { cluster, name, program, listener, forwarder }
     }
 
-    /// The forwarder's comes last.
+    /// The agent's tables for this service. The forwarder's table comes last, so that more keys can follow it.
     fn tables(&self) -> String {
         listener_table(&self.name, self.listener)
             + &forwarder_table(&self.name, self.forwarder, self.program.port)
@@ -131,7 +131,7 @@ async fn a_reload_that_cannot_be_done_whole_changes_nothing() {
     let taken = taken.local_addr().unwrap();
     let path = agent.config_path();
     let good = [PATIENCE, &service.tables(), "weight = 3\n", &added.tables()].concat();
-    // Two lines come before those of the test.
+    // The testkit puts two lines of its own at the top of the file.
     let place = format!("{}:{}: ", path.display(), good.lines().count() + 3);
     for (more, causes) in [
         ("wieght = 2\n", [&*place, "weight"]),

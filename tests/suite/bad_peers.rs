@@ -50,7 +50,7 @@ impl Target {
 }
 
 /// The last frame other than a pong before the server hangs up.
-async fn last_word(stream: TcpStream) -> Option<Frame> {
+async fn last_frame(stream: TcpStream) -> Option<Frame> {
     let mut link = Link::new(stream, 1 << 20);
     let mut last = None;
     while let Ok(frame) = in_time("the server to hang up", link.recv()).await {
@@ -83,7 +83,7 @@ async fn whatever_is_not_a_good_hello_is_refused_by_name_and_never_counted() {
     ] {
         let mut stream = target.dial().await;
         stream.write_all(&input).await.unwrap();
-        let last = last_word(stream).await;
+        let last = last_frame(stream).await;
         assert!(
             matches!(&last, Some(Frame::Refusal { message, .. }) if message.contains(cause)),
             "{cause}: {last:?}"
@@ -104,7 +104,7 @@ async fn a_bad_frame_in_a_session_ends_that_session() {
     ] {
         let mut stream = target.session().await;
         stream.write_all(input).await.unwrap();
-        let last = last_word(stream).await;
+        let last = last_frame(stream).await;
         assert!(
             matches!(last, Some(Frame::Goodbye { reason: GoodbyeReason::Violation, .. })),
             "{last:?}"

@@ -368,7 +368,7 @@ async fn a_local_zookeeper_purges_its_old_snapshots_and_logs() {
     .await;
     assert!(folder.join("log.1").exists());
 
-    // It purges at its start, and then every hour.
+    // ZooKeeper purges at its start, and then every hour.
     cluster.ensemble.nodes_mut()[0].kill();
     cluster.ensemble.revive().await.unwrap();
     eventually("the purge", async || !folder.join("log.1").exists()).await;

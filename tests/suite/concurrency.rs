@@ -93,7 +93,7 @@ async fn with_one_call_hung_the_others_are_answered_and_the_session_can_be_drain
     assert_eq!((old.count().await, new.count().await), (0, 1));
     assert_eq!(session.call("state").await.unwrap(), "last");
 
-    // The drain has not cost it its reply.
+    // The hung call still gets its reply after the drain.
     script.gate.add_permits(1);
     assert_eq!(in_time("the hung call", hung).await.unwrap(), "wait");
 }
@@ -154,7 +154,7 @@ async fn a_drop_a_deadline_and_a_client_that_goes_cancel_what_the_handler_allows
     for server in [script.serve(Server::builder(), 1).await, ordered] {
         let client = Client::new(vec![server.address.clone()]);
         let session = client.connect().await.unwrap();
-        // So many that they would open the breaker, if they counted.
+        // This many cancelled calls would open the breaker, if they counted as failures.
         for _ in 0..50 {
             let call = session.send("wait unless cancelled").await;
             script.reports("waits").await;
@@ -168,7 +168,7 @@ async fn a_drop_a_deadline_and_a_client_that_goes_cancel_what_the_handler_allows
         script.reports("waits").await;
         script.reports("cancelled").await;
 
-        // This one does not allow it, and so takes the permit.
+        // This handler does not allow cancellation, so it runs to its end and takes the permit.
         let call = session.send("wait").await;
         script.reports("waits").await;
         drop(call);

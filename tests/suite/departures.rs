@@ -41,7 +41,7 @@ impl Fixture {
         [client, server]
     }
 
-    /// By the program's address.
+    /// Drains the forwarder, naming it by its program's address.
     async fn drain(&self) {
         self.cluster.zklb(&format!("drain {}", self.program.local_addr().unwrap())).await.unwrap();
     }
@@ -65,7 +65,7 @@ async fn a_goaway_waits_for_the_end_of_a_frame_and_only_a_stop_cuts_a_client_tha
 
     fixture.drain().await;
     receives(&mut idle, GOAWAY).await;
-    // Until then it would wait for a quiet moment.
+    // For a second the GOAWAY would wait for a quiet moment, and not only for the end of the frame.
     tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
     let sent = [&payload, &header[..4]].concat();
     let expected = [&payload, GOAWAY, &header[..4]].concat();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use zklb_client::{CallError, Client, ConnectError, Request};
 use zklb_testkit::{Cluster, Signal, eventually_eq, in_time, spread};
 
-/// Long enough that any failover which waited for ZooKeeper would time its test out.
+/// A cluster whose session timeout is so long that a failover which waited for ZooKeeper would time its test out.
 async fn cluster_that_never_notices() -> Cluster {
     let mut cluster = Cluster::shared().await;
     cluster.session_timeout = "60s";

@@ -47,7 +47,7 @@ async fn connections_that_never_finish_their_hello_make_room_for_real_clients() 
             let runner =
                 Runner::fixed(&server.address().to_string(), 6, &format!("--rate 20 {client}"));
             runner.landed().await;
-            // The last two are one that waits for a place, and one that is being closed.
+            // The 2 are a connection that waits for a place among the handshakes, and one that is being closed.
             assert!(descriptors(&server) <= idle + 100 + 6 + 2, "{}", descriptors(&server));
             assert_eq!(runner.finish().await["failed"], 0);
         };
@@ -60,7 +60,7 @@ async fn connections_that_never_finish_their_hello_make_room_for_real_clients() 
 }
 
 #[tokio::test]
-async fn a_fault_that_repeats_is_logged_within_a_ration_that_counts_the_rest() {
+async fn a_fault_that_repeats_is_logged_within_a_rate_limit_that_counts_the_rest() {
     let pki = Pki::default();
     let began = Instant::now();
     let server = WorkServer::unregistered(&pki.mutual("server")).await;
@@ -129,16 +129,16 @@ async fn nonsense_in_a_record_draws_no_traffic() {
         .await;
 }
 
-/// The largest numbers that pass for sense, on a server that knows better.
+/// The record has the most attractive numbers that are still valid, and the server's handshake tells the true ones.
 #[tokio::test]
-async fn a_record_that_flatters_a_framed_server_is_overruled_by_its_handshake() {
+async fn a_record_with_false_numbers_for_a_framed_server_is_overruled_by_its_handshake() {
     let cluster = Cluster::shared().await;
     let servers = cluster.servers_with(3, "--no-rebalance").await;
-    let flattery = json!({"protocol": "zklb/1", "connections": 0, "weight": 65_535, "revision": (1_u64 << 53) - 1});
+    let too_good = json!({"protocol": "zklb/1", "connections": 0, "weight": 65_535, "revision": (1_u64 << 53) - 1});
     cluster
         .put_record(
-            "flattery",
-            json!({"address": "127.0.0.1", "port": servers[0].port, "zklb": flattery}),
+            "too_good",
+            json!({"address": "127.0.0.1", "port": servers[0].port, "zklb": too_good}),
         )
         .await;
     let runner = cluster.runner(90, "--rate 0");

@@ -69,7 +69,7 @@ async fn a_program_that_takes_no_more_connections_keeps_those_that_it_has() {
     futures_util::future::join_all(cases.into_iter().flatten()).await;
 }
 
-/// Three, of which the first has no room for another client besides the one that is returned.
+/// Three Redis servers. The first has no room for any client besides the one that is returned.
 async fn redis_with_one_full() -> ([Program; 3], TcpStream) {
     let programs = [Program::redis().await, Program::redis().await, Program::redis().await];
     let mut holder = ping(programs[0].port).await.unwrap();

@@ -173,7 +173,7 @@ async fn a_fenced_write_succeeds_only_while_the_lock_is_held() {
     assert!(matches!(guard.write("/data", &[0; 1 << 20]).await, Err(Error::Invalid(_))));
     assert!(matches!(guard.write("/no/parent", b"").await, Err(Error::Refused { .. })));
 
-    // The write leaves before the holder has heard of this, or just after.
+    // The holder's write may leave before it has heard of this deletion, or just after.
     let broken = zk.delete(&format!("/m/{}", cluster.children("/m").await[0]), None);
     broken.await.unwrap();
     assert_eq!(guard.write("/data", b"stale").await, Err(Error::Lost));
@@ -235,7 +235,8 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
             let mut held = 0;
             let mut gave_up = 0;
             while held < 40 {
-                // It grows, because on a slow machine no fixed patience would reach the front.
+                // The timeout doubles after each failure, because on a slow machine no fixed one would reach the front
+                // of the queue.
                 let patience = Duration::from_millis(rng.u64(..60 << gave_up));
                 let reads = rng.u8(..4) == 0;
                 let guard = if reads {

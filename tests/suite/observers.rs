@@ -45,13 +45,13 @@ async fn a_listener_that_is_left_alone_levels_a_burst_beside_direct_connections(
         join_all(programs.iter().map(|it| cluster.observe(it.port, "--check-interval 1h"))).await;
     let listener = cluster.listener("").await;
     let mut other = cluster.listener("").await;
-    let company = format!("/zklb/{}/listeners", cluster.name);
-    cluster.has_children(&company, 2).await;
+    let members = format!("/zklb/{}/listeners", cluster.name);
+    cluster.has_children(&members, 2).await;
     other.signal(Signal::TERM);
     assert!(other.exit().await.success());
-    assert_eq!(cluster.children(&company).await.len(), 1);
+    assert_eq!(cluster.children(&members).await.len(), 1);
 
-    // The wait for counts that this needs is long enough for it to have heard that too.
+    // This first connection waits for fresh counts, which gives the listener time to hear that the other has left.
     listener.open(1).await;
     let _streams = join_all((0..40).map(|_| greeted(listener.port))).await;
     eventually_eq("the total", 80, async || counts(&programs).iter().sum::<u32>()).await;

@@ -123,7 +123,8 @@ async fn a_fixed_list_balances_and_fails_over_with_no_zookeeper() {
     runner.finish_unharmed().await;
 }
 
-/// A task that wakes itself goes ahead of all that are woken from another thread, on a `LocalSet`.
+/// On a `LocalSet`, a task that wakes itself would run ahead of all that are woken from another thread, and starve
+/// them.
 #[tokio::test]
 async fn a_search_that_waits_for_its_server_does_not_wake_its_own_task() {
     struct Wakes(AtomicUsize);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use zklb_testkit::simulation::life_story;
+use zklb_testkit::simulation::simulate_events;
 use zklb_testkit::{Cluster, WorkServer, eventually, eventually_eq, spread};
 
 async fn counts(servers: &[WorkServer]) -> Vec<u32> {
@@ -96,10 +96,10 @@ async fn a_slow_start_gives_a_new_server_its_share_by_degrees() {
 
 #[test]
 fn a_simulated_fleet_converges_after_each_event_and_does_not_oscillate() {
-    for (event, report) in life_story(40, 20_000, 30) {
+    for (event, report) in simulate_events(40, 20_000, 30) {
         // A crash leaves no excess, but its sessions land a little unevenly and a few then move.
-        let is_thrifty = report.moves <= report.excess + (report.excess + report.homeless) / 10;
-        assert!(report.level_after.is_some() && is_thrifty, "{event}: {report:?}");
+        let has_few_moves = report.moves <= report.excess + (report.excess + report.unplaced) / 10;
+        assert!(report.level_after.is_some() && has_few_moves, "{event}: {report:?}");
         // Sessions on their way count twice, so a newcomer can overshoot, by about the tolerance.
         assert!(report.late_moves == 0 && report.swing <= 5, "{event}: {report:?}");
     }

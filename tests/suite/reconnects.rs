@@ -55,7 +55,7 @@ async fn one_connection_too_many_from_an_address_is_blamed_on_max_client_cnxns()
         drop(locks.mutex("/m").unwrap().lock().await.unwrap());
     }
     cluster.observer().await;
-    // On a busy machine, one can slip in while another client reconnects.
+    // There are three, because on a busy machine one can get a connection while another client reconnects.
     let late = [(); 3].map(|()| cluster.runner(1, ""));
     eventually("the cause", async || late.iter().any(|it| it.stderr().contains("maxClientCnxns")))
         .await;

@@ -22,7 +22,7 @@ async fn server_under(cluster: &Cluster, ulimit: &str) -> WorkServer {
     WorkServer::start(shell, free_port().unwrap()).await
 }
 
-/// A process that spins would use all of a core.
+/// Checks that each process uses under a tenth of a core for `period`. One that spins would use all of it.
 pub(crate) async fn stay_idle(processes: &[&Process], period: Duration) {
     let before: Vec<_> = processes.iter().map(|process| cpu_time(process)).collect();
     sleep(period).await;

@@ -16,7 +16,6 @@ use zklb_wire::{
     Ask, Capabilities, Frame, GoodbyeReason, Hello, Metadata, Origin, Reason, SessionId, Status,
 };
 
-/// What each line of `frames.txt` means.
 /// The bytes of each frame of the first release, by name.
 pub(crate) fn released_frames() -> BTreeMap<&'static str, BytesMut> {
     by_name(include_str!("../samples/1/frames.txt"))

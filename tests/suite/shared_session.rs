@@ -13,7 +13,7 @@ async fn serve(service: &Service) -> TestServer {
 }
 
 async fn sessions(cluster: &Cluster) -> u64 {
-    // One is the test's own.
+    // The test's own session is not counted.
     cluster.observer().await;
     cluster.metric("zk_global_sessions").await - 1
 }
@@ -81,7 +81,7 @@ async fn after_a_reconnect_no_lock_clears_away_the_nodes_of_the_others() {
     let created = cluster.records().await[0].1.czxid;
 
     proxy.abandon(Fault::Reset);
-    // Each sweep comes before this on the new connection.
+    // On the new connection, each `Locks` sweeps its stale nodes before it takes this lock.
     for locks in [&one, &two, &one, &two] {
         locks.mutex("/after").unwrap().lock().await.unwrap().release().await.unwrap();
     }

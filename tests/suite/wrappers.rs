@@ -162,7 +162,7 @@ async fn whatever_kills_or_stops_the_wrapper_the_whole_command_is_dead_before_th
  {
     let mut cluster = Cluster::start(1).await;
     cluster.session_timeout = "3s";
-    let strike = async |verb: &str, victim: &str| {
+    let inject = async |verb: &str, victim: &str| {
         let path = format!("/{verb}-{victim}");
         let mut command = cluster.command("zklb", &format!("{verb} {path} -- sh -c"));
         command.arg(format!("{STUBBORN_FAMILY}; echo $PPID >&2; wait")).process_group(0);
@@ -180,11 +180,11 @@ async fn whatever_kills_or_stops_the_wrapper_the_whole_command_is_dead_before_th
         assert!(family.len() == 3 && family.iter().all(has_exited), "{path}");
     };
     tokio::join!(
-        strike("lock", "wrapper"),
-        strike("elect", "wrapper"),
-        strike("lock", "group"),
-        strike("lock", "parent"),
-        strike("lock", "stopped"),
+        inject("lock", "wrapper"),
+        inject("elect", "wrapper"),
+        inject("lock", "group"),
+        inject("lock", "parent"),
+        inject("lock", "stopped"),
     );
 }
 
@@ -208,7 +208,7 @@ async fn the_command_finds_no_secret_in_its_environment_or_in_those_of_our_proce
     }
 }
 
-/// A change of user clears the parent-death signal. So does this, and it needs no root.
+/// A change of user clears the parent-death signal. `setpriv --pdeathsig clear` has the same effect, and needs no root.
 #[tokio::test]
 async fn killing_the_wrapper_kills_a_command_that_has_lost_its_parent_death_signal() {
     let cluster = Cluster::chrooted().await;

@@ -44,7 +44,7 @@ async fn downloads_that_look_like_frames_are_whole_though_their_forwarder_is_sto
     assert!(forwarder.exit().await.success());
 }
 
-/// All begin on one server. When a second joins, those that bear it are just enough to level the two.
+/// All the clients begin on one server. When a second joins, the `graceful` ones must move to it, and no other may.
 async fn only_the_graceful_move(
     fleet: &mut Fleet<'_>,
     graceful: Vec<Clients>,

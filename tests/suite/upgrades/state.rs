@@ -23,7 +23,7 @@ async fn forwarder<'a>(
     (forwarder, port)
 }
 
-/// The same for a listener.
+/// Starts a listener, and returns it with its port.
 async fn listener<'a>(cluster: &'a Cluster, flags: &str) -> (Upgradable<'a>, u16) {
     let port = free_port().unwrap();
     let flags = format!("--listen {port} --connect-timeout 1m {flags}");

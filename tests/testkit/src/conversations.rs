@@ -22,10 +22,10 @@ pub trait Driver {
     /// `from` writes `bytes`.
     fn send(&mut self, from: Peer, bytes: &[u8]);
 
-    /// A drain is ordered.
+    /// Asks the client to leave, as an ordered drain does.
     fn drain(&mut self);
 
-    /// Its clock moves on.
+    /// Advances the driver's clock by `time`.
     fn wait(&mut self, time: Duration) -> impl Future<Output = ()>;
 
     /// All that `peer` has read, and whether its input has ended.

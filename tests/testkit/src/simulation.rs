@@ -46,16 +46,16 @@ struct Server {
 /// What happened in a stretch of time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Report {
-    /// When most minus fewest first was at most 1% of the mean or 2, if it ever was.
+    /// When the spread of the counts was first at most 1% of the mean or 2 sessions, if it ever was.
     pub level_after: Option<Duration>,
-    /// The same for 3%.
+    /// When the spread was first at most 3% of the mean or 2 sessions, if it ever was.
     pub nearly_level_after: Option<Duration>,
-    /// Most minus fewest at the end.
+    /// The highest count minus the lowest, at the end.
     pub spread: u32,
     /// The sessions that were over the mean at the start: the fewest moves that make all equal.
     pub excess: u32,
     /// The sessions that had no server at the start.
-    pub homeless: u32,
+    pub unplaced: u32,
     /// Moves in all.
     pub moves: u32,
     /// Moves in the last third of the time.
@@ -64,9 +64,9 @@ pub struct Report {
     pub swing: u32,
     /// Records that servers read.
     pub reads: u64,
-    /// Names that they listed.
+    /// Names that servers listed.
     pub names: u64,
-    /// Records that they wrote.
+    /// Records that servers wrote.
     pub writes: u64,
 }
 
@@ -86,7 +86,7 @@ pub struct Fleet {
     picks_since_read: u32,
     report: Report,
     sessions: u32,
-    homeless: u32,
+    unplaced: u32,
     now: Instant,
     rng: Rng,
 }
@@ -110,7 +110,7 @@ impl Fleet {
             picks_since_read: 0,
             report: Report::default(),
             sessions,
-            homeless: sessions,
+            unplaced: sessions,
             now: Instant::now(),
             rng,
         };
@@ -139,7 +139,7 @@ impl Fleet {
     pub fn crash(&mut self, count: usize) {
         for server in self.servers.iter_mut().filter(|server| server.died.is_none()).take(count) {
             server.died = Some(self.now);
-            self.homeless += server.count.connections - mem::take(&mut server.leaving);
+            self.unplaced += server.count.connections - mem::take(&mut server.leaving);
         }
     }
 
@@ -148,7 +148,7 @@ impl Fleet {
         let mean = self.sessions / self.counts().count() as u32;
         self.report = Report {
             excess: self.counts().map(|n| n.saturating_sub(mean)).sum(),
-            homeless: self.homeless,
+            unplaced: self.unplaced,
             ..Report::default()
         };
         let mut gave = vec![0_u32; self.servers.len()];
@@ -164,7 +164,7 @@ impl Fleet {
             self.report.spread = self.counts().max().unwrap() - self.counts().min().unwrap();
             let Report { spread, level_after, nearly_level_after, .. } = &mut self.report;
             for (percent, after) in [(1, level_after), (3, nearly_level_after)] {
-                if self.homeless == 0 && *spread <= (mean * percent / 100).max(2) {
+                if self.unplaced == 0 && *spread <= (mean * percent / 100).max(2) {
                     after.get_or_insert(TICK * tick);
                 }
             }
@@ -178,15 +178,15 @@ impl Fleet {
         alive.map(|server| server.count.connections - server.leaving)
     }
 
-    /// Returns the moves.
+    /// Lets one tick pass, and returns each move as the indices of its two servers.
     fn tick(&mut self) -> Vec<(usize, usize)> {
         self.now += TICK;
         self.publish();
         self.follow_list();
         self.read_sample();
         self.churn();
-        for _ in 0..self.homeless.min(self.sessions / 10 / TICKS_PER_SECOND) {
-            self.homeless -= u32::from(self.seat(Pick::default()).is_some());
+        for _ in 0..self.unplaced.min(self.sessions / 10 / TICKS_PER_SECOND) {
+            self.unplaced -= u32::from(self.seat(Pick::default()).is_some());
         }
         let mut moves = Vec::new();
         for from in 0..self.servers.len() {
@@ -257,7 +257,7 @@ impl Fleet {
         for server in self.servers.iter_mut().filter(|server| server.died.is_none()) {
             let closed = (f64::from(server.count.connections) * chance + self.rng.f64()) as u32;
             server.count.connections -= closed;
-            self.homeless += closed;
+            self.unplaced += closed;
         }
     }
 
@@ -335,8 +335,8 @@ impl Fleet {
     }
 }
 
-/// Takes a fleet through its life, giving each event `seconds` to settle.
-pub fn life_story(servers: usize, sessions: u32, seconds: u32) -> Vec<(&'static str, Report)> {
+/// Takes a fleet through its start, joins and crashes, and gives each event `seconds` to settle.
+pub fn simulate_events(servers: usize, sessions: u32, seconds: u32) -> Vec<(&'static str, Report)> {
     let mut fleet = Fleet::new(servers, sessions, 1);
     let mut after = |name, event: &dyn Fn(&mut Fleet)| {
         event(&mut fleet);

@@ -1,4 +1,4 @@
-//! Waiting for a condition. The deadline only catches hangs, so it is far beyond any honest wait.
+//! Waiting for a condition. The deadline is only there to catch hangs, so it is far longer than any expected wait.
 
 use std::fmt::Debug;
 use std::time::Duration;

@@ -31,7 +31,8 @@ async fn main() -> anyhow::Result<()> {
         if count > total.parse()? {
             break;
         }
-        // Now and then it holds on, to give the test a holder to aim at, until it loses or time is up.
+        // At some counts it keeps the lock until it loses it or 4 s pass, so that the test can inject a fault into a
+        // holder.
         if count % 200 == 100 {
             writeln!(std::io::stdout(), "holding {count}")?;
             let _ = timeout(Duration::from_secs(4), guard.lost()).await;

@@ -14,7 +14,7 @@ pub(super) struct Transcript<'a> {
     script: &'a Script,
     /// The indices of the messages that have been sent.
     sent: Vec<usize>,
-    /// Those of them that were complete only after a last goodbye.
+    /// The indices of the messages that were complete only after a last goodbye.
     late: Vec<usize>,
 }
 
@@ -25,7 +25,7 @@ struct Input<'a> {
     goodbyes: Vec<&'a [u8]>,
     /// Whether a message is missing ahead of one that came, or one came after the last goodbye.
     is_disordered: bool,
-    /// What is neither a message nor a goodbye.
+    /// The bytes that are neither a message nor a goodbye.
     rest: &'a [u8],
 }
 

@@ -14,11 +14,11 @@ use zklb_localzk::free_port;
 
 use crate::wait::{eventually_eq, in_time};
 
-/// It serves until it is dropped.
+/// A program that serves until it is dropped.
 pub struct Greeter {
     /// Its port on loopback.
     pub port: u16,
-    /// Cloned by each connection.
+    /// Each connection holds a clone of this, so the number of clones tells the number of connections.
     open: Arc<()>,
     _task: AbortOnDropHandle<()>,
 }
@@ -29,7 +29,7 @@ impl Greeter {
         Self::on("127.0.0.1", free_port().unwrap()).await
     }
 
-    /// Starts `count` of them.
+    /// Starts `count` greeters on free ports.
     pub async fn many(count: usize) -> Vec<Self> {
         let mut greeters = Vec::new();
         for _ in 0..count {
@@ -52,12 +52,12 @@ impl Greeter {
         Self { port, open, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// Its connections.
+    /// The number of its open connections.
     pub fn count(&self) -> u32 {
         Arc::strong_count(&self.open) as u32 - 1
     }
 
-    /// Waits until it has `count` of them.
+    /// Waits until it has exactly `count` open connections.
     pub async fn holds(&self, count: u32) {
         eventually_eq("a program's connections", count, async || self.count()).await;
     }
@@ -65,7 +65,7 @@ impl Greeter {
 
 async fn greet(mut stream: TcpStream, port: u16, _counted: Option<Arc<()>>) -> io::Result<()> {
     stream.write_u16(port).await?;
-    // No buffer until there is something to echo, since there may be thousands of connections.
+    // The buffer is allocated only once there is something to echo, since there may be thousands of connections.
     let mut first = [0; 4];
     stream.peek(&mut first).await?;
     if first == *b"slow" {

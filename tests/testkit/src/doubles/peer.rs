@@ -29,7 +29,7 @@ pub async fn shake_hands(port: u16, hello: Hello) -> (Link<TcpStream>, Frame) {
     (link, answer)
 }
 
-/// The count in the memory of the server on `port`.
+/// The number of sessions on the server at `port`, asked of the server itself and not of ZooKeeper.
 pub async fn true_count(port: u16) -> u32 {
     match shake_hands(port, hello(Ask::COUNT, Duration::from_secs(1))).await.1 {
         Frame::Refusal { count, .. } => count.connections,

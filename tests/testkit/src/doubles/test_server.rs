@@ -7,7 +7,7 @@ use zklb_server::{Builder, Failure, Handler, Server, Session};
 
 use crate::doubles::peer::true_count;
 
-/// It serves until the test ends, unless it is stopped.
+/// A server that runs until the test ends, unless it is stopped.
 pub struct TestServer {
     /// Where it listens.
     pub address: Address,
@@ -37,7 +37,7 @@ impl TestServer {
         Self::with(Server::builder(), new_handler).await
     }
 
-    /// Like [`Self::with`], by `Server::serve_with`.
+    /// Like [`Self::with`], but `new_handler` is async and may refuse the session, as in `Server::serve_with`.
     pub async fn checking<H: Handler, Opening>(
         settings: Builder,
         new_handler: impl Fn(Session) -> Opening + Send + Sync + 'static,
@@ -52,7 +52,7 @@ impl TestServer {
         Self { address, stop, task }
     }
 
-    /// Its true count.
+    /// The number of sessions, as the server itself counts them.
     pub async fn count(&self) -> u32 {
         true_count(self.address.port()).await
     }

@@ -22,7 +22,7 @@ pub use self::direction::Pace;
 use self::direction::{Direction, pattern};
 use crate::wait::{eventually, in_time};
 
-/// What a short connection begins with. A lasting one begins with its number.
+/// The first four bytes of a short connection. A lasting stream begins with its own number.
 const SHORT: u32 = u32::MAX;
 const OPENED_AT_ONCE: usize = 50;
 
@@ -32,7 +32,7 @@ pub struct Traffic {
     pub port: u16,
     accepted: mpsc::UnboundedReceiver<(u32, TcpStream)>,
     streams: u32,
-    /// One for each thing that should keep going, which raises it.
+    /// A counter for each busy direction and for the short connections, which rises as they make progress.
     progress: Vec<Arc<AtomicUsize>>,
     tasks: JoinSet<Result<(), String>>,
     arrivals: Option<(CancellationToken, AbortOnDropHandle<Result<usize, String>>)>,
@@ -124,7 +124,7 @@ impl Traffic {
         let (stop, task) = self.arrivals.take().unwrap();
         stop.cancel();
         let count = in_time("the short connections to end", task).await.unwrap().unwrap();
-        // Their counter has no other holder now.
+        // This drops the counter of the short connections, which has no other owner now.
         self.progress.retain(|progress| Arc::strong_count(progress) > 1);
         count
     }

@@ -20,12 +20,12 @@ use crate::wait::in_time;
 const HEADER: usize = 8;
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(253));
 
-/// A moment of a hand-over, by the first message of a type.
+/// A moment of a hand-over, named by the `type` of the first such message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// It has been sent, and is held back.
+    /// The message has been sent, and the relay holds it back.
     Before(&'static str),
-    /// It has been passed on.
+    /// The relay has passed the message on.
     After(&'static str),
 }
 
@@ -33,9 +33,9 @@ pub enum Step {
 pub struct ControlRelay {
     listener: UnixListener,
     old: PathBuf,
-    /// To the successor, and to the old process.
+    /// The connections to the successor and to the old process, in that order.
     ends: Option<[UnixStream; 2]>,
-    /// With the index of the end that it is for.
+    /// A message that is held back, with the index of the end that it is for.
     held: Option<(usize, Message)>,
     folder: TempDir,
 }
@@ -102,7 +102,7 @@ async fn receive(ends: &mut [UnixStream; 2]) -> io::Result<(usize, Message)> {
     Ok((1 - from, Message { kind: json["type"].as_str().unwrap().into(), bytes, descriptors }))
 }
 
-/// Some of a header, and its descriptors. Cancelling this loses neither.
+/// Reads the start of a message's header, with its descriptors. Cancelling this loses neither.
 async fn receive_start(from: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let attempt = || {
         let mut header = [0; HEADER];

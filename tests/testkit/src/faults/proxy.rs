@@ -16,26 +16,26 @@ use tokio_util::task::AbortOnDropHandle;
 /// What a [`Proxy`] does to its connections, old and new.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// Nothing.
+    /// The proxy relays faithfully.
     None,
-    /// It holds each piece that the target sends for this long.
+    /// The proxy delays each piece that the target sends by this long.
     Late(Duration),
-    /// It keeps them open and passes nothing on, until the fault changes.
+    /// The proxy keeps the connections open and passes nothing on, until the fault changes.
     BlackHole,
     /// A black hole for what is sent to the target only.
     LoseRequests,
     /// A black hole for what the target sends only.
     LoseReplies,
-    /// It closes them.
+    /// The proxy closes the connections.
     Cut,
-    /// It resets them.
+    /// The proxy resets the connections.
     Reset,
 }
 
 /// Relays its port to a target port, until dropped.
 pub struct Proxy {
     port: u16,
-    /// The last one governs new connections.
+    /// The fault of each generation of connections. The last entry governs new connections.
     faults: Arc<Mutex<Vec<watch::Sender<Fault>>>>,
     _task: AbortOnDropHandle<()>,
 }
@@ -69,7 +69,7 @@ impl Proxy {
         format!("127.0.0.1:{}", self.port)
     }
 
-    /// Changes what it does.
+    /// Changes the fault for the present connections and for new ones.
     pub fn set(&self, fault: Fault) {
         self.faults.lock().last().unwrap().send_replace(fault);
     }

@@ -23,7 +23,7 @@ use crate::wait::{eventually, eventually_eq, in_time};
 pub struct Cluster {
     /// The nodes, to kill and revive.
     pub ensemble: Nodes,
-    /// Unique, so that no client of one test is admitted by a server of another.
+    /// The service's name. It is unique, so that no client of one test is admitted by a server of another.
     pub name: String,
     /// What the binaries get as `--zk`.
     pub zk: String,
@@ -45,7 +45,7 @@ impl Deref for Nodes {
 
 impl DerefMut for Nodes {
     fn deref_mut(&mut self) -> &mut Ensemble {
-        Arc::get_mut(&mut self.0).expect("a test that strikes ZooKeeper needs one of its own")
+        Arc::get_mut(&mut self.0).expect("a test that stops ZooKeeper needs one of its own")
     }
 }
 
@@ -156,12 +156,12 @@ impl Cluster {
         server
     }
 
-    /// Starts `count` of them.
+    /// Starts `count` registered `work-server`s.
     pub async fn servers(&self, count: usize) -> Vec<WorkServer> {
         self.servers_with(count, "").await
     }
 
-    /// Starts `count` of them, each with `flags`.
+    /// Starts `count` registered `work-server`s, each with `flags`.
     pub async fn servers_with(&self, count: usize, flags: &str) -> Vec<WorkServer> {
         let mut servers = Vec::new();
         for _ in 0..count {
@@ -198,12 +198,12 @@ impl Cluster {
         observer
     }
 
-    /// Puts a record of somebody else's making into the folder, for good.
+    /// Writes a persistent record into the service's folder, as another registry's writer might.
     pub async fn put_record(&self, id: &str, record: Value) {
         self.put_record_in(&self.folder(), id, record).await;
     }
 
-    /// The same, into the folder of any service.
+    /// Writes a persistent record into any `folder`.
     pub async fn put_record_in(&self, folder: &str, id: &str, record: Value) {
         let zk = self.observer().await;
         zk.mkdir(folder).await.unwrap();
@@ -297,7 +297,7 @@ impl Cluster {
     }
 }
 
-/// Most minus fewest.
+/// The highest of `counts` minus the lowest.
 pub fn spread(counts: &[u32]) -> u32 {
     counts.iter().max().unwrap() - counts.iter().min().unwrap()
 }

@@ -50,7 +50,7 @@ impl Runner {
         eventually_eq("the failovers", count, async || self.failovers().len()).await;
     }
 
-    /// Stops it, and returns its summary.
+    /// Stops the process with SIGTERM, and returns its JSON summary.
     pub async fn finish(mut self) -> Value {
         self.signal(Signal::TERM);
         assert!(self.process.exit().await.success());

@@ -108,7 +108,8 @@ impl<'a> Upgradable<'a> {
         old
     }
 
-    /// The same, and waits until the old one has exited with status 0. Returns how many streams were taken over.
+    /// Like [`Self::replace`], and waits until the old process has exited with status 0. Returns how many streams were
+    /// taken over.
     pub async fn upgrade(&mut self) -> u32 {
         let mut old = self.replace().await;
         assert!(old.exit().await.success());

@@ -31,12 +31,12 @@ impl WorkServer {
         Self::unregistered_on(free_port().unwrap(), flags).await
     }
 
-    /// The same, on `port`.
+    /// Starts a `work-server` on `port` whose ZooKeeper does not exist.
     pub async fn unregistered_on(port: u16, flags: &str) -> Self {
         Self::start(Self::unregistered_command(flags), port).await
     }
 
-    /// The command for one, without its port.
+    /// The command for a `work-server` whose ZooKeeper does not exist, without its `--port`.
     pub fn unregistered_command(flags: &str) -> Command {
         let mut command = binary("work-server");
         command.args(flags.split_whitespace());
@@ -49,12 +49,12 @@ impl WorkServer {
         format!("127.0.0.1:{}", self.port).parse().unwrap()
     }
 
-    /// Its true count.
+    /// The number of sessions, as the server itself counts them.
     pub async fn count(&self) -> u32 {
         true_count(self.port).await
     }
 
-    /// Waits until its true count is `count`.
+    /// Waits until the server counts exactly `count` sessions.
     pub async fn holds(&self, count: u32) {
         eventually_eq("a server's count", count, async || self.count().await).await;
     }

@@ -36,7 +36,7 @@ impl Clients {
         Self::start(python("grpc/client.py"), port, count, &[])
     }
 
-    /// The same over TLS, with trust in the file `ca`.
+    /// Channels of grpcio over TLS, which trust the CA in the file `ca`.
     pub fn grpcio_tls(port: u16, count: u32, ca: &Path) -> Self {
         Self::start(python("grpc/client.py"), port, count, &[ca.to_str().unwrap()])
     }
@@ -109,7 +109,7 @@ impl Clients {
         self.events("closed").iter().map(|code| code.parse().unwrap()).collect()
     }
 
-    /// Why each failure came about.
+    /// The reason for each failure that the clients have reported.
     pub fn failures(&self) -> Vec<String> {
         self.events("failed")
     }
@@ -128,7 +128,7 @@ impl Clients {
         ports.iter().map(|port| servers.values().filter(|it| *it == port).count() as u32).collect()
     }
 
-    /// Whether all are on `ports`, and most minus fewest is at most 2.
+    /// Whether all the clients are on `ports`, and no port has over 2 more than another.
     pub fn is_level(&self, ports: &[u16]) -> bool {
         let counts = self.counts(ports);
         counts.iter().sum::<u32>() == self.count && spread(&counts) <= 2
@@ -146,14 +146,14 @@ impl Clients {
         eventually_eq("the clients that have connected", self.count, arrived).await;
     }
 
-    /// Lets them finish what is under way. Returns how many calls or messages succeeded.
+    /// Tells the clients to finish their calls and exit. Returns how many calls or messages succeeded.
     pub async fn finish(&mut self) -> u32 {
         assert!(self.process.exit().await.success());
         let report = self.process.stdout();
         report.lines().find_map(|line| line.strip_prefix("succeeded ")).unwrap().parse().unwrap()
     }
 
-    /// The same, and checks that they did some work and that none of it failed.
+    /// Like [`Self::finish`], and checks that the clients did some work and that none of it failed.
     pub async fn finish_unharmed(&mut self) {
         assert!(self.finish().await >= self.count);
         assert_eq!(self.failures(), [""; 0]);

@@ -11,11 +11,11 @@ use crate::tools::program::Program;
 pub enum StockServer {
     /// Python's grpcio.
     Grpcio,
-    /// The same, with a maximum connection age.
+    /// Python's grpcio, with a maximum connection age.
     GrpcioWithMaxAge(Duration),
     /// Python's websockets.
     Websockets,
-    /// The same, with a pause of 200 ms before each reply.
+    /// Python's websockets, with a pause of 200 ms before each reply.
     SlowWebsockets,
     /// The MQTT broker.
     Mosquitto,

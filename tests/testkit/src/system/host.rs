@@ -87,7 +87,8 @@ impl Host {
         Process::spawn(&mut self.shell(&format!("exec env {line}")))
     }
 
-    /// The same, as a user other than root. PostgreSQL refuses to be root, and mosquitto would change its user.
+    /// Like [`Self::spawn`], as a user other than root. PostgreSQL refuses to be root, and mosquitto would change its
+    /// user.
     pub fn spawn_unprivileged(&self, line: &str) -> Process {
         self.spawn(&format!("unshare --map-user={NOBODY} --map-group={NOBODY} env {line}"))
     }

@@ -13,7 +13,7 @@ use crate::product::cluster::Cluster;
 use crate::system::host::Host;
 use crate::system::process::{BUILT, Process, binary};
 
-/// Set for the run of a test that is inside.
+/// This variable is set for the second run of a test, which is inside the namespaces.
 const INSIDE: &str = "TESTKIT_IN_NAMESPACE";
 /// The interface that joins the hosts.
 const BRIDGE: &str = "lan";
@@ -33,7 +33,7 @@ impl Namespace {
         if env::var_os(INSIDE).is_some() {
             return test(&Self::set_up().await).await;
         }
-        // The binaries are built out here.
+        // This builds the binaries now, since there is no network inside.
         binary("zklb");
         let mut again = Command::new("unshare");
         again
@@ -78,7 +78,7 @@ impl Namespace {
         host
     }
 
-    /// The same, but it has only loopback until it is told to [connect](Host::connect).
+    /// Adds a host that has only loopback until it is told to [connect](Host::connect).
     pub async fn disconnected_host(&self, number: u8) -> Host {
         Host::start(Ipv4Addr::new(10, 0, 0, number), self.bridge().await).await
     }

@@ -13,7 +13,8 @@ use serde_json::Value;
 
 use crate::wait::eventually;
 
-/// Set for a test that another has started, after building the binaries.
+/// This variable tells a test that the binaries are already built, by `scripts/test` or by the test that has started
+/// it.
 pub(crate) const BUILT: &str = "TESTKIT_BINARIES_BUILT";
 
 /// Cargo builds no other package's binaries for a test, so they are built here, in its profile.
@@ -31,8 +32,8 @@ static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 });
 
-/// Builds them now if they are not yet built. That blocks, and so must not wait until a test's own servers have
-/// sessions to lose.
+/// Builds the binaries if that has not been done. It blocks, so call it before a test's own servers have sessions to
+/// lose.
 pub(crate) fn build_binaries() {
     LazyLock::force(&BINARIES);
 }
@@ -75,7 +76,7 @@ impl Output {
     }
 }
 
-/// Killed when dropped. If its test is failing, the end of its output is printed.
+/// A child process, which is killed when this is dropped. If its test is failing, the end of its output is printed.
 pub struct Process {
     command: String,
     child: Child,
@@ -136,7 +137,7 @@ impl Process {
         lines[0].parse().unwrap()
     }
 
-    /// The `end`, `bytes_in` and `bytes_out` of that line, between spaces.
+    /// The `end`, `bytes_in` and `bytes_out` of the access log's line about `client`, separated by spaces.
     pub async fn ending(&self, client: SocketAddr) -> String {
         let line = self.access_line(client).await;
         format!("{} {} {}", line["end"].as_str().unwrap(), line["bytes_in"], line["bytes_out"])

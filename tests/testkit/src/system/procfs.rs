@@ -22,7 +22,7 @@ pub fn descriptors(process: &Process) -> usize {
     fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().count()
 }
 
-/// How many of those are ends of pipes, and how many are not.
+/// How many of the process's descriptors are ends of pipes, and how many are not.
 pub fn pipes_and_others(process: &Process) -> (usize, usize) {
     let entries = fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap();
     let targets = Vec::from_iter(entries.filter_map(|it| fs::read_link(it.ok()?.path()).ok()));
@@ -56,7 +56,7 @@ pub fn cpu_time(process: &Process) -> Duration {
     cpu_time_of(process.pid().as_raw_pid().cast_unsigned())
 }
 
-/// The same for any process.
+/// The processor time that the process with the id `pid` has used.
 pub fn cpu_time_of(pid: u32) -> Duration {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
@@ -64,7 +64,7 @@ pub fn cpu_time_of(pid: u32) -> Duration {
     Duration::from_secs(1) * ticks / rustix::param::clock_ticks_per_second() as u32
 }
 
-/// That of its living threads alone, to the nanosecond.
+/// The processor time of the process's living threads, to the nanosecond.
 pub fn thread_time(process: &Process) -> Duration {
     let threads = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap();
     let stats =

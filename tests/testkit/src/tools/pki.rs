@@ -23,7 +23,7 @@ const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
 pub struct Pki(TempDir);
 
 impl Default for Pki {
-    /// One that has issued `server` and `client`.
+    /// A new CA that has issued the certificates `server` and `client`.
     fn default() -> Self {
         let pki = Self(TempDir::new().unwrap());
         for (file, text) in
@@ -42,7 +42,7 @@ impl Default for Pki {
 }
 
 impl Pki {
-    /// That of a file in its folder.
+    /// The path of a file in the CA's folder.
     pub fn path(&self, file: &str) -> PathBuf {
         self.0.path().join(file)
     }
@@ -64,17 +64,17 @@ impl Pki {
         );
     }
 
-    /// Issues one for 127.0.0.1 and `NAME.test`.
+    /// Issues a certificate for 127.0.0.1 and `NAME.test`.
     pub fn issue(&self, name: &str) {
         self.issue_with(name, NEW_KEY, "-days 2");
     }
 
-    /// Issues one that expired at the start of 2021.
+    /// Issues a certificate that expired at the start of 2021.
     pub fn issue_expired(&self, name: &str) {
         self.issue_with(name, NEW_KEY, "-startdate 20200101000000Z -enddate 20210101000000Z");
     }
 
-    /// Issues one, with these arguments for `openssl req` and for `openssl ca`.
+    /// Issues a certificate, with the arguments `request` for `openssl req` and `signing` for `openssl ca`.
     pub fn issue_with(&self, name: &str, request: &str, signing: &str) {
         let names = format!("-subj /CN={name} -addext subjectAltName=IP:127.0.0.1,DNS:{name}.test");
         self.openssl(&format!(
@@ -85,7 +85,7 @@ impl Pki {
         ));
     }
 
-    /// Revokes one, and adds the list that says so to `ca.crt`.
+    /// Revokes the certificate `name`, and appends the revocation list to `ca.crt`.
     pub fn revoke(&self, name: &str) {
         self.openssl(&format!("ca -config config -revoke {name}.crt"));
         self.openssl("ca -config config -gencrl -out revoked");

@@ -54,7 +54,7 @@ impl Program {
         Self::redis_on(free_port().unwrap()).await
     }
 
-    /// The same, on `port`.
+    /// Starts Redis on `port`.
     pub async fn redis_on(port: u16) -> Self {
         Self::start(
             port,

@@ -11,9 +11,10 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-/// Prime, so that no buffer which is lost or repeated lines up with it.
+/// The length after which the pattern repeats. It is prime, so that no buffer which is lost or repeated lines up with
+/// it.
 const PERIOD: usize = 1_000_003;
-/// Large enough for a relay to splice.
+/// The size of a bulk write, which is large enough for a relay to splice.
 const BLOCK: usize = 64 * 1024;
 const SMALL: usize = 100;
 const PAUSE: Duration = Duration::from_millis(50);
@@ -71,13 +72,13 @@ impl Direction {
         let offset = fastrand::usize(..PERIOD);
         let is_heavy = matches!(pace, Pace::Bulk | Pace::Backlogged | Pace::Stalled);
         let buffer = vec![0; if is_heavy { BLOCK } else { SMALL }];
-        // Otherwise the kernel takes megabytes more of a flood.
+        // A small send buffer keeps the kernel from absorbing megabytes of a flood.
         set_socket_send_buffer_size(from.as_ref(), 2 * BLOCK).unwrap();
         let reader = Reader { socket: to, offset: Arc::new(offset.into()), buffer };
         Self { name, pace, writer: Writer { socket: from, offset }, reader }
     }
 
-    /// A number that rises as bytes arrive, if they should.
+    /// A counter that rises as bytes arrive, for the paces at which they must keep arriving.
     pub(super) fn progress(&self) -> Option<Arc<AtomicUsize>> {
         matches!(self.pace, Pace::Trickle | Pace::Bulk).then(|| self.reader.offset.clone())
     }
