@@ -19,7 +19,10 @@ const RECONNECTS: &str = "reconnects once a server is added, in 10 s or until le
 
 #[derive(Clone, Copy)]
 enum Balancer {
+    /// A listener in front of forwarders with `--protocol`.
     Listener,
+    /// A listener with `--protocol`, in front of programs that have only observers.
+    Observers,
     /// `--plain` forwarders, behind HAProxy with this algorithm. Its `random` takes the less loaded of two
     /// servers, whereas `random(1)` ignores load.
     Plain(&'static str),
@@ -39,7 +42,7 @@ pub async fn run() -> Table {
         ("zklb, Java", Listener, Clients::grpc_java),
         ("zklb, Go", Listener, |port, count| Clients::go(port, count, "grpc")),
         ("zklb, tonic", Listener, tonic_client::mixed),
-        ("zklb, tonic, unary only", Listener, tonic_client::unary),
+        ("listener --protocol, observers, grpcio", Observers, Clients::grpcio),
         ("zklb --plain, grpcio", Plain("random"), Clients::grpcio),
         ("zklb --plain, Java", Plain("random"), Clients::grpc_java),
         ("zklb --plain, tonic", Plain("random"), tonic_client::mixed),
@@ -66,18 +69,23 @@ async fn deploy(
     library: Library,
 ) -> Vec<(&'static str, f64)> {
     let service = format!("--service grpc-{}", fastrand::u32(..));
-    let (server, flags) = match balancer {
-        Balancer::Listener => (StockServer::Grpcio, Some(format!("{service} --protocol grpc"))),
-        Balancer::Plain(_) => {
-            (StockServer::Grpcio, Some(format!("{service} --protocol grpc --plain")))
+    let protocol = format!("{service} --protocol grpc");
+    let plain = format!("{protocol} --plain");
+    let grpcio = StockServer::Grpcio;
+    let mut fleet = match balancer {
+        Balancer::Listener => Fleet::start(cluster, grpcio, 3, Some(&protocol)).await,
+        Balancer::Observers => Fleet::observed(cluster, grpcio, 3, &service).await,
+        Balancer::Plain(_) => Fleet::start(cluster, grpcio, 3, Some(&plain)).await,
+        Balancer::HaProxy => Fleet::start(cluster, grpcio, 3, None).await,
+        Balancer::MaxAge => {
+            Fleet::start(cluster, StockServer::GrpcioWithMaxAge(MAX_AGE), 3, None).await
         }
-        Balancer::HaProxy => (StockServer::Grpcio, None),
-        Balancer::MaxAge => (StockServer::GrpcioWithMaxAge(MAX_AGE), None),
     };
-    let patience = if flags.is_some() { WINDOW * 2 } else { WINDOW };
-    let mut fleet = Fleet::start(cluster, server, 3, flags.as_deref()).await;
+    let has_sidecars = !matches!(balancer, Balancer::HaProxy | Balancer::MaxAge);
+    let patience = if has_sidecars { WINDOW * 2 } else { WINDOW };
     let (listener, haproxy) = match balancer {
         Balancer::Listener => (Some(cluster.listener(&service).await), None),
+        Balancer::Observers => (Some(cluster.listener(&protocol).await), None),
         Balancer::Plain(balance) => (None, Some(fleet.haproxy(balance, "").await)),
         _ => (None, Some(fleet.haproxy("leastconn", "").await)),
     };

@@ -11,16 +11,7 @@ pub const ROLE: &str = "tonic-client";
 
 /// Channels that make unary calls, and always have a streaming call open.
 pub fn mixed(port: u16, count: u32) -> Clients {
-    start(port, count, "mixed")
-}
-
-/// Channels that make only unary calls.
-pub fn unary(port: u16, count: u32) -> Clients {
-    start(port, count, "unary")
-}
-
-fn start(port: u16, count: u32, calls: &str) -> Clients {
     let mut command = Command::new(env::current_exe().unwrap());
     command.arg(ROLE);
-    Clients::start(command, port, count, &[calls])
+    Clients::start(command, port, count, &["mixed"])
 }

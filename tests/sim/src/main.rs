@@ -89,7 +89,8 @@ fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {
     let work = || {
         while let Some(seed) = next() {
             let history = catch_unwind(|| soak::run(seed));
-            let struck = history.iter().flatten().filter(|it| matches!(it.event, Event::Injected(_)));
+            let struck =
+                history.iter().flatten().filter(|it| matches!(it.event, Event::Injected(_)));
             *faults.lock().unwrap() += struck.count();
             if !history.is_ok_and(|history| keeps_its_promises(seed, &history)) {
                 failed.lock().unwrap().push(seed);

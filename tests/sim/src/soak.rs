@@ -8,13 +8,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use zklb_client::{Address, Client, Service};
 use zklb_server::Server;
-use zklb_soak::members::{
-    POLL_INTERVAL, HEAL_WITHIN, HEARTBEAT, Member, Role, SESSION_TIMEOUT, SETTLE_WITHIN,
-};
-use zklb_soak::snapshot::{Snapshot, Load};
 use zklb_soak::check::is_settled;
 use zklb_soak::history::{Entry, Event, Recorder};
-use zklb_soak::schedule::{TimedFault, Fault, Kind, Targets, Cut, phases, steps};
+use zklb_soak::members::{
+    HEAL_WITHIN, HEARTBEAT, Member, POLL_INTERVAL, Role, SESSION_TIMEOUT, SETTLE_WITHIN,
+};
+use zklb_soak::schedule::{Cut, Fault, Kind, Targets, TimedFault, phases, steps};
+use zklb_soak::snapshot::{Load, Snapshot};
 use zklb_soak::workload;
 
 use crate::{Cluster, Host, Network, Partition, SimServer, World, eventually, simulate};

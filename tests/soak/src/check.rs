@@ -13,12 +13,12 @@
 //! | No growth | A lasting process gains memory or descriptors, or znodes or watches pile up. |
 //! | Progress | Anything panics or exits, the lock or the lead stays vacant, or a fault has met no traffic. |
 
-mod steady_state;
 mod counter;
 mod holders;
 mod programs;
 mod requests;
 mod sessions;
+mod steady_state;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -26,10 +26,10 @@ mod timeline;
 
 use std::fmt;
 
-pub use steady_state::is_settled;
 pub(crate) use holders::claims;
 pub(crate) use programs::calls;
 pub(crate) use sessions::waits;
+pub use steady_state::is_settled;
 pub(crate) use timeline::Timeline;
 
 use crate::history::{Entry, Event, Seconds};

@@ -9,8 +9,8 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use crate::members::Member;
-use crate::snapshot::Snapshot;
 use crate::schedule::Fault;
+use crate::snapshot::Snapshot;
 
 /// The name of the history's file in a run's folder.
 pub const FILE: &str = "history.jsonl";

@@ -4,13 +4,13 @@
 //! this on real processes, and the simulation in `tests/sim` on simulated ones.
 #![expect(missing_docs, reason = "only the simulation uses this crate")]
 
-pub mod members;
-pub mod snapshot;
 pub mod check;
 pub mod history;
+pub mod members;
 #[cfg(all(feature = "processes", target_os = "linux"))]
 mod processes;
 pub mod schedule;
+pub mod snapshot;
 pub mod summary;
 pub mod workload;
 

@@ -73,7 +73,11 @@ impl Role {
             Self::Server | Self::Http2Program => 4,
             Self::Node | Self::Holder | Self::Program | Self::Sidecar => 3,
             Self::Client | Self::HaServer | Self::Agent => 2,
-            Self::Ensemble | Self::HaClient | Self::Listener | Self::PlainClient | Self::Http2Client => 1,
+            Self::Ensemble
+            | Self::HaClient
+            | Self::Listener
+            | Self::PlainClient
+            | Self::Http2Client => 1,
         }
     }
 
@@ -119,7 +123,8 @@ impl Member {
 
     /// Whether its memory and descriptors are checked for growth. That takes zklb's code, in a process that lasts.
     pub fn is_watched_for_leaks(self) -> bool {
-        !self.may_be_ended() && !matches!(self.0, Role::Agent | Role::Http2Program | Role::Http2Client)
+        !self.may_be_ended()
+            && !matches!(self.0, Role::Agent | Role::Http2Program | Role::Http2Client)
     }
 
     /// The service that it serves or calls.

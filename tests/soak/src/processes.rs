@@ -4,10 +4,10 @@
 //! [`Role`](crate::members::Role). It injects faults in phases. After each it waits for the cluster to settle, and
 //! records a snapshot.
 
-mod workers;
 mod agent;
+mod cluster;
 mod command;
 mod runner;
-mod cluster;
+mod workers;
 
 pub use command::main;

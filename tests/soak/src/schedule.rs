@@ -113,7 +113,8 @@ pub struct TimedFault {
 
 /// When each fault of a phase begins (`true`) and ends, in order of time.
 pub fn steps(faults: &[TimedFault]) -> Vec<(Duration, Fault, bool)> {
-    let steps = faults.iter().flat_map(|it| [(it.from, it.fault, true), (it.until, it.fault, false)]);
+    let steps =
+        faults.iter().flat_map(|it| [(it.from, it.fault, true), (it.until, it.fault, false)]);
     let mut steps = Vec::from_iter(steps);
     steps.sort_by_key(|(time, ..)| *time);
     steps

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::members::{Member, Role};
 use crate::history::Seconds;
+use crate::members::{Member, Role};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {

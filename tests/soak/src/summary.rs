@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use crate::members::Role;
 use crate::check::{Timeline, calls, claims, waits};
 use crate::history::{Entry, Event, Landed, Outcome, Seconds};
+use crate::members::Role;
 use crate::schedule::Kind;
 
 /// What happened how often, and how long recovery took.

@@ -9,8 +9,8 @@ use tokio::time::sleep;
 use zklb_client::{Address, Client, Event as SessionEvent, Events, Loss, Request, Session};
 use zklb_server::Handler;
 
-use crate::members::Member;
 use crate::history::{Event, Outcome, Recorder, RequestId, now};
+use crate::members::Member;
 
 const BETWEEN_SHORT_SESSIONS: Duration = Duration::from_millis(500);
 /// The mean time of a request. It is long enough for faults and moves to find requests under way.
@@ -115,8 +115,7 @@ impl Load<'_> {
         };
         let slow = async {
             let is_lasting = bursts > 1;
-            while is_lasting && self.goes_on_after(SLOW_WORK.mul_f64(fastrand::f64() * 4.0)).await
-            {
+            while is_lasting && self.goes_on_after(SLOW_WORK.mul_f64(fastrand::f64() * 4.0)).await {
                 call(true).await?;
             }
             Ok(())

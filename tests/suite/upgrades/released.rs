@@ -10,7 +10,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use zklb_localzk::free_port;
 use zklb_testkit::Pace::{Backlogged, Bulk, Closed, Idle, Stalled, Trickle};
-use zklb_testkit::{Cluster, Traffic, Upgradable, forwarder_table, in_time, listener_table, without_settings};
+use zklb_testkit::{
+    Cluster, Traffic, Upgradable, forwarder_table, in_time, listener_table, without_settings,
+};
 
 use super::{assert_record_held, publishes, watch_record};
 use crate::departures::{GOAWAY, SETTINGS, receives};
@@ -23,7 +25,8 @@ const END_OF_ANSWER: &[u8] = b"\0\0\0\0\x01\0\0\0\x01";
 const LAST_GOAWAY: &[u8] = b"\0\0\x08\x07\0\0\0\0\0\0\0\0\x01\0\0\0\0";
 
 fn released_zklb() -> Command {
-    let folder = env::var_os("RELEASED_BINARIES").expect("run this by scripts/check-release upgrade");
+    let folder =
+        env::var_os("RELEASED_BINARIES").expect("run this by scripts/check-release upgrade");
     without_settings(Command::new(Path::new(&folder).join("zklb")))
 }
 
@@ -52,7 +55,8 @@ impl Connection {
 
     /// Has the server send `bytes`, which must be the next that the client reads.
     async fn download(&mut self, bytes: &[u8]) {
-        let (sent, ()) = tokio::join!(self.server.write_all(bytes), receives(&mut self.client, bytes));
+        let (sent, ()) =
+            tokio::join!(self.server.write_all(bytes), receives(&mut self.client, bytes));
         sent.unwrap();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Violation, Promise, Timeline};
+use super::{Promise, Timeline, Violation};
 use crate::history::{Counter, Entry, Event, Landed, Seconds};
 
 /// One try at adding to the counter.

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Violation, Promise, Timeline};
-use crate::members::Member;
+use super::{Promise, Timeline, Violation};
 use crate::history::{Entry, Event, Seconds};
+use crate::members::Member;
 
 /// How long the lock or the lead may be vacant, which is longer than a phase and the recovery from it.
 const VACANCY: Seconds = 30.0;

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{Violation, Promise};
-use crate::members::{Member, PROGRAM_DRAIN, Role};
+use super::{Promise, Violation};
 use crate::history::{Entry, Event, Outcome, RequestId, Seconds};
+use crate::members::{Member, PROGRAM_DRAIN, Role};
 use crate::schedule::{Fault, Kind};
 
 const DRAIN: Seconds = PROGRAM_DRAIN.as_secs_f64();

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::sessions::SILENCE;
-use super::{Violation, Promise, Timeline};
-use crate::members::{Member, Role};
+use super::{Promise, Timeline, Violation};
 use crate::history::{Entry, Event, Outcome, RequestId, Seconds};
+use crate::members::{Member, Role};
 use crate::schedule::{Fault, Kind};
 
 /// A request and the loss of its session are recorded by different tasks, in either order.

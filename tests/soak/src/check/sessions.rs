@@ -3,9 +3,9 @@
 
 use std::collections::HashMap;
 
-use super::{Violation, Promise, Timeline};
-use crate::members::{HEARTBEAT, Member, Role, SESSION_TIMEOUT};
+use super::{Promise, Timeline, Violation};
 use crate::history::{Entry, Event, Outcome, Seconds};
+use crate::members::{HEARTBEAT, Member, Role, SESSION_TIMEOUT};
 use crate::schedule::Kind;
 
 /// The soonest that ZooKeeper could expire a session, since its clients send three pings per session timeout.

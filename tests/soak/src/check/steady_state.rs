@@ -1,9 +1,9 @@
 //! After each phase the load is even, the counters are true, and nothing has grown.
 
-use super::{Violation, Promise};
-use crate::members::Role;
-use crate::snapshot::{Snapshot, Load};
+use super::{Promise, Violation};
 use crate::history::{Entry, Event};
+use crate::members::Role;
+use crate::snapshot::{Load, Snapshot};
 
 /// Rebalancing leaves a gap of two sessions alone.
 const SPREAD: usize = 2;
@@ -35,10 +35,12 @@ pub(super) fn check(history: &[Entry]) -> Vec<Violation> {
     if snapshots.len() < 2 {
         return vec![Promise::Progress.broken(0.0, "no snapshot was taken after a fault")];
     }
-    let warm = Vec::from_iter(snapshots[..=snapshots.len() / 4].iter().map(|(_, snapshot)| *snapshot));
+    let warm =
+        Vec::from_iter(snapshots[..=snapshots.len() / 4].iter().map(|(_, snapshot)| *snapshot));
     let mut violations = Vec::new();
     for &(at, snapshot) in &snapshots {
-        violations.extend(first_unsettled(snapshot).map(|(promise, what)| promise.broken(at, what)));
+        violations
+            .extend(first_unsettled(snapshot).map(|(promise, what)| promise.broken(at, what)));
         violations.extend(growth(snapshot, &warm).map(|what| Promise::NoGrowth.broken(at, what)));
     }
     violations
@@ -60,7 +62,8 @@ fn first_unsettled(snapshot: &Snapshot) -> Option<(Promise, String)> {
     let spread = counts.iter().max()? - counts.iter().min()?;
 
     let leaders = pair.clone().filter(|it| !stands_by(it));
-    let mut registered = servers.chain(programs.clone()).chain(http2.iter().copied()).chain(leaders);
+    let mut registered =
+        servers.chain(programs.clone()).chain(http2.iter().copied()).chain(leaders);
     let is_uneven = |pair: &&[&Load]| pair[0].connections.abs_diff(pair[1].connections) > SPREAD;
     if let Some(load) = registered.find(|it| !is_true(it)) {
         let Load { server, connections, published } = load;
@@ -74,7 +77,10 @@ fn first_unsettled(snapshot: &Snapshot) -> Option<(Promise, String)> {
         Some((Promise::Even, format!("the servers have {counts:?} after {:.0} s", snapshot.after)))
     } else if let Some(pair) = http2.chunks_exact(2).find(is_uneven) {
         let counts = [pair[0].connections, pair[1].connections];
-        Some((Promise::Even, format!("the programs of {} have {counts:?}", pair[0].server.service())))
+        Some((
+            Promise::Even,
+            format!("the programs of {} have {counts:?}", pair[0].server.service()),
+        ))
     } else if pair.clone().next().is_some()
         && !pair.filter(|it| !stands_by(it)).map(|it| it.connections).eq([held(Role::HaClient)])
     {
@@ -104,8 +110,12 @@ fn growth(snapshot: &Snapshot, warm: &[&Snapshot]) -> impl Iterator<Item = Strin
     compare("persistent znodes", 1, &|snapshot| Some(snapshot.persistents));
     compare("watches", SPARE_WATCHES, &|snapshot| Some(snapshot.watches));
     for worker in snapshot.footprints.iter().map(|footprint| footprint.worker) {
-        let own = |snapshot: &Snapshot| snapshot.footprints.iter().find(|it| it.worker == worker).copied();
-        compare(&format!("KiB of {worker}"), SPARE_KIB, &|snapshot| Some(own(snapshot)?.resident_kib));
+        let own = |snapshot: &Snapshot| {
+            snapshot.footprints.iter().find(|it| it.worker == worker).copied()
+        };
+        compare(&format!("KiB of {worker}"), SPARE_KIB, &|snapshot| {
+            Some(own(snapshot)?.resident_kib)
+        });
         let descriptors = format!("descriptors of {worker}");
         compare(&descriptors, SPARE_DESCRIPTORS, &|snapshot| Some(own(snapshot)?.descriptors));
     }

@@ -31,7 +31,8 @@ pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Violation> {
                 streams.entry(*stream).and_modify(|stream| stream.moved = Some(at));
             }
             (Some(by), Event::StreamBroke(why)) => {
-                violations.push(Promise::IntactStreams.broken(at, format!("{by} lost a stream: {why}")));
+                violations
+                    .push(Promise::IntactStreams.broken(at, format!("{by} lost a stream: {why}")));
             }
             (Some(by), Event::Corrupted(what)) => {
                 violations.push(Promise::IntactStreams.broken(at, format!("{by} read {what}")));

@@ -1,10 +1,10 @@
 //! A good history passes, and each way to spoil it breaks the promise that it should.
 
 use super::*;
-use crate::members::{Member, Role};
-use crate::snapshot::{Snapshot, Footprint, Load};
 use crate::history::{Counter, Landed, Outcome, RequestId};
-use crate::schedule::{Fault, Kind, SessionLimits, Cut};
+use crate::members::{Member, Role};
+use crate::schedule::{Cut, Fault, Kind, SessionLimits};
+use crate::snapshot::{Footprint, Load, Snapshot};
 
 const CLIENT: Member = Member(Role::Client, 0);
 const HA_CLIENT: Member = Member(Role::HaClient, 0);
@@ -420,7 +420,8 @@ fn an_upgrade_or_a_reload_must_meet_a_stream_and_neither_break_nor_corrupt_any()
 #[test]
 fn a_drain_must_move_a_stream_of_its_program() {
     let drained = |program| Script::good().http2_call(1.0).fault(Kind::Drain, program, 2.0, 4.0);
-    let moved = |script: Script, at| script.add(at, HTTP2_CLIENT, Event::StreamMoved { stream: STREAM });
+    let moved =
+        |script: Script, at| script.add(at, HTTP2_CLIENT, Event::StreamMoved { stream: STREAM });
     moved(drained(HTTP2_PROGRAM), 3.0).passes();
     moved(drained(HTTP2_PROGRAM), 9.0).breaks(Promise::Progress);
     moved(drained(Member(Role::Http2Program, 1)), 3.0).breaks(Promise::Progress);

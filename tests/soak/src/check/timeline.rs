@@ -1,7 +1,7 @@
 //! Which faults were in force when.
 
-use crate::members::Member;
 use crate::history::{Entry, Event, Seconds};
+use crate::members::Member;
 use crate::schedule::{Fault, Kind};
 
 pub(crate) struct Timeline(Vec<(Fault, Seconds, Seconds)>);

@@ -9,7 +9,9 @@ use anyhow::{Context, ensure};
 use tokio::time::{sleep, timeout};
 use zklb_testkit::{Process, Signal, without_settings};
 
-use crate::members::{FORWARDED_HTTP2, Member, OBSERVED_HTTP2, POLL_INTERVAL, Role, SESSION_TIMEOUT, SETTLE_WITHIN};
+use crate::members::{
+    FORWARDED_HTTP2, Member, OBSERVED_HTTP2, POLL_INTERVAL, Role, SESSION_TIMEOUT, SETTLE_WITHIN,
+};
 use crate::processes::workers::{Spec, ZK_PASSWORD, ZK_USER};
 
 /// The agent's processes are killed when this is dropped.
@@ -76,7 +78,8 @@ impl Agent {
     pub(crate) async fn order(&self, verb: &str, program: Member) -> anyhow::Result<()> {
         let address = format!("127.0.0.1:{}", self.spec.address_of(program)?.advertised);
         let mut command = zklb(&self.spec)?;
-        let mut order = Process::spawn(command.args([verb, &address, "--service", program.service()]));
+        let mut order =
+            Process::spawn(command.args([verb, &address, "--service", program.service()]));
         ensure!(order.exit().await.success(), "cannot {verb} {program}: {}", order.stderr());
         Ok(())
     }
@@ -124,11 +127,18 @@ fn config_path(spec: &Spec) -> PathBuf {
 
 /// Every role's `drain-timeout` depends on `reloads`, so that each reload makes each role hand over to a new one.
 fn write_config(spec: &Spec, reloads: u32) -> anyhow::Result<()> {
-    let mut text = format!("control = '{}.sock'\ndrain-timeout = '{}s'\n", spec.member, 60 + reloads);
+    let mut text =
+        format!("control = '{}.sock'\ndrain-timeout = '{}s'\n", spec.member, 60 + reloads);
     if spec.member.1 == 0 {
         let [forwarded, observed] = spec.http2_listeners;
-        writeln!(text, "[[listener]]\nservice = '{FORWARDED_HTTP2}'\nlisten = '127.0.0.1:{forwarded}'")?;
-        writeln!(text, "[[listener]]\nservice = '{OBSERVED_HTTP2}'\nlisten = '127.0.0.1:{observed}'")?;
+        writeln!(
+            text,
+            "[[listener]]\nservice = '{FORWARDED_HTTP2}'\nlisten = '127.0.0.1:{forwarded}'"
+        )?;
+        writeln!(
+            text,
+            "[[listener]]\nservice = '{OBSERVED_HTTP2}'\nlisten = '127.0.0.1:{observed}'"
+        )?;
         writeln!(text, "protocol = 'http2'")?;
     } else {
         for program in Role::Http2Program.members() {
@@ -136,7 +146,11 @@ fn write_config(spec: &Spec, reloads: u32) -> anyhow::Result<()> {
             writeln!(text, "[[server]]\nservice = '{}'", program.service())?;
             if program.is_forwarded() {
                 writeln!(text, "forward = '127.0.0.1:{}'", address.port)?;
-                writeln!(text, "bind = '127.0.0.1'\nport = {}\nprotocol = 'http2'", address.advertised)?;
+                writeln!(
+                    text,
+                    "bind = '127.0.0.1'\nport = {}\nprotocol = 'http2'",
+                    address.advertised
+                )?;
             } else {
                 writeln!(text, "observe = '127.0.0.1:{}'", address.port)?;
             }

@@ -1,7 +1,7 @@
 //! The processes of a run and the proxies between them, into which faults are injected.
 
-mod snapshot;
 mod quorum_relay;
+mod snapshot;
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -18,9 +18,9 @@ use zklb_testkit::{Backup, Fault as ProxyFault, Pki, Process, Proxy, Signal, rec
 use zklb_zk::{Config, ZooKeeper};
 
 use crate::members::{Member, Role, SESSION_TIMEOUT};
-use crate::processes::workers::{Address, Spec};
 use crate::processes::agent::Agent;
-use crate::schedule::{Fault, Kind, SessionLimits, Cut};
+use crate::processes::workers::{Address, Spec};
+use crate::schedule::{Cut, Fault, Kind, SessionLimits};
 
 pub(crate) struct Cluster {
     workers: BTreeMap<Member, Worker>,

@@ -9,8 +9,8 @@ use clap::Parser;
 
 use crate::check::check;
 use crate::history;
-use crate::processes::workers;
 use crate::processes::runner::run;
+use crate::processes::workers;
 use crate::summary::Summary;
 
 /// The violations that are printed. One cause tends to make many.

@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::members::{POLL_INTERVAL, HEAL_WITHIN, Role, SETTLE_WITHIN};
 use crate::check::is_settled;
 use crate::history::{Event, Recorder};
+use crate::members::{HEAL_WITHIN, POLL_INTERVAL, Role, SETTLE_WITHIN};
 use crate::processes::cluster::Cluster;
-use crate::schedule::{TimedFault, Targets, phases, steps};
+use crate::schedule::{Targets, TimedFault, phases, steps};
 
 /// Runs a cluster under the faults of `seed`, and leaves its history and logs in `folder`.
 pub(crate) async fn run(
@@ -35,7 +35,11 @@ async fn start_members(cluster: &mut Cluster, folder: &Path) -> anyhow::Result<(
     let (clients, others): (Vec<_>, Vec<_>) = workers.partition(|worker| worker.0.sessions() > 0);
     others.into_iter().try_for_each(|worker| cluster.start_worker(worker, folder))?;
     let listed = async {
-        while !cluster.snapshot(0.0, &mut None).await.is_ok_and(|snapshot| snapshot.lists_every_server()) {
+        while !cluster
+            .snapshot(0.0, &mut None)
+            .await
+            .is_ok_and(|snapshot| snapshot.lists_every_server())
+        {
             sleep(POLL_INTERVAL).await;
         }
     };
@@ -62,7 +66,11 @@ async fn run_phases(
     Ok(())
 }
 
-async fn run_phase(cluster: &mut Cluster, history: &Recorder, faults: &[TimedFault]) -> anyhow::Result<()> {
+async fn run_phase(
+    cluster: &mut Cluster,
+    history: &Recorder,
+    faults: &[TimedFault],
+) -> anyhow::Result<()> {
     let began = Instant::now();
     for (time, fault, begins) in steps(faults) {
         sleep_until(began + time).await;

@@ -21,8 +21,8 @@ use zklb_testkit::Process;
 use zklb_zk::{Config, Credentials};
 
 pub(crate) use self::holder::COUNTER;
-use crate::members::{Member, Role, SESSION_TIMEOUT};
 use crate::history::{Event, Recorder, now};
+use crate::members::{Member, Role, SESSION_TIMEOUT};
 
 /// The credentials for ZooKeeper in a secure run.
 pub(crate) const ZK_USER: &str = "soak";
@@ -105,7 +105,9 @@ pub(crate) async fn run(spec: &str) -> anyhow::Result<()> {
         Role::PlainClient => plain_client::run(&spec, &history).await,
         Role::Http2Program => http2::serve(&spec, &history).await,
         Role::Http2Client => http2::call(&spec, &history).await,
-        Role::Ensemble | Role::Node | Role::Agent => Err(anyhow::anyhow!("{} is another program", spec.member)),
+        Role::Ensemble | Role::Node | Role::Agent => {
+            Err(anyhow::anyhow!("{} is another program", spec.member))
+        }
     };
     if let Err(error) = outcome {
         history.record(Event::Crashed(format!("{error:#}")))?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::{TimedFault, Fault, Kind, SessionLimits, Cut};
+use super::{Cut, Fault, Kind, SessionLimits, TimedFault};
 use crate::members::{Member, PROGRAM_DRAIN, Role, SESSION_TIMEOUT};
 
 const ENSEMBLE: Member = Member(Role::Ensemble, 0);
@@ -24,8 +24,8 @@ pub struct Targets {
 impl Targets {
     pub const ALL: Self = {
         use Role::{Client, HaClient, HaServer, Holder, Listener, Node, Server, Sidecar};
-        use SessionLimits::{Higher, Lower};
         use Scenario::{LoseQuorum, Mixed, Reconfigure, Restore, RollNodes, RollServers};
+        use SessionLimits::{Higher, Lower};
         let roles = &[
             Server, Server, Server, Client, Holder, Holder, HaServer, HaServer, HaClient, Node,
             Sidecar, Listener,
@@ -125,7 +125,9 @@ impl Draw {
             return self.overlap(faults, 0..=2);
         }
         // The programs stop at once, because the last snapshot has just found connections on each.
-        faults.extend(stoppable(Role::Program).map(|it| timed(Kind::Stop, it, 0, millis(PROGRAM_DRAIN))));
+        faults.extend(
+            stoppable(Role::Program).map(|it| timed(Kind::Stop, it, 0, millis(PROGRAM_DRAIN))),
+        );
         faults.extend(self.deploy_agents());
         // Upgrades and drains need ZooKeeper.
         let mut roles = self.targets.roles.to_vec();
@@ -236,7 +238,12 @@ impl Draw {
                 self.pick(&[(100, 1000), (1000, 4000), (4500, 7000), (4500, 7000)]);
             if has_room(&faults, target) {
                 let kind = self.kind(target);
-                faults.push(timed(kind, target, self.rng.u64(..2500), self.rng.u64(shortest..longest)));
+                faults.push(timed(
+                    kind,
+                    target,
+                    self.rng.u64(..2500),
+                    self.rng.u64(shortest..longest),
+                ));
             }
         }
         faults
@@ -276,5 +283,6 @@ fn millis(time: Duration) -> u64 {
 /// Whether `target` may get a random fault. No process gets two in a phase, and two servers always stay well.
 fn has_room(faults: &[TimedFault], target: Member) -> bool {
     let servers = faults.iter().filter(|timed| timed.fault.target.0 == Role::Server).count();
-    faults.iter().all(|timed| timed.fault.target != target) && (target.0 != Role::Server || servers < 2)
+    faults.iter().all(|timed| timed.fault.target != target)
+        && (target.0 != Role::Server || servers < 2)
 }

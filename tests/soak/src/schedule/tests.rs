@@ -40,7 +40,8 @@ fn other_limits_are_followed_by_a_cut_of_every_contender_and_then_by_the_usual_o
             let is_cut =
                 |member| phases[1].iter().any(|it| it.fault.target == member && expires(it));
             assert!(contenders().all(is_cut));
-            let back = |timed: &&TimedFault| timed.fault.kind == Kind::Reconfigure(SessionLimits::Usual);
+            let back =
+                |timed: &&TimedFault| timed.fault.kind == Kind::Reconfigure(SessionLimits::Usual);
             assert_eq!(phases[2].iter().filter(back).count(), Role::Node.count());
         }
     }

@@ -21,7 +21,8 @@ pub(crate) fn source(file: &str) -> PathBuf {
 /// done now by the command which `compiler` gives for an empty folder, with the file as its last argument.
 pub(crate) fn compiled(file: &str, compiler: impl FnOnce(&Path) -> Command) -> PathBuf {
     static COMPILING: Mutex<()> = Mutex::new(());
-    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(fs::read(source(file)).unwrap());
+    let hash =
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(fs::read(source(file)).unwrap());
     let folder = binary_folder().join(format!("driver-{hash:016x}"));
     let _one_at_a_time = COMPILING.lock();
     if !folder.exists() {

@@ -32,15 +32,21 @@ pub(crate) fn jdk_client() -> Command {
 }
 
 fn command(jars: &str, options: &[&str], source: &str) -> Command {
-    let jars = jars.split_whitespace().map(|jar| PathBuf::from(format!("/usr/share/java/{jar}.jar")));
+    let jars =
+        jars.split_whitespace().map(|jar| PathBuf::from(format!("/usr/share/java/{jar}.jar")));
     let mut class_path = Vec::from_iter(jars);
     for jar in &class_path {
         assert!(jar.exists(), "{jar:?} is missing; scripts/test or scripts/bench installs it");
     }
     let classes = compiled(source, |output| {
         let mut javac = Command::new("javac");
-        javac.args(QUICK_START.map(|option| format!("-J{option}"))).args(["-proc:none", "-d"]).arg(output);
-        javac.arg("-cp").arg(join_paths(class_path.iter().map(PathBuf::as_path).chain([output])).unwrap());
+        javac
+            .args(QUICK_START.map(|option| format!("-J{option}")))
+            .args(["-proc:none", "-d"])
+            .arg(output);
+        javac
+            .arg("-cp")
+            .arg(join_paths(class_path.iter().map(PathBuf::as_path).chain([output])).unwrap());
         javac
     });
     class_path.push(classes);

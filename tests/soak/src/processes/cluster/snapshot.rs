@@ -7,10 +7,10 @@ use serde_json::Value;
 use zklb_testkit::procfs;
 use zklb_zk::{Client, Error as ZkError};
 
-use super::{Worker, Cluster};
-use crate::snapshot::{Snapshot, Footprint, Load};
+use super::{Cluster, Worker};
 use crate::history::{Counter, Seconds};
 use crate::processes::workers::{Address, COUNTER};
+use crate::snapshot::{Footprint, Load, Snapshot};
 
 impl Cluster {
     /// Fails while any node does not serve. Increments count from `first_count`, which this sets if it is empty.
@@ -54,7 +54,8 @@ impl Cluster {
             resident_kib: procfs::resident(&worker.process) / 1024,
             descriptors: procfs::descriptors(&worker.process),
         };
-        let lasting = self.workers.values().filter(|worker| worker.spec.member.is_watched_for_leaks());
+        let lasting =
+            self.workers.values().filter(|worker| worker.spec.member.is_watched_for_leaks());
         let loads = self.addresses.iter().map(load).collect();
         let footprints = lasting.map(footprint).collect();
         Ok(Snapshot {

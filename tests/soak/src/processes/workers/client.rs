@@ -3,8 +3,8 @@
 use zklb_client::{Address, Client, ClientTls};
 
 use super::{Spec, end_of_input};
-use crate::members::HEARTBEAT;
 use crate::history::Recorder;
+use crate::members::HEARTBEAT;
 use crate::workload;
 
 pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
@@ -20,5 +20,6 @@ pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
     let server_at = |address: &Address| {
         spec.addresses.iter().find(|it| it.advertised == address.port()).map(|it| it.server)
     };
-    workload::hold_sessions(client, spec.member.0.sessions(), &server_at, history, end_of_input()).await
+    workload::hold_sessions(client, spec.member.0.sessions(), &server_at, history, end_of_input())
+        .await
 }

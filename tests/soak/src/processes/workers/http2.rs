@@ -132,7 +132,9 @@ impl Frame {
     fn unexpected(&self) -> Failure {
         let Self { kind, flags, stream, payload } = self;
         let length = payload.len();
-        Failure::Corrupted(format!("a wrong frame: type {kind}, flags {flags}, stream {stream}, {length} bytes"))
+        Failure::Corrupted(format!(
+            "a wrong frame: type {kind}, flags {flags}, stream {stream}, {length} bytes"
+        ))
     }
 }
 
@@ -203,7 +205,11 @@ pub(super) async fn call(spec: &Spec, history: &Recorder) -> anyhow::Result<()> 
 }
 
 /// Makes calls on one connection until a GOAWAY comes, and then returns the connection's id in the history.
-async fn call_until_moved(port: u16, history: &Recorder, is_over: &AtomicBool) -> Result<Option<u64>, Failure> {
+async fn call_until_moved(
+    port: u16,
+    history: &Recorder,
+    is_over: &AtomicBool,
+) -> Result<Option<u64>, Failure> {
     let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
     socket.set_nodelay(true)?;
     socket.write_all(&[&PREFACE[..], &Frame::settings().encode()].concat()).await?;
@@ -245,7 +251,9 @@ async fn exchange(socket: &mut TcpStream, data: Frame) -> Result<Reply, Failure>
         match Frame::read(socket).await? {
             frame if frame == data => return Ok(reply),
             frame if frame == Frame::goaway(HIGHEST_STREAM) => reply = Reply::EchoAfterGoaway,
-            frame if frame == Frame::goaway(data.stream.saturating_sub(2)) => return Ok(Reply::Refused),
+            frame if frame == Frame::goaway(data.stream.saturating_sub(2)) => {
+                return Ok(Reply::Refused);
+            }
             frame => return Err(frame.unexpected()),
         }
     }

@@ -12,8 +12,8 @@ use tokio::time::sleep;
 use zklb_server::stop_signal;
 
 use super::{Spec, end_of_input};
-use crate::members::PROGRAM_DRAIN;
 use crate::history::{Event, Recorder};
+use crate::members::PROGRAM_DRAIN;
 
 const WORK: Duration = Duration::from_millis(250);
 

@@ -3,8 +3,8 @@
 use zklb_server::{Concurrent, Server, ServerTls, Session, stop_signal};
 
 use super::{Spec, end_of_input};
-use crate::members::Role;
 use crate::history::Recorder;
+use crate::members::Role;
 use crate::workload;
 
 pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
