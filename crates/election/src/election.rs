@@ -1,4 +1,4 @@
-//! Standing for election, and leading.
+//! Campaigning in an election, and leading.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use zklb_lock::{Error, Guard, LeaderLatch, Locks};
 
 use crate::observer::Observer;
 
-/// An election in which this process can stand. Candidates lead in order of arrival.
+/// An election in which this process can be a candidate. Candidates lead in order of arrival.
 #[derive(Clone, Debug)]
 pub struct Election {
     latch: LeaderLatch,
@@ -20,10 +20,11 @@ impl Election {
         Ok(Self { latch: locks.leader_latch(path)?, observer })
     }
 
-    /// Stands with `value`, of up to 64 KiB, and waits to lead. Dropping the future withdraws.
+    /// Becomes a candidate with `value`, of up to 64 KiB, and waits to lead. Dropping the future withdraws the
+    /// candidacy.
     ///
-    /// It fails if ZooKeeper is not there within a session timeout. Once it stands, it sits out any
-    /// outage, and stands again if its session expires.
+    /// It fails if ZooKeeper is not reachable within a session timeout. After that it waits through any outage, and
+    /// becomes a candidate again if its session expires.
     pub async fn campaign(&self, value: impl AsRef<[u8]>) -> Result<Leadership, Error> {
         self.latch.acquire(value.as_ref()).await.map(Leadership)
     }
@@ -71,7 +72,7 @@ impl Leadership {
         self.0.release().await
     }
 
-    /// The lock under it, for [`Guard::write`] and [`Guard::margin`].
+    /// The underlying lock, for [`Guard::write`] and [`Guard::margin`].
     pub fn guard(&self) -> &Guard {
         &self.0
     }

@@ -20,7 +20,7 @@
 //!
 //! Leadership is a lock, and has the guarantees of `zklb-lock`: [`Leadership::is_leader`] never says
 //! yes once a successor can start, and only the [`Leadership::term`] can stop the work of a leader
-//! that was paused. An [`Observer`] follows the leader without standing, and may lag behind.
+//! that was paused. An [`Observer`] follows the leader without campaigning, and may lag behind.
 
 mod election;
 mod observer;

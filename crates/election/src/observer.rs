@@ -1,4 +1,4 @@
-//! Following an election without standing in it.
+//! Following an election without being a candidate.
 
 use std::fmt;
 use std::pin::Pin;
@@ -9,11 +9,11 @@ use zklb_lock::Error;
 use zklb_lock::inspect::{Entry, Inspector};
 use zklb_zk::{Config, ZooKeeper};
 
-/// Someone who stands in an election.
+/// A candidate in an election.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Candidate {
-    /// What it stands with.
+    /// The value that it campaigns with.
     pub value: Vec<u8>,
     /// The term that it has, or will have, as leader.
     pub term: u64,
@@ -29,7 +29,7 @@ impl Candidate {
 pub struct Leaders(BoxStream<'static, Result<Option<Candidate>, Error>>);
 
 impl Leaders {
-    /// Waits for the next. After an error it gives [`Error::Closed`]. Safe to cancel.
+    /// Waits for the next change of leader. After an error it gives [`Error::Closed`]. Safe to cancel.
     pub async fn recv(&mut self) -> Result<Option<Candidate>, Error> {
         self.next().await.unwrap_or(Err(Error::Closed))
     }
@@ -49,7 +49,7 @@ impl fmt::Debug for Leaders {
     }
 }
 
-/// Reads an election. What it tells may be a little old, so it is no licence to act as leader.
+/// Reads an election. What it reports may be slightly out of date, so a process must not act as leader because of it.
 ///
 /// ```no_run
 /// use zklb_election::{Config, Observer};

@@ -1,4 +1,4 @@
-//! Nodes that know of each other.
+//! Starting one or more nodes as an ensemble.
 
 use std::net::Ipv4Addr;
 

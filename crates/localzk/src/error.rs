@@ -24,12 +24,12 @@ pub enum Error {
         /// Why it failed.
         cause: io::Error,
     },
-    /// A port cannot be had.
+    /// A port is not free.
     #[error("cannot listen on 127.0.0.1:{port}: {cause}")]
     Port {
         /// The port.
         port: u16,
-        /// Why not.
+        /// Why it cannot be bound.
         cause: io::Error,
     },
     /// A node exited, or did not become ready in time.
@@ -37,9 +37,9 @@ pub enum Error {
     Failed {
         /// The node's client port.
         port: u16,
-        /// What it did.
+        /// Whether it exited or did not become ready.
         what: &'static str,
-        /// The last of its output.
+        /// The last line of its output.
         log: String,
     },
     /// Its files could not be written.

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Error;
 
-/// The first names most of what it needs, but neither a logger nor all that TLS takes.
+/// The class path for Debian's package. The manifest of the first jar names most dependencies, but not the logger or
+/// all that TLS needs.
 const DEBIAN_JARS: [&str; 5] = [
     "/usr/share/java/zookeeper.jar",
     "/usr/share/java/slf4j-simple.jar",
@@ -47,7 +48,8 @@ fn homebrew(formula: &str) -> Option<PathBuf> {
     HOMEBREW_PREFIXES.iter().map(keg).find(|keg| keg.exists())
 }
 
-/// A release keeps its jars in `lib`; Homebrew keeps them one level up.
+/// The class path of the release at `home`, if it has ZooKeeper's jar. A release keeps its jars in `lib`, and Homebrew
+/// keeps them one level up.
 fn release_jars(home: &Path) -> Option<OsString> {
     let is_ours = |name: &str| name.starts_with("zookeeper") && name.ends_with(".jar");
     let has_jar = |directory: &PathBuf| {

@@ -1,6 +1,6 @@
 //! A real Apache ZooKeeper on loopback, for demos and tests.
 //!
-//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//! This crate serves zklb's other crates. Only what those re-export is kept from release to release.
 //!
 //! It needs Java, and ZooKeeper from `ZOOKEEPER_HOME`, Debian's package or Homebrew. Dropping the
 //! [`Ensemble`] ends its processes and removes its data.

@@ -39,12 +39,12 @@ const JVM_OPTIONS: [&str; 5] = [
 const READY_WITHIN: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
-/// A serving node's part in its ensemble.
+/// A serving node's role in its ensemble.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// It orders the writes, or is alone.
+    /// The node leads the ensemble, or runs standalone.
     Leader,
-    /// It follows the leader.
+    /// The node follows the leader.
     Follower,
 }
 
@@ -134,7 +134,7 @@ impl Node {
         Err(self.failure("did not become ready"))
     }
 
-    /// The node's part, if it serves clients now.
+    /// The node's role, if it serves clients now.
     pub async fn mode(&self) -> Option<Mode> {
         let status = self.ask("srvr").await.ok()?;
         let mode = status.lines().find_map(|line| line.strip_prefix("Mode: "))?;

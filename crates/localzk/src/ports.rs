@@ -1,4 +1,4 @@
-//! Ports that stay free while their owner restarts.
+//! Choosing ports that stay free while their owner restarts.
 
 use std::net::Ipv4Addr;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use tokio::net::TcpSocket;
 
 use crate::error::Error;
 
-/// Below the range from which the kernel gives ports to outgoing connections.
+/// These lie below the range from which the kernel gives ports to outgoing connections.
 const PORTS: Range<u16> = 10_000..32_000;
 
 static NEXT: LazyLock<AtomicUsize> = LazyLock::new(|| fastrand::usize(..PORTS.len()).into());
@@ -20,8 +20,8 @@ pub fn free_port() -> Result<u16, Error> {
     (0..1000).find_map(|_| check(next()).ok()).map_or_else(|| check(next()), Ok)
 }
 
-/// Binds but does not listen: a child that another thread is starting holds a copy of the socket for a
-/// moment, and a listening one would keep the port from its owner.
+/// Checks that `port` is free. It binds without listening, because a child that another thread is starting holds a copy
+/// of the socket for a moment, and a listening copy would keep the port from its owner.
 pub(crate) fn check(port: u16) -> Result<u16, Error> {
     let bind = || {
         let socket = TcpSocket::new_v4()?;

@@ -24,7 +24,7 @@ pub enum Error {
     Rejected {
         /// The connect string.
         ensemble: String,
-        /// Which of those it is.
+        /// Whose password or certificate was refused, and why.
         cause: String,
     },
     /// An ACL forbids it.
@@ -33,7 +33,7 @@ pub enum Error {
     Denied {
         /// The lock's path, or that of a write.
         path: String,
-        /// What that says of our credentials.
+        /// The likely cause, given our credentials.
         cause: String,
     },
     /// Another library or recipe uses the path, and would not wait for us.

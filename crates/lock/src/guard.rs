@@ -19,11 +19,11 @@ use crate::position::conflict;
 use crate::ticket::Ticket;
 use crate::wait::change_of;
 
-/// A lock that is held for less than this spends no request on watching its own node.
+/// A holder starts to watch its own node only after this long, so that a brief hold costs no extra request.
 const WATCH_AFTER: Duration = Duration::from_millis(20);
 /// A holder lists a busy queue for conflicts no more often than this.
 const CONFLICT_CHECK_GAP: Duration = Duration::from_millis(100);
-/// A request over about 1 MB drops the connection, and fails other calls with it.
+/// The largest write in bytes. A request over about 1 MB drops the connection, and fails other calls with it.
 const MAX_WRITE: usize = 1_000_000;
 
 /// A lock or a permit that was granted. Dropping it releases it, in the background.
@@ -41,7 +41,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// A guard for a ticket whose turn has come, unless its session has ended meanwhile.
+    /// Makes a guard for a ticket at the front of its queue, unless the ticket's session has ended meanwhile.
     pub(crate) async fn claim(zk: &ZooKeeper, ticket: Ticket) -> Option<Self> {
         let lease = zk.lease(ticket.node.session).await?;
         let deleted = CancellationToken::new();
@@ -58,13 +58,13 @@ impl Guard {
         self.ticket.node.token
     }
 
-    /// Whether it is still held. Never true once ZooKeeper can admit a successor, unless somebody has
+    /// Whether the lock is still held. This is never true once ZooKeeper can admit a successor, unless somebody has
     /// just deleted the holder's node by hand. It reads a clock, and sends nothing.
     pub fn is_held(&self) -> bool {
         self.lease.is_valid() && !self.deleted.is_cancelled()
     }
 
-    /// Waits until it is no longer held.
+    /// Waits until the lock is no longer held.
     pub async fn lost(&self) {
         self.deleted.run_until_cancelled(self.lease.ended()).await;
     }
@@ -120,7 +120,7 @@ impl Guard {
         };
         let give_up = async {
             self.lost().await;
-            // An answer that is on its way is worth more than "unconfirmed".
+            // A write is unanswered. Its reply may be on its way, and would spare the caller `Error::Unconfirmed`.
             if in_doubt.load(Ordering::Relaxed) {
                 sleep(self.zk.session_timeout() / 6).await;
             }
@@ -137,19 +137,19 @@ impl Guard {
         }
     }
 
-    /// Releases it, and waits up to a session timeout for ZooKeeper to confirm. The release goes on
-    /// if this fails or is cancelled.
+    /// Releases the lock, and waits up to a session timeout for ZooKeeper to confirm. The release goes on if this fails
+    /// or is cancelled.
     pub async fn release(self) -> Result<(), Error> {
         let Self { zk, ticket, _watch: watch, .. } = self;
         drop(watch);
-        let Some(removal) = ticket.give_back() else { return Ok(()) };
+        let Some(removal) = ticket.remove() else { return Ok(()) };
         let removed =
             timeout(zk.session_timeout(), removal).await.map_err(|_| Error::unreachable(&zk))?;
         removed.unwrap_or(Err(Error::Closed))
     }
 }
 
-/// Returns false if the node `own` is gone.
+/// Writes `path` in one transaction with a check that our node `own` exists. Returns false if that node is gone.
 async fn fenced_write(
     client: &Client,
     own: &str,
@@ -172,7 +172,7 @@ async fn fenced_write(
     }
 }
 
-/// An operator may break a lock by deleting its node.
+/// Cancels `deleted` when our node is gone, since an operator may break a lock by deleting its node.
 async fn watch_own_node(zk: ZooKeeper, path: String, deleted: CancellationToken) {
     let path = path.as_str();
     sleep(WATCH_AFTER).await;

@@ -1,9 +1,9 @@
-//! Handing over without a read in between.
+//! Handing a lock to the next waiter without making it list the queue again.
 //!
-//! When the node ahead disappears, a waiter cannot tell a release from a waiter that gave up, so it
-//! has to list the queue again while the lock stands idle. An exclusive holder of ours spares it
-//! that: the transaction that deletes its node also creates and deletes a *marker*, a node that
-//! nobody else ever makes. To whoever watches for it, the marker proves that the front is free.
+//! When the node ahead disappears, a waiter cannot tell a release from a waiter that gave up, so it has to list the
+//! queue again while the lock stands idle. An exclusive holder of ours saves it that round trip: the transaction that
+//! deletes its node also creates and deletes a *marker*, a node that nobody else ever makes. A waiter that sees the
+//! marker's creation knows that nobody is ahead of it any more.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -12,8 +12,8 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 use zklb_zk::{Client, CreateMode, Error as ZkError, Event, Operation};
 
-/// A marker says nothing of the waiter's own node, nor of contenders that came later, so it counts
-/// only this soon after the queue was listed.
+/// How long after listing the queue a waiter trusts a marker. The marker does not show that the waiter's own node still
+/// exists, nor which contenders have come since.
 const TRUSTED_FOR: Duration = Duration::from_millis(100);
 
 /// The suffix is fixed, because waiters and holders of different releases share queues.
@@ -21,7 +21,7 @@ fn marker_of(node: &str) -> String {
     format!("{node}.baton")
 }
 
-/// Deletes `node`, which has nobody ahead of it.
+/// Deletes `node`, which is at the front of its queue, and signals that with a marker.
 pub(crate) async fn release(client: &Client, node: &str) -> Result<(), ZkError> {
     let marker = marker_of(node);
     let create = Operation::Create(&marker, &[], CreateMode::Ephemeral);

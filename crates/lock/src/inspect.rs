@@ -7,7 +7,9 @@ use zklb_zk::{
 };
 
 use crate::error::Error;
-use crate::name::{CURATOR_FOLDERS, Contender, Recipe, is_kazoo_permit, kazoo_gate, line};
+use crate::name::{
+    CURATOR_FOLDERS, Contender, Recipe, contenders_in_order, is_kazoo_permit, kazoo_gate,
+};
 use crate::participant::{Claim, Participant};
 use crate::path::resolve;
 use crate::position::is_at_front;
@@ -124,7 +126,7 @@ impl Inspector {
 
 /// Picks the contenders out of a folder's `children`, and puts them in order of arrival.
 pub fn queue_order(children: &[String]) -> Vec<&str> {
-    line(children).iter().map(|contender| contender.name).collect()
+    contenders_in_order(children).iter().map(|contender| contender.name).collect()
 }
 
 async fn read(
@@ -133,7 +135,7 @@ async fn read(
     max_waiters: usize,
 ) -> Result<Participants, ZkError> {
     let names = children(client, path).await?;
-    let queue = line(&names);
+    let queue = contenders_in_order(&names);
     let (front, mut behind): (Vec<_>, Vec<_>) =
         queue.iter().partition(|it| is_at_front(it, &queue));
     behind.truncate(max_waiters);
@@ -145,7 +147,8 @@ async fn read(
         others: Vec::from_iter(names.iter().filter(|it| Contender::parse(it).is_none()).cloned()),
     };
 
-    // A semaphore has a gate and a folder of permits, in one of two layouts.
+    // A semaphore has a queue of waiters, called its gate, and a folder of permits. Curator and kazoo lay them out
+    // differently.
     let (gate, folder, permits) = match CURATOR_FOLDERS.map(|name| path.child(name)) {
         [Ok(gate), Ok(leases)] if names.iter().any(|name| name == CURATOR_FOLDERS[1]) => {
             let mut permits = children(client, &leases).await?;
@@ -167,7 +170,7 @@ async fn read(
     permits.retain(|it| it.session != 0);
     permits.sort_by_key(|permit| permit.token);
     let at_the_gate = children(client, &gate).await?;
-    let at_the_gate = line(&at_the_gate).into_iter().take(max_waiters.max(1));
+    let at_the_gate = contenders_in_order(&at_the_gate).into_iter().take(max_waiters.max(1));
     let at_the_gate = at_the_gate.map(|it| (it.name.into(), Claim::Permit)).collect();
     let waiters = describe(client, &gate, at_the_gate).await?;
     permits.pop_if(|last| waiters.first().is_some_and(|first| is_still_awaited(last, first)));
@@ -176,8 +179,8 @@ async fn read(
     Ok(found)
 }
 
-/// Whether the newest `permit` is only asked for. The `first` at the gate makes its permit's node and then waits,
-/// unless it is kazoo itself, which waits first.
+/// Whether the newest `permit` is not yet granted. The `first` waiter at the gate creates its permit's node and then
+/// waits for room, unless it is kazoo itself, which waits first.
 fn is_still_awaited(permit: &Participant, first: &Participant) -> bool {
     let is_kazoo = |it: Contender<'_>| it.recipe == Recipe::Kazoo && !it.is_zklb();
     permit.session == first.session
@@ -193,7 +196,7 @@ fn claim(contender: &Contender<'_>) -> Claim {
     }
 }
 
-/// Those of `nodes` that still exist. Each comes with its claim.
+/// Reads the `nodes`, each given with its claim, and skips those that no longer exist.
 async fn describe(
     client: &Client,
     folder: &NodePath,

@@ -1,4 +1,4 @@
-//! The session that locks share.
+//! The entry point: a session from which locks are made.
 
 use zklb_net::sys;
 use zklb_zk::{Config, ZooKeeper};
@@ -27,26 +27,26 @@ impl Locks {
         Ok(Self::open(Config::new(connect_string.parse()?)))
     }
 
-    /// Like [`Self::new`], with other settings.
+    /// Starts connecting with the given settings. Needs a tokio runtime.
     pub fn open(config: Config) -> Self {
         let id = format!("{}:{}", sys::host_name(), std::process::id());
         let zk = ZooKeeper::open_leased(config);
         Self(Context { sweeper: Sweeper::start(&zk), zk, naming: Naming::default(), id: id.into() })
     }
 
-    /// Whose node names the locks made from now on use. The default is Curator's.
+    /// Sets whose node names are used by the locks that are made from now on. The default is Curator's.
     #[must_use]
     pub fn with_naming(self, naming: Naming) -> Self {
         Self(Context { naming, ..self.0 })
     }
 
-    /// What our nodes hold, to tell an operator who we are. The default is `hostname:pid`.
+    /// Sets the data of our nodes, which tells an operator who we are. The default is `hostname:pid`.
     #[must_use]
     pub fn with_id(self, id: &str) -> Self {
         Self(Context { id: id.into(), ..self.0 })
     }
 
-    /// What our nodes hold.
+    /// The data of our nodes.
     pub fn id(&self) -> &str {
         &self.0.id
     }
@@ -81,12 +81,12 @@ impl Locks {
         Ok(Inspector::new(self.0.zk.clone(), path)?.participants(0).await?.holders)
     }
 
-    /// Loses every guard and ends the session, so that successors need not wait for its timeout.
-    /// Call it before the process exits, once the protected work has stopped.
+    /// Makes every guard lose its lock and ends the session, so that successors need not wait for its timeout. Call it
+    /// before the process exits, once the protected work has stopped.
     ///
     /// A [shared](Config::shared) session goes on, without the nodes of these locks.
     pub async fn close(&self) {
-        // No guard may be held once its node can be gone.
+        // The lease ends first, so that no guard says "held" after its node may have been deleted.
         self.0.zk.begin_close();
         self.0.sweeper.clear(&self.0.zk);
         self.0.zk.close().await;

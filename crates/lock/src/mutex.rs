@@ -1,4 +1,4 @@
-//! The two locks that are a plain queue.
+//! The mutex and the read-write lock, each of which is one queue.
 
 use std::time::Duration;
 
@@ -50,12 +50,12 @@ impl Mutex {
 pub struct RwLock(pub(crate) Queue);
 
 impl RwLock {
-    /// Waits for the writers that came first.
+    /// Takes the lock for reading, after the writers that came first.
     pub async fn read(&self) -> Result<Guard, Error> {
         granted(acquire(&self.0, Kind::Read, None).await)
     }
 
-    /// Reads if no writer holds or waits.
+    /// Takes the lock for reading if no writer holds it or waits for it.
     pub async fn try_read(&self) -> Result<Option<Guard>, Error> {
         self.read_timeout(Duration::ZERO).await
     }
@@ -65,12 +65,12 @@ impl RwLock {
         acquire(&self.0, Kind::Read, Some(timeout)).await
     }
 
-    /// Waits for everyone who came first.
+    /// Takes the lock for writing, after everyone who came first.
     pub async fn write(&self) -> Result<Guard, Error> {
         granted(acquire(&self.0, Kind::Write, None).await)
     }
 
-    /// Writes if nobody holds or waits.
+    /// Takes the lock for writing if nobody holds it or waits for it.
     pub async fn try_write(&self) -> Result<Option<Guard>, Error> {
         self.write_timeout(Duration::ZERO).await
     }
@@ -84,12 +84,12 @@ impl RwLock {
 async fn acquire(
     queue: &Queue,
     kind: Kind,
-    patience: Option<Duration>,
+    max_wait: Option<Duration>,
 ) -> Result<Option<Guard>, Error> {
-    queue.acquire(kind, queue.context.id.as_bytes(), patience).await
+    queue.acquire(kind, queue.context.id.as_bytes(), max_wait).await
 }
 
-/// A wait with no timeout ends only in a guard or an error.
+/// Unwraps the outcome of a wait that had no timeout, and so ends only in a guard or an error.
 pub(crate) fn granted(outcome: Result<Option<Guard>, Error>) -> Result<Guard, Error> {
     outcome?.ok_or(Error::Closed)
 }

@@ -5,10 +5,11 @@ use zklb_net::ParseError;
 use zklb_net::sys::unique_id;
 use zklb_zk::NodePath;
 
-/// "zklb" in hexadecimal. Our unique ids begin with it, so that we know each other's nodes.
+/// "zklb" in hexadecimal. The unique id in each of our node names begins with it, so that zklb's nodes can be told from
+/// those of Curator and kazoo.
 const SIGNATURE: u32 = 0x7a6b_6c62;
 
-/// The gate and the permits, below the path of a semaphore with Curator's naming.
+/// The folders of the waiters' queue and of the permits, below the path of a semaphore with Curator's naming.
 pub(crate) const CURATOR_FOLDERS: [&str; 2] = ["locks", "leases"];
 
 /// Whose node names to use. Curator and kazoo do not wait for each other, so no name suits both.
@@ -32,7 +33,7 @@ pub(crate) enum Kind {
     Permit,
 }
 
-/// Contenders wait for each other only within one of these.
+/// A lock recipe of Curator or kazoo. Their contenders wait only for those of the same recipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Recipe {
     CuratorMutex,
@@ -42,7 +43,7 @@ pub(crate) enum Recipe {
 }
 
 impl Recipe {
-    /// What an error calls it.
+    /// The recipe's name in error messages.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::CuratorMutex => "Curator's mutex",
@@ -53,7 +54,7 @@ impl Recipe {
     }
 }
 
-/// What stands before the sequence number, its recipe, and whether it shares.
+/// The text before the sequence number in a node's name, the recipe that it shows, and whether the node is a reader's.
 const MARKERS: [(&str, Recipe, bool); 6] = [
     ("lock-", Recipe::CuratorMutex, false),
     ("__WRIT__", Recipe::CuratorReadWrite, false),
@@ -63,7 +64,8 @@ const MARKERS: [(&str, Recipe, bool); 6] = [
     ("__rlock__", Recipe::Kazoo, true),
 ];
 
-/// Tells the nodes of one [`Locks`](crate::Locks) from all others of a shared session. It follows the signature.
+/// A random number that tells the nodes of one [`Locks`](crate::Locks) from the others of a shared session. In a name
+/// it follows the signature.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Owner(u32);
 
@@ -78,8 +80,8 @@ impl Owner {
     }
 }
 
-/// A node's name up to its sequence number. The reply may be lost after the create commits, so the
-/// name must let us find our node again.
+/// Makes a node's name up to its sequence number. The name is unique, so that we can find our node again if the reply
+/// to its creation is lost.
 pub(crate) fn unique_prefix(naming: Naming, kind: Kind, owner: Owner) -> String {
     let unique = unique_id().as_u128() & u128::from(u64::MAX);
     let id = Uuid::from_u128(u128::from(SIGNATURE) << 96 | u128::from(owner.0) << 64 | unique);
@@ -101,7 +103,8 @@ pub(crate) struct Contender<'a> {
     pub(crate) name: &'a str,
     pub(crate) recipe: Recipe,
     pub(crate) shares: bool,
-    /// Its place. ZooKeeper's counter stops working at 2^31 - 1; from there on this is `u32::MAX`.
+    /// The node's place in the queue. ZooKeeper's counter stops working at 2^31 - 1, and from there on this is
+    /// `u32::MAX`.
     pub(crate) sequence: u32,
 }
 
@@ -129,14 +132,15 @@ pub(crate) fn is_zklb(name: &str) -> bool {
     name.trim_start_matches("_c_").starts_with(&format!("{SIGNATURE:x}"))
 }
 
-/// The contenders among `children`, first in line first.
-pub(crate) fn line(children: &[String]) -> Vec<Contender<'_>> {
+/// The contenders among `children`, in order of arrival.
+pub(crate) fn contenders_in_order(children: &[String]) -> Vec<Contender<'_>> {
     let mut contenders = Vec::from_iter(children.iter().filter_map(|name| Contender::parse(name)));
     contenders.sort_by_key(|contender| contender.sequence);
     contenders
 }
 
-/// The gate of the semaphore at `path`, with kazoo's naming. Its permits are the children of `path`.
+/// The folder in which waiters queue for the semaphore at `path`, with kazoo's naming. The permits are the children of
+/// `path`.
 pub(crate) fn kazoo_gate(path: &NodePath) -> Result<NodePath, ParseError> {
     format!("{path}-__lock__").parse()
 }

@@ -1,4 +1,4 @@
-//! Removing nodes of ours that the session owns, and that no ticket stands for.
+//! Removing orphans: nodes of ours that the session owns, but that no ticket tracks.
 //!
 //! An ensemble that is restored from a copy of its data brings back nodes that we have deleted. They would keep
 //! everyone waiting, us too, for as long as the session lasts.
@@ -14,10 +14,10 @@ use zklb_zk::{Client, Error as ZkError, ZooKeeper};
 
 use crate::name::Owner;
 
-/// The unique prefixes of the names of a session's tickets.
+/// The unique name prefixes of the tickets that exist.
 type Prefixes = Arc<Mutex<BTreeSet<String>>>;
 
-/// Looks for strays after every reconnect, until it is dropped.
+/// Looks for orphans after every reconnect, until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Sweeper {
     pub(crate) owner: Owner,
@@ -40,7 +40,7 @@ impl Sweeper {
         Arc::new(Self { owner, in_use, _task: AbortOnDropHandle::new(task) })
     }
 
-    /// Removes all our nodes, in use or not, if `zk` is a share of a session that would keep them.
+    /// Removes all our nodes, in use or not, if `zk` is a share of a session that would otherwise keep them.
     pub(crate) fn clear(&self, zk: &ZooKeeper) {
         let owner = self.owner;
         zk.clean_up(async move |session| {
@@ -48,8 +48,8 @@ impl Sweeper {
         });
     }
 
-    /// To be called before the node is asked for.
-    pub(crate) fn spare(self: &Arc<Self>, prefix: &str) -> InUse {
+    /// Protects the node with `prefix` from sweeps. Call it before the request to create that node is sent.
+    pub(crate) fn mark_in_use(self: &Arc<Self>, prefix: &str) -> InUse {
         self.in_use.lock().insert(prefix.into());
         InUse { sweeper: self.clone(), prefix: prefix.into() }
     }
@@ -77,23 +77,27 @@ async fn run(zk: ZooKeeper, owner: Owner, in_use: Prefixes) {
 }
 
 async fn sweep(client: Client, owner: Owner, in_use: &Prefixes) -> Result<(), ZkError> {
-    let is_stray = |name: &str| {
+    let is_orphan = |name: &str| {
         let in_use = in_use.lock();
         let prefix = in_use.range(..name.to_owned()).next_back();
         owner.owns(name) && !prefix.is_some_and(|it| name.starts_with(it))
     };
-    for path in remove(client, is_stray).await? {
+    for path in remove(client, is_orphan).await? {
         warn!("removed {path}, a node of ours that nobody was using");
     }
     Ok(())
 }
 
-/// Deletes the session's nodes whose names are `doomed`, and returns their paths. Fails only if it is worth trying again.
-async fn remove(client: Client, doomed: impl Fn(&str) -> bool) -> Result<Vec<String>, ZkError> {
+/// Deletes the session's nodes whose names satisfy `should_delete`, and returns their paths. It fails only with a
+/// transient error, and logs any other.
+async fn remove(
+    client: Client,
+    should_delete: impl Fn(&str) -> bool,
+) -> Result<Vec<String>, ZkError> {
     let remove_all = async {
         let mut removed = Vec::new();
         for path in client.list_ephemerals().await? {
-            if doomed(path.rsplit('/').next().unwrap_or_default()) {
+            if should_delete(path.rsplit('/').next().unwrap_or_default()) {
                 match client.delete(&path, None).await {
                     Ok(()) => removed.push(path),
                     Err(ZkError::NoNode) => {}

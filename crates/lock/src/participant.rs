@@ -80,7 +80,7 @@ impl Participant {
         }
         let parts = self.id.rsplit_once(':').filter(|_| is_zklb(&self.node));
         match parts.and_then(|(host, number)| Some((host, number.parse().ok()?))) {
-            // A candidate is as likely to stand with `host:port`.
+            // The id of a candidate in an election is as likely to be `host:port` as `host:pid`.
             Some((host, number)) => {
                 (Some(host), Some(number).filter(|_| self.claim != Claim::Leader))
             }
@@ -89,7 +89,7 @@ impl Participant {
     }
 }
 
-/// It is safe to print.
+/// Escapes and shortens the id, so the result is safe to print.
 impl fmt::Display for Participant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match String::from_iter(self.id.chars().take(MAX_QUOTED)).as_str() {

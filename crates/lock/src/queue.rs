@@ -18,11 +18,11 @@ use crate::guard::Guard;
 use crate::handoff;
 use crate::name::{CURATOR_FOLDERS, Contender, Kind, is_kazoo_permit, is_zklb};
 use crate::path::resolve;
-use crate::position::{Position, turn};
+use crate::position::{Position, position_of};
 use crate::ticket::{QueueFolder, Ticket};
-use crate::wait::{change_of, run_out, while_reachable};
+use crate::wait::{change_of, timer, while_reachable};
 
-/// The most that a contender's node may hold.
+/// The most bytes of data in a contender's node.
 const MAX_DATA: usize = 64 * 1024;
 
 /// Contenders at one path, served in order of arrival.
@@ -43,15 +43,15 @@ impl Queue {
         Self { context: context.clone(), folder, audited: Arc::default() }
     }
 
-    /// Waits for others for at most `patience`, or with `None` for as long as it takes.
+    /// Takes the lock. It waits for other contenders for at most `max_wait`, or with `None` for as long as it takes.
     pub(crate) async fn acquire(
         &self,
         kind: Kind,
         data: &[u8],
-        patience: Option<Duration>,
+        max_wait: Option<Duration>,
     ) -> Result<Option<Guard>, Error> {
         let zk = &self.context.zk;
-        let mut give_up = pin!(run_out(patience));
+        let mut give_up = pin!(timer(max_wait));
         let acquire = async {
             while let Some(ticket) = self.reach_front(kind, data, give_up.as_mut()).await? {
                 if let Some(guard) = Guard::claim(zk, ticket).await {
@@ -60,10 +60,11 @@ impl Queue {
             }
             Ok(None)
         };
-        while_reachable(zk, patience, acquire).await
+        while_reachable(zk, max_wait, acquire).await
     }
 
-    /// A ticket with nobody ahead of it, or `None` if it has to wait and `give_up` has completed.
+    /// Joins the queue, and waits until nobody is ahead. Returns `None` if it still has to wait when `give_up`
+    /// completes.
     pub(crate) async fn reach_front(
         &self,
         kind: Kind,
@@ -75,8 +76,8 @@ impl Queue {
         self.check_for_semaphore(&children).await?;
         let contended = children.len() > 1;
         loop {
-            let ahead = match turn(path.as_str(), &children, &ticket.node.name)? {
-                Position::Ours => break,
+            let ahead = match position_of(path.as_str(), &children, &ticket.node.name)? {
+                Position::Front => break,
                 Position::Behind(ahead) => ahead,
                 Position::Missing => {
                     (ticket, children) = self.take_ticket(kind, data).await?;
@@ -96,11 +97,12 @@ impl Queue {
         Ok(Some(ticket))
     }
 
-    /// Fails if a peer holds a semaphore at this path, whose children are `names`. Its permits are in no queue.
+    /// Fails if Curator or kazoo holds a semaphore at this path, whose children are `names`. Its permits are in no
+    /// queue, so it would not exclude us.
     async fn check_for_semaphore(&self, names: &[String]) -> Result<(), Error> {
         let zk = &self.context.zk;
         let path = &self.folder.path;
-        let clash = |node: &str, theirs| Error::OtherNaming {
+        let conflict = |node: &str, theirs| Error::OtherNaming {
             path: path.to_string(),
             node: node.into(),
             theirs,
@@ -111,14 +113,14 @@ impl Queue {
             if name == CURATOR_FOLDERS[1] {
                 let is_permit = |name: &&String| name.contains("-lease-") && !is_zklb(name);
                 if let Some(permit) = self.children(child).await?.iter().find(is_permit) {
-                    return Err(clash(permit, "Curator's semaphore"));
+                    return Err(conflict(permit, "Curator's semaphore"));
                 }
             } else if is_kazoo_permit(name) {
                 // The folder of another lock can have such a name too, but is not ephemeral.
                 let stat =
                     zk.retry(|client| async move { client.check_stat(child.as_str()).await });
                 if stat.await.ok().flatten().is_some_and(|stat| stat.ephemeral_owner != 0) {
-                    return Err(clash(name, "kazoo's semaphore"));
+                    return Err(conflict(name, "kazoo's semaphore"));
                 }
             }
         }

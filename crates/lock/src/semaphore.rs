@@ -1,7 +1,7 @@
 //! A counting semaphore, laid out as Curator's or kazoo's.
 //!
-//! Waiters queue at a gate. Only the first of them adds its node to the permits' folder and watches
-//! that folder, so a release wakes one waiter however many there are.
+//! Waiters queue as for a mutex, which is called the *gate*. Only the holder of the gate adds its node to the permits'
+//! folder and watches that folder, so a release wakes one waiter however many there are.
 
 use std::pin::{Pin, pin};
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::mutex::granted;
 use crate::name::{CURATOR_FOLDERS, Contender, Kind, Naming, is_kazoo_permit, kazoo_gate};
 use crate::queue::Queue;
 use crate::ticket::QueueFolder;
-use crate::wait::{run_out, while_reachable};
+use crate::wait::{timer, while_reachable};
 
 /// At most a set number of holders, admitted in order of arrival. It waits and fails as a
 /// [`Mutex`](crate::Mutex) does.
@@ -65,12 +65,13 @@ impl Semaphore {
         self.wait(Some(timeout)).await
     }
 
-    async fn wait(&self, patience: Option<Duration>) -> Result<Option<Guard>, Error> {
+    async fn wait(&self, max_wait: Option<Duration>) -> Result<Option<Guard>, Error> {
         let zk = &self.gate.context.zk;
         let id = self.gate.context.id.as_bytes();
-        let at_the_gate = run_out(patience);
-        let mut give_up = pin!(run_out(patience));
-        // Others hold the gate for a moment even when permits are free, which is no reason to fail.
+        let at_the_gate = timer(max_wait);
+        let mut give_up = pin!(timer(max_wait));
+        // Others hold the gate for a moment even when permits are free. So after its timeout a waiter stays at the gate
+        // a little longer, unless all permits are taken.
         let mut give_up_at_the_gate = pin!(async {
             at_the_gate.await;
             let _ =
@@ -99,10 +100,11 @@ impl Semaphore {
             }
             Ok(None)
         };
-        while_reachable(zk, patience, wait).await
+        while_reachable(zk, max_wait, wait).await
     }
 
-    /// Whether `ours` came to be within the permits or vanished, or `None` if it was given up.
+    /// Waits until the permit `ours` is granted, which gives `Some(true)`, or its node is gone, which gives
+    /// `Some(false)`. Returns `None` if `give_up` completes first.
     async fn admitted(
         &self,
         ours: &String,
@@ -136,8 +138,8 @@ impl Semaphore {
         zk.retry(watch).await.map_err(|error| Error::from_zookeeper(zk, error, path))
     }
 
-    /// kazoo keeps the number of permits as the folder's data, and ignores data that is no number.
-    /// Curator keeps none.
+    /// Fails if the folder holds another number of permits than ours. kazoo stores that number as the folder's data,
+    /// and ignores data that is no number. Curator stores none.
     async fn check_permits(&self) -> Result<(), Error> {
         if self.gate.context.naming == Naming::Curator {
             return Ok(());
@@ -154,7 +156,7 @@ impl Semaphore {
         }
     }
 
-    /// The folder's data, which becomes our number if the folder is missing or empty.
+    /// Reads the folder's data. If the folder is missing or has no data, our number of permits is stored first.
     async fn read_or_store_permits(&self, client: &Client) -> Result<Vec<u8>, ZkError> {
         let top = &self.gate.folder.top;
         let ours = self.permits.to_string().into_bytes();
@@ -185,8 +187,8 @@ impl Semaphore {
         }
     }
 
-    /// Curator keeps two folders at the semaphore's path, and kazoo keeps its holders there. A peer's lock at
-    /// that path would wait for neither.
+    /// Fails if the path is used with the other naming, or by a lock of Curator or kazoo, since neither would wait for
+    /// us. Curator keeps two folders at a semaphore's path, and kazoo keeps its holders there.
     async fn check_layout(&self) -> Result<(), Error> {
         let top = &self.gate.folder.top;
         let is_curators = |name: &str| CURATOR_FOLDERS.contains(&name);
@@ -199,15 +201,15 @@ impl Semaphore {
                     (&is_curators, "Curator's semaphore", "use Curator's naming, or another path")
                 }
             };
-        let clash = |node: &str, theirs, advice| {
+        let conflict = |node: &str, theirs, advice| {
             Err(Error::OtherNaming { path: top.to_string(), node: node.into(), theirs, advice })
         };
         for name in self.gate.children(top).await? {
             match Contender::parse(&name) {
                 Some(peer) if !peer.is_zklb() => {
-                    return clash(&name, peer.recipe.name(), "use that recipe, or another path");
+                    return conflict(&name, peer.recipe.name(), "use that recipe, or another path");
                 }
-                _ if is_foreign(&name) => return clash(&name, theirs, advice),
+                _ if is_foreign(&name) => return conflict(&name, theirs, advice),
                 _ => {}
             }
         }

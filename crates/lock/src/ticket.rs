@@ -1,4 +1,5 @@
-//! One ephemeral node, from before it is asked for until it is known to be gone.
+//! A ticket is our ephemeral node in a queue. This module tracks it from before the request to create it until it is
+//! known to be deleted, so that neither a lost reply nor a dropped future leaves a node behind.
 
 use std::mem;
 
@@ -14,7 +15,7 @@ use crate::handoff;
 use crate::name::{Kind, Naming, unique_prefix};
 use crate::orphans::InUse;
 
-/// The folder of a queue, and the part of its path that exists only for the queue's sake.
+/// The folder of a queue, and the path of the lock that the queue belongs to.
 #[derive(Clone, Debug)]
 pub(crate) struct QueueFolder {
     pub(crate) path: NodePath,
@@ -23,10 +24,11 @@ pub(crate) struct QueueFolder {
 }
 
 impl QueueFolder {
-    /// ZooKeeper removes an empty container, so a lock per user leaves no trail. kazoo assumes that
-    /// a folder which it has seen stays, so it gets a persistent one.
+    /// Creates the folder and its parents. With Curator's naming the lock's own folders are containers, which ZooKeeper
+    /// removes when they are empty, so that short-lived locks leave nothing behind. kazoo assumes that a folder which
+    /// it has seen stays, so with its naming they are persistent.
     async fn create(&self, client: &Client, naming: Naming) -> Result<(), ZkError> {
-        // From the bottom up, because creating a parent that exists may well be forbidden.
+        // The deepest folder is tried first, because creating a parent that exists may be forbidden.
         let mut missing = vec![self.path.clone()];
         while let Some(path) = missing.last() {
             let is_container = naming == Naming::Curator && [&self.path, &self.top].contains(&path);
@@ -73,12 +75,12 @@ impl Ticket {
     ) -> Result<(Self, Vec<String>), Error> {
         let prefix = &unique_prefix(*naming, kind, sweeper.owner);
         let mut removal = Removal {
-            zk: zk.whole().clone(),
+            zk: zk.underlying().clone(),
             runtime: Handle::current(),
             folder: folder.path.clone(),
             target: Target::Nothing,
             hands_off: false,
-            in_use: Some(sweeper.spare(prefix)),
+            in_use: Some(sweeper.mark_in_use(prefix)),
         };
         let attempt = |client: Client| {
             let earlier = mem::replace(&mut removal.target, Target::Prefix(prefix.clone()));
@@ -110,13 +112,13 @@ impl Ticket {
         &self.removal.folder
     }
 
-    /// Has the removal leave a hand-off marker. Only for an exclusive node with nobody ahead of it.
+    /// Makes the removal leave a hand-off marker. Call it only for an exclusive node with nobody ahead of it.
     pub(crate) fn hand_off_on_removal(&mut self) {
         self.removal.hands_off = true;
     }
 
     /// Starts removing the node. That goes on whether or not the handle is awaited.
-    pub(crate) fn give_back(mut self) -> Option<JoinHandle<Result<(), Error>>> {
+    pub(crate) fn remove(mut self) -> Option<JoinHandle<Result<(), Error>>> {
         self.removal.start()
     }
 }
@@ -134,7 +136,7 @@ async fn create(
         let created = client.create(&path, data, CreateMode::EphemeralSequential);
         let listed = client.list_children(folder.path.as_str());
         match created.await {
-            // A container can vanish again before we are in it.
+            // An empty container may be removed again before our node is created in it, hence the loop.
             Err(ZkError::NoNode) => folder.create(client, naming).await?,
             Err(error) => return Err(error),
             Ok((stat, sequence)) => {
@@ -145,7 +147,7 @@ async fn create(
     }
 }
 
-/// The node of a create whose reply never came, if it took effect.
+/// Finds the node of a create request whose reply never came, if that request took effect.
 async fn find(client: &Client, folder: &NodePath, prefix: &str) -> Result<Option<Node>, ZkError> {
     barrier(client).await?;
     let children = children(client, folder).await?;
@@ -197,7 +199,7 @@ impl Removal {
                 }
             }
         });
-        // One poll sends the request, so it is ahead of whatever the caller does next.
+        // The first poll sends the request, so that it reaches ZooKeeper before whatever the caller does next.
         let _runtime = self.runtime.enter();
         let early = tokio::task::unconstrained(&mut removal).now_or_never();
         Some(self.runtime.spawn(async move {

@@ -1,6 +1,6 @@
 //! What is recorded of each connection as it ends. `docs/operating/troubleshooting.md` has the format.
 //!
-//! Like the other log it has one destination for the whole process, and costs nothing until a command has set that.
+//! The access log has one destination for the whole process, and costs nothing until a command has set that.
 
 use std::fmt::{self, Display};
 use std::io::ErrorKind;
@@ -32,18 +32,18 @@ pub fn record(connection: &Connection<'_>, ending: Ending) {
 pub struct Connection<'a> {
     /// Empty for a fixed list of servers.
     pub service: &'a str,
-    /// Who made it, and when.
+    /// Who connected, and when.
     pub arrival: Arrival,
-    /// `None` if no server has taken it.
+    /// The server, or `None` if no server has taken the connection.
     pub server: Option<&'a dyn Display>,
     /// The id of a framed session.
     pub session: Option<&'a dyn Display>,
-    /// What has passed.
+    /// The bytes that it carried.
     pub volume: Volume,
 }
 
 impl<'a> Connection<'a> {
-    /// One that got no server.
+    /// A connection that got no server.
     pub fn unserved(service: &'a str, arrival: Arrival) -> Self {
         Self { service, arrival, server: None, session: None, volume: Volume::default() }
     }
@@ -52,14 +52,15 @@ impl<'a> Connection<'a> {
 /// Who has connected, and when.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
-    /// The first client that is known, which may be behind a listener or another balancer.
+    /// The original client's address, as far as it is known. The connection may have come through a listener or another
+    /// balancer.
     pub client: SocketAddr,
     /// When it was accepted.
     pub at: Instant,
 }
 
 impl Arrival {
-    /// `client` has just connected.
+    /// The arrival of `client` at this moment.
     pub fn now(client: SocketAddr) -> Self {
         Self { client, at: Instant::now() }
     }
@@ -75,17 +76,17 @@ pub struct Volume {
 }
 
 impl Volume {
-    /// Only from the client.
+    /// A volume of `bytes` from the client, and none to it.
     pub fn incoming(bytes: usize) -> Self {
         Self { bytes_in: bytes as u64, bytes_out: 0 }
     }
 
-    /// Only to the client.
+    /// A volume of `bytes` to the client, and none from it.
     pub fn outgoing(bytes: usize) -> Self {
         Self { bytes_in: 0, bytes_out: bytes as u64 }
     }
 
-    /// Both together.
+    /// The sum of both directions.
     pub fn total(self) -> u64 {
         self.bytes_in.saturating_add(self.bytes_out)
     }
@@ -109,7 +110,7 @@ pub enum Peer {
 /// Who ended a connection, and why. Scripts rely on how each is displayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// Both directions ended in order, and this peer's first.
+    /// Both directions were closed cleanly, and this peer closed first.
     Closed(Peer),
     /// The peer reset its connection.
     Reset(Peer),
@@ -125,29 +126,29 @@ pub enum Ending {
     ServerStopped,
     /// The client left when it was asked to.
     Moved,
-    /// It was reset in order to move it.
+    /// The connection was reset in order to move it.
     Shed,
-    /// It was still open at the end of a drain timeout.
+    /// The connection was still open at the end of a drain timeout.
     DrainTimeout,
     /// An active/standby server stopped leading.
     TermEnded,
-    /// Its peer's certificate was revoked.
+    /// The peer's certificate was revoked.
     Revoked,
-    /// An operator closed it.
+    /// An operator closed the connection.
     OperatorClosed,
     /// A listener found no server in time.
     NoServer,
-    /// A server turned it away, for this reason.
+    /// A server refused the connection, for this reason.
     Refused(&'static str),
-    /// The system would not go on watching its sockets, or its handler panicked.
+    /// The kernel refused to go on polling the sockets, or the handler panicked.
     InternalError,
 }
 
 impl Ending {
-    /// The connection to `peer` has failed with `cause`.
+    /// The ending of a connection whose socket to `peer` has failed with `cause`.
     pub fn failure(peer: Peer, cause: ErrorKind) -> Self {
         match cause {
-            // Linux's error for a peer that had closed in order before it was sent more.
+            // Linux reports this when a peer had closed cleanly before it was sent more.
             ErrorKind::BrokenPipe => Self::Closed(peer),
             ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
                 Self::Timeout(peer)

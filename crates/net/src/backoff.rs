@@ -23,7 +23,7 @@ impl Backoff {
         Self { first, longest, failures: 0 }
     }
 
-    /// The pause that follows `failures` earlier ones, without jitter.
+    /// The pause after `failures` earlier failures, without jitter.
     pub fn nth(&self, failures: u32) -> Duration {
         self.first.saturating_mul(2u32.saturating_pow(failures)).min(self.longest)
     }

@@ -1,4 +1,5 @@
-//! Connecting to whichever of a name's addresses answers first, as RFC 8305 does.
+//! Connecting to whichever of a name's addresses answers first, as in
+//! [Happy Eyeballs](https://www.rfc-editor.org/rfc/rfc8305). The address that answered is tried first the next time.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -13,19 +14,19 @@ use crate::address::Address;
 use crate::resolver::{LookupError, SYSTEM, resolve};
 use crate::sys::TcpStream;
 
-/// An address that has been silent for this long is joined by the next.
+/// When a dial has been unanswered for this long, the next address is dialled as well.
 const STAGGER: Duration = Duration::from_millis(150);
 
-/// Under the usual limits on a dial, so that a silent name server is not taken for a silent host. The lookup goes
-/// on, and its answer serves the next dial.
-const LOOKUP_WITHIN: Duration = Duration::from_millis(800);
+/// The limit on a lookup. It is below the usual limits on a dial, so that a silent name server is not mistaken for a
+/// silent host. The lookup goes on, and its answer serves the next dial.
+const LOOKUP_TIMEOUT: Duration = Duration::from_millis(800);
 
 /// Opens a TCP connection to `address`. The caller sets the time limit.
 pub async fn connect(address: &Address) -> io::Result<TcpStream> {
     connect_with(address, TcpStream::connect).await
 }
 
-/// The same, where `dial` connects to one IP address.
+/// Connects to `address` as [`connect`] does, with `dial` making each connection to one IP address.
 pub async fn connect_with<T, Dial: Future<Output = io::Result<T>>>(
     address: &Address,
     dial: impl Fn(SocketAddr) -> Dial,
@@ -36,7 +37,7 @@ pub async fn connect_with<T, Dial: Future<Output = io::Result<T>>>(
     // Boxed, so that the dial of an IP address does not carry this state.
     Box::pin(async {
         let unanswered = |_| io::Error::other(LookupError::Unanswered(address.host().clone()));
-        let targets = timeout(LOOKUP_WITHIN, resolve(address)).await.map_err(unanswered)??;
+        let targets = timeout(LOOKUP_TIMEOUT, resolve(address)).await.map_err(unanswered)??;
         let (reached, connection) = first_to_answer(&targets, dial).await?;
         if targets.first() != Some(&reached) {
             SYSTEM.prefer(address.host(), reached.ip());
@@ -61,7 +62,7 @@ async fn first_to_answer<T, Dial: Future<Output = io::Result<T>>>(
         };
         match outcome {
             Ok(Some(Ok(connected))) => return Ok(connected),
-            // That this machine lacks one family must not hide what the host said in the other.
+            // A local fault, such as having no IPv6, must not hide what the host answered at another address.
             Ok(Some(Err(error))) => {
                 failure = failure.filter(|earlier| !is_local_fault(earlier)).or(Some(error));
             }
@@ -71,7 +72,7 @@ async fn first_to_answer<T, Dial: Future<Output = io::Result<T>>>(
     }
 }
 
-/// Whether a dial failed for a fault of this machine or of its name server, which says nothing of the host.
+/// Whether a dial failed because of this machine or its name server. Such a failure says nothing about the host.
 pub fn is_local_fault(error: &io::Error) -> bool {
     use Errno as E;
     let lookup = error.get_ref().and_then(|inner| inner.downcast_ref());
@@ -84,7 +85,7 @@ pub fn is_local_fault(error: &io::Error) -> bool {
     is_shortage(error) || has_no_way_out || matches!(lookup, Some(LookupError::Unanswered(_)))
 }
 
-/// Whether it failed for want of descriptors or memory, as a dial of any other host would.
+/// Whether a dial failed for lack of descriptors or memory, as a dial of any other host would.
 pub fn is_shortage(error: &io::Error) -> bool {
     use Errno as E;
     matches!(Errno::from_io_error(error), Some(E::MFILE | E::NFILE | E::NOMEM | E::NOBUFS))

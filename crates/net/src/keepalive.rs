@@ -1,8 +1,8 @@
-//! Asking the kernel whether a stream's peer is still there.
+//! TCP keepalive, by which the kernel finds out whether a stream's peer is still there.
 //!
-//! A failed dial says nothing of the connections that are open: a program that stops gracefully refuses new ones,
-//! and one whose backlog is full leaves them unanswered. So it only raises a doubt, which each stream settles for
-//! itself with TCP keepalive.
+//! A failed dial does not prove that the open connections to that host are dead: a program that stops gracefully
+//! refuses new ones, and one whose backlog is full leaves them unanswered. So a failed dial only triggers faster
+//! keepalive probes, and each stream finds out for itself.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -14,20 +14,22 @@ use socket2::{SockRef, TcpKeepalive};
 const URGENT_IDLE: Duration = Duration::from_secs(1);
 const URGENT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// What the last dial of a host has shown.
+/// The outcome of the last dial of a host, which decides how urgently the open streams to it are probed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum KeepaliveTrigger {
-    /// Nothing is amiss.
+    /// The dial succeeded, so the streams keep their usual keepalive.
     #[default]
     None,
-    /// It refuses, or its name or its route has gone. It may have restarted, and forgotten its connections.
+    /// The host refused, or its name or its route has gone. It may have restarted and forgotten its connections, so its
+    /// streams are probed after 1 s of silence.
     Unavailable,
-    /// It is silent or unreachable, and may be gone.
+    /// The host was silent or unreachable, and may be gone. Its streams are probed after 1 s of silence, and also fail
+    /// when sent bytes stay unacknowledged for 3 s.
     Silent,
 }
 
 impl KeepaliveTrigger {
-    /// What a dial that has failed with `error` shows.
+    /// The trigger that follows from a dial which has failed with `error`.
     pub fn after(error: &io::Error) -> Self {
         match error.kind() {
             ErrorKind::HostUnreachable | ErrorKind::TimedOut => Self::Silent,
@@ -41,42 +43,44 @@ impl KeepaliveTrigger {
 pub struct SharedKeepaliveTrigger(AtomicU8);
 
 impl SharedKeepaliveTrigger {
-    /// Its value.
+    /// The current trigger.
     pub fn get(&self) -> KeepaliveTrigger {
         [KeepaliveTrigger::None, KeepaliveTrigger::Unavailable, KeepaliveTrigger::Silent]
             [usize::from(self.0.load(Ordering::Relaxed))]
     }
 
-    /// Returns whether that was a change.
-    pub fn set(&self, keepalive_trigger: KeepaliveTrigger) -> bool {
-        self.0.swap(keepalive_trigger as u8, Ordering::Relaxed) != keepalive_trigger as u8
+    /// Sets the trigger, and returns whether it changed.
+    pub fn set(&self, trigger: KeepaliveTrigger) -> bool {
+        self.0.swap(trigger as u8, Ordering::Relaxed) != trigger as u8
     }
 }
 
-/// When the kernel gives a socket's peer up. The default leaves that to its limit on retransmissions.
+/// The settings by which the kernel decides that a socket's peer is gone. By default only its limit on retransmissions
+/// applies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Keepalive {
-    /// It probes a peer that has been silent for this long, and gives up after as long again, or 3 s at least.
+    /// The kernel probes a peer that has been silent for this long, and gives up after as long again, or 3 s at least.
     pub idle: Option<Duration>,
-    /// It gives up when bytes have gone untaken for this long. Linux only.
-    pub untaken: Option<Duration>,
+    /// The kernel gives up when sent bytes have gone unacknowledged for this long. This is Linux's `TCP_USER_TIMEOUT`.
+    pub user_timeout: Option<Duration>,
 }
 
 impl Keepalive {
-    /// For a socket that is usually probed when `idle`.
+    /// The settings for a socket that is usually probed after being `idle`, given the `trigger` of its host.
     ///
-    /// Only a peer whose bytes are `awaited` is probed. One that has ended or is held up may have closed with its
-    /// last bytes still on their way, and would answer a probe with a reset, which destroys them.
-    pub fn new(idle: Option<Duration>, keepalive_trigger: KeepaliveTrigger, awaited: bool) -> Self {
-        let idle =
-            if keepalive_trigger == KeepaliveTrigger::None { idle } else { Some(URGENT_IDLE) };
+    /// A peer is probed only while its bytes are `awaited`. A peer that has finished sending, or that we are not
+    /// reading from, may have closed with its last bytes still on their way. It would answer a probe with a reset,
+    /// which destroys them.
+    pub fn new(idle: Option<Duration>, trigger: KeepaliveTrigger, awaited: bool) -> Self {
+        let idle = if trigger == KeepaliveTrigger::None { idle } else { Some(URGENT_IDLE) };
         Self {
             idle: idle.filter(|_| awaited),
-            untaken: (keepalive_trigger == KeepaliveTrigger::Silent).then_some(URGENT_TIMEOUT),
+            user_timeout: (trigger == KeepaliveTrigger::Silent).then_some(URGENT_TIMEOUT),
         }
     }
 
-    /// Sets it on `socket`. Only one that has failed refuses, and its next use says how.
+    /// Applies the settings to `socket`. Errors are ignored: only a socket that has failed refuses them, and its next
+    /// use reports that failure.
     pub fn apply(self, socket: &impl AsFd) {
         let socket = SockRef::from(socket);
         let _ = match self.idle {
@@ -87,6 +91,6 @@ impl Keepalive {
             None => socket.set_keepalive(false),
         };
         #[cfg(target_os = "linux")]
-        let _ = socket.set_tcp_user_timeout(self.untaken);
+        let _ = socket.set_tcp_user_timeout(self.user_timeout);
     }
 }

@@ -1,4 +1,5 @@
-//! This machine's own addresses. Connecting a UDP socket makes the kernel choose a route, and sends nothing.
+//! This machine's own addresses, and those by which others can reach it. Routes are found by connecting a UDP socket,
+//! which makes the kernel choose one and sends nothing.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -21,7 +22,8 @@ pub fn every_address() -> IpAddr {
     }
 }
 
-/// `address` in its own family. A socket that listens on both shows IPv4 as `::ffff:a.b.c.d`.
+/// Turns an IPv4-mapped address into plain IPv4. A socket that listens on both families shows IPv4 peers as
+/// `::ffff:a.b.c.d`.
 pub fn canonical(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         IpAddr::V4(ip) => (ip, address.port()).into(),
@@ -40,12 +42,13 @@ pub fn source_for(target: SocketAddr) -> io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip())
 }
 
-/// Whether a dial to `ip` stays on this machine. That it can be bound proves nothing: with `ip_nonlocal_bind`
-/// any address can.
+/// Whether a dial to `ip` stays on this machine. Binding to it is no proof, since with `ip_nonlocal_bind` any address
+/// can be bound.
 pub fn is_local(ip: IpAddr) -> io::Result<bool> {
     use ErrorKind::{AddrNotAvailable, HostUnreachable, InvalidInput, NetworkUnreachable};
     let found = UdpSocket::bind((ip, 0)).and_then(|socket| match ip {
-        // IPv4 routes from no foreign address. IPv6 does, but it prefers a local target as its own source.
+        // With IPv4, connecting from a foreign address fails. With IPv6 it does not, but a local target is chosen as
+        // its own source.
         IpAddr::V6(_) if !ip.is_unspecified() => Ok(source_for((ip, ANY_PORT).into())? == ip),
         _ => socket.connect((ip, ANY_PORT)).map(|()| true),
     });
@@ -65,7 +68,8 @@ pub async fn route_to(peers: &[Address], allow_ipv6: bool) -> Option<IpAddr> {
         .min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()))
 }
 
-/// Where those who know this machine as `host` can dial a socket that is bound to `bound`, if anywhere.
+/// The address at which others, who know this machine as `host`, can dial a socket that is bound to `bound`. It is
+/// `None` if they cannot.
 pub fn reachable_at(bound: SocketAddr, host: &Host) -> Option<Address> {
     let ip = bound.ip().to_canonical();
     if ip.is_unspecified() {

@@ -15,7 +15,8 @@ impl ParseError {
         Self { text: text.chars().take(100).collect(), problem }
     }
 
-    /// Quotes nothing after a `:` or a `=`, where a password may have been typed, unless it is a slip in a port.
+    /// Cuts the quoted text off after a `:` or a `=`, where a password may have been typed, unless the rest looks like
+    /// a mistyped port.
     pub fn without_secrets(self) -> Self {
         let after_ipv6 = self.text.find(']').filter(|_| self.text.starts_with('[')).unwrap_or(0);
         let Some(index) = self.text[after_ipv6..].find([':', '=']) else { return self };

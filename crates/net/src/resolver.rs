@@ -1,8 +1,10 @@
-//! The process's one cache of names, whose last good answers outlive the name server.
+//! The process's DNS cache, which serves stale answers while the name server is down, as in
+//! [RFC 8767](https://www.rfc-editor.org/rfc/rfc8767).
 //!
-//! The system's resolver does the lookups, so that `/etc/hosts`, search domains and NSS apply as they do for any
-//! other program. It tells no time to live, and a lookup cannot be cancelled. So answers are kept briefly, and
-//! each name has one lookup at a time.
+//! The system's resolver does the lookups, so that `/etc/hosts`, search domains and NSS apply as they do for any other
+//! program. It reports no time to live, and a lookup cannot be cancelled. So an answer is fresh for 1 s, and each name
+//! has one lookup at a time. A caller that has an earlier answer waits at most 100 ms for the new one. An answer that
+//! the name does not exist discards the earlier addresses.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -23,8 +25,8 @@ use zklb_log::{info, warn};
 use crate::address::{Address, Host};
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
-/// How long a lookup holds up those who have an earlier answer, counted from its start.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// How long after the start of a lookup its callers stop waiting, if there is an earlier answer to use.
+const USE_STALE_AFTER: Duration = Duration::from_millis(100);
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(16 * 1024).unwrap();
 
 pub(crate) static SYSTEM: LazyLock<Resolver> = LazyLock::new(|| Resolver::new(ask_the_system));
@@ -47,7 +49,8 @@ pub(crate) enum LookupError {
     Unanswered(Host),
 }
 
-/// Socket addresses with no port, since a link-local one needs its scope.
+/// The result of a lookup. It has socket addresses with port 0 and not IP addresses, since a link-local one needs its
+/// scope.
 type Answer = Result<Arc<[SocketAddr]>, LookupError>;
 /// Starts a lookup, which goes on whether or not it is awaited.
 type Ask = Box<dyn Fn(Host) -> BoxFuture<'static, Answer> + Send + Sync>;
@@ -75,9 +78,9 @@ pub(crate) struct Resolver {
 struct Name {
     lookup: Shared<BoxFuture<'static, Answer>>,
     asked_at: Instant,
-    /// The last addresses before that lookup, unless the name has since been denied.
+    /// The addresses from before that lookup, unless a name server has since said that the name does not exist.
     last_good: Option<Arc<[SocketAddr]>>,
-    /// Whether the lookup before it went unanswered.
+    /// Whether the previous lookup went unanswered, so that `last_good` is stale.
     is_stale: bool,
     preferred: Option<IpAddr>,
 }
@@ -91,7 +94,7 @@ impl Resolver {
         let Name { lookup, asked_at, last_good, preferred, .. } = self.refresh(host);
         let answer = match last_good {
             None => lookup.await,
-            Some(last_good) => match timeout_at(asked_at + PATIENCE, lookup).await {
+            Some(last_good) => match timeout_at(asked_at + USE_STALE_AFTER, lookup).await {
                 Err(_) | Ok(Err(LookupError::Unanswered(_))) => Ok(last_good),
                 Ok(answer) => answer,
             },
@@ -108,7 +111,7 @@ impl Resolver {
         }
     }
 
-    /// What is known of `host`, with a new lookup if the last is over and no longer fresh.
+    /// Returns the entry for `host`, after starting a new lookup if the last one has ended and is no longer fresh.
     fn refresh(&self, host: &Host) -> Name {
         let mut names = self.names.lock();
         let asked_at = Instant::now();
@@ -123,7 +126,7 @@ impl Resolver {
         if asked_at >= name.asked_at + FRESH_FOR
             && let Some(answer) = name.lookup.clone().now_or_never()
         {
-            name.take_in(host, answer);
+            name.record(host, answer);
             name.lookup = ask();
             name.asked_at = asked_at;
         }
@@ -132,7 +135,7 @@ impl Resolver {
 }
 
 impl Name {
-    fn take_in(&mut self, host: &Host, answer: Answer) {
+    fn record(&mut self, host: &Host, answer: Answer) {
         let is_stale =
             matches!(answer, Err(LookupError::Unanswered(_))) && self.last_good.is_some();
         match (std::mem::replace(&mut self.is_stale, is_stale), is_stale) {

@@ -17,7 +17,7 @@ pub enum Error {
     Rejected {
         /// The connect string.
         ensemble: String,
-        /// Which of those it is.
+        /// Whose password or certificate was refused, and why.
         cause: String,
     },
     /// ZooKeeper answered with an error, such as a missing permission.

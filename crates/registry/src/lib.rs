@@ -1,6 +1,6 @@
 //! Who serves a [`Service`], as ZooKeeper knows it.
 //!
-//! This is for zklb's own crates. Only what those re-export is kept from release to release.
+//! This crate serves zklb's other crates. Only what those re-export is kept from release to release.
 //!
 //! A server keeps its [`Record`] in place with a [`Registration`]. A client follows all the records
 //! with a [`Directory`], a server samples its [`Peers`], and a tool reads them once from a [`Folder`].

@@ -1,4 +1,8 @@
-//! Warnings about what else is under the registry path.
+//! Warnings about the other services under the registry path.
+//!
+//! One shows that a service's name may be misspelt. The other shows that Spring Cloud applications share the path,
+//! which is known by the class name in their records' payload. They watch every record, so each count that we write
+//! wakes them.
 
 use std::sync::atomic::Ordering;
 
@@ -14,7 +18,8 @@ const MAX_SERVICES: usize = 32;
 const SPRING: &str = "org.springframework.cloud.";
 
 impl Registry {
-    /// Names the services that exist if there are some and ours is not among them, as after a typing mistake.
+    /// Warns if there are services but ours is not among them, as after a typing mistake, and lists the closest names
+    /// first.
     pub(crate) async fn warn_if_unknown(&self, client: &Client) -> Result<(), Error> {
         let mut names = children(client, &self.root()).await?;
         let ours = self.service().name();
@@ -35,7 +40,7 @@ impl Registry {
         Ok(())
     }
 
-    /// Looks for Spring Cloud's records, in one record of each of some services.
+    /// Looks for Spring Cloud's records, by reading one record from each of a random choice of services.
     pub(crate) async fn look_for_spring(&self, client: &Client) -> Result<(), Error> {
         let mut names = children(client, &self.root()).await?;
         fastrand::shuffle(&mut names);
@@ -44,14 +49,14 @@ impl Registry {
             if let Some(id) = client.list_children(&folder).await.ok().and_then(fastrand::choice)
                 && let Ok((data, _)) = client.get_data(&format!("{folder}/{id}")).await
             {
-                self.warn_if_springs(&data);
+                self.warn_if_spring_record(&data);
             }
         }
         Ok(())
     }
 
     /// Warns once if `record` is Spring Cloud's.
-    pub(crate) fn warn_if_springs(&self, record: &[u8]) {
+    pub(crate) fn warn_if_spring_record(&self, record: &[u8]) {
         if str::from_utf8(record).is_ok_and(|text| text.contains(SPRING))
             && !self.has_seen_spring.swap(true, Ordering::Relaxed)
         {

@@ -1,4 +1,5 @@
-//! Creating a service's znodes with our ACL, and keeping strangers out of its two folders.
+//! Creating a service's znodes with our ACL, and protecting its two folders: that of the records, and the control
+//! folder.
 
 use zklb_zk::{Client, CreateMode, Error as ZkError, NodePath, Stat, children};
 
@@ -6,22 +7,24 @@ use crate::error::Error;
 use crate::registry::Registry;
 
 impl Registry {
-    /// Gives this session's ACL to all of the service's znodes, and to their folders' parents if those are
-    /// open to anyone. Returns each folder, with the number of znodes that it stands for: 0 if it had to be created.
+    /// Gives this session's ACL to all of the service's znodes, and to their folders' parents if those are open to
+    /// anyone. Returns each folder with the number of znodes that were protected in its tree, which is 0 if it had to
+    /// be created.
     pub async fn protect(&self) -> Result<Vec<(NodePath, usize)>, Error> {
         let mut done = Vec::new();
-        for folder in [self.folder(), self.home()] {
+        for folder in [self.folder(), self.control_folder()] {
             done.extend(self.protect_resolved(&folder).await?);
         }
         Ok(done)
     }
 
-    /// The same for any other path, such as a lock's.
+    /// Does what [`Self::protect`] does for the tree at any other path, such as a lock's.
     pub async fn protect_path(&self, path: &NodePath) -> Result<Vec<(NodePath, usize)>, Error> {
         self.protect_resolved(&self.zookeeper().resolve(path)).await
     }
 
-    /// Creates `top` if need be. Each znode has a session timeout of its own, so the tree may be of any size.
+    /// Protects the tree at `top`, and creates it if it is missing. The time limit applies to each znode separately, so
+    /// the tree may be of any size.
     async fn protect_resolved(&self, top: &NodePath) -> Result<Vec<(NodePath, usize)>, Error> {
         let zk = self.zookeeper();
         let mut done = Vec::new();
@@ -38,7 +41,7 @@ impl Registry {
         let mut left = vec![top.clone()];
         let mut count = 0;
         while let Some(path) = &left.pop() {
-            // Closed before it is listed, so that no child can be added unseen.
+            // A znode is protected before it is listed, so that no child can be added unseen.
             let close = async |client| match zk.protect(&client, path).await {
                 Ok(()) => children(&client, path).await.map(Some),
                 Err(ZkError::NoNode) => Ok(None),
@@ -54,19 +57,19 @@ impl Registry {
 
     /// Warns if the folders are not as safe as our credentials suggest.
     pub(crate) async fn audit(&self) {
-        for folder in [self.folder(), self.home()] {
+        for folder in [self.folder(), self.control_folder()] {
             self.zookeeper().audit(&folder).await;
         }
     }
 
-    /// Whoever creates the folder of the settings decides who can write them, so that must not be left to the
-    /// first who comes.
-    pub(crate) async fn claim_home(&self, client: &Client) {
+    /// Creates the control folder if we have credentials. Whoever creates it decides who may write the settings, so
+    /// that must not be left to the first who comes.
+    pub(crate) async fn create_control_folder(&self, client: &Client) {
         let zk = self.zookeeper();
-        let home = self.home();
+        let control_folder = self.control_folder();
         if zk.is_signed_in() {
-            let _ = client.mkdir(home.as_str()).await;
-            zk.audit_writers(client, &home).await;
+            let _ = client.mkdir(control_folder.as_str()).await;
+            zk.audit_writers(client, &control_folder).await;
         }
     }
 
@@ -80,7 +83,7 @@ impl Registry {
     ) -> Result<Stat, ZkError> {
         let create = || client.create(path.as_str(), data, mode);
         let (stat, _) = match create().await {
-            // Only now, because creating a folder that exists may well be forbidden.
+            // The parents are created only after a failure, because creating a folder that exists may be forbidden.
             Err(ZkError::NoNode) => {
                 let folder = path.parent().unwrap_or_default();
                 client.mkdir(folder.as_str()).await?;

@@ -60,7 +60,7 @@ impl Registry {
 
     /// Where active/standby servers hold their election, below any chroot.
     pub fn election_path(&self) -> String {
-        self.service.own("leader").to_string()
+        self.service.control_node("leader").to_string()
     }
 
     /// The folder of all services.
@@ -73,17 +73,17 @@ impl Registry {
         self.zk.resolve(&self.service.folder())
     }
 
-    /// The folder of the znodes that the service keeps apart from its records.
-    pub(crate) fn home(&self) -> NodePath {
-        self.zk.resolve(&self.service.home())
+    /// The folder of the service's other znodes, such as its settings and drain orders.
+    pub(crate) fn control_folder(&self) -> NodePath {
+        self.zk.resolve(&self.service.control_folder())
     }
 
-    /// The znode `name` in [`Self::home`].
-    pub(crate) fn own(&self, name: &'static str) -> NodePath {
-        self.zk.resolve(&self.service.own(name))
+    /// The znode `name` in the [control folder](Self::control_folder).
+    pub(crate) fn control_node(&self, name: &'static str) -> NodePath {
+        self.zk.resolve(&self.service.control_node(name))
     }
 
-    /// Runs `work` on a connected client until either fails.
+    /// Runs `work` on a connected client until it fails or the connection is lost, and returns the error.
     pub(crate) async fn while_connected<Work>(
         &self,
         work: impl FnOnce(Client) -> Work,

@@ -17,8 +17,8 @@ pub struct Service {
     pub(crate) session: Option<Box<ZooKeeper>>,
     pub(crate) registry_path: NodePath,
     name: String,
-    /// `name`, known to be a valid step of a path.
-    step: NodePath,
+    /// `name`, checked to be valid as one segment of a path.
+    segment: NodePath,
     pub(crate) max_record: usize,
 }
 
@@ -36,7 +36,7 @@ impl Service {
             session: None,
             registry_path: DEFAULT_REGISTRY_PATH.parse()?,
             name: name.into(),
-            step: NodePath::default().child(name)?,
+            segment: NodePath::default().child(name)?,
             max_record: (MAX_RECORD.default)(),
         })
     }
@@ -82,31 +82,31 @@ impl Service {
         &self.zk
     }
 
-    /// Its folder under `/zklb`. Services of one name under different registry paths are different
-    /// services, so each has its own.
-    pub(crate) fn home(&self) -> NodePath {
-        let home = step("zklb").join(&self.step);
+    /// The control folder, under `/zklb`. Services of one name under different registry paths are different services,
+    /// so each has its own.
+    pub(crate) fn control_folder(&self) -> NodePath {
+        let control_folder = segment("zklb").join(&self.segment);
         match self.registry_path.as_str() {
-            DEFAULT_REGISTRY_PATH => home,
-            _ => home.join(&step("under")).join(&self.registry_path),
+            DEFAULT_REGISTRY_PATH => control_folder,
+            _ => control_folder.join(&segment("under")).join(&self.registry_path),
         }
     }
 
-    pub(crate) fn own(&self, name: &'static str) -> NodePath {
-        self.home().join(&step(name))
+    pub(crate) fn control_node(&self, name: &'static str) -> NodePath {
+        self.control_folder().join(&segment(name))
     }
 
     /// The service called `name` under the same registry path.
     pub(crate) fn sibling(&self, name: &str) -> Result<Self, ParseError> {
-        Ok(Self { name: name.into(), step: NodePath::default().child(name)?, ..self.clone() })
+        Ok(Self { name: name.into(), segment: NodePath::default().child(name)?, ..self.clone() })
     }
 
     /// The folder of the records.
     pub(crate) fn folder(&self) -> NodePath {
-        self.registry_path.join(&self.step)
+        self.registry_path.join(&self.segment)
     }
 }
 
-fn step(name: &'static str) -> NodePath {
+fn segment(name: &'static str) -> NodePath {
     NodePath::default().child(name).unwrap_or_default()
 }

@@ -1,11 +1,11 @@
-//! Listing a folder that may not exist yet, or any more. It then has no children.
+//! Reading the children of a folder. A folder that does not exist is treated as empty.
 
 use crate::client::Client;
 use crate::client::error::Error;
 use crate::client::types::{Data, Watch};
 use crate::config::path::NodePath;
 
-/// A request over about 1 MB drops the connection.
+/// The most reads in one request. ZooKeeper drops the connection on a request of more than about 1 MB.
 const READS_PER_REQUEST: usize = 500;
 
 /// The names of the children of `folder`.

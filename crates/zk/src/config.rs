@@ -23,8 +23,8 @@ pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(6);
 pub const SESSION_TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_hours(24);
 
-/// The session that the clones of a shared [`Config`] have opened, while it lasts. Its type is erased, because a
-/// session has a `Config`.
+/// The session that the clones of a shared [`Config`] use, while it is open. Its type is erased so that this module
+/// does not depend on that of the session.
 pub(crate) type SharedSlot = Arc<Mutex<Option<Weak<dyn Any + Send + Sync>>>>;
 
 /// How to reach an ensemble.
@@ -46,7 +46,7 @@ pub struct Config {
     pub(crate) tls: Option<ClientTls>,
     grants: Option<Grants>,
     allows_cleartext_password: bool,
-    /// Where its clones find their one session.
+    /// Set if the clones of this `Config` share one session.
     pub(crate) shared: Option<SharedSlot>,
 }
 
@@ -68,18 +68,18 @@ impl Config {
     /// How long ZooKeeper keeps a silent session, from 100 ms to 24 h. The ensemble may narrow it.
     pub fn session_timeout(self, timeout: Duration) -> Self {
         let session_timeout = timeout.clamp(*SESSION_TIMEOUTS.start(), *SESSION_TIMEOUTS.end());
-        Self { session_timeout, ..self.apart() }
+        Self { session_timeout, ..self.unshared() }
     }
 
-    /// Signs in, and keeps the right to change the znodes that it creates to this user.
+    /// Signs in as this user, who is then the only one allowed to change the znodes that the session creates.
     pub fn credentials(self, credentials: impl Into<Option<Credentials>>) -> Self {
-        Self { credentials: credentials.into(), ..self.apart() }
+        Self { credentials: credentials.into(), ..self.unshared() }
     }
 
     /// Lets a [digest](Credentials::digest) password go to another machine without TLS, so that anyone on the way can
     /// read it. By default such a session is never opened, and its users fail with that cause.
     pub fn allow_cleartext_password(self, allow: bool) -> Self {
-        Self { allows_cleartext_password: allow, ..self.apart() }
+        Self { allows_cleartext_password: allow, ..self.unshared() }
     }
 
     /// Whether these settings would send a digest password to another machine without TLS, and without
@@ -93,7 +93,7 @@ impl Config {
     /// What others may do with the znodes that it creates. By default anyone may read them, and if there
     /// are no credentials, do anything.
     pub fn grants(self, grants: impl Into<Option<Grants>>) -> Self {
-        Self { grants: grants.into(), ..self.apart() }
+        Self { grants: grants.into(), ..self.unshared() }
     }
 
     /// Speaks only TLS to the ensemble. The files are read again whenever the connection is lost.
@@ -102,22 +102,22 @@ impl Config {
     /// none. So install a provider of your own before you connect.
     #[cfg(feature = "tls")]
     pub fn tls(self, tls: impl Into<Option<ClientTls>>) -> Self {
-        Self { tls: tls.into(), ..self.apart() }
+        Self { tls: tls.into(), ..self.unshared() }
     }
 
-    /// Has all the clients, servers, locks and observers that are given this, or a clone of it, use one session. By
-    /// default each has its own.
+    /// Makes all the clients, servers, locks and observers that are given this `Config`, or a clone of it, use one
+    /// session. By default each has its own.
     ///
-    /// Each can be closed alone, which removes only its own znodes. The session ends when the last is dropped. Like that
-    /// of locks, it makes eight tiny writes per session timeout.
+    /// Each of them can be closed alone, which removes only its own znodes. The session ends when the last is dropped.
+    /// It keeps a lease as a session for locks does, which costs eight tiny writes per session timeout.
     ///
     /// Call it last: a clone whose settings are changed afterwards no longer shares with the rest.
     pub fn shared(self) -> Self {
         Self { shared: Some(self.shared.unwrap_or_default()), ..self }
     }
 
-    /// One session cannot have two sets of settings.
-    fn apart(self) -> Self {
+    /// Stops sharing a session with earlier clones, because one session cannot have two sets of settings.
+    fn unshared(self) -> Self {
         Self { shared: self.shared.map(|_| SharedSlot::default()), ..self }
     }
 

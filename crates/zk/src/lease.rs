@@ -1,9 +1,10 @@
-//! A proof that a session, and so its ephemeral nodes, cannot have expired.
+//! A lease: proof that a session, and so its ephemeral znodes, cannot have expired yet.
 //!
-//! The client's own state is no such proof. It still says "connected" when only outbound traffic is
-//! lost or the process has been paused, and it says "expired" long after ZooKeeper has.
+//! The state of the connection is no such proof. It still says "connected" when only outbound traffic is lost or the
+//! process has been paused. So a leased session commits an empty transaction eight times per session timeout, and the
+//! module `state` works out from those how long the session is sure to live.
 
-pub(crate) mod ledger;
+pub(crate) mod state;
 
 use std::convert::Infallible;
 use std::mem;
@@ -15,63 +16,63 @@ use tokio_util::sync::CancellationToken;
 use zklb_net::Backoff;
 use zklb_net::sys::uptime;
 
-use self::ledger::{Ledger, Moment};
+use self::state::{LeaseState, Moment};
 use crate::client::Client;
 use crate::client::error::Error;
 use crate::client::types::Operation;
 
-/// How soon after its machine wakes a holder hears that its lease has ended.
+/// How often a holder checks whether its lease ended while the machine was suspended.
 const WAKE_CHECK: Duration = Duration::from_millis(100);
 
 /// An unbroken stretch of time in which one session is known to be alive.
 #[derive(Clone, Debug)]
 pub struct Lease {
-    ledger: watch::Receiver<Ledger>,
+    state: watch::Receiver<LeaseState>,
     epoch: u64,
-    /// Its holder's handle is closed, which on a shared session does not end the session.
+    /// Cancelled when the holder's handle is closed. That ends the lease even if a shared session goes on.
     closed: CancellationToken,
 }
 
 impl Lease {
     pub(crate) async fn wait(
-        mut ledger: watch::Receiver<Ledger>,
+        mut state: watch::Receiver<LeaseState>,
         session: i64,
         closed: CancellationToken,
     ) -> Option<Self> {
         let decided =
-            |ledger: &Ledger| ledger.session != session || !ledger.time_left(uptime()).is_zero();
-        let epoch = ledger.wait_for(decided).await.ok().filter(|now| now.session == session)?.epoch;
-        Some(Self { ledger, epoch, closed })
+            |state: &LeaseState| state.session != session || !state.time_left(uptime()).is_zero();
+        let epoch = state.wait_for(decided).await.ok().filter(|now| now.session == session)?.epoch;
+        Some(Self { state, epoch, closed })
     }
 
-    /// Whether it still holds. This reads the clock, so it is right even just after a pause. Once
-    /// false, it stays false.
+    /// Whether the lease still holds. This reads the clock, so it is right even just after a pause. Once false, it
+    /// stays false.
     pub fn is_valid(&self) -> bool {
-        !self.read(Ledger::time_left).is_zero()
+        !self.read(LeaseState::time_left).is_zero()
     }
 
     /// How long it is, at least, until ZooKeeper can expire the session. When the lease runs out, a
     /// tenth of the session timeout is left.
     pub fn until_expiry(&self) -> Duration {
-        self.read(Ledger::until_expiry)
+        self.read(LeaseState::until_expiry)
     }
 
-    /// Waits until it no longer holds.
+    /// Waits until the lease no longer holds.
     pub async fn ended(&self) {
-        let mut changes = self.ledger.clone();
+        let mut changes = self.state.clone();
         while self.is_valid() {
             let change = self.closed.run_until_cancelled(changes.changed());
-            let _ = timeout(self.read(Ledger::time_left), change).await;
+            let _ = timeout(self.read(LeaseState::time_left), change).await;
         }
     }
 
-    /// The clock is read under the ledger's lock, so no renewal can undo a lapse that was seen.
-    fn read(&self, remaining: fn(&Ledger, Moment) -> Duration) -> Duration {
-        let ledger = self.ledger.borrow();
-        let current = ledger.epoch == self.epoch
-            && self.ledger.has_changed().is_ok()
+    /// Reads the clock while the state is locked, so that no renewal can undo a lapse that a caller has seen.
+    fn read(&self, remaining: fn(&LeaseState, Moment) -> Duration) -> Duration {
+        let state = self.state.borrow();
+        let current = state.epoch == self.epoch
+            && self.state.has_changed().is_ok()
             && !self.closed.is_cancelled();
-        if current { remaining(&ledger, uptime()) } else { Duration::ZERO }
+        if current { remaining(&state, uptime()) } else { Duration::ZERO }
     }
 }
 
@@ -79,19 +80,19 @@ impl Lease {
 /// write of the session, also one that was sent on a connection since lost.
 pub async fn barrier(client: &Client) -> Result<(), Error> {
     match client.multi(&[Operation::Check("/")]).await.map_err(Error::from) {
-        // A refusal is committed too, after the session has been checked.
+        // A refused transaction is committed too, after the session has been checked, so it serves as well.
         Ok(()) | Err(Error::NoAuth) => Ok(()),
         Err(error) => Err(error),
     }
 }
 
-pub(crate) async fn renew(client: &Client, ledger: &watch::Sender<Ledger>) -> Infallible {
-    let pause = ledger.borrow().renewal_pause();
+pub(crate) async fn renew(client: &Client, state: &watch::Sender<LeaseState>) -> Infallible {
+    let pause = state.borrow().renewal_pause();
     let mut backoff = Backoff::default();
     loop {
         let sent = uptime();
         if barrier(client).await.is_ok() {
-            ledger.send_modify(|ledger| ledger.committed(sent, uptime()));
+            state.send_modify(|state| state.committed(sent, uptime()));
             backoff.reset();
             sleep(pause).await;
         } else {
@@ -100,13 +101,14 @@ pub(crate) async fn renew(client: &Client, ledger: &watch::Sender<Ledger>) -> In
     }
 }
 
-/// Timers stand still while the machine is suspended, and the lease does not. This wakes those who wait for its end.
-pub(crate) async fn notice_suspensions(ledger: &watch::Sender<Ledger>) -> Infallible {
+/// Wakes those who wait for the lease's end after the machine has been suspended. Their timers stand still during a
+/// suspension, while the lease goes on running out.
+pub(crate) async fn notice_suspensions(state: &watch::Sender<LeaseState>) -> Infallible {
     let mut was_valid = false;
     loop {
         sleep(WAKE_CHECK).await;
-        ledger.send_if_modified(|ledger| {
-            let is_valid = !ledger.time_left(uptime()).is_zero();
+        state.send_if_modified(|state| {
+            let is_valid = !state.time_left(uptime()).is_zero();
             mem::replace(&mut was_valid, is_valid) && !is_valid
         });
     }

@@ -23,7 +23,7 @@ use crate::config::Config;
 use crate::config::connect_string::ConnectString;
 use crate::config::path::NodePath;
 use crate::lease::Lease;
-use crate::lease::ledger::Ledger;
+use crate::lease::state::LeaseState;
 pub use crate::session::share::Ephemeral;
 use crate::session::share::Share;
 use crate::session::supervisor::Supervisor;
@@ -33,7 +33,7 @@ use crate::session::supervisor::Supervisor;
 #[derive(Clone, Debug)]
 pub struct ZooKeeper {
     client: watch::Receiver<Option<Client>>,
-    ledger: watch::Receiver<Ledger>,
+    lease_state: watch::Receiver<LeaseState>,
     rejection: watch::Receiver<Option<String>>,
     pub(crate) config: Arc<Config>,
     stop: Arc<DropGuard>,
@@ -43,13 +43,13 @@ pub struct ZooKeeper {
 impl ZooKeeper {
     /// Starts connecting in the background, or joins the session of a [shared](Config::shared) `config`. Needs a tokio runtime.
     pub fn open(config: Config) -> Self {
-        Self::join(&config).unwrap_or_else(|| Self::start(config, false))
+        Self::join_shared(&config).unwrap_or_else(|| Self::start(config, false))
     }
 
     /// Like [`Self::open`], and keeps a [`Lease`] at the cost of eight tiny writes per session
     /// timeout.
     pub fn open_leased(config: Config) -> Self {
-        Self::join(&config).unwrap_or_else(|| Self::start(config, true))
+        Self::join_shared(&config).unwrap_or_else(|| Self::start(config, true))
     }
 
     fn start(config: Config, leased: bool) -> Self {
@@ -57,14 +57,14 @@ impl ZooKeeper {
         let stop = CancellationToken::new();
         let supervisor = Supervisor::new(config.clone(), leased);
         let client = supervisor.client.subscribe();
-        let ledger = supervisor.ledger.subscribe();
+        let lease_state = supervisor.lease_state.subscribe();
         let rejection = supervisor.connector.rejection.subscribe();
         zklb_net::sys::spawn(supervisor.run(stop.clone()));
         let stop = Arc::new(stop.drop_guard());
-        Self { client, ledger, rejection, config, stop, share: None }
+        Self { client, lease_state, rejection, config, stop, share: None }
     }
 
-    /// `path` below the connect string's chroot. Clients see the whole tree, so a missing chroot is
+    /// Puts `path` below the connect string's chroot. The [`Client`] sees the whole tree, so a missing chroot is
     /// created like any other missing parent.
     pub fn resolve(&self, path: &NodePath) -> NodePath {
         self.config.ensemble.chroot().join(path)
@@ -102,8 +102,8 @@ impl ZooKeeper {
         }
     }
 
-    /// Runs `work` on a connected client, and fails it with `ConnectionLoss` when that connection ends. What it
-    /// has read or watched counts for nothing on the next, where the ensemble may even have older data.
+    /// Runs `work` on a connected client, and fails it with `ConnectionLoss` when that connection ends. The caller must
+    /// read and watch again on the next connection, where the ensemble may even have older data.
     pub async fn while_connected<T, Work: Future<Output = Result<T, Error>>>(
         &self,
         work: impl FnOnce(Client) -> Work,
@@ -113,7 +113,7 @@ impl ZooKeeper {
             biased;
             outcome = work(client.clone()) => outcome,
             () = client.lost().cancelled() => Err(Error::ConnectionLoss),
-            // A client that outlived a stop would keep the session from being closed.
+            // `work` is dropped on a close, because its client would keep the session open.
             () = self.stop.token().cancelled() => Err(Error::ClientClosed),
         }
     }
@@ -146,7 +146,7 @@ impl ZooKeeper {
     pub async fn lease(&self, session: i64) -> Option<Lease> {
         let closed = self.stop.token();
         closed
-            .run_until_cancelled(Lease::wait(self.ledger.clone(), session, closed.clone()))
+            .run_until_cancelled(Lease::wait(self.lease_state.clone(), session, closed.clone()))
             .await?
     }
 

@@ -5,7 +5,7 @@ use tokio::time::sleep;
 use super::*;
 
 /// A name server whose answers can be changed, and a resolver that asks it.
-struct Scene {
+struct Fixture {
     resolver: Resolver,
     reply: Arc<Mutex<(Duration, Answer)>>,
     asked: Arc<AtomicU32>,
@@ -19,7 +19,7 @@ fn ips(last_bytes: &[u8]) -> Vec<SocketAddr> {
     last_bytes.iter().map(|last| ([10, 0, 0, *last], 0).into()).collect()
 }
 
-impl Scene {
+impl Fixture {
     fn answering(last_bytes: &[u8]) -> Self {
         let reply = Arc::new(Mutex::new((Duration::ZERO, Ok(ips(last_bytes).into()))));
         let asked = Arc::<AtomicU32>::default();
@@ -46,33 +46,33 @@ impl Scene {
 
 #[tokio::test(start_paused = true)]
 async fn a_change_is_followed_and_an_address_that_has_answered_goes_first() {
-    let scene = Scene::answering(&[1, 2]);
-    assert_eq!(scene.resolve().await, Ok(ips(&[1, 2])));
-    scene.resolver.prefer(&host(), ips(&[2])[0].ip());
-    scene.answer_after(PATIENCE / 2, Ok(ips(&[3, 2, 4]).into())).await;
-    assert_eq!(scene.resolve().await, Ok(ips(&[2, 3, 4])));
+    let fixture = Fixture::answering(&[1, 2]);
+    assert_eq!(fixture.resolve().await, Ok(ips(&[1, 2])));
+    fixture.resolver.prefer(&host(), ips(&[2])[0].ip());
+    fixture.answer_after(USE_STALE_AFTER / 2, Ok(ips(&[3, 2, 4]).into())).await;
+    assert_eq!(fixture.resolve().await, Ok(ips(&[2, 3, 4])));
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_last_good_answer_outlives_the_name_server_which_is_asked_once_at_a_time() {
-    let scene = Scene::answering(&[1]);
-    scene.resolve().await.unwrap();
-    scene.answer_after(Duration::from_secs(10), Err(LookupError::Unanswered(host()))).await;
+    let fixture = Fixture::answering(&[1]);
+    fixture.resolve().await.unwrap();
+    fixture.answer_after(Duration::from_secs(10), Err(LookupError::Unanswered(host()))).await;
     for _ in 0..25 {
         let began = Instant::now();
-        assert_eq!(scene.resolve().await, Ok(ips(&[1])));
-        assert!(began.elapsed() <= PATIENCE);
+        assert_eq!(fixture.resolve().await, Ok(ips(&[1])));
+        assert!(began.elapsed() <= USE_STALE_AFTER);
         sleep(Duration::from_secs(1)).await;
     }
-    assert_eq!(scene.asked.load(Ordering::Relaxed), 1 + 3);
+    assert_eq!(fixture.asked.load(Ordering::Relaxed), 1 + 3);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_name_that_is_denied_is_forgotten() {
-    let scene = Scene::answering(&[1]);
-    scene.resolve().await.unwrap();
+    let fixture = Fixture::answering(&[1]);
+    fixture.resolve().await.unwrap();
     for error in [LookupError::NoSuchName(host()), LookupError::Unanswered(host())] {
-        scene.answer_after(Duration::ZERO, Err(error.clone())).await;
-        assert_eq!(scene.resolve().await, Err(error));
+        fixture.answer_after(Duration::ZERO, Err(error.clone())).await;
+        assert_eq!(fixture.resolve().await, Err(error));
     }
 }

@@ -6,15 +6,16 @@ use super::system::open_files_limit;
 const SPARE: u64 = 48;
 const MAX_PIPES: u64 = 32;
 
-/// The process's limit on open files, divided up. Where that leaves no room for one session, the error is
-/// the limit.
+/// The process's limit on open files, divided among its uses. If that leaves no room for one session, the constructors
+/// fail, and the error is the limit.
 #[derive(Clone, Copy, Debug)]
 pub struct DescriptorBudget {
     /// Connections that are admitted, shaking hands or being refused.
     pub connections: usize,
-    /// Fewer than `connections`, so that a full server can still say so.
+    /// The most connections that are admitted. This is fewer than `connections`, so that a full server can still refuse
+    /// the rest with a reason.
     pub admitted: u32,
-    /// The pipes that a relay may borrow for bulk.
+    /// The most pipes that a relay may open for splicing bulk data.
     pub pipes: usize,
 }
 

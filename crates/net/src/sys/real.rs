@@ -21,7 +21,7 @@ use uuid::Uuid;
 use super::Traffic;
 use crate::Keepalive;
 
-/// Listens on `address`, for a crowd that may arrive at once. Needs a tokio runtime.
+/// Listens on `address` with the largest backlog that the kernel allows. Needs a tokio runtime.
 pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
@@ -29,9 +29,9 @@ pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpList
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    // Accepted sockets inherit these two, which saves system calls on each. The second keeps the
-    // kernel from queueing megabytes for a slow reader, and so shows a heartbeat its progress in small
-    // steps. A stream has no heartbeat, and its bulk would cost half as much again.
+    // Accepted sockets inherit these two options, which saves system calls on each. `TCP_NOTSENT_LOWAT` keeps the
+    // kernel from queueing megabytes for a slow reader, so that the heartbeat sees that reader's progress in small
+    // steps. A raw stream has no heartbeat, and the option would make its bulk transfers cost half as much again.
     socket.set_tcp_nodelay(true)?;
     if traffic == Traffic::Frames {
         #[cfg(target_os = "linux")]
@@ -43,8 +43,8 @@ pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpList
     TcpListener::from_std(socket.into())
 }
 
-/// Whether `address` takes connections. On Linux the last packet of the handshake is held back and a reset sent in
-/// its place, so the program never sees the connection: it logs nothing, and holds no dropped one against us.
+/// Checks that `address` accepts connections. On Linux the last packet of the handshake is held back and a reset sent
+/// in its place. The program never sees the connection, so it neither logs it nor counts it as an aborted one.
 pub async fn half_open(address: SocketAddr) -> io::Result<()> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     #[cfg(target_os = "linux")]
@@ -58,7 +58,7 @@ pub fn set_nodelay(listener: &TcpListener) -> io::Result<()> {
     SockRef::from(listener).set_tcp_nodelay(true)
 }
 
-/// Makes the close of `socket` a reset, which its peer cannot take for the end of a whole answer.
+/// Makes the close of `socket` a reset, so that its peer cannot mistake a cut-off answer for a complete one.
 pub fn reset_on_close(socket: &TcpStream) {
     let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
 }
@@ -91,7 +91,7 @@ pub fn unix_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// The same, but it goes on at its pace when the machine's clock is set back.
+/// The time since 1970, on a clock that keeps running forward when the machine's clock is set back.
 pub fn steady_unix_time() -> Duration {
     static BOOTED_AT_MICROS: AtomicU64 = AtomicU64::new(0);
     let now = unix_time();

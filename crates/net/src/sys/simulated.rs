@@ -31,7 +31,7 @@ pub fn reset_on_close(_: &TcpStream) {}
 
 /// turmoil has no keepalive, so a host that is silent to dials counts as gone.
 pub fn set_keepalive(_: &TcpStream, keepalive: Keepalive) -> bool {
-    keepalive.untaken.is_none()
+    keepalive.user_timeout.is_none()
 }
 
 pub fn has_hung_up(_: &TcpStream) -> bool {
@@ -46,7 +46,7 @@ pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send +
     tasks.spawn_local(task);
 }
 
-/// Another thread would finish when it pleases.
+/// Runs `work` in place, because another thread would make the run nondeterministic.
 pub async fn spawn_blocking<T>(work: impl FnOnce() -> T) -> Result<T, JoinError> {
     Ok(work())
 }

@@ -1,4 +1,4 @@
-//! The side that dials.
+//! The client's side of TLS.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ struct Loaded {
     warnings: Vec<Warning>,
 }
 
-/// What is used of the files, as plain PEM, for a library that makes its own connections.
+/// The parts of the files that are in use, as plain PEM, for a library that makes its own connections.
 pub struct PemTexts {
     /// The CAs.
     pub ca: String,
@@ -67,7 +67,8 @@ impl ClientTls {
     pub fn reload(&self) -> Result<(), TlsError> {
         let Shared { files, loaded: current, peers } = &*self.0;
         let loaded = files.read()?;
-        // The files for ZooKeeper are read at every try to reconnect.
+        // Warnings are logged only when they change, because the files for ZooKeeper are read again at every attempt to
+        // reconnect.
         if loaded.warnings != current.read().warnings {
             loaded.warnings.iter().for_each(Warning::log);
         }
@@ -79,7 +80,8 @@ impl ClientTls {
     }
 }
 
-/// Shakes hands with `host`. Under TLS 1.3, it is the first read that tells of a server's refusal.
+/// Does the client's side of the handshake with `host`. Under TLS 1.3, a server's refusal of our certificate shows only
+/// on the first read.
 pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
     tls: &ClientTls,
     host: &str,

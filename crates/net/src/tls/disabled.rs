@@ -1,4 +1,4 @@
-//! The same names in a build without TLS. No settings for it can exist, so callers need no `cfg`.
+//! The names of `tls.rs` in a build without TLS. Its settings cannot be constructed there, so callers need no `cfg`.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -6,20 +6,20 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// Has no values.
+/// This type has no values in a build without TLS.
 #[derive(Clone, Debug)]
 pub enum ClientTls {}
 
-/// Has no values.
+/// This type has no values in a build without TLS.
 #[derive(Clone, Debug)]
 pub enum ServerTls {}
 
-/// Cannot be called.
+/// This cannot be called, because its settings cannot be constructed.
 pub async fn connect<S>(tls: &ClientTls, _host: &str, _socket: S) -> io::Result<Transport<S>> {
     match *tls {}
 }
 
-/// Cannot be called.
+/// This cannot be called, because its settings cannot be constructed.
 pub async fn accept<S>(
     tls: &ServerTls,
     _: &[&str],
@@ -29,12 +29,12 @@ pub async fn accept<S>(
     match *tls {}
 }
 
-/// Cannot be called.
+/// This cannot be called, because its settings cannot be constructed.
 pub fn authenticates_clients(tls: &ServerTls) -> bool {
     match *tls {}
 }
 
-/// No error is.
+/// Always false, since no error can come from TLS.
 pub fn is_tls_fault(_: &io::Error) -> bool {
     false
 }
@@ -47,7 +47,7 @@ pub enum Transport<S> {
 }
 
 impl<S: Unpin> Transport<S> {
-    /// No peer has one.
+    /// Always `None`, since no peer has a certificate.
     pub fn peer_certificate(&self) -> Option<&[u8]> {
         None
     }

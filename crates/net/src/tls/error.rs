@@ -15,7 +15,7 @@ pub enum TlsError {
         /// What is wrong with it.
         problem: String,
     },
-    /// What a file should hold was given in place of its name.
+    /// A file's contents were given in place of its name.
     #[error("the {0} must be the name of a file, not what the file holds")]
     NotAPath(&'static str),
     /// No certificate can be for this name.

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription as Alert, CertificateError, Error, InvalidMessage};
 
-/// "It" is the peer.
+/// A TLS failure. In its message, "it" is the peer.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Fault(String);
@@ -20,19 +20,22 @@ pub fn is_tls_fault(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|inner| inner.is::<Fault>())
 }
 
-/// `anonymous` is set on a client that has no certificate.
+/// Rewrites an error of rustls in plain words, and leaves other errors alone. `anonymous` is set on a client that has
+/// no certificate.
 pub(crate) fn explain(error: io::Error, anonymous: bool) -> io::Error {
     fault(match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         None => return error,
-        Some(Error::InvalidCertificate(error)) => format!("its certificate {}", theirs(error)),
+        Some(Error::InvalidCertificate(error)) => {
+            format!("its certificate {}", describe_their_certificate(error))
+        }
         Some(Error::NoCertificatesPresented) => "it has no client certificate".into(),
-        // Java sends the second.
+        // Java sends `BadCertificate` where others send `CertificateRequired`.
         Some(Error::AlertReceived(Alert::CertificateRequired | Alert::BadCertificate))
             if anonymous =>
         {
             "it requires a client certificate, and we have none".into()
         }
-        Some(Error::AlertReceived(alert)) => ours(*alert),
+        Some(Error::AlertReceived(alert)) => describe_alert(*alert),
         Some(Error::InvalidMessage(
             InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
         )) => "it does not speak TLS".into(),
@@ -40,7 +43,7 @@ pub(crate) fn explain(error: io::Error, anonymous: bool) -> io::Error {
     })
 }
 
-fn theirs(error: &CertificateError) -> String {
+fn describe_their_certificate(error: &CertificateError) -> String {
     match error {
         CertificateError::ExpiredContext { not_after, .. } => {
             format!("expired at {}", date(*not_after))
@@ -48,7 +51,7 @@ fn theirs(error: &CertificateError) -> String {
         CertificateError::NotValidYetContext { not_before, .. } => {
             format!("is not valid before {}", date(*not_before))
         }
-        // The second comes of another CA with the same name.
+        // `BadSignature` means that another CA of the same name issued it.
         CertificateError::UnknownIssuer | CertificateError::BadSignature => {
             "is not from a CA that we trust".into()
         }
@@ -72,13 +75,16 @@ fn theirs(error: &CertificateError) -> String {
         CertificateError::InvalidPurposeContext { .. } => {
             "has the wrong extendedKeyUsage for its side".into()
         }
-        CertificateError::Other(other) if let Some(error) = other.0.downcast_ref() => unfit(error),
+        CertificateError::Other(other) if let Some(error) = other.0.downcast_ref() => {
+            describe_unusable(error)
+        }
         other => format!("is not valid: {other}"),
     }
 }
 
-/// The first two are what `openssl req -x509` and `openssl x509 -req` make unless they are told otherwise.
-pub(crate) fn unfit(error: &webpki::Error) -> String {
+/// Describes a certificate that cannot be used. The first two faults are what `openssl req -x509` and
+/// `openssl x509 -req` produce by default.
+pub(crate) fn describe_unusable(error: &webpki::Error) -> String {
     match error {
         webpki::Error::CaUsedAsEndEntity => {
             "is a CA's own; make one with basicConstraints=critical,CA:FALSE".into()
@@ -90,7 +96,7 @@ pub(crate) fn unfit(error: &webpki::Error) -> String {
     }
 }
 
-fn ours(alert: Alert) -> String {
+fn describe_alert(alert: Alert) -> String {
     match alert {
         Alert::CertificateRequired => "it does not take our certificate".into(),
         Alert::CertificateExpired => {

@@ -1,4 +1,5 @@
-//! Our own certificate and key. What every peer would refuse is refused here, where it can be named.
+//! Loading our own certificate and key. A fault for which every peer would refuse them is reported here, where the file
+//! can be named.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use webpki::{EndEntityCert, KeyUsage};
 
 use super::error::TlsError;
-use super::fault::{date, unfit};
+use super::fault::{date, describe_unusable};
 use super::pem::{Kind, Pem, Section, UNPARSABLE, Warning, certificate_text};
 use super::trust_settings;
 
@@ -40,7 +41,7 @@ impl IdentityFiles {
         }
         let chain = chain(&certificate, warnings)?;
         let own = chain.first().ok_or_else(|| certificate.fault("holds no certificate"))?;
-        vet(own, usage).map_err(|problem| certificate.fault(problem))?;
+        check_own_fields(own, usage).map_err(|problem| certificate.fault(problem))?;
 
         let section = key.sections.iter().find(|section| section.kind() == Kind::Key);
         let section = section.ok_or_else(|| key.fault("holds no private key"))?;
@@ -63,7 +64,7 @@ impl IdentityFiles {
     }
 }
 
-/// The certificates in `file`, without any trust settings, which are no concern of a peer's.
+/// The certificates in `file`, without OpenSSL's trust settings, which must not be sent to a peer.
 fn chain(
     file: &Pem<'_>,
     warnings: &mut Vec<Warning>,
@@ -92,7 +93,7 @@ fn unused(certificate: &Pem<'_>, key: &Pem<'_>, used: &Section) -> Vec<Warning> 
         }
     }
     for section in &key.sections {
-        // The two may be one file.
+        // The certificate and the key may be in one file.
         if !is_key(section) && !certificate.sections.iter().any(|it| it.is_copy_of(section)) {
             warnings.push(key.unused(section, "is not the first private key"));
         }
@@ -100,13 +101,14 @@ fn unused(certificate: &Pem<'_>, key: &Pem<'_>, used: &Section) -> Vec<Warning> 
     warnings
 }
 
-/// The verifier checks a certificate's own fields before it looks for an issuer, of which it gets none here.
-fn vet(own: &CertificateDer<'_>, usage: KeyUsage) -> Result<(), String> {
+/// Checks a certificate's own fields, such as its expiry and usage. The verifier does that before it looks for an
+/// issuer, so an unknown issuer here means that they have passed.
+fn check_own_fields(own: &CertificateDer<'_>, usage: KeyUsage) -> Result<(), String> {
     let verify = |own: EndEntityCert<'_>| {
         own.verify_for_usage(&[], &[], &[], UnixTime::now(), usage, None, None).map(drop)
     };
     match EndEntityCert::try_from(own).and_then(verify) {
-        // A new one may only be ahead of this machine's clock.
+        // A certificate that is not yet valid passes, since it may only be ahead of this machine's clock.
         Ok(()) | Err(webpki::Error::UnknownIssuer | webpki::Error::CertNotValidYet { .. }) => {
             Ok(())
         }
@@ -119,6 +121,6 @@ fn vet(own: &CertificateDer<'_>, usage: KeyUsage) -> Result<(), String> {
                 false => "is not for clients: its extendedKeyUsage lacks clientAuth".into(),
             })
         }
-        Err(error) => Err(unfit(&error)),
+        Err(error) => Err(describe_unusable(&error)),
     }
 }

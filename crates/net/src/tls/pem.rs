@@ -12,7 +12,7 @@ use zklb_log::warn;
 
 use super::error::TlsError;
 
-/// A bundle of every public CA takes a twentieth of this.
+/// The largest file. A bundle of every public CA is about a twentieth of this.
 const MAX_BYTES: u64 = 4 << 20;
 
 pub(crate) const UNPARSABLE: &str = "cannot be parsed as a certificate";
@@ -32,18 +32,18 @@ pub(crate) struct Section {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// OpenSSL's trust settings may follow its DER.
+    /// A certificate. OpenSSL's trust settings may follow its DER.
     Certificate,
     RevocationList,
     Key,
     /// The curve, which `openssl ecparam` writes before a key that names it too.
     KeyParameters,
-    /// An END line alone.
-    Headless,
+    /// An END line with no BEGIN line before it.
+    MissingBegin,
     Other,
 }
 
-/// A section of no use, in a file that works without it.
+/// A warning about a section that is not used, in a file that works without it.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Warning {
     role: &'static str,
@@ -54,7 +54,8 @@ pub(crate) struct Warning {
 
 impl<'a> Pem<'a> {
     pub(crate) fn read(role: &'static str, path: &'a Path) -> Result<Self, TlsError> {
-        // The error for a missing file would put a key in the log. The second is the first in Base64.
+        // If the path is really a file's contents, the error for a missing file would put a key in the log. The second
+        // pattern is the first in Base64.
         if ["-----BEGIN", "LS0tLS1CRUdJT"].iter().any(|pem| path.to_string_lossy().contains(pem)) {
             return Err(TlsError::NotAPath(role));
         }
@@ -67,7 +68,7 @@ impl<'a> Pem<'a> {
         }
         // Editors add byte order marks, which `cat` carries into the middle.
         let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");
-        // Such a part is in no section, though it may be a revocation list.
+        // A binary part is in no section and would be skipped silently, though it may be a revocation list.
         if text.contains('\0') {
             return Err(pem.fault("is not PEM text throughout; convert DER or PKCS#12 with openssl, and save UTF-16 as UTF-8"));
         }
@@ -80,15 +81,17 @@ impl<'a> Pem<'a> {
 
     /// The DER in one of its sections.
     pub(crate) fn decode(&self, section: &Section) -> Result<Vec<u8>, TlsError> {
-        // The parser knows few labels. It decodes a key in constant time, and its errors quote the file.
+        // The section is relabelled, because rustls's parser knows few labels. That parser decodes keys in constant
+        // time. Its errors quote the file, so they are not passed on.
         let text = armor("PRIVATE KEY", &section.base64);
         let decoded = <(SectionKind, Vec<u8>)>::from_pem_slice(text.as_bytes());
         decoded.map(|(_, der)| der).map_err(|_| self.damaged(section.line))
     }
 
-    /// The warning for a section that is of no use, which is as `problem` says unless it has lost its start.
+    /// The warning for a section that is not used because of `problem`, or because it has no BEGIN line.
     pub(crate) fn unused(&self, section: &Section, problem: &str) -> Warning {
-        let problem = if section.kind() == Kind::Headless { "has no BEGIN line" } else { problem };
+        let problem =
+            if section.kind() == Kind::MissingBegin { "has no BEGIN line" } else { problem };
         Warning {
             role: self.role,
             path: self.path.into(),
@@ -114,7 +117,7 @@ impl Section {
             Some("PRIVATE KEY" | "RSA PRIVATE KEY" | "EC PRIVATE KEY") => Kind::Key,
             Some("EC PARAMETERS") => Kind::KeyParameters,
             Some(_) => Kind::Other,
-            None => Kind::Headless,
+            None => Kind::MissingBegin,
         }
     }
 
@@ -126,7 +129,7 @@ impl Section {
         self.label == other.label && self.base64 == other.base64
     }
 
-    /// It alone, as PEM.
+    /// This section alone, as PEM.
     pub(crate) fn text(&self) -> String {
         armor(self.label.as_deref().unwrap_or_default(), &self.base64)
     }
@@ -139,14 +142,14 @@ impl Warning {
     }
 }
 
-/// All sections, where rustls's parser would pass over those that it does not know. The error is the line
-/// of one that does not end.
+/// Splits `text` into all its sections, whereas rustls's parser would skip those that it does not know. The error is
+/// the line of a section that does not end.
 fn sections(text: &str) -> Result<Vec<Section>, usize> {
     let mut sections = Vec::new();
     let mut open = None::<Section>;
     // `cat` joins the last line of a file with no final line ending to the next file's first.
     let text = text.replace("----------BEGIN ", "-----\r-----BEGIN ");
-    // YAML indents.
+    // Lines are trimmed, because PEM that comes out of YAML may be indented.
     let lines = (1..)
         .zip(text.lines())
         .flat_map(|(number, line)| line.split('\r').map(move |part| (number, part.trim())));

@@ -6,8 +6,8 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 use super::error::TlsError;
 
-/// A process's first random byte costs about 100 ms of CPU, in which the generator gathers its seed.
-/// It is drawn here, so that no handshake stalls a thread that has sessions to serve.
+/// The provider, with its random generator seeded. A process's first random byte costs about 100 ms of CPU, so it is
+/// drawn here, where it cannot stall a thread that has sessions to serve.
 pub(crate) fn seeded() -> Result<Arc<CryptoProvider>, TlsError> {
     let provider = aws_lc_rs::default_provider();
     let drawn = provider.secure_random.fill(&mut [0]);

@@ -1,6 +1,7 @@
 //! Ending the open connections of a peer whose certificate has been revoked since its handshake.
 //!
-//! Nothing else that a reload changes ends one. Certificates expire and CAs are replaced under healthy connections.
+//! No other change that a reload brings ends an open connection, because it is normal for certificates to expire and
+//! for CAs to be replaced while connections are healthy.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,7 +17,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 use zklb_log::{plural, warn};
 
-/// Tells one connection whether its peer's certificate still stands.
+/// A flag that is set for one connection when its peer's certificate is revoked.
 #[derive(Debug, Default)]
 pub struct RevocationFlag(Arc<Flag>);
 
@@ -32,7 +33,8 @@ impl RevocationFlag {
         self.0.is_revoked.load(Ordering::Acquire)
     }
 
-    /// Has `waker`, in place of any earlier one, woken when the certificate is revoked or if it has been.
+    /// Registers `waker` in place of any earlier one. It is woken when the certificate is revoked, or at once if it has
+    /// been.
     pub fn wake_on_revocation(&self, waker: &Waker) {
         self.0.waker.register(waker);
         if self.is_revoked() {
@@ -48,7 +50,7 @@ impl Flag {
     }
 }
 
-/// What checks certificates against a CA file as it was read.
+/// A verifier of certificates, made from one reading of a CA file.
 #[derive(Clone)]
 pub(crate) enum Verifier {
     OfClients(Arc<dyn ClientCertVerifier>),
@@ -56,7 +58,7 @@ pub(crate) enum Verifier {
 }
 
 impl Verifier {
-    /// `chain` is judged as at `verified_at`, so that its expiry does not hide its revocation.
+    /// Whether `chain` is revoked. It is checked as of `verified_at`, so that its expiry does not hide its revocation.
     fn revokes(&self, chain: &[CertificateDer<'_>], verified_at: UnixTime) -> bool {
         let Some((own, rest)) = chain.split_first() else { return false };
         let error = match self {
@@ -78,7 +80,7 @@ pub(crate) struct OpenPeers(Mutex<Peers>);
 #[derive(Default)]
 struct Peers {
     by_chain: HashMap<Vec<CertificateDer<'static>>, Peer>,
-    /// What they were last checked against, if that is newer than the first reading of the files.
+    /// The verifier from the last reload, if there has been one.
     verifier: Option<Verifier>,
     /// The CAs and revocation lists of that verifier.
     trust: String,
@@ -102,7 +104,8 @@ impl OpenPeers {
             Some(left) => peers.until_sweep = left,
             None => peers.sweep(),
         }
-        // Its handshake may have begun before the last reload. Any peer that is listed has passed that one's check.
+        // This handshake may have begun before the last reload, so a new chain is checked again. A chain that is
+        // already listed has passed that check.
         let verifier = peers.verifier.clone().filter(|_| !peers.by_chain.contains_key(chain));
         let peer = Peer { verified_at, connections: Vec::new() };
         let connections = &mut peers.by_chain.entry(chain.into()).or_insert(peer).connections;
@@ -142,7 +145,8 @@ impl OpenPeers {
 }
 
 impl Peers {
-    /// The next sweep comes when the list may have doubled, so each connection pays a constant part of it.
+    /// Forgets the connections that have closed. The next sweep comes when the list may have doubled, so the amortised
+    /// cost for each connection is constant.
     fn sweep(&mut self) {
         self.by_chain.retain(|_, peer| {
             peer.connections.retain(|flag| flag.strong_count() > 0);

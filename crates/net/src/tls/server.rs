@@ -1,4 +1,4 @@
-//! The side that accepts.
+//! The server's side of TLS.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -49,7 +49,8 @@ pub struct ServerTlsBuilder {
 }
 
 impl ServerTls {
-    /// `certificate` has the server's own first, and then any intermediates. The two may be one file.
+    /// Starts from the server's certificate and its key, which may be in one file. The file `certificate` has the
+    /// server's own first, and then any intermediates.
     pub fn builder(certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> ServerTlsBuilder {
         let identity = IdentityFiles { certificate: certificate.into(), key: key.into() };
         ServerTlsBuilder { identity, client_ca: None }
@@ -129,7 +130,7 @@ impl ServerTlsBuilder {
             .map_err(TlsError::setup)?
             .with_client_cert_verifier(verifier.clone())
             .with_cert_resolver(identity.resolver);
-        // A session that is resumed skips the checks of expiry and revocation.
+        // Resumption is turned off, because a resumed session skips the checks of expiry and revocation.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         let verifier = Verifier::OfClients(verifier);

@@ -22,7 +22,7 @@ pub enum Transport<S> {
         stream: Box<TlsStream<S>>,
         /// Whether this is a client that has no certificate.
         anonymous: bool,
-        /// Once its peer is revoked, every read and write fails.
+        /// Once this flag is set, every read and write fails.
         revocation: RevocationFlag,
     },
 }

@@ -21,7 +21,7 @@ const REJECTED: &str = "has trust settings that rule this use out";
 pub(crate) struct Trust<'a> {
     file: Pem<'a>,
     roots: Arc<RootCertStore>,
-    /// A CA that has no list here has revoked nothing.
+    /// The revocation lists. A CA that has no list here is taken to have revoked nothing.
     revoked: Vec<CertificateRevocationListDer<'static>>,
     /// The CAs and the lists that are in use, as plain PEM.
     pub(crate) text: String,
@@ -111,7 +111,8 @@ fn read_ca(section: &[u8], peers: Peers) -> Option<Ca> {
     Some(Ca { der: der.into(), allowed: trust_settings::allow(settings, peers).ok()? })
 }
 
-/// The verifier would obey only the first, and a list that is appended comes last.
+/// Whether two lists are from one CA. The verifier would obey only the first, though the newer one is usually appended
+/// last.
 fn has_two_for_one_ca(lists: &[CertificateRevocationListDer<'_>]) -> bool {
     let readable = lists.iter().filter_map(|der| BorrowedCertRevocationList::from_der(der).ok());
     let lists = Vec::from_iter(readable.map(CertRevocationList::from));

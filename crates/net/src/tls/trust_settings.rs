@@ -1,5 +1,6 @@
-//! The uses that `openssl x509 -addtrust` and `-addreject` allow a certificate. They follow its DER, as a
-//! sequence with an optional list of trusted uses, an optional list `[0]` of rejected ones, and other fields.
+//! Reading the trust settings that `openssl x509 -trustout`, `-addtrust` and `-addreject` give a certificate. They
+//! follow its DER, as a sequence with an optional list of trusted uses, an optional list `[0]` of rejected ones, and
+//! other fields.
 
 use der::asn1::AnyRef;
 use der::{Decode, Reader, SliceReader, Tag, TagNumber, Tagged};
@@ -22,7 +23,8 @@ pub(crate) fn split(der: &[u8]) -> der::Result<(&[u8], &[u8])> {
     Ok((reader.tlv_bytes()?, reader.read_slice(reader.remaining_len())?))
 }
 
-/// As in OpenSSL, a rejection wins, and a list of trusted uses rejects every other.
+/// Whether `settings` let a CA vouch for `peers`. As in OpenSSL, a rejection wins, and a list of trusted uses rejects
+/// every other use.
 pub(crate) fn allow(settings: &[u8], peers: Peers) -> der::Result<bool> {
     if settings.is_empty() {
         return Ok(true);

@@ -1,5 +1,7 @@
-//! Orders to drain. One names a server's id, which is new at each start, so a restart ends it.
-//! A kept one names the server's address, with its host if that is on loopback, and lasts until it is withdrawn.
+//! Orders to drain a server, which are znodes in the service's control folder. An ordinary order names a server's id,
+//! which is new at each start, so a restart ends it. A *kept* order names the server's address, with its host if that
+//! address is on loopback, and lasts until it is withdrawn. Giving any order also deletes the ordinary ones that are
+//! over 24 hours old and whose servers are no longer listed.
 
 use std::time::Duration;
 
@@ -15,16 +17,16 @@ use crate::registry::Registry;
 use crate::settings::value::pace;
 
 const BY_ID: &str = "drain";
-/// A folder of its own, because a sweep takes every name in [`BY_ID`] for an id.
+/// Kept orders have a folder of their own, because a sweep takes every name in [`BY_ID`] for a server's id.
 const KEPT: &str = "kept-drain";
-/// An unlisted server may only be cut off from ZooKeeper, so the order under its id stays this long.
+/// How long an order to an unlisted server stays, since that server may only be cut off from ZooKeeper.
 const SWEEP_AFTER: Duration = Duration::from_hours(24);
 
 /// Tells a server to admit nobody, and to move its sessions away.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct DrainOrder {
-    /// Sessions a second, if not the server's rebalancing rate.
+    /// The sessions to move in a second. The default is the server's rebalancing rate.
     pub rate: Option<f64>,
 }
 
@@ -34,14 +36,15 @@ impl DrainOrder {
         Self { rate }
     }
 
-    /// Never fails, since the znode is an order by its mere existence.
+    /// Reads an order. This never fails, because the znode's existence is the order, whatever its data.
     fn decode(data: &[u8]) -> Self {
         let json: Value = serde_json::from_slice(data).unwrap_or_default();
         Self { rate: pace(&json["rate"].to_string()).ok() }
     }
 }
 
-/// An order that outlasts restarts. It has the names that its server went by, to find it while that is away.
+/// An order that outlasts restarts. It records the names of its server, so that an operator can find it while that
+/// server is away.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KeptOrder {
@@ -56,9 +59,9 @@ pub struct KeptOrder {
 }
 
 impl KeptOrder {
-    /// Those of `registry`'s service, in order of address.
+    /// Reads the kept orders of `registry`'s service, in order of address.
     pub async fn list(registry: &Registry) -> Result<Vec<Self>, Error> {
-        let folder = &registry.own(KEPT);
+        let folder = &registry.control_node(KEPT);
         let read = |client: Client| async move {
             let mut orders = Vec::new();
             for name in children(&client, folder).await? {
@@ -74,15 +77,17 @@ impl KeptOrder {
         registry.ask(folder, read).await
     }
 
-    /// Whether the server of `record` follows it.
+    /// Whether this order applies to the server of `record`.
     pub fn applies_to(&self, record: &Record) -> bool {
         self.address == record.address
             && (self.host.is_none() || self.host.as_ref() == host_of(record))
     }
 
-    /// Takes it back, with the order that was given beside it: an unlisted server may still be running.
+    /// Withdraws this order, and also the ordinary one that was given with it, since an unlisted server may still be
+    /// running.
     pub async fn withdraw(&self, registry: &Registry) -> Result<(), Error> {
-        // This one goes first, so that what a failure leaves can still be found.
+        // The ordinary order is withdrawn first, because after a failure it can be found again only through the kept
+        // one.
         if let Some(by_id) = self.id.as_ref().and_then(|id| Drain::of(registry, id).ok()) {
             by_id.withdraw().await?;
         }
@@ -110,11 +115,11 @@ fn parse_kept_name(name: &str) -> Option<(Address, Option<Host>)> {
         Some((address, host)) => (address.parse().ok()?, Some(host.parse().ok()?)),
         None => (name.parse().ok()?, None),
     };
-    // No server follows another spelling of its name.
+    // A name that is not spelled as servers spell it is no order, since no server watches it.
     (kept_name(&address, host.as_ref()) == name).then_some((address, host))
 }
 
-/// The place for one server's drain order.
+/// The znode that holds one server's drain order, whether or not it exists.
 #[derive(Debug)]
 pub struct Drain {
     registry: Registry,
@@ -122,15 +127,16 @@ pub struct Drain {
 }
 
 impl Drain {
-    /// The place for the order to the server whose record is called `id`.
+    /// The znode for the ordinary order to the server whose record is called `id`.
     pub fn of(registry: &Registry, id: &str) -> Result<Self, zklb_net::ParseError> {
-        Ok(Self { registry: registry.clone(), path: registry.own(BY_ID).child(id)? })
+        Ok(Self { registry: registry.clone(), path: registry.control_node(BY_ID).child(id)? })
     }
 
-    /// The place for the kept order to whichever server advertises `address`, on `host` or else on any.
+    /// The znode for the kept order to whichever server advertises `address` on `host`, or on any host if that is
+    /// `None`.
     pub fn kept(registry: &Registry, address: &Address, host: Option<&Host>) -> Self {
         // Every address is a valid name for a znode.
-        let path = registry.own(KEPT).child(&kept_name(address, host)).unwrap_or_default();
+        let path = registry.control_node(KEPT).child(&kept_name(address, host)).unwrap_or_default();
         Self { registry: registry.clone(), path }
     }
 
@@ -146,7 +152,7 @@ impl Drain {
         self.write(&json!({ "rate": order.rate })).await
     }
 
-    /// Gives the order both here, where servers of every version look, and as a kept one for `server`'s address.
+    /// Gives the order twice: as a kept one for `server`'s address, and as an ordinary one in this znode.
     pub async fn keep(&self, order: DrainOrder, server: &Entry) -> Result<(), Error> {
         let program = server.record.program.as_ref().map(Address::to_string);
         let kept = json!({ "rate": order.rate, "id": server.id, "program": program });
@@ -184,10 +190,11 @@ impl Drain {
         self.registry.ask(&self.path, delete).await
     }
 
-    /// `now` is by ZooKeeper's clock, as the orders' times are.
+    /// Deletes the old orders to servers that are no longer listed. `now` is by ZooKeeper's clock, as the orders' times
+    /// are.
     async fn sweep(&self, client: &Client, now: Duration) -> Result<(), ZkError> {
         let listed = children(client, &self.registry.folder()).await?;
-        let folder = self.registry.own(BY_ID);
+        let folder = self.registry.control_node(BY_ID);
         for id in children(client, &folder).await?.iter().filter(|id| !listed.contains(id)) {
             let path = format!("{folder}/{id}");
             if let Some(stat) = client.check_stat(&path).await?

@@ -74,7 +74,8 @@ struct Follower<T, I> {
     sender: watch::Sender<T>,
     settled: CancellationToken,
     backoff: LoggedBackoff,
-    /// The transaction that wrote the state last interpreted, and its time. After a restore, numbers repeat.
+    /// The transaction that wrote the state last interpreted, and its time. The time is needed because transaction
+    /// numbers repeat after a restore.
     seen: Option<(i64, i64)>,
 }
 

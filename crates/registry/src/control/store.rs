@@ -25,11 +25,11 @@ pub struct Store {
 impl Store {
     /// The settings of `registry`'s service.
     pub fn new(registry: &Registry) -> Self {
-        Self { registry: registry.clone(), path: registry.own("settings") }
+        Self { registry: registry.clone(), path: registry.control_node("settings") }
     }
 
-    /// Follows them in the background. A bad document is warned of, and the last good one stays; if
-    /// there has been none, what is valid in it applies. Needs a tokio runtime.
+    /// Follows the settings in the background. A bad document is logged, and the last good one stays in force. If there
+    /// has been no good one, the valid settings in the bad one apply. Needs a tokio runtime.
     pub fn follow(&self) -> Live<Arc<Document>> {
         let path = self.path.clone();
         let mut has_good = false;
@@ -40,7 +40,7 @@ impl Store {
                     let kept = if has_good { "the last good settings" } else { "our own settings" };
                     let complain =
                         |error: &_| warn!("keeping {kept}, not those in {path}: {error}");
-                    parsed.and_then(Document::faultless).inspect_err(complain).ok()?
+                    parsed.and_then(Document::require_valid).inspect_err(complain).ok()?
                 }
             };
             match document.faults().first() {
@@ -65,7 +65,7 @@ impl Store {
     /// The settings as they are now.
     pub async fn read(&self) -> Result<Document, Error> {
         let found = self.registry.ask(&self.path, async |client| self.get(&client).await).await?;
-        parse(&found).and_then(Document::faultless).map_err(|cause| self.invalid(cause))
+        parse(&found).and_then(Document::require_valid).map_err(|cause| self.invalid(cause))
     }
 
     /// Applies `change` to the latest document, and writes the result if it is valid or has fewer
@@ -85,7 +85,7 @@ impl Store {
     pub async fn reset(&self) -> Result<Vec<u8>, Error> {
         let was = Mutex::new(Vec::new());
         let clear = |old: &[u8]| {
-            // After a lost reply, the next try meets our own write.
+            // After a lost reply the next attempt reads our own empty document, which must not replace the saved one.
             if old != b"{}" {
                 *was.lock() = old.into();
             }
@@ -145,19 +145,20 @@ fn data(found: &Found) -> &[u8] {
     found.as_ref().map_or(&[], |(data, _)| data)
 }
 
-/// The document that `draft` makes in place of `found`, and its bytes unless they would change nothing.
+/// Validates `draft` as the successor of `found`. Returns the new document, and the bytes to write unless nothing has
+/// changed.
 fn successor(found: &Found, draft: &Draft) -> Result<(Document, Option<Vec<u8>>), SettingsError> {
     let old = parse(found).ok();
     let json = draft.to_json();
-    let is_news = old.as_ref().is_none_or(|old| old.draft().to_json() != json);
-    // What is checked is the very bytes that readers will get.
+    let is_changed = old.as_ref().is_none_or(|old| old.draft().to_json() != json);
+    // The check runs on the encoded bytes, because those are what readers will get.
     let data = json.to_string().into_bytes();
-    let new = Document::new(Draft::decode(&data)?, version(found) + u32::from(is_news));
+    let new = Document::new(Draft::decode(&data)?, version(found) + u32::from(is_changed));
     let mends = old.is_some_and(|old| new.faults().len() < old.faults().len());
-    Ok((if mends { new } else { new.faultless()? }, is_news.then_some(data)))
+    Ok((if mends { new } else { new.require_valid()? }, is_changed.then_some(data)))
 }
 
-/// ZooKeeper does not count the write that creates a znode.
+/// The number of writes so far. That is one more than the znode's version, which does not count its creation.
 fn version(found: &Found) -> u32 {
     found.as_ref().map_or(0, |(_, stat)| stat.version.unsigned_abs() + 1)
 }

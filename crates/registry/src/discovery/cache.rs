@@ -1,4 +1,9 @@
-//! The last directory in a file, for a client that starts while ZooKeeper is away.
+//! The cache file: the last list of servers, for a client that starts while ZooKeeper is away.
+//!
+//! The file is replaced atomically when the list changes. One that cannot be read as ours is first renamed to end in
+//! `.bad`. A plain server cannot prove its service in a hello, and another program may have taken its port, so it is
+//! used only if ZooKeeper confirmed it in the last five minutes. A file with plain servers is therefore written again
+//! each minute.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -23,10 +28,10 @@ use crate::text::{excerpt, loggable, trim_saved};
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 16 << 20;
-/// The file may be old, so it is used only when ZooKeeper has had this long.
-const FIRST_ANSWER_WITHIN: Duration = Duration::from_secs(1);
+/// The file may be out of date, so it is used only if ZooKeeper has not answered within this time.
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 const WRITE_GAP: Duration = Duration::from_secs(1);
-/// A plain server cannot prove its service, so the file's word for it holds only this long.
+/// How long a plain server in the file may be used after ZooKeeper last listed it.
 const PLAIN_EXPIRES_AFTER: Duration = Duration::from_mins(5);
 /// How often a file with plain servers is written again, while ZooKeeper lists them.
 const RENEW_EVERY: Duration = Duration::from_mins(1);
@@ -35,12 +40,14 @@ const RENEW_EVERY: Duration = Duration::from_mins(1);
 struct Content {
     zklb_cache: u32,
     folder: String,
-    /// When ZooKeeper was last known to list them, in seconds since 1970. The first release does not write it.
+    /// When ZooKeeper was last known to list the servers, in seconds since 1970. Where it is missing, the file's
+    /// modification time is used.
     confirmed: Option<u64>,
     servers: Vec<Server>,
 }
 
-/// No count, which would be wrong by the time it is read and would make every session a write.
+/// One server in the file. Its count is left out, since that would be wrong by the time it is read, and every session
+/// would cause a write.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Server {
     address: String,
@@ -50,8 +57,8 @@ struct Server {
     tls: bool,
     weight: NonZeroU32,
     zone: Option<String>,
-    /// Kept only for a plain server. A reboot changes it, and a server that proves its service in a hello is safe to
-    /// dial even then.
+    /// Whose loopback the address is on. It is saved only for a plain server, because a reboot changes it, and a server
+    /// that proves its service in a hello is safe to dial even then.
     #[serde(skip_serializing_if = "Option::is_none")]
     loopback: Option<Loopback>,
 }
@@ -74,11 +81,11 @@ impl Server {
     }
 }
 
-/// What a file is good for.
+/// The usable content of a file.
 #[derive(Debug, Default)]
 struct Saved {
     entries: Vec<Entry>,
-    /// How many plain servers it has besides, which are too old to use.
+    /// How many plain servers were left out of `entries` because they are too old.
     expired: usize,
 }
 
@@ -88,7 +95,7 @@ enum Fault {
     Io(#[from] io::Error),
     #[error("it is not a regular file")]
     Irregular,
-    /// What is in the file is set aside, and not overwritten.
+    /// The content is not valid. Such a file is renamed, and not overwritten.
     #[error("{}", loggable(.0))]
     Content(String),
 }
@@ -106,7 +113,8 @@ impl Cache {
         Self { path, folder: registry.folder().to_string(), locality }
     }
 
-    /// Once `closing` is cancelled, it saves what there is to save and ends.
+    /// Uses the file if ZooKeeper is slow to answer, and then keeps it up to date. Once `closing` is cancelled, it
+    /// saves for the last time and ends.
     pub(crate) async fn keep(self, state: Arc<DirectoryState>, closing: CancellationToken) {
         let mut snapshots = state.snapshot.subscribe();
         let saved = match self.blocking(Self::read).await {
@@ -119,7 +127,7 @@ impl Cache {
         };
         let mut written = self.servers_of(&saved.entries);
         let answer = snapshots.wait_for(|snapshot| snapshot.is_known());
-        let answer = closing.run_until_cancelled(timeout(FIRST_ANSWER_WITHIN, answer));
+        let answer = closing.run_until_cancelled(timeout(FIRST_ANSWER_TIMEOUT, answer));
         if answer.await.is_some_and(|answer| answer.is_err()) {
             self.use_saved(saved, &state);
         }
@@ -159,8 +167,8 @@ impl Cache {
         if !snapshot.entries().is_empty() {
             return self.servers_of(snapshot.entries());
         }
-        // An empty list is more likely ZooKeeper's loss than the service's end. That guess is safe only for servers
-        // whose hello names the service.
+        // An empty list more likely means that ZooKeeper has lost the records than that the service has ended, so the
+        // old servers are kept. That is safe only for servers whose hello names the service.
         written.iter().filter(|server| !server.is_plain()).cloned().collect()
     }
 

@@ -1,7 +1,11 @@
-//! A client's side: the list of servers is watched, and their counters are read on demand.
+//! A client's view of a service. The list of servers is watched, and their counts are read on demand.
 //!
-//! Counters are not watched, because every write would then wake every client: 300 such watchers
-//! cut ZooKeeper's write rate thirty-fold. Of a large fleet, each read takes only a sample.
+//! All records are read in one request when the list changes, or when there is a pick to make. Picks that are close in
+//! time share a read, and a client that makes none reads nothing. A pick waits briefly for a read only if it is the
+//! first for a while and ZooKeeper is near. Of more than 128 servers, each read takes only a sample.
+//!
+//! Counts are not watched, because every write would then wake every client: 300 such watchers cut ZooKeeper's write
+//! rate thirty-fold.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,7 +25,7 @@ use crate::records::folder::Folder;
 use crate::records::snapshot::Snapshot;
 use crate::registry::Registry;
 
-/// Servers write no more often than this, so picks within it share one read.
+/// Picks within this time share one read, since servers write no more often than that.
 const FRESH_FOR: Duration = Duration::from_millis(50);
 /// How long picks wait for a read, counted from the first of them.
 const READ_WAIT: Duration = Duration::from_millis(20);
@@ -61,7 +65,7 @@ impl Directory {
         let _ = timeout(Duration::from_secs(2), keeper).await;
     }
 
-    /// The latest snapshot, however old its counters are.
+    /// The latest snapshot, however old its counts are.
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.state.snapshot.borrow().clone()
     }
@@ -71,7 +75,7 @@ impl Directory {
         self.state.sample.borrow().clone()
     }
 
-    /// Has every record read again in the background, however many there are.
+    /// Makes the background task read every record again, however many there are.
     pub fn reread(&self) {
         self.state.reread.notify_one();
     }
@@ -87,8 +91,8 @@ impl Directory {
         self.state.listed.subscribe()
     }
 
-    /// A snapshot with recent counters or, if they do not come within 20 ms, the latest there is. Those of a
-    /// large fleet are in the [sample](Self::sample).
+    /// Returns a snapshot with recent counts or, if they do not come within 20 ms, the latest there is. The recent
+    /// counts of a large fleet are in the [sample](Self::sample).
     pub async fn refresh(&self) -> Arc<Snapshot> {
         let mut samples = self.state.sample.subscribe();
         let read_at = samples.borrow_and_update().read_at;
@@ -98,15 +102,16 @@ impl Directory {
         self.snapshot()
     }
 
-    /// Asks for counters as [`Self::refresh`] does, and tells whether a pick can do without waiting for
-    /// them. While picks keep coming, it can.
+    /// Asks for counts as [`Self::refresh`] does, and returns whether a pick can go ahead without waiting for them.
+    /// That is so while picks keep coming.
     pub fn is_recent(&self) -> bool {
         let read_at = self.state.sample.borrow().read_at;
         self.want(read_at).is_none()
             || read_at.is_some_and(|at| at.elapsed() < FRESH_FOR + READ_WAIT)
     }
 
-    /// Asks for a read if one is due, and tells until when it is worth waiting for.
+    /// Asks for a read if one is due. Returns the deadline for waiting for it, or `None` if there is no point in
+    /// waiting.
     fn want(&self, read_at: Option<Instant>) -> Option<Instant> {
         let now = Instant::now();
         if read_at.is_some_and(|at| now < at + FRESH_FOR) {
@@ -118,7 +123,7 @@ impl Directory {
             since = *wanted.get_or_insert(now);
             first
         });
-        // One overdue read must not delay every pick after it, nor a distant ZooKeeper any pick.
+        // No pick waits for a read that is already overdue, nor for a ZooKeeper that was too slow the last time.
         let can_come = self.registry.is_connected() && *self.state.read_took.lock() < READ_WAIT;
         Some(since + READ_WAIT).filter(|deadline| now < *deadline && can_come)
     }

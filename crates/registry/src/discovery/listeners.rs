@@ -31,7 +31,7 @@ pub struct ListenerMembership {
 impl ListenerMembership {
     /// Joins in the background, and tells operators of its `ports`. Needs a tokio runtime.
     pub fn join(registry: &Registry, ports: ListenerPorts) -> Self {
-        let folder = registry.own(LISTENERS);
+        let folder = registry.control_node(LISTENERS);
         let registry = registry.clone();
         let size = Arc::default();
         let id = sys::unique_id().to_string();

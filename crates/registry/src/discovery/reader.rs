@@ -18,7 +18,7 @@ use crate::records::record::Protocol;
 use crate::records::sample::read_sample;
 use crate::records::snapshot::{Entry, Snapshot};
 
-/// Joins and leaves that come faster than this are listed together.
+/// The least time between two listings, so that a burst of joins and leaves costs one.
 const LIST_GAP: Duration = Duration::from_millis(20);
 
 pub(crate) struct Reader {
@@ -56,7 +56,7 @@ impl Reader {
             let listed_at = Instant::now();
             let (children, watcher) = watch_children(client, &self.folder.path).await?;
             let may_be_misspelt = children.is_empty() && !self.state.snapshot.borrow().is_known();
-            self.take_in(client, children, &mut known).await?;
+            self.read_listed(client, children, &mut known).await?;
             *self.state.freshness.lock() = Freshness::Watched;
             self.state.listed.send_replace(());
             backoff.reset();
@@ -83,8 +83,8 @@ impl Reader {
         }
     }
 
-    /// Reads the records of a new list: in a large fleet, only those that have joined.
-    async fn take_in(
+    /// Handles a new list of children by reading their records. In a large fleet, only those that have joined are read.
+    async fn read_listed(
         &self,
         client: &Client,
         mut children: Vec<String>,
@@ -133,13 +133,13 @@ impl Reader {
 }
 
 impl Known {
-    /// Returns whether more than loads have changed.
+    /// Stores `entries`, and returns whether anything but their loads has changed.
     fn update(&mut self, entries: &[Entry]) -> bool {
-        let is_news = |entry: &&Entry| {
+        let is_changed = |entry: &&Entry| {
             self.records.insert(entry.id.clone(), (*entry).clone()).is_none_or(|old| {
                 old.created != entry.created || !old.record.differs_only_in_load(&entry.record)
             })
         };
-        entries.iter().filter(is_news).count() > 0
+        entries.iter().filter(is_changed).count() > 0
     }
 }

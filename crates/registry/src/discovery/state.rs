@@ -12,15 +12,15 @@ use crate::records::snapshot::Snapshot;
 #[derive(Default)]
 pub(crate) struct DirectoryState {
     pub(crate) snapshot: watch::Sender<Arc<Snapshot>>,
-    /// The latest read. In a fleet that is read whole, it is the snapshot.
+    /// The records of the latest read. Unless the fleet is sampled, this is the same as the snapshot.
     pub(crate) sample: watch::Sender<Arc<Snapshot>>,
-    /// How long that took.
+    /// How long the latest read took.
     pub(crate) read_took: Mutex<Duration>,
     /// Asks for a read of every record.
     pub(crate) reread: Notify,
-    /// Fires when the list may have changed, but not for counters alone.
+    /// Fires when the list of servers may have changed, but not when only their counts have.
     pub(crate) listed: watch::Sender<()>,
-    /// Since when a read of the counters has been wanted and not delivered.
+    /// When a pick first asked for the read of the counts that is now outstanding, if there is one.
     pub(crate) wanted: watch::Sender<Option<Instant>>,
     pub(crate) freshness: Mutex<Freshness>,
 }

@@ -37,7 +37,7 @@ impl Folder {
         self.registry.ask(&self.path, read).await
     }
 
-    /// Forgets the warnings of all but these children.
+    /// Takes note of a new listing, and forgets the warnings about children that have gone.
     pub(crate) fn listed(&self, children: &[String]) {
         self.skipped.lock().retain(|id| children.contains(id));
     }
@@ -57,9 +57,9 @@ impl Folder {
         match result {
             Ok((data, stat)) => match Record::decode(&data, limit) {
                 Ok(record) => {
-                    // Only others' records have no revision.
+                    // Only the records of other registries have no revision.
                     if record.revision == 0 {
-                        self.registry.warn_if_springs(&data);
+                        self.registry.warn_if_spring_record(&data);
                     }
                     return Some(Entry { id: id.into(), created: stat.czxid as u64, record });
                 }

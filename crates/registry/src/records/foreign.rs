@@ -17,14 +17,14 @@ pub(super) fn decode(json: &Value) -> Result<Record, RecordError> {
     }
 }
 
-/// Finagle's and Aurora's. Their own clients use no member that is not `ALIVE`.
+/// Reads a serverset member of Finagle or Aurora. Their own clients use no member that is not `ALIVE`.
 fn serverset_member(json: &Value) -> Result<Record, RecordError> {
     let record = Record::new(host_and_port(&json["serviceEndpoint"])?, Protocol::Tcp);
     let state = if json["status"] == "ALIVE" { State::Up } else { State::Draining };
     Ok(Record { state, ..record })
 }
 
-/// `host` and `port` are those of a broker's first `PLAINTEXT` listener, or null and -1 if it has none.
+/// Reads a Kafka broker. `host` and `port` are those of its first `PLAINTEXT` listener, or null and -1 if it has none.
 ///
 /// An `SSL` endpoint is not marked as TLS. A Kafka client goes on to dial the brokers itself, so it has to speak
 /// TLS itself, and a relay must pass that through.
@@ -36,7 +36,8 @@ fn kafka_broker(json: &Value) -> Result<Record, RecordError> {
     Ok(Record { zone, ..Record::new(address, Protocol::Tcp) })
 }
 
-/// Its weight is HAProxy's, of which 0 takes no connections. Kafka's oldest records have this form too.
+/// Reads a service of Nerve. As in HAProxy, a weight of 0 means no connections. Kafka's oldest records have this form
+/// too.
 fn nerve_service(json: &Value) -> Result<Record, RecordError> {
     let record = Record::new(host_and_port(json)?, Protocol::Tcp);
     let weight = number(&json["weight"]).unwrap_or(1.0).ceil() as u32;
@@ -58,7 +59,7 @@ pub(super) fn port(json: &Value) -> Result<u16, RecordError> {
     port.filter(|port| *port > 0).ok_or(RecordError::NoPort)
 }
 
-/// Nerve copies numbers from its configuration, where they may be in quotes.
+/// Reads a number that may be in quotes, since Nerve copies numbers from its configuration as they are.
 fn number(json: &Value) -> Option<f64> {
     json.as_f64().or_else(|| json.as_str()?.trim().parse().ok())
 }

@@ -88,7 +88,11 @@ pub struct Listeners {
 impl Listeners {
     /// Those of `registry`'s service.
     pub fn new(registry: &Registry) -> Self {
-        Self { registry: registry.clone(), path: registry.own(LISTENERS), known: Mutex::default() }
+        Self {
+            registry: registry.clone(),
+            path: registry.control_node(LISTENERS),
+            known: Mutex::default(),
+        }
     }
 
     /// Those that there are now, in order of host.

@@ -1,10 +1,10 @@
-//! Whose loopback an address is on. Every host has a `127.0.0.1`, so that address alone names no server.
+//! Telling which host a loopback address belongs to. Every host has a `127.0.0.1`, so that address alone names no
+//! server.
 
 use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
-use zklb_net::route_to;
-use zklb_net::{Host, sys};
+use zklb_net::{Host, route_to, sys};
 use zklb_zk::ConnectString;
 
 use crate::records::record::{Protocol, Record};
@@ -17,7 +17,7 @@ pub struct Loopback {
     /// The host as an operator knows it, which outlasts a reboot: its end of the route to ZooKeeper, or its name if
     /// that route is on loopback too.
     pub host: Host,
-    /// Equal for processes that share a loopback interface, and only for those.
+    /// An id that is equal for processes that share a loopback interface, and only for those.
     id: String,
 }
 
@@ -28,7 +28,7 @@ struct Stored {
 }
 
 impl Loopback {
-    /// This process's own.
+    /// The loopback of this process.
     pub async fn own(ensemble: &ConnectString) -> Self {
         let routed = route_to(ensemble.nodes(), true).await.filter(|ip| !ip.is_loopback());
         let host = routed.map(Host::from).or_else(|| sys::host_name().parse().ok());
@@ -59,7 +59,7 @@ pub struct Locality {
 }
 
 impl Locality {
-    /// That of this process, which reads from `ensemble`.
+    /// The locality of this process, which reads from `ensemble`.
     pub fn new(ensemble: &ConnectString) -> Self {
         Self {
             loopback_id: sys::loopback_id(),
@@ -69,8 +69,9 @@ impl Locality {
 
     /// Whether a dial from here may go to the address in `record`.
     ///
-    /// Other registries and the first release do not say whose loopback they mean. A hello names the service, so such
-    /// a server can be tried. A plain one is used only if ZooKeeper is on loopback too, as on a single machine.
+    /// A record may not say whose loopback it means, as those of other registries never do. Such a server is tried if
+    /// its hello will name the service. A plain one is used only if ZooKeeper is on loopback too, as on a single
+    /// machine.
     pub fn reaches(&self, record: &Record) -> bool {
         match &record.loopback {
             _ if !record.address.host().is_loopback() => true,

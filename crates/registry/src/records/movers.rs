@@ -57,7 +57,7 @@ pub struct Movers {
 impl Movers {
     /// The movers of `registry`'s service.
     pub fn new(registry: &Registry) -> Self {
-        Self { registry: registry.clone(), folder: registry.own(MOVERS) }
+        Self { registry: registry.clone(), folder: registry.control_node(MOVERS) }
     }
 
     /// Makes this process a mover and keeps its latest report published, until the registry is closed.

@@ -17,14 +17,16 @@ impl Node {
         Self { own: registry.zookeeper().ephemeral(path.clone()), registry: registry.clone(), path }
     }
 
-    /// Leaves `data` in a node of our own making, whatever was there.
+    /// Writes `data`, and makes sure that it is in an ephemeral znode which we created, whatever was at the path
+    /// before.
     pub(super) async fn put(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
         let stat = match client.set_data(self.path.as_str(), data, None).await {
-            Ok(stat) if self.own.is(&stat, client) => return Ok(stat),
-            // The name proves nothing: this node would go with a predecessor, with another session, or never.
+            Ok(stat) if self.own.is_ours(&stat, client) => return Ok(stat),
+            // The znode is not the one that we created. It would be deleted with another session, or never, so it is
+            // replaced.
             Ok(_) => self.replace(client, data).await?,
             Err(Error::NoNode) => {
-                self.registry.claim_home(client).await;
+                self.registry.create_control_folder(client).await;
                 self.create(client, data).await?
             }
             Err(error) => return Err(error),
@@ -39,7 +41,7 @@ impl Node {
         created.inspect(|stat| self.own.created(stat))
     }
 
-    /// No listing lacks the node meanwhile.
+    /// Deletes and creates the znode in one transaction, so that no listing lacks it.
     async fn replace(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
         let path = self.path.as_str();
         self.own.creating();
@@ -49,8 +51,9 @@ impl Node {
         client.set_data(path, data, None).await.inspect(|stat| self.own.created(stat))
     }
 
-    /// Fires the watches on the folder's children, with a sibling that no listing ever shows. The node itself must
-    /// keep its age, by which readers choose between two records of one address.
+    /// Fires the watches on the folder's children, by creating and deleting `<id>.wake` in one transaction, which no
+    /// listing shows. Creating the record anew would not do, because readers choose between two records of one address
+    /// by their age.
     pub(super) async fn wake_watchers(&self, client: &Client) -> Result<(), Error> {
         let sibling = format!("{}.wake", self.path);
         let create = Operation::Create(&sibling, &[], CreateMode::Ephemeral);

@@ -1,4 +1,8 @@
-//! A server's side: one ephemeral znode, kept in place and up to date.
+//! A server's registration: one ephemeral znode, kept in place and up to date.
+//!
+//! The first change is written at once. Later ones merge, with one write in flight and a pause between writes, and the
+//! last value always arrives. The record is also written again after every reconnect, and when somebody else deletes or
+//! overwrites it.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -19,13 +23,13 @@ use crate::records::node::Node;
 use crate::records::record::{Protocol, Record, State};
 use crate::registry::Registry;
 
-/// The pause after a write. Changes meanwhile merge into the next one. In a large fleet, those of the load alone
-/// wait longer.
+/// The pause after a write. Changes in the meantime merge into the next write. In a large fleet, a change of the load
+/// alone waits longer.
 const WRITE_GAP: Duration = Duration::from_millis(50);
-/// For how long a count of the fleet is relied on.
-const FLEET_SIZE_HOLDS: Duration = Duration::from_secs(2);
-/// How long the record of a plain server says that it is going.
-const NOTICE: Duration = Duration::from_millis(250);
+/// How long the number of servers is used before it is read again.
+const FLEET_SIZE_TTL: Duration = Duration::from_secs(2);
+/// How long the record of a plain server says "draining" before it is removed.
+const DRAINING_NOTICE: Duration = Duration::from_millis(250);
 
 /// A record in ZooKeeper. It is written again whenever it changes, and whenever it is deleted,
 /// overwritten or lost with its session. It goes when it is dropped and its [`Registry`] is closed.
@@ -35,7 +39,8 @@ pub struct Registration {
     written: CancellationToken,
     settled: CancellationToken,
     writer: AbortOnDropHandle<()>,
-    /// Only ever dropped, so a panic cannot show it in a broken state.
+    /// Keeps the znode of a shared session until this is dropped. It is never used otherwise, so a panic cannot expose
+    /// a broken state.
     _node: AssertUnwindSafe<Arc<Node>>,
 }
 
@@ -71,14 +76,14 @@ impl Registration {
         };
         let registry = registry.clone();
         let is_written = written.clone();
-        let look_around = async move {
+        let check_neighbours = async move {
             is_written.cancelled().await;
             let _ = registry
                 .zookeeper()
                 .retry(async |client| registry.look_for_spring(&client).await)
                 .await;
         };
-        let writer = sys::spawn(async { tokio::join!(writer.run(), look_around).1 });
+        let writer = sys::spawn(async { tokio::join!(writer.run(), check_neighbours).1 });
         Self {
             id,
             written,
@@ -98,7 +103,7 @@ impl Registration {
         self.written.cancelled().await;
     }
 
-    /// Waits until whatever had its name before is gone, be it for this record or for none.
+    /// Waits until any earlier record of this name has been replaced or removed.
     pub async fn settled(&self) {
         self.settled.cancelled().await;
     }
@@ -164,7 +169,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
             self.backoff.reset();
             self.pause(client, &record).await?;
 
-            // Under churn the next write repairs the node anyway, so only a quiet one is watched.
+            // The znode is watched only while the record is unchanged, since the next write would repair it anyway.
             if (self.describe)(&self.source.borrow_and_update()) != self.listed {
                 continue;
             }
@@ -178,11 +183,11 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         }
     }
 
-    /// Waits out the gap after the write of `record`.
+    /// Waits until the next write is due after that of `record`.
     async fn pause(&mut self, client: &Client, record: &Record) -> Result<(), Error> {
         let now = Instant::now();
         let servers = match self.fleet {
-            Some((servers, at)) if now < at + FLEET_SIZE_HOLDS => servers,
+            Some((servers, at)) if now < at + FLEET_SIZE_TTL => servers,
             _ => {
                 let folder = client.check_stat(self.node.registry.folder().as_str()).await?;
                 self.fleet.insert((folder.map_or(0, |it| it.num_children as usize), now)).0
@@ -196,8 +201,8 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         Ok(())
     }
 
-    /// Clients briefly fall back on a server that has merely vanished, and a plain one cannot refuse them. So
-    /// it comes back as draining first, in a new node, which even idle clients read.
+    /// Removes the record. Clients briefly fall back on a server that has vanished without draining, and a plain server
+    /// cannot refuse them. So its record first comes back as draining, in a new znode, which even idle clients read.
     async fn withdraw(&mut self, client: &Client) -> Result<(), Error> {
         self.node.remove(client).await?;
         if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
@@ -208,7 +213,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 ..last
             });
             self.node.create(client, &notice).await?;
-            sleep(NOTICE).await;
+            sleep(DRAINING_NOTICE).await;
             self.node.remove(client).await?;
         }
         Ok(())

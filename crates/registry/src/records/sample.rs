@@ -14,8 +14,8 @@ use crate::records::record::{Record, State};
 use crate::records::snapshot::{Entry, Snapshot};
 use crate::registry::Registry;
 
-/// Reads the next sample, with the number of servers that each record stands for. The sampler goes on watching
-/// those that are behind, if they are `wanted`.
+/// Reads the next sample, with the number of servers that each record represents. The sampler is told the loads of
+/// those that are `wanted`, so that it can keep the lightest in its next samples.
 pub(crate) async fn read_sample(
     sampler: &mut Sampler<String>,
     folder: &Folder,
@@ -29,7 +29,7 @@ pub(crate) async fn read_sample(
     Ok((entries, drawn.into_iter().collect()))
 }
 
-/// The names and loads of those that can take sessions.
+/// The names and loads of the servers that can take sessions.
 fn loads<'a>(entries: impl Iterator<Item = &'a Entry>) -> impl Iterator<Item = (String, f64)> {
     let has_room = |Entry { record, .. }: &&Entry| {
         record.state == State::Up
@@ -38,13 +38,13 @@ fn loads<'a>(entries: impl Iterator<Item = &'a Entry>) -> impl Iterator<Item = (
     entries.filter(has_room).map(|entry| (entry.id.clone(), entry.record.count().load()))
 }
 
-/// What one server reads of the others, for its reviews. It sets no watch.
+/// A server's reader of its peers' records, for its rebalancing reviews. It sets no watch.
 #[derive(Debug)]
 pub struct Peers {
     folder: Folder,
     locality: Locality,
     sampler: Sampler<String>,
-    /// The last transaction to have added or removed a child, when they were listed.
+    /// The folder's `pzxid` when it was last listed, which changes whenever a child is added or removed.
     listed_at: Option<i64>,
 }
 
@@ -59,7 +59,7 @@ impl Peers {
         }
     }
 
-    /// The names of their znodes in order, as of the last read.
+    /// The names of the peers' znodes in order, as of the last read.
     pub fn names(&self) -> &[String] {
         self.sampler.servers()
     }
@@ -90,7 +90,7 @@ impl Peers {
 
     async fn list(&mut self, client: &Client) -> Result<(), ZkError> {
         let mut changed_at = None;
-        // A short list costs no more than asking whether it has changed.
+        // A small fleet is listed every time, since that costs no more than asking whether the list has changed.
         if !self.sampler.is_whole() {
             changed_at = client.check_stat(self.folder.path.as_str()).await?.map(|stat| stat.pzxid);
             if changed_at == self.listed_at || !self.sampler.is_turn_to_list(&mut Rng::new()) {

@@ -21,8 +21,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// What tells its server from every other.
-    fn place(&self) -> (&Address, Option<&Loopback>) {
+    /// What tells its server from every other: the address, and for a loopback address its host.
+    fn identity(&self) -> (&Address, Option<&Loopback>) {
         (&self.record.address, self.record.loopback.as_ref())
     }
 }
@@ -36,15 +36,16 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// A server that restarts has two records until its old session expires. The newer one counts.
+    /// Keeps only the newest record of each server. A server that restarts has two until its old session expires.
     pub(crate) fn new(mut entries: Vec<Entry>, read_at: Instant) -> Self {
-        entries
-            .sort_by(|a, b| (a.place(), Reverse(a.created)).cmp(&(b.place(), Reverse(b.created))));
-        entries.dedup_by(|a, b| a.place() == b.place());
+        entries.sort_by(|a, b| {
+            (a.identity(), Reverse(a.created)).cmp(&(b.identity(), Reverse(b.created)))
+        });
+        entries.dedup_by(|a, b| a.identity() == b.identity());
         Self { entries, read_at: Some(read_at), is_cached: false }
     }
 
-    /// One that a cache file has supplied.
+    /// A snapshot that a cache file has supplied.
     pub(crate) fn cached(entries: Vec<Entry>) -> Self {
         Self { is_cached: true, ..Self::new(entries, Instant::now()) }
     }

@@ -23,7 +23,7 @@ impl Document {
         let mut service = Settings::default();
         let mut servers = BTreeMap::new();
         let mut faults = Vec::new();
-        // The service's entries come first, so each server's are laid over all of them.
+        // The service's entries come first, so each server's own settings start from all of them.
         for (server, name, text) in draft.entries() {
             let Ok(key) = name.parse() else { continue };
             let to = match server {
@@ -48,21 +48,21 @@ impl Document {
         &self.faults
     }
 
-    pub(crate) fn faultless(self) -> Result<Self, SettingsError> {
+    pub(crate) fn require_valid(self) -> Result<Self, SettingsError> {
         self.faults.first().cloned().map_or(Ok(self), Err)
     }
 
-    /// Counts the writes. It is 0 while there has been none.
+    /// The number of times that the document has been written.
     pub fn version(&self) -> u32 {
         self.version
     }
 
-    /// As it is written.
+    /// The settings as they are stored, including invalid and unknown ones.
     pub fn draft(&self) -> &Draft {
         &self.draft
     }
 
-    /// Without the settings of servers other than the one at `address`.
+    /// A copy without the settings of servers other than the one at `address`.
     pub fn only(&self, address: &Address) -> Self {
         let mut document = self.clone();
         document.draft.drop_servers_but(address);
@@ -92,7 +92,7 @@ mod tests {
     use crate::settings::draft::MAX_BYTES;
 
     fn read(text: &str) -> Result<Document, SettingsError> {
-        Document::new(Draft::decode(text.as_bytes())?, 1).faultless()
+        Document::new(Draft::decode(text.as_bytes())?, 1).require_valid()
     }
 
     #[test]

@@ -78,7 +78,7 @@ pub(super) fn show_or_off<T>(value: &Option<T>, show: fn(&T) -> String) -> Strin
     value.as_ref().map_or("off".into(), show)
 }
 
-/// `n`, which is not 0.
+/// Converts a constant `n`, which must not be 0.
 pub(super) const fn positive(n: u32) -> NonZeroU32 {
     NonZeroU32::MIN.saturating_add(n.saturating_sub(1))
 }

@@ -10,11 +10,12 @@ use crate::text::excerpt;
 /// Where in the document a key makes sense.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
-    /// For one server only. It is relative, so one value for all servers would only erase their flags.
+    /// The key is for one server only. Its value is relative, so one value for all servers would only override the
+    /// differences in their flags.
     OneServer,
-    /// For one server, or for all.
+    /// The key is for one server, or for all.
     Servers,
-    /// For the whole service only.
+    /// The key is for the whole service only.
     Clients,
 }
 
@@ -28,12 +29,12 @@ pub struct Key {
 }
 
 impl Key {
-    /// As it is written.
+    /// The key as it is written, such as `max-connections`.
     pub fn name(self) -> &'static str {
         self.name
     }
 
-    /// What it means, in a line.
+    /// A description of the setting, in one line.
     pub fn about(self) -> &'static str {
         self.about
     }

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use zklb_net::{Address, ParseError, address_list};
+
 use crate::config::path::{NodePath, is_padding};
-use zklb_net::ParseError;
-use zklb_net::{Address, address_list};
 
 const DEFAULT_PORT: u16 = 2181;
 

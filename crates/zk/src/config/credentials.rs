@@ -1,4 +1,4 @@
-//! Who we are to ZooKeeper.
+//! The credentials with which a session signs in to ZooKeeper.
 
 use std::fmt;
 
@@ -34,7 +34,7 @@ impl Credentials {
     /// password must be ASCII.
     pub fn sasl(user: &str, password: impl Into<String>) -> Result<Self, ParseError> {
         let own = Self::new(Scheme::Sasl, user, password.into())?;
-        // The client hashes UTF-8 where ZooKeeper hashes Latin-1, and does not escape the user's name.
+        // The client library hashes UTF-8 where ZooKeeper hashes Latin-1, and does not escape the user's name.
         if !own.password.is_ascii() || !own.user.is_ascii() || own.user.contains(['"', '\\']) {
             return Err(ParseError::new(
                 user,
@@ -74,11 +74,12 @@ impl Credentials {
         self.user.is_ascii() && self.password.is_ascii()
     }
 
-    /// `user:password`, and unless that is ASCII, the same with the other bytes percent-encoded.
+    /// The logins to sign in with: `user:password` and, if that is not ASCII, a second one with its other bytes
+    /// percent-encoded.
     ///
-    /// ZooKeeper decodes a login in its JVM's charset before it hashes it, so only the encoded one has the
-    /// same hash everywhere. The hash that an ASCII JVM makes of the first must never be granted anything:
-    /// there, all other letters are alike.
+    /// ZooKeeper decodes a login in its JVM's charset before it hashes it, so only the encoded login has the same hash
+    /// everywhere. The first is sent too, in order to share znodes with other clients. An ASCII JVM decodes all other
+    /// letters alike, so the hash that it makes of the first login must never be granted anything.
     pub(crate) fn digest_logins(&self) -> Vec<String> {
         let login = format!("{}:{}", self.user, self.password);
         let encode = |byte: u8| match byte.is_ascii() {

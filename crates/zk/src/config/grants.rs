@@ -1,4 +1,4 @@
-//! Lists of rights, as ZooKeeper's shell writes them.
+//! Parsing ACLs in the syntax of ZooKeeper's shell.
 
 use std::str::FromStr;
 
@@ -37,7 +37,7 @@ impl FromStr for Grants {
                 }
                 _ => "does not start an entry such as world:anyone:r or sasl:ops:cdrwa",
             };
-            // Any other word may be a password.
+            // Only a known scheme is quoted in the error, because any other word may be a password.
             let is_scheme = ["", "world", "auth", "digest", "ip", "sasl", "x509"].contains(&scheme);
             return Err(ParseError::new(if is_scheme { scheme } else { "…" }, problem));
         }
@@ -54,7 +54,7 @@ fn grant(entry: &str) -> Option<Acl> {
         Some(all | *one)
     };
     let permission = letters.chars().try_fold(Permission::NONE, add)?;
-    let is_whole = match scheme {
+    let is_valid = match scheme {
         "world" => id == "anyone",
         "x509" => !id.is_empty() && !id.contains(':'),
         _ if id.contains(',') => false,
@@ -65,10 +65,11 @@ fn grant(entry: &str) -> Option<Acl> {
     };
     // ZooKeeper ignores the id of `auth`, where people often write `user:password`.
     let id = if scheme == "auth" { "" } else { id };
-    (is_whole && !letters.is_empty()).then(|| Acl::new(permission, scheme, id))
+    (is_valid && !letters.is_empty()).then(|| Acl::new(permission, scheme, id))
 }
 
-/// A password in its place would grant nothing, and be stored for others to read.
+/// Whether `text` looks like a digest hash. A password typed in its place would grant nothing, and would be stored for
+/// others to read.
 fn is_hash(text: &str) -> bool {
     STANDARD.decode(text).is_ok_and(|hash| hash.len() >= 20)
 }

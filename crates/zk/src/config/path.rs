@@ -42,7 +42,7 @@ impl NodePath {
     }
 }
 
-/// What may be typed around a path, and means nothing.
+/// Whether `c` is ignored at the ends of a typed path.
 pub(crate) fn is_padding(c: char) -> bool {
     c == '/' || c.is_whitespace()
 }

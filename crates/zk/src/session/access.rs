@@ -1,4 +1,4 @@
-//! Keeping znodes from strangers, and naming the cause when we are the stranger.
+//! Checking and setting ACLs, and explaining why ZooKeeper has denied us access.
 
 use zklb_log::warn;
 
@@ -10,18 +10,18 @@ use crate::config::path::NodePath;
 use crate::session::ZooKeeper;
 
 impl ZooKeeper {
-    /// Whether there are credentials, and so whether strangers are meant to be kept out.
+    /// Whether the session has credentials, which shows that its znodes are meant to be protected.
     pub fn is_signed_in(&self) -> bool {
         self.config.credentials.is_some()
     }
 
-    /// `error`, with its likely cause if that is a matter of rights.
+    /// Describes `error`, with its likely cause if it is about access rights.
     pub fn explain(&self, error: &Error) -> String {
         match (error, &self.config.credentials) {
             (Error::NoAuth, None) => {
                 "permission is denied, and no user and password are set".into()
             }
-            // ZooKeeper takes any digest password, as that of some other user of the same name.
+            // ZooKeeper accepts any digest password, and treats a wrong one as another user of the same name.
             (Error::NoAuth, Some(own @ Credentials { scheme: Scheme::Digest, user, .. })) => {
                 format!(
                     "permission is denied: the password of {user:?} is wrong, or that user has no rights here{}",
@@ -41,21 +41,21 @@ impl ZooKeeper {
         }
     }
 
-    /// With credentials, warns if the folder at `path` is open to anyone or is kept by another password. An
-    /// open parent counts too, since there anyone can replace the folder while it is empty.
+    /// If the session has credentials, warns when the folder at `path` is open to anyone or belongs to another password
+    /// of our user. An open parent counts too, since anyone can then replace the folder while it is empty.
     pub async fn audit(&self, path: &NodePath) {
         let Some(own) = &self.config.credentials else { return };
         for path in [path, &path.parent().unwrap_or_default()] {
             let read = self.retry(|client| async move { client.get_acl(path.as_str()).await });
             let Ok(acl) = read.await else { continue };
             if is_open(&acl) {
-                let cure = if path.parent().is_some() {
+                let remedy = if path.parent().is_some() {
                     "\"zklb protect\" closes it"
                 } else {
                     "use a path further down"
                 };
                 return warn!(
-                    "anyone may change {path} in ZooKeeper, whatever our credentials; {cure}"
+                    "anyone may change {path} in ZooKeeper, whatever our credentials; {remedy}"
                 );
             } else if hides_hash_of(&own.user, &acl) && own.scheme == Scheme::Digest {
                 let user = &own.user;
@@ -74,10 +74,10 @@ impl ZooKeeper {
         let own = self.config.acl();
         let is_ours = |entry: &&Acl| own.iter().any(|ours| name(ours) == name(entry));
         let mut writers = acl.iter().filter(|entry| may_change(entry));
-        if let Some(stranger) = writers.find(|entry| !is_ours(entry)).filter(|_| !is_open(&acl)) {
+        if let Some(outsider) = writers.find(|entry| !is_ours(entry)).filter(|_| !is_open(&acl)) {
             warn!(
                 "{:?} may change {path} in ZooKeeper, though our ACL does not say so",
-                name(stranger)
+                name(outsider)
             );
         }
     }
@@ -87,7 +87,7 @@ impl ZooKeeper {
         client.set_acl(path.as_str(), &self.config.acl()).await
     }
 
-    /// The same if it is open to anyone. Returns whether it was.
+    /// Gives our ACL to the znode at `path` if anyone may change it now. Returns whether that was so.
     pub async fn protect_if_open(&self, client: &Client, path: &NodePath) -> Result<bool, Error> {
         if !client.get_acl(path.as_str()).await.is_ok_and(|acl| is_open(&acl)) {
             return Ok(false);
@@ -96,7 +96,8 @@ impl ZooKeeper {
     }
 }
 
-/// An ACL that has only the hash of a login's UTF-8 admits nobody while ZooKeeper's JVM has another charset.
+/// Advice for a login that is not ASCII. An ACL with only the hash of its UTF-8 form admits nobody while ZooKeeper's
+/// JVM uses another charset.
 fn charset_advice(own: &Credentials) -> &'static str {
     match own.is_ascii() {
         true => "",
@@ -106,7 +107,7 @@ fn charset_advice(own: &Credentials) -> &'static str {
     }
 }
 
-/// Whom an entry is for, without the hash of a digest user.
+/// The identity that an entry is for, without the hash of a digest user.
 fn name(entry: &Acl) -> String {
     match (entry.scheme.as_str(), entry.id.split_once(':')) {
         ("digest", Some((user, _))) => format!("digest:{user}"),
@@ -122,7 +123,8 @@ fn is_open(acl: &[Acl]) -> bool {
     acl.iter().any(|entry| name(entry) == "world:anyone" && may_change(entry))
 }
 
-/// ZooKeeper shows `x` for the hashes to all but a znode's admins.
+/// Whether `user` is an admin whose hash is hidden from us. ZooKeeper shows `x` for the hashes to all but a znode's
+/// admins, so this means that our password is not that user's.
 fn hides_hash_of(user: &str, acl: &[Acl]) -> bool {
     let hidden = format!("{user}:x");
     acl.iter().any(|entry| {

@@ -1,4 +1,4 @@
-//! Getting a session, however long that takes, and saying meanwhile why there is none.
+//! Opening or resuming a session, with retries for as long as it takes, and logging why there is none meanwhile.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -15,11 +15,11 @@ use crate::client::error::Error;
 use crate::client::types::Session;
 use crate::client::{Client, ConnectOptions};
 use crate::config::Config;
-use crate::lease::ledger::Ledger;
+use crate::lease::state::LeaseState;
 use crate::session::diagnosis::{Diagnosis, diagnose};
 use crate::session::nodes;
 
-/// A healthy node can be this quiet while it writes to disk.
+/// The lowest limit on a node's silence. A healthy node can be quiet for this long while it writes to disk.
 const MIN_SILENCE: Duration = Duration::from_secs(1);
 const DIAGNOSIS_GAP: Duration = Duration::from_secs(2);
 const EXPOSED_PASSWORD: &str = "a digest password would cross the network in the clear; use Config::tls or \
@@ -30,31 +30,35 @@ pub(crate) struct Connector {
     leased: bool,
     #[cfg(feature = "tls")]
     certificates: super::certificates::Reloader,
-    ledger: watch::Sender<Ledger>,
-    /// The session to resume. A restarted ensemble revives it and its nodes however long the outage was, so a
-    /// new one would leave ghosts.
+    lease_state: watch::Sender<LeaseState>,
+    /// The session to resume. Resuming is always tried first: a restarted ensemble revives the session and its znodes
+    /// however long the outage was, so a new session would leave stale znodes behind.
     session: Option<Session>,
     /// The node of the last connection, and the timeout that it granted.
     last: Option<(Address, Duration)>,
-    /// Set while the ensemble is there, and will not have us.
+    /// The cause, while the ensemble is reachable but refuses us.
     pub(crate) rejection: watch::Sender<Option<String>>,
 }
 
 impl Connector {
-    pub(crate) fn new(config: Arc<Config>, leased: bool, ledger: watch::Sender<Ledger>) -> Self {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        leased: bool,
+        lease_state: watch::Sender<LeaseState>,
+    ) -> Self {
         Self {
             config,
             leased,
             #[cfg(feature = "tls")]
             certificates: Default::default(),
-            ledger,
+            lease_state,
             session: None,
             last: None,
             rejection: watch::Sender::default(),
         }
     }
 
-    /// A connection on the last session or, once that has expired, on a new one.
+    /// Connects on the last session or, if that has expired, on a new one.
     pub(crate) async fn connect(&mut self) -> Client {
         if self.config.exposes_password() {
             warn!("not connecting to ZooKeeper at {}: {EXPOSED_PASSWORD}", self.config.ensemble);
@@ -74,7 +78,7 @@ impl Connector {
                 match self.try_each_node().await {
                     Ok(client) => return client,
                     Err(Error::SessionExpired) if self.session.take().is_some() => {
-                        self.ledger.send_modify(Ledger::revoke);
+                        self.lease_state.send_modify(LeaseState::revoke);
                         warn!("the ZooKeeper session has expired; opening a new one");
                     }
                     Err(error) => {
@@ -84,7 +88,7 @@ impl Connector {
                 }
             }
         };
-        // Side by side, so that asking a silent node holds no try up.
+        // The diagnosis runs concurrently, so that probing a silent node does not delay the next attempt.
         let client = tokio::select! {
             client = tries => client,
             never = report(failures, &config, &rejection) => match never {},
@@ -94,7 +98,8 @@ impl Connector {
     }
 
     async fn try_each_node(&mut self) -> Result<Client, Error> {
-        for node in nodes::in_turn(&self.config, self.last.as_ref().map(|(node, _)| node)).await {
+        for node in nodes::dial_order(&self.config, self.last.as_ref().map(|(node, _)| node)).await
+        {
             match self.try_node(node).await {
                 Err(Error::Unreachable) => {}
                 outcome => return outcome,
@@ -104,18 +109,18 @@ impl Connector {
     }
 
     async fn try_node(&mut self, node: Address) -> Result<Client, Error> {
-        // A node applies its limits to our session as soon as it hears of it, and its answer may be lost. So
-        // while the lease counts on the old timeout, a spare session finds the new one out first.
-        if !self.ledger.borrow().until_expiry(uptime()).is_zero() {
-            let spare = self.open(&node, None).await?;
-            let granted = spare.session().timeout;
-            self.ledger.send_modify(|ledger| ledger.limit(granted, uptime()));
-            spare.close().await;
+        // A node applies its limits to our session's timeout as soon as it hears of the session, and its answer may be
+        // lost. So while the lease relies on the old timeout, a throwaway session finds out the new one first.
+        if !self.lease_state.borrow().until_expiry(uptime()).is_zero() {
+            let probe = self.open(&node, None).await?;
+            let granted = probe.session().timeout;
+            self.lease_state.send_modify(|state| state.limit(granted, uptime()));
+            probe.close().await;
         }
         let began = uptime();
         let client = self.open(&node, self.session.clone()).await?;
         let Session { id, timeout: granted, .. } = *client.session();
-        self.ledger.send_modify(|ledger| ledger.connected(id, granted, began, uptime()));
+        self.lease_state.send_modify(|state| state.connected(id, granted, began, uptime()));
         let is_resumed = self.session.replace(client.session().clone()).is_some();
 
         let Config { ensemble, session_timeout: wanted, .. } = &*self.config;

@@ -1,4 +1,5 @@
-//! Why there is no session. The client says only that no node gave one, so the nodes are asked again.
+//! Finding out why no session can be opened. A failed attempt says only that no node gave one, so each node is probed
+//! step by step: its name, its port, and then TLS.
 
 use std::time::Duration;
 
@@ -11,23 +12,23 @@ use crate::client::error::Error;
 use crate::config::Config;
 use crate::config::credentials::{Credentials, Scheme};
 
-const STEP_WITHIN: Duration = Duration::from_secs(1);
+const STEP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The later a kind, the more it tells.
+/// A cause of failure. The variants are ordered from the least to the most informative, and the greatest is reported.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum Diagnosis {
     #[error(r#"no node answers; check the address, or start one with "zklb zookeeper""#)]
     Silent,
     #[error("this machine cannot dial {0}: {1}")]
-    Unable(Address, String),
+    CannotDial(Address, String),
     #[error(
         "a node accepts, but gives no session; it has no quorum, has its maxClientCnxns (60 by default) from \
          this address already, or takes {0}"
     )]
-    Closed(&'static str),
+    NoSession(&'static str),
     #[error("{0}")]
     Unresolved(String),
-    /// Waiting will not help.
+    /// The credentials or certificates are refused, so waiting will not help.
     #[error("{0}")]
     Rejected(String),
 }
@@ -56,33 +57,36 @@ pub(crate) async fn diagnose(error: &Error, config: &Config) -> Diagnosis {
 }
 
 async fn examine(node: &Address, tls: Option<&ClientTls>) -> Diagnosis {
-    match timeout(STEP_WITHIN, resolve(node)).await {
+    match timeout(STEP_TIMEOUT, resolve(node)).await {
         Ok(Ok(_)) => {}
         Ok(Err(error)) => return Diagnosis::Unresolved(error.to_string()),
         Err(_) => {
             return Diagnosis::Unresolved(format!("no name server answers for {}", node.host()));
         }
     }
-    let socket = match timeout(STEP_WITHIN, connect(node)).await {
+    let socket = match timeout(STEP_TIMEOUT, connect(node)).await {
         Ok(Ok(socket)) => socket,
         Ok(Err(error)) if is_local_fault(&error) => {
-            return Diagnosis::Unable(node.clone(), error.to_string());
+            return Diagnosis::CannotDial(node.clone(), error.to_string());
         }
         _ => return Diagnosis::Silent,
     };
-    let Some(tls) = tls else { return Diagnosis::Closed("only TLS") };
+    let Some(tls) = tls else { return Diagnosis::NoSession("only TLS") };
     let rejected = |cause: &dyn std::fmt::Display| {
         Diagnosis::Rejected(format!("TLS with {node} fails: {cause}"))
     };
-    let mut stream =
-        match timeout(STEP_WITHIN, zklb_net::tls::connect(tls, node.host().as_str(), socket)).await
-        {
-            Ok(Ok(stream)) => stream,
-            Ok(Err(error)) if is_tls_fault(&error) => return rejected(&error),
-            _ => return Diagnosis::Closed("no TLS on this port"),
-        };
-    match timeout(STEP_WITHIN, stream.read_u8()).await {
+    let mut stream = match timeout(
+        STEP_TIMEOUT,
+        zklb_net::tls::connect(tls, node.host().as_str(), socket),
+    )
+    .await
+    {
+        Ok(Ok(stream)) => stream,
+        Ok(Err(error)) if is_tls_fault(&error) => return rejected(&error),
+        _ => return Diagnosis::NoSession("no TLS on this port"),
+    };
+    match timeout(STEP_TIMEOUT, stream.read_u8()).await {
         Ok(Err(error)) if is_tls_fault(&error) => rejected(&error),
-        _ => Diagnosis::Closed("only other client certificates"),
+        _ => Diagnosis::NoSession("only other client certificates"),
     }
 }

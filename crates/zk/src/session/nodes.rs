@@ -9,16 +9,16 @@ use zklb_net::{Address, resolve};
 
 use crate::config::Config;
 
-/// A name that takes longer sits this round out, and its answer serves the next.
-const LOOKUP_WITHIN: Duration = Duration::from_secs(1);
+/// A name whose lookup takes longer is skipped in this round. The lookup goes on, and its answer serves the next round.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The nodes of one round at random, but with the one that has just been `lost` at the end. Every address of a
-/// name is a node, except under TLS: there the client verifies the host that it dials, so it must get the name.
-pub(super) async fn in_turn(config: &Config, lost: Option<&Address>) -> Vec<Address> {
+/// The nodes for one round of attempts in random order, with the one that has just been `lost` last. Each address of a
+/// name counts as a node, except under TLS, where the name is needed to verify the certificate.
+pub(super) async fn dial_order(config: &Config, lost: Option<&Address>) -> Vec<Address> {
     let expand = async |node: &Address| match config.tls {
         Some(_) => vec![node.clone()],
         None => {
-            let found = timeout(LOOKUP_WITHIN, resolve(node)).await;
+            let found = timeout(LOOKUP_TIMEOUT, resolve(node)).await;
             found.into_iter().flatten().flatten().map(Address::from).collect()
         }
     };

@@ -1,6 +1,7 @@
-//! Several users of one session, each of which can close its handle alone.
+//! Sharing one session among several users, each of which can close its handle alone.
 //!
-//! The end of a session is what removes ephemeral nodes. One who leaves a session that goes on must delete them.
+//! The roles of an agent, and the users of a shared `Config`, each have such a handle, called a *share*. ZooKeeper
+//! removes ephemeral znodes only when their session ends, so a share that is closed deletes its own.
 
 use std::sync::{Arc, PoisonError};
 
@@ -23,7 +24,8 @@ pub(super) struct Share {
 }
 
 impl Share {
-    /// While ZooKeeper is away, the removals go on in the background.
+    /// Waits briefly for this share's znodes to be deleted. If ZooKeeper is away, the deletions go on in the
+    /// background.
     pub(super) async fn close(&self) {
         self.removals.close();
         tokio::select! {
@@ -33,8 +35,8 @@ impl Share {
     }
 }
 
-/// The ephemeral node at one path. On a [shared](ZooKeeper::share) session it is deleted when this is dropped, unless
-/// someone else has made it anew.
+/// Tracks our ephemeral znode at one path. On a [shared](ZooKeeper::share) session the znode is deleted when this is
+/// dropped, unless somebody else has created it anew.
 #[derive(Debug)]
 pub struct Ephemeral(watch::Sender<Creation>);
 
@@ -42,23 +44,23 @@ pub struct Ephemeral(watch::Sender<Creation>);
 enum Creation {
     NotBegun,
     Unanswered,
-    /// By this transaction.
+    /// The znode was created by this transaction.
     Done(i64),
 }
 
 impl Ephemeral {
-    /// A request to create the node is about to be sent.
+    /// Records that a request to create the znode is about to be sent.
     pub fn creating(&self) {
         self.0.send_replace(Creation::Unanswered);
     }
 
-    /// That request has made this node.
+    /// Records that the request has created the znode with this `stat`.
     pub fn created(&self, stat: &Stat) {
         self.0.send_replace(Creation::Done(stat.czxid));
     }
 
     /// Whether `stat` is that of the node which was last [created](Self::created), and `client`'s session owns it.
-    pub fn is(&self, stat: &Stat, client: &Client) -> bool {
+    pub fn is_ours(&self, stat: &Stat, client: &Client) -> bool {
         *self.0.borrow() == Creation::Done(stat.czxid) && is_owned(stat, client)
     }
 }
@@ -70,11 +72,11 @@ impl ZooKeeper {
         Self::share_of(self.clone().into())
     }
 
-    /// A share of the session of a shared `config`, which is opened if nobody has it.
-    pub(super) fn join(config: &Config) -> Option<Self> {
+    /// Takes a share of the session of a shared `config`, and opens that session if nobody has yet.
+    pub(super) fn join_shared(config: &Config) -> Option<Self> {
         let mut slot = config.shared.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
         let open = slot.as_ref().and_then(|session| session.upgrade()?.downcast::<Self>().ok());
-        // The task of a session that another runtime has opened may have gone with that runtime.
+        // A session that was opened on another runtime may have lost its task when that runtime ended.
         let open = open.filter(|session| session.client.has_changed().is_ok());
         let session = open.unwrap_or_else(|| Self::start(config.clone(), true).into());
         *slot = Some(Arc::downgrade(&session) as _);
@@ -87,19 +89,21 @@ impl ZooKeeper {
         Self { stop, share: Some(share.into()), ..Arc::unwrap_or_clone(session) }
     }
 
-    /// The handle that outlasts the closing of this one if it is a share, and otherwise this one.
-    pub fn whole(&self) -> &Self {
+    /// The handle on the session that this is a share of, which stays usable after this is closed. If this is no share,
+    /// it is this handle itself.
+    pub fn underlying(&self) -> &Self {
         self.share.as_ref().map_or(self, |share| &share.session)
     }
 
-    /// If this is a share, starts the `removal` of nodes on the session that goes on. [`Self::close`] waits for it.
+    /// If this is a share, starts `removal`, which deletes its znodes through the underlying session. [`Self::close`]
+    /// waits for it.
     pub fn clean_up<Removal>(&self, removal: impl FnOnce(Self) -> Removal)
     where
         Removal: Future<Output = ()> + Send + 'static,
     {
         if let Some(share) = &self.share {
             let session = share.session.clone();
-            let removal = removal(self.whole().clone());
+            let removal = removal(self.underlying().clone());
             sys::spawn(share.removals.track_future(async move {
                 removal.await;
                 drop(session);

@@ -1,4 +1,5 @@
-//! The task behind a [`ZooKeeper`](crate::ZooKeeper): connect, publish the connection while it lasts, start over.
+//! The task behind a [`ZooKeeper`](crate::ZooKeeper). It connects, publishes the client, renews any lease, and starts
+//! over when the connection is lost.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,37 +14,37 @@ use zklb_net::Backoff;
 
 use crate::client::Client;
 use crate::config::Config;
-use crate::lease::ledger::Ledger;
+use crate::lease::state::LeaseState;
 use crate::lease::{notice_suspensions, renew};
 use crate::session::connector::Connector;
 
-/// After connections that break sooner than this, the next one waits.
+/// If a connection breaks sooner than this, the next attempt is delayed by a backoff.
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Supervisor {
     leased: bool,
     pub(crate) connector: Connector,
     pub(crate) client: watch::Sender<Option<Client>>,
-    pub(crate) ledger: watch::Sender<Ledger>,
+    pub(crate) lease_state: watch::Sender<LeaseState>,
 }
 
 impl Supervisor {
     pub(crate) fn new(config: Arc<Config>, leased: bool) -> Self {
-        let ledger = watch::Sender::default();
-        let connector = Connector::new(config, leased, ledger.clone());
-        Self { leased, connector, client: watch::Sender::default(), ledger }
+        let lease_state = watch::Sender::default();
+        let connector = Connector::new(config, leased, lease_state.clone());
+        Self { leased, connector, client: watch::Sender::default(), lease_state }
     }
 
     pub(crate) async fn run(mut self, stop: CancellationToken) {
-        let ledger = self.ledger.clone();
+        let lease_state = self.lease_state.clone();
         let leased = self.leased;
-        // The lease ends before any client is dropped, which would take the session's nodes with it.
-        let stopped = stop.cancelled().map(|()| ledger.send_modify(Ledger::revoke));
+        // The lease is revoked before any client is dropped, since that closes the session and removes its znodes.
+        let stopped = stop.cancelled().map(|()| lease_state.send_modify(LeaseState::revoke));
         tokio::select! {
             biased;
             () = stopped => {}
             never = self.stay_connected() => match never {},
-            never = notice_suspensions(&ledger), if leased => match never {},
+            never = notice_suspensions(&lease_state), if leased => match never {},
         }
         if let Some(client) = self.client.send_replace(None) {
             client.close().await;
@@ -59,7 +60,7 @@ impl Supervisor {
             tokio::select! {
                 biased;
                 () = client.lost().cancelled() => {}
-                never = renew(&client, &self.ledger), if self.leased => match never {},
+                never = renew(&client, &self.lease_state), if self.leased => match never {},
             }
             self.client.send_replace(None);
             warn!("lost the connection to ZooKeeper; reconnecting");

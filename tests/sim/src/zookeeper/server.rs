@@ -17,11 +17,12 @@ use super::tree::Tree;
 /// Sessions expire at multiples of this.
 const TICK: Duration = Duration::from_millis(200);
 
-/// A server's disk. Znodes and sessions outlast each [`run`](Self::run), as they outlast a restart.
+/// The model of a ZooKeeper server. Its znodes and sessions outlast each [`run`](Self::run), as they outlast a real
+/// restart.
 #[derive(Clone, Default)]
 pub struct Server(Rc<RefCell<State>>);
 
-/// What `mntr` would tell.
+/// The figures that a real server's `mntr` command would give.
 #[derive(Clone, Copy, Debug)]
 pub struct Statistics {
     pub znodes: usize,
@@ -69,12 +70,13 @@ impl Server {
         }
     }
 
-    /// As `maxSessionTimeout`, for the sessions that connect from now on.
+    /// Sets `maxSessionTimeout` for the sessions that connect from now on.
     pub fn set_max_timeout(&self, timeout: Duration) {
         self.0.borrow_mut().max_timeout = Some(timeout);
     }
 
-    /// Copies the znodes and the sessions, and returns what puts the copy back while the server is down.
+    /// Copies the znodes and the sessions. Returns a function that restores the copy, to be called while the server is
+    /// down.
     pub fn back_up(&self) -> impl FnOnce() + use<> {
         let disk = self.0.clone();
         let state = self.0.borrow();
