@@ -8,6 +8,7 @@ pub(crate) mod acl;
 #[cfg_attr(not(zklb_sim), path = "client/library.rs")]
 #[cfg_attr(zklb_sim, path = "client/simulated.rs")]
 pub(crate) mod backend;
+pub(crate) mod credentials;
 pub(crate) mod error;
 pub(crate) mod types;
 
@@ -23,9 +24,9 @@ use zklb_net::Address;
 use zklb_net::tls::ClientTls;
 
 use self::acl::{Acl, Permission};
+use self::credentials::Credentials;
 use self::error::{Error, MultiError};
 use self::types::{CreateMode, Data, Operation, Session, Stat, Watch};
-use crate::config::credentials::Credentials;
 
 /// The `tracing` target under which the client library logs each of its attempts to connect.
 pub const LIBRARY_LOG_TARGET: &str = "zookeeper_client";

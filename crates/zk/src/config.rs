@@ -1,7 +1,6 @@
 //! How to reach an ensemble, and as whom.
 
 pub(crate) mod connect_string;
-pub(crate) mod credentials;
 pub(crate) mod grants;
 pub(crate) mod path;
 
@@ -13,8 +12,8 @@ use std::time::Duration;
 use zklb_net::tls::ClientTls;
 
 use crate::client::acl::{Acl, Permission};
+use crate::client::credentials::{Credentials, Scheme};
 use crate::config::connect_string::ConnectString;
-use crate::config::credentials::{Credentials, Scheme};
 use crate::config::grants::Grants;
 
 /// The session timeout of a new [`Config`].

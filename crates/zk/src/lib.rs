@@ -29,11 +29,11 @@ pub use children::{children, read_children, watch_children};
 pub use client::acl::{Acl, Permission};
 #[cfg(zklb_sim)]
 pub use client::backend::set_backend;
+pub use client::credentials::Credentials;
 pub use client::error::{Error, MultiError};
 pub use client::types::{CreateMode, Data, Event, Operation, Session, Stat, Watch};
 pub use client::{Client, ConnectOptions, Connection, LIBRARY_LOG_TARGET, Reply};
 pub use config::connect_string::ConnectString;
-pub use config::credentials::Credentials;
 pub use config::grants::Grants;
 pub use config::path::NodePath;
 pub use config::{Config, DEFAULT_SESSION_TIMEOUT, SESSION_TIMEOUTS};

@@ -4,8 +4,8 @@ use zklb_log::warn;
 
 use crate::client::Client;
 use crate::client::acl::{Acl, Permission};
+use crate::client::credentials::{Credentials, Scheme};
 use crate::client::error::Error;
-use crate::config::credentials::{Credentials, Scheme};
 use crate::config::path::NodePath;
 use crate::session::ZooKeeper;
 

@@ -8,9 +8,9 @@ use tokio::time::timeout;
 use zklb_net::tls::{ClientTls, is_tls_fault};
 use zklb_net::{Address, connect, is_local_fault, resolve};
 
+use crate::client::credentials::{Credentials, Scheme};
 use crate::client::error::Error;
 use crate::config::Config;
-use crate::config::credentials::{Credentials, Scheme};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -22,7 +22,7 @@ use zookeeper_client::{
 };
 
 use crate::client::ConnectOptions;
-use crate::config::credentials::{Credentials, Scheme};
+use crate::client::credentials::{Credentials, Scheme};
 
 /// Holds the library's task, which the library hands to it in place of a runtime.
 #[derive(Default)]
