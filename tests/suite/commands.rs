@@ -55,7 +55,10 @@ async fn bad_input_gets_one_line_that_names_the_cause_and_a_failing_status() {
         ("work-server --forward 1 --observe 2", "cannot be used with"),
         ("work-server --forward 1 --check-send \\q", "the escapes are"),
         ("work-server --forward 1 --rebalance-rate 5", "needs --protocol or --rebalance-streams"),
-        ("work-server --observe 1 --rebalance-streams", "off the data path"),
+        ("work-server --observe 1 --plain", "off the data path"),
+        ("work-server --observe 1 --rebalance-streams", "needs --protocol"),
+        ("client-runner --listen 1 --rebalance-streams", "needs --protocol"),
+        ("client-runner --protocol grpc", "needs --listen"),
         ("work-server --observe 192.0.2.250:1", "not on this machine"),
         ("work-server --check-expect ok", "needs --forward or --observe"),
         ("zklb lock /p", "<COMMAND>"),
@@ -160,11 +163,6 @@ async fn variables_that_ask_for_a_shared_and_an_exclusive_lock_at_once_are_refus
 #[tokio::test]
 async fn a_commands_own_variable_wins_over_one_that_others_read_differently() {
     for (line, own, shared) in [
-        ("client-runner", "REQUEST_TIMEOUT", "TIMEOUT"),
-        ("zklb lock /p true", "LOCK_TIMEOUT", "TIMEOUT"),
-        ("zklb elect /p true", "LOCK_TIMEOUT", "TIMEOUT"),
-        ("zklb elect /p", "ELECT_WATCH", "WATCH"),
-        ("zklb status", "STATUS_WATCH", "WATCH"),
         ("work-server", "SERVER_TLS_CERT", "TLS_CERT"),
         ("client-runner", "CLIENT_TLS_CA", "TLS_CA"),
     ] {
@@ -178,9 +176,9 @@ async fn a_commands_own_variable_wins_over_one_that_others_read_differently() {
 #[tokio::test]
 async fn a_bad_value_is_blamed_on_the_variable_that_it_came_from_and_on_no_other() {
     for (line, variables, blamed) in [
-        ("zklb lock /p true", &["TIMEOUT"][..], Some("TIMEOUT")),
-        ("zklb lock /p true", &["TIMEOUT", "LOCK_TIMEOUT"], Some("LOCK_TIMEOUT")),
-        ("zklb status", &["ELECT_WATCH", "WATCH"], Some("WATCH")),
+        ("zklb lock /p true", &["REQUEST_TIMEOUT", "LOCK_TIMEOUT"][..], Some("LOCK_TIMEOUT")),
+        ("zklb status", &["ELECT_WATCH", "STATUS_WATCH"], Some("STATUS_WATCH")),
+        ("client-runner --listen 1", &["PROTOCOL", "LISTEN_PROTOCOL"], Some("LISTEN_PROTOCOL")),
         ("zklb status", &["LOG"], Some("LOG")),
         ("zklb config get", &["JSON"], Some("JSON")),
         ("zklb dashboard", &["LISTEN", "DASHBOARD_LISTEN"], Some("DASHBOARD_LISTEN")),

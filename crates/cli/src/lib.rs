@@ -1,12 +1,30 @@
-//! The insides of the `work-server`, `client-runner` and `zklb` commands. This is not an API:
-//! programs use `zklb-server` and `zklb-client`, as the commands themselves do.
-#![doc(hidden)]
+//! The `work-server`, `client-runner` and `zklb` commands. Each function here is the whole `main` of one of them.
+//!
+//! Programs of your own use `zklb-server`, `zklb-client` and `zklb-sidecar`, as the commands do.
 
-mod flags;
+mod config;
+mod launch;
 mod process;
-pub mod runner;
+#[cfg(test)]
+mod reference;
+mod runner;
 mod sidecars;
-pub mod tool;
-pub mod work_server;
+mod tool;
+mod work_server;
 
-pub use process::launch::launch;
+use std::process::ExitCode;
+
+/// Runs `work-server` with this process's arguments and environment.
+pub fn work_server_main() -> ExitCode {
+    launch::launch("info", work_server::run)
+}
+
+/// Runs `client-runner` with this process's arguments and environment.
+pub fn client_runner_main() -> ExitCode {
+    launch::launch("info", runner::run)
+}
+
+/// Runs `zklb` with this process's arguments and environment.
+pub fn zklb_main() -> ExitCode {
+    launch::launch("warn", tool::run)
+}

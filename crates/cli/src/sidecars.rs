@@ -1,4 +1,6 @@
-//! The life of a process that runs sidecars: the agent, and either of the other commands in such a role.
+//! The main loop of a process that runs sidecars, which is `zklb agent` or another command in a sidecar's role.
+//!
+//! The process serves until a signal or a successor comes, and tells systemd of each change of state.
 
 use std::cell::{Cell, OnceCell};
 use std::future::pending;
@@ -10,24 +12,35 @@ use zklb_registry::Service;
 use zklb_sidecar::agent::{Agent, AgentSettings, Monitor, RoleSpec};
 use zklb_zk::ZooKeeper;
 
-use crate::flags::admin::Admin;
-use crate::process::launch::raise_descriptor_limit;
-use crate::process::{signals, systemd};
+use crate::config::sidecar::SidecarConfig;
+use crate::process::admin::Admin;
+use crate::process::{raise_descriptor_limit, reload, signals, systemd};
+
+/// Runs the one role that the flags of `work-server` or `client-runner` describe.
+pub(crate) async fn run_alone(config: &dyn SidecarConfig) -> anyhow::Result<()> {
+    let host = Host::new()?;
+    let process = config.process();
+    let _log = process.access_log.open()?;
+    let role = config.spec(&|service| host.share_session(service))?;
+    let reload_tls = role.reload_tls.clone();
+    let _reload = reload::on_hangup(reload_tls, |reload| reload(), config.zookeeper().has_tls())?;
+    host.run(process.agent_settings(), vec![role], ()).await
+}
 
 /// What the roles of a process share.
 pub(crate) struct Host {
-    /// Opened by the first service that needs it.
+    /// The session, which is opened for the first service that needs it.
     zookeeper: OnceCell<ZooKeeper>,
-    /// The sockets of socket activation, which must be taken before that.
+    /// The sockets from systemd. Taking them changes the environment, so it must come before any name is looked up.
     activated: Cell<Vec<TcpListener>>,
 }
 
 /// What a command does besides running its roles.
 pub(crate) trait Hooks {
-    /// The roles have started.
+    /// Called once the roles have started.
     fn started(&mut self) {}
 
-    /// Waits until it is to reload. Safe to cancel.
+    /// Waits until a reload is requested. Safe to cancel.
     async fn reload_wanted(&mut self) {
         pending().await
     }
@@ -35,7 +48,7 @@ pub(crate) trait Hooks {
     async fn reload(&mut self, _: &mut Agent, _: &Host) {}
 }
 
-/// Flags never change.
+/// A command that is configured by flags has nothing to reload.
 impl Hooks for () {}
 
 impl Host {
@@ -43,7 +56,8 @@ impl Host {
         Ok(Self { zookeeper: OnceCell::new(), activated: systemd::activated_sockets()?.into() })
     }
 
-    pub(crate) fn join(&self, service: Service) -> Service {
+    /// Gives `service` the process's one ZooKeeper session.
+    pub(crate) fn share_session(&self, service: Service) -> Service {
         let session = self.zookeeper.get_or_init(|| ZooKeeper::open(service.zookeeper().clone()));
         service.with_session(session.clone())
     }
@@ -77,7 +91,7 @@ async fn serve(
     host: &Host,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(signals::stop()?);
-    let says_ready = settings.control.is_some() || settings.labels_roles;
+    let logs_ready = settings.control.is_some() || settings.labels_roles;
     // A signal must not end a successor that may have been given the streams, so it takes effect after the start.
     let mut agent = Agent::start(settings, roles).await?;
     let admin = agent
@@ -85,7 +99,7 @@ async fn serve(
         .map(|it| Admin(it).serve(agent.monitor(), Monitor::metrics, Monitor::ready));
     systemd::ready();
     hooks.started();
-    if says_ready {
+    if logs_ready {
         info!("ready");
     }
     let has_successor = loop {

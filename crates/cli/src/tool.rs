@@ -16,20 +16,43 @@ mod target;
 mod wrapper;
 mod zookeeper;
 
+use clap::Subcommand;
+
 /// A least-connections balancer for long-lived TCP sessions, coordinated by ZooKeeper
 #[derive(Debug, clap::Args)]
-#[command(name = "zklb", version, arg_required_else_help = true)]
-pub struct Flags {
+#[command(name = "zklb", version, arg_required_else_help = true, help_template = overview())]
+pub(crate) struct Flags {
     #[command(subcommand)]
     command: Command,
 }
 
-#[derive(Debug, clap::Subcommand)]
+/// The headings of `zklb --help`, each with the first of the subcommands that stand under it.
+const HEADINGS: [(&str, &str); 6] = [
+    ("agent", "Running sidecars"),
+    ("status", "Watching a service"),
+    ("drain", "Changing a service"),
+    ("lock", "Locks and elections"),
+    ("demo", "Trying it out"),
+    ("completions", "The shell"),
+];
+
+/// The template for `zklb --help`. clap itself would list all subcommands under one heading.
+fn overview() -> String {
+    let mut template = String::from("{about}\n\n{usage-heading} {usage}\n");
+    let zklb = Command::augment_subcommands(clap::Command::new("zklb"));
+    for subcommand in zklb.get_subcommands().filter(|it| !it.is_hide_set()) {
+        let name = subcommand.get_name();
+        if let Some((_, heading)) = HEADINGS.iter().find(|(first, _)| *first == name) {
+            template += &format!("\n{heading}:\n");
+        }
+        template +=
+            &format!("  {name:13}{}\n", subcommand.get_about().cloned().unwrap_or_default());
+    }
+    template + "\nOptions:\n{options}\n\n\"zklb COMMAND --help\" lists the flags of a command.\n"
+}
+
+#[derive(Debug, Subcommand)]
 enum Command {
-    /// Shows sessions spreading over three servers and surviving the death of one
-    Demo,
-    /// Runs a real Apache ZooKeeper on loopback until Ctrl-C; its data is temporary
-    Zookeeper(zookeeper::Flags),
     /// Runs the listeners, forwarders and observers of a file, in one process
     Agent(agent::Flags),
     /// Shows the services, their servers and their load
@@ -38,14 +61,14 @@ enum Command {
     Connections(connections::Flags),
     /// Serves a live page of the services, with history
     Dashboard(dashboard::Flags),
-    /// Makes a server admit nobody and move its sessions to the others; plain streams stay unless the server sheds them
+    /// Makes a server admit nobody, and moves its connections where that is possible
     Drain(drain::Flags),
-    /// Ends a drain, and a kept one also while its server is away
+    /// Ends a drain, including a kept drain of a server that is not running
     Undrain(drain::Which),
     /// Shows and changes the settings that a service's servers and clients apply live
     #[command(subcommand)]
     Config(config::Command),
-    /// Sets the ACLs of a service's znodes, or a lock's, that were made without credentials
+    /// Sets the ACLs of znodes that were made without credentials
     Protect(protect::Flags),
     /// Runs a command while holding a distributed lock
     Lock(lock::Flags),
@@ -53,6 +76,10 @@ enum Command {
     Locks(locks::Flags),
     /// Runs a command while being the elected leader, or prints each leader
     Elect(elect::Flags),
+    /// Shows sessions spreading over three servers and surviving the death of one
+    Demo,
+    /// Runs a real Apache ZooKeeper on loopback until Ctrl-C; its data is temporary
+    Zookeeper(zookeeper::Flags),
     /// Prints a script for tab completion
     Completions(completions::Flags),
     #[command(name = wrapper::EXEC, hide = true)]
@@ -62,7 +89,7 @@ enum Command {
 }
 
 /// Runs the subcommand.
-pub async fn run(flags: Flags) -> anyhow::Result<()> {
+pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     match flags.command {
         Command::Demo => demo::run().await,
         Command::Zookeeper(flags) => zookeeper::run(flags).await,

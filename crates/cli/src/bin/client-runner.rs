@@ -1,5 +1,5 @@
 //! The `client-runner` command.
 
 fn main() -> std::process::ExitCode {
-    zklb_cli::launch("info", zklb_cli::runner::run)
+    zklb_cli::client_runner_main()
 }

@@ -1,5 +1,5 @@
 //! The `zklb` command.
 
 fn main() -> std::process::ExitCode {
-    zklb_cli::launch("warn", zklb_cli::tool::run)
+    zklb_cli::zklb_main()
 }

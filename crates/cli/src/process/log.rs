@@ -62,7 +62,7 @@ fn filter(level: LevelFilter) -> Targets {
 }
 
 /// Writes why a command failed, whatever the level.
-pub(crate) fn last_word(format: Format, cause: &str) {
+pub(crate) fn report_failure(format: Format, cause: &str) {
     match format {
         Format::Text => {
             drop(io::Write::write_fmt(&mut io::stderr(), format_args!("error: {cause}\n")))

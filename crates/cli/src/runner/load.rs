@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use zklb_client::{Bytes, CallError, Client, ConnectError, Event, Events, Loss, Session};
 use zklb_log::warn;
 
-use super::board::Board;
 use super::options::{Answer, RequestOptions};
+use super::progress::Board;
 use super::summary::{Stats, Summary};
 use crate::process::terminal::say;
 

@@ -1,24 +1,18 @@
-//! `zklb agent`.
+//! `zklb agent`: runs the roles of a file, and reloads that file at SIGHUP.
 
-mod clashes;
-mod configuration;
 mod detach;
-mod file;
 
 use std::convert::identity;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use zklb_log::{info, plural, warn};
 use zklb_sidecar::agent::{Agent, AgentSettings, Changes};
 
-use self::configuration::Configuration;
-use crate::flags::access_log::AccessLogFlags;
-use crate::flags::admin::AdminFlags;
-use crate::flags::control::ControlFlags;
-use crate::process::command_line::Typed;
-use crate::process::launch::cause;
+use crate::config::agent::AgentConfig;
+use crate::config::shared::{AccessLogFile, AdminPort, Control, ProcessConfig};
+use crate::config::sources::Sources;
 use crate::process::log;
 use crate::process::terminal::say;
 use crate::sidecars::{Hooks, Host};
@@ -29,9 +23,9 @@ use crate::sidecars::{Hooks, Host};
 )]
 pub(crate) struct Flags {
     #[command(flatten)]
-    typed: Typed,
+    sources: Sources,
 
-    /// A TOML file of [[listener]] and [[server]] tables, whose keys are the flags of client-runner and work-server
+    /// A TOML file of listener and server tables, whose keys are flags of client-runner and work-server
     #[arg(long, env = "ZKLB_CONFIG", value_name = "FILE")]
     config: PathBuf,
 
@@ -43,18 +37,18 @@ pub(crate) struct Flags {
     #[arg(long, conflicts_with = "check")]
     detach: bool,
 
-    /// Added once by each process on the way there.
+    /// Counts how often `--detach` has run this command again. See [`detach`].
     #[arg(long, hide = true, action = clap::ArgAction::Count)]
     detached: u8,
 
     #[command(flatten)]
-    control: ControlFlags,
+    control: Control,
 
     #[command(flatten)]
-    admin: AdminFlags,
+    admin: AdminPort,
 
     #[command(flatten)]
-    access_log: AccessLogFlags,
+    access_log: AccessLogFile,
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
@@ -64,68 +58,81 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         detach::AGENT.. => detach::wait_until_orphaned(),
         _ => return detach::pass_on(),
     }
-    // First, so that no SIGHUP ends the process.
+    // This comes first, so that a SIGHUP during the start does not end the process.
     let hangups = signal(SignalKind::hangup())?;
-    let configuration = Configuration::read(&flags.config)?;
+    let config = AgentConfig::read(&flags.config)?;
     if flags.check {
-        let roles = configuration.roles(identity)?;
-        for role in &roles {
-            role.validate().await.with_context(|| role.name().to_string())?;
-        }
-        return Ok(say(format_args!(
-            "{} is valid, with {}",
-            flags.config.display(),
-            plural(roles.len(), "role")
-        ))?);
+        return check(&config, &flags.config).await;
     }
-    let mut settings = configuration.process();
-    settings.control =
-        flags.control.control.clone().filter(|_| flags.typed.has("control")).or(settings.control);
-    settings.admin = flags.admin.admin.filter(|_| flags.typed.has("admin")).or(settings.admin);
-    let command = Command { flags, configuration, hangups };
-    command.adjust_log();
+    let process = flags.overrule(config.process.clone());
+    let reloader = Reloader { flags, config, hangups };
+    reloader.adjust_log();
     let host = Host::new()?;
-    let _log = match command.flags.typed.has("access-log") {
-        true => command.flags.access_log.open()?,
-        false => command.configuration.access_log().open()?,
-    };
-    let roles = command.configuration.roles(|service| host.join(service))?;
-    host.run(AgentSettings { labels_roles: true, ..settings }, roles, command).await
+    let _log = process.access_log.open()?;
+    let roles = reloader.config.roles(&|service| host.share_session(service))?;
+    host.run(AgentSettings { labels_roles: true, ..process.agent_settings() }, roles, reloader)
+        .await
 }
 
-struct Command {
+async fn check(config: &AgentConfig, path: &Path) -> anyhow::Result<()> {
+    let roles = config.roles(&identity)?;
+    for role in &roles {
+        role.validate().await.with_context(|| role.name().to_string())?;
+    }
+    Ok(say(format_args!("{} is valid, with {}", path.display(), plural(roles.len(), "role")))?)
+}
+
+impl Flags {
+    /// Replaces the file's settings by those that were typed as flags.
+    fn overrule(&self, mut process: ProcessConfig) -> ProcessConfig {
+        if self.sources.is_explicit("control") {
+            process.control = self.control.clone();
+        }
+        if self.sources.is_explicit("admin") {
+            process.admin = self.admin.clone();
+        }
+        if self.sources.is_explicit("access-log") {
+            process.access_log = self.access_log.clone();
+        }
+        process
+    }
+}
+
+/// Applies the file again at each SIGHUP.
+struct Reloader {
     flags: Flags,
-    /// The one in force.
-    configuration: Configuration,
+    /// The configuration in force.
+    config: AgentConfig,
     hangups: Signal,
 }
 
-impl Command {
+impl Reloader {
+    /// Applies the file's settings for the log, except those that were typed as flags.
     fn adjust_log(&self) {
-        let (level, format) = self.configuration.log();
-        let typed = &self.flags.typed;
+        let sources = &self.flags.sources;
         log::adjust(
-            (!typed.has("log")).then_some(level),
-            (!typed.has("log-format")).then_some(format),
+            (!sources.is_explicit("log")).then_some(self.config.logging.log),
+            (!sources.is_explicit("log-format")).then_some(self.config.logging.log_format),
         );
     }
 
     async fn try_reload(&mut self, agent: &mut Agent, host: &Host) -> anyhow::Result<Changes> {
-        let configuration = Configuration::read(&self.flags.config)?;
-        let fixed = configuration.needs_new_process(&self.configuration);
+        let config = AgentConfig::read(&self.flags.config)?;
+        let fixed = config.changes_that_need_an_upgrade(&self.config);
         ensure!(
             fixed.is_empty(),
             "a change of {} takes a new process; start one with the same control socket",
             fixed.join(" and ")
         );
-        let changes = agent.reload(configuration.roles(|service| host.join(service))?).await?;
-        self.configuration = configuration;
+        let roles = config.roles(&|service| host.share_session(service))?;
+        let changes = agent.reload(roles).await?;
+        self.config = config;
         self.adjust_log();
         Ok(changes)
     }
 }
 
-impl Hooks for Command {
+impl Hooks for Reloader {
     fn started(&mut self) {
         if self.flags.detach {
             detach::announce();
@@ -138,13 +145,13 @@ impl Hooks for Command {
 
     async fn reload(&mut self, agent: &mut Agent, host: &Host) {
         let outcome = self.try_reload(agent, host).await;
-        // Also after a bad file, so that a mistake in it does not keep a renewed certificate out.
+        // The TLS files are read even if the file is bad, so that a mistake in it does not keep a renewed certificate out.
         for error in agent.reload_tls().await.into_iter().filter_map(Result::err) {
             warn!("keeping the TLS files as they were: {error}");
         }
         match outcome {
             Ok(changes) => info!("reloaded {}: {changes}", self.flags.config.display()),
-            Err(error) => warn!("keeping the configuration as it was: {}", cause(&error)),
+            Err(error) => warn!("keeping the configuration as it was: {error:#}"),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::process::command_line::CommandLine;
+use crate::config::command_line::CommandLine;
 use crate::{runner, tool, work_server};
 
 #[derive(Debug, clap::Args)]

@@ -3,15 +3,15 @@
 use std::cell::Cell;
 
 use anyhow::{Context, anyhow, bail};
-use clap::builder::BoolishValueParser;
 use serde_json::json;
 use zklb_log::warn;
 use zklb_registry::{
     Address, Document, Draft, Error, Folder, Key, Registry, SettingsError, Snapshot, Store,
 };
 
-use crate::flags::zookeeper::ServiceFlags;
-use crate::process::launch::BAD_COMMAND_LINE;
+use crate::config::shared::Output;
+use crate::config::zookeeper::ServiceConfig;
+use crate::process::exit::BAD_COMMAND_LINE;
 use crate::process::signals;
 use crate::process::terminal::{json_line, say, tame};
 use crate::tool::target::Target;
@@ -47,13 +47,13 @@ pub(crate) enum Command {
         scope: Scope,
     },
     /// Removes every setting, even from a damaged document, and prints what was there
-    Reset(ServiceFlags),
+    Reset(ServiceConfig),
     /// Prints the settings now and at each change, until Ctrl-C
     Watch {
         #[command(flatten)]
         output: Output,
         #[command(flatten)]
-        service: ServiceFlags,
+        service: ServiceConfig,
     },
 }
 
@@ -64,14 +64,7 @@ pub(crate) struct Scope {
     server: Option<Target>,
 
     #[command(flatten)]
-    service: ServiceFlags,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Output {
-    /// Print one line of JSON
-    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
-    json: bool,
+    service: ServiceConfig,
 }
 
 fn keys() -> String {
@@ -83,7 +76,7 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
     let whole = |service| Scope { server: None, service };
     match command {
         Command::Get { key, output, scope } => {
-            scope.with(async |store, server| get(&store.read().await?, server, key, &output)).await
+            scope.with(async |store, server| get(&store.read().await?, server, key, output)).await
         }
         Command::Set { words, scope } => {
             let pairs = pairs(&words, scope.server.is_some()).context(BAD_COMMAND_LINE)?;
@@ -105,7 +98,7 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
                 .await
         }
         Command::Watch { output, service } => {
-            whole(service).with(async |store, _| watch(store, &output).await).await
+            whole(service).with(async |store, _| watch(store, output).await).await
         }
     }
 }
@@ -115,7 +108,7 @@ impl Scope {
         self,
         act: impl AsyncFnOnce(&Store, Option<&Address>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let registry = Registry::open(self.service.service()?);
+        let registry = Registry::open(self.service.load()?);
         let outcome = async {
             let listed = Folder::new(&registry).read().await?;
             let service = registry.service().name();
@@ -185,11 +178,13 @@ fn get(
     document: &Document,
     server: Option<&Address>,
     key: Option<Key>,
-    output: &Output,
+    output: Output,
 ) -> anyhow::Result<()> {
     let Some(key) = key else {
-        return server
-            .map_or_else(|| output.show(document), |server| output.show(&document.only(server)));
+        return server.map_or_else(
+            || print_document(document, output),
+            |server| print_document(&document.only(server), output),
+        );
     };
     let applies = |(owner, name, _): &(Option<&Address>, &str, _)| {
         (owner.is_none() || *owner == server)
@@ -230,37 +225,30 @@ fn show_edited(document: &Document) -> anyhow::Result<()> {
     for fault in document.faults() {
         warn!("the settings are still bad: {fault}");
     }
-    Output { json: false }.show(document)
+    print_document(document, Output { json: false })
 }
 
-async fn watch(store: &Store, output: &Output) -> anyhow::Result<()> {
+async fn watch(store: &Store, output: Output) -> anyhow::Result<()> {
     let mut settings = store.follow();
     let mut stop = Box::pin(signals::stop()?);
     loop {
         tokio::select! {
             () = &mut stop => return Ok(()),
-            document = settings.next() => output.show(&document)?,
+            document = settings.next() => print_document(&document, output)?,
         }
     }
 }
 
-impl Output {
-    fn show(&self, document: &Document) -> anyhow::Result<()> {
-        let version = document.version();
-        let draft = document.draft();
-        if self.json {
-            return Ok(say(json_line(
-                &json!({ "version": version, "settings": draft.to_json() }),
-            )?)?);
-        }
-        let line = |(server, name, value): (Option<&Address>, &str, String)| {
-            let server = server.map(|server| format!(" --server {server}")).unwrap_or_default();
-            format!("\n  {}{server}", tame(format!("{name}={value}").as_bytes(), &[]))
-        };
-        let lines = draft.entries().map(line).reduce(|all, line| all + &line);
-        Ok(say(format_args!(
-            "version {version}:{}",
-            lines.as_deref().unwrap_or(" nothing is set")
-        ))?)
+fn print_document(document: &Document, output: Output) -> anyhow::Result<()> {
+    let version = document.version();
+    let draft = document.draft();
+    if output.json {
+        return Ok(say(json_line(&json!({ "version": version, "settings": draft.to_json() }))?)?);
     }
+    let line = |(server, name, value): (Option<&Address>, &str, String)| {
+        let server = server.map(|server| format!(" --server {server}")).unwrap_or_default();
+        format!("\n  {}{server}", tame(format!("{name}={value}").as_bytes(), &[]))
+    };
+    let lines = draft.entries().map(line).reduce(|all, line| all + &line);
+    Ok(say(format_args!("version {version}:{}", lines.as_deref().unwrap_or(" nothing is set")))?)
 }

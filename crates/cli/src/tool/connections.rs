@@ -15,7 +15,7 @@ use zklb_net::canonical;
 use zklb_registry::{Address, Host, ParseError};
 use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
 
-use crate::flags::time;
+use crate::config::values::time;
 use crate::process::access_log::timestamp;
 use crate::process::terminal::{json_line, say, tame};
 

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 
 use zklb_client::ClientTls;
 
-use crate::flags::admin::listen;
-use crate::flags::listening_address;
-use crate::flags::reload;
-use crate::flags::zookeeper::ServiceFlags;
-use crate::process::command_line::Typed;
+use crate::config::sources::Sources;
+use crate::config::values::listening_address;
+use crate::config::zookeeper::ServiceConfig;
+use crate::process::admin::listen;
+use crate::process::reload;
 use crate::process::signals;
 use crate::process::terminal::say;
 use crate::tool::status::survey;
@@ -17,7 +17,7 @@ use crate::tool::status::survey;
 #[command(after_help = "It shows every service, unless --service names one.")]
 pub(crate) struct Flags {
     #[command(flatten)]
-    typed: Typed,
+    sources: Sources,
 
     /// Where to serve the page, and /metrics and /targets for Prometheus. It asks for no password: whoever can reach it sees every server
     #[arg(long, env = "ZKLB_DASHBOARD_LISTEN", value_name = "ADDR")]
@@ -25,14 +25,14 @@ pub(crate) struct Flags {
     listen: SocketAddr,
 
     #[command(flatten)]
-    service: ServiceFlags,
+    service: ServiceConfig,
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let stop = signals::stop()?;
     let listener = listen(flags.listen, "--listen").await?;
-    let _reload = reload::on_hangup(None, ClientTls::reload, &flags.service)?;
-    let mut survey = survey(flags.service, !flags.typed.is_set("service"))?;
+    let _reload = reload::on_hangup(None, ClientTls::reload, flags.service.zookeeper.has_tls())?;
+    let mut survey = survey(flags.service, !flags.sources.is_set("service"))?;
     say(format_args!("http://{}/", listener.local_addr()?))?;
     tokio::select! {
         () = stop => {}

@@ -13,9 +13,9 @@ use zklb_registry::{
 };
 use zklb_web::Survey;
 
-use crate::flags::zookeeper::ServiceFlags;
-use crate::flags::{pace, time};
-use crate::process::command_line::Typed;
+use crate::config::sources::Sources;
+use crate::config::values::{pace, time};
+use crate::config::zookeeper::ServiceConfig;
 use crate::process::signals;
 use crate::process::terminal::{BARS, say};
 use crate::tool::target::{Names, Target};
@@ -35,7 +35,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(5);
 )]
 pub(crate) struct Flags {
     #[command(flatten)]
-    typed: Typed,
+    sources: Sources,
 
     /// Sessions to move in a second [default: the server's rebalancing rate]
     #[arg(long, env = "ZKLB_DRAIN_RATE", value_name = "N", value_parser = pace)]
@@ -64,12 +64,12 @@ pub(crate) struct Which {
     server: Target,
 
     #[command(flatten)]
-    service: ServiceFlags,
+    service: ServiceConfig,
 }
 
 pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
-    let Flags { typed, rate, keep, wait, timeout, which } = flags;
-    typed.refuse(!wait, &["timeout"], "needs --wait")?;
+    let Flags { sources, rate, keep, wait, timeout, which } = flags;
+    sources.refuse_if(!wait, &["timeout"], "needs --wait")?;
     which
         .with(async |target, registry| {
             let folder = Folder::new(registry);
@@ -158,7 +158,7 @@ impl Which {
         self,
         act: impl AsyncFnOnce(&Target, &Registry) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let registry = Registry::open(self.service.service()?);
+        let registry = Registry::open(self.service.load()?);
         let outcome = act(&self.server, &registry).await;
         registry.close().await;
         outcome

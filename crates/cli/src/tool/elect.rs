@@ -9,8 +9,8 @@ use futures_util::{StreamExt, TryStreamExt};
 use zklb_election::{Election, Leadership, Observer};
 use zklb_log::warn;
 
-use crate::process::command_line::Typed;
-use crate::process::launch::BAD_COMMAND_LINE;
+use crate::config::sources::Sources;
+use crate::process::exit::BAD_COMMAND_LINE;
 use crate::process::signals;
 use crate::process::terminal::{say, tame};
 use crate::tool::wrapper::{self, ContenderFlags};
@@ -19,7 +19,7 @@ use crate::tool::wrapper::{self, ContenderFlags};
 #[command(after_help = wrapper::STATUSES)]
 pub(crate) struct Flags {
     #[command(flatten)]
-    typed: Typed,
+    sources: Sources,
 
     /// The election's path in ZooKeeper, such as /elections/scheduler
     path: String,
@@ -37,19 +37,19 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(
-    Flags { typed, path, watch, command, contender }: Flags,
+    Flags { sources, path, watch, command, contender }: Flags,
 ) -> anyhow::Result<()> {
-    typed.forbid_both("watch", "timeout")?;
-    typed.refuse(
+    sources.forbid_both("watch", "timeout")?;
+    sources.refuse_if(
         watch && command.is_empty(),
         &["id", "timeout"],
         "is for a candidate; leave it out with --watch",
     )?;
-    if command.is_empty() && !watch || !command.is_empty() && typed.has("watch") {
+    if command.is_empty() && !watch || !command.is_empty() && sources.is_explicit("watch") {
         return Err(anyhow!("give either a command or --watch").context(BAD_COMMAND_LINE));
     }
     if command.is_empty() {
-        return follow(Observer::open(contender.zookeeper.config()?, &path)?).await;
+        return follow(Observer::open(contender.zookeeper.load()?, &path)?).await;
     }
     let locks = contender.locks()?;
     let campaign = async {

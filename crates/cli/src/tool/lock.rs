@@ -5,14 +5,14 @@ use std::ffi::OsString;
 use clap::builder::BoolishValueParser;
 use zklb_lock::{Error, Guard};
 
-use crate::process::command_line::Typed;
+use crate::config::sources::Sources;
 use crate::tool::wrapper::{self, ContenderFlags};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = wrapper::STATUSES)]
 pub(crate) struct Flags {
     #[command(flatten)]
-    typed: Typed,
+    sources: Sources,
 
     /// The lock's path in ZooKeeper, such as /locks/backup
     path: String,
@@ -34,11 +34,9 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
-    let (shared, write) = flags
-        .typed
-        .either(("shared", flags.shared.then_some(())), ("write", flags.write.then_some(())))?;
-    let shared = shared.is_some();
-    let write = write.is_some();
+    let mode = flags.sources.either("shared", "write")?;
+    let shared = flags.shared && mode == Some("shared");
+    let write = flags.write && mode == Some("write");
     let locks = flags.contender.locks()?;
     let path = &flags.path;
     let acquire = async {

@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
 use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use zklb_lock::Participant;
@@ -11,7 +10,8 @@ use zklb_lock::inspect::{Inspector, Participants};
 use zklb_log::plural;
 use zklb_zk::{NodePath, ZooKeeper};
 
-use crate::flags::zookeeper::ZooKeeperFlags;
+use crate::config::shared::Output;
+use crate::config::zookeeper::ZooKeeperConfig;
 use crate::process::terminal::{json_line, say, shown};
 
 const MAX_ID: usize = 100;
@@ -23,21 +23,20 @@ pub(crate) struct Flags {
     /// The path of a mutex, read-write lock, semaphore or election, such as /locks/backup
     path: NodePath,
 
-    /// Print one line of JSON
-    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
 
     #[command(flatten)]
-    zookeeper: ZooKeeperFlags,
+    zookeeper: ZooKeeperConfig,
 }
 
-pub(crate) async fn run(Flags { path, json, zookeeper }: Flags) -> anyhow::Result<()> {
-    let zk = ZooKeeper::open(zookeeper.config()?);
+pub(crate) async fn run(Flags { path, output, zookeeper }: Flags) -> anyhow::Result<()> {
+    let zk = ZooKeeper::open(zookeeper.load()?);
     let found =
         async { Inspector::new(zk.clone(), path.as_str())?.participants(usize::MAX).await }.await;
     zk.close().await;
     let found = found?;
-    Ok(say(if json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)
+    Ok(say(if output.json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)
 }
 
 fn as_json(path: &NodePath, Participants { holders, waiters, .. }: &Participants) -> Value {
@@ -77,7 +76,7 @@ fn table(path: &NodePath, found: Participants) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&text).trim_end().into())
 }
 
-/// The path may be the folder of the lock that was meant, so its children are named.
+/// Describes a path that nobody holds. Its children are listed, since it may be the parent of the lock that was meant.
 fn idle(path: &NodePath, mut others: Vec<String>) -> String {
     let mut text = format!("nobody holds {path}");
     if !others.is_empty() {

@@ -4,8 +4,8 @@ use anyhow::{anyhow, ensure};
 use zklb_log::plural;
 use zklb_registry::{NodePath, Registry};
 
-use crate::flags::zookeeper::ServiceFlags;
-use crate::process::launch::BAD_COMMAND_LINE;
+use crate::config::zookeeper::ServiceConfig;
+use crate::process::exit::BAD_COMMAND_LINE;
 use crate::process::terminal::say;
 
 #[derive(Debug, clap::Args)]
@@ -19,7 +19,7 @@ pub(crate) struct Flags {
     paths: Vec<NodePath>,
 
     #[command(flatten)]
-    service: ServiceFlags,
+    service: ServiceConfig,
 }
 
 fn below_root(text: &str) -> anyhow::Result<NodePath> {
@@ -32,7 +32,7 @@ pub(crate) async fn run(Flags { paths, service }: Flags) -> anyhow::Result<()> {
     if !service.zookeeper.has_user() {
         return Err(anyhow!("give --zk-user, to say who has the rights").context(BAD_COMMAND_LINE));
     }
-    let registry = Registry::open(service.service()?);
+    let registry = Registry::open(service.load()?);
     let report = |done: Vec<(NodePath, usize)>| {
         done.iter().try_for_each(|(path, count)| match count {
             0 => say(format_args!("created {path}, which did not exist")),

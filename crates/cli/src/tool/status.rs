@@ -13,8 +13,9 @@ use tokio::time::{sleep, timeout};
 use zklb_log::warn;
 use zklb_web::{ServiceStatus, Survey};
 
-use crate::flags::zookeeper::ServiceFlags;
-use crate::process::command_line::Typed;
+use crate::config::shared::Output;
+use crate::config::sources::Sources;
+use crate::config::zookeeper::ServiceConfig;
 use crate::process::signals;
 use crate::process::terminal::{BARS, json_line, say};
 
@@ -25,34 +26,39 @@ const WATCH_PERIOD: Duration = Duration::from_millis(250);
 const OVERDUE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Without --json it shows every service, unless --service names one.")]
+#[command(
+    after_help = "Without --json it shows every service, unless --service names one. With --json it prints only --service, \
+    and under --watch prints it again at each change."
+)]
 pub(crate) struct Flags {
     #[command(flatten)]
-    typed: Typed,
+    sources: Sources,
 
     /// Keep the view up to date until Ctrl-C
     #[arg(long, env = "ZKLB_STATUS_WATCH", value_parser = BoolishValueParser::new())]
     watch: bool,
 
-    /// Print --service as one line of JSON, and under --watch again at each change
-    #[arg(long, env = "ZKLB_JSON", value_parser = BoolishValueParser::new())]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
 
     /// Every service; with --json, a line for each
     #[arg(long, env = "ZKLB_ALL", value_parser = BoolishValueParser::new())]
     all: bool,
 
     #[command(flatten)]
-    service: ServiceFlags,
+    service: ServiceConfig,
 }
 
-pub(crate) fn survey(service: ServiceFlags, all: bool) -> anyhow::Result<Survey> {
-    Ok(if all { Survey::all } else { Survey::of }(service.service()?))
+pub(crate) fn survey(service: ServiceConfig, all: bool) -> anyhow::Result<Survey> {
+    Ok(if all { Survey::all } else { Survey::of }(service.load()?))
 }
 
-pub(crate) async fn run(Flags { typed, watch, json, all, service }: Flags) -> anyhow::Result<()> {
-    typed.forbid_both("all", "service")?;
-    let all = all && !typed.has("service") || !json && !typed.is_set("service");
+pub(crate) async fn run(
+    Flags { sources, watch, output, all, service }: Flags,
+) -> anyhow::Result<()> {
+    let json = output.json;
+    sources.forbid_both("all", "service")?;
+    let all = all && !sources.is_explicit("service") || !json && !sources.is_set("service");
     let mut survey = survey(service, all)?;
     let outcome = if watch {
         tokio::select! {

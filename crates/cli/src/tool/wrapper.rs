@@ -20,9 +20,9 @@ pub(crate) use self::exec::{EXEC, Exec};
 use self::signals::{Signals, act_by_default};
 use self::supervision::{Ending, supervise};
 pub(crate) use self::watchdog::{WATCHDOG, Watchdog};
-use crate::flags::time_in;
-use crate::flags::zookeeper::ZooKeeperFlags;
-use crate::process::launch::Status;
+use crate::config::values::time_in;
+use crate::config::zookeeper::ZooKeeperConfig;
+use crate::process::exit::Status;
 
 pub(crate) const STATUSES: &str = "The exit status is the command's, or 128 plus the signal that \
     ended it; 123 if the hold was lost, 124 after --timeout, 125 if zklb failed, 126 if the command \
@@ -36,7 +36,7 @@ const NAME_WITHIN: Duration = Duration::from_secs(1);
 const MAX_NAMED: usize = 3;
 
 #[derive(Debug, clap::Args)]
-#[command(about = None, long_about = None)]
+#[command(next_help_heading = "Waiting in line")]
 pub(crate) struct ContenderFlags {
     /// Give up after waiting this long for others; 0 does not wait [default: no limit]
     #[arg(long, env = "ZKLB_LOCK_TIMEOUT", value_name = "TIME")]
@@ -52,7 +52,7 @@ pub(crate) struct ContenderFlags {
     naming: Library,
 
     #[command(flatten)]
-    pub(crate) zookeeper: ZooKeeperFlags,
+    pub(crate) zookeeper: ZooKeeperConfig,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -63,7 +63,7 @@ enum Library {
 
 impl ContenderFlags {
     pub(crate) fn locks(&self) -> anyhow::Result<Locks> {
-        let config = self.zookeeper.config().map_err(as_ours)?;
+        let config = self.zookeeper.load().map_err(|error| as_ours(error.into()))?;
         let locks = Locks::open(config).with_naming(match self.naming {
             Library::Curator => Naming::Curator,
             Library::Kazoo => Naming::Kazoo,

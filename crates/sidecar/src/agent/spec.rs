@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use zklb_net::tls::TlsError;
@@ -85,17 +85,6 @@ impl RoleSpec {
             }
         };
         RoleName { kind, service: self.service.clone(), listens_on, program }
-    }
-
-    /// The ports that it listens on, each with its IP address if that is known before it starts.
-    pub fn ports(&self) -> Vec<(Option<IpAddr>, u16)> {
-        let split = |address: SocketAddr| (Some(address.ip()), address.port());
-        let entrance = match &self.sidecar {
-            Sidecar::Listener { address, .. } => Some(split(*address)),
-            Sidecar::Forwarder { server, port, .. } => Some((server.chosen_ip(), *port)),
-            Sidecar::Observer { .. } => None,
-        };
-        entrance.into_iter().chain(self.agent_check.map(split)).collect()
     }
 
     /// Fails if the role is a forwarder that would refuse to start on this machine. No port is opened.

@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::Context;
 
-use crate::process::launch::Status;
+use crate::process::exit::Status;
 
 /// The number of `--detached` flags that the agent itself has.
 pub(super) const AGENT: u8 = 2;

@@ -5,10 +5,10 @@ use std::{env, io};
 
 use zklb_log::warn;
 
-use crate::flags::zookeeper::PASSWORD;
+use crate::config::zookeeper::PASSWORD;
 
 /// How we hold this lock must not decide how the command holds its own.
-const OF_THIS_HOLD: [&str; 4] = ["ZKLB_SHARED", "ZKLB_WRITE", "ZKLB_ELECT_WATCH", "ZKLB_WATCH"];
+const OF_THIS_HOLD: [&str; 3] = ["ZKLB_SHARED", "ZKLB_WRITE", "ZKLB_ELECT_WATCH"];
 /// What a health check sends often holds a program's password.
 const CHECK_SEND: &str = "ZKLB_CHECK_SEND";
 

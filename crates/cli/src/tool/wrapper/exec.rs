@@ -8,7 +8,7 @@ use std::process::{self, Command};
 
 use anyhow::anyhow;
 
-use crate::process::launch::Status;
+use crate::process::exit::Status;
 
 /// The name stays, since a wrapper may have been running while its binary was replaced.
 pub(crate) const EXEC: &str = "tether";

@@ -12,7 +12,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::timeout;
 
-use crate::process::launch::Status;
+use crate::process::exit::Status;
 
 /// How soon to look again for processes that were forked while their parents were being killed.
 const SWEEP_PAUSE: Duration = Duration::from_millis(10);

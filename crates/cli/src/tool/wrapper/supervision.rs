@@ -17,7 +17,7 @@ use super::exec::own_binary;
 use super::job::Job;
 use super::signals::{Caught, Signals, act_by_default};
 use super::watchdog::WATCHDOG;
-use crate::process::launch::Status;
+use crate::process::exit::Status;
 
 /// Time for a program that handles Ctrl-Z itself to put the terminal in order.
 const SUSPEND_GRACE: Duration = Duration::from_millis(100);

@@ -15,7 +15,7 @@ use super::channel::{self, Order, Report};
 use super::exec::Exec;
 use super::job::Job;
 use super::signals::Signals;
-use crate::process::launch::Status;
+use crate::process::exit::Status;
 
 /// Unlike anything that people type, since clap suggests hidden subcommands too.
 pub(crate) const WATCHDOG: &str = "tether-watchdog";

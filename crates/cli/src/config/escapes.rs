@@ -1,4 +1,4 @@
-//! Bytes as they are typed, with the escapes of C and of HAProxy's checks.
+//! The parser for `--check-send` and `--check-expect`, which take the backslash escapes of C and of HAProxy's checks.
 
 use anyhow::{Context, bail};
 use zklb_server::Bytes;

@@ -1,4 +1,4 @@
-//! The agent's file as keys and values, each with its line. What they mean is not known here.
+//! Parses the agent's TOML file into tables of keys and values, each with its line from the parser's spans.
 
 use std::fs;
 use std::io::Read;
@@ -13,14 +13,21 @@ const MAX_SIZE: u64 = 4 << 20;
 #[derive(Debug)]
 pub(super) struct File {
     pub(super) path: PathBuf,
+    /// The entries above the first table.
     pub(super) top: Vec<Entry>,
     /// In the file's order.
     pub(super) tables: Vec<Table>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum TableKind {
+    Listener,
+    Server,
+}
+
 #[derive(Debug)]
 pub(super) struct Table {
-    pub(super) name: String,
+    pub(super) kind: TableKind,
     pub(super) line: usize,
     pub(super) entries: Vec<Entry>,
 }
@@ -28,23 +35,25 @@ pub(super) struct Table {
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub(super) key: String,
-    /// As it would be typed after the flag.
+    /// The text for the setting's parser, which is the same as would follow the flag.
     pub(super) value: String,
     pub(super) is_list: bool,
+    /// Whether this is a switch whose value means "false". It is set when the key is checked.
+    pub(super) is_switched_off: bool,
     pub(super) line: usize,
 }
 
 impl File {
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
-        let mut saved = Vec::new();
+        let mut bytes = Vec::new();
         let shown = path.display();
         let read =
-            fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut saved));
+            fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
         ensure!(
             read.with_context(|| format!("cannot read {shown}"))? as u64 <= MAX_SIZE,
             "{shown} is over 4 MiB"
         );
-        let text = String::from_utf8(saved).ok().filter(|text| !text.contains('\0'));
+        let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         Self::parse(
             path,
             &text.with_context(|| format!("{shown} is not UTF-8 text; save it as that"))?,
@@ -53,8 +62,8 @@ impl File {
 
     pub(super) fn parse(path: &Path, text: &str) -> anyhow::Result<Self> {
         let mut file = Self { path: path.into(), top: Vec::new(), tables: Vec::new() };
-        let ends = Vec::from_iter(text.match_indices('\n').map(|(offset, _)| offset));
-        let line = |offset| 1 + ends.partition_point(|end| *end < offset);
+        let line_ends = Vec::from_iter(text.match_indices('\n').map(|(offset, _)| offset));
+        let line = |offset| 1 + line_ends.partition_point(|end| *end < offset);
         let document = DeTable::parse(text).map_err(|error| {
             let line = line(error.span().map_or(0, |it| it.start));
             let hint = text.lines().nth(line - 1).and_then(hint).unwrap_or_default();
@@ -68,9 +77,9 @@ impl File {
                 false => "takes a string, a number or true",
             };
             let is_list = value.get_ref().is_array();
-            let value = as_typed(value.get_ref());
+            let value = as_text(value.get_ref());
             let value = value.ok_or_else(|| file.error(line, format!("{key:?} {problem}")))?;
-            anyhow::Ok(Entry { key, value, is_list, line })
+            anyhow::Ok(Entry { key, value, is_list, is_switched_off: false, line })
         };
         for (key, value) in document.get_ref() {
             let items =
@@ -86,11 +95,9 @@ impl File {
                 let entries = table.iter().map(|(key, value)| entry(&file, key, value));
                 let mut entries = entries.collect::<anyhow::Result<Vec<_>>>()?;
                 entries.sort_by_key(|entry| entry.line);
-                file.tables.push(Table {
-                    name: key.get_ref().to_string(),
-                    line: line(start),
-                    entries,
-                });
+                let kind = table_kind(key.get_ref())
+                    .map_err(|problem| file.error(line(start), problem))?;
+                file.tables.push(Table { kind, line: line(start), entries });
             }
         }
         file.top.sort_by_key(|entry| entry.line);
@@ -103,7 +110,25 @@ impl File {
     }
 }
 
-/// What usually mends a `line` that is not TOML. It repeats nothing of the line, which may hold a password.
+fn table_kind(name: &str) -> Result<TableKind, String> {
+    match name {
+        "listener" => Ok(TableKind::Listener),
+        "server" => Ok(TableKind::Server),
+        _ => {
+            let likely = nearest(name, ["listener", "server"].into_iter());
+            Err(format!("unknown table {name:?}; the nearest is [[{likely}]]"))
+        }
+    }
+}
+
+/// The one of the `known` names that is most like the mistyped one.
+pub(super) fn nearest<'a>(mistyped: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
+    let mistyped = mistyped.trim_start_matches('-').to_lowercase();
+    let similarity = |name: &str| strsim::jaro_winkler(&mistyped, name);
+    known.max_by(|a, b| similarity(a).total_cmp(&similarity(b))).unwrap_or_default()
+}
+
+/// The usual fix for a `line` that is not valid TOML. It repeats nothing of the line, which may hold a password.
 fn hint(line: &str) -> Option<&'static str> {
     let value = line.split_once('=').map(|(_, value)| value.trim());
     if line.contains(['\u{a0}', '“', '”', '‘', '’']) {
@@ -117,8 +142,8 @@ fn hint(line: &str) -> Option<&'static str> {
     }
 }
 
-/// A list is its items with commas between them, as `--zk` and `--servers` take it.
-fn as_typed(value: &DeValue<'_>) -> Option<String> {
+/// A value as text. The items of a list are joined by commas, as `--zk` and `--servers` take them.
+fn as_text(value: &DeValue<'_>) -> Option<String> {
     Some(match value {
         DeValue::String(text) => text.to_string(),
         DeValue::Integer(number) => {
@@ -127,7 +152,7 @@ fn as_typed(value: &DeValue<'_>) -> Option<String> {
         DeValue::Float(number) => number.as_str().into(),
         DeValue::Boolean(flag) => flag.to_string(),
         DeValue::Array(items) => {
-            items.iter().map(|item| as_typed(item.get_ref())).collect::<Option<Vec<_>>>()?.join(",")
+            items.iter().map(|item| as_text(item.get_ref())).collect::<Option<Vec<_>>>()?.join(",")
         }
         DeValue::Datetime(_) | DeValue::Table(_) => return None,
     })

@@ -1,26 +1,31 @@
 use std::convert::identity;
 
-use zklb_sidecar::agent::Sidecar;
+use tracing::level_filters::LevelFilter;
+use zklb_sidecar::agent::{AgentSettings, Sidecar};
 
 use super::*;
+use crate::process::log::Format;
 
-const SAMPLE: &str = include_str!("../../../../../../tests/samples/agent/1.toml");
+const SAMPLE: &str = include_str!("../../../../../tests/samples/agent/1.toml");
 
-fn read(text: &str) -> anyhow::Result<Configuration> {
-    Configuration::new(File::parse(Path::new("/etc/agent.toml"), text)?)
+fn read(text: &str) -> anyhow::Result<AgentConfig> {
+    AgentConfig::new(File::parse(Path::new("/etc/agent.toml"), text)?)
 }
 
 fn roles(text: &str) -> anyhow::Result<Vec<RoleSpec>> {
-    read(text)?.roles(identity)
+    read(text)?.roles(&identity)
 }
 
 #[test]
 fn version_1_is_read_whole() {
     let configuration = read(SAMPLE).unwrap();
-    let AgentSettings { control, admin, threads, .. } = configuration.process();
+    let AgentSettings { control, admin, threads, .. } = configuration.process.agent_settings();
     assert_eq!((control, admin), (Some("/etc/agent.sock".into()), "127.0.0.1:9090".parse().ok()));
     assert_eq!(threads, 2.try_into().ok());
-    assert_eq!(configuration.log(), (LevelFilter::DEBUG, Format::Text));
+    assert_eq!(
+        (configuration.logging.log, configuration.logging.log_format),
+        (LevelFilter::DEBUG, Format::Text)
+    );
 
     let expected = [
         (
@@ -40,7 +45,7 @@ fn version_1_is_read_whole() {
         ),
         ("the observer of 127.0.0.1:6379 (redis)", &["weight: 3", "rebalance: false"]),
     ];
-    let roles = configuration.roles(identity).unwrap();
+    let roles = configuration.roles(&identity).unwrap();
     assert_eq!(roles.len(), expected.len());
     for (role, (name, parts)) in roles.iter().zip(expected) {
         let sidecar: &Sidecar = &role.sidecar;
@@ -72,9 +77,18 @@ fn an_error_has_the_line_and_the_cause() {
             "\n[[listeners]]\nlisten = 1",
             r#"2: unknown table "listeners"; the nearest is [[listener]]"#,
         ),
-        ("[[server]]\nforward = 1\n\nweight = 0", "4: invalid value '0' for 'weight"),
-        ("weight = 0\n[[listener]]\nlisten = 1", "1: invalid value '0' for 'weight"),
-        ("[[server]]\nforward = 1\nplain = 'perhaps'", "3: invalid value 'perhaps' for 'plain"),
+        (
+            "[[server]]\nforward = 1\n\nweight = 0",
+            "4: invalid value for weight: write a whole number",
+        ),
+        (
+            "weight = 0\n[[listener]]\nlisten = 1",
+            "1: invalid value for weight: write a whole number",
+        ),
+        (
+            "[[server]]\nforward = 1\nplain = 'perhaps'",
+            "3: invalid value for plain: write true or false",
+        ),
         ("[[server]]\nforward = 1\nzk = 'a'", "3: zk is for the whole agent"),
         ("[[server]]\nobserve = 1\nport = 2", "3: port cannot be used with observe"),
         ("[[server]]\nservice = 'a'", "1: a server needs forward or observe"),
@@ -114,6 +128,25 @@ fn an_error_has_the_line_and_the_cause() {
         ("[[server]]\nforward = 1\nforward = 2", "3: duplicate key"),
         ("[listener.redis]\nlisten = 1", r#"1: "redis" is a table within a table"#),
         ("[[server]]\nforward = 1\nzone = 2026-01-01", r#"3: "zone" takes a string"#),
+        (
+            "[[server]]\nforward = 1\nprotocol = 'ftp'",
+            "3: invalid value for protocol: write one of grpc, ",
+        ),
+        ("[[server]]\nforward = 1\ntls-cert = ''", "3: invalid value for tls-cert: it is empty"),
+        ("tls-key = 'k'\n[[server]]\nforward = 1", "1: tls-key (or its variable) needs tls-cert"),
+        (
+            "tls-ca = 'a'\n[[listener]]\nlisten = 1\ntls-ca = 'b --ha'",
+            r#"4: the CA file "/etc/b --ha""#,
+        ),
+        (
+            "\nha = true\n[[server]]\nobserve = 1",
+            "2: ha (or its variable) cannot be used with observe",
+        ),
+        ("[[server]]\nobserve = 1\nrebalance-rate = 5", "3: rebalance-rate needs protocol"),
+        (
+            "protocol = 'mqtt'\n[[listener]]\nlisten = 1\nrebalance-streams = true",
+            "4: rebalance-streams needs protocol",
+        ),
         ("zk = 'a'", "1: there is no [[listener]] and no [[server]]"),
     ] {
         let found = roles(text).err().unwrap().to_string();
@@ -139,5 +172,22 @@ fn a_role_changes_only_with_the_keys_that_it_has() {
 #[test]
 fn the_log_can_change_in_a_running_agent_and_the_ensemble_cannot() {
     let edited = SAMPLE.replace("debug", "warn").replace("zk1", "zk3").replace("admin = 9090", "");
-    assert_eq!(read(&edited).unwrap().needs_new_process(&read(SAMPLE).unwrap()), ["admin", "zk"]);
+    assert_eq!(
+        read(&edited).unwrap().changes_that_need_an_upgrade(&read(SAMPLE).unwrap()),
+        ["admin", "zk"]
+    );
+}
+
+#[test]
+fn a_protocol_at_the_top_reaches_every_server_and_no_listener() {
+    let text = "protocol = 'mqtt'\nrebalance-streams = true\n[[server]]\nforward = 1\n[[server]]\nobserve = 2\n\
+                [[listener]]\nlisten = 3\n[[listener]]\nlisten = 4\nprotocol = 'grpc'";
+    let sidecars = roles(text).unwrap().into_iter().map(|role| format!("{:?}", role.sidecar));
+    let protocols = sidecars.map(|it| ["Mqtt", "Grpc"].into_iter().find(|name| it.contains(name)));
+    assert_eq!(Vec::from_iter(protocols), [Some("Mqtt"), Some("Mqtt"), None, Some("Grpc")]);
+}
+
+#[test]
+fn a_switch_that_is_off_overrules_the_top_and_conflicts_with_nothing() {
+    assert_eq!(roles("ha = true\n[[server]]\nobserve = 1\nha = 'no'").unwrap().len(), 1);
 }

@@ -1,4 +1,4 @@
-//! SIGHUP, which has the TLS files read again.
+//! Reading the TLS files again at SIGHUP.
 
 use std::io;
 use std::sync::Arc;
@@ -9,18 +9,16 @@ use tokio_util::task::AbortOnDropHandle;
 use zklb_log::{access, info, warn};
 use zklb_server::TlsError;
 
-use crate::flags::zookeeper::ServiceFlags;
-
 /// Reloads `files` at each SIGHUP, until the handle is dropped. From now on SIGHUP does not end the process,
-/// even if there are none, since supervisors and log rotation send it to mean "reload".
+/// even if there are no files, since supervisors and log rotation send it to mean "reload".
 pub(crate) fn on_hangup<Tls: Send + Sync + 'static>(
     files: Option<Tls>,
     reload: fn(&Tls) -> Result<(), TlsError>,
-    service: &ServiceFlags,
+    zookeeper_has_tls: bool,
 ) -> io::Result<AbortOnDropHandle<()>> {
     let mut hangups = signal(SignalKind::hangup())?;
     let files = files.map(Arc::new);
-    let without_files = match service.zookeeper.has_tls() {
+    let without_files = match zookeeper_has_tls {
         true => "the TLS files for ZooKeeper are read again at the next reconnect",
         false if access::is_enabled() => "opening the access log again",
         false => "ignoring SIGHUP, since there are no TLS files to read again",

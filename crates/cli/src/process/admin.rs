@@ -1,4 +1,4 @@
-//! `--admin`, and listening for HTTP.
+//! The admin port, which serves metrics, liveness and readiness over HTTP.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -10,29 +10,17 @@ use tokio_util::task::AbortOnDropHandle;
 use zklb_log::info;
 use zklb_net::sys::{self, Traffic};
 
-use crate::flags::listening_address;
 use crate::process::access_log;
 
-#[derive(Debug, clap::Args)]
-#[command(about = None, long_about = None)]
-pub(crate) struct AdminFlags {
-    /// Serve /metrics, /healthz and /readyz here: 9090 for loopback, or :9090 for every address
-    #[arg(long, env = "ZKLB_ADMIN", value_name = "ADDR", value_parser = listening_address)]
-    pub(crate) admin: Option<SocketAddr>,
-}
-
-/// The admin port, if one was asked for. It is bound first, so that a clash stops a command before
-/// the command has done anything.
+/// A bound admin port. A command binds it first, so that a port in use stops the command before it has done anything.
 pub(crate) struct Admin(pub(crate) TcpListener);
 
-impl AdminFlags {
-    pub(crate) async fn bind(&self) -> anyhow::Result<Option<Admin>> {
-        let Some(address) = self.admin else { return Ok(None) };
-        Ok(Some(Admin(listen(address, "--admin").await?)))
-    }
-}
-
 impl Admin {
+    pub(crate) async fn bind(address: Option<SocketAddr>) -> anyhow::Result<Option<Self>> {
+        let Some(address) = address else { return Ok(None) };
+        Ok(Some(Self(listen(address, "--admin").await?)))
+    }
+
     /// Serves until the handle is dropped.
     pub(crate) fn serve<M: Clone + Send + Sync + 'static, E: Display + 'static>(
         self,
@@ -43,11 +31,11 @@ impl Admin {
         if let Ok(address) = self.0.local_addr() {
             info!("metrics at http://{address}/metrics");
         }
-        let other = monitor.clone();
+        let for_readiness = monitor.clone();
         let admin = zklb_web::admin(
             self.0,
             move || metrics(&monitor) + &process_metrics(),
-            move || ready(&other),
+            move || ready(&for_readiness),
         );
         AbortOnDropHandle::new(tokio::spawn(admin))
     }
@@ -66,6 +54,7 @@ fn process_metrics() -> String {
     )
 }
 
+/// Binds a port for HTTP. An error names the `flag` that has set the address.
 pub(crate) async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let listener = sys::listen(address, Traffic::Bytes).await;
     listener.with_context(|| format!("cannot listen on {address} for {flag}"))

@@ -1,0 +1,214 @@
+//! The groups of settings that several kinds of server share.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use zklb_protocols::has_lossless_moves;
+use zklb_registry::{Service, settings};
+use zklb_server::{Builder, Bytes, Host, Server, StreamProtocol};
+use zklb_sidecar::Check;
+
+use crate::config::escapes::unescape;
+use crate::config::shared::{AllowList, DrainTimeout, Zone};
+use crate::config::sources::Sources;
+use crate::config::values::{self, ProtocolName, SettingFlag, parser};
+
+/// The settings that mean nothing to a server whose connections never move.
+pub(super) const REBALANCE_TUNING: &[&str] = &["rebalance-rate", "rebalance-tolerance"];
+
+/// What every server publishes about itself, and how it keeps to its share.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Registration")]
+pub(super) struct Registration {
+    /// What clients should dial [default: the listening address]
+    #[arg(long, env = "ZKLB_ADVERTISE", value_name = "HOST[:PORT]", value_parser = values::advertised_address)]
+    advertise: Option<(Host, Option<u16>)>,
+
+    /// The cap on connections [default: what open files allow]
+    #[arg(optional_setting = &settings::MAX_CONNECTIONS, value_parser = parser(&settings::MAX_CONNECTIONS))]
+    max_connections: Option<NonZeroU32>,
+
+    /// Capacity relative to the other servers
+    #[arg(setting = &settings::WEIGHT, value_parser = parser(&settings::WEIGHT))]
+    weight: NonZeroU32,
+
+    /// Raise this server's share from a tenth to the whole over this time
+    #[arg(setting = &settings::SLOW_START, value_parser = parser(&settings::SLOW_START))]
+    slow_start: Duration,
+
+    #[command(flatten)]
+    zone: Zone,
+
+    #[command(flatten)]
+    rebalancing: Rebalancing,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Moving connections")]
+struct Rebalancing {
+    /// Keep the connections that are over this server's share
+    #[arg(long, env = "ZKLB_NO_REBALANCE", value_parser = BoolishValueParser::new())]
+    no_rebalance: bool,
+
+    /// The most connections to move in a second
+    #[arg(setting = &settings::REBALANCE_RATE, value_parser = parser(&settings::REBALANCE_RATE))]
+    rebalance_rate: f64,
+
+    /// Move nothing while the gap to the least loaded server is within this
+    #[arg(setting = &settings::REBALANCE_TOLERANCE, value_parser = parser(&settings::REBALANCE_TOLERANCE))]
+    rebalance_tolerance: f64,
+
+    #[command(flatten)]
+    drain: DrainTimeout,
+}
+
+impl Registration {
+    pub(super) fn builder(&self, service: Service) -> Builder {
+        let mut server = Server::builder()
+            .register(service)
+            .max_connections(self.max_connections)
+            .weight(self.weight)
+            .slow_start(self.slow_start)
+            .rebalance(!self.rebalancing.no_rebalance)
+            .rebalance_rate(self.rebalancing.rebalance_rate)
+            .rebalance_tolerance(self.rebalancing.rebalance_tolerance)
+            .drain_timeout(self.rebalancing.drain.drain_timeout);
+        if let Some((host, port)) = self.advertise.clone() {
+            server = server.advertise(host, port);
+        }
+        if let Some(zone) = self.zone.name() {
+            server = server.zone(zone);
+        }
+        server
+    }
+}
+
+/// The settings of a server that accepts connections itself, which an observer does not.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Accepting connections")]
+pub(super) struct Admission {
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, env = "ZKLB_PORT", default_value_t = 18080)]
+    pub(super) port: u16,
+
+    /// The address to listen on [default: the one that reaches ZooKeeper]
+    #[arg(long, env = "ZKLB_BIND", value_name = "IP", value_parser = values::ip)]
+    pub(super) bind: Option<IpAddr>,
+
+    #[command(flatten)]
+    allowed: AllowList,
+
+    /// Active/standby: only the service's elected server registers and admits
+    #[arg(long, env = "ZKLB_HA", value_parser = BoolishValueParser::new())]
+    pub(super) ha: bool,
+
+    /// The largest hello that a client may send
+    #[arg(setting = &settings::MAX_HELLO, value_parser = parser(&settings::MAX_HELLO))]
+    pub(super) max_hello: usize,
+
+    /// How long a new connection has for its handshake
+    #[arg(setting = &settings::HELLO_TIMEOUT, value_parser = parser(&settings::HELLO_TIMEOUT))]
+    hello_timeout: Duration,
+
+    /// The most unfinished handshakes; the oldest are closed to make room
+    #[arg(setting = &settings::MAX_HANDSHAKES, value_parser = parser(&settings::MAX_HANDSHAKES))]
+    max_handshakes: NonZeroU32,
+}
+
+impl Admission {
+    pub(super) fn warn_of_unused(&self, sources: &Sources) {
+        sources.warn_if(self.ha, REBALANCE_TUNING, "with --ha, where nothing moves");
+    }
+
+    /// Adds these settings to `server`, except `max_hello`, which not every such server has a use for.
+    pub(super) fn apply(&self, server: Builder) -> Builder {
+        let server = server
+            .ha(self.ha)
+            .allow(self.allowed.allow.clone())
+            .max_handshakes(self.max_handshakes)
+            .hello_timeout(self.hello_timeout);
+        self.bind.into_iter().fold(server, Builder::ip)
+    }
+}
+
+/// How a forwarder or an observer has its program's clients reconnect elsewhere.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Moving connections")]
+pub(super) struct StreamMoves {
+    /// The program's protocol, in which its clients are asked to reconnect; an observer needs listeners with --protocol
+    #[arg(long, env = "ZKLB_PROTOCOL", ignore_case = true)]
+    protocol: Option<ProtocolName>,
+
+    /// Also make moves for balance that can lose something; a forwarder without --protocol resets streams
+    #[arg(long, env = "ZKLB_REBALANCE_STREAMS", value_parser = BoolishValueParser::new())]
+    pub(super) rebalance_streams: bool,
+}
+
+impl StreamMoves {
+    pub(super) fn protocol(&self) -> Option<StreamProtocol> {
+        self.protocol.map(Into::into)
+    }
+
+    pub(super) fn warn_of_unused(&self, sources: &Sources) {
+        let Some(protocol) = self.protocol() else { return };
+        sources.warn_if(
+            sources.is_explicit("no-rebalance"),
+            &["rebalance-streams"],
+            "with --no-rebalance, unless a live setting overrules that",
+        );
+        sources.warn_if(
+            !has_lossless_moves(protocol) && !self.rebalance_streams,
+            &["rebalance-tolerance"],
+            "without --rebalance-streams",
+        );
+    }
+}
+
+/// How a forwarder or an observer checks its program.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Health checks")]
+pub(super) struct HealthCheck {
+    /// What a check sends, with the escapes \r \n \t \0 \\ \xNN; an answer is then required [default: nothing]
+    #[arg(long, env = "ZKLB_CHECK_SEND", value_name = "TEXT", value_parser = unescape)]
+    #[arg(hide_env_values = true, allow_hyphen_values = true)]
+    check_send: Option<Bytes>,
+
+    /// What the first 16 KiB of the answer or greeting must contain [default: anything]
+    #[arg(long, env = "ZKLB_CHECK_EXPECT", value_name = "TEXT", value_parser = unescape)]
+    #[arg(allow_hyphen_values = true)]
+    check_expect: Option<Bytes>,
+
+    /// The pause between checks
+    #[arg(setting = &settings::CHECK_INTERVAL, value_parser = parser(&settings::CHECK_INTERVAL))]
+    check_interval: Duration,
+
+    /// How long a check may take
+    #[arg(setting = &settings::CHECK_TIMEOUT, value_parser = parser(&settings::CHECK_TIMEOUT))]
+    check_timeout: Duration,
+
+    /// The failed checks in a row that withdraw the program
+    #[arg(setting = &settings::CHECK_FAILURES, value_parser = parser(&settings::CHECK_FAILURES))]
+    check_failures: NonZeroU32,
+
+    /// The passed checks in a row that bring it back; a flapping program waits longer
+    #[arg(setting = &settings::CHECK_PASSES, value_parser = parser(&settings::CHECK_PASSES))]
+    check_passes: NonZeroU32,
+
+    /// Answer HAProxy's agent-check: 9777 on loopback, :9777 on every address
+    #[arg(long, env = "ZKLB_AGENT_CHECK", value_name = "ADDR", value_parser = values::listening_address)]
+    pub(super) agent_check: Option<SocketAddr>,
+}
+
+impl HealthCheck {
+    pub(super) fn check(&self) -> Check {
+        Check::default()
+            .send(self.check_send.clone().unwrap_or_default())
+            .expect(self.check_expect.clone().unwrap_or_default())
+            .interval(self.check_interval)
+            .timeout(self.check_timeout)
+            .failures(self.check_failures)
+            .passes(self.check_passes)
+    }
+}
