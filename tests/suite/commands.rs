@@ -259,7 +259,7 @@ async fn bash_completes_all_three_commands() {
             "$(complete -p "$1" | sed 's/.*-F \([^ ]*\).*/\1/')" "$1" "${@: -1}" "${@: -2:1}"
             echo "${COMPREPLY[@]}"
         }
-        complete_last zklb sta; complete_last zklb status --wa; complete_last zklb t
+        complete_last zklb sta; complete_last zklb status --wa; complete_last zklb i
         complete_last work-server --adm; complete_last client-runner --log-format j"#;
     let mut bash = std::process::Command::new("bash");
     let mut bash = Process::spawn(bash.args(["-c", script]).arg(binary("zklb").get_program()));

@@ -21,7 +21,7 @@ use crate::config::client::{CLIENT_ROLES, ClientConfig, SessionClientConfig};
 use crate::config::role::WithRoles;
 use crate::config::sources::Sources;
 use crate::process::admin::Admin;
-use crate::process::terminal::say;
+use crate::process::terminal::print_line;
 use crate::process::{raise_descriptor_limit, reload, signals};
 use crate::sidecars;
 
@@ -89,7 +89,7 @@ async fn run_load(
         let _ = timeout(config.duration.unwrap_or(Duration::MAX), signal).await;
     };
     let summary = load::run(client, plan, stop).await?;
-    say(if config.output.json { serde_json::to_string(&summary)? } else { summary.to_string() })?;
+    print_line(if config.output.json { serde_json::to_string(&summary)? } else { summary.to_string() })?;
     if summary.opened == 0 { never_connected(client) } else { Ok(()) }
 }
 

@@ -64,7 +64,7 @@ enum Command {
     /// Makes a server admit nobody, and moves its connections where that is possible
     Drain(drain::Flags),
     /// Ends a drain, including a kept drain of a server that is not running
-    Undrain(drain::Which),
+    Undrain(drain::ServerArgument),
     /// Shows and changes the settings that a service's servers and clients apply live
     #[command(subcommand)]
     Config(config::Command),
@@ -98,7 +98,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Connections(flags) => connections::run(flags).await,
         Command::Dashboard(flags) => dashboard::run(flags).await,
         Command::Drain(flags) => drain::drain(flags).await,
-        Command::Undrain(which) => drain::undrain(which).await,
+        Command::Undrain(argument) => drain::undrain(argument).await,
         Command::Config(command) => config::run(command).await,
         Command::Protect(flags) => protect::run(flags).await,
         Command::Lock(flags) => lock::run(flags).await,

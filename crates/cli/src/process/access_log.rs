@@ -23,9 +23,9 @@ use zklb_log::warn;
 
 use self::output::Output;
 
-/// About 20,000 lines. As much again may be in the write that is under way.
+/// The limit on buffered bytes, which is about 20,000 lines. As much again may be in the write that is under way.
 const MAX_BUFFERED: usize = 4 << 20;
-/// The lines of this long are written together, since waking a thread for each would cost more than the line does.
+/// Lines are collected for this long and written together, since waking a thread for each would cost more than the line does.
 const BATCH: Duration = Duration::from_millis(50);
 /// How long an exit waits for the last lines to be written.
 const FLUSH_WITHIN: Duration = Duration::from_secs(2);
@@ -37,10 +37,10 @@ pub(crate) fn dropped() -> u64 {
     DROPPED.load(Ordering::Relaxed)
 }
 
-/// Dropping this writes what is left.
+/// The open access log. Dropping it writes the lines that are still buffered.
 pub(crate) struct AccessLog {
     queue: Arc<Queue>,
-    /// Its sender goes with the writer.
+    /// Disconnects when the writer thread has ended.
     finished: mpsc::Receiver<()>,
     _reopening: AbortOnDropHandle<()>,
 }
@@ -73,6 +73,7 @@ struct Line<'a> {
     session: Option<Text<'a>>,
 }
 
+/// Serializes a value as the string that it displays as.
 struct Text<'a>(&'a dyn Display);
 
 impl Serialize for Text<'_> {
@@ -103,7 +104,7 @@ impl AccessLog {
         let mut hangups = signal(SignalKind::hangup())?;
         let reopening = tokio::spawn(async move {
             while hangups.recv().await.is_some() {
-                signals.order(|work| work.reopen = true);
+                signals.submit(|work| work.reopen = true);
             }
         });
         Ok(Self { queue, finished, _reopening: AbortOnDropHandle::new(reopening) })
@@ -112,7 +113,7 @@ impl AccessLog {
 
 impl Drop for AccessLog {
     fn drop(&mut self) {
-        self.queue.order(|work| work.finish = true);
+        self.queue.submit(|work| work.finish = true);
         if self.finished.recv_timeout(FLUSH_WITHIN) == Err(mpsc::RecvTimeoutError::Timeout) {
             warn!(
                 "exiting without the access log's last lines, which could not be written in time"
@@ -122,7 +123,7 @@ impl Drop for AccessLog {
 }
 
 impl Queue {
-    fn order(&self, change: impl FnOnce(&mut Work)) {
+    fn submit(&self, change: impl FnOnce(&mut Work)) {
         change(&mut self.work.lock());
         self.has_work.notify_one();
     }
@@ -141,13 +142,13 @@ impl Queue {
             end: Text(&ending),
             session: session.map(Text),
         };
-        self.order(|Work { lines, .. }| {
+        self.submit(|Work { lines, .. }| {
             let length = lines.len();
             if length < MAX_BUFFERED && serde_json::to_writer(&mut *lines, &line).is_ok() {
                 lines.push(b'\n');
             } else {
                 lines.truncate(length);
-                count_dropped(1, &io::Error::other("it takes them too slowly"));
+                count_dropped(1, &io::Error::other("the file takes them too slowly"));
             }
         });
     }
@@ -157,7 +158,7 @@ impl Queue {
             self.has_work.wait_while(&mut self.work.lock(), |work| *work == Work::default());
             thread::sleep(BATCH);
             let Work { lines, reopen, finish } = mem::take(&mut *self.work.lock());
-            // First, since whoever sent the signal may be about to compress the old file.
+            // The file is reopened before the write, since whoever sent the signal may be about to compress the old file.
             if reopen && let Err(error) = output.reopen() {
                 warn!(
                     "the access log goes on in its old file, since it cannot open a new one: {error}"

@@ -50,15 +50,15 @@ pub(crate) fn start(level: LevelFilter, format: Format) -> WorkerGuard {
     guard
 }
 
-/// Changes what is given.
+/// Changes the level, the format or both of the running log.
 pub(crate) fn adjust(level: Option<LevelFilter>, format: Option<Format>) {
     ADJUST.get().inspect(|adjust| adjust(level, format));
 }
 
 fn filter(level: LevelFilter) -> Targets {
-    // Our session reports what matters; the client library would log every retry.
-    let chatter = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
-    Targets::new().with_default(level).with_target(zklb_zk::LIBRARY_LOG_TARGET, chatter)
+    // zklb logs what matters of its ZooKeeper session. The client library would also log every retry.
+    let library = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+    Targets::new().with_default(level).with_target(zklb_zk::LIBRARY_LOG_TARGET, library)
 }
 
 /// Writes why a command failed, whatever the level.

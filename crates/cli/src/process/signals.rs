@@ -24,8 +24,8 @@ pub(crate) fn stop() -> io::Result<impl Future<Output = ()> + Send + 'static> {
     stop_signal()
 }
 
-/// Completes at any signal after which child processes and their files must be cleared away.
-pub(crate) fn interruption() -> io::Result<impl Future<Output = ()>> {
+/// Completes at SIGINT, SIGTERM or SIGHUP. It is for commands that must then clear away child processes and files.
+pub(crate) fn stop_or_hangup() -> io::Result<impl Future<Output = ()>> {
     let stop = stop_signal()?;
     let mut hangup =
         (!is_ignored(Signal::HUP)).then(|| signal(SignalKind::hangup())).transpose()?;
@@ -34,12 +34,12 @@ pub(crate) fn interruption() -> io::Result<impl Future<Output = ()>> {
             () = stop => {}
             Some(_) = OptionFuture::from(hangup.as_mut().map(|hangup| hangup.recv())) => {}
         }
-        // The children are about to go, which is nothing to warn of.
+        // The child processes are about to be killed, and the log would only warn of that.
         mute_log();
     })
 }
 
-/// Whether whoever started us, such as nohup(1), wants `signal` ignored. Known on Linux only.
+/// Whether whoever started us, such as nohup(1), wants `signal` ignored. Always false except on Linux.
 pub(crate) fn is_ignored(signal: Signal) -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap_or_default();

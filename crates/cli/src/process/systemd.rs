@@ -1,4 +1,4 @@
-//! What passes between a service and systemd. Without it, nothing does.
+//! Socket activation and the notifications of `sd_notify`. Outside systemd these functions do nothing.
 
 use std::net::TcpListener;
 
@@ -20,7 +20,7 @@ pub(crate) fn ready() {
     notify(&[NotifyState::Ready]);
 }
 
-/// Until [`ready`].
+/// Reports a reload, which lasts until the next call of [`ready`].
 pub(crate) fn reloading() {
     if let Ok(now) = NotifyState::monotonic_usec_now() {
         notify(&[NotifyState::Reloading, now]);
@@ -31,7 +31,7 @@ pub(crate) fn stopping() {
     notify(&[NotifyState::Stopping]);
 }
 
-/// Must come before this process exits, or systemd would take that for the end of the service.
+/// Makes `pid` the service's main process. This must come before our exit, or systemd would take that for the end of the service.
 pub(crate) fn succeeded_by(pid: u32) {
     notify(&[NotifyState::MainPid(pid)]);
 }

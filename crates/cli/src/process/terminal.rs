@@ -8,41 +8,42 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use indicatif::{MultiProgress, ProgressDrawTarget};
 use serde::Serialize;
 
-/// Draws nothing unless stdout is a terminal.
+/// The progress bars. They draw nothing unless stdout is a terminal.
 pub(crate) static BARS: LazyLock<MultiProgress> =
     LazyLock::new(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
 
 /// Prints a line of results. It fails when the reader has gone, as `head` does.
-pub(crate) fn say(line: impl Display) -> io::Result<()> {
+pub(crate) fn print_line(line: impl Display) -> io::Result<()> {
     above_bars(|| writeln!(io::stdout(), "{line}"))
 }
 
-/// Somebody else's bytes as text, with every control character but those `allowed` spelled out.
-pub(crate) fn tame(bytes: &[u8], allowed: &[char]) -> String {
-    let spell = |c: char| match steers(c) && !allowed.contains(&c) {
+/// Turns untrusted bytes into text that is safe on a terminal, by escaping every control character except `allowed`.
+pub(crate) fn escape_controls(bytes: &[u8], allowed: &[char]) -> String {
+    let escape = |c: char| match is_control(c) && !allowed.contains(&c) {
         true => c.escape_debug().to_string(),
         false => c.to_string(),
     };
-    String::from_utf8_lossy(bytes).chars().map(spell).collect()
+    String::from_utf8_lossy(bytes).chars().map(escape).collect()
 }
 
-/// The first `limit` characters of text from ZooKeeper, tamed.
-pub(crate) fn shown(text: &str, limit: usize) -> String {
-    tame(String::from_iter(text.chars().take(limit)).as_bytes(), &[])
+/// The first `limit` characters of untrusted text, with control characters escaped.
+pub(crate) fn excerpt(text: &str, limit: usize) -> String {
+    escape_controls(String::from_iter(text.chars().take(limit)).as_bytes(), &[])
 }
 
 /// One line of JSON that is safe on a terminal too, though JSON itself lets some controls through.
 pub(crate) fn json_line(value: &impl Serialize) -> serde_json::Result<String> {
-    let spell = |c: char| if steers(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    Ok(serde_json::to_string(value)?.chars().map(spell).collect())
+    let escape = |c: char| if is_control(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    Ok(serde_json::to_string(value)?.chars().map(escape).collect())
 }
 
-/// Controls, and the marks that reverse the text after them.
-fn steers(c: char) -> bool {
+/// Whether `c` is a control character, or a bidirectional mark that can reorder the text after it.
+fn is_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Suspending takes a lock, through which a full stdout pipe would also block the logs.
+/// Hides the bars during `write`. That takes a lock, through which a full pipe on stdout would block the log too, so it
+/// is done only on a terminal.
 fn above_bars<T>(write: impl FnOnce() -> T) -> T {
     if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }
 }
@@ -53,6 +54,7 @@ pub(crate) fn mute_log() {
     MUTED.store(true, Ordering::Relaxed);
 }
 
+/// The writer for the log: stderr, unless the log is muted.
 pub(crate) struct Log;
 
 impl Write for Log {

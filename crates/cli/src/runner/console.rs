@@ -11,10 +11,10 @@ use zklb_log::{info, warn};
 use super::lines::{Line, Lines};
 use super::never_connected;
 use super::options::{Answer, RequestOptions};
-use crate::process::terminal::{say, tame};
+use crate::process::terminal::{print_line, escape_controls};
 
 /// A server's default limit on a request, for a session that loses its first server at once.
-const USUAL_LIMIT: usize = 8 << 20;
+const DEFAULT_LIMIT: usize = 8 << 20;
 
 pub(super) async fn run(
     client: &Client,
@@ -41,24 +41,24 @@ pub(super) async fn run(
         // Pushes that came before a reply are printed before it.
         biased;
         () = stop => {}
-        outcome = narrate(&mut events) => {
+        outcome = report_events(&mut events) => {
             outcome?;
             bail!("the session is over, and for any further line {}", session.closed().await);
         }
-        outcome = converse(&session, options, &mut unanswered) => outcome?,
+        outcome = send_lines(&session, options, &mut unanswered) => outcome?,
     }
     ensure!(unanswered == 0, "{unanswered} of the requests got no reply");
     Ok(())
 }
 
-async fn converse(
+async fn send_lines(
     session: &Session,
     options: &RequestOptions,
     unanswered: &mut u64,
 ) -> anyhow::Result<()> {
     let mut lines = Lines::of_stdin();
-    let mut known = session.max_payload().unwrap_or(USUAL_LIMIT);
-    // Between two servers, the last one's limit holds.
+    let mut known = session.max_payload().unwrap_or(DEFAULT_LIMIT);
+    // During a failover the session has no server, so the last server's limit applies.
     let mut limit = || {
         known = session.max_payload().unwrap_or(known);
         known
@@ -79,10 +79,10 @@ async fn converse(
         }
         *unanswered += 1;
         match options.answer(session.send(options.request(line)).await).await {
-            Ok(Answer::Reply(reply)) => show(&reply)?,
+            Ok(Answer::Reply(reply)) => print_payload(&reply)?,
             Ok(Answer::Fallback(fallback, cause)) => {
                 warn!("falling back: {cause}");
-                show(&fallback)?;
+                print_payload(&fallback)?;
             }
             Err(failure) => {
                 error!("{failure}");
@@ -94,10 +94,10 @@ async fn converse(
     Ok(())
 }
 
-async fn narrate(events: &mut Events) -> anyhow::Result<()> {
+async fn report_events(events: &mut Events) -> anyhow::Result<()> {
     while let Some(event) = events.recv().await {
         match event {
-            Event::Push(payload) => show(&payload)?,
+            Event::Push(payload) => print_payload(&payload)?,
             Event::Moved { to, .. } => info!("moved to {to}"),
             Event::Lost { server, cause, .. } => warn!("lost {server}: {cause}"),
             Event::Resumed { to, after, .. } => info!("resumed on {to} after {after:.1?}"),
@@ -107,10 +107,10 @@ async fn narrate(events: &mut Events) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A pipe gets the bytes as they are. A terminal gets text that cannot steer it.
-fn show(payload: &[u8]) -> io::Result<()> {
+/// A pipe gets the bytes as they are. A terminal gets them with control characters escaped.
+fn print_payload(payload: &[u8]) -> io::Result<()> {
     if !io::stdout().is_terminal() {
         return io::Write::write_all(&mut io::stdout(), &[payload, b"\n"].concat());
     }
-    say(tame(payload, &['\n', '\t']))
+    print_line(escape_controls(payload, &['\n', '\t']))
 }

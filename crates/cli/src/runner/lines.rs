@@ -1,4 +1,4 @@
-//! The lines of stdin, of which no more is kept than a limit allows.
+//! Reads the lines of stdin, and never buffers more of a line than a limit allows.
 
 use std::io::{self, BufRead};
 use std::thread;
@@ -6,16 +6,16 @@ use std::thread;
 use tokio::sync::mpsc;
 
 pub(super) enum Line {
-    /// Without its line ending.
+    /// A complete line, without its line ending.
     Whole(Vec<u8>),
-    /// It has passed this limit. What is left of it will be dropped.
+    /// The line is longer than this limit. The rest of it will be dropped.
     TooLong(usize),
 }
 
 pub(super) struct Lines {
-    /// Each has a line ending at its end or not at all.
+    /// Pieces of input. A piece contains no line ending, except as its last byte.
     pieces: mpsc::Receiver<io::Result<Vec<u8>>>,
-    /// Set within a line that is too long.
+    /// Whether the rest of a line that is too long is being dropped.
     skipping: bool,
 }
 

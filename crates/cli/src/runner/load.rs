@@ -16,9 +16,9 @@ use zklb_client::{Bytes, CallError, Client, ConnectError, Event, Events, Loss, S
 use zklb_log::warn;
 
 use super::options::{Answer, RequestOptions};
-use super::progress::Board;
+use super::progress::Progress;
 use super::summary::{Stats, Summary};
-use crate::process::terminal::say;
+use crate::process::terminal::print_line;
 
 const PAYLOAD: Bytes = Bytes::from_static(&[b'.'; 64]);
 /// How long outstanding replies get to arrive at the end. The rest count as failed.
@@ -50,11 +50,11 @@ pub(crate) async fn run(
     for number in 1..=run.plan.sessions {
         sessions.spawn_local(run.clone().hold(number));
     }
-    let mut board = Board::new(client, run.plan.sessions)?;
+    let mut progress = Progress::new(client, run.plan.sessions)?;
     tokio::select! {
-        () = stop => board.finish()?,
+        () = stop => progress.finish()?,
         Some(error) = first_failure(&mut sessions) => return Err(error.into()),
-        Err(error) = board.follow(&run.stats) => return Err(error.into()),
+        Err(error) = progress.follow(&run.stats) => return Err(error.into()),
     }
     run.stopping.cancel();
     let _ = timeout(GRACE, sessions.join_all()).await;
@@ -70,7 +70,8 @@ async fn first_failure(sessions: &mut JoinSet<Result<(), ConnectError>>) -> Opti
 }
 
 impl Run {
-    /// Fails only for a mistake in the flags, which all sessions share.
+    /// Opens one session and sends on it until the run ends. It fails only for a mistake in the flags, which would fail
+    /// every session.
     async fn hold(self: Rc<Self>, number: u32) -> Result<(), ConnectError> {
         let stopping = self.stopping.child_token();
         let connect = async {
@@ -171,8 +172,8 @@ impl Run {
                 }
                 _ => continue,
             };
-            // If stdout is gone, the board finds out and ends the run.
-            let _ = say(line);
+            // If stdout is gone, the progress display finds out and ends the run.
+            let _ = print_line(line);
         }
     }
 }

@@ -12,12 +12,12 @@ use tokio::time::sleep;
 use zklb_client::{Address, Client};
 
 use super::summary::Stats;
-use crate::process::terminal::{BARS, say};
+use crate::process::terminal::{BARS, print_line};
 
 const BAR_PERIOD: Duration = Duration::from_millis(100);
 const LINE_PERIOD: Duration = Duration::from_millis(500);
 
-pub(super) struct Board<'a> {
+pub(super) struct Progress<'a> {
     client: &'a Client,
     wanted: u32,
     style: ProgressStyle,
@@ -26,7 +26,7 @@ pub(super) struct Board<'a> {
     last_line: String,
 }
 
-impl<'a> Board<'a> {
+impl<'a> Progress<'a> {
     pub(super) fn new(client: &'a Client, wanted: u32) -> Result<Self, TemplateError> {
         let style = ProgressStyle::with_template("{prefix:21} {pos:>6} {wide_bar:.cyan}")?
             .progress_chars("█▌ ");
@@ -39,7 +39,7 @@ impl<'a> Board<'a> {
         loop {
             if BARS.is_hidden() {
                 sleep(LINE_PERIOD).await;
-                self.print_line()?;
+                self.print_if_changed()?;
             } else {
                 self.draw_bars(&stats.borrow());
                 sleep(BAR_PERIOD).await;
@@ -50,16 +50,16 @@ impl<'a> Board<'a> {
     /// Leaves the final placement as a line.
     pub(super) fn finish(mut self) -> io::Result<()> {
         self.bars.values().chain([&self.totals]).for_each(ProgressBar::finish_and_clear);
-        self.print_line()
+        self.print_if_changed()
     }
 
-    fn print_line(&mut self) -> io::Result<()> {
+    fn print_if_changed(&mut self) -> io::Result<()> {
         let servers = self.client.sessions_by_server();
         let shares: String =
             servers.iter().map(|(server, held)| format!("  {server}={held}")).collect();
         let line = format!("{}{shares}", self.headline(&servers));
         if line != self.last_line {
-            say(&line)?;
+            print_line(&line)?;
             self.last_line = line;
         }
         Ok(())
@@ -74,7 +74,7 @@ impl<'a> Board<'a> {
             .set_message(format!("{headline}, {answered} requests answered, {failed} failed"));
 
         self.bars.retain(|address, _| servers.iter().any(|(server, _)| server == address));
-        // Twice the fair share, so that the bars of survivors visibly grow.
+        // A full bar is at least twice the fair share, so that bars visibly grow when another server dies.
         let scale = servers
             .iter()
             .map(|(_, held)| *held)

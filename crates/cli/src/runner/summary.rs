@@ -9,7 +9,7 @@ use hdrhistogram::{CreationError, Histogram};
 use serde::Serialize;
 use zklb_client::CallError;
 
-/// An hour, in microseconds.
+/// The largest time that a histogram records: an hour, in microseconds.
 const LONGEST: u64 = 3_600_000_000;
 
 pub(super) struct Stats {
@@ -17,7 +17,7 @@ pub(super) struct Stats {
     pub(super) sent: u64,
     pub(super) errors: u64,
     pub(super) moves: u64,
-    /// The errors that got a fallback, if there is one.
+    /// The number of errors that were replaced by the fallback, or `None` without `--fallback`.
     pub(super) fallbacks: Option<u64>,
     error_kinds: HashSet<Discriminant<CallError>>,
     latency_us: Histogram<u64>,

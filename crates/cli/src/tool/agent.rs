@@ -14,7 +14,7 @@ use crate::config::agent::AgentConfig;
 use crate::config::shared::{AccessLogFile, AdminPort, Control, ProcessConfig};
 use crate::config::sources::Sources;
 use crate::process::log;
-use crate::process::terminal::say;
+use crate::process::terminal::print_line;
 use crate::sidecars::{Hooks, Host};
 
 #[derive(Debug, clap::Args)]
@@ -56,7 +56,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         0 if flags.detach => return detach::start(),
         0 => {}
         detach::AGENT.. => detach::wait_until_orphaned(),
-        _ => return detach::pass_on(),
+        _ => return detach::spawn_agent(),
     }
     // This comes first, so that a SIGHUP during the start does not end the process.
     let hangups = signal(SignalKind::hangup())?;
@@ -79,7 +79,7 @@ async fn check(config: &AgentConfig, path: &Path) -> anyhow::Result<()> {
     for role in &roles {
         role.validate().await.with_context(|| role.name().to_string())?;
     }
-    Ok(say(format_args!("{} is valid, with {}", path.display(), plural(roles.len(), "role")))?)
+    Ok(print_line(format_args!("{} is valid, with {}", path.display(), plural(roles.len(), "role")))?)
 }
 
 impl Flags {

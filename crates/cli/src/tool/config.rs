@@ -13,7 +13,7 @@ use crate::config::shared::Output;
 use crate::config::zookeeper::ServiceConfig;
 use crate::process::exit::BAD_COMMAND_LINE;
 use crate::process::signals;
-use crate::process::terminal::{json_line, say, tame};
+use crate::process::terminal::{json_line, print_line, escape_controls};
 use crate::tool::target::Target;
 
 #[derive(Debug, clap::Subcommand)]
@@ -73,15 +73,15 @@ fn keys() -> String {
 }
 
 pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
-    let whole = |service| Scope { server: None, service };
+    let whole_service = |service| Scope { server: None, service };
     match command {
         Command::Get { key, output, scope } => {
-            scope.with(async |store, server| get(&store.read().await?, server, key, output)).await
+            scope.with_store(async |store, server| get(&store.read().await?, server, key, output)).await
         }
         Command::Set { words, scope } => {
             let pairs = pairs(&words, scope.server.is_some()).context(BAD_COMMAND_LINE)?;
             scope
-                .with(async |store, server| {
+                .with_store(async |store, server| {
                     let set = |draft: &mut Draft| {
                         pairs.iter().try_for_each(|(key, text)| draft.set(server, *key, text))
                     };
@@ -90,21 +90,21 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
                 .await
         }
         Command::Unset { names, scope } => {
-            scope.with(async |store, server| unset(store, server, &names).await).await
+            scope.with_store(async |store, server| unset(store, server, &names).await).await
         }
         Command::Reset(service) => {
-            whole(service)
-                .with(async |store, _| Ok(say(tame(&store.reset().await?, &['\n', '\t']))?))
+            whole_service(service)
+                .with_store(async |store, _| Ok(print_line(escape_controls(&store.reset().await?, &['\n', '\t']))?))
                 .await
         }
         Command::Watch { output, service } => {
-            whole(service).with(async |store, _| watch(store, output).await).await
+            whole_service(service).with_store(async |store, _| watch(store, output).await).await
         }
     }
 }
 
 impl Scope {
-    async fn with(
+    async fn with_store(
         self,
         act: impl AsyncFnOnce(&Store, Option<&Address>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
@@ -137,7 +137,7 @@ impl Scope {
     }
 }
 
-/// Settings go by address, so that they outlast a restart and can be there before the server is.
+/// A server's settings are stored under its address, so that they outlast a restart and can be set before it starts.
 async fn address_of(target: Target, listed: &Snapshot, service: &str) -> anyhow::Result<Address> {
     if let Target::Address(address) = &target
         && target.find(listed).await?.is_none()
@@ -173,7 +173,7 @@ fn pairs(words: &[String], for_one_server: bool) -> anyhow::Result<Vec<(Key, &st
     Ok(pairs)
 }
 
-/// With a server, its own value or else the service's.
+/// Prints one setting, or all. For a `server`, its own value takes precedence over the service's.
 fn get(
     document: &Document,
     server: Option<&Address>,
@@ -200,7 +200,7 @@ fn get(
             ),
         }
     };
-    Ok(say(if output.json { json_line(&value.parse().unwrap_or(json!(value)))? } else { value })?)
+    Ok(print_line(if output.json { json_line(&value.parse().unwrap_or(json!(value)))? } else { value })?)
 }
 
 async fn unset(store: &Store, server: Option<&Address>, names: &[String]) -> anyhow::Result<()> {
@@ -243,12 +243,12 @@ fn print_document(document: &Document, output: Output) -> anyhow::Result<()> {
     let version = document.version();
     let draft = document.draft();
     if output.json {
-        return Ok(say(json_line(&json!({ "version": version, "settings": draft.to_json() }))?)?);
+        return Ok(print_line(json_line(&json!({ "version": version, "settings": draft.to_json() }))?)?);
     }
     let line = |(server, name, value): (Option<&Address>, &str, String)| {
         let server = server.map(|server| format!(" --server {server}")).unwrap_or_default();
-        format!("\n  {}{server}", tame(format!("{name}={value}").as_bytes(), &[]))
+        format!("\n  {}{server}", escape_controls(format!("{name}={value}").as_bytes(), &[]))
     };
     let lines = draft.entries().map(line).reduce(|all, line| all + &line);
-    Ok(say(format_args!("version {version}:{}", lines.as_deref().unwrap_or(" nothing is set")))?)
+    Ok(print_line(format_args!("version {version}:{}", lines.as_deref().unwrap_or(" nothing is set")))?)
 }

@@ -1,4 +1,4 @@
-//! `zklb connections`.
+//! `zklb connections`: lists or closes the streams of a running sidecar, through its control socket.
 
 use std::cmp::Reverse;
 use std::io::{ErrorKind, Write};
@@ -17,7 +17,7 @@ use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
 
 use crate::config::values::time;
 use crate::process::access_log::timestamp;
-use crate::process::terminal::{json_line, say, tame};
+use crate::process::terminal::{json_line, print_line, escape_controls};
 
 // The filters have no variables, since one that is set for other commands would hide connections unnoticed.
 #[derive(Debug, clap::Args)]
@@ -27,32 +27,32 @@ pub(crate) struct Flags {
     #[arg(long, env = "ZKLB_CONTROL", value_name = "PATH")]
     control: PathBuf,
 
-    /// Only those of this service
+    /// List only the streams of this service
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
 
-    /// Only those from this client
+    /// List only the streams from this client; with no port, from any
     #[arg(long, value_name = "IP[:PORT]", value_parser = client)]
     client: Option<Endpoint>,
 
-    /// Only those to this server or program, as the list shows it
+    /// List only the streams to this server or program
     #[arg(long, value_name = "HOST[:PORT]", value_parser = endpoint)]
     server: Option<Endpoint>,
 
-    /// Only those on which nothing has passed for this long
+    /// List only the streams that have been idle this long
     #[arg(long, value_name = "TIME", value_parser = time)]
     idle: Option<Duration>,
 
-    /// Print a line of JSON for each
+    /// Print a line of JSON for each stream
     #[arg(long)]
     json: bool,
 
-    /// Reset the connection from this client, as the list shows it
+    /// Reset this client's stream; the status is 1 if there is none
     #[arg(long, value_name = "IP:PORT", value_parser = one_client, conflicts_with_all = ["client", "server", "idle"])]
     close: Option<SocketAddr>,
 }
 
-/// With no port it stands for any.
+/// A host and a port to filter by. With no port it matches every port.
 #[derive(Clone, Debug)]
 struct Endpoint(Host, Option<u16>);
 
@@ -73,7 +73,7 @@ fn one_client(text: &str) -> anyhow::Result<SocketAddr> {
 }
 
 impl Endpoint {
-    fn covers(&self, address: &str) -> bool {
+    fn matches(&self, address: &str) -> bool {
         let Self(host, port) = self;
         address
             .parse()
@@ -84,8 +84,8 @@ impl Endpoint {
 impl Flags {
     fn selects(&self, connection: &LiveConnection) -> bool {
         self.service.as_ref().is_none_or(|service| *service == connection.service)
-            && self.client.as_ref().is_none_or(|it| it.covers(&connection.client.to_string()))
-            && self.server.as_ref().is_none_or(|it| it.covers(&connection.server))
+            && self.client.as_ref().is_none_or(|it| it.matches(&connection.client.to_string()))
+            && self.server.as_ref().is_none_or(|it| it.matches(&connection.server))
             && self.idle.is_none_or(|idle| Duration::from_millis(connection.idle_ms) >= idle)
     }
 }
@@ -110,12 +110,12 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     if flags.json {
         for connection in &found {
             let started = timestamp(Duration::from_millis(connection.duration_ms)).to_string();
-            say(json_line(&Line { started, connection })?)?;
+            print_line(json_line(&Line { started, connection })?)?;
         }
         return Ok(());
     }
     let done = if flags.close.is_some() { "closed " } else { "" };
-    Ok(say(format_args!("{}{done}{}", table(&found)?, plural(found.len(), "connection")))?)
+    Ok(print_line(format_args!("{}{done}{}", table(&found)?, plural(found.len(), "connection")))?)
 }
 
 fn explain(error: AgentError) -> anyhow::Error {
@@ -138,7 +138,7 @@ fn table(connections: &[LiveConnection]) -> anyhow::Result<String> {
         writeln!(text, "SERVICE\tCLIENT\tSERVER\tAGE\tIDLE\tIN\tOUT")?;
     }
     for it @ LiveConnection { client, .. } in connections {
-        let [service, server] = [&it.service, &it.server].map(|text| tame(text.as_bytes(), &[]));
+        let [service, server] = [&it.service, &it.server].map(|text| escape_controls(text.as_bytes(), &[]));
         let service = if service.is_empty() { "-" } else { &service };
         let [age, idle] = [it.duration_ms, it.idle_ms]
             .map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)));

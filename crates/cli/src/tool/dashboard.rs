@@ -10,7 +10,7 @@ use crate::config::zookeeper::ServiceConfig;
 use crate::process::admin::listen;
 use crate::process::reload;
 use crate::process::signals;
-use crate::process::terminal::say;
+use crate::process::terminal::print_line;
 use crate::tool::status::survey;
 
 #[derive(Debug, clap::Args)]
@@ -19,7 +19,7 @@ pub(crate) struct Flags {
     #[command(flatten)]
     sources: Sources,
 
-    /// Where to serve the page, and /metrics and /targets for Prometheus. It asks for no password: whoever can reach it sees every server
+    /// Where to serve the page, /metrics and /targets, with no password
     #[arg(long, env = "ZKLB_DASHBOARD_LISTEN", value_name = "ADDR")]
     #[arg(default_value = "127.0.0.1:8080", value_parser = listening_address)]
     listen: SocketAddr,
@@ -33,7 +33,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let listener = listen(flags.listen, "--listen").await?;
     let _reload = reload::on_hangup(None, ClientTls::reload, flags.service.zookeeper.has_tls())?;
     let mut survey = survey(flags.service, !flags.sources.is_set("service"))?;
-    say(format_args!("http://{}/", listener.local_addr()?))?;
+    print_line(format_args!("http://{}/", listener.local_addr()?))?;
     tokio::select! {
         () = stop => {}
         never = zklb_web::dashboard(listener, &mut survey) => match never {},

@@ -9,46 +9,46 @@ use tokio::time::{sleep, timeout};
 use zklb_client::{Address, Client, Service};
 use zklb_localzk::{Ensemble, free_port};
 
-use crate::process::signals::interruption;
-use crate::process::terminal::say;
+use crate::process::signals::stop_or_hangup;
+use crate::process::terminal::print_line;
 use crate::runner::load::{self, Plan};
 use crate::runner::options::RequestOptions;
 
 const SERVERS: usize = 3;
 const SESSIONS: u32 = 24;
-/// Time for a person to take in the bars.
-const BEAT: Duration = Duration::from_secs(2);
+/// A pause in which the viewer can read the bars.
+const PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) async fn run() -> anyhow::Result<()> {
     tokio::select! {
         biased;
-        () = interruption()? => bail!("interrupted; everything that the demo started is gone"),
-        outcome = show() => outcome,
+        () = stop_or_hangup()? => bail!("interrupted; everything that the demo started is gone"),
+        outcome = run_demo() => outcome,
     }
 }
 
-async fn show() -> anyhow::Result<()> {
-    say("== Starting Apache ZooKeeper")?;
+async fn run_demo() -> anyhow::Result<()> {
+    print_line("== Starting Apache ZooKeeper")?;
     let ensemble = Ensemble::start(1).await?;
     let zk = ensemble.connect_string();
 
-    say(format_args!("== Starting {SERVERS} times: work-server --zk {zk}"))?;
+    print_line(format_args!("== Starting {SERVERS} times: work-server --zk {zk}"))?;
     let mut servers =
         (0..SERVERS).map(|_| WorkServer::start(&zk)).collect::<Result<Vec<_>, _>>()?;
     let client = Client::new(Service::new(&zk, "work")?);
-    until("the servers to register", || client.sessions_by_server().len() == SERVERS).await?;
+    wait_for("the servers to register", || client.sessions_by_server().len() == SERVERS).await?;
 
-    say(format_args!("== Opening {SESSIONS} sessions, each sending 20 requests a second"))?;
-    let mut story = Ok(());
+    print_line(format_args!("== Opening {SESSIONS} sessions, each sending 20 requests a second"))?;
+    let mut crash_outcome = Ok(());
     let options = RequestOptions { idempotent: true, ..RequestOptions::default() };
     let plan = Plan { sessions: SESSIONS, rate: 20.0, options };
     let summary =
-        load::run(&client, plan, async { story = crash(&client, &mut servers).await }).await?;
-    story?;
-    say(&summary)?;
+        load::run(&client, plan, async { crash_outcome = crash(&client, &mut servers).await }).await?;
+    crash_outcome?;
+    print_line(&summary)?;
     ensure!(summary.failed == 0, "{} requests failed", summary.failed);
     client.close().await;
-    Ok(say("== Every session resumed and no request failed. Cleaning up")?)
+    Ok(print_line("== Every session resumed and no request failed. Cleaning up")?)
 }
 
 async fn crash(client: &Client, servers: &mut Vec<WorkServer>) -> anyhow::Result<()> {
@@ -62,18 +62,18 @@ async fn crash(client: &Client, servers: &mut Vec<WorkServer>) -> anyhow::Result
             .map(|(_, n)| n)
             .sum()
     };
-    until("the sessions to land", || held_by(servers) == SESSIONS).await?;
-    sleep(BEAT).await;
+    wait_for("the sessions to land", || held_by(servers) == SESSIONS).await?;
+    sleep(PAUSE).await;
 
     let victim = servers.remove(0);
-    say(format_args!("== kill -9 of the server on port {}", victim.port))?;
+    print_line(format_args!("== kill -9 of the server on port {}", victim.port))?;
     drop(victim);
-    until("the sessions to resume", || held_by(servers) == SESSIONS).await?;
-    sleep(BEAT).await;
+    wait_for("the sessions to resume", || held_by(servers) == SESSIONS).await?;
+    sleep(PAUSE).await;
     Ok(())
 }
 
-async fn until(what: &str, done: impl Fn() -> bool) -> anyhow::Result<()> {
+async fn wait_for(what: &str, done: impl Fn() -> bool) -> anyhow::Result<()> {
     let wait = async {
         while !done() {
             sleep(Duration::from_millis(20)).await;
@@ -81,10 +81,10 @@ async fn until(what: &str, done: impl Fn() -> bool) -> anyhow::Result<()> {
     };
     timeout(Duration::from_secs(30), wait)
         .await
-        .with_context(|| format!("waited in vain for {what}"))
+        .with_context(|| format!("timed out waiting for {what}"))
 }
 
-/// Killed when dropped.
+/// A child process, which is killed when this is dropped.
 struct WorkServer {
     port: u16,
     process: Child,

@@ -17,15 +17,16 @@ use crate::config::sources::Sources;
 use crate::config::values::{pace, time};
 use crate::config::zookeeper::ServiceConfig;
 use crate::process::signals;
-use crate::process::terminal::{BARS, say};
+use crate::process::terminal::{BARS, print_line};
 use crate::tool::target::{Names, Target};
 
 const POLL: Duration = Duration::from_millis(100);
 const LINE_GAP: Duration = Duration::from_secs(1);
-/// A live server has published its new state long before this.
-const OBEYS_WITHIN: Duration = Duration::from_secs(10);
-/// A server whose session has expired in an outage is listed again this soon after it.
-const REGISTERS_WITHIN: Duration = Duration::from_secs(3);
+/// How long a server gets to publish its new state. A live one needs far less.
+const STATE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a server may be unlisted. One whose session expired in an outage of ZooKeeper registers again within this.
+const UNLISTED_GRACE: Duration = Duration::from_secs(3);
+/// How long a drain makes no progress before a warning gives the likely cause.
 const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
@@ -37,11 +38,11 @@ pub(crate) struct Flags {
     #[command(flatten)]
     sources: Sources,
 
-    /// Sessions to move in a second [default: the server's rebalancing rate]
+    /// The connections to move in a second [default: the server's rebalancing rate]
     #[arg(long, env = "ZKLB_DRAIN_RATE", value_name = "N", value_parser = pace)]
     rate: Option<f64>,
 
-    /// Keep draining across restarts, for as long as the server advertises the same address
+    /// Keep draining across restarts, until "zklb undrain"
     #[arg(long, env = "ZKLB_DRAIN_KEEP", value_parser = BoolishValueParser::new())]
     keep: bool,
 
@@ -54,12 +55,12 @@ pub(crate) struct Flags {
     timeout: Option<Duration>,
 
     #[command(flatten)]
-    which: Which,
+    argument: ServerArgument,
 }
 
 #[derive(Debug, clap::Args)]
-pub(crate) struct Which {
-    /// Its host:port, that of the program behind it, or its id as "zklb status" shows it
+pub(crate) struct ServerArgument {
+    /// The server's host:port, that of the program behind it, or its id as "zklb status" shows it
     #[arg(value_parser = Target::parse)]
     server: Target,
 
@@ -68,10 +69,10 @@ pub(crate) struct Which {
 }
 
 pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
-    let Flags { sources, rate, keep, wait, timeout, which } = flags;
+    let Flags { sources, rate, keep, wait, timeout, argument } = flags;
     sources.refuse_if(!wait, &["timeout"], "needs --wait")?;
-    which
-        .with(async |target, registry| {
+    argument
+        .with_registry(async |target, registry| {
             let folder = Folder::new(registry);
             let listed = folder.read().await?;
             // An order kept for a mistyped address would seem to work, and hold no server back.
@@ -87,65 +88,66 @@ pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
             );
             if keep {
                 server.drain.keep(DrainOrder::new(rate), entry).await?;
-                say(format_args!("the order is kept until \"zklb undrain {address}\""))?;
+                print_line(format_args!("the order is kept until \"zklb undrain {address}\""))?;
             } else {
                 server.drain.order(DrainOrder::new(rate)).await?;
             }
             warn_of_shortage(entry, &listed);
-            let record = server.turns(State::Draining).await?;
-            let sessions = record.with_context(|| server.unlisted())?.unfinished();
-            say(format_args!("{address} is draining, with {}", plural(sessions, "session")))?;
+            let record = server.wait_for_state(State::Draining).await?;
+            let sessions = record.with_context(|| server.unlisted_message())?.unfinished();
+            print_line(format_args!("{address} is draining, with {}", plural(sessions, "session")))?;
             if !wait {
                 return Ok(());
             }
             tokio::select! {
                 () = signals::stop()? => bail!("interrupted; {address} goes on draining"),
-                outcome = server.empties_within(sessions, timeout) => outcome,
+                outcome = server.wait_until_empty(sessions, timeout) => outcome,
             }
         })
         .await
 }
 
-pub(crate) async fn undrain(which: Which) -> anyhow::Result<()> {
-    which
-        .with(async |target, registry| {
+pub(crate) async fn undrain(argument: ServerArgument) -> anyhow::Result<()> {
+    argument
+        .with_registry(async |target, registry| {
             let folder = Folder::new(registry);
             let (listed, kept) = tokio::try_join!(folder.read(), KeptOrder::list(registry))?;
             let entries = listed.entries();
-            let is_away =
+            let is_unlisted =
                 |order: &&KeptOrder| !entries.iter().any(|it| order.applies_to(&it.record));
-            let away = Vec::from_iter(kept.iter().filter(is_away));
-            let away_names = away.iter().copied().map(Names::from);
-            let known = Vec::from_iter(entries.iter().map(Names::from).chain(away_names));
+            let unlisted = Vec::from_iter(kept.iter().filter(is_unlisted));
+            let unlisted_names = unlisted.iter().copied().map(Names::from);
+            let known = Vec::from_iter(entries.iter().map(Names::from).chain(unlisted_names));
             let index = target.position(&known).await?;
             let index = index.with_context(|| target.not_found(registry.service().name()))?;
 
             let address = known[index].address;
             let kept = match entries.get(index) {
                 Some(entry) => kept.iter().filter(|it| it.applies_to(&entry.record)).collect(),
-                None => vec![away[index - entries.len()]],
+                None => vec![unlisted[index - entries.len()]],
             };
             for order in &kept {
                 order.withdraw(registry).await?;
             }
             if !kept.is_empty() {
-                say(format_args!("the kept order for {address} is withdrawn"))?;
+                print_line(format_args!("the kept order for {address} is withdrawn"))?;
             }
             let Some(entry) = entries.get(index) else { return Ok(()) };
             let server = Server::new(registry, folder, entry)?;
             if !server.drain.withdraw().await? && entry.record.state == State::Up {
-                return Ok(say(format_args!("{address} was not draining"))?);
+                return Ok(print_line(format_args!("{address} was not draining"))?);
             }
-            match server.turns(State::Up).await? {
-                Some(_) => Ok(say(format_args!("{address} admits sessions again"))?),
+            match server.wait_for_state(State::Up).await? {
+                Some(_) => Ok(print_line(format_args!("{address} admits sessions again"))?),
                 // The record was that of a server which had just stopped or died.
                 None if !kept.is_empty() => Ok(()),
-                None => bail!(server.unlisted()),
+                None => bail!(server.unlisted_message()),
             }
         })
         .await
 }
 
+/// The registered server that a drain order is for.
 struct Server {
     entry: Entry,
     folder: Folder,
@@ -153,8 +155,8 @@ struct Server {
     service: Service,
 }
 
-impl Which {
-    async fn with(
+impl ServerArgument {
+    async fn with_registry(
         self,
         act: impl AsyncFnOnce(&Target, &Registry) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
@@ -169,6 +171,7 @@ fn is_framed(record: &Record) -> bool {
     record.protocol == Protocol::Framed
 }
 
+/// Warns if the other servers cannot take all of this server's connections.
 fn warn_of_shortage(Entry { id, record, .. }: &Entry, listed: &Snapshot) {
     let takes_over = |other: &&Entry| {
         other.id != *id
@@ -211,19 +214,19 @@ impl Server {
         Ok(services?.iter().any(|service| service.leader == address))
     }
 
-    /// `None` once it is no longer listed.
+    /// The server's current record, or `None` if it is no longer listed.
     async fn record(&self) -> Result<Option<Record>, zklb_registry::Error> {
         let listed = self.folder.read().await?;
         let own = listed.entries().iter().find(|entry| entry.id == self.entry.id);
         Ok(own.map(|entry| entry.record.clone()))
     }
 
-    fn unlisted(&self) -> String {
+    fn unlisted_message(&self) -> String {
         format!("{} is no longer listed", self.entry.record.address)
     }
 
-    /// `None` if it goes from the list instead.
-    async fn turns(&self, state: State) -> anyhow::Result<Option<Record>> {
+    /// Waits until the server publishes `state`, and returns that record. Returns `None` if it is unlisted instead.
+    async fn wait_for_state(&self, state: State) -> anyhow::Result<Option<Record>> {
         let address = &self.entry.record.address;
         let wait = async {
             loop {
@@ -238,12 +241,12 @@ impl Server {
                 "ZooKeeper has the change, but {address} has not obeyed; it may be stopping, frozen or dead"
             )
         };
-        timeout(OBEYS_WITHIN, wait).await.with_context(late)?
+        timeout(STATE_TIMEOUT, wait).await.with_context(late)?
     }
 
-    async fn empties_within(&self, mut left: u32, limit: Option<Duration>) -> anyhow::Result<()> {
-        let Some(limit) = limit else { return self.empties(&mut left).await };
-        let outcome = timeout(limit, self.empties(&mut left)).await;
+    async fn wait_until_empty(&self, mut left: u32, limit: Option<Duration>) -> anyhow::Result<()> {
+        let Some(limit) = limit else { return self.follow_drain(&mut left).await };
+        let outcome = timeout(limit, self.follow_drain(&mut left)).await;
         let address = &self.entry.record.address;
         let left = plural(left, "session");
         outcome.unwrap_or_else(|_| {
@@ -251,15 +254,16 @@ impl Server {
         })
     }
 
-    /// Keeps the count in `left`. Sits out an outage of ZooKeeper, as the drain itself does.
-    async fn empties(&self, left: &mut u32) -> anyhow::Result<()> {
+    /// Waits until the server has no connections, and keeps their number in `left` meanwhile. The wait goes on through
+    /// an outage of ZooKeeper, as the drain itself does.
+    async fn follow_drain(&self, left: &mut u32) -> anyhow::Result<()> {
         let address = &self.entry.record.address;
         let sessions = *left;
         let style =
             ProgressStyle::with_template("{wide_bar:.cyan} {pos}/{len} moved, {eta} to go")?;
         let bar = ProgressBar::new(sessions.into()).with_style(style.progress_chars("█▌ "));
         let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));
-        let mut said = (Instant::now(), sessions);
+        let mut last_printed = (Instant::now(), sessions);
         let mut progress_at = Some(Instant::now());
         let mut missing_since = None;
         while *left > 0 {
@@ -273,7 +277,7 @@ impl Server {
                 }
                 Ok(None)
                     if missing_since.get_or_insert_with(Instant::now).elapsed()
-                        < REGISTERS_WITHIN =>
+                        < UNLISTED_GRACE =>
                 {
                     continue;
                 }
@@ -296,18 +300,19 @@ impl Server {
                     _ if record.finishing >= now => "what runs on them has yet to end",
                     true => "their clients may know no other server with room",
                     false => {
-                        "a plain stream stays until its client ends it, unless --protocol can ask that client to leave"
+                        "a plain stream stays until its client ends it, unless it is asked to leave; give --protocol to the forwarder, \
+                         or to the observer and the listeners, which then move its connections"
                     }
                 };
                 warn!("none of the last {now} has moved for {STALLED_AFTER:?}; {cause}");
             }
             bar.set_position(sessions.saturating_sub(now).into());
-            if BARS.is_hidden() && said.0.elapsed() >= LINE_GAP && said.1 != now {
-                say(format_args!("{} left", plural(now, "session")))?;
-                said = (Instant::now(), now);
+            if BARS.is_hidden() && last_printed.0.elapsed() >= LINE_GAP && last_printed.1 != now {
+                print_line(format_args!("{} left", plural(now, "session")))?;
+                last_printed = (Instant::now(), now);
             }
         }
         bar.finish_and_clear();
-        Ok(say(format_args!("{address} is empty"))?)
+        Ok(print_line(format_args!("{address} is empty"))?)
     }
 }

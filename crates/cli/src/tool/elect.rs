@@ -12,7 +12,7 @@ use zklb_log::warn;
 use crate::config::sources::Sources;
 use crate::process::exit::BAD_COMMAND_LINE;
 use crate::process::signals;
-use crate::process::terminal::{say, tame};
+use crate::process::terminal::{print_line, escape_controls};
 use crate::tool::wrapper::{self, ContenderFlags};
 
 #[derive(Debug, clap::Args)]
@@ -24,7 +24,7 @@ pub(crate) struct Flags {
     /// The election's path in ZooKeeper, such as /elections/scheduler
     path: String,
 
-    /// Do not stand; print the id of each leader
+    /// Print the id of each leader, rather than be a candidate
     #[arg(long, env = "ZKLB_ELECT_WATCH", value_parser = BoolishValueParser::new())]
     watch: bool,
 
@@ -66,7 +66,7 @@ async fn follow(observer: Observer) -> anyhow::Result<()> {
     let mut leaders = pin!(observer.leaders().take_until(signals::stop()?));
     while let Some(leader) = leaders.try_next().await? {
         match leader {
-            Some(leader) => say(tame(&leader.value, &[]))?,
+            Some(leader) => print_line(escape_controls(&leader.value, &[]))?,
             None => warn!("there is no leader"),
         }
     }

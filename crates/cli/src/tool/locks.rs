@@ -12,7 +12,7 @@ use zklb_zk::{NodePath, ZooKeeper};
 
 use crate::config::shared::Output;
 use crate::config::zookeeper::ZooKeeperConfig;
-use crate::process::terminal::{json_line, say, shown};
+use crate::process::terminal::{json_line, print_line, excerpt};
 
 const MAX_ID: usize = 100;
 /// The most children of an idle path that are named.
@@ -36,7 +36,7 @@ pub(crate) async fn run(Flags { path, output, zookeeper }: Flags) -> anyhow::Res
         async { Inspector::new(zk.clone(), path.as_str())?.participants(usize::MAX).await }.await;
     zk.close().await;
     let found = found?;
-    Ok(say(if output.json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)
+    Ok(print_line(if output.json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)
 }
 
 fn as_json(path: &NodePath, Participants { holders, waiters, .. }: &Participants) -> Value {
@@ -62,7 +62,7 @@ fn table(path: &NodePath, found: Participants) -> io::Result<String> {
     writeln!(text, "  STATE\tWHO\tCLAIM\tAGE\tTOKEN\tSESSION")?;
     for (state, all) in [("holds", holders), ("waits", waiters)] {
         for Participant { id, claim, age, token, session, .. } in all {
-            let who = if id.is_empty() { "-".into() } else { shown(&id, MAX_ID) };
+            let who = if id.is_empty() { "-".into() } else { excerpt(&id, MAX_ID) };
             let age = humantime::format_duration(Duration::from_secs(age.as_secs()));
             let session = if session == 0 {
                 "none: it never expires".into()
@@ -81,7 +81,7 @@ fn idle(path: &NodePath, mut others: Vec<String>) -> String {
     let mut text = format!("nobody holds {path}");
     if !others.is_empty() {
         others.sort();
-        let named = Vec::from_iter(others.iter().take(MAX_OTHERS).map(|name| shown(name, MAX_ID)));
+        let named = Vec::from_iter(others.iter().take(MAX_OTHERS).map(|name| excerpt(name, MAX_ID)));
         let more = if others.len() > named.len() { ", and more" } else { "" };
         text += &format!("; below it are {}{more}", named.join(", "));
     }

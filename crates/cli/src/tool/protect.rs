@@ -6,7 +6,7 @@ use zklb_registry::{NodePath, Registry};
 
 use crate::config::zookeeper::ServiceConfig;
 use crate::process::exit::BAD_COMMAND_LINE;
-use crate::process::terminal::say;
+use crate::process::terminal::print_line;
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -35,8 +35,8 @@ pub(crate) async fn run(Flags { paths, service }: Flags) -> anyhow::Result<()> {
     let registry = Registry::open(service.load()?);
     let report = |done: Vec<(NodePath, usize)>| {
         done.iter().try_for_each(|(path, count)| match count {
-            0 => say(format_args!("created {path}, which did not exist")),
-            _ => say(format_args!("protected {path} ({})", plural(*count, "znode"))),
+            0 => print_line(format_args!("created {path}, which did not exist")),
+            _ => print_line(format_args!("protected {path} ({})", plural(*count, "znode"))),
         })
     };
     let outcome = async {

@@ -17,12 +17,12 @@ use crate::config::shared::Output;
 use crate::config::sources::Sources;
 use crate::config::zookeeper::ServiceConfig;
 use crate::process::signals;
-use crate::process::terminal::{BARS, json_line, say};
+use crate::process::terminal::{BARS, json_line, print_line};
 
 /// How long `--watch` waits between reads.
 const WATCH_PERIOD: Duration = Duration::from_millis(250);
 
-/// A read that takes longer than this has the age of the last one shown.
+/// If a read takes longer than this, a watch shows how old its view is.
 const OVERDUE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
@@ -41,7 +41,7 @@ pub(crate) struct Flags {
     #[command(flatten)]
     output: Output,
 
-    /// Every service; with --json, a line for each
+    /// Show every service; with --json, one line for each
     #[arg(long, env = "ZKLB_ALL", value_parser = BoolishValueParser::new())]
     all: bool,
 
@@ -82,10 +82,10 @@ async fn show_once(survey: &mut Survey, json: bool) -> anyhow::Result<()> {
 
 fn print_changes(old: &[ServiceStatus], new: &[ServiceStatus], json: bool) -> anyhow::Result<()> {
     if !json {
-        return Ok(say(table::render(new)?)?);
+        return Ok(print_line(table::render(new)?)?);
     }
     for service in new.iter().filter(|service| !old.contains(service)) {
-        say(json_line(service)?)?;
+        print_line(json_line(service)?)?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use zklb_net::{is_local, resolve};
 use zklb_registry::{Address, Entry, KeptOrder, Snapshot};
 
-/// The start of a UUID that tells a server from its peers, and that no slip of the finger matches.
+/// The length of a shortened UUID. It is enough to tell servers apart, and for a typo to match none.
 pub(crate) const SHORT_ID: usize = 8;
 const LOOKUP_WITHIN: Duration = Duration::from_secs(5);
 
@@ -19,7 +19,7 @@ pub(crate) enum Target {
     Id(String),
 }
 
-/// What a server goes by.
+/// The names by which a [`Target`] can refer to a server.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Names<'a> {
     id: Option<&'a str>,
@@ -54,17 +54,18 @@ impl Target {
         Ok(self.position(&servers).await?.and_then(|index| listed.entries().get(index)))
     }
 
-    /// Which of `servers` it is. A host may also go by another name than the one that it advertises.
+    /// The index of the server that is meant. It tries the advertised address or id, then the address of a forwarder's
+    /// program, and then what the host's name resolves to.
     pub(crate) async fn position(&self, servers: &[Names<'_>]) -> anyhow::Result<Option<usize>> {
-        let those = |is_it: &dyn Fn(&Names<'_>) -> bool| {
-            Vec::from_iter((0..servers.len()).filter(|index| is_it(&servers[*index])))
+        let matching = |is_match: &dyn Fn(&Names<'_>) -> bool| {
+            Vec::from_iter((0..servers.len()).filter(|index| is_match(&servers[*index])))
         };
-        let mut found = those(&|server| match self {
+        let mut found = matching(&|server| match self {
             Self::Address(address) => server.address == address,
             Self::Id(start) => server.id.is_some_and(|id| id.starts_with(start)),
         });
         if let (Self::Address(address), []) = (self, &found[..]) {
-            for index in those(&|server| forwards_to(server, address)) {
+            for index in matching(&|server| forwards_to(server, address)) {
                 if !address.host().is_loopback() || is_on_this_machine(servers[index].address).await
                 {
                     found.push(index);
@@ -73,7 +74,7 @@ impl Target {
         }
         if let (Self::Address(address), []) = (self, &found[..]) {
             let sockets = look_up(address).await;
-            found = those(&|Names { address, .. }| {
+            found = matching(&|Names { address, .. }| {
                 let socket = |ip| SocketAddr::new(ip, address.port());
                 address.host().ip().is_some_and(|ip| sockets.contains(&socket(ip)))
             });
@@ -108,7 +109,7 @@ async fn is_on_this_machine(address: &Address) -> bool {
     look_up(address).await.iter().any(|socket| is_local(socket.ip()).unwrap_or(false))
 }
 
-/// A program on its forwarder's loopback also goes by that forwarder's host.
+/// Whether `address` names the program behind `server`. A program on loopback can be named by its forwarder's host.
 fn forwards_to(server: &Names<'_>, address: &Address) -> bool {
     server.program.filter(|program| program.port() == address.port()).is_some_and(|program| {
         let is_beside = address.host() == server.address.host() || address.host().is_loopback();

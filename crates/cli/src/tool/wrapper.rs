@@ -1,4 +1,8 @@
-//! Runs a command only while a guard is held, as flock(1) and timeout(1) would.
+//! Runs a command only while a lock or a leadership is held, as flock(1) and timeout(1) would.
+//!
+//! Three processes take part. The *wrapper* is `zklb lock` or `zklb elect` itself, and holds the lock. Its child is the
+//! *watchdog*, whose child is the command. The wrapper keeps extending the watchdog's deadline, so the command is killed
+//! before the lock can pass on, even if the wrapper is killed or stopped.
 
 mod channel;
 mod environment;
@@ -25,14 +29,15 @@ use crate::config::zookeeper::ZooKeeperConfig;
 use crate::process::exit::Status;
 
 pub(crate) const STATUSES: &str = "The exit status is the command's, or 128 plus the signal that \
-    ended it; 123 if the hold was lost, 124 after --timeout, 125 if zklb failed, 126 if the command \
+    ended it; 123 if the lock was lost, 124 after --timeout, 125 if zklb failed, 126 if the command \
     cannot be run, and 127 if it is not found.";
 const LOST: Status = Status(123);
 const TIMED_OUT: Status = Status(124);
 const FAILED: Status = Status(125);
 
-/// After a timeout, ZooKeeper gets this long to name the holders, and the message names so many of them.
+/// How long the message about a timeout waits for the names of the holders.
 const NAME_WITHIN: Duration = Duration::from_secs(1);
+/// The most holders that this message names.
 const MAX_NAMED: usize = 3;
 
 #[derive(Debug, clap::Args)]
@@ -43,11 +48,11 @@ pub(crate) struct ContenderFlags {
     #[arg(value_parser = time_in(Duration::ZERO..=Duration::from_hours(24 * 8766)))]
     pub(crate) timeout: Option<Duration>,
 
-    /// What others see of us in ZooKeeper [default: hostname:pid]
+    /// The name that other contenders see [default: hostname:pid]
     #[arg(long, env = "ZKLB_ID")]
     id: Option<String>,
 
-    /// Whose recipes to share the path with
+    /// The library whose recipes share the path
     #[arg(long, env = "ZKLB_NAMING", default_value = "curator", ignore_case = true)]
     naming: Library,
 
@@ -63,7 +68,7 @@ enum Library {
 
 impl ContenderFlags {
     pub(crate) fn locks(&self) -> anyhow::Result<Locks> {
-        let config = self.zookeeper.load().map_err(|error| as_ours(error.into()))?;
+        let config = self.zookeeper.load().map_err(|error| with_own_status(error.into()))?;
         let locks = Locks::open(config).with_naming(match self.naming {
             Library::Curator => Naming::Curator,
             Library::Kazoo => Naming::Kazoo,
@@ -75,7 +80,7 @@ impl ContenderFlags {
     }
 }
 
-/// The end of a sentence about `path`, which is empty if no holder can be found at once.
+/// Returns ", held by ..." for the holders of `path`, or nothing if none can be found quickly.
 async fn held_by(locks: &Locks, path: &str) -> String {
     let holders = timeout(NAME_WITHIN, locks.holders(path))
         .await
@@ -116,7 +121,7 @@ pub(crate) async fn run<Hold>(
             Ending::Conflict(error) => {
                 format!("lost {what} {path:?}, so the command was stopped: {error}")
             }
-            Ending::Unwatched => "zklb's watchdog has died, so the command was stopped".into(),
+            Ending::WatchdogDied => "zklb's watchdog has died, so the command was stopped".into(),
         };
         Err(anyhow!(cause).context(LOST))
     };
@@ -129,11 +134,11 @@ pub(crate) async fn run<Hold>(
     match outcome {
         Ok(Status(0)) => Ok(()),
         Ok(status) => Err(anyhow::Error::msg(status)),
-        Err(error) => Err(as_ours(error)),
+        Err(error) => Err(with_own_status(error)),
     }
 }
 
-/// Gives a failure of zklb's own a status that the command's cannot be taken for.
-fn as_ours(error: anyhow::Error) -> anyhow::Error {
+/// Gives a failure of zklb itself the status 125, so that it is not taken for the command's.
+fn with_own_status(error: anyhow::Error) -> anyhow::Error {
     if error.is::<Status>() { error } else { error.context(FAILED) }
 }

@@ -8,13 +8,13 @@ use anyhow::Context;
 use tokio::time::sleep;
 use zklb_localzk::{Ensemble, Node};
 
-use crate::process::signals::interruption;
-use crate::process::terminal::{Log, say};
+use crate::process::signals::stop_or_hangup;
+use crate::process::terminal::{Log, print_line};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Flags {
     /// The first node's port, which the others follow; 0 takes free ones
-    // Not ZKLB_PORT, which would put ZooKeeper on the port meant for a work-server.
+    // The variable is not ZKLB_PORT, which would put ZooKeeper on the port meant for a work-server.
     #[arg(long, env = "ZKLB_ZOOKEEPER_PORT", default_value_t = 2181)]
     port: u16,
 
@@ -28,7 +28,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     tokio::select! {
         // Ctrl-C also reaches the nodes, whose exit is then no failure.
         biased;
-        () = interruption()? => Ok(()),
+        () = stop_or_hangup()? => Ok(()),
         Err(error) = supervise(flags) => Err(error),
     }
 }
@@ -42,10 +42,10 @@ async fn supervise(Flags { port, nodes }: Flags) -> anyhow::Result<Infallible> {
         Ensemble::start_on(&Vec::from_iter(port..=last)).await?
     };
     writeln!(Log, "ZooKeeper is ready; Ctrl-C stops it and removes its data")?;
-    say(ensemble.connect_string())?;
+    print_line(ensemble.connect_string())?;
     loop {
         sleep(Duration::from_millis(500)).await;
-        // Killing some of the nodes is a fair experiment.
+        // A user may kill some nodes as an experiment, so this fails only when all have exited.
         let checks = ensemble.nodes_mut().iter_mut().map(Node::check);
         checks.reduce(Result::or).transpose()?;
     }

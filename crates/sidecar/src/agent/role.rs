@@ -28,6 +28,7 @@ pub(super) enum RoleMonitor {
 }
 
 enum Handle {
+    /// The number is that of the connections which the predecessor still holds.
     Listener(listener::handover::Handover, AtomicU32),
     Forwarder(ServerHandle, Streams),
     Observer(ServerHandle),
@@ -40,9 +41,9 @@ pub(super) struct Role {
     pub(super) is_ha: bool,
     pub(super) monitor: Option<RoleMonitor>,
     pub(super) reload_tls: Option<ReloadTls>,
-    /// Has it drain.
+    /// Cancelling this makes the role drain.
     pub(super) stop: CancellationToken,
-    /// Ends it at once. Also cancelled when it has ended by itself.
+    /// Cancelling this ends the role at once. It is also cancelled when the role has ended by itself.
     pub(super) end: CancellationToken,
     fingerprint: BTreeMap<String, String>,
     handle: Handle,
@@ -81,7 +82,7 @@ impl Role {
         }
     }
 
-    /// Another descriptor of its listening socket, while it has one.
+    /// Duplicates the role's listening socket, if that is open.
     pub(super) fn port(&self) -> Option<io::Result<OwnedFd>> {
         Some(match &self.handle {
             Handle::Listener(listener, _) => listener.port.upgrade()?.as_fd().try_clone_to_owned(),
@@ -90,12 +91,12 @@ impl Role {
         })
     }
 
-    /// The same of its socket for agent-checks.
+    /// Duplicates the role's socket for agent-checks, if it has one.
     pub(super) fn agent_check(&self) -> Option<io::Result<OwnedFd>> {
         Some(self.agent_check.upgrade()?.as_fd().try_clone_to_owned())
     }
 
-    /// Waits until it has read what it must from ZooKeeper.
+    /// Waits until a listener has read its servers from ZooKeeper, or a server its live settings.
     pub(super) async fn informed(&self) {
         match &self.handle {
             Handle::Listener(listener, _) => listener.connector.informed().await,
@@ -105,7 +106,7 @@ impl Role {
         }
     }
 
-    /// Its own connections, and those that its predecessor has left.
+    /// The role's own connections, plus those that its predecessor still holds.
     pub(super) fn connections(&self) -> u32 {
         match &self.handle {
             Handle::Listener(listener, left_behind) => {
@@ -123,6 +124,7 @@ impl Role {
         }
     }
 
+    /// Stops relaying the role's streams, and returns them in batches for a successor.
     pub(super) async fn suspend(&self, batch_size: usize) -> Vec<Batch> {
         match self.jobs() {
             Some(jobs) => jobs.suspend(batch_size).await,
@@ -130,6 +132,7 @@ impl Role {
         }
     }
 
+    /// Starts to relay the streams that a predecessor has handed over.
     pub(super) fn adopt(&self, streams: Vec<([OwnedFd; 2], SavedStream)>) {
         let adopt = |(sockets, saved)| match &self.handle {
             Handle::Listener(listener, _) => listener.adopt(sockets, saved),

@@ -14,7 +14,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// `-` is stdout.
+    /// Opens `path` for appending. The path `-` means stdout.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let file = match path == Path::new("-") {
             true => io::stdout().as_fd().try_clone_to_owned()?.into(),
@@ -59,7 +59,7 @@ fn write_lines(
     })
 }
 
-/// Fails with how far it has come.
+/// An error comes with the number of bytes that were written before it.
 fn write_all(file: &mut impl Write, bytes: &[u8]) -> Result<(), (usize, io::Error)> {
     let mut written = 0;
     while written < bytes.len() {

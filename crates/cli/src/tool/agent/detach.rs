@@ -18,26 +18,27 @@ use crate::process::exit::Status;
 /// The number of `--detached` flags that the agent itself has.
 pub(super) const AGENT: u8 = 2;
 
-/// In the command: starts the agent, and waits until it [announces](announce) itself.
+/// Runs in the command that the user typed. Starts the agent, and waits until it [announces](announce) itself.
 pub(super) fn start() -> anyhow::Result<()> {
     // The agent has no other use for its stdin.
     let (mut agent, stdin) = UnixStream::pair()?;
     run_again(OwnedFd::from(stdin).into())?.wait()?;
-    // If it has failed, it has said why on the stderr that we share.
+    // An agent that has failed has said why on the stderr that we share.
     let announcement = agent.shutdown(Shutdown::Write).and_then(|()| agent.read_exact(&mut [0]));
     announcement.map_err(|_| anyhow::Error::msg(Status(1)))
 }
 
-/// In the process between the two, which exits next.
-pub(super) fn pass_on() -> anyhow::Result<()> {
+/// Runs in the intermediate process. Starts the agent, after which the caller exits.
+pub(super) fn spawn_agent() -> anyhow::Result<()> {
     run_again(Stdio::inherit()).map(drop)
 }
 
-/// In the agent: blocks until its parent has exited.
+/// Runs in the agent. Blocks until the intermediate process has exited.
 pub(super) fn wait_until_orphaned() {
     let _ = io::stdin().read(&mut [0]);
 }
 
+/// Runs in the agent. Tells the waiting command that the roles have started.
 pub(super) fn announce() {
     let _ = rustix::io::write(io::stdin(), b"\n");
 }

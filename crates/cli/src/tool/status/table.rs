@@ -8,7 +8,7 @@ use zklb_log::plural;
 use zklb_registry::{Protocol, State};
 use zklb_web::{ListenerStatus, ServerStatus, ServiceStatus};
 
-use crate::process::terminal::shown;
+use crate::process::terminal::excerpt;
 use crate::tool::target::SHORT_ID;
 
 const BAR_WIDTH: f64 = 10.0;
@@ -28,7 +28,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
     let ServiceStatus { service: name, servers, leader, standbys, kept_drains, error, .. } =
         service;
     let mut text = TabWriter::new(Vec::new());
-    writeln!(text, "{}: {}", shown(name, usize::MAX), totals(servers))?;
+    writeln!(text, "{}: {}", excerpt(name, usize::MAX), totals(servers))?;
 
     // These two columns are there only where they have something to show.
     let column = |is_there, cell: &str| if is_there { format!("{cell}\t") } else { String::new() };
@@ -47,7 +47,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
         let traffic = column(has_traffic, &traffic(server.traffic));
         let bar = "█".repeat((load(server) / highest * BAR_WIDTH).ceil() as usize);
         let cap = server.max_connections.map_or("-".into(), |cap| cap.to_string());
-        let zone = shown(server.zone.as_deref().unwrap_or("-"), MAX_LABEL);
+        let zone = excerpt(server.zone.as_deref().unwrap_or("-"), MAX_LABEL);
         let state = state(server, leader.as_ref() == Some(endpoint));
         let program = column(has_programs, server.program.as_deref().unwrap_or("-"));
         writeln!(
@@ -69,7 +69,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
     text.flush()?;
     write_listeners(&mut text, &service.listeners)?;
     if let Some(error) = error {
-        writeln!(text, "  error: {}", shown(error, usize::MAX))?;
+        writeln!(text, "  error: {}", excerpt(error, usize::MAX))?;
     }
     let text = text.into_inner().map_err(|error| error.error().kind())?;
     Ok(String::from_utf8_lossy(&text).trim_end().into())
@@ -88,14 +88,14 @@ fn totals(servers: &[ServerStatus]) -> String {
     }
 }
 
-/// Those that say the same of themselves share a row.
+/// Listeners with identical records share a row.
 fn write_listeners(text: &mut impl Write, listeners: &[ListenerStatus]) -> io::Result<()> {
     if !listeners.is_empty() {
         writeln!(text, "  LISTENER\tLISTENS ON\tVERSION")?;
     }
     for same in listeners.chunk_by(|a, b| a == b) {
         let ListenerStatus { host, version, listen, .. } = &same[0];
-        let cell = |text: &Option<String>| shown(text.as_deref().unwrap_or("unknown"), MAX_HOST);
+        let cell = |text: &Option<String>| excerpt(text.as_deref().unwrap_or("unknown"), MAX_HOST);
         let times = if same.len() > 1 { format!(" ({})", same.len()) } else { String::new() };
         let listen = listen.as_deref().unwrap_or(if host.is_some() { "-" } else { "unknown" });
         writeln!(text, "  {}{times}\t{listen}\t{}", cell(host), cell(version))?;
@@ -103,10 +103,10 @@ fn write_listeners(text: &mut impl Write, listeners: &[ListenerStatus]) -> io::R
     Ok(())
 }
 
-/// Other registries' ids, such as `member_0000000007`, begin alike.
+/// Shortens a UUID. Other registries' ids, such as `member_0000000007`, differ only at the end, so they stay long.
 fn short_id(id: &str) -> String {
     let is_uuid = id.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
-    shown(id, if is_uuid { SHORT_ID } else { MAX_LABEL })
+    excerpt(id, if is_uuid { SHORT_ID } else { MAX_LABEL })
 }
 
 fn traffic(bytes_per_second: Option<u64>) -> String {

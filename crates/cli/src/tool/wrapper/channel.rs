@@ -20,9 +20,9 @@ use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(1));
 
-/// From the wrapper.
+/// A message from the wrapper to the watchdog.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Order {
+pub(super) enum Instruction {
     /// The command may run until this uptime of the machine.
     RunUntil(Duration),
     /// Pass this signal on to the command, unless it is from the terminal and has reached the command already.
@@ -31,12 +31,12 @@ pub(super) enum Order {
     SignalAll(i32),
 }
 
-/// From the watchdog, once.
+/// The one message from the watchdog to the wrapper.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
     /// The command has exited, and may have left processes running.
     Exited { status: u8, has_leftovers: bool },
-    /// Its time has run out, and it is being killed.
+    /// The deadline has passed, and the command is being killed.
     Expired,
 }
 
@@ -44,20 +44,20 @@ pub(super) struct Sender(UnixStream);
 
 pub(super) struct Receiver(Lines<BufReader<tokio::net::UnixStream>>);
 
-/// The wrapper's end, and what is to be the watchdog's stdin.
+/// Returns the wrapper's end of a new channel, and the socket that is to be the watchdog's stdin.
 pub(super) fn open() -> io::Result<(Sender, Receiver, OwnedFd)> {
-    let (near, far) = UnixStream::pair()?;
+    let (wrapper_end, watchdog_end) = UnixStream::pair()?;
     let stdin = io::stdin();
     let descriptors = [stdin.as_fd()];
     let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    sendmsg(&near, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
-    let (sender, receiver) = split(near)?;
-    Ok((sender, receiver, far.into()))
+    sendmsg(&wrapper_end, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    let (sender, receiver) = split(wrapper_end)?;
+    Ok((sender, receiver, watchdog_end.into()))
 }
 
-/// The watchdog's end, and what is to be the command's stdin.
+/// Returns the watchdog's end of the channel, and the descriptor that is to be the command's stdin.
 pub(super) fn accept() -> io::Result<(Sender, Receiver, OwnedFd)> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];

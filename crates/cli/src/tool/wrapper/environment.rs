@@ -7,8 +7,8 @@ use zklb_log::warn;
 
 use crate::config::zookeeper::PASSWORD;
 
-/// How we hold this lock must not decide how the command holds its own.
-const OF_THIS_HOLD: [&str; 3] = ["ZKLB_SHARED", "ZKLB_WRITE", "ZKLB_ELECT_WATCH"];
+/// These are removed so that the mode of this lock does not decide that of a `zklb lock` within the command.
+const LOCK_MODE_VARIABLES: [&str; 3] = ["ZKLB_SHARED", "ZKLB_WRITE", "ZKLB_ELECT_WATCH"];
 /// What a health check sends often holds a program's password.
 const CHECK_SEND: &str = "ZKLB_CHECK_SEND";
 
@@ -19,7 +19,7 @@ pub(super) fn prepare(command: &mut Command, token: u64) -> io::Result<()> {
             "the command does not get {CHECK_SEND}, which may be a secret; have it set that itself"
         );
     }
-    for variable in OF_THIS_HOLD.into_iter().chain([PASSWORD, CHECK_SEND]) {
+    for variable in LOCK_MODE_VARIABLES.into_iter().chain([PASSWORD, CHECK_SEND]) {
         command.env_remove(variable);
     }
     command.env("ZKLB_FENCING_TOKEN", token.to_string());

@@ -10,8 +10,8 @@ use anyhow::anyhow;
 
 use crate::process::exit::Status;
 
-/// The name stays, since a wrapper may have been running while its binary was replaced.
-pub(crate) const EXEC: &str = "tether";
+/// The name of the subcommand. It is unlike anything that people type, since clap suggests hidden subcommands too.
+pub(crate) const EXEC: &str = "internal-exec";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Exec {
@@ -21,7 +21,7 @@ pub(crate) struct Exec {
 }
 
 pub(super) fn own_binary() -> io::Result<Command> {
-    // The link works even if the binary was replaced while we stood in line.
+    // The link works even if the binary was replaced while we waited for the lock.
     let linux = cfg!(target_os = "linux");
     Ok(Command::new(if linux { "/proc/self/exe".into() } else { std::env::current_exe()? }))
 }

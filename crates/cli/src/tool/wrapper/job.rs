@@ -21,7 +21,7 @@ pub(super) struct Job {
     command: Pid,
     status: Option<Status>,
     exits: unix::Signal,
-    /// Children that we had before the command, such as a shell's `> >(gzip)`. They are not its work.
+    /// Children that we had before the command, such as a shell's `> >(gzip)`. They are left alone.
     inherited: Vec<Pid>,
 }
 
@@ -98,7 +98,7 @@ impl Job {
     }
 }
 
-/// Ours, parents before their children, less those in `except` and theirs.
+/// This process's descendants, parents first, without those in `except` and their descendants.
 fn descendants(except: &[Pid]) -> Vec<Pid> {
     let mut system = System::new();
     system.refresh_processes_specifics(
@@ -107,17 +107,17 @@ fn descendants(except: &[Pid]) -> Vec<Pid> {
         ProcessRefreshKind::nothing().without_tasks(),
     );
     let pid = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32() as i32);
-    let mut family = vec![getpid()];
+    let mut processes = vec![getpid()];
     let mut next = 0;
-    while let Some(&parent) = family.get(next) {
+    while let Some(&parent) = processes.get(next) {
         let children = system
             .processes()
             .values()
             .filter(|process| process.parent().and_then(pid) == Some(parent));
-        family.extend(
+        processes.extend(
             children.filter_map(|child| pid(child.pid())).filter(|child| !except.contains(child)),
         );
         next += 1;
     }
-    family.split_off(1)
+    processes.split_off(1)
 }

@@ -22,13 +22,13 @@ const CAUGHT: [Signal; 8] = [
 
 pub(super) struct Caught {
     pub(super) number: Signal,
-    /// Ctrl-C or Ctrl-\, which go to the whole process group.
+    /// Whether it is from Ctrl-C or Ctrl-\, which the terminal sends to the whole process group.
     pub(super) from_terminal: bool,
 }
 
 pub(super) struct Signals {
     caught: mpsc::Receiver<Caught>,
-    /// Whether a SIGINT has been among them.
+    /// Whether a SIGINT has been caught.
     pub(super) interrupted: bool,
 }
 

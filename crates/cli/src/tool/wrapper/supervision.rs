@@ -1,4 +1,4 @@
-//! A wrapper's part while its command runs: passing signals on, renewing the command's time, and ending it.
+//! A wrapper's part while its command runs: passing signals on, extending the deadline, and ending the command.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -11,7 +11,7 @@ use zklb_lock::{Error, Guard};
 use zklb_log::warn;
 use zklb_net::sys::uptime;
 
-use super::channel::{self, Order, Receiver, Report, Sender};
+use super::channel::{self, Instruction, Receiver, Report, Sender};
 use super::environment;
 use super::exec::own_binary;
 use super::job::Job;
@@ -32,7 +32,7 @@ pub(super) enum Ending {
     /// A contender has come that does not wait for us, and so holds the path too.
     Conflict(Error),
     /// The watchdog has died, and the command could not be left to run without it.
-    Unwatched,
+    WatchdogDied,
 }
 
 /// Runs `command` under a watchdog. No process of the command is left when this returns.
@@ -44,40 +44,40 @@ pub(super) async fn supervise(
     if !guard.is_held() {
         return Ok(Ending::Lost);
     }
-    let (orders, mut reports, socket) = channel::open()?;
+    let (instructions, mut reports, socket) = channel::open()?;
     let mut watchdog = own_binary()?;
     watchdog.args([WATCHDOG, "--"]).args(command).stdin(socket);
     environment::prepare(&mut watchdog, guard.token())?;
     let mut job = Job::start(watchdog)?;
 
     let run = async {
-        let ending = follow(&orders, &mut reports, guard, signals).await;
-        if !matches!(ending, Ending::Unwatched) {
-            orders.send(&Order::SignalAll(Signal::TERM.as_raw()));
+        let ending = follow(&instructions, &mut reports, guard, signals).await;
+        if !matches!(ending, Ending::WatchdogDied) {
+            instructions.send(&Instruction::SignalAll(Signal::TERM.as_raw()));
             tokio::select! {
                 () = job.over() => {}
-                () = out_of_time(guard) => {}
+                () = grace_expired(guard) => {}
             }
         }
         job.kill().await;
         ending
     };
     tokio::select! {
-        // The watchdog's first order must be the command's time.
+        // The watchdog's first instruction must be the deadline.
         biased;
-        never = renew(&orders, guard) => match never {},
+        never = renew(&instructions, guard) => match never {},
         ending = run => Ok(ending),
     }
 }
 
 /// Keeps the watchdog's deadline a little ahead of the first moment at which a successor can start. If we are stopped,
 /// the command is then dead in time.
-async fn renew(orders: &Sender, guard: &Guard) -> Infallible {
+async fn renew(instructions: &Sender, guard: &Guard) -> Infallible {
     loop {
         let now = uptime();
         let margin = guard.margin();
         let step = margin / 8;
-        orders.send(&Order::RunUntil(now + margin - step));
+        instructions.send(&Instruction::RunUntil(now + margin - step));
         if timeout(step, guard.lost()).await.is_ok() {
             return pending().await;
         }
@@ -86,7 +86,7 @@ async fn renew(orders: &Sender, guard: &Guard) -> Infallible {
 
 /// Passes signals on until the command has exited, or must be stopped.
 async fn follow(
-    orders: &Sender,
+    instructions: &Sender,
     reports: &mut Receiver,
     guard: &Guard,
     signals: &mut Signals,
@@ -105,31 +105,31 @@ async fn follow(
                     Ending::Exited(Status(status))
                 }
                 Some(Report::Expired) => Ending::Lost,
-                None => Ending::Unwatched,
+                None => Ending::WatchdogDied,
             },
             Caught { number, from_terminal } = signals.next() => match number {
-                Signal::TSTP => suspend(orders, guard).await,
-                other => orders.send(&Order::Forward { signal: other.as_raw(), from_terminal }),
+                Signal::TSTP => suspend(instructions, guard).await,
+                other => instructions.send(&Instruction::Forward { signal: other.as_raw(), from_terminal }),
             },
         }
     }
 }
 
-/// Ends when SIGTERM has had its time.
-async fn out_of_time(guard: &Guard) {
+/// Completes when SIGKILL is due: after [`TERM_GRACE`], or sooner if the guard is lost.
+async fn grace_expired(guard: &Guard) {
     let _ = timeout(TERM_GRACE, guard.lost()).await;
     if !guard.is_held() {
         sleep(guard.margin() / 2).await;
     }
 }
 
-/// Ctrl-Z. Our lease lapses while we are stopped, so nothing of the command may run on, not even what
+/// Handles Ctrl-Z. Our lease lapses while we are stopped, so nothing of the command may run on, not even what
 /// the terminal does not reach. Returns once we are continued.
-async fn suspend(orders: &Sender, guard: &Guard) {
+async fn suspend(instructions: &Sender, guard: &Guard) {
     let _ = timeout(SUSPEND_GRACE, guard.lost()).await;
-    orders.send(&Order::SignalAll(Signal::STOP.as_raw()));
+    instructions.send(&Instruction::SignalAll(Signal::STOP.as_raw()));
     act_by_default(Signal::TSTP);
     if guard.is_held() {
-        orders.send(&Order::SignalAll(Signal::CONT.as_raw()));
+        instructions.send(&Instruction::SignalAll(Signal::CONT.as_raw()));
     }
 }

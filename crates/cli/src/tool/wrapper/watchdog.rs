@@ -1,5 +1,5 @@
 //! The process between a wrapper and its command. It kills the command, and all that the command has started, when the
-//! wrapper dies or stops renewing their time. The kernel's parent-death signal would reach only the command itself, and
+//! wrapper dies or stops extending their deadline. The kernel's parent-death signal would reach only the command itself, and
 //! not even that once it has changed its user.
 //!
 //! Both processes adopt orphans, so whichever of the two is killed, the other finds everything.
@@ -11,14 +11,14 @@ use rustix::process::{Signal, getpgrp, setsid};
 use tokio::time::sleep;
 use zklb_net::sys::uptime;
 
-use super::channel::{self, Order, Report};
+use super::channel::{self, Instruction, Report};
 use super::exec::Exec;
 use super::job::Job;
 use super::signals::Signals;
 use crate::process::exit::Status;
 
-/// Unlike anything that people type, since clap suggests hidden subcommands too.
-pub(crate) const WATCHDOG: &str = "tether-watchdog";
+/// The name of the hidden subcommand that runs a watchdog.
+pub(crate) const WATCHDOG: &str = "internal-watchdog";
 
 /// Timers stand still while the machine is suspended, so the uptime is read at least this often.
 const CLOCK_CHECK: Duration = Duration::from_secs(1);
@@ -33,9 +33,9 @@ impl Watchdog {
     /// Returns when no process of the command is left.
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let mut signals = Signals::catch()?;
-        let (reports, mut orders, stdin) = channel::accept()?;
-        let mut deadline = match orders.receive().await {
-            Some(Order::RunUntil(deadline)) if uptime() < deadline => deadline,
+        let (reports, mut instructions, stdin) = channel::accept()?;
+        let mut deadline = match instructions.receive().await {
+            Some(Instruction::RunUntil(deadline)) if uptime() < deadline => deadline,
             _ => {
                 reports.send(&Report::Expired);
                 return Ok(());
@@ -52,14 +52,14 @@ impl Watchdog {
         loop {
             tokio::select! {
                 biased;
-                order = orders.receive() => match order {
+                instruction = instructions.receive() => match instruction {
                     None => break,
-                    Some(Order::RunUntil(later)) => deadline = later,
-                    Some(Order::Forward { from_terminal: true, .. }) if job.is_in_group(wrappers_group) => {}
-                    Some(Order::Forward { signal, .. }) => {
+                    Some(Instruction::RunUntil(later)) => deadline = later,
+                    Some(Instruction::Forward { from_terminal: true, .. }) if job.is_in_group(wrappers_group) => {}
+                    Some(Instruction::Forward { signal, .. }) => {
                         Signal::from_named_raw(signal).inspect(|it| job.signal_command(*it));
                     }
-                    Some(Order::SignalAll(signal)) => {
+                    Some(Instruction::SignalAll(signal)) => {
                         Signal::from_named_raw(signal).inspect(|it| job.signal_all(*it));
                     }
                 },

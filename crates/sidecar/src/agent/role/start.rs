@@ -1,4 +1,4 @@
-//! Starting a role, as far as it can go without anyone noticing.
+//! Starting a role up to the point at which it would accept or register, so that a failure is invisible to clients.
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
@@ -27,7 +27,7 @@ use crate::relay::threads::RelayThreads;
 pub(in crate::agent) struct RoleContext {
     pub(in crate::agent) threads: Arc<RelayThreads>,
     pub(in crate::agent) stop: CancellationToken,
-    /// Without a monitor, a role counts nothing.
+    /// Whether the roles keep metrics, which they do only if there is an admin port.
     pub(in crate::agent) is_monitored: bool,
     /// What the admin port is bound to.
     pub(in crate::agent) admin: Option<SocketAddr>,
@@ -35,15 +35,15 @@ pub(in crate::agent) struct RoleContext {
 }
 
 impl RoleContext {
-    /// `error`, with the role that it is about if there can be several.
+    /// Adds the role's name to `error`, if the agent can have several roles.
     pub(in crate::agent) fn name_role(&self, role: &RoleName, error: AgentError) -> AgentError {
         if self.labels_roles { AgentError::Role(role.clone().into(), error.into()) } else { error }
     }
 }
 
 impl Role {
-    /// It is left in [`Stage::Preparing`]. `offered` is its predecessor's index in the offer, whose sockets stand for
-    /// ports of 0.
+    /// Starts the role, and leaves it in [`Stage::Preparing`]. `offered` is its predecessor's index in the offer. Where
+    /// the role asks for port 0, it gets that predecessor's socket.
     pub(in crate::agent) async fn start(
         spec: RoleSpec,
         context: &RoleContext,
