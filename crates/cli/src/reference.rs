@@ -40,7 +40,8 @@ const INTRODUCTION: &str = "\
 - **C**, session client: any other `client-runner`
 
 A flag of another role is refused. Its variable is ignored, as is an empty one. A flag wins over its variable, and a
-[live setting](settings.md) over both. `ZKLB_TLS_CA`, `ZKLB_TLS_CERT` and `ZKLB_TLS_KEY` stand in for the servers' and
+[live setting](settings.md) over both, except for a listener's `--drain-timeout`.
+`ZKLB_TLS_CA`, `ZKLB_TLS_CERT` and `ZKLB_TLS_KEY` stand in for the servers' and
 clients' own variables. Times and sizes take a unit: `100ms`, `64KiB`. `zklb` logs at `warn` by default, except the agent.
 
 In the [agent's file](../guides/agent.md), a key is the flag's name without `--`, and wins over the variable. **Key** says

@@ -89,7 +89,11 @@ async fn run_load(
         let _ = timeout(config.duration.unwrap_or(Duration::MAX), signal).await;
     };
     let summary = load::run(client, plan, stop).await?;
-    print_line(if config.output.json { serde_json::to_string(&summary)? } else { summary.to_string() })?;
+    print_line(if config.output.json {
+        serde_json::to_string(&summary)?
+    } else {
+        summary.to_string()
+    })?;
     if summary.opened == 0 { never_connected(client) } else { Ok(()) }
 }
 

@@ -33,7 +33,8 @@ pub(crate) fn excerpt(text: &str, limit: usize) -> String {
 
 /// One line of JSON that is safe on a terminal too, though JSON itself lets some controls through.
 pub(crate) fn json_line(value: &impl Serialize) -> serde_json::Result<String> {
-    let escape = |c: char| if is_control(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    let escape =
+        |c: char| if is_control(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
     Ok(serde_json::to_string(value)?.chars().map(escape).collect())
 }
 

@@ -11,7 +11,7 @@ use zklb_log::{info, warn};
 use super::lines::{Line, Lines};
 use super::never_connected;
 use super::options::{Answer, RequestOptions};
-use crate::process::terminal::{print_line, escape_controls};
+use crate::process::terminal::{escape_controls, print_line};
 
 /// A server's default limit on a request, for a session that loses its first server at once.
 const DEFAULT_LIMIT: usize = 8 << 20;

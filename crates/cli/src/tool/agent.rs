@@ -79,7 +79,11 @@ async fn check(config: &AgentConfig, path: &Path) -> anyhow::Result<()> {
     for role in &roles {
         role.validate().await.with_context(|| role.name().to_string())?;
     }
-    Ok(print_line(format_args!("{} is valid, with {}", path.display(), plural(roles.len(), "role")))?)
+    Ok(print_line(format_args!(
+        "{} is valid, with {}",
+        path.display(),
+        plural(roles.len(), "role")
+    ))?)
 }
 
 impl Flags {

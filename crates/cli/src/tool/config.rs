@@ -13,7 +13,7 @@ use crate::config::shared::Output;
 use crate::config::zookeeper::ServiceConfig;
 use crate::process::exit::BAD_COMMAND_LINE;
 use crate::process::signals;
-use crate::process::terminal::{json_line, print_line, escape_controls};
+use crate::process::terminal::{escape_controls, json_line, print_line};
 use crate::tool::target::Target;
 
 #[derive(Debug, clap::Subcommand)]
@@ -76,7 +76,9 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
     let whole_service = |service| Scope { server: None, service };
     match command {
         Command::Get { key, output, scope } => {
-            scope.with_store(async |store, server| get(&store.read().await?, server, key, output)).await
+            scope
+                .with_store(async |store, server| get(&store.read().await?, server, key, output))
+                .await
         }
         Command::Set { words, scope } => {
             let pairs = pairs(&words, scope.server.is_some()).context(BAD_COMMAND_LINE)?;
@@ -94,7 +96,9 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
         }
         Command::Reset(service) => {
             whole_service(service)
-                .with_store(async |store, _| Ok(print_line(escape_controls(&store.reset().await?, &['\n', '\t']))?))
+                .with_store(async |store, _| {
+                    Ok(print_line(escape_controls(&store.reset().await?, &['\n', '\t']))?)
+                })
                 .await
         }
         Command::Watch { output, service } => {
@@ -200,7 +204,11 @@ fn get(
             ),
         }
     };
-    Ok(print_line(if output.json { json_line(&value.parse().unwrap_or(json!(value)))? } else { value })?)
+    Ok(print_line(if output.json {
+        json_line(&value.parse().unwrap_or(json!(value)))?
+    } else {
+        value
+    })?)
 }
 
 async fn unset(store: &Store, server: Option<&Address>, names: &[String]) -> anyhow::Result<()> {
@@ -243,12 +251,17 @@ fn print_document(document: &Document, output: Output) -> anyhow::Result<()> {
     let version = document.version();
     let draft = document.draft();
     if output.json {
-        return Ok(print_line(json_line(&json!({ "version": version, "settings": draft.to_json() }))?)?);
+        return Ok(print_line(json_line(
+            &json!({ "version": version, "settings": draft.to_json() }),
+        )?)?);
     }
     let line = |(server, name, value): (Option<&Address>, &str, String)| {
         let server = server.map(|server| format!(" --server {server}")).unwrap_or_default();
         format!("\n  {}{server}", escape_controls(format!("{name}={value}").as_bytes(), &[]))
     };
     let lines = draft.entries().map(line).reduce(|all, line| all + &line);
-    Ok(print_line(format_args!("version {version}:{}", lines.as_deref().unwrap_or(" nothing is set")))?)
+    Ok(print_line(format_args!(
+        "version {version}:{}",
+        lines.as_deref().unwrap_or(" nothing is set")
+    ))?)
 }

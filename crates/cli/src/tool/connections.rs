@@ -17,7 +17,7 @@ use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
 
 use crate::config::values::time;
 use crate::process::access_log::timestamp;
-use crate::process::terminal::{json_line, print_line, escape_controls};
+use crate::process::terminal::{escape_controls, json_line, print_line};
 
 // The filters have no variables, since one that is set for other commands would hide connections unnoticed.
 #[derive(Debug, clap::Args)]
@@ -138,7 +138,8 @@ fn table(connections: &[LiveConnection]) -> anyhow::Result<String> {
         writeln!(text, "SERVICE\tCLIENT\tSERVER\tAGE\tIDLE\tIN\tOUT")?;
     }
     for it @ LiveConnection { client, .. } in connections {
-        let [service, server] = [&it.service, &it.server].map(|text| escape_controls(text.as_bytes(), &[]));
+        let [service, server] =
+            [&it.service, &it.server].map(|text| escape_controls(text.as_bytes(), &[]));
         let service = if service.is_empty() { "-" } else { &service };
         let [age, idle] = [it.duration_ms, it.idle_ms]
             .map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)));

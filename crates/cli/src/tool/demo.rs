@@ -43,7 +43,8 @@ async fn run_demo() -> anyhow::Result<()> {
     let options = RequestOptions { idempotent: true, ..RequestOptions::default() };
     let plan = Plan { sessions: SESSIONS, rate: 20.0, options };
     let summary =
-        load::run(&client, plan, async { crash_outcome = crash(&client, &mut servers).await }).await?;
+        load::run(&client, plan, async { crash_outcome = crash(&client, &mut servers).await })
+            .await?;
     crash_outcome?;
     print_line(&summary)?;
     ensure!(summary.failed == 0, "{} requests failed", summary.failed);

@@ -95,7 +95,10 @@ pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
             warn_of_shortage(entry, &listed);
             let record = server.wait_for_state(State::Draining).await?;
             let sessions = record.with_context(|| server.unlisted_message())?.unfinished();
-            print_line(format_args!("{address} is draining, with {}", plural(sessions, "session")))?;
+            print_line(format_args!(
+                "{address} is draining, with {}",
+                plural(sessions, "session")
+            ))?;
             if !wait {
                 return Ok(());
             }

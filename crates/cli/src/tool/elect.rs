@@ -12,7 +12,7 @@ use zklb_log::warn;
 use crate::config::sources::Sources;
 use crate::process::exit::BAD_COMMAND_LINE;
 use crate::process::signals;
-use crate::process::terminal::{print_line, escape_controls};
+use crate::process::terminal::{escape_controls, print_line};
 use crate::tool::wrapper::{self, ContenderFlags};
 
 #[derive(Debug, clap::Args)]

@@ -12,7 +12,7 @@ use zklb_zk::{NodePath, ZooKeeper};
 
 use crate::config::shared::Output;
 use crate::config::zookeeper::ZooKeeperConfig;
-use crate::process::terminal::{json_line, print_line, excerpt};
+use crate::process::terminal::{excerpt, json_line, print_line};
 
 const MAX_ID: usize = 100;
 /// The most children of an idle path that are named.
@@ -36,7 +36,11 @@ pub(crate) async fn run(Flags { path, output, zookeeper }: Flags) -> anyhow::Res
         async { Inspector::new(zk.clone(), path.as_str())?.participants(usize::MAX).await }.await;
     zk.close().await;
     let found = found?;
-    Ok(print_line(if output.json { json_line(&as_json(&path, &found))? } else { table(&path, found)? })?)
+    Ok(print_line(if output.json {
+        json_line(&as_json(&path, &found))?
+    } else {
+        table(&path, found)?
+    })?)
 }
 
 fn as_json(path: &NodePath, Participants { holders, waiters, .. }: &Participants) -> Value {
@@ -81,7 +85,8 @@ fn idle(path: &NodePath, mut others: Vec<String>) -> String {
     let mut text = format!("nobody holds {path}");
     if !others.is_empty() {
         others.sort();
-        let named = Vec::from_iter(others.iter().take(MAX_OTHERS).map(|name| excerpt(name, MAX_ID)));
+        let named =
+            Vec::from_iter(others.iter().take(MAX_OTHERS).map(|name| excerpt(name, MAX_ID)));
         let more = if others.len() > named.len() { ", and more" } else { "" };
         text += &format!("; below it are {}{more}", named.join(", "));
     }
