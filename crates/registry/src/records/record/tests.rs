@@ -1,3 +1,5 @@
+use zklb_protocols::Urgency;
+
 use super::*;
 
 fn decode(data: &str) -> Result<Record, RecordError> {
@@ -18,12 +20,29 @@ fn a_record_survives_its_bytes() {
         last_resort: true,
         leaving: 2,
         finishing: 5,
+        shed: Some(Shed {
+            round: 7,
+            count: None,
+            of: 3,
+            interval_us: 10,
+            urgency: Urgency::Patient,
+        }),
         program: "localhost:9000".parse().ok(),
         traffic: Some(2048),
         admin: "[fd00::5]:9090".parse().ok(),
         ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)
     };
     assert_eq!(Record::decode(&record.encode("work", "id", 1), 1000).unwrap(), record);
+}
+
+#[test]
+fn a_request_to_shed_that_is_not_understood_leaves_the_rest_of_the_record() {
+    let shed = r#"{"round": 1, "count": 2, "of": 9, "interval_us": 10, "urgency": "later"}"#;
+    let data =
+        format!(r#"{{"address": "db", "port": 1, "zklb": {{"connections": 9, "shed": {shed}}}}}"#);
+    let record = decode(&data).unwrap();
+    assert_eq!((record.connections, record.shed), (9, None));
+    assert_eq!(decode(&data.replace("later", "prompt")).unwrap().shed.unwrap().count, Some(2));
 }
 
 #[test]
