@@ -148,3 +148,9 @@ fn without_their_features_the_libraries_have_neither_tls_nor_metrics() {
         }
     }
 }
+
+#[test]
+fn the_workspace_has_at_most_five_hidden_items() {
+    let hidden = code(&crates()).matches("doc(hidden)").count();
+    assert!(hidden <= 5, "{hidden} items are hidden; give them a documented interface instead");
+}
