@@ -40,7 +40,7 @@ async fn a_mutex_is_granted_in_order_with_rising_tokens_and_a_release_wakes_one_
 
 #[tokio::test]
 async fn try_and_timeout_give_up_and_leave_nothing_and_a_drop_releases() {
-    let cluster = Cluster::chrooted().await;
+    let cluster = Cluster::start(1).await;
     let locks = cluster.locks().with_id("one");
     let zk = cluster.observer().await;
     let mutex = locks.mutex("m/").unwrap();
@@ -163,7 +163,7 @@ async fn dropping_an_acquisition_at_any_await_leaves_no_node_and_the_next_waiter
 
 #[tokio::test]
 async fn a_fenced_write_succeeds_only_while_the_lock_is_held() {
-    let cluster = Cluster::chrooted().await;
+    let cluster = Cluster::start(1).await;
     let locks = cluster.locks();
     let zk = cluster.observer().await;
     let mutex = locks.mutex("/m").unwrap();
@@ -269,7 +269,7 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
 
 #[tokio::test]
 async fn only_the_permissions_that_a_lock_needs_matter_and_a_refusal_leaves_no_node() {
-    let cluster = Cluster::chrooted().await;
+    let cluster = Cluster::start(1).await;
     let locks = cluster.locks();
     let zk = cluster.observer().await;
     zk.mkdir("/corp/locks").await.unwrap();

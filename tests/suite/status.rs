@@ -100,7 +100,7 @@ async fn it_shows_listeners_traffic_and_the_admin_ports_that_others_can_reach() 
 
 #[tokio::test]
 async fn text_from_zookeeper_cannot_steer_the_terminal_and_a_closed_service_hides_no_other() {
-    let cluster = Cluster::chrooted().await;
+    let cluster = Cluster::start(1).await;
     let zone = "\x1b[2J\t\n\u{9b}\u{202e}";
     cluster
         .put_record("odd", json!({ "address": "db", "port": 1, "zklb": { "zone": zone } }))

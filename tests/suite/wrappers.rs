@@ -251,7 +251,7 @@ async fn elect_runs_one_copy_and_watch_prints_each_leader_as_text() {
 
 #[tokio::test]
 async fn without_the_lock_the_command_does_not_run_and_the_cause_is_named() {
-    let cluster = Cluster::chrooted().await;
+    let cluster = Cluster::start(1).await;
     let zk = cluster.observer().await;
     zk.mkdir("/closed").await.unwrap();
     zk.set_acl("/closed", &[Acl::anyone(Permission::READ)]).await.unwrap();

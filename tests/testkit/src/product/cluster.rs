@@ -30,6 +30,8 @@ pub struct Cluster {
     /// What the binaries get as `--session-timeout`.
     pub session_timeout: &'static str,
     observer: ZooKeeper,
+    /// The chroot of `zk`, which is empty for most clusters.
+    root: String,
 }
 
 /// A cluster's ensemble, which it can change unless it is [shared](Cluster::shared).
@@ -76,13 +78,11 @@ impl Cluster {
     }
 
     /// Shares a node as [`Self::shared`] does, but under a chroot of its own. This is for a test that needs an empty
-    /// tree or fixed paths, and neither stops ZooKeeper nor reads its metrics.
+    /// tree or fixed paths, and neither stops ZooKeeper, reads its metrics nor uses [`Self::observer`].
     pub async fn chrooted() -> Self {
         let mut cluster = Self::shared().await;
-        let root = format!("/root-of-{}", cluster.name);
-        cluster.observer().await.mkdir(&root).await.unwrap();
-        cluster.zk += &root;
-        cluster.observer = ZooKeeper::open(Config::new(cluster.zk.parse().unwrap()));
+        cluster.root = format!("/root-of-{}", cluster.name);
+        cluster.zk += &cluster.root;
         cluster
     }
 
@@ -95,7 +95,7 @@ impl Cluster {
         let zk = ensemble.connect_string();
         let observer = ZooKeeper::open(Config::new(zk.parse().unwrap()));
         let name = format!("work-{:08x}", fastrand::u32(..));
-        Self { ensemble, name, zk, session_timeout: "6s", observer }
+        Self { ensemble, name, zk, session_timeout: "6s", observer, root: String::new() }
     }
 
     /// The service, for the libraries.
@@ -127,6 +127,12 @@ impl Cluster {
 
     /// A ZooKeeper client of the test's own.
     pub async fn observer(&self) -> zklb_zk::Client {
+        assert!(self.root.is_empty(), "this client would not see the tree below the chroot");
+        self.client().await
+    }
+
+    /// A client that sees the whole tree.
+    async fn client(&self) -> zklb_zk::Client {
         in_time("ZooKeeper", self.observer.connected()).await
     }
 
@@ -205,31 +211,34 @@ impl Cluster {
 
     /// Writes a persistent record into any `folder`.
     pub async fn put_record_in(&self, folder: &str, id: &str, record: Value) {
-        let zk = self.observer().await;
-        zk.mkdir(folder).await.unwrap();
+        let zk = self.client().await;
+        let folder = format!("{}{folder}", self.root);
+        zk.mkdir(&folder).await.unwrap();
         let path = format!("{folder}/{id}");
         zk.create(&path, record.to_string().as_bytes(), CreateMode::Persistent).await.unwrap();
     }
 
     /// Deletes every record, so that those of killed servers need not be waited out.
     pub async fn clear(&self) {
-        let zk = self.observer().await;
+        let zk = self.client().await;
         for child in self.children(&self.folder()).await {
-            let _ = zk.delete(&format!("{}/{child}", self.folder()), None).await;
+            let _ = zk.delete(&format!("{}{}/{child}", self.root, self.folder()), None).await;
         }
     }
 
     /// Every record as plain JSON, read without our own directory, in order of port.
     pub async fn records(&self) -> Vec<(Value, Stat)> {
         let read = async || {
-            let zk = self.observer().await;
+            let zk = self.client().await;
             let mut records = Vec::<(Value, Stat)>::new();
-            let children = match zk.list_children(&self.folder()).await {
+            let children = match zk.list_children(&format!("{}{}", self.root, self.folder())).await
+            {
                 Err(Error::NoNode) => Vec::new(),
                 children => children?,
             };
             for child in children {
-                let (data, stat) = zk.get_data(&format!("{}/{child}", self.folder())).await?;
+                let (data, stat) =
+                    zk.get_data(&format!("{}{}/{child}", self.root, self.folder())).await?;
                 records.push((serde_json::from_slice(&data).unwrap_or_default(), stat));
             }
             records.sort_by_key(|(record, _)| record["port"].as_u64());
@@ -246,7 +255,7 @@ impl Cluster {
 
     /// The children of `path`, or none if it does not exist.
     pub async fn children(&self, path: &str) -> Vec<String> {
-        let path = &path.parse().unwrap();
+        let path = &format!("{}{path}", self.root).parse().unwrap();
         let list = self.observer.retry(|zk| async move {
             // The observer's node may lag behind the one that the test has just written through.
             zk.sync().await?;
