@@ -150,7 +150,9 @@ async fn a_connection_that_has_had_no_byte_gets_another_server_and_notices_nothi
 
 #[tokio::test]
 async fn consent_on_either_side_moves_websockets_and_those_that_stay_open_are_no_load() {
-    for (observer, listener) in [("--rebalance-streams", ""), ("", "--rebalance-streams")] {
+    for (observer, listener) in
+        [("--protocol websocket --rebalance-streams", ""), ("", "--rebalance-streams")]
+    {
         let cluster = Cluster::shared().await;
         let full = Played::start(&cluster, observer).await;
         let listener = cluster.listener(&format!("--protocol websocket {listener}")).await;
