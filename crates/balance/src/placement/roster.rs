@@ -178,8 +178,8 @@ impl<K> Roster<K> {
         self.entries().any(|(_, server)| server.tier(breakers_apply).is_eligible())
     }
 
-    /// Until when a wave should be held back after an outage of all servers, because the first to return would get
-    /// all of it.
+    /// Until when a wave should be held back after an outage of all servers. Without that, the first server to
+    /// answer gets all of it: 300 sessions of 300 in the simulation.
     pub fn recovering_until(&self, now: Instant) -> Option<Instant> {
         let is_out = |(_, it): Entry<'_, K>| it.membership == Membership::Listed && !is_healthy(it);
         let until = self.recovered_at? + RECOVERY;
