@@ -236,13 +236,13 @@ impl Discovery {
     /// The error for a pick that found no server to ask.
     pub(crate) fn why_empty(&self) -> ConnectError {
         let Some(Registered { registry, directory, .. }) = self.source.registered() else {
-            return ConnectError::NoServers { detail: " were given".into() };
+            return ConnectError::NoServers { detail: "were given".into() };
         };
         let name = registry.service().name();
         let ensemble = registry.service().ensemble();
         let cause = self.filter.explain(directory.snapshot().entries());
         let cause = cause.unwrap_or_else(|| format!("are up in ZooKeeper at {ensemble}"));
-        ConnectError::NoServers { detail: format!(" of {name:?} {cause}") }
+        ConnectError::NoServers { detail: format!("of {name:?} {cause}") }
     }
 
     pub(crate) fn sessions_by_server(&self) -> Vec<(Address, u32)> {

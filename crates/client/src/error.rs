@@ -26,7 +26,7 @@ pub enum ConnectError {
         cause: String,
     },
     /// The list holds no server that takes sessions.
-    #[error("no servers{detail}")]
+    #[error("no servers {detail}")]
     #[non_exhaustive]
     NoServers {
         /// The rest of the message, which says why. It is for people, and its wording may change.

@@ -269,7 +269,7 @@ impl<'a> Search<'a> {
             .retain(|(server, cause)| cause.is_none() || listed.iter().any(|(s, _)| s == server));
         self.refusals.sort();
         if self.refusals.is_empty() && !is_general {
-            ConnectError::NoServers { detail: " have a score for this key from the policy".into() }
+            ConnectError::NoServers { detail: "have a score for this key from the policy".into() }
         } else if self.refusals.is_empty() {
             self.dialer.discovery.why_empty()
         } else if self.refusals.iter().all(|(_, cause)| cause.is_none()) {

@@ -1,5 +1,12 @@
-//! Admitting a connection: after its hello or, on a plain server, as it is. Nothing is counted before TLS
-//! and a valid hello.
+//! The server's side of the handshake.
+//!
+//! After any TLS, the client sends a hello. The server checks it, and counts the connection if its load is at or under
+//! the hello's ceiling. Published counts are always a little old, so this check is what keeps clients from all choosing
+//! the same server. The answer is a welcome, or first a seat: a reservation that counts against the cap, but reaches no
+//! handler until the client keeps it.
+//!
+//! Nothing is counted before TLS and a valid hello. The whole handshake, the wait for a keep included, must end within
+//! the hello timeout.
 
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -25,9 +32,10 @@ use crate::state::counter::Counted;
 use crate::state::metrics::Event;
 use crate::state::term::Term;
 
+/// Why a connection is refused: the reason for programs, and a message for people.
 pub(crate) struct Refusal(pub(crate) Reason, pub(crate) String);
 
-/// What an admitted connection holds of its server.
+/// An admitted connection's place in its server's count, and the leader's term that it belongs to.
 #[derive(Debug)]
 pub(crate) struct Admission {
     pub(crate) counted: Counted,
@@ -47,22 +55,24 @@ pub(crate) struct VerifiedHello<'a> {
     pub(crate) is_abandoned: bool,
 }
 
-/// What is to serve a connection, and the terms of its welcome.
+/// The result of opening a session or a stream: what will serve it, and the capabilities to name in its welcome.
 pub(crate) struct Opened<T> {
     pub(crate) server: T,
     pub(crate) capabilities: Capabilities,
 }
 
-/// How long it takes to make what serves a connection.
+/// How long it takes to set up what serves a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pace {
-    Prompt,
-    /// A client would take a late welcome for a sick server, and ask others too. So it gets a seat first.
+pub(crate) enum Setup {
+    /// The setup does not wait for anything.
+    Quick,
+    /// The setup may wait, as a login does. A client would take a late welcome for a sign of a sick server, and ask
+    /// other servers too. So it gets a seat at once, and the setup begins when it keeps that.
     Slow,
 }
 
 /// All that a client has said by the time that it waits for its welcome.
-struct Application {
+struct Greeting {
     hello: Box<Hello>,
     credentials: Bytes,
 }
@@ -87,12 +97,12 @@ impl From<LinkError> for Refusal {
     }
 }
 
-/// Admits a connection by its hello, and queues its welcome. `open` makes what is to serve it, and has the last
-/// chance to refuse it.
+/// Admits a connection by its hello, and queues its welcome. `open` makes what will serve the connection, and has the
+/// last chance to refuse it. Returns `None` after a refusal, which it has sent and counted.
 pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Refusal>>>(
     Incoming { socket, arrival, slot }: Incoming,
     state: &State,
-    pace: Pace,
+    setup: Setup,
     open: impl FnOnce(VerifiedHello<'_>) -> Opening,
 ) -> Option<(Link<Transport>, Admission, Opened<T>)> {
     let config = &state.config;
@@ -101,10 +111,10 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
     let secured = in_time(tls::secure(socket, arrival, state), &slot, out_of_time.as_mut()).await;
     let secured = secured.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
     let mut link = Link::new(secured, config.max_hello);
-    let mut applicant = Some(peer);
+    let mut logged_client = Some(peer);
     let handshake = async {
-        let (Application { hello, credentials }, counted, count) =
-            admit(&mut link, slot, state, pace, peer, &mut applicant).await?;
+        let (Greeting { hello, credentials }, counted, count) =
+            admit(&mut link, slot, state, setup, peer, &mut logged_client).await?;
         let term = state.current_term()?;
         let certificate = link.stream().peer_certificate();
         let number = term.as_ref().map(|term| term.leadership.term());
@@ -139,7 +149,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
         }
         Err(Refusal(reason, message)) => {
             debug!("refusing {peer}: {message:?}");
-            if let Some(client) = applicant {
+            if let Some(client) = logged_client {
                 state.note_refusal(Arrival { client, ..arrival }, reason);
             }
             let refusal = Frame::Refusal { reason, count: state.counter.count(), message };
@@ -149,7 +159,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
     }
 }
 
-/// Ends when a connection has taken too long to be admitted, or the server takes no more.
+/// Ends with a refusal when a connection has taken too long to be admitted, or the server begins to stop.
 pub(crate) async fn out_of_time(state: &State) -> Refusal {
     let limit = state.settings().hello_timeout;
     match state.stopping.run_until_cancelled(sleep(limit)).await {
@@ -158,7 +168,7 @@ pub(crate) async fn out_of_time(state: &State) -> Refusal {
     }
 }
 
-/// Runs a `step` of the handshake, unless its time runs out or its place is needed.
+/// Runs one `step` of a handshake, unless its time runs out, or it is evicted to make room for a newer connection.
 pub(crate) async fn in_time<T>(
     step: impl Future<Output = T>,
     slot: &PendingSlot,
@@ -175,16 +185,19 @@ fn evicted() -> Refusal {
     Refusal(Reason::BadHello, "no hello in time, and others are waiting".into())
 }
 
-/// Keeps in `applicant` whom a refusal would turn away. A peer that only asks for the count, or gives a seat back, is
-/// nobody, and a listener speaks for its own client.
+/// Reads the hello, counts the connection, and waits for the keep if it gives a seat.
+///
+/// It updates `logged_client`, which is the client that a refusal would be logged against. For a stream that is the
+/// listener's own client. It is `None` for a peer that only asks for the count or gives a seat back, since that is no
+/// refusal of anybody.
 async fn admit(
     link: &mut Link<Transport>,
     slot: PendingSlot,
     state: &State,
-    pace: Pace,
+    setup: Setup,
     peer: SocketAddr,
-    applicant: &mut Option<SocketAddr>,
-) -> Result<(Application, Counted, Count), Refusal> {
+    logged_client: &mut Option<SocketAddr>,
+) -> Result<(Greeting, Counted, Count), Refusal> {
     let first = slot.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
     let Frame::Hello(mut hello) = first else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
@@ -193,34 +206,35 @@ async fn admit(
         let local = link.stream().socket().local_addr().unwrap_or(peer);
         *origin = origin_across(*origin, peer, local);
     }
-    *applicant =
-        hello.stream.map(|it| it.source).or(*applicant).filter(|_| hello.ask != Ask::COUNT);
-    vet(&hello, &state.config)?;
+    *logged_client =
+        hello.stream.map(|it| it.source).or(*logged_client).filter(|_| hello.ask != Ask::COUNT);
+    check_hello(&hello, &state.config)?;
     state.current_term()?;
     let (counted, count) = state.counter.admit(hello.ask)?;
-    // Only now, so that the connection is pending or counted at every moment.
+    // The pending slot is freed only now, so that the connection is either pending or counted at every moment.
     drop(slot);
     let capabilities = hello.capabilities;
-    let seats_first = pace == Pace::Slow && capabilities.has(Feature::SeatFirst);
-    let mut application = Application { hello, credentials: Bytes::new() };
-    if matches!(application.hello.ask, Ask::Session { .. }) && !seats_first {
-        return Ok((application, counted, count));
+    let seats_first = setup == Setup::Slow && capabilities.has(Feature::SeatFirst);
+    let mut greeting = Greeting { hello, credentials: Bytes::new() };
+    if matches!(greeting.hello.ask, Ask::Session { .. }) && !seats_first {
+        return Ok((greeting, counted, count));
     }
     link.queue(Frame::Seat { count, capabilities: capabilities.answer(None) });
     let mut answer = link.recv().await;
     if let Ok(Frame::Credentials(credentials)) = answer {
-        application.credentials = credentials;
+        greeting.credentials = credentials;
         answer = link.recv().await;
     }
-    *applicant = applicant.filter(|_| answer.is_ok());
+    *logged_client = logged_client.filter(|_| answer.is_ok());
     let Frame::Keep { state: carried } = answer? else {
         return Err(Refusal(Reason::BadHello, "a seat must be kept or given back".into()));
     };
-    application.hello.state = carried;
-    Ok((application, counted, state.counter.count()))
+    greeting.hello.state = carried;
+    Ok((greeting, counted, state.counter.count()))
 }
 
-fn vet(hello: &Hello, config: &Builder) -> Result<(), Refusal> {
+/// Checks the hello's heartbeat, and that it is meant for this service and this kind of server.
+fn check_hello(hello: &Hello, config: &Builder) -> Result<(), Refusal> {
     if !HEARTBEATS.contains(&hello.heartbeat) {
         return Err(Refusal(Reason::BadHello, format!("the heartbeat must be in {HEARTBEATS:?}")));
     }

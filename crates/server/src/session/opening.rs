@@ -12,14 +12,14 @@ use super::connection::Connection;
 use super::failure::{Denied, Failure};
 use super::handler::Handler;
 use crate::admission::accept::Incoming;
-use crate::admission::handshake::{Admission, Opened, Pace, Refusal, VerifiedHello, shake_hands};
+use crate::admission::handshake::{Admission, Opened, Refusal, Setup, VerifiedHello, shake_hands};
 use crate::state::State;
 
 pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>>(
     incoming: Incoming,
     state: Arc<State>,
     new_handler: Arc<impl Fn(Session) -> Opening>,
-    pace: Pace,
+    setup: Setup,
 ) {
     let state = &state;
     let open = move |hello: VerifiedHello<'_>| {
@@ -46,7 +46,7 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
     let opening = async {
         let started = incoming.arrival.at;
-        let (link, admission, opened) = shake_hands(incoming, state, pace, open).await?;
+        let (link, admission, opened) = shake_hands(incoming, state, setup, open).await?;
         let Admission { counted, term, prefers_zone } = admission;
         let (handler, concurrency, session) = opened.server;
         let counted = (state.table.insert(session.0.clone(), prefers_zone), counted);

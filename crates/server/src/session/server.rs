@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use zklb_net::sys::DescriptorBudget;
 
-use crate::admission::handshake::Pace;
+use crate::admission::handshake::Setup;
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::lifecycle::endpoint::Endpoint;
@@ -59,7 +59,7 @@ impl Server {
         new_handler: impl Fn(Session) -> H + Send + Sync + 'static,
         stop: impl Future<Output = ()>,
     ) {
-        self.run(move |session| ready(Ok(new_handler(session))), Pace::Prompt, stop).await;
+        self.run(move |session| ready(Ok(new_handler(session))), Setup::Quick, stop).await;
     }
 
     /// Like [`Self::serve`], with a `new_handler` that can wait, and can turn a client away.
@@ -86,20 +86,20 @@ impl Server {
     ) where
         Opening: Future<Output = Result<H, Failure>> + Send + 'static,
     {
-        self.run(new_handler, Pace::Slow, stop).await;
+        self.run(new_handler, Setup::Slow, stop).await;
     }
 
     async fn run<H: Handler, Opening>(
         self,
         new_handler: impl Fn(Session) -> Opening + Send + Sync + 'static,
-        pace: Pace,
+        setup: Setup,
         stop: impl Future<Output = ()>,
     ) where
         Opening: Future<Output = Result<H, Failure>> + Send + 'static,
     {
         let state = self.0.state.clone();
         let new_handler = Arc::new(new_handler);
-        let serve = |incoming| opening::run(incoming, state.clone(), new_handler.clone(), pace);
+        let serve = |incoming| opening::run(incoming, state.clone(), new_handler.clone(), setup);
         self.0.run(serve, stop).await;
     }
 }

@@ -18,7 +18,7 @@ use super::guard::StreamGuard;
 use super::handler::{AdmittedStream, StreamHandler};
 use crate::admission::accept::Incoming;
 use crate::admission::handshake::{
-    Admission, Opened, Pace, Refusal, VerifiedHello, in_time, out_of_time, shake_hands,
+    Admission, Opened, Refusal, Setup, VerifiedHello, in_time, out_of_time, shake_hands,
 };
 use crate::admission::origin::origin_across;
 use crate::admission::tls;
@@ -74,7 +74,7 @@ async fn with_hello<H: StreamHandler>(
     };
     let accepted_at = incoming.arrival.at;
     let (mut link, admission, Opened { server: (origin, prepared), .. }) =
-        shake_hands(incoming, state, Pace::Prompt, open).await?;
+        shake_hands(incoming, state, Setup::Quick, open).await?;
     if link.flush().await.is_err() {
         handler.discard(prepared);
         let arrival = Arrival { client: origin.source, at: accepted_at };
