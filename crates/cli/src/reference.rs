@@ -36,7 +36,7 @@ const INTRODUCTION: &str = "\
 - **L**, listener: `client-runner --listen`
 - **F**, forwarder: `work-server --forward`
 - **O**, observer: `work-server --observe`
-- **S**, framed server: any other `work-server`
+- **S**, session server: any other `work-server`
 - **C**, session client: any other `client-runner`
 
 A flag of another role is refused. Its variable is ignored, as is an empty one. A flag wins over its variable, and a

@@ -11,7 +11,7 @@ use crate::sidecars;
 
 /// Registers a server in ZooKeeper, and keeps its number of connections there
 ///
-/// It has three roles. With --forward it is a forwarder, which stands in front of a plain TCP program such as Redis. With --observe it is an observer, which only counts that program's connections. Otherwise it is a framed server, whose sessions echo.
+/// It has three roles. With --forward it is a forwarder, which stands in front of a plain TCP program such as Redis. With --observe it is an observer, which only counts that program's connections. Otherwise it is a session server, whose sessions echo.
 #[derive(Debug, clap::Args)]
 #[command(name = "work-server", version, allow_negative_numbers = true, with_roles = &SERVER_ROLES)]
 #[command(after_help = "What \"zklb config\" sets overrules the flag of the same name.")]

@@ -16,7 +16,7 @@ use crate::config::values::{OrOff, SettingFlag, parser};
 use crate::config::zookeeper::ServiceConfig;
 
 pub(crate) static FRAMED_SERVER: Role = Role {
-    name: "framed server",
+    name: "session server",
     selector: None,
     flags: LazyLock::new(flags_of::<FramedServerConfig>),
 };
