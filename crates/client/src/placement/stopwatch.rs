@@ -38,7 +38,10 @@ pub(super) async fn until_woken<T>(future: impl Future<Output = T>) -> (T, Durat
         future.as_mut().poll(&mut Context::from_waker(&waker))
     })
     .await;
-    (output, *timing.woken_at.lock() - began)
+    // The simulated network wakes a task from outside its host, where the clock is the real one. No simulated task waits
+    // to be polled, so nothing need be left out there.
+    let woken_at = if cfg!(zklb_sim) { Instant::now() } else { *timing.woken_at.lock() };
+    (output, woken_at - began)
 }
 
 #[cfg(test)]
