@@ -257,7 +257,7 @@ async fn under_contention_with_waiters_that_give_up_there_is_still_one_holder() 
                 inside.fetch_add(1, Ordering::SeqCst);
                 sleep(Duration::from_millis(rng.u64(..5))).await;
                 inside.fetch_sub(1, Ordering::SeqCst);
-                held = held + 1;
+                held += 1;
                 gave_up = 0;
             }
         }

@@ -30,8 +30,8 @@ async fn a_holder_stops_before_its_successor_starts_when_a_restart_has_shortened
 async fn a_leader_leads_again_when_a_restore_has_brought_its_old_node_back() {
     let mut cluster = Cluster::start(1).await;
     cluster.session_timeout = "30s";
-    let (leader, election) =
-        (cluster.server("--ha").await, format!("/zklb/{}/leader", cluster.name));
+    let leader = cluster.server("--ha").await;
+    let election = format!("/zklb/{}/leader", cluster.name);
     let backup = Backup::of(&cluster.ensemble);
     let old = cluster.children(&election).await;
     cluster.observer().await.delete(&format!("{election}/{}", old[0]), None).await.unwrap();

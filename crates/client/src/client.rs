@@ -141,7 +141,7 @@ impl Client {
     /// Why the latest attempt to find a server failed, unless one has succeeded since. It tells why a
     /// [`connect`](Self::connect) or a failover is still waiting.
     pub fn last_connect_error(&self) -> Option<ConnectError> {
-        self.placer.obstacle()
+        self.placer.last_error()
     }
 
     /// The known servers in order of address, each with the number of this client's sessions on it.

@@ -268,7 +268,7 @@ fn listing(
         count: Some(record.count()),
         plain,
         age: age.unwrap_or_default(),
-        cap: record.max_connections,
+        cap: record.cap_on_load(),
         zone: record.zone.clone(),
         draining: record.state != State::Up,
     }

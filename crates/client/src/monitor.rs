@@ -23,9 +23,9 @@ impl Monitor {
     /// fail. A ZooKeeper outage does not change the answer.
     pub fn ready(&self) -> Result<(), ConnectError> {
         let servers = self.0.discovery().sessions_by_server();
-        match self.0.obstacle() {
+        match self.0.last_error() {
             _ if servers.iter().any(|(_, held)| *held > 0) => Ok(()),
-            Some(obstacle) => Err(obstacle),
+            Some(last_error) => Err(last_error),
             None if servers.is_empty() => Err(self.0.discovery().why_empty()),
             None => Ok(()),
         }

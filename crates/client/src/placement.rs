@@ -7,7 +7,7 @@
 //! 3. Each [dial] connects and says hello, and tells the roster what it finds out.
 //! 4. The search takes the first welcome or the lowest seat. If it gets neither, or the answers are
 //!    [late](deadline), it begins the next round. Late dials go on meanwhile, as hedged requests do.
-//! 5. When the pick has no server left, the search has failed. Its error is the **obstacle** that callers report,
+//! 5. When the pick has no server left, the search has failed. Its error is the **last error** that callers report,
 //!    and the placer tries again after a backoff, or at once when the list changes.
 //!
 //! While searches fail, few are made: see [`single_flight`] and [`SHARE_FAILURE_FOR`]. A listener makes the first
@@ -55,7 +55,7 @@ const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
 const LIMITED_ROUNDS: usize = 2;
 
 /// Why one session's latest search failed, if the cause is peculiar to it: its key or its credentials.
-pub(crate) type OwnObstacle = Mutex<Option<ConnectError>>;
+pub(crate) type OwnError = Mutex<Option<ConnectError>>;
 
 /// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
 pub(crate) struct Placer {
@@ -64,7 +64,7 @@ pub(crate) struct Placer {
     single_flight: SingleFlight,
     limited_rounds: Semaphore,
     /// The failure of the latest search if it holds for every key, and when that search began.
-    obstacle: Mutex<Option<(Instant, ConnectError)>>,
+    last_error: Mutex<Option<(Instant, ConnectError)>>,
     /// The latest failure to be logged, and when it was.
     reported: Mutex<Option<(Instant, ConnectError)>>,
 }
@@ -78,7 +78,7 @@ impl Placer {
             queue: SearchQueue::default(),
             single_flight: SingleFlight::default(),
             limited_rounds: Semaphore::new(LIMITED_ROUNDS),
-            obstacle: Mutex::default(),
+            last_error: Mutex::default(),
             reported: Mutex::default(),
         })
     }
@@ -96,16 +96,16 @@ impl Placer {
     }
 
     /// Why the latest search failed, unless one has succeeded since.
-    pub(crate) fn obstacle(&self) -> Option<ConnectError> {
+    pub(crate) fn last_error(&self) -> Option<ConnectError> {
         self.discovery()
             .source()
             .why_unknown()
-            .or_else(|| self.obstacle.lock().clone().map(|(_, error)| error))
+            .or_else(|| self.last_error.lock().clone().map(|(_, error)| error))
     }
 
-    /// Why one session has no server: its `own` obstacle, or else the one that holds for all.
-    pub(crate) fn obstacle_for(&self, own: &OwnObstacle) -> Option<ConnectError> {
-        own.lock().clone().or_else(|| self.obstacle())
+    /// Why one session has no server: its `own` last error, or else the one that holds for all.
+    pub(crate) fn last_error_for(&self, own: &OwnError) -> Option<ConnectError> {
+        own.lock().clone().or_else(|| self.last_error())
     }
 
     /// A time within which no server can answer, to judge by the handshakes so far.
@@ -121,10 +121,10 @@ impl Placer {
     ) -> Result<Placed, ConnectError> {
         // Boxed, or every task that has once connected would keep room for a search.
         let search = Box::pin(async {
-            let own = OwnObstacle::default();
+            let own = OwnError::default();
             let search = self.place(purpose, Pick::new(key), Priority::New, &own);
             let placed = timeout(self.connect_timeout(), search).await;
-            placed.map_err(|_| self.obstacle_for(&own).unwrap_or(ConnectError::TimedOut))?
+            placed.map_err(|_| self.last_error_for(&own).unwrap_or(ConnectError::TimedOut))?
         });
         search.await
     }
@@ -135,7 +135,7 @@ impl Placer {
         purpose: Purpose,
         pick: Pick<Address>,
         priority: Priority,
-        own: &OwnObstacle,
+        own: &OwnError,
     ) -> Result<Placed, ConnectError> {
         let mut backoff = Backoff::default();
         let mut changes = self.discovery().source().list_changes();
@@ -159,13 +159,13 @@ impl Placer {
         pick: &Pick<Address>,
         priority: Priority,
         list_changed_at: Option<Instant>,
-        own: &OwnObstacle,
+        own: &OwnError,
     ) -> Option<Result<Placed, ConnectError>> {
         if self.discovery().source().why_unknown().is_some() {
             return None;
         }
         let _turn = self.turn(priority).await?;
-        if let Some((at, _)) = *self.obstacle.lock()
+        if let Some((at, _)) = *self.last_error.lock()
             && at.elapsed() < SHARE_FAILURE_FOR
             && list_changed_at.is_none_or(|changed| changed < at)
         {
@@ -178,20 +178,20 @@ impl Placer {
         let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open()).await;
         let Failure { error, is_general } = match outcome {
             Ok(_) | Err(Failure { error: ConnectError::Denied(_), .. }) => {
-                *self.obstacle.lock() = None;
+                *self.last_error.lock() = None;
                 return Some(outcome.map_err(|failure| failure.error));
             }
             Err(failure) => failure,
         };
         *own.lock() = (!is_general).then(|| error.clone());
         if is_general {
-            *self.obstacle.lock() = Some((began, error.clone()));
+            *self.last_error.lock() = Some((began, error.clone()));
         }
         self.report(error);
         None
     }
 
-    /// Makes one search for a seat, for a move. A failure is not recorded as an obstacle, since the session still
+    /// Makes one search for a seat, for a move. A failure is not recorded as the last error, since the session still
     /// has its server.
     pub(crate) async fn seat(
         &self,
@@ -209,7 +209,7 @@ impl Placer {
         self.queue.turn(priority, wave_size(servers, self.dialer.uses_tls())).await
     }
 
-    /// Logs a new obstacle within a second, and a lasting one once a minute.
+    /// Logs a new error within a second, and a lasting one once a minute.
     fn report(&self, error: ConnectError) {
         let mut reported = self.reported.lock();
         let gap = |last: &ConnectError| Duration::from_secs(if *last == error { 60 } else { 1 });

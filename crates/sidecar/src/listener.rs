@@ -120,7 +120,7 @@ impl ListenerBuilder {
             None if rebalances_streams => return Err(Error::ConsentWithoutProtocol),
             Some(protocol) if !rebalances_streams && !has_lossless_moves(protocol) => info!(
                 "{protocol} clients are moved only in a drain, since a move can lose messages; \
-                 --rebalance-streams, here or on the observers, also moves them for balance"
+                 --rebalance-streams also moves them for balance"
             ),
             _ => {}
         }
@@ -159,6 +159,7 @@ impl ListenerBuilder {
             relaying,
             protocol,
             has_seen_foreign: false.into(),
+            has_seen_unfollowed: false.into(),
             proxy_protocol,
             allowed,
             searches: sender,

@@ -1,4 +1,4 @@
-//! Standing beside a program: its own address is registered, with the connections that the kernel counts.
+//! Observing a program: its own address is registered, with the connections that the kernel counts.
 
 mod counter;
 mod cpu_budget;
@@ -49,8 +49,8 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// One for the program that listens at `program`. It refuses settings of `server` that are for listening,
-    /// requests or moving streams, and it is the listeners that keep to the cap.
+    /// An observer of the program that listens at `program`. It refuses settings of `server` that are for listening or for
+    /// requests. The cap is kept by listeners, and those that follow the protocol also move the connections.
     pub async fn new(program: Address, server: Builder) -> Result<Self, Error> {
         let found = resolve(&program).await;
         let found = found.map_err(|cause| Error::Lookup { program: program.clone(), cause })?;

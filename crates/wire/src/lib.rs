@@ -11,7 +11,8 @@
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), zklb_wire::LinkError> {
 //! let (near, far) = tokio::io::duplex(1024);
-//! let (mut near, mut far) = (Link::new(near, 1024), Link::new(far, 1024));
+//! let mut near = Link::new(near, 1024);
+//! let mut far = Link::new(far, 1024);
 //!
 //! near.send(Frame::Push("news".into())).await?;
 //! assert_eq!(far.recv().await?, Frame::Push("news".into()));

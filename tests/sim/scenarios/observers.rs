@@ -145,9 +145,7 @@ impl Clients {
             let counts = self.counts(programs);
             assert!(Instant::now() < deadline, "{counts:?}");
             peak = peak.max(counts[programs.len() - 1]);
-            // By default a gap of a twentieth of the level is tolerated, and one of two connections always.
-            let tolerance = (self.count() / programs.len() as u32 / 20).max(2);
-            if spread(&counts) > tolerance || counts.iter().sum::<u32>() != self.count() {
+            if spread(&counts) > 2 || counts.iter().sum::<u32>() != self.count() {
                 uneven_at = Instant::now();
             }
             if std::mem::replace(&mut reconnects, self.reconnects.get()) != reconnects {
@@ -214,10 +212,9 @@ fn four_listeners_level_a_join() {
     });
 }
 
-/// Each of so many listeners expects the others to pick as it does, and so sends some reconnects to the old programs.
 #[test]
 fn fifty_listeners_level_a_join() {
-    with_seeds(0..1, Network::LAN, async |cluster| join(cluster, &[4; 50], QUIET, 1.5).await);
+    with_seeds(0..1, Network::LAN, async |cluster| join(cluster, &[4; 50], QUIET, 1.15).await);
 }
 
 #[test]
@@ -281,5 +278,30 @@ fn with_no_listener_that_moves_an_observer_reads_nothing() {
         let before = cluster.model.statistics().reads;
         sleep(AT_REST).await;
         assert_eq!(cluster.model.statistics().reads, before);
+    });
+}
+
+#[test]
+fn a_drain_that_has_nowhere_to_send_its_clients_goes_on_when_a_server_has_room() {
+    with_seeds(0..1, Network::LAN, async |cluster| {
+        let settings = cluster.settings().drain_timeout(ms(60_000));
+        let draining = Observed::start(&cluster, settings.clone()).await;
+        let clients = Clients::start(&cluster, &[4], Old::Closes);
+        sleep(ms(1000)).await;
+        cluster.set(None, "rebalance", "false").await;
+        let other = Observed::start(&cluster, settings.max_connections(4)).await;
+        let address = (other.host.ip, Cluster::PORT);
+        let mut direct = Vec::new();
+        for _ in 0..4 {
+            direct.push(sys::TcpStream::connect(address).await.unwrap());
+        }
+        sleep(ms(1000)).await;
+
+        draining.stop.cancel();
+        sleep(AT_REST).await;
+        assert_eq!(clients.reconnects.get(), 0);
+        drop(direct);
+        sleep(AT_REST).await;
+        assert_eq!(clients.counts(&[draining, other]), [0, 4]);
     });
 }

@@ -37,7 +37,7 @@ impl Window {
         while now >= *began + width && !width.is_zero() {
             self.buckets.rotate_right(1);
             self.buckets[0] = Sum::default();
-            *began = *began + width;
+            *began += width;
         }
         self.buckets[0] = self.buckets[0].plus(new);
         self.buckets.into_iter().fold(Sum::default(), Sum::plus)

@@ -16,6 +16,7 @@
 //! get [water-filling](super::water_filling).
 
 use std::collections::BTreeSet;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ use fastrand::Rng;
 
 use crate::placement::policy::{self, Policy};
 use crate::placement::roster::Roster;
-use crate::placement::water_filling::by_water_filling;
+use crate::placement::water_filling::{by_deficit, by_water_filling};
 use crate::placement::wave::{self, WavePosition};
 use crate::rebalance::offer::Offer;
 use crate::sample::PICK_SAMPLE;
@@ -201,6 +202,7 @@ impl<K: Ord + Clone> Pick<K> {
             _ => self.proposed.take(),
         };
         roster.position = position;
+        roster.expected_reconnects = roster.expected_reconnects.saturating_sub(1);
         self.has_begun = true;
         Some(round)
     }
@@ -304,7 +306,13 @@ impl<K: Ord + Clone> Pick<K> {
             (Goal::Server(server, ceiling), _) => (server, *ceiling),
             (Goal::Improvement(_, offer), _) => improve(among, *offer, rng)?,
             (_, Policy::LeastConnections) if among.iter().any(|(_, it)| it.estimate.is_plain()) => {
-                (by_water_filling(among, roster.listeners, rng)?, ANY_LOAD)
+                let is_reconnect =
+                    roster.expected_reconnects > 0 && roster.listeners != Some(NonZeroU32::MIN);
+                let server = match is_reconnect {
+                    true => by_deficit(among, rng)?,
+                    false => by_water_filling(among, roster.listeners, rng)?,
+                };
+                (server, ANY_LOAD)
             }
             (_, Policy::LeastConnections) if !tier.is_eligible() || self.compares_seats(roster) => {
                 return Some((Round::Seats(draw_for_seats(among, rng)), None));

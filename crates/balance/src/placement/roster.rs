@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use crate::count::Count;
 use crate::faults::breaker::{BreakerRules, BreakerState};
 use crate::placement::policy::Policy;
+use crate::rebalance::offer::Offer;
 use crate::servers::candidate::{Candidate, Membership};
 use crate::servers::table::{Entry, Table};
 
@@ -103,6 +104,10 @@ pub struct Roster<K> {
     rules: Rules,
     /// How many clients pick among the same plain servers, this one included, if that is known.
     pub(crate) listeners: Option<NonZeroU32>,
+    /// How many of the next connections are taken to be clients that this process has sent away for balance.
+    pub(crate) expected_reconnects: u32,
+    /// When those that have not come are no longer expected.
+    reconnects_until: Option<Instant>,
     /// The position of round robin.
     pub(crate) position: Option<f64>,
     ticked_at: Option<Instant>,
@@ -128,6 +133,8 @@ impl<K> Roster<K> {
             zone,
             rules: Rules::default(),
             listeners: None,
+            expected_reconnects: 0,
+            reconnects_until: None,
             position: None,
             ticked_at: None,
             answered_at: None,
@@ -152,6 +159,20 @@ impl<K> Roster<K> {
         self.listeners = listeners;
     }
 
+    /// Takes in that this process has asked `clients` more to reconnect, in order to level the load.
+    pub fn expect_reconnects(&mut self, clients: u32, now: Instant) {
+        self.expected_reconnects = self.expected_reconnects.saturating_add(clients);
+        self.reconnects_until = Some(now + Offer::STANDS_FOR);
+    }
+
+    /// The servers that are listed, are not avoided, and are believed to have room.
+    pub fn eligible(&self) -> impl Iterator<Item = &K> {
+        let breakers_apply = self.breakers_apply();
+        let eligible =
+            self.entries().filter(move |(_, server)| server.tier(breakers_apply).is_eligible());
+        eligible.map(|(key, _)| key)
+    }
+
     /// Returns `Some` if anything has changed that could make a session [decide](crate::Affinity::decide) to move.
     /// It lists the breakers that have opened or closed since the last call.
     pub fn take_changes(&mut self) -> Option<Vec<(K, BreakerState)>> {
@@ -174,8 +195,7 @@ impl<K> Roster<K> {
 
     /// Whether any server is believed to be up and to have room.
     pub fn has_eligible(&self) -> bool {
-        let breakers_apply = self.breakers_apply();
-        self.entries().any(|(_, server)| server.tier(breakers_apply).is_eligible())
+        self.eligible().next().is_some()
     }
 
     /// Until when a wave should be held back after an outage of all servers. Without that, the first server to
@@ -290,6 +310,9 @@ impl<K: Ord + Clone> Roster<K> {
             return;
         }
         self.ticked_at = Some(now);
+        if self.reconnects_until.take_if(|until| *until <= now).is_some() {
+            self.expected_reconnects = 0;
+        }
         let lasting = self.entries().filter(|(_, server)| server.breaker.has_lasting_stream(now));
         for server in Vec::from_iter(lasting.map(|(key, _)| key.clone())) {
             self.update_breaker(&server, now, |breaker, _| breaker.served(now));

@@ -44,6 +44,21 @@ pub(crate) fn by_water_filling<'a, K>(
     }
 }
 
+/// Draws a server in proportion to how far it is below the mean, for a client that has been sent away for balance.
+///
+/// As many are sent away as the servers below the mean lack, so these draws fill them without a herd, however old the
+/// counts are. Water-filling would allow for arrivals that are not coming, and send many clients back where they were.
+pub(crate) fn by_deficit<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
+    let connections: f64 = among.iter().map(|(_, it)| f64::from(it.connections())).sum();
+    let capacities: f64 = among.iter().map(|(_, it)| it.summary.capacity).sum();
+    let level = (connections + 1.0) / capacities;
+    let deficits = among
+        .iter()
+        .map(|(server, it)| (*server, level * it.summary.capacity - f64::from(it.connections())));
+    let below = deficits.filter(|(_, deficit)| *deficit > 0.0);
+    weighted_choice(below.map(|(server, deficit)| (server, rng.f64(), deficit)))
+}
+
 /// Estimates how many connections arrive in all for each one of this listener's.
 fn scale<K>(among: &[Entry<'_, K>]) -> f64 {
     // The median is not misled by a server that also has clients of its own.

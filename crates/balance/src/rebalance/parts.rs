@@ -16,7 +16,7 @@ const ROUNDING_CHANCE: f64 = 0.5;
 pub struct Holding {
     /// The listener's connections to the server that have not been asked to leave.
     pub own: u32,
-    /// The same over all of the server's clients.
+    /// The connections of all clients to the server that have not been asked to leave.
     pub total: u32,
 }
 

@@ -304,7 +304,7 @@ impl Server {
                     true => "their clients may know no other server with room",
                     false => {
                         "a plain stream stays until its client ends it, unless it is asked to leave; give --protocol to the forwarder, \
-                         or to the observer and the listeners, which then move its connections"
+                         or to the listeners of an observed program"
                     }
                 };
                 warn!("none of the last {now} has moved for {STALLED_AFTER:?}; {cause}");

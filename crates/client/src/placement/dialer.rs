@@ -98,7 +98,7 @@ impl Dialer {
     }
 
     /// Probes a few of the servers that are avoided, or whose counts are stale. It releases the lock.
-    pub(super) fn probe(&self, roster: Locked<'_>) {
+    pub(crate) fn probe(&self, roster: Locked<'_>) {
         for probe in self.probes(roster, PROBES_PER_SEARCH, Roster::next_probe) {
             self.in_background(probe);
         }

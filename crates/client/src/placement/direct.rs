@@ -58,7 +58,7 @@ impl Placer {
     pub(crate) fn connected(&self, Proposal { began, mut claim, .. }: Proposal) -> Claim {
         claim.connected(began, true);
         self.dialer.granted(began.elapsed());
-        *self.obstacle.lock() = None;
+        *self.last_error.lock() = None;
         claim
     }
 

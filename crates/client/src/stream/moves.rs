@@ -11,6 +11,7 @@ mod signal;
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::sync::{Arc, Once, Weak};
+use std::time::Duration;
 
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -24,6 +25,9 @@ use self::server::{Demand, ServerStreams};
 pub(super) use self::signal::Signal;
 use crate::discovery::Discovery;
 use crate::placement::Placer;
+
+/// How often a drain that has no other server to send clients to looks for one again.
+const RETRY_BLOCKED_AFTER: Duration = Duration::from_secs(1);
 
 /// The streams of one connector that can be moved.
 pub(super) struct Moves {
@@ -115,7 +119,7 @@ impl Moves {
         let mut list_changes = placer.upgrade()?.discovery().source().list_changes();
         let mut rng = Rng::new();
         loop {
-            let next_at = self.step(placer.upgrade()?.discovery(), &reports, &mut rng);
+            let next_at = self.step(&*placer.upgrade()?, &reports, &mut rng);
             let timer = async {
                 match next_at {
                     Some(at) => sleep_until(at).await,
@@ -133,27 +137,27 @@ impl Moves {
     /// Does what is due for each server, and returns when more will be.
     fn step(
         &self,
-        discovery: &Discovery,
+        placer: &Placer,
         reports: &watch::Sender<MoverReport>,
         rng: &mut Rng,
     ) -> Option<Instant> {
         let now = Instant::now();
-        // This takes in the live settings, which may have changed the policy.
-        drop(discovery.current());
+        let discovery = placer.discovery();
+        // Two are enough to tell whether any server has an alternative.
+        let eligible = Vec::from_iter(discovery.current().eligible().take(2).cloned());
         let snapshot = discovery.source().snapshot();
         let is_bound = discovery.is_bound();
         let mut next_at = None::<Instant>;
         let mut departures = Vec::new();
         let mut finishing = Vec::new();
+        let mut asked_for_balance = 0;
+        let mut has_news = false;
+        let mut is_blocked = false;
 
         let mut table = self.table.lock();
         let stopping = table.stopping;
         table.servers.retain(|server, streams| {
-            let has_alternative = || {
-                let mut others =
-                    snapshot.entries().iter().filter(|it| it.record.address != *server);
-                others.any(|it| takes_connections(&it.record) && discovery.may_use(it))
-            };
+            let has_alternative = eligible.iter().any(|other| other != server);
             let entry = entry_of(&snapshot, server, discovery);
             let demand = match (stopping, entry) {
                 (Some(urgency), _) => Demand::Stop(urgency),
@@ -161,9 +165,9 @@ impl Moves {
                 (None, None) => Demand::Unknown,
             };
             let progress = streams.advance(demand, now, rng);
-            if progress.has_news {
-                self.news.notify_one();
-            }
+            is_blocked |= matches!(demand, Demand::Blocked) && !streams.is_empty();
+            asked_for_balance += progress.asked_for_balance;
+            has_news |= progress.has_news;
             if let Some(asked) = progress.completed_round {
                 info!("asked {} to leave {server}, to level the load", plural(asked, "client"));
             }
@@ -176,6 +180,18 @@ impl Moves {
         });
         drop(table);
 
+        if asked_for_balance > 0 {
+            discovery.roster.lock().expect_reconnects(asked_for_balance, now.into());
+        }
+        if has_news {
+            self.news.notify_one();
+        }
+        if is_blocked {
+            // An idle process reads no counts and probes no server, so it would never learn that one has room again.
+            discovery.source().is_recent();
+            placer.dialer.probe(discovery.current());
+            next_at = next_at.into_iter().chain([now + RETRY_BLOCKED_AFTER]).min();
+        }
         // The observer takes these out of its count, so this process must not count them for its picks either.
         finishing.iter().for_each(|server| discovery.roster.lock().closed(server, now.into()));
         reports.send_if_modified(|report| {
@@ -188,22 +204,18 @@ impl Moves {
 
     /// What the `record` of a server asks of this process. Under a policy that `is_bound`, or with no alternative to the
     /// server, a client that is sent away would only come back.
-    fn demand_of(
-        &self,
-        record: &Record,
-        is_bound: bool,
-        has_alternative: impl Fn() -> bool,
-    ) -> Demand {
+    fn demand_of(&self, record: &Record, is_bound: bool, has_alternative: bool) -> Demand {
         match (record.state, record.shed) {
             (State::Up, Some(shed @ Shed { count: Some(count), .. }))
-                if !is_bound && has_alternative() =>
+                if !is_bound && has_alternative =>
             {
                 let least = if self.allows_loss { Urgency::Prompt } else { Urgency::Lossless };
                 Demand::Round(Shed { urgency: shed.urgency.max(least), ..shed }, count)
             }
-            (State::Draining, Some(shed @ Shed { count: None, .. })) if has_alternative() => {
+            (State::Draining, Some(shed @ Shed { count: None, .. })) if has_alternative => {
                 Demand::Drain(shed)
             }
+            (State::Draining, Some(Shed { count: None, .. })) => Demand::Blocked,
             _ => Demand::None,
         }
     }
@@ -219,8 +231,4 @@ fn entry_of<'a>(
     let first = entries.partition_point(|entry| entry.record.address < *server);
     let listed = entries[first..].iter().take_while(|entry| entry.record.address == *server);
     listed.filter(|entry| discovery.may_use(entry)).max_by_key(|entry| entry.created)
-}
-
-fn takes_connections(record: &Record) -> bool {
-    record.state == State::Up && record.max_connections.is_none_or(|cap| record.connections < cap)
 }

@@ -21,14 +21,14 @@ const FRAGILE: [&str; 3] = ["python-httpx/", "grpc-python-grpclib/", "Java-http-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Tolerance {
-    /// It loses nothing by a GOAWAY.
+    /// The client loses nothing by a GOAWAY.
     Graceful,
-    /// It finishes its open calls, but can fail one that it begins as the GOAWAY arrives. tonic does.
+    /// The client finishes its open calls, but can fail one that it begins as the GOAWAY arrives. tonic does.
     DropsNewCall,
-    /// It may fail a call if one is open.
+    /// The client may fail a call if one is open.
     #[default]
     Unknown,
-    /// It can fail a call whenever the GOAWAY comes.
+    /// The client can fail a call whenever the GOAWAY comes.
     Fragile,
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct FirstRequest {
     offset: usize,
 }
 
-/// It may hold credentials.
+/// The headers are left out, because they may hold credentials.
 impl std::fmt::Debug for FirstRequest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("FirstRequest").finish_non_exhaustive()

@@ -33,7 +33,7 @@ pub(crate) struct Packets {
     pub(crate) body: Body,
     /// The ids of the publishes and changes of subscription that the other peer has yet to acknowledge in full.
     pub(crate) unacknowledged: BTreeSet<u16>,
-    /// Those of them that were in flight when the client was asked to leave.
+    /// The unacknowledged packets that were in flight when the client was asked to leave.
     #[serde(skip)]
     pub(crate) marked: BTreeSet<u16>,
     /// Whether the packet at the cursor is being dropped.

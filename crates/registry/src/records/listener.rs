@@ -41,7 +41,7 @@ pub struct ListenerRecord {
 }
 
 impl ListenerRecord {
-    /// That of this process. A listener advertises no host, so it goes by its route to `ensemble`.
+    /// The record of this process. A listener advertises no host, so it goes by its route to `ensemble`.
     pub(crate) async fn own(ports: ListenerPorts, ensemble: &ConnectString) -> Self {
         let admin = async {
             let bound = ports.admin?;
@@ -81,12 +81,12 @@ impl ListenerRecord {
 pub struct Listeners {
     registry: Registry,
     path: NodePath,
-    /// By the name of the znode. Its data never changes, so each is read once.
+    /// The records by the name of their znode, whose data never changes, so each is read once.
     known: Mutex<BTreeMap<String, ListenerRecord>>,
 }
 
 impl Listeners {
-    /// Those of `registry`'s service.
+    /// The listeners of `registry`'s service.
     pub fn new(registry: &Registry) -> Self {
         Self {
             registry: registry.clone(),
@@ -95,7 +95,7 @@ impl Listeners {
         }
     }
 
-    /// Those that there are now, in order of host.
+    /// Reads the listeners that there are now, in order of host.
     pub async fn read(&self) -> Result<Vec<ListenerRecord>, Error> {
         self.registry.ask(&self.path, |client| self.update(client)).await?;
         let mut records = Vec::from_iter(self.known.lock().values().cloned());

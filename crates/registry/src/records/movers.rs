@@ -9,8 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::sleep;
+use zklb_log::warn;
 use zklb_net::sys;
-use zklb_zk::{Client, NodePath, children, read_children, watch_children};
+use zklb_zk::{Client, Data, Error as ZkError, NodePath, children, read_children, watch_children};
 
 use crate::error::Error;
 use crate::logged_backoff::LoggedBackoff;
@@ -100,13 +101,21 @@ impl Movers {
         }
     }
 
-    /// Reads the report of every mover. One that cannot be understood reads as empty.
+    /// Reads the report of every mover. One that cannot be read or understood reads as empty.
     pub async fn read(&self) -> Result<Vec<MoverReport>, Error> {
         let read = async |client: Client| {
             let names = children(&client, &self.folder).await?;
             let results = read_children(&client, &self.folder, &names).await?;
-            let found = results.into_iter().filter_map(|(_, result)| result.ok());
-            Ok(found.map(|(data, _)| serde_json::from_slice(&data).unwrap_or_default()).collect())
+            let decode = |(_, result): (_, Result<Data, ZkError>)| match result {
+                Ok((data, _)) => Some(serde_json::from_slice(&data).unwrap_or_default()),
+                Err(ZkError::NoNode) => None,
+                Err(error) => {
+                    let cause = self.registry.zookeeper().explain(&error);
+                    warn!("cannot read what a listener reports under {}: {cause}", self.folder);
+                    Some(MoverReport::default())
+                }
+            };
+            Ok(results.into_iter().filter_map(decode).collect())
         };
         self.registry.ask(&self.folder, read).await
     }

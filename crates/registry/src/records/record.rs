@@ -189,6 +189,16 @@ impl Record {
         self.connections.saturating_add(self.finishing.saturating_sub(self.leaving))
     }
 
+    /// The most that `connections` may reach. A plain server's connections that are finishing are out of that count, but
+    /// still take up room under its cap.
+    pub fn cap_on_load(&self) -> Option<u32> {
+        let uncounted = match self.protocol {
+            Protocol::Tcp => self.unfinished() - self.connections,
+            _ => 0,
+        };
+        self.max_connections.map(|cap| cap.saturating_sub(uncounted))
+    }
+
     /// Whether its writer counts connections. Other registries do not.
     pub fn is_counted(&self) -> bool {
         self.revision > 0 || self.connections > 0

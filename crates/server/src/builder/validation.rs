@@ -8,15 +8,15 @@ use crate::error::BindError;
 /// Settings that apply only to some kinds of server.
 #[derive(Clone, Copy)]
 pub(crate) enum SettingGroup {
-    /// Those for framed sessions.
+    /// The settings for framed sessions.
     Sessions,
-    /// Those for clients that send a hello.
+    /// The settings for clients that send a hello.
     Hellos,
-    /// Those for moving streams.
+    /// The settings for moving streams.
     Streams,
     /// The consent to moves that can lose something.
     LossyMoves,
-    /// Those for a server that listens on a port of its own.
+    /// The settings for a server that listens on a port of its own.
     Port,
 }
 

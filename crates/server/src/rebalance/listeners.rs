@@ -4,15 +4,19 @@
 //! connections should leave, and each listener that follows the protocol moves its part. Such a listener is a *mover*.
 //! Before the next review the server reads what the movers have asked, and which of those connections are still open.
 
+mod reports;
+
 use std::convert::Infallible;
+use std::future::pending;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{sleep, sleep_until};
 use zklb_balance::{Answers, Plan};
 use zklb_log::{info, plural};
 use zklb_protocols::Urgency;
-use zklb_registry::{Departures, MoverReport, Movers, Record, Registry, Shed};
+use zklb_registry::{Movers, Record, Registry, Shed};
 
+use self::reports::Reports;
 use crate::rebalance::reviews::Reviews;
 use crate::stage::Stage;
 use crate::state::State;
@@ -21,8 +25,8 @@ use crate::state::metrics::{Event, OfferOutcome};
 
 /// How long after the last move of a round the movers' reports are taken to be in ZooKeeper.
 const REPORT_DELAY: Duration = Duration::from_millis(300);
-/// How often the reports are read while nothing is leaving, to learn whether any mover is left.
-const IDLE_READS: Duration = Duration::from_secs(60);
+/// How often the reports are read in a drain.
+const DRAIN_READS: Duration = Duration::from_secs(1);
 /// Movers round their parts at random, so a small round may well move nobody. Only so many such rounds in a row show that
 /// no connection can be moved.
 const EMPTY_ROUNDS: u32 = 4;
@@ -34,71 +38,78 @@ pub(super) async fn run(state: &State, registry: &Registry) -> Infallible {
     if let Some(protocol) = state.config.stream_protocol {
         info!("{protocol} clients are moved by the listeners that are given that protocol too");
     }
+    let mut reports = Reports::new(state, &movers);
     loop {
         let directives = *changes.borrow_and_update();
         let work = async {
-            movers.wait_for_any().await;
-            match directives.is_draining() {
-                true => match drain(state, directives).await {},
-                false => level(state, registry, &movers, directives).await,
+            if !reports.has_movers {
+                movers.wait_for_any().await;
             }
+            reports.follow();
+            match directives.is_draining() {
+                true => drain(state, &mut reports, directives).await,
+                false => level(state, registry, &mut reports, directives).await,
+            }
+            state.counter.set_shed(None);
+            sleep(REPORT_DELAY).await;
         };
         tokio::select! {
-            () = work => state.counter.set_departures(0, 0),
-            _ = changes.changed() => {}
+            () = work => {}
+            _ = changes.changed() => state.counter.set_shed(None),
         }
-        state.counter.set_shed(None);
     }
 }
 
-/// Asks for all connections to leave. The load no longer matters, so every open one counts until it has closed.
-async fn drain(state: &State, directives: Directives) -> Infallible {
-    state.counter.set_departures(0, 0);
+/// Asks for all connections to leave, until the service has no movers left.
+async fn drain(state: &State, reports: &mut Reports<'_>, directives: Directives) {
     let of = state.counter.count().connections;
     let shed = request(state, directives, None, of, directives.rate(of));
     state.counter.set_shed(Some(shed));
-    if let Some(at) = directives.last_goodbyes_at() {
-        sleep_until(at).await;
-        state.counter.set_shed(Some(Shed { urgency: urgency(state, directives), ..shed }));
+    let escalate = async {
+        if let Some(at) = directives.last_goodbyes_at() {
+            sleep_until(at).await;
+            state.counter.set_shed(Some(Shed { urgency: urgency(state, directives), ..shed }));
+        }
+        pending().await
+    };
+    let follow = async {
+        while state.counter.status().open() > 0 && reports.read(None).await.is_some() {
+            sleep(DRAIN_READS).await;
+        }
+        if reports.has_movers {
+            pending().await
+        }
+    };
+    tokio::select! {
+        () = escalate => {}
+        () = follow => {}
     }
-    std::future::pending().await
 }
 
 /// Keeps the count true and sheds the excess, until the service has no movers left.
-async fn level(state: &State, registry: &Registry, movers: &Movers, directives: Directives) {
+async fn level(
+    state: &State,
+    registry: &Registry,
+    reports: &mut Reports<'_>,
+    directives: Directives,
+) {
     let may_shed = directives.settings.rebalance && directives.stage == Stage::Serving;
     let mut reviews = Reviews::new(state, registry);
     let mut round = None::<Shed>;
     let mut empty_rounds = 0;
-    let mut prefers_own_zone = false;
-    let mut read_at = Instant::now();
     loop {
         let mut answers = Answers::default();
-        if round.is_some() || state.counter.status().finishing() > 0 || read_at <= Instant::now() {
-            let Ok(reports) = movers.read().await else {
-                sleep(REPORT_DELAY).await;
-                continue;
-            };
-            if reports.is_empty() {
-                return;
-            }
-            read_at = Instant::now() + IDLE_READS;
-            prefers_own_zone =
-                reports.iter().any(|it| it.zone.is_some() && it.zone == state.config.zone);
-            let Departures { asked, leaving, finishing, .. } = total(&reports, &state.znode, round);
-            state.counter.set_departures(leaving, finishing);
-            if round.take().is_some() {
+        if round.is_some() || reports.is_due() {
+            let Some(asked) = reports.read(round).await else { return };
+            if round.is_some() {
                 empty_rounds = if asked == 0 { empty_rounds + 1 } else { 0 };
-                answers = Answers {
-                    moved: asked,
-                    unwilling: (empty_rounds >= EMPTY_ROUNDS).into(),
-                    no_seat: 0,
-                };
+                answers.moved = asked;
+                answers.unwilling = (empty_rounds >= EMPTY_ROUNDS).into();
                 note_moves(state, asked);
             }
         }
 
-        let view = if may_shed { reviews.read(prefers_own_zone).await } else { None };
+        let view = if may_shed { reviews.read(reports.is_zoned).await } else { None };
         let (plan, period) = reviews.decide(view, answers, directives.settings.rebalance_tolerance);
         round = plan.and_then(|plan| round_for(plan, period, state, directives));
         state.counter.set_shed(round);
@@ -125,19 +136,6 @@ fn request(state: &State, directives: Directives, count: Option<u32>, of: u32, r
 
 fn urgency(state: &State, directives: Directives) -> Urgency {
     directives.urgency(state.config.rebalances_streams)
-}
-
-/// Adds up what the movers say of the server whose record is `znode`. Only those that were asked in `round` count as asked.
-fn total(reports: &[MoverReport], znode: &str, round: Option<Shed>) -> Departures {
-    let own = reports.iter().flat_map(|report| &report.servers).filter(|it| it.server == znode);
-    own.fold(Departures::default(), |mut total, departures| {
-        if let Some(round) = round.filter(|it| it.round == departures.round) {
-            total.asked = total.asked.saturating_add(departures.asked).min(round.of);
-        }
-        total.leaving = total.leaving.saturating_add(departures.leaving);
-        total.finishing = total.finishing.saturating_add(departures.finishing);
-        total
-    })
 }
 
 fn note_moves(state: &State, asked: u32) {

@@ -46,7 +46,7 @@ fn member(Entry { created, record, .. }: &Entry) -> Member {
     Member {
         id: *created,
         count: staying(record.count(), record.leaving),
-        cap: record.max_connections.unwrap_or(u32::MAX),
+        cap: record.cap_on_load().unwrap_or(u32::MAX),
     }
 }
 

@@ -16,10 +16,10 @@ use zklb_wire::LinkError;
 use crate::state::memory::{Charge, MemoryBudget};
 
 /// The bytes that a session may hold without charging the budget, so that small requests never wait.
-pub(super) const ALLOWANCE: usize = 32 * 1024;
-/// The largest frame that is read without a reservation. Together with the read that completes it, it fits the
-/// allowance.
-pub(super) const SMALL_FRAME: usize = ALLOWANCE / 2;
+pub(super) const UNCHARGED: usize = 32 * 1024;
+/// The largest frame that is read without a reservation. Together with the read that completes it, it fits in
+/// [`UNCHARGED`].
+pub(super) const SMALL_FRAME: usize = UNCHARGED / 2;
 /// While memory is short, a client whose session holds some must send or read this many bytes in each period.
 const MIN_PROGRESS: u64 = 64 * 1024;
 const PROGRESS_PERIOD: Duration = Duration::from_secs(2);
@@ -70,7 +70,7 @@ impl MemoryAccount {
 
     /// Records that the session now holds so many bytes in all.
     pub(super) fn hold(&mut self, bytes: usize) {
-        self.charge.set(bytes.saturating_sub(ALLOWANCE));
+        self.charge.set(bytes.saturating_sub(UNCHARGED));
     }
 
     /// Fails if the session holds memory that others need, and its client is too slow to free it. `awaited` says

@@ -17,7 +17,7 @@ use zklb_net::sys::Transport;
 use zklb_wire::{Frame, GoodbyeReason, Link, LinkError};
 
 use super::SessionGuard;
-use super::account::{ALLOWANCE, MemoryAccount, SMALL_FRAME};
+use super::account::{MemoryAccount, SMALL_FRAME, UNCHARGED};
 use super::inbox::Inbox;
 use super::log_entry::LogEntry;
 use super::request::Request;
@@ -101,7 +101,7 @@ impl Connection {
         // Any reply may be large, so a handler waits for room in the memory budget. The exception is requests that are
         // themselves charged to the budget, since they can free that memory only by running.
         if !self.inbox.is_empty()
-            && self.inbox.bytes() <= ALLOWANCE
+            && self.inbox.bytes() <= UNCHARGED
             && self.account.poll_room(cx, self.has_small_replies).is_pending()
         {
             // The replies that have been batched must not wait for the budget too.

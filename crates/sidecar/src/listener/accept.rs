@@ -58,7 +58,7 @@ impl AcceptLoop {
                 accepted => accepted?,
             };
             let pending = PendingConnection::new(self.shared.clone(), accepted, permit);
-            if let Some(pending) = pending.vet() {
+            if let Some(pending) = pending.if_allowed() {
                 cx.start(Box::new(Connection::New(pending)));
             }
         }

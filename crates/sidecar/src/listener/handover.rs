@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -70,6 +71,15 @@ impl Handover {
         }
         if saved.from_server.ended {
             stream.note(StreamEvent::ServerEnded, Instant::now());
+        }
+        if shared.protocol.is_some()
+            && saved.follower.is_none()
+            && !shared.has_seen_unfollowed.swap(true, Ordering::Relaxed)
+        {
+            warn!(
+                "some connections that have been taken over were not being followed, as before --protocol was set; they \
+                 cannot be moved, and stay on their servers until their clients reconnect"
+            );
         }
         // A listener that has lost its protocol still finishes the moves that have begun.
         if let Some(follower) =

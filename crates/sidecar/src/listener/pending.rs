@@ -29,6 +29,8 @@ pub(crate) struct Shared {
     pub(crate) protocol: Option<StreamProtocol>,
     /// Set once a stream that does not speak the protocol has been warned of.
     pub(crate) has_seen_foreign: AtomicBool,
+    /// Set once an adopted stream that has no follower has been warned of.
+    pub(crate) has_seen_unfollowed: AtomicBool,
     pub(crate) proxy_protocol: bool,
     pub(crate) allowed: Option<Networks>,
     /// Bounded, since each search holds its connection's permit.
@@ -111,7 +113,7 @@ impl PendingConnection {
     }
 
     /// Returns the connection if its client is allowed, and otherwise resets it.
-    pub(crate) fn vet(mut self) -> Option<Self> {
+    pub(crate) fn if_allowed(mut self) -> Option<Self> {
         let client = self.attempt.arrival.client;
         let allowed = self.shared().allowed.as_ref();
         if client.ip().is_loopback() || allowed.is_none_or(|allowed| allowed.admits(client)) {

@@ -1,4 +1,7 @@
 //! When an observer counts, and at which moment a count was true.
+//!
+//! It counts every 25 ms while connections open and close on its host, within a [budget](super::cpu_budget) of processor
+//! time, and otherwise once a second.
 
 use std::convert::Infallible;
 use std::io;
@@ -23,7 +26,7 @@ use crate::observer::traffic::{self, Sample};
 const PAUSE: Duration = Duration::from_millis(25);
 /// A count is taken this often even with no sign of a change.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// Listeners tell by a count's time which of their connections it has. So one that the scheduler has held
+/// Listeners tell by a count's time which of their connections it includes. So a count that the scheduler has held
 /// up for longer than this is taken again, once.
 const MAX_DELAY: Duration = Duration::from_millis(2);
 
@@ -36,7 +39,7 @@ pub(crate) struct Counter {
 pub(crate) struct Reading {
     pub(crate) count: SocketCount,
     pub(crate) revision: u64,
-    /// Empty unless it was asked for.
+    /// The bytes of each socket so far, if they were asked for.
     sample: Sample,
     /// The processor time that it took.
     cost: Duration,
@@ -88,7 +91,7 @@ impl Counter {
         }
     }
 
-    /// One that `samples` costs more.
+    /// Takes one count. If it also `samples` each socket's bytes, it costs more.
     pub(crate) async fn count(&self, samples: bool) -> io::Result<Reading> {
         let counter = self.clone();
         let count = move || match counter.read(samples)? {

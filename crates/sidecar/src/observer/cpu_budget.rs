@@ -3,8 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-/// The budget earns one part in this many of the time that passes, and can spend its savings five times as fast.
+/// This is a token bucket of processor time. Over long, an observer uses one part in this many of a core.
 const SUSTAINED: u32 = 20;
+/// While the bucket has time saved, an observer uses one part in this many.
 const BURST: u32 = 4;
 const MAX_SAVED: Duration = Duration::from_millis(500);
 
@@ -23,7 +24,7 @@ impl CpuBudget {
         let earned = (now - self.at) / SUSTAINED;
         self.saved = (self.saved + earned).min(MAX_SAVED).saturating_sub(cost);
         self.at = now;
-        // Until it can afford another of the same cost.
+        // The pause lasts until the bucket can pay for another count of the same cost.
         (cost.saturating_sub(self.saved) * SUSTAINED).max(cost * BURST).saturating_sub(cost)
     }
 }

@@ -29,7 +29,7 @@ pub(crate) fn churn() -> Option<String> {
     Some(columns.filter(is_telling).flat_map(|(_, count)| [count, " "]).collect())
 }
 
-/// Those that listen or are established. It blocks for as long as the kernel takes to walk its table.
+/// The sockets on `port` that listen or are established. This blocks for as long as the kernel takes to walk its table.
 pub(crate) fn sockets_on_port(port: u16, with_volumes: bool) -> io::Result<Vec<Socket>> {
     let kernel = netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?;
     let mut sockets = Vec::new();

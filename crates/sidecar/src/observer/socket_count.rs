@@ -9,7 +9,7 @@ use zklb_log::access::Volume;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Socket {
     pub(crate) local: IpAddr,
-    /// `None` for one that listens.
+    /// `None` for a socket that listens.
     pub(crate) peer: Option<SocketAddr>,
     /// Its cookie and its bytes so far, if those were asked for.
     pub(crate) volume: Option<(u64, Volume)>,

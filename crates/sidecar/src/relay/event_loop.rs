@@ -70,9 +70,9 @@ pub(crate) struct Owner(pub(crate) u32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Next {
-    /// It waits for an event, but not past this time.
+    /// The job waits for an event, but not past this time.
     Wait(Option<Instant>),
-    /// It has more to do, once the others have had their turns.
+    /// The job has more to do, once the others have had their turns.
     Again,
     Done,
 }

@@ -45,7 +45,7 @@ impl Jobs {
         self.start_all(vec![Box::new(job)]);
     }
 
-    /// They all go to the event loop whose turn it is.
+    /// Starts all of `jobs` on the event loop whose turn it is.
     pub(crate) fn start_all(&self, jobs: Vec<Box<dyn Job>>) {
         let jobs = jobs.into_iter().map(|job| (self.owner, job));
         self.inboxes.command(self.inboxes.next(), |commands| commands.jobs.extend(jobs));

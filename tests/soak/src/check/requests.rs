@@ -30,7 +30,7 @@ pub(super) fn check(history: &[Entry], faults: &Timeline) -> Vec<Violation> {
             }
             Event::Ran { request, .. } => {
                 let log = logs.entry(request).or_default();
-                log.runs = log.runs + 1;
+                log.runs += 1;
                 log.server = by;
             }
             Event::Ended { request, ref outcome } => {

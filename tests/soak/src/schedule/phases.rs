@@ -272,7 +272,8 @@ impl Draw {
 
 /// A fault that begins after `from` milliseconds, and lasts for `length` milliseconds.
 fn timed(kind: Kind, target: Member, from: u64, length: u64) -> TimedFault {
-    let (from, until) = (Duration::from_millis(from), Duration::from_millis(from + length));
+    let until = Duration::from_millis(from + length);
+    let from = Duration::from_millis(from);
     TimedFault { fault: Fault { kind, target }, from, until }
 }
 

@@ -73,7 +73,7 @@ fn land(start: &[Count], processes: usize, each: usize, pick: &Pick<usize>, seed
                     roster.connecting(&dial.server, true);
                 }
                 search.wave_position = search.pick.wave_position();
-                dials = dials + search.dials.len();
+                dials += search.dials.len();
                 (Step::WriteHello, 2)
             }
             Step::WriteHello => {

@@ -142,7 +142,10 @@ fn an_error_has_the_line_and_the_cause() {
             "\nha = true\n[[server]]\nobserve = 1",
             "2: ha (or its variable) cannot be used with observe",
         ),
-        ("[[server]]\nobserve = 1\nrebalance-rate = 5", "3: rebalance-rate needs protocol"),
+        (
+            "[[server]]\nobserve = 1\nrebalance-streams = true",
+            "3: rebalance-streams needs protocol",
+        ),
         (
             "protocol = 'mqtt'\n[[listener]]\nlisten = 1\nrebalance-streams = true",
             "4: rebalance-streams needs protocol",

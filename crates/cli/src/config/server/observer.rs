@@ -7,7 +7,7 @@ use zklb_log::warn;
 use zklb_server::Address;
 use zklb_sidecar::agent::{RoleSpec, Sidecar};
 
-use super::settings::{HealthCheck, REBALANCE_TUNING, Registration, StreamMoves};
+use super::settings::{HealthCheck, Registration, StreamMoves};
 use crate::config::error::ConfigError;
 use crate::config::role::{Role, Selector, flags_of};
 use crate::config::shared::{AdminPort, Control, ProcessConfig};
@@ -53,9 +53,9 @@ impl ObserverConfig {
         let mut config: Self = sources.fill()?;
         let has_protocol = config.moves.protocol().is_some();
         sources.refuse_if(!has_protocol, &["rebalance-streams"], "needs --protocol")?;
-        sources.refuse_if(!has_protocol, REBALANCE_TUNING, "needs --protocol")?;
         config.moves.warn_of_unused(sources);
-        config.moves.rebalance_streams &= has_protocol;
+        // Consent in a variable, or at the top of a file, may have been meant for the forwarders of another service.
+        config.moves.rebalance_streams &= sources.is_explicit("rebalance-streams");
 
         // A variable or a key at the top of a file is usually ignored where it does not apply. These two promise
         // safety, so they must not be ignored in silence.

@@ -11,11 +11,12 @@ use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpid, kill_process, w
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::timeout;
+use zklb_net::Backoff;
 
 use crate::process::exit::Status;
 
 /// How soon to look again for processes that were forked while their parents were being killed.
-const SWEEP_PAUSE: Duration = Duration::from_millis(10);
+const SWEEP_PAUSES: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
 
 pub(super) struct Job {
     command: Pid,
@@ -89,11 +90,10 @@ impl Job {
 
     /// Returns only when every process is dead, so one that we may not kill keeps the lock held.
     pub(super) async fn kill(&mut self) {
-        let mut pause = SWEEP_PAUSE;
+        let mut backoff = SWEEP_PAUSES;
         while !self.is_over() {
             self.signal_all(Signal::KILL);
-            let _ = timeout(pause, self.over()).await;
-            pause = Duration::from_secs(1).min(pause * 2);
+            let _ = timeout(backoff.next_exact(), self.over()).await;
         }
     }
 }

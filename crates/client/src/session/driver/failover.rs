@@ -18,7 +18,7 @@ use super::state::{Connection, Outage, State, Step};
 use super::{Driver, SessionStatus};
 use crate::error::{CallError, ConnectError, Loss};
 use crate::metrics::Metric;
-use crate::placement::OwnObstacle;
+use crate::placement::OwnError;
 use crate::placement::claim::Claim;
 use crate::placement::queue::Priority;
 use crate::placement::search::Purpose;
@@ -88,8 +88,8 @@ impl Driver {
         let placer = self.placer.clone();
         let pick = self.affinity.pick().after_losing(lost.clone());
         let purpose = Purpose::Session(self.identity.clone());
-        let obstacle = Arc::<OwnObstacle>::default();
-        let own = obstacle.clone();
+        let last_error = Arc::<OwnError>::default();
+        let own = last_error.clone();
         let search = Box::pin(async move {
             if !delay.is_zero() {
                 sleep(delay).await;
@@ -98,7 +98,7 @@ impl Driver {
         });
         let connect_timeout = Box::pin(sleep(self.placer.connect_timeout()));
         Step::Next(State::Reconnecting(
-            Outage { lost, cause, noticed, search, obstacle, connect_timeout }.into(),
+            Outage { lost, cause, noticed, search, last_error, connect_timeout }.into(),
         ))
     }
 
@@ -124,9 +124,9 @@ impl Driver {
             return self.switch_to(placed, |to| Event::Resumed { from, to, cause, after });
         }
         if outage.connect_timeout.poll_unpin(cx).is_ready()
-            && let Some(obstacle) = self.placer.obstacle_for(&outage.obstacle)
+            && let Some(last_error) = self.placer.last_error_for(&outage.last_error)
         {
-            self.calls.fail_waiting(&CallError::Unavailable(obstacle));
+            self.calls.fail_waiting(&CallError::Unavailable(last_error));
         }
         if self.poll_closed(cx).is_ready() {
             Step::Closed

@@ -26,7 +26,7 @@ use zklb_registry::Address;
 
 use crate::discovery::roster::Wakeup;
 use crate::error::{CallError, ConnectError, Loss};
-use crate::placement::OwnObstacle;
+use crate::placement::OwnError;
 use crate::placement::claim::Claim;
 use crate::placement::dial::{Placed, Seat};
 
@@ -137,7 +137,7 @@ pub(super) struct Outage {
     pub(super) cause: Loss,
     pub(super) noticed: Instant,
     pub(super) search: BoxFuture<'static, Result<Placed, ConnectError>>,
-    pub(super) obstacle: Arc<OwnObstacle>,
+    pub(super) last_error: Arc<OwnError>,
     /// From this time on, calls fail whenever searches do.
     pub(super) connect_timeout: Timer,
 }

@@ -28,7 +28,9 @@ pub(super) enum Demand {
     None,
     /// The server is not listed. Requests that have been made stand, and no more are made.
     Unknown,
-    /// So many should leave over all listeners, to level the load.
+    /// The server drains, but no other could take its clients at present.
+    Blocked,
+    /// The given number of streams should leave over all listeners, to level the load.
     Round(Shed, u32),
     /// All should leave, at the server's pace.
     Drain(Shed),
@@ -41,6 +43,8 @@ pub(super) enum Demand {
 pub(super) struct Progress {
     /// Whether any stream's request has changed.
     pub(super) has_news: bool,
+    /// How many streams have been asked to leave in order to level the load.
+    pub(super) asked_for_balance: u32,
     /// How many streams have ceased to be load.
     pub(super) newly_finishing: usize,
     /// How many streams have been asked in a round that has just ended, if any were.
@@ -92,9 +96,9 @@ impl ServerStreams {
         self.staying.is_empty() && self.leaving.is_empty() && self.finishing.is_empty()
     }
 
-    /// Whether the server has asked for moves, and no step is due that would find a new stream.
+    /// Whether the server has lately asked for moves, so that a new stream may change what is due.
     pub(super) fn may_be_overlooked(&self) -> bool {
-        self.staying.is_empty() && self.batch.is_some()
+        self.batch.as_ref().is_some_and(|batch| batch.ended_at.is_none() || self.is_empty())
     }
 
     pub(super) fn insert(&mut self, number: u64, signal: Arc<Signal>, now: Instant) {
@@ -129,6 +133,10 @@ impl ServerStreams {
     /// Asks the streams whose time has come, and follows up on those that have been asked.
     pub(super) fn advance(&mut self, demand: Demand, now: Instant, rng: &mut Rng) -> Progress {
         let mut progress = Progress::default();
+        // This comes first, so that a stream whose request has lapsed is among those that a drain asks again.
+        if self.check_at.is_none_or(|at| at <= now) {
+            self.follow_up(demand, now, &mut progress);
+        }
         match demand {
             Demand::Round(shed, count) => {
                 self.begin(shed, |holding, rng| holding.part_of(count, rng), now, rng);
@@ -136,16 +144,16 @@ impl ServerStreams {
             }
             Demand::Drain(shed) => {
                 self.begin(shed, |_, _| u32::MAX, now, rng);
+                self.keep_pace_of_drain(shed, now);
                 self.ask_in_turn(shed.urgency, true, now, &mut progress);
             }
             Demand::Stop(urgency) => self.ask_all(urgency, now, &mut progress),
-            Demand::None | Demand::Unknown => {}
+            Demand::None | Demand::Unknown | Demand::Blocked => {}
         }
         self.forget_old_batch(demand, now, &mut progress);
-        if self.check_at.is_none_or(|at| at <= now) {
-            self.follow_up(demand, now, &mut progress);
+        if !self.leaving.is_empty() {
+            progress.wake_by(*self.check_at.get_or_insert(now + TICK));
         }
-        self.check_at.into_iter().for_each(|at| progress.wake_by(at));
         progress
     }
 
@@ -177,6 +185,14 @@ impl ServerStreams {
         });
     }
 
+    /// Speeds a drain up if streams have been added since it began, as when they are taken over from a predecessor.
+    fn keep_pace_of_drain(&mut self, shed: Shed, now: Instant) {
+        let Some(batch) = &mut self.batch else { return };
+        let holding = Holding { own: self.staying.len() as u32, total: shed.of };
+        batch.interval = batch.interval.min(holding.interval(shed.interval()));
+        batch.next_at = batch.next_at.min(now + batch.interval.max(TICK));
+    }
+
     fn ask_in_turn(
         &mut self,
         urgency: Urgency,
@@ -201,6 +217,7 @@ impl ServerStreams {
                     .insert(number, Request { signal: signal.clone(), made_at: now, is_for_drain });
                 self.staying.remove(&number);
                 batch.asked += 1;
+                progress.asked_for_balance += u32::from(!is_for_drain);
                 batch.next_at = batch.next_at.max(now - CATCH_UP) + batch.interval;
                 progress.has_news = true;
                 if batch.asked >= batch.quota {
@@ -233,12 +250,12 @@ impl ServerStreams {
 
     /// Ends a batch that is no longer wanted, and stops reporting one that has been over for long.
     fn forget_old_batch(&mut self, demand: Demand, now: Instant, progress: &mut Progress) {
-        let Some(batch) = self.batch.as_mut().filter(|batch| batch.asked > 0) else { return };
+        let Some(batch) = &mut self.batch else { return };
         if !matches!(demand, Demand::Round(..) | Demand::Drain(_)) {
             batch.queue = Vec::new();
             batch.ended_at.get_or_insert(now);
         }
-        match batch.ended_at.map(|at| at + REPORTED_FOR) {
+        match batch.ended_at.filter(|_| batch.asked > 0).map(|at| at + REPORTED_FOR) {
             Some(until) if until <= now => batch.asked = 0,
             Some(until) => progress.wake_by(until),
             None => {}
@@ -256,7 +273,7 @@ impl ServerStreams {
             progress.has_news |= urgency.is_some_and(|urgency| signal.escalate(urgency));
             let has_lapsed = match demand {
                 Demand::Drain(_) | Demand::Stop(_) | Demand::Unknown => false,
-                Demand::None | Demand::Round(..) => {
+                Demand::None | Demand::Blocked | Demand::Round(..) => {
                     *is_for_drain || now >= *made_at + Offer::STANDS_FOR
                 }
             };

@@ -200,7 +200,7 @@ pub(super) async fn call(spec: &Spec, history: &Recorder) -> anyhow::Result<()> 
         is_over.store(true, Ordering::Relaxed);
         Ok(())
     };
-    tokio::try_join!(try_join_all(ports.map(|port| keep_connected(port))), end)?;
+    tokio::try_join!(try_join_all(ports.map(keep_connected)), end)?;
     Ok(())
 }
 
