@@ -117,7 +117,9 @@ async fn a_thousand_streams_and_new_connections_are_unharmed_by_twenty_upgrades(
 }
 
 /// The port at the end of the first line that has `text`.
-fn logged_port(process: &Upgradable, text: &str) -> u16 {
+async fn logged_port(process: &Upgradable<'_>, text: &str) -> u16 {
+    // A process may say that it is ready before it has logged its addresses.
+    process.logs(text).await;
     let log = process.stderr();
     let address = log.split_once(text).unwrap().1.split_once(':').unwrap().1;
     address.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
@@ -131,10 +133,13 @@ async fn the_two_commands_are_upgraded_at_once_and_keep_the_ports_that_the_kerne
     let mut forwarder = Upgradable::start(&cluster, "work-server", &flags).await;
     let flags = "--listen 0 --admin 0 --connect-timeout 1m";
     let mut listener = Upgradable::start(&cluster, "client-runner", flags).await;
-    let ports = |process: &Upgradable| {
-        ["listening on ", "metrics at http://"].map(|text| logged_port(process, text))
+    let ports = async |process: &Upgradable<'_>| {
+        [
+            logged_port(process, "listening on ").await,
+            logged_port(process, "metrics at http://").await,
+        ]
     };
-    let first = [&listener, &forwarder].map(ports);
+    let first = [ports(&listener).await, ports(&forwarder).await];
     let [[front, _], [port, admin]] = first;
 
     let mix = [(1, Bulk, Closed), (1, Trickle, Stalled), (1, Backlogged, Idle), (1, Closed, Idle)];
@@ -144,7 +149,7 @@ async fn the_two_commands_are_upgraded_at_once_and_keep_the_ports_that_the_kerne
     traffic.start_arrivals(front, 200);
     for _ in 0..3 {
         tokio::join!(listener.upgrade(), forwarder.upgrade());
-        assert_eq!([&listener, &forwarder].map(ports), first);
+        assert_eq!([ports(&listener).await, ports(&forwarder).await], first);
         traffic.flows("after both upgrades").await;
     }
     traffic.stop_arrivals().await;

@@ -11,8 +11,9 @@ const SPREAD: usize = 2;
 const EPHEMERALS: usize = Role::Server.count() + 1 + Role::HaServer.count() + Role::Holder.count();
 /// A record for each program, and the listener's membership.
 const PLAIN_EPHEMERALS: usize = Role::Program.count() + Role::Listener.count();
-/// A record for each HTTP/2 program, and the membership of the listener of each of their two services.
-const HTTP2_EPHEMERALS: usize = Role::Http2Program.count() + 2;
+/// A record for each HTTP/2 program, the membership of the listener of each of their two services, and the report of
+/// the listener that moves streams.
+const HTTP2_EPHEMERALS: usize = Role::Http2Program.count() + 2 + 1;
 /// The fewest connections that a plain program may have. With two, it still has a call under way while one is being
 /// replaced.
 const FEWEST_STREAMS: usize = 2;
