@@ -15,6 +15,7 @@ use super::{Spec, end_of_input};
 use crate::history::{Event, Recorder};
 use crate::members::PROGRAM_DRAIN;
 
+/// The mean time of a call.
 const WORK: Duration = Duration::from_millis(250);
 
 pub(super) async fn run(spec: &Spec, history: &Recorder) -> anyhow::Result<()> {
@@ -67,9 +68,11 @@ async fn answer(
             return Ok(());
         }
         history.record(Event::Ran { request: serde_json::from_str(&line)?, term: None })?;
-        sleep(WORK).await;
+        // Calls of equal length would stay in step, and a stop could then find every connection between two calls.
+        let work = WORK.mul_f64(0.5 + fastrand::f64());
+        sleep(work).await;
         if *stopping.borrow() {
-            sleep(PROGRAM_DRAIN - WORK).await;
+            sleep(PROGRAM_DRAIN - work).await;
         }
         if socket.write_all(line.as_bytes()).await.is_err() {
             return Ok(());
