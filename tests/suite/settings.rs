@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 use zklb_client::{Client, Event, Loss};
 use zklb_localzk::free_port;
-use zklb_testkit::{Cluster, Process, Signal, eventually_eq, in_time};
+use zklb_testkit::{Cluster, Process, Signal, eventually, eventually_eq, in_time};
 
 async fn published(cluster: &Cluster, weight: u32, cap: u32) {
     let both = async || {
@@ -135,12 +136,22 @@ async fn a_reader_keeps_its_last_good_document_and_says_why() {
 #[tokio::test]
 async fn clients_take_their_timeouts_from_the_settings() {
     let cluster = Cluster::shared().await;
-    let server = cluster.server("").await;
     cluster.zklb("config set heartbeat=200ms connect-timeout=100ms").await.unwrap();
     let hour = Duration::from_secs(3600);
     let client = Client::builder(cluster.service()).heartbeat(hour).connect_timeout(hour).build();
-    let (session, mut events) = client.connect_with_events().await.unwrap();
+    // A pick waits only briefly for the settings. With no server, a connect that gives up shows that they have come.
+    let gives_up = async || timeout(Duration::from_secs(1), client.connect()).await.is_ok();
+    eventually("the settings", gives_up).await;
 
+    let server = cluster.server("").await;
+    let connect = async {
+        loop {
+            if let Ok(connected) = client.connect_with_events().await {
+                break connected;
+            }
+        }
+    };
+    let (session, mut events) = in_time("a session", connect).await;
     server.signal(Signal::STOP);
     let lost = in_time("a missed heartbeat", events.recv()).await;
     assert!(matches!(lost, Some(Event::Lost { cause: Loss::Silent(_), .. })), "{lost:?}");

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -289,7 +290,7 @@ fn a_drain_that_has_nowhere_to_send_its_clients_goes_on_when_a_server_has_room()
         let clients = Clients::start(&cluster, &[4], Old::Closes);
         sleep(ms(1000)).await;
         cluster.set(None, "rebalance", "false").await;
-        let other = Observed::start(&cluster, settings.max_connections(4)).await;
+        let other = Observed::start(&cluster, settings.max_connections(NonZeroU32::new(4))).await;
         let address = (other.host.ip, Cluster::PORT);
         let mut direct = Vec::new();
         for _ in 0..4 {

@@ -27,9 +27,9 @@ use crate::state::metrics::{Event, OfferOutcome};
 const REPORT_DELAY: Duration = Duration::from_millis(300);
 /// How often the reports are read in a drain.
 const DRAIN_READS: Duration = Duration::from_secs(1);
-/// Movers round their parts at random, so a small round may well move nobody. Only so many such rounds in a row show that
+/// Movers round their parts at random, so a round of one moves nobody about half of the time. Only so many such rounds in a row show that
 /// no connection can be moved.
-const EMPTY_ROUNDS: u32 = 4;
+const EMPTY_ROUNDS: u32 = 16;
 
 /// A service with no movers costs ZooKeeper one watch for each server, and no reads.
 pub(super) async fn run(state: &State, registry: &Registry) -> Infallible {
