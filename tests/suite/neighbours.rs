@@ -17,7 +17,7 @@ async fn a_misspelt_service_gets_the_names_of_those_that_exist_with_the_nearest_
 
 #[tokio::test]
 async fn spring_clouds_records_draw_a_warning_from_their_readers_and_from_servers_beside_them() {
-    let cluster = Cluster::chrooted().await;
+    let cluster = Cluster::start(1).await;
     let payload =
         json!({"@class": "org.springframework.cloud.zookeeper.discovery.ZookeeperInstance"});
     cluster.put_record("app", json!({"address": "127.0.0.1", "port": 1, "payload": payload})).await;
