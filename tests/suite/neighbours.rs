@@ -21,7 +21,7 @@ async fn spring_clouds_records_draw_a_warning_from_their_readers_and_from_server
     let payload =
         json!({"@class": "org.springframework.cloud.zookeeper.discovery.ZookeeperInstance"});
     cluster.put_record("app", json!({"address": "127.0.0.1", "port": 1, "payload": payload})).await;
-    let warning = "Spring Cloud applications share /services";
+    let warning = "/services: each of them wakes at every count";
     cluster.listener("").await.logs(warning).await;
     cluster.server("--service other").await.logs(warning).await;
 }

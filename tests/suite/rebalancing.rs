@@ -23,7 +23,8 @@ async fn reaches(servers: &[WorkServer], shares: &[u32]) {
 async fn a_fourth_server_takes_its_share_and_no_request_fails() {
     let cluster = Cluster::shared().await;
     let mut servers = cluster.servers(3).await;
-    let runner = cluster.runner(300, "--no-retry --rate 10");
+    // A rate that saturated a debug build would delay the counts by seconds, and servers would shed on stale ones.
+    let runner = cluster.runner(300, "--no-retry --rate 2");
     assert_eq!(cluster.settles(&servers, 300).await, [100; 3]);
 
     servers.push(cluster.server("").await);

@@ -17,7 +17,7 @@ use zklb_server::Builder;
 use zklb_server::extension::{ExternalServer, Health};
 use zklb_sim::{Cluster, Host, Network, eventually, spread};
 
-use crate::{QUIET, ms, on_a_lan, with_seeds};
+use crate::{QUIET, ms, with_seeds};
 
 /// A fleet that has made no move for so long has had several reviews, and is at rest.
 const AT_REST: Duration = Duration::from_secs(5);
@@ -196,7 +196,7 @@ async fn join(cluster: Cluster, shares: &[usize], within: Duration, waste: f64) 
 
 #[test]
 fn one_listener_levels_a_join_with_no_needless_reconnect() {
-    on_a_lan(async |cluster| join(cluster, &[120], ms(5000), 1.0).await);
+    with_seeds(0..1, Network::LAN, async |cluster| join(cluster, &[120], ms(5000), 1.0).await);
 }
 
 #[test]
@@ -220,7 +220,7 @@ fn fifty_listeners_level_a_join() {
 
 #[test]
 fn connections_that_were_asked_and_stay_are_no_load_in_the_next_join() {
-    on_a_lan(async |cluster| {
+    with_seeds(0..1, Network::LAN, async |cluster| {
         let mut programs = Observed::many(&cluster, 3, cluster.settings()).await;
         let clients = Clients::start(&cluster, &[90, 30], Old::Stays);
         for _ in 0..2 {

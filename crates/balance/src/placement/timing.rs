@@ -14,11 +14,18 @@ pub struct HandshakeTimes {
     nearest: Duration,
     /// The shortest time that a handshake has taken.
     quickest: Duration,
+    /// How many handshakes have been measured.
+    samples: u32,
 }
 
 impl Default for HandshakeTimes {
     fn default() -> Self {
-        Self { average: Duration::from_millis(50), nearest: Duration::MAX, quickest: Self::MAX }
+        Self {
+            average: Duration::from_millis(50),
+            nearest: Duration::MAX,
+            quickest: Self::MAX,
+            samples: 0,
+        }
     }
 }
 
@@ -26,6 +33,7 @@ impl HandshakeTimes {
     /// A shorter delay would measure the scheduler, and not the server.
     const MIN: Duration = Duration::from_millis(50);
     const MIN_FOR_PROPOSAL: Duration = Duration::from_millis(300);
+    const ENOUGH_SAMPLES: u32 = 8;
     const MAX: Duration = Duration::from_secs(1);
     /// The round trip from which servers count as [far](Self::is_far).
     const FAR: Duration = Duration::from_millis(10);
@@ -47,12 +55,14 @@ impl HandshakeTimes {
     pub fn learn(&mut self, handshake: Duration) {
         self.average = (self.average * 7 + handshake.min(Self::MAX)) / 8;
         self.quickest = self.quickest.min(handshake);
+        self.samples = self.samples.saturating_add(1);
     }
 
     /// A time within which no server can answer. It is a safe fraction of the quickest handshake, which is up to
-    /// three round trips and some work.
+    /// three round trips and some work. On a busy machine the first few handshakes can all be slow, and true answers
+    /// would then seem too quick, so it is zero until enough have been measured.
     pub fn soonest_answer(self) -> Duration {
-        self.quickest / 8
+        if self.samples < Self::ENOUGH_SAMPLES { Duration::ZERO } else { self.quickest / 8 }
     }
 
     /// The hedge delay for the server that is believed to be the least loaded. It is long enough to sit out a pause
@@ -83,4 +93,18 @@ pub fn failover_jitter(others: u32, rng: &mut Rng) -> Duration {
 /// servers which start moments apart have like shares.
 pub fn ramp(age: Duration, slow_start: Duration) -> u8 {
     if age >= slow_start { 100 } else { 10 + (90.0 * age.div_duration_f64(slow_start)) as u8 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_few_slow_handshakes_do_not_make_true_answers_seem_too_quick() {
+        let mut times = HandshakeTimes::default();
+        (0..3).for_each(|_| times.learn(Duration::from_millis(80)));
+        assert_eq!(times.soonest_answer(), Duration::ZERO);
+        (0..5).for_each(|_| times.learn(Duration::from_millis(80)));
+        assert_eq!(times.soonest_answer(), Duration::from_millis(10));
+    }
 }
