@@ -88,7 +88,10 @@ pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
             );
             if keep {
                 server.drain.keep(DrainOrder::new(rate), entry).await?;
-                print_line(format_args!("the order is kept until \"zklb undrain {address}\""))?;
+                let service = registry.service().name();
+                print_line(format_args!(
+                    "the order is kept until \"zklb undrain --service {service} {address}\""
+                ))?;
             } else {
                 server.drain.order(DrainOrder::new(rate)).await?;
             }

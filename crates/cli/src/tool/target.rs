@@ -97,7 +97,9 @@ impl Target {
     }
 
     pub(crate) fn not_found(&self, service: &str) -> String {
-        format!("{self} is not a server of {service:?}; \"zklb status\" lists them")
+        format!(
+            "{self} is not a server of {service:?}; \"zklb status\" lists them, and --service names another service"
+        )
     }
 }
 

@@ -77,8 +77,9 @@ impl Handover {
             && !shared.has_seen_unfollowed.swap(true, Ordering::Relaxed)
         {
             warn!(
-                "some connections that have been taken over were not being followed, as before --protocol was set; they \
-                 cannot be moved, and stay on their servers until their clients reconnect"
+                "some connections to {:?} were opened before --protocol was set, or do not speak it; they cannot be \
+                 moved, and a drain waits until their clients reconnect",
+                self.connector.service()
             );
         }
         // A listener that has lost its protocol still finishes the moves that have begun.

@@ -37,7 +37,7 @@ pub(crate) struct ListenerConfig {
     #[arg(long, env = "ZKLB_LISTEN", value_name = "ADDR", value_parser = listening_address)]
     listen: SocketAddr,
 
-    /// The clients' protocol, in which they are asked to reconnect to level and drain observed programs
+    /// The protocol that clients speak; with it the listener levels and drains observed programs
     #[arg(long, env = "ZKLB_LISTEN_PROTOCOL", ignore_case = true)]
     protocol: Option<ProtocolName>,
 

@@ -55,7 +55,13 @@ impl ObserverConfig {
         sources.refuse_if(!has_protocol, &["rebalance-streams"], "needs --protocol")?;
         config.moves.warn_of_unused(sources);
         // Consent in a variable, or at the top of a file, may have been meant for the forwarders of another service.
-        config.moves.rebalance_streams &= sources.is_explicit("rebalance-streams");
+        if config.moves.rebalance_streams && !sources.is_explicit("rebalance-streams") {
+            config.moves.rebalance_streams = false;
+            warn!(
+                "the observer of {} takes rebalance-streams only from its own flag or table",
+                config.observe
+            );
+        }
 
         // A variable or a key at the top of a file is usually ignored where it does not apply. These two promise
         // safety, so they must not be ignored in silence.

@@ -141,7 +141,7 @@ pub(super) struct StreamMoves {
     #[arg(long, env = "ZKLB_PROTOCOL", ignore_case = true)]
     protocol: Option<ProtocolName>,
 
-    /// Also make moves for balance that can lose something; a forwarder without --protocol resets streams
+    /// Also make moves for balance that can lose something; a forwarder without --protocol resets streams, and an observer takes only its own flag or key
     #[arg(long, env = "ZKLB_REBALANCE_STREAMS", value_parser = BoolishValueParser::new())]
     pub(super) rebalance_streams: bool,
 }
