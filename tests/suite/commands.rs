@@ -277,6 +277,8 @@ async fn the_console_echoes_lines_across_a_failover_until_exit() {
 
     let _second = cluster.server("").await;
     drop(first);
+    // A line that crossed the server's death may have run, and so would rightly not be sent again.
+    console.logs("resumed on").await;
     console.write("two\n exit\r\nnever\n");
     eventually("the console to end", async || !console.is_running()).await;
     assert!(console.exit().await.success());

@@ -47,7 +47,7 @@ fn a_session_moves_with_requests_outstanding_and_its_last_state_goes_along() {
                 let mut event = events.recv().await.unwrap();
                 if let Event::Moved { from, to, .. } = event {
                     assert_eq!((from, to), (old.address(), new.address()));
-                    handlers = handlers + 1;
+                    handlers += 1;
                     event = events.recv().await.unwrap();
                 }
                 assert_eq!(event, Event::Push(vec![number].into()));
