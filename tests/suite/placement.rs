@@ -10,7 +10,9 @@ use zklb_client::{Client, ConnectError};
 use zklb_localzk::free_port;
 use zklb_testkit::{Cluster, Fault, Proxy, Runner, WorkServer, eventually, spread};
 
+/// Beside other tests the landing is slow enough for the rebalancer to hide an uneven one.
 #[tokio::test]
+#[ignore = "it needs the machine to itself, so scripts/test runs it last"]
 async fn two_thousand_sessions_from_sixteen_processes_at_once_land_evenly() {
     let cluster = Cluster::shared().await;
     let servers = cluster.servers(8).await;

@@ -57,17 +57,20 @@ pub(crate) fn propose<'a, K: PartialEq>(
 
     let highest = among.iter().map(|(_, it)| it.summary.settled_load).fold(0.0, f64::max);
     let capacity: f64 = among.iter().map(|(_, it)| it.summary.capacity).sum();
+    // Other processes are landing too if more than one count is rising.
+    let is_contended = among.iter().filter(|(_, it)| it.estimate.is_rising()).count() > 1;
     let is_even_split = match refusals {
         0 => {
             let is_plausible =
                 it.estimate.is_known() && it.summary.capacity <= LARGEST_SHARE * capacity;
             is_plausible && it.load() >= highest
         }
-        // Other processes are landing too if more than one count is rising.
-        1 => among.iter().filter(|(_, it)| it.estimate.is_rising()).count() > 1,
+        1 => is_contended,
         _ => true,
     };
-    if is_even_split && refusals > 0 {
+    // An even split is unchecked, so it must not follow counts that other processes are changing under it. The simulation
+    // does not show this, but 16 real processes then ended 9 to 44 apart in about a third of their landings.
+    if is_even_split && (refusals > 0 || is_contended && it.estimate.dialing > 0) {
         (server, it) = entry(policy::round_robin(among, position, rng)?)?;
     }
     let level = if is_even_split { f64::INFINITY } else { highest };
