@@ -58,6 +58,16 @@ need_zookeeper() {
     fi
 }
 
+# Debian's grpcio 1.51 fails a streaming call at about one GOAWAY in 3,000, even from its own server. So the client that
+# must fail no call is a current one.
+need_grpcio() {
+    local folder=${CARGO_TARGET_DIR:-target}/grpcio
+    "$folder/bin/python" -c 'import grpc' 2>/dev/null && return
+    apt_install python3-venv
+    /usr/bin/python3 -m venv "$folder"
+    "$folder/bin/pip" install --quiet --disable-pip-version-check grpcio==1.86.1
+}
+
 need_curator() {
     has javac || apt_install default-jdk-headless
     apt_install libzookeeper-java libcurator-recipes-java libcurator-discovery-java

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use super::python;
 use crate::product::cluster::spread;
-use crate::system::process::{Process, binary};
-use crate::tools::compiled::compiled;
+use crate::system::process::{Process, binary, binary_folder};
+use crate::tools::compiled::{compiled, source};
 use crate::tools::java::{grpc_java, jdk_client};
 use crate::wait::eventually_eq;
 
@@ -33,12 +33,12 @@ impl Clients {
 
     /// Channels of Python's grpcio.
     pub fn grpcio(port: u16, count: u32) -> Self {
-        Self::start(python("grpc/client.py"), port, count, &[])
+        Self::start(grpcio_client(), port, count, &[])
     }
 
     /// Channels of grpcio over TLS, which trust the CA in the file `ca`.
     pub fn grpcio_tls(port: u16, count: u32, ca: &Path) -> Self {
-        Self::start(python("grpc/client.py"), port, count, &[ca.to_str().unwrap()])
+        Self::start(grpcio_client(), port, count, &[ca.to_str().unwrap()])
     }
 
     /// Channels of grpc-java.
@@ -158,4 +158,11 @@ impl Clients {
         assert!(self.finish().await >= self.count);
         assert_eq!(self.failures(), [""; 0]);
     }
+}
+
+/// The grpcio client, on the version of the library that `scripts/test` installs in the target folder.
+fn grpcio_client() -> Command {
+    let mut python = Command::new(binary_folder().join("../grpcio/bin/python"));
+    python.arg(source("grpc/client.py"));
+    python
 }
