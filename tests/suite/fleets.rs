@@ -47,17 +47,16 @@ async fn picks_read_a_sample_and_still_reach_every_server_and_a_newcomer_first()
     drop(client);
     let directory = cluster.directory();
     directory.changes().changed().await.unwrap();
-    let first = directory.sample();
-    eventually("the servers' own reads to end", async || {
-        let before = cluster.metric(READS).await;
+    // The metric also counts the servers' own reads, which can come late. So the sample is taken until none is among them.
+    let reads_of_a_sample = async || {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        cluster.metric(READS).await == before
-    })
-    .await;
-    let before = cluster.metric(READS).await;
-    directory.refresh().await;
-    eventually("another sample", async || directory.sample().entries() != first.entries()).await;
-    assert_eq!(cluster.metric(READS).await - before, 128);
+        let last = directory.sample();
+        let before = cluster.metric(READS).await;
+        directory.refresh().await;
+        eventually("another sample", async || directory.sample().entries() != last.entries()).await;
+        cluster.metric(READS).await - before
+    };
+    eventually_eq("the reads of one sample", 128, reads_of_a_sample).await;
     assert_eq!(directory.snapshot().entries().len(), 161);
 }
 
