@@ -1,11 +1,13 @@
 //! What every lock of one [`Locks`](crate::Locks) works with.
 
+pub(crate) mod orphans;
+
 use std::sync::Arc;
 
 use zklb_zk::ZooKeeper;
 
-use crate::name::Naming;
-use crate::orphans::Sweeper;
+use self::orphans::Sweeper;
+use crate::layout::name::Naming;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Context {

@@ -14,8 +14,8 @@ use zklb_zk::{
 };
 
 use crate::error::Error;
-use crate::path::resolve;
-use crate::position::conflict;
+use crate::layout::path::resolve;
+use crate::layout::position::conflict;
 use crate::ticket::Ticket;
 use crate::wait::change_of;
 

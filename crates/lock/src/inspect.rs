@@ -7,12 +7,12 @@ use zklb_zk::{
 };
 
 use crate::error::Error;
-use crate::name::{
+use crate::layout::name::{
     CURATOR_FOLDERS, Contender, Recipe, contenders_in_order, is_kazoo_permit, kazoo_gate,
 };
-use crate::participant::{Claim, Participant};
-use crate::path::resolve;
-use crate::position::is_at_front;
+use crate::layout::participant::{Claim, Participant};
+use crate::layout::path::resolve;
+use crate::layout::position::is_at_front;
 use crate::wait::while_reachable;
 
 /// The holders and the waiters at one path, each in order of arrival.

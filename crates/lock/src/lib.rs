@@ -26,29 +26,22 @@
 mod context;
 mod error;
 mod guard;
-mod handoff;
 pub mod inspect;
-mod latch;
+mod layout;
 mod locks;
-mod mutex;
-mod name;
-mod orphans;
-mod participant;
-mod path;
-mod position;
 mod queue;
-mod semaphore;
+mod recipes;
 mod ticket;
 mod wait;
 
 pub use error::Error;
 pub use guard::Guard;
-pub use latch::LeaderLatch;
+pub use layout::name::Naming;
+pub use layout::participant::{Claim, Participant};
 pub use locks::Locks;
-pub use mutex::{Mutex, RwLock};
-pub use name::Naming;
-pub use participant::{Claim, Participant};
-pub use semaphore::Semaphore;
+pub use recipes::latch::LeaderLatch;
+pub use recipes::mutex::{Mutex, RwLock};
+pub use recipes::semaphore::Semaphore;
 pub use zklb_net::ParseError;
 #[cfg(feature = "tls")]
 pub use zklb_zk::{ClientTls, ClientTlsBuilder, TlsError};

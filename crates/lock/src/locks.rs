@@ -4,15 +4,15 @@ use zklb_net::sys;
 use zklb_zk::{Config, ZooKeeper};
 
 use crate::context::Context;
+use crate::context::orphans::Sweeper;
 use crate::error::Error;
 use crate::inspect::Inspector;
-use crate::latch::LeaderLatch;
-use crate::mutex::{Mutex, RwLock};
-use crate::name::Naming;
-use crate::orphans::Sweeper;
-use crate::participant::Participant;
+use crate::layout::name::Naming;
+use crate::layout::participant::Participant;
 use crate::queue::Queue;
-use crate::semaphore::Semaphore;
+use crate::recipes::latch::LeaderLatch;
+use crate::recipes::mutex::{Mutex, RwLock};
+use crate::recipes::semaphore::Semaphore;
 
 /// One ZooKeeper session for any number of locks. Cheap to clone.
 ///

@@ -15,10 +15,10 @@ use zklb_zk::{Client, Error as ZkError, NodePath, children};
 use crate::context::Context;
 use crate::error::Error;
 use crate::guard::Guard;
-use crate::handoff;
-use crate::name::{CURATOR_FOLDERS, Contender, Kind, is_kazoo_permit, is_zklb};
-use crate::path::resolve;
-use crate::position::{Position, position_of};
+use crate::layout::name::{CURATOR_FOLDERS, Contender, Kind, is_kazoo_permit, is_zklb};
+use crate::layout::path::resolve;
+use crate::layout::position::{Position, position_of};
+use crate::ticket::handoff;
 use crate::ticket::{QueueFolder, Ticket};
 use crate::wait::{change_of, timer, while_reachable};
 

@@ -1,6 +1,8 @@
 //! A ticket is our ephemeral node in a queue. This module tracks it from before the request to create it until it is
 //! known to be deleted, so that neither a lost reply nor a dropped future leaves a node behind.
 
+pub(crate) mod handoff;
+
 use std::mem;
 
 use futures_util::FutureExt;
@@ -10,10 +12,9 @@ use zklb_log::warn;
 use zklb_zk::{Client, CreateMode, Error as ZkError, NodePath, Stat, ZooKeeper, barrier, children};
 
 use crate::context::Context;
+use crate::context::orphans::InUse;
 use crate::error::Error;
-use crate::handoff;
-use crate::name::{Kind, Naming, unique_prefix};
-use crate::orphans::InUse;
+use crate::layout::name::{Kind, Naming, unique_prefix};
 
 /// The folder of a queue, and the path of the lock that the queue belongs to.
 #[derive(Clone, Debug)]

@@ -32,6 +32,14 @@ pub(crate) enum Protocol {
 }
 
 impl Protocol {
+    pub(crate) fn stream_protocol(&self) -> StreamProtocol {
+        match self {
+            Self::Http2(_) => StreamProtocol::Http2,
+            Self::WebSocket(_) => StreamProtocol::WebSocket,
+            Self::Mqtt(_) => StreamProtocol::Mqtt,
+        }
+    }
+
     fn dialect(&self) -> &dyn Dialect {
         match self {
             Self::Http2(it) => it,

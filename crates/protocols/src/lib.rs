@@ -3,15 +3,17 @@
 //! A [`Follower`] is a state machine with no I/O, to which the time is passed in. Every byte of a connection goes
 //! through [`Follower::pass`], in both directions. The follower decides what is sent on, what is dropped and what is
 //! inserted, so a caller cannot send a byte that it has not seen. The listener, the forwarder and the `Acceptor` all
-//! drive it in the same way:
+//! drive it in the same way, through a [`Driver`]:
 //!
 //! 1. [`Follower::readiness`] tells what a move would cost at present, so that the cheapest connections are chosen.
 //! 2. [`Follower::set_request`] asks for a move, and says how much it may cost.
 //! 3. The follower ends the move in one of two ways. It inserts the protocol's goodbye, after which the client
 //!    reconnects. Or it [has the caller switch servers](Follower::is_switch_due), of which the client notices nothing.
 
+mod activity;
 mod cursor;
 mod dialect;
+mod driver;
 mod follower;
 mod http2;
 mod mqtt;
@@ -23,7 +25,9 @@ mod websocket;
 
 use std::fmt;
 
+pub use activity::Activity;
 pub use dialect::{Insertion, Phase};
+pub use driver::Driver;
 pub use follower::{Follower, LINGERING_CLOSE};
 pub use peer::{Peer, PerPeer};
 pub use readiness::Readiness;

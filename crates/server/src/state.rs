@@ -12,7 +12,7 @@ pub(crate) mod traffic;
 
 use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -66,8 +66,8 @@ pub(crate) struct State {
     pub(crate) registered: AtomicBool,
     /// Cancelled once no predecessor's record is left.
     pub(crate) has_replaced_record: CancellationToken,
-    /// Set once the server has warned of a stream that does not speak its protocol.
-    pub(crate) has_warned_of_protocol: AtomicBool,
+    /// Warns of the first stream that does not speak the server's protocol.
+    pub(crate) foreign_warning: Once,
     pub(crate) metrics: Metrics,
     pub(crate) traffic: Traffic,
     /// When the server was made. The heartbeat timers of all sessions are aligned to this moment.
@@ -118,7 +118,7 @@ impl State {
             is_last_resort: Arc::default(),
             registered: AtomicBool::new(false),
             has_replaced_record: CancellationToken::new(),
-            has_warned_of_protocol: AtomicBool::new(false),
+            foreign_warning: Once::new(),
             metrics: Metrics::default(),
             traffic: Traffic::new(Instant::now()),
             started: Instant::now(),

@@ -158,7 +158,6 @@ impl ListenerBuilder {
             connector,
             relaying,
             protocol,
-            has_seen_foreign: false.into(),
             has_seen_unfollowed: false.into(),
             proxy_protocol,
             allowed,

@@ -76,8 +76,14 @@ pub(crate) struct Links {
 
 impl Links {
     pub(crate) fn new(network: Network, rng: Rng) -> Self {
-        let (all, partitions, lossy, hosts) = Default::default();
-        Self { network, rng, all, partitions, lossy, hosts }
+        Self {
+            network,
+            rng,
+            all: Vec::new(),
+            partitions: BTreeMap::new(),
+            lossy: Vec::new(),
+            hosts: BTreeSet::new(),
+        }
     }
 
     pub(crate) fn add_host(&mut self, host: IpAddr) {

@@ -82,6 +82,11 @@ impl Source {
         }
     }
 
+    /// Asks for recent counts in the background.
+    pub(crate) fn ask_for_counts(&self) {
+        self.registered().inspect(|it| it.directory.ask_for_counts());
+    }
+
     /// Asks for recent counts in the background, and returns whether a pick can go ahead without waiting for them.
     pub(crate) fn is_recent(&self) -> bool {
         self.registered().is_none_or(|Registered { registry, directory, settings, .. }| {

@@ -8,7 +8,7 @@ use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::access::Volume;
 use zklb_log::warn;
 use zklb_net::KeepaliveTrigger;
-use zklb_protocols::{Follower, Readiness, Urgency};
+use zklb_protocols::{Driver, Follower, Urgency};
 use zklb_registry::Address;
 
 use super::Connector;
@@ -31,9 +31,7 @@ pub struct StreamGuard {
     moves: Arc<Moves>,
     /// Set once the stream can be asked to leave.
     enrolment: OnceLock<Enrolment>,
-    follower: Option<Box<Follower>>,
-    /// What the enrolment was last told of the follower.
-    readiness: Readiness,
+    driver: Driver,
 }
 
 impl StreamGuard {
@@ -60,8 +58,7 @@ impl StreamGuard {
             placer,
             moves: connector.moves.clone(),
             enrolment: OnceLock::new(),
-            follower: None,
-            readiness: Readiness::Unable,
+            driver: Driver::default(),
         }
     }
 
@@ -80,9 +77,9 @@ impl StreamGuard {
     /// Lets the stream be asked to leave through `follower`, which must see all of its bytes from now on. `is_leaving` is
     /// set for a stream whose client has had a goodbye from another process.
     pub fn follow(&mut self, follower: Follower, is_leaving: bool) {
-        self.readiness = follower.readiness();
-        self.follower = Some(follower.into());
-        self.enrol(|| Signal::followed(self.readiness, is_leaving.then_some(Urgency::Lossless)));
+        let request = is_leaving.then_some(Urgency::Lossless);
+        self.enrol(|| Signal::followed(follower.readiness(), request));
+        self.driver = Some(follower).into();
     }
 
     /// Lends out the stream's follower, while there is anything for one to do. It has been told of any request to leave.
@@ -91,24 +88,19 @@ impl StreamGuard {
         now: std::time::Instant,
         work: impl FnOnce(Option<&mut Follower>) -> T,
     ) -> T {
-        let (Some(follower), Some(Enrolment { signal, .. })) =
-            (self.follower.as_deref_mut(), self.enrolment.get())
-        else {
-            return work(None);
-        };
-        follower.set_request(signal.request(), now);
-        let outcome = work(Some(follower));
-        if follower.readiness() != self.readiness {
-            self.readiness = follower.readiness();
-            signal.set_readiness(self.readiness);
-        }
-        self.follower.take_if(|follower| follower.is_retired());
-        outcome
+        let Some(Enrolment { signal, .. }) = self.enrolment.get() else { return work(None) };
+        let request = || signal.request();
+        self.driver.drive(request, &signal.activity, &self.moves.foreign_warning, now, work)
     }
 
     /// The stream's follower, while there is anything for one to do.
     pub fn follower(&self) -> Option<&Follower> {
-        self.follower.as_deref()
+        self.driver.follower()
+    }
+
+    /// Whether another process could go on with the stream.
+    pub fn can_be_saved(&self) -> bool {
+        self.driver.can_be_saved()
     }
 
     /// Whether the client has been told to leave.
@@ -157,7 +149,7 @@ impl StreamGuard {
     /// after their read, so that no answer seems quicker than it was.
     pub fn note(&mut self, event: StreamEvent, at: std::time::Instant) {
         if let Some(enrolment) = self.enrolment.get() {
-            enrolment.signal.note_activity(at.into());
+            enrolment.signal.activity.note_bytes(at);
         }
         match event {
             StreamEvent::Sent => {}
@@ -195,7 +187,7 @@ impl StreamGuard {
 impl Drop for StreamGuard {
     fn drop(&mut self) {
         self.note(StreamEvent::Closed, Instant::now().into());
-        if self.enrolment.take().is_some_and(|it| !it.withdraw(&self.claim.server)) {
+        if self.enrolment.take().is_some_and(|it| !self.moves.withdraw(&self.claim.server, it)) {
             self.claim.forget();
         }
     }

@@ -39,6 +39,8 @@ pub(super) struct Moves {
     /// Tells a relay that a stream has been asked to leave.
     news: Arc<Notify>,
     start: Once,
+    /// Warns of the first stream that does not speak its follower's protocol.
+    pub(super) foreign_warning: Once,
 }
 
 #[derive(Default)]
@@ -51,27 +53,20 @@ struct Table {
 
 /// A stream's place among the [`Moves`].
 pub(super) struct Enrolment {
-    moves: Arc<Moves>,
     number: u64,
     pub(super) signal: Arc<Signal>,
 }
 
-impl Enrolment {
-    /// Takes the stream out as it closes. Returns whether the roster still counts it.
-    pub(super) fn withdraw(self, server: &Address) -> bool {
-        let mut table = self.moves.table.lock();
-        let is_counted = table.servers.get_mut(server).is_none_or(|it| it.remove(self.number));
-        if self.signal.request().is_some() {
-            self.moves.nudge.notify_one();
-        }
-        is_counted
-    }
-}
-
 impl Moves {
     pub(super) fn new(allows_loss: bool, news: Arc<Notify>) -> Arc<Self> {
-        let table = Mutex::default();
-        Arc::new(Self { table, allows_loss, nudge: Notify::new(), news, start: Once::new() })
+        Arc::new(Self {
+            table: Mutex::default(),
+            allows_loss,
+            nudge: Notify::new(),
+            news,
+            start: Once::new(),
+            foreign_warning: Once::new(),
+        })
     }
 
     /// Joins the service's movers and begins to follow the observers' requests, unless it has already.
@@ -88,7 +83,7 @@ impl Moves {
     }
 
     /// Adds a stream that is open to `server`.
-    pub(super) fn enrol(self: &Arc<Self>, server: &Address, signal: Signal) -> Enrolment {
+    pub(super) fn enrol(&self, server: &Address, signal: Signal) -> Enrolment {
         let signal = Arc::new(signal);
         let mut table = self.table.lock();
         table.last_number += 1;
@@ -101,7 +96,17 @@ impl Moves {
         if is_news || table.stopping.is_some() {
             self.nudge.notify_one();
         }
-        Enrolment { moves: self.clone(), number, signal }
+        Enrolment { number, signal }
+    }
+
+    /// Takes a stream out as it closes. Returns whether the roster still counts it.
+    pub(super) fn withdraw(&self, server: &Address, enrolment: Enrolment) -> bool {
+        let mut table = self.table.lock();
+        let is_counted = table.servers.get_mut(server).is_none_or(|it| it.remove(enrolment.number));
+        if enrolment.signal.request().is_some() {
+            self.nudge.notify_one();
+        }
+        is_counted
     }
 
     /// Asks every stream to leave, now and from now on.
@@ -188,7 +193,7 @@ impl Moves {
         }
         if is_blocked {
             // An idle process reads no counts and probes no server, so it would never learn that one has room again.
-            discovery.source().is_recent();
+            discovery.source().ask_for_counts();
             placer.dialer.probe(discovery.current());
             next_at = next_at.into_iter().chain([now + RETRY_BLOCKED_AFTER]).min();
         }

@@ -102,6 +102,12 @@ impl Directory {
         self.snapshot()
     }
 
+    /// Asks for counts as [`Self::refresh`] does, without waiting for them.
+    pub fn ask_for_counts(&self) {
+        let read_at = self.state.sample.borrow().read_at;
+        self.want(read_at);
+    }
+
     /// Asks for counts as [`Self::refresh`] does, and returns whether a pick can go ahead without waiting for them.
     /// That is so while picks keep coming.
     pub fn is_recent(&self) -> bool {

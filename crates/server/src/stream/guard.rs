@@ -7,8 +7,7 @@ use std::time::Instant;
 
 use zklb_election::Leadership;
 use zklb_log::access::{Ending, Volume};
-use zklb_log::warn;
-use zklb_protocols::{Follower, Phase, Readiness};
+use zklb_protocols::{Driver, Follower};
 
 use super::adoption::StreamStatus;
 use super::signals::{Half, Signals};
@@ -27,9 +26,7 @@ pub struct StreamGuard {
     /// lost leadership is dropped, and an application may keep a stream for any time.
     term: Option<(Weak<Leadership>, u64)>,
     signals: Arc<Signals>,
-    follower: Option<Box<Follower>>,
-    /// The follower's readiness, as last reported to `signals`.
-    readiness: Readiness,
+    driver: Driver,
 }
 
 impl StreamGuard {
@@ -52,15 +49,19 @@ impl StreamGuard {
             counted: Some((state.table.insert(signals.clone(), prefers_zone), counted)),
             term,
             signals,
-            follower: follower.map(Box::new),
-            readiness: Readiness::Unable,
+            driver: follower.into(),
         }
     }
 
-    /// What a successor needs in order to [adopt](crate::extension::ServerHandle::adopt) the stream. `None` if its follower is in the
-    /// last steps of a move, which no other process can finish.
+    /// Whether a successor could go on with the stream. It could not finish the last steps of a move.
+    pub fn can_be_saved(&self) -> bool {
+        self.driver.can_be_saved()
+    }
+
+    /// What a successor needs in order to [adopt](crate::extension::ServerHandle::adopt) the stream, if it
+    /// [can be saved](Self::can_be_saved).
     pub fn status(&self) -> Option<StreamStatus> {
-        let follower = match &self.follower {
+        let follower = match self.driver.follower() {
             Some(follower) => Some(follower.save()?),
             None => None,
         };
@@ -113,7 +114,7 @@ impl StreamGuard {
     /// Notes that bytes have passed, in either direction. The streams that have been idle longest are asked to leave
     /// first.
     pub fn note_activity(&self, at: Instant) {
-        self.signals.note_activity(at.into());
+        self.signals.activity.note_bytes(at);
     }
 
     /// Counts bytes toward the server's traffic.
@@ -133,30 +134,13 @@ impl StreamGuard {
         now: Instant,
         work: impl FnOnce(Option<&mut Follower>) -> T,
     ) -> T {
-        let is_asked = self.is_asked_to_leave();
-        let Some(follower) = self.follower.as_deref_mut() else { return work(None) };
-        follower.set_request(is_asked.then(|| self.signals.urgency()), now);
-        let outcome = work(Some(follower));
-        if follower.readiness() != self.readiness {
-            self.readiness = follower.readiness();
-            self.signals.set_readiness(self.readiness);
-        }
-        let state = &self.signals.state;
-        if let (Phase::Foreign, Some(protocol)) = (follower.phase(), state.config.stream_protocol)
-            && !state.has_warned_of_protocol.swap(true, Ordering::Relaxed)
-        {
-            warn!(
-                "a stream does not speak {protocol}, or not in the clear; it and any like it are never moved"
-            );
-        }
-        if follower.is_retired() {
-            self.follower = None;
-        }
-        outcome
+        let signals = &self.signals;
+        let request = || signals.is_asked.load(Ordering::Acquire).then(|| signals.urgency());
+        self.driver.drive(request, &signals.activity, &signals.state.foreign_warning, now, work)
     }
 
     pub(super) fn has_follower(&self) -> bool {
-        self.follower.is_some()
+        self.driver.follower().is_some()
     }
 
     /// A waker that wakes both the reading and the writing task.

@@ -1,16 +1,15 @@
 //! The state that a stream's guard, its task and the rebalancer share: requests to leave, and being cut off.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
-use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use zklb_balance::{Offer, Usage};
-use zklb_protocols::{Readiness, Urgency};
+use zklb_protocols::{Activity, Readiness, Urgency};
 
 use crate::builder::Shedding;
 use crate::state::State;
@@ -34,9 +33,7 @@ pub(super) struct Signals {
     pub(super) holder_ends_it: AtomicBool,
     pub(super) is_asked: AtomicBool,
     pub(super) is_cut: AtomicBool,
-    opened_at: Instant,
-    /// The microseconds from `opened_at` until bytes last passed.
-    active_after: AtomicU64,
+    pub(super) activity: Activity,
     changed: Notify,
     /// One for each [`Half`].
     pub(super) wakers: [AtomicWaker; 2],
@@ -44,11 +41,9 @@ pub(super) struct Signals {
     pub(super) watcher: OnceLock<Waker>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Request {
     progress: Progress,
-    /// What the stream's follower last reported.
-    readiness: Readiness,
     leaving: Option<Leaving>,
 }
 
@@ -62,13 +57,12 @@ impl std::fmt::Debug for Signals {
 impl Signals {
     pub(super) fn new(state: Arc<State>, is_bound: bool) -> Arc<Self> {
         Arc::new(Self {
-            request: Mutex::new(Request { progress: unasked(is_bound), ..Request::default() }),
+            request: Mutex::new(Request { progress: unasked(is_bound), leaving: None }),
             is_bound,
             holder_ends_it: AtomicBool::new(state.config.shedding == Shedding::Reset),
             is_asked: AtomicBool::new(false),
             is_cut: AtomicBool::new(false),
-            opened_at: Instant::now(),
-            active_after: AtomicU64::new(0),
+            activity: Activity::new(Readiness::Unable, Instant::now().into()),
             changed: Notify::new(),
             wakers: Default::default(),
             watcher: OnceLock::new(),
@@ -83,14 +77,6 @@ impl Signals {
         self.watcher.get().into_iter().for_each(Waker::wake_by_ref);
     }
 
-    pub(super) fn note_activity(&self, at: Instant) {
-        self.active_after.store((at - self.opened_at).as_micros() as u64, Ordering::Relaxed);
-    }
-
-    pub(super) fn set_readiness(&self, readiness: Readiness) {
-        self.request.lock().readiness = readiness;
-    }
-
     /// What a move may cost the client now. Only a drain or the user's consent lets it cost anything.
     pub(super) fn urgency(&self) -> Urgency {
         self.state.directives().borrow().urgency(self.state.config.rebalances_streams)
@@ -103,7 +89,7 @@ impl Signals {
     }
 
     pub(super) fn end(&self, progress: Progress) {
-        *self.request.lock() = Request { progress, ..Request::default() };
+        *self.request.lock() = Request { progress, leaving: None };
         self.changed.notify_waiters();
     }
 
@@ -115,11 +101,6 @@ impl Signals {
             }
             changed.await;
         }
-    }
-
-    fn idle_time(&self, now: Instant) -> Duration {
-        let active_after = Duration::from_micros(self.active_after.load(Ordering::Relaxed));
-        (now - self.opened_at).saturating_sub(active_after)
     }
 }
 
@@ -139,7 +120,7 @@ impl Movable for Signals {
         let urgency = self.urgency();
         let mut request = self.request.lock();
         let can_leave = self.holder_ends_it.load(Ordering::Relaxed)
-            || request.readiness.allows_goodbye(urgency, self.idle_time(Instant::now()));
+            || self.activity.allows_goodbye(urgency, Instant::now().into());
         if !can_leave || !request.progress.allows(offer) {
             return false;
         }
@@ -160,8 +141,11 @@ impl Movable for Signals {
     }
 
     fn usage(&self, now: Instant) -> Usage {
-        let is_busy = self.request.lock().readiness == Readiness::Busy;
-        Usage { age: now - self.opened_at, idle: self.idle_time(now), is_busy }
+        Usage {
+            age: self.activity.age(now.into()),
+            idle: self.activity.idle_time(now.into()),
+            is_busy: self.activity.readiness() == Readiness::Busy,
+        }
     }
 
     /// Outside a drain, this withdraws a request that has reached neither the client nor the application.
@@ -171,8 +155,8 @@ impl Movable for Signals {
         if request.progress != Progress::Open {
             return;
         }
-        let is_heard =
-            request.readiness == Readiness::Unable || self.holder_ends_it.load(Ordering::Relaxed);
+        let is_heard = self.activity.readiness() == Readiness::Unable
+            || self.holder_ends_it.load(Ordering::Relaxed);
         if is_draining || is_heard {
             drop(request);
             self.set_and_wake(&self.is_asked);

@@ -145,7 +145,7 @@ impl Guard for ForwarderGuard {
     }
 
     fn can_be_saved(&self) -> bool {
-        self.stream.status().is_some()
+        self.stream.can_be_saved()
     }
 
     fn save(&self) -> SavedStream {

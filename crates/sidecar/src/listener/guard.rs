@@ -3,16 +3,14 @@
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use tokio::sync::OwnedSemaphorePermit;
 use zklb_balance::StreamEvent;
 use zklb_client::relay::StreamGuard;
 use zklb_log::access::{Ending, Volume};
-use zklb_log::warn;
 use zklb_net::KeepaliveTrigger;
-use zklb_protocols::{Follower, Peer, Phase};
+use zklb_protocols::{Follower, Peer};
 
 use crate::listener::pending::Shared;
 use crate::relay::Guard;
@@ -82,21 +80,11 @@ impl Guard for ListenerGuard {
         now: Instant,
         work: impl FnOnce(Option<&mut Follower>) -> T,
     ) -> T {
-        self.stream.with_follower(now, |mut follower| {
-            let outcome = work(follower.as_deref_mut());
-            if let Some(follower) = follower
-                && follower.phase() == Phase::Foreign
-                && let Some(protocol) = self.shared.protocol
-                && !self.shared.has_seen_foreign.swap(true, Ordering::Relaxed)
-            {
-                warn!("a stream does not speak {protocol}, or not in the clear; it and any like it are never moved");
-            }
-            outcome
-        })
+        self.stream.with_follower(now, work)
     }
 
     fn can_be_saved(&self) -> bool {
-        self.stream.follower().is_none_or(Follower::can_be_saved)
+        self.stream.can_be_saved()
     }
 
     fn save(&self) -> SavedStream {

@@ -27,8 +27,6 @@ pub(crate) struct Shared {
     pub(crate) connector: RelayConnector,
     pub(crate) relaying: Relaying,
     pub(crate) protocol: Option<StreamProtocol>,
-    /// Set once a stream that does not speak the protocol has been warned of.
-    pub(crate) has_seen_foreign: AtomicBool,
     /// Set once an adopted stream that has no follower has been warned of.
     pub(crate) has_seen_unfollowed: AtomicBool,
     pub(crate) proxy_protocol: bool,

@@ -1,34 +1,24 @@
 //! What a stream shares with the task that may ask it to leave.
 
-use parking_lot::Mutex;
+use crossbeam_utils::atomic::AtomicCell;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use zklb_balance::Usage;
-use zklb_protocols::{Readiness, Urgency};
+use zklb_protocols::{Activity, Readiness, Urgency};
 
 #[derive(Debug)]
 pub(in crate::stream) struct Signal {
-    status: Mutex<Status>,
-    opened_at: Instant,
+    request: AtomicCell<Option<Urgency>>,
+    pub(in crate::stream) activity: Activity,
     /// Set for a stream whose application listens for the request, and so takes on whatever a move costs.
     pub(in crate::stream) application: Option<CancellationToken>,
-}
-
-#[derive(Debug)]
-struct Status {
-    request: Option<Urgency>,
-    /// What the stream's follower last reported.
-    readiness: Readiness,
-    /// When bytes last passed.
-    active_at: Instant,
 }
 
 impl Signal {
     /// The signal of a stream whose follower is at `readiness`. With a `request`, another process has asked it already.
     pub(in crate::stream) fn followed(readiness: Readiness, request: Option<Urgency>) -> Self {
-        let now = Instant::now();
-        let status = Status { request, readiness, active_at: now }.into();
-        Self { status, opened_at: now, application: None }
+        let activity = Activity::new(readiness, Instant::now().into());
+        Self { request: request.into(), activity, application: None }
     }
 
     /// The signal of a stream that an application reads and writes.
@@ -41,31 +31,23 @@ impl Signal {
 
     /// How much a move may cost, if the stream has been asked to leave.
     pub(in crate::stream) fn request(&self) -> Option<Urgency> {
-        self.status.lock().request
-    }
-
-    pub(in crate::stream) fn set_readiness(&self, readiness: Readiness) {
-        self.status.lock().readiness = readiness;
-    }
-
-    pub(in crate::stream) fn note_activity(&self, at: Instant) {
-        self.status.lock().active_at = at;
+        self.request.load()
     }
 
     pub(super) fn usage(&self, now: Instant) -> Usage {
-        let status = self.status.lock();
-        let is_busy = status.readiness == Readiness::Busy;
-        Usage { age: now - self.opened_at, idle: now - status.active_at, is_busy }
+        Usage {
+            age: self.activity.age(now.into()),
+            idle: self.activity.idle_time(now.into()),
+            is_busy: self.activity.readiness() == Readiness::Busy,
+        }
     }
 
     /// Asks the stream to leave, unless that would cost more than `urgency` allows. Returns whether it has.
     pub(super) fn ask(&self, urgency: Urgency, may_switch: bool, now: Instant) -> bool {
-        let mut status = self.status.lock();
-        let idle = now - status.active_at;
-        let can_leave = status.readiness.allows_goodbye(urgency, idle)
-            || may_switch && status.readiness == Readiness::Switchable;
+        let can_leave = self.activity.allows_goodbye(urgency, now.into())
+            || may_switch && self.activity.readiness() == Readiness::Switchable;
         if can_leave {
-            status.request = Some(urgency);
+            self.request.store(Some(urgency));
             self.application.iter().for_each(CancellationToken::cancel);
         }
         can_leave
@@ -73,20 +55,15 @@ impl Signal {
 
     /// Makes a standing request more urgent. Returns whether that is a change.
     pub(super) fn escalate(&self, urgency: Urgency) -> bool {
-        let mut status = self.status.lock();
-        let is_change = status.request.is_some_and(|request| request < urgency);
-        if is_change {
-            status.request = Some(urgency);
-        }
-        is_change
+        self.request.fetch_update(|request| (request? < urgency).then_some(Some(urgency))).is_ok()
     }
 
     /// Whether a standing request has reached the client or the application, so that it cannot be taken back.
     pub(in crate::stream) fn has_been_told(&self) -> bool {
-        self.application.is_some() || self.status.lock().readiness == Readiness::Unable
+        self.application.is_some() || self.activity.readiness() == Readiness::Unable
     }
 
     pub(in crate::stream) fn take_back(&self) {
-        self.status.lock().request = None;
+        self.request.store(None);
     }
 }

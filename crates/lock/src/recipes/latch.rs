@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use crate::error::Error;
 use crate::guard::Guard;
-use crate::mutex::granted;
-use crate::name::Kind;
+use crate::layout::name::Kind;
 use crate::queue::Queue;
+use crate::recipes::mutex::granted;
 
 /// An exclusive lock whose contenders each publish a value, such as an address. It waits and fails as a
 /// [`Mutex`](crate::Mutex) does. The crate `zklb-election` builds its elections on it.

@@ -1,7 +1,7 @@
 //! Deciding from the names in a queue who holds the lock and who waits for whom. There is no I/O here.
 
 use crate::error::Error;
-use crate::name::{Contender, Recipe};
+use crate::layout::name::{Contender, Recipe};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Position<'a> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use zklb_zk::Stat;
 
-use crate::name::is_zklb;
+use crate::layout::name::is_zklb;
 
 /// The most characters of an id that a message quotes.
 const MAX_QUOTED: usize = 100;

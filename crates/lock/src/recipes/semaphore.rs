@@ -11,9 +11,9 @@ use zklb_zk::{Client, CreateMode, Error as ZkError, watch_children};
 
 use crate::error::Error;
 use crate::guard::Guard;
-use crate::mutex::granted;
-use crate::name::{CURATOR_FOLDERS, Contender, Kind, Naming, is_kazoo_permit, kazoo_gate};
+use crate::layout::name::{CURATOR_FOLDERS, Contender, Kind, Naming, is_kazoo_permit, kazoo_gate};
 use crate::queue::Queue;
+use crate::recipes::mutex::granted;
 use crate::ticket::QueueFolder;
 use crate::wait::{timer, while_reachable};
 

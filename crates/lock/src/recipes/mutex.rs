@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::Error;
 use crate::guard::Guard;
-use crate::name::Kind;
+use crate::layout::name::Kind;
 use crate::queue::Queue;
 
 /// One holder at a time, in order of arrival. It is not reentrant: a holder that locks again waits

@@ -12,7 +12,7 @@ use zklb_log::warn;
 use zklb_net::sys;
 use zklb_zk::{Client, Error as ZkError, ZooKeeper};
 
-use crate::name::Owner;
+use crate::layout::name::Owner;
 
 /// The unique name prefixes of the tickets that exist.
 type Prefixes = Arc<Mutex<BTreeSet<String>>>;

@@ -1,0 +1,50 @@
+//! What the task that chooses connections to move can see of each one.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::atomic::AtomicCell;
+
+use crate::{Readiness, Urgency};
+
+/// How a connection is being used. The holder of its sockets writes this for every read and write, so it has no lock.
+#[derive(Debug)]
+pub struct Activity {
+    opened_at: Instant,
+    /// The microseconds from `opened_at` until bytes last passed.
+    active_after: AtomicU64,
+    pub(crate) readiness: AtomicCell<Readiness>,
+}
+
+impl Activity {
+    /// The activity of a connection that opens `now`.
+    pub fn new(readiness: Readiness, now: Instant) -> Self {
+        Self { opened_at: now, active_after: 0.into(), readiness: readiness.into() }
+    }
+
+    /// Notes that bytes have passed, in either direction.
+    pub fn note_bytes(&self, at: Instant) {
+        self.active_after.store((at - self.opened_at).as_micros() as u64, Ordering::Relaxed);
+    }
+
+    /// What the connection's follower last reported to its [`Driver`](crate::Driver).
+    pub fn readiness(&self) -> Readiness {
+        self.readiness.load()
+    }
+
+    /// How long the connection has been open.
+    pub fn age(&self, now: Instant) -> Duration {
+        now - self.opened_at
+    }
+
+    /// How long ago bytes last passed.
+    pub fn idle_time(&self, now: Instant) -> Duration {
+        let active_after = Duration::from_micros(self.active_after.load(Ordering::Relaxed));
+        self.age(now).saturating_sub(active_after)
+    }
+
+    /// Whether the client can be asked to reconnect now, at a cost that `urgency` allows.
+    pub fn allows_goodbye(&self, urgency: Urgency, now: Instant) -> bool {
+        self.readiness().allows_goodbye(urgency, self.idle_time(now))
+    }
+}
