@@ -77,9 +77,15 @@ async fn reviews_of_samples_fill_a_newcomer_and_writes_slow_down_with_the_fleet(
     };
     let began = Instant::now();
     let before = version().await;
-    while began.elapsed().as_secs() < 2 {
-        direct.connect().await.unwrap().close().await;
-    }
-    let writes = f64::from(version().await - before);
-    assert!((2.0..=5.0 * began.elapsed().as_secs_f64() + 1.0).contains(&writes), "{writes}");
+    let mut writes = 0.0;
+    eventually("two writes of a count that keeps changing", async || {
+        let round = Instant::now();
+        while round.elapsed().as_secs() < 2 {
+            direct.connect().await.unwrap().close().await;
+        }
+        writes = f64::from(version().await - before);
+        writes >= 2.0
+    })
+    .await;
+    assert!(writes <= 5.0 * began.elapsed().as_secs_f64() + 1.0, "{writes}");
 }

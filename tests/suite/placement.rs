@@ -24,7 +24,9 @@ async fn two_thousand_sessions_from_sixteen_processes_at_once_land_evenly() {
     assert!(spread(&counts) <= 8, "{counts:?}");
 }
 
+/// Beside other tests a server can answer late, and a pick then rightly passes it over.
 #[tokio::test]
+#[ignore = "it needs the machine to itself, so scripts/test runs it last"]
 async fn sessions_from_one_process_are_level_after_every_arrival() {
     let cluster = Cluster::shared().await;
     let servers = cluster.servers(8).await;

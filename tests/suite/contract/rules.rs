@@ -176,7 +176,8 @@ async fn a_restart_revives_a_session_that_was_silent_for_longer_than_its_timeout
     subject: &mut impl Subject,
 ) {
     let address = subject.address();
-    let old = connect(&address, 3, None).await.unwrap();
+    // The timeout begins again while the restarted node still loads, so it must outlast a slow start of the JVM.
+    let old = connect(&address, 8, None).await.unwrap();
     old.create("/revived", b"", Ephemeral).await.unwrap();
     let outage = async {
         old.lost().cancelled().await;
@@ -186,6 +187,6 @@ async fn a_restart_revives_a_session_that_was_silent_for_longer_than_its_timeout
     subject.restart(outage).await;
 
     let id = old.session().id;
-    let resumed = connect(&address, 3, Some(old.session())).await.unwrap();
+    let resumed = connect(&address, 8, Some(old.session())).await.unwrap();
     assert_eq!(resumed.check_stat("/revived").await.unwrap().unwrap().ephemeral_owner, id);
 }
