@@ -9,6 +9,7 @@ import select
 import sys
 import time
 
+import ordered
 from paho.mqtt import client as mqtt
 
 PROTOCOL = {"5": mqtt.MQTTv5, "3.1.1": mqtt.MQTTv311}[sys.argv[3]]
@@ -29,7 +30,7 @@ def on_disconnect(_paho, client, reason, _properties=None):
 
 
 def start(client):
-    paho = mqtt.Client(f"client-{client}", userdata=client, protocol=PROTOCOL)
+    paho = ordered.Client(f"client-{client}", userdata=client, protocol=PROTOCOL)
     paho.on_connect = lambda *_: paho.subscribe("broker")
     paho.on_message = lambda _paho, _client, message: report("connected", client, message.payload.decode())
     paho.on_publish = lambda _paho, _client, mid: acknowledged.add((client, mid))

@@ -10,6 +10,7 @@ import select
 import sys
 import time
 
+import ordered
 from paho.mqtt import client as mqtt
 
 PROTOCOL = {"5": mqtt.MQTTv5, "3.1.1": mqtt.MQTTv311}[sys.argv[3]]
@@ -26,7 +27,7 @@ def report(*words: object) -> None:
 
 
 def start(number: int) -> mqtt.Client:
-    device = mqtt.Client(f"device-{number}", protocol=PROTOCOL, transport=sys.argv[4])
+    device = ordered.Client(f"device-{number}", protocol=PROTOCOL, transport=sys.argv[4])
     device.will_set("wills", str(number), qos=1)
     device.on_connect = lambda *_: device.subscribe("broker")
     device.on_message = lambda _device, _data, message: report("connected", number, message.payload.decode())
