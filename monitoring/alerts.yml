@@ -42,6 +42,17 @@ groups:
         annotations:
           summary: "{{ $labels.service }} has lost {{ $value }} of its servers without a drain. The dashboard names them."
 
+      # A program that is down under a drain is being restarted on purpose, and gets half an hour.
+      - alert: ZklbProgramDown
+        expr: |
+          max by (service, server, cause) (zklb_fleet_server_down_since_seconds) < time() - 60
+          unless on (service, server) (
+            zklb_fleet_server_down_since_seconds > time() - 1800 and on (service, server) zklb_fleet_server_draining == 1
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.server }} of {{ $labels.service }} is down since {{ $value | humanizeTimestamp }}: {{ $labels.cause }}."
+
       - alert: ZklbNoStandby
         expr: max by (service) (zklb_fleet_standbys) == 0
         for: 15m
@@ -49,12 +60,13 @@ groups:
         annotations:
           summary: The leader of {{ $labels.service }} has no standby.
 
-      # A server with no cap counts as infinite, and the sessions of one that drains need room elsewhere.
+      # A server with no cap counts as infinite, and the sessions of one that drains or is down need room elsewhere.
       - alert: ZklbNearlyFull
         expr: |
           sum by (service) (max by (service, server) (zklb_fleet_server_sessions))
           / sum by (service) (max by (service, server) (
               (zklb_fleet_server_max_sessions or zklb_fleet_server_weight * Inf) and zklb_fleet_server_draining == 0
+              unless zklb_fleet_server_down == 1
           )) > 0.9
         for: 5m
         labels: {severity: critical}
@@ -95,13 +107,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot reach ZooKeeper."
-
-      - alert: ZklbProgramDown
-        expr: max by (service, instance) (zklb_server_down) == 1
-        for: 1m
-        labels: {severity: warning}
-        annotations:
-          summary: The program of {{ $labels.service }} beside {{ $labels.instance }} fails its health check.
 
       - alert: ZklbConnectionsUnplaced
         expr: sum by (service) (rate(zklb_client_streams_total{outcome="unplaced"}[2m])) > 0

@@ -131,8 +131,6 @@ tests:
       - {series: 'up{job="zklb",instance="a:1"}', values: 0x20}
       - {series: 'up{job="zklb",instance="stopped:1"}', values: 1x8 0x11}
       - {series: 'up{job="another",instance="c:1"}', values: 0x20}
-      - {series: 'zklb_server_down{service="db",instance="b:1"}', values: 1x20}
-      - {series: 'zklb_server_down{service="db",instance="c:1"}', values: 0x20}
       - {series: 'zklb_access_log_dropped_total{instance="b:1"}', values: 0+5x20}
       - {series: 'zklb_access_log_dropped_total{instance="c:1"}', values: 7x20}
     alert_rule_test:
@@ -142,15 +140,31 @@ tests:
           - exp_labels: {severity: warning, job: zklb, instance: "a:1"}
             exp_annotations: {summary: "a:1 is listed in ZooKeeper, but cannot be scraped."}
       - eval_time: 20m
-        alertname: ZklbProgramDown
-        exp_alerts:
-          - exp_labels: {severity: warning, service: db, instance: "b:1"}
-            exp_annotations: {summary: "The program of db beside b:1 fails its health check."}
-      - eval_time: 20m
         alertname: ZklbAccessLogDropping
         exp_alerts:
           - exp_labels: {severity: warning, instance: "b:1"}
             exp_annotations: {summary: "b:1 drops lines of its access log. Its disk is full or slow."}
+
+  - name: a program that is down alerts after a minute, or after half an hour if it is drained
+    interval: 1m
+    input_series:
+      - {series: 'zklb_fleet_server_down_since_seconds{service="db", server="a:1", cause="it refuses connections"}', values: 120x9}
+      - {series: 'zklb_fleet_server_draining{service="db", server="a:1"}', values: 0x9}
+      - {series: 'zklb_fleet_server_down_since_seconds{service="db", server="b:1", cause="it refuses connections"}', values: 120x39}
+      - {series: 'zklb_fleet_server_draining{service="db", server="b:1"}', values: 1x39}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: ZklbProgramDown}
+      - eval_time: 4m
+        alertname: ZklbProgramDown
+        exp_alerts:
+          - exp_labels: {severity: warning, service: db, server: "a:1", cause: it refuses connections}
+            exp_annotations: {summary: "a:1 of db is down since 1970-01-01 00:02:00 +0000 UTC: it refuses connections."}
+      - {eval_time: 31m, alertname: ZklbProgramDown}
+      - eval_time: 33m
+        alertname: ZklbProgramDown
+        exp_alerts:
+          - exp_labels: {severity: warning, service: db, server: "b:1", cause: it refuses connections}
+            exp_annotations: {summary: "b:1 of db is down since 1970-01-01 00:02:00 +0000 UTC: it refuses connections."}
 
   - name: what clients suffer alerts when it lasts
     interval: 1m

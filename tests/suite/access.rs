@@ -98,7 +98,7 @@ async fn nobody_else_changes_anything(
 
     let _others = (cluster.server(&format!("{ours} --ha")).await, cluster.listener(&ours).await);
     cluster.zklb(&format!("config set heartbeat 1s {ours}")).await.unwrap();
-    cluster.zklb(&format!("drain {} --keep {ours}", server.address())).await.unwrap();
+    cluster.zklb(&format!("drain {} --keep --force {ours}", server.address())).await.unwrap();
     let locks = Locks::open(Config::new(cluster.zk.parse().unwrap()).credentials(credentials));
     let guard = locks.mutex("/locks/job").unwrap().lock().await.unwrap();
     let _permit = locks.semaphore("/locks/pool", 2).unwrap().acquire().await.unwrap();

@@ -142,7 +142,7 @@ async fn a_stream_that_is_refused_finds_no_server_is_shed_or_outlasts_a_drain_sa
         .await;
 
     let spare = cluster.forward(program.port, "").await;
-    cluster.zklb(&format!("drain {}", forwarder.address())).await.unwrap();
+    cluster.zklb(&format!("drain {} --force", forwarder.address())).await.unwrap();
     is_reset(&mut held).await;
     assert_eq!(forwarder.ending(holder).await, "shed 0 2");
 
@@ -172,7 +172,8 @@ async fn a_client_that_leaves_when_it_is_asked_in_its_protocol_has_moved() {
     const SETTINGS: &[u8] = &[0, 0, 0, 4, 0, 0, 0, 0, 0];
     let cluster = Cluster::shared().await;
     let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let flags = format!("{LOG} --protocol http2 --check-interval 1h --drain-timeout 4s");
+    let flags =
+        format!("{LOG} --protocol http2 --check-tcp --check-interval 1h --drain-timeout 4s");
     let forwarder = cluster.forward(program.local_addr().unwrap().port(), &flags).await;
     let listener = cluster.listener("").await;
     let (mut client, from) = connect(listener.port).await;

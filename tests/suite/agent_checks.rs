@@ -50,7 +50,7 @@ async fn haproxy_follows_drains_health_caps_and_restarts() {
     assert_eq!(answer(agent).await, "100% ready up\n");
     sends_to(&haproxy, &both).await;
 
-    for (command, ports) in [("drain", &one[..]), ("undrain", &both)] {
+    for (command, ports) in [("drain --force", &one[..]), ("undrain", &both)] {
         cluster.zklb(&format!("{command} 127.0.0.1:{port}")).await.unwrap();
         sends_to(&haproxy, ports).await;
     }

@@ -3,8 +3,10 @@
 use futures_util::future::join_all;
 use serde_json::json;
 use zklb_localzk::free_port;
-use zklb_testkit::http::get;
-use zklb_testkit::{Browser, Cluster, Process, Signal, WorkServer, eventually, eventually_eq};
+use zklb_testkit::http::{get, metric};
+use zklb_testkit::{
+    Browser, Cluster, Process, Program, Signal, WorkServer, eventually, eventually_eq,
+};
 
 async fn open(cluster: &Cluster) -> (Process, u16, Browser) {
     let port = free_port().unwrap();
@@ -142,4 +144,31 @@ async fn a_large_fleet_shows_its_trouble_first_and_can_be_filtered() {
         metrics.contains(sessions) && !metrics.contains(r#"sessions{server="old:1""#),
         "{metrics}"
     );
+}
+
+#[tokio::test]
+async fn a_crashed_program_is_the_first_thing_on_the_page_and_is_in_the_metrics() {
+    let cluster = Cluster::chrooted().await;
+    let redises = [Program::redis().await, Program::redis().await];
+    let _observer = cluster.observe(redises[0].port, "--check-interval 100ms").await;
+    let forwarder = cluster.forward(redises[1].port, "").await;
+    let (_dashboard, port, page) = open(&cluster).await;
+    page.shows(".endpoint", &redises[1].address()).await;
+    page.shows(".state", &format!("up, forwarded at {}", forwarder.address())).await;
+
+    let victim = redises[0].address();
+    redises[0].signal(Signal::KILL);
+    page.shows("#findings li:first-child", &format!("{victim} is DOWN since ")).await;
+    page.shows("#findings li:first-child [data-mood=bad]", ": it refuses connections").await;
+    page.shows("#timeline li", &format!("{victim} went down (it refuses connections)")).await;
+    assert_eq!(
+        page.texts("tbody tr.down:first-child :is(.endpoint, .state)").await,
+        [&victim, "DOWN, observed"]
+    );
+    assert_eq!(page.errors().await, json!([]));
+
+    let labels = [r#"cause="it refuses connections""#, &format!(r#"server="{victim}""#)];
+    assert!(metric(port, "zklb_fleet_server_down_since_seconds", &labels).await > 1e9);
+    assert_eq!(metric(port, "zklb_fleet_servers", &[r#"state="down""#]).await, 1.0);
+    assert_eq!(metric(port, "zklb_fleet_server_draining", &[]).await, 0.0);
 }

@@ -27,7 +27,7 @@ impl Fixture {
         let cluster = Cluster::shared().await;
         let program = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let forwarder = cluster
-            .forward(program.local_addr().unwrap().port(), &format!("--plain {flags}"))
+            .forward(program.local_addr().unwrap().port(), &format!("--plain --check-tcp {flags}"))
             .await;
         Self { cluster, program, forwarder }
     }
@@ -43,7 +43,10 @@ impl Fixture {
 
     /// Drains the forwarder, naming it by its program's address.
     async fn drain(&self) {
-        self.cluster.zklb(&format!("drain {}", self.program.local_addr().unwrap())).await.unwrap();
+        self.cluster
+            .zklb(&format!("drain {} --force", self.program.local_addr().unwrap()))
+            .await
+            .unwrap();
     }
 }
 
@@ -219,7 +222,13 @@ async fn a_plain_forwarder_refuses_while_it_drains_or_its_program_is_down() {
     let port = program.port;
     let address = format!("127.0.0.1:{}", program.port);
     let forwarder = cluster.forward(port, "--plain --check-interval 50ms").await;
-    assert!(cluster.zklb("status").await.unwrap().contains(&format!("{address}  up, tcp")));
+    assert!(
+        cluster
+            .zklb("status")
+            .await
+            .unwrap()
+            .contains(&format!("{address}  up, forwarded for any client"))
+    );
     let is_refused = async || {
         let dial = TcpStream::connect(("127.0.0.1", forwarder.port)).await;
         dial.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
@@ -228,7 +237,7 @@ async fn a_plain_forwarder_refuses_while_it_drains_or_its_program_is_down() {
     let (_, mut stream) = greeted(forwarder.port).await.unwrap();
     cluster.listener("").await.open(1).await;
 
-    cluster.zklb(&format!("drain localhost:{port}")).await.unwrap();
+    cluster.zklb(&format!("drain localhost:{port} --force")).await.unwrap();
     assert!(is_refused().await);
     echoes(&mut stream).await;
     cluster.zklb(&format!("undrain {address}")).await.unwrap();

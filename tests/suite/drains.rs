@@ -73,7 +73,7 @@ async fn a_kept_drain_outlasts_restarts_and_is_withdrawn_whether_or_not_the_serv
         server.logs("registered as").await;
         (server, cluster.records().await[0].0["enabled"] == true)
     };
-    cluster.zklb(&format!("drain {address} --keep")).await.unwrap();
+    cluster.zklb(&format!("drain {address} --keep --force")).await.unwrap();
     assert_eq!(orders("drain").await.len(), 1, "a server that knows no kept orders needs this one");
     stop(&mut server).await;
     let status = cluster.zklb("status").await.unwrap();
@@ -92,7 +92,7 @@ async fn a_kept_drain_outlasts_restarts_and_is_withdrawn_whether_or_not_the_serv
     let said = cluster.zklb(&format!("undrain {address}")).await.unwrap();
     assert!(said.ends_with("admits sessions again\n"), "{said}");
 
-    cluster.zklb(&format!("drain {address} --keep")).await.unwrap();
+    cluster.zklb(&format!("drain {address} --keep --force")).await.unwrap();
     server.signal(Signal::KILL);
     server.exit().await;
     cluster.clear().await;
@@ -106,10 +106,10 @@ async fn a_forwarder_whose_program_is_down_is_undrained_by_that_programs_address
     let cluster = Cluster::shared().await;
     let mut program = WorkServer::unregistered("").await;
     let forwarder = cluster.forward(program.port, "--check-interval 100ms").await;
-    cluster.zklb(&format!("drain {} --keep", program.address())).await.unwrap();
+    cluster.zklb(&format!("drain {} --keep --force", program.address())).await.unwrap();
     program.signal(Signal::KILL);
     program.exit().await;
-    cluster.has_children(&cluster.folder(), 0).await;
+    cluster.reaches(forwarder.port, "down").await;
 
     cluster.zklb(&format!("undrain {}", program.address())).await.unwrap();
     forwarder.logs("the order to drain is withdrawn").await;
@@ -122,7 +122,7 @@ async fn draining_the_last_server_warns_and_drops_nobody_until_another_comes() {
     let runner = cluster.runner(50, "--no-retry --rate 10");
     cluster.settles(std::slice::from_ref(&last), 50).await;
 
-    let drain = format!("drain {} --wait --timeout", last.address());
+    let drain = format!("drain {} --force --wait --timeout", last.address());
     let mut wait = Process::spawn(&mut cluster.command("zklb", &format!("{drain} 5m")));
     let error = cluster.zklb(&format!("{drain} 200ms")).await.unwrap_err();
     assert!(error.contains("has 50 sessions left after 200ms, and goes on draining"), "{error}");

@@ -47,7 +47,8 @@ async fn picks_read_a_sample_and_still_reach_every_server_and_a_newcomer_first()
     drop(client);
     let directory = cluster.directory();
     directory.changes().changed().await.unwrap();
-    // The metric also counts the servers' own reads, which can come late. So the sample is taken until none is among them.
+    // The metric also counts the servers' own reads, which can come late. So the sample is taken until none is among
+    // them.
     let reads_of_a_sample = async || {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         let last = directory.sample();

@@ -104,5 +104,5 @@ async fn a_curator_instance_with_only_an_ssl_port_is_dialled_with_tls() {
         .await;
 
     assert_eq!(cluster.listener(&pki.trust("tls")).await.open(1).await[0].0, program.port);
-    assert!(cluster.zklb("status").await.unwrap().contains("up, tcp, TLS"));
+    assert!(cluster.zklb("status").await.unwrap().contains("up, of another registry, TLS"));
 }

@@ -5,9 +5,7 @@ use tokio::io::AsyncReadExt;
 use zklb_client::{Client, ConnectError};
 use zklb_localzk::free_port;
 use zklb_testkit::http::{get, metric};
-use zklb_testkit::{
-    Cluster, Greeter, Signal, WorkServer, eventually, eventually_eq, greeted, in_time, spread,
-};
+use zklb_testkit::{Cluster, Greeter, Signal, WorkServer, eventually, greeted, in_time, spread};
 
 use crate::streams::{counts, echoes, is_reset};
 
@@ -41,21 +39,20 @@ async fn streams_that_arrive_at_once_land_evenly_and_never_pass_a_cap() {
 }
 
 #[tokio::test]
-async fn a_forwarder_is_listed_only_while_its_program_is_up() {
+async fn a_forwarder_is_enabled_only_while_its_program_is_up() {
     let cluster = Cluster::shared().await;
     let [port, admin] = [(); 2].map(|()| free_port().unwrap());
     let flags = format!("--forward localhost:{port} {QUICK_CHECKS} --admin {admin}");
     let forwarder = cluster.server_on(free_port().unwrap(), &flags).await;
-    forwarder.logs("is down, and withdrawn until it passes a check: Connection refused").await;
+    forwarder.logs("is down, and withdrawn until it passes a check: it refuses connections").await;
     for _ in 0..2 {
-        cluster.has_children(&cluster.folder(), 0).await;
+        cluster.reaches(forwarder.port, "down").await;
+        assert_eq!(cluster.records().await[0].0["enabled"], false);
         assert_eq!(get(admin, "/readyz").await, (503, "its program is down\n".into()));
         assert_eq!(metric(admin, "zklb_server_down", &[]).await, 1.0);
 
         let _program = Greeter::on("127.0.0.1", port).await;
-        eventually_eq("the record", [(forwarder.port, 0)], async || cluster.published().await)
-            .await;
-        assert_eq!(cluster.records().await[0].0["zklb"]["protocol"], "zklb-stream/1");
+        assert_eq!(cluster.reaches(forwarder.port, "up").await["protocol"], "zklb-stream/1");
     }
 }
 

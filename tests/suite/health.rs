@@ -1,5 +1,8 @@
 //! Judging a plain program: when it is avoided or withdrawn, and when its streams are left alone.
 
+mod checks;
+mod outages;
+
 use std::io;
 use std::time::Duration;
 
@@ -219,7 +222,7 @@ async fn the_only_program_is_used_while_its_observer_stops_but_not_while_it_is_d
     let is_refused = async || zklb_testkit::greeted(listener.port).await.is_err();
     let is_draining = async || cluster.records().await[0].0["enabled"] == false;
 
-    cluster.zklb(&format!("drain 127.0.0.1:{}", program.port)).await.unwrap();
+    cluster.zklb(&format!("drain 127.0.0.1:{} --force", program.port)).await.unwrap();
     eventually("the drain", is_refused).await;
     cluster.zklb(&format!("undrain 127.0.0.1:{}", program.port)).await.unwrap();
     eventually_eq("the drain", false, is_draining).await;

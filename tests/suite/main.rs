@@ -57,11 +57,15 @@ mod agent_checks;
 #[cfg(target_os = "linux")]
 mod agents;
 #[cfg(target_os = "linux")]
+mod daemon;
+#[cfg(target_os = "linux")]
 mod dashboard;
 #[cfg(target_os = "linux")]
 mod floods;
 #[cfg(target_os = "linux")]
 mod health;
+#[cfg(target_os = "linux")]
+mod load;
 #[cfg(target_os = "linux")]
 mod namespaces;
 #[cfg(target_os = "linux")]
@@ -74,6 +78,8 @@ mod programs;
 mod protocols;
 #[cfg(target_os = "linux")]
 mod resources;
+#[cfg(target_os = "linux")]
+mod rollouts;
 #[cfg(target_os = "linux")]
 mod two_hosts;
 #[cfg(target_os = "linux")]

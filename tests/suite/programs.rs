@@ -69,7 +69,7 @@ async fn a_frozen_program_is_withdrawn_and_even_an_idle_listener_does_not_fall_b
     redis.signal(Signal::STOP);
     observer.logs("withdrawn until it passes a check: no answer within 500ms").await;
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    cluster.has_children(&cluster.folder(), 0).await;
+    cluster.reaches(redis.port, "down").await;
     ping(listener.port).await.unwrap_err();
     listener.logs(": no servers of").await;
 
@@ -93,7 +93,7 @@ async fn a_password_that_redis_repeats_in_its_error_is_not_logged() {
 }
 
 #[tokio::test]
-async fn a_forwarded_program_keeps_its_streams_while_it_is_full_and_loses_them_when_it_freezes() {
+async fn a_forwarded_program_keeps_its_streams_while_it_is_full_and_while_it_is_frozen() {
     let cluster = Cluster::shared().await;
     let redis = Program::redis().await;
     let forwarder = cluster.forward(redis.port, &format!("{PING} --check-timeout 2s")).await;
@@ -109,7 +109,14 @@ async fn a_forwarded_program_keeps_its_streams_while_it_is_full_and_loses_them_w
     stream.write_all(b"SELECT 0\r\n").await.unwrap();
     stream.read_exact(&mut answer).await.unwrap();
     redis.signal(Signal::STOP);
-    crate::streams::is_reset(&mut stream).await;
+    eventually("an unanswered check", async || {
+        cluster.reaches(forwarder.port, "down").await["down"]["cause"] == "no answer within 2s"
+    })
+    .await;
+    tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+    redis.signal(Signal::CONT);
+    stream.write_all(b"SELECT 0\r\n").await.unwrap();
+    stream.read_exact(&mut answer).await.unwrap();
 }
 
 #[tokio::test]

@@ -43,7 +43,7 @@ async fn it_shows_every_service_as_text_and_one_as_json() {
     let server = json!({
         "id": id, "address": "127.0.0.1", "port": address.port(), "endpoint": address.to_string(),
         "connections": 7, "max_connections": 50, "weight": 2, "ramp": 100, "zone": "eu", "state": "up",
-        "protocol": "zklb/1", "tls": false, "traffic": 0,
+        "protocol": "zklb/1", "tls": false, "traffic": 0, "name": address.to_string(),
     });
     assert_eq!(
         one.parse::<Value>().unwrap(),

@@ -219,11 +219,11 @@ async fn at_its_limit_on_open_files_a_listener_takes_the_next_when_one_leaves() 
     limited.arg("--nofile=100").arg(zklb_testkit::binary("client-runner").get_program());
     limited.args(["--threads", "2", "--servers", &list(&program)]);
     let listener = ListenerProcess::start(limited).await;
-    let mut streams = listener.open(18).await;
+    let mut streams = listener.open(15).await;
 
     let waiting = tokio::spawn(greeted(listener.port));
     listener.logs("the limit on open files allows no more streams").await;
-    assert_eq!(program[0].count(), 18);
+    assert_eq!(program[0].count(), 15);
     streams.pop();
     waiting.await.unwrap().unwrap();
 }

@@ -3,6 +3,7 @@
 mod failures;
 mod programs;
 mod released;
+mod retired;
 mod state;
 
 use serde_json::Value;
@@ -93,8 +94,10 @@ async fn a_thousand_streams_and_new_connections_are_unharmed_by_twenty_upgrades(
         (1, Closed, Stalled),
     ];
     traffic.open(listener, &mix).await;
-    publishes(&cluster, forwarder, 1000).await;
-    let record = watch_record(&cluster, 1000).await;
+    // A stream that its server has ended is no load.
+    let load = 1000 - 106;
+    publishes(&cluster, forwarder, load).await;
+    let record = watch_record(&cluster, load).await;
 
     traffic.start_arrivals(listener, 200);
     for upgrade in 1..=20 {
@@ -103,7 +106,7 @@ async fn a_thousand_streams_and_new_connections_are_unharmed_by_twenty_upgrades(
         traffic.flows(&format!("after upgrade {upgrade}")).await;
     }
     traffic.stop_arrivals().await;
-    publishes(&cluster, forwarder, 1000).await;
+    publishes(&cluster, forwarder, load).await;
     assert_record_held(record).await;
 
     traffic.finish().await;
@@ -144,8 +147,8 @@ async fn the_two_commands_are_upgraded_at_once_and_keep_the_ports_that_the_kerne
 
     let mix = [(1, Bulk, Closed), (1, Trickle, Stalled), (1, Backlogged, Idle), (1, Closed, Idle)];
     traffic.open(front, &mix).await;
-    publishes(&cluster, port, 4).await;
-    let record = watch_record(&cluster, 4).await;
+    publishes(&cluster, port, 3).await;
+    let record = watch_record(&cluster, 3).await;
     traffic.start_arrivals(front, 200);
     for _ in 0..3 {
         tokio::join!(listener.upgrade(), forwarder.upgrade());
@@ -154,7 +157,7 @@ async fn the_two_commands_are_upgraded_at_once_and_keep_the_ports_that_the_kerne
     }
     traffic.stop_arrivals().await;
     let sessions = async || zklb_testkit::http::metric(admin, "zklb_server_sessions", &[]).await;
-    eventually_eq("the forwarder's gauge", 4.0, sessions).await;
+    eventually_eq("the forwarder's gauge", 3.0, sessions).await;
     assert_record_held(record).await;
     traffic.finish().await;
 }

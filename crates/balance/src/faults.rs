@@ -3,4 +3,5 @@
 pub(crate) mod breaker;
 pub(crate) mod budget;
 pub(crate) mod hang_up;
+pub(crate) mod recovery;
 pub(crate) mod window;

@@ -252,17 +252,29 @@ fn only_the_proposed_server_is_asked_again_and_only_once() {
 }
 
 #[test]
-fn after_an_outage_of_all_a_wave_waits_for_the_rest_but_not_for_long() {
-    let now = Instant::now();
-    let mut roster = roster(&[count(0, 1); 3], now);
-    roster.avoid(&0, now);
+fn after_an_outage_of_all_most_of_a_wave_waits_until_the_rest_have_answered() {
+    let start = Instant::now();
+    let now = start + SECOND;
+    let mut roster = roster(&[count(0, 1); 3], start);
+    let waiting = |roster: &mut Roster<_>| {
+        (0..308).filter(|_| roster.should_wait_for_returns(&mut Ticket::default(), now)).count()
+    };
+    (0..3).for_each(|server| roster.avoid(&server, start));
+    roster.tick(start, |_| false);
     roster.reached(&0, now);
-    assert_eq!(roster.recovering_until(now), None);
+    assert_eq!(waiting(&mut roster), 200);
+    (1..3).for_each(|server| roster.reached(&server, now));
+    assert_eq!(waiting(&mut roster), 0);
+}
 
-    (0..3).for_each(|server| roster.avoid(&server, now));
-    (0..2).for_each(|server| roster.reached(&server, now));
-    assert_eq!(roster.recovering_until(now), Some(now + SECOND));
-    assert_eq!(roster.recovering_until(now + SECOND), None);
-    roster.reached(&2, now);
-    assert_eq!(roster.recovering_until(now), None);
+#[test]
+fn a_server_that_publishes_no_count_is_taken_to_be_as_loaded_as_its_peers() {
+    let listing =
+        |server, count| Listing { count: Some(count), plain: true, ..Listing::new(server) };
+    let counted = |connections| Count { connections, revision: 1, ..Count::default() };
+    let mut roster = Roster::default();
+    let unknown = Count { revision: 0, ..Count::default() };
+    let listings = [listing(0, counted(90)), listing(1, counted(110)), listing(2, unknown)];
+    roster.list(listings, Instant::now());
+    assert_eq!(roster.others(&2), 100);
 }

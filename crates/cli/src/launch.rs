@@ -4,12 +4,14 @@
 use std::process::ExitCode;
 
 use anyhow::Context;
+use tokio::signal::unix::SignalKind;
 use tokio::task::LocalSet;
 use zklb_log::warn;
 
 use crate::config::command_line::CommandLine;
 use crate::process::exit::{BAD_COMMAND_LINE, Failure};
 use crate::process::log::{self, Format};
+use crate::process::rotation;
 
 /// Reads the flags and runs `command`. `default_level` is the default of `--log`.
 pub(crate) fn launch<Flags: clap::Args>(
@@ -26,10 +28,16 @@ pub(crate) fn launch<Flags: clap::Args>(
         }
     };
     let log = log::start(logging.log, logging.log_format);
-    for variable in ignored_variables {
-        warn!("ignoring {variable}, whose value is from a Kubernetes Service or a Docker link");
-    }
-    let outcome = block_on(command(flags));
+    let outcome = logging.log_file.as_deref().map_or(Ok(()), log::use_file).and_then(|()| {
+        for variable in ignored_variables {
+            warn!("ignoring {variable}, whose value is from a Kubernetes Service or a Docker link");
+        }
+        block_on(async {
+            let rotate = |_| rotation::on_signal(SignalKind::user_defined1());
+            let _rotation = logging.log_file.as_ref().map(rotate).transpose()?;
+            command(flags).await
+        })
+    });
     // This flushes the log, so that the reason for a failure is the last line.
     drop(log);
     outcome.map_or_else(|error| fail(error.into(), logging.log_format), |()| ExitCode::SUCCESS)

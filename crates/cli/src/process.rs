@@ -4,10 +4,14 @@ pub(crate) mod access_log;
 pub(crate) mod admin;
 pub(crate) mod exit;
 pub(crate) mod log;
+pub(crate) mod pid_file;
 pub(crate) mod reload;
+pub(crate) mod rotation;
 pub(crate) mod signals;
 pub(crate) mod systemd;
 pub(crate) mod terminal;
+pub(crate) mod tree;
+pub(crate) mod upgrade;
 
 use anyhow::Context;
 

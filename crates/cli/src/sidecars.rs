@@ -7,14 +7,19 @@ use std::future::pending;
 use std::net::TcpListener;
 use std::pin::pin;
 
+use futures_util::future::OptionFuture;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio_util::task::AbortOnDropHandle;
 use zklb_log::{info, plural, warn};
 use zklb_registry::Service;
 use zklb_sidecar::agent::{Agent, AgentSettings, Monitor, RoleSpec};
 use zklb_zk::ZooKeeper;
 
+use crate::config::shared::ProcessConfig;
 use crate::config::sidecar::SidecarConfig;
 use crate::process::admin::Admin;
-use crate::process::{raise_descriptor_limit, reload, signals, systemd};
+use crate::process::pid_file::PidFile;
+use crate::process::{raise_descriptor_limit, reload, rotation, signals, systemd, upgrade};
 
 /// Runs the one role that the flags of `work-server` or `client-runner` describe.
 pub(crate) async fn run_alone(config: &dyn SidecarConfig) -> anyhow::Result<()> {
@@ -24,7 +29,7 @@ pub(crate) async fn run_alone(config: &dyn SidecarConfig) -> anyhow::Result<()> 
     let role = config.spec(&|service| host.share_session(service))?;
     let reload_tls = role.reload_tls.clone();
     let _reload = reload::on_hangup(reload_tls, |reload| reload(), config.zookeeper().has_tls())?;
-    host.run(process.agent_settings(), vec![role], ()).await
+    host.run(&process, false, vec![role], ()).await
 }
 
 /// What the roles of a process share.
@@ -33,12 +38,20 @@ pub(crate) struct Host {
     zookeeper: OnceCell<ZooKeeper>,
     /// The sockets from systemd. Taking them changes the environment, so it must come before any name is looked up.
     activated: Cell<Vec<TcpListener>>,
+    /// SIGUSR2, which asks for an upgrade. It is caught from the start, since it would otherwise end the process.
+    upgrades: Cell<Option<Signal>>,
+    _rotation: [AbortOnDropHandle<()>; 2],
 }
 
 /// What a command does besides running its roles.
 pub(crate) trait Hooks {
     /// Called once the roles have started.
-    fn started(&mut self) {}
+    async fn started(&mut self) {}
+
+    /// A flag that a successor needs besides this process's own.
+    fn successor_flag(&self) -> Option<&'static str> {
+        None
+    }
 
     /// Waits until a reload is requested. Safe to cancel.
     async fn reload_wanted(&mut self) {
@@ -53,7 +66,12 @@ impl Hooks for () {}
 
 impl Host {
     pub(crate) fn new() -> anyhow::Result<Self> {
-        Ok(Self { zookeeper: OnceCell::new(), activated: systemd::activated_sockets()?.into() })
+        Ok(Self {
+            zookeeper: OnceCell::new(),
+            activated: systemd::activated_sockets()?.into(),
+            upgrades: Some(signal(SignalKind::user_defined2())?).into(),
+            _rotation: rotation::on_signals()?,
+        })
     }
 
     /// Gives `service` the process's one ZooKeeper session.
@@ -65,18 +83,19 @@ impl Host {
     /// Serves until a signal or a successor, and then until the last stream has gone.
     pub(crate) async fn run(
         self,
-        settings: AgentSettings,
+        process: &ProcessConfig,
+        labels_roles: bool,
         roles: Vec<RoleSpec>,
         hooks: impl Hooks,
     ) -> anyhow::Result<()> {
         raise_descriptor_limit()?;
-        let outcome = serve(
-            AgentSettings { activated: self.activated.take(), ..settings },
-            roles,
-            hooks,
-            &self,
-        )
-        .await;
+        let pid_file = process.pid_file.pid_file.clone().map(PidFile::prepare).transpose()?;
+        let settings = AgentSettings {
+            labels_roles,
+            activated: self.activated.take(),
+            ..process.agent_settings()
+        };
+        let outcome = serve(settings, roles, pid_file, hooks, &self).await;
         if let Some(session) = self.zookeeper.get() {
             session.close().await;
         }
@@ -87,21 +106,25 @@ impl Host {
 async fn serve(
     settings: AgentSettings,
     roles: Vec<RoleSpec>,
+    mut pid_file: Option<PidFile>,
     mut hooks: impl Hooks,
     host: &Host,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(signals::stop()?);
-    let logs_ready = settings.control.is_some() || settings.labels_roles;
+    let mut upgrades = host.upgrades.take();
+    let has_control = settings.control.is_some();
+    let logs_ready = has_control || settings.labels_roles;
     // A signal must not end a successor that may have been given the streams, so it takes effect after the start.
     let mut agent = Agent::start(settings, roles).await?;
     let admin = agent
         .admin_socket()?
         .map(|it| Admin(it).serve(agent.monitor(), Monitor::metrics, Monitor::ready));
+    pid_file.iter_mut().for_each(PidFile::publish);
     systemd::ready();
-    hooks.started();
     if logs_ready {
         info!("ready");
     }
+    hooks.started().await;
     let has_successor = loop {
         let successor = tokio::select! {
             biased;
@@ -112,9 +135,23 @@ async fn serve(
                 systemd::ready();
                 continue;
             }
+            Some(_) = OptionFuture::from(upgrades.as_mut().map(Signal::recv)) => {
+                match has_control {
+                    true => upgrade::start_successor(hooks.successor_flag()),
+                    false => warn!("ignoring SIGUSR2, since an upgrade needs --control"),
+                }
+                continue;
+            }
             successor = agent.next_successor() => successor?,
         };
         let pid = successor.pid.unwrap_or_default().unsigned_abs();
+        if upgrade::would_end_container_of(pid) {
+            let reason = "it is its container's main process, whose exit would end the new one too; \
+                          send it SIGHUP to reload, or start the new one in a container of its own";
+            warn!("process {pid} may not take over from this one: {reason}");
+            successor.refuse(reason).await;
+            continue;
+        }
         let outcome = tokio::select! {
             () = &mut stop => break false,
             outcome = agent.hand_over(successor) => outcome,
@@ -130,9 +167,11 @@ async fn serve(
     };
     if has_successor {
         drop(admin);
+        pid_file.take().into_iter().for_each(PidFile::leave);
         tokio::select! {
             ended = agent.ended() => return Ok(ended?),
             () = stop => {}
+            never = rotation::without_signals() => match never {},
         }
     } else {
         systemd::stopping();

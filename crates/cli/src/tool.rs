@@ -11,6 +11,7 @@ mod elect;
 mod lock;
 mod locks;
 mod protect;
+mod rollout;
 mod status;
 mod target;
 mod wrapper;
@@ -65,6 +66,8 @@ enum Command {
     Drain(drain::Flags),
     /// Ends a drain, including a kept drain of a server that is not running
     Undrain(drain::ServerArgument),
+    /// Deploys a service: drains each server in turn, runs a command for it, and waits until it is healthy
+    Rollout(rollout::Flags),
     /// Shows and changes the settings that a service's servers and clients apply live
     #[command(subcommand)]
     Config(config::Command),
@@ -99,6 +102,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Dashboard(flags) => dashboard::run(flags).await,
         Command::Drain(flags) => drain::drain(flags).await,
         Command::Undrain(argument) => drain::undrain(argument).await,
+        Command::Rollout(flags) => rollout::run(flags).await,
         Command::Config(command) => config::run(command).await,
         Command::Protect(flags) => protect::run(flags).await,
         Command::Lock(flags) => lock::run(flags).await,

@@ -6,12 +6,14 @@ use crate::config::role::WithRoles;
 use crate::config::server::{FramedServerConfig, SERVER_ROLES, ServerConfig};
 use crate::config::sources::Sources;
 use crate::process::admin::Admin;
-use crate::process::{raise_descriptor_limit, reload, signals};
+use crate::process::{raise_descriptor_limit, reload, rotation, signals};
 use crate::sidecars;
 
 /// Registers a server in ZooKeeper, and keeps its number of connections there
 ///
-/// It has three roles. With --forward it is a forwarder, which stands in front of a plain TCP program such as Redis. With --observe it is an observer, which only counts that program's connections. Otherwise it is a session server, whose sessions echo.
+/// It has three roles. With --forward it is a forwarder, which stands in front of a plain TCP program such as Redis.
+/// With --observe it is an observer, which only counts that program's connections. Otherwise it is a session server,
+/// whose sessions echo.
 #[derive(Debug, clap::Args)]
 #[command(name = "work-server", version, allow_negative_numbers = true, with_roles = &SERVER_ROLES)]
 #[command(after_help = "What \"zklb config\" sets overrules the flag of the same name.")]
@@ -31,6 +33,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
 async fn serve_echo(config: &FramedServerConfig) -> anyhow::Result<()> {
     raise_descriptor_limit()?;
     let _log = config.access_log.open()?;
+    let _rotation = rotation::on_signals()?;
     let stop = signals::stop()?;
     let admin = Admin::bind(config.admin.admin).await?;
     let (server, tls) = config.builder()?;

@@ -34,6 +34,9 @@ use self::source::{Registered, Source};
 use crate::builder::{Builder, Servers};
 use crate::error::ConnectError;
 
+/// The most characters of an outage's cause that an error repeats.
+const MAX_CAUSE: usize = 200;
+
 pub(crate) struct Discovery {
     pub(crate) roster: SharedRoster,
     pub(crate) zone: Option<String>,
@@ -220,6 +223,21 @@ impl Discovery {
         }
     }
 
+    /// Whether this client could dial `server`, which is not listed.
+    pub(crate) fn may_dial(&self, server: &Address) -> bool {
+        self.filter.may_dial(server)
+    }
+
+    /// The programs that are down, and whose observers ask that the streams to them be reset.
+    pub(crate) fn closed_servers(&self) -> Vec<Address> {
+        let snapshot = self.source.snapshot();
+        let is_closed = |entry: &&Entry| {
+            entry.record.down.as_ref().is_some_and(|it| it.close && entry.record.observed)
+                && self.filter.passes(entry)
+        };
+        snapshot.entries().iter().filter(is_closed).map(|it| it.record.address.clone()).collect()
+    }
+
     pub(crate) fn force_breaker(&self, server: &Address, mode: BreakerMode) {
         let mut roster = self.roster.lock();
         let mut inputs = self.inputs.lock();
@@ -240,7 +258,13 @@ impl Discovery {
         };
         let name = registry.service().name();
         let ensemble = registry.service().ensemble();
-        let cause = self.filter.explain(directory.snapshot().entries());
+        let snapshot = directory.snapshot();
+        let outage = |Entry { record, .. }: &Entry| {
+            let cause = record.down.as_ref()?.cause.escape_debug().take(MAX_CAUSE);
+            Some(format!("are up; {} is down: {}", record.address, String::from_iter(cause)))
+        };
+        let usable = || snapshot.entries().iter().filter(|entry| self.filter.passes(entry));
+        let cause = usable().find_map(outage).or_else(|| self.filter.explain(snapshot.entries()));
         let cause = cause.unwrap_or_else(|| format!("are up in ZooKeeper at {ensemble}"));
         ConnectError::NoServers { detail: format!("of {name:?} {cause}") }
     }
@@ -271,5 +295,6 @@ fn listing(
         cap: record.cap_on_load(),
         zone: record.zone.clone(),
         draining: record.state != State::Up,
+        is_expected_back: record.down.as_ref().is_some_and(|it| !it.draining && !it.standby),
     }
 }

@@ -50,6 +50,8 @@ use crate::metrics::Metrics;
 
 /// After a search has failed, the process's other waiting sessions reuse its error for this long, and do not dial.
 const SHARE_FAILURE_FOR: Duration = Duration::from_millis(100);
+/// A search that has less than this left of its connect timeout is not held back for servers that may return.
+const TIME_TO_CONNECT: Duration = Duration::from_secs(1);
 /// How many rounds run at once, of those that [wait for a turn](Pick::wants_turn). Every seat in flight counts as
 /// load, and so blurs the counts that other searches compare.
 const LIMITED_ROUNDS: usize = 2;
@@ -122,19 +124,23 @@ impl Placer {
         // Boxed, or every task that has once connected would keep room for a search.
         let search = Box::pin(async {
             let own = OwnError::default();
-            let search = self.place(purpose, Pick::new(key), Priority::New, &own);
-            let placed = timeout(self.connect_timeout(), search).await;
+            let limit = self.connect_timeout();
+            let hold_until = Instant::now().checked_add(limit.saturating_sub(TIME_TO_CONNECT));
+            let search = self.place(purpose, Pick::new(key), (Priority::New, hold_until), &own);
+            let placed = timeout(limit, search).await;
             placed.map_err(|_| self.last_error_for(&own).unwrap_or(ConnectError::TimedOut))?
         });
         search.await
     }
 
     /// Searches until a server takes the session or denies it. Safe to cancel.
+    ///
+    /// After an outage, the search may be held back while servers return, but not beyond any `hold_until`.
     pub(crate) async fn place(
         &self,
         purpose: Purpose,
         pick: Pick<Address>,
-        priority: Priority,
+        (priority, hold_until): (Priority, Option<Instant>),
         own: &OwnError,
     ) -> Result<Placed, ConnectError> {
         let mut backoff = Backoff::default();
@@ -142,7 +148,7 @@ impl Placer {
         let mut list_changed_at = None;
         loop {
             if let Some(outcome) =
-                self.attempt(&purpose, &pick, priority, list_changed_at, own).await
+                self.attempt(&purpose, &pick, (priority, hold_until), list_changed_at, own).await
             {
                 return outcome;
             }
@@ -157,7 +163,7 @@ impl Placer {
         &self,
         purpose: &Purpose,
         pick: &Pick<Address>,
-        priority: Priority,
+        (priority, hold_until): (Priority, Option<Instant>),
         list_changed_at: Option<Instant>,
         own: &OwnError,
     ) -> Option<Result<Placed, ConnectError>> {
@@ -175,7 +181,7 @@ impl Placer {
         self.dialer.catch_up().await;
         let began = Instant::now();
         // Boxed, so that a session that waits in the queue is small.
-        let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open()).await;
+        let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open(hold_until)).await;
         let Failure { error, is_general } = match outcome {
             Ok(_) | Err(Failure { error: ConnectError::Denied(_), .. }) => {
                 *self.last_error.lock() = None;

@@ -1,8 +1,8 @@
 //! The waiting queue under every lock: ZooKeeper's
 //! [lock recipe](https://zookeeper.apache.org/doc/current/recipes.html#sc_recipes_Locks).
 //!
-//! Each contender creates an ephemeral sequential node in the lock's folder. It holds the lock when no node with a lower
-//! number excludes it. Until then it watches only the nearest such node, so a release wakes no herd.
+//! Each contender creates an ephemeral sequential node in the lock's folder. It holds the lock when no node with a
+//! lower number excludes it. Until then it watches only the nearest such node, so a release wakes no herd.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;

@@ -68,13 +68,12 @@ pub struct Keepalive {
 impl Keepalive {
     /// The settings for a socket that is usually probed after being `idle`, given the `trigger` of its host.
     ///
-    /// A peer is probed only while its bytes are `awaited`. A peer that has finished sending, or that we are not
-    /// reading from, may have closed with its last bytes still on their way. It would answer a probe with a reset,
-    /// which destroys them.
-    pub fn new(idle: Option<Duration>, trigger: KeepaliveTrigger, awaited: bool) -> Self {
+    /// A peer is probed only while all of its bytes have been read. One that we are not reading from may have closed
+    /// with its last bytes still on their way. It would answer a probe with a reset, which destroys them.
+    pub fn new(idle: Option<Duration>, trigger: KeepaliveTrigger, is_all_read: bool) -> Self {
         let idle = if trigger == KeepaliveTrigger::None { idle } else { Some(URGENT_IDLE) };
         Self {
-            idle: idle.filter(|_| awaited),
+            idle: idle.filter(|_| is_all_read),
             user_timeout: (trigger == KeepaliveTrigger::Silent).then_some(URGENT_TIMEOUT),
         }
     }

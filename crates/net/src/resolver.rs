@@ -3,8 +3,8 @@
 //!
 //! The system's resolver does the lookups, so that `/etc/hosts`, search domains and NSS apply as they do for any other
 //! program. It reports no time to live, and a lookup cannot be cancelled. So an answer is fresh for 1 s, and each name
-//! has one lookup at a time. A caller that has an earlier answer waits at most 100 ms for the new one. An answer that
-//! the name does not exist discards the earlier addresses.
+//! has one lookup at a time. A caller that has an earlier answer waits at most 100 ms for the new one. A prompt answer
+//! that the name does not exist discards the earlier addresses.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -27,6 +27,10 @@ use crate::address::{Address, Host};
 const FRESH_FOR: Duration = Duration::from_secs(1);
 /// How long after the start of a lookup its callers stop waiting, if there is an earlier answer to use.
 const USE_STALE_AFTER: Duration = Duration::from_millis(100);
+/// The shortest timeout that the system's resolver can be given. When the name server is silent, NSS goes on to its
+/// next source, such as `myhostname` on RHEL, and reports that source's "no such name". So one that took this long is
+/// no answer.
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(16 * 1024).unwrap();
 
 pub(crate) static SYSTEM: LazyLock<Resolver> = LazyLock::new(|| Resolver::new(ask_the_system));
@@ -58,14 +62,19 @@ type Ask = Box<dyn Fn(Host) -> BoxFuture<'static, Answer> + Send + Sync>;
 fn ask_the_system(host: Host) -> BoxFuture<'static, Answer> {
     let unanswered = LookupError::Unanswered(host.clone());
     let hints = AddrInfoHints { socktype: SockType::Stream.into(), ..AddrInfoHints::default() };
-    let lookup =
-        spawn_blocking(move || match getaddrinfo(Some(host.as_str()), None, Some(hints)) {
+    let lookup = spawn_blocking(move || {
+        let began = std::time::Instant::now();
+        match getaddrinfo(Some(host.as_str()), None, Some(hints)) {
             Ok(found) => Ok(found.flatten().map(|info| info.sockaddr).collect()),
-            Err(error) if matches!(error.kind(), NoName | NoData) => {
+            Err(error)
+                if matches!(error.kind(), NoName | NoData)
+                    && began.elapsed() < SHORTEST_TIMEOUT =>
+            {
                 Err(LookupError::NoSuchName(host))
             }
             Err(_) => Err(LookupError::Unanswered(host)),
-        });
+        }
+    });
     lookup.map(|outcome| outcome.unwrap_or(Err(unanswered))).boxed()
 }
 

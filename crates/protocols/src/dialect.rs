@@ -20,7 +20,7 @@ pub enum Phase {
     Finishing,
     /// The client has been told that nothing more will come.
     Closed,
-    /// The client is never asked: a peer is ending the connection itself, or it is plain HTTP on a WebSocket's port.
+    /// The client is never asked: a peer is ending the connection itself, or has switched to another protocol.
     Passing,
     /// The bytes are not those of the protocol.
     Foreign,

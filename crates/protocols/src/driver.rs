@@ -3,9 +3,10 @@
 use std::sync::Once;
 use std::time::Instant;
 
+use tracing::Span;
 use zklb_log::warn;
 
-use crate::{Activity, Follower, Phase, Urgency};
+use crate::{Activity, Follower, Phase, StreamProtocol, Urgency};
 
 /// Holds a connection's [`Follower`] for as long as that has anything to do. The default one holds none.
 #[derive(Debug, Default)]
@@ -29,14 +30,11 @@ impl Driver {
     }
 
     /// Tells the follower of the `request` to leave, lends it to `work`, and reports its readiness to `activity`.
-    ///
-    /// `foreign_warning` is shared by all connections of a server or a listener, so that it warns only of the first one
-    /// that speaks another protocol.
     pub fn drive<T>(
         &mut self,
         request: impl FnOnce() -> Option<Urgency>,
         activity: &Activity,
-        foreign_warning: &Once,
+        foreign_warning: &ForeignWarning,
         now: Instant,
         work: impl FnOnce(Option<&mut Follower>) -> T,
     ) -> T {
@@ -45,12 +43,32 @@ impl Driver {
         let outcome = work(Some(follower));
         activity.readiness.store(follower.readiness());
         if follower.phase() == Phase::Foreign {
-            let protocol = follower.protocol.stream_protocol();
-            foreign_warning.call_once(|| {
-                warn!("a stream does not speak {protocol}, or not in the clear; it and any like it are never moved");
-            });
+            foreign_warning.give(follower.protocol.stream_protocol());
         }
         self.0.take_if(|follower| follower.is_retired());
         outcome
+    }
+}
+
+/// Warns of the first connection of a server or a listener that speaks another protocol.
+#[derive(Debug)]
+pub struct ForeignWarning {
+    once: Once,
+    /// The span in which it was made, since a relay's threads serve many owners and are in none of their spans.
+    owner: Span,
+}
+
+impl Default for ForeignWarning {
+    fn default() -> Self {
+        Self { once: Once::new(), owner: Span::current() }
+    }
+}
+
+impl ForeignWarning {
+    fn give(&self, protocol: StreamProtocol) {
+        self.once.call_once(|| {
+            let _span = self.owner.enter();
+            warn!("a stream does not speak {protocol}, or not in the clear; it and any like it are never moved");
+        });
     }
 }

@@ -27,7 +27,7 @@ use std::fmt;
 
 pub use activity::Activity;
 pub use dialect::{Insertion, Phase};
-pub use driver::Driver;
+pub use driver::{Driver, ForeignWarning};
 pub use follower::{Follower, LINGERING_CLOSE};
 pub use peer::{Peer, PerPeer};
 pub use readiness::Readiness;
@@ -42,7 +42,7 @@ pub enum StreamProtocol {
     Grpc,
     /// By a GOAWAY, after which the client finishes its calls. The client must begin with HTTP/2, not upgrade to it.
     Http2,
-    /// By a close frame with the code 1012, "service restart". Plain HTTP passes, and is not moved.
+    /// By a close frame with the code 1012, "service restart". Plain HTTP passes, and is not moved until it upgrades.
     WebSocket,
     /// By a DISCONNECT with the reason 0x9C, "use another server", or before version 5 by an orderly close.
     Mqtt,

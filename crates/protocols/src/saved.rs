@@ -19,6 +19,7 @@ use crate::timing::Timing;
 use crate::websocket::WebSocket;
 use crate::websocket::frames::{Frames, Payload};
 use crate::websocket::handshake::{Handshake, Headers};
+use crate::websocket::plain_http::PlainHttp;
 use crate::websocket::replies::Replies;
 
 /// What [`Follower::save`] gives, and [`Follower::restore`] takes.
@@ -31,6 +32,9 @@ pub struct SavedFollower {
     /// Set if neither peer has sent a byte.
     #[serde(default, skip_serializing_if = "Not::not")]
     unused: bool,
+    /// Set while plain HTTP may yet become a WebSocket. `phase` is then `passing`, which is safe for any reader.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    plain_http: Option<PlainHttp>,
 }
 
 /// Each `header` is the part of a frame's header that the server has sent.
@@ -109,12 +113,17 @@ impl Follower {
             Protocol::WebSocket(it) => save_websocket(it),
             Protocol::Mqtt(it) => save_mqtt(it),
         };
-        Some(SavedFollower { dialect, phase: self.phase(), skip, unused: self.is_unused })
+        let plain_http = match &self.protocol {
+            Protocol::WebSocket(it) => it.plain_http,
+            _ => None,
+        };
+        let phase = if plain_http.is_some() { Phase::Passing } else { self.phase() };
+        Some(SavedFollower { dialect, phase, skip, unused: self.is_unused, plain_http })
     }
 
     /// Goes on where the saved follower was. Any request to leave must be [made](Self::set_request) again.
     pub fn restore(saved: SavedFollower, now: Instant) -> Self {
-        let SavedFollower { dialect, phase, skip, unused } = saved;
+        let SavedFollower { dialect, phase, skip, unused, plain_http } = saved;
         let cursor = |header| Cursor { header, payload_left: skip };
         let protocol = match dialect {
             SavedDialect::Http2 { header, in_header_block, calls, tolerance, .. } => {
@@ -137,7 +146,8 @@ impl Follower {
                 })
             }
             SavedDialect::WebSocket(saved) => {
-                let mut websocket = WebSocket { phase, ..WebSocket::default() };
+                let phase = if plain_http.is_some() { Phase::Opening } else { phase };
+                let mut websocket = WebSocket { phase, plain_http, ..WebSocket::default() };
                 match saved {
                     SavedWebSocket::Status(at) => websocket.handshake = Handshake::Status(at),
                     SavedWebSocket::Headers(it) => websocket.handshake = Handshake::Headers(it),
@@ -214,7 +224,7 @@ fn save_websocket(websocket: WebSocket) -> (SavedDialect, u64) {
             mqtt: mqtt.map(|mqtt| {
                 let phase = mqtt.phase;
                 let (dialect, skip) = save_mqtt(*mqtt);
-                SavedFollower { dialect, phase, skip, unused: false }.into()
+                SavedFollower { dialect, phase, skip, unused: false, plain_http: None }.into()
             }),
         },
     };

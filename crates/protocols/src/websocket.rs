@@ -1,18 +1,20 @@
 //! WebSocket, by RFC 6455: an HTTP/1.1 response, and then frames.
 //!
-//! The close frame waits for the replies that are outstanding. It then goes out in a silence or, if the connection stays
-//! busy, together with a message, so that the client's next request does not cross it.
+//! The close frame waits for the replies that are outstanding. It then goes out in a silence or, if the connection
+//! stays busy, together with a message, so that the client's next request does not cross it.
 //!
 //! Where the messages carry MQTT, that tells what is outstanding, and the broker gets its DISCONNECT first.
 
 pub(crate) mod frames;
 pub(crate) mod handshake;
+pub(crate) mod plain_http;
 pub(crate) mod replies;
 
 use std::time::{Duration, Instant};
 
 use self::frames::{Event, Frames, SERVICE_RESTART, clients_last_message};
-use self::handshake::Handshake;
+use self::handshake::{Handshake, Response};
+use self::plain_http::PlainHttp;
 use self::replies::Replies;
 use crate::dialect::{Dialect, Insertion, Phase};
 use crate::mqtt::{Mqtt, NORMAL_DISCONNECT};
@@ -27,6 +29,8 @@ pub(crate) struct WebSocket {
     pub(crate) phase: Phase,
     /// It is read while the phase is [`Phase::Opening`].
     pub(crate) handshake: Handshake,
+    /// Set while the phase is [`Phase::Opening`], once the server has answered a request in plain HTTP.
+    pub(crate) plain_http: Option<PlainHttp>,
     pub(crate) from_server: Frames,
     /// `None` while the client's frame boundaries are unknown.
     pub(crate) from_client: Option<Frames>,
@@ -38,8 +42,33 @@ pub(crate) struct WebSocket {
 }
 
 impl WebSocket {
+    fn read_opening(&mut self, source: Peer, bytes: &[u8]) -> usize {
+        match (source, &mut self.plain_http) {
+            (Peer::Client, Some(plain_http)) => plain_http.read_request(bytes),
+            (Peer::Client, None) => {}
+            (Peer::Server, Some(plain_http)) if !plain_http.has_asked() => {}
+            (Peer::Server, _) => {
+                self.read_handshake(bytes[0]);
+                return 1;
+            }
+        }
+        bytes.len()
+    }
+
     fn read_handshake(&mut self, byte: u8) {
-        self.phase = self.handshake.read(byte);
+        let outcome = self.handshake.read(byte);
+        self.phase = match outcome {
+            Response::Incomplete => return,
+            Response::NoHttp if self.plain_http.is_none() => Phase::Foreign,
+            Response::NoHttp | Response::PlainHttp => {
+                self.handshake = Handshake::default();
+                self.plain_http = Some(PlainHttp::default());
+                return;
+            }
+            Response::OtherProtocol => Phase::Passing,
+            Response::WebSocket => Phase::Open,
+        };
+        self.plain_http = None;
         if self.phase == Phase::Open {
             // A client sends no frame before it has had the response.
             self.from_client = Some(Frames::default());
@@ -123,11 +152,10 @@ impl Dialect for WebSocket {
     }
 
     fn read(&mut self, source: Peer, bytes: &[u8], timing: &Timing) -> usize {
-        if source == Peer::Server && self.phase == Phase::Opening {
-            self.read_handshake(bytes[0]);
-            return 1;
+        match self.phase {
+            Phase::Opening => self.read_opening(source, bytes),
+            _ => self.read_frames(source, bytes, timing),
         }
-        self.read_frames(source, bytes, timing)
     }
 
     /// No frame may follow a close frame. Unless the server has had one in the client's name, the client's last

@@ -44,6 +44,7 @@ pub use records::folder::Folder;
 pub use records::listener::{ListenerPorts, ListenerRecord, Listeners};
 pub use records::loopback::{Locality, Loopback};
 pub use records::movers::{Departures, MoverReport, Movers};
+pub use records::outage::Outage;
 pub use records::record::{Protocol, Record, RecordError, State};
 pub use records::registration::Registration;
 pub use records::sample::Peers;

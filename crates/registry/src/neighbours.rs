@@ -9,35 +9,46 @@ use std::sync::atomic::Ordering;
 use zklb_log::warn;
 use zklb_zk::{Client, Error, children};
 
+use crate::error::Error as RegistryError;
+use crate::records::record::SPRING;
 use crate::registry::Registry;
 use crate::text::excerpt;
 
 /// The most services that are named, or looked into.
 const MAX_SERVICES: usize = 32;
-/// The start of the class of a payload that Spring Cloud Zookeeper writes.
-const SPRING: &str = "org.springframework.cloud.";
 
 impl Registry {
     /// Warns if there are services but ours is not among them, as after a typing mistake, and lists the closest names
     /// first.
     pub(crate) async fn warn_if_unknown(&self, client: &Client) -> Result<(), Error> {
-        let mut names = children(client, &self.root()).await?;
-        let ours = self.service().name();
-        if !names.is_empty() && !names.iter().any(|name| name == ours) {
-            names.sort_by_cached_key(|name| {
-                (strsim::damerau_levenshtein(ours, &excerpt(name)), name.clone())
-            });
-            let shown = Vec::from_iter(
-                names.iter().take(MAX_SERVICES).map(|name| format!("{:?}", excerpt(name))),
-            );
-            let more = if names.len() > shown.len() { ", and more" } else { "" };
+        if let Some(others) = self.names_if_unknown(client).await?.filter(|it| !it.is_empty()) {
             warn!(
-                "no server of {ours:?} has registered under {} yet; the services there are {}{more}",
-                self.root(),
-                shown.join(", ")
+                "no server of {:?} has registered under {} yet; the services there are {others}",
+                self.service().name(),
+                self.root()
             );
         }
         Ok(())
+    }
+
+    /// If no server has ever registered under this service, returns the names of the other services as a list in words,
+    /// the closest first.
+    pub async fn others_if_unknown(&self) -> Result<Option<String>, RegistryError> {
+        self.ask(&self.root(), async |client| self.names_if_unknown(&client).await).await
+    }
+
+    async fn names_if_unknown(&self, client: &Client) -> Result<Option<String>, Error> {
+        let mut names = children(client, &self.root()).await?;
+        let ours = self.service().name();
+        if names.iter().any(|name| name == ours) {
+            return Ok(None);
+        }
+        names.sort_by_cached_key(|name| {
+            (strsim::damerau_levenshtein(ours, &excerpt(name)), name.clone())
+        });
+        let shown = names.iter().take(MAX_SERVICES).map(|name| format!("{:?}", excerpt(name)));
+        let more = if names.len() > MAX_SERVICES { ", and more" } else { "" };
+        Ok(Some(Vec::from_iter(shown).join(", ") + more))
     }
 
     /// Looks for Spring Cloud's records, by reading one record from each of a random choice of services.

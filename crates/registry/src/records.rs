@@ -6,6 +6,7 @@ pub(crate) mod listener;
 pub(crate) mod loopback;
 pub(crate) mod movers;
 mod node;
+pub(crate) mod outage;
 pub(crate) mod record;
 pub(crate) mod registration;
 pub(crate) mod sample;

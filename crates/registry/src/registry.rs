@@ -63,6 +63,21 @@ impl Registry {
         self.service.control_node("leader").to_string()
     }
 
+    /// The folder of the records, with any chroot.
+    pub fn folder_path(&self) -> String {
+        self.folder().to_string()
+    }
+
+    /// The lock that a rollout holds from start to end, below any chroot.
+    pub fn rollout_lock_path(&self) -> String {
+        self.service.control_node("rollout").to_string()
+    }
+
+    /// The lock under which a tool decides that a server can be spared, and drains it.
+    pub fn drain_lock_path(&self) -> String {
+        self.service.control_node("drain-lock").to_string()
+    }
+
     /// The folder of all services.
     pub(crate) fn root(&self) -> NodePath {
         self.zk.resolve(&self.service.registry_path)

@@ -20,7 +20,8 @@ use crate::stage::{Identity, Stage};
 
 /// The settings of a [`Server`](crate::Server) or an [`Acceptor`](crate::Acceptor) that is not yet listening.
 ///
-/// The service's live settings overrule the weight, the caps on sessions and requests, the timeouts and those of rebalancing.
+/// The service's live settings overrule the weight, the caps on sessions and requests, the timeouts and those of
+/// rebalancing.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -36,6 +37,10 @@ pub struct Builder {
     pub(crate) closes_port_when_out_of_service: bool,
     /// Where the server passes its streams on to, as published in its record.
     pub(crate) upstream: Option<Address>,
+    /// Whether the server's owner checks a program, and reports its health.
+    pub(crate) is_checked: bool,
+    /// `None` if the delay follows from the readiness probes.
+    pub(crate) drain_delay: Option<Duration>,
     pub(crate) first_stage: Stage,
     pub(crate) predecessor: Option<Identity>,
     pub(crate) ha: bool,
@@ -80,6 +85,8 @@ impl Builder {
             rebalances_streams: false,
             closes_port_when_out_of_service: false,
             upstream: None,
+            is_checked: false,
+            drain_delay: None,
             first_stage: Stage::Serving,
             predecessor: None,
             ha: false,
@@ -103,6 +110,16 @@ impl Builder {
     /// clients that are given its address find it.
     pub fn register(mut self, service: Service) -> Self {
         self.service = Some(service);
+        self
+    }
+
+    /// How long a server whose clients send no hello goes on admitting them after a drain or a stop has made it
+    /// unready, so that a balancer can notice first.
+    ///
+    /// By default that follows from how often [`Monitor::ready`](crate::Monitor::ready) is called: three of those
+    /// periods and 2 s, but 8 s at least, and no time at all if it has not been called lately.
+    pub fn drain_delay(mut self, delay: impl Into<Option<Duration>>) -> Self {
+        self.drain_delay = delay.into().map(|delay| delay.min(Duration::from_hours(24)));
         self
     }
 
@@ -138,7 +155,8 @@ impl Builder {
     }
 
     /// Publishes the address of the process's admin port in the record, so that tools can find its metrics. `address`
-    /// is what that port is bound to. The application serves the port itself, such as from a [`Monitor`](crate::Monitor).
+    /// is what that port is bound to. The application serves the port itself, such as from a
+    /// [`Monitor`](crate::Monitor).
     pub fn admin(mut self, address: Option<SocketAddr>) -> Self {
         self.admin = address;
         self
@@ -248,7 +266,8 @@ impl Builder {
         self
     }
 
-    /// The largest hello, from 8 KiB up so that a session's state fits. It limits credentials too. The default is 64 KiB.
+    /// The largest hello, from 8 KiB up so that a session's state fits. It limits credentials too. The default is 64
+    /// KiB.
     pub fn max_hello(mut self, bytes: usize) -> Self {
         self.max_hello = bytes.max(MIN_HELLO);
         self

@@ -18,12 +18,12 @@ mod stream_server;
 use std::net::IpAddr;
 
 pub use self::external::ExternalServer;
-pub use self::handle::{PeerReader, ServerHandle, ServerStatus};
+pub use self::handle::{Held, PeerReader, ServerHandle, ServerStatus};
 pub use self::stream_server::{StreamOptions, StreamServer, UnboundStreamServer};
 pub use crate::admission::origin::origin_across;
 use crate::builder::Builder;
 pub use crate::stage::{Identity, Stage};
-pub use crate::state::counter::Health;
+pub use crate::state::status::Health;
 pub use crate::state::traffic::TRAFFIC_PERIOD;
 pub use crate::stream::adoption::StreamStatus;
 pub use crate::stream::guard::StreamGuard;
@@ -44,6 +44,11 @@ impl Builder {
     /// cannot take them over.
     pub fn is_ha(&self) -> bool {
         self.ha
+    }
+
+    /// The protocol that was given to [`Self::stream_protocol`], if any.
+    pub fn chosen_protocol(&self) -> Option<crate::StreamProtocol> {
+        self.stream_protocol
     }
 
     /// The address that was given to [`Self::ip`], if any.

@@ -4,18 +4,23 @@
 //! has besides: its record, its rebalancer and, at the end, its [`drain`](mod@drain).
 
 mod drain;
+pub(crate) mod drain_delay;
 pub(crate) mod endpoint;
 pub(crate) mod signal;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use self::drain::drain;
 use crate::presence;
 use crate::rebalance::{self, slow_start};
 use crate::state::State;
+
+const DESCRIPTORS_REVIEW: Duration = Duration::from_secs(1);
 
 /// Keeps the server at `address` registered and rebalancing while `work` runs. Then drains the connections whose tasks
 /// `work` returns, and deregisters.
@@ -32,6 +37,8 @@ pub(crate) async fn run_registered(
     let balance = state.stopping.run_until_cancelled(async {
         tokio::join!(
             slow_start::run(&state.counter, state.config.slow_start, state.inherited_age()),
+            drain_delay::run(state),
+            watch_descriptors(state),
             rebalance::run(state)
         )
     });
@@ -39,4 +46,13 @@ pub(crate) async fn run_registered(
     let presence = Box::pin(presence::keep(state, address, &drained));
     // The slow start must have begun before the first session or record.
     tokio::join!(biased; balance, serve, presence);
+}
+
+/// Has the server report that it is full while the process's descriptors leave it no room. It would otherwise look
+/// empty, and attract clients that it must refuse.
+async fn watch_descriptors(state: &State) {
+    while let Some(budget) = &state.descriptors {
+        sleep(DESCRIPTORS_REVIEW).await;
+        state.counter.review_room(budget.room());
+    }
 }

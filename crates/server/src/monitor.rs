@@ -2,10 +2,16 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::state::State;
 #[cfg(feature = "metrics")]
 use crate::state::metrics::series::Series;
+
+/// How long a server that needs no record waits for ZooKeeper to tell it of any drain order, before it is ready.
+const ORDERS_WAIT: Duration = Duration::from_secs(2);
 
 /// Why a server takes no new sessions. A ZooKeeper outage is no such reason.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,16 +49,27 @@ impl Monitor {
     }
 
     /// Whether clients can find the server and be admitted, up to its cap.
+    ///
+    /// Each call counts as a balancer's probe, from which the [drain delay](crate::Builder::drain_delay) follows.
     pub fn ready(&self) -> Result<(), NotReady> {
+        self.0.probes.lock().note(Instant::now());
+        self.readiness()
+    }
+
+    fn readiness(&self) -> Result<(), NotReady> {
         let status = self.0.counter.status();
         let is_listed = status.address.is_some() && self.0.registered.load(Ordering::Relaxed);
+        // The clients of such a server come through a balancer, which reads no record.
+        let needs_no_record = self.0.config.closes_port_when_out_of_service
+            && self.0.is_listening.load(Ordering::Relaxed)
+            && self.0.started.elapsed() >= ORDERS_WAIT;
         if status.is_draining() {
             Err(NotReady::Draining)
         } else if status.is_down() {
             Err(NotReady::Down)
         } else if status.standby {
             Err(NotReady::Standby)
-        } else if self.0.registry.is_some() && !is_listed {
+        } else if self.0.registry.is_some() && !is_listed && !needs_no_record {
             Err(NotReady::Unregistered)
         } else {
             Ok(())
@@ -74,7 +91,7 @@ impl Monitor {
         series.cap.set(status.cap.into());
         series.weight.set(status.count.weight.get().into());
         series.buffered.set(self.0.memory.used() as i64);
-        series.ready.set(self.ready().is_ok().into());
+        series.ready.set(self.readiness().is_ok().into());
         series.draining.set(status.is_draining().into());
         series.down.set(status.is_down().into());
         series.standby.set(status.standby.into());

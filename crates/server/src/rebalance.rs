@@ -1,5 +1,5 @@
-//! The task that decides when connections should leave: all of them in a drain, and otherwise those over the server's
-//! fair share.
+//! The task that decides when connections should leave: all of them in a drain or an outage of the program, and
+//! otherwise those over the server's fair share.
 //!
 //! About once a second, a server that has connections reads its [`peers`], and its [`Rebalancer`] turns their loads
 //! into a plan. [`offers`] carries the plan out at the configured rate. The rules are in `zklb_balance`, and do no I/O.
@@ -15,13 +15,14 @@ pub(crate) mod slow_start;
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use zklb_balance::{Answers, Plan};
 use zklb_log::{info, plural, warn};
 use zklb_net::Backoff;
 use zklb_protocols::has_lossless_moves;
-use zklb_registry::{Protocol, Registry};
+use zklb_registry::{Peers, Protocol, Registry};
 
 use crate::builder::Shedding;
 use crate::rebalance::offers::Offers;
@@ -30,15 +31,21 @@ use crate::stage::Stage;
 use crate::state::State;
 use crate::state::directives::Directives;
 
+/// How often a server whose program is down looks for a peer that could take its clients.
+const PEER_SEARCH: Duration = Duration::from_secs(1);
+
 pub(crate) async fn run(state: &State) -> Infallible {
     if let (Shedding::ThroughListeners, Some(registry)) = (state.config.shedding, &state.registry) {
         return listeners::run(state, registry).await;
     }
     let mut offers = Offers::new(state);
     let mut changes = state.directives();
-    let mut was_draining = false;
+    let mut was_emptying = false;
+    let moves_without_loss = state.config.stream_protocol.is_some_and(has_lossless_moves);
+    let moves_for_balance = moves_without_loss
+        || state.config.stream_protocol.is_some() && state.config.rebalances_streams;
     if let Some(protocol) = state.config.stream_protocol
-        && !(has_lossless_moves(protocol) || state.config.rebalances_streams || state.config.ha)
+        && !(moves_for_balance || state.config.ha)
     {
         info!(
             "{protocol} clients are moved only in a drain, since a move can lose messages; \
@@ -47,19 +54,34 @@ pub(crate) async fn run(state: &State) -> Infallible {
     }
     loop {
         let directives = *changes.borrow_and_update();
-        if was_draining || directives.is_draining() {
+        let is_emptying = directives.is_draining() || directives.outage.is_some();
+        if std::mem::replace(&mut was_emptying, is_emptying) || is_emptying {
             state.table.reconsider_offers();
         }
-        was_draining = directives.is_draining();
         let work = async {
             match &state.registry {
                 // An active server moves nothing, because no standby admits before it has resigned.
                 _ if state.config.ha || state.config.shedding == Shedding::Never => pending().await,
                 _ if directives.is_draining() && directives.stage != Stage::Paused => {
+                    state.counter.drain_delay_passed().await;
+                    drain(state, &mut offers, directives).await
+                }
+                // The clients reconnect to the successor, after which this server can end.
+                _ if directives.stage == Stage::Replaced && moves_for_balance => {
                     drain(state, &mut offers, directives).await
                 }
                 Some(registry)
-                    if directives.settings.rebalance && directives.stage == Stage::Serving =>
+                    if directives.outage.is_some()
+                        && directives.stage == Stage::Serving
+                        && moves_without_loss =>
+                {
+                    state.counter.drain_delay_passed().await;
+                    evacuate(state, &mut offers, directives, registry).await
+                }
+                Some(registry)
+                    if directives.settings.rebalance
+                        && directives.stage == Stage::Serving
+                        && directives.outage.is_none() =>
                 {
                     rebalance(state, &mut offers, directives, registry).await
                 }
@@ -95,6 +117,29 @@ async fn drain(state: &State, offers: &mut Offers<'_>, directives: Directives) -
             warn!("no other server takes the {left} still here");
         }
         sleep(backoff.next_pause()).await;
+    }
+}
+
+/// Asks the clients of a program that is down to leave, while another server has room for them. With none, they are
+/// better off with a program that may still answer them.
+async fn evacuate(
+    state: &State,
+    offers: &mut Offers<'_>,
+    directives: Directives,
+    registry: &Registry,
+) -> Infallible {
+    let mut reader = Peers::new(registry);
+    loop {
+        let connections = state.counter.count().connections;
+        if connections > 0
+            && let Some((_, peers)) = peers::read(state, registry, &mut reader, false).await
+            && peers.iter().any(|(peer, _)| peer.count.connections < peer.cap)
+        {
+            let round = offers.execute(Plan::evict(0), directives.rate(connections));
+            let _ = timeout_at(Instant::now() + PEER_SEARCH, round).await;
+        }
+        offers.take_answers();
+        sleep(PEER_SEARCH).await;
     }
 }
 

@@ -25,6 +25,10 @@ pub enum Stage {
 pub struct Identity {
     /// The name of the server's record, by which drain orders address it.
     pub id: String,
-    /// How long the server and its predecessors have served, so that a slow start does not begin again.
+    /// How long its program has been in service, so that a slow start does not begin again.
     pub age: Duration,
+    /// How often a balancer probes its readiness, if one does.
+    pub probe_period: Option<Duration>,
+    /// What is left of a [drain delay](crate::Builder::drain_delay) that is under way.
+    pub admits_for: Duration,
 }

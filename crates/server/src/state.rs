@@ -5,32 +5,39 @@ pub(crate) mod directives;
 pub(crate) mod memory;
 pub(crate) mod metrics;
 pub(crate) mod offer;
+pub(crate) mod probes;
 pub(crate) mod request_limit;
+pub(crate) mod status;
 pub(crate) mod table;
 pub(crate) mod term;
 pub(crate) mod traffic;
+mod warm_up;
 
 use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Once, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use zklb_balance::Count;
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
 use zklb_log::{info, plural, warn};
-use zklb_net::sys::{self, TcpListener};
+use zklb_net::sys::{self, DescriptorBudget, TcpListener};
+use zklb_protocols::ForeignWarning;
 use zklb_registry::settings::ServerSettings;
-use zklb_registry::{Address, Registry};
-use zklb_wire::Reason;
+use zklb_registry::{Address, Protocol, Registry};
+use zklb_wire::{Ask, Reason};
 
-use self::counter::ConnectionCounter;
-use self::directives::Directives;
+use self::counter::{ConnectionCounter, Counted};
+use self::directives::{Directives, OutageKind};
 use self::memory::MemoryBudget;
 use self::metrics::{Event, Metrics};
+use self::probes::Probes;
 use self::request_limit::RequestLimit;
+use self::status::{Health, Status};
 use self::table::SessionTable;
 use self::term::Term;
 use self::traffic::Traffic;
@@ -42,12 +49,15 @@ pub(crate) struct State {
     /// The settings as the application gave them.
     pub(crate) config: Builder,
     directives: watch::Sender<Directives>,
-    /// The most connections that the limit on open files allows.
-    max_admitted: u32,
+    /// `None` if the server has no connections of its own.
+    pub(crate) descriptors: Option<DescriptorBudget>,
     pub(crate) counter: Arc<ConnectionCounter>,
     pub(crate) table: Arc<SessionTable>,
     /// The server's listening socket, while that is open.
     pub(crate) port: Mutex<Weak<TcpListener>>,
+    /// Set once the server has the address that it will serve on.
+    pub(crate) is_listening: AtomicBool,
+    pub(crate) probes: Mutex<Probes>,
     pub(crate) request_limit: RequestLimit,
     pub(crate) memory: Arc<MemoryBudget>,
     /// Cancelled when it is time to say goodbye to the sessions that have not moved.
@@ -64,10 +74,10 @@ pub(crate) struct State {
     pub(crate) is_last_resort: Arc<AtomicBool>,
     /// Set once the record has been in ZooKeeper.
     pub(crate) registered: AtomicBool,
-    /// Cancelled once no predecessor's record is left.
-    pub(crate) has_replaced_record: CancellationToken,
+    /// Set once no predecessor's record is left.
+    pub(crate) has_replaced_record: AtomicBool,
     /// Warns of the first stream that does not speak the server's protocol.
-    pub(crate) foreign_warning: Once,
+    pub(crate) foreign_warning: ForeignWarning,
     pub(crate) metrics: Metrics,
     pub(crate) traffic: Traffic,
     /// When the server was made. The heartbeat timers of all sessions are aligned to this moment.
@@ -94,20 +104,26 @@ impl Drop for StopGuard {
 }
 
 impl State {
-    pub(crate) fn new(config: Builder, max_admitted: u32) -> Arc<Self> {
+    pub(crate) fn new(config: Builder, descriptors: Option<DescriptorBudget>) -> Arc<Self> {
         let settings = config.settings;
         let request_limit = RequestLimit::default();
         request_limit.set(settings.max_requests);
-        let cap = cap(settings.max_connections, max_admitted);
-        let stage = config.first_stage;
+        let cap = cap(settings.max_connections, descriptors.as_ref());
+        let mut status = Status::new(config.protocol, cap, settings.weight, config.ha);
+        if config.is_checked {
+            status.health = Health::Unknown;
+        }
         let predecessor = config.predecessor.as_ref();
         let id = predecessor.map_or_else(|| sys::unique_id().to_string(), |it| it.id.clone());
+        let probes = Probes::resume(predecessor.and_then(|it| it.probe_period), Instant::now());
         Arc::new(Self {
-            directives: watch::Sender::new(Directives { settings, drain: None, stop: None, stage }),
-            max_admitted,
-            counter: ConnectionCounter::new(config.protocol, cap, settings.weight, config.ha),
+            directives: watch::Sender::new(Directives::new(settings, config.first_stage)),
+            descriptors,
+            counter: ConnectionCounter::new(status),
             table: Arc::default(),
             port: Mutex::default(),
+            is_listening: AtomicBool::new(false),
+            probes: probes.into(),
             request_limit,
             memory: MemoryBudget::new(config.max_buffered),
             stopping: CancellationToken::new(),
@@ -117,8 +133,8 @@ impl State {
             advertised: watch::Sender::new(None),
             is_last_resort: Arc::default(),
             registered: AtomicBool::new(false),
-            has_replaced_record: CancellationToken::new(),
-            foreign_warning: Once::new(),
+            has_replaced_record: AtomicBool::new(false),
+            foreign_warning: ForeignWarning::default(),
             metrics: Metrics::default(),
             traffic: Traffic::new(Instant::now()),
             started: Instant::now(),
@@ -143,6 +159,24 @@ impl State {
     pub(crate) fn review_traffic(&self) {
         self.counter
             .set_traffic(self.traffic.review(self.counter.status().traffic, Instant::now()));
+    }
+
+    /// Counts a connection in, if the server takes it.
+    pub(crate) fn admit(&self, ask: Ask) -> Result<(Counted, Count), Reason> {
+        self.counter.admit(ask, self.descriptors.as_ref().map_or(u32::MAX, DescriptorBudget::room))
+    }
+
+    /// Takes in the outcome of a health check.
+    pub(crate) fn set_health(&self, health: Health) {
+        let outage = if let Health::Down(outage) = &health { Some(outage) } else { None };
+        let closes_streams = outage.is_some_and(|it| it.close);
+        let kind =
+            outage.map(|it| if it.announced { OutageKind::Announced } else { OutageKind::Failure });
+        self.update_directives(|directives| directives.outage = kind);
+        self.counter.set_health(health);
+        if closes_streams {
+            self.table.close_all();
+        }
     }
 
     /// Counts and logs a connection that is turned away.
@@ -190,13 +224,36 @@ impl State {
             change(directives);
             let settings = directives.settings;
             if settings != before.settings {
-                self.counter
-                    .resize(cap(settings.max_connections, self.max_admitted), settings.weight);
+                let cap = cap(settings.max_connections, self.descriptors.as_ref());
+                self.counter.resize(cap, settings.weight);
                 self.request_limit.set(settings.max_requests);
+            }
+            if !directives.is_withdrawing() || directives.stop.is_some() {
+                self.counter.set_admits_until(None);
+            } else if !before.is_withdrawing() {
+                let delay = self.drain_delay(directives.stage);
+                self.counter.set_admits_until((!delay.is_zero()).then(|| Instant::now() + delay));
             }
             self.counter.set_draining(directives.is_draining(), directives.drain.is_some());
             *directives != before
         });
+    }
+
+    /// How long the server goes on admitting if it turns unready now. A client that sends a hello needs no such time,
+    /// and no standby admits until an active server has gone.
+    pub(crate) fn drain_delay(&self, stage: Stage) -> Duration {
+        match stage {
+            _ if self.config.protocol != Protocol::Tcp || self.config.ha => Duration::ZERO,
+            Stage::Preparing => {
+                self.config.predecessor.as_ref().map_or(Duration::ZERO, |it| it.admits_for)
+            }
+            Stage::Serving | Stage::Paused if self.counter.status().is_down() => Duration::ZERO,
+            Stage::Serving | Stage::Paused => self
+                .config
+                .drain_delay
+                .unwrap_or_else(|| self.probes.lock().time_to_notice(Instant::now())),
+            Stage::Retired | Stage::Replaced => Duration::ZERO,
+        }
     }
 
     /// Begins the final drain, unless it has begun, and returns the time at which it began.
@@ -219,7 +276,8 @@ impl State {
     }
 }
 
-fn cap(wanted: NonZeroU32, allowed: u32) -> u32 {
+fn cap(wanted: NonZeroU32, descriptors: Option<&DescriptorBudget>) -> u32 {
+    let allowed = descriptors.map_or(u32::MAX, DescriptorBudget::max_admitted);
     if wanted.get() > allowed && wanted != NonZeroU32::MAX {
         warn!("the limit on open files allows {allowed} sessions, not {wanted}");
     }

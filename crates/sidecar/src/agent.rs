@@ -61,9 +61,11 @@ pub use self::connections::inspect;
 pub use self::control::Successor;
 use self::control::{Claim, ControlSocket};
 pub use self::error::{AgentError, HandoverError};
+use self::handover::InProcess;
 use self::handover::channel::Channel;
+use self::handover::link::Links;
 use self::handover::message::SocketUse;
-use self::handover::predecessor::{Request, hand_over};
+use self::handover::predecessor::{Recipient, Request, hand_over};
 use self::handover::successor::{Offer, start_roles};
 pub use self::monitor::{Monitor, NotReady};
 pub use self::name::RoleName;
@@ -154,6 +156,7 @@ impl Agent {
         let context = RoleContext {
             threads: RelayThreads::start(relaying.threads).map_err(Error::Threads)?,
             stop: CancellationToken::new(),
+            links: Links::default(),
             is_monitored: admin.is_some(),
             admin: admin.as_ref().and_then(|socket| socket.local_addr().ok()),
             labels_roles,
@@ -200,15 +203,21 @@ impl Agent {
         }
         let (predecessor_end, successor_end) = Channel::pair().map_err(HandoverError::from)?;
         let mut sockets = Sockets::with_activated(self.activated.clone());
+        let in_process = InProcess::default();
         let give = async {
-            Ok(hand_over(Request::read(predecessor_end).await, &outgoing, Vec::new()).await?)
+            let recipient = Recipient::Reload(in_process.clone());
+            Ok(hand_over(Request::read(predecessor_end).await, &outgoing, recipient).await?)
         };
         let take = async {
             let mut offer = Offer::ask(successor_end, &mut sockets).await?;
-            offer.is_own = true;
+            offer.in_process = Some(in_process.clone());
             start_roles(specs, &self.context, &mut sockets, Some(offer)).await
         };
         let (started, handed) = try_join(take, give).await?;
+        let pair = |(index, new): (usize, _)| Some((outgoing.get(index)?.clone(), new));
+        self.context
+            .links
+            .replace_roles(&Vec::from_iter(started.replacements.into_iter().filter_map(pair)));
         let changes = Changes {
             unchanged: kept.len(),
             added: started.roles.len() - handed.roles,
@@ -249,8 +258,11 @@ impl Agent {
         let control = self.control.iter().map(|socket| (SocketUse::Control, socket.as_fd()));
         let admin = self.admin.iter().map(|socket| (SocketUse::Admin, socket.as_fd()));
         let activated = self.activated.iter().map(|socket| (SocketUse::Activated, socket.as_fd()));
-        let sockets = control.chain(admin).chain(activated).collect();
-        let handed = hand_over(successor.request, &self.roles, sockets).await?;
+        let recipient = Recipient::Process(
+            control.chain(admin).chain(activated).collect(),
+            self.context.links.clone(),
+        );
+        let handed = hand_over(successor.request, &self.roles, recipient).await?;
         self.tasks.push(handed.task);
         self.control.take().into_iter().for_each(|mut socket| socket.set_owned(false));
         self.admin = None;

@@ -16,7 +16,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use zklb_balance::{Steering, write_gap};
-use zklb_server::extension::{PeerReader, ServerHandle, ServerStatus, Stage};
+use zklb_server::extension::{Health, PeerReader, ServerHandle, ServerStatus, Stage};
 
 /// The least time between two reviews of the weight.
 const MIN_PERIOD: Duration = Duration::from_secs(1);
@@ -81,7 +81,12 @@ impl Responder {
 }
 
 async fn answer_all(server: &ServerHandle, listener: &TcpListener, percent: &AtomicU8) {
-    let started = async { tokio::join!(server.settings_loaded(), server.healthy()) };
+    let started = async {
+        tokio::join!(
+            server.settings_loaded(),
+            server.until_health(|health| *health != Health::Unknown)
+        )
+    };
     let _ = timeout(STARTUP_WAIT, started).await;
     loop {
         let Ok((mut socket, _)) = listener.accept().await else {
@@ -93,8 +98,8 @@ async fn answer_all(server: &ServerHandle, listener: &TcpListener, percent: &Ato
     }
 }
 
-/// HAProxy keeps an agent's `down` or `drain` until the agent takes it back, and this process cannot know what an earlier
-/// one has said. So every line states both the drain and the health.
+/// HAProxy keeps an agent's `down` or `drain` until the agent takes it back, and this process cannot know what an
+/// earlier one has said. So every line states both the drain and the health.
 fn answer(status: ServerStatus, percent: u8) -> String {
     let percent = if status.is_full { 0 } else { percent };
     let order = if status.is_draining { "drain" } else { "ready" };

@@ -51,6 +51,9 @@ pub enum Error {
     /// The kernel does not list its sockets.
     #[error("cannot ask the kernel for its sockets: {0}")]
     Diagnostics(io::Error),
+    /// A text is no [`CheckUrl`](crate::CheckUrl), for this reason.
+    #[error("{0}")]
+    CheckUrl(&'static str),
     /// A listener is to rebalance streams, and has no protocol in which to ask its clients to leave.
     #[error("a listener can rebalance streams only if it is given their protocol")]
     ConsentWithoutProtocol,

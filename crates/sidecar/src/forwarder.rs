@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use zklb_log::warn;
 use zklb_net::sys::{self, DescriptorBudget, TcpListener, Traffic};
+use zklb_protocols::StreamProtocol;
 use zklb_registry::Address;
 use zklb_server::extension::{ServerHandle, StreamOptions, StreamServer, UnboundStreamServer};
 use zklb_server::{BindError, Builder, Monitor};
@@ -20,6 +21,7 @@ use crate::error::Error;
 use crate::forwarder::handler::{Access, Handler};
 use crate::forwarder::streams::Streams;
 use crate::health::Check;
+use crate::health::checker::Checker;
 use crate::health::probe::Prober;
 use crate::relay::jobs::OwnedJobs;
 use crate::relay::settings::Relaying;
@@ -34,7 +36,8 @@ pub struct Forwarder {
     server: StreamServer,
     handler: Handler,
     jobs: OwnedJobs,
-    check: Check,
+    prober: Prober,
+    pub(crate) checker: Checker,
 }
 
 /// The settings of a [`Forwarder`] that a framed server does not have.
@@ -82,21 +85,17 @@ impl Forwarder {
         self.handler.streams.clone()
     }
 
-    /// Stays registered and admits streams whenever the program is up, until `stop` completes. It then waits for its
+    /// Stays registered, and admits streams whenever the program is up, until `stop` completes. It then waits for its
     /// streams until the drain timeout, and resets those that are left.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
         let handle = self.handle();
         let streams = self.streams();
-        let Self { server, handler, jobs: _jobs, check } = self;
-        let prober = Prober::new(handler.access.program.clone(), streams.preamble(None));
-        let report = |health, keepalive_trigger| {
-            handle.set_health(health);
-            streams.set_keepalive_trigger(keepalive_trigger);
-        };
+        let Self { server, handler, jobs: _jobs, prober, checker } = self;
+        let report = |keepalive_trigger| streams.set_keepalive_trigger(keepalive_trigger);
         tokio::select! {
             // Boxed, or its depth would count against the compiler's recursion limit in whoever awaits a forwarder.
             () = Box::pin(server.serve(handler, stop)) => {}
-            never = check.run(&prober, report) => match never {},
+            never = checker.run(&prober, &handle, report) => match never {},
         }
     }
 }
@@ -167,6 +166,7 @@ impl ForwarderBuilder {
             server = server.rebalance_streams(true);
         }
         let restricts_clients = server.restricts_clients();
+        let protocol = server.chosen_protocol();
         let access = Access {
             program: self.program.clone(),
             accepts_proxy: self.accepts_proxy,
@@ -179,7 +179,7 @@ impl ForwarderBuilder {
         };
         let server = UnboundStreamServer::new(server, options, port).await?;
         access.check_exposure(server.address())?;
-        Ok(UnboundForwarder { server, access, restricts_clients, settings: self.clone() })
+        Ok(UnboundForwarder { server, access, restricts_clients, protocol, settings: self.clone() })
     }
 
     /// Whether it takes clients that send no hello. Such a forwarder closes its port while it is out of service.
@@ -197,6 +197,7 @@ pub(crate) struct UnboundForwarder {
     server: UnboundStreamServer,
     access: Access,
     restricts_clients: bool,
+    protocol: Option<StreamProtocol>,
     settings: ForwarderBuilder,
 }
 
@@ -211,7 +212,7 @@ impl UnboundForwarder {
         socket: TcpListener,
         threads: Arc<RelayThreads>,
     ) -> Result<Forwarder, Error> {
-        let Self { server, access, restricts_clients, settings } = self;
+        let Self { server, access, restricts_clients, protocol, settings } = self;
         let ForwarderBuilder { program, is_plain, check, proxy_protocol, relaying, .. } = settings;
         let budget =
             DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
@@ -225,8 +226,10 @@ impl UnboundForwarder {
         }
         rule_out_loop(address, &program)?;
         let jobs = OwnedJobs::new(threads);
-        let streams = Streams::new(jobs.jobs.clone(), program, relaying, proxy_protocol);
-        Ok(Forwarder { server, handler: Handler { access, streams }, jobs, check })
+        let streams = Streams::new(jobs.jobs.clone(), program.clone(), relaying, proxy_protocol);
+        let prober = Prober::new(program, protocol, streams.preamble(None));
+        let checker = Checker { check, ..Checker::default() };
+        Ok(Forwarder { server, handler: Handler { access, streams }, jobs, prober, checker })
     }
 }
 

@@ -1,64 +1,114 @@
 //! Active health checks of a program.
 //!
-//! [`probe`] makes one check, and [`tracker`] decides from a series of them whether the program is up. A check that
-//! this machine cannot make, for lack of descriptors, ports or a name server, leaves the health as it was.
+//! A [`Check`] has the settings. [`probe`] makes one check, [`tracker`] decides from a series of them whether the
+//! program is up, and [`checker`] runs the two for a server. A check that this machine cannot make, for lack of
+//! descriptors, ports or a name server, leaves the health as it was.
 
+pub(crate) mod checker;
+mod command;
+mod error;
+mod exchange;
+mod http;
 mod mismatch;
+mod mqtt;
 pub(crate) mod probe;
 mod tracker;
+mod url;
 
-use std::convert::Infallible;
+use std::fmt;
 use std::num::NonZeroU32;
 use std::time::Duration;
-use std::{fmt, mem};
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep};
-use zklb_log::{info, warn};
-use zklb_net::KeepaliveTrigger;
 use zklb_registry::settings::{
     CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_PASSES, CHECK_TIMEOUT,
 };
-use zklb_server::extension::Health;
 
-use self::probe::{ProbeError, Prober};
-use self::tracker::HealthTracker;
+pub use self::url::CheckUrl;
 
-/// A program's health check. By default it only asks the kernel whether the port is open. On Linux the program
-/// does not see that, and a frozen one passes.
+/// A program's health check.
+///
+/// If the server has a [`stream_protocol`](zklb_server::Builder::stream_protocol), the default check speaks it: it asks
+/// gRPC's health service, sends an MQTT CONNECT, or makes an HTTP request. Otherwise it is a check of
+/// [the port](Self::tcp).
 #[derive(Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Check {
-    pub(crate) send: Bytes,
-    pub(crate) expect: Bytes,
-    pub(crate) timeout: Duration,
+    method: Method,
+    timeout: Duration,
     interval: Duration,
     failures: NonZeroU32,
     passes: NonZeroU32,
+    on_down: OnDown,
+}
+
+/// What one check does.
+#[derive(Clone, PartialEq, Eq)]
+enum Method {
+    ByProtocol,
+    Tcp,
+    Exchange { send: Bytes, expect: Bytes },
+    Http(CheckUrl),
+    Command(String),
+}
+
+/// What becomes of the open streams when a program goes down.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnDown {
+    /// They stay. While another server is up, those of gRPC and HTTP/2 are asked to move if that loses nothing.
+    #[default]
+    Keep,
+    /// They are reset: by a forwarder itself, or by the listeners of an observed program.
+    Close,
 }
 
 impl Default for Check {
     fn default() -> Self {
         Self {
-            send: Bytes::new(),
-            expect: Bytes::new(),
+            method: Method::ByProtocol,
             timeout: (CHECK_TIMEOUT.default)(),
             interval: (CHECK_INTERVAL.default)(),
             failures: (CHECK_FAILURES.default)(),
             passes: (CHECK_PASSES.default)(),
+            on_down: OnDown::Keep,
         }
     }
 }
 
 impl Check {
+    /// Only asks the kernel whether the port is open. On Linux the program does not see that, and a frozen one passes.
+    pub fn tcp(self) -> Self {
+        Self { method: Method::Tcp, ..self }
+    }
+
     /// Sends these bytes to the program. The check then passes only if the program answers.
     pub fn send(self, bytes: impl Into<Bytes>) -> Self {
-        Self { send: bytes.into(), ..self }
+        let (_, expect) = self.exchange();
+        Self { method: Method::Exchange { send: bytes.into(), expect }, ..self }
     }
 
     /// Requires these bytes somewhere in the first 16 KiB that the program sends.
     pub fn expect(self, bytes: impl Into<Bytes>) -> Self {
-        Self { expect: bytes.into(), ..self }
+        let (send, _) = self.exchange();
+        Self { method: Method::Exchange { send, expect: bytes.into() }, ..self }
+    }
+
+    /// Requires a status from 200 to 399 for a GET of `url`. If that is on another port, the program's own must be
+    /// open too.
+    pub fn http(self, url: CheckUrl) -> Self {
+        Self { method: Method::Http(url), ..self }
+    }
+
+    /// Requires that the program's port is open, and that `sh -c` runs `command` with the status 0. The command finds
+    /// the program's address in `ZKLB_PROGRAM`, `ZKLB_PROGRAM_HOST` and `ZKLB_PROGRAM_PORT`.
+    pub fn command(self, command: impl Into<String>) -> Self {
+        Self { method: Method::Command(command.into()), ..self }
+    }
+
+    /// What becomes of the open streams when the program goes down. By default they stay.
+    pub fn on_down(self, on_down: OnDown) -> Self {
+        Self { on_down, ..self }
     }
 
     /// How long one check may take. The default is 1 s.
@@ -82,55 +132,16 @@ impl Check {
         Self { passes, ..self }
     }
 
-    /// Checks the program for ever. After each check it reports the health, and whether the failure is a reason to
-    /// probe the open connections with keepalives.
-    pub(crate) async fn run(
-        &self,
-        prober: &Prober,
-        report: impl Fn(Health, KeepaliveTrigger),
-    ) -> Infallible {
-        let program = &prober.program;
-        let mut tracker = HealthTracker::new(self.failures, self.passes);
-        let mut has_warned = false;
-        loop {
-            match prober.probe(self).await {
-                Err(error) if error.is_inconclusive() => {
-                    if !mem::replace(&mut has_warned, true) {
-                        warn!(
-                            "this machine cannot check {program}, so its health stays as it was: {error}"
-                        );
-                    }
-                }
-                outcome => {
-                    has_warned = false;
-                    if tracker.record(outcome.is_ok(), Instant::now().into()) {
-                        match &outcome {
-                            Ok(()) => info!("{program} is up"),
-                            Err(cause) => warn!(
-                                "{program} is down, and withdrawn until it {}: {cause}",
-                                tracker.recovery_condition()
-                            ),
-                        }
-                    }
-                    let (health, keepalive_trigger) = match outcome {
-                        _ if tracker.is_up() => (Health::Up, KeepaliveTrigger::None),
-                        Err(ProbeError::Silent(_)) => {
-                            (Health::Unresponsive, KeepaliveTrigger::None)
-                        }
-                        Err(ProbeError::Connect(error)) => {
-                            (Health::Failing, KeepaliveTrigger::after(&error))
-                        }
-                        _ => (Health::Failing, KeepaliveTrigger::None),
-                    };
-                    report(health, keepalive_trigger);
-                }
-            }
-            sleep(self.interval).await;
+    /// What the check sends and expects so far.
+    fn exchange(&self) -> (Bytes, Bytes) {
+        match &self.method {
+            Method::Exchange { send, expect } => (send.clone(), expect.clone()),
+            _ => (Bytes::new(), Bytes::new()),
         }
     }
 }
 
-/// Leaves out what is sent, which may hold a password, and what is expected, which may repeat it.
+/// Leaves out the method, which may hold a password.
 impl fmt::Debug for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Check").field("timeout", &self.timeout).finish_non_exhaustive()

@@ -2,7 +2,7 @@
 //!
 //! A [`Listener`] runs beside the clients, and relays each of their connections to the least loaded
 //! server. Beside each server runs a [`Forwarder`], which stands in front of it, or an [`Observer`],
-//! which only counts its connections. Both withdraw the server while it fails its [`Check`].
+//! which only counts its connections. Both publish the server as down while it fails its [`Check`].
 //!
 //! ```no_run
 //! use zklb_sidecar::client::{Client, Service};
@@ -36,7 +36,7 @@ mod self_dial;
 
 pub use error::Error;
 pub use forwarder::{Forwarder, ForwarderBuilder};
-pub use health::Check;
+pub use health::{Check, CheckUrl, OnDown};
 pub use listener::{Listener, ListenerBuilder};
 pub use observer::Observer;
 pub use relay::settings::Relaying;

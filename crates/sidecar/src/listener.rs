@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::FusedFuture;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use zklb_client::relay::{Options, RelayConnector};
 use zklb_client::{Builder, Monitor};
 use zklb_log::{info, plural, warn};
@@ -76,8 +76,8 @@ impl ListenerBuilder {
         Self { protocol: protocol.into(), ..self }
     }
 
-    /// Consents to moves for balance that can lose something, as any move of a WebSocket or an MQTT client can. It needs
-    /// a [protocol](Self::protocol). An observer's own consent has the same effect.
+    /// Consents to moves for balance that can lose something, as any move of a WebSocket or an MQTT client can. It
+    /// needs a [protocol](Self::protocol). An observer's own consent has the same effect.
     pub fn rebalance_streams(self, rebalances_streams: bool) -> Self {
         Self { rebalances_streams, ..self }
     }
@@ -126,7 +126,6 @@ impl ListenerBuilder {
         }
         let budget =
             DescriptorBudget::for_relay(threads.count()).map_err(BindError::Descriptors)?;
-        let max_streams = budget.connections.min(Semaphore::MAX_PERMITS) as u32;
         let local_addr = socket.local_addr().map_err(BindError::Listener)?;
         if allowed.is_none() && !local_addr.ip().to_canonical().is_loopback() {
             warn!(
@@ -158,6 +157,7 @@ impl ListenerBuilder {
             connector,
             relaying,
             protocol,
+            allows_loss: rebalances_streams,
             has_seen_unfollowed: false.into(),
             proxy_protocol,
             allowed,
@@ -168,8 +168,7 @@ impl ListenerBuilder {
             port: Arc::downgrade(&socket),
             connector: shared.connector.clone(),
             shared: Arc::downgrade(&shared),
-            max_streams,
-            permits: Semaphore::new(max_streams as usize).into(),
+            descriptors: budget,
             jobs: jobs.jobs.clone(),
         };
         Ok(Listener {
@@ -225,7 +224,7 @@ impl Listener {
             shared,
             searches,
         } = self;
-        let Handover { stage, permits, jobs, .. } = &handover;
+        let Handover { stage, descriptors, jobs, .. } = &handover;
         let mut stop = pin!(stop.fuse());
         let is_open = watch::Sender::new(true);
         let accept = async {
@@ -234,7 +233,7 @@ impl Listener {
             jobs.start(AcceptLoop::new(
                 accepting,
                 shared.clone(),
-                permits.clone(),
+                descriptors.clone(),
                 is_open.subscribe(),
             ));
             info!("listening on {local_addr}");
@@ -251,7 +250,10 @@ impl Listener {
             is_open.closed().await;
             drop(socket);
             if !stop.is_terminated() {
-                stop.await;
+                tokio::select! {
+                    () = stop => {}
+                    never = handover.retire() => match never {},
+                }
             }
             info!("stopping, with {} to wait for", plural(handover.connections(), "stream"));
             handover.drain(drain_timeout).await;

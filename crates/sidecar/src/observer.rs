@@ -16,11 +16,12 @@ use tokio::time::timeout;
 use zklb_log::info;
 use zklb_net::{is_local, resolve};
 use zklb_registry::Address;
-use zklb_server::extension::{ExternalServer, Health, ServerHandle};
+use zklb_server::extension::{ExternalServer, ServerHandle};
 use zklb_server::{Builder, Monitor};
 
 use crate::error::Error;
 use crate::health::Check;
+use crate::health::checker::Checker;
 use crate::health::probe::Prober;
 use crate::observer::counter::Counter;
 
@@ -44,13 +45,13 @@ const ADDRESS_WAIT: Duration = Duration::from_secs(3);
 #[must_use]
 pub struct Observer {
     server: ExternalServer,
-    check: Check,
+    pub(crate) checker: Checker,
     counter: Counter,
 }
 
 impl Observer {
-    /// An observer of the program that listens at `program`. It refuses settings of `server` that are for listening or for
-    /// requests. The cap is kept by listeners, and those that follow the protocol also move the connections.
+    /// An observer of the program that listens at `program`. It refuses settings of `server` that are for listening or
+    /// for requests. The cap is kept by listeners, and those that follow the protocol also move the connections.
     pub async fn new(program: Address, server: Builder) -> Result<Self, Error> {
         let found = resolve(&program).await;
         let found = found.map_err(|cause| Error::Lookup { program: program.clone(), cause })?;
@@ -61,18 +62,19 @@ impl Observer {
         let address = local.ok_or_else(|| Error::Remote(program.clone()))?;
         let name = Some(program.host().clone()).filter(|host| host.ip().is_none());
 
-        let counter =
-            Counter { program: address, prober: Prober::new(program, Bytes::new()).into() };
+        let prober = Prober::new(program, server.chosen_protocol(), Bytes::new());
+        let counter = Counter { program: address, prober: prober.into() };
         let server = ExternalServer::new(server, address, name)?;
         // The first record must not call a busy program empty.
         let first = counter.count(false).await.map_err(Error::Diagnostics)?;
         server.counted(first.count.connections, first.revision);
-        Ok(Self { server, check: Check::default(), counter })
+        Ok(Self { server, checker: Checker::default(), counter })
     }
 
     /// The program's health check. It goes to the advertised address, as clients do.
-    pub fn check(self, check: Check) -> Self {
-        Self { check, ..self }
+    pub fn check(mut self, check: Check) -> Self {
+        self.checker.check = check;
+        self
     }
 
     /// Its metrics and readiness, in which a connection is a session.
@@ -84,15 +86,15 @@ impl Observer {
         self.server.handle()
     }
 
-    /// Keeps the program registered while it is up, until `stop` completes. The record then says
+    /// Keeps the program registered, with its health, until `stop` completes. The record then says
     /// `draining` until the connections have gone, or until the drain timeout. Listeners that have no other
     /// server go on using the program.
     pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let Self { server, check, counter } = self;
+        let Self { server, checker, counter } = self;
         info!("observing {}", counter.prober.program);
         tokio::select! {
             () = server.serve(stop) => {}
-            never = check_advertised(&check, &counter, &server) => match never {},
+            never = check_advertised(&checker, &counter, &server) => match never {},
             never = counter.keep(&server) => match never {},
         }
     }
@@ -100,7 +102,11 @@ impl Observer {
 
 /// Checks the program where clients will dial it. A program that serves only loopback would pass a check of
 /// `0.0.0.0`, and refuse every client.
-async fn check_advertised(check: &Check, counter: &Counter, server: &ExternalServer) -> Infallible {
+async fn check_advertised(
+    checker: &Checker,
+    counter: &Counter,
+    server: &ExternalServer,
+) -> Infallible {
     let handle = server.handle();
     let mut advertised = server.advertised();
     let _ = timeout(ADDRESS_WAIT, advertised.wait_for(Option::is_some)).await;
@@ -111,8 +117,8 @@ async fn check_advertised(check: &Check, counter: &Counter, server: &ExternalSer
         let prober = counter.prober.through(target.clone());
         let has_moved = |now: &Option<Address>| now.as_ref().is_some_and(|now| *now != target);
         tokio::select! {
-            never = check.run(&prober, |health, _| handle.set_health(health)) => match never {},
-            Ok(_) = advertised.wait_for(has_moved) => handle.set_health(Health::Failing),
+            never = checker.run(&prober, &handle, drop) => match never {},
+            Ok(_) = advertised.wait_for(has_moved) => {}
         }
     }
 }

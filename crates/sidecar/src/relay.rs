@@ -3,6 +3,9 @@
 //! An end of input passes on as one, and the other direction goes on. A failure passes on as a reset,
 //! after the bytes that came before it.
 //!
+//! A peer that has ended its output may be reading still, or may have closed its socket. Only its kernel knows, and
+//! resets the connection once it has forgotten a closed one. So keepalive goes on probing such a peer.
+//!
 //! A relay runs on an [event loop](event_loop), not as a tokio task. Its [`Guard`] ties it to the listener or
 //! forwarder that owns it, and may have a protocol's follower that the bytes must pass.
 
@@ -63,6 +66,8 @@ pub(crate) struct Relay<T: Guard> {
     keepalive: Keepalives,
     /// Set once a socket has failed, with the time until which the other peer may take the last bytes.
     failure: Option<(Failure, Instant)>,
+    /// Set once bytes have gone to a peer whose own output had ended, and which may therefore not have read them.
+    was_written_to_after_end: bool,
     pub(crate) history: History,
     /// The first cause that the stream has had to end.
     ending: Option<Ending>,
@@ -86,6 +91,7 @@ impl<T: Guard> Relay<T> {
             flows: PerPeer { client: Flow::new(from_client), server: Flow::new(from_server) },
             keepalive: Keepalives::new(settings.keepalive),
             failure: None,
+            was_written_to_after_end: false,
             history,
             ending: None,
             is_released: false,
@@ -149,6 +155,7 @@ impl<T: Guard> Relay<T> {
         if flow.has_ended {
             self.history.first_to_close.get_or_insert(from);
         }
+        self.was_written_to_after_end |= read > 0 && self.flows[from.other()].has_ended;
         match from {
             Peer::Client => self.count_bytes(Volume::incoming(read), cx.now),
             Peer::Server => self.count_bytes(Volume::outgoing(written), cx.now),
@@ -204,12 +211,12 @@ impl<T: Guard> Relay<T> {
         }
         // The bytes of one direction can make an insertion due in the other.
         has_more |= insertion_at.is_some_and(|at| at <= cx.now);
-        let awaited = PerPeer {
-            client: self.flows.client.awaits_source(),
-            server: self.flows.server.awaits_source(),
+        let all_read = PerPeer {
+            client: !self.flows.client.has_output(),
+            server: !self.flows.server.has_output(),
         };
         let trigger = self.guard.keepalive_trigger();
-        let keepalive_at = self.keepalive.update(&self.ends, awaited, trigger, cx.now);
+        let keepalive_at = self.keepalive.update(&self.ends, all_read, trigger, cx.now);
         let alarms = [keepalive_at, insertion_at, closes_at.filter(|at| *at > cx.now)];
         Ok(if has_more { Next::Again } else { Next::Wait(alarms.into_iter().flatten().min()) })
     }
@@ -239,14 +246,23 @@ impl<T: Guard> Relay<T> {
         })
     }
 
-    fn fail(&mut self, failure: Failure, now: Instant) {
+    fn fail(&mut self, failure: Failure, now: Instant) -> Next {
         let Failure { peer, cause } = failure;
+        // A keepalive has found that a peer closed its socket when it ended its output. Nothing has been lost either
+        // way, and a reset would discard what the other peer has yet to read.
+        let has_closed = cause == ErrorKind::BrokenPipe
+            && self.flows[peer].has_ended
+            && self.keepalive.may_have_probed(now - self.history.active_at);
+        if has_closed && !self.was_written_to_after_end && self.ends[peer.other()].is_flushed() {
+            return self.end_in_order(Ending::Closed(as_logged(peer)));
+        }
         let is_server_dead = peer == Peer::Server && self.guard.failed(cause);
         self.ending = Some(match is_server_dead {
             true => Ending::ServerDead,
             false => self.history.ending_of_failure(peer, cause),
         });
         self.failure = Some((failure, now + LINGER));
+        Next::Again
     }
 
     /// Passes on what a peer sent before it failed, which can still be read.
@@ -286,10 +302,7 @@ impl<T: Guard> Job for Relay<T> {
         }
         let next = match self.failure {
             Some((failure, until)) => self.pass_last_bytes(failure, until, cx),
-            None => self.pass_both(cx).unwrap_or_else(|failure| {
-                self.fail(failure, cx.now);
-                Next::Again
-            }),
+            None => self.pass_both(cx).unwrap_or_else(|failure| self.fail(failure, cx.now)),
         };
         let watch = |peer| self.ends[peer].watch(peer, cx).is_ok();
         if next == Next::Done || Peer::BOTH.into_iter().all(watch) {
@@ -316,18 +329,27 @@ impl<T: Guard> Job for Relay<T> {
 
 impl<T: Guard> Drop for Relay<T> {
     fn drop(&mut self) {
+        let ending = self.ending.or_else(|| self.guard.cause_to_reset());
+        // All that the server has sent is in the client's socket. Unless that is reset, the kernel goes on delivering
+        // it.
+        self.ends.client.ends_in_order |= matches!(ending, None | Some(Ending::DrainTimeout))
+            && self.flows.server.has_ended
+            && self.ends.client.is_flushed()
+            && !self.was_written_to_after_end;
         if self.is_released || !access::is_enabled() {
             return;
         }
-        let ending =
-            match self.ending.or_else(|| self.guard.cause_to_reset()) {
-                Some(
-                    Ending::Closed(access::Peer::Client) | Ending::Reset(access::Peer::Client),
-                ) if self.guard.is_leaving() => Ending::Moved,
-                Some(ending) => ending,
-                // A sidecar drops its jobs when its drain is over.
-                None => Ending::DrainTimeout,
-            };
+        let ending = match ending {
+            // A WebSocket's server hangs up first, once it has had the client's answer to the goodbye.
+            Some(Ending::Closed(_) | Ending::Reset(access::Peer::Client))
+                if self.guard.is_leaving() =>
+            {
+                Ending::Moved
+            }
+            Some(ending) => ending,
+            // A sidecar drops its jobs when its drain is over.
+            None => Ending::DrainTimeout,
+        };
         access::record(&self.connection(), ending);
     }
 }

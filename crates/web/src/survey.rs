@@ -2,17 +2,18 @@
 //!
 //! A survey polls, because a watch on the records would be woken by every change of a count.
 
+mod server;
+
 use std::collections::HashMap;
-use std::num::NonZeroU32;
 
 use futures_util::future::try_join_all;
-use serde::ser::SerializeStruct;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 use zklb_election::Observer;
 use zklb_registry::{
-    Address, Entry, Error, Folder, KeptOrder, ListenerRecord, Listeners, Locality, Protocol,
-    Registry, Service, State,
+    Address, Error, Folder, KeptOrder, ListenerRecord, Listeners, Locality, Registry, Service,
 };
+
+pub use self::server::ServerStatus;
 
 /// One service at one moment. Scripts rely on the JSON of these fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -34,6 +35,13 @@ pub struct ServiceStatus {
     pub listeners: Vec<ListenerStatus>,
     /// Why ZooKeeper does not show all of it.
     pub error: Option<String>,
+}
+
+impl ServiceStatus {
+    /// Whether ZooKeeper has nothing at all to show of it.
+    pub fn is_blank(&self) -> bool {
+        *self == Self { service: self.service.clone(), ..Self::default() }
+    }
 }
 
 /// What a listener or a connector publishes about itself.
@@ -58,111 +66,6 @@ impl ListenerStatus {
             listen: listen.as_ref().map(Address::to_string),
             admin: admin.as_ref().map(Address::to_string),
         }
-    }
-}
-
-/// One server's record.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ServerStatus {
-    /// The name of its znode.
-    pub id: String,
-    /// Its host.
-    pub address: String,
-    /// Its port.
-    pub port: u16,
-    /// Its host and port, as a client dials them.
-    pub endpoint: String,
-    /// The IP address of the only host that can use it, if it is on loopback and ZooKeeper is not.
-    pub loopback_host: Option<String>,
-    /// Its open connections, including seats, which are places reserved for clients that are still choosing a server.
-    pub connections: u32,
-    /// The connections that no longer count as load, though something still runs on them.
-    pub finishing: u32,
-    /// The most connections that it admits.
-    pub max_connections: Option<u32>,
-    /// Its capacity relative to its peers.
-    pub weight: NonZeroU32,
-    /// The percentage of its weight that counts. It is under 100 during a slow start.
-    pub ramp: u8,
-    /// The zone in which it runs.
-    pub zone: Option<String>,
-    /// Whether it takes new sessions.
-    pub state: State,
-    /// The protocol that it speaks.
-    pub protocol: Protocol,
-    /// Whether it takes only TLS.
-    pub tls: bool,
-    /// The program behind it, if it is a forwarder.
-    pub program: Option<String>,
-    /// Whether it publishes a count. If not, `connections` is 0 and means nothing, and its JSON is null.
-    pub is_counted: bool,
-    /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
-    pub traffic: Option<u64>,
-    /// Where its metrics are, as `host:port`.
-    pub admin: Option<String>,
-}
-
-impl ServerStatus {
-    fn of(Entry { id, record, .. }: &Entry, locality: &Locality) -> Self {
-        // Another host's loopback address is left out. Whoever scraped it would get the metrics of a process on their
-        // own host.
-        let admin =
-            record.admin.as_ref().filter(|it| !it.host().is_loopback() || locality.reaches(record));
-        Self {
-            id: id.clone(),
-            address: record.address.host().as_str().into(),
-            port: record.address.port(),
-            endpoint: record.address.to_string(),
-            loopback_host: record.loopback.as_ref().and_then(|it| Some(it.host.ip()?.to_string())),
-            connections: record.connections,
-            finishing: record.finishing,
-            max_connections: record.max_connections,
-            weight: record.weight,
-            ramp: record.ramp,
-            zone: record.zone.clone(),
-            state: record.state,
-            protocol: record.protocol,
-            tls: record.tls,
-            program: record.program.as_ref().map(Address::to_string),
-            is_counted: record.is_counted(),
-            traffic: record.traffic,
-            admin: admin.map(Address::to_string),
-        }
-    }
-}
-
-// This is not derived, because the value of `connections` depends on another field.
-impl Serialize for ServerStatus {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let finishing = Some(self.finishing).filter(|count| *count > 0);
-        let optional = [
-            finishing.is_some(),
-            self.program.is_some(),
-            self.traffic.is_some(),
-            self.admin.is_some(),
-            self.loopback_host.is_some(),
-        ];
-        let length = 12 + optional.into_iter().map(usize::from).sum::<usize>();
-        let mut fields = serializer.serialize_struct("ServerStatus", length)?;
-        fields.serialize_field("id", &self.id)?;
-        fields.serialize_field("address", &self.address)?;
-        fields.serialize_field("port", &self.port)?;
-        fields.serialize_field("endpoint", &self.endpoint)?;
-        fields.serialize_field("connections", &self.is_counted.then_some(self.connections))?;
-        fields.serialize_field("max_connections", &self.max_connections)?;
-        fields.serialize_field("weight", &self.weight)?;
-        fields.serialize_field("ramp", &self.ramp)?;
-        fields.serialize_field("zone", &self.zone)?;
-        fields.serialize_field("state", &self.state)?;
-        fields.serialize_field("protocol", &self.protocol)?;
-        fields.serialize_field("tls", &self.tls)?;
-        finishing.iter().try_for_each(|it| fields.serialize_field("finishing", it))?;
-        self.program.iter().try_for_each(|it| fields.serialize_field("program", it))?;
-        self.traffic.iter().try_for_each(|it| fields.serialize_field("traffic", it))?;
-        self.admin.iter().try_for_each(|it| fields.serialize_field("admin", it))?;
-        self.loopback_host.iter().try_for_each(|it| fields.serialize_field("loopback_host", it))?;
-        fields.end()
     }
 }
 
@@ -220,6 +123,12 @@ impl Survey {
         self.folders = services.iter().map(&mut folder).collect();
         let read = |registry| read_service(registry, &self.folders[name_of(registry)]);
         try_join_all(services.iter().map(read)).await.map_err(SurveyError)
+    }
+
+    /// If no server has ever registered under the surveyed service, returns the names of the other services as a list
+    /// in words, the closest first.
+    pub async fn others_if_unknown(&self) -> Result<Option<String>, SurveyError> {
+        self.registry.others_if_unknown().await.map_err(SurveyError)
     }
 
     /// Ends the ZooKeeper session.

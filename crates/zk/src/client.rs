@@ -28,9 +28,6 @@ use self::credentials::Credentials;
 use self::error::{Error, MultiError};
 use self::types::{CreateMode, Data, Operation, Session, Stat, Watch};
 
-/// The `tracing` target under which the client library logs each of its attempts to connect.
-pub const LIBRARY_LOG_TARGET: &str = "zookeeper_client";
-
 /// How long a close waits for ZooKeeper to confirm it.
 pub(crate) const CLOSE_WAIT: Duration = Duration::from_secs(1);
 

@@ -2,9 +2,9 @@
 //!
 //! This crate serves zklb's other crates. Only what those re-export is kept from release to release.
 //!
-//! A [`Client`] serves one connection. A [`ZooKeeper`] outlasts connections: when one breaks, it tries each node in turn,
-//! with pauses of up to 2 s between rounds, and resumes the session or replaces an expired one. Whatever was reading or
-//! watching then starts over, because the next node may grant another timeout or hold older data.
+//! A [`Client`] serves one connection. A [`ZooKeeper`] outlasts connections: when one breaks, it tries each node in
+//! turn, with pauses of up to 2 s between rounds, and resumes the session or replaces an expired one. Whatever was
+//! reading or watching then starts over, because the next node may grant another timeout or hold older data.
 //!
 //! Several users can [share](ZooKeeper::share) one session, and a [`Lease`] proves that a session has not expired.
 //!
@@ -32,7 +32,7 @@ pub use client::backend::set_backend;
 pub use client::credentials::Credentials;
 pub use client::error::{Error, MultiError};
 pub use client::types::{CreateMode, Data, Event, Operation, Session, Stat, Watch};
-pub use client::{Client, ConnectOptions, Connection, LIBRARY_LOG_TARGET, Reply};
+pub use client::{Client, ConnectOptions, Connection, Reply};
 pub use config::connect_string::ConnectString;
 pub use config::grants::Grants;
 pub use config::path::NodePath;

@@ -25,7 +25,7 @@ use crate::config::path::NodePath;
 use crate::lease::Lease;
 use crate::lease::state::LeaseState;
 pub use crate::session::share::Ephemeral;
-use crate::session::share::Share;
+use crate::session::share::{Ephemerals, Share};
 use crate::session::supervisor::Supervisor;
 
 /// A ZooKeeper session that is reconnected, and replaced when it expires, until it is closed or its
@@ -38,10 +38,12 @@ pub struct ZooKeeper {
     pub(crate) config: Arc<Config>,
     stop: Arc<DropGuard>,
     share: Option<Arc<Share>>,
+    ephemerals: Ephemerals,
 }
 
 impl ZooKeeper {
-    /// Starts connecting in the background, or joins the session of a [shared](Config::shared) `config`. Needs a tokio runtime.
+    /// Starts connecting in the background, or joins the session of a [shared](Config::shared) `config`. Needs a tokio
+    /// runtime.
     pub fn open(config: Config) -> Self {
         Self::join_shared(&config).unwrap_or_else(|| Self::start(config, false))
     }
@@ -61,7 +63,15 @@ impl ZooKeeper {
         let rejection = supervisor.connector.rejection.subscribe();
         zklb_net::sys::spawn(supervisor.run(stop.clone()));
         let stop = Arc::new(stop.drop_guard());
-        Self { client, lease_state, rejection, config, stop, share: None }
+        Self {
+            client,
+            lease_state,
+            rejection,
+            config,
+            stop,
+            share: None,
+            ephemerals: Ephemerals::default(),
+        }
     }
 
     /// Puts `path` below the connect string's chroot. The [`Client`] sees the whole tree, so a missing chroot is

@@ -73,7 +73,7 @@ async fn compare(
     let mut contenders = Vec::new();
     for (who, flags) in [("--protocol", &*format!("--protocol {protocol}")), ("without", "")] {
         let common = format!("--service relay-{} --threads 1", fastrand::u32(..));
-        let flags = format!("{common} {flags} --check-interval 1h");
+        let flags = format!("{common} {flags} --check-tcp --check-interval 1h");
         let forwarder = cluster.forward(program, &flags).await;
         contenders.push((who, forwarder, cluster.listener(&common).await));
     }

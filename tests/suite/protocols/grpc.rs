@@ -71,7 +71,7 @@ async fn an_ordered_drain_waits_for_a_call_that_outlasts_the_drain_timeout() {
     let first = replies.message().await.unwrap().unwrap();
     let (program, _) = first.split_once(' ').unwrap();
 
-    let order = format!("drain 127.0.0.1:{program} --wait --timeout 5m");
+    let order = format!("drain 127.0.0.1:{program} --wait --timeout 5m --force");
     let mut drain = Process::spawn(&mut cluster.command("zklb", &order));
     let is_draining = async || cluster.zklb("status").await.unwrap().contains("draining");
     eventually("the drain", is_draining).await;

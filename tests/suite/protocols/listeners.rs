@@ -104,7 +104,11 @@ impl Played {
     async fn start(cluster: &Cluster, flags: &str) -> Self {
         let port = free_port().unwrap();
         let socket = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
-        Self { port, socket, _observer: cluster.observe(port, flags).await }
+        Self {
+            port,
+            socket,
+            _observer: cluster.observe(port, &format!("--check-tcp {flags}")).await,
+        }
     }
 
     async fn accept(&self) -> TcpStream {

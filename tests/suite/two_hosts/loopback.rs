@@ -65,7 +65,7 @@ async fn one_loopback_address_on_two_hosts_is_two_servers_and_a_kept_drain_holds
         let _programs = tokio::join!(first.redis(6379, ""), second.redis(6379, ""));
         let mut drained = observe(&first, "127.0.0.1:6379").await;
         let id = servers(&cluster).await[0]["id"].as_str().unwrap().to_owned();
-        cluster.zklb(&format!("drain {id} --keep")).await.unwrap();
+        cluster.zklb(&format!("drain {id} --keep --force")).await.unwrap();
         drained.signal(Signal::TERM);
         drained.exit().await;
 

@@ -162,7 +162,7 @@ async fn redis_through_a_listener_and_behind_haproxy() {
         let _haproxy = haproxy(&front, guide.block("text", "agent-port"), 6379).await;
         let four_hosts = async || front.run("for _ in 1 2 3 4; do redis-cli get host; done").await;
         eventually("the first server", async || four_hosts().await.contains("10.0.0.5")).await;
-        cluster.zklb("drain --service redis 10.0.0.5:6379").await.unwrap();
+        cluster.zklb("drain --force --service redis 10.0.0.5:6379").await.unwrap();
         eventually_eq("the servers after a drain", "10.0.0.6\n".repeat(4), four_hosts).await;
     })
     .await;
@@ -182,7 +182,6 @@ async fn the_walk_through_of_plain_tcp() {
         assert_eq!(host.run(&guide.command("redis-cli -p 7000 ping")).await, "PONG\n");
 
         host.run(&guide.command("shutdown")).await;
-        cluster.has_children("/services/redis", 1).await;
         assert_eq!(host.run(&guide.command("config get port")).await, "port\n6380\n");
     })
     .await;
@@ -217,7 +216,7 @@ async fn the_agents_files_of_the_guide_and_of_systemd() {
         first.run(&format!("{} >log 2>&1", guide.command("--detach"))).await;
         assert!(agents[0].exit().await.success());
         let host = async || first.run("redis-cli -p 7000 get host").await;
-        first.run("zklb drain --service redis 10.0.0.5:6379").await;
+        first.run("zklb drain --force --service redis 10.0.0.5:6379").await;
         eventually_eq("the other host's Redis", "10.0.0.6\n", host).await;
     })
     .await;

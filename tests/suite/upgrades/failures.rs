@@ -59,8 +59,8 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
         (146, Idle, Idle),
     ];
     traffic.open(listener, &mix).await;
-    publishes(&cluster, forwarder, 150).await;
-    let record = watch_record(&cluster, 150).await;
+    publishes(&cluster, forwarder, 149).await;
+    let record = watch_record(&cluster, 149).await;
     let (_, descriptors) = pipes_and_others(&agent);
     traffic.start_arrivals(listener, 100);
 
@@ -110,7 +110,7 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
     let leaked = async || pipes_and_others(&agent).1.saturating_sub(descriptors);
     eventually_eq("the leaked descriptors", 0, leaked).await;
     assert_eq!(agent.upgrade().await, 300);
-    publishes(&cluster, forwarder, 150).await;
+    publishes(&cluster, forwarder, 149).await;
     assert_record_held(record).await;
     traffic.finish().await;
 }

@@ -102,8 +102,8 @@ async fn an_agent_of_the_last_release_hands_over_its_streams_even_within_a_frame
     }
     assert_record_held(record).await;
 
-    let _spare = cluster.forward(program_port, "--protocol http2").await;
-    cluster.zklb(&format!("drain 127.0.0.1:{forwarder}")).await.unwrap();
+    let _spare = cluster.forward(program_port, "--protocol http2 --check-tcp").await;
+    cluster.zklb(&format!("drain 127.0.0.1:{forwarder} --force")).await.unwrap();
     let mut connections = Vec::from_iter(connections.into_iter().map(|(connection, _)| connection));
     for connection in &mut connections {
         receives(&mut connection.client, GOAWAY).await;

@@ -137,7 +137,7 @@ async fn a_drain_order_carries_over_and_can_be_taken_back() {
     let listener = cluster.listener("--connect-timeout 1m").await;
     let (_, mut stream) = greeted(listener.port).await.unwrap();
     let state = async || cluster.records().await[0].0["zklb"]["state"].clone();
-    cluster.zklb(&format!("drain 127.0.0.1:{port}")).await.unwrap();
+    cluster.zklb(&format!("drain 127.0.0.1:{port} --force")).await.unwrap();
     eventually_eq("the state", "draining", state).await;
 
     let (before, _) = cluster.records().await.remove(0);

@@ -10,11 +10,20 @@ mod tonic_server;
 pub use clients::Clients;
 pub use fleet::Fleet;
 pub use servers::StockServer;
-pub use tonic_server::serve_tonic;
+pub use tonic_server::{route as answer_grpc_call, serve_tonic};
 
 use std::process::Command;
 
+use crate::system::process::binary_folder;
 use crate::tools::compiled::source;
+
+/// A command that runs `script` of `tests`, with the current libraries that `scripts/test` installs in the target
+/// folder.
+fn current_python(script: &str) -> Command {
+    let mut python = Command::new(binary_folder().join("../grpcio/bin/python"));
+    python.arg(source(script));
+    python
+}
 
 /// A command that runs `script` of `tests`, with the interpreter that sees Debian's packages.
 fn python(script: &str) -> Command {

@@ -278,6 +278,28 @@ impl Breaker {
         self.hang_ups >= rules.dials
     }
 
+    /// Whether hang-ups have opened the breaker, and it has not closed since.
+    pub(crate) fn is_open_for_hang_ups(&self, rules: &BreakerRules) -> bool {
+        self.keeps_hanging_up(rules) && self.state() != BreakerState::Closed
+    }
+
+    /// Opens the breaker as hang-ups would.
+    pub(crate) fn open_for_hang_ups(&mut self, rules: &BreakerRules, now: Instant) {
+        self.hang_ups = rules.dials;
+        self.enter(Phase::Open, now);
+    }
+
+    /// Whether failed dials have opened the breaker, and it has not closed since.
+    pub(crate) fn is_open_for_dials(&self) -> bool {
+        self.opened_by_dials && self.state() != BreakerState::Closed
+    }
+
+    /// Opens the breaker as failed dials would.
+    pub(crate) fn open_for_dials(&mut self, now: Instant) {
+        self.opened_by_dials = true;
+        self.enter(Phase::Open, now);
+    }
+
     /// Closes the breaker if hang-ups opened it.
     pub(crate) fn close_after_hang_ups(&mut self, rules: &BreakerRules, now: Instant) {
         if self.keeps_hanging_up(rules)

@@ -12,6 +12,7 @@
 
 mod breakers;
 mod dials;
+pub(crate) mod memory;
 
 use std::fmt::Display;
 use std::num::NonZeroU32;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use crate::count::Count;
 use crate::faults::breaker::{BreakerRules, BreakerState};
+use crate::faults::recovery::{Census, Recovery, Ticket};
 use crate::placement::policy::Policy;
 use crate::rebalance::offer::Offer;
 use crate::servers::candidate::{Candidate, Membership};
@@ -30,9 +32,6 @@ const REMEMBER_FOR: Duration = Duration::from_secs(5 * 60);
 /// How long a plain server is remembered. Any program may take its port, so this is only long enough for a server
 /// whose ZooKeeper session has expired to register again.
 const REMEMBER_PLAIN_FOR: Duration = Duration::from_secs(5);
-
-/// After an outage of all servers, how long a wave is held back for the rest to follow the first that returns.
-const RECOVERY: Duration = Duration::from_secs(1);
 
 /// The least time between two passes of [`Roster::tick`] over all servers.
 const TICK: Duration = Duration::from_millis(10);
@@ -59,6 +58,8 @@ pub struct Listing<K> {
     pub zone: Option<String>,
     /// Whether the server has stopped taking new connections.
     pub draining: bool,
+    /// Whether it has stopped only because its program is down, and so is expected back.
+    pub is_expected_back: bool,
 }
 
 impl<K> Listing<K> {
@@ -73,6 +74,7 @@ impl<K> Listing<K> {
             cap: None,
             zone: None,
             draining: false,
+            is_expected_back: false,
         }
     }
 }
@@ -113,8 +115,9 @@ pub struct Roster<K> {
     ticked_at: Option<Instant>,
     /// When any server last answered a hello.
     answered_at: Option<Instant>,
-    /// When the first server came back after the latest outage of all.
-    recovered_at: Option<Instant>,
+    /// How many servers of the latest list are [expected back](Listing::is_expected_back). `None` before the first.
+    expected_back: Option<u32>,
+    recovery: Recovery,
     /// What [`Self::take_changes`] returns next.
     changes: Option<Vec<(K, BreakerState)>>,
 }
@@ -138,7 +141,8 @@ impl<K> Roster<K> {
             position: None,
             ticked_at: None,
             answered_at: None,
-            recovered_at: None,
+            expected_back: None,
+            recovery: Recovery::default(),
             changes: None,
         }
     }
@@ -198,12 +202,42 @@ impl<K> Roster<K> {
         self.eligible().next().is_some()
     }
 
-    /// Until when a wave should be held back after an outage of all servers. Without that, the first server to
-    /// answer gets all of it: 300 sessions of 300 in the simulation.
-    pub fn recovering_until(&self, now: Instant) -> Option<Instant> {
-        let is_out = |(_, it): Entry<'_, K>| it.membership == Membership::Listed && !is_healthy(it);
-        let until = self.recovered_at? + RECOVERY;
-        (now < until && self.servers.sampled().any(is_out)).then_some(until)
+    /// Whether the search that has `ticket` should wait a moment, because servers are returning from an outage and
+    /// those that are back have had their share.
+    pub fn should_wait_for_returns(&mut self, ticket: &mut Ticket, now: Instant) -> bool {
+        self.recovery.holds(ticket, now)
+    }
+
+    /// Tells the recovery how many servers there are. A client that has no list yet has seen no outage.
+    fn take_census(&mut self, now: Instant) {
+        let Some(expected_back) = self.expected_back else { return };
+        let mut census = Census { healthy: 0, listed: expected_back };
+        for (_, server) in self.entries().filter(|(_, it)| it.membership == Membership::Listed) {
+            census.listed += 1;
+            census.healthy += u32::from(is_healthy(server));
+        }
+        self.recovery.observe(census, now);
+    }
+
+    /// Takes each server that publishes no count to be as loaded by other processes as its peers are on average. It
+    /// would otherwise seem the emptiest to every process.
+    fn estimate_uncounted(&mut self) {
+        if !self.entries().any(|(_, server)| server.estimate.is_uncounted()) {
+            return;
+        }
+        let mut others = 0.0;
+        let mut capacity = 0.0;
+        for (_, server) in self.entries().filter(|(_, it)| it.estimate.is_known() && is_healthy(it))
+        {
+            others += f64::from(server.estimate.others());
+            capacity += server.summary.capacity;
+        }
+        let load = if capacity > 0.0 { others / capacity } else { 0.0 };
+        self.servers.update_all(|server| {
+            if server.estimate.is_uncounted() {
+                server.estimate.assume_others((load * server.summary.capacity).round() as u32);
+            }
+        });
     }
 
     /// Breakers apply only while they leave at least one healthy server. Otherwise all are ignored, forced ones too.
@@ -240,7 +274,11 @@ impl<K: Ord + Clone> Roster<K> {
                 gone => gone,
             };
         });
-        for Listing { server, incarnation, count, plain, age, cap, zone, draining } in listings {
+        let mut expected_back = 0;
+        for listing in listings {
+            let Listing { server, incarnation, count, plain, age, cap, zone, draining, .. } =
+                listing;
+            expected_back += u32::from(listing.is_expected_back);
             let new = |key: &K| Candidate::new(key.to_string(), now);
             self.servers.upsert(server, new, |server| {
                 if server.incarnation != incarnation {
@@ -257,6 +295,9 @@ impl<K: Ord + Clone> Roster<K> {
                 }
             });
         }
+        self.expected_back = Some(expected_back);
+        self.take_census(now);
+        self.estimate_uncounted();
         if self.fingerprint() != before {
             self.changes.get_or_insert_default();
         }
@@ -291,6 +332,7 @@ impl<K: Ord + Clone> Roster<K> {
             sample.push(server);
         }
         self.servers.set_sample(sample);
+        self.estimate_uncounted();
     }
 
     /// The parts of the list that decide where a session belongs, to compare before and after a change.
@@ -310,6 +352,7 @@ impl<K: Ord + Clone> Roster<K> {
             return;
         }
         self.ticked_at = Some(now);
+        self.take_census(now);
         if self.reconnects_until.take_if(|until| *until <= now).is_some() {
             self.expected_reconnects = 0;
         }

@@ -234,6 +234,14 @@ impl Candidate {
         }
     }
 
+    /// If the server is avoided, has it probed at once, and soon again if that fails.
+    pub(crate) fn hasten_probe(&mut self, now: Instant) {
+        if self.avoided {
+            self.probe_at = now;
+            self.unanswered_probes = 0;
+        }
+    }
+
     /// Records that a probe is being sent, and schedules the next in case it goes unanswered.
     pub(crate) fn probe(&mut self, now: Instant) {
         self.unanswered_probes = self.unanswered_probes.saturating_add(1);

@@ -35,6 +35,8 @@ pub(crate) struct LoadEstimate {
     /// The dials in flight that have written no hello yet, and so cannot be in any count. Telling them apart keeps a
     /// hot key within its hash bound when many processes bring it at once.
     pub(crate) connecting: u32,
+    /// Set if the server's record has no count, as those of other registries have none.
+    is_uncounted: bool,
     /// Kept only for a plain server, which counts a connection some time after it has accepted it.
     history: Option<Box<CountHistory>>,
 }
@@ -54,6 +56,15 @@ impl LoadEstimate {
     /// Whether any count has arrived.
     pub(crate) fn is_known(&self) -> bool {
         self.others.revision > 0
+    }
+
+    pub(crate) fn is_uncounted(&self) -> bool {
+        self.is_uncounted && !self.is_known()
+    }
+
+    /// Puts a guess in the place of the count that the server does not publish.
+    pub(crate) fn assume_others(&mut self, connections: u32) {
+        self.others.connections = connections;
     }
 
     /// Whether other processes have lately been adding to the count.
@@ -112,6 +123,7 @@ impl LoadEstimate {
 
     /// Records a published count of this `age`, unless the same or a later one is known.
     pub(crate) fn read(&mut self, count: Count, age: Duration, now: Instant) {
+        self.is_uncounted = self.is_plain() && count.revision == 0 && count.connections == 0;
         let is_newer = count.revision > self.others.revision || !self.is_known();
         if is_newer && self.refuted != Some(count.revision) {
             self.learn(count, age, now);

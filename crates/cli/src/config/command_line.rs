@@ -9,8 +9,8 @@ use clap::{CommandFactory, FromArgMatches};
 use super::shared::Logging;
 use super::variables;
 
-/// The one parsed flag whose value may contain a password, which an error must not repeat.
-const SECRET_FLAG: &str = "--check-send";
+/// The parsed flags whose values may contain a password, which an error must not repeat.
+const SECRET_FLAGS: [&str; 3] = ["--check-send", "--check-http", "--check-command"];
 
 // This has no doc comment, which clap would take for the description of every command.
 #[derive(clap::Parser)]
@@ -68,10 +68,13 @@ fn without_secrets(error: &clap::Error, text: &str) -> Option<String> {
     let argument = error.get(ContextKind::InvalidArg)?.to_string();
     if error.kind() == ErrorKind::UnknownArgument {
         // The shell splits unquoted text into further arguments.
-        let is_typed = env::args_os().any(|it| it.to_string_lossy().starts_with(SECRET_FLAG));
-        return (is_typed && !argument.starts_with("--"))
-            .then(|| format!("an unexpected argument; put the text of {SECRET_FLAG} in quotes"));
+        let is_typed =
+            |flag: &&str| env::args_os().any(|it| it.to_string_lossy().starts_with(flag));
+        let flag =
+            SECRET_FLAGS.into_iter().find(is_typed).filter(|_| !argument.starts_with("--"))?;
+        return Some(format!("an unexpected argument; put the text of {flag} in quotes"));
     }
-    let cause = error.source().filter(|_| argument.starts_with(SECRET_FLAG))?;
+    let cause =
+        error.source().filter(|_| SECRET_FLAGS.iter().any(|flag| argument.starts_with(flag)))?;
     Some(format!("invalid value for '{argument}': {cause}"))
 }

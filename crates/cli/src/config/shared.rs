@@ -30,6 +30,9 @@ pub(crate) struct ProcessConfig {
     pub(crate) control: Control,
 
     #[command(flatten)]
+    pub(crate) pid_file: PidFilePath,
+
+    #[command(flatten)]
     pub(crate) admin: AdminPort,
 
     #[command(flatten)]
@@ -57,6 +60,14 @@ pub(crate) struct Control {
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Process")]
+pub(crate) struct PidFilePath {
+    /// Keep the id of the process that serves in this file
+    #[arg(long, env = "ZKLB_PID_FILE", value_name = "FILE")]
+    pub(crate) pid_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Process")]
 pub(crate) struct AdminPort {
     /// Serve /metrics, /healthz and /readyz: 9090 on loopback, :9090 on every address
     #[arg(long, env = "ZKLB_ADMIN", value_name = "ADDR", value_parser = values::listening_address)]
@@ -72,6 +83,10 @@ pub(crate) struct AccessLogFile {
 }
 
 impl AccessLogFile {
+    pub(crate) fn is_stdout(&self) -> bool {
+        self.access_log.as_ref().is_some_and(|path| path.as_os_str() == "-")
+    }
+
     /// The caller keeps the log until the last connection has ended.
     pub(crate) fn open(&self) -> anyhow::Result<Option<AccessLog>> {
         self.access_log.as_deref().map(AccessLog::open).transpose()
@@ -79,10 +94,10 @@ impl AccessLogFile {
 }
 
 // This has no doc comment, which clap would take for the description of every command.
-#[derive(Clone, Copy, Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Logging")]
 pub(crate) struct Logging {
-    /// What to log to stderr: off, error, warn, info or debug
+    /// What to log: off, error, warn, info or debug
     #[arg(long, env = "ZKLB_LOG", value_name = "LEVEL", default_value = "info", global = true)]
     pub(crate) log: LevelFilter,
 
@@ -90,6 +105,10 @@ pub(crate) struct Logging {
     #[arg(long, env = "ZKLB_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     #[arg(global = true, ignore_case = true)]
     pub(crate) log_format: Format,
+
+    /// Append the log to this file in place of stderr; SIGUSR1 opens it again
+    #[arg(long, env = "ZKLB_LOG_FILE", value_name = "FILE", global = true)]
+    pub(crate) log_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]

@@ -10,8 +10,9 @@ use super::error::ConfigError;
 
 /// The values of a command line, or of one table of the agent's file, with variables and defaults filled in.
 ///
-/// A setting is *explicit* if it was typed as a flag, or written in the role's own table. A variable, or a key at the top
-/// of the file, is meant for many roles. So it yields to an explicit setting, and is ignored where it does not apply.
+/// A setting is *explicit* if it was typed as a flag, or written in the role's own table. A variable, or a key at the
+/// top of the file, is meant for many roles. So it yields to an explicit setting, and is ignored where it does not
+/// apply.
 ///
 /// In a struct of flags this must be the first field, because the other fields remove their values from the matches.
 #[derive(Debug)]
@@ -44,6 +45,20 @@ impl Sources {
 
     pub(crate) fn is_explicit(&self, setting: &str) -> bool {
         self.explicit.contains(setting)
+    }
+
+    /// The words that would give the typed flags again, for those settings that are `wanted`.
+    pub(crate) fn typed_flags(&self, wanted: impl Fn(&str) -> bool) -> Vec<String> {
+        let mut words = Vec::new();
+        for setting in self.explicit.iter().filter(|setting| wanted(setting)) {
+            let id = setting.replace('-', "_");
+            let is_switch = matches!(self.values.try_get_one::<bool>(&id), Ok(Some(_)));
+            for value in self.values.get_raw(&id).into_iter().flatten() {
+                words.push(format!("--{setting}"));
+                words.extend((!is_switch).then(|| value.to_string_lossy().into()));
+            }
+        }
+        words
     }
 
     /// Whether the setting comes from a flag or a variable, rather than from its default.

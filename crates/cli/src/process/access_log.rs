@@ -9,15 +9,13 @@ use std::mem;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use parking_lot::{Condvar, Mutex};
 use serde::{Serialize, Serializer};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::task::AbortOnDropHandle;
 use zklb_log::access::{self, Connection, Ending};
 use zklb_log::warn;
 
@@ -25,12 +23,19 @@ use self::output::Output;
 
 /// The limit on buffered bytes, which is about 20,000 lines. As much again may be in the write that is under way.
 const MAX_BUFFERED: usize = 4 << 20;
-/// Lines are collected for this long and written together, since waking a thread for each would cost more than the line does.
+/// Lines are collected for this long and written together, since waking a thread for each would cost more than the line
+/// does.
 const BATCH: Duration = Duration::from_millis(50);
 /// How long an exit waits for the last lines to be written.
 const FLUSH_WITHIN: Duration = Duration::from_secs(2);
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
+static QUEUE: OnceLock<Arc<Queue>> = OnceLock::new();
+
+/// Has the file opened again before its next line, if there is an access log.
+pub(crate) fn reopen() {
+    QUEUE.get().inspect(|queue| queue.submit(|work| work.reopen = true));
+}
 
 /// The lines that have been lost to a slow or failing destination.
 pub(crate) fn dropped() -> u64 {
@@ -42,7 +47,6 @@ pub(crate) struct AccessLog {
     queue: Arc<Queue>,
     /// Disconnects when the writer thread has ended.
     finished: mpsc::Receiver<()>,
-    _reopening: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
@@ -89,25 +93,20 @@ pub(crate) fn timestamp(age: Duration) -> impl Display {
 }
 
 impl AccessLog {
-    /// Logs the process's connections to `path`, which is opened again at each SIGHUP.
+    /// Logs the process's connections to `path`.
     pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
         let output = Output::open(path)
             .with_context(|| format!("cannot open {} for --access-log", path.display()))?;
         let queue = Arc::<Queue>::default();
         let (running, finished) = mpsc::channel();
-        let [writer, sink, signals] = [(); 3].map(|()| queue.clone());
+        let writer = queue.clone();
+        let sink = QUEUE.get_or_init(|| queue.clone());
         thread::Builder::new().name("access-log".into()).spawn(move || {
             writer.write_to(output);
             drop::<mpsc::Sender<()>>(running);
         })?;
         access::send_to(move |connection, ending| sink.append(connection, ending));
-        let mut hangups = signal(SignalKind::hangup())?;
-        let reopening = tokio::spawn(async move {
-            while hangups.recv().await.is_some() {
-                signals.submit(|work| work.reopen = true);
-            }
-        });
-        Ok(Self { queue, finished, _reopening: AbortOnDropHandle::new(reopening) })
+        Ok(Self { queue, finished })
     }
 }
 
@@ -158,7 +157,8 @@ impl Queue {
             self.has_work.wait_while(&mut self.work.lock(), |work| *work == Work::default());
             thread::sleep(BATCH);
             let Work { lines, reopen, finish } = mem::take(&mut *self.work.lock());
-            // The file is reopened before the write, since whoever sent the signal may be about to compress the old file.
+            // The file is reopened before the write, since whoever sent the signal may be about to compress the old
+            // file.
             if reopen && let Err(error) = output.reopen() {
                 warn!(
                     "the access log goes on in its old file, since it cannot open a new one: {error}"

@@ -6,18 +6,18 @@ use std::{fs, io};
 
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::flag;
 use tokio::signal::unix::{SignalKind, signal};
 use zklb_server::stop_signal;
 
-use crate::process::terminal::mute_log;
+use crate::process::log::destination;
 
-/// Completes at the first SIGINT or SIGTERM. A second ends the process with status 1 from within the
+/// Completes at the first SIGINT, SIGQUIT or SIGTERM. A second ends the process with status 1 from within the
 /// handler, so it works even when we are stuck on a full pipe.
 pub(crate) fn stop() -> io::Result<impl Future<Output = ()> + Send + 'static> {
     let stopping = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
+    for signal in [SIGINT, SIGQUIT, SIGTERM] {
         flag::register_conditional_shutdown(signal, 1, stopping.clone())?;
         flag::register(signal, stopping.clone())?;
     }
@@ -35,7 +35,7 @@ pub(crate) fn stop_or_hangup() -> io::Result<impl Future<Output = ()>> {
             Some(_) = OptionFuture::from(hangup.as_mut().map(|hangup| hangup.recv())) => {}
         }
         // The child processes are about to be killed, and the log would only warn of that.
-        mute_log();
+        destination::mute();
     })
 }
 

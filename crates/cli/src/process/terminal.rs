@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{MultiProgress, ProgressDrawTarget};
 use serde::Serialize;
@@ -45,29 +44,6 @@ fn is_control(c: char) -> bool {
 
 /// Hides the bars during `write`. That takes a lock, through which a full pipe on stdout would block the log too, so it
 /// is done only on a terminal.
-fn above_bars<T>(write: impl FnOnce() -> T) -> T {
+pub(super) fn above_bars<T>(write: impl FnOnce() -> T) -> T {
     if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }
-}
-
-static MUTED: AtomicBool = AtomicBool::new(false);
-
-pub(crate) fn mute_log() {
-    MUTED.store(true, Ordering::Relaxed);
-}
-
-/// The writer for the log: stderr, unless the log is muted.
-pub(crate) struct Log;
-
-impl Write for Log {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        // A log that nobody can read is no reason to stop serving.
-        if !MUTED.load(Ordering::Relaxed) {
-            let _ = above_bars(|| io::stderr().write_all(line));
-        }
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

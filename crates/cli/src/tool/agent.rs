@@ -3,15 +3,16 @@
 mod detach;
 
 use std::convert::identity;
+use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use zklb_log::{info, plural, warn};
-use zklb_sidecar::agent::{Agent, AgentSettings, Changes};
+use zklb_log::{plural, warn};
+use zklb_sidecar::agent::{Agent, Changes};
 
 use crate::config::agent::AgentConfig;
-use crate::config::shared::{AccessLogFile, AdminPort, Control, ProcessConfig};
+use crate::config::shared::{AccessLogFile, AdminPort, Control, PidFilePath, ProcessConfig};
 use crate::config::sources::Sources;
 use crate::process::log;
 use crate::process::terminal::print_line;
@@ -19,7 +20,7 @@ use crate::sidecars::{Hooks, Host};
 
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "SIGHUP reloads the file. Flags that are typed here overrule its keys, and the log is at info by default."
+    after_help = "SIGHUP reloads the file, SIGUSR1 opens the logs again, and SIGUSR2 upgrades. Flags that are typed here overrule its keys, and the log is at info by default."
 )]
 pub(crate) struct Flags {
     #[command(flatten)]
@@ -33,7 +34,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     check: bool,
 
-    /// Go on in the background, and exit once that process serves or has failed
+    /// Go on in the background, and exit once that process serves or has failed; it then logs to syslog, unless it has a file
     #[arg(long, conflicts_with = "check")]
     detach: bool,
 
@@ -43,6 +44,9 @@ pub(crate) struct Flags {
 
     #[command(flatten)]
     control: Control,
+
+    #[command(flatten)]
+    pid_file: PidFilePath,
 
     #[command(flatten)]
     admin: AdminPort,
@@ -55,7 +59,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     match flags.detached {
         0 if flags.detach => return detach::start(),
         0 => {}
-        detach::AGENT.. => detach::wait_until_orphaned(),
+        detach::AGENT.. => detach::become_daemon().await,
         _ => return detach::spawn_agent(),
     }
     // This comes first, so that a SIGHUP during the start does not end the process.
@@ -67,11 +71,20 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let process = flags.overrule(config.process.clone());
     let reloader = Reloader { flags, config, hangups };
     reloader.adjust_log();
+    let Reloader { flags, config, .. } = &reloader;
+    if let Some(path) =
+        config.logging.log_file.as_ref().filter(|_| !flags.sources.is_explicit("log-file"))
+    {
+        log::use_file(path)?;
+    }
+    ensure!(
+        !flags.detach || !process.access_log.is_stdout() || detach::keeps_stdout(),
+        "--detach lets go of stdout, so the access log needs a file"
+    );
     let host = Host::new()?;
     let _log = process.access_log.open()?;
     let roles = reloader.config.roles(&|service| host.share_session(service))?;
-    host.run(AgentSettings { labels_roles: true, ..process.agent_settings() }, roles, reloader)
-        .await
+    host.run(&process, true, roles, reloader).await
 }
 
 async fn check(config: &AgentConfig, path: &Path) -> anyhow::Result<()> {
@@ -91,6 +104,9 @@ impl Flags {
     fn overrule(&self, mut process: ProcessConfig) -> ProcessConfig {
         if self.sources.is_explicit("control") {
             process.control = self.control.clone();
+        }
+        if self.sources.is_explicit("pid-file") {
+            process.pid_file = self.pid_file.clone();
         }
         if self.sources.is_explicit("admin") {
             process.admin = self.admin.clone();
@@ -137,25 +153,35 @@ impl Reloader {
 }
 
 impl Hooks for Reloader {
-    fn started(&mut self) {
+    async fn started(&mut self) {
         if self.flags.detach {
-            detach::announce();
+            detach::announce().await;
         }
+    }
+
+    fn successor_flag(&self) -> Option<&'static str> {
+        // Only a detached successor is systemd's own child, and so gets time to drain at a stop.
+        (!self.flags.detach && env::var_os("NOTIFY_SOCKET").is_some()).then_some("--detach")
     }
 
     async fn reload_wanted(&mut self) {
         self.hangups.recv().await;
     }
 
+    #[expect(
+        clippy::disallowed_macros,
+        reason = "a script may wait for a line that a rate limit would drop"
+    )]
     async fn reload(&mut self, agent: &mut Agent, host: &Host) {
         let outcome = self.try_reload(agent, host).await;
-        // The TLS files are read even if the file is bad, so that a mistake in it does not keep a renewed certificate out.
+        // The TLS files are read even if the file is bad, so that a mistake in it does not keep a renewed certificate
+        // out.
         for error in agent.reload_tls().await.into_iter().filter_map(Result::err) {
             warn!("keeping the TLS files as they were: {error}");
         }
         match outcome {
-            Ok(changes) => info!("reloaded {}: {changes}", self.flags.config.display()),
-            Err(error) => warn!("keeping the configuration as it was: {error:#}"),
+            Ok(changes) => tracing::info!("reloaded {}: {changes}", self.flags.config.display()),
+            Err(error) => tracing::warn!("keeping the configuration as it was: {error:#}"),
         }
     }
 }

@@ -1,33 +1,25 @@
 //! `zklb drain` and `zklb undrain`.
 
-use std::time::{Duration, Instant};
+pub(super) mod capacity;
+mod progress;
+pub(super) mod server;
 
-use anyhow::{Context, bail, ensure};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tokio::time::{sleep, timeout};
-use zklb_log::{plural, warn};
-use zklb_registry::{
-    Drain, DrainOrder, Entry, Folder, KeptOrder, Protocol, Record, Registry, Service, Snapshot,
-    State,
-};
-use zklb_web::Survey;
+use futures_util::future::try_join_all;
+use zklb_lock::Locks;
+use zklb_log::plural;
+use zklb_registry::{DrainOrder, Folder, KeptOrder, Record, Registry, State};
 
+use self::server::{Server, Terms};
 use crate::config::sources::Sources;
 use crate::config::values::{pace, time};
 use crate::config::zookeeper::ServiceConfig;
 use crate::process::signals;
-use crate::process::terminal::{BARS, print_line};
+use crate::process::terminal::print_line;
 use crate::tool::target::{Names, Target};
-
-const POLL: Duration = Duration::from_millis(100);
-const LINE_GAP: Duration = Duration::from_secs(1);
-/// How long a server gets to publish its new state. A live one needs far less.
-const STATE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a server may be unlisted. One whose session expired in an outage of ZooKeeper registers again within this.
-const UNLISTED_GRACE: Duration = Duration::from_secs(3);
-/// How long a drain makes no progress before a warning gives the likely cause.
-const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -36,7 +28,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(5);
 )]
 pub(crate) struct Flags {
     #[command(flatten)]
-    sources: Sources,
+    argument: ServerArgument,
 
     /// The connections to move in a second [default: the server's rebalancing rate]
     #[arg(long, env = "ZKLB_DRAIN_RATE", value_name = "N", value_parser = pace)]
@@ -54,13 +46,17 @@ pub(crate) struct Flags {
     #[arg(long, env = "ZKLB_DRAIN_WAIT_TIMEOUT", value_name = "TIME", value_parser = time)]
     timeout: Option<Duration>,
 
-    #[command(flatten)]
-    argument: ServerArgument,
+    /// Drain it even if no other server of its service is up
+    #[arg(long, env = "ZKLB_DRAIN_FORCE", value_parser = BoolishValueParser::new())]
+    force: bool,
 }
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct ServerArgument {
-    /// The server's host:port, that of the program behind it, or its id as "zklb status" shows it
+    #[command(flatten)]
+    sources: Sources,
+
+    /// The server's host:port, that of the program behind it, or its id as "zklb status" shows it; without --service it may be of any service
     #[arg(value_parser = Target::parse)]
     server: Target,
 
@@ -69,46 +65,49 @@ pub(crate) struct ServerArgument {
 }
 
 pub(crate) async fn drain(flags: Flags) -> anyhow::Result<()> {
-    let Flags { sources, rate, keep, wait, timeout, argument } = flags;
-    sources.refuse_if(!wait, &["timeout"], "needs --wait")?;
+    let Flags { argument, rate, keep, wait, timeout, force } = flags;
+    argument.sources.refuse_if(!wait, &["timeout"], "needs --wait")?;
     argument
         .with_registry(async |target, registry| {
-            let folder = Folder::new(registry);
-            let listed = folder.read().await?;
+            let listed = Folder::new(registry).read().await?;
             // An order kept for a mistyped address would seem to work, and hold no server back.
             let entry = target.find(&listed).await?.with_context(|| {
                 let hint = if keep { ", and --keep too needs a listed one" } else { "" };
                 target.not_found(registry.service().name()) + hint
             })?;
-            let server = Server::new(registry, folder, entry)?;
-            let address = &entry.record.address;
-            ensure!(
-                !server.is_elected().await?,
-                "{address} is an active/standby leader; send it SIGTERM to hand over"
-            );
+            let server = Server::listed(registry, entry)?;
+            server.refuse_if_elected().await?;
+            let locks = Locks::open(registry.service().zookeeper().clone());
+            let record = server.drain(DrainOrder::new(rate), Terms { keep, force }, &locks).await;
+            locks.close().await;
+            let record = record?;
+            let address = server.address();
             if keep {
-                server.drain.keep(DrainOrder::new(rate), entry).await?;
                 let service = registry.service().name();
                 print_line(format_args!(
                     "the order is kept until \"zklb undrain --service {service} {address}\""
                 ))?;
-            } else {
-                server.drain.order(DrainOrder::new(rate)).await?;
             }
-            warn_of_shortage(entry, &listed);
-            let record = server.wait_for_state(State::Draining).await?;
-            let sessions = record.with_context(|| server.unlisted_message())?.unfinished();
-            print_line(format_args!(
-                "{address} is draining, with {}",
-                plural(sessions, "session")
-            ))?;
+            let mut left = record.unfinished();
+            print_line(format_args!("{address} is draining, with {}", plural(left, "session")))?;
             if !wait {
                 return Ok(());
             }
-            tokio::select! {
+            let emptied = tokio::time::timeout(
+                timeout.unwrap_or(Duration::MAX),
+                server.wait_until_empty(record, &mut left),
+            );
+            let outcome = tokio::select! {
                 () = signals::stop()? => bail!("interrupted; {address} goes on draining"),
-                outcome = server.wait_until_empty(sessions, timeout) => outcome,
-            }
+                outcome = emptied => outcome,
+            };
+            outcome.unwrap_or_else(|_| {
+                let limit = timeout.unwrap_or_default();
+                bail!(
+                    "{address} has {} left after {limit:?}, and goes on draining",
+                    plural(left, "session")
+                )
+            })
         })
         .await
 }
@@ -139,26 +138,21 @@ pub(crate) async fn undrain(argument: ServerArgument) -> anyhow::Result<()> {
                 print_line(format_args!("the kept order for {address} is withdrawn"))?;
             }
             let Some(entry) = entries.get(index) else { return Ok(()) };
-            let server = Server::new(registry, folder, entry)?;
-            if !server.drain.withdraw().await? && entry.record.state == State::Up {
+            let server = Server::listed(registry, entry)?;
+            if !server.withdraw_ordinary_order().await? && !entry.record.is_draining() {
                 return Ok(print_line(format_args!("{address} was not draining"))?);
             }
-            match server.wait_for_state(State::Up).await? {
+            match server.wait_until_draining_is(false).await? {
+                Some(Record { state: State::Down, .. }) => Ok(print_line(format_args!(
+                    "{address} is down, and admits sessions again once it is up"
+                ))?),
                 Some(_) => Ok(print_line(format_args!("{address} admits sessions again"))?),
                 // The record was that of a server which had just stopped or died.
                 None if !kept.is_empty() => Ok(()),
-                None => bail!(server.unlisted_message()),
+                None => bail!("{address} is no longer listed"),
             }
         })
         .await
-}
-
-/// The registered server that a drain order is for.
-struct Server {
-    entry: Entry,
-    folder: Folder,
-    drain: Drain,
-    service: Service,
 }
 
 impl ServerArgument {
@@ -167,158 +161,42 @@ impl ServerArgument {
         act: impl AsyncFnOnce(&Target, &Registry) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let registry = Registry::open(self.service.load()?);
-        let outcome = act(&self.server, &registry).await;
+        let outcome = async {
+            let service = match self.sources.is_set("service") {
+                true => registry.clone(),
+                false => service_of(&self.server, &registry).await?,
+            };
+            act(&self.server, &service).await
+        };
+        let outcome = outcome.await;
         registry.close().await;
         outcome
     }
 }
 
-fn is_framed(record: &Record) -> bool {
-    record.protocol == Protocol::Framed
-}
-
-/// Warns if the other servers cannot take all of this server's connections.
-fn warn_of_shortage(Entry { id, record, .. }: &Entry, listed: &Snapshot) {
-    let takes_over = |other: &&Entry| {
-        other.id != *id
-            && other.record.state == State::Up
-            && is_framed(&other.record) == is_framed(record)
-            && (other.record.loopback.is_none() || other.record.loopback == record.loopback)
-    };
-    let room = |Entry { record, .. }: &Entry| {
-        u64::from(record.max_connections.unwrap_or(u32::MAX).saturating_sub(record.connections))
-    };
-    let Record { address, connections, .. } = record;
-    match listed.entries().iter().filter(takes_over).map(room).reduce(|a, b| a + b) {
-        None if !is_framed(record) => warn!("{address} is the last server: no new stream can open"),
-        None => warn!(
-            "{address} is the last server: its sessions stay until another comes, and no new one can open"
-        ),
-        Some(room) if room < u64::from(*connections) => {
-            warn!(
-                "the other servers have room for {room} of its {connections} sessions; the rest stay"
-            );
-        }
-        Some(_) => {}
-    }
-}
-
-impl Server {
-    fn new(registry: &Registry, folder: Folder, entry: &Entry) -> anyhow::Result<Self> {
-        let Record { address, revision, .. } = &entry.record;
-        ensure!(*revision > 0, "{address} was not registered by zklb, and takes no orders");
-        let drain = Drain::of(registry, &entry.id)?;
-        let service = registry.service().clone();
-        Ok(Self { entry: entry.clone(), folder, drain, service })
-    }
-
-    async fn is_elected(&self) -> anyhow::Result<bool> {
-        let mut survey = Survey::of(self.service.clone());
-        let services = survey.read().await;
-        survey.close().await;
-        let address = Some(self.entry.record.address.to_string());
-        Ok(services?.iter().any(|service| service.leader == address))
-    }
-
-    /// The server's current record, or `None` if it is no longer listed.
-    async fn record(&self) -> Result<Option<Record>, zklb_registry::Error> {
-        let listed = self.folder.read().await?;
-        let own = listed.entries().iter().find(|entry| entry.id == self.entry.id);
-        Ok(own.map(|entry| entry.record.clone()))
-    }
-
-    fn unlisted_message(&self) -> String {
-        format!("{} is no longer listed", self.entry.record.address)
-    }
-
-    /// Waits until the server publishes `state`, and returns that record. Returns `None` if it is unlisted instead.
-    async fn wait_for_state(&self, state: State) -> anyhow::Result<Option<Record>> {
-        let address = &self.entry.record.address;
-        let wait = async {
-            loop {
-                match self.record().await? {
-                    Some(record) if record.state != state => sleep(POLL).await,
-                    record => return Ok(record),
-                }
-            }
+/// The service that has `target` among its servers or its kept orders. The `default` one is tried first.
+async fn service_of(target: &Target, default: &Registry) -> anyhow::Result<Registry> {
+    let has_target = async |registry: &Registry| {
+        let folder = Folder::new(registry);
+        // A service that cannot be read cannot be drained either.
+        let Ok((listed, kept)) = tokio::try_join!(folder.read(), KeptOrder::list(registry)) else {
+            return Ok(false);
         };
-        let late = || {
-            format!(
-                "ZooKeeper has the change, but {address} has not obeyed; it may be stopping, frozen or dead"
-            )
-        };
-        timeout(STATE_TIMEOUT, wait).await.with_context(late)?
+        let kept = Vec::from_iter(kept.iter().map(Names::from));
+        anyhow::Ok(target.find(&listed).await?.is_some() || target.position(&kept).await?.is_some())
+    };
+    let services = default.services().await?;
+    if has_target(default).await? {
+        return Ok(default.clone());
     }
-
-    async fn wait_until_empty(&self, mut left: u32, limit: Option<Duration>) -> anyhow::Result<()> {
-        let Some(limit) = limit else { return self.follow_drain(&mut left).await };
-        let outcome = timeout(limit, self.follow_drain(&mut left)).await;
-        let address = &self.entry.record.address;
-        let left = plural(left, "session");
-        outcome.unwrap_or_else(|_| {
-            bail!("{address} has {left} left after {limit:?}, and goes on draining")
-        })
+    let found = try_join_all(services.iter().map(has_target)).await?;
+    let mut found =
+        Vec::from_iter(services.into_iter().zip(found).filter_map(|(it, has)| has.then_some(it)));
+    if found.len() > 1 {
+        let names = Vec::from_iter(found.iter().map(|it| format!("{:?}", it.service().name())));
+        bail!("{target} is a server of {}; choose one with --service", names.join(" and of "));
     }
-
-    /// Waits until the server has no connections, and keeps their number in `left` meanwhile. The wait goes on through
-    /// an outage of ZooKeeper, as the drain itself does.
-    async fn follow_drain(&self, left: &mut u32) -> anyhow::Result<()> {
-        let address = &self.entry.record.address;
-        let sessions = *left;
-        let style =
-            ProgressStyle::with_template("{wide_bar:.cyan} {pos}/{len} moved, {eta} to go")?;
-        let bar = ProgressBar::new(sessions.into()).with_style(style.progress_chars("█▌ "));
-        let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));
-        let mut last_printed = (Instant::now(), sessions);
-        let mut progress_at = Some(Instant::now());
-        let mut missing_since = None;
-        while *left > 0 {
-            sleep(POLL).await;
-            let before = *left;
-            let record = match self.record().await {
-                Ok(Some(record)) if record.state == State::Up => bail!("{address} was undrained"),
-                Ok(Some(record)) => {
-                    missing_since = None;
-                    record
-                }
-                Ok(None)
-                    if missing_since.get_or_insert_with(Instant::now).elapsed()
-                        < UNLISTED_GRACE =>
-                {
-                    continue;
-                }
-                Ok(None) => bail!(
-                    "{address} is no longer listed; it last had {}",
-                    plural(before, "session")
-                ),
-                Err(error) => {
-                    warn!("{error}; still trying");
-                    sleep(LINE_GAP).await;
-                    continue;
-                }
-            };
-            let now = record.unfinished();
-            *left = now;
-            if now < before {
-                progress_at = Some(Instant::now());
-            } else if progress_at.take_if(|at| at.elapsed() >= STALLED_AFTER).is_some() {
-                let cause = match is_framed(&record) {
-                    _ if record.finishing >= now => "what runs on them has yet to end",
-                    true => "their clients may know no other server with room",
-                    false => {
-                        "a plain stream stays until its client ends it, unless it is asked to leave; give --protocol to the forwarder, \
-                         or to the listeners of an observed program"
-                    }
-                };
-                warn!("none of the last {now} has moved for {STALLED_AFTER:?}; {cause}");
-            }
-            bar.set_position(sessions.saturating_sub(now).into());
-            if BARS.is_hidden() && last_printed.0.elapsed() >= LINE_GAP && last_printed.1 != now {
-                print_line(format_args!("{} left", plural(now, "session")))?;
-                last_printed = (Instant::now(), now);
-            }
-        }
-        bar.finish_and_clear();
-        Ok(print_line(format_args!("{address} is empty"))?)
-    }
+    found.pop().with_context(|| {
+        format!("{target} is not a server of any service; \"zklb status\" lists them")
+    })
 }

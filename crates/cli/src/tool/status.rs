@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{sleep, timeout};
@@ -66,14 +66,27 @@ pub(crate) async fn run(
             Err(error) = follow(&mut survey, json) => Err(error),
         }
     } else {
-        show_once(&mut survey, json).await
+        show_once(&mut survey, json, !all && sources.is_set("service")).await
     };
     survey.close().await;
     outcome
 }
 
-async fn show_once(survey: &mut Survey, json: bool) -> anyhow::Result<()> {
+/// A service that `is_named` by the user must exist, so that a typing mistake does not pass for an empty service.
+async fn show_once(survey: &mut Survey, json: bool, is_named: bool) -> anyhow::Result<()> {
     let services = survey.read().await?;
+    if let ([service], true) = (&services[..], is_named)
+        && service.is_blank()
+        && let Some(others) = survey.others_if_unknown().await?
+    {
+        let name = &service.service;
+        match others.is_empty() {
+            true => {
+                bail!("there is no service {name:?}, nor any other; check --zk and --registry-path")
+            }
+            false => bail!("there is no service {name:?}; the services are {others}"),
+        }
+    }
     print_changes(&[], &services, json)?;
     let unread = services.iter().filter(|service| service.error.is_some()).count();
     ensure!(unread == 0, "{unread} of the services could not be read in full");

@@ -20,6 +20,7 @@ use rustix::process::Signal;
 use tokio::time::timeout;
 use zklb_lock::{Error, Guard, Locks, Naming};
 
+pub(crate) use self::environment::withhold_secrets;
 pub(crate) use self::exec::{EXEC, Exec};
 use self::signals::{Signals, act_by_default};
 use self::supervision::{Ending, supervise};
@@ -81,7 +82,7 @@ impl ContenderFlags {
 }
 
 /// Returns ", held by ..." for the holders of `path`, or nothing if none can be found quickly.
-async fn held_by(locks: &Locks, path: &str) -> String {
+pub(crate) async fn held_by(locks: &Locks, path: &str) -> String {
     let holders = timeout(NAME_WITHIN, locks.holders(path))
         .await
         .ok()

@@ -8,8 +8,9 @@ use anyhow::Context;
 use tokio::time::sleep;
 use zklb_localzk::{Ensemble, Node};
 
+use crate::process::log::destination;
 use crate::process::signals::stop_or_hangup;
-use crate::process::terminal::{Log, print_line};
+use crate::process::terminal::print_line;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Flags {
@@ -41,7 +42,7 @@ async fn supervise(Flags { port, nodes }: Flags) -> anyhow::Result<Infallible> {
             port.checked_add(nodes - 1).context("--port leaves no room for the other nodes")?;
         Ensemble::start_on(&Vec::from_iter(port..=last)).await?
     };
-    writeln!(Log, "ZooKeeper is ready; Ctrl-C stops it and removes its data")?;
+    writeln!(destination::Writer, "ZooKeeper is ready; Ctrl-C stops it and removes its data")?;
     print_line(ensemble.connect_string())?;
     loop {
         sleep(Duration::from_millis(500)).await;

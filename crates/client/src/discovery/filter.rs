@@ -34,10 +34,14 @@ impl Filter {
         self.agrees_on_tls(entry)
             && self.speaks(entry)
             && self.reaches(entry)
-            && match &self.mode {
-                Mode::Sessions => true,
-                Mode::Streams { may_dial, .. } => may_dial(&entry.record.address),
-            }
+            && self.may_dial(&entry.record.address)
+    }
+
+    pub(super) fn may_dial(&self, server: &Address) -> bool {
+        match &self.mode {
+            Mode::Sessions => true,
+            Mode::Streams { may_dial, .. } => may_dial(server),
+        }
     }
 
     /// Why none of `entries` passes, in words that follow "no servers of NAME". `None` if neither protocol, TLS

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tracing::Span;
 use zklb_balance::{BreakerState, Roster};
 use zklb_log::{info, warn};
 use zklb_registry::Address;
@@ -21,6 +22,8 @@ struct RosterCell {
     /// A child of `changed` that is also cancelled periodically. It exists while any session is waiting to move.
     reminder: Option<CancellationToken>,
     trips: u64,
+    /// The span of the roster's owner, since a relay's threads are in none.
+    span: Span,
 }
 
 #[derive(Clone)]
@@ -29,7 +32,8 @@ pub(crate) struct SharedRoster(Arc<Mutex<RosterCell>>);
 impl SharedRoster {
     pub(crate) fn new(roster: Roster<Address>) -> Self {
         let changed = CancellationToken::new();
-        Self(Arc::new(Mutex::new(RosterCell { roster, changed, reminder: None, trips: 0 })))
+        let span = Span::current();
+        Self(Arc::new(Mutex::new(RosterCell { roster, changed, reminder: None, trips: 0, span })))
     }
 
     pub(crate) fn lock(&self) -> Locked<'_> {
@@ -51,6 +55,11 @@ impl Locked<'_> {
         Box::pin(token.child_token().cancelled_owned())
     }
 
+    /// Enters the span of the roster's owner, for a line that may be logged on a relay's thread.
+    pub(crate) fn enter_span(&self) -> tracing::span::EnteredSpan {
+        self.0.span.clone().entered()
+    }
+
     /// Takes the token that wakes the sessions which have asked for a reminder, if any has.
     pub(crate) fn take_reminder(&mut self) -> Option<CancellationToken> {
         self.0.reminder.take()
@@ -67,6 +76,7 @@ impl Drop for Locked<'_> {
     fn drop(&mut self) {
         let Some(breakers) = self.take_changes() else { return };
         for (server, state) in breakers {
+            let _span = self.enter_span();
             if state == BreakerState::Closed {
                 info!("the breaker for {server} has closed");
             } else {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use zklb_registry::{
     Directory, Document, ListenerMembership, ListenerPorts, Live, Registry, Service, Store,
 };
@@ -29,6 +30,8 @@ pub(crate) struct Registered {
     pub(super) settings: Live<Arc<Document>>,
     /// Only a client of plain servers joins the listeners, since its picks depend on how many others there are.
     pub(super) listeners: Option<ListenerMembership>,
+    /// Cancelled once the client opens no more connections, and so is no longer one of the service's listeners.
+    retired: CancellationToken,
 }
 
 /// Notifications of change. Those of a fixed list never come.
@@ -58,8 +61,15 @@ impl Source {
             Some(path) => Directory::cached(&registry, path),
             None => Directory::open(&registry),
         };
-        let listeners = ports.map(|ports| ListenerMembership::join(&registry, ports));
-        Self::ZooKeeper(Registered { registry, directory, settings, listeners }.into())
+        let retired = CancellationToken::new();
+        let listeners =
+            ports.map(|ports| ListenerMembership::join(&registry, ports, retired.clone()));
+        Self::ZooKeeper(Registered { registry, directory, settings, listeners, retired }.into())
+    }
+
+    /// Cancelling this removes the client's own znodes, while it goes on reading the list.
+    pub(crate) fn retired(&self) -> CancellationToken {
+        self.registered().map(|it| it.retired.clone()).unwrap_or_default()
     }
 
     pub(crate) fn is_fixed(&self) -> bool {

@@ -133,6 +133,9 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        if self.stage == Stage::Refused {
+            return;
+        }
         let mut roster = self.roster.lock();
         match self.stage {
             Stage::Connecting => {

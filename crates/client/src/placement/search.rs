@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::sync::SemaphorePermit;
-use tokio::time::{Instant, timeout_at};
-use zklb_balance::{Pick, Round};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use zklb_balance::{Pick, Round, Ticket};
 use zklb_registry::Address;
 use zklb_wire::{Ask, Hello, Origin};
 
@@ -17,6 +17,9 @@ use crate::placement::deadline::Deadline;
 use crate::placement::dial::{Answer, Placed, Seat};
 use crate::placement::dialer::{Dial, Dialed, Dialer};
 use crate::placement::identity::SessionIdentity;
+
+/// How often a search that is held back after an outage looks for servers that have returned.
+const RETURNS_POLL: Duration = Duration::from_millis(50);
 
 /// What a search is for.
 pub(crate) enum Purpose {
@@ -86,11 +89,11 @@ impl<'a> Search<'a> {
         }
     }
 
-    pub(crate) async fn open(self) -> Result<Placed, Failure> {
+    pub(crate) async fn open(self, hold_until: Option<Instant>) -> Result<Placed, Failure> {
         let identity = self.purpose.identity();
         let metrics = &self.dialer.metrics;
         let is_general = !self.purpose.has_credentials();
-        match self.run().await? {
+        match self.run(hold_until).await? {
             Grant::Welcome(placed) => Ok(placed),
             Grant::Seat(seat) => {
                 let kept =
@@ -103,14 +106,22 @@ impl<'a> Search<'a> {
     }
 
     pub(crate) async fn seat(self) -> Option<Seat> {
-        if let Ok(Grant::Seat(seat)) = self.run().await { Some(seat) } else { None }
+        // A session that moves has a server, and waits for no others.
+        if let Ok(Grant::Seat(seat)) = self.run(Some(Instant::now())).await {
+            Some(seat)
+        } else {
+            None
+        }
     }
 
-    async fn run(mut self) -> Result<Grant, Failure> {
+    async fn run(mut self, hold_until: Option<Instant>) -> Result<Grant, Failure> {
         let mut leader = None;
         loop {
             if leader.is_none() && self.needs_single_flight() {
                 leader = self.placer.single_flight.lead_or_follow().await?;
+            }
+            if leader.is_none() && self.dials.is_empty() {
+                self.wait_for_returns(hold_until).await;
             }
             let _turn = self.wait_for_turn().await;
             // When only late servers are left, the round is empty. The loop then waits for those, and sees any
@@ -142,27 +153,34 @@ impl<'a> Search<'a> {
             && !self.dialer.discovery.roster.lock().has_eligible()
     }
 
-    /// Most rounds begin at once. Two kinds wait briefly for one of a few permits: all rounds while the servers
-    /// return from an outage, and those for which the pick [wants a turn](Pick::wants_turn).
+    /// After an outage, waits until the servers that have returned can take this search within their share.
+    async fn wait_for_returns(&mut self, hold_until: Option<Instant>) {
+        let mut ticket = Ticket::default();
+        while hold_until.is_none_or(|until| Instant::now() < until) {
+            {
+                let mut roster = self.dialer.discovery.current();
+                if !roster.should_wait_for_returns(&mut ticket, Instant::now().into()) {
+                    return;
+                }
+                self.dialer.probe(roster);
+            }
+            sleep(RETURNS_POLL).await;
+        }
+    }
+
+    /// Most rounds begin at once. Those for which the pick [wants a turn](Pick::wants_turn) wait briefly for one of a
+    /// few permits.
     async fn wait_for_turn(&mut self) -> Option<SemaphorePermit<'a>> {
-        let discovery = &self.dialer.discovery;
-        let now = Instant::now();
-        let (recovering, wants_turn) = {
-            let roster = discovery.roster.lock();
-            (roster.recovering_until(now.into()), self.pick.wants_turn(&roster))
-        };
-        if recovering.is_none() && !wants_turn {
+        if !self.pick.wants_turn(&self.dialer.discovery.roster.lock()) {
             return None;
         }
-        let until = recovering.map_or(now + self.dialer.times.lock().seats_delay(), Into::into);
-        let turn = timeout_at(until, self.placer.limited_rounds.acquire()).await;
-        if turn.is_err() && wants_turn {
+        let wait = self.dialer.times.lock().seats_delay();
+        let turn = timeout(wait, self.placer.limited_rounds.acquire()).await;
+        if turn.is_err() {
             self.pick.missed_turn();
         }
-        let roster = discovery.current();
-        let is_needed = wants_turn || roster.recovering_until(Instant::now().into()).is_some();
-        self.dialer.probe(roster);
-        turn.ok()?.ok().filter(|_| is_needed)
+        self.dialer.probe(self.dialer.discovery.current());
+        turn.ok()?.ok()
     }
 
     /// Dials the next round's servers. Returns their addresses and the hedge delay.

@@ -31,6 +31,8 @@ pub struct StreamGuard {
     moves: Arc<Moves>,
     /// Set once the stream can be asked to leave.
     enrolment: OnceLock<Enrolment>,
+    /// Cleared once the stream is no load.
+    is_counted: bool,
     driver: Driver,
 }
 
@@ -58,6 +60,7 @@ impl StreamGuard {
             placer,
             moves: connector.moves.clone(),
             enrolment: OnceLock::new(),
+            is_counted: true,
             driver: Driver::default(),
         }
     }
@@ -67,6 +70,23 @@ impl StreamGuard {
         if let Some(key) = self.open_key.take() {
             self.placer.discovery().open_streams.remove(&key);
         }
+    }
+
+    /// Takes the stream out of its server's count, and out of those that can be asked to leave.
+    fn count_out(&mut self) {
+        let is_on_roster =
+            self.enrolment.get().is_none_or(|it| self.moves.withdraw(&self.claim.server, it));
+        if std::mem::take(&mut self.is_counted) {
+            if is_on_roster {
+                self.claim.roster.lock().closed(&self.claim.server, Instant::now().into());
+            }
+            self.claim.forget();
+        }
+    }
+
+    /// Whether the stream shows that the process at its server's address is still the one that was listed.
+    pub fn proves_server(&self) -> bool {
+        self.open_key.is_some()
     }
 
     /// Whether its server has been found dead.
@@ -82,7 +102,8 @@ impl StreamGuard {
         self.driver = Some(follower).into();
     }
 
-    /// Lends out the stream's follower, while there is anything for one to do. It has been told of any request to leave.
+    /// Lends out the stream's follower, while there is anything for one to do. It has been told of any request to
+    /// leave.
     pub fn with_follower<T>(
         &mut self,
         now: std::time::Instant,
@@ -162,9 +183,13 @@ impl StreamGuard {
             .note(event, at)
             .is_some_and(|it| roster.lock().record_stream(server, it, at))
         {
+            let _span = roster.lock().enter_span();
             warn!(
                 "{server} accepts connections and hangs up at once, as a full program does; avoiding it"
             );
+        }
+        if matches!(event, StreamEvent::ServerEnded | StreamEvent::Closed) {
+            self.count_out();
         }
     }
 
@@ -187,8 +212,5 @@ impl StreamGuard {
 impl Drop for StreamGuard {
     fn drop(&mut self) {
         self.note(StreamEvent::Closed, Instant::now().into());
-        if self.enrolment.take().is_some_and(|it| !self.moves.withdraw(&self.claim.server, it)) {
-            self.claim.forget();
-        }
     }
 }

@@ -1,5 +1,5 @@
 //! Finding out whether the streams of a server that has left the directory are dead. A stream has no heartbeat,
-//! and would wait for ever.
+//! and would wait for ever. The streams of an observed program that is down are also reset here, if its record says so.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -15,7 +15,6 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use zklb_log::{plural, warn};
 use zklb_net::{KeepaliveTrigger, SharedKeepaliveTrigger};
 use zklb_registry::Address;
-use zklb_wire::Reason;
 
 use crate::metrics::Metric;
 use crate::placement::Placer;
@@ -63,9 +62,7 @@ enum Finding {
 impl From<Answer> for Finding {
     fn from(answer: Answer) -> Self {
         match answer {
-            Answer::Refused(Reason::Down, cause) | Answer::Failed(Failure::Frozen, cause) => {
-                Self::Frozen(cause)
-            }
+            Answer::Failed(Failure::Frozen, cause) => Self::Frozen(cause),
             Answer::Failed(Failure::Connect(keepalive_trigger), _) => {
                 Self::KeepaliveTrigger(keepalive_trigger)
             }
@@ -89,11 +86,39 @@ impl Liveness {
     pub(super) fn start(placer: &Arc<Placer>) -> Arc<Self> {
         let liveness = Arc::<Self>::default();
         placer.dialer.in_background(liveness.clone().run(Arc::downgrade(placer)));
+        placer.dialer.in_background(liveness.clone().follow_outages(Arc::downgrade(placer)));
         liveness
     }
 
     pub(super) fn of(&self, server: &Address) -> Arc<ServerStatus> {
         self.in_use.lock().entry(server.clone()).or_default().clone()
+    }
+
+    /// An observer is not on the data path, and leaves it to its listeners to close the streams of its program.
+    async fn follow_outages(self: Arc<Self>, placer: Weak<Placer>) -> Option<()> {
+        let mut changes = placer.upgrade()?.discovery().source().list_changes();
+        loop {
+            changes.next().await;
+            let placer = placer.upgrade()?;
+            for server in placer.discovery().closed_servers() {
+                let Some(status) = self.in_use.lock().remove(&server) else { continue };
+                let streams = Arc::strong_count(&status) - 1;
+                if streams > 0 {
+                    warn!(
+                        "{server} is down; closing its {}, as its observer asks",
+                        plural(streams, "stream")
+                    );
+                    placer.metrics().record(Metric::Severed(streams));
+                    status.is_dead.store(true, Ordering::Relaxed);
+                    self.announce(&status);
+                }
+            }
+        }
+    }
+
+    fn announce(&self, status: &ServerStatus) {
+        mem::take(&mut *status.news.lock()).cancel();
+        self.any_news.notify_one();
     }
 
     /// A server's streams are cut only if it has left the directory and also fails a check. The first alone may be
@@ -112,8 +137,7 @@ impl Liveness {
                     .remove(server)
                     .unwrap_or(Finding::KeepaliveTrigger(KeepaliveTrigger::None));
                 if take_in(finding, server, status, &placer) {
-                    mem::take(&mut *status.news.lock()).cancel();
-                    self.any_news.notify_one();
+                    self.announce(status);
                 }
                 Arc::strong_count(status) > 1 && !status.is_dead()
             });

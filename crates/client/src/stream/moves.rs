@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 use zklb_log::{info, plural};
-use zklb_protocols::Urgency;
+use zklb_protocols::{ForeignWarning, Urgency};
 use zklb_registry::{Address, Entry, MoverReport, Movers, Record, Shed, Snapshot, State};
 
 use self::server::{Demand, ServerStreams};
@@ -40,7 +40,7 @@ pub(super) struct Moves {
     news: Arc<Notify>,
     start: Once,
     /// Warns of the first stream that does not speak its follower's protocol.
-    pub(super) foreign_warning: Once,
+    pub(super) foreign_warning: ForeignWarning,
 }
 
 #[derive(Default)]
@@ -65,7 +65,7 @@ impl Moves {
             nudge: Notify::new(),
             news,
             start: Once::new(),
-            foreign_warning: Once::new(),
+            foreign_warning: ForeignWarning::default(),
         })
     }
 
@@ -76,7 +76,9 @@ impl Moves {
             let report = MoverReport { zone: discovery.zone.clone(), servers: Vec::new() };
             let (reports, published) = watch::channel(report);
             if let Some(registry) = discovery.source().registry() {
-                placer.dialer.in_background(Movers::new(registry).join(published));
+                let membership = Movers::new(registry).join(published);
+                let retired = discovery.source().retired();
+                placer.dialer.in_background(retired.run_until_cancelled_owned(membership));
             }
             placer.dialer.in_background(self.clone().run(Arc::downgrade(placer), reports));
         });
@@ -99,8 +101,8 @@ impl Moves {
         Enrolment { number, signal }
     }
 
-    /// Takes a stream out as it closes. Returns whether the roster still counts it.
-    pub(super) fn withdraw(&self, server: &Address, enrolment: Enrolment) -> bool {
+    /// Takes a stream out as it ends. Returns whether the roster still counts it.
+    pub(super) fn withdraw(&self, server: &Address, enrolment: &Enrolment) -> bool {
         let mut table = self.table.lock();
         let is_counted = table.servers.get_mut(server).is_none_or(|it| it.remove(enrolment.number));
         if enrolment.signal.request().is_some() {
@@ -217,10 +219,12 @@ impl Moves {
                 let least = if self.allows_loss { Urgency::Prompt } else { Urgency::Lossless };
                 Demand::Round(Shed { urgency: shed.urgency.max(least), ..shed }, count)
             }
-            (State::Draining, Some(shed @ Shed { count: None, .. })) if has_alternative => {
+            (State::Draining | State::Down, Some(shed @ Shed { count: None, .. }))
+                if has_alternative =>
+            {
                 Demand::Drain(shed)
             }
-            (State::Draining, Some(Shed { count: None, .. })) => Demand::Blocked,
+            (State::Draining | State::Down, Some(Shed { count: None, .. })) => Demand::Blocked,
             _ => Demand::None,
         }
     }

@@ -1,7 +1,7 @@
 //! Balancing connections that the caller relays by itself, as the listener of `zklb-sidecar` does.
 //!
-//! A relay connects on behalf of its own clients, and runs outside tokio. So it can make the usual dial on its own thread,
-//! which spares each connection two hand-overs between threads, and it gets a [`StreamGuard`] in place of a
+//! A relay connects on behalf of its own clients, and runs outside tokio. So it can make the usual dial on its own
+//! thread, which spares each connection two hand-overs between threads, and it gets a [`StreamGuard`] in place of a
 //! [`Stream`](crate::Stream). This module follows the needs of the listener, and may change with any release.
 
 use std::io;
@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::time::Instant;
-use zklb_balance::HangUpDetector;
+use zklb_balance::{HangUpDetector, Recollection};
 use zklb_net::sys::Transport;
 use zklb_protocols::Urgency;
-use zklb_registry::Address;
+use zklb_registry::{Address, Registry};
 
 use super::Connector;
 pub use super::guard::StreamGuard;
@@ -104,9 +104,35 @@ impl RelayConnector {
         drop(self.0.placer.discovery().current());
     }
 
-    /// Takes on a stream that another process has opened to this [server](StreamGuard::server).
-    pub fn adopt(&self, server: Address, is_plain: bool) -> StreamGuard {
-        let claim = Claim::adopt(&self.0.placer.discovery().roster, server, is_plain);
+    /// The znode under which its servers register, or nothing for a fixed list.
+    pub fn folder(&self) -> String {
+        self.0.placer.discovery().source().registry().map(Registry::folder_path).unwrap_or_default()
+    }
+
+    /// What it knows of the servers that a successor could not read in ZooKeeper.
+    pub fn recollections(&self) -> Vec<Recollection<Address>> {
+        self.0.placer.discovery().current().recollections(Instant::now().into())
+    }
+
+    /// Takes on the `recollections` of a predecessor. Call it once it is [informed](Self::informed).
+    pub fn recall(&self, recollections: impl IntoIterator<Item = Recollection<Address>>) {
+        let discovery = self.0.placer.discovery();
+        let mut roster = discovery.current();
+        for recollection in recollections.into_iter().filter(|it| discovery.may_dial(&it.server)) {
+            roster.recall(recollection, Instant::now().into());
+        }
+    }
+
+    /// Removes its own znodes, because a successor opens the new streams. It goes on watching the servers of its own.
+    pub fn retire(&self) {
+        self.0.placer.discovery().source().retired().cancel();
+    }
+
+    /// Takes on a stream that another process has opened to this [server](StreamGuard::server), and which may have
+    /// [proved](StreamGuard::proves_server) it.
+    pub fn adopt(&self, server: Address, is_plain: bool, proves_server: bool) -> StreamGuard {
+        let mut claim = Claim::adopt(&self.0.placer.discovery().roster, server, is_plain);
+        claim.was_up |= proves_server;
         let mut guard = StreamGuard::new(claim, None, &self.0);
         guard.opening = HangUpDetector::finished(Instant::now().into());
         guard

@@ -73,7 +73,8 @@ impl Participant {
         }
     }
 
-    /// The host and the process id in its [`id`](Self::id), where that has the form that zklb or Curator gives it by default.
+    /// The host and the process id in its [`id`](Self::id), where that has the form that zklb or Curator gives it by
+    /// default.
     pub fn host_and_pid(&self) -> (Option<&str>, Option<u32>) {
         if self.id.parse::<IpAddr>().is_ok() {
             return (Some(&self.id), None);

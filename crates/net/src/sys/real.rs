@@ -13,9 +13,9 @@ use socket2::{Domain, SockRef, Socket, Type};
 use tokio::io::Interest;
 use tokio::net::TcpSocket;
 pub use tokio::net::{TcpListener, TcpStream};
-pub use tokio::spawn;
 pub use tokio::task::spawn_blocking;
-use tokio::task::{JoinSet, unconstrained};
+use tokio::task::{JoinHandle, JoinSet, unconstrained};
+use tracing::Instrument;
 use uuid::Uuid;
 
 use super::Traffic;
@@ -74,6 +74,12 @@ pub fn has_hung_up(socket: &TcpStream) -> bool {
     matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
 }
 
+/// Waits for the peer of `socket` to send anything, and returns whether that is only an end or a reset. It reads
+/// nothing.
+pub async fn has_only_hung_up(socket: &TcpStream) -> bool {
+    !matches!(socket.peek(&mut [0]).await, Ok(1..))
+}
+
 /// Whether the peer of `socket` has ended or reset the connection, even if bytes before that are unread. It asks only
 /// tokio's reactor, so it takes neither data nor an error away from the socket's reader.
 pub fn has_peer_ended(socket: &TcpStream) -> bool {
@@ -81,9 +87,14 @@ pub fn has_peer_ended(socket: &TcpStream) -> bool {
     readiness.is_some_and(|ready| ready.map_or(true, |ready| ready.is_read_closed()))
 }
 
-/// Starts `task` in `tasks`.
+/// Starts `task`. It stays in the caller's span, so that what it logs is put down to the same service.
+pub fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    tokio::spawn(task.in_current_span())
+}
+
+/// Starts `task` in `tasks`, as [`spawn`] does.
 pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
-    tasks.spawn(task);
+    tasks.spawn(task.in_current_span());
 }
 
 /// The time since 1970.

@@ -38,6 +38,10 @@ pub fn has_hung_up(_: &TcpStream) -> bool {
     false
 }
 
+pub async fn has_only_hung_up(_: &TcpStream) -> bool {
+    false
+}
+
 pub fn has_peer_ended(_: &TcpStream) -> bool {
     false
 }

@@ -160,7 +160,7 @@ fn what_is_not_the_protocol_or_is_ending_anyway_passes_untouched() {
         (Grpc, &b"HTTP/1.1 400 Bad Request\r\n\r\n"[..], Phase::Foreign),
         (Grpc, b"\x16\x03\x03\0\x7a\x02\0\0\x76\x03", Phase::Foreign),
         (Grpc, &own_goaway, Phase::Passing),
-        (WebSocket, b"HTTP/1.1 200 OK\r\n\r\n\x81\0", Phase::Passing),
+        (WebSocket, &[b"HTTP/1.1 200 OK\r\n\r\n", UPGRADE].concat(), Phase::Opening),
         (WebSocket, h2c, Phase::Passing),
         (WebSocket, &[UPGRADE, b"\x88\x02\x03\xe8"].concat(), Phase::Passing),
         (WebSocket, &[UPGRADE, b"\x81\x80"].concat(), Phase::Foreign),
@@ -174,6 +174,28 @@ fn what_is_not_the_protocol_or_is_ending_anyway_passes_untouched() {
         assert_eq!(connection.pass(Server, bytes), bytes);
         assert_eq!(connection.pass(Server, b"more"), b"more");
         assert_eq!(connection.follower.phase(), phase, "{}", bytes.escape_ascii());
+    }
+}
+
+#[test]
+fn plain_http_is_followed_once_it_upgrades_and_no_download_passes_for_that() {
+    let request = b"GET / HTTP/1.1\r\n\nSec-WebSocket-Key: x\r\n\r\n";
+    for split in 0..request.len() {
+        let mut connection = Connection::new(WebSocket, b"HTTP/1.1 200 OK\r\n\r\n");
+        connection.pass(Client, b"GET /a-capture HTTP/1.1\r\nX: sec-websocket-key:\r\n\r\n");
+        connection.pass(Server, UPGRADE);
+        connection.pass(Client, request);
+        connection.pass(Server, b"HTTP/1.1 403 Forbidden\r\n\r\n");
+        connection.pass(Server, UPGRADE);
+        assert_eq!(connection.follower.phase(), Phase::Opening);
+
+        connection.pass(Client, &request[..split]);
+        connection.hand_over();
+        connection.pass(Client, &request[split..]);
+        connection.pass(Server, &UPGRADE[..split]);
+        connection.hand_over();
+        connection.pass(Server, &UPGRADE[split..]);
+        assert_eq!(connection.follower.phase(), Phase::Open, "{split}");
     }
 }
 

@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::dialect::Phase;
-
 /// How a response begins that switches protocols. Any byte matches the `x`.
 const STATUS_LINE: &[u8] = b"HTTP/1.x 101";
 /// Where the status code begins in [`STATUS_LINE`].
@@ -12,6 +10,17 @@ const STATUS_CODE: usize = 9;
 const ACCEPT_HEADER: &[u8] = b"sec-websocket-accept:";
 /// How the header begins by which the server agrees to MQTT, without its spaces. Old clients add a version.
 const MQTT_HEADER: &[u8] = b"sec-websocket-protocol:mqtt";
+
+/// What the server's bytes have turned out to be.
+pub(super) enum Response {
+    Incomplete,
+    NoHttp,
+    /// A response that switches to no other protocol.
+    PlainHttp,
+    /// A switch to a protocol other than WebSocket.
+    OtherProtocol,
+    WebSocket,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Handshake {
@@ -47,13 +56,12 @@ impl Handshake {
         matches!(self, Self::Headers(Headers { names_mqtt: true, .. }))
     }
 
-    /// Reads the next `byte`, and returns the phase that the connection is in after it.
-    pub(super) fn read(&mut self, byte: u8) -> Phase {
+    pub(super) fn read(&mut self, byte: u8) -> Response {
         match self {
             Self::Status(at)
                 if !STATUS_LINE.get(*at).is_some_and(|it| [byte, b'x'].contains(it)) =>
             {
-                return if *at >= STATUS_CODE { Phase::Passing } else { Phase::Foreign };
+                return if *at >= STATUS_CODE { Response::PlainHttp } else { Response::NoHttp };
             }
             Self::Status(at) if *at + 1 < STATUS_LINE.len() => *at += 1,
             Self::Status(_) => {
@@ -61,16 +69,16 @@ impl Handshake {
             }
             Self::Headers(headers) => return headers.read(byte),
         }
-        Phase::Opening
+        Response::Incomplete
     }
 }
 
 impl Headers {
-    fn read(&mut self, byte: u8) -> Phase {
+    fn read(&mut self, byte: u8) -> Response {
         match byte {
             b'\r' | b' ' | b'\t' => {}
-            b'\n' if self.column == 0 && self.accepts => return Phase::Open,
-            b'\n' if self.column == 0 => return Phase::Passing,
+            b'\n' if self.column == 0 && self.accepts => return Response::WebSocket,
+            b'\n' if self.column == 0 => return Response::OtherProtocol,
             b'\n' => *self = Self { column: 0, matches: true, matches_mqtt: true, ..*self },
             _ => {
                 let byte = byte.to_ascii_lowercase();
@@ -81,6 +89,6 @@ impl Headers {
                 self.names_mqtt |= self.matches_mqtt && self.column == MQTT_HEADER.len();
             }
         }
-        Phase::Opening
+        Response::Incomplete
     }
 }

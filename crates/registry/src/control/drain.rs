@@ -28,18 +28,32 @@ const SWEEP_AFTER: Duration = Duration::from_hours(24);
 pub struct DrainOrder {
     /// The sessions to move in a second. The default is the server's rebalancing rate.
     pub rate: Option<f64>,
+    /// A number that the server publishes as [`Record::checked`] once its program has passed a health check that began
+    /// after this order was read. Only a rollout sets it.
+    pub check: Option<u64>,
 }
 
 impl DrainOrder {
     /// An order to drain at `rate`.
     pub fn new(rate: Option<f64>) -> Self {
-        Self { rate }
+        Self { rate, check: None }
+    }
+
+    /// The same order, which also asks for the [check](Self::check) with this `number`.
+    pub fn with_check(self, number: u64) -> Self {
+        Self { check: Some(number), ..self }
+    }
+
+    fn encode(self) -> Value {
+        let mut json = json!({ "rate": self.rate });
+        self.check.inspect(|number| json["check"] = (*number).into());
+        json
     }
 
     /// Reads an order. This never fails, because the znode's existence is the order, whatever its data.
     fn decode(data: &[u8]) -> Self {
         let json: Value = serde_json::from_slice(data).unwrap_or_default();
-        Self { rate: pace(&json["rate"].to_string()).ok() }
+        Self { rate: pace(&json["rate"].to_string()).ok(), check: json["check"].as_u64() }
     }
 }
 
@@ -56,9 +70,22 @@ pub struct KeptOrder {
     pub id: Option<String>,
     /// The program behind that server, if it was a forwarder.
     pub program: Option<Address>,
+    /// Whether a rollout has given the order, and not an operator.
+    pub is_of_rollout: bool,
 }
 
 impl KeptOrder {
+    /// An operator's order for the address of `server`.
+    pub fn for_server(Entry { id, record, .. }: &Entry) -> Self {
+        Self {
+            address: record.address.clone(),
+            host: host_of(record).cloned(),
+            id: Some(id.clone()),
+            program: record.program.clone(),
+            is_of_rollout: false,
+        }
+    }
+
     /// Reads the kept orders of `registry`'s service, in order of address.
     pub async fn list(registry: &Registry) -> Result<Vec<Self>, Error> {
         let folder = &registry.control_node(KEPT);
@@ -97,7 +124,8 @@ impl KeptOrder {
     fn decode(address: Address, host: Option<Host>, data: &[u8]) -> Self {
         let json: Value = serde_json::from_slice(data).unwrap_or_default();
         let program = json["program"].as_str().and_then(|program| program.parse().ok());
-        Self { address, host, id: json["id"].as_str().map(String::from), program }
+        let id = json["id"].as_str().map(String::from);
+        Self { address, host, id, program, is_of_rollout: json["rollout"] == true }
     }
 }
 
@@ -149,17 +177,26 @@ impl Drain {
 
     /// Gives the order, or changes it. Also clears away old ones that crashed servers have left.
     pub async fn order(&self, order: DrainOrder) -> Result<(), Error> {
-        self.write(&json!({ "rate": order.rate })).await
+        self.write(&order.encode()).await
     }
 
-    /// Gives the order twice: as a kept one for `server`'s address, and as an ordinary one in this znode.
-    pub async fn keep(&self, order: DrainOrder, server: &Entry) -> Result<(), Error> {
-        let program = server.record.program.as_ref().map(Address::to_string);
-        let kept = json!({ "rate": order.rate, "id": server.id, "program": program });
-        Self::kept(&self.registry, &server.record.address, host_of(&server.record))
-            .write(&kept)
-            .await?;
-        self.order(order).await
+    /// Gives `order` as a kept one for the address, and as an ordinary one to the server that has the id.
+    pub async fn keep(
+        registry: &Registry,
+        kept: &KeptOrder,
+        order: DrainOrder,
+    ) -> Result<(), Error> {
+        let mut json = order.encode();
+        json["id"] = json!(kept.id);
+        json["program"] = json!(kept.program.as_ref().map(Address::to_string));
+        if kept.is_of_rollout {
+            json["rollout"] = true.into();
+        }
+        Self::kept(registry, &kept.address, kept.host.as_ref()).write(&json).await?;
+        match kept.id.as_ref().and_then(|id| Self::of(registry, id).ok()) {
+            Some(by_id) => by_id.order(order).await,
+            None => Ok(()),
+        }
     }
 
     async fn write(&self, order: &Value) -> Result<(), Error> {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_net::sys;
 use zklb_zk::{Client, CreateMode, Error, NodePath, watch_children};
@@ -21,7 +22,8 @@ const FEW: usize = 16;
 /// How often listeners count themselves while they are too many to watch.
 const RECOUNT_AFTER: Duration = Duration::from_secs(60);
 
-/// This process's membership among the service's listeners and connectors, which lasts until its [`Registry`] is closed.
+/// This process's membership among the service's listeners and connectors, which lasts until its [`Registry`] is
+/// closed.
 #[derive(Debug)]
 pub struct ListenerMembership {
     size: Arc<AtomicU32>,
@@ -29,8 +31,8 @@ pub struct ListenerMembership {
 }
 
 impl ListenerMembership {
-    /// Joins in the background, and tells operators of its `ports`. Needs a tokio runtime.
-    pub fn join(registry: &Registry, ports: ListenerPorts) -> Self {
+    /// Joins in the background, and tells operators of its `ports`, until it is told to `leave`. Needs a tokio runtime.
+    pub fn join(registry: &Registry, ports: ListenerPorts, leave: CancellationToken) -> Self {
         let folder = registry.control_node(LISTENERS);
         let registry = registry.clone();
         let size = Arc::default();
@@ -53,6 +55,7 @@ impl ListenerMembership {
         let member = async move {
             tokio::select! {
                 () = zk.closing() => {}
+                () = leave.cancelled() => {}
                 () = keep_joined => {}
             }
         };

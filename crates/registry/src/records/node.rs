@@ -42,7 +42,7 @@ impl Node {
     }
 
     /// Deletes and creates the znode in one transaction, so that no listing lacks it.
-    async fn replace(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
+    pub(super) async fn replace(&self, client: &Client, data: &[u8]) -> Result<Stat, Error> {
         let path = self.path.as_str();
         self.own.creating();
         client

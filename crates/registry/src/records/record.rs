@@ -10,10 +10,13 @@ use zklb_net::{Address, ParseError, sys};
 
 use crate::records::foreign;
 use crate::records::loopback::Loopback;
+use crate::records::outage::Outage;
 use crate::records::shed::Shed;
 use crate::settings::value::MAX_WEIGHT;
 use crate::text::loggable;
 
+/// The start of the class of a payload that Spring Cloud Zookeeper writes.
+pub(crate) const SPRING: &str = "org.springframework.cloud.";
 /// No Linux process can open this many files.
 const TOO_MANY_CONNECTIONS: u32 = 1 << 30;
 /// As a time, this is the year 2255. A later revision is refused, since no true count could ever replace it.
@@ -46,6 +49,14 @@ pub struct Record {
     pub zone: Option<String>,
     /// Whether it takes new sessions.
     pub state: State,
+    /// Why its program is down. It is set only in the state [`State::Down`].
+    pub down: Option<Outage>,
+    /// Set while it still admits clients after it has turned unready, until their balancer has noticed.
+    pub admitting: bool,
+    /// The number of the latest check that its drain order has asked for, once its program has passed that.
+    pub checked: Option<u64>,
+    /// Whether an observer writes the record for a program.
+    pub observed: bool,
     /// Set if it drains only because its observer is stopping. The program may well go on, and is better than none.
     pub last_resort: bool,
     /// Those of its streams that have just been asked to leave. Their clients may have new ones elsewhere already.
@@ -90,6 +101,8 @@ pub enum State {
     /// The server takes new sessions.
     #[default]
     Up,
+    /// The server's program fails its health check.
+    Down,
     /// The server takes no new sessions. Any state that this release does not know reads as this one.
     #[serde(other)]
     Draining,
@@ -143,7 +156,8 @@ struct Instance {
     zklb: Option<Ours>,
 }
 
-/// zklb's own object in a `ServiceInstance`. It stands beside `payload`, because any payload breaks some Curator readers.
+/// zklb's own object in a `ServiceInstance`. It stands beside `payload`, because any payload breaks some Curator
+/// readers.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Ours {
@@ -158,6 +172,15 @@ struct Ours {
     ramp: Option<u8>,
     zone: Option<String>,
     state: State,
+    /// It is parsed apart, as `shed` is.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    down: Value,
+    #[serde(skip_serializing_if = "Not::not")]
+    admitting: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    checked: Option<u64>,
+    #[serde(skip_serializing_if = "Not::not")]
+    observed: bool,
     #[serde(skip_serializing_if = "Not::not")]
     last_resort: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -189,12 +212,17 @@ impl Record {
         self.connections.saturating_add(self.finishing.saturating_sub(self.leaving))
     }
 
-    /// The most that `connections` may reach. A plain server's connections that are finishing are out of that count, but
-    /// still take up room under its cap.
+    /// Whether it has been ordered to drain or is stopping, be its program up or down.
+    pub fn is_draining(&self) -> bool {
+        self.state == State::Draining || self.down.as_ref().is_some_and(|down| down.draining)
+    }
+
+    /// The most that `connections` may reach. Streams that are finishing are out of that count, but still take up room
+    /// under the cap.
     pub fn cap_on_load(&self) -> Option<u32> {
         let uncounted = match self.protocol {
-            Protocol::Tcp => self.unfinished() - self.connections,
-            _ => 0,
+            Protocol::Framed => 0,
+            _ => self.unfinished() - self.connections,
         };
         self.max_connections.map(|cap| cap.saturating_sub(uncounted))
     }
@@ -231,6 +259,10 @@ impl Record {
             ramp,
             zone,
             state,
+            down,
+            admitting,
+            checked,
+            observed,
             last_resort,
             leaving,
             finishing,
@@ -254,6 +286,10 @@ impl Record {
             ramp,
             zone,
             state,
+            down: (state == State::Down).then(|| Outage::deserialize(down).unwrap_or_default()),
+            admitting,
+            checked,
+            observed,
             last_resort,
             leaving: leaving.map_or(0, NonZeroU32::get),
             finishing: finishing.map_or(0, NonZeroU32::get),
@@ -297,15 +333,18 @@ impl Record {
     }
 
     fn from_instance(instance: Instance) -> Result<Self, RecordError> {
-        let port =
-            instance.port.map_or_else(|| foreign::port(&instance.ssl_port), |it| Ok(it.get()));
+        // Spring's own clients use the port for TLS whenever there is one.
+        let is_spring =
+            instance.payload["@class"].as_str().is_some_and(|it| it.starts_with(SPRING));
+        let plain_port = instance.port.filter(|_| !is_spring || instance.ssl_port.is_null());
+        let port = plain_port.map_or_else(|| foreign::port(&instance.ssl_port), |it| Ok(it.get()));
         let address = Address::new(instance.address.parse()?, port?);
         let mut record = Self::from_parts(address, instance.zklb.unwrap_or_default());
-        record.tls |= instance.port.is_none();
+        record.tls |= plain_port.is_none();
         // Spring Cloud Zookeeper leaves `enabled` alone and keeps its own status, which is up if it is blank.
         let spring = instance.payload["metadata"]["instance_status"].as_str().unwrap_or_default();
         let is_up = spring.trim().is_empty() || spring.eq_ignore_ascii_case("up");
-        if instance.enabled == Some(false) || !is_up {
+        if record.state == State::Up && (instance.enabled == Some(false) || !is_up) {
             record.state = State::Draining;
         }
         record.last_resort &= record.state == State::Draining;
@@ -339,6 +378,10 @@ impl Record {
                 ramp: Some(self.ramp).filter(|ramp| *ramp < 100),
                 zone: self.zone.clone(),
                 state: self.state,
+                down: json!(self.down),
+                admitting: self.admitting,
+                checked: self.checked,
+                observed: self.observed,
                 last_resort: self.last_resort,
                 leaving: NonZeroU32::new(self.leaving),
                 finishing: NonZeroU32::new(self.finishing),

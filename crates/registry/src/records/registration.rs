@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_balance::write_gap;
 use zklb_net::sys;
-use zklb_zk::{Client, Error};
+use zklb_zk::{Client, Error, Stat};
 
 use crate::logged_backoff::LoggedBackoff;
 use crate::records::node::Node;
@@ -46,8 +46,8 @@ pub struct Registration {
 
 impl Registration {
     /// Publishes `describe` of the latest `source` as the znode `id`, in the background. While `describe` gives `None`,
-    /// there is no record. An existing record of that name is replaced in one step, so that no listing lacks it. Needs a
-    /// tokio runtime.
+    /// there is no record. An existing record of that name is replaced in one step, so that no listing lacks it. Needs
+    /// a tokio runtime.
     pub fn start<T: Send + Sync + 'static>(
         id: String,
         registry: &Registry,
@@ -114,12 +114,14 @@ impl Registration {
     }
 }
 
-/// Whether clients must be woken to read `next`. They watch only the folder's children, and a plain server has no way
-/// of its own to tell them that it drains, or that connections should leave.
+/// Whether clients must be woken to read `next`. They watch only the folder's children. A server with a hello tells
+/// those that dial it of a drain, but a plain one has no way of its own to say that, or that connections should leave.
 fn must_announce(last: &Record, next: &Record) -> bool {
     let has_new_state = (last.state, last.last_resort) != (next.state, next.last_resort);
     let has_new_request = next.shed.is_some() && next.shed != last.shed;
-    next.protocol == Protocol::Tcp && (has_new_state || has_new_request)
+    let terms = |record: &Record| record.down.as_ref().map(|down| (down.close, down.draining));
+    terms(last) != terms(next)
+        || next.protocol == Protocol::Tcp && (has_new_state || has_new_request)
 }
 
 struct Writer<T, D, E> {
@@ -159,10 +161,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 }
                 continue;
             };
-            let written = self.node.put(client, &(self.encode)(&record)).await?;
-            if self.listed.as_ref().is_some_and(|last| must_announce(last, &record)) {
-                self.node.wake_watchers(client).await?;
-            }
+            let written = self.write(client, &record).await?;
             self.listed = Some(record.clone());
             self.written.cancel();
             self.settled.cancel();
@@ -181,6 +180,22 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 }
             }
         }
+    }
+
+    async fn write(&self, client: &Client, record: &Record) -> Result<Stat, Error> {
+        let data = (self.encode)(record);
+        let written = self.node.put(client, &data).await?;
+        match &self.listed {
+            // Clients forget what they have held against a server when its znode is new.
+            Some(last) if last.state == State::Down && record.state != State::Down => {
+                return self.node.replace(client, &data).await;
+            }
+            Some(last) if !must_announce(last, record) => {}
+            // A znode that is new has woken them already. Any other has come from a predecessor in this process.
+            None if written.version == 0 => {}
+            _ => self.node.wake_watchers(client).await?,
+        }
+        Ok(written)
     }
 
     /// Waits until the next write is due after that of `record`.
@@ -208,6 +223,7 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
         if let Some(last) = self.listed.take().filter(|last| last.protocol == Protocol::Tcp) {
             let notice = (self.encode)(&Record {
                 state: State::Draining,
+                down: None,
                 last_resort: false,
                 shed: None,
                 ..last

@@ -29,10 +29,11 @@ pub(crate) async fn read_sample(
     Ok((entries, drawn.into_iter().collect()))
 }
 
-/// The names and loads of the servers that can take sessions.
+/// The names and loads of the servers that can take sessions, and whose loads are known.
 fn loads<'a>(entries: impl Iterator<Item = &'a Entry>) -> impl Iterator<Item = (String, f64)> {
     let has_room = |Entry { record, .. }: &&Entry| {
         record.state == State::Up
+            && record.is_counted()
             && record.max_connections.is_none_or(|cap| record.connections < cap)
     };
     entries.filter(has_room).map(|entry| (entry.id.clone(), entry.record.count().load()))

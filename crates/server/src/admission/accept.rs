@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use zklb_log::access::Arrival;
 use zklb_log::warn;
 use zklb_net::canonical;
-use zklb_net::sys::{TcpListener, TcpStream, reset_on_close, spawn_in};
+use zklb_net::sys::{DescriptorBudget, TcpListener, TcpStream, reset_on_close, spawn_in};
 use zklb_wire::Reason;
 
 use crate::admission::pending::{PendingHandshakes, PendingSlot};
@@ -33,7 +33,7 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     listener: &TcpListener,
     pending: &Arc<PendingHandshakes>,
     state: &State,
-    max_sockets: usize,
+    descriptors: &DescriptorBudget,
     connections: &mut JoinSet<()>,
     serve: impl Fn(Incoming) -> Task,
     closing: impl Future<Output = T>,
@@ -45,7 +45,11 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
         let now = Instant::now();
         let arrival = Arrival { client: peer, at: now.into() };
         let slot = pending.enter(peer.ip(), now);
-        spawn_in(connections, serve(Incoming { socket, arrival, slot }));
+        let reservation = descriptors.reserve();
+        spawn_in(
+            connections,
+            serve(Incoming { socket, arrival, slot }).map(|()| drop(reservation)),
+        );
     };
     let accept_all = async {
         loop {
@@ -68,13 +72,16 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
                 continue;
             }
             while connections.try_join_next().is_some() {}
-            while connections.len() >= max_sockets || pending.len() >= max_handshakes {
+            while descriptors.is_exhausted() || pending.len() >= max_handshakes {
                 if let Some(source) = pending.evict(Instant::now()) {
                     warn!(
                         "closing a connection from {source} that has not said hello, to make room"
                     );
                 }
-                let _ = timeout(ROOM_PAUSE, connections.join_next()).await;
+                // With no connection of its own, the server waits for those of the process's other servers.
+                if let Ok(None) = timeout(ROOM_PAUSE, connections.join_next()).await {
+                    sleep(ROOM_PAUSE).await;
+                }
             }
             start(connections, accepted);
         }
@@ -85,7 +92,7 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
     };
     // A client that sends no hello regards a connection in the kernel's backlog as open, and closing the port would
     // reset it. So the backlog is emptied first.
-    while connections.len() < max_sockets
+    while !descriptors.is_exhausted()
         && let Some(Ok(accepted)) = listener.accept().now_or_never()
     {
         if admits(state, &accepted) {

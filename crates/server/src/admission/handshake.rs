@@ -210,7 +210,7 @@ async fn admit(
         hello.stream.map(|it| it.source).or(*logged_client).filter(|_| hello.ask != Ask::COUNT);
     check_hello(&hello, &state.config)?;
     state.current_term()?;
-    let (counted, count) = state.counter.admit(hello.ask)?;
+    let (counted, count) = state.admit(hello.ask)?;
     // The pending slot is freed only now, so that the connection is either pending or counted at every moment.
     drop(slot);
     let capabilities = hello.capabilities;

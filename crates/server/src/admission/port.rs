@@ -12,21 +12,17 @@ use zklb_log::{info, warn};
 use zklb_net::sys::{self, TcpListener, Traffic};
 
 use crate::state::State;
-use crate::state::counter::Status;
+use crate::state::status::Status;
 
 /// How long a new server waits for its first health report before it closes its port. Connections wait in the backlog
 /// meanwhile.
 const FIRST_CHECK: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-async fn until(state: &State, condition: impl FnMut(&Status) -> bool) {
-    let _ = state.counter.subscribe().wait_for(condition).await;
-}
-
 /// Waits until the server should begin to accept. A successor does not wait, because its health is known by then.
 pub(crate) async fn ready(state: &State) {
     if state.config.closes_port_when_out_of_service && state.config.predecessor.is_none() {
-        let _ = timeout(FIRST_CHECK, until(state, Status::is_in_service)).await;
+        let _ = timeout(FIRST_CHECK, state.counter.until(Status::is_in_service)).await;
     }
 }
 
@@ -39,14 +35,14 @@ pub(crate) async fn out_of_service(state: &State) {
     if !state.config.closes_port_when_out_of_service {
         return pending().await;
     }
-    until(state, |status| !status.is_in_service()).await;
+    state.counter.until(|status| !status.is_in_service()).await;
 }
 
 /// Listens on `address` again once the server is back in service.
 pub(crate) async fn reopen(state: &State, address: SocketAddr) -> TcpListener {
     info!("refusing connections on {address} while out of service");
     loop {
-        until(state, Status::is_in_service).await;
+        state.counter.until(Status::is_in_service).await;
         match sys::listen(address, Traffic::Bytes).await {
             Ok(listener) => {
                 info!("accepting connections on {address} again");

@@ -12,6 +12,8 @@ pub(crate) enum SettingGroup {
     Sessions,
     /// The settings for clients that send a hello.
     Hellos,
+    /// The settings for clients that send none.
+    NoHellos,
     /// The settings for moving streams.
     Streams,
     /// The consent to moves that can lose something.
@@ -37,6 +39,8 @@ impl Builder {
         }
         if self.protocol == Protocol::Tcp {
             self.reject(SettingGroup::Hellos, "these clients say no hello")?;
+        } else {
+            self.reject(SettingGroup::NoHellos, "these clients learn of a drain in their hello")?;
         }
         if self.ha {
             let reason = "an active/standby server has no peer to move streams to";
@@ -61,6 +65,7 @@ impl Builder {
                 ("stateless", self.is_stateless),
             ],
             SettingGroup::Hellos => &[("max_hello", self.max_hello != default.max_hello)],
+            SettingGroup::NoHellos => &[("drain_delay", self.drain_delay.is_some())],
             SettingGroup::Streams => {
                 &[("stream_protocol", self.stream_protocol.is_some()), lossy_moves]
             }

@@ -12,7 +12,7 @@ use zklb_log::access::Volume;
 use zklb_log::warn;
 use zklb_registry::{Address, Host, Protocol};
 
-use super::{Health, ServerHandle};
+use super::ServerHandle;
 use crate::builder::validation::SettingGroup;
 use crate::builder::{Builder, Shedding};
 use crate::error::BindError;
@@ -21,8 +21,8 @@ use crate::state::{State, StopGuard};
 
 /// Registers another program under that program's own address, and accepts no connections itself.
 ///
-/// Its owner reports the program's connections and health. The program counts as down until
-/// [`ServerHandle::set_health`] says otherwise.
+/// Its owner reports the program's connections and health. It has no record before the first call of
+/// [`ServerHandle::set_health`].
 ///
 /// While the service has listeners that follow their clients' protocol, it has them level and drain the program.
 #[derive(Debug)]
@@ -50,14 +50,14 @@ impl ExternalServer {
         let config = Builder {
             protocol: Protocol::Tcp,
             shedding: Shedding::ThroughListeners,
+            is_checked: true,
             advertise,
             ..settings
         };
         config.validate()?;
         let reason = "an observer is not between the program and its clients";
         config.reject(SettingGroup::Port, reason)?;
-        let state = State::new(config, u32::MAX);
-        state.counter.set_health(Health::Failing);
+        let state = State::new(config, None);
         // The program outlives this server, so it can still serve clients that have nowhere else to go.
         state.is_last_resort.store(true, Ordering::Relaxed);
         Ok(Self { _stop: StopGuard(state.clone()), state, program })
@@ -68,12 +68,14 @@ impl ExternalServer {
         self.state.advertised.subscribe()
     }
 
-    /// Reports how many connections the program had at the time `revision`, which is in the unit of a record's revision.
+    /// Reports how many connections the program had at the time `revision`, which is in the unit of a record's
+    /// revision.
     pub fn counted(&self, connections: u32, revision: u64) {
         self.state.counter.set_connections(connections, revision);
     }
 
-    /// Reports the program's traffic since the last call. Call it about once every [`TRAFFIC_PERIOD`](super::TRAFFIC_PERIOD).
+    /// Reports the program's traffic since the last call. Call it about once every
+    /// [`TRAFFIC_PERIOD`](super::TRAFFIC_PERIOD).
     pub fn measured(&self, volume: Volume) {
         self.state.count_bytes(volume);
         self.state.review_traffic();

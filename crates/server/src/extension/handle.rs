@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
+use tokio::time::Instant;
 use zklb_balance::Member;
 use zklb_net::sys::TcpListener;
 use zklb_registry::Peers;
@@ -37,6 +39,35 @@ pub struct ServerStatus {
     pub is_full: bool,
 }
 
+/// The connections that a server holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Held {
+    /// All of them, including those that are not admitted yet.
+    pub connections: u32,
+    /// How many of those are no load.
+    pub finishing: u32,
+}
+
+impl Held {
+    /// These connections and `others` together.
+    #[must_use]
+    pub fn with(self, others: Self) -> Self {
+        Self {
+            connections: self.connections.saturating_add(others.connections),
+            finishing: self.finishing.saturating_add(others.finishing),
+        }
+    }
+
+    /// These connections but for `some` of them.
+    #[must_use]
+    pub fn without(self, some: Self) -> Self {
+        Self {
+            connections: self.connections.saturating_sub(some.connections),
+            finishing: self.finishing.saturating_sub(some.finishing),
+        }
+    }
+}
+
 impl ServerHandle {
     pub(super) fn new(state: Arc<State>, pending: Option<Arc<PendingHandshakes>>) -> Self {
         Self { state, pending }
@@ -54,18 +85,46 @@ impl ServerHandle {
             is_down: status.is_down(),
             is_draining: status.is_draining(),
             is_standby: status.standby,
-            is_full: status.count.connections >= status.cap,
+            is_full: status.is_full(),
         }
     }
 
-    /// Reports the outcome of the owner's health checks. A server that is not up has no record, and admits nobody.
+    /// Reports the outcome of one of the owner's health checks. An outage that says so also closes the streams.
     pub fn set_health(&self, health: Health) {
-        self.state.counter.set_health(health);
+        self.state.set_health(health);
     }
 
-    /// Waits until the server has been reported [up](Health::Up).
-    pub async fn healthy(&self) {
-        let _ = self.state.counter.subscribe().wait_for(|now| !now.is_down()).await;
+    /// The latest health that has been reported.
+    pub fn health(&self) -> Health {
+        self.state.counter.status().health
+    }
+
+    /// Waits for a health that meets `condition`.
+    pub async fn until_health(&self, condition: impl Fn(&Health) -> bool) {
+        self.state.counter.until(|now| condition(&now.health)).await;
+    }
+
+    /// The number of the check that a rollout asks for, if it does. The owner [confirms](Self::confirm_check) it when a
+    /// check has passed that began after this call.
+    pub fn requested_check(&self) -> Option<u64> {
+        self.state.directives().borrow().drain?.check
+    }
+
+    /// Waits until the [requested check](Self::requested_check) is another than `known`.
+    pub async fn check_requested(&self, known: Option<u64>) {
+        let is_new = |check: Option<u64>| check.is_some() && check != known;
+        let _ =
+            self.state.directives().wait_for(|now| is_new(now.drain.and_then(|it| it.check))).await;
+    }
+
+    /// Publishes that the requested check with this `number` has passed.
+    pub fn confirm_check(&self, number: Option<u64>) {
+        self.state.counter.set_checked(number);
+    }
+
+    /// Has every stream reset, because the program is down.
+    pub fn close_streams(&self) {
+        self.state.table.close_all();
     }
 
     /// Waits until the server has read its live settings and any drain order. Without ZooKeeper it returns at once.
@@ -96,9 +155,13 @@ impl ServerHandle {
 
     /// What a successor must be [given](crate::Builder::staged) in order to take this server's place.
     pub fn identity(&self) -> Identity {
+        let now = Instant::now();
+        let status = self.state.counter.status();
         Identity {
             id: self.state.znode.clone(),
-            age: self.state.inherited_age().saturating_add(self.state.started.elapsed()),
+            age: status.warm_up.age(now),
+            probe_period: self.state.probes.lock().period(now),
+            admits_for: status.admits_until.map_or(Duration::ZERO, |until| until - now),
         }
     }
 
@@ -113,30 +176,33 @@ impl ServerHandle {
         adoption::adopt(&self.state, status)
     }
 
-    /// Waits until this server has replaced its predecessor's record. The predecessor can then close its ZooKeeper
-    /// session without the record disappearing.
-    pub async fn record_replaced(&self) {
-        if self.state.registry.is_some() {
-            tokio::select! {
-                () = self.state.has_replaced_record.cancelled() => {}
-                () = self.stage_reached(Stage::Replaced) => {}
-            }
-        }
+    /// Whether this server has replaced its predecessor's record. The predecessor can then close its ZooKeeper session
+    /// without the record disappearing.
+    pub fn has_replaced_record(&self) -> bool {
+        self.state.registry.is_none()
+            || self.state.has_replaced_record.load(Ordering::Relaxed)
+            || self.state.stage() == Stage::Replaced
     }
 
-    /// How many connections the server and its predecessor hold, including those that are not admitted yet. An
-    /// [`ExternalServer`](super::ExternalServer) holds none.
-    pub fn connections(&self) -> u32 {
+    /// The connections that the server and its predecessors hold. An [`ExternalServer`](super::ExternalServer) holds
+    /// none.
+    pub fn held(&self) -> Held {
         // Reading the pending ones first can count a connection twice as it is admitted, but never misses it.
-        let Some(pending) = self.pending.as_ref().map(|it| it.len() as u32) else { return 0 };
+        let Some(pending) = self.pending.as_ref().map(|it| it.len() as u32) else {
+            return Held::default();
+        };
         let status = self.state.counter.status();
-        let counted = status.count.connections.saturating_sub(status.handover.successor);
-        counted.saturating_add(pending)
+        let finishing = status.stragglers.saturating_add(status.half_closed);
+        let load = status.count.connections.saturating_sub(status.handover.successor);
+        Held { connections: load.saturating_add(finishing).saturating_add(pending), finishing }
     }
 
-    /// Says how many connections the predecessor still holds. They count toward this server's load and cap.
-    pub fn set_predecessor_connections(&self, connections: u32) {
-        self.state.counter.update_handover_counts(|it| it.predecessor = connections);
+    /// Says what the predecessors still hold. That counts toward this server's load and cap.
+    pub fn set_predecessor_connections(&self, Held { connections, finishing }: Held) {
+        self.state.counter.update_handover_counts(|it| {
+            it.predecessor = connections.saturating_sub(finishing);
+            it.predecessor_finishing = finishing.min(connections);
+        });
     }
 
     /// Says how many connections have gone to the successor. They still count toward this server's cap, so that the

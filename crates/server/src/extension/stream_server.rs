@@ -6,7 +6,7 @@ use std::sync::Arc;
 use zklb_net::sys::{DescriptorBudget, TcpListener};
 use zklb_registry::{Address, Protocol};
 
-use super::{Health, ServerHandle, StreamHandler};
+use super::{ServerHandle, StreamHandler};
 use crate::builder::{Builder, Shedding};
 use crate::error::BindError;
 use crate::lifecycle::endpoint::Endpoint;
@@ -28,7 +28,7 @@ pub struct StreamOptions {
 
 /// A server that admits and counts streams, and leaves their bytes to a [`StreamHandler`].
 ///
-/// It counts as down until [`ServerHandle::set_health`] says otherwise.
+/// It admits nobody until [`ServerHandle::set_health`] says that it is up.
 ///
 /// It sheds streams only if the settings give it a way. With a [`stream_protocol`](Builder::stream_protocol), clients
 /// are asked to leave in that protocol. With only [`rebalance_streams`](Builder::rebalance_streams), the handler must
@@ -60,6 +60,7 @@ impl UnboundStreamServer {
             shedding,
             closes_port_when_out_of_service: options.closes_port_when_out_of_service,
             upstream: options.upstream,
+            is_checked: true,
             ..settings
         };
         config.validate()?;
@@ -81,7 +82,6 @@ impl UnboundStreamServer {
         budget: DescriptorBudget,
     ) -> Result<StreamServer, BindError> {
         let endpoint = Endpoint::new(self.config, listener, budget).map_err(BindError::Listener)?;
-        endpoint.state.counter.set_health(Health::Failing);
         Ok(StreamServer(endpoint))
     }
 }

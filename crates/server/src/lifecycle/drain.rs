@@ -21,7 +21,7 @@ use zklb_log::{plural, warn};
 use zklb_registry::Protocol;
 
 use crate::state::State;
-use crate::state::counter::DRAIN_NOTICE;
+use crate::state::status::DRAIN_NOTICE;
 
 pub(super) async fn drain(state: &State, mut connections: JoinSet<()>) {
     let began = state.begin_stop();
@@ -31,7 +31,7 @@ pub(super) async fn drain(state: &State, mut connections: JoinSet<()>) {
         // A session's stragglers are waited for below, with its task.
         let empty = status.wait_for(|now| match state.config.protocol {
             Protocol::Framed => now.count.connections == 0,
-            _ => now.open() == 0,
+            _ => now.open() == 0 && now.half_closed == 0,
         });
         timeout(time.saturating_sub(began.elapsed()), empty).await.is_ok()
     };

@@ -3,14 +3,15 @@
 //! The loop stops accepting while the server is paused for a hand-over, and closes the port when the server retires or,
 //! if its settings say so, while it is out of service.
 //!
-//! The limit on open files caps the connections. A [`DescriptorBudget`] leaves 48 descriptors to ZooKeeper and the
-//! application, and keeps some more back so that a full server can still tell clients that it is full.
+//! The limit on open files caps the connections. The process's [`DescriptorBudget`] leaves 48 descriptors to ZooKeeper
+//! and the application, and keeps some more back so that a full server can still tell clients that it is full.
 
 use std::convert::Infallible;
 use std::future::pending;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::{fmt, io};
 
 use futures_util::FutureExt;
@@ -20,7 +21,7 @@ use tokio::time::sleep;
 use zklb_log::info;
 use zklb_net::sys::{DescriptorBudget, TcpListener};
 
-use super::run_registered;
+use super::{drain_delay, run_registered};
 use crate::admission::accept::{Incoming, accept};
 use crate::admission::pending::PendingHandshakes;
 use crate::admission::port;
@@ -37,7 +38,7 @@ pub(crate) struct Endpoint {
     listener: Arc<TcpListener>,
     pub(crate) pending: Arc<PendingHandshakes>,
     pub(crate) local_addr: SocketAddr,
-    max_sockets: usize,
+    descriptors: DescriptorBudget,
     /// Applies to the address that the server moves to once there is a route to ZooKeeper.
     pub(crate) check_address: AddressCheck,
     pub(crate) state: Arc<State>,
@@ -68,12 +69,12 @@ impl Endpoint {
         budget: DescriptorBudget,
     ) -> io::Result<Self> {
         let local_addr = listener.local_addr()?;
-        let state = State::new(config, budget.admitted);
+        let state = State::new(config, Some(budget.clone()));
         Ok(Self {
             listener: share(&state, listener),
             pending: Arc::default(),
             local_addr,
-            max_sockets: budget.connections,
+            descriptors: budget,
             check_address: Box::new(|_| Ok(())),
             _stop: StopGuard(state.clone()),
             state,
@@ -90,12 +91,12 @@ impl Endpoint {
             mut listener,
             pending,
             mut local_addr,
-            max_sockets,
+            descriptors,
             check_address,
             state,
             _stop,
         } = self;
-        let mut stop = pin!(stop.fuse());
+        let mut stop = pin!(stop);
         if state.config.awaits_route {
             let routed = address::listen_once_routed(&state.config, local_addr, &check_address);
             let routed = tokio::select! {
@@ -108,6 +109,8 @@ impl Endpoint {
             }
         }
         info!("listening on {local_addr}");
+        state.is_listening.store(true, Ordering::Relaxed);
+        let mut stop = pin!(stop.then(|()| drain_delay::announce_stop(&state)).fuse());
         let mut connections = JoinSet::new();
         let work = async {
             let mut listener = listener;
@@ -125,7 +128,7 @@ impl Endpoint {
                         &listener,
                         &pending,
                         &state,
-                        max_sockets,
+                        &descriptors,
                         &mut connections,
                         &serve,
                         interruption,

@@ -79,6 +79,10 @@ fn apply(state: &State, address: &Address, settings: &Document, order: Option<Dr
             _ => {}
         }
     });
+    // A server with no program to check is healthy if it runs, and is not on its way out.
+    if !state.config.is_checked && state.directives().borrow().stop.is_none() {
+        state.counter.set_checked(order.and_then(|order| order.check));
+    }
 }
 
 /// The drain orders that a server follows. The first that exists is in force.

@@ -8,7 +8,7 @@ use zklb_log::{info, warn};
 use zklb_registry::{Address, Registry};
 
 use crate::state::State;
-use crate::state::counter::Status;
+use crate::state::status::Status;
 use crate::state::term::Term;
 
 const CAMPAIGN_PAUSE: Duration = Duration::from_secs(1);

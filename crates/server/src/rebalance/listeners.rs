@@ -27,8 +27,8 @@ use crate::state::metrics::{Event, OfferOutcome};
 const REPORT_DELAY: Duration = Duration::from_millis(300);
 /// How often the reports are read in a drain.
 const DRAIN_READS: Duration = Duration::from_secs(1);
-/// Movers round their parts at random, so a round of one moves nobody about half of the time. Only so many such rounds in a row show that
-/// no connection can be moved.
+/// Movers round their parts at random, so a round of one moves nobody about half of the time. Only so many such rounds
+/// in a row show that no connection can be moved.
 const EMPTY_ROUNDS: u32 = 16;
 
 /// A service with no movers costs ZooKeeper one watch for each server, and no reads.
@@ -46,7 +46,7 @@ pub(super) async fn run(state: &State, registry: &Registry) -> Infallible {
                 movers.wait_for_any().await;
             }
             reports.follow();
-            match directives.is_draining() {
+            match directives.is_draining() || directives.outage.is_some() {
                 true => drain(state, &mut reports, directives).await,
                 false => level(state, registry, &mut reports, directives).await,
             }

@@ -28,6 +28,7 @@ pub(crate) async fn read(
     let is_peer = |record: &Record| {
         record.address != address
             && record.state == RecordState::Up
+            && record.is_counted()
             && record.protocol == state.config.protocol
             && record.tls == state.config.tls.is_some()
             && (!prefers_own_zone || record.zone == state.config.zone)

@@ -1,20 +1,18 @@
-//! Slow start: raising a new server's effective weight gradually.
+//! Slow start: raising the effective weight of a server gradually, each time that it comes up.
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::state::counter::ConnectionCounter;
 
-/// Raises the effective weight to 100% by the time that the server is `time` old. It is `age` old at the call.
-pub(crate) async fn run(counter: &ConnectionCounter, time: Duration, age: Duration) {
-    let began = Instant::now();
-    loop {
-        let percent = zklb_balance::ramp(age.saturating_add(began.elapsed()), time);
-        counter.set_ramp(percent);
-        if percent == 100 {
-            return;
-        }
-        sleep(time / 90).await;
+const SHORTEST_STEP: Duration = Duration::from_millis(10);
+
+/// Keeps the effective weight rising, so that it is whole after `length` in service, of which `age` has passed.
+pub(crate) async fn run(counter: &ConnectionCounter, length: Duration, age: Duration) {
+    counter.begin_slow_start(length, age);
+    while !length.is_zero() {
+        sleep((length / 90).max(SHORTEST_STEP)).await;
+        counter.update_ramp();
     }
 }

@@ -22,7 +22,7 @@ use super::inbox::Inbox;
 use super::log_entry::LogEntry;
 use super::request::Request;
 use crate::state::State;
-use crate::state::counter::{Counted, Straggler};
+use crate::state::counter::Counted;
 use crate::state::table::TableEntry;
 
 /// Replies that are ready at once are written together, but none waits longer than this.
@@ -44,7 +44,7 @@ pub(super) struct Connection {
     /// `session`, so that a session which is seen to have left no longer counts.
     counted: Option<(TableEntry, Counted)>,
     /// Set if requests were still running at the goodbye, so that a drain can wait for them.
-    straggler: Option<Straggler>,
+    straggler: Option<Counted>,
     log: LogEntry,
     session: SessionGuard,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,

@@ -1,4 +1,4 @@
-//! The server's true count of connections, and the final decision on whom it admits.
+//! The server's true count of connections, under the lock that makes its cap exact.
 
 use std::mem;
 use std::num::NonZeroU32;
@@ -8,120 +8,11 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::Count;
-use zklb_registry::{Address, Protocol, Record, Shed};
+use zklb_registry::{Address, Shed};
 use zklb_wire::{Ask, Reason};
 
-/// How long clients may take to see in the record that a server drains.
-pub(crate) const DRAIN_NOTICE: Duration = Duration::from_millis(500);
-
-/// All that the server's record depends on.
-#[derive(Clone, Debug)]
-pub(crate) struct Status {
-    pub(crate) count: Count,
-    /// How many of the counted connections have just been asked to leave.
-    pub(crate) leaving: u32,
-    /// Connections that are out of the count though they still run requests here, because their clients have moved on.
-    stragglers: u32,
-    /// What listeners are asked to move, if the server is not on the data path.
-    pub(crate) shed: Option<Shed>,
-    pub(crate) handover: HandoverCounts,
-    pub(crate) cap: u32,
-    /// The published traffic, in bytes a second.
-    pub(crate) traffic: u64,
-    draining_since: Option<Instant>,
-    /// Whether an operator has ordered the drain.
-    pub(crate) is_ordered: bool,
-    /// What clients should dial, while there is such an address.
-    pub(crate) address: Option<Address>,
-    /// Set while an active/standby server does not lead.
-    pub(crate) standby: bool,
-    health: Health,
-    /// Set if clients send no hello, so that a refusal cannot direct them to another server.
-    is_plain: bool,
-}
-
-/// The counted connections that other processes hold during a hand-over.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct HandoverCounts {
-    pub(crate) predecessor: u32,
-    pub(crate) successor: u32,
-}
-
-impl HandoverCounts {
-    fn total(self) -> u32 {
-        self.predecessor.saturating_add(self.successor)
-    }
-}
-
-/// The outcome of the health checks that a server's owner makes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Health {
-    /// The checks pass.
-    Up,
-    /// New connections are refused or get a wrong answer. Those that are open may still work.
-    Failing,
-    /// Connections are accepted but get no answer. Listeners that learn of this close their streams to the server.
-    Unresponsive,
-}
-
-impl Status {
-    /// The connections that no longer count as load, though something still runs on them.
-    pub(crate) fn finishing(&self) -> u32 {
-        self.leaving.saturating_add(self.stragglers)
-    }
-
-    /// All connections on which anything runs, whether or not they are load.
-    pub(crate) fn open(&self) -> u32 {
-        self.count.connections.saturating_add(self.stragglers)
-    }
-
-    /// Divides a count of the `open` connections into the stragglers and the load.
-    fn split_open(&mut self, open: u32) {
-        self.stragglers = self.stragglers.min(open);
-        self.count.connections = open - self.stragglers;
-        self.leaving = self.leaving.min(self.count.connections);
-    }
-
-    pub(crate) fn is_down(&self) -> bool {
-        self.health != Health::Up
-    }
-
-    pub(crate) fn is_draining(&self) -> bool {
-        self.draining_since.is_some()
-    }
-
-    /// Whether the server should get new connections at all.
-    pub(crate) fn is_in_service(&self) -> bool {
-        !self.is_down() && !self.is_draining() && !self.standby
-    }
-
-    fn decide(&self, ask: Ask) -> Result<(), Reason> {
-        // A listener that asks only for the count, and is told "down", closes its streams to this server. So it is told
-        // that only if those streams are stuck too.
-        if self.health == Health::Unresponsive || self.is_down() && ask != Ask::COUNT {
-            Err(Reason::Down)
-        } else if self
-            .draining_since
-            .is_some_and(|at| !self.is_plain || at.elapsed() >= DRAIN_NOTICE)
-        {
-            Err(Reason::Draining)
-        } else if self.count.connections >= self.cap {
-            Err(Reason::Full)
-        } else if self.count.load() > ask.ceiling() {
-            Err(Reason::AboveCeiling)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Changes the count and advances its revision. A plain server's revision is the time, from which a client can tell
-    /// which of its own connections the count includes.
-    fn revise(&mut self, change: impl FnOnce(&mut Count)) {
-        change(&mut self.count);
-        let time = if self.is_plain { Record::revision_now() } else { 0 };
-        self.count.revision = time.max(self.count.revision + 1);
-    }
-}
+use super::status::{HandoverCounts, Health, Status};
+use super::warm_up::WarmUp;
 
 /// Deciding and counting in are one step under one lock, so the cap is exact. Requests never
 /// touch it.
@@ -129,58 +20,44 @@ impl Status {
 pub(crate) struct ConnectionCounter(watch::Sender<Status>);
 
 impl ConnectionCounter {
-    pub(crate) fn new(
-        protocol: Protocol,
-        cap: u32,
-        weight: NonZeroU32,
-        standby: bool,
-    ) -> Arc<Self> {
-        Arc::new(Self(watch::Sender::new(Status {
-            // Starting from the clock keeps revisions growing across a restart.
-            count: Count { weight, revision: Record::revision_now(), ..Count::default() },
-            leaving: 0,
-            stragglers: 0,
-            shed: None,
-            handover: HandoverCounts::default(),
-            cap,
-            traffic: 0,
-            draining_since: None,
-            is_ordered: false,
-            address: None,
-            standby,
-            health: Health::Up,
-            is_plain: protocol == Protocol::Tcp,
-        })))
+    pub(super) fn new(status: Status) -> Arc<Self> {
+        Arc::new(Self(watch::Sender::new(status)))
     }
 
-    pub(crate) fn admit(self: &Arc<Self>, ask: Ask) -> Result<(Counted, Count), Reason> {
+    /// `room` is how many connections the process's descriptors allow this server.
+    pub(super) fn admit(self: &Arc<Self>, ask: Ask, room: u32) -> Result<(Counted, Count), Reason> {
         let mut verdict = Err(Reason::Other);
         self.0.send_if_modified(|status| {
-            verdict = status.decide(ask).map(|()| {
-                status.revise(|count| count.connections += 1);
+            verdict = status.decide(ask, room).map(|()| {
+                Standing::Load.adjust(status, 1);
                 status.count
             });
             verdict.is_ok()
         });
-        verdict.map(|count| (Counted(self.clone()), count))
+        verdict.map(|count| (Counted { counter: self.clone(), standing: Standing::Load }, count))
     }
 
-    /// Counts a connection that a predecessor has admitted, whatever the cap is now.
-    pub(crate) fn adopt(self: &Arc<Self>) -> Counted {
-        self.0.send_modify(|status| status.revise(|count| count.connections += 1));
-        Counted(self.clone())
+    /// Counts a connection whatever the cap is, such as one that a predecessor has admitted.
+    pub(crate) fn count_as(self: &Arc<Self>, standing: Standing) -> Counted {
+        self.0.send_modify(|status| standing.adjust(status, 1));
+        Counted { counter: self.clone(), standing }
     }
 
-    /// Changes how many connections the predecessor or the successor holds. They count like any other.
+    /// Changes how many connections the predecessors or the successor hold. They count like any other.
     pub(crate) fn update_handover_counts(&self, change: impl FnOnce(&mut HandoverCounts)) {
         self.0.send_if_modified(|status| {
-            let before = status.handover.total();
+            let before = status.handover;
             change(&mut status.handover);
-            let after = status.handover.total();
+            let after = status.handover;
+            let replaced = |all: u32, old, new| all.saturating_sub(old).saturating_add(new);
             if after != before {
-                status.revise(|count| {
-                    count.connections =
-                        count.connections.saturating_sub(before).saturating_add(after);
+                status.stragglers = replaced(
+                    status.stragglers,
+                    before.predecessor_finishing,
+                    after.predecessor_finishing,
+                );
+                status.revise(|it| {
+                    it.connections = replaced(it.connections, before.load(), after.load())
                 });
             }
             after != before
@@ -192,12 +69,6 @@ impl ConnectionCounter {
         Leaving(self.clone())
     }
 
-    /// Call this before the session is counted out, so that no status shows the server as idle in between.
-    pub(crate) fn mark_straggler(self: &Arc<Self>) -> Straggler {
-        self.0.send_modify(|status| status.stragglers += 1);
-        Straggler(self.clone())
-    }
-
     pub(crate) fn count(&self) -> Count {
         self.0.borrow().count
     }
@@ -207,8 +78,21 @@ impl ConnectionCounter {
             let changes = status.is_draining() != draining;
             if changes {
                 status.draining_since = draining.then(Instant::now);
+                status.update_ramp();
             }
             mem::replace(&mut status.is_ordered, is_ordered) != is_ordered || changes
+        });
+    }
+
+    pub(crate) fn set_admits_until(&self, until: Option<Instant>) {
+        self.0.send_if_modified(|status| mem::replace(&mut status.admits_until, until) != until);
+    }
+
+    /// Takes in how many connections the process's descriptors allow this server now.
+    pub(crate) fn review_room(&self, room: u32) {
+        self.0.send_if_modified(|status| {
+            let lacks = status.held() >= room;
+            mem::replace(&mut status.lacks_descriptors, lacks) != lacks
         });
     }
 
@@ -220,11 +104,16 @@ impl ConnectionCounter {
         });
     }
 
-    pub(crate) fn set_ramp(&self, percent: u8) {
+    /// Begins a slow start of this `length`, of which `age` has passed already.
+    pub(crate) fn begin_slow_start(&self, length: Duration, age: Duration) {
         self.0.send_modify(|status| {
-            status.count.ramp = percent;
-            status.count.revision += 1;
+            status.warm_up = WarmUp::new(length, age);
+            status.update_ramp();
         });
+    }
+
+    pub(crate) fn update_ramp(&self) {
+        self.0.send_if_modified(Status::update_ramp);
     }
 
     pub(super) fn set_traffic(&self, traffic: u64) {
@@ -239,8 +128,25 @@ impl ConnectionCounter {
         self.0.send_modify(|status| status.standby = standby);
     }
 
-    pub(crate) fn set_health(&self, health: Health) {
-        self.0.send_if_modified(|status| mem::replace(&mut status.health, health) != health);
+    pub(super) fn set_health(&self, health: Health) {
+        self.0.send_if_modified(|status| {
+            let changes = status.health != health;
+            status.health = health;
+            status.update_ramp() || changes
+        });
+    }
+
+    /// Publishes that the check which a rollout has asked for has passed. The program has been restarted, perhaps too
+    /// quickly for any check to fail, so its slow start begins again.
+    pub(crate) fn set_checked(&self, number: Option<u64>) {
+        self.0.send_if_modified(|status| {
+            let changes = mem::replace(&mut status.checked, number) != number;
+            if changes && number.is_some() {
+                status.warm_up.begin_again();
+                status.update_ramp();
+            }
+            changes
+        });
     }
 
     /// Sets the count of a server that admits nobody itself, and is told its count.
@@ -282,18 +188,73 @@ impl ConnectionCounter {
         self.0.borrow().clone()
     }
 
+    /// Waits for a status that meets `condition`.
+    pub(crate) async fn until(&self, condition: impl FnMut(&Status) -> bool) {
+        let _ = self.subscribe().wait_for(condition).await;
+    }
+
+    /// Waits until no drain delay is under way.
+    pub(crate) async fn drain_delay_passed(&self) {
+        self.until(|status| status.admits_until.is_none()).await;
+    }
+
     pub(crate) fn subscribe(&self) -> watch::Receiver<Status> {
         self.0.subscribe()
     }
 }
 
+/// What a connection counts as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Load,
+    /// Its client has moved on, or has been told to, and something still runs on it.
+    Straggler,
+    /// It is a stream whose server has ended its output.
+    HalfClosed,
+}
+
+impl Standing {
+    fn adjust(self, status: &mut Status, change: i32) {
+        let add = |count: &mut u32| *count = count.saturating_add_signed(change);
+        match self {
+            Self::Load => status.revise(|count| add(&mut count.connections)),
+            Self::Straggler => add(&mut status.stragglers),
+            Self::HalfClosed => add(&mut status.half_closed),
+        }
+    }
+}
+
 /// One session, seat or stream, counted until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Counted(Arc<ConnectionCounter>);
+pub(crate) struct Counted {
+    counter: Arc<ConnectionCounter>,
+    standing: Standing,
+}
+
+impl Counted {
+    pub(crate) fn standing(&self) -> Standing {
+        self.standing
+    }
+
+    /// Changes the standing in one step, so that no status lacks the connection or has it twice.
+    pub(crate) fn set_standing(&mut self, standing: Standing) {
+        let before = mem::replace(&mut self.standing, standing);
+        if before != standing {
+            self.counter.0.send_modify(|status| {
+                before.adjust(status, -1);
+                standing.adjust(status, 1);
+            });
+        }
+    }
+}
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.0.0.send_modify(|status| status.revise(|count| count.connections -= 1));
+        self.counter.0.send_if_modified(|status| {
+            self.standing.adjust(status, -1);
+            // A half-closed stream is in no record, so only a stop waits for its end.
+            self.standing != Standing::HalfClosed || status.is_draining()
+        });
     }
 }
 
@@ -307,35 +268,46 @@ impl Drop for Leaving {
     }
 }
 
-/// One session that has left with requests still running. It counts as finishing until this is dropped.
-#[derive(Debug)]
-pub(crate) struct Straggler(Arc<ConnectionCounter>);
-
-impl Drop for Straggler {
-    fn drop(&mut self) {
-        self.0.0.send_modify(|status| status.stragglers -= 1);
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use zklb_registry::Protocol;
+
     use super::*;
 
     #[test]
-    fn the_ceiling_is_on_load_and_the_cap_is_on_sessions_and_seats() {
-        let counter =
-            ConnectionCounter::new(Protocol::Framed, 4, NonZeroU32::new(2).unwrap(), false);
-        let under_one = Ask::Session { ceiling: 1.0 };
-        let _sessions = [(); 3].map(|()| counter.admit(under_one).unwrap());
-        assert_eq!(counter.admit(under_one).unwrap_err(), Reason::AboveCeiling);
+    fn a_server_that_lacks_descriptors_publishes_no_room_and_admits_as_soon_as_it_has_some() {
+        let counter = ConnectionCounter::new(Status::new(Protocol::Tcp, 9, NonZeroU32::MIN, false));
+        let _first = counter.admit(Ask::ANY_LOAD, 1).unwrap();
+        assert_eq!(counter.admit(Ask::ANY_LOAD, 1).unwrap_err(), Reason::Full);
+        counter.review_room(1);
+        assert_eq!((counter.status().published_cap(), counter.status().is_full()), (1, true));
+        let _second = counter.admit(Ask::ANY_LOAD, 5).unwrap();
+        counter.review_room(5);
+        assert_eq!((counter.status().published_cap(), counter.status().is_full()), (9, false));
+    }
 
-        assert_eq!(counter.admit(Ask::Seat { ceiling: 1.0 }).unwrap_err(), Reason::AboveCeiling);
-        let seat = counter.admit(Ask::ANY_SEAT).unwrap();
-        assert_eq!(counter.admit(Ask::ANY_LOAD).unwrap_err(), Reason::Full);
+    #[test]
+    fn the_ceiling_is_on_load_and_the_cap_is_on_sessions_and_seats() {
+        let counter = ConnectionCounter::new(Status::new(
+            Protocol::Framed,
+            4,
+            NonZeroU32::new(2).unwrap(),
+            false,
+        ));
+        let under_one = Ask::Session { ceiling: 1.0 };
+        let _sessions = [(); 3].map(|()| counter.admit(under_one, u32::MAX).unwrap());
+        assert_eq!(counter.admit(under_one, u32::MAX).unwrap_err(), Reason::AboveCeiling);
+
+        assert_eq!(
+            counter.admit(Ask::Seat { ceiling: 1.0 }, u32::MAX).unwrap_err(),
+            Reason::AboveCeiling
+        );
+        let seat = counter.admit(Ask::ANY_SEAT, u32::MAX).unwrap();
+        assert_eq!(counter.admit(Ask::ANY_LOAD, u32::MAX).unwrap_err(), Reason::Full);
         drop(seat);
-        assert_eq!(counter.admit(Ask::ANY_LOAD).unwrap().1.connections, 4);
+        assert_eq!(counter.admit(Ask::ANY_LOAD, u32::MAX).unwrap().1.connections, 4);
 
         counter.set_draining(true, false);
-        assert_eq!(counter.admit(Ask::ANY_SEAT).unwrap_err(), Reason::Draining);
+        assert_eq!(counter.admit(Ask::ANY_SEAT, u32::MAX).unwrap_err(), Reason::Draining);
     }
 }

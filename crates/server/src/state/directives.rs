@@ -1,4 +1,5 @@
-//! What a running server has been told to do: its live settings, any drain order, any stop, and its stage.
+//! What a running server has been told to do: its live settings, any drain order, any stop, and its stage. An outage
+//! of its program is among them, since that also makes clients leave.
 
 use tokio::time::Instant;
 use zklb_protocols::Urgency;
@@ -14,14 +15,35 @@ const STOPPING_RATE: f64 = 1000.0;
 pub(crate) struct Directives {
     pub(crate) settings: ServerSettings,
     pub(crate) drain: Option<DrainOrder>,
-    /// When the application told the server to stop.
+    /// Set once the application has told the server to stop, if it must first wait for a balancer to notice.
+    pub(crate) is_stop_announced: bool,
+    /// When the stop began.
     pub(crate) stop: Option<Instant>,
     pub(crate) stage: Stage,
+    pub(crate) outage: Option<OutageKind>,
+}
+
+/// How a program has gone down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OutageKind {
+    /// It fails its check, which may pass in a moment. No client is made to lose anything for that.
+    Failure,
+    /// It has asked its clients to go elsewhere, which they do as in a drain.
+    Announced,
 }
 
 impl Directives {
+    pub(super) fn new(settings: ServerSettings, stage: Stage) -> Self {
+        Self { settings, drain: None, is_stop_announced: false, stop: None, stage, outage: None }
+    }
+
     pub(crate) fn is_draining(&self) -> bool {
-        self.stop.is_some() || self.drain.is_some()
+        self.stop.is_some() || self.is_stop_announced || self.drain.is_some()
+    }
+
+    /// Whether the server is going out of service by somebody's choice, so that it could serve a little longer.
+    pub(super) fn is_withdrawing(&self) -> bool {
+        self.is_draining() || self.outage == Some(OutageKind::Announced)
     }
 
     /// When a stopping server says goodbye to its streams, whatever is under way on them. That leaves a tenth of the
@@ -35,8 +57,8 @@ impl Directives {
         match self.last_goodbyes_at() {
             Some(at) if at <= Instant::now() => Urgency::Immediate,
             Some(_) => Urgency::Prompt,
-            None if self.is_draining() => Urgency::Patient,
-            None if allows_loss => Urgency::Prompt,
+            None if self.is_withdrawing() => Urgency::Patient,
+            None if allows_loss && self.outage.is_none() => Urgency::Prompt,
             None => Urgency::Lossless,
         }
     }

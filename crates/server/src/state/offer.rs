@@ -22,6 +22,9 @@ pub(crate) trait Movable: Debug + Send + Sync {
 
     /// Called when a drain begins, ends or becomes more urgent, since that can change what an open offer means.
     fn reconsider(&self) {}
+
+    /// Has the connection reset, because its program is down.
+    fn close(&self) {}
 }
 
 /// What has become of the latest offer, or of the connection.

@@ -61,6 +61,11 @@ impl SessionTable {
         self.all().iter().for_each(|session| session.reconsider());
     }
 
+    /// Has every stream reset, because the program is down.
+    pub(crate) fn close_all(&self) {
+        self.all().iter().for_each(|stream| stream.close());
+    }
+
     /// The streams, beginning with those that a reconnect disturbs least.
     pub(crate) fn quietest_first(&self) -> impl Iterator<Item = Arc<dyn Movable>> + use<> {
         let now = Instant::now();

@@ -21,10 +21,11 @@ use super::handler::{AdmittedStream, StreamHandler};
 use crate::builder::Builder;
 use crate::builder::validation::SettingGroup;
 use crate::error::BindError;
+use crate::lifecycle::drain_delay;
 use crate::lifecycle::endpoint::Endpoint;
 use crate::monitor::Monitor;
 use crate::state::State;
-use crate::state::counter::DRAIN_NOTICE;
+use crate::state::status::DRAIN_NOTICE;
 
 /// How many streams may wait in the queue for [`Acceptor::accept`]. Any more wait in their own tasks.
 const QUEUE: usize = 64;
@@ -150,9 +151,10 @@ impl Acceptor {
 
     /// Stops the acceptor when `stop` completes. Needs a tokio runtime.
     ///
-    /// Its record then says that it drains, and half a second later its port closes. Its streams are
-    /// [asked to leave](Stream::asked_to_leave), and those that are left at the drain timeout are cut off. It
-    /// deregisters last. An active/standby leader cuts its streams as its port closes, because a standby is waiting.
+    /// Its record then says that it drains, and half a second after any [drain delay](Builder::drain_delay) its port
+    /// closes. Its streams are [asked to leave](Stream::asked_to_leave), and those that are left at the drain timeout
+    /// are cut off. It deregisters last. An active/standby leader cuts its streams as its port closes, because a
+    /// standby is waiting.
     ///
     /// Nothing happens before the first accept.
     pub fn stop_on(&self, stop: impl Future<Output = ()> + Send + 'static) {
@@ -198,6 +200,7 @@ impl Unstarted {
         let close_port = async {
             let _closed = closed;
             stop.cancelled().await;
+            drain_delay::announce_stop(&state).await;
             // A client that sends no hello takes an open connection for a welcome, and closing the port would reset one
             // that is still in the kernel's backlog. So the port stays open until clients have had time to read the
             // record.

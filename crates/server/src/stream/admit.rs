@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::timeout;
@@ -10,7 +11,7 @@ use tracing::debug;
 use zklb_log::access::{self, Arrival, Connection, Ending, Peer};
 use zklb_log::warn;
 use zklb_net::canonical;
-use zklb_net::sys::{TcpStream, Transport, reset_on_close};
+use zklb_net::sys::{TcpStream, Transport, has_only_hung_up, reset_on_close};
 use zklb_registry::Protocol;
 use zklb_wire::{Ask, Capabilities, Origin, Reason};
 
@@ -25,6 +26,9 @@ use crate::admission::tls;
 use crate::state::State;
 use crate::state::metrics::Event;
 use crate::state::term::Term;
+
+/// A client that stays silent for this long is admitted all the same.
+const FIRST_BYTE_WAIT: Duration = Duration::from_millis(200);
 
 /// A stream that is ready for its handler.
 struct Ready<T> {
@@ -145,12 +149,21 @@ async fn open_transport(
         }
     };
     arrival.client = origin.source;
+    if state.config.stream_protocol.is_some() && is_check_of_the_port(&socket).await {
+        return None;
+    }
     Some((tls::secure(socket, *arrival, state).await?, origin))
+}
+
+/// Whether the client hangs up without a byte, as a balancer's health check does. In each protocol that is followed the
+/// client speaks first, so a true one costs no wait.
+async fn is_check_of_the_port(socket: &TcpStream) -> bool {
+    timeout(FIRST_BYTE_WAIT, has_only_hung_up(socket)).await.unwrap_or(false)
 }
 
 fn count_in(state: &State) -> Result<Admission, Reason> {
     let term = state.current_term()?;
-    let (counted, _) = state.counter.admit(Ask::ANY_LOAD)?;
+    let (counted, _) = state.admit(Ask::ANY_LOAD)?;
     // Without a hello the client's zone is unknown. A client that prefers this zone would only come back to it, so a
     // server that has a zone assumes that all do, and levels its load within that zone.
     Ok(Admission { counted, term, prefers_zone: state.config.zone.is_some() })

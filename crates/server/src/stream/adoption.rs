@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
-use zklb_net::sys;
+use zklb_net::sys::{self, DescriptorBudget};
 use zklb_protocols::{Follower, SavedFollower};
 
 use super::guard::StreamGuard;
 use crate::admission::handshake::Admission;
 use crate::state::State;
+use crate::state::counter::Standing;
 
 /// What a server knows of a stream besides its sockets. A successor needs it to adopt the stream.
 #[derive(Debug, Default)]
@@ -26,7 +27,8 @@ pub struct StreamStatus {
 /// Counts the stream, and has it cut off when the server's own streams are.
 pub(crate) fn adopt(state: &Arc<State>, status: StreamStatus) -> StreamGuard {
     let StreamStatus { is_bound, prefers_zone, is_asked, follower } = status;
-    let admission = Admission { counted: state.counter.adopt(), term: None, prefers_zone };
+    let admission =
+        Admission { counted: state.counter.count_as(Standing::Load), term: None, prefers_zone };
     let follower = follower.map(|saved| Follower::restore(saved, Instant::now().into()));
     let guard = StreamGuard::following(follower, admission, state, is_bound);
     if is_asked {
@@ -34,6 +36,10 @@ pub(crate) fn adopt(state: &Arc<State>, status: StreamStatus) -> StreamGuard {
     }
     let supervisor = guard.supervisor();
     let stopping = state.stopping.clone();
-    sys::spawn(async move { stopping.run_until_cancelled(supervisor.stream_dropped()).await });
+    let reservation = state.descriptors.as_ref().map(DescriptorBudget::reserve);
+    sys::spawn(async move {
+        stopping.run_until_cancelled(supervisor.stream_dropped()).await;
+        drop(reservation);
+    });
     guard
 }

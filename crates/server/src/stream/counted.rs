@@ -181,6 +181,9 @@ impl AsyncRead for Stream {
             read
         });
         this.guard.count_bytes(Volume::incoming(buffer.filled().len() - before));
+        if buffer.filled().len() > before {
+            this.guard.note_client_sent();
+        }
         this.socket.lingers = this.driver.as_ref().is_some_and(|it| it.has_ended_input_early());
         read
     }
@@ -226,8 +229,11 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().poll_uncut(Half::Write, cx, |parts, cx| {
+        let this = self.get_mut();
+        ready!(this.poll_uncut(Half::Write, cx, |parts, cx| {
             parts.after_departure(|io| io.poll_shutdown(cx))
-        })
+        }))?;
+        this.guard.note_server_ended();
+        Poll::Ready(Ok(()))
     }
 }

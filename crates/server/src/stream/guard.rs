@@ -7,13 +7,12 @@ use std::time::Instant;
 
 use zklb_election::Leadership;
 use zklb_log::access::{Ending, Volume};
-use zklb_protocols::{Driver, Follower};
+use zklb_protocols::{Driver, Follower, Readiness};
 
 use super::adoption::StreamStatus;
 use super::signals::{Half, Signals};
 use crate::admission::handshake::Admission;
 use crate::state::State;
-use crate::state::counter::Counted;
 use crate::state::offer::{Movable, Progress};
 use crate::state::table::TableEntry;
 
@@ -21,12 +20,14 @@ use crate::state::table::TableEntry;
 /// cut off. It can be used outside tokio.
 #[derive(Debug)]
 pub struct StreamGuard {
-    counted: Option<(TableEntry, Counted)>,
+    entry: TableEntry,
     /// The leadership that admitted the stream, and its term. The reference is weak, because the standbys wait until a
     /// lost leadership is dropped, and an application may keep a stream for any time.
     term: Option<(Weak<Leadership>, u64)>,
     signals: Arc<Signals>,
     driver: Driver,
+    /// Set once the server has ended its output, with whether the client has sent anything since.
+    sent_since_half_close: Option<bool>,
 }
 
 impl StreamGuard {
@@ -44,12 +45,13 @@ impl StreamGuard {
         bound: bool,
     ) -> Self {
         let term = term.map(|term| (Arc::downgrade(&term.leadership), term.leadership.term()));
-        let signals = Signals::new(state.clone(), bound);
+        let signals = Signals::new(state.clone(), counted, bound);
         Self {
-            counted: Some((state.table.insert(signals.clone(), prefers_zone), counted)),
+            entry: state.table.insert(signals.clone(), prefers_zone),
             term,
             signals,
             driver: follower.into(),
+            sent_since_half_close: None,
         }
     }
 
@@ -67,7 +69,7 @@ impl StreamGuard {
         };
         Some(StreamStatus {
             is_bound: self.signals.is_bound,
-            prefers_zone: self.counted.as_ref().is_some_and(|(entry, _)| entry.prefers_zone),
+            prefers_zone: self.entry.prefers_zone,
             is_asked: self.is_asked_to_leave(),
             follower,
         })
@@ -96,10 +98,10 @@ impl StreamGuard {
     /// no protocol in which to tell its client.
     pub fn cause_to_reset(&self) -> Option<Ending> {
         if self.is_cut() {
-            return Some(if self.term.is_some() {
-                Ending::TermEnded
-            } else {
-                Ending::DrainTimeout
+            return Some(match self.term {
+                _ if self.signals.is_closed_as_down.load(Ordering::Relaxed) => Ending::ServerDead,
+                Some(_) => Ending::TermEnded,
+                None => Ending::DrainTimeout,
             });
         }
         (self.is_asked_to_leave() && self.signals.holder_ends_it.load(Ordering::Relaxed))
@@ -109,6 +111,28 @@ impl StreamGuard {
     /// Whether the server has asked the stream to leave.
     pub fn is_asked_to_leave(&self) -> bool {
         self.signals.is_asked.load(Ordering::Acquire)
+    }
+
+    /// Whether the request to leave has reached the client, or the holder that is to pass it on.
+    pub fn has_been_told(&self) -> bool {
+        self.is_asked_to_leave() && self.signals.activity.readiness() == Readiness::Unable
+    }
+
+    /// Notes that the server has ended its output. The stream is no load from then on.
+    pub fn note_server_ended(&mut self) {
+        if self.sent_since_half_close.is_none() {
+            self.sent_since_half_close = Some(false);
+            self.signals.set_half_closed(false);
+        }
+    }
+
+    /// Notes that the client has sent bytes. If the server has ended its output, a drain then waits for the stream
+    /// again.
+    pub fn note_client_sent(&mut self) {
+        if self.sent_since_half_close == Some(false) {
+            self.sent_since_half_close = Some(true);
+            self.signals.set_half_closed(true);
+        }
     }
 
     /// Notes that bytes have passed, in either direction. The streams that have been idle longest are asked to leave
@@ -189,8 +213,6 @@ impl StreamGuard {
 
 impl Drop for StreamGuard {
     fn drop(&mut self) {
-        // The count falls first, so that the rebalancer never takes a stream for both gone and counted.
-        self.counted = None;
         let end = if self.is_asked_to_leave() { Progress::Moved } else { Progress::Closed };
         self.signals.end(end);
     }

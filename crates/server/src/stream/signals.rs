@@ -13,7 +13,7 @@ use zklb_protocols::{Activity, Readiness, Urgency};
 
 use crate::builder::Shedding;
 use crate::state::State;
-use crate::state::counter::Leaving;
+use crate::state::counter::{Counted, Leaving, Standing};
 use crate::state::offer::{Movable, Progress};
 
 /// The two halves of a stream may be polled by different tasks.
@@ -33,6 +33,8 @@ pub(super) struct Signals {
     pub(super) holder_ends_it: AtomicBool,
     pub(super) is_asked: AtomicBool,
     pub(super) is_cut: AtomicBool,
+    /// Set along with `is_cut`, if the cause is that the program is down.
+    pub(super) is_closed_as_down: AtomicBool,
     pub(super) activity: Activity,
     changed: Notify,
     /// One for each [`Half`].
@@ -45,6 +47,17 @@ pub(super) struct Signals {
 struct Request {
     progress: Progress,
     leaving: Option<Leaving>,
+    /// `None` once the stream has ended.
+    counted: Option<Counted>,
+}
+
+impl Request {
+    /// Gives the stream the standing `new`, if it has `old`.
+    fn change_standing(&mut self, old: Standing, new: Standing) {
+        if let Some(counted) = self.counted.as_mut().filter(|it| it.standing() == old) {
+            counted.set_standing(new);
+        }
+    }
 }
 
 /// Leaves out the server's state, whose table refers back to this.
@@ -55,13 +68,16 @@ impl std::fmt::Debug for Signals {
 }
 
 impl Signals {
-    pub(super) fn new(state: Arc<State>, is_bound: bool) -> Arc<Self> {
+    pub(super) fn new(state: Arc<State>, counted: Counted, is_bound: bool) -> Arc<Self> {
+        let request =
+            Request { progress: unasked(is_bound), leaving: None, counted: Some(counted) };
         Arc::new(Self {
-            request: Mutex::new(Request { progress: unasked(is_bound), leaving: None }),
+            request: request.into(),
             is_bound,
             holder_ends_it: AtomicBool::new(state.config.shedding == Shedding::Reset),
             is_asked: AtomicBool::new(false),
             is_cut: AtomicBool::new(false),
+            is_closed_as_down: AtomicBool::new(false),
             activity: Activity::new(Readiness::Unable, Instant::now().into()),
             changed: Notify::new(),
             wakers: Default::default(),
@@ -84,12 +100,30 @@ impl Signals {
 
     /// Marks an adopted stream whose client the predecessor has already asked to leave.
     pub(super) fn resume_departure(&self) {
-        self.request.lock().progress = Progress::Open;
+        let mut request = self.request.lock();
+        request.progress = Progress::Open;
+        request.change_standing(Standing::Load, Standing::Straggler);
+        drop(request);
         self.set_and_wake(&self.is_asked);
     }
 
+    /// Takes the stream out of the count, because its server has ended its output. It is a straggler while its client
+    /// `is_sending`, since the server may be reading that.
+    pub(super) fn set_half_closed(&self, is_sending: bool) {
+        let mut request = self.request.lock();
+        request.leaving = None;
+        if let Some(counted) = &mut request.counted {
+            counted.set_standing(if is_sending {
+                Standing::Straggler
+            } else {
+                Standing::HalfClosed
+            });
+        }
+    }
+
+    /// The count falls under the same lock, so that the rebalancer never takes a stream for both gone and counted.
     pub(super) fn end(&self, progress: Progress) {
-        *self.request.lock() = Request { progress, leaving: None };
+        *self.request.lock() = Request { progress, leaving: None, counted: None };
         self.changed.notify_waiters();
     }
 
@@ -121,7 +155,8 @@ impl Movable for Signals {
         let mut request = self.request.lock();
         let can_leave = self.holder_ends_it.load(Ordering::Relaxed)
             || self.activity.allows_goodbye(urgency, Instant::now().into());
-        if !can_leave || !request.progress.allows(offer) {
+        let is_load = request.counted.as_ref().is_some_and(|it| it.standing() == Standing::Load);
+        if !can_leave || !is_load || !request.progress.allows(offer) {
             return false;
         }
         request.progress = Progress::Open;
@@ -148,7 +183,13 @@ impl Movable for Signals {
         }
     }
 
-    /// Outside a drain, this withdraws a request that has reached neither the client nor the application.
+    fn close(&self) {
+        self.is_closed_as_down.store(true, Ordering::Relaxed);
+        self.set_and_wake(&self.is_cut);
+    }
+
+    /// Outside a drain, this withdraws a request that has reached neither the client nor the application. A stream that
+    /// has heard it and stays beyond its offer's time, as for a long call, gets no new calls, and so is no load.
     fn reconsider(&self) {
         let is_draining = self.state.directives().borrow().is_draining();
         let mut request = self.request.lock();
@@ -157,12 +198,16 @@ impl Movable for Signals {
         }
         let is_heard = self.activity.readiness() == Readiness::Unable
             || self.holder_ends_it.load(Ordering::Relaxed);
+        if is_heard && request.leaving.is_none() {
+            request.change_standing(Standing::Load, Standing::Straggler);
+        }
         if is_draining || is_heard {
             drop(request);
             self.set_and_wake(&self.is_asked);
         } else {
             request.progress = unasked(self.is_bound);
             request.leaving = None;
+            request.change_standing(Standing::Straggler, Standing::Load);
             self.is_asked.store(false, Ordering::Release);
         }
     }

@@ -33,6 +33,13 @@ pub struct Successor {
     pub pid: Option<i32>,
 }
 
+impl Successor {
+    /// Tells the process why it may not take over. It shows `reason` after "the other process refuses:".
+    pub async fn refuse(self, reason: impl Into<String>) {
+        let _ = self.request.refuse(reason.into()).await;
+    }
+}
+
 /// The listening socket itself passes from process to process, so there is no moment at which the path is unbound.
 pub(super) struct ControlSocket {
     listener: UnixListener,

@@ -45,9 +45,10 @@ pub enum AgentError {
     #[error("cannot take over, since ZooKeeper has not answered within {0:?}")]
     ZooKeeperTimeout(Duration),
     /// A role's program fails the new health check, though it passes the predecessor's.
-    #[error("cannot take over, since the program has passed no check within {0:?}")]
-    Unhealthy(Duration),
-    /// The process with this id has the control socket, but none of our roles. The two may be meant to run side by side.
+    #[error("cannot take over, since the program has passed no check within {0:?}: {1}")]
+    Unhealthy(Duration, String),
+    /// The process with this id has the control socket, but none of our roles. The two may be meant to run side by
+    /// side.
     #[error(
         "process {0} has the control socket, and no role like ours; stop it first, or give each a path of its own"
     )]

@@ -16,17 +16,39 @@
 //! | 7 | Successor | `holding` | It has received them all. |
 //! | 8 | Predecessor | `commit` | The successor has taken over. |
 //! | Then | Predecessor | `streams`, `remaining` | Streams that have opened since, and how many are left. It hangs up when it has none. |
-//! | Then | Successor | `registered`, `stopping` | A role has replaced its record, or has begun to drain. |
+//! | Then | Predecessor | `link`, any number | Its channel to an earlier process that still has streams. |
+//! | Then | Successor | `registered`, `stopping`, `close` | A role has replaced its record, has begun to drain, or is down and closes its streams. |
+//!
+//! A predecessor stays for as long as it has streams with TLS. The channel to it is then a [`link`], and passes from
+//! each successor to the next, so that no process or role in between has to stay. `link` and `close` go only to a
+//! process that has said that it reads them.
 //!
 //! The predecessor waits 30 s for `ready`, and 2 s for each other step. [`channel`] has the framing, and [`message`]
 //! the fields and the rules for versions. `tests/samples/handover/1.txt` has each message of version 1.
 
 pub(super) mod channel;
+pub(super) mod link;
 pub(super) mod message;
 pub(super) mod predecessor;
+mod retired;
 pub(super) mod successor;
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
+use zklb_net::Backoff;
+use zklb_net::sys::InTransit;
+
+use crate::relay::jobs::SavedStreams;
 
 /// How long a successor has to read ZooKeeper and check its programs.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long either side waits for any one step. The streams are suspended during most steps.
+const STEP_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pauses between the looks that each side takes at its roles after the commit.
+const POLL_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
+
+/// Where a reload leaves the streams of each offered role. Through the socket, each would be open twice until the
+/// commit, for which a busy process has no descriptors.
+pub(super) type InProcess = Arc<Mutex<Vec<(usize, (SavedStreams, InTransit))>>>;

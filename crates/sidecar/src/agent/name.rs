@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use tracing::{Span, error_span};
 
 /// The three kinds of sidecar. The names are part of the hand-over format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -27,6 +28,19 @@ pub struct RoleName {
 }
 
 impl RoleName {
+    /// The span that puts the role's name on each line that it logs, at any level.
+    pub(super) fn span(&self) -> Span {
+        let service = &self.service;
+        match self.kind {
+            RoleKind::Listener if service.is_empty() => {
+                error_span!("listener", address = %self.listens_on)
+            }
+            RoleKind::Listener => error_span!("listener", %service),
+            RoleKind::Forwarder => error_span!("forwarder", %service),
+            RoleKind::Observer => error_span!("observer", %service),
+        }
+    }
+
     /// How much `other` differs: 0 for the same name, 1 for another port or program, and 2 for another service. `None`
     /// if it differs too much to take this role's place.
     fn distance(&self, other: &Self) -> Option<u8> {

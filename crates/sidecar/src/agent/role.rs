@@ -5,22 +5,22 @@ mod start;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Weak;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use zklb_server::extension::{ServerHandle, Stage};
+use zklb_server::extension::{Held, ServerHandle, Stage};
 
 pub(super) use self::start::RoleContext;
-use super::handover::message::OfferedServer;
+use super::handover::message::{OfferedListener, OfferedServer};
 use super::name::RoleName;
 use super::spec::{ReloadTls, RoleSpec};
 use crate::agent_check::Responder;
 use crate::forwarder::streams::Streams;
+use crate::health::checker::HealthHistory;
 use crate::listener;
-use crate::relay::jobs::{Batch, Jobs};
-use crate::relay::saved::SavedStream;
+use crate::relay::jobs::{Batch, Jobs, SavedStreams};
 
 pub(super) enum RoleMonitor {
     Client(zklb_client::Monitor),
@@ -28,8 +28,7 @@ pub(super) enum RoleMonitor {
 }
 
 enum Handle {
-    /// The number is that of the connections which the predecessor still holds.
-    Listener(listener::handover::Handover, AtomicU32),
+    Listener(listener::handover::Handover),
     Forwarder(ServerHandle, Streams),
     Observer(ServerHandle),
 }
@@ -49,6 +48,9 @@ pub(super) struct Role {
     handle: Handle,
     agent_check: Weak<TcpListener>,
     responder: Responder,
+    health: Arc<Mutex<HealthHistory>>,
+    /// The connections that its predecessors still hold.
+    left_behind: Mutex<Held>,
 }
 
 impl Role {
@@ -65,19 +67,35 @@ impl Role {
 
     fn jobs(&self) -> Option<&Jobs> {
         match &self.handle {
-            Handle::Listener(listener, _) => Some(&listener.jobs),
+            Handle::Listener(listener) => Some(&listener.jobs),
             Handle::Forwarder(_, streams) => Some(&streams.jobs),
             Handle::Observer(_) => None,
         }
     }
 
     pub(super) fn offered_server(&self) -> Option<OfferedServer> {
-        self.server().map(|server| OfferedServer::new(server, self.responder.unseen()))
+        self.server().map(|server| {
+            OfferedServer::new(server, self.responder.unseen(), self.health.lock().clone())
+        })
+    }
+
+    pub(super) fn offered_listener(&self) -> Option<OfferedListener> {
+        let Handle::Listener(listener) = &self.handle else { return None };
+        Some(OfferedListener::new(listener.connector.folder(), listener.connector.recollections()))
+    }
+
+    /// Takes on what a predecessor knew of its servers, if they are this listener's servers too.
+    pub(super) fn recall(&self, offered: &OfferedListener) {
+        if let Handle::Listener(listener) = &self.handle
+            && listener.connector.folder() == offered.folder
+        {
+            listener.connector.recall(offered.recollections());
+        }
     }
 
     pub(super) fn set_stage(&self, stage: Stage) {
         match &self.handle {
-            Handle::Listener(listener, _) => _ = listener.stage.send_replace(stage),
+            Handle::Listener(listener) => _ = listener.stage.send_replace(stage),
             Handle::Forwarder(server, _) | Handle::Observer(server) => server.set_stage(stage),
         }
     }
@@ -85,7 +103,7 @@ impl Role {
     /// Duplicates the role's listening socket, if that is open.
     pub(super) fn port(&self) -> Option<io::Result<OwnedFd>> {
         Some(match &self.handle {
-            Handle::Listener(listener, _) => listener.port.upgrade()?.as_fd().try_clone_to_owned(),
+            Handle::Listener(listener) => listener.port.upgrade()?.as_fd().try_clone_to_owned(),
             Handle::Forwarder(server, _) => server.listener()?.as_fd().try_clone_to_owned(),
             Handle::Observer(_) => return None,
         })
@@ -99,28 +117,33 @@ impl Role {
     /// Waits until a listener has read its servers from ZooKeeper, or a server its live settings.
     pub(super) async fn informed(&self) {
         match &self.handle {
-            Handle::Listener(listener, _) => listener.connector.informed().await,
+            Handle::Listener(listener) => listener.connector.informed().await,
             Handle::Forwarder(server, _) | Handle::Observer(server) => {
                 server.settings_loaded().await
             }
         }
     }
 
-    /// The role's own connections, plus those that its predecessor still holds.
-    pub(super) fn connections(&self) -> u32 {
+    /// The role's own connections, plus those that its predecessors still hold.
+    pub(super) fn held(&self) -> Held {
         match &self.handle {
-            Handle::Listener(listener, left_behind) => {
-                listener.connections().saturating_add(left_behind.load(Ordering::Relaxed))
+            Handle::Listener(listener) => {
+                Held { connections: listener.connections(), finishing: 0 }.with(self.left_behind())
             }
-            Handle::Forwarder(server, _) | Handle::Observer(server) => server.connections(),
+            Handle::Forwarder(server, _) | Handle::Observer(server) => server.held(),
         }
     }
 
-    pub(super) fn set_left_behind(&self, connections: u32) {
-        match &self.handle {
-            Handle::Listener(_, left_behind) => left_behind.store(connections, Ordering::Relaxed),
-            Handle::Forwarder(server, _) => server.set_predecessor_connections(connections),
-            Handle::Observer(_) => {}
+    pub(super) fn left_behind(&self) -> Held {
+        *self.left_behind.lock()
+    }
+
+    /// Takes in that one predecessor, which held `before`, now holds `after`.
+    pub(super) fn change_left_behind(&self, before: Held, after: Held) {
+        let mut left_behind = self.left_behind.lock();
+        *left_behind = left_behind.without(before).with(after);
+        if let Handle::Forwarder(server, _) = &self.handle {
+            server.set_predecessor_connections(*left_behind);
         }
     }
 
@@ -133,9 +156,9 @@ impl Role {
     }
 
     /// Starts to relay the streams that a predecessor has handed over.
-    pub(super) fn adopt(&self, streams: Vec<([OwnedFd; 2], SavedStream)>) {
+    pub(super) fn adopt(&self, streams: SavedStreams) {
         let adopt = |(sockets, saved)| match &self.handle {
-            Handle::Listener(listener, _) => listener.adopt(sockets, saved),
+            Handle::Listener(listener) => listener.adopt(sockets, saved),
             Handle::Forwarder(server, streams) => Some(streams.adopt(server, sockets, saved)),
             Handle::Observer(_) => None,
         };

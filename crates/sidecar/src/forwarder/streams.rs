@@ -91,12 +91,15 @@ impl Streams {
         sockets: [OwnedFd; 2],
         mut saved: SavedStream,
     ) -> Box<dyn Job> {
-        let guard = server.adopt(StreamStatus {
+        let mut guard = server.adopt(StreamStatus {
             is_bound: saved.bound,
             prefers_zone: saved.at_home,
             is_asked: saved.asked,
             follower: saved.follower.take().map(|follower| *follower),
         });
+        if saved.from_server.ended {
+            guard.note_server_ended();
+        }
         Box::new(Relay::restore(sockets, saved, self.relaying, self.guard(guard)))
     }
 
@@ -125,15 +128,20 @@ impl Guard for ForwarderGuard {
     }
 
     fn is_leaving(&self) -> bool {
-        self.stream.is_asked_to_leave()
+        self.stream.has_been_told()
     }
 
     fn keepalive_trigger(&self) -> KeepaliveTrigger {
         self.program.keepalive_trigger.get()
     }
 
-    fn note(&mut self, _: StreamEvent, at: Instant) {
+    fn note(&mut self, event: StreamEvent, at: Instant) {
         self.stream.note_activity(at);
+        match event {
+            StreamEvent::ServerEnded => self.stream.note_server_ended(),
+            StreamEvent::Sent => self.stream.note_client_sent(),
+            _ => {}
+        }
     }
 
     fn with_follower<T>(

@@ -5,23 +5,29 @@
 
 use zklb_log::plural;
 
-use crate::health::Check;
-
 /// The most bytes of a greeting that are shown.
 const SHOWN: usize = 256;
 /// The codes with which Redis begins the errors that a check is likely to meet.
 const REDIS_ERRORS: [&str; 8] =
     ["-BUSY", "-DENIED", "-ERR", "-LOADING", "-MASTERDOWN", "-NOAUTH", "-NOPERM", "-WRONGPASS"];
 
-/// Says that `answer` lacks what `check` expects.
-pub(super) fn describe(answer: &[u8], check: &Check) -> String {
-    if check.send.is_empty() {
+/// Says that the `answer` to what was `sent` lacks what is `expected`.
+pub(super) fn describe(answer: &[u8], sent: &[u8], expected: &[u8]) -> String {
+    if sent.is_empty() {
         let shown = answer[..SHOWN.min(answer.len())].escape_ascii();
-        return format!("its greeting \"{shown}\" lacks \"{}\"", check.expect.escape_ascii());
+        return format!("its greeting \"{shown}\" lacks \"{}\"", expected.escape_ascii());
     }
+    lacks(&format!("its answer of {}", plural(answer.len(), "byte")), answer)
+}
+
+/// Says the same with nothing that differs from one check to the next.
+pub(super) fn summarise(answer: &[u8]) -> String {
+    lacks("its answer", answer)
+}
+
+fn lacks(subject: &str, answer: &[u8]) -> String {
     let status = status(answer).map(|status| format!(", with the status {status},"));
-    let length = plural(answer.len(), "byte");
-    format!("its answer of {length}{} lacks what the check expects", status.unwrap_or_default())
+    format!("{subject}{} lacks what the check expects", status.unwrap_or_default())
 }
 
 fn status(answer: &[u8]) -> Option<String> {
@@ -38,6 +44,7 @@ fn status(answer: &[u8]) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Check;
 
     #[test]
     fn nothing_that_a_check_sends_is_shown_however_it_is_echoed() {
@@ -49,14 +56,15 @@ mod tests {
             ("-SESAME", "7 bytes"),
         ] {
             let expected = format!("its answer of {expected} lacks what the check expects");
-            assert_eq!(describe(answer.as_bytes(), &check), expected);
+            assert_eq!(describe(answer.as_bytes(), b"AUHT sesame\r\n", b"sesame!"), expected);
         }
         assert!(!format!("{check:?}").contains("sesame"));
     }
 
     #[test]
     fn a_greeting_is_shown_since_nothing_was_sent() {
-        let described = describe(b"421 busy\r\n", &Check::default().expect("220"));
+        let described = describe(b"421 busy\r\n", b"", b"220");
         assert_eq!(described, r#"its greeting "421 busy\r\n" lacks "220""#);
+        assert_eq!(summarise(b"421 busy\r\n"), summarise(b"421 still busy\r\n"));
     }
 }

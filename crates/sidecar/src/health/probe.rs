@@ -3,65 +3,47 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
 use zklb_net::sys::half_open;
-use zklb_net::{connect_with, is_local, is_local_fault};
+use zklb_net::{connect_with, is_local};
+use zklb_protocols::StreamProtocol;
 use zklb_registry::Address;
 
-use crate::health::Check;
-use crate::health::mismatch;
-
-const MAX_ANSWER: usize = 16 * 1024;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ProbeError {
-    #[error(transparent)]
-    Connect(io::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("no answer within {0:?}")]
-    Silent(Duration),
-    #[error("it hung up without an answer")]
-    HungUp,
-    /// The answer was wrong. The description is safe to log.
-    #[error("{0}")]
-    Wrong(String),
-}
-
-impl ProbeError {
-    /// Whether the fault is this machine's, so that the check says nothing about the program. A missing route or a
-    /// firewall does not count as such: a forwarder that cannot reach its program cannot serve, and must withdraw.
-    pub(crate) fn is_inconclusive(&self) -> bool {
-        use ErrorKind::{NetworkDown, NetworkUnreachable, PermissionDenied};
-        matches!(self, Self::Connect(error) if is_local_fault(error)
-            && !matches!(error.kind(), NetworkDown | NetworkUnreachable | PermissionDenied))
-    }
-}
+use super::error::ProbeError;
+use super::http::{self, Version};
+use super::{Check, CheckUrl, Method, command, exchange, mqtt};
 
 #[derive(Debug)]
 pub(crate) struct Prober {
     pub(crate) program: Address,
     /// The program's own address, if `program` may be that of a proxy which accepts connections in its place.
     behind: Option<Address>,
+    protocol: Option<StreamProtocol>,
     /// What every connection to the program must begin with.
     preamble: Bytes,
-    /// The local port of the latest probe, so that an observer can leave the probe out of its count. It is set before
-    /// the probe connects.
-    port: Arc<Mutex<Option<u16>>>,
+    traces: Arc<Traces>,
+}
+
+/// What lets an observer leave the checks' connections out of its count.
+#[derive(Debug, Default)]
+pub(crate) struct Traces {
+    /// The local port of the latest check's connection. It is set before that connects.
+    pub(crate) port: Mutex<Option<u16>>,
+    /// Held while a check's command runs, whose connections cannot be told from those of clients.
+    pub(crate) command: tokio::sync::Mutex<()>,
 }
 
 impl Prober {
-    pub(crate) fn new(program: Address, preamble: Bytes) -> Self {
-        Self { program, behind: None, preamble, port: Arc::default() }
+    pub(crate) fn new(program: Address, protocol: Option<StreamProtocol>, preamble: Bytes) -> Self {
+        Self { program, behind: None, protocol, preamble, traces: Arc::default() }
     }
 
-    /// A prober of the same program at its `advertised` address. The two report the same [port](Self::port).
+    /// A prober of the same program at its `advertised` address. The two leave the same [traces](Self::traces).
     pub(crate) fn through(&self, advertised: Address) -> Self {
         let is_own_ip = advertised.host().ip().is_some_and(|ip| is_local(ip).unwrap_or(false));
         let is_direct =
@@ -69,60 +51,48 @@ impl Prober {
         Self {
             program: advertised,
             behind: (!is_direct).then(|| self.program.clone()),
+            protocol: self.protocol,
             preamble: self.preamble.clone(),
-            port: self.port.clone(),
+            traces: self.traces.clone(),
         }
     }
 
-    pub(crate) fn port(&self) -> Option<u16> {
-        *self.port.lock()
+    pub(crate) fn traces(&self) -> &Traces {
+        &self.traces
     }
 
-    pub(crate) async fn probe(&self, check: &Check) -> Result<(), ProbeError> {
-        let deadline = Instant::now() + check.timeout;
-        if check.send.is_empty() && check.expect.is_empty() {
-            if let Some(behind) = &self.behind {
-                Self::connect(behind, deadline, check, half_open).await?;
+    pub(super) async fn probe(&self, check: &Check) -> Result<(), ProbeError> {
+        let attempt = Attempt { prober: self, check, deadline: Instant::now() + check.timeout };
+        match (&check.method, self.protocol) {
+            (Method::Exchange { send, expect }, _) if !send.is_empty() || !expect.is_empty() => {
+                let outcome =
+                    exchange::check(attempt.open().await?, send, expect, attempt.deadline);
+                outcome.await.unwrap_or(Err(ProbeError::Silent(check.timeout)))
             }
-            return Self::connect(&self.program, deadline, check, half_open).await;
-        }
-        let mut stream =
-            Self::connect(&self.program, deadline, check, |address| self.dial(address)).await?;
-        let mut answer = Vec::new();
-        let exchange = async {
-            stream.write_all_buf(&mut Buf::chain(&self.preamble[..], &check.send[..])).await?;
-            while !contains(&answer, &check.expect) {
-                let room = MAX_ANSWER - answer.len();
-                answer.reserve(room);
-                if stream.read_buf(&mut (&mut answer).limit(room)).await? == 0 {
-                    return Err(ProbeError::HungUp);
-                }
-            }
-            Ok(())
-        };
-        match timeout_at(deadline, exchange).await.unwrap_or(Err(ProbeError::Silent(check.timeout)))
-        {
-            Err(_) if !answer.is_empty() => {
-                Err(ProbeError::Wrong(mismatch::describe(&answer, check)))
-            }
-            outcome => outcome,
+            (Method::Http(url), _) => attempt.get(url).await,
+            (Method::Command(text), _) => attempt.run(text).await,
+            (Method::ByProtocol, Some(protocol)) => attempt.speak(protocol).await,
+            _ => attempt.check_port().await,
         }
     }
 
-    async fn connect<T, Dial: Future<Output = io::Result<T>>>(
-        target: &Address,
-        deadline: Instant,
-        check: &Check,
-        dial: impl Fn(SocketAddr) -> Dial,
-    ) -> Result<T, ProbeError> {
-        let late = |_| {
-            Err(io::Error::new(
-                ErrorKind::TimedOut,
-                format!("no connection within {:?}", check.timeout),
-            ))
-        };
-        let connected = timeout_at(deadline, connect_with(target, dial)).await;
-        connected.unwrap_or_else(late).map_err(ProbeError::Connect)
+    /// Whether a healthy program may leave the `check` unanswered. Many WebSocket servers answer only an upgrade, and a
+    /// check that asked for one would open a session in the application.
+    pub(super) fn may_be_ignored(&self, check: &Check) -> bool {
+        check.method == Method::ByProtocol && self.protocol == Some(StreamProtocol::WebSocket)
+    }
+
+    /// The program's address on this side of any proxy.
+    fn own_address(&self) -> &Address {
+        self.behind.as_ref().unwrap_or(&self.program)
+    }
+
+    /// The version of HTTP that the program speaks on its own port.
+    fn http_version(&self) -> Version {
+        match self.protocol {
+            Some(StreamProtocol::Grpc | StreamProtocol::Http2) => Version::Http2,
+            _ => Version::Http1,
+        }
     }
 
     async fn dial(&self, address: SocketAddr) -> io::Result<TcpStream> {
@@ -131,12 +101,88 @@ impl Prober {
             SocketAddr::V6(_) => (TcpSocket::new_v6()?, SocketAddr::from(([0; 16], 0))),
         };
         socket.bind(any)?;
-        *self.port.lock() = Some(socket.local_addr()?.port());
+        *self.traces.port.lock() = Some(socket.local_addr()?.port());
         socket.connect(address).await
     }
 }
 
-/// Whether `answer` contains `expected`. If nothing is expected, any answer of at least one byte does.
-fn contains(answer: &[u8], expected: &[u8]) -> bool {
-    answer.windows(expected.len().max(1)).any(|window| window.starts_with(expected))
+/// One check that is under way.
+struct Attempt<'a> {
+    prober: &'a Prober,
+    check: &'a Check,
+    deadline: Instant,
+}
+
+impl Attempt<'_> {
+    async fn check_port(&self) -> Result<(), ProbeError> {
+        for address in self.prober.behind.iter().chain([&self.prober.program]) {
+            self.connect(address, half_open).await.map_err(ProbeError::Connect)?;
+        }
+        Ok(())
+    }
+
+    async fn speak(&self, protocol: StreamProtocol) -> Result<(), ProbeError> {
+        let stream = self.open().await?;
+        let program = &self.prober.program;
+        match protocol {
+            StreamProtocol::Grpc => self.in_time(http::check_grpc(stream, program)).await,
+            StreamProtocol::Mqtt => self.in_time(mqtt::check(stream)).await,
+            _ => {
+                let status = http::get(stream, self.prober.http_version(), program, "/");
+                http::require_available(self.in_time(status).await?)
+            }
+        }
+    }
+
+    async fn get(&self, url: &CheckUrl) -> Result<(), ProbeError> {
+        let own = self.prober.own_address();
+        let server = url.server(own);
+        let (stream, version) = if server.port() == own.port()
+            && (server == *own || server.host().is_loopback())
+        {
+            (self.open().await?, self.prober.http_version())
+        } else {
+            self.check_port().await?;
+            let stream = self.connect(&server, |address| self.prober.dial(address)).await;
+            (stream.map_err(|error| ProbeError::HealthPort(server.port(), error))?, Version::Http1)
+        };
+        http::require_success(
+            self.in_time(http::get(stream, version, &server, url.path.as_str())).await?,
+        )
+    }
+
+    async fn run(&self, text: &str) -> Result<(), ProbeError> {
+        self.check_port().await?;
+        let _running = self.prober.traces.command.lock().await;
+        self.in_time(command::check(text, self.prober.own_address())).await
+    }
+
+    /// Opens a connection to the program, and sends any preamble.
+    async fn open(&self) -> Result<TcpStream, ProbeError> {
+        let Prober { program, preamble, .. } = self.prober;
+        let connected = self.connect(program, |address| self.prober.dial(address)).await;
+        let mut stream = connected.map_err(ProbeError::Connect)?;
+        stream.set_nodelay(true)?;
+        stream.write_all(preamble).await?;
+        Ok(stream)
+    }
+
+    async fn connect<T, Dial: Future<Output = io::Result<T>>>(
+        &self,
+        target: &Address,
+        dial: impl Fn(SocketAddr) -> Dial,
+    ) -> io::Result<T> {
+        let late = |_| {
+            let message = format!("no connection within {:?}", self.check.timeout);
+            Err(io::Error::new(ErrorKind::TimedOut, message))
+        };
+        timeout_at(self.deadline, connect_with(target, dial)).await.unwrap_or_else(late)
+    }
+
+    async fn in_time<T>(
+        &self,
+        step: impl Future<Output = Result<T, ProbeError>>,
+    ) -> Result<T, ProbeError> {
+        timeout_at(self.deadline, step).await.unwrap_or(Err(ProbeError::Silent(self.check.timeout)))
+    }
 }

@@ -22,12 +22,22 @@ pub(super) struct HealthTracker {
     streak: Option<(u32, Instant)>,
     /// How often the program has gone down since it was last stable, not counting the first time. `None` until it has
     /// first gone down.
-    flaps: Option<u32>,
+    pub(super) flaps: Option<u32>,
 }
 
 impl HealthTracker {
     pub(super) fn new(failures: NonZeroU32, passes: NonZeroU32) -> Self {
         Self { failures, passes, verdict: None, streak: None, flaps: None }
+    }
+
+    /// Goes on with a program that a predecessor has found down.
+    pub(super) fn resume_outage(&mut self, now: Instant) {
+        self.verdict = Some((false, now));
+    }
+
+    /// Forgets that the program has been flapping, because its server is drained, and so may be restarted on purpose.
+    pub(super) fn forgive(&mut self) {
+        self.flaps = self.flaps.filter(|_| !self.is_up()).map(|_| 0);
     }
 
     pub(super) fn is_up(&self) -> bool {

@@ -8,8 +8,10 @@ use std::time::Duration;
 use mio::Interest;
 use mio::event::Event;
 use mio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
+use tracing::Span;
 use zklb_log::warn;
+use zklb_net::sys::DescriptorBudget;
 use zklb_protocols::Peer;
 
 use crate::listener::connection::Connection;
@@ -24,22 +26,25 @@ const BATCH: usize = 64;
 pub(crate) struct AcceptLoop {
     socket: TcpListener,
     shared: Arc<Shared>,
-    permits: Arc<Semaphore>,
+    descriptors: DescriptorBudget,
     /// Cleared to stop accepting. The sender knows that the socket is closed when this is dropped.
     is_open: watch::Receiver<bool>,
     is_watched: bool,
     is_failing: bool,
+    /// The listener's span, since a relay's threads are in none.
+    span: Span,
 }
 
 impl AcceptLoop {
     pub(crate) fn new(
         socket: std::net::TcpListener,
         shared: Arc<Shared>,
-        permits: Arc<Semaphore>,
+        descriptors: DescriptorBudget,
         is_open: watch::Receiver<bool>,
     ) -> Self {
         let socket = TcpListener::from_std(socket);
-        Self { socket, shared, permits, is_open, is_watched: false, is_failing: false }
+        let span = Span::current();
+        Self { socket, shared, descriptors, is_open, is_watched: false, is_failing: false, span }
     }
 
     /// Accepts a batch of connections, and returns whether more may be waiting.
@@ -49,15 +54,19 @@ impl AcceptLoop {
             self.is_watched = true;
         }
         for _ in 0..BATCH {
-            let no_room =
-                |_| std::io::Error::other("the limit on open files allows no more streams");
-            let permit = self.permits.clone().try_acquire_owned().map_err(no_room)?;
+            if self.descriptors.connections() >= self.descriptors.room() as usize {
+                return Err(std::io::Error::other(
+                    "the limit on open files allows no more streams",
+                ));
+            }
+            // This comes first, so that a hand-over never takes the listener for empty while it has a connection.
+            let reservation = self.descriptors.reserve();
             let accepted = match self.socket.accept() {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
                 accepted => accepted?,
             };
-            let pending = PendingConnection::new(self.shared.clone(), accepted, permit);
+            let pending = PendingConnection::new(self.shared.clone(), accepted, reservation);
             if let Some(pending) = pending.if_allowed() {
                 cx.start(Box::new(Connection::New(pending)));
             }
@@ -83,6 +92,7 @@ impl Job for AcceptLoop {
             }
             Err(error) => {
                 if !mem::replace(&mut self.is_failing, true) {
+                    let _span = self.span.enter();
                     warn!("cannot accept connections for now: {error}");
                 }
                 Next::Wait(Some(cx.now + PAUSE))

@@ -5,11 +5,11 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::OwnedSemaphorePermit;
 use zklb_balance::StreamEvent;
 use zklb_client::relay::StreamGuard;
 use zklb_log::access::{Ending, Volume};
 use zklb_net::KeepaliveTrigger;
+use zklb_net::sys::Reservation;
 use zklb_protocols::{Follower, Peer};
 
 use crate::listener::pending::Shared;
@@ -19,8 +19,7 @@ use crate::relay::saved::SavedStream;
 pub(crate) struct ListenerGuard {
     pub(crate) stream: StreamGuard,
     pub(crate) shared: Arc<Shared>,
-    /// `None` for an adopted stream over the budget, which has its descriptors already.
-    pub(crate) _permit: Option<OwnedSemaphorePermit>,
+    pub(crate) _reservation: Reservation,
 }
 
 impl ListenerGuard {
@@ -92,6 +91,7 @@ impl Guard for ListenerGuard {
         SavedStream {
             server: server.to_string(),
             plain,
+            proves_server: self.stream.proves_server(),
             asked: self.is_leaving(),
             follower: self.stream.follower().and_then(Follower::save).map(Box::new),
             ..SavedStream::default()

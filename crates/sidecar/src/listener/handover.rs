@@ -1,17 +1,20 @@
 //! A handle on a running listener, by which it is drained, or by which an agent puts another in its place.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
+use std::sync::Weak;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use zklb_balance::StreamEvent;
 use zklb_client::relay::RelayConnector;
 use zklb_log::{plural, warn};
-use zklb_protocols::{Follower, Urgency};
+use zklb_net::sys::DescriptorBudget;
+use zklb_protocols::{Follower, Urgency, has_lossless_moves};
 use zklb_server::extension::Stage;
 
 use crate::listener::connection::Connection;
@@ -32,14 +35,28 @@ pub(crate) struct Handover {
     pub(crate) jobs: Jobs,
     /// Weak, because a listener leaves ZooKeeper when this is dropped.
     pub(super) shared: Weak<Shared>,
-    pub(super) max_streams: u32,
-    pub(super) permits: Arc<Semaphore>,
+    pub(super) descriptors: DescriptorBudget,
 }
 
 impl Handover {
     /// Its streams, and the connections that are looking for a server.
     pub(crate) fn connections(&self) -> u32 {
-        self.max_streams - self.permits.available_permits() as u32
+        self.descriptors.connections() as u32
+    }
+
+    /// Gives up all but the streams that the successor could not take, and asks those to reconnect to it where their
+    /// protocol allows.
+    pub(super) async fn retire(&self) -> Infallible {
+        self.connector.retire();
+        let _ = self.stage.subscribe().wait_for(|stage| *stage == Stage::Replaced).await;
+        match self.shared.upgrade().and_then(|it| Some((it.protocol?, it.allows_loss))) {
+            Some((_, true)) => self.connector.ask_all_to_leave(Urgency::Prompt),
+            Some((protocol, _)) if has_lossless_moves(protocol) => {
+                self.connector.ask_all_to_leave(Urgency::Lossless)
+            }
+            _ => {}
+        }
+        pending().await
     }
 
     /// Asks the clients to leave, and waits for the streams to end within `limit`.
@@ -51,7 +68,7 @@ impl Handover {
         ];
         for (urgency, time) in stages {
             self.connector.ask_all_to_leave(urgency);
-            if timeout(time, self.permits.acquire_many(self.max_streams)).await.is_ok() {
+            if timeout(time, self.descriptors.emptied()).await.is_ok() {
                 return;
             }
         }
@@ -65,13 +82,8 @@ impl Handover {
         mut saved: SavedStream,
     ) -> Option<Box<dyn Job>> {
         let shared = self.shared.upgrade()?;
-        let mut stream = self.connector.adopt(saved.server.parse().ok()?, saved.plain);
-        if saved.from_client.ended {
-            stream.note(StreamEvent::ClientEnded, Instant::now());
-        }
-        if saved.from_server.ended {
-            stream.note(StreamEvent::ServerEnded, Instant::now());
-        }
+        let mut stream =
+            self.connector.adopt(saved.server.parse().ok()?, saved.plain, saved.proves_server);
         if shared.protocol.is_some()
             && saved.follower.is_none()
             && !shared.has_seen_unfollowed.swap(true, Ordering::Relaxed)
@@ -88,12 +100,14 @@ impl Handover {
         {
             stream.follow(Follower::restore(*follower, Instant::now()), saved.asked);
         }
+        if saved.from_client.ended {
+            stream.note(StreamEvent::ClientEnded, Instant::now());
+        }
+        if saved.from_server.ended {
+            stream.note(StreamEvent::ServerEnded, Instant::now());
+        }
         let relaying = shared.relaying;
-        let guard = ListenerGuard {
-            stream,
-            shared,
-            _permit: self.permits.clone().try_acquire_owned().ok(),
-        };
+        let guard = ListenerGuard { stream, shared, _reservation: self.descriptors.reserve() };
         Some(Box::new(Connection::Open(Relay::restore(sockets, saved, relaying, guard))))
     }
 }

@@ -7,10 +7,11 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use mio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 use zklb_client::relay::{RelayConnector, StreamGuard};
 use zklb_log::access::{self, Arrival, Ending};
 use zklb_net::canonical;
+use zklb_net::sys::Reservation;
 use zklb_protocols::{Follower, StreamProtocol};
 use zklb_server::Networks;
 use zklb_wire::{Origin, Reason};
@@ -27,11 +28,13 @@ pub(crate) struct Shared {
     pub(crate) connector: RelayConnector,
     pub(crate) relaying: Relaying,
     pub(crate) protocol: Option<StreamProtocol>,
+    /// Whether the user has consented to moves that can lose something.
+    pub(crate) allows_loss: bool,
     /// Set once an adopted stream that has no follower has been warned of.
     pub(crate) has_seen_unfollowed: AtomicBool,
     pub(crate) proxy_protocol: bool,
     pub(crate) allowed: Option<Networks>,
-    /// Bounded, since each search holds its connection's permit.
+    /// Bounded, since each search holds its connection's reservation.
     pub(crate) searches: mpsc::UnboundedSender<Search>,
 }
 
@@ -46,7 +49,7 @@ impl Drop for Shared {
 pub(crate) struct PendingConnection {
     pub(crate) end: End,
     attempt: Attempt,
-    permit: OwnedSemaphorePermit,
+    reservation: Reservation,
 }
 
 /// A pending connection's line in the access log, which is written when this is dropped.
@@ -70,12 +73,12 @@ impl PendingConnection {
     pub(crate) fn new(
         shared: Arc<Shared>,
         (socket, peer): (TcpStream, SocketAddr),
-        permit: OwnedSemaphorePermit,
+        reservation: Reservation,
     ) -> Self {
         // Nothing else drops a pending connection without saying why.
         let arrival = Arrival::now(canonical(peer));
         let ending = Some(Ending::DrainTimeout);
-        Self { end: End::new(socket), attempt: Attempt { shared, arrival, ending }, permit }
+        Self { end: End::new(socket), attempt: Attempt { shared, arrival, ending }, reservation }
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -90,22 +93,22 @@ impl PendingConnection {
         self.attempt.arrival.client
     }
 
-    /// Joins the client to `server`, which comes with the bytes that have been read from it. `preamble` goes to the server
-    /// ahead of the client's bytes.
+    /// Joins the client to `server`, which comes with the bytes that have been read from it. `preamble` goes to the
+    /// server ahead of the client's bytes.
     pub(crate) fn join(
         self,
         preamble: Bytes,
         server: (End, Bytes),
         mut stream: StreamGuard,
     ) -> Relay<ListenerGuard> {
-        let Self { end, mut attempt, permit } = self;
+        let Self { end, mut attempt, reservation } = self;
         attempt.ending = None;
         let history = History::new(attempt.arrival);
         let shared = attempt.shared.clone();
         if let Some(protocol) = shared.protocol {
             stream.follow(Follower::new(protocol, Instant::now()), false);
         }
-        let mut guard = ListenerGuard { stream, shared, _permit: Some(permit) };
+        let mut guard = ListenerGuard { stream, shared, _reservation: reservation };
         guard.follow_greeting(&server.1);
         Relay::new((end, preamble), server, history, attempt.shared.relaying, guard)
     }

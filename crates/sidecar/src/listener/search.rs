@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tracing::Instrument;
 use zklb_client::ConnectError;
 use zklb_client::relay::StreamGuard;
 use zklb_log::warn;
@@ -49,7 +50,7 @@ pub(super) async fn run_all(
     let mut searches = JoinSet::new();
     loop {
         tokio::select! {
-            Some(search) = waiting.recv() => drop(searches.spawn(search.run())),
+            Some(search) = waiting.recv() => drop(searches.spawn(search.run().in_current_span())),
             // A search fails to join only if a custom policy has panicked.
             Some(joined) = searches.join_next() => if let Ok(Some(relay)) = joined {
                 jobs.start(Connection::Open(relay));

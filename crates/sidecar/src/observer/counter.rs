@@ -1,7 +1,7 @@
 //! When an observer counts, and at which moment a count was true.
 //!
-//! It counts every 25 ms while connections open and close on its host, within a [budget](super::cpu_budget) of processor
-//! time, and otherwise once a second.
+//! It counts every 25 ms while connections open and close on its host, within a [budget](super::cpu_budget) of
+//! processor time, and otherwise once a second.
 
 use std::convert::Infallible;
 use std::io;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use zklb_log::warn;
 use zklb_registry::Record;
 use zklb_server::extension::{ExternalServer, TRAFFIC_PERIOD};
@@ -93,6 +93,8 @@ impl Counter {
 
     /// Takes one count. If it also `samples` each socket's bytes, it costs more.
     pub(crate) async fn count(&self, samples: bool) -> io::Result<Reading> {
+        // The count waits for a check's command to end, so that it leaves out that command's connections.
+        let _no_command = timeout(LONGEST_PAUSE, self.prober.traces().command.lock()).await;
         let counter = self.clone();
         let count = move || match counter.read(samples)? {
             Reading { was_held_up: true, cost, .. } => {
@@ -106,7 +108,8 @@ impl Counter {
     fn read(&self, samples: bool) -> io::Result<Reading> {
         let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         let used_before = used();
-        let probe = self.prober.port();
+        let probe_port = || *self.prober.traces().port.lock();
+        let probe = probe_port();
         let began = Record::revision_now();
         let sockets = sockets_on_port(self.program.port(), samples)?;
         let ended = Record::revision_now();
@@ -116,7 +119,7 @@ impl Counter {
         let count = SocketCount::of(
             &sockets,
             self.program.ip().to_canonical(),
-            &[probe, self.prober.port()],
+            &[probe, probe_port()],
             |socket: &Socket| sample.extend(socket.volume),
         );
         let was_held_up = Duration::from_micros(ended.saturating_sub(began)) > cost + MAX_DELAY;

@@ -23,7 +23,7 @@ pub(crate) trait Guard: Send + 'static {
     /// Counts bytes that have passed.
     fn count_bytes(&self, _: Volume) {}
 
-    /// Whether the client has been asked to leave.
+    /// Whether the client has been told to leave.
     fn is_leaving(&self) -> bool {
         false
     }

@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 use std::mem;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::task::Waker;
 
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
+use zklb_net::sys::InTransit;
 
 use crate::relay::event_loop::{Job, Owner, Suspended};
 use crate::relay::saved::SavedStream;
@@ -88,6 +89,9 @@ impl Jobs {
     }
 }
 
+/// Streams that their sidecar has let go of, each with its sockets, the client's first.
+pub(crate) type SavedStreams = Vec<([OwnedFd; 2], SavedStream)>;
+
 /// Suspended streams. They go on here when this is dropped, unless it is [released](Self::release).
 pub(crate) struct Batch {
     streams: Vec<Suspended>,
@@ -104,6 +108,27 @@ impl Batch {
         let saved = self.streams.iter().map(|stream| stream.saved.clone()).collect();
         let streams = self.streams.iter_mut().filter_map(|stream| stream.job.as_transferable());
         (saved, streams.flat_map(|stream| (*stream).sockets()).collect())
+    }
+
+    /// Releases the streams to a successor in this process. That takes two spare descriptors, however many streams
+    /// there are. A stream for which there are none goes on here.
+    ///
+    /// Their descriptors stay reserved until they are adopted, or new connections would be admitted in their place.
+    pub(crate) fn into_streams(mut self) -> (SavedStreams, InTransit) {
+        let mut reserved = InTransit::default();
+        let mut released = Vec::new();
+        self.streams.retain_mut(|Suspended { job, saved }| {
+            let Some(stream) = job.as_transferable() else { return true };
+            let [Ok(client), Ok(server)] = stream.sockets().map(|it| it.try_clone_to_owned())
+            else {
+                return true;
+            };
+            reserved.add(2);
+            stream.release();
+            released.push(([client, server], mem::take(saved)));
+            false
+        });
+        (released, reserved)
     }
 
     pub(crate) fn release(mut self) {

@@ -18,6 +18,9 @@ pub(crate) struct SavedStream {
     pub(crate) from_server: SavedFlow,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) history: Option<SavedHistory>,
+    /// Whether bytes have gone to a peer whose own output had ended.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub(crate) written_after_end: bool,
 
     /// In a listener, the address under which the stream's server is listed.
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -25,6 +28,10 @@ pub(crate) struct SavedStream {
     /// Whether that server is dialled with no hello.
     #[serde(skip_serializing_if = "Not::not")]
     pub(crate) plain: bool,
+    /// Whether the stream was opened while that server was listed, so that its staying open shows that the same process
+    /// still has the address.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub(crate) proves_server: bool,
 
     /// In a forwarder, whether the client would only come back.
     #[serde(skip_serializing_if = "Not::not")]

@@ -195,6 +195,25 @@ async fn a_relay_that_is_cut_resets_both_peers() {
 }
 
 #[tokio::test]
+async fn a_download_that_its_server_has_ended_arrives_whole_after_the_relay_has_stopped() {
+    const SIZE: usize = 300_000;
+    let threads = one_thread();
+    let [client, near] = connected().await;
+    let [far, server] = connected().await;
+    let copy = socket2::SockRef::from(&near).try_clone().unwrap();
+    copy.set_send_buffer_size(2 * SIZE).unwrap();
+    let guard = join(&threads, [near, far].map(Transport::Plain));
+    let mut peers = [Some(client), Some(server)];
+    take(Send(SIZE), &mut peers[1]).await;
+    take(EndOutput, &mut peers[1]).await;
+    until(|| copy.send(&[]).is_err()).await;
+    drop((copy, threads));
+    until(|| guard.cause_to_reset().is_some()).await;
+    assert_eq!(take(ReadAll, &mut peers[0]).await, Some((SIZE, None)));
+    assert_eq!(take(ReadAll, &mut peers[1]).await, Some((0, Some(ErrorKind::ConnectionReset))));
+}
+
+#[tokio::test]
 async fn tls_that_ends_without_its_closing_alert_passes_on_as_a_reset_after_its_bytes() {
     let threads = one_thread();
     let [mut cut, near] = secured(&Pki::default().sides()).await;
@@ -221,7 +240,7 @@ async fn keepalive_probes_no_peer_that_may_have_closed_with_bytes_on_their_way()
     let mut peers = [Some(client), Some(server)];
     take(Flood, &mut peers[1]).await;
     until(|| probed() == [true, false]).await;
-    take(EndOutput, &mut peers[0]).await;
+    take(Flood, &mut peers[0]).await;
     until(|| probed() == [false, false]).await;
 }
 

@@ -33,6 +33,7 @@ impl<T: Guard> Relay<T> {
         let mut relay =
             Self::new((client, Bytes::new()), (server, Bytes::new()), history, settings, guard);
         relay.flows = flows;
+        relay.was_written_to_after_end = saved.written_after_end;
         relay
     }
 }
@@ -46,6 +47,7 @@ impl<T: Guard> Transferable for Relay<T> {
             from_client: self.flows.client.save(),
             from_server: self.flows.server.save(),
             history: Some(self.history.save()),
+            written_after_end: self.was_written_to_after_end,
             ..self.guard.save()
         }
     }

@@ -45,9 +45,12 @@ fn read_services(history: &History, all: &Registry) -> prometheus::Result<()> {
         if is_unreadable(service) {
             continue;
         }
-        let up = service.servers.iter().filter(|server| server.state == State::Up).count();
-        servers.with_label_values(&[name, "up"]).set(up as f64);
-        servers.with_label_values(&[name, "draining"]).set((service.servers.len() - up) as f64);
+        for (label, state) in
+            [("up", State::Up), ("draining", State::Draining), ("down", State::Down)]
+        {
+            let count = service.servers.iter().filter(|server| server.state == state).count();
+            servers.with_label_values(&[name, label]).set(count as f64);
+        }
         let lost = history.timeline.missing_from(name).filter(|it| it.change == Change::Lost);
         let values = [
             Some(lost.count() as f64),
@@ -69,9 +72,13 @@ fn read_servers(services: &[ServiceStatus], all: &Registry) -> prometheus::Resul
         family("server_max_sessions", "The cap on sessions.")?,
         family("server_weight", "Capacity relative to the other servers.")?,
         family("server_draining", "Whether it is draining.")?,
+        family("server_down", "Whether its program fails the health check.")?,
         family("server_traffic_bytes_per_second", "Its recent traffic in both directions.")?,
     ];
     let info = gauges!("server_info", "Always 1.", &["service", "server", "zone"], all)?;
+    let help = "When its program went down, in seconds since 1970.";
+    let down_since =
+        gauges!("server_down_since_seconds", help, &["service", "server", "cause"], all)?;
     for ServiceStatus { service, servers, .. } in services {
         for (server, share) in servers.iter().zip(shares(servers)) {
             let values = [
@@ -79,10 +86,16 @@ fn read_servers(services: &[ServiceStatus], all: &Registry) -> prometheus::Resul
                 share,
                 server.max_connections.map(f64::from),
                 Some(server.weight.get().into()),
-                Some((server.state != State::Up).into()),
+                Some(server.is_draining().into()),
+                Some((server.state == State::Down).into()),
                 server.traffic.map(|traffic| traffic as f64),
             ];
             set(&families, &[service, &server.endpoint], values);
+            if let Some(down) = &server.down {
+                down_since
+                    .with_label_values(&[service, &server.endpoint, &down.cause])
+                    .set((down.since / 1000) as f64);
+            }
             let zone = server.zone.as_deref().unwrap_or_default();
             info.with_label_values(&[service, &server.endpoint, zone]).set(1.0);
         }

@@ -15,6 +15,9 @@ fn server(port: u16, connections: u32) -> ServerStatus {
         address: "a".into(),
         port,
         endpoint: format!("a:{port}"),
+        name: format!("a:{port}"),
+        kind: None,
+        down: None,
         loopback_host: None,
         connections,
         finishing: 0,
@@ -154,7 +157,7 @@ fn metrics_go_by_weight_and_cap_and_have_no_sample_for_what_is_unknown() {
     assert_eq!(values("server_fair_sessions"), "20 60 10");
     assert_eq!(values("imbalance_ratio"), "0.5");
     assert_eq!(values("server_draining"), "0 0 0 1 0");
-    assert_eq!(values("servers"), "1 4");
+    assert_eq!(values("servers"), "0 1 4");
     let sparse = ["server_max_sessions", "server_traffic_bytes_per_second", "standbys"];
     assert_eq!(sparse.map(values), ["10", "7", ""]);
     assert!(text.contains(r#"zone="\"}\n\\"} 1"#), "{text}");

@@ -20,6 +20,12 @@ pub(super) enum Change {
     Restarted,
     Draining,
     Undrained,
+    /// The server's program has begun to fail its check.
+    Down,
+    /// The same under a drain, as in a planned restart.
+    Stopped,
+    /// The server's program passes its check again.
+    Recovered,
     /// The server was draining, and its record has gone.
     Left,
     /// The server's record has gone while it was up and held sessions.
@@ -35,9 +41,13 @@ pub(super) struct Event {
     at: u64,
     service: String,
     endpoint: String,
+    name: String,
     pub(super) change: Change,
     /// The server's last count, if that is known.
     connections: Option<u32>,
+    /// Why the program is down.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<String>,
 }
 
 #[derive(Debug, Default)]
@@ -71,8 +81,10 @@ impl Timeline {
                 at,
                 service: service.into(),
                 endpoint: endpoint.into(),
+                name: server.name.clone(),
                 change,
                 connections,
+                cause: server.down.as_ref().map(|down| down.cause.clone()),
             };
             if matches!(change, Change::Lost | Change::Gone) {
                 self.missing.push_back(event.clone());
@@ -124,19 +136,32 @@ fn changes<'a>(
     let unlisted = before.iter().filter(|(key, _)| !after.contains_key(key));
     let unlisted = unlisted.map(move |(key, &(old, _))| match old.state {
         State::Up if sees_every_drain && old.connections > 0 => (key, old, Change::Lost),
-        State::Up => (key, old, Change::Gone),
-        _ => (key, old, Change::Left),
+        // A standby has a record only while it is down.
+        _ if old.is_draining() || old.down.as_ref().is_some_and(|down| down.standby) => {
+            (key, old, Change::Left)
+        }
+        _ => (key, old, Change::Gone),
     });
-    let changed = after.iter().filter_map(|(key, &(new, leads))| {
-        let change = match before.get(key) {
-            old if leads && !old.is_some_and(|(_, led)| *led) => Change::Elected,
-            None => Change::Joined,
-            Some((old, _)) if old.id != new.id => Change::Restarted,
-            Some((old, _)) if old.state == new.state => return None,
-            Some(_) if new.state == State::Up => Change::Undrained,
-            Some(_) => Change::Draining,
-        };
-        Some((key, new, change))
-    });
+    let changed =
+        after.iter().filter_map(|(key, &(new, leads))| {
+            let change =
+                match before.get(key) {
+                    old if leads && !old.is_some_and(|(_, led)| *led) => Change::Elected,
+                    old if new.state == State::Down
+                        && old.is_none_or(|(old, _)| old.state != State::Down) =>
+                    {
+                        if new.is_draining() { Change::Stopped } else { Change::Down }
+                    }
+                    None => Change::Joined,
+                    Some((old, _)) if old.id != new.id => Change::Restarted,
+                    Some((old, _)) if old.state == State::Down && new.state != State::Down => {
+                        Change::Recovered
+                    }
+                    Some((old, _)) if old.is_draining() == new.is_draining() => return None,
+                    Some(_) if new.is_draining() => Change::Draining,
+                    Some(_) => Change::Undrained,
+                };
+            Some((key, new, change))
+        });
     unlisted.chain(changed)
 }

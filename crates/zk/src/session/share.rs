@@ -3,9 +3,11 @@
 //! The roles of an agent, and the users of a shared `Config`, each have such a handle, called a *share*. ZooKeeper
 //! removes ephemeral znodes only when their session ends, so a share that is closed deletes its own.
 
-use std::sync::{Arc, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::{Arc, PoisonError, Weak};
 
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use zklb_net::sys;
@@ -35,13 +37,21 @@ impl Share {
     }
 }
 
-/// Tracks our ephemeral znode at one path. On a [shared](ZooKeeper::share) session the znode is deleted when this is
+/// Tracks our ephemeral znode at one path. Users of one session that track the same path share the znode, so one can
+/// take it over from another. On a [shared](ZooKeeper::share) session the znode is deleted when the last of them is
 /// dropped, unless somebody else has created it anew.
 #[derive(Debug)]
-pub struct Ephemeral(watch::Sender<Creation>);
+pub struct Ephemeral {
+    creation: Arc<Mutex<Creation>>,
+    /// Starts the removal when it is dropped, which is after the field above.
+    _in_use: oneshot::Sender<()>,
+}
+
+/// The znodes that the users of one session track, by path.
+pub(super) type Ephemerals = Arc<Mutex<BTreeMap<String, Weak<Mutex<Creation>>>>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Creation {
+pub(super) enum Creation {
     NotBegun,
     Unanswered,
     /// The znode was created by this transaction.
@@ -51,17 +61,17 @@ enum Creation {
 impl Ephemeral {
     /// Records that a request to create the znode is about to be sent.
     pub fn creating(&self) {
-        self.0.send_replace(Creation::Unanswered);
+        *self.creation.lock() = Creation::Unanswered;
     }
 
     /// Records that the request has created the znode with this `stat`.
     pub fn created(&self, stat: &Stat) {
-        self.0.send_replace(Creation::Done(stat.czxid));
+        *self.creation.lock() = Creation::Done(stat.czxid);
     }
 
     /// Whether `stat` is that of the node which was last [created](Self::created), and `client`'s session owns it.
     pub fn is_ours(&self, stat: &Stat, client: &Client) -> bool {
-        *self.0.borrow() == Creation::Done(stat.czxid) && is_owned(stat, client)
+        *self.creation.lock() == Creation::Done(stat.czxid) && is_owned(stat, client)
     }
 }
 
@@ -113,15 +123,27 @@ impl ZooKeeper {
 
     /// Keeps track of the ephemeral node that the caller is going to create at `path`. Needs a tokio runtime.
     pub fn ephemeral(&self, path: NodePath) -> Ephemeral {
-        let (sender, mut creation) = watch::channel(Creation::NotBegun);
+        let creation = self.creation_at(&path);
+        let (in_use, dropped) = oneshot::channel();
+        let own = creation.clone();
         self.clean_up(async move |session| {
-            while creation.changed().await.is_ok() {}
-            let creation = *creation.borrow();
-            if creation != Creation::NotBegun {
+            let _ = dropped.await;
+            if let Some(creation) = Arc::into_inner(own).map(Mutex::into_inner)
+                && creation != Creation::NotBegun
+            {
                 let _ = session.retry(|client| remove(client, &path, creation)).await;
             }
         });
-        Ephemeral(sender)
+        Ephemeral { creation, _in_use: in_use }
+    }
+
+    fn creation_at(&self, path: &NodePath) -> Arc<Mutex<Creation>> {
+        let mut tracked = self.ephemerals.lock();
+        tracked.retain(|_, creation| creation.strong_count() > 0);
+        let entry = tracked.entry(path.to_string()).or_default();
+        let creation = entry.upgrade().unwrap_or_else(|| Mutex::new(Creation::NotBegun).into());
+        *entry = Arc::downgrade(&creation);
+        creation
     }
 
     pub(super) fn is_closed_share(&self) -> bool {

@@ -145,7 +145,8 @@ fn write_config(spec: &Spec, reloads: u32) -> anyhow::Result<()> {
             let address = spec.address_of(program)?;
             writeln!(text, "[[server]]\nservice = '{}'", program.service())?;
             if program.is_forwarded() {
-                writeln!(text, "forward = '127.0.0.1:{}'", address.port)?;
+                // The programs speak too little of HTTP/2 to answer a check in it.
+                writeln!(text, "forward = '127.0.0.1:{}'\ncheck-tcp = true", address.port)?;
                 writeln!(
                     text,
                     "bind = '127.0.0.1'\nport = {}\nprotocol = 'http2'",

@@ -269,6 +269,18 @@ impl Cluster {
         eventually_eq(path, count, async || self.children(path).await.len()).await;
     }
 
+    /// Waits until the record on `port` is in `state`, and returns zklb's part of it.
+    pub async fn reaches(&self, port: u16, state: &str) -> Value {
+        let mut found = Value::Null;
+        eventually_eq(&format!("the state on port {port}"), state, async || {
+            let record = self.records().await.into_iter().find(|(it, _)| it["port"] == port);
+            found = record.map(|(mut it, _)| it["zklb"].take()).unwrap_or_default();
+            found["state"].clone()
+        })
+        .await;
+        found
+    }
+
     /// Kills the ensemble's leader.
     pub async fn kill_leader(&mut self) {
         for node in self.ensemble.nodes_mut() {

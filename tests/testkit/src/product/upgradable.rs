@@ -81,7 +81,7 @@ impl<'a> Upgradable<'a> {
         eventually("the outcome of a reload", async || {
             outcome = self.stderr()[earlier..].lines().find_map(|line| match line {
                 _ if line.contains("keeping the configuration as it was") => Some(Err(line.into())),
-                _ => line.contains(" reloaded ").then(|| Ok(line.into())),
+                _ => line.contains("reloaded /").then(|| Ok(line.into())),
             });
             outcome.is_some()
         })

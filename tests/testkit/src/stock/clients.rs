@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::process::Command;
 
-use super::python;
+use super::{current_python, python};
 use crate::product::cluster::spread;
-use crate::system::process::{Process, binary, binary_folder};
-use crate::tools::compiled::{compiled, source};
+use crate::system::process::{Process, binary};
+use crate::tools::compiled::compiled;
 use crate::tools::java::{grpc_java, jdk_client};
 use crate::wait::eventually_eq;
 
@@ -33,12 +33,12 @@ impl Clients {
 
     /// Channels of Python's grpcio.
     pub fn grpcio(port: u16, count: u32) -> Self {
-        Self::start(grpcio_client(), port, count, &[])
+        Self::start(current_python("grpc/client.py"), port, count, &[])
     }
 
     /// Channels of grpcio over TLS, which trust the CA in the file `ca`.
     pub fn grpcio_tls(port: u16, count: u32, ca: &Path) -> Self {
-        Self::start(grpcio_client(), port, count, &[ca.to_str().unwrap()])
+        Self::start(current_python("grpc/client.py"), port, count, &[ca.to_str().unwrap()])
     }
 
     /// Channels of grpc-java.
@@ -86,6 +86,11 @@ impl Clients {
     /// Clients of Python's websockets, which pause for 1 to 3 s before they reconnect.
     pub fn websockets(port: u16, count: u32) -> Self {
         Self::start(python("websocket/client.py"), port, count, &[])
+    }
+
+    /// Clients of Python's Socket.IO, on its default transports.
+    pub fn socket_io(port: u16, count: u32) -> Self {
+        Self::start(python("websocket/socketio_client.py"), port, count, &[])
     }
 
     /// Clients of paho, on MQTT of `version` 5 or 3.1.1.
@@ -158,11 +163,4 @@ impl Clients {
         assert!(self.finish().await >= self.count);
         assert_eq!(self.failures(), [""; 0]);
     }
-}
-
-/// The grpcio client, on the version of the library that `scripts/test` installs in the target folder.
-fn grpcio_client() -> Command {
-    let mut python = Command::new(binary_folder().join("../grpcio/bin/python"));
-    python.arg(source("grpc/client.py"));
-    python
 }

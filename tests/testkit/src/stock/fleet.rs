@@ -17,14 +17,15 @@ use crate::wait::eventually_eq;
 
 const MOST: usize = 4;
 
-/// Up to four server programs, each perhaps with a forwarder or an observer. Their ports are fixed from the start, so that a
-/// balancer can list those that have yet to join.
+/// Up to four server programs, each perhaps with a forwarder or an observer. Their ports are fixed from the start, so
+/// that a balancer can list those that have yet to join.
 pub struct Fleet<'a> {
     cluster: &'a Cluster,
     server: StockServer,
     sidecar: Sidecar,
     program_ports: [u16; MOST],
     forwarder_ports: [u16; MOST],
+    admin_ports: [u16; MOST],
     members: Vec<Member>,
 }
 
@@ -42,7 +43,8 @@ struct Member {
 }
 
 impl<'a> Fleet<'a> {
-    /// Starts `count` programs, and if there are `forwarder_flags` a forwarder for each.
+    /// Starts `count` programs, and if there are `forwarder_flags` a forwarder for each. In those, `ADMIN` stands for
+    /// a port of each forwarder's own.
     pub async fn start(
         cluster: &'a Cluster,
         server: StockServer,
@@ -76,6 +78,7 @@ impl<'a> Fleet<'a> {
             sidecar,
             program_ports: ports(),
             forwarder_ports: ports(),
+            admin_ports: ports(),
             members: Vec::new(),
         };
         for _ in 0..count {
@@ -122,6 +125,22 @@ impl<'a> Fleet<'a> {
         self.members[index] = self.start_member(index).await;
     }
 
+    /// Stops the program on `port` by SIGTERM, and leaves its sidecar alone.
+    pub async fn stop_program(&mut self, port: u16) {
+        let program = self.program(port);
+        program.signal(Signal::TERM);
+        program.exit().await;
+    }
+
+    /// Starts the program on `port` again.
+    pub async fn start_program(&mut self, port: u16) {
+        *self.program(port) = self.server.start(port).await;
+    }
+
+    fn program(&mut self, port: u16) -> &mut Program {
+        self.members.iter_mut().map(|it| &mut it.program).find(|it| it.port == port).unwrap()
+    }
+
     async fn start_member(&self, index: usize) -> Member {
         let program = self.server.start(self.program_ports[index]).await;
         let mut member = Member { forwarder: None, observer: None, program };
@@ -132,6 +151,7 @@ impl<'a> Fleet<'a> {
                 member.observer = Some(self.cluster.observe(port, flags).await)
             }
             Sidecar::Forwarder(flags) => {
+                let flags = flags.replace("ADMIN", &self.admin_ports[index].to_string());
                 let flags = format!("--forward {port} {flags}");
                 let forwarder = self.cluster.server_on(self.forwarder_ports[index], &flags).await;
                 forwarder.logs("registered as").await;
@@ -146,8 +166,27 @@ impl<'a> Fleet<'a> {
     /// HAProxy takes a server to be up until it has checked it, and would send clients to those that have yet to
     /// join. So this waits for its first check of each.
     pub async fn haproxy(&self, balance: &str, options: &str) -> Program {
+        let settings = format!(
+            "balance {balance}\nretries 3\noption redispatch 1\ndefault-server check inter 500ms"
+        );
+        self.haproxy_with(&settings, options).await
+    }
+
+    /// Starts HAProxy in front, to act as a Service of Kubernetes does. It goes by a probe of `/readyz` every 2 s,
+    /// takes a server out after three misses, and never retries. The forwarders need `--admin ADMIN`.
+    pub async fn haproxy_by_readiness(&self) -> Program {
+        let settings = "balance random(1)\nretries 0\noption httpchk GET /readyz\ndefault-server check inter 2s fall 3 rise 1";
+        self.haproxy_with(settings, "port ADMIN").await
+    }
+
+    async fn haproxy_with(&self, settings: &str, options: &str) -> Program {
         let stats = free_port().unwrap();
-        let server = |port| format!("\nserver s{port} 127.0.0.1:{port} {options}");
+        let server = |(port, admin): (u16, u16)| {
+            format!(
+                "\nserver s{port} 127.0.0.1:{port} {}",
+                options.replace("ADMIN", &admin.to_string())
+            )
+        };
         let config = format!(
             "global
                stats socket 127.0.0.1:{stats}
@@ -155,14 +194,11 @@ impl<'a> Fleet<'a> {
                mode tcp
                bind 127.0.0.1:PORT
                maxconn 1000
-               balance {balance}
                timeout connect 5s
                timeout client 1h
                timeout server 1h
-               retries 3
-               option redispatch 1
-               default-server check inter 500ms{}",
-            String::from_iter(self.front_ports().map(server))
+               {settings}{}",
+            String::from_iter(self.front_ports().into_iter().zip(self.admin_ports).map(server))
         );
         let haproxy =
             Program::start(free_port().unwrap(), "/usr/sbin/haproxy -f config", &config).await;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::python;
+use super::{current_python, python};
 use crate::system::process::Process;
 use crate::tools::program::Program;
 
@@ -17,6 +17,10 @@ pub enum StockServer {
     Websockets,
     /// Python's websockets, with a pause of 200 ms before each reply.
     SlowWebsockets,
+    /// A current version of Python's websockets, with no answer of its own to plain HTTP.
+    CurrentWebsockets,
+    /// Python's Socket.IO, on aiohttp.
+    SocketIo,
     /// The MQTT broker.
     Mosquitto,
 }
@@ -38,6 +42,16 @@ impl StockServer {
             Self::Websockets => Program::spawn(port, &mut script("websocket/server.py")).await,
             Self::SlowWebsockets => {
                 Program::spawn(port, &mut script("websocket/slow_server.py")).await
+            }
+            Self::CurrentWebsockets => {
+                Program::spawn(
+                    port,
+                    current_python("websocket/slow_server.py").arg(port.to_string()),
+                )
+                .await
+            }
+            Self::SocketIo => {
+                Program::spawn(port, &mut script("websocket/socketio_server.py")).await
             }
             Self::Mosquitto => {
                 // After any reconnect paho sends its whole backlog at once, and mosquitto would discard all but 20.

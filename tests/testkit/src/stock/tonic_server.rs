@@ -28,7 +28,8 @@ where
     Server::builder().serve_with_incoming(service, incoming).await.unwrap();
 }
 
-async fn route(
+/// Answers one call of those methods.
+pub async fn route(
     port: u16,
     request: http::Request<Body>,
 ) -> Result<http::Response<Body>, Infallible> {

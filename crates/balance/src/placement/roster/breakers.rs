@@ -110,8 +110,8 @@ impl<K: Ord + Clone> Roster<K> {
         let is_alone = || !self.entries().any(|(other, server)| other != key && is_healthy(server));
         if after == BreakerState::Closed && is_alone() {
             self.servers.update_all(|server| server.breaker.end_pause(now));
-            self.recovered_at = Some(now);
         }
+        self.take_census(now);
     }
 }
 

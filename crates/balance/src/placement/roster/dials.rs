@@ -74,18 +74,22 @@ impl<K: Ord + Clone> Roster<K> {
     pub fn reached(&mut self, server: &K, now: Instant) {
         // The fault may have been this machine's. Unless the other avoided servers are probed now, the first to
         // answer would be the only eligible one, and get every waiting session.
-        if self.servers.get(server).is_some_and(|server| server.avoided) {
-            if !self.breakers_apply() {
-                self.recovered_at = Some(now);
-            }
-            self.servers.update_all(|other| {
-                if other.avoided {
-                    other.probe_at = now;
-                }
-            });
+        let was_avoided = self.servers.get(server).is_some_and(|server| server.avoided);
+        if was_avoided {
+            self.servers.update_all(|other| other.hasten_probe(now));
         }
         self.update(server, |server| server.trust(now));
-        self.update_breaker(server, now, |breaker, _| breaker.dial_answered(false, now));
+        let is_recovering = self.recovery.is_under_way(now);
+        self.update_breaker(server, now, |breaker, _| {
+            // Clients are being held back for this server, and would be let go before its pause is over.
+            if is_recovering && breaker.is_open_for_dials() {
+                breaker.end_pause(now);
+            }
+            breaker.dial_answered(false, now);
+        });
+        if was_avoided {
+            self.take_census(now);
+        }
     }
 
     /// Records that the server has refused for being full. Call it after [`Self::heard`], which clears this.

@@ -65,7 +65,7 @@ fn definition(key: &str, table: Option<TableKind>) -> Result<&'static Arg, Strin
 }
 
 /// Checks the value of `entry` with the parser of `flag`. A switch becomes "true" or "false", and a relative path is
-/// joined to the file's `folder`. An error does not repeat the value, which may be a secret.
+/// joined to the file's `folder`, where a command runs too. An error does not repeat the value, which may be a secret.
 fn normalize(entry: &mut Entry, flag: &Arg, folder: &Path) -> Result<(), String> {
     let key = &entry.key;
     let takes_list =
@@ -83,6 +83,10 @@ fn normalize(entry: &mut Entry, flag: &Arg, folder: &Path) -> Result<(), String>
         entry.is_switched_off = !is_on;
     } else if flag.get_value_hint() == ValueHint::AnyPath && entry.value != "-" {
         entry.value = folder.join(&entry.value).display().to_string();
+    } else if key == "check-command" {
+        let folder = folder.join(".").display().to_string();
+        let folder = shlex::try_quote(&folder).map_err(|error| error.to_string())?;
+        entry.value = format!("cd -- {folder} || exit\n{}", entry.value);
     }
     Ok(())
 }

@@ -7,7 +7,9 @@ use zklb_server::Address;
 use zklb_sidecar::Forwarder;
 use zklb_sidecar::agent::{RoleSpec, Sidecar};
 
-use super::settings::{Admission, HealthCheck, REBALANCE_TUNING, Registration, StreamMoves};
+use super::settings::{
+    Admission, DrainDelay, HealthCheck, REBALANCE_TUNING, Registration, StreamMoves,
+};
 use crate::config::error::ConfigError;
 use crate::config::role::{Role, Selector, flags_of};
 use crate::config::shared::{Keepalive, ProcessConfig};
@@ -55,6 +57,9 @@ pub(super) struct ForwarderConfig {
     moves: StreamMoves,
 
     #[command(flatten)]
+    delay: DrainDelay,
+
+    #[command(flatten)]
     registration: Registration,
 
     #[command(flatten)]
@@ -76,7 +81,8 @@ impl ForwarderConfig {
             REBALANCE_TUNING,
             "needs --protocol or --rebalance-streams",
         )?;
-        sources.refuse_if(!config.plain, &["accept-proxy"], "needs --plain")?;
+        sources.refuse_if(!config.plain, &["accept-proxy", "drain-delay"], "needs --plain")?;
+        config.health.choose_method(sources)?;
         sources.refuse_if(
             !config.plain,
             &["agent-check"],
@@ -112,9 +118,10 @@ impl SidecarConfig for ForwarderConfig {
             .apply(self.registration.builder(share(service)))
             .stream_protocol(self.moves.protocol())
             .tls(tls.clone());
-        if !self.plain {
-            server = server.max_hello(self.admission.max_hello);
-        }
+        server = match self.plain {
+            true => server.drain_delay(self.delay.drain_delay),
+            false => server.max_hello(self.admission.max_hello),
+        };
         let forwarder = Forwarder::builder(self.forward.clone())
             .check(self.health.check())
             .plain(self.plain)

@@ -7,10 +7,10 @@ use zklb_log::warn;
 use zklb_server::Address;
 use zklb_sidecar::agent::{RoleSpec, Sidecar};
 
-use super::settings::{HealthCheck, Registration, StreamMoves};
+use super::settings::{DrainDelay, HealthCheck, Registration, StreamMoves};
 use crate::config::error::ConfigError;
 use crate::config::role::{Role, Selector, flags_of};
-use crate::config::shared::{AdminPort, Control, ProcessConfig};
+use crate::config::shared::{AdminPort, Control, PidFilePath, ProcessConfig};
 use crate::config::sidecar::{Port, ShareSession, SidecarConfig};
 use crate::config::sources::Sources;
 use crate::config::values::program_address;
@@ -36,10 +36,16 @@ pub(super) struct ObserverConfig {
     moves: StreamMoves,
 
     #[command(flatten)]
+    delay: DrainDelay,
+
+    #[command(flatten)]
     registration: Registration,
 
     #[command(flatten)]
     control: Control,
+
+    #[command(flatten)]
+    pid_file: PidFilePath,
 
     #[command(flatten)]
     admin: AdminPort,
@@ -51,6 +57,7 @@ pub(super) struct ObserverConfig {
 impl ObserverConfig {
     pub(super) fn read(sources: &Sources) -> Result<Self, ConfigError> {
         let mut config: Self = sources.fill()?;
+        config.health.choose_method(sources)?;
         let has_protocol = config.moves.protocol().is_some();
         sources.refuse_if(!has_protocol, &["rebalance-streams"], "needs --protocol")?;
         config.moves.warn_of_unused(sources);
@@ -91,6 +98,7 @@ impl SidecarConfig for ObserverConfig {
         let server = self
             .registration
             .builder(share(service))
+            .drain_delay(self.delay.drain_delay)
             .stream_protocol(self.moves.protocol())
             .rebalance_streams(self.moves.rebalance_streams);
         let program = self.observe.clone();
@@ -105,6 +113,7 @@ impl SidecarConfig for ObserverConfig {
             // An observer relays nothing.
             threads: Some(NonZeroUsize::MIN),
             control: self.control.clone(),
+            pid_file: self.pid_file.clone(),
             admin: self.admin.clone(),
             ..ProcessConfig::default()
         }

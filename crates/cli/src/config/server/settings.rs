@@ -8,8 +8,9 @@ use clap::builder::BoolishValueParser;
 use zklb_protocols::has_lossless_moves;
 use zklb_registry::{Service, settings};
 use zklb_server::{Builder, Bytes, Host, Server, StreamProtocol};
-use zklb_sidecar::Check;
+use zklb_sidecar::{Check, CheckUrl, OnDown};
 
+use crate::config::error::ConfigError;
 use crate::config::escapes::unescape;
 use crate::config::shared::{AllowList, DrainTimeout, Zone};
 use crate::config::sources::Sources;
@@ -34,7 +35,7 @@ pub(super) struct Registration {
     #[arg(setting = &settings::WEIGHT, value_parser = parser(&settings::WEIGHT))]
     weight: NonZeroU32,
 
-    /// Raise this server's share from a tenth to the whole over this time
+    /// Raise this server's share from a tenth to the whole over this time, whenever it comes up
     #[arg(setting = &settings::SLOW_START, value_parser = parser(&settings::SLOW_START))]
     slow_start: Duration,
 
@@ -137,7 +138,7 @@ impl Admission {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Moving connections")]
 pub(super) struct StreamMoves {
-    /// The program's protocol, in which its clients are asked to reconnect; an observer needs listeners with --protocol
+    /// The program's protocol, in which it is checked and its clients are asked to reconnect; an observer needs listeners with --protocol for that
     #[arg(long, env = "ZKLB_PROTOCOL", ignore_case = true)]
     protocol: Option<ProtocolName>,
 
@@ -180,6 +181,29 @@ pub(super) struct HealthCheck {
     #[arg(allow_hyphen_values = true)]
     check_expect: Option<Bytes>,
 
+    /// Check by a GET that must give a status from 200 to 399: /PATH, :PORT/PATH or a whole http URL
+    #[arg(long, env = "ZKLB_CHECK_HTTP", value_name = "URL", hide_env_values = true)]
+    check_http: Option<CheckUrl>,
+
+    /// Check by a shell command that must succeed; it finds the program's address in ZKLB_PROGRAM
+    #[arg(long, env = "ZKLB_CHECK_COMMAND", value_name = "CMD", hide_env_values = true)]
+    #[arg(value_parser = shell_command)]
+    check_command: Option<String>,
+
+    /// Only check that the port is open, which is the default without --protocol
+    #[arg(long, env = "ZKLB_CHECK_TCP", value_parser = BoolishValueParser::new())]
+    check_tcp: bool,
+
+    /// What becomes of open streams when the program goes down
+    #[arg(
+        long,
+        env = "ZKLB_ON_DOWN",
+        value_name = "ACTION",
+        default_value = "keep",
+        ignore_case = true
+    )]
+    on_down: OnDownName,
+
     /// The pause between checks
     #[arg(setting = &settings::CHECK_INTERVAL, value_parser = parser(&settings::CHECK_INTERVAL))]
     check_interval: Duration,
@@ -201,14 +225,70 @@ pub(super) struct HealthCheck {
     pub(super) agent_check: Option<SocketAddr>,
 }
 
+/// The values of `--on-down`.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum OnDownName {
+    Keep,
+    Close,
+}
+
+/// An empty command would pass every check.
+fn shell_command(text: &str) -> anyhow::Result<String> {
+    anyhow::ensure!(!text.trim().is_empty(), "it is empty; write a command");
+    Ok(text.into())
+}
+
 impl HealthCheck {
+    /// Keeps the one kind of check that applies. An explicit one wins over those from variables or the top of a file.
+    pub(super) fn choose_method(&mut self, sources: &Sources) -> Result<(), ConfigError> {
+        const METHODS: [&[&str]; 4] =
+            [&["check-send", "check-expect"], &["check-http"], &["check-command"], &["check-tcp"]];
+        let chosen = |is_given: &dyn Fn(&str) -> bool| {
+            Vec::from_iter(
+                METHODS.iter().filter_map(|it| it.iter().copied().find(|it| is_given(it))),
+            )
+        };
+        let explicit = chosen(&|setting| sources.is_explicit(setting));
+        let given =
+            if explicit.is_empty() { chosen(&|setting| sources.is_on(setting)) } else { explicit };
+        if let [one, other, ..] = given[..] {
+            let problem = format!("--{one} and --{other} are two kinds of check; keep one");
+            return Err(ConfigError::usage(other, problem));
+        }
+        let is_chosen =
+            |method: usize| given.iter().any(|setting| METHODS[method].contains(setting));
+        self.check_send.take_if(|_| !is_chosen(0));
+        self.check_expect.take_if(|_| !is_chosen(0));
+        self.check_http.take_if(|_| !is_chosen(1));
+        self.check_command.take_if(|_| !is_chosen(2));
+        self.check_tcp &= is_chosen(3);
+        Ok(())
+    }
+
     pub(super) fn check(&self) -> Check {
-        Check::default()
-            .send(self.check_send.clone().unwrap_or_default())
-            .expect(self.check_expect.clone().unwrap_or_default())
+        let mut check = Check::default()
             .interval(self.check_interval)
             .timeout(self.check_timeout)
             .failures(self.check_failures)
             .passes(self.check_passes)
+            .on_down(match self.on_down {
+                OnDownName::Keep => OnDown::Keep,
+                OnDownName::Close => OnDown::Close,
+            });
+        check = self.check_send.clone().into_iter().fold(check, Check::send);
+        check = self.check_expect.clone().into_iter().fold(check, Check::expect);
+        check = self.check_http.clone().into_iter().fold(check, Check::http);
+        check = self.check_command.clone().into_iter().fold(check, Check::command);
+        if self.check_tcp { check.tcp() } else { check }
     }
+}
+
+/// How long a server behind another balancer goes on admitting once it is unready.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Moving connections")]
+pub(super) struct DrainDelay {
+    /// How long a balancer that goes by /readyz takes to notice a drain [default: three periods of its probes and 2s, if it probes]
+    #[arg(long, env = "ZKLB_DRAIN_DELAY", value_name = "TIME")]
+    #[arg(value_parser = values::time_in(Duration::ZERO..=Duration::from_hours(1)))]
+    pub(super) drain_delay: Option<Duration>,
 }

@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use crate::process::log::destination::open_for_appending;
 
 pub(super) struct Output {
     path: PathBuf,
@@ -18,8 +20,7 @@ impl Output {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let file = match path == Path::new("-") {
             true => io::stdout().as_fd().try_clone_to_owned()?.into(),
-            // Clients' addresses are not for every user to read.
-            false => File::options().append(true).create(true).mode(0o640).open(path)?,
+            false => open_for_appending(path)?,
         };
         Ok(Self { path: path.into(), file, unfinished: Vec::new() })
     }

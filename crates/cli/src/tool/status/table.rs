@@ -1,11 +1,12 @@
 //! Services as text, in columns.
 
 use std::io::{self, Write};
+use std::time::{Duration, UNIX_EPOCH};
 
 use indicatif::HumanBytes;
 use tabwriter::TabWriter;
 use zklb_log::plural;
-use zklb_registry::{Protocol, State};
+use zklb_registry::{Outage, State};
 use zklb_web::{ListenerStatus, ServerStatus, ServiceStatus};
 
 use crate::process::terminal::excerpt;
@@ -15,6 +16,9 @@ const BAR_WIDTH: f64 = 10.0;
 /// The most characters of a zone, or of an id that is no UUID.
 const MAX_LABEL: usize = 24;
 const MAX_HOST: usize = 64;
+const MAX_CAUSE: usize = 200;
+/// The last time that RFC 3339 can express, in seconds since 1970.
+const END_OF_9999: u64 = 253_402_300_799;
 
 pub(super) fn render(services: &[ServiceStatus]) -> io::Result<String> {
     if services.is_empty() {
@@ -55,6 +59,11 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
             "  {endpoint}\t{id}\t{count}\t{traffic}{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
         )?;
     }
+    for server in servers {
+        if let Some(outage) = &server.down {
+            writeln!(text, "  down: {} {}", server.name, describe(outage))?;
+        }
+    }
     if let Some(leader) = leader {
         writeln!(text, "  leader: {leader}")?;
     }
@@ -81,11 +90,20 @@ fn totals(servers: &[ServerStatus]) -> String {
     let counted = servers.len() as u64 - uncounted;
     let known = format!("{} on {}", plural(sessions, "session"), plural(counted, "server"));
     let unknown = format!("an unknown number of sessions on {}", plural(uncounted, "server"));
-    match (counted, uncounted) {
+    let totals = match (counted, uncounted) {
         (_, 0) => known,
         (0, _) => unknown,
         _ => format!("{known}, and an unknown number on {uncounted} more"),
+    };
+    match servers.iter().filter(|server| server.state == State::Down).count() {
+        0 => totals,
+        down => format!("{totals}, {down} DOWN"),
     }
+}
+
+fn describe(Outage { cause, since, .. }: &Outage) -> String {
+    let since = UNIX_EPOCH + Duration::from_secs((since / 1000).min(END_OF_9999));
+    format!("since {}: {}", humantime::format_rfc3339_seconds(since), excerpt(cause, MAX_CAUSE))
 }
 
 /// Listeners with identical records share a row.
@@ -123,15 +141,18 @@ fn load(server: &ServerStatus) -> f64 {
 }
 
 fn state(server: &ServerStatus, leads: bool) -> String {
-    let state = if server.state == State::Up { "up" } else { "draining" };
-    let protocol = match server.protocol {
-        Protocol::Framed => "",
-        Protocol::Stream => ", stream",
-        Protocol::Tcp => ", tcp",
-        _ => ", unknown protocol",
+    let state = match (server.state, server.is_draining()) {
+        (State::Up, _) => "up",
+        (State::Down, false) => "DOWN",
+        (State::Down, true) => "draining, DOWN",
+        _ => "draining",
     };
-    let ramp =
-        if server.ramp < 100 { format!(", warming {}%", server.ramp) } else { String::new() };
+    let kind = server.kind.map(|kind| format!(", {kind}")).unwrap_or_default();
+    let ramp = if server.ramp < 100 && server.state == State::Up {
+        format!(", warming {}%", server.ramp)
+    } else {
+        String::new()
+    };
     let tls = if server.tls { ", TLS" } else { "" };
     let finishing = match server.finishing {
         0 => String::new(),
@@ -139,5 +160,5 @@ fn state(server: &ServerStatus, leads: bool) -> String {
     };
     let leader = if leads { ", leader" } else { "" };
     let host = server.loopback_host.as_ref().map(|host| format!(", only on {host}"));
-    format!("{state}{finishing}{ramp}{leader}{protocol}{tls}{}", host.unwrap_or_default())
+    format!("{state}{finishing}{ramp}{leader}{kind}{tls}{}", host.unwrap_or_default())
 }

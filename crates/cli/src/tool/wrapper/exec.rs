@@ -1,5 +1,5 @@
-//! The step between a watchdog and its command: a hidden subcommand that asks the kernel to kill it
-//! if the watchdog dies, and then becomes the command. Doing that in `pre_exec` would need `unsafe`.
+//! The step between zklb and a command that it runs: a hidden subcommand that asks the kernel to kill it
+//! if its parent dies, and then becomes the command. Doing that in `pre_exec` would need `unsafe`.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -28,7 +28,7 @@ pub(super) fn own_binary() -> io::Result<Command> {
 
 impl Exec {
     /// The command line that runs `command` so that it dies with this process.
-    pub(super) fn command(command: &[OsString]) -> io::Result<Command> {
+    pub(crate) fn command(command: &[OsString]) -> io::Result<Command> {
         let mut exec = own_binary()?;
         exec.args([EXEC, &process::id().to_string(), "--"]).args(command);
         Ok(exec)
@@ -42,7 +42,7 @@ impl Exec {
         let Some((program, arguments)) =
             self.command.split_first().filter(|_| parent_id() == self.parent)
         else {
-            return anyhow!("the watchdog has gone");
+            return anyhow!("the zklb that started this has gone");
         };
         let error = Command::new(program).args(arguments).exec();
         let status = Status(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });

@@ -8,12 +8,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpid, kill_process, wait};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::timeout;
 use zklb_net::Backoff;
 
 use crate::process::exit::Status;
+use crate::process::tree::descendants;
 
 /// How soon to look again for processes that were forked while their parents were being killed.
 const SWEEP_PAUSES: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
@@ -32,7 +32,7 @@ impl Job {
         rustix::process::set_child_subreaper(Some(getpid()))?;
         let exits = unix::signal(SignalKind::child())?;
         let has_children = wait(WaitOptions::NOHANG).is_ok();
-        let inherited = if has_children { descendants(&[]) } else { Vec::new() };
+        let inherited = if has_children { descendants(getpid(), &[]) } else { Vec::new() };
         let command = Pid::from_child(&command.spawn()?);
         Ok(Self { command, status: None, exits, inherited })
     }
@@ -47,7 +47,7 @@ impl Job {
                 }
                 Ok(Some((other, _))) => self.inherited.retain(|pid| *pid != other),
                 Ok(None) if self.inherited.is_empty() || self.status.is_none() => return false,
-                Ok(None) => return descendants(&self.inherited).is_empty(),
+                Ok(None) => return descendants(getpid(), &self.inherited).is_empty(),
                 Err(_no_children) => return true,
             }
         }
@@ -83,7 +83,7 @@ impl Job {
     }
 
     pub(super) fn signal_all(&self, signal: Signal) {
-        for process in descendants(&self.inherited) {
+        for process in descendants(getpid(), &self.inherited) {
             let _ = kill_process(process, signal);
         }
     }
@@ -96,28 +96,4 @@ impl Job {
             let _ = timeout(backoff.next_exact(), self.over()).await;
         }
     }
-}
-
-/// This process's descendants, parents first, without those in `except` and their descendants.
-fn descendants(except: &[Pid]) -> Vec<Pid> {
-    let mut system = System::new();
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::All,
-        false,
-        ProcessRefreshKind::nothing().without_tasks(),
-    );
-    let pid = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32() as i32);
-    let mut processes = vec![getpid()];
-    let mut next = 0;
-    while let Some(&parent) = processes.get(next) {
-        let children = system
-            .processes()
-            .values()
-            .filter(|process| process.parent().and_then(pid) == Some(parent));
-        processes.extend(
-            children.filter_map(|child| pid(child.pid())).filter(|child| !except.contains(child)),
-        );
-        next += 1;
-    }
-    processes.split_off(1)
 }

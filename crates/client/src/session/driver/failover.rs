@@ -94,7 +94,7 @@ impl Driver {
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            placer.place(purpose, pick, Priority::Failover, &own).await
+            placer.place(purpose, pick, (Priority::Failover, None), &own).await
         });
         let connect_timeout = Box::pin(sleep(self.placer.connect_timeout()));
         Step::Next(State::Reconnecting(

@@ -108,3 +108,17 @@ fn nonsense_is_an_error_that_is_safe_to_log() {
         assert!(!decode(&data).unwrap_err().to_string().contains(char::is_control), "{data}");
     }
 }
+
+#[test]
+fn a_record_of_spring_is_dialled_at_its_port_for_tls_as_springs_own_clients_do() {
+    let payload =
+        r#"{"@class": "org.springframework.cloud.zookeeper.discovery.ZookeeperInstance"}"#;
+    let record = |ssl_port| {
+        let text = format!(
+            r#"{{"address": "db", "port": 80, "sslPort": {ssl_port}, "payload": {payload}}}"#
+        );
+        let record = Record::decode(text.as_bytes(), 1000).unwrap();
+        (record.address.port(), record.tls)
+    };
+    assert_eq!(["443", "null"].map(record), [(443, true), (80, false)]);
+}

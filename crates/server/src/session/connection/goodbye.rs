@@ -9,7 +9,7 @@ use zklb_wire::{Frame, GoodbyeReason, LinkError};
 use super::Connection;
 use crate::session::inbox::Inbox;
 use crate::state::State;
-use crate::state::counter::Straggler;
+use crate::state::counter::{Counted, Standing};
 use crate::state::offer::Progress;
 
 /// How long a client has to hang up after the goodbye.
@@ -74,7 +74,7 @@ impl Connection {
 
     /// Ends a connection that has failed. The session stops counting now, though its handlers may go on. Keep the
     /// result for as long as they do.
-    pub(super) fn lost(mut self: Box<Self>, error: &LinkError, state: &State) -> Option<Straggler> {
+    pub(super) fn lost(mut self: Box<Self>, error: &LinkError, state: &State) -> Option<Counted> {
         if !self.has_said_goodbye() {
             self.log.lost(error);
         }
@@ -82,7 +82,8 @@ impl Connection {
         self.straggler.take().or_else(|| self.mark_straggler(state))
     }
 
-    fn mark_straggler(&self, state: &State) -> Option<Straggler> {
-        (!self.running.is_empty()).then(|| state.counter.mark_straggler())
+    /// Call this before the session is counted out, so that no status shows the server as idle in between.
+    fn mark_straggler(&self, state: &State) -> Option<Counted> {
+        (!self.running.is_empty()).then(|| state.counter.count_as(Standing::Straggler))
     }
 }

@@ -99,8 +99,8 @@ struct Fixture {
 
 impl Fixture {
     fn new(protocol: StreamProtocol, capacity: usize) -> Self {
-        let state = State::new(Builder::new().stream_protocol(protocol), 1);
-        let counted = state.counter.admit(Ask::ANY_LOAD).unwrap().0;
+        let state = State::new(Builder::new().stream_protocol(protocol), None);
+        let counted = state.admit(Ask::ANY_LOAD).unwrap().0;
         let guard =
             StreamGuard::new(Admission { counted, term: None, prefers_zone: false }, &state, false);
         let (client, transport) = duplex(capacity);

@@ -5,13 +5,14 @@
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use bytes::Bytes;
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, recvmsg, sendmsg,
+    SendAncillaryMessage, recv, recvmsg, sendmsg,
 };
 use tokio::io::Interest;
 use tokio::net::UnixStream;
@@ -19,7 +20,7 @@ use tokio::time::timeout;
 
 use super::message::Message;
 use crate::agent::error::HandoverError;
-use crate::relay::os::SEND_FLAGS;
+use crate::relay::os::{RECEIVE_FLAGS, SEND_FLAGS};
 use crate::relay::saved::SavedStream;
 
 /// The most descriptors in one message. Linux allows 253, and a stream has two.
@@ -38,7 +39,24 @@ impl From<UnixStream> for Channel {
     }
 }
 
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Channel {
+    /// The channel on a `socket` that a predecessor has passed on.
+    pub(super) fn inherit(socket: OwnedFd) -> io::Result<Self> {
+        UnixStream::from_std(socket.into()).map(Self)
+    }
+
+    /// Waits until a message has begun to arrive, or the channel has ended. Safe to cancel.
+    pub(super) async fn has_input(&self) {
+        let peek = || Ok(recv(&self.0, &mut [0], RecvFlags::PEEK)?);
+        let _ = self.0.async_io(Interest::READABLE, peek).await;
+    }
+
     pub(in crate::agent) fn pair() -> io::Result<(Self, Self)> {
         UnixStream::pair().map(|(near, far)| (Self(near), Self(far)))
     }
@@ -93,15 +111,15 @@ impl Channel {
             let read = || {
                 let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
                 let mut control = RecvAncillaryBuffer::new(&mut space);
-                let read = recvmsg(
-                    &self.0,
-                    &mut [IoSliceMut::new(rest)],
-                    &mut control,
-                    RecvFlags::empty(),
-                )?;
+                let read =
+                    recvmsg(&self.0, &mut [IoSliceMut::new(rest)], &mut control, RECEIVE_FLAGS)?;
                 for message in control.drain() {
                     if let RecvAncillaryMessage::ScmRights(received) = message {
-                        descriptors.extend(received);
+                        descriptors.extend(received.inspect(|it| {
+                            if RECEIVE_FLAGS.is_empty() {
+                                let _ = fcntl_setfd(it, FdFlags::CLOEXEC);
+                            }
+                        }));
                     }
                 }
                 Ok(read)

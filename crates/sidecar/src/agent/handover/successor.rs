@@ -1,27 +1,21 @@
 //! The successor's side of a hand-over. It also starts the roles of an agent that has no predecessor.
 
-use std::future::pending;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
-use tokio_util::task::AbortOnDropHandle;
-use zklb_server::extension::Stage;
+use zklb_server::extension::{Health, Held, Stage};
 
-use super::PREPARE_TIMEOUT;
 use super::channel::{Channel, unexpected, within};
+use super::link::{Offered, with_sockets};
 use super::message::{Message, OfferedRole, VERSION};
+use super::{InProcess, PREPARE_TIMEOUT};
 use crate::agent::Task;
 use crate::agent::error::{AgentError, HandoverError};
 use crate::agent::name::match_roles;
 use crate::agent::role::{Role, RoleContext};
 use crate::agent::sockets::Sockets;
 use crate::agent::spec::RoleSpec;
-use crate::relay::saved::SavedStream;
 
 /// How long the successor waits for a message before the commit. The predecessor may be busy with a reload, or with
 /// another successor.
@@ -33,14 +27,17 @@ const SPARE_DESCRIPTORS: u32 = 1024;
 pub(in crate::agent) struct Offer {
     channel: Channel,
     pid: u32,
-    /// Whether the offer comes from this process itself, as in a reload.
-    pub(in crate::agent) is_own: bool,
+    /// Set if the offer comes from this process itself, as in a reload.
+    pub(in crate::agent) in_process: Option<InProcess>,
+    takes_close: bool,
     roles: Vec<OfferedRole>,
 }
 
 pub(in crate::agent) struct Started {
     pub(in crate::agent) roles: Vec<Arc<Role>>,
     pub(in crate::agent) tasks: Vec<Task>,
+    /// The roles that have taken the place of others, each with the index of that other in the offer.
+    pub(in crate::agent) replacements: Offered,
     /// The predecessor's process id, and how many streams came from it.
     pub(in crate::agent) taken_over: Option<(u32, usize)>,
 }
@@ -51,7 +48,7 @@ impl Offer {
         channel: Channel,
         sockets: &mut Sockets,
     ) -> Result<Self, HandoverError> {
-        channel.send(&Message::TakeOver { version: VERSION }, &[]).await?;
+        channel.send(&Message::TakeOver { version: VERSION, takes_links: true }, &[]).await?;
         loop {
             match within(PREDECESSOR_TIMEOUT, channel.receive()).await? {
                 (Message::Sockets { uses }, descriptors) => {
@@ -59,8 +56,8 @@ impl Offer {
                         .zip(descriptors)
                         .for_each(|(purpose, it)| sockets.inherit(purpose, it));
                 }
-                (Message::Offer { version: ..=VERSION, pid, roles }, _) => {
-                    return Ok(Self { channel, pid, is_own: false, roles });
+                (Message::Offer { version: ..=VERSION, pid, roles, takes_close }, _) => {
+                    return Ok(Self { channel, pid, in_process: None, takes_close, roles });
                 }
                 (Message::Offer { version, .. }, _) => return Err(HandoverError::Version(version)),
                 (Message::Refused { reason }, _) => return Err(HandoverError::Refused(reason)),
@@ -81,12 +78,17 @@ pub(in crate::agent) async fn start_roles(
     let names = Vec::from_iter(specs.iter().map(RoleSpec::name));
     let pairs =
         match_roles(&Vec::from_iter(offered.iter().map(|it| &it.name)), &Vec::from_iter(&names));
-    if let Some(Offer { pid, is_own: false, .. }) = offer
+    if let Some(Offer { pid, in_process: None, .. }) = offer
         && pairs.iter().all(Option::is_none)
     {
         return Err(AgentError::Unrelated(pid));
     }
-    let mut started = Started { roles: Vec::new(), tasks: Vec::new(), taken_over: None };
+    let mut started = Started {
+        roles: Vec::new(),
+        tasks: Vec::new(),
+        replacements: Vec::new(),
+        taken_over: None,
+    };
     let mut replacements = Replacements(Vec::new());
     for ((spec, name), index) in specs.into_iter().zip(&names).zip(pairs) {
         // A plain server that changes its service must drain, or the old service's listeners would go on dialling it.
@@ -94,31 +96,42 @@ pub(in crate::agent) async fn start_roles(
             |old: &OfferedRole| spec.is_plain_server() && old.name.service != spec.service;
         let can_inherit = |old: &OfferedRole| !old.ha && !spec.is_ha() && !changes_service(old);
         let inherited = index.filter(|index| can_inherit(&offered[*index]));
-        let predecessor = inherited.and_then(|index| offered[index].server.as_ref());
+        let predecessor = inherited
+            .and_then(|index| Some((&offered[index].name, offered[index].server.as_ref()?)));
         let start = Role::start(spec, context, (sockets, index), predecessor);
         let (role, task) = start.await.map_err(|error| context.name_role(name, error))?;
         replacements.0.extend(inherited.map(|index| (index, role.clone())));
         started.roles.push(role);
         started.tasks.push(task);
     }
-    if let Some(Offer { channel, pid, roles, .. }) = offer {
-        let streams = roles.iter().fold(0, |all: u32, role| all.saturating_add(role.connections));
-        channel.reserve_descriptors(streams.saturating_mul(2).saturating_add(SPARE_DESCRIPTORS));
+    if let Some(Offer { channel, pid, in_process, takes_close, roles }) = offer {
+        if in_process.is_none() {
+            let streams =
+                roles.iter().fold(0, |all: u32, role| all.saturating_add(role.connections));
+            channel
+                .reserve_descriptors(streams.saturating_mul(2).saturating_add(SPARE_DESCRIPTORS));
+        }
         replacements.prepare(&roles, context).await?;
-        started.taken_over = Some((pid, replacements.take_over(&channel).await?));
-        started.tasks.push(AbortOnDropHandle::new(tokio::spawn(replacements.follow(channel))));
+        let (streams, remaining) = replacements.take_over(&channel, in_process).await?;
+        started.taken_over = Some((pid, streams));
+        let held = |index| {
+            let connections = remaining.iter().find(|it| it.0 == index).map_or(0, |it| it.1);
+            Held { connections, finishing: 0 }
+        };
+        let heirs = replacements.0.iter().map(|(index, role)| (*index, role.clone(), held(*index)));
+        context.links.follow(channel, takes_close, heirs);
+        started.replacements = replacements.0;
     }
     started.roles.iter().for_each(|role| role.set_stage(Stage::Serving));
     Ok(started)
 }
 
 /// The roles that take the place of others, each with the index of that other in the offer.
-struct Replacements(Vec<(usize, Arc<Role>)>);
-
-type Streams = Vec<([OwnedFd; 2], SavedStream)>;
+struct Replacements(Offered);
 
 impl Replacements {
-    /// Waits until each role has read its settings and, if its predecessor's program is up, has found its own up too.
+    /// Waits until each role has read its settings and knows its program's health. If its predecessor's program is up,
+    /// its own must be up too.
     async fn prepare(
         &self,
         offered: &[OfferedRole],
@@ -129,17 +142,31 @@ impl Replacements {
             let name_role = |error| context.name_role(&role.name, error);
             let informed = timeout_at(deadline, role.informed()).await;
             informed.map_err(|_| name_role(AgentError::ZooKeeperTimeout(PREPARE_TIMEOUT)))?;
+            offered[*index].listener.iter().for_each(|listener| role.recall(listener));
             let was_up = offered[*index].server.as_ref().is_some_and(|server| server.up);
-            if let Some(server) = role.server().filter(|_| was_up) {
-                let healthy = timeout_at(deadline, server.healthy()).await;
-                healthy.map_err(|_| name_role(AgentError::Unhealthy(PREPARE_TIMEOUT)))?;
+            if let Some(server) = role.server() {
+                let is_enough = |health: &Health| {
+                    *health == Health::Up || !was_up && *health != Health::Unknown
+                };
+                if timeout_at(deadline, server.until_health(is_enough)).await.is_err() && was_up {
+                    let cause = match server.health() {
+                        Health::Down(outage) => outage.cause,
+                        _ => "no check could be made".into(),
+                    };
+                    return Err(name_role(AgentError::Unhealthy(PREPARE_TIMEOUT, cause)));
+                }
             }
         }
         Ok(())
     }
 
-    /// Receives the streams, and adopts them once the predecessor commits. Returns how many there were.
-    async fn take_over(&self, channel: &Channel) -> Result<usize, HandoverError> {
+    /// Receives the streams, and adopts them once the predecessor commits. Returns how many there were, and how many
+    /// connections the predecessor still has of each role.
+    async fn take_over(
+        &self,
+        channel: &Channel,
+        in_process: Option<InProcess>,
+    ) -> Result<(usize, Vec<(usize, u32)>), HandoverError> {
         channel
             .send(&Message::Ready { roles: self.0.iter().map(|it| it.0).collect() }, &[])
             .await?;
@@ -158,68 +185,17 @@ impl Replacements {
         let (Message::Commit { remaining }, _) = channel.receive().await? else {
             return Err(unexpected());
         };
-        let count = held.iter().map(|(_, streams)| streams.len()).sum();
+        let mut count = held.iter().map(|(_, streams)| streams.len()).sum();
         held.into_iter().for_each(|(role, streams)| role.adopt(streams));
-        self.set_left_behind(&remaining);
-        Ok(count)
-    }
-
-    /// Exchanges the messages that follow the commit, until the predecessor or these roles have ended.
-    async fn follow(self, channel: Channel) {
-        let report = async {
-            let mut events = FuturesUnordered::new();
-            for &(role, ref replacement) in &self.0 {
-                let replaced =
-                    async { join_all(replacement.server().map(|it| it.record_replaced())).await };
-                events.push(replaced.map(move |_| Message::Registered { role }).boxed());
-                events.push(
-                    replacement.stop.cancelled().map(move |()| Message::Stopping { role }).boxed(),
-                );
-            }
-            // A predecessor that has gone may have left streams in the socket, which must still be read.
-            while let Some(message) = events.next().await
-                && channel.send(&message, &[]).await.is_ok()
-            {}
-            pending().await
-        };
-        tokio::select! {
-            () = report => {}
-            _ = join_all(self.0.iter().map(|(_, role)| role.end.cancelled())) => {}
-            _ = self.receive_remaining_streams(&channel) => {}
+        let own = in_process.map(|it| std::mem::take(&mut *it.lock())).unwrap_or_default();
+        for (role, (streams, _reserved)) in own {
+            count += streams.len();
+            self.of(role)?.adopt(streams);
         }
-        self.0.iter().for_each(|(_, role)| role.set_left_behind(0));
-    }
-
-    async fn receive_remaining_streams(&self, channel: &Channel) -> Result<(), HandoverError> {
-        loop {
-            match channel.receive().await? {
-                (Message::Streams { role, streams }, sockets) => {
-                    self.of(role)?.adopt(with_sockets(streams, sockets)?);
-                }
-                (Message::Remaining { remaining }, _) => self.set_left_behind(&remaining),
-                _ => return Err(unexpected()),
-            }
-        }
+        Ok((count, remaining))
     }
 
     fn of(&self, index: usize) -> Result<&Role, HandoverError> {
         self.0.iter().find(|it| it.0 == index).map(|it| &*it.1).ok_or_else(unexpected)
     }
-
-    fn set_left_behind(&self, remaining: &[(usize, u32)]) {
-        for (index, connections) in remaining {
-            self.of(*index).into_iter().for_each(|role| role.set_left_behind(*connections));
-        }
-    }
-}
-
-fn with_sockets(
-    streams: Vec<SavedStream>,
-    sockets: Vec<OwnedFd>,
-) -> Result<Streams, HandoverError> {
-    if sockets.len() != 2 * streams.len() {
-        return Err(HandoverError::Descriptors);
-    }
-    let mut sockets = sockets.into_iter();
-    Ok(streams.into_iter().map_while(|it| Some(([sockets.next()?, sockets.next()?], it))).collect())
 }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 use zklb_log::info;
 use zklb_server::BindError;
 use zklb_server::extension::Stage;
@@ -15,6 +17,7 @@ use super::{Handle, Role, RoleMonitor};
 use crate::Observer;
 use crate::agent::Task;
 use crate::agent::error::AgentError;
+use crate::agent::handover::link::Links;
 use crate::agent::handover::message::{OfferedServer, SocketUse};
 use crate::agent::name::RoleName;
 use crate::agent::sockets::Sockets;
@@ -27,6 +30,7 @@ use crate::relay::threads::RelayThreads;
 pub(in crate::agent) struct RoleContext {
     pub(in crate::agent) threads: Arc<RelayThreads>,
     pub(in crate::agent) stop: CancellationToken,
+    pub(in crate::agent) links: Links,
     /// Whether the roles keep metrics, which they do only if there is an admin port.
     pub(in crate::agent) is_monitored: bool,
     /// What the admin port is bound to.
@@ -47,12 +51,25 @@ impl Role {
     pub(in crate::agent) async fn start(
         spec: RoleSpec,
         context: &RoleContext,
-        (sockets, offered): (&mut Sockets, Option<usize>),
-        predecessor: Option<&OfferedServer>,
+        sockets: (&mut Sockets, Option<usize>),
+        predecessor: Option<(&RoleName, &OfferedServer)>,
     ) -> Result<(Arc<Self>, Task), AgentError> {
-        let responder = Responder::new(predecessor.map_or(0, |server| server.unseen));
-        let predecessor = predecessor.map(OfferedServer::identity);
+        let span = if context.labels_roles { spec.name().span() } else { tracing::Span::none() };
+        Self::start_in_span(spec, context, sockets, predecessor).instrument(span).await
+    }
+
+    async fn start_in_span(
+        spec: RoleSpec,
+        context: &RoleContext,
+        (sockets, offered): (&mut Sockets, Option<usize>),
+        predecessor: Option<(&RoleName, &OfferedServer)>,
+    ) -> Result<(Arc<Self>, Task), AgentError> {
         let name = spec.name();
+        let responder = Responder::new(predecessor.map_or(0, |(_, server)| server.unseen));
+        let of_same_program = predecessor.filter(|(old, _)| old.program == name.program);
+        let health = of_same_program.map(|(_, server)| server.health.clone()).unwrap_or_default();
+        let health = Arc::new(Mutex::new(health));
+        let predecessor = predecessor.map(|(_, server)| server.identity());
         let is_ha = spec.is_ha();
         let threads = context.threads.clone();
         let RoleSpec { sidecar, agent_check, reload_tls, fingerprint, .. } = spec;
@@ -72,7 +89,7 @@ impl Role {
                 (
                     listener.local_addr().to_string(),
                     is_monitored.then(|| RoleMonitor::Client(listener.monitor())),
-                    Handle::Listener(listener.handover(), 0.into()),
+                    Handle::Listener(listener.handover()),
                     listener.serve(stopped).boxed(),
                 )
             }
@@ -86,7 +103,8 @@ impl Role {
                 let socket =
                     tokio::net::TcpListener::from_std(listen(sockets, address, port).await?);
                 let socket = socket.map_err(|cause| Error::from(BindError::Listener(cause)))?;
-                let forwarder = unbound.on(socket, threads)?;
+                let mut forwarder = unbound.on(socket, threads)?;
+                forwarder.checker.history = health.clone();
                 (
                     forwarder.local_addr().to_string(),
                     is_monitored.then(|| RoleMonitor::Server(forwarder.monitor())),
@@ -95,9 +113,10 @@ impl Role {
                 )
             }
             Sidecar::Observer { check, server, program } => {
-                let observer = Observer::new(program, server.admin(admin).staged(predecessor))
+                let mut observer = Observer::new(program, server.admin(admin).staged(predecessor))
                     .await?
                     .check(check);
+                observer.checker.history = health.clone();
                 (
                     name.program.clone(),
                     is_monitored.then(|| RoleMonitor::Server(observer.monitor())),
@@ -120,9 +139,11 @@ impl Role {
             handle,
             agent_check,
             responder: responder.clone(),
+            health,
+            left_behind: Mutex::default(),
         };
         let checks = role.server().cloned().zip(checks);
-        let task = tokio::spawn(async move {
+        let task = zklb_net::sys::spawn(async move {
             let answer = checks.as_ref().map(|(server, socket)| responder.run(server, socket));
             tokio::select! {
                 _ = ending.token().run_until_cancelled(serve) => {}

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use mio::Interest;
 use mio::net::TcpStream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::SendFlags;
+use rustix::net::{RecvFlags, SendFlags};
 use socket2::{Domain, SockRef, Socket, Type};
 
 pub(crate) use self::pipe::Pipe;
@@ -16,6 +16,8 @@ pub(crate) use self::pipe::Pipe;
 pub(crate) const INTEREST: Interest =
     Interest::READABLE.add(Interest::WRITABLE).add(Interest::PRIORITY);
 pub(crate) const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL;
+/// Closes received descriptors on exec, so that a check's command cannot hold their connections open.
+pub(crate) const RECEIVE_FLAGS: RecvFlags = RecvFlags::CMSG_CLOEXEC;
 
 /// A socket that does not block. It holds the last packet of its handshake back until [`acknowledge`],
 /// so that it can travel with the first bytes, which spares both sides a packet.

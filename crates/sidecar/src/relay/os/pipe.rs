@@ -14,10 +14,8 @@ const SIZE: usize = 1 << 20;
 /// Linux lets a user's pipes have 64 MiB, and shrinks that user's new ones once they do.
 const MAX_EMPTY: usize = 8;
 
-static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
-    let unmade = DescriptorBudget::for_relay(1).map_or(0, |budget| budget.pipes);
-    Mutex::new(Pool { empty: Vec::new(), unmade })
-});
+static POOL: LazyLock<Mutex<Pool>> =
+    LazyLock::new(|| Mutex::new(Pool { empty: Vec::new(), unmade: DescriptorBudget::pipes() }));
 
 struct Pool {
     empty: Vec<(OwnedFd, OwnedFd)>,

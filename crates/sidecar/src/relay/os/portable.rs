@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 
 use mio::Interest;
 use mio::net::TcpStream;
-use rustix::net::SendFlags;
+use rustix::net::{RecvFlags, SendFlags};
 use socket2::{Domain, Socket, Type};
 
 pub(crate) const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
 pub(crate) const SEND_FLAGS: SendFlags = SendFlags::empty();
+pub(crate) const RECEIVE_FLAGS: RecvFlags = RecvFlags::empty();
 
 pub(crate) fn socket_for(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;

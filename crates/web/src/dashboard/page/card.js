@@ -41,11 +41,11 @@ function scaleOf(servers) {
 
 function showRow(row, service, scale, hues, cell, element) {
   const { endpoint, connections, traffic, isMissing, findings } = row;
-  element.className = isMissing ? "missing" : "";
+  element.className = isMissing ? "missing" : row.down && !row.down.draining ? "down" : "";
   element.dataset.row = row.mood;
   element.style.setProperty("--hue", hues.get(endpoint) ?? 250);
   cell(".swatch").hidden = !hues.has(endpoint);
-  put(cell(".endpoint"), endpoint).title = [row.id, row.program && `for ${row.program}`].filter(Boolean).join(" ");
+  put(cell(".endpoint"), row.name).title = row.id ?? "";
   put(cell(".sessions"), isMissing ? "" : connections === null ? "unknown" : number(connections));
   showBar(cell(".share .track"), connections, row.share, scale.sessions);
   const percent = (100 * connections) / service.totals.sessions;
@@ -57,9 +57,9 @@ function showRow(row, service, scale, hues, cell, element) {
   put(cell(".zone"), row.zone ?? "").title = row.zone ?? "";
   const notes = [
     ...(findings.length ? findings.map(({ label }) => label) : ["up"]),
-    row.ramp < 100 && `warming ${row.ramp}%`,
+    row.state === "up" && row.ramp < 100 && `warming ${row.ramp}%`,
     endpoint === service.leader && "leader",
-    row.protocol !== "zklb/1" && row.protocol,
+    row.kind && (row.name === endpoint ? row.kind : `${row.kind} at ${endpoint}`),
     row.tls && "TLS",
   ];
   put(cell(".state"), notes.filter(Boolean).join(", ")).dataset.mood = row.mood;
@@ -99,7 +99,8 @@ function showCard(service, part, card) {
   const scale = scaleOf(servers);
   card.classList.toggle("unmeasured", totals.traffic === null);
   put(part(".name"), name);
-  put(part(".totals"), describeTotals(totals, servers.length));
+  const down = servers.filter(({ state }) => state === "down").length;
+  put(part(".totals"), describeTotals(totals, servers.length) + (down ? `, ${number(down)} down` : ""));
   put(part(".error"), findings.map(({ text }) => `It ${text}.`).join(" "));
   part("table").hidden = matches.length === 0;
   fill(part("tbody"), "server", worstFirst(matches).slice(0, MAX_ROWS), (row, cell, element) => {

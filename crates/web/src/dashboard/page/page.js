@@ -12,6 +12,9 @@ const CHANGES = {
   restarted: ["warn", () => "restarted"],
   draining: ["warn", () => "began to drain"],
   undrained: ["good", () => "admits again"],
+  down: ["bad", ({ cause }) => `went down (${cause})`],
+  stopped: ["", () => "stopped while drained"],
+  recovered: ["good", () => "is up again"],
   left: ["", () => "left"],
   lost: ["bad", howItWent],
   gone: ["warn", howItWent],
@@ -34,17 +37,17 @@ function filterOf(text) {
 
 function filtered(service, passes) {
   const own = [service.name, ...service.findings.map(({ label }) => label)];
-  const matches = service.rows.filter(({ endpoint, zone, program, id, findings }) => {
+  const matches = service.rows.filter(({ endpoint, name, zone, program, id, findings }) => {
     // Ids are mostly hexadecimal, so a short word would be found in many.
     const searchedId = choice("filter").trim().length >= 8 ? id : null;
-    return passes(...own, endpoint, zone, program, searchedId, ...findings.map(({ label }) => label));
+    return passes(...own, endpoint, name, zone, program, searchedId, ...findings.map(({ label }) => label));
   });
   const hasListener = service.listeners.some(({ host, listen, version }) => passes(...own, host, listen, version));
   return matches.length || hasListener || passes(...own) ? [{ ...service, matches }] : [];
 }
 
 function troubleOf({ name, findings, matches }) {
-  const ofServers = matches.flatMap((row) => row.findings.map((found) => ({ ...found, who: row.endpoint })));
+  const ofServers = matches.flatMap((row) => row.findings.map((found) => ({ ...found, who: row.name })));
   const kindOf = ({ label }) => label.replace(/ at .*/, "");
   const lines = [...new Set(ofServers.map(kindOf))].flatMap((kind) => {
     const alike = ofServers.filter((found) => kindOf(found) === kind);
@@ -79,9 +82,9 @@ function showTile(service, part, tile) {
   const scale = scaleOf(servers).sessions || 1;
   fill(part(".cells"), "cell", matches, (row, _, cell) => {
     const held = row.connections === null ? "count unknown" : count(row.connections, "session");
-    cell.className = row.isMissing ? "missing" : row.connections === null ? "unknown" : "";
+    cell.className = row.isMissing || row.down ? "missing" : row.connections === null ? "unknown" : "";
     cell.dataset.mood = row.mood;
-    cell.title = `${row.endpoint}: ${row.findings.map(({ text }) => text).join("; ") || held}`;
+    cell.title = `${row.name}: ${row.findings.map(({ text }) => text).join("; ") || held}`;
     cell.style.setProperty("--value", `${Math.round((100 * (row.connections ?? 0)) / scale)}%`);
   });
 }
@@ -89,7 +92,7 @@ function showTile(service, part, tile) {
 function showEvent(event, part) {
   const [mood, describe] = CHANGES[event.change];
   put(part("time"), clock(event.at));
-  put(part("b"), event.endpoint);
+  put(part("b"), event.name);
   put(part(".what"), describe(event)).dataset.mood = mood;
   put(part("bdi"), services.length > 1 ? `in ${event.service}` : "");
 }

@@ -19,6 +19,13 @@ function howItWent({ change, connections }) {
 
 function serverFindings(server, totals) {
   const { connections, share, traffic, max_connections: cap, state, isKept } = server;
+  if (state === "down") {
+    const { cause, since, draining } = server.down;
+    const time = clock(Math.min(since, Date.now()));
+    return draining
+      ? [finding("warn", "down in a drain", `is drained, and down since ${time}: ${cause}`)]
+      : [finding("bad", "DOWN", `is DOWN since ${time}: ${cause}`)];
+  }
   if (state !== "up") {
     const left = connections ? `, with ${count(connections, "session")} left` : "";
     return [finding("warn", isKept ? "kept drain" : "draining", `${isKept ? "is kept drained" : "drains"}${left}`)];
@@ -66,17 +73,17 @@ function assess(outline, loads) {
     measured: sum(measured.map((server) => server.connections)),
   };
 
-  const absent = (endpoint, ...found) => ({ endpoint, isMissing: true, findings: [finding(...found)] });
+  const absent = ({ endpoint, name = endpoint }, ...found) => ({ endpoint, name, isMissing: true, findings: [finding(...found)] });
   const rows = [
     ...missing.map((event) => {
       const mood = event.change === "lost" ? "bad" : "warn";
       const time = clock(event.at);
-      return absent(event.endpoint, mood, `${event.change} at ${time}`, `${howItWent(event)}, at ${time}`);
+      return absent(event, mood, `${event.change} at ${time}`, `${howItWent(event)}, at ${time}`);
     }),
     ...servers.map((server) => ({ ...server, findings: serverFindings(server, totals) })),
   ];
   for (const endpoint of kept.filter((endpoint) => !rows.some((row) => row.endpoint === endpoint))) {
-    rows.push(absent(endpoint, "warn", "kept drain, not listed", "is kept drained, and is not listed"));
+    rows.push(absent({ endpoint }, "warn", "kept drain, not listed", "is kept drained, and is not listed"));
   }
   rows.forEach((row) => (row.mood = moodOf(row.findings)));
 

@@ -1,0 +1,149 @@
+//! The predecessor's side after the commit: it winds each retired role down, and reports what that still holds.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep};
+use zklb_log::{info, plural, warn};
+use zklb_server::extension::{Held, Stage};
+
+use super::channel::{Channel, unexpected, within};
+use super::link::{Links, Offered};
+use super::message::Message;
+use super::{POLL_BACKOFF, PREPARE_TIMEOUT, STEP_TIMEOUT};
+use crate::agent::error::HandoverError;
+use crate::agent::role::Role;
+use crate::relay::jobs::Batch;
+
+/// The most streams in a message after the commit. The successor may be this process, with few descriptors to spare.
+const LATE_BATCH_SIZE: usize = 8;
+/// If connections are still here this long after the commit, the predecessor logs why it has not exited.
+const LOG_REMAINING_AFTER: Duration = Duration::from_secs(1);
+/// How often a retired role reloads its TLS files.
+const REVOCATION_CHECK: Duration = Duration::from_secs(1);
+
+pub(super) async fn suspend(roles: &Offered, batch_size: usize) -> Vec<Vec<Batch>> {
+    join_all(roles.iter().map(|(_, role)| role.suspend(batch_size))).await
+}
+
+pub(super) async fn send_streams(
+    channel: &Channel,
+    role: usize,
+    batch: &mut Batch,
+) -> Result<(), HandoverError> {
+    let (streams, sockets) = batch.contents();
+    within(STEP_TIMEOUT, channel.send(&Message::Streams { role, streams }, &sockets)).await
+}
+
+/// Supervises retired roles until they have ended. If the successor goes away, they drain as if they had been stopped.
+/// Any `links` go to the successor first.
+pub(super) async fn supervise(channel: Channel, roles: Offered, links: Option<Links>) {
+    let replaced = parking_lot::Mutex::new(Vec::new());
+    let listen = async {
+        loop {
+            let (message, _) = channel.receive().await?;
+            let find = |wanted| roles.iter().filter(move |(index, _)| *index == wanted);
+            match message {
+                Message::Registered { role } => replaced.lock().push(role),
+                Message::Stopping { role } => find(role).for_each(|(_, role)| stop(role)),
+                Message::Close { role } => {
+                    find(role)
+                        .filter_map(|(_, role)| role.server())
+                        .for_each(|it| it.close_streams());
+                }
+                _ => return Err(unexpected()),
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = send_remaining_streams(&channel, roles.clone(), links, |index| replaced.lock().contains(&index)) => outcome,
+        outcome = listen => outcome,
+        never = follow_revocations(&roles) => match never {},
+    };
+    if let Err(error) = outcome {
+        let left = roles.iter().map(|(_, role)| role.held().connections).sum::<u32>();
+        if left > 0 {
+            warn!("draining the {} still here, since {error}", plural(left, "connection"));
+        }
+        for (_, role) in &roles {
+            if role.held().connections == 0 { role.end.cancel() } else { stop(role) }
+        }
+    }
+}
+
+/// A retired role keeps its TLS streams, but an operator's SIGHUP goes to the successor. So the role reloads its TLS
+/// files by itself, in order to learn of revocations. It leaves any error in them for the successor to report.
+async fn follow_revocations(roles: &Offered) -> Infallible {
+    loop {
+        sleep(REVOCATION_CHECK).await;
+        let open = roles.iter().filter(|(_, role)| role.held().connections > 0);
+        let reloads = Vec::from_iter(open.filter_map(|(_, role)| role.reload_tls.clone()));
+        let _ = spawn_blocking(move || reloads.iter().for_each(|reload| _ = reload())).await;
+    }
+}
+
+fn stop(role: &Role) {
+    role.server().inspect(|server| server.set_successor_connections(0));
+    role.stop.cancel();
+}
+
+/// Sends the streams that open after the commit, from connections that were still in their handshake then. Ends each
+/// role once it is empty. Streams with TLS cannot be sent, and keep their role running until they end.
+async fn send_remaining_streams(
+    channel: &Channel,
+    mut roles: Offered,
+    links: Option<Links>,
+    is_replaced: impl Fn(usize) -> bool,
+) -> Result<(), HandoverError> {
+    let began = Instant::now();
+    let mut backoff = POLL_BACKOFF;
+    let mut reported = Vec::new();
+    let mut has_logged = false;
+    while !roles.is_empty() {
+        if let Some(links) = &links {
+            links.pass_on(channel, &roles).await?;
+        }
+        sleep(backoff.next_exact()).await;
+        for ((index, _), batches) in roles.iter().zip(suspend(&roles, LATE_BATCH_SIZE).await) {
+            for mut batch in batches {
+                send_streams(channel, *index, &mut batch).await?;
+                batch.release();
+            }
+        }
+        for (index, role) in &roles {
+            // If ZooKeeper is away, the successor cannot replace the record, and waiting longer would not save it.
+            if is_replaced(*index) || began.elapsed() >= PREPARE_TIMEOUT {
+                role.set_stage(Stage::Replaced);
+                // The port is checked first, because a role that still has its port may yet accept a connection.
+                if role.port().is_none() && role.held().connections == 0 {
+                    role.end.cancel();
+                }
+            }
+        }
+        let ended = roles.extract_if(.., |(_, role)| role.end.is_cancelled());
+        let mut remaining = Vec::from_iter(ended.map(|(index, _)| (index, Held::default())));
+        remaining.extend(roles.iter().map(|(index, role)| (*index, role.held())));
+        let left = remaining.iter().map(|(_, held)| held.connections).sum::<u32>();
+        if left > 0
+            && began.elapsed() >= LOG_REMAINING_AFTER
+            && !std::mem::replace(&mut has_logged, true)
+        {
+            info!("staying for {} with TLS or no server yet", plural(left, "connection"));
+        }
+        if remaining != reported {
+            let message = Message::Remaining {
+                remaining: remaining
+                    .iter()
+                    .map(|(index, held)| (*index, held.connections))
+                    .collect(),
+                finishing: remaining.iter().map(|(index, held)| (*index, held.finishing)).collect(),
+            };
+            within(STEP_TIMEOUT, channel.send(&message, &[])).await?;
+            reported = remaining;
+        }
+    }
+    Ok(())
+}

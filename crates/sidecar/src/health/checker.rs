@@ -1,0 +1,210 @@
+//! Checking a program again and again, and telling its server the outcomes.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::mem;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout};
+use zklb_log::warn;
+use zklb_net::KeepaliveTrigger;
+use zklb_net::sys::unix_time;
+use zklb_registry::{Address, Outage};
+use zklb_server::extension::{Health, ServerHandle, Stage};
+
+use super::error::ProbeError;
+use super::probe::Prober;
+use super::tracker::HealthTracker;
+use super::{Check, OnDown};
+
+/// What the checks have found so far. This is part of the hand-over format.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct HealthHistory {
+    /// Set while the program is down.
+    outage: Option<Outage>,
+    /// How often it has lately gone down again.
+    flaps: Option<u32>,
+    /// Whether it has ever answered a check that it may ignore.
+    has_answered: bool,
+}
+
+/// A program's check, with a history that its clones share.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Checker {
+    pub(crate) check: Check,
+    pub(crate) history: Arc<Mutex<HealthHistory>>,
+}
+
+impl Checker {
+    /// Checks the program until a successor has taken the `server`'s place. After each check, `report` is told whether
+    /// there is a reason to probe the open connections with keepalives.
+    pub(crate) async fn run(
+        &self,
+        prober: &Prober,
+        server: &ServerHandle,
+        report: impl Fn(KeepaliveTrigger),
+    ) -> Infallible {
+        tokio::select! {
+            never = self.keep_checking(prober, server, report) => never,
+            () = server.stage_reached(Stage::Retired) => pending().await,
+        }
+    }
+
+    async fn keep_checking(
+        &self,
+        prober: &Prober,
+        server: &ServerHandle,
+        report: impl Fn(KeepaliveTrigger),
+    ) -> Infallible {
+        let program = &prober.program;
+        let mut series = Series::resume(&self.check, self.history.lock().clone());
+        let mut has_warned = false;
+        server.set_health(series.health());
+        loop {
+            let requested = server.requested_check();
+            match prober.probe(&self.check).await {
+                Err(error) if error.is_inconclusive() => {
+                    if !mem::replace(&mut has_warned, true) {
+                        warn!(
+                            "this machine cannot check {program}, so its health stays as it was: {error}"
+                        );
+                    }
+                }
+                outcome => {
+                    has_warned = false;
+                    let outcome = series.judge(outcome, prober.may_be_ignored(&self.check));
+                    if series.record(&outcome, server.status().is_draining) {
+                        log_verdict(program, &outcome, &series);
+                    }
+                    *self.history.lock() = series.history();
+                    server.set_health(series.health());
+                    server.confirm_check(requested.filter(|_| series.has_passed()));
+                    report(match &outcome {
+                        Err(ProbeError::Connect(error)) if !series.tracker.is_up() => {
+                            KeepaliveTrigger::after(error)
+                        }
+                        _ => KeepaliveTrigger::None,
+                    });
+                }
+            }
+            let _ = timeout(self.check.interval, server.check_requested(requested)).await;
+        }
+    }
+}
+
+#[expect(
+    clippy::disallowed_macros,
+    reason = "all the programs of an agent would share one rate limit"
+)]
+fn log_verdict(program: &Address, outcome: &Result<(), ProbeError>, series: &Series) {
+    match outcome {
+        Ok(()) => tracing::info!("{program} is up"),
+        Err(cause) => tracing::warn!(
+            "{program} is down, and withdrawn until it {}: {cause}",
+            series.tracker.recovery_condition()
+        ),
+    }
+}
+
+/// The checks of one program so far.
+struct Series {
+    tracker: HealthTracker,
+    on_down: OnDown,
+    /// The failures since the program was last up and passing. They may be too few to have brought it down.
+    failures: Option<Outage>,
+    has_answered: bool,
+}
+
+impl Series {
+    fn resume(check: &Check, history: HealthHistory) -> Self {
+        let HealthHistory { outage, flaps, has_answered } = history;
+        let mut tracker = HealthTracker::new(check.failures, check.passes);
+        tracker.flaps = flaps;
+        if outage.is_some() {
+            tracker.resume_outage(Instant::now().into());
+        }
+        Self { tracker, on_down: check.on_down, failures: outage, has_answered }
+    }
+
+    /// Passes a check that a program `may_ignore` and has not answered, unless it has answered one before.
+    fn judge(
+        &mut self,
+        outcome: Result<(), ProbeError>,
+        may_ignore: bool,
+    ) -> Result<(), ProbeError> {
+        self.has_answered |= may_ignore && matches!(outcome, Ok(()) | Err(ProbeError::Wrong(_)));
+        match outcome {
+            Err(ProbeError::Silent(_) | ProbeError::HungUp) if may_ignore && !self.has_answered => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Returns whether the `outcome` has changed the verdict.
+    fn record(&mut self, outcome: &Result<(), ProbeError>, is_draining: bool) -> bool {
+        if is_draining {
+            self.tracker.forgive();
+        }
+        let has_changed = self.tracker.record(outcome.is_ok(), Instant::now().into());
+        match outcome {
+            Ok(()) if self.tracker.is_up() => self.failures = None,
+            Ok(()) => {}
+            Err(error) => {
+                let since = unix_time().as_millis() as u64;
+                let failures = self.failures.get_or_insert(Outage { since, ..Outage::default() });
+                failures.cause = error.summary();
+                failures.announced = matches!(error, ProbeError::NotServing);
+            }
+        }
+        has_changed
+    }
+
+    /// Whether the program is up, and has passed its latest check.
+    fn has_passed(&self) -> bool {
+        self.tracker.is_up() && self.failures.is_none()
+    }
+
+    fn outage(&self) -> Option<Outage> {
+        let close = self.on_down == OnDown::Close;
+        self.failures.clone().filter(|_| !self.tracker.is_up()).map(|it| Outage { close, ..it })
+    }
+
+    fn health(&self) -> Health {
+        match self.outage() {
+            Some(outage) => Health::Down(outage),
+            None if self.tracker.is_up() => Health::Up,
+            None => Health::Unknown,
+        }
+    }
+
+    fn history(&self) -> HealthHistory {
+        HealthHistory {
+            outage: self.outage(),
+            flaps: self.tracker.flaps,
+            has_answered: self.has_answered,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_websocket_server_need_not_answer_plain_http_unless_it_has_done_so_before() {
+        let silent = || Err(ProbeError::Silent(Duration::from_secs(1)));
+        let mut series = Series::resume(&Check::default(), HealthHistory::default());
+        assert!(series.judge(silent(), false).is_err());
+        assert!(series.judge(silent(), true).is_ok());
+        assert!(series.judge(Err(ProbeError::HungUp), true).is_ok());
+        assert!(series.judge(Ok(()), true).is_ok());
+        let mut successor = Series::resume(&Check::default(), series.history());
+        assert!(successor.judge(silent(), true).is_err());
+    }
+}
