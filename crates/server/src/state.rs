@@ -234,6 +234,7 @@ impl State {
                 let delay = self.drain_delay(directives.stage);
                 self.counter.set_admits_until((!delay.is_zero()).then(|| Instant::now() + delay));
             }
+            self.counter.set_handing_over(directives.stage >= Stage::Paused);
             self.counter.set_draining(directives.is_draining(), directives.drain.is_some());
             *directives != before
         });

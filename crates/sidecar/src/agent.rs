@@ -162,6 +162,7 @@ impl Agent {
             labels_roles,
         };
         let started = start_roles(specs, &context, &mut sockets, offer).await?;
+        started.serve();
         if let Some((pid, streams)) = started.taken_over {
             info!("took over {} from process {pid}", plural(streams, "stream"));
         }
@@ -213,11 +214,13 @@ impl Agent {
             offer.in_process = Some(in_process.clone());
             start_roles(specs, &self.context, &mut sockets, Some(offer)).await
         };
-        let (started, handed) = try_join(take, give).await?;
+        let (mut started, handed) = try_join(take, give).await?;
         let pair = |(index, new): (usize, _)| Some((outgoing.get(index)?.clone(), new));
         self.context
             .links
-            .replace_roles(&Vec::from_iter(started.replacements.into_iter().filter_map(pair)));
+            .replace_roles(&Vec::from_iter(started.replacements.drain(..).filter_map(pair)));
+        // Only now do the new roles count all that earlier ones still hold, which their first record must include.
+        started.serve();
         let changes = Changes {
             unchanged: kept.len(),
             added: started.roles.len() - handed.roles,

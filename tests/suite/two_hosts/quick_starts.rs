@@ -207,7 +207,8 @@ async fn the_agents_files_of_the_guide_and_of_systemd() {
             host.run(&check).await;
             agents.push(listen(host, &check.replace("--check", "")).await);
         }
-        cluster.has_children("/services/redis", 1).await;
+        // The second host's Redis is listed too, as down.
+        cluster.has_children("/services/redis", 2).await;
         assert_eq!(second.run("redis-cli -p 7000 get host").await, "10.0.0.5\n");
         let _listener = listen(second, "client-runner --service chat --listen 7001").await;
         is_greeted(second, "", "ws://127.0.0.1:7001/").await;

@@ -51,7 +51,7 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
         let address = status.address.clone()?;
         let mut record = Record::new(address, protocol);
         record.loopback = loopback.lock().clone();
-        record.connections = status.count.connections;
+        record.connections = status.count.connections.max(status.count_at_handover.unwrap_or(0));
         record.revision = status.count.revision;
         record.weight = status.count.weight;
         record.ramp = status.count.ramp;

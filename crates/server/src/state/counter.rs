@@ -64,6 +64,15 @@ impl ConnectionCounter {
         });
     }
 
+    pub(super) fn set_handing_over(&self, is_handing_over: bool) {
+        self.0.send_if_modified(|status| {
+            let before = status.count_at_handover;
+            status.count_at_handover =
+                is_handing_over.then(|| before.unwrap_or(status.count.connections));
+            status.count_at_handover != before
+        });
+    }
+
     pub(crate) fn mark_leaving(self: &Arc<Self>) -> Leaving {
         self.0.send_modify(|status| status.leaving += 1);
         Leaving(self.clone())

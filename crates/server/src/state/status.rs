@@ -27,6 +27,9 @@ pub(crate) struct Status {
     /// What listeners are asked to move, if the server is not on the data path.
     pub(crate) shed: Option<Shed>,
     pub(crate) handover: HandoverCounts,
+    /// The count when a hand-over began. Connections that pass to the successor are still the server's load, so its
+    /// record says no less than this.
+    pub(crate) count_at_handover: Option<u32>,
     pub(crate) cap: u32,
     /// Whether it lately had no descriptors for another connection, as when other roles of the process hold them.
     pub(super) lacks_descriptors: bool,
@@ -85,6 +88,7 @@ impl Status {
             half_closed: 0,
             shed: None,
             handover: HandoverCounts::default(),
+            count_at_handover: None,
             cap,
             lacks_descriptors: false,
             traffic: 0,

@@ -210,12 +210,16 @@ impl Link {
                 let mut linked = Vec::new();
                 for LinkedRole { role, earlier, connections, finishing } in roles {
                     let heir = heir_of(&mut heirs, role).ok_or_else(unexpected)?;
-                    let held = Held { connections, finishing };
-                    heir.set_held(heir.held.without(held));
-                    linked.push((earlier, heir.role.clone(), held));
+                    linked.push((earlier, heir.role.clone(), Held { connections, finishing }));
                 }
                 drop(heirs);
-                follow(channel, takes_close, linked);
+                // The new link counts them before this one ceases to, so that the record never lacks them.
+                follow(channel, takes_close, linked.clone());
+                let mut heirs = self.roles.lock();
+                for (_, role, held) in linked {
+                    let same = heirs.iter_mut().filter(|heir| Arc::ptr_eq(&heir.role, &role));
+                    same.for_each(|heir| heir.set_held(heir.held.without(held)));
+                }
             }
             _ => return Err(unexpected()),
         }

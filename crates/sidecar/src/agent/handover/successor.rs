@@ -42,6 +42,12 @@ pub(in crate::agent) struct Started {
     pub(in crate::agent) taken_over: Option<(u32, usize)>,
 }
 
+impl Started {
+    pub(in crate::agent) fn serve(&self) {
+        self.roles.iter().for_each(|role| role.set_stage(Stage::Serving));
+    }
+}
+
 impl Offer {
     /// Asks the predecessor for its offer. Its listening sockets go into `sockets`.
     pub(in crate::agent) async fn ask(
@@ -67,7 +73,8 @@ impl Offer {
     }
 }
 
-/// Starts all of `specs`, or none of them. They take over what they can of any `offer`.
+/// Starts all of `specs`, or none of them. They take over what they can of any `offer`, and wait to be told
+/// to [serve](Started::serve).
 pub(in crate::agent) async fn start_roles(
     specs: Vec<RoleSpec>,
     context: &RoleContext,
@@ -122,7 +129,6 @@ pub(in crate::agent) async fn start_roles(
         context.links.follow(channel, takes_close, heirs);
         started.replacements = replacements.0;
     }
-    started.roles.iter().for_each(|role| role.set_stage(Stage::Serving));
     Ok(started)
 }
 
