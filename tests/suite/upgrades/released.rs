@@ -93,6 +93,8 @@ async fn an_agent_of_the_last_release_hands_over_its_streams_even_within_a_frame
     publishes(&cluster, forwarder, 4).await;
     let record = watch_record(&cluster, 4).await;
 
+    // The test plays the program, and answers no check in HTTP/2.
+    agent.configure(&(config.concat() + "check-tcp = true\n"));
     // Each stream passes through the agent twice.
     assert_eq!(agent.upgrade().await, 2 * (traffic.streams() + 4));
     traffic.flows("after the upgrade").await;
