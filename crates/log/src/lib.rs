@@ -28,7 +28,14 @@ macro_rules! info {
     ($($message:tt)+) => { $crate::rate_limited!(INFO, $($message)+) };
 }
 
-// The body of the two macros above.
+/// Logs at a level such as `INFO` with no rate limit. It is for lines that must not be lost, and whose rate no peer
+/// controls.
+#[macro_export]
+macro_rules! always {
+    ($level:ident, $($message:tt)+) => { $crate::tracing::event!($crate::tracing::Level::$level, $($message)+) };
+}
+
+// The body of `warn` and `info`.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! rate_limited {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use zklb_log::{plural, warn};
+use zklb_log::{always, plural, warn};
 use zklb_sidecar::agent::{Agent, Changes};
 
 use crate::config::agent::AgentConfig;
@@ -168,10 +168,6 @@ impl Hooks for Reloader {
         self.hangups.recv().await;
     }
 
-    #[expect(
-        clippy::disallowed_macros,
-        reason = "a script may wait for a line that a rate limit would drop"
-    )]
     async fn reload(&mut self, agent: &mut Agent, host: &Host) {
         let outcome = self.try_reload(agent, host).await;
         // The TLS files are read even if the file is bad, so that a mistake in it does not keep a renewed certificate
@@ -179,9 +175,10 @@ impl Hooks for Reloader {
         for error in agent.reload_tls().await.into_iter().filter_map(Result::err) {
             warn!("keeping the TLS files as they were: {error}");
         }
+        // A script may wait for one of these lines.
         match outcome {
-            Ok(changes) => tracing::info!("reloaded {}: {changes}", self.flags.config.display()),
-            Err(error) => tracing::warn!("keeping the configuration as it was: {error:#}"),
+            Ok(changes) => always!(INFO, "reloaded {}: {changes}", self.flags.config.display()),
+            Err(error) => always!(WARN, "keeping the configuration as it was: {error:#}"),
         }
     }
 }

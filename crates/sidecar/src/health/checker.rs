@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
-use zklb_log::warn;
+use zklb_log::{always, warn};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::unix_time;
 use zklb_registry::{Address, Outage};
@@ -95,14 +95,12 @@ impl Checker {
     }
 }
 
-#[expect(
-    clippy::disallowed_macros,
-    reason = "all the programs of an agent would share one rate limit"
-)]
+/// It has no rate limit, which all the programs of an agent would share.
 fn log_verdict(program: &Address, outcome: &Result<(), ProbeError>, series: &Series) {
     match outcome {
-        Ok(()) => tracing::info!("{program} is up"),
-        Err(cause) => tracing::warn!(
+        Ok(()) => always!(INFO, "{program} is up"),
+        Err(cause) => always!(
+            WARN,
             "{program} is down, and withdrawn until it {}: {cause}",
             series.tracker.recovery_condition()
         ),
