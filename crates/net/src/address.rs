@@ -57,7 +57,8 @@ impl FromStr for Host {
         let in_name = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.' | '_');
         // Digits and dots alone are a mistyped IP address, or a port without its host.
         let is_name = text.chars().all(in_name) && text.contains(|c: char| c.is_alphabetic());
-        if is_name && text.len() <= 253 {
+        // A command that is given such a name, as in a rollout, would take a leading hyphen for an option.
+        if is_name && !text.starts_with('-') && text.len() <= 253 {
             Ok(Self(text.to_ascii_lowercase().into()))
         } else {
             Err(ParseError::new(text, "is neither an IP address nor a host name"))
@@ -184,6 +185,7 @@ mod tests {
 
     #[test]
     fn a_bad_address_names_its_fault() {
+        assert!("-Fconfig".parse::<Host>().is_err());
         for (typed, fault) in [
             ("host", "has no port"),
             ("::1", "has no port"),
