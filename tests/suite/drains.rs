@@ -124,9 +124,9 @@ async fn draining_the_last_server_warns_and_drops_nobody_until_another_comes() {
 
     let drain = format!("drain {} --force --wait --timeout", last.address());
     let mut wait = Process::spawn(&mut cluster.command("zklb", &format!("{drain} 5m")));
+    wait.logs("is the last server").await;
     let error = cluster.zklb(&format!("{drain} 200ms")).await.unwrap_err();
     assert!(error.contains("has 50 sessions left after 200ms, and goes on draining"), "{error}");
-    wait.logs("is the last server").await;
     last.logs("no other server takes the 50 sessions").await;
     wait.logs("none of the last 50 has moved").await;
     assert_eq!((last.count().await, runner.moves()), (50, 0));

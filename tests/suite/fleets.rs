@@ -26,7 +26,9 @@ async fn counts(servers: &[TestServer]) -> Vec<u32> {
     join_all(servers.iter().map(|server| true_count(server.address.port()))).await
 }
 
+/// Beside other tests some servers answer late, and picks then rightly pass them over.
 #[tokio::test]
+#[ignore = "it needs the machine to itself, so scripts/test runs it last"]
 async fn picks_read_a_sample_and_still_reach_every_server_and_a_newcomer_first() {
     let cluster = Cluster::start(1).await;
     let mut servers = Vec::new();
