@@ -85,7 +85,9 @@ async fn set_max_clients(redis: &mut TcpStream, count: u32) {
     redis.read_exact(&mut [0; 5]).await.unwrap();
 }
 
+/// Beside other tests Redis can write its error so late that it passes for the answer to the request.
 #[tokio::test]
+#[ignore = "it needs the machine to itself, so scripts/test runs it last"]
 async fn a_full_redis_is_soon_avoided_in_every_mode_and_used_again_once_it_has_room() {
     for mode in ["--observe", "--forward", "--servers"] {
         let cluster = Cluster::shared().await;
