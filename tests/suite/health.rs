@@ -16,7 +16,7 @@ use zklb_testkit::{
     Cluster, Greeter, ListenerProcess, Process, Program, Signal, eventually, eventually_eq, in_time,
 };
 
-use crate::programs::ping;
+use crate::programs::{ping, ping_on};
 use crate::streams::echoes;
 
 const QUICKLY: &str = "--check-interval 50ms --check-timeout 300ms";
@@ -85,9 +85,23 @@ async fn set_max_clients(redis: &mut TcpStream, count: u32) {
     redis.read_exact(&mut [0; 5]).await.unwrap();
 }
 
-/// Beside other tests Redis can write its error so late that it passes for the answer to the request.
+/// Opens 100 streams one after the other, and returns those that were served. Hang-ups count against a server only once
+/// another does better, so the 100 begin with the first that is served.
+async fn served_of_100<S>(open: impl AsyncFn() -> io::Result<S>) -> Vec<S> {
+    let mut streams = Vec::new();
+    for _ in 0..50 {
+        streams.extend(open().await);
+        if !streams.is_empty() {
+            break;
+        }
+    }
+    for _ in 1..100 {
+        streams.extend(open().await);
+    }
+    streams
+}
+
 #[tokio::test]
-#[ignore = "it needs the machine to itself, so scripts/test runs it last"]
 async fn a_full_redis_is_soon_avoided_in_every_mode_and_used_again_once_it_has_room() {
     for mode in ["--observe", "--forward", "--servers"] {
         let cluster = Cluster::shared().await;
@@ -103,10 +117,7 @@ async fn a_full_redis_is_soon_avoided_in_every_mode_and_used_again_once_it_has_r
             }
             cluster.listener(flags).await
         };
-        let mut streams = Vec::new();
-        for _ in 0..100 {
-            streams.extend(ping(listener.port).await);
-        }
+        let mut streams = served_of_100(async || ping(listener.port).await).await;
         assert!(streams.len() > 90, "{mode}: {}", streams.len());
         listener.logs("hangs up at once").await;
 
@@ -124,22 +135,38 @@ async fn a_connector_avoids_a_full_redis_too() {
     let (programs, _holder) = redis_with_one_full().await;
     let connector =
         Connector::new(Vec::from_iter(programs.iter().map(|it| it.address().parse().unwrap())));
-    let mut streams = Vec::new();
-    for _ in 0..100 {
-        let mut stream = connector.connect().await.unwrap();
-        let mut answer = [0; 7];
-        let exchange = async {
-            stream.write_all(b"PING\r\n").await?;
-            stream.read_exact(&mut answer).await.map(drop)
-        };
-        let _: io::Result<()> = exchange.await;
-        streams.extend((answer == *b"+PONG\r\n").then_some(stream));
-    }
+    let streams = served_of_100(async || ping_on(connector.connect().await.unwrap()).await).await;
     assert!(streams.len() > 90, "{}", streams.len());
     assert_eq!(
         connector.breakers().iter().filter(|(_, it)| *it != BreakerState::Closed).count(),
         1
     );
+}
+
+/// Answers a request with an error, and takes a moment to close its socket with the request unread.
+async fn slow_to_hang_up() -> (u16, AbortOnDropHandle<()>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let serve = async move {
+        while let Ok((mut stream, _)) = listener.accept().await {
+            let _ = stream.peek(&mut [0]).await;
+            let _ = stream.write_all(b"-ERR max number of clients reached\r\n").await;
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    (port, AbortOnDropHandle::new(tokio::spawn(serve)))
+}
+
+#[tokio::test]
+async fn a_full_program_is_avoided_though_each_client_leaves_before_it_hangs_up() {
+    let (full, _serving) = slow_to_hang_up().await;
+    let redis = Program::redis().await;
+    let servers = [format!("127.0.0.1:{full}"), redis.address()];
+    let listener = ListenerProcess::fixed(&servers.join(","), "").await;
+    let connector = Connector::new(Vec::from_iter(servers.iter().map(|it| it.parse().unwrap())));
+    let relayed = served_of_100(async || ping(listener.port).await).await;
+    let direct = served_of_100(async || ping_on(connector.connect().await.unwrap()).await).await;
+    assert!(relayed.len() > 90 && direct.len() > 90, "{}, {}", relayed.len(), direct.len());
 }
 
 /// Writes its port and hangs up, at once or after it has read a byte.

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use zklb_localzk::free_port;
 use zklb_testkit::{Cluster, Process, Program, Signal, eventually, eventually_eq, in_time};
@@ -10,7 +10,10 @@ use zklb_testkit::{Cluster, Process, Program, Signal, eventually, eventually_eq,
 const PING: &str = r"--check-send PING\r\n --check-expect +PONG --check-interval 100ms";
 
 pub async fn ping(port: u16) -> std::io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(("127.0.0.1", port)).await?;
+    ping_on(TcpStream::connect(("127.0.0.1", port)).await?).await
+}
+
+pub async fn ping_on<S: AsyncRead + AsyncWrite + Unpin>(mut stream: S) -> std::io::Result<S> {
     let mut answer = [0; 7];
     stream.write_all(b"PING\r\n").await?;
     in_time("a pong", stream.read_exact(&mut answer)).await?;

@@ -2,6 +2,7 @@
 
 mod counted;
 mod guard;
+mod hang_ups;
 #[cfg(feature = "hyper")]
 mod hyper;
 mod liveness;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 use zklb_balance::{BreakerMode, BreakerState, StreamEvent};
 use zklb_net::sys::{Transport, unique_id};
@@ -21,6 +23,7 @@ use zklb_wire::Origin;
 
 pub use self::counted::Stream;
 use self::guard::StreamGuard;
+use self::hang_ups::AbandonedStream;
 use self::liveness::Liveness;
 use self::moves::Moves;
 use crate::builder::{Builder, Servers};
@@ -60,6 +63,7 @@ pub struct Connector {
     placer: Arc<Placer>,
     liveness: Arc<Liveness>,
     moves: Arc<Moves>,
+    abandoned: mpsc::Sender<AbandonedStream>,
     key: Key,
 }
 
@@ -90,7 +94,8 @@ impl Connector {
         let placer = Placer::start(settings, mode);
         let liveness = Liveness::start(&placer);
         let moves = Moves::new(allows_loss, liveness.any_news.clone());
-        Self { placer, liveness, moves, key }
+        let abandoned = hang_ups::start(&placer);
+        Self { placer, liveness, moves, abandoned, key }
     }
 
     /// A clone whose streams have `key`, for [`Policy::Hash`](crate::Policy::Hash) or a custom policy. Otherwise

@@ -35,6 +35,7 @@ use mio::Registry;
 use mio::event::Event;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{self, Connection, Ending, Volume};
+use zklb_net::sys::ResetWatch;
 use zklb_protocols::{Peer, PerPeer};
 
 use crate::relay::end::End;
@@ -304,8 +305,14 @@ impl<T: Guard> Job for Relay<T> {
             Some((failure, until)) => self.pass_last_bytes(failure, until, cx),
             None => self.pass_both(cx).unwrap_or_else(|failure| self.fail(failure, cx.now)),
         };
-        let watch = |peer| self.ends[peer].watch(peer, cx).is_ok();
-        if next == Next::Done || Peer::BOTH.into_iter().all(watch) {
+        if next == Next::Done {
+            self.guard.before_close(|| {
+                // While a duplicate is open, closing the socket does not take it off the event loop.
+                self.ends.server.unwatch(cx.registry);
+                ResetWatch::new(&self.ends.server.socket)
+            });
+            next
+        } else if Peer::BOTH.into_iter().all(|peer| self.ends[peer].watch(peer, cx).is_ok()) {
             next
         } else {
             self.end(Ending::InternalError)

@@ -302,10 +302,7 @@ impl Breaker {
 
     /// Closes the breaker if hang-ups opened it.
     pub(crate) fn close_after_hang_ups(&mut self, rules: &BreakerRules, now: Instant) {
-        if self.keeps_hanging_up(rules)
-            && !self.opened_by_dials
-            && self.state() != BreakerState::Closed
-        {
+        if self.is_open_for_hang_ups(rules) && !self.opened_by_dials {
             self.enter(Phase::Closed, now);
         }
     }
@@ -325,6 +322,11 @@ impl Breaker {
             self.has_served = true;
         }
         self.stream_open_since = None;
+    }
+
+    /// Whether the server has served a stream, and has hung up on none since.
+    pub(crate) fn is_proven(&self) -> bool {
+        self.hang_ups == 0 && self.has_served
     }
 
     /// Whether the server is known to answer its streams, or to keep some open as `connections`.

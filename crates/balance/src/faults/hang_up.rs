@@ -85,8 +85,13 @@ impl HangUpDetector {
     }
 
     /// Whether the server's bytes may still turn out to be an error, which a reset would show.
-    pub fn awaits_reset(&self) -> bool {
-        self.stage == Stage::Answered && !self.has_client_ended
+    pub fn awaits_reset(&self, now: Instant) -> bool {
+        self.stage == Stage::Answered && now < self.began + SERVED_AFTER
+    }
+
+    /// Whether the client has ended its output.
+    pub fn has_client_ended(&self) -> bool {
+        self.has_client_ended
     }
 
     /// Records an event, and returns the outcome if this event decides it. A stream has one outcome at most.

@@ -13,7 +13,7 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 use zklb_balance::StreamEvent;
 use zklb_log::access::Volume;
 use zklb_net::Keepalive;
-use zklb_net::sys::{Transport, set_keepalive};
+use zklb_net::sys::{ResetWatch, Transport, set_keepalive};
 use zklb_registry::Address;
 
 use super::guard::StreamGuard;
@@ -161,16 +161,20 @@ impl AsyncRead for Stream {
         }
         let room = buffer.remaining();
         ready!(this.poll_alive(Half::Read, cx, |io, cx| io.poll_read(cx, buffer)))?;
+        let now = Instant::now().into();
         if buffer.remaining() < room {
             this.guard.count_bytes(Volume::outgoing(room - buffer.remaining()));
-            this.guard.note(StreamEvent::Received, Instant::now().into());
+            this.guard.note(StreamEvent::Received, now);
         } else if room > 0 {
-            this.guard.note(StreamEvent::ServerEnded, Instant::now().into());
+            this.guard.note(StreamEvent::ServerEnded, now);
         }
         // An application that has read an error as a rule reads no further, and so never meets the reset behind it.
-        if this.guard.opening.awaits_reset() && this.transport.lock().socket().peer_addr().is_err()
+        let opening = &this.guard.opening;
+        if !opening.has_client_ended()
+            && opening.awaits_reset(now)
+            && this.transport.lock().socket().peer_addr().is_err()
         {
-            this.guard.note(StreamEvent::Reset, Instant::now().into());
+            this.guard.note(StreamEvent::Reset, now);
         }
         Poll::Ready(Ok(()))
     }
@@ -203,6 +207,12 @@ impl AsyncWrite for Stream {
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.get_mut().poll_output(StreamEvent::ClientEnded, cx, AsyncWrite::poll_shutdown)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.guard.before_close(|| ResetWatch::new(self.transport.lock().socket()));
     }
 }
 

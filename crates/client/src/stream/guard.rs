@@ -1,17 +1,20 @@
 //! What ties a stream to its server: its place in the count, news of the server's death, and requests to leave.
 
 use std::io::ErrorKind;
+use std::mem;
 use std::sync::{Arc, OnceLock};
 
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::access::Volume;
-use zklb_log::warn;
 use zklb_net::KeepaliveTrigger;
+use zklb_net::sys::ResetWatch;
 use zklb_protocols::{Driver, Follower, Urgency};
 use zklb_registry::Address;
 
 use super::Connector;
+use super::hang_ups::{self, AbandonedStream};
 use super::liveness::ServerStatus;
 use super::moves::{Enrolment, Moves, Signal};
 use crate::discovery::open_streams::{SharedTransport, StreamKey};
@@ -29,6 +32,7 @@ pub struct StreamGuard {
     /// Keeps the checks of its server going once the connector is dropped.
     placer: Arc<Placer>,
     moves: Arc<Moves>,
+    abandoned: mpsc::Sender<AbandonedStream>,
     /// Set once the stream can be asked to leave.
     enrolment: OnceLock<Enrolment>,
     /// Cleared once the stream is no load.
@@ -59,6 +63,7 @@ impl StreamGuard {
             open_key,
             placer,
             moves: connector.moves.clone(),
+            abandoned: connector.abandoned.clone(),
             enrolment: OnceLock::new(),
             is_counted: true,
             driver: Driver::default(),
@@ -76,7 +81,7 @@ impl StreamGuard {
     fn count_out(&mut self) {
         let is_on_roster =
             self.enrolment.get().is_none_or(|it| self.moves.withdraw(&self.claim.server, it));
-        if std::mem::take(&mut self.is_counted) {
+        if mem::take(&mut self.is_counted) {
             if is_on_roster {
                 self.claim.roster.lock().closed(&self.claim.server, Instant::now().into());
             }
@@ -178,18 +183,25 @@ impl StreamGuard {
             _ => self.leave_open_streams(),
         }
         let Claim { roster, server, .. } = &self.claim;
-        if self
-            .opening
-            .note(event, at)
-            .is_some_and(|it| roster.lock().record_stream(server, it, at))
-        {
-            let _span = roster.lock().enter_span();
-            warn!(
-                "{server} accepts connections and hangs up at once, as a full program does; avoiding it"
-            );
-        }
+        hang_ups::note(&mut self.opening, event, at, roster, server);
         if matches!(event, StreamEvent::ServerEnded | StreamEvent::Closed) {
             self.count_out();
+        }
+    }
+
+    /// Takes in that the stream is about to be closed. If a reset may yet show its server to have hung up, this calls
+    /// `watch` for the connection, and leaves the verdict for later.
+    pub fn before_close(&mut self, watch: impl FnOnce() -> Option<ResetWatch>) {
+        let now = Instant::now().into();
+        let Claim { roster, server, .. } = &self.claim;
+        if self.opening.awaits_reset(now)
+            && roster.lock().may_hang_up(server)
+            && let Ok(room) = self.abandoned.try_reserve()
+            && let Some(watch) = watch()
+        {
+            let detector = mem::replace(&mut self.opening, HangUpDetector::finished(now));
+            let roster = roster.clone();
+            room.send(AbandonedStream { watch, detector, roster, server: server.clone() });
         }
     }
 

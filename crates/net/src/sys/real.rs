@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
@@ -85,6 +86,23 @@ pub async fn has_only_hung_up(socket: &TcpStream) -> bool {
 pub fn has_peer_ended(socket: &TcpStream) -> bool {
     let readiness = unconstrained(socket.ready(Interest::READABLE)).now_or_never();
     readiness.is_some_and(|ready| ready.map_or(true, |ready| ready.is_read_closed()))
+}
+
+/// Keeps a connection open after its socket has been closed, to see whether its peer resets it.
+#[derive(Debug)]
+pub struct ResetWatch(std::net::TcpStream);
+
+impl ResetWatch {
+    /// `None` if the process has no descriptor to spare.
+    pub fn new(socket: &impl AsFd) -> Option<Self> {
+        Some(Self(socket.as_fd().try_clone_to_owned().ok()?.into()))
+    }
+
+    /// Waits for a reset. Returns false if it cannot tell.
+    pub async fn is_reset(self) -> bool {
+        let Ok(socket) = TcpStream::from_std(self.0) else { return false };
+        socket.ready(Interest::ERROR).await.is_ok()
+    }
 }
 
 /// Starts `task`. It stays in the caller's span, so that what it logs is put down to the same service.

@@ -46,6 +46,20 @@ pub fn has_peer_ended(_: &TcpStream) -> bool {
     false
 }
 
+#[derive(Debug)]
+pub enum ResetWatch {}
+
+impl ResetWatch {
+    /// turmoil cannot duplicate a socket.
+    pub fn new(_: &TcpStream) -> Option<Self> {
+        None
+    }
+
+    pub async fn is_reset(self) -> bool {
+        match self {}
+    }
+}
+
 pub fn spawn_in(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
     tasks.spawn_local(task);
 }

@@ -9,7 +9,7 @@ use zklb_balance::StreamEvent;
 use zklb_client::relay::StreamGuard;
 use zklb_log::access::{Ending, Volume};
 use zklb_net::KeepaliveTrigger;
-use zklb_net::sys::Reservation;
+use zklb_net::sys::{Reservation, ResetWatch};
 use zklb_protocols::{Follower, Peer};
 
 use crate::listener::pending::Shared;
@@ -68,6 +68,10 @@ impl Guard for ListenerGuard {
 
     fn note(&mut self, event: StreamEvent, at: Instant) {
         self.stream.note(event, at);
+    }
+
+    fn before_close(&mut self, watch: impl FnOnce() -> Option<ResetWatch>) {
+        self.stream.before_close(watch);
     }
 
     fn failed(&mut self, cause: ErrorKind) -> bool {

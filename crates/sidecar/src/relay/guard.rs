@@ -7,6 +7,7 @@ use std::time::Instant;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{Ending, Volume};
 use zklb_net::KeepaliveTrigger;
+use zklb_net::sys::ResetWatch;
 use zklb_protocols::Follower;
 
 use crate::relay::saved::SavedStream;
@@ -35,6 +36,9 @@ pub(crate) trait Guard: Send + 'static {
 
     /// Takes in what has happened on the stream.
     fn note(&mut self, _: StreamEvent, _: Instant) {}
+
+    /// Takes in that the stream is over. It may have the connection to the server watched for a moment longer.
+    fn before_close(&mut self, _: impl FnOnce() -> Option<ResetWatch>) {}
 
     /// Takes in that the connection to the server has failed. Returns whether that shows the server to be dead.
     fn failed(&mut self, _: ErrorKind) -> bool {

@@ -49,6 +49,11 @@ impl<K: Ord + Clone> Roster<K> {
         self.update_breaker(server, now, |breaker, rules| breaker.called(outcomes, rules, now));
     }
 
+    /// Whether `server` has yet to serve a stream, or has hung up on one since it last did.
+    pub fn may_hang_up(&self, server: &K) -> bool {
+        self.get(server).is_some_and(|server| !server.breaker.is_proven())
+    }
+
     /// Records how `server` has treated a stream. Returns whether that has opened its breaker.
     pub fn record_stream(&mut self, server: &K, outcome: StreamOutcome, now: Instant) -> bool {
         self.update(server, |it| {
@@ -131,6 +136,16 @@ mod tests {
             roster.sessions().filter(|(.., state)| *state == BreakerState::Open).count()
         };
         assert_eq!([0, 1, 2, 0].map(open_after_three_on), [1, 2, 0, 0]);
+    }
+
+    #[test]
+    fn a_server_may_hang_up_until_it_has_served_and_again_once_it_has_hung_up() {
+        let mut roster = roster(&[count(5, 1); 2], Instant::now());
+        assert!(roster.may_hang_up(&0));
+        roster.record_stream(&0, StreamOutcome::Served, Instant::now());
+        assert!(!roster.may_hang_up(&0));
+        roster.record_stream(&0, StreamOutcome::HungUp { has_written: true }, Instant::now());
+        assert!(roster.may_hang_up(&0));
     }
 
     #[test]
