@@ -168,7 +168,7 @@ impl State {
 
     /// Takes in the outcome of a health check.
     pub(crate) fn set_health(&self, health: Health) {
-        let outage = if let Health::Down(outage) = &health { Some(outage) } else { None };
+        let outage = health.outage();
         let closes_streams = outage.is_some_and(|it| it.close);
         let kind =
             outage.map(|it| if it.announced { OutageKind::Announced } else { OutageKind::Failure });

@@ -139,6 +139,18 @@ impl Candidate {
         Duration::try_from_secs_f64(self.calls.seconds()?).ok()
     }
 
+    /// A server that the list does not have.
+    pub(crate) fn unlisted(
+        address: String,
+        membership: Membership,
+        plain: bool,
+        now: Instant,
+    ) -> Self {
+        let mut server = Self { membership, ..Self::new(address, now) };
+        server.estimate.set_plain(plain);
+        server
+    }
+
     pub(crate) fn new(address: String, now: Instant) -> Self {
         Self {
             summary: Summary::default(),

@@ -7,6 +7,9 @@ use std::sync::LazyLock;
 use indicatif::{MultiProgress, ProgressDrawTarget};
 use serde::Serialize;
 
+/// The most characters that are shown of why a program is down.
+pub(crate) const MAX_CAUSE: usize = 200;
+
 /// The progress bars. They draw nothing unless stdout is a terminal.
 pub(crate) static BARS: LazyLock<MultiProgress> =
     LazyLock::new(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));

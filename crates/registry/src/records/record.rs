@@ -108,6 +108,13 @@ pub enum State {
     Draining,
 }
 
+impl State {
+    /// Whether a server in this state drains, even if its program is `down` as well.
+    pub fn is_draining(self, down: Option<&Outage>) -> bool {
+        self == Self::Draining || down.is_some_and(|down| down.draining)
+    }
+}
+
 /// Why a znode's data is not a record.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -214,7 +221,7 @@ impl Record {
 
     /// Whether it has been ordered to drain or is stopping, be its program up or down.
     pub fn is_draining(&self) -> bool {
-        self.state == State::Draining || self.down.as_ref().is_some_and(|down| down.draining)
+        self.state.is_draining(self.down.as_ref())
     }
 
     /// The most that `connections` may reach. Streams that are finishing are out of that count, but still take up room

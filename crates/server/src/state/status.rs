@@ -77,6 +77,13 @@ pub enum Health {
     Down(Outage),
 }
 
+impl Health {
+    /// Why the checks fail, if they do.
+    pub fn outage(&self) -> Option<&Outage> {
+        if let Self::Down(outage) = self { Some(outage) } else { None }
+    }
+}
+
 impl Status {
     pub(super) fn new(protocol: Protocol, cap: u32, weight: NonZeroU32, standby: bool) -> Self {
         Self {
@@ -125,7 +132,7 @@ impl Status {
     }
 
     pub(crate) fn outage(&self) -> Option<&Outage> {
-        if let Health::Down(outage) = &self.health { Some(outage) } else { None }
+        self.health.outage()
     }
 
     pub(crate) fn is_draining(&self) -> bool {

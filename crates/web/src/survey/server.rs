@@ -57,7 +57,7 @@ pub struct ServerStatus {
 impl ServerStatus {
     /// Whether it has been ordered to drain or is stopping, be its program up or down.
     pub fn is_draining(&self) -> bool {
-        self.state == State::Draining || self.down.as_ref().is_some_and(|down| down.draining)
+        self.state.is_draining(self.down.as_ref())
     }
 
     pub(super) fn of(Entry { id, record, .. }: &Entry, locality: &Locality) -> Self {

@@ -39,12 +39,8 @@ impl<K: Ord + Clone> Roster<K> {
     where
         K: Display,
     {
-        let unlisted = |key: &K| {
-            let mut server = Candidate::new(key.to_string(), now);
-            server.membership = Membership::Forgotten;
-            server.estimate.set_plain(plain);
-            server
-        };
+        let unlisted =
+            |key: &K| Candidate::unlisted(key.to_string(), Membership::Forgotten, plain, now);
         self.servers.upsert(server, unlisted, |server| server.estimate.adopt());
     }
 

@@ -51,12 +51,8 @@ impl<K: Ord + Clone + Display> Roster<K> {
     pub fn recall(&mut self, recollection: Recollection<K>, now: Instant) {
         let Recollection { server, plain, remembered_for, hangs_up, dials_fail } = recollection;
         if let Some(time) = remembered_for {
-            let unlisted = |key: &K| {
-                let mut server = Candidate::new(key.to_string(), now);
-                server.membership = Membership::Remembered { until: now + time.min(REMEMBER_FOR) };
-                server.estimate.set_plain(plain);
-                server
-            };
+            let membership = Membership::Remembered { until: now + time.min(REMEMBER_FOR) };
+            let unlisted = |key: &K| Candidate::unlisted(key.to_string(), membership, plain, now);
             self.servers.upsert(server.clone(), unlisted, |_| {});
         }
         if dials_fail {

@@ -15,10 +15,9 @@ use zklb_registry::{Address, DrainOrder, KeptOrder, Record, Registry};
 
 use super::plan::Step;
 use super::{Flags, command};
-use crate::process::terminal::{excerpt, print_line};
+use crate::process::terminal::{MAX_CAUSE, excerpt, print_line};
 use crate::tool::drain::server::{Server, Terms};
 
-const MAX_CAUSE: usize = 200;
 /// How long `--force` waits for clients that may never leave.
 const FORCED_WAIT: Duration = Duration::from_secs(10);
 

@@ -9,14 +9,13 @@ use zklb_log::plural;
 use zklb_registry::{Outage, State};
 use zklb_web::{ListenerStatus, ServerStatus, ServiceStatus};
 
-use crate::process::terminal::excerpt;
+use crate::process::terminal::{MAX_CAUSE, excerpt};
 use crate::tool::target::SHORT_ID;
 
 const BAR_WIDTH: f64 = 10.0;
 /// The most characters of a zone, or of an id that is no UUID.
 const MAX_LABEL: usize = 24;
 const MAX_HOST: usize = 64;
-const MAX_CAUSE: usize = 200;
 /// The last time that RFC 3339 can express, in seconds since 1970.
 const END_OF_9999: u64 = 253_402_300_799;
 
