@@ -3,14 +3,14 @@
 mod checks;
 mod outages;
 
-use std::io;
+use std::io::{self, Read, Write};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
-use zklb_client::{BreakerState, Connector};
+use zklb_client::{Address, BreakerState, Connector};
 use zklb_localzk::free_port;
 use zklb_testkit::{
     Cluster, Greeter, ListenerProcess, Process, Program, Signal, eventually, eventually_eq, in_time,
@@ -167,6 +167,57 @@ async fn a_full_program_is_avoided_though_each_client_leaves_before_it_hangs_up(
     let relayed = served_of_100(async || ping(listener.port).await).await;
     let direct = served_of_100(async || ping_on(connector.connect().await.unwrap()).await).await;
     assert!(relayed.len() > 90 && direct.len() > 90, "{}, {}", relayed.len(), direct.len());
+}
+
+/// Answers a ping, and resets the connection once its client has ended it.
+async fn abrupt_program() -> (Address, AbortOnDropHandle<()>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string().parse().unwrap();
+    let serve = async move {
+        while let Ok((mut stream, _)) = listener.accept().await {
+            stream.set_zero_linger().unwrap();
+            while let Ok(1..) = stream.read(&mut [0; 16]).await {
+                let _ = stream.write_all(b"+PONG\r\n").await;
+            }
+        }
+    };
+    (address, AbortOnDropHandle::new(tokio::spawn(serve)))
+}
+
+#[tokio::test]
+async fn programs_that_all_close_by_a_reset_all_stay_in_use() {
+    let programs = [abrupt_program().await, abrupt_program().await];
+    let connector = Connector::new(Vec::from_iter(programs.iter().map(|it| it.0.clone())));
+    // A second request proves one of them.
+    ping_on(ping_on(connector.connect().await.unwrap()).await.unwrap()).await.unwrap();
+    let exchange = async || {
+        ping_on(connector.connect().await.unwrap()).await.unwrap();
+        sleep(Duration::from_millis(30)).await;
+    };
+    for _ in 0..20 {
+        exchange().await;
+    }
+    eventually("both being in use", async || {
+        exchange().await;
+        connector.breakers().iter().all(|(_, state)| *state == BreakerState::Closed)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_program_sees_the_end_of_a_dropped_stream_though_no_task_runs() {
+    let program = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let connector =
+        Connector::new(vec![program.local_addr().unwrap().to_string().parse().unwrap()]);
+    let mut stream = connector.connect().await.unwrap();
+    let (mut accepted, _) = program.accept().unwrap();
+    stream.write_u8(1).await.unwrap();
+    accepted.read_exact(&mut [0]).unwrap();
+    accepted.write_all(&[2]).unwrap();
+    stream.read_u8().await.unwrap();
+    drop(stream);
+    accepted.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    assert_eq!(accepted.read(&mut [0]).unwrap(), 0);
 }
 
 /// Writes its port and hangs up, at once or after it has read a byte.

@@ -14,7 +14,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
 use tokio::time::Instant;
 use zklb_balance::{BreakerMode, BreakerState, StreamEvent};
 use zklb_net::sys::{Transport, unique_id};
@@ -23,7 +22,7 @@ use zklb_wire::Origin;
 
 pub use self::counted::Stream;
 use self::guard::StreamGuard;
-use self::hang_ups::AbandonedStream;
+use self::hang_ups::LateResets;
 use self::liveness::Liveness;
 use self::moves::Moves;
 use crate::builder::{Builder, Servers};
@@ -63,7 +62,7 @@ pub struct Connector {
     placer: Arc<Placer>,
     liveness: Arc<Liveness>,
     moves: Arc<Moves>,
-    abandoned: mpsc::Sender<AbandonedStream>,
+    late_resets: Arc<LateResets>,
     key: Key,
 }
 
@@ -94,8 +93,8 @@ impl Connector {
         let placer = Placer::start(settings, mode);
         let liveness = Liveness::start(&placer);
         let moves = Moves::new(allows_loss, liveness.any_news.clone());
-        let abandoned = hang_ups::start(&placer);
-        Self { placer, liveness, moves, abandoned, key }
+        let late_resets = LateResets::start(&placer);
+        Self { placer, liveness, moves, late_resets, key }
     }
 
     /// A clone whose streams have `key`, for [`Policy::Hash`](crate::Policy::Hash) or a custom policy. Otherwise

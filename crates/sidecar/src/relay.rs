@@ -35,7 +35,6 @@ use mio::Registry;
 use mio::event::Event;
 use zklb_balance::StreamEvent;
 use zklb_log::access::{self, Connection, Ending, Volume};
-use zklb_net::sys::ResetWatch;
 use zklb_protocols::{Peer, PerPeer};
 
 use crate::relay::end::End;
@@ -306,11 +305,7 @@ impl<T: Guard> Job for Relay<T> {
             None => self.pass_both(cx).unwrap_or_else(|failure| self.fail(failure, cx.now)),
         };
         if next == Next::Done {
-            self.guard.before_close(|| {
-                // While a duplicate is open, closing the socket does not take it off the event loop.
-                self.ends.server.unwatch(cx.registry);
-                ResetWatch::new(&self.ends.server.socket)
-            });
+            self.guard.before_close(|| self.ends.server.watch_for_reset(cx.registry));
             next
         } else if Peer::BOTH.into_iter().all(|peer| self.ends[peer].watch(peer, cx).is_ok()) {
             next

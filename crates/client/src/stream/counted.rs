@@ -212,7 +212,12 @@ impl AsyncWrite for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.guard.before_close(|| ResetWatch::new(self.transport.lock().socket()));
+        self.guard.before_close(|| {
+            // A TLS server may answer an end that comes with no `close_notify` by a reset, which is no fault of its own.
+            let transport = self.transport.lock();
+            matches!(*transport, Transport::Plain(_))
+                .then(|| ResetWatch::new(transport.socket()))?
+        });
     }
 }
 

@@ -1,10 +1,8 @@
 //! What ties a stream to its server: its place in the count, news of the server's death, and requests to leave.
 
 use std::io::ErrorKind;
-use std::mem;
 use std::sync::{Arc, OnceLock};
 
-use tokio::sync::mpsc;
 use tokio::time::Instant;
 use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::access::Volume;
@@ -14,7 +12,7 @@ use zklb_protocols::{Driver, Follower, Urgency};
 use zklb_registry::Address;
 
 use super::Connector;
-use super::hang_ups::{self, AbandonedStream};
+use super::hang_ups::{self, LateResets};
 use super::liveness::ServerStatus;
 use super::moves::{Enrolment, Moves, Signal};
 use crate::discovery::open_streams::{SharedTransport, StreamKey};
@@ -32,7 +30,7 @@ pub struct StreamGuard {
     /// Keeps the checks of its server going once the connector is dropped.
     placer: Arc<Placer>,
     moves: Arc<Moves>,
-    abandoned: mpsc::Sender<AbandonedStream>,
+    late_resets: Arc<LateResets>,
     /// Set once the stream can be asked to leave.
     enrolment: OnceLock<Enrolment>,
     /// Cleared once the stream is no load.
@@ -63,7 +61,7 @@ impl StreamGuard {
             open_key,
             placer,
             moves: connector.moves.clone(),
-            abandoned: connector.abandoned.clone(),
+            late_resets: connector.late_resets.clone(),
             enrolment: OnceLock::new(),
             is_counted: true,
             driver: Driver::default(),
@@ -81,7 +79,7 @@ impl StreamGuard {
     fn count_out(&mut self) {
         let is_on_roster =
             self.enrolment.get().is_none_or(|it| self.moves.withdraw(&self.claim.server, it));
-        if mem::take(&mut self.is_counted) {
+        if std::mem::take(&mut self.is_counted) {
             if is_on_roster {
                 self.claim.roster.lock().closed(&self.claim.server, Instant::now().into());
             }
@@ -192,17 +190,7 @@ impl StreamGuard {
     /// Takes in that the stream is about to be closed. If a reset may yet show its server to have hung up, this calls
     /// `watch` for the connection, and leaves the verdict for later.
     pub fn before_close(&mut self, watch: impl FnOnce() -> Option<ResetWatch>) {
-        let now = Instant::now().into();
-        let Claim { roster, server, .. } = &self.claim;
-        if self.opening.awaits_reset(now)
-            && roster.lock().may_hang_up(server)
-            && let Ok(room) = self.abandoned.try_reserve()
-            && let Some(watch) = watch()
-        {
-            let detector = mem::replace(&mut self.opening, HangUpDetector::finished(now));
-            let roster = roster.clone();
-            room.send(AbandonedStream { watch, detector, roster, server: server.clone() });
-        }
+        self.late_resets.offer(&mut self.opening, &self.claim, watch, Instant::now().into());
     }
 
     /// Takes in that the connection to the server has failed. Returns whether that shows a server which has left the

@@ -2,13 +2,16 @@
 //!
 //! A full program writes its error and then closes its socket, which resets the connection. A quick client can read the
 //! error and leave between the two, and on the program's own machine it often does. That would pass for a short exchange.
-//! So the connection to a server that [may hang up](zklb_balance::Roster::may_hang_up) is kept a moment longer.
+//! So the connection is watched for a reset a moment longer: always if its server
+//! [may hang up](zklb_balance::Roster::may_hang_up), and otherwise now and then, so that all servers are judged alike.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::warn;
 use zklb_net::sys::ResetWatch;
@@ -16,41 +19,85 @@ use zklb_registry::Address;
 
 use crate::discovery::roster::SharedRoster;
 use crate::placement::Placer;
+use crate::placement::claim::Claim;
 
-/// How long a connection is kept for a reset after its client has left.
+/// How long a connection is watched after its client has left. One to a proven server is watched no more often.
 const RESET_WAIT: Duration = Duration::from_millis(100);
-/// How many connections are kept at once. As many again may wait their turn, and the rest are judged with no wait.
-const MAX_KEPT: usize = 8;
+/// How many connections are watched at once. As many again may wait their turn, and the rest are judged with no wait.
+const MAX_WATCHED: usize = 8;
 
-/// A stream whose client has left, and whose server may yet reset it.
-pub(super) struct AbandonedStream {
-    pub(super) watch: ResetWatch,
-    pub(super) detector: HangUpDetector,
-    pub(super) roster: SharedRoster,
-    pub(super) server: Address,
+/// Watches the connections of one connector's streams for resets that come after their clients have left.
+pub(super) struct LateResets {
+    queue: mpsc::Sender<AbandonedStream>,
+    /// From when on a connection to a proven server may be watched.
+    next_sample_at: Mutex<Option<Instant>>,
+}
+
+struct AbandonedStream {
+    watch: ResetWatch,
+    left_at: Instant,
+    detector: HangUpDetector,
+    roster: SharedRoster,
+    server: Address,
+}
+
+impl LateResets {
+    /// Watches in the background for as long as `placer` lives.
+    pub(super) fn start(placer: &Placer) -> Arc<Self> {
+        let (queue, mut receiver) = mpsc::channel(MAX_WATCHED);
+        let streams = stream::poll_fn(move |cx| receiver.poll_recv(cx));
+        placer
+            .dialer
+            .in_background(streams.for_each_concurrent(MAX_WATCHED, AbandonedStream::judge));
+        Arc::new(Self { queue, next_sample_at: Mutex::default() })
+    }
+
+    /// Takes over the `detector` of a stream whose client leaves `now`, if its connection is to be watched.
+    pub(super) fn offer(
+        &self,
+        detector: &mut HangUpDetector,
+        Claim { roster, server, .. }: &Claim,
+        watch: impl FnOnce() -> Option<ResetWatch>,
+        now: Instant,
+    ) {
+        if detector.awaits_reset(now)
+            && (self.take_sample(now) || roster.lock().may_hang_up(server))
+            && let Ok(room) = self.queue.try_reserve()
+            && let Some(watch) = watch()
+        {
+            room.send(AbandonedStream {
+                watch,
+                left_at: now,
+                detector: std::mem::replace(detector, HangUpDetector::finished(now)),
+                roster: roster.clone(),
+                server: server.clone(),
+            });
+        }
+    }
+
+    fn take_sample(&self, now: Instant) -> bool {
+        let mut next_at = self.next_sample_at.lock();
+        let is_due = next_at.is_none_or(|at| at <= now);
+        if is_due {
+            *next_at = Some(now + RESET_WAIT);
+        }
+        is_due
+    }
 }
 
 impl AbandonedStream {
     async fn judge(mut self) {
         let was_reset = timeout(RESET_WAIT, self.watch.is_reset()).await.unwrap_or(false);
         let event = if was_reset { StreamEvent::Reset } else { StreamEvent::Closed };
-        note(&mut self.detector, event, Instant::now().into(), &self.roster, &self.server);
+        note(&mut self.detector, event, self.left_at, &self.roster, &self.server);
     }
-}
-
-/// Judges the streams that are sent to it, for as long as `placer` lives.
-pub(super) fn start(placer: &Placer) -> mpsc::Sender<AbandonedStream> {
-    let (sender, mut receiver) = mpsc::channel(MAX_KEPT);
-    let abandoned = stream::poll_fn(move |cx| receiver.poll_recv(cx));
-    placer.dialer.in_background(abandoned.for_each_concurrent(MAX_KEPT, AbandonedStream::judge));
-    sender
 }
 
 /// Shows `event` to a stream's `detector`, and any outcome to the breaker of its `server`.
 pub(super) fn note(
     detector: &mut HangUpDetector,
     event: StreamEvent,
-    at: std::time::Instant,
+    at: Instant,
     roster: &SharedRoster,
     server: &Address,
 ) {

@@ -1,13 +1,14 @@
 //! The operating system itself.
 
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use futures_util::FutureExt;
+use rustix::io::ioctl_fionread;
 use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, SockRef, Socket, Type};
@@ -93,9 +94,16 @@ pub fn has_peer_ended(socket: &TcpStream) -> bool {
 pub struct ResetWatch(std::net::TcpStream);
 
 impl ResetWatch {
+    /// If closing `socket` would be orderly, its peer gets that end at once. A reset waits until this is dropped.
     /// `None` if the process has no descriptor to spare.
     pub fn new(socket: &impl AsFd) -> Option<Self> {
-        Some(Self(socket.as_fd().try_clone_to_owned().ok()?.into()))
+        let socket = Socket::from(socket.as_fd().try_clone_to_owned().ok()?);
+        // A peek would take the error of a reset away.
+        let has_unread = ioctl_fionread(&socket).is_ok_and(|length| length > 0);
+        if !has_unread && socket.linger().is_ok_and(|linger| linger.is_none()) {
+            let _ = socket.shutdown(Shutdown::Write);
+        }
+        Some(Self(socket.into()))
     }
 
     /// Waits for a reset. Returns false if it cannot tell.

@@ -10,7 +10,7 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry};
 use rustix::net::{RecvFlags, recv, send};
 use socket2::SockRef;
-use zklb_net::sys::Transport;
+use zklb_net::sys::{ResetWatch, Transport};
 use zklb_protocols::Peer;
 
 use crate::relay::event_loop::Context;
@@ -97,6 +97,14 @@ impl End {
         if self.watched_for.take().is_some() {
             let _ = registry.deregister(&mut self.socket);
         }
+    }
+
+    /// Keeps the connection for a moment after this end is dropped.
+    pub(crate) fn watch_for_reset(&mut self, registry: &Registry) -> Option<ResetWatch> {
+        // While a duplicate is open, closing the socket does not take it off the event loop.
+        self.unwatch(registry);
+        self.set_reset_on_close(!self.ends_in_order);
+        ResetWatch::new(&self.socket)
     }
 
     pub(crate) fn note(&mut self, event: &Event) {
