@@ -157,7 +157,7 @@ async fn a_program_that_a_reload_gives_to_another_service_gets_no_more_of_the_ol
     let cluster = Cluster::shared().await;
     let program = Greeter::start().await;
     let config = |service: &str| {
-        format!("drain-timeout = \"100ms\"\n{}", observer_table(service, program.port))
+        format!("drain-timeout = \"10m\"\n{}", observer_table(service, program.port))
     };
     let agent = Upgradable::agent(&cluster, &config(&cluster.name)).await;
     cluster.has_children(&cluster.folder(), 1).await;
@@ -166,6 +166,11 @@ async fn a_program_that_a_reload_gives_to_another_service_gets_no_more_of_the_ol
 
     agent.reload(&config(&format!("{}-other", cluster.name))).await.unwrap();
     eventually("a refusal", async || greeted(listener.port).await.is_err()).await;
+
+    // The record goes only now, because a listener that has missed the drain takes its going for ZooKeeper's mistake.
+    agent.signal(Signal::KILL);
+    cluster.clear().await;
+    assert!(greeted(listener.port).await.is_err());
     echoes(&mut earlier).await;
 }
 
