@@ -1,5 +1,7 @@
 //! What must hold for any input to each of our parsers, besides that it does not panic.
 
+pub mod database;
+
 use std::fmt::{Debug, Display};
 use std::io;
 use std::str::FromStr;
@@ -110,7 +112,7 @@ pub fn follower(protocol: StreamProtocol, data: &[u8]) {
     let now = long_ago + Duration::from_secs(60);
     let preface = matches!(protocol, StreamProtocol::Http2).then_some(HTTP2_PREFACE);
     let play = |size: usize, asked_at: Option<usize>| {
-        let mut follower = Follower::new(protocol, long_ago);
+        let mut follower = Follower::new(protocol, long_ago).expect("it is no database");
         let mut outputs = [Insertion::default(), Insertion::default()];
         let of_server = data.chunks(size).map(|piece| (Peer::Server, piece));
         let of_client = preface.into_iter().chain(data.chunks(size)).map(|it| (Peer::Client, it));
@@ -144,13 +146,15 @@ fn assert_safe_to_log(error: impl Display) {
 #[test]
 fn every_seed_passes() {
     type Target = fn(&[u8]);
-    let targets: [(_, Target); 8] = [
+    let targets: [(_, Target); 10] = [
         ("connect_strings", connect_strings),
         ("frames", frames),
         ("http2", |data| follower(StreamProtocol::Http2, data)),
         ("mqtt", |data| follower(StreamProtocol::Mqtt, data)),
         ("websocket", |data| follower(StreamProtocol::WebSocket, data)),
         ("lock_names", lock_names),
+        ("postgres", database::postgres),
+        ("redis", database::redis),
         ("records", records),
         ("settings", settings),
     ];

@@ -17,6 +17,7 @@
 pub(crate) mod agent;
 pub(crate) mod client;
 pub(crate) mod command_line;
+mod database;
 pub(crate) mod error;
 mod escapes;
 pub(crate) mod role;

@@ -1,6 +1,7 @@
 //! `zklb`: the operator's tool.
 
 mod agent;
+mod command;
 mod completions;
 mod config;
 mod connections;
@@ -10,6 +11,7 @@ mod drain;
 mod elect;
 mod lock;
 mod locks;
+mod pause;
 mod protect;
 mod rollout;
 mod status;
@@ -68,6 +70,8 @@ enum Command {
     Undrain(drain::ServerArgument),
     /// Deploys a service: drains each server in turn, runs a command for it, and waits until it is healthy
     Rollout(rollout::Flags),
+    /// Holds a database's transactions while a command runs, such as a switchover
+    Pause(pause::Flags),
     /// Shows and changes the settings that a service's servers and clients apply live
     #[command(subcommand)]
     Config(config::Command),
@@ -103,6 +107,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Drain(flags) => drain::drain(flags).await,
         Command::Undrain(argument) => drain::undrain(argument).await,
         Command::Rollout(flags) => rollout::run(flags).await,
+        Command::Pause(flags) => pause::run(flags).await,
         Command::Config(command) => config::run(command).await,
         Command::Protect(flags) => protect::run(flags).await,
         Command::Lock(flags) => lock::run(flags).await,

@@ -14,7 +14,7 @@ mod settings;
 mod source;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
@@ -63,6 +63,8 @@ struct Inputs {
     settings: Arc<Document>,
     forced: HashMap<Address, BreakerMode>,
     clocks: Clocks,
+    /// If this is set, any other server is taken to be draining.
+    only: Option<BTreeSet<Address>>,
     zone_is_missing: bool,
     skips_loopback: bool,
     is_direct: bool,
@@ -197,9 +199,16 @@ impl Discovery {
         inputs.clocks.retain(|server, _| {
             entries.binary_search_by_key(&server, |it| &it.record.address).is_ok()
         });
-        roster.list(usable.iter().map(|entry| listing(entry, &mut inputs.clocks, now)), now);
-        for Entry { record, .. } in usable.iter().filter(|entry| entry.record.last_resort) {
-            roster.keep_as_last_resort(&record.address);
+        let is_wanted = |server: &_| inputs.only.as_ref().is_none_or(|only| only.contains(server));
+        let listings = usable.iter().map(|entry| listing(entry, &mut inputs.clocks, now));
+        roster.list(
+            listings.map(|it| Listing { draining: it.draining || !is_wanted(&it.server), ..it }),
+            now,
+        );
+        for Entry { record, .. } in &usable {
+            if record.last_resort && is_wanted(&record.address) {
+                roster.keep_as_last_resort(&record.address);
+            }
         }
 
         let is_direct = |Entry { record, .. }: &Entry| {
@@ -220,6 +229,16 @@ impl Discovery {
             if !std::mem::replace(&mut inputs.zone_is_missing, is_missing) && is_missing {
                 warn!("no server is in the zone {zone:?}; using the others");
             }
+        }
+    }
+
+    /// Has new connections go only to `servers`, from now until the next call.
+    pub(crate) fn restrict_to(&self, servers: BTreeSet<Address>) {
+        let mut roster = self.current();
+        let mut inputs = self.inputs.lock();
+        inputs.only = Some(servers);
+        if inputs.snapshot.is_known() {
+            self.apply_list(&mut roster, &mut inputs);
         }
     }
 

@@ -35,6 +35,7 @@ use zklb_balance::Pick;
 use zklb_log::warn;
 use zklb_net::Backoff;
 use zklb_registry::Address;
+use zklb_wire::Origin;
 
 use self::dial::{Placed, Seat};
 use self::dialer::Dialer;
@@ -195,6 +196,19 @@ impl Placer {
         }
         self.report(error);
         None
+    }
+
+    /// Makes one search for a stream, for a caller that decides by itself when to try again.
+    pub(crate) async fn place_once(
+        &self,
+        origin: Origin,
+        pick: Pick<Address>,
+    ) -> Result<Placed, ConnectError> {
+        let _turn = self.turn(Priority::New).await.ok_or(ConnectError::TimedOut)?;
+        self.dialer.catch_up().await;
+        let purpose = Purpose::Stream(origin);
+        let search = Search::new(self, &purpose, pick).open(Some(Instant::now()));
+        Box::pin(search).await.map_err(|failure| failure.error)
     }
 
     /// Makes one search for a seat, for a move. A failure is not recorded as the last error, since the session still

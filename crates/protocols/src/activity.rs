@@ -13,7 +13,7 @@ pub struct Activity {
     opened_at: Instant,
     /// The microseconds from `opened_at` until bytes last passed.
     active_after: AtomicU64,
-    pub(crate) readiness: AtomicCell<Readiness>,
+    readiness: AtomicCell<Readiness>,
 }
 
 impl Activity {
@@ -27,9 +27,14 @@ impl Activity {
         self.active_after.store((at - self.opened_at).as_micros() as u64, Ordering::Relaxed);
     }
 
-    /// What the connection's follower last reported to its [`Driver`](crate::Driver).
+    /// What has last been [reported](Self::set_readiness).
     pub fn readiness(&self) -> Readiness {
         self.readiness.load()
+    }
+
+    /// Reports what a move would cost now.
+    pub fn set_readiness(&self, readiness: Readiness) {
+        self.readiness.store(readiness);
     }
 
     /// How long the connection has been open.

@@ -41,7 +41,7 @@ impl Driver {
         let Some(follower) = self.0.as_deref_mut() else { return work(None) };
         follower.set_request(request(), now);
         let outcome = work(Some(follower));
-        activity.readiness.store(follower.readiness());
+        activity.set_readiness(follower.readiness());
         if follower.phase() == Phase::Foreign {
             foreign_warning.give(follower.protocol.stream_protocol());
         }

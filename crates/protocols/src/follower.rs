@@ -65,14 +65,15 @@ struct Run {
 }
 
 impl Follower {
-    /// A follower for a connection on which nothing has passed yet.
-    pub fn new(protocol: StreamProtocol, now: Instant) -> Self {
+    /// A follower for a connection on which nothing has passed yet. `None` for the protocol of a database.
+    pub fn new(protocol: StreamProtocol, now: Instant) -> Option<Self> {
         let protocol = match protocol {
             StreamProtocol::Grpc | StreamProtocol::Http2 => Protocol::Http2(Http2::default()),
             StreamProtocol::WebSocket => Protocol::WebSocket(WebSocket::default()),
             StreamProtocol::Mqtt => Protocol::Mqtt(Mqtt::default()),
+            StreamProtocol::Postgres | StreamProtocol::Redis => return None,
         };
-        Self { protocol, timing: Timing::new(now), is_unused: true }
+        Some(Self { protocol, timing: Timing::new(now), is_unused: true })
     }
 
     /// How far the connection has come.

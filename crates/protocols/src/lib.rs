@@ -9,16 +9,23 @@
 //! 2. [`Follower::set_request`] asks for a move, and says how much it may cost.
 //! 3. The follower ends the move in one of two ways. It inserts the protocol's goodbye, after which the client
 //!    reconnects. Or it [has the caller switch servers](Follower::is_switch_due), of which the client notices nothing.
+//!
+//! A database's client cannot be asked to reconnect. With the feature `databases`, the module `database` makes its
+//! session again on another server instead. A relay sees either kind of state machine as a [`Machine`].
 
 mod activity;
 mod cursor;
+#[cfg(feature = "databases")]
+pub mod database;
 mod dialect;
 mod driver;
 mod follower;
 mod http2;
+mod machine;
 mod mqtt;
 mod peer;
 mod readiness;
+mod replication;
 mod saved;
 mod timing;
 mod websocket;
@@ -29,12 +36,14 @@ pub use activity::Activity;
 pub use dialect::{Insertion, Phase};
 pub use driver::{Driver, ForeignWarning};
 pub use follower::{Follower, LINGERING_CLOSE};
+pub use machine::{Machine, Sink};
 pub use peer::{Peer, PerPeer};
 pub use readiness::Readiness;
+pub use replication::{History, Position, Progress, Role};
 pub use saved::SavedFollower;
 pub use timing::Urgency;
 
-/// A protocol whose stock clients can be asked to reconnect.
+/// A protocol whose stock clients can be moved to another server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StreamProtocol {
@@ -46,6 +55,10 @@ pub enum StreamProtocol {
     WebSocket,
     /// By a DISCONNECT with the reason 0x9C, "use another server", or before version 5 by an orderly close.
     Mqtt,
+    /// By making the session again on another server. It is only for a listener and an observer.
+    Postgres,
+    /// As [`Self::Postgres`].
+    Redis,
 }
 
 /// The names of `protocol` in TLS's negotiation of protocols, the preferred one first.
@@ -55,12 +68,19 @@ pub fn alpn(protocol: StreamProtocol) -> &'static [&'static str] {
         StreamProtocol::Http2 => &["h2", "http/1.1"],
         StreamProtocol::WebSocket => &["http/1.1"],
         StreamProtocol::Mqtt => &["mqtt"],
+        StreamProtocol::Postgres => &["postgresql"],
+        StreamProtocol::Redis => &[],
     }
 }
 
 /// Whether any client of `protocol` can move without loss. One of WebSocket or MQTT leaves its subscriptions behind.
 pub fn has_lossless_moves(protocol: StreamProtocol) -> bool {
-    matches!(protocol, StreamProtocol::Grpc | StreamProtocol::Http2)
+    matches!(protocol, StreamProtocol::Grpc | StreamProtocol::Http2) || is_database(protocol)
+}
+
+/// Whether the servers of `protocol` have roles, and its sessions move without their clients' help.
+pub fn is_database(protocol: StreamProtocol) -> bool {
+    matches!(protocol, StreamProtocol::Postgres | StreamProtocol::Redis)
 }
 
 impl fmt::Display for StreamProtocol {
@@ -70,6 +90,8 @@ impl fmt::Display for StreamProtocol {
             Self::Http2 => "HTTP/2",
             Self::WebSocket => "WebSocket",
             Self::Mqtt => "MQTT",
+            Self::Postgres => "PostgreSQL",
+            Self::Redis => "Redis",
         })
     }
 }

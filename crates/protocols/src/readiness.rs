@@ -20,13 +20,15 @@ pub enum Readiness {
     Lossless,
     /// The client cannot be asked, but it would not notice if another server were put under its connection.
     Switchable,
+    /// The client cannot be asked, and its session has state that no other server could be given.
+    Pinned,
 }
 
 impl Readiness {
     /// Whether a client that has been `idle` for so long can be asked to reconnect, at a cost that `urgency` allows.
     pub fn allows_goodbye(self, urgency: Urgency, idle: Duration) -> bool {
         match self {
-            Self::Unable | Self::Switchable => false,
+            Self::Unable | Self::Switchable | Self::Pinned => false,
             _ if urgency > Urgency::Lossless => true,
             Self::Lossless => true,
             Self::Resting => idle >= REST,

@@ -2,4 +2,5 @@
 
 pub(crate) mod drain;
 pub(crate) mod live;
+pub(crate) mod pause;
 pub(crate) mod store;

@@ -36,6 +36,7 @@ mod text;
 
 pub use control::drain::{Drain, DrainOrder, KeptOrder};
 pub use control::live::Live;
+pub use control::pause::{Pause, PauseOrder, PauseReport, Pauses};
 pub use control::store::Store;
 pub use discovery::directory::Directory;
 pub use discovery::listeners::ListenerMembership;
@@ -47,6 +48,7 @@ pub use records::movers::{Departures, MoverReport, Movers};
 pub use records::outage::Outage;
 pub use records::record::{Protocol, Record, RecordError, State};
 pub use records::registration::Registration;
+pub use records::replication::{Leadership, Replication};
 pub use records::sample::Peers;
 pub use records::shed::Shed;
 pub use records::snapshot::{Entry, Snapshot};

@@ -57,4 +57,10 @@ pub enum Error {
     /// A listener is to rebalance streams, and has no protocol in which to ask its clients to leave.
     #[error("a listener can rebalance streams only if it is given their protocol")]
     ConsentWithoutProtocol,
+    /// A listener for a database has a setting that it cannot honour, for this reason.
+    #[error("a listener for a database {0}")]
+    NotForDatabases(&'static str),
+    /// The file of passwords that this flag names cannot be used. Its path is left out, in case it is a password.
+    #[error("cannot use {0}: {1}")]
+    PasswordFile(&'static str, io::Error),
 }

@@ -6,9 +6,11 @@
 
 pub(crate) mod checker;
 mod command;
+mod database;
 mod error;
 mod exchange;
 mod http;
+mod lag;
 mod mismatch;
 mod mqtt;
 pub(crate) mod probe;
@@ -24,13 +26,14 @@ use zklb_registry::settings::{
     CHECK_FAILURES, CHECK_INTERVAL, CHECK_INTERVALS, CHECK_PASSES, CHECK_TIMEOUT,
 };
 
+pub use self::database::DatabaseCheck;
 pub use self::url::CheckUrl;
 
 /// A program's health check.
 ///
 /// If the server has a [`stream_protocol`](zklb_server::Builder::stream_protocol), the default check speaks it: it asks
 /// gRPC's health service, sends an MQTT CONNECT, or makes an HTTP request. Otherwise it is a check of
-/// [the port](Self::tcp).
+/// [the port](Self::tcp). A [database](Self::database) is logged in to, besides any other check.
 #[derive(Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Check {
@@ -40,6 +43,7 @@ pub struct Check {
     failures: NonZeroU32,
     passes: NonZeroU32,
     on_down: OnDown,
+    database: DatabaseCheck,
 }
 
 /// What one check does.
@@ -72,6 +76,7 @@ impl Default for Check {
             failures: (CHECK_FAILURES.default)(),
             passes: (CHECK_PASSES.default)(),
             on_down: OnDown::Keep,
+            database: DatabaseCheck::default(),
         }
     }
 }
@@ -104,6 +109,17 @@ impl Check {
     /// the program's address in `ZKLB_PROGRAM`, `ZKLB_PROGRAM_HOST` and `ZKLB_PROGRAM_PORT`.
     pub fn command(self, command: impl Into<String>) -> Self {
         Self { method: Method::Command(command.into()), ..self }
+    }
+
+    /// How it logs in, if the protocol is that of a database.
+    pub fn database(self, database: DatabaseCheck) -> Self {
+        Self { database, ..self }
+    }
+
+    /// Fails if a file that it needs cannot be read.
+    pub(crate) async fn validate(&self) -> Result<(), crate::Error> {
+        let read = self.database.password().await.map(drop);
+        read.map_err(|cause| crate::Error::PasswordFile("--check-password-file", cause))
     }
 
     /// What becomes of the open streams when the program goes down. By default they stay.

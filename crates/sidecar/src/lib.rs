@@ -25,6 +25,7 @@
 
 pub mod agent;
 mod agent_check;
+mod database_link;
 mod error;
 mod forwarder;
 mod health;
@@ -32,12 +33,13 @@ mod listener;
 mod observer;
 mod proxy_header;
 mod relay;
+mod secret_file;
 mod self_dial;
 
 pub use error::Error;
 pub use forwarder::{Forwarder, ForwarderBuilder};
-pub use health::{Check, CheckUrl, OnDown};
-pub use listener::{Listener, ListenerBuilder};
+pub use health::{Check, CheckUrl, DatabaseCheck, OnDown};
+pub use listener::{DatabaseRole, DatabaseSettings, Listener, ListenerBuilder};
 pub use observer::Observer;
 pub use relay::settings::Relaying;
 pub use {zklb_client as client, zklb_server as server};

@@ -2,6 +2,7 @@
 
 mod accept;
 mod connection;
+mod database;
 mod guard;
 pub(crate) mod handover;
 mod pending;
@@ -19,13 +20,15 @@ use zklb_client::relay::{Options, RelayConnector};
 use zklb_client::{Builder, Monitor};
 use zklb_log::{info, plural, warn};
 use zklb_net::sys::{self, DescriptorBudget, Traffic};
-use zklb_protocols::{StreamProtocol, has_lossless_moves};
+use zklb_protocols::{StreamProtocol, has_lossless_moves, is_database};
 use zklb_registry::settings::DRAIN_TIMEOUT;
 use zklb_server::extension::Stage;
 use zklb_server::{BindError, Networks};
 
 use crate::error::Error;
 use crate::listener::accept::AcceptLoop;
+use crate::listener::database::Databases;
+pub use crate::listener::database::{DatabaseRole, DatabaseSettings};
 use crate::listener::handover::Handover;
 use crate::listener::pending::Shared;
 use crate::listener::search::Search;
@@ -62,6 +65,7 @@ pub struct ListenerBuilder {
     allowed: Option<Networks>,
     protocol: Option<StreamProtocol>,
     rebalances_streams: bool,
+    database: DatabaseSettings,
 }
 
 impl ListenerBuilder {
@@ -72,6 +76,7 @@ impl ListenerBuilder {
 
     /// The protocol that its clients speak, in the clear. The listener then levels and drains observed programs, by
     /// asking clients to reconnect when an observer wants them gone. It also says goodbye to its clients when it stops.
+    /// For a database it follows the servers' roles, and moves the sessions without their clients' noticing.
     pub fn protocol(self, protocol: impl Into<Option<StreamProtocol>>) -> Self {
         Self { protocol: protocol.into(), ..self }
     }
@@ -80,6 +85,19 @@ impl ListenerBuilder {
     /// needs a [protocol](Self::protocol). An observer's own consent has the same effect.
     pub fn rebalance_streams(self, rebalances_streams: bool) -> Self {
         Self { rebalances_streams, ..self }
+    }
+
+    /// The settings that apply if its [protocol](Self::protocol) is that of a database.
+    pub fn database(self, database: DatabaseSettings) -> Self {
+        Self { database, ..self }
+    }
+
+    /// Fails if a file that it needs for `service` cannot be used.
+    pub(crate) async fn validate(&self, service: &str) -> Result<(), Error> {
+        self.database
+            .validate(service)
+            .await
+            .map_err(|cause| Error::PasswordFile("--passfile", cause))
     }
 
     /// How it relays.
@@ -114,10 +132,27 @@ impl ListenerBuilder {
         threads: Arc<RelayThreads>,
         stage: Stage,
     ) -> Result<Listener, Error> {
-        let Self { relaying, drain_timeout, proxy_protocol, allowed, protocol, rebalances_streams } =
-            self;
+        let Self {
+            relaying,
+            drain_timeout,
+            proxy_protocol,
+            allowed,
+            protocol,
+            rebalances_streams,
+            database,
+        } = self;
         match protocol {
             None if rebalances_streams => return Err(Error::ConsentWithoutProtocol),
+            Some(protocol) if is_database(protocol) && rebalances_streams => {
+                return Err(Error::NotForDatabases(
+                    "moves a session whole or not at all, and needs no consent",
+                ));
+            }
+            Some(protocol) if is_database(protocol) && proxy_protocol => {
+                return Err(Error::NotForDatabases(
+                    "cannot send a PROXY header, which its servers do not read",
+                ));
+            }
             Some(protocol) if !rebalances_streams && !has_lossless_moves(protocol) => info!(
                 "{protocol} clients are moved only in a drain, since a move can lose messages; \
                  --rebalance-streams also moves them for balance"
@@ -146,9 +181,17 @@ impl ListenerBuilder {
             preamble: proxy_protocol.then_some(proxy_header::encode_across),
             moves_streams: protocol.is_some(),
             allows_loss: rebalances_streams,
+            mixes_roles: database.role == DatabaseRole::Any,
         };
         let connector = RelayConnector::new(client, options);
         connector.servers().try_for_each(|server| rule_out_loop(local_addr, &server))?;
+        let databases =
+            protocol.filter(|it| is_database(*it)).map(|it| Arc::new(Databases::new(it, database)));
+        if databases.is_some() && connector.registry().is_none() {
+            return Err(Error::NotForDatabases(
+                "learns the roles from ZooKeeper, and so cannot use a fixed list",
+            ));
+        }
 
         let socket = Arc::new(socket);
         let jobs = OwnedJobs::new(threads);
@@ -157,6 +200,7 @@ impl ListenerBuilder {
             connector,
             relaying,
             protocol,
+            databases,
             allows_loss: rebalances_streams,
             has_seen_unfollowed: false.into(),
             proxy_protocol,
@@ -194,6 +238,7 @@ impl Listener {
             allowed: None,
             protocol: None,
             rebalances_streams: false,
+            database: DatabaseSettings::default(),
         }
     }
 
@@ -264,8 +309,15 @@ impl Listener {
                 jobs.review();
             }
         };
+        let follow_databases = async {
+            match &shared.databases {
+                Some(databases) => databases.follow(&shared.connector, local_addr, jobs).await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             () = life => {}
+            never = follow_databases => match never {},
             () = pass_on_news => {}
             never = search::run_all(searches, jobs) => match never {},
         }

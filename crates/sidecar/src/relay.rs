@@ -7,7 +7,7 @@
 //! resets the connection once it has forgotten a closed one. So keepalive goes on probing such a peer.
 //!
 //! A relay runs on an [event loop](event_loop), not as a tokio task. Its [`Guard`] ties it to the listener or
-//! forwarder that owns it, and may have a protocol's follower that the bytes must pass.
+//! forwarder that owns it, and may have a protocol's machine that the bytes must pass.
 
 pub(crate) mod end;
 pub(crate) mod event_loop;
@@ -16,6 +16,7 @@ mod guard;
 pub(crate) mod history;
 pub(crate) mod jobs;
 mod keepalive;
+pub(crate) mod lent;
 mod lingering;
 #[cfg_attr(target_os = "linux", path = "relay/os/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "relay/os/portable.rs")]
@@ -76,7 +77,7 @@ pub(crate) struct Relay<T: Guard> {
 }
 
 impl<T: Guard> Relay<T> {
-    /// Each end comes with bytes that go to the other peer ahead of all that is read from it. The follower does not see
+    /// Each end comes with bytes that go to the other peer ahead of all that is read from it. The machine does not see
     /// those.
     pub(crate) fn new(
         (client, from_client): (End, Bytes),
@@ -98,17 +99,43 @@ impl<T: Guard> Relay<T> {
         }
     }
 
-    /// Whether the follower wants another server put under the client now. Nothing is on its way to either peer then.
-    pub(crate) fn is_switch_due(&mut self, now: Instant) -> bool {
-        self.guard.with_follower(now, |follower| follower.is_some_and(|it| it.is_switch_due()))
-            && self.failure.is_none()
-            && self.flows.both().into_iter().all(Flow::awaits_source)
+    /// Whether nothing is on its way to either peer and the client may send more, so that its server could be replaced.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.failure.is_none()
+            && self.flows.client.awaits_source()
+            && !self.flows.server.has_output()
+            && self.ends.both().into_iter().all(End::is_flushed)
+    }
+
+    /// Keeps the client although its server has gone, if the machine can go on without that. Returns whether it has.
+    fn outlasts_server(&mut self, now: Instant) -> bool {
+        let outlasts = self.flows.client.awaits_source()
+            && !self.flows.server.has_output()
+            && self
+                .guard
+                .with_machine(now, |machine| machine.is_some_and(|it| it.outlasts_server()));
+        if outlasts {
+            self.detach_server(now);
+        }
+        outlasts
+    }
+
+    /// Stops using the connection to the server. The client is told nothing, and waits for
+    /// [another](Self::switch_server).
+    pub(crate) fn detach_server(&mut self, now: Instant) {
+        self.flows.server.has_ended = true;
+        self.ends.server.abandon_tls();
+        self.guard.note(StreamEvent::ServerEnded, now);
     }
 
     /// Puts `server` under the client's connection, and closes the old server's connection in order. `greeting` is
     /// what has been read from the new server already. The relay must not be [watched](Self::unwatch).
     pub(crate) fn switch_server(&mut self, server: End, greeting: Bytes) {
-        mem::replace(&mut self.ends.server, server).ends_in_order = true;
+        let mut old = mem::replace(&mut self.ends.server, server);
+        old.end_output();
+        old.ends_in_order = true;
+        self.history.first_to_close = None;
+        self.was_written_to_after_end = false;
         self.flows.server = Flow::new(greeting);
         self.keepalive.forget();
     }
@@ -138,7 +165,7 @@ impl<T: Guard> Relay<T> {
         Next::Done
     }
 
-    fn end_in_order(&mut self, ending: Ending) -> Next {
+    pub(crate) fn end_in_order(&mut self, ending: Ending) -> Next {
         self.ends.both_mut().into_iter().for_each(|end| end.ends_in_order = true);
         self.end(ending)
     }
@@ -147,8 +174,8 @@ impl<T: Guard> Relay<T> {
     fn pass(&mut self, from: Peer, cx: &mut Context<'_>) -> Result<Stop, Failure> {
         let (source, sink) = self.ends.source_and_sink(from);
         let flow = &mut self.flows[from];
-        let passed = self.guard.with_follower(cx.now, |follower| {
-            flow.pass(source, sink, follower.zip(Some(from)), cx)
+        let passed = self.guard.with_machine(cx.now, |machine| {
+            flow.pass(source, sink, machine.map(|it| (it as _, from)), cx)
         });
         let read = mem::take(&mut flow.read);
         let written = mem::take(&mut flow.written);
@@ -196,6 +223,7 @@ impl<T: Guard> Relay<T> {
                 match self.pass(from, cx)? {
                     Stop::Blocked => {}
                     Stop::TurnIsOver => has_more = true,
+                    Stop::Ended if from == Peer::Server && self.outlasts_server(cx.now) => {}
                     Stop::Ended => self.pass_end(from, cx.now),
                 }
             }
@@ -205,7 +233,7 @@ impl<T: Guard> Relay<T> {
             let first = self.history.first_to_close.unwrap_or(Peer::Client);
             return Ok(self.end_in_order(Ending::Closed(as_logged(first))));
         }
-        let (insertion_at, closes_at) = self.deadlines_of_follower(cx.now);
+        let (insertion_at, closes_at) = self.deadlines_of_machine(cx.now);
         if closes_at.is_some_and(|at| at <= cx.now) && !self.has_unsent() {
             return Ok(self.close_after_goodbye(cx));
         }
@@ -236,13 +264,13 @@ impl<T: Guard> Relay<T> {
         self.end_in_order(Ending::Moved)
     }
 
-    /// When the follower has an insertion for a flow that could take it, and when it wants the stream closed.
-    fn deadlines_of_follower(&mut self, now: Instant) -> (Option<Instant>, Option<Instant>) {
-        self.guard.with_follower(now, |follower| {
-            let Some(follower) = follower else { return (None, None) };
+    /// When the machine has output for a flow that could take it, and when it wants the stream closed.
+    fn deadlines_of_machine(&mut self, now: Instant) -> (Option<Instant>, Option<Instant>) {
+        self.guard.with_machine(now, |machine| {
+            let Some(machine) = machine else { return (None, None) };
             let waiting = Peer::BOTH.into_iter().filter(|&peer| self.flows[peer].awaits_source());
-            let due = waiting.filter_map(|source| follower.insertion_due_at(source));
-            (due.min(), follower.closes_at())
+            let due = waiting.filter_map(|source| machine.output_due_at(source));
+            (due.min(), machine.closes_at())
         })
     }
 
@@ -257,6 +285,9 @@ impl<T: Guard> Relay<T> {
             return self.end_in_order(Ending::Closed(as_logged(peer)));
         }
         let is_server_dead = peer == Peer::Server && self.guard.failed(cause);
+        if peer == Peer::Server && self.outlasts_server(now) {
+            return Next::Again;
+        }
         self.ending = Some(match is_server_dead {
             true => Ending::ServerDead,
             false => self.history.ending_of_failure(peer, cause),
@@ -294,7 +325,9 @@ impl<T: Guard> Job for Relay<T> {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
-        if let Some(ending) = self.guard.cause_to_reset() {
+        if let Some(ending) = self.guard.cause_to_reset()
+            && !(ending == Ending::ServerDead && self.outlasts_server(cx.now))
+        {
             return self.end(ending);
         }
         if self.ends.both().into_iter().any(End::is_revoked) {
@@ -315,7 +348,7 @@ impl<T: Guard> Job for Relay<T> {
     }
 
     fn describe(&self) -> Option<LiveConnection> {
-        Some(LiveConnection::new(&self.connection(), self.history.active_at))
+        Some(LiveConnection::new(&self.connection(), self.history.active_at, self.guard.pin()))
     }
 
     fn set_ending(&mut self, ending: Ending) {

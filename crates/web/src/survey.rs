@@ -10,7 +10,8 @@ use futures_util::future::try_join_all;
 use serde::Serialize;
 use zklb_election::Observer;
 use zklb_registry::{
-    Address, Error, Folder, KeptOrder, ListenerRecord, Listeners, Locality, Registry, Service,
+    Address, Error, Folder, KeptOrder, Leadership, ListenerRecord, Listeners, Locality, Registry,
+    Service,
 };
 
 pub use self::server::ServerStatus;
@@ -27,6 +28,9 @@ pub struct ServiceStatus {
     pub leader: Option<String>,
     /// The addresses of the other candidates, next in line first.
     pub standbys: Vec<String>,
+    /// The servers of a database that claim to be the primary, while none of them gets writes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub disputed: Vec<String>,
     /// The addresses under an order to drain that outlasts restarts, whether or not a server is listed there.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kept_drains: Vec<String>,
@@ -176,6 +180,11 @@ async fn read_service(
         Ok(snapshot) => {
             let locality = Locality::new(registry.service().ensemble());
             let entries = snapshot.entries().iter();
+            if let Leadership::Disputed(claimants) =
+                Leadership::among(entries.clone().map(|it| &it.record), None)
+            {
+                status.disputed = claimants.iter().map(|it| it.address.to_string()).collect();
+            }
             status.servers = entries.map(|entry| ServerStatus::of(entry, &locality)).collect();
         }
         Err(error @ (Error::Unreachable { .. } | Error::Rejected { .. })) => return Err(error),

@@ -33,13 +33,7 @@ impl ServerTlsConfig {
             cert: self.tls_cert.as_deref(),
             key: self.tls_key.as_deref(),
         };
-        let builder = match (files.identity()?, files.ca) {
-            (None, None) => return Ok(None),
-            (None, Some(_)) => return Err(files.needs("ca", "cert")),
-            (Some((cert, key)), None) => ServerTls::builder(cert, key),
-            (Some((cert, key)), Some(ca)) => ServerTls::builder(cert, key).client_ca(ca),
-        };
-        builder.load().map(Some).map_err(|error| files.unusable(&error))
+        files.load_for_server()
     }
 }
 
@@ -84,6 +78,16 @@ pub(super) struct TlsFiles<'a> {
 }
 
 impl TlsFiles<'_> {
+    pub(super) fn load_for_server(&self) -> Result<Option<ServerTls>, ConfigError> {
+        let builder = match (self.identity()?, self.ca) {
+            (None, None) => return Ok(None),
+            (None, Some(_)) => return Err(self.needs("ca", "cert")),
+            (Some((cert, key)), None) => ServerTls::builder(cert, key),
+            (Some((cert, key)), Some(ca)) => ServerTls::builder(cert, key).client_ca(ca),
+        };
+        builder.load().map(Some).map_err(|error| self.unusable(&error))
+    }
+
     pub(super) fn load_for_client(
         &self,
         server_name: Option<&str>,

@@ -92,6 +92,10 @@ pub(super) enum ProtocolName {
     #[value(alias = "ws", alias = "websockets")]
     Websocket,
     Mqtt,
+    #[value(alias = "postgresql", alias = "pg")]
+    Postgres,
+    #[value(alias = "valkey")]
+    Redis,
 }
 
 impl From<ProtocolName> for StreamProtocol {
@@ -101,6 +105,8 @@ impl From<ProtocolName> for StreamProtocol {
             ProtocolName::Http2 => Self::Http2,
             ProtocolName::Websocket => Self::WebSocket,
             ProtocolName::Mqtt => Self::Mqtt,
+            ProtocolName::Postgres => Self::Postgres,
+            ProtocolName::Redis => Self::Redis,
         }
     }
 }

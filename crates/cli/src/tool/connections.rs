@@ -135,7 +135,9 @@ fn explain(error: AgentError) -> anyhow::Error {
 fn table(connections: &[LiveConnection]) -> anyhow::Result<String> {
     let mut text = TabWriter::new(Vec::new());
     if !connections.is_empty() {
-        writeln!(text, "SERVICE\tCLIENT\tSERVER\tAGE\tIDLE\tIN\tOUT")?;
+        let pinned =
+            if connections.iter().any(|it| it.pinned.is_some()) { "\tPINNED BECAUSE" } else { "" };
+        writeln!(text, "SERVICE\tCLIENT\tSERVER\tAGE\tIDLE\tIN\tOUT{pinned}")?;
     }
     for it @ LiveConnection { client, .. } in connections {
         let [service, server] =
@@ -144,7 +146,12 @@ fn table(connections: &[LiveConnection]) -> anyhow::Result<String> {
         let [age, idle] = [it.duration_ms, it.idle_ms]
             .map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)));
         let [bytes_in, bytes_out] = [it.bytes_in, it.bytes_out].map(ByteSize);
-        writeln!(text, "{service}\t{client}\t{server}\t{age}\t{idle}\t{bytes_in}\t{bytes_out}")?;
+        let pinned = escape_controls(it.pinned.as_deref().unwrap_or_default().as_bytes(), &[]);
+        writeln!(
+            text,
+            "{service}\t{client}\t{server}\t{age}\t{idle}\t{bytes_in}\t{bytes_out}\t{pinned}"
+        )?;
     }
-    Ok(String::from_utf8(text.into_inner()?)?)
+    let text = String::from_utf8(text.into_inner()?)?;
+    Ok(text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect())
 }

@@ -3,7 +3,6 @@
 //! The [`plan`] says which servers there are, and in which order. Each then goes through its [`turn`]. No turn begins
 //! after one has failed, and the turns that are under way go on to their end.
 
-mod command;
 mod plan;
 mod turn;
 
@@ -18,7 +17,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio_util::sync::CancellationToken;
 use zklb_lock::{Guard, Locks};
-use zklb_log::plural;
+use zklb_log::{plural, warn};
 use zklb_registry::{Address, Registry};
 
 use self::plan::Plan;
@@ -28,6 +27,7 @@ use crate::config::values::{positive, time};
 use crate::config::zookeeper::ServiceConfig;
 use crate::process::signals;
 use crate::process::terminal::print_line;
+use crate::tool::command;
 use crate::tool::target::Target;
 use crate::tool::wrapper::held_by;
 
@@ -53,7 +53,8 @@ pub(crate) struct Flags {
     #[arg(long, env = "ZKLB_ROLLOUT_TIMEOUT", value_name = "TIME", default_value = "10m", value_parser = time)]
     timeout: Duration,
 
-    /// Go on even if that leaves no server up, and wait only 10s for clients that cannot leave it or a program that is down
+    /// Go on even if that leaves no server up, and wait only 10s for clients that cannot leave it or a program that is
+    /// down
     #[arg(long, env = "ZKLB_ROLLOUT_FORCE", value_parser = BoolishValueParser::new())]
     force: bool,
 
@@ -100,6 +101,7 @@ async fn lock_and_deploy(
         prepared = prepare => prepared?,
         () = &mut stop => bail!("interrupted before any server was touched"),
     };
+    plan.skipped.iter().for_each(|server| warn!("skipping {server}"));
     let interrupted = CancellationToken::new();
     let rollout = Rollout { flags, registry, locks, guard: &guard, interrupted: &interrupted };
     let mut deployment = pin!(deploy(&rollout, &plan, &guard));

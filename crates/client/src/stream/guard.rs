@@ -8,7 +8,7 @@ use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::access::Volume;
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::ResetWatch;
-use zklb_protocols::{Driver, Follower, Urgency};
+use zklb_protocols::{Driver, Follower, Readiness, Urgency};
 use zklb_registry::Address;
 
 use super::Connector;
@@ -97,12 +97,24 @@ impl StreamGuard {
         self.status.is_dead()
     }
 
-    /// Lets the stream be asked to leave through `follower`, which must see all of its bytes from now on. `is_leaving` is
-    /// set for a stream whose client has had a goodbye from another process.
+    /// Lets the stream be asked to leave through `follower`, which must see all of its bytes from now on. `is_leaving`
+    /// is set for a stream whose client has had a goodbye from another process.
     pub fn follow(&mut self, follower: Follower, is_leaving: bool) {
         let request = is_leaving.then_some(Urgency::Lossless);
         self.enrol(|| Signal::followed(follower.readiness(), request));
         self.driver = Some(follower).into();
+    }
+
+    /// For a stream whose owner moves it without a follower: reports what a move would cost now, and returns any
+    /// request for one.
+    pub fn exchange_readiness(&self, readiness: Readiness) -> Option<Urgency> {
+        let signal = match self.enrolment.get() {
+            Some(enrolment) => &enrolment.signal,
+            None if self.is_counted => &self.enrol(|| Signal::followed(readiness, None)).signal,
+            None => return None,
+        };
+        signal.activity.set_readiness(readiness);
+        signal.request()
     }
 
     /// Lends out the stream's follower, while there is anything for one to do. It has been told of any request to
@@ -145,7 +157,8 @@ impl StreamGuard {
     }
 
     fn enrol(&self, signal: impl FnOnce() -> Signal) -> &Enrolment {
-        self.moves.start(&self.placer);
+        let mixes_roles = false;
+        self.moves.start(&self.placer, mixes_roles);
         self.enrolment.get_or_init(|| self.moves.enrol(&self.claim.server, signal()))
     }
 

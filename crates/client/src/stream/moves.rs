@@ -70,10 +70,11 @@ impl Moves {
     }
 
     /// Joins the service's movers and begins to follow the observers' requests, unless it has already.
-    pub(super) fn start(self: &Arc<Self>, placer: &Arc<Placer>) {
+    pub(super) fn start(self: &Arc<Self>, placer: &Arc<Placer>, mixes_roles: bool) {
         self.start.call_once(|| {
             let discovery = placer.discovery();
-            let report = MoverReport { zone: discovery.zone.clone(), servers: Vec::new() };
+            let report =
+                MoverReport { zone: discovery.zone.clone(), mixes_roles, servers: Vec::new() };
             let (reports, published) = watch::channel(report);
             if let Some(registry) = discovery.source().registry() {
                 let membership = Movers::new(registry).join(published);
@@ -114,6 +115,11 @@ impl Moves {
     /// Asks every stream to leave, now and from now on.
     pub(super) fn stop(&self, urgency: Urgency) {
         self.table.lock().stopping = Some(urgency);
+        self.nudge.notify_one();
+    }
+
+    /// Takes in that the servers which could take a stream have changed.
+    pub(super) fn reconsider(&self) {
         self.nudge.notify_one();
     }
 
@@ -209,8 +215,8 @@ impl Moves {
         next_at
     }
 
-    /// What the `record` of a server asks of this process. Under a policy that `is_bound`, or with no alternative to the
-    /// server, a client that is sent away would only come back.
+    /// What the `record` of a server asks of this process. Under a policy that `is_bound`, or with no alternative to
+    /// the server, a client that is sent away would only come back.
     fn demand_of(&self, record: &Record, is_bound: bool, has_alternative: bool) -> Demand {
         match (record.state, record.shed) {
             (State::Up, Some(shed @ Shed { count: Some(count), .. }))

@@ -4,16 +4,19 @@
 //! thread, which spares each connection two hand-overs between threads, and it gets a [`StreamGuard`] in place of a
 //! [`Stream`](crate::Stream). This module follows the needs of the listener, and may change with any release.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::Instant;
-use zklb_balance::{HangUpDetector, Recollection};
+use zklb_balance::{HangUpDetector, Offer, Pick, Recollection};
 use zklb_net::sys::Transport;
 use zklb_protocols::Urgency;
-use zklb_registry::{Address, Registry};
+use zklb_registry::{Address, Entry, Registry};
+use zklb_wire::Origin;
 
 use super::Connector;
 pub use super::guard::StreamGuard;
@@ -23,6 +26,7 @@ pub use crate::discovery::filter::{MayDial, Preamble};
 use crate::error::ConnectError;
 use crate::monitor::Monitor;
 use crate::placement::claim::Claim;
+use crate::placement::dial::Placed;
 pub use crate::placement::direct::Proposal;
 
 /// What a relay adds to the settings of a client.
@@ -37,6 +41,8 @@ pub struct Options {
     pub moves_streams: bool,
     /// Whether a move for balance may lose something, though the observer has not said so.
     pub allows_loss: bool,
+    /// Whether its streams may go to a database's primary and to its replicas alike.
+    pub mixes_roles: bool,
 }
 
 /// A [`Connector`] for a relay.
@@ -46,12 +52,13 @@ pub struct RelayConnector(Connector);
 impl RelayConnector {
     /// Starts following ZooKeeper in the background. Needs a tokio runtime.
     pub fn new(mut settings: Builder, options: Options) -> Self {
-        let Options { listen, may_dial, preamble, moves_streams, allows_loss } = options;
+        let Options { listen, may_dial, preamble, moves_streams, allows_loss, mixes_roles } =
+            options;
         settings.ports.listen = Some(listen);
         let connector =
             Connector::start(settings, Mode::Streams { may_dial, preamble }, allows_loss);
         if moves_streams {
-            connector.moves.start(&connector.placer);
+            connector.moves.start(&connector.placer, mixes_roles);
         }
         Self(connector)
     }
@@ -75,6 +82,54 @@ impl RelayConnector {
     ) -> Result<(StreamGuard, Transport, Bytes), ConnectError> {
         let (claim, transport, greeting) = self.0.open(source, destination, key(source)).await?;
         Ok((self.0.guard(claim, None, &greeting), transport, greeting))
+    }
+
+    /// Like [`Self::connect_for`], but it dials each plain server once at most, and none of those that are `excluded`.
+    pub async fn try_connect(
+        &self,
+        origin: Origin,
+        excluded: &[Address],
+    ) -> Result<(StreamGuard, Transport), ConnectError> {
+        let exclude =
+            |pick: Pick<_>, server: &Address| pick.leaving(server.clone(), Offer::ANYWHERE);
+        let pick = excluded.iter().fold(Pick::new(key(origin.source)), exclude);
+        let Placed { link, claim, .. } = self.0.placer.place_once(origin, pick).await?;
+        Ok((self.0.guard(claim, None, &[]), link.into_parts().0))
+    }
+
+    /// Calls `choose` with the records of the servers that it could use, at first and whenever the list has changed.
+    /// New streams go only to the servers that `choose` returns. It also calls it at least once every `period`.
+    pub async fn keep_choosing(
+        &self,
+        period: Duration,
+        mut choose: impl FnMut(&[&Entry]) -> BTreeSet<Address>,
+        mut has_chosen: impl FnMut(),
+    ) -> std::convert::Infallible {
+        let discovery = self.0.placer.discovery();
+        let mut changes = discovery.source().list_changes();
+        let mut chosen = None;
+        self.informed().await;
+        loop {
+            let snapshot = discovery.source().snapshot();
+            let usable = snapshot.entries().iter().filter(|entry| discovery.may_use(entry));
+            let servers = choose(&Vec::from_iter(usable));
+            if chosen.as_ref() != Some(&servers) {
+                discovery.restrict_to(chosen.insert(servers).clone());
+                self.0.moves.reconsider();
+            }
+            has_chosen();
+            let _ = tokio::time::timeout(period, changes.next()).await;
+        }
+    }
+
+    /// How long a connection may wait for a server.
+    pub fn connect_timeout(&self) -> Duration {
+        self.0.placer.connect_timeout()
+    }
+
+    /// Its service in ZooKeeper, unless it has a fixed list.
+    pub fn registry(&self) -> Option<&Registry> {
+        self.0.placer.discovery().source().registry()
     }
 
     /// The first choice for a connection from `source`, if that takes no waiting for a count, a name or a

@@ -25,7 +25,8 @@ struct Connection {
 impl Connection {
     fn new(protocol: StreamProtocol, opening: &[u8]) -> Self {
         let began = Instant::now();
-        let mut connection = Self { follower: Follower::new(protocol, began), began, clock: 0 };
+        let mut connection =
+            Self { follower: Follower::new(protocol, began).unwrap(), began, clock: 0 };
         assert_eq!(connection.pass(Server, opening), opening);
         connection
     }

@@ -3,24 +3,16 @@
 //! Each such mover keeps one ephemeral znode in the service's folder `movers`. The kernel tells an observer how many
 //! connections its program has, but not which of them have been asked to leave. Only the movers know that.
 
-use std::convert::Infallible;
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::sleep;
-use zklb_log::warn;
-use zklb_net::sys;
-use zklb_zk::{Client, Data, Error as ZkError, NodePath, children, read_children, watch_children};
+use zklb_zk::{Client, watch_children};
 
 use crate::error::Error;
 use crate::logged_backoff::LoggedBackoff;
-use crate::records::node::Node;
+use crate::records::members::Members;
 use crate::registry::Registry;
 
 const MOVERS: &str = "movers";
-/// The pause after a write. Changes meanwhile merge into the next one.
-const WRITE_GAP: Duration = Duration::from_millis(50);
 
 /// What one mover says in its znode.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -28,6 +20,9 @@ const WRITE_GAP: Duration = Duration::from_millis(50);
 pub struct MoverReport {
     /// The zone whose servers the mover prefers.
     pub zone: Option<String>,
+    /// Whether it could move a connection from a database's primary to a replica, for balance.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mixes_roles: bool,
     /// The servers that it has lately asked connections to leave, or on which such connections are still open.
     pub servers: Vec<Departures>,
 }
@@ -50,73 +45,37 @@ pub struct Departures {
 
 /// The movers of one service.
 #[derive(Clone, Debug)]
-pub struct Movers {
-    registry: Registry,
-    folder: NodePath,
-}
+pub struct Movers(Members);
 
 impl Movers {
     /// The movers of `registry`'s service.
     pub fn new(registry: &Registry) -> Self {
-        Self { registry: registry.clone(), folder: registry.control_node(MOVERS) }
+        Self(Members::new(registry, MOVERS))
     }
 
     /// Makes this process a mover and keeps its latest report published, until the registry is closed.
     pub async fn join(self, reports: watch::Receiver<MoverReport>) {
-        let Self { registry, folder } = &self;
-        let name = sys::unique_id().to_string();
-        let node = Node::new(registry, folder.child(&name).unwrap_or_default());
-        let publish = async |client: Client| {
-            let mut reports = reports.clone();
-            loop {
-                let data = serde_json::to_vec(&*reports.borrow_and_update()).unwrap_or_default();
-                node.put(&client, &data).await?;
-                sleep(WRITE_GAP).await;
-                if reports.changed().await.is_err() {
-                    return std::future::pending::<Result<Infallible, _>>().await;
-                }
-            }
-        };
-        let mut backoff = LoggedBackoff::new(registry, format!("register under {folder}"));
-        loop {
-            tokio::select! {
-                () = registry.zookeeper().closing() => return,
-                error = registry.while_connected(publish) => backoff.wait_after(error).await,
-            }
-        }
+        self.0.join(reports).await;
     }
 
     /// Waits until the service has a mover. That costs ZooKeeper one watch, and no reads.
     pub async fn wait_for_any(&self) {
+        let Members { registry, folder } = &self.0;
         let wait = async |client: Client| loop {
-            let (names, watcher) = watch_children(&client, &self.folder).await?;
+            let (names, watcher) = watch_children(&client, folder).await?;
             if !names.is_empty() {
                 return Ok(());
             }
             watcher.changed().await;
         };
-        let mut backoff = LoggedBackoff::new(&self.registry, format!("read {}", self.folder));
-        while let Err(error) = self.registry.zookeeper().retry(wait).await {
+        let mut backoff = LoggedBackoff::new(registry, format!("read {folder}"));
+        while let Err(error) = registry.zookeeper().retry(wait).await {
             backoff.wait_after(error).await;
         }
     }
 
     /// Reads the report of every mover. One that cannot be read or understood reads as empty.
     pub async fn read(&self) -> Result<Vec<MoverReport>, Error> {
-        let read = async |client: Client| {
-            let names = children(&client, &self.folder).await?;
-            let results = read_children(&client, &self.folder, &names).await?;
-            let decode = |(_, result): (_, Result<Data, ZkError>)| match result {
-                Ok((data, _)) => Some(serde_json::from_slice(&data).unwrap_or_default()),
-                Err(ZkError::NoNode) => None,
-                Err(error) => {
-                    let cause = self.registry.zookeeper().explain(&error);
-                    warn!("cannot read what a listener reports under {}: {cause}", self.folder);
-                    Some(MoverReport::default())
-                }
-            };
-            Ok(results.into_iter().filter_map(decode).collect())
-        };
-        self.registry.ask(&self.folder, read).await
+        self.0.read().await
     }
 }

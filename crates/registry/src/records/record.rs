@@ -11,6 +11,7 @@ use zklb_net::{Address, ParseError, sys};
 use crate::records::foreign;
 use crate::records::loopback::Loopback;
 use crate::records::outage::Outage;
+use crate::records::replication::Replication;
 use crate::records::shed::Shed;
 use crate::settings::value::MAX_WEIGHT;
 use crate::text::loggable;
@@ -66,6 +67,8 @@ pub struct Record {
     pub finishing: u32,
     /// An observer's request that listeners move some or all of its connections.
     pub shed: Option<Shed>,
+    /// The role and the progress of a database. One that is down keeps the last that was seen.
+    pub replication: Option<Replication>,
     /// The program behind a forwarder, at the address that the forwarder dials.
     pub program: Option<Address>,
     /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
@@ -197,6 +200,9 @@ struct Ours {
     /// It is parsed apart, so that a request which this release does not understand costs no more than the request.
     #[serde(skip_serializing_if = "Value::is_null")]
     shed: Value,
+    /// It is parsed apart, as `shed` is.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    replication: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
     program: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -242,7 +248,26 @@ impl Record {
     /// Whether `other` says the same, but for how loaded the server is.
     pub(crate) fn differs_only_in_load(&self, other: &Self) -> bool {
         let Self { connections, leaving, finishing, ramp, revision, traffic, .. } = *other;
-        *other == Self { connections, leaving, finishing, ramp, revision, traffic, ..self.clone() }
+        let replication = other.replication.clone();
+        self.standing() == other.standing()
+            && *other
+                == Self {
+                    connections,
+                    leaving,
+                    finishing,
+                    ramp,
+                    revision,
+                    traffic,
+                    replication,
+                    ..self.clone()
+                }
+    }
+
+    /// The part of a database's `replication` that listeners must hear of at once.
+    pub(crate) fn standing(&self) -> Option<impl PartialEq> {
+        self.replication
+            .as_ref()
+            .map(|it| (it.position.role, &it.position.history, it.is_lagging, it.checked_after))
     }
 
     /// A server that is up, empty and of weight 1.
@@ -274,6 +299,7 @@ impl Record {
             leaving,
             finishing,
             shed,
+            replication,
             program,
             traffic,
             admin,
@@ -301,6 +327,7 @@ impl Record {
             leaving: leaving.map_or(0, NonZeroU32::get),
             finishing: finishing.map_or(0, NonZeroU32::get),
             shed: Option::deserialize(shed).unwrap_or_default(),
+            replication: Option::deserialize(replication).unwrap_or_default(),
             program: program.and_then(|program| program.parse().ok()),
             traffic,
             admin: admin
@@ -393,6 +420,7 @@ impl Record {
                 leaving: NonZeroU32::new(self.leaving),
                 finishing: NonZeroU32::new(self.finishing),
                 shed: json!(self.shed),
+                replication: json!(self.replication),
                 program: self.program.as_ref().map(Address::to_string),
                 traffic: self.traffic,
                 admin: self.admin.as_ref().map(Address::to_string),

@@ -121,6 +121,7 @@ fn must_announce(last: &Record, next: &Record) -> bool {
     let has_new_request = next.shed.is_some() && next.shed != last.shed;
     let terms = |record: &Record| record.down.as_ref().map(|down| (down.close, down.draining));
     terms(last) != terms(next)
+        || last.standing() != next.standing()
         || next.protocol == Protocol::Tcp && (has_new_state || has_new_request)
 }
 

@@ -1,8 +1,9 @@
 //! Checking that a server's settings fit together. A setting that would have no effect is an error.
 
+use zklb_protocols::is_database;
 use zklb_registry::Protocol;
 
-use super::Builder;
+use super::{Builder, Shedding};
 use crate::error::BindError;
 
 /// Settings that apply only to some kinds of server.
@@ -41,6 +42,17 @@ impl Builder {
             self.reject(SettingGroup::Hellos, "these clients say no hello")?;
         } else {
             self.reject(SettingGroup::NoHellos, "these clients learn of a drain in their hello")?;
+        }
+        if self.stream_protocol.is_some_and(is_database) {
+            if self.shedding != Shedding::ThroughListeners {
+                let reason =
+                    "only listeners move a database's sessions; observe it, or give no protocol";
+                return Err(BindError::Unused { setting: "stream_protocol", reason });
+            }
+            self.reject(
+                SettingGroup::LossyMoves,
+                "a database's sessions move whole or not at all",
+            )?;
         }
         if self.ha {
             let reason = "an active/standby server has no peer to move streams to";

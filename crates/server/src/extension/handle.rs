@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use zklb_balance::Member;
 use zklb_net::sys::TcpListener;
-use zklb_registry::Peers;
+use zklb_registry::{Peers, Registry, Replication};
 
 use super::{Health, Identity, Stage, StreamGuard, StreamStatus};
 use crate::admission::pending::PendingHandshakes;
@@ -92,6 +92,16 @@ impl ServerHandle {
     /// Reports the outcome of one of the owner's health checks. An outage that says so also closes the streams.
     pub fn set_health(&self, health: Health) {
         self.state.set_health(health);
+    }
+
+    /// Publishes what a check has found out about a database.
+    pub fn set_replication(&self, replication: Option<Replication>) {
+        self.state.counter.set_replication(replication);
+    }
+
+    /// The server's service in ZooKeeper, if it is registered there.
+    pub fn registry(&self) -> Option<&Registry> {
+        self.state.registry.as_ref()
     }
 
     /// The latest health that has been reported.

@@ -67,6 +67,7 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
         record.observed = is_observer;
         record.admitting = status.admits_until.is_some();
         record.checked = status.checked;
+        record.replication = status.replication.clone();
         record.state = match down {
             Some(_) => RecordState::Down,
             None if status.is_draining() => RecordState::Draining,

@@ -109,6 +109,8 @@ async fn level(
             }
         }
 
+        let is_primary = state.counter.status().replication.is_some_and(|it| it.is_primary());
+        let may_shed = may_shed && (reports.mixes_roles || !is_primary);
         let view = if may_shed { reviews.read(reports.is_zoned).await } else { None };
         let (plan, period) = reviews.decide(view, answers, directives.settings.rebalance_tolerance);
         round = plan.and_then(|plan| round_for(plan, period, state, directives));

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 use zklb_balance::{Count, Member};
-use zklb_registry::{Entry, Peers, Record, Registry, State as RecordState};
+use zklb_registry::{Entry, Peers, Record, Registry, Replication, State as RecordState};
 
 use crate::state::State;
+use crate::state::status::Status;
 
 /// Records that take longer than this to read are too old to act on.
 const READ_WITHIN: Duration = Duration::from_secs(2);
@@ -24,11 +25,13 @@ pub(crate) async fn read(
     if !registry.is_connected() {
         return None;
     }
-    let address = state.counter.status().address?;
+    let Status { address, replication, .. } = state.counter.status();
+    let address = address?;
     let is_peer = |record: &Record| {
         record.address != address
             && record.state == RecordState::Up
             && record.is_counted()
+            && Replication::can_share(replication.as_ref(), record.replication.as_ref())
             && record.protocol == state.config.protocol
             && record.tls == state.config.tls.is_some()
             && (!prefers_own_zone || record.zone == state.config.zone)

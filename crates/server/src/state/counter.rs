@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::Count;
-use zklb_registry::{Address, Shed};
+use zklb_registry::{Address, Replication, Shed};
 use zklb_wire::{Ask, Reason};
 
 use super::status::{HandoverCounts, Health, Status};
@@ -181,6 +181,12 @@ impl ConnectionCounter {
                 status.revise(|_| {});
             }
             (status.leaving, status.stragglers) != before
+        });
+    }
+
+    pub(crate) fn set_replication(&self, replication: Option<Replication>) {
+        self.0.send_if_modified(|status| {
+            mem::replace(&mut status.replication, replication) != status.replication
         });
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use zklb_balance::Count;
-use zklb_registry::{Address, Outage, Protocol, Record, Shed};
+use zklb_registry::{Address, Outage, Protocol, Record, Replication, Shed};
 use zklb_wire::{Ask, Reason};
 
 use super::warm_up::WarmUp;
@@ -47,6 +47,8 @@ pub(crate) struct Status {
     pub(crate) health: Health,
     /// The latest of the checks that drain orders have asked for, if it has passed.
     pub(crate) checked: Option<u64>,
+    /// The role and the progress of an observed database.
+    pub(crate) replication: Option<Replication>,
     pub(crate) warm_up: WarmUp,
 }
 
@@ -106,6 +108,7 @@ impl Status {
             standby,
             health: Health::Up,
             checked: None,
+            replication: None,
             warm_up: WarmUp::default(),
         }
     }

@@ -34,7 +34,8 @@ impl StreamGuard {
     /// `bound` says that the client would only come back, so that it is asked to leave only when it must.
     pub(super) fn new(admission: Admission, state: &Arc<State>, bound: bool) -> Self {
         let now = tokio::time::Instant::now().into();
-        let follower = state.config.stream_protocol.map(|protocol| Follower::new(protocol, now));
+        let follower =
+            state.config.stream_protocol.and_then(|protocol| Follower::new(protocol, now));
         Self::following(follower, admission, state, bound)
     }
 

@@ -117,7 +117,7 @@ impl Role {
     /// Waits until a listener has read its servers from ZooKeeper, or a server its live settings.
     pub(super) async fn informed(&self) {
         match &self.handle {
-            Handle::Listener(listener) => listener.connector.informed().await,
+            Handle::Listener(listener) => listener.informed().await,
             Handle::Forwarder(server, _) | Handle::Observer(server) => {
                 server.settings_loaded().await
             }

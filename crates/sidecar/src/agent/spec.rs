@@ -87,12 +87,15 @@ impl RoleSpec {
         RoleName { kind, service: self.service.clone(), listens_on, program }
     }
 
-    /// Fails if the role is a forwarder that would refuse to start on this machine. No port is opened.
+    /// Fails if the role would refuse to start on this machine. No port is opened.
     pub async fn validate(&self) -> Result<(), Error> {
-        if let Sidecar::Forwarder { forwarder, server, port } = &self.sidecar {
-            forwarder.prepare(server.clone(), *port).await?;
+        match &self.sidecar {
+            Sidecar::Forwarder { forwarder, server, port } => {
+                forwarder.prepare(server.clone(), *port).await.map(drop)
+            }
+            Sidecar::Listener { listener, .. } => listener.validate(&self.service).await,
+            Sidecar::Observer { check, .. } => check.validate().await,
         }
-        Ok(())
     }
 
     /// Whether the role is a server whose clients send no hello, so that it cannot refuse those of another service.

@@ -10,7 +10,7 @@ use zklb_balance::StreamEvent;
 use zklb_log::access::{Arrival, Ending, Volume};
 use zklb_net::sys::{TcpStream, Transport};
 use zklb_net::{KeepaliveTrigger, SharedKeepaliveTrigger};
-use zklb_protocols::{Follower, Peer};
+use zklb_protocols::{Machine, Peer};
 use zklb_registry::Address;
 use zklb_server::extension::{AdmittedStream, ServerHandle, StreamGuard, StreamStatus};
 use zklb_wire::Origin;
@@ -144,12 +144,12 @@ impl Guard for ForwarderGuard {
         }
     }
 
-    fn with_follower<T>(
+    fn with_machine<T>(
         &mut self,
         now: Instant,
-        work: impl FnOnce(Option<&mut Follower>) -> T,
+        work: impl FnOnce(Option<&mut dyn Machine>) -> T,
     ) -> T {
-        self.stream.with_follower(now, work)
+        self.stream.with_follower(now, |follower| work(follower.map(|it| it as _)))
     }
 
     fn can_be_saved(&self) -> bool {

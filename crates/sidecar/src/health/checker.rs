@@ -5,15 +5,17 @@ use std::future::pending;
 use std::mem;
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 use zklb_log::{always, warn};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::unix_time;
-use zklb_registry::{Address, Outage};
+use zklb_registry::{Address, Outage, Replication};
 use zklb_server::extension::{Health, ServerHandle, Stage};
 
+use super::database::Surroundings;
 use super::error::ProbeError;
 use super::probe::Prober;
 use super::tracker::HealthTracker;
@@ -29,6 +31,9 @@ pub(crate) struct HealthHistory {
     flaps: Option<u32>,
     /// Whether it has ever answered a check that it may ignore.
     has_answered: bool,
+    /// What a database's latest check that passed has found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    replication: Option<Replication>,
 }
 
 /// A program's check, with a history that its clones share.
@@ -62,9 +67,15 @@ impl Checker {
         let program = &prober.program;
         let mut series = Series::resume(&self.check, self.history.lock().clone());
         let mut has_warned = false;
+        let mut surroundings = prober.database().and(server.registry()).map(Surroundings::new);
+        series.replication.take_if(|_| surroundings.is_none());
+        server.set_replication(series.replication.clone());
         server.set_health(series.health());
         loop {
             let requested = server.requested_check();
+            if let Some(surroundings) = &mut surroundings {
+                surroundings.before_check(series.current_replication()).await;
+            }
             match prober.probe(&self.check).await {
                 Err(error) if error.is_inconclusive() => {
                     if !mem::replace(&mut has_warned, true) {
@@ -75,8 +86,21 @@ impl Checker {
                 }
                 outcome => {
                     has_warned = false;
+                    let outcome = outcome.map(|report| {
+                        if let Some((report, surroundings)) = report.zip(surroundings.as_mut()) {
+                            let found = surroundings.replication(
+                                report,
+                                &self.check.database,
+                                series.current_replication(),
+                            );
+                            log_role(program, series.replication.as_ref(), &found);
+                            server.set_replication(Some(series.replication.insert(found).clone()));
+                        }
+                    });
                     let outcome = series.judge(outcome, prober.may_be_ignored(&self.check));
-                    if series.record(&outcome, server.status().is_draining) {
+                    let is_planned = server.status().is_draining
+                        || surroundings.as_ref().is_some_and(Surroundings::is_hurried);
+                    if series.record(&outcome, is_planned) {
                         log_verdict(program, &outcome, &series);
                     }
                     *self.history.lock() = series.history();
@@ -90,7 +114,10 @@ impl Checker {
                     });
                 }
             }
-            let _ = timeout(self.check.interval, server.check_requested(requested)).await;
+            tokio::select! {
+                _ = timeout(self.check.interval, server.check_requested(requested)) => {}
+                Some(()) = OptionFuture::from(surroundings.as_mut().map(Surroundings::hurry)) => {}
+            }
         }
     }
 }
@@ -107,6 +134,19 @@ fn log_verdict(program: &Address, outcome: &Result<(), ProbeError>, series: &Ser
     }
 }
 
+fn log_role(program: &Address, before: Option<&Replication>, now: &Replication) {
+    let role = now.position.role;
+    match now.is_lagging {
+        _ if before
+            .is_some_and(|it| (it.position.role, it.is_lagging) == (role, now.is_lagging)) => {}
+        true => always!(
+            WARN,
+            "{program} is a replica that lags, and gets no reads until it has caught up"
+        ),
+        false => always!(INFO, "{program} is a {role}"),
+    }
+}
+
 /// The checks of one program so far.
 struct Series {
     tracker: HealthTracker,
@@ -114,17 +154,23 @@ struct Series {
     /// The failures since the program was last up and passing. They may be too few to have brought it down.
     failures: Option<Outage>,
     has_answered: bool,
+    replication: Option<Replication>,
 }
 
 impl Series {
     fn resume(check: &Check, history: HealthHistory) -> Self {
-        let HealthHistory { outage, flaps, has_answered } = history;
+        let HealthHistory { outage, flaps, has_answered, replication } = history;
         let mut tracker = HealthTracker::new(check.failures, check.passes);
         tracker.flaps = flaps;
         if outage.is_some() {
             tracker.resume_outage(Instant::now().into());
         }
-        Self { tracker, on_down: check.on_down, failures: outage, has_answered }
+        Self { tracker, on_down: check.on_down, failures: outage, has_answered, replication }
+    }
+
+    /// What is known of a database, unless it has been down since. It may then have come back in any state.
+    fn current_replication(&self) -> Option<&Replication> {
+        self.replication.as_ref().filter(|_| self.outage().is_none())
     }
 
     /// Passes a check that a program `may_ignore` and has not answered, unless it has answered one before.
@@ -142,9 +188,9 @@ impl Series {
         }
     }
 
-    /// Returns whether the `outcome` has changed the verdict.
-    fn record(&mut self, outcome: &Result<(), ProbeError>, is_draining: bool) -> bool {
-        if is_draining {
+    /// Returns whether the `outcome` has changed the verdict. An outage that `is_planned` does not count as flapping.
+    fn record(&mut self, outcome: &Result<(), ProbeError>, is_planned: bool) -> bool {
+        if is_planned {
             self.tracker.forgive();
         }
         let has_changed = self.tracker.record(outcome.is_ok(), Instant::now().into());
@@ -184,6 +230,7 @@ impl Series {
             outage: self.outage(),
             flaps: self.tracker.flaps,
             has_answered: self.has_answered,
+            replication: self.replication.clone(),
         }
     }
 }

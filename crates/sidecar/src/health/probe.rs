@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -11,7 +12,8 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
 use zklb_net::sys::half_open;
 use zklb_net::{connect_with, is_local};
-use zklb_protocols::StreamProtocol;
+use zklb_protocols::database::Report;
+use zklb_protocols::{StreamProtocol, is_database};
 use zklb_registry::Address;
 
 use super::error::ProbeError;
@@ -36,6 +38,8 @@ pub(crate) struct Traces {
     pub(crate) port: Mutex<Option<u16>>,
     /// Held while a check's command runs, whose connections cannot be told from those of clients.
     pub(crate) command: tokio::sync::Mutex<()>,
+    /// How many connections a database has from its replicas and its failover manager.
+    pub(crate) own_connections: AtomicU32,
 }
 
 impl Prober {
@@ -61,8 +65,29 @@ impl Prober {
         &self.traces
     }
 
-    pub(super) async fn probe(&self, check: &Check) -> Result<(), ProbeError> {
+    /// The protocol of the program, if that is a database.
+    pub(super) fn database(&self) -> Option<StreamProtocol> {
+        self.protocol.filter(|it| is_database(*it))
+    }
+
+    /// Makes one check. A database is logged in to whatever the method, since only that tells its role.
+    pub(super) async fn probe(&self, check: &Check) -> Result<Option<Report>, ProbeError> {
         let attempt = Attempt { prober: self, check, deadline: Instant::now() + check.timeout };
+        let Some(protocol) = self.database() else {
+            return self.apply_method(attempt).await.map(|()| None);
+        };
+        let report = attempt
+            .in_time(check.database.log_in(attempt.open().await?, &self.program, protocol))
+            .await?;
+        self.traces.own_connections.store(report.own_connections, Ordering::Relaxed);
+        if !matches!(check.method, Method::ByProtocol | Method::Tcp) {
+            self.apply_method(attempt).await?;
+        }
+        Ok(Some(report))
+    }
+
+    async fn apply_method(&self, attempt: Attempt<'_>) -> Result<(), ProbeError> {
+        let check = attempt.check;
         match (&check.method, self.protocol) {
             (Method::Exchange { send, expect }, _) if !send.is_empty() || !expect.is_empty() => {
                 let outcome =

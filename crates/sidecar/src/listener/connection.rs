@@ -1,11 +1,13 @@
 //! A listener's connection, from its accept on.
 //!
 //! As a rule the first choice takes it, and so the event loop dials that itself. Anything more, be it a handshake,
-//! a name to look up or a second try, is left to a search on the runtime. So is a switch to another server.
+//! a name to look up or a second try, is left to a search on the runtime. So is a switch to another server,
+//! and every conversation with a database.
 
 use std::io;
 use std::mem;
 use std::net::SocketAddr;
+use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use mio::event::Event;
@@ -14,9 +16,10 @@ use rustix::io::Errno;
 use zklb_client::relay::Proposal;
 use zklb_log::access::Ending;
 use zklb_protocols::Peer;
+use zklb_protocols::database::Step;
 
 use crate::listener::guard::ListenerGuard;
-use crate::listener::pending::PendingConnection;
+use crate::listener::pending::{PendingConnection, origin_of};
 use crate::listener::search::Search;
 use crate::proxy_header;
 use crate::relay::Relay;
@@ -46,13 +49,13 @@ impl Job for Connection {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
-        if let Self::Open(relay) = self {
-            // Bytes that have arrived are passed first, and may rule a switch out.
-            let next = relay.advance(cx);
-            if !matches!(next, Next::Wait(_)) || !relay.is_switch_due(cx.now) {
-                return next;
-            }
-        }
+        let errand = match self {
+            Self::Open(relay) => match advance_open(relay, cx) {
+                ControlFlow::Continue(next) => return next,
+                ControlFlow::Break(errand) => Some(errand),
+            },
+            _ => None,
+        };
         match mem::take(self) {
             Self::New(pending) => self.begin(pending, cx),
             Self::Dialing(pending, mut server, proposal) => match server.check() {
@@ -80,7 +83,11 @@ impl Job for Connection {
             },
             Self::Open(mut relay) => {
                 relay.unwatch(cx.registry);
-                let _ = relay.guard.shared.clone().searches.send(Search::Switch(relay.into()));
+                let shared = relay.guard.shared.clone();
+                let _ = shared.searches.send(match errand {
+                    Some(Errand::Step(step)) => Search::Step(step, relay.into()),
+                    _ => Search::Switch(relay.into()),
+                });
                 Next::Done
             }
             Self::Gone => Next::Done,
@@ -104,7 +111,10 @@ impl Job for Connection {
 
 impl Connection {
     fn begin(&mut self, mut pending: PendingConnection, cx: &Context<'_>) -> Next {
-        let Some(proposal) = pending.shared().connector.propose(pending.client()) else {
+        let shared = pending.shared();
+        let proposal =
+            shared.databases.is_none().then(|| shared.connector.propose(pending.client()));
+        let Some(proposal) = proposal.flatten() else {
             return search(pending, cx);
         };
         match pending.end.watch(Peer::Client, cx).and_then(|()| dial(proposal.address, cx)) {
@@ -121,6 +131,52 @@ impl Connection {
         *self = Self::Dialing(pending, server, proposal);
         Next::Wait(Some(deadline))
     }
+}
+
+/// What an open connection must leave the event loop for.
+enum Errand {
+    Switch,
+    Step(Step),
+}
+
+/// Passes the bytes that have arrived. Those come first, since they may rule an errand out.
+fn advance_open(
+    relay: &mut Relay<ListenerGuard>,
+    cx: &mut Context<'_>,
+) -> ControlFlow<Errand, Next> {
+    if let ListenerGuard { database: Some(session), stream, shared, .. } = &mut relay.guard {
+        session.update_orders(stream, &shared.connector, cx.now);
+    }
+    let next = relay.advance(cx);
+    let Next::Wait(alarm) = next else { return ControlFlow::Continue(next) };
+    let is_quiet = relay.is_quiet();
+    let ListenerGuard { database: Some(session), stream, shared, .. } = &mut relay.guard else {
+        let is_due =
+            relay.guard.is_switch_due(cx.now) && is_quiet && relay.history.first_to_close.is_none();
+        return if is_due {
+            ControlFlow::Break(Errand::Switch)
+        } else {
+            ControlFlow::Continue(next)
+        };
+    };
+    match session.next_step(stream, is_quiet, cx.now) {
+        None => {}
+        Some(Step::FindTarget) => {
+            if let Some((login, reply)) = session.await_target() {
+                let origin = origin_of(&relay.ends.client, relay.history.arrival.client);
+                let source = stream.server().0.clone();
+                let _ = shared.searches.send(Search::Target {
+                    shared: shared.clone(),
+                    login,
+                    origin,
+                    source,
+                    reply,
+                });
+            }
+        }
+        Some(step) => return ControlFlow::Break(Errand::Step(step)),
+    }
+    ControlFlow::Continue(Next::Wait(alarm.into_iter().chain(session.alarm(cx.now)).min()))
 }
 
 /// Leaves a connection to a search on the runtime.

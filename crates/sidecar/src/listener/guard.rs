@@ -10,8 +10,9 @@ use zklb_client::relay::StreamGuard;
 use zklb_log::access::{Ending, Volume};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::{Reservation, ResetWatch};
-use zklb_protocols::{Follower, Peer};
+use zklb_protocols::{Follower, Machine, Peer};
 
+use crate::listener::database::session::Session;
 use crate::listener::pending::Shared;
 use crate::relay::Guard;
 use crate::relay::saved::SavedStream;
@@ -19,15 +20,25 @@ use crate::relay::saved::SavedStream;
 pub(crate) struct ListenerGuard {
     pub(crate) stream: StreamGuard,
     pub(crate) shared: Arc<Shared>,
-    pub(crate) _reservation: Reservation,
+    pub(crate) database: Option<Box<Session>>,
+    _reservation: Reservation,
 }
 
 impl ListenerGuard {
+    pub(crate) fn new(stream: StreamGuard, shared: Arc<Shared>, reservation: Reservation) -> Self {
+        Self { stream, shared, database: None, _reservation: reservation }
+    }
+
+    /// Whether the follower wants another server put under the client now.
+    pub(crate) fn is_switch_due(&mut self, now: Instant) -> bool {
+        self.stream.with_follower(now, |follower| follower.is_some_and(|it| it.is_switch_due()))
+    }
+
     /// Shows the follower the bytes that came with a forwarder's welcome. They are sent on as they are, so it is told
     /// of no request to leave meanwhile.
     pub(crate) fn follow_greeting(&mut self, greeting: &[u8]) {
         let now = Instant::now();
-        self.with_follower(now, |follower| {
+        self.stream.with_follower(now, |follower| {
             follower.map(|it| {
                 it.set_request(None, now);
                 it.pass(Peer::Server, greeting, now, |bytes, _| bytes.len())
@@ -78,16 +89,24 @@ impl Guard for ListenerGuard {
         self.stream.failed(cause)
     }
 
-    fn with_follower<T>(
+    fn with_machine<T>(
         &mut self,
         now: Instant,
-        work: impl FnOnce(Option<&mut Follower>) -> T,
+        work: impl FnOnce(Option<&mut dyn Machine>) -> T,
     ) -> T {
-        self.stream.with_follower(now, work)
+        match &mut self.database {
+            Some(session) => work(Some(&mut session.database)),
+            None => self.stream.with_follower(now, |follower| work(follower.map(|it| it as _))),
+        }
+    }
+
+    fn pin(&self) -> Option<String> {
+        self.database.as_ref()?.database.pin().map(|pin| pin.to_string())
     }
 
     fn can_be_saved(&self) -> bool {
         self.stream.can_be_saved()
+            && self.database.as_ref().is_none_or(|it| it.database.can_be_saved())
     }
 
     fn save(&self) -> SavedStream {
@@ -98,6 +117,7 @@ impl Guard for ListenerGuard {
             proves_server: self.stream.proves_server(),
             asked: self.is_leaving(),
             follower: self.stream.follower().and_then(Follower::save).map(Box::new),
+            database: self.database.as_ref().map(|it| it.database.save().into()),
             ..SavedStream::default()
         }
     }

@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::future::pending;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
-use std::sync::Weak;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
@@ -14,10 +14,13 @@ use zklb_balance::StreamEvent;
 use zklb_client::relay::RelayConnector;
 use zklb_log::{plural, warn};
 use zklb_net::sys::DescriptorBudget;
-use zklb_protocols::{Follower, Urgency, has_lossless_moves};
+use zklb_protocols::database::{Database, Pin};
+use zklb_protocols::{Follower, Urgency, has_lossless_moves, is_database};
 use zklb_server::extension::Stage;
 
 use crate::listener::connection::Connection;
+use crate::listener::database::Databases;
+use crate::listener::database::session::Session;
 use crate::listener::guard::ListenerGuard;
 use crate::listener::pending::Shared;
 use crate::relay::Relay;
@@ -44,6 +47,18 @@ impl Handover {
         self.descriptors.connections() as u32
     }
 
+    /// Waits until it knows the servers and the live settings, and for a database the roles and any pause.
+    pub(crate) async fn informed(&self) {
+        self.connector.informed().await;
+        if let Some(databases) = self.databases() {
+            databases.informed().await;
+        }
+    }
+
+    fn databases(&self) -> Option<Arc<Databases>> {
+        self.shared.upgrade()?.databases.clone()
+    }
+
     /// Gives up all but the streams that the successor could not take, and asks those to reconnect to it where their
     /// protocol allows.
     pub(super) async fn retire(&self) -> Infallible {
@@ -51,7 +66,7 @@ impl Handover {
         let _ = self.stage.subscribe().wait_for(|stage| *stage == Stage::Replaced).await;
         match self.shared.upgrade().and_then(|it| Some((it.protocol?, it.allows_loss))) {
             Some((_, true)) => self.connector.ask_all_to_leave(Urgency::Prompt),
-            Some((protocol, _)) if has_lossless_moves(protocol) => {
+            Some((protocol, _)) if has_lossless_moves(protocol) && !is_database(protocol) => {
                 self.connector.ask_all_to_leave(Urgency::Lossless)
             }
             _ => {}
@@ -61,6 +76,10 @@ impl Handover {
 
     /// Asks the clients to leave, and waits for the streams to end within `limit`.
     pub(super) async fn drain(&self, limit: Duration) {
+        if let Some(databases) = self.databases() {
+            databases.stop();
+            self.jobs.review();
+        }
         let last_goodbyes_after = Urgency::immediate_after(limit);
         let stages = [
             (Urgency::Prompt, last_goodbyes_after),
@@ -86,6 +105,7 @@ impl Handover {
             self.connector.adopt(saved.server.parse().ok()?, saved.plain, saved.proves_server);
         if shared.protocol.is_some()
             && saved.follower.is_none()
+            && saved.database.is_none()
             && !shared.has_seen_unfollowed.swap(true, Ordering::Relaxed)
         {
             warn!(
@@ -95,8 +115,10 @@ impl Handover {
             );
         }
         // A listener that has lost its protocol still finishes the moves that have begun.
-        if let Some(follower) =
-            saved.follower.take().filter(|_| shared.protocol.is_some() || saved.asked)
+        if let Some(follower) = saved
+            .follower
+            .take()
+            .filter(|_| shared.protocol.is_some() && shared.databases.is_none() || saved.asked)
         {
             stream.follow(Follower::restore(*follower, Instant::now()), saved.asked);
         }
@@ -107,7 +129,15 @@ impl Handover {
             stream.note(StreamEvent::ServerEnded, Instant::now());
         }
         let relaying = shared.relaying;
-        let guard = ListenerGuard { stream, shared, _reservation: self.descriptors.reserve() };
+        let session = shared.databases.as_ref().map(|databases| {
+            let database = match saved.database.take() {
+                Some(saved) => Database::resume(*saved, Instant::now()),
+                None => Database::opaque(Pin::Unfollowed, Instant::now()),
+            };
+            Session::adopt(database, databases, stream.server().0).into()
+        });
+        let mut guard = ListenerGuard::new(stream, shared, self.descriptors.reserve());
+        guard.database = session;
         Some(Box::new(Connection::Open(Relay::restore(sockets, saved, relaying, guard))))
     }
 }

@@ -16,6 +16,7 @@ use zklb_protocols::{Follower, StreamProtocol};
 use zklb_server::Networks;
 use zklb_wire::{Origin, Reason};
 
+use crate::listener::database::Databases;
 use crate::listener::guard::ListenerGuard;
 use crate::listener::search::Search;
 use crate::relay::Relay;
@@ -28,6 +29,8 @@ pub(crate) struct Shared {
     pub(crate) connector: RelayConnector,
     pub(crate) relaying: Relaying,
     pub(crate) protocol: Option<StreamProtocol>,
+    /// Set if the protocol is a database's.
+    pub(crate) databases: Option<Arc<Databases>>,
     /// Whether the user has consented to moves that can lose something.
     pub(crate) allows_loss: bool,
     /// Set once an adopted stream that has no follower has been warned of.
@@ -105,10 +108,10 @@ impl PendingConnection {
         attempt.ending = None;
         let history = History::new(attempt.arrival);
         let shared = attempt.shared.clone();
-        if let Some(protocol) = shared.protocol {
-            stream.follow(Follower::new(protocol, Instant::now()), false);
+        if let Some(follower) = shared.protocol.and_then(|it| Follower::new(it, Instant::now())) {
+            stream.follow(follower, false);
         }
-        let mut guard = ListenerGuard { stream, shared, _reservation: reservation };
+        let mut guard = ListenerGuard::new(stream, shared, reservation);
         guard.follow_greeting(&server.1);
         Relay::new((end, preamble), server, history, attempt.shared.relaying, guard)
     }
@@ -124,10 +127,10 @@ impl PendingConnection {
         None
     }
 
-    /// Closes it in order, since no server has taken it.
-    pub(crate) fn give_up(mut self) {
+    /// Closes it in order, since no server is to have it.
+    pub(crate) fn close(mut self, ending: Ending) {
         self.end.ends_in_order = true;
-        self.attempt.ending = Some(Ending::NoServer);
+        self.attempt.ending = Some(ending);
     }
 }
 

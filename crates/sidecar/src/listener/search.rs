@@ -1,6 +1,7 @@
 //! Finding a server for a connection on the tokio runtime, where a search can wait, shake hands and try again.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::mpsc;
@@ -8,10 +9,15 @@ use tokio::task::JoinSet;
 use tracing::Instrument;
 use zklb_client::ConnectError;
 use zklb_client::relay::StreamGuard;
+use zklb_log::access::Ending;
 use zklb_log::warn;
+use zklb_protocols::database::{Login, Step};
+use zklb_registry::Address;
 use zklb_wire::Origin;
 
 use crate::listener::connection::Connection;
+use crate::listener::database::session::TargetReply;
+use crate::listener::database::{login, steps};
 use crate::listener::guard::ListenerGuard;
 use crate::listener::pending::{PendingConnection, Shared, origin_of};
 use crate::relay::Relay;
@@ -24,6 +30,16 @@ pub(crate) enum Search {
     First(PendingConnection),
     /// Another server is to be put under the open connection. It keeps the old one until the new one has taken it.
     Switch(Box<Relay<ListenerGuard>>),
+    /// A database's session is to be opened on another server than `source`, while its connection goes on.
+    Target {
+        shared: Arc<Shared>,
+        login: Login,
+        origin: Origin,
+        source: Address,
+        reply: TargetReply,
+    },
+    /// A database's connection needs a conversation with a server.
+    Step(Step, Box<Relay<ListenerGuard>>),
 }
 
 /// A connection to a server, with the bytes that have been read from it.
@@ -50,7 +66,7 @@ pub(super) async fn run_all(
     let mut searches = JoinSet::new();
     loop {
         tokio::select! {
-            Some(search) = waiting.recv() => drop(searches.spawn(search.run().in_current_span())),
+            Some(search) = waiting.recv() => drop(searches.spawn(search.run(jobs.clone()).in_current_span())),
             // A search fails to join only if a custom policy has panicked.
             Some(joined) = searches.join_next() => if let Ok(Some(relay)) = joined {
                 jobs.start(Connection::Open(relay));
@@ -60,15 +76,34 @@ pub(super) async fn run_all(
 }
 
 impl Search {
-    async fn run(self) -> Option<Relay<ListenerGuard>> {
+    async fn run(self, jobs: Jobs) -> Option<Relay<ListenerGuard>> {
         match self {
+            Self::First(pending) if let Some(databases) = pending.shared().databases.clone() => {
+                Box::pin(login::run(pending, &databases)).await
+            }
+            Self::Step(step, relay) => Box::pin(steps::take(step, relay)).await,
+            Self::Target { shared, login, origin, source, mut reply } => {
+                let prepare = shared.databases.as_ref()?.prepare(
+                    &shared.connector,
+                    &login,
+                    origin,
+                    vec![source],
+                );
+                let prepared = tokio::select! {
+                    prepared = Box::pin(prepare) => prepared,
+                    () = reply.closed() => return None,
+                };
+                let _ = reply.send(prepared);
+                jobs.review();
+                None
+            }
             Self::First(pending) => match find(pending.shared(), pending.origin()).await {
                 Ok(Found { stream, server, greeting }) => {
                     Some(pending.join(Bytes::new(), (server, greeting), stream))
                 }
                 Err(error) => {
                     warn!("closed the connection from {}: {error}", pending.client());
-                    pending.give_up();
+                    pending.close(Ending::NoServer);
                     None
                 }
             },

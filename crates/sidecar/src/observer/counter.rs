@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
@@ -116,12 +117,14 @@ impl Counter {
         let cost = used().saturating_sub(used_before);
 
         let mut sample = Sample::new();
-        let count = SocketCount::of(
+        let mut count = SocketCount::of(
             &sockets,
             self.program.ip().to_canonical(),
             &[probe, probe_port()],
             |socket: &Socket| sample.extend(socket.volume),
         );
+        let own_connections = self.prober.traces().own_connections.load(Ordering::Relaxed);
+        count.connections = count.connections.saturating_sub(own_connections);
         let was_held_up = Duration::from_micros(ended.saturating_sub(began)) > cost + MAX_DELAY;
         Ok(Reading { count, revision: began.midpoint(ended), sample, cost, was_held_up })
     }

@@ -11,14 +11,16 @@ use mio::{Interest, Registry};
 use rustix::net::{RecvFlags, recv, send};
 use socket2::SockRef;
 use zklb_net::sys::{ResetWatch, Transport};
+use zklb_net::tls::RevocationFlag;
+use zklb_net::tls::rustls::Connection;
 use zklb_protocols::Peer;
 
 use crate::relay::event_loop::Context;
 use crate::relay::os::{INTEREST, SEND_FLAGS, has_unsent};
 use crate::relay::tls::Tls;
 
-/// Closing an end resets its peer, unless its stream has ended in order, so that no cut stream passes for a complete one.
-/// The socket is set for that before any byte passes, since a process that is killed runs no code.
+/// Closing an end resets its peer, unless its stream has ended in order, so that no cut stream passes for a complete
+/// one. The socket is set for that before any byte passes, since a process that is killed runs no code.
 pub(crate) struct End {
     pub(crate) socket: TcpStream,
     tls: Option<Box<Tls>>,
@@ -53,10 +55,25 @@ impl End {
     pub(crate) fn from_tokio(transport: Transport) -> io::Result<Self> {
         let (socket, tls) = transport.into_parts();
         let mut end = Self::new(TcpStream::from_std(socket.into_std()?));
-        // TLS may have read ahead, and no event would tell of that.
-        end.readable = tls.is_some();
-        end.tls = tls.map(|(connection, standing)| Tls::new(connection, standing).into());
+        tls.into_iter().for_each(|tls| end.secure(tls));
         Ok(end)
+    }
+
+    /// Goes on with TLS whose handshake has been done on its socket.
+    pub(crate) fn secure(&mut self, (connection, standing): (Connection, RevocationFlag)) {
+        // TLS may have read ahead, and no event would tell of that.
+        self.readable = true;
+        self.tls = Some(Tls::new(connection, standing).into());
+    }
+
+    /// Drops any TLS with all that it has yet to send, since its peer has gone.
+    pub(crate) fn abandon_tls(&mut self) {
+        self.tls = None;
+    }
+
+    /// Reads some of what has arrived, because closing a socket with unread input resets its peer.
+    pub(crate) fn discard_input(&mut self) {
+        let _ = recv(&self.socket, &mut vec![0; 64 * 1024][..], RecvFlags::empty());
     }
 
     /// Whether it has no TLS, so that its bytes can be spliced.

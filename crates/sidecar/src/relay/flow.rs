@@ -1,14 +1,15 @@
-//! One direction of a stream. It holds memory only for bytes that its sink has not yet taken, which is one read's worth.
+//! One direction of a stream. It holds memory only for bytes that its sink has not yet taken, which is one read's
+//! worth.
 //!
 //! Small reads are copied through the event loop's one buffer. On Linux, bulk is spliced through a pipe from a small
-//! pool, unless it must pass TLS or a follower.
+//! pool, unless it must pass TLS or a machine.
 
 use std::io::ErrorKind;
 use std::mem;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes};
-use zklb_protocols::{Follower, Insertion, Peer};
+use zklb_protocols::{Insertion, Machine, Peer};
 
 use crate::relay::end::{End, unless_blocked};
 use crate::relay::event_loop::Context;
@@ -42,8 +43,13 @@ enum Backlog {
     Spliced(Pipe),
 }
 
-/// The follower that a flow's bytes go through, if there is one, and the peer that they come from.
-pub(crate) type Following<'a> = Option<(&'a mut Follower, Peer)>;
+/// The machine that a flow's bytes go through, if there is one, and the peer that they come from.
+pub(crate) type Following<'a> = Option<(&'a mut dyn Machine, Peer)>;
+
+/// Whether the machine keeps bytes of the source back. No more are read meanwhile, which bounds them.
+fn holds(following: &Following<'_>) -> bool {
+    following.as_ref().is_some_and(|(machine, source)| machine.holds(*source))
+}
 
 pub(crate) struct Flow {
     backlog: Option<Backlog>,
@@ -116,12 +122,14 @@ impl Flow {
             if mem::take(&mut self.ends_early) {
                 sink.end_output();
             }
-            if !source.readable {
+            if !source.readable || holds(&following) {
                 self.send(&[], sink, &mut following, cx.now)?;
                 if self.has_output() {
                     continue;
                 }
-                return Ok(Stop::Blocked);
+                if !source.readable || holds(&following) {
+                    return Ok(Stop::Blocked);
+                }
             }
             if passed >= TURN {
                 return Ok(Stop::TurnIsOver);
@@ -174,7 +182,7 @@ impl Flow {
         Ok(Some(read))
     }
 
-    /// Sends `bytes` on as the follower decides. What the sink does not take at once becomes the backlog.
+    /// Sends `bytes` on as the machine decides. What the sink does not take at once becomes the backlog.
     fn send(
         &mut self,
         bytes: &[u8],
@@ -186,7 +194,8 @@ impl Flow {
         let mut failure = None;
         let mut send = |passed: &[u8], insertion: Insertion| {
             let mut rest = passed;
-            // Bytes and the goodbye after them leave in one write, so that a client cannot act on them before it has it.
+            // Bytes and the goodbye after them leave in one write, so that a client cannot act on them before it has
+            // it.
             if !passed.is_empty() && unsent.is_empty() && insertion.is_empty() {
                 let written = sink.write(passed).inspect_err(|cause| failure = Some(*cause));
                 self.written += written.unwrap_or(0);
@@ -194,12 +203,11 @@ impl Flow {
             }
             unsent.bytes.extend_from_slice(rest);
             unsent.append(insertion);
-            passed.len()
         };
         match following {
-            Some((follower, source)) => follower.pass(*source, bytes, now, send),
+            Some((machine, source)) => machine.pass_all(*source, bytes, now, &mut send),
             None => send(bytes, Insertion::default()),
-        };
+        }
         if let Some(cause) = failure {
             return Err(FlowError::Sink(cause));
         }

@@ -8,7 +8,7 @@ use zklb_balance::StreamEvent;
 use zklb_log::access::{Ending, Volume};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::ResetWatch;
-use zklb_protocols::Follower;
+use zklb_protocols::Machine;
 
 use crate::relay::saved::SavedStream;
 
@@ -45,9 +45,18 @@ pub(crate) trait Guard: Send + 'static {
         false
     }
 
-    /// Lends out the follower that the bytes must pass, if there is one. It has been told of any request to leave.
-    fn with_follower<T>(&mut self, _: Instant, work: impl FnOnce(Option<&mut Follower>) -> T) -> T {
+    /// Lends out the machine that the bytes must pass, if there is one. It has been told of any request to leave.
+    fn with_machine<T>(
+        &mut self,
+        _: Instant,
+        work: impl FnOnce(Option<&mut dyn Machine>) -> T,
+    ) -> T {
         work(None)
+    }
+
+    /// Why the stream cannot move, if it is a database's session and that is known.
+    fn pin(&self) -> Option<String> {
+        None
     }
 
     /// Whether another process could go on with the stream.

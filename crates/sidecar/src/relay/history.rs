@@ -45,6 +45,9 @@ pub struct LiveConnection {
     pub bytes_in: u64,
     /// The bytes that the client has been sent.
     pub bytes_out: u64,
+    /// Why a database's session cannot move, as far as that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pinned: Option<String>,
 }
 
 impl History {
@@ -105,7 +108,11 @@ fn wall_clock() -> Duration {
 }
 
 impl LiveConnection {
-    pub(crate) fn new(connection: &Connection<'_>, active_at: Instant) -> Self {
+    pub(crate) fn new(
+        connection: &Connection<'_>,
+        active_at: Instant,
+        pinned: Option<String>,
+    ) -> Self {
         let Connection { service, arrival, server, volume, .. } = connection;
         Self {
             duration_ms: arrival.at.elapsed().as_millis() as u64,
@@ -115,6 +122,7 @@ impl LiveConnection {
             server: server.map(ToString::to_string).unwrap_or_default(),
             bytes_in: volume.bytes_in,
             bytes_out: volume.bytes_out,
+            pinned,
         }
     }
 }

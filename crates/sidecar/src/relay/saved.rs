@@ -6,6 +6,7 @@ use std::ops::Not;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use zklb_protocols::SavedFollower;
+use zklb_protocols::database::SavedDatabase;
 
 use crate::relay::history::SavedHistory;
 
@@ -45,6 +46,9 @@ pub(crate) struct SavedStream {
     /// Without one, the stream is relayed as it is and never asked to leave in its protocol.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) follower: Option<Box<SavedFollower>>,
+    /// In a listener for a database, the session.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) database: Option<Box<SavedDatabase>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]

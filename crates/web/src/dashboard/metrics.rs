@@ -37,6 +37,8 @@ fn read_services(history: &History, all: &Registry) -> prometheus::Result<()> {
         family("listeners", "Listeners and connectors.")?,
         family("kept_drains", "Addresses under a drain that outlasts restarts.")?,
         family("imbalance_ratio", "The largest gap between a count and its fair share.")?,
+        family("primaries", "A database's servers that claim to be the primary.")?,
+        family("primary_disputed", "Whether no claimant to be a database's primary gets writes.")?,
     ];
     let unreadable = family("unreadable", "Whether ZooKeeper refuses to show some of it.")?;
     for service in &history.services {
@@ -52,12 +54,16 @@ fn read_services(history: &History, all: &Registry) -> prometheus::Result<()> {
             servers.with_label_values(&[name, label]).set(count as f64);
         }
         let lost = history.timeline.missing_from(name).filter(|it| it.change == Change::Lost);
+        let is_database = service.servers.iter().any(|server| server.role.is_some());
+        let primaries = service.servers.iter().filter(|server| server.role == Some("primary"));
         let values = [
             Some(lost.count() as f64),
             service.leader.is_some().then_some(service.standbys.len() as f64),
             Some(service.listeners.len() as f64),
             Some(service.kept_drains.len() as f64),
             imbalance(&service.servers, &shares(&service.servers)),
+            is_database.then_some(primaries.count() as f64),
+            is_database.then_some((!service.disputed.is_empty()).into()),
         ];
         set(&families, &[name], values);
     }
@@ -74,6 +80,7 @@ fn read_servers(services: &[ServiceStatus], all: &Registry) -> prometheus::Resul
         family("server_draining", "Whether it is draining.")?,
         family("server_down", "Whether its program fails the health check.")?,
         family("server_traffic_bytes_per_second", "Its recent traffic in both directions.")?,
+        family("server_lag_seconds", "How far a database's replica is behind its primary.")?,
     ];
     let info = gauges!("server_info", "Always 1.", &["service", "server", "zone"], all)?;
     let help = "When its program went down, in seconds since 1970.";
@@ -89,6 +96,7 @@ fn read_servers(services: &[ServiceStatus], all: &Registry) -> prometheus::Resul
                 Some(server.is_draining().into()),
                 Some((server.state == State::Down).into()),
                 server.traffic.map(|traffic| traffic as f64),
+                server.lag_ms.map(|ms| ms as f64 / 1e3),
             ];
             set(&families, &[service, &server.endpoint], values);
             if let Some(down) = &server.down {

@@ -5,9 +5,14 @@ use zklb_registry::State;
 
 use crate::survey::ServerStatus;
 
-/// The sessions that each server would have if all were level. A server that drains or has no known count has no share.
+/// The sessions that each server would have if all were level. A server that drains or has no known count has no share,
+/// nor has a database's primary or a replica that lags.
 pub(super) fn shares(servers: &[ServerStatus]) -> Vec<Option<f64>> {
-    let has_share = |server: &ServerStatus| server.is_counted && server.state == State::Up;
+    let has_share = |server: &ServerStatus| {
+        server.is_counted
+            && server.state == State::Up
+            && server.role.is_none_or(|it| it == "replica")
+    };
     let member =
         |&ServerStatus { connections, weight, ramp, max_connections, .. }: &ServerStatus| {
             let count = Count { connections, weight, ramp, ..Count::default() };

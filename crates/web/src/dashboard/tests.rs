@@ -11,6 +11,8 @@ use crate::survey::{ListenerStatus, ServerStatus, ServiceStatus};
 
 fn server(port: u16, connections: u32) -> ServerStatus {
     ServerStatus {
+        role: None,
+        lag_ms: None,
         id: format!("id-{port}"),
         address: "a".into(),
         port,

@@ -8,7 +8,7 @@ use super::shares::shares;
 use super::timeline::{Event, Timeline};
 use crate::survey::{ServerStatus, ServiceStatus};
 
-/// The part of a service's status that seldom changes: everything but the counts and the traffic.
+/// The part of a service's status that seldom changes: everything but the counts, the traffic and the lag.
 #[derive(Debug, PartialEq, Serialize)]
 struct Outline {
     #[serde(flatten)]
@@ -37,6 +37,7 @@ impl Outlines {
             for server in &mut status.servers {
                 server.connections = 0;
                 server.traffic = None;
+                server.lag_ms = None;
             }
             let new = Outline { status, missing: timeline.missing_from(name).cloned().collect() };
             let unchanged = self.0.remove(name).filter(|(old, _)| *old == new);

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
-use zklb_registry::{Address, Entry, Locality, Outage, Protocol, Record, State};
+use zklb_registry::{Address, Entry, Locality, Outage, Protocol, Record, Replication, State};
 
 /// One server's record.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,10 @@ pub struct ServerStatus {
     pub state: State,
     /// Why its program is down, and since when.
     pub down: Option<Outage>,
+    /// What it is to its database, unless it is down: "primary", "replica" or "lagging replica".
+    pub role: Option<&'static str>,
+    /// How far a replica is behind its primary, if that is known.
+    pub lag_ms: Option<u64>,
     /// The protocol that it speaks.
     pub protocol: Protocol,
     /// Whether it takes only TLS.
@@ -65,6 +69,7 @@ impl ServerStatus {
         // own host.
         let admin =
             record.admin.as_ref().filter(|it| !it.host().is_loopback() || locality.reaches(record));
+        let replication = record.replication.as_ref().filter(|_| record.state != State::Down);
         Self {
             id: id.clone(),
             address: record.address.host().as_str().into(),
@@ -81,6 +86,8 @@ impl ServerStatus {
             zone: record.zone.clone(),
             state: record.state,
             down: record.down.clone(),
+            role: replication.map(role_of),
+            lag_ms: replication.and_then(|it| it.lag_ms),
             protocol: record.protocol,
             tls: record.tls,
             program: record.program.as_ref().map(Address::to_string),
@@ -98,6 +105,14 @@ fn name_of_program(Record { address, program, .. }: &Record) -> Address {
             Address::new(address.host().clone(), program.port())
         }
         _ => program.as_ref().unwrap_or(address).clone(),
+    }
+}
+
+fn role_of(replication: &Replication) -> &'static str {
+    match (replication.is_primary(), replication.is_lagging) {
+        (true, _) => "primary",
+        (false, false) => "replica",
+        (false, true) => "lagging replica",
     }
 }
 
@@ -121,6 +136,8 @@ impl Serialize for ServerStatus {
             finishing.is_some(),
             self.kind.is_some(),
             self.down.is_some(),
+            self.role.is_some(),
+            self.lag_ms.is_some(),
             self.program.is_some(),
             self.traffic.is_some(),
             self.admin.is_some(),
@@ -143,6 +160,8 @@ impl Serialize for ServerStatus {
         fields.serialize_field("tls", &self.tls)?;
         self.kind.iter().try_for_each(|it| fields.serialize_field("kind", it))?;
         self.down.iter().try_for_each(|it| fields.serialize_field("down", it))?;
+        self.role.iter().try_for_each(|it| fields.serialize_field("role", it))?;
+        self.lag_ms.iter().try_for_each(|it| fields.serialize_field("lag_ms", it))?;
         finishing.iter().try_for_each(|it| fields.serialize_field("finishing", it))?;
         self.program.iter().try_for_each(|it| fields.serialize_field("program", it))?;
         self.traffic.iter().try_for_each(|it| fields.serialize_field("traffic", it))?;

@@ -10,6 +10,7 @@ use zklb_sidecar::Listener;
 use zklb_sidecar::agent::{RoleSpec, Sidecar};
 
 use super::settings::{ClientSettings, LoadedClient};
+use crate::config::database::ListenerDatabase;
 use crate::config::error::ConfigError;
 use crate::config::role::{Role, Selector, flags_of};
 use crate::config::shared::{AllowList, DrainTimeout, Keepalive, ProcessConfig};
@@ -37,7 +38,7 @@ pub(crate) struct ListenerConfig {
     #[arg(long, env = "ZKLB_LISTEN", value_name = "ADDR", value_parser = listening_address)]
     listen: SocketAddr,
 
-    /// The protocol that clients speak; with it the listener levels and drains observed programs
+    /// The protocol that clients speak; with it the listener levels and drains observed programs, and follows a database's roles
     #[arg(long, env = "ZKLB_LISTEN_PROTOCOL", ignore_case = true)]
     protocol: Option<ProtocolName>,
 
@@ -59,6 +60,9 @@ pub(crate) struct ListenerConfig {
     keepalive: Keepalive,
 
     #[command(flatten)]
+    database: ListenerDatabase,
+
+    #[command(flatten)]
     client: ClientSettings,
 
     #[command(flatten)]
@@ -72,6 +76,7 @@ impl ListenerConfig {
         sources.refuse_if(!has_protocol, &["rebalance-streams"], "needs --protocol")?;
         config.rebalance_streams &= has_protocol;
         config.client.choose_source(sources);
+        ListenerDatabase::check(config.protocol(), sources)?;
         Ok(config)
     }
 
@@ -87,7 +92,9 @@ impl SidecarConfig for ListenerConfig {
 
     fn spec(&self, share: ShareSession<'_>) -> Result<RoleSpec, ConfigError> {
         let LoadedClient { builder: client, service, tls } = self.client.load(share)?;
+        let (database, reload_database_tls) = self.database.load(self.protocol())?;
         let listener = Listener::builder()
+            .database(database)
             .protocol(self.protocol())
             .rebalance_streams(self.rebalance_streams)
             .proxy_protocol(self.proxy_protocol)
@@ -96,7 +103,8 @@ impl SidecarConfig for ListenerConfig {
             .relaying(self.keepalive.relaying());
         let mut spec =
             RoleSpec::new(service, Sidecar::Listener { listener, client, address: self.listen });
-        spec.reload_tls = tls.map(|tls| Arc::new(move || tls.reload()) as _);
+        spec.reload_tls =
+            tls.map(|tls| Arc::new(move || tls.reload()) as _).or(reload_database_tls);
         Ok(spec)
     }
 

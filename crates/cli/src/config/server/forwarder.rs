@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use clap::builder::BoolishValueParser;
+use zklb_protocols::is_database;
 use zklb_server::Address;
 use zklb_sidecar::Forwarder;
 use zklb_sidecar::agent::{RoleSpec, Sidecar};
@@ -82,6 +83,10 @@ impl ForwarderConfig {
             "needs --protocol or --rebalance-streams",
         )?;
         sources.refuse_if(!config.plain, &["accept-proxy", "drain-delay"], "needs --plain")?;
+        if config.moves.protocol().is_some_and(is_database) {
+            let problem = "a database is not forwarded to; use --observe with this --protocol, and give it to the listeners too";
+            return Err(ConfigError::usage("protocol", problem));
+        }
         config.health.choose_method(sources)?;
         sources.refuse_if(
             !config.plain,

@@ -8,6 +8,7 @@ use zklb_server::Address;
 use zklb_sidecar::agent::{RoleSpec, Sidecar};
 
 use super::settings::{DrainDelay, HealthCheck, Registration, StreamMoves};
+use crate::config::database::ObserverDatabase;
 use crate::config::error::ConfigError;
 use crate::config::role::{Role, Selector, flags_of};
 use crate::config::shared::{AdminPort, Control, PidFilePath, ProcessConfig};
@@ -31,6 +32,9 @@ pub(super) struct ObserverConfig {
 
     #[command(flatten)]
     health: HealthCheck,
+
+    #[command(flatten)]
+    database: ObserverDatabase,
 
     #[command(flatten)]
     moves: StreamMoves,
@@ -61,6 +65,7 @@ impl ObserverConfig {
         let has_protocol = config.moves.protocol().is_some();
         sources.refuse_if(!has_protocol, &["rebalance-streams"], "needs --protocol")?;
         config.moves.warn_of_unused(sources);
+        ObserverDatabase::check(config.moves.protocol(), sources)?;
         // Consent in a variable, or at the top of a file, may have been meant for the forwarders of another service.
         if config.moves.rebalance_streams && !sources.is_explicit("rebalance-streams") {
             config.moves.rebalance_streams = false;
@@ -102,8 +107,10 @@ impl SidecarConfig for ObserverConfig {
             .stream_protocol(self.moves.protocol())
             .rebalance_streams(self.moves.rebalance_streams);
         let program = self.observe.clone();
-        let mut spec =
-            RoleSpec::new(name, Sidecar::Observer { check: self.health.check(), server, program });
+        let (database, reload_tls) = self.database.load(self.moves.protocol())?;
+        let check = self.health.check().database(database);
+        let mut spec = RoleSpec::new(name, Sidecar::Observer { check, server, program });
+        spec.reload_tls = reload_tls;
         spec.agent_check = self.health.agent_check;
         Ok(spec)
     }

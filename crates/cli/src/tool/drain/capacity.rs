@@ -30,6 +30,8 @@ pub(crate) fn room_elsewhere(Entry { id, record, .. }: &Entry, listed: &[Entry])
             && other.record.state == State::Up
             && is_framed(&other.record) == is_framed(record)
             && other.record.tls == record.tls
+            && !record.replication.as_ref().is_some_and(|it| it.is_primary())
+            && !other.record.replication.as_ref().is_some_and(|it| it.is_lagging)
             && (other.record.loopback.is_none() || other.record.loopback == record.loopback)
     };
     let room = |Entry { record, .. }: &Entry| {

@@ -123,13 +123,19 @@ impl Server {
     async fn check_capacity(&self, force: bool) -> anyhow::Result<()> {
         let listed = self.folder.read().await?;
         let entry = self.find(listed.entries()).with_context(|| self.unlisted())?;
-        let Record { address, connections, protocol, .. } = &entry.record;
+        let Record { address, connections, protocol, replication, .. } = &entry.record;
         match capacity::without(entry, listed.entries()) {
             Spare::Enough => {}
             Spare::Room(room) => {
                 warn!(
                     "the other servers have room for {room} of its {connections} sessions; the rest stay"
                 );
+            }
+            Spare::None if !force && replication.as_ref().is_some_and(|it| it.is_primary()) => {
+                bail!(
+                    "{address} is the primary of {:?}, whose writes can go nowhere else; switch over under \"zklb pause\" first, or add --force",
+                    self.registry.service().name()
+                )
             }
             Spare::None if !force => bail!(
                 "{address} is the last server of {:?} that is up; start or undrain another, or add --force",
@@ -143,11 +149,13 @@ impl Server {
         Ok(())
     }
 
-    /// Whether its clients may never leave, because its program is down or they have nowhere to go.
+    /// Whether its clients may never leave, because its program is down, they have nowhere to go, or they may be pinned
+    /// to a database.
     pub(crate) async fn may_never_empty(&self) -> anyhow::Result<bool> {
         let listed = self.folder.read().await?;
         Ok(self.find(listed.entries()).is_some_and(|entry| {
             entry.record.down.is_some()
+                || entry.record.replication.is_some()
                 || capacity::room_elsewhere(entry, listed.entries()).is_none()
         }))
     }
@@ -202,8 +210,8 @@ impl Server {
         timeout(STATE_TIMEOUT, wait).await.with_context(late)?
     }
 
-    /// Waits until nothing runs on the server and nothing new can come, starting from this `record`. It keeps the number
-    /// of connections in `left` meanwhile.
+    /// Waits until nothing runs on the server and nothing new can come, starting from this `record`. It keeps the
+    /// number of connections in `left` meanwhile.
     pub(crate) async fn wait_until_empty(
         &self,
         mut record: Record,

@@ -3,7 +3,6 @@
 use std::num::NonZeroU32;
 
 use anyhow::{Context, bail, ensure};
-use zklb_log::warn;
 use zklb_registry::{Entry, Folder, KeptOrder, Registry, State};
 
 use crate::tool::drain::server::Server;
@@ -11,6 +10,8 @@ use crate::tool::target::{Names, Target};
 
 pub(super) struct Plan {
     pub(super) steps: Vec<Step>,
+    /// Which servers it leaves out, and why.
+    pub(super) skipped: Vec<String>,
     /// How many servers of the service are up.
     up: usize,
 }
@@ -23,8 +24,8 @@ pub(super) struct Step {
 }
 
 impl Plan {
-    /// Plans for `targets`, or for all servers if there are none. Those that take no clients come first, since deploying
-    /// them costs nothing and may mend them.
+    /// Plans for `targets`, or for all servers if there are none. Those that take no clients come first, since
+    /// deploying them costs nothing and may mend them.
     pub(super) async fn read(registry: &Registry, targets: &[Target]) -> anyhow::Result<Self> {
         let folder = Folder::new(registry);
         let (listed, kept) = tokio::try_join!(folder.read(), KeptOrder::list(registry))?;
@@ -39,15 +40,29 @@ impl Plan {
             entries.iter().map(Names::from).chain(left_over.iter().map(Names::from)),
         );
         let mut chosen = Vec::new();
+        let mut skipped = Vec::new();
         for target in targets {
             chosen.push(target.position(&known).await?.with_context(|| target.not_found(service))?);
         }
         if targets.is_empty() {
-            chosen.extend(0..entries.len());
-            for KeptOrder { address, .. } in &left_over {
-                warn!(
-                    "skipping {address}, which an earlier rollout has left drained and unlisted; name it to deploy it"
+            let is_primary = |entry: &Entry| {
+                entry.record.state != State::Down
+                    && entry.record.replication.as_ref().is_some_and(|it| it.is_primary())
+            };
+            chosen.extend((0..entries.len()).filter(|index| !is_primary(&entries[*index])));
+            for Entry { record, .. } in entries.iter().filter(|it| is_primary(it)) {
+                let advice = "switch over under \"zklb pause\", and then name it to deploy it";
+                ensure!(
+                    !chosen.is_empty(),
+                    "{} is the primary, and has no replica to take its place",
+                    record.address
                 );
+                skipped.push(format!("{}, which is the primary; {advice}", record.address));
+            }
+            for KeptOrder { address, .. } in &left_over {
+                skipped.push(format!(
+                    "{address}, which an earlier rollout has left drained and unlisted; name it to deploy it"
+                ));
             }
         }
         if chosen.is_empty() {
@@ -79,7 +94,7 @@ impl Plan {
         if let [only] = Vec::from_iter(entries.iter().filter(|it| is_up(it)))[..] {
             Server::at_address(registry, KeptOrder::for_server(only)).refuse_if_elected().await?;
         }
-        Ok(Self { steps, up: entries.iter().filter(|it| is_up(it)).count() })
+        Ok(Self { steps, skipped, up: entries.iter().filter(|it| is_up(it)).count() })
     }
 
     /// How many turns run at once. One server always stays up, unless the user has insisted.

@@ -13,9 +13,10 @@ use zklb_lock::{Guard, Locks};
 use zklb_log::plural;
 use zklb_registry::{Address, DrainOrder, KeptOrder, Record, Registry};
 
+use super::Flags;
 use super::plan::Step;
-use super::{Flags, command};
 use crate::process::terminal::{MAX_CAUSE, excerpt, print_line};
+use crate::tool::command;
 use crate::tool::drain::server::{Server, Terms};
 
 /// How long `--force` waits for clients that may never leave.
@@ -74,10 +75,8 @@ impl Turn<'_> {
             "the rollout's lock was lost before the command for {address}"
         );
         self.say("running the command")?;
-        let service = self.rollout.registry.service().name();
         let is_alone = self.rollout.flags.parallel.get() == 1;
-        let running =
-            command::spawn(&self.rollout.flags.command, service, &self.server.names, is_alone)?;
+        let running = command::spawn(&self.rollout.flags.command, &self.variables(), is_alone)?;
         running
             .finish(self.cut_short())
             .await
@@ -95,6 +94,19 @@ impl Turn<'_> {
             .await?
             .with_context(|| format!("{address} is no longer listed"))?;
         self.say("back in service")
+    }
+
+    /// The names of the server, for the command.
+    fn variables(&self) -> [(&'static str, String); 4] {
+        let KeptOrder { address, host, program, .. } = &self.server.names;
+        // A server on another host's loopback is reached through that host.
+        let host = host.as_ref().filter(|host| host.ip().is_some()).unwrap_or(address.host());
+        [
+            ("ZKLB_SERVICE", self.rollout.registry.service().name().into()),
+            ("ZKLB_SERVER", address.to_string()),
+            ("ZKLB_HOST", host.as_str().into()),
+            ("ZKLB_PROGRAM", program.as_ref().unwrap_or(address).to_string()),
+        ]
     }
 
     /// Finds the process that has the address now, and whether an operator has drained it.

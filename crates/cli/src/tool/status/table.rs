@@ -63,6 +63,13 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
             writeln!(text, "  down: {} {}", server.name, describe(outage))?;
         }
     }
+    if !service.disputed.is_empty() {
+        writeln!(
+            text,
+            "  NO WRITES: the primary is disputed; it is claimed by {}",
+            service.disputed.join(" and ")
+        )?;
+    }
     if let Some(leader) = leader {
         writeln!(text, "  leader: {leader}")?;
     }
@@ -159,5 +166,11 @@ fn state(server: &ServerStatus, leads: bool) -> String {
     };
     let leader = if leads { ", leader" } else { "" };
     let host = server.loopback_host.as_ref().map(|host| format!(", only on {host}"));
-    format!("{state}{finishing}{ramp}{leader}{kind}{tls}{}", host.unwrap_or_default())
+    let role = server.role.as_ref().map(|it| format!(", {it}")).unwrap_or_default();
+    let lag = server
+        .lag_ms
+        .filter(|ms| *ms >= 1000)
+        .map(|ms| format!(" {}s behind", ms / 1000))
+        .unwrap_or_default();
+    format!("{state}{role}{lag}{finishing}{ramp}{leader}{kind}{tls}{}", host.unwrap_or_default())
 }

@@ -23,6 +23,8 @@ pub(super) struct Reports<'a> {
     pub(super) has_movers: bool,
     /// Whether most of the movers that use this server keep to its zone.
     pub(super) is_zoned: bool,
+    /// Whether any mover could take connections from a database's primary to its replicas.
+    pub(super) mixes_roles: bool,
     follow_until: Instant,
     read_at: Instant,
 }
@@ -30,7 +32,15 @@ pub(super) struct Reports<'a> {
 impl<'a> Reports<'a> {
     pub(super) fn new(state: &'a State, movers: &'a Movers) -> Self {
         let now = Instant::now();
-        Self { state, movers, has_movers: false, is_zoned: false, follow_until: now, read_at: now }
+        Self {
+            state,
+            movers,
+            has_movers: false,
+            is_zoned: false,
+            mixes_roles: false,
+            follow_until: now,
+            read_at: now,
+        }
     }
 
     /// Has the reports read at every review for a while.
@@ -54,6 +64,7 @@ impl<'a> Reports<'a> {
         };
         self.read_at = Instant::now();
         self.has_movers = !reports.is_empty();
+        self.mixes_roles = reports.iter().any(|it| it.mixes_roles);
         // A mover that prefers another zone holds next to nothing here, and so has no say.
         let in_zone = |zone: &Option<String>| reports.iter().filter(|it| it.zone == *zone).count();
         self.is_zoned = in_zone(&self.state.config.zone) > in_zone(&None);
@@ -68,7 +79,8 @@ impl<'a> Reports<'a> {
     }
 }
 
-/// Adds up what the movers say of the server whose record is `znode`. Only those that were asked in `round` count as asked.
+/// Adds up what the movers say of the server whose record is `znode`. Only those that were asked in `round` count as
+/// asked.
 fn total(reports: &[MoverReport], znode: &str, round: Option<Shed>) -> Departures {
     let own = reports.iter().flat_map(|report| &report.servers).filter(|it| it.server == znode);
     own.fold(Departures::default(), |mut total, departures| {

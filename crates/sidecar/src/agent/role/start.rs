@@ -83,6 +83,7 @@ impl Role {
         let checks = OptionFuture::from(checks).await.transpose()?;
         let (address, monitor, handle, serve) = match sidecar {
             Sidecar::Listener { listener, client, address } => {
+                listener.validate(&name.service).await?;
                 let socket = listen(sockets, address, port).await?;
                 let listener =
                     listener.on(client.admin(admin), socket, threads, Stage::Preparing)?;
@@ -113,6 +114,7 @@ impl Role {
                 )
             }
             Sidecar::Observer { check, server, program } => {
+                check.validate().await?;
                 let mut observer = Observer::new(program, server.admin(admin).staged(predecessor))
                     .await?
                     .check(check);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use zklb_log::access::Arrival;
-use zklb_protocols::{Follower, Peer, StreamProtocol, Urgency};
+use zklb_protocols::{Follower, Machine, Peer, StreamProtocol, Urgency};
 use zklb_testkit::conversations::{Driver, check_every_split};
 
 use super::*;
@@ -33,10 +33,10 @@ impl Guard for Followed {
         ("", &"")
     }
 
-    fn with_follower<T>(
+    fn with_machine<T>(
         &mut self,
         now: Instant,
-        work: impl FnOnce(Option<&mut Follower>) -> T,
+        work: impl FnOnce(Option<&mut dyn Machine>) -> T,
     ) -> T {
         let urgency = self.is_draining.load(Ordering::Relaxed).then_some(Urgency::Patient);
         self.follower.set_request(urgency, now);
@@ -71,8 +71,10 @@ impl Bench {
         });
         let now = Instant::now();
         let is_draining = Arc::<AtomicBool>::default();
-        let guard =
-            Followed { follower: Follower::new(protocol, now), is_draining: is_draining.clone() };
+        let guard = Followed {
+            follower: Follower::new(protocol, now).unwrap(),
+            is_draining: is_draining.clone(),
+        };
         let history = History::new(Arrival::now(([127, 0, 0, 1], 1).into()));
         let settings = Relaying { threads: NonZeroUsize::MIN, keepalive: None };
         let relay = Relay::new(near, far, history, settings, guard);

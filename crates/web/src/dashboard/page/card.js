@@ -58,6 +58,7 @@ function showRow(row, service, scale, hues, cell, element) {
   const notes = [
     ...(findings.length ? findings.map(({ label }) => label) : ["up"]),
     row.state === "up" && row.ramp < 100 && `warming ${row.ramp}%`,
+    row.role,
     endpoint === service.leader && "leader",
     row.kind && (row.name === endpoint ? row.kind : `${row.kind} at ${endpoint}`),
     row.tls && "TLS",

@@ -30,7 +30,7 @@ function serverFindings(server, totals) {
     const left = connections ? `, with ${count(connections, "session")} left` : "";
     return [finding("warn", isKept ? "kept drain" : "draining", `${isKept ? "is kept drained" : "drains"}${left}`)];
   }
-  const findings = [];
+  const findings = server.role === "lagging replica" ? [finding("warn", "no reads", "lags, and gets no reads")] : [];
   if (connections !== null && cap !== null && connections >= cap * NEAR_CAP) {
     const label = connections >= cap ? "full" : "nearly full";
     findings.push(finding("warn", label, `is ${label}, at ${number(connections)} of ${number(cap)}`));
@@ -47,12 +47,16 @@ function serverFindings(server, totals) {
   return findings;
 }
 
-function serviceFindings({ error, servers, listeners }) {
+function serviceFindings({ error, servers, listeners, disputed }) {
   if (error) return [finding("bad", "unreadable", `cannot be read in full: ${error}`)];
   const up = servers.filter((server) => server.state === "up");
   if (up.length === 0) {
     const waiting = listeners.length ? ` for ${count(listeners.length, "listener")}` : "";
     return [finding("bad", "no server", `has no server that is up${waiting}`)];
+  }
+  if (disputed) return [finding("bad", "no writes", `takes no writes, since its primary is disputed: ${disputed.join(", ")}`)];
+  if (servers.some(({ role }) => role) && !servers.some(({ role }) => role === "primary")) {
+    return [finding("bad", "no primary", "has no primary")];
   }
   const hasRoom = ({ connections, max_connections: cap }) => cap === null || connections === null || connections < cap;
   return up.some(hasRoom) ? [] : [finding("bad", "full", "has no server with room")];

@@ -1,7 +1,7 @@
-//! Running a rollout's command for one server.
+//! Running the command of a rollout or a pause.
 //!
 //! The command stays in our process group, so that it can ask at the terminal as ssh does. It dies if we are killed,
-//! since our lock then passes on. What it leaves running at its end stays, since that may be the new server.
+//! since our znodes then go. What it leaves running at its end stays, since that may be the new server.
 
 use std::ffi::OsString;
 use std::process::Stdio;
@@ -11,7 +11,6 @@ use anyhow::{Context, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
-use zklb_registry::KeptOrder;
 
 use crate::process::tree::descendants;
 use crate::tool::wrapper::{Exec, withhold_secrets};
@@ -31,28 +30,27 @@ pub(super) fn check(words: &[OsString]) -> anyhow::Result<()> {
     })
 }
 
-/// Starts `words` with the names of the `server` in its variables. It has our input only if it runs `alone`.
+/// Starts `words` with these `variables`. It has our input only if it runs `alone`.
 pub(super) fn spawn(
     words: &[OsString],
-    service: &str,
-    server: &KeptOrder,
+    variables: &[(&str, String)],
     alone: bool,
 ) -> anyhow::Result<Running> {
-    let KeptOrder { address, host, .. } = server;
-    // A server on another host's loopback is reached through that host.
-    let host = host.as_ref().filter(|host| host.ip().is_some()).unwrap_or(address.host());
     let mut command = Command::from(Exec::command(words)?);
     command.stdin(if alone { Stdio::inherit() } else { Stdio::null() });
     withhold_secrets(command.as_std_mut())?;
-    command
-        .env("ZKLB_SERVICE", service)
-        .env("ZKLB_SERVER", address.to_string())
-        .env("ZKLB_HOST", host.as_str());
-    command.env("ZKLB_PROGRAM", server.program.as_ref().unwrap_or(address).to_string());
+    command.envs(variables.iter().cloned());
     command.spawn().map(Running).context("it cannot be started")
 }
 
 impl Running {
+    /// Waits until the command has succeeded. Safe to cancel.
+    pub(super) async fn wait(&mut self) -> anyhow::Result<()> {
+        let status = self.0.wait().await?;
+        ensure!(status.success(), "it has failed, with {status}");
+        Ok(())
+    }
+
     /// Waits until the command has succeeded. If `cut_short` completes first, the command is stopped.
     pub(super) async fn finish(
         mut self,
@@ -61,11 +59,7 @@ impl Running {
         let reason = tokio::select! {
             biased;
             reason = cut_short => reason,
-            status = self.0.wait() => {
-                let status = status?;
-                ensure!(status.success(), "it has failed, with {status}");
-                return Ok(());
-            }
+            outcome = self.wait() => return outcome,
         };
         self.stop().await;
         Err(reason.context("it was stopped"))
