@@ -59,13 +59,15 @@ need_zookeeper() {
 }
 
 # Debian's grpcio 1.51 fails a streaming call at about one GOAWAY in 3,000, even from its own server. So the client that
-# must fail no call is a current one. A current websockets comes with it, since that is stricter than Debian's.
+# must fail no call is a current one. A current websockets comes with it, since that is stricter than Debian's, and
+# so do the clients of the databases, since Debian's redis-py has no RESP3.
 need_grpcio() {
     local folder=${CARGO_TARGET_DIR:-target}/grpcio
-    "$folder/bin/python" -c 'import grpc, websockets' 2>/dev/null && return
+    "$folder/bin/python" -c 'import grpc, websockets, psycopg, asyncpg, redis' 2>/dev/null && return
     apt_install python3-venv
     /usr/bin/python3 -m venv "$folder"
-    "$folder/bin/pip" install --quiet --disable-pip-version-check grpcio==1.86.1 websockets==15.0.1
+    "$folder/bin/pip" install --quiet --disable-pip-version-check grpcio==1.86.1 websockets==15.0.1 \
+        'psycopg[binary]==3.3.11' asyncpg==0.32.0 redis==8.2.1
 }
 
 need_curator() {

@@ -1,6 +1,7 @@
 //! Servers and clients on different hosts, each of which is a network namespace.
 
 mod access;
+mod databases;
 mod guide;
 mod loopback;
 mod quick_starts;

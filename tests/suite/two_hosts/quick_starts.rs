@@ -12,7 +12,7 @@ use super::guide::Guide;
 const TESTS: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Runs `test` with ZooKeeper, a host at 10.0.0.5 and a host at 10.0.0.6.
-async fn on_two_hosts(test: impl AsyncFnOnce(&Namespace, &Cluster, &Host, &Host)) {
+pub(super) async fn on_two_hosts(test: impl AsyncFnOnce(&Namespace, &Cluster, &Host, &Host)) {
     Namespace::run(async |network| {
         let (cluster, first, second) =
             tokio::join!(network.cluster(), network.host(5), network.host(6));
@@ -22,13 +22,13 @@ async fn on_two_hosts(test: impl AsyncFnOnce(&Namespace, &Cluster, &Host, &Host)
 }
 
 /// Starts a server or a sidecar, and waits until it is listed.
-async fn register(host: &Host, command: &str) -> Process {
+pub(super) async fn register(host: &Host, command: &str) -> Process {
     let server = host.spawn(command);
     server.logs("registered as").await;
     server
 }
 
-async fn listen(host: &Host, command: &str) -> Process {
+pub(super) async fn listen(host: &Host, command: &str) -> Process {
     let listener = host.spawn(command);
     listener.logs("listening on").await;
     listener

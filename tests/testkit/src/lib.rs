@@ -2,6 +2,8 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::unwrap_used)]
 
 pub mod conversations;
+#[cfg(target_os = "linux")]
+pub mod databases;
 mod doubles;
 mod faults;
 pub mod http;

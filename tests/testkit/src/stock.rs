@@ -19,7 +19,7 @@ use crate::tools::compiled::source;
 
 /// A command that runs `script` of `tests`, with the current libraries that `scripts/test` installs in the target
 /// folder.
-fn current_python(script: &str) -> Command {
+pub(crate) fn current_python(script: &str) -> Command {
     let mut python = Command::new(binary_folder().join("../grpcio/bin/python"));
     python.arg(source(script));
     python

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
@@ -110,6 +111,17 @@ impl Process {
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// Sends it `signal` if it runs, and blocks for a few seconds at most until it has exited. This is for a `drop`.
+    pub(crate) fn stop_within_seconds(&mut self, signal: Signal) {
+        let deadline = Instant::now() + Duration::from_secs(10);
+        if self.is_running() {
+            self.signal(signal);
+        }
+        while self.is_running() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(10));
+        }
     }
 
     /// Writes to its stdin.

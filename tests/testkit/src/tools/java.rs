@@ -31,6 +31,11 @@ pub(crate) fn jdk_client() -> Command {
     command("", &QUICK_START, "http2/JdkClient.java")
 }
 
+/// A command that runs the driver of PostgreSQL's JDBC.
+pub(crate) fn jdbc() -> Command {
+    command("postgresql", &QUICK_START, "databases/Jdbc.java")
+}
+
 fn command(jars: &str, options: &[&str], source: &str) -> Command {
     let jars =
         jars.split_whitespace().map(|jar| PathBuf::from(format!("/usr/share/java/{jar}.jar")));
