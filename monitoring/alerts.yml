@@ -53,6 +53,20 @@ groups:
         annotations:
           summary: "{{ $labels.server }} of {{ $labels.service }} is down since {{ $value | humanizeTimestamp }}: {{ $labels.cause }}."
 
+      - alert: ZklbPrimaryDisputed
+        expr: max by (service) (zklb_fleet_primary_disputed) == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The primary of {{ $labels.service }} is disputed, so no server gets writes. "zklb status" names the claimants.
+
+      - alert: ZklbNoPrimary
+        expr: max by (service) (zklb_fleet_primaries) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.service }} has only replicas, so its writes fail."
+
       - alert: ZklbNoStandby
         expr: max by (service) (zklb_fleet_standbys) == 0
         for: 15m

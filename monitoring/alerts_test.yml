@@ -61,7 +61,22 @@ tests:
       - {series: 'zklb_fleet_standbys{service="restarted"}', values: 1x18 0 0}
       - {series: 'zklb_fleet_unreadable{service="chat"}', values: 1x20}
       - {series: 'zklb_fleet_unreadable{service="restarted"}', values: 0x20}
+      - {series: 'zklb_fleet_primaries{service="headless"}', values: 0x20}
+      - {series: 'zklb_fleet_primaries{service="split"}', values: 2x20}
+      - {series: 'zklb_fleet_primary_disputed{service="headless"}', values: 0x20}
+      - {series: 'zklb_fleet_primary_disputed{service="split"}', values: 1x20}
     alert_rule_test:
+      - eval_time: 20m
+        alertname: ZklbNoPrimary
+        exp_alerts:
+          - exp_labels: {severity: critical, service: headless}
+            exp_annotations: {summary: "headless has only replicas, so its writes fail."}
+      - eval_time: 20m
+        alertname: ZklbPrimaryDisputed
+        exp_alerts:
+          - exp_labels: {severity: critical, service: split}
+            exp_annotations:
+              summary: The primary of split is disputed, so no server gets writes. "zklb status" names the claimants.
       - eval_time: 20m
         alertname: ZklbServerLost
         exp_alerts:
