@@ -1,10 +1,12 @@
-//! zklb beside its peers, on loopback or with delay. `scripts/bench` runs this; `docs/internals/benchmarks.md` explains it.
+//! zklb beside its peers, on loopback or with delay. `scripts/bench` runs this; `docs/internals/benchmarks.md` explains
+//! it.
 
 mod agent;
 mod bare;
 mod breaker;
 mod buffers;
 mod counters;
+mod databases;
 mod effort;
 mod failover;
 mod fleet;
@@ -87,6 +89,9 @@ enum Case {
     AgentCheck,
     Grpc,
     Websocket,
+    Postgres,
+    Redis,
+    Switchover,
     RelaySmall,
     RelayBulk,
     RelayNew,
@@ -153,6 +158,9 @@ impl Case {
             Self::AgentCheck => observed::agent_check().await,
             Self::Grpc => protocols::grpc::run().await,
             Self::Websocket => protocols::websocket::run().await,
+            Self::Postgres => databases::postgres::run().await,
+            Self::Redis => databases::redis::run().await,
+            Self::Switchover => databases::switchover::run().await,
             Self::RelaySmall => relay::small().await,
             Self::RelayBulk => relay::bulk().await,
             Self::RelayNew => relay::new().await,
