@@ -221,11 +221,21 @@ async fn a_refused_write_is_sent_again_only_if_nothing_behind_it_has_had_an_effe
 #[tokio::test]
 async fn a_sentinel_failover_under_a_pause_fails_no_writer_and_loses_no_write() {
     let cluster = Cluster::shared().await;
-    let (old, new, _observers) = redis_pair(&cluster).await;
+    let old = Redis::primary("").await;
+    let new = old.replica().await;
+    let _observers = observe(&cluster, "redis", &[old.port, new.port], "--max-lag 1h").await;
+    has_role(&cluster, new.port, "replica").await;
     let sentinel = old.sentinel().await;
     let listener = Listener::start(&cluster, "redis", "").await;
     let load = Load::start("resp3-writer", listener.port, 4).await;
     let failover = format!("redis-cli -p {} sentinel failover cache", sentinel.port);
+
+    // Sentinel would promote this replica without the last write.
+    new.run("CLIENT PAUSE 600000 WRITE").await;
+    old.run("SET last write").await;
+    let refusal = cluster.zklb(&format!("pause --wait 4s -- {failover}")).await.unwrap_err();
+    assert!(refusal.contains("has not caught up"), "{refusal}");
+    new.run("CLIENT UNPAUSE").await;
     let said = cluster
         .zklb(&format!("pause --wait 20s --timeout 1m --new-primary -- {failover}"))
         .await

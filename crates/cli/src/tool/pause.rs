@@ -11,8 +11,8 @@ use humantime::format_duration;
 use tokio::time::{Instant, sleep, timeout_at};
 use zklb_log::{plural, warn};
 use zklb_registry::{
-    Address, Folder, Leadership, ListenerRecord, Listeners, PauseOrder, PauseReport, Pauses,
-    Record, Registry,
+    Address, Folder, Leadership, ListenerRecord, Listeners, Pause, PauseOrder, PauseReport, Pauses,
+    Record, Registry, Replication, State,
 };
 
 use crate::config::values::time_in;
@@ -34,7 +34,7 @@ const MAX_NAME: usize = 128;
     example:\n\n  zklb pause --service db --new-primary -- patronictl switchover --force"
 )]
 pub(crate) struct Flags {
-    /// How long open transactions may take to end; after that the command is not run
+    /// How long open transactions may take to end, and the replicas to catch up; after that the command is not run
     #[arg(long, env = "ZKLB_PAUSE_WAIT", value_name = "TIME", default_value = "5s", value_parser = time_in(LIMITS))]
     wait: Duration,
 
@@ -94,9 +94,8 @@ async fn pause(
     let old = primary_before(registry, &folder).await?;
     refuse_other_listeners(registry, &pauses).await?;
 
-    // JSON's readers keep 53 bits.
-    let number = fastrand::u64(1..1 << 53);
-    let order = PauseOrder { number, limit_ms: flags.timeout.as_millis() as u64, has_run: false };
+    let number = new_number();
+    let order = PauseOrder { number, limit_ms: flags.timeout.as_millis() as u64, check: None };
     let began = Instant::now();
     let deadline = began + flags.timeout;
     let pause = pauses.begin(order).await?;
@@ -105,7 +104,9 @@ async fn pause(
             "another pause of {service:?} is under way; that of a killed tool ends with its session"
         )
     })?;
-    let reports = confirmations(&pauses, number, deadline.min(began + flags.wait)).await?;
+    let ready_by = deadline.min(began + flags.wait);
+    let reports = confirmations(&pauses, number, ready_by).await?;
+    replicas_caught_up(&folder, ask_for_check(&pause).await?, ready_by).await?;
     print_line(format_args!(
         "paused {} in {:.0?}",
         plural(reports.len(), "listener"),
@@ -132,12 +133,9 @@ async fn pause(
         .context("the command");
     *running = None;
 
-    ensure!(
-        pause.note_run().await?,
-        "the pause has ended early, with this tool's ZooKeeper session"
-    );
+    let check = ask_for_check(&pause).await?;
     let replaced = old.as_ref().filter(|_| flags.new_primary && ran.is_ok());
-    let primary = timeout_at(deadline, primary_after(&folder, number, replaced)).await;
+    let primary = timeout_at(deadline, primary_after(&folder, check, replaced)).await;
     let wanted = if replaced.is_some() { "new primary" } else { "primary" };
     ran?;
     let primary = primary.map_err(|_| {
@@ -214,21 +212,72 @@ fn why_late(report: &PauseReport, number: u64) -> Option<String> {
     }
 }
 
-/// Waits for a primary that has been checked since the command of the pause with this `number`, and is not the `old`
-/// one.
+/// JSON's readers keep 53 bits.
+fn new_number() -> u64 {
+    fastrand::u64(1..1 << 53)
+}
+
+/// Has every server checked anew, and returns the number by which its record says so.
+async fn ask_for_check(pause: &Pause<'_>) -> anyhow::Result<u64> {
+    let number = new_number();
+    ensure!(
+        pause.ask_for_check(number).await?,
+        "the pause has ended early, with this tool's ZooKeeper session"
+    );
+    Ok(number)
+}
+
+/// What `record` says of its database, if that is from the `check` with this number.
+fn checked(record: &Record, check: u64) -> Option<&Replication> {
+    record.replication.as_ref().filter(|it| it.checked_after == Some(check))
+}
+
+/// Waits until each replica that is in use has all that the primary had at `check`. A replica that is promoted sooner
+/// loses the last writes before the pause.
+async fn replicas_caught_up(folder: &Folder, check: u64, deadline: Instant) -> anyhow::Result<()> {
+    let mut goal = None;
+    loop {
+        let listed = folder.read().await?;
+        let records = || listed.entries().iter().map(|entry| &entry.record);
+        let Some(primary) = Leadership::among(records(), None).primary() else { return Ok(()) };
+        goal = goal.or(checked(primary, check).map(|it| it.position.offset));
+        let is_behind = |record: &&Record| {
+            record.state != State::Down
+                && record.replication.as_ref().is_some_and(|it| {
+                    !it.is_primary()
+                        && !it.is_lagging
+                        && goal.is_none_or(|goal| it.position.offset < goal)
+                })
+        };
+        let Some(Record { address, .. }) = records().find(is_behind) else { return Ok(()) };
+        if Instant::now() >= deadline {
+            match goal {
+                Some(_) => bail!(
+                    "gave up without running the command: the replica {address} has not caught up"
+                ),
+                None => bail!(
+                    "gave up without running the command: the observer of {} has made no check",
+                    primary.address
+                ),
+            }
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// Waits for a primary that has passed the `check` with this number, and is not the `old` one.
 async fn primary_after(
     folder: &Folder,
-    number: u64,
+    check: u64,
     old: Option<&Address>,
 ) -> anyhow::Result<Address> {
-    let is_fresh = |record: &&Record| {
-        record.replication.as_ref().is_some_and(|it| it.checked_after == Some(number))
-    };
     loop {
         let listed = folder.read().await?;
         let primary =
             Leadership::among(listed.entries().iter().map(|entry| &entry.record), None).primary();
-        if let Some(primary) = primary.filter(is_fresh).filter(|it| Some(&it.address) != old) {
+        if let Some(primary) =
+            primary.filter(|it| checked(it, check).is_some() && Some(&it.address) != old)
+        {
             return Ok(primary.address.clone());
         }
         sleep(POLL).await;

@@ -22,9 +22,9 @@ pub struct PauseOrder {
     pub number: u64,
     /// How long after first seeing the order a listener resumes by itself, even if it cannot reach ZooKeeper.
     pub limit_ms: u64,
-    /// Set once the command has ended, so that observers say when they have checked their servers again.
-    #[serde(default)]
-    pub has_run: bool,
+    /// Asks each observer for a check that begins from now on, and to publish this number with its outcome.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check: Option<u64>,
 }
 
 impl PauseOrder {
@@ -111,11 +111,12 @@ pub struct Pause<'a> {
 }
 
 impl Pause<'_> {
-    /// Says that the command has ended. Returns false if the pause has ended before, with the ZooKeeper session.
-    pub async fn note_run(&self) -> Result<bool, Error> {
+    /// Asks the observers for the check with this `number`. Returns false if the pause has ended, with the ZooKeeper
+    /// session.
+    pub async fn ask_for_check(&self, number: u64) -> Result<bool, Error> {
         let Pauses { listeners, path } = self.pauses;
-        let data =
-            &serde_json::to_vec(&PauseOrder { has_run: true, ..self.order }).unwrap_or_default();
+        let data = &serde_json::to_vec(&PauseOrder { check: Some(number), ..self.order })
+            .unwrap_or_default();
         let write = |client: Client| async move {
             let (found, stat) = match client.get_data(path.as_str()).await {
                 Err(ZkError::NoNode) => return Ok(false),

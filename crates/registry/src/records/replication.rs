@@ -19,7 +19,7 @@ pub struct Replication {
     /// Whether a replica is too far behind to be read from.
     #[serde(default, rename = "lagging", skip_serializing_if = "Not::not")]
     pub is_lagging: bool,
-    /// The number of the latest pause whose command had ended before the check began.
+    /// The latest [check](crate::PauseOrder::check) that a pause had asked for before this one began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checked_after: Option<u64>,
 }

@@ -106,7 +106,7 @@ pub(super) struct Surroundings {
     folder: Folder,
     pause: Live<Option<PauseOrder>>,
     hurried_until: Instant,
-    /// The latest pause whose command has been seen to have ended.
+    /// The latest check that a pause has asked for.
     checked_after: Option<u64>,
     lag: LagMeter,
 }
@@ -126,7 +126,7 @@ impl Surroundings {
     pub(super) async fn before_check(&mut self, last: Option<&Replication>) {
         if let Some(order) = self.pause.get() {
             self.hurried_until = Instant::now() + HURRIED_FOR;
-            self.checked_after = order.has_run.then_some(order.number).or(self.checked_after);
+            self.checked_after = order.check.or(self.checked_after);
         }
         if last.is_some_and(Replication::is_primary) {
             self.lag = LagMeter::default();
