@@ -14,6 +14,7 @@
 
 mod blob;
 mod error;
+mod interned;
 mod link;
 mod moving;
 mod pin;

@@ -142,15 +142,14 @@ impl Session {
         if is_first {
             self.pipeline.note_request(tag);
         }
-        if matches!(tag, b'Q' | b'P') {
-            self.hints.read_statement(body, is_last);
-        }
+        let has_text = matches!(tag, b'Q' | b'P');
+        let found = has_text.then(|| self.hints.read_statement(body, is_last)).flatten();
         let is_needed = matches!(tag, b'P' | b'C') || tag == b'B' && self.hints.reads_values();
         let Some(message) = self.requests.gather(piece, is_needed) else { return };
         match (tag, &*message.start) {
             (b'Q', _) => {
                 self.unnamed = Unnamed::None;
-                self.hints.end_statement(None);
+                self.hints.end_statement(found.unwrap_or_default(), None);
             }
             (b'P', body) => {
                 let (name, _) = c_string(body).unwrap_or_default();
@@ -161,7 +160,7 @@ impl Session {
                         false => Unnamed::TooLarge,
                     };
                 }
-                self.hints.end_statement(Some(name));
+                self.hints.end_statement(found.unwrap_or_default(), Some(name));
             }
             (b'B', body) if is_needed => self.hints.read_bind(body),
             (b'C', [b'S', 0]) => self.unnamed = Unnamed::None,

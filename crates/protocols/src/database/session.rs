@@ -112,7 +112,7 @@ impl Session for Pin {
 pub(super) struct Snapshot {
     pub(super) server: Sighting,
     /// Redis has no state that its bytes do not show.
-    pub(super) postgres: Option<postgres::State>,
+    pub(super) postgres: Option<Box<postgres::State>>,
 }
 
 /// A server at one moment.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::message::{c_string, values};
-use super::scanner::{MOST_NAMES, Scanner, add_name};
+use super::scanner::{Findings, MOST_NAMES, Scanner, add_name};
 use crate::database::{Blob, Pin};
 
 /// The reported parameters that decide what a literal in a statement means.
@@ -18,7 +18,8 @@ const READ_LITERALS: [&[u8]; 5] = [
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct Hints {
-    scanner: Scanner,
+    /// Set while a text is coming in several pieces.
+    scanner: Option<Box<Scanner>>,
     /// The custom settings that the session may have set.
     pub(super) names: Vec<String>,
     /// The statements that take the name of a setting as a parameter, each with that parameter's number.
@@ -43,13 +44,17 @@ impl Hints {
     }
 
     /// Reads a piece of a Query or a Parse.
-    pub(super) fn read_statement(&mut self, piece: &[u8], is_last: bool) {
-        self.scanner.read(piece, is_last);
+    /// After the last, it returns what the whole text shows.
+    pub(super) fn read_statement(&mut self, piece: &[u8], is_last: bool) -> Option<Findings> {
+        if is_last && self.scanner.is_none() {
+            return Some(Scanner::scan(piece));
+        }
+        self.scanner.get_or_insert_default().read(piece, is_last);
+        self.scanner.take_if(|_| is_last).map(|mut scanner| scanner.finish())
     }
 
-    /// Takes in what has been read. `name` is that of the statement, or `None` for a Query.
-    pub(super) fn end_statement(&mut self, name: Option<&[u8]>) {
-        let found = self.scanner.finish();
+    /// Takes in what has been `found` in a text. `name` is that of the statement, or `None` for a Query.
+    pub(super) fn end_statement(&mut self, found: Findings, name: Option<&[u8]>) {
         self.uses_sequence_value |= found.uses_sequence_value;
         self.has_prepared |= found.prepares || name.is_some_and(|name| !name.is_empty());
         found.names.into_iter().for_each(|name| self.add_name(name));

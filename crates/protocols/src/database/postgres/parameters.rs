@@ -4,13 +4,14 @@ use serde::{Deserialize, Serialize};
 
 use super::message::{pairs, put};
 use crate::database::Blob;
+use crate::database::interned::Interned;
 
 /// A server reports about 15 short values. More than this are not kept.
 const LARGEST: usize = 64 * 1024;
 
 /// Each name and each value, with a zero after it.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub(super) struct Parameters(Blob);
+pub(super) struct Parameters(Interned);
 
 impl Parameters {
     pub(super) fn get(&self, name: &[u8]) -> Option<&[u8]> {
@@ -28,7 +29,7 @@ impl Parameters {
             others.chain([(name, value)]).flat_map(|(name, value)| [name, b"\0", value, b"\0"]);
         let packed = Vec::from_iter(all).concat();
         if packed.len() <= LARGEST {
-            self.0 = Blob(packed);
+            self.0 = Blob(packed).into();
         }
         Some(name)
     }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::message::{FOREIGN, pairs};
+use crate::database::interned::Interned;
 use crate::database::{Blob, Error, Link, Socket};
 
 const VERSION_3: u32 = 3 << 16;
@@ -34,7 +35,7 @@ pub enum Opening {
 
 /// A whole StartupMessage.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Startup(Blob);
+pub struct Startup(Interned);
 
 /// A backend's process id and its secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
@@ -77,7 +78,7 @@ impl Startup {
     /// The packet for version 3.0 of the protocol, with these names and values.
     pub fn new(parameters: &[(&str, &str)]) -> Self {
         let texts = parameters.iter().flat_map(|(name, value)| [name, "\0", value, "\0"]);
-        Self(Blob(packet(VERSION_3, String::from_iter(texts.chain(["\0"])).as_bytes())))
+        Self(Blob(packet(VERSION_3, String::from_iter(texts.chain(["\0"])).as_bytes())).into())
     }
 
     /// The packet.

@@ -11,6 +11,7 @@ use super::script::{Answers, OWN_STATEMENT, Script, unexpected};
 use super::{Backend, Frames, Session, Unnamed};
 use crate::Role;
 use crate::database::error::excerpt;
+use crate::database::interned::Interned;
 use crate::database::session::Snapshot;
 use crate::database::{Blob, Error, Link, Pin, Reading, Socket};
 
@@ -24,13 +25,12 @@ xmlbinary,xmloption,timezone_abbreviations,quote_all_identifiers";
 /// The last two columns are the names of the settings that have a default for the role or the database, and the first
 /// thing found that cannot be carried.
 const SETTINGS: &str = "\
-select coalesce(pg_catalog.array_agg(name), '{}'), coalesce(pg_catalog.array_agg(setting), '{}'),
+select coalesce(pg_catalog.array_agg(name) filter (where source = 'session'), '{}'),
+  coalesce(pg_catalog.array_agg(setting) filter (where source = 'session'), '{}'),
   session_user, pg_catalog.current_setting('role'),
-  pg_catalog.array_to_string(array(
-    select name from pg_catalog.pg_show_all_settings() where source in ('user', 'database', 'database user')
-    union
-    select name from pg_catalog.pg_db_role_setting, pg_catalog.unnest(setconfig) line,
-      pg_catalog.split_part(line, '=', 1) name where name like '%.%'), ','),
+  pg_catalog.concat_ws(',', pg_catalog.string_agg(name, ',') filter (where source <> 'session'),
+    (select pg_catalog.string_agg(distinct custom, ',') from pg_catalog.pg_db_role_setting,
+      pg_catalog.unnest(setconfig) line, pg_catalog.split_part(line, '=', 1) custom where custom like '%.%')),
   case
     when exists (select from pg_catalog.pg_depend
       where refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass
@@ -43,7 +43,7 @@ select coalesce(pg_catalog.array_agg(name), '{}'), coalesce(pg_catalog.array_agg
       where locktype = 'advisory' and pid = pg_catalog.pg_backend_pid()) then 'lock'
   end
 from pg_catalog.pg_show_all_settings()
-where source = 'session'
+where source in ('session', 'user', 'database', 'database user')
   and name not in ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable')";
 
 const VALUES_BY_NAME: &str = "\
@@ -90,15 +90,15 @@ where value is not null and (value operator(pg_catalog.=) pg_catalog.current_set
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(in crate::database) struct State {
     /// The names and the values of the settings that the session has set, as two array literals.
-    set_names: Blob,
-    set_values: Blob,
+    set_names: Interned,
+    set_values: Interned,
     /// The names of the settings that have a default for the role or the database, with commas between them.
-    default_names: Blob,
+    default_names: Interned,
     /// The values of the meaningful settings, of the custom ones and of those with a default, as an array literal.
-    other_values: Blob,
-    session_user: Blob,
-    role: Blob,
-    statements: Vec<Statement>,
+    other_values: Interned,
+    session_user: Interned,
+    role: Interned,
+    statements: Box<[Statement]>,
     /// A hash of the types that the statements take and give.
     descriptions: u64,
 }
@@ -107,10 +107,10 @@ pub(in crate::database) struct State {
 #[serde(rename_all = "snake_case")]
 enum Statement {
     /// The body of a Parse message.
-    Parsed(Blob),
+    Parsed(Interned),
     Prepared {
-        name: Blob,
-        sql: Blob,
+        name: Interned,
+        sql: Interned,
     },
 }
 
@@ -127,7 +127,7 @@ impl Statement {
         let ids = types.split(['{', ',', '}']).filter_map(|id| id.parse().ok());
         let ids = Vec::from_iter(ids.flat_map(u32::to_be_bytes));
         let count = ((ids.len() / 4) as u16).to_be_bytes();
-        Ok(Self::Parsed(Blob([&name[..], b"\0", &sql, b"\0", &count, &ids].concat())))
+        Ok(Self::Parsed(Blob([&name[..], b"\0", &sql, b"\0", &count, &ids].concat()).into()))
     }
 
     fn name(&self) -> &[u8] {
@@ -193,10 +193,10 @@ impl Session {
             other_values: other_values[..].into(),
             session_user: session_user[..].into(),
             role: role[..].into(),
-            statements,
+            statements: statements.into(),
             descriptions: answers.descriptions,
         };
-        Ok(Snapshot { server, postgres: Some(state) })
+        Ok(Snapshot { server, postgres: Some(state.into()) })
     }
 
     /// Makes `state` on the new `backend`, and goes on with that. The client is told through `outbox` of the parameters
@@ -221,7 +221,7 @@ impl Session {
             &[&self.names_of_other_settings(&state.default_names), &state.other_values],
         );
         // These come after the settings, which may need the rights of the login.
-        if backend.parameters.get(b"session_authorization") != Some(&state.session_user) {
+        if backend.parameters.get(b"session_authorization") != Some(&*state.session_user) {
             script.query(SET, &[b"session_authorization", &state.session_user]);
         }
         script.query(SET, &[b"role", &state.role]);

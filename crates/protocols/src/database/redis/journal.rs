@@ -17,8 +17,6 @@ const MOST_BYTES: usize = 16 << 20;
 const MOST_ENTRIES: usize = 1 << 18;
 /// Up to this many entries are kept for the sake of a retry.
 const MOST_ENTRIES_FOR_RETRY: usize = 1 << 16;
-/// An empty journal keeps no more memory than this.
-const SPARE_BYTES: usize = 512;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -113,11 +111,10 @@ impl Journal {
         }
     }
 
-    /// Gives back the memory that a burst of commands has taken, once they are all answered.
+    /// Gives back the memory that commands have taken, once they are all answered.
     pub(super) fn shrink(&mut self) {
         if self.is_empty() {
-            self.bytes.shrink_to(SPARE_BYTES);
-            self.entries.shrink_to(SPARE_BYTES / size_of::<Entry>());
+            *self = Self::default();
         }
     }
 
