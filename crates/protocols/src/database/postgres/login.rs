@@ -280,7 +280,7 @@ impl Greeting {
             let message = self.next(server).await?;
             match message.tag() {
                 b'S' => _ = self.backend.parameters.update(message.body()),
-                b'K' => self.backend.key = CancelKey(message.body().into()),
+                b'K' => self.backend.key = Blob::from(message.body()).into(),
                 b'Z' => return Ok(()),
                 b'N' => {}
                 _ => return Err(FOREIGN),

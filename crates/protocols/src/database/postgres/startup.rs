@@ -1,5 +1,7 @@
 //! The packets that a connection can begin with.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::message::{FOREIGN, pairs};
@@ -37,9 +39,10 @@ pub enum Opening {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Startup(Interned);
 
-/// A backend's process id and its secret.
+/// A backend's process id and its secret. Cheap to clone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
-pub struct CancelKey(pub(super) Blob);
+#[serde(from = "Blob", into = "Blob")]
+pub struct CancelKey(Arc<Blob>);
 
 /// Reads a client's next packet.
 pub async fn read_opening(link: &mut Link<impl Socket>) -> Result<Opening, Error> {
@@ -58,7 +61,7 @@ pub async fn read_opening(link: &mut Link<impl Socket>) -> Result<Opening, Error
         SSL_CODE | GSS_CODE if !link.input.is_empty() => return Err(FOREIGN),
         SSL_CODE => Opening::SslRequest,
         GSS_CODE => Opening::GssRequest(packet[..].into()),
-        CANCEL_CODE => Opening::Cancel(CancelKey(packet[8..].into())),
+        CANCEL_CODE => Opening::Cancel(Blob::from(&packet[8..]).into()),
         _ => Opening::Startup(Startup(packet[..].into())),
     })
 }
@@ -114,6 +117,18 @@ impl CancelKey {
     /// The packet that cancels the query of its backend.
     pub fn request(&self) -> Vec<u8> {
         packet(CANCEL_CODE, &self.0)
+    }
+}
+
+impl From<Blob> for CancelKey {
+    fn from(bytes: Blob) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl From<CancelKey> for Blob {
+    fn from(key: CancelKey) -> Self {
+        Self::clone(&key.0)
     }
 }
 

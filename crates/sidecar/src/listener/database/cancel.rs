@@ -3,8 +3,8 @@
 //! A request comes on a connection of its own, with the key that the client was given by its first backend.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::mem;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -24,6 +24,8 @@ const MOST_GUESSES: usize = 16;
 #[derive(Default)]
 pub(super) struct CancelKeys {
     sessions: Mutex<HashMap<CancelKey, Backend>>,
+    /// How many marks have been made, so that a session need not take the lock for each request.
+    marks: AtomicU32,
     /// Notified when a session has been marked as cancelled.
     pub(super) news: Notify,
 }
@@ -32,24 +34,13 @@ struct Backend {
     server: Address,
     key: CancelKey,
     /// Tells the session, since its query may be one that the listener holds and no backend has.
-    is_cancelled: Arc<AtomicBool>,
+    is_cancelled: bool,
 }
 
 impl CancelKeys {
-    /// Returns the flag that a cancel request sets.
-    pub(super) fn insert(
-        &self,
-        (client, backend): (&CancelKey, &CancelKey),
-        server: &Address,
-    ) -> Arc<AtomicBool> {
-        let is_cancelled = Arc::<AtomicBool>::default();
-        let backend = Backend {
-            server: server.clone(),
-            key: backend.clone(),
-            is_cancelled: is_cancelled.clone(),
-        };
+    pub(super) fn insert(&self, (client, backend): (&CancelKey, &CancelKey), server: &Address) {
+        let backend = Backend { server: server.clone(), key: backend.clone(), is_cancelled: false };
         self.sessions.lock().insert(client.clone(), backend);
-        is_cancelled
     }
 
     pub(super) fn remove(&self, client: &CancelKey) {
@@ -58,11 +49,22 @@ impl CancelKeys {
 
     /// Marks the session of `client` as cancelled, and returns its server and its key there.
     fn mark(&self, client: &CancelKey) -> Option<(Address, CancelKey)> {
-        let sessions = self.sessions.lock();
-        let Backend { server, key, is_cancelled } = sessions.get(client)?;
-        is_cancelled.store(true, Ordering::Relaxed);
+        let mut sessions = self.sessions.lock();
+        let Backend { server, key, is_cancelled } = sessions.get_mut(client)?;
+        *is_cancelled = true;
+        self.marks.fetch_add(1, Ordering::Relaxed);
         self.news.notify_one();
         Some((server.clone(), key.clone()))
+    }
+
+    /// A number that changes whenever any session is marked.
+    pub(super) fn marks(&self) -> u32 {
+        self.marks.load(Ordering::Relaxed)
+    }
+
+    /// Clears the mark of the session of `client`, and returns whether it had one.
+    pub(super) fn take_mark(&self, client: &CancelKey) -> bool {
+        self.sessions.lock().get_mut(client).is_some_and(|it| mem::take(&mut it.is_cancelled))
     }
 }
 

@@ -1,7 +1,7 @@
 //! A database connection on the event loop: what its machine is told, and what it reports.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
@@ -46,7 +46,8 @@ pub(crate) struct Session {
     standing: Standing,
     has_candidate: bool,
     patience: Duration,
-    is_cancelled: Option<Arc<AtomicBool>>,
+    /// The number of cancel requests at which it has last looked for its own.
+    marks: u32,
     /// Set once the server that it has lost has been consulted.
     pub(super) has_consulted: bool,
 }
@@ -75,7 +76,7 @@ impl Session {
             standing: Standing::Fitting,
             has_candidate: false,
             patience: Duration::ZERO,
-            is_cancelled: None,
+            marks: 0,
             has_consulted: false,
         };
         session.arrive_at(server);
@@ -100,9 +101,9 @@ impl Session {
         self.version = 0;
         self.standing = Standing::Fitting;
         self.has_consulted = false;
-        let keys = &self.presence.databases.cancel_keys;
-        self.is_cancelled =
-            self.database.as_postgres().map(|it| keys.insert(it.cancel_keys(), server));
+        if let Some(postgres) = self.database.as_postgres() {
+            self.presence.databases.cancel_keys.insert(postgres.cancel_keys(), server);
+        }
     }
 
     /// Tells the machine what is wanted of it. This comes before any bytes pass.
@@ -113,7 +114,11 @@ impl Session {
         now: Instant,
     ) {
         let databases = &self.presence.databases;
-        if self.is_cancelled.as_ref().is_some_and(|it| it.swap(false, Ordering::Relaxed)) {
+        let marks = databases.cancel_keys.marks();
+        if std::mem::replace(&mut self.marks, marks) != marks
+            && let Some(postgres) = self.database.as_postgres()
+            && databases.cancel_keys.take_mark(postgres.cancel_keys().0)
+        {
             self.database.cancel_held();
         }
         // A pause ends only after the roles have changed, so it is read before them.
