@@ -190,6 +190,35 @@ async fn a_session_that_cannot_be_carried_whole_stays_and_says_why() {
     assert_eq!(reader.query("select count(*) from news").await, "1");
 }
 
+#[tokio::test]
+async fn code_that_may_keep_state_outside_the_catalogs_pins_the_sessions_of_its_database() {
+    let cluster = Cluster::shared().await;
+    let fleet = Fleet::start(&cluster, "", "--no-rebalance").await;
+    let [first, second] = fleet.ports();
+    let listener = Listener::start(&cluster, "postgres", "--role replica").await;
+    let [mut client] = on_first_replica(&cluster, &fleet, &listener).await;
+    let change = async |sql| {
+        fleet.primary.run(sql).await;
+        for replica in &fleet.replicas {
+            replica.catches_up_with(&fleet.primary).await;
+        }
+    };
+
+    // This mode is a variable in the extension's C code.
+    change("create extension isn").await;
+    assert_eq!(client.query("select isn_weak(true)").await, "t");
+    drain(&cluster, first).await;
+    listener.pins(&client.address(), "code of the extension isn").await;
+    assert_eq!(client.query("select isn_weak()").await, "t");
+
+    change("create language other handler plpgsql_call_handler; drop extension isn").await;
+    listener.pins(&client.address(), "code in other").await;
+    change("create function shuffle() returns void return setseed(0); drop language other").await;
+    listener.pins(&client.address(), "may have run shuffle").await;
+    change("drop function shuffle").await;
+    listener.moves(&client.address(), second).await;
+}
+
 /// Waits until the listener has read the state of `count` idle sessions on `server`.
 pub(super) async fn has_read_states(server: &Postgres, count: usize) {
     let sql = "select count(*) from pg_stat_activity where state = 'idle' and query like '%lock_timeout%'";

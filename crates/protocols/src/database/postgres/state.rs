@@ -56,7 +56,8 @@ from pg_catalog.pg_prepared_statement() order by name collate \"C\"";
 const LONGEST_STATEMENT: usize = 1 << 20;
 
 /// The users' functions and views that may leave state which no catalog lists. Ids from 16384 up are the users', and
-/// 2078 and 1599 are those of `set_config` and `setseed`.
+/// 2078 and 1599 are those of `set_config` and `setseed`. A row without a source stands for a language or an extension
+/// whose code has variables that last for the session.
 const ROUTINES: &str = "\
 select proname::text, source from pg_catalog.pg_proc, pg_catalog.concat(
     case when prosrc = '' then pg_catalog.pg_get_functiondef(oid) else prosrc end,
@@ -64,7 +65,12 @@ select proname::text, source from pg_catalog.pg_proc, pg_catalog.concat(
   where oid >= 16384 and source ~* $1
 union all
 select ev_class::pg_catalog.regclass::text, pg_catalog.pg_get_ruledef(oid) from pg_catalog.pg_rewrite
-  where oid >= 16384 and ev_action::text ~ ':funcid (2078|1599) '";
+  where oid >= 16384 and ev_action::text ~ ':funcid (2078|1599) '
+union all
+select 'code in ' || lanname, null from pg_catalog.pg_language where lanispl and lanname <> 'plpgsql'
+union all
+select 'code of the extension ' || extname, null from pg_catalog.pg_extension
+  where extname in ('hypopg', 'isn', 'orafce', 'pg_variables', 'session_variable', 'set_user')";
 const SUSPECT_SOURCE: &[u8] =
     br#"set_config|setseed|dblink_connect|pg_backup_start|pg_start_backup|origin_session_setup|load\s*'|set\s+((session|local)\s+)?(seed|["\w$]*\s*[-/.'%$&])"#;
 
@@ -289,7 +295,8 @@ impl Session {
     fn read_routines(&mut self, rows: Vec<[Bytes; 2]>) -> Result<(), Pin> {
         for [name, source] in rows {
             let found = Scanner::scan(&source);
-            if found.has_computed_name
+            if source.is_empty()
+                || found.has_computed_name
                 || found.lasting.is_some()
                 || !found.name_parameters.is_empty()
             {
