@@ -164,6 +164,8 @@ async fn consent_on_either_side_moves_websockets_and_those_that_stay_open_are_no
         for _ in 0..6 {
             streams.push(full.connect(listener.port, UPGRADE).await);
         }
+        let has_all = async || cluster.published().await == [(full.port, 6)];
+        eventually("the count to rise", has_all).await;
         let _empty = Played::start(&cluster, observer).await;
         let is_out_of_the_count = async || {
             // A client that goes on sending is not hung up on.

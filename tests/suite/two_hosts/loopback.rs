@@ -1,7 +1,7 @@
 //! A loopback address is used only on its own host.
 
 use serde_json::{Value, json};
-use zklb_testkit::{Cluster, Host, Namespace, Process, Signal, eventually, eventually_eq};
+use zklb_testkit::{Cluster, Host, Namespace, Process, Signal, eventually};
 
 async fn observe(host: &Host, flags: &str) -> Process {
     let observer = host.spawn(&format!("work-server --service redis --observe {flags}"));
@@ -133,7 +133,7 @@ async fn neither_a_framed_client_nor_a_scraper_is_sent_to_another_hosts_loopback
 }
 
 #[tokio::test]
-async fn an_observer_lists_a_program_only_while_it_answers_at_the_advertised_address() {
+async fn an_observer_offers_a_program_only_while_it_answers_at_the_advertised_address() {
     Namespace::run(async |network| {
         let mut cluster = network.cluster().await;
         cluster.name = "redis".into();
@@ -152,10 +152,11 @@ async fn an_observer_lists_a_program_only_while_it_answers_at_the_advertised_add
         server.run("redis-cli config set bind '127.0.0.1 10.0.0.5'").await;
         let observer = observe(r"0.0.0.0:6379 --check-send 'PING\r\n' --check-expect +PONG");
         observer.logs("10.0.0.5:6379 is down").await;
-        assert!(cluster.records().await.is_empty());
+        cluster.reaches(6379, "down").await;
+        assert!(cluster.records().await.iter().all(|(record, _)| record["enabled"] == false));
 
         server.run("redis-cli config set protected-mode no").await;
-        eventually_eq("the servers", 1, async || cluster.records().await.len()).await;
+        cluster.reaches(6379, "up").await;
         let _listener = listen(&client, "--listen 7000").await;
         assert!(writes(&client, 7000).await);
     })
