@@ -312,6 +312,7 @@ fn listing(
         plain,
         age: age.unwrap_or_default(),
         cap: record.cap_on_load(),
+        surplus: record.surplus(),
         zone: record.zone.clone(),
         draining: record.state != State::Up,
         is_expected_back: record.down.as_ref().is_some_and(|it| !it.draining && !it.standby),

@@ -1,25 +1,57 @@
 //! What the task that chooses connections to move can see of each one.
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::atomic::AtomicCell;
 
-use crate::{Readiness, Urgency};
+use crate::{Meter, Rates, Readiness, Requests, Urgency, WorkUnit};
 
-/// How a connection is being used. The holder of its sockets writes this for every read and write, so it has no lock.
+/// How a connection is being used. The holder of its sockets writes this for every read and write.
 #[derive(Debug)]
 pub struct Activity {
     opened_at: Instant,
     /// The microseconds from `opened_at` until bytes last passed.
     active_after: AtomicU64,
     readiness: AtomicCell<Readiness>,
+    unit: WorkUnit,
+    meter: Mutex<Meter>,
 }
 
 impl Activity {
-    /// The activity of a connection that opens `now`.
-    pub fn new(readiness: Readiness, now: Instant) -> Self {
-        Self { opened_at: now, active_after: 0.into(), readiness: readiness.into() }
+    /// The activity of a connection that opens `now`, and whose work is measured in `unit`.
+    pub fn new(readiness: Readiness, unit: WorkUnit, now: Instant) -> Self {
+        let meter = Mutex::default();
+        Self { opened_at: now, active_after: 0.into(), readiness: readiness.into(), unit, meter }
+    }
+
+    /// What its work counts.
+    pub fn unit(&self) -> WorkUnit {
+        self.unit
+    }
+
+    /// Counts `bytes` as work, unless that is measured otherwise. Only then does it ask for the time.
+    pub fn count_bytes(&self, bytes: u64, now: impl FnOnce() -> Instant) {
+        if self.unit == WorkUnit::Bytes && bytes > 0 {
+            self.meter().add(bytes as f64, self.age(now()));
+        }
+    }
+
+    /// Counts `requests` as work.
+    pub fn count_requests(&self, requests: Requests, now: Instant) {
+        if requests != Requests::default() {
+            self.meter().add_requests(requests, self.age(now));
+        }
+    }
+
+    /// Its work of late.
+    pub fn work(&self, now: Instant) -> Rates {
+        self.meter().rates(self.age(now))
+    }
+
+    fn meter(&self) -> MutexGuard<'_, Meter> {
+        self.meter.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Notes that bytes have passed, in either direction.

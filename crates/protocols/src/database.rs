@@ -36,7 +36,7 @@ pub use self::pin::Pin;
 use self::session::{AnySession, Snapshot};
 use self::steps::{FIRST_IDLE_WAIT, Obstacle};
 pub use self::steps::{Occasion, Orders, Reading, Step, TargetState};
-use crate::{Insertion, Machine, Peer, Position, Sink};
+use crate::{Insertion, Machine, Peer, Position, Requests, Sink};
 
 /// What a health check has found out by logging in.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -172,6 +172,21 @@ impl Database {
         }
     }
 
+    /// The requests that have been answered since the last call.
+    pub fn take_requests(&mut self) -> Requests {
+        self.state.session.get_mut().answered().map(mem::take).unwrap_or_default()
+    }
+
+    /// Counts the time since bytes last passed as the server's work, if it has had a request all that time.
+    fn count_busy_time(&mut self, now: Instant) {
+        let session = self.state.session.get_mut();
+        if session.keeps_server_busy()
+            && let Some(answered) = session.answered()
+        {
+            answered.note_busy(now - mem::replace(&mut self.active_at, now));
+        }
+    }
+
     /// Sends as many of the client's `bytes` as need not wait, and returns how many those are.
     fn pass_requests(&mut self, bytes: &[u8], now: Instant, sink: Sink<'_>) -> usize {
         let holds = self.orders.hold_requests();
@@ -197,6 +212,10 @@ impl Database {
 
 impl Machine for Database {
     fn pass_all(&mut self, source: Peer, bytes: &[u8], now: Instant, sink: Sink<'_>) {
+        if bytes.is_empty() && self.output_due_at(source).is_none() {
+            return;
+        }
+        self.count_busy_time(now);
         match source {
             Peer::Client if self.state.held.is_empty() => {
                 let passed = self.pass_requests(bytes, now, sink);

@@ -29,7 +29,8 @@ impl Driver {
         self.follower().is_none_or(Follower::can_be_saved)
     }
 
-    /// Tells the follower of the `request` to leave, lends it to `work`, and reports its readiness to `activity`.
+    /// Tells the follower of the `request` to leave, lends it to `work`, and reports its readiness and its
+    /// requests to `activity`.
     pub fn drive<T>(
         &mut self,
         request: impl FnOnce() -> Option<Urgency>,
@@ -42,6 +43,7 @@ impl Driver {
         follower.set_request(request(), now);
         let outcome = work(Some(follower));
         activity.set_readiness(follower.readiness());
+        activity.count_requests(follower.take_requests(), now);
         if follower.phase() == Phase::Foreign {
             foreign_warning.give(follower.protocol.stream_protocol());
         }

@@ -7,7 +7,7 @@ use crate::http2::Http2;
 use crate::mqtt::Mqtt;
 use crate::timing::{Request, Timing, Urgency};
 use crate::websocket::WebSocket;
-use crate::{Peer, Readiness, StreamProtocol};
+use crate::{Peer, Readiness, Requests, StreamProtocol, WorkUnit};
 
 /// How long a client that has had its last goodbye may stay silent without hanging up.
 const TIME_TO_HANG_UP: Duration = Duration::from_secs(5);
@@ -87,6 +87,19 @@ impl Follower {
             Phase::Open => self.protocol.dialect().readiness(),
             _ if self.is_unused => Readiness::Switchable,
             _ => Readiness::Unable,
+        }
+    }
+
+    /// What it can measure of its connection.
+    pub fn work_unit(&self) -> WorkUnit {
+        WorkUnit::of(Some(self.protocol.stream_protocol()))
+    }
+
+    /// The requests that have been answered since the last call, if its protocol shows them.
+    pub(crate) fn take_requests(&mut self) -> Requests {
+        match &mut self.protocol {
+            Protocol::Http2(it) => std::mem::take(&mut it.calls.answered),
+            _ => Requests::default(),
         }
     }
 

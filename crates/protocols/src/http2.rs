@@ -42,8 +42,9 @@ impl Http2 {
         is_known.then(|| self.calls.any_open() || !self.from_client.is_between_frames())
     }
 
-    fn read_server(&mut self, bytes: &[u8]) -> usize {
+    fn read_server(&mut self, bytes: &[u8], now: Instant) -> usize {
         if let Some(skipped) = self.from_server.skip_payload(bytes) {
+            self.calls.note_payload_from_server(bytes[0]);
             return skipped;
         }
         let Some(frame) = Frame::read(&mut self.from_server, bytes[0]) else { return 1 };
@@ -59,11 +60,11 @@ impl Http2 {
         };
         self.in_header_block =
             matches!(kind, HEADERS | PUSH_PROMISE | CONTINUATION) && flags & END_HEADERS == 0;
-        self.calls.note_from_server(frame);
+        self.calls.note_from_server(frame, now);
         1
     }
 
-    fn read_client(&mut self, bytes: &[u8]) -> usize {
+    fn read_client(&mut self, bytes: &[u8], now: Instant) -> usize {
         if self.calls.has_lost_track {
             return bytes.len();
         }
@@ -75,7 +76,7 @@ impl Http2 {
             return skipped;
         } else if let Some(frame) = Frame::read(&mut self.from_client, bytes[0]) {
             self.user_agent.begin_frame(frame);
-            self.calls.note_from_client(frame);
+            self.calls.note_from_client(frame, now);
         }
         1
     }
@@ -108,10 +109,10 @@ impl Dialect for Http2 {
         }
     }
 
-    fn read(&mut self, source: Peer, bytes: &[u8], _: &Timing) -> usize {
+    fn read(&mut self, source: Peer, bytes: &[u8], timing: &Timing) -> usize {
         match source {
-            Peer::Client => self.read_client(bytes),
-            Peer::Server => self.read_server(bytes),
+            Peer::Client => self.read_client(bytes, timing.now),
+            Peer::Server => self.read_server(bytes, timing.now),
         }
     }
 

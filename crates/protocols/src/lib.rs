@@ -29,6 +29,7 @@ mod replication;
 mod saved;
 mod timing;
 mod websocket;
+mod work;
 
 use std::fmt;
 
@@ -42,6 +43,7 @@ pub use readiness::Readiness;
 pub use replication::{History, Position, Progress, Role};
 pub use saved::SavedFollower;
 pub use timing::Urgency;
+pub use work::{Meter, Rates, Requests, WorkUnit};
 
 /// A protocol whose stock clients can be moved to another server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

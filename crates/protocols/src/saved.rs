@@ -11,7 +11,7 @@ use crate::cursor::{Cursor, Header};
 use crate::dialect::Phase;
 use crate::follower::{Follower, Protocol};
 use crate::http2::Http2;
-use crate::http2::calls::Calls;
+use crate::http2::calls::{Call, Calls};
 use crate::http2::user_agent::{Tolerance, UserAgent};
 use crate::mqtt::Mqtt;
 use crate::mqtt::packets::{Body, Packets};
@@ -138,10 +138,15 @@ impl Follower {
                         _ => UserAgent::Known(tolerance),
                     },
                     calls: Calls {
-                        unanswered: calls.open,
+                        unanswered: calls
+                            .open
+                            .into_iter()
+                            .map(|it| Call::resume(it, now))
+                            .collect(),
                         uploading: calls.uploading,
                         latest: calls.latest,
                         has_lost_track: calls.has_lost_track,
+                        ..Calls::default()
                     },
                 })
             }
@@ -200,7 +205,7 @@ fn save_http2(http2: Http2) -> (SavedDialect, u64) {
             prefaced: preface_read,
             header: from_client.header,
             skip: from_client.payload_left,
-            open: calls.unanswered,
+            open: calls.unanswered.iter().map(|call| call.stream).collect(),
             uploading: calls.uploading,
             latest: calls.latest,
             has_lost_track: calls.has_lost_track,

@@ -14,3 +14,4 @@ pub(crate) mod replication;
 pub(crate) mod sample;
 pub(crate) mod shed;
 pub(crate) mod snapshot;
+pub(crate) mod work;

@@ -11,7 +11,8 @@ use zklb_net::tls::ServerTls;
 use zklb_protocols::StreamProtocol;
 use zklb_registry::settings::value::{MAX_WEIGHT, MIN_HELLO, PACES, SIZES};
 use zklb_registry::settings::{
-    MAX_BUFFERED, MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START, ServerSettings,
+    Balance, MAX_BUFFERED, MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START,
+    ServerSettings,
 };
 use zklb_registry::{Address, Host, Protocol, Service};
 
@@ -201,6 +202,15 @@ impl Builder {
     /// [left state with the client](crate::Session::leave_state), or if the server is [stateless](Self::stateless).
     pub fn rebalance(mut self, rebalance: bool) -> Self {
         self.settings.rebalance = rebalance;
+        self
+    }
+
+    /// What the server keeps level with its peers. The default is [`Balance::Connections`].
+    ///
+    /// Under [`Balance::Work`], new connections go where there is room for work, and a server that has too much moves a
+    /// few of those that may move. A server whose requests mostly fail is balanced by its count all the same.
+    pub fn balance(mut self, balance: Balance) -> Self {
+        self.settings.balance = balance;
         self
     }
 

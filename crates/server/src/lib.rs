@@ -55,11 +55,13 @@ pub use session::failure::{Denied, Failure, Rejection};
 pub use session::handler::{Concurrency, Concurrent, Handler};
 pub use session::request::Request;
 pub use session::server::Server;
+pub use state::work::WorkReporter;
 pub use stream::acceptor::Acceptor;
 pub use stream::counted::Stream;
 #[cfg(feature = "tls")]
 pub use zklb_net::tls::{ClientTls, ClientTlsBuilder, ServerTls, ServerTlsBuilder, TlsError};
 pub use zklb_protocols::StreamProtocol;
+pub use zklb_registry::settings::Balance;
 pub use zklb_registry::{
     Address, Config, ConnectString, Credentials, Grants, Host, NodePath, ParseError, Service,
 };

@@ -39,6 +39,7 @@ pub(crate) async fn run_registered(
             slow_start::run(&state.counter, state.config.slow_start, state.inherited_age()),
             drain_delay::run(state),
             watch_descriptors(state),
+            rebalance::work::run(state),
             rebalance::run(state)
         )
     });

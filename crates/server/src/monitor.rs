@@ -5,6 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::Instant;
+#[cfg(feature = "metrics")]
+use zklb_registry::WorkFigure;
 
 use crate::state::State;
 #[cfg(feature = "metrics")]
@@ -88,6 +90,10 @@ impl Monitor {
         let series = self.series();
         let status = self.0.counter.status();
         series.sessions.set(status.count.connections.into());
+        series.work.reset();
+        if let Some(WorkFigure { unit, rate: Some(rate), .. }) = status.work {
+            series.work.with_label_values(&[unit.name()]).set(rate.into());
+        }
         series.cap.set(status.cap.into());
         series.weight.set(status.count.weight.get().into());
         series.buffered.set(self.0.memory.used() as i64);

@@ -12,6 +12,7 @@ mod offers;
 pub(crate) mod peers;
 mod reviews;
 pub(crate) mod slow_start;
+pub(crate) mod work;
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -22,6 +23,7 @@ use zklb_balance::{Answers, Plan};
 use zklb_log::{info, plural, warn};
 use zklb_net::Backoff;
 use zklb_protocols::has_lossless_moves;
+use zklb_registry::settings::Balance;
 use zklb_registry::{Peers, Protocol, Registry};
 
 use crate::builder::Shedding;
@@ -60,6 +62,12 @@ pub(crate) async fn run(state: &State) -> Infallible {
         }
         let work = async {
             match &state.registry {
+                Some(registry)
+                    if state.config.shedding == Shedding::Never
+                        && directives.settings.balance == Balance::Work =>
+                {
+                    work::publish_surplus(state, registry).await
+                }
                 // An active server moves nothing, because no standby admits before it has resigned.
                 _ if state.config.ha || state.config.shedding == Shedding::Never => pending().await,
                 _ if directives.is_draining() && directives.stage != Stage::Paused => {
@@ -79,7 +87,8 @@ pub(crate) async fn run(state: &State) -> Infallible {
                     evacuate(state, &mut offers, directives, registry).await
                 }
                 Some(registry)
-                    if directives.settings.rebalance
+                    if (directives.settings.rebalance
+                        || directives.settings.balance == Balance::Work)
                         && directives.stage == Stage::Serving
                         && directives.outage.is_none() =>
                 {
@@ -168,7 +177,8 @@ async fn rebalance(
         let answers = if is_framed { answers } else { Answers { moved: asked, ..answers } };
         let (plan, period) = reviews.decide(view, answers, directives.settings.rebalance_tolerance);
         let next_review = Instant::now() + period;
-        if let Some(plan) = plan {
+        // A server that moves nothing still reviews its work, by which new connections are placed.
+        if let Some(plan) = plan.filter(|_| directives.settings.rebalance) {
             let rate = directives.settings.rebalance_rate;
             let _ = timeout_at(next_review, offers.execute(plan, rate)).await;
         }

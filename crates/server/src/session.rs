@@ -27,7 +27,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use tokio::sync::watch;
+use tokio::time::Instant;
 use zklb_balance::Offer;
+use zklb_protocols::{Activity, Readiness, WorkUnit};
 use zklb_wire::{MAX_STATE, SessionId};
 
 use self::cancellation::Cancellations;
@@ -53,6 +55,7 @@ struct Inner {
     is_portable: AtomicBool,
     directives: watch::Receiver<Directives>,
     outbox: Outbox,
+    activity: Activity,
     cancellations: Arc<Cancellations>,
 }
 
@@ -69,10 +72,18 @@ impl fmt::Debug for Inner {
 impl Movable for Inner {
     /// A session whose move would lose its handler's memory is offered one only in a drain. A server that is over its
     /// cap makes the same offer as one that drains, so this asks the directives which it is.
-    fn offer(&self, offer: Offer) -> bool {
+    fn allows(&self, offer: Offer) -> bool {
         let may_move =
             self.is_portable.load(Ordering::Relaxed) || self.directives.borrow().is_draining();
-        may_move && self.outbox.offer(offer)
+        may_move && self.outbox.progress().allows(offer)
+    }
+
+    fn offer(&self, offer: Offer) -> bool {
+        self.allows(offer) && self.outbox.offer(offer)
+    }
+
+    fn activity(&self) -> &Activity {
+        &self.activity
     }
 
     fn progress(&self) -> Progress {
@@ -100,6 +111,7 @@ impl Session {
             is_portable: AtomicBool::new(state.config.is_stateless || !hello.state.is_empty()),
             directives: state.directives(),
             outbox: Outbox::new(),
+            activity: Activity::new(Readiness::Lossless, WorkUnit::Busy, Instant::now().into()),
             cancellations: Arc::default(),
         });
         (Self(inner.clone()), SessionGuard(inner))

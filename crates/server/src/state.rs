@@ -12,6 +12,7 @@ pub(crate) mod table;
 pub(crate) mod term;
 pub(crate) mod traffic;
 mod warm_up;
+pub(crate) mod work;
 
 use std::num::NonZeroU32;
 use std::sync::atomic::AtomicBool;
@@ -41,6 +42,7 @@ use self::status::{Health, Status};
 use self::table::SessionTable;
 use self::term::Term;
 use self::traffic::Traffic;
+use self::work::WorkSources;
 use crate::builder::Builder;
 use crate::stage::Stage;
 
@@ -80,6 +82,7 @@ pub(crate) struct State {
     pub(crate) foreign_warning: ForeignWarning,
     pub(crate) metrics: Metrics,
     pub(crate) traffic: Traffic,
+    pub(crate) work: WorkSources,
     /// When the server was made. The heartbeat timers of all sessions are aligned to this moment.
     pub(crate) started: Instant,
 }
@@ -137,6 +140,7 @@ impl State {
             foreign_warning: ForeignWarning::default(),
             metrics: Metrics::default(),
             traffic: Traffic::new(Instant::now()),
+            work: WorkSources::default(),
             started: Instant::now(),
             config,
         })

@@ -16,6 +16,7 @@ mod mqtt;
 pub(crate) mod probe;
 mod tracker;
 mod url;
+mod work_metric;
 
 use std::fmt;
 use std::num::NonZeroU32;
@@ -28,6 +29,7 @@ use zklb_registry::settings::{
 
 pub use self::database::DatabaseCheck;
 pub use self::url::CheckUrl;
+use self::work_metric::WorkMetric;
 
 /// A program's health check.
 ///
@@ -44,6 +46,7 @@ pub struct Check {
     passes: NonZeroU32,
     on_down: OnDown,
     database: DatabaseCheck,
+    work_metric: Option<WorkMetric>,
 }
 
 /// What one check does.
@@ -77,6 +80,7 @@ impl Default for Check {
             passes: (CHECK_PASSES.default)(),
             on_down: OnDown::Keep,
             database: DatabaseCheck::default(),
+            work_metric: None,
         }
     }
 }
@@ -114,6 +118,12 @@ impl Check {
     /// How it logs in, if the protocol is that of a database.
     pub fn database(self, database: DatabaseCheck) -> Self {
         Self { database, ..self }
+    }
+
+    /// Also reads the metric `name` from `url` every 2 s, as the program's own figure of
+    /// [work](zklb_server::Balance::Work). A counter counts by its growth. A failure to read it does not fail the check.
+    pub fn work_metric(self, name: impl Into<String>, url: CheckUrl) -> Self {
+        Self { work_metric: Some(WorkMetric { name: name.into(), url }), ..self }
     }
 
     /// Fails if a file that it needs cannot be read.

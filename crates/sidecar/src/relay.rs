@@ -348,7 +348,12 @@ impl<T: Guard> Job for Relay<T> {
     }
 
     fn describe(&self) -> Option<LiveConnection> {
-        Some(LiveConnection::new(&self.connection(), self.history.active_at, self.guard.pin()))
+        Some(LiveConnection::new(
+            &self.connection(),
+            self.history.active_at,
+            self.guard.activity(),
+            self.guard.pin(),
+        ))
     }
 
     fn set_ending(&mut self, ending: Ending) {

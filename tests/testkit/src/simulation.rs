@@ -233,7 +233,7 @@ impl Fleet {
             let id = self.owners[usize::from(name)];
             let is_listed = self.servers[id].died.is_none_or(|at| self.now < at + SESSION_TIMEOUT);
             let count = records.get(id).copied().unwrap_or_default();
-            is_listed.then_some((Member { id: id as u64, count, cap: u32::MAX }, share))
+            is_listed.then_some((Member { id: id as u64, count, cap: u32::MAX, work: None }, share))
         };
         let sample = Vec::from_iter(sampler.draw(&mut self.rng).into_iter().filter_map(member));
         sampler.seen(sample.iter().map(|(it, _)| (self.names[it.id as usize], it.count.load())));
@@ -307,7 +307,7 @@ impl Fleet {
         self.report.reads += sample.len() as u64;
 
         let server = &mut self.servers[id];
-        let own = Member { id: id as u64, count: server.count, cap: u32::MAX };
+        let own = Member { id: id as u64, count: server.count, cap: u32::MAX, work: None };
         let others = sample.into_iter().filter(|(peer, _)| peer.id != own.id);
         let answers = mem::take(&mut server.answers);
         let rng = &mut self.rng;

@@ -345,9 +345,8 @@ impl<K: Ord + Clone> Pick<K> {
 /// Always taking the least loaded would send every client to the same one.
 fn improve<'a, K>(among: &[Entry<'a, K>], offer: Offer, rng: &mut Rng) -> Option<(&'a K, f64)> {
     policy::weighted_choice(among.iter().filter_map(|(server, it)| {
-        let count = it.count();
         let ceiling = offer.ceiling_for(it.count());
-        let room = (ceiling - count.load()) / count.step();
+        let room = (ceiling - it.load()) / it.summary.step;
         (room >= 0.0).then(|| ((*server, ceiling), rng.f64(), room.floor() + 1.0))
     }))
 }

@@ -170,7 +170,7 @@ impl CustomPolicy {
 /// The sums of the servers' connections and of their capacities.
 fn totals<K>(among: &[Entry<'_, K>]) -> (f64, f64) {
     let add = |(connections, capacity), (_, it): &Entry<'_, K>| {
-        (connections + f64::from(it.connections()), capacity + it.summary.capacity)
+        (connections + it.summary.size, capacity + it.summary.capacity)
     };
     among.iter().fold((0.0, 0.0), add)
 }

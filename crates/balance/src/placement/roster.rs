@@ -54,6 +54,8 @@ pub struct Listing<K> {
     pub age: Duration,
     /// The most connections that the server takes.
     pub cap: Option<u32>,
+    /// How many connections to add to the count, so that it stands for the server's work.
+    pub surplus: i32,
     /// The server's zone.
     pub zone: Option<String>,
     /// Whether the server has stopped taking new connections.
@@ -72,6 +74,7 @@ impl<K> Listing<K> {
             plain: false,
             age: Duration::ZERO,
             cap: None,
+            surplus: 0,
             zone: None,
             draining: false,
             is_expected_back: false,
@@ -288,6 +291,7 @@ impl<K: Ord + Clone> Roster<K> {
                     if draining { Membership::Draining } else { Membership::Listed };
                 server.is_remote = self.zone.is_some() && zone != self.zone;
                 server.cap = cap;
+                server.surplus = listing.surplus;
                 server.zone = zone;
                 server.estimate.set_plain(plain);
                 if let Some(count) = count {
@@ -324,9 +328,12 @@ impl<K: Ord + Clone> Roster<K> {
     /// since the other counts may be of any age.
     pub fn sample(&mut self, listings: impl IntoIterator<Item = Listing<K>>, now: Instant) {
         let mut sample = Vec::new();
-        for Listing { server, incarnation, count, age, .. } in listings {
+        for Listing { server, incarnation, count, age, surplus, .. } in listings {
             self.update(&server, |server| match count {
-                Some(count) if server.incarnation == incarnation => server.read(count, age, now),
+                Some(count) if server.incarnation == incarnation => {
+                    server.surplus = surplus;
+                    server.read(count, age, now);
+                }
                 _ => {}
             });
             sample.push(server);

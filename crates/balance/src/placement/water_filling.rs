@@ -24,7 +24,7 @@ pub(crate) fn by_water_filling<'a, K>(
     let scale = scale(among).min(listeners.unwrap_or(NonZeroU32::MAX).get().into());
     let entry = |&(server, it): &Entry<'a, K>| {
         let unseen = (scale - 1.0) * f64::from(it.estimate.uncounted());
-        (server, f64::from(it.connections()) + unseen, it.summary.capacity)
+        (server, it.summary.size + unseen, it.summary.capacity)
     };
     let mut below = Vec::from_iter(among.iter().map(entry));
     // At a scale of 1 next to nothing is poured, so that only the least loaded servers are below the level.
@@ -49,12 +49,11 @@ pub(crate) fn by_water_filling<'a, K>(
 /// As many are sent away as the servers below the mean lack, so these draws fill them without a herd, however old the
 /// counts are. Water-filling would allow for arrivals that are not coming, and send many clients back where they were.
 pub(crate) fn by_deficit<'a, K>(among: &[Entry<'a, K>], rng: &mut Rng) -> Option<&'a K> {
-    let connections: f64 = among.iter().map(|(_, it)| f64::from(it.connections())).sum();
+    let connections: f64 = among.iter().map(|(_, it)| it.summary.size).sum();
     let capacities: f64 = among.iter().map(|(_, it)| it.summary.capacity).sum();
     let level = (connections + 1.0) / capacities;
-    let deficits = among
-        .iter()
-        .map(|(server, it)| (*server, level * it.summary.capacity - f64::from(it.connections())));
+    let deficits =
+        among.iter().map(|(server, it)| (*server, level * it.summary.capacity - it.summary.size));
     let below = deficits.filter(|(_, deficit)| *deficit > 0.0);
     weighted_choice(below.map(|(server, deficit)| (server, rng.f64(), deficit)))
 }

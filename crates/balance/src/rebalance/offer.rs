@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use crate::count::Count;
+use crate::rebalance::selection::Trim;
 
 /// A margin that keeps rounding errors from making a mere swap look like an improvement.
 const EPSILON: f64 = 1e-12;
@@ -56,19 +57,33 @@ impl Answers {
 pub struct Plan {
     /// The count at which the server stops making offers.
     pub target: u32,
-    /// The level that the next server must be under. `None` if the sessions must go wherever they can.
-    pub(crate) level: Option<f64>,
+    /// Which connections are to leave, if they are to be chosen by their work. Fewer may then be enough.
+    pub trim: Option<Trim>,
+    pub(crate) terms: Terms,
+}
+
+/// Where the sessions of a plan may go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Terms {
+    Anywhere,
+    /// To a server that is under this level, and that the move does not make the more loaded of the two.
+    Improving(f64),
+    /// To any server that is under this level. The sessions are not alike, so their number tells no more than that.
+    Under(f64),
 }
 
 impl Plan {
     /// A plan to shed sessions until `target` are left, to any server that has room.
     pub fn evict(target: u32) -> Self {
-        Self { target, level: None }
+        Self { target, trim: None, terms: Terms::Anywhere }
     }
 
     /// The next offer, or `None` if the plan is met. `own` is the server's count, less the offers that it has made.
     pub fn offer(self, own: Count) -> Option<Offer> {
-        let improving = |level| Offer { level, load: own.load() - own.step() / 2.0 };
-        (own.connections > self.target).then(|| self.level.map_or(Offer::ANYWHERE, improving))
+        (own.connections > self.target).then(|| match self.terms {
+            Terms::Anywhere => Offer::ANYWHERE,
+            Terms::Improving(level) => Offer { level, load: own.load() - own.step() / 2.0 },
+            Terms::Under(level) => Offer { level, load: f64::INFINITY },
+        })
     }
 }

@@ -11,6 +11,8 @@
 //! | An offer expires after 10 s. | A late move would come on top of the one that replaced it. |
 //! | A peer that should have taken sessions and took none is excluded for 2 s, doubling to 60 s. | A peer that is listed but unreachable does not keep the others from filling. |
 //!
+//! A server that has a figure of [work](super::work) finds its excess by other rules, and excludes peers by these.
+//!
 //! In a large fleet a server reads only a [sample](crate::Sampler) of the records. It adds the sample's standard error
 //! to its share, so that a wrong estimate moves too few sessions rather than too many. It also reviews less often
 //! there, in step with the rate at which records are written.
@@ -22,9 +24,10 @@ use fastrand::Rng;
 use zklb_net::Backoff;
 
 use crate::count::Count;
-use crate::rebalance::offer::{Answers, Plan};
+use crate::rebalance::offer::{Answers, Plan, Terms};
 use crate::rebalance::reconnects::{MIN_RETURNS, Reconnects, Trend, is_out_of_reach};
 use crate::rebalance::share::{Member, level, sampling_error};
+use crate::rebalance::work::{Balance, Relief, WorkReviews};
 use crate::sample::write_gap;
 
 const MIN_PERIOD: Duration = Duration::from_secs(1);
@@ -103,6 +106,7 @@ pub struct Rebalancer {
     /// Set if clients reconnect by themselves.
     reconnects: Option<Reconnects>,
     has_given_up: bool,
+    work: WorkReviews,
 }
 
 impl Rebalancer {
@@ -115,6 +119,11 @@ impl Rebalancer {
     /// Whether the last review has excluded some peers for a while, because the clients that left kept coming back.
     pub fn has_given_up(&self) -> bool {
         self.has_given_up
+    }
+
+    /// How many connections clients are to add to this server's count, so that the count stands for its work.
+    pub fn surplus(&self) -> f64 {
+        self.work.surplus()
     }
 
     /// Decides how many connections this server should shed, if any.
@@ -142,6 +151,9 @@ impl Rebalancer {
         let total = connections(own)
             + self.peers.values().map(|it| connections(it.member) * it.represents).sum::<f64>();
         let trend = self.reconnects.as_mut().map_or(Trend::Missing(0.0), |it| it.trend(total, now));
+        let included = self.peers.values().filter(|peer| !peer.exclusion.is_active(now));
+        let sample = Vec::from_iter(included.map(|peer| (peer.member, peer.represents)));
+        let balance = self.work.read(own, &sample, answers.moved, now);
         self.is_uneven = false;
         if self.pause.is_active(now) {
             return None;
@@ -150,7 +162,41 @@ impl Rebalancer {
             return Some(Plan::evict(own.cap));
         }
         let Trend::Missing(missing) = trend else { return None };
+        match balance {
+            Some(balance) => self.plan_by_work(own, &balance, now, rng),
+            None => self.plan_by_count(own, earlier, missing, tolerance, now, rng),
+        }
+    }
 
+    fn plan_by_work(
+        &mut self,
+        own: Member,
+        balance: &Balance<'_>,
+        now: Instant,
+        rng: &mut Rng,
+    ) -> Option<Plan> {
+        let relief = self.work.relieve(balance, now, rng);
+        self.is_uneven = self.work.is_uneven(now);
+        let Relief { most, trim } = relief?;
+        // The few connections of a trim may all go to one peer, and so show nothing of the others.
+        for Peer { member, is_target, exclusion, .. } in self.peers.values_mut() {
+            let is_low = trim.is_none() && balance.is_lacking(*member);
+            *is_target = is_low && member.has_room() && !exclusion.is_active(now);
+        }
+        let target = own.count.connections.saturating_sub(most);
+        Some(Plan { target, trim, terms: Terms::Under(balance.level) })
+    }
+
+    /// `earlier` is this server's count at the previous review, and so many clients may be `missing` from all counts.
+    fn plan_by_count(
+        &mut self,
+        own: Member,
+        earlier: u32,
+        missing: f64,
+        tolerance: f64,
+        now: Instant,
+        rng: &mut Rng,
+    ) -> Option<Plan> {
         let included = || self.peers.values().filter(|peer| !peer.exclusion.is_active(now));
         // Sessions on their way may be in no record, so the higher of two readings counts.
         let as_read = || included().map(|peer| (peer.member, peer.represents)).chain([(own, 1.0)]);
@@ -178,7 +224,8 @@ impl Rebalancer {
             return None;
         }
         // Rounding at random lets very many servers, each a fraction over its share, fill one more.
-        let mut plan = Plan { target: (share + rng.f64()) as u32, level: Some(level) };
+        let target = (share + rng.f64()) as u32;
+        let mut plan = Plan { target, trim: None, terms: Terms::Improving(level) };
         // A peer that has been excluded before is tried with only as many clients as it takes to judge it.
         if self.reconnects.is_some() && far_below().any(|peer| peer.exclusion.until.is_some()) {
             plan.target = plan.target.max(own.count.connections.saturating_sub(MIN_RETURNS));

@@ -1,6 +1,7 @@
 //! Fair shares: by weight, and within caps.
 
 use crate::count::Count;
+use crate::rebalance::work::Work;
 
 /// A server that takes sessions.
 #[derive(Clone, Copy, Debug)]
@@ -11,6 +12,8 @@ pub struct Member {
     pub count: Count,
     /// The most connections that the server takes.
     pub cap: u32,
+    /// The server's work, if it is balanced by that and has a figure that can be compared.
+    pub work: Option<Work>,
 }
 
 impl Member {
@@ -75,7 +78,7 @@ mod tests {
                 counts
                     .into_iter()
                     .zip(caps)
-                    .map(|(count, cap)| (Member { id: 0, count, cap }, 1.0)),
+                    .map(|(count, cap)| (Member { id: 0, count, cap, work: None }, 1.0)),
                 0.0,
             )
         };

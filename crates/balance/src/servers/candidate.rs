@@ -60,6 +60,8 @@ pub(crate) struct Summary {
     /// The server's tier when breakers are ignored, and when they apply.
     tiers: [Tier; 2],
     connections: u32,
+    /// The connections and any surplus.
+    pub(crate) size: f64,
     load: f64,
     /// The load without this process's dials in flight.
     pub(crate) settled_load: f64,
@@ -94,6 +96,8 @@ pub struct Candidate {
     pub(crate) membership: Membership,
     pub(crate) incarnation: u64,
     pub(crate) cap: Option<u32>,
+    /// What is added to its count, so that the count stands for its work.
+    pub(crate) surplus: i32,
     /// Whether the server's last answer was "full". That is the only sign of a cap that is not published.
     pub(crate) said_full: bool,
     pub(crate) estimate: LoadEstimate,
@@ -128,7 +132,8 @@ impl Candidate {
         self.count().weight
     }
 
-    /// Connections per weight. The weight is scaled down during a slow start.
+    /// Connections per weight. The weight is scaled down during a slow start. If the server is balanced by work, its
+    /// connections count for as many mean ones as do that work.
     pub fn load(&self) -> f64 {
         self.summary.load
     }
@@ -161,6 +166,7 @@ impl Candidate {
             membership: Membership::Listed,
             incarnation: 0,
             cap: None,
+            surplus: 0,
             said_full: false,
             estimate: LoadEstimate::default(),
             proposals: 0,
@@ -175,6 +181,11 @@ impl Candidate {
 
     pub(crate) fn count(&self) -> Count {
         self.estimate.expected()
+    }
+
+    /// `count`, as it stands for the server's work.
+    fn by_work(&self, count: Count) -> Count {
+        Count { connections: count.connections.saturating_add_signed(self.surplus), ..count }
     }
 
     pub(crate) fn is_listed(&self) -> bool {
@@ -205,8 +216,9 @@ impl Candidate {
         self.summary = Summary {
             tiers: [tier, if self.breaker.admits_session() { tier } else { Tier::Never }],
             connections: count.connections,
-            load: count.load(),
-            settled_load: self.estimate.settled().load(),
+            size: self.by_work(count).connections.into(),
+            load: self.by_work(count).load(),
+            settled_load: self.by_work(self.estimate.settled()).load(),
             capacity: count.capacity(),
             step: count.step(),
         };

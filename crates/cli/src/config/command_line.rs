@@ -10,7 +10,8 @@ use super::shared::Logging;
 use super::variables;
 
 /// The parsed flags whose values may contain a password, which an error must not repeat.
-const SECRET_FLAGS: [&str; 3] = ["--check-send", "--check-http", "--check-command"];
+const SECRET_FLAGS: [&str; 4] =
+    ["--check-send", "--check-http", "--check-command", "--work-metric-url"];
 
 // This has no doc comment, which clap would take for the description of every command.
 #[derive(clap::Parser)]

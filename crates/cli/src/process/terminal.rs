@@ -4,8 +4,10 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
+use indicatif::HumanBytes;
 use indicatif::{MultiProgress, ProgressDrawTarget};
 use serde::Serialize;
+use zklb_registry::WorkUnit;
 
 /// The most characters that are shown of why a program is down.
 pub(crate) const MAX_CAUSE: usize = 200;
@@ -49,4 +51,14 @@ fn is_control(c: char) -> bool {
 /// is done only on a terminal.
 pub(super) fn above_bars<T>(write: impl FnOnce() -> T) -> T {
     if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }
+}
+
+/// A `rate` of work, for a table.
+pub(crate) fn describe_work(unit: WorkUnit, rate: f64) -> String {
+    let decimals = if rate < 100.0 { 3 } else { 0 };
+    match unit {
+        WorkUnit::Busy => format!("{rate:.decimals$} busy"),
+        WorkUnit::Bytes => format!("{}/s", HumanBytes(rate as u64)),
+        WorkUnit::Reported => format!("{rate:.decimals$}"),
+    }
 }

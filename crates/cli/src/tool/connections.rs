@@ -1,6 +1,6 @@
 //! `zklb connections`: lists or closes the streams of a running sidecar, through its control socket.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,16 +12,18 @@ use serde::Serialize;
 use tabwriter::TabWriter;
 use zklb_log::plural;
 use zklb_net::canonical;
-use zklb_registry::{Address, Host, ParseError};
+use zklb_registry::{Address, Host, ParseError, WorkUnit};
 use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
 
 use crate::config::values::time;
 use crate::process::access_log::timestamp;
-use crate::process::terminal::{escape_controls, json_line, print_line};
+use crate::process::terminal::{describe_work, escape_controls, json_line, print_line};
 
 // The filters have no variables, since one that is set for other commands would hide connections unnoticed.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Run it as the user of that process. The oldest connections come first.")]
+#[command(
+    after_help = "Run it as the user of that process. The oldest connections come first, unless --heaviest is given."
+)]
 pub(crate) struct Flags {
     /// The control socket of a listener, a forwarder or an agent
     #[arg(long, env = "ZKLB_CONTROL", value_name = "PATH")]
@@ -43,12 +45,16 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "TIME", value_parser = time)]
     idle: Option<Duration>,
 
+    /// List only so many of those with the most work of late, the heaviest first
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "10")]
+    heaviest: Option<usize>,
+
     /// Print a line of JSON for each stream
     #[arg(long)]
     json: bool,
 
     /// Reset this client's stream; the status is 1 if there is none
-    #[arg(long, value_name = "IP:PORT", value_parser = one_client, conflicts_with_all = ["client", "server", "idle"])]
+    #[arg(long, value_name = "IP:PORT", value_parser = one_client, conflicts_with_all = ["client", "server", "idle", "heaviest"])]
     close: Option<SocketAddr>,
 }
 
@@ -104,6 +110,12 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         inspect(&flags.control, close.unwrap_or(Inspection::List)).await.map_err(explain)?;
     found.retain(|connection| flags.selects(connection));
     found.sort_by_key(|connection| (Reverse(connection.duration_ms), connection.client));
+    if let Some(most) = flags.heaviest {
+        // Units cannot be compared, so busy time comes before bytes.
+        let rank = |it: &LiveConnection| (it.work_unit == Some(WorkUnit::Busy), it.work);
+        found.sort_by(|a, b| rank(b).partial_cmp(&rank(a)).unwrap_or(Ordering::Equal));
+        found.truncate(most);
+    }
     if let Some(client) = flags.close {
         ensure!(!found.is_empty(), "there is no connection from {client}");
     }
@@ -137,7 +149,7 @@ fn table(connections: &[LiveConnection]) -> anyhow::Result<String> {
     if !connections.is_empty() {
         let pinned =
             if connections.iter().any(|it| it.pinned.is_some()) { "\tPINNED BECAUSE" } else { "" };
-        writeln!(text, "SERVICE\tCLIENT\tSERVER\tAGE\tIDLE\tIN\tOUT{pinned}")?;
+        writeln!(text, "SERVICE\tCLIENT\tSERVER\tAGE\tIDLE\tIN\tOUT\tWORK{pinned}")?;
     }
     for it @ LiveConnection { client, .. } in connections {
         let [service, server] =
@@ -146,10 +158,11 @@ fn table(connections: &[LiveConnection]) -> anyhow::Result<String> {
         let [age, idle] = [it.duration_ms, it.idle_ms]
             .map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)));
         let [bytes_in, bytes_out] = [it.bytes_in, it.bytes_out].map(ByteSize);
+        let work = it.work_unit.map_or("-".into(), |unit| describe_work(unit, it.work));
         let pinned = escape_controls(it.pinned.as_deref().unwrap_or_default().as_bytes(), &[]);
         writeln!(
             text,
-            "{service}\t{client}\t{server}\t{age}\t{idle}\t{bytes_in}\t{bytes_out}\t{pinned}"
+            "{service}\t{client}\t{server}\t{age}\t{idle}\t{bytes_in}\t{bytes_out}\t{work}\t{pinned}"
         )?;
     }
     let text = String::from_utf8(text.into_inner()?)?;

@@ -92,7 +92,8 @@ impl Claim {
 
     /// Records the count that came with a seat, and returns the seat's load.
     pub(crate) fn seated(&mut self, count: Count) -> f64 {
-        self.heard(count, Stage::Dialing).seat()
+        self.heard(count, Stage::Dialing);
+        count.seat() + self.roster.lock().load_beyond_count(&self.server)
     }
 
     /// Records a refusal, and the count in it.
@@ -117,7 +118,7 @@ impl Claim {
         self.stage = Stage::Refused;
     }
 
-    fn heard(&mut self, count: Count, stage: Stage) -> Count {
+    fn heard(&mut self, count: Count, stage: Stage) {
         let mut roster = self.roster.lock();
         let now = Instant::now().into();
         match stage {
@@ -127,7 +128,6 @@ impl Claim {
         }
         self.stage = stage;
         roster.heard(&self.server, count, now);
-        count
     }
 }
 

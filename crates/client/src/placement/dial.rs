@@ -120,7 +120,10 @@ pub(crate) async fn dial(
         let (Ask::Session { ceiling } | Ask::Seat { ceiling }) = &mut hello.ask;
         let times = *times.lock();
         *ceiling = claim.greet(|server, roster| {
+            // A server knows a probe by its exact ceiling.
+            let beyond_count = if is_probe { 0.0 } else { roster.load_beyond_count(server) };
             wave_position.map_or(*ceiling, |it| it.ceiling(*ceiling, server, roster, times))
+                - beyond_count
         });
         if framed && !is_probe {
             hello.capabilities = Capabilities::CLIENT;

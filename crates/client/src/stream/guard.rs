@@ -8,7 +8,7 @@ use zklb_balance::{HangUpDetector, StreamEvent};
 use zklb_log::access::Volume;
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::ResetWatch;
-use zklb_protocols::{Driver, Follower, Readiness, Urgency};
+use zklb_protocols::{Activity, Driver, Follower, Readiness, Requests, Urgency, WorkUnit};
 use zklb_registry::Address;
 
 use super::Connector;
@@ -101,7 +101,7 @@ impl StreamGuard {
     /// is set for a stream whose client has had a goodbye from another process.
     pub fn follow(&mut self, follower: Follower, is_leaving: bool) {
         let request = is_leaving.then_some(Urgency::Lossless);
-        self.enrol(|| Signal::followed(follower.readiness(), request));
+        self.enrol(|| Signal::followed(follower.readiness(), follower.work_unit(), request));
         self.driver = Some(follower).into();
     }
 
@@ -110,11 +110,18 @@ impl StreamGuard {
     pub fn exchange_readiness(&self, readiness: Readiness) -> Option<Urgency> {
         let signal = match self.enrolment.get() {
             Some(enrolment) => &enrolment.signal,
-            None if self.is_counted => &self.enrol(|| Signal::followed(readiness, None)).signal,
+            None if self.is_counted => {
+                &self.enrol(|| Signal::followed(readiness, WorkUnit::Busy, None)).signal
+            }
             None => return None,
         };
         signal.activity.set_readiness(readiness);
         signal.request()
+    }
+
+    /// For such a stream: counts `requests` as its work.
+    pub fn count_requests(&self, requests: Requests, now: std::time::Instant) {
+        self.activity().inspect(|it| it.count_requests(requests, now));
     }
 
     /// Lends out the stream's follower, while there is anything for one to do. It has been told of any request to
@@ -127,6 +134,11 @@ impl StreamGuard {
         let Some(Enrolment { signal, .. }) = self.enrolment.get() else { return work(None) };
         let request = || signal.request();
         self.driver.drive(request, &signal.activity, &self.moves.foreign_warning, now, work)
+    }
+
+    /// How the stream has been used, if it can be asked to leave.
+    pub fn activity(&self) -> Option<&Activity> {
+        self.enrolment.get().map(|it| &it.signal.activity)
     }
 
     /// The stream's follower, while there is anything for one to do.
@@ -172,8 +184,9 @@ impl StreamGuard {
         self.placer.discovery().service()
     }
 
-    /// Counts bytes in the connector's metrics.
+    /// Counts bytes in the connector's metrics, and toward the stream's work.
     pub fn count_bytes(&self, volume: Volume) {
+        self.activity().inspect(|it| it.count_bytes(volume.total(), || Instant::now().into()));
         self.placer.metrics().record(Metric::Passed(volume));
     }
 

@@ -28,6 +28,8 @@ use crate::placement::Placer;
 
 /// How often a drain that has no other server to send clients to looks for one again.
 const RETRY_BLOCKED_AFTER: Duration = Duration::from_secs(1);
+/// How often the work of the streams is reported, to the servers that are balanced by it.
+const WORK_REPORTS: Duration = Duration::from_secs(1);
 
 /// The streams of one connector that can be moved.
 pub(super) struct Moves {
@@ -49,6 +51,8 @@ struct Table {
     last_number: u64,
     /// Set once this process is stopping, and every stream is to leave.
     stopping: Option<Urgency>,
+    /// When the work of the streams is next reported, if any server wants it.
+    measure_at: Option<Instant>,
 }
 
 /// A stream's place among the [`Moves`].
@@ -74,7 +78,7 @@ impl Moves {
         self.start.call_once(|| {
             let discovery = placer.discovery();
             let report =
-                MoverReport { zone: discovery.zone.clone(), mixes_roles, servers: Vec::new() };
+                MoverReport { zone: discovery.zone.clone(), mixes_roles, ..MoverReport::default() };
             let (reports, published) = watch::channel(report);
             if let Some(registry) = discovery.source().registry() {
                 let membership = Movers::new(registry).join(published);
@@ -169,6 +173,8 @@ impl Moves {
 
         let mut table = self.table.lock();
         let stopping = table.stopping;
+        let mut work = table.measure_at.is_none_or(|at| at <= now).then(Vec::new);
+        let mut is_work_wanted = false;
         table.servers.retain(|server, streams| {
             let has_alternative = eligible.iter().any(|other| other != server);
             let entry = entry_of(&snapshot, server, discovery);
@@ -179,18 +185,29 @@ impl Moves {
             };
             let progress = streams.advance(demand, now, rng);
             is_blocked |= matches!(demand, Demand::Blocked) && !streams.is_empty();
-            asked_for_balance += progress.asked_for_balance;
+            // The few streams of a trim are heavy, so each must go to the least loaded server and not to a random one.
+            if !matches!(demand, Demand::Round(Shed { work: Some(_), .. }, _)) {
+                asked_for_balance += progress.asked_for_balance;
+            }
             has_news |= progress.has_news;
             if let Some(asked) = progress.completed_round {
                 info!("asked {} to leave {server}, to level the load", plural(asked, "client"));
             }
             finishing.extend(std::iter::repeat_n(server.clone(), progress.newly_finishing));
             next_at = next_at.into_iter().chain(progress.next_at).min();
+            if let Some(entry) = entry.filter(|it| it.record.work.is_some()) {
+                is_work_wanted = true;
+                work.iter_mut().for_each(|work| work.extend(streams.measure(&entry.id, now)));
+            }
             let report = entry.and_then(|entry| streams.report(&entry.id));
             let is_needed = report.is_some() || !streams.is_empty();
             departures.extend(report);
             is_needed
         });
+        if work.is_some() {
+            table.measure_at = is_work_wanted.then_some(now + WORK_REPORTS);
+        }
+        next_at = next_at.into_iter().chain(table.measure_at).min();
         drop(table);
 
         if asked_for_balance > 0 {
@@ -208,8 +225,10 @@ impl Moves {
         // The observer takes these out of its count, so this process must not count them for its picks either.
         finishing.iter().for_each(|server| discovery.roster.lock().closed(server, now.into()));
         reports.send_if_modified(|report| {
-            let has_changed = report.servers != departures;
+            let has_changed =
+                report.servers != departures || work.as_ref().is_some_and(|it| *it != report.work);
             report.servers = departures;
+            work.into_iter().for_each(|work| report.work = work);
             has_changed
         });
         next_at

@@ -34,6 +34,7 @@ use self::pipeline::Pipeline;
 pub use self::startup::{CancelKey, Opening, SSL_REQUEST, Startup, read_opening, request_tls};
 pub(super) use self::state::State;
 use super::{Blob, Pin, session};
+use crate::Requests;
 
 /// An operator has ended the session, or the server is shutting down.
 const ADMIN_SHUTDOWN: &str = "57P01";
@@ -63,6 +64,8 @@ pub struct Session {
     farewell: Option<Farewell>,
     has_password: bool,
     is_followed: bool,
+    #[serde(skip)]
+    answered: Requests,
 }
 
 /// The unnamed statement, which outlives its Sync and is in no catalog.
@@ -101,6 +104,7 @@ impl Session {
             farewell: None,
             has_password: can_log_in_again,
             is_followed: true,
+            answered: Requests::default(),
         }
     }
 
@@ -171,6 +175,7 @@ impl Session {
     fn read_response(&mut self, piece: Piece<'_>) {
         match piece.tag {
             b'Z' if piece.is_last => {
+                self.answered.note_answer();
                 let status = piece.body.last().copied().unwrap_or_default();
                 if self.pipeline.note_ready(status).has_lost_unnamed {
                     self.unnamed = Unnamed::None;
@@ -182,7 +187,12 @@ impl Session {
                     self.hints.note_changed_parameter(changed);
                 }
             }
-            tag if piece.is_first => self.is_followed &= self.pipeline.note_response(tag),
+            tag if piece.is_first => {
+                self.is_followed &= self.pipeline.note_response(tag);
+                if tag == b'E' {
+                    self.answered.note_failure();
+                }
+            }
             _ => {}
         }
     }
@@ -270,6 +280,14 @@ impl session::Session for Session {
 
     fn is_followed(&self) -> bool {
         self.is_followed
+    }
+
+    fn keeps_server_busy(&self) -> bool {
+        self.is_followed && self.pipeline.awaits_answer()
+    }
+
+    fn answered(&mut self) -> Option<&mut Requests> {
+        Some(&mut self.answered)
     }
 
     fn withholds(&self) -> bool {

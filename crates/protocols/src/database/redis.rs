@@ -29,7 +29,7 @@ pub use self::scripts::Scripts;
 use self::state::State;
 use super::session::{self, Sighting, Snapshot};
 use super::{Blob, Error, Link, Pin, Socket};
-use crate::{History, Role};
+use crate::{History, Requests, Role};
 
 /// The first byte of a TLS handshake, which no command begins with.
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -58,6 +58,8 @@ pub struct Session {
     scripts: Arc<Scripts>,
     #[serde(skip)]
     follows_primary: bool,
+    #[serde(skip)]
+    answered: Requests,
 }
 
 impl Session {
@@ -151,6 +153,10 @@ impl Session {
             return;
         }
         self.unretried = self.unretried.saturating_sub(1);
+        self.answered.note_answer();
+        if start.starts_with(b"-") {
+            self.answered.note_failure();
+        }
         match self.journal.front() {
             Some(command) => self.state.apply(command, start, &self.scripts),
             None => self.stop_following(Pin::Unfollowed),
@@ -250,6 +256,14 @@ impl session::Session for Session {
 
     fn is_followed(&self) -> bool {
         self.unfollowed.is_none()
+    }
+
+    fn keeps_server_busy(&self) -> bool {
+        !self.journal.is_empty() && !self.is_blocked()
+    }
+
+    fn answered(&mut self) -> Option<&mut Requests> {
+        Some(&mut self.answered)
     }
 
     fn withholds(&self) -> bool {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Pin, postgres, redis};
-use crate::{History, Position};
+use crate::{History, Position, Requests};
 
 /// The part of a session that shows in its bytes.
 pub(super) trait Session {
@@ -21,6 +21,16 @@ pub(super) trait Session {
     fn is_at_rest(&self) -> bool;
 
     fn is_followed(&self) -> bool;
+
+    /// Whether the server is working on a request.
+    fn keeps_server_busy(&self) -> bool {
+        false
+    }
+
+    /// Its count of the requests that have been answered.
+    fn answered(&mut self) -> Option<&mut Requests> {
+        None
+    }
 
     /// Whether it keeps bytes of the server's from the client.
     fn withholds(&self) -> bool {

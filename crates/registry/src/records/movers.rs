@@ -10,12 +10,13 @@ use zklb_zk::{Client, watch_children};
 use crate::error::Error;
 use crate::logged_backoff::LoggedBackoff;
 use crate::records::members::Members;
+use crate::records::work::MeasuredWork;
 use crate::registry::Registry;
 
 const MOVERS: &str = "movers";
 
 /// What one mover says in its znode.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
 pub struct MoverReport {
     /// The zone whose servers the mover prefers.
@@ -25,6 +26,9 @@ pub struct MoverReport {
     pub mixes_roles: bool,
     /// The servers that it has lately asked connections to leave, or on which such connections are still open.
     pub servers: Vec<Departures>,
+    /// What it has measured for the servers that are balanced by work.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub work: Vec<MeasuredWork>,
 }
 
 /// The connections that one mover has asked to leave one server.

@@ -13,6 +13,7 @@ use crate::records::loopback::Loopback;
 use crate::records::outage::Outage;
 use crate::records::replication::Replication;
 use crate::records::shed::Shed;
+use crate::records::work::WorkFigure;
 use crate::settings::value::MAX_WEIGHT;
 use crate::text::loggable;
 
@@ -73,6 +74,8 @@ pub struct Record {
     pub program: Option<Address>,
     /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
     pub traffic: Option<u64>,
+    /// Its work, if it is balanced by that.
+    pub work: Option<WorkFigure>,
     /// Where others can reach its admin port.
     pub admin: Option<Address>,
 }
@@ -207,6 +210,9 @@ struct Ours {
     program: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     traffic: Option<u64>,
+    /// It is parsed apart, as `shed` is.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    work: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
     admin: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -218,6 +224,11 @@ impl Record {
     pub fn count(&self) -> Count {
         let Self { connections, weight, ramp, revision, .. } = *self;
         Count { connections, weight, ramp, revision }
+    }
+
+    /// How many connections to add to its count, so that the count stands for its work.
+    pub fn surplus(&self) -> i32 {
+        self.work.map_or(0, |work| work.surplus)
     }
 
     /// The connections on which anything still runs, whether or not they are load. A drain is complete at zero.
@@ -247,9 +258,10 @@ impl Record {
 
     /// Whether `other` says the same, but for how loaded the server is.
     pub(crate) fn differs_only_in_load(&self, other: &Self) -> bool {
-        let Self { connections, leaving, finishing, ramp, revision, traffic, .. } = *other;
+        let Self { connections, leaving, finishing, ramp, revision, traffic, work, .. } = *other;
         let replication = other.replication.clone();
         self.standing() == other.standing()
+            && self.work.is_some() == work.is_some()
             && *other
                 == Self {
                     connections,
@@ -258,6 +270,7 @@ impl Record {
                     ramp,
                     revision,
                     traffic,
+                    work,
                     replication,
                     ..self.clone()
                 }
@@ -302,6 +315,7 @@ impl Record {
             replication,
             program,
             traffic,
+            work,
             admin,
             loopback,
         } = ours;
@@ -330,6 +344,7 @@ impl Record {
             replication: Option::deserialize(replication).unwrap_or_default(),
             program: program.and_then(|program| program.parse().ok()),
             traffic,
+            work: Option::deserialize(work).unwrap_or_default(),
             admin: admin
                 .and_then(|it| it.parse().ok())
                 .filter(|it: &Address| !it.host().is_wildcard()),
@@ -423,6 +438,7 @@ impl Record {
                 replication: json!(self.replication),
                 program: self.program.as_ref().map(Address::to_string),
                 traffic: self.traffic,
+                work: json!(self.work),
                 admin: self.admin.as_ref().map(Address::to_string),
                 loopback: self.loopback.clone(),
             },

@@ -118,7 +118,9 @@ impl Registration {
 /// those that dial it of a drain, but a plain one has no way of its own to say that, or that connections should leave.
 fn must_announce(last: &Record, next: &Record) -> bool {
     let has_new_state = (last.state, last.last_resort) != (next.state, next.last_resort);
-    let has_new_request = next.shed.is_some() && next.shed != last.shed;
+    // Listeners measure the work of a server whose record has any.
+    let has_new_request =
+        next.shed.is_some() && next.shed != last.shed || next.work.is_some() && last.work.is_none();
     let terms = |record: &Record| record.down.as_ref().map(|down| (down.close, down.draining));
     terms(last) != terms(next)
         || last.standing() != next.standing()

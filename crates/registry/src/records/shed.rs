@@ -5,6 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use zklb_protocols::Urgency;
 
+use crate::records::work::ShedWork;
+
 /// How many of a server's connections should leave. An observer is not on the data path, so it publishes this in its
 /// record, and each listener that follows the protocol moves its part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -19,6 +21,9 @@ pub struct Shed {
     pub interval_us: u64,
     /// How much a move may cost its client.
     pub urgency: Urgency,
+    /// Set if the connections are to be chosen by their work. `count` is then only a limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub work: Option<ShedWork>,
 }
 
 impl Shed {

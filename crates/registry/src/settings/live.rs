@@ -13,6 +13,16 @@ use super::format::{
 use super::key::{Key, Scope};
 use super::value::{self, or_off, time_in};
 
+/// What the servers of a service keep level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Balance {
+    /// Their numbers of connections.
+    Connections,
+    /// The work that their connections give them: the time that requests take, or bytes where requests cannot be seen.
+    Work,
+}
+
 /// Makes of each row a [`Setting`], a [`Key`], a field of [`Settings`], and a field of the struct that the row
 /// stands in.
 macro_rules! live_settings {
@@ -86,6 +96,9 @@ live_settings! {
 
         MAX_REQUESTS, "max-requests", Servers, "The most requests that a server runs at once, or off",
         max_requests: Option<NonZeroU32> = None, POSITIVE_OR_OFF;
+
+        BALANCE, "balance", Servers, "What servers keep level: connections or work",
+        balance: Balance = Balance::Connections, Format { placeholder: "MEASURE", parse: value::balance, show: hyphenated };
 
         REBALANCE, "rebalance", Servers, "Whether a server sheds what is over its share: on or off",
         rebalance: bool = true, Format { placeholder: "on|off", parse: value::switch, show: bool::to_string };

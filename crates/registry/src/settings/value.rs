@@ -8,6 +8,8 @@ use bytesize::ByteSize;
 use humantime::format_duration;
 use zklb_balance::{BreakerMode, Policy};
 
+use super::live::Balance;
+
 /// The longest time of any setting, so that none overflows a clock.
 pub const YEAR: Duration = Duration::from_hours(8766);
 
@@ -111,6 +113,15 @@ pub fn breaker_mode(text: &str) -> Result<BreakerMode, BadValue> {
         "open" => Ok(BreakerMode::Open),
         "closed" | "close" => Ok(BreakerMode::Closed),
         _ => or_advise(None, "auto, open (no traffic) or closed (never trips)"),
+    }
+}
+
+/// `connections` or `work`.
+pub fn balance(text: &str) -> Result<Balance, BadValue> {
+    match word(text).as_str() {
+        "connections" => Ok(Balance::Connections),
+        "work" => Ok(Balance::Work),
+        _ => or_advise(None, "connections or work"),
     }
 }
 

@@ -15,6 +15,7 @@ use crate::admission::pending::PendingHandshakes;
 use crate::monitor::Monitor;
 use crate::rebalance::peers;
 use crate::state::State;
+use crate::state::work::WorkReporter;
 use crate::stream::adoption;
 
 /// Controls a [`StreamServer`](super::StreamServer) or an [`ExternalServer`](super::ExternalServer) while it runs.
@@ -76,6 +77,11 @@ impl ServerHandle {
     /// The server's metrics and readiness. It counts nothing unless this is called.
     pub fn monitor(&self) -> Monitor {
         Monitor::new(self.state.clone())
+    }
+
+    /// Lets the program report its own figure of work.
+    pub fn work_reporter(&self) -> WorkReporter {
+        WorkReporter::new(self.state.clone())
     }
 
     /// The server's status at this moment.

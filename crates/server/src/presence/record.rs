@@ -62,6 +62,7 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
         record.shed = status.shed;
         record.finishing = status.finishing();
         record.traffic = Some(status.traffic);
+        record.work = status.work;
         record.program = program.clone();
         record.admin = admin.and_then(|admin| reachable_at(admin, record.address.host()));
         record.observed = is_observer;

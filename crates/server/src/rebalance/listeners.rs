@@ -14,10 +14,12 @@ use tokio::time::{sleep, sleep_until};
 use zklb_balance::{Answers, Plan};
 use zklb_log::{info, plural};
 use zklb_protocols::Urgency;
-use zklb_registry::{Movers, Record, Registry, Shed};
+use zklb_registry::settings::Balance;
+use zklb_registry::{Movers, Record, Registry, Shed, ShedWork};
 
 use self::reports::Reports;
 use crate::rebalance::reviews::Reviews;
+use crate::rebalance::work::publish_surplus;
 use crate::stage::Stage;
 use crate::state::State;
 use crate::state::directives::Directives;
@@ -43,7 +45,10 @@ pub(super) async fn run(state: &State, registry: &Registry) -> Infallible {
         let directives = *changes.borrow_and_update();
         let work = async {
             if !reports.has_movers {
-                movers.wait_for_any().await;
+                tokio::select! {
+                    () = movers.wait_for_any() => {}
+                    never = publish_surplus(state, registry), if directives.settings.balance == Balance::Work => match never {},
+                }
             }
             reports.follow();
             match directives.is_draining() || directives.outage.is_some() {
@@ -93,13 +98,15 @@ async fn level(
     reports: &mut Reports<'_>,
     directives: Directives,
 ) {
-    let may_shed = directives.settings.rebalance && directives.stage == Stage::Serving;
+    let is_by_work = directives.settings.balance == Balance::Work;
+    let may_shed =
+        (directives.settings.rebalance || is_by_work) && directives.stage == Stage::Serving;
     let mut reviews = Reviews::new(state, registry);
     let mut round = None::<Shed>;
     let mut empty_rounds = 0;
     loop {
         let mut answers = Answers::default();
-        if round.is_some() || reports.is_due() {
+        if round.is_some() || reports.is_due(is_by_work) {
             let Some(asked) = reports.read(round).await else { return };
             if round.is_some() {
                 empty_rounds = if asked == 0 { empty_rounds + 1 } else { 0 };
@@ -113,6 +120,7 @@ async fn level(
         let may_shed = may_shed && (reports.mixes_roles || !is_primary);
         let view = if may_shed { reviews.read(reports.is_zoned).await } else { None };
         let (plan, period) = reviews.decide(view, answers, directives.settings.rebalance_tolerance);
+        let plan = plan.filter(|_| directives.settings.rebalance);
         round = plan.and_then(|plan| round_for(plan, period, state, directives));
         state.counter.set_shed(round);
         let moving = round.map_or(Duration::ZERO, |it| it.interval() * it.count.unwrap_or(0));
@@ -128,12 +136,21 @@ fn round_for(plan: Plan, period: Duration, state: &State, directives: Directives
     let rate = directives.settings.rebalance_rate;
     let most = (rate * period.as_secs_f64()).ceil() as u32;
     let count = staying.saturating_sub(plan.target).min(most);
-    (count > 0).then(|| request(state, directives, Some(count), staying, rate))
+    let measured = state.work.of_listeners().map_or(0.0, |(_, rates)| rates.lasting);
+    let work = plan.trim.map(|trim| ShedWork::new(trim, measured));
+    (count > 0).then(|| Shed { work, ..request(state, directives, Some(count), staying, rate) })
 }
 
 fn request(state: &State, directives: Directives, count: Option<u32>, of: u32, rate: f64) -> Shed {
     let urgency = urgency(state, directives);
-    Shed { round: Record::revision_now(), count, of, interval_us: (1e6 / rate) as u64, urgency }
+    Shed {
+        round: Record::revision_now(),
+        count,
+        of,
+        interval_us: (1e6 / rate) as u64,
+        urgency,
+        work: None,
+    }
 }
 
 fn urgency(state: &State, directives: Directives) -> Urgency {

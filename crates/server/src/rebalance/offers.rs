@@ -43,10 +43,16 @@ impl<'a> Offers<'a> {
     /// finds no seat is not replaced by another. Safe to cancel.
     pub(crate) async fn execute(&mut self, plan: Plan, rate: f64) {
         let gap = Duration::from_secs_f64(rate.recip());
-        let mut round: Box<dyn Iterator<Item = _> + Send> = match self.state.config.protocol {
-            Protocol::Framed => Box::new(self.state.table.round()),
-            _ => Box::new(self.state.table.quietest_first()),
-        };
+        let State { table, counter, work, config, .. } = self.state;
+        let mut round: Box<dyn Iterator<Item = _> + Send> =
+            match (plan.trim, plan.offer(counter.count())) {
+                (Some(trim), Some(offer)) => Box::new(table.choose(trim, offer).into_iter()),
+                (Some(_), None) => return,
+                _ if config.protocol == Protocol::Framed && !work.is_wanted() => {
+                    Box::new(table.round())
+                }
+                _ => Box::new(table.in_shedding_order()),
+            };
         let must_ask_all = self.state.directives().borrow().stop.is_some();
         self.next_at = self.next_at.min(Instant::now() + gap);
         let mut collect_at = Instant::now();

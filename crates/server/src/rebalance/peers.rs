@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use tokio::time::timeout;
-use zklb_balance::{Count, Member};
+use zklb_balance::{Count, Member, Work};
+use zklb_protocols::WorkUnit;
 use zklb_registry::{Entry, Peers, Record, Registry, Replication, State as RecordState};
 
+use crate::rebalance::work;
 use crate::state::State;
 use crate::state::status::Status;
 
@@ -39,19 +41,27 @@ pub(crate) async fn read(
     let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
     peers.names().binary_search(&state.znode).ok()?;
     let status = state.counter.status();
-    let sample = sample.iter().map(|(entry, share)| (member(entry), *share));
-    Some((
-        Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap },
-        sample.collect(),
-    ))
+    let figure = state.work.is_wanted().then(|| work::measure(state));
+    let work =
+        figure.and_then(|it| it.rates.map(|rates| as_work(it.unit, rates.lasting, rates.recent)));
+    let own = Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap, work };
+    let unit = figure.map(|it| it.unit);
+    Some((own, sample.iter().map(|(entry, share)| (member(entry, unit), *share)).collect()))
 }
 
-fn member(Entry { created, record, .. }: &Entry) -> Member {
+/// Only a figure of work in this server's own `unit` can be compared.
+fn member(Entry { created, record, .. }: &Entry, unit: Option<WorkUnit>) -> Member {
+    let figure = record.work.filter(|it| Some(it.unit) == unit);
     Member {
         id: *created,
         count: staying(record.count(), record.leaving),
         cap: record.cap_on_load().unwrap_or(u32::MAX),
+        work: figure.and_then(|it| it.rate.map(|rate| as_work(it.unit, rate.into(), rate.into()))),
     }
+}
+
+fn as_work(unit: WorkUnit, lasting: f64, recent: f64) -> Work {
+    Work { lasting: lasting / unit.floor(), recent: recent / unit.floor() }
 }
 
 /// Leaves out the clients that have been asked to leave. They may have their next connection already, and must not

@@ -56,6 +56,7 @@ impl<'a> Reviews<'a> {
                  reach; shedding less often"
             );
         }
+        self.state.counter.set_surplus(self.rebalancer.surplus());
         self.rebalancer.set_fleet(self.peers.names().len());
         (plan, self.rebalancer.period(&mut self.rng))
     }

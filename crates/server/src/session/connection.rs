@@ -5,6 +5,7 @@ mod goodbye;
 mod ordered;
 mod replies;
 
+use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use zklb_log::warn;
 use zklb_net::sys::Transport;
+use zklb_protocols::Requests;
 use zklb_wire::{Frame, GoodbyeReason, Link, LinkError};
 
 use super::SessionGuard;
@@ -46,6 +48,8 @@ pub(super) struct Connection {
     /// Set if requests were still running at the goodbye, so that a drain can wait for them.
     straggler: Option<Counted>,
     log: LogEntry,
+    /// The requests that have been timed, and have yet to be counted as the session's work.
+    answered: Requests,
     session: SessionGuard,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
     /// The goodbye that is due. Once it is set, no more requests are read.
@@ -73,6 +77,7 @@ impl Connection {
             counted: Some(counted),
             straggler: None,
             log: LogEntry::new(state.clone(), session.0.clone(), started),
+            answered: Requests::default(),
             session,
             // Polling a token takes its lock, so each session has a token of its own.
             stopping: Box::pin(state.stopping.child_token().cancelled_owned()),
@@ -134,6 +139,10 @@ impl Connection {
         }
         self.update_memory_account();
         self.log.report();
+        self.session
+            .0
+            .activity
+            .count_requests(mem::take(&mut self.answered), self.exchanged_at.into());
         let awaits_client =
             self.link.unwritten() > 0 || self.link.resumed_frame_size() > 0 && self.is_listening();
         let moved = self.link.bytes_written() + self.link.bytes_read();

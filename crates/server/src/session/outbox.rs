@@ -79,13 +79,13 @@ impl Outbox {
         self.post(|queued| queued.state = Some(state))
     }
 
-    /// Queues an offer to move. Returns false if the session is closed, or cannot be asked now.
+    /// Queues an offer to move. Returns false if the session is closed.
     pub(super) fn offer(&self, offer: Offer) -> bool {
         let make = |queued: &mut Queued| {
             queued.offer = Some(offer);
             queued.progress = Progress::Open;
         };
-        self.progress().allows(offer) && self.post(make).is_ok()
+        self.post(make).is_ok()
     }
 
     pub(super) fn declined(&self, bound: bool) {

@@ -14,6 +14,7 @@ use crate::monitor::Monitor;
 use crate::session::failure::Failure;
 use crate::session::handler::Handler;
 use crate::session::{Session, opening};
+use crate::state::work::WorkReporter;
 
 /// A server that listens, and is about to [`serve`](Self::serve).
 #[derive(Debug)]
@@ -42,6 +43,11 @@ impl Server {
     /// The server's metrics and readiness. It counts and times nothing unless this is called.
     pub fn monitor(&self) -> Monitor {
         Monitor::new(self.0.state.clone())
+    }
+
+    /// Lets the program report its own figure of work.
+    pub fn work_reporter(&self) -> WorkReporter {
+        WorkReporter::new(self.0.state.clone())
     }
 
     /// Registers, and serves each session with a handler from `new_handler`, until `stop` completes.

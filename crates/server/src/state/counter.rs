@@ -13,6 +13,7 @@ use zklb_wire::{Ask, Reason};
 
 use super::status::{HandoverCounts, Health, Status};
 use super::warm_up::WarmUp;
+use super::work::Figure;
 
 /// Deciding and counting in are one step under one lock, so the cap is exact. Requests never
 /// touch it.
@@ -127,6 +128,22 @@ impl ConnectionCounter {
 
     pub(super) fn set_traffic(&self, traffic: u64) {
         self.0.send_if_modified(|status| mem::replace(&mut status.traffic, traffic) != traffic);
+    }
+
+    pub(crate) fn set_work(&self, figure: Option<Figure>) {
+        self.0.send_if_modified(|status| {
+            let work = figure.map(|it| it.revise(status.work));
+            mem::replace(&mut status.work, work) != work
+        });
+    }
+
+    /// Publishes by how many connections the server's work exceeds its count. A change of under one is not worth a write.
+    pub(crate) fn set_surplus(&self, surplus: f64) {
+        self.0.send_if_modified(|status| {
+            let changed =
+                status.work.as_mut().filter(|it| (f64::from(it.surplus) - surplus).abs() >= 0.75);
+            changed.map(|work| work.surplus = surplus.round() as i32).is_some()
+        });
     }
 
     pub(crate) fn set_address(&self, address: Option<Address>) {

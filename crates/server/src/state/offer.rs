@@ -4,11 +4,17 @@ use std::fmt::Debug;
 
 use tokio::time::Instant;
 use zklb_balance::{Offer, Usage};
+use zklb_protocols::{Activity, Readiness};
 
 /// A session or a stream, as the rebalancer sees it.
 pub(crate) trait Movable: Debug + Send + Sync {
+    /// Whether the connection could be made `offer` now.
+    fn allows(&self, offer: Offer) -> bool;
+
     /// Asks the connection to leave, and returns whether it could be asked.
     fn offer(&self, offer: Offer) -> bool;
+
+    fn activity(&self) -> &Activity;
 
     fn progress(&self) -> Progress;
 
@@ -16,8 +22,14 @@ pub(crate) trait Movable: Debug + Send + Sync {
     fn expire(&self) {}
 
     /// How the connection has been used, which decides the order in which streams are asked.
-    fn usage(&self, _now: Instant) -> Usage {
-        Usage::default()
+    fn usage(&self, now: Instant) -> Usage {
+        let activity = self.activity();
+        Usage {
+            age: activity.age(now.into()),
+            idle: activity.idle_time(now.into()),
+            is_busy: activity.readiness() == Readiness::Busy,
+            work: activity.work(now.into()).lasting,
+        }
     }
 
     /// Called when a drain begins, ends or becomes more urgent, since that can change what an open offer means.
@@ -44,6 +56,11 @@ pub(crate) enum Progress {
 impl Progress {
     pub(crate) fn has_ended(self) -> bool {
         matches!(self, Self::Moved | Self::Closed)
+    }
+
+    /// Whether the connection is here, and has not been asked to leave.
+    pub(crate) fn is_staying(self) -> bool {
+        matches!(self, Self::Unasked | Self::Declined { .. })
     }
 
     /// Whether `offer` may be made now. A connection has one offer at a time, and one that is bound to this server gets

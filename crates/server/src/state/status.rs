@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use zklb_balance::Count;
-use zklb_registry::{Address, Outage, Protocol, Record, Replication, Shed};
+use zklb_registry::{Address, Outage, Protocol, Record, Replication, Shed, WorkFigure};
 use zklb_wire::{Ask, Reason};
 
 use super::warm_up::WarmUp;
@@ -35,6 +35,8 @@ pub(crate) struct Status {
     pub(super) lacks_descriptors: bool,
     /// The published traffic, in bytes a second.
     pub(crate) traffic: u64,
+    /// The published work, while the server is balanced by that.
+    pub(crate) work: Option<WorkFigure>,
     pub(super) draining_since: Option<Instant>,
     /// Whether an operator has ordered the drain.
     pub(crate) is_ordered: bool,
@@ -101,6 +103,7 @@ impl Status {
             cap,
             lacks_descriptors: false,
             traffic: 0,
+            work: None,
             draining_since: None,
             is_ordered: false,
             admits_until: None,

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use zklb_balance::in_shedding_order;
+use zklb_balance::{Offer, Trim, Usage, in_shedding_order};
+use zklb_protocols::Rates;
 
 use super::offer::Movable;
 
@@ -66,12 +68,24 @@ impl SessionTable {
         self.all().iter().for_each(|stream| stream.close());
     }
 
-    /// The streams, beginning with those that a reconnect disturbs least.
-    pub(crate) fn quietest_first(&self) -> impl Iterator<Item = Arc<dyn Movable>> + use<> {
-        let now = Instant::now();
-        in_shedding_order(
-            self.all().into_iter().map(|stream| (stream.clone(), stream.usage(now))).collect(),
-        )
+    /// The connections in the order in which they are best asked to leave.
+    pub(crate) fn in_shedding_order(&self) -> impl Iterator<Item = Arc<dyn Movable>> + use<> {
+        in_shedding_order(usages(self.all().into_iter()))
+    }
+
+    /// The connections that are to be made `offer`, in order to carry out `trim`.
+    pub(crate) fn choose(&self, trim: Trim, offer: Offer) -> Vec<Arc<dyn Movable>> {
+        trim.choose(usages(self.staying()), 0.0, |it| it.allows(offer), &mut Rng::new())
+    }
+
+    /// The work of the connections that have not been asked to leave.
+    pub(crate) fn staying_work(&self) -> Rates {
+        let now = Instant::now().into();
+        self.staying().map(|it| it.activity().work(now)).sum()
+    }
+
+    fn staying(&self) -> impl Iterator<Item = Arc<dyn Movable>> {
+        self.all().into_iter().filter(|it| it.progress().is_staying())
     }
 
     fn next_in_turn(&self) -> Option<Arc<dyn Movable>> {
@@ -80,6 +94,11 @@ impl SessionTable {
         *cursor = number.wrapping_add(1);
         Some(session.clone())
     }
+}
+
+fn usages(connections: impl Iterator<Item = Arc<dyn Movable>>) -> Vec<(Arc<dyn Movable>, Usage)> {
+    let now = Instant::now();
+    connections.map(|it| (it.clone(), it.usage(now))).collect()
 }
 
 /// A session is in the table until this is dropped.

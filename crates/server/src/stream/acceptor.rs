@@ -26,6 +26,7 @@ use crate::lifecycle::endpoint::Endpoint;
 use crate::monitor::Monitor;
 use crate::state::State;
 use crate::state::status::DRAIN_NOTICE;
+use crate::state::work::WorkReporter;
 
 /// How many streams may wait in the queue for [`Acceptor::accept`]. Any more wait in their own tasks.
 const QUEUE: usize = 64;
@@ -141,6 +142,11 @@ impl Acceptor {
     /// The server's metrics and readiness, in which a stream is a session. It counts nothing unless this is called.
     pub fn monitor(&self) -> Monitor {
         Monitor::new(self.state.clone())
+    }
+
+    /// Lets the program report its own figure of work.
+    pub fn work_reporter(&self) -> WorkReporter {
+        WorkReporter::new(self.state.clone())
     }
 
     /// The next stream, or `None` once it has [stopped](Self::stopped). The first call registers the server.

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use zklb_election::Leadership;
 use zklb_log::access::{Ending, Volume};
-use zklb_protocols::{Driver, Follower, Readiness};
+use zklb_protocols::{Activity, Driver, Follower, Readiness};
 
 use super::adoption::StreamStatus;
 use super::signals::{Half, Signals};
@@ -136,15 +136,21 @@ impl StreamGuard {
         }
     }
 
-    /// Notes that bytes have passed, in either direction. The streams that have been idle longest are asked to leave
-    /// first.
+    /// Notes that bytes have passed, in either direction. Among streams of like work, those that have been idle longest
+    /// are asked to leave first.
     pub fn note_activity(&self, at: Instant) {
         self.signals.activity.note_bytes(at);
     }
 
-    /// Counts bytes toward the server's traffic.
+    /// Counts bytes toward the server's traffic, and toward the stream's work.
     pub fn count_bytes(&self, volume: Volume) {
+        self.signals.activity.count_bytes(volume.total(), || tokio::time::Instant::now().into());
         self.signals.state.count_bytes(volume);
+    }
+
+    /// How the stream has been used.
+    pub fn activity(&self) -> &Activity {
+        &self.signals.activity
     }
 
     /// The name of the server's service, which is empty without ZooKeeper.

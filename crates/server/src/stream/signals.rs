@@ -8,7 +8,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
-use zklb_balance::{Offer, Usage};
+use zklb_balance::Offer;
 use zklb_protocols::{Activity, Readiness, Urgency};
 
 use crate::builder::Shedding;
@@ -78,12 +78,19 @@ impl Signals {
             is_asked: AtomicBool::new(false),
             is_cut: AtomicBool::new(false),
             is_closed_as_down: AtomicBool::new(false),
-            activity: Activity::new(Readiness::Unable, Instant::now().into()),
+            activity: Activity::new(Readiness::Unable, state.work_unit(), Instant::now().into()),
             changed: Notify::new(),
             wakers: Default::default(),
             watcher: OnceLock::new(),
             state,
         })
+    }
+
+    fn can_leave(&self, request: &Request, offer: Offer, urgency: Urgency) -> bool {
+        let can_be_told = self.holder_ends_it.load(Ordering::Relaxed)
+            || self.activity.allows_goodbye(urgency, Instant::now().into());
+        let is_load = request.counted.as_ref().is_some_and(|it| it.standing() == Standing::Load);
+        can_be_told && is_load && request.progress.allows(offer)
     }
 
     pub(super) fn set_and_wake(&self, flag: &AtomicBool) {
@@ -150,13 +157,15 @@ impl Wake for Signals {
 }
 
 impl Movable for Signals {
+    fn allows(&self, offer: Offer) -> bool {
+        let urgency = self.urgency();
+        self.can_leave(&self.request.lock(), offer, urgency)
+    }
+
     fn offer(&self, offer: Offer) -> bool {
         let urgency = self.urgency();
         let mut request = self.request.lock();
-        let can_leave = self.holder_ends_it.load(Ordering::Relaxed)
-            || self.activity.allows_goodbye(urgency, Instant::now().into());
-        let is_load = request.counted.as_ref().is_some_and(|it| it.standing() == Standing::Load);
-        if !can_leave || !is_load || !request.progress.allows(offer) {
+        if !self.can_leave(&request, offer, urgency) {
             return false;
         }
         request.progress = Progress::Open;
@@ -175,12 +184,8 @@ impl Movable for Signals {
         self.reconsider();
     }
 
-    fn usage(&self, now: Instant) -> Usage {
-        Usage {
-            age: self.activity.age(now.into()),
-            idle: self.activity.idle_time(now.into()),
-            is_busy: self.activity.readiness() == Readiness::Busy,
-        }
+    fn activity(&self) -> &Activity {
+        &self.activity
     }
 
     fn close(&self) {

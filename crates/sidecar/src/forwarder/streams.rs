@@ -10,7 +10,7 @@ use zklb_balance::StreamEvent;
 use zklb_log::access::{Arrival, Ending, Volume};
 use zklb_net::sys::{TcpStream, Transport};
 use zklb_net::{KeepaliveTrigger, SharedKeepaliveTrigger};
-use zklb_protocols::{Machine, Peer};
+use zklb_protocols::{Activity, Machine, Peer};
 use zklb_registry::Address;
 use zklb_server::extension::{AdmittedStream, ServerHandle, StreamGuard, StreamStatus};
 use zklb_wire::Origin;
@@ -150,6 +150,10 @@ impl Guard for ForwarderGuard {
         work: impl FnOnce(Option<&mut dyn Machine>) -> T,
     ) -> T {
         self.stream.with_follower(now, |follower| work(follower.map(|it| it as _)))
+    }
+
+    fn activity(&self) -> Option<&Activity> {
+        Some(self.stream.activity())
     }
 
     fn can_be_saved(&self) -> bool {

@@ -52,7 +52,13 @@ impl Checker {
         server: &ServerHandle,
         report: impl Fn(KeepaliveTrigger),
     ) -> Infallible {
+        let report_work = self
+            .check
+            .work_metric
+            .as_ref()
+            .map(|it| it.keep_reporting(prober, &self.check, server.work_reporter()));
         tokio::select! {
+            Some(never) = OptionFuture::from(report_work.map(Box::pin)) => never,
             never = self.keep_checking(prober, server, report) => never,
             () = server.stage_reached(Stage::Retired) => pending().await,
         }

@@ -5,7 +5,8 @@ use bytes::Bytes;
 use h2::RecvStream;
 use http::header::{CONNECTION, CONTENT_TYPE, HOST, TE, USER_AGENT};
 use http::{HeaderMap, Method, Request, Response, StatusCode};
-use http_body_util::Empty;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use zklb_registry::Address;
@@ -13,6 +14,7 @@ use zklb_registry::Address;
 use super::error::ProbeError;
 
 const AGENT: &str = "zklb-check";
+const LARGEST_PAGE: usize = 8 << 20;
 const HEALTH_METHOD: &str = "/grpc.health.v1.Health/Check";
 /// A message with no fields, which asks about the server as a whole.
 const WHOLE_SERVER: &[u8] = &[0; 5];
@@ -52,7 +54,9 @@ pub(super) async fn get(
     path: &str,
 ) -> Result<StatusCode, ProbeError> {
     match version {
-        Version::Http1 => get_by_http1(stream, server, path).await,
+        Version::Http1 => {
+            get_by_http1(stream, server, path, async |response| Ok(response.status())).await
+        }
         Version::Http2 => {
             let request = http2_request(Method::GET, server, path);
             call_by_http2(stream, request, None, async |response| Ok(response.status())).await
@@ -99,24 +103,42 @@ pub(super) async fn check_grpc(stream: TcpStream, server: &Address) -> Result<()
     }
 }
 
-async fn get_by_http1(
+/// The body of a GET of `path` from `server`, by HTTP/1.1.
+pub(super) async fn fetch(
     stream: TcpStream,
     server: &Address,
     path: &str,
-) -> Result<StatusCode, ProbeError> {
+) -> Result<Bytes, ProbeError> {
+    let read = async |response: Response<Incoming>| {
+        if !response.status().is_success() {
+            return Err(ProbeError::Wrong(format!(
+                "it answers with HTTP status {}",
+                response.status().as_u16()
+            )));
+        }
+        let body = Limited::new(response.into_body(), LARGEST_PAGE).collect().await;
+        body.map(|it| it.to_bytes()).map_err(|error| ProbeError::Wrong(error.to_string()))
+    };
+    get_by_http1(stream, server, path, read).await
+}
+
+async fn get_by_http1<T, Reading: Future<Output = Result<T, ProbeError>>>(
+    stream: TcpStream,
+    server: &Address,
+    path: &str,
+    read: impl FnOnce(Response<Incoming>) -> Reading,
+) -> Result<T, ProbeError> {
     let request = Request::get(path).header(HOST, server.to_string()).header(USER_AGENT, AGENT);
     let request =
         request.header(CONNECTION, "close").body(Empty::<Bytes>::new()).map_err(unsendable)?;
-    let exchange = async {
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        let call = async move { sender.send_request(request).await.map(|it| it.status()) };
-        tokio::join!(call, connection).0
-    };
-    exchange.await.map_err(|error| match error.is_parse() {
+    let explain = |error: hyper::Error| match error.is_parse() {
         true => ProbeError::Foreign("HTTP/1.1"),
         false => ProbeError::HungUp,
-    })
+    };
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(explain)?;
+    let call = async move { read(sender.send_request(request).await.map_err(explain)?).await };
+    tokio::join!(call, connection).0
 }
 
 fn http2_request(method: Method, server: &Address, path: &str) -> http::request::Builder {

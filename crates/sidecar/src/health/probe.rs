@@ -107,6 +107,19 @@ impl Prober {
         check.method == Method::ByProtocol && self.protocol == Some(StreamProtocol::WebSocket)
     }
 
+    /// Reads the page at `url`, within the timeout of a `check`.
+    pub(super) async fn fetch(&self, check: &Check, url: &CheckUrl) -> Result<Bytes, ProbeError> {
+        let attempt = Attempt { prober: self, check, deadline: Instant::now() + check.timeout };
+        let server = url.server(self.own_address());
+        let stream = attempt.open_to(&server).await?;
+        attempt.in_time(http::fetch(stream, &server, url.path.as_str())).await
+    }
+
+    fn is_program(&self, server: &Address) -> bool {
+        let own = self.own_address();
+        server.port() == own.port() && (server == own || server.host().is_loopback())
+    }
+
     /// The program's address on this side of any proxy.
     fn own_address(&self) -> &Address {
         self.behind.as_ref().unwrap_or(&self.program)
@@ -160,20 +173,25 @@ impl Attempt<'_> {
     }
 
     async fn get(&self, url: &CheckUrl) -> Result<(), ProbeError> {
-        let own = self.prober.own_address();
-        let server = url.server(own);
-        let (stream, version) = if server.port() == own.port()
-            && (server == *own || server.host().is_loopback())
-        {
-            (self.open().await?, self.prober.http_version())
-        } else {
+        let server = url.server(self.prober.own_address());
+        let mut version = self.prober.http_version();
+        if !self.prober.is_program(&server) {
             self.check_port().await?;
-            let stream = self.connect(&server, |address| self.prober.dial(address)).await;
-            (stream.map_err(|error| ProbeError::HealthPort(server.port(), error))?, Version::Http1)
-        };
+            version = Version::Http1;
+        }
+        let stream = self.open_to(&server).await?;
         http::require_success(
             self.in_time(http::get(stream, version, &server, url.path.as_str())).await?,
         )
+    }
+
+    /// Opens a connection to the `server` that a URL names, which may be the program itself.
+    async fn open_to(&self, server: &Address) -> Result<TcpStream, ProbeError> {
+        if self.prober.is_program(server) {
+            return self.open().await;
+        }
+        let stream = self.connect(server, |address| self.prober.dial(address)).await;
+        stream.map_err(|error| ProbeError::HealthPort(server.port(), error))
     }
 
     async fn run(&self, text: &str) -> Result<(), ProbeError> {

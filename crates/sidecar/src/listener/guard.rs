@@ -10,7 +10,7 @@ use zklb_client::relay::StreamGuard;
 use zklb_log::access::{Ending, Volume};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::{Reservation, ResetWatch};
-use zklb_protocols::{Follower, Machine, Peer};
+use zklb_protocols::{Activity, Follower, Machine, Peer};
 
 use crate::listener::database::session::Session;
 use crate::listener::pending::Shared;
@@ -98,6 +98,10 @@ impl Guard for ListenerGuard {
             Some(session) => work(Some(&mut session.database)),
             None => self.stream.with_follower(now, |follower| work(follower.map(|it| it as _))),
         }
+    }
+
+    fn activity(&self) -> Option<&Activity> {
+        self.stream.activity()
     }
 
     fn pin(&self) -> Option<String> {

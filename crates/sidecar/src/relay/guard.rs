@@ -8,7 +8,7 @@ use zklb_balance::StreamEvent;
 use zklb_log::access::{Ending, Volume};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::ResetWatch;
-use zklb_protocols::Machine;
+use zklb_protocols::{Activity, Machine};
 
 use crate::relay::saved::SavedStream;
 
@@ -52,6 +52,11 @@ pub(crate) trait Guard: Send + 'static {
         work: impl FnOnce(Option<&mut dyn Machine>) -> T,
     ) -> T {
         work(None)
+    }
+
+    /// How the stream has been used, if that is measured.
+    fn activity(&self) -> Option<&Activity> {
+        None
     }
 
     /// Why the stream cannot move, if it is a database's session and that is known.

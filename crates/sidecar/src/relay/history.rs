@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
-use zklb_protocols::Peer;
+use zklb_protocols::{Activity, Peer, WorkUnit};
 
 #[derive(Clone, Copy)]
 pub(crate) struct History {
@@ -45,6 +45,11 @@ pub struct LiveConnection {
     pub bytes_in: u64,
     /// The bytes that the client has been sent.
     pub bytes_out: u64,
+    /// The work that it has lately given its server.
+    #[serde(default)]
+    pub work: f64,
+    /// What `work` counts. `None` if it comes from a process that does not measure any.
+    pub work_unit: Option<WorkUnit>,
     /// Why a database's session cannot move, as far as that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinned: Option<String>,
@@ -111,10 +116,15 @@ impl LiveConnection {
     pub(crate) fn new(
         connection: &Connection<'_>,
         active_at: Instant,
+        activity: Option<&Activity>,
         pinned: Option<String>,
     ) -> Self {
         let Connection { service, arrival, server, volume, .. } = connection;
+        // A stream that is never asked to leave has no meter, so its whole life stands in for its recent past.
+        let lifelong = || volume.total() as f64 / arrival.at.elapsed().as_secs_f64().max(1.0);
         Self {
+            work: activity.map_or_else(lifelong, |it| it.work(Instant::now()).lasting),
+            work_unit: Some(activity.map_or(WorkUnit::Bytes, Activity::unit)),
             duration_ms: arrival.at.elapsed().as_millis() as u64,
             idle_ms: active_at.elapsed().as_millis() as u64,
             service: (*service).into(),

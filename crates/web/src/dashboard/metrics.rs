@@ -83,6 +83,12 @@ fn read_servers(services: &[ServiceStatus], all: &Registry) -> prometheus::Resul
         family("server_lag_seconds", "How far a database's replica is behind its primary.")?,
     ];
     let info = gauges!("server_info", "Always 1.", &["service", "server", "zone"], all)?;
+    let work = gauges!(
+        "server_work",
+        "Its recent work, if it is balanced by that.",
+        &["service", "server", "unit"],
+        all
+    )?;
     let help = "When its program went down, in seconds since 1970.";
     let down_since =
         gauges!("server_down_since_seconds", help, &["service", "server", "cause"], all)?;
@@ -99,6 +105,9 @@ fn read_servers(services: &[ServiceStatus], all: &Registry) -> prometheus::Resul
                 server.lag_ms.map(|ms| ms as f64 / 1e3),
             ];
             set(&families, &[service, &server.endpoint], values);
+            if let Some((figure, rate)) = server.work.zip(server.work_rate()) {
+                work.with_label_values(&[service, &server.endpoint, figure.unit.name()]).set(rate);
+            }
             if let Some(down) = &server.down {
                 down_since
                     .with_label_values(&[service, &server.endpoint, &down.cause])

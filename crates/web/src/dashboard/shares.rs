@@ -13,14 +13,23 @@ pub(super) fn shares(servers: &[ServerStatus]) -> Vec<Option<f64>> {
             && server.state == State::Up
             && server.role.is_none_or(|it| it == "replica")
     };
-    let member =
-        |&ServerStatus { connections, weight, ramp, max_connections, .. }: &ServerStatus| {
-            let count = Count { connections, weight, ramp, ..Count::default() };
-            Member { id: 0, count, cap: max_connections.unwrap_or(u32::MAX) }
-        };
+    // Servers that are balanced by work are level when their weighted connections are.
+    let surplus = |server: &ServerStatus| {
+        i64::from(server.weighted_connections()) - i64::from(server.connections)
+    };
+    let member = |server @ &ServerStatus { weight, ramp, max_connections, .. }: &ServerStatus| {
+        let count =
+            Count { connections: server.weighted_connections(), weight, ramp, ..Count::default() };
+        let cap = max_connections
+            .map_or(u32::MAX, |cap| cap.saturating_add_signed(surplus(server) as i32));
+        Member { id: 0, count, cap, work: None }
+    };
     let members = Vec::from_iter(servers.iter().filter(|server| has_share(server)).map(member));
     let mut shares = fair_shares(&members);
-    servers.iter().map(|server| has_share(server).then(|| shares.next())?).collect()
+    let share = |server| {
+        Some((has_share(server).then(|| shares.next())?? - surplus(server) as f64).max(0.0))
+    };
+    servers.iter().map(share).collect()
 }
 
 /// The largest gap between a server's count and its share, as a fraction of that share. The first session of a

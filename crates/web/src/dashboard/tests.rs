@@ -33,6 +33,7 @@ fn server(port: u16, connections: u32) -> ServerStatus {
         program: None,
         is_counted: true,
         traffic: None,
+        work: None,
         admin: None,
     }
 }

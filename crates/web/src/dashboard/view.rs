@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use zklb_registry::WorkFigure;
 
 use super::shares::shares;
 use super::timeline::{Event, Timeline};
 use crate::survey::{ServerStatus, ServiceStatus};
 
-/// The part of a service's status that seldom changes: everything but the counts, the traffic and the lag.
+/// The part of a service's status that seldom changes: everything but the counts, the traffic, the work and the lag.
 #[derive(Debug, PartialEq, Serialize)]
 struct Outline {
     #[serde(flatten)]
@@ -25,9 +26,18 @@ pub(super) struct ServiceView<'a> {
     service: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     outline: Option<&'a Outline>,
-    /// The count, the fair share and the traffic of each server of the outline.
-    loads: Vec<(Option<u32>, Option<f64>, Option<u64>)>,
+    /// One for each server of the outline.
+    loads: Vec<Load>,
 }
+
+/// A server's count, its fair share, its traffic and any work.
+#[derive(Serialize)]
+struct Load(
+    Option<u32>,
+    Option<f64>,
+    Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")] Option<f64>,
+);
 
 impl Outlines {
     pub(super) fn record(&mut self, services: &[ServiceStatus], timeline: &Timeline, at: u64) {
@@ -37,6 +47,7 @@ impl Outlines {
             for server in &mut status.servers {
                 server.connections = 0;
                 server.traffic = None;
+                server.work = server.work.map(|work| WorkFigure { rate: None, surplus: 0, ..work });
                 server.lag_ms = None;
             }
             let new = Outline { status, missing: timeline.missing_from(name).cloned().collect() };
@@ -53,7 +64,12 @@ impl Outlines {
     ) -> Vec<ServiceView<'a>> {
         let load = |(server, share): (&ServerStatus, Option<f64>)| {
             let share = share.map(|share| (share * 10.0).round() / 10.0);
-            (server.is_counted.then_some(server.connections), share, server.traffic)
+            Load(
+                server.is_counted.then_some(server.connections),
+                share,
+                server.traffic,
+                server.work_rate(),
+            )
         };
         let view = |ServiceStatus { service, servers, .. }: &'a ServiceStatus| {
             let changed = self.0.get(service).filter(|(_, since)| *since > after);

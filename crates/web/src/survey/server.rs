@@ -4,7 +4,9 @@ use std::num::NonZeroU32;
 
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
-use zklb_registry::{Address, Entry, Locality, Outage, Protocol, Record, Replication, State};
+use zklb_registry::{
+    Address, Entry, Locality, Outage, Protocol, Record, Replication, State, WorkFigure,
+};
 
 /// One server's record.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,6 +56,8 @@ pub struct ServerStatus {
     pub is_counted: bool,
     /// The bytes a second that have lately passed it in both directions, roughly, if it measures them.
     pub traffic: Option<u64>,
+    /// Its work, if it is balanced by that.
+    pub work: Option<WorkFigure>,
     /// Where its metrics are, as `host:port`.
     pub admin: Option<String>,
 }
@@ -62,6 +66,16 @@ impl ServerStatus {
     /// Whether it has been ordered to drain or is stopping, be its program up or down.
     pub fn is_draining(&self) -> bool {
         self.state.is_draining(self.down.as_ref())
+    }
+
+    /// How much work it has of late, if it is balanced by that and has a figure.
+    pub fn work_rate(&self) -> Option<f64> {
+        self.work?.rate.map(f64::from)
+    }
+
+    /// Its connections, as so many mean ones as would do its work if it is balanced by that.
+    pub fn weighted_connections(&self) -> u32 {
+        self.connections.saturating_add_signed(self.work.map_or(0, |work| work.surplus))
     }
 
     pub(super) fn of(Entry { id, record, .. }: &Entry, locality: &Locality) -> Self {
@@ -93,6 +107,7 @@ impl ServerStatus {
             program: record.program.as_ref().map(Address::to_string),
             is_counted: record.is_counted(),
             traffic: record.traffic,
+            work: record.work,
             admin: admin.map(Address::to_string),
         }
     }
@@ -140,6 +155,8 @@ impl Serialize for ServerStatus {
             self.lag_ms.is_some(),
             self.program.is_some(),
             self.traffic.is_some(),
+            self.work.is_some(),
+            self.work_rate().is_some(),
             self.admin.is_some(),
             self.loopback_host.is_some(),
         ];
@@ -165,6 +182,8 @@ impl Serialize for ServerStatus {
         finishing.iter().try_for_each(|it| fields.serialize_field("finishing", it))?;
         self.program.iter().try_for_each(|it| fields.serialize_field("program", it))?;
         self.traffic.iter().try_for_each(|it| fields.serialize_field("traffic", it))?;
+        self.work_rate().iter().try_for_each(|it| fields.serialize_field("work", it))?;
+        self.work.iter().try_for_each(|it| fields.serialize_field("work_unit", &it.unit))?;
         self.admin.iter().try_for_each(|it| fields.serialize_field("admin", it))?;
         self.loopback_host.iter().try_for_each(|it| fields.serialize_field("loopback_host", it))?;
         fields.end()

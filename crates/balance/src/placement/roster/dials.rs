@@ -66,6 +66,11 @@ impl<K: Ord + Clone> Roster<K> {
         self.reached(server, now);
     }
 
+    /// By how much the load of `server` here is higher than that of its count, which is all that a handshake checks.
+    pub fn load_beyond_count(&self, server: &K) -> f64 {
+        self.get(server).map_or(0.0, |it| it.load() - it.count().load())
+    }
+
     /// Records that the server has answered a dial, so that it is no longer avoided.
     pub fn reached(&mut self, server: &K, now: Instant) {
         // The fault may have been this machine's. Unless the other avoided servers are probed now, the first to

@@ -44,8 +44,12 @@ impl Fleet {
             let server = (self.balancer)(&self.counts, left, &mut self.rng);
             self.counts[server] += 1;
         }
-        let member =
-            |id: usize| Member { id: id as u64, count: count(self.counts[id], 1), cap: u32::MAX };
+        let member = |id: usize| Member {
+            id: id as u64,
+            count: count(self.counts[id], 1),
+            cap: u32::MAX,
+            work: None,
+        };
         let peers = (0..self.counts.len()).filter(|id| *id != own).map(|id| (member(id), 1.0));
         let (rebalancer, answers) = &mut self.servers[own];
         let plan = rebalancer.review(member(own), peers, *answers, 0.01, self.now, &mut self.rng);

@@ -44,8 +44,12 @@ impl Fleet {
 
     fn second(&mut self) -> u32 {
         self.now += Duration::from_secs(1);
-        let member =
-            |id: usize| Member { id: id as u64, count: self.counts[id], cap: self.caps[id] };
+        let member = |id: usize| Member {
+            id: id as u64,
+            count: self.counts[id],
+            cap: self.caps[id],
+            work: None,
+        };
         let members = Vec::from_iter((0..self.counts.len()).map(member));
         for (from, own) in members.iter().enumerate() {
             let (rebalancer, answers) = &mut self.servers[from];
@@ -112,7 +116,8 @@ fn sessions_on_their_way_between_two_peers_do_not_lower_the_share() {
     let mut rebalancer = Rebalancer::default();
     let mut rng = Rng::with_seed(1);
     let now = Instant::now();
-    let member = |id, connections| Member { id, count: count(connections, 1), cap: u32::MAX };
+    let member =
+        |id, connections| Member { id, count: count(connections, 1), cap: u32::MAX, work: None };
     let mut review = |peers: [u32; 3]| {
         let peers = (1..).zip(peers).map(|(id, connections)| (member(id, connections), 1.0));
         rebalancer.review(member(0, 100), peers, Answers::default(), 0.01, now, &mut rng)

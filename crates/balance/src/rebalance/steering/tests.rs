@@ -38,7 +38,7 @@ impl Server {
 
     fn member(&self) -> Member {
         let connections = self.direct + self.balanced.iter().map(|it| it.0).sum::<u32>();
-        Member { id: 0, count: count(connections, self.weight), cap: u32::MAX }
+        Member { id: 0, count: count(connections, self.weight), cap: u32::MAX, work: None }
     }
 }
 
@@ -156,8 +156,12 @@ fn a_gap_that_the_balancer_sees_for_itself_changes_no_weight() {
 
 #[test]
 fn weights_and_a_slow_start_are_passed_on_beside_the_heaviest_peer() {
-    let member =
-        |weight, ramp| Member { id: 0, count: crate::Count { ramp, ..count(0, weight) }, cap: 9 };
+    let member = |weight, ramp| Member {
+        id: 0,
+        count: crate::Count { ramp, ..count(0, weight) },
+        cap: 9,
+        work: None,
+    };
     let percent = |own| Steering::default().review(own, &[(member(4, 100), 1.0)]);
     assert_eq!(
         [member(4, 100), member(1, 100), member(4, 10), member(1, 1), member(8, 100)].map(percent),

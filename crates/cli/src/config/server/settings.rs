@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use zklb_protocols::has_lossless_moves;
 use zklb_registry::{Service, settings};
-use zklb_server::{Builder, Bytes, Host, Server, StreamProtocol};
+use zklb_server::{Balance, Builder, Bytes, Host, Server, StreamProtocol};
 use zklb_sidecar::{Check, CheckUrl, OnDown};
 
 use crate::config::error::ConfigError;
@@ -49,6 +49,10 @@ pub(super) struct Registration {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Moving connections")]
 struct Rebalancing {
+    /// What to keep level with the other servers: connections, or work, which is busy time or else bytes
+    #[arg(setting = &settings::BALANCE, value_parser = parser(&settings::BALANCE))]
+    balance: Balance,
+
     /// Keep the connections that are over this server's share
     #[arg(long, env = "ZKLB_NO_REBALANCE", value_parser = BoolishValueParser::new())]
     no_rebalance: bool,
@@ -72,6 +76,7 @@ impl Registration {
             .max_connections(self.max_connections)
             .weight(self.weight)
             .slow_start(self.slow_start)
+            .balance(self.rebalancing.balance)
             .rebalance(!self.rebalancing.no_rebalance)
             .rebalance_rate(self.rebalancing.rebalance_rate)
             .rebalance_tolerance(self.rebalancing.rebalance_tolerance)
@@ -220,6 +225,20 @@ pub(super) struct HealthCheck {
     #[arg(setting = &settings::CHECK_PASSES, value_parser = parser(&settings::CHECK_PASSES))]
     check_passes: NonZeroU32,
 
+    /// Take the program's work from this Prometheus metric, for --balance work; a counter counts by its growth
+    #[arg(long, env = "ZKLB_WORK_METRIC", value_name = "NAME", value_parser = metric_name)]
+    work_metric: Option<String>,
+
+    /// Where the program's metrics are: /PATH, :PORT/PATH or a whole http URL
+    #[arg(
+        long,
+        env = "ZKLB_WORK_METRIC_URL",
+        value_name = "URL",
+        default_value = "/metrics",
+        hide_env_values = true
+    )]
+    work_metric_url: CheckUrl,
+
     /// Answer HAProxy's agent-check: 9777 on loopback, :9777 on every address
     #[arg(long, env = "ZKLB_AGENT_CHECK", value_name = "ADDR", value_parser = values::listening_address)]
     pub(super) agent_check: Option<SocketAddr>,
@@ -236,6 +255,17 @@ enum OnDownName {
 fn shell_command(text: &str) -> anyhow::Result<String> {
     anyhow::ensure!(!text.trim().is_empty(), "it is empty; write a command");
     Ok(text.into())
+}
+
+fn metric_name(text: &str) -> anyhow::Result<String> {
+    let name = text.trim();
+    let is_name =
+        !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "_:".contains(it));
+    anyhow::ensure!(
+        is_name,
+        "write a name alone, such as process_cpu_seconds_total; all its labels are summed"
+    );
+    Ok(name.into())
 }
 
 impl HealthCheck {
@@ -279,6 +309,9 @@ impl HealthCheck {
         check = self.check_expect.clone().into_iter().fold(check, Check::expect);
         check = self.check_http.clone().into_iter().fold(check, Check::http);
         check = self.check_command.clone().into_iter().fold(check, Check::command);
+        if let Some(name) = &self.work_metric {
+            check = check.work_metric(name, self.work_metric_url.clone());
+        }
         if self.check_tcp { check.tcp() } else { check }
     }
 }

@@ -9,7 +9,7 @@ use zklb_log::plural;
 use zklb_registry::{Outage, State};
 use zklb_web::{ListenerStatus, ServerStatus, ServiceStatus};
 
-use crate::process::terminal::{MAX_CAUSE, excerpt};
+use crate::process::terminal::{MAX_CAUSE, describe_work, excerpt};
 use crate::tool::target::SHORT_ID;
 
 const BAR_WIDTH: f64 = 10.0;
@@ -33,14 +33,19 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
     let mut text = TabWriter::new(Vec::new());
     writeln!(text, "{}: {}", excerpt(name, usize::MAX), totals(servers))?;
 
-    // These two columns are there only where they have something to show.
+    // These columns are there only where they have something to show.
     let column = |is_there, cell: &str| if is_there { format!("{cell}\t") } else { String::new() };
     let has_traffic = servers.iter().any(|server| server.traffic.is_some());
+    let has_work = servers.iter().any(|server| server.work.is_some());
     let has_programs = servers.iter().any(|server| server.program.is_some());
     if !servers.is_empty() {
         let traffic = column(has_traffic, "TRAFFIC");
+        let work = column(has_work, "WORK");
         let program = column(has_programs, "PROGRAM");
-        writeln!(text, "  SERVER\tID\tSESSIONS\t{traffic}LOAD\tCAP\tWEIGHT\tZONE\t{program}STATE")?;
+        writeln!(
+            text,
+            "  SERVER\tID\tSESSIONS\t{work}{traffic}LOAD\tCAP\tWEIGHT\tZONE\t{program}STATE"
+        )?;
     }
     let highest = servers.iter().map(load).fold(f64::MIN_POSITIVE, f64::max);
     for server in servers {
@@ -48,6 +53,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
         let id = short_id(&server.id);
         let count = if server.is_counted { connections.to_string() } else { "unknown".into() };
         let traffic = column(has_traffic, &traffic(server.traffic));
+        let work = column(has_work, &work(server));
         let bar = "█".repeat((load(server) / highest * BAR_WIDTH).ceil() as usize);
         let cap = server.max_connections.map_or("-".into(), |cap| cap.to_string());
         let zone = excerpt(server.zone.as_deref().unwrap_or("-"), MAX_LABEL);
@@ -55,7 +61,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
         let program = column(has_programs, server.program.as_deref().unwrap_or("-"));
         writeln!(
             text,
-            "  {endpoint}\t{id}\t{count}\t{traffic}{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
+            "  {endpoint}\t{id}\t{count}\t{work}{traffic}{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
         )?;
     }
     for server in servers {
@@ -142,8 +148,16 @@ fn traffic(bytes_per_second: Option<u64>) -> String {
     }
 }
 
+fn work(server: &ServerStatus) -> String {
+    match (server.work, server.work_rate()) {
+        (Some(figure), Some(rate)) => describe_work(figure.unit, rate),
+        (Some(_), None) => "unknown".into(),
+        (None, _) => "-".into(),
+    }
+}
+
 fn load(server: &ServerStatus) -> f64 {
-    f64::from(server.connections) / f64::from(server.weight.get())
+    f64::from(server.weighted_connections()) / f64::from(server.weight.get())
 }
 
 fn state(server: &ServerStatus, leads: bool) -> String {

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::Instant;
-use zklb_balance::{Holding, Offer, in_shedding_order};
+use zklb_balance::{Holding, Offer, Usage, in_shedding_order};
 use zklb_protocols::Urgency;
-use zklb_registry::{Departures, Shed};
+use zklb_registry::{Departures, MeasuredWork, Shed};
 
 use super::signal::Signal;
 
@@ -130,6 +130,17 @@ impl ServerStreams {
         })
     }
 
+    /// The work of the streams that have not been asked to leave, if there are any.
+    pub(super) fn measure(&self, znode: &str, now: Instant) -> Option<MeasuredWork> {
+        let activities = || self.staying.values().map(|signal| &signal.activity);
+        Some(MeasuredWork {
+            server: znode.into(),
+            unit: activities().next()?.unit(),
+            connections: self.staying.len() as u32,
+            rates: activities().map(|it| it.work(now.into())).sum(),
+        })
+    }
+
     /// Asks the streams whose time has come, and follows up on those that have been asked.
     pub(super) fn advance(&mut self, demand: Demand, now: Instant, rng: &mut Rng) -> Progress {
         let mut progress = Progress::default();
@@ -169,13 +180,29 @@ impl ServerStreams {
             return;
         }
         let holding = Holding { own: self.staying.len() as u32, total: shed.of };
-        let quota = quota(holding, rng);
+        let (queue, quota) = match shed.work {
+            Some(work) => {
+                let can_move = |number: &u64| {
+                    self.staying.get(number).is_some_and(|it| it.can_leave(shed.urgency, true, now))
+                };
+                let mut chosen =
+                    work.trim().choose(usages(&self.staying, now), work.of.into(), can_move, rng);
+                let most = u64::from(shed.count.unwrap_or(0)) * u64::from(holding.own);
+                chosen.truncate(most.div_ceil(shed.of.max(1).into()) as usize);
+                let quota = chosen.len() as u32;
+                (chosen, quota)
+            }
+            None => match quota(holding, rng) {
+                0 => (Vec::new(), 0),
+                quota => (queue_of(&self.staying, now), quota),
+            },
+        };
         // In a round, the part is spread over the time that the whole round takes.
         let pace = shed.count.map_or(holding, |count| Holding { own: quota, total: count });
         let interval = pace.interval(shed.interval());
         self.batch = Some(Batch {
             round: shed.round,
-            queue: if quota > 0 { queue_of(&self.staying, now) } else { Vec::new() },
+            queue,
             quota,
             asked: 0,
             interval,
@@ -301,8 +328,11 @@ impl ServerStreams {
 }
 
 fn queue_of(streams: &BTreeMap<u64, Arc<Signal>>, now: Instant) -> Vec<u64> {
-    let usages = streams.iter().map(|(number, signal)| (*number, signal.usage(now))).collect();
-    let mut queue = Vec::from_iter(in_shedding_order(usages));
+    let mut queue = Vec::from_iter(in_shedding_order(usages(streams, now)));
     queue.reverse();
     queue
+}
+
+fn usages(streams: &BTreeMap<u64, Arc<Signal>>, now: Instant) -> Vec<(u64, Usage)> {
+    streams.iter().map(|(number, signal)| (*number, signal.usage(now))).collect()
 }

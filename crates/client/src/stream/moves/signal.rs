@@ -4,7 +4,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use zklb_balance::Usage;
-use zklb_protocols::{Activity, Readiness, Urgency};
+use zklb_protocols::{Activity, Readiness, Urgency, WorkUnit};
 
 #[derive(Debug)]
 pub(in crate::stream) struct Signal {
@@ -16,8 +16,12 @@ pub(in crate::stream) struct Signal {
 
 impl Signal {
     /// The signal of a stream whose follower is at `readiness`. With a `request`, another process has asked it already.
-    pub(in crate::stream) fn followed(readiness: Readiness, request: Option<Urgency>) -> Self {
-        let activity = Activity::new(readiness, Instant::now().into());
+    pub(in crate::stream) fn followed(
+        readiness: Readiness,
+        unit: WorkUnit,
+        request: Option<Urgency>,
+    ) -> Self {
+        let activity = Activity::new(readiness, unit, Instant::now().into());
         Self { request: request.into(), activity, application: None }
     }
 
@@ -25,7 +29,7 @@ impl Signal {
     pub(in crate::stream) fn for_application() -> Self {
         Self {
             application: Some(CancellationToken::new()),
-            ..Self::followed(Readiness::Lossless, None)
+            ..Self::followed(Readiness::Lossless, WorkUnit::Bytes, None)
         }
     }
 
@@ -39,13 +43,19 @@ impl Signal {
             age: self.activity.age(now.into()),
             idle: self.activity.idle_time(now.into()),
             is_busy: self.activity.readiness() == Readiness::Busy,
+            work: self.activity.work(now.into()).lasting,
         }
+    }
+
+    /// Whether the stream could leave now at a cost that `urgency` allows.
+    pub(super) fn can_leave(&self, urgency: Urgency, may_switch: bool, now: Instant) -> bool {
+        self.activity.allows_goodbye(urgency, now.into())
+            || may_switch && self.activity.readiness() == Readiness::Switchable
     }
 
     /// Asks the stream to leave, unless that would cost more than `urgency` allows. Returns whether it has.
     pub(super) fn ask(&self, urgency: Urgency, may_switch: bool, now: Instant) -> bool {
-        let can_leave = self.activity.allows_goodbye(urgency, now.into())
-            || may_switch && self.activity.readiness() == Readiness::Switchable;
+        let can_leave = self.can_leave(urgency, may_switch, now);
         if can_leave {
             self.request.store(Some(urgency));
             self.application.iter().for_each(CancellationToken::cancel);

@@ -44,6 +44,10 @@ impl Pipeline {
         self.unanswered == 0 && !self.is_batch_open && !self.is_in_transaction
     }
 
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.unanswered > 0
+    }
+
     pub(super) fn has_seen_stray_error(&self) -> bool {
         self.has_seen_stray_error
     }

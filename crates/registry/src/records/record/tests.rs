@@ -1,6 +1,10 @@
-use zklb_protocols::Urgency;
+use std::time::Duration;
+
+use zklb_balance::Trim;
+use zklb_protocols::{Urgency, WorkUnit};
 
 use super::*;
+use crate::ShedWork;
 
 fn decode(data: &str) -> Result<Record, RecordError> {
     Record::decode(data.as_bytes(), 1000)
@@ -26,9 +30,14 @@ fn a_record_survives_its_bytes() {
             of: 3,
             interval_us: 10,
             urgency: Urgency::Patient,
+            work: Some(ShedWork::new(
+                Trim { part: 0.1, largest: 0.3, least_age: Duration::from_secs(3) },
+                2.5,
+            )),
         }),
         program: "localhost:9000".parse().ok(),
         traffic: Some(2048),
+        work: Some(WorkFigure { unit: WorkUnit::Busy, rate: Some(2.5.into()), surplus: -2 }),
         admin: "[fd00::5]:9090".parse().ok(),
         ..Record::new("[fd00::5]:18080".parse().unwrap(), Protocol::Framed)
     };

@@ -5,7 +5,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use zklb_log::warn;
 use zklb_net::Backoff;
-use zklb_registry::{Departures, MoverReport, Movers, Shed};
+use zklb_protocols::{Rates, WorkUnit};
+use zklb_registry::{Departures, MeasuredWork, MoverReport, Movers, Shed};
 
 use crate::state::State;
 
@@ -14,6 +15,10 @@ const IDLE_READS: Duration = Duration::from_secs(60);
 /// For how long the reports are read at every review after the last one that told of a departure. That bridges the
 /// upgrade of a listener, and a connection that stays open though it seemed to have closed.
 const FOLLOW_UP: Duration = Duration::from_secs(10);
+/// Under balancing by work, the reports are read as often as this for each mover, within the two bounds below.
+const WORK_READS_PER_MOVER: Duration = Duration::from_millis(100);
+const QUICKEST_WORK_READS: Duration = Duration::from_millis(800);
+const SLOWEST_WORK_READS: Duration = Duration::from_secs(5);
 
 /// Reads what the movers say of this server, and corrects its count by that.
 pub(super) struct Reports<'a> {
@@ -25,6 +30,7 @@ pub(super) struct Reports<'a> {
     pub(super) is_zoned: bool,
     /// Whether any mover could take connections from a database's primary to its replicas.
     pub(super) mixes_roles: bool,
+    mover_count: u32,
     follow_until: Instant,
     read_at: Instant,
 }
@@ -38,6 +44,7 @@ impl<'a> Reports<'a> {
             has_movers: false,
             is_zoned: false,
             mixes_roles: false,
+            mover_count: 0,
             follow_until: now,
             read_at: now,
         }
@@ -48,8 +55,11 @@ impl<'a> Reports<'a> {
         self.follow_until = Instant::now() + FOLLOW_UP;
     }
 
-    pub(super) fn is_due(&self) -> bool {
-        Instant::now() < self.follow_until || self.read_at.elapsed() >= IDLE_READS
+    pub(super) fn is_due(&self, is_by_work: bool) -> bool {
+        let work_reads = (WORK_READS_PER_MOVER * self.mover_count)
+            .clamp(QUICKEST_WORK_READS, SLOWEST_WORK_READS);
+        let period = if is_by_work { work_reads } else { IDLE_READS };
+        Instant::now() < self.follow_until || self.read_at.elapsed() >= period
     }
 
     /// Returns how many connections have been asked in `round`, or `None` if no mover is left. It waits for ZooKeeper.
@@ -64,6 +74,7 @@ impl<'a> Reports<'a> {
         };
         self.read_at = Instant::now();
         self.has_movers = !reports.is_empty();
+        self.mover_count = reports.len() as u32;
         self.mixes_roles = reports.iter().any(|it| it.mixes_roles);
         // A mover that prefers another zone holds next to nothing here, and so has no say.
         let in_zone = |zone: &Option<String>| reports.iter().filter(|it| it.zone == *zone).count();
@@ -72,6 +83,8 @@ impl<'a> Reports<'a> {
         let Departures { asked, leaving, finishing, .. } =
             total(&reports, &self.state.znode, round);
         self.state.counter.set_departures(leaving, finishing);
+        let staying = self.state.counter.count().connections.saturating_sub(leaving);
+        self.state.work.set_of_listeners(total_work(&reports, &self.state.znode, staying));
         if asked > 0 || leaving > 0 || finishing > 0 {
             self.follow();
         }
@@ -91,4 +104,14 @@ fn total(reports: &[MoverReport], znode: &str, round: Option<Shed>) -> Departure
         total.finishing = total.finishing.saturating_add(departures.finishing);
         total
     })
+}
+
+/// The work that the movers have measured on that server. `None` unless it covers half of the server's `connections`.
+fn total_work(reports: &[MoverReport], znode: &str, connections: u32) -> Option<(WorkUnit, Rates)> {
+    let is_sound = |it: &&MeasuredWork| it.server == znode && it.rates.is_sound();
+    let own = || reports.iter().flat_map(|report| &report.work).filter(is_sound);
+    let unit = own().max_by_key(|it| it.connections)?.unit;
+    let comparable = || own().filter(|it| it.unit == unit);
+    let measured: u64 = comparable().map(|it| u64::from(it.connections)).sum();
+    (2 * measured >= connections.into()).then(|| (unit, comparable().map(|it| it.rates).sum()))
 }

@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::thread;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -57,13 +58,14 @@ impl Connection {
             return Some(InFlight {
                 id,
                 size,
-                at: state.metrics.is_enabled().then(Instant::now),
+                at: (state.metrics.is_enabled() || state.work.is_wanted()).then(Instant::now),
                 _running,
             });
         } else {
             Status::Overloaded
         };
         self.reply(id, status, Bytes::new());
+        self.answered.note_call(Duration::ZERO, true);
         state.metrics.record(Event::Answered(status, None));
         None
     }
@@ -101,6 +103,9 @@ impl Connection {
         self.queue_outbox();
         self.reply(id, status, payload);
         let took = at.map(|at| at.elapsed());
+        if let Some(took) = took {
+            self.answered.note_call(took, !matches!(status, Status::Ok | Status::Cancelled));
+        }
         state.metrics.record(match status {
             Status::Cancelled => Event::Cancelled(took),
             Status::CutOff => Event::Answered(Status::Failed, took),

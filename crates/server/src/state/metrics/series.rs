@@ -1,8 +1,8 @@
 //! A server's metrics as Prometheus series.
 
 use prometheus::{
-    Histogram, IntCounter, IntCounterVec, IntGauge, Registry, exponential_buckets,
-    register_histogram_with_registry as histogram,
+    GaugeVec, Histogram, IntCounter, IntCounterVec, IntGauge, Registry, exponential_buckets,
+    register_gauge_vec_with_registry as gauges, register_histogram_with_registry as histogram,
     register_int_counter_vec_with_registry as counters,
     register_int_counter_with_registry as counter, register_int_gauge_with_registry as gauge,
 };
@@ -33,6 +33,7 @@ pub(crate) struct Series {
     failures: [IntCounter; FAILURES.len()],
     cancelled: IntCounter,
     pub(crate) sessions: IntGauge,
+    pub(crate) work: GaugeVec,
     pub(crate) cap: IntGauge,
     pub(crate) weight: IntGauge,
     pub(crate) buffered: IntGauge,
@@ -77,6 +78,7 @@ impl Series {
             failures: FAILURES.map(|(_, reason)| failures.with_label_values(&[reason])),
             cancelled: failures.with_label_values(&["cancelled"]),
             sessions: gauge!("sessions", "Open sessions and seats.", all)?,
+            work: gauges!("work", "Its recent work, if it is balanced by that.", &["unit"], all)?,
             cap: gauge!("max_sessions", "The cap on sessions.", all)?,
             weight: gauge!("weight", "Capacity relative to the other servers.", all)?,
             buffered: gauge!("buffered_bytes", "What counts against the limit on buffers.", all)?,

@@ -188,6 +188,7 @@ impl Session {
         now: Instant,
     ) -> Option<Step> {
         stream.exchange_readiness(self.database.readiness(now));
+        stream.count_requests(self.database.take_requests(), now);
         let Presence { databases, ticket } = &mut self.presence;
         let pause = databases.pause.number().filter(|_| self.database.has_paused());
         databases

@@ -11,6 +11,11 @@ function describeTotals({ sessions, unknown, traffic }, servers) {
   return traffic === null ? held : `${held}, ${bytesPerSecond(traffic)}`;
 }
 
+function describeWork({ work, work_unit: unit }) {
+  if (work === undefined) return unit ? "unknown" : "";
+  return unit === "bytes" ? bytesPerSecond(work) : `${work.toFixed(work < 100 ? 3 : 0)}${unit === "busy" ? " busy" : ""}`;
+}
+
 // Steps of the golden angle keep neighbours far apart. A line keeps its hue for as long as it is charted.
 function huesOf(chart) {
   const hues = new Map([...(chart.hues ?? [])].filter(([name]) => chart.lines.has(name)));
@@ -50,6 +55,7 @@ function showRow(row, service, scale, hues, cell, element) {
   showBar(cell(".share .track"), connections, row.share, scale.sessions);
   const percent = (100 * connections) / service.totals.sessions;
   put(cell(".percent"), connections != null && percent >= 0 ? `${percent.toFixed(percent < 9.95 ? 1 : 0)}%` : "");
+  put(cell(".work"), describeWork(row));
   put(cell(".bytes"), traffic == null ? "" : bytesPerSecond(traffic));
   showBar(cell(".traffic .track"), traffic, 0, scale.traffic);
   put(cell(".cap"), row.max_connections == null ? "" : number(row.max_connections));
@@ -98,6 +104,7 @@ function showCard(service, part, card) {
   const chart = charts.get(name) ?? { lines: new Map() };
   const hues = huesOf(chart);
   const scale = scaleOf(servers);
+  card.classList.toggle("by-count", !servers.some((server) => server.work_unit));
   card.classList.toggle("unmeasured", totals.traffic === null);
   put(part(".name"), name);
   const down = servers.filter(({ state }) => state === "down").length;

@@ -66,8 +66,8 @@ function serviceFindings({ error, servers, listeners, disputed }) {
 function assess(outline, loads) {
   const { listeners = [], kept_drains: kept = [], missing, standbys, error } = outline;
   const servers = outline.servers.map((server, index) => {
-    const [connections, share, traffic] = loads[index];
-    return { ...server, connections, share, traffic, isKept: kept.includes(server.endpoint) };
+    const [connections, share, traffic, work] = loads[index];
+    return { ...server, connections, share, traffic, work, isKept: kept.includes(server.endpoint) };
   });
   const measured = servers.filter((server) => server.traffic !== null);
   const totals = {
