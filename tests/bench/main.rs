@@ -32,6 +32,7 @@ mod table;
 mod tls;
 mod upgrade;
 mod views;
+mod work;
 
 use std::env;
 use std::process::Command;
@@ -92,6 +93,9 @@ enum Case {
     Postgres,
     Redis,
     Switchover,
+    WorkJoin,
+    WorkSlow,
+    WorkTraces,
     RelaySmall,
     RelayBulk,
     RelayNew,
@@ -161,6 +165,9 @@ impl Case {
             Self::Postgres => databases::postgres::run().await,
             Self::Redis => databases::redis::run().await,
             Self::Switchover => databases::switchover::run().await,
+            Self::WorkJoin => work::join().await,
+            Self::WorkSlow => work::slow().await,
+            Self::WorkTraces => work::traces(),
             Self::RelaySmall => relay::small().await,
             Self::RelayBulk => relay::bulk().await,
             Self::RelayNew => relay::new().await,

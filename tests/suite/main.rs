@@ -87,4 +87,6 @@ mod two_hosts;
 #[cfg(target_os = "linux")]
 mod upgrades;
 #[cfg(target_os = "linux")]
+mod work;
+#[cfg(target_os = "linux")]
 mod wrappers;

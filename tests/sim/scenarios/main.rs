@@ -17,6 +17,7 @@ mod soak;
 mod stops;
 mod streams;
 mod waves;
+mod work;
 mod zookeeper;
 
 use std::time::Duration;

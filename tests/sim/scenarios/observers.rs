@@ -6,15 +6,15 @@ use std::num::NonZeroU32;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use zklb_client::{Connector, Stream};
 use zklb_net::sys::{self, Traffic};
 use zklb_registry::Record;
-use zklb_server::Builder;
 use zklb_server::extension::{ExternalServer, Health};
+use zklb_server::{Balance, Builder};
 use zklb_sim::{Cluster, Host, Network, eventually, spread};
 
 use crate::{QUIET, ms, with_seeds};
@@ -42,7 +42,7 @@ impl Observed {
                 loop {
                     let (mut socket, _) = port.accept().await.unwrap();
                     let open = open.clone();
-                    spawn_local(async move { drop((socket.read_u8().await, open)) });
+                    spawn_local(async move { drop((copy(&mut socket, &mut sink()).await, open)) });
                 }
             });
             let server = ExternalServer::new(settings, address, None).unwrap();
@@ -89,12 +89,18 @@ struct Clients {
     /// The host of the server that each client last connected to.
     servers: Rc<RefCell<Vec<Option<String>>>>,
     reconnects: Rc<Cell<u32>>,
+    /// The kilobytes a second that each client sends. Any further ones are silent.
+    rates: Rc<[usize]>,
 }
 
 impl Clients {
     /// Starts one listener for each of `shares`, with so many clients.
     fn start(cluster: &Cluster, shares: &[usize], old: Old) -> Self {
-        let clients = Self::default();
+        Self::sending(cluster, shares, old, &[])
+    }
+
+    fn sending(cluster: &Cluster, shares: &[usize], old: Old, rates: &[usize]) -> Self {
+        let clients = Self { rates: rates.into(), ..Self::default() };
         for &share in shares {
             let service = cluster.service();
             let clients = clients.clone();
@@ -114,9 +120,21 @@ impl Clients {
         self.servers.borrow_mut().push(None);
         let mut kept = Vec::<Stream>::new();
         loop {
-            let stream = connector.connect().await.unwrap();
+            let mut stream = connector.connect().await.unwrap();
             self.servers.borrow_mut()[number] = Some(stream.server().host().to_string());
-            stream.asked_to_leave().await;
+            let asked = stream.asked_to_leave();
+            let send = async {
+                let Some(rate) = self.rates.get(number) else {
+                    return std::future::pending().await;
+                };
+                while stream.write_all(&vec![0; 500 * rate]).await.is_ok() {
+                    sleep(ms(500)).await;
+                }
+            };
+            tokio::select! {
+                () = asked => {}
+                () = send => {}
+            }
             // A goodbye waits for a good moment, and the client takes its time.
             sleep(ms(fastrand::u64(..1000))).await;
             self.reconnects.set(self.reconnects.get() + 1);
@@ -125,12 +143,17 @@ impl Clients {
     }
 
     fn counts(&self, programs: &[Observed]) -> Vec<u32> {
+        self.totals(programs, |_| 1)
+    }
+
+    /// For each of `programs`, the sum of the `weight` of its clients, which is given their numbers.
+    fn totals(&self, programs: &[Observed], weight: impl Fn(usize) -> u32) -> Vec<u32> {
         let servers = self.servers.borrow();
-        let count = |program: &Observed| {
+        let total = |program: &Observed| {
             let host = Some(program.host.ip.to_string());
-            servers.iter().filter(|server| **server == host).count() as u32
+            (0..servers.len()).filter(|client| servers[*client] == host).map(&weight).sum()
         };
-        programs.iter().map(count).collect()
+        programs.iter().map(total).collect()
     }
 
     /// Waits until the clients have been level on `programs` for a while, with no reconnect. Returns when they last were
@@ -305,4 +328,40 @@ fn a_drain_that_has_nowhere_to_send_its_clients_goes_on_when_a_server_has_room()
         sleep(AT_REST).await;
         assert_eq!(clients.counts(&[draining, other]), [0, 4]);
     });
+}
+
+/// Two programs join one that has 33 clients, of which six are 25 times as busy. Returns the work of each after 40 s.
+async fn join_under_unequal_clients(
+    cluster: &Cluster,
+    balance: Balance,
+    shares: &[usize],
+) -> Vec<u32> {
+    let settings = cluster.settings().balance(balance);
+    let mut programs = Observed::many(cluster, 1, settings.clone()).await;
+    let rates = Vec::from_iter((0..33).map(|client| if client % 6 == 0 { 25 } else { 1 }));
+    let clients = Clients::sending(cluster, shares, Old::Closes, &rates);
+    sleep(AT_REST).await;
+    programs.extend(Observed::many(cluster, 2, settings).await);
+    sleep(ms(40_000)).await;
+    let work = clients.totals(&programs, |client| rates[client] as u32);
+    println!("{work:?} after {:?} reconnects", clients.reconnects.get());
+    work
+}
+
+#[test]
+fn programs_that_join_get_their_part_of_the_busy_clients_even_by_count() {
+    with_seeds(0..2, Network::LAN, async |cluster| {
+        let work = join_under_unequal_clients(&cluster, Balance::Connections, &[33]).await;
+        assert_eq!(work[0], 2 * 25 + 9);
+    });
+}
+
+#[test]
+fn listeners_level_the_work_of_observed_programs() {
+    for shares in [&[33][..], &[22, 11], &[3; 11]] {
+        with_seeds(0..1, Network::LAN, async move |cluster| {
+            let work = join_under_unequal_clients(&cluster, Balance::Work, shares).await;
+            assert!(work.iter().all(|work| *work <= 177 * 115 / 300));
+        });
+    }
 }

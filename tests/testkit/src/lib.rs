@@ -12,6 +12,7 @@ pub mod simulation;
 pub mod stock;
 mod system;
 mod tools;
+pub mod traces;
 mod wait;
 
 pub use doubles::echo_server::{Behaviour, EchoServer, addresses, counts};

@@ -1,16 +1,18 @@
 //! Stock servers and clients of gRPC, WebSocket and MQTT, and fleets of them. The programs are in `tests/grpc`,
-//! `tests/http2`, `tests/websocket` and `tests/mqtt`.
+//! `tests/http2`, `tests/websocket`, `tests/mqtt` and `tests/work`.
 
 mod clients;
 mod fleet;
 mod servers;
 pub mod tonic_client;
 mod tonic_server;
+mod work;
 
 pub use clients::Clients;
 pub use fleet::Fleet;
 pub use servers::StockServer;
 pub use tonic_server::{route as answer_grpc_call, serve_tonic};
+pub use work::{Call, Callers, Worker};
 
 use std::process::Command;
 
