@@ -29,7 +29,7 @@ impl Worker {
 
     /// Starts it on `port`, and waits until it serves.
     pub async fn start(self, port: u16) -> Program {
-        let mut command = python("work/server.py");
+        let mut command = python("work/worker.py");
         command.args([port.into(), self.milliseconds, self.at_once].map(|it| it.to_string()));
         command.args(self.maximum_age.map(|age| age.as_millis().to_string()));
         Program::spawn(port, &mut command).await
@@ -56,7 +56,7 @@ pub struct Callers {
 impl Callers {
     /// Dials `port` once for each of `rates`, with the `library` grpcio or asyncpg.
     pub fn start(library: &str, port: u16, rates: &[u32]) -> Self {
-        let mut command = current_python("work/clients.py");
+        let mut command = current_python("work/callers.py");
         command.arg(library).arg(port.to_string()).args(rates.iter().map(u32::to_string));
         Self { rates: rates.into(), process: Process::spawn(&mut command) }
     }

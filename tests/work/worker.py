@@ -1,4 +1,4 @@
-"""Usage: server.py PORT MILLISECONDS WORKERS [MAX_CONNECTION_AGE_MS].
+"""Usage: worker.py PORT MILLISECONDS WORKERS [MAX_CONNECTION_AGE_MS].
 
 A stock grpcio server that takes so long for a call, serves so many at once, and answers with its port.
 With 0 milliseconds every call fails at once.
