@@ -60,11 +60,13 @@ async fn metrics_count_sessions_refusals_requests_and_failovers() {
 async fn the_catalogue_lists_exactly_the_metrics_that_are_served() {
     let cluster = Cluster::shared().await;
     let [server, runner] = [(); 2].map(|()| free_port().unwrap());
-    let _server = cluster.server(&format!("--admin {server}")).await;
+    let _server = cluster.server(&format!("--admin {server} --balance work")).await;
+    // With an idle session, the server would have no figure of work.
+    let of_server = get(server, "/metrics").await.1;
     let holder = cluster.runner(1, &format!("--admin {runner}"));
     holder.landed().await;
 
-    let text = get(server, "/metrics").await.1 + &get(runner, "/metrics").await.1;
+    let text = of_server + &get(runner, "/metrics").await.1;
     let served = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     let rows = include_str!("../../docs/reference/metrics.md").lines().filter_map(|row| {
         let mut cells =
