@@ -176,7 +176,7 @@ async fn an_observer_takes_a_gauge_or_a_counter_from_its_programs_metrics_and_wa
 #[test]
 fn traces_of_work_are_levelled_with_few_moves_and_are_never_worse_than_by_count() {
     let play = |trace, balancer| play(trace, balancer, 8, Duration::from_mins(10), 1);
-    for trace in [Trace::Steady, Trace::Drifting, Trace::HeavyTailed, Trace::Bursts, Trace::Giant] {
+    for trace in Trace::ALL {
         let outcome = play(trace, Balancer::Work);
         assert!(
             outcome.imbalance < play(trace, Balancer::Connections).imbalance,
@@ -184,11 +184,12 @@ fn traces_of_work_are_levelled_with_few_moves_and_are_never_worse_than_by_count(
         );
         match trace {
             Trace::Steady => {
-                assert!(outcome.imbalance <= 1.1 && outcome.moves_an_hour < 0.05, "{outcome:?}")
+                assert!(outcome.imbalance <= 1.05 && outcome.moves_an_hour == 0.0, "{outcome:?}")
             }
-            Trace::Drifting | Trace::HeavyTailed => {
+            // That is a tenth of the moves of a maximum age of 60 s.
+            Trace::Drifting | Trace::HeavyTailed | Trace::Waves | Trace::TwoKinds => {
                 assert!(
-                    outcome.imbalance <= 1.15 && outcome.moves_an_hour <= 1.0,
+                    outcome.imbalance <= 1.10 && outcome.moves_an_hour <= 6.0,
                     "{trace:?}: {outcome:?}"
                 )
             }

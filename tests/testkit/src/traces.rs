@@ -4,6 +4,7 @@
 //! fleet is read in samples. A client that is sent away comes back a second later, to the server whose count and
 //! published surplus are the lowest. Requests take no longer on a busy server than on an idle one.
 
+use std::f64::consts::TAU;
 use std::mem;
 use std::time::{Duration, Instant};
 
@@ -30,8 +31,25 @@ pub enum Trace {
     HeavyTailed,
     /// As `Steady`, but a client is ten times as busy for 15 s, about every five minutes.
     Bursts,
+    /// Uniform, and each client's demand rises and falls in a sine wave of its own, of 2 to 20 minutes.
+    Waves,
+    /// Nine clients in ten are nearly idle, and the others 25 times as busy. A client changes sides now and then.
+    TwoKinds,
     /// As `Steady`, and one client has the work of three servers.
     Giant,
+}
+
+impl Trace {
+    /// Every trace.
+    pub const ALL: [Self; 7] = [
+        Self::Steady,
+        Self::Drifting,
+        Self::HeavyTailed,
+        Self::Waves,
+        Self::TwoKinds,
+        Self::Bursts,
+        Self::Giant,
+    ];
 }
 
 /// What keeps the fleet level.
@@ -50,12 +68,14 @@ pub enum Balancer {
 pub struct Outcome {
     /// The highest work over the mean, averaged over time.
     pub imbalance: f64,
+    /// The lowest imbalance that any placement could have, since one client may have more work than the mean server.
+    pub floor: f64,
     /// For each connection.
     pub moves_an_hour: f64,
 }
 
 struct Client {
-    /// A standard normal variate, or for a heavy tail a uniform one.
+    /// A standard normal variate, or for some traces a uniform one.
     draw: f64,
     bursts_until: u64,
     is_giant: bool,
@@ -99,7 +119,7 @@ pub fn play(
     for now in 0..WARM_UP + length.as_secs() {
         fleet.now = now;
         let placed = fleet.place();
-        let imbalance = fleet.work(trace, &mut demands);
+        let (imbalance, floor) = fleet.work(trace, &mut demands);
         match balancer {
             Balancer::Work => fleet.rebalance(),
             Balancer::Connections => {}
@@ -107,6 +127,7 @@ pub fn play(
         }
         if now >= WARM_UP {
             outcome.imbalance += imbalance / length.as_secs_f64();
+            outcome.floor += floor / length.as_secs_f64();
             outcome.moves_an_hour +=
                 placed as f64 / fleet.clients.len() as f64 * 3600.0 / length.as_secs_f64();
         }
@@ -115,7 +136,7 @@ pub fn play(
 }
 
 fn normal(rng: &mut Rng) -> f64 {
-    (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos()
+    (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
 }
 
 impl Client {
@@ -125,11 +146,21 @@ impl Client {
                 self.draw += (2.0 / DRIFT).sqrt() * normal(rng) - self.draw / DRIFT;
             }
             Trace::HeavyTailed if now == 0 || rng.f64() < DRIFT.recip() => self.draw = rng.f64(),
+            Trace::TwoKinds if now == 0 || rng.f64() < DRIFT.recip() => self.draw = rng.f64(),
+            Trace::Waves if now == 0 => self.draw = rng.f64(),
             Trace::Bursts if rng.u64(..20 * BURST) == 0 => self.bursts_until = now + BURST,
             _ => {}
         }
         match trace {
             Trace::HeavyTailed => self.draw.powf(-1.5_f64.recip()).min(30.0),
+            Trace::TwoKinds if self.draw < 0.1 => 25.0,
+            Trace::TwoKinds => 1.0,
+            Trace::Waves => {
+                // Later digits of the draw serve as further random numbers.
+                let [period, phase] = [1e3, 1e6].map(|shift| (self.draw * shift).fract());
+                let turns = now as f64 / (120.0 + 1080.0 * period) + phase;
+                self.draw * (1.0 + (TAU * turns).sin())
+            }
             _ if self.is_giant => 3.0 * CONNECTIONS_PER_SERVER as f64 * 0.5_f64.exp(),
             _ if now < self.bursts_until => 10.0 * self.draw.exp(),
             _ => self.draw.exp(),
@@ -195,19 +226,23 @@ impl Fleet {
         waiting.len()
     }
 
-    /// Does a second's work, and returns the highest server's over the mean.
-    fn work(&mut self, trace: Trace, demands: &mut Rng) -> f64 {
+    /// Does a second's work, and returns the highest server's over the mean, and its floor.
+    fn work(&mut self, trace: Trace, demands: &mut Rng) -> (f64, f64) {
+        let mut heaviest = 0.0_f64;
         let mut totals = vec![0.0; self.servers.len()];
         for client in &mut self.clients {
             let server = client.server.unwrap();
-            let work = client.next_demand(trace, self.now, demands) * self.servers[server].cost;
+            let demand = client.next_demand(trace, self.now, demands);
+            heaviest = heaviest.max(demand);
+            let work = demand * self.servers[server].cost;
             // Requests come at random, so a second's measure is off by a fifth.
             let measured = work * (1.0 + 0.7 * (self.rng.f64() - 0.5));
             client.meter.add(measured, client.age(self.now) - Duration::from_millis(500));
             totals[server] += work;
         }
-        totals.iter().copied().fold(0.0, f64::max) * totals.len() as f64
-            / totals.iter().sum::<f64>()
+        let mean = totals.iter().sum::<f64>() / totals.len() as f64;
+        let least_cost = self.servers.iter().map(|it| it.cost).fold(f64::MAX, f64::min);
+        (totals.into_iter().fold(0.0, f64::max) / mean, (heaviest * least_cost / mean).max(1.0))
     }
 
     fn expire(&mut self) {

@@ -27,7 +27,7 @@ use crate::count::Count;
 use crate::rebalance::offer::{Answers, Plan, Terms};
 use crate::rebalance::reconnects::{MIN_RETURNS, Reconnects, Trend, is_out_of_reach};
 use crate::rebalance::share::{Member, level, sampling_error};
-use crate::rebalance::work::{Balance, Relief, WorkReviews};
+use crate::rebalance::work::{Comparison, Relief, WorkReviews};
 use crate::sample::write_gap;
 
 const MIN_PERIOD: Duration = Duration::from_secs(1);
@@ -153,8 +153,9 @@ impl Rebalancer {
         let trend = self.reconnects.as_mut().map_or(Trend::Missing(0.0), |it| it.trend(total, now));
         let included = self.peers.values().filter(|peer| !peer.exclusion.is_active(now));
         let sample = Vec::from_iter(included.map(|peer| (peer.member, peer.represents)));
-        let balance = self.work.read(own, &sample, answers.moved, now);
-        self.is_uneven = false;
+        let fleet = self.work.read(own, &sample, answers.moved, now);
+        // Work changes with no connection coming or going, so it needs frequent reviews at all times.
+        self.is_uneven = fleet.is_some();
         if self.pause.is_active(now) {
             return None;
         }
@@ -162,8 +163,8 @@ impl Rebalancer {
             return Some(Plan::evict(own.cap));
         }
         let Trend::Missing(missing) = trend else { return None };
-        match balance {
-            Some(balance) => self.plan_by_work(own, &balance, now, rng),
+        match fleet {
+            Some(fleet) => self.plan_by_work(own, &fleet, now, rng),
             None => self.plan_by_count(own, earlier, missing, tolerance, now, rng),
         }
     }
@@ -171,20 +172,18 @@ impl Rebalancer {
     fn plan_by_work(
         &mut self,
         own: Member,
-        balance: &Balance<'_>,
+        fleet: &Comparison<'_>,
         now: Instant,
         rng: &mut Rng,
     ) -> Option<Plan> {
-        let relief = self.work.relieve(balance, now, rng);
-        self.is_uneven = self.work.is_uneven(now);
-        let Relief { most, trim } = relief?;
+        let Relief { most, trim } = self.work.relieve(fleet, now, rng)?;
         // The few connections of a trim may all go to one peer, and so show nothing of the others.
         for Peer { member, is_target, exclusion, .. } in self.peers.values_mut() {
-            let is_low = trim.is_none() && balance.is_lacking(*member);
+            let is_low = trim.is_none() && fleet.is_lacking(*member);
             *is_target = is_low && member.has_room() && !exclusion.is_active(now);
         }
         let target = own.count.connections.saturating_sub(most);
-        Some(Plan { target, trim, terms: Terms::Under(balance.level) })
+        Some(Plan { target, trim, terms: Terms::Under(fleet.level) })
     }
 
     /// `earlier` is this server's count at the previous review, and so many clients may be `missing` from all counts.

@@ -14,7 +14,7 @@ const OUTER_CLASSES: usize = 2;
 /// A trim ends once it is within this fraction of its amount, above or below.
 const TRIM_SLACK: f64 = 0.25;
 /// One connection may leave in place of many, if it does up to this many times the work that is to leave.
-const LARGEST_OVERSHOOT: f64 = 3.0;
+const LARGEST_OVERSHOOT: f64 = 1.5;
 /// A connection that does less than this fraction of the mean one's work is not worth moving for work.
 const NEGLIGIBLE: f64 = 0.05;
 
@@ -161,7 +161,7 @@ mod tests {
             trim.choose(connections, 100.0, |work| *work != pinned, &mut Rng::with_seed(1))
         };
         assert_eq!(choose(0.2, 0.3, 0), [20]);
-        assert_eq!(choose(0.11, 0.3, 0), [20]);
+        assert_eq!(choose(0.14, 0.3, 0), [20]);
         assert_eq!(choose(0.2, 0.3, 20), [15]);
         assert_eq!(choose(0.5, 0.3, 0), [20, 15, 8]);
         assert_eq!(choose(1.0, 0.1, 0), [8, 4, 2, 1]);

@@ -7,31 +7,33 @@
 //! |---|---|
 //! | A fleet that is nearly idle is balanced by count. | Its figures are noise. |
 //! | The level is that of the fleet's highest total in the last 10 s. | Work on its way is in no figure, and must make nobody shed too much. |
-//! | A server sheds after 5 s at 8% over the level, by its lasting and its recent work both. It goes on down to 3%. | A short burst moves nothing. |
-//! | It sheds its excess, or half the gap to the lightest peer if that is less, and then waits for 5 s. | Busy time falls by more than what has moved, once queues shorten. |
+//! | In a fleet that is read in samples, it is that of the mean total. | The highest would be the sample that errs the most. |
+//! | A server sheds when it is further over the level than its [`threshold`]. | Noise moves nothing. |
+//! | It sheds its excess, or half the gap to the lightest peer if that is less, and then waits for 3 s. | Busy time falls by more than what has moved, once queues shorten. |
 //! | No connection moves that is over three quarters of that gap. | It would only change which server is the heaviest. |
 //! | After two rounds in which nothing could move, one larger connection may, once in five minutes. | It may be heavy only because this server is slow, or its next server may have light ones to give away. |
 //! | A peer that lacks both connections and work is given a cross-section of them, as by count. | A server with only heavy connections has no means of fine adjustment. |
-//! | Other moves have a budget, of three an hour for each connection. | Load that never settles causes no churn. |
+//! | Other moves have a budget, of four an hour for each connection. | Load that never settles causes no churn. |
+
+mod threshold;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use self::threshold::Threshold;
 use crate::count::Count;
 use crate::rebalance::selection::Trim;
 use crate::rebalance::share::{Member, Sampled};
 
 const PEAK_OF: Duration = Duration::from_secs(10);
-/// The loads over the level at which a server begins to shed, and at which it stops.
-const BEGIN_AT: f64 = 1.08;
-const STOP_AT: f64 = 1.03;
-const PATIENCE: Duration = Duration::from_secs(5);
-const SETTLING: Duration = Duration::from_secs(5);
-const RECONNECTING: Duration = Duration::from_secs(3);
+/// How long the clients that have been sent away may take to reconnect, and their work to show elsewhere.
+const SETTLING: Duration = Duration::from_secs(3);
 /// The largest connection that moves, as a fraction of the gap to the lightest peer.
 const LARGEST_OF_GAP: f64 = 0.75;
+/// The same in a fleet that is read in samples, where many servers shed to the lightest at once.
+const LARGEST_OF_SAMPLED_GAP: f64 = 0.55;
 /// A connection that is younger than this has not shown its work.
 const SHORTEST_AGE: Duration = Duration::from_secs(3);
 const FRUITLESS_ROUNDS: u32 = 2;
@@ -41,7 +43,7 @@ const DOMINATED_AT: f64 = 1.15;
 /// A peer is being filled while both its count and its work are under this fraction of the level.
 const FILLING_UNDER: f64 = 0.7;
 /// The time in which the budget grows by one move for each connection. It holds no more than that.
-const BUDGET_REFILL: Duration = Duration::from_mins(20);
+const BUDGET_REFILL: Duration = Duration::from_mins(15);
 const SMALLEST_BUDGET: f64 = 24.0;
 /// The part of a connection's place that does not depend on its work, so that idle ones cannot pile up without bound.
 const COUNT_PART: f64 = 0.1;
@@ -67,7 +69,7 @@ pub(super) struct Relief {
 }
 
 /// The fleet at one review, as one server sees it.
-pub(super) struct Balance<'a> {
+pub(super) struct Comparison<'a> {
     own: Member,
     peers: &'a [Sampled],
     /// The work of a mean connection.
@@ -76,7 +78,7 @@ pub(super) struct Balance<'a> {
     pub(super) level: f64,
 }
 
-impl Balance<'_> {
+impl Comparison<'_> {
     pub(super) fn load_of(&self, member: Member) -> f64 {
         let size =
             member.work.map_or(member.count.connections.into(), |it| it.lasting / self.weight);
@@ -106,7 +108,7 @@ pub(super) struct WorkReviews {
     totals: VecDeque<(Instant, f64)>,
     began_at: Option<Instant>,
     reviewed_at: Option<Instant>,
-    over_since: Option<Instant>,
+    threshold: Threshold,
     /// Whether the last review has found a peer that is to be filled.
     was_filling: bool,
     shed_at: Option<Instant>,
@@ -132,31 +134,27 @@ impl WorkReviews {
         peers: &'a [Sampled],
         moved: u32,
         now: Instant,
-    ) -> Option<Balance<'a>> {
+    ) -> Option<Comparison<'a>> {
         self.began_at.get_or_insert(now);
         self.surplus_while_shedding
-            .take_if(|_| self.shed_at.is_some_and(|at| now >= at + RECONNECTING));
+            .take_if(|_| self.shed_at.is_some_and(|at| now >= at + SETTLING));
         let elapsed = now - self.reviewed_at.replace(now).unwrap_or(now);
         let connections = f64::from(own.count.connections);
         if moved > 0 {
             self.fruitless_rounds = 0;
         }
-        let balance = self.weigh(own, peers, now);
-        if let Some(balance) = &balance {
+        let fleet = self.weigh(own, peers, now);
+        if let Some(fleet) = &fleet {
             let spent = if self.was_filling { 0.0 } else { f64::from(moved) };
-            let refill = balance.budget() * elapsed.div_duration_f64(BUDGET_REFILL);
-            self.spent = (self.spent + spent - refill).clamp(0.0, balance.budget());
+            let refill = fleet.budget() * elapsed.div_duration_f64(BUDGET_REFILL);
+            self.spent = (self.spent + spent - refill).clamp(0.0, fleet.budget());
         }
 
-        let size =
-            balance.as_ref().map_or(connections, |it| it.load_of(own) * own.count.capacity());
+        let size = fleet.as_ref().map_or(connections, |it| it.load_of(own) * own.count.capacity());
         let surplus = (1.0 - COUNT_PART) * (size - connections);
         let kept = (-elapsed.div_duration_f64(SURPLUS_FALLS)).exp();
         self.surplus = surplus + (self.surplus - surplus).max(0.0) * kept;
-        if balance.is_none() {
-            self.over_since = None;
-        }
-        balance
+        fleet
     }
 
     fn weigh<'a>(
@@ -164,7 +162,7 @@ impl WorkReviews {
         own: Member,
         peers: &'a [Sampled],
         now: Instant,
-    ) -> Option<Balance<'a>> {
+    ) -> Option<Comparison<'a>> {
         own.work?;
         let members = || peers.iter().copied().chain([(own, 1.0)]);
         let total = |of: &dyn Fn(Member) -> Option<f64>| -> f64 {
@@ -177,49 +175,53 @@ impl WorkReviews {
         }
         while self.totals.pop_front_if(|(at, _)| now > *at + PEAK_OF).is_some() {}
         self.totals.push_back((now, work));
-        let peak = self.totals.iter().map(|(_, total)| *total).fold(work, f64::max);
+        let totals = self.totals.iter().map(|(_, total)| *total);
+        let usual = match is_sample(peers) {
+            true => totals.sum::<f64>() / self.totals.len() as f64,
+            false => totals.fold(work, f64::max),
+        };
         let present = work / connections;
-        let weight = peak / connections;
+        let weight = usual / connections;
 
         // A full peer takes nothing, so the others share what it lacks.
-        let unweighted = Balance { own, peers, weight: present, level: 0.0 };
+        let unweighted = Comparison { own, peers, weight: present, level: 0.0 };
         let shares = |it: Member| (it.has_room() || it.id == own.id).then_some(it.count.capacity());
         let level = total(&|it| Some(shares(it)? * unweighted.load_of(it))) / total(&shares);
-        Some(Balance { own, peers, weight, level })
+        Some(Comparison { own, peers, weight, level })
     }
 
     /// Decides what to shed, if anything.
     pub(super) fn relieve(
         &mut self,
-        balance: &Balance<'_>,
+        fleet: &Comparison<'_>,
         now: Instant,
         rng: &mut Rng,
     ) -> Option<Relief> {
-        let Balance { own, level, .. } = *balance;
+        let Comparison { own, level, .. } = *fleet;
         let work = own.work?;
-        let whole = balance.load_of(own);
-        let load = whole * (work.recent / work.lasting).min(1.0);
+        let whole = fleet.load_of(own);
+        let load = whole * f64::midpoint(work.lasting, work.recent) / work.lasting;
 
-        let is_filling = load > level && balance.open_peers().any(|peer| balance.is_lacking(peer));
+        let is_filling = load > level && fleet.open_peers().any(|peer| fleet.is_lacking(peer));
         let was_filling = std::mem::replace(&mut self.was_filling, is_filling);
-        let limit = if self.is_shedding(now) { STOP_AT } else { BEGIN_AT };
-        self.over_since = (load > limit * level).then(|| self.over_since.unwrap_or(now));
-        if load <= level || self.shed_at.is_some_and(|at| now < at + SETTLING) {
+        let is_over = self.threshold.is_crossed(work.recent, load / level - 1.0, now);
+        if !(is_over || is_filling) || self.shed_at.is_some_and(|at| now < at + SETTLING) {
             return None;
         }
 
         // In units of this server's load, the gap is smaller to a peer that has less capacity.
         let gap_to = |peer: Member| {
-            (load - balance.load_of(peer)) * (peer.count.capacity() / own.count.capacity()).min(1.0)
+            (load - fleet.load_of(peer)) * (peer.count.capacity() / own.count.capacity()).min(1.0)
         };
-        let gap = balance.open_peers().map(gap_to).reduce(f64::max)?;
+        let gap = fleet.open_peers().map(gap_to).reduce(f64::max)?;
         let connections = f64::from(own.count.connections);
         let excess = connections * (load - level) / whole;
         // A server that is heavy with few connections would give away the wrong ones.
-        let relief = if was_filling && is_filling && own.count.load() > FILLING_UNDER * level {
-            Relief { most: (excess + rng.f64()) as u32, trim: None }
-        } else if self.is_shedding(now) {
-            self.trim(balance, load, (load - level).min(gap / 2.0) / whole, gap / whole, now)
+        let relief = if is_filling && own.count.load() > FILLING_UNDER * level {
+            // A lack that shows in only one reading comes from clients on their way.
+            Relief { most: if was_filling { (excess + rng.f64()) as u32 } else { 0 }, trim: None }
+        } else if is_over {
+            self.trim(fleet, load, (load - level).min(gap / 2.0) / whole, gap / whole, now)
         } else {
             return None;
         };
@@ -235,15 +237,15 @@ impl WorkReviews {
     /// `part` and `gap` are fractions of the server's work.
     fn trim(
         &mut self,
-        balance: &Balance<'_>,
+        fleet: &Comparison<'_>,
         load: f64,
         part: f64,
         gap: f64,
         now: Instant,
     ) -> Relief {
-        let most = (balance.budget() - self.spent) as u32;
+        let most = (fleet.budget() - self.spent) as u32;
         self.fruitless_rounds += 1;
-        if self.fruitless_rounds > FRUITLESS_ROUNDS && load > DOMINATED_AT * balance.level {
+        if self.fruitless_rounds > FRUITLESS_ROUNDS && load > DOMINATED_AT * fleet.level {
             self.fruitless_rounds = 0;
             // A fleet that has just started need not wait so long.
             let least_age = DOMINANT_MOVES_AFTER.min((now - self.began_at.unwrap_or(now)) / 2);
@@ -252,19 +254,12 @@ impl WorkReviews {
                 trim: Some(Trim { part: gap, largest: 1.0, least_age }),
             };
         }
-        Relief {
-            most,
-            trim: Some(Trim { part, largest: LARGEST_OF_GAP * gap, least_age: SHORTEST_AGE }),
-        }
+        let largest =
+            gap * if is_sample(fleet.peers) { LARGEST_OF_SAMPLED_GAP } else { LARGEST_OF_GAP };
+        Relief { most, trim: Some(Trim { part, largest, least_age: SHORTEST_AGE }) }
     }
+}
 
-    /// Whether the server is shedding, or is about to.
-    pub(super) fn is_uneven(&self, now: Instant) -> bool {
-        self.was_filling || self.is_shedding(now)
-    }
-
-    /// Whether the server has been over the level for long enough to shed.
-    fn is_shedding(&self, now: Instant) -> bool {
-        self.over_since.is_some_and(|since| now >= since + PATIENCE)
-    }
+fn is_sample(peers: &[Sampled]) -> bool {
+    peers.iter().any(|(_, represents)| *represents > 1.0)
 }
