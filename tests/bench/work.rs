@@ -1,5 +1,8 @@
 //! Balancing by work, beside least connections and a maximum connection age.
 
+pub mod cost;
+mod sessions;
+
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -8,7 +11,7 @@ use zklb_localzk::free_port;
 use zklb_testkit::databases::Postgres;
 use zklb_testkit::stock::{Call, Callers, Worker};
 use zklb_testkit::traces::{Balancer, Trace, play};
-use zklb_testkit::{Cluster, Process};
+use zklb_testkit::{Cluster, Process, Signal};
 
 use crate::effort::{effort, rounds};
 use crate::haproxy;
@@ -86,8 +89,13 @@ pub async fn join() -> Table {
     );
     for _ in rounds(3) {
         let grpc = join_all(Contender::ALL.map(join_grpc)).await;
-        let postgres = join_all([Contender::Work, Contender::Connections].map(join_postgres)).await;
-        for (protocol, outcomes) in [("gRPC", grpc), ("PostgreSQL", postgres)] {
+        // Neither has a way to limit a connection's age without failing a call.
+        let ageless = [Contender::Work, Contender::Connections, Contender::HaProxy];
+        let postgres = join_all(ageless.map(join_postgres)).await;
+        let sessions = join_all(ageless.map(sessions::join)).await;
+        for (protocol, outcomes) in
+            [("gRPC", grpc), ("PostgreSQL", postgres), ("sessions", sessions)]
+        {
             for (contender, (imbalance, failed)) in Contender::ALL.into_iter().zip(outcomes) {
                 table.add(
                     &format!("{protocol}: the most calls over the mean"),
@@ -120,14 +128,16 @@ async fn join_grpc(contender: Contender) -> (f64, usize) {
 async fn join_postgres(contender: Contender) -> (f64, usize) {
     let cluster = Cluster::shared().await;
     let primary = Postgres::primary().await;
-    let replicas = [primary.replica().await, primary.replica().await, primary.replica().await];
+    let mut replicas = [primary.replica().await, primary.replica().await, primary.replica().await];
     let ports = replicas.each_ref().map(|it| it.port);
+    join_all(replicas[1..].iter_mut().map(|it| it.stop(Signal::INT))).await;
     let _first = contender.observe(&cluster, "postgres", &[primary.port, ports[0]]).await;
     let (port, _front) =
         contender.front(&cluster, "--protocol postgres --role replica", &ports).await;
     let mut callers = Callers::start("asyncpg", port, &unequal_rates());
     callers.arrive(&ports).await;
     sleep(SAMPLE).await;
+    join_all(replicas[1..].iter_mut().map(Postgres::start)).await;
     let _observers = contender.observe(&cluster, "postgres", &ports[1..]).await;
     sleep(SETTLING).await;
     (highest_over_mean(&callers.calls_within(SAMPLE).await, &ports), callers.finish().await)
@@ -170,7 +180,7 @@ async fn with_a_slow_server(contender: Contender) -> Vec<Call> {
     callers.calls_within(SETTLING + SAMPLE).await
 }
 
-/// The seeds are not those with which the rules were chosen.
+/// The rules were chosen with other seeds, and without the traces `Waves` and `TwoKinds`.
 pub fn traces() -> Table {
     let mut table = Table::new("a model with 50 connections for each server");
     let balancers = [
@@ -178,10 +188,8 @@ pub fn traces() -> Table {
         ("connections", Balancer::Connections),
         ("maximum age 60 s", Balancer::MaximumAge),
     ];
-    for (servers, minutes) in [(8, effort(60, 10)), (200, effort(10, 1))] {
-        for trace in
-            [Trace::Steady, Trace::Drifting, Trace::HeavyTailed, Trace::Bursts, Trace::Giant]
-        {
+    for (servers, minutes) in [(8, effort(60, 10)), (200, effort(30, 1))] {
+        for trace in Trace::ALL {
             for round in rounds(3) {
                 for (name, balancer) in balancers {
                     let outcome = play(
@@ -196,6 +204,11 @@ pub fn traces() -> Table {
                         name,
                         outcome.imbalance,
                     );
+                    if balancer == Balancer::MaximumAge {
+                        let measure =
+                            format!("{servers} servers, {trace:?}: the highest work over the mean");
+                        table.add(&measure, "the heaviest client alone", outcome.floor);
+                    }
                     table.add(
                         &format!("{servers} servers, {trace:?}: moves an hour for each connection"),
                         name,
