@@ -12,6 +12,7 @@ mod failover;
 mod fleet;
 mod haproxy;
 mod hop;
+mod keys;
 mod landing;
 mod listener;
 mod minimum;
@@ -97,6 +98,9 @@ enum Case {
     WorkSlow,
     WorkTraces,
     WorkCost,
+    KeysRequests,
+    KeysMove,
+    KeysScale,
     RelaySmall,
     RelayBulk,
     RelayNew,
@@ -139,6 +143,7 @@ impl Case {
                 | Freeze
                 | Stop
                 | Listener
+                | KeysMove
         )
     }
 
@@ -170,6 +175,9 @@ impl Case {
             Self::WorkSlow => work::slow().await,
             Self::WorkTraces => work::traces(),
             Self::WorkCost => work::cost::run().await,
+            Self::KeysRequests => keys::requests().await,
+            Self::KeysMove => keys::moves().await,
+            Self::KeysScale => keys::scale().await,
             Self::RelaySmall => relay::small().await,
             Self::RelayBulk => relay::bulk().await,
             Self::RelayNew => relay::new().await,
@@ -205,6 +213,7 @@ async fn main() {
     let arguments = Vec::from_iter(env::args().skip(1));
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         [bare::ROLE, kind, "--port", port] => bare::serve(kind, port.parse().unwrap()).await,
+        [keys::ROLE, ref server @ ..] => keys::serve(server).await,
         [landing::ROLE, ref client @ ..] => landing::client(client).await,
         [tonic_client::ROLE, port, count, calls] => {
             tonic_client::run(port.parse().unwrap(), count.parse().unwrap(), calls).await

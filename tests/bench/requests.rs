@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
-use zklb_client::Client;
+use zklb_client::{Client, Session};
 use zklb_testkit::{Cluster, WorkServer};
 
 use crate::bare;
@@ -42,7 +42,12 @@ pub async fn run() -> Table {
 }
 
 pub async fn framed(client: &Client, depth: usize) -> f64 {
-    rate(open(client, SESSIONS).await, |session, until| async move {
+    pipelined(open(client, SESSIONS).await, depth).await
+}
+
+/// The requests a second with so many under way on each session.
+pub async fn pipelined(sessions: Vec<Session>, depth: usize) -> f64 {
+    rate(sessions, |session, until| async move {
         let mut replies = VecDeque::new();
         let mut answered = 0;
         while Instant::now() < until {

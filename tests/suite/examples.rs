@@ -6,9 +6,7 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
-use zklb_testkit::{
-    Cluster, Process, Signal, WorkServer, eventually, eventually_eq, in_time, spread,
-};
+use zklb_testkit::{Cluster, Process, Signal, WorkServer, eventually_eq, in_time, spread};
 
 #[tokio::test]
 async fn echo_echoes() {
@@ -70,31 +68,26 @@ async fn an_axum_server_that_is_stopping_answers_the_first_request_of_a_new_conn
 }
 
 #[tokio::test]
-async fn chat_members_find_their_room_again_after_a_crash_and_after_a_move() {
+async fn no_bot_in_the_rooms_has_a_gap_or_a_repeat_through_deploys_and_faults() {
     let cluster = Cluster::chrooted().await;
-    let chat = |arguments| Process::spawn(&mut cluster.command("chat", arguments));
-    let mut server = chat("serve");
-    let one = chat("join red one");
-    let outsider = chat("join blue outsider");
-    one.prints("* one joined red").await;
-    outsider.prints("* outsider joined blue").await;
-    let mut two = chat("join red two");
-    two.write("hello\n");
-    one.prints("two: hello").await;
-
-    for (visits, signal) in [(2, Signal::KILL), (3, Signal::TERM)] {
-        server.signal(signal);
-        let _last = std::mem::replace(&mut server, chat("serve"));
-        for (member, joined) in [(&one, "* one joined red"), (&two, "* two joined red")] {
-            eventually_eq("a rejoin", visits, async || member.stdout().matches(joined).count())
-                .await;
-        }
-        two.write(&format!("visit {visits}\n"));
-        one.prints(&format!("two: visit {visits}")).await;
+    let data = tempfile::TempDir::new().unwrap();
+    let mut run =
+        Process::spawn(&mut cluster.command("rooms", &format!("--data {}", data.path().display())));
+    assert!(run.exit().await.success());
+    let report = run.stdout();
+    for step in ["a server has joined", "every server has been replaced"] {
+        let line = report.lines().find(|line| line.contains(step)).unwrap();
+        assert!(!line.contains(": 0 moves") && line.contains(" 0 catch-ups, 0 failed"), "{report}");
     }
-    assert!(two.exit().await.success());
-    eventually("a farewell", async || one.stdout().ends_with("* two left\n")).await;
-    assert!(!outsider.stdout().contains("two"));
+    for bot in 0..60 {
+        let lines = std::fs::read_to_string(data.path().join(format!("bot-{bot}.jsonl"))).unwrap();
+        let seen = Vec::from_iter(
+            lines.lines().map(|it| serde_json::from_str::<serde_json::Value>(it).unwrap()),
+        );
+        assert!(seen.iter().zip(1..).all(|(entry, seq)| entry["seq"] == seq) && seen.len() > 20);
+        assert!(seen.is_sorted_by_key(|entry| entry["token"].as_u64()));
+        assert_ne!(seen[0]["token"], seen[seen.len() - 1]["token"]);
+    }
 }
 
 #[tokio::test]

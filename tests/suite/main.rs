@@ -35,6 +35,7 @@ mod rebalancing;
 mod reconnects;
 mod registry;
 mod releases;
+mod reply_streams;
 mod requests;
 mod revocation;
 mod samples;
@@ -67,6 +68,7 @@ mod floods;
 #[cfg(target_os = "linux")]
 mod health;
 #[cfg(target_os = "linux")]
+mod keys;
 mod load;
 #[cfg(target_os = "linux")]
 mod namespaces;

@@ -41,6 +41,7 @@ fn frames() -> BTreeMap<String, Frame> {
         state: state.clone(),
         stream: None,
         capabilities,
+        key: None,
     };
     let [source, destination] = ["10.0.0.9:40000", "10.0.0.1:7000"].map(|it| it.parse().unwrap());
     let stream = Some(Origin { source, destination, bound: true });

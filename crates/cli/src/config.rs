@@ -21,6 +21,7 @@ mod database;
 pub(crate) mod error;
 mod escapes;
 pub(crate) mod role;
+mod secret;
 pub(crate) mod server;
 pub(crate) mod shared;
 pub(crate) mod sidecar;

@@ -62,7 +62,7 @@ async fn run_sessions(config: &SessionClientConfig) -> anyhow::Result<()> {
     let _reload = (tls.is_some() || zookeeper_has_tls)
         .then(|| reload::on_hangup(tls, ClientTls::reload, zookeeper_has_tls))
         .transpose()?;
-    let client = client.build();
+    let client = config.log_in(client.build())?;
     let _admin = admin.map(|admin| admin.serve(client.monitor(), Monitor::metrics, Monitor::ready));
     let options = RequestOptions {
         idempotent: config.idempotent,

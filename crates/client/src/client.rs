@@ -6,7 +6,7 @@ use bytes::Bytes;
 use zklb_balance::{BreakerMode, BreakerState};
 use zklb_net::sys::unique_id;
 use zklb_registry::Address;
-use zklb_wire::SessionId;
+use zklb_wire::{Feature, SessionId};
 
 use crate::builder::{Builder, Servers};
 use crate::credentials::CredentialSource;
@@ -55,10 +55,10 @@ impl Client {
         Builder::new(servers.into())
     }
 
-    /// A clone whose sessions have `key`, for [`Policy::Hash`](crate::Policy::Hash) or a custom policy.
-    /// Otherwise a session's key is its id.
+    /// A clone whose sessions have `key`. If the servers own keys, such a session goes to the key's owner and follows it.
+    /// Otherwise the key is for [`Policy::Hash`](crate::Policy::Hash) or a custom policy, in place of the session's id.
     ///
-    /// If neither the builder nor a live setting has such a policy, [`connect`](Self::connect) fails with
+    /// If the key would decide nothing, [`connect`](Self::connect) fails with
     /// [`KeyWithoutHashing`](ConnectError::KeyWithoutHashing).
     ///
     /// ```
@@ -130,11 +130,19 @@ impl Client {
     pub async fn connect_with_events(&self) -> Result<(Session, Events), ConnectError> {
         let id = SessionId::from_bytes(unique_id().into_bytes());
         let key = self.key.value.clone().unwrap_or_else(|| id.to_bytes().into());
-        let identity =
-            SessionIdentity { id, state: Bytes::new(), credentials: self.credentials.clone() };
+        let mut identity = SessionIdentity {
+            id,
+            state: Bytes::new(),
+            credentials: self.credentials.clone(),
+            key: self.key.wanted(),
+            needs_owner: false,
+        };
         let placed =
             self.placer.place_in_time(Purpose::Session(identity.clone()), key.clone()).await?;
-        self.key.check(&self.placer)?;
+        identity.needs_owner = placed.capabilities.has(Feature::Keyed);
+        if !identity.needs_owner {
+            self.key.check(&self.placer)?;
+        }
         Ok(Session::start(identity, key, placed, self.placer.clone(), self.budget.clone()))
     }
 

@@ -30,7 +30,7 @@ impl CredentialSource {
     pub(crate) fn for_sending_on(&self, transport: &Transport) -> Result<Bytes, ConnectError> {
         if !self.0.allows_cleartext && !is_private(transport) {
             let cause = "its credentials would cross the network in the clear; use TLS, or accept that with \
-                         Client::with_cleartext_credentials";
+                         Client::with_cleartext_credentials or --cleartext-credentials";
             return Err(ConnectError::Denied(cause.into()));
         }
         let credentials = (self.0.current)();

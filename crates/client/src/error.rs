@@ -48,9 +48,21 @@ pub enum ConnectError {
     /// The service's application rejects this client. No other server is asked, and no breaker counts it.
     #[error("the session was denied: {0:?}")]
     Denied(String),
-    /// A key was given, and the policy would place the session with no regard to it.
-    #[error("a key needs the policy \"hash\", or a custom one; set that policy, or give no key")]
+    /// A key was given, but the server serves no keys, and the policy would place the session with no regard to it.
+    #[error(
+        "a key needs the policy \"hash\" or a custom one, or servers that own keys; set that policy, or give no key"
+    )]
     KeyWithoutHashing,
+    /// The session's key has an owner, which has not taken the session. If that server has died, the key is free once
+    /// its ZooKeeper session has expired.
+    #[error("the key's owner {owner} has not taken the session: {cause}")]
+    #[non_exhaustive]
+    OwnerUnavailable {
+        /// The owner.
+        owner: Address,
+        /// What it did.
+        cause: String,
+    },
 }
 
 fn describe(causes: &[(Address, String)]) -> String {
@@ -77,7 +89,7 @@ pub enum CallError {
     #[error("the request may have run: the handler panicked")]
     Panicked,
     /// A server was lost with the request, and it could not be sent again: it is not idempotent,
-    /// no other server came in time, or it has outlived five servers.
+    /// no other server came in time, or it has outlived five servers. A streamed reply ends so when it is cut off.
     #[error("the request may have run: its server was lost before it replied")]
     Interrupted,
     /// The timeout passed after a server had got the request.
@@ -116,7 +128,7 @@ pub enum CallError {
     /// The session has ended, because the server that it moved or failed over to denied it with this message.
     #[error("the request did not run: the session was denied: {0:?}")]
     Denied(String),
-    /// This is no longer returned: every supported server has all the features that a request can need.
+    /// The server is of an earlier release, which lacks this feature.
     #[error("the request did not run: its server does not support {0}")]
     Unsupported(&'static str),
     /// The request's metadata is over 4 KiB, or it is a typed request that cannot be written as JSON.

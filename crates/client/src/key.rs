@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use zklb_balance::Policy;
+use zklb_wire::{MAX_KEY, WantedKey};
 
 use crate::error::ConnectError;
 use crate::placement::Placer;
@@ -34,6 +36,13 @@ impl Key {
             is_required: false,
             policy_uses_keys: self.policy_uses_keys,
         }
+    }
+
+    /// What to name in a hello, for servers that own keys. One byte over their limit is enough to be denied.
+    pub(crate) fn wanted(&self) -> Option<Box<WantedKey>> {
+        let key = self.value.as_ref().filter(|_| self.is_required)?;
+        let name = Bytes::copy_from_slice(&key[..key.len().min(MAX_KEY + 1)]);
+        Some(Box::new(WantedKey { name, ticket: 0, is_handover: false }))
     }
 
     /// Fails if a required key is ignored. Call it after a placement, because the live settings have been read by then.

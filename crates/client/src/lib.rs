@@ -51,6 +51,7 @@ pub use client::Client;
 pub use error::{CallError, ConnectError, Loss};
 pub use monitor::Monitor;
 pub use session::events::{Event, Events};
+pub use session::reply_stream::ReplyStream;
 pub use session::request::Request;
 pub use session::scope::Scope;
 pub use session::{Reply, Session};

@@ -63,7 +63,9 @@ impl Metrics {
     }
 
     pub(crate) fn count_received(&self, frame: &Frame) {
-        if let Frame::Reply { payload, .. } | Frame::Push(payload) = frame {
+        if let Frame::Reply { payload, .. } | Frame::Part { payload, .. } | Frame::Push(payload) =
+            frame
+        {
             self.record(Metric::Passed(Volume::outgoing(payload.len())));
         }
     }

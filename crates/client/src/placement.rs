@@ -10,6 +10,8 @@
 //! 5. When the pick has no server left, the search has failed. Its error is the **last error** that callers report,
 //!    and the placer tries again after a backoff, or at once when the list changes.
 //!
+//! A server may answer that another owns the session's key. The placer then asks that [owner], with no search.
+//!
 //! While searches fail, few are made: see [`single_flight`] and [`SHARE_FAILURE_FOR`]. A listener makes the first
 //! round on its own thread, through [direct].
 
@@ -19,6 +21,7 @@ pub(crate) mod dial;
 mod dialer;
 pub(crate) mod direct;
 pub(crate) mod identity;
+mod owner;
 pub(crate) mod queue;
 mod refresh;
 pub(crate) mod search;
@@ -40,6 +43,7 @@ use zklb_wire::Origin;
 use self::dial::{Placed, Seat};
 use self::dialer::Dialer;
 use self::identity::SessionIdentity;
+use self::owner::Owners;
 use self::queue::{Priority, SearchQueue, Turn, wave_size};
 use self::search::{Failure, Purpose, Search};
 use self::single_flight::SingleFlight;
@@ -63,6 +67,7 @@ pub(crate) type OwnError = Mutex<Option<ConnectError>>;
 /// The core that a [`Client`](crate::Client) and a [`Connector`](crate::Connector) share.
 pub(crate) struct Placer {
     pub(crate) dialer: Arc<Dialer>,
+    pub(crate) owners: Owners,
     queue: SearchQueue,
     single_flight: SingleFlight,
     limited_rounds: Semaphore,
@@ -78,6 +83,7 @@ impl Placer {
         dialer.in_background(refresh::run(Arc::downgrade(&dialer)));
         Arc::new(Self {
             dialer,
+            owners: Owners::default(),
             queue: SearchQueue::default(),
             single_flight: SingleFlight::default(),
             limited_rounds: Semaphore::new(LIMITED_ROUNDS),
@@ -147,9 +153,14 @@ impl Placer {
         let mut backoff = Backoff::default();
         let mut changes = self.discovery().source().list_changes();
         let mut list_changed_at = None;
+        if let Some(outcome) = self.ask_last_owner(&purpose).await {
+            return outcome;
+        }
         loop {
-            if let Some(outcome) =
-                self.attempt(&purpose, &pick, (priority, hold_until), list_changed_at, own).await
+            let found =
+                self.attempt(&purpose, &pick, (priority, hold_until), list_changed_at, own).await;
+            if let Some(found) = found
+                && let Some(outcome) = self.reach_owner(&purpose, found, own).await
             {
                 return outcome;
             }
@@ -184,7 +195,11 @@ impl Placer {
         // Boxed, so that a session that waits in the queue is small.
         let outcome = Box::pin(Search::new(self, purpose, pick.clone()).open(hold_until)).await;
         let Failure { error, is_general } = match outcome {
-            Ok(_) | Err(Failure { error: ConnectError::Denied(_), .. }) => {
+            Ok(_)
+            | Err(Failure {
+                error: ConnectError::Denied(_) | ConnectError::OwnerUnavailable { .. },
+                ..
+            }) => {
                 *self.last_error.lock() = None;
                 return Some(outcome.map_err(|failure| failure.error));
             }

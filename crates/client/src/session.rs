@@ -12,6 +12,7 @@ mod calls;
 mod driver;
 pub(crate) mod events;
 mod mailbox;
+pub(crate) mod reply_stream;
 pub(crate) mod request;
 pub(crate) mod scope;
 #[cfg(feature = "serde")]
@@ -34,6 +35,7 @@ use self::call::{Call, Outcome};
 pub(crate) use self::driver::RetryBudget;
 use self::driver::{Driver, Handle, SessionStatus};
 use self::events::Events;
+use self::reply_stream::{ReplyStream, Sink};
 use self::request::Request;
 use crate::bulkhead::Bulkhead;
 use crate::error::CallError;
@@ -139,7 +141,26 @@ impl Session {
     /// # Ok(()) }
     /// ```
     pub async fn send(&self, request: impl Into<Request>) -> Reply {
-        let mut request = request.into();
+        self.send_with(request.into(), None).await
+    }
+
+    /// Sends a request whose reply is a stream, and waits until that has begun. Timeouts and retries apply only until
+    /// then. A handler that gives a plain reply makes a stream of one part.
+    ///
+    /// ```
+    /// # async fn example(session: zklb_client::Session) -> Result<(), zklb_client::CallError> {
+    /// let mut export = session.stream("export").await?;
+    /// while let Some(row) = export.recv().await? {
+    ///     println!("{row:?}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn stream(&self, request: impl Into<Request>) -> Result<ReplyStream, CallError> {
+        let (sink, stream) = reply_stream::channel(self.clone());
+        self.send_with(request.into(), Some(sink)).await.await.map(|_| stream)
+    }
+
+    async fn send_with(&self, mut request: Request, sink: Option<Sink>) -> Reply {
         let discovery = self.0.placer.discovery();
         let (timeout, bulkhead) = discovery.settings(|it| (it.values.timeout, it.bulkhead.clone()));
         request.timeout = request.timeout.or(timeout);
@@ -153,6 +174,7 @@ impl Session {
             error = Empty,
         );
         let (mut call, outcome) = Call::new(request, self.metrics().stopwatch(), span);
+        call.sink = sink;
         consume_budget().await;
         // There is nearly always room at once, which saves setting a timer and queueing.
         let free = bulkhead.is_none().then(|| self.0.slots.clone().try_acquire_many_owned(slots));
@@ -173,7 +195,7 @@ impl Session {
         Reply { outcome, session: self.clone() }
     }
 
-    /// Waits until every request that has been sent has ended, then closes the session for all clones.
+    /// Waits until every request and streamed reply has ended or been dropped, then closes the session for all clones.
     pub async fn close(self) {
         self.0.mailbox.close();
         // The driver holds the other end for as long as it runs.

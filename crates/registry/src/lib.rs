@@ -25,6 +25,7 @@
 mod control;
 mod discovery;
 mod error;
+mod keys;
 mod logged_backoff;
 mod neighbours;
 mod protection;
@@ -41,6 +42,9 @@ pub use control::store::Store;
 pub use discovery::directory::Directory;
 pub use discovery::listeners::ListenerMembership;
 pub use error::Error;
+pub use keys::Keys;
+pub use keys::name::{KeyName, KeyNameError};
+pub use keys::owner::{Claim, Claimed, KeyOwner};
 pub use records::folder::Folder;
 pub use records::listener::{ListenerPorts, ListenerRecord, Listeners};
 pub use records::loopback::{Locality, Loopback};

@@ -28,6 +28,12 @@ impl Registry {
         Self { zk, service, has_seen_spring: Arc::default() }
     }
 
+    /// Like [`Self::open`], on a session that keeps a lease.
+    pub(crate) fn open_leased(service: Service) -> Self {
+        let zk = ZooKeeper::open_leased(service.zookeeper().clone());
+        Self { zk, service, has_seen_spring: Arc::default() }
+    }
+
     /// The service.
     pub fn service(&self) -> &Service {
         &self.service

@@ -7,8 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use zklb_net::tls::ServerTls;
+use zklb_net::tls::{ClientTls, ServerTls};
 use zklb_protocols::StreamProtocol;
+use zklb_registry::settings::value::YEAR;
 use zklb_registry::settings::value::{MAX_WEIGHT, MIN_HELLO, PACES, SIZES};
 use zklb_registry::settings::{
     Balance, MAX_BUFFERED, MAX_CONNECTIONS, MAX_FRAME, MAX_HANDSHAKES, MAX_HELLO, SLOW_START,
@@ -53,6 +54,9 @@ pub struct Builder {
     pub(crate) admin: Option<SocketAddr>,
     pub(crate) zone: Option<String>,
     pub(crate) tls: Option<ServerTls>,
+    /// How the server dials its peers, to hand keys over.
+    pub(crate) peer_tls: Option<ClientTls>,
+    pub(crate) key_idle_timeout: Duration,
     pub(crate) max_handshakes: NonZeroU32,
     pub(crate) max_frame: usize,
     pub(crate) max_buffered: usize,
@@ -98,6 +102,8 @@ impl Builder {
             admin: None,
             zone: None,
             tls: None,
+            peer_tls: None,
+            key_idle_timeout: Duration::from_secs(30),
             max_handshakes: (MAX_HANDSHAKES.default)(),
             max_frame: (MAX_FRAME.default)(),
             max_buffered: (MAX_BUFFERED.default)(),
@@ -168,6 +174,19 @@ impl Builder {
     #[cfg(feature = "tls")]
     pub fn tls(mut self, tls: impl Into<Option<ServerTls>>) -> Self {
         self.tls = tls.into();
+        self
+    }
+
+    /// How a server that has [TLS](Self::tls) and [keys](crate::Server::keys) dials its peers, to hand keys over.
+    #[cfg(feature = "tls")]
+    pub fn peer_tls(mut self, tls: impl Into<Option<ClientTls>>) -> Self {
+        self.peer_tls = tls.into();
+        self
+    }
+
+    /// How long a [key](crate::Server::keys) is kept once it has no session. The default is 30 s, and the least 100 ms.
+    pub fn key_idle_timeout(mut self, timeout: Duration) -> Self {
+        self.key_idle_timeout = timeout.clamp(Duration::from_millis(100), YEAR);
         self
     }
 

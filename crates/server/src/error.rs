@@ -38,6 +38,9 @@ pub enum BindError {
     /// TLS was asked of an observer, which is not on the data path.
     #[error("an observer cannot give its program TLS; forward to the program instead")]
     TlsOffThePath,
+    /// The server cannot serve keys, for this reason.
+    #[error("cannot serve keys: {0}")]
+    Keys(&'static str),
     /// The process may open too few files to serve anyone.
     #[error("the limit of {0} open files leaves no room for sessions; raise it with \"ulimit -n\"")]
     Descriptors(u64),

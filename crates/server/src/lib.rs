@@ -16,7 +16,7 @@
 //! Each session gets a [`Handler`] of its own, and a [`Session`] through which to push.
 //! A session moves between servers to keep them level if its server is [stateless](Builder::stateless), or once its handler has
 //! told the next one what it must know by [`Session::leave_state`]. Requests run in order, unless the handler is [`Concurrent`]. [`Server::serve_with`] can
-//! check a client's credentials first.
+//! check a client's credentials first. With [`Server::keys`], all the sessions of a room or a document reach one value on one server.
 //!
 //! An [`Acceptor`] does the same for a server with a protocol of its own, such as HTTP or gRPC. To build a proxy
 //! or another kind of server on this crate, see [`extension`].
@@ -27,7 +27,7 @@
 //! |---|---|---|
 //! | `tls` | on | TLS to clients and to ZooKeeper |
 //! | `metrics` | on | Prometheus metrics from a [`Monitor`] |
-//! | `serde` | off | `Typed`, a handler of requests that have types |
+//! | `serde` | off | `Typed` and `Router`, for requests that have types |
 //! | `axum` | off | An [`Acceptor`] is a listener for `axum::serve` |
 //! | `tonic` | off | An [`Acceptor`] is the incoming connections of a tonic server |
 
@@ -35,6 +35,7 @@ mod admission;
 mod builder;
 mod error;
 pub mod extension;
+mod keys;
 mod lifecycle;
 mod monitor;
 mod presence;
@@ -43,16 +44,19 @@ mod session;
 mod stage;
 mod state;
 mod stream;
+pub mod testing;
 
 pub use builder::Builder;
 pub use builder::networks::{Networks, NetworksError};
 pub use bytes::Bytes;
 pub use error::{BindError, PushError};
+pub use keys::Keys;
+pub use keys::key::{Key, KeyGuard, KeyLost, Keyed};
 pub use lifecycle::signal::stop_signal;
 pub use monitor::{Monitor, NotReady};
 pub use session::Session;
 pub use session::failure::{Denied, Failure, Rejection};
-pub use session::handler::{Concurrency, Concurrent, Handler};
+pub use session::handler::{Concurrency, Concurrent, Handler, handler_fn};
 pub use session::request::Request;
 pub use session::server::Server;
 pub use state::work::WorkReporter;
@@ -67,4 +71,8 @@ pub use zklb_registry::{
 };
 pub use zklb_wire::SessionId;
 #[cfg(feature = "serde")]
-pub use {session::typed::Typed, zklb_wire::Method};
+pub use {
+    session::router::{Routed, Router},
+    session::typed::{Typed, json},
+    zklb_wire::Method,
+};

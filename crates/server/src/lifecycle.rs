@@ -45,8 +45,13 @@ pub(crate) async fn run_registered(
     });
     // Boxed, or its depth would count against the compiler's recursion limit in whoever awaits a server.
     let presence = Box::pin(presence::keep(state, address, &drained));
+    let keys = async {
+        if let Some(keys) = state.keys() {
+            keys.run(&drained).await;
+        }
+    };
     // The slow start must have begun before the first session or record.
-    tokio::join!(biased; balance, serve, presence);
+    tokio::join!(biased; balance, serve, presence, keys);
 }
 
 /// Has the server report that it is full while the process's descriptors leave it no room. It would otherwise look

@@ -9,12 +9,16 @@ mod account;
 mod cancellation;
 mod connection;
 pub(crate) mod failure;
+pub(crate) mod gate;
 pub(crate) mod handler;
 mod inbox;
 mod log_entry;
 pub(crate) mod opening;
-mod outbox;
+pub(crate) mod outbox;
+pub(crate) mod reply_stream;
 pub(crate) mod request;
+#[cfg(feature = "serde")]
+pub(crate) mod router;
 pub(crate) mod server;
 #[cfg(feature = "serde")]
 pub(crate) mod typed;
@@ -22,18 +26,20 @@ pub(crate) mod typed;
 use std::fmt;
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use zklb_balance::Offer;
 use zklb_protocols::{Activity, Readiness, WorkUnit};
-use zklb_wire::{MAX_STATE, SessionId};
+use zklb_wire::{MAX_STATE, Metadata, SessionId, WantedKey};
 
 use self::cancellation::Cancellations;
+use self::gate::Gate;
 use self::outbox::Outbox;
+use self::request::Request;
 use crate::admission::handshake::VerifiedHello;
 use crate::error::PushError;
 use crate::state::State;
@@ -57,6 +63,30 @@ struct Inner {
     outbox: Outbox,
     activity: Activity,
     cancellations: Arc<Cancellations>,
+    /// Set if the client has named a key.
+    key: Option<Box<SessionKey>>,
+}
+
+/// The key that a session's client has named.
+pub(crate) struct SessionKey {
+    pub(crate) wanted: WantedKey,
+    /// Whether the client prefers this server's zone.
+    pub(crate) prefers_zone: bool,
+    /// Set by the application's join, or else to `None` by the welcome, after which it is too late to join.
+    pub(crate) membership: OnceLock<Option<Membership>>,
+}
+
+/// What ties a session to its key.
+pub(crate) struct Membership {
+    pub(crate) gate: Arc<Gate>,
+    /// Called when the session has left the server.
+    pub(crate) leave: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Inner {
+    fn membership(&self) -> Option<&Membership> {
+        self.key.as_ref()?.membership.get()?.as_ref()
+    }
 }
 
 /// Leaves out the credentials and the state, which may be secrets.
@@ -96,7 +126,7 @@ impl Movable for Inner {
 pub struct Session(Arc<Inner>);
 
 impl Session {
-    fn new(
+    pub(crate) fn new(
         VerifiedHello { hello, credentials, peer, certificate, term, .. }: VerifiedHello<'_>,
         state: &State,
     ) -> (Self, SessionGuard) {
@@ -113,6 +143,10 @@ impl Session {
             outbox: Outbox::new(),
             activity: Activity::new(Readiness::Lossless, WorkUnit::Busy, Instant::now().into()),
             cancellations: Arc::default(),
+            key: hello.key.clone().map(|wanted| {
+                let prefers_zone = state.is_in_zone(&hello.zone);
+                Box::new(SessionKey { wanted, prefers_zone, membership: OnceLock::new() })
+            }),
         });
         (Self(inner.clone()), SessionGuard(inner))
     }
@@ -122,6 +156,26 @@ impl Session {
     /// A session that fails over and comes back can briefly have two handlers on one server.
     pub fn id(&self) -> SessionId {
         self.0.id
+    }
+
+    /// The key that the client has given to `Client::with_key`, if that is text. Check that the client may use it, and
+    /// then [join](crate::Keys::join) it.
+    pub fn key(&self) -> Option<&str> {
+        str::from_utf8(&self.0.key.as_ref()?.wanted.name).ok()
+    }
+
+    pub(crate) fn session_key(&self) -> Option<&SessionKey> {
+        self.0.key.as_deref()
+    }
+
+    pub(crate) fn outbox(&self) -> &Outbox {
+        &self.0.outbox
+    }
+
+    /// A request of this session that has come through no connection.
+    pub(crate) fn request(&self, id: u64, metadata: Metadata, payload: Bytes) -> Request {
+        let cancellations = self.0.cancellations.clone();
+        Request { id, deadline: None, metadata, payload, cancellations, stream: None }
     }
 
     /// The client's address.
@@ -214,13 +268,13 @@ impl Session {
     }
 }
 
-fn within(payload: Bytes, limit: usize) -> Result<Bytes, PushError> {
+pub(crate) fn within(payload: Bytes, limit: usize) -> Result<Bytes, PushError> {
     if payload.len() > limit { Err(PushError::TooLarge { limit }) } else { Ok(payload) }
 }
 
 /// The connection's reference to the session. Dropping it closes the session.
 #[derive(Debug)]
-struct SessionGuard(Arc<Inner>);
+pub(crate) struct SessionGuard(Arc<Inner>);
 
 impl Deref for SessionGuard {
     type Target = Outbox;
@@ -235,5 +289,10 @@ impl Drop for SessionGuard {
         self.close(Progress::Closed);
         drop(self.take());
         self.0.cancellations.cancel_all();
+        if let Some(key) = &self.0.key
+            && let Some(membership) = key.membership.get_or_init(|| None)
+        {
+            (membership.leave)();
+        }
     }
 }

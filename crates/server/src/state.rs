@@ -2,6 +2,7 @@
 
 pub(crate) mod counter;
 pub(crate) mod directives;
+pub(crate) mod keys;
 pub(crate) mod memory;
 pub(crate) mod metrics;
 pub(crate) mod offer;
@@ -34,6 +35,7 @@ use zklb_wire::{Ask, Reason};
 
 use self::counter::{ConnectionCounter, Counted};
 use self::directives::{Directives, OutageKind};
+use self::keys::KeyService;
 use self::memory::MemoryBudget;
 use self::metrics::{Event, Metrics};
 use self::probes::Probes;
@@ -67,6 +69,8 @@ pub(crate) struct State {
     /// Set while an active/standby server leads.
     pub(crate) term: Mutex<Option<Term>>,
     pub(crate) registry: Option<Registry>,
+    /// Set if the server serves keys, until it has stopped.
+    pub(crate) keys: Mutex<Option<Arc<dyn KeyService>>>,
     /// The name of the server's record.
     pub(crate) znode: String,
     /// The address that the server advertises. It is known before ZooKeeper has answered, unlike the one in the
@@ -103,6 +107,8 @@ impl Drop for StopGuard {
         if let Some(term) = state.term.lock().take() {
             term.ended.cancel();
         }
+        let keys = state.keys.lock().take();
+        keys.iter().for_each(|keys| keys.abort());
     }
 }
 
@@ -132,6 +138,7 @@ impl State {
             stopping: CancellationToken::new(),
             term: Mutex::default(),
             registry: config.service.clone().map(Registry::open),
+            keys: Mutex::default(),
             znode: id,
             advertised: watch::Sender::new(None),
             is_last_resort: Arc::default(),
@@ -151,6 +158,11 @@ impl State {
         self.config.service.as_ref().map_or("", |service| service.name())
     }
 
+    /// Whether this server is in the `zone` that a hello prefers.
+    pub(crate) fn is_in_zone(&self, zone: &str) -> bool {
+        !zone.is_empty() && self.config.zone.as_deref() == Some(zone)
+    }
+
     /// Counts bytes that have passed on any of the server's connections.
     pub(crate) fn count_bytes(&self, volume: Volume) {
         if volume != Volume::default() {
@@ -167,7 +179,20 @@ impl State {
 
     /// Counts a connection in, if the server takes it.
     pub(crate) fn admit(&self, ask: Ask) -> Result<(Counted, Count), Reason> {
-        self.counter.admit(ask, self.descriptors.as_ref().map_or(u32::MAX, DescriptorBudget::room))
+        self.counter.admit(ask, self.descriptor_room())
+    }
+
+    /// Counts in a session whose key this server owns. It has nowhere else to go, so only the cap can keep it out.
+    pub(crate) fn admit_to_key(&self) -> Result<(Counted, Count), Reason> {
+        self.counter.admit_if(|status| status.check_cap(self.descriptor_room()))
+    }
+
+    fn descriptor_room(&self) -> u32 {
+        self.descriptors.as_ref().map_or(u32::MAX, DescriptorBudget::room)
+    }
+
+    pub(crate) fn keys(&self) -> Option<Arc<dyn KeyService>> {
+        self.keys.lock().clone()
     }
 
     /// Takes in the outcome of a health check.
@@ -186,8 +211,8 @@ impl State {
     /// Counts and logs a connection that is turned away.
     pub(crate) fn note_refusal(&self, arrival: Arrival, reason: Reason) {
         self.metrics.record(Event::Refused(reason));
-        // A refusal for load is a normal step of a pick, after which the client goes on to another server.
-        if reason != Reason::AboveCeiling {
+        // These refusals are normal steps of a pick, after which the client goes on to another server.
+        if !matches!(reason, Reason::AboveCeiling | Reason::Redirect) {
             let attempt = Connection::unserved(self.service(), arrival);
             access::record(&attempt, Ending::Refused(reason.name()));
         }

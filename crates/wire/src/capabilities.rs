@@ -20,6 +20,10 @@ pub enum Feature {
     /// Set in a welcome if the handler may remember things between requests. A move would lose them, unless the
     /// handler has left a state with the client.
     Stateful = 32,
+    /// Set in a welcome if the server owns the session's key. On the wire, a hello has it if a key follows.
+    Keyed = 64,
+    /// The server can stream replies.
+    Streams = 128,
 }
 
 /// What a peer says that it supports. The default names no feature, and takes no bytes on the wire.
@@ -56,6 +60,11 @@ impl Capabilities {
         } else {
             Self { features: self.features | feature as u32, ..self }
         }
+    }
+
+    pub(crate) fn with(self, feature: Feature, is_set: bool) -> Self {
+        let others = self.features & !(feature as u32);
+        Self { features: if is_set { others | feature as u32 } else { others }, ..self }
     }
 
     /// What a server tells a client with these capabilities, if its handler can run `concurrency` requests at once.

@@ -1,6 +1,6 @@
 //! The bytes of a frame: a four-byte length, a kind, and that kind's fields, all big-endian.
 
-mod read;
+pub(crate) mod read;
 pub(crate) mod write;
 
 use bytes::{Buf, BufMut, BytesMut, TryGetError};
@@ -32,6 +32,11 @@ mod kind {
     pub(super) const CANCEL: u8 = 17;
     pub(super) const RUNNING: u8 = 18;
     pub(super) const CREDENTIALS: u8 = 19;
+    pub(super) const CREDIT: u8 = 20;
+    pub(super) const PART: u8 = 21;
+    pub(super) const END: u8 = 22;
+    pub(super) const FOLLOW: u8 = 23;
+    pub(super) const CATCH_UP: u8 = 24;
 }
 
 // A value's code on the wire is its index in its table.
@@ -42,7 +47,7 @@ const GOODBYE_REASONS: [GoodbyeReason; 5] = [
     GoodbyeReason::Moved,
     GoodbyeReason::Closed,
 ];
-const STATUSES: [Status; 8] = [
+const STATUSES: [Status; 9] = [
     Status::Ok,
     Status::Failed,
     Status::Panicked,
@@ -51,6 +56,7 @@ const STATUSES: [Status; 8] = [
     Status::Expired,
     Status::Cancelled,
     Status::CutOff,
+    Status::Streaming,
 ];
 
 /// Why bytes are not a frame.
@@ -90,8 +96,10 @@ impl Frame {
         }
         src.advance(LENGTH_BYTES);
         match read::frame(src.split_to(size).freeze())? {
-            // These two have shorter heads than a request, so the check above lets a few bytes too many through.
-            Self::Reply { payload, .. } | Self::Push(payload) if payload.len() > limit => {
+            // These have shorter heads than a request, so the check above lets a few bytes too many through.
+            Self::Reply { payload, .. } | Self::Part { payload, .. } | Self::Push(payload)
+                if payload.len() > limit =>
+            {
                 Err(FrameError::TooLarge { limit })
             }
             frame => Ok(Some(frame)),

@@ -23,6 +23,12 @@ pub const MAX_STATE: usize = 4 * 1024;
 /// The most bytes of credentials that a client can present.
 pub const MAX_CREDENTIALS: usize = 16 * 1024;
 
+/// The most bytes of a key that has an owner.
+pub const MAX_KEY: usize = 255;
+
+/// The bytes that each part of a streamed reply counts for besides its payload, so that empty parts are bounded too.
+pub const PART_OVERHEAD: usize = 64;
+
 /// The heartbeat intervals that a hello may name.
 pub const HEARTBEATS: RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(300);
@@ -123,6 +129,38 @@ pub enum Frame {
         /// only found no seat elsewhere.
         bound: bool,
     },
+    /// The client has room for so many more bytes of a streamed reply. Just before a request, it asks for such a reply.
+    Credit {
+        /// The request's id.
+        id: u64,
+        /// Each part counts as its payload and [`PART_OVERHEAD`].
+        bytes: u32,
+    },
+    /// One part of a streamed reply.
+    Part {
+        /// The request's id.
+        id: u64,
+        /// The application's bytes.
+        payload: Bytes,
+    },
+    /// A streamed reply has no more parts. Only with [`Status::Ok`] is it whole.
+    End {
+        /// The request's id.
+        id: u64,
+        /// How the stream ended.
+        status: Status,
+        /// Why it has failed.
+        message: String,
+    },
+    /// The session's key has a new owner, to which the client is to go after the goodbye that follows.
+    Follow {
+        /// What the client presents there, to show that it has had every push from this server.
+        ticket: u64,
+        /// The owner's address.
+        owner: String,
+    },
+    /// The session may have missed pushes of its key.
+    CatchUp,
 }
 
 const _: () = assert!(size_of::<Frame>() <= 72, "box the variant that has made frames larger");
@@ -146,6 +184,19 @@ pub struct Hello {
     pub stream: Option<Origin>,
     /// What the client supports.
     pub capabilities: Capabilities,
+    /// The key whose owner the client looks for. A server that serves no keys ignores it.
+    pub key: Option<WantedKey>,
+}
+
+/// The key that a hello names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WantedKey {
+    /// The key.
+    pub name: Bytes,
+    /// The ticket of the session's last [`Frame::Follow`], or 0.
+    pub ticket: u64,
+    /// Set if the peer is no client, but the key's owner, which is to send a [`KeyHandover`](crate::KeyHandover).
+    pub is_handover: bool,
 }
 
 impl From<Hello> for Frame {
@@ -189,6 +240,9 @@ impl Ask {
     /// Asks only for the count. No load is under this ceiling, so the answer is always a refusal.
     pub const COUNT: Self = Self::Session { ceiling: -1.0 };
 
+    /// A seat only if the server owns the hello's key already, since an owner ignores the ceiling.
+    pub const SEAT_OF_OWNER: Self = Self::Seat { ceiling: f64::NEG_INFINITY };
+
     /// The highest load at which the server should agree.
     pub fn ceiling(self) -> f64 {
         let (Self::Session { ceiling } | Self::Seat { ceiling }) = self;
@@ -220,6 +274,8 @@ pub enum Reason {
     Other,
     /// The application rejects this client, and would on any other server.
     Denied,
+    /// Another server owns the hello's key. The message is its address.
+    Redirect,
 }
 
 impl Reason {
@@ -235,6 +291,7 @@ impl Reason {
         Self::Down,
         Self::Tls,
         Self::Denied,
+        Self::Redirect,
     ];
 
     /// The reason's label in metrics.
@@ -249,6 +306,7 @@ impl Reason {
             Self::Down => "down",
             Self::Tls => "tls",
             Self::Denied => "denied",
+            Self::Redirect => "redirect",
             Self::Other => "other",
         }
     }
@@ -273,6 +331,8 @@ pub enum Status {
     Cancelled,
     /// The server dropped the request half done. A goodbye follows.
     CutOff,
+    /// The handler returned a stream, whose parts follow.
+    Streaming,
 }
 
 /// Why a server ends a session.

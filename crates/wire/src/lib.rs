@@ -23,6 +23,7 @@ mod capabilities;
 mod codec;
 mod frame;
 mod heartbeat;
+mod key_handover;
 mod length_prefix;
 mod link;
 mod metadata;
@@ -34,12 +35,13 @@ mod session_id;
 pub use capabilities::{Capabilities, Feature};
 pub use codec::FrameError;
 pub use frame::{
-    Ask, Frame, GoodbyeReason, HEARTBEATS, Hello, MAX_CREDENTIALS, MAX_HELLO, MAX_STATE, Origin,
-    Reason, Status, VERSION,
+    Ask, Frame, GoodbyeReason, HEARTBEATS, Hello, MAX_CREDENTIALS, MAX_HELLO, MAX_KEY, MAX_STATE,
+    Origin, PART_OVERHEAD, Reason, Status, VERSION, WantedKey,
 };
 pub use heartbeat::Role;
+pub use key_handover::{Follower, KeyHandover};
 pub use link::{Link, LinkError};
-pub use metadata::{MAX_METADATA, Metadata};
+pub use metadata::{MAX_METADATA, METHOD_KEY, Metadata};
 #[cfg(feature = "serde")]
 pub use method::Method;
 pub use session_id::SessionId;

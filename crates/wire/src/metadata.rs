@@ -10,6 +10,9 @@ use crate::length_prefix::put_text;
 /// The most bytes of metadata on one request. Each entry takes four bytes besides its key and value.
 pub const MAX_METADATA: usize = 4 * 1024;
 
+/// The key under which a typed request carries the name of its method.
+pub const METHOD_KEY: &str = "zklb-method";
+
 /// Pairs of texts, stored in their wire format. Empty metadata allocates nothing.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Metadata(Option<Arc<[u8]>>);

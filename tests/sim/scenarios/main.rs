@@ -5,6 +5,7 @@ mod contract;
 mod departures;
 mod drains;
 mod failover;
+mod keys;
 mod locks;
 mod memory;
 mod moves;

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::ops::Deref;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::BoxFuture;
@@ -106,13 +107,23 @@ impl Cluster {
 
     /// Changes a live setting as `zklb config set` does, for one server or for all.
     pub async fn set(&self, server: Option<&SimServer>, key: &str, value: &str) {
+        self.try_to_set(server, key, value).await.unwrap();
+    }
+
+    /// Like [`Self::set`], for when ZooKeeper may be away.
+    pub async fn try_to_set(
+        &self,
+        server: Option<&SimServer>,
+        key: &str,
+        value: &str,
+    ) -> Result<(), zklb_registry::Error> {
         let registry = Registry::open(self.service());
         let server = server.map(SimServer::address);
-        Store::new(&registry)
+        let edited = Store::new(&registry)
             .edit(|draft| draft.set(server.as_ref(), key.parse()?, value))
-            .await
-            .unwrap();
+            .await;
         registry.close().await;
+        edited.map(drop)
     }
 }
 
@@ -177,20 +188,29 @@ impl SimServer {
         let handlers = Arc::new(());
         let new_handler = Arc::new(new_handler);
         let alive = Arc::downgrade(&handlers);
-        let launch = move |host: &Host, stop: CancellationToken| {
-            let settings = settings.clone().advertise(host.ip.into(), None);
-            let new_handler = new_handler.clone();
-            let alive = alive.clone();
-            let counted = move |session| new_handler(session, alive.upgrade());
-            host.start(async {
-                settings
-                    .bind(Cluster::PORT)
-                    .await
-                    .unwrap()
-                    .serve(counted, stop.cancelled_owned())
-                    .await
-            });
+        let serve = move |server: Server, stop: CancellationToken| {
+            let (new_handler, alive) = (new_handler.clone(), alive.clone());
+            server
+                .serve(move |session| new_handler(session, alive.upgrade()), stop.cancelled_owned())
         };
+        Self { handlers, ..Self::running(host, settings, serve) }
+    }
+
+    /// A server that is run by `serve` once it listens. Its sessions are not [counted](Self::count).
+    pub fn running<Serving: Future<Output = ()> + 'static>(
+        host: Host,
+        settings: Builder,
+        serve: impl Fn(Server, CancellationToken) -> Serving + 'static,
+    ) -> Self {
+        let serve = Rc::new(serve);
+        let launch = move |host: &Host, stop: CancellationToken| {
+            let (settings, serve) =
+                (settings.clone().advertise(host.ip.into(), None), serve.clone());
+            host.start(
+                async move { serve(settings.bind(Cluster::PORT).await.unwrap(), stop).await },
+            );
+        };
+        let handlers = Arc::default();
         let server = Self { host, launch: Box::new(launch), stop: RefCell::default(), handlers };
         server.restart();
         server

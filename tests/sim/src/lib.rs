@@ -16,6 +16,7 @@ compile_error!("run cargo in tests/sim, with RUSTFLAGS unset, or use scripts/sim
 
 mod cluster;
 mod host;
+pub mod keys;
 mod network;
 mod runner;
 pub mod soak;

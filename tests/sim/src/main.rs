@@ -10,13 +10,14 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::fmt::format::Writer;
-use zklb_sim::soak;
+use zklb_sim::{keys, soak};
 use zklb_soak::check::check_sessions;
 use zklb_soak::history::{Entry, Event, now};
 use zklb_soak::summary::Summary;
 
 /// The violations that are printed for one seed. One cause tends to make many.
 const SHOWN: usize = 10;
+const STEPS_OF_KEYS: usize = 30;
 
 /// Runs real clients and servers on a simulated network under faults, and checks that no promise is broken.
 #[derive(Parser)]
@@ -28,6 +29,9 @@ struct Flags {
     /// Runs each seed from A up to but not including B, on all cores
     #[arg(long, value_name = "A..B", value_parser = range, conflicts_with_all = ["seed", "history", "log"])]
     seeds: Option<Range<u64>>,
+    /// Runs keys with one owner through moves and faults, in place of plain sessions
+    #[arg(long, conflicts_with = "history")]
+    keys: bool,
     /// Prints the history as JSON lines, in place of its summary
     #[arg(long)]
     history: bool,
@@ -47,7 +51,7 @@ fn range(text: &str) -> anyhow::Result<Range<u64>> {
 fn main() -> anyhow::Result<()> {
     let flags = Flags::parse();
     if let Some(seeds) = flags.seeds {
-        return sweep(seeds);
+        return sweep(seeds, if flags.keys { run_keys } else { run_sessions });
     }
     if let Some(level) = flags.log {
         let clock: fn(&mut Writer<'_>) -> _ = |line| write!(line, "{:.3}", now());
@@ -58,6 +62,9 @@ fn main() -> anyhow::Result<()> {
             .log_internal_errors(false)
             .with_timer(clock)
             .init();
+    }
+    if flags.keys {
+        return sweep(flags.seed..flags.seed.saturating_add(1), run_keys);
     }
     let history = soak::run(flags.seed);
     match print(&flags, &history) {
@@ -80,7 +87,22 @@ fn print(flags: &Flags, history: &[Entry]) -> io::Result<()> {
     }
 }
 
-fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {
+/// Runs one seed. Returns its number of faults, and whether it has kept its promises.
+type Run = fn(u64) -> (usize, bool);
+
+fn run_sessions(seed: u64) -> (usize, bool) {
+    let history = soak::run(seed);
+    let faults = history.iter().filter(|it| matches!(it.event, Event::Injected(_))).count();
+    (faults, keeps_its_promises(seed, &history))
+}
+
+fn run_keys(seed: u64) -> (usize, bool) {
+    let keys::Outcome { faults, violations, .. } = keys::run(seed, STEPS_OF_KEYS);
+    violations.iter().take(SHOWN).for_each(|violation| eprintln!("seed {seed}: {violation}"));
+    (faults, violations.is_empty())
+}
+
+fn sweep(seeds: Range<u64>, run: Run) -> anyhow::Result<()> {
     let runs = seeds.end - seeds.start;
     let left = Mutex::new(seeds);
     let next = || left.lock().unwrap().next();
@@ -88,11 +110,9 @@ fn sweep(seeds: Range<u64>) -> anyhow::Result<()> {
     let failed = Mutex::new(Vec::new());
     let work = || {
         while let Some(seed) = next() {
-            let history = catch_unwind(|| soak::run(seed));
-            let struck =
-                history.iter().flatten().filter(|it| matches!(it.event, Event::Injected(_)));
-            *faults.lock().unwrap() += struck.count();
-            if !history.is_ok_and(|history| keeps_its_promises(seed, &history)) {
+            let (struck, is_sound) = catch_unwind(|| run(seed)).unwrap_or((0, false));
+            *faults.lock().unwrap() += struck;
+            if !is_sound {
                 failed.lock().unwrap().push(seed);
             }
         }

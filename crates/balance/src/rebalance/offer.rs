@@ -32,6 +32,13 @@ impl Offer {
     pub(crate) fn ceiling_for(self, server: Count) -> f64 {
         self.level.min(self.load - server.step() / 2.0) * (1.0 - EPSILON) - EPSILON
     }
+
+    /// The highest load at which `server` may take so many `sessions` together from one whose count is `own`.
+    pub fn ceiling_for_group(self, sessions: u32, own: Count, server: Count) -> f64 {
+        let others = f64::from(sessions.saturating_sub(1));
+        let load = self.load - others * f64::midpoint(own.step(), server.step());
+        Self { load, ..self }.ceiling_for(server)
+    }
 }
 
 /// What became of a server's offers.
@@ -78,6 +85,11 @@ impl Plan {
         Self { target, trim: None, terms: Terms::Anywhere }
     }
 
+    /// Whether a server whose count is `own` comes nearer to the target if so many `sessions` leave together.
+    pub fn is_served_by(self, sessions: u32, own: Count) -> bool {
+        self.target == 0 || sessions / 2 < own.connections.saturating_sub(self.target)
+    }
+
     /// The next offer, or `None` if the plan is met. `own` is the server's count, less the offers that it has made.
     pub fn offer(self, own: Count) -> Option<Offer> {
         (own.connections > self.target).then(|| match self.terms {
@@ -85,5 +97,22 @@ impl Plan {
             Terms::Improving(level) => Offer { level, load: own.load() - own.step() / 2.0 },
             Terms::Under(level) => Offer { level, load: f64::INFINITY },
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_moves_only_where_it_leaves_the_two_servers_nearer_to_each_other() {
+        let count = |connections| Count { connections, ..Count::default() };
+        let plan = Plan { target: 20, trim: None, terms: Terms::Improving(20.0) };
+        let offer = plan.offer(count(25)).unwrap();
+        let fits = |sessions, there| {
+            f64::from(there) <= offer.ceiling_for_group(sessions, count(25), count(there))
+        };
+        assert!(fits(9, 15) && !fits(10, 15) && fits(1, 19) && !fits(1, 20));
+        assert!(plan.is_served_by(9, count(25)) && !plan.is_served_by(10, count(25)));
     }
 }

@@ -1,9 +1,7 @@
 //! The settings that say which ZooKeeper ensemble to use, how to sign in, and which service on it is meant.
 
 use std::env::{self, VarError};
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -18,6 +16,7 @@ use zklb_registry::{NodePath, ParseError, Service};
 use super::error::ConfigError;
 use super::tls::TlsFiles;
 use super::values::{SettingFlag, parser};
+use crate::config::secret::read_secret;
 
 /// The password has a variable but no flag, because any user of the machine can read a command line.
 pub(crate) const PASSWORD: &str = "ZKLB_ZK_PASSWORD";
@@ -156,7 +155,7 @@ impl ZooKeeperConfig {
 
     fn password(&self) -> Result<Option<String>, ConfigError> {
         match (&self.zk_password_file, env::var(PASSWORD)) {
-            (Some(path), _) => read_password(path).map(Some),
+            (Some(path), _) => read_secret("zk-password-file", path, MAX_PASSWORD).map(Some),
             (None, Err(VarError::NotUnicode(_))) => {
                 Err(ConfigError::unusable("zk-user", format!("{PASSWORD} is not UTF-8 text")))
             }
@@ -172,20 +171,6 @@ fn parse_privately<T: FromStr<Err = ParseError>>(
 ) -> Result<T, ConfigError> {
     text.parse()
         .map_err(|cause| ConfigError::usage(setting, format!("in --{setting}, ")).because(cause))
-}
-
-/// An error leaves out the file's name, in case the password was given in its place.
-fn read_password(path: &Path) -> Result<String, ConfigError> {
-    let unusable = |problem: &str| ConfigError::unusable("zk-password-file", problem);
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_PASSWORD as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|cause| unusable("cannot read --zk-password-file: ").because(cause))?;
-    if bytes.len() > MAX_PASSWORD {
-        return Err(unusable("--zk-password-file is over 4 KiB"));
-    }
-    String::from_utf8(bytes)
-        .map_err(|_| unusable("--zk-password-file is not UTF-8 text; save it as that"))
 }
 
 #[derive(Debug, clap::Args)]

@@ -6,11 +6,13 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 use zklb_log::warn;
+use zklb_registry::{KeyName, Keys, Registry};
 use zklb_web::{ServiceStatus, Survey};
 
 use crate::config::shared::Output;
@@ -45,6 +47,10 @@ pub(crate) struct Flags {
     #[arg(long, env = "ZKLB_ALL", value_parser = BoolishValueParser::new())]
     all: bool,
 
+    /// Print only the address of the server that owns this key of --service, and fail if none does
+    #[arg(long, env = "ZKLB_OWNER_OF", value_name = "KEY")]
+    owner_of: Option<KeyName>,
+
     #[command(flatten)]
     service: ServiceConfig,
 }
@@ -54,10 +60,14 @@ pub(crate) fn survey(service: ServiceConfig, all: bool) -> anyhow::Result<Survey
 }
 
 pub(crate) async fn run(
-    Flags { sources, watch, output, all, service }: Flags,
+    Flags { sources, watch, output, all, owner_of, service }: Flags,
 ) -> anyhow::Result<()> {
     let json = output.json;
     sources.forbid_both("all", "service")?;
+    if let Some(key) = owner_of {
+        sources.refuse_if(true, &["watch", "all"], "does not go with --owner-of")?;
+        return show_owner(&key, &service, json).await;
+    }
     let all = all && !sources.is_explicit("service") || !json && !sources.is_set("service");
     let mut survey = survey(service, all)?;
     let outcome = if watch {
@@ -70,6 +80,20 @@ pub(crate) async fn run(
     };
     survey.close().await;
     outcome
+}
+
+async fn show_owner(key: &KeyName, service: &ServiceConfig, json: bool) -> anyhow::Result<()> {
+    let registry = Registry::open(service.load()?);
+    let owner = Keys::new(&registry).owner_of(key).await;
+    registry.close().await;
+    let service = registry.service().name();
+    let owner =
+        owner?.with_context(|| format!("no server of {service:?} owns the key {key}"))?.to_string();
+    Ok(print_line(if json {
+        json_line(&json!({"key": key.as_str(), "owner": owner}))?
+    } else {
+        owner
+    })?)
 }
 
 /// A service that `is_named` by the user must exist, so that a typing mistake does not pass for an empty service.

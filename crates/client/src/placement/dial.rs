@@ -11,6 +11,7 @@ use zklb_balance::{HandshakeTimes, WavePosition};
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::{self, Transport};
 use zklb_net::tls::ClientTls;
+use zklb_registry::Address;
 use zklb_wire::{
     Ask, Capabilities, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Origin, Reason, Role,
 };
@@ -60,6 +61,8 @@ pub(crate) enum Answer {
     Full,
     /// The server has rejected the client itself, so no other server is tried.
     Denied(String),
+    /// This other server owns the session's key.
+    Redirect(Address),
     /// The server has refused for another reason, such as that it is draining.
     Refused(Reason, String),
     /// The dial failed, and that counts against the server.
@@ -88,6 +91,7 @@ impl Answer {
             Self::AboveCeiling => Metric::Refused(Reason::AboveCeiling),
             Self::Full => Metric::Refused(Reason::Full),
             Self::Denied(_) => Metric::Refused(Reason::Denied),
+            Self::Redirect(_) => Metric::Refused(Reason::Redirect),
             Self::Refused(reason, _) => Metric::Refused(*reason),
         });
     }
@@ -228,11 +232,17 @@ impl Seat {
         let cause = match answer {
             Answer::Welcome(placed) => return Ok(placed),
             Answer::Denied(message) => return Err(ConnectError::Denied(message)),
+            Answer::Redirect(owner) => return Err(redirect(owner)),
             Answer::Refused(_, cause) | Answer::Failed(_, cause) | Answer::Unable(cause) => cause,
             _ => "it took its seat back".into(),
         };
         Err(ConnectError::Unavailable { causes: vec![(server, cause)] })
     }
+}
+
+/// The error of a search that has learnt who owns the session's key, and has yet to ask that server.
+pub(super) fn redirect(owner: Address) -> ConnectError {
+    ConnectError::OwnerUnavailable { owner, cause: "the key keeps moving".into() }
 }
 
 type Exchange = Result<(Link<Transport>, Frame), LinkError>;
@@ -279,6 +289,10 @@ fn interpret(outcome: Exchange, mut claim: Claim, options: LinkOptions) -> Answe
             }
             // A denial is the client's fault, and does not count against the server.
             Reason::Denied => Answer::Denied(message),
+            Reason::Redirect if let Ok(owner) = message.parse() => {
+                claim.refused(count);
+                Answer::Redirect(owner)
+            }
             _ => {
                 claim.roster.lock().refused(&claim.server, Instant::now().into());
                 Answer::Refused(reason, format!("refused with {message:?}"))

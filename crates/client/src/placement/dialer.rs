@@ -165,6 +165,7 @@ impl Dialer {
             state: Bytes::new(),
             stream: None,
             capabilities: Default::default(),
+            key: None,
         }
     }
 

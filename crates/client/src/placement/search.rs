@@ -14,7 +14,7 @@ use zklb_wire::{Ask, Hello, Origin};
 use crate::error::ConnectError;
 use crate::placement::Placer;
 use crate::placement::deadline::Deadline;
-use crate::placement::dial::{Answer, Placed, Seat};
+use crate::placement::dial::{Answer, Placed, Seat, redirect};
 use crate::placement::dialer::{Dial, Dialed, Dialer};
 use crate::placement::identity::SessionIdentity;
 
@@ -32,22 +32,24 @@ pub(crate) enum Purpose {
 }
 
 impl Purpose {
-    fn identity(&self) -> Option<&SessionIdentity> {
+    pub(super) fn identity(&self) -> Option<&SessionIdentity> {
         match self {
             Self::Session(identity) | Self::Seat(identity) => Some(identity),
             Self::Stream(_) => None,
         }
     }
 
-    fn has_credentials(&self) -> bool {
-        self.identity().is_some_and(|identity| identity.credentials.is_some())
+    /// Whether a server's application may fail this session and no other.
+    fn is_particular(&self) -> bool {
+        self.identity().is_some_and(|it| it.credentials.is_some() || it.key.is_some())
     }
 }
 
 enum Grant {
     Welcome(Placed),
     Seat(Seat),
-    Denied(String),
+    /// An answer that holds for every server: a denial, or the name of the key's owner.
+    Final(ConnectError),
 }
 
 /// Why a search has found no server.
@@ -92,16 +94,16 @@ impl<'a> Search<'a> {
     pub(crate) async fn open(self, hold_until: Option<Instant>) -> Result<Placed, Failure> {
         let identity = self.purpose.identity();
         let metrics = &self.dialer.metrics;
-        let is_general = !self.purpose.has_credentials();
+        let is_general = !self.purpose.is_particular();
         match self.run(hold_until).await? {
             Grant::Welcome(placed) => Ok(placed),
             Grant::Seat(seat) => {
                 let kept =
                     seat.keep(identity.cloned().unwrap_or(SessionIdentity::NONE), metrics).await;
-                // A failure with these credentials says nothing about sessions that have others.
+                // A failure with these credentials or this key says nothing about sessions that have others.
                 kept.map_err(|error| Failure { error, is_general })
             }
-            Grant::Denied(message) => Err(ConnectError::Denied(message).into()),
+            Grant::Final(error) => Err(error.into()),
         }
     }
 
@@ -204,9 +206,10 @@ impl<'a> Search<'a> {
     }
 
     fn hello(&self, ask: Ask) -> Hello {
-        match (self.purpose, ask) {
+        let key = self.purpose.identity().and_then(|it| it.key.as_deref().cloned());
+        let hello = match (self.purpose, ask) {
             (
-                Purpose::Session(SessionIdentity { id, state, credentials: None }),
+                Purpose::Session(SessionIdentity { id, state, credentials: None, .. }),
                 Ask::Session { .. },
             ) => Hello { state: state.clone(), ..self.dialer.hello(*id, ask) },
             // A session with credentials asks for a seat, so that they go only to the server whose seat it keeps.
@@ -218,7 +221,8 @@ impl<'a> Search<'a> {
             (Purpose::Stream(origin), _) => {
                 Hello { stream: Some(*origin), ..self.dialer.hello(SessionIdentity::NONE.id, ask) }
             }
-        }
+        };
+        Hello { key, ..hello }
     }
 
     /// Returns the first welcome or denial, or else the lowest seat once all of `awaited` have answered or are late.
@@ -232,7 +236,10 @@ impl<'a> Search<'a> {
             awaited.retain(|other| *other != server);
             match answer {
                 Answer::Welcome(placed) => return Some(Grant::Welcome(placed)),
-                Answer::Denied(message) => return Some(Grant::Denied(message)),
+                Answer::Denied(message) => {
+                    return Some(Grant::Final(ConnectError::Denied(message)));
+                }
+                Answer::Redirect(owner) => return Some(Grant::Final(redirect(owner))),
                 Answer::Seat(seat) if lowest.as_ref().is_some_and(|low| low.load <= seat.load) => {}
                 Answer::Seat(seat) => lowest = Some(seat),
                 Answer::AboveCeiling if self.pick.above_ceiling(&server) => {}

@@ -9,6 +9,7 @@ use zklb_registry::settings::value::YEAR;
 
 use crate::error::CallError;
 use crate::metrics::Stopwatch;
+use crate::session::reply_stream::Sink;
 use crate::session::request::Request;
 
 pub(crate) type Outcome = Result<Bytes, CallError>;
@@ -35,6 +36,8 @@ pub(crate) struct Call {
     pub(crate) retries: u32,
     /// The last failure after which the request may have run.
     pub(crate) earlier_failure: Option<Box<CallError>>,
+    /// Set if the reply is to be a stream.
+    pub(crate) sink: Option<Sink>,
     _slots: Option<OwnedSemaphorePermit>,
 }
 
@@ -57,6 +60,7 @@ impl Call {
             losses: 0,
             retries: 0,
             earlier_failure: None,
+            sink: None,
             _slots: None,
         };
         (call, outcome)

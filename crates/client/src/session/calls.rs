@@ -7,6 +7,7 @@
 
 mod concurrent;
 mod sent;
+mod streams;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -17,12 +18,13 @@ use bytes::Bytes;
 use tokio::time::Instant;
 use zklb_balance::Outcomes;
 use zklb_net::Backoff;
-use zklb_wire::{Frame, MAX_METADATA, Status};
+use zklb_wire::{Capabilities, Feature, Frame, MAX_METADATA, Status};
 
 pub(crate) use self::concurrent::SLOW_AFTER;
 use self::sent::Sent;
 use crate::error::CallError;
 use crate::session::call::Call;
+use crate::session::reply_stream::{Sink, WINDOW};
 use crate::session::request::Request;
 
 /// An idempotent request is given up once this many servers have died holding it, since it may be what kills them.
@@ -42,6 +44,10 @@ pub(crate) struct Calls {
     sent: VecDeque<Sent>,
     /// Calls that have yet to be sent, or to be sent again.
     waiting: VecDeque<Call>,
+    /// The streamed replies that the server is sending, by their requests' ids.
+    streams: Vec<(u64, Sink)>,
+    /// Set if the server is of a release that cannot stream.
+    lacks_streams: bool,
     /// In a concurrent session, the calls that wait for their retry, each with the end of its pause.
     paused: Vec<(Instant, Call)>,
     /// In an ordered session, the end of the pause before a retry. Nothing is sent until then.
@@ -54,9 +60,14 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    /// Records the concurrency that the session's new server has granted.
-    pub(crate) fn set_concurrency(&mut self, concurrency: Option<NonZeroU16>) {
+    fn set_concurrency(&mut self, concurrency: Option<NonZeroU16>) {
         self.concurrency = concurrency;
+    }
+
+    /// Records what the session's new server has granted.
+    pub(crate) fn set_capabilities(&mut self, capabilities: Capabilities) {
+        self.set_concurrency(capabilities.concurrency);
+        self.lacks_streams = !capabilities.has(Feature::Streams);
     }
 
     /// Numbers all the calls in `new`, and moves them behind those that wait to be sent.
@@ -79,6 +90,7 @@ impl Calls {
             && self.waiting.is_empty()
             && self.paused.is_empty()
             && !self.any_awaited()
+            && !self.any_streams()
     }
 
     /// Whether a server owes replies.
@@ -123,9 +135,14 @@ impl Calls {
         {
             if let Err(error) = check_size(&call.request, limit) {
                 call.end(Err(error));
+            } else if call.sink.is_some() && self.lacks_streams {
+                call.end(Err(CallError::Unsupported("streamed replies")));
             } else if call.is_late(now) {
                 call.end(Err(CallError::Expired));
             } else if call.is_awaited() {
+                if call.sink.is_some() {
+                    queue(Frame::Credit { id: call.id, bytes: WINDOW });
+                }
                 let timeout = call.deadline.map(|deadline| deadline - now);
                 let metadata = call.request.metadata.clone();
                 let payload = call.request.payload.clone();
@@ -172,16 +189,13 @@ impl Calls {
             sent.count_outcome(Status::Expired, now, &mut self.outcomes);
         }
         let mut call = sent.call;
-        let message = || String::from_utf8_lossy(&payload).into();
         let outcome = match status {
-            Status::Ok => Ok(payload),
+            Status::Ok | Status::Streaming => {
+                self.begin_stream(&mut call, status, &payload);
+                Ok(payload)
+            }
             Status::Cancelled if call.is_late(now) => Err(CallError::TimedOut),
-            Status::Failed | Status::Cancelled => Err(CallError::Failed(message())),
-            Status::CutOff => Err(CallError::Interrupted),
-            Status::Panicked => Err(CallError::Panicked),
-            Status::BadRequest => Err(CallError::BadRequest(message())),
-            Status::Overloaded => Err(CallError::Overloaded),
-            Status::Expired => Err(CallError::Expired),
+            _ => Err(failure(status, &payload)),
         };
         let may_retry = status == Status::Overloaded
             || status == Status::Failed && call.request.idempotent && !is_cancelled;
@@ -266,6 +280,7 @@ impl Calls {
     /// that are safe to send again wait for the next server, in order, and the rest end. Failed calls are left to
     /// [`Self::retry`], unless a request behind them may have run.
     pub(crate) fn requeue_unanswered(&mut self, reached: u64) {
+        self.streams = Vec::new();
         if self.sent.front().is_some_and(|sent| sent.end <= reached) {
             self.keep_order();
         }
@@ -299,6 +314,19 @@ impl Calls {
     /// Ends each failed call with its own error, in place of a retry.
     pub(crate) fn end_failed(&mut self) {
         mem::take(&mut self.failed).into_iter().for_each(|(mut call, error)| call.end(Err(error)));
+    }
+}
+
+/// The error for a `status` that is no success.
+fn failure(status: Status, message: &[u8]) -> CallError {
+    let message = || String::from_utf8_lossy(message).into();
+    match status {
+        Status::CutOff => CallError::Interrupted,
+        Status::Panicked => CallError::Panicked,
+        Status::BadRequest => CallError::BadRequest(message()),
+        Status::Overloaded => CallError::Overloaded,
+        Status::Expired => CallError::Expired,
+        _ => CallError::Failed(message()),
     }
 }
 

@@ -22,7 +22,7 @@ use tokio::time::Instant;
 use zklb_balance::{Affinity, Budget, Offer};
 use zklb_net::sys;
 use zklb_registry::Address;
-use zklb_wire::{Frame, GoodbyeReason, LinkError, Status};
+use zklb_wire::{Feature, Frame, GoodbyeReason, LinkError, Status};
 
 use self::failover::Flapping;
 use self::requests::poll_deadlines;
@@ -90,7 +90,7 @@ pub(super) struct Driver {
 enum Disconnect {
     /// The application is done with the session.
     Closed,
-    /// The server has answered a leave with its goodbye.
+    /// The server has answered a leave with its goodbye, or the session's key has moved.
     Moved,
     /// The server's application has closed the session, with this message.
     ClosedByServer(String),
@@ -125,7 +125,7 @@ impl Driver {
             closing: false,
             flapping: Flapping::new(),
         };
-        driver.calls.set_concurrency(placed.capabilities.concurrency);
+        driver.calls.set_capabilities(placed.capabilities);
         let mut state = Some(State::Serving(Connection::new(placed)));
         sys::spawn(poll_fn(move |cx| {
             while let Some(current) = state.take() {
@@ -173,6 +173,9 @@ impl Driver {
                     self.end(CallError::ClosedByServer(message))
                 }
                 Disconnect::Lost(cause) => self.lose_server(*connection, cause),
+                Disconnect::Moved if let Some(owner) = connection.next_owner.clone() => {
+                    self.follow_key(*connection, owner)
+                }
                 Disconnect::Closed | Disconnect::Moved => {
                     self.lose_server(*connection, Loss::Broken("a goodbye came out of turn".into()))
                 }
@@ -230,6 +233,7 @@ impl Driver {
         // Reading comes first, so that no request is written to a server already known to be gone.
         let listening = self.read(connection, now, cx);
         self.retry(now);
+        self.calls.poll_streams(cx, |frame| connection.placed.link.queue(frame));
         let abandoned = self.poll_closed(cx).is_ready();
         self.report_to_breaker(connection.server(), now);
         let listening = listening?;
@@ -278,10 +282,21 @@ impl Driver {
                     connection.has_left_state = true;
                 }
                 Frame::Move { level, load } => connection.offer = Some(Offer { level, load }),
+                Frame::CatchUp => self.events.emit(Event::CatchUp),
+                Frame::Follow { ticket, owner }
+                    if let (Some(key), Ok(owner)) = (&mut self.identity.key, owner.parse()) =>
+                {
+                    key.ticket = ticket;
+                    connection.next_owner = Some(owner);
+                }
                 Frame::Goodbye { reason, message } => {
                     return Err(Disconnect::after(reason, message));
                 }
-                _ => return lost(Loss::Broken("an unexpected frame came".into())),
+                frame => {
+                    if !self.calls.feed_stream(frame) {
+                        return lost(Loss::Broken("an unexpected frame came".into()));
+                    }
+                }
             }
         }
         Ok(false)
@@ -290,7 +305,8 @@ impl Driver {
     /// Makes `placed` the session's server, and returns the state that serves it.
     fn switch_to(&mut self, placed: Placed, event: impl FnOnce(Address) -> Event) -> Step {
         self.status.send_replace(SessionStatus::connected(&placed));
-        self.calls.set_concurrency(placed.capabilities.concurrency);
+        self.calls.set_capabilities(placed.capabilities);
+        self.identity.needs_owner |= placed.capabilities.has(Feature::Keyed);
         let connection = Connection::new(placed);
         self.events.emit(event(connection.server().clone()));
         Step::Next(State::Serving(connection))

@@ -18,12 +18,18 @@ const QUEUE_BYTES: usize = 4 << 20;
 /// The bytes that each event counts for besides its payload, so that empty events are bounded too.
 const OVERHEAD: usize = 128;
 
-/// Something that happened to a session.
+/// Something that happened to a session. `P` is the type of its pushes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Event {
-    /// Bytes that the server has sent unasked.
-    Push(Bytes),
+pub enum Event<P = Bytes> {
+    /// What the server has sent unasked.
+    Push(P),
+    /// The session may have missed pushes of its key, and the key may have been opened anew. Ask for its present state.
+    /// No later push is missed without another such event.
+    ///
+    /// Only a session whose server owns its key gets this: at its start, after a failover, and after it has fallen far
+    /// behind.
+    CatchUp,
     /// The session has moved to another server, with no request or push lost. The pushes before this event are the old
     /// server's, and those after it the new one's.
     #[non_exhaustive]
@@ -53,6 +59,22 @@ pub enum Event {
         /// The time without a server, including any silence that it took to notice.
         after: Duration,
     },
+}
+
+#[cfg(feature = "serde")]
+impl Event {
+    pub(super) fn try_map<P, E>(
+        self,
+        parse: impl FnOnce(Bytes) -> Result<P, E>,
+    ) -> Result<Event<P>, E> {
+        Ok(match self {
+            Self::Push(payload) => Event::Push(parse(payload)?),
+            Self::CatchUp => Event::CatchUp,
+            Self::Moved { from, to } => Event::Moved { from, to },
+            Self::Lost { server, cause } => Event::Lost { server, cause },
+            Self::Resumed { from, to, cause, after } => Event::Resumed { from, to, cause, after },
+        })
+    }
 }
 
 #[derive(Debug, Default)]

@@ -1,9 +1,12 @@
-//! Requests and replies as JSON.
+//! Requests, replies and pushes as JSON.
 
-use zklb_wire::Method;
+use futures_util::{Stream, StreamExt};
+use serde::de::DeserializeOwned;
+use zklb_wire::{METHOD_KEY, Method};
 
 use crate::error::CallError;
 use crate::session::Session;
+use crate::session::events::{Event, Events};
 use crate::session::request::Request;
 
 impl Session {
@@ -31,10 +34,32 @@ impl Session {
         method: &M,
         adjust: impl FnOnce(Request) -> Request,
     ) -> Result<M::Reply, CallError> {
-        let payload = serde_json::to_vec(method)
-            .map_err(|error| CallError::Unencodable(error.to_string()))?;
-        let request = Request { idempotent: method.is_idempotent(), ..Request::new(payload) };
-        let reply = self.call(adjust(request)).await?;
-        serde_json::from_slice(&reply).map_err(|error| CallError::BadReply(error.to_string()))
+        parse(&self.call(adjust(request_for(method)?)).await?)
     }
+
+    /// Like [`Self::stream`], for a request that has a type. Each part has the type of its reply.
+    pub async fn invoke_stream<M: Method>(
+        &self,
+        method: &M,
+    ) -> Result<impl Stream<Item = Result<M::Reply, CallError>> + Unpin + use<M>, CallError> {
+        Ok(self.stream(request_for(method)?).await?.map(|part| parse(&part?)))
+    }
+}
+
+impl Events {
+    /// Like [`Self::recv`], for pushes that are JSON. A push that is no `P` gives [`CallError::BadReply`].
+    pub async fn recv_typed<P: DeserializeOwned>(&mut self) -> Option<Result<Event<P>, CallError>> {
+        Some(self.recv().await?.try_map(|push| parse(&push)))
+    }
+}
+
+fn request_for<M: Method>(method: &M) -> Result<Request, CallError> {
+    let payload =
+        serde_json::to_vec(method).map_err(|error| CallError::Unencodable(error.to_string()))?;
+    let request = Request { idempotent: method.is_idempotent(), ..Request::new(payload) };
+    Ok(if M::NAME.is_empty() { request } else { request.metadata(METHOD_KEY, M::NAME) })
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, CallError> {
+    serde_json::from_slice(json).map_err(|error| CallError::BadReply(error.to_string()))
 }

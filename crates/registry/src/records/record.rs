@@ -76,6 +76,8 @@ pub struct Record {
     pub traffic: Option<u64>,
     /// Its work, if it is balanced by that.
     pub work: Option<WorkFigure>,
+    /// How many keys it owns, if it serves keys.
+    pub keys: Option<u32>,
     /// Where others can reach its admin port.
     pub admin: Option<Address>,
 }
@@ -210,6 +212,8 @@ struct Ours {
     program: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     traffic: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keys: Option<u32>,
     /// It is parsed apart, as `shed` is.
     #[serde(skip_serializing_if = "Value::is_null")]
     work: Value,
@@ -229,6 +233,14 @@ impl Record {
     /// How many connections to add to its count, so that the count stands for its work.
     pub fn surplus(&self) -> i32 {
         self.work.map_or(0, |work| work.surplus)
+    }
+
+    /// Its count with the surplus added.
+    pub fn count_by_work(&self) -> Count {
+        Count {
+            connections: self.connections.saturating_add_signed(self.surplus()),
+            ..self.count()
+        }
     }
 
     /// The connections on which anything still runs, whether or not they are load. A drain is complete at zero.
@@ -258,10 +270,12 @@ impl Record {
 
     /// Whether `other` says the same, but for how loaded the server is.
     pub(crate) fn differs_only_in_load(&self, other: &Self) -> bool {
-        let Self { connections, leaving, finishing, ramp, revision, traffic, work, .. } = *other;
+        let Self { connections, leaving, finishing, ramp, revision, traffic, work, keys, .. } =
+            *other;
         let replication = other.replication.clone();
         self.standing() == other.standing()
             && self.work.is_some() == work.is_some()
+            && self.keys.is_some() == keys.is_some()
             && *other
                 == Self {
                     connections,
@@ -270,6 +284,7 @@ impl Record {
                     ramp,
                     revision,
                     traffic,
+                    keys,
                     work,
                     replication,
                     ..self.clone()
@@ -315,6 +330,7 @@ impl Record {
             replication,
             program,
             traffic,
+            keys,
             work,
             admin,
             loopback,
@@ -344,6 +360,7 @@ impl Record {
             replication: Option::deserialize(replication).unwrap_or_default(),
             program: program.and_then(|program| program.parse().ok()),
             traffic,
+            keys,
             work: Option::deserialize(work).unwrap_or_default(),
             admin: admin
                 .and_then(|it| it.parse().ok())
@@ -438,6 +455,7 @@ impl Record {
                 replication: json!(self.replication),
                 program: self.program.as_ref().map(Address::to_string),
                 traffic: self.traffic,
+                keys: self.keys,
                 work: json!(self.work),
                 admin: self.admin.as_ref().map(Address::to_string),
                 loopback: self.loopback.clone(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use fastrand::Rng;
 use tokio::time::Instant;
-use zklb_balance::{Count, Sampler};
+use zklb_balance::Sampler;
 use zklb_zk::{Client, Error as ZkError, children};
 
 use crate::error::Error;
@@ -36,10 +36,9 @@ fn loads<'a>(entries: impl Iterator<Item = &'a Entry>) -> impl Iterator<Item = (
             && record.is_counted()
             && record.max_connections.is_none_or(|cap| record.connections < cap)
     };
-    entries.filter(has_room).map(|Entry { id, record, .. }| {
-        let connections = record.connections.saturating_add_signed(record.surplus());
-        (id.clone(), Count { connections, ..record.count() }.load())
-    })
+    entries
+        .filter(has_room)
+        .map(|Entry { id, record, .. }| (id.clone(), record.count_by_work().load()))
 }
 
 /// A server's reader of its peers' records, for its rebalancing reviews. It sets no watch.

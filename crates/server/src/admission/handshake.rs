@@ -28,7 +28,8 @@ use super::pending::PendingSlot;
 use super::tls;
 use crate::builder::Builder;
 use crate::state::State;
-use crate::state::counter::Counted;
+use crate::state::counter::{Counted, Standing};
+use crate::state::keys::Location;
 use crate::state::metrics::Event;
 use crate::state::term::Term;
 
@@ -133,8 +134,10 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
         if hello.stream.is_none() {
             link.open(Role::Server, hello.heartbeat, config.max_frame, state.started);
         }
-        let prefers_zone =
-            config.zone.as_ref().is_some_and(|zone| *zone == hello.zone && !zone.is_empty());
+        if hello.key.as_ref().is_none_or(|key| !key.is_handover) {
+            state.metrics.record(Event::Opened);
+        }
+        let prefers_zone = state.is_in_zone(&hello.zone);
         Ok((Admission { counted, term, prefers_zone }, opened))
     };
     let outcome = tokio::select! {
@@ -143,10 +146,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
         refusal = out_of_time => Err(refusal),
     };
     match outcome {
-        Ok((admission, opened)) => {
-            state.metrics.record(Event::Opened);
-            Some((link, admission, opened))
-        }
+        Ok((admission, opened)) => Some((link, admission, opened)),
         Err(Refusal(reason, message)) => {
             debug!("refusing {peer}: {message:?}");
             if let Some(client) = logged_client {
@@ -210,7 +210,8 @@ async fn admit(
         hello.stream.map(|it| it.source).or(*logged_client).filter(|_| hello.ask != Ask::COUNT);
     check_hello(&hello, &state.config)?;
     state.current_term()?;
-    let (counted, count) = state.admit(hello.ask)?;
+    let (counted, count) =
+        slot.unless_evicted(count_in(&hello, state)).await.ok_or_else(evicted)??;
     // The pending slot is freed only now, so that the connection is either pending or counted at every moment.
     drop(slot);
     let capabilities = hello.capabilities;
@@ -231,6 +232,23 @@ async fn admit(
     };
     greeting.hello.state = carried;
     Ok((greeting, counted, state.counter.count()))
+}
+
+/// Counts the connection in, unless it belongs on the owner of its key or the server will not take it.
+async fn count_in(hello: &Hello, state: &State) -> Result<(Counted, Count), Refusal> {
+    let location = match hello.key.as_ref().filter(|key| !key.is_handover).zip(state.keys()) {
+        Some((key, keys)) => keys.locate(key, hello.session).await,
+        None => Location::Nowhere,
+    };
+    match location {
+        Location::Nowhere => Ok(state.admit(hello.ask)?),
+        Location::Here => Ok(state.admit_to_key()?),
+        Location::Expected => Ok((state.counter.count_as(Standing::Load), state.counter.count())),
+        Location::Elsewhere(owner) => Err(Refusal(Reason::Redirect, owner.to_string())),
+        Location::Unknown => {
+            Err(Refusal(Reason::Other, "the server cannot look the key up in ZooKeeper".into()))
+        }
+    }
 }
 
 /// Checks the hello's heartbeat, and that it is meant for this service and this kind of server.

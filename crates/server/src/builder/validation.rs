@@ -75,6 +75,8 @@ impl Builder {
                 ("max_buffered", self.max_buffered != default.max_buffered),
                 ("max_requests", self.settings.max_requests.is_some()),
                 ("stateless", self.is_stateless),
+                ("peer_tls", self.peer_tls.is_some()),
+                ("key_idle_timeout", self.key_idle_timeout != default.key_idle_timeout),
             ],
             SettingGroup::Hellos => &[("max_hello", self.max_hello != default.max_hello)],
             SettingGroup::NoHellos => &[("drain_delay", self.drain_delay.is_some())],

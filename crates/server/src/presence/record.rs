@@ -63,6 +63,7 @@ fn register(state: &State, registry: &Registry, loopback: OwnLoopback) -> Regist
         record.finishing = status.finishing();
         record.traffic = Some(status.traffic);
         record.work = status.work;
+        record.keys = status.keys;
         record.program = program.clone();
         record.admin = admin.and_then(|admin| reachable_at(admin, record.address.host()));
         record.observed = is_observer;

@@ -22,7 +22,10 @@ const TICK: Duration = Duration::from_millis(10);
 
 pub(crate) struct Offers<'a> {
     state: &'a State,
-    open: Vec<(Arc<dyn Movable>, Instant)>,
+    /// The offers that await an answer, each with its time and the number of connections that it is for.
+    open: Vec<(Arc<dyn Movable>, Instant, u32)>,
+    /// The connections of all those together.
+    offered: u32,
     answers: Answers,
     asked: u32,
     next_at: Instant,
@@ -33,6 +36,7 @@ impl<'a> Offers<'a> {
         Self {
             state,
             open: Vec::new(),
+            offered: 0,
             answers: Answers::default(),
             asked: 0,
             next_at: Instant::now(),
@@ -67,17 +71,20 @@ impl<'a> Offers<'a> {
                 collect_at = Instant::now() + TICK;
             }
             let mut own = self.state.counter.status().count;
-            let offered = self.open.len() as u32 + self.answers.no_seat;
+            let offered = self.offered + self.answers.no_seat;
             own.connections = own.connections.saturating_sub(offered);
 
             let is_worth_asking = self.answers.moved > 0 || self.answers.no_seat < MAX_NO_SEAT;
             let may_ask = must_ask_all || is_worth_asking && self.open.len() < MAX_OPEN;
             let offer = plan.offer(own).filter(|_| may_ask);
-            match offer.and_then(|offer| round.find(|session| session.offer(offer))) {
+            let ask = |offer| round.find(|it| plan.is_served_by(it.size(), own) && it.offer(offer));
+            match offer.and_then(ask) {
                 Some(session) => {
-                    self.open.push((session, Instant::now()));
-                    self.asked = self.asked.saturating_add(1);
-                    self.next_at = self.next_at.max(Instant::now() - TICK) + gap;
+                    let size = session.size();
+                    self.open.push((session, Instant::now(), size));
+                    self.offered += size;
+                    self.asked = self.asked.saturating_add(size);
+                    self.next_at = self.next_at.max(Instant::now() - TICK) + gap * size;
                 }
                 None if self.open.is_empty() => return,
                 None => sleep(TICK).await,
@@ -107,7 +114,7 @@ impl<'a> Offers<'a> {
     fn collect(&mut self) {
         let answers = &mut self.answers;
         let now = Instant::now();
-        self.open.retain(|(session, offered_at)| {
+        self.open.retain(|(session, offered_at, size)| {
             let (count, outcome) = match session.progress() {
                 Progress::Open if now - *offered_at < Offer::STANDS_FOR => return true,
                 Progress::Open => {
@@ -119,9 +126,10 @@ impl<'a> Offers<'a> {
                 Progress::Moved => (&mut answers.moved, OfferOutcome::Moved),
                 Progress::Closed | Progress::Unasked => return false,
             };
-            *count += 1;
+            *count += size;
             self.state.metrics.record(Event::Offered(outcome));
             false
         });
+        self.offered = self.open.iter().map(|(.., size)| size).sum();
     }
 }

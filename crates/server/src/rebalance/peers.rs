@@ -14,32 +14,14 @@ use crate::state::status::Status;
 /// Records that take longer than this to read are too old to act on.
 const READ_WITHIN: Duration = Duration::from_secs(2);
 
-/// Reads this server's true count, and a sample of its peers' records. Each peer comes with the number of servers that
-/// it represents.
-///
-/// Returns `None` if ZooKeeper cannot be relied on: it is away, is slow, or does not list this server.
+/// Reads this server's true count, and a [`sample`] of its peers.
 pub(crate) async fn read(
     state: &State,
     registry: &Registry,
     peers: &mut Peers,
     prefers_own_zone: bool,
 ) -> Option<(Member, Vec<(Member, f64)>)> {
-    if !registry.is_connected() {
-        return None;
-    }
-    let Status { address, replication, .. } = state.counter.status();
-    let address = address?;
-    let is_peer = |record: &Record| {
-        record.address != address
-            && record.state == RecordState::Up
-            && record.is_counted()
-            && Replication::can_share(replication.as_ref(), record.replication.as_ref())
-            && record.protocol == state.config.protocol
-            && record.tls == state.config.tls.is_some()
-            && (!prefers_own_zone || record.zone == state.config.zone)
-    };
-    let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
-    peers.names().binary_search(&state.znode).ok()?;
+    let sample = sample(state, registry, peers, prefers_own_zone).await?;
     let status = state.counter.status();
     let figure = state.work.is_wanted().then(|| work::measure(state));
     let work =
@@ -47,6 +29,35 @@ pub(crate) async fn read(
     let own = Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap, work };
     let unit = figure.map(|it| it.unit);
     Some((own, sample.iter().map(|(entry, share)| (member(entry, unit), *share)).collect()))
+}
+
+/// Reads a sample of the peers' records. Each comes with the number of servers that it represents.
+///
+/// Returns `None` if ZooKeeper cannot be relied on: it is away, is slow, or does not list this server.
+pub(crate) async fn sample(
+    state: &State,
+    registry: &Registry,
+    peers: &mut Peers,
+    prefers_own_zone: bool,
+) -> Option<Vec<(Entry, f64)>> {
+    if !registry.is_connected() {
+        return None;
+    }
+    let Status { address, replication, keys, .. } = state.counter.status();
+    let address = address?;
+    let is_peer = |record: &Record| {
+        record.address != address
+            && record.state == RecordState::Up
+            && record.is_counted()
+            && Replication::can_share(replication.as_ref(), record.replication.as_ref())
+            && record.protocol == state.config.protocol
+            && record.keys.is_some() == keys.is_some()
+            && record.tls == state.config.tls.is_some()
+            && (!prefers_own_zone || record.zone == state.config.zone)
+    };
+    let sample = timeout(READ_WITHIN, peers.read(is_peer)).await.ok()?.ok()?;
+    peers.names().binary_search(&state.znode).ok()?;
+    Some(sample)
 }
 
 /// Only a figure of work in this server's own `unit` can be compared.

@@ -4,6 +4,7 @@ mod concurrent;
 mod goodbye;
 mod ordered;
 mod replies;
+mod streams;
 
 use std::mem;
 use std::pin::Pin;
@@ -12,14 +13,16 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::Instant;
-use tokio_util::sync::WaitForCancellationFutureOwned;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use zklb_log::warn;
 use zklb_net::sys::Transport;
 use zklb_protocols::Requests;
 use zklb_wire::{Frame, GoodbyeReason, Link, LinkError};
 
+use self::streams::Streams;
 use super::SessionGuard;
 use super::account::{MemoryAccount, SMALL_FRAME, UNCHARGED};
+use super::gate::Pass;
 use super::inbox::Inbox;
 use super::log_entry::LogEntry;
 use super::request::Request;
@@ -38,13 +41,16 @@ pub(super) struct Connection {
     running: Vec<u64>,
     /// The total size of the running requests.
     running_bytes: usize,
+    /// In a session with a key, the pass of the request that is about to begin.
+    pass: Option<Pass>,
+    streams: Streams,
     /// Whether the client has ever cancelled a request. Until it has, no reply takes the lock on cancellations.
     has_cancelled: bool,
     /// Whether the last reply was small, which predicts that the next will be. It is false before the first.
     has_small_replies: bool,
     /// The session's place in the server's table and count, or `None` once the goodbye is queued. It is dropped before
     /// `session`, so that a session which is seen to have left no longer counts.
-    counted: Option<(TableEntry, Counted)>,
+    counted: Option<(Option<TableEntry>, Counted)>,
     /// Set if requests were still running at the goodbye, so that a drain can wait for them.
     straggler: Option<Counted>,
     log: LogEntry,
@@ -55,23 +61,32 @@ pub(super) struct Connection {
     /// The goodbye that is due. Once it is set, no more requests are read.
     goodbye: Option<(GoodbyeReason, String)>,
     exchanged_at: Instant,
+    /// The clock as it has just been read. The end of one pipelined request and the start of the next share a reading.
+    clock: Option<Instant>,
 }
 
 impl Connection {
     pub(super) fn new(
         mut link: Link<Transport>,
         session: SessionGuard,
-        counted: (TableEntry, Counted),
+        counted: (Option<TableEntry>, Counted),
         state: &Arc<State>,
         started: std::time::Instant,
     ) -> Box<Self> {
         link.pause_frames_over(SMALL_FRAME);
+        // Polling a token takes its lock, so each session has a token of its own. One with a key leaves when that does.
+        let stopping = match session.0.membership() {
+            Some(_) => CancellationToken::new(),
+            None => state.stopping.child_token(),
+        };
         Box::new(Self {
             link,
             inbox: Inbox::default(),
             account: MemoryAccount::new(state.memory.clone()),
             running: Vec::new(),
             running_bytes: 0,
+            pass: None,
+            streams: Streams::default(),
             has_cancelled: false,
             has_small_replies: false,
             counted: Some(counted),
@@ -79,10 +94,10 @@ impl Connection {
             log: LogEntry::new(state.clone(), session.0.clone(), started),
             answered: Requests::default(),
             session,
-            // Polling a token takes its lock, so each session has a token of its own.
-            stopping: Box::pin(state.stopping.child_token().cancelled_owned()),
+            stopping: Box::pin(stopping.cancelled_owned()),
             goodbye: None,
             exchanged_at: Instant::now(),
+            clock: None,
         })
     }
 
@@ -92,8 +107,9 @@ impl Connection {
         cx: &mut Context<'_>,
         state: &State,
     ) -> Poll<Result<Option<Request>, LinkError>> {
-        self.check_closed_by_application();
-        let batching = !self.inbox.is_empty() && self.exchanged_at.elapsed() < MAX_BATCH_DELAY;
+        self.check_orders();
+        let batching = !self.inbox.is_empty()
+            && *self.clock.get_or_insert_with(Instant::now) - self.exchanged_at < MAX_BATCH_DELAY;
         if !batching || self.link.is_congested() {
             self.exchange(cx)?;
         }
@@ -113,12 +129,28 @@ impl Connection {
             self.exchange(cx)?;
             return Poll::Pending;
         }
+        if !self.inbox.is_empty() && !self.pass_gate() {
+            self.exchange(cx)?;
+            // The gate may have opened before the exchange had the task woken for that.
+            if !self.inbox.is_empty() && !self.pass_gate() {
+                return Poll::Pending;
+            }
+        }
         Poll::Ready(Ok(self.inbox.pop()))
+    }
+
+    /// Whether a request may begin, as it may not while the session's key moves.
+    fn pass_gate(&mut self) -> bool {
+        self.session.0.membership().is_none_or(|key| {
+            self.pass = key.gate.pass();
+            self.pass.is_some()
+        })
     }
 
     /// Reads and writes all that it can, and has the task woken when it can do more.
     fn exchange(&mut self, cx: &mut Context<'_>) -> Result<(), LinkError> {
         self.exchanged_at = Instant::now();
+        self.clock = None;
         if self.goodbye.is_none() && self.stopping.as_mut().poll(cx).is_ready() {
             self.goodbye = Some((GoodbyeReason::Draining, "the server is stopping".into()));
         }
@@ -126,23 +158,23 @@ impl Connection {
             self.receive(frame)?;
         }
         self.session.wake_on_post(cx);
-        self.check_closed_by_application();
+        self.check_orders();
         loop {
-            let was_congested = self.link.is_congested();
-            if !was_congested {
+            let mut has_more = self.link.is_congested();
+            if !has_more {
                 self.queue_outbox();
+                has_more = self.queue_streams(cx);
             }
             self.link.drive(cx, self.is_listening() && self.link.paused_frame().is_none())?;
-            if !was_congested || self.link.is_congested() {
+            if !has_more || self.link.is_congested() {
                 break;
             }
         }
         self.update_memory_account();
         self.log.report();
-        self.session
-            .0
-            .activity
-            .count_requests(mem::take(&mut self.answered), self.exchanged_at.into());
+        let session = &self.session.0;
+        let activity = session.membership().map_or(&session.activity, |key| &key.gate.activity);
+        activity.count_requests(mem::take(&mut self.answered), self.exchanged_at.into());
         let awaits_client =
             self.link.unwritten() > 0 || self.link.resumed_frame_size() > 0 && self.is_listening();
         let moved = self.link.bytes_written() + self.link.bytes_read();
@@ -155,13 +187,15 @@ impl Connection {
         let violation = |message| Some((GoodbyeReason::Violation, message));
         match frame {
             Ok(Frame::Cancel(id)) => self.cancel(id),
+            Ok(Frame::Credit { id, bytes }) => self.streams.credit(id, bytes),
             // This frame has crossed the goodbye, which tells the client that it had no effect.
             Ok(_) if self.has_said_goodbye() => {}
             Ok(Frame::Request { id, timeout, metadata, payload }) => {
                 self.log.received(&payload);
                 let deadline = timeout.map(|timeout| (Instant::now() + timeout).into_std());
                 let cancellations = self.session.0.cancellations.clone();
-                self.inbox.push(Request { id, deadline, metadata, payload, cancellations });
+                let stream = self.streams.slot_for(id);
+                self.inbox.push(Request { id, deadline, metadata, payload, cancellations, stream });
             }
             Ok(Frame::Leave) => self.goodbye = Some((GoodbyeReason::Moved, String::new())),
             Ok(Frame::Stay { bound }) => self.session.declined(bound),
@@ -176,6 +210,7 @@ impl Connection {
 
     /// Cancels a request, unless the cancel has crossed its reply.
     fn cancel(&mut self, id: u64) {
+        self.streams.cancel(id);
         if self.running.contains(&id) || self.inbox.contains(id) {
             self.has_cancelled = true;
             self.session.0.cancellations.cancel(id);

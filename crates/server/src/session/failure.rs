@@ -7,6 +7,7 @@ use std::error::Error;
 use std::fmt;
 use std::iter::successors;
 
+use zklb_registry::Address;
 use zklb_wire::Status;
 
 /// An error that ends one request. The client gets its message, and the session goes on.
@@ -74,6 +75,26 @@ impl Denied {
     }
 }
 
+/// The failure of a join whose key another server owns.
+#[derive(Debug, thiserror::Error)]
+#[error("another server owns the key")]
+pub(crate) struct Redirect(#[source] OwnerAddress);
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is at {0}")]
+struct OwnerAddress(Address);
+
+impl Redirect {
+    pub(crate) fn to(owner: Address) -> Self {
+        Self(OwnerAddress(owner))
+    }
+
+    /// The owner that `failure` names, if it is or wraps a redirect.
+    pub(super) fn find_in(failure: &Failure) -> Option<Address> {
+        chain(failure).find_map(|error| Some(error.downcast_ref::<OwnerAddress>()?.0.clone()))
+    }
+}
+
 /// The failure of a request whose handler has let it be cancelled.
 #[derive(Debug)]
 pub(super) struct Cancelled;
@@ -112,7 +133,7 @@ impl Error for CutOff {
 struct StatusMarker(Status);
 
 /// The status and the message of the reply to a request that has ended in `failure`.
-pub(super) fn classify(failure: &Failure) -> (Status, String) {
+pub(crate) fn classify(failure: &Failure) -> (Status, String) {
     let marked = chain(failure).find_map(|error| {
         let StatusMarker(status) = error.source()?.downcast_ref()?;
         Some((*status, error.to_string()))

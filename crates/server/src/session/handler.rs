@@ -3,6 +3,7 @@
 use std::num::NonZeroU16;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use zklb_log::warn;
 
 use super::failure::Failure;
@@ -61,6 +62,28 @@ where
     fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send {
         self(request)
     }
+}
+
+/// Makes a handler of a function that returns any error, such as anyhow's.
+///
+/// ```
+/// use zklb_server::{Request, handler_fn};
+///
+/// async fn double(request: Request) -> Result<String, std::num::ParseIntError> {
+///     Ok((2 * i64::from(String::from_utf8_lossy(request.payload()).parse::<i32>()?)).to_string())
+/// }
+///
+/// let handler = handler_fn(double);
+/// ```
+pub fn handler_fn<Reply, T, E>(
+    mut handle: impl FnMut(Request) -> Reply + Clone + Send + 'static,
+) -> impl Handler + Clone
+where
+    Reply: Future<Output = Result<T, E>> + Send + 'static,
+    T: Into<Bytes> + 'static,
+    E: Into<Failure> + 'static,
+{
+    move |request| handle(request).map_ok(Into::into).map_err(Into::into)
 }
 
 /// Runs several requests of a session at once, each on a clone of a handler. Replies leave as they are ready, so a

@@ -41,7 +41,9 @@ impl LogEntry {
     }
 
     pub(super) fn queued(&mut self, frame: &Frame) {
-        if let Frame::Reply { payload, .. } | Frame::Push(payload) = frame {
+        if let Frame::Reply { payload, .. } | Frame::Part { payload, .. } | Frame::Push(payload) =
+            frame
+        {
             self.unreported += Volume::outgoing(payload.len());
         }
     }

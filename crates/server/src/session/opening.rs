@@ -3,17 +3,26 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use zklb_log::warn;
 use zklb_wire::{Feature, Reason};
 
-use super::Session;
 use super::connection::Connection;
-use super::failure::{Denied, Failure};
-use super::handler::Handler;
+use super::failure::{Denied, Failure, Redirect};
+use super::handler::{Concurrency, Handler};
+use super::{Session, SessionGuard};
 use crate::admission::accept::Incoming;
 use crate::admission::handshake::{Admission, Opened, Refusal, Setup, VerifiedHello, shake_hands};
 use crate::state::State;
+use crate::state::keys::KeyService;
+
+/// Who is at the other end of a connection.
+enum Visitor<H> {
+    Client(H, Option<Concurrency<H>>, SessionGuard),
+    /// A server that hands over the key with this name.
+    Owner(Arc<dyn KeyService>, Bytes),
+}
 
 pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>>(
     incoming: Incoming,
@@ -25,8 +34,13 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
     let open = move |hello: VerifiedHello<'_>| {
         let is_abandoned = hello.is_abandoned;
         let capabilities = hello.hello.capabilities;
+        let handed_over = hello.hello.key.clone().filter(|key| key.is_handover);
         let (session, guard) = Session::new(hello, state);
         async move {
+            if let Some(key) = handed_over {
+                let keys = state.keys().ok_or(Reason::Other)?;
+                return Ok(Opened { capabilities, server: Visitor::Owner(keys, key.name) });
+            }
             // The client has hung up, most likely because another server answered first, so no handler is made.
             if is_abandoned {
                 return Err(Reason::Other.into());
@@ -40,7 +54,12 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
             if !state.config.is_stateless {
                 capabilities = capabilities.and(Feature::Stateful);
             }
-            Ok(Opened { capabilities, server: (handler, concurrency, guard) })
+            if guard.0.key.as_ref().is_some_and(|key| key.membership.get_or_init(|| None).is_some())
+            {
+                capabilities = capabilities.and(Feature::Keyed);
+            }
+            let capabilities = capabilities.and(Feature::Streams);
+            Ok(Opened { capabilities, server: Visitor::Client(handler, concurrency, guard) })
         }
     };
     // Boxed, so that an idle session carries neither the handshake's state nor that of a term.
@@ -48,8 +67,17 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
         let started = incoming.arrival.at;
         let (link, admission, opened) = shake_hands(incoming, state, setup, open).await?;
         let Admission { counted, term, prefers_zone } = admission;
-        let (handler, concurrency, session) = opened.server;
-        let counted = (state.table.insert(session.0.clone(), prefers_zone), counted);
+        let (handler, concurrency, session) = match opened.server {
+            Visitor::Client(handler, concurrency, session) => (handler, concurrency, session),
+            Visitor::Owner(keys, key) => {
+                keys.receive(key, link, counted).await;
+                return None;
+            }
+        };
+        // A key is offered moves in place of its sessions.
+        let is_alone = session.0.membership().is_none();
+        let counted =
+            (is_alone.then(|| state.table.insert(session.0.clone(), prefers_zone)), counted);
         Some((Connection::new(link, session, counted, state, started), handler, concurrency, term))
     };
     let Some((connection, handler, concurrency, term)) = Box::pin(opening).await else { return };
@@ -69,6 +97,9 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
 /// The refusal for a handler that could not be made. Only a denial's message is sent, because the client has yet to
 /// prove who it is. Any other cause is logged.
 fn refusal(failure: Failure) -> Refusal {
+    if let Some(owner) = Redirect::find_in(&failure) {
+        return Refusal(Reason::Redirect, owner.to_string());
+    }
     match Denied::find_in(&failure) {
         Some(message) => Refusal(Reason::Denied, message),
         None => {

@@ -1,10 +1,11 @@
-//! What other tasks have for a session's client: pushes, a state, an offer to move, and the application's order to
-//! close.
+//! What other tasks have for a session's client: pushes, a state, an offer to move, the application's order to
+//! close, and the news that the session's key has gone.
 //!
 //! It is not a tokio channel, because one of those costs over a kilobyte while it is empty and is
 //! bounded in messages rather than bytes.
 
 use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Context;
 
 use bytes::Bytes;
@@ -12,7 +13,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, TryAcquireError};
 use zklb_balance::Offer;
-use zklb_wire::Frame;
+use zklb_wire::{Frame, GoodbyeReason};
 
 use crate::error::PushError;
 use crate::state::offer::Progress;
@@ -33,6 +34,18 @@ struct Queued {
     progress: Progress,
     /// What the application said as it closed the session.
     close_message: Option<Box<str>>,
+    /// Set if a push of the session's key has been left out. The rest are too, until the client is told to catch up.
+    has_gap: bool,
+    dismissal: Option<Box<Dismissal>>,
+}
+
+/// Why a session must leave with its key.
+#[derive(Clone, Debug)]
+pub(crate) enum Dismissal {
+    /// The key has moved, as this [`Frame::Follow`] says.
+    Follow(Frame),
+    /// The key has no owner any more.
+    Goodbye(GoodbyeReason, &'static str),
 }
 
 impl Queued {
@@ -43,11 +56,12 @@ impl Queued {
 }
 
 #[derive(Debug)]
-pub(super) struct Outbox {
+pub(crate) struct Outbox {
     queued: Mutex<Queued>,
     room: Semaphore,
     connection: AtomicWaker,
     closed: Notify,
+    is_dismissed: AtomicBool,
 }
 
 impl Outbox {
@@ -58,6 +72,7 @@ impl Outbox {
             room,
             connection: AtomicWaker::new(),
             closed: Notify::new(),
+            is_dismissed: AtomicBool::new(false),
         }
     }
 
@@ -73,6 +88,45 @@ impl Outbox {
             Err(TryAcquireError::NoPermits) => return Err(PushError::Full),
         }
         self.post(|queued| queued.push(payload))
+    }
+
+    /// Queues a push of the session's key. If there is no room, the client is told to catch up instead.
+    pub(crate) fn push_or_skip(&self, payload: Bytes) {
+        let room = self.room.try_acquire_many(cost(&payload));
+        let _ = self.post(|queued| match room {
+            Ok(room) if !queued.has_gap => {
+                room.forget();
+                queued.push(payload);
+            }
+            _ => queued.has_gap = true,
+        });
+    }
+
+    /// Has the client told to catch up.
+    pub(crate) fn note_gap(&self) {
+        let _ = self.post(|queued| queued.has_gap = true);
+    }
+
+    pub(crate) fn forget_gap(&self) {
+        self.queued.lock().has_gap = false;
+    }
+
+    /// Has the session say goodbye as soon as no request runs.
+    pub(crate) fn dismiss(&self, dismissal: Dismissal) {
+        let _ = self.post(|queued| {
+            queued.dismissal = Some(dismissal.into());
+            self.is_dismissed.store(true, Ordering::Release);
+        });
+    }
+
+    pub(crate) fn dismissal(&self) -> Option<Dismissal> {
+        let is_dismissed = self.is_dismissed.load(Ordering::Acquire);
+        is_dismissed.then(|| self.queued.lock().dismissal.as_deref().cloned())?
+    }
+
+    /// Has the session's task look again at whether it may begin requests.
+    pub(crate) fn wake(&self) {
+        self.connection.wake();
     }
 
     pub(super) fn leave_state(&self, state: Bytes) -> Result<(), PushError> {
@@ -112,10 +166,11 @@ impl Outbox {
         queued.bytes
     }
 
-    pub(super) fn take(&self) -> Vec<Frame> {
-        let Queued { pushes, bytes, withheld, state, offer, .. } = &mut *self.queued.lock();
+    pub(crate) fn take(&self) -> Vec<Frame> {
+        let Queued { pushes, bytes, withheld, state, offer, has_gap, .. } =
+            &mut *self.queued.lock();
         // This runs for every request, and the outbox is nearly always empty.
-        if pushes.is_empty() && *withheld == 0 && state.is_none() && offer.is_none() {
+        if pushes.is_empty() && *withheld == 0 && state.is_none() && offer.is_none() && !*has_gap {
             return Vec::new();
         }
         let taken: usize = pushes.iter().map(|push| cost(push) as usize).sum();
@@ -124,7 +179,8 @@ impl Outbox {
         let pushes = mem::take(pushes).into_iter();
         let state = state.take().map(Frame::State);
         let offer = offer.take().map(|Offer { level, load }| Frame::Move { level, load });
-        pushes.map(Frame::Push).chain(state).chain(offer).collect()
+        let catch_up = mem::take(has_gap).then_some(Frame::CatchUp);
+        pushes.map(Frame::Push).chain(catch_up).chain(state).chain(offer).collect()
     }
 
     /// Accepts nothing more, so that one more [`Self::take`] gets all that ever was accepted.

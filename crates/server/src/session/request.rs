@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio::time::sleep_until;
 use zklb_wire::Metadata;
 
 use super::cancellation::Cancellations;
-use super::failure::{Cancelled, Failure};
+use super::failure::{Cancelled, Failure, Rejection};
+use super::reply_stream::StreamSlot;
 
 /// One request of a session.
 ///
@@ -22,6 +24,8 @@ pub struct Request {
     pub(super) metadata: Metadata,
     pub(super) payload: Bytes,
     pub(super) cancellations: Arc<Cancellations>,
+    /// Set if the client has asked for a streamed reply.
+    pub(crate) stream: Option<Arc<StreamSlot>>,
 }
 
 impl Request {
@@ -85,6 +89,31 @@ impl Request {
             done = work => Ok(done),
             () = late => Err(Cancelled.into()),
         }
+    }
+
+    /// Answers a client's `Session::stream` with `parts`. Return the result from the handler.
+    ///
+    /// The stream runs on after the handler has returned, and holds up no other request. It is polled only while the
+    /// client has room, and is dropped if the client drops it. An error ends it, and the client gets the message.
+    /// If the session moves, the stream stays here until its end. A stopping server cuts it off at the drain timeout.
+    ///
+    /// ```
+    /// # use zklb_server::{Bytes, Failure, Request};
+    /// async fn export(request: Request) -> Result<Bytes, Failure> {
+    ///     let rows = (0..1_000_000).map(|row| Ok::<_, Failure>(format!("row {row}")));
+    ///     request.stream(futures_util::stream::iter(rows))
+    /// }
+    /// ```
+    pub fn stream<Part: Into<Bytes> + 'static, E: Into<Failure> + 'static>(
+        &self,
+        parts: impl Stream<Item = Result<Part, E>> + Send + 'static,
+    ) -> Result<Bytes, Failure> {
+        let unasked = || Rejection::bad_request("the reply is a stream; ask for it as one");
+        self.stream
+            .as_ref()
+            .ok_or_else(unasked)?
+            .fill(parts.map_ok(Into::into).map_err(Into::into).boxed());
+        Ok(Bytes::new())
     }
 
     /// The bytes that count against the limits on buffers.

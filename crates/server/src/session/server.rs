@@ -18,7 +18,7 @@ use crate::state::work::WorkReporter;
 
 /// A server that listens, and is about to [`serve`](Self::serve).
 #[derive(Debug)]
-pub struct Server(Endpoint);
+pub struct Server(pub(crate) Endpoint);
 
 impl Builder {
     /// Listens on `port`, or on a free one if it is 0. Does not wait for ZooKeeper.

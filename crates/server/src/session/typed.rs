@@ -4,11 +4,22 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytes::Bytes;
+use serde::Serialize;
 use zklb_wire::Method;
 
 use super::failure::{Failure, Rejection};
 use super::handler::Handler;
 use super::request::Request;
+
+/// Writes `value` as JSON, for a push that the client reads with `Events::recv_typed`, or for a key's saved state.
+pub fn json(value: &impl Serialize) -> Result<Bytes, Failure> {
+    Ok(serde_json::to_vec(value)?.into())
+}
+
+/// The method that `request` carries. A payload that is not that method is a bad request.
+pub(super) fn method_of<M: Method>(request: &Request) -> Result<M, Rejection> {
+    serde_json::from_slice(request.payload()).map_err(Rejection::bad_request)
+}
 
 /// A handler of one [`Method`], made from a closure. A payload that is not that method is a bad request.
 ///
@@ -44,9 +55,8 @@ where
     Reply: Future<Output = Result<M::Reply, Failure>> + Send,
 {
     fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send {
-        let method = serde_json::from_slice(request.payload()).map_err(Rejection::bad_request);
-        let reply = method.map(|method| self.0(method, request));
-        async move { Ok(serde_json::to_vec(&reply?.await?)?.into()) }
+        let reply = method_of(&request).map(|method| self.0(method, request));
+        async move { json(&reply?.await?) }
     }
 }
 

@@ -27,9 +27,16 @@ impl ConnectionCounter {
 
     /// `room` is how many connections the process's descriptors allow this server.
     pub(super) fn admit(self: &Arc<Self>, ask: Ask, room: u32) -> Result<(Counted, Count), Reason> {
+        self.admit_if(|status| status.decide(ask, room))
+    }
+
+    pub(super) fn admit_if(
+        self: &Arc<Self>,
+        decide: impl FnOnce(&Status) -> Result<(), Reason>,
+    ) -> Result<(Counted, Count), Reason> {
         let mut verdict = Err(Reason::Other);
         self.0.send_if_modified(|status| {
-            verdict = status.decide(ask, room).map(|()| {
+            verdict = decide(status).map(|()| {
                 Standing::Load.adjust(status, 1);
                 status.count
             });
@@ -143,6 +150,13 @@ impl ConnectionCounter {
             let changed =
                 status.work.as_mut().filter(|it| (f64::from(it.surplus) - surplus).abs() >= 0.75);
             changed.map(|work| work.surplus = surplus.round() as i32).is_some()
+        });
+    }
+
+    /// Changes the number of keys that the server owns. The first call also publishes that it serves keys.
+    pub(crate) fn count_keys(&self, change: i32) {
+        self.0.send_modify(|status| {
+            status.keys = Some(status.keys.unwrap_or(0).saturating_add_signed(change));
         });
     }
 

@@ -6,13 +6,18 @@ use tokio::time::Instant;
 use zklb_balance::{Offer, Usage};
 use zklb_protocols::{Activity, Readiness};
 
-/// A session or a stream, as the rebalancer sees it.
+/// A session, a stream, or a key with all its sessions, as the rebalancer sees it.
 pub(crate) trait Movable: Debug + Send + Sync {
     /// Whether the connection could be made `offer` now.
     fn allows(&self, offer: Offer) -> bool;
 
     /// Asks the connection to leave, and returns whether it could be asked.
     fn offer(&self, offer: Offer) -> bool;
+
+    /// How many connections leave with it.
+    fn size(&self) -> u32 {
+        1
+    }
 
     fn activity(&self) -> &Activity;
 

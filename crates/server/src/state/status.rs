@@ -37,6 +37,8 @@ pub(crate) struct Status {
     pub(crate) traffic: u64,
     /// The published work, while the server is balanced by that.
     pub(crate) work: Option<WorkFigure>,
+    /// How many keys it owns, if it serves keys.
+    pub(crate) keys: Option<u32>,
     pub(super) draining_since: Option<Instant>,
     /// Whether an operator has ordered the drain.
     pub(crate) is_ordered: bool,
@@ -104,6 +106,7 @@ impl Status {
             lacks_descriptors: false,
             traffic: 0,
             work: None,
+            keys: None,
             draining_since: None,
             is_ordered: false,
             admits_until: None,
@@ -188,13 +191,14 @@ impl Status {
             Err(Reason::Down)
         } else if self.draining_since.is_some_and(has_given_notice) {
             Err(Reason::Draining)
-        } else if self.under_cap() >= self.cap || self.held() >= room {
-            Err(Reason::Full)
-        } else if self.count.load() > ask.ceiling() {
-            Err(Reason::AboveCeiling)
         } else {
-            Ok(())
+            self.check_cap(room)?;
+            if self.count.load() > ask.ceiling() { Err(Reason::AboveCeiling) } else { Ok(()) }
         }
+    }
+
+    pub(super) fn check_cap(&self, room: u32) -> Result<(), Reason> {
+        if self.under_cap() >= self.cap || self.held() >= room { Err(Reason::Full) } else { Ok(()) }
     }
 
     /// Changes the count and advances its revision. A plain server's revision is the time, from which a client can tell

@@ -58,6 +58,8 @@ pub struct ServerStatus {
     pub traffic: Option<u64>,
     /// Its work, if it is balanced by that.
     pub work: Option<WorkFigure>,
+    /// How many keys it owns, if it serves keys.
+    pub keys: Option<u32>,
     /// Where its metrics are, as `host:port`.
     pub admin: Option<String>,
 }
@@ -108,6 +110,7 @@ impl ServerStatus {
             is_counted: record.is_counted(),
             traffic: record.traffic,
             work: record.work,
+            keys: record.keys,
             admin: admin.map(Address::to_string),
         }
     }
@@ -157,6 +160,7 @@ impl Serialize for ServerStatus {
             self.traffic.is_some(),
             self.work.is_some(),
             self.work_rate().is_some(),
+            self.keys.is_some(),
             self.admin.is_some(),
             self.loopback_host.is_some(),
         ];
@@ -184,6 +188,7 @@ impl Serialize for ServerStatus {
         self.traffic.iter().try_for_each(|it| fields.serialize_field("traffic", it))?;
         self.work_rate().iter().try_for_each(|it| fields.serialize_field("work", it))?;
         self.work.iter().try_for_each(|it| fields.serialize_field("work_unit", &it.unit))?;
+        self.keys.iter().try_for_each(|it| fields.serialize_field("keys", it))?;
         self.admin.iter().try_for_each(|it| fields.serialize_field("admin", it))?;
         self.loopback_host.iter().try_for_each(|it| fields.serialize_field("loopback_host", it))?;
         fields.end()

@@ -8,9 +8,10 @@ use bytes::{Buf, Bytes};
 use zklb_balance::Count;
 
 use super::{FrameError, GOODBYE_REASONS, MAGIC, STATUSES, kind};
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, Feature};
 use crate::frame::{
     Ask, Frame, GoodbyeReason, Hello, MAX_CREDENTIALS, MAX_STATE, Origin, Reason, Status, VERSION,
+    WantedKey,
 };
 use crate::metadata::{MAX_METADATA, Metadata};
 use crate::session_id::SessionId;
@@ -62,6 +63,15 @@ pub(super) fn frame(mut body: Bytes) -> Result<Frame, FrameError> {
         kind::MOVE => Frame::Move { level: get_load(&mut body)?, load: get_load(&mut body)? },
         kind::LEAVE => Frame::Leave,
         kind::STAY => Frame::Stay { bound: body.try_get_u8()? != 0 },
+        kind::CREDIT => Frame::Credit { id: body.try_get_u64()?, bytes: body.try_get_u32()? },
+        kind::PART => Frame::Part { id: body.try_get_u64()?, payload: body },
+        kind::END => Frame::End {
+            id: body.try_get_u64()?,
+            status: get_code(&mut body, &STATUSES)?.unwrap_or(Status::Failed),
+            message: get_text(&mut body)?,
+        },
+        kind::FOLLOW => Frame::Follow { ticket: body.try_get_u64()?, owner: get_text(&mut body)? },
+        kind::CATCH_UP => Frame::CatchUp,
         _ => return Err(FrameError::Malformed("unknown kind")),
     })
 }
@@ -94,7 +104,17 @@ fn get_hello(body: &mut Bytes) -> Result<Hello, FrameError> {
         _ => return Err(FrameError::Malformed("the hello asks for neither frames nor a stream")),
     };
     let capabilities = get_capabilities(body);
-    Ok(Hello { session, heartbeat, ask, service, zone, state, stream, capabilities })
+    let key = capabilities.has(Feature::Keyed).then(|| get_key(body)).transpose()?;
+    let capabilities = capabilities.with(Feature::Keyed, false);
+    Ok(Hello { session, heartbeat, ask, service, zone, state, stream, capabilities, key })
+}
+
+fn get_key(body: &mut Bytes) -> Result<WantedKey, FrameError> {
+    Ok(WantedKey {
+        name: get_bytes(body)?.into(),
+        ticket: body.try_get_u64()?,
+        is_handover: body.try_get_u8()? != 0,
+    })
 }
 
 /// A peer with no features leaves these fields out.
@@ -144,7 +164,7 @@ fn get_bytes(body: &mut Bytes) -> Result<Vec<u8>, FrameError> {
     Ok(bytes)
 }
 
-fn get_text(body: &mut Bytes) -> Result<String, FrameError> {
+pub(crate) fn get_text(body: &mut Bytes) -> Result<String, FrameError> {
     String::from_utf8(get_bytes(body)?).map_err(|_| FrameError::Malformed("text is not UTF-8"))
 }
 

@@ -12,6 +12,7 @@ use zklb_balance::Count;
 use super::*;
 use crate::{
     Ask, Capabilities, Hello, MAX_METADATA, MAX_STATE, Metadata, Origin, Reason, SessionId,
+    WantedKey,
 };
 
 fn count() -> impl Strategy<Value = Count> {
@@ -49,8 +50,15 @@ fn hello() -> impl Strategy<Value = Hello> {
     let origin = (endpoint(), endpoint(), any::<bool>())
         .prop_map(|(source, destination, bound)| Origin { source, destination, bound });
     let stream = prop::option::of(origin);
-    (any::<([u8; 16], u32)>(), ask, ".{0,20}", ".{0,5}", payload(), stream, capabilities())
-        .prop_map(|((id, millis), ask, service, zone, state, stream, capabilities)| Hello {
+    let key = prop::option::of(
+        (payload(), any::<(u64, bool)>()).prop_map(|(name, (ticket, is_handover))| WantedKey {
+            name,
+            ticket,
+            is_handover,
+        }),
+    );
+    (any::<([u8; 16], u32)>(), ask, ".{0,20}", ".{0,5}", payload(), stream, capabilities(), key)
+        .prop_map(|((id, millis), ask, service, zone, state, stream, capabilities, key)| Hello {
             session: SessionId(id),
             heartbeat: Duration::from_millis(millis.into()),
             ask,
@@ -58,13 +66,22 @@ fn hello() -> impl Strategy<Value = Hello> {
             zone,
             state,
             stream,
-            capabilities,
+            capabilities: capabilities.with(crate::Feature::Keyed, false),
+            key,
         })
 }
 
 fn frame() -> impl Strategy<Value = Frame> {
     prop_oneof![
-        select(&[Frame::Leave, Frame::Ping, Frame::Pong]),
+        select(&[Frame::Leave, Frame::Ping, Frame::Pong, Frame::CatchUp]),
+        any::<(u64, u32)>().prop_map(|(id, bytes)| Frame::Credit { id, bytes }),
+        (any::<u64>(), payload()).prop_map(|(id, payload)| Frame::Part { id, payload }),
+        (any::<u64>(), select(&STATUSES), ".{0,20}").prop_map(|(id, status, message)| Frame::End {
+            id,
+            status,
+            message
+        }),
+        (any::<u64>(), ".{0,20}").prop_map(|(ticket, owner)| Frame::Follow { ticket, owner }),
         payload().prop_map(|state| Frame::Keep { state }),
         payload().prop_map(Frame::State),
         (0.0..1e9, 0.0..1e9).prop_map(|(level, load)| Frame::Move { level, load }),
@@ -147,6 +164,7 @@ fn a_hello_has_the_documented_bytes() {
         state: Bytes::new(),
         stream: None,
         capabilities: Capabilities::default(),
+        key: None,
     };
     let bytes =
         b"\0\0\0\x2e\x01ZKLB\x010123456789abcdef\0\0\x07\xd0\0\x7f\xf0\0\0\0\0\0\0\0\x04work\0\0\0\0\0";

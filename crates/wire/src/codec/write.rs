@@ -8,8 +8,8 @@ use bytes::{BufMut, Bytes, BytesMut};
 use zklb_balance::Count;
 
 use super::{GOODBYE_REASONS, LENGTH_BYTES, MAGIC, STATUSES, kind};
-use crate::capabilities::Capabilities;
-use crate::frame::{Ask, Frame, Hello, Origin, Reason, VERSION};
+use crate::capabilities::{Capabilities, Feature};
+use crate::frame::{Ask, Frame, Hello, Origin, Reason, VERSION, WantedKey};
 use crate::length_prefix::{put_bytes, put_text};
 use crate::metadata::Metadata;
 
@@ -96,6 +96,28 @@ fn put_fields(frame: Frame, dst: &mut BytesMut) -> Bytes {
         }
         Frame::Leave => dst.put_u8(kind::LEAVE),
         Frame::Stay { bound } => dst.put_slice(&[kind::STAY, bound.into()]),
+        Frame::Credit { id, bytes } => {
+            dst.put_u8(kind::CREDIT);
+            dst.put_u64(id);
+            dst.put_u32(bytes);
+        }
+        Frame::Part { id, payload } => {
+            dst.put_u8(kind::PART);
+            dst.put_u64(id);
+            tail = payload;
+        }
+        Frame::End { id, status, message } => {
+            dst.put_u8(kind::END);
+            dst.put_u64(id);
+            dst.put_u8(code(status, &STATUSES));
+            put_text(&message, dst);
+        }
+        Frame::Follow { ticket, owner } => {
+            dst.put_u8(kind::FOLLOW);
+            dst.put_u64(ticket);
+            put_text(&owner, dst);
+        }
+        Frame::CatchUp => dst.put_u8(kind::CATCH_UP),
     }
     tail
 }
@@ -127,7 +149,12 @@ fn put_hello(hello: &Hello, dst: &mut BytesMut) {
         put_endpoint(destination, dst);
         dst.put_u8(bound.into());
     }
-    put_capabilities(hello.capabilities, dst);
+    put_capabilities(hello.capabilities.with(Feature::Keyed, hello.key.is_some()), dst);
+    if let Some(WantedKey { name, ticket, is_handover }) = &hello.key {
+        put_bytes(name, dst);
+        dst.put_u64(*ticket);
+        dst.put_u8((*is_handover).into());
+    }
 }
 
 fn put_capabilities(capabilities: Capabilities, dst: &mut BytesMut) {

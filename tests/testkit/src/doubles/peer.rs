@@ -18,6 +18,7 @@ pub fn hello(ask: Ask, heartbeat: Duration) -> Hello {
         state: Default::default(),
         stream: None,
         capabilities: Default::default(),
+        key: None,
     }
 }
 

@@ -44,6 +44,16 @@ impl<K: Ord + Clone> Roster<K> {
         self.servers.upsert(server, unlisted, |server| server.estimate.adopt());
     }
 
+    /// Makes sure that a server which another has named can be dialled, though it may not be listed.
+    pub fn introduce(&mut self, server: K, now: Instant)
+    where
+        K: Display,
+    {
+        let unlisted =
+            |key: &K| Candidate::unlisted(key.to_string(), Membership::Forgotten, false, now);
+        self.servers.upsert(server, unlisted, |_| {});
+    }
+
     /// Records that a session has ended.
     pub fn closed(&mut self, server: &K, now: Instant) {
         self.update(server, |server| {

@@ -2,17 +2,22 @@
 
 use std::convert::identity;
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
-use zklb_client::{Builder, ClientTls};
+use parking_lot::Mutex;
+use zklb_client::{Builder, Client, ClientTls};
+use zklb_log::warn;
 use zklb_registry::settings;
+use zklb_wire::MAX_CREDENTIALS;
 
 use super::settings::{ClientSettings, LoadedClient};
 use crate::config::error::ConfigError;
 use crate::config::role::{Role, flags_of};
+use crate::config::secret::read_secret;
 use crate::config::shared::{AdminPort, Output};
 use crate::config::sources::Sources;
 use crate::config::values::{OrOff, SettingFlag, parser, positive, time};
@@ -42,9 +47,17 @@ pub(crate) struct SessionClientConfig {
     #[command(flatten)]
     pub(crate) output: Output,
 
-    /// Every session's key for --policy hash [default: its number, or random]
+    /// Every session's key, for servers that own keys or for --policy hash [default: its number, or random]
     #[arg(long, env = "ZKLB_KEY", value_name = "TEXT")]
     pub(crate) key: Option<String>,
+
+    /// Log in with the content of this file, such as a token; it is read again for each server
+    #[arg(long, env = "ZKLB_CREDENTIALS_FILE", value_name = "FILE")]
+    credentials_file: Option<PathBuf>,
+
+    /// Send the credentials to another machine even without TLS
+    #[arg(long, env = "ZKLB_CLEARTEXT_CREDENTIALS", value_parser = BoolishValueParser::new())]
+    cleartext_credentials: bool,
 
     /// The reply to use when a request fails
     #[arg(long, env = "ZKLB_FALLBACK", value_name = "TEXT")]
@@ -132,6 +145,11 @@ impl SessionClientConfig {
         let mut config: Self = sources.fill()?;
         let is_console = config.sessions.is_none();
         sources.refuse_if(is_console, &["rate", "duration", "json"], "needs --sessions")?;
+        sources.refuse_if(
+            config.credentials_file.is_none(),
+            &["cleartext-credentials"],
+            "needs --credentials-file",
+        )?;
         sources.forbid_both("idempotent", "no-retry")?;
         // A line of the console may be a payment, so it runs twice only by consent. `--sessions` sends mere filler.
         config.idempotent = sources.is_explicit("idempotent")
@@ -154,6 +172,30 @@ impl SessionClientConfig {
             .breaker_calls(self.breakers.breaker_calls.get())
             .breaker_window(self.breakers.breaker_window);
         Ok((builder, tls))
+    }
+
+    /// Gives `client` any credentials. If their file can no longer be read, the last ones are used.
+    pub(crate) fn log_in(&self, client: Client) -> Result<Client, ConfigError> {
+        let Some(path) = self.credentials_file.clone() else { return Ok(client) };
+        let read = move || {
+            let text = read_secret("credentials-file", &path, MAX_CREDENTIALS)?;
+            Ok::<_, ConfigError>(
+                text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned(),
+            )
+        };
+        let last = Mutex::new(read()?);
+        let current = move || {
+            let mut last = last.lock();
+            match read() {
+                Ok(fresh) => *last = fresh,
+                Err(error) => warn!("{}; using what it last held", anyhow::Error::from(error)),
+            }
+            last.clone()
+        };
+        Ok(match self.cleartext_credentials {
+            true => client.with_cleartext_credentials(current),
+            false => client.with_credentials(current),
+        })
     }
 
     pub(crate) fn zookeeper(&self) -> &ZooKeeperConfig {

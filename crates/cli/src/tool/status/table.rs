@@ -37,14 +37,16 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
     let column = |is_there, cell: &str| if is_there { format!("{cell}\t") } else { String::new() };
     let has_traffic = servers.iter().any(|server| server.traffic.is_some());
     let has_work = servers.iter().any(|server| server.work.is_some());
+    let has_keys = servers.iter().any(|server| server.keys.is_some());
     let has_programs = servers.iter().any(|server| server.program.is_some());
     if !servers.is_empty() {
         let traffic = column(has_traffic, "TRAFFIC");
+        let keys = column(has_keys, "KEYS");
         let work = column(has_work, "WORK");
         let program = column(has_programs, "PROGRAM");
         writeln!(
             text,
-            "  SERVER\tID\tSESSIONS\t{work}{traffic}LOAD\tCAP\tWEIGHT\tZONE\t{program}STATE"
+            "  SERVER\tID\tSESSIONS\t{keys}{work}{traffic}LOAD\tCAP\tWEIGHT\tZONE\t{program}STATE"
         )?;
     }
     let highest = servers.iter().map(load).fold(f64::MIN_POSITIVE, f64::max);
@@ -53,6 +55,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
         let id = short_id(&server.id);
         let count = if server.is_counted { connections.to_string() } else { "unknown".into() };
         let traffic = column(has_traffic, &traffic(server.traffic));
+        let keys = column(has_keys, &server.keys.map_or("-".into(), |keys| keys.to_string()));
         let work = column(has_work, &work(server));
         let bar = "█".repeat((load(server) / highest * BAR_WIDTH).ceil() as usize);
         let cap = server.max_connections.map_or("-".into(), |cap| cap.to_string());
@@ -61,7 +64,7 @@ fn table(service: &ServiceStatus) -> io::Result<String> {
         let program = column(has_programs, server.program.as_deref().unwrap_or("-"));
         writeln!(
             text,
-            "  {endpoint}\t{id}\t{count}\t{work}{traffic}{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
+            "  {endpoint}\t{id}\t{count}\t{keys}{work}{traffic}{bar}\t{cap}\t{weight}\t{zone}\t{program}{state}"
         )?;
     }
     for server in servers {
@@ -100,7 +103,9 @@ fn totals(servers: &[ServerStatus]) -> String {
     let sessions: u64 = servers.iter().map(|server| u64::from(server.connections)).sum();
     let uncounted = servers.iter().filter(|server| !server.is_counted).count() as u64;
     let counted = servers.len() as u64 - uncounted;
-    let known = format!("{} on {}", plural(sessions, "session"), plural(counted, "server"));
+    let keys = servers.iter().filter_map(|server| server.keys.map(u64::from)).reduce(|a, b| a + b);
+    let keys = keys.map(|keys| format!(" and {}", plural(keys, "key"))).unwrap_or_default();
+    let known = format!("{}{keys} on {}", plural(sessions, "session"), plural(counted, "server"));
     let unknown = format!("an unknown number of sessions on {}", plural(uncounted, "server"));
     let totals = match (counted, uncounted) {
         (_, 0) => known,

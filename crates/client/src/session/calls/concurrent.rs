@@ -46,13 +46,14 @@ impl Calls {
         sent.map(|index| self.sent[index].outlasts_goodbye = true).is_some()
     }
 
-    /// Takes out the calls that stay with the server after its goodbye.
+    /// Takes out the calls and the streams that stay with the server after its goodbye.
     pub(crate) fn split_off_stragglers(&mut self) -> Self {
         let (stragglers, rest): (VecDeque<_>, _) =
             mem::take(&mut self.sent).into_iter().partition(|sent| sent.outlasts_goodbye);
         self.sent = rest;
         Self {
             sent: stragglers,
+            streams: mem::take(&mut self.streams),
             concurrency: self.concurrency,
             expire_at: self.expire_at,
             ..Self::default()

@@ -49,9 +49,10 @@ impl Sent {
         let all =
             outcomes.get_or_insert(Outcomes { calls: 0, failures: 0, sent_at, round_trip: None });
         all.calls += 1;
-        all.failures += u32::from(!matches!(status, Status::Ok | Status::BadRequest));
+        all.failures +=
+            u32::from(!matches!(status, Status::Ok | Status::Streaming | Status::BadRequest));
         all.sent_at = sent_at;
-        if let Status::Ok | Status::Expired = status {
+        if let Status::Ok | Status::Streaming | Status::Expired = status {
             all.round_trip = Some(now - self.at);
         }
     }

@@ -13,6 +13,7 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 use zklb_balance::failover_jitter;
 use zklb_net::Backoff;
+use zklb_registry::Address;
 
 use super::state::{Connection, Outage, State, Step};
 use super::{Driver, SessionStatus};
@@ -84,7 +85,20 @@ impl Driver {
         let delay =
             failover_jitter(others_per_server, &mut Rng::new()) + self.flapping.pause(&cause);
         drop(roster);
+        self.placer.owners.forget(&self.identity, &lost);
+        self.reconnect(lost, Some(cause), delay)
+    }
 
+    /// Goes to the new `owner` of the session's key. The old one has answered every request that it has run.
+    pub(super) fn follow_key(&mut self, connection: Connection, owner: Address) -> Step {
+        let old = self.after_goodbye(connection).server.clone();
+        self.retry(Instant::now());
+        self.placer.owners.remember(&self.identity, owner);
+        self.reconnect(old, None, Duration::ZERO)
+    }
+
+    fn reconnect(&self, lost: Address, cause: Option<Loss>, delay: Duration) -> Step {
+        let noticed = Instant::now();
         let placer = self.placer.clone();
         let pick = self.affinity.pick().after_losing(lost.clone());
         let purpose = Purpose::Session(self.identity.clone());
@@ -116,6 +130,10 @@ impl Driver {
                 Ok(placed) => placed,
                 Err(ConnectError::Denied(message)) => return self.end(CallError::Denied(message)),
                 Err(other) => return self.end(CallError::Unavailable(other)),
+            };
+            let Some(cause) = cause else {
+                self.placer.metrics().record(Metric::Moved);
+                return self.switch_to(placed, |to| Event::Moved { from, to });
             };
             let silence = if let Loss::Silent(silence) = cause { silence } else { Duration::ZERO };
             let after = silence + noticed.elapsed();

@@ -192,7 +192,12 @@ impl Driver {
     /// Asks the roster whether the session should move, and arranges to be woken when the answer may change.
     fn decide_move(&mut self, connection: &mut Connection) -> Option<(MoveCause, Pick<Address>)> {
         let mut roster = self.placer.discovery().roster.lock();
-        let decision = self.affinity.decide(&roster, connection.server());
+        // A session can be nowhere but on the owner of its key.
+        let decision = match self.identity.needs_owner {
+            true if roster.has_tripped(connection.server()) => MoveDecision::Blocked,
+            true => MoveDecision::Stay,
+            false => self.affinity.decide(&roster, connection.server()),
+        };
         connection.wakeup = Some(roster.wakeup(!matches!(decision, MoveDecision::Stay)));
         connection.stranded = matches!(decision, MoveDecision::Blocked);
         match decision {

@@ -11,6 +11,7 @@
 //! | `Flushing` | The replies are too slow, and the session need not go. | `Serving` |
 //! | `Leaving` | The old server says goodbye. | `Joining` |
 //! | `Joining`, `Reconnecting` | A server welcomes the session. | `Serving` |
+//! | `Serving` | The server has handed the session's key over. | `Reconnecting` |
 //! | `Joining`, or any state with a connection | The server is lost. | `Reconnecting` |
 //! | Any state | A server closes or denies the session. | `Ending` |
 //!
@@ -59,7 +60,7 @@ pub(super) enum State {
     Leaving { connection: Box<Connection>, seat: Box<Seat>, deadline: Option<Timer> },
     /// The old server has said goodbye, and the session waits for the welcome of the server that holds its seat.
     Joining { old: Box<Claim>, welcome: BoxFuture<'static, Result<Placed, ConnectError>> },
-    /// The session has lost its server, and looks for any other.
+    /// The session has lost its server and looks for any other, or follows its key.
     Reconnecting(Box<Outage>),
     /// A server has closed or denied the session, with this error. Only stragglers are left to wait for.
     Ending(Box<CallError>),
@@ -98,6 +99,8 @@ pub(super) struct Connection {
     pub(super) wakeup: Option<Wakeup>,
     /// Set while the server's breaker is open, and no other server has room.
     pub(super) stranded: bool,
+    /// Where the session's key has gone, once the server has said so.
+    pub(super) next_owner: Option<Address>,
     /// Set once the handler has left a state, even an empty one.
     pub(super) has_left_state: bool,
     /// Why the server has been told to make no more offers.
@@ -121,6 +124,7 @@ impl Connection {
             cut_off: 0,
             wakeup: None,
             stranded: false,
+            next_owner: None,
             has_left_state: false,
             bound_by: None,
         })
@@ -131,10 +135,11 @@ impl Connection {
     }
 }
 
-/// A failover that is under way.
+/// A failover, or a move after the session's key, that is under way.
 pub(super) struct Outage {
     pub(super) lost: Address,
-    pub(super) cause: Loss,
+    /// `None` if the session follows its key.
+    pub(super) cause: Option<Loss>,
     pub(super) noticed: Instant,
     pub(super) search: BoxFuture<'static, Result<Placed, ConnectError>>,
     pub(super) last_error: Arc<OwnError>,

@@ -1,5 +1,5 @@
-//! Stragglers: slow calls that a concurrent session has left behind on its old server, which answers them after its
-//! goodbye.
+//! Stragglers: streamed replies, and slow calls of a concurrent session, that have been left behind on the old server.
+//! That goes on with them after its goodbye.
 
 use std::task::{Context, Poll};
 
@@ -29,16 +29,20 @@ impl Stragglers {
         while let Poll::Ready(frame) = self.link.poll_recv(cx) {
             let Ok(frame) = frame else { return false };
             metrics.count_received(&frame);
-            let Frame::Reply { id, status, payload } = frame else {
-                return false;
+            let is_in_place = match frame {
+                Frame::Reply { id, status, payload } => {
+                    self.calls.answer(id, status, payload, Instant::now())
+                }
+                frame => self.calls.feed_stream(frame),
             };
-            if !self.calls.answer(id, status, payload, Instant::now()) {
+            if !is_in_place {
                 return false;
             }
         }
         poll_deadlines(&mut self.calls, &mut self.timer, cx);
         self.calls.cancel_dropped(|cancel| self.link.queue(cancel));
-        self.calls.any_awaited() && self.link.drive(cx, true).is_ok()
+        self.calls.poll_streams(cx, |frame| self.link.queue(frame));
+        (self.calls.any_awaited() || self.calls.any_streams()) && self.link.drive(cx, true).is_ok()
     }
 }
 
@@ -48,7 +52,7 @@ impl Driver {
         let Placed { link, claim, .. } = connection.placed;
         let calls = self.calls.split_off_stragglers();
         self.calls.requeue_unanswered(connection.cut_off);
-        if calls.any_sent() {
+        if calls.any_sent() || calls.any_streams() {
             self.stragglers.push(Stragglers { link, calls, timer: None });
         }
         claim

@@ -1,5 +1,7 @@
 //! The end of a connection.
 
+use std::future::poll_fn;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
@@ -8,6 +10,7 @@ use zklb_wire::{Frame, GoodbyeReason, LinkError};
 
 use super::Connection;
 use crate::session::inbox::Inbox;
+use crate::session::outbox::Dismissal;
 use crate::state::State;
 use crate::state::counter::{Counted, Standing};
 use crate::state::offer::Progress;
@@ -31,9 +34,16 @@ impl Connection {
         self.counted.is_none()
     }
 
-    /// If the application has closed the session, drops the queued requests and makes that the goodbye's reason, in
-    /// place of any other.
-    pub(super) fn check_closed_by_application(&mut self) {
+    /// If the session's key has gone or the application has closed the session, drops the queued requests and makes that
+    /// the goodbye's reason. A close replaces any other.
+    pub(super) fn check_orders(&mut self) {
+        if let Some(dismissal) = self.session.dismissal() {
+            self.inbox = Inbox::default();
+            self.goodbye.get_or_insert(match dismissal {
+                Dismissal::Follow(_) => (GoodbyeReason::Moved, String::new()),
+                Dismissal::Goodbye(reason, message) => (reason, message.into()),
+            });
+        }
         if self.session.is_closed()
             && self.goodbye_reason() != Some(GoodbyeReason::Closed)
             && let Some(message) = self.session.close_message()
@@ -50,10 +60,13 @@ impl Connection {
         self.inbox = Inbox::default();
         let has_moved = self.goodbye_reason() == Some(GoodbyeReason::Moved);
         self.session.close(if has_moved { Progress::Moved } else { Progress::Closed });
-        self.check_closed_by_application();
+        self.check_orders();
         self.queue_outbox();
         for id in &self.running {
             self.link.queue(Frame::Running(*id));
+        }
+        if let Some(Dismissal::Follow(follow)) = self.session.dismissal() {
+            self.link.queue(follow);
         }
         if let Some((reason, message)) = self.goodbye.clone() {
             self.log.said_goodbye(reason);
@@ -61,10 +74,18 @@ impl Connection {
         }
     }
 
-    /// Writes the last frames, and gives the client time to read them and hang up.
-    pub(super) async fn hang_up(self: Box<Self>) {
-        let Self { mut link, log, account: _account, straggler, .. } = *self;
-        drop(log);
+    /// Lets streamed replies end, writes the last frames, and gives the client time to read them and hang up.
+    pub(super) async fn hang_up(mut self: Box<Self>) {
+        if !matches!(self.goodbye_reason(), Some(GoodbyeReason::Closed | GoodbyeReason::Violation))
+        {
+            let streams_ended = |cx: &mut Context<'_>| {
+                let is_over = self.streams.is_empty() || self.exchange(cx).is_err();
+                if is_over || self.streams.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+            };
+            poll_fn(streams_ended).await;
+        }
+        let Self { mut link, log, account: _account, straggler, streams, .. } = *self;
+        drop((log, streams));
         let flushed = link.flush().await;
         drop(straggler);
         if flushed.is_ok() {
@@ -84,6 +105,7 @@ impl Connection {
 
     /// Call this before the session is counted out, so that no status shows the server as idle in between.
     fn mark_straggler(&self, state: &State) -> Option<Counted> {
-        (!self.running.is_empty()).then(|| state.counter.count_as(Standing::Straggler))
+        (!self.running.is_empty() || !self.streams.is_empty())
+            .then(|| state.counter.count_as(Standing::Straggler))
     }
 }

@@ -1,6 +1,7 @@
 //! The start and the end of one request, in ordered and concurrent sessions alike.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -14,8 +15,10 @@ use zklb_wire::{Frame, GoodbyeReason, Status};
 use super::Connection;
 use crate::session::account::SMALL_FRAME;
 use crate::session::failure::{Failure, classify};
+use crate::session::gate::Pass;
 use crate::session::handler::Handler;
 use crate::session::inbox::Inbox;
+use crate::session::reply_stream::StreamSlot;
 use crate::session::request::Request;
 use crate::state::State;
 use crate::state::metrics::Event;
@@ -29,7 +32,9 @@ pub(super) struct InFlight<'a> {
     id: u64,
     size: usize,
     at: Option<Instant>,
+    stream: Option<Arc<StreamSlot>>,
     _running: Running<'a>,
+    _pass: Option<Pass>,
 }
 
 pub(super) fn handle(
@@ -50,16 +55,23 @@ impl Connection {
     ) -> Option<InFlight<'a>> {
         let id = request.id;
         let size = request.size();
+        let _pass = self.pass.take();
+        let clock = self.clock.take();
         let status = if request.deadline.is_some_and(|at| at <= Instant::now().into_std()) {
             Status::Expired
+        } else if request.stream.is_some() && self.streams.is_full() {
+            Status::Overloaded
         } else if let Some(_running) = state.request_limit.begin() {
             self.running.push(id);
             self.running_bytes += size;
             return Some(InFlight {
                 id,
                 size,
-                at: (state.metrics.is_enabled() || state.work.is_wanted()).then(Instant::now),
+                at: (state.metrics.is_enabled() || state.work.is_wanted())
+                    .then(|| clock.unwrap_or_else(Instant::now)),
+                stream: request.stream.clone(),
                 _running,
+                _pass,
             });
         } else {
             Status::Overloaded
@@ -84,7 +96,7 @@ impl Connection {
     /// Counts a request as ended, and queues its reply.
     pub(super) fn finish(
         &mut self,
-        InFlight { id, size, at, .. }: InFlight<'_>,
+        InFlight { id, size, at, stream, .. }: InFlight<'_>,
         outcome: Outcome,
         state: &State,
     ) {
@@ -101,8 +113,11 @@ impl Connection {
         self.running_bytes -= size;
         self.has_small_replies = payload.len() <= SMALL_FRAME;
         self.queue_outbox();
-        self.reply(id, status, payload);
-        let took = at.map(|at| at.elapsed());
+        let key = self.session.0.membership().map(|key| &key.gate);
+        let is_streaming =
+            status == Status::Ok && stream.is_some_and(|slot| self.streams.open(id, &slot, key));
+        self.reply(id, if is_streaming { Status::Streaming } else { status }, payload);
+        let took = at.map(|at| *self.clock.insert(Instant::now()) - at);
         if let Some(took) = took {
             self.answered.note_call(took, !matches!(status, Status::Ok | Status::Cancelled));
         }
@@ -131,7 +146,7 @@ impl Connection {
     }
 }
 
-fn encode(result: Result<Bytes, Failure>, limit: usize) -> (Status, Bytes) {
+pub(super) fn encode(result: Result<Bytes, Failure>, limit: usize) -> (Status, Bytes) {
     let failed = |status, mut message: String| {
         message.truncate(message.floor_char_boundary(limit));
         (status, message.into())
