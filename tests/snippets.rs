@@ -22,5 +22,8 @@ mod security {}
 #[doc = include_str!("../docs/guides/sessions.md")]
 mod sessions {}
 
+#[doc = include_str!("../docs/guides/keys.md")]
+mod keys {}
+
 #[doc = include_str!("../docs/guides/rust-servers.md")]
 mod rust_servers {}

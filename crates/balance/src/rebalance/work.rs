@@ -92,8 +92,7 @@ impl Comparison<'_> {
 
     /// The most moves that the server can make in a row. It does not shrink as the server sheds.
     fn budget(&self) -> f64 {
-        let Count { connections, weight, .. } = self.own.count;
-        (self.level * f64::from(weight.get())).max(connections.into()).max(SMALLEST_BUDGET)
+        (self.level * f64::from(self.own.count.weight.get())).max(SMALLEST_BUDGET)
     }
 
     fn open_peers(&self) -> impl Iterator<Item = Member> {
@@ -147,7 +146,7 @@ impl WorkReviews {
         if let Some(fleet) = &fleet {
             let spent = if self.was_filling { 0.0 } else { f64::from(moved) };
             let refill = fleet.budget() * elapsed.div_duration_f64(BUDGET_REFILL);
-            self.spent = (self.spent + spent - refill).clamp(0.0, fleet.budget());
+            self.spent = (self.spent + spent - refill).max(0.0);
         }
 
         let size = fleet.as_ref().map_or(connections, |it| it.load_of(own) * own.count.capacity());
