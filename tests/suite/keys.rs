@@ -181,6 +181,9 @@ async fn a_client_that_falls_behind_is_told_to_catch_up_and_a_panic_under_the_lo
     let journal = Journal::default();
     let _server = Boards::start(registered(&cluster), &journal).await;
     let (session, mut events) = join(&Client::new(cluster.service()), "a").await;
+    // With a healthy server beside the owner, the owner's breaker opens.
+    let _other = Boards::start(registered(&cluster), &journal).await;
+    cluster.has_children(&cluster.folder(), 2).await;
     session.call("flood 100").await.unwrap();
     let mut pushes = 0;
     while next(&mut events).await != Event::CatchUp {
@@ -188,6 +191,9 @@ async fn a_client_that_falls_behind_is_told_to_catch_up_and_a_panic_under_the_lo
     }
     assert!((1..100).contains(&pushes), "{pushes}");
 
+    for _ in 0..100 {
+        assert!(matches!(session.call("grow x").await, Err(CallError::Failed(_))));
+    }
     assert_eq!(session.call("panic").await, Err(CallError::Panicked));
     session.call("write again").await.unwrap();
     assert_eq!(journal.lines(), ["open a None", "open a None"]);

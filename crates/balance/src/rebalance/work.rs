@@ -23,7 +23,6 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use self::threshold::Threshold;
-use crate::count::Count;
 use crate::rebalance::selection::Trim;
 use crate::rebalance::share::{Member, Sampled};
 

@@ -194,7 +194,6 @@ impl Driver {
         let mut roster = self.placer.discovery().roster.lock();
         // A session can be nowhere but on the owner of its key.
         let decision = match self.identity.needs_owner {
-            true if roster.has_tripped(connection.server()) => MoveDecision::Blocked,
             true => MoveDecision::Stay,
             false => self.affinity.decide(&roster, connection.server()),
         };

@@ -57,7 +57,11 @@ impl Driver {
         if !self.calls.any_due() {
             return;
         }
-        let permit = self.placer.discovery().roster.lock().permit(&claim.server);
+        // A key has no other server, and must not suffer for the failures of its owner's other keys.
+        let permit = match self.identity.needs_owner {
+            true => Permit::All,
+            false => self.placer.discovery().roster.lock().permit(&claim.server),
+        };
         let most = match permit {
             Permit::All => usize::MAX,
             Permit::One => 1,
