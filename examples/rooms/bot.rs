@@ -16,6 +16,7 @@ use crate::protocol::{Edit, Entry, History};
 const PAUSE: Duration = Duration::from_millis(400);
 
 pub struct Bot {
+    pub name: String,
     pub room: String,
     pub session: Session,
     pub path: PathBuf,
@@ -36,8 +37,8 @@ pub struct Counts {
 impl Bot {
     /// Makes one edit after another. One that fails is sent again under its number, so it is applied once.
     pub async fn edit(&self, stop: &CancellationToken) {
-        let author = self.session.id().to_string();
-        let mut number = 1;
+        let author = &self.name;
+        let mut number = fastrand::i64(0..1 << 40);
         while !stop.is_cancelled() {
             let edit =
                 Edit { author: author.clone(), number, text: format!("line {number} by {author}") };

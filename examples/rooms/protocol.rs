@@ -7,7 +7,7 @@ use zklb_client::Method;
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Edit {
     pub author: String,
-    /// Counts the author's edits, so that one which is sent again is applied only once.
+    /// Differs from that of the author's last edit, so that one which is sent again is applied only once.
     pub number: i64,
     pub text: String,
 }

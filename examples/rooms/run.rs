@@ -62,9 +62,10 @@ pub async fn all(flags: &Flags) -> anyhow::Result<()> {
 async fn join(client: &Client, flags: &Flags, number: usize) -> anyhow::Result<(Bot, Events)> {
     let room = format!("room-{}", number % ROOMS);
     let (session, events) = client.with_key(&room).connect_with_events().await?;
-    let path = flags.data.join(format!("bot-{number}.jsonl"));
+    let name = format!("bot-{number}");
+    let path = flags.data.join(format!("{name}.jsonl"));
     let (acknowledged, seen, counts) = Default::default();
-    Ok((Bot { room, session, path, acknowledged, seen, counts }, events))
+    Ok((Bot { name, room, session, path, acknowledged, seen, counts }, events))
 }
 
 struct Server {

@@ -200,6 +200,42 @@ async fn a_client_that_falls_behind_is_told_to_catch_up_and_a_panic_under_the_lo
 }
 
 #[tokio::test]
+async fn a_client_with_too_many_unread_events_still_gets_replies_and_its_stream_blocks_nobody() {
+    let cluster = Cluster::shared().await;
+    let _server = Boards::start(registered(&cluster), &Journal::default()).await;
+    let (session, mut events) = join(&Client::new(cluster.service()), "a").await;
+    let _unread = session.stream("export 1000").await.unwrap();
+    for _ in 0..40 {
+        in_time("a reply", session.call("flood 8")).await.unwrap();
+    }
+    let mut pushes = 0;
+    while next(&mut events).await != Event::CatchUp {
+        pushes += 1;
+    }
+    assert_eq!(pushes, 64);
+    session.call("write next").await.unwrap();
+    assert_eq!(next(&mut events).await, Event::Push("next".into()));
+}
+
+#[tokio::test]
+async fn a_stop_moves_a_key_from_under_a_stuck_request_and_those_behind_it_run_on_the_next_owner() {
+    let cluster = Cluster::shared().await;
+    let journal = Journal::default();
+    let settings = registered(&cluster).drain_timeout(Duration::from_secs(4));
+    let first = Boards::start(settings, &journal).await;
+    let (session, _) = join(&Client::new(cluster.service()), "flaky").await;
+    let _second = Boards::start(registered(&cluster), &journal).await;
+    cluster.has_children(&cluster.folder(), 2).await;
+    session.call("write one").await.unwrap();
+    let (stuck, behind) = (session.send("hang").await, session.send("write two").await);
+    eventually("the request to begin", async || journal.lines().contains(&"hang".into())).await;
+    first.stop.cancel();
+    assert_eq!((stuck.await, behind.await), (Err(CallError::Interrupted), Ok(Bytes::new())));
+    let opened = ["open flaky None", "hang", "fail", "fail", "open flaky Some(3)"];
+    assert_eq!(journal.lines(), opened);
+}
+
+#[tokio::test]
 async fn only_a_client_that_has_logged_in_with_a_good_key_claims_one() {
     let cluster = Cluster::shared().await;
     let journal = Journal::default();
@@ -212,6 +248,7 @@ async fn only_a_client_that_has_logged_in_with_a_good_key_claims_one() {
         (client.with_key("x".repeat(70_000)), "1 to 255 bytes"),
         (client.with_key(b"\xff"), "UTF-8"),
         (client.with_key("private"), "log in"),
+        (client.with_key("missing"), "no such board"),
     ] {
         let error = client.connect().await.unwrap_err();
         assert!(matches!(&error, ConnectError::Denied(it) if it.contains(cause)), "{error}");
@@ -238,17 +275,14 @@ async fn a_hand_over_without_the_owners_secret_takes_nothing() {
     let _session = join(&Client::new(cluster.service()), "a").await;
     let owners = cluster.children(&format!("/zklb/{}/key-owners", cluster.name)).await;
     let second = Boards::start(registered(&cluster), &journal).await;
-    for (key, owner) in [("a", &*owners[0]), ("a", "../x"), ("new", &*owners[0])] {
+    let owner = u128::from_str_radix(&owners[0], 16).unwrap().to_be_bytes();
+    for (key, size) in [("a", 6), ("a", 100_000), ("new", 6)] {
         let key = Some(WantedKey { name: key.into(), ticket: 0, is_handover: true });
         let hello = Hello { key, ..hello(Ask::ANY_LOAD, Duration::from_secs(1)) };
         let (mut link, welcome) = shake_hands(second.address.port(), hello).await;
         assert!(matches!(welcome, Frame::Welcome { .. }));
-        let forged = KeyHandover {
-            owner: owner.into(),
-            secret: [0; 16],
-            followers: vec![],
-            state: "forged".into(),
-        };
+        let forged = KeyHandover { followers: vec![], state: vec![0; size].into() };
+        link.queue(Frame::Credentials([owner, [0; 16]].concat().into()));
         link.queue(Frame::Request {
             id: 1,
             timeout: None,

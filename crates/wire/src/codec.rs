@@ -1,6 +1,6 @@
 //! The bytes of a frame: a four-byte length, a kind, and that kind's fields, all big-endian.
 
-pub(crate) mod read;
+mod read;
 pub(crate) mod write;
 
 use bytes::{Buf, BufMut, BytesMut, TryGetError};

@@ -3,17 +3,11 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::codec::FrameError;
-use crate::codec::read::get_text;
-use crate::length_prefix::put_text;
 use crate::session_id::SessionId;
 
-/// A key's state and sessions, and the proof that its owner gives it up.
+/// A key's state and sessions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyHandover {
-    /// The owner's id in ZooKeeper.
-    pub owner: String,
-    /// The secret behind its claim there.
-    pub secret: [u8; 16],
     /// The sessions that will come to the next owner.
     pub followers: Vec<Follower>,
     /// The application's bytes.
@@ -45,9 +39,7 @@ impl KeyHandover {
     /// Its bytes. Followers that would take it past the limit are left out, and will be told to catch up.
     pub fn encode(self) -> Bytes {
         let mut dst = BytesMut::new();
-        put_text(&self.owner, &mut dst);
-        dst.put_slice(&self.secret);
-        let mut room = Self::MAX_OVERHEAD - dst.len() - 4;
+        let mut room = Self::MAX_OVERHEAD - 4;
         let mut followers = self.followers;
         followers.retain(|it| room.checked_sub(it.size()).map(|left| room = left).is_some());
         dst.put_u32(followers.len() as u32);
@@ -66,13 +58,11 @@ impl KeyHandover {
 
     /// Reads what [`Self::encode`] has written.
     pub fn decode(mut body: Bytes) -> Result<Self, FrameError> {
-        let owner = get_text(&mut body)?;
-        let secret = body.try_get_u128()?.to_be_bytes();
         let followers = get_list(&mut body, |body| {
             let session = SessionId(body.try_get_u128()?.to_be_bytes());
             Ok(Follower { session, ticket: body.try_get_u64()?, pushes: get_list(body, get_push)? })
         })?;
-        Ok(Self { owner, secret, followers, state: body })
+        Ok(Self { followers, state: body })
     }
 }
 
@@ -95,7 +85,7 @@ mod tests {
     fn with_pushes(pushes: [Vec<Bytes>; 2]) -> KeyHandover {
         let follower = |pushes| Follower { session: SessionId([7; 16]), ticket: 9, pushes };
         let followers = pushes.map(follower).into();
-        KeyHandover { owner: "a".into(), secret: [1; 16], followers, state: Bytes::new() }
+        KeyHandover { followers, state: Bytes::new() }
     }
 
     #[test]

@@ -51,6 +51,15 @@ impl Board {
 
     async fn open(key: Key<Self>, state: Option<Bytes>, journal: Journal) -> Result<Self, Failure> {
         let name = key.name().to_owned();
+        if name == "missing" {
+            return Err(Denied::because("no such board").into());
+        } else if name == "flaky"
+            && state.is_some()
+            && !journal.lines().ends_with(&["fail".into(), "fail".into()])
+        {
+            journal.0.lock().lines.push("fail".into());
+            return Err("the store is away".into());
+        }
         let earlier = journal.0.lock().opened.clone();
         let mut owners = 1;
         for other in earlier.iter().filter(|it| it.name() == name) {
@@ -86,6 +95,11 @@ async fn handle(key: Key<Board>, request: Request) -> Result<Bytes, Failure> {
         }
         "grow" => board.padding = rest.parse()?,
         "flood" => (0..rest.parse()?).try_for_each(|_: u32| board.broadcast(vec![0; 64 << 10]))?,
+        "hang" => {
+            board.journal.0.lock().lines.push("hang".into());
+            drop(board);
+            std::future::pending().await
+        }
         "token" => return Ok(key.token().to_string().into()),
         "export" => {
             let part = |key: Key<Board>| async move { key.lock().await.map(|_| vec![0; 64 << 10]) };

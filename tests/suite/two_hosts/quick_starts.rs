@@ -224,6 +224,32 @@ async fn the_agents_files_of_the_guide_and_of_systemd() {
 }
 
 #[tokio::test]
+async fn a_key_moves_to_the_other_host() {
+    on_two_hosts(async |_, _cluster, first, second| {
+        let serve = format!("rooms --serve --data {}", first.folder().display());
+        let mut owner = first.spawn(&serve);
+        eventually("its record", async || first.run("zklb status").await.contains("10.0.0.5:"))
+            .await;
+        let status = first.run("zklb status").await;
+        let (service, _) = status.split_once(':').unwrap();
+        let guide = Guide::open("docs/guides/keys.md");
+        let command = |text| guide.command(text).replace("rooms", service);
+        let console = second.spawn(&command("client-runner"));
+        console.logs("connected to 10.0.0.5:").await;
+        let _next = second.spawn(&serve);
+        let is_listed =
+            async || second.run(&command("zklb status")).await.contains("1 key on 2 servers");
+        eventually("the second server", is_listed).await;
+
+        owner.signal(Signal::TERM);
+        assert!(owner.exit().await.success());
+        console.logs("moved to 10.0.0.6:").await;
+        assert!(first.run(&command("--owner-of")).await.starts_with("10.0.0.6:"));
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn sessions_with_and_without_tls_and_active_standby() {
     on_two_hosts(async |_, cluster, first, second| {
         let sessions = Guide::open("docs/guides/sessions.md");

@@ -240,7 +240,8 @@ impl Seat {
     }
 }
 
-/// The error of a search that has learnt who owns the session's key, and has yet to ask that server.
+/// The error by which a search passes on who owns the session's key. The application sees it only if one owner after
+/// another has named a next one.
 pub(super) fn redirect(owner: Address) -> ConnectError {
     ConnectError::OwnerUnavailable { owner, cause: "the key keeps moving".into() }
 }

@@ -80,7 +80,7 @@ pub(super) struct Driver {
     timer: Option<Timer>,
     /// Whether a call has been dropped since the server was last told.
     any_dropped: bool,
-    /// Old connections on which calls are still running. Each holds a call, so the session's slots bound their number.
+    /// Old connections on which something still runs. Each has a call or a stream that the application holds.
     stragglers: Vec<Stragglers>,
     closing: bool,
     flapping: Flapping,
@@ -125,6 +125,7 @@ impl Driver {
             closing: false,
             flapping: Flapping::new(),
         };
+        driver.events.skips = driver.identity.needs_owner;
         driver.calls.set_capabilities(placed.capabilities);
         let mut state = Some(State::Serving(Connection::new(placed)));
         sys::spawn(poll_fn(move |cx| {
@@ -307,6 +308,7 @@ impl Driver {
         self.status.send_replace(SessionStatus::connected(&placed));
         self.calls.set_capabilities(placed.capabilities);
         self.identity.needs_owner |= placed.capabilities.has(Feature::Keyed);
+        self.events.skips = self.identity.needs_owner;
         let connection = Connection::new(placed);
         self.events.emit(event(connection.server().clone()));
         Step::Next(State::Serving(connection))

@@ -15,6 +15,8 @@ use zklb_registry::Address;
 use crate::error::Loss;
 
 const QUEUE_BYTES: usize = 4 << 20;
+/// A session that has skipped events goes on doing so until fewer bytes than this are unread.
+const RESUME_UNDER: usize = QUEUE_BYTES / 2;
 /// The bytes that each event counts for besides its payload, so that empty events are bounded too.
 const OVERHEAD: usize = 128;
 
@@ -92,13 +94,17 @@ fn cost(event: &Event) -> usize {
 pub(crate) fn channel() -> (EventSender, Events) {
     let (sender, receiver) = mpsc::unbounded();
     let backlog = Arc::<Backlog>::default();
-    (EventSender { sender, backlog: backlog.clone() }, Events { receiver, backlog })
+    (
+        EventSender { sender, backlog: backlog.clone(), skips: false, has_gap: false },
+        Events { receiver, backlog },
+    )
 }
 
 /// A session's events, in order.
 ///
 /// Keep reading them, or drop this. With 4 MiB unread, the session stops reading its socket, which
-/// pushes back on the server and also holds up replies.
+/// pushes back on the server and also holds up replies. A session whose server owns its key skips
+/// events instead, and then gives [`Event::CatchUp`].
 #[derive(Debug)]
 pub struct Events {
     receiver: mpsc::UnboundedReceiver<Event>,
@@ -118,7 +124,7 @@ impl Stream for Events {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
         let event = ready!(self.receiver.poll_next_unpin(cx));
         let cost = event.as_ref().map_or(0, cost);
-        if self.backlog.bytes.fetch_sub(cost, Ordering::AcqRel) >= QUEUE_BYTES {
+        if self.backlog.bytes.fetch_sub(cost, Ordering::AcqRel) >= RESUME_UNDER {
             self.backlog.driver.wake();
         }
         Poll::Ready(event)
@@ -132,25 +138,43 @@ impl Drop for Events {
     }
 }
 
-/// The driver's end of [`Events`]. It never refuses an event; the bound holds because the driver makes none while
-/// there is no room.
+/// The driver's end of [`Events`]. The bound holds because the driver makes no event while there is no room, or else
+/// because those are skipped.
 pub(crate) struct EventSender {
     sender: mpsc::UnboundedSender<Event>,
     backlog: Arc<Backlog>,
+    /// Set for a session that has a key. Its application may await a call before it reads on, in order to catch up, so
+    /// the driver must always read.
+    pub(crate) skips: bool,
+    has_gap: bool,
 }
 
 impl EventSender {
-    pub(crate) fn emit(&self, event: Event) {
-        self.backlog.bytes.fetch_add(cost(&event), Ordering::AcqRel);
-        let _ = self.sender.unbounded_send(event);
+    pub(crate) fn emit(&mut self, event: Event) {
+        self.has_gap |= self.skips && !self.is_under(QUEUE_BYTES);
+        if !self.has_gap {
+            self.backlog.bytes.fetch_add(cost(&event), Ordering::AcqRel);
+            let _ = self.sender.unbounded_send(event);
+        }
     }
 
-    pub(crate) fn poll_room(&self, cx: &Context<'_>) -> Poll<()> {
-        let has_room =
-            || self.backlog.bytes.load(Ordering::Acquire) < QUEUE_BYTES || self.sender.is_closed();
-        if !has_room() {
+    /// Ready if an event may be emitted. Also ends any gap once there is room.
+    pub(crate) fn poll_room(&mut self, cx: &Context<'_>) -> Poll<()> {
+        if self.has_gap && self.poll_under(RESUME_UNDER, cx).is_ready() {
+            self.has_gap = false;
+            self.emit(Event::CatchUp);
+        }
+        if self.skips { Poll::Ready(()) } else { self.poll_under(QUEUE_BYTES, cx) }
+    }
+
+    fn poll_under(&self, bytes: usize, cx: &Context<'_>) -> Poll<()> {
+        if !self.is_under(bytes) {
             self.backlog.driver.register(cx.waker());
         }
-        if has_room() { Poll::Ready(()) } else { Poll::Pending }
+        if self.is_under(bytes) { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    fn is_under(&self, bytes: usize) -> bool {
+        self.backlog.bytes.load(Ordering::Acquire) < bytes || self.sender.is_closed()
     }
 }

@@ -22,6 +22,8 @@ use crate::logged_backoff::LoggedBackoff;
 #[derive(Debug)]
 pub struct KeyOwner {
     keys: Keys,
+    uuid: Uuid,
+    /// The name of its znodes.
     id: String,
     lease: Lease,
     has_resigned: AtomicBool,
@@ -32,10 +34,8 @@ pub struct KeyOwner {
 /// the key over, and needs no other proof that the teller is the owner.
 #[derive(Clone)]
 pub struct Claim {
-    /// The id of the [`KeyOwner`].
-    pub owner: String,
-    /// Random bytes.
-    pub secret: [u8; 16],
+    owner: Uuid,
+    secret: [u8; 16],
 }
 
 /// The outcome of a try to own a key.
@@ -54,10 +54,21 @@ impl fmt::Debug for Claim {
 }
 
 impl Claim {
+    /// Its bytes, for the next owner.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [self.owner.into_bytes(), self.secret].concat()
+    }
+
+    /// Reads what [`Self::to_bytes`] has written.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (&[owner, secret], []) = bytes.as_chunks() else { return None };
+        Some(Self { owner: Uuid::from_bytes(owner), secret })
+    }
+
     fn holder(&self) -> Holder {
         let digest = Sha256::digest(self.secret);
         let claim = digest[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        Holder { owner: self.owner.clone(), claim }
+        Holder { owner: self.owner.simple().to_string(), claim }
     }
 }
 
@@ -75,7 +86,8 @@ impl KeyOwner {
 
     async fn try_to_register(keys: &Keys, address: &Address) -> Result<Self, ZkError> {
         let zk = keys.registry.zookeeper();
-        let id = sys::unique_id().simple().to_string();
+        let uuid = sys::unique_id();
+        let id = uuid.simple().to_string();
         let path = keys.owners.child(&id).map_err(|error| ZkError::Other(error.to_string()))?;
         let znode = zk.ephemeral(path.clone());
         let (address, claims) = (address.to_string(), keys.claims_path(&id));
@@ -96,7 +108,7 @@ impl KeyOwner {
         let stat = zk.retry(&create).await?.ok_or(ZkError::SessionExpired)?;
         znode.created(&stat);
         let lease = zk.lease(stat.ephemeral_owner).await.ok_or(ZkError::SessionExpired)?;
-        Ok(Self { keys: keys.clone(), id, lease, has_resigned: false.into(), _znode: znode })
+        Ok(Self { keys: keys.clone(), uuid, id, lease, has_resigned: false.into(), _znode: znode })
     }
 
     /// Whether its keys are still its own. Once false, this stays false.
@@ -166,11 +178,14 @@ impl KeyOwner {
         key: &KeyName,
         previous: &Claim,
     ) -> Result<Option<(Claim, u64)>, Error> {
-        // The id has come from the network, and is about to be part of a path.
-        if Uuid::try_parse(&previous.owner).is_err() {
-            return Ok(None);
-        }
         self.replace(key, Some(previous.holder())).await
+    }
+
+    /// Whether `claim` is that of the key's present owner.
+    pub async fn stands(&self, key: &KeyName, claim: &Claim) -> Result<bool, Error> {
+        let path = &self.keys.claim_path(key, &claim.holder());
+        let stat = self.zk().retry(async |client| client.check_stat(path).await).await;
+        stat.map(|stat| stat.is_some()).map_err(|error| self.refused(&error))
     }
 
     /// Gives `key` up, unless `claim` no longer stands.
@@ -194,7 +209,7 @@ impl KeyOwner {
         key: &KeyName,
         previous: Option<Holder>,
     ) -> Result<Option<(Claim, u64)>, Error> {
-        let claim = Claim { owner: self.id.clone(), secret: sys::unique_id().into_bytes() };
+        let claim = Claim { owner: self.uuid, secret: sys::unique_id().into_bytes() };
         let holder = claim.holder();
         let data = json!(holder).to_string().into_bytes();
         let own = self.keys.owner_path(&self.id);

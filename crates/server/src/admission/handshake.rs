@@ -246,7 +246,7 @@ async fn count_in(hello: &Hello, state: &State) -> Result<(Counted, Count), Refu
         Location::Expected => Ok((state.counter.count_as(Standing::Load), state.counter.count())),
         Location::Elsewhere(owner) => Err(Refusal(Reason::Redirect, owner.to_string())),
         Location::Unknown => {
-            Err(Refusal(Reason::Other, "the server cannot look the key up in ZooKeeper".into()))
+            Err(Refusal(Reason::Other, "the server cannot tell yet who owns the key".into()))
         }
     }
 }

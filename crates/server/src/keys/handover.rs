@@ -1,6 +1,7 @@
-//! The conversation between a key's owner and its next one: a hello and a welcome, and then one request and its reply.
+//! The conversation between a key's owner and its next one: a hello and a welcome, the secret of the owner's claim as credentials, and then one
+//! request and its reply.
 //!
-//! Anybody who can reach the port can begin it. But nothing comes of it without the secret of the owner's claim.
+//! Anybody who can reach the port can begin it. But without that secret nothing comes of it, and no large frame is read.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -12,9 +13,10 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::debug;
 use zklb_net::sys::Transport;
-use zklb_registry::{Address, KeyName};
+use zklb_registry::{Address, Claim, KeyName};
 use zklb_wire::{
-    Ask, Frame, Hello, KeyHandover, Link, MAX_HELLO, Metadata, Role, SessionId, Status, WantedKey,
+    Ask, Frame, Hello, KeyHandover, Link, LinkError, MAX_HELLO, Metadata, Reason, Role, SessionId,
+    Status, WantedKey,
 };
 
 use super::host::Host;
@@ -22,7 +24,6 @@ use super::life::Origin;
 use crate::session::failure::Failure;
 use crate::state::State;
 use crate::state::counter::Counted;
-use crate::state::memory::Charge;
 
 /// Sessions wait for the hand-over, so a silent peer is given up after three of these.
 const HEARTBEAT: Duration = Duration::from_millis(400);
@@ -34,6 +35,12 @@ const UNCHARGED: usize = 16 * 1024;
 /// The request says by this key of its metadata that the key is to stay in its zone.
 const PREFERS_ZONE: &str = "prefers-zone";
 const OUT_OF_PLACE: &str = "a frame came out of place";
+const NO_CLAIM: &str = "its claim does not stand";
+
+/// A refusal that is part of normal work: the peer has too much load, is full, or drains.
+#[derive(Debug, thiserror::Error)]
+#[error("it has no room")]
+pub(super) struct NoRoom;
 
 /// A server that has agreed to take a key.
 pub(super) struct Peer {
@@ -75,6 +82,10 @@ impl Peer {
                 Frame::Welcome { .. } => {
                     link.open(Role::Client, HEARTBEAT, MAX_HELLO, state.started)
                 }
+                Frame::Refusal {
+                    reason: Reason::AboveCeiling | Reason::Full | Reason::Draining,
+                    ..
+                } => return Err(NoRoom.into()),
                 Frame::Refusal { message, .. } => return Err(format!("it said {message:?}").into()),
                 _ => return Err(OUT_OF_PLACE.into()),
             }
@@ -92,11 +103,16 @@ impl Peer {
     }
 
     /// After a failure, the peer may still have taken the key or be about to.
-    pub(super) async fn hand_over(&mut self, key: KeyHandover) -> Result<(), Failure> {
+    pub(super) async fn hand_over(
+        &mut self,
+        claim: &Claim,
+        key: KeyHandover,
+    ) -> Result<(), Failure> {
         let mut metadata = Metadata::default();
         if self.prefers_zone {
             metadata.insert(PREFERS_ZONE, "");
         }
+        self.link.queue(Frame::Credentials(claim.to_bytes().into()));
         self.link.queue(Frame::Request { id: 1, timeout: None, metadata, payload: key.encode() });
         match timeout(FINISH_WITHIN, self.link.recv()).await?? {
             Frame::Reply { status: Status::Ok, .. } => Ok(()),
@@ -125,13 +141,35 @@ pub(super) async fn receive(
 ) {
     let take = async {
         let name = KeyName::from_bytes(key)?;
-        let (frame, _charge) = read_request(&host.state, &mut link).await?;
+        let limit = host.state.config.max_frame.saturating_add(KeyHandover::MAX_OVERHEAD);
+        link.open(Role::Server, HEARTBEAT, limit, host.state.started);
+        link.pause_frames_over(UNCHARGED);
+        let Some(Frame::Credentials(claim)) = next_small(&mut link).await? else {
+            return Err(OUT_OF_PLACE.into());
+        };
+        let claim = Claim::from_bytes(&claim).ok_or("its claim is malformed")?;
+        let (frame, _charge) = match next_small(&mut link).await? {
+            Some(frame) => (frame, None),
+            None if host.term().await.owner.stands(&name, &claim).await? => {
+                let charge =
+                    host.state.memory.clone().reserve(link.paused_frame().unwrap_or(0)).await;
+                link.resume_frame();
+                (link.recv().await?, Some(charge))
+            }
+            None => return Err(NO_CLAIM.into()),
+        };
         let Frame::Request { id, metadata, payload, .. } = frame else {
             return Err(OUT_OF_PLACE.into());
         };
-        let key = KeyHandover::decode(payload)?;
-        while_alive(&mut link, adopt(host, &name, key, metadata.get(PREFERS_ZONE).is_some()))
-            .await??;
+        let (done, is_done) = oneshot::channel();
+        let prefers_zone = metadata.get(PREFERS_ZONE).is_some();
+        let origin =
+            Origin::Handover { claim, key: KeyHandover::decode(payload)?, prefers_zone, done };
+        let adopt = async {
+            start_when_free(host, &name, origin).await;
+            is_done.await.map_err(|_| NO_CLAIM)
+        };
+        while_alive(&mut link, adopt).await??;
         drop(counted);
         link.send(Frame::Reply { id, status: Status::Ok, payload: Bytes::new() }).await?;
         // The owner hangs up first, which keeps a reset from overtaking the reply.
@@ -143,41 +181,20 @@ pub(super) async fn receive(
     }
 }
 
-async fn read_request(
-    state: &State,
-    link: &mut Link<Transport>,
-) -> Result<(Frame, Option<Charge>), Failure> {
-    let limit = state.config.max_frame.saturating_add(KeyHandover::MAX_OVERHEAD);
-    link.open(Role::Server, HEARTBEAT, limit, state.started);
-    link.pause_frames_over(UNCHARGED);
-    let mut charge = None;
-    loop {
-        let next = poll_fn(|cx| match link.poll_recv(cx) {
-            Poll::Ready(frame) => Poll::Ready(frame.map(Some)),
-            Poll::Pending if link.paused_frame().is_some() => Poll::Ready(Ok(None)),
-            Poll::Pending => link.drive(cx, true).map(|()| Poll::Pending)?,
-        });
-        if let Some(frame) = next.await? {
-            return Ok((frame, charge));
-        }
-        charge = Some(state.memory.clone().reserve(link.paused_frame().unwrap_or(0)).await);
-        link.resume_frame();
-    }
+/// The next frame, or `None` if the link has paused at a large one.
+async fn next_small(link: &mut Link<Transport>) -> Result<Option<Frame>, LinkError> {
+    poll_fn(|cx| match link.poll_recv(cx) {
+        Poll::Ready(frame) => Poll::Ready(frame.map(Some)),
+        Poll::Pending if link.paused_frame().is_some() => Poll::Ready(Ok(None)),
+        Poll::Pending => link.drive(cx, true).map(|()| Poll::Pending)?,
+    })
+    .await
 }
 
-/// Starts the key's task, and waits until that owns the key.
-async fn adopt(
-    host: &Arc<Host>,
-    name: &KeyName,
-    key: KeyHandover,
-    prefers_zone: bool,
-) -> Result<(), Failure> {
-    let (done, is_done) = oneshot::channel();
-    let mut origin = Origin::Handover { key, prefers_zone, done };
-    // A session may just be looking for the key, or the key may have left here only a moment ago.
-    while let Err((mut earlier, unused)) = host.start(name, origin).await {
+/// The key may still have a task here: a session is just looking for it, or it has left only a moment ago.
+async fn start_when_free(host: &Arc<Host>, name: &KeyName, mut origin: Origin) {
+    while let (mut earlier, Some(unused)) = host.start(name, origin).await {
         origin = unused;
         while earlier.changed().await.is_ok() {}
     }
-    Ok(is_done.await.map_err(|_| "the claim no longer stands")?)
 }

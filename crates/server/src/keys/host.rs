@@ -23,13 +23,13 @@ use super::life::{self, Origin};
 use super::tenure::Tenure;
 use super::{Open, handover};
 use crate::session::Session;
-use crate::session::failure::{Failure, Redirect};
+use crate::session::failure::{Denied, Failure, Redirect};
 use crate::state::State;
 use crate::state::counter::Counted;
 use crate::state::keys::{KeyService, Location};
 
 /// The most keys that are leaving at once. Each takes a connection.
-const MOVES_AT_ONCE: usize = 32;
+const MOVES_AT_ONCE: usize = 64;
 /// A client that waited longer for its answer would take this server for a frozen one, though ZooKeeper is at fault.
 const LOCATE_WITHIN: Duration = Duration::from_secs(1);
 
@@ -70,6 +70,8 @@ pub(super) enum End {
     /// It has no owner, as far as this server knows.
     Free,
     Elsewhere(Address),
+    /// The application will not open it, and says this.
+    Denied(String),
     Failed(String),
 }
 
@@ -111,14 +113,14 @@ impl Host {
     ) -> Result<Arc<Tenure>, Failure> {
         loop {
             let prefers_zone = session.session_key().is_some_and(|key| key.prefers_zone);
-            let (Ok(mut phases) | Err((mut phases, _))) =
-                self.start(name, Origin::Session { prefers_zone }).await;
+            let (mut phases, _) = self.start(name, Origin::Session { prefers_zone }).await;
             loop {
                 let phase = phases.borrow_and_update().clone();
                 match phase {
                     Phase::Serving(tenure) if tenure.admit(session)? => return Ok(tenure),
                     Phase::Gone(End::Free) => break,
                     Phase::Gone(End::Elsewhere(owner)) => return Err(Redirect::to(owner).into()),
+                    Phase::Gone(End::Denied(cause)) => return Err(Denied::because(cause).into()),
                     Phase::Gone(End::Failed(cause)) => return Err(cause.into()),
                     _ => phases.changed().await?,
                 }
@@ -131,11 +133,11 @@ impl Host {
         self: &Arc<Self>,
         name: &KeyName,
         origin: Origin,
-    ) -> Result<watch::Receiver<Phase>, (watch::Receiver<Phase>, Origin)> {
+    ) -> (watch::Receiver<Phase>, Option<Origin>) {
         let term = self.term().await;
         let mut table = self.table.lock();
         if let Some(phases) = table.get(name) {
-            return Err((phases.clone(), origin));
+            return (phases.clone(), Some(origin));
         }
         let (phase, phases) = watch::channel(Phase::Unsettled);
         table.insert(name.clone(), phases.clone());
@@ -145,11 +147,11 @@ impl Host {
             host.table.lock().remove(&name);
             phase.send_replace(Phase::Gone(end));
         }));
-        Ok(phases)
+        (phases, None)
     }
 
     /// Waits for a lease.
-    async fn term(&self) -> Term {
+    pub(super) async fn term(&self) -> Term {
         let mut terms = self.term.subscribe();
         loop {
             let term = terms.borrow_and_update().clone();

@@ -1,6 +1,7 @@
 //! A key's task: it becomes the owner, has the value made, and serves until the key moves or is given up.
 
 mod leaving;
+mod serving;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -9,32 +10,29 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
-use zklb_balance::Offer;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use zklb_log::warn;
-use zklb_net::Backoff;
-use zklb_registry::settings::value::YEAR;
+use zklb_net::{Backoff, sys};
 use zklb_registry::{Claim, Claimed, KeyName};
-use zklb_wire::{Follower, GoodbyeReason, KeyHandover};
+use zklb_wire::{GoodbyeReason, KeyHandover};
 
 use super::host::{End, Host, Phase, Term};
 use super::tenure::Tenure;
-use crate::session::failure::Failure;
+use crate::session::failure::{Denied, Failure};
 use crate::session::outbox::Dismissal;
 use crate::state::counter::Standing;
 use crate::state::offer::{Movable, Progress};
 
-/// How long a place and the pushes are kept for a session that is on its way from the last owner.
-const FOLLOW_WITHIN: Duration = Duration::from_secs(10);
-/// How often the application may fail to make a value from a state that has been handed over, before that is lost.
-const OPENING_TRIES: u32 = 6;
+/// How long the application has to make a value. With a state that has been handed over, it is tried again meanwhile,
+/// since that state is nowhere else.
+const OPEN_WITHIN: Duration = Duration::from_secs(30);
 
 /// Why a key comes to this server.
 pub(super) enum Origin {
     /// A session wants it.
     Session { prefers_zone: bool },
     /// Its owner hands it over, and is told once that is done.
-    Handover { key: KeyHandover, prefers_zone: bool, done: oneshot::Sender<()> },
+    Handover { claim: Claim, key: KeyHandover, prefers_zone: bool, done: oneshot::Sender<()> },
 }
 
 /// A key that this server owns.
@@ -67,6 +65,7 @@ pub(super) async fn run(
         None => return lost(),
     };
     host.state.counter.count_keys(1);
+    // Polling a token takes its lock, so each key has tokens of its own.
     let ended = term.ended.child_token();
     let end = ended.run_until_cancelled(life.open_and_serve(state)).await;
 
@@ -83,7 +82,7 @@ pub(super) async fn run(
     }
     host.state.counter.count_keys(-1);
     // The value may hold a handle on its own key, and must be dropped to break that cycle. A request may have it locked.
-    zklb_net::sys::spawn(async move { drop(tenure.value.lock().await.take()) });
+    sys::spawn(async move { drop(tenure.value.lock().await.take()) });
     end.unwrap_or_else(lost)
 }
 
@@ -124,33 +123,40 @@ impl<'a> Life<'a> {
                 }
             }
             Origin::Handover {
-                key: KeyHandover { owner, secret, followers, state },
+                claim,
+                key: KeyHandover { followers, state },
                 prefers_zone,
                 done,
             } => {
-                let taken = term.owner.take_over(name, &Claim { owner, secret }).await;
+                let taken = term.owner.take_over(name, &claim).await;
                 let (claim, token) = taken.map_err(failed)?.ok_or(End::Free)?;
                 let life = own(claim, token, prefers_zone);
-                life.expect(followers);
+                life.tenure
+                    .members
+                    .lock()
+                    .expect(followers, || host.state.counter.count_as(Standing::Load));
                 let _ = done.send(());
                 Ok((life, Some(state)))
             }
         }
     }
 
-    fn expect(&self, followers: Vec<Follower>) {
-        let count = || self.host.state.counter.count_as(Standing::Load);
-        self.tenure.members.lock().expect(followers, count, Instant::now() + FOLLOW_WITHIN);
-    }
-
     async fn open_and_serve(&mut self, state: Option<Bytes>) -> End {
         self.phase.send_replace(Phase::Opening(self.tenure.clone()));
         if let Err(failure) = Box::pin(self.open(state)).await {
-            let cause =
-                format!("cannot open the key {}: {:?}", self.tenure.name, failure.to_string());
-            warn!("{cause}");
+            let end = match Denied::find_in(&failure) {
+                Some(message) => End::Denied(message),
+                None => {
+                    let cause = failure.to_string();
+                    warn!(
+                        "giving the key {} up, since it cannot be opened: {cause:?}",
+                        self.tenure.name
+                    );
+                    End::Failed("its key cannot be opened".into())
+                }
+            };
             Box::pin(self.give_up(GoodbyeReason::Other)).await;
-            return End::Failed(cause);
+            return end;
         }
         self.phase.send_replace(Phase::Serving(self.tenure.clone()));
         let _entry = self.host.state.table.insert(self.tenure.clone(), self.prefers_zone);
@@ -160,81 +166,29 @@ impl<'a> Life<'a> {
     async fn open(&self, state: Option<Bytes>) -> Result<(), Failure> {
         let mut value = self.tenure.value.lock().await;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
-        let mut tries_left = if state.is_some() { OPENING_TRIES } else { 1 };
+        let deadline = Instant::now() + OPEN_WITHIN;
         loop {
-            tries_left -= 1;
-            match guarded(async { (self.host.open)(self.tenure.clone(), state.clone()).await })
-                .await
-            {
-                Ok(opened) => {
+            let opening =
+                guarded(async { (self.host.open)(self.tenure.clone(), state.clone()).await });
+            let failure = match timeout_at(deadline, opening).await {
+                Ok(Ok(opened)) => {
                     *value = Some(opened);
                     return Ok(());
                 }
-                Err(failure) if tries_left == 0 => return Err(failure),
-                Err(_) => sleep(backoff.next_exact()).await,
-            }
-        }
-    }
-
-    async fn serve(&mut self) -> End {
-        let (tenure, state) = (self.tenure.clone(), &self.host.state);
-        let mut directives = state.directives();
-        let stopping = state.stopping.child_token();
-        let mut idle_at = None;
-        // A drain is not complete while a key is left, even one with no session.
-        let mut unfinished = None;
-        loop {
-            let now = Instant::now();
-            let is_draining = directives.borrow_and_update().is_draining();
-            let (size, expected_until, arrivals) = {
-                let mut members = tenure.members.lock();
-                if members.expected_until.is_some_and(|until| until <= now) {
-                    members.forget_expected();
-                }
-                (members.len(), members.expected_until, members.arrivals())
+                Ok(Err(failure)) => failure,
+                Err(_) => return Err(format!("that took over {OPEN_WITHIN:?}").into()),
             };
-            idle_at = idle_at.filter(|(_, before)| *before == arrivals);
-            idle_at = (size == 0)
-                .then(|| idle_at.unwrap_or((now + state.config.key_idle_timeout, arrivals)));
-            let is_left_behind = is_draining && size == 0;
-            unfinished = is_left_behind.then(|| {
-                unfinished.take().unwrap_or_else(|| state.counter.count_as(Standing::Straggler))
-            });
-            if self.rests_until.take_if(|until| *until <= now).is_some()
-                && tenure.progress() != Progress::Open
-            {
-                tenure.set_progress(Progress::Unasked);
+            let again_at = Instant::now() + backoff.next_exact();
+            if state.is_none() || again_at >= deadline || Denied::find_in(&failure).is_some() {
+                return Err(failure);
             }
-
-            // The rebalancer makes no offer to a key with no session.
-            let own_offer =
-                (is_left_behind && self.rests_until.is_none()).then_some(Offer::ANYWHERE);
-            if !tenure.is_held() {
-                return Box::pin(self.give_up(GoodbyeReason::Other)).await;
-            } else if stopping.is_cancelled() {
-                return Box::pin(self.leave_stopping_server()).await;
-            } else if idle_at.is_some_and(|(at, _)| at <= now) && self.seal_if_unused() {
-                return Box::pin(self.give_up(GoodbyeReason::Other)).await;
-            } else if let Some(offer) = tenure.take_offer().or(own_offer) {
-                match Box::pin(self.answer(offer)).await {
-                    Some(end) => return end,
-                    None => continue,
-                }
-            }
-            let timers = [idle_at.map(|(at, _)| at), expected_until, self.rests_until];
-            tokio::select! {
-                () = tenure.changed.notified() => {}
-                _ = directives.changed() => {}
-                () = stopping.cancelled() => {}
-                () = sleep_until(timers.into_iter().flatten().min().unwrap_or(now + YEAR)) => {}
-            }
+            warn!(
+                "cannot open the key {}: {:?}; still trying",
+                self.tenure.name,
+                failure.to_string()
+            );
+            sleep_until(again_at).await;
         }
-    }
-
-    fn seal_if_unused(&self) -> bool {
-        let mut members = self.tenure.members.lock();
-        members.is_sealed = members.len() == 0;
-        members.is_sealed
     }
 
     /// Frees the key, with no next owner. Its sessions are told `reason`.

@@ -3,17 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use tokio::time::Instant;
 use zklb_wire::{Follower, SessionId};
 
 use crate::session::Session;
-use crate::session::outbox::{Dismissal, Outbox};
+use crate::session::outbox::{Dismissal, OVERHEAD, Outbox, QUEUE_BYTES};
 use crate::state::counter::Counted;
-
-/// The most that is kept for a session on its way, with this much for each push besides its payload. It all fits into
-/// the session's outbox.
-const MAX_BACKLOG: usize = 1 << 20;
-const OVERHEAD: usize = 64;
 
 #[derive(Debug, Default)]
 pub(super) struct Members {
@@ -22,8 +16,6 @@ pub(super) struct Members {
     latest: u64,
     /// The sessions that are on their way from the last owner.
     expected: BTreeMap<SessionId, Expected>,
-    /// When those are no longer waited for.
-    pub(super) expected_until: Option<Instant>,
     /// Set while the key is leaving. No session can join.
     pub(super) is_sealed: bool,
 }
@@ -31,7 +23,7 @@ pub(super) struct Members {
 #[derive(Debug)]
 struct Expected {
     ticket: u64,
-    /// `None` once there have been too many.
+    /// `None` once they would not fit into the session's outbox.
     pushes: Option<Vec<Bytes>>,
     bytes: usize,
     /// Its place in the server's count.
@@ -41,7 +33,7 @@ struct Expected {
 impl Expected {
     fn push(&mut self, payload: Bytes) {
         self.bytes += payload.len() + OVERHEAD;
-        self.pushes.take_if(|_| self.bytes > MAX_BACKLOG);
+        self.pushes.take_if(|_| self.bytes > QUEUE_BYTES);
         self.pushes.iter_mut().for_each(|pushes| pushes.push(payload.clone()));
     }
 }
@@ -61,19 +53,13 @@ impl Members {
         Vec::from_iter(BTreeSet::from_iter(present.chain(self.expected.keys().copied())))
     }
 
-    pub(super) fn expect(
-        &mut self,
-        followers: Vec<Follower>,
-        count: impl Fn() -> Counted,
-        until: Instant,
-    ) {
+    pub(super) fn expect(&mut self, followers: Vec<Follower>, count: impl Fn() -> Counted) {
         for Follower { session, ticket, pushes } in followers {
             let mut expected =
                 Expected { ticket, pushes: Some(Vec::new()), bytes: 0, _counted: count() };
             pushes.into_iter().for_each(|push| expected.push(push));
             self.expected.insert(session, expected);
         }
-        self.expected_until = Some(until);
     }
 
     pub(super) fn expects(&self, session: SessionId) -> bool {
@@ -82,7 +68,6 @@ impl Members {
 
     pub(super) fn forget_expected(&mut self) {
         self.expected.clear();
-        self.expected_until = None;
     }
 
     /// Adds a session, and returns its serial number. It gets the pushes that it has missed if its `ticket` shows that

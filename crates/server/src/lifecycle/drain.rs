@@ -8,7 +8,8 @@
 //! | 9/10 | | A goodbye no longer waits for a moment at which it loses nothing. |
 //! | 1 | The rest are cut off. A request with others behind it fails 100 ms earlier, so that those still get the goodbye. | The rest are cut off. |
 //!
-//! Keys move from the start too. From 1/2 they wait for no stream, and from 3/4 for no request.
+//! Keys move from the start too. From 1/2 they wait for no stream, and from 3/4 for no request. Those that are
+//! left at 9/10 are released.
 //!
 //! The server stays listed for at least half a second, so that watchers can tell its leaving from a crash. An
 //! active/standby leader waits for neither moves nor watchers, because no standby can admit until it has gone.
@@ -60,7 +61,9 @@ pub(super) async fn drain(state: &State, mut connections: JoinSet<()>) {
     };
     if timeout(limit.saturating_sub(began.elapsed()), all_done).await.is_err() || streams_left > 0 {
         let left = plural(connections.len().max(streams_left), "connection");
-        warn!("cutting {left} off at the drain timeout");
+        let keys = state.counter.status().keys.filter(|keys| *keys > 0);
+        let keys = keys.map(|keys| format!(" and {}", plural(keys, "key"))).unwrap_or_default();
+        warn!("cutting {left}{keys} off at the drain timeout");
         connections.shutdown().await;
     }
     if state.registered.load(Ordering::Relaxed) && !state.config.ha && state.is_incumbent() {

@@ -160,11 +160,12 @@ impl Connection {
         self.session.wake_on_post(cx);
         self.check_orders();
         loop {
-            let mut has_more = self.link.is_congested();
-            if !has_more {
+            let was_congested = self.link.is_congested();
+            if !was_congested {
                 self.queue_outbox();
-                has_more = self.queue_streams(cx);
             }
+            self.queue_streams(cx);
+            let has_more = was_congested || self.link.is_congested() && !self.streams.is_empty();
             self.link.drive(cx, self.is_listening() && self.link.paused_frame().is_none())?;
             if !has_more || self.link.is_congested() {
                 break;

@@ -70,7 +70,7 @@ impl Denied {
     }
 
     /// The message of the denial that `failure` is or wraps, if there is one.
-    pub(super) fn find_in(failure: &Failure) -> Option<String> {
+    pub(crate) fn find_in(failure: &Failure) -> Option<String> {
         chain(failure).find_map(|error| Some(error.downcast_ref::<DenialMessage>()?.0.clone()))
     }
 }

@@ -18,9 +18,9 @@ use zklb_wire::{Frame, GoodbyeReason};
 use crate::error::PushError;
 use crate::state::offer::Progress;
 
-const QUEUE_BYTES: usize = 1 << 20;
+pub(crate) const QUEUE_BYTES: usize = 1 << 20;
 /// The bytes that each push counts for besides its payload, so that empty pushes are bounded too.
-const OVERHEAD: usize = 64;
+pub(crate) const OVERHEAD: usize = 64;
 
 #[derive(Debug, Default)]
 struct Queued {

@@ -97,6 +97,9 @@ impl Request {
     /// client has room, and is dropped if the client drops it. An error ends it, and the client gets the message.
     /// If the session moves, the stream stays here until its end. A stopping server cuts it off at the drain timeout.
     ///
+    /// A session's [key](crate::Server::keys) does not move while a stream is open, so use pushes for what never ends. The
+    /// stream may lock the key, but must unlock it before it yields a part.
+    ///
     /// ```
     /// # use zklb_server::{Bytes, Failure, Request};
     /// async fn export(request: Request) -> Result<Bytes, Failure> {

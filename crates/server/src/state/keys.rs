@@ -42,6 +42,6 @@ pub(crate) enum Location {
     Elsewhere(Address),
     /// It has no owner.
     Nowhere,
-    /// ZooKeeper cannot be asked.
+    /// ZooKeeper cannot be asked, or the key is still being claimed, moved or given up.
     Unknown,
 }

@@ -164,7 +164,7 @@ fn get_bytes(body: &mut Bytes) -> Result<Vec<u8>, FrameError> {
     Ok(bytes)
 }
 
-pub(crate) fn get_text(body: &mut Bytes) -> Result<String, FrameError> {
+fn get_text(body: &mut Bytes) -> Result<String, FrameError> {
     String::from_utf8(get_bytes(body)?).map_err(|_| FrameError::Malformed("text is not UTF-8"))
 }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::sync::SemaphorePermit;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tracing::debug;
 use zklb_balance::Offer;
 use zklb_log::warn;
@@ -13,7 +14,7 @@ use zklb_wire::{Frame, GoodbyeReason, KeyHandover};
 
 use super::{Life, guarded};
 use crate::keys::destinations::NoDestination;
-use crate::keys::handover::Peer;
+use crate::keys::handover::{NoRoom, Peer};
 use crate::keys::host::{End, Phase};
 use crate::keys::tenure::Value;
 use crate::session::failure::Failure;
@@ -26,6 +27,8 @@ const PATIENCE: Backoff = Backoff::new(Duration::from_millis(100), Duration::fro
 const REST_RATIO: u32 = 5;
 /// How long a key rests after any other failure.
 const REST: Duration = Duration::from_millis(500);
+/// How long one try of a stopping server waits for the value's lock.
+const LOCK_WITHIN: Duration = Duration::from_millis(500);
 const SAVE_WITHIN: Duration = Duration::from_secs(3);
 /// How long the sessions may take to leave, before the rebalancer is told that they have.
 const LEAVE_WITHIN: Duration = Duration::from_secs(1);
@@ -50,7 +53,9 @@ impl Life<'_> {
             return None;
         }
         let patience = PATIENCE.nth(if offer == Offer::ANYWHERE { self.busy_tries } else { 0 });
-        let stay = match self.try_to_move(offer, Some(patience)).await {
+        let (host, stopping) = (self.host, self.host.state.stopping.child_token());
+        let turn = stopping.run_until_cancelled(host.moves.acquire()).await?.ok()?;
+        let stay = match self.try_to_move(offer, Some(patience), turn).await {
             Ok(end) => return Some(end),
             Err(stay) => stay,
         };
@@ -78,24 +83,30 @@ impl Life<'_> {
         self.tenure.gate.close();
         let _ = timeout_at(stop_waiting_at, self.tenure.gate.emptied()).await;
         let mut backoff = Backoff::default();
+        let host = self.host;
         loop {
-            match self.try_to_move(Offer::ANYWHERE, None).await {
+            let turn = timeout_at(give_up_at, host.moves.acquire()).await;
+            let (Ok(Ok(turn)), true) = (turn, Instant::now() < give_up_at) else {
+                warn!("no other server has taken the key {} in time", self.tenure.name);
+                break;
+            };
+            match self.try_to_move(Offer::ANYWHERE, None, turn).await {
                 Ok(end) => return end,
                 Err(Stay::NoDestination(NoDestination::NoPeer) | Stay::Unsaved) => break,
-                Err(_) if Instant::now() >= give_up_at => {
-                    warn!("no other server has taken the key {} in time", self.tenure.name);
-                    break;
-                }
-                Err(_) => drop(timeout_at(give_up_at, sleep(backoff.next_pause())).await),
+                Err(_) => sleep_until(give_up_at.min(Instant::now() + backoff.next_pause())).await,
             }
         }
         self.give_up(GoodbyeReason::Draining).await
     }
 
     /// With no `patience`, it waits for neither requests nor streams. After a failure the sessions are still held up.
-    async fn try_to_move(&mut self, offer: Offer, patience: Option<Duration>) -> Result<End, Stay> {
+    async fn try_to_move(
+        &mut self,
+        offer: Offer,
+        patience: Option<Duration>,
+        turn: SemaphorePermit<'_>,
+    ) -> Result<End, Stay> {
         let (host, tenure) = (self.host, self.tenure.clone());
-        let _turn = host.moves.acquire().await;
         if !host.registry.is_connected() {
             return Err(Stay::NoDestination(NoDestination::Unknown));
         }
@@ -103,7 +114,9 @@ impl Life<'_> {
             host.destinations.choose(&host.state, tenure.size(), offer, self.prefers_zone).await;
         let (address, ceiling) = chosen.map_err(Stay::NoDestination)?;
         let failed = |cause: Failure| {
-            debug!("{address} has not taken the key {}: {cause}", tenure.name);
+            if !cause.is::<NoRoom>() {
+                warn!("cannot hand the key {} over to {address}: {cause}", tenure.name);
+            }
             host.destinations.avoid(&address);
             Stay::Failed
         };
@@ -117,8 +130,10 @@ impl Life<'_> {
             }
             tenure.value.lock().await
         };
-        let still =
-            peer.while_alive(timeout(patience.unwrap_or(REST), still)).await.map_err(failed)?;
+        let still = peer
+            .while_alive(timeout(patience.unwrap_or(LOCK_WITHIN), still))
+            .await
+            .map_err(failed)?;
         let mut value = still
             .ok()
             .filter(|_| patience.is_none() || !tenure.gate.has_streams())
@@ -139,8 +154,7 @@ impl Life<'_> {
             members.is_sealed = true;
             members.followers(tenure.token)
         };
-        let (owner, secret) = (self.claim.owner.clone(), self.claim.secret);
-        if let Err(cause) = peer.hand_over(KeyHandover { owner, secret, followers, state }).await {
+        if let Err(cause) = peer.hand_over(&self.claim, KeyHandover { followers, state }).await {
             match self.term.owner.take_over(&tenure.name, &self.claim).await {
                 Ok(Some((claim, _))) => {
                     self.claim = claim;
@@ -157,7 +171,7 @@ impl Life<'_> {
             }
         }
         tenure.end();
-        drop((value, peer, _turn));
+        drop((value, peer, turn));
         Ok(self.send_sessions_to(address).await)
     }
 

@@ -56,7 +56,7 @@ impl Connection {
         Box::pin(self.hang_up()).await;
     }
 
-    /// Ready when the running request is to be dropped. In a closed session, that is after the drain timeout.
+    /// Ready when the running request is to be dropped. In a session that is closed or whose key has gone, that is at the drain timeout.
     ///
     /// In a stop, it is just before the drain timeout, and only if other requests wait behind this one. The timeout
     /// would end the connection with no goodbye, and the client would have to assume that those requests have run too.
@@ -66,10 +66,14 @@ impl Connection {
         timer: &mut Option<Pin<Box<Sleep>>>,
         state: &State,
     ) -> Poll<()> {
+        let has_lost_key = self.session.dismissal().is_some();
+        let after_timeout = || Instant::now() + state.settings().drain_timeout.min(YEAR);
         let (is_closed, cut_off_at) = match self.goodbye_reason() {
-            Some(GoodbyeReason::Closed) => {
-                (true, Instant::now() + state.settings().drain_timeout.min(YEAR))
+            _ if has_lost_key && state.stopping.is_cancelled() => {
+                (true, before_drain_timeout(state, Duration::ZERO))
             }
+            _ if has_lost_key => (true, after_timeout()),
+            Some(GoodbyeReason::Closed) => (true, after_timeout()),
             Some(GoodbyeReason::Draining) => (false, before_drain_timeout(state, Duration::ZERO)),
             _ => return Poll::Pending,
         };

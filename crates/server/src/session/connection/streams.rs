@@ -31,6 +31,8 @@ struct Outgoing {
     parts: Parts,
     /// A part is sent while this is positive, and may take it below zero.
     credit: i64,
+    /// Whether it is in the middle of making a part, where it may hold or be queued for a lock.
+    is_pending: bool,
     _pass: Option<StreamPass>,
 }
 
@@ -60,7 +62,13 @@ impl Streams {
     pub(super) fn open(&mut self, id: u64, slot: &StreamSlot, key: Option<&Arc<Gate>>) -> bool {
         let Some(parts) = slot.take() else { return false };
         let credit = MAX_CREDIT.min(slot.window.into());
-        self.open.push_back(Outgoing { id, parts, credit, _pass: key.map(Gate::pass_stream) });
+        self.open.push_back(Outgoing {
+            id,
+            parts,
+            credit,
+            is_pending: false,
+            _pass: key.map(Gate::pass_stream),
+        });
         true
     }
 
@@ -77,7 +85,9 @@ impl Outgoing {
         }
         let id = self.id;
         let end = |status, message| Frame::End { id, status, message };
-        Some(match catch_unwind(AssertUnwindSafe(|| self.parts.poll_next_unpin(cx))) {
+        let polled = catch_unwind(AssertUnwindSafe(|| self.parts.poll_next_unpin(cx)));
+        self.is_pending = matches!(polled, Ok(Poll::Pending));
+        Some(match polled {
             Ok(Poll::Pending) => return None,
             Ok(Poll::Ready(None)) => end(Status::Ok, String::new()),
             Ok(Poll::Ready(Some(part))) => match encode(part, limit) {
@@ -93,18 +103,20 @@ impl Outgoing {
 }
 
 impl Connection {
-    /// Queues parts of the streams in turn. Returns true if it has stopped only because the link is congested.
-    pub(super) fn queue_streams(&mut self, cx: &mut Context<'_>) -> bool {
+    /// Queues parts of the streams in turn. While the link is congested, no stream begins another part. One that has
+    /// begun must go on, or a slow client could keep others from a lock.
+    pub(super) fn queue_streams(&mut self, cx: &mut Context<'_>) {
         let mut idle = 0;
-        while idle < self.streams.open.len() && !self.link.is_congested() {
+        while idle < self.streams.open.len() {
             let Some(mut stream) = self.streams.open.pop_front() else { break };
-            let frame = stream.next_frame(self.session.0.max_payload, cx);
+            let may_poll = stream.is_pending || !self.link.is_congested();
+            let frame =
+                may_poll.then(|| stream.next_frame(self.session.0.max_payload, cx)).flatten();
             idle = if frame.is_some() { 0 } else { idle + 1 };
             if !matches!(frame, Some(Frame::End { .. })) {
                 self.streams.open.push_back(stream);
             }
             frame.into_iter().for_each(|frame| self.queue(frame));
         }
-        idle < self.streams.open.len()
     }
 }
