@@ -13,7 +13,7 @@ use zklb_testkit::{
 use crate::effort::{effort, rounds};
 use crate::table::Table;
 
-const SERVICES: usize = 100;
+const MOST_SERVICES: usize = 300;
 const SETTLING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,16 +25,22 @@ enum Role {
 
 pub async fn run() -> Table {
     use Role::*;
-    let mut table = Table::new("one idle agent with 100 services, and the default checks");
+    let mut table = Table::new("one idle agent with the default checks");
     let cluster = Cluster::start(1).await;
-    let programs = Greeter::many(SERVICES).await;
-    let mixes: [(_, &[_]); 2] =
-        [("the three roles in turn", &[Listener, Forwarder, Observer]), ("observers", &[Observer])];
+    let programs = Greeter::many(MOST_SERVICES).await;
+    let mixes: [(_, &[_], _); 4] = [
+        ("100 observers", &[Observer], 100),
+        ("10 observers", &[Observer], 10),
+        ("300 observers", &[Observer], MOST_SERVICES),
+        ("100 of the three roles", &[Listener, Forwarder, Observer], 100),
+    ];
     for round in rounds(3) {
-        for (mix, (name, roles)) in mixes.into_iter().enumerate() {
+        for (mix, (name, roles, services)) in mixes.into_iter().enumerate() {
             let mut config = String::new();
             let mut folders = Vec::new();
-            for (number, (program, role)) in programs.iter().zip(roles.iter().cycle()).enumerate() {
+            for (number, (program, role)) in
+                programs[..services].iter().zip(roles.iter().cycle()).enumerate()
+            {
                 let service = format!("s-{round}-{mix}-{number}");
                 let port = free_port().unwrap();
                 config += &match role {
@@ -81,6 +87,8 @@ async fn measure(
     let share = thread_time(&agent).saturating_sub(used).div_duration_f64(idle);
     table.add("MiB resident", name, resident(&agent) as f64 / f64::from(1 << 20));
     table.add("% of a core", name, 100.0 * share);
+    let threads = std::fs::read_dir(format!("/proc/{}/task", agent.pid().as_raw_pid())).unwrap();
+    table.add("threads", name, threads.count() as f64);
     table.add("ZooKeeper sessions", name, (sessions().await - others) as f64);
 
     agent.signal(Signal::TERM);

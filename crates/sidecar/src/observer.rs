@@ -1,17 +1,21 @@
 //! Observing a program: its own address is registered, with the connections that the kernel counts.
 
+mod census;
 mod counter;
 mod cpu_budget;
 #[cfg_attr(not(target_os = "linux"), path = "observer/no_diagnostics.rs")]
 mod diagnostics;
 mod socket_count;
 mod traffic;
+mod walk;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use zklb_log::info;
 use zklb_net::{is_local, resolve};
@@ -46,7 +50,7 @@ const ADDRESS_WAIT: Duration = Duration::from_secs(3);
 pub struct Observer {
     server: ExternalServer,
     pub(crate) checker: Checker,
-    counter: Counter,
+    counter: Arc<Counter>,
 }
 
 impl Observer {
@@ -63,11 +67,16 @@ impl Observer {
         let name = Some(program.host().clone()).filter(|host| host.ip().is_none());
 
         let prober = Prober::new(program, server.chosen_protocol(), Bytes::new());
-        let counter = Counter { program: address, prober: prober.into() };
+        let counter = Arc::new(Counter::new(address, prober));
         let server = ExternalServer::new(server, address, name)?;
         // The first record must not call a busy program empty.
-        let first = counter.count(false).await.map_err(Error::Diagnostics)?;
-        server.counted(first.count.connections, first.revision);
+        let first = counter.clone();
+        let start = move || census::read(&[&first], false).and_then(|_| census::enrol(&first));
+        spawn_blocking(start)
+            .await
+            .unwrap_or_else(|error| Err(error.into()))
+            .map_err(Error::Diagnostics)?;
+        counter.publish(&server);
         Ok(Self { server, checker: Checker::default(), counter })
     }
 
@@ -95,7 +104,7 @@ impl Observer {
         tokio::select! {
             () = server.serve(stop) => {}
             never = check_advertised(&checker, &counter, &server) => match never {},
-            never = counter.keep(&server) => match never {},
+            never = counter.keep_publishing(&server) => match never {},
         }
     }
 }

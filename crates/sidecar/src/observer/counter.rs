@@ -1,131 +1,112 @@
-//! When an observer counts, and at which moment a count was true.
-//!
-//! It counts every 25 ms while connections open and close on its host, within a [budget](super::cpu_budget) of
-//! processor time, and otherwise once a second.
+//! One observer's count and traffic, out of the walks that it shares with the others.
 
 use std::convert::Infallible;
-use std::io;
+use std::mem;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
-use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use zklb_log::access::Volume;
 use zklb_log::warn;
-use zklb_registry::Record;
-use zklb_server::extension::{ExternalServer, TRAFFIC_PERIOD};
+use zklb_server::extension::ExternalServer;
 
-use crate::error::Error;
+use super::socket_count::{Socket, SocketCount};
+use super::traffic::{self, Sample};
+use super::walk::Walk;
 use crate::health::probe::Prober;
-use crate::observer::cpu_budget::CpuBudget;
-use crate::observer::diagnostics::{churn, sockets_on_port};
-use crate::observer::socket_count::{Socket, SocketCount};
-use crate::observer::traffic::{self, Sample};
 
-const PAUSE: Duration = Duration::from_millis(25);
-/// A count is taken this often even with no sign of a change.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// Listeners tell by a count's time which of their connections it includes. So a count that the scheduler has held
-/// up for longer than this is taken again, once.
-const MAX_DELAY: Duration = Duration::from_millis(2);
-
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Counter {
-    pub(crate) program: SocketAddr,
-    pub(crate) prober: Arc<Prober>,
+    program: SocketAddr,
+    pub(crate) prober: Prober,
+    readings: Mutex<Readings>,
+    has_news: Notify,
 }
 
-pub(crate) struct Reading {
-    pub(crate) count: SocketCount,
-    pub(crate) revision: u64,
-    /// The bytes of each socket so far, if they were asked for.
-    sample: Sample,
-    /// The processor time that it took.
-    cost: Duration,
-    was_held_up: bool,
+#[derive(Debug)]
+struct Readings {
+    last: Option<SocketCount>,
+    read_at: Instant,
+    /// The bytes of each socket, when those were last asked for.
+    sample: Option<Sample>,
+    /// What the observer has yet to publish: a count with its revision, and traffic.
+    new_count: Option<(SocketCount, u64)>,
+    new_traffic: Option<Volume>,
 }
 
 impl Counter {
-    pub(crate) async fn keep(&self, server: &ExternalServer) -> Infallible {
-        let mut last = None;
-        let mut is_failing = false;
-        let mut budget = CpuBudget::new(Instant::now());
-        let mut sampled = None::<(Instant, Sample)>;
-        loop {
-            let churn_before = churn();
-            let samples = sampled.as_ref().is_none_or(|(at, _)| at.elapsed() >= TRAFFIC_PERIOD);
-            let Reading { count, revision, sample, cost, .. } = match self.count(samples).await {
-                Ok(counted) => counted,
-                Err(error) => {
-                    if !std::mem::replace(&mut is_failing, true) {
-                        warn!("{}; the count is stale", Error::Diagnostics(error));
-                    }
-                    sleep(LONGEST_PAUSE).await;
-                    continue;
-                }
-            };
-            is_failing = false;
-            let before = last.replace(count);
-            if !count.is_listening && before.is_none_or(|before| before.is_listening) {
-                warn!(
-                    "nothing listens on port {} here, so there is nothing to count",
-                    self.program.port()
-                );
-            }
-            if before != Some(count) {
-                server.counted(count.connections, revision);
-            }
-            let counted_at = Instant::now();
-            if samples {
-                sampled.inspect(|(_, earlier)| server.measured(traffic::between(earlier, &sample)));
-                sampled = Some((counted_at, sample));
-            }
-            sleep(budget.spend(cost, counted_at).max(PAUSE)).await;
-            while churn_before.is_some()
-                && churn() == churn_before
-                && counted_at.elapsed() < LONGEST_PAUSE
-            {
-                sleep(PAUSE).await;
-            }
-        }
-    }
-
-    /// Takes one count. If it also `samples` each socket's bytes, it costs more.
-    pub(crate) async fn count(&self, samples: bool) -> io::Result<Reading> {
-        // The count waits for a check's command to end, so that it leaves out that command's connections.
-        let _no_command = timeout(LONGEST_PAUSE, self.prober.traces().command.lock()).await;
-        let counter = self.clone();
-        let count = move || match counter.read(samples)? {
-            Reading { was_held_up: true, cost, .. } => {
-                counter.read(samples).map(|again| Reading { cost: cost + again.cost, ..again })
-            }
-            reading => Ok(reading),
+    pub(super) fn new(program: SocketAddr, prober: Prober) -> Self {
+        let readings = Readings {
+            last: None,
+            read_at: Instant::now(),
+            sample: None,
+            new_count: None,
+            new_traffic: None,
         };
-        spawn_blocking(count).await?
+        Self { program, prober, readings: readings.into(), has_news: Notify::new() }
     }
 
-    fn read(&self, samples: bool) -> io::Result<Reading> {
-        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let used_before = used();
-        let probe_port = || *self.prober.traces().port.lock();
-        let probe = probe_port();
-        let began = Record::revision_now();
-        let sockets = sockets_on_port(self.program.port(), samples)?;
-        let ended = Record::revision_now();
-        let cost = used().saturating_sub(used_before);
+    pub(super) fn port(&self) -> u16 {
+        self.program.port()
+    }
 
+    /// The local port of the latest health check's connection.
+    pub(super) fn probe_port(&self) -> Option<u16> {
+        *self.prober.traces().port.lock()
+    }
+
+    /// How long ago it has last had a reading.
+    pub(super) fn age(&self) -> Duration {
+        self.readings.lock().read_at.elapsed()
+    }
+
+    /// `earlier_probe` is the [probe's port](Self::probe_port) from before the walk.
+    pub(super) fn take_in(&self, walk: &Walk, earlier_probe: Option<u16>) {
         let mut sample = Sample::new();
         let mut count = SocketCount::of(
-            &sockets,
+            walk.sockets.get(&self.port()).map_or(&[], Vec::as_slice),
             self.program.ip().to_canonical(),
-            &[probe, probe_port()],
+            &[earlier_probe, self.probe_port()],
             |socket: &Socket| sample.extend(socket.volume),
         );
         let own_connections = self.prober.traces().own_connections.load(Ordering::Relaxed);
         count.connections = count.connections.saturating_sub(own_connections);
-        let was_held_up = Duration::from_micros(ended.saturating_sub(began)) > cost + MAX_DELAY;
-        Ok(Reading { count, revision: began.midpoint(ended), sample, cost, was_held_up })
+
+        let readings = &mut *self.readings.lock();
+        readings.read_at = Instant::now();
+        if readings.last.replace(count) != Some(count) {
+            readings.new_count = Some((count, walk.revision));
+            self.has_news.notify_one();
+        }
+        if walk.has_volumes {
+            if let Some(earlier) = &readings.sample {
+                *readings.new_traffic.get_or_insert_default() += traffic::between(earlier, &sample);
+                self.has_news.notify_one();
+            }
+            readings.sample = Some(sample);
+        }
+    }
+
+    /// Tells `server` what is new.
+    pub(super) fn publish(&self, server: &ExternalServer) {
+        let mut readings = self.readings.lock();
+        let (count, traffic) = (readings.new_count.take(), readings.new_traffic.take());
+        drop(readings);
+        count.iter().for_each(|(count, revision)| server.counted(count.connections, *revision));
+        traffic.into_iter().for_each(|traffic| server.measured(traffic));
+    }
+
+    pub(super) async fn keep_publishing(&self, server: &ExternalServer) -> Infallible {
+        let mut was_listening = true;
+        loop {
+            self.publish(server);
+            let is_listening = self.readings.lock().last.is_none_or(|count| count.is_listening);
+            if mem::replace(&mut was_listening, is_listening) && !is_listening {
+                warn!("nothing listens on port {} here, so there is nothing to count", self.port());
+            }
+            self.has_news.notified().await;
+        }
     }
 }

@@ -1,11 +1,11 @@
-//! How much processor time an observer may spend. A count walks every TCP socket of the machine, closed
+//! How much processor time a process's observers may spend. A count walks every TCP socket of the machine, closed
 //! ones included, so it can take anything from one millisecond to tens of them.
 
 use std::time::{Duration, Instant};
 
-/// This is a token bucket of processor time. Over long, an observer uses one part in this many of a core.
+/// This is a token bucket of processor time. Over long, they use one part in this many of a core.
 const SUSTAINED: u32 = 20;
-/// While the bucket has time saved, an observer uses one part in this many.
+/// While the bucket has time saved, they use one part in this many.
 const BURST: u32 = 4;
 const MAX_SAVED: Duration = Duration::from_millis(500);
 

@@ -1,5 +1,6 @@
 //! The names of `diagnostics.rs` on systems other than Linux, where nothing can be observed.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 
 use super::socket_count::Socket;
@@ -8,6 +9,6 @@ pub(crate) fn churn() -> Option<String> {
     None
 }
 
-pub(crate) fn sockets_on_port(_: u16, _: bool) -> io::Result<Vec<Socket>> {
+pub(crate) fn sockets_on_ports(_: &[u16], _: bool) -> io::Result<HashMap<u16, Vec<Socket>>> {
     Err(io::Error::new(ErrorKind::Unsupported, "that needs Linux; forward to the program instead"))
 }
