@@ -1,13 +1,15 @@
-//! The baseline: tokio servers with no framing, heartbeats or counting.
+//! The baselines: tokio servers with no framing, heartbeats or counting, and tonic.
 
 use std::process::Command;
 
 use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tonic::transport::server::TcpIncoming;
 use zklb_balance::Count;
 use zklb_localzk::free_port;
 use zklb_testkit::WorkServer;
+use zklb_testkit::stock::serve_tonic;
 use zklb_wire::Frame;
 
 /// The argument that makes the benchmark's own executable such a server.
@@ -21,6 +23,11 @@ pub async fn start() -> WorkServer {
 /// Starts a server that answers the first bytes with a welcome, and any others with a pong.
 pub async fn start_ponging() -> WorkServer {
     start_as("pong").await
+}
+
+/// Starts a stock tonic server.
+pub async fn start_tonic() -> WorkServer {
+    start_as("tonic").await
 }
 
 async fn start_as(kind: &str) -> WorkServer {
@@ -41,6 +48,10 @@ pub async fn serve(kind: &str, port: u16) -> ! {
     let pong = encode(Frame::Pong);
     let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
     eprintln!("listening on {port}");
+    if kind == "tonic" {
+        serve_tonic(port, TcpIncoming::from(listener).with_nodelay(Some(true))).await;
+        unreachable!();
+    }
     loop {
         let (mut stream, _) = listener.accept().await.unwrap();
         let mut answer = (kind == "pong").then_some(welcome);

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
+use tonic::transport::Channel;
 use zklb_client::{Client, Session};
+use zklb_testkit::stock::tonic_client::{call, channel};
 use zklb_testkit::{Cluster, WorkServer};
 
 use crate::bare;
@@ -23,6 +25,7 @@ pub async fn run() -> Table {
     let cluster = Cluster::start(1).await;
     let servers = cluster.servers(1).await;
     let floor = bare::start().await;
+    let tonic = bare::start_tonic().await;
     let proxy = HaProxy::plain(&servers).await;
     let [direct, proxied] =
         [servers[0].address(), proxy.address.clone()].map(|to| Client::new(vec![to]));
@@ -33,9 +36,11 @@ pub async fn run() -> Table {
         table.add(SINGLY, "zklb, concurrent", framed(&concurrent, 1).await);
         table.add(SINGLY, "bare tokio echo", unframed(floor.port).await);
         table.add(SINGLY, "zklb through HAProxy", framed(&proxied, 1).await);
+        table.add(SINGLY, "tonic", unary(tonic.port, 1).await);
         table.add(DEEP, "zklb", framed(&direct, 64).await);
         table.add(DEEP, "zklb, concurrent", framed(&concurrent, 64).await);
         table.add(DEEP, "zklb through HAProxy", framed(&proxied, 64).await);
+        table.add(DEEP, "tonic", unary(tonic.port, 64).await);
         table.add(DEEP, "zklb, one at a time", framed(&direct, 1).await);
     }
     table
@@ -55,6 +60,24 @@ pub async fn pipelined(sessions: Vec<Session>, depth: usize) -> f64 {
                 replies.push_back(session.send(&[0; 64][..]).await);
             }
             replies.pop_front().unwrap().await.unwrap();
+            answered += 1;
+        }
+        answered
+    })
+    .await
+}
+
+/// Unary calls with 64 bytes in reply, so many at once on each channel.
+async fn unary(port: u16, depth: usize) -> f64 {
+    let channels = Vec::from_iter((0..SESSIONS).map(|_| channel(port)));
+    let fill =
+        async |channel: &Channel| call(channel, "/test.Load/Fill", "64".into()).await.unwrap();
+    futures_util::future::join_all(channels.iter().map(fill)).await;
+    let callers = channels.into_iter().flat_map(|channel| vec![channel; depth]).collect();
+    rate(callers, |channel, until| async move {
+        let mut answered = 0;
+        while Instant::now() < until {
+            call(&channel, "/test.Load/Fill", "64".into()).await.unwrap();
             answered += 1;
         }
         answered
