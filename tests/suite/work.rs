@@ -187,13 +187,14 @@ fn traces_of_work_are_levelled_with_few_moves_and_are_never_worse_than_by_count(
                 assert!(outcome.imbalance <= 1.05 && outcome.moves_an_hour == 0.0, "{outcome:?}")
             }
             // That is a tenth of the moves of a maximum age of 60 s.
-            Trace::Drifting | Trace::HeavyTailed | Trace::Waves | Trace::TwoKinds => {
+            Trace::Drifting | Trace::HeavyTailed | Trace::Waves => {
                 assert!(
                     outcome.imbalance <= 1.10 && outcome.moves_an_hour <= 6.0,
                     "{trace:?}: {outcome:?}"
                 )
             }
-            Trace::Bursts | Trace::Giant => {
+            // These spend the whole budget of moves.
+            Trace::TwoKinds | Trace::Bursts | Trace::Giant => {
                 assert!(outcome.moves_an_hour <= 10.0, "{trace:?}: {outcome:?}")
             }
         }

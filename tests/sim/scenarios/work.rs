@@ -169,3 +169,18 @@ fn a_server_that_hangs_does_not_pass_for_an_idle_one() {
         assert!(counts(&workers)[2] <= 21, "{:?}", counts(&workers));
     });
 }
+
+#[test]
+fn clients_that_are_too_heavy_to_divide_evenly_are_tried_elsewhere_ever_less_often() {
+    for (servers, heavy) in [(3, 1), (4, 6)] {
+        with_seeds(0..1, Network { latency: ms(5), ..Network::LAN }, async move |cluster| {
+            let _workers = Worker::many(&cluster, &by_work(&cluster), &vec![10; servers]).await;
+            let runners = [runner(&cluster, heavy, 10), runner(&cluster, 8, 1)];
+            sleep(ms(300_000)).await;
+            let before = runners[0].moves();
+            sleep(ms(300_000)).await;
+            let after = runners[0].moves();
+            assert!(before <= 4 * heavy && after <= before + 2, "{before} and then {after}");
+        });
+    }
+}

@@ -90,7 +90,7 @@ impl Peer {
     }
 }
 
-/// Turns successive readings of the peers' records into plans. Start a new one after a gap in the readings.
+/// Turns successive readings of the peers' records into plans.
 #[derive(Debug, Default)]
 pub struct Rebalancer {
     peers: BTreeMap<u64, Peer>,
@@ -114,6 +114,13 @@ impl Rebalancer {
     /// caller must count a stream as moved as soon as it is asked, and leave it out of the counts from then on.
     pub fn for_reconnects() -> Self {
         Self { reconnects: Some(Reconnects::default()), ..Self::default() }
+    }
+
+    /// Forgets the readings so far. Call it when there is a gap in them.
+    pub fn start_over(&mut self) {
+        let Self { reconnects, work, .. } = std::mem::take(self);
+        self.reconnects = reconnects.map(|_| Reconnects::default());
+        self.work = work.without_readings();
     }
 
     /// Whether the last review has excluded some peers for a while, because the clients that left kept coming back.

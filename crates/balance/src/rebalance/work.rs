@@ -11,7 +11,7 @@
 //! | A server sheds when it is further over the level than its [`threshold`]. | Noise moves nothing. |
 //! | It sheds its excess, or half the gap to the lightest peer if that is less, and then waits for 3 s. | Busy time falls by more than what has moved, once queues shorten. |
 //! | No connection moves that is over three quarters of that gap. | It would only change which server is the heaviest. |
-//! | After two rounds in which nothing could move, one larger connection may, once in five minutes. | It may be heavy only because this server is slow, or its next server may have light ones to give away. |
+//! | After two rounds in which nothing could move, one larger connection may. Such tries grow rarer, to one in half an hour. | It may be heavy only because this server is slow, or its next server may have light ones to give away. |
 //! | A peer that lacks both connections and work is given a cross-section of them, as by count. | A server with only heavy connections has no means of fine adjustment. |
 //! | Other moves have a budget, of four an hour for each connection. | Load that never settles causes no churn. |
 
@@ -21,6 +21,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use zklb_net::Backoff;
 
 use self::threshold::Threshold;
 use crate::rebalance::selection::Trim;
@@ -36,9 +37,19 @@ const LARGEST_OF_SAMPLED_GAP: f64 = 0.55;
 /// A connection that is younger than this has not shown its work.
 const SHORTEST_AGE: Duration = Duration::from_secs(3);
 const FRUITLESS_ROUNDS: u32 = 2;
-const DOMINANT_MOVES_AFTER: Duration = Duration::from_secs(300);
+/// The pauses between one server's tries of a larger connection. Each is four times the last. They start over
+/// after an hour with none.
+const DOMINANT_MOVES: Backoff = Backoff::new(Duration::from_secs(10), LONGEST_DOMINANT_PAUSE);
+const LONGEST_DOMINANT_PAUSE: Duration = Duration::from_mins(30);
+/// The connection must have been here for this fraction of the time for which the server has been balanced by work, or
+/// for the longest pause. That keeps the next server from sending it straight back.
+const DOMINANT_AGE: f64 = 0.75;
 /// A server is dominated only if its load is this far over the level.
 const DOMINATED_AT: f64 = 1.15;
+/// Under this load, a server that has tried once tries again only with a connection that leaves it the second fraction of
+/// the level. Without a heavier one it would merely swap places with the next server.
+const SLOW_AT: f64 = 1.5;
+const LEAST_LEFT: f64 = 0.75;
 /// A peer is being filled while both its count and its work are under this fraction of the level.
 const FILLING_UNDER: f64 = 0.7;
 /// The time in which the budget grows by one move for each connection. It holds no more than that.
@@ -111,6 +122,10 @@ pub(super) struct WorkReviews {
     was_filling: bool,
     shed_at: Option<Instant>,
     fruitless_rounds: u32,
+    /// Whether the last trim was for a larger connection.
+    has_tried_dominant: bool,
+    /// How many of those have moved in a row, and when the last did.
+    dominant_moves: Option<(u32, Instant)>,
     /// How much of the budget has been used.
     spent: f64,
     surplus: f64,
@@ -122,6 +137,12 @@ impl WorkReviews {
     /// How many connections the server is to seem to have beyond its count, to the clients that place new ones.
     pub(super) fn surplus(&self) -> f64 {
         self.surplus_while_shedding.map_or(self.surplus, |least| self.surplus.max(least))
+    }
+
+    /// Forgets the readings, but not the moves that have been made.
+    pub(super) fn without_readings(self) -> Self {
+        let Self { began_at, spent, has_tried_dominant, dominant_moves, .. } = self;
+        Self { began_at, spent, has_tried_dominant, dominant_moves, ..Self::default() }
     }
 
     /// Takes in a reading, before which so many connections have `moved`. Returns `None` if this server is to be
@@ -138,8 +159,13 @@ impl WorkReviews {
             .take_if(|_| self.shed_at.is_some_and(|at| now >= at + SETTLING));
         let elapsed = now - self.reviewed_at.replace(now).unwrap_or(now);
         let connections = f64::from(own.count.connections);
+        self.dominant_moves.take_if(|(_, at)| now > *at + 2 * LONGEST_DOMINANT_PAUSE);
         if moved > 0 {
             self.fruitless_rounds = 0;
+            if std::mem::take(&mut self.has_tried_dominant) {
+                let earlier = self.dominant_moves.map_or(0, |(moves, _)| moves);
+                self.dominant_moves = Some((earlier.saturating_add(1), now));
+            }
         }
         let fleet = self.weigh(own, peers, now);
         if let Some(fleet) = &fleet {
@@ -243,13 +269,19 @@ impl WorkReviews {
     ) -> Relief {
         let most = (fleet.budget() - self.spent) as u32;
         self.fruitless_rounds += 1;
-        if self.fruitless_rounds > FRUITLESS_ROUNDS && load > DOMINATED_AT * fleet.level {
+        let pause = |moves: u32| DOMINANT_MOVES.nth(moves.saturating_mul(2));
+        self.has_tried_dominant = self.fruitless_rounds > FRUITLESS_ROUNDS
+            && load > DOMINATED_AT * fleet.level
+            && self.dominant_moves.is_none_or(|(moves, at)| now >= at + pause(moves));
+        if self.has_tried_dominant {
             self.fruitless_rounds = 0;
-            // A fleet that has just started need not wait so long.
-            let least_age = DOMINANT_MOVES_AFTER.min((now - self.began_at.unwrap_or(now)) / 2);
+            let balanced_for = now - self.began_at.unwrap_or(now);
+            let least_age = LONGEST_DOMINANT_PAUSE.min(balanced_for.mul_f64(DOMINANT_AGE));
+            let may_be_slow = self.dominant_moves.is_none() || load > SLOW_AT * fleet.level;
+            let largest = if may_be_slow { 1.0 } else { 1.0 - LEAST_LEFT * fleet.level / load };
             return Relief {
                 most: most.min(1),
-                trim: Some(Trim { part: gap, largest: 1.0, least_age }),
+                trim: Some(Trim { part: gap, largest, least_age }),
             };
         }
         let largest =

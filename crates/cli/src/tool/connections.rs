@@ -3,6 +3,7 @@
 use std::cmp::{Ordering, Reverse};
 use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use zklb_net::canonical;
 use zklb_registry::{Address, Host, ParseError, WorkUnit};
 use zklb_sidecar::agent::{AgentError, Inspection, LiveConnection, inspect};
 
-use crate::config::values::time;
+use crate::config::values::{positive, time};
 use crate::process::access_log::timestamp;
 use crate::process::terminal::{describe_work, escape_controls, json_line, print_line};
 
@@ -45,9 +46,9 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "TIME", value_parser = time)]
     idle: Option<Duration>,
 
-    /// List only so many of those with the most work of late, the heaviest first
-    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "10")]
-    heaviest: Option<usize>,
+    /// List only the N streams that do the most work, or 10 without N
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "10", value_parser = positive)]
+    heaviest: Option<NonZeroU32>,
 
     /// Print a line of JSON for each stream
     #[arg(long)]
@@ -110,11 +111,12 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         inspect(&flags.control, close.unwrap_or(Inspection::List)).await.map_err(explain)?;
     found.retain(|connection| flags.selects(connection));
     found.sort_by_key(|connection| (Reverse(connection.duration_ms), connection.client));
+    let all = found.len();
     if let Some(most) = flags.heaviest {
         // Units cannot be compared, so busy time comes before bytes.
         let rank = |it: &LiveConnection| (it.work_unit == Some(WorkUnit::Busy), it.work);
         found.sort_by(|a, b| rank(b).partial_cmp(&rank(a)).unwrap_or(Ordering::Equal));
-        found.truncate(most);
+        found.truncate(most.get() as usize);
     }
     if let Some(client) = flags.close {
         ensure!(!found.is_empty(), "there is no connection from {client}");
@@ -126,8 +128,12 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    let done = if flags.close.is_some() { "closed " } else { "" };
-    Ok(print_line(format_args!("{}{done}{}", table(&found)?, plural(found.len(), "connection")))?)
+    let done = match flags.close {
+        Some(_) => "closed ".into(),
+        None if found.len() < all => format!("{} of ", found.len()),
+        None => String::new(),
+    };
+    Ok(print_line(format_args!("{}{done}{}", table(&found)?, plural(all, "connection")))?)
 }
 
 fn explain(error: AgentError) -> anyhow::Error {

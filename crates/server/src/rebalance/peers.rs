@@ -24,8 +24,8 @@ pub(crate) async fn read(
     let sample = sample(state, registry, peers, prefers_own_zone).await?;
     let status = state.counter.status();
     let figure = state.work.is_wanted().then(|| work::measure(state));
-    let work =
-        figure.and_then(|it| it.rates.map(|rates| as_work(it.unit, rates.lasting, rates.recent)));
+    let work = figure
+        .and_then(|it| it.rates.ok().map(|rates| as_work(it.unit, rates.lasting, rates.recent)));
     let own = Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap, work };
     let unit = figure.map(|it| it.unit);
     Some((own, sample.iter().map(|(entry, share)| (member(entry, unit), *share)).collect()))

@@ -44,7 +44,7 @@ impl<'a> Reviews<'a> {
         tolerance: f64,
     ) -> (Option<Plan>, Duration) {
         if view.is_none() {
-            self.rebalancer = rebalancer_for(self.state);
+            self.rebalancer.start_over();
         }
         let now = Instant::now().into();
         let plan = view.and_then(|(own, peers)| {

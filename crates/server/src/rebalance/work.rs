@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use zklb_balance::Answers;
+use zklb_log::warn;
 use zklb_protocols::{Rates, WorkUnit};
 use zklb_registry::settings::Balance;
 use zklb_registry::{Protocol, Registry};
@@ -12,16 +13,25 @@ use zklb_registry::{Protocol, Registry};
 use crate::builder::Shedding;
 use crate::rebalance::reviews::Reviews;
 use crate::state::State;
-use crate::state::work::Figure;
+use crate::state::work::{Figure, Unknown};
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// How many periods a figure may be unknown without a warning.
+const WARN_AFTER: u32 = 20;
 
 pub(crate) async fn run(state: &State) {
     let mut changes = state.directives();
+    let mut unknown_for = 0_u32;
     loop {
         let is_wanted = changes.borrow_and_update().settings.balance == Balance::Work;
         state.work.set_wanted(is_wanted);
-        state.counter.set_work(is_wanted.then(|| measure(state)));
+        let figure = is_wanted.then(|| measure(state));
+        state.counter.set_work(figure);
+        let cause = figure.and_then(|it| it.rates.err()).filter(|cause| *cause != Unknown::Silent);
+        unknown_for = if cause.is_some() { unknown_for.saturating_add(1) } else { 0 };
+        if let Some(cause) = cause.filter(|_| unknown_for == WARN_AFTER) {
+            warn!("this server is balanced by its count, since {cause}");
+        }
         tokio::select! {
             () = sleep(PERIOD), if is_wanted => {}
             _ = changes.changed() => {}
@@ -43,12 +53,13 @@ pub(super) fn measure(state: &State) -> Figure {
         Shedding::ThroughListeners => state.work.of_listeners(),
         _ => Some((unit, state.table.staying_work())),
     };
-    let mut figure = measured
-        .map_or(Figure { unit, rates: None }, |(unit, rates)| Figure::measured(unit, rates));
-    let is_failing = measured.is_some() && figure.rates.is_none();
+    let unreported = Figure { unit, rates: Err(Unknown::NoListener) };
+    let mut figure = measured.map_or(unreported, |(unit, rates)| Figure::measured(unit, rates));
     let may_hang = figure.unit == WorkUnit::Busy && status.count.connections > 0;
-    figure.rates.take_if(|rates| may_hang && rates.is_silent());
-    state.work.or_reported(figure, is_failing)
+    if may_hang && figure.rates.is_ok_and(Rates::is_silent) {
+        figure.rates = Err(Unknown::Silent);
+    }
+    state.work.or_reported(figure)
 }
 
 /// For a server that can shed nothing: new connections can still go where there is room for work.

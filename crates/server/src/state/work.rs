@@ -22,8 +22,20 @@ const TOLERANCE: f64 = 0.02;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Figure {
     pub(crate) unit: WorkUnit,
-    /// `None` if it is unknown, or says nothing because most requests fail.
-    pub(crate) rates: Option<Rates>,
+    pub(crate) rates: Result<Rates, Unknown>,
+}
+
+/// Why a server has no figure of work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Unknown {
+    #[error("most of its requests fail or last over 10 s")]
+    Failing,
+    #[error("it answers next to nothing")]
+    Silent,
+    #[error("its connections do not come through listeners that have its --protocol")]
+    NoListener,
+    #[error("its program has reported no valid figure for 15 s")]
+    Unreported,
 }
 
 impl Figure {
@@ -35,12 +47,12 @@ impl Figure {
             rates.recent *= factor;
             rates
         };
-        Self { unit, rates: measured.allowance_for_failures().map(allow) }
+        Self { unit, rates: measured.allowance_for_failures().map(allow).ok_or(Unknown::Failing) }
     }
 
     /// What to publish in place of `published`.
     pub(super) fn revise(self, published: Option<WorkFigure>) -> WorkFigure {
-        let rate = self.rates.map(|Rates { lasting, .. }| {
+        let rate = self.rates.ok().map(|Rates { lasting, .. }| {
             let tolerance = TOLERANCE * lasting.max(self.unit.floor());
             let last = published.filter(|it| it.unit == self.unit).and_then(|it| it.rate);
             last.filter(|last| (f64::from(*last) - lasting).abs() <= tolerance)
@@ -81,13 +93,16 @@ impl WorkSources {
     }
 
     /// The program's own figure in place of the `measured` one, if it reports any.
-    pub(crate) fn or_reported(&self, measured: Figure, is_failing: bool) -> Figure {
+    pub(crate) fn or_reported(&self, measured: Figure) -> Figure {
         if !self.is_reported.load(Ordering::Relaxed) {
             return measured;
         }
-        let fresh =
-            self.reported.lock().filter(|(_, at)| at.elapsed() < STALE_AFTER && !is_failing);
-        Figure { unit: WorkUnit::Reported, rates: fresh.map(|(rates, _)| rates) }
+        let fresh = self.reported.lock().filter(|(_, at)| at.elapsed() < STALE_AFTER);
+        let rates = match measured.rates {
+            Err(Unknown::Failing) => Err(Unknown::Failing),
+            _ => fresh.map(|(rates, _)| rates).ok_or(Unknown::Unreported),
+        };
+        Figure { unit: WorkUnit::Reported, rates }
     }
 }
 

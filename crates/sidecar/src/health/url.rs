@@ -39,7 +39,7 @@ impl FromStr for CheckUrl {
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest,
             Some(_) => {
                 return Err(Error::CheckUrl(
-                    "it must be plain http; for https, check by a command such as curl -fs",
+                    "it must be plain http; a health check can reach https by a command such as curl -fs",
                 ));
             }
         };
@@ -49,7 +49,7 @@ impl FromStr for CheckUrl {
             "" => (None, None),
             login if login.contains('@') => {
                 return Err(Error::CheckUrl(
-                    "it can have no login; check by a command such as curl -fs",
+                    "it can have no login; a health check can log in by a command such as curl -fs",
                 ));
             }
             port if port.bytes().all(|byte| byte.is_ascii_digit()) => (

@@ -4,9 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use zklb_log::warn;
+use zklb_log::{info, warn};
 use zklb_server::WorkReporter;
 
+use super::error::ProbeError;
 use super::probe::Prober;
 use super::{Check, CheckUrl};
 
@@ -39,10 +40,13 @@ impl WorkMetric {
         let mut has_warned = false;
         reporter.expect_reports();
         loop {
-            let page = prober.fetch(check, url).await.map_err(|error| error.to_string());
+            let page = prober.fetch(check, url).await.map_err(|error| match error {
+                ProbeError::HealthPort(port, cause) => format!("its port {port} fails: {cause}"),
+                other => other.to_string(),
+            });
             let reading = page.and_then(|page| {
                 read(&String::from_utf8_lossy(&page), name)
-                    .ok_or_else(|| "it has no such metric".into())
+                    .ok_or_else(|| "it has no number under that name".into())
             });
             match reading {
                 Ok(Reading::Gauge(value)) => reporter.report(value),
@@ -59,6 +63,9 @@ impl WorkMetric {
                     );
                 }
                 Err(_) => {}
+            }
+            if has_warned && reading.is_ok() {
+                info!("{name} can be read again from the metrics of {}", prober.program);
             }
             has_warned = reading.is_err();
             sleep(PERIOD).await;

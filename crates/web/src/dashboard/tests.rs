@@ -34,6 +34,7 @@ fn server(port: u16, connections: u32) -> ServerStatus {
         is_counted: true,
         traffic: None,
         work: None,
+        keys: None,
         admin: None,
     }
 }

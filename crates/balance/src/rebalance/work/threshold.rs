@@ -10,6 +10,12 @@ const TOLERATED: f64 = 0.03;
 /// The further excess that arms a server, and the one that an armed server sheds, in standard deviations of its figure.
 const ARMS_AT: f64 = 2.75;
 const SHEDS_AT: f64 = 0.4;
+/// An average of the excess with this time constant has less noise, and arms the server at a lower multiple.
+const AVERAGED_OVER: Duration = Duration::from_secs(15);
+const AVERAGE_ARMS_AT: f64 = 1.2;
+/// A server is also armed once as soon as its noise is known to be this low. It then sheds any small excess early, and
+/// not whenever chance takes that over the threshold.
+const QUIET_UNDER: f64 = 0.035;
 /// A server stays armed for twice as long as its clear excesses have kept coming, within these bounds.
 const SHORTEST_ARMING: Duration = Duration::from_mins(2);
 const LONGEST_ARMING: Duration = Duration::from_mins(15);
@@ -30,6 +36,7 @@ pub(super) struct Threshold {
     /// The last reading of the recent figure.
     last: Option<(Instant, f64)>,
     readings: f64,
+    average_excess: f64,
     variance: Option<f64>,
     /// The first and the latest of the clear excesses that have kept coming.
     clear: Option<(Instant, Instant)>,
@@ -37,19 +44,26 @@ pub(super) struct Threshold {
 
 impl Threshold {
     /// Takes in the `recent` figure of a server that is over the level by the fraction `excess`, and returns whether it
-    /// should shed. A server is armed at first.
+    /// should shed.
     pub(super) fn is_crossed(&mut self, recent: f64, excess: f64, now: Instant) -> bool {
+        let elapsed = now - self.last.map_or(now, |(at, _)| at);
+        let kept = (-elapsed.div_duration_f64(AVERAGED_OVER)).exp();
+        self.average_excess = excess + (self.average_excess - excess) * kept;
         self.learn_noise(recent, now);
-        let deviations = (excess - TOLERATED) / self.noise();
-        let (first, latest) = self.clear.get_or_insert((now, now));
-        if deviations > ARMS_AT {
-            if now > *latest + LONGEST_ARMING {
-                *first = now;
-            }
-            *latest = now;
+        let deviations = |excess| (excess - TOLERATED) / self.noise();
+        let is_over = deviations(excess) > SHEDS_AT;
+        let is_first = self.clear.is_none() && self.noise() < QUIET_UNDER;
+        if is_first
+            || deviations(excess) > ARMS_AT
+            || is_over && deviations(self.average_excess) > AVERAGE_ARMS_AT
+        {
+            let goes_on = self.clear.filter(|(_, latest)| now <= *latest + LONGEST_ARMING);
+            self.clear = Some((goes_on.map_or(now, |(first, _)| first), now));
         }
-        let arming = (2 * (*latest - *first)).clamp(SHORTEST_ARMING, LONGEST_ARMING);
-        now < *latest + arming && deviations > SHEDS_AT
+        is_over
+            && self.clear.is_some_and(|(first, latest)| {
+                now < latest + (2 * (latest - first)).clamp(SHORTEST_ARMING, LONGEST_ARMING)
+            })
     }
 
     fn noise(&self) -> f64 {
@@ -90,12 +104,13 @@ mod tests {
     fn a_noisy_figure_must_be_further_over_the_level() {
         assert!(sheds(0.01, &[0.08]) && !sheds(0.05, &[0.08]) && sheds(0.05, &[0.3]));
         assert!(!sheds(0.0, &[0.03]) && sheds(5.0, &[0.4]));
+        assert!(!sheds(5.0, &[0.2; 5]) && sheds(5.0, &[0.2; 30]));
     }
 
     #[test]
     fn a_small_excess_is_shed_only_for_a_while_after_a_clear_one_and_for_longer_if_those_recur() {
-        assert!(!sheds(0.01, &[0.05]) && sheds(0.01, &[0.2, 0.0, 0.05]));
-        let once = [&[0.2][..], &[0.05; 150]].concat();
+        assert!(!sheds(0.01, &[0.04]) && sheds(0.01, &[0.2, 0.0, 0.04]));
+        let once = [&[0.2][..], &[0.04; 150]].concat();
         assert!(!sheds(0.01, &once) && sheds(0.01, &once.repeat(2)));
     }
 }

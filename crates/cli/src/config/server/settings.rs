@@ -271,6 +271,11 @@ fn metric_name(text: &str) -> anyhow::Result<String> {
 impl HealthCheck {
     /// Keeps the one kind of check that applies. An explicit one wins over those from variables or the top of a file.
     pub(super) fn choose_method(&mut self, sources: &Sources) -> Result<(), ConfigError> {
+        sources.refuse_if(
+            self.work_metric.is_none(),
+            &["work-metric-url"],
+            "needs --work-metric",
+        )?;
         const METHODS: [&[&str]; 4] =
             [&["check-send", "check-expect"], &["check-http"], &["check-command"], &["check-tcp"]];
         let chosen = |is_given: &dyn Fn(&str) -> bool| {

@@ -39,7 +39,8 @@ function serverFindings(server, totals) {
     const text = `has ${count(connections, "session")}, where its share is ${number(share)}`;
     findings.push(finding("warn", connections > share ? "over its share" : "under its share", text));
   }
-  if (traffic >= BUSY.bytes && connections > 0 && totals.measured > connections) {
+  // Under balancing by work, a few busy sessions are meant to stand for many idle ones.
+  if (!server.work_unit && traffic >= BUSY.bytes && connections > 0 && totals.measured > connections) {
     const ofPeers = (totals.traffic - traffic) / (totals.measured - connections);
     const text = `carries ${bytesPerSecond(traffic)}, where as many sessions elsewhere carry ${bytesPerSecond(ofPeers * connections)}`;
     if (traffic / connections > ofPeers * BUSY.times) findings.push(finding("warn", "busy", text));
