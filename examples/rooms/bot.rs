@@ -6,7 +6,6 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use zklb_client::{CallError, Event, Events, Session};
@@ -78,7 +77,7 @@ impl Bot {
 
     async fn catch_up(&self, file: &File) -> anyhow::Result<()> {
         let mut history = self.session.invoke_stream(&History { after: self.seen.get() }).await?;
-        while let Some(entry) = history.try_next().await? {
+        while let Some(entry) = history.recv().await? {
             self.write(file, &entry)?;
         }
         Ok(())

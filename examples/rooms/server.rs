@@ -46,7 +46,7 @@ impl Room {
 
 impl Keyed for Room {
     async fn save(&mut self) -> Result<Bytes, Failure> {
-        json(self)
+        Ok(json(self)?)
     }
 }
 

@@ -5,7 +5,8 @@ mod board;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, ready};
+use futures_util::{StreamExt, TryStreamExt};
 use zklb_client::{CallError, Client, ConnectError, Event, Events, Session};
 use zklb_server::testing::{TestKeys, TestSession};
 use zklb_server::{BindError, Builder, Bytes, Server};
@@ -236,6 +237,46 @@ async fn a_stop_moves_a_key_from_under_a_stuck_request_and_those_behind_it_run_o
 }
 
 #[tokio::test]
+async fn a_state_that_the_next_owner_cannot_read_goes_back_to_a_server_that_can() {
+    let cluster = Cluster::shared().await;
+    let (old, new) = (Journal::default(), Journal::unable_to_read());
+    let first = Boards::start(registered(&cluster), &old).await;
+    let client = Client::new(cluster.service());
+    let mut sessions = join_all(["a", "b", "c", "d"].map(|key| join(&client, key))).await;
+    let _second = Boards::start(registered(&cluster), &new).await;
+    let is_back = async || old.lines().iter().any(|line| line.contains("Some"));
+    eventually("a key to come back", is_back).await;
+    for (session, events) in &mut sessions {
+        session.call("write still").await.unwrap();
+        assert_eq!(session.server().as_ref(), Some(&first.address));
+        let mut others = events.filter(|event| ready(!matches!(event, Event::Moved { .. })));
+        assert_eq!(others.next().await, Some(Event::Push("still".into())));
+    }
+}
+
+#[tokio::test]
+async fn streams_that_overlap_do_not_hold_a_drain_up() {
+    let cluster = Cluster::shared().await;
+    let journal = Journal::default();
+    let first = Boards::start(registered(&cluster), &journal).await;
+    let (session, _) = join(&Client::new(cluster.service()), "a").await;
+    let second = Boards::start(registered(&cluster), &journal).await;
+    cluster.has_children(&cluster.folder(), 2).await;
+    let mut open = session.stream("export 40").await.unwrap();
+    cluster.zklb(&format!("drain {}", first.address)).await.unwrap();
+    let overlap = async {
+        while session.server().as_ref() != Some(&second.address) {
+            let read_slowly = async {
+                tokio::time::sleep(Duration::from_millis(300)).await;
+                assert_eq!(open.try_collect::<Vec<_>>().await.unwrap().len(), 40);
+            };
+            open = tokio::join!(session.stream("export 40"), read_slowly).0.unwrap();
+        }
+    };
+    in_time("the move", overlap).await;
+}
+
+#[tokio::test]
 async fn only_a_client_that_has_logged_in_with_a_good_key_claims_one() {
     let cluster = Cluster::shared().await;
     let journal = Journal::default();
@@ -309,9 +350,12 @@ async fn keys_can_be_tested_with_no_socket_and_no_zookeeper() {
 
     boards.hand_over("a").await.unwrap();
     assert!(clients[0].call(&mut handler, "write two").await.is_err());
-    let mut client = TestSession::with(Some("a"), "");
+    let [mut client, mut late] = clients.map(TestSession::moved);
     let mut handler = board::admit(boards.keys(), client.session()).await.unwrap();
     assert_eq!(client.call(&mut handler, "token").await.unwrap(), "2");
+    client.call(&mut handler, "write three").await.unwrap();
+    let _late = board::admit(boards.keys(), late.session()).await.unwrap();
+    assert_eq!(late.take_pushes(), ["three"]);
     boards.crash("a").await.unwrap();
     board::admit(boards.keys(), TestSession::with(Some("a"), "").session()).await.unwrap();
     boards.release("a").await.unwrap();

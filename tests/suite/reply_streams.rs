@@ -155,7 +155,7 @@ impl Method for CountTo {
 
 async fn divide(session: Session, Divide(a, b): Divide, _: Request) -> anyhow::Result<i32> {
     ensure!(a >= 0, Rejection::bad_request("it is negative"));
-    session.try_push(json(&(a, b)).unwrap())?;
+    session.try_push(json(&(a, b))?)?;
     a.checked_div(b).context("cannot divide by zero")
 }
 
@@ -186,7 +186,7 @@ async fn a_router_gives_each_method_its_own_types_and_takes_any_error() {
     );
     assert_eq!(
         session.call("[6, 3]").await,
-        Err(CallError::BadRequest(r#"there is no method """#.into()))
+        Err(CallError::BadRequest("the request names no method, as a typed call does".into()))
     );
     let numbers = session.invoke_stream(&CountTo(3)).await.unwrap();
     assert_eq!(numbers.try_collect::<Vec<_>>().await.unwrap(), [1, 2, 3]);

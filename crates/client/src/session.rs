@@ -35,7 +35,7 @@ use self::call::{Call, Outcome};
 pub(crate) use self::driver::RetryBudget;
 use self::driver::{Driver, Handle, SessionStatus};
 use self::events::Events;
-use self::reply_stream::{ReplyStream, Sink};
+use self::reply_stream::{Parse, ReplyStream, Sink};
 use self::request::Request;
 use crate::bulkhead::Bulkhead;
 use crate::error::CallError;
@@ -156,8 +156,16 @@ impl Session {
     /// # Ok(()) }
     /// ```
     pub async fn stream(&self, request: impl Into<Request>) -> Result<ReplyStream, CallError> {
-        let (sink, stream) = reply_stream::channel(self.clone());
-        self.send_with(request.into(), Some(sink)).await.await.map(|_| stream)
+        self.stream_of(request.into(), Ok).await
+    }
+
+    async fn stream_of<T>(
+        &self,
+        request: Request,
+        parse: Parse<T>,
+    ) -> Result<ReplyStream<T>, CallError> {
+        let (sink, stream) = reply_stream::channel(self.clone(), parse);
+        self.send_with(request, Some(sink)).await.await.map(|_| stream)
     }
 
     async fn send_with(&self, mut request: Request, sink: Option<Sink>) -> Reply {

@@ -69,8 +69,8 @@ impl Server {
     /// `open` makes the value when a key comes to this server. It gets the state that the last owner has
     /// [saved](Keyed::save), or `None` if there is none: the key is new, was given up, or has lost its owner. It should
     /// then read the application's store, and fence that with the key's [token](Key::token). It may
-    /// [deny](Denied) a key that must not exist. It has 30 s. With a state, it is called again after each failure in that
-    /// time, and the state is then lost.
+    /// [deny](Denied) a key that must not exist. If it fails with a state, it is called again, and the key
+    /// is then handed on to another server. Only if none takes it within 30 s is the state lost.
     ///
     /// The server must be [registered](crate::Builder::register). If ZooKeeper is away for longer than its lease, it
     /// loses all its keys.

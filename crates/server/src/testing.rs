@@ -51,8 +51,21 @@ impl TestSession {
 
     /// A session whose client has named `key`, if any, and has presented `credentials`, unless they are empty.
     pub fn with(key: Option<&str>, credentials: impl Into<Bytes>) -> Self {
+        Self::open(SessionId::from_bytes(unique_id().into_bytes()), key, credentials.into())
+    }
+
+    /// The same session as it arrives on its next server, where it needs a new handler. After
+    /// [`TestKeys::hand_over`], it gets the pushes that it has missed when it joins its key again.
+    #[must_use]
+    pub fn moved(self) -> Self {
+        let Self { session, last_id, .. } = self;
+        let credentials = session.credentials().cloned().unwrap_or_default();
+        Self { last_id, ..Self::open(session.id(), session.key(), credentials) }
+    }
+
+    fn open(session: SessionId, key: Option<&str>, credentials: Bytes) -> Self {
         let hello = Hello {
-            session: SessionId::from_bytes(unique_id().into_bytes()),
+            session,
             heartbeat: Duration::ZERO,
             ask: Ask::ANY_LOAD,
             service: String::new(),
@@ -68,7 +81,7 @@ impl TestSession {
         };
         let hello = VerifiedHello {
             hello: &hello,
-            credentials: credentials.into(),
+            credentials,
             peer: (Ipv4Addr::LOCALHOST, 0).into(),
             certificate: None,
             term: None,
@@ -152,7 +165,7 @@ async fn stream_from(handler: &mut impl Handler, mut request: Request) -> Result
     Ok(slot.take().unwrap_or_else(|| stream::iter([Ok(whole)]).boxed()))
 }
 
-/// Keys that all live in this process. After a key has ended, its next join opens it anew, under a higher token.
+/// Keys that all live in this process. Each time that a key is opened, it has a higher token.
 pub struct TestKeys<T>(Arc<LocalKeys>, PhantomData<fn() -> T>);
 
 impl<T: Keyed> TestKeys<T> {
@@ -171,7 +184,8 @@ impl<T: Keyed> TestKeys<T> {
         Keys::new(Owner::Test(self.0.clone()))
     }
 
-    /// Ends the key as a move does: it is saved, and is next opened with that state.
+    /// Moves the key: it is saved, and opened with that state. Its sessions then follow by [`TestSession::moved`].
+    /// Unlike a server, this waits for no streamed reply.
     pub async fn hand_over(&self, key: &str) -> Result<(), Failure> {
         self.0.end(key, Ending::Move).await
     }

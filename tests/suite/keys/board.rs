@@ -20,9 +20,15 @@ struct Entries {
     lines: Vec<String>,
     opened: Vec<Key<Board>>,
     owners_at_once: usize,
+    cannot_read: bool,
 }
 
 impl Journal {
+    /// For servers that fail to open any state.
+    pub fn unable_to_read() -> Self {
+        Self(Mutex::new(Entries { cannot_read: true, ..Entries::default() }).into())
+    }
+
     pub fn lines(&self) -> Vec<String> {
         self.0.lock().lines.clone()
     }
@@ -53,6 +59,8 @@ impl Board {
         let name = key.name().to_owned();
         if name == "missing" {
             return Err(Denied::because("no such board").into());
+        } else if state.is_some() && journal.0.lock().cannot_read {
+            return Err("an unknown format".into());
         } else if name == "flaky"
             && state.is_some()
             && !journal.lines().ends_with(&["fail".into(), "fail".into()])

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, mem};
 
 use bytes::Bytes;
@@ -39,9 +39,12 @@ fn cost(part: &Bytes) -> usize {
     part.len() + PART_OVERHEAD
 }
 
-pub(super) fn channel(session: Session) -> (Sink, ReplyStream) {
+/// Turns a part into what the application gets.
+pub(super) type Parse<T> = fn(Bytes) -> Result<T, CallError>;
+
+pub(super) fn channel<T>(session: Session, parse: Parse<T>) -> (Sink, ReplyStream<T>) {
     let shared = Arc::<Mutex<Shared>>::default();
-    (Sink(shared.clone()), ReplyStream { shared, _session: session })
+    (Sink(shared.clone()), ReplyStream { shared, parse, _session: session })
 }
 
 /// The parts of a streamed reply, in order. It ends without an error only if it is whole.
@@ -50,14 +53,15 @@ pub(super) fn channel(session: Session) -> (Sink, ReplyStream) {
 /// It lasts through the session's moves, on the server where it began. If that server is lost, it fails with
 /// [`CallError::Interrupted`].
 #[must_use = "a stream that is dropped is cancelled"]
-pub struct ReplyStream {
+pub struct ReplyStream<T = Bytes> {
     shared: Arc<Mutex<Shared>>,
+    parse: Parse<T>,
     _session: Session,
 }
 
-impl ReplyStream {
+impl<T> ReplyStream<T> {
     /// The next part, or `None` at the end of a whole reply. After an error it gives that error again. Safe to cancel.
-    pub async fn recv(&mut self) -> Result<Option<Bytes>, CallError> {
+    pub async fn recv(&mut self) -> Result<Option<T>, CallError> {
         match self.next().await {
             Some(part) => part.map(Some),
             None => self.shared.lock().end.clone().unwrap_or(Ok(())).map(|()| None),
@@ -65,28 +69,34 @@ impl ReplyStream {
     }
 }
 
-impl Stream for ReplyStream {
-    type Item = Result<Bytes, CallError>;
+impl<T> Stream for ReplyStream<T> {
+    type Item = Result<T, CallError>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let shared = &mut *self.shared.lock();
-        if let Some(part) = shared.parts.pop_front() {
-            shared.read += cost(&part);
-            if shared.read >= WINDOW as usize / 2 {
-                wake(&mut shared.driver);
+        let part = ready!(self.shared.lock().poll_part(cx));
+        Poll::Ready(part.map(|part| part.and_then(self.parse)))
+    }
+}
+
+impl Shared {
+    fn poll_part(&mut self, cx: &Context<'_>) -> Poll<Option<Result<Bytes, CallError>>> {
+        if let Some(part) = self.parts.pop_front() {
+            self.read += cost(&part);
+            if self.read >= WINDOW as usize / 2 {
+                wake(&mut self.driver);
             }
             Poll::Ready(Some(Ok(part)))
-        } else if let Some(end) = &shared.end {
-            let is_first = !mem::replace(&mut shared.is_over, true);
+        } else if let Some(end) = &self.end {
+            let is_first = !mem::replace(&mut self.is_over, true);
             Poll::Ready(end.clone().err().filter(|_| is_first).map(Err))
         } else {
-            shared.reader = Some(cx.waker().clone());
+            self.reader = Some(cx.waker().clone());
             Poll::Pending
         }
     }
 }
 
-impl Drop for ReplyStream {
+impl<T> Drop for ReplyStream<T> {
     fn drop(&mut self) {
         let shared = &mut *self.shared.lock();
         shared.is_over = true;
@@ -94,7 +104,7 @@ impl Drop for ReplyStream {
     }
 }
 
-impl fmt::Debug for ReplyStream {
+impl<T> fmt::Debug for ReplyStream<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ReplyStream").finish_non_exhaustive()
     }

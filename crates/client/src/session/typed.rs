@@ -1,12 +1,12 @@
 //! Requests, replies and pushes as JSON.
 
-use futures_util::{Stream, StreamExt};
 use serde::de::DeserializeOwned;
 use zklb_wire::{METHOD_KEY, Method};
 
 use crate::error::CallError;
 use crate::session::Session;
 use crate::session::events::{Event, Events};
+use crate::session::reply_stream::ReplyStream;
 use crate::session::request::Request;
 
 impl Session {
@@ -41,8 +41,8 @@ impl Session {
     pub async fn invoke_stream<M: Method>(
         &self,
         method: &M,
-    ) -> Result<impl Stream<Item = Result<M::Reply, CallError>> + Unpin + use<M>, CallError> {
-        Ok(self.stream(request_for(method)?).await?.map(|part| parse(&part?)))
+    ) -> Result<ReplyStream<M::Reply>, CallError> {
+        self.stream_of(request_for(method)?, |part| parse(&part)).await
     }
 }
 

@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use zklb_log::warn;
@@ -32,6 +32,7 @@ use crate::state::keys::{KeyService, Location};
 const MOVES_AT_ONCE: usize = 64;
 /// A client that waited longer for its answer would take this server for a frozen one, though ZooKeeper is at fault.
 const LOCATE_WITHIN: Duration = Duration::from_secs(1);
+const REFUSE_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) struct Host {
     pub(super) state: Arc<State>,
@@ -42,6 +43,8 @@ pub(crate) struct Host {
     term: watch::Sender<Option<Term>>,
     /// A key has an entry for as long as its task runs, so it never has two tasks.
     table: Mutex<BTreeMap<KeyName, watch::Receiver<Phase>>>,
+    /// The keys that this server has failed to open, each with the time until which it takes no hand-over of it.
+    refused: Mutex<BTreeMap<KeyName, Instant>>,
     tasks: TaskTracker,
     aborted: CancellationToken,
 }
@@ -98,6 +101,7 @@ impl Host {
             moves: Semaphore::new(MOVES_AT_ONCE),
             term: watch::Sender::default(),
             table: Mutex::default(),
+            refused: Mutex::default(),
             tasks: TaskTracker::new(),
             aborted: CancellationToken::new(),
         });
@@ -148,6 +152,12 @@ impl Host {
             phase.send_replace(Phase::Gone(end));
         }));
         (phases, None)
+    }
+
+    pub(super) fn refuse_for_a_while(&self, name: &KeyName) {
+        let (mut refused, now) = (self.refused.lock(), Instant::now());
+        refused.retain(|_, until| now < *until);
+        refused.insert(name.clone(), now + REFUSE_FOR);
     }
 
     /// Waits for a lease.
@@ -222,6 +232,12 @@ impl KeyService for Host {
     fn locate<'a>(&'a self, key: &'a WantedKey, session: SessionId) -> BoxFuture<'a, Location> {
         let found = timeout(LOCATE_WITHIN, self.find(key, session));
         found.map(|found| found.unwrap_or(Location::Unknown)).boxed()
+    }
+
+    fn refuses(&self, key: &[u8]) -> bool {
+        let until =
+            KeyName::from_bytes(key).ok().and_then(|name| self.refused.lock().get(&name).copied());
+        until.is_some_and(|until| Instant::now() < until)
     }
 
     fn receive(

@@ -1,31 +1,27 @@
 //! A key's task: it becomes the owner, has the value made, and serves until the key moves or is given up.
 
 mod leaving;
+mod opening;
 mod serving;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use zklb_log::warn;
-use zklb_net::{Backoff, sys};
+use zklb_net::sys;
 use zklb_registry::{Claim, Claimed, KeyName};
 use zklb_wire::{GoodbyeReason, KeyHandover};
 
 use super::host::{End, Host, Phase, Term};
 use super::tenure::Tenure;
-use crate::session::failure::{Denied, Failure};
+use crate::session::failure::Failure;
 use crate::session::outbox::Dismissal;
 use crate::state::counter::Standing;
 use crate::state::offer::{Movable, Progress};
-
-/// How long the application has to make a value. With a state that has been handed over, it is tried again meanwhile,
-/// since that state is nowhere else.
-const OPEN_WITHIN: Duration = Duration::from_secs(30);
 
 /// Why a key comes to this server.
 pub(super) enum Origin {
@@ -48,6 +44,8 @@ struct Life<'a> {
     busy_tries: u32,
     /// After a move has failed, no other is tried before this.
     rests_until: Option<Instant>,
+    /// When a drain has last begun to hold new streams back.
+    streams_held_at: Option<Instant>,
 }
 
 pub(super) async fn run(
@@ -113,6 +111,7 @@ impl<'a> Life<'a> {
                 prefers_zone,
                 busy_tries: 0,
                 rests_until: None,
+                streams_held_at: None,
             }
         };
         match origin {
@@ -134,7 +133,7 @@ impl<'a> Life<'a> {
                 life.tenure
                     .members
                     .lock()
-                    .expect(followers, || host.state.counter.count_as(Standing::Load));
+                    .expect(followers, || Some(host.state.counter.count_as(Standing::Load)));
                 let _ = done.send(());
                 Ok((life, Some(state)))
             }
@@ -142,53 +141,12 @@ impl<'a> Life<'a> {
     }
 
     async fn open_and_serve(&mut self, state: Option<Bytes>) -> End {
-        self.phase.send_replace(Phase::Opening(self.tenure.clone()));
-        if let Err(failure) = Box::pin(self.open(state)).await {
-            let end = match Denied::find_in(&failure) {
-                Some(message) => End::Denied(message),
-                None => {
-                    let cause = failure.to_string();
-                    warn!(
-                        "giving the key {} up, since it cannot be opened: {cause:?}",
-                        self.tenure.name
-                    );
-                    End::Failed("its key cannot be opened".into())
-                }
-            };
-            Box::pin(self.give_up(GoodbyeReason::Other)).await;
+        if let Err(end) = Box::pin(self.open(state)).await {
             return end;
         }
         self.phase.send_replace(Phase::Serving(self.tenure.clone()));
         let _entry = self.host.state.table.insert(self.tenure.clone(), self.prefers_zone);
         self.serve().await
-    }
-
-    async fn open(&self, state: Option<Bytes>) -> Result<(), Failure> {
-        let mut value = self.tenure.value.lock().await;
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
-        let deadline = Instant::now() + OPEN_WITHIN;
-        loop {
-            let opening =
-                guarded(async { (self.host.open)(self.tenure.clone(), state.clone()).await });
-            let failure = match timeout_at(deadline, opening).await {
-                Ok(Ok(opened)) => {
-                    *value = Some(opened);
-                    return Ok(());
-                }
-                Ok(Err(failure)) => failure,
-                Err(_) => return Err(format!("that took over {OPEN_WITHIN:?}").into()),
-            };
-            let again_at = Instant::now() + backoff.next_exact();
-            if state.is_none() || again_at >= deadline || Denied::find_in(&failure).is_some() {
-                return Err(failure);
-            }
-            warn!(
-                "cannot open the key {}: {:?}; still trying",
-                self.tenure.name,
-                failure.to_string()
-            );
-            sleep_until(again_at).await;
-        }
     }
 
     /// Frees the key, with no next owner. Its sessions are told `reason`.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::Mutex;
 use zklb_registry::KeyName;
-use zklb_wire::GoodbyeReason;
+use zklb_wire::Follower;
 
 use super::Open;
 use super::key::KeyLost;
@@ -14,7 +14,6 @@ use super::tenure::Tenure;
 use crate::builder::Builder;
 use crate::session::Session;
 use crate::session::failure::Failure;
-use crate::session::outbox::Dismissal;
 
 pub(crate) struct LocalKeys {
     open: Open,
@@ -24,8 +23,6 @@ pub(crate) struct LocalKeys {
 #[derive(Default)]
 struct Table {
     owned: BTreeMap<KeyName, Arc<Tenure>>,
-    /// The states of keys that have moved, until they are next joined.
-    saved: BTreeMap<KeyName, Bytes>,
     last_token: u64,
 }
 
@@ -50,15 +47,7 @@ impl LocalKeys {
         let mut table = self.table.lock().await;
         let tenure = match table.owned.get(name).filter(|tenure| tenure.is_held()) {
             Some(tenure) => tenure.clone(),
-            None => {
-                table.last_token += 1;
-                let tenure =
-                    Tenure::new(name.clone(), table.last_token, Builder::new().max_frame, None);
-                let mut value = tenure.value.lock().await;
-                *value = Some((self.open)(tenure.clone(), table.saved.remove(name)).await?);
-                table.owned.insert(name.clone(), tenure.clone());
-                tenure.clone()
-            }
+            None => self.open(&mut table, name, Vec::new(), None).await?,
         };
         tenure.admit(session)?;
         // No connection takes the order to catch up, before which the key's pushes would be skipped.
@@ -68,15 +57,36 @@ impl LocalKeys {
 
     pub(crate) async fn end(&self, name: &str, ending: Ending) -> Result<(), Failure> {
         let mut table = self.table.lock().await;
-        let (name, tenure) = table.owned.remove_entry(&name.parse()?).ok_or(KeyLost)?;
+        let owned = table.owned.remove_entry(&name.parse()?);
+        let (name, tenure) =
+            owned.ok_or_else(|| format!("no session has joined the key {name:?}"))?;
         let mut value = tenure.value.lock().await.take().ok_or(KeyLost)?;
         tenure.end();
-        tenure.members.lock().dismiss(&Dismissal::Goodbye(GoodbyeReason::Other, ""));
+        let followers = tenure.members.lock().followers(0);
         match ending {
-            Ending::Move => drop(table.saved.insert(name, value.save_boxed().await?)),
+            Ending::Move => {
+                let state = value.save_boxed().await?;
+                self.open(&mut table, &name, followers, Some(state)).await?;
+            }
             Ending::Release => value.release_boxed().await,
             Ending::Crash => {}
         }
         Ok(())
+    }
+
+    async fn open(
+        &self,
+        table: &mut Table,
+        name: &KeyName,
+        followers: Vec<Follower>,
+        state: Option<Bytes>,
+    ) -> Result<Arc<Tenure>, Failure> {
+        table.last_token += 1;
+        let tenure = Tenure::new(name.clone(), table.last_token, Builder::new().max_frame, None);
+        tenure.members.lock().expect(followers, || None);
+        let mut value = tenure.value.lock().await;
+        *value = Some((self.open)(tenure.clone(), state).await?);
+        table.owned.insert(name.clone(), tenure.clone());
+        Ok(tenure.clone())
     }
 }

@@ -26,8 +26,8 @@ struct Expected {
     /// `None` once they would not fit into the session's outbox.
     pushes: Option<Vec<Bytes>>,
     bytes: usize,
-    /// Its place in the server's count.
-    _counted: Counted,
+    /// Its place in the server's count, unless this is a test.
+    _counted: Option<Counted>,
 }
 
 impl Expected {
@@ -53,7 +53,7 @@ impl Members {
         Vec::from_iter(BTreeSet::from_iter(present.chain(self.expected.keys().copied())))
     }
 
-    pub(super) fn expect(&mut self, followers: Vec<Follower>, count: impl Fn() -> Counted) {
+    pub(super) fn expect(&mut self, followers: Vec<Follower>, count: impl Fn() -> Option<Counted>) {
         for Follower { session, ticket, pushes } in followers {
             let mut expected =
                 Expected { ticket, pushes: Some(Vec::new()), bytes: 0, _counted: count() };

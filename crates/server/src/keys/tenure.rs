@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -30,6 +31,19 @@ pub(crate) trait AnyValue: Any + Send {
 }
 
 pub(super) type Value = Box<dyn AnyValue>;
+
+/// Stands in for a value that the application could not make, so that its state can be handed on.
+pub(super) struct Unopened(pub(super) Bytes);
+
+impl AnyValue for Unopened {
+    fn save_boxed(&mut self) -> BoxFuture<'_, Result<Bytes, Failure>> {
+        Box::pin(ready(Ok(self.0.clone())))
+    }
+
+    fn release_boxed(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(ready(()))
+    }
+}
 
 pub(crate) struct Tenure {
     pub(super) name: KeyName,
@@ -69,8 +83,12 @@ impl Tenure {
     }
 
     pub(super) fn is_held(&self) -> bool {
-        !self.has_ended.load(Ordering::Acquire)
-            && self.owner.as_ref().is_none_or(|it| it.is_valid())
+        !self.has_ended() && self.owner.as_ref().is_none_or(|it| it.is_valid())
+    }
+
+    /// Whether [`Self::end`] has been called, as opposed to the lease having ended.
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::Acquire)
     }
 
     /// Puts the value out of reach for good, and lets no more requests begin.
@@ -124,9 +142,12 @@ impl Tenure {
 }
 
 impl Movable for Tenure {
-    /// A streamed reply may need the key's value until its end.
+    /// A streamed reply may need the key's value until its end. The key's task hears of an offer to go anywhere all the
+    /// same, so that it can hold new streams back.
     fn allows(&self, offer: Offer) -> bool {
-        self.progress().allows(offer) && !self.gate.has_streams() && self.size() > 0
+        self.progress().allows(offer)
+            && self.size() > 0
+            && (offer == Offer::ANYWHERE || !self.gate.has_streams())
     }
 
     fn offer(&self, offer: Offer) -> bool {

@@ -142,7 +142,7 @@ impl Connection {
     /// Whether a request may begin, as it may not while the session's key moves.
     fn pass_gate(&mut self) -> bool {
         self.session.0.membership().is_none_or(|key| {
-            self.pass = key.gate.pass();
+            self.pass = key.gate.pass(self.inbox.next_is_for_stream());
             self.pass.is_some()
         })
     }

@@ -1,7 +1,7 @@
 //! Stopping all the sessions of a key between their requests.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -17,6 +17,8 @@ pub(crate) struct Gate {
     requests: AtomicU32,
     last_ended: Notify,
     streams: AtomicU32,
+    /// Whether requests for streams must wait, so that the open ones can all end.
+    holds_streams_back: AtomicBool,
     /// The work of all the sessions.
     pub(crate) activity: Activity,
 }
@@ -35,12 +37,16 @@ impl Gate {
             requests: 0.into(),
             last_ended: Notify::new(),
             streams: 0.into(),
+            holds_streams_back: false.into(),
             activity: Activity::new(Readiness::Lossless, WorkUnit::Busy, Instant::now().into()),
         })
     }
 
     /// Lets a request begin, unless the gate is closed.
-    pub(super) fn pass(self: &Arc<Self>) -> Option<Pass> {
+    pub(super) fn pass(self: &Arc<Self>, is_for_stream: bool) -> Option<Pass> {
+        if is_for_stream && self.holds_streams_back.load(Ordering::Acquire) {
+            return None;
+        }
         let enter = |requests| (requests < CLOSED).then_some(requests + 1);
         self.requests.fetch_update(Ordering::AcqRel, Ordering::Acquire, enter).ok()?;
         Some(Pass(self.clone()))
@@ -53,6 +59,11 @@ impl Gate {
 
     pub(crate) fn has_streams(&self) -> bool {
         self.streams.load(Ordering::Acquire) > 0
+    }
+
+    /// After `false`, the caller must wake the sessions.
+    pub(crate) fn hold_streams_back(&self, holds: bool) {
+        self.holds_streams_back.store(holds, Ordering::Release);
     }
 
     pub(crate) fn close(&self) {

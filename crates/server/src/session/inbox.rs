@@ -32,6 +32,10 @@ impl Inbox {
         self.requests.iter().any(|request| request.id == id)
     }
 
+    pub(crate) fn next_is_for_stream(&self) -> bool {
+        self.requests.front().is_some_and(|request| request.stream.is_some())
+    }
+
     pub(crate) fn push(&mut self, request: Request) {
         self.bytes += request.size();
         self.requests.push_back(request);

@@ -39,6 +39,12 @@ pub(crate) async fn run<H: Handler, Opening: Future<Output = Result<H, Failure>>
         async move {
             if let Some(key) = handed_over {
                 let keys = state.keys().ok_or(Reason::Other)?;
+                if keys.refuses(&key.name) {
+                    return Err(Refusal(
+                        Reason::Other,
+                        "it has lately failed to open this key".into(),
+                    ));
+                }
                 return Ok(Opened { capabilities, server: Visitor::Owner(keys, key.name) });
             }
             // The client has hung up, most likely because another server answered first, so no handler is made.

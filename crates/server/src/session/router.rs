@@ -61,7 +61,7 @@ impl<S: Clone + Send + 'static> Router<S> {
     {
         self.add::<M>(Arc::new(move |context, request| {
             let reply = method_of(&request).map(|method| handle(context, method, request));
-            async move { json(&reply?.await.map_err(Into::into)?) }.boxed()
+            async move { Ok(json(&reply?.await.map_err(Into::into)?)?) }.boxed()
         }))
     }
 
@@ -78,7 +78,8 @@ impl<S: Clone + Send + 'static> Router<S> {
             let reply = method_of(&request).map(|method| handle(context, method, request.clone()));
             let answer = async move {
                 let parts = reply?.await.map_err(Into::into)?;
-                request.stream(parts.map(|part| json(&part.map_err(Into::into)?)))
+                request
+                    .stream(parts.map(|part| Ok::<_, Failure>(json(&part.map_err(Into::into)?)?)))
             };
             answer.boxed()
         }))
@@ -99,7 +100,9 @@ impl<S: Clone + Send + 'static> Router<S> {
 impl<S: Clone + Send + 'static> Handler for Routed<S> {
     async fn handle(&mut self, request: Request) -> Result<Bytes, Failure> {
         let Self(Router(routes), context) = self;
-        let name = request.metadata(METHOD_KEY).unwrap_or_default();
+        let unnamed =
+            || Rejection::bad_request("the request names no method, as a typed call does");
+        let name = request.metadata(METHOD_KEY).ok_or_else(unnamed)?;
         let unknown = || Rejection::BadRequest(format!("there is no method {name:?}"));
         routes.get(name).ok_or_else(unknown)?(context.clone(), request).await
     }

@@ -12,8 +12,8 @@ use super::handler::Handler;
 use super::request::Request;
 
 /// Writes `value` as JSON, for a push that the client reads with `Events::recv_typed`, or for a key's saved state.
-pub fn json(value: &impl Serialize) -> Result<Bytes, Failure> {
-    Ok(serde_json::to_vec(value)?.into())
+pub fn json(value: &impl Serialize) -> serde_json::Result<Bytes> {
+    serde_json::to_vec(value).map(Bytes::from)
 }
 
 /// The method that `request` carries. A payload that is not that method is a bad request.
@@ -56,7 +56,7 @@ where
 {
     fn handle(&mut self, request: Request) -> impl Future<Output = Result<Bytes, Failure>> + Send {
         let reply = method_of(&request).map(|method| self.0(method, request));
-        async move { json(&reply?.await?) }
+        async move { Ok(json(&reply?.await?)?) }
     }
 }
 

@@ -19,6 +19,9 @@ pub(crate) trait KeyService: Debug + Send + Sync {
     /// Finds the owner of the key that `session` has named.
     fn locate<'a>(&'a self, key: &'a WantedKey, session: SessionId) -> BoxFuture<'a, Location>;
 
+    /// Whether the server has lately failed to open this key, and so takes no hand-over of it.
+    fn refuses(&self, key: &[u8]) -> bool;
+
     /// Takes a key over from the peer on `link`, which has been welcomed and is `counted`.
     fn receive(
         self: Arc<Self>,

@@ -67,6 +67,9 @@ impl Progress {
 fn cause_of_stall(record: &Record) -> &'static str {
     match record.protocol {
         _ if record.finishing >= record.unfinished() => "what runs on them has yet to end",
+        _ if record.keys.is_some() => {
+            "their keys may be busy or have nowhere to go; see the server's log"
+        }
         Protocol::Framed => "their clients may know no other server with room",
         _ => {
             "a plain stream stays until its client ends it, unless it is asked to leave; give --protocol to the \

@@ -29,13 +29,14 @@ const REST_RATIO: u32 = 5;
 const REST: Duration = Duration::from_millis(500);
 /// How long one try of a stopping server waits for the value's lock.
 const LOCK_WITHIN: Duration = Duration::from_millis(500);
+pub(super) const STREAMS_HELD_FOR: Duration = Duration::from_secs(10);
 const SAVE_WITHIN: Duration = Duration::from_secs(3);
 /// How long the sessions may take to leave, before the rebalancer is told that they have.
 const LEAVE_WITHIN: Duration = Duration::from_secs(1);
 
 /// Why a key is still here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stay {
+pub(super) enum Stay {
     NoDestination(NoDestination),
     /// The peer has refused or failed.
     Failed,
@@ -48,8 +49,15 @@ enum Stay {
 impl Life<'_> {
     /// Tries to move the key on the terms of `offer`. Returns `None` if it stays.
     pub(super) async fn answer(&mut self, offer: Offer) -> Option<End> {
-        if self.rests_until.is_some() {
-            self.tenure.set_progress(Progress::Declined { bound: true });
+        // A drain blames the peers for every offer that is declined, so the key's own reasons get no answer there.
+        let own_reason = match offer == Offer::ANYWHERE {
+            true => Progress::Unasked,
+            false => Progress::Declined { bound: true },
+        };
+        if self.tenure.gate.has_streams() || self.rests_until.is_some() {
+            self.hold_streams_back(offer);
+            self.rests_until.get_or_insert(Instant::now() + REST);
+            self.tenure.set_progress(own_reason);
             return None;
         }
         let patience = PATIENCE.nth(if offer == Offer::ANYWHERE { self.busy_tries } else { 0 });
@@ -69,9 +77,25 @@ impl Life<'_> {
             Stay::NoDestination(_) | Stay::Failed => REST,
         };
         self.rests_until = Some(Instant::now() + rest);
-        // Only a failure says anything about the peers.
-        self.tenure.set_progress(Progress::Declined { bound: stay != Stay::Failed });
+        self.tenure.set_progress(match stay {
+            Stay::Busy | Stay::Unsaved => own_reason,
+            Stay::NoDestination(_) => Progress::Declined { bound: true },
+            Stay::Failed => Progress::Declined { bound: false },
+        });
         None
+    }
+
+    /// Streams that overlap would keep the key here for ever. So in a drain new ones wait, for half of the time at most.
+    fn hold_streams_back(&mut self, offer: Offer) {
+        let is_due = self.streams_held_at.is_none_or(|at| at.elapsed() >= 2 * STREAMS_HELD_FOR);
+        if offer == Offer::ANYWHERE && is_due && self.tenure.gate.has_streams() {
+            warn!(
+                "the key {} cannot leave until its streamed replies have ended",
+                self.tenure.name
+            );
+            self.streams_held_at = Some(Instant::now());
+            self.tenure.gate.hold_streams_back(true);
+        }
     }
 
     /// Moves the key whatever its sessions do, or gives it up if that cannot be done in time.
@@ -100,7 +124,7 @@ impl Life<'_> {
     }
 
     /// With no `patience`, it waits for neither requests nor streams. After a failure the sessions are still held up.
-    async fn try_to_move(
+    pub(super) async fn try_to_move(
         &mut self,
         offer: Offer,
         patience: Option<Duration>,

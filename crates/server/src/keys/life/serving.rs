@@ -9,6 +9,7 @@ use zklb_registry::settings::value::YEAR;
 use zklb_wire::GoodbyeReason;
 
 use super::Life;
+use super::leaving::STREAMS_HELD_FOR;
 use crate::keys::host::End;
 use crate::state::counter::Standing;
 use crate::state::offer::{Movable, Progress};
@@ -32,7 +33,6 @@ impl Life<'_> {
         let mut expected_until = Some(Instant::now() + FOLLOW_WITHIN);
         let mut disuse = None;
         let mut unfinished = None;
-        let mut was_draining = false;
         loop {
             let now = Instant::now();
             if expected_until.take_if(|until| *until <= now).is_some() {
@@ -45,10 +45,12 @@ impl Life<'_> {
             }
             disuse = self.review_disuse(disuse, now);
             let is_draining = directives.borrow_and_update().is_draining();
-            if is_draining && !was_draining && tenure.gate.has_streams() {
-                warn!("the drain waits for the streamed replies of the key {}", tenure.name);
+            let held_until = self.streams_held_at.map(|at| at + STREAMS_HELD_FOR);
+            let held_until = held_until.filter(|until| is_draining && now < *until);
+            if self.streams_held_at.is_some() && held_until.is_none() {
+                tenure.gate.hold_streams_back(false);
+                tenure.members.lock().wake();
             }
-            was_draining = is_draining;
 
             // A key with no session is in no count and gets no offer, so it must see to a drain by itself.
             let must_leave = is_draining && disuse.is_some();
@@ -57,6 +59,12 @@ impl Life<'_> {
             let own_offer = (must_leave && self.rests_until.is_none()).then_some(Offer::ANYWHERE);
 
             if !tenure.is_held() {
+                if tenure.has_ended() {
+                    warn!(
+                        "dropping the key {}, since a panic may have left it half changed",
+                        tenure.name
+                    );
+                }
                 return Box::pin(self.give_up(GoodbyeReason::Other)).await;
             } else if stopping.is_cancelled() {
                 return Box::pin(self.leave_stopping_server()).await;
@@ -68,7 +76,8 @@ impl Life<'_> {
                     None => continue,
                 }
             }
-            let timers = [disuse.map(|it| it.ends_key_at), expected_until, self.rests_until];
+            let timers =
+                [disuse.map(|it| it.ends_key_at), expected_until, self.rests_until, held_until];
             tokio::select! {
                 () = tenure.changed.notified() => {}
                 _ = directives.changed() => {}
