@@ -119,7 +119,7 @@ async fn handle(key: Key<Board>, request: Request) -> Result<Bytes, Failure> {
 }
 
 pub async fn admit(boards: Keys<Board>, session: Session) -> Result<impl Handler, Failure> {
-    if session.key() == Some("private") && !session.credentials().is_some_and(|it| it == "sesame") {
+    if session.key() == Some("private") && session.credentials().is_none_or(|it| it != "sesame") {
         return Err(Denied::because("log in").into());
     }
     let key = boards.join(&session).await?;
