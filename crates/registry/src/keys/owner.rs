@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::future::pending;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -17,6 +17,10 @@ use super::{Holder, Keys, Standing};
 use crate::error::Error;
 use crate::logged_backoff::LoggedBackoff;
 
+/// A look at the lease takes locks that all keys share, so it holds for this long. That is safe, because a lease ends a
+/// tenth of the session timeout before its session can.
+const TRUSTED_FOR_US: u64 = 1000;
+
 /// A server's right to own keys. Its calls wait for as long as ZooKeeper is away, so cancel them once it has
 /// [ended](Self::ended).
 #[derive(Debug)]
@@ -26,7 +30,9 @@ pub struct KeyOwner {
     /// The name of its znodes.
     id: String,
     lease: Lease,
-    has_resigned: AtomicBool,
+    is_revoked: AtomicBool,
+    /// The uptime in microseconds until which the last look at the lease holds.
+    trusted_until: AtomicU64,
     _znode: Ephemeral,
 }
 
@@ -108,12 +114,33 @@ impl KeyOwner {
         let stat = zk.retry(&create).await?.ok_or(ZkError::SessionExpired)?;
         znode.created(&stat);
         let lease = zk.lease(stat.ephemeral_owner).await.ok_or(ZkError::SessionExpired)?;
-        Ok(Self { keys: keys.clone(), uuid, id, lease, has_resigned: false.into(), _znode: znode })
+        Ok(Self {
+            keys: keys.clone(),
+            uuid,
+            id,
+            lease,
+            is_revoked: false.into(),
+            trusted_until: 0.into(),
+            _znode: znode,
+        })
     }
 
-    /// Whether its keys are still its own. Once false, this stays false.
+    /// Whether its keys are still its own. This is never true once another server can own them.
     pub fn is_valid(&self) -> bool {
-        !self.has_resigned.load(Ordering::Acquire) && self.lease.is_valid()
+        let now = sys::uptime().as_micros() as u64;
+        let is_trusted = now < self.trusted_until.load(Ordering::Relaxed);
+        if !is_trusted {
+            if !self.lease.is_valid() {
+                return false;
+            }
+            self.trusted_until.store(now + TRUSTED_FOR_US, Ordering::Relaxed);
+        }
+        !self.is_revoked.load(Ordering::Acquire)
+    }
+
+    /// Makes it invalid. Call this before its session is closed.
+    pub fn revoke(&self) {
+        self.is_revoked.store(true, Ordering::Release);
     }
 
     /// Waits until the lease has ended, or somebody has deleted the owner's znode. Meanwhile it removes what dead owners
@@ -140,7 +167,7 @@ impl KeyOwner {
 
     /// Frees all its keys at once, since the session may have outlasted the lease.
     pub async fn resign(&self) {
-        self.has_resigned.store(true, Ordering::Release);
+        self.revoke();
         let path = &self.keys.owner_path(&self.id);
         let _ = self.zk().retry(async |client| client.delete(path, None).await).await;
     }

@@ -255,6 +255,7 @@ impl KeyService for Host {
     }
 
     fn abort(&self) {
+        self.term.borrow().iter().for_each(|term| term.owner.revoke());
         self.registry.begin_close();
         self.aborted.cancel();
     }

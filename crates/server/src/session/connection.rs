@@ -41,7 +41,8 @@ pub(super) struct Connection {
     running: Vec<u64>,
     /// The total size of the running requests.
     running_bytes: usize,
-    /// In a session with a key, the pass of the request that is about to begin.
+    /// In a session with a key, the pass for the next request. It is kept only until the next exchange, so never while
+    /// the task waits.
     pass: Option<Pass>,
     streams: Streams,
     /// Whether the client has ever cancelled a request. Until it has, no reply takes the lock on cancellations.
@@ -142,7 +143,7 @@ impl Connection {
     /// Whether a request may begin, as it may not while the session's key moves.
     fn pass_gate(&mut self) -> bool {
         self.session.0.membership().is_none_or(|key| {
-            self.pass = key.gate.pass(self.inbox.next_is_for_stream());
+            self.pass = key.gate.pass(self.pass.take(), self.inbox.next_is_for_stream());
             self.pass.is_some()
         })
     }
@@ -151,6 +152,7 @@ impl Connection {
     fn exchange(&mut self, cx: &mut Context<'_>) -> Result<(), LinkError> {
         self.exchanged_at = Instant::now();
         self.clock = None;
+        self.pass = None;
         if self.goodbye.is_none() && self.stopping.as_mut().poll(cx).is_ready() {
             self.goodbye = Some((GoodbyeReason::Draining, "the server is stopping".into()));
         }

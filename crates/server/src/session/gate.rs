@@ -42,10 +42,17 @@ impl Gate {
         })
     }
 
-    /// Lets a request begin, unless the gate is closed.
-    pub(super) fn pass(self: &Arc<Self>, is_for_stream: bool) -> Option<Pass> {
+    /// Lets a request begin, unless the gate is closed. It may take over the pass of the `previous` one, which spares
+    /// pipelined requests the writes to memory that the key's sessions share.
+    pub(super) fn pass(
+        self: &Arc<Self>,
+        previous: Option<Pass>,
+        is_for_stream: bool,
+    ) -> Option<Pass> {
         if is_for_stream && self.holds_streams_back.load(Ordering::Acquire) {
             return None;
+        } else if previous.is_some() {
+            return previous.filter(|_| self.requests.load(Ordering::Acquire) < CLOSED);
         }
         let enter = |requests| (requests < CLOSED).then_some(requests + 1);
         self.requests.fetch_update(Ordering::AcqRel, Ordering::Acquire, enter).ok()?;

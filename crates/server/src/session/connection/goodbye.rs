@@ -57,6 +57,7 @@ impl Connection {
     pub(super) fn say_goodbye(&mut self, state: &State) {
         self.straggler = self.mark_straggler(state);
         self.counted = None;
+        self.pass = None;
         self.inbox = Inbox::default();
         let has_moved = self.goodbye_reason() == Some(GoodbyeReason::Moved);
         self.session.close(if has_moved { Progress::Moved } else { Progress::Closed });

@@ -34,7 +34,7 @@ pub(super) struct InFlight<'a> {
     at: Option<Instant>,
     stream: Option<Arc<StreamSlot>>,
     _running: Running<'a>,
-    _pass: Option<Pass>,
+    pass: Option<Pass>,
 }
 
 pub(super) fn handle(
@@ -55,7 +55,7 @@ impl Connection {
     ) -> Option<InFlight<'a>> {
         let id = request.id;
         let size = request.size();
-        let _pass = self.pass.take();
+        let pass = self.pass.take();
         let clock = self.clock.take();
         let status = if request.deadline.is_some_and(|at| at <= Instant::now().into_std()) {
             Status::Expired
@@ -71,7 +71,7 @@ impl Connection {
                     .then(|| clock.unwrap_or_else(Instant::now)),
                 stream: request.stream.clone(),
                 _running,
-                _pass,
+                pass,
             });
         } else {
             Status::Overloaded
@@ -96,7 +96,7 @@ impl Connection {
     /// Counts a request as ended, and queues its reply.
     pub(super) fn finish(
         &mut self,
-        InFlight { id, size, at, stream, .. }: InFlight<'_>,
+        InFlight { id, size, at, stream, pass, .. }: InFlight<'_>,
         outcome: Outcome,
         state: &State,
     ) {
@@ -117,6 +117,7 @@ impl Connection {
         let is_streaming =
             status == Status::Ok && stream.is_some_and(|slot| self.streams.open(id, &slot, key));
         self.reply(id, if is_streaming { Status::Streaming } else { status }, payload);
+        self.pass = pass.filter(|_| self.goodbye.is_none());
         let took = at.map(|at| *self.clock.insert(Instant::now()) - at);
         if let Some(took) = took {
             self.answered.note_call(took, !matches!(status, Status::Ok | Status::Cancelled));
