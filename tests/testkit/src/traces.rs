@@ -267,7 +267,11 @@ impl Fleet {
         let server = &self.servers[id];
         let Rates { lasting, recent, .. } = server.clients.iter().map(|it| self.rates(*it)).sum();
         let count = Count { connections: server.clients.len() as u32, ..Count::default() };
-        Member { count, work: Some(Work { lasting, recent }), ..server.record }
+        Member {
+            count,
+            work: Some(Work { lasting, recent, is_lower_bound: false }),
+            ..server.record
+        }
     }
 
     fn rebalance(&mut self) {

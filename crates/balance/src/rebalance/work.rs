@@ -6,6 +6,7 @@
 //! | Rule | Why |
 //! |---|---|
 //! | A fleet that is nearly idle is balanced by count. | Its figures are noise. |
+//! | So is a server whose requests mostly fail, unless it is heavy even so. | Quick failures look like idleness, but timeouts show overload. |
 //! | The level is that of the fleet's highest total in the last 10 s. | Work on its way is in no figure, and must make nobody shed too much. |
 //! | In a fleet that is read in samples, it is that of the mean total. | The highest would be the sample that errs the most. |
 //! | A server sheds when it is further over the level than its [`threshold`]. | Noise moves nothing. |
@@ -50,6 +51,8 @@ const DOMINATED_AT: f64 = 1.15;
 /// the level. Without a heavier one it would merely swap places with the next server.
 const SLOW_AT: f64 = 1.5;
 const LEAST_LEFT: f64 = 0.75;
+/// While its recent work is under this fraction of its lasting work, a server is working off a queue and needs no try.
+const FALLING_UNDER: f64 = 0.8;
 /// A peer is being filled while both its count and its work are under this fraction of the level.
 const FILLING_UNDER: f64 = 0.7;
 /// The time in which the budget grows by one move for each connection. It holds no more than that.
@@ -67,6 +70,8 @@ pub struct Work {
     pub lasting: f64,
     /// The average over a few seconds.
     pub recent: f64,
+    /// Set if most requests fail, so that the true work may be far more.
+    pub is_lower_bound: bool,
 }
 
 /// How a server is to shed work.
@@ -167,7 +172,9 @@ impl WorkReviews {
                 self.dominant_moves = Some((earlier.saturating_add(1), now));
             }
         }
+        let is_lower_bound = own.work.is_some_and(|work| work.is_lower_bound);
         let fleet = self.weigh(own, peers, now);
+        let fleet = fleet.filter(|fleet| !is_lower_bound || fleet.load_of(own) > own.count.load());
         if let Some(fleet) = &fleet {
             let spent = if self.was_filling { 0.0 } else { f64::from(moved) };
             let refill = fleet.budget() * elapsed.div_duration_f64(BUDGET_REFILL);
@@ -272,6 +279,7 @@ impl WorkReviews {
         let pause = |moves: u32| DOMINANT_MOVES.nth(moves.saturating_mul(2));
         self.has_tried_dominant = self.fruitless_rounds > FRUITLESS_ROUNDS
             && load > DOMINATED_AT * fleet.level
+            && fleet.own.work.is_some_and(|work| work.recent > FALLING_UNDER * work.lasting)
             && self.dominant_moves.is_none_or(|(moves, at)| now >= at + pause(moves));
         if self.has_tried_dominant {
             self.fruitless_rounds = 0;
@@ -292,4 +300,28 @@ impl WorkReviews {
 
 fn is_sample(peers: &[Sampled]) -> bool {
     peers.iter().any(|(_, represents)| *represents > 1.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::count::Count;
+
+    #[test]
+    fn a_failing_server_sheds_if_it_is_heavy_even_so_and_never_seems_light() {
+        let member = |id, lasting, is_lower_bound| Member {
+            id,
+            count: Count { connections: 10, ..Count::default() },
+            cap: u32::MAX,
+            work: Some(Work { lasting, recent: lasting, is_lower_bound }),
+        };
+        let peers = [(member(1, 100.0, false), 1.0)];
+        let review = |work| {
+            let (mut reviews, now) = (WorkReviews::default(), Instant::now());
+            let fleet = reviews.read(member(0, work, true), &peers, 0, now);
+            let relief = fleet.and_then(|it| reviews.relieve(&it, now, &mut Rng::with_seed(1)));
+            (relief.is_some(), reviews.surplus() < 0.0)
+        };
+        assert_eq!([review(1000.0), review(10.0)], [(true, false), (false, false)]);
+    }
 }

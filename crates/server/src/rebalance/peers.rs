@@ -10,6 +10,7 @@ use zklb_registry::{Entry, Peers, Record, Registry, Replication, State as Record
 use crate::rebalance::work;
 use crate::state::State;
 use crate::state::status::Status;
+use crate::state::work::{Figure, Unknown};
 
 /// Records that take longer than this to read are too old to act on.
 const READ_WITHIN: Duration = Duration::from_secs(2);
@@ -24,8 +25,13 @@ pub(crate) async fn read(
     let sample = sample(state, registry, peers, prefers_own_zone).await?;
     let status = state.counter.status();
     let figure = state.work.is_wanted().then(|| work::measure(state));
-    let work = figure
-        .and_then(|it| it.rates.ok().map(|rates| as_work(it.unit, rates.lasting, rates.recent)));
+    let work = figure.and_then(|Figure { unit, rates }| match rates {
+        Ok(rates) => Some(as_work(unit, rates.lasting, rates.recent)),
+        Err(Unknown::Failing(least)) => {
+            Some(Work { is_lower_bound: true, ..as_work(unit, least.lasting, least.recent) })
+        }
+        Err(_) => None,
+    });
     let own = Member { id: 0, count: staying(status.count, status.leaving), cap: status.cap, work };
     let unit = figure.map(|it| it.unit);
     Some((own, sample.iter().map(|(entry, share)| (member(entry, unit), *share)).collect()))
@@ -72,7 +78,7 @@ fn member(Entry { created, record, .. }: &Entry, unit: Option<WorkUnit>) -> Memb
 }
 
 fn as_work(unit: WorkUnit, lasting: f64, recent: f64) -> Work {
-    Work { lasting: lasting / unit.floor(), recent: recent / unit.floor() }
+    Work { lasting: lasting / unit.floor(), recent: recent / unit.floor(), is_lower_bound: false }
 }
 
 /// Leaves out the clients that have been asked to leave. They may have their next connection already, and must not

@@ -30,7 +30,7 @@ pub(crate) async fn run(state: &State) {
         let cause = figure.and_then(|it| it.rates.err()).filter(|cause| *cause != Unknown::Silent);
         unknown_for = if cause.is_some() { unknown_for.saturating_add(1) } else { 0 };
         if let Some(cause) = cause.filter(|_| unknown_for == WARN_AFTER) {
-            warn!("this server is balanced by its count, since {cause}");
+            warn!("this server draws no more than its share by count, since {cause}");
         }
         tokio::select! {
             () = sleep(PERIOD), if is_wanted => {}

@@ -26,10 +26,11 @@ pub(crate) struct Figure {
 }
 
 /// Why a server has no figure of work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Unknown {
+    /// What has been measured all the same is a lower bound.
     #[error("most of its requests fail or last over 10 s")]
-    Failing,
+    Failing(Rates),
     #[error("it answers next to nothing")]
     Silent,
     #[error("its connections do not come through listeners that have its --protocol")]
@@ -47,7 +48,10 @@ impl Figure {
             rates.recent *= factor;
             rates
         };
-        Self { unit, rates: measured.allowance_for_failures().map(allow).ok_or(Unknown::Failing) }
+        Self {
+            unit,
+            rates: measured.allowance_for_failures().map(allow).ok_or(Unknown::Failing(measured)),
+        }
     }
 
     /// What to publish in place of `published`.
@@ -99,7 +103,9 @@ impl WorkSources {
         }
         let fresh = self.reported.lock().filter(|(_, at)| at.elapsed() < STALE_AFTER);
         let rates = match measured.rates {
-            Err(Unknown::Failing) => Err(Unknown::Failing),
+            Err(Unknown::Failing(_)) => {
+                Err(Unknown::Failing(fresh.map_or_else(Rates::default, |(rates, _)| rates)))
+            }
             _ => fresh.map(|(rates, _)| rates).ok_or(Unknown::Unreported),
         };
         Figure { unit: WorkUnit::Reported, rates }
