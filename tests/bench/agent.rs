@@ -1,6 +1,6 @@
-//! What an idle agent with many services costs.
+//! What an agent with many services costs at rest, and how long it takes to start, reload and stop.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 use zklb_localzk::free_port;
@@ -11,7 +11,7 @@ use zklb_testkit::{
 };
 
 use crate::effort::{effort, rounds};
-use crate::table::Table;
+use crate::table::{Table, milliseconds};
 
 const MOST_SERVICES: usize = 300;
 const SETTLING: Duration = Duration::from_secs(2);
@@ -75,10 +75,12 @@ async fn measure(
     let sessions = async || cluster.metric("zk_global_sessions").await;
     cluster.observer().await;
     let others = sessions().await;
+    let began = Instant::now();
     let mut agent = Upgradable::agent(cluster, config).await;
     for folder in folders {
         cluster.has_children(folder, 1).await;
     }
+    table.add("ms from the start until all are listed", name, milliseconds(began));
     sleep(SETTLING).await;
 
     let idle = Duration::from_secs(effort(10, 3));
@@ -91,7 +93,23 @@ async fn measure(
     table.add("threads", name, threads.count() as f64);
     table.add("ZooKeeper sessions", name, (sessions().await - others) as f64);
 
+    let changed = format!("drain-timeout = \"9s\"\n{config}");
+    for (change, config) in [("no", config), ("every", &changed)] {
+        let began = Instant::now();
+        agent.reload(config).await.unwrap();
+        table.add(
+            &format!("ms for a reload that changes {change} role"),
+            name,
+            milliseconds(began),
+        );
+    }
+    let began = Instant::now();
+    agent.upgrade().await;
+    table.add("ms for an upgrade", name, milliseconds(began));
+
+    let began = Instant::now();
     agent.signal(Signal::TERM);
     assert!(agent.exit().await.success());
+    table.add("ms to stop", name, milliseconds(began));
     eventually_eq("ZooKeeper's sessions", others, sessions).await;
 }

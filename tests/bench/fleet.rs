@@ -103,6 +103,8 @@ pub async fn large() -> Table {
         ("50,000 on 60", 60, 50_000, "2s"),
         ("5,000 on 6", 6, 5_000, "2s"),
         ("50,000 on 60, no pings", 60, 50_000, "60s"),
+        ("50,000 on 6, no pings", 6, 50_000, "60s"),
+        ("5,000 on 60", 60, 5_000, "2s"),
     ];
     for _ in rounds(3) {
         for (who, count, sessions, heartbeat) in fleets {

@@ -1,11 +1,12 @@
 //! HAProxy with `balance leastconn` in front of our servers.
 
+use std::fs;
 use std::time::Duration;
 
 use bytes::BytesMut;
 use zklb_client::Address;
 use zklb_localzk::free_port;
-use zklb_testkit::{Program, WorkServer, hello};
+use zklb_testkit::{Pki, Program, WorkServer, hello};
 use zklb_wire::{Ask, Frame};
 
 use crate::network::{far_host, round_trip};
@@ -50,6 +51,26 @@ impl HaProxy {
 /// Starts HAProxy in front of `ports`, with more lines for its two sections.
 pub async fn run(ports: impl IntoIterator<Item = u16>, global: &str, listen: &str) -> Program {
     run_bound(ports, global, "", listen).await
+}
+
+/// Starts HAProxy beside the clients and another beside each of `ports`, with mutual TLS between them. The sessions of
+/// TLS are resumed.
+pub async fn with_tls_between(ports: &[u16], pki: &Pki) -> (Program, Vec<Program>) {
+    let bind = tls_options(pki, "server");
+    let mut terminators = Vec::new();
+    for port in ports {
+        let program = format!("server program 127.0.0.1:{port}");
+        terminators.push(run_bound([], "maxconn 4000", &bind, &program).await);
+    }
+    let servers = format!("default-server {}", tls_options(pki, "client"));
+    (run(terminators.iter().map(|it| it.port), "maxconn 4000", &servers).await, terminators)
+}
+
+/// The options of a `bind` or a `server` line for mutual TLS, with the certificate of `name`.
+pub fn tls_options(pki: &Pki, name: &str) -> String {
+    let both = pki.path(&format!("{name}.pem"));
+    fs::write(&both, pki.read(&format!("{name}.crt")) + &pki.read(&format!("{name}.key"))).unwrap();
+    format!("ssl crt {} ca-file {} verify required", both.display(), pki.path("ca.crt").display())
 }
 
 /// Starts HAProxy in front of `ports`, with more lines for its two sections and with options for its `bind`.

@@ -5,7 +5,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use tempfile::TempDir;
 use tokio::task::JoinSet;
+use tokio::time::sleep;
 use zklb_client::{Client, Service};
 use zklb_net::sys::unix_time;
 use zklb_testkit::{Cluster, Process, WorkServer, eventually_eq, spread};
@@ -35,7 +37,20 @@ pub async fn run(processes: usize, servers: usize) -> Table {
     let each = SESSIONS / processes;
     let direct = |way: &str| vec![format!("{way} {each} {zk} {}", cluster.name); processes];
     let proxied = proxies.iter().map(|proxy| format!("proxy {each} {}", proxy.address.port()));
-    let mut contenders = vec![("zklb", direct("zklb")), ("HAProxy", proxied.collect())];
+    let caches = TempDir::new().unwrap();
+    let cached = direct("zklb").into_iter().enumerate();
+    let cached = cached.map(|(number, it)| format!("{it} {}/{number}", caches.path().display()));
+    let cached = Vec::from_iter(cached);
+    let writers = start(&cached).await;
+    eventually_eq("the cache files", processes, async || caches.path().read_dir().unwrap().count())
+        .await;
+    sleep(Duration::from_secs(1)).await;
+    drop(writers);
+    let mut contenders = vec![
+        ("zklb", direct("zklb")),
+        ("HAProxy", proxied.collect()),
+        ("zklb with a cache file", cached),
+    ];
     contenders.extend((processes > 1).then(|| ("the published minimum", direct("minimum"))));
     for _ in rounds(9) {
         for (who, clients) in &contenders {
@@ -84,8 +99,9 @@ pub async fn client(arguments: &[&str]) -> ! {
     let mut landing = JoinSet::new();
     let mut time = None;
     match *arguments {
-        ["zklb", _, zk, name] => {
-            let client = Client::new(Service::new(zk, name).unwrap());
+        ["zklb", _, zk, name, ref cache_file @ ..] => {
+            let builder = Client::builder(Service::new(zk, name).unwrap());
+            let client = cache_file.iter().fold(builder, |it, path| it.cache_file(path)).build();
             for client in vec![client; count] {
                 landing.spawn(async move {
                     let session = client.connect().await.unwrap();

@@ -5,6 +5,7 @@ mod agent;
 mod bare;
 mod breaker;
 mod buffers;
+mod commands;
 mod counters;
 mod databases;
 mod effort;
@@ -41,7 +42,7 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, ValueEnum};
-use zklb_testkit::Behaviour;
+use zklb_testkit::{Behaviour, Pki};
 
 use crate::protocols::tonic_client;
 use crate::table::Table;
@@ -85,6 +86,7 @@ enum Case {
     Freeze,
     Stop,
     Listener,
+    ListenerTls,
     Failing,
     Slow,
     Observed,
@@ -106,6 +108,7 @@ enum Case {
     RelayNew,
     RelayIdle,
     RelayProtocol,
+    Drain,
     AccessLog,
     Upgrade,
     Agent,
@@ -119,6 +122,7 @@ enum Case {
     ClientMemory,
     Buffers,
     Counters,
+    Commands,
     Views,
     Pick,
     Scale,
@@ -143,6 +147,7 @@ impl Case {
                 | Freeze
                 | Stop
                 | Listener
+                | ListenerTls
                 | KeysMove
         )
     }
@@ -161,7 +166,8 @@ impl Case {
             Self::KillSmall => failover::run(failover::KILL_SMALL).await,
             Self::Freeze => failover::run(failover::FREEZE).await,
             Self::Stop => stop::run().await,
-            Self::Listener => listener::run().await,
+            Self::Listener => listener::run(None).await,
+            Self::ListenerTls => listener::run(Some(&Pki::default())).await,
             Self::Failing => breaker::run(Behaviour::Failing).await,
             Self::Slow => breaker::run(Behaviour::Slow(Duration::from_secs(1))).await,
             Self::Observed => observed::run().await,
@@ -183,6 +189,7 @@ impl Case {
             Self::RelayNew => relay::new().await,
             Self::RelayIdle => relay::idle().await,
             Self::RelayProtocol => protocols::relay::run().await,
+            Self::Drain => protocols::drain::run().await,
             Self::AccessLog => relay::access_log().await,
             Self::Upgrade => upgrade::run().await,
             Self::Agent => agent::run().await,
@@ -195,6 +202,7 @@ impl Case {
             Self::ClientMemory => fleet::memory().await,
             Self::Buffers => buffers::run().await,
             Self::Counters => counters::run().await,
+            Self::Commands => commands::run().await,
             Self::Views => views::run().await,
             Self::Pick => pick::run(),
             Self::Scale => scale::run().await,

@@ -1,7 +1,9 @@
 //! Moving the connections of gRPC, WebSocket and MQTT, with stock programs at both ends.
 
+pub mod drain;
 pub mod grpc;
 pub mod relay;
+mod script;
 pub mod tonic_client;
 pub mod websocket;
 

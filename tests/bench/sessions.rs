@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Instant;
 
+use futures_util::future::join_all;
 use zklb_client::Client;
 use zklb_testkit::Cluster;
 
@@ -18,13 +19,16 @@ pub async fn run() -> Table {
     free_ports_at_once();
     let one = Cluster::start(1).await;
     let eight = Cluster::start(1).await;
-    let floor = bare::start().await;
+    let floors = join_all((0..8).map(|_| bare::start())).await;
+    let ports = Vec::from_iter(floors.iter().map(|it| it.port));
     let _servers = (one.servers(1).await, eight.servers(8).await);
     let [one, eight] = [&one, &eight].map(|cluster| Client::new(cluster.service()));
     for _ in rounds(9) {
-        table.add("new sessions a second", "zklb, one server", churn(&one).await);
-        table.add("new sessions a second", "bare connect and echo", unframed(floor.port).await);
-        table.add("new sessions a second", "zklb, eight servers", churn(&eight).await);
+        for (servers, client, ports) in [("one", &one, &ports[..1]), ("eight", &eight, &ports)] {
+            let measure = format!("new sessions a second, on {servers}");
+            table.add(&measure, "zklb", churn(client).await);
+            table.add(&measure, "bare connect and echo", unframed(ports).await);
+        }
     }
     table
 }
@@ -46,10 +50,13 @@ pub async fn churn(client: &Client) -> f64 {
     .await
 }
 
-async fn unframed(port: u16) -> f64 {
-    rate(vec![port; AT_ONCE], |port, until| async move {
+/// Each task dials the `ports` in turn, from a place of its own.
+async fn unframed(ports: &[u16]) -> f64 {
+    let tasks = Vec::from_iter((0..AT_ONCE).map(|first| (first, ports.to_vec())));
+    rate(tasks, |(first, ports), until| async move {
         let mut opened = 0;
         while Instant::now() < until {
+            let port = ports[(first + opened as usize) % ports.len()];
             bare::echo(&mut bare::connect(port).await).await;
             opened += 1;
         }

@@ -1,6 +1,7 @@
 //! Samples from interleaved rounds, shown as medians, ranges and ratios.
 
 use std::fmt;
+use std::time::Instant;
 
 use serde_json::{Value, json};
 
@@ -60,6 +61,11 @@ pub fn quantile(samples: &[f64], share: f64) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted[((sorted.len() as f64 * share).ceil() as usize).max(1) - 1]
+}
+
+/// The time that has passed `since` then.
+pub fn milliseconds(since: Instant) -> f64 {
+    since.elapsed().as_secs_f64() * 1e3
 }
 
 fn figure(value: f64) -> String {

@@ -1,7 +1,5 @@
 //! Mutual TLS in the server, beside HAProxy ending it in front of a plain one.
 
-use std::fs;
-
 use zklb_client::Client;
 use zklb_testkit::procfs::resident;
 use zklb_testkit::{Pki, Process, WorkServer};
@@ -17,9 +15,7 @@ pub async fn run() -> Table {
     let mut table = Table::new("mutual TLS 1.3 with P-256 certificates, and no resumption");
     sessions::free_ports_at_once();
     let pki = Pki::default();
-    fs::write(pki.path("both.pem"), pki.read("server.crt") + &pki.read("server.key")).unwrap();
-    let [both, ca] = ["both.pem", "ca.crt"].map(|file| pki.path(file).display().to_string());
-    let bind = format!("ssl crt {both} ca-file {ca} verify required no-tls-tickets");
+    let bind = haproxy::tls_options(&pki, "server") + " no-tls-tickets";
     let client = |port: u16, tls| {
         Client::builder(vec![format!("127.0.0.1:{port}").parse().unwrap()]).tls(tls).build()
     };

@@ -2,12 +2,16 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
+use tokio::time::sleep;
+use zklb_client::{Client, ConnectError, Service};
 use zklb_localzk::free_port;
 use zklb_testkit::{
-    Cluster, Greeter, ListenerProcess, Process, Signal, eventually, eventually_eq, greeted,
+    Cluster, Fault, Greeter, ListenerProcess, Process, Proxy, Runner, Signal, eventually,
+    eventually_eq, greeted, spread,
 };
 
 /// Runs a console for one request, and returns its log.
@@ -30,7 +34,7 @@ async fn a_client_starts_from_the_file_while_zookeeper_is_down_and_then_follows_
     cluster.ensemble.nodes_mut()[0].kill();
     let mut command = cluster.command("client-runner", "--cache-file");
     command.arg(&cache);
-    let runner = zklb_testkit::Runner::start(command, 40);
+    let runner = Runner::start(command, 40);
     runner.logs("using the 2 servers in").await;
     runner.landed().await;
     assert_eq!([servers[0].count().await, servers[1].count().await], [10, 30]);
@@ -39,6 +43,68 @@ async fn a_client_starts_from_the_file_while_zookeeper_is_down_and_then_follows_
     let third = cluster.server("").await.address().to_string();
     eventually("the file", async || fs::read_to_string(&cache).unwrap().contains(&third)).await;
     assert_eq!(fs::read_dir(cache.parent().unwrap()).unwrap().count(), 1);
+}
+
+/// A runner whose answers from ZooKeeper come through `way`.
+fn far_runner(cluster: &Cluster, way: &Proxy, cache: &Path, sessions: u32) -> Runner {
+    let flags = format!("--zk {} --cache-file {}", way.address(), cache.display());
+    cluster.runner(sessions, &flags)
+}
+
+#[tokio::test]
+async fn sessions_land_from_the_file_ahead_of_zookeeper_but_only_on_a_level_fleet() {
+    let cluster = Cluster::start(1).await;
+    let scratch = TempDir::new().unwrap();
+    let cache = scratch.path().join("servers.json");
+    let way = Proxy::start(cluster.zk.rsplit(':').next().unwrap().parse().unwrap());
+    let mut servers = cluster.servers_with(2, "--no-rebalance").await;
+    let writer = far_runner(&cluster, &way, &cache, 2);
+    writer.landed().await;
+    writer.finish().await;
+    cluster.settles(&servers, 0).await;
+
+    // The list of servers stays unknown for the second that a client waits before it relies on the file.
+    way.set(Fault::BlackHole);
+    let client = Client::builder(Service::new(&way.address(), &cluster.name).unwrap());
+    let client = client.cache_file(&cache).build();
+    let session = client.connect().await.unwrap();
+    let error = client.last_connect_error();
+    assert!(matches!(error, Some(ConnectError::NoDirectory { .. })), "{error:?}");
+    drop((session, client));
+
+    way.set(Fault::Late(Duration::from_millis(50)));
+    let first = far_runner(&cluster, &way, &cache, 100);
+    first.landed().await;
+    servers.push(cluster.server("--no-rebalance").await);
+    let outdated = scratch.path().join("outdated.json");
+    fs::write(&outdated, without_server(&cache, &servers[2].address().to_string())).unwrap();
+    // This outlasts what the old servers have known of being level.
+    sleep(Duration::from_secs(3)).await;
+    let second = far_runner(&cluster, &way, &outdated, 50);
+    second.landed().await;
+    let counts = cluster.settles(&servers, 150).await;
+    assert!(spread(&counts) <= 4, "{counts:?}");
+}
+
+fn without_server(cache: &Path, address: &str) -> String {
+    let mut content: Value = fs::read_to_string(cache).unwrap().parse().unwrap();
+    content["servers"].as_array_mut().unwrap().retain(|server| server["address"] != address);
+    content.to_string()
+}
+
+#[tokio::test]
+async fn the_file_of_another_ensemble_is_not_tried_while_zookeeper_answers() {
+    let staging = Cluster::shared().await;
+    let mut production = Cluster::start(1).await;
+    production.name = staging.name.clone();
+    let scratch = TempDir::new().unwrap();
+    let cache = scratch.path().join("servers.json");
+    let servers = [staging.server("").await, production.server("").await];
+    say_hello(&staging, &cache).await;
+
+    let runner = production.runner(10, &format!("--cache-file {}", cache.display()));
+    runner.landed().await;
+    assert_eq!([servers[0].count().await, servers[1].count().await], [0, 10]);
 }
 
 #[tokio::test]

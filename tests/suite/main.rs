@@ -85,6 +85,8 @@ mod resources;
 #[cfg(target_os = "linux")]
 mod rollouts;
 #[cfg(target_os = "linux")]
+mod spares;
+#[cfg(target_os = "linux")]
 mod two_hosts;
 #[cfg(target_os = "linux")]
 mod upgrades;

@@ -3,6 +3,7 @@
 mod grpc;
 mod http2;
 mod listeners;
+mod long_messages;
 mod mqtt;
 mod websocket;
 

@@ -37,6 +37,8 @@ pub use faults::budget::{Budget, BudgetRules};
 pub use faults::hang_up::{HangUpDetector, StreamEvent, StreamOutcome};
 pub use faults::recovery::Ticket;
 pub use placement::affinity::{Affinity, MoveDecision};
+pub use placement::contact::Contact;
+pub use placement::guess::GuessCheck;
 pub use placement::pick::{Pick, Round};
 pub use placement::policy::{CustomPolicy, Policy};
 pub use placement::roster::memory::Recollection;

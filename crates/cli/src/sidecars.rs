@@ -10,7 +10,7 @@ use std::pin::pin;
 use futures_util::future::OptionFuture;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::task::AbortOnDropHandle;
-use zklb_log::{info, plural, warn};
+use zklb_log::{info, warn};
 use zklb_registry::Service;
 use zklb_sidecar::agent::{Agent, AgentSettings, Monitor, RoleSpec};
 use zklb_zk::ZooKeeper;
@@ -157,9 +157,9 @@ async fn serve(
             outcome = agent.hand_over(successor) => outcome,
         };
         match outcome {
-            Ok(streams) => {
+            Ok(_) => {
                 systemd::succeeded_by(pid);
-                info!("handed {} over to process {pid}", plural(streams, "stream"));
+                info!("handed over to process {pid}");
                 break true;
             }
             Err(error) => warn!("the hand-over has failed, so this process goes on: {error}"),

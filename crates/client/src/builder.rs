@@ -128,7 +128,7 @@ impl Builder {
         self
     }
 
-    /// Keeps the list of servers in a file, from which the client starts if ZooKeeper is down.
+    /// Keeps the list of servers in a file, from which the client starts if ZooKeeper is down or has yet to answer.
     pub fn cache_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.cache_file = Some(path.into());
         self

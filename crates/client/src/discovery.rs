@@ -146,6 +146,20 @@ impl Discovery {
         self.inputs.lock().is_direct
     }
 
+    /// Whether picks are made from the cache file, because ZooKeeper has yet to answer.
+    pub(crate) fn is_guessing(&self) -> bool {
+        self.guess().is_some()
+    }
+
+    /// Only under least connections can a server tell whether a guess is as good as a pick. Nor does it know
+    /// whether the list lacks a server in the client's zone.
+    fn guess(&self) -> Option<Arc<Snapshot>> {
+        let may_guess = self.filter.is_framed()
+            && self.own.policy == Policy::LeastConnections
+            && self.zone.is_none();
+        self.source.registered().filter(|_| may_guess)?.directory.guess()
+    }
+
     /// Locks the roster, and brings it up to the latest snapshot and settings.
     pub(crate) fn current(&self) -> Locked<'_> {
         let mut roster = self.roster.lock();
@@ -153,7 +167,7 @@ impl Discovery {
             roster.set_listener_count(listeners.as_ref().and_then(ListenerMembership::size));
             // The sample is read first, so that the list is no older than it.
             let sample = directory.sample();
-            let snapshot = directory.snapshot();
+            let snapshot = self.guess().unwrap_or_else(|| directory.snapshot());
             let settings = settings.get();
             let mut inputs = self.inputs.lock();
             let has_new_list = !Arc::ptr_eq(&snapshot, &inputs.snapshot);

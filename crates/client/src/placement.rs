@@ -13,20 +13,24 @@
 //! A server may answer that another owns the session's key. The placer then asks that [owner], with no search.
 //!
 //! While searches fail, few are made: see [`single_flight`] and [`SHARE_FAILURE_FOR`]. A listener makes the first
-//! round on its own thread, through [direct].
+//! round on its own thread, through [direct]. To far forwarders it keeps [spares], and sends [early_data].
 
 pub(crate) mod claim;
 mod deadline;
 pub(crate) mod dial;
 mod dialer;
 pub(crate) mod direct;
+pub(crate) mod early_data;
 pub(crate) mod identity;
 mod owner;
 pub(crate) mod queue;
 mod refresh;
+mod route;
 pub(crate) mod search;
 mod single_flight;
+mod spares;
 mod stopwatch;
+mod stream_hello;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -119,7 +123,7 @@ impl Placer {
 
     /// A time within which no server can answer, to judge by the handshakes so far.
     pub(crate) fn soonest_answer(&self) -> Duration {
-        self.dialer.times.lock().soonest_answer()
+        self.dialer.route.times.lock().soonest_answer()
     }
 
     /// Searches for a new session or stream, for the connect timeout at most.
@@ -179,7 +183,7 @@ impl Placer {
         list_changed_at: Option<Instant>,
         own: &OwnError,
     ) -> Option<Result<Placed, ConnectError>> {
-        if self.discovery().source().why_unknown().is_some() {
+        if self.discovery().source().why_unknown().is_some() && !self.discovery().is_guessing() {
             return None;
         }
         let _turn = self.turn(priority).await?;
@@ -203,6 +207,7 @@ impl Placer {
                 *self.last_error.lock() = None;
                 return Some(outcome.map_err(|failure| failure.error));
             }
+            Err(failure) if purpose.is_committed() => return Some(Err(failure.error)),
             Err(failure) => failure,
         };
         *own.lock() = (!is_general).then(|| error.clone());
@@ -221,7 +226,7 @@ impl Placer {
     ) -> Result<Placed, ConnectError> {
         let _turn = self.turn(Priority::New).await.ok_or(ConnectError::TimedOut)?;
         self.dialer.catch_up().await;
-        let purpose = Purpose::Stream(origin);
+        let purpose = Purpose::Stream(origin, None);
         let search = Search::new(self, &purpose, pick).open(Some(Instant::now()));
         Box::pin(search).await.map_err(|failure| failure.error)
     }

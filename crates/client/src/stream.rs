@@ -14,8 +14,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::time::Instant;
-use zklb_balance::{BreakerMode, BreakerState, StreamEvent};
+use zklb_balance::{BreakerMode, BreakerState};
 use zklb_net::sys::{Transport, unique_id};
 use zklb_registry::Address;
 use zklb_wire::Origin;
@@ -35,6 +34,7 @@ use crate::monitor::Monitor;
 use crate::placement::Placer;
 use crate::placement::claim::Claim;
 use crate::placement::dial::{OWN_ADDRESS, Placed};
+use crate::placement::early_data::EarlyData;
 use crate::placement::search::Purpose;
 
 /// Opens byte streams to a service's plain servers and forwarders, each where the [`Policy`](crate::Policy) says.
@@ -69,7 +69,8 @@ pub struct Connector {
 impl Builder {
     /// Makes a connector, which starts following ZooKeeper in the background. Needs a tokio runtime.
     pub fn build_connector(self) -> Connector {
-        let mode = Mode::Streams { may_dial: Box::new(|_| true), preamble: None };
+        let mode =
+            Mode::Streams { may_dial: Box::new(|_| true), preamble: None, keeps_spares: false };
         let allows_loss = false;
         Connector::start(self, mode, allows_loss)
     }
@@ -92,7 +93,7 @@ impl Connector {
         let key = Key::none(&settings.settings.policy);
         let placer = Placer::start(settings, mode);
         let liveness = Liveness::start(&placer);
-        let moves = Moves::new(allows_loss, liveness.any_news.clone());
+        let moves = Moves::new(allows_loss);
         let late_resets = LateResets::start(&placer);
         Self { placer, liveness, moves, late_resets, key }
     }
@@ -107,9 +108,10 @@ impl Connector {
     /// Opens a stream. While no server takes it, this keeps trying until the connect timeout.
     pub async fn connect(&self) -> Result<Stream, ConnectError> {
         let key = self.key.value.clone().unwrap_or_else(|| unique_id().into_bytes().into());
-        let (claim, transport, greeting) = self.open(OWN_ADDRESS, OWN_ADDRESS, key).await?;
+        let (claim, transport, greeting) = self.open(OWN_ADDRESS, OWN_ADDRESS, key, None).await?;
         let transport = Arc::new(Mutex::new(transport));
-        let guard = self.guard(claim, Some(transport.clone()), &greeting);
+        let mut guard = self.guard(claim, Some(transport.clone()));
+        guard.note_greeting(&greeting);
         Ok(Stream::new(transport, greeting, guard))
     }
 
@@ -145,9 +147,10 @@ impl Connector {
         source: SocketAddr,
         destination: SocketAddr,
         key: Arc<[u8]>,
+        early: Option<Arc<EarlyData>>,
     ) -> Result<(Claim, Transport, Bytes), ConnectError> {
         let origin = Origin { source, destination, bound: self.placer.discovery().is_bound() };
-        let placed = self.placer.place_in_time(Purpose::Stream(origin), key).await;
+        let placed = self.placer.place_in_time(Purpose::Stream(origin, early), key).await;
         let Placed { link, claim, .. } = placed
             .inspect_err(|_| self.placer.metrics().record(Metric::Stream { opened: false }))?;
         self.key.check(&self.placer)?;
@@ -155,18 +158,9 @@ impl Connector {
         Ok((claim, transport, greeting))
     }
 
-    fn guard(
-        &self,
-        claim: Claim,
-        transport: Option<SharedTransport>,
-        greeting: &[u8],
-    ) -> StreamGuard {
+    fn guard(&self, claim: Claim, transport: Option<SharedTransport>) -> StreamGuard {
         self.placer.metrics().record(Metric::Stream { opened: true });
-        let mut guard = StreamGuard::new(claim, transport, self);
-        if !greeting.is_empty() {
-            guard.note(StreamEvent::Received, Instant::now().into());
-        }
-        guard
+        StreamGuard::new(claim, transport, self)
     }
 }
 

@@ -9,7 +9,7 @@ mod descriptors;
 #[cfg_attr(zklb_sim, path = "sys/simulated.rs")]
 mod system;
 
-pub use descriptors::{DescriptorBudget, InTransit, Reservation};
+pub use descriptors::{DescriptorBudget, Reservation, SetAside};
 pub use system::*;
 
 /// A TCP connection, with or without TLS.

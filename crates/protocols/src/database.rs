@@ -243,6 +243,24 @@ impl Machine for Database {
         }
     }
 
+    fn opaque_length(&mut self, source: Peer) -> usize {
+        let SavedDatabase { session, held, outbox, has_lost_server, .. } = &self.state;
+        let is_flowing = match source {
+            Peer::Client => held.is_empty() && !has_lost_server && !self.orders.is_fenced,
+            Peer::Server => outbox.is_empty(),
+        };
+        if is_flowing { session.get().opaque_length(source) } else { 0 }
+    }
+
+    fn skip(&mut self, source: Peer, length: usize, now: Instant) {
+        self.count_busy_time(now);
+        self.state.session.get_mut().skip(source, length);
+        match source {
+            Peer::Client => self.note_request(now),
+            Peer::Server => self.active_at = now,
+        }
+    }
+
     fn output_due_at(&self, source: Peer) -> Option<Instant> {
         let is_due = match source {
             Peer::Client => self.can_release_held(),

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cursor::Cursor;
 use crate::timing::Timing;
 use crate::{Peer, Readiness};
 
@@ -59,6 +60,9 @@ pub(crate) trait Dialect {
     /// Reads from the start of `bytes`, which are not empty, and returns how many it has read: one at least, and none
     /// beyond the end of a frame.
     fn read(&mut self, source: Peer, bytes: &[u8], timing: &Timing) -> usize;
+
+    /// The position among the frames of `source`, if nothing in the rest of the present payload is of interest.
+    fn opaque_cursor(&mut self, source: Peer) -> Option<&mut Cursor>;
 
     /// Whether `next`, the byte to be read next, is kept from the other peer.
     fn drops(&self, source: Peer, next: u8, timing: &Timing) -> bool;

@@ -179,6 +179,15 @@ impl Follower {
         (self.phase() == Phase::Closed).then(|| active_at.max(inserted_at) + TIME_TO_HANG_UP)
     }
 
+    /// What is left of the payload that `source` is sending, if that need not be read. A move looks for the last place
+    /// for its goodbye, and so must see all.
+    pub(crate) fn opaque_payload(&mut self, source: Peer) -> Option<&mut u64> {
+        let is_undisturbed = self.phase() == Phase::Open && self.timing.request.is_none();
+        let cursor =
+            self.protocol.dialect_mut().opaque_cursor(source).filter(|_| is_undisturbed)?;
+        Some(&mut cursor.payload_left)
+    }
+
     fn read(&mut self, source: Peer, bytes: &[u8]) {
         self.protocol.dialect_mut().read_all(source, bytes, &self.timing);
     }

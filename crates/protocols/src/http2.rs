@@ -116,6 +116,15 @@ impl Dialect for Http2 {
         }
     }
 
+    fn opaque_cursor(&mut self, source: Peer) -> Option<&mut Cursor> {
+        match source {
+            Peer::Client => {
+                matches!(self.user_agent, UserAgent::Known(_)).then_some(&mut self.from_client)
+            }
+            Peer::Server => self.calls.awaited_status.is_none().then_some(&mut self.from_server),
+        }
+    }
+
     /// A call that crosses the last GOAWAY is past its last stream id. The client takes it as not run, so it must not.
     fn drops(&self, _: Peer, _: u8, _: &Timing) -> bool {
         self.phase == Phase::Closed

@@ -13,6 +13,13 @@ pub trait Machine {
     /// bytes when [output is due](Self::output_due_at).
     fn pass_all(&mut self, source: Peer, bytes: &[u8], now: Instant, sink: Sink<'_>);
 
+    /// How many of the next bytes from `source` it would pass on unchanged without a look at them. Those may bypass
+    /// it, if it is told to [skip](Self::skip) them.
+    fn opaque_length(&mut self, source: Peer) -> usize;
+
+    /// Takes in that so many [opaque](Self::opaque_length) bytes from `source` have passed.
+    fn skip(&mut self, source: Peer, length: usize, now: Instant);
+
     /// The time from which it has something to send among the bytes from `source`, unless more of those come first.
     fn output_due_at(&self, source: Peer) -> Option<Instant>;
 
@@ -38,6 +45,17 @@ impl Machine for Follower {
             sink(passed, insertion);
             passed.len()
         });
+    }
+
+    fn opaque_length(&mut self, source: Peer) -> usize {
+        self.opaque_payload(source).map_or(0, |left| usize::try_from(*left).unwrap_or(usize::MAX))
+    }
+
+    fn skip(&mut self, source: Peer, length: usize, now: Instant) {
+        if let Some(left) = self.opaque_payload(source) {
+            *left = left.saturating_sub(length as u64);
+            self.timing.active_at = now;
+        }
     }
 
     fn output_due_at(&self, source: Peer) -> Option<Instant> {

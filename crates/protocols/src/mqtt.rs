@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use self::packets::{
     AUTH, CONNACK, CONNECT, DISCONNECT, Event, Packets, is_publish, needs_acknowledgement,
 };
+use crate::cursor::Cursor;
 use crate::dialect::{Dialect, Insertion, Phase};
 use crate::timing::{Timing, Urgency, WAIT_FOR_QUIET};
 use crate::{Peer, Readiness};
@@ -180,6 +181,10 @@ impl Dialect for Mqtt {
             self.note(source, event);
         }
         read
+    }
+
+    fn opaque_cursor(&mut self, source: Peer) -> Option<&mut Cursor> {
+        self.packets(source)?.opaque_cursor()
     }
 
     fn drops(&self, source: Peer, next: u8, timing: &Timing) -> bool {

@@ -16,6 +16,7 @@ use self::frames::{Event, Frames, SERVICE_RESTART, clients_last_message};
 use self::handshake::{Handshake, Response};
 use self::plain_http::PlainHttp;
 use self::replies::Replies;
+use crate::cursor::Cursor;
 use crate::dialect::{Dialect, Insertion, Phase};
 use crate::mqtt::{Mqtt, NORMAL_DISCONNECT};
 use crate::timing::{Timing, Urgency, WAIT_FOR_QUIET};
@@ -156,6 +157,14 @@ impl Dialect for WebSocket {
             Phase::Opening => self.read_opening(source, bytes),
             _ => self.read_frames(source, bytes, timing),
         }
+    }
+
+    fn opaque_cursor(&mut self, source: Peer) -> Option<&mut Cursor> {
+        let frames = match source {
+            Peer::Client => self.from_client.as_mut()?,
+            Peer::Server => &mut self.from_server,
+        };
+        self.mqtt.is_none().then_some(&mut frames.cursor)
     }
 
     /// No frame may follow a close frame. Unless the server has had one in the client's name, the client's last

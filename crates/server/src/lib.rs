@@ -38,6 +38,7 @@ pub mod extension;
 mod keys;
 mod lifecycle;
 mod monitor;
+mod own_waker;
 mod presence;
 mod rebalance;
 mod session;

@@ -16,6 +16,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use self::drain::drain;
+use crate::own_waker::with_own_waker;
 use crate::presence;
 use crate::rebalance::{self, slow_start};
 use crate::state::State;
@@ -51,7 +52,7 @@ pub(crate) async fn run_registered(
         }
     };
     // The slow start must have begun before the first session or record.
-    tokio::join!(biased; balance, serve, presence, keys);
+    tokio::join!(biased; with_own_waker(balance), serve, with_own_waker(presence), with_own_waker(keys));
 }
 
 /// Has the server report that it is full while the process's descriptors leave it no room. It would otherwise look

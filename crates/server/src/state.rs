@@ -16,15 +16,15 @@ mod warm_up;
 pub(crate) mod work;
 
 use std::num::NonZeroU32;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use zklb_balance::Count;
+use zklb_balance::{Count, GuessCheck};
 use zklb_log::access::{self, Arrival, Connection, Ending, Volume};
 use zklb_log::{info, plural, warn};
 use zklb_net::sys::{self, DescriptorBudget, TcpListener};
@@ -61,6 +61,9 @@ pub(crate) struct State {
     pub(crate) port: Mutex<Weak<TcpListener>>,
     /// Set once the server has the address that it will serve on.
     pub(crate) is_listening: AtomicBool,
+    /// A permit for each spare connection that the server may yet hold.
+    pub(crate) spares: Semaphore,
+    pub(crate) guesses: Mutex<GuessCheck>,
     pub(crate) probes: Mutex<Probes>,
     pub(crate) request_limit: RequestLimit,
     pub(crate) memory: Arc<MemoryBudget>,
@@ -132,6 +135,8 @@ impl State {
             table: Arc::default(),
             port: Mutex::default(),
             is_listening: AtomicBool::new(false),
+            spares: Semaphore::new(config.max_handshakes.get() as usize),
+            guesses: Mutex::default(),
             probes: probes.into(),
             request_limit,
             memory: MemoryBudget::new(config.max_buffered),
@@ -180,6 +185,22 @@ impl State {
     /// Counts a connection in, if the server takes it.
     pub(crate) fn admit(&self, ask: Ask) -> Result<(Counted, Count), Reason> {
         self.counter.admit(ask, self.descriptor_room())
+    }
+
+    /// What stands in for the `ask` of a client that knows no counts.
+    pub(crate) fn check_guess(&self, ask: Ask) -> Ask {
+        let is_listed = self.registered.load(Ordering::Relaxed)
+            && self.registry.as_ref().is_some_and(Registry::is_connected);
+        let is_empty = is_listed && self.counter.count().connections == 0;
+        let ceiling = self.guesses.lock().ceiling(ask.ceiling(), is_empty, Instant::now().into());
+        match ask {
+            Ask::Session { .. } => Ask::Session { ceiling },
+            Ask::Seat { .. } => Ask::Seat { ceiling },
+        }
+    }
+
+    pub(crate) fn has_spares(&self) -> bool {
+        self.spares.available_permits() < self.config.max_handshakes.get() as usize
     }
 
     /// Counts in a session whose key this server owns. It has nowhere else to go, so only the cap can keep it out.

@@ -83,6 +83,7 @@ impl TestSession {
             hello: &hello,
             credentials,
             peer: (Ipv4Addr::LOCALHOST, 0).into(),
+            arrived_at: std::time::Instant::now(),
             certificate: None,
             term: None,
             is_abandoned: false,

@@ -61,7 +61,6 @@ pub use self::connections::inspect;
 pub use self::control::Successor;
 use self::control::{Claim, ControlSocket};
 pub use self::error::{AgentError, HandoverError};
-use self::handover::InProcess;
 use self::handover::channel::Channel;
 use self::handover::link::Links;
 use self::handover::message::SocketUse;
@@ -161,9 +160,8 @@ impl Agent {
             admin: admin.as_ref().and_then(|socket| socket.local_addr().ok()),
             labels_roles,
         };
-        let started = start_roles(specs, &context, &mut sockets, offer).await?;
-        started.serve();
-        if let Some((pid, streams)) = started.taken_over {
+        let mut started = start_roles(specs, &context, &mut sockets, offer).await?;
+        if let Some((pid, streams)) = started.serve().await {
             info!("took over {} from process {pid}", plural(streams, "stream"));
         }
         control.iter_mut().for_each(|socket| socket.set_owned(true));
@@ -192,7 +190,8 @@ impl Agent {
     }
 
     /// Replaces the roles by `specs`: equal roles are left alone, changed ones are handed over, and missing ones drain.
-    /// If this fails, nothing has changed. It takes 10 s at most, and must not be cancelled.
+    /// If this fails, nothing has changed. It takes 10 s at most and the time to pass the streams, and must
+    /// not be cancelled.
     pub async fn reload(&mut self, mut specs: Vec<RoleSpec>) -> Result<Changes, AgentError> {
         let mut kept = Vec::new();
         let mut outgoing = Vec::new();
@@ -204,14 +203,13 @@ impl Agent {
         }
         let (predecessor_end, successor_end) = Channel::pair().map_err(HandoverError::from)?;
         let mut sockets = Sockets::with_activated(self.activated.clone());
-        let in_process = InProcess::default();
         let give = async {
-            let recipient = Recipient::Reload(in_process.clone());
-            Ok(hand_over(Request::read(predecessor_end).await, &outgoing, recipient).await?)
+            let request = Request::read(predecessor_end).await;
+            Ok(hand_over(request, &outgoing, Recipient::Reload).await?)
         };
         let take = async {
             let mut offer = Offer::ask(successor_end, &mut sockets).await?;
-            offer.in_process = Some(in_process.clone());
+            offer.is_reload = true;
             start_roles(specs, &self.context, &mut sockets, Some(offer)).await
         };
         let (mut started, handed) = try_join(take, give).await?;
@@ -220,7 +218,7 @@ impl Agent {
             .links
             .replace_roles(&Vec::from_iter(started.replacements.drain(..).filter_map(pair)));
         // Only now do the new roles count all that earlier ones still hold, which their first record must include.
-        started.serve();
+        started.serve().await;
         let changes = Changes {
             unchanged: kept.len(),
             added: started.roles.len() - handed.roles,
@@ -255,8 +253,9 @@ impl Agent {
         }
     }
 
-    /// Passes the sockets and streams to `successor`, and returns the number of streams. The caller then waits until
-    /// the agent has [ended](Self::ended). If this fails or is cancelled, the agent goes on as it was.
+    /// Passes the sockets to `successor`, begins to pass the streams, and returns how many connections there are. The
+    /// caller then waits until the agent has [ended](Self::ended). If this fails or is cancelled, the agent goes on as
+    /// it was.
     pub async fn hand_over(&mut self, successor: Successor) -> Result<usize, HandoverError> {
         let control = self.control.iter().map(|socket| (SocketUse::Control, socket.as_fd()));
         let admin = self.admin.iter().map(|socket| (SocketUse::Admin, socket.as_fd()));
@@ -270,7 +269,7 @@ impl Agent {
         self.control.take().into_iter().for_each(|mut socket| socket.set_owned(false));
         self.admin = None;
         self.activated.clear();
-        Ok(handed.streams)
+        Ok(handed.connections)
     }
 
     /// Starts to drain every role, and closes the control socket, so that a new process starts afresh.

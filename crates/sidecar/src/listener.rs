@@ -40,8 +40,9 @@ use crate::self_dial::rule_out_loop;
 
 /// Balances the connections of plain TCP clients over forwarded, observed and plain servers.
 ///
-/// It reads nothing from a connection until a server has taken it, so one that fails costs the client
-/// only time. With no server by the connect timeout, the connection is closed.
+/// A client's bytes reach one program at most. They wait until a server has taken the connection, so one that fails
+/// costs the client only time. The exception is a far forwarder that has answered within the last moments, which gets
+/// the first of them with the hello. With no server by the connect timeout, the connection is closed.
 #[must_use]
 pub struct Listener {
     socket: Arc<TcpListener>,

@@ -11,11 +11,11 @@ mod walk;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use zklb_log::info;
 use zklb_net::{is_local, resolve};
@@ -69,14 +69,8 @@ impl Observer {
         let prober = Prober::new(program, server.chosen_protocol(), Bytes::new());
         let counter = Arc::new(Counter::new(address, prober));
         let server = ExternalServer::new(server, address, name)?;
-        // The first record must not call a busy program empty.
-        let first = counter.clone();
-        let start = move || census::read(&[&first], false).and_then(|_| census::enrol(&first));
-        spawn_blocking(start)
-            .await
-            .unwrap_or_else(|error| Err(error.into()))
-            .map_err(Error::Diagnostics)?;
-        counter.publish(&server);
+        let enrolled = diagnostics::check(address.port()).and_then(|()| census::enrol(&counter));
+        enrolled.map_err(Error::Diagnostics)?;
         Ok(Self { server, checker: Checker::default(), counter })
     }
 
@@ -101,6 +95,13 @@ impl Observer {
     pub async fn serve(self, stop: impl Future<Output = ()>) {
         let Self { server, checker, counter } = self;
         info!("observing {}", counter.prober.program);
+        // The first record must not call a busy program empty.
+        let mut stop = pin!(stop);
+        tokio::select! {
+            biased;
+            () = counter.first_reading() => counter.publish(&server),
+            () = &mut stop => return,
+        }
         tokio::select! {
             () = server.serve(stop) => {}
             never = check_advertised(&checker, &counter, &server) => match never {},

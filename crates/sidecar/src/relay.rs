@@ -9,6 +9,7 @@
 //! A relay runs on an [event loop](event_loop), not as a tokio task. Its [`Guard`] ties it to the listener or
 //! forwarder that owns it, and may have a protocol's machine that the bytes must pass.
 
+pub(crate) mod batches;
 pub(crate) mod end;
 pub(crate) mod event_loop;
 mod flow;
@@ -72,6 +73,8 @@ pub(crate) struct Relay<T: Guard> {
     pub(crate) history: History,
     /// The first cause that the stream has had to end.
     ending: Option<Ending>,
+    /// Whether the guard has a waker for the relay's present place on an event loop.
+    has_waker: bool,
     /// Set once another process has taken the stream over.
     is_released: bool,
 }
@@ -95,6 +98,7 @@ impl<T: Guard> Relay<T> {
             was_written_to_after_end: false,
             history,
             ending: None,
+            has_waker: false,
             is_released: false,
         }
     }
@@ -143,6 +147,7 @@ impl<T: Guard> Relay<T> {
     /// Takes its sockets off the event loop. It can be started again on any other.
     pub(crate) fn unwatch(&mut self, registry: &Registry) {
         self.ends.both_mut().into_iter().for_each(|end| end.unwatch(registry));
+        self.has_waker = false;
     }
 
     /// Counts bytes from the client or to it.
@@ -325,6 +330,9 @@ impl<T: Guard> Job for Relay<T> {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Next {
+        if !mem::replace(&mut self.has_waker, true) {
+            self.guard.watch(|| cx.waker());
+        }
         if let Some(ending) = self.guard.cause_to_reset()
             && !(ending == Ending::ServerDead && self.outlasts_server(cx.now))
         {

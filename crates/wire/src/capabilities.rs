@@ -24,6 +24,12 @@ pub enum Feature {
     Keyed = 64,
     /// The server can stream replies.
     Streams = 128,
+    /// In a hello that only fetches the count, it asks a forwarder to keep the connection open for a later hello.
+    Spare = 256,
+    /// The bytes of a stream may follow its hello at once.
+    EarlyData = 512,
+    /// The client has chosen the server from a saved list, and knows no counts.
+    Guess = 1024,
 }
 
 /// What a peer says that it supports. The default names no feature, and takes no bytes on the wire.
@@ -62,7 +68,9 @@ impl Capabilities {
         }
     }
 
-    pub(crate) fn with(self, feature: Feature, is_set: bool) -> Self {
+    /// These capabilities, with `feature` or without it.
+    #[must_use]
+    pub fn with(self, feature: Feature, is_set: bool) -> Self {
         let others = self.features & !(feature as u32);
         Self { features: if is_set { others | feature as u32 } else { others }, ..self }
     }

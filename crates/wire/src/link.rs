@@ -111,6 +111,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         self.written + self.outbound.remaining() as u64
     }
 
+    /// Adds `bytes` to the next write as they are. No frame can follow them.
+    pub fn queue_bytes(&mut self, bytes: Bytes) {
+        self.outbound.push_bytes(bytes);
+    }
+
     /// How many bytes the stream has taken. A frame that ends after this position cannot have reached the peer.
     pub fn bytes_written(&self) -> u64 {
         self.written

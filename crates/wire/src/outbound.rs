@@ -33,7 +33,12 @@ impl Outbound {
         }
         let before = self.open.len();
         let payload = put_head(frame, &mut self.open);
-        self.len += self.open.len() - before + payload.len();
+        self.len += self.open.len() - before;
+        self.push_bytes(payload);
+    }
+
+    pub(crate) fn push_bytes(&mut self, payload: Bytes) {
+        self.len += payload.len();
         if payload.len() <= COPY_UP_TO {
             self.open.put(payload);
         } else {

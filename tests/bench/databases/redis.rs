@@ -11,6 +11,7 @@ use crate::bare;
 use crate::table::Table;
 
 const REQUESTS: u32 = 50_000;
+const LARGE_REQUESTS: u32 = 300;
 const IDLE: usize = 2000;
 const GIGABYTE: u64 = 1_000_000_000;
 
@@ -36,6 +37,14 @@ pub async fn run() -> Table {
         };
         compare_cpu(&mut table, measure, contenders.into(), REQUESTS * depth, benchmark).await;
     }
+    let large = |port| {
+        let mut command = Command::new("redis-benchmark");
+        command.args(format!("-p {port} -q -t get -c 1 -n {LARGE_REQUESTS}").split(' '));
+        command
+    };
+    primary.run("SETRANGE key:__rand_int__ 999999 x").await;
+    compare_cpu(&mut table, "µs of CPU per GET of 1 MB", contenders.into(), LARGE_REQUESTS, large)
+        .await;
     compare_idle_memory(&mut table, &contenders, IDLE, async |port| {
         let mut client = RedisClient::connect(port).await;
         client.call("GET key").await;

@@ -57,6 +57,22 @@ async fn on_first_replica<const N: usize>(
 }
 
 #[tokio::test]
+async fn a_session_still_moves_after_long_rows_have_been_spliced() {
+    let cluster = Cluster::shared().await;
+    let fleet = Fleet::start(&cluster, "", "--no-rebalance").await;
+    let listener = Listener::start(&cluster, "postgres", "--role replica").await;
+    let [mut client] = on_first_replica(&cluster, &fleet, &listener).await;
+    let lengths = [3_000_001, 2, 70_000, 20_000, 1_200_000];
+    let rows =
+        client.query(&format!("select repeat('Z', n) from unnest(array{lengths:?}) n")).await;
+    assert!(rows == lengths.map(|length| "Z".repeat(length)).join("\n"));
+
+    drain(&cluster, fleet.ports()[0]).await;
+    listener.moves(&client.address(), fleet.ports()[1]).await;
+    assert_eq!(client.server().await, fleet.ports()[1]);
+}
+
+#[tokio::test]
 async fn a_rollout_of_two_replicas_fails_no_query_of_four_stock_clients_and_ends_level() {
     let cluster = Cluster::shared().await;
     let mut fleet = Fleet::start(&cluster, "", "").await;

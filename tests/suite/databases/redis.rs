@@ -154,6 +154,21 @@ async fn a_connection_moves_only_with_all_its_state_and_a_subscriber_is_closed()
 }
 
 #[tokio::test]
+async fn a_connection_still_moves_after_long_values_have_been_spliced_each_way() {
+    let cluster = Cluster::shared().await;
+    let fleet = Fleet::start(&cluster, "PING", "--no-rebalance").await;
+    let listener = Listener::start(&cluster, "redis", "--role replica").await;
+    let [mut client] = fleet.on_first_replica(&cluster, &listener).await;
+    let values = [3_000_001, 2, 70_000, 20_000, 1_200_000].map(|length| "$".repeat(length));
+    let commands = values.each_ref().map(|value| format!("ECHO {value}"));
+    assert!(client.call(&commands.join(";")).await == values.join("; "));
+
+    drain(&cluster, fleet.ports()[0]).await;
+    listener.moves(&client.address(), fleet.ports()[1]).await;
+    assert_eq!(client.server().await, fleet.ports()[1]);
+}
+
+#[tokio::test]
 async fn an_idle_connection_outlasts_a_crash_but_one_that_was_killed_does_not() {
     let cluster = Cluster::shared().await;
     let mut fleet = Fleet::start(&cluster, "SELECT 3; SET home three", "--no-rebalance").await;

@@ -14,7 +14,7 @@ use zklb_testkit::Step::{After, Before};
 use zklb_testkit::procfs::pipes_and_others;
 use zklb_testkit::{
     Cluster, ControlRelay, Greeter, NOBODY, Process, Signal, Traffic, Upgradable, eventually,
-    eventually_eq, greeted, listener_table,
+    eventually_eq, greeted, listener_table, without_settings,
 };
 
 use super::{TwoHops, assert_record_held, publishes, watch_record};
@@ -50,7 +50,6 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
     let mut traffic = Traffic::start();
     let TwoHops { mut agent, listener, forwarder, .. } =
         TwoHops::start(&cluster, traffic.port).await;
-    // Their descriptors need several messages.
     let mix = [
         (1, Bulk, Bulk),
         (1, Stalled, Trickle),
@@ -112,6 +111,56 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
     assert_eq!(agent.upgrade().await, 300);
     publishes(&cluster, forwarder, 149).await;
     assert_record_held(record).await;
+    traffic.finish().await;
+}
+
+#[tokio::test]
+async fn streams_flow_in_both_processes_while_the_rest_wait_for_their_batch() {
+    let cluster = Cluster::shared().await;
+    let program = Greeter::start().await;
+    let port = free_port().unwrap();
+    let flags = format!("--forward {} --plain --port {port}", program.port);
+    let mut old = Upgradable::start(&cluster, "work-server", &flags).await;
+    let mut streams = Vec::new();
+    for _ in 0..100 {
+        streams.push(greeted(port).await.unwrap().1);
+    }
+    publishes(&cluster, port, 100).await;
+    let record = watch_record(&cluster, 100).await;
+
+    let (successor, mut relay) = successor_behind_relay(&old);
+    relay.pass_until(After("commit")).await.unwrap();
+    relay.pass_until(Before("holding")).await.unwrap();
+    // Without that receipt, the old process sends the next batch only after 2 s.
+    for stream in &mut streams {
+        echoes(stream).await;
+    }
+    assert!(!successor.stderr().contains("took over"));
+    relay.pass_until(After("end")).await.unwrap();
+    successor.logs("took over 100 streams").await;
+    assert!(relay.pass_until(After("nothing")).await.is_err() && old.exit().await.success());
+    for stream in &mut streams {
+        echoes(stream).await;
+    }
+    publishes(&cluster, port, 100).await;
+    assert_record_held(record).await;
+}
+
+#[tokio::test]
+async fn a_successor_that_lacks_the_descriptors_gives_up_before_the_commit() {
+    let cluster = Cluster::shared().await;
+    let mut traffic = Traffic::start();
+    let TwoHops { agent, listener, .. } = TwoHops::start(&cluster, traffic.port).await;
+    traffic.open(listener, &[(1, Trickle, Trickle), (99, Idle, Idle)]).await;
+
+    let own = agent.command();
+    let mut limited = without_settings(Command::new("prlimit"));
+    limited.arg("--nofile=300").arg(own.get_program()).args(own.get_args());
+    let mut successor = Process::spawn(limited.arg("--control").arg(agent.control()));
+    assert_eq!(successor.exit().await.code(), Some(1));
+    successor.logs("the limit on open files leaves no room").await;
+    gives_up(&agent, 0).await;
+    traffic.flows("after the failure").await;
     traffic.finish().await;
 }
 

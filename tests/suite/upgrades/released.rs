@@ -11,10 +11,11 @@ use tokio::time::sleep;
 use zklb_localzk::free_port;
 use zklb_testkit::Pace::{Backlogged, Bulk, Closed, Idle, Stalled, Trickle};
 use zklb_testkit::{
-    Cluster, Traffic, Upgradable, forwarder_table, in_time, listener_table, without_settings,
+    Cluster, Process, Traffic, Upgradable, forwarder_table, in_time, listener_table,
+    without_settings,
 };
 
-use super::{assert_record_held, publishes, watch_record};
+use super::{TwoHops, assert_record_held, publishes, watch_record};
 use crate::departures::{GOAWAY, SETTINGS, receives};
 
 /// The client's preface, and a request on stream 1 that has no body.
@@ -122,5 +123,22 @@ async fn an_agent_of_the_last_release_hands_over_its_streams_even_within_a_frame
         receives(&mut connection.client, LAST_GOAWAY).await;
         assert_eq!(in_time("the end", connection.client.read(&mut [0])).await.unwrap(), 0);
     }
+    traffic.finish().await;
+}
+
+#[tokio::test]
+#[ignore = "it needs the binary of the last release, so scripts/check-release runs it"]
+async fn an_agent_of_the_last_release_takes_all_streams_back() {
+    let cluster = Cluster::shared().await;
+    let mut traffic = Traffic::start();
+    let TwoHops { mut agent, listener, .. } = TwoHops::start(&cluster, traffic.port).await;
+    traffic.open(listener, &[(2, Bulk, Bulk), (148, Idle, Idle)]).await;
+
+    let mut released = released_zklb();
+    released.args(agent.command().get_args()).arg("--control").arg(agent.control());
+    let successor = Process::spawn(&mut released);
+    successor.logs("took over 300 streams").await;
+    assert!(agent.exit().await.success());
+    traffic.flows("after the downgrade").await;
     traffic.finish().await;
 }

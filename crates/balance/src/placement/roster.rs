@@ -422,6 +422,11 @@ impl<K: Ord + Clone> Roster<K> {
         self.entries().all(|(_, server)| server.estimate.is_plain()) && self.entries().len() > 0
     }
 
+    /// Whether any server is dialled with no handshake.
+    pub fn has_plain(&self) -> bool {
+        self.entries().any(|(_, server)| server.estimate.is_plain())
+    }
+
     /// Whether `server` is believed to be at its cap.
     pub fn seems_full(&self, server: &K) -> bool {
         self.get(server).is_some_and(Candidate::seems_full)

@@ -15,7 +15,7 @@ pub type Preamble = fn(Option<Origin>, SocketAddr, SocketAddr) -> Bytes;
 /// What a client opens.
 pub(crate) enum Mode {
     Sessions,
-    Streams { may_dial: MayDial, preamble: Option<Preamble> },
+    Streams { may_dial: MayDial, preamble: Option<Preamble>, keeps_spares: bool },
 }
 
 pub(super) struct Filter {

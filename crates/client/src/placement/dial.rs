@@ -2,26 +2,26 @@
 //! if its search has gone on without it.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
-use zklb_balance::{HandshakeTimes, WavePosition};
+use zklb_balance::WavePosition;
 use zklb_net::KeepaliveTrigger;
 use zklb_net::sys::{self, Transport};
-use zklb_net::tls::ClientTls;
 use zklb_registry::Address;
 use zklb_wire::{
-    Ask, Capabilities, Frame, FrameError, Hello, Link, LinkError, MAX_HELLO, Origin, Reason, Role,
+    Ask, Capabilities, Frame, FrameError, Hello, Link, LinkError, Origin, Reason, Role,
 };
 
-use crate::discovery::filter::Preamble;
 use crate::error::ConnectError;
 use crate::metrics::{Metric, Metrics};
 use crate::placement::claim::{Claim, DialKind};
+use crate::placement::early_data::EarlyData;
 use crate::placement::identity::SessionIdentity;
-use crate::placement::stopwatch::until_woken;
+use crate::placement::route::{Peer, Route};
+use crate::placement::spares::Spares;
+use crate::placement::stream_hello;
 
 /// A placeholder for the origin of a stream that begins in this process. Each dial replaces it by its own socket's
 /// addresses.
@@ -97,48 +97,94 @@ impl Answer {
     }
 }
 
-/// Says `hello` to the claimed server. With a `wave_position`, its ceiling is settled once the connection is open.
-pub(crate) async fn dial(
-    mut claim: Claim,
-    mut hello: Hello,
-    wave_position: Option<WavePosition>,
-    times: &Mutex<HandshakeTimes>,
-    (preamble, tls): (Option<Preamble>, Option<&ClientTls>),
-    epoch: Instant,
-) -> Answer {
+/// What a search adds to a hello.
+#[derive(Default)]
+pub(crate) struct Terms {
+    /// With this, the hello's ceiling is settled once the connection is open.
+    pub(super) wave_position: Option<WavePosition>,
+    pub(super) early: Option<Arc<EarlyData>>,
+}
+
+/// Says `hello` to the claimed server.
+pub(crate) async fn dial(mut claim: Claim, hello: Hello, terms: Terms, route: &Route) -> Answer {
     let framed = hello.stream.is_none();
     let is_probe = hello.ask == Ask::COUNT;
-    let options = LinkOptions { heartbeat: hello.heartbeat, framed, is_probe, epoch };
+    let options = LinkOptions { heartbeat: hello.heartbeat, framed, is_probe, epoch: route.epoch };
     let began = Instant::now();
     if claim.kind != DialKind::Handshake {
-        let preamble = preamble.map(|make| (make, hello.stream));
-        return dial_plain(claim, options, preamble, tls, times).await;
+        return dial_plain(claim, options, hello.stream, route).await;
     }
-    let exchange = async {
-        let link = connect(&mut claim, None, tls, times).await?;
-        if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
-            let socket = link.stream().socket();
-            origin.source = socket.local_addr()?;
-            origin.destination = socket.peer_addr()?;
+    let outcome = match route.spares.as_ref().filter(|_| !framed) {
+        // Boxed, so that the dial of a session does not carry its state.
+        Some(spares) => {
+            let greeting = Box::pin(greet_forwarder(&mut claim, hello, terms, route, spares));
+            within_limit(options, greeting).await
         }
-        let (Ask::Session { ceiling } | Ask::Seat { ceiling }) = &mut hello.ask;
-        let times = *times.lock();
-        *ceiling = claim.greet(|server, roster| {
-            // A server knows a probe by its exact ceiling.
-            let beyond_count = if is_probe { 0.0 } else { roster.load_beyond_count(server) };
-            wave_position.map_or(*ceiling, |it| it.ceiling(*ceiling, server, roster, times))
-                - beyond_count
-        });
-        if framed && !is_probe {
-            hello.capabilities = Capabilities::CLIENT;
-        }
-        exchange_frames(link, hello.into()).await
+        None => within_limit(options, greet(&mut claim, hello, terms, route)).await,
     };
-    let outcome = within_limit(options, exchange).await;
     if outcome.is_ok() {
         claim.roster.lock().shook_hands(&claim.server, began.elapsed(), Instant::now().into());
     }
     interpret(outcome, claim, options)
+}
+
+async fn greet(claim: &mut Claim, mut hello: Hello, terms: Terms, route: &Route) -> Exchange {
+    let link = route.connect(&claim.server, &mut claim.is_accepted, Peer::Zklb).await?;
+    if let Some(origin) = hello.stream.as_mut().filter(|origin| origin.source == OWN_ADDRESS) {
+        let socket = link.stream().socket();
+        origin.source = socket.local_addr()?;
+        origin.destination = socket.peer_addr()?;
+    }
+    settle_ceiling(&mut hello, claim, terms.wave_position, route);
+    exchange_frames(link, hello.into()).await
+}
+
+/// Greets on a spare connection if there is one. One that has ended says nothing of its server, which is dialled anew.
+async fn greet_forwarder(
+    claim: &mut Claim,
+    mut hello: Hello,
+    Terms { wave_position, early }: Terms,
+    route: &Route,
+    spares: &Spares,
+) -> Exchange {
+    let early = early.as_deref();
+    let link = match spares.take(&claim.server).await {
+        Some(spare) => {
+            claim.is_accepted = true;
+            settle_ceiling(&mut hello, claim, wave_position, route);
+            match stream_hello::exchange(spare, hello.clone(), &claim.server, spares, early).await {
+                Ok((_, Frame::Goodbye { .. })) | Err(_)
+                    if !early.is_some_and(EarlyData::is_out) => {}
+                outcome => return outcome,
+            }
+            claim.is_accepted = false;
+            route.connect(&claim.server, &mut claim.is_accepted, Peer::Zklb).await?
+        }
+        None => {
+            let link = route.connect(&claim.server, &mut claim.is_accepted, Peer::Zklb).await?;
+            settle_ceiling(&mut hello, claim, wave_position, route);
+            link
+        }
+    };
+    stream_hello::exchange(link, hello, &claim.server, spares, early).await
+}
+
+/// Gives `hello` the ceiling that applies now that it is about to be written.
+fn settle_ceiling(
+    hello: &mut Hello,
+    claim: &mut Claim,
+    wave_position: Option<WavePosition>,
+    route: &Route,
+) {
+    let is_probe = hello.ask == Ask::COUNT;
+    let (Ask::Session { ceiling } | Ask::Seat { ceiling }) = &mut hello.ask;
+    let times = *route.times.lock();
+    *ceiling = claim.greet(|server, roster| {
+        // A server knows a probe by its exact ceiling.
+        let beyond_count = if is_probe { 0.0 } else { roster.load_beyond_count(server) };
+        wave_position.map_or(*ceiling, |it| it.ceiling(*ceiling, server, roster, times))
+            - beyond_count
+    });
 }
 
 /// Connects to a plain server, and makes up the answer that a framed server would give: a connection that opens is a
@@ -146,21 +192,20 @@ pub(crate) async fn dial(
 async fn dial_plain(
     mut claim: Claim,
     options @ LinkOptions { is_probe, .. }: LinkOptions,
-    preamble: Option<(Preamble, Option<Origin>)>,
-    tls: Option<&ClientTls>,
-    times: &Mutex<HandshakeTimes>,
+    origin: Option<Origin>,
+    route: &Route,
 ) -> Answer {
     if claim.kind == DialKind::PlainButFull && !is_probe {
         return Answer::Full;
     }
     let began = Instant::now();
     let opening = async {
-        if is_probe && tls.is_none() {
+        if is_probe && route.tls.is_none() {
             return Ok(zklb_net::connect_with(&claim.server, sys::half_open)
                 .await
                 .map(|()| None)?);
         }
-        connect(&mut claim, preamble, tls, times).await.map(Some)
+        route.connect(&claim.server, &mut claim.is_accepted, Peer::Plain(origin)).await.map(Some)
     };
     let link = match within_limit(options, opening).await {
         Ok(link) => link.filter(|_| !is_probe),
@@ -175,34 +220,6 @@ async fn dial_plain(
             capabilities: Capabilities::default(),
         })
     })
-}
-
-async fn connect(
-    Claim { server, is_accepted, .. }: &mut Claim,
-    preamble: Option<(Preamble, Option<Origin>)>,
-    tls: Option<&ClientTls>,
-    times: &Mutex<HandshakeTimes>,
-) -> Result<Link<Transport>, LinkError> {
-    // The distance matters only until a server has turned out to be near.
-    let opening = zklb_net::connect(server);
-    let is_far = times.lock().is_far();
-    let mut socket = if is_far {
-        let (socket, took) = Box::pin(until_woken(opening)).await;
-        socket.inspect(|_| times.lock().learn_distance(took))?
-    } else {
-        opening.await?
-    };
-    *is_accepted = true;
-    socket.set_nodelay(true)?;
-    if let Some((make, origin)) = preamble {
-        socket.write_all(&make(origin, socket.local_addr()?, socket.peer_addr()?)).await?;
-    }
-    let transport = match tls {
-        // Boxed, so that a plain dial does not carry the state of this handshake.
-        Some(tls) => Box::pin(zklb_net::tls::connect(tls, server.host().as_str(), socket)).await?,
-        None => Transport::Plain(socket),
-    };
-    Ok(Link::new(transport, MAX_HELLO))
 }
 
 impl Seat {
@@ -246,7 +263,7 @@ pub(super) fn redirect(owner: Address) -> ConnectError {
     ConnectError::OwnerUnavailable { owner, cause: "the key keeps moving".into() }
 }
 
-type Exchange = Result<(Link<Transport>, Frame), LinkError>;
+pub(super) type Exchange = Result<(Link<Transport>, Frame), LinkError>;
 
 async fn exchange_frames(mut link: Link<Transport>, question: Frame) -> Exchange {
     link.queue(question);

@@ -12,18 +12,19 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, oneshot};
 use tokio::task::{JoinSet, yield_now};
 use tokio::time::{Instant, timeout};
-use zklb_balance::{HandshakeTimes, Pick, Roster, Round, WavePosition};
+use zklb_balance::{Pick, Roster, Round};
 use zklb_net::sys::spawn_in;
-use zklb_net::tls::ClientTls;
 use zklb_registry::Address;
-use zklb_wire::{Ask, Hello, SessionId};
+use zklb_wire::{Ask, Capabilities, Feature, Hello, SessionId};
 
 use super::claim::Claim;
-use super::dial::{Answer, dial};
+use super::dial::{Answer, Terms, dial};
 use super::identity::SessionIdentity;
+use super::route::Route;
+use super::spares::{self, Permit, Spares};
 use crate::builder::Builder;
 use crate::discovery::Discovery;
-use crate::discovery::filter::{Mode, Preamble};
+use crate::discovery::filter::Mode;
 use crate::discovery::roster::Locked;
 use crate::metrics::Metrics;
 
@@ -38,10 +39,7 @@ pub(crate) type Dialed = (Address, Duration, Answer);
 pub(crate) struct Dialer {
     pub(crate) discovery: Discovery,
     pub(crate) metrics: Arc<Metrics>,
-    pub(super) times: Arc<Mutex<HandshakeTimes>>,
-    tls: Option<ClientTls>,
-    preamble: Option<Preamble>,
-    started: Instant,
+    pub(super) route: Arc<Route>,
     surveyed: OnceCell<()>,
     /// Tasks that end with the client. Dials among them still report to the roster.
     background: Mutex<JoinSet<()>>,
@@ -49,20 +47,33 @@ pub(crate) struct Dialer {
 
 impl Dialer {
     pub(super) fn new(settings: Builder, mode: Mode) -> Self {
-        Self {
+        let (preamble, keeps_spares) = match mode {
+            Mode::Streams { preamble, keeps_spares, .. } => (preamble, keeps_spares),
+            Mode::Sessions => (None, false),
+        };
+        let route = Route {
+            times: Mutex::default(),
             tls: settings.tls.clone(),
-            preamble: if let Mode::Streams { preamble, .. } = mode { preamble } else { None },
+            preamble,
+            spares: keeps_spares.then(Spares::default),
+            epoch: Instant::now(),
+        };
+        Self {
+            route: route.into(),
             discovery: Discovery::new(settings, mode),
             metrics: Arc::default(),
-            times: Arc::default(),
-            started: Instant::now(),
             surveyed: OnceCell::new(),
             background: Mutex::default(),
         }
     }
 
+    /// Whether any forwarder is far enough to have spare connections.
+    pub(crate) fn has_spares(&self) -> bool {
+        self.route.spares.as_ref().is_some_and(Spares::exist)
+    }
+
     pub(super) fn uses_tls(&self) -> bool {
-        self.tls.is_some()
+        self.route.tls.is_some()
     }
 
     /// Picks the next round's servers and claims them under one lock, so that the next pick sees these dials.
@@ -73,7 +84,7 @@ impl Dialer {
         roster: &mut Locked<'_>,
     ) -> Option<(Round<Claim>, Duration)> {
         let round = pick.next_round(roster, &mut Rng::new())?;
-        let times = *self.times.lock();
+        let times = *self.route.times.lock();
         let delay = match round {
             Round::Checked { .. } => times.proposal_delay(),
             Round::Seats(_) => times.seats_delay(),
@@ -83,7 +94,7 @@ impl Dialer {
 
     /// Records that a server has granted a session, a stream or a seat in the time `took`.
     pub(super) fn granted(&self, took: Duration) {
-        self.times.lock().learn(took);
+        self.route.times.lock().learn(took);
     }
 
     /// Records that `server` has not answered within the hedge delay. It is asked last until it answers.
@@ -92,8 +103,14 @@ impl Dialer {
     }
 
     /// Waits briefly for recent counts, and sends the probes that are due.
+    ///
+    /// With spares, that wait would be most of a dial's time. So it is left out if every server checks its picks.
     pub(super) async fn catch_up(&self) {
-        self.discovery.source().refresh().await;
+        if self.has_spares() && !self.discovery.roster.lock().has_plain() {
+            self.discovery.source().ask_for_counts();
+        } else {
+            self.discovery.source().refresh().await;
+        }
         self.probe(self.discovery.current());
     }
 
@@ -129,7 +146,7 @@ impl Dialer {
         // The probes run in the background, so that a late answer still reaches the roster.
         let (done, all_done) = oneshot::channel();
         self.in_background(join_all(probes).map(|_| done.send(())));
-        timeout(self.times.lock().proposal_delay(), all_done).map(drop)
+        timeout(self.route.times.lock().proposal_delay(), all_done).map(drop)
     }
 
     fn probes(
@@ -149,7 +166,7 @@ impl Dialer {
     }
 
     pub(crate) fn ask_count(&self, claim: Claim) -> Dial {
-        self.dial(claim, self.hello(SessionIdentity::NONE.id, Ask::COUNT), None)
+        self.dial(claim, self.hello(SessionIdentity::NONE.id, Ask::COUNT), Terms::default())
     }
 
     pub(super) fn hello(&self, session: SessionId, ask: Ask) -> Hello {
@@ -169,28 +186,48 @@ impl Dialer {
         }
     }
 
-    pub(super) fn dial(
-        &self,
-        claim: Claim,
-        hello: Hello,
-        wave_position: Option<WavePosition>,
-    ) -> Dial {
+    pub(super) fn dial(&self, claim: Claim, hello: Hello, terms: Terms) -> Dial {
         let server = claim.server.clone();
         let is_probe = hello.ask == Ask::COUNT;
         let began = Instant::now();
         let metrics = self.metrics.clone();
-        let tls = self.tls.clone();
-        let epoch = self.started;
-        let times = self.times.clone();
-        let preamble = self.preamble;
+        let route = self.route.clone();
+        if let Some(spares) = route.spares.as_ref().filter(|_| hello.stream.is_some()) {
+            spares.dialling(&server).into_iter().for_each(|permit| self.open_spare(permit));
+        }
         Box::pin(async move {
-            let answer =
-                dial(claim, hello, wave_position, &times, (preamble, tls.as_ref()), epoch).await;
+            let answer = dial(claim, hello, terms, &route).await;
             if !is_probe {
                 answer.record(&metrics);
             }
             (server, began.elapsed(), answer)
         })
+    }
+
+    /// Sees to it that there is a spare connection to each forwarder that new streams may go to, and to no other.
+    pub(super) fn review_spares(&self) {
+        let Some(spares) = &self.route.spares else { return };
+        let roster = self.discovery.roster.lock();
+        let forwarders = roster.eligible().filter(|server| !roster.is_plain(server));
+        let mut forwarders = Vec::from_iter(forwarders.take(spares::MOST_SERVERS + 1).cloned());
+        drop(roster);
+        if forwarders.len() > spares::MOST_SERVERS
+            || self.discovery.source().retired().is_cancelled()
+        {
+            forwarders.clear();
+        }
+        spares.keep_to(forwarders).into_iter().for_each(|permit| self.open_spare(permit));
+    }
+
+    fn open_spare(&self, permit: Permit) {
+        let capabilities = Capabilities::default().with(Feature::Spare, true);
+        let hello = Hello { capabilities, ..self.hello(SessionIdentity::NONE.id, Ask::COUNT) };
+        let route = self.route.clone();
+        self.in_background(async move {
+            if let Some(spares) = &route.spares {
+                spares.keep(permit, &route, hello).await;
+            }
+        });
     }
 
     pub(crate) fn in_background(&self, task: impl Future + Send + 'static) {

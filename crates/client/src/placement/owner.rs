@@ -8,10 +8,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use zklb_registry::Address;
-use zklb_wire::{Ask, Feature, Hello};
+use zklb_wire::{Ask, Capabilities, Feature, Hello};
 
 use super::claim::Claim;
-use super::dial::{Answer, Placed, redirect};
+use super::dial::{Answer, Placed, Terms, redirect};
 use super::identity::SessionIdentity;
 use super::search::Purpose;
 use super::{OwnError, Placer};
@@ -135,9 +135,13 @@ impl Placer {
             Claim::new(&dialer.discovery.roster, &mut roster, owner.clone())
         };
         let key = session.key.as_deref().cloned();
-        let hello = Hello { key, ..dialer.hello(session.id, Ask::SEAT_OF_OWNER) };
-        let patience = LEAST_PATIENCE.max(4 * dialer.times.lock().proposal_delay());
-        let answer = timeout(patience, dialer.dial(claim, hello, None)).await;
+        let hello = Hello {
+            key,
+            capabilities: Capabilities::CLIENT,
+            ..dialer.hello(session.id, Ask::SEAT_OF_OWNER)
+        };
+        let patience = LEAST_PATIENCE.max(4 * dialer.route.times.lock().proposal_delay());
+        let answer = timeout(patience, dialer.dial(claim, hello, Terms::default())).await;
         let cause = match answer.map(|(.., answer)| answer) {
             Ok(Answer::Seat(seat)) => return seat.keep(session.clone(), &dialer.metrics).await,
             Ok(Answer::Redirect(next)) => return Err(redirect(next)),

@@ -12,7 +12,7 @@ use super::dialer::Dialer;
 const REMIND_EVERY: Duration = Duration::from_secs(1);
 
 /// Applies changes of the list and the settings as they come. It reads counts and sends probes only while some
-/// session waits to move, so an idle client sends nothing.
+/// session waits to move, so an idle client sends nothing, unless it has [spares](super::spares).
 pub(super) async fn run(dialer: Weak<Dialer>) -> Option<()> {
     let (mut list, mut settings) = dialer.upgrade().map(|dialer| {
         let source = dialer.discovery.source();
@@ -43,6 +43,8 @@ pub(super) async fn run(dialer: Weak<Dialer>) -> Option<()> {
                 }
             }
         }
-        drop(dialer.upgrade()?.discovery.current());
+        let dialer = dialer.upgrade()?;
+        drop(dialer.discovery.current());
+        dialer.review_spares();
     }
 }

@@ -1,6 +1,7 @@
 //! One search for a server: the rounds of a [`Pick`], carried out over the network.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -9,13 +10,14 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use zklb_balance::{Pick, Round, Ticket};
 use zklb_registry::Address;
-use zklb_wire::{Ask, Hello, Origin};
+use zklb_wire::{Ask, Capabilities, Feature, Hello, Origin};
 
 use crate::error::ConnectError;
 use crate::placement::Placer;
 use crate::placement::deadline::Deadline;
-use crate::placement::dial::{Answer, Placed, Seat, redirect};
+use crate::placement::dial::{Answer, Placed, Seat, Terms, redirect};
 use crate::placement::dialer::{Dial, Dialed, Dialer};
+use crate::placement::early_data::EarlyData;
 use crate::placement::identity::SessionIdentity;
 
 /// How often a search that is held back after an outage looks for servers that have returned.
@@ -28,15 +30,24 @@ pub(crate) enum Purpose {
     /// To take only a seat, for a move. No handler may start while the session still has one.
     Seat(SessionIdentity),
     /// To open a byte stream.
-    Stream(Origin),
+    Stream(Origin, Option<Arc<EarlyData>>),
 }
 
 impl Purpose {
     pub(super) fn identity(&self) -> Option<&SessionIdentity> {
         match self {
             Self::Session(identity) | Self::Seat(identity) => Some(identity),
-            Self::Stream(_) => None,
+            Self::Stream(..) => None,
         }
+    }
+
+    fn early_data(&self) -> Option<&Arc<EarlyData>> {
+        if let Self::Stream(_, early) = self { early.as_ref() } else { None }
+    }
+
+    /// Whether a server may have the stream's first bytes, so that no other may be asked.
+    pub(super) fn is_committed(&self) -> bool {
+        self.early_data().is_some_and(|it| it.is_out())
     }
 
     /// Whether a server's application may fail this session and no other.
@@ -77,6 +88,8 @@ pub(crate) struct Search<'a> {
     dials: Vec<(Dial, bool)>,
     /// The servers that did not take the session, each with the cause. `None` stands for "full".
     refusals: Vec<(Address, Option<String>)>,
+    /// Whether the last round was picked from the cache file, ahead of ZooKeeper's answer.
+    is_guess: bool,
 }
 
 impl<'a> Search<'a> {
@@ -88,6 +101,7 @@ impl<'a> Search<'a> {
             pick,
             dials: Vec::new(),
             refusals: Vec::new(),
+            is_guess: false,
         }
     }
 
@@ -118,7 +132,14 @@ impl<'a> Search<'a> {
 
     async fn run(mut self, hold_until: Option<Instant>) -> Result<Grant, Failure> {
         let mut leader = None;
+        let unused = self.dialer.discovery.is_guessing().then(|| self.pick.clone());
         loop {
+            // A guess that has failed shows that the cache file is out of date, or that the counts matter.
+            if let Some(unused) = unused.as_ref().filter(|_| self.is_guess) {
+                self.dialer.discovery.source().informed().await;
+                self.pick = unused.clone();
+                self.refusals.clear();
+            }
             if leader.is_none() && self.needs_single_flight() {
                 leader = self.placer.single_flight.lead_or_follow().await?;
             }
@@ -129,7 +150,7 @@ impl<'a> Search<'a> {
             // When only late servers are left, the round is empty. The loop then waits for those, and sees any
             // server that joins meanwhile.
             let (awaited, wait) = self.start_round();
-            if self.dials.is_empty() {
+            if self.dials.is_empty() && !self.is_guess {
                 let is_general = !self.pick.was_selective(&self.dialer.discovery.roster.lock());
                 let error = self.failure(is_general);
                 if let Some(leader) = leader.filter(|_| is_general) {
@@ -143,6 +164,9 @@ impl<'a> Search<'a> {
                 let seats = self.dials.into_iter().filter(|(_, asks_for_seat)| *asks_for_seat);
                 seats.for_each(|(late, _)| self.dialer.in_background(late));
                 return Ok(grant);
+            }
+            if self.purpose.is_committed() {
+                return Err(Failure { error: self.failure(true), is_general: false });
             }
         }
     }
@@ -176,7 +200,7 @@ impl<'a> Search<'a> {
         if !self.pick.wants_turn(&self.dialer.discovery.roster.lock()) {
             return None;
         }
-        let wait = self.dialer.times.lock().seats_delay();
+        let wait = self.dialer.route.times.lock().seats_delay();
         let turn = timeout(wait, self.placer.limited_rounds.acquire()).await;
         if turn.is_err() {
             self.pick.missed_turn();
@@ -187,9 +211,10 @@ impl<'a> Search<'a> {
 
     /// Dials the next round's servers. Returns their addresses and the hedge delay.
     fn start_round(&mut self) -> (Vec<Address>, Duration) {
+        self.is_guess = self.dialer.discovery.is_guessing();
         let claimed = self.dialer.claim_round(&mut self.pick, &mut self.dialer.discovery.current());
         let Some((round, delay)) = claimed else {
-            return (Vec::new(), self.dialer.times.lock().seats_delay());
+            return (Vec::new(), self.dialer.route.times.lock().seats_delay());
         };
         let (claims, hello) = match round {
             Round::Checked { server, ceiling } => {
@@ -198,8 +223,10 @@ impl<'a> Search<'a> {
             Round::Seats(claims) => (claims, self.hello(Ask::ANY_SEAT)),
         };
         let servers = claims.iter().map(|claim| claim.server.clone()).collect();
+        let early = self.purpose.early_data().filter(|_| matches!(hello.ask, Ask::Session { .. }));
         for claim in claims {
-            let dial = self.dialer.dial(claim, hello.clone(), self.pick.wave_position());
+            let terms = Terms { wave_position: self.pick.wave_position(), early: early.cloned() };
+            let dial = self.dialer.dial(claim, hello.clone(), terms);
             self.dials.push((dial, matches!(hello.ask, Ask::Seat { .. })));
         }
         (servers, delay)
@@ -218,11 +245,15 @@ impl<'a> Search<'a> {
                 | Purpose::Seat(SessionIdentity { id, .. }),
                 _,
             ) => self.dialer.hello(*id, Ask::Seat { ceiling: ask.ceiling() }),
-            (Purpose::Stream(origin), _) => {
+            (Purpose::Stream(origin, _), _) => {
                 Hello { stream: Some(*origin), ..self.dialer.hello(SessionIdentity::NONE.id, ask) }
             }
         };
-        Hello { key, ..hello }
+        let capabilities = match hello.stream {
+            Some(_) => hello.capabilities,
+            None => Capabilities::CLIENT.with(Feature::Guess, self.is_guess),
+        };
+        Hello { key, capabilities, ..hello }
     }
 
     /// Returns the first welcome or denial, or else the lowest seat once all of `awaited` have answered or are late.
@@ -255,10 +286,16 @@ impl<'a> Search<'a> {
                 break;
             }
         }
-        for server in &awaited {
-            self.dialer.late(server);
-        }
+        self.mark_late(&awaited);
         lowest.map(Grant::Seat)
+    }
+
+    /// Has `servers` avoided. Their dials go on beside those of the next round, and so neither may send early data.
+    fn mark_late(&self, servers: &[Address]) {
+        for server in servers {
+            self.dialer.late(server);
+            self.purpose.early_data().inspect(|it| it.withhold());
+        }
     }
 
     async fn next_answer(
@@ -272,9 +309,14 @@ impl<'a> Search<'a> {
             }
             let searches = self.placer.queue.running();
             if !deadline.extend(awaited, searches, &self.dialer.discovery.roster.lock()) {
-                return None;
+                break;
             }
         }
+        if !self.purpose.is_committed() {
+            return None;
+        }
+        self.mark_late(awaited);
+        poll_fn(|cx| self.poll_dials(cx)).await
     }
 
     fn poll_dials(&mut self, cx: &mut Context<'_>) -> Poll<Option<Dialed>> {

@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 
 use tokio::time::Instant;
 use zklb_balance::{HangUpDetector, StreamEvent};
@@ -103,6 +104,14 @@ impl StreamGuard {
         let request = is_leaving.then_some(Urgency::Lossless);
         self.enrol(|| Signal::followed(follower.readiness(), follower.work_unit(), request));
         self.driver = Some(follower).into();
+    }
+
+    /// Has `waker` woken whenever the stream is asked to leave, in place of any earlier one. This has no effect until
+    /// the stream is [followed](Self::follow) or has [reported its readiness](Self::exchange_readiness).
+    pub fn watch(&self, waker: impl FnOnce() -> Waker) {
+        if let Some(enrolment) = self.enrolment.get() {
+            *enrolment.signal.watcher.lock() = Some(waker());
+        }
     }
 
     /// For a stream whose owner moves it without a follower: reports what a move would cost now, and returns any
@@ -210,6 +219,13 @@ impl StreamGuard {
         hang_ups::note(&mut self.opening, event, at, roster, server);
         if matches!(event, StreamEvent::ServerEnded | StreamEvent::Closed) {
             self.count_out();
+        }
+    }
+
+    /// Takes in the bytes that have come with the welcome.
+    pub(super) fn note_greeting(&mut self, greeting: &[u8]) {
+        if !greeting.is_empty() {
+            self.note(StreamEvent::Received, Instant::now().into());
         }
     }
 

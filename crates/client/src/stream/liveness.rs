@@ -78,7 +78,7 @@ impl From<Answer> for Finding {
 pub(super) struct Liveness {
     in_use: Mutex<BTreeMap<Address, Arc<ServerStatus>>>,
     /// Tells a relay that the guard of some stream has news for it.
-    pub(super) any_news: Arc<Notify>,
+    pub(super) any_news: Notify,
 }
 
 impl Liveness {

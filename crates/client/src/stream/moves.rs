@@ -38,8 +38,6 @@ pub(super) struct Moves {
     allows_loss: bool,
     /// Wakes the task ahead of time.
     nudge: Notify,
-    /// Tells a relay that a stream has been asked to leave.
-    news: Arc<Notify>,
     start: Once,
     /// Warns of the first stream that does not speak its follower's protocol.
     pub(super) foreign_warning: ForeignWarning,
@@ -62,12 +60,11 @@ pub(super) struct Enrolment {
 }
 
 impl Moves {
-    pub(super) fn new(allows_loss: bool, news: Arc<Notify>) -> Arc<Self> {
+    pub(super) fn new(allows_loss: bool) -> Arc<Self> {
         Arc::new(Self {
             table: Mutex::default(),
             allows_loss,
             nudge: Notify::new(),
-            news,
             start: Once::new(),
             foreign_warning: ForeignWarning::default(),
         })
@@ -168,7 +165,6 @@ impl Moves {
         let mut departures = Vec::new();
         let mut finishing = Vec::new();
         let mut asked_for_balance = 0;
-        let mut has_news = false;
         let mut is_blocked = false;
 
         let mut table = self.table.lock();
@@ -189,7 +185,6 @@ impl Moves {
             if !matches!(demand, Demand::Round(Shed { work: Some(_), .. }, _)) {
                 asked_for_balance += progress.asked_for_balance;
             }
-            has_news |= progress.has_news;
             if let Some(asked) = progress.completed_round {
                 info!("asked {} to leave {server}, to level the load", plural(asked, "client"));
             }
@@ -212,9 +207,6 @@ impl Moves {
 
         if asked_for_balance > 0 {
             discovery.roster.lock().expect_reconnects(asked_for_balance, now.into());
-        }
-        if has_news {
-            self.news.notify_one();
         }
         if is_blocked {
             // An idle process reads no counts and probes no server, so it would never learn that one has room again.

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::Instant;
-use zklb_balance::{HangUpDetector, Offer, Pick, Recollection};
+use zklb_balance::{HangUpDetector, Offer, Pick, Recollection, StreamEvent};
 use zklb_net::sys::Transport;
 use zklb_protocols::Urgency;
 use zklb_registry::{Address, Entry, Registry};
@@ -28,6 +28,7 @@ use crate::monitor::Monitor;
 use crate::placement::claim::Claim;
 use crate::placement::dial::Placed;
 pub use crate::placement::direct::Proposal;
+pub use crate::placement::early_data::EarlyData;
 
 /// What a relay adds to the settings of a client.
 pub struct Options {
@@ -55,8 +56,8 @@ impl RelayConnector {
         let Options { listen, may_dial, preamble, moves_streams, allows_loss, mixes_roles } =
             options;
         settings.ports.listen = Some(listen);
-        let connector =
-            Connector::start(settings, Mode::Streams { may_dial, preamble }, allows_loss);
+        let mode = Mode::Streams { may_dial, preamble, keeps_spares: true };
+        let connector = Connector::start(settings, mode, allows_loss);
         if moves_streams {
             connector.moves.start(&connector.placer, mixes_roles);
         }
@@ -75,13 +76,27 @@ impl RelayConnector {
 
     /// Like [`Connector::connect`], for the connection from `source` to `destination`. Its key is the IP address of
     /// `source`. Returns the stream's guard, its transport and the bytes already read from the server.
+    ///
+    /// What is offered to `early` meanwhile may be sent ahead of a forwarder's welcome.
     pub async fn connect_for(
         &self,
         source: SocketAddr,
         destination: SocketAddr,
+        early: Option<Arc<EarlyData>>,
     ) -> Result<(StreamGuard, Transport, Bytes), ConnectError> {
-        let (claim, transport, greeting) = self.0.open(source, destination, key(source)).await?;
-        Ok((self.0.guard(claim, None, &greeting), transport, greeting))
+        let opening = self.0.open(source, destination, key(source), early.clone());
+        let (claim, transport, greeting) = opening.await?;
+        let mut guard = self.0.guard(claim, None);
+        if let Some(at) = early.and_then(|it| it.sent_at()) {
+            guard.note(StreamEvent::Sent, at);
+        }
+        guard.note_greeting(&greeting);
+        Ok((guard, transport, greeting))
+    }
+
+    /// Whether it is worth reading a client's first bytes while [`Self::connect_for`] is at work.
+    pub fn wants_early_data(&self) -> bool {
+        self.0.placer.dialer.has_spares()
     }
 
     /// Like [`Self::connect_for`], but it dials each plain server once at most, and none of those that are `excluded`.
@@ -94,7 +109,7 @@ impl RelayConnector {
             |pick: Pick<_>, server: &Address| pick.leaving(server.clone(), Offer::ANYWHERE);
         let pick = excluded.iter().fold(Pick::new(key(origin.source)), exclude);
         let Placed { link, claim, .. } = self.0.placer.place_once(origin, pick).await?;
-        Ok((self.0.guard(claim, None, &[]), link.into_parts().0))
+        Ok((self.0.guard(claim, None), link.into_parts().0))
     }
 
     /// Calls `choose` with the records of the servers that it could use, at first and whenever the list has changed.
@@ -140,7 +155,7 @@ impl RelayConnector {
 
     /// The dial of a proposal has succeeded.
     pub fn connected(&self, proposal: Proposal) -> StreamGuard {
-        self.0.guard(self.0.placer.connected(proposal), None, &[])
+        self.0.guard(self.0.placer.connected(proposal), None)
     }
 
     /// The dial of a proposal has failed or, with no `error`, is late.
@@ -193,8 +208,8 @@ impl RelayConnector {
         guard
     }
 
-    /// Waits until the guard of some stream has news: it is [cut](StreamGuard::is_cut), its
-    /// [keepalive trigger](StreamGuard::keepalive_trigger) has changed, or it is to leave.
+    /// Waits until the guard of some stream has news: it is [cut](StreamGuard::is_cut), or its
+    /// [keepalive trigger](StreamGuard::keepalive_trigger) has changed.
     pub async fn news(&self) {
         self.0.liveness.any_news.notified().await;
     }

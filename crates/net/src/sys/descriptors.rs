@@ -36,21 +36,34 @@ struct Holder {
 #[derive(Debug)]
 pub struct Reservation(Arc<Holder>);
 
-/// Descriptors that are on their way from one holder to another. They stay reserved until this is dropped.
+/// Descriptors that belong to no holder, such as those on their way from another process. They stay reserved until
+/// this is dropped.
 #[derive(Debug, Default)]
-pub struct InTransit(usize);
+pub struct SetAside(usize);
 
-impl InTransit {
-    /// Reserves `count` more.
-    pub fn add(&mut self, count: usize) {
+impl SetAside {
+    /// Reserves `count` of them.
+    pub fn new(count: usize) -> Self {
         RESERVED.fetch_add(count, Ordering::Relaxed);
-        self.0 += count;
+        Self(count)
+    }
+
+    /// Reserves `count` for something that can be done without, unless half of the process's limit is taken.
+    pub fn if_plentiful(count: usize) -> Option<Self> {
+        DescriptorBudget::is_plentiful().then(|| Self::new(count))
+    }
+
+    /// Gives up to `count` back.
+    pub fn remove(&mut self, count: usize) {
+        let count = count.min(self.0);
+        RESERVED.fetch_sub(count, Ordering::Relaxed);
+        self.0 -= count;
     }
 }
 
-impl Drop for InTransit {
+impl Drop for SetAside {
     fn drop(&mut self) {
-        RESERVED.fetch_sub(self.0, Ordering::Relaxed);
+        self.remove(self.0);
     }
 }
 
@@ -68,6 +81,11 @@ impl DescriptorBudget {
     /// The most pipes that the process may open for splicing bulk data.
     pub fn pipes() -> usize {
         MAX_PIPES.min(open_files_limit() / 16) as usize
+    }
+
+    /// Whether less than half of the process's limit is taken.
+    pub fn is_plentiful() -> bool {
+        RESERVED.load(Ordering::Relaxed) as u64 + SPARE < open_files_limit() / 2
     }
 
     fn new(each: usize, spare: u64) -> Result<Self, u64> {

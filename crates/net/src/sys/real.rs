@@ -1,6 +1,5 @@
 //! The operating system itself.
 
-use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -42,15 +41,31 @@ pub async fn listen(address: SocketAddr, traffic: Traffic) -> io::Result<TcpList
     socket.bind(&address.into())?;
     // The kernel cuts this down to its own limit. A whole server's sessions can arrive at once.
     socket.listen(u16::MAX.into())?;
+    // A hello is acknowledged by its answer, which saves a packet. Listening clears this option, so it comes last.
+    if traffic == Traffic::Frames {
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_quickack(false)?;
+    }
     TcpListener::from_std(socket.into())
+}
+
+/// Connects for a client that writes at once. On Linux the last packet of the handshake travels with those bytes, which
+/// saves a packet, and wakes the server only when there is something to read.
+pub async fn connect_to_write(address: SocketAddr) -> io::Result<TcpStream> {
+    withholding_ack(address)?.connect(address).await
+}
+
+fn withholding_ack(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    #[cfg(target_os = "linux")]
+    SockRef::from(&socket).set_tcp_quickack(false)?;
+    Ok(socket)
 }
 
 /// Checks that `address` accepts connections. On Linux the last packet of the handshake is held back and a reset sent
 /// in its place. The program never sees the connection, so it neither logs it nor counts it as an aborted one.
 pub async fn half_open(address: SocketAddr) -> io::Result<()> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    #[cfg(target_os = "linux")]
-    SockRef::from(&socket).set_tcp_quickack(false)?;
+    let socket = withholding_ack(address)?;
     SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
     socket.connect(address).await.map(drop)
 }
@@ -69,11 +84,6 @@ pub fn reset_on_close(socket: &TcpStream) {
 pub fn set_keepalive(socket: &TcpStream, keepalive: Keepalive) -> bool {
     keepalive.apply(socket);
     true
-}
-
-/// Whether the peer of `socket` has ended its output, and all of that has been read.
-pub fn has_hung_up(socket: &TcpStream) -> bool {
-    matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
 }
 
 /// Waits for the peer of `socket` to send anything, and returns whether that is only an end or a reset. It reads

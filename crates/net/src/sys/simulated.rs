@@ -19,6 +19,10 @@ pub async fn listen(address: SocketAddr, _: Traffic) -> io::Result<TcpListener> 
     TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
 }
 
+pub async fn connect_to_write(address: SocketAddr) -> io::Result<TcpStream> {
+    TcpStream::connect(address).await
+}
+
 pub async fn half_open(address: SocketAddr) -> io::Result<()> {
     TcpStream::connect(address).await.map(drop)
 }
@@ -32,10 +36,6 @@ pub fn reset_on_close(_: &TcpStream) {}
 /// turmoil has no keepalive, so a host that is silent to dials counts as gone.
 pub fn set_keepalive(_: &TcpStream, keepalive: Keepalive) -> bool {
     keepalive.user_timeout.is_none()
-}
-
-pub fn has_hung_up(_: &TcpStream) -> bool {
-    false
 }
 
 pub async fn has_only_hung_up(_: &TcpStream) -> bool {

@@ -34,7 +34,7 @@ use self::pipeline::Pipeline;
 pub use self::startup::{CancelKey, Opening, SSL_REQUEST, Startup, read_opening, request_tls};
 pub(super) use self::state::State;
 use super::{Blob, Pin, session};
-use crate::Requests;
+use crate::{Peer, Requests};
 
 /// An operator has ended the session, or the server is shutting down.
 const ADMIN_SHUTDOWN: &str = "57P01";
@@ -271,6 +271,22 @@ impl session::Session for Session {
         }
         if self.farewell.is_none() {
             send(unsent);
+        }
+    }
+
+    fn opaque_length(&self, source: Peer) -> usize {
+        match source {
+            _ if self.farewell.is_some() || !self.withheld.is_empty() => 0,
+            _ if !self.is_followed => usize::MAX,
+            Peer::Client => self.requests.data_left(),
+            Peer::Server => self.responses.data_left(),
+        }
+    }
+
+    fn skip(&mut self, source: Peer, length: usize) {
+        match source {
+            Peer::Client => self.requests.skip_data(length),
+            Peer::Server => self.responses.skip_data(length),
         }
     }
 

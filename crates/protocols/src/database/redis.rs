@@ -29,7 +29,7 @@ pub use self::scripts::Scripts;
 use self::state::State;
 use super::session::{self, Sighting, Snapshot};
 use super::{Blob, Error, Link, Pin, Socket};
-use crate::{History, Requests, Role};
+use crate::{History, Peer, Requests, Role};
 
 /// The first byte of a TLS handshake, which no command begins with.
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -243,6 +243,23 @@ impl session::Session for Session {
             self.give_up_retry(send);
         }
         send(unsent);
+    }
+
+    fn opaque_length(&self, source: Peer) -> usize {
+        match source {
+            _ if self.retry.is_some() => 0,
+            _ if self.unfollowed.is_some() => usize::MAX,
+            Peer::Client if self.command.len() >= LONGEST_COMMAND => self.requests.data_left(),
+            Peer::Server if self.reply.len() >= REPLY_START => self.responses.data_left(),
+            _ => 0,
+        }
+    }
+
+    fn skip(&mut self, source: Peer, length: usize) {
+        match source {
+            Peer::Client => self.requests.skip_data(length),
+            Peer::Server => self.responses.skip_data(length),
+        }
     }
 
     fn is_at_rest(&self) -> bool {

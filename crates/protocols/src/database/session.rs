@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Pin, postgres, redis};
-use crate::{History, Position, Requests};
+use crate::{History, Peer, Position, Requests};
 
 /// The part of a session that shows in its bytes.
 pub(super) trait Session {
@@ -16,6 +16,13 @@ pub(super) trait Session {
 
     /// Reads the server's `bytes`, and gives `send` what the client is to get.
     fn read_responses(&mut self, bytes: &[u8], has_snapshot: bool, send: &mut dyn FnMut(&[u8]));
+
+    /// How many of the next bytes from `source` would pass without a look at them. The last of a message is never
+    /// among them, so that its end is seen.
+    fn opaque_length(&self, source: Peer) -> usize;
+
+    /// Takes in that so many opaque bytes have passed.
+    fn skip(&mut self, _source: Peer, _length: usize) {}
 
     /// Whether no request is unanswered and no transaction is open.
     fn is_at_rest(&self) -> bool;
@@ -94,6 +101,10 @@ impl Session for Pin {
 
     fn read_responses(&mut self, bytes: &[u8], _: bool, send: &mut dyn FnMut(&[u8])) {
         send(bytes);
+    }
+
+    fn opaque_length(&self, _: Peer) -> usize {
+        usize::MAX
     }
 
     fn is_at_rest(&self) -> bool {

@@ -94,6 +94,11 @@ impl Packets {
             || !self.is_at_boundary() && needs_acknowledgement(self.body.first)
     }
 
+    /// The cursor, once the packet's id has been read, or if it has none.
+    pub(super) fn opaque_cursor(&mut self) -> Option<&mut Cursor> {
+        (self.body.next == Field::Rest).then_some(&mut self.cursor)
+    }
+
     /// Reads a byte of a header or a piece of a body, and returns how many bytes that was.
     pub(super) fn read(&mut self, bytes: &[u8]) -> (usize, Option<Event>) {
         let wanted = match self.body.next {

@@ -1,4 +1,4 @@
-//! The cache file: the last list of servers, for a client that starts while ZooKeeper is away.
+//! The cache file: the last list of servers, for a client that starts while ZooKeeper is away or far.
 //!
 //! The file is replaced atomically when the list changes. One that cannot be read as ours is first renamed to end in
 //! `.bad`. A plain server cannot prove its service in a hello, and another program may have taken its port, so it is
@@ -28,7 +28,7 @@ use crate::text::{excerpt, loggable, trim_saved};
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 16 << 20;
-/// The file may be out of date, so it is used only if ZooKeeper has not answered within this time.
+/// The file may be out of date, so it stands in for ZooKeeper only if that has not answered within this time.
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 const WRITE_GAP: Duration = Duration::from_secs(1);
 /// How long a plain server in the file may be used after ZooKeeper last listed it.
@@ -40,6 +40,8 @@ const RENEW_EVERY: Duration = Duration::from_mins(1);
 struct Content {
     zklb_cache: u32,
     folder: String,
+    /// The ensemble that listed the servers. Only a client of the same one takes them for a guess.
+    ensemble: Option<String>,
     /// When ZooKeeper was last known to list the servers, in seconds since 1970. Where it is missing, the file's
     /// modification time is used.
     confirmed: Option<u64>,
@@ -87,6 +89,7 @@ struct Saved {
     entries: Vec<Entry>,
     /// How many plain servers were left out of `entries` because they are too old.
     expired: usize,
+    ensemble: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -104,13 +107,15 @@ enum Fault {
 pub(crate) struct Cache {
     path: PathBuf,
     folder: String,
+    ensemble: String,
     locality: Locality,
 }
 
 impl Cache {
     pub(crate) fn new(path: PathBuf, registry: &Registry) -> Self {
         let locality = Locality::new(registry.service().ensemble());
-        Self { path, folder: registry.folder().to_string(), locality }
+        let ensemble = registry.service().ensemble().to_string();
+        Self { path, folder: registry.folder().to_string(), ensemble, locality }
     }
 
     /// Uses the file if ZooKeeper is slow to answer, and then keeps it up to date. Once `closing` is cancelled, it
@@ -126,6 +131,10 @@ impl Cache {
             }
         };
         let mut written = self.servers_of(&saved.entries);
+        let mut is_of_ensemble = saved.ensemble.as_ref() == Some(&self.ensemble);
+        if is_of_ensemble {
+            offer_guess(&saved.entries, &state);
+        }
         let answer = snapshots.wait_for(|snapshot| snapshot.is_known());
         let answer = closing.run_until_cancelled(timeout(FIRST_ANSWER_TIMEOUT, answer));
         if answer.await.is_some_and(|answer| answer.is_err()) {
@@ -142,10 +151,14 @@ impl Cache {
             let servers = self.to_save(&snapshot, &written);
             let is_due =
                 age.is_zero() && Instant::now() >= renew_at && servers.iter().any(Server::is_plain);
-            if snapshot.is_known() && !snapshot.is_cached() && (servers != written || is_due) {
+            // Servers that are kept from an earlier list may be those of another ensemble.
+            let is_stale = servers != written || !is_of_ensemble && !snapshot.entries().is_empty();
+            if snapshot.is_known() && !snapshot.is_cached() && (is_stale || is_due) {
                 renew_at = Instant::now() + RENEW_EVERY;
                 let confirmed = unix_time().saturating_sub(age);
-                match self.blocking(move |cache| cache.write(servers, confirmed)).await {
+                is_of_ensemble |= !snapshot.entries().is_empty();
+                let write = move |cache: &Self| cache.write(servers, is_of_ensemble, confirmed);
+                match self.blocking(write).await {
                     Ok(servers) => (written, is_failing) = (servers, false),
                     Err(_) if is_failing => {}
                     Err(fault) => {
@@ -179,7 +192,7 @@ impl Cache {
         entries.iter().filter(is_usable).map(Server::of).collect()
     }
 
-    fn use_saved(&self, Saved { entries, expired }: Saved, state: &DirectoryState) {
+    fn use_saved(&self, Saved { entries, expired, .. }: Saved, state: &DirectoryState) {
         if expired > 0 {
             warn!(
                 "not using {} in {:?}: ZooKeeper has not listed them for {}, and another program may be at their addresses",
@@ -224,13 +237,19 @@ impl Cache {
         decode(&data, &self.folder, modified, unix_time()).map_err(Fault::Content)
     }
 
-    fn write(&self, servers: Vec<Server>, confirmed: Duration) -> Result<Vec<Server>, Fault> {
+    fn write(
+        &self,
+        servers: Vec<Server>,
+        is_of_ensemble: bool,
+        confirmed: Duration,
+    ) -> Result<Vec<Server>, Fault> {
         let path = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
         let folder = path.parent().unwrap_or(Path::new(""));
         fs::create_dir_all(folder)?;
         let content = Content {
             zklb_cache: VERSION,
             folder: self.folder.clone(),
+            ensemble: is_of_ensemble.then(|| self.ensemble.clone()),
             confirmed: Some(confirmed.as_secs()),
             servers,
         };
@@ -246,6 +265,20 @@ impl Cache {
         }
         file.persist(path).map_err(io::Error::from)?;
         Ok(content.servers)
+    }
+}
+
+/// Lets sessions try the saved servers while ZooKeeper has yet to answer. Each of those checks such a guess itself.
+fn offer_guess(entries: &[Entry], state: &DirectoryState) {
+    let framed = entries.iter().filter(|entry| entry.record.protocol == Protocol::Framed);
+    // The guess is that all are equally loaded. Any true count has a later revision.
+    let as_level = |entry: &Entry| Entry {
+        record: Record { revision: 1, ..entry.record.clone() },
+        ..entry.clone()
+    };
+    let framed = Vec::from_iter(framed.map(as_level));
+    if !framed.is_empty() && state.guess.set(Arc::new(Snapshot::cached(framed))).is_ok() {
+        state.listed.send_replace(());
     }
 }
 
@@ -277,7 +310,7 @@ fn decode(data: &[u8], folder: &str, modified: Duration, now: Duration) -> Resul
     let (usable, expired): (Vec<_>, Vec<_>) =
         content.servers.into_iter().partition(|server| is_recent || !server.is_plain());
     let entries = usable.into_iter().map(entry).collect::<Result<_, String>>()?;
-    Ok(Saved { entries, expired: expired.len() })
+    Ok(Saved { entries, expired: expired.len(), ensemble: content.ensemble })
 }
 
 #[cfg(test)]

@@ -70,6 +70,12 @@ impl Directory {
         self.state.snapshot.borrow().clone()
     }
 
+    /// The servers of sessions that the cache file has, while the [snapshot](Self::snapshot) is not yet known. A client
+    /// may ask them for a session if it says that this is a guess.
+    pub fn guess(&self) -> Option<Arc<Snapshot>> {
+        self.state.guess.get().filter(|_| !self.state.snapshot.borrow().is_known()).cloned()
+    }
+
     /// The records that were read last. Unless the fleet is too large to be read whole, this is the snapshot.
     pub fn sample(&self) -> Arc<Snapshot> {
         self.state.sample.borrow().clone()

@@ -1,6 +1,6 @@
 //! What a directory shares with the tasks behind it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,6 +14,8 @@ pub(crate) struct DirectoryState {
     pub(crate) snapshot: watch::Sender<Arc<Snapshot>>,
     /// The records of the latest read. Unless the fleet is sampled, this is the same as the snapshot.
     pub(crate) sample: watch::Sender<Arc<Snapshot>>,
+    /// The servers of sessions in the cache file, once that has been read.
+    pub(crate) guess: OnceLock<Arc<Snapshot>>,
     /// How long the latest read took.
     pub(crate) read_took: Mutex<Duration>,
     /// Asks for a read of every record.

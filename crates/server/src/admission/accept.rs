@@ -14,6 +14,7 @@ use zklb_net::sys::{DescriptorBudget, TcpListener, TcpStream, reset_on_close, sp
 use zklb_wire::Reason;
 
 use crate::admission::pending::{PendingHandshakes, PendingSlot};
+use crate::own_waker::with_own_waker;
 use crate::state::State;
 
 /// The pause after a failed accept, whose cause is nearly always a lack of descriptors or memory.
@@ -87,7 +88,7 @@ pub(crate) async fn accept<T, Task: Future<Output = ()> + Send + 'static>(
         }
     };
     let outcome = tokio::select! {
-        outcome = closing => outcome,
+        outcome = with_own_waker(closing) => outcome,
         never = accept_all => never,
     };
     // A client that sends no hello regards a connection in the kernel's backlog as open, and closing the port would

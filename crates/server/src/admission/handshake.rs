@@ -6,17 +6,18 @@
 //! handler until the client keeps it.
 //!
 //! Nothing is counted before TLS and a valid hello. The whole handshake, the wait for a keep included, must end within
-//! the hello timeout.
+//! the hello timeout. On a [`spare`] connection, that time begins with the second hello.
 
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
+use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 use zklb_balance::Count;
 use zklb_log::access::Arrival;
-use zklb_net::sys::{Transport, has_hung_up};
+use zklb_net::sys::{Transport, has_peer_ended};
 use zklb_registry::Protocol;
 use zklb_wire::{
     Ask, Capabilities, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role,
@@ -25,13 +26,16 @@ use zklb_wire::{
 use super::accept::Incoming;
 use super::origin::origin_across;
 use super::pending::PendingSlot;
-use super::tls;
+use super::{spare, tls};
 use crate::builder::Builder;
 use crate::state::State;
 use crate::state::counter::{Counted, Standing};
 use crate::state::keys::Location;
 use crate::state::metrics::Event;
 use crate::state::term::Term;
+
+/// How long a client that may be sending has to read the server's last frame and hang up.
+const LINGER: Duration = Duration::from_secs(1);
 
 /// Why a connection is refused: the reason for programs, and a message for people.
 pub(crate) struct Refusal(pub(crate) Reason, pub(crate) String);
@@ -50,6 +54,8 @@ pub(crate) struct VerifiedHello<'a> {
     pub(crate) hello: &'a Hello,
     pub(crate) credentials: Bytes,
     pub(crate) peer: SocketAddr,
+    /// When the client connected or, on a spare connection, sent this hello.
+    pub(crate) arrived_at: std::time::Instant,
     pub(crate) certificate: Option<&'a [u8]>,
     pub(crate) term: Option<u64>,
     /// Whether the client has hung up already.
@@ -101,29 +107,42 @@ impl From<LinkError> for Refusal {
 /// Admits a connection by its hello, and queues its welcome. `open` makes what will serve the connection, and has the
 /// last chance to refuse it. Returns `None` after a refusal, which it has sent and counted.
 pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Refusal>>>(
-    Incoming { socket, arrival, slot }: Incoming,
+    Incoming { socket, mut arrival, mut slot }: Incoming,
     state: &State,
     setup: Setup,
     open: impl FnOnce(VerifiedHello<'_>) -> Opening,
 ) -> Option<(Link<Transport>, Admission, Opened<T>)> {
     let config = &state.config;
-    let mut out_of_time = pin!(out_of_time(state));
+    let mut deadline = pin!(out_of_time(state));
     let peer = arrival.client;
-    let secured = in_time(tls::secure(socket, arrival, state), &slot, out_of_time.as_mut()).await;
+    let secured = in_time(tls::secure(socket, arrival, state), &slot, deadline.as_mut()).await;
     let secured = secured.inspect_err(|it| state.note_refusal(arrival, it.0)).ok()??;
     let mut link = Link::new(secured, config.max_hello);
+    let mut first = in_time(link.recv(), &slot, deadline.as_mut()).await.and_then(|it| Ok(it?));
+    if let Some(_place) = first.as_ref().ok().and_then(|first| spare::grant(first, state)) {
+        // Boxed, so that other handshakes do not carry its state.
+        let (renewed, used) = Box::pin(slot.vacate_during(spare::hold(link, state))).await;
+        let hello;
+        (link, hello) = used?;
+        (slot, first) = (renewed, Ok(hello));
+        arrival.at = Instant::now().into();
+        deadline.set(out_of_time(state));
+    }
+    let is_sending =
+        matches!(&first, Ok(Frame::Hello(it)) if it.capabilities.has(Feature::EarlyData));
     let mut logged_client = Some(peer);
     let handshake = async {
         let (Greeting { hello, credentials }, counted, count) =
-            admit(&mut link, slot, state, setup, peer, &mut logged_client).await?;
+            admit(first?, &mut link, slot, state, setup, peer, &mut logged_client).await?;
         let term = state.current_term()?;
         let certificate = link.stream().peer_certificate();
         let number = term.as_ref().map(|term| term.leadership.term());
-        let is_abandoned = has_hung_up(link.stream().socket());
+        let is_abandoned = has_peer_ended(link.stream().socket());
         let verified = VerifiedHello {
             hello: &hello,
             credentials,
             peer,
+            arrived_at: arrival.at,
             certificate,
             term: number,
             is_abandoned,
@@ -143,7 +162,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
     let outcome = tokio::select! {
         biased;
         outcome = handshake => outcome,
-        refusal = out_of_time => Err(refusal),
+        refusal = deadline => Err(refusal),
     };
     match outcome {
         Ok((admission, opened)) => Some((link, admission, opened)),
@@ -153,10 +172,22 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
                 state.note_refusal(Arrival { client, ..arrival }, reason);
             }
             let refusal = Frame::Refusal { reason, count: state.counter.count(), message };
-            let _ = timeout(state.settings().hello_timeout, link.send(refusal)).await;
+            match is_sending {
+                true => Box::pin(send_last(link, refusal)).await,
+                false => _ = timeout(state.settings().hello_timeout, link.send(refusal)).await,
+            }
             None
         }
     }
+}
+
+/// Ends a connection with `frame`. Closing it with input unread would reset it, and the frame could then be lost.
+pub(super) async fn send_last(mut link: Link<Transport>, frame: Frame) {
+    let end = async {
+        link.send(frame).await?;
+        Ok::<_, LinkError>(link.linger().await?)
+    };
+    let _ = timeout(LINGER, end).await;
 }
 
 /// Ends with a refusal when a connection has taken too long to be admitted, or the server begins to stop.
@@ -185,12 +216,13 @@ fn evicted() -> Refusal {
     Refusal(Reason::BadHello, "no hello in time, and others are waiting".into())
 }
 
-/// Reads the hello, counts the connection, and waits for the keep if it gives a seat.
+/// Checks the `first` frame, counts the connection, and waits for the keep if it gives a seat.
 ///
 /// It updates `logged_client`, which is the client that a refusal would be logged against. For a stream that is the
 /// listener's own client. It is `None` for a peer that only asks for the count or gives a seat back, since that is no
 /// refusal of anybody.
 async fn admit(
+    first: Frame,
     link: &mut Link<Transport>,
     slot: PendingSlot,
     state: &State,
@@ -198,7 +230,6 @@ async fn admit(
     peer: SocketAddr,
     logged_client: &mut Option<SocketAddr>,
 ) -> Result<(Greeting, Counted, Count), Refusal> {
-    let first = slot.unless_evicted(link.recv()).await.ok_or_else(evicted)??;
     let Frame::Hello(mut hello) = first else {
         return Err(Refusal(Reason::BadHello, "the first frame must be a hello".into()));
     };
@@ -241,6 +272,9 @@ async fn count_in(hello: &Hello, state: &State) -> Result<(Counted, Count), Refu
         None => Location::Nowhere,
     };
     match location {
+        Location::Nowhere if hello.capabilities.has(Feature::Guess) => {
+            Ok(state.admit(state.check_guess(hello.ask))?)
+        }
         Location::Nowhere => Ok(state.admit(hello.ask)?),
         Location::Here => Ok(state.admit_to_key()?),
         Location::Expected => Ok((state.counter.count_as(Standing::Load), state.counter.count())),
@@ -252,7 +286,7 @@ async fn count_in(hello: &Hello, state: &State) -> Result<(Counted, Count), Refu
 }
 
 /// Checks the hello's heartbeat, and that it is meant for this service and this kind of server.
-fn check_hello(hello: &Hello, config: &Builder) -> Result<(), Refusal> {
+pub(super) fn check_hello(hello: &Hello, config: &Builder) -> Result<(), Refusal> {
     if !HEARTBEATS.contains(&hello.heartbeat) {
         return Err(Refusal(Reason::BadHello, format!("the heartbeat must be in {HEARTBEATS:?}")));
     }

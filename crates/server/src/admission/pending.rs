@@ -83,6 +83,14 @@ pub(crate) struct PendingSlot {
 }
 
 impl PendingSlot {
+    /// Gives the slot up for the time that `work` takes.
+    pub(crate) async fn vacate_during<T>(self, work: impl Future<Output = T>) -> (Self, T) {
+        let (pending, source) = (self.pending.clone(), self.source);
+        drop(self);
+        let outcome = work.await;
+        (pending.enter(source, Instant::now()), outcome)
+    }
+
     pub(crate) async fn unless_evicted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.evicted.run_until_cancelled(work).await
     }

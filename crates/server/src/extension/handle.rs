@@ -213,6 +213,11 @@ impl ServerHandle {
         Held { connections: load.saturating_add(finishing).saturating_add(pending), finishing }
     }
 
+    /// Whether listeners have spare connections to the server, on which it may yet admit a stream.
+    pub fn has_spares(&self) -> bool {
+        self.state.has_spares()
+    }
+
     /// Says what the predecessors still hold. That counts toward this server's load and cap.
     pub fn set_predecessor_connections(&self, Held { connections, finishing }: Held) {
         self.state.counter.update_handover_counts(|it| {
@@ -221,8 +226,15 @@ impl ServerHandle {
         });
     }
 
-    /// Says how many connections have gone to the successor. They still count toward this server's cap, so that the
+    /// Says that more connections have gone to the successor. They still count toward this server's cap, so that the
     /// handshakes under way here cannot exceed it.
+    pub fn add_successor_connections(&self, more: u32) {
+        self.state
+            .counter
+            .update_handover_counts(|it| it.successor = it.successor.saturating_add(more));
+    }
+
+    /// Says how many connections have gone to the successor in all.
     pub fn set_successor_connections(&self, connections: u32) {
         self.state.counter.update_handover_counts(|it| it.successor = connections);
     }

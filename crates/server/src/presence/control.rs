@@ -71,6 +71,10 @@ async fn advertise(
 
 fn apply(state: &State, address: &Address, settings: &Document, order: Option<DrainOrder>) {
     let in_force = state.config.settings.overruled_by(settings.for_server(address));
+    // A client that guesses has not read the settings, and so must not be admitted against them.
+    let is_placement_set =
+        settings.for_service().policy.is_some() || settings.for_server(address).breaker.is_some();
+    state.guesses.lock().set_forbidden(is_placement_set);
     state.update_directives(|directives| {
         directives.settings = in_force;
         match (mem::replace(&mut directives.drain, order), order) {

@@ -48,6 +48,7 @@ impl<'a> Reviews<'a> {
         }
         let now = Instant::now().into();
         let plan = view.and_then(|(own, peers)| {
+            self.state.guesses.lock().review(&own, &peers, now);
             self.rebalancer.review(own, peers, answers, tolerance, now, &mut self.rng)
         });
         if self.rebalancer.has_given_up() {

@@ -45,10 +45,24 @@ impl ConnectionCounter {
         verdict.map(|count| (Counted { counter: self.clone(), standing: Standing::Load }, count))
     }
 
-    /// Counts a connection whatever the cap is, such as one that a predecessor has admitted.
+    /// Counts a connection whatever the cap is, such as one that has followed its key here.
     pub(crate) fn count_as(self: &Arc<Self>, standing: Standing) -> Counted {
         self.0.send_modify(|status| standing.adjust(status, 1));
         Counted { counter: self.clone(), standing }
+    }
+
+    /// Counts a stream that a predecessor has passed on. If it was counted among the predecessor's, the count stays as
+    /// it is.
+    pub(crate) fn adopt(self: &Arc<Self>) -> Counted {
+        self.0.send_if_modified(|status| {
+            let is_new = status.handover.predecessor == 0;
+            match is_new {
+                true => Standing::Load.adjust(status, 1),
+                false => status.handover.predecessor -= 1,
+            }
+            is_new
+        });
+        Counted { counter: self.clone(), standing: Standing::Load }
     }
 
     /// Changes how many connections the predecessors or the successor hold. They count like any other.

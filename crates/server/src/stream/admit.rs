@@ -67,17 +67,19 @@ async fn with_hello<H: StreamHandler>(
     state: &Arc<State>,
     handler: &H,
 ) -> Option<Ready<H::Prepared>> {
-    let open = |VerifiedHello { hello, .. }: VerifiedHello<'_>| {
+    let open = |VerifiedHello { hello, arrived_at, .. }: VerifiedHello<'_>| {
         let origin = hello.stream;
         async move {
             let origin = origin.ok_or(Reason::WrongService)?;
             let prepared = handler.prepare().await;
             let prepared = prepared.map_err(|error| Refusal(Reason::Down, error.to_string()))?;
-            Ok(Opened { server: (origin, prepared), capabilities: Capabilities::default() })
+            Ok(Opened {
+                server: (origin, arrived_at, prepared),
+                capabilities: Capabilities::default(),
+            })
         }
     };
-    let accepted_at = incoming.arrival.at;
-    let (mut link, admission, Opened { server: (origin, prepared), .. }) =
+    let (mut link, admission, Opened { server: (origin, accepted_at, prepared), .. }) =
         shake_hands(incoming, state, Setup::Quick, open).await?;
     if link.flush().await.is_err() {
         handler.discard(prepared);

@@ -9,7 +9,6 @@ use zklb_protocols::{Follower, SavedFollower};
 use super::guard::StreamGuard;
 use crate::admission::handshake::Admission;
 use crate::state::State;
-use crate::state::counter::Standing;
 
 /// What a server knows of a stream besides its sockets. A successor needs it to adopt the stream.
 #[derive(Debug, Default)]
@@ -27,8 +26,7 @@ pub struct StreamStatus {
 /// Counts the stream, and has it cut off when the server's own streams are.
 pub(crate) fn adopt(state: &Arc<State>, status: StreamStatus) -> StreamGuard {
     let StreamStatus { is_bound, prefers_zone, is_asked, follower } = status;
-    let admission =
-        Admission { counted: state.counter.count_as(Standing::Load), term: None, prefers_zone };
+    let admission = Admission { counted: state.counter.adopt(), term: None, prefers_zone };
     let follower = follower.map(|saved| Follower::restore(saved, Instant::now().into()));
     let guard = StreamGuard::following(follower, admission, state, is_bound);
     if is_asked {

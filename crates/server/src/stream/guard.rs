@@ -80,9 +80,9 @@ impl StreamGuard {
         self.signals.resume_departure();
     }
 
-    /// Has `waker` woken whenever the stream is asked to leave or is cut off. Only the first call has an effect.
+    /// Has `waker` woken whenever the stream is asked to leave or is cut off. It replaces any earlier one.
     pub fn watch(&self, waker: &Waker) {
-        self.signals.watcher.get_or_init(|| waker.clone());
+        *self.signals.watcher.lock() = Some(waker.clone());
     }
 
     /// Whether the stream has been cut off, so that no more bytes may pass. On an active/standby server this checks the

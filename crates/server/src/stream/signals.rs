@@ -1,7 +1,7 @@
 //! The state that a stream's guard, its task and the rebalancer share: requests to leave, and being cut off.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 
 use futures_util::task::AtomicWaker;
@@ -40,7 +40,7 @@ pub(super) struct Signals {
     /// One for each [`Half`].
     pub(super) wakers: [AtomicWaker; 2],
     /// The waker of a holder outside tokio. Unlike `wakers`, it stays registered after it has been woken.
-    pub(super) watcher: OnceLock<Waker>,
+    pub(super) watcher: Mutex<Option<Waker>>,
 }
 
 #[derive(Debug)]
@@ -81,7 +81,7 @@ impl Signals {
             activity: Activity::new(Readiness::Unable, state.work_unit(), Instant::now().into()),
             changed: Notify::new(),
             wakers: Default::default(),
-            watcher: OnceLock::new(),
+            watcher: Mutex::default(),
             state,
         })
     }
@@ -97,7 +97,7 @@ impl Signals {
         flag.store(true, Ordering::Release);
         self.changed.notify_waiters();
         self.wakers.iter().for_each(AtomicWaker::wake);
-        self.watcher.get().into_iter().for_each(Waker::wake_by_ref);
+        self.watcher.lock().iter().for_each(Waker::wake_by_ref);
     }
 
     /// What a move may cost the client now. Only a drain or the user's consent lets it cost anything.

@@ -20,7 +20,8 @@ use crate::agent_check::Responder;
 use crate::forwarder::streams::Streams;
 use crate::health::checker::HealthHistory;
 use crate::listener;
-use crate::relay::jobs::{Batch, Jobs, SavedStreams};
+use crate::relay::batches::{Batches, SavedStreams};
+use crate::relay::jobs::Jobs;
 
 pub(super) enum RoleMonitor {
     Client(zklb_client::Monitor),
@@ -109,6 +110,11 @@ impl Role {
         })
     }
 
+    /// Whether the role still has its port, or a listener's spare connection.
+    pub(super) fn may_admit(&self) -> bool {
+        self.port().is_some() || self.server().is_some_and(ServerHandle::has_spares)
+    }
+
     /// Duplicates the role's socket for agent-checks, if it has one.
     pub(super) fn agent_check(&self) -> Option<io::Result<OwnedFd>> {
         Some(self.agent_check.upgrade()?.as_fd().try_clone_to_owned())
@@ -134,6 +140,11 @@ impl Role {
         }
     }
 
+    /// The connections that the role holds itself.
+    pub(super) fn own_connections(&self) -> u32 {
+        self.held().without(self.left_behind()).connections
+    }
+
     pub(super) fn left_behind(&self) -> Held {
         *self.left_behind.lock()
     }
@@ -147,12 +158,10 @@ impl Role {
         }
     }
 
-    /// Stops relaying the role's streams, and returns them in batches for a successor.
-    pub(super) async fn suspend(&self, batch_size: usize) -> Vec<Batch> {
-        match self.jobs() {
-            Some(jobs) => jobs.suspend(batch_size).await,
-            None => Vec::new(),
-        }
+    /// A pass over the role's streams that suspends them for a successor, unless it has none.
+    pub(super) fn batches(&self, size: usize) -> Option<Batches> {
+        let jobs = self.jobs().filter(|_| self.held().connections > 0)?;
+        Some(Batches::new(jobs.clone(), size))
     }
 
     /// Starts to relay the streams that a predecessor has handed over.

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -104,7 +105,6 @@ impl Streams {
     }
 
     fn guard(&self, stream: StreamGuard) -> ForwarderGuard {
-        stream.watch(&self.jobs.reviewer());
         ForwarderGuard { stream, program: self.program.clone() }
     }
 }
@@ -117,6 +117,10 @@ struct ForwarderGuard {
 impl Guard for ForwarderGuard {
     fn cause_to_reset(&self) -> Option<Ending> {
         self.stream.cause_to_reset()
+    }
+
+    fn watch(&self, waker: impl FnOnce() -> Waker) {
+        self.stream.watch(&waker());
     }
 
     fn route(&self) -> (&str, &dyn Display) {

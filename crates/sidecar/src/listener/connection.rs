@@ -19,7 +19,7 @@ use zklb_protocols::Peer;
 use zklb_protocols::database::Step;
 
 use crate::listener::guard::ListenerGuard;
-use crate::listener::pending::{PendingConnection, origin_of};
+use crate::listener::pending::{FirstBytes, PendingConnection, origin_of};
 use crate::listener::search::Search;
 use crate::proxy_header;
 use crate::relay::Relay;
@@ -68,8 +68,8 @@ impl Job for Connection {
                         proxy_header::encode_across(origin, local, proposal.address)
                     });
                     let stream = shared.connector.connected(proposal);
-                    let mut relay =
-                        pending.join(header.unwrap_or_default(), (server, Bytes::new()), stream);
+                    let first = FirstBytes::Preamble(header.unwrap_or_default());
+                    let mut relay = pending.join(first, (server, Bytes::new()), stream);
                     let next = relay.advance(cx);
                     acknowledge(&relay.ends.server.socket);
                     *self = Self::Open(relay);
@@ -171,6 +171,7 @@ fn advance_open(
                     origin,
                     source,
                     reply,
+                    waker: cx.waker(),
                 });
             }
         }

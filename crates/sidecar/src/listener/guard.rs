@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
 use zklb_balance::StreamEvent;
@@ -34,14 +35,14 @@ impl ListenerGuard {
         self.stream.with_follower(now, |follower| follower.is_some_and(|it| it.is_switch_due()))
     }
 
-    /// Shows the follower the bytes that came with a forwarder's welcome. They are sent on as they are, so it is told
-    /// of no request to leave meanwhile.
-    pub(crate) fn follow_greeting(&mut self, greeting: &[u8]) {
+    /// Shows the follower `bytes` that were read from `source` during a forwarder's handshake. They are sent on as they
+    /// are, so it is told of no request to leave meanwhile.
+    pub(crate) fn show_follower(&mut self, source: Peer, bytes: &[u8]) {
         let now = Instant::now();
         self.stream.with_follower(now, |follower| {
             follower.map(|it| {
                 it.set_request(None, now);
-                it.pass(Peer::Server, greeting, now, |bytes, _| bytes.len())
+                it.pass(source, bytes, now, |bytes, _| bytes.len())
             })
         });
     }
@@ -52,13 +53,17 @@ impl ListenerGuard {
             stream.follow(follower.clone(), false);
         }
         self.stream = stream;
-        self.follow_greeting(greeting);
+        self.show_follower(Peer::Server, greeting);
     }
 }
 
 impl Guard for ListenerGuard {
     fn cause_to_reset(&self) -> Option<Ending> {
         self.stream.is_cut().then_some(Ending::ServerDead)
+    }
+
+    fn watch(&self, waker: impl FnOnce() -> Waker) {
+        self.stream.watch(waker);
     }
 
     fn route(&self) -> (&str, &dyn Display) {

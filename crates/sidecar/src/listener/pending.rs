@@ -8,11 +8,12 @@ use std::time::Instant;
 use bytes::Bytes;
 use mio::net::TcpStream;
 use tokio::sync::mpsc;
+use zklb_balance::StreamEvent;
 use zklb_client::relay::{RelayConnector, StreamGuard};
-use zklb_log::access::{self, Arrival, Ending};
+use zklb_log::access::{self, Arrival, Ending, Volume};
 use zklb_net::canonical;
 use zklb_net::sys::Reservation;
-use zklb_protocols::{Follower, StreamProtocol};
+use zklb_protocols::{Follower, Peer, StreamProtocol};
 use zklb_server::Networks;
 use zklb_wire::{Origin, Reason};
 
@@ -48,7 +49,17 @@ impl Drop for Shared {
     }
 }
 
-/// A connection that has no server, and from which nothing has been read.
+/// What a stream begins with, in the direction of its server.
+pub(crate) enum FirstBytes {
+    /// A header of the listener's own, which may be empty.
+    Preamble(Bytes),
+    /// Bytes that have been read from the client, and have yet to be sent.
+    Unsent(Bytes),
+    /// Bytes of the client that have gone ahead of the forwarder's welcome.
+    Sent(Bytes),
+}
+
+/// A connection that has no server.
 pub(crate) struct PendingConnection {
     pub(crate) end: End,
     attempt: Attempt,
@@ -96,11 +107,10 @@ impl PendingConnection {
         self.attempt.arrival.client
     }
 
-    /// Joins the client to `server`, which comes with the bytes that have been read from it. `preamble` goes to the
-    /// server ahead of the client's bytes.
+    /// Joins the client to `server`, which comes with the bytes that have been read from it.
     pub(crate) fn join(
         self,
-        preamble: Bytes,
+        first: FirstBytes,
         server: (End, Bytes),
         mut stream: StreamGuard,
     ) -> Relay<ListenerGuard> {
@@ -112,8 +122,21 @@ impl PendingConnection {
             stream.follow(follower, false);
         }
         let mut guard = ListenerGuard::new(stream, shared, reservation);
-        guard.follow_greeting(&server.1);
-        Relay::new((end, preamble), server, history, attempt.shared.relaying, guard)
+        let (read, unsent) = match first {
+            FirstBytes::Preamble(header) => (Bytes::new(), header),
+            FirstBytes::Unsent(bytes) => (bytes.clone(), bytes),
+            FirstBytes::Sent(bytes) => (bytes, Bytes::new()),
+        };
+        if !read.is_empty() {
+            guard.show_follower(Peer::Client, &read);
+        }
+        if !read.is_empty() && !unsent.is_empty() {
+            guard.stream.note(StreamEvent::Sent, Instant::now());
+        }
+        guard.show_follower(Peer::Server, &server.1);
+        let mut relay = Relay::new((end, unsent), server, history, attempt.shared.relaying, guard);
+        relay.count_bytes(Volume::incoming(read.len()), history.active_at);
+        relay
     }
 
     /// Returns the connection if its client is allowed, and otherwise resets it.
@@ -130,6 +153,10 @@ impl PendingConnection {
     /// Closes it in order, since no server is to have it.
     pub(crate) fn close(mut self, ending: Ending) {
         self.end.ends_in_order = true;
+        self.attempt.ending = Some(ending);
+    }
+
+    pub(crate) fn reset(mut self, ending: Ending) {
         self.attempt.ending = Some(ending);
     }
 }

@@ -6,7 +6,7 @@
 
 use std::io;
 use std::sync::{Arc, Weak};
-use std::thread;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -24,23 +24,47 @@ const PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// `None` while no thread runs. It ends with the last observer.
-static COUNTERS: Mutex<Option<Vec<Weak<Counter>>>> = Mutex::new(None);
+static CENSUS: Mutex<Option<Census>> = Mutex::new(None);
 
-/// Has `counter` given readings until it is dropped.
+struct Census {
+    counters: Vec<Weak<Counter>>,
+    thread: Thread,
+}
+
+/// Has `counter` given readings until it is dropped. The first comes at once.
 pub(super) fn enrol(counter: &Arc<Counter>) -> io::Result<()> {
-    let mut counters = COUNTERS.lock();
-    if counters.is_none() {
-        thread::Builder::new().name("zklb-census".into()).spawn(run)?;
-    }
-    counters.get_or_insert_default().push(Arc::downgrade(counter));
+    let mut census = CENSUS.lock();
+    let census = match &mut *census {
+        Some(census) => census,
+        None => {
+            let thread = thread::Builder::new().name("zklb-census".into()).spawn(run)?;
+            census.insert(Census { counters: Vec::new(), thread: thread.thread().clone() })
+        }
+    };
+    census.counters.push(Arc::downgrade(counter));
+    census.thread.unpark();
     Ok(())
 }
 
 fn enrolled() -> Option<Vec<Arc<Counter>>> {
-    let mut counters = COUNTERS.lock();
-    counters.as_mut()?.retain(|counter| counter.strong_count() > 0);
-    counters.take_if(|counters| counters.is_empty());
-    Some(counters.as_ref()?.iter().filter_map(Weak::upgrade).collect())
+    let mut census = CENSUS.lock();
+    census.as_mut()?.counters.retain(|counter| counter.strong_count() > 0);
+    census.take_if(|census| census.counters.is_empty());
+    Some(census.as_ref()?.counters.iter().filter_map(Weak::upgrade).collect())
+}
+
+/// Sleeps for `time`, unless a counter waits for its first reading. Returns whether none does.
+fn rest(time: Duration) -> bool {
+    let until = Instant::now() + time;
+    loop {
+        thread::park_timeout(until - Instant::now());
+        if Instant::now() >= until {
+            return true;
+        }
+        if enrolled().is_some_and(|counters| counters.iter().any(|it| !it.has_been_read())) {
+            return false;
+        }
+    }
 }
 
 fn run() {
@@ -65,13 +89,14 @@ fn run() {
         };
         is_failing = false;
         sampled_at = sampled_at.filter(|_| !samples).or(Some(counted_at));
-        thread::sleep(budget.spend(cost, counted_at).max(PAUSE));
-        while has_counted_all
+        let mut pause = budget.spend(cost, counted_at).max(PAUSE);
+        while rest(pause)
+            && has_counted_all
             && churn_before.is_some()
             && churn() == churn_before
             && counted_at.elapsed() < LONGEST_PAUSE
         {
-            thread::sleep(PAUSE);
+            pause = PAUSE;
         }
     }
 }
@@ -91,7 +116,7 @@ fn count(counters: &[Arc<Counter>], samples: bool) -> io::Result<(Duration, bool
 }
 
 /// Gives each of `counters` a reading from one walk, and returns the processor time that this has taken.
-pub(super) fn read(counters: &[&Counter], samples: bool) -> io::Result<Duration> {
+fn read(counters: &[&Counter], samples: bool) -> io::Result<Duration> {
     let (ports, probes): (Vec<_>, Vec<_>) =
         counters.iter().map(|it| (it.port(), it.probe_port())).unzip();
     let walk = Walk::of(&ports, samples)?;

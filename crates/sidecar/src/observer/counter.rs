@@ -62,6 +62,16 @@ impl Counter {
         self.readings.lock().read_at.elapsed()
     }
 
+    pub(super) fn has_been_read(&self) -> bool {
+        self.readings.lock().last.is_some()
+    }
+
+    pub(super) async fn first_reading(&self) {
+        while !self.has_been_read() {
+            self.has_news.notified().await;
+        }
+    }
+
     /// `earlier_probe` is the [probe's port](Self::probe_port) from before the walk.
     pub(super) fn take_in(&self, walk: &Walk, earlier_probe: Option<u16>) {
         let mut sample = Sample::new();

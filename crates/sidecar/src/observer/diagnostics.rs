@@ -34,6 +34,13 @@ pub(crate) fn churn() -> Option<String> {
     Some(columns.filter(is_telling).flat_map(|(_, count)| [count, " "]).collect())
 }
 
+/// Fails if the kernel tells nothing of the sockets on `port`. It asks only for those that listen, which is quick.
+pub(crate) fn check(port: u16) -> io::Result<()> {
+    let kernel = netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?;
+    kernel.send(&request(AF_INET, &[port], &StateFlags::LISTEN, false), 0)?;
+    receive(&kernel, &mut Vec::new())
+}
+
 /// The sockets on each of `ports` that listen or are established. This blocks for as long as the kernel takes to walk its
 /// table.
 pub(crate) fn sockets_on_ports(ports: &[u16], with_volumes: bool) -> io::Result<Sockets> {

@@ -16,9 +16,10 @@ use slab::Slab;
 use zklb_log::access::Ending;
 use zklb_protocols::Peer;
 
+use crate::relay::batches::{BatchRequest, Suspended};
 use crate::relay::history::LiveConnection;
 use crate::relay::saved::SavedStream;
-use crate::relay::threads::{Commands, Inboxes, Inspection};
+use crate::relay::threads::{Commands, Inboxes, Inspection, JobWaker};
 
 pub(crate) const WAKER: Token = Token(usize::MAX);
 /// Alarms and reviews come this late at most. A review advances every job, so that each sees the news of its guard.
@@ -58,12 +59,6 @@ pub(crate) trait Transferable {
     fn release(&mut self);
 }
 
-/// A stream that has been taken out of its event loop.
-pub(crate) struct Suspended {
-    pub(crate) job: Box<dyn Job>,
-    pub(crate) saved: SavedStream,
-}
-
 /// Tells apart the jobs of sidecars that share their threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Owner(pub(crate) u32);
@@ -93,6 +88,12 @@ impl Context<'_> {
     /// The token under which the job registers its socket that leads to `peer`.
     pub(crate) fn token(&self, peer: Peer) -> Token {
         Token(2 * self.key + peer as usize)
+    }
+
+    /// A waker that has the running job advanced, until that leaves the event loop.
+    pub(crate) fn waker(&self) -> Waker {
+        let inboxes = Arc::downgrade(self.inboxes);
+        Arc::new(JobWaker { inboxes, thread: self.event_loop, key: self.key }).into()
     }
 
     /// A waker that has every job advanced soon.
@@ -188,17 +189,15 @@ impl EventLoop {
 
     fn carry_out(
         &mut self,
-        Commands { jobs, suspend, inspect, cut, review, stop }: Commands,
+        Commands { jobs, woken, suspend, inspect, cut, review, stop }: Commands,
     ) -> ControlFlow<()> {
         for (owner, job) in jobs {
             self.due.push(self.slots.insert(Slot { job, owner, alarm: None, is_due: true }));
         }
-        for (owner, reply) in suspend {
-            if let Err(unwanted) = reply.send(self.suspend(owner)) {
-                let jobs = unwanted.into_iter().map(|stream| (owner, stream.job));
-                self.inboxes.command(self.index, |commands| commands.jobs.extend(jobs));
-            }
+        for key in woken {
+            self.slots.get_mut(key).into_iter().for_each(|slot| make_due(slot, key, &mut self.due));
         }
+        suspend.into_iter().for_each(|request| self.suspend(request));
         for (inspection, reply) in inspect {
             let _ = reply.send(self.inspect(&inspection));
         }
@@ -210,17 +209,19 @@ impl EventLoop {
         if stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
-    fn suspend(&mut self, owner: Owner) -> Vec<Suspended> {
-        let own = self.slots.iter_mut().filter(|(_, it)| it.owner == owner);
-        let registry = self.poll.registry();
-        let saved =
-            Vec::from_iter(own.filter_map(|(key, slot)| {
-                Some((key, slot.job.as_transferable()?.suspend(registry)))
-            }));
-        saved
-            .into_iter()
-            .map(|(key, saved)| Suspended { job: self.slots.remove(key).job, saved })
-            .collect()
+    fn suspend(&mut self, request: BatchRequest) {
+        let mut streams = Vec::new();
+        let mut keys = request.first_key..self.slots.capacity();
+        while streams.len() < request.size
+            && let Some(key) = keys.next()
+        {
+            let slot = self.slots.get_mut(key).filter(|slot| slot.owner == request.jobs.owner);
+            if let Some(stream) = slot.and_then(|slot| slot.job.as_transferable()) {
+                let saved = stream.suspend(self.poll.registry());
+                streams.push(Suspended { job: self.slots.remove(key).job, saved });
+            }
+        }
+        request.answer(streams, keys.next());
     }
 
     fn inspect(&mut self, inspection: &Inspection) -> Vec<LiveConnection> {

@@ -2,7 +2,7 @@
 //! worth.
 //!
 //! Small reads are copied through the event loop's one buffer. On Linux, bulk is spliced through a pipe from a small
-//! pool, unless it must pass TLS or a machine.
+//! pool, unless it must pass TLS. Where there is a machine, only the long payloads that it need not see are spliced.
 
 use std::io::ErrorKind;
 use std::mem;
@@ -18,6 +18,8 @@ use crate::relay::saved::SavedFlow;
 
 /// From this size up a splice costs less than two copies.
 const BULK: usize = 16 * 1024;
+/// What is read to learn how a frame begins, if it is likely to be long.
+const HEAD: usize = 512;
 /// After this many bytes, or 64 smaller reads, the thread's other streams have their turn.
 const TURN: usize = 1 << 20;
 
@@ -51,9 +53,14 @@ fn holds(following: &Following<'_>) -> bool {
     following.as_ref().is_some_and(|(machine, source)| machine.holds(*source))
 }
 
+/// How many of the source's next bytes need not be seen.
+fn opaque_length(following: &mut Following<'_>) -> usize {
+    following.as_mut().map_or(usize::MAX, |(machine, source)| machine.opaque_length(*source))
+}
+
 pub(crate) struct Flow {
     backlog: Option<Backlog>,
-    /// Whether the last read was large, so that the next one probably is.
+    /// Whether the last read was large, so that the next one probably is. With a machine, it is the last frame.
     bulk: bool,
     /// Set while the sink's output is to end after the backlog, though the source goes on.
     ends_early: bool,
@@ -123,7 +130,7 @@ impl Flow {
                 sink.end_output();
             }
             if !source.readable || holds(&following) {
-                self.send(&[], sink, &mut following, cx.now)?;
+                self.send(&[], Some(sink), &mut following, cx.now)?;
                 if self.has_output() {
                     continue;
                 }
@@ -134,45 +141,94 @@ impl Flow {
             if passed >= TURN {
                 return Ok(Stop::TurnIsOver);
             }
-            let may_splice = self.bulk
-                && following.is_none()
-                && !source.has_eof_or_urgent
-                && source.is_plain()
-                && sink.is_plain();
-            let read = match may_splice.then(Pipe::borrow).flatten() {
-                Some(pipe) => self.splice(source, pipe).map_err(FlowError::Source)?,
-                None => self.copy(source, sink, &mut following, cx)?,
+            let may_splice = !source.has_eof_or_urgent && source.is_plain() && sink.is_plain();
+            let read = match &following {
+                Some(_) if may_splice => self.read_frames(source, sink, &mut following, cx)?,
+                _ => {
+                    let read = match (may_splice && self.bulk).then(Pipe::borrow).flatten() {
+                        Some(pipe) => self.splice(source, pipe, &mut following, cx.now)?,
+                        None => self.copy(source, Some(sink), &mut following, cx.buffer, cx.now)?,
+                    };
+                    self.bulk = read.map_or(self.bulk, |read| read >= BULK);
+                    read
+                }
             };
-            if let Some(read) = read {
-                self.bulk = read >= BULK;
-                passed += read.max(BULK);
-            }
+            passed += read.map_or(0, |read| read.max(BULK));
         }
         Ok(Stop::Ended)
     }
 
-    /// Reads into `pipe`. A splice cannot tell an end of input from urgent data, so that is left to the next copy.
-    fn splice(&mut self, source: &mut End, mut pipe: Pipe) -> Result<Option<usize>, ErrorKind> {
-        let read = unless_blocked(pipe.fill(&source.socket), &mut source.readable)?;
-        self.read += read.unwrap_or(0);
-        self.backlog = (!pipe.is_empty()).then_some(Backlog::Spliced(pipe));
-        Ok(read)
-    }
-
-    fn copy(
+    /// Splices a long payload, and copies anything else. Among long frames, each one's head goes through the pipe too,
+    /// so that it needs no write of its own.
+    fn read_frames(
         &mut self,
         source: &mut End,
         sink: &mut End,
         following: &mut Following<'_>,
         cx: &mut Context<'_>,
     ) -> Result<Option<usize>, FlowError> {
-        let Some(read) = source.read(cx.buffer).map_err(FlowError::Source)? else {
+        let mut head = None;
+        if self.bulk && opaque_length(following) == 0 {
+            let length = HEAD.min(cx.buffer.len());
+            head = self.copy(source, None, following, &mut cx.buffer[..length], cx.now)?;
+            if head != Some(length) || self.ends_early {
+                return Ok(head);
+            }
+            self.bulk = false;
+        }
+        self.bulk |= opaque_length(following) > BULK;
+        match self.bulk.then(Pipe::borrow).flatten() {
+            Some(pipe) => Ok(self.splice(source, pipe, following, cx.now)?.or(head)),
+            None if head.is_some() => Ok(head),
+            None => self.copy(source, Some(sink), following, cx.buffer, cx.now),
+        }
+    }
+
+    /// Reads opaque bytes into `pipe`, behind any backlog. A splice cannot tell an end of input from urgent data, so
+    /// that is left to the next copy.
+    fn splice(
+        &mut self,
+        source: &mut End,
+        mut pipe: Pipe,
+        following: &mut Following<'_>,
+        now: Instant,
+    ) -> Result<Option<usize>, FlowError> {
+        if let Some(Backlog::Copied(head)) = &self.backlog
+            && !pipe.begin_with(head)
+        {
+            return Ok(None);
+        }
+        let filled = pipe.fill(&source.socket, opaque_length(following));
+        // A pipe that the head has left no room in says nothing about the socket.
+        let mut is_readable = true;
+        let read = unless_blocked(filled, &mut is_readable);
+        source.readable = is_readable || self.backlog.is_some();
+        self.backlog = (!pipe.is_empty()).then_some(Backlog::Spliced(pipe));
+        let read = read.map_err(FlowError::Source)?;
+        source.has_eof_or_urgent |= read == Some(0) && following.is_some();
+        if let (Some(read), Some((machine, source))) = (read, following) {
+            machine.skip(*source, read, now);
+        }
+        self.read += read.unwrap_or(0);
+        Ok(read)
+    }
+
+    /// Reads into `buffer`. With no `sink` to write to at once, all of it becomes the backlog.
+    fn copy(
+        &mut self,
+        source: &mut End,
+        sink: Option<&mut End>,
+        following: &mut Following<'_>,
+        buffer: &mut [u8],
+        now: Instant,
+    ) -> Result<Option<usize>, FlowError> {
+        let Some(read) = source.read(buffer).map_err(FlowError::Source)? else {
             return Ok(None);
         };
         self.read += read;
         // Nothing is said in the name of a client that has gone by itself.
         if read > 0 || matches!(following, Some((_, Peer::Server))) {
-            self.send(&cx.buffer[..read], sink, following, cx.now)?;
+            self.send(&buffer[..read], sink, following, now)?;
         }
         if read == 0 {
             // A goodbye goes ahead of the end, which is then read again.
@@ -186,7 +242,7 @@ impl Flow {
     fn send(
         &mut self,
         bytes: &[u8],
-        sink: &mut End,
+        mut sink: Option<&mut End>,
         following: &mut Following<'_>,
         now: Instant,
     ) -> Result<(), FlowError> {
@@ -196,7 +252,11 @@ impl Flow {
             let mut rest = passed;
             // Bytes and the goodbye after them leave in one write, so that a client cannot act on them before it has
             // it.
-            if !passed.is_empty() && unsent.is_empty() && insertion.is_empty() {
+            if let Some(sink) = &mut sink
+                && !passed.is_empty()
+                && unsent.is_empty()
+                && insertion.is_empty()
+            {
                 let written = sink.write(passed).inspect_err(|cause| failure = Some(*cause));
                 self.written += written.unwrap_or(0);
                 rest = &passed[written.unwrap_or(0)..];

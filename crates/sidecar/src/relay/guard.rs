@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::ErrorKind;
+use std::task::Waker;
 use std::time::Instant;
 
 use zklb_balance::StreamEvent;
@@ -17,6 +18,9 @@ pub(crate) trait Guard: Send + 'static {
     /// Why the stream may not go on, if so. No more bytes pass then, and both peers are reset by the event loop's
     /// next review.
     fn cause_to_reset(&self) -> Option<Ending>;
+
+    /// Has the relay woken whenever the stream is asked to leave, if it can be. This replaces any earlier waker.
+    fn watch(&self, _: impl FnOnce() -> Waker) {}
 
     /// The stream's service, and the server or the program that it leads to.
     fn route(&self) -> (&str, &dyn Display);

@@ -4,8 +4,8 @@ use std::io;
 use std::mem;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::Wake;
 use std::thread::{self, JoinHandle};
 
@@ -15,15 +15,17 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use crate::relay::event_loop::{EventLoop, Job, Owner, Suspended, WAKER};
+use crate::relay::batches::BatchRequest;
+use crate::relay::event_loop::{EventLoop, Job, Owner, WAKER};
 use crate::relay::history::LiveConnection;
 
 /// What an event loop has been asked since it last looked. The limit on streams bounds the jobs.
 #[derive(Default)]
 pub(crate) struct Commands {
     pub(crate) jobs: Vec<(Owner, Box<dyn Job>)>,
-    /// Requests to take out an owner's streams that can go to another process.
-    pub(crate) suspend: Vec<(Owner, oneshot::Sender<Vec<Suspended>>)>,
+    /// The keys of the jobs whose guards have news.
+    pub(crate) woken: Vec<usize>,
+    pub(crate) suspend: Vec<BatchRequest>,
     pub(crate) inspect: Vec<(Inspection, oneshot::Sender<Vec<LiveConnection>>)>,
     /// The owners whose jobs are all to be dropped.
     pub(crate) cut: Vec<Owner>,
@@ -79,6 +81,10 @@ impl Inboxes {
         (0..self.each.len()).for_each(|thread| self.command(thread, &mut change));
     }
 
+    pub(crate) fn threads(&self) -> usize {
+        self.each.len()
+    }
+
     pub(crate) fn next(&self) -> usize {
         self.cursor.fetch_add(1, Ordering::Relaxed) % self.each.len()
     }
@@ -98,6 +104,21 @@ impl Inboxes {
 impl Wake for Inboxes {
     fn wake(self: Arc<Self>) {
         self.review();
+    }
+}
+
+/// Has one job advanced. If another has its key by then, that is advanced to no effect.
+pub(crate) struct JobWaker {
+    pub(crate) inboxes: Weak<Inboxes>,
+    pub(crate) thread: usize,
+    pub(crate) key: usize,
+}
+
+impl Wake for JobWaker {
+    fn wake(self: Arc<Self>) {
+        if let Some(inboxes) = self.inboxes.upgrade() {
+            inboxes.command(self.thread, |commands| commands.woken.push(self.key));
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A CA and its certificates, made by `openssl`.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -76,7 +77,16 @@ impl Pki {
 
     /// Issues a certificate, with the arguments `request` for `openssl req` and `signing` for `openssl ca`.
     pub fn issue_with(&self, name: &str, request: &str, signing: &str) {
-        let names = format!("-subj /CN={name} -addext subjectAltName=IP:127.0.0.1,DNS:{name}.test");
+        self.sign(name, Ipv4Addr::LOCALHOST, request, signing);
+    }
+
+    /// Issues a certificate for the host at `ip`.
+    pub fn issue_at(&self, name: &str, ip: Ipv4Addr) {
+        self.sign(name, ip, NEW_KEY, "-days 2");
+    }
+
+    fn sign(&self, name: &str, ip: Ipv4Addr, request: &str, signing: &str) {
+        let names = format!("-subj /CN={name} -addext subjectAltName=IP:{ip},DNS:{name}.test");
         self.openssl(&format!(
             "req -new -config config {request} {names} -keyout {name}.key -out request"
         ));

@@ -6,6 +6,7 @@ use anyhow::{Context, bail, ensure};
 use tokio::time::{sleep, timeout};
 use zklb_lock::Locks;
 use zklb_log::{plural, warn};
+use zklb_net::Backoff;
 use zklb_registry::{
     Address, Drain, DrainOrder, Entry, Folder, KeptOrder, Protocol, Record, Registry,
 };
@@ -194,9 +195,13 @@ impl Server {
         is_draining: bool,
     ) -> anyhow::Result<Option<Record>> {
         let wait = async {
+            // A server usually obeys within a few milliseconds.
+            let mut pauses = Backoff::new(POLL / 32, POLL);
             loop {
                 match self.entry().await? {
-                    Some(entry) if entry.record.is_draining() != is_draining => sleep(POLL).await,
+                    Some(entry) if entry.record.is_draining() != is_draining => {
+                        sleep(pauses.next_exact()).await
+                    }
                     entry => return Ok(entry.map(|entry| entry.record)),
                 }
             }

@@ -41,8 +41,6 @@ pub(super) enum Demand {
 /// What one [step](ServerStreams::advance) has done.
 #[derive(Default)]
 pub(super) struct Progress {
-    /// Whether any stream's request has changed.
-    pub(super) has_news: bool,
     /// How many streams have been asked to leave in order to level the load.
     pub(super) asked_for_balance: u32,
     /// How many streams have ceased to be load.
@@ -246,7 +244,6 @@ impl ServerStreams {
                 batch.asked += 1;
                 progress.asked_for_balance += u32::from(!is_for_drain);
                 batch.next_at = batch.next_at.max(now - CATCH_UP) + batch.interval;
-                progress.has_news = true;
                 if batch.asked >= batch.quota {
                     batch.queue = Vec::new();
                 }
@@ -268,7 +265,6 @@ impl ServerStreams {
             self.staying.extract_if(.., |_, signal| signal.ask(urgency, false, now))
         {
             self.leaving.insert(number, Request { signal, made_at: now, is_for_drain: true });
-            progress.has_news = true;
         }
         if !self.staying.is_empty() {
             progress.wake_by(now + TICK);
@@ -297,7 +293,7 @@ impl ServerStreams {
         };
         self.leaving.retain(|&number, Request { signal, made_at, is_for_drain }| {
             *is_for_drain |= urgency.is_some();
-            progress.has_news |= urgency.is_some_and(|urgency| signal.escalate(urgency));
+            urgency.inspect(|urgency| signal.escalate(*urgency));
             let has_lapsed = match demand {
                 Demand::Drain(_) | Demand::Stop(_) | Demand::Unknown => false,
                 Demand::None | Demand::Blocked | Demand::Round(..) => {
@@ -319,9 +315,7 @@ impl ServerStreams {
             false
         });
         if let Some(urgency) = urgency {
-            self.finishing
-                .values()
-                .for_each(|signal| progress.has_news |= signal.escalate(urgency));
+            self.finishing.values().for_each(|signal| signal.escalate(urgency));
         }
         self.check_at = (!self.leaving.is_empty()).then_some(now + TICK);
     }

@@ -1,6 +1,9 @@
 //! What a stream shares with the task that may ask it to leave.
 
+use std::task::Waker;
+
 use crossbeam_utils::atomic::AtomicCell;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use zklb_balance::Usage;
@@ -12,6 +15,8 @@ pub(in crate::stream) struct Signal {
     pub(in crate::stream) activity: Activity,
     /// Set for a stream whose application listens for the request, and so takes on whatever a move costs.
     pub(in crate::stream) application: Option<CancellationToken>,
+    /// Woken whenever the request is made or becomes more urgent.
+    pub(in crate::stream) watcher: Mutex<Option<Waker>>,
 }
 
 impl Signal {
@@ -22,7 +27,7 @@ impl Signal {
         request: Option<Urgency>,
     ) -> Self {
         let activity = Activity::new(readiness, unit, Instant::now().into());
-        Self { request: request.into(), activity, application: None }
+        Self { request: request.into(), activity, application: None, watcher: Mutex::default() }
     }
 
     /// The signal of a stream that an application reads and writes.
@@ -59,13 +64,21 @@ impl Signal {
         if can_leave {
             self.request.store(Some(urgency));
             self.application.iter().for_each(CancellationToken::cancel);
+            self.wake();
         }
         can_leave
     }
 
-    /// Makes a standing request more urgent. Returns whether that is a change.
-    pub(super) fn escalate(&self, urgency: Urgency) -> bool {
-        self.request.fetch_update(|request| (request? < urgency).then_some(Some(urgency))).is_ok()
+    /// Makes a standing request more urgent.
+    pub(super) fn escalate(&self, urgency: Urgency) {
+        let raise = |request: Option<_>| (request? < urgency).then_some(Some(urgency));
+        if self.request.fetch_update(raise).is_ok() {
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        self.watcher.lock().iter().for_each(Waker::wake_by_ref);
     }
 
     /// Whether a standing request has reached the client or the application, so that it cannot be taken back.

@@ -44,6 +44,17 @@ impl Frames {
         self.header_length == 0
     }
 
+    /// How many bytes of a row or of `COPY` data are to come, but for the last.
+    pub(super) fn data_left(&self) -> usize {
+        let is_data = matches!(self.header[0], b'D' | b'd');
+        if is_data { self.body_left.saturating_sub(1) as usize } else { 0 }
+    }
+
+    /// Moves past so many of those bytes.
+    pub(super) fn skip_data(&mut self, length: usize) {
+        self.body_left -= length.min(self.data_left()) as u32;
+    }
+
     /// Moves `bytes` past the next piece. `None` if they end within a header.
     pub(super) fn next<'a>(
         &mut self,

@@ -34,6 +34,16 @@ impl Values {
         self.open == 0
     }
 
+    /// How many bytes of a string are to come, but for the last.
+    pub(super) fn data_left(&self) -> usize {
+        self.string_left.saturating_sub(1).try_into().unwrap_or(usize::MAX)
+    }
+
+    /// Moves past so many of those bytes.
+    pub(super) fn skip_data(&mut self, length: usize) {
+        self.string_left -= length.min(self.data_left()) as u64;
+    }
+
     /// Takes the next line for a whole value, as the server does with a command that is no array.
     pub(super) fn begin_inline(&mut self) {
         *self = Self { open: 1, line: b'+', ..Self::default() };

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use bytes::Bytes;
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, recv, recvmsg, sendmsg,
@@ -137,10 +137,15 @@ impl Channel {
         Ok(())
     }
 
-    /// Grows the process's table of descriptors to `size` now. In a process with several threads, each doubling of the
-    /// table waits for every core, and that would otherwise lengthen the streams' pause.
-    pub(super) fn reserve_descriptors(&self, size: u32) {
-        let _ = rustix::io::fcntl_dupfd_cloexec(&self.0, size.try_into().unwrap_or(i32::MAX));
+    /// Makes sure that the process can open `count` more descriptors.
+    ///
+    /// This also grows its table of descriptors now. In a process with several threads, each doubling of the table
+    /// waits for every core, and that would otherwise lengthen the streams' pause.
+    pub(super) fn check_room_for(&self, count: usize) -> Result<(), HandoverError> {
+        // One step to the full size saves those waits here too.
+        let _ = fcntl_dupfd_cloexec(&self.0, count.try_into().unwrap_or(i32::MAX));
+        let copies = (0..count).map(|_| fcntl_dupfd_cloexec(&self.0, 0));
+        copies.collect::<Result<Vec<_>, _>>().map(drop).map_err(|_| HandoverError::Descriptors)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The successor's side after the commit: its channels to the predecessors that still have connections.
 //!
-//! A link counts those connections toward the roles that have taken over, adopts any that open late, and tells the
+//! A link counts those connections toward the roles that have taken over, adopts those that it is sent, and tells the
 //! predecessor when to stop or to close them. After a reload it goes on with the new roles. After an upgrade it is
 //! [passed on](Links::pass_on) to the next process.
 
@@ -13,12 +13,13 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use zklb_server::extension::{Health, Held};
 
+use super::arrivals::Arrivals;
 use super::channel::{Channel, unexpected, within};
 use super::message::{LinkedRole, Message};
 use super::{POLL_BACKOFF, STEP_TIMEOUT};
 use crate::agent::error::HandoverError;
 use crate::agent::role::Role;
-use crate::relay::jobs::SavedStreams;
+use crate::relay::batches::SavedStreams;
 use crate::relay::saved::SavedStream;
 
 /// Roles, each with its index in an offer.
@@ -35,10 +36,19 @@ struct LinkTable {
     tasks: JoinSet<()>,
 }
 
+/// An earlier process, or the roles from before a reload.
+pub(super) struct Predecessor {
+    pub(super) channel: Channel,
+    /// Whether it reads [`Message::Close`].
+    pub(super) takes_close: bool,
+    /// Whether it waits for [`Message::Holding`] after each batch of streams.
+    pub(super) in_batches: bool,
+}
+
 struct Link {
-    channel: Channel,
-    /// Whether the predecessor reads [`Message::Close`].
-    takes_close: bool,
+    predecessor: Predecessor,
+    /// Set until the predecessor has sent the streams that were open at the commit.
+    arrivals: Mutex<Option<Arrivals>>,
     roles: Mutex<Vec<Heir>>,
     /// Cancelled to have the link's task end between two messages.
     suspend: CancellationToken,
@@ -67,8 +77,8 @@ impl Links {
     /// Follows the predecessor on `channel`, which still holds this much of each of `roles`.
     pub(super) fn follow(
         &self,
-        channel: Channel,
-        takes_close: bool,
+        predecessor: Predecessor,
+        arrivals: Option<Arrivals>,
         roles: impl IntoIterator<Item = (usize, Arc<Role>, Held)>,
     ) {
         let heir = |(index, role, held)| {
@@ -77,8 +87,8 @@ impl Links {
             heir
         };
         let link = Arc::new(Link {
-            channel,
-            takes_close,
+            predecessor,
+            arrivals: arrivals.into(),
             roles: Mutex::new(roles.into_iter().map(heir).collect()),
             suspend: CancellationToken::new(),
             in_use: Arc::default(),
@@ -91,10 +101,8 @@ impl Links {
         open.push(Arc::downgrade(&link));
         tasks.spawn(async move {
             let _in_use = in_use;
-            let follow = |channel, takes_close, roles| {
-                table
-                    .upgrade()
-                    .inspect(|table| Self(table.clone()).follow(channel, takes_close, roles));
+            let follow = |predecessor, roles| {
+                table.upgrade().inspect(|it| Self(it.clone()).follow(predecessor, None, roles));
             };
             if link.run(follow).await.is_err() {
                 link.roles.lock().clear();
@@ -137,8 +145,9 @@ impl Links {
                 })
             }));
             if !roles.is_empty() {
-                let message = Message::Link { roles, takes_close: link.takes_close };
-                within(STEP_TIMEOUT, successor.send(&message, &[link.channel.as_fd()])).await?;
+                let Predecessor { ref channel, takes_close, in_batches } = link.predecessor;
+                let message = Message::Link { roles, takes_close, in_batches };
+                within(STEP_TIMEOUT, successor.send(&message, &[channel.as_fd()])).await?;
             }
         }
         Ok(())
@@ -162,20 +171,24 @@ impl Link {
     /// Exchanges messages until the link is suspended. Fails once the predecessor or all the roles have ended.
     async fn run(
         &self,
-        follow: impl Fn(Channel, bool, Vec<(usize, Arc<Role>, Held)>),
+        follow: impl Fn(Predecessor, Vec<(usize, Arc<Role>, Held)>),
     ) -> Result<(), HandoverError> {
+        let Predecessor { ref channel, in_batches, .. } = self.predecessor;
         let mut backoff = POLL_BACKOFF;
+        let mut receipt = None;
         while !self.suspend.is_cancelled() {
-            for message in self.news() {
+            for message in receipt.take().into_iter().chain(self.news()) {
                 // A predecessor that has gone may have left streams in the socket, which must still be read.
-                let _ = within(STEP_TIMEOUT, self.channel.send(&message, &[])).await;
+                let _ = within(STEP_TIMEOUT, channel.send(&message, &[])).await;
             }
             if self.roles.lock().iter().all(|heir| heir.role.end.is_cancelled()) {
                 return Err(HandoverError::Gone);
             }
-            let input = self.suspend.run_until_cancelled(self.channel.has_input());
+            let input = self.suspend.run_until_cancelled(channel.has_input());
             if let Ok(Some(())) = timeout(backoff.next_exact(), input).await {
-                let (message, descriptors) = self.channel.receive().await?;
+                let (message, descriptors) = channel.receive().await?;
+                let is_batch = in_batches && matches!(message, Message::Streams { .. });
+                receipt = is_batch.then_some(Message::Holding);
                 self.take_in(message, descriptors, &follow)?;
             }
         }
@@ -186,16 +199,18 @@ impl Link {
         &self,
         message: Message,
         mut descriptors: Vec<OwnedFd>,
-        follow: impl Fn(Channel, bool, Vec<(usize, Arc<Role>, Held)>),
+        follow: impl Fn(Predecessor, Vec<(usize, Arc<Role>, Held)>),
     ) -> Result<(), HandoverError> {
         let mut heirs = self.roles.lock();
         match message {
             Message::Streams { role, streams } => {
-                heir_of(&mut heirs, role)
-                    .ok_or_else(unexpected)?
-                    .role
-                    .adopt(with_sockets(streams, descriptors)?);
+                let heir = heir_of(&mut heirs, role).ok_or_else(unexpected)?;
+                let count = streams.len();
+                heir.role.adopt(with_sockets(streams, descriptors)?);
+                heir.set_held(heir.held.without(Held { connections: count as u32, finishing: 0 }));
+                self.arrivals.lock().iter_mut().for_each(|arrivals| arrivals.count(count));
             }
+            Message::End => *self.arrivals.lock() = None,
             Message::Remaining { remaining, finishing } => {
                 for (index, connections) in remaining {
                     let finishing = finishing.iter().find(|it| it.0 == index).map_or(0, |it| it.1);
@@ -204,7 +219,7 @@ impl Link {
                     }
                 }
             }
-            Message::Link { roles, takes_close } => {
+            Message::Link { roles, takes_close, in_batches } => {
                 let channel =
                     Channel::inherit(descriptors.pop().ok_or(HandoverError::Descriptors)?)?;
                 let mut linked = Vec::new();
@@ -214,7 +229,7 @@ impl Link {
                 }
                 drop(heirs);
                 // The new link counts them before this one ceases to, so that the record never lacks them.
-                follow(channel, takes_close, linked.clone());
+                follow(Predecessor { channel, takes_close, in_batches }, linked.clone());
                 let mut heirs = self.roles.lock();
                 for (_, role, held) in linked {
                     let same = heirs.iter_mut().filter(|heir| Arc::ptr_eq(&heir.role, &role));
@@ -234,7 +249,7 @@ impl Link {
             let now = Told {
                 registered: role.server().is_none_or(|server| server.has_replaced_record()),
                 stopping: role.stop.is_cancelled(),
-                closing: self.takes_close
+                closing: self.predecessor.takes_close
                     && role.server().is_some_and(|server| is_closing(server.health())),
             };
             let role = *index;

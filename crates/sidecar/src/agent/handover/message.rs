@@ -29,6 +29,10 @@ pub(in crate::agent) enum Message {
         /// Whether it reads [`Self::Link`].
         #[serde(default)]
         takes_links: bool,
+        /// Whether it takes most streams after the commit, answers each batch with [`Self::Holding`], and reads
+        /// [`Self::End`] after the last.
+        #[serde(default)]
+        in_batches: bool,
     },
     /// The predecessor's answer to a request that it does not understand.
     Refused { reason: String },
@@ -48,13 +52,18 @@ pub(in crate::agent) enum Message {
     /// Suspended streams of a role. The message carries two sockets for each, the client's first, and its payload is
     /// their backlogs in the same order.
     Streams { role: usize, streams: Vec<SavedStream> },
-    /// No more streams come before the commit.
+    /// No more streams come before the commit, or after it no more that were open then.
     End,
-    /// The successor has received all the streams.
+    /// The successor has received all the streams so far.
     Holding,
     /// The predecessor has let go, and the successor takes over. `remaining` pairs each ready role with the connections
     /// that the predecessor still has.
-    Commit { remaining: Vec<(usize, u32)> },
+    Commit {
+        remaining: Vec<(usize, u32)>,
+        /// Whether the rest of the streams follow in batches.
+        #[serde(default)]
+        in_batches: bool,
+    },
     /// The connections that the predecessor still has, sent whenever that changes.
     Remaining {
         remaining: Vec<(usize, u32)>,
@@ -64,7 +73,12 @@ pub(in crate::agent) enum Message {
     },
     /// The message carries the channel to an earlier process. The connections of `roles` are that process's, and no
     /// longer among those that the predecessor has.
-    Link { roles: Vec<LinkedRole>, takes_close: bool },
+    Link {
+        roles: Vec<LinkedRole>,
+        takes_close: bool,
+        #[serde(default)]
+        in_batches: bool,
+    },
     /// The successor has replaced the role's record, if there is one.
     Registered { role: usize },
     /// The successor's role is stopping, and so must what is left of the predecessor's.
@@ -97,8 +111,11 @@ pub(in crate::agent) enum SocketUse {
 pub(in crate::agent) struct OfferedRole {
     #[serde(flatten)]
     pub(in crate::agent) name: RoleName,
-    /// About how many streams are going to come.
+    /// Its connections, with those that earlier processes still hold.
     pub(in crate::agent) connections: u32,
+    /// How many of them those processes hold, and so are not going to come.
+    #[serde(default)]
+    pub(in crate::agent) left_behind: u32,
     /// Whether the role is an active/standby server, which passes on nothing but its port.
     pub(in crate::agent) ha: bool,
     pub(in crate::agent) server: Option<OfferedServer>,

@@ -9,14 +9,12 @@ use zklb_server::extension::Stage;
 use super::channel::{Channel, MAX_DESCRIPTORS, unexpected, within};
 use super::link::{Links, Offered};
 use super::message::{Message, OfferedRole, SocketUse, VERSION};
-use super::retired::{send_streams, supervise, suspend};
-use super::{InProcess, PREPARE_TIMEOUT, STEP_TIMEOUT};
+use super::retired::{Successor, send_streams, supervise};
+use super::{BATCH_SIZE, PREPARE_TIMEOUT, STEP_TIMEOUT};
 use crate::agent::Task;
 use crate::agent::error::HandoverError;
 use crate::agent::role::Role;
-use crate::relay::jobs::Batch;
-
-const BATCH_SIZE: usize = MAX_DESCRIPTORS / 2;
+use crate::relay::batches::Batch;
 
 /// A connection to the control socket, with its first message.
 #[derive(Debug)]
@@ -39,15 +37,16 @@ impl Request {
 
 /// Who takes the roles over.
 pub(in crate::agent) enum Recipient<'a> {
-    /// New roles of this process, which find their streams here.
-    Reload(InProcess),
+    /// New roles of this process, which keep its links.
+    Reload,
     /// Another process, which also gets this one's own sockets and its links.
     Process(Vec<(SocketUse, BorrowedFd<'a>)>, Links),
 }
 
 pub(in crate::agent) struct HandedOver {
     pub(in crate::agent) roles: usize,
-    pub(in crate::agent) streams: usize,
+    /// The connections that the roles had at the commit.
+    pub(in crate::agent) connections: usize,
     /// Ends each role that was handed over, once it has no connections left.
     pub(in crate::agent) task: Task,
 }
@@ -59,8 +58,10 @@ pub(in crate::agent) async fn hand_over(
     roles: &[Arc<Role>],
     recipient: Recipient<'_>,
 ) -> Result<HandedOver, HandoverError> {
-    let takes_links = match request.first {
-        Ok(Message::TakeOver { version: VERSION.., takes_links }) => takes_links,
+    let (takes_links, in_batches) = match request.first {
+        Ok(Message::TakeOver { version: VERSION.., takes_links, in_batches }) => {
+            (takes_links, in_batches)
+        }
         Ok(_) | Err(HandoverError::Malformed(_)) => {
             request
                 .refuse(format!(
@@ -71,9 +72,9 @@ pub(in crate::agent) async fn hand_over(
         }
         Err(error) => return Err(error),
     };
-    let (in_process, sockets, links) = match recipient {
-        Recipient::Reload(in_process) => (Some(in_process), Vec::new(), None),
-        Recipient::Process(sockets, links) => (None, sockets, takes_links.then_some(links)),
+    let (is_reload, sockets, links) = match recipient {
+        Recipient::Reload => (true, Vec::new(), None),
+        Recipient::Process(sockets, links) => (false, sockets, takes_links.then_some(links)),
     };
     let channel = request.channel;
     within(STEP_TIMEOUT, offer(&channel, roles, sockets)).await?;
@@ -86,48 +87,59 @@ pub(in crate::agent) async fn hand_over(
         roles.iter().cloned().enumerate().partition(|(index, _)| wanted.contains(index));
 
     let pause = Pause::begin(taken);
-    let mut batches = suspend(&pause.0, BATCH_SIZE).await;
-    for ((index, _), batches) in pause.0.iter().zip(&mut batches).filter(|_| in_process.is_none()) {
-        for batch in batches {
-            send_streams(&channel, *index, batch).await?;
-        }
-    }
-    within(STEP_TIMEOUT, channel.send(&Message::End, &[])).await?;
+    let batches = send_before_commit(&channel, &pause.0, in_batches).await?;
     let (Message::Holding, _) = within(STEP_TIMEOUT, channel.receive()).await? else {
         return Err(unexpected());
     };
-    let counts = Vec::from_iter(batches.iter().map(|it| it.iter().map(Batch::len).sum::<usize>()));
-    // After a reload, the links count toward the new roles themselves.
-    let held = |role: &Role| match in_process {
-        Some(_) => role.held().without(role.left_behind()),
-        None => role.held(),
+    let sent = |role: usize| -> u32 {
+        batches.iter().filter(|(index, _)| *index == role).map(|(_, batch)| batch.len()).sum()
     };
-    let remaining = (pause.0.iter().zip(&counts))
-        .map(|((index, role), sent)| (*index, held(role).connections.saturating_sub(*sent as u32)));
-    let commit = Message::Commit { remaining: remaining.collect() };
-    if let Some(in_process) = &in_process {
-        for ((index, _), batches) in pause.0.iter().zip(batches.drain(..)) {
-            in_process
-                .lock()
-                .extend(batches.into_iter().map(|batch| (*index, batch.into_streams())));
-        }
-    }
+    // After a reload, the links count toward the new roles themselves.
+    let held =
+        |role: &Role| if is_reload { role.own_connections() } else { role.held().connections };
+    let remaining =
+        pause.0.iter().map(|(index, role)| (*index, held(role).saturating_sub(sent(*index))));
+    let commit = Message::Commit { remaining: remaining.collect(), in_batches };
     within(STEP_TIMEOUT, channel.send(&commit, &[])).await?;
 
     let retired = pause.retire();
-    for ((_, role), sent) in retired.iter().zip(&counts) {
-        role.server().inspect(|server| server.set_successor_connections(*sent as u32));
+    let connections = retired.iter().map(|(_, role)| role.own_connections() as usize).sum();
+    for (index, role) in &retired {
+        role.server().inspect(|server| server.add_successor_connections(sent(*index)));
     }
-    batches.into_iter().flatten().for_each(Batch::release);
+    batches.into_iter().for_each(|(_, batch)| batch.release());
     for (_, role) in &dropped {
         role.server().inspect(|server| server.set_removed());
         role.stop.cancel();
     }
+    let successor = Successor::new(channel, in_batches);
     Ok(HandedOver {
         roles: retired.len(),
-        streams: counts.iter().sum(),
-        task: AbortOnDropHandle::new(tokio::spawn(supervise(channel, retired, links))),
+        connections,
+        task: AbortOnDropHandle::new(tokio::spawn(supervise(successor, retired, links))),
     })
+}
+
+/// Sends one batch of streams if the rest can follow `in_batches`, and otherwise all. Returns each batch with the index
+/// of its role.
+async fn send_before_commit(
+    channel: &Channel,
+    roles: &Offered,
+    in_batches: bool,
+) -> Result<Vec<(usize, Batch)>, HandoverError> {
+    let (size, most) = if in_batches { (BATCH_SIZE, 1) } else { (MAX_DESCRIPTORS / 2, usize::MAX) };
+    let mut sent = Vec::new();
+    for (index, role) in roles {
+        let Some(mut batches) = role.batches(size) else { continue };
+        while sent.len() < most
+            && let Some(mut batch) = batches.next().await
+        {
+            send_streams(channel, *index, &mut batch).await?;
+            sent.push((*index, batch));
+        }
+    }
+    within(STEP_TIMEOUT, channel.send(&Message::End, &[])).await?;
+    Ok(sent)
 }
 
 async fn offer(
@@ -149,6 +161,7 @@ async fn offer(
     let roles = roles.iter().map(|role| OfferedRole {
         name: role.name.clone(),
         connections: role.held().connections,
+        left_behind: role.left_behind().connections,
         ha: role.is_ha,
         server: role.offered_server(),
         listener: role.offered_listener(),

@@ -1,31 +1,60 @@
-//! The predecessor's side after the commit: it winds each retired role down, and reports what that still holds.
+//! The predecessor's side after the commit: it sends the rest of the streams, winds each retired role down,
+//! and reports what that still holds.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use zklb_log::{info, plural, warn};
 use zklb_server::extension::{Held, Stage};
 
 use super::channel::{Channel, unexpected, within};
 use super::link::{Links, Offered};
 use super::message::Message;
-use super::{POLL_BACKOFF, PREPARE_TIMEOUT, STEP_TIMEOUT};
+use super::{BATCH_SIZE, POLL_BACKOFF, PREPARE_TIMEOUT, STEP_TIMEOUT};
 use crate::agent::error::HandoverError;
 use crate::agent::role::Role;
-use crate::relay::jobs::Batch;
+use crate::relay::batches::Batch;
 
-/// The most streams in a message after the commit. The successor may be this process, with few descriptors to spare.
-const LATE_BATCH_SIZE: usize = 8;
 /// If connections are still here this long after the commit, the predecessor logs why it has not exited.
 const LOG_REMAINING_AFTER: Duration = Duration::from_secs(1);
 /// How often a retired role reloads its TLS files.
 const REVOCATION_CHECK: Duration = Duration::from_secs(1);
 
-pub(super) async fn suspend(roles: &Offered, batch_size: usize) -> Vec<Vec<Batch>> {
-    join_all(roles.iter().map(|(_, role)| role.suspend(batch_size))).await
+/// The process or the roles that have taken over.
+pub(super) struct Successor {
+    channel: Channel,
+    /// Set if it confirms each batch, and then notified whenever it has.
+    receipts: Option<Notify>,
+}
+
+impl Successor {
+    pub(super) fn new(channel: Channel, confirms_batches: bool) -> Self {
+        Self { channel, receipts: confirms_batches.then(Notify::new) }
+    }
+
+    /// Sends all the streams of `roles` that can be sent, and returns whether there were any. It suspends no batch
+    /// before the last has been adopted, so that none waits in the channel.
+    async fn send_all(&self, roles: &Offered) -> Result<bool, HandoverError> {
+        let mut has_sent = false;
+        for (index, role) in roles {
+            let Some(mut batches) = role.batches(BATCH_SIZE) else { continue };
+            while let Some(mut batch) = batches.next().await {
+                send_streams(&self.channel, *index, &mut batch).await?;
+                if let Some(server) = role.server().filter(|_| !role.stop.is_cancelled()) {
+                    server.add_successor_connections(batch.len());
+                }
+                batch.release();
+                has_sent = true;
+                if let Some(receipts) = &self.receipts {
+                    let _ = timeout(STEP_TIMEOUT, receipts.notified()).await;
+                }
+            }
+        }
+        Ok(has_sent)
+    }
 }
 
 pub(super) async fn send_streams(
@@ -39,13 +68,14 @@ pub(super) async fn send_streams(
 
 /// Supervises retired roles until they have ended. If the successor goes away, they drain as if they had been stopped.
 /// Any `links` go to the successor first.
-pub(super) async fn supervise(channel: Channel, roles: Offered, links: Option<Links>) {
+pub(super) async fn supervise(successor: Successor, roles: Offered, links: Option<Links>) {
     let replaced = parking_lot::Mutex::new(Vec::new());
     let listen = async {
         loop {
-            let (message, _) = channel.receive().await?;
+            let (message, _) = successor.channel.receive().await?;
             let find = |wanted| roles.iter().filter(move |(index, _)| *index == wanted);
             match message {
+                Message::Holding => successor.receipts.iter().for_each(Notify::notify_one),
                 Message::Registered { role } => replaced.lock().push(role),
                 Message::Stopping { role } => find(role).for_each(|(_, role)| stop(role)),
                 Message::Close { role } => {
@@ -59,7 +89,7 @@ pub(super) async fn supervise(channel: Channel, roles: Offered, links: Option<Li
     };
     let outcome = tokio::select! {
         biased;
-        outcome = send_remaining_streams(&channel, roles.clone(), links, |index| replaced.lock().contains(&index)) => outcome,
+        outcome = send_remaining_streams(&successor, roles.clone(), links, |index| replaced.lock().contains(&index)) => outcome,
         outcome = listen => outcome,
         never = follow_revocations(&roles) => match never {},
     };
@@ -90,14 +120,19 @@ fn stop(role: &Role) {
     role.stop.cancel();
 }
 
-/// Sends the streams that open after the commit, from connections that were still in their handshake then. Ends each
-/// role once it is empty. Streams with TLS cannot be sent, and keep their role running until they end.
+/// Sends the open streams, and then those of the connections that were still in their handshake. Ends each role once it
+/// is empty. Streams with TLS cannot be sent, and keep their role running until they end.
 async fn send_remaining_streams(
-    channel: &Channel,
+    successor: &Successor,
     mut roles: Offered,
     links: Option<Links>,
     is_replaced: impl Fn(usize) -> bool,
 ) -> Result<(), HandoverError> {
+    let channel = &successor.channel;
+    if successor.receipts.is_some() {
+        successor.send_all(&roles).await?;
+        within(STEP_TIMEOUT, channel.send(&Message::End, &[])).await?;
+    }
     let began = Instant::now();
     let mut backoff = POLL_BACKOFF;
     let mut reported = Vec::new();
@@ -107,18 +142,15 @@ async fn send_remaining_streams(
             links.pass_on(channel, &roles).await?;
         }
         sleep(backoff.next_exact()).await;
-        for ((index, _), batches) in roles.iter().zip(suspend(&roles, LATE_BATCH_SIZE).await) {
-            for mut batch in batches {
-                send_streams(channel, *index, &mut batch).await?;
-                batch.release();
-            }
+        if successor.send_all(&roles).await? {
+            reported.clear();
         }
         for (index, role) in &roles {
             // If ZooKeeper is away, the successor cannot replace the record, and waiting longer would not save it.
             if is_replaced(*index) || began.elapsed() >= PREPARE_TIMEOUT {
                 role.set_stage(Stage::Replaced);
-                // The port is checked first, because a role that still has its port may yet accept a connection.
-                if role.port().is_none() && role.held().connections == 0 {
+                // In this order, so that a connection which is admitted meanwhile is not missed.
+                if !role.may_admit() && role.held().connections == 0 {
                     role.end.cancel();
                 }
             }

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
+use zklb_net::sys::SetAside;
 use zklb_server::extension::{Health, Held, Stage};
 
+use super::PREPARE_TIMEOUT;
+use super::arrivals::{Arrivals, Arrived};
 use super::channel::{Channel, unexpected, within};
-use super::link::{Offered, with_sockets};
+use super::link::{Offered, Predecessor, with_sockets};
 use super::message::{Message, OfferedRole, VERSION};
-use super::{InProcess, PREPARE_TIMEOUT};
 use crate::agent::Task;
 use crate::agent::error::{AgentError, HandoverError};
 use crate::agent::name::match_roles;
@@ -20,15 +22,13 @@ use crate::agent::spec::RoleSpec;
 /// How long the successor waits for a message before the commit. The predecessor may be busy with a reload, or with
 /// another successor.
 const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(40);
-/// The descriptors that the successor allows for besides those of the streams.
-const SPARE_DESCRIPTORS: u32 = 1024;
 
 /// The roles that a predecessor offers, and the channel to it.
 pub(in crate::agent) struct Offer {
     channel: Channel,
     pid: u32,
     /// Set if the offer comes from this process itself, as in a reload.
-    pub(in crate::agent) in_process: Option<InProcess>,
+    pub(in crate::agent) is_reload: bool,
     takes_close: bool,
     roles: Vec<OfferedRole>,
 }
@@ -38,13 +38,17 @@ pub(in crate::agent) struct Started {
     pub(in crate::agent) tasks: Vec<Task>,
     /// The roles that have taken the place of others, each with the index of that other in the offer.
     pub(in crate::agent) replacements: Offered,
-    /// The predecessor's process id, and how many streams came from it.
-    pub(in crate::agent) taken_over: Option<(u32, usize)>,
+    /// The predecessor's process id, and the streams that come from it.
+    taken_over: Option<(u32, Arrived)>,
 }
 
 impl Started {
-    pub(in crate::agent) fn serve(&self) {
+    /// Has the roles serve, and waits for their streams. Returns the process id of any predecessor, and how many
+    /// streams have come from it.
+    pub(in crate::agent) async fn serve(&mut self) -> Option<(u32, usize)> {
         self.roles.iter().for_each(|role| role.set_stage(Stage::Serving));
+        let (pid, arrived) = self.taken_over.take()?;
+        Some((pid, arrived.all().await))
     }
 }
 
@@ -54,7 +58,8 @@ impl Offer {
         channel: Channel,
         sockets: &mut Sockets,
     ) -> Result<Self, HandoverError> {
-        channel.send(&Message::TakeOver { version: VERSION, takes_links: true }, &[]).await?;
+        let request = Message::TakeOver { version: VERSION, takes_links: true, in_batches: true };
+        channel.send(&request, &[]).await?;
         loop {
             match within(PREDECESSOR_TIMEOUT, channel.receive()).await? {
                 (Message::Sockets { uses }, descriptors) => {
@@ -63,7 +68,7 @@ impl Offer {
                         .for_each(|(purpose, it)| sockets.inherit(purpose, it));
                 }
                 (Message::Offer { version: ..=VERSION, pid, roles, takes_close }, _) => {
-                    return Ok(Self { channel, pid, in_process: None, takes_close, roles });
+                    return Ok(Self { channel, pid, is_reload: false, takes_close, roles });
                 }
                 (Message::Offer { version, .. }, _) => return Err(HandoverError::Version(version)),
                 (Message::Refused { reason }, _) => return Err(HandoverError::Refused(reason)),
@@ -85,7 +90,7 @@ pub(in crate::agent) async fn start_roles(
     let names = Vec::from_iter(specs.iter().map(RoleSpec::name));
     let pairs =
         match_roles(&Vec::from_iter(offered.iter().map(|it| &it.name)), &Vec::from_iter(&names));
-    if let Some(Offer { pid, in_process: None, .. }) = offer
+    if let Some(Offer { pid, is_reload: false, .. }) = offer
         && pairs.iter().all(Option::is_none)
     {
         return Err(AgentError::Unrelated(pid));
@@ -111,25 +116,36 @@ pub(in crate::agent) async fn start_roles(
         started.roles.push(role);
         started.tasks.push(task);
     }
-    if let Some(Offer { channel, pid, in_process, takes_close, roles }) = offer {
-        if in_process.is_none() {
-            let streams =
-                roles.iter().fold(0, |all: u32, role| all.saturating_add(role.connections));
-            channel
-                .reserve_descriptors(streams.saturating_mul(2).saturating_add(SPARE_DESCRIPTORS));
-        }
+    if let Some(Offer { channel, pid, is_reload, takes_close, roles }) = offer {
         replacements.prepare(&roles, context).await?;
-        let (streams, remaining) = replacements.take_over(&channel, in_process).await?;
-        started.taken_over = Some((pid, streams));
+        // In a reload, the old roles have reserved them.
+        let descriptors = if is_reload { 0 } else { replacements.descriptors_to_come(&roles) };
+        channel.check_room_for(descriptors)?;
+        let mut reserved = SetAside::new(descriptors);
+        let Commit { adopted, remaining, in_batches } = replacements.take_over(&channel).await?;
+        reserved.remove(2 * adopted);
+        let (arrivals, arrived) = Arrivals::new(adopted, reserved);
+        started.taken_over = Some((pid, arrived));
         let held = |index| {
             let connections = remaining.iter().find(|it| it.0 == index).map_or(0, |it| it.1);
             Held { connections, finishing: 0 }
         };
         let heirs = replacements.0.iter().map(|(index, role)| (*index, role.clone(), held(*index)));
-        context.links.follow(channel, takes_close, heirs);
+        let predecessor = Predecessor { channel, takes_close, in_batches };
+        context.links.follow(predecessor, in_batches.then_some(arrivals), heirs);
         started.replacements = replacements.0;
     }
     Ok(started)
+}
+
+/// How things stand when the predecessor has let go.
+struct Commit {
+    /// The streams that have come so far.
+    adopted: usize,
+    /// How many connections the predecessor still has of each role.
+    remaining: Vec<(usize, u32)>,
+    /// Whether the rest of the streams follow.
+    in_batches: bool,
 }
 
 /// The roles that take the place of others, each with the index of that other in the offer.
@@ -166,13 +182,14 @@ impl Replacements {
         Ok(())
     }
 
-    /// Receives the streams, and adopts them once the predecessor commits. Returns how many there were, and how many
-    /// connections the predecessor still has of each role.
-    async fn take_over(
-        &self,
-        channel: &Channel,
-        in_process: Option<InProcess>,
-    ) -> Result<(usize, Vec<(usize, u32)>), HandoverError> {
+    /// The most descriptors that the streams of the `offered` roles will take.
+    fn descriptors_to_come(&self, offered: &[OfferedRole]) -> usize {
+        let roles = self.0.iter().map(|(index, _)| &offered[*index]);
+        roles.map(|role| 2 * role.connections.saturating_sub(role.left_behind) as usize).sum()
+    }
+
+    /// Receives the first streams, and adopts them once the predecessor commits.
+    async fn take_over(&self, channel: &Channel) -> Result<Commit, HandoverError> {
         channel
             .send(&Message::Ready { roles: self.0.iter().map(|it| it.0).collect() }, &[])
             .await?;
@@ -188,17 +205,12 @@ impl Replacements {
         }
         channel.send(&Message::Holding, &[]).await?;
         // This wait has no timeout. Giving up now could drop streams that the predecessor has just let go of.
-        let (Message::Commit { remaining }, _) = channel.receive().await? else {
+        let (Message::Commit { remaining, in_batches }, _) = channel.receive().await? else {
             return Err(unexpected());
         };
-        let mut count = held.iter().map(|(_, streams)| streams.len()).sum();
+        let adopted = held.iter().map(|(_, streams)| streams.len()).sum();
         held.into_iter().for_each(|(role, streams)| role.adopt(streams));
-        let own = in_process.map(|it| std::mem::take(&mut *it.lock())).unwrap_or_default();
-        for (role, (streams, _reserved)) in own {
-            count += streams.len();
-            self.of(role)?.adopt(streams);
-        }
-        Ok((count, remaining))
+        Ok(Commit { adopted, remaining, in_batches })
     }
 
     fn of(&self, index: usize) -> Result<&Role, HandoverError> {

@@ -22,7 +22,7 @@ use super::Databases;
 use super::dial::Opened;
 use super::session::{Presence, Session};
 use crate::listener::guard::ListenerGuard;
-use crate::listener::pending::PendingConnection;
+use crate::listener::pending::{FirstBytes, PendingConnection};
 use crate::relay::Relay;
 use crate::relay::end::End;
 use crate::relay::lent::Lent;
@@ -113,7 +113,8 @@ pub(in crate::listener) async fn run(
             let presence = entrance.presence.unwrap_or_else(|| Presence::new(databases));
             let session = Session::new(database, presence, stream.server().0);
             let server = End::from_tokio(link.socket).ok()?;
-            let mut relay = pending.join(Bytes::new(), (server, greeting.into()), stream);
+            let mut relay =
+                pending.join(FirstBytes::Preamble(Bytes::new()), (server, greeting.into()), stream);
             relay.guard.database = Some(session.into());
             return Some(relay);
         }

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use mio::net::TcpStream;
 use parking_lot::Mutex;
-use rustix::io::{Errno, read};
-use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+use rustix::io::{Errno, read, write};
+use rustix::pipe::{PIPE_BUF, PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use zklb_net::sys::DescriptorBudget;
 
 const SIZE: usize = 1 << 20;
@@ -48,10 +48,20 @@ impl Pipe {
         self.len == 0
     }
 
-    pub(crate) fn fill(&mut self, from: &TcpStream) -> io::Result<usize> {
+    /// Puts `head` into the empty pipe, and returns whether it has. It takes all or nothing.
+    pub(crate) fn begin_with(&mut self, head: &[u8]) -> bool {
+        if let Some((_, inlet)) = self.ends.as_ref().filter(|_| head.len() <= PIPE_BUF) {
+            self.len = write(inlet, head).unwrap_or(0);
+        }
+        !self.is_empty()
+    }
+
+    /// Adds `most` bytes at most, and returns how many.
+    pub(crate) fn fill(&mut self, from: &TcpStream, most: usize) -> io::Result<usize> {
         let Some((_, inlet)) = &self.ends else { return Ok(0) };
-        self.len += splice(from, None, inlet, None, SIZE, SpliceFlags::NONBLOCK)?;
-        Ok(self.len)
+        let read = splice(from, None, inlet, None, SIZE.min(most), SpliceFlags::NONBLOCK)?;
+        self.len += read;
+        Ok(read)
     }
 
     /// Empties it. Nobody else reads it, so one read gives all that it has.

@@ -36,7 +36,11 @@ impl Pipe {
         match *self {}
     }
 
-    pub(crate) fn fill(&mut self, _: &TcpStream) -> io::Result<usize> {
+    pub(crate) fn begin_with(&mut self, _: &[u8]) -> bool {
+        match *self {}
+    }
+
+    pub(crate) fn fill(&mut self, _: &TcpStream, _: usize) -> io::Result<usize> {
         match *self {}
     }
 

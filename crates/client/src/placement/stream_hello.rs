@@ -1,0 +1,74 @@
+//! The hello of a relay's stream, on a [spare](super::spares) connection if there is one, and with any
+//! [early data](super::early_data) behind it.
+
+use std::future::pending;
+
+use futures_util::future::OptionFuture;
+use zklb_net::sys::Transport;
+use zklb_registry::Address;
+use zklb_wire::{Feature, Frame, Hello, Link, LinkError};
+
+use super::dial::Exchange;
+use super::early_data::EarlyData;
+use super::spares::Spares;
+
+/// Sends `hello`, and returns the answer. Afterwards `early` is out only if a program has it or may have it.
+pub(super) async fn exchange(
+    mut link: Link<Transport>,
+    mut hello: Hello,
+    server: &Address,
+    spares: &Spares,
+    early: Option<&EarlyData>,
+) -> Exchange {
+    hello.capabilities = hello.capabilities.with(Feature::EarlyData, early.is_some());
+    let asked_at = spares.asked(server);
+    let hello_end = link.queue(hello.into());
+    let mut has_sent = false;
+    let taken = async {
+        let take = early.map(|it| it.take(|| spares.allows_early_data(server)));
+        match OptionFuture::from(take).await.flatten() {
+            Some(bytes) => bytes,
+            None => pending().await,
+        }
+    };
+    let answer = tokio::select! {
+        biased;
+        bytes = taken => {
+            has_sent = true;
+            link.queue_bytes(bytes);
+            answer(&mut link).await
+        }
+        answer = answer(&mut link) => answer,
+    };
+    if let Some(early) = early.filter(|_| has_sent)
+        && (link.bytes_written() < hello_end || shows_no_admission(&answer, link.stream()))
+    {
+        early.take_back();
+    }
+    let answer = answer?;
+    if !matches!(answer, Frame::Goodbye { .. }) {
+        spares.answered(server, asked_at);
+    }
+    if let Frame::Welcome { .. } = answer {
+        link.flush().await?;
+    }
+    Ok((link, answer))
+}
+
+/// The next frame but for the pong that a spare may still be owed.
+async fn answer(link: &mut Link<Transport>) -> Result<Frame, LinkError> {
+    match link.recv().await? {
+        Frame::Pong => link.recv().await,
+        frame => Ok(frame),
+    }
+}
+
+/// A forwarder writes its welcome before it passes a byte on, so an orderly end with no welcome shows that it has not.
+/// A reset may have overtaken the welcome, and under TLS anyone on the path could have forged the end.
+fn shows_no_admission(answer: &Result<Frame, LinkError>, transport: &Transport) -> bool {
+    match answer {
+        Ok(Frame::Refusal { .. } | Frame::Goodbye { .. }) => true,
+        Err(LinkError::Closed) => matches!(transport, Transport::Plain(_)),
+        _ => false,
+    }
+}
