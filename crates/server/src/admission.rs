@@ -8,5 +8,5 @@ pub(crate) mod handshake;
 pub(crate) mod origin;
 pub(crate) mod pending;
 pub(crate) mod port;
-mod spare;
+pub(crate) mod spare;
 pub(crate) mod tls;

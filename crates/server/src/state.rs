@@ -8,6 +8,7 @@ pub(crate) mod metrics;
 pub(crate) mod offer;
 pub(crate) mod probes;
 pub(crate) mod request_limit;
+pub(crate) mod spares;
 pub(crate) mod status;
 pub(crate) mod table;
 pub(crate) mod term;
@@ -21,7 +22,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use zklb_balance::{Count, GuessCheck};
@@ -40,6 +41,7 @@ use self::memory::MemoryBudget;
 use self::metrics::{Event, Metrics};
 use self::probes::Probes;
 use self::request_limit::RequestLimit;
+use self::spares::Spares;
 use self::status::{Health, Status};
 use self::table::SessionTable;
 use self::term::Term;
@@ -61,8 +63,7 @@ pub(crate) struct State {
     pub(crate) port: Mutex<Weak<TcpListener>>,
     /// Set once the server has the address that it will serve on.
     pub(crate) is_listening: AtomicBool,
-    /// A permit for each spare connection that the server may yet hold.
-    pub(crate) spares: Semaphore,
+    pub(crate) spares: Spares,
     pub(crate) guesses: Mutex<GuessCheck>,
     pub(crate) probes: Mutex<Probes>,
     pub(crate) request_limit: RequestLimit,
@@ -135,7 +136,7 @@ impl State {
             table: Arc::default(),
             port: Mutex::default(),
             is_listening: AtomicBool::new(false),
-            spares: Semaphore::new(config.max_handshakes.get() as usize),
+            spares: Spares::default(),
             guesses: Mutex::default(),
             probes: probes.into(),
             request_limit,
@@ -197,10 +198,6 @@ impl State {
             Ask::Session { .. } => Ask::Session { ceiling },
             Ask::Seat { .. } => Ask::Seat { ceiling },
         }
-    }
-
-    pub(crate) fn has_spares(&self) -> bool {
-        self.spares.available_permits() < self.config.max_handshakes.get() as usize
     }
 
     /// Counts in a session whose key this server owns. It has nowhere else to go, so only the cap can keep it out.

@@ -120,7 +120,7 @@ async fn refuse(socket: TcpStream) {
 }
 
 #[tokio::test]
-async fn after_a_refusal_a_goodbye_or_an_orderly_end_another_forwarder_gets_the_bytes() {
+async fn after_a_refusal_or_a_goodbye_another_forwarder_gets_the_bytes() {
     let mut scene = Scene::new().await;
     let (client, connection) = scene.early_request().await;
     refuse(connection).await;
@@ -130,19 +130,19 @@ async fn after_a_refusal_a_goodbye_or_an_orderly_end_another_forwarder_gets_the_
     let goodbye = Frame::Goodbye { reason: GoodbyeReason::Other, message: String::new() };
     Link::new(connection, 0).send(goodbye).await.unwrap();
     scene.is_served(client).await;
-
-    let (client, connection) = scene.early_request().await;
-    drop(connection);
-    scene.is_served(client).await;
 }
 
 #[tokio::test]
-async fn after_a_reset_or_a_silence_the_client_is_reset_and_no_other_forwarder_gets_the_bytes() {
+async fn after_an_end_or_a_silence_the_client_is_reset_and_no_other_forwarder_gets_the_bytes() {
     let mut scene = Scene::new().await;
-    let (mut client, connection) = scene.early_request().await;
-    connection.set_zero_linger().unwrap();
-    drop(connection);
-    is_reset(&mut client).await;
+    for is_orderly in [true, false] {
+        let (mut client, connection) = scene.early_request().await;
+        if !is_orderly {
+            connection.set_zero_linger().unwrap();
+        }
+        drop(connection);
+        is_reset(&mut client).await;
+    }
 
     let (mut client, _frozen) = scene.early_request().await;
     is_reset(&mut client).await;

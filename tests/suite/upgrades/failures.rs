@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use zklb_localzk::free_port;
 use zklb_testkit::Pace::{Bulk, Closed, Idle, Stalled, Trickle};
 use zklb_testkit::Step::{After, Before};
-use zklb_testkit::procfs::pipes_and_others;
+use zklb_testkit::procfs::{descriptors, pipes_and_others};
 use zklb_testkit::{
     Cluster, ControlRelay, Greeter, NOBODY, Process, Signal, Traffic, Upgradable, eventually,
     eventually_eq, greeted, listener_table, without_settings,
@@ -60,7 +60,7 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
     traffic.open(listener, &mix).await;
     publishes(&cluster, forwarder, 149).await;
     let record = watch_record(&cluster, 149).await;
-    let (_, descriptors) = pipes_and_others(&agent);
+    let (_, before) = pipes_and_others(&agent);
     traffic.start_arrivals(listener, 100);
 
     let messages = ["take_over", "sockets", "offer", "ready", "streams", "end"];
@@ -106,7 +106,7 @@ async fn a_successor_that_is_killed_or_frozen_at_any_step_loses_nothing() {
     traffic.flows("after the successor has woken").await;
 
     traffic.stop_arrivals().await;
-    let leaked = async || pipes_and_others(&agent).1.saturating_sub(descriptors);
+    let leaked = async || pipes_and_others(&agent).1.saturating_sub(before);
     eventually_eq("the leaked descriptors", 0, leaked).await;
     assert_eq!(agent.upgrade().await, 300);
     publishes(&cluster, forwarder, 149).await;
@@ -131,13 +131,11 @@ async fn streams_flow_in_both_processes_while_the_rest_wait_for_their_batch() {
     let (successor, mut relay) = successor_behind_relay(&old);
     relay.pass_until(After("commit")).await.unwrap();
     relay.pass_until(Before("holding")).await.unwrap();
-    // Without that receipt, the old process sends the next batch only after 2 s.
+    // Without that receipt, the old process sends no more.
     for stream in &mut streams {
         echoes(stream).await;
     }
-    assert!(!successor.stderr().contains("took over"));
-    relay.pass_until(After("end")).await.unwrap();
-    successor.logs("took over 100 streams").await;
+    assert!(descriptors(&old) > 2 * 84 && descriptors(&successor) < 100);
     assert!(relay.pass_until(After("nothing")).await.is_err() && old.exit().await.success());
     for stream in &mut streams {
         echoes(stream).await;

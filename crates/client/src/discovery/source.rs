@@ -99,9 +99,12 @@ impl Source {
 
     /// Asks for recent counts in the background, and returns whether a pick can go ahead without waiting for them.
     pub(crate) fn is_recent(&self) -> bool {
-        self.registered().is_none_or(|Registered { registry, directory, settings, .. }| {
-            directory.is_recent() && (settings.is_settled() || !registry.is_connected())
-        })
+        self.registered().is_none_or(|it| it.directory.is_recent()) && self.has_settings()
+    }
+
+    /// Whether the live settings have been read, or cannot be for now.
+    pub(crate) fn has_settings(&self) -> bool {
+        self.registered().is_none_or(|it| it.settings.is_settled() || !it.registry.is_connected())
     }
 
     /// Waits for the first list and, unless that is from the cache file, for the first settings.

@@ -106,10 +106,11 @@ impl Dialer {
     ///
     /// With spares, that wait would be most of a dial's time. So it is left out if every server checks its picks.
     pub(super) async fn catch_up(&self) {
-        if self.has_spares() && !self.discovery.roster.lock().has_plain() {
-            self.discovery.source().ask_for_counts();
+        let source = self.discovery.source();
+        if self.has_spares() && source.has_settings() && !self.discovery.roster.lock().has_plain() {
+            source.ask_for_counts();
         } else {
-            self.discovery.source().refresh().await;
+            source.refresh().await;
         }
         self.probe(self.discovery.current());
     }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use zklb_balance::Contact;
-use zklb_net::sys::{SetAside, Transport};
+use zklb_net::sys::{DescriptorBudget, SetAside, Transport};
 use zklb_registry::Address;
 use zklb_wire::{Frame, Hello, Link};
 
@@ -30,6 +30,8 @@ const IDLE_PINGS: Duration = Duration::from_secs(2);
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 /// A forwarder that holds no spare, such as one of an earlier release, is not asked again for this long.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
+/// The same after a goodbye, since a successor may have the port.
+const RETRY_AFTER_GOODBYE: Duration = Duration::from_secs(1);
 
 /// Asks the task of a spare for its link.
 type Request = oneshot::Sender<Link<Transport>>;
@@ -54,7 +56,8 @@ struct Forwarder {
     open: VecDeque<oneshot::Sender<Request>>,
     /// The task of each spare holds a clone.
     tasks: Arc<()>,
-    declined_at: Option<Instant>,
+    /// Set from a failure to open a spare until a success.
+    retry_at: Option<Instant>,
 }
 
 /// The right to open one more spare.
@@ -76,7 +79,7 @@ impl Forwarder {
     fn permit(&self, server: &Address, most: usize) -> Option<Permit> {
         let is_wanted = self.count() < most
             && self.is_far(server)
-            && self.declined_at.is_none_or(|at| at.elapsed() >= RETRY_AFTER);
+            && self.retry_at.is_none_or(|at| at <= Instant::now());
         let _descriptor = is_wanted.then(|| SetAside::if_plentiful(1))??;
         Some(Permit { server: server.clone(), _task: self.tasks.clone(), _descriptor })
     }
@@ -127,7 +130,7 @@ impl Spares {
     pub(super) fn allows_early_data(&self, server: &Address) -> bool {
         let allows = |it: &mut Forwarder| {
             it.is_far(server)
-                && it.declined_at.is_none()
+                && it.retry_at.is_none()
                 && it.count() > 0
                 && it.contact.is_responsive(Instant::now().into())
         };
@@ -154,10 +157,14 @@ impl Spares {
     pub(super) async fn keep(&self, permit: Permit, route: &Route, hello: Hello) {
         let server = &permit.server;
         let opening = timeout(ANSWER_WITHIN, self.open(server, route, hello));
-        let link = opening.await.ok().flatten();
+        let (link, pause) = match opening.await {
+            Ok(Some((link, Frame::Pong))) => (Some(link), None),
+            Ok(Some((_, Frame::Goodbye { .. }))) => (None, Some(RETRY_AFTER_GOODBYE)),
+            _ => (None, Some(RETRY_AFTER)),
+        };
         let (spare, wanted) = oneshot::channel();
         self.with(server, |it| {
-            it.declined_at = link.is_none().then(Instant::now);
+            it.retry_at = pause.map(|pause| Instant::now() + pause);
             it.open.retain(|spare| !spare.is_closed());
             it.open.extend(it.is_far(server).then_some(spare));
         });
@@ -170,10 +177,15 @@ impl Spares {
         request.map(|request| request.send(link));
     }
 
-    async fn open(&self, server: &Address, route: &Route, hello: Hello) -> Option<Link<Transport>> {
+    async fn open(
+        &self,
+        server: &Address,
+        route: &Route,
+        hello: Hello,
+    ) -> Option<(Link<Transport>, Frame)> {
         let mut link = route.connect(server, &mut false, Peer::Zklb).await.ok()?;
-        self.ask(server, &mut link, hello.into()).await?;
-        Some(link)
+        let answer = self.ask(server, &mut link, hello.into()).await?;
+        Some((link, answer))
     }
 
     /// Pings for as long as the spare is the only one to `server`, and that is far and answers.
@@ -194,22 +206,28 @@ impl Spares {
             if self.with(server, |it| is_surplus(it) || !it.is_far(server))? {
                 return None;
             }
-            timeout(ANSWER_WITHIN, self.ask(server, link, Frame::Ping)).await.ok()??;
+            let answer =
+                timeout(ANSWER_WITHIN, self.ask(server, link, Frame::Ping)).await.ok()??;
+            if answer != Frame::Pong || !DescriptorBudget::is_plentiful() {
+                return None;
+            }
         }
     }
 
-    /// Sends `question`, and waits for the pong.
+    /// Sends `question`, and returns the answer. Only a pong shows that the forwarder is responsive.
     async fn ask(
         &self,
         server: &Address,
         link: &mut Link<Transport>,
         question: Frame,
-    ) -> Option<()> {
+    ) -> Option<Frame> {
         let asked_at = self.asked(server);
         link.queue(question);
-        let Frame::Pong = link.recv().await.ok()? else { return None };
-        self.answered(server, asked_at);
-        Some(())
+        let answer = link.recv().await.ok()?;
+        if answer == Frame::Pong {
+            self.answered(server, asked_at);
+        }
+        Some(answer)
     }
 
     fn with<T>(&self, server: &Address, work: impl FnOnce(&mut Forwarder) -> T) -> Option<T> {

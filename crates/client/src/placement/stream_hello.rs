@@ -6,7 +6,7 @@ use std::future::pending;
 use futures_util::future::OptionFuture;
 use zklb_net::sys::Transport;
 use zklb_registry::Address;
-use zklb_wire::{Feature, Frame, Hello, Link, LinkError};
+use zklb_wire::{Feature, Frame, Hello, Link, LinkError, Reason};
 
 use super::dial::Exchange;
 use super::early_data::EarlyData;
@@ -40,13 +40,16 @@ pub(super) async fn exchange(
         }
         answer = answer(&mut link) => answer,
     };
+    // Even an orderly end proves nothing, since a tunnel may have made it of a failure that has lost the welcome.
+    let is_declined = matches!(answer, Ok(Frame::Refusal { .. } | Frame::Goodbye { .. }));
     if let Some(early) = early.filter(|_| has_sent)
-        && (link.bytes_written() < hello_end || shows_no_admission(&answer, link.stream()))
+        && (is_declined || link.bytes_written() < hello_end)
     {
         early.take_back();
     }
     let answer = answer?;
-    if !matches!(answer, Frame::Goodbye { .. }) {
+    // A forwarder that is on its way out must not count as responsive, since it will soon close its port.
+    if !matches!(answer, Frame::Goodbye { .. } | Frame::Refusal { reason: Reason::Draining, .. }) {
         spares.answered(server, asked_at);
     }
     if let Frame::Welcome { .. } = answer {
@@ -60,15 +63,5 @@ async fn answer(link: &mut Link<Transport>) -> Result<Frame, LinkError> {
     match link.recv().await? {
         Frame::Pong => link.recv().await,
         frame => Ok(frame),
-    }
-}
-
-/// A forwarder writes its welcome before it passes a byte on, so an orderly end with no welcome shows that it has not.
-/// A reset may have overtaken the welcome, and under TLS anyone on the path could have forged the end.
-fn shows_no_admission(answer: &Result<Frame, LinkError>, transport: &Transport) -> bool {
-    match answer {
-        Ok(Frame::Refusal { .. } | Frame::Goodbye { .. }) => true,
-        Err(LinkError::Closed) => matches!(transport, Transport::Plain(_)),
-        _ => false,
     }
 }

@@ -109,9 +109,7 @@ impl StreamGuard {
     /// Has `waker` woken whenever the stream is asked to leave, in place of any earlier one. This has no effect until
     /// the stream is [followed](Self::follow) or has [reported its readiness](Self::exchange_readiness).
     pub fn watch(&self, waker: impl FnOnce() -> Waker) {
-        if let Some(enrolment) = self.enrolment.get() {
-            *enrolment.signal.watcher.lock() = Some(waker());
-        }
+        self.enrolment.get().inspect(|it| it.signal.watch(waker()));
     }
 
     /// For a stream whose owner moves it without a follower: reports what a move would cost now, and returns any

@@ -1,5 +1,6 @@
 //! The operating system itself.
 
+use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -84,6 +85,11 @@ pub fn reset_on_close(socket: &TcpStream) {
 pub fn set_keepalive(socket: &TcpStream, keepalive: Keepalive) -> bool {
     keepalive.apply(socket);
     true
+}
+
+/// Whether the peer of `socket` has ended its output, and all of that has been read.
+pub fn has_hung_up(socket: &TcpStream) -> bool {
+    matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
 }
 
 /// Waits for the peer of `socket` to send anything, and returns whether that is only an end or a reset. It reads

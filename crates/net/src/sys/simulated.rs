@@ -38,6 +38,10 @@ pub fn set_keepalive(_: &TcpStream, keepalive: Keepalive) -> bool {
     keepalive.user_timeout.is_none()
 }
 
+pub fn has_hung_up(_: &TcpStream) -> bool {
+    false
+}
+
 pub async fn has_only_hung_up(_: &TcpStream) -> bool {
     false
 }

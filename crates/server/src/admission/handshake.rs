@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 use zklb_balance::Count;
 use zklb_log::access::Arrival;
-use zklb_net::sys::{Transport, has_peer_ended};
+use zklb_net::sys::{Transport, has_hung_up};
 use zklb_registry::Protocol;
 use zklb_wire::{
     Ask, Capabilities, Feature, Frame, HEARTBEATS, Hello, Link, LinkError, Reason, Role,
@@ -137,7 +137,7 @@ pub(crate) async fn shake_hands<T, Opening: Future<Output = Result<Opened<T>, Re
         let term = state.current_term()?;
         let certificate = link.stream().peer_certificate();
         let number = term.as_ref().map(|term| term.leadership.term());
-        let is_abandoned = has_peer_ended(link.stream().socket());
+        let is_abandoned = has_hung_up(link.stream().socket());
         let verified = VerifiedHello {
             hello: &hello,
             credentials,

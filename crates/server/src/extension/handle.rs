@@ -215,7 +215,7 @@ impl ServerHandle {
 
     /// Whether listeners have spare connections to the server, on which it may yet admit a stream.
     pub fn has_spares(&self) -> bool {
-        self.state.has_spares()
+        self.state.spares.any()
     }
 
     /// Says what the predecessors still hold. That counts toward this server's load and cap.

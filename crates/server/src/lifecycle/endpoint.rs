@@ -24,7 +24,7 @@ use zklb_net::sys::{DescriptorBudget, TcpListener};
 use super::{drain_delay, run_registered};
 use crate::admission::accept::{Incoming, accept};
 use crate::admission::pending::PendingHandshakes;
-use crate::admission::port;
+use crate::admission::{port, spare};
 use crate::builder::Builder;
 use crate::error::BindError;
 use crate::presence::address::{self, AddressCheck};
@@ -110,7 +110,8 @@ impl Endpoint {
         }
         info!("listening on {local_addr}");
         state.is_listening.store(true, Ordering::Relaxed);
-        let mut stop = pin!(stop.then(|()| drain_delay::announce_stop(&state)).fuse());
+        let stop = stop.then(|()| drain_delay::announce_stop(&state));
+        let mut stop = pin!(stop.then(|()| spare::outlast_early_data(&state)).fuse());
         let mut connections = JoinSet::new();
         let work = async {
             let mut listener = listener;

@@ -13,7 +13,7 @@ use zklb_log::warn;
 use zklb_net::canonical;
 use zklb_net::sys::{TcpStream, Transport, has_only_hung_up, reset_on_close};
 use zklb_registry::Protocol;
-use zklb_wire::{Ask, Capabilities, Origin, Reason};
+use zklb_wire::{Ask, Capabilities, Feature, Origin, Reason};
 
 use super::guard::StreamGuard;
 use super::handler::{AdmittedStream, StreamHandler};
@@ -29,6 +29,9 @@ use crate::state::term::Term;
 
 /// A client that stays silent for this long is admitted all the same.
 const FIRST_BYTE_WAIT: Duration = Duration::from_millis(200);
+/// A listener that has sent early data can try another server only after a refusal. So that must come before it gives
+/// up, which is after 1.5 s at the soonest.
+const EARLY_DATA_PREPARE: Duration = Duration::from_millis(700);
 
 /// A stream that is ready for its handler.
 struct Ready<T> {
@@ -69,9 +72,12 @@ async fn with_hello<H: StreamHandler>(
 ) -> Option<Ready<H::Prepared>> {
     let open = |VerifiedHello { hello, arrived_at, .. }: VerifiedHello<'_>| {
         let origin = hello.stream;
+        let may_be_committed = hello.capabilities.has(Feature::EarlyData);
         async move {
             let origin = origin.ok_or(Reason::WrongService)?;
-            let prepared = handler.prepare().await;
+            let limit = if may_be_committed { EARLY_DATA_PREPARE } else { Duration::MAX };
+            let prepared = timeout(limit, handler.prepare()).await;
+            let prepared = prepared.unwrap_or_else(|late| Err(late.into()));
             let prepared = prepared.map_err(|error| Refusal(Reason::Down, error.to_string()))?;
             Ok(Opened {
                 server: (origin, arrived_at, prepared),

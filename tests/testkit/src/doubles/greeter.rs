@@ -2,15 +2,17 @@
 //! at once, unless the first word is `slow`.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_localzk::free_port;
+use zklb_net::sys::{Traffic, listen};
 
 use crate::wait::{eventually_eq, in_time};
 
@@ -40,7 +42,9 @@ impl Greeter {
 
     /// Starts one at an address.
     pub async fn on(ip: &str, port: u16) -> Self {
-        let listener = TcpListener::bind((ip, port)).await.unwrap();
+        // In the usual small backlog a burst would lose handshakes, and a client that waits for the greeting would hang.
+        let address = (ip.parse::<IpAddr>().unwrap(), port).into();
+        let listener = listen(address, Traffic::Bytes).await.unwrap();
         let open = Arc::new(());
         let counter = Arc::downgrade(&open);
         let task = tokio::spawn(async move {

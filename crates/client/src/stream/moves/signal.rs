@@ -16,7 +16,7 @@ pub(in crate::stream) struct Signal {
     /// Set for a stream whose application listens for the request, and so takes on whatever a move costs.
     pub(in crate::stream) application: Option<CancellationToken>,
     /// Woken whenever the request is made or becomes more urgent.
-    pub(in crate::stream) watcher: Mutex<Option<Waker>>,
+    watcher: Mutex<Option<Waker>>,
 }
 
 impl Signal {
@@ -75,6 +75,12 @@ impl Signal {
         if self.request.fetch_update(raise).is_ok() {
             self.wake();
         }
+    }
+
+    /// Replaces any earlier waker. A request that stands already wakes this one at once.
+    pub(in crate::stream) fn watch(&self, waker: Waker) {
+        *self.watcher.lock() = Some(waker);
+        self.request().inspect(|_| self.wake());
     }
 
     fn wake(&self) {

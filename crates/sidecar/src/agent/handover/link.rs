@@ -175,9 +175,8 @@ impl Link {
     ) -> Result<(), HandoverError> {
         let Predecessor { ref channel, in_batches, .. } = self.predecessor;
         let mut backoff = POLL_BACKOFF;
-        let mut receipt = None;
         while !self.suspend.is_cancelled() {
-            for message in receipt.take().into_iter().chain(self.news()) {
+            for message in self.news() {
                 // A predecessor that has gone may have left streams in the socket, which must still be read.
                 let _ = within(STEP_TIMEOUT, channel.send(&message, &[])).await;
             }
@@ -188,8 +187,10 @@ impl Link {
             if let Ok(Some(())) = timeout(backoff.next_exact(), input).await {
                 let (message, descriptors) = channel.receive().await?;
                 let is_batch = in_batches && matches!(message, Message::Streams { .. });
-                receipt = is_batch.then_some(Message::Holding);
                 self.take_in(message, descriptors, &follow)?;
+                if is_batch {
+                    let _ = within(STEP_TIMEOUT, channel.send(&Message::Holding, &[])).await;
+                }
             }
         }
         Ok(())

@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use zklb_log::{info, plural, warn};
@@ -26,31 +26,45 @@ const REVOCATION_CHECK: Duration = Duration::from_secs(1);
 /// The process or the roles that have taken over.
 pub(super) struct Successor {
     channel: Channel,
-    /// Set if it confirms each batch, and then notified whenever it has.
-    receipts: Option<Notify>,
+    /// Set if it confirms each batch. It is true while a batch is unconfirmed.
+    owes_receipt: Option<watch::Sender<bool>>,
 }
 
 impl Successor {
     pub(super) fn new(channel: Channel, confirms_batches: bool) -> Self {
-        Self { channel, receipts: confirms_batches.then(Notify::new) }
+        Self { channel, owes_receipt: confirms_batches.then(watch::Sender::default) }
+    }
+
+    fn set_owes_receipt(&self, owes: bool) {
+        self.owes_receipt.iter().for_each(|it| _ = it.send_replace(owes));
+    }
+
+    /// Waits until it has adopted the last batch. Returns false if it has stalled.
+    async fn has_caught_up(&self) -> bool {
+        let Some(mut owes) = self.owes_receipt.as_ref().map(watch::Sender::subscribe) else {
+            return true;
+        };
+        timeout(STEP_TIMEOUT, owes.wait_for(|owes| !owes)).await.is_ok()
     }
 
     /// Sends all the streams of `roles` that can be sent, and returns whether there were any. It suspends no batch
-    /// before the last has been adopted, so that none waits in the channel.
+    /// before the last has been adopted, so that a successor which stalls holds up one at most.
     async fn send_all(&self, roles: &Offered) -> Result<bool, HandoverError> {
         let mut has_sent = false;
         for (index, role) in roles {
             let Some(mut batches) = role.batches(BATCH_SIZE) else { continue };
-            while let Some(mut batch) = batches.next().await {
+            loop {
+                if !self.has_caught_up().await {
+                    return Ok(has_sent);
+                }
+                let Some(mut batch) = batches.next().await else { break };
+                self.set_owes_receipt(true);
                 send_streams(&self.channel, *index, &mut batch).await?;
                 if let Some(server) = role.server().filter(|_| !role.stop.is_cancelled()) {
                     server.add_successor_connections(batch.len());
                 }
                 batch.release();
                 has_sent = true;
-                if let Some(receipts) = &self.receipts {
-                    let _ = timeout(STEP_TIMEOUT, receipts.notified()).await;
-                }
             }
         }
         Ok(has_sent)
@@ -75,7 +89,7 @@ pub(super) async fn supervise(successor: Successor, roles: Offered, links: Optio
             let (message, _) = successor.channel.receive().await?;
             let find = |wanted| roles.iter().filter(move |(index, _)| *index == wanted);
             match message {
-                Message::Holding => successor.receipts.iter().for_each(Notify::notify_one),
+                Message::Holding => successor.set_owes_receipt(false),
                 Message::Registered { role } => replaced.lock().push(role),
                 Message::Stopping { role } => find(role).for_each(|(_, role)| stop(role)),
                 Message::Close { role } => {
@@ -129,7 +143,7 @@ async fn send_remaining_streams(
     is_replaced: impl Fn(usize) -> bool,
 ) -> Result<(), HandoverError> {
     let channel = &successor.channel;
-    if successor.receipts.is_some() {
+    if successor.owes_receipt.is_some() {
         successor.send_all(&roles).await?;
         within(STEP_TIMEOUT, channel.send(&Message::End, &[])).await?;
     }

@@ -201,6 +201,8 @@ impl Session {
     pub(in crate::listener) fn alarm(&self, now: Instant) -> Option<Instant> {
         match &self.target {
             Target::Ready(target) => Some(target.opened_at + TARGET_WAITS),
+            // Its search wakes the connection, but cannot if that has since been restarted elsewhere.
+            Target::Opening(_) => self.database.alarm(now).or(Some(now + Duration::from_secs(1))),
             _ => self.database.alarm(now),
         }
     }
