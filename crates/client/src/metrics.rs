@@ -63,9 +63,7 @@ impl Metrics {
     }
 
     pub(crate) fn count_received(&self, frame: &Frame) {
-        if let Frame::Reply { payload, .. } | Frame::Part { payload, .. } | Frame::Push(payload) =
-            frame
-        {
+        if let Some(payload) = frame.server_payload() {
             self.record(Metric::Passed(Volume::outgoing(payload.len())));
         }
     }

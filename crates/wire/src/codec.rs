@@ -96,10 +96,9 @@ impl Frame {
         }
         src.advance(LENGTH_BYTES);
         match read::frame(src.split_to(size).freeze())? {
-            // These have shorter heads than a request, so the check above lets a few bytes too many through.
-            Self::Reply { payload, .. } | Self::Part { payload, .. } | Self::Push(payload)
-                if payload.len() > limit =>
-            {
+            // A server's frames have shorter heads than a request, so the check above lets a few bytes too many
+            // through.
+            frame if frame.server_payload().is_some_and(|payload| payload.len() > limit) => {
                 Err(FrameError::TooLarge { limit })
             }
             frame => Ok(Some(frame)),

@@ -163,6 +163,19 @@ pub enum Frame {
     CatchUp,
 }
 
+impl Frame {
+    /// The application's bytes in a reply, a part of one or a push.
+    #[inline]
+    pub fn server_payload(&self) -> Option<&Bytes> {
+        match self {
+            Self::Reply { payload, .. } | Self::Part { payload, .. } | Self::Push(payload) => {
+                Some(payload)
+            }
+            _ => None,
+        }
+    }
+}
+
 const _: () = assert!(size_of::<Frame>() <= 72, "box the variant that has made frames larger");
 
 /// Who the client is and what it wants.

@@ -109,12 +109,16 @@ impl Source {
 
     /// Waits for the first list and, unless that is from the cache file, for the first settings.
     pub(crate) async fn informed(&self) {
-        let Some(Registered { registry, directory, settings, .. }) = self.registered() else {
-            return;
-        };
-        let _ = directory.changes().wait_for(|()| directory.snapshot().is_known()).await;
-        if registry.is_connected() {
-            settings.settled().await;
+        self.listed().await;
+        if let Some(it) = self.registered().filter(|it| it.registry.is_connected()) {
+            it.settings.settled().await;
+        }
+    }
+
+    /// Waits for the first list, be it ZooKeeper's or that of a cache file which stands in for it.
+    pub(crate) async fn listed(&self) {
+        if let Some(Registered { directory, .. }) = self.registered() {
+            let _ = directory.changes().wait_for(|()| directory.snapshot().is_known()).await;
         }
     }
 

@@ -136,7 +136,8 @@ impl<'a> Search<'a> {
         loop {
             // A guess that has failed shows that the cache file is out of date, or that the counts matter.
             if let Some(unused) = unused.as_ref().filter(|_| self.is_guess) {
-                self.dialer.discovery.source().informed().await;
+                self.dialer.discovery.source().listed().await;
+                self.dialer.catch_up().await;
                 self.pick = unused.clone();
                 self.refusals.clear();
             }

@@ -174,7 +174,9 @@ impl Spares {
             request = wanted => request.ok(),
             _ = self.ping(server, &mut link) => None,
         };
-        request.map(|request| request.send(link));
+        if let Some(request) = request {
+            let _ = request.send(link);
+        }
     }
 
     async fn open(

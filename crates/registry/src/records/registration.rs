@@ -211,12 +211,21 @@ impl<T, D: Fn(&T) -> Option<Record>, E: Fn(&Record) -> Vec<u8>> Writer<T, D, E> 
                 self.fleet.insert((folder.map_or(0, |it| it.num_children as usize), now)).0
             }
         };
-        sleep_until(now + WRITE_GAP).await;
-        let describe = &mut self.describe;
-        let is_urgent =
-            move |value: &T| describe(value).is_none_or(|next| !record.differs_only_in_load(&next));
-        let _ = timeout_at(now + write_gap(servers), self.source.wait_for(is_urgent)).await;
-        Ok(())
+        let due_at = now + write_gap(servers);
+        let mut looked_at = now;
+        // A busy server's count changes with every connection, so changes are looked at only once in each gap.
+        loop {
+            sleep_until(due_at.min(looked_at + WRITE_GAP)).await;
+            looked_at = Instant::now();
+            let next = (self.describe)(&self.source.borrow_and_update());
+            let is_urgent = next.is_none_or(|next| !record.differs_only_in_load(&next));
+            if is_urgent
+                || looked_at >= due_at
+                || !matches!(timeout_at(due_at, self.source.changed()).await, Ok(Ok(())))
+            {
+                return Ok(());
+            }
+        }
     }
 
     /// Removes the record. Clients briefly fall back on a server that has vanished without draining, and a plain server

@@ -41,9 +41,7 @@ impl LogEntry {
     }
 
     pub(super) fn queued(&mut self, frame: &Frame) {
-        if let Frame::Reply { payload, .. } | Frame::Part { payload, .. } | Frame::Push(payload) =
-            frame
-        {
+        if let Some(payload) = frame.server_payload() {
             self.unreported += Volume::outgoing(payload.len());
         }
     }
