@@ -74,7 +74,11 @@ pub async fn connect(port: u16) -> TcpStream {
 }
 
 pub async fn echo(stream: &mut TcpStream) {
+    try_echo(stream).await.unwrap();
+}
+
+pub async fn try_echo(stream: &mut TcpStream) -> std::io::Result<()> {
     let mut message = [0; 64];
-    stream.write_all(&message).await.unwrap();
-    stream.read_exact(&mut message).await.unwrap();
+    stream.write_all(&message).await?;
+    stream.read_exact(&mut message).await.map(drop)
 }

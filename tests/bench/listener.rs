@@ -40,7 +40,10 @@ pub async fn run(pki: Option<&Pki>) -> Table {
     for _ in rounds(3) {
         for rate in rates {
             for (who, port) in [("zklb", listener.port), ("HAProxy", proxy.port)] {
-                let times = arrive(port, rate).await;
+                let outcomes = arrive(port, rate).await;
+                let times = Vec::from_iter(outcomes.iter().flatten().copied());
+                let failed = (outcomes.len() - times.len()) as f64;
+                table.add(&format!("failed connections at {rate} a second"), who, failed);
                 for (name, share) in [("p50", 0.5), ("p99", 0.99)] {
                     let measure = format!("ms to the first reply at {rate} a second, {name}");
                     table.add(&measure, who, quantile(&times, share));
@@ -51,8 +54,8 @@ pub async fn run(pki: Option<&Pki>) -> Table {
     table
 }
 
-/// No arrival waits for an earlier one, so a queue shows in the times.
-async fn arrive(port: u16, rate: u32) -> Vec<f64> {
+/// No arrival waits for an earlier one, so a queue shows in the times. `None` is a connection with no reply.
+async fn arrive(port: u16, rate: u32) -> Vec<Option<f64>> {
     let began = Instant::now();
     let mut connections = JoinSet::new();
     for number in 0..rate * SECONDS {
@@ -60,10 +63,10 @@ async fn arrive(port: u16, rate: u32) -> Vec<f64> {
         let arrived = Instant::now();
         connections.spawn(async move {
             let mut stream = bare::connect(port).await;
-            bare::echo(&mut stream).await;
+            bare::try_echo(&mut stream).await.ok()?;
             let took = arrived.elapsed();
             sleep(HELD_FOR).await;
-            took.as_secs_f64() * 1e3
+            Some(took.as_secs_f64() * 1e3)
         });
     }
     connections.join_all().await

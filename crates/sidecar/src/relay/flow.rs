@@ -18,6 +18,8 @@ use crate::relay::saved::SavedFlow;
 
 /// From this size up a splice costs less than two copies.
 const BULK: usize = 16 * 1024;
+/// From this size up a payload is spliced. A shorter one saves less than the separate read of its frame's head costs.
+const LONG_PAYLOAD: usize = 256 * 1024;
 /// What is read to learn how a frame begins, if it is likely to be long.
 const HEAD: usize = 512;
 /// After this many bytes, or 64 smaller reads, the thread's other streams have their turn.
@@ -176,7 +178,7 @@ impl Flow {
             }
             self.bulk = false;
         }
-        self.bulk |= opaque_length(following) > BULK;
+        self.bulk |= opaque_length(following) >= LONG_PAYLOAD;
         match self.bulk.then(Pipe::borrow).flatten() {
             Some(pipe) => Ok(self.splice(source, pipe, following, cx.now)?.or(head)),
             None if head.is_some() => Ok(head),
