@@ -22,6 +22,7 @@ mod nginx;
 mod observed;
 mod pick;
 mod protocols;
+mod python;
 mod recipes;
 mod redialer;
 mod relay;
@@ -115,6 +116,7 @@ enum Case {
     Locks,
     #[value(name = "locks-1")]
     LocksOnOneNode,
+    Python,
     FleetSessions,
     FleetServers,
     FleetClients,
@@ -195,6 +197,7 @@ impl Case {
             Self::Agent => agent::run().await,
             Self::Locks => recipes::run(3).await,
             Self::LocksOnOneNode => recipes::run(1).await,
+            Self::Python => python::run().await,
             Self::FleetSessions => fleet::sessions().await,
             Self::FleetServers => fleet::servers().await,
             Self::FleetClients => fleet::clients().await,

@@ -13,7 +13,7 @@ const LAYERS: [&[&str]; 7] = [
     &["registry"],
     &["client", "server", "web"],
     &["sidecar"],
-    &["cli"],
+    &["cli", "python"],
 ];
 
 /// For each module, the modules that it uses.

@@ -4,6 +4,7 @@ mod access;
 mod databases;
 mod guide;
 mod loopback;
+mod python;
 mod quick_starts;
 
 use zklb_testkit::Namespace;

@@ -12,6 +12,7 @@ mod sidecars;
 mod tool;
 mod work_server;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 /// Runs `work-server` with this process's arguments and environment.
@@ -24,7 +25,12 @@ pub fn client_runner_main() -> ExitCode {
     launch::launch("info", runner::run)
 }
 
-/// Runs `zklb` with this process's arguments and environment.
+/// Runs `zklb` with this process's arguments and environment. Under the name of one of the other two commands it runs
+/// that, so that a package needs only one binary.
 pub fn zklb_main() -> ExitCode {
-    launch::launch("warn", tool::run)
+    match Path::new(&process::upgrade::own_name()).file_name().and_then(|name| name.to_str()) {
+        Some("work-server") => work_server_main(),
+        Some("client-runner") => client_runner_main(),
+        _ => launch::launch("warn", tool::run),
+    }
 }

@@ -11,6 +11,7 @@ mod drain;
 mod elect;
 mod lock;
 mod locks;
+mod manual;
 mod pause;
 mod protect;
 mod rollout;
@@ -89,6 +90,8 @@ enum Command {
     Zookeeper(zookeeper::Flags),
     /// Prints a script for tab completion
     Completions(completions::Flags),
+    #[command(hide = true)]
+    ManualPages(manual::Flags),
     #[command(name = wrapper::EXEC, hide = true)]
     Exec(wrapper::Exec),
     #[command(name = wrapper::WATCHDOG, hide = true)]
@@ -114,6 +117,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         Command::Locks(flags) => locks::run(flags).await,
         Command::Elect(flags) => elect::run(flags).await,
         Command::Completions(flags) => completions::run(flags),
+        Command::ManualPages(flags) => manual::run(flags),
         Command::Exec(exec) => Err(exec.exec()),
         Command::Watchdog(watchdog) => watchdog.run().await,
     }

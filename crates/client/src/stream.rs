@@ -8,6 +8,7 @@ mod hyper;
 mod liveness;
 mod moves;
 pub mod relay;
+mod sockets;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -107,8 +108,7 @@ impl Connector {
 
     /// Opens a stream. While no server takes it, this keeps trying until the connect timeout.
     pub async fn connect(&self) -> Result<Stream, ConnectError> {
-        let key = self.key.value.clone().unwrap_or_else(|| unique_id().into_bytes().into());
-        let (claim, transport, greeting) = self.open(OWN_ADDRESS, OWN_ADDRESS, key, None).await?;
+        let (claim, transport, greeting) = self.open_own().await?;
         let transport = Arc::new(Mutex::new(transport));
         let mut guard = self.guard(claim, Some(transport.clone()));
         guard.note_greeting(&greeting);
@@ -138,6 +138,12 @@ impl Connector {
     /// Ends the ZooKeeper session and saves any cache file, before the process exits. Streams go on.
     pub async fn close(&self) {
         self.placer.discovery().source().close().await;
+    }
+
+    /// Places a stream of this process's own.
+    async fn open_own(&self) -> Result<(Claim, Transport, Bytes), ConnectError> {
+        let key = self.key.value.clone().unwrap_or_else(|| unique_id().into_bytes().into());
+        self.open(OWN_ADDRESS, OWN_ADDRESS, key, None).await
     }
 
     /// Places a stream. A forwarder passes `source` and `destination` on to its program. The bytes that this returns

@@ -42,4 +42,5 @@ pub use tools::browser::Browser;
 pub use tools::java::java;
 pub use tools::pki::Pki;
 pub use tools::program::{NOBODY, Program};
+pub use tools::python_module::PythonModule;
 pub use wait::{eventually, eventually_eq, in_time};

@@ -16,13 +16,13 @@ pub use work::{Call, Callers, Worker};
 
 use std::process::Command;
 
-use crate::system::process::binary_folder;
 use crate::tools::compiled::source;
+use crate::tools::python_module::PythonModule;
 
 /// A command that runs `script` of `tests`, with the current libraries that `scripts/test` installs in the target
 /// folder.
 pub(crate) fn current_python(script: &str) -> Command {
-    let mut python = Command::new(binary_folder().join("../grpcio/bin/python"));
+    let mut python = Command::new(PythonModule::interpreter());
     python.arg(source(script));
     python
 }

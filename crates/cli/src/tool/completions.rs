@@ -20,15 +20,19 @@ pub(crate) struct Flags {
     command: Option<String>,
 }
 
-pub(crate) fn run(Flags { shell, command: only }: Flags) -> anyhow::Result<()> {
-    let commands = [
+/// The three commands, by name.
+pub(super) fn commands() -> [(&'static str, clap::Command); 3] {
+    [
         ("zklb", CommandLine::<tool::Flags>::command()),
         ("work-server", CommandLine::<work_server::Flags>::command()),
         ("client-runner", CommandLine::<runner::Flags>::command()),
-    ];
+    ]
+}
+
+pub(crate) fn run(Flags { shell, command: only }: Flags) -> anyhow::Result<()> {
     // The generator panics on a closed pipe, so it writes to memory.
     let mut script = Vec::new();
-    for (name, command) in commands {
+    for (name, command) in commands() {
         if only.as_ref().is_none_or(|only| only == name) {
             clap_complete::generate(shell, &mut without_hidden(&command, name), name, &mut script);
         }

@@ -1,6 +1,7 @@
 //! `zklb demo`: a real ZooKeeper, three real servers, and a crash.
 
 use std::env;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -93,9 +94,10 @@ struct WorkServer {
 
 impl WorkServer {
     fn start(zk: &str) -> anyhow::Result<Self> {
-        let program = env::current_exe()?.canonicalize()?.with_file_name("work-server");
+        let program = env::current_exe()?;
         let port = free_port()?;
         let process = Command::new(&program)
+            .arg0("work-server")
             .args(["--zk", zk, "--port", &port.to_string(), "--log", "error"])
             // The user's ZKLB_* settings are meant for their own cluster.
             .env_clear()

@@ -15,7 +15,13 @@ pub type Preamble = fn(Option<Origin>, SocketAddr, SocketAddr) -> Bytes;
 /// What a client opens.
 pub(crate) enum Mode {
     Sessions,
-    Streams { may_dial: MayDial, preamble: Option<Preamble>, keeps_spares: bool },
+    Streams {
+        may_dial: MayDial,
+        preamble: Option<Preamble>,
+        keeps_spares: bool,
+    },
+    /// Streams to plain servers only.
+    Sockets,
 }
 
 pub(super) struct Filter {
@@ -39,7 +45,7 @@ impl Filter {
 
     pub(super) fn may_dial(&self, server: &Address) -> bool {
         match &self.mode {
-            Mode::Sessions => true,
+            Mode::Sessions | Mode::Sockets => true,
             Mode::Streams { may_dial, .. } => may_dial(server),
         }
     }
@@ -53,7 +59,11 @@ impl Filter {
         let (other_protocol, same_protocol): (Vec<_>, Vec<_>) =
             entries.iter().partition(|entry| !self.speaks(entry));
         let mismatched = same_protocol.iter().filter(|entry| !self.agrees_on_tls(entry)).count();
-        let wanted = if self.is_framed() { "framed sessions" } else { "plain TCP" };
+        let wanted = match self.mode {
+            Mode::Sessions => "framed sessions",
+            Mode::Streams { .. } => "plain TCP",
+            Mode::Sockets => "plain TCP with no forwarder",
+        };
         Some(match (mismatched, other_protocol.len()) {
             (0, 0) => return None,
             (0, others) => format!("take {wanted}; {others} speak another protocol"),
@@ -94,6 +104,7 @@ impl Filter {
         match self.mode {
             Mode::Sessions => record.protocol == Protocol::Framed,
             Mode::Streams { .. } => matches!(record.protocol, Protocol::Stream | Protocol::Tcp),
+            Mode::Sockets => record.protocol == Protocol::Tcp,
         }
     }
 

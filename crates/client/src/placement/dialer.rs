@@ -49,7 +49,7 @@ impl Dialer {
     pub(super) fn new(settings: Builder, mode: Mode) -> Self {
         let (preamble, keeps_spares) = match mode {
             Mode::Streams { preamble, keeps_spares, .. } => (preamble, keeps_spares),
-            Mode::Sessions => (None, false),
+            Mode::Sessions | Mode::Sockets => (None, false),
         };
         let route = Route {
             times: Mutex::default(),

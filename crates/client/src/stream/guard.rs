@@ -70,7 +70,7 @@ impl StreamGuard {
     }
 
     /// Takes in that the stream is no longer open both ways.
-    fn leave_open_streams(&mut self) {
+    pub(super) fn leave_open_streams(&mut self) {
         if let Some(key) = self.open_key.take() {
             self.placer.discovery().open_streams.remove(&key);
         }

@@ -2,7 +2,8 @@
 //!
 //! A relay connects on behalf of its own clients, and runs outside tokio. So it can make the usual dial on its own
 //! thread, which spares each connection two hand-overs between threads, and it gets a [`StreamGuard`] in place of a
-//! [`Stream`](crate::Stream). This module follows the needs of the listener, and may change with any release.
+//! [`Stream`](crate::Stream). This module follows the needs of the listener and of the module for Python, and may
+//! change with any release.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -20,6 +21,7 @@ use zklb_wire::Origin;
 
 use super::Connector;
 pub use super::guard::StreamGuard;
+pub use super::sockets::SocketConnector;
 use crate::builder::Builder;
 use crate::discovery::filter::Mode;
 pub use crate::discovery::filter::{MayDial, Preamble};

@@ -24,9 +24,14 @@ static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let mut build = Command::new(env!("CARGO"));
     build.args(["build", "--quiet", "--workspace"]);
-    // The benchmarks need only the three commands, and each binary takes long to optimise.
-    let optimised = ["--release", "--bin=zklb", "--bin=work-server", "--bin=client-runner"];
-    build.args(if cfg!(debug_assertions) { &["--bins", "--examples"][..] } else { &optimised });
+    // The benchmarks need only the three commands and the module for Python, and each binary takes long to optimise.
+    let optimised =
+        ["--release", "--lib", "--bin=zklb", "--bin=work-server", "--bin=client-runner"];
+    build.args(if cfg!(debug_assertions) {
+        &["--lib", "--bins", "--examples"][..]
+    } else {
+        &optimised
+    });
     if std::env::var_os(BUILT).is_none() {
         assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
     }
