@@ -60,19 +60,32 @@ need_zookeeper() {
 
 # Debian's grpcio 1.51 fails a streaming call at about one GOAWAY in 3,000, even from its own server. So the client that
 # must fail no call is a current one. A current websockets comes with it, since that is stricter than Debian's, and
-# so do the clients of the databases, since Debian's redis-py has no RESP3.
+# so do the clients of the databases, since Debian's redis-py has no RESP3. kazoo is a peer of our Python module.
 need_grpcio() {
     local folder=${CARGO_TARGET_DIR:-target}/grpcio
-    "$folder/bin/python" -c 'import grpc, websockets, psycopg, asyncpg, redis' 2>/dev/null && return
+    "$folder/bin/python" -c 'import grpc, websockets, psycopg, asyncpg, redis, kazoo' 2>/dev/null && return
     apt_install python3-venv
     /usr/bin/python3 -m venv "$folder"
     "$folder/bin/pip" install --quiet --disable-pip-version-check grpcio==1.86.1 websockets==15.0.1 \
-        'psycopg[binary]==3.3.11' asyncpg==0.32.0 redis==8.2.1
+        'psycopg[binary]==3.3.11' asyncpg==0.32.0 redis==8.2.1 kazoo==2.11.0
 }
 
 need_curator() {
     has javac || apt_install default-jdk-headless
     apt_install libzookeeper-java libcurator-recipes-java libcurator-discovery-java
+}
+
+# Starts a container with systemd, ZooKeeper, Redis and no network, and with tests/systemd as /root/tests. Sets `host` to
+# its id. It is removed when the script ends.
+start_systemd_host() {
+    local image
+    docker info >/dev/null 2>&1 || fail "no Docker engine answers"
+    image=$(docker build --quiet --tag zklb-test-systemd ${DEBIAN_IMAGE:+--build-arg DEBIAN_IMAGE} tests/systemd)
+    # systemd needs SYS_ADMIN, and no AppArmor profile, to mount its cgroups and the unit's sandbox.
+    host=$(docker run --detach --network none --cgroupns private --tmpfs /run \
+        --cap-add SYS_ADMIN --security-opt apparmor=unconfined "$image")
+    trap 'docker rm --force "$host" >/dev/null' EXIT
+    docker cp --quiet tests/systemd "$host:/root/tests"
 }
 
 # in_simulation ARGUMENT...: runs cargo in the simulation's workspace. RUSTFLAGS would replace its own flags.

@@ -3,11 +3,14 @@
 import asyncio
 import ctypes
 import gc
+import queue
 import signal
 import tempfile
 import time
 import unittest
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import zklb
@@ -61,7 +64,7 @@ class Locks(Case):
                 increment()
 
         def by_rust() -> None:
-            script = f"n=$(cat {counter}); sleep 0.01; echo $((n + 1)) >{counter}"
+            script = f"n=$(cat {counter}); sleep 0.01; printf $((n + 1)) >{counter}"
             assert self.command("zklb", "lock", "--naming=kazoo", self.path, "--", "sh", "-c", script).wait() == 0
 
         with ThreadPoolExecutor(15) as pool:
@@ -127,6 +130,58 @@ class Locks(Case):
             self.assertEqual(line_of(waiter), "interrupted")
             eventually("the waiter to leave", lambda: len(self.queue()) == 1)
 
+    def test_ctrl_c_at_any_moment_of_a_block_leaves_nothing(self) -> None:
+        code = """
+import random, signal
+random.seed(1)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+tracebacks = []
+for _ in range(400):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.005))
+        while True:
+            with mutex: pass
+    except KeyboardInterrupt as interrupt: tracebacks.append(interrupt)
+print("done")
+input()
+"""
+        self.assertEqual(line_of(self.python(self.holder(code))), "done")
+        eventually("an empty queue", lambda: not self.queue())
+
+    def test_a_block_that_ends_in_another_thread_releases_no_grant_but_its_own(self) -> None:
+        permit = self.locks.semaphore(self.path, 3)
+
+        def generator() -> Generator[zklb.Held, None, None]:
+            with permit as held:
+                yield held
+
+        steps, stack = generator(), ExitStack()
+        with ThreadPoolExecutor(1) as pool, permit as mine:
+            of_generator, of_stack = next(steps), stack.enter_context(permit)
+            pool.submit(steps.close).result()
+            self.assertFalse(of_generator.is_held)
+            pool.submit(stack.close).result()
+            self.assertTrue(mine.is_held)
+        self.assertFalse(mine.is_held or of_stack.is_held)
+        with permit.acquire() as held:
+            self.assertTrue(held.is_held)
+        self.assertFalse(held.is_held)
+
+    def test_a_warning_that_cannot_be_written_harms_nothing(self) -> None:
+        # ZooKeeper shortens the holder's session, which is warned of.
+        code = "reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 2)\n"
+        holder = self.python("import os; " + code + self.holder("print(mutex.acquire().is_held)"))
+        self.assertEqual(holder.communicate(timeout=DEADLINE)[0], "True\n")
+
+    def test_a_worker_of_multiprocessing_releases_what_it_holds(self) -> None:
+        code = f"""
+import multiprocessing, zklb
+def work(): print(zklb.Locks({ZK!r}).mutex({self.path!r}).acquire().is_held)
+multiprocessing.get_context("fork").Process(target=work).start()
+"""
+        self.assertEqual(self.python(code).communicate(timeout=DEADLINE)[0], "True\n")
+        self.assertEqual(self.queue(), [])
+
     def test_an_exit_releases_what_is_held_also_with_a_thread_that_waits(self) -> None:
         waiter = "import threading; threading.Thread(target=mutex.acquire, daemon=True).start(); time.sleep(0.1)"
         holder = self.python(self.holder(f"print(mutex.acquire().is_held)\n{waiter}"))
@@ -155,7 +210,7 @@ input()
         self.assertIsNone(await anext(leaders))
         async with election.campaign("first") as first:
             self.assertEqual(await anext(leaders), (b"first", first.token))
-            self.assertRaises(TimeoutError, leaders.next, 0.05)
+            self.assertRaises(queue.Empty, leaders.next, 0.05)
             campaign = asyncio.create_task(election.campaign("second").acquire_async())
             await asyncio.to_thread(eventually, "the rival", lambda: len(election.candidates()) == 2)
         second = await campaign

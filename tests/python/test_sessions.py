@@ -40,6 +40,8 @@ class Sessions(Case):
             self.assertEqual(pickle.loads(pickle.dumps(raised.exception)).may_have_run, may_have_run)
         session.close()
         self.assertRaisesRegex(zklb.CallError, "did not run", session.call, "late")
+        self.client.close()
+        self.assertRaisesRegex(zklb.ConnectError, "closed", self.client.connect)
 
     def test_a_login_can_be_denied(self) -> None:
         self.assertRaisesRegex(zklb.Denied, "a bad token", self.client.connect, credentials="bad")
@@ -49,8 +51,9 @@ class Sessions(Case):
             self.assertEqual(list(session.stream("count")), [b"0", b"1", b"2"])
             broken = session.stream("break")
             self.assertEqual(await anext(broken), b"0")
-            with self.assertRaisesRegex(zklb.HandlerError, "the disk is gone"):
-                await anext(broken)
+            for _ in range(2):
+                with self.assertRaisesRegex(zklb.HandlerError, "the disk is gone"):
+                    await anext(broken)
             endless = session.stream("endless")
             next(endless)
         self.assertRaisesRegex(zklb.Error, "closed before its end", next, endless)

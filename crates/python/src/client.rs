@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use zklb_client::{Bytes, Event, Request};
 
 use crate::arguments::{Payload, Placement, Seconds, Tls};
-use crate::error::{invalid, of_call, of_connect};
+use crate::error::{ConnectError, invalid, of_call, of_connect};
 use crate::feed::Feed;
 use crate::operation::Operation;
 use crate::runtime::{Local, Runtime};
@@ -40,6 +40,9 @@ impl Client {
         wants_events: bool,
     ) -> PyResult<Operation> {
         let (mut client, discovery) = self.0.with(|it| Ok(it.clone()))?;
+        if discovery.is_stopped() {
+            return Err(ConnectError::new_err("the client is closed"));
+        }
         if let Some(Payload(key)) = key {
             client = client.with_key(key);
         }
@@ -53,7 +56,7 @@ impl Client {
         }
         Operation::new(async move {
             let (session, events) = client.connect_with_events().await.map_err(of_connect)?;
-            let events = wants_events.then(|| Feed::new(events.map(|it| Ok(describe(it)))));
+            let events = wants_events.then(|| Feed::new(events.map(describe).map(Ok), of_call));
             Ok((Session(Local::new(Open { session, credentials, _discovery: discovery })), events))
         })
     }
@@ -85,21 +88,20 @@ struct Open {
     _discovery: Arc<Task>,
 }
 
-/// A request's payload, whether it is idempotent, its timeout and its metadata.
-#[derive(FromPyObject)]
-struct RequestFields(Payload, bool, Option<Seconds>, Option<BTreeMap<String, String>>);
+type Metadata = Option<BTreeMap<String, String>>;
 
-impl From<RequestFields> for Request {
-    fn from(RequestFields(Payload(payload), idempotent, timeout, metadata): RequestFields) -> Self {
-        let mut request = if idempotent { Self::idempotent(payload) } else { Self::new(payload) };
-        if let Some(Seconds(timeout)) = timeout {
-            request = request.timeout(timeout);
-        }
-        metadata
-            .iter()
-            .flatten()
-            .fold(request, |request, (key, value)| request.metadata(key, value))
+fn request(
+    payload: Payload,
+    idempotent: bool,
+    timeout: Option<Seconds>,
+    metadata: Metadata,
+) -> Request {
+    let mut request =
+        if idempotent { Request::idempotent(payload.0) } else { Request::new(payload.0) };
+    if let Some(Seconds(timeout)) = timeout {
+        request = request.timeout(timeout);
     }
+    metadata.iter().flatten().fold(request, |request, (key, value)| request.metadata(key, value))
 }
 
 impl Session {
@@ -118,16 +120,30 @@ impl Session {
         Ok(self.handle()?.server().map(|server| server.to_string()))
     }
 
-    fn call(&self, request: RequestFields) -> PyResult<Operation> {
+    fn call(
+        &self,
+        payload: Payload,
+        idempotent: bool,
+        timeout: Option<Seconds>,
+        metadata: Metadata,
+    ) -> PyResult<Operation> {
+        let request = request(payload, idempotent, timeout, metadata);
         let session = self.handle()?;
         Operation::new(async move { session.call(request).await.map_err(of_call) })
     }
 
     /// The request is sent when the first part is asked for.
-    fn stream(&self, request: RequestFields) -> PyResult<Feed> {
+    fn stream(
+        &self,
+        payload: Payload,
+        idempotent: bool,
+        timeout: Option<Seconds>,
+        metadata: Metadata,
+    ) -> PyResult<Feed> {
+        let request = request(payload, idempotent, timeout, metadata);
         let session = self.handle()?;
         let parts = stream::once(async move { session.stream(request).await }).try_flatten();
-        Ok(Feed::new(parts.map_err(of_call)))
+        Ok(Feed::new(parts, of_call))
     }
 
     fn renew_credentials(&self, renewed: Payload) -> PyResult<()> {
@@ -140,6 +156,6 @@ impl Session {
 
     fn close(&self) -> PyResult<Operation> {
         let session = self.handle()?;
-        Operation::new(async move { Ok(session.close().await) })
+        Operation::new(session.close().map(Ok))
     }
 }

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use zklb_client::relay::{SocketConnector, StreamGuard};
 
 use crate::arguments::{Payload, Placement};
-use crate::error::of_connect;
+use crate::error::{ConnectError, of_connect};
 use crate::operation::{Operation, Value};
 use crate::runtime::{Local, Runtime};
 use crate::task::Task;
@@ -37,6 +37,9 @@ impl Connector {
     /// Gives a descriptor, which the caller then owns, and its claim.
     fn connect(&self, key: Option<Payload>) -> PyResult<Operation> {
         let (mut connector, discovery) = self.0.with(|it| Ok(it.clone()))?;
+        if discovery.is_stopped() {
+            return Err(ConnectError::new_err("the connector is closed"));
+        }
         if let Some(Payload(key)) = key {
             connector = connector.with_key(key);
         }

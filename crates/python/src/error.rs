@@ -5,6 +5,7 @@ use std::fmt::Display;
 use pyo3::exceptions::PyValueError;
 use pyo3::{PyErr, import_exception};
 
+import_exception!(queue, Empty);
 import_exception!(zklb.errors, CallError);
 import_exception!(zklb.errors, CallTimeout);
 import_exception!(zklb.errors, ConnectError);

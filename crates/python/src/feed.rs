@@ -4,8 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
-use futures_util::stream::BoxStream;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokio_util::sync::CancellationToken;
@@ -25,10 +24,16 @@ struct Shared {
 }
 
 impl Feed {
-    pub(crate) fn new<T: for<'py> IntoPyObject<'py> + Send + 'static>(
-        items: impl Stream<Item = PyResult<T>> + Send + 'static,
+    /// After an error it gives that error for ever, so that no reader takes a failed stream for a whole one.
+    pub(crate) fn new<T: for<'py> IntoPyObject<'py> + Send + 'static, E: Clone + Send + 'static>(
+        items: impl Stream<Item = Result<T, E>> + Send + 'static,
+        raise: fn(E) -> PyErr,
     ) -> Self {
-        let items = Mutex::new(Some(items.map_ok(|item| value((item,))).fuse().boxed()));
+        let items = items.flat_map(move |item| match item {
+            Ok(item) => stream::iter([Ok(value((item,)))]).left_stream(),
+            Err(error) => stream::repeat(error).map(raise).map(Err).right_stream(),
+        });
+        let items = Mutex::new(Some(items.fuse().boxed()));
         let shared = Shared { items, turn: Default::default(), closed: CancellationToken::new() };
         Self(Local::new(Arc::new(shared)))
     }

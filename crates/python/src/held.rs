@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tokio::sync::RwLock;
+use tokio::task::{JoinError, JoinHandle};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zklb_lock::Guard;
 
 use crate::arguments::Payload;
-use crate::error::{Error, of_lock};
+use crate::error::{Error, LockLost, of_lock};
 use crate::operation::Operation;
 use crate::runtime::Local;
 use crate::task::Task;
@@ -35,12 +36,21 @@ impl Held {
         let shared = Shared { guard, released: CancellationToken::new(), _session: session };
         Self { token, shared: Local::new(Arc::new(shared)) }
     }
+
+    fn start_release(&self) -> PyResult<JoinHandle<Result<(), zklb_lock::Error>>> {
+        self.shared.with(|shared| {
+            let shared = shared.clone();
+            shared.released.cancel();
+            Ok(tokio::spawn(async move {
+                let Some(guard) = shared.guard.write().await.take() else { return Ok(()) };
+                guard.release().await
+            }))
+        })
+    }
 }
 
 fn outcome_of(
-    task: impl Future<Output = Result<Result<(), zklb_lock::Error>, tokio::task::JoinError>>
-    + Send
-    + 'static,
+    task: impl Future<Output = Result<Result<(), zklb_lock::Error>, JoinError>> + Send + 'static,
 ) -> PyResult<Operation> {
     Operation::new(async move {
         task.await.map_err(|cause| Error::new_err(cause.to_string()))?.map_err(of_lock)
@@ -80,14 +90,22 @@ impl Held {
     }
 
     /// Releases it. The operation only waits for ZooKeeper to confirm that, and need not be run.
-    fn release(&self) -> PyResult<Operation> {
-        self.shared.with(|shared| {
-            let shared = shared.clone();
-            shared.released.cancel();
-            outcome_of(tokio::spawn(async move {
-                let Some(guard) = shared.guard.write().await.take() else { return Ok(()) };
-                guard.release().await
-            }))
+    pub(crate) fn release(&self) -> PyResult<Operation> {
+        outcome_of(self.start_release()?)
+    }
+
+    /// Releases it at the end of a block, which fails if it has been lost, unless the block has raised already.
+    pub(crate) fn end_block(&self, has_raised: bool) -> PyResult<Operation> {
+        let was_lost =
+            !self.is_held()? && self.shared.with(|it| Ok(!it.released.is_cancelled()))?;
+        let release = self.start_release()?;
+        if was_lost && !has_raised {
+            return Err(LockLost::new_err("the lock was lost before the end of its block"));
+        }
+        // A release that is not confirmed is no failure of the block, whose work was done under the lock.
+        Operation::new(async move {
+            let _ = release.await;
+            Ok(())
         })
     }
 }

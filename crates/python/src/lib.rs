@@ -4,6 +4,7 @@
 //! the runtime ever takes the GIL, so busy Python code delays no heartbeat and no renewal of a lease.
 
 mod arguments;
+mod blocks;
 mod client;
 mod connector;
 mod error;
@@ -18,6 +19,8 @@ mod wakeups;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::blocks::Blocks;
     #[pymodule_export]
     use crate::client::{Client, Session};
     #[pymodule_export]

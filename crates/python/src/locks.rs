@@ -93,10 +93,11 @@ impl Locks {
 
     fn leaders(&self, path: &str) -> PyResult<Feed> {
         let (observer, session) = self.observer(path)?;
-        Ok(Feed::new(observer.leaders().map_err(of_lock).map_ok(move |leader| {
+        let leaders = observer.leaders().map_ok(move |leader| {
             let _session = &session;
             leader.map(value_and_term)
-        })))
+        });
+        Ok(Feed::new(leaders, of_lock))
     }
 
     fn close(&self) -> PyResult<Operation> {
@@ -146,9 +147,8 @@ pub(crate) struct Lock {
     recipe: Local<(Recipe, Arc<Task>)>,
 }
 
-#[pymethods]
 impl Lock {
-    fn acquire(&self, timeout: Option<Seconds>) -> PyResult<Operation> {
+    pub(crate) fn acquire(&self, timeout: Option<Seconds>) -> PyResult<Operation> {
         let (recipe, session) = self.recipe.with(|it| Ok(it.clone()))?;
         let path = self.path.clone();
         Operation::new(async move {

@@ -8,12 +8,13 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyRuntimeError, PyTimeoutError};
+use pyo3::exceptions::{PyRuntimeError, PySystemExit};
 use pyo3::prelude::*;
 use tokio::time::timeout;
 
 use crate::arguments::Seconds;
-use crate::runtime::{Local, Runtime};
+use crate::error::Empty;
+use crate::runtime::{Local, Runtime, is_left_behind};
 use crate::wakeups::Wakeups;
 
 /// How often a blocked thread lets Python run its signal handlers.
@@ -59,9 +60,10 @@ impl Operation {
 
 #[pymethods]
 impl Operation {
-    /// Blocks without the GIL until there is a result. Any exception, from a signal's handler too, cancels it.
+    /// Blocks without the GIL until there is a result. The `limit` raises `queue.Empty`. That cancels it, as does an
+    /// exception from a signal's handler.
     #[pyo3(signature = (limit = None))]
-    fn wait(&self, py: Python<'_>, limit: Option<Seconds>) -> PyResult<Py<PyAny>> {
+    pub(crate) fn wait(&self, py: Python<'_>, limit: Option<Seconds>) -> PyResult<Py<PyAny>> {
         let runtime = &Runtime::get()?.tokio;
         let deadline = limit.map(|limit| Instant::now() + limit.0);
         let left = || deadline.map(|at| at.saturating_duration_since(Instant::now()));
@@ -69,11 +71,14 @@ impl Operation {
             let pause = left().map_or(SIGNAL_CHECK, |left| left.min(SIGNAL_CHECK));
             let step = async { timeout(pause, poll_fn(|cx| self.advance(cx))).await };
             if let Ok(outcome) = py.detach(|| runtime.block_on(step)) {
-                return outcome?(py);
+                // SystemExit ends a thread with no traceback.
+                let raise =
+                    |error| if is_left_behind() { PySystemExit::new_err(()) } else { error };
+                return outcome.map_err(raise)?(py);
             } else if let Err(raised) = py.check_signals() {
                 break raised;
             } else if left().is_some_and(|left| left.is_zero()) {
-                break PyTimeoutError::new_err("timed out");
+                break Empty::new_err("nothing has come in time");
             }
         };
         self.cancel()?;
@@ -94,6 +99,6 @@ impl Operation {
     }
 
     fn cancel(&self) -> PyResult<()> {
-        self.0.with(|slot| Ok(*slot.lock() = None))
+        self.0.with(|slot| Ok(slot.lock().take())).map(drop)
     }
 }

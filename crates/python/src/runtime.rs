@@ -1,6 +1,7 @@
 //! The process's one tokio runtime, and what becomes of it at a fork and at the interpreter's exit.
 
 use std::sync::OnceLock;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 use std::{io, mem, process};
 
@@ -9,6 +10,7 @@ use pyo3::prelude::*;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 use crate::error::ForkError;
 
@@ -19,6 +21,8 @@ const EXIT_WAIT: Duration = Duration::from_secs(3);
 static RUNTIME: OnceLock<io::Result<Runtime>> = OnceLock::new();
 /// The process that has started the runtime. A forked child has none of its threads, and maybe locks that they held.
 static OWNER: OnceLock<u32> = OnceLock::new();
+/// The thread that has begun the interpreter's exit.
+static EXITING: OnceLock<ThreadId> = OnceLock::new();
 
 pub(crate) struct Runtime {
     pub(crate) tokio: tokio::runtime::Runtime,
@@ -26,6 +30,7 @@ pub(crate) struct Runtime {
     pub(crate) exit: CancellationToken,
     /// The tasks that the exit waits for.
     pub(crate) tasks: TaskTracker,
+    _log: WorkerGuard,
 }
 
 impl Runtime {
@@ -42,12 +47,15 @@ impl Runtime {
     }
 
     fn start() -> io::Result<Self> {
+        // A stderr that is stalled or broken costs lines of the log, and holds up no session.
+        let queue = NonBlockingBuilder::default().buffered_lines_limit(1024);
+        let (queue, _log) = queue.finish(io::stderr());
         let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-        let _ = log.with_writer(io::stderr).with_ansi(false).try_init();
+        let _ = log.with_writer(queue).with_ansi(false).log_internal_errors(false).try_init();
         // One thread keeps up with all that the GIL lets Python ask of it.
         let mut tokio = tokio::runtime::Builder::new_multi_thread();
         let tokio = tokio.worker_threads(1).thread_name("zklb").enable_all().build()?;
-        Ok(Self { tokio, exit: CancellationToken::new(), tasks: TaskTracker::new() })
+        Ok(Self { tokio, exit: CancellationToken::new(), tasks: TaskTracker::new(), _log })
     }
 
     /// The runtime, if this very process has started it.
@@ -59,10 +67,16 @@ impl Runtime {
 /// Ends every ZooKeeper session, and with that releases every lock and removes every record.
 #[pyfunction]
 pub(crate) fn close_all(py: Python<'_>) {
-    let Some(Runtime { tokio, exit, tasks }) = Runtime::running() else { return };
+    let Some(Runtime { tokio, exit, tasks, .. }) = Runtime::running() else { return };
+    EXITING.get_or_init(|| thread::current().id());
     exit.cancel();
     tasks.close();
     let _ = py.detach(|| tokio.block_on(async { timeout(EXIT_WAIT, tasks.wait()).await }));
+}
+
+/// Whether this is a daemon thread of an interpreter that is exiting.
+pub(crate) fn is_left_behind() -> bool {
+    EXITING.get().is_some_and(|exiting| *exiting != thread::current().id())
 }
 
 /// A value that belongs to the runtime, and so to this process. A forked child can neither use it nor drop it, which

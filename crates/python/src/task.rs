@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use pyo3::prelude::*;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
@@ -38,11 +39,14 @@ impl Task {
         })
     }
 
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stop.is_cancelled()
+    }
+
     /// Tells it to stop. The operation only waits for its end, and need not be run.
     pub(crate) fn stop(&self) -> PyResult<Operation> {
         self.stop.cancel();
-        let ended = self.ended.clone();
-        Operation::new(async move { Ok(ended.cancelled().await) })
+        Operation::new(self.ended.clone().cancelled_owned().map(Ok))
     }
 }
 

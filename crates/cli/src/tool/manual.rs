@@ -13,7 +13,7 @@ pub(crate) struct Flags {
 
 /// Writes a page for each command and subcommand.
 pub(crate) fn run(Flags { folder }: Flags) -> anyhow::Result<()> {
-    let written =
-        commands().into_iter().try_for_each(|(_, it)| clap_mangen::generate_to(it, &folder));
+    let mut named = commands().into_iter().map(|(name, command)| command.name(name));
+    let written = named.try_for_each(|command| clap_mangen::generate_to(command, &folder));
     written.with_context(|| format!("cannot write to {}", folder.display()))
 }

@@ -1,11 +1,9 @@
 """Locks, sessions and least-connections balancing on ZooKeeper, for blocking code and for asyncio.
 
-Each method that waits has a twin for asyncio, whose name ends in `_async`. Times are in seconds.
+The methods for asyncio have names that end in `_async`. Times are in seconds.
 """
 
-import atexit
-
-from zklb import _native
+from zklb import _exit
 from zklb._waiting import Feed
 from zklb.errors import (
     CallError,
@@ -52,4 +50,4 @@ __all__ = [
     "register",
 ]
 
-atexit.register(_native.close_all)
+_exit.install_hooks()

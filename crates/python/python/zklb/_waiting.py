@@ -73,14 +73,14 @@ class Closeable:
 
 
 class Feed(Generic[T]):
-    """Items that arrive over time, for `for` or `async for`."""
+    """Items that arrive over time, for `for` or `async for`. After an error, each read raises it again."""
 
     def __init__(self, native: _native.Feed, convert: Callable[[Any], T]) -> None:
         self._native = native
         self._convert = convert
 
     def next(self, timeout: float | None = None) -> T:
-        """Like `next(feed)`, but raises `TimeoutError` if no item comes in time. None is lost by that."""
+        """Like `next(feed)`, but raises `queue.Empty` if no item comes in time. None is lost by that."""
         if (item := self._native.next().wait(timeout)) is None:
             raise StopIteration
         return self._convert(item[0])

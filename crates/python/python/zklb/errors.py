@@ -1,4 +1,4 @@
-"""The exceptions. An argument that makes no sense raises `ValueError` or `TypeError` instead."""
+"""The exceptions. An argument that makes no sense raises one of Python's own instead, such as `ValueError`."""
 
 
 class Error(Exception):

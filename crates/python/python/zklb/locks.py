@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import threading
+import queue
+import sys
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from zklb import _native
 from zklb._waiting import Closeable, Feed, finish
-from zklb.errors import LockError, LockLost
 from zklb.settings import Data, Ensemble, as_ensemble
 
 # The garbage collector would otherwise release a lock whose holder has not kept what `acquire` returned.
@@ -17,11 +17,13 @@ _unreleased: set[Held] = set()
 
 
 class Held:
-    """A lock, a permit or a leadership that was granted. It is kept until it is released or lost."""
+    """A lock, a permit or a leadership that was granted. It is kept until it is released or lost.
+
+    The end of a `with` block releases it, and raises `LockLost` if it was lost meanwhile.
+    """
 
     def __init__(self, native: _native.Held) -> None:
         self._native = native
-        _unreleased.add(self)
 
     @property
     def token(self) -> int:
@@ -35,7 +37,7 @@ class Held:
 
     def wait_lost(self, timeout: float | None = None) -> bool:
         """Waits until it is lost or released. Returns false if the timeout passes first."""
-        with suppress(TimeoutError):
+        with suppress(queue.Empty):
             self._native.lost().wait(timeout)
         return not self.is_held
 
@@ -51,70 +53,50 @@ class Held:
 
     def release(self) -> None:
         """Waits for ZooKeeper to confirm. The release goes on if this fails or is interrupted."""
-        self._release().wait()
+        self._forget().release().wait()
 
     async def release_async(self) -> None:
-        await finish(self._release())
+        await finish(self._forget().release())
 
-    def _release(self) -> _native.Operation[object]:
+    def __enter__(self) -> Held:
+        return self
+
+    async def __aenter__(self) -> Held:
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        self._forget().end_block(raised is not None).wait()
+
+    async def __aexit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        await finish(self._forget().end_block(raised is not None))
+
+    def _keep(self) -> Held:
+        _unreleased.add(self)
+        return self
+
+    def _forget(self) -> _native.Held:
         _unreleased.discard(self)
-        return self._native.release()
-
-    def _was_lost(self) -> bool:
-        return self in _unreleased and not self.is_held
+        return self._native
 
 
-class Lock:
+class Lock(_native.Blocks):
     """Is held for a `with` or an `async with` block. Threads and tasks may share one, and it is not reentrant.
 
     If the lock is lost meanwhile, the end of the block raises `LockLost`.
     """
 
-    def __init__(self, native: _native.Lock, timeout: float | None) -> None:
-        self._native = native
-        self._timeout = timeout
-        # For each block under way, its thread or its task, and what it holds.
-        self._blocks: list[tuple[object, Held]] = []
-
     def acquire(self) -> Held:
         """Waits for its turn, or raises `LockTimeout`. Nothing is left in the queue if this is interrupted."""
-        return Held(self._native.acquire(self._timeout).wait())
+        return Held(self._acquire().wait())._keep()
 
     async def acquire_async(self) -> Held:
-        return Held(await finish(self._native.acquire(self._timeout)))
-
-    def __enter__(self) -> Held:
-        return self._begin(threading.current_thread(), self.acquire())
+        return Held(await finish(self._acquire()))._keep()
 
     async def __aenter__(self) -> Held:
-        return self._begin(asyncio.current_task(), await self.acquire_async())
-
-    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        release = self._end(threading.current_thread(), raised)
-        # The work was done under the lock, which is free once ZooKeeper is back or the session has ended.
-        with suppress(LockError):
-            release.wait()
+        return self._begin((sys._getframe(1), id(asyncio.current_task())), await finish(self._acquire()))
 
     async def __aexit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        release = self._end(asyncio.current_task(), raised)
-        with suppress(LockError):
-            await finish(release)
-
-    def _begin(self, owner: object, held: Held) -> Held:
-        self._blocks.append((owner, held))
-        return held
-
-    def _end(self, owner: object, raised: type[BaseException] | None) -> _native.Operation[object]:
-        blocks = self._blocks.copy()
-        # A block in a generator can end in another thread or task than it began in. Any grant then serves as well.
-        block = next((it for it in reversed(blocks) if it[0] is owner), blocks[0])
-        self._blocks.remove(block)
-        held = block[1]
-        was_lost = held._was_lost()
-        release = held._release()
-        if was_lost and raised is None:
-            raise LockLost("the lock was lost before the end of its block")
-        return release
+        await finish(self._end((sys._getframe(1), id(asyncio.current_task())), raised is not None))
 
 
 class Candidate(NamedTuple):
@@ -131,7 +113,7 @@ class Election:
 
     def campaign(self, value: Data = b"", *, timeout: float | None = None) -> Lock:
         """The leadership, as a lock. Others can read `value`, such as the leader's address."""
-        return Lock(self._locks.leadership(self._path, value), timeout)
+        return Lock(self._locks.leadership(self._path, value), timeout, Held)
 
     def candidates(self) -> list[Candidate]:
         """In the order in which they will lead. The first is the leader."""
@@ -158,17 +140,17 @@ class Locks(Closeable):
         self._native = _native.Locks(as_ensemble(zk), naming, id)
 
     def mutex(self, path: str, *, timeout: float | None = None) -> Lock:
-        return Lock(self._native.mutex(path), timeout)
+        return Lock(self._native.mutex(path), timeout, Held)
 
     def read_lock(self, path: str, *, timeout: float | None = None) -> Lock:
-        return Lock(self._native.read_lock(path), timeout)
+        return Lock(self._native.read_lock(path), timeout, Held)
 
     def write_lock(self, path: str, *, timeout: float | None = None) -> Lock:
-        return Lock(self._native.write_lock(path), timeout)
+        return Lock(self._native.write_lock(path), timeout, Held)
 
     def semaphore(self, path: str, permits: int, *, timeout: float | None = None) -> Lock:
         """One permit. All users of the path must agree on the number of `permits`."""
-        return Lock(self._native.semaphore(path, permits), timeout)
+        return Lock(self._native.semaphore(path, permits), timeout, Held)
 
     def election(self, path: str) -> Election:
         return Election(self._native, path)

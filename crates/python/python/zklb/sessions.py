@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 from zklb import _native
 from zklb._waiting import Closeable, Feed, finish
-from zklb.settings import Data, Ensemble, Path, Policy, Tls, placement
+from zklb.settings import Data, Ensemble, Path, Policy, Tls, check_tls, placement
 
 
 class Event(NamedTuple):
@@ -62,7 +62,7 @@ class Session(Closeable):
         metadata: dict[str, str] | None = None,
     ) -> bytes:
         """Returns the reply, or raises `CallError`. Only an `idempotent` request can run twice."""
-        return self._native.call((payload, idempotent, timeout, metadata)).wait()
+        return self._native.call(payload, idempotent, timeout, metadata).wait()
 
     async def call_async(
         self,
@@ -72,7 +72,7 @@ class Session(Closeable):
         timeout: float | None = None,  # noqa: ASYNC109, since the server is told of it
         metadata: dict[str, str] | None = None,
     ) -> bytes:
-        return await finish(self._native.call((payload, idempotent, timeout, metadata)))
+        return await finish(self._native.call(payload, idempotent, timeout, metadata))
 
     def stream(
         self,
@@ -86,7 +86,7 @@ class Session(Closeable):
 
         The request is sent when the first part is asked for, and the timeout applies until the reply begins.
         """
-        parts = Feed(self._native.stream((payload, idempotent, timeout, metadata)), bytes)
+        parts = Feed(self._native.stream(payload, idempotent, timeout, metadata), bytes)
         self._streams.add(parts)
         return parts
 
@@ -118,6 +118,7 @@ class Client(Closeable):
         connect_timeout: float | None = None,
         cache_file: Path | None = None,
     ) -> None:
+        check_tls(tls)
         self._native = _native.Client(placement(zk, service, policy, zone, connect_timeout, cache_file), timeout, tls)
 
     def connect(

@@ -40,6 +40,14 @@ class Ensemble:
     tls: Tls | None = None
     registry_path: str = "/services"
 
+    def __post_init__(self) -> None:
+        check_tls(self.tls)
+
+
+def check_tls(tls: object) -> None:
+    if tls is not None and not isinstance(tls, Tls):
+        raise TypeError(f'tls is a Tls, such as zklb.Tls("ca.crt"), not {type(tls).__name__}')
+
 
 def as_ensemble(zk: str | Ensemble) -> Ensemble:
     if isinstance(zk, Ensemble):
