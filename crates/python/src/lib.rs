@@ -2,6 +2,7 @@
 //!
 //! Whatever waits is returned as an `Operation`, which Python then runs on its own thread or event loop. No thread of
 //! the runtime ever takes the GIL, so busy Python code delays no heartbeat and no renewal of a lease.
+#![cfg(target_os = "linux")]
 
 mod arguments;
 mod blocks;
