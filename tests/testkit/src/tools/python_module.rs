@@ -37,7 +37,9 @@ impl PythonModule {
 
     /// That interpreter, with this module.
     pub fn python(&self) -> Command {
-        let mut python = without_settings(Command::new(Self::interpreter()));
+        // A shell's background job ignores SIGINT. Python would inherit that, and raise no KeyboardInterrupt.
+        let mut python = without_settings(Command::new("env"));
+        python.arg("--default-signal=INT").arg(Self::interpreter());
         python.env("PYTHONPATH", self.0.path()).args(["-B", "-u"]);
         python
     }
